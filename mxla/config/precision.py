@@ -2,14 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mxla.config.section import Count, Natural, OneOrMany, Positive, Section
 
 
 class Fp8Config(Section):
-    recipe: Literal["current", "delayed", "blockwise", "mxfp8"] = "current"
-    """A scale for each tensor, from itself or from earlier steps, or for each block of 128. `mxfp8` is refused."""
+    recipe: Literal["current", "delayed", "blockwise"] = "current"
+    """A scale for each tensor, from itself or from earlier steps, or for each block of 128."""
     backward: Literal["e5m2", "e4m3"] | None = None
     """Type of the gradients; all else is e4m3. Default: `e5m2`, or blockwise `e4m3`."""
     history: Count = Field(default=1024, le=2**24)
@@ -23,13 +23,18 @@ class Fp8Config(Section):
     gather: bool = False
     """Weights are gathered and held in FP8. Not with `blockwise`."""
 
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _explains_mxfp8(cls, recipe: object) -> object:
+        if recipe == "mxfp8":
+            raise ValueError(
+                "mxfp8 needs Blackwell's tensor cores, which Hopper lacks and for which mxla has no kernel: "
+                "use blockwise"
+            )
+        return recipe
+
     @model_validator(mode="after")
     def _fits_recipe(self) -> Self:
-        if self.recipe == "mxfp8":
-            raise ValueError(
-                "recipe=mxfp8 needs Blackwell's tensor cores, which Hopper lacks and for which mxla has no kernel: "
-                "use recipe=blockwise"
-            )
         if self.gather and self.recipe == "blockwise":
             raise ValueError("gather sends one scale for each weight: use recipe=current or delayed, or gather=false")
         return self._only_with(self.recipe == "delayed", "recipe=delayed", "history", "margin")

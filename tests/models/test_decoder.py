@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.config.model import ModelConfig, RotaryConfig
+from mxla.config.attention import RotaryConfig
+from mxla.config.model import ModelConfig
 from mxla.kernels.target import Kernels
 from mxla.models.flops import flops_per_token
 from mxla.models.layers.dropout import stream_dropout

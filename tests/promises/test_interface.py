@@ -12,7 +12,6 @@ from unittest import mock
 import typer.main
 
 import mxla
-from mxla.api.checking import Check
 from mxla.cli.main import app
 from mxla.config.root import fields, presets
 from mxla.inference.server import app as server
@@ -28,7 +27,6 @@ MEMBERS = {
     Model: "__call__ activations",
     Plan: "shardings",
     Plot: "save",
-    Check: "__init__",
 }
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mxla.config import schedules
-from mxla.config.model import ModelConfig, RotaryConfig
+from mxla.config.attention import RotaryConfig
+from mxla.config.model import ModelConfig
 from mxla.config.training import OptimizerConfig, TrainConfig
 from mxla.models.flops import flops_per_token
 from mxla.models.layers.rotary import rotate, rotation

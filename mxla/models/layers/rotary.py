@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mxla.config.model import RotaryConfig
+from mxla.config.attention import RotaryConfig
 
 
 class Rotation(NamedTuple):
