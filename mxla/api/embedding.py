@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.experimental.pallas import next_power_of_2
 
 from mxla.api.loading import network_for, settings_of, tokenizer_of
 from mxla.checkpoint.opening import open_model, start_from
@@ -47,10 +48,10 @@ class Embedder:
 
         def padded_length(number: int) -> int:
             """Few, so that few shapes are compiled."""
-            return min(max(1 << (len(rows[number]) - 1).bit_length(), 32), self._longest)
+            return min(max(next_power_of_2(len(rows[number])), 32), self._longest)
 
         for length, group in itertools.groupby(sorted(range(len(rows)), key=padded_length), padded_length):
-            count = min(max(_TOKENS_AT_ONCE // length, 1), 1 << (len(rows) - 1).bit_length())
+            count = min(max(_TOKENS_AT_ONCE // length, 1), next_power_of_2(len(rows)))
             for numbers in itertools.batched(group, count):
                 tokens, real = np.zeros((count, length), np.int32), np.zeros((count, length), bool)
                 for n, number in enumerate(numbers):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mxla.api.loading import on_these_devices, only_settings, require_families, settings_of, tokenizer_of
+from mxla.api.reading import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
 from mxla.checkpoint.opening import open_model, start_from
 from mxla.checkpoint.saved import Checkpoint
 from mxla.cluster.caches import use_compilation_cache
@@ -14,13 +15,9 @@ from mxla.cluster.devices import find_devices
 from mxla.config import Config
 from mxla.config.families import OF_SAMPLES
 from mxla.config.root import Overrides
-from mxla.config.run import DataConfig
 from mxla.config.settling import settle
-from mxla.data.cutting import cut_into_rows
 from mxla.data.datasets import fingerprint, open_splits
 from mxla.data.marks import marked_settings, with_marks
-from mxla.data.rows import Rows
-from mxla.data.sources import find, open_source
 from mxla.data.stream import Stream
 from mxla.data.tokenizer_files import load_tokenizer
 from mxla.data.tokenizers import Tokenizer
@@ -31,15 +28,11 @@ from mxla.training.evaluation import score
 from mxla.training.kernels import choose_kernels
 from mxla.training.program import Program
 
-_OF_TRAINING = ("weights", "validation", "split", "order", "samples", "added_tokens")
-OF_READING = tuple(f"data.{name}" for name in DataConfig.model_fields if not name.startswith(_OF_TRAINING))
 _SETTINGS = (
     *("model.rotary.", "model.window", "parallel.", "precision.compute", "kernels."),
     *(f"model.{family}.{name}" for family, names in OF_SAMPLES.items() for name in sorted(names)),
     *("train.seq_len", "train.micro_batch_size", *OF_READING),
 )
-# Data of one's own is read whole, whichever way the run drew its samples.
-WHOLE: dict[str, Any] = {"weights": [], "order": "native", "samples": None, "mask_end_loss": False}
 _TOKENS_AT_ONCE = 8192  # On each data-parallel rank.
 
 
@@ -75,28 +68,6 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
         scores = {name: score(rows, *how, replies=streams[name].supervised) for name, rows in sources.items()}
     each = [{"source": name, **found.report()} for name, found in scores.items()]
     return functools.reduce(operator.add, scores.values()).report() | {"seq_len": config.train.seq_len, "sources": each}
-
-
-def require_one_choice_of_data(paths: Sequence[str], given: Mapping[str, Any]) -> None:
-    if paths and "data.paths" in given:
-        raise InputError("Both --data and data.paths are given: leave one out.")
-
-
-def streams_of_files(config: Config, tokenizer: Tokenizer) -> dict[str, Stream]:
-    for path in config.data.paths:  # A typing error must not wait for the sources before it to be tokenized.
-        find(path)
-    return {path: open_source(path, config, tokenizer) for path in config.data.paths}
-
-
-def rows_of(streams: Mapping[str, Stream], config: Config, *, all_of_them: bool = True) -> dict[str, Rows]:
-    """Unless `all_of_them` must have some, the sources without rows are left out."""
-    found = {name: cut_into_rows(stream, config, partial=True) for name, stream in streams.items()}
-    for name in (name for name, rows in found.items() if all_of_them and not rows.size):
-        limits = [f"no example fits in {x.setting}={x.limit}" for x in getattr(found[name], "left_out", ())]
-        raise InputError(f"{name} has no token to score: {limits[0] if limits else 'it is too short'}.")
-    if not any(rows.size for rows in found.values()):
-        raise InputError("The run held out no validation data: give --data.")
-    return {name: rows for name, rows in found.items() if rows.size}
 
 
 def _validation(config: Config, tokenizer: Tokenizer, run: Checkpoint) -> dict[str, Stream]:

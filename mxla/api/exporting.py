@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mxla.api.evaluation import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
 from mxla.api.loading import only_settings, settings_of, tokenizer_of
+from mxla.api.reading import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
 from mxla.checkpoint.huggingface.compressed import Kind, Quantization
 from mxla.checkpoint.huggingface.export import export
 from mxla.checkpoint.opening import open_model

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jax.experimental.pallas import next_power_of_2
+
 from mxla.api.conditioning import conditioned
 from mxla.api.loading import network_for, only_settings, require_families, settings_of, tokenizer_of
 from mxla.checkpoint.opening import open_model, start_from
@@ -140,7 +142,7 @@ def generate(
     if given:
         answer = writer.reread(request, given)
     else:  # In round sizes, so that the next call finds its programs compiled.
-        length, chunk = -(-(len(ids) + count) // 512) * 512, min(max(1 << (len(ids) - 1).bit_length(), 16), 256)
+        length, chunk = -(-(len(ids) + count) // 512) * 512, min(max(next_power_of_2(len(ids)), 16), 256)
         (answer,) = writer.engine(length, slots=1, chunk=chunk, cache_tokens=length).complete([request])
     if answer.finish == "error":
         raise InputError(NOT_FINITE)

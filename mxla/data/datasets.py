@@ -16,7 +16,7 @@ from mxla.data.masked_order import Sentences
 from mxla.data.masking import Masker
 from mxla.data.megatron_order import MegatronOrder, Options, split_bounds
 from mxla.data.native_order import Chain, NativeOrder
-from mxla.data.rows import Batch, Row, Rows, as_batch
+from mxla.data.rows import Batch, Row, Rows, as_batch, left_out_of
 from mxla.data.sources import find, open_source
 from mxla.data.stream import Stream
 from mxla.data.tokenizers import Tokenizer
@@ -118,7 +118,7 @@ class Datasets:
 
     def _training_rows(self, name: str, streams: Iterable[Stream]) -> Rows:
         rows = cut_into_rows(stream := Stream.joined(streams), self._config, partial=False)
-        for facts in () if rows.size else getattr(rows, "left_out", ()):
+        for facts in () if rows.size else left_out_of(rows):
             raise InputError(
                 f"{name} has no example that fits in {facts.setting}={facts.limit}: the longest needs {facts.longest}."
             )

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from mxla.data.rows import Row, Rows
+from mxla.data.rows import Row, Rows, left_out_of
 
 
 class Chain:
@@ -16,7 +16,7 @@ class Chain:
     def __init__(self, sets: Sequence[Rows]) -> None:
         self._sets, self._starts = sets, [0, *itertools.accumulate(rows.size for rows in sets)]
         self.size = self._starts[-1]
-        self.left_out = [facts for rows in sets for facts in getattr(rows, "left_out", ())]
+        self.left_out = [facts for rows in sets for facts in left_out_of(rows)]
 
     def row(self, index: int) -> Row:
         which = bisect.bisect_right(self._starts, index) - 1

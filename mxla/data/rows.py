@@ -84,6 +84,11 @@ def left_out(name: str, setting: str, limit: int, sizes: np.ndarray) -> list[Lef
     return found
 
 
+def left_out_of(rows: Rows) -> list[LeftOut]:
+    """Only rows of whole examples leave any out."""
+    return getattr(rows, "left_out", [])
+
+
 class Chunks:
     """Documents cut into chunks of a size, of which each document's last may be shorter."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.experimental.pallas import next_power_of_2
 from jax.sharding import PartitionSpec
 
 from mxla.config.families import part_of
@@ -50,7 +51,7 @@ def complete(job: Job, given: Given, config: ModelConfig, network: Network, kern
 
     def inputs() -> dict[str, Any]:
         count, unit = len(job.tokens), config.retro.chunk if config.retro else 1
-        length = -(-max(1 << (count - 1).bit_length(), min(job.end, 128)) // unit) * unit  # Few shapes are compiled.
+        length = -(-max(next_power_of_2(count), min(job.end, 128)) // unit) * unit  # Few shapes are compiled.
         places = np.arange(length, dtype=np.int32)[None]
         own = {"tokens": np.pad(np.array([job.tokens], np.int32), [(0, 0), (0, length - count)]), "positions": places}
         return own | {"padding": places >= count, **given(job.tokens, length)}

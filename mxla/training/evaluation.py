@@ -11,7 +11,7 @@ from jax import Array
 
 from mxla.data.cutting import finisher
 from mxla.data.datasets import batch_of
-from mxla.data.rows import Row, Rows
+from mxla.data.rows import Row, Rows, left_out_of
 from mxla.data.tokenizers import Tokenizer
 from mxla.sharding.blocks import Arrays
 from mxla.training.batches import complete
@@ -67,7 +67,7 @@ def score(
         advance(len(indices))
     nats, right = (totals + np.asarray(running)).tolist()
     size = None if config.model.masked or config.model.vision else _bytes(rows, tokenizer)
-    left_out = sum(facts.examples for facts in getattr(rows, "left_out", ()))
+    left_out = sum(facts.examples for facts in left_out_of(rows))
     return Score(nats, tokens, size, left_out, answers * replies, round(right) * replies)
 
 
