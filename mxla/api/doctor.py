@@ -1,14 +1,14 @@
 """All that `mxla doctor` checks."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
 from mxla.api.cluster_check import cluster_findings, join_for_checks
 from mxla.cluster.devices import find_devices
 from mxla.cluster.doctor import Finding, installation
-from mxla.kernels.choice import TOLERANCE
+from mxla.kernels.choice import TOLERANCE, Operation
 from mxla.kernels.operations import OPERATIONS
+from mxla.kernels.paged.choice import PAGED
 from mxla.kernels.target import Target
 
 
@@ -30,12 +30,11 @@ def _of_this_machine() -> Iterator[Finding]:
     yield from found
     if all(finding.ok for finding in found):
         target = Target.of(find_devices()[0])
-        for name, operation in OPERATIONS.items():
-            yield from map(functools.partial(_kernel, name, target), operation.backends)
+        for name, operation in (OPERATIONS | {"paged attention": PAGED}).items():
+            yield from (_kernel(f"{backend} {name}", operation, backend, target) for backend in operation.backends)
 
 
-def _kernel(name: str, target: Target, backend: str) -> Finding:
-    subject, operation = f"{backend} {name}", OPERATIONS[name]
+def _kernel(subject: str, operation: Operation, backend: str, target: Target) -> Finding:
     if why := operation.obstacle(backend, operation.small, target):
         return Finding(subject, True, f"not used here: {why}")
     wrong, _ = operation.measure(backend, operation.small, target)

@@ -20,7 +20,6 @@ from mxla.cli.report import report
 from mxla.cli.serve import serve
 from mxla.cli.train import train
 from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, has_memory_share
-from mxla.cluster.joining import leave
 from mxla.errors import InputError, JobError, exit_status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -51,5 +50,7 @@ def main() -> None:
     try:
         app(prog_name="mxla")
     except (InputError, OSError, JobError) as error:
+        from mxla.cluster.joining import leave  # Here, so that --help need not wait for the settings.
+
         print(f"error: {error}", file=sys.stderr)
         leave(str(error), exit_status(error))

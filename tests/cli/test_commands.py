@@ -62,7 +62,8 @@ def test_a_mistake_exits_2_with_the_remedy_and_leaves_no_folder(arguments, messa
 def test_doctor_checks_the_kernels_and_is_quiet_about_a_missing_driver():
     result = mxla_command("doctor", JAX_PLATFORMS="", JAX_NUM_CPU_DEVICES="1")
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert "pallas attention" in result.stdout and "pallas moe" in result.stdout and "PROBLEM" not in result.stdout
+    assert all(f"pallas {name}" in result.stdout for name in ("attention", "moe", "mamba", "paged attention"))
+    assert "PROBLEM" not in result.stdout
 
 
 def test_doctor_notices_mixed_cuda_wheels():
