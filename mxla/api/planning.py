@@ -5,15 +5,16 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mxla.cluster.gpus import HOST_GIB, Gpu, parse_gpus
 from mxla.config import Config
-from mxla.config.root import Overrides, flatten, parse_overrides, presets, read_settings
+from mxla.config.root import Overrides, parse_overrides, presets
 from mxla.config.schedules import run_samples, steps_for
 from mxla.config.settling import settle
+from mxla.config.sources import held_settings, layers_of
 from mxla.data.tokenizer_files import load_tokenizer
 from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import Recipe
@@ -47,12 +48,13 @@ def plan(
         raise InputError("There is no model to plan for: give --model PRESET or a YAML file.")
     if hlo is not None and not Path(hlo).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {hlo}: its folder does not exist.")
-    layers = [read_settings(model)] if model else []
-    layers += [] if config is None else [config.model_dump() if isinstance(config, Config) else read_settings(config)]
-    settings = with_vocabulary(Config.from_settings(*layers, overrides))
+    held = held_settings(overrides, model, config)
+    unchosen = {} if "train.recompute" in held else {"train.recompute": "none"}  # A preset's could rule out offloading.
+    settings = with_vocabulary(Config.from_settings(*layers_of(model, config), unchosen, overrides))
     if settings.precision.compute == "fp8":
-        Recipe.of(settings.precision.fp8, Target(gpu.name, True, gpu.capability), history=True)
-    train, search = settings.train, Search(settings, gpu, held_settings(overrides, model, config))
+        target = Target(gpu.name, True, gpu.capability)
+        Recipe.of(settings.precision.fp8, target, history=True).check_experts(settings.kernels.moe)
+    train, search = settings.train, Search(settings, gpu, held)
     step_tokens = train.batch_size * train.seq_len
     if tokens is not None and "train.steps" in parse_overrides(overrides):
         raise InputError("Give --tokens or train.steps, not both: each is the length of the run.")
@@ -101,17 +103,6 @@ def plan(
     given = {"gpu": gpu.name, "gpus": count, "budget_gib": gpu.budget_gib, "tokens": total, "price": price}
     basis = dict.fromkeys(counts, "counted") | {"fewest_gpus": "estimated"}
     return Plan({**given, **counts, "fewest_gpus": fewest, "basis": basis, "layouts": layouts}, settings)
-
-
-def held_settings(overrides: Overrides, *sources: Config | str | os.PathLike[str] | None) -> Collection[str]:
-    """The names of those that the user chose."""
-    held = set(parse_overrides(overrides))
-    for source in sources:
-        if isinstance(source, Config):
-            held |= flatten(source.model_dump(exclude_unset=True)).keys()
-        elif source is not None and source not in presets():
-            held |= read_settings(source, preset=False).keys()
-    return held
 
 
 def with_vocabulary(config: Config) -> Config:

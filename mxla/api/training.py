@@ -8,7 +8,6 @@ from pathlib import Path
 
 from mxla.api.fitting import advising, with_planned_layout
 from mxla.api.loading import inherited, require_tokenizer
-from mxla.api.planning import held_settings
 from mxla.api.run import Run
 from mxla.checkpoint.opening import is_hub_name, open_model, open_vit
 from mxla.checkpoint.run_folder import check_run_folder, holding
@@ -17,6 +16,7 @@ from mxla.checkpoint.store import Store
 from mxla.cluster.joining import join
 from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, read_settings
+from mxla.config.sources import held_settings, layers_of
 from mxla.errors import InputError
 from mxla.monitoring.progress import showing_log
 from mxla.monitoring.sinks import check_sinks
@@ -52,9 +52,7 @@ def train(
     check_run_folder(folder)
     if model is not None and start_from is not None:
         raise InputError("Give --model or --from, not both: --from takes the model from its checkpoint.")
-    layers: list[Overrides] = [] if model is None else [read_settings(model)]
-    if config is not None:
-        layers.append(config.model_dump() if isinstance(config, Config) else read_settings(config))
+    layers = layers_of(model, config)
     if start_from is not None:
         overrides = {"checkpoint.start_from": start_from} | parse_overrides(overrides)
     given = {name: value for layer in (*layers, overrides) for name, value in parse_overrides(layer).items()}

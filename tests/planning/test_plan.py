@@ -152,6 +152,20 @@ def test_what_is_offloaded_must_fit_on_the_host():
     assert large["host_gib"] > 200 and not large["fits"]
 
 
+def test_a_presets_recomputation_does_not_rule_out_offloading():
+    asked = {"model.layers": 4, "offload.activations": ["mixers"]}
+    for layout in mxla.plan("deepseek-v3", gpus="64xH100", overrides=asked)["layouts"]:
+        assert chosen(layout)["train.recompute"] != "full" and layout["host_gib"] > 0
+    with pytest.raises(InputError, match="keeps no mixers"):
+        mxla.plan("deepseek-v3", gpus="64xH100", overrides=asked | {"train.recompute": "full"})
+
+
+def test_experts_that_cannot_train_in_a_recipe_get_no_plan():
+    asked = ["precision.compute=fp8", "precision.fp8.recipe=blockwise", "kernels.moe=xla"]
+    with pytest.raises(InputError, match="would widen blockwise FP8"):
+        mxla.plan("mixtral-8x7b", gpus="32xH100", overrides=asked)
+
+
 def test_excluded_layers_and_unfrozen_tables_count():
     def best(*overrides):
         return mxla.plan("llama3-8b", gpus="8xH100", overrides=["parallel.fsdp=8", *overrides])["layouts"][0]

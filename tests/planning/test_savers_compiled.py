@@ -38,8 +38,9 @@ def test_latent_attention_mamba_and_experts_are_fp8_too(recipe):
     found, *_ = compiled(1, f"{ROUTED} precision.compute=fp8 precision.fp8.recipe={recipe}")
     dense, grouped = 3 * (2 + 4 + 2), 6
     assert found.calls[MATMUL] == 3 + 3 + 2  # The head's, the router's, and the sums of Mamba's decay.
+    joined = 2  # XLA joins the projections to the queries and to the latent, and likewise their weights' gradients.
     assert (found.calls[FP8], found.calls[FP8_KERNEL]) == (
-        (0, dense + grouped) if recipe == "blockwise" else (dense, grouped)
+        (0, dense + grouped) if recipe == "blockwise" else (dense - joined, grouped)
     )
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.errors import InputError
 from mxla.kernels.fp8 import hopper, xla
 from mxla.kernels.fp8.scaling import BLOCK, GRADIENT, INPUT, WEIGHT, Operand, Recipe, counts
 from mxla.kernels.hopper import chip_of
@@ -70,10 +69,7 @@ class _Passes:
 
 def in_fp8(backend: Backend, name: str, recipe: Recipe, activation: str) -> Backend:
     """The backend of this name, with its rows moved as before."""
-    if name == "xla" and recipe.name == "blockwise" and recipe.target.gpu:
-        raise InputError(
-            "The experts' xla kernel would widen blockwise FP8: use kernels.moe=pallas, or another recipe."
-        )
+    recipe.check_experts(name)
     module, options = (xla, {"tile": backend.tile}) if name == "xla" else (hopper, {"chip": chip_of(recipe.target)})
     products = (functools.partial(function, **options) for function in (module.by_rows, module.by_experts))
     passes: Any = _Passes(recipe, activation, backend.tile, *products)

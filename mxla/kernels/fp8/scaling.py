@@ -89,6 +89,12 @@ class Recipe:
         name = "current" if config.recipe == "delayed" and not history else config.recipe
         return cls(name, config.backward or ("e4m3" if blockwise else "e5m2"), config.margin, target)
 
+    def check_experts(self, backend: str) -> None:
+        if backend == "xla" and self.name == "blockwise" and self.target.gpu:
+            raise InputError(
+                "The experts' xla kernel would widen blockwise FP8: use kernels.moe=pallas, or another recipe."
+            )
+
     def operand(self, x: Array, kind: int, history: Array | None, block: int = BLOCK) -> "Operand":
         dtype = E5M2 if kind == GRADIENT and self.backward == "e5m2" else E4M3
         if self.name == "blockwise":

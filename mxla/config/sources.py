@@ -1,0 +1,30 @@
+"""The settings that a call's `model` and `config` give."""
+
+import os
+from collections.abc import Collection
+
+from mxla.config.root import Config, Overrides, flatten, parse_overrides, presets, read_settings
+from mxla.errors import InputError
+
+type Source = Config | str | os.PathLike[str] | None
+
+
+def layers_of(model: str | None, config: Source) -> list[Overrides]:
+    """Only a file, which may be partial, goes over a preset."""
+    if model is not None and (isinstance(config, Config) or config in presets()):
+        raise InputError(f"The config is a whole model already, and would replace {model}: give one of the two.")
+    layers: list[Overrides] = [] if model is None else [read_settings(model)]
+    if config is not None:
+        layers.append(config.model_dump() if isinstance(config, Config) else read_settings(config))
+    return layers
+
+
+def held_settings(overrides: Overrides, *sources: Source) -> Collection[str]:
+    """The names of those that the user chose."""
+    held = set(parse_overrides(overrides))
+    for source in sources:
+        if isinstance(source, Config):
+            held |= flatten(source.model_dump(exclude_unset=True)).keys()
+        elif source is not None and source not in presets():
+            held |= read_settings(source, preset=False).keys()
+    return held
