@@ -33,13 +33,17 @@ _OF_THE_RUN = {
 }
 
 
+def type_name(dtype: DTypeLike | None) -> str | None:
+    return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+
+
 def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None, overrides: Overrides = ()) -> Model:
     """A run folder's, Hugging Face folder's or Hub name's model, on one device unless `overrides` set `parallel.*`.
 
     `dtype` is the type of the computation; the weights stay float32.
     """
     saved, given = open_model(source), parse_overrides(overrides)
-    compute = None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    compute = type_name(dtype)
     config = settings_of(saved, {"precision.compute": compute, "checkpoint.start_from": saved.path}, given)
     network = network_for(config, given, trains=True)
     return Model(config, network, start_from(saved, config.model, network, config.train.seed))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jax.typing import DTypeLike
+
 from mxla.api.generation import generate
-from mxla.api.loading import on_these_devices
+from mxla.api.loading import on_these_devices, type_name
 from mxla.checkpoint.huggingface.export import export
 from mxla.checkpoint.store import Store, latest_checkpoint
 from mxla.cluster.watchdog import watchdog
@@ -40,6 +42,9 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     @property
     def config(self) -> Config:
         return Config.load(self.path / "config.yaml")
@@ -58,6 +63,8 @@ class Run:
 
     def plot(self, *others: "Run", metric: str = "loss") -> Plot:
         """A field of `metrics` by step, for this run and any others. One run's loss comes with that of validation."""
+        if wrong := [x for x in others if not isinstance(x, Run)]:
+            raise InputError(f"{wrong[0]!r} is no Run. To choose a field, write plot(metric=...).")
         runs = (self, *others)
         named = len({run.path.name for run in runs}) == len(runs)
         if metric == "loss" and not others:
@@ -88,15 +95,17 @@ class Run:
         chat: bool | None = None,
     ) -> str:
         """The text that the latest checkpoint writes after the prompt, up to any `stop`. Temperature 0 is greedy."""
+        if not isinstance(prompt, str):
+            raise InputError(f"The prompt is one string, not a {type(prompt).__name__}: make a call for each.")
         draws: dict[str, Any] = {"temperature": temperature, "seed": seed, "top_k": top_k, "top_p": top_p}
         paths = [str(path) for path in ([images] if isinstance(images, str | os.PathLike) else images)]
         return generate(
             self.path, prompt, max_new_tokens=max_new_tokens, stop=stop, images=paths, chat=chat, **draws
         ).text
 
-    def export(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> Path:
+    def export(self, path: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> Path:
         """Writes the latest checkpoint as a Hugging Face folder, with any adapters merged. Only rank 0 does."""
         folder = Path(path).expanduser().absolute()
         if watchdog().team.rank == 0:
-            export(latest_checkpoint(self.path), folder, dtype)
+            export(latest_checkpoint(self.path), folder, type_name(dtype))
         return folder

@@ -191,7 +191,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return flatten(overrides)
     parsed: dict[str, Any] = {}
-    for item in [overrides] if isinstance(overrides, str) else overrides:
+    for item in [overrides] if isinstance(overrides, str) else overrides or ():
         name, equals, text = item.partition("=")
         if not equals:
             raise InputError(f"{item!r} is not a setting: write section.key=value")
@@ -202,6 +202,8 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 def read_settings(source: str | os.PathLike[str], *, preset: bool = True) -> dict[str, Any]:
     """The settings of a preset or file, over those of the preset that its `preset` key names."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Expected a preset's name or a YAML file, not a {type(source).__name__}.")
     path = PRESETS / f"{source}.yaml" if source in presets() else Path(source).expanduser()
     if not path.is_file():
         raise InputError(

@@ -66,6 +66,7 @@ def prepare(
     progress: Callable[[int, int, int], None] = lambda read, size, tokens: None,
 ) -> Record:
     """Does nothing if the output is there and its inputs are unchanged. `name` is the tokenizer's."""
+    _warn_of_idle_settings(files, reading)
     stamps = [file.stamp() for file in files]
     settings = json.dumps([_VERSION, tokenizer.description, dataclasses.asdict(reading)], sort_keys=True)
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
@@ -115,6 +116,13 @@ def prepare(
         record = Record(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
         publish(prefix, record)
     return record
+
+
+def _warn_of_idle_settings(files: Sequence[File], reading: Reading) -> None:
+    formats = {file.format or "text" for file in files}
+    used = {"text_key": formats != {"text"}, "text_unit": "text" in formats, "quoted_fields": "table" in formats}
+    for name in (name for name in used if not used[name] and getattr(reading, name) != getattr(Reading, name)):
+        _log.warning("data.%s has no effect on files such as %s", name, files[0])
 
 
 def _digest(earlier: str, value: object) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from mxla.errors import InputError
 from mxla.monitoring import charts
 
 type Rows = Sequence[Mapping[str, Any]]
@@ -19,6 +20,8 @@ class Plot:
     svg: str = dataclasses.field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        if Path(path).suffix.lower() != ".svg":
+            raise InputError(f"A plot is saved as SVG, and {path} does not end in .svg.")
         Path(path).expanduser().write_text(self.svg, encoding="utf-8")
 
     def _repr_svg_(self) -> str:

@@ -162,7 +162,7 @@ def _doubts(trainer: Trainer) -> list[str]:
         ),
         "lora.unfrozen names a role that no weight of this model has": config.lora
         and set(config.lora.unfrozen) - {slot.role for slot in program.network.slots.values()},
-        "precision.reduce has no effect while no gradient travels": config.precision.reduce
+        "precision.reduce has no effect while no gradient travels": config.precision.reduce == "bfloat16"
         and program.layout.size() == program.layout.tensor,
         "tensor parallelism crosses hosts, where it is slow: keep parallel.tensor within a node": (
             len(hosts) > 1 and program.layout.size() // len(hosts) % program.layout.tensor
@@ -177,6 +177,7 @@ def _doubts(trainer: Trainer) -> list[str]:
             and not trainer._data.supervised
             and config.train.seq_len < 1.25 * config.data.masking.probability * config.model.encoder.seq_len
         ),
+        "parallel.sequence has no effect without parallel.tensor": "sequence" in changed and program.layout.tensor == 1,
         "train.scan_layers has no effect in a pipeline": config.train.scan_layers is False
         and program.layout.pipeline > 1,
         "bucket sizes have no effect but on several GPUs": buckets

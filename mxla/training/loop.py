@@ -17,6 +17,7 @@ from mxla.errors import Stopped
 from mxla.monitoring.profile import profiling
 from mxla.training.briefing import describe, speed_facts
 from mxla.training.recording import Recorder
+from mxla.training.resume import warn_of_unused_changes
 from mxla.training.supervision import Supervisor
 from mxla.training.trainer import Trainer
 
@@ -29,6 +30,8 @@ def run_to_end(trainer: Trainer, out: Path, began: float) -> None:
     assert store is not None
     if trainer.steps_done >= config.train.steps:
         _log.info("the run is complete at step %d: raise train.steps to go on", trainer.steps_done)
+        if saved := store.latest_record():
+            warn_of_unused_changes(saved, config)
         return
     describe(trainer)
     if team.rank == 0:

@@ -50,6 +50,11 @@ def _listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
     return ", ".join(f"{name} was {old} and is now {new}" for name, (old, new) in changes.items())
 
 
+def warn_of_unused_changes(checkpoint: Checkpoint, config: Config) -> None:
+    if changes := _changes(checkpoint, config):
+        _log.warning("no step is left, so the run is not changed by %s: train in another --out", ", ".join(changes))
+
+
 def tokenizer_for(config: Config, source: Source | None, *, may_extend: bool = False) -> Tokenizer:
     """The tokenizer that the settings name or, if its file is gone, the source's copy of it."""
     data, saved = config.data, source.tokenizer if source else None

@@ -204,3 +204,18 @@ def test_a_book_is_kept_whole_and_a_document_past_the_limit_is_refused(name, tmp
     assert book == [*b"word " * 10**5, 256]
     with pytest.raises(InputError, match="at most 33,554,432 characters"):
         prepared(tmp_path, {name: LONG[name]("x" * (readers.LIMIT + 1))})
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "idle", "used"),
+    [
+        ("text_key", "text", "a.txt", "a.csv"),
+        ("text_unit", "line", "a.csv", "a.txt"),
+        ("quoted_fields", False, "a.txt", "a.csv"),
+    ],
+)
+def test_a_setting_that_none_of_the_files_can_use_gets_a_warning(tmp_path, capsys, setting, value, idle, used):
+    prepared(tmp_path, {idle: "text\none", used: "text\ntwo"}, **{setting: value})
+    assert "no effect" not in capsys.readouterr().err
+    prepared(tmp_path, {idle: "text\none"}, **{setting: value})
+    assert f"data.{setting} has no effect on files such as {tmp_path / idle}" in capsys.readouterr().err

@@ -90,3 +90,26 @@ def test_a_notebook_runs_and_its_cells_run_again(path, tmp_path, monkeypatch):
         shown = [kind for output in cell.outputs for kind in output.get("data", ()) if kind != "text/plain"]
         assert "image/svg+xml" in shown or not ("mxla.train(" in cell.source or ".plot(" in cell.source)
         assert cell.outputs
+
+
+def test_a_finished_run_stands_for_its_folder_and_slips_are_explained(corpus, tmp_path, capsys):
+    config = small({"data.paths": corpus, "train.steps": 2})
+    run = mxla.train(config, out=tmp_path / "a", overrides=None)
+    assert mxla.load_model(run).config.model == run.config.model
+    assert '"dtype": "bfloat16"' in (run.export(tmp_path / "hf", dtype=jax.numpy.bfloat16) / "config.json").read_text()
+    mxla.train(config, out=run)
+    assert "not changed by" not in capsys.readouterr().err
+    mxla.train(config, out=run, overrides={"optimizer.lr": 0.5})
+    assert "not changed by optimizer.lr" in capsys.readouterr().err
+    for slip, message in [
+        (lambda: mxla.train(config, model="tiny-moe", out=tmp_path / "b"), "would replace tiny-moe"),
+        (lambda: mxla.plan("tiny", model="tiny-moe", gpus="8xH100"), "would replace tiny-moe"),
+        (lambda: mxla.train(model=config, out=tmp_path / "b"), "not a Config"),
+        (lambda: mxla.train({"train.steps": 2}, out=tmp_path / "b"), "not a dict"),
+        (lambda: mxla.check(Path), "not a type"),
+        (lambda: run.plot("eval_loss"), r"plot\(metric="),
+        (lambda: run.plot().save(tmp_path / "a.png"), "saved as SVG"),
+        (lambda: run.generate(["a", "b"]), "one string"),
+    ]:
+        with pytest.raises(mxla.InputError, match=message):
+            slip()
