@@ -123,7 +123,7 @@ def _image_places(config: ModelConfig, inputs: Arrays) -> tuple[Array, Array]:
 
 
 class Projector(Block):
-    """Leaves each of its outputs in the residual stream, at its token's place."""
+    """Leaves each of its outputs in the residual stream, at its token's place, and zeros elsewhere."""
 
     of_vision = True
 
@@ -142,8 +142,9 @@ class Projector(Block):
         y_BSF = ACTIVATIONS["gelu"](self.up(x_BSD, layout.of_vision).astype(jnp.float32)).astype(x_BSD.dtype)
         all_TD = all_tiles(self.down(y_BSF, layout.of_vision), inputs, layout).reshape(-1, self.config.width)
         batch, slots = inputs["images"].shape[:2]
-        number_BS = _image_places(self.config, inputs)[1] + jnp.arange(batch)[:, None] * slots * sizes.tile_tokens
-        return Output(carry | {"hidden": look_up(all_TD, stream_part(number_BS, layout))})
+        pictured_BS, number_BS = (stream_part(x, layout) for x in _image_places(self.config, inputs))
+        placed_BSD = look_up(all_TD, number_BS + jnp.arange(batch)[:, None] * slots * sizes.tile_tokens)
+        return Output(carry | {"hidden": jnp.where(pictured_BS[..., None], placed_BSD, 0)})
 
 
 class MixedEmbedding(Embedding):

@@ -71,7 +71,10 @@ def test_a_block_computes_what_its_module_does():
 def test_activations_do_not_depend_on_the_layout():
     batch = {name: x[1:4] for name, x in batch_of(config_of("vision")).items() if name in ("tokens", "images")}
     layouts = mesh(), mesh(data=2, tensor=4, vision_tensor=2)
-    assert_close(*(trainer_on(config_of("vision", x), []).model.activations(**batch) for x in layouts), 2e-5)
+    alone, split = (trainer_on(config_of("vision", x), []).model.activations(**batch) for x in layouts)
+    assert_close(split, alone, 2e-5)
+    pictured = batch["tokens"] == config_of("vision").model.vision.image_token
+    np.testing.assert_array_equal(np.any(alone["projector"], axis=2), pictured)
 
 
 def mixing(function):
