@@ -4,7 +4,7 @@ GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda12]')
 TEST_EXTRA := $(if $(filter Linux,$(shell uname -s)),[cuda13])
 PYTEST := python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --timeout 900
 
-.PHONY: demo test lint test-oldest test-published test-slow test-exhaustive verify bench gpu-check
+.PHONY: demo test lint test-oldest test-published test-slow test-exhaustive test-wheel verify bench gpu-check
 
 demo: .venv/installed
 	.venv/bin/mxla demo
@@ -34,7 +34,10 @@ test-exhaustive: .venv-test/installed
 	.venv-test/bin/python -m tests.published.fetch
 	.venv-test/bin/$(PYTEST) --dist load -m exhaustive
 
-verify: lint test test-oldest test-published test-slow test-exhaustive
+test-wheel:
+	scripts/try-wheel
+
+verify: lint test test-oldest test-published test-slow test-exhaustive test-wheel
 
 bench: .venv-test/installed
 	scripts/environment .venv-test -c constraints.txt --group benchmarks
