@@ -21,7 +21,7 @@ from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
 from mxla.models.flops import flops_per_token
 from mxla.planning.plans import Plan
-from mxla.planning.search import Estimate, Search
+from mxla.planning.search import Estimate, Search, unchosen
 
 _SHOWN, _MOST_COMPILED = 10, 3
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
@@ -49,8 +49,7 @@ def plan(
     if hlo is not None and not Path(hlo).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {hlo}: its folder does not exist.")
     held = held_settings(overrides, model, config)
-    unchosen = {} if "train.recompute" in held else {"train.recompute": "none"}  # A preset's could rule out offloading.
-    settings = with_vocabulary(Config.from_settings(*layers_of(model, config), unchosen, overrides))
+    settings = with_vocabulary(Config.from_settings(*layers_of(model, config), unchosen(held), overrides))
     if settings.precision.compute == "fp8":
         target = Target(gpu.name, True, gpu.capability)
         Recipe.of(settings.precision.fp8, target, history=True).check_experts(settings.kernels.moe)

@@ -20,6 +20,7 @@ from mxla.config.sources import held_settings, layers_of
 from mxla.errors import InputError
 from mxla.monitoring.progress import showing_log
 from mxla.monitoring.sinks import check_sinks
+from mxla.planning.search import unchosen
 from mxla.training.loop import run_to_end
 from mxla.training.trainer import Trainer
 
@@ -77,11 +78,14 @@ def train(
         )
     if tokenizer is not None:
         layers.append({"data.tokenizer": tokenizer})
+    held = held_settings(overrides, model, config)
+    if auto_layout:
+        layers.append(unchosen(held))
     settings = _with_absolute_paths(Config.from_settings(*layers, overrides), saved)
     check_sinks(settings)
     team = join(settings.cluster)
     if auto_layout:
-        settings = with_planned_layout(settings, held_settings(overrides, model, config))
+        settings = with_planned_layout(settings, held)
     # A mistake leaves no new folder.
     with holding(folder, team) if folder.exists() else contextlib.nullcontext(), advising(settings):
         trainer = Trainer(settings, out=folder)

@@ -49,6 +49,11 @@ def _divisors(number: int, most: float = math.inf) -> list[int]:
     return [n for n in range(1, int(min(number, most)) + 1) if number % n == 0]
 
 
+def unchosen(held: Collection[str]) -> dict[str, Any]:
+    """Settings to lay over a preset before a search, since its own recomputation could rule out offloading."""
+    return {} if "train.recompute" in held else {"train.recompute": "none"}
+
+
 class Search:
     """The settings that are named in `held` stay as the config has them."""
 

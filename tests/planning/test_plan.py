@@ -160,6 +160,14 @@ def test_a_presets_recomputation_does_not_rule_out_offloading():
         mxla.plan("deepseek-v3", gpus="64xH100", overrides=asked | {"train.recompute": "full"})
 
 
+def test_a_planned_run_may_offload_what_its_preset_recomputes(tmp_path):
+    asked = {"model": "deepseek-v3", "data": "mock", "out": tmp_path, "overrides": {"offload.activations": ["mixers"]}}
+    with pytest.raises(InputError, match=r"No layout of 8 x H100 fits.* of the host's"):
+        mxla.train(**asked, auto_layout=True)
+    with pytest.raises(InputError, match="keeps no mixers"):
+        mxla.train(**asked)
+
+
 def test_experts_that_cannot_train_in_a_recipe_get_no_plan():
     asked = ["precision.compute=fp8", "precision.fp8.recipe=blockwise", "kernels.moe=xla"]
     with pytest.raises(InputError, match="would widen blockwise FP8"):
