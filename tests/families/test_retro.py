@@ -100,7 +100,7 @@ def test_neighbours_that_hold_the_answer_beat_shuffled_ones(embedder, tmp_path):
     settings = {
         "model": {"layers": 1, "width": 32, "heads": 2, "mlp_width": 32, "init_std": 0.1},
         "model.retro": {"chunk": 6, "neighbours": 1, "layers": 0, "encoder_layers": 1},
-        "train": {"steps": 300, "seq_len": 12, "batch_size": 32},
+        "train": {"steps": 900, "seq_len": 12, "batch_size": 32},  # Some seeds still learn at 600.
         "optimizer.lr": 0.01,
         "parallel.data": 1,
     }
@@ -114,7 +114,7 @@ def test_neighbours_that_hold_the_answer_beat_shuffled_ones(embedder, tmp_path):
         run.metrics[-1]["eval_loss"] < 5.5 / 11 * np.log(20) < 9.9 / 11 * np.log(20) < shuffled.metrics[-1]["eval_loss"]
     )
     with pytest.raises(InputError, match="the training data has changed"):
-        mxla.train(out=tmp_path / "true", overrides={"train.steps": 301})
+        mxla.train(out=tmp_path / "true", overrides={"train.steps": 901})
 
 
 def test_a_test_set_takes_its_neighbours_from_the_database(embedder, tmp_path):
