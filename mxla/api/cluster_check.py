@@ -12,9 +12,8 @@ import optax
 from jax.sharding import PartitionSpec
 
 from mxla.checkpoint.logical import to_logical
-from mxla.cluster.devices import find_devices
 from mxla.cluster.doctor import Finding
-from mxla.cluster.joining import in_network_order, join
+from mxla.cluster.joining import join, open_devices
 from mxla.cluster.measures import bandwidths, bytes_outside_xla
 from mxla.cluster.team import Team
 from mxla.cluster.watchdog import watchdog
@@ -36,7 +35,7 @@ def join_for_checks() -> Team:
 
 
 def cluster_findings(team: Team) -> Iterator[Finding]:
-    devices = in_network_order(find_devices(), team, len({site for site, _ in team.hosts}))
+    devices = open_devices(team, len({site for site, _ in team.hosts}))
     count, hosts = len(devices), max(len(set(team.hosts)), 1)
     yield Finding("cluster", True, f"{count} devices, {team.size} processes, {hosts} hosts")
     for group in sorted({count // hosts, count // max(len({site for site, _ in team.hosts}), 1), count} - {1}):

@@ -12,6 +12,7 @@ import threading
 import time
 from typing import Any, NoReturn
 
+from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.environment import Place, find_place, require_all_nodes, visible_gpus
 from mxla.cluster.roll_call import Attendee, require_all_used, roll_call
 from mxla.cluster.team import Team
@@ -61,6 +62,22 @@ def leave(reason: str, status: int) -> NoReturn:
     if _joined:
         _joined[0].leave(reason, status)
     sys.exit(status)
+
+
+def open_devices(team: Team, sites: int) -> list[Any]:
+    """The whole job's, ready for programs that span its processes."""
+    import jax
+
+    from mxla.cluster.devices import find_devices
+
+    devices = find_devices()
+    if team.size > 1 and devices[0].platform == "cpu" and jax.__version_info__ < (0, 12):
+        raise InputError(
+            f"With jax {jax.__version__}, a reduce-scatter among CPU processes sometimes gives wrong sums. "
+            "Install jax 0.12 or later, or use one process with JAX_NUM_CPU_DEVICES."
+        )
+    use_compilation_cache()
+    return in_network_order(devices, team, sites)
 
 
 def in_network_order(devices: list[Any], team: Team, sites: int) -> list[Any]:

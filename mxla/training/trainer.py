@@ -20,9 +20,7 @@ from mxla.checkpoint.run_folder import check_run_folder, check_shared, holding, 
 from mxla.checkpoint.saved import Checkpoint, checksum
 from mxla.checkpoint.source import Source
 from mxla.checkpoint.store import Store
-from mxla.cluster.caches import use_compilation_cache
-from mxla.cluster.devices import find_devices
-from mxla.cluster.joining import in_network_order, join
+from mxla.cluster.joining import join, open_devices
 from mxla.cluster.phases import Phases
 from mxla.cluster.signals import uninterrupted
 from mxla.cluster.watchdog import watchdog
@@ -80,9 +78,8 @@ class Trainer:
         )
         watchdog().team, watchdog().folder, self._wait_seconds = team, None, config.cluster.wait_seconds
         with watchdog().expect("the opening of the devices", self._wait_seconds):
-            devices = in_network_order(find_devices(), team, config.parallel.sites)
+            devices = open_devices(team, config.parallel.sites)
         phases.end("rendezvous")
-        use_compilation_cache()
         self._out = None if out is None else Path(out).expanduser().absolute()
         if self._out:
             check_run_folder(self._out)

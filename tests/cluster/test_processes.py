@@ -79,6 +79,7 @@ from mxla.cluster.joining import join
 team = join(mxla.Config.load('tiny', {{'cluster': {}}}).cluster)
 """
 TRAINER = "mxla.Trainer(mxla.Config.load('tiny', {}), batches=[], out={})"
+OLD_JAX = "import jax, mxla.training.trainer\njax.__version_info__ = (0, 11, 2)\n"
 SMALL = "from tests.support import *\nconfig = small(mesh(data=2))\n"
 OWN_BATCHES = SMALL + "mxla.Trainer(config, batches=[]).evaluate([uneven_batch(config, rank)])"
 OWN_WEIGHTS = SMALL + "os.chdir(f'TMP/{rank}'); trainer_on(config.override({'checkpoint.start_from': './saved'}))"
@@ -101,14 +102,30 @@ OWN_WEIGHTS = SMALL + "os.chdir(f'TMP/{rank}'); trainer_on(config.override({'che
         ),
         ([0, 1], 2, OWN_BATCHES, "Give every process the same whole batches"),
         ([0, 1], 2, OWN_WEIGHTS, "the weights' fingerprint is"),
+        ([0, 1], 2, OLD_JAX + TRAINER.format({}, None), "Install jax 0.12 or later"),
     ],
-    ids=["missing", "first missing", "settings", "folder", "exception", "asleep", "batches", "weights"],
+    ids=["missing", "first missing", "settings", "folder", "exception", "asleep", "batches", "weights", "old jax"],
 )
 def test_a_fault_ends_every_process_with_its_reason(ranks, size, script, message, tmp_path):
     for rank in ranks * (script == OWN_WEIGHTS):
         trainer_on(small({"train.seed": rank}), out=tmp_path / f"{rank}/saved").save()
     for said, status in start(script.replace("TMP", str(tmp_path)), ranks, size):
         assert status in (1, 2) and message in said, said
+
+
+DOCTOR = """
+os.environ.update(JAX_COMPILATION_CACHE_DIR='TMP', JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS='0')
+from mxla.api.cluster_check import cluster_findings, join_for_checks
+findings = cluster_findings(join_for_checks())
+assert next(findings).ok and 'all-gather' in next(findings).detail
+"""
+
+
+def test_the_doctor_caches_no_program_of_several_cpu_processes(tmp_path):
+    """Only rank 0 would load it again, and then hang beside the others."""
+    for said, status in start(DOCTOR.replace("TMP", str(tmp_path)), [0, 1], 2):
+        assert status == 0, said
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_rank_that_exits_early_ends_those_that_go_on():
