@@ -88,11 +88,14 @@ def cases(count: int, target: Target) -> Iterator[tuple[str, Config, Config]]:
         layouts[f"pipeline and {axis}"] = {"pipeline": 2, axis: 2}
     if count > 1:
         yield from ((name, exact.override({"parallel": layout}), exact) for name, layout in layouts.items())
-    # In bfloat16 a token's choice could tip, so each takes all experts. cuDNN cannot keep documents apart.
-    smooth = exact.override({"model.moe.top_k": 2 * wide, "data.isolate_documents": False})
+    # In bfloat16 a token's choice could tip, so each takes all experts.
+    smooth = exact.override({"model.moe.top_k": 2 * wide})
     for name, operation in operations.items():
         for backend in operation.backends:
-            if (target.gpu or backend == "xla") and not operation.obstacle(backend, operation.small, target):
+            why_not = operation.obstacle(backend, operation.small, target) or operation.redundancy(
+                backend, operation.small
+            )
+            if (target.gpu or backend == "xla") and not why_not:
                 exchange = {"context_exchange": "all_to_all"} if backend == "cudnn" and size > 1 else {}
                 parallel = {"expert": wide} if name == "moe" else {"context": size} | exchange
                 settings = {f"kernels.{name}": backend, "precision.compute": "bfloat16", "parallel": parallel}
@@ -111,8 +114,7 @@ def _gradients(config: Config, devices: Sequence[Any], team: Team, name: str = "
     generator, shape = np.random.default_rng(0), (train.batch_size, train.seq_len)
     tokens, labels = generator.integers(config.model.vocabulary, size=(2, *shape))
     batch = {"tokens": tokens, "labels": labels, "loss_mask": generator.random(shape) < 0.8}
-    if config.data.isolate_documents:
-        batch["documents"] = (generator.random(shape) < 0.03).cumsum(axis=1)
+    batch["documents"] = (generator.random(shape) < 0.03).cumsum(axis=1)
     scalars = Scalars(np.uint32(0), np.int32(microbatches), np.float32(0), np.float32(0))
     team.to_first(f"the compiling of {name}")
     with watchdog().expect(f"the step of {name}", _SECONDS), watchdog().timers("device"):

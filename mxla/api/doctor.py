@@ -1,12 +1,13 @@
 """All that `mxla doctor` checks."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
 from mxla.api.cluster_check import cluster_findings, join_for_checks
 from mxla.cluster.devices import find_devices
 from mxla.cluster.doctor import Finding, installation
-from mxla.kernels.choice import TOLERANCE, Operation
+from mxla.kernels.choice import Operation
 from mxla.kernels.operations import OPERATIONS
 from mxla.kernels.paged.choice import PAGED
 from mxla.kernels.target import Target
@@ -35,10 +36,14 @@ def _of_this_machine() -> Iterator[Finding]:
 
 
 def _kernel(subject: str, operation: Operation, backend: str, target: Target) -> Finding:
-    if why := operation.obstacle(backend, operation.small, target):
+    problem = operation.small
+    if backend == "cudnn_packed":  # It packs only long rows.
+        problem = dataclasses.replace(problem, length=1024)
+    if why := operation.obstacle(backend, problem, target):
         return Finding(subject, True, f"not used here: {why}")
-    wrong, _ = operation.measure(backend, operation.small, target)
+    outcome = operation.attempt(backend, problem, target)
+    if outcome.failure:
+        return Finding(subject, False, str(outcome))
     how = " (interpreted)" if backend == "pallas" and not target.gpu else ""
-    return Finding(
-        subject, wrong < TOLERANCE, f"values and gradients within {wrong:.2%} of the reference in bfloat16{how}"
-    )
+    detail = f"values and gradients within {outcome.error:.2%} of the reference in bfloat16{how}"
+    return Finding(subject, outcome.is_right, detail)

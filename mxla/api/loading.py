@@ -11,6 +11,7 @@ from mxla.checkpoint.opening import open_model, start_from
 from mxla.checkpoint.source import Source
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices
+from mxla.cluster.gpus import claim_memory_share
 from mxla.config import Config
 from mxla.config.families import NAMES
 from mxla.config.machine import ParallelConfig
@@ -42,6 +43,7 @@ def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None
 
     `dtype` is the type of the computation; the weights stay float32.
     """
+    claim_memory_share()
     saved, given = open_model(source), parse_overrides(overrides)
     compute = type_name(dtype)
     config = settings_of(saved, {"precision.compute": compute, "checkpoint.start_from": saved.path}, given)
@@ -73,7 +75,7 @@ def network_for(
     layout, mesh = make_mesh(config, devices if spread else devices[:1])
     target = Target.of(devices[0])
     blocks = as_configured(architecture_of(config.model, layout), config, target, trains=trains, history=False)
-    dtype = config.precision.compute_type(gpu=target.gpu)
+    dtype = config.precision.compute_type(target.default_dtype)
     return Network(blocks, layout, mesh, dtype=dtype, scan=scan, recompute=config.train.recompute)
 
 

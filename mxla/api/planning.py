@@ -51,8 +51,7 @@ def plan(
     held = held_settings(overrides, model, config)
     settings = with_vocabulary(Config.from_settings(*layers_of(model, config), unchosen(held), overrides))
     if settings.precision.compute == "fp8":
-        target = Target(gpu.name, True, gpu.capability)
-        Recipe.of(settings.precision.fp8, target, history=True).check_experts(settings.kernels.moe)
+        Recipe.of(settings.precision.fp8, Target.planned(gpu), history=True).check_experts(settings.kernels.moe)
     train, search = settings.train, Search(settings, gpu, held)
     step_tokens = train.batch_size * train.seq_len
     if tokens is not None and "train.steps" in parse_overrides(overrides):
@@ -71,6 +70,7 @@ def plan(
             "memory_parts_gib": estimate.memory,
             "host_gib": estimate.host,
             "fits": estimate.fits,
+            "kernels": estimate.kernels,
             "step_seconds": seconds,
             "communication": estimate.time.communication / seconds,
             "bubble": estimate.time.bubble / seconds,
@@ -131,7 +131,7 @@ def _amount(tokens: float | str) -> int:
 def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None) -> dict[str, Any]:
     # Flax and the kernels take seconds to import, which an estimate must not wait for.
     from mxla.cluster.devices import find_devices
-    from mxla.planning.absent import census_of, compile_for
+    from mxla.planning.absent import census_of, compile_for, stand_ins
     from mxla.training.fitting import memory_bytes
     from mxla.training.kernels import untried_kernels
 
@@ -155,5 +155,6 @@ def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] 
         "fits": memory <= gpu.budget_gib and host <= HOST_GIB,
         "collectives": {kind: dict(own) for kind, own in collectives.items()},
         "kernels": {name: getattr(kernels, name) for name in program.problems},
+        "stand_ins": stand_ins(program),
         "calls": {name: float(times) for name, times in found.calls.items() if name.startswith(("__", "mosaic"))},
     }

@@ -13,6 +13,7 @@ from mxla.checkpoint.opening import is_hub_name, open_model, open_vit
 from mxla.checkpoint.run_folder import check_run_folder, holding
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.store import Store
+from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.joining import join
 from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, read_settings
@@ -45,6 +46,7 @@ def train(
     `tokenizer`, then `overrides`. Given none of the first three, they come from `out`. With `auto_layout`, the planner
     chooses the layout's settings that are not given.
     """
+    claim_memory_share()
     began, folder = time.monotonic(), Path(out).expanduser().absolute()
     if "://" in os.fspath(out):
         raise InputError(

@@ -1,6 +1,5 @@
 """The `mxla` command."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -19,7 +18,7 @@ from mxla.cli.plan import plan
 from mxla.cli.report import report
 from mxla.cli.serve import serve
 from mxla.cli.train import train
-from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, has_memory_share
+from mxla.cluster.gpus import claim_memory_share
 from mxla.errors import InputError, JobError, exit_status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -45,8 +44,7 @@ def _options(
 
 
 def main() -> None:
-    if not has_memory_share():  # JAX would leave a quarter of each GPU unused.
-        os.environ[SHARE_VARIABLE] = str(XLA_SHARE)
+    claim_memory_share()
     try:
         app(prog_name="mxla")
     except (InputError, OSError, JobError) as error:

@@ -8,10 +8,11 @@ from typer import Option
 
 import mxla
 from mxla.cli.options import AsJson, ConfigAndSettings, Preset, config_and_overrides
+from mxla.cluster.gpus import GPUS
 
 
 def plan(
-    gpus: Annotated[str, Option(metavar="64xH100", help="How many of H100, H200, A100 or B200.")],
+    gpus: Annotated[str, Option(metavar="64xH100", help=f"How many of {', '.join(GPUS)}.")],
     settings: ConfigAndSettings = None,
     model: Preset = None,
     tokens: Annotated[str | None, Option(metavar="1T", help="Length of the run.  [default: train.steps]")] = None,

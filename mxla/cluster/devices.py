@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from mxla.cluster.gpus import claim_memory_share
 from mxla.errors import InputError
 
 _DEVICE_FILES = Path("/dev")
@@ -30,6 +31,7 @@ def installed(pattern: str) -> dict[str, str]:
 
 def find_devices(*, local: bool = False) -> list[Any]:
     """Those of the whole job, or of this process."""
+    claim_memory_share()
     chosen = bool(jax.config.jax_platforms)  # type: ignore[attr-defined]
     has_driver = (_DEVICE_FILES / "nvidiactl").exists() or (_DEVICE_FILES / "dxg").exists()  # dxg: WSL.
     if not chosen and not has_driver and installed(r"jax-cuda\d+-plugin"):

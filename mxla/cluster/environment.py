@@ -75,13 +75,19 @@ def first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 
+def query_gpus(*fields: str) -> list[list[str]]:
+    """These fields of nvidia-smi for each GPU, without units. Empty where it is missing or fails."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    answer = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return [line.strip().split(", ") for line in answer.stdout.splitlines()] if answer.returncode == 0 else []
+
+
 def visible_gpus(variables: Mapping[str, str] = os.environ) -> list[str]:
     """Names that two processes of a host have in common exactly if they see the same GPUs."""
-    names = []
-    if shutil.which("nvidia-smi"):  # It honours Slurm's cgroups, under which every process counts from 0.
-        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        names = answer.stdout.split() if answer.returncode == 0 else []
+    # nvidia-smi honours Slurm's cgroups, under which every process counts from 0.
+    names = [uuid for (uuid,) in query_gpus("uuid")]
     listed = next((variables[name] for name in _VISIBLE if name in variables), None)
     if listed is None:
         return names

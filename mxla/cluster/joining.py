@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.environment import Place, find_place, require_all_nodes, visible_gpus
+from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.roll_call import Attendee, require_all_used, roll_call
 from mxla.cluster.team import Team
 from mxla.cluster.watchdog import watchdog
@@ -31,6 +32,7 @@ def join(config: ClusterConfig) -> Team:
 
     from mxla.cluster.devices import find_devices, installed
 
+    claim_memory_share()
     start = time.perf_counter()
     if not _joined:
         hosts, on_cpu = list[tuple[str, str]](), jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]

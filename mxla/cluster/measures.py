@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from mxla.cluster.environment import visible_gpus
+from mxla.cluster.environment import query_gpus, visible_gpus
 
 _REPEATS = 10
 
@@ -60,12 +60,10 @@ def peak_bytes(devices: Sequence[Any]) -> int | None:
 
 def bytes_outside_xla(devices: Sequence[Any]) -> int | None:
     """The most on any of these GPUs: the CUDA context, NCCL's buffers and other programs."""
-    if "NVIDIA" not in devices[0].device_kind or not (names := visible_gpus(os.environ)):
+    if devices[0].platform == "cpu" or not (names := visible_gpus(os.environ)):
         return None
 
-    command = ["nvidia-smi", "--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits"]
     with contextlib.suppress(OSError, subprocess.SubprocessError, LookupError, ValueError):  # MIG, for one, hides it.
-        lines = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout.splitlines()
-        used = dict(line.split(", ") for line in lines)
+        used = {uuid: mib for uuid, mib in query_gpus("uuid", "memory.used")}
         return max(int(used[names[x.local_hardware_id]]) * 2**20 - x.memory_stats()["pool_bytes"] for x in devices)
     return None

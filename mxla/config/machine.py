@@ -93,7 +93,7 @@ class ClusterConfig(Section):
 
 
 class KernelsConfig(Section):
-    attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
+    attention: Literal["auto", "pallas", "cudnn", "cudnn_packed", "xla"] = "auto"
     """`auto` takes the fastest one that gives the right values and gradients."""
     encoder: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
     """The same for cross-attention, and for attention in the encoders of T5, RETRO and vision-language models."""

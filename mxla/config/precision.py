@@ -61,7 +61,7 @@ class LossScaleConfig(Section):
 
 class PrecisionConfig(Section):
     compute: Literal["float32", "bfloat16", "float16", "fp8"] | None = None
-    """`float32`, `bfloat16`, `float16` or `fp8`, for matmuls. Default: `bfloat16` on a GPU, `float32` on a CPU."""
+    """`float32`, `bfloat16`, `float16` or `fp8`. Default: `bfloat16`; `float16` on a V100 or T4; `float32` on a CPU."""
     reduce: Literal["float32", "bfloat16"] | None = None
     """Type in which gradients travel between devices. Default: that of the activations."""
     moments: Literal["float32", "bfloat16"] = "float32"
@@ -71,9 +71,9 @@ class PrecisionConfig(Section):
     fp8: Fp8Config = Fp8Config()
     loss_scale: LossScaleConfig = LossScaleConfig()
 
-    def compute_type(self, *, gpu: bool) -> str:
-        """That of the activations."""
-        return "bfloat16" if self.compute == "fp8" else self.compute or ("bfloat16" if gpu else "float32")
+    def compute_type(self, default: str) -> str:
+        """That of the activations, on a device with this default."""
+        return "bfloat16" if self.compute == "fp8" else self.compute or default
 
     @model_validator(mode="after")
     def _fits_compute(self) -> Self:

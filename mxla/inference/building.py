@@ -12,9 +12,9 @@ from mxla.inference.step import Program
 from mxla.kernels.moe.choice import MOE
 from mxla.kernels.paged.choice import PAGED
 from mxla.kernels.target import Kernels, Target
-from mxla.models.decoder import kernel_problems
 from mxla.models.layers.attention import cached_heads
 from mxla.models.model import chosen_backend
+from mxla.models.problems import kernel_problems
 from mxla.sharding.blocks import Room
 from mxla.sharding.network import Network
 from mxla.training.fitting import memory_limit
@@ -29,7 +29,7 @@ def kernels_for(config: Config, network: Network, *, trial: bool = True) -> Kern
     has = kernel_problems(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
     has |= {"attention": cached_heads(config.model, layout, dtype)} if "attention" in has else {}
     asked = {x.name: (x, getattr(config.kernels, x.name), has[x.name]) for x in (PAGED, MOE) if x.name in has}
-    return Kernels(target, **{name: chosen_backend(*x, target, trial=trial) for name, x in asked.items()})
+    return Kernels(target).using({name: chosen_backend(*x, target, trial=trial) for name, x in asked.items()})
 
 
 def limits_for(

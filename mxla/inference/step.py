@@ -15,7 +15,7 @@ from mxla.inference.limits import Limits
 from mxla.inference.sampling import Draws, Scores, draw, score
 from mxla.kernels.target import Kernels
 from mxla.sharding.blocks import Arrays, Context, Statistics
-from mxla.sharding.compiler import decoding_options
+from mxla.sharding.compiler import decoding_options, exchange_options
 from mxla.sharding.layout import AXES
 from mxla.sharding.network import Network
 
@@ -104,7 +104,8 @@ class Program:
             memory = Memory(*map(placed, self._specs, self.empty.eval_shape()))
             batch = placed(everywhere, Batch.empty(rows, tokens, self.limits))
             lowered = jax.jit(self._mapped(self._step, **specs), donate_argnums=1).lower(weights, memory, batch)
-            return lowered.compile(decoding_options(self.kernels.target))
+            target = self.kernels.target
+            return lowered.compile(decoding_options(target) | exchange_options(network.layout, target))
 
     def _step(self, weights: Arrays, memory: Memory, batch: Batch) -> tuple[Result, Memory]:
         network, (rows, length) = self.network, batch.tokens_BS.shape

@@ -1,17 +1,21 @@
 """`kernels.*=auto`: check each backend of an operation against its reference, time it, take the fastest."""
 
+import contextlib
 import dataclasses
 import logging
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.errors import InputError
+from mxla.errors import InputError, JobError
+from mxla.kernels import trials
 from mxla.kernels.target import Target
 
 TOLERANCE = 0.02  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.004.
@@ -24,12 +28,36 @@ class Verdict:
     backend: str
     reason: str
 
+    @property
+    def is_final(self) -> bool:
+        """A backend that failed, as for lack of memory, may work at the next start."""
+        return "FAILED" not in self.reason
+
     def is_slow(self, target: Target) -> bool:
-        return target.gpu and (self.backend == "xla" or "WRONG" in self.reason or "FAILED" in self.reason)
+        return target.gpu and (self.backend == "xla" or "WRONG" in self.reason or not self.is_final)
 
     def log(self, operation: str, target: Target) -> None:
         level = logging.WARNING if self.is_slow(target) else logging.INFO
         logging.getLogger(__name__).log(level, "%s kernel: %s (%s)", operation, self.backend, self.reason)
+
+
+class Outcome(NamedTuple):
+    """Of one backend's trial."""
+
+    error: float = math.nan  # Against the reference.
+    seconds: float | None = None
+    failure: str | None = None
+
+    @property
+    def is_right(self) -> bool:
+        return self.error < TOLERANCE
+
+    def __str__(self) -> str:
+        if self.failure:
+            return f"FAILED: {self.failure}"
+        if not self.is_right:
+            return f"WRONG by {self.error:.2g}"
+        return "right" if self.seconds is None else f"{self.seconds * 1e3:.2f} ms"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +65,24 @@ class Operation[P]:
     """Something that has a choice of kernels, for problems of the type P."""
 
     name: str  # Of its setting.
-    backends: tuple[str, ...]
+    backends: tuple[str, ...]  # The likeliest to be fastest first, and `xla` last.
     obstacle: Callable[[str, P, Target], str | None]  # Why a backend cannot run.
-    measure: Callable[[str, P, Target], tuple[float, Timer]]  # A backend's error, and a way to time it.
+    # A backend's error, and a way to time it. It must run the backend through `launched` and `seconds`.
+    measure: Callable[[str, P, Target], tuple[float, Timer]]
     small: P  # A quick check of the installation.
+    redundancy: Callable[[str, P], str | None] = lambda backend, problem: None  # Why `auto` need not try one.
 
-    def choose(self, asked: str, problem: P, target: Target, *, trial: bool = True) -> Verdict:
+    def choose(
+        self, asked: str, problem: P, target: Target, *, trial: bool = True, run_folder: Path | None = None
+    ) -> Verdict:
         """Without a trial, `auto` takes the first that can run and touches no device."""
-        notes = {backend: self.obstacle(backend, problem, target) for backend in self.backends}
         if asked != "auto":
-            if why := notes[asked]:
+            if why := self.obstacle(asked, problem, target):
                 raise InputError(f"kernels.{self.name}={asked} cannot run here: {why}. Use kernels.{self.name}=auto.")
             return Verdict(asked, "as asked" + (", interpreted" if asked == "pallas" and not target.gpu else ""))
         if not target.gpu:
             return Verdict("xla", "no GPU")
+        notes = {x: self.obstacle(x, problem, target) or self.redundancy(x, problem) for x in self.backends}
         able = [backend for backend, why in notes.items() if why is None]
         if trial and len(able) > 1:
             times: dict[str, float] = {}
@@ -58,19 +90,43 @@ class Operation[P]:
                 if backend == "xla" and times:
                     notes[backend] = "not needed"
                     continue
-                try:
-                    wrong, timer = self.measure(backend, problem, target)
-                    if wrong < TOLERANCE:
-                        times[backend] = timer()
-                        notes[backend] = f"{times[backend] * 1e3:.2f} ms"
-                    else:
-                        notes[backend] = f"WRONG by {wrong:.2g}"
-                except Exception as failure:  # Whatever the compiler or driver makes of it, the next backend may work.
-                    notes[backend] = f"FAILED: {(str(failure) or repr(failure)).splitlines()[0]}"
+                outcome = self.attempt(backend, problem, target, timed=backend != "xla", run_folder=run_folder)
+                notes[backend] = str(outcome)
+                if outcome.is_right:
+                    times[backend] = outcome.seconds or 0
             if not times:
-                raise RuntimeError(f"no {self.name} backend gives the right result on this GPU: {notes}")
+                raise JobError(f"No {self.name} backend gives the right result on this GPU: {_listed(notes)}")
             able = sorted(times, key=times.__getitem__)
-        return Verdict(able[0], "; ".join(f"{backend}: {note or 'untried'}" for backend, note in notes.items()))
+        return Verdict(able[0], _listed(notes))
+
+    def attempt(
+        self, backend: str, problem: P, target: Target, *, timed: bool = False, run_folder: Path | None = None
+    ) -> Outcome:
+        """Checks one backend, and times it if it is right."""
+
+        def measure() -> Outcome:
+            error, timer = self.measure(backend, problem, target)
+            return Outcome(error, timer() if timed and error < TOLERANCE else None)
+
+        return guarded(f"the {backend} {self.name} kernel", problem, target, measure, run_folder)
+
+
+def _listed(notes: dict[str, str | None]) -> str:
+    return "; ".join(f"{backend}: {note or 'untried'}" for backend, note in notes.items())
+
+
+def guarded(
+    what: str, problem: Any, target: Target, measure: Callable[[], Outcome], run_folder: Path | None = None
+) -> Outcome:
+    """A failure becomes the outcome, unless it has cost the process its GPU. The interpreter gets no deadline."""
+    case = {"problem": repr(problem), "target": repr(target)}
+    try:
+        with trials.trial(what, case, run_folder) if target.gpu else contextlib.nullcontext():
+            return measure()
+    except JobError:
+        raise
+    except Exception as failure:  # Whatever the compiler or driver makes of it, the next backend may work.
+        return Outcome(failure=trials.first_line(failure))
 
 
 def worst_error(found: Iterable[Array], wanted: Iterable[Array]) -> Array:
@@ -78,10 +134,20 @@ def worst_error(found: Iterable[Array], wanted: Iterable[Array]) -> Array:
     return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-3) for x, y in zip(found, wanted, strict=True)]))
 
 
-def seconds(run: Callable[[], Any]) -> float:
-    times = []
+def launched(jitted: Any, *args: Any) -> Any:
+    """The result of a jitted function. It is compiled first, so that a trial's deadline is for the launch alone."""
+    compiled = jitted.lower(*args).compile()
+    with trials.launching():
+        return jax.block_until_ready(compiled(*args))
+
+
+def seconds(jitted: Any, *args: Any) -> float:
+    """The median time of a call, after a warm-up."""
+    launched(jitted, *args)
+    compiled, times, calls = jitted.lower(*args).compile(), [], 3
     for _ in range(7):
-        start = time.perf_counter()
-        jax.block_until_ready([run() for _ in range(3)])
-        times.append((time.perf_counter() - start) / 3)
+        with trials.launching(calls):
+            start = time.perf_counter()
+            jax.block_until_ready([compiled(*args) for _ in range(calls)])
+            times.append((time.perf_counter() - start) / calls)
     return statistics.median(times[2:])

@@ -6,8 +6,8 @@ that runs on a GPU. A "thread" in Pallas is a warpgroup of 128 CUDA threads.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels.interpreter import interpret
 from mxla.kernels.target import Target
+from mxla.kernels.tuning import table_for
 
 type Ref = Any
 
@@ -30,13 +31,25 @@ class Chip:
     multiprocessors: int = 132
     interpreted: bool = False
     detect_races: bool = False
+    tuning: tuple[tuple[str, str, Any], ...] = ()  # A kernel's name, one of its parameters, and the value.
+
+    def with_tuning(self, kernels: Mapping[str, Mapping[str, Any]]) -> Self:
+        entries = ((kernel, name, value) for kernel, own in kernels.items() for name, value in own.items())
+        return dataclasses.replace(self, tuning=tuple(sorted(entries)))
+
+    def tuned(self, kernel: str, **defaults: Any) -> dict[str, Any]:
+        """A kernel's parameters: the defaults, overridden by this chip's table."""
+        found = {name: value for owner, name, value in self.tuning if owner == kernel}
+        if unknown := found.keys() - defaults.keys():
+            raise ValueError(f"the tuned table gives {kernel} the unknown parameters {sorted(unknown)}")
+        return defaults | found
 
 
 INTERPRETER = Chip(multiprocessors=2, interpreted=True)
 
 
 def chip_of(target: Target) -> Chip:
-    return Chip(target.multiprocessors) if target.gpu else INTERPRETER
+    return Chip(target.multiprocessors).with_tuning(table_for(target).kernels) if target.gpu else INTERPRETER
 
 
 def obstacle(target: Target, dtype: str) -> str | None:

@@ -28,7 +28,7 @@ def as_configured(blocks: Architecture, config: Config, target: Target, *, train
     precision = config.precision
     if config.lora or config.train.frozen or not trains:
         parts = config.train.frozen if trains or config.lora else None
-        blocks = frozen(blocks, precision.compute_type(gpu=target.gpu), config.lora, parts)
+        blocks = frozen(blocks, precision.compute_type(target.default_dtype), config.lora, parts)
     if precision.compute == "fp8":
         blocks = in_fp8(blocks, precision.fp8, Recipe.of(precision.fp8, target, history=history), config.model.layers)
     return blocks

@@ -1,19 +1,11 @@
 """The one decoder behind every family."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from flax import nnx
 
-from mxla.config.hybrid import BLOCKS
 from mxla.config.model import ModelConfig
-from mxla.kernels.attention.backends import Problem as AttentionProblem
-from mxla.kernels.mamba.backends import Problem as ScanProblem
-from mxla.kernels.moe.backends import Problem as ExpertProblem
-from mxla.models.flops import encoder_sizes
 from mxla.models.layers import ends
 from mxla.models.layers.attention import Attention
 from mxla.models.layers.encoder import EncoderEnd
@@ -24,7 +16,7 @@ from mxla.models.layers.moe import Moe
 from mxla.models.layers.own import Own, maker_of
 from mxla.models.layers.prediction import FurtherHead, Join
 from mxla.sharding.blocks import Architecture, Repeated
-from mxla.sharding.layout import CONTEXT, TILES, Layout
+from mxla.sharding.layout import Layout
 from mxla.sharding.periods import periods
 from mxla.sharding.sizes import check_model
 
@@ -85,43 +77,3 @@ def with_encoder(architecture: Architecture, config: ModelConfig, layer: Builder
         [Repeated("encoder.end", functools.partial(EncoderEnd, config))],
     ]
     return architecture._replace(stretches=stretches)
-
-
-def kernel_problems(
-    config: ModelConfig, layout: Layout, *, batch: int, length: int, dtype: str, packed: bool, training: bool
-) -> dict[str, Any]:
-    """What one device computes, for each operation that the model has."""
-    tensor, mamba, chunks = layout.tensor, config.mamba, 1 + (layout.parts > 1)
-    by_head = layout.parts if layout.exchange == "all_to_all" else 1
-    attention = AttentionProblem(
-        batch=batch,
-        length=length * by_head // layout.parts,
-        heads=config.heads // tensor // by_head,
-        groups=math.lcm(config.groups // tensor, by_head) // by_head,
-        key_size=config.key_size,
-        value_size=config.value_size,
-        dtype=dtype,
-        window=config.window,
-        packed=packed or bool(config.bert),
-        dropout=training and config.attention_dropout > 0,
-        in_parts=layout.parts > by_head,
-        causal=not config.bert,
-        biased=config.positions == "relative",
-    )
-    hidden, heads = config.expert_width // layout.expert_tensor, mamba.head_count(config.width) // tensor
-    rows = batch * chunks, length // layout.parts // chunks
-    problems = {
-        "*": attention,
-        "E": ExpertProblem(config.width, hidden, 1 + config.gated, config.activation, dtype),
-        "M": ScanProblem(*rows, heads, mamba.groups // tensor, mamba.head_size, mamba.state, mamba.chunk, dtype),
-    }
-    found = {BLOCKS[letter]: problem for letter, problem in problems.items() if letter in config.blocks}
-    if vision := config.vision:
-        heads, size = vision.heads // layout.vision, vision.width // vision.heads
-        tiles = -(-batch * vision.slots // layout.size((CONTEXT, TILES)))
-        found["encoder"] = AttentionProblem(tiles, vision.length, heads, heads, size, size, dtype, causal=False)
-    elif config.crossed_layers:
-        tokens, own = encoder_sizes(config, length)
-        shape = {"batch": max(batch * tokens // own, 1), "length": own}
-        found["encoder"] = dataclasses.replace(attention, **shape, window=None, packed=True, causal=False)  # type: ignore[arg-type]
-    return found

@@ -20,8 +20,8 @@ from mxla.errors import InputError
 from mxla.kernels.choice import Operation
 from mxla.kernels.operations import OPERATIONS
 from mxla.kernels.target import Kernels, Target
-from mxla.models.decoder import kernel_problems
 from mxla.models.inputs import check_values, own_inputs
+from mxla.models.problems import kernel_problems
 from mxla.models.vision import all_tiles
 from mxla.sharding.blocks import Arrays, Context
 from mxla.sharding.layout import BATCH, automatic
@@ -109,9 +109,9 @@ def prediction_kernels(config: Config, network: Network, *, packed: bool) -> Ker
         training=False,
     )
     asked = dict(config.kernels)
-    return Kernels(
-        target, **{name: chosen_backend(OPERATIONS[name], asked[name], x, target) for name, x in problems.items()}
-    )
+    backends = {name: chosen_backend(OPERATIONS[name], asked[name], x, target) for name, x in problems.items()}
+    # Without NVLink the ragged exchange needs compiler options, which a function under the caller's jit cannot set.
+    return Kernels(target, ragged_all_to_all=target.has_nvlink).using(backends)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -3,6 +3,8 @@
 import collections
 
 from mxla.config.training import KEPT
+from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
+from mxla.kernels.attention.xla import tile_size
 from mxla.planning.share import Share
 
 _LOGITS_AT_ONCE = 2**29
@@ -94,12 +96,23 @@ def _activations(share: Share, micro: int, recompute: str) -> float:
     return total
 
 
+def _attention_scratch(share: Share, micro: int) -> float:
+    """cuDNN's mask, or three float32 tiles of XLA's scores."""
+    backend, problem = share.kernels.get("attention"), share.problems.get("attention")
+    if problem and backend == "xla":
+        return 12 * micro * problem.heads * tile_size(problem.length) ** 2
+    if problem and backend == "cudnn" and problem.packed:
+        return 2 * min(micro * problem.length**2, MOST_MASK_ENTRIES)
+    return 0
+
+
 def _scratch(share: Share, micro: int) -> float:
     """The most that the head or one layer needs while it runs."""
     layout, shapes, table = share.layout, share.shapes, share.held["V"].whole
     logits = min(share.tokens(micro) * table / shapes.model.width, _LOGITS_AT_ONCE)
     head = share.bytes * logits + 4 * table
     layer = 2 * max(sum(layer_bytes(share, x, micro, "none").values()) for x in set(shapes.layers))
+    layer += _attention_scratch(share, micro)
     # Under `fsdp` a whole period's weights are gathered at once, with the next one's, and so are their gradients.
     groups, copies = (shapes.periods, 4) if layout.fsdp > 1 and layout.pipeline == 1 else (set(shapes.layers), 1)
     layer += copies * share.bytes * max(sum(share.held[kind].whole for kind in x) for x in groups)

@@ -71,6 +71,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         ),
         "",
         "GiB is the sum of weights, optimizer, gradients, activations and scratch. Tokens/s and TFLOP/s are a GPU's.",
+        *_kernel_lines(layouts),
     ]
     for number, layout in enumerate(layouts, 1):
         lines += _compiled(number, layout) if "compiled_memory_gib" in layout else []
@@ -79,6 +80,19 @@ def _lines(found: dict[str, Any]) -> list[str]:
     more = f"The fewest GPUs that do: {found['fewest_gpus']} (estimated)" if found["fewest_gpus"] else "Nor on 16,384"
     savers = "precision.moments=bfloat16, precision.master=remainder and offload.optimizer=true save memory"
     return [*lines, "", f"Nothing fits on {found['gpus']} x {found['gpu']}. {more}.", f"{savers}."]
+
+
+def _kernel_lines(layouts: list[dict[str, Any]]) -> list[str]:
+    """The kernels that the rows are priced with."""
+    rows: dict[str, list[str]] = {}
+    for number, layout in enumerate(layouts, 1):
+        names = [
+            f"{name} {backend}" + (" (slow)" if backend == "xla" else "") for name, backend in layout["kernels"].items()
+        ]
+        rows.setdefault(", ".join(names) or "none", []).append(str(number))
+    if len(rows) == 1:
+        return [f"Kernels: {names}." for names in rows]
+    return [f"Kernels of row {', '.join(numbers)}: {names}." for names, numbers in rows.items()]
 
 
 def _cells(layout: dict[str, Any]) -> dict[str, str]:
@@ -107,6 +121,10 @@ def _compiled(number: int, layout: dict[str, Any]) -> list[str]:
         "",
         f"Compiled, row {number}: {layout['compiled_memory_gib']:.1f} GiB a GPU{host}. A step of the mean GPU has:",
         *(f"  {name} kernel: {backend}" for name, backend in layout["kernels"].items()),
+        *(
+            f"  (only a GPU can compile cuDNN's {name}, so in these figures the {backend} kernel takes its place)"
+            for name, backend in layout["stand_ins"].items()
+        ),
         *(f"  {name}: {times:,.0f} calls" for name, times in layout["calls"].items()),
         *(
             f"  {kind}: {own['calls']:,.0f} calls, {own['gb']:,.1f} GB, {own['overlapped_gb']:,.1f} of them overlapped"

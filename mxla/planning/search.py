@@ -15,6 +15,7 @@ from mxla.config.families import NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.training import KEPT
 from mxla.errors import InputError
+from mxla.kernels.target import Target
 from mxla.planning.memory import host_memory, memory_by_part
 from mxla.planning.shapes import Shapes
 from mxla.planning.share import Share
@@ -43,6 +44,7 @@ class Estimate(NamedTuple):
     host: float
     time: Time
     fits: bool
+    kernels: dict[str, str]
 
 
 def _divisors(number: int, most: float = math.inf) -> list[int]:
@@ -64,6 +66,7 @@ class Search:
         if config.model.has_own_blocks:
             raise InputError("The planner cannot estimate a block of your own: set the layout by hand.")
         self.config, self.gpu, self.held = config, gpu, held
+        self.target = Target.planned(gpu, deterministic=config.train.deterministic)
         self.shapes = Shapes(config.model, config.train.seq_len)
         self._split = functools.cache(self._split_layers)
         # These define their loss on a microbatch.
@@ -106,15 +109,15 @@ class Search:
         return [given] if f"parallel.{name}" in self.held and given else options
 
     def _axes(self, count: int) -> Iterator[dict[str, int]]:
-        model, options = self.config.model, self._options
+        model, options, node = self.config.model, self._options, self.gpu.node
         staged = min(model.layers, _MOST_STAGES // 2) if model.layers <= _MOST_STAGED_LAYERS else 1
         for tensor, context, pipeline in itertools.product(
-            options("tensor", _divisors(math.gcd(count, NODE))),
+            options("tensor", _divisors(math.gcd(count, node))),
             options("context", _divisors(count, max(self.shapes.length // _FEWEST_TOKENS, 1))),
             options("pipeline", _divisors(count, staged)),
         ):
             replicas = max(count // (tensor * context * pipeline), 1)
-            sharded = {1, replicas} | {math.gcd(replicas, n) for n in (NODE // tensor, 8 * NODE, model.width)}
+            sharded = {1, replicas} | {math.gcd(replicas, n) for n in (node // tensor or 1, 8 * NODE, model.width)}
             if "parallel.data" in self.held and self.config.parallel.data:
                 sharded = {max(replicas // self.config.parallel.data, 1)}
             elif pipeline > 1:  # Its gathers would hide under nothing.
@@ -144,7 +147,7 @@ class Search:
                 micro_batch_size(_with_micro(config, self._least_micro()), layout)
                 check_model(config.model, layout)
                 split = self._split(tuple(getattr(parallel, name) for name in _OF_THE_SPLIT))
-                yield Share(config, self.shapes, layout, split)
+                yield Share(config, self.shapes, layout, split, self.target)
 
     def _split_layers(self, values: tuple) -> tuple[int, ...]:
         parallel = ParallelConfig(**dict(zip(_OF_THE_SPLIT, values, strict=True)))
@@ -182,7 +185,7 @@ class Search:
                     break
             settings = {f"parallel.{name}": getattr(parallel, name) for name in names}
             settings |= {"train.micro_batch_size": self._least_micro() and micro, "train.recompute": recompute}
-            yield Estimate(settings, memory, host, step_time(share, self.gpu, micro, recompute), fits)
+            yield Estimate(settings, memory, host, step_time(share, self.gpu, micro, recompute), fits, share.kernels)
             if not fits:
                 return
 

@@ -1,11 +1,14 @@
-"""What one layout gives each GPU: its weights, its stages and its tokens."""
+"""What one layout gives each GPU: its weights, its stages, its tokens and its kernels."""
 
 import collections
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mxla.config import Config
+from mxla.kernels.operations import expected_backends
+from mxla.kernels.target import Target
+from mxla.models.problems import kernel_problems
 from mxla.planning.shapes import Shapes, Weight
 from mxla.sharding.layout import EXPERT_DATA, EXPERT_FSDP, Layout
 
@@ -23,8 +26,18 @@ class Held(NamedTuple):
 class Share:
     """`split` is the layers of each stage."""
 
-    def __init__(self, config: Config, shapes: Shapes, layout: Layout, split: tuple[int, ...]) -> None:
+    def __init__(self, config: Config, shapes: Shapes, layout: Layout, split: tuple[int, ...], target: Target) -> None:
         self.config, self.shapes, self.layout = config, shapes, layout
+        self.problems: dict[str, Any] = kernel_problems(
+            config.model,
+            layout,
+            batch=1,
+            length=shapes.length,
+            dtype=config.precision.compute_type(target.default_dtype),
+            packed=config.data.isolate_documents,
+            training=True,
+        )
+        self.kernels = expected_backends(dict(config.kernels), self.problems, target)
         self.ranks = layout.site * layout.data * layout.fsdp
         self.stages, self.most, self.staged = _stages(shapes, layout.pipeline, split)
         self.expert_fsdp, self.expert_data = (

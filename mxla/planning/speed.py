@@ -1,15 +1,23 @@
-"""Estimates the time of a step from the GPU's peaks and links. No constant here was measured with mxla."""
+"""Estimates the time of a step from the GPU's peaks, links and kernels. No constant here was measured with mxla."""
 
 import math
 from typing import NamedTuple
 
-from mxla.cluster.gpus import NODE, Gpu
+from mxla.cluster.gpus import Gpu
+from mxla.kernels.attention import xla as xla_attention
+from mxla.kernels.moe import xla as xla_experts
 from mxla.planning.memory import layer_bytes
 from mxla.planning.share import TILE, Share
 
 # Shares of a peak.
 _MATMUL, _FP8_MATMUL, _GROUPED = 0.75, 0.65, 0.85  # The last is of the first two.
 _ATTENTION, _SCAN, _MEMORY, _LINK = 0.42, 0.05, 0.8, 0.75
+_MASKED_ATTENTION = 0.35  # cuDNN's, which reads the mask as a bias.
+# Bytes that the `xla` kernels move, forward and backward. Attention's are fitted to steps compiled for an A100.
+_SCORE_BYTES, _CHANNEL_BYTES = 38, 118  # For each score of a tile, and for each channel of its queries.
+_EXPERT_BYTES = 12  # For each weight and tile: two reads, and a sum into the float32 gradient.
+_SCAN_BYTES = 20  # For each of a chunk's chunk x chunk weights.
+_HOST_WAIT = 2e-5  # Of each round of a loop whose length only the device knows.
 _HALF_SPEED = 200  # A matmul with so few rows or columns runs at half its speed.
 _PASSES, _FP8_PASSES = 6, 3  # Of norms, activations and casts, over what a layer keeps.
 _EXPOSED = 0.15  # Of a transfer that runs beside enough work.
@@ -39,13 +47,13 @@ class _Clock:
 
     def ring(self, size: float, group: int, stride: int) -> float:
         """Gathers or scatters so many bytes among GPUs that are `stride` apart."""
-        near = min(group, max(NODE // stride, 1))
-        rate = self.gpu.nvlink_gbps if near == group else min(self.gpu.nvlink_gbps, near * self.gpu.network_gbps)
+        near = min(group, max(self.gpu.node // stride, 1))
+        rate = self.gpu.peer_gbps if near == group else min(self.gpu.peer_gbps, near * self.gpu.network_gbps)
         return (size * (1 - 1 / group) / (_LINK * rate * 1e9) + _LATENCY * math.sqrt(group / near)) * (group > 1)
 
     def all_to_all(self, size: float, group: int, stride: int) -> float:
-        near = min(group, max(NODE // stride, 1))
-        seconds = max((near - 1) / self.gpu.nvlink_gbps, (group - near) / self.gpu.network_gbps) / group
+        near = min(group, max(self.gpu.node // stride, 1))
+        seconds = max((near - 1) / self.gpu.peer_gbps, (group - near) / self.gpu.network_gbps) / group
         return (size * seconds / (_LINK * 1e9) + 2 * _LATENCY) * (group > 1)
 
     def matmuls(self, kind: str) -> float:
@@ -57,19 +65,45 @@ class _Clock:
                 share.tokens(self.micro) / (share.layout.tensor if weight.split is None else 1),
             )
             rate = self.peak / (fp8 / (2 * _FP8_MATMUL) + (1 - fp8) / _MATMUL)
-            if weight.expert:
-                rows, rate = share.choices(self.micro) / shape[0] + TILE / 2, rate * _GROUPED
+            at_once = rows
+            if weight.expert and share.kernels["moe"] == "xla":
+                at_once = xla_experts.tile_size(round(share.choices(self.micro) / shape[0]))
+                rows = share.choices(self.micro) / shape[0] + at_once / 2
+                total += rows / at_once * (shape[0] * _HOST_WAIT + self.memory(_EXPERT_BYTES * math.prod(shape)))
+            elif weight.expert:
+                rows = at_once = share.choices(self.micro) / shape[0] + TILE / 2
+                rate *= _GROUPED
             inputs = shape[weight.expert]
             narrowest = min(inputs, math.prod(shape[weight.expert :]) / inputs)
-            total += 2 * passes * rows * math.prod(shape) * (1 + _HALF_SPEED / rows + _HALF_SPEED / narrowest) / rate
+            total += 2 * passes * rows * math.prod(shape) * (1 + _HALF_SPEED / at_once + _HALF_SPEED / narrowest) / rate
         return total
+
+    def mixing(self, kind: str) -> float:
+        """Attention's or the scan's forward and backward pass, in the kernel that this GPU gets."""
+        share = self.share
+        flops = share.shapes.mixing.get(kind, 0) * share.tokens(self.micro) / share.layout.tensor
+        if kind == "M":
+            scan = share.problems["mamba"]
+            weights = share.tokens(self.micro) * scan.heads * scan.chunk if share.kernels["mamba"] == "xla" else 0
+            return flops / (self.peak * _SCAN) + self.memory(_SCAN_BYTES * weights)
+        if kind != "*":
+            return 0
+        backend, problem = share.kernels["attention"], share.problems["attention"]
+        if backend != "xla":
+            return flops / (self.peak * (_MASKED_ATTENTION if backend == "cudnn" and problem.packed else _ATTENTION))
+        size = xla_attention.tile_size(problem.length)
+        keys = min(
+            problem.window or math.inf, (share.shapes.length + size) / 2 if problem.causal else share.shapes.length
+        )
+        tiles = problem.length * max(keys / size, 1) / size
+        moved = tiles * self.micro * problem.heads * size * (_SCORE_BYTES * size + _CHANNEL_BYTES * problem.key_size)
+        return max(self.memory(moved), flops / (self.peak * _ATTENTION)) + 2 * tiles * _HOST_WAIT
 
     def block(self, kind: str) -> tuple[float, float]:
         """One microbatch's work, and its exposed communication."""
         share, layout, model, micro = self.share, self.share.layout, self.share.shapes.model, self.micro
         tokens, held = share.tokens(micro), share.held[kind]
-        mixing = share.shapes.mixing.get(kind, 0) * tokens / layout.tensor * (1 + (self.recompute == "full") / 3)
-        mixing /= self.peak * (_SCAN if kind == "M" else _ATTENTION)
+        mixing = self.mixing(kind) * (1 + (self.recompute == "full") / 3)
         kept = sum(share.kept(kind, micro).values()) + share.stream(micro)
         passes = _PASSES + self.again + _FP8_PASSES * self.fp8 * (kind != "V")
         moved = passes * kept + 5 * self.gradient_bytes * held.resident + 8 * self.fp8 * held.whole
@@ -133,8 +167,8 @@ def step_time(share: Share, gpu: Gpu, micro: int, recompute: str) -> Time:
     works, waits = ([sum(layers[x][n] * count for x, count in stage.items()) for stage in share.stages] for n in (0, 1))
     works[-1] += blocks["V"][0] * (1 + config.model.mtp_layers)
     waits[-1] += blocks["V"][1]
-    far = share.layout.size() > NODE
-    send = 2 * (share.stream(micro) / (_LINK * 1e9 * (gpu.network_gbps if far else gpu.nvlink_gbps)) + 5 * _LATENCY)
+    far = share.layout.size() > gpu.node
+    send = 2 * (share.stream(micro) / (_LINK * 1e9 * (gpu.network_gbps if far else gpu.peer_gbps)) + 5 * _LATENCY)
     waits = [x + send * (ranks > 1) for x in waits]
 
     count, chunks = share.microbatches(micro), len(share.stages) // ranks

@@ -111,7 +111,8 @@ def mix(
     most = devices * tokens * min(top_k, local)
     rows = most if layout.expert == 1 else min(math.ceil(layout.expert_buffer * even), most)
     tiles = (rows + min(local, rows) * (backend.tile - 1)) // backend.tile
-    exchange = Exchange(layout, backend.tile, tiles * backend.tile, backend.gather_sum, kernels.target.gpu)
+    native = kernels.target.gpu and kernels.ragged_all_to_all
+    exchange = Exchange(layout, backend.tile, tiles * backend.tile, backend.gather_sum, native)
     rounds = _Rounds(exchange, backend, DISPATCHERS[layout.dispatcher] if devices > 1 else AllGather, rows == most)
     return _mix(rounds, x_TD, gates_TK, weights, plan(choices_TK, local, backend.tile, layout))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, has_memory_share
+from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, row_of
 from mxla.errors import InputError
 from mxla.sharding.storage import HOST
 from mxla.training.program import Program
@@ -44,10 +44,10 @@ def check_step_fits(program: Program, step: jax.stages.Compiled) -> None:
 def _check(program: Program, what: str, needed: int) -> None:
     if needed <= (limit := memory_limit(program.mesh.local_devices)):
         return
-    config, layout = program.config, program.layout
+    config, layout, gpu = program.config, program.layout, row_of(program.target.kind)
     remedies = {
-        f"{SHARE_VARIABLE}={XLA_SHARE} (JAX takes 75% of a GPU)": not has_memory_share()
-        and needed < limit * XLA_SHARE / 0.75,
+        # The user has set a smaller share, or the program used JAX before it called mxla.
+        f"{SHARE_VARIABLE}={XLA_SHARE} in the environment": gpu and needed < gpu.budget_gib * 2**30,
         f"a train.micro_batch_size under {program.micro}": program.micro > 1,
         f"parallel.fsdp={layout.data * layout.fsdp}": layout.data > 1,
         "train.recompute=full": config.train.recompute != "full",

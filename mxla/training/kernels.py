@@ -5,25 +5,21 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import jax
-
 from mxla.cluster.team import Team
 from mxla.errors import InputError
-from mxla.kernels.choice import TOLERANCE, Verdict
+from mxla.kernels.choice import Outcome, Verdict, guarded
 from mxla.kernels.fp8 import check
 from mxla.kernels.hopper import chip_of
-from mxla.kernels.operations import OPERATIONS
+from mxla.kernels.operations import OPERATIONS, expected_backends
 from mxla.kernels.target import Kernels
+from mxla.kernels.trials import software
 from mxla.training.program import Program
 
 
 def untried_kernels(program: Program) -> Kernels:
     """The first that can run. It refuses one that was asked for and cannot, and touches no device."""
-    asked, target = dict(program.config.kernels), program.target
-    problems = program.problems.items()
-    return kernels_of(
-        program, {name: OPERATIONS[name].choose(asked[name], x, target, trial=False) for name, x in problems}
-    )
+    backends = expected_backends(dict(program.config.kernels), program.problems, program.target)
+    return Kernels(program.target).using(backends)
 
 
 def choose_kernels(program: Program, record: Path | None) -> Kernels:
@@ -31,7 +27,7 @@ def choose_kernels(program: Program, record: Path | None) -> Kernels:
 
 
 def kernels_of(program: Program, found: Mapping[str, Verdict]) -> Kernels:
-    return Kernels(program.target, **{name: verdict.backend for name, verdict in found.items()})
+    return Kernels(program.target).using({name: verdict.backend for name, verdict in found.items()})
 
 
 def verdicts(program: Program, record: Path | None, team: Team = Team()) -> dict[str, Verdict]:
@@ -41,29 +37,34 @@ def verdicts(program: Program, record: Path | None, team: Team = Team()) -> dict
 
 
 def _tried(program: Program, record: Path | None) -> dict[str, dict[str, str]]:
-    target, backends = program.target, {}
+    """A stored verdict holds for the same problem, GPU and software, unless a backend had failed."""
+    target, backends, run_folder = program.target, {}, record and record.parent
     entries = json.loads(record.read_text()) if record and record.exists() else []
     for name, problem in program.problems.items():
         asked = getattr(program.config.kernels, name)
-        question = {"asked": asked, "jax": jax.__version__} | dataclasses.asdict(target) | dataclasses.asdict(problem)
-        known = [Verdict(**entry[name]) for entry in entries if entry["case"] == question and name in entry]
-        verdict = known[0] if known else OPERATIONS[name].choose(asked, problem, target)
-        if record and not known:
+        question = {"asked": asked} | software() | dataclasses.asdict(target) | dataclasses.asdict(problem)
+        stored = next((entry for entry in entries if entry["case"] == question and name in entry), None)
+        if stored is None or not (verdict := Verdict(**stored[name])).is_final:
+            verdict = OPERATIONS[name].choose(asked, problem, target, run_folder=run_folder)
+            entries = [entry for entry in entries if entry is not stored]
             entries.append({"case": question, name: dataclasses.asdict(verdict)})
-            record.with_suffix(".tmp").write_text(json.dumps(entries, indent=1))
-            record.with_suffix(".tmp").replace(record)
+            if record:
+                record.with_suffix(".tmp").write_text(json.dumps(entries, indent=1))
+                record.with_suffix(".tmp").replace(record)
         verdict.log(name, target)
         backends[name] = dataclasses.asdict(verdict)
     if program.config.precision.compute == "fp8" and target.gpu:
-        _check_fp8(program, backends.get("moe", {}).get("backend"))
+        _check_fp8(program, backends.get("moe", {}).get("backend"), run_folder)
     return backends
 
 
-def _check_fp8(program: Program, of_experts: str | None) -> None:
+def _check_fp8(program: Program, of_experts: str | None, run_folder: Path | None) -> None:
     if of_experts != "pallas" and program.config.precision.fp8.recipe != "blockwise":
         return
-    if not (wrong := float(check.error(chip_of(program.target)))) < TOLERANCE:
+    target = program.target
+    outcome = guarded("the FP8 kernel", None, target, lambda: Outcome(check.error(chip_of(target))), run_folder)
+    if not outcome.is_right:
         raise InputError(
-            f"The FP8 kernel is WRONG by {wrong:.2g} on this GPU. Use precision.compute=bfloat16, "
+            f"The FP8 kernel does not work on this GPU ({outcome}). Use precision.compute=bfloat16, "
             "or precision.fp8.recipe=current with kernels.moe=xla."
         )

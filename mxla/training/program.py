@@ -17,12 +17,12 @@ from mxla.data.rows import Batch
 from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
 from mxla.models.building import architecture_of, as_configured
-from mxla.models.decoder import kernel_problems
 from mxla.models.flops import flops_by_layer
 from mxla.models.inputs import blank_inputs
 from mxla.models.layers.prediction import ahead
+from mxla.models.problems import kernel_problems
 from mxla.sharding.blocks import Architecture, Arrays, Context, Mode, Statistics
-from mxla.sharding.compiler import compiler_options
+from mxla.sharding.compiler import compiler_options, gpus_per_host
 from mxla.sharding.gradients import batch_gradients
 from mxla.sharding.layout import AXES, BATCH, Layout, make_mesh
 from mxla.sharding.network import Network
@@ -47,7 +47,7 @@ def networks(
     trains: bool = True,
 ) -> tuple[Network, Network | Stages]:
     """With every block on every device, and as the steps store it. Their shapes need no mesh."""
-    train, dtype = config.train, config.precision.compute_type(gpu=target.gpu)
+    train, dtype = config.train, config.precision.compute_type(target.default_dtype)
     # Unrolled layers run faster and compile slower. XLA prefetches sharded weights in a loop.
     unroll = layout.size() == 1 and (target.gpu or config.model.layers <= 4) and not config.offload.activations
     scan = not unroll if train.scan_layers is None else train.scan_layers
@@ -76,7 +76,7 @@ class Program:
         self.config = config
         self.layout, self.mesh = layout, mesh = make_mesh(config, devices)
         self.target = Target.of(devices[0], deterministic=train.deterministic)
-        self.compiler_options = compiler_options(config, layout, self.target)
+        self.compiler_options = compiler_options(config, layout, self.target, gpus_per_host(devices))
         self._inputs = layout.spec((), BATCH)
         self.ranks = layout.size(BATCH)
         self.micro = micro_batch_size(config, layout)

@@ -1,14 +1,19 @@
 """`auto` takes the fastest backend that is right, with stand-ins for a GPU's backends."""
 
 import dataclasses
+import json
 
 import jax
 import pytest
 
+from mxla.kernels import trials
 from mxla.kernels.attention import backends, choice
 from mxla.kernels.attention.backends import Problem
+from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.choice import Operation, Verdict
 from mxla.kernels.target import Target
+from mxla.training.kernels import choose_kernels
+from mxla.training.program import Program
 from tests.support import small, trainer_on
 
 H100 = Target("NVIDIA H100", gpu=True, capability=9.0, multiprocessors=132)
@@ -42,12 +47,30 @@ def test_the_fastest_correct_backend_wins_and_the_rest_are_explained(monkeypatch
     assert verdict.backend == winner and said in verdict.reason
 
 
+def test_with_documents_both_forms_of_cudnn_are_held_against_our_kernel(monkeypatch):
+    stand_in(monkeypatch, {}, {"pallas": 3, "cudnn": 2, "cudnn_packed": 1})
+    packed = dataclasses.replace(PROBLEM, length=1024, packed=True)
+    assert choice.ATTENTION.choose("auto", packed, H100).backend == "cudnn_packed"
+    assert choice.ATTENTION.choose("auto", packed, dataclasses.replace(H100, capability=8.0)).backend == "cudnn"
+    assert "cudnn_packed: the same as cudnn" in choice.ATTENTION.choose("auto", PROBLEM, H100).reason
+
+
+def test_the_check_sees_a_backend_that_ignores_documents_even_in_short_rows():
+    def leaky(q, k, v, mask):
+        return backends.attention(q, k, v, make_mask(*q.shape[:2]), backend="xla", target=H100)
+
+    assert choice.error(leaky, dataclasses.replace(PROBLEM, packed=True)) > 0.1
+
+
 @pytest.mark.parametrize(
     ("problem", "target", "winner"),
     [
         ({}, {}, "pallas"),
         ({}, {"capability": 8.0}, "cudnn"),
-        ({"packed": True}, {"capability": 10.0}, "xla"),
+        *(({"packed": True}, {"capability": capability}, "cudnn") for capability in (8.0, 8.6, 8.9, 10.0, 12.0)),
+        ({"packed": True, "key_size": 192, "value_size": 128}, {"capability": 10.0}, "cudnn"),
+        ({"packed": True, "key_size": 192, "value_size": 128}, {"capability": 8.0}, "xla"),
+        ({"packed": True}, {"capability": 7.5}, "xla"),
         ({}, {"capability": 0.0}, "xla"),
         ({"dtype": "float32"}, {}, "xla"),
         ({"dropout": True}, {}, "xla"),
@@ -65,6 +88,19 @@ def test_a_backend_that_cannot_honour_the_problem_is_never_chosen(problem, targe
 
 def test_a_resumed_run_uses_the_stored_verdict(monkeypatch, tmp_path):
     verdicts = iter([Verdict("pallas", "faster today"), Verdict("xla", "faster tomorrow")])
-    monkeypatch.setattr(Operation, "choose", lambda *args, trial=True: next(verdicts) if trial else Verdict("xla", ""))
+    monkeypatch.setattr(
+        Operation, "choose", lambda *args, trial=True, **_: next(verdicts) if trial else Verdict("xla", "")
+    )
     assert [trainer_on(small(), out=tmp_path)._compiler.kernels.attention for _ in range(2)] == ["pallas", "pallas"]
     assert trainer_on(small({"train.seq_len": 10}), out=tmp_path)._compiler.kernels.attention == "xla"
+
+
+def test_a_verdict_is_sought_again_after_a_failure_and_with_other_software(monkeypatch, tmp_path):
+    reasons = {"xla": "pallas: FAILED: out of memory", "cudnn": "pallas: WRONG by 0.5", "pallas": "pallas: 1 ms"}
+    verdicts = iter(Verdict(*pair) for pair in reasons.items())
+    monkeypatch.setattr(Operation, "choose", lambda *args, **_: next(verdicts))
+    program, record = Program(small(), jax.devices()), tmp_path / "kernels.json"
+    assert [choose_kernels(program, record).attention for _ in range(3)] == ["xla", "cudnn", "cudnn"]
+    assert len(json.loads(record.read_text())) == 1
+    monkeypatch.setitem(trials.software(), "driver", "a new one")
+    assert choose_kernels(program, record).attention == "pallas"

@@ -2,17 +2,15 @@
 
 import dataclasses
 
-import jax
 from jax import Array
 
-from mxla.kernels.attention import hopper, xla
+from mxla.kernels.attention import cudnn, hopper, xla
 from mxla.kernels.attention.mask import Mask
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.hopper import obstacle as hopper_obstacle
-from mxla.kernels.residuals import name_projection
 from mxla.kernels.target import Target
 
-BACKENDS = ("pallas", "cudnn", "xla")
+BACKENDS = ("pallas", "cudnn", "cudnn_packed", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +36,10 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
     """Why a backend cannot compute this problem here, or None if it can."""
     if backend == "pallas" and (why := hopper_obstacle(target, problem.dtype)):
         return why
+    if backend == "cudnn_packed":
+        if not cudnn.has_packed_form(target):
+            return "it needs an H100, H200 or B200"
+        backend = "cudnn"
     sizes = problem.key_size, problem.value_size
     reasons = {
         "xla": {},
@@ -51,15 +53,20 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
             "it needs precision.compute=bfloat16 or float16": problem.dtype == "float32",
             "it has no attention dropout": problem.dropout,
             "it has no bias on its scores (model.positions=relative)": problem.biased,
-            "it cannot keep documents apart (data.isolate_documents) or mask padding": problem.packed,
             "it cannot take the keys in parts (parallel.context_exchange)": problem.in_parts,
             "its gradient is not repeatable (train.deterministic)": target.deterministic,
-            "its heads have a multiple of 8 channels, up to 128": sizes[0] != sizes[1]
-            or sizes[0] % 8 != 0
-            or sizes[0] > 128,
+            "its heads have at most 128 channels, or from Hopper on 192 and 128": not cudnn.takes_heads(*sizes, target),
         },
     }
     return next((reason for reason, holds in reasons[backend].items() if holds), None)
+
+
+def redundancy(backend: str, problem: Problem) -> str | None:
+    """Why `auto` need not try a backend that can run."""
+    sizes = problem.batch, problem.length, problem.heads, problem.key_size, problem.value_size
+    if backend == "cudnn_packed" and not (problem.packed and problem.causal and cudnn.can_pack(*sizes)):
+        return "the same as cudnn here"
+    return None
 
 
 def attention(
@@ -79,17 +86,11 @@ def attention(
     if bias_HN is not None:
         assert backend == "xla", "the backend's choice rules out the others"
         return xla.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, None, bias_HN)[0]
-    if backend != "cudnn":
+    if not backend.startswith("cudnn"):
         return with_sums(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, backend=backend, target=target)[0]
-    if dropout or mask.packed or (mask.window and not mask.causal):
-        raise ValueError("cudnn attention cannot honour this mask or dropout")
-    return jax.nn.dot_product_attention(
-        *map(name_projection, (q_BSHK, k_BSGK, v_BSGV)),
-        scale=scale,
-        is_causal=mask.causal,
-        local_window_size=(mask.window - 1, 0) if mask.window and mask.window < q_BSHK.shape[1] else None,
-        implementation="cudnn",
-    )
+    if dropout:
+        raise ValueError("cudnn attention has no dropout")
+    return cudnn.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, packed_form=backend == "cudnn_packed")
 
 
 def with_sums(

@@ -11,7 +11,7 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.attention import reference
-from mxla.kernels.attention.backends import BACKENDS, Problem, attention, obstacle
+from mxla.kernels.attention.backends import BACKENDS, Problem, attention, obstacle, redundancy
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.target import Target
 
@@ -25,13 +25,19 @@ def _measure(backend: str, problem: Problem, target: Target) -> tuple[float, cho
     return error(attend, problem), lambda: _seconds(attend, problem)
 
 
-ATTENTION = choice.Operation("attention", BACKENDS, obstacle, _measure, Problem(1, 256, 2, 1, 64, 64, "bfloat16"))
-ENCODER = dataclasses.replace(ATTENTION, name="encoder", small=dataclasses.replace(ATTENTION.small, causal=False))
+_SMALL = Problem(1, 256, 2, 1, 64, 64, "bfloat16", packed=True)
+ATTENTION = choice.Operation("attention", BACKENDS, obstacle, _measure, _SMALL, redundancy)
+ENCODER = choice.Operation(
+    "encoder", ("pallas", "cudnn", "xla"), obstacle, _measure, dataclasses.replace(_SMALL, causal=False)
+)
 
 
-def sample(problem: Problem, seed: int = 0) -> tuple[Array, Array, Array, Array, Mask]:
-    """Random q, k, v and output gradient; if packed, with documents of 500 to 1,500 tokens."""
-    generator = np.random.default_rng(seed)
+def sample(problem: Problem, *, mixed: bool = False) -> tuple[Array, Array, Array, Array, Mask]:
+    """Random q, k, v and output gradient, and the mask.
+
+    If packed, the documents have 500 to 1,500 tokens, or with `mixed` anything from one token to half a row.
+    """
+    generator = np.random.default_rng(0)
     shapes = [
         (problem.heads, problem.key_size),
         (problem.groups, problem.key_size),
@@ -42,8 +48,9 @@ def sample(problem: Problem, seed: int = 0) -> tuple[Array, Array, Array, Array,
     q, k, v, do = (jnp.asarray(generator.standard_normal(rows + s, np.float32).astype(problem.dtype)) for s in shapes)
     documents = None
     if problem.packed:
-        lengths = generator.integers(500, 1500, problem.batch * problem.length // 500 + 1)
-        documents = np.repeat(np.arange(len(lengths)), lengths)[: np.prod(rows)].reshape(rows)
+        count = problem.batch * problem.length
+        lengths = (problem.length / 2) ** generator.random(count) if mixed else generator.integers(500, 1500, count)
+        documents = np.searchsorted(np.ceil(lengths).cumsum(), np.arange(count), "right").reshape(rows)
     mask = jax.jit(lambda ids: make_mask(*rows, causal=problem.causal, window=problem.window, documents_BS=ids))(
         documents
     )
@@ -59,7 +66,7 @@ def with_gradients(attend: Attend, q: Array, k: Array, v: Array, do: Array, mask
 def error(attend: Attend, problem: Problem) -> float:
     """The largest relative error of the output and the gradients, on the last row's last group."""
     problem = dataclasses.replace(problem, length=min(problem.length, _CHECKED_LENGTH))
-    *arrays, mask = sample(problem)
+    *arrays, mask = sample(problem, mixed=True)
 
     def part(x: Array) -> Array:
         return x[-1:, :, -(x.shape[2] // problem.groups) :].astype(jnp.float32)
@@ -73,7 +80,7 @@ def error(attend: Attend, problem: Problem) -> float:
         wanted = with_gradients(exact, q, k, v, do, jax.tree.map(lambda x: x[-1:], mask))
         return choice.worst_error(map(part, results), wanted)
 
-    return float(compare(_compiled(attend)(*arrays, mask), arrays, mask))
+    return float(compare(choice.launched(_compiled(attend), *arrays, mask), arrays, mask))
 
 
 @functools.lru_cache(maxsize=1)
@@ -82,4 +89,4 @@ def _compiled(attend: Attend) -> Callable[..., tuple[Array, ...]]:
 
 
 def _seconds(attend: Attend, problem: Problem) -> float:
-    return choice.seconds(functools.partial(_compiled(attend), *sample(problem)))
+    return choice.seconds(_compiled(attend), *sample(problem))

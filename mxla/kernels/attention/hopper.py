@@ -1,5 +1,6 @@
 """The Hopper attention kernels as one differentiable function, with their tile sizes."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Tuning(NamedTuple):
     fused: Tiling | None  # All three gradients in one kernel, where the registers allow it.
 
 
-# By key and value size. Other heads are padded with zeros to the next row that holds them.
+# The defaults, by key and value size. Other heads are padded with zeros to the next row that holds them.
 TUNINGS = {
     (64, 64): Tuning(Tiling(128, 3, 2), Tiling(128, 3, 2), Tiling(128, 3, 2), None),
     (128, 128): Tuning(
@@ -36,6 +37,21 @@ TUNINGS = {
 
 def padded_sizes(key_size: int, value_size: int) -> tuple[int, int] | None:
     return next((sizes for sizes in TUNINGS if sizes[0] >= key_size and sizes[1] >= value_size), None)
+
+
+def tuning_of(sizes: tuple[int, int], chip: Chip) -> Tuning:
+    """A tuned table names each kernel with its head sizes, as in `attention_forward/128x128`."""
+
+    def tuned(kernel: str, default: Tiling) -> Tiling:
+        return Tiling(**chip.tuned(f"attention_{kernel}/{sizes[0]}x{sizes[1]}", **dataclasses.asdict(default)))
+
+    defaults = TUNINGS[sizes]
+    return Tuning(
+        forward=tuned("forward", defaults.forward),
+        queries=tuned("query_gradients", defaults.queries),
+        keys=tuned("key_gradients", defaults.keys),
+        fused=defaults.fused and tuned("fused_gradients", defaults.fused),
+    )
 
 
 def attention(
@@ -54,9 +70,11 @@ def attention(
     value_size, count = v_BSGV.shape[-1], batch * length
     sizes = padded_sizes(key_size, value_size)
     assert sizes is not None, "the backend's choice rules out larger heads"
-    tuning = TUNINGS[sizes]._replace(fused=None) if deterministic else TUNINGS[sizes]
+    tuning = tuning_of(sizes, chip)
+    if deterministic:
+        tuning = tuning._replace(fused=None)
     total = batch * max(length, k_BSGK.shape[1])  # The kernels take as many keys as queries.
-    total += -total % math.lcm(*(2 * tiling.held for tiling in tuning if tiling))
+    total += -total % math.lcm(*(math.lcm(2 * tiling.held, tiling.streamed) for tiling in tuning if tiling))
 
     def flat(x_BSHK: Array, size: int) -> Array:
         x_THK = x_BSHK.reshape(-1, *x_BSHK.shape[2:])

@@ -29,6 +29,10 @@ class _Draws(NamedTuple):
     keys_NC: Array
 
 
+def tile_size(length: int) -> int:
+    return min(length, 128 if length <= 1024 else 1024)
+
+
 def attention(
     q_BSHK: Array,
     k_BSGK: Array,
@@ -48,7 +52,7 @@ def attention(
 
     def tiled(x_BS: Array) -> Array:
         """[B, S, ...] as [tiles, B, size, ...]. Padding queries get empty intervals."""
-        size = min(x_BS.shape[1], 128 if x_BS.shape[1] <= 1024 else 1024)
+        size = tile_size(x_BS.shape[1])
         x_BS = jnp.pad(x_BS, [(0, 0), (0, -x_BS.shape[1] % size)] + [(0, 0)] * (x_BS.ndim - 2))
         return x_BS.reshape(len(x_BS), -1, size, *x_BS.shape[2:]).swapaxes(0, 1)
 

@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.kernels.choice import worst_error
+from mxla.kernels.choice import launched, worst_error
 from mxla.kernels.fp8 import hopper, xla
 from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
 from mxla.kernels.hopper import Chip
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def error(chip: Chip, width: int = 384, hidden: int = 512) -> Array:
+def error(chip: Chip, width: int = 384, hidden: int = 512) -> float:
+    return float(launched(jax.jit(functools.partial(_error, chip, width, hidden))))
+
+
+def _error(chip: Chip, width: int, hidden: int) -> Array:
     """For experts of two tiles, none and one, and an unused tile. No two neighbouring blocks share a scale."""
     keys, edges_E1 = iter(jax.random.split(jax.random.key(0), 3)), jnp.array([0, 2, 2, 3], jnp.int32)
 

@@ -42,16 +42,18 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
     # On jax 0.11.2 two sums spill from the registers in a loop of unknown length.
     count = 2 if by_rows and width % (2 * BLOCK) == 0 else 1
     rows, columns = height // BLOCK, width // (count * BLOCK)
+    tuned = chip.tuned(f"fp8_product/{count * BLOCK}", stages=5 - count, band=8)
 
     def fp8_product(a: Scaled, b: Scaled, edges: Ref, owner: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
         def run(visit: Callable[[_Job, Array], None]) -> None:
             def body(number: Array, done: Array) -> Array:
                 if by_rows:
-                    row, column = place(number, edges[experts], columns)
+                    row, column = place(number, edges[experts], columns, tuned["band"])
                     job = _Job(row, column, owner[row], 0, 0, depth // BLOCK)
                 else:
                     expert, tile = hopper.divide(number, rows * columns)
-                    job = _Job(*place(tile, rows, columns), 0, expert, edges[expert], edges[expert + 1] - edges[expert])
+                    row, column = place(tile, rows, columns, tuned["band"])
+                    job = _Job(row, column, 0, expert, edges[expert], edges[expert + 1] - edges[expert])
                 visit(job, done)
                 return done + job.steps
 
@@ -87,7 +89,7 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
         hopper.specialize(_CONSUMERS, [ring], lambda: run(load), lambda me: run(functools.partial(finish, me)))
 
     left, right, scales = ((BLOCK, BLOCK), a.values.dtype), ((BLOCK, BLOCK), b.values.dtype), ((BLOCK,), jnp.float32)
-    ring = Ring.of(left, scales, *[right] * count, *[scales] * count, stages=5 - count, consumers=_CONSUMERS)
+    ring = Ring.of(left, scales, *[right] * count, *[scales] * count, stages=tuned["stages"], consumers=_CONSUMERS)
     kernel = hopper.launch(
         chip,
         fp8_product,

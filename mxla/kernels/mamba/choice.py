@@ -21,7 +21,7 @@ type Scan = Callable[..., Array]
 
 def _measure(backend: str, problem: Problem, target: Target) -> tuple[float, choice.Timer]:
     run = jax.jit(functools.partial(with_gradients, scanner(backend, problem, target)))
-    return error(run, problem), lambda: choice.seconds(functools.partial(run, *sample(problem)))
+    return error(run, problem), lambda: choice.seconds(run, *sample(problem))
 
 
 MAMBA = choice.Operation("mamba", BACKENDS, obstacle, _measure, Problem(1, 200, 1, 1, 64, 64, 128, "bfloat16"))
@@ -48,7 +48,7 @@ def with_gradients(scan: Scan, dy: Array, *operands: Array) -> list[Array]:
 
 
 def error(run: Callable[..., list[Array]], problem: Problem) -> float:
-    """The largest relative error of `with_gradients`, on the last row's last group."""
+    """The largest relative error of a jitted `with_gradients`, on the last row's last group."""
     given = sample(dataclasses.replace(problem, length=min(problem.length, _CHECKED_LENGTH)))
 
     def part(x: Array) -> Array:
@@ -58,4 +58,4 @@ def error(run: Callable[..., list[Array]], problem: Problem) -> float:
     def compare(results: list[Array], given: list[Array]) -> Array:
         return choice.worst_error(map(part, results), with_gradients(reference.scan, *map(part, given)))
 
-    return float(compare(run(*given), given))
+    return float(compare(choice.launched(run, *given), given))

@@ -47,6 +47,8 @@ class _Work:
         self.heads = heads // self.parts
 
     def launch(self, body: Callable[..., None], outputs: Any, *more: Any, values: int, stages: int) -> Any:
+        """`stages` is the default. A tuned table knows the kernel by the name of its body."""
+        stages = self.chip.tuned(body.__name__, stages=stages)["stages"]
         held = (((CHUNK, width), self.dtype) for width in (self.size, self.size, CHUNK))
         streamed = [((CHANNELS, self.size), self.dtype), *[((CHUNK,), jnp.float32)] * 2]
         scratch = (
@@ -73,7 +75,8 @@ class _Work:
             tokens, group = span(chunk, CHUNK), hopper.quotient(part, self.parts // self.groups)
             held.fill(visits, given.q_TGN.at[tokens, group], given.k_TGN.at[tokens, group], given.sees_TQ.at[tokens])
 
-            @pl.loop(0, self.heads)
+            # With a short loop of known length, LLVM would unroll it and spill the producer's 24 registers.
+            @pl.loop(0, hopper.unhoisted(jnp.int32(self.heads), visits))
             def _(n: Array) -> None:
                 head = part * self.heads + n
                 vectors = (x.at[head, tokens] for x in (given.sums_HT, given.edge_HT))

@@ -59,7 +59,7 @@ def states(
         warpgroups=2,
         out_type=jax.ShapeDtypeStruct((chunks, heads, CHANNELS, size), dtype),
         scratch_types=(
-            Ring.of(*tiles, stages=3, consumers=1),
+            Ring.of(*tiles, **chip.tuned("mamba_states", stages=3), consumers=1),
             plgpu.SMEM((CHUNK, CHANNELS), dtype),
             plgpu.SMEM((CHANNELS, size), dtype),
         ),

@@ -43,8 +43,7 @@ def backend_of(name: str, target: Target, activation: str, rows: int, *, float64
     """`rows` is what one expert can expect. With `float64`, XLA sums each token's rows in that type."""
     gather_sum: Callable[[Array, Array], Array] = functools.partial(xla.gather_sum, float64=float64)
     if name == "xla":
-        # Half an expert's rows, so that a quarter at most is lost to padding on average.
-        tile = min(max(1 << max(rows.bit_length() - 2, 0), 8), 512)
+        tile = xla.tile_size(rows)
         passes = (functools.partial(f, activation=activation, tile=tile) for f in (xla.forward, xla.backward))
         return Backend(tile, gather_sum, *passes)  # type: ignore[arg-type]
     chip = chip_of(target)

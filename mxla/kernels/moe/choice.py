@@ -21,7 +21,7 @@ def _measure(name: str, problem: Problem, target: Target) -> tuple[float, choice
     counts = _COUNTS if target.gpu else (3, 0)  # The interpreter is slow.
     backend = backend_of(name, target, problem.activation, max(counts))
     run, given = jax.jit(functools.partial(with_gradients, backend)), sample(problem, backend.tile, counts)
-    return error(run(given), given, problem.activation), lambda: choice.seconds(lambda: run(given))
+    return error(choice.launched(run, given), given, problem.activation), lambda: choice.seconds(run, given)
 
 
 MOE = choice.Operation("moe", BACKENDS, obstacle, _measure, Problem(128, 128, 2, "swiglu", "bfloat16"))

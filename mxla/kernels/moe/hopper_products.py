@@ -6,7 +6,7 @@ a tile, the loads of the next are under way.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +18,32 @@ from mxla.kernels import hopper
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row, span
 from mxla.kernels.moe.rows import Work, hidden_units, owners, with_gradients
 
-_CONSUMERS, _DEPTH, _BAND = 2, 64, 8
+_CONSUMERS = 2
 TILE = COLUMNS = _CONSUMERS * ROWS
 
 type Visit = Callable[[Array, Array, Array], None]
+
+
+class Blocking(NamedTuple):
+    """What can be tuned in a grouped matmul."""
+
+    stages: int  # Slots in shared memory.
+    depth: int  # The part of the contraction that a slot holds.
+    band: int  # See `place`.
+
+
+def _blocking(chip: Chip, kernel: str, *, stages: int) -> Blocking:
+    return Blocking(**chip.tuned(f"moe_{kernel}", stages=stages, depth=64, band=8))
 
 
 def _blocks_at_once(columns: int) -> int:
     return 2 if columns % (2 * COLUMNS) == 0 else 1
 
 
-def place(number: Array, rows: Array | int, columns: int) -> tuple[Array, Array]:
-    """Tiles are numbered down bands of a few rows, so that those in flight share their operands in L2."""
-    top = hopper.quotient(number, _BAND * columns) * _BAND
-    within, height = hopper.remainder(number, _BAND * columns), jnp.minimum(_BAND, rows - top)
+def place(number: Array, rows: Array | int, columns: int, band: int) -> tuple[Array, Array]:
+    """Tiles are numbered down bands of so many rows, so that those in flight share their operands in L2."""
+    top = hopper.quotient(number, band * columns) * band
+    within, height = hopper.remainder(number, band * columns), jnp.minimum(band, rows - top)
     return top + lax.rem(within, height), lax.div(within, height)
 
 
@@ -39,14 +51,22 @@ class _RowTiles:
     """The work of `a[rows] @ w[their expert]`. A tile takes the column blocks of `w` that `blocks(column)` numbers."""
 
     def __init__(
-        self, a: Array, chip: Chip, columns: int, blocks: Callable[[Any], Sequence[Any]], *, transposed: bool
+        self,
+        a: Array,
+        chip: Chip,
+        blocking: Blocking,
+        columns: int,
+        blocks: Callable[[Any], Sequence[Any]],
+        *,
+        transposed: bool,
     ) -> None:
         self.chip, self.columns, self.blocks, self.transposed = chip, columns, blocks, transposed
-        self.steps, self.dtype = a.shape[1] // _DEPTH, a.dtype
+        self.blocking, self.steps, self.dtype = blocking, a.shape[1] // blocking.depth, a.dtype
 
-    def ring(self, stages: int) -> Ring:
-        block = (COLUMNS, _DEPTH) if self.transposed else (_DEPTH, COLUMNS)
-        shapes = [(TILE, _DEPTH), *[block] * len(self.blocks(0))]
+    def ring(self) -> Ring:
+        stages, depth, _ = self.blocking
+        block = (COLUMNS, depth) if self.transposed else (depth, COLUMNS)
+        shapes = [(TILE, depth), *[block] * len(self.blocks(0))]
         return Ring.of(*((shape, self.dtype) for shape in shapes), stages=stages, consumers=_CONSUMERS)
 
     def run(self, edges: Ref, visit: Visit) -> None:
@@ -54,7 +74,7 @@ class _RowTiles:
         used = edges[edges.shape[0] - 1]
 
         def body(number: Array, visits: Array) -> Array:
-            visit(*place(number, used, self.columns), visits)
+            visit(*place(number, used, self.columns, self.blocking.band), visits)
             return visits + 1
 
         hopper.share(used * self.columns, self.chip, body, jnp.int32(0))
@@ -64,7 +84,7 @@ class _RowTiles:
 
         @pl.loop(0, self.steps)
         def _(step: Array) -> None:
-            depth = span(step, _DEPTH)
+            depth = span(step, self.blocking.depth)
             spans = (span(block, COLUMNS) for block in self.blocks(column))
             blocks = (w.at[expert, part, depth] if self.transposed else w.at[expert, depth, part] for part in spans)
             ring.fill(visits * self.steps + step, a.at[span(row, TILE), depth], *blocks)
@@ -76,10 +96,12 @@ class _RowTiles:
         return hopper.contract(self.chip, ring, visits * self.steps, self.steps, operands)
 
 
-def _neighbours(a: Array, chip: Chip, width: int, *, transposed: bool) -> _RowTiles:
+def _neighbours(a: Array, chip: Chip, blocking: Blocking, width: int, *, transposed: bool) -> _RowTiles:
     count = _blocks_at_once(width)
     columns = width // (count * COLUMNS)
-    return _RowTiles(a, chip, columns, lambda n: [n * count + part for part in range(count)], transposed=transposed)
+    return _RowTiles(
+        a, chip, blocking, columns, lambda n: [n * count + part for part in range(count)], transposed=transposed
+    )
 
 
 def _launch(chip: Chip, body: Callable[..., None], outputs: Any, *rings: Ring, staged: int, dtype: Any) -> Any:
@@ -96,7 +118,7 @@ def _like(a: Array, width: int) -> jax.ShapeDtypeStruct:
 def product(a_RF: Array, w_EFD: Array, edges_E1: Array, *, transposed: bool, chip: Chip) -> Array:
     """Each row times its expert's matrix, or that matrix's transpose."""
     width = w_EFD.shape[1 if transposed else 2]
-    tiles = _neighbours(a_RF, chip, width, transposed=transposed)
+    tiles = _neighbours(a_RF, chip, _blocking(chip, "product", stages=4), width, transposed=transposed)
 
     def moe_product(a: Ref, w: Ref, edges: Ref, owner: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
         def finish(me: Array, row: Array, column: Array, visits: Array) -> None:
@@ -110,7 +132,7 @@ def product(a_RF: Array, w_EFD: Array, edges_E1: Array, *, transposed: bool, chi
             lambda me: tiles.run(edges, functools.partial(finish, me)),
         )
 
-    kernel = _launch(chip, moe_product, _like(a_RF, width), tiles.ring(4), staged=COLUMNS, dtype=a_RF.dtype)
+    kernel = _launch(chip, moe_product, _like(a_RF, width), tiles.ring(), staged=COLUMNS, dtype=a_RF.dtype)
     return kernel(a_RF, w_EFD, edges_E1, owners(edges_E1, len(a_RF) // TILE))
 
 
@@ -118,8 +140,10 @@ def product(a_RF: Array, w_EFD: Array, edges_E1: Array, *, transposed: bool, chi
 def up_projection(work: Work, w_EDF: Array, *, activation: str, parts: int, chip: Chip) -> tuple[Array, Array]:
     """The hidden units times their gates [R, F], and the projection itself [R, P x F]."""
     x_RD, size = work.x_RD, w_EDF.shape[2] // parts
-    columns = size // COLUMNS
-    tiles = _RowTiles(x_RD, chip, columns, lambda n: [n + part * columns for part in range(parts)], transposed=False)
+    columns, blocking = size // COLUMNS, _blocking(chip, "up_projection", stages=4)
+    tiles = _RowTiles(
+        x_RD, chip, blocking, columns, lambda n: [n + part * columns for part in range(parts)], transposed=False
+    )
 
     def moe_up_projection(work: Work, w: Ref, owner: Ref, hidden: Ref, up: Ref, ring: Ring, staging: Ref) -> None:
         def finish(me: Array, row: Array, column: Array, visits: Array) -> None:
@@ -139,7 +163,7 @@ def up_projection(work: Work, w_EDF: Array, *, activation: str, parts: int, chip
         )
 
     outputs = _like(x_RD, size), _like(x_RD, parts * size)
-    kernel = _launch(chip, moe_up_projection, outputs, tiles.ring(4), staged=COLUMNS, dtype=x_RD.dtype)
+    kernel = _launch(chip, moe_up_projection, outputs, tiles.ring(), staged=COLUMNS, dtype=x_RD.dtype)
     return kernel(work, w_EDF, owners(work.edges_E1, len(x_RD) // TILE))
 
 
@@ -147,7 +171,8 @@ def up_projection(work: Work, w_EDF: Array, *, activation: str, parts: int, chip
 def hidden_gradients(work: Work, down_EFD: Array, up_RF: Array, *, activation: str, chip: Chip) -> tuple[Array, ...]:
     """With the output's gradient as `work.x_RD`: the gated hidden units, and the gradients of `up` and the gates."""
     dy_RD, size = work.x_RD, down_EFD.shape[1]
-    tiles, parts, half = _neighbours(dy_RD, chip, size, transposed=True), up_RF.shape[1] // size, COLUMNS // 2
+    tiles = _neighbours(dy_RD, chip, _blocking(chip, "hidden_gradients", stages=3), size, transposed=True)
+    parts, half = up_RF.shape[1] // size, COLUMNS // 2
     pieces = 2 * len(tiles.blocks(0))  # The epilogue takes half a block at a time, for lack of shared memory.
 
     def moe_hidden_gradients(
@@ -189,7 +214,7 @@ def hidden_gradients(work: Work, down_EFD: Array, up_RF: Array, *, activation: s
 
     count, dtype = len(dy_RD), dy_RD.dtype
     outputs = _like(dy_RD, size), _like(dy_RD, parts * size), jax.ShapeDtypeStruct((tiles.columns, count), jnp.float32)
-    rings = tiles.ring(3), Ring.of(*[((TILE, half), dtype)] * parts, stages=2, consumers=_CONSUMERS)
+    rings = tiles.ring(), Ring.of(*[((TILE, half), dtype)] * parts, stages=2, consumers=_CONSUMERS)
     kernel = _launch(chip, moe_hidden_gradients, outputs, *rings, staged=half, dtype=dtype)
     hidden_RF, d_up_RF, d_gates_NR = kernel(work, down_EFD, up_RF, owners(work.edges_E1, count // TILE))
     return hidden_RF, d_up_RF, d_gates_NR.sum(axis=0)
@@ -199,17 +224,16 @@ def hidden_gradients(work: Work, down_EFD: Array, up_RF: Array, *, activation: s
 def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -> Array:
     """For each expert, its rows of `a`, transposed, times its rows of `b`. One without rows gets zeros."""
     experts, height, width, dtype = len(edges_E1) - 1, a_RF.shape[1], b_RD.shape[1], a_RF.dtype
-    count = _blocks_at_once(width)
+    count, blocking = _blocks_at_once(width), _blocking(chip, "weight_gradients", stages=4)
     rows, columns = height // TILE, width // (count * COLUMNS)
 
     def moe_weight_gradients(a: Ref, b: Ref, edges: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
         def run(visit: Callable[..., None]) -> None:
             def body(number: Array, done: Array) -> Array:
                 expert = hopper.quotient(number, rows * columns)
-                first, stop = (edges[expert + n] * (TILE // _DEPTH) for n in (0, 1))
-                visit(
-                    expert, *place(hopper.remainder(number, rows * columns), rows, columns), first, stop - first, done
-                )
+                first, stop = (edges[expert + n] * (TILE // blocking.depth) for n in (0, 1))
+                row, column = place(hopper.remainder(number, rows * columns), rows, columns, blocking.band)
+                visit(expert, row, column, first, stop - first, done)
                 return done + stop - first
 
             hopper.share(experts * rows * columns, chip, body, jnp.int32(0))
@@ -217,7 +241,7 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
         def load(expert: Array, row: Array, column: Array, first: Array, steps: Array, done: Array) -> None:
             @pl.loop(0, steps)
             def _(step: Array) -> None:
-                depth = span(first + step, _DEPTH)
+                depth = span(first + step, blocking.depth)
                 blocks = (b.at[depth, span(column * count + n, COLUMNS)] for n in range(count))
                 ring.fill(done + step, a.at[depth, span(row, TILE)], *blocks)
 
@@ -231,6 +255,6 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
 
         hopper.specialize(_CONSUMERS, [ring], lambda: run(load), lambda me: run(functools.partial(finish, me)))
 
-    ring = Ring.of(*[((_DEPTH, COLUMNS), dtype)] * (1 + count), stages=4, consumers=_CONSUMERS)
+    ring = Ring.of(*[((blocking.depth, COLUMNS), dtype)] * (1 + count), stages=blocking.stages, consumers=_CONSUMERS)
     output = jax.ShapeDtypeStruct((experts, height, width), dtype)
     return _launch(chip, moe_weight_gradients, output, ring, staged=COLUMNS, dtype=dtype)(a_RF, b_RD, edges_E1)

@@ -16,6 +16,11 @@ def gather_sum(x_ND: Array, index_MK: Array, *, float64: bool = False) -> Array:
         return rows_MKD.sum(axis=1, dtype=jnp.float64 if float64 else jnp.float32).astype(x_ND.dtype)
 
 
+def tile_size(rows: int) -> int:
+    """Half the rows that an expert can expect, so that a quarter at most is lost to padding on average."""
+    return min(max(1 << max(rows.bit_length() - 2, 0), 8), 512)
+
+
 def _tiled(x: Array, tile: int) -> Array:
     return x.reshape(-1, tile, *x.shape[1:])
 

@@ -32,7 +32,7 @@ class Problem:
 
 def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
     if backend != "pallas":
-        return "it cannot read a paged cache" if backend == "cudnn" else None
+        return "it cannot read a paged cache" if backend.startswith("cudnn") else None
     keys, values = problem.key_size, problem.value_size
     fits = max(keys, values) <= hopper.WIDEST or (problem.latent and values in (384, 512) and keys <= 576)
     wide = "its heads have at most 256 channels, or a latent of 384 or 512 with 64 more"

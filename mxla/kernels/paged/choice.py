@@ -42,8 +42,8 @@ def _measure(backend: str, problem: Problem, target: Target) -> tuple[float, cho
     attend = jax.jit(functools.partial(attention, **sizes, backend=backend, target=target))
     exact = jax.jit(functools.partial(reference.attention, **sizes, length=max(_LENGTHS)))
     cases = sample(problem, backend, _LENGTHS), sample(problem, backend, _LENGTHS[:1], queries=100, window=500)
-    error = choice.worst_error((attend(*case) for case in cases), (exact(*case) for case in cases))
-    return float(error), lambda: choice.seconds(functools.partial(attend, *cases[0]))
+    error = choice.worst_error((choice.launched(attend, *case) for case in cases), (exact(*case) for case in cases))
+    return float(error), lambda: choice.seconds(attend, *cases[0])
 
 
 PAGED = choice.Operation("attention", ("pallas", "cudnn", "xla"), obstacle, _measure, Problem(2, 1, 64, 64, "bfloat16"))

@@ -55,7 +55,8 @@ def shared_out(
     (batch, groups, rows, channels), dtype = q_BGRK.shape, q_BGRK.dtype
     tiles, shares, columns = rows // ROWS, edges_BTN.shape[2] - 1, reach.table_BP.shape[1]
     caches, consumers = [x for x in pages if x is not None], pl.cdiv(width, WIDEST)
-    stages = 2 if sum(x.shape[3] for x in caches) > 128 else 4
+    sizes = [x.shape[3] for x in caches]
+    stages = chip.tuned(f"paged_attention/{'x'.join(map(str, sizes))}", stages=2 if sum(sizes) > 128 else 4)["stages"]
 
     def paged_attention(
         q: Ref, caches: list[Ref], reach: Reach, edges: Ref, out: Ref, lse: Ref, queries: Ring, streamed: Ring

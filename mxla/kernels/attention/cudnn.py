@@ -1,0 +1,174 @@
+"""cuDNN's fused attention under any of our masks.
+
+It knows causality and a left window by itself. Any other mask becomes a bias on the scores, which skips no tile between
+documents. From Hopper on it also has a packed form (THD), which takes each document as a sequence of its own.
+
+`jax.nn.dot_product_attention` offers neither the packed form nor unequal key and value sizes, so this module calls the
+private function behind it.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+from mxla.kernels.attention.mask import Intervals, Mask
+from mxla.kernels.residuals import name_projection
+from mxla.kernels.target import Target
+
+MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.
+_TILE = 128  # With a bias, other lengths are refused if odd, and some give NaN gradients.
+_WIDEST = 128
+_SEGMENTS = 16  # Of a row in the packed form. cuDNN's statistics and workspace grow with them.
+
+
+def has_packed_form(target: Target) -> bool:
+    return int(target.capability) in (9, 10)
+
+
+def takes_heads(key_size: int, value_size: int, target: Target) -> bool:
+    return max(key_size, value_size) <= _WIDEST or ((key_size, value_size) == (192, 128) and has_packed_form(target))
+
+
+def can_pack(batch: int, length: int, heads: int, key_size: int, value_size: int) -> bool:
+    """Short rows have no tile to skip. XLA gives keys and values the same offsets, which count elements in 32 bits."""
+    size, padded = max(key_size, value_size), length + _block(length)
+    return length >= 8 * _TILE and size <= _WIDEST and batch * padded * heads * _rounded(size, 8) < 2**31
+
+
+def attention(
+    q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, mask: Mask, scale: float, *, packed_form: bool = False
+) -> Array:
+    """The output [B, S, H, V]. A query that sees no key gets zeros."""
+    (batch, length, heads, key_size), value_size = q_BSHK.shape, v_BSGV.shape[-1]
+    packs = packed_form and mask.packed and mask.causal and can_pack(batch, length, heads, key_size, value_size)
+    q, k, v = map(name_projection, (q_BSHK, k_BSGK, v_BSGV))
+    if (size := max(key_size, value_size)) <= _WIDEST:
+        q, k, v = (_padded(x, 3, _rounded(size, 8)) for x in (q, k, v))
+    window = mask.window if mask.window and mask.window < length else None
+    if packs:
+        out = _packed(q, k, v, mask.keys, scale, window)
+    elif mask.packed or (window and not mask.causal):
+        out = _masked_in_pieces(q, k, v, mask.keys, scale, causal=mask.causal, window=window)
+    else:
+        kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
+        out = dot_product_attention(q, k, v, scale=scale, mask_type=kind, sliding_window_length=window)
+    return out[..., :value_size]
+
+
+def _masked(
+    q_BSHK: Array,
+    k_BSGK: Array,
+    v_BSGV: Array,
+    keys: Intervals,
+    scale: float,
+    *,
+    causal: bool,
+    window: int | None = None,
+) -> Array:
+    """One call with the intervals as a mask. `causal` and its `window` only let cuDNN skip tiles."""
+    length = q_BSHK.shape[1]
+    q, k, v, start_BS, stop_BS = (_padded(x, 1, _rounded(x.shape[1], _TILE)) for x in (q_BSHK, k_BSGK, v_BSGV, *keys))
+    key_S = jnp.arange(k.shape[1])
+    sees_BSS = (start_BS[..., None] <= key_S) & (key_S < stop_BS[..., None])
+    # cuDNN masks by a large negative bias, under which a row with no key has no sound softmax. It sees all instead.
+    blind_BS = stop_BS <= start_BS
+    out_BSHV = dot_product_attention(
+        *(q, k, v),
+        mask=(sees_BSS | blind_BS[..., None])[:, None],
+        scale=scale,
+        mask_type=MaskType.CAUSAL if causal else MaskType.NO_MASK,
+        sliding_window_length=window if causal else None,
+    )[:, :length]
+    # Under a causal mask every real query sees itself.
+    return out_BSHV if causal else jnp.where(blind_BS[:, :length, None, None], 0, out_BSHV)
+
+
+def _masked_in_pieces(
+    q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, keys: Intervals, scale: float, *, causal: bool, window: int | None
+) -> Array:
+    """Where the whole mask would be too large, takes the queries a piece at a time."""
+    batch, length = q_BSHK.shape[:2]
+    rows = max(MOST_MASK_ENTRIES // (batch * k_BSGK.shape[1] * _TILE), 1) * _TILE
+    if rows >= length:
+        return _masked(q_BSHK, k_BSGK, v_BSGV, keys, scale, causal=causal, window=window)
+    pieces = []
+    for first in range(0, length, rows):
+        own = slice(first, first + rows)
+        seen = slice(first + rows if causal else None)
+        intervals = Intervals(*(x[:, own] for x in keys))
+        pieces.append(_masked(q_BSHK[:, own], k_BSGK[:, seen], v_BSGV[:, seen], intervals, scale, causal=False))
+    return jnp.concatenate(pieces, axis=1)
+
+
+def _packed(q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, keys: Intervals, scale: float, window: int | None) -> Array:
+    """Causal attention within documents, however many they are.
+
+    The packed form needs a static bound on a row's documents, and a row can only bound its long ones. So a query that
+    looks back a block or more goes through the packed form, and any other through a mask over two blocks of keys.
+    """
+    length = q_BSHK.shape[1]
+    block = _block(length)
+    q, k, v = (_padded(x, 1, _rounded(length, block)) for x in (q_BSHK, k_BSGK, v_BSGV))
+    here_S = jnp.arange(q.shape[1], dtype=jnp.int32)
+    start_BS = jnp.where(here_S < length, _padded(keys.start, 1, len(here_S)), here_S)  # Padding sees only itself.
+    far_BS = here_S - start_BS >= block
+    far_BSHV = _by_long_documents(q, k, v, start_BS == here_S, far_BS, scale, window, block)
+    near_BSHV = _by_blocks(q, k, v, start_BS, scale, block)
+    return jnp.where(far_BS[..., None, None], far_BSHV, near_BSHV)[:, :length]
+
+
+def _by_long_documents(
+    q: Array, k: Array, v: Array, opens_BS: Array, far_BS: Array, scale: float, window: int | None, block: int
+) -> Array:
+    """Right in documents longer than a block.
+
+    Each opens a segment, and the short ones behind it stay in that segment, where causality hides them from it. So the
+    segments cover the row, and cuDNN leaves no output or gradient unwritten.
+    """
+    batch, length = opens_BS.shape
+    here_S, count = jnp.arange(length, dtype=jnp.int32), length // block
+    opens_long_BS = opens_BS & _padded(far_BS[:, block:], 1, length)
+    # A block holds at most one such opening, and the last block none. The row's start is one too.
+    starts_BN = jnp.where(opens_long_BS & (here_S > 0), here_S, length).reshape(batch, count, block).min(axis=2)
+    edges_BN = jnp.pad(jnp.sort(starts_BN, axis=1), [(0, 0), (1, 0)])
+    used_BN = edges_BN < length
+    offsets_BN = jnp.where(used_BN, edges_BN, -1)
+    lengths_BN = jnp.where(used_BN[:, :-1], jnp.diff(edges_BN, axis=1), -1)
+    return dot_product_attention(
+        *(q, k, v),
+        q_seqlen=lengths_BN,
+        kv_seqlen=lengths_BN,
+        q_offsets=offsets_BN,
+        kv_offsets=offsets_BN,
+        scale=scale,
+        mask_type=MaskType.PADDING_CAUSAL,
+        sliding_window_length=window,
+    )
+
+
+def _by_blocks(q: Array, k: Array, v: Array, start_BS: Array, scale: float, block: int) -> Array:
+    """Right for queries that look back less than a block: each block of them meets its own keys and those before."""
+
+    def blocks(x_BS: Array) -> Array:
+        return x_BS.reshape(-1, block, *x_BS.shape[2:])
+
+    def with_previous(x_BS: Array) -> Array:
+        return jnp.concatenate([blocks(jnp.roll(x_BS, block, axis=1)), blocks(x_BS)], axis=1)
+
+    here_S = jnp.arange(q.shape[1], dtype=jnp.int32)
+    origin_S = (here_S // block - 1) * block
+    start_NS, stop_NS = jnp.broadcast_arrays(start_BS - origin_S, here_S + 1 - origin_S)
+    keys = Intervals(blocks(start_NS), blocks(stop_NS))
+    return _masked(blocks(q), with_previous(k), with_previous(v), keys, scale, causal=False).reshape(q.shape)
+
+
+def _block(length: int) -> int:
+    return _rounded(-(-length // _SEGMENTS), _TILE)
+
+
+def _rounded(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def _padded(x: Array, axis: int, size: int) -> Array:
+    return jnp.pad(x, [(0, size - x.shape[axis]) if n == axis else (0, 0) for n in range(x.ndim)])

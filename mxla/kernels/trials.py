@@ -1,0 +1,142 @@
+"""Keeps a kernel that hangs or crashes from ending more than one start.
+
+Neither fault can be undone within a process: a hung kernel keeps the GPU, and an illegal address fails every later
+call. So a trial leaves a note on the disk while it runs, and a note that is still there tells the next start.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from filelock import FileLock
+
+import mxla
+from mxla.cluster.caches import cache_folder
+from mxla.cluster.devices import installed
+from mxla.cluster.environment import query_gpus
+from mxla.cluster.watchdog import watchdog
+from mxla.errors import JobError
+
+LAUNCH_SECONDS = 30
+COMPILE_SECONDS = 600
+_COMPILER_DEATHS = 2  # Compiling takes long enough that one may be a scheduler's doing.
+# The errors after which CUDA refuses all work of the process.
+_FATAL = re.compile(r"illegal[ _]|misaligned[ _]address|invalid_pc|stack_error|launch[ _](fail|time)", re.IGNORECASE)
+
+_current: contextvars.ContextVar["_Trial | None"] = contextvars.ContextVar("trial", default=None)
+
+
+class RuledOutError(RuntimeError):
+    """The kernel has ended an earlier process."""
+
+
+@functools.cache
+def software() -> dict[str, str]:
+    """What a trial's result depends on, besides the GPU and the problem. mxla changes with any edit of its kernels."""
+    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".json"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+    versions = {"mxla": f"{mxla.__version__}+{digest}", "jax": jax.__version__}
+    versions["driver"] = next((version for (version,) in query_gpus("driver_version")), "")
+    return versions | installed(r"nvidia-(cudnn|cuda-nvcc).*")
+
+
+@dataclasses.dataclass
+class _Trial:
+    what: str
+    notes: list[Path]
+    deaths: int  # Of earlier processes, while they compiled it.
+
+    def note(self, state: str) -> None:
+        text = json.dumps({"kernel": self.what, "state": state, "deaths": self.deaths + 1})
+        for path in self.notes:
+            with contextlib.suppress(OSError):  # A home folder that is full or read-only must not stop the run.
+                path.with_suffix(".tmp").write_text(text)
+                path.with_suffix(".tmp").replace(path)
+
+
+@contextlib.contextmanager
+def trial(what: str, case: Mapping[str, Any], run_folder: Path | None = None) -> Iterator[None]:
+    """Guards the trial of a kernel, such as `the pallas attention kernel`, on the GPU and problem in `case`.
+
+    Raises RuledOutError if it has ended a process before, and JobError if it costs this one its GPU. Any other failure
+    passes through, and is not remembered. The run folder gets a note too, since a restart may be on another machine.
+    """
+    key = hashlib.sha256(json.dumps([what, case, software()], sort_keys=True).encode()).hexdigest()[:16]
+    folder, notes = cache_folder("kernel-trials"), [run_folder / f"kernel-trial-{key}.json"] if run_folder else []
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            # A living process's note is no leftover, so wait for its trial to end.
+            stack.enter_context(FileLock(folder / f"{key}.lock", timeout=COMPILE_SECONDS))
+            notes.append(folder / f"{key}.json")
+        current = _Trial(what, notes, _earlier_deaths(notes))
+        current.note("compiling")
+        stack.callback(_current.reset, _current.set(current))
+        try:
+            with watchdog().expect(f"the compiling of {what}", COMPILE_SECONDS, "a fixed limit"):
+                yield
+        except BaseException as failure:
+            if isinstance(failure, Exception) and _has_lost_the_gpu(failure):
+                current.note("crashed")
+                raise JobError(
+                    f"{what} has crashed, and this process has lost its GPU: {first_line(failure)} "
+                    "Start again: the next start goes on without that kernel."
+                ) from failure
+            _remove(notes)
+            raise
+        _remove(notes)
+
+
+@contextlib.contextmanager
+def launching(count: int = 1) -> Iterator[None]:
+    """Within a trial, gives so many launches of compiled programs their deadline. It ends the process."""
+    if (current := _current.get()) is None:
+        yield
+        return
+    current.note("running")
+    remedy = "start again: the next start goes on without that kernel"
+    with watchdog().expect(current.what, count * LAUNCH_SECONDS, remedy), watchdog().timers("device"):
+        yield
+    current.note("compiling")
+
+
+def first_line(failure: BaseException) -> str:
+    return (str(failure).strip() or repr(failure)).splitlines()[0]
+
+
+def _earlier_deaths(notes: Sequence[Path]) -> int:
+    found = {path: json.loads(path.read_text()) for path in notes if path.exists()}
+    how = {"running": "hung or ended", "crashed": "crashed", "compiling": "could not be compiled by"}
+    for note in found.values():
+        if note["state"] != "compiling" or note["deaths"] >= _COMPILER_DEATHS:
+            raise RuledOutError(
+                f"it {how[note['state']]} an earlier start. It is tried again with a new mxla, JAX or driver, "
+                f"or if you delete {' and '.join(map(str, found))}"
+            )
+    return max((note["deaths"] for note in found.values()), default=0)
+
+
+def _has_lost_the_gpu(failure: Exception) -> bool:
+    """A library may report a fatal error in its own words. The next use of the device then has CUDA's."""
+    if _FATAL.search(str(failure)):
+        return True
+    try:
+        with launching():
+            np.asarray(jax.device_put(np.zeros(1, np.float32)) + 1)
+    except Exception as again:
+        return bool(_FATAL.search(str(again)))
+    return False
+
+
+def _remove(notes: Sequence[Path]) -> None:
+    for path in notes:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,43 @@
+"""The tables that `make gpu-tune` measures: one JSON file for each GPU model, in `tuned/`.
+
+A table holds only what beat the defaults in the kernels' source. Without one, those defaults apply.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from mxla.cluster.gpus import row_of
+from mxla.kernels.target import Target
+
+TABLES = Path(__file__).with_name("tuned")
+
+
+class Table(NamedTuple):
+    kernels: Mapping[str, Mapping[str, Any]] = {}  # The parameters of each kernel, by its name.
+    xla_options: Mapping[str, Any] = {}
+
+
+def table_path(kind: str) -> Path:
+    """The forms of one model, such as an H100's SXM and PCIe ones, share a table."""
+    row = row_of(kind)
+    name = row.name if row else "-".join(re.findall(r"\w+", kind.removeprefix("NVIDIA ")))
+    return TABLES / f"{name}.json"
+
+
+def table_for(target: Target) -> Table:
+    return read_table(table_path(target.kind)) if target.gpu else Table()
+
+
+@functools.cache
+def read_table(path: Path) -> Table:
+    if not path.exists():
+        return Table()
+    stored = json.loads(path.read_text())
+    # XLA refuses an option that it does not know, so options hold only for the JAX that they were measured with.
+    return Table(stored["kernels"], stored["xla_options"].get(jax.__version__, {}))

@@ -1,0 +1,115 @@
+"""Every GPU gets a type that it has, a fused attention kernel, a row, and a price by its own kernels."""
+
+import os
+import subprocess
+import sys
+import types
+
+import jax
+import pytest
+
+import mxla
+from mxla.cluster.gpus import GPUS, parse_gpus, peak_tflops, row_of
+from mxla.kernels.target import Target
+from mxla.training.program import Program
+from tests.support import needs_cuda_wheels, small
+
+
+def best(model, gpus, *overrides):
+    return mxla.plan(model, gpus=gpus, overrides=overrides)["layouts"][0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "peak"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "A100-40GB", 312),
+        ("NVIDIA A100 80GB PCIe", "A100", 312),
+        ("NVIDIA L40S", "L40S", 362),
+        ("NVIDIA GeForce RTX 4090", "RTX-4090", 165.2),
+        ("NVIDIA GeForce RTX 5090", "RTX-5090", 209.5),
+        ("NVIDIA GH200 480GB", "GH200", 989),
+        ("NVIDIA H200", "H200", 989),
+        ("NVIDIA H100 PCIe", "H100", 756),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None, None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None, None),
+        ("NVIDIA L40", None, None),
+    ],
+)
+def test_a_device_finds_its_row_and_its_peak(kind, name, peak):
+    assert (row_of(kind), peak_tflops(kind, "bfloat16")) == (GPUS.get(name), peak)
+
+
+def test_a_name_may_be_typed_as_people_do():
+    assert {parse_gpus(text) for text in ("2xRTX4090", "2 x rtx 4090", "2xRTX-4090")} == {(2, GPUS["RTX-4090"])}
+    assert parse_gpus("RTX 5090") == (1, GPUS["RTX-5090"]) and parse_gpus("8xA100-80GB") == (8, GPUS["A100"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "dtype"),
+    [
+        ("Tesla T4", "7.5", "float16"),
+        ("Tesla V100-SXM2-16GB", "7.0", "float16"),
+        ("Tesla P100", "6.0", "float32"),
+        ("A100-SXM4-40GB", "8.0", "bfloat16"),
+        ("AMD Instinct MI300X", "gfx942", "bfloat16"),
+    ],
+)
+def test_a_gpu_computes_in_a_type_that_it_has(kind, capability, dtype, monkeypatch):
+    target = Target.of(types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability))
+    monkeypatch.setattr(Target, "of", lambda *_, **__: target)
+    program = Program(small(), jax.devices())
+    assert program.network.dtype.name == dtype and bool(program.abstract_state.loss_scale) == (dtype == "float16")
+    assert Program(small({"precision.compute": "bfloat16"}), jax.devices()).network.dtype.name == "bfloat16"
+
+
+@pytest.mark.parametrize("given", [None, "0.5"])
+def test_training_from_python_sets_the_memory_share_before_jax_opens_the_devices(given, tmp_path):
+    code = """
+import os, sys, mxla
+from jax._src import xla_bridge
+
+def opened(*args, **options):
+    print(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"), flush=True)
+    os._exit(0)
+
+assert os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") in (None, "0.5"), "an import has set it"
+xla_bridge._init_backend = opened
+mxla.train(model="tiny", out=sys.argv[1])
+"""
+    environment = {name: x for name, x in os.environ.items() if "MEM_FRACTION" not in name}
+    environment |= {"XLA_PYTHON_CLIENT_MEM_FRACTION": given} if given else {}
+    result = subprocess.run([sys.executable, "-c", code, tmp_path], env=environment, capture_output=True, text=True)
+    assert result.stdout.strip() == (given or "0.91"), result.stderr
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_default_job_is_planned_on_a_fused_attention_kernel(gpu):
+    plan = mxla.plan("gpt2-124m", gpus=f"1x{gpu}")
+    backend = "pallas" if GPUS[gpu].capability == 9 else "cudnn"
+    assert plan["layouts"][0]["kernels"] == {"attention": backend} and f"Kernels: attention {backend}." in str(plan)
+
+
+@needs_cuda_wheels
+@pytest.mark.parametrize(
+    ("gpu", "backend"), [("A100", "cudnn"), ("L40S", "cudnn"), ("H100", "pallas"), ("B200", "cudnn")]
+)
+def test_a_compiled_plan_names_the_fused_kernel_and_any_stand_in(gpu, backend):
+    plan = mxla.plan("tiny", gpus=f"1x{gpu}", compile=True, overrides={"model.layers": 1})
+    assert plan["layouts"][0]["basis"]["kernels"] == "compiled" and f"attention kernel: {backend}\n" in str(plan)
+    assert plan["layouts"][0]["stand_ins"] == ({"attention": "xla"} if backend == "cudnn" else {})
+
+
+def test_a_plan_prices_the_kernels_that_the_gpu_gets():
+    held = "train.micro_batch_size=4", "train.recompute=none"
+    fused, plain = (best("llama3.2-1b", "1xA100", *held, f"kernels.attention={x}") for x in ("auto", "xla"))
+    assert 1.6 < plain["step_seconds"] / fused["step_seconds"] < 2  # By the bytes of the step compiled for an A100.
+    for model, gpus, name in (("mixtral-8x7b", "64x", "moe"), ("mamba2-370m", "8x", "mamba")):
+        fused, plain = (best(model, gpus + "H100", f"kernels.{name}={x}") for x in ("auto", "xla"))
+        assert (fused["kernels"][name], best(model, gpus + "B200")["kernels"][name]) == ("pallas", "xla")
+        assert plain["step_seconds"] > 1.1 * fused["step_seconds"]
+    assert best("llama3-8b", "8xA100", "model.attention_dropout=0.1")["kernels"] == {"attention": "xla"}
+
+
+def test_a_kernel_that_the_gpu_cannot_run_gets_no_plan():
+    with pytest.raises(mxla.InputError, match="needs a Hopper GPU"):
+        mxla.plan("gpt2-124m", gpus="8xL40S", overrides=["kernels.attention=pallas"])
