@@ -1,10 +1,11 @@
-# Each target makes its own virtual environment, but for gpu-check, which uses the Python that is there.
+# Each target makes its own virtual environment, but for gpu-check and gpu-tune, which use the Python that is there.
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda12]')
 # The tests compile for H100s without one. CUDA 13, because torch's wheels clash with CUDA 12's.
 TEST_EXTRA := $(if $(filter Linux,$(shell uname -s)),[cuda13])
 PYTEST := python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --timeout 900
 
-.PHONY: demo test lint test-oldest test-published test-slow test-exhaustive test-wheel verify bench gpu-check
+.PHONY: demo test lint test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel verify bench
+.PHONY: gpu-pack gpu-check gpu-tune
 
 demo: .venv/installed
 	.venv/bin/mxla demo
@@ -21,6 +22,7 @@ lint: .venv-test/installed
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' tests/kernels \
 		tests/planning/test_compiled.py::test_llama3_8b_meets_its_targets \
+		tests/sharding/test_exchange_options.py::test_xla_accepts_the_options_and_keeps_the_ragged_exchange \
 		tests/cli/test_commands.py::test_a_sharded_run_from_yaml_resumes_with_the_same_command
 
 test-published: .venv-test/installed
@@ -30,6 +32,9 @@ test-published: .venv-test/installed
 test-slow: .venv-test/installed
 	.venv-test/bin/$(PYTEST) -m slow
 
+test-rehearsal: .venv-test/installed .venv-image/installed gpu-pack
+	.venv-test/bin/python -m pytest -q tests/benchmarks -m rehearsal
+
 test-exhaustive: .venv-test/installed
 	.venv-test/bin/python -m tests.published.fetch
 	.venv-test/bin/$(PYTEST) --dist load -m exhaustive
@@ -37,20 +42,28 @@ test-exhaustive: .venv-test/installed
 test-wheel:
 	scripts/try-wheel
 
-verify: lint test test-oldest test-published test-slow test-exhaustive test-wheel
+verify: lint test test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel
 
 bench: .venv-test/installed
 	scripts/environment .venv-test -c constraints.txt --group benchmarks
 	.venv-test/bin/python -m benchmarks
 
-gpu-check:
-	$(or $(PYTHON),python3) -m benchmarks.gpu_check
+gpu-pack:
+	scripts/gpu-pack
+
+# docs/gpu-check.md explains the variables. The shell expands them, so that a folder's name stays text.
+gpu-check gpu-tune:
+	@$(or $(PYTHON),python3) -m benchmarks.gpu $(@:gpu-%=%) $${OUT:+"--out=$$OUT"} $${ONLY:+"--only=$$ONLY"} \
+		$${BUDGET:+"--budget=$$BUDGET"} $${FROM:+"--from=$$FROM"} $(if $(filter-out 0,$(AGAIN)),--again)
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/environment .venv -c constraints.txt -e '.$(GPU_EXTRA)'
 
 .venv-test/installed: pyproject.toml constraints.txt
 	scripts/environment .venv-test -c constraints.txt -e '.$(TEST_EXTRA)' -e '.[serve,retro,vision]' --group test --group lint --group peers --group notebooks
+
+.venv-image/installed: pyproject.toml
+	scripts/environment .venv-image --group image
 
 .venv-oldest/installed: pyproject.toml constraints.txt
 	mkdir -p .venv-oldest

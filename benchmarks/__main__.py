@@ -31,10 +31,10 @@ CASES = {
     "grouped-matmul": Case("gpu", 60, experts.grouped_matmul),
     "moe-layer": Case("gpu", 120, experts.layer),
     "scan": Case("gpu", 60, mamba.against_xla),
-    "gpt2": Case("gpu", 200, functools.partial(gpu_step.against_pytorch, "gpt2-124m", 32, 4, packed=False)),
-    "llama": Case("gpu", 240, functools.partial(gpu_step.against_pytorch, "llama3.2-1b", 4, 1, packed=False)),
-    "llama-packed": Case("gpu", 240, functools.partial(gpu_step.against_pytorch, "llama3.2-1b", 4, 1, packed=True)),
-    "llama-fp8": Case("gpu", 240, gpu_step.fp8_against_bfloat16),
+    "gpt2": Case("gpu", 300, functools.partial(gpu_step.against_pytorch, "gpt2-124m", packed=False)),
+    "llama": Case("gpu", 300, functools.partial(gpu_step.against_pytorch, "llama3.2-1b", packed=False)),
+    "llama-packed": Case("gpu", 300, functools.partial(gpu_step.against_pytorch, "llama3.2-1b", packed=True)),
+    "llama-fp8": Case("gpu", 400, gpu_step.fp8_against_bfloat16),
     "decode": Case("gpu", 150, generation.against_memory),
     "cuda-graphs": Case("gpu", 200, gpu_step.cuda_graphs),
     "cpu-step": Case("cpu", 600, cpu.against_transformers),
@@ -59,7 +59,7 @@ def measure(name: str, report: Path) -> None:
     rows = []
     for row in CASES[name].rows():
         print(row, flush=True)
-        rows.append(row._asdict() | {"ratio": row.ratio})
+        rows.append(row.as_json())
         report.write_text(json.dumps({"device": device.device_kind, "rows": rows}))
 
 

@@ -31,22 +31,29 @@ def _passes(backend: str, problem: Problem, *, deterministic: bool = False) -> l
     return [lambda: jitted(q, k, v, mask), lambda: backward(pullback, do)]
 
 
-def against_cudnn() -> Iterator[Row]:
-    problem = LLAMA3_8B
-    sides = [
-        *_passes("cudnn", problem),
-        *_passes("pallas", problem),
-        *_passes("pallas", dataclasses.replace(problem, packed=True)),
-        _passes("pallas", problem, deterministic=True)[1],
-    ]
-    peer_forward, peer_backward, forward, backward, *packed, repeatable = median_seconds(*sides, calls=20)
+def against_cudnn(**sizes: int) -> Iterator[Row]:
+    """A CPU has no cuDNN, and rehearses with XLA in its place."""
+    problem = dataclasses.replace(LLAMA3_8B, **sizes)
+    packed = dataclasses.replace(problem, packed=True)
+    peer, packed_peer = ("xla", "xla") if jax.default_backend() == "cpu" else ("cudnn", "cudnn_packed")
     tflop = 2 * problem.batch * problem.length**2 * problem.heads * problem.key_size / 1e12
-    name = "causal attention, 2 x 8,192 tokens, 32/8 heads of 128"
-    yield Row(f"{name}, forward", "TFLOP/s", tflop / forward, "cuDNN", tflop / peer_forward, 0.95)
-    yield Row(f"{name}, backward", "TFLOP/s", 2.5 * tflop / backward, "cuDNN", 2.5 * tflop / peer_backward, 0.85)
-    yield Row(
-        f"{name}, deterministic backward", "TFLOP/s", 2.5 * tflop / repeatable, "cuDNN", 2.5 * tflop / peer_backward
-    )
     tokens = problem.batch * problem.length
-    name = "the same in documents of about 1,000, forward and backward"
-    yield Row(name, "tokens/s", tokens / sum(packed), "cuDNN, plain causal", tokens / (peer_forward + peer_backward), 3)
+
+    plain = _passes(peer, problem)
+    peer_forward, peer_backward, forward, backward = median_seconds(*plain, *_passes("pallas", problem), calls=20)
+    name = f"causal attention, {problem.batch} x {problem.length:,} tokens, heads of {problem.key_size}"
+    yield Row(f"{name}, forward", "TFLOP/s", tflop / forward, peer, tflop / peer_forward, 1)
+    yield Row(f"{name}, backward", "TFLOP/s", 2.5 * tflop / backward, peer, 2.5 * tflop / peer_backward, 0.95)
+    if problem.key_size == 128:  # Other heads have only the repeatable kernels.
+        theirs, ours = median_seconds(plain[1], _passes("pallas", problem, deterministic=True)[1], calls=20)
+        yield Row(f"{name}, deterministic backward", "TFLOP/s", 2.5 * tflop / ours, peer, 2.5 * tflop / theirs)
+
+    name, kernels = f"heads of {problem.key_size}, documents of about 1,000, both passes", _passes("pallas", packed)
+
+    def against(rival: str, passes: list[Callable[[], Any]], target: float | None = None) -> Row:
+        times = median_seconds(*kernels, *passes, calls=20)
+        return Row(name, "tokens/s", tokens / sum(times[:2]), rival, tokens / sum(times[2:]), target)
+
+    yield against(f"{peer}, plain causal", plain, 3)
+    for rival in dict.fromkeys((peer, packed_peer)):
+        yield against(rival, _passes(rival, packed))

@@ -22,23 +22,11 @@ from mxla.sharding.experts import mix
 from mxla.sharding.layout import Layout
 
 
-def _to_torch(x: Array) -> Any:
-    import torch
-
-    return torch.from_dlpack(jax.block_until_ready(x)).clone()
-
-
-def _wait(result: Any) -> None:
-    import torch
-
-    jax.block_until_ready(result)
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-
-
 def grouped_matmul(experts: int = 8, width: int = 4096, hidden: int = 14336, rows: int = 8192) -> Iterator[Row]:
     """Groups have random sizes. The rows that pad ours to whole tiles cost time, and count for no FLOPs."""
     import torch
+
+    from benchmarks.torch_peer import to_torch, wait
 
     counts = np.random.default_rng(0).multinomial(rows, [1 / experts] * experts)
     edges = np.cumsum([0, *-(-counts // TILE)], dtype=np.int32)
@@ -48,10 +36,10 @@ def grouped_matmul(experts: int = 8, width: int = 4096, hidden: int = 14336, row
     chip = hopper.chip_of(Target.of(jax.devices()[0]))
     ours = jax.jit(functools.partial(hopper.call, product, chip, transposed=False))
     ends, edges_E1 = jnp.asarray(counts.cumsum(), jnp.int32), jnp.asarray(edges)
-    peer = functools.partial(torch._grouped_mm, *map(_to_torch, (x_TD, w_EDF, ends)))
+    peer = functools.partial(torch._grouped_mm, *map(to_torch, (x_TD, w_EDF, ends)))
     require_near("the product", ours(x_RD, w_EDF, edges_E1)[places], peer().float().cpu())
     sides = lambda: ours(x_RD, w_EDF, edges_E1), lambda: jnp.dot(x_TD, w_DF), peer
-    found, dense, grouped = (2e-12 * rows * width * hidden / t for t in median_seconds(*sides, calls=20, wait=_wait))
+    found, dense, grouped = (2e-12 * rows * width * hidden / t for t in median_seconds(*sides, calls=20, wait=wait))
     name = f"grouped matmul, {experts} x {width:,} x {hidden:,}, {rows:,} rows"
     yield Row(name, "TFLOP/s", found, "one dense matmul", dense, 0.85)
     yield Row(name, "TFLOP/s", found, "torch._grouped_mm", grouped, 1)
@@ -75,6 +63,8 @@ def layer(
     """Router, permutation, experts and unpermutation, forward and backward."""
     import torch
 
+    from benchmarks.torch_peer import to_torch, wait
+
     config, kernels = MoeConfig(experts=experts, top_k=top_k), Kernels(Target.of(jax.devices()[0]), moe="pallas")
     shapes = (tokens // 8, width), (width, experts), (experts, width, 2, hidden), (experts, hidden, width)
     (x_TD, *weights), (dy_TD,) = random_arrays(*shapes), random_arrays((tokens, width))
@@ -95,7 +85,7 @@ def layer(
         y_TD, pullback = jax.vjp(forward, *given)
         return [y_TD, *pullback(dy_TD)]
 
-    theirs, their_dy = [_to_torch(x).requires_grad_() for x in given], _to_torch(dy_TD)
+    theirs, their_dy = [to_torch(x).requires_grad_() for x in given], to_torch(dy_TD)
     compiled = torch.compile(_torch_layer, disable=not kernels.target.gpu)
 
     def peer() -> list[Any]:
@@ -105,7 +95,7 @@ def layer(
     for found, wanted in zip(ours(dy_TD, *given), peer(), strict=True):
         require_near("the output or a gradient", found, wanted.float().cpu())
     sides = lambda: ours(dy_TD, *given), peer, functools.partial(jax.jit(route), *given[:2])
-    seconds, peer_seconds, routing = median_seconds(*sides, calls=10, wait=_wait)
+    seconds, peer_seconds, routing = median_seconds(*sides, calls=10, wait=wait)
     tflop = 18e-12 * tokens * top_k * width * hidden
     name = f"layer of {experts} experts of {hidden:,}, width {width:,}, top-{top_k}, {tokens:,} tokens"
     details = {"share of the router and top-k": routing / seconds}

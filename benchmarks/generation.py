@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
+from benchmarks.gpu import worker
 from benchmarks.measure import Row, median_seconds, require_near
 from mxla import Config
 from mxla.api.generation import Writer
@@ -55,14 +57,16 @@ def against_transformers() -> Iterator[Row]:
     )
 
 
-def against_memory(preset: str = "llama3.2-1b", length: int = 1024, steps: int = 128) -> Iterator[Row]:
+def against_memory(
+    preset: str = "llama3.2-1b", length: int = 1024, steps: int = 128, slots: int = 64, **settings: Any
+) -> Iterator[Row]:
     """Through the whole engine, with random weights, after prompts of `length` tokens."""
-    config, device = Config.load(preset), jax.devices()[0]
+    config, device = Config.load(preset, settings), jax.devices()[0]
     network = network_for(config, {}, trains=False, scan=False)
     kernels, weights = kernels_for(config, network), network.initialize(0)
-    limits = limits_for(config, kernels.target, length + 2 * steps + 256, slots=64, chunk=length)
+    limits = limits_for(config, kernels.target, length + 2 * steps + 256, slots=slots, chunk=length)
     engine = Engine(fitted(config, network, kernels, limits, None), dict(weights), Tokenizer(), ahead=True)
-    prompts = np.random.default_rng(0).integers(config.model.vocabulary, size=(64, length)).tolist()
+    prompts = np.random.default_rng(0).integers(config.model.vocabulary, size=(slots, length)).tolist()
 
     (answer,) = engine.complete([Request(prompts[0], 16)])
     ids = [token.id for token in answer.tokens]
@@ -72,14 +76,16 @@ def against_memory(preset: str = "llama3.2-1b", length: int = 1024, steps: int =
 
     model, bandwidth = config.model, (row_of(device.device_kind) or row_of("H100")).memory_gbps * 1e9
     a_token = model.layers * model.groups * (model.key_size + model.value_size) * network.dtype.itemsize
-    for batch in (1, 64):
+    for batch in (1, slots):
         jobs = [engine.add(Request(prompt, 2 * steps + 256)) for prompt in prompts[:batch]]
         while len(jobs[-1].tokens) < length + 8:  # Until all decode, in a shape that is compiled.
             engine.step()
-        cached, start = sum(len(job.tokens) + steps / 2 for job in jobs), time.perf_counter()
-        for _ in range(steps):
-            engine.step()
-        seconds = (time.perf_counter() - start) / steps
+        cached = sum(len(job.tokens) + steps / 2 for job in jobs)
+        with worker.alone(60):
+            start = time.perf_counter()
+            for _ in range(steps):
+                engine.step()
+            seconds = (time.perf_counter() - start) / steps
         for job in jobs:
             engine.cancel(job)
         least = (sum(x.nbytes for x in weights.values()) + cached * a_token) / bandwidth

@@ -1,5 +1,6 @@
 """Mamba's scan against its XLA form, and how a whole step grows with the length."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ from mxla.training.fitting import memory_bytes
 SCAN = Problem(batch=1, length=8192, heads=64, groups=8, head_size=64, state=128, chunk=128, dtype="bfloat16")
 
 
-def against_xla(problem: Problem = SCAN) -> Iterator[Row]:
+def against_xla(**sizes: int) -> Iterator[Row]:
+    problem = dataclasses.replace(SCAN, **sizes)
     scans = (choice.scanner(backend, problem, Target.of(jax.devices()[0])) for backend in BACKENDS)
     runs, given = [jax.jit(functools.partial(choice.with_gradients, scan)) for scan in scans], choice.sample(problem)
     for backend, run in zip(BACKENDS, runs, strict=True):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from benchmarks.gpu import worker
 from mxla import Config
 from mxla.data.datasets import Datasets
 from mxla.data.tokenizers import Tokenizer
@@ -31,6 +32,9 @@ class Row(NamedTuple):
     def ratio(self) -> float:
         return self.ours / self.peer
 
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"ratio": self.ratio}
+
     def __str__(self) -> str:
         verdict = ""
         if self.target is not None:
@@ -43,21 +47,35 @@ class Row(NamedTuple):
 
 
 def median_seconds(
-    *sides: Callable[[], Any], calls: int, rounds: int = 5, wait: Callable[[Any], Any] = jax.block_until_ready
+    *sides: Callable[[], Any],
+    calls: int,
+    rounds: int = 5,
+    wait: Callable[[Any], Any] = jax.block_until_ready,
+    limit: float = 60,
 ) -> list[float]:
     """Seconds a call for each side. Sides alternate, so that heat and neighbours affect them alike.
 
     A round queues `calls` calls and then waits for the device. One more round first warms up.
+    Under `make gpu-check` the other rounds have the machine to themselves, for at most `limit` seconds.
     """
-    times: list[list[float]] = [[] for _ in sides]
-    for _ in range(rounds + 1):
-        for side, found in zip(sides, times, strict=True):
+
+    def one_round() -> list[float]:
+        times = []
+        for side in sides:
             start = time.perf_counter()
             for _ in range(calls):
                 result = side()
             wait(result)
-            found.append((time.perf_counter() - start) / calls)
-    return [statistics.median(found[1:]) for found in times]
+            times.append((time.perf_counter() - start) / calls)
+        return times
+
+    if worker.rehearsing():  # Its times mean nothing, and the interpreter is slow.
+        calls = rounds = 1
+    else:
+        one_round()
+    with worker.alone(limit * (3 if worker.rehearsing() else 1)):
+        found = [one_round() for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*found, strict=True)]
 
 
 def require_close(what: str, ours: float, peer: float, tolerance: float) -> None:

@@ -2,11 +2,14 @@
 
 Each layer and the loss go through `torch.compile`, as in torchtitan, under bfloat16 autocast with
 float32 weights. Attention is `scaled_dot_product_attention`, or FlexAttention for packed documents.
+A CPU only rehearses: it traces the same graphs but generates no code, and FlexAttention's mask becomes a dense one.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,9 +23,23 @@ type Weights = dict[str, Tensor]
 type Step = Callable[[], tuple[Tensor, Tensor]]
 
 
+def to_torch(array: jax.Array) -> Tensor:
+    """A copy on the same device. It is done on return, so that JAX may reuse the array's memory."""
+    copy = torch.from_dlpack(jax.block_until_ready(array)).clone()
+    wait(copy)
+    return copy
+
+
+def wait(result: Any) -> None:
+    """Until both frameworks' work is done."""
+    jax.block_until_ready(result)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def from_mxla(name: str, array: Any, groups: int) -> Tensor:
     """Linear weights become [out, in], with all queries, then all keys, then all values."""
-    x = torch.from_dlpack(array).clone()
+    x = to_torch(array)
     if ".qkv." in name:
         x = x.reshape(-1, groups, *x.shape[-2:])
         x = torch.cat([part.flatten(1) for part in x.split([x.shape[2] - 2, 1, 1], dim=2)], dim=1)
@@ -34,12 +51,14 @@ def from_mxla(name: str, array: Any, groups: int) -> Tensor:
 def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]) -> Step:
     """A step on this batch that returns its loss and gradient norm."""
     model, micro = config.model, config.train.micro_batch_size or config.train.batch_size
-    inputs = {name: torch.tensor(x).long().cuda().split(micro) for name, x in batch.items()}
+    device = weights["embedding.tokens.weight"].device
+    on_gpu = device.type == "cuda"
+    compiled = functools.partial(
+        torch.compile, fullgraph=True, dynamic=False, backend="inductor" if on_gpu else "aot_eager"
+    )
+    inputs = {name: torch.tensor(x).long().to(device).split(micro) for name, x in batch.items()}
     rotations = [
-        [
-            torch.from_dlpack(table).clone()[:, :, None]
-            for table in rotation(part.cpu().numpy(), model.key_size, model.rotary)
-        ]
+        [to_torch(table)[:, :, None] for table in rotation(part.cpu().numpy(), model.key_size, model.rotary)]
         for part in inputs["positions"]
     ]
 
@@ -55,7 +74,7 @@ def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]
         a, b = x.chunk(2, dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
-    @torch.compile(fullgraph=True, dynamic=False)
+    @compiled
     def layer(x: Tensor, w: Weights, tables: list[Tensor], mask: Any) -> Tensor:
         qkv = linear(norm(x, w, "attention.norm"), w, "attention.qkv").unflatten(-1, (-1, model.key_size))
         q, k, v = qkv.split([model.heads, model.groups, model.groups], dim=2)
@@ -63,8 +82,8 @@ def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]
             q, k = rotate(q, *tables), rotate(k, *tables)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         grouped = model.groups != model.heads
-        if mask is None:
-            out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+        if mask is None or not on_gpu:
+            out = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
         else:
             out = flex_attention.flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
         x = x + linear(out.transpose(1, 2).flatten(2), w, "attention.out")
@@ -73,7 +92,7 @@ def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]
         hidden = functional.silu(gate) * value if model.gated else functional.gelu(up, approximate="tanh")
         return x + linear(hidden, w, "mlp.down")
 
-    @torch.compile(fullgraph=True, dynamic=False)
+    @compiled
     def loss_of(x: Tensor, w: Weights, labels: Tensor) -> Tensor:
         # As in nanoGPT, the rows that align the vocabulary stay in the softmax: 0.1% of GPT-2's.
         logits = linear(norm(x, w, "head.norm"), w, "embedding.tokens")
@@ -83,7 +102,8 @@ def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]
         def visible(row: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (query >= key) & (documents[row, query] == documents[row, key])
 
-        return flex_attention.create_block_mask(visible, len(documents), None, *[documents.shape[1]] * 2)
+        create = flex_attention.create_block_mask if on_gpu else flex_attention.create_mask
+        return create(visible, len(documents), None, *[documents.shape[1]] * 2, device=device)
 
     masks = [block_mask(part) for part in inputs.get("documents", ())] or [None] * len(rotations)
     layers = [
@@ -94,9 +114,9 @@ def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]
     optimizer = adamw(config, [x.requires_grad_() for x in weights.values()])
 
     def step() -> tuple[Tensor, Tensor]:
-        total = torch.zeros((), device="cuda")
+        total = torch.zeros((), device=device)
         for index, tokens in enumerate(inputs["tokens"]):
-            with torch.autocast("cuda", torch.bfloat16):
+            with torch.autocast(device.type, torch.bfloat16):
                 x = functional.embedding(tokens, ends["embedding.tokens.weight"])
                 if model.positions == "learned":
                     x = x + ends["embedding.positions"][: tokens.shape[1]]

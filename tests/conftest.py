@@ -29,11 +29,27 @@ def pytest_collection_modifyitems(config, items):
     """GPU tests run on a GPU and the others on simulated devices. Those with another mark run on request."""
 
     def wanted(item):
-        tier = next((name for name in ("exhaustive", "published", "slow") if item.get_closest_marker(name)), "")
+        tier = next(
+            (name for name in ("exhaustive", "published", "rehearsal", "slow") if item.get_closest_marker(name)), ""
+        )
         return tier in config.option.markexpr and bool(item.get_closest_marker("gpu")) == ON_GPU
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+def pytest_runtest_setup(item):
+    """A GPU that is too old for a test skips it, with the reason."""
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        from mxla.kernels.target import Target
+
+        target = Target.of(jax.devices()[0])
+        if (item.get_closest_marker("hopper") or "pallas" in item.name) and not target.hopper:
+            pytest.skip("it needs a Hopper GPU (H100, H200)")
+        if target.capability < 8:
+            pytest.skip("the GPU is too old: it needs NVIDIA's Ampere or later")
 
 
 @pytest.fixture(autouse=True, scope="session")

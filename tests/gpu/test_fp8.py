@@ -7,7 +7,7 @@ from mxla.kernels.fp8.check import error
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.target import Target
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 
 @pytest.mark.parametrize(("width", "hidden"), [(70, 300), (384, 512), (7168, 4096)])  # The last has many tiles a block.

@@ -30,6 +30,7 @@ def test_the_scan_matches_float64(backend, case):
     assert_matches(run, case, jnp.bfloat16, 8e-3)
 
 
+@pytest.mark.hopper
 def test_the_kernels_repeat_bit_for_bit():
     problem = Problem(2, 4096, 32, 4, 64, 128, 128, "bfloat16")
     run = jax.jit(

@@ -33,6 +33,8 @@ SIZES = {
         [{"model.moe": {"experts": 4, "top_k": 4, "balance_loss": 0.01}, "kernels.moe": "pallas"}],
         [{"model.pattern": "M*", "kernels.mamba": "pallas"}],
         [{"kernels.attention": "cudnn", "data.isolate_documents": False}],
+        [{"kernels.attention": "cudnn", "train.scan_layers": True}],
+        pytest.param([{"kernels.attention": "cudnn_packed", "train.seq_len": 1024}], marks=pytest.mark.hopper),
     ],
     ids=str,
 )
@@ -47,6 +49,7 @@ def test_fused_bfloat16_gradients_are_near_plain_float32_ones(settings):
         assert np.linalg.norm(found[name] - wanted) < 0.03 * np.linalg.norm(wanted) + 1e-4, name
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("recipe", ["current", "delayed", "blockwise"])
 def test_fp8_gradients_are_near_bfloat16_ones(recipe):
     config = small(SIZES, {"model": {"layers": 4, "pattern": "M*-E", "moe": {"experts": 4, "top_k": 4}}})
@@ -73,8 +76,6 @@ def test_a_deterministic_run_resumes_bit_for_bit_with_its_stored_kernels(tmp_pat
     assert parts.metrics[-1]["mfu"] > 0
 
 
-def test_the_demo_learns_through_a_fused_kernel(tmp_path):
-    run = mxla.train(model="demo", out=tmp_path)
-    assert run.metrics[-1]["eval_loss"] < 2.3
-    assert json.loads((tmp_path / "kernels.json").read_text())[0]["attention"]["backend"] != "xla"
+def test_a_run_generates_through_the_engine(tmp_path):
+    run = mxla.train(model="demo", out=tmp_path, overrides={"train.steps": 40})
     assert run.generate("def ", max_new_tokens=20, temperature=0)

@@ -1,25 +1,25 @@
-"""Compiles an operation, forward and backward, for an H100 and prints ptxas' report of each kernel.
+"""Compiles an operation, forward and backward, for an H100 at several shapes, and prints what fails the gate.
 
-A program of its own, because the compiler reads its settings from the environment once.
+A program of its own, because Mosaic reports on a kernel only once in a process.
 """
 
+import dataclasses
 import functools
 import json
 import os
-import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
+from benchmarks.gpu import gate, kernel_cases
 from mxla.kernels.attention import hopper
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.fp8 import hopper as fp8_kernel
 from mxla.kernels.fp8.scaling import Recipe
-from mxla.kernels.hopper import Chip
+from mxla.kernels.hopper import chip_of
 from mxla.kernels.mamba import choice as mamba_choice
 from mxla.kernels.mamba import hopper as mamba_kernels
 from mxla.kernels.moe import choice
@@ -28,16 +28,18 @@ from mxla.kernels.moe.rows import Experts
 from mxla.kernels.paged import backends as paged_backends
 from mxla.kernels.paged.pages import PAGE, Reach
 from mxla.kernels.target import Target
+from mxla.kernels.tuning import TABLES, read_table
 from mxla.planning.absent import described_gpus
 
-H100 = Target("NVIDIA H100", True, 9.0, 132)
+TARGET = Target("NVIDIA untuned", True, 9.0, 132)
+CHIP = chip_of(TARGET)
 
 
 def attention(batch, length, heads, groups, key_size, value_size):
     def gradients(deterministic, *qkv):
         def total(*qkv):
             mask = make_mask(batch, length)
-            return hopper.attention(*qkv, mask, 0.1, chip=Chip(), deterministic=deterministic)[0].sum()
+            return hopper.attention(*qkv, mask, 0.1, chip=CHIP, deterministic=deterministic)[0].sum()
 
         return jax.grad(total, (0, 1, 2))(*qkv)
 
@@ -55,7 +57,7 @@ def moe(tokens, top_k, experts, width, hidden, activation):
     rows = (tokens * top_k // 128 + experts) * 128
     plan = array("int32", tokens, top_k), array("int32", rows, 2), array("int32", experts + 1)
     sample = choice.Sample(x, x, array("float32", tokens, top_k), weights, *plan)
-    return functools.partial(choice.with_gradients, backend_of("pallas", H100, activation, 1)), [sample]
+    return functools.partial(choice.with_gradients, backend_of("pallas", TARGET, activation, 1)), [sample]
 
 
 def fp8(rows, experts, width, hidden):
@@ -64,7 +66,7 @@ def fp8(rows, experts, width, hidden):
         by_rows = [(x.plain, w.transposed), (dy.plain, w.plain)]
         by_experts = [(x.transposed, dy.transposed), (dy.transposed, x.transposed)]
         return [
-            product(*operands, edges, jnp.bfloat16, chip=Chip())
+            product(*operands, edges, jnp.bfloat16, chip=CHIP)
             for product, cases in ((fp8_kernel.by_rows, by_rows), (fp8_kernel.by_experts, by_experts))
             for operands in cases
         ]
@@ -76,7 +78,7 @@ def fp8(rows, experts, width, hidden):
 def mamba(batch, length, heads, groups, head_size, state):
     x, b = (jax.ShapeDtypeStruct((batch, length, *size), "bfloat16") for size in ((heads, head_size), (groups, state)))
     log_decay, starts = jax.ShapeDtypeStruct(x.shape[:3], "float32"), jax.ShapeDtypeStruct(x.shape[:2], bool)
-    scan = functools.partial(mamba_kernels.scan, chip=Chip())
+    scan = functools.partial(mamba_kernels.scan, chip=CHIP)
     return functools.partial(mamba_choice.with_gradients, scan), [x, x, log_decay, b, b, starts]
 
 
@@ -85,37 +87,49 @@ def paged(batch, queries, heads, groups, key_size, value_size):
     q = jax.ShapeDtypeStruct((batch, queries, heads, key_size), "bfloat16")
     reach = Reach(*(jax.ShapeDtypeStruct((batch, size), "int32") for size in (100, queries, queries)))
     attend = functools.partial(
-        paged_backends.attention, scale=0.1, value_size=value_size, backend="pallas", target=H100
+        paged_backends.attention, scale=0.1, value_size=value_size, backend="pallas", target=TARGET
     )
     return attend, [q, jax.eval_shape(lambda: problem.empty(1000, PAGE, "pallas")), reach]
 
 
-def assert_clean(operation, sizes, kernels):
-    command = [sys.executable, "-m", "tests.kernels.compile_report", operation, json.dumps(sizes)]
+def swept(name, parameters):
+    """A kernel of `make gpu-check` at its real size, with a candidate of `make gpu-tune`."""
+    case = kernel_cases.build(name, CHIP.with_tuning({name: parameters}), toy=False)
+    return case.run, jax.eval_shape(case.draw)[0]
+
+
+def faults(operation, shapes, gpu="untuned"):
+    """The names of the kernels, and what is wrong with them at each shape, under the tuned table of `gpu`."""
+    command = [sys.executable, "-m", "tests.kernels.compile_report", gpu, operation, json.dumps(shapes)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    reports = json.loads(result.stdout.splitlines()[-1])
-    assert {re.sub(r"_\d+$", "", name) for name in reports} == {f"{operation}_{name}" for name in kernels}
-    for name, report in reports.items():
-        assert "sm_90a" in report
-        assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}, (name, report)
-        assert "serialized" not in report and "Performance Loss" not in report, (name, report)
+    found = json.loads(result.stdout.splitlines()[-1])
+    wrong = {str(shape): own["faults"] for shape, own in zip(shapes, found, strict=True) if own["faults"]}
+    return {name for own in found for name in own["kernels"]}, wrong
 
 
-def main(function, arrays):
-    import nvidia
+def assert_clean(operation, shapes, kernels):
+    """With the source's defaults, and with each committed table."""
+    for gpu in ["untuned", *(path.stem for path in TABLES.glob("*.json") if read_table(path).kernels)]:
+        assert faults(operation, shapes, gpu) == ({f"{operation}_{name}" for name in kernels}, {}), gpu
 
+
+def report(function, arrays):
     sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(described_gpus(1), ("device",)), jax.P())
-    with tempfile.TemporaryDirectory() as folder:
-        tools = [str(path) for root in nvidia.__path__ for path in Path(root).glob("cu*/bin")]  # The wheel's ptxas.
-        os.environ.update(
-            MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_TO=folder, PATH=os.pathsep.join([*tools, os.environ["PATH"]])
-        )
-        jax.jit(function).lower(*jax.tree.map(lambda x: x.update(sharding=sharding), arrays)).compile()
-        print(json.dumps({path.stem: path.read_text() for path in Path(folder).glob("*.ptxas")}))
+    arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
+    with gate.ptxas_reports() as reports:
+        jax.jit(function).lower(*arrays).compile()
+    assert all("sm_90a" in x.ptxas for x in reports)
+    return {"kernels": [x.kernel for x in reports], "faults": [fault for x in reports for fault in x.faults]}
 
 
 if __name__ == "__main__":
+    import nvidia
+
+    tools = [str(path) for root in nvidia.__path__ for path in Path(root).glob("cu*/bin")]  # The wheel's ptxas.
+    os.environ["PATH"] = os.pathsep.join([*tools, os.environ["PATH"]])
     jax.config.update("jax_enable_compilation_cache", False)
-    operations = {"attention": attention, "moe": moe, "mamba": mamba, "fp8": fp8, "paged": paged}
-    main(*operations[sys.argv[1]](*json.loads(sys.argv[2])))
+    TARGET = dataclasses.replace(TARGET, kind=f"NVIDIA {sys.argv[1]}")
+    CHIP = chip_of(TARGET)
+    operations = {"attention": attention, "moe": moe, "mamba": mamba, "fp8": fp8, "paged": paged, "swept": swept}
+    print(json.dumps([report(*operations[sys.argv[2]](*shape)) for shape in json.loads(sys.argv[3])]))

@@ -7,17 +7,12 @@ import pytest
 from mxla.kernels.attention import hopper
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.hopper import Chip
+from tests.kernels import real_shapes
 from tests.kernels.compile_report import assert_clean
 from tests.kernels.oracle import CASES
 from tests.support import needs_cuda_wheels
 
-PRODUCTION = {
-    "gpt2": (32, 1024, 12, 12, 64, 64),
-    "llama3.2-1b": (4, 4096, 32, 8, 64, 64),
-    "llama3-8b": (1, 8192, 32, 8, 128, 128),
-    "qwen2.5-7b": (2, 4096, 28, 4, 128, 128),
-    "deepseek-v3": (1, 4096, 128, 128, 192, 128),
-}
+QWEN_7B = 2, 4096, 28, 4, 128, 128  # Groups of 7 heads of 128, which no preset has.
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -34,6 +29,5 @@ def test_the_kernels_lower_for_cuda(case):
 
 @pytest.mark.slow
 @needs_cuda_wheels
-@pytest.mark.parametrize("model", PRODUCTION)
-def test_the_kernels_compile_without_spills_or_serialized_matmuls(model):
-    assert_clean("attention", PRODUCTION[model], ["forward", "key_gradients", "query_gradients"])
+def test_the_kernels_compile_without_spills_or_serialized_matmuls():
+    assert_clean("attention", [*real_shapes.attention(), QWEN_7B], ["forward", "key_gradients", "query_gradients"])

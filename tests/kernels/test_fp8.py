@@ -15,7 +15,7 @@ from mxla.kernels.hopper import Chip
 from mxla.kernels.moe import choice
 from mxla.kernels.moe.backends import Problem, backend_of
 from mxla.kernels.target import Target
-from tests.kernels import compile_report
+from tests.kernels import compile_report, real_shapes
 from tests.support import needs_cuda_wheels
 
 
@@ -101,6 +101,7 @@ def test_the_kernel_lowers_for_cuda():
     assert "mosaic_gpu" in jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.slow
 @needs_cuda_wheels
 def test_the_kernel_compiles_without_spills_or_serialized_matmuls():
-    compile_report.assert_clean("fp8", (32768, 4, 7168, 1408), ["product"])
+    compile_report.assert_clean("fp8", [*real_shapes.fp8(), (32768, 4, 7168, 1408)], ["product"])

@@ -9,17 +9,12 @@ import pytest
 
 from mxla.kernels.hopper import Chip
 from mxla.kernels.mamba import choice, hopper, reference, xla
-from tests.kernels import compile_report
+from tests.kernels import compile_report, real_shapes
 from tests.kernels.recurrence import Case, assert_matches
 from tests.support import needs_cuda_wheels
 
 PALLAS = functools.partial(hopper.scan, chip=Chip(2, interpreted=True, detect_races=True))
-# Batch, length, heads, groups, head size, state.
-PRODUCTION = {
-    "nemotron-h-8b": (1, 8192, 128, 8, 64, 128),
-    "mamba2-370m": (8, 2048, 32, 1, 64, 128),
-    "heads of 128, state of 64": (2, 4000, 24, 2, 128, 64),
-}
+WIDE_HEADS = 2, 4000, 24, 2, 128, 64  # Batch, length, heads, groups, head size, state.
 
 
 def chunked(chunk):
@@ -70,6 +65,5 @@ def test_the_kernels_lower_for_cuda():
 
 @pytest.mark.slow
 @needs_cuda_wheels
-@pytest.mark.parametrize("model", PRODUCTION)
-def test_the_kernels_compile_without_spills_or_serialized_matmuls(model):
-    compile_report.assert_clean("mamba", PRODUCTION[model], ["states", "outputs", "query_gradients"])
+def test_the_kernels_compile_without_spills_or_serialized_matmuls():
+    compile_report.assert_clean("mamba", [*real_shapes.scan(), WIDE_HEADS], ["states", "outputs", "query_gradients"])

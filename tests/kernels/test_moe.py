@@ -12,17 +12,12 @@ from mxla.kernels.hopper import Chip
 from mxla.kernels.moe import choice, hopper_products
 from mxla.kernels.moe.backends import Problem, backend_of
 from mxla.kernels.target import Target
-from tests.kernels import compile_report
+from tests.kernels import compile_report, real_shapes
 from tests.support import needs_cuda_wheels
 
 KERNELS = ["gather_sum", "up_projection", "product", "hidden_gradients", "weight_gradients"]
-# Tokens, top-k, experts, width, hidden size.
-PRODUCTION = {
-    "mixtral-8x7b": (4096, 2, 8, 4096, 14336, "swiglu"),
-    "deepseek-v3": (4096, 8, 4, 7168, 2048, "swiglu"),
-    "qwen1.5-moe, geglu": (4096, 4, 60, 2048, 1408, "geglu"),
-    "ungated": (4096, 1, 16, 1024, 4096, "squared_relu"),
-}
+# Tokens, top-k, experts, width, hidden size. No preset has these activations.
+OTHER_ACTIVATIONS = [(4096, 4, 60, 2048, 1408, "geglu"), (4096, 1, 16, 1024, 4096, "squared_relu")]
 
 
 def error(name, problem, counts):
@@ -49,9 +44,9 @@ def test_the_kernels_match_the_reference_without_a_race(problem, counts, toleran
     assert error("pallas", problem, counts) < tolerance
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (8, 3), (9, 2), (21, 5)])
-def test_every_tile_is_visited_once(rows, columns):
-    places = np.stack(hopper_products.place(jnp.arange(rows * columns), rows, columns), axis=1)
+@pytest.mark.parametrize(("rows", "columns", "band"), [(1, 1, 8), (8, 3, 8), (9, 2, 8), (21, 5, 8), (21, 5, 2)])
+def test_every_tile_is_visited_once(rows, columns, band):
+    places = np.stack(hopper_products.place(jnp.arange(rows * columns), rows, columns, band), axis=1)
     assert sorted(map(tuple, places.tolist())) == [(row, column) for row in range(rows) for column in range(columns)]
 
 
@@ -63,6 +58,5 @@ def test_the_kernels_lower_for_cuda(activation):
 
 @pytest.mark.slow
 @needs_cuda_wheels
-@pytest.mark.parametrize("model", PRODUCTION)
-def test_the_kernels_compile_without_spills_or_serialized_matmuls(model):
-    compile_report.assert_clean("moe", PRODUCTION[model], KERNELS)
+def test_the_kernels_compile_without_spills_or_serialized_matmuls():
+    compile_report.assert_clean("moe", [*real_shapes.moe(), *OTHER_ACTIVATIONS], KERNELS)

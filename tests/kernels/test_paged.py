@@ -8,17 +8,12 @@ import pytest
 from mxla.kernels.hopper import Chip
 from mxla.kernels.paged import choice, hopper, reference, xla
 from mxla.kernels.target import Target
-from tests.kernels import compile_report
+from tests.kernels import compile_report, real_shapes
 from tests.kernels.paging import CASES, assert_matches
 from tests.support import needs_cuda_wheels
 
 # Batch, queries a row, heads, groups, key size, value size.
-PRODUCTION = {
-    "llama3.2-1b": (64, 1, 32, 8, 64, 64),
-    "llama3-8b": (1, 1, 32, 8, 128, 128),
-    "a prompt, heads of 256": (1, 512, 8, 4, 256, 256),
-    "deepseek-v3": (16, 1, 128, 1, 576, 512),
-}
+ONE_SEQUENCE, A_PROMPT = (1, 1, 32, 8, 128, 128), (1, 512, 8, 4, 256, 256)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -57,6 +52,5 @@ def test_the_kernel_lowers_for_cuda(sizes):
 
 @pytest.mark.slow
 @needs_cuda_wheels
-@pytest.mark.parametrize("model", PRODUCTION)
-def test_the_kernel_compiles_without_spills_or_serialized_matmuls(model):
-    compile_report.assert_clean("paged", PRODUCTION[model], ["attention"])
+def test_the_kernel_compiles_without_spills_or_serialized_matmuls():
+    compile_report.assert_clean("paged", [*real_shapes.paged(), ONE_SEQUENCE, A_PROMPT], ["attention"])

@@ -1,0 +1,71 @@
+"""The jobs that launch one kernel: first with seconds to answer, then against its reference, then for its time."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from benchmarks.gpu import gate, kernel_cases, worker
+from benchmarks.measure import median_seconds
+from mxla.cluster.devices import find_devices
+from mxla.kernels.attention import backends
+from mxla.kernels.attention import choice as attention_choice
+from mxla.kernels.choice import worst_error
+from mxla.kernels.hopper import chip_of
+from mxla.kernels.target import Target
+
+TOLERANCE = 0.01  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.004.
+_LAUNCH_SECONDS, _INTERPRETER_SECONDS = 10, 40
+
+
+def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+    """With the committed table, or with these parameters over the source's defaults, which must then pass the gate."""
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached program has no report of ptxas.
+    target = Target.of(find_devices()[0])
+    chip = chip_of(target) if parameters is None else chip_of(target).with_tuning({name: parameters})
+    case = kernel_cases.build(name, chip, toy=not target.gpu)
+    inputs, wanted = jax.block_until_ready(case.draw())
+    with gate.ptxas_reports() as reports:
+        compiled = jax.jit(case.run).lower(*inputs).compile()
+    faults = [fault for report in reports for fault in report.faults]
+    if faults and parameters:
+        raise worker.Skipped(f"it fails the gate with this compiler ({faults[0]})")
+    error, seconds = _measured(functools.partial(compiled, *inputs), lambda found: _error(found, wanted))
+    rate = {"TFLOP/s": case.flops / seconds / 1e12} if case.flops else {"GB/s": case.bytes / seconds / 1e9}
+    yield {"kernel": name, "error": error, "seconds": seconds, **rate, "faults": faults, "gated": bool(reports)}
+
+
+def cudnn(backend: str, packed: bool) -> Iterator[dict[str, Any]]:
+    """Forward and backward, on documents from one token to half a row."""
+    target = Target.of(find_devices()[0])
+    problem = backends.Problem(2, 2048, 8, 2, 128, 128, "bfloat16", packed=packed)
+    if why := backends.obstacle(backend, problem, target):
+        raise worker.Skipped(why)
+    inputs = attention_choice.sample(problem, mixed=True)
+    attend = functools.partial(backends.attention, backend=backend, target=target)
+    exact = functools.partial(backends.attention, backend="xla", target=target)
+    in_float32 = [x.astype("float32") for x in inputs[:-1]]
+    with jax.default_matmul_precision("highest"):
+        wanted = jax.jit(functools.partial(attention_choice.with_gradients, exact))(*in_float32, inputs[-1])
+    compiled = jax.jit(functools.partial(attention_choice.with_gradients, attend)).lower(*inputs).compile()
+    error, seconds = _measured(functools.partial(compiled, *inputs), lambda found: _error(found, wanted))
+    yield {"kernel": backend, "error": error, "seconds": seconds}
+
+
+@jax.jit
+def _error(found: Any, wanted: Any) -> jax.Array:
+    return worst_error(jax.tree.leaves(found), jax.tree.leaves(wanted))
+
+
+def _measured(launch: Callable[[], Any], error_of: Callable[[Any], jax.Array]) -> tuple[float, float]:
+    with worker.alone(_INTERPRETER_SECONDS if worker.rehearsing() else _LAUNCH_SECONDS):
+        start = time.perf_counter()
+        found = jax.block_until_ready(launch())
+        seconds = time.perf_counter() - start
+    if not (error := float(error_of(found))) < TOLERANCE:
+        raise AssertionError(f"WRONG by {error:.2g} against its reference")
+    if not worker.rehearsing():  # The interpreter is slow enough once.
+        (seconds,) = median_seconds(launch, calls=20, rounds=7, limit=_LAUNCH_SECONDS)
+    return error, seconds
