@@ -68,4 +68,4 @@ gpu-check gpu-tune:
 .venv-oldest/installed: pyproject.toml constraints.txt
 	mkdir -p .venv-oldest
 	grep -v '^jax' constraints.txt > .venv-oldest/constraints.txt
-	scripts/environment .venv-oldest -c .venv-oldest/constraints.txt -e '.$(TEST_EXTRA)' jax==0.11.2 --group test
+	scripts/environment .venv-oldest -c .venv-oldest/constraints.txt -e '.$(TEST_EXTRA)' jax==0.11.2 --group test --group oldest

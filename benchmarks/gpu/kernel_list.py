@@ -1,6 +1,7 @@
 """The Pallas kernels by the names that tuned tables use, each with the parameters that `make gpu-tune` tries.
 
-A candidate holds what it changes from the defaults in the kernel's source. All pass the three gates.
+A candidate holds what it changes from the defaults in the kernel's source. Each passes the three gates, so sizes
+that shared memory cannot hold are left out.
 """
 
 import itertools
@@ -11,33 +12,39 @@ def _grid(**values: tuple[Any, ...]) -> list[dict[str, Any]]:
     return [dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values())]
 
 
-_ORDERS = ("early", "late", "serial")
-_A = _grid(streamed=(64, 128), stages=(2, 3, 4), held_stages=(1, 2))
-_K = _grid(streamed=(64, 128), stages=(2, 3, 4), held_stages=(1, 2), order=_ORDERS)
-_M = _grid(stages=(2, 3, 4, 5), depth=(64, 128))
+_BANDS = _grid(band=(4, 16))
+_GROUPED = [*_BANDS, {"stages": 3}, {"stages": 2, "depth": 128}]
 
 SWEEPS: dict[str, list[dict[str, Any]]] = {
-    "attention_forward/64x64": _A,
-    "attention_key_gradients/64x64": _K,
-    "attention_query_gradients/64x64": _A,
-    "attention_forward/128x128": _A,
-    "attention_fused_gradients/128x128": _grid(stages=(2, 3), order=_ORDERS, lag=(0, 1)),
+    "attention_forward/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}],
+    "attention_key_gradients/64x64": [
+        *_grid(stages=(2, 4), order=("early", "late")),
+        *_grid(order=("early", "serial")),
+        *_grid(streamed=(64,), stages=(4,), order=("early", "late")),
+        {"held_stages": 1},
+    ],
+    "attention_query_gradients/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}],
+    "attention_forward/128x128": [{"held_stages": 2}, *_grid(streamed=(64,), stages=(3, 4), held_stages=(1, 2))],
+    "attention_fused_gradients/128x128": [{"lag": 0}, *_grid(order=("late", "serial"), lag=(0, 1))],
     "moe_gather_sum": [],
-    "moe_up_projection": _M,
-    "moe_product": _M,
-    "moe_hidden_gradients": _M,
-    "moe_weight_gradients": _M,
-    "mamba_states": _grid(stages=(2, 4, 6)),
-    "mamba_outputs": _grid(stages=(2, 4)),
-    "mamba_query_gradients": _grid(stages=(3,)),
-    "fp8_product/256": _grid(stages=(2, 4)),
-    "fp8_product/128": _grid(stages=(3, 5, 6)),
+    "moe_up_projection": _GROUPED,
+    "moe_product": _GROUPED,
+    "moe_hidden_gradients": [*_BANDS, {"stages": 2}],
+    "moe_weight_gradients": _GROUPED,
+    "mamba_states": _grid(stages=(2, 4)),
+    "mamba_outputs": [{"stages": 2}],
+    "mamba_query_gradients": [],
+    "fp8_product/256": [*_BANDS, {"stages": 2}],
+    "fp8_product/128": [*_BANDS, *_grid(stages=(3, 5))],
     "paged_attention/64x64": _grid(stages=(2, 3, 6)),
     "paged_attention/128x128": _grid(stages=(3, 4)),
-    "attention_key_gradients/128x128": _grid(stages=(2, 3, 4), order=_ORDERS),
-    "attention_query_gradients/128x128": _A,
-    "attention_forward/192x128": _A,
-    "attention_key_gradients/192x128": _grid(stages=(3,)),
-    "attention_query_gradients/192x128": _grid(stages=(2, 3), held_stages=(1, 2)),
+    "attention_key_gradients/128x128": [{"order": "late"}, *_grid(stages=(2, 4), order=("early", "late"))],
+    "attention_query_gradients/128x128": [
+        *_grid(streamed=(64,), stages=(3, 4)),
+        {"streamed": 64, "stages": 3, "held_stages": 2},
+    ],
+    "attention_forward/192x128": _grid(stages=(2,), held_stages=(1, 2)),
+    "attention_key_gradients/192x128": [{"stages": 3}],
+    "attention_query_gradients/192x128": [{"stages": 2}],
     "paged_attention/576": [],
 }

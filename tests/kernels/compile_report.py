@@ -126,7 +126,8 @@ def report(function, arrays):
 if __name__ == "__main__":
     import nvidia
 
-    tools = [str(path) for root in nvidia.__path__ for path in Path(root).glob("cu*/bin")]  # The wheel's ptxas.
+    # The wheels' ptxas. CUDA 12's comes first, which `make test-oldest` has.
+    tools = [str(Path(root, name, "bin")) for name in ("cuda_nvcc", "cu13") for root in nvidia.__path__]
     os.environ["PATH"] = os.pathsep.join([*tools, os.environ["PATH"]])
     jax.config.update("jax_enable_compilation_cache", False)
     TARGET = dataclasses.replace(TARGET, kind=f"NVIDIA {sys.argv[1]}")

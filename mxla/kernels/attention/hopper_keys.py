@@ -130,11 +130,12 @@ def key_gradients(
                         dv.add(p_RC.astype(dtype), do_CV)
                     if serial:
                         p_RC = lax.optimization_barrier(p_RC.astype(dtype))
+                        dv.add(p_RC, do_CV)
                         dp_RC = hopper.product(chip, v_RV, do_CV.transpose((1, 0)))
                     else:
                         dp_RC = dp.read(pending=int(early))
                     ds_RC = (p_RC * (dp_RC - hopper.by_column(delta_C, p_RC))).astype(dtype)
-                    if not early:
+                    if tiling.order == "late":
                         dv.add(p_RC.astype(dtype), do_CV)
                     dk.add(ds_RC, q_CK)
                     if exchange is None:

@@ -44,7 +44,7 @@ class Tiling:
     stages: int  # Streamed tiles in shared memory.
     held_stages: int = 1  # 2 loads the next held tile while this one is in use.
     consumers: int = 2
-    # Key gradients only. `early` starts dv before dp is read; `serial` starts dp after the
+    # Key gradients only. `early` starts dv before dp is read; `serial` starts both after the
     # scores are rounded. Each holds fewer registers and overlaps less than the one before.
     order: Literal["early", "late", "serial"] = "late"
     lag: int = 0  # Key gradients only: 1 adds a step's dq a step later.
