@@ -18,7 +18,6 @@ KERNEL_GAIN, STEP_GAIN = 1.02, 1.01  # A candidate that wins by less may owe it 
 DEFAULTS = "defaults"
 XLA_OPTIONS: list[dict[str, Any]] = [
     {"xla_gpu_enable_triton_gemm": True},
-    {"xla_gpu_enable_cublaslt": False},
     {"xla_gpu_experimental_enable_fusion_autotuner": False},
     {"xla_gpu_dot_merger_threshold_mb": 0},
 ]
