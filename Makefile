@@ -52,9 +52,14 @@ gpu-pack:
 	scripts/gpu-pack
 
 # docs/gpu-check.md explains the variables. The shell expands them, so that a folder's name stays text.
-gpu-check gpu-tune:
-	@$(or $(PYTHON),python3) -m benchmarks.gpu $(@:gpu-%=%) $${OUT:+"--out=$$OUT"} $${ONLY:+"--only=$$ONLY"} \
-		$${BUDGET:+"--budget=$$BUDGET"} $${FROM:+"--from=$$FROM"} $(if $(filter-out 0,$(AGAIN)),--again)
+GPU_COMMAND = exec $(or $(PYTHON),python3) -m benchmarks.gpu $${OUT:+"--out=$$OUT"} $${ONLY:+"--only=$$ONLY"} \
+	$${BUDGET:+"--budget=$$BUDGET"} $${FROM:+"--from=$$FROM"} $(if $(filter-out 0 no false,$(AGAIN)),--again)
+
+gpu-check:
+	@$(GPU_COMMAND) check
+
+gpu-tune:
+	@$(GPU_COMMAND) tune
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/environment .venv -c constraints.txt -e '.$(GPU_EXTRA)'

@@ -1,11 +1,13 @@
 """The train step on one GPU: against PyTorch, in FP8, without CUDA graphs, and under other options of XLA."""
 
+import contextlib
+import functools
 import gc
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,13 +22,13 @@ from mxla.cluster.devices import find_devices
 from mxla.cluster.gpus import GPUS, peak_tflops, row_of
 from mxla.cluster.measures import peak_bytes
 from mxla.kernels import tuning
-from mxla.kernels.target import Target
 from mxla.models.flops import flops_per_token
 from mxla.planning.search import as_it_is
 from mxla.training.fitting import memory_bytes
-from mxla.training.kernels import untried_kernels
+from mxla.training.kernels import choose_kernels
 from mxla.training.program import Program
 
+_FIRST_STEP_SECONDS = 40
 _TOY = {
     "model": {"layers": 1, "width": 64, "heads": 2, "head_size": 32, "mlp_width": 128, "vocab_size": 256},
     "train": {"seq_len": 64, "batch_size": 2, "micro_batch_size": 1},
@@ -34,50 +36,59 @@ _TOY = {
 }
 
 
-class Run(NamedTuple):
-    """A preset's step on one batch of random tokens."""
+class Run:
+    """A preset's step on one batch of random tokens. Making one traces the step, and takes no memory for its state."""
 
-    config: Config
-    batch: dict[str, np.ndarray]
-    xla_options: Mapping[str, Any] = {}
-
-    @classmethod
-    def of(cls, preset: str, settings: Mapping[str, Any]) -> "Run":
+    def __init__(self, preset: str, settings: Mapping[str, Any], xla_options: Mapping[str, Any] | None = None) -> None:
         micro, microbatches, *_ = SIZES[preset]
-        given = {
-            "train.batch_size": micro * microbatches,
-            "train.micro_batch_size": micro,
-            "precision.compute": "bfloat16",
-        }
-        given |= settings
+        given = {"train.batch_size": micro * microbatches, "train.micro_batch_size": micro}
+        given |= {"precision.compute": "bfloat16", **settings}
         if worker.rehearsing():
             given |= _TOY | ({"model.kv_heads": 1} if preset == "llama3.2-1b" else {})
-        return cls(*mock_run(preset, **given))
-
-    def compile_ahead(self) -> Future:
-        """Into JAX's cache, in the background. It takes no memory for the state, so several can do so at once."""
+        config, self.batch = mock_run(preset, **given)
         use_compilation_cache()
-        program = Program(self.config, find_devices())
-        lowered = program.lower_train(untried_kernels(program), program.microbatches)
-        return ThreadPoolExecutor(1).submit(lowered.compile, program.compiler_options | dict(self.xla_options))
+        program = Program(config, find_devices())
+        kernels = choose_kernels(program, None)
+        self.config = config.override({"kernels.attention": kernels.attention})
+        self._microbatches, self._lowered = program.microbatches, program.lower_train(kernels, program.microbatches)
+        self._options = program.compiler_options | dict(xla_options or {})
 
-    def trainer(self) -> Trainer:
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        return self._lowered.compile(self._options)
+
+    def start(self) -> tuple[Trainer, list[float]]:
+        """A trainer after its first step, with that step's loss and gradient norm."""
         gc.collect()  # An earlier trainer's state would not fit beside it.
         trainer = Trainer(self.config, batches=itertools.repeat(self.batch))
-        trainer._program.compiler_options |= self.xla_options
-        return trainer
+        # Handed over, since with jax 0.11.2 a step with Pallas kernels has another key in the cache each time.
+        trainer._compiler.steps[self._microbatches] = self.compiled
+        with worker.alone(_FIRST_STEP_SECONDS):
+            return trainer, _loss_and_norm(trainer.step())
 
     def measure(self) -> tuple[list[float], float]:
         """The first step's loss and gradient norm, and the tokens a second."""
-        trainer = self.trainer()
-        first = trainer.step()
+        trainer, first = self.start()
         (seconds,) = median_seconds(trainer.step, calls=2, rounds=4)
-        return [float(first[name]) for name in ("loss", "grad_norm")], self.batch["tokens"].size / seconds
+        return first, self.batch["tokens"].size / seconds
 
 
-def _compile_together(runs: Iterable[Run]) -> None:
-    for compiling in [run.compile_ahead() for run in runs]:
-        compiling.result()
+def _loss_and_norm(metrics: Mapping[str, Any]) -> list[float]:
+    return [float(metrics["loss"]), float(metrics["grad_norm"])]
+
+
+@contextlib.contextmanager
+def _compiling(runs: Collection[Run]) -> Iterator[None]:
+    """Compiles the steps side by side, and beside the body."""
+    with ThreadPoolExecutor(len(runs)) as pool:
+        steps = pool.map(lambda run: run.compiled, runs)
+        yield
+        list(steps)
+
+
+def _compile(runs: Collection[Run]) -> None:
+    with _compiling(runs):
+        pass
 
 
 def _pytorch_step(config: Config, batch: Mapping[str, np.ndarray]) -> Any:
@@ -100,15 +111,12 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
     """Both sides compile at once. Then each in turn has the GPU's memory. The last row is a profile of our step."""
     from benchmarks import torch_peer
 
-    run, size = Run.of(preset, {"data.isolate_documents": packed, "kernels.attention": attention}), SIZES[preset]
-    config, batch, _ = run
-    compiling = run.compile_ahead()
+    run, size = Run(preset, {"data.isolate_documents": packed, "kernels.attention": attention}), SIZES[preset]
+    config, batch = run.config, run.batch
     worker.reserve(size.warm_up_gib)
-    torch_peer.wait(_pytorch_step(config.override({"model.layers": 1}), batch)())
-    _release_pytorch()
-    compiling.result()
-    worker.reserve(size.warm_up_gib / 2)  # JAX keeps what it has taken.
-
+    with _compiling([run]):
+        torch_peer.wait(_pytorch_step(config.override({"model.layers": 1}), batch)())
+        _release_pytorch()
     worker.reserve(size.gib)
     step = _pytorch_step(config, batch)
     expected = [[float(x) for x in step()] for _ in range(2)]
@@ -116,11 +124,10 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
     del step
     _release_pytorch()
 
-    trainer = run.trainer()
-    for loss, norm in expected:
-        found = trainer.step()
-        require_close("the loss", float(found["loss"]), loss, 2e-3)
-        require_close("the gradient norm", float(found["grad_norm"]), norm, 2e-2)
+    trainer, first = run.start()
+    for (loss, norm), wanted in zip((first, _loss_and_norm(trainer.step())), expected, strict=True):
+        require_close("the loss", loss, wanted[0], 2e-3)
+        require_close("the gradient norm", norm, wanted[1], 2e-2)
     (ours,) = median_seconds(trainer.step, calls=2, rounds=4)
     device, tokens, train = jax.devices()[0], batch["tokens"].size, config.train
     tflops, peak = (
@@ -131,9 +138,9 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
     details = {
         "TFLOP/s": tflops,
         "MFU": tflops / peak if peak else None,
-        "attention": trainer._compiler.kernels.attention,
+        "attention": config.kernels.attention,
         "planned GiB": sum(as_it_is(config, 1, row_of(device.device_kind) or GPUS["H100"]).memory.values()),
-        "compiled GiB": memory_bytes(trainer._compiled()) / 2**30,
+        "compiled GiB": memory_bytes(run.compiled) / 2**30,
         "peak GiB": used and used / 2**30,
     }
     name = preset + (", packed" if packed else "")
@@ -151,9 +158,9 @@ def fp8_against_bfloat16(
 ) -> Iterator[Row]:
     """One trainer at a time, since two do not fit."""
     plain = {"kernels.attention": attention, "data.isolate_documents": False}
-    peer_run = Run.of("llama3.2-1b", plain)
-    runs = {x: Run.of("llama3.2-1b", plain | {"precision.compute": "fp8", "precision.fp8.recipe": x}) for x in recipes}
-    _compile_together([peer_run, *runs.values()])
+    peer_run = Run("llama3.2-1b", plain)
+    runs = {x: Run("llama3.2-1b", plain | {"precision.compute": "fp8", "precision.fp8.recipe": x}) for x in recipes}
+    _compile([peer_run, *runs.values()])
     worker.reserve(SIZES["llama3.2-1b"].gib)
     wanted, peer = peer_run.measure()
     for recipe, run in runs.items():
@@ -168,22 +175,23 @@ def cuda_graphs(presets: tuple[str, ...] = ("demo-long", "gpt2-124m"), attention
         rows = {"demo-long": 16, "gpt2-124m": 8}[preset]
         settings = {"train.batch_size": rows, "train.micro_batch_size": rows, "kernels.attention": attention}
         settings["model.vocab_size"] = Config.load(preset).model.vocab_size or 257
-        runs = [Run.of(preset, settings | {"train.cuda_graphs": graphs}) for graphs in (True, False)]
-        _compile_together(runs)
-        trainers = [run.trainer() for run in runs]
-        require_close("the loss", *(float(trainer.step()["loss"]) for trainer in trainers), 1e-3)
+        runs = [Run(preset, settings | {"train.cuda_graphs": graphs}) for graphs in (True, False)]
+        _compile(runs)
+        trainers, firsts = zip(*(run.start() for run in runs), strict=True)
+        require_close("the loss", firsts[0][0], firsts[1][0], 1e-3)
         tokens = runs[0].batch["tokens"].size
         on, off = (tokens / seconds for seconds in median_seconds(*(t.step for t in trainers), calls=20))
         yield Row(f"{preset} with CUDA graphs, {tokens:,} tokens", "tokens/s", on, "without", off)
 
 
-def with_options(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def with_options(options: Mapping[str, Any], attention: str) -> Iterator[dict[str, Any]]:
     """Four layers of GPT-2 and of Llama under some of XLA's options, for `make gpu-tune`."""
     tuning.TABLES = Path("no tables")  # A candidate stands against the source's defaults.
-    settings = {"model.layers": 4, "kernels.attention": "pallas" if Target.of(find_devices()[0]).hopper else "cudnn"}
+    settings = {"model.layers": 4, "kernels.attention": attention}
     presets = ("gpt2-124m",) if worker.rehearsing() else ("gpt2-124m", "llama3.2-1b")
-    runs = {preset: Run.of(preset, settings)._replace(xla_options=options) for preset in presets}
-    _compile_together(runs.values())
+    runs = {preset: Run(preset, settings, options) for preset in presets}
+    with worker.alone(240):  # XLA times its candidates for each matmul and fusion while it compiles.
+        _compile(runs.values())
     worker.reserve(OPTIONS_GIB)
     for preset, run in runs.items():
         (loss, norm), speed = run.measure()

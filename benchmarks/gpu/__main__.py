@@ -11,7 +11,7 @@ from benchmarks.gpu import wheels
 _BEGAN = "MXLA_GPU_BEGAN"  # Set once the wheels are installed, whose time counts towards the budget.
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError(f"{text} is no positive number of seconds")
     return float(text)
@@ -22,7 +22,7 @@ def main() -> int:
     parser.add_argument("command", choices=["check", "tune"])
     parser.add_argument("--out", type=Path, default=Path("results/gpu"), help="folder of the results and the log")
     parser.add_argument("--only", default="", help="parts or jobs, such as kernels,steps/llama or 'kernels/moe_*'")
-    parser.add_argument("--budget", type=_seconds, help="seconds for the whole call; default: 570 on a GPU")
+    parser.add_argument("--budget", type=seconds, help="seconds for the whole call; default: 570 on a GPU")
     parser.add_argument("--from", dest="earlier", type=Path, help="an earlier call's folder, to go on from")
     parser.add_argument("--again", action="store_true", help="also run the jobs that have a result")
     arguments = parser.parse_args()

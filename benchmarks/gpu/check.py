@@ -20,7 +20,7 @@ _NEEDS_OF_TESTS = {"attention": _ATTENTION, "moe": _MOE, "mamba": _MAMBA, "fp8":
 
 
 def jobs(here: Machine, tests: Sequence[str]) -> list[Job]:
-    found = [*_kernels(here), *_training(), *_steps(), *_benchmarks(here), *map(_test, tests)]
+    found = [*_kernels(here), *_training(), *_steps(here), *_benchmarks(here), *map(_test, tests)]
     return found if here.gpu else [dataclasses.replace(job, seconds=_REHEARSAL_SECONDS) for job in found]
 
 
@@ -55,14 +55,14 @@ def _training() -> Iterator[Job]:
     yield Job("train/pallas", function, pallas, seconds=240, gpu="hopper", needs=_SMALL_HEADS)
 
 
-def step_job(name: str, function: str, peak_gib: float, **arguments: Any) -> Job:
+def step_job(here: Machine, name: str, function: str, peak_gib: float, **arguments: Any) -> Job:
     """With attention's kernel named, since other jobs would disturb the trial of `auto`."""
     return Job(
         name,
         function,
-        {"attention": "pallas", **arguments},
+        {"attention": "pallas" if here.capability == 9 else "cudnn", **arguments},
         seconds=360,
-        gib=3,
+        gib=5,
         peak_gib=peak_gib,
         gpu="ampere",
         benchmark=True,
@@ -71,14 +71,19 @@ def step_job(name: str, function: str, peak_gib: float, **arguments: Any) -> Job
     )
 
 
-def _steps() -> Iterator[Job]:
+def _steps(here: Machine) -> Iterator[Job]:
     for name, preset, packed in (
         ("llama", "llama3.2-1b", False),
         ("gpt2", "gpt2-124m", False),
         ("llama-packed", "llama3.2-1b", True),
     ):
         job = step_job(
-            f"steps/{name}", "benchmarks.gpu_step:against_pytorch", SIZES[preset].gib, preset=preset, packed=packed
+            here,
+            f"steps/{name}",
+            "benchmarks.gpu_step:against_pytorch",
+            SIZES[preset].gib,
+            preset=preset,
+            packed=packed,
         )
         yield dataclasses.replace(job, modules=("torch",))
 
@@ -113,12 +118,16 @@ def _benchmarks(here: Machine) -> Iterator[Job]:
 
     recipes = ["current", "delayed", "blockwise"][: 3 if here.capability == 9 else 2 if here.gpu else 1]
     fp8 = step_job(
-        "benchmarks/llama-fp8", "benchmarks.gpu_step:fp8_against_bfloat16", SIZES["llama3.2-1b"].gib, recipes=recipes
+        here,
+        "benchmarks/llama-fp8",
+        "benchmarks.gpu_step:fp8_against_bfloat16",
+        SIZES["llama3.2-1b"].gib,
+        recipes=recipes,
     )
     presets = ["demo-long", "gpt2-124m"][: 2 if here.gpu else 1]
-    graphs = step_job("benchmarks/cuda-graphs", "benchmarks.gpu_step:cuda_graphs", 0, presets=presets)
+    graphs = step_job(here, "benchmarks/cuda-graphs", "benchmarks.gpu_step:cuda_graphs", 0, presets=presets)
     yield dataclasses.replace(graphs, gib=12)
-    yield dataclasses.replace(fp8, gpu="fp8", gib=8, seconds=420)
+    yield dataclasses.replace(fp8, gpu="fp8", gib=6, seconds=420)
 
 
 def _test(test: str) -> Job:
@@ -127,7 +136,7 @@ def _test(test: str) -> Job:
     needs = _NEEDS_OF_TESTS.get(subject, (*_ATTENTION, *_MOE, *_MAMBA, *_FP8))
     name = f"tests/{test.removeprefix(tests_job.FOLDER).replace('.py::', '/').replace('test_', '', 2) or 'all'}"
     function, environment = "benchmarks.gpu.tests_job:run", tests_job.ENVIRONMENT
-    return Job(name, function, {"test": test}, seconds=240, gpu="real", needs=needs, environment=environment)
+    return Job(name, function, {"test": test}, seconds=240, gib=1.5, gpu="real", needs=needs, environment=environment)
 
 
 def figures(chosen: Sequence[Job], results: Results, *, real: bool) -> list[str]:
@@ -144,10 +153,14 @@ def figures(chosen: Sequence[Job], results: Results, *, real: bool) -> list[str]
             elif "ratio" in row:
                 lines.append(_ratio(row if real else row | {"target": None}))
             elif unit := next((unit for unit in ("TFLOP/s", "GB/s") if unit in row), None):
-                rates.append(
-                    f"{row['kernel']} {_number(row[unit])} {unit}" + (" (FAILS THE GATE)" if row["faults"] else "")
-                )
+                rates.append(f"{row['kernel']} {_number(row[unit])} {unit}" + _gate_note(row, real))
     return lines + ["; ".join(rates[n : n + 2]) for n in range(0, len(rates), 2)]
+
+
+def _gate_note(row: dict[str, Any], real: bool) -> str:
+    if row["faults"]:
+        return " (FAILS THE GATE)"
+    return " (ptxas gave no report)" if real and not row["gated"] else ""
 
 
 def _number(x: float) -> str:
@@ -164,4 +177,6 @@ def _ratio(row: dict[str, Any]) -> str:
         ratio += f" ({'met' if row['ratio'] >= target else 'MISSED'} {target:g}x)"
     if mfu := details.get("MFU"):
         ours += f", MFU {mfu:.0%}"
+    if backend := details.get("attention"):
+        ours += f", {backend}"
     return f"{ratio} {row['peer_name']} | {row['name']}: {ours}"

@@ -35,6 +35,8 @@ def run(arguments: argparse.Namespace, began: float) -> int:
         # The lock lies elsewhere, so that the folder holds only results.
         with filelock.FileLock(Path(tempfile.gettempdir(), f"mxla-gpu-{out.stat().st_ino}.lock"), timeout=0):
             return _run(arguments, out, began)
+    except KeyboardInterrupt:  # Before any job has started, or a second one.
+        return 128 + signal.SIGINT
     except filelock.Timeout:
         print(f"error: another call is writing to {out}", file=sys.stderr)
     except (InputError, OSError) as error:
@@ -43,7 +45,7 @@ def run(arguments: argparse.Namespace, began: float) -> int:
 
 
 def _run(arguments: argparse.Namespace, out: Path, began: float) -> int:
-    command, patterns = arguments.command, arguments.only.replace(",", " ").split()
+    command, patterns = arguments.command, [x.rstrip("/") for x in arguments.only.replace(",", " ").split()]
     environment = os.environ | machine.first_gpu()
     with ThreadPoolExecutor(1) as pool:
         others_only = patterns and all(
@@ -61,7 +63,9 @@ def _run(arguments: argparse.Namespace, out: Path, began: float) -> int:
         (out / f"{command}.log").open("ab") as log,
         stop_requests(signal.SIGTERM, signal.SIGINT) as requests,
     ):
-        environment.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
+        # What XLA has autotuned beside other jobs must reach neither real runs nor the sweep's candidates.
+        environment.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder(f"gpu-{command}")))
+        environment["JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"] = "none"
         environment["MXLA_CACHE_DIR"] = cache  # A job that is cut off must not count against a kernel in real runs.
         if not here.gpu:
             environment |= {worker.REHEARSAL: "1", "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}

@@ -90,14 +90,17 @@ class Driver:
                 self._grant_if_possible(running, *running.request)
 
     def _has_room(self, job: Job, gib: float) -> bool:
-        """Each earlier job must still find its peak free. So the first can always go on, and none waits for a later."""
-        held = {name: x.gib for name, x in self._running.items()} | {job.name: gib}
-        earlier = self._unfinished[: self._unfinished.index(job)]
-        later = sum(held.values())
-        if later > self._gib:
+        """Each earlier job must still find its peak free. So the first can always go on, and none waits for a later.
+
+        What a job holds between its start's share and its peak does not count for that: it is given back unasked.
+        """
+        held = {x.job.name: (x.job, x.gib) for x in self._running.values()} | {job.name: (job, gib)}
+        if sum(amount for _, amount in held.values()) > self._gib:
             return False
-        for other in earlier:
-            later -= held.get(other.name, 0)
+        kept = {name: amount if amount == own.most_gib else own.gib for name, (own, amount) in held.items()}
+        later = sum(kept.values())
+        for other in self._unfinished[: self._unfinished.index(job)]:
+            later -= kept.get(other.name, 0)
             if other.most_gib + later > self._gib:
                 return False
         return True
@@ -133,7 +136,8 @@ class Driver:
 
     def _grant_if_possible(self, running: _Running, request: str, value: float) -> None:
         if request == "reserve":
-            gib = min(value, running.job.most_gib)
+            running.gib = running.job.gib  # It has given back whatever it took since its start.
+            gib = min(max(value, running.gib), running.job.most_gib)
             if gib > running.gib and not self._has_room(running.job, gib):
                 return
             running.gib = gib

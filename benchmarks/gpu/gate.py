@@ -22,10 +22,19 @@ class Report(NamedTuple):
             found.append(f"{self.kernel} spills {spilled} bytes")
         if "serialized" in self.ptxas or "Performance Loss" in self.ptxas:
             found.append(f"{self.kernel} has serialized matmuls")
-        (used,) = map(int, re.findall(r"Used (\d+) registers", self.ptxas))
-        if used < self.least_registers:
-            found.append(f"{self.kernel} would hang: it has {used} registers, and needs {self.least_registers}")
+        if self.would_hang:
+            found.append(
+                f"{self.kernel} would hang: it has {self.registers} registers, and needs {self.least_registers}"
+            )
         return found
+
+    @property
+    def would_hang(self) -> bool:
+        return self.registers < self.least_registers
+
+    @property
+    def registers(self) -> int:
+        return int(re.findall(r"Used (\d+) registers", self.ptxas)[0])
 
     @property
     def least_registers(self) -> int:

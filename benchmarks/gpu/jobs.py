@@ -65,7 +65,9 @@ class Results(dict[str, Result]):
     def read(self, path: Path) -> list[dict[str, Any]]:
         """Takes in an earlier file, and returns its events that count."""
         events, counts = [], False
-        *lines, _ = path.read_text().split("\n")  # A killed call may have left half a line.
+        *lines, _ = path.read_text("utf-8-sig", errors="replace").split(
+            "\n"
+        )  # A killed call may have left half a line.
         for number, line in enumerate(lines, 1):
             try:
                 event = json.loads(line) if line.strip() else {"event": "blank"}

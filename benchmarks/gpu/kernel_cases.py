@@ -26,10 +26,9 @@ from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK
 from mxla.kernels.moe import hopper_gather, hopper_products
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.kernels.moe.rows import Work
-from mxla.kernels.paged import backends as paged
-from mxla.kernels.paged import choice as paged_choice
 from mxla.kernels.paged import hopper as paged_kernel
 from mxla.kernels.paged import reference as paged_reference
+from mxla.kernels.paged.pages import PAGE, Pages, Reach
 
 
 class Case(NamedTuple):
@@ -234,17 +233,21 @@ def _fp8(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
 
 
 def _paged(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
-    """A step of decoding. One size is a latent's."""
-    if len(sizes) == 1:
-        problem = paged.Problem(4 if toy else 128, 1, sizes[0], 512, "bfloat16", latent=True)
-    else:
-        problem = paged.Problem(*((2, 1) if toy else (32, 8)), *sizes, "bfloat16")
-    lengths = [130, 7] if toy else list(range(512, 1536, 32))
-    options = {"scale": problem.key_size**-0.5, "value_size": problem.value_size}
+    """A step of decoding, of about 1 GB so that the host's share of the time is small. One size is a latent's."""
+    heads, groups = ((4, 1) if toy else (128, 1)) if len(sizes) == 1 else ((2, 1) if toy else (32, 8))
+    options = {"scale": sizes[0] ** -0.5, "value_size": 512 if len(sizes) == 1 else sizes[1]}
+    lengths = np.array([130, 7]) if toy else np.linspace(3072, 5120, 2**17 // (groups * sum(sizes)), dtype=np.int32)
+    rows, columns = len(lengths), -(-lengths.max() // PAGE)
 
+    @jax.jit
     def draw() -> tuple[tuple, Any]:
-        inputs = paged_choice.sample(problem, "pallas", lengths)
-        return inputs, jax.jit(functools.partial(paged_reference.attention, **options, length=max(lengths)))(*inputs)
+        q, *caches = _normal((rows, 1, heads, sizes[0]), *((rows * columns, groups, PAGE, size) for size in sizes))
+        table_BP = np.random.default_rng(0).permutation(rows * columns).reshape(rows, columns)
+        pages, stop_B1 = Pages(*caches), lengths[:, None]
+        reach = Reach(*(jnp.asarray(x, jnp.int32) for x in (table_BP, 0 * stop_B1, stop_B1)))
+        exact = functools.partial(paged_reference.attention, **options, length=lengths.max())
+        by_row = jax.tree.map(lambda x: x[:, None], (q, reach))
+        return (q, pages, reach), lax.map(lambda row: exact(row[0], pages, row[1])[0], by_row)
 
     run = functools.partial(paged_kernel.attention, **options, chip=chip)
-    return Case(run, draw, bytes=2 * sum(lengths) * problem.groups * sum(sizes))
+    return Case(run, draw, bytes=2.0 * lengths.sum() * groups * sum(sizes))

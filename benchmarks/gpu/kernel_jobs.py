@@ -21,20 +21,29 @@ _LAUNCH_SECONDS, _INTERPRETER_SECONDS = 10, 40
 
 
 def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[dict[str, Any]]:
-    """With the committed table, or with these parameters over the source's defaults, which must then pass the gate."""
+    """With the committed table, or with these parameters over the source's defaults.
+
+    Such a candidate must pass the gate, and is timed in turns with the defaults.
+    """
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program has no report of ptxas.
     target = Target.of(find_devices()[0])
     chip = chip_of(target) if parameters is None else chip_of(target).with_tuning({name: parameters})
     case = kernel_cases.build(name, chip, toy=not target.gpu)
     inputs, wanted = jax.block_until_ready(case.draw())
     with gate.ptxas_reports() as reports:
-        compiled = jax.jit(case.run).lower(*inputs).compile()
+        programs = [jax.jit(case.run).lower(*inputs).compile()]
     faults = [fault for report in reports for fault in report.faults]
     if faults and parameters:
         raise worker.Skipped(f"it fails the gate with this compiler ({faults[0]})")
-    error, seconds = _measured(functools.partial(compiled, *inputs), lambda found: _error(found, wanted))
+    if any(report.would_hang for report in reports):
+        raise AssertionError(faults[-1])
+    if parameters:
+        default = kernel_cases.build(name, chip.with_tuning({}), toy=not target.gpu)
+        programs.append(jax.jit(default.run).lower(*inputs).compile())
+    error, (seconds, *others) = _measured(wanted, *(functools.partial(program, *inputs) for program in programs))
     rate = {"TFLOP/s": case.flops / seconds / 1e12} if case.flops else {"GB/s": case.bytes / seconds / 1e9}
-    yield {"kernel": name, "error": error, "seconds": seconds, **rate, "faults": faults, "gated": bool(reports)}
+    row = {"kernel": name, "error": error, "seconds": seconds, **rate, "faults": faults, "gated": bool(reports)}
+    yield row | ({"gain": others[0] / seconds} if others else {})
 
 
 def cudnn(backend: str, packed: bool) -> Iterator[dict[str, Any]]:
@@ -50,7 +59,7 @@ def cudnn(backend: str, packed: bool) -> Iterator[dict[str, Any]]:
     with jax.default_matmul_precision("highest"):
         wanted = jax.jit(functools.partial(attention_choice.with_gradients, exact))(*in_float32, inputs[-1])
     compiled = jax.jit(functools.partial(attention_choice.with_gradients, attend)).lower(*inputs).compile()
-    error, seconds = _measured(functools.partial(compiled, *inputs), lambda found: _error(found, wanted))
+    error, (seconds,) = _measured(wanted, functools.partial(compiled, *inputs))
     yield {"kernel": backend, "error": error, "seconds": seconds}
 
 
@@ -59,13 +68,15 @@ def _error(found: Any, wanted: Any) -> jax.Array:
     return worst_error(jax.tree.leaves(found), jax.tree.leaves(wanted))
 
 
-def _measured(launch: Callable[[], Any], error_of: Callable[[Any], jax.Array]) -> tuple[float, float]:
-    with worker.alone(_INTERPRETER_SECONDS if worker.rehearsing() else _LAUNCH_SECONDS):
+def _measured(wanted: Any, launch: Callable[[], Any], *rivals: Callable[[], Any]) -> tuple[float, list[float]]:
+    """The launch's error, and its time and the rivals'."""
+    limit = _INTERPRETER_SECONDS if worker.rehearsing() else _LAUNCH_SECONDS
+    with worker.alone(limit):
         start = time.perf_counter()
         found = jax.block_until_ready(launch())
         seconds = time.perf_counter() - start
-    if not (error := float(error_of(found))) < TOLERANCE:
+    if not (error := float(_error(found, wanted))) < TOLERANCE:
         raise AssertionError(f"WRONG by {error:.2g} against its reference")
-    if not worker.rehearsing():  # The interpreter is slow enough once.
-        (seconds,) = median_seconds(launch, calls=20, rounds=7, limit=_LAUNCH_SECONDS)
-    return error, seconds
+    if worker.rehearsing() and not rivals:  # The interpreter is slow enough once.
+        return error, [seconds]
+    return error, median_seconds(launch, *rivals, calls=20, rounds=7, limit=limit)

@@ -35,8 +35,8 @@ def summary(
     head += _at_most([f"skipped, since {why}: {_some(names)}" for why, names in reasons.items()], _MOST_REASONS)
     tail = []
     if unreached := named(NOT_REACHED):
-        head.append(f"NOT REACHED for lack of time: {_some(unreached)}")
-        tail.append("The same command goes on from here.")
+        head.append(f"NOT REACHED before the call ended: {_some(unreached)}")
+        tail.append("The same command, without AGAIN, goes on from here.")
     if results.outdated:
         tail.append("Earlier results for other code, versions or another device were not used.")
     tail.append(f"All rows are in {command}.jsonl and each job's output is in {command}.log, in {out}")

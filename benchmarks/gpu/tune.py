@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.check import kernel_job
+from benchmarks.gpu.check import kernel_job, step_job
 from benchmarks.gpu.jobs import PASSED, Job, Results
 from benchmarks.gpu.kernel_list import SWEEPS
 from benchmarks.gpu.machine import Machine
@@ -29,31 +29,18 @@ def label(parameters: Mapping[str, Any]) -> str:
 
 def jobs(here: Machine) -> list[Job]:
     """A kernel's candidates wait for its defaults, and are skipped if those are broken. A rehearsal tries only two."""
-    found = []
-    for options in [{}, *XLA_OPTIONS][: None if here.gpu else 2]:
-        arguments = {"options": options}
-        found.append(
-            Job(
-                f"xla/{label(options)}",
-                "benchmarks.gpu_step:with_options",
-                arguments,
-                480,
-                gib=4,
-                peak_gib=OPTIONS_GIB,
-                gpu="ampere",
-                benchmark=True,
-            )
-        )
     sweeps = {name: candidates for name, candidates in SWEEPS.items() if candidates}
     if not here.gpu:
         sweeps = {"moe_product": sweeps["moe_product"][:1]}
-    for name in sweeps:
-        found.append(dataclasses.replace(kernel_job(f"kernels/{name}/{DEFAULTS}", name, {}), benchmark=True))
+    found = [kernel_job(f"kernels/{name}/{DEFAULTS}", name, {}) for name in sweeps]
     for name, candidates in sweeps.items():
         for parameters in candidates:
             job = kernel_job(f"kernels/{name}/{label(parameters)}", name, parameters)
-            found.append(dataclasses.replace(job, benchmark=True, needs=(f"kernels/{name}/{DEFAULTS}",)))
-    return found
+            found.append(dataclasses.replace(job, needs=(f"kernels/{name}/{DEFAULTS}",)))
+    for options in [{}, *XLA_OPTIONS][: None if here.gpu else 2]:
+        job = step_job(here, f"xla/{label(options)}", "benchmarks.gpu_step:with_options", OPTIONS_GIB, options=options)
+        found.append(dataclasses.replace(job, needs=(f"kernels/attention_*/64x64/{DEFAULTS}",)))
+    return [dataclasses.replace(job, benchmark=True) for job in found]
 
 
 def write_table(results: Results, here: Machine, out: Path) -> list[str]:
@@ -74,7 +61,7 @@ def write_table(results: Results, here: Machine, out: Path) -> list[str]:
                 f"{name}: {label(parameters)}" + (f", {gain:.2f}x the speed of the defaults" if parameters else "")
             )
     if not lines:
-        return ["No table is written: no candidate has a result beside that of its defaults."]
+        return ["No table is written: no candidate has been compared with its defaults."]
     measured = {"device": here.kind, "date": datetime.date.today().isoformat(), "versions": dict(here.versions)}
     text = json.dumps(table | {"gains": gains, "measured": measured}, indent=1) + "\n"
     (out / path.name).write_text(text)
@@ -98,12 +85,7 @@ def _best(gains: list[tuple[dict[str, Any], float]], least: float) -> tuple[dict
 
 
 def _best_parameters(name: str, results: Results) -> tuple[dict[str, Any], float] | None:
-    gains = [
-        (parameters, default["seconds"] / row["seconds"])
-        for default in _rows(f"kernels/{name}/{DEFAULTS}", results)
-        for parameters in SWEEPS[name]
-        for row in _rows(f"kernels/{name}/{label(parameters)}", results)
-    ]
+    gains = [(x, row["gain"]) for x in SWEEPS[name] for row in _rows(f"kernels/{name}/{label(x)}", results)]
     return _best(gains, KERNEL_GAIN)
 
 

@@ -32,7 +32,7 @@ def rehearsing() -> bool:
 
 
 def reserve(gib: float) -> None:
-    """Waits until the job may hold so much of the GPU's memory in all."""
+    """Waits until the job may hold so much of the GPU's memory in all. It must first be back at its start's share."""
     _ask("reserve", gib)
 
 

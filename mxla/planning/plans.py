@@ -122,7 +122,7 @@ def _compiled(number: int, layout: dict[str, Any]) -> list[str]:
         f"Compiled, row {number}: {layout['compiled_memory_gib']:.1f} GiB a GPU{host}. A step of the mean GPU has:",
         *(f"  {name} kernel: {backend}" for name, backend in layout["kernels"].items()),
         *(
-            f"  (only a GPU can compile cuDNN's {name}, so in these figures the {backend} kernel takes its place)"
+            f"  (JAX needs a GPU to build cuDNN's {name}, so in these figures the {backend} kernel takes its place)"
             for name, backend in layout["stand_ins"].items()
         ),
         *(f"  {name}: {times:,.0f} calls" for name, times in layout["calls"].items()),

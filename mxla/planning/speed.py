@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mxla.cluster.gpus import Gpu
 from mxla.kernels.attention import xla as xla_attention
+from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
 from mxla.planning.memory import layer_bytes
 from mxla.planning.share import TILE, Share
@@ -90,7 +91,10 @@ class _Clock:
             return 0
         backend, problem = share.kernels["attention"], share.problems["attention"]
         if backend != "xla":
-            return flops / (self.peak * (_MASKED_ATTENTION if backend == "cudnn" and problem.packed else _ATTENTION))
+            masked = backend == "cudnn" and problem.packed
+            if masked and self.micro * problem.length**2 > MOST_MASK_ENTRIES:
+                flops *= 4 / 3  # In pieces, the forward pass runs twice.
+            return flops / (self.peak * (_MASKED_ATTENTION if masked else _ATTENTION))
         size = xla_attention.tile_size(problem.length)
         keys = min(
             problem.window or math.inf, (share.shapes.length + size) / 2 if problem.causal else share.shapes.length

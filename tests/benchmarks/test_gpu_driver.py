@@ -89,7 +89,7 @@ def test_a_later_call_goes_on_where_the_time_ran_out(call, tmp_path):
     assert call([done], only="a/done")[2] == ["a/done"]
     status, results, _, text = call([done, cut, later], budget=1.5, only="a/cut,b")
     assert status == 3 and [results[x.name].status for x in (done, cut, later)] == [FAILED, NOT_REACHED, NOT_REACHED]
-    assert "NOT REACHED for lack of time: a/cut, b/later" in text and "TIMED OUT" not in text
+    assert "NOT REACHED before the call ended: a/cut, b/later" in text and "TIMED OUT" not in text
 
     with (tmp_path / "out/check.jsonl").open("a") as file:
         file.write('{"event": "ro')  # As a call that is killed leaves it.
@@ -133,6 +133,7 @@ def test_a_gpu_that_is_busy_small_or_old_skips_a_case_with_the_reason(changes, r
     here = dataclasses.replace(H100, **changes)
     jobs = {job.name: job for job in check.jobs(here, [])}
     assert here.obstacle(jobs[runs]) is None and reason in here.obstacle(jobs[skipped])
+    assert jobs["steps/gpt2"].arguments["attention"] == ("pallas" if here.capability == 9 else "cudnn")
 
 
 def test_a_skipped_case_runs_once_the_gpu_is_free(call):
@@ -150,7 +151,7 @@ def test_the_load_is_read_from_nvidia_smi(monkeypatch):
 
 def test_mistakes_are_named_and_lose_nothing(call, tmp_path):
     jobs = [job("a/one", "echo")]
-    assert "No job matches 'b'" in call(jobs, only="a,b")[1]
+    assert "No job matches 'b'" in call(jobs, only="a/,b")[1]
     assert "no results to go on from" in call(jobs, earlier=tmp_path / "nowhere")[1]
     (tmp_path / "out/check.jsonl").write_text('{"text": "mine"}\n')
     assert "Line 1" in call(jobs)[1] and (tmp_path / "out/check.jsonl").read_text() == '{"text": "mine"}\n'
@@ -173,19 +174,19 @@ def test_the_sweep_writes_the_fastest_right_candidates_and_the_kernels_read_them
     results = Results(tmp_path / "unused", {})
 
     def timed(kernel, *seconds, status=PASSED):
-        for parameters, x in zip([{}, *SWEEPS[kernel]], seconds, strict=False):
+        for parameters, x in zip(SWEEPS[kernel], seconds, strict=False):
             results[f"kernels/{kernel}/{tune.label(parameters)}"] = Result(
-                status if x < 0.5 else PASSED, "", [{"seconds": x}]
+                status if x < 0.5 else PASSED, "", [{"gain": 1 / x}]
             )
 
-    timed("moe_product", 1.0, 0.9, 0.1, 0.95, status=FAILED)
-    timed("mamba_states", 1.0, 0.99)
+    timed("moe_product", 0.9, 0.1, 0.95, status=FAILED)
+    timed("mamba_states", 0.99)
     for options, speed, loss in zip([{}, *tune.XLA_OPTIONS], (100, 105, 200), (10, 10, 11), strict=False):
         results[f"xla/{tune.label(options)}"] = Result(PASSED, "", [{"tokens/s": speed, "loss": loss, "grad_norm": 1}])
     assert {job.name for job in tune.jobs(H100)} >= results.keys()
     tune.write_table(results, H100, tmp_path)
     results.clear()
-    timed("mamba_states", 1.0, 0.8)  # A later call, which measures only this.
+    timed("mamba_states", 0.8)  # A later call, which measures only this.
     tune.write_table(results, H100, tmp_path)
 
     target = Target(H100.kind, True, 9.0, 132)

@@ -15,6 +15,8 @@ from mxla.cluster.gpus import GPUS
 from mxla.kernels.attention import cudnn
 from mxla.kernels.attention.mask import make_mask
 from mxla.planning.absent import described_gpus
+from mxla.planning.search import as_it_is
+from mxla.training.fitting import memory_bytes
 from mxla.training.kernels import untried_kernels
 from mxla.training.program import Program
 from tests.kernels.oracle import ACROSS, CASES, Case, allowed, assert_attends_across, float64
@@ -47,14 +49,9 @@ def contract(q, k, v, *, scale, mask_type, mask=None, sliding_window_length=None
 
 @pytest.fixture(scope="module")
 def emulated():
-    """Jitted anew for each use, since `attend` would otherwise remember the real function, or this one."""
-
-    def attend(*operands, **options):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cudnn, "dot_product_attention", contract)
-            return cudnn.attention(*operands, **options)
-
-    return attend
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cudnn, "dot_product_attention", contract)
+        yield cudnn.attention
 
 
 def assert_right(attend, case):
@@ -115,6 +112,7 @@ def test_in_the_packed_form_each_query_sees_its_own_document_whatever_the_length
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch):
     """JAX asks the local GPU whether it has the packed form."""
+    monkeypatch.setattr(cudnn, "dot_product_attention", real.dot_product_attention)
     monkeypatch.setattr(real, "check_compute_capability", lambda _: True)
     monkeypatch.setattr(real, "check_cudnn_version", lambda: 92900)
 
@@ -132,3 +130,14 @@ def test_the_real_step_lowers_to_cudnn_and_runs_it_once_each_way(as_if_on_a_gpu,
         text = lowered.as_text()
     backward = text.count("SoftmaxBackward")
     assert (text.count("__cudnn$fmha") - backward, backward) == (calls, calls)
+
+
+@needs_cuda_wheels
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="needs a GPU to compile cuDNN; `make test-oldest` runs it")
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_a_long_row_holds_one_piece_of_its_mask_at_a_time_as_the_plan_says(as_if_on_a_gpu, recompute):
+    train = {"seq_len": 98304, "batch_size": 1, "micro_batch_size": 1, "recompute": recompute}
+    config = Config.load("tiny", {"model": {"layers": 2, "vocab_size": 256}, "train": train})
+    program = Program(config, described_gpus(1, GPUS["A100"]))
+    step = program.lower_train(untried_kernels(program), 1).compile(program.compiler_options)
+    assert memory_bytes(step) / 2**30 < 1.15 * sum(as_it_is(config, 1, GPUS["A100"]).memory.values()) < 3.5

@@ -7,12 +7,17 @@ documents. From Hopper on it also has a packed form (THD), which takes each docu
 private function behind it.
 """
 
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
 from mxla.kernels.attention.mask import Intervals, Mask
-from mxla.kernels.residuals import name_projection
+from mxla.kernels.residuals import name_mixed, name_projection
 from mxla.kernels.target import Target
 
 MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.
@@ -48,7 +53,7 @@ def attention(
     if packs:
         out = _packed(q, k, v, mask.keys, scale, window)
     elif mask.packed or (window and not mask.causal):
-        out = _masked_in_pieces(q, k, v, mask.keys, scale, causal=mask.causal, window=window)
+        out = _under_mask(q, k, v, mask.keys, scale, causal=mask.causal, window=window)
     else:
         kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
         out = dot_product_attention(q, k, v, scale=scale, mask_type=kind, sliding_window_length=window)
@@ -83,7 +88,7 @@ def _masked(
     return out_BSHV if causal else jnp.where(blind_BS[:, :length, None, None], 0, out_BSHV)
 
 
-def _masked_in_pieces(
+def _under_mask(
     q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, keys: Intervals, scale: float, *, causal: bool, window: int | None
 ) -> Array:
     """Where the whole mask would be too large, takes the queries a piece at a time."""
@@ -91,13 +96,48 @@ def _masked_in_pieces(
     rows = max(MOST_MASK_ENTRIES // (batch * k_BSGK.shape[1] * _TILE), 1) * _TILE
     if rows >= length:
         return _masked(q_BSHK, k_BSGK, v_BSGV, keys, scale, causal=causal, window=window)
-    pieces = []
-    for first in range(0, length, rows):
-        own = slice(first, first + rows)
-        seen = slice(first + rows if causal else None)
-        intervals = Intervals(*(x[:, own] for x in keys))
-        pieces.append(_masked(q_BSHK[:, own], k_BSGK[:, seen], v_BSGV[:, seen], intervals, scale, causal=False))
-    return jnp.concatenate(pieces, axis=1)
+    return name_mixed(_in_pieces(_Pieces(rows, causal, scale), q_BSHK, k_BSGK, v_BSGV, keys))
+
+
+class _Pieces(NamedTuple):
+    """Barriers make each piece wait for the one before, or XLA would hold all their masks at once."""
+
+    rows: int
+    causal: bool
+    scale: float
+
+    def spans(self, length: int) -> Iterator[tuple[slice, slice]]:
+        """Each piece's queries, and the keys that they may see."""
+        for first in range(0, length, self.rows):
+            yield slice(first, first + self.rows), slice(first + self.rows if self.causal else None)
+
+    def attend(self, keys: Intervals, q: Array, k: Array, v: Array) -> Array:
+        return _masked(q, k, v, keys, self.scale, causal=False)
+
+
+def _forward(pieces: _Pieces, q: Array, k: Array, v: Array, keys: Intervals) -> tuple[Array, tuple]:
+    outputs: list[Array] = []
+    for own, seen in pieces.spans(q.shape[1]):
+        intervals, outputs = lax.optimization_barrier((Intervals(*(x[:, own] for x in keys)), outputs))
+        outputs.append(pieces.attend(intervals, q[:, own], k[:, seen], v[:, seen]))
+    return jnp.concatenate(outputs, axis=1), (q, k, v, keys)
+
+
+def _backward(pieces: _Pieces, saved: tuple, do: Array) -> tuple:
+    """Computes each piece's forward pass again, since cuDNN's own residuals hold its mask."""
+    q, k, v, keys = saved
+    dq, dk, dv = list[Array](), jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
+    for own, seen in pieces.spans(q.shape[1]):
+        intervals, do, dk, dv = lax.optimization_barrier((Intervals(*(x[:, own] for x in keys)), do, dk, dv))
+        _, pullback = jax.vjp(functools.partial(pieces.attend, intervals), q[:, own], k[:, seen], v[:, seen])
+        own_dq, own_dk, own_dv = pullback(do[:, own])
+        dq.append(own_dq)
+        dk, dv = dk.at[:, seen].add(own_dk), dv.at[:, seen].add(own_dv)
+    return jnp.concatenate(dq, axis=1), dk.astype(k.dtype), dv.astype(v.dtype), None
+
+
+_in_pieces = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
+_in_pieces.defvjp(_forward, _backward)
 
 
 def _packed(q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, keys: Intervals, scale: float, window: int | None) -> Array:
