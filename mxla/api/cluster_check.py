@@ -92,10 +92,7 @@ def cases(count: int, target: Target) -> Iterator[tuple[str, Config, Config]]:
     smooth = exact.override({"model.moe.top_k": 2 * wide})
     for name, operation in operations.items():
         for backend in operation.backends:
-            why_not = operation.obstacle(backend, operation.small, target) or operation.redundancy(
-                backend, operation.small
-            )
-            if (target.gpu or backend == "xla") and not why_not:
+            if (target.gpu or backend == "xla") and not operation.objection(backend, operation.small, target):
                 exchange = {"context_exchange": "all_to_all"} if backend == "cudnn" and size > 1 else {}
                 parallel = {"expert": wide} if name == "moe" else {"context": size} | exchange
                 settings = {f"kernels.{name}": backend, "precision.compute": "bfloat16", "parallel": parallel}

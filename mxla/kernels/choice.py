@@ -72,6 +72,10 @@ class Operation[P]:
     small: P  # A quick check of the installation.
     redundancy: Callable[[str, P], str | None] = lambda backend, problem: None  # Why `auto` need not try one.
 
+    def objection(self, backend: str, problem: P, target: Target) -> str | None:
+        """Why `auto` leaves a backend out, or None if it is a candidate."""
+        return self.obstacle(backend, problem, target) or self.redundancy(backend, problem)
+
     def choose(
         self, asked: str, problem: P, target: Target, *, trial: bool = True, run_folder: Path | None = None
     ) -> Verdict:
@@ -82,7 +86,7 @@ class Operation[P]:
             return Verdict(asked, "as asked" + (", interpreted" if asked == "pallas" and not target.gpu else ""))
         if not target.gpu:
             return Verdict("xla", "no GPU")
-        notes = {x: self.obstacle(x, problem, target) or self.redundancy(x, problem) for x in self.backends}
+        notes = {backend: self.objection(backend, problem, target) for backend in self.backends}
         able = [backend for backend, why in notes.items() if why is None]
         if trial and len(able) > 1:
             times: dict[str, float] = {}

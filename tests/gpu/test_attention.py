@@ -67,6 +67,12 @@ def test_cudnn_matches_the_reference(backend, changes, target):
     assert choice.error(functools.partial(attention, backend=backend, target=target), problem) < 8e-3
 
 
+def test_cudnn_matches_the_reference_with_its_mask_in_pieces(target, monkeypatch):
+    monkeypatch.setattr(cudnn, "MOST_MASK_ENTRIES", 2**20)
+    attend = functools.partial(attention, backend="cudnn", target=target)
+    assert choice.error(attend, Problem(1, 1500, 8, 2, 128, 128, "bfloat16", packed=True)) < 8e-3
+
+
 @pytest.mark.parametrize("sizes", ACROSS, ids=str)
 def test_cudnn_cross_attention_matches_float64(sizes):
     assert_attends_across(lambda *operands: [cudnn.attention(*operands)], *sizes, jnp.bfloat16, 6e-3)
