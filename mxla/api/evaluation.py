@@ -16,8 +16,8 @@ from mxla.config import Config
 from mxla.config.families import OF_SAMPLES
 from mxla.config.root import Overrides
 from mxla.config.settling import settle
-from mxla.data.datasets import fingerprint, open_splits
 from mxla.data.marks import marked_settings, with_marks
+from mxla.data.splits import fingerprint, open_splits
 from mxla.data.stream import Stream
 from mxla.data.tokenizer_files import load_tokenizer
 from mxla.data.tokenizers import Tokenizer

@@ -1,6 +1,5 @@
 """A whole run in one call."""
 
-import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from mxla.api.fitting import advising, with_planned_layout
 from mxla.api.loading import inherited, require_tokenizer
 from mxla.api.run import Run
 from mxla.checkpoint.opening import is_hub_name, open_model, open_vit
-from mxla.checkpoint.run_folder import check_run_folder, holding
+from mxla.checkpoint.run_folder import check_run_folder, claiming
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.store import Store
 from mxla.cluster.gpus import claim_memory_share
@@ -88,12 +87,10 @@ def train(
     team = join(settings.cluster)
     if auto_layout:
         settings = with_planned_layout(settings, held)
-    # A mistake leaves no new folder.
-    with holding(folder, team) if folder.exists() else contextlib.nullcontext(), advising(settings):
+    with claiming(folder, team), advising(settings):
         trainer = Trainer(settings, out=folder)
         try:
-            with holding(folder, team):
-                run_to_end(trainer, folder, began)
+            run_to_end(trainer, folder, began)
         finally:
             trainer._release()
     return Run(folder)

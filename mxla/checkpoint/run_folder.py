@@ -52,6 +52,13 @@ def holding(folder: Path, team: Team) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def claiming(folder: Path, team: Team) -> Iterator[None]:
+    """Holds the folder from before a job reads it until the job ends."""
+    with holding(folder, team) if folder.exists() else contextlib.nullcontext():
+        yield
+
+
 def is_held(folder: Path) -> bool:
     if not (folder / ".lock").exists():
         return False

@@ -15,6 +15,8 @@ from mxla.checkpoint.logical import from_logical
 from mxla.checkpoint.pieces import Box, cause_of, lengths, open_piece, overlap, parse_piece, whole, within
 from mxla.checkpoint.source import Progress, Published, Weight, Weights, as_weights
 from mxla.config import Config
+from mxla.config.migrations import migrated
+from mxla.config.root import flatten
 from mxla.errors import InputError
 from mxla.sharding.adapters import merged
 from mxla.sharding.slots import Slot
@@ -91,7 +93,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        return Config.from_settings(self.record["config"])
+        return Config.from_settings(migrated(flatten(self.record["config"])))
 
     @property
     def tokenizer(self) -> dict[str, Any] | None:

@@ -74,9 +74,9 @@ class Store:
                 return checkpoint if checkpoint.record else None
         return self.latest()
 
-    def check_owner(self, latest: Checkpoint) -> None:
+    def claim(self, latest: Checkpoint | None) -> None:
         """A new run would otherwise take over another's checkpoints, and then remove them."""
-        if not self._known and (owner := latest.record.get("run", str(self._run))) != str(self._run):
+        if latest and not self._known and (owner := latest.record.get("run", str(self._run))) != str(self._run):
             raise InputError(
                 f"{self.folder} belongs to the run {owner}: use that as --out, or another checkpoint.folder."
             )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from mxla.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section
+from mxla.config.section import Count, Fraction, Natural, Number, OneOrMany, Positive, Section
 from mxla.config.training import Steps
 
 
@@ -79,6 +79,10 @@ class DataConfig(Section):
     """Count a line that cannot be read and go on, instead of stopping."""
     image_folder: str | None = None
     """Where the relative paths of images start. Default: the folder of the file that names them."""
+    overlong: Literal["refuse", "drop", "truncate"] = "refuse"
+    """What becomes of an example that is longer than `train.seq_len`."""
+    reader_version: Annotated[int, Field(ge=1, le=2), Number] = 2
+    """The rules by which files become tokens. A run keeps those that it began with: 1 is mxla 0.1's."""
     masking: MaskingConfig = MaskingConfig()
 
     @property

@@ -33,6 +33,7 @@ class Reading:
     split_sentences: bool = False  # Each is then a sequence.
     pairs_apart: bool = False  # A prompt and its completion are two texts, as T5 reads them.
     pictures: Pictures | None = None
+    version: int = 2  # `data.reader_version`.
 
     @property
     def keys(self) -> tuple[str, ...]:

@@ -43,7 +43,8 @@ def find(path: str, *, raw: bool = False) -> Found:
 
 
 def reading_of(config: DataConfig) -> Reading:
-    return Reading(config.text_key, config.text_unit, config.add_start, config.add_end, config.quoted_fields)
+    settings = config.text_key, config.text_unit, config.add_start, config.add_end, config.quoted_fields
+    return Reading(*settings, version=config.reader_version)
 
 
 def _reading_for(config: Config, raw: Sequence[File]) -> Reading:

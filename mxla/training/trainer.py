@@ -88,8 +88,8 @@ class Trainer:
         self._store = Store(self._out, config.checkpoint, team) if self._out else None
         check_step(self._store, config)
         resumed = self._store.latest_record() if self._store else None
-        if self._store and resumed:
-            self._store.check_owner(resumed)
+        if self._store:
+            self._store.claim(resumed)
         start = config.checkpoint.start_from
         source = resumed or (None if start is None else open_model(start))
         inherits = bool(start and source and source.tokenizer)  # Then it is passed on, even if the batches need none.
