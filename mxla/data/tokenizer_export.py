@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from mxla.config import Config
+from mxla.data.chat_templates import with_templates
 from mxla.data.marks import OF_BERT, id_of, target_end
 from mxla.data.tokenizer_files import PATTERNS
 from mxla.data.tokenizers import Tokenizer
@@ -41,13 +42,7 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
         files["tokenizer.json"] = description["definition"] | dict.fromkeys(dropped)
     else:
         files["tokenizer.json"] = _byte_pairs(tokenizer)
-    template = description.get("chat_template")
-    if others := description.get("other_templates"):
-        named = ({"default": template} if template else {}) | others
-        settings["chat_template"] = [{"name": name, "template": text} for name, text in named.items()]
-    elif template:
-        files["chat_template.jinja"] = template
-    return files
+    return with_templates(files, tokenizer, add_start=add_start)
 
 
 def framed(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from typing import Any
 import tokenizers
 
 from mxla.config.run import DataConfig
+from mxla.data.chat_templates import TEMPLATE_FILES, read_templates, with_chosen_template
 from mxla.data.hub import download
-from mxla.data.tokenizers import PLAIN_TEMPLATE, Tokenizer, restore_tokenizer
+from mxla.data.tokenizers import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
 # In a folder, the first that is there counts.
@@ -22,11 +23,8 @@ _COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
 )
-_OTHER_TEMPLATES = "additional_chat_templates/*.jinja"
-TOKENIZER_FILES = (*_FILES, *_COMPANIONS, _OTHER_TEMPLATES)
+TOKENIZER_FILES = (*_FILES, *_COMPANIONS, *TEMPLATE_FILES)
 # Of tokenizer_config.json, kept for an export.
 _OPTIONS = ("model_max_length", "padding_side", "truncation_side", "additional_special_tokens", "extra_special_tokens")
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -65,8 +63,7 @@ def load_tokenizer(config: DataConfig, copy: dict[str, Any] | None = None) -> To
             raise InputError(f"The `{name}` tokenizer has an end token of its own: drop data.end_token.")
         if config.token_pattern and description["kind"] != "tiktoken":
             raise InputError(f"data.token_pattern is for tiktoken files, and {name} is none: drop it.")
-        if config.chat_template:
-            description["chat_template"] = _template(config.chat_template)
+        description = with_chosen_template(description, config)
         if config.added_tokens:
             description["definition"] = _with_added_tokens(description, config)
         return restore_tokenizer(description)
@@ -105,12 +102,6 @@ def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig")
 
 
-def _template(name: str) -> str:
-    if name != "plain" and not Path(name).expanduser().is_file():
-        raise InputError(f"There is no chat template at {name}: give a Jinja file, or `plain`.")
-    return PLAIN_TEMPLATE if name == "plain" else _text(Path(name).expanduser())
-
-
 def _locate(name: str) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
@@ -135,16 +126,10 @@ def _describe(file: Path, config: DataConfig) -> dict[str, Any]:
         for key, value in settings.items()
         if key.endswith("_token") and isinstance(value, dict | str)
     }
-    given = settings.get("chat_template")
-    templates = {entry["name"]: entry["template"] for entry in given} if isinstance(given, list) else {"default": given}
-    templates |= {path.stem: _text(path) for path in sorted(file.parent.glob(_OTHER_TEMPLATES))}
-    if file.with_name("chat_template.jinja").exists():
-        templates["default"] = _text(file.with_name("chat_template.jinja"))
     common: dict[str, Any] = {
         "end_token": config.end_token or named.get("eos_token"),
         "named_tokens": named,
-        "chat_template": templates.pop("default", None),
-        "other_templates": templates,
+        **read_templates(file.parent, settings),
         "options": {name: settings[name] for name in _OPTIONS if name in settings},
     }
     content, added = file.read_bytes(), {int(n): x for n, x in settings.get("added_tokens_decoder", {}).items()}
