@@ -18,7 +18,14 @@ _REMAINING: dict[str, Callable[[float], float]] = {
 }
 
 
+def _since_start(config: OptimizerConfig, samples: int, batch_size: int, total_samples: int) -> tuple[int, int]:
+    """The samples so far and those of the whole run, counted from `optimizer.start_step`."""
+    before = round(config.start_step * batch_size)
+    return max(samples - before, 0), max(total_samples - before, 1)
+
+
 def learning_rate(config: OptimizerConfig, samples: int, batch_size: int, total_samples: int) -> float:
+    samples, total_samples = _since_start(config, samples, batch_size, total_samples)
     step, run_steps = samples / batch_size, total_samples / batch_size
     warmup, end = config.warmup_steps, config.decay_steps or run_steps
     floor = config.floor
@@ -40,6 +47,7 @@ def learning_rate(config: OptimizerConfig, samples: int, batch_size: int, total_
 def weight_decay(config: OptimizerConfig, samples: int, batch_size: int, total_samples: int) -> float:
     if (final := config.final_weight_decay) is None:
         return config.weight_decay
+    samples, total_samples = _since_start(config, samples, batch_size, total_samples)
     share = min(1, samples / (config.weight_decay_steps * batch_size if config.weight_decay_steps else total_samples))
     return final + (config.weight_decay - final) * _REMAINING[config.weight_decay_shape](share)
 

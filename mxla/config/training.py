@@ -142,6 +142,8 @@ class OptimizerConfig(Section):
     """Peak learning rate of the token embedding and the head, on the same schedule. Default: `lr`."""
     embedding_min_lr: NonNegative | None = None
     """Their rate after the decay. Default: that of the other weights."""
+    start_step: Span = 0
+    """Step after which the schedules of the rate and the weight decay begin. Their lengths count from there."""
     warmup_steps: Span = 0
     """Steps of linear warm-up. The schedules' lengths may be fractions."""
     decay_steps: Annotated[Span, Field(gt=0)] | None = None
