@@ -107,7 +107,8 @@ def _samples(
         _log.warning("calibrating on Python's standard library: give --data with text like what the model will see")
     length = {"train.seq_len": min(source.config.train.seq_len, _LONGEST), "train.rampup": None}
     config = settings_of(source, length, {"data": WHOLE | {"paths": paths or ["demo"]}}, given)
-    chain = Chain(list(rows_of(streams_of_files(config, tokenizer_of(source, config, given)), config).values()))
+    streams = streams_of_files(config, tokenizer_of(source, config, given), "converting")
+    chain = Chain(list(rows_of(streams, config).values()))
     numbers = np.linspace(0, chain.size, min(count, chain.size), endpoint=False, dtype=np.int64)
     rows = list(map(chain.row, numbers.tolist()))
     fitting, held_out = [x for n, x in enumerate(rows) if n % 3 != 1], rows[1::3]

@@ -6,8 +6,10 @@ from typing import Any
 from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.cutting import cut_into_rows
+from mxla.data.files import Purpose
+from mxla.data.overlaps import refuse_overlaps
 from mxla.data.rows import Rows, left_out_of
-from mxla.data.sources import find, open_source
+from mxla.data.sources import find, open_source, pieces_of
 from mxla.data.stream import Stream
 from mxla.data.tokenizers import Tokenizer
 from mxla.errors import InputError
@@ -23,10 +25,16 @@ def require_one_choice_of_data(paths: Sequence[str], given: Mapping[str, Any]) -
         raise InputError("Both --data and data.paths are given: leave one out.")
 
 
-def streams_of_files(config: Config, tokenizer: Tokenizer) -> dict[str, Stream]:
-    for path in config.data.paths:  # A typing error must not wait for the sources before it to be tokenized.
-        find(path)
-    return {path: open_source(path, config, tokenizer) for path in config.data.paths}
+def streams_of_files(config: Config, tokenizer: Tokenizer, purpose: Purpose = "evaluating") -> dict[str, Stream]:
+    """Of a folder with splits, evaluating takes the validation split, or else the test split."""
+    data = config.data
+    # A typing error must not wait for the sources before it to be tokenized.
+    located = {path: find(path, data, purpose=purpose) for path in data.paths}
+    if purpose == "evaluating" and data.reader_version > 1:
+        refuse_overlaps([piece for path, found in located.items() for piece in pieces_of(path, found, data)])
+    for found in located.values():
+        found.report()
+    return {path: open_source(path, found, config, tokenizer) for path, found in located.items()}
 
 
 def rows_of(streams: Mapping[str, Stream], config: Config, *, all_of_them: bool = True) -> dict[str, Rows]:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from mxla.api.data import merge_files, prepare_files
 from mxla.api.embedding import Database, Embedder, empty_index, faiss, nearest, spans_of
 from mxla.checkpoint.opening import is_hub_name
 from mxla.config.run import DataConfig
+from mxla.data.drafts import scratch_folder
 from mxla.data.indexed import Indexed, open_indexed
 from mxla.data.neighbours import INDEX, RETRIEVAL, SPANS, Retrieval, checksum_of, chunks_of, require_tokenizer
-from mxla.data.record import locked
 from mxla.data.rows import Chunks
 from mxla.data.sources import find, on_disk
 from mxla.data.tokenizer_files import load_tokenizer
@@ -59,8 +58,8 @@ def find_neighbours(
     chunks = chunks_of(indexed, size)
     if not other and len(chunks.edges) < 3:
         raise InputError(f"{prefix} has one document, and neighbours come from others: give several.")
-    with locked(Path(f"{prefix}{RETRIEVAL}")), tempfile.TemporaryDirectory(prefix=".", dir=prefix.parent) as scratch:
-        draft, texts = Path(scratch, "draft"), _texts(indexed, chunks, size, reader)
+    with scratch_folder(Path(f"{prefix}{RETRIEVAL}")) as scratch:
+        draft, texts = scratch / "draft", _texts(indexed, chunks, size, reader)
         spans = np.lib.format.open_memmap(f"{draft}{SPANS}", "w+", np.int64, (chunks.count, neighbours, 2))
         if other:
             for part in _parts(chunks.count, "searching"):
@@ -84,14 +83,14 @@ def find_neighbours(
 
 
 def open_database(path: str) -> Database:
-    if len(prefixes := find(path).prefixes) != 1:
+    if len(prefixes := find(path, purpose="converting").prefixes) != 1:
         raise InputError(f"{path} is no database of neighbours: give the --out of one `mxla data retrieve`.")
     return Database(on_disk(prefixes[0]), path)
 
 
 def _token_files(inputs: Sequence[str], out: str, tokenizer: str, text_key: str | None) -> Path:
     """Token files that are named as both input and output stay as they are."""
-    found = [find(path, raw=True) for path in inputs]
+    found = [find(path, raw=True, purpose="converting") for path in inputs]
     if any(files.raw for files in found):
         return prepare_files(inputs, out, {"tokenizer": tokenizer, "text_key": text_key}, None)[0]
     if text_key:

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import glob
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mxla.checkpoint.source import Weight, Weights
+from mxla.data.drafts import scratch_folder
 from mxla.errors import InputError
 from mxla.megatron.shards import require_outside
 
@@ -36,16 +37,29 @@ def as_stored(weights: Weights, dtype: str) -> Weights:
 def drafting(folder: Path, *, last: str) -> Iterator[Path]:
     """What is written into the draft appears in the folder only when all is whole, and `last` last."""
     folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is already there, and an export overwrites nothing: remove it, or name another.")
+    _require_empty(folder)
     require_outside(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        (draft := Path(scratch, "export")).mkdir()
+    with scratch_folder(folder) as draft:
+        _require_empty(folder)  # Another export may have held the lock.
+        _remove_unlocked_drafts(folder)
         yield draft
-        folder.mkdir(exist_ok=True)
+        if not folder.exists():
+            draft.rename(folder)
+            return
         for file in sorted(draft.iterdir(), key=lambda file: file.name == last):
             shutil.move(file, folder)
+
+
+def _require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is already there, and an export overwrites nothing: remove it, or name another.")
+
+
+def _remove_unlocked_drafts(folder: Path) -> None:
+    """Removes what a killed export of mxla 0.1 left, whose drafts had random names."""
+    for scratch in folder.parent.glob(glob.escape(f".{folder.name}.") + "[a-z0-9_]" * 8):
+        if [path.name for path in scratch.glob("*")] == ["export"]:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_files(folder: Path, files: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mxla.checkpoint.huggingface.folder import Folder
+from mxla.checkpoint.huggingface.folder import Folder, refuse_adapter
 from mxla.checkpoint.huggingface.pretrained import Pretrained
 from mxla.checkpoint.huggingface.towers import Vit
 from mxla.checkpoint.source import Source, Weight, Weights, place
@@ -48,8 +48,7 @@ def open_model(model: str | os.PathLike[str]) -> Source:
         return MegatronCheckpoint(path)
     if (path / "config.json").exists():
         return Pretrained(str(path), path)
-    if (path / "adapter_config.json").exists():
-        raise InputError(f"{path} holds only a PEFT adapter: merge it into its base model with merge_and_unload.")
+    refuse_adapter(str(path), path)
     return latest_checkpoint(path)
 
 

@@ -37,7 +37,10 @@ def prepare(
     ] = None,
     token_pattern: Annotated[str | None, Option(metavar="REGEX", help="How a tiktoken file splits text.")] = None,
 ) -> None:
-    """Tokenize text or conversations into Megatron's token files. Run it again to go on after a stop."""
+    """Tokenize text or conversations into Megatron's token files. Run it again to go on after a stop.
+
+    Of a folder with splits, only the train split is taken.
+    """
     settings = {
         name: value for name, value in locals().items() if name not in ("inputs", "out", "workers", "split_sentences")
     }

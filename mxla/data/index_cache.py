@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mxla.cluster.caches import cache_folder
+from mxla.data.memory_maps import map_array
 from mxla.data.record import locked
 
 type Arrays = tuple[np.ndarray, ...]
@@ -20,7 +21,7 @@ def cached(key: object, count: int, build: Callable[[], Arrays]) -> Arrays:
     paths = [f"{stem}.{index}.npy" for index in range(count)]
 
     def load() -> Arrays:
-        return tuple(np.asarray(np.load(path, mmap_mode="r")) for path in paths)
+        return tuple(map(map_array, paths))
 
     with contextlib.suppress(OSError, ValueError, EOFError):
         return load()

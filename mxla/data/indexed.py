@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mxla.data.memory_maps import map_bytes
 from mxla.errors import InputError
 
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -67,16 +68,18 @@ class Indexed:
 
 def _mapped(path: str) -> np.ndarray:
     try:
-        return np.asarray(np.memmap(path, np.uint8, "r")) if os.path.getsize(path) else np.empty(0, np.uint8)
+        return map_bytes(path)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. A .bin and its .idx belong together.") from None
+        raise InputError(
+            f"Cannot read {path}: {error.strerror or error}. A .bin and its .idx belong together."
+        ) from None
 
 
 def open_indexed(prefix: str | Path) -> Indexed:
     idx, bin_ = f"{prefix}.idx", f"{prefix}.bin"
     raw, again = _mapped(idx), "Copy or prepare the pair again."
     if not _MAGIC.startswith(raw[: len(_MAGIC)].tobytes()):
-        raise InputError(f"{idx} is not a Megatron index: it does not begin with MMIDIDX.")
+        raise InputError(f"{idx} is not a Megatron index: it does not begin with MMIDIDX. Is it a Git LFS pointer?")
     if len(raw) < _HEADER.size:
         raise InputError(f"{idx} is truncated: it has only {len(raw)} bytes. {again}")
     _, version, code, count, entries = _HEADER.unpack_from(raw.data)

@@ -1,5 +1,6 @@
 """Joins token files."""
 
+import dataclasses
 import logging
 import shutil
 import zlib
@@ -9,14 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from mxla.data.indexed import Extent, Writer, open_indexed
-from mxla.data.record import Record, draft_folder, locked, publish, read_record
+from mxla.data.overlaps import Piece, keys_of, refuse_overlaps
+from mxla.data.record import Origin, Record, draft_folder, locked, publish, read_record, require_replaceable
 from mxla.errors import InputError
 
 _DOCUMENTS_AT_ONCE = 2**20
 _log = logging.getLogger(__name__)
 
 
-def merge(inputs: Sequence[Path], prefix: Path) -> Extent:
+def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str]) -> Extent:
+    """`made_from` are the inputs as the command names them."""
     files = [open_indexed(path) for path in inputs]
     records = {path: record for path, file in zip(inputs, files, strict=True) if (record := read_record(path, file))}
     if prefix.resolve() in [path.resolve() for path in inputs]:
@@ -34,13 +37,21 @@ def merge(inputs: Sequence[Path], prefix: Path) -> Extent:
             f"{modes[True]} holds conversations or other marked sequences, but {modes[False]} plain text. "
             "Give them to `mxla train` as two sources instead."
         )
-    for path, file in zip(inputs, files, strict=True):
-        if path in records and zlib.crc32(file.tokens.data) != records[path].checksum:
-            raise InputError(f"{path}.bin fails its checksum: copy or prepare it again.")
+    pieces = [
+        Piece.of_tokens(str(path), str(path), path, file, records.get(path))
+        for path, file in zip(inputs, files, strict=True)
+    ]
+    refuse_overlaps(pieces)
+    contents = tuple(key for record in records.values() for key in keys_of(record))
+    counts = sum(len(file.tokens) for file in files), sum(len(file.documents) - 1 for file in files)
     unknown = [path for path in inputs if path not in records]
     if records and unknown:
         _log.warning("%s has no record of its tokenizer, so the output has none either", unknown[0])
     with locked(prefix):
+        require_replaceable(prefix, Origin(made_from, contents, lambda old: (old.tokens, old.documents) == counts))
+        for path, file in zip(inputs, files, strict=True):
+            if path in records and zlib.crc32(file.tokens.data) != records[path].checksum:
+                raise InputError(f"{path}.bin fails its checksum: copy or prepare it again.")
         shutil.rmtree(draft_folder(prefix))
         try:
             with Writer(draft_folder(prefix), np.result_type(*(file.tokens for file in files))) as writer:
@@ -54,7 +65,11 @@ def merge(inputs: Sequence[Path], prefix: Path) -> Extent:
         except BaseException:
             shutil.rmtree(draft_folder(prefix))
             raise
-        publish(prefix, None if unknown else _joined([records[path] for path in inputs], writer.extent))
+        joined = None
+        if not unknown:
+            joined = _joined(list(records.values()), writer.extent)
+            joined = dataclasses.replace(joined, made_from=tuple(made_from), contents=contents)
+        publish(prefix, joined)
     return writer.extent
 
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from mxla.config.families import RetroConfig
 from mxla.data.indexed import Indexed, open_indexed, probes
+from mxla.data.memory_maps import map_array
 from mxla.data.record import read_record
 from mxla.data.rows import Chunks, Row
 from mxla.data.stream import Neighbours, Part, Stream, TokenFile
 from mxla.data.tokenizers import Tokenizer
+from mxla.data.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
 RETRIEVAL, SPANS, INDEX = ".retrieval", ".neighbours.npy", ".faiss"
@@ -70,7 +72,7 @@ def require_chunk(found: Retrieval, retro: RetroConfig, name: str) -> None:
 
 def require_tokenizer(prefix: Path, tokenizer: Tokenizer, name: str) -> None:
     record = read_record(prefix, open_indexed(prefix))
-    if record and (record.supervised or not tokenizer.accepts(record.fingerprint)):
+    if record and (record.supervised or not accepts_tokens(tokenizer, record.fingerprint)):
         why = "holds conversations" if record.supervised else f"was prepared with the tokenizer {record.tokenizer}"
         raise InputError(f"{prefix} {why}, but RETRO needs plain text in the tokens of {name}.")
 
@@ -78,7 +80,7 @@ def require_tokenizer(prefix: Path, tokenizer: Tokenizer, name: str) -> None:
 def with_neighbours(file: TokenFile, prefix: Path, retro: RetroConfig) -> TokenFile:
     require_chunk(found := read_retrieval(prefix, file.name), retro, file.name)
     try:
-        spans = np.load(f"{prefix}{SPANS}", mmap_mode="r")
+        spans = map_array(f"{prefix}{SPANS}")
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"Cannot read {prefix}{SPANS}: {error}. Run `mxla data retrieve` again.") from None
     if spans.shape[1] < retro.neighbours:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -10,7 +11,6 @@ import logging
 import os
 import shutil
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +20,11 @@ from typing import Any, NamedTuple
 import loky
 
 from mxla.data.documents import Encoded, Encoder, Reading, refuse_mixture
-from mxla.data.files import File, reaching
+from mxla.data.files import File, reaching, refuse_pointer
 from mxla.data.indexed import Extent, Writer, open_indexed, storage_type
+from mxla.data.overlaps import raw_key
 from mxla.data.readers import Entry, Fault, read_entries, unit
-from mxla.data.record import Record, draft_folder, locked, publish, read_record
+from mxla.data.record import Origin, Record, draft_folder, locked, publish, read_record, require_replaceable
 from mxla.data.tokenizers import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
@@ -61,21 +62,32 @@ def prepare(
     name: str,
     reading: Reading,
     *,
+    made_from: Sequence[str] = (),
     skip_bad: bool = False,
     workers: int | None = None,
     progress: Callable[[int, int, int], None] = lambda read, size, tokens: None,
 ) -> Record:
-    """Does nothing if the output is there and its inputs are unchanged. `name` is the tokenizer's."""
+    """Does nothing if the output is there and its inputs are unchanged. `name` is the tokenizer's.
+
+    `made_from` are the inputs of a user's command, whose output must not replace that of others. The cache has none.
+    """
     _warn_of_idle_settings(files, reading)
     stamps = [file.stamp() for file in files]
     settings = json.dumps([_VERSION, tokenizer.description, dataclasses.asdict(reading)], sort_keys=True)
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
     sizes, dtype = [size for _, size, _ in stamps], storage_type(tokenizer.size)
+    contents = tuple(raw_key(stamp, reading.text_key) for stamp in stamps) if made_from else ()
     with locked(prefix):
         with contextlib.suppress(InputError):
             record = read_record(prefix, open_indexed(prefix))
             if record and record.inputs == digests[-1] and (skip_bad or not record.bad):
                 return record
+        if made_from:
+            origin = Origin(made_from, contents, lambda old: old.inputs == _first_digest(stamps, tokenizer, reading))
+            require_replaceable(prefix, origin)
+        if reading.version > 1:
+            for file, size in zip(files, sizes, strict=True):
+                refuse_pointer(file, size)
         draft = draft_folder(prefix)
         states = [
             state
@@ -91,7 +103,7 @@ def prepare(
         count = (workers or loky.cpu_count()) if sum(sizes) >= _WORTH_WORKERS else 0
         chunks = _chunks(files, sizes, reading, state, skip_bad)
         try:
-            with Writer(draft, dtype, state.extent) as writer, _encoding(tokenizer, reading, count) as encode:
+            with Writer(draft, dtype, state.extent) as writer, _encoding(tokenizer, reading, count, draft) as encode:
                 noted = time.monotonic()
                 for chunk, encoded in encode(chunks):
                     state = _add(writer, state, encoded, skip_bad)
@@ -114,6 +126,7 @@ def prepare(
         extent = state.extent
         counts = extent.documents, extent.tokens, extent.checksum, state.empty, state.bad
         record = Record(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
+        record = dataclasses.replace(record, made_from=tuple(made_from), contents=contents)
         publish(prefix, record)
     return record
 
@@ -127,6 +140,14 @@ def _warn_of_idle_settings(files: Sequence[File], reading: Reading) -> None:
 
 def _digest(earlier: str, value: object) -> str:
     return hashlib.sha256(json.dumps([earlier, value]).encode()).hexdigest()[:32]
+
+
+def _first_digest(stamps: Sequence[object], tokenizer: Tokenizer, reading: Reading) -> str:
+    """`Record.inputs` as mxla 0.1 computed it, which is all that its records say of their inputs."""
+    names = "text_key", "text_unit", "add_start", "add_end", "quoted_fields", "split_sentences", "pairs_apart"
+    fields = {name: getattr(reading, name) for name in names} | {"pictures": None}
+    settings = json.dumps([1, tokenizer.description, fields], sort_keys=True)
+    return functools.reduce(_digest, stamps, _digest("", settings))
 
 
 def _read_journal(draft: Path) -> list[_State]:
@@ -175,7 +196,7 @@ def _chunks(
 
 @contextlib.contextmanager
 def _encoding(
-    tokenizer: Tokenizer, reading: Reading, workers: int
+    tokenizer: Tokenizer, reading: Reading, workers: int, draft: Path
 ) -> Iterator[Callable[[Iterator[_Chunk]], Iterator[tuple[_Chunk, Encoded]]]]:
     """Encodes chunks in order, with only a few in flight."""
     if not workers:
@@ -183,13 +204,12 @@ def _encoding(
         yield lambda chunks: ((chunk, encoder(chunk.entries)) for chunk in chunks)
         return
     # A long argument would fill its pipe, and so make each worker's start wait for the imports of the one before.
-    described = tempfile.TemporaryDirectory()
-    Path(described.name, "tokenizer").write_text(json.dumps(tokenizer.description))
+    (draft / "tokenizer").write_text(json.dumps(tokenizer.description))
     # Unlike the standard library's pools, loky neither forks JAX's threads nor runs the user's script again.
     pool = loky.ProcessPoolExecutor(
         workers,
         initializer=_start_worker,
-        initargs=(Path(described.name, "tokenizer"), reading, os.getpid()),
+        initargs=(draft / "tokenizer", reading, os.getpid()),
         env={"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
     )
     flying: collections.deque[tuple[_Chunk, Any]] = collections.deque()
@@ -213,7 +233,6 @@ def _encoding(
         for _, future in flying:
             future.cancel()
         pool.shutdown()
-        described.cleanup()
 
 
 _encoder: Encoder  # In a worker process only.

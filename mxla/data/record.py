@@ -6,16 +6,18 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
-from mxla.data.indexed import Indexed
+from mxla.data.indexed import Indexed, open_indexed
 from mxla.errors import InputError
 
 RECORD, DRAFT = ".mxla.json", ".partial"
 _FORMAT = 1
+_OF_A_DRAFT = ("bin", "idx", "lengths", "documents", "modes", "journal", "record", "tokenizer")
 _log = logging.getLogger(__name__)
 
 
@@ -31,38 +33,53 @@ class Record:
     empty: int  # Documents that were skipped, as the bad ones were.
     bad: int
     inputs: str | None = None  # A digest of the files and options.
+    made_from: Sequence[str] = ()  # The inputs of the command that wrote it, as absolute paths.
+    contents: Sequence[str] = ()  # A key of each raw file and each merged part that it holds. See `overlaps.py`.
 
     def summary(self) -> str:
         skipped = "".join(f", {n:,} {kind} skipped" for kind, n in (("empty", self.empty), ("bad", self.bad)) if n)
         return f"{self.tokens:,} tokens in {self.documents:,} {'examples' if self.supervised else 'documents'}{skipped}"
 
 
-def read_record(prefix: str | Path, indexed: Indexed) -> Record | None:
-    """Files that Megatron wrote have none."""
+class Origin(NamedTuple):
+    """What the token files that are about to be written come from, as `Record` keeps it."""
+
+    made_from: Sequence[str]
+    contents: Sequence[str]
+    made_before: Callable[[Record], bool]  # Whether a record without those fields is of the same inputs.
+
+
+def read_record(prefix: str | Path, indexed: Indexed | None) -> Record | None:
+    """Files that Megatron wrote have none. It is checked against `indexed`."""
     path = Path(f"{prefix}{RECORD}")
     if not path.exists():
         return None
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields.pop("format")) <= _FORMAT:
-            record = Record(**fields)
+            record = Record(**{key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}): copy or prepare it again.") from None
     if version > _FORMAT:
         raise InputError(f"{path} has format {version}, newer than this mxla's {_FORMAT}: upgrade mxla.")
-    if (record.tokens, record.documents) != (len(indexed.tokens), len(indexed.documents) - 1):
+    if indexed and (record.tokens, record.documents) != (len(indexed.tokens), len(indexed.documents) - 1):
         raise InputError(f"{path} describes other files than {prefix}.bin and .idx: delete it if they were replaced.")
     return record
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """One process at a time makes `path`. The system frees the lock of a process that dies."""
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """One process at a time makes `path`. The system frees the lock of a process that dies.
+
+    Without `wait`, a lock that another holds raises `TimeoutError`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
     try:
-        lock.acquire(timeout=2)
+        lock.acquire(timeout=2 if wait else 0)
     except filelock.Timeout:
+        if not wait:
+            raise
         _log.info("waiting for another process that is writing %s", path)
         lock.acquire()
     try:
@@ -85,9 +102,45 @@ def output_prefix(out: str) -> Path:
     return prefix
 
 
+def require_replaceable(prefix: Path, new: Origin) -> None:
+    """Refuses to replace token files, unless mxla made them of inputs that the new ones have too."""
+    if not any(os.path.exists(f"{prefix}{suffix}") for suffix in (".bin", ".idx")):
+        return
+    remedy = f"Choose another --out, or first remove {prefix}.bin, .idx and {RECORD}."
+    try:
+        indexed = open_indexed(prefix)
+    except InputError:
+        indexed = None  # They are damaged or half published, and the same command makes them again.
+    try:
+        old = read_record(prefix, indexed)
+    except InputError:
+        old = None
+    if old is None:
+        raise InputError(f"{prefix}.bin exists, and mxla has no record that describes it. {remedy}")
+    if old.made_from and set(old.made_from) <= set(new.made_from):
+        return
+    if old.contents and set(old.contents) <= set(new.contents):
+        return
+    if not old.made_from and new.made_before(old):
+        return
+    others = [path for path in old.made_from if path not in new.made_from]
+    inputs = f"other inputs, such as {others[0]}" if others else "inputs that are not these, or have changed"
+    raise InputError(f"{prefix}.bin holds the tokens of {inputs}, which would be lost. {remedy}")
+
+
+def absolute_input(path: str) -> str:
+    """One spelling for an input of `mxla data`. An address loses its query, which may hold a signature."""
+    if "://" in path or path == "demo":
+        return path.partition("?")[0].rstrip("/")
+    folder, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
+    return os.path.join(os.path.realpath(folder), name)
+
+
 def draft_folder(prefix: Path) -> Path:
     folder = Path(f"{prefix}{DRAFT}")
     folder.mkdir(exist_ok=True)
+    if others := [name for name in os.listdir(folder) if name not in _OF_A_DRAFT and not name.startswith(".")]:
+        raise InputError(f"mxla works in {folder}, which holds {others[0]}: move it, or choose another --out.")
     return folder
 
 

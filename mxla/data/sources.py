@@ -8,7 +8,7 @@ import os
 import shutil
 import sysconfig
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,11 @@ from mxla.config import Config
 from mxla.config.families import NAMES
 from mxla.config.run import DataConfig
 from mxla.data.documents import Reading
-from mxla.data.files import File, Found, find_files, reaching
+from mxla.data.files import File, Found, Purpose, find_files, reaching
 from mxla.data.images import Tiling
 from mxla.data.indexed import Indexed, open_indexed, probes
 from mxla.data.neighbours import with_neighbours, with_random_neighbours
+from mxla.data.overlaps import Piece
 from mxla.data.pictures import Pictures
 from mxla.data.prepare import prepare
 from mxla.data.progress import preparing
@@ -30,16 +31,29 @@ from mxla.data.readers import unit
 from mxla.data.record import RECORD, Record, locked, read_record
 from mxla.data.stream import Stream, TokenFile
 from mxla.data.tokenizers import Tokenizer
+from mxla.data.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
 _OF_RAW_FILES = {"text_key", "text_unit", "quoted_fields", "add_end", "skip_bad_lines", "chat_template"}
 _log = logging.getLogger(__name__)
 
 
-def find(path: str, *, raw: bool = False) -> Found:
+def find(path: str, config: DataConfig | None = None, *, raw: bool = False, purpose: Purpose = "training") -> Found:
+    """The files of one of `data.paths`."""
     if path == "mock":
         return Found([], [])
-    return Found(_standard_library(), []) if path == "demo" else find_files(path, raw=raw)
+    if path == "demo":
+        return Found(_standard_library(), [])
+    return find_files(path, raw=raw, purpose=purpose, version=(config or DataConfig()).reader_version)
+
+
+def pieces_of(source: str, found: Found, config: DataConfig) -> list[Piece]:
+    """The files of a source, as `refuse_overlaps` compares them. `source` is its name in a message."""
+    pieces = [Piece.of_raw(source, file, config.text_key) for file in found.raw]
+    for prefix in found.prefixes:
+        indexed = open_indexed(place := on_disk(prefix))
+        pieces.append(Piece.of_tokens(source, str(prefix), place, indexed, read_record(place, indexed)))
+    return pieces
 
 
 def reading_of(config: DataConfig) -> Reading:
@@ -61,17 +75,14 @@ def _reading_for(config: Config, raw: Sequence[File]) -> Reading:
     return reading
 
 
-def open_source(path: str, run: Config, tokenizer: Tokenizer, without: Collection[str] = ()) -> Stream:
-    """`without` names the files that are held out. The stream is empty if that leaves none."""
+def open_source(path: str, found: Found, run: Config, tokenizer: Tokenizer) -> Stream:
+    """The tokens of the files that were found at `path`. The stream is empty if there are none."""
     config, model, vocabulary = run.data, run.model, run.model.vocabulary
     if path == "mock":
         foreign = config.tokenizer == "bytes" and vocabulary > tokenizer.size
         file = dataclasses.replace(_mock(vocabulary, tokenizer.end, sentences=model.masked), foreign=foreign)
         return Stream.of([with_random_neighbours(file, model.retro) if model.retro else file])
-    found = find(path)
-    raw, prefixes = ([file for file in files if file.identity not in without] for files in found)
-    if left_out := [file for files in found for file in files if file.identity in without]:
-        _log.info("data: not training on %d validation files, such as %s", len(left_out), left_out[0])
+    raw, prefixes = found.raw, found.prefixes
     if raw and prefixes:
         raise InputError(
             f"{path} holds both token files ({prefixes[0]}.idx) and raw text ({raw[0]}), which may be the same "
@@ -83,7 +94,8 @@ def open_source(path: str, run: Config, tokenizer: Tokenizer, without: Collectio
         raise InputError(f"{path} is text without neighbours: find them with `mxla data retrieve`, and give its --out.")
     if raw:
         place = path if "://" in path or path == "demo" else str(Path(path).expanduser().absolute())
-        key = _key(place, list(map(str, left_out)), tokenizer.description, dataclasses.asdict(reading))
+        # The splits of one folder, and the folder without some validation files, each have their own tokens.
+        key = _key(place, found.part, tokenizer.description, dataclasses.asdict(reading))
         named = [(path, prefix := cache_folder("tokens") / key)]
         with preparing(path) as progress:
             prepare(
@@ -137,7 +149,7 @@ def _open(name: str, prefix: Path, run: Config, tokenizer: Tokenizer) -> TokenFi
     record = read_record(prefix, indexed)
     if indexed.tokens.dtype.kind == "f":
         raise InputError(f"{name}.bin holds {indexed.tokens.dtype} numbers, not token ids.")
-    if record and not tokenizer.accepts(record.fingerprint):
+    if record and not accepts_tokens(tokenizer, record.fingerprint):
         raise InputError(
             f"{name} was prepared with the tokenizer {record.tokenizer}, and this run's, {config.tokenizer}, gives "
             "other ids. Pass the first as --tokenizer, or prepare the data again."

@@ -13,6 +13,7 @@ from mxla.data.chat_templates import with_templates
 from mxla.data.marks import OF_BERT, id_of, target_end
 from mxla.data.tokenizer_files import PATTERNS
 from mxla.data.tokenizers import Tokenizer
+from mxla.data.vocabularies import merges_of, sentencepiece_model
 
 
 def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
@@ -34,7 +35,9 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
     files: dict[str, Any] = {"tokenizer_config.json": settings}
     if description["kind"] == "sentencepiece":
         files["tokenizer.model"] = base64.b64decode(description["model"])
-        settings |= {"tokenizer_class": "LlamaTokenizer", "add_bos_token": bool(tokenizer.start) and add_start}
+        settings["add_bos_token"] = bool(tokenizer.start) and add_start
+        if _splits_as_llama(files["tokenizer.model"]):
+            settings["tokenizer_class"] = "LlamaTokenizer"
         added = {index: {"content": text, "special": True} for text, index in description.get("added", {}).items()}
         settings |= {"legacy": description.get("legacy", False), "added_tokens_decoder": added}
     elif description["kind"] == "tokenizers":
@@ -54,7 +57,8 @@ def framed(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[
 
     if encoder := config.model.encoder:
         marks = {"eos_token": named(target_end(tokenizer)), "pad_token": named(encoder.start_token or 0)}
-        end, own = [marks["eos_token"][0]] * (config.data.order == "native"), {"tokenizer_class": "T5Tokenizer"}
+        end = [marks["eos_token"][0]] * (config.data.order == "native")
+        own = {"tokenizer_class": "PreTrainedTokenizerFast", "add_eos_token": bool(end)}
         single, pair = ["$A", *end], ["$A", *end, "$B", *end]
     else:
         marks = {role: named(id_of(tokenizer, role)) for role in OF_BERT}
@@ -68,6 +72,16 @@ def framed(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[
     inner = tokenizers.Tokenizer.from_str(json.dumps(files["tokenizer.json"]))
     inner.post_processor = tokenizers.processors.TemplateProcessing(single, pair, list(set(marks.values())))
     return {"tokenizer_config.json": settings, "tokenizer.json": json.loads(inner.to_str())}
+
+
+def _splits_as_llama(content: bytes) -> bool:
+    """LlamaTokenizer takes only a SentencePiece model's pieces, and has one rule for them."""
+    model = sentencepiece_model(content)
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    changes_text = normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces
+    return (
+        trainer.model_type == trainer.BPE and trainer.byte_fallback and normalizer.add_dummy_prefix and not changes_text
+    )
 
 
 def splits_as_qwen(description: dict[str, Any]) -> bool:
@@ -87,9 +101,7 @@ def _byte_pairs(tokenizer: Tokenizer) -> dict[str, Any]:
     visible, spare = set(pre_tokenizers.ByteLevel.alphabet()), itertools.count(256)
     letters = [chr(byte if chr(byte) in visible else next(spare)) for byte in range(256)]
     words = {"".join(map(letters.__getitem__, token)): rank for token, rank in ranks.items()}
-    halves = ((word[:cut], word[cut:]) for word in sorted(words, key=words.__getitem__) for cut in range(1, len(word)))
-    merges = [(a, b) for a, b in halves if a in words and b in words]
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(words | tokenizer.special, merges, ignore_merges=True))
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(words | tokenizer.special, merges_of(words), ignore_merges=True))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence(steps), tokenizers.decoders.ByteLevel()
     inner.add_special_tokens(list(tokenizer.special))
     return json.loads(inner.to_str())

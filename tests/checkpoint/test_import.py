@@ -208,3 +208,24 @@ def test_the_host_holds_one_weight_at_a_time_and_a_device_its_share(tmp_path, mo
         tracemalloc.stop()
     assert max(held) < size / 4
     assert sum(weight[...].addressable_shards[0].data.nbytes for weight in model.weights.values()) < size / 7
+
+
+@pytest.mark.parametrize("place", ["folder", "hub"])
+def test_a_peft_adapter_is_never_ignored(place, tmp_path, monkeypatch):
+    make("llama", tmp_path / "model", tokenizer=False)
+    (tmp_path / "model/adapter_config.json").write_text('{"peft_type": "LORA"}')
+
+    def snapshot(name, revision, allow_patterns):
+        (tmp_path / "snapshot").mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in (tmp_path / "model").glob(pattern)):
+            shutil.copy(file, tmp_path / "snapshot")
+        return tmp_path / "snapshot"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    name = tmp_path / "model" if place == "folder" else "someone/model"
+    with pytest.raises(InputError, match=r"PEFT adapter beside its weights.*merge_and_unload"):
+        mxla.load_model(name)
+    for config in tmp_path.glob("*/config.json"):
+        config.unlink()
+    with pytest.raises(InputError, match="only a PEFT adapter"):
+        mxla.load_model(name)

@@ -217,5 +217,5 @@ def test_a_book_is_kept_whole_and_a_document_past_the_limit_is_refused(name, tmp
 def test_a_setting_that_none_of_the_files_can_use_gets_a_warning(tmp_path, capsys, setting, value, idle, used):
     prepared(tmp_path, {idle: "text\none", used: "text\ntwo"}, **{setting: value})
     assert "no effect" not in capsys.readouterr().err
-    prepared(tmp_path, {idle: "text\none"}, **{setting: value})
-    assert f"data.{setting} has no effect on files such as {tmp_path / idle}" in capsys.readouterr().err
+    prepared(tmp_path / "alone", {idle: "text\none"}, **{setting: value})
+    assert f"data.{setting} has no effect on files such as {tmp_path / 'alone' / idle}" in capsys.readouterr().err

@@ -21,6 +21,7 @@ from mxla.data.tokenizer_files import TOKENIZER_FILES
 from mxla.errors import InputError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SMALL_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", INDEX)
 
@@ -78,12 +79,26 @@ def _json(path: Path) -> dict[str, Any]:
     return value
 
 
+def refuse_adapter(name: str, path: Path) -> None:
+    """Nothing in a folder says whether the weights beside a PEFT adapter have it merged already."""
+    if not (path / ADAPTER).exists():
+        return
+    merge = "merge it into its base model with PEFT's merge_and_unload, and give the folder that you save that in"
+    if not (path / "config.json").exists():
+        raise InputError(f"{name} holds only a PEFT adapter: {merge}.")
+    raise InputError(
+        f"{name} holds a PEFT adapter beside its weights, which mxla does not apply: {merge}. "
+        f"If you want the weights as they are, give a folder without {ADAPTER}."
+    )
+
+
 class Folder:
     """A Hub model's weights are fetched only when they are needed."""
 
     def __init__(self, name: str, path: Path | None) -> None:
         self.name, self._remote = name, path is None
-        self.path = path or download(name, [*_SMALL_FILES, *TOKENIZER_FILES])
+        self.path = path or download(name, [*_SMALL_FILES, ADAPTER, *TOKENIZER_FILES])
+        refuse_adapter(name, self.path)
         self.fields = _json(self.path / "config.json")
         self._block = _fp8_block(self.fields)
 

@@ -35,8 +35,6 @@ class Pretrained:
             self._context = int(self._fields.get(*self._family.context))
         if model.mtp_layers and f"model.layers.{model.layers}.enorm.weight" not in (folder.index or self._tensors):
             model = model.model_copy(update={"mtp_layers": 0})  # transformers keeps the field, and drops the weights.
-        if (self.path / "adapter_config.json").exists():
-            _log.warning("%s also holds a PEFT adapter, which is not applied", name)
         if self._fields.get("auto_map"):
             _log.warning(
                 "%s names code of its own, which is not run: it is read as %s", name, self._family.architecture

@@ -1,0 +1,265 @@
+"""Tells which files of a folder make up which split, by the conventions of the `datasets` library.
+
+A dataset that lists its own files is read by that list. In any other folder the names of the files decide.
+"""
+
+import collections
+import json
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import fsspec
+import yaml
+from fsspec.utils import glob_translate
+
+from mxla.errors import InputError
+
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+WHOLE = "whole"  # The one entry of a source that has no splits.
+BY_NAME = "name the files that you want, or a glob of them"
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
+}
+_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
+_CARD = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+_LISTS = ("dataset_dict.json", "state.json", "dataset_info.json", "README.md")
+_METADATA = (*_LISTS, "dataset_infos.json", "config.json", "croissant.json")
+# Only capitals may have a tail, as in LICENSE-MIT.txt: license_plates.txt is a document.
+_NOTICE = re.compile(
+    r"(?i:readme|licen[cs]es?|copying|copyright|notice|citation|data(set)?[-_]?card)|(README|LICEN[CS]E)[-_.].*"
+)
+
+type Splits = dict[str, list[str]]  # Paths from the folder, by split.
+
+
+def is_document(path: str) -> bool:
+    """False for cards, licences and the files in which libraries describe a dataset."""
+    *folders, name = path.split("/")
+    stem, suffix = posixpath.splitext(name)
+    if name.lower() in _METADATA or any(part == "LICENSES" or part.startswith("__") for part in folders):
+        return False
+    return not (suffix.lower() in (".md", ".markdown", ".txt", ".text") and _NOTICE.fullmatch(stem))
+
+
+def splits_in(name: str) -> set[str]:
+    """The splits that the words of a file's or folder's name stand for."""
+    return {_SPLIT_OF_WORD[word] for word in re.split(r"[-._ 0-9]+", name.lower()) if word in _SPLIT_OF_WORD}
+
+
+class DatasetFolder:
+    """`paths` are all of the folder's files, from its root. `documents` are those that may hold data."""
+
+    def __init__(
+        self, system: fsspec.AbstractFileSystem, root: str, paths: Collection[str], documents: Iterable[str]
+    ) -> None:
+        self._system, self._root, self._paths, self._documents = system, root, paths, list(documents)
+
+    def splits(self) -> Splits:
+        """A file that is in none of them is not to be read."""
+        found: Splits = collections.defaultdict(list)
+        listed: list[str] = []
+        folders = {posixpath.dirname(path) for path in self._paths if posixpath.basename(path) in _LISTS}
+        for folder in sorted(posixpath.join(folder, "") for folder in folders):
+            if folder.startswith(tuple(listed)) or (own := self._listed(folder)) is None:
+                continue
+            if not folder:
+                return own
+            listed.append(folder)
+            around = _split_of_folder(folder)
+            for split, paths in own.items():
+                if around in (VALIDATION, TEST):
+                    split = around
+                found[TRAIN if split == WHOLE else split] += paths
+        named = self._by_names("", [path for path in self._documents if not path.startswith(tuple(listed))])
+        if not found:
+            return named
+        for split, paths in named.items():
+            found[TRAIN if split == WHOLE else split] += paths
+        return dict(found)
+
+    def _listed(self, folder: str) -> Splits | None:
+        """The splits of a dataset that lists its files."""
+        for read in (self._saved_dict, self._saved, self._cached, self._carded):
+            try:
+                splits = read(folder)
+            except (AttributeError, KeyError, TypeError) as error:
+                raise InputError(
+                    f"{self._place(folder)} lists its files in a way that mxla cannot read ({error!r}): {BY_NAME}."
+                ) from None
+            if splits is not None:
+                return splits
+        return None
+
+    def _saved_dict(self, folder: str) -> Splits | None:
+        """What `DatasetDict.save_to_disk` writes."""
+        if (names := self._json(folder + "dataset_dict.json").get("splits")) is None:
+            return None
+        splits = {}
+        for name in names:
+            if (saved := self._saved(f"{folder}{name}/")) is None:
+                raise self._missing(f"{folder}{name}/state.json", folder)
+            splits[name] = saved[WHOLE]
+        return self._by_role(splits, folder)
+
+    def _saved(self, folder: str) -> Splits | None:
+        """What `Dataset.save_to_disk` writes."""
+        if (entries := self._json(folder + "state.json").get("_data_files")) is None:
+            return None
+        return {WHOLE: [folder + entry["filename"] for entry in entries]}
+
+    def _cached(self, folder: str) -> Splits | None:
+        """What `load_dataset` leaves in its cache, beside the results of every `map` and `filter`."""
+        info, splits = self._json(folder + "dataset_info.json"), {}
+        stem = info.get("dataset_name") or info.get("builder_name")
+        if not isinstance(info.get("splits"), dict):
+            return None
+        for name, split in info["splits"].items():
+            count = len(split.get("shard_lengths") or ())
+            tails = [f"-{n:05d}-of-{count:05d}" for n in range(count)] if count > 1 else [""]
+            splits[name] = [f"{folder}{stem}-{name}{tail}.arrow" for tail in tails]
+        if not any(path in self._paths for paths in splits.values() for path in paths):
+            return None  # The description was copied to files of another form.
+        return self._by_role(splits, folder)
+
+    def _carded(self, folder: str) -> Splits | None:
+        """The default one of the `configs` in a card."""
+        if not (configs := self._configs(folder)):
+            return None
+        defaults = [x for x in configs if len(configs) == 1 or x.get("default") or x.get("config_name") == "default"]
+        if len(defaults) != 1:
+            names = ", ".join(str(config.get("config_name")) for config in configs[:5])
+            raise InputError(
+                f"{self._place(folder)} holds {len(configs)} configurations of a dataset, such as {names}, and its "
+                f"card has no one default: name the folder of one, or {BY_NAME}."
+            )
+        base = posixpath.normpath(posixpath.join(folder, defaults[0].get("data_dir") or "."))
+        base = "" if base == "." else base + "/"
+        if (given := defaults[0].get("data_files")) is None:
+            return self._by_names(base, [path for path in self._documents if path.startswith(base)])
+        if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+            given = {str(entry["split"]): entry["path"] for entry in given}
+        patterns = given if isinstance(given, dict) else {TRAIN: given}
+        splits = self._by_role({name: self._matching(base, own) for name, own in patterns.items()}, folder)
+        if splits.get(TRAIN, splits.get(WHOLE)) == []:
+            raise self._missing(f"the train split's files ({given})", folder)
+        return {split: paths for split, paths in splits.items() if paths}
+
+    def _configs(self, folder: str) -> list[dict[str, Any]]:
+        header = _CARD.match(self._text(folder + "README.md"))
+        if not header or not re.search(r"^configs\s*:", header[1], re.MULTILINE):
+            return []
+        try:
+            configs = yaml.safe_load(header[1])["configs"]
+        except yaml.YAMLError as error:
+            raise InputError(
+                f"{self._place(folder)}/README.md is not valid YAML: mend it, or {BY_NAME}. {error}"
+            ) from None
+        return [config for config in configs or () if isinstance(config, dict)]  # Old cards list only names.
+
+    def _matching(self, base: str, patterns: str | list[str]) -> list[str]:
+        """A path without wildcards counts even if it is missing, so that reading it fails."""
+        found = []
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            pattern = posixpath.normpath(pattern)
+            if not re.search(r"[*?\[]", pattern):
+                found.append(base + pattern)
+                continue
+            wanted = re.compile(re.escape(base) + glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
+            found += filter(wanted.match, self._documents)
+        return found
+
+    def _by_role(self, named: Mapping[str, list[str]], folder: str) -> Splits:
+        """From a dataset's own names of splits, such as `train_sft` and `dev`, to ours."""
+        splits: Splits = {}
+        for split in (TRAIN, VALIDATION, TEST):
+            names = [split] if split in named else [name for name in named if splits_in(name) == {split}]
+            if split == TRAIN and len(names) > 1:
+                raise InputError(f"{self._place(folder)} has the train splits {', '.join(names)}: {BY_NAME}.")
+            if names:
+                splits[split] = [path for name in names for path in named[name]]
+        if TRAIN not in splits and (others := [name for name in named if not splits_in(name)]):
+            splits[TRAIN if splits else WHOLE] = [path for name in others for path in named[name]]
+        return splits
+
+    def _by_names(self, base: str, paths: list[str]) -> Splits:
+        """The Hub's shards come first, then the names of folders, then those of files."""
+        shards: Splits = collections.defaultdict(list)
+        for path in paths:
+            if shard := _SHARD.fullmatch(path.removeprefix(base)):
+                shards[shard[1]].append(path)
+        if shards:
+            return self._by_role(shards, base)
+        by_folder = _grouped(paths, lambda path: _split_of_folder(posixpath.dirname(path.removeprefix(base))))
+        by_file = _grouped(by_folder.pop(None, []), self._split_of_file)
+        others = by_file.pop(None, [])
+        # A folder such as training_data/ may hold a train.jsonl and a test.jsonl.
+        inner = _grouped(by_folder.get(TRAIN, []), lambda path: _only(splits_in(posixpath.basename(path))))
+        if TRAIN in inner:
+            by_folder[TRAIN] = inner.pop(TRAIN) + inner.pop(None, [])
+            by_folder = inner | by_folder
+        splits = {str(split): own for split, own in (by_file | by_folder).items()}
+        if TRAIN in splits:
+            self._require_most(splits, others)
+        elif others:
+            splits[TRAIN if splits else WHOLE] = others
+        return splits
+
+    def _split_of_file(self, path: str) -> str | None:
+        splits = splits_in(posixpath.basename(path))
+        if len(splits) > 1:
+            raise InputError(
+                f"The name of {self._place(path)} stands for the {' and the '.join(sorted(splits))} split: "
+                f"rename it, or {BY_NAME}."
+            )
+        return _only(splits)
+
+    def _require_most(self, splits: Splits, others: list[str]) -> None:
+        """Refuses a folder of documents, of which one happens to be called `basic training.txt`."""
+        named = [path for paths in splits.values() for path in paths]
+        if len(others) > 2 * len(named) and self._size(others) > self._size(named):
+            raise InputError(
+                f"By its name, {self._place(splits[TRAIN][0])} is the train split, which would leave out "
+                f"{len(others):,} files that are in no split, such as {others[0]}. To read all, give the glob "
+                f"'{self._place('**')}'; otherwise {BY_NAME}."
+            )
+
+    def _size(self, paths: Iterable[str]) -> int:
+        return sum(self._system.sizes([f"{self._root}/{path}" for path in paths]))
+
+    def _text(self, path: str) -> str:
+        if path not in self._paths:
+            return ""
+        return self._system.cat_file(f"{self._root}/{path}").decode("utf-8-sig", "replace")
+
+    def _json(self, path: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self._text(path) or "{}")
+        except ValueError as error:
+            raise InputError(f"{self._place(path)} is damaged ({error}): copy it again, or {BY_NAME}.") from None
+        return value if isinstance(value, dict) else {}
+
+    def _place(self, path: str) -> str:
+        return f"{self._system.unstrip_protocol(self._root).removeprefix('file://')}/{path}".rstrip("/")
+
+    def _missing(self, what: str, folder: str) -> InputError:
+        return InputError(f"The dataset {self._place(folder)} lacks {what}: fetch it again, or {BY_NAME}.")
+
+
+def _split_of_folder(folder: str) -> str | None:
+    """The outermost name decides. One such as train_test_split decides nothing."""
+    return next((split for name in folder.split("/") if (split := _only(splits_in(name)))), None)
+
+
+def _only(splits: set[str]) -> str | None:
+    return next(iter(splits)) if len(splits) == 1 else None
+
+
+def _grouped(paths: Iterable[str], split_of: Callable[[str], str | None]) -> dict[str | None, list[str]]:
+    groups: dict[str | None, list[str]] = {}
+    for path in paths:
+        groups.setdefault(split_of(path), []).append(path)
+    return groups

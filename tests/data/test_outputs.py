@@ -1,0 +1,101 @@
+"""An output replaces only what came from the same inputs, and a killed command's draft does not stay."""
+
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from mxla import InputError
+from mxla.api.data import merge_files, prepare_files
+from mxla.checkpoint.exporting import drafting
+from tests.data.files import documents, token_file, write
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {f"in/{name}.txt": name for name in "abc"})
+
+
+def prepare(*inputs, out="out"):
+    prepare_files(inputs, out, {}, None)
+    return "".join(chr(document[0]) for document in documents(out))
+
+
+def test_token_files_of_other_inputs_are_not_replaced(tmp_path):
+    assert prepare("in/a.txt", "in/b.txt") == "ab" and prepare("in/c.txt", out="c") == "c"
+    for command in (lambda: prepare("in/c.txt"), lambda: prepare("in/b.txt"), lambda: merge_files(["c"], "out")):
+        with pytest.raises(InputError, match=r"out\.bin holds the tokens of other inputs, such as .*a\.txt"):
+            command()
+    assert documents("out") == [[97, 256], [98, 256]]
+    write(tmp_path, {"in/a.txt": "x"})
+    assert prepare("./in/a.txt", f"{tmp_path}/in/b.txt") == "xb"
+    assert prepare("in/a.txt", "in/b.txt", "in/c.txt") == prepare("in/") == "xbc"
+    (tmp_path / "out.idx").unlink()
+    write(tmp_path, {"in/d.txt": "d"})
+    assert prepare("in") == "xbcd"
+
+
+def test_a_merge_is_made_again_only_of_its_own_parts(tmp_path):
+    for name in "abc":
+        prepare(f"in/{name}.txt", out=f"parts/{name}")
+        merge_files(["parts"], "parts/all")
+    assert documents("parts/all") == [[97, 256], [98, 256], [99, 256]]
+    for command in (
+        lambda: merge_files(["parts/a", "parts/b"], "parts/all"),
+        lambda: prepare("in/a.txt", out="parts/all"),
+    ):
+        with pytest.raises(InputError, match="other inputs"):
+            command()
+
+
+def test_what_megatron_or_a_user_put_in_the_place_of_ours_is_not_replaced(tmp_path):
+    prepare("in")
+    token_file(tmp_path / "out", [[1, 2, 3]])
+    with pytest.raises(InputError, match="no record that describes it"):
+        prepare("in")
+    assert documents("out") == [[1, 2, 3]]
+    write(tmp_path, {"mine.partial/notes.txt": "mine"})
+    with pytest.raises(InputError, match=r"holds notes\.txt"):
+        prepare("in", out="mine")
+
+
+def test_a_record_of_the_first_release_does_not_say_what_may_replace_it(tmp_path):
+    prepare("in/a.txt")
+    fields = json.loads((tmp_path / "out.mxla.json").read_text())
+    del fields["made_from"], fields["contents"]
+    write(tmp_path, {"out.mxla.json": json.dumps(fields)})
+    with pytest.raises(InputError, match="inputs that are not these"):
+        prepare("in/b.txt")
+    assert prepare("in/a.txt") == "a"
+
+
+KILLED = """
+import os, pathlib, sys
+from mxla.data.drafts import scratch_folder
+with scratch_folder(pathlib.Path("out")) as one, scratch_folder(pathlib.Path("other")) as two:
+    (one / "half").touch(), (two / "half").touch()
+    os._exit(9)
+"""
+
+
+def test_an_export_removes_dead_drafts_and_no_living_one(tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED], check=False).returncode == 9
+    write(tmp_path, {".out.a1b2c3d4/export/half": "of the first release", ".out.personal/notes": "mine"})
+    errors = []
+
+    def again():
+        with pytest.raises(InputError, match="already there") as error, drafting(tmp_path / "out", last="a"):
+            pass
+        errors.append(error)
+
+    with drafting(tmp_path / "out", last="a") as draft:
+        (draft / "a").touch()
+        (second := threading.Thread(target=again)).start()
+        with drafting(tmp_path / "third", last="a"):
+            second.join(0.2)
+    second.join()
+    assert errors and [path.name for path in (tmp_path / "out").iterdir()] == ["a"]
+    assert {path.name for path in tmp_path.iterdir()} == {"in", "out", "third", ".out.personal"}
