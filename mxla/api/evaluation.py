@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mxla.api.loading import on_these_devices, only_settings, require_families, settings_of, tokenizer_of
+from mxla.api.loading import AS_NEW_DATA, on_these_devices, only_settings, require_families, settings_of, tokenizer_of
 from mxla.api.reading import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
 from mxla.checkpoint.opening import open_model, start_from
 from mxla.checkpoint.saved import Checkpoint
@@ -16,7 +16,9 @@ from mxla.config import Config
 from mxla.config.families import OF_SAMPLES
 from mxla.config.root import Overrides
 from mxla.config.settling import settle
+from mxla.data.cutting import longest_example
 from mxla.data.marks import marked_settings, with_marks
+from mxla.data.rows import report_overlong
 from mxla.data.splits import fingerprint, open_splits
 from mxla.data.stream import Stream
 from mxla.data.tokenizer_files import load_tokenizer
@@ -27,6 +29,7 @@ from mxla.sharding.layout import BATCH, make_mesh
 from mxla.training.evaluation import score
 from mxla.training.kernels import choose_kernels
 from mxla.training.program import Program
+from mxla.training.resolving import length_for
 
 _SETTINGS = (
     *("model.rotary.", "model.window", "parallel.", "precision.compute", "kernels."),
@@ -45,7 +48,7 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
     paths = paths or settings_of(source, given).data.paths * ("data.paths" in given)
     if not paths and not isinstance(source, Checkpoint):
         raise InputError(f"{model} is no run, so it has no validation data: give --data.")
-    whole = {"data": WHOLE | {"paths": paths}} if paths else {}
+    whole = {"data": WHOLE | AS_NEW_DATA["data"] | {"paths": paths}} if paths else {}
     chosen = any(name.startswith("parallel.") for name in given)
     layout = {} if chosen else {"parallel": on_these_devices(source.config).parallel.model_dump()}
     config = settings_of(source, layout, {"train.rampup": None}, whole, given)
@@ -56,7 +59,12 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
     )
     config = settle(config.override(marked_settings(config, tokenizer)), 1)
     streams = streams_of_files(config, tokenizer) if paths else _validation(config, tokenizer, source)  # type: ignore[arg-type]
+    longest = max((longest_example(stream, config) for stream in streams.values()), default=0)
+    if paths and "train.seq_len" not in given and longest > config.train.seq_len:
+        config = config.override({"train.seq_len": length_for(longest, config, source)})
     sources = rows_of(streams, config, all_of_them=bool(paths))
+    for rows in sources.values():
+        report_overlong(rows)
 
     use_compilation_cache()
     most = max(rows.size for rows in sources.values())

@@ -46,7 +46,8 @@ def with_planned_layout(config: Config, held: Collection[str]) -> Config:
 @contextlib.contextmanager
 def advising(config: Config) -> Iterator[None]:
     """Warns at once of a run that is unlikely to fit. Only the compiled step, which comes later, can refuse it."""
-    if memory_limit(find_devices(local=True)) < float("inf"):
+    knows_length = not config.checkpoint.start_from or "seq_len" in config.train.model_fields_set
+    if knows_length and memory_limit(find_devices(local=True)) < float("inf"):
         with contextlib.suppress(InputError):  # The trainer has its own words for a layout that cannot be.
             search, count = _search(config, CHOSEN)
             if (needed := sum(search.ranked(count)[0].memory.values())) > search.gpu.budget_gib:
@@ -55,7 +56,7 @@ def advising(config: Config) -> Iterator[None]:
     try:
         yield
     except DoesNotFitError as error:
-        raise InputError(f"{error}{_advice(config)}") from None
+        raise InputError(f"{error}{_advice(error.config)}") from None
 
 
 def _advice(config: Config) -> str:

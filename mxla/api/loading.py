@@ -16,6 +16,7 @@ from mxla.config import Config
 from mxla.config.families import NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.root import Overrides, check_name, parse_overrides
+from mxla.config.run import DataConfig
 from mxla.data.marks import with_marks
 from mxla.data.tokenizers import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
@@ -32,6 +33,8 @@ _OF_THE_RUN = {
     "checkpoint": {"folder": None, "resume_step": None, "take_over": "weights", "vision_from": None},
     "train": {"skip_steps": (), "frozen": ()},
 }
+# However a run has read its own files, others are read by today's rules.
+AS_NEW_DATA = {"data": DataConfig().model_dump(include={"reader_version", "overlong", "keep_positions"})}
 
 
 def type_name(dtype: DTypeLike | None) -> str | None:
@@ -46,14 +49,17 @@ def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None
     claim_memory_share()
     saved, given = open_model(source), parse_overrides(overrides)
     compute = type_name(dtype)
-    config = settings_of(saved, {"precision.compute": compute, "checkpoint.start_from": saved.path}, given)
+    own = {"precision.compute": compute, "checkpoint.start_from": saved.path}
+    config = settings_of(saved, own, AS_NEW_DATA, given)
     network = network_for(config, given, trains=True)
     return Model(config, network, start_from(saved, config.model, network, config.train.seed))
 
 
 def settings_of(source: Source, *layers: Overrides) -> Config:
     """The source's settings, without those for the machine that it ran on."""
-    return Config.from_settings(source.config.model_dump(exclude=set(_NOT_KEPT)), _OF_THE_RUN, *layers)
+    # What an import does not state stays a default, which a fine-tune replaces.
+    stated = source.config.model_dump(exclude=set(_NOT_KEPT), exclude_unset=True)
+    return Config.from_settings(stated, _OF_THE_RUN, *layers)
 
 
 def inherited(source: Source) -> dict[str, Any]:
@@ -62,7 +68,6 @@ def inherited(source: Source) -> dict[str, Any]:
     return {
         "model": config.model.model_dump(),
         "data": {name: getattr(config.data, name) for name in (*TOKENIZER_SETTINGS, "add_start")},
-        "train.seq_len": config.train.seq_len,
     }
 
 

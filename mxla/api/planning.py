@@ -3,7 +3,6 @@
 import collections
 import math
 import os
-import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from mxla.config.root import Overrides, parse_overrides, presets
 from mxla.config.schedules import run_samples, steps_for
 from mxla.config.settling import settle
 from mxla.config.sources import held_settings, layers_of
+from mxla.config.training import LENGTHS, token_count
 from mxla.data.tokenizer_files import load_tokenizer
 from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import Recipe
@@ -24,7 +24,6 @@ from mxla.planning.plans import Plan
 from mxla.planning.search import Estimate, Search, unchosen
 
 _SHOWN, _MOST_COMPILED = 10, 3
-_SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 
 def plan(
@@ -54,9 +53,11 @@ def plan(
         Recipe.of(settings.precision.fp8, Target.planned(gpu), history=True).check_experts(settings.kernels.moe)
     train, search = settings.train, Search(settings, gpu, held)
     step_tokens = train.batch_size * train.seq_len
-    if tokens is not None and "train.steps" in parse_overrides(overrides):
-        raise InputError("Give --tokens or train.steps, not both: each is the length of the run.")
-    total = run_samples(train) * train.seq_len if tokens is None else _amount(tokens)
+    if tokens is not None and (other := [name for name in LENGTHS if name in parse_overrides(overrides)]):
+        raise InputError(f"Give --tokens or {other[0]}, not both: each is the length of the run.")
+    if tokens is None and train.epochs:
+        raise InputError("A plan reads no data, so it cannot count train.epochs: give --tokens in its place.")
+    total = (train.tokens or run_samples(train) * train.seq_len) if tokens is None else token_count(tokens)
     length = {} if tokens is None else {"train.steps": steps_for(train, -(-total // train.seq_len))}
     if not 0 <= (price := gpu.dollars if price is None else price) < math.inf:
         raise InputError(f"The price is {price}: give the dollars for an hour of one GPU.")
@@ -119,13 +120,6 @@ def _command(config: Any, model: str | None, overrides: list[str]) -> str:
         source = [] if config is None else ["--model"] * (config in presets()) + [os.fspath(config)]
         source += ["--model", model] if model else []
     return shlex.join(["mxla", "train", *source, "--data", "DATA", "--out", "RUN", *overrides])
-
-
-def _amount(tokens: float | str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)(E\+?\d\d?)? ?([KMBGT]?)", str(tokens).strip().upper().replace("_", ""))
-    if not found or not 1 <= (amount := float(found[1] + (found[2] or "")) * _SUFFIXES[found[3]]) <= 1e18:
-        raise InputError(f"{tokens!r} is no number of tokens from 1 to 1e18: write one such as 300B, 1.5T or 2e12.")
-    return round(amount)
 
 
 def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None) -> dict[str, Any]:

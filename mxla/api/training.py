@@ -21,7 +21,9 @@ from mxla.errors import InputError
 from mxla.monitoring.progress import showing_log
 from mxla.monitoring.sinks import check_sinks
 from mxla.planning.search import unchosen
+from mxla.training.inheritance import kept_on_resume
 from mxla.training.loop import run_to_end
+from mxla.training.resolving import resolve
 from mxla.training.trainer import Trainer
 
 type PathLike = str | os.PathLike[str]
@@ -39,11 +41,11 @@ def train(
     overrides: Overrides = (),
     auto_layout: bool = False,
 ) -> Run:
-    """Trains to `train.steps`, resuming `out` if it holds a checkpoint.
+    """Trains to the end of the run, resuming `out` if it holds a checkpoint.
 
     Settings come from the preset `model` or the saved model `start_from`, then `config`, then `data` and
-    `tokenizer`, then `overrides`. Given none of the first three, they come from `out`. With `auto_layout`, the planner
-    chooses the layout's settings that are not given.
+    `tokenizer`, then `overrides`. Given none of the first three, they come from `out`. A resume keeps the schedules
+    that are not given again. With `auto_layout`, the planner chooses the layout's settings that are not given.
     """
     claim_memory_share()
     began, folder = time.monotonic(), Path(out).expanduser().absolute()
@@ -60,15 +62,17 @@ def train(
     given = {name: value for layer in (*layers, overrides) for name, value in parse_overrides(layer).items()}
     saved = Store(folder).latest_record()
     if model is None and (start := given.get("checkpoint.start_from")) is not None:
-        # Once the new run has saved, its source may go.
-        source = saved if saved and not Path(start).expanduser().exists() else open_model(str(start))
-        if tokenizer is None and "data.tokenizer" not in given and data not in ("mock", ["mock"]):
+        source = saved or open_model(str(start))  # Once the new run has saved, its source may go.
+        if not saved and tokenizer is None and "data.tokenizer" not in given and data not in ("mock", ["mock"]):
             require_tokenizer(source)
         layers.insert(0, inherited(source))
     if layers and (encoder := given.get("checkpoint.vision_from")) is not None:
         vision = saved and saved.config.model.vision  # Here too, the source may go.
         own = vision.model_dump() if vision else open_vit(str(encoder)).settings
         layers.insert(int(model is not None or "checkpoint.start_from" in given), {"model.vision": own})
+    held = held_settings(overrides, model, config)
+    if layers and saved:
+        layers.append(kept_on_resume(saved, held))
     if not layers:
         if not (folder / "config.yaml").is_file():
             raise InputError("There is no model to train: give --model PRESET, --from MODEL or a YAML file.")
@@ -79,13 +83,15 @@ def train(
         )
     if tokenizer is not None:
         layers.append({"data.tokenizer": tokenizer})
-    held = held_settings(overrides, model, config)
     if auto_layout:
         layers.append(unchosen(held))
     settings = _with_absolute_paths(Config.from_settings(*layers, overrides), saved)
     check_sinks(settings)
     team = join(settings.cluster)
     if auto_layout:
+        start = settings.checkpoint.start_from
+        if start and not saved:  # The layout depends on the length, and that on the data.
+            settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
         settings = with_planned_layout(settings, held)
     with claiming(folder, team), advising(settings):
         trainer = Trainer(settings, out=folder)
@@ -122,6 +128,6 @@ def _with_absolute_paths(config: Config, saved: Checkpoint | None) -> Config:
             "data.validation_paths": list(map(absolute, data.validation_paths)),
             "data.image_folder": data.image_folder and absolute(data.image_folder),
             "data.chat_template": template if template in (None, "plain") else absolute(template or ""),
-            "data.tokenizer": absolute(data.tokenizer) if local else data.tokenizer,
         }
+        | ({"data.tokenizer": absolute(data.tokenizer)} if local else {})
     )

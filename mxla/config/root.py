@@ -18,7 +18,7 @@ from mxla.config.precision import OffloadConfig, PrecisionConfig
 from mxla.config.run import CheckpointConfig, DataConfig, EvalConfig, LogConfig
 from mxla.config.section import Section
 from mxla.config.tables import Table
-from mxla.config.training import KEPT, LoraConfig, OptimizerConfig, TrainConfig
+from mxla.config.training import KEPT, LENGTHS, LoraConfig, OptimizerConfig, TrainConfig
 from mxla.errors import InputError
 
 type Overrides = Mapping[str, Any] | Sequence[str]
@@ -134,8 +134,11 @@ class Config(Section):
     def from_settings(cls, *layers: Overrides) -> Self:
         """Builds a config from layers of settings; later ones win."""
         tree: dict[str, Any] = {}
-        for layer in layers:
-            for name, value in parse_overrides(layer).items():
+        for layer in map(parse_overrides, layers):
+            if any(layer.get(name) is not None for name in LENGTHS):  # It replaces an earlier length of any kind.
+                for name in LENGTHS:
+                    (tree.get("train") or {}).pop(name.removeprefix("train."), None)
+            for name, value in layer.items():
                 check_name(name)
                 if value is not None and _is_section(name):
                     hint = f" A preset is named with `preset: {value}` or --model." if name == "model" else ""

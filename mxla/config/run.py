@@ -79,6 +79,8 @@ class DataConfig(Section):
     """Count a line that cannot be read and go on, instead of stopping."""
     image_folder: str | None = None
     """Where the relative paths of images start. Default: the folder of the file that names them."""
+    keep_positions: bool = True
+    """With `--from` a run, go on after the samples that it has taken from each source that the two share."""
     overlong: Literal["refuse", "drop", "truncate"] = "refuse"
     """What becomes of an example that is longer than `train.seq_len`."""
     reader_version: Annotated[int, Field(ge=1, le=2), Number] = 2

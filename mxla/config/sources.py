@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from typing import Any
 
 from mxla.config.root import Config, Overrides, flatten, parse_overrides, presets, read_settings
 from mxla.errors import InputError
@@ -15,8 +16,13 @@ def layers_of(model: str | None, config: Source) -> list[Overrides]:
         raise InputError(f"The config is a whole model already, and would replace {model}: give one of the two.")
     layers: list[Overrides] = [] if model is None else [read_settings(model)]
     if config is not None:
-        layers.append(config.model_dump() if isinstance(config, Config) else read_settings(config))
+        layers.append(_settings_of(config) if isinstance(config, Config) else read_settings(config))
     return layers
+
+
+def _settings_of(config: Config) -> dict[str, Any]:
+    """The whole model, and of the rest what was set."""
+    return config.model_dump(exclude_unset=True) | {"model": config.model.model_dump()}
 
 
 def held_settings(overrides: Overrides, *sources: Source) -> Collection[str]:

@@ -7,11 +7,24 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mxla.config.families import Part
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section, Span
+from mxla.errors import InputError
 
 Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
 
 # What a layer keeps for its backward pass, by `train.recompute`.
 KEPT = {"none": ("inputs", "projections", "mixers"), "selective": ("inputs", "mixers"), "full": ("inputs",)}
+
+
+LENGTHS = ("train.steps", "train.epochs", "train.tokens")  # Ways to say one thing.
+_DEFAULT_STEPS = 1000
+_SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+
+
+def token_count(value: Any) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)(E\+?\d\d?)? ?([KMBGT]?)", str(value).strip().upper().replace("_", ""))
+    if not found or not 1 <= (count := float(found[1] + (found[2] or "")) * _SUFFIXES[found[3]]) <= 1e18:
+        raise InputError(f"{value!r} is no number of tokens from 1 to 1e18: write one such as 300B, 1.5T or 2e12.")
+    return round(count)
 
 
 def _as_ranges(value: Any) -> list[str]:
@@ -40,10 +53,14 @@ class RampupConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = 1000
-    """Optimizer steps of the whole run."""
+    steps: Count = _DEFAULT_STEPS
+    """Optimizer steps of the whole run. With `--from`, the default is 3 epochs of examples or 1 of text."""
+    epochs: Positive | None = Field(default=None, le=1e9)
+    """In its place: passes over the training data. They are rounded up to whole steps."""
+    tokens: Annotated[int, BeforeValidator(token_count)] | None = None
+    """In its place: tokens of the whole run, such as `300B`. They are rounded up to whole steps."""
     seq_len: Count = 1024
-    """Tokens in a sequence."""
+    """Tokens in a sequence. With `--from`, the default fits the data, up to the model's context."""
     batch_size: Count = 8
     """Sequences in a step, over all devices."""
     micro_batch_size: Count | None = None
@@ -81,8 +98,17 @@ class TrainConfig(Section):
         return bool(self.rerun_suspects or self.rerun_steps)
 
     @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        lengths = [name for name in ("epochs", "tokens") if getattr(self, name)]
+        if self.steps != _DEFAULT_STEPS:  # A file of all settings states the default too.
+            lengths.insert(0, "steps")
+        if len(lengths) > 1:
+            raise ValueError(f"{lengths[0]} and {lengths[1]} are both the length of the run: give one")
+        return self
+
+    @model_validator(mode="after")
     def _ends_on_a_step(self) -> Self:
-        if covers(self.skip_steps, self.steps):
+        if covers(self.skip_steps, self.steps) and not (self.epochs or self.tokens):
             raise ValueError(f"skip_steps has the last step: lower steps={self.steps} instead")
         return self
 
@@ -133,7 +159,7 @@ class OptimizerConfig(Section):
     """`muon` takes the layers' matrices, and leaves the other weights to AdamW."""
     muon: MuonConfig = MuonConfig()
     lr: NonNegative = 3e-4
-    """Peak learning rate."""
+    """Peak learning rate. With `--from`, the default is 2e-5, or 2e-4 with LoRA."""
     initial_lr: NonNegative = 0.0
     """Learning rate of the first step of the warm-up."""
     min_lr: NonNegative | None = None
@@ -145,7 +171,7 @@ class OptimizerConfig(Section):
     start_step: Span = 0
     """Step after which the schedules of the rate and the weight decay begin. Their lengths count from there."""
     warmup_steps: Span = 0
-    """Steps of linear warm-up. The schedules' lengths may be fractions."""
+    """Steps of linear warm-up; with `--from`, by default 3% of the run. The schedules' lengths may be fractions."""
     decay_steps: Annotated[Span, Field(gt=0)] | None = None
     """Step at which the decay ends, warm-up included. Default: the end of the run."""
     schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "constant"] = "cosine"
@@ -163,7 +189,7 @@ class OptimizerConfig(Section):
     clip_norm: Positive | None = 1.0
     """Largest global norm of the gradient; `null` turns clipping off."""
     weight_decay: NonNegative = 0.1
-    """Decoupled weight decay."""
+    """Decoupled weight decay. With `--from`, the default is 0."""
     decayed: Annotated[tuple[Role, ...], OneOrMany] = ("matrix", "embedding", "adapter", "convolution")
     """Roles that decay. `adapter` is LoRA's and `convolution` Mamba's; left are `norm`, and `bias` with dt, A and D."""
     final_weight_decay: NonNegative | None = None

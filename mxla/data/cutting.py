@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mxla.config import Config
-from mxla.data.examples import Examples
+from mxla.data.examples import Examples, decoder_sizes, example_edges
 from mxla.data.masked_order import Passages
 from mxla.data.masking import Masker, room
 from mxla.data.native_order import Chain
@@ -20,17 +20,32 @@ def cut_into_rows(stream: Stream, config: Config, *, partial: bool) -> Rows:
     data, length, model = config.data, config.train.seq_len, config.model
     if model.retro:
         return Chain([Retrieved(part, model.retro, length) for part in stream.parts])
+    if packs_text(stream, config):
+        return Windows(stream, length, data.mask_end_loss, partial=partial)
     if not stream.supervised:
-        if model.masked:
-            return Passages(stream, room(config))
-        return (
-            Windows(stream, length, data.mask_end_loss, partial=partial)
-            if data.packing
-            else Pieces(stream, length, packing=False)
-        )
+        return Passages(stream, room(config)) if model.masked else Pieces(stream, length, packing=False)
     sets: list[Rows] = [Examples(part, config) for part in stream.parts if model.encoder or part.file.origins]
     plain = Stream(part for part in stream.parts if not (model.encoder or part.file.origins))
-    return Chain(sets + ([Pieces(plain, length, packing=data.packing)] if plain.parts else []))
+    if plain.parts:
+        sets.append(Pieces(plain, length, packing=data.packing, policy=data.overlong))
+    return Chain(sets)
+
+
+def packs_text(stream: Stream, config: Config) -> bool:
+    """Whether the stream's rows are windows of `train.seq_len` tokens."""
+    return config.data.packing and not (stream.supervised or config.model.masked or config.model.retro)
+
+
+def longest_example(stream: Stream, config: Config) -> int:
+    """The least `train.seq_len` in which all of the stream's examples fit; 0 for plain text."""
+    longest = 0
+    for part in stream.parts if stream.supervised else ():
+        if config.model.encoder or part.file.origins:
+            sizes = decoder_sizes(example_edges(part), config)
+        else:
+            sizes = np.diff(Stream([part]).document_edges()) - 1
+        longest = max(longest, int(sizes.max(initial=0)))
+    return longest
 
 
 def finisher(config: Config, tokenizer: Tokenizer) -> Callable[[Row, int], Row]:

@@ -8,16 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from mxla.config import Config
+from mxla.data.blends import Blends, too_short
 from mxla.data.cutting import cut_into_rows, finisher
 from mxla.data.masked_order import Sentences
 from mxla.data.masking import Masker
 from mxla.data.megatron_order import MegatronOrder, Options
-from mxla.data.native_order import Chain, NativeOrder
-from mxla.data.rows import Batch, Row, Rows, as_batch, left_out_of
+from mxla.data.native_order import Chain
+from mxla.data.rows import Batch, Row, Rows, as_batch, report_overlong
 from mxla.data.splits import Source, fingerprint, open_splits
-from mxla.data.stream import Stream
 from mxla.data.tokenizers import Tokenizer
 from mxla.errors import InputError
+
+type Splits = tuple[list[Source], list[Source]]  # Of training and of validation.
 
 _log = logging.getLogger(__name__)
 
@@ -29,14 +31,15 @@ def batch_of(rows: Rows, indices: Iterable[int], finish: Callable[[Row, int], Ro
 
 
 class Datasets:
-    """`samples` is the number that the run consumes."""
+    """`samples` is the number that the run consumes. `splits` are the config's, if they are open already."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, samples: int) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, samples: int, splits: Splits | None = None) -> None:
         self._config, self._samples, data = config, samples, config.data
-        self.sources, self.validation_sources = open_splits(config, tokenizer)
-        self._rows_of_kind = {False: 1.0, True: 1.0}  # The shares of text and conversations in one corpus.
+        self.sources, self.validation_sources = splits or open_splits(config, tokenizer)
         self._asked, self._tokenizer, self._finish = data.samples or samples, tokenizer, finisher(config, tokenizer)
-        self._train = self._megatron_training() if data.order == "megatron" else self._native_training()
+        self.blends = Blends(config, self.sources) if data.order == "native" else None
+        self._per_epoch: list[float] = [own.rows.size for own in self.blends.sets] if self.blends else []
+        self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
         self._validation = [cut_into_rows(source.stream, config, partial=True) for source in self.validation_sources]
         self.validates = any(rows.size for rows in self._validation)
 
@@ -48,40 +51,12 @@ class Datasets:
     def supervised(self) -> bool:
         return any(source.stream.supervised for source in self.sources)
 
-    def _native_training(self) -> NativeOrder:
-        config, weights = self._config, self._config.data.weights
-        if weights:
-            sets = [self._training_rows(source.name, [source.stream]) for source in self.sources]
-        else:
-            kinds = [[s.stream for s in self.sources if s.stream.supervised == kind] for kind in (False, True)]
-            parts = {kind[0].supervised: self._training_rows("The data", kind) for kind in kinds if kind}
-            sets = [Chain(list(parts.values()))]
-            self._rows_of_kind = {supervised: rows.size / sets[0].size for supervised, rows in parts.items()}
-        self._per_epoch: Sequence[float] = [rows.size for rows in sets]
-        return NativeOrder(sets, weights or [1], config.train.seed)
-
-    def _training_rows(self, name: str, streams: Iterable[Stream]) -> Rows:
-        rows = cut_into_rows(stream := Stream.joined(streams), self._config, partial=False)
-        for facts in () if rows.size else left_out_of(rows):
-            raise InputError(
-                f"{name} has no example that fits in {facts.setting}={facts.limit}: the longest needs {facts.longest}."
-            )
-        if not rows.size:
-            raise self._too_short(name, stream)
-        return rows
-
-    def _too_short(self, name: str, stream: Stream) -> InputError:
-        return InputError(
-            f"{name} has {len(stream)} training tokens, but one sample needs {self._config.train.seq_len + 1}: "
-            "add data, hold out less, or lower train.seq_len."
-        )
-
     def _megatron_training(self) -> MegatronOrder:
         for source in self.sources + self.validation_sources:
             if source.stream.supervised:
                 raise InputError(f"{source.name} holds conversations, which need data.order=native.")
             if not len(source.stream):
-                raise self._too_short(source.name, source.stream)
+                raise too_short(source.name, source.stream, self._config)
         order = self._megatron(self.sources, self._asked)
         self._per_epoch = [len(source.stream) / self._config.train.seq_len for source in self.sources]
         if self._config.model.masked:
@@ -122,8 +97,10 @@ class Datasets:
 
     def origin(self, index: int) -> str | None:
         """The source of a training sample, where it has just one."""
-        sources = self.sources
-        return sources[self._train.locate(index)[0]].name if len(self._per_epoch) == len(sources) else None
+        if isinstance(self._train, MegatronOrder):
+            return self.sources[self._train.locate(index)[0]].name
+        sources = self._train.sources_of(index)
+        return sources[0].name if len(sources) == 1 else None
 
     def validation(self, step: int) -> Iterator[Batch]:
         """The batches of the evaluation after this step."""
@@ -162,14 +139,22 @@ class Datasets:
             record |= {"samples": self._asked, "shuffles": list(map(list, self._train.shuffles))}
         return record
 
+    def record_after(self, samples: int) -> dict[str, Any]:
+        """`record`, and in native order where each source stands after so many samples."""
+        return self.record | ({"order": self.blends.record(samples)} if self.blends else {})
+
     def report(self) -> None:
+        """Logs each source's share and epochs under the present weights, and the examples that do not fit."""
         counts = self._train.counts(self._samples)
-        epochs = [count / size for count, size in zip(counts, self._per_epoch, strict=True)]
-        for index, source in enumerate(self.sources):
-            blended, kind = len(counts) > 1, source.stream.supervised
-            alike = sum(len(other.stream) for other in self.sources if other.stream.supervised == kind)
-            share = counts[index] / self._samples if blended else self._rows_of_kind[kind] * len(source.stream) / alike
-            _log.info("data: %s: %.4g%% of the run, %.3g epochs", source.name, 100 * share, epochs[index * blended])
+        if self.blends:
+            names = [", ".join(source.name for source in own.sources) for own in self.blends.sets]
+        else:
+            names = [source.name for source in self.sources]
+        for name, size, count in zip(names, self._per_epoch, counts, strict=True):
+            _log.info("data: %s: %.4g%% of the run, %.3g epochs", name, 100 * count / max(sum(counts), 1), count / size)
+        training = [own.rows for own in self.blends.sets] if self.blends else []
+        for rows in training + self._validation:
+            report_overlong(rows)
         data = self._config.data
         wanted = data.validation_paths or (data.split_shares or (0, data.validation_fraction))[1:2] > (0,)
         if wanted and self._config.eval.every and not self.validates:

@@ -15,7 +15,7 @@ from mxla.config import Config
 from mxla.data.chat import BadEntryError
 from mxla.data.images import tiles_of
 from mxla.data.masking import translation
-from mxla.data.rows import Row, left_out
+from mxla.data.rows import Row, overlong
 from mxla.data.stream import Part, Stream
 from mxla.errors import InputError
 
@@ -31,28 +31,51 @@ def _from_note(ids: np.ndarray) -> Any:
     return json.loads((16 * ids[::2] + ids[1::2]).astype(np.uint8).tobytes())
 
 
+def example_edges(part: Part) -> np.ndarray:
+    """For each example: where it starts, where its first sequence stops, and where it stops."""
+    indexed = part.file.indexed
+    firsts = indexed.documents[:-1]
+    edges = np.stack([indexed.offsets(x) for x in (firsts, firsts + 1, indexed.documents[1:])], axis=1)
+    return edges[(edges[:, 0] >= part.start) & (edges[:, 0] < part.stop)]
+
+
+def decoder_sizes(edges: np.ndarray, config: Config) -> np.ndarray:
+    """Each example's labels. T5's decoder also predicts its first token."""
+    return edges[:, 2] - edges[:, 1] - (0 if config.model.encoder else 1)
+
+
 class Examples:
     def __init__(self, part: Part, config: Config) -> None:
-        indexed, self._file, self._config = part.file.indexed, part.file, config
-        self._whole, encoder = Stream.of([part.file]), config.model.encoder
-        firsts = indexed.documents[:-1]
-        edges = np.stack([indexed.offsets(x) for x in (firsts, firsts + 1, indexed.documents[1:])], axis=1)
-        edges = edges[(edges[:, 0] >= part.start) & (edges[:, 0] < part.stop)]
-        limits = [("train.seq_len", config.train.seq_len, 1, int(not encoder))]
-        self.left_out = []
-        for setting, limit, column, spare in limits + (
-            [("model.encoder.seq_len", encoder.seq_len, 0, 0)] if encoder else []
-        ):
-            sizes = np.diff(edges)[:, column] - spare
-            self.left_out += left_out(part.file.name, setting, limit, sizes[sizes > limit])
-            edges = edges[sizes <= limit]
-        self._edges, self.size = edges, len(edges)
+        self._file, self._config, self._whole = part.file, config, Stream.of([part.file])
+        encoder, policy, edges = config.model.encoder, config.data.overlong, example_edges(part)
+        limits = [("train.seq_len", config.train.seq_len, decoder_sizes(edges, config))]
+        if encoder:
+            limits.append(("model.encoder.seq_len", encoder.seq_len, edges[:, 1] - edges[:, 0]))
+        self.left_out, kept = [], np.ones(len(edges), bool)
+        for setting, limit, sizes in limits:
+            long = kept & (sizes > limit)
+            kept[long] = [policy == "truncate" and self._can_truncate(*x) for x in edges[long, 1:].tolist()]
+            self.left_out += overlong(part.file.name, setting, limit, sizes[long], policy, int(kept[long].sum()))
+        self._edges = edges[kept]
+        self.size = len(self._edges)
+
+    def _can_truncate(self, start: int, stop: int) -> bool:
+        """With images, the row must keep all their places and a trained token."""
+        if (vision := self._config.model.vision) is None:
+            return True
+        cut = start + self._config.train.seq_len
+        keeps_images = vision.image_token not in self._whole.read(cut, stop)
+        return keeps_images and bool(self._whole.trained(start + 1, cut + 1).any())
 
     def row(self, index: int) -> Row:
         start, middle, stop = self._edges[index].tolist()
+        encoder = self._config.model.encoder
+        stop = min(stop, middle + self._config.train.seq_len + (0 if encoder else 1))
         head, ids = self._whole.read(start, middle), self._whole.read(middle, stop)
-        if self._config.model.encoder:
-            return translation(head.tolist(), ids.tolist(), self._config)
+        if encoder:
+            text = head.tolist()
+            del text[encoder.seq_len - 1 : -1]  # A truncated text keeps its end token.
+            return translation(text, ids.tolist(), self._config)
         vision, (file, line, images) = self._config.model.vision, _from_note(head)
         assert vision is not None
         live, (where, folder) = self._whole.trained(middle + 1, stop), self._file.origins[file]

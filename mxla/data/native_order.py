@@ -2,11 +2,11 @@
 
 import bisect
 import fractions
-import hashlib
 import itertools
 import math
 from collections.abc import Sequence
 
+from mxla.data.positions import Position, Reader
 from mxla.data.rows import Row, Rows, left_out_of
 
 
@@ -24,12 +24,13 @@ class Chain:
 
 
 class NativeOrder:
-    """An endless blend of sets, each shuffled anew for each of its epochs."""
+    """An endless blend of sets, each read on from its position in `starts`."""
 
     size = 2**63
 
-    def __init__(self, sets: Sequence[Rows], weights: Sequence[float], seed: int) -> None:
-        self._sets, self._seed = sets, seed
+    def __init__(self, sets: Sequence[Rows], weights: Sequence[float], starts: Sequence[Position]) -> None:
+        self._sets = sets
+        self._readers = list(map(Reader, starts))
         exact = [fractions.Fraction(weight) for weight in weights]
         scale = math.lcm(*(weight.denominator for weight in exact))
         self._sums = [0, *itertools.accumulate(int(weight * scale) for weight in exact)]
@@ -61,19 +62,8 @@ class NativeOrder:
 
     def row(self, index: int) -> Row:
         which, taken = self.locate(index)
-        epoch, place = divmod(taken, size := self._sets[which].size)
-        return self._sets[which].row(permute(place, size, f"{self._seed}:{which}:{epoch}"))
+        return self._sets[which].row(self._readers[which].row(taken))
 
-
-def permute(index: int, size: int, key: str) -> int:
-    """A keyed permutation of `range(size)` in constant memory: a Feistel network, walked until it lands inside."""
-    half = max(((size - 1).bit_length() + 1) // 2, 2)
-    low = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & low
-        for turn in range(4):
-            digest = hashlib.blake2s(f"{key}:{turn}:{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(digest) & low)
-        index = left << half | right
-        if index < size:
-            return index
+    def positions(self, samples: int) -> list[Position]:
+        """Where each set stands after so many samples."""
+        return [reader.position(count) for reader, count in zip(self._readers, self.counts(samples), strict=True)]

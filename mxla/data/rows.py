@@ -11,6 +11,7 @@ import numpy as np
 from mxla.config.run import DataConfig
 from mxla.data.index_cache import Arrays, cached
 from mxla.data.stream import Stream
+from mxla.errors import InputError
 
 type Batch = dict[str, np.ndarray]
 
@@ -68,25 +69,40 @@ class Windows:
         return window(ids, ends, self._length, self._mask_end_loss)
 
 
-class LeftOut(NamedTuple):
+class Overlong(NamedTuple):
     """Examples that are too long for a setting."""
 
+    name: str
     examples: int
     setting: str
     limit: int
     longest: int
+    truncated: int  # Of those examples. The others are left out.
 
 
-def left_out(name: str, setting: str, limit: int, sizes: np.ndarray) -> list[LeftOut]:
-    found = [LeftOut(len(sizes), setting, limit, int(sizes.max()))] if len(sizes) else []
-    for facts in found:
-        _log.warning("%s: %d examples do not fit in %s=%d and are left out; the longest needs %d", name, *facts)
-    return found
+def overlong(name: str, setting: str, limit: int, sizes: np.ndarray, policy: str, truncated: int = 0) -> list[Overlong]:
+    """The facts of the examples of these sizes, if there are any. Raises if `data.overlong` does not allow them."""
+    if not len(sizes):
+        return []
+    if policy == "refuse":
+        raise InputError(
+            f"{name} has {len(sizes):,} examples that do not fit in {setting}={limit}; the longest needs "
+            f"{sizes.max()}. Raise {setting} if the model allows it, or set data.overlong to drop or truncate."
+        )
+    return [Overlong(name, len(sizes), setting, limit, int(sizes.max()), truncated)]
 
 
-def left_out_of(rows: Rows) -> list[LeftOut]:
-    """Only rows of whole examples leave any out."""
+def left_out_of(rows: Rows) -> list[Overlong]:
+    """Only rows of whole examples have any that do not fit."""
     return getattr(rows, "left_out", [])
+
+
+def report_overlong(rows: Rows) -> None:
+    for name, examples, setting, limit, longest, truncated in left_out_of(rows):
+        fate = f"{truncated} are truncated, and the others left out" if truncated else "are left out"
+        fate = "are truncated" if truncated == examples else fate
+        text = "%s: %d examples do not fit in %s=%d and %s; the longest needs %d"
+        _log.warning(text, name, examples, setting, limit, fate, longest)
 
 
 class Chunks:
@@ -110,12 +126,14 @@ class Chunks:
 class Pieces:
     """Rows of whole examples, or of one document each. A long document takes several rows; an example cannot."""
 
-    def __init__(self, stream: Stream, length: int, *, packing: bool) -> None:
+    def __init__(self, stream: Stream, length: int, *, packing: bool, policy: str = "refuse") -> None:
         self._stream = stream
-        key = ["pieces", stream.identity(by_content=False), length, packing]
-        self._spans, self._rows, long = cached(key, 3, lambda: _pieces(stream, length, packing))
+        truncate = policy == "truncate"
+        key = ["pieces", stream.identity(by_content=False), length, packing, truncate]
+        self._spans, self._rows, long, kept = cached(key, 4, lambda: _pieces(stream, length, packing, truncate))
         self.size = len(self._rows) - 1
-        self.left_out = left_out(stream.parts[0].file.name if stream.parts else "", "train.seq_len", length, long)
+        name = stream.parts[0].file.name if stream.parts else ""
+        self.left_out = overlong(name, "train.seq_len", length, long, policy, int(kept.sum()))
 
     def row(self, index: int) -> Row:
         pieces = []
@@ -128,17 +146,20 @@ class Pieces:
         return Row(tokens, labels, live, ends)
 
 
-def _pieces(stream: Stream, length: int, packing: bool) -> Arrays:
-    """The spans of tokens, each row's first span, and the sizes of the examples that are too long."""
+def _pieces(stream: Stream, length: int, packing: bool, truncate: bool) -> Arrays:
+    """The spans of tokens, each row's first span, the sizes of the examples that are too long, and which are kept."""
     edges = stream.document_edges()
     starts, targets = edges[:-1], np.diff(edges) - 1
     long = (targets > length) & stream.supervised
     counts = np.where(long, 0, -(-targets // length))
+    if truncate:  # An example is still left out if its first trained token lies past the cut.
+        counts[long] = [stream.trained(start + 1, start + 1 + length).any() for start in starts[long].tolist()]
     within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     starts = np.repeat(starts, counts) + within * length
     spans = np.stack([starts, np.minimum(starts + length + 1, np.repeat(edges[1:], counts))], axis=1)
     rows = best_fit(spans[:, 1] - spans[:, 0] - 1, length) if packing else np.arange(len(spans))
-    return spans[np.argsort(rows, kind="stable")], np.append(0, np.bincount(rows).cumsum()), targets[long]
+    firsts = np.append(0, np.bincount(rows).cumsum())
+    return spans[np.argsort(rows, kind="stable")], firsts, targets[long], counts[long]
 
 
 def best_fit(sizes: np.ndarray, length: int) -> np.ndarray:

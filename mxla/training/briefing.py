@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 from mxla.config import schedules
-from mxla.config.training import OptimizerConfig
 from mxla.data.show import LEGEND, marked_documents
 from mxla.sharding.layout import CONTEXT, EXPERTS, FSDP, PIPELINE, TENSOR
 from mxla.sharding.pipeline.schedule import schedule
@@ -55,6 +54,10 @@ def describe(trainer: Trainer) -> None:
         train.seq_len,
         program.micro,
     )
+    if program.own_optimizer:
+        rates = trainer.config.optimizer
+        text = "optimizer: %s at a peak rate of %g, %s after %g steps of warm-up, with a weight decay of %g"
+        _log.info(text, rates.name, rates.lr, rates.schedule, rates.warmup_steps, rates.weight_decay)
     _log.info("FLOPs are counted as in Megatron: causal attention halved, recomputation left out")
     _log.info("tokenizer: %s", trainer.config.data.tokenizer)
     for doubt in _doubts(trainer):
@@ -132,9 +135,6 @@ def _doubts(trainer: Trainer) -> list[str]:
         ),
         "optimizer.min_lr and decay_steps have no effect on a constant schedule": (
             rates.schedule == "constant" and (rates.min_lr, rates.decay_steps) != (None, None)
-        ),
-        "optimizer.lr is the default for new models: fine-tuning all weights usually takes 1e-5 to 1e-4": (
-            config.checkpoint.start_from and not config.lora and rates.lr == OptimizerConfig().lr
         ),
         "parallel.dispatcher and expert_buffer have no effect while each device has all experts": (
             program.layout.size(EXPERTS) == 1 and {"dispatcher", "expert_buffer"} & changed

@@ -67,7 +67,7 @@ def score(
         advance(len(indices))
     nats, right = (totals + np.asarray(running)).tolist()
     size = None if config.model.masked or config.model.vision else _bytes(rows, tokenizer)
-    left_out = sum(facts.examples for facts in left_out_of(rows))
+    left_out = sum(facts.examples - facts.truncated for facts in left_out_of(rows))
     return Score(nats, tokens, size, left_out, answers * replies, round(right) * replies)
 
 

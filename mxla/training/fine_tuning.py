@@ -2,14 +2,20 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from mxla.checkpoint.source import Published, Source
 from mxla.config import Config
 from mxla.data.chat import ChatFormat
 from mxla.data.marks import target_end
+from mxla.data.stream import Stream
 from mxla.data.tokenizers import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
+_SAMPLED_TOKENS = 2**20  # Of each source.
+_SAME_ROW = 0.1  # A distance between two rows, as a share of a typical row's length.
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +42,47 @@ def check_start(config: Config, source: Source | None, tokenizer: Tokenizer | No
     )
     if config.lora and "embedding" not in config.lora.unfrozen and added:
         raise InputError("Added tokens cannot be learnt while LoRA freezes the embedding: set lora.unfrozen=embedding.")
+
+
+def learning_chat_tokens(
+    config: Config, source: Source, tokenizer: Tokenizer, streams: Sequence[Stream], given: Collection[str]
+) -> Config:
+    """Under LoRA, unfreezes the embedding and the head if the replies have special tokens that were never trained.
+
+    Base models often have their chat tokens as rows that equal those of other unused tokens. No adapter can tell
+    such rows apart, so the model could never learn to end its turn.
+    """
+    if not config.lora or "embedding" in config.lora.unfrozen:
+        return config
+    targets = [x.read(0, _SAMPLED_TOKENS)[x.trained(0, _SAMPLED_TOKENS)] for x in streams if x.supervised]
+    used = {int(token) for sample in targets for token in np.unique(sample)}
+    special = {token: name for name, token in tokenizer.special.items() if token in used}
+    untrained = ", ".join(special[token] for token in _untrained(source, sorted(special)))
+    if not untrained:
+        return config
+    if "lora.unfrozen" in given:
+        raise InputError(
+            f"{source.path} has never learned {untrained}, and LoRA cannot while it freezes their rows: "
+            "add embedding to lora.unfrozen, or start from the instruction model."
+        )
+    _log.info("the model has never learned %s, so its embedding and head are trained too (lora.unfrozen)", untrained)
+    return config.override({"lora.unfrozen": "embedding"})
+
+
+def _untrained(source: Source, tokens: Sequence[int]) -> list[int]:
+    """Those whose row in the head is nearly another token's."""
+    if not tokens:
+        return []
+    weights = source.weights()
+    table = weights.get("head.tokens.weight", weights["embedding.tokens.weight"]).read().astype(np.float32, copy=False)
+    squares = np.einsum("vd,vd->v", table, table)
+    near = _SAME_ROW**2 * np.median(squares)
+
+    def twins(token: int) -> int:
+        distances = squares - 2 * (table @ table[token]) + squares[token]
+        return int((distances < near).sum()) - 1
+
+    return [token for token in tokens if token < len(table) and twins(token) > 0]
 
 
 def published_after(

@@ -7,13 +7,16 @@ from typing import Any
 import jax
 
 from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, row_of
+from mxla.config import Config
 from mxla.errors import InputError
 from mxla.sharding.storage import HOST
 from mxla.training.program import Program
 
 
 class DoesNotFitError(InputError):
-    pass
+    def __init__(self, text: str, config: Config) -> None:
+        super().__init__(text)
+        self.config = config  # With all that the trainer has filled in.
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:
@@ -57,5 +60,6 @@ def _check(program: Program, what: str, needed: int) -> None:
     }
     raise DoesNotFitError(
         f"{what} {needed / 2**30:.3g} GiB on each device, and XLA has {limit / 2**30:.3g}. Try "
-        f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+        f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}.",
+        config,
     )

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxla.checkpoint.logical import from_logical
 from mxla.checkpoint.saved import Checkpoint
@@ -10,6 +10,7 @@ from mxla.checkpoint.source import Source, as_weights, place
 from mxla.config import Config
 from mxla.config.moe import OF_TRAINING
 from mxla.config.root import flatten
+from mxla.data.datasets import Datasets
 from mxla.data.marks import with_marks
 from mxla.data.tokenizer_files import load_tokenizer
 from mxla.data.tokenizers import Tokenizer, restore_tokenizer
@@ -33,7 +34,8 @@ _FIXED = (
     "train.batch_size",
     "train.rampup",
     "data.order",
-    "data.weights",
+    "data.overlong",
+    "data.reader_version",
     "data.packing",
     "data.masking.sentinels",
     "train.frozen",
@@ -88,6 +90,12 @@ def tokenizer_for(config: Config, source: Source | None, *, may_extend: bool = F
     return tokenizer
 
 
+def go_on_in(data: Datasets, checkpoint: Checkpoint) -> None:
+    """Makes the samples after the checkpoint's go on from its position in each source."""
+    if data.blends and (saved := checkpoint.record["data"]):
+        data.blends.resume(saved.get("order"), checkpoint.config.data.weights, checkpoint.record["samples"])
+
+
 def data_change(checkpoint: Checkpoint, data: Mapping[str, Any] | None) -> str | None:
     """How the training samples differ from the checkpoint's."""
     saved = checkpoint.record["data"]
@@ -109,6 +117,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: Mapping[str, Any]
         for name, change in changes.items()
         if (name.startswith(("model.", "lora", "optimizer.name")) and name not in _ADJUSTABLE)
         or name.startswith(_FIXED)
+        or (name == "data.weights" and config.data.order == "megatron")
         or (name in ("checkpoint.start_from", "checkpoint.vision_from") and change[1] is not None)
     }
     if why := _listed(fixed) or data_change(checkpoint, data):
@@ -120,6 +129,27 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: Mapping[str, Any]
         )
     if changes:
         _log.info("changed since the checkpoint: %s", _listed(changes))
+
+
+class Counters(NamedTuple):
+    """What a run has consumed."""
+
+    steps: int = 0
+    samples: int = 0
+    tokens: int = 0
+    first_sample: int = 0  # Its own first. Those before were taken by the run whose position it took over.
+
+
+def counters(source: Source | None, *, resumes: bool) -> Counters:
+    """Those with which a run goes on, if it `resumes` this checkpoint or else takes over the source's position."""
+    if isinstance(source, Checkpoint):
+        record = source.record
+        first = record.get("first_sample", 0) if resumes else record["samples"]
+        return Counters(record["step"], record["samples"], record["tokens"], first)
+    if source is None or source.progress is None:
+        return Counters()
+    steps, samples = source.progress[:2]
+    return Counters(steps, samples, samples * source.config.train.seq_len, samples)
 
 
 def restored_state(checkpoint: Checkpoint, program: Program) -> tuple[State, bool]:
@@ -139,8 +169,8 @@ def restored_state(checkpoint: Checkpoint, program: Program) -> tuple[State, boo
     return state._replace(loss_scale=scales), True
 
 
-def taken_over(source: Source, program: Program) -> tuple[int, int, State]:
-    """The steps, samples and state with which a new run goes on from another's checkpoint."""
+def taken_over(source: Source, program: Program) -> State:
+    """The state with which a new run goes on from another's checkpoint."""
     config, network, progress = program.config, program.network, source.progress
     if progress is None:
         raise InputError(f"{source.path} holds only weights: set checkpoint.take_over=weights.")
@@ -151,6 +181,6 @@ def taken_over(source: Source, program: Program) -> tuple[int, int, State]:
     how = "with its optimizer's state" if moments else "with a fresh optimizer, whose first steps may raise the loss"
     (_log.info if moments else _log.warning)("going on after step %d and %d samples, %s", *progress[:2], how)
     if not moments:
-        return progress.step, progress.samples, program.keeper.start(masters)
+        return program.keeper.start(masters)
     optimizer = from_logical(moments, program.abstract_state.optimizer, network.slots)
-    return progress.step, progress.samples, program.keeper.around(masters, optimizer)
+    return program.keeper.around(masters, optimizer)

@@ -26,10 +26,8 @@ from mxla.cluster.signals import uninterrupted
 from mxla.cluster.watchdog import watchdog
 from mxla.config import Config, schedules
 from mxla.config.root import flatten
-from mxla.config.settling import settle
 from mxla.config.training import covers
 from mxla.data.datasets import Datasets
-from mxla.data.marks import marked_settings
 from mxla.data.rows import Batch
 from mxla.errors import InputError
 from mxla.models.model import Model
@@ -38,13 +36,16 @@ from mxla.sharding.blocks import Arrays
 from mxla.training import resume
 from mxla.training.batches import complete
 from mxla.training.compiler import Compiler
+from mxla.training.extending import require_no_jump
 from mxla.training.fine_tuning import check_start, published_after
 from mxla.training.fitting import check_state_fits
 from mxla.training.kernels import untried_kernels
 from mxla.training.loader import Loader
+from mxla.training.origin import follow_origin
 from mxla.training.program import Program
 from mxla.training.recovery import check_step, recover
 from mxla.training.rerun import Rerun
+from mxla.training.resolving import resolve
 from mxla.training.state import Scalars, State
 
 # Passes that fill FP8's histories. A gradient may go through three matmuls of a block, each of which needs its scale.
@@ -92,11 +93,8 @@ class Trainer:
             self._store.claim(resumed)
         start = config.checkpoint.start_from
         source = resumed or (None if start is None else open_model(start))
-        inherits = bool(start and source and source.tokenizer)  # Then it is passed on, even if the batches need none.
-        needs_tokenizer = batches is None or config.model.vocab_size is None or inherits
-        self._tokenizer = resume.tokenizer_for(config, source, may_extend=not resumed) if needs_tokenizer else None
-        config = config.override(marked_settings(config, self._tokenizer) if self._tokenizer else {})
-        self.config = config = settle(config, self._tokenizer.size if self._tokenizer else 1, grow=inherits)
+        config, self._tokenizer, splits = resolve(config, source, resumes=bool(resumed), reads_files=batches is None)
+        self.config = config
         if not resumed:
             check_start(config, source, self._tokenizer)
         self._program = program = Program(config, devices, optimizer)
@@ -104,7 +102,7 @@ class Trainer:
         check_state_fits(program)
         phases.end("mesh")
         self._total_samples = samples = schedules.run_samples(config.train)
-        self._data = Datasets(config, self._tokenizer, samples) if batches is None and self._tokenizer else None
+        self._data = Datasets(config, self._tokenizer, samples, splits) if batches is None and self._tokenizer else None
         phases.end("data index")
         found = {
             "the tokenizer": self._tokenizer.fingerprint if self._tokenizer else None,
@@ -118,7 +116,7 @@ class Trainer:
         self._batches = None if batches is None else iter(batches)
         self._compiler = Compiler(program, team, phases, self._out)
         self._in_flight: Any = None
-        self.steps_done = self._samples = self._tokens = 0
+        self.steps_done, self._samples, self._tokens, self._first_sample = resume.Counters()
         self._longest_step, self._last_step = 0.0, 0.0
         exact = config.train.deterministic or not program.target.gpu
         self._rerun = Rerun(config.train, self._journal, exact=exact) if config.train.reruns else None
@@ -142,9 +140,11 @@ class Trainer:
 
     def _resume(self, checkpoint: Checkpoint) -> State:
         resume.check_resume(checkpoint, self.config, self._data.record if self._data else None)
-        self.steps_done, self._samples, self._tokens = (
-            checkpoint.record[name] for name in ("step", "samples", "tokens")
-        )
+        if self._program.own_optimizer:
+            require_no_jump(checkpoint, self.config)
+        self.steps_done, self._samples, self._tokens, self._first_sample = resume.counters(checkpoint, resumes=True)
+        if self._data:
+            resume.go_on_in(self._data, checkpoint)
         _log.info("resuming from %s", checkpoint.path)
         state, has_scales = resume.restored_state(checkpoint, self._program)
         self._rehearsals *= not has_scales
@@ -158,13 +158,16 @@ class Trainer:
         _log.info(
             "starting from the weights of %s", " and ".join(str(x) for x in (source and source.path, encoder) if x)
         )
-        if source is None or self.config.checkpoint.take_over == "weights":
+        takes_over = self.config.checkpoint.take_over != "weights"
+        if takes_over:
+            self.steps_done, self._samples, self._tokens, self._first_sample = resume.counters(source, resumes=False)
+        if source and self._data and self._tokenizer:
+            follow_origin(self._data, self.config, source, self._tokenizer, self._samples)
+        if source is None or not takes_over:
             vit = open_vit(encoder).weights(self.config.model) if encoder else None
             weights = start_from(source, self.config.model, network, seed, completes=True, vit=vit)
             return self._program.keeper.start(weights)
-        self.steps_done, self._samples, state = resume.taken_over(source, self._program)
-        self._tokens = self._samples * self.config.train.seq_len
-        return state
+        return resume.taken_over(source, self._program)
 
     def step(self) -> dict[str, Any]:
         """Starts a step. All its results but `step`, `lr` and `tokens` are JAX arrays: reading them waits for it."""
@@ -272,10 +275,11 @@ class Trainer:
             "step": self.steps_done,
             "samples": self._samples,
             "tokens": self._tokens,
+            "first_sample": self._first_sample,
             "config": self.config.model_dump(mode="json"),
             "tokenizer": self._passed_on.description if self._passed_on else None,
             "published": dataclasses.asdict(self._published),
-            "data": self._data.record if self._data else None,
+            "data": self._data.record_after(self._samples) if self._data else None,
         }
         with self._saving(f"the save of step {self.steps_done}"):
             self._store.save(self._program.keeper.to_save(self._state), self._program.network.slots, record)

@@ -15,7 +15,8 @@ from mxla import InputError
 from mxla.data.datasets import Datasets
 from mxla.data.greedy_blend import greedy_blend
 from mxla.data.index_cache import cached
-from mxla.data.native_order import NativeOrder, permute
+from mxla.data.native_order import NativeOrder
+from mxla.data.shuffles import permute
 from mxla.data.tokenizers import Tokenizer
 from tests.data.files import token_file
 from tests.support import small
@@ -90,7 +91,7 @@ def test_epochs_and_seeds_shuffle_differently(tmp_path):
 
 @given(st.lists(st.floats(0.001, 9), min_size=1, max_size=9), st.integers(0, 2**50))
 def test_a_native_blend_keeps_its_shares_and_skips_no_sample(weights, first):
-    order = NativeOrder([None] * len(weights), weights, 0)
+    order = NativeOrder([None] * len(weights), weights, [])
     counts = order.counts(first)
     for index in range(first, first + 40):
         which, taken = order.locate(index)
@@ -150,7 +151,7 @@ def test_samples_are_read_across_2_31_and_2_32_tokens(order, tmp_path):
             file.seek(2 * (place + 5))
             file.write(np.uint16(mark).tobytes())
     data = datasets(str(tmp_path / "a"), 1, length, order=order)
-    rows = data._train.sets[0] if order == "megatron" else data._train._sets[0]
+    rows = data._train.sets[0] if order == "megatron" else data.blends.sets[0].rows
     assert rows.size == (lengths.sum() - 1) // length
     for place, mark in ((2**31, 31), (2**32, 32), (2**32 + 2**19, 33)):
         index, column = divmod(place + 5, length)

@@ -1,0 +1,54 @@
+"""Keyed permutations in constant memory: a Feistel network, walked until it lands inside the range."""
+
+import functools
+import hashlib
+
+import numpy as np
+
+_ROUNDS = 4
+
+
+def _half_bits(size: int) -> int:
+    return max(((size - 1).bit_length() + 1) // 2, 2)
+
+
+def _scrambled(key: str, turn: int, value: int, half: int) -> int:
+    digest = hashlib.blake2s(f"{key}:{turn}:{value}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) & ((1 << half) - 1)
+
+
+def permute(index: int, size: int, key: str) -> int:
+    """The entry at this place of a permutation of `range(size)`."""
+    half = _half_bits(size)
+    while True:
+        left, right = divmod(index, 1 << half)
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ _scrambled(key, turn, right, half)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+@functools.lru_cache(maxsize=256)
+def _round_tables(key: str, half: int) -> np.ndarray:
+    tables = [[_scrambled(key, turn, value, half) for value in range(1 << half)] for turn in range(_ROUNDS)]
+    return np.array(tables, np.uint32)
+
+
+def permute_many(indices: np.ndarray, size: int, key: str, *, inverse: bool = False) -> np.ndarray:
+    """`permute` of each index or, with `inverse`, the place at which each stands."""
+    half = _half_bits(size)
+    tables = _round_tables(key, half)
+    found = indices.astype(np.int64)
+    walking = np.ones(len(found), bool)
+    while walking.any():
+        left, right = np.divmod(found[walking], 1 << half)
+        if inverse:
+            for table in tables[::-1]:
+                left, right = right ^ table[left], left
+        else:
+            for table in tables:
+                left, right = right, left ^ table[right]
+        found[walking] = left << half | right
+        walking = found >= size
+    return found
