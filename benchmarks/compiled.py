@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks.measure import Row
 from benchmarks.planner import estimate_row
@@ -22,12 +23,14 @@ def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], 
     model, layout, tokens = config.model, program.layout, program.micro * config.train.seq_len
     microbatches, found, sharded = program.microbatches, census_of(program, compiled.as_text()), layout.fsdp > 1
 
-    # Every weight is gathered and its gradient scattered, in bfloat16: once a step, or, fully
-    # sharded, once a microbatch, with one more gather for a layer's backward pass.
-    least = (microbatches if sharded else 1) * sum(
-        2 * slot.parameters // (layout.expert if slot.expert else 1) * (2 + (sharded and key.startswith("layers.")))
-        for key, slot in program.network.slots.items()
-    )
+    # Every weight is gathered in bfloat16 and its gradient scattered in `precision.reduce`: once a
+    # step, or, fully sharded, once a microbatch, with one more gather for a layer's backward pass.
+    least, gradient_bytes = 0, jnp.dtype(program.wire).itemsize
+    for key, slot in program.network.slots.items():
+        gathers = 2 if sharded and key.startswith("layers.") else 1
+        least += slot.parameters // (layout.expert if slot.expert else 1) * (2 * gathers + gradient_bytes)
+    if sharded:
+        least *= microbatches
     executed = found.matmul_flops
     if model.moe:
         # Each choice travels there and back, forward and backward. Each expert may leave a tile all but empty.

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks.measure import Row
 from benchmarks.planner import estimate_row
@@ -24,7 +25,7 @@ CASES = {
 
 
 def least_bytes(program: Program, microbatches: int) -> float:
-    """What the mean device must move in a step, in bfloat16, without `fsdp` and with nothing computed again."""
+    """What the mean device must move in a bfloat16 step, without `fsdp` and with nothing computed again."""
     model, layout = program.config.model, program.layout
     tokens, blocks = program.micro * program.config.train.seq_len // layout.context, model.trained_blocks
     stream, each = 2 * tokens * model.width, 0.0
@@ -37,8 +38,9 @@ def least_bytes(program: Program, microbatches: int) -> float:
     each += 2 * (layout.pipeline * program.config.parallel.pipeline_chunks - 1) * stream / layout.tensor
     if model.moe:  # Each choice travels there and back, forward and backward.
         each += blocks.count("E") * 4 * model.moe.top_k * stream / layout.tensor
+    there_and_back = 2 + jnp.dtype(program.wire).itemsize  # A weight, and its gradient in `precision.reduce`.
     once = sum(
-        4 * slot.parameters / (layout.expert if slot.expert else layout.tensor)
+        there_and_back * slot.parameters / (layout.expert if slot.expert else layout.tensor)
         for slot in program.network.slots.values()
         if layout.size(EXPERT_DATA if slot.expert else REPLICAS) > 1
     )

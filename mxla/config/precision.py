@@ -62,8 +62,8 @@ class LossScaleConfig(Section):
 class PrecisionConfig(Section):
     compute: Literal["float32", "bfloat16", "float16", "fp8"] | None = None
     """`float32`, `bfloat16`, `float16` or `fp8`. Default: `bfloat16`; `float16` on a V100 or T4; `float32` on a CPU."""
-    reduce: Literal["float32", "bfloat16"] | None = None
-    """Type in which gradients travel between devices. Default: that of the activations."""
+    reduce: Literal["float32", "bfloat16"] | None = "float32"
+    """Type in which gradients are summed between devices. `null` is that of the activations."""
     moments: Literal["float32", "bfloat16"] = "float32"
     """Type of the optimizer's moments."""
     master: Literal["float32", "remainder"] = "float32"

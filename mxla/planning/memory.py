@@ -118,4 +118,8 @@ def _scratch(share: Share, micro: int) -> float:
     layer += copies * share.bytes * max(sum(share.held[kind].whole for kind in x) for x in groups)
     if layout.pipeline > 1:
         return head + layer + 6 * table * shapes.model.mtp_layers
-    return max(head, layer) + (layout.fsdp > 1) * share.bytes * table * 2 + 4 * table * shapes.model.tied_head
+    total = max(head, layer) + (layout.fsdp > 1) * share.bytes * table * 2 + 4 * table * shapes.model.tied_head
+    if layout.fsdp > 1 and not share.config.lora:  # One layer's gradients are on their way, in their wider type.
+        largest = max(sum(share.held[kind].whole for kind in x) for x in set(shapes.layers))
+        total += max(share.reduce_bytes - share.bytes, 0) * largest
+    return total

@@ -48,6 +48,7 @@ class Share:
             for kind, matrices in shapes.matrices.items()
         }
         self.bytes = 4 if config.precision.compute == "float32" else 2
+        self.reduce_bytes = {"float32": 4, "bfloat16": 2, None: self.bytes}[config.precision.reduce]
 
     def local(self, weight: Weight) -> list[float]:
         """Its shape while it runs."""

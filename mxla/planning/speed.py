@@ -41,7 +41,8 @@ class _Clock:
         self.fp8 = (precision.compute == "fp8") * (1 - excluded / share.config.model.layers)  # A share of the layers.
         self.peak = gpu.tflops * 1e12 / (15 if precision.compute == "float32" else 1)
         self.weight_bytes = 1 if precision.fp8.gather else share.bytes
-        self.gradient_bytes = 0 if share.config.lora else 4 if precision.reduce == "float32" else share.bytes
+        # A gradient's, as its matmul writes it and as it travels.
+        self.gradient_bytes, self.reduce_bytes = (0, 0) if share.config.lora else (share.bytes, share.reduce_bytes)
 
     def memory(self, size: float) -> float:
         return size / (_MEMORY * self.gpu.memory_gbps * 1e9)
@@ -113,6 +114,8 @@ class _Clock:
         moved = passes * kept + 5 * self.gradient_bytes * held.resident + 8 * self.fp8 * held.whole
         if kind == "V":
             moved = 5 * share.bytes * tokens * held.whole / model.width + 14 * held.whole
+        if layout.fsdp > 1 and self.reduce_bytes > self.gradient_bytes:  # Each gradient is widened before it travels.
+            moved += (self.gradient_bytes + self.reduce_bytes) * held.whole
         work = self.matmuls(kind) + mixing + self.memory(moved) + _BLOCK_SECONDS
 
         stream, inner = tokens * model.width * share.bytes, layout.tensor * layout.context
@@ -128,7 +131,7 @@ class _Clock:
             exposed += _beside(sent, mixing) if layout.exchange == "ring" else sent
         sent = sum(
             self.ring(
-                math.prod(share.local(x)) * (2 * self.weight_bytes + self.gradient_bytes),
+                math.prod(share.local(x)) * (2 * self.weight_bytes + self.reduce_bytes),
                 *((share.expert_fsdp, inner * layout.fsdp // share.expert_fsdp) if x.expert else (layout.fsdp, inner)),
             )
             for x in share.shapes.matrices[kind] * (layout.fsdp > 1)
@@ -146,7 +149,7 @@ class _Clock:
                 size = count * math.prod(share.local(weight)) / (share.expert_fsdp if weight.expert else layout.fsdp)
                 group = share.expert_data if weight.expert else layout.data * layout.context
                 apart = layout.expert * layout.expert_tensor * share.expert_fsdp if weight.expert else stride
-                sent += self.ring(size * (self.weight_bytes + self.gradient_bytes), group * layout.site, apart)
+                sent += self.ring(size * (self.weight_bytes + self.reduce_bytes), group * layout.site, apart)
         state = (4 if config.precision.moments == "bfloat16" else 8) + 2 * (config.precision.master == "remainder")
         work = self.memory(stored * (2 * state + 20))
         if config.optimizer.name == "muon":

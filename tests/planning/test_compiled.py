@@ -26,6 +26,10 @@ def compiled(gpus, *overrides):
     return census(step.as_text()), memory_bytes(step)
 
 
+def types_on_the_wire(found, least_bytes):
+    return {(c.kind, b.dtype) for c in found.collectives for b in c.buffers if b.bytes > least_bytes}
+
+
 @pytest.mark.parametrize(
     "layout",
     few(
@@ -42,12 +46,7 @@ def test_llama3_8b_meets_its_targets(layout):
     assert 1 <= rows["flops"].ratio <= 1.1
     assert 1 <= rows["bytes"].ratio <= 1.1
     assert rows["overlap"].ratio >= 0.8 and abs(rows["estimate"].ratio - 1) < 0.15
-    assert all(
-        buffer.dtype == "bf16"
-        for collective in found.collectives
-        for buffer in collective.buffers
-        if buffer.bytes > 4096
-    )
+    assert types_on_the_wire(found, 4096) == {("all-gather", "bf16"), ("reduce-scatter", "f32")}
     assert found.calls[KERNEL] == 2 * 16 * layout.get("model.layers", 32)  # Forward and backward, in 16 microbatches.
     if "parallel.fsdp" in layout:
         assert rows["memory"].ours < 72
@@ -63,7 +62,8 @@ def test_mixtral_8x7b_meets_its_targets():
     assert rows["memory"].ours < 72 and abs(rows["estimate"].ratio - 1) < 0.15 and rows["overlap"].ratio >= 0.8
     assert 1 <= rows["flops"].ratio <= 1.1 and 1 <= rows["bytes"].ratio <= 1.1
     assert found.calls[KERNEL] == (2 + 6 + 4) * 32 * 8  # Attention, grouped matmuls and permutations: none twice.
-    assert {b.dtype for c in found.collectives for b in c.buffers if b.bytes > 2**20} == {"bf16"}
+    wanted = {("all-gather", "bf16"), ("ragged-all-to-all", "bf16"), ("reduce-scatter", "f32")}
+    assert types_on_the_wire(found, 2**20) == wanted
 
 
 @pytest.mark.exhaustive
@@ -94,7 +94,8 @@ def test_recomputation_trades_matmuls_and_kernels_for_memory(scan):
 def test_unrolled_layers_gather_fully_sharded_weights_again_rather_than_keep_them():
     found, _ = compiled(8, {"parallel.fsdp": 8, "train.batch_size": 8, "train.scan_layers": False})
     gathered, scattered = (
-        sum(c.bytes for c in found.collectives if c.kind == kind) for kind in ("all-gather", "reduce-scatter")
+        sum(c.bytes for c in found.collectives if c.kind == kind) / itemsize
+        for kind, itemsize in (("all-gather", 2), ("reduce-scatter", 4))
     )
     assert gathered > 1.9 * scattered
 
@@ -106,7 +107,7 @@ def test_bucket_sizes_and_the_reduction_type_reach_the_collectives():
     apart, _ = compiled(
         8,
         base,
-        {"parallel": {"gather_bucket_mib": 0, "reduce_bucket_mib": 0}, "precision.reduce": "float32"},
+        {"parallel": {"gather_bucket_mib": 0, "reduce_bucket_mib": 0}, "precision.reduce": "bfloat16"},
         OTHER_OPTIONS,
     )
     for kind in ("all-gather", "reduce-scatter"):
@@ -116,7 +117,7 @@ def test_bucket_sizes_and_the_reduction_type_reach_the_collectives():
         {b.dtype for c in found.collectives if c.kind == "reduce-scatter" for b in c.buffers}
         for found in (merged, apart)
     ]
-    assert types == [{"bf16"}, {"bf16", "f32"}]
+    assert types == [{"bf16", "f32"}, {"bf16"}]  # Activations are scattered too.
 
 
 @pytest.mark.exhaustive

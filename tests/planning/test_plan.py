@@ -195,7 +195,17 @@ def test_days_and_cost_follow_from_the_speed():
 
 
 def test_speeds_are_as_near_the_published_ones_as_the_manual_says():
-    assert [round(row.ratio, 2) for row in planner.speed()] == [1.21, 0.96, 0.87, 0.64]
+    assert [round(row.ratio, 2) for row in planner.speed()] == [1.19, 0.93, 0.83, 0.6]
+
+
+def test_the_type_of_the_gradients_sums_is_priced():
+    def best(reduce):
+        held = ["parallel.fsdp=64", "train.micro_batch_size=1", "train.recompute=none", "train.seq_len=2048"]
+        return mxla.plan("llama3-8b", gpus="64xH100", overrides=[*held, *reduce])["layouts"][0]
+
+    default, narrow, null = map(best, ([], ["precision.reduce=bfloat16"], ["precision.reduce=null"]))
+    assert default["memory_gib"] > narrow["memory_gib"] == null["memory_gib"]
+    assert default["days"] > narrow["days"] == null["days"]
 
 
 @pytest.mark.parametrize(

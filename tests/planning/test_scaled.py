@@ -50,7 +50,7 @@ def test_one_shard_of_the_gradients_crosses_sites_and_sends_can_overlap():
     shard = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in program.network.abstract().values())
     crossing = [c for c in found.collectives if crosses_sites(c.text)]
     assert {c.kind for c in crossing} == {"all-reduce"} and {c.times for c in crossing} == {1}
-    assert 0 <= sum(buffer.bytes for c in crossing for buffer in c.buffers) - 2 * shard < 64  # And a few numbers.
+    assert 0 <= sum(buffer.bytes for c in crossing for buffer in c.buffers) - 4 * shard < 64  # And a few numbers.
     assert share_overlapped([c for c in found.collectives if c.kind == "collective-permute"]) == 1
 
 
