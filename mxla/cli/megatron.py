@@ -1,7 +1,6 @@
 """`mxla megatron`."""
 
 import collections
-import contextlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from mxla.cli.options import AsJson
-from mxla.errors import InputError, Stopped
+from mxla.errors import InputError
 
 if TYPE_CHECKING:
     from mxla.megatron.translation import Job, Translation
@@ -38,7 +37,7 @@ def megatron(
     if (as_json and not check) or (gpus and not (check or write_config)):
         raise InputError("--json and --gpus are for --check. A job that trains takes all the devices that it finds.")
     translation, job = Translation(flags, entry), None
-    with showing_log(), contextlib.suppress(Stopped):
+    with showing_log():
         if not (check or write_config):
             return jobs.run(translation)
         try:

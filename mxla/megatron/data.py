@@ -16,13 +16,13 @@ from mxla.megatron.rules import Settings, at_most_one, copied, require, within
 
 
 def data_settings(args: Arguments) -> Settings:
+    """All but the tokenizer."""
     at_most_one(args, "mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path")
     # Megatron's rotary positions ignore the ids, and count on through the whole sequence.
     learned = args.position_embedding_type == "learned_absolute" and not args.use_rotary_position_embeddings
     settings = copied(args, "data", "mask_end_loss") | within(
         "data",
         order="megatron",
-        tokenizer=tokenizer_name(args),
         isolate_documents=args.reset_attention_mask and args.create_attention_mask_in_dataloader,
         reset_positions=args.reset_position_ids and learned and not args.multi_latent_attention,
     )
@@ -55,10 +55,10 @@ def _blend(kind: str, words: Any, *, alone: bool = False) -> Settings:
 
 
 def tokenizer_name(args: Arguments) -> str:
+    """NullTokenizer's size must have been settled."""
     kind = args.tokenizer_type or "GPT2BPETokenizer"
     if kind == "NullTokenizer":
-        require(args, "vocab_size", because=kind)
-        return f"numbers:{args.vocab_size + 1}"
+        return f"numbers:{args.vocab_size}"
     file = args.vocab_file if kind.startswith(("GPT2BPE", "BertWordPiece")) else args.tokenizer_model
     return file or DataConfig().tokenizer  # A check can do without it.
 

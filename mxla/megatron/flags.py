@@ -18,7 +18,7 @@ _RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernor
 
 
 class Flag(NamedTuple):
-    """Of one that has no effect, only the first three are known."""
+    """Of one that has no effect, only the first three and `releases` are known."""
 
     flag: str
     kind: str
@@ -28,6 +28,7 @@ class Flag(NamedTuple):
     name: str  # Of its value in Megatron's `args`.
     choices: list[str]
     refused: list[str]
+    releases: str  # "before 0.18" or "from 0.18" if only those have it, and else empty.
 
 
 @functools.cache
@@ -85,9 +86,14 @@ class Arguments(argparse.Namespace):
         super().__init__(**{flag.name: flag.default for flag in table().values() if flag.kind not in NO_EFFECT})
         self.given: dict[str, Any] = {}
 
+    @staticmethod
+    def renamed(saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint's `args` under today's names."""
+        return {_RENAMED.get(name, name): value for name, value in saved.items()}
+
     def take(self, saved: Mapping[str, Any], *kinds: str) -> None:
         """From a checkpoint's `args`."""
-        saved = {_RENAMED.get(name, name): value for name, value in saved.items()}
+        saved = self.renamed(saved)
         vars(self).update({x.name: saved[x.name] for x in table().values() if x.kind in kinds and x.name in saved})
 
     def refusals(self) -> dict[str, str]:

@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 from mxla.config import Config, schedules
+from mxla.config.root import flatten
+from mxla.config.training import OptimizerConfig
 from mxla.errors import InputError
 from mxla.megatron.flags import Arguments, as_list, flag_of
 from mxla.megatron.model import model_refusals, model_settings
@@ -21,6 +23,8 @@ def refusals(args: Arguments) -> dict[str, str]:
     found = args.refusals() | model_refusals(args)
     if args.exp_avg_dtype != args.exp_avg_sq_dtype:
         found.setdefault("--exp-avg-sq-dtype", "Both of Adam's moments must have one type, fp32 or bf16.")
+    if args.vocab_size and args.null_tokenizer_eod_id not in (None, args.vocab_size - 1):
+        found.setdefault("--null-tokenizer-eod-id", "Only the last id, --vocab-size less one, can end a document.")
     if args.fp8 and not args.bf16:
         found.setdefault("--fp8-format", "FP8 needs --bf16 for the rest.")
     return found
@@ -77,6 +81,8 @@ def _batches(args: Arguments, replicas: int) -> Settings:
     )
     if (ramp := args.rampup_batch_size) and ramp[0] != settings["train.batch_size"]:
         settings |= within("train.rampup", start=ramp[0], increment=ramp[1], samples=ramp[2])
+    else:
+        settings["train.rampup"] = None
     return settings | ({"train.max_skipped": 1} if args.check_for_nan_in_loss_and_grad and not args.fp16 else {})
 
 
@@ -144,11 +150,17 @@ def scheduler_of(config: Config) -> dict[str, Any]:
     } | ({"wd_incr_steps": (own.weight_decay_steps or 0) * batch or whole} if moves else {})
 
 
+def in_steps(samples: float, batch: int) -> float:
+    return samples / batch if samples % batch else int(samples // batch)
+
+
 def _optimizer(args: Arguments, scheduler: dict[str, Any], batch: int) -> Settings:
     def steps(name: str) -> float:
-        return scheduler[name] / batch if scheduler[name] % batch else int(scheduler[name] // batch)
+        return in_steps(scheduler[name], batch)
 
-    settings = copied(args, "optimizer", "beta1 beta2 epsilon") | within(
+    # Every setting is given, so that a run inherits none from the checkpoint that it starts from.
+    settings = flatten({"optimizer": OptimizerConfig().model_dump()})
+    settings |= copied(args, "optimizer", "beta1 beta2 epsilon") | within(
         "optimizer",
         lr=scheduler["max_lr"],
         min_lr=scheduler["min_lr"],
@@ -209,12 +221,12 @@ def _pipeline(args: Arguments) -> Settings:
 
 def _precision(args: Arguments) -> Settings:
     at_most_one(args, "fp16", "bf16")
-    at_most_one(args, "grad_reduce_in_bf16", "accumulate_allreduce_grads_in_fp32")
     # By default Megatron's selective form recomputes only attention's scores, which no kernel here ever stores.
     modules = set(as_list(args.recompute_modules)) - {"core_attn"} if args.recompute_granularity else None
     some = "selective" if modules or args.moe_layer_recompute else "none"
     settings = copied(args, "offload", "optimizer") | {
         "precision.compute": "fp8" if args.fp8 else "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32",
+        # As in Megatron, --grad-reduce-in-bf16 needs --bf16, and overrules --accumulate-allreduce-grads-in-fp32.
         "precision.reduce": "bfloat16" if args.grad_reduce_in_bf16 and args.bf16 else "float32",
         "precision.moments": "bfloat16" if args.exp_avg_dtype == "bf16" else "float32",
         "train.recompute": "full" if args.recompute_granularity == "full" else some,

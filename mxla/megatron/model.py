@@ -153,6 +153,9 @@ def flags_of(model: ModelConfig) -> list[str]:
         "use_rope_scaling": rotary.scaling == "llama3",
         "rotary_seq_len_interpolation_factor": int(factor) if rotary.scaling == "linear" else None,
         "mtp_num_layers": model.mtp_layers or None,
+        "mtp_loss_scaling_factor": model.mtp_loss if model.mtp_layers else None,
+        "hidden_dropout": model.dropout,
+        "attention_dropout": model.attention_dropout,
     }
     if model.latent:
         values |= {"multi_latent_attention": True, "qk_head_dim": model.plain_size, "rotary_interleaved": False}

@@ -1,7 +1,6 @@
 """A Megatron checkpoint as a saved model."""
 
 import functools
-import logging
 import re
 import zlib
 from collections.abc import Callable
@@ -24,7 +23,6 @@ from mxla.megatron.tensors import ROUTER_BIAS, Tensor
 TOKENIZER = "tokenizer"  # A folder beside the checkpoints, in which an export leaves it.
 _EMBEDDING = "embedding.word_embeddings.weight"
 _OF_THE_OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.*)")
-_log = logging.getLogger(__name__)
 
 
 class _Lazy:
@@ -134,18 +132,19 @@ class MegatronCheckpoint:
             step, samples, lambda: {**self.weights(), **self._of_the_optimizer("fp32_param", "param")}, self._moments
         )
 
-    def _moments(self) -> dict[str, Any] | None:
+    def _moments(self) -> dict[str, Any]:
+        """Refuses a checkpoint from which they cannot be read."""
         first, second = self._of_the_optimizer("exp_avg"), self._of_the_optimizer("exp_avg_sq")
         if not first.keys() == second.keys() == {name for name in self._tensors if not name.endswith("router_bias")}:
             if any("optimizer." in key for key in self._shards.shapes):
-                _log.warning(
-                    "Adam's state and the float32 weights are not carried over: %s does not hold them by parameter. "
-                    "Megatron saves them so with --dist-ckpt-optim-fully-reshardable",
-                    self.path,
-                )
+                fault = "does not hold Adam's state by parameter, and mxla cannot read the distributed optimizer's form"
+                remedy = "Have Megatron save it once more with --dist-ckpt-optim-fully-reshardable, or go on"
             else:
-                _log.warning("%s holds no state of the optimizer", self.path)
-            return None
+                fault, remedy = "holds no state of the optimizer", "Go on"
+            raise InputError(
+                f"{self.path} {fault}. {remedy} with a fresh optimizer: --no-load-optim, which also starts the "
+                "schedule again (for `mxla train`, checkpoint.take_over=position)."
+            )
         arrays = {
             f"{kind}.{name}": _Lazy(x) for kind, own in (("mu", first), ("nu", second)) for name, x in own.items()
         }

@@ -2,23 +2,25 @@
 
 import dataclasses
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from mxla.checkpoint.opening import open_model
 from mxla.checkpoint.run_folder import check_run_folder
 from mxla.checkpoint.saved import Checkpoint
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import Progress, Source
 from mxla.checkpoint.store import Store
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.megatron.flags import Arguments, flag_of, parse
+from mxla.megatron.checkpoint_args import take_arguments
+from mxla.megatron.flags import Arguments, flag_of
 from mxla.megatron.job import scheduler_of
-from mxla.megatron.model import flags_of
 from mxla.megatron.rules import SOURCES, Settings, within
 from mxla.megatron.saved import MegatronCheckpoint
-from mxla.megatron.shards import is_megatrons, megatrons_around
+from mxla.megatron.shards import TRACKER, is_megatrons, latest, megatrons_around
 
+_NEED_A_CHECKPOINT = ("finetune", "moe_use_upcycling", "use_checkpoint_args", "ckpt_step")
 _log = logging.getLogger(__name__)
 
 
@@ -28,42 +30,119 @@ class Start:
     source: Source | None = None
     settings: Settings = dataclasses.field(default_factory=dict)
     scheduler: dict[str, Any] | None = None  # Megatron's, if the job goes on with it.
+    schedule_start: int = 0  # The samples that had been consumed when the schedule began.
     afresh: bool = False  # Only the source's weights are taken.
+    resuming: bool = False  # The source is the run folder's own checkpoint.
 
 
 def _path(text: str | None) -> Path | None:
     return Path(text).expanduser().resolve() if text else None
 
 
-def _holds_a_model(folder: Path | None) -> bool:
-    return bool(folder and (is_megatrons(folder) or (folder / "config.json").exists() or Store(folder).steps()))
+def _on_disk(text: str | None, flag: str) -> Path | None:
+    """Refuses an address, which would pass for a local folder that is empty."""
+    if text and "://" in text:
+        raise InputError(f"{flag} {text} is an address, but must be a folder on a disk: copy or mount it.")
+    return _path(text)
+
+
+def _holds_a_model(folder: Path) -> bool:
+    signs = "config.json", "record"
+    return is_megatrons(folder) or any((folder / name).exists() for name in signs) or bool(Store(folder).steps())
 
 
 def find_start(args: Arguments) -> Start:
     """With --use-checkpoint-args, it changes `args`."""
-    folder, load, afresh = _run_folder(args), _path(args.load), args.finetune or args.moe_use_upcycling
+    folder, afresh = _run_folder(args), args.finetune or args.moe_use_upcycling
     if folder and (own := Store(folder).latest_record()):
-        return _resuming(args, folder, own, None if afresh else load)
-    if not _holds_a_model(load):
-        if load and args.exit_on_missing_checkpoint:
-            raise InputError(f"--load {args.load} holds no checkpoint, and --exit-on-missing-checkpoint is given.")
-        if load and not args.pretrained_checkpoint:
-            _log.warning("--load %s holds no checkpoint, so the job starts from random weights", args.load)
-        load, afresh = _path(args.pretrained_checkpoint), True
-    if not load:
-        if args.use_checkpoint_args:
-            raise InputError("--use-checkpoint-args needs a checkpoint, as --load or --pretrained-checkpoint.")
+        return _resuming(args, folder, own, None if afresh else _path(args.load))
+    _on_disk(args.save, "--save")
+    path = _checkpoint_to_load(args)
+    if path is None and args.pretrained_checkpoint:
+        path, afresh = _pretrained(args), True
+    if path is None:
+        _require_first_start(args)
         return Start(folder)
-    if is_megatrons(load) and Store(_beside(load)).steps():
-        _log.warning("--load names Megatron's checkpoints, not the run that went on from them in %s", _beside(load))
-    source = _opened(load, args.ckpt_step)
-    _take_arguments(args, source)
+    source = open_model(path)
+    if args.use_checkpoint_args:
+        take_arguments(args, source, resuming=False)
     progress = None if afresh else source.progress
-    taken = "weights" if not progress else "position" if args.no_load_optim else "optimizer"
-    scheduler = _scheduler(source) if taken == "optimizer" else None
-    if progress and scheduler and (stood := scheduler.get("num_steps", progress.samples)) != progress.samples:
-        _log.warning("Megatron's schedule stood at sample %s, and here it stands at %d", stood, progress.samples)
-    return Start(folder, source, within("checkpoint", start_from=str(source.path), take_over=taken), scheduler, afresh)
+    origin = within("checkpoint", start_from=str(source.path))
+    if progress is None:
+        return Start(folder, source, origin, afresh=afresh)
+    if args.no_load_optim:  # Megatron keeps the iteration and the samples, but its scheduler is part of what it skips.
+        return Start(folder, source, origin | {"checkpoint.take_over": "position"}, schedule_start=progress.samples)
+    progress.moments()  # Refuses those that cannot be read.
+    origin["checkpoint.take_over"] = "optimizer"
+    return Start(folder, source, origin, _scheduler(source), _schedule_start(source, progress))
+
+
+def _require_first_start(args: Arguments) -> None:
+    """With nothing to load, only a job that means to start from random weights may."""
+    needs = [flag_of(name) for name in _NEED_A_CHECKPOINT if getattr(args, name)]
+    if not args.load:
+        if needs:
+            raise InputError(f"{needs[0]} needs a checkpoint, as --load or --pretrained-checkpoint.")
+        return
+    missing = f"--load {args.load} holds no checkpoint"
+    if args.exit_on_missing_checkpoint:
+        raise InputError(f"{missing}, and --exit-on-missing-checkpoint is given.")
+    if needs:
+        raise InputError(f"{missing}, and {needs[0]} needs one: correct the path, or give --pretrained-checkpoint.")
+    if _path(args.load) != _path(args.save):
+        raise InputError(
+            f"{missing}: correct the path. To start from random weights, leave --load out or make it equal --save."
+        )
+    _log.info("%s yet, so the job starts from random weights", missing)
+
+
+def _pretrained(args: Arguments) -> Path:
+    folder = _on_disk(args.pretrained_checkpoint, "--pretrained-checkpoint")
+    if not (folder and _holds_a_model(folder)):
+        raise InputError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint: correct the path.")
+    return _chosen_step(folder, args.ckpt_step)
+
+
+def _checkpoint_to_load(args: Arguments) -> Path | None:
+    """That of --load or, as in Megatron, a non-persistent one that is at least as new."""
+    folder = _on_disk(args.load, "--load")
+    if folder is None:
+        return None
+    found = _chosen_step(folder, args.ckpt_step) if _holds_a_model(folder) else None
+    if args.ckpt_step:
+        return found
+    iteration = _iteration(latest(found)) if found else -1
+    if args.non_persistent_ckpt_type == "global":
+        given = _on_disk(args.non_persistent_global_ckpt_dir, "--non-persistent-global-ckpt-dir")
+        other = given or folder / "non_persistent"
+        if (other / TRACKER).exists() and _iteration(latest(other)) >= iteration:
+            _log.info("the non-persistent checkpoint %s is the newest, so the job loads that", latest(other))
+            return other
+    if args.non_persistent_ckpt_type == "local" and (other := _path(args.non_persistent_local_ckpt_dir)):
+        newest = max(map(_iteration, other.rglob("iter_*")), default=-1)
+        if newest > iteration:
+            raise InputError(
+                f"{other} holds a local checkpoint of iteration {newest}, which is the newest, and which mxla cannot "
+                "read. Have Megatron save a persistent one, or leave out --non-persistent-ckpt-type to do without it."
+            )
+    return found
+
+
+def _iteration(checkpoint: Path) -> int:
+    """By Megatron's name for it. A release is at 0."""
+    found = re.match(r"iter_([0-9]+)", checkpoint.name)
+    return int(found[1]) if found else 0
+
+
+def _chosen_step(folder: Path, step: int | None) -> Path:
+    if step:
+        return folder / (f"iter_{step:07d}" if is_megatrons(folder) else f"checkpoints/{step}")
+    if is_megatrons(folder) and (later := Store(_beside(folder)).steps()):
+        raise InputError(
+            f"The job of {folder} has gone on to step {later[-1]} in {_beside(folder)}: "
+            f"load that folder, or name Megatron's checkpoint itself, {latest(folder)}."
+        )
+    return folder
 
 
 def _beside(folder: Path) -> Path:
@@ -80,6 +159,10 @@ def _run_folder(args: Arguments) -> Path | None:
     return folder
 
 
+def charts_folder(args: Arguments) -> Path | None:
+    return _on_disk(args.tensorboard_dir, "--tensorboard-dir")
+
+
 def _resuming(args: Arguments, folder: Path, own: Checkpoint, load: Path | None) -> Start:
     step, back = own.record["step"], None
     if load and load != folder and _holds_a_model(load) and not args.ckpt_step:
@@ -92,8 +175,10 @@ def _resuming(args: Arguments, folder: Path, own: Checkpoint, load: Path | None)
         raise InputError(f"{folder} has gone on to step {step}, and has no --ckpt-step {back}: give another --save.")
     if _path(args.load) != folder:
         _log.info("%s has checkpoints of its own, so the job resumes from those, whatever --load is", folder)
-    _take_arguments(args, own)
-    return Start(folder, own, {"checkpoint.resume_step": back}, None if args.no_load_optim else _scheduler(own))
+    if args.use_checkpoint_args:
+        take_arguments(args, own, resuming=True)
+    settings = {"checkpoint.resume_step": back, "data.reader_version": own.config.data.reader_version}
+    return Start(folder, own, settings, _scheduler(own), _schedule_start(own, own.progress), resuming=True)
 
 
 def _scheduler(source: Source) -> dict[str, Any] | None:
@@ -102,28 +187,17 @@ def _scheduler(source: Source) -> dict[str, Any] | None:
     return scheduler_of(source.config)
 
 
-def _opened(folder: Path, step: int | None) -> Source:
-    name = f"iter_{step or 0:07d}" if is_megatrons(folder) else f"checkpoints/{step}"
-    return open_model(folder / name if step else folder)
-
-
-def _take_arguments(args: Arguments, source: Source) -> None:
-    """As in Megatron, what the checkpoint leaves unset stays as it was typed."""
-    if not args.use_checkpoint_args:
-        return
-    theirs = isinstance(source, MegatronCheckpoint)
-    saved = (
-        source.saved_arguments if isinstance(source, MegatronCheckpoint) else vars(parse(flags_of(source.config.model)))
-    )
-    kept = {"hidden_dropout", "attention_dropout", "init_method_std"}
-    kept |= {"max_position_embeddings"} if args.max_position_embeddings else set()
-    kept |= {name for name in saved if name.startswith("moe_") and not source.config.model.moe}
-    saved = {name: value for name, value in saved.items() if value is not None and name not in kept}
-    args.take(saved, "model", *["layout"] * (theirs and args.use_mp_args_from_checkpoint_args))
-    args.is_hybrid_model, args.seq_length = source.config.model.hybrid, args.seq_length or source.config.train.seq_len
-    if args.use_tokenizer_model_from_checkpoint_args and not (args.tokenizer_type or args.vocab_file):
-        names = "tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"
-        args.take({name: saved[name] for name in names if name in saved}, "data")
+def _schedule_start(source: Source, progress: Progress) -> int:
+    """Megatron's scheduler lags the data by the steps that were skipped, and by all before a --no-load-optim."""
+    if not isinstance(source, MegatronCheckpoint):
+        return round(source.config.optimizer.start_step * source.config.train.batch_size)
+    scheduled = (_scheduler(source) or {}).get("num_steps", progress.samples)
+    if scheduled > progress.samples:
+        raise InputError(
+            f"The schedule of {source.path} stands at sample {scheduled:,}, ahead of the {progress.samples:,} that it "
+            "has consumed. mxla cannot go on from there: start the schedule again with --no-load-optim."
+        )
+    return progress.samples - scheduled
 
 
 def vocabulary(start: Start, padded: int | None, tokens: int | None) -> int | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.megatron import data, job, starting
+from mxla.megatron import data, job, null_tokenizer, starting
 from mxla.megatron.flags import parse
 from mxla.megatron.masked import idle_flags, masked_refusals, masked_settings
 from mxla.megatron.model import is_hybrid
@@ -18,6 +18,7 @@ class Job(NamedTuple):
     config: Config
     folder: Path | None  # None if nothing is to be kept.
     gpus: int
+    charts: Path | None  # Where a job without a folder leaves TensorBoard's files and its profiles.
 
 
 class Translation:
@@ -45,9 +46,14 @@ class Translation:
         start, gpus = starting.find_start(args), gpus or job.fewest_gpus(args)
         with naming_flags():
             settings = data.data_settings(args) | start.settings
+        prefixes = [*settings["data.paths"], *settings.get("data.validation_paths", ())]
+        null_tokenizer.settle_size(args, start.source, prefixes, resuming=start.resuming)
+        with naming_flags():
+            settings["data.tokenizer"] = data.tokenizer_name(args)
             settings |= masked_settings(args, self._entry) if self._entry in ("bert", "t5") else {}
             config = job.job_config(args, gpus, start.scheduler, settings)
+        config = config.override({"optimizer.start_step": job.in_steps(start.schedule_start, config.train.batch_size)})
         tokens = data.tokenizer_size(args, config, read=read_tokenizer)
         config = config.override({"model.vocab_size": starting.vocabulary(start, data.padded(args, tokens), tokens)})
         starting.check_agreement(start, config, args)
-        return Job(config, start.folder, gpus)
+        return Job(config, start.folder, gpus, None if start.folder else starting.charts_folder(args))

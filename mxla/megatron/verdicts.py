@@ -26,7 +26,7 @@ NO_EFFECT = {
     "reading": "Token files are mapped, their indices are cached in MXLA_CACHE_DIR, and the test split is not read.",
     "logging": "The run folder always has mxla's own metrics, timers and names of slow ranks.",
     "faults": "mxla always has its watchdog, saves on SIGTERM and checks its checkpoints.",
-    "float32": "Softmaxes, losses and sums of gradients are always in float32.",
+    "float32": "Softmaxes and losses are in float32, and so are sums of gradients but for --grad-reduce-in-bf16.",
     "memory": "It only manages memory, which XLA plans for the whole step.",
     "kernels": "XLA always fuses, and mxla takes the fastest kernel that it finds correct.",
     "collectives": "XLA places and overlaps the collectives, and the optimizer's state is always sharded.",

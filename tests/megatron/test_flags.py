@@ -95,6 +95,9 @@ MEANINGS = {
     "--weight-decay-incr-style cosine --start-weight-decay 1 --end-weight-decay 2 --clip-grad 0": {
         "optimizer": {"weight_decay": 1, "final_weight_decay": 2, "clip_norm": None}
     },
+    "--bf16": {"precision.reduce": "float32"},
+    "--bf16 --grad-reduce-in-bf16 --accumulate-allreduce-grads-in-fp32": {"precision.reduce": "bfloat16"},
+    "--fp16 --grad-reduce-in-bf16": {"precision.reduce": "float32"},
     "--fp16": {"precision.loss_scale.initial": 2**32},
     "--fp16 --loss-scale 8": {"precision.loss_scale": {"initial": 8, "dynamic": False}},
     "--bf16 --fp8-format e4m3 --fp8-amax-history-len 9": {"precision.fp8": {"history": 1, "backward": "e4m3"}},

@@ -93,8 +93,6 @@ def loading(name, *more):
 @pytest.mark.parametrize(
     ("name", "more", "step", "message"),
     [
-        ("moe_bf16", "", 20, "does not hold them by parameter"),
-        ("gpt_pp2", "--pipeline-model-parallel-size 1", 20, "holds no state of the optimizer"),
         ("llama_tp1", "--no-load-optim", 20, "fresh optimizer"),
         (
             "llama_tp2",

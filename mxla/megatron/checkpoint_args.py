@@ -1,0 +1,111 @@
+"""What --use-checkpoint-args takes from a checkpoint."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from mxla.checkpoint.source import Source
+from mxla.config import Config
+from mxla.megatron.flags import Arguments, parse, table
+from mxla.megatron.model import flags_of
+from mxla.megatron.null_tokenizer import NULL, count_of
+from mxla.megatron.saved import MegatronCheckpoint
+
+# The checkpoint decides these even where a flag is typed: Megatron forces them, or the weights' shapes do.
+_FORCED = {
+    *("num_layers", "encoder_num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "kv_channels"),
+    *("group_query_attention", "num_query_groups", "add_bias_linear", "add_qkv_bias", "squared_relu", "swiglu"),
+    *("position_embedding_type", "add_position_embedding", "use_rotary_position_embeddings"),
+    *("rotary_base", "rotary_percent", "rotary_interleaved", "normalization", "layernorm_zero_centered_gamma"),
+    *("untie_embeddings_and_output_weights", "mtp_num_layers", "spec"),
+    *("num_experts", "moe_layer_freq", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size"),
+    *("moe_router_topk", "moe_router_pre_softmax", "moe_router_score_function", "moe_router_enable_expert_bias"),
+    *("moe_router_topk_scaling_factor", "mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"),
+}
+_DROPOUTS = {"hidden_dropout", "attention_dropout"}
+_BALANCING = {"moe_router_load_balancing_type", "moe_aux_loss_coeff"}
+_PARALLEL_SIZES = {"tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size"}
+_STAGES = {
+    *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"),
+    *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
+    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+}
+_log = logging.getLogger(__name__)
+
+
+def take_arguments(args: Arguments, source: Source, *, resuming: bool) -> None:
+    """Sets in `args` the checkpoint's model, and its tokenizer and parallel sizes if the flags ask for those.
+
+    What the checkpoint leaves unset stays as it is, and so does a typed flag that Megatron does not force.
+    """
+    if isinstance(source, MegatronCheckpoint):
+        saved, trained_by_megatron = source.saved_arguments, "train_iters" in source.saved_arguments
+    else:
+        saved, trained_by_megatron = _as_arguments(source.config), False
+    saved = {name: value for name, value in Arguments.renamed(saved).items() if value is not None}
+    typed = {table()[flag].name: flag for flag in args.given}
+
+    model = {flag.name for flag in table().values() if flag.kind == "model"} - {"init_method_std"}
+    forced, unless_typed = set(_FORCED), set(model)
+    if trained_by_megatron or resuming:
+        forced |= _DROPOUTS
+    if resuming:
+        forced |= model - {"max_position_embeddings", "mtp_loss_scaling_factor"}
+    if not typed.keys() & _BALANCING:
+        unless_typed |= _BALANCING
+    if args.use_mp_args_from_checkpoint_args:
+        forced |= _PARALLEL_SIZES
+        unless_typed |= set() if typed.keys() & _STAGES else _STAGES
+    names = (forced | (unless_typed - typed.keys())) & saved.keys()
+    if not source.config.model.moe:  # These flags then describe the experts that upcycling adds.
+        names = {name for name in names if not name.startswith("moe_")}
+
+    for name in sorted(names):
+        if name in typed and getattr(args, name) != saved[name]:
+            _log.info("--use-checkpoint-args overrules %s: %s is %s", typed[name], name, saved[name])
+        setattr(args, name, saved[name])
+    args.is_hybrid_model = source.config.model.hybrid
+    args.seq_length = args.seq_length or source.config.train.seq_len
+    args.padded_vocab_size = args.padded_vocab_size or source.config.model.vocabulary
+    if args.use_tokenizer_model_from_checkpoint_args:
+        if resuming or source.tokenizer:
+            saved |= _naming(source.config.data.tokenizer)
+        _take_tokenizer(args, saved)
+
+
+def _as_arguments(config: Config) -> dict[str, Any]:
+    """Those that Megatron would have saved with this run."""
+    saved, parallel = vars(parse(flags_of(config.model))), config.parallel
+    saved["tensor_model_parallel_size"] = parallel.tensor
+    saved["pipeline_model_parallel_size"] = parallel.pipeline
+    saved["expert_model_parallel_size"] = parallel.expert
+    if moe := config.model.moe:
+        weights = {"aux_loss": moe.balance_loss, "seq_aux_loss": moe.sequence_balance_loss}
+        if moe.score == "sinkhorn":
+            weights["sinkhorn"] = 0.0
+        saved |= {"moe_router_load_balancing_type": list(weights), "moe_aux_loss_coeff": list(weights.values())}
+    return saved
+
+
+def _naming(tokenizer: str) -> dict[str, Any]:
+    """The arguments that stand for one of our tokenizers."""
+    if count := count_of(tokenizer):
+        return {"tokenizer_type": NULL, "vocab_size": count}
+    return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tokenizer}  # It opens any kind of file.
+
+
+def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
+    """The checkpoint's wins, unless its files lie on another machine and the flags name a tokenizer."""
+    kind, model = saved.get("tokenizer_type"), saved.get("tokenizer_model")
+    if kind is None:
+        return
+    file = model or saved.get("vocab_file")
+    is_elsewhere = file is not None and not Path(file).expanduser().exists()
+    if is_elsewhere and (args.tokenizer_model or args.vocab_file or args.tokenizer_type == NULL):
+        args.tokenizer_type = args.tokenizer_type or (kind if args.tokenizer_model else None)
+        return
+    if args.tokenizer_type not in (None, kind):
+        _log.info("--use-checkpoint-args overrules --tokenizer-type: the tokenizer is %s", model or kind)
+    args.tokenizer_type, args.tokenizer_model = kind, model or args.tokenizer_model
+    for name in ("vocab_file", "merge_file", "vocab_size"):
+        setattr(args, name, getattr(args, name) or saved.get(name))
