@@ -14,11 +14,18 @@ class JobError(RuntimeError):
 
 
 class Stopped(KeyboardInterrupt):
-    """Ctrl-C, after the run has saved."""
+    """Ctrl-C has stopped a run."""
 
     def _render_traceback_(self) -> list[str]:
         """What a notebook shows."""
-        return ["Stopped and saved. Run the cell again to go on, or open its folder with mxla.Run."]
+        return ["Stopped. Run the cell again to go on from the latest checkpoint, or open its folder with mxla.Run."]
+
+
+class StoppedProgram(Stopped, SystemExit):
+    """The same in a script. If nothing catches it, the script exits with `code` and without a traceback."""
+
+    def __init__(self, code: int) -> None:
+        SystemExit.__init__(self, code)
 
 
 def exit_status(error: Exception) -> int:

@@ -1,6 +1,8 @@
 """Pieces of logical arrays, as each of several processes saves its own. `name@0:32,64:128` names one."""
 
 import errno
+import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +11,11 @@ from typing import Any
 import numpy as np
 import tensorstore
 
+from mxla.checkpoint.paths import kvstore_of
+
 type Box = tuple[slice, ...]
+
+_CHUNK_BYTES = 2**30  # S3 takes at most 5 GB in one request.
 
 
 def whole(shape: tuple[int, ...]) -> Box:
@@ -39,10 +45,6 @@ def parse_piece(piece: str) -> tuple[str, Box | None]:
     return name, tuple(slice(*map(int, side.split(":"))) for side in sides.split(",")) if sides else None
 
 
-def is_remote(path: Any) -> bool:
-    return "://" in str(path)
-
-
 def cause_of(error: Exception) -> tuple[int, str]:
     """The system's error number, and a short text. TensorStore has the number within a long message."""
     if found := re.search(r"os_error_code='(\d+)'", str(error)):
@@ -50,20 +52,52 @@ def cause_of(error: Exception) -> tuple[int, str]:
     return getattr(error, "errno", None) or errno.EIO, str(error)[:400]
 
 
-def open_piece(folder: Any, piece: str, context: Any, **options: Any) -> Any:
+def _spec(base: Any, piece: str, **database: Any) -> dict[str, Any]:
     """Orbax keeps a folder's arrays as Zarr in an OCDBT store."""
-    base = f"{folder}/" if "://" in str(folder) else {"driver": "file", "path": f"{folder}/"}
-    store = {"driver": "ocdbt", "base": base, "path": f"{piece}/"}
-    spec = {"driver": "zarr", "kvstore": store, **options.pop("spec", {})}
-    return tensorstore.open(spec, context=context, **options).result()
+    return {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": f"{piece}/", **database}}
+
+
+def open_piece(folder: Any, piece: str, context: Any, **options: Any) -> Any:
+    return tensorstore.open(_spec(kvstore_of(folder), piece), context=context, **options).result()
 
 
 def write_pieces(folder: Any, pieces: Mapping[str, np.ndarray]) -> None:
-    """In Orbax's form. Orbax itself writes a host's arrays only from the first process."""
-    context, writes = tensorstore.Context(), []
-    for piece, x in pieces.items():
-        spec = {"metadata": {"chunks": x.shape, "compressor": None}, "store_data_equal_to_fill_value": True}
-        created = open_piece(folder, piece, context, spec=spec, create=True, dtype=x.dtype, shape=x.shape)
-        writes.append(created.write(x, can_reference_source_data_indefinitely=True))
-    for write in writes:
-        write.result()
+    """Writes a tree that Orbax can restore. Orbax's own writer works neither on every rank nor on S3."""
+    base, context = kvstore_of(folder), tensorstore.Context()
+
+    def create(piece: str, x: np.ndarray) -> Any:
+        spec = _spec(base, piece, config={"manifest_kind": "single"})  # A folder has one writer.
+        # Compressing takes four times the work, to save a twelfth of the space.
+        spec |= {"metadata": {"chunks": _chunks(x), "compressor": None}, "store_data_equal_to_fill_value": True}
+        return tensorstore.open(spec, context=context, create=True, dtype=x.dtype, shape=x.shape)
+
+    # All are started before any is awaited, so that they share their commits.
+    arrays = _results([create(piece, x) for piece, x in pieces.items()])
+    pairs = zip(arrays, pieces.values(), strict=True)
+    _results([array.write(x, can_reference_source_data_indefinitely=True).commit for array, x in pairs])
+    files = tensorstore.KvStore.open(base, context=context).result()
+    files.write("_METADATA", json.dumps(_orbax_metadata(pieces))).result()
+    files.write("commit_success.txt", "").result()
+
+
+def _results(futures: list[Any]) -> list[Any]:
+    """Raises a failure only once all have ended, so that none writes into a folder that is being cleared."""
+    for future in futures:
+        future.exception()
+    return [future.result() for future in futures]
+
+
+def _chunks(x: np.ndarray) -> tuple[int, ...]:
+    """The whole array, or a large one in equal parts along its longest axis."""
+    shape = list(x.shape)
+    if x.nbytes > _CHUNK_BYTES:
+        axis = shape.index(max(shape))
+        shape[axis] = math.ceil(shape[axis] / math.ceil(x.nbytes / _CHUNK_BYTES))
+    return tuple(shape)
+
+
+def _orbax_metadata(pieces: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Describes a flat dictionary of NumPy arrays."""
+    value = {"value_type": "np.ndarray", "skip_deserialize": False}
+    leaves = {str((x,)): {"key_metadata": [{"key": x, "key_type": 2}], "value_metadata": value} for x in pieces}
+    return {"tree_metadata": leaves, "use_ocdbt": True, "use_zarr3": False}

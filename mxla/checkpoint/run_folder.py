@@ -1,6 +1,7 @@
-"""The `config.yaml` of a run folder, and who may write there."""
+"""The files of a run folder: whose they are, and who may write there."""
 
 import contextlib
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -8,28 +9,66 @@ from pathlib import Path
 
 import filelock
 
+from mxla.checkpoint.paths import removed_if_unused
 from mxla.cluster.team import Team
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.megatron.shards import require_outside
 
 _HEADER = "# Written by mxla each time this run starts.\n"
+# How our files begin. A Trainer writes these before it writes config.yaml.
+_BEGINNINGS = {
+    "events.jsonl": rb'\{"time": [\d.]+, "kind": "[^"]+", "step": \d+, "text": ',
+    "kernels.json": rb'\[\s*\{\s*"case": ',
+}
+_SECTIONS = (b"model", b"data", b"train", b"optimizer", b"parallel", b"checkpoint", b"eval", b"log", b"cluster")
+
+
+def _start_of(path: Path) -> bytes:
+    if not path.exists():
+        return b""
+    with path.open("rb") as file:
+        return file.read(2**20)
+
+
+def _in_the_way(path: Path) -> InputError:
+    return InputError(f"The run would overwrite {path}, which mxla did not write: rename it, or use another --out.")
+
+
+def has_own_config(folder: Path) -> bool:
+    """Also if a tool has rewritten it without its comment, as long as it is whole and beside our checkpoints."""
+    text = _start_of(folder / "config.yaml")
+    if text.startswith(_HEADER.strip().encode()):
+        return True
+    is_whole = all(re.search(rb"^%s:" % section, text, re.MULTILINE) for section in _SECTIONS)
+    return is_whole and any(folder.glob("checkpoints/*/record/metadata"))
+
+
+def has_own_metrics(folder: Path) -> bool:
+    text = _start_of(folder / "metrics.jsonl")
+    return all(field in text for field in (b'"live_fraction": ', b'"tflops_per_device": '))
 
 
 def check_run_folder(folder: Path) -> None:
-    """Refuses a folder in which a run would overwrite a file of the user's."""
-    config = folder / "config.yaml"
+    """Refuses a folder in which a trainer would overwrite a file of the user's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file: give --out a folder.")
     require_outside(folder)
-    if (
-        config.exists()
-        and not (folder / "checkpoints").exists()
-        and not config.read_bytes().startswith(_HEADER.encode())
-    ):
-        raise InputError(
-            f"The run would overwrite {config}, which mxla did not write: rename it, or use another --out."
-        )
+    if has_own_config(folder):
+        return
+    if (folder / "config.yaml").exists():
+        raise _in_the_way(folder / "config.yaml")
+    for name, beginning in _BEGINNINGS.items():
+        if (text := _start_of(folder / name)) and not re.match(beginning, text):
+            raise _in_the_way(folder / name)
+
+
+def _check_metrics(folder: Path) -> None:
+    """Only a whole run writes metrics. A loop around a Trainer may keep its own under that name."""
+    text = _start_of(folder / "metrics.jsonl")
+    is_cut_short = b"\n" not in text and has_own_config(folder)
+    if text and not is_cut_short and not has_own_metrics(folder):
+        raise _in_the_way(folder / "metrics.jsonl")
 
 
 def _lock(folder: Path) -> filelock.BaseFileLock:
@@ -54,9 +93,29 @@ def holding(folder: Path, team: Team) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claiming(folder: Path, team: Team) -> Iterator[None]:
-    """Holds the folder from before a job reads it until the job ends."""
-    with holding(folder, team) if folder.exists() else contextlib.nullcontext():
+    """Holds the folder from before a job reads it until the job ends. A job that writes nothing leaves nothing."""
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> None:
+            stack.enter_context(removed_if_unused(folder))
+            folder.mkdir(parents=True, exist_ok=True)
+            _check_metrics(folder)
+            stack.enter_context(holding(folder, team))
+            stack.callback(_remove_lone_lock, folder)
+
+        team.from_first("the claiming of the run folder", claim)
         yield
+
+
+def _remove_lone_lock(folder: Path) -> None:
+    """A job that waits for the lock notices, and locks a new file."""
+    with contextlib.suppress(OSError):
+        if [path.name for path in folder.iterdir()] == [".lock"]:
+            (folder / ".lock").unlink()
+
+
+def is_held_here(folder: Path) -> bool:
+    return _lock(folder).is_locked
 
 
 def is_held(folder: Path) -> bool:
@@ -72,7 +131,7 @@ def is_held(folder: Path) -> bool:
         return False
 
 
-def check_shared(folder: Path, team: Team) -> None:
+def check_shared(folder: Path, team: Team, setting: str = "--out") -> None:
     """All processes write each checkpoint, so all must see one folder."""
 
     def mark() -> str:
@@ -92,10 +151,13 @@ def check_shared(folder: Path, team: Team) -> None:
         if team.rank == 0:
             marker.unlink()
         if not all(seen):
-            raise InputError(f"Rank {seen.index(False)} does not see rank 0's {folder}: put --out on a shared disk.")
+            raise InputError(
+                f"Rank {seen.index(False)} does not see rank 0's {folder}: put {setting} on a shared disk."
+            )
 
 
 def write_config(folder: Path, config: Config) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.tmp").write_text(_HEADER + config.to_yaml(), encoding="utf-8")
-    (folder / "config.tmp").replace(folder / "config.yaml")
+    draft = folder / ".config.yaml.draft"
+    draft.write_text(_HEADER + config.to_yaml(), encoding="utf-8")
+    draft.replace(folder / "config.yaml")

@@ -1,7 +1,9 @@
 """The `mxla` command."""
 
-import sys
-from typing import Annotated
+import atexit
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -19,12 +21,31 @@ from mxla.cli.report import report
 from mxla.cli.serve import serve
 from mxla.cli.train import train
 from mxla.cluster.gpus import claim_memory_share
-from mxla.errors import InputError, JobError, exit_status
+from mxla.cluster.output import say
+from mxla.cluster.signals import ignore_stop_signals, stopping
+from mxla.errors import InputError, JobError, StoppedProgram, exit_status
+
+
+def _stoppable(command: Callable[..., None]) -> Callable[..., None]:
+    """A command that trains. From its start, a signal ends it with the status that `stopping` gives."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            with stopping():
+                command(**arguments)
+        except StoppedProgram as stop:  # Typer would give every interrupt 130, also that of a complete run.
+            raise SystemExit(stop.code) from None
+        finally:
+            atexit.register(ignore_stop_signals)  # The last to be registered runs first.
+
+    return run
+
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, train, evaluate, generate, serve, export, plan, launch, report, doctor):
+for command in (_stoppable(demo), _stoppable(train), evaluate, generate, serve, export, plan, launch, report, doctor):
     app.command("eval" if command is evaluate else None)(command)
-app.command(context_settings={"ignore_unknown_options": True})(megatron)
+app.command(context_settings={"ignore_unknown_options": True})(_stoppable(megatron))
 app.add_typer(data.app, name="data")
 
 
@@ -50,5 +71,5 @@ def main() -> None:
     except (InputError, OSError, JobError) as error:
         from mxla.cluster.joining import leave  # Here, so that --help need not wait for the settings.
 
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         leave(str(error), exit_status(error))

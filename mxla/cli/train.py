@@ -1,6 +1,5 @@
 """`mxla train`."""
 
-import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +7,6 @@ from typer import Option
 
 import mxla
 from mxla.cli.options import ConfigAndSettings, Preset, config_and_overrides
-from mxla.errors import Stopped
 
 
 def train(
@@ -34,5 +32,4 @@ def train(
     if data and config and Path(config).is_file() and Path(config).suffix.lower() not in (".yaml", ".yml"):
         raise mxla.InputError(f"{config} is not a .yaml file. If it is data, quote the glob or repeat --data.")
     given: dict[str, Any] = {"model": model, "start_from": start_from, "data": data or None, "tokenizer": tokenizer}
-    with contextlib.suppress(Stopped):
-        mxla.train(config, out=out, overrides=overrides, auto_layout=auto_layout, **given)
+    mxla.train(config, out=out, overrides=overrides, auto_layout=auto_layout, **given)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _RANK_AND_SIZE = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
+_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")  # From the mpirun of Open MPI and of MPICH.
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -53,15 +55,27 @@ def find_place(variables: Mapping[str, str] = os.environ) -> Place | None:
         raise InputError(f"{names[0]}={rank} must be less than {names[1]}={size}.")
     if size == 1:
         return None
-    nodes = variables.get("SLURM_STEP_NODELIST") or variables.get("SLURM_JOB_NODELIST")
-    local = "127.0.0.1" if number("OMPI_COMM_WORLD_LOCAL_SIZE") == size else None
-    if not (host := variables.get("MASTER_ADDR") or (nodes and first_host(nodes)) or local):
+    # The coordinator may follow only from what all ranks see alike. Another launcher starts some of its ranks from
+    # the batch script and others from steps of its own, so they share Slurm's job, but no step.
+    nodes, launch = variables.get("SLURM_JOB_NODELIST"), zlib.crc32(variables.get("PMIX_NAMESPACE", "").encode())
+    if names[0] == "SLURM_PROCID" or _is_task_of_srun(rank, size, variables):
+        nodes, launch = variables.get("SLURM_STEP_NODELIST") or nodes, number("SLURM_STEP_ID")
+    elif size in map(number, _LOCAL_SIZES):
+        nodes = "127.0.0.1"
+    if not (host := variables.get("MASTER_ADDR") or (nodes and first_host(nodes))):
         raise InputError(f"This is one of {size} processes, but MASTER_ADDR is not set: set it to rank 0's host.")
-    port = number("MASTER_PORT", 20000 + (31 * number("SLURM_JOB_ID") + number("SLURM_STEP_ID")) % 10000)
+    port = number("MASTER_PORT", 20000 + (31 * number("SLURM_JOB_ID") + launch) % 10000)
     port += "TORCHELASTIC_RUN_ID" in variables  # torchrun's own store listens on MASTER_PORT.
     if not 0 < port < 2**16:
         raise InputError(f"MASTER_PORT={port} is no port: use one from 1024 to 65535.")
     return Place(rank, size, host, port)
+
+
+def _is_task_of_srun(rank: int, size: int, variables: Mapping[str, str]) -> bool:
+    """Whether the ranks are the tasks of one step under other names, as `srun --mpi=pmi2` or a wrapper gives them."""
+    if any(name in variables for name in ("OMPI_COMM_WORLD_RANK", *_LOCAL_SIZES)):
+        return False
+    return (variables.get("SLURM_PROCID"), variables.get("SLURM_STEP_NUM_TASKS")) == (str(rank), str(size))
 
 
 def require_all_nodes(used: int, variables: Mapping[str, str] = os.environ) -> None:

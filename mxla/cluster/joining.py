@@ -15,7 +15,9 @@ from typing import Any, NoReturn
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.environment import Place, find_place, require_all_nodes, visible_gpus
 from mxla.cluster.gpus import claim_memory_share
+from mxla.cluster.output import flush_output
 from mxla.cluster.roll_call import Attendee, require_all_used, roll_call
+from mxla.cluster.signals import undisturbed
 from mxla.cluster.team import Team
 from mxla.cluster.watchdog import watchdog
 from mxla.config.machine import ClusterConfig
@@ -28,16 +30,17 @@ _joined: list[Team] = []
 def join(config: ClusterConfig) -> Team:
     """Comes before any use of a device. A runtime that the program has started itself is taken as it is."""
     import jax
-    from jax._src.distributed import global_state
 
     from mxla.cluster.devices import find_devices, installed
 
     claim_memory_share()
     start = time.perf_counter()
     if not _joined:
-        hosts, on_cpu = list[tuple[str, str]](), jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
+        on_cpu = jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
         allotted = 0 if on_cpu else int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
-        if not jax.distributed.is_initialized():
+        if jax.distributed.is_initialized():
+            _form_team([], start)
+        else:
             if (place := find_place()) is None:
                 if allotted:
                     require_all_nodes(1)
@@ -48,22 +51,35 @@ def join(config: ClusterConfig) -> Team:
             gpus, hosts = roll_call(place, Attendee(place.rank, place.size, *where, versions), config.join_seconds)
             if allotted:
                 require_all_nodes(len(set(hosts)))
-            _start_runtime(place, gpus, config)
+            with undisturbed():  # Until there is a team, a process cannot tell the others that it leaves.
+                _start_runtime(place, gpus, config)
+                _form_team(hosts, start)
             if not gpus and hosts.count(hosts[place.rank]) > 1 and find_devices()[0].platform != "cpu":
                 raise InputError("Without nvidia-smi, processes that share a host need CUDA_ or ROCR_VISIBLE_DEVICES.")
-        team = Team(global_state.process_id, global_state.num_processes, global_state.client, tuple(hosts))
-        _joined.append(dataclasses.replace(team, rendezvous_seconds=time.perf_counter() - start))
-        _fail_together(_joined[0])
     if _joined[0].rank:
         logging.getLogger("mxla").setLevel(logging.ERROR)
     return dataclasses.replace(_joined[0], seconds=config.wait_seconds)
 
 
+def _form_team(hosts: list[tuple[str, str]], start: float) -> None:
+    from jax._src.distributed import global_state
+
+    team = Team(global_state.process_id, global_state.num_processes, global_state.client, tuple(hosts))
+    _joined.append(dataclasses.replace(team, rendezvous_seconds=time.perf_counter() - start))
+    _fail_together(_joined[0])
+
+
 def leave(reason: str, status: int) -> NoReturn:
     """Ends this process, and with it the others."""
+    leave_any_team(reason, status)
+    flush_output()
+    sys.exit(status)
+
+
+def leave_any_team(reason: str, status: int) -> None:
+    """Ends this process and the others, if it is one of several."""
     if _joined:
         _joined[0].leave(reason, status)
-    sys.exit(status)
 
 
 def open_devices(team: Team, sites: int) -> list[Any]:

@@ -4,18 +4,20 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from mxla.cluster.signals import stop_requests
+from mxla.cluster.output import flush_output, say
+from mxla.cluster.signals import INTERRUPTED, STOP_SIGNALS, status_after, stop_requests
 from mxla.cluster.watchdog import LAUNCHER
 
 _PROGRESS = "MXLA_LAUNCHER_PROGRESS"
 _GRACE_SECONDS = 5  # For the others to say what they know, once one has failed.
+_STOPPING_SECONDS = 300  # For the others to end, once one has stopped. The first does so only after the save.
 _MISTAKE, _REPEATS = 2, 3
+_STOPS = {status_after(request): request for request in STOP_SIGNALS}
 
 
 def tell_launcher(step: int) -> None:
@@ -26,21 +28,26 @@ def tell_launcher(step: int) -> None:
 
 
 def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
-    """Returns the status of the first process that failed in the last attempt, or 0."""
-    steps: list[int] = []
+    """Returns 0, 128 plus the signal that stopped the job, or the status of the last attempt's first failure."""
     with tempfile.TemporaryDirectory() as folder, stop_requests() as requests:
-        progress = Path(folder, "step")
-        while True:
-            progress.write_text("0")
-            status = _attempt(command, count, progress, requests)
-            steps.append(step := int(progress.read_text()))
-            if status in (0, _MISTAKE) or requests or len(steps) > restarts:
-                return status
-            if step and steps[-_REPEATS:] == [step] * _REPEATS:
-                print(f"error: giving up, since the job has failed {_REPEATS} times at step {step}", file=sys.stderr)
-                return status
-            when = f"at step {step}" if step else "while starting"
-            print(f"the job failed {when}: restart {len(steps)} of {restarts}", file=sys.stderr, flush=True)
+        status = _attempts(command, count, restarts, Path(folder, "step"), requests)
+    flush_output()
+    return status_after(requests[0]) if requests and status not in (0, _MISTAKE) else status
+
+
+def _attempts(command: Sequence[str], count: int, restarts: int, progress: Path, requests: list[str]) -> int:
+    steps: list[int] = []
+    while True:
+        progress.write_text("0")
+        status = _attempt(command, count, progress, requests)
+        steps.append(step := int(progress.read_text()))
+        if status in (0, _MISTAKE, *_STOPS) or requests or len(steps) > restarts:
+            return status
+        if step and steps[-_REPEATS:] == [step] * _REPEATS:
+            say(f"error: giving up, since the job has failed {_REPEATS} times at step {step}")
+            return status
+        when = f"at step {step}" if step else "while starting"
+        say(f"the job failed {when}: restart {len(steps)} of {restarts}")
 
 
 def _attempt(command: Sequence[str], count: int, progress: Path, requests: list[str]) -> int:
@@ -51,25 +58,42 @@ def _attempt(command: Sequence[str], count: int, progress: Path, requests: list[
     shared |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {LAUNCHER: str(os.getpid()), _PROGRESS: str(progress)}
     shared.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    processes, told = list[subprocess.Popen](), False
+    processes = list[subprocess.Popen]()
     try:
         for rank in range(count):
             processes.append(subprocess.Popen(command, env=shared | {"RANK": str(rank)}, stdin=subprocess.DEVNULL))
-        while not any(statuses := [process.poll() for process in processes]) and None in statuses:
-            if requests and not told:
-                told = True
-                for process in processes:
-                    process.terminate()
-            time.sleep(0.05)
-        rank, status = next(((rank, status) for rank, status in enumerate(statuses) if status), (0, 0))
-        if status < 0:
-            print(f"error: rank {rank} was ended by {signal.Signals(-status).name}", file=sys.stderr)
-        deadline = time.monotonic() + _GRACE_SECONDS * (status > 0)
-        while time.monotonic() < deadline and any(process.poll() is None for process in processes):
-            time.sleep(0.05)
-        return 128 - status if status < 0 else status
+        return _supervise(processes, requests)
     finally:
         for process in processes:
             process.kill()
         for process in processes:
             process.wait()
+
+
+def _supervise(processes: Sequence[subprocess.Popen], requests: list[str]) -> int:
+    """Passes on a request to stop, and returns the job's status once the processes have had their time to end."""
+    told = False
+    while not any(codes := [process.poll() for process in processes]) and None in codes:
+        if requests and not told:
+            told = True
+            _tell(processes, requests[0])
+        time.sleep(0.05)
+    rank, code = next(((rank, code) for rank, code in enumerate(codes) if code), (0, 0))
+    status, seconds = 128 - code if code < 0 else code, _GRACE_SECONDS
+    if status in _STOPS:
+        seconds = _STOPPING_SECONDS
+        if not told:  # Those that are still starting may not have heard of it.
+            _tell(processes, _STOPS[status])
+    elif code < 0:
+        seconds = 0
+        say(f"error: rank {rank} was ended by {signal.Signals(-code).name}")
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and any(process.poll() is None for process in processes):
+        time.sleep(0.05)
+    return status
+
+
+def _tell(processes: Sequence[subprocess.Popen], request: str) -> None:
+    """A terminal has sent its Ctrl-C to the ranks too, and a second one would end them without saving."""
+    for process in processes:
+        process.send_signal(signal.SIGTERM if request == INTERRUPTED else STOP_SIGNALS[request])

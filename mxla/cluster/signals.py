@@ -1,31 +1,138 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and stop."""
+"""Turns a scheduler's or a terminal's signal into a request to stop, and that into an exit status."""
 
 import contextlib
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-TERMINATED, INTERRUPTED = "SIGTERM", "Ctrl-C"
+from mxla.cluster.output import flush_output, say
+from mxla.errors import Stopped, StoppedProgram
+
+INTERRUPTED = "Ctrl-C"
+STOP_SIGNALS = {
+    "SIGTERM": signal.SIGTERM,
+    INTERRUPTED: signal.SIGINT,
+    "SIGUSR1": signal.SIGUSR1,
+    "SIGUSR2": signal.SIGUSR2,
+    "SIGHUP": signal.SIGHUP,
+}
+_NAMES: dict[int, str] = {number: name for name, number in STOP_SIGNALS.items()}
+
+
+def status_after(request: str) -> int:
+    """128 plus the signal's number, as a shell reports a process that it has ended."""
+    return 128 + STOP_SIGNALS[request]
+
+
+class StopHandler:
+    """Notes each signal's name. A second Ctrl-C always interrupts the main thread."""
+
+    def __init__(self, *, at_once: bool) -> None:
+        self.requests: list[str] = []
+        self.at_once = at_once  # Whether the first signal interrupts it too.
+        self.interrupted = False
+        self.run_is_complete = False
+
+    def __call__(self, number: int, _: Any) -> None:
+        self.requests.append(name := _NAMES[number])
+        if name == INTERRUPTED and self.requests.count(name) > 1:
+            self.interrupted = True
+            raise KeyboardInterrupt
+        if len(self.requests) == 1:
+            self.interrupt_if_due()
+
+    def interrupt_if_due(self) -> None:
+        if self.at_once and self.requests:
+            self.interrupted = True
+            raise self.ending()
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Within it, a signal is only noted."""
+        before, self.at_once = self.at_once, False
+        try:
+            yield
+        finally:
+            self.at_once = before
+
+    @property
+    def status(self) -> int:
+        return 0 if self.run_is_complete else status_after(self.requests[0])
+
+    def ending(self) -> BaseException:
+        """The exception that ends a script with `status`. Ctrl-C leaves a notebook or a prompt running."""
+        if self.requests[0] != INTERRUPTED:
+            return SystemExit(self.status)
+        return Stopped() if hasattr(sys, "ps1") else StoppedProgram(self.status)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _installed() -> StopHandler | None:
+    handler = signal.getsignal(signal.SIGTERM)
+    return handler if isinstance(handler, StopHandler) and _is_main_thread() else None
+
+
+@contextlib.contextmanager
+def _handling(handler: StopHandler, numbers: Collection[int]) -> Iterator[None]:
+    """Only the main thread gets signals. An ignored SIGHUP, as under nohup, stays ignored."""
+    before = {}
+    try:
+        for number in numbers if _is_main_thread() else ():
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                before[number] = signal.signal(number, handler)
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)  # None: it was set outside Python.
 
 
 @contextlib.contextmanager
 def stop_requests(*numbers: int) -> Iterator[list[str]]:
-    """A list that gets each signal's name. A second Ctrl-C interrupts at once. Only the main thread gets signals."""
-    requests: list[str] = []
+    """A list that gets the name of each of these signals; by default, of each of `STOP_SIGNALS`."""
+    with _handling(handler := StopHandler(at_once=False), numbers or _NAMES):
+        yield handler.requests
 
-    def note(number: int, _: Any) -> None:
-        if number == signal.SIGINT and INTERRUPTED in requests:
-            raise KeyboardInterrupt
-        requests.append(INTERRUPTED if number == signal.SIGINT else TERMINATED)
 
-    numbers = numbers if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield requests
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+@contextlib.contextmanager
+def stopping() -> Iterator[StopHandler]:
+    """Within it a signal ends the whole job at once, unless it is deferred. Nested calls share one handler."""
+    if handler := _installed():
+        yield handler
+        return
+    with _handling(handler := StopHandler(at_once=True), _NAMES):
+        try:
+            yield handler
+        except BaseException:
+            if not handler.interrupted:
+                raise
+            # Whatever the exception is now: an import or a library may have replaced it.
+            from mxla.cluster.joining import leave_any_team  # Here, since that module needs this one.
+
+            say(reason := f"stopped at once by {handler.requests[0]}")
+            leave_any_team(reason, handler.status)
+            raise handler.ending() from None
+        finally:
+            flush_output()
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Within `stopping`, puts off a signal until the end."""
+    handler = _installed() or StopHandler(at_once=False)
+    with handler.deferring():
+        yield
+    handler.interrupt_if_due()
+
+
+def ignore_stop_signals() -> None:
+    """For a program that is exiting, whose status a late signal must not replace."""
+    for number in _NAMES:
+        signal.signal(number, signal.SIG_IGN)
 
 
 @contextlib.contextmanager

@@ -7,12 +7,12 @@ import functools
 import itertools
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+from mxla.cluster.output import flush_output, say
 from mxla.cluster.roll_call import listed
 from mxla.errors import InputError, JobError, exit_status
 
@@ -113,12 +113,11 @@ class Team:
             _briefly(tell)
             if self.rank == 0:
                 time.sleep(4 * _POLL_SECONDS)  # The service ends with this process, and JAX then aborts the rest.
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+        flush_output()
         os._exit(status)
 
     def fail(self, reason: str, status: int) -> NoReturn:
-        print(f"error: {reason}", file=sys.stderr)
+        say(f"error: {reason}")
         self.leave(reason, status)
 
     def inquire(self, doing: str) -> dict[int, str] | None:

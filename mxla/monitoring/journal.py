@@ -9,6 +9,7 @@ from typing import Any
 from mxla.monitoring.metrics import plain_row
 
 _log = logging.getLogger(__name__)
+SAVED = "saved step"  # Starts the text of each event that tells of a checkpoint.
 _ROUTINE = ("start", "start-up", "stop", "finish", "profile", "overflow")
 
 
@@ -40,3 +41,13 @@ def read_events(run: Path) -> list[dict[str, Any]]:
         except ValueError:
             continue
     return events
+
+
+def ended_before_saving(run: Path) -> bool:
+    """Whether the events show that the latest start was of a new run, and that it saved nothing."""
+    for event in reversed(read_events(run)):
+        if event["text"].startswith(SAVED):
+            return False
+        if event["kind"] == "start":
+            return not event.get("resumed", event["step"] > 0)
+    return False

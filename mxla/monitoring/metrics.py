@@ -35,12 +35,15 @@ def plain_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 class MetricsFile:
-    """Appends rows, after dropping those of steps that a resumed run will take again."""
+    """Appends rows, after moving those of steps that the run will take again to `abandoned-metrics.jsonl`."""
 
     def __init__(self, path: Path, steps_done: int) -> None:
         self._path = path
-        draft = path.with_suffix(".tmp")
-        draft.write_text("".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= steps_done))
+        rows, draft = read_metrics(path), path.with_name(f".{path.name}.draft")
+        if later := [row for row in rows if row["step"] > steps_done]:
+            with path.with_name(f"abandoned-{path.name}").open("a") as stream:
+                stream.writelines(json.dumps(row) + "\n" for row in later)
+        draft.write_text("".join(json.dumps(row) + "\n" for row in rows if row["step"] <= steps_done))
         draft.replace(path)
 
     def append(self, row: dict[str, Any]) -> None:

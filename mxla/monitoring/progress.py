@@ -5,7 +5,6 @@ import datetime
 import functools
 import logging
 import math
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -13,14 +12,16 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from mxla.cluster.output import say
+
 _NOTABLE_WAIT = 0.05
 _log = logging.getLogger(__name__)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: the live line redirects it, to print above itself.
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        say(prefix + record.getMessage())
 
 
 @contextlib.contextmanager
@@ -70,12 +71,14 @@ class ProgressLine:
 
     def __enter__(self) -> Self:
         if self._live:
-            self._progress.start()
+            with contextlib.suppress(OSError):  # The terminal may have gone.
+                self._progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._progress.stop()
+            with contextlib.suppress(OSError):
+                self._progress.stop()
         if self._plot:
             self._plot.draw(self._status, last=True)
 

@@ -2,18 +2,19 @@
 
 import contextlib
 import logging
-import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from mxla.checkpoint.retention import decay_start
 from mxla.checkpoint.run_folder import write_config
 from mxla.cluster.launcher import tell_launcher
-from mxla.cluster.signals import INTERRUPTED, TERMINATED, stop_requests
+from mxla.cluster.signals import StopHandler, stopping
 from mxla.cluster.watchdog import watchdog
 from mxla.config.training import covers
-from mxla.errors import Stopped
+from mxla.monitoring.journal import SAVED
 from mxla.monitoring.profile import profiling
 from mxla.training.briefing import describe, speed_facts
 from mxla.training.recording import Recorder
@@ -25,58 +26,85 @@ _log = logging.getLogger(__name__)
 
 
 def run_to_end(trainer: Trainer, out: Path, began: float) -> None:
-    """After a signal it saves, and then ends the program as the signal would have."""
-    config, store, journal, team = trainer.config, trainer._store, trainer._journal, trainer._team
+    """After a signal it saves, and then ends the program: with 128 plus the signal, unless the run is complete."""
+    config, store = trainer.config, trainer._store
     assert store is not None
-    if trainer.steps_done >= config.train.steps:
-        _log.info("the run is complete at step %d: raise train.steps to go on", trainer.steps_done)
-        if saved := store.latest_record():
-            warn_of_unused_changes(saved, config)
-        return
-    describe(trainer)
-    if team.rank == 0:
-        write_config(out, config)
-    journal.keep("start", trainer.steps_done, f"started after step {trainer.steps_done}", **speed_facts(trainer))
+    with stopping() as signals:
+        signals.run_is_complete = trainer.steps_done >= config.train.steps
+        if signals.run_is_complete:
+            _log.info("the run is complete at step %d: raise train.steps to go on", trainer.steps_done)
+            if saved := store.latest_record():
+                warn_of_unused_changes(saved, config)
+            return
+        with _recorded(trainer, out, signals):
+            trainer._compiled()
+            with signals.deferring():  # From here on there is work to save.
+                _train(trainer, out, began, signals)
+        if signals.requests:
+            raise signals.ending()
+
+
+@contextlib.contextmanager
+def _recorded(trainer: Trainer, out: Path, signals: StopHandler) -> Iterator[None]:
+    """Holds the store, and notes the start and any fault. Whatever happens, a save in progress is finished."""
+    store, journal, team = trainer._store, trainer._journal, trainer._team
+    assert store is not None
     team.last_words.append(lambda reason: journal.keep("fault", trainer.steps_done, reason))
     try:
-        trainer._compiled()
-        with contextlib.ExitStack() as stack:
-            stop = _Loop(trainer, out, stack, began).run()
-    except (Exception, KeyboardInterrupt) as error:
-        with contextlib.suppress(OSError):  # The disk may be the fault.
-            journal.keep("fault", trainer.steps_done, str(error) or type(error).__name__)
-        raise
+        store.begin()
+        describe(trainer)
+        if team.rank == 0:
+            write_config(out, trainer.config)
+        facts = speed_facts(trainer) | {"resumed": store.resumed}
+        journal.keep("start", trainer.steps_done, f"started after step {trainer.steps_done}", **facts)
+        try:
+            yield
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            with contextlib.suppress(OSError):  # The disk may be the fault.
+                if signals.interrupted:
+                    journal.keep("stop", trainer.steps_done, f"ended at once by {signals.requests[0]}")
+                else:
+                    journal.keep("fault", trainer.steps_done, str(error) or type(error).__name__)
+            raise
     finally:
         try:
-            trainer._wait_for_save()  # Whatever ends the run, a checkpoint that is being written is finished.
+            with signals.deferring():
+                trainer._wait_for_save()
         finally:
             team.last_words.pop()
+
+
+def _train(trainer: Trainer, out: Path, began: float, signals: StopHandler) -> None:
+    """Takes steps until the run is complete or must stop, and saves. All processes then have the same request."""
+    signals.interrupted = False  # If it was, a finalizer has swallowed the exception, and the first step will stop.
+    with contextlib.ExitStack() as stack:
+        stop = _Loop(trainer, out, stack, began, signals.requests).run()
     step = trainer.steps_done
-    if step == config.train.steps:
-        journal.note("finish", step, f"saved step {step} in {out}")
+    signals.run_is_complete = step == trainer.config.train.steps
+    if signals.run_is_complete:
+        trainer._journal.note("finish", step, f"{SAVED} {step} in {out}")
     else:
-        journal.note("stop", step, f"saved step {step} because of {stop}; the same command resumes")
-    if stop == INTERRUPTED:
-        raise Stopped
-    if stop == TERMINATED:
-        raise SystemExit(0)
+        trainer._journal.note("stop", step, f"{SAVED} {step} because of {stop}; the same command resumes")
+    # A signal may also have come during the last save, and to one process only.
+    first = trainer._team.decide("the stop", signals.requests[:1], lambda ranks: next(filter(None, ranks), []))
+    if first != signals.requests[:1]:
+        signals.requests[:0] = first
 
 
 class _Loop:
     """One step runs on the devices while the host records the one before."""
 
-    def __init__(self, trainer: Trainer, out: Path, stack: contextlib.ExitStack, began: float) -> None:
+    def __init__(
+        self, trainer: Trainer, out: Path, stack: contextlib.ExitStack, began: float, requests: list[str]
+    ) -> None:
         self._trainer, self._out, self._config = trainer, out, trainer.config
-        requests, devices = (
-            stack.enter_context(stop_requests(signal.SIGTERM, signal.SIGINT)),
-            trainer._program.mesh.local_devices,
-        )
+        devices = trainer._program.mesh.local_devices
         self._recorder = Recorder(trainer, out, stack)
         self._supervisor = Supervisor(self._config, trainer._team, devices, trainer._journal, requests, began)
         self._profile, self._profiled = stack.enter_context(contextlib.ExitStack()), ""
         self._summaries: list[dict[str, float]] = []
         self._running: tuple[dict[str, Any], int, bool] | None = None  # With its tokens, and whether it gets a row.
-        self._start = trainer.steps_done
+        self._start, self._decay_start, self._has_saved = trainer.steps_done, decay_start(self._config), False
 
     def run(self) -> str | None:
         """Returns why it stopped early."""
@@ -116,9 +144,11 @@ class _Loop:
         stop = self._supervisor.after_step(step, trainer._store.longest_write if trainer._store else 0)
         stop = stop or ("train.stop_every" if due(config.train.stop_every) else None)
         trainer._wait_for_save(if_done=True)
+        self._note_first_save()
 
         evaluate = config.eval.every > 0 and trainer._validates and (last or (due(config.eval.every) and not stop))
         save = last or stop or due(config.checkpoint.every) or due(config.checkpoint.keep_every)
+        save = save or step == self._decay_start
         every = config.cluster.probe_every
         probe = not stop and (due(every) or (every and first and trainer._program.target.gpu))
         profiled = self._profiled and (last or stop or not covers(config.log.profile_steps, step + 1))
@@ -139,6 +169,13 @@ class _Loop:
         elif result["loss"].is_ready():  # As one with callbacks is. It must not get the next step's time.
             self._finish()
         return stop
+
+    def _note_first_save(self) -> None:
+        """A later start that finds no checkpoint can then tell that there was one."""
+        store = self._trainer._store
+        if store and store.last_written is not None and not self._has_saved:
+            self._has_saved = True
+            self._trainer._journal.keep("save", store.last_written, f"{SAVED} {store.last_written}")
 
     def _finish(self, *, evaluate: bool = False) -> None:
         if self._running:

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable
 
+from mxla.checkpoint.run_folder import has_own_metrics
 from mxla.checkpoint.saved import Checkpoint, DamagedError
 from mxla.checkpoint.store import Store
 from mxla.cluster.team import Team
 from mxla.config import Config
 from mxla.config.training import covers
 from mxla.errors import InputError
-from mxla.monitoring.journal import Journal
+from mxla.monitoring.journal import Journal, ended_before_saving
 
 _log = logging.getLogger(__name__)
 
@@ -35,12 +36,20 @@ def recover[T](store: Store, config: Config, team: Team, journal: Journal, read:
         team.to_first("the moving of checkpoints")
         return result
     reasons = ". ".join(text for _, why, text in passed if why == "damaged")
-    raise DamagedError(f"{reasons}. There is no earlier one: restore it, or move it away to start from the beginning.")
+    raise DamagedError(f"{reasons}. There is no earlier one: restore it, or start again in another --out.")
 
 
 def check_step(store: Store | None, config: Config) -> None:
-    if config.checkpoint.resume_step and not (store and store.steps()):
+    """Refuses to start from the beginning a run that was meant to go on."""
+    if store and store.steps():
+        return
+    if config.checkpoint.resume_step:
         raise InputError(f"checkpoint.resume_step={config.checkpoint.resume_step}, but the run has no checkpoint.")
+    if store and has_own_metrics(store.run) and not ended_before_saving(store.run):
+        raise InputError(
+            f"The run in {store.run} has trained before, but {store.folder} holds no checkpoint. Put them back, or "
+            "name their place in checkpoint.folder. To start again, use another --out or move metrics.jsonl away."
+        )
 
 
 def _step_to_go_back_to(store: Store, config: Config) -> int | None:

@@ -151,8 +151,8 @@ def test_a_run_goes_back_once_and_removes_nothing_that_it_set_aside(three, tmp_p
     out, config = shutil.copytree(three[0], tmp_path / "run"), small({"checkpoint": {"resume_step": 1, "keep": 1}})
     assert_identical(saved_steps(config, out, 1)[2], three[1][2])
     assert trainer_on(config.override({"train.skip_steps": 5}), out=out).steps_done == 2
-    assert names(out / "checkpoints") == ["2", "abandoned-2", "abandoned-3"]
-    for folder, message in ((out, r"checkpoints are \[2\]"), (tmp_path / "new", "has no checkpoint")):
+    assert names(out / "checkpoints") == ["1", "2", "abandoned-2", "abandoned-3"]
+    for folder, message in ((out, r"checkpoints are \[1, 2\]"), (tmp_path / "new", "has no checkpoint")):
         with pytest.raises(InputError, match=message):
             trainer_on(small({"checkpoint.resume_step": 7}), out=folder)
 

@@ -36,6 +36,37 @@ def test_a_place_comes_from_the_innermost_launcher(variables, place):
     assert find_place(variables) == place
 
 
+JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "gpu[01-03]", "SLURM_NTASKS": "3", "SLURM_PROCID": "0"}
+
+
+def step(number, nodes, tasks, task):
+    variables = {"STEP_ID": number, "STEP_NODELIST": nodes, "STEP_NUM_TASKS": tasks, "PROCID": task}
+    return JOB | {f"SLURM_{name}": str(value) for name, value in variables.items()}
+
+
+@pytest.mark.parametrize(
+    "names", [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"), ("RANK", "WORLD_SIZE")]
+)
+@pytest.mark.parametrize(
+    "inherited",
+    [
+        [JOB, step(4, "gpu[02-03]", 2, 0), step(4, "gpu[02-03]", 2, 1)],
+        [step(n, f"gpu0{n + 1}", 1, 0) for n in range(3)],
+    ],
+    ids=["daemons on the other nodes", "a step a node"],
+)
+def test_the_ranks_of_another_launcher_in_a_slurm_job_have_one_coordinator(names, inherited):
+    places = [find_place(own | dict(zip(names, (str(rank), "3"), strict=True))) for rank, own in enumerate(inherited)]
+    assert places == [Place(rank, 3, "gpu01", 20217) for rank in range(3)]
+
+
+def test_the_coordinator_follows_the_launch_within_a_slurm_job():
+    pmi = {"PMI_RANK": "1", "PMI_SIZE": "2"}
+    assert find_place(step(4, "gpu[02-03]", 2, 1) | pmi) == Place(1, 2, "gpu02", 20221)  # srun --mpi=pmi2
+    assert find_place(step(4, "gpu02", 2, 1) | pmi | {"MPI_LOCALNRANKS": "2"}) == Place(1, 2, "127.0.0.1", 20217)
+    assert len({find_place(JOB | MPI | {"PMIX_NAMESPACE": name}).port for name in ("prterun-1", "prterun-2")}) == 2
+
+
 @pytest.mark.parametrize(
     ("variables", "message"),
     [

@@ -47,15 +47,15 @@ class Job:
         self._settings.write_text(small(SETTINGS).to_yaml())
 
     @contextlib.contextmanager
-    def running(self, *settings, restarts=0):
-        """It must end well."""
+    def running(self, *settings, restarts=0, status=0):
+        """It must end with that status."""
         command = [sys.executable, "-m", "mxla", "launch", "--processes", "2", "--max-restarts", str(restarts), "--"]
         command += ["train", self._settings, "--out", self.out, *settings]
         with self._log.open("a") as log:
             self.launcher = subprocess.Popen(command, env=ONE_DEVICE, stderr=log, stdout=log, start_new_session=True)
         try:
             yield
-            assert self.launcher.wait(600) == 0, self.said
+            assert self.launcher.wait(600) == status, self.said
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.launcher.pid, signal.SIGKILL)
@@ -91,7 +91,8 @@ class Job:
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     def results(steps):
-        with (job := Job(tmp_path_factory.mktemp("undisturbed"))).running(f"train.steps={steps}"):
+        job = Job(tmp_path_factory.mktemp("undisturbed"))
+        with job.running(f"train.steps={steps}", "checkpoint.every=0"):
             pass
         assert [row["step"] for row in job.rows] == list(range(1, steps + 1))
         return job.results()
@@ -111,28 +112,45 @@ def kill_at_random(job, generator, starts, kills):
         os.kill(victim, signal.SIGKILL)
 
 
-@pytest.mark.exhaustive
-def test_kills_a_stopped_rank_and_signals_change_nothing(undisturbed, tmp_path):
+@pytest.mark.slow
+def test_a_kill_and_signals_to_a_rank_the_launcher_and_the_group_change_nothing(undisturbed, tmp_path):
     job, train = Job(tmp_path), mxla.train  # Imported now, and not while the job runs on.
+
+    def assert_saved(cause):
+        assert latest_checkpoint(job.out).record["step"] == len(job.rows)
+        assert f"saved step {len(job.rows)} because of {cause}" in job.said
+
+    with job.running("train.steps=100000", restarts=3, status=128 + signal.SIGUSR1):
+        kill_at_random(job, np.random.default_rng(0), 1, 1)
+        job.wait_for(2, 2)
+        with pytest.raises(mxla.InputError, match="Another job is running"):
+            train(out=job.out)
+        os.kill(job.ranks[1], signal.SIGUSR1)
+    assert_saved("SIGUSR1")
+    with job.running("train.steps=100000", restarts=3, status=128 + signal.SIGTERM):
+        job.wait_for(3, 2)
+        until(lambda: list(job.out.glob("checkpoints/*.unfinished")))
+        job.launcher.terminate()
+    assert_saved("SIGTERM")
+    with job.running("train.steps=100000", restarts=3, status=128 + signal.SIGINT):
+        job.wait_for(4, 2)
+        os.killpg(job.launcher.pid, signal.SIGINT)  # As a terminal does.
+    assert_saved("Ctrl-C")
+    assert "restart 1 of 3" in job.said and "restart 2" not in job.said
+    assert job.results() == undisturbed(len(job.rows))
+
+
+@pytest.mark.exhaustive
+def test_kills_and_a_stopped_rank_change_nothing(undisturbed, tmp_path):
+    job = Job(tmp_path)
     with job.running("train.steps=200", restarts=3):
         kill_at_random(job, np.random.default_rng(0), 1, 2)
         job.wait_for(3, 4)
         os.kill(job.ranks[1], signal.SIGSTOP)
-        job.wait_for(4, 2)
-        with pytest.raises(mxla.InputError, match="Another job is running"):
-            train(out=job.out)
-        os.kill(job.ranks[1], signal.SIGTERM)
     in_a_step, in_a_save = r"\(cluster\.step_seconds\)", r"in the save.* silent for 30 s"  # Wherever the stop fell.
     assert re.search(f"({in_a_step}|{in_a_save}): there is no answer from rank 1", job.said)
     assert "restart 3 of 3" in job.said
     assert "run_to_end" in (job.out / "stacks/rank-0.txt").read_text()
-    assert f"saved step {len(job.rows)} because of SIGTERM" in job.said
-    with job.running("train.steps=200"):
-        job.wait_for(5, 2)
-        os.killpg(job.launcher.pid, signal.SIGINT)  # As a terminal does.
-    assert latest_checkpoint(job.out).record["step"] == len(job.rows) < 200
-    with job.running("train.steps=200"):
-        pass
     assert job.results() == undisturbed(200)
 
 

@@ -44,7 +44,7 @@ def test_several_processes_give_ones_losses_and_checkpoints_move_both_ways(corpu
     for name in ("step", "loss", "grad_norm", "eval_loss"):
         found, wanted = ([row[name] for row in x.metrics if name in row] for x in (run, alone))
         assert len(wanted) >= 4 and found == pytest.approx(wanted, rel=2e-5)
-    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["6", "8"]
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["2", "4", "6", "8"]  # Last steps.
     assert_close(*(whole_state(trainer_on(run.config, out=x.path)) for x in (run, alone)), 1e-4)
 
     largest = max((out / "checkpoints/6/weights.1").rglob("*"), key=lambda x: x.is_file() * x.stat().st_size)

@@ -1,0 +1,21 @@
+"""Writes to a terminal or pipe that may have gone, which must neither end a run nor change its exit status."""
+
+import contextlib
+import os
+import sys
+
+
+def say(text: str) -> None:
+    """Prints a line on standard error, if that still works."""
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def flush_output() -> None:
+    """Flushes both streams, and points a broken one at the null device. Python would otherwise exit with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError), open(os.devnull, "w") as null:
+                os.dup2(null.fileno(), stream.fileno())
