@@ -15,7 +15,9 @@ from mxla.data.tokenizers import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
 _SAMPLED_TOKENS = 2**20  # Of each source.
-_SAME_ROW = 0.1  # A distance between two rows, as a share of a typical row's length.
+# A distance between two rows, as a share of a typical row's length. SmolLM2's `<|im_end|>` is at 0.015 from its
+# nearest in the base model, and at 0.145 in the instruction model.
+_SAME_ROW = 0.06
 _log = logging.getLogger(__name__)
 
 
