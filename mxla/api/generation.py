@@ -1,5 +1,6 @@
 """What `mxla generate` does, and how it and `mxla serve` open a model."""
 
+import dataclasses
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from mxla.data.marks import IMAGE, marked_settings, sentinels
 from mxla.errors import InputError
 from mxla.inference import rereading
 from mxla.inference.building import fitted, kernels_for, limits_for
+from mxla.inference.defaults import Sampling
 from mxla.inference.engine import Engine, Job
 from mxla.inference.prompts import Prompts
 from mxla.inference.requests import NOT_FINITE, Piece, Request
@@ -33,13 +35,16 @@ _OF_FAMILIES = (
     *(f"model.vision.{name}" for name in ("tiles", "tile_tags", "fit", "image_size")),
 )
 _MOST_TOKENS = 2**18
+_TEMPERATURE = 0.8  # If neither the caller nor the model names one.
 _log = logging.getLogger(__name__)
 
 
 class Writer:
     """A saved model, whose weights are read only when an engine is made of it."""
 
-    def __init__(self, model: str | os.PathLike[str], overrides: Overrides, command: str) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], overrides: Overrides, command: str, *, generation_config: bool = True
+    ) -> None:
         self._given = given = only_settings(overrides, command, *_SETTINGS, *_OF_FAMILIES * (command != "serve"))
         self._source = source = open_model(model)
         require_families(given, source)
@@ -56,7 +61,8 @@ class Writer:
         self.config = config = config.override(marked_settings(config, tokenizer))
         ends = ends if ends and "data.end_token" not in given else [*ends, tokenizer.end]
         start = tokenizer.start * (config.data.add_start and not config.model.encoder)
-        self.prompts = Prompts(tokenizer, config.model.vocabulary, start, ends)
+        sampling = Sampling.published(source.published.generation) if generation_config else Sampling()
+        self.prompts = Prompts(tokenizer, config.model.vocabulary, start, ends, sampling)
         self.context = config.model.max_positions or source.published.context
 
     def _network(self, *, scan: bool) -> Network:
@@ -78,12 +84,20 @@ class Writer:
             _log.warning("the model is trained on up to %d tokens, and text beyond them may be poor", self.context)
 
     def engine(
-        self, length: int, *, slots: int | None = None, chunk: int | None = None, cache_tokens: int | None = None
+        self,
+        length: int,
+        *,
+        slots: int | None = None,
+        chunk: int | None = None,
+        cache_tokens: int | None = None,
+        penalizes: bool = False,
     ) -> Engine:
         """Its `limits.length` is less than `length` if the cache is that small."""
         network = self._network(scan=False)
         kernels = kernels_for(self.config, network)
         limits = limits_for(self.config, kernels.target, length, slots, chunk)
+        if penalizes:
+            limits = dataclasses.replace(limits, penalized=self.config.model.vocabulary)
         program = fitted(self.config, network, kernels, limits, cache_tokens)
         weights = start_from(self._source, self.config.model, network)
         return Engine(program, weights, self.prompts.tokenizer, ahead=kernels.target.gpu)
@@ -100,26 +114,31 @@ def generate(
     prompt: str,
     *,
     max_new_tokens: int,
-    temperature: float,
     seed: int,
-    top_k: int = 0,
-    top_p: float = 1.0,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    generation_config: bool = True,
     stop: str | Sequence[str] = (),
     chat: bool | None = None,
     images: Sequence[str] = (),
     overrides: Overrides = (),
 ) -> Generated:
-    """By default a prompt is a user's turn if it comes with images, and the model has a chat template."""
+    """By default a prompt is a user's turn if it comes with images, and the model has a chat template.
+
+    A sampling value that is None is that of the model's generation config, if it has one.
+    """
     stops = [stop] if isinstance(stop, str) else list(stop or ())
-    if not (0 <= temperature < math.inf and min(max_new_tokens, seed, top_k) >= 0):
-        raise InputError(f"{temperature=}, {max_new_tokens=}, {top_k=} and {seed=} must be finite and not negative.")
-    if not 0 <= top_p <= 1:
-        raise InputError(f"{top_p=} must be from 0 to 1.")
+    asked = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    if min(max_new_tokens, seed) < 0:
+        raise InputError(f"{max_new_tokens=} and {seed=} must not be negative.")
     if max_new_tokens > _MOST_TOKENS:
         raise InputError(f"{max_new_tokens=}: at most {_MOST_TOKENS:,} tokens are generated.")
     if not all(stops):
         raise InputError("A stop string is empty, and would end the text before it begins.")
-    writer = Writer(model, overrides, "generate")
+    writer = Writer(model, overrides, "generate", generation_config=generation_config)
     prompts, family = writer.prompts, writer.config.model.family
     if images and family != "vision":
         raise InputError("--image needs a vision-language model, and this is none.")
@@ -128,22 +147,24 @@ def generate(
     if chat is None:
         chat = bool(images and prompts.tokenizer.description.get("chat_template"))
     prompt = prompt if IMAGE in prompt else f"{IMAGE}\n" * len(images) + prompt
-    ids = (
-        prompts.of_rendered(prompts.rendered([{"role": "user", "content": prompt}]))
-        if chat
-        else prompts.of_text(prompt)
-    )
+    if chat:
+        ids, ends = prompts.of_chat([{"role": "user", "content": prompt}])
+    else:
+        ids, ends = prompts.of_text(prompt), list(prompts.end_tokens)
     given = None
     if writer.rereads:
         ids, given = conditioned(ids, images, writer.config, prompts.tokenizer)
-    count, ends = _room_for(max_new_tokens, len(ids), writer), prompts.reply_end_tokens if chat else prompts.end_tokens
+    count = _room_for(max_new_tokens, len(ids), writer)
     gaps = sentinels(prompts.tokenizer) if family == "encoder" else ()
-    request = Request(ids, count, temperature, top_k, top_p, seed, ends, stops, named=gaps)
+    sampling = asked.over(prompts.sampling, temperature=_TEMPERATURE)
+    request = Request(ids, count, seed=seed, end_tokens=ends, stops=stops, named=gaps, **sampling)
     if given:
         answer = writer.reread(request, given)
     else:  # In round sizes, so that the next call finds its programs compiled.
         length, chunk = -(-(len(ids) + count) // 512) * 512, min(max(next_power_of_2(len(ids)), 16), 256)
-        (answer,) = writer.engine(length, slots=1, chunk=chunk, cache_tokens=length).complete([request])
+        penalizes = request.repetition_penalty != 1
+        engine = writer.engine(length, slots=1, chunk=chunk, cache_tokens=length, penalizes=penalizes)
+        (answer,) = engine.complete([request])
     if answer.finish == "error":
         raise InputError(NOT_FINITE)
     return Generated(answer.text, [token.id for token in answer.tokens], [token.logprob for token in answer.tokens])

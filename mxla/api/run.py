@@ -86,18 +86,25 @@ class Run:
         prompt: str,
         *,
         max_new_tokens: int = 100,
-        temperature: float = 0.8,
+        temperature: float | None = None,
         seed: int = 0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
         stop: str | Sequence[str] = (),
         images: Sequence[str | os.PathLike[str]] = (),
         chat: bool | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        generation_config: bool = True,
     ) -> str:
-        """The text that the latest checkpoint writes after the prompt, up to any `stop`. Temperature 0 is greedy."""
+        """The text that the latest checkpoint writes after the prompt, up to any `stop`. Temperature 0 is greedy.
+
+        A sampling value that is None is that of the model's generation config. Without one, the temperature is 0.8.
+        """
         if not isinstance(prompt, str):
             raise InputError(f"The prompt is one string, not a {type(prompt).__name__}: make a call for each.")
         draws: dict[str, Any] = {"temperature": temperature, "seed": seed, "top_k": top_k, "top_p": top_p}
+        draws |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "generation_config": generation_config}
         paths = [str(path) for path in ([images] if isinstance(images, str | os.PathLike) else images)]
         return generate(
             self.path, prompt, max_new_tokens=max_new_tokens, stop=stop, images=paths, chat=chat, **draws

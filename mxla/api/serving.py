@@ -22,6 +22,7 @@ def serve(
     chunk: int | None,
     cache_tokens: int | None,
     queued: int,
+    generation_config: bool = True,
 ) -> None:
     try:
         from mxla.inference.server.bodies import Served
@@ -31,12 +32,13 @@ def serve(
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable() and " " not in api_key):
         raise InputError("The API key must be printable ASCII without spaces, and not empty.")
     with bound(host, port) as listener:
-        writer = Writer(model, overrides, "serve")
+        writer = Writer(model, overrides, "serve", generation_config=generation_config)
         length = context or writer.context
         if length > (writer.config.model.max_positions or length):
             raise InputError(f"--context {length} is more than the model's {writer.context:,} positions.")
         writer.warn_past_context(length)
-        engine = writer.engine(length, slots=slots, chunk=chunk, cache_tokens=cache_tokens)
+        penalizes = writer.prompts.sampling.penalizes
+        engine = writer.engine(length, slots=slots, chunk=chunk, cache_tokens=cache_tokens, penalizes=penalizes)
         limits = engine.limits
         if limits.length < length:
             fact = f"the cache holds only {limits.length:,} tokens of a context of {length:,}"
@@ -48,4 +50,5 @@ def serve(
         with counting("compiling", len(limits.shapes)) as advance:
             for _ in engine.warm_up():
                 advance(1)
-        Server(engine, Served(model, writer.prompts, limits.length), queued=queued, api_key=api_key).serve_on(listener)
+        served = Served(model, writer.prompts, limits.length)
+        Server(engine, served, queued=queued, api_key=api_key).serve_on(listener, host)

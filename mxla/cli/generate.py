@@ -15,9 +15,20 @@ def generate(
     prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")],
     settings: Settings = None,
     max_new_tokens: Annotated[int, Option(min=0, metavar="N")] = 100,
-    temperature: Annotated[float, Option(min=0, metavar="T", help="0 takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, Option(min=0, metavar="K", help="Draw from the K likeliest tokens. 0 keeps all.")] = 0,
-    top_p: Annotated[float, Option(min=0, max=1, metavar="P", help="Draw from the likeliest that add up to P.")] = 1,
+    temperature: Annotated[
+        float | None, Option(min=0, metavar="T", help="0 takes the likeliest token.  [default: the model's, or 0.8]")
+    ] = None,
+    top_k: Annotated[int | None, Option(min=0, metavar="K", help="Draw from the K likeliest. 0 keeps all.")] = None,
+    top_p: Annotated[
+        float | None, Option(min=0, max=1, metavar="P", help="Draw from the likeliest that add up to P.")
+    ] = None,
+    min_p: Annotated[
+        float | None, Option(min=0, max=1, metavar="P", help="Draw from those at least P times as likely as the best.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(metavar="X", help="Above 1, tokens that the text has already are less likely.")
+    ] = None,
+    generation_config: Annotated[bool, Option(help="Take these five from the model, unless they are given.")] = True,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Can be repeated.")] = None,
     seed: Annotated[int, Option(min=0, metavar="N")] = 0,
     image: Annotated[
@@ -47,6 +58,9 @@ def generate(
             seed=seed,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            generation_config=generation_config,
             stop=stop or (),
             chat=chat,
             images=image or (),

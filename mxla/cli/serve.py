@@ -23,6 +23,7 @@ def serve(
     chunk: Annotated[int | None, _size(2, 2**15, "Prompt tokens in a step. Default: 512, or 128 on a CPU.")] = None,
     cache_tokens: Annotated[int | None, _size(1, 2**30, "Default: what memory allows, or 2 GiB on a CPU.")] = None,
     queue: Annotated[int, _size(0, 2**20, "Sequences that may wait for a slot. Default: 256.")] = 256,
+    generation_config: Annotated[bool, Option(help="Take the defaults of sampling from the model.")] = True,
     tokenizer: TokenizerName = None,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's routes and Megatron's."""
@@ -41,4 +42,5 @@ def serve(
             chunk=chunk,
             cache_tokens=cache_tokens,
             queued=queue,
+            generation_config=generation_config,
         )

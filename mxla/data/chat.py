@@ -1,22 +1,23 @@
-"""Renders a conversation with a chat template, and finds the replies in it."""
+"""Turns a conversation into the tokens that a model is trained on or prompted with."""
 
-import datetime
-import json
-import os
+import dataclasses
+import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
-import jinja2.sandbox
-
+from mxla.data.chat_templates import templates_of
+from mxla.data.control_tokens import ControlTokens, untagged
+from mxla.data.messages import BadEntryError, Conversation, Message
+from mxla.data.template import ASKED, STAND_IN, Template
 from mxla.data.tokenizers import Tokenizer
+from mxla.data.tracing import Trace, shared
 from mxla.errors import InputError
 
-type Message = dict[str, Any]
+__all__ = ["BadEntryError", "ChatFormat"]
 
-_MARK = "\ue000reply\ue001"  # Private-use characters, which no filter of a template changes.
-_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"
-)
+type Spans = list[tuple[int, int]]
+
 _JOIN_PARTS = (
     "{% set joined = namespace(messages=[]) %}{% for message in messages %}{% set text %}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -24,130 +25,129 @@ _JOIN_PARTS = (
     "{% set joined.messages = joined.messages + [dict(message, content=text)] %}{% endfor %}"
     "{% set messages = joined.messages %}"
 )
-_DATE = datetime.date(2024, 7, 26)  # For templates that print today's: the tokens must not change overnight.
-
-
-class BadEntryError(ValueError):
-    """One entry is wrong, and others may be fine."""
-
-
-def as_messages(turns: Any) -> list[Message]:
-    """Takes OpenAI's and ShareGPT's spelling, also as the JSON text in a table's cell."""
-    if isinstance(turns, str):
-        try:
-            turns = json.loads(turns)
-        except ValueError:
-            raise BadEntryError("the conversation is text, not a list of messages.") from None
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise BadEntryError('a conversation is a list of messages, such as {"role": "user", "content": "Hi"}.')
-    messages = []
-    for turn in turns:
-        turn = {key: value for key, value in turn.items() if value is not None}  # Parquet fills in every key.
-        role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            content = "".join(str(part.get("text") or "") for part in content)
-        if not isinstance(content, str | None):
-            raise BadEntryError("a message's content must be a text, or a list of parts whose type is `text`.")
-        if not isinstance(role, str) or (content is None and "tool_calls" not in turn):
-            raise BadEntryError(f"a message needs a role and a text as its content, but has {list(turn)}.")
-        role = _ROLES.get(role.lower(), role.lower())
-        if role == "function_call" or ("role" not in turn and role not in ("system", *_ROLES.values())):
-            raise BadEntryError(
-                f"it is not known whether to train on the speaker {role!r}: use system, human, gpt or tool, "
-                "and give a call as an assistant's `tool_calls`."
-            )
-        others = {key: value for key, value in turn.items() if key not in ("from", "value")}
-        messages.append(others | {"role": role, "content": content or ""})
-    return messages
-
-
-def _as_parts(text: str) -> list[dict[str, str]]:
-    pieces = re.split(r"\n?(<image>)\n?", text)
-    return [{"type": "image"} if n % 2 else {"type": "text", "text": x} for n, x in enumerate(pieces) if x]
-
-
-def _shared(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
-
-
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class ChatFormat:
-    """A tokenizer's template, run as transformers runs it."""
+    """A tokenizer's templates. As in transformers, a conversation with tools takes the one named `tool_use`."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._source = source = tokenizer.description.get("chat_template") or ""
-        if not source:
+    def __init__(self, tokenizer: Tokenizer, name: str = "default") -> None:
+        self._tokenizer, self._sources = tokenizer, templates_of(tokenizer)
+        if name not in self._sources:
+            only = f" but {', '.join(self._sources)}" if self._sources else ""
             raise InputError(
-                "The data holds conversations, but the tokenizer has no chat template: use an instruction model's "
-                "tokenizer, or set --chat-template (data.chat_template) to a Jinja file or `plain`."
+                f"The data holds conversations, but the tokenizer has no chat template{only}: use an instruction "
+                "model's tokenizer, or set --chat-template (data.chat_template) to a Jinja file or `plain`."
             )
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _to_json
-        source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
-        source = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
-        names = {"eos_token": tokenizer.end_token, **tokenizer.description.get("named_tokens", {})}
+        description = tokenizer.description
+        tokens = {"eos_token": tokenizer.end_token, **description.get("named_tokens", {})}
+        self._template = Template(self._sources[name], tokens, needs_tools=name == "tool_use")
         self._special = re.compile("|".join(map(re.escape, sorted({tokenizer.end_token, *tokenizer.special}))))
-        try:
-            self._template = sandbox.from_string(
-                source, names | {"raise_exception": _refuse, "strftime_now": _DATE.strftime}
-            )
-            trial = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
-            self._in_parts = False
-            self._in_parts = _MARK not in self.render(trial)  # As LLaVA's, which reads only lists of parts.
-            pair = self.render(trial)
-        except (jinja2.TemplateError, BadEntryError) as error:
-            raise InputError(f"The chat template cannot be used: {error}") from None
-        if _MARK not in pair:
-            raise InputError("The chat template does not print an assistant's `content`: give another.")
-        tail = pair.rpartition(_MARK)[2]
+        tail = self._template.pair.rpartition(STAND_IN)[2]
         # What ends a reply: the text after it, up to its first special token.
         self.closing = tail[: found.end()] if (found := self._special.search(tail)) else tail.rstrip()
         ids = tokenizer.encode_spans(self.closing, [])[0]
         self.stop = ids[-1] if found or len(ids) == 1 else None  # The token with which a model ends its reply.
 
+    def suiting(self, conversation: Conversation) -> "ChatFormat":
+        """The format that renders this conversation."""
+        return self._with_tools if conversation.tools and "tool_use" in self._sources else self
+
+    @functools.cached_property
+    def _with_tools(self) -> "ChatFormat":
+        return ChatFormat(self._tokenizer, "tool_use")
+
+    @functools.cached_property
+    def _control(self) -> ControlTokens:
+        ends = [self._tokenizer.end_token, *self._special.findall(self.closing)]
+        return ControlTokens(self._tokenizer, " ".join([*self._sources.values(), self._template.pair]), ends)
+
     def taking_parts(self) -> str:
         """The template's source, changed so that a message may also be a list of texts and images."""
-        return self._source if self._in_parts or self._source.startswith(_JOIN_PARTS) else _JOIN_PARTS + self._source
+        source = self._template.source
+        return source if self._template.in_parts or source.startswith(_JOIN_PARTS) else _JOIN_PARTS + source
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
-        if self._in_parts:
-            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
-        try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise BadEntryError(f"the chat template refuses this conversation: {error}") from None
+        """What the template makes of the messages as they are."""
+        return self._template.render(Conversation(messages, tools), prompt=prompt)
 
-    def replies(self, messages: list[Message], tools: Any, first: int = 0) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and the span of each reply from message `first` on, with what ends its turn.
+    def prompt(self, conversation: Conversation) -> str:
+        """The text up to where the next reply begins, for `encode`."""
+        conversation = self._prepared(conversation, prompt=True)
+        text = self._template.render(conversation, prompt=True)
+        Trace(self._template, conversation, prompt=True)
+        return text
 
-        A reply is where the text changes when a mark stands in for it. Comparing ever longer beginnings
-        of the conversation would fail for the templates that rewrite earlier turns.
+    def example(self, conversation: Conversation, first: int = 0) -> tuple[str, Spans]:
+        """The text for `encode`, and the span of each reply to train on from message `first` on, with its end."""
+        conversation = self._prepared(conversation, prompt=False)
+        text = self._template.render(conversation)
+        trace, indices = Trace(self._template, conversation, prompt=False), _trained(conversation.messages, first)
+        if conversation.variables and indices:
+            self._require_served_prompt(conversation, indices[-1], text)
+        spans = trace.replies(indices, self.closing, self._special) if trace.text == text else None
+        return self.replies(conversation, first) if spans is None else (text, spans)
+
+    def encode(self, text: str, spans: Sequence[tuple[int, int]] = ()) -> tuple[list[int], Spans]:
+        """The ids and spans of tokens of a prompt or an example. Only the template's control tokens become such."""
+        return self._tokenizer.encode_chat(*untagged(text, spans), self._control.ids)
+
+    def _prepared(self, conversation: Conversation, *, prompt: bool) -> Conversation:
+        self._template.require_variables(conversation.variables)
+        for number, message in enumerate(conversation.messages, 1):
+            has_arguments = any(call["function"]["arguments"] for call in message.get("tool_calls", ()))
+            if has_arguments and self._template.drops_arguments:
+                raise BadEntryError(
+                    f"the chat template leaves out the arguments of the tool_calls of message {number}. "
+                    "Set --chat-template (data.chat_template) to one that prints them."
+                )
+        return self._template.spelt(self._control.tagged(conversation), prompt=prompt)
+
+    def _require_served_prompt(self, conversation: Conversation, index: int, text: str) -> None:
+        """Refuses a variable that changes the prompt before the last reply when it is served, but not in training."""
+        earlier = conversation.messages[:index] or [ASKED]
+        served = self._template.render(dataclasses.replace(conversation, messages=earlier), prompt=True)
+        if text.startswith(served):
+            return
+        for name in conversation.variables:
+            others = {key: value for key, value in conversation.variables.items() if key != name}
+            without = dataclasses.replace(conversation, variables=others)
+            prompt = self._template.render(dataclasses.replace(without, messages=earlier), prompt=True)
+            if prompt != served and self._template.render(without) == text:
+                raise BadEntryError(
+                    f"with the variable {name!r}, the chat template asks for a reply with {served[-60:]!r}, but "
+                    f"leaves that out before message {index + 1}. Remove the variable, or change the reply or template."
+                )
+
+    def replies(self, conversation: Conversation, first: int = 0) -> tuple[str, Spans]:
+        """As `example`, for messages that are taken as they are, and at the cost of several renderings for each reply.
+
+        A reply is where the text changes when a mark stands in for it. This serves `data.reader_version` 1, and the
+        templates that a `Trace` disturbs.
         """
-        text, spans = self.render(messages, tools), []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or index < first or message.get("weight", 1) == 0:
-                continue
+
+        def render(messages: list[Message], *, prompt: bool = False) -> str:
+            return self._template.render(dataclasses.replace(conversation, messages=messages), prompt=prompt)
+
+        messages = conversation.messages
+        text, spans = render(messages), []
+        for index in _trained(messages, first):
+            earlier, message, later = messages[:index], messages[index], messages[index + 1 :]
             if message.get("tool_calls"):
                 silent = {key: value for key, value in message.items() if key != "tool_calls"}
-                if self.render([*messages[:index], silent, *messages[index + 1 :]], tools) == text:
+                if render([*earlier, silent | {"content": message["content"] or ""}, *later]) == text:
                     raise BadEntryError(f"the chat template leaves out the tool_calls of message {index + 1}.")
-            marked = [*messages[:index], {"role": "assistant", "content": _MARK}, *messages[index + 1 :]]
-            before, found, after = self.render(marked, tools).partition(_MARK)
+            before, found, after = render([*earlier, {"role": "assistant", "content": STAND_IN}, *later]).partition(
+                STAND_IN
+            )
             if not found:
                 raise BadEntryError(f"the chat template leaves out message {index + 1}, a reply.")
-            start = _shared(before, text)
-            stop = len(text) - _shared(after[::-1], text[start:][::-1])
-            start = self._after_prompt(messages[:index], tools, text[:start]) or start
+            start = shared(before, text)
+            stop = len(text) - shared(after[::-1], text[start:][::-1])
+            if earlier:  # The model must also learn what stands between the generation prompt and the reply.
+                prompt = render(earlier, prompt=True)
+                opens = len(prompt) < start and text.startswith(prompt) and prompt != render(earlier)
+                if prompt and opens and text[len(prompt) : start].strip():
+                    start = len(prompt)
             if text.startswith(self.closing, stop):
                 stop += len(self.closing)
             elif special := self._special.match(text, stop) or self._around(text, stop):
@@ -155,15 +155,12 @@ class ChatFormat:
             spans.append((start, stop))
         return text, spans
 
-    def _after_prompt(self, earlier: list[Message], tools: Any, before: str) -> int | None:
-        """Where generation would begin: the model must also learn what stands between there and the reply."""
-        if not earlier:
-            return None
-        prompt = self.render(earlier, tools, prompt=True)
-        opens = len(prompt) < len(before) and before.startswith(prompt) and prompt != self.render(earlier, tools)
-        return len(prompt) if opens and before[len(prompt) :].strip() else None
-
     def _around(self, text: str, place: int) -> re.Match[str] | None:
         """A special token that this place cuts, as when a tool call ends otherwise than a reply."""
         found = self._special.finditer(text, max(place - 64, 0), place + 64)
         return next((match for match in found if match.start() < place < match.end()), None)
+
+
+def _trained(messages: list[Message], first: int) -> list[int]:
+    replies = (n for n in range(first, len(messages)) if messages[n]["role"] == "assistant")
+    return [n for n in replies if messages[n].get("weight", 1) != 0]

@@ -1,24 +1,29 @@
 """Turns a file's entries into tokens. This is what the workers of `prepare` run."""
 
 import array
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxla.data.chat import BadEntryError, ChatFormat, as_messages
+from mxla.data.chat import ChatFormat
 from mxla.data.indexed import storage_type
 from mxla.data.marks import target_end
-from mxla.data.pictures import IMAGE_KEYS, Pictures, without_images
-from mxla.data.readers import Entry, Fault, Text, find_key, has_content, no_key
+from mxla.data.messages import BadEntryError, Conversation, as_messages, from_json, listed_turns
+from mxla.data.pictures import Pictures, without_images
+from mxla.data.readers import EXAMPLE_KEYS, IMAGE_KEYS, Columns, Entry, Fault, Text, find_key, has_content, no_key
 from mxla.data.tokenizers import Tokenizer
 from mxla.errors import InputError
 
 _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion", "text")
+_LATER_KEYS = ("functions", "chat_template_kwargs", "documents")  # From `data.reader_version` 2 on.
+
+type _Spans = list[tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,9 @@ class Reading:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return IMAGE_KEYS * bool(self.pictures) + _KEYS if self.text_key is None else (self.text_key,)
+        if self.text_key is not None:
+            return (self.text_key,)
+        return (*(IMAGE_KEYS if self.pictures else ()), *(_LATER_KEYS if self.version > 1 else ()), *_KEYS)
 
 
 class Example(NamedTuple):
@@ -62,6 +69,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:
         self._tokenizer, self._reading = tokenizer, reading
         self._start = list(tokenizer.start) * reading.add_start
+        self._keys_of_a_reply = ["content", "tool_calls", *(["reasoning_content"] if reading.version > 1 else [])]
 
     def __call__(self, entries: Sequence[tuple[str, Entry]]) -> Encoded:
         """Each entry comes with the words that go before its line number."""
@@ -70,9 +78,13 @@ class Encoder:
         first: dict[bool, str] = {}
         for where, (number, _, content) in entries:
             try:
+                content = self._as_in_json(content)
                 document = (
                     self._illustrated(content, where, number) if self._reading.pictures else self._document(content)
                 )
+            except RecursionError:
+                faults.append(f"{where} {number}: it is nested too deeply.")
+                continue
             except BadEntryError as error:
                 faults.append(f"{where} {number}: {error}")
                 continue
@@ -106,6 +118,18 @@ class Encoder:
             first,
         )
 
+    def _as_in_json(self, content: Any) -> Any:
+        """A table's row as JSON would have it: with no filled-in nulls, and with messages that are lists."""
+        reading = self._reading
+        if not isinstance(content, dict) or reading.text_key is not None:
+            return content
+        if reading.version == 1:
+            unread = IMAGE_KEYS if isinstance(content, Columns) and not reading.pictures else ()
+            return {name: value for name, value in content.items() if name not in unread}
+        if isinstance(content, Columns):
+            return {name: _unfilled(value) for name, value in content.items()}
+        return content
+
     def _parts(self, text: str) -> list[str]:
         """The space between two sentences goes with the second, as tokenizers have it."""
         if not self._reading.split_sentences:
@@ -136,6 +160,8 @@ class Encoder:
         assert self._reading.pictures is not None
         content, paths = _parsed(content) if isinstance(content, str) else content, list[str]()
         if isinstance(content, dict):
+            if self._reading.version > 1:
+                content = {name: _with_lists(name, value) for name, value in content.items()}
             content, paths = without_images(content)
         document = self._document(content)
         if not isinstance(document, Example):
@@ -167,7 +193,7 @@ class Encoder:
         if turns := values.get("messages") or values.get("conversations"):
             if self._reading.pairs_apart:
                 raise BadEntryError("T5 takes a `prompt` and a `completion`, not a conversation.")
-            return self._conversation(as_messages(turns), values, 0)
+            return self._conversation(as_messages(turns, self._reading.version), values, 0)
         if self._reading.text_key is None and "prompt" in values and values.get("completion") not in (None, "", []):
             return self._pair(values["prompt"], values["completion"], values)
         if (key := self._reading.keys[-1]) in values:
@@ -181,23 +207,31 @@ class Encoder:
         return ChatFormat(self._tokenizer)
 
     def _pair(self, prompt: Any, completion: Any, record: dict[str, Any]) -> Example | None:
+        version, has_template = self._reading.version, self._tokenizer.description.get("chat_template")
+        if version > 1 and not self._reading.pairs_apart:
+            prompt, completion = listed_turns(prompt), listed_turns(completion)
+        if version > 1 and (self._reading.pairs_apart or not has_template):
+            unused = Conversation.of([], *_tools_and_variables(record))
+            if unused.tools or unused.variables:
+                raise BadEntryError("tools and template variables need a decoder with a chat template: remove them.")
         if self._reading.pairs_apart:
             if _checked(record.get("system"), "system"):
                 raise BadEntryError("T5 takes no `system` text: put it into the prompt.")
             end, texts = target_end(self._tokenizer), [_checked(prompt, "prompt"), _checked(completion, "completion")]
             source, target = ([*ids, *[end] * (list(ids[-1:]) != [end])] for ids in self._tokenizer.encode(texts))
             return Example(source + target, [(len(source), len(source + target))])
-        if not isinstance(prompt, list) and not self._tokenizer.description.get("chat_template"):
+        if not isinstance(prompt, list) and not has_template:
             if _checked(record.get("system"), "system"):
                 raise BadEntryError("a `system` text needs a chat template: set --chat-template (data.chat_template).")
             prompt, completion = _checked(prompt, "prompt"), _checked(completion, "completion")
-            example = self._example(prompt + completion, [(len(prompt), len(prompt + completion))], close=True)
+            spans = [(len(prompt), len(prompt + completion))]
+            example = self._example(prompt + completion, spans, self._tokenizer.encode_spans, close=True)
             if example is None or example.ids[: len(self._start)] == self._start:
                 return example
             shift = len(self._start)
             return Example(self._start + example.ids, [(a + shift, b + shift) for a, b in example.trained])
         asked, answered = (
-            as_messages(part) if isinstance(part, list) else [{"role": role, "content": _checked(part, key)}]
+            as_messages(part, version) if isinstance(part, list) else [{"role": role, "content": _checked(part, key)}]
             for part, role, key in ((prompt, "user", "prompt"), (completion, "assistant", "completion"))
         )
         return self._conversation(asked + answered, record, len(asked))
@@ -212,21 +246,55 @@ class Encoder:
         if messages and not replies:
             roles = sorted({message["role"] for message in messages[first:]})
             raise BadEntryError(f"there is no `assistant` message to train on, only {roles}.")
-        if not any(reply["content"] or reply.get("tool_calls") for reply in replies):
+        if not any(reply.get(key) for reply in replies for key in self._keys_of_a_reply):
             return None
+        if self._reading.version > 1:
+            conversation = Conversation.of(messages, *_tools_and_variables(record))
+            chat = self._chat.suiting(conversation)
+            text, spans = chat.example(conversation, first)
+            return self._example(_checked(text, "messages"), spans, chat.encode, close=not chat.closing)
         tools = _parsed(f'{{"tools": {tools}}}')["tools"] if tools and isinstance(tools, str) else tools or None
-        text, spans = self._chat.replies(messages, tools, first)
-        return self._example(_checked(text, "messages"), spans, close=not self._chat.closing)
+        text, spans = self._chat.replies(Conversation(messages, tools), first)
+        encode = self._tokenizer.encode_spans
+        return self._example(_checked(text, "messages"), spans, encode, close=not self._chat.closing)
 
-    def _example(self, text: str, spans: list[tuple[int, int]], *, close: bool) -> Example | None:
+    def _example(
+        self, text: str, spans: _Spans, encode: Callable[[str, _Spans], tuple[list[int], _Spans]], *, close: bool
+    ) -> Example | None:
         """With `close`, nothing else would teach the model to stop, so the end token follows the last reply."""
         if not spans:
             return None
-        ids, trained = self._tokenizer.encode_spans(text[: spans[-1][1]] if close else text, spans)
+        ids, trained = encode(text[: spans[-1][1]] if close else text, spans)
         if close and self._reading.add_end and ids[-1:] != [self._tokenizer.end]:
             ids, trained[-1] = [*ids, self._tokenizer.end], (trained[-1][0], len(ids) + 1)
         edges = np.maximum.accumulate(np.ravel(trained)).reshape(-1, 2).tolist()  # One token can touch two spans.
         return Example(ids, [(a, b) for a, b in edges]) if any(b > max(a, 1) for a, b in edges) else None
+
+
+def _tools_and_variables(record: dict[str, Any]) -> tuple[Any, Any]:
+    """As in transformers, `documents` to answer from are objects, and a variable of the template."""
+    variables = from_json(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    documents = _with_lists("documents", record.get("documents"))
+    if isinstance(variables, dict) and isinstance(documents, list) and any(isinstance(x, dict) for x in documents):
+        variables = {"documents": documents} | variables
+    return record.get("tools") or record.get("functions"), variables
+
+
+def _with_lists(name: str, cell: Any) -> Any:
+    """The list that a cell holds as JSON text, or else the cell."""
+    if name in (*IMAGE_KEYS, "documents") and isinstance(cell, str) and cell.startswith("["):
+        with contextlib.suppress(ValueError):
+            return json.loads(cell)
+    return cell if name == "text" else listed_turns(cell)
+
+
+def _unfilled(value: Any) -> Any:
+    """Without the nulls of Arrow's structs. Its maps, which arrive as lists of pairs, become objects."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        return {key: _unfilled(inner) for key, inner in value}
+    if isinstance(value, dict):
+        return {key: _unfilled(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_unfilled, value)) if isinstance(value, list) else value
 
 
 @functools.lru_cache(256)
@@ -237,10 +305,7 @@ def _keys_among(names: tuple[str, ...], keys: tuple[str, ...]) -> list[tuple[str
 @functools.lru_cache(256)
 def _is_illustrated(names: tuple[str, ...], keys: tuple[str, ...]) -> bool:
     """Whether an example with these keys can name images."""
-    return bool(
-        {*names} & {*IMAGE_KEYS}
-        and {key for key, _ in _keys_among(names, keys)} & {"messages", "conversations", "prompt"}
-    )
+    return bool({*names} & {*IMAGE_KEYS} and {key for key, _ in _keys_among(names, keys)} & {*EXAMPLE_KEYS})
 
 
 def _parsed(line: str) -> dict[str, Any]:

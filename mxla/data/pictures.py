@@ -10,10 +10,8 @@ from mxla.data.chat import BadEntryError
 from mxla.data.examples import as_note
 from mxla.data.images import Tiling
 from mxla.data.marks import IMAGE, id_of
-from mxla.data.readers import find_key
+from mxla.data.readers import IMAGE_KEYS, find_key
 from mxla.data.tokenizers import Tokenizer
-
-IMAGE_KEYS = ("image", "images")
 
 type Spans = list[tuple[int, int]]
 

@@ -27,6 +27,8 @@ _NOT_UTF8 = "this is not UTF-8 text, or it holds a zero byte. Save the file as U
 _QUOTES = "Double the quotes inside it or, if quotes are just text here, set --no-quoted-fields (data.quoted_fields)"
 _SEPARATORS = re.compile(r"[\s,]*")
 _HEADER_WITHIN = 10
+IMAGE_KEYS = ("image", "images")
+EXAMPLE_KEYS = ("messages", "conversations", "prompt")
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +40,10 @@ class Fault(NamedTuple):
 
 class Text(NamedTuple):
     text: str
+
+
+class Columns(dict[str, Any]):
+    """A row of Parquet or Arrow. Its objects have the keys of all others in their column, with null for a value."""
 
 
 # The line or row, the size in characters, and the content: a string is a line of JSON, which a worker parses.
@@ -283,7 +289,9 @@ def _columns(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterator[Entr
     def wanted(names: list[str]) -> list[str]:
         if not has_content(names, keys):
             raise InputError(f"{file}: {no_key(names, keys)}")
-        return [name for key in keys if (name := find_key(names, key))]
+        found = {key: name for key in keys if (name := find_key(names, key))}
+        images = [key for key in IMAGE_KEYS if key in names and key not in found.values()]
+        return [*found.values(), *(images if found.keys() & {*EXAMPLE_KEYS} and keys[1:] else [])]
 
     if file.format == "parquet":
         table = pa.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
@@ -300,7 +308,7 @@ def _columns(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterator[Entr
     number = 1
     for batch in batches:
         try:
-            rows = batch.to_pylist()
+            rows: list[Columns | Fault] = list(map(Columns, batch.to_pylist()))
         except UnicodeDecodeError:
             rows = [_row(batch.slice(n, 1)) for n in range(len(batch))]
         for row in rows:
@@ -309,9 +317,9 @@ def _columns(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterator[Entr
             number += 1
 
 
-def _row(batch: Any) -> dict[str, Any] | Fault:
+def _row(batch: Any) -> Columns | Fault:
     try:
-        return batch.to_pylist()[0]
+        return Columns(batch.to_pylist()[0])
     except UnicodeDecodeError:
         return Fault(_NOT_UTF8)
 

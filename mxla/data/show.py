@@ -44,11 +44,14 @@ def _with_gaps(tokens: list[int], labels: np.ndarray, live: np.ndarray, tokenize
 
 
 def _marked(ids: list[int], trained: list[bool], tokenizer: Tokenizer) -> str:
-    """A run is decoded with those before it, since a token's spaces and bytes can depend on its neighbours."""
-    whole, parts, done, count = tokenizer.decode(ids, special=True), [], 0, 0
+    """A run is decoded with the one before it, since a token's spaces and bytes can depend on its neighbours."""
+    whole, parts, done = tokenizer.decode(ids, special=True), [], 0
+    previous = start = end = length = 0
     for live, run in itertools.groupby(trained):
-        count += len(list(run))
-        stop = max(len(tokenizer.decode(ids[:count], special=True)), done)
+        previous, start, end = start, end, end + len(list(run))
+        before, after = (len(tokenizer.decode(ids[previous:place], special=True)) for place in (start, end))
+        length += after - before
+        stop = len(whole) if end == len(ids) else max(length, done)
         parts.append(f"⟦{whole[done:stop]}⟧" if live else whole[done:stop])
         done = stop
     return printable("".join(parts))

@@ -50,7 +50,7 @@ def fitted(config: Config, network: Network, kernels: Kernels, limits: Limits, t
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
 
     weights = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in network.abstract().values())
-    logits = 16 * max(limits.chunk, limits.slots) * config.model.vocabulary
+    logits = 16 * max(limits.chunk, limits.slots) * config.model.vocabulary + limits.slots * limits.penalized
     fixed, page = weights + cache_bytes(limits.slots, 0) + logits + _SCRATCH, cache_bytes(0, 1)
     free = memory_limit(network.mesh.local_devices) - fixed
     affordable = (free if free < math.inf else _ON_A_CPU) // max(page, 1)

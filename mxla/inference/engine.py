@@ -43,7 +43,9 @@ class Job(Sequence):
     @property
     def draws(self) -> Draws:
         temperature, top_k = min(self.request.temperature, float(_FLOAT32.max)), min(self.request.top_k, 2**30)
-        return Draws(np.float32(temperature), np.int32(top_k), np.float32(self.request.top_p), self.key)
+        penalty = min(max(self.request.repetition_penalty, 1e-6), 1e6)  # Logits must stay finite.
+        top_p, min_p = np.float32(self.request.top_p), np.float32(self.request.min_p)
+        return Draws(np.float32(temperature), np.int32(top_k), top_p, self.key, min_p, np.float32(penalty))
 
     def extended(self, token: Token) -> Piece:
         request = self.request
@@ -90,6 +92,8 @@ class Engine:
         job = Job.of(request, self._tokenizer)
         if not len(request.prompt) or job.end > self.limits.length:
             raise ValueError(f"a request for {job.end} positions needs a prompt, and at most {self.limits.length}")
+        if request.repetition_penalty != 1 and not self.limits.penalized:
+            raise ValueError("a repetition penalty needs an engine whose limits are `penalized`")
         self.scheduler.waiting.append(job)
         return job
 

@@ -17,6 +17,7 @@ class Limits:
     pages: int = 0  # For sequences to use.
     page: int = PAGE
     growth: int = 2  # From one compiled size to the next.
+    penalized: int = 0  # The vocabulary's size, if each slot notes its tokens for a repetition penalty.
 
     @property
     def columns(self) -> int:

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from mxla.data.chat import BadEntryError, ChatFormat, as_messages
+from mxla.data.chat import ChatFormat
+from mxla.data.messages import BadEntryError, Conversation, as_messages
 from mxla.data.tokenizers import Tokenizer
 from mxla.errors import InputError
+from mxla.inference.defaults import Sampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Prompts:
     vocabulary: int
     start: Sequence[int]  # Before every text.
     end_tokens: Sequence[int]
+    sampling: Sampling = Sampling()  # What the model's generation config asks for.
 
     def of_text(self, text: str) -> list[int]:
         ids, start = list(self.tokenizer.encode([_unicode(text)])[0]), list(self.start)
@@ -25,15 +29,24 @@ class Prompts:
         """How many of a prompt's tokens were put before those of its text."""
         return len(ids) - len(self.tokenizer.encode([text])[0])
 
-    def rendered(self, messages: Any) -> str:
-        """A conversation, up to where the reply begins."""
+    def of_chat(
+        self, messages: Any, variables: Any = None, check_length: Callable[[int], object] = int
+    ) -> tuple[list[int], list[int]]:
+        """A conversation up to where the reply begins, and the tokens that end a reply.
+
+        `check_length` may refuse a number of characters before the work on them is done.
+        """
         try:
-            return _unicode(self._template.render(as_messages(messages), prompt=True))
+            conversation = Conversation.of(as_messages(messages), None, variables)
+            check_length(len(json.dumps(vars(conversation), ensure_ascii=False)))
+            chat = self._template.suiting(conversation)
+            text = _unicode(chat.prompt(conversation))
         except BadEntryError as error:
             raise InputError(f"The conversation cannot be used: {error}") from None
-
-    def of_rendered(self, text: str) -> list[int]:
-        return self.checked(self.tokenizer.encode_spans(text, [])[0])
+        except RecursionError:
+            raise InputError("The conversation is nested too deeply.") from None
+        check_length(len(text))
+        return self.checked(chat.encode(text)[0]), [*self.end_tokens, *([] if chat.stop is None else [chat.stop])]
 
     def checked(self, ids: list[int]) -> list[int]:
         """JAX would silently clamp a wrong id."""
@@ -43,10 +56,6 @@ class Prompts:
             if not 0 <= token < self.vocabulary:
                 raise InputError(f"The prompt has the token {token} at {place}, outside 0 to {self.vocabulary - 1}.")
         return ids
-
-    @property
-    def reply_end_tokens(self) -> list[int]:
-        return [*self.end_tokens, *(token for token in [self._template.stop] if token is not None)]
 
     @functools.cached_property
     def _template(self) -> ChatFormat:

@@ -22,6 +22,8 @@ class Request:
     alternatives: int = 0  # The likeliest tokens to list beside each.
     scores_prompt: bool = False
     named: Collection[int] = ()  # Special tokens that stay in the text.
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # Other values need `Limits.penalized`.
 
 
 class Token(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental.pallas import next_power_of_2
@@ -13,7 +14,7 @@ from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
 from mxla.inference.engine import Job
 from mxla.inference.requests import Piece, Token
-from mxla.inference.sampling import Draws, draw
+from mxla.inference.sampling import Draws, draw, penalized
 from mxla.kernels.target import Kernels
 from mxla.sharding.blocks import Arrays, Context
 from mxla.sharding.layout import AXES
@@ -46,7 +47,9 @@ def complete(job: Job, given: Given, config: ModelConfig, network: Network, kern
     def step(weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, draws: Draws) -> tuple[Array, Array]:
         hidden_BSD = run(weights, inputs, after, head, run(weights, inputs, 0, 1) | encoded)["hidden"]
         logits_BW = run(weights, inputs, head, head + 1, {"hidden": hidden_BSD[:, count_B - 1]})["logits"][:, 0]
-        token_B = draw(logits_BW, draws, count_B)
+        fed_BS = jnp.where(inputs["padding"], logits_BW.shape[1], inputs["tokens"])
+        seen_BW = jnp.zeros(logits_BW.shape, bool).at[0, fed_BS[0]].set(True, mode="drop")
+        token_B = draw(penalized(logits_BW, seen_BW, draws.penalty_B), draws, count_B)
         return token_B[0], jax.nn.log_softmax(logits_BW)[0, token_B[0]]
 
     def inputs() -> dict[str, Any]:

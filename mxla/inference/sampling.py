@@ -17,6 +17,8 @@ class Draws(NamedTuple):
     top_k_B: Any  # 0 keeps all tokens.
     top_p_B: Any
     key_B2: Any
+    min_p_B: Any
+    penalty_B: Any  # For tokens that the sequence has already. 1 is none.
 
 
 class Scores(NamedTuple):
@@ -36,11 +38,19 @@ def draw(logits_BW: Array, draws: Draws, position_B: Array) -> Array:
         temperature_B1 = jnp.where(hot_B, draws.temperature_B, 1)[:, None]
         x_BW = _cut(x_BW, jnp.ones_like, draws.top_k_B, hot_B & (draws.top_k_B > 0))
         x_BW = _cut(x_BW, lambda x: jax.nn.softmax(x / temperature_B1), draws.top_p_B, hot_B & (draws.top_p_B < 1))
+        x_BW = jnp.where(x_BW / temperature_B1 < jnp.log(draws.min_p_B)[:, None], -jnp.inf, x_BW)
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(draws.key_B2, impl="threefry2x32"), position_B)
         noise_BW = jax.vmap(lambda key: jax.random.gumbel(key, x_BW.shape[1:]))(keys_B)
         return jnp.where(hot_B[:, None], x_BW / temperature_B1 + noise_BW, logits_BW).argmax(axis=1)
 
     return lax.cond((draws.temperature_B > 0).any(), random, lambda: logits_BW.argmax(axis=1))
+
+
+def penalized(logits_BW: Array, seen_BV: Array, penalty_B: Array) -> Array:
+    """Divides the positive logits of the tokens that were seen by the penalty, and multiplies the negative ones."""
+    seen_BW = jnp.pad(seen_BV, [(0, 0), (0, logits_BW.shape[1] - seen_BV.shape[1])])
+    lowered_BW = jnp.where(logits_BW > 0, logits_BW / penalty_B[:, None], logits_BW * penalty_B[:, None])
+    return jnp.where(seen_BW, lowered_BW, logits_BW)
 
 
 def _cut(x_BW: Array, weigh: Callable[[Array], Array], least_B: Array, asked_B: Array) -> Array:

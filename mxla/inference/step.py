@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from mxla.inference.limits import Limits
-from mxla.inference.sampling import Draws, Scores, draw, score
+from mxla.inference.sampling import Draws, Scores, draw, penalized, score
 from mxla.kernels.target import Kernels
 from mxla.sharding.blocks import Arrays, Context, Statistics
 from mxla.sharding.compiler import decoding_options, exchange_options
@@ -41,7 +41,8 @@ class Batch(NamedTuple):
         def zeros(*shape: int, dtype: Any = np.int32) -> np.ndarray:
             return np.zeros((rows, *shape), dtype)
 
-        draws = Draws(zeros(dtype=np.float32), zeros(), zeros(dtype=np.float32), zeros(2, dtype=np.uint32))
+        temperature, top_p, min_p, penalty = (zeros(dtype=np.float32) for _ in range(4))
+        draws = Draws(temperature, zeros(), top_p, zeros(2, dtype=np.uint32), min_p, penalty + 1)
         places = zeros(), zeros(), zeros() + limits.slots, zeros(limits.columns)
         return cls(zeros(tokens), zeros(tokens), *places, draws, np.array(False), np.array(False))
 
@@ -55,6 +56,7 @@ class Result(NamedTuple):
 class Memory(NamedTuple):
     caches: Statistics
     latest_N: Array  # By slot.
+    seen_NV: Array | None  # Which tokens each slot has been fed, for a repetition penalty.
 
 
 class Program:
@@ -63,11 +65,12 @@ class Program:
     def __init__(self, network: Network, kernels: Kernels, limits: Limits) -> None:
         self.network, self.kernels, self.limits = network, kernels, limits
         # The devices' caches lie end to end along their first dimension.
-        self._specs = Memory(network.layout.spec(AXES), PartitionSpec())  # type: ignore[arg-type]
+        self._specs = Memory(network.layout.spec(AXES), PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
         self._mapped = functools.partial(jax.shard_map, mesh=network.mesh, check_vma=False)
 
         def empty() -> Memory:
-            return Memory(network.empty_caches(limits.room, kernels), jnp.zeros(limits.slots, jnp.int32))
+            seen_NV = jnp.zeros((limits.slots, limits.penalized), bool) if limits.penalized else None
+            return Memory(network.empty_caches(limits.room, kernels), jnp.zeros(limits.slots, jnp.int32), seen_NV)
 
         self.empty = jax.jit(self._mapped(empty, in_specs=(), out_specs=self._specs))
         self._layout = dataclasses.replace(network.layout.unsplit, weights_first=not kernels.target.gpu)
@@ -132,11 +135,18 @@ class Program:
             return score(logits(hidden_BSD), batch.following_BS.ravel(), batch.alternatives)
 
         logits_BW = logits(hidden_BSD[jnp.arange(rows), jnp.maximum(batch.count_B - 1, 0), None])
-        drawn = score(logits_BW, draw(logits_BW, batch.draws, batch.first_B + batch.count_B), batch.alternatives)
+        weighed_BW, seen_NV = logits_BW, memory.seen_NV
+        if seen_NV is not None:
+            seen_BV = jnp.take(seen_NV, batch.slot_B, axis=0, mode="clip") & (batch.first_B > 0)[:, None]
+            fed_BS = jnp.where(padding_BS, self.limits.penalized, inputs["tokens"])
+            seen_BV = seen_BV.at[jnp.arange(rows)[:, None], fed_BS].set(True, mode="drop")
+            seen_NV = seen_NV.at[batch.slot_B].set(seen_BV, mode="drop")
+            weighed_BW = penalized(logits_BW, seen_BV, batch.draws.penalty_B)
+        drawn = score(logits_BW, draw(weighed_BW, batch.draws, batch.first_B + batch.count_B), batch.alternatives)
         finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1) & jnp.isfinite(drawn.logprob_B)
         prompts = None
         if length > 1:
             nothing = jax.tree.map(lambda x: x.repeat(length, axis=0), drawn)
             prompts = lax.cond(batch.scores_prompts, score_prompts, lambda: nothing)
         latest_N = memory.latest_N.at[batch.slot_B].set(drawn.token_B, mode="drop")
-        return Result(drawn, finite_B, prompts), Memory(caches, latest_N)
+        return Result(drawn, finite_B, prompts), Memory(caches, latest_N, seen_NV)

@@ -100,7 +100,7 @@ def test_token_files_of_both_kinds_need_a_source_each_and_get_their_share_of_the
     chats = [{"prompt": "a", "completion": "b" * size} for size in (5, 500)]
     paths = write(tmp_path, {"text.jsonl": as_lines(["a" * 90]), "chat.jsonl": as_lines(chats)})
     with caplog.at_level("INFO"):
-        datasets(tmp_path, [], 30, paths=paths)[0].report()
+        datasets(tmp_path, [], 30, paths=paths, overlong="drop")[0].report()
     assert "text.jsonl: 75% of the run" in caplog.text
     for n, path in enumerate(paths):
         prepare_files([path], f"{tmp_path}/both/{n}", {}, None)
@@ -131,7 +131,11 @@ def test_a_users_text_is_never_run_and_a_template_cannot_leave_its_sandbox(tmp_p
         ({"messages": MESSAGES[:2]}, "line 2: there is no `assistant` message"),
         ({"messages": [{"role": "user"}]}, "line 2: a message needs a role and a text"),
         ({"messages": ["Hello"]}, "line 2: a conversation is a list of messages"),
-        ({"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{}]}]}, "leaves out the tool_calls"),
+        ({"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{}]}]}, "a tool call needs a name"),
+        (
+            {"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{"name": "a"}]}]},
+            "leaves out the tool_calls",
+        ),
         ({"conversations": [{"from": "narrator", "value": "Hi"}]}, "the speaker 'narrator'"),
         ({"system": "Be long.", "messages": MESSAGES}, "another system message"),
         ({"text": "Hello"}, "line 1 is a conversation, but .*line 2 is plain text"),
@@ -145,7 +149,7 @@ def test_a_bad_example_is_named(record, message, tmp_path):
 @pytest.mark.parametrize("packing", [True, False])
 def test_examples_are_never_split_and_long_ones_are_reported(packing, tmp_path, caplog):
     records = [{"prompt": f"{n}", "completion": "x" * n} for n in [*range(1, 30), 90]]
-    data, tokenizer = datasets(tmp_path, records, length=80, packing=packing)
+    data, tokenizer = datasets(tmp_path, records, length=80, packing=packing, overlong="drop")
     batch = data.batch(range(rows := data._per_epoch[0]))
     found = [text for row in range(rows) for text in marked_documents(batch, row, tokenizer)]
     end = "<|endoftext|>"
@@ -153,6 +157,7 @@ def test_examples_are_never_split_and_long_ones_are_reported(packing, tmp_path, 
     assert rows == 29 or (packing and rows <= 14)
     opens = np.diff(batch["documents"], prepend=-1) > 0
     assert not batch["positions"][opens].any() and (batch["tokens"][opens] == ord("u")).sum() == 29
+    data.report()
     assert "1 examples do not fit in train.seq_len=80" in caplog.text
 
 

@@ -57,18 +57,17 @@ MALFORMED = {
 
 
 class Running:
-    def __init__(self, writer, engine):
+    def __init__(self, writer, engine, key=KEY):
         self.engine, listener = engine, bound("127.0.0.1", 0)
         self.port = listener.getsockname()[1]
-        self.server = Server(engine, Served("m/1", writer.prompts, 400), queued=60, api_key=KEY)
+        self.server = Server(engine, Served("m/1", writer.prompts, 400), queued=60, api_key=key)
         self.ended = concurrent.futures.ThreadPoolExecutor(1).submit(self.server.serve_on, listener)
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
 
-    def send(self, body, path="/v1/completions", method="POST", key=KEY):
+    def send(self, body, path="/v1/completions", method="POST", key=KEY, headers=()):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        connection.request(
-            method, path, json.dumps(body) if isinstance(body, dict) else body, {"Authorization": f"Bearer {key}"}
-        )
+        headers = {"Authorization": f"Bearer {key}", **dict(headers)}
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
         return connection
 
     def ask(self, *arguments, **options):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import pydantic
 
+from mxla.inference.defaults import Sampling
 from mxla.inference.prompts import Prompts
 from mxla.inference.requests import Piece, Request
 from mxla.inference.server.refusals import RefusalError
@@ -22,9 +23,23 @@ class Served:
     context: int  # Tokens of a prompt and its answer together.
 
     def ids(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        if len(text) > _LONGEST_TOKEN * self.context:
-            raise self._too_long(f"The prompt has {len(text):,} characters")
+        self.check_length(len(text))
         return encode(text)
+
+    def check_length(self, characters: int) -> None:
+        if characters > _LONGEST_TOKEN * self.context:
+            raise self._too_long(f"The prompt has {characters:,} characters")
+
+    def check_messages(self, count: int) -> None:
+        if count > self.context:
+            raise self._too_long(f"The prompt has {count:,} messages")
+
+    def sampling(self, asked: Sampling) -> dict[str, Any]:
+        """A request's fields of sampling, with the model's values for those that it leaves out."""
+        if asked.penalizes and not self.prompts.sampling.penalizes:
+            message = "repetition_penalty is not supported, as the model's generation config has none: leave it out."
+            raise RefusalError(400, message, param="repetition_penalty")
+        return asked.over(self.prompts.sampling, temperature=1.0)
 
     def room(self, prompt: Sequence[int], asked: int | None, default: int) -> int:
         """New tokens. A default shrinks to fit."""
@@ -39,7 +54,18 @@ class Served:
 
 
 class Fields(pydantic.BaseModel):
+    """pydantic reports every fault, at a cost for each. So every list among these fields must be `FailFast`."""
+
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_few_unknown_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        first_unknown = next((name for name in given if name not in known), None)
+        return {name: value for name, value in given.items() if name in known or name == first_unknown}
 
 
 class Body(Fields):

@@ -1,6 +1,5 @@
 """The socket, and uvicorn on it."""
 
-import ipaddress
 import logging
 import socket
 
@@ -10,6 +9,7 @@ from mxla.errors import InputError, JobError
 from mxla.inference.engine import Engine
 from mxla.inference.server.app import make_app
 from mxla.inference.server.bodies import Served
+from mxla.inference.server.local import is_loopback, local_only
 from mxla.inference.server.service import Service
 
 _LAST_SECONDS = 30  # That requests get to finish after a signal.
@@ -31,15 +31,17 @@ class Server(uvicorn.Server):
     def __init__(self, engine: Engine, served: Served, *, queued: int, api_key: str | None) -> None:
         self._served, self._guarded = served, bool(api_key)
         self.service = Service(engine, queued, lambda: setattr(self, "should_exit", True))
-        app = make_app(served, self.service, api_key)
+        self._app = app = make_app(served, self.service, api_key)
         super().__init__(
             uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_LAST_SECONDS)
         )
 
-    def serve_on(self, listener: socket.socket) -> None:
-        """Until a signal, or until `should_exit` is set."""
+    def serve_on(self, listener: socket.socket, name: str = "localhost") -> None:
+        """Until a signal, or until `should_exit` is set. `name` is the host that the listener was bound by."""
         host, port = listener.getsockname()[:2]
-        if not self._guarded and not ipaddress.ip_address(host).is_loopback:
+        if not self._guarded and is_loopback(host):
+            self.config.app = local_only(self._app, name, self.service.metrics.refusals.labels(403).inc)
+        elif not self._guarded:
             _log.warning("anyone who can reach this machine can use the model: set MXLA_API_KEY")
         _log.info("serving %s at http://%s:%d", self._served.name, f"[{host}]" if ":" in host else host, port)
         try:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import FailFast, Field
 
+from mxla.inference.defaults import Sampling
 from mxla.inference.requests import Piece, Request
 from mxla.inference.server.bodies import Body, Served, seeds
 from mxla.inference.text import spelt
@@ -19,11 +20,11 @@ class Megatron(Body):
         "beam_width": [],
     }
 
-    prompts: Annotated[list[str], Field(min_length=1)]
+    prompts: Annotated[list[str], FailFast(), Field(min_length=1)]
     tokens_to_generate: Annotated[int, Field(ge=0)] | None = None
-    temperature: Annotated[float, Field(ge=0)] = 1
-    top_k: Annotated[int, Field(ge=0)] = 0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 0  # Here 0 keeps all tokens.
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None  # Here 0 keeps all tokens.
     random_seed: Annotated[int, Field(ge=-1)] = -1
     logprobs: bool = False
     add_end: bool = Field(False, alias="add_BOS")  # Megatron begins with the token that ends a document.
@@ -36,11 +37,12 @@ class Megatron(Body):
     def requests(self, served: Served) -> list[Request]:
         prompts, requests = served.prompts, []
         stops = ["\n"] * self.stop_on_eol + ["\n\n"] * self.stop_on_double_eol
+        sampling = served.sampling(Sampling(self.temperature, self.top_k, 1 if self.top_p == 0 else self.top_p))
+        fields = {"end_tokens": prompts.end_tokens, "stops": stops, "scores_prompt": self.logprobs, **sampling}
         for number, text in enumerate(self.prompts):
             ids = [prompts.tokenizer.end] * (self.add_end and bool(text)) + served.ids(text, prompts.of_text)
             seed = seeds(None if self.random_seed < 0 else self.random_seed, number)
-            sampling = served.room(ids, self.tokens_to_generate, 64), self.temperature, self.top_k, self.top_p or 1
-            requests.append(Request(ids, *sampling, seed, prompts.end_tokens, stops, scores_prompt=self.logprobs))
+            requests.append(Request(ids, served.room(ids, self.tokens_to_generate, 64), seed=seed, **fields))
         return requests
 
     def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[Piece]) -> dict[str, Any]:

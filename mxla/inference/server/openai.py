@@ -7,8 +7,9 @@ import uuid
 from collections.abc import AsyncGenerator, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, FailFast, Field, model_validator
 
+from mxla.inference.defaults import Sampling
 from mxla.inference.requests import Piece, Request, Token
 from mxla.inference.sampling import ALTERNATIVES
 from mxla.inference.server.bodies import Body, Fields, Served, seeds
@@ -22,7 +23,6 @@ _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _IDLE: dict[str, Sequence[Any]] = {
     "frequency_penalty": [0],
     "presence_penalty": [0],
-    "repetition_penalty": [1],
     "logit_bias": [{}],
 }
 
@@ -49,12 +49,14 @@ class Generation(Body):
 
     model: str = ""  # There is one, whatever it is called.
     max_tokens: _Natural | None = None
-    temperature: Annotated[float, Field(ge=0)] = 1
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1
-    top_k: Annotated[int, Field(ge=-1)] = 0
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     n: Annotated[int, Field(ge=1, le=128)] = 1
     seed: int | None = None
-    stop: Annotated[list[_Stop], BeforeValidator(_as_list), Field(max_length=32)] = Field(default_factory=list)
+    stop: Annotated[list[_Stop], FailFast(), Field(max_length=32, default_factory=list), BeforeValidator(_as_list)]
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -81,10 +83,13 @@ class Generation(Body):
         if self.stream_options.include_usage:
             yield heading | {"choices": [], "usage": self._usage(requests, count)}
 
-    def _draws(self, prompt: list[int], count: int, end_tokens: Sequence[int], **scoring: Any) -> list[Request]:
-        sampling = prompt, count, self.temperature, max(self.top_k, 0), self.top_p
-        ends = () if self.ignore_eos else end_tokens
-        return [Request(*sampling, seeds(self.seed, n), ends, self.stop, **scoring) for n in range(self.n)]
+    def _draws(
+        self, served: Served, prompt: list[int], count: int, end_tokens: Sequence[int], **scoring: Any
+    ) -> list[Request]:
+        top_k = 0 if self.top_k == -1 else self.top_k
+        sampling = served.sampling(Sampling(self.temperature, top_k, self.top_p, self.min_p, self.repetition_penalty))
+        fields = {"end_tokens": () if self.ignore_eos else end_tokens, "stops": self.stop, **sampling, **scoring}
+        return [Request(prompt, count, seed=seeds(self.seed, n), **fields) for n in range(self.n)]
 
     def _heading(self, served: Served) -> Json:
         name, kind = f"{self.kind[0]}-{uuid.uuid4().hex}", self.kind[1 + self.stream]
@@ -111,7 +116,7 @@ class Completion(Generation):
         scoring = {"alternatives": self.logprobs or 0, "scores_prompt": self.echo and self.logprobs is not None}
         for prompt in self.prompt:
             ids = served.ids(prompt, prompts.of_text) if isinstance(prompt, str) else prompts.checked(prompt)
-            requests += self._draws(ids, served.room(ids, self.max_tokens, 16), prompts.end_tokens, **scoring)
+            requests += self._draws(served, ids, served.room(ids, self.max_tokens, 16), prompts.end_tokens, **scoring)
         return requests
 
     def choice(self, served: Served, number: int, request: Request, piece: Piece, *, first: bool) -> Json:
@@ -155,7 +160,8 @@ class Chat(Generation):
         "store": [False],
     }
 
-    messages: Annotated[list[Json], Field(min_length=1)]
+    messages: Annotated[list[Json], FailFast(), Field(min_length=1)]
+    chat_template_kwargs: Json | None = None
     max_completion_tokens: _Natural | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
@@ -172,11 +178,10 @@ class Chat(Generation):
         return self.n
 
     def requests(self, served: Served) -> list[Request]:
-        prompts, asked = served.prompts, self.max_completion_tokens if self.max_tokens is None else self.max_tokens
-        messages = [x | {"role": "system"} if x.get("role") == "developer" else x for x in self.messages]
-        ids = served.ids(prompts.rendered(messages), prompts.of_rendered)
-        count = served.room(ids, asked, served.context)
-        return self._draws(ids, count, prompts.reply_end_tokens, alternatives=self.top_logprobs)
+        asked = self.max_completion_tokens if self.max_tokens is None else self.max_tokens
+        served.check_messages(len(self.messages))
+        ids, ends = served.prompts.of_chat(self.messages, self.chat_template_kwargs, served.check_length)
+        return self._draws(served, ids, served.room(ids, asked, served.context), ends, alternatives=self.top_logprobs)
 
     def choice(self, served: Served, number: int, request: Request, piece: Piece, *, first: bool) -> Json:
         def entry(token: int, logprob: float) -> Json:

@@ -1,0 +1,201 @@
+"""The spellings of messages, tools and calls, and the one form that they all become: OpenAI's."""
+
+import dataclasses
+import json
+from typing import Any
+
+type Message = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"
+)
+_FURTHER_ROLES = {"developer": "system", "function": "tool", "function_response": "tool"}
+_LOSS_KEYS = ("weight", "loss_weight", "loss_scale")
+_TRAIN_KEYS = ("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "label")
+_MASK_KEYS = ("mask", "masked")
+_PARTIAL_KEYS = ("train_detail", "training_detail")
+
+
+class BadEntryError(ValueError):
+    """One entry is wrong, and others may be fine."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    """All that a template is given. A message's reasoning is its `reasoning_content`; `weight` 0 keeps it untrained."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, messages: list[Message], tools: Any = None, variables: Any = None) -> "Conversation":
+        """The tools and the variables are taken as a row or a request spells them."""
+        variables = from_json(variables, "chat_template_kwargs") or {}
+        if not isinstance(variables, dict):
+            raise BadEntryError('chat_template_kwargs is an object, such as {"enable_thinking": false}.')
+        variables = without_nulls(variables)
+        return cls(messages, _as_tools(variables.pop("tools", None) or tools), variables)
+
+
+def from_json(value: Any, key: str) -> Any:
+    """The value of a cell that may hold it as JSON text. An empty cell, or pandas' NaN, is None."""
+    if not isinstance(value, str | bytes):
+        return None if value != value else value
+    try:
+        return json.loads(value) if value.strip() else None
+    except ValueError:
+        raise BadEntryError(f"{key} is text, but not JSON.") from None
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def listed_turns(cell: Any) -> Any:
+    """The messages in a prompt's or a completion's cell, if it is their JSON text. Otherwise the cell itself."""
+    if isinstance(cell, str) and cell.startswith("["):
+        turns = _parsed_or_kept(cell)
+        if isinstance(turns, list) and turns and all(isinstance(x, dict) and {"role", "from"} & {*x} for x in turns):
+            return turns
+    return cell
+
+
+def as_messages(turns: Any, version: int = 2) -> list[Message]:
+    """Takes OpenAI's and ShareGPT's spelling, also as the JSON text in a table's cell."""
+    if isinstance(turns, str):
+        try:
+            turns = json.loads(turns)
+        except ValueError:
+            raise BadEntryError("the conversation is text, not a list of messages.") from None
+    wrong = BadEntryError('a conversation is a list of messages, such as {"role": "user", "content": "Hi"}.')
+    if not isinstance(turns, list):
+        raise wrong
+    messages = []
+    for turn in turns:
+        turn = _parsed_or_kept(turn) if version > 1 else turn
+        if not isinstance(turn, dict):
+            raise wrong
+        turn = without_nulls(turn)  # Parquet fills in every key.
+        messages.append(_with_weight(_as_message(_respelt(turn))) if version > 1 else _as_message(turn))
+    return messages
+
+
+def _as_message(turn: Message) -> Message:
+    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text") or "") for part in content)
+    if not isinstance(content, str | None):
+        raise BadEntryError("a message's content must be a text, or a list of parts whose type is `text`.")
+    if not isinstance(role, str) or (content is None and "tool_calls" not in turn):
+        keys = [key[:40] for key in list(turn)[:30]]
+        raise BadEntryError(f"a message needs a role and a text as its content, but has {keys}.")
+    role = _ROLES.get(role.lower(), role.lower())
+    if role == "function_call" or ("role" not in turn and role not in ("system", *_ROLES.values())):
+        raise BadEntryError(
+            f"it is not known whether to train on the speaker {role[:40]!r}: use system, human, gpt or tool, "
+            "and give a call as an assistant's `tool_calls`."
+        )
+    others = {key: value for key, value in turn.items() if key not in ("from", "value")}
+    return others | {"role": role, "content": content or ""}
+
+
+def _respelt(turn: Message) -> Message:
+    """With one spelling for its role, its calls and its reasoning."""
+    role_key, text_key = "role" if "role" in turn else "from", "content" if "content" in turn else "value"
+    role, content = str(turn.get(role_key)).lower(), turn.get(text_key)
+    calls = from_json(turn.pop("tool_calls", None) or turn.pop("function_call", None), "tool_calls")
+    thoughts = [turn.pop(key) for key in REASONING_KEYS if key in turn]
+    if role == "function_call":
+        calls, turn[role_key] = from_json(turn.pop(text_key, None), "a function_call"), "assistant"
+    elif role in _FURTHER_ROLES:
+        role = turn[role_key] = _FURTHER_ROLES[role]
+    if role in ("tool", "observation") and isinstance(content, dict | list | int | float) and not _are_parts(content):
+        turn[text_key] = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list) and _are_parts(content):
+        hidden = [part for part in content if part["type"] in REASONING_KEYS]
+        thoughts.append("".join(str(part.get(part["type"]) or part.get("text") or "") for part in hidden))
+        turn[text_key] = [part for part in content if part["type"] not in REASONING_KEYS]
+    if not content and turn.get("refusal"):
+        turn[text_key] = turn.pop("refusal")
+    if calls:
+        turn["tool_calls"] = [_as_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if thoughts := [thought for thought in thoughts if thought]:
+        if not isinstance(thoughts[0], str) or thoughts.count(thoughts[0]) < len(thoughts):
+            raise BadEntryError(f"a message's reasoning is one text, under one of {', '.join(REASONING_KEYS)}.")
+        turn["reasoning_content"] = thoughts[0]
+        turn.setdefault(text_key, "")
+    return turn
+
+
+def _are_parts(content: Any) -> bool:
+    kinds = ("text", "image", "image_url", *REASONING_KEYS)
+    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+
+
+def _as_call(call: Any) -> dict[str, Any]:
+    call = _parsed_or_kept(call)
+    outer = without_nulls(call) if isinstance(call, dict) else {}
+    function = outer.get("function", outer)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadEntryError('a tool call needs a name, as in {"function": {"name": "add", "arguments": {"a": 1}}}.')
+    arguments = without_nulls(function).get("arguments", function.get("parameters"))
+    parsed = _parsed_or_kept(arguments)
+    if isinstance(parsed, dict) or arguments in (None, "", []):
+        arguments = parsed or {}
+    others = {key: value for key, value in outer.items() if key not in ("type", "name", "arguments", "parameters")}
+    first = {"id": outer["id"]} if "id" in outer else {}
+    return first | {"type": "function"} | others | {"function": {"name": function["name"], "arguments": arguments}}
+
+
+def _as_tools(tools: Any) -> list[dict[str, Any]] | None:
+    tools, found = from_json(tools, "tools") or [], []
+    for tool in tools if isinstance(tools, list) else [tools]:
+        if not isinstance(tool := _as_schema(_parsed_or_kept(tool)), dict):
+            raise BadEntryError('a tool is an object, such as {"type": "function", "function": {"name": "add"}}.')
+        if "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
+            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+        found.append(tool)
+    return found or None
+
+
+def _as_schema(value: Any) -> Any:
+    """Without the nulls that a table has filled in. In a schema, only a default or a constant can be null."""
+    if isinstance(value, list):
+        return list(map(_as_schema, value))
+    if not isinstance(value, dict):
+        return value
+    return {key: _as_schema(x) for key, x in value.items() if x is not None or key in ("default", "const")}
+
+
+def _with_weight(message: Message) -> Message:
+    """Its marks of training become `weight` 0 on a reply that is left out. One that cannot be followed is refused."""
+    verdicts = set()
+    for key in (*_LOSS_KEYS, *_TRAIN_KEYS, *_MASK_KEYS):
+        if key not in message or (key == "label" and not isinstance(message[key], bool)):
+            continue
+        given = message.pop(key)
+        value = _parsed_or_kept(given.lower()) if isinstance(given, str) else given
+        if key == "mask" and not isinstance(value, bool):
+            raise BadEntryError("it is not known whether this `mask` hides a message or keeps it: write `train`.")
+        if value not in (0, 1):
+            raise BadEntryError(f"a message is trained or not, so its `{key}` is 0, 1, true or false.")
+        trained = bool(value) != (key in _MASK_KEYS)
+        if trained and message["role"] != "assistant" and key not in _LOSS_KEYS:
+            raise BadEntryError(f"`{key}` asks to train on a {message['role'][:40]} message, but only replies are.")
+        verdicts.add(trained)
+    if key_of_parts := next((key for key in _PARTIAL_KEYS if message.get(key)), None):
+        raise BadEntryError(f"a reply is trained whole or not at all: replace its `{key_of_parts}` with `train`.")
+    if message["role"] != "assistant":
+        return message
+    if len(verdicts) > 1:
+        raise BadEntryError("one mark says to train on a reply, and another not to: keep one.")
+    return message | {"weight": 0} if False in verdicts else message
+
+
+def _parsed_or_kept(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
