@@ -44,10 +44,10 @@ def prepare_files(
     if name != "bytes" and Path(name).expanduser().exists():
         name = str(Path(name).expanduser().absolute())
     with preparing(inputs[0] if len(inputs) == 1 else f"{len(files)} files") as progress:
-        options = {"skip_bad": config.skip_bad_lines, "workers": workers, "progress": progress}
+        options: dict[str, Any] = {"skip_bad": config.skip_bad_lines, "workers": workers, "progress": progress}
         reading = dataclasses.replace(reading_of(config), split_sentences=split_sentences)
         options["made_from"] = list(map(absolute_input, inputs))
-        return prefix, prepare(files, prefix, tokenizer, name, reading, **options)  # type: ignore[arg-type]
+        return prefix, prepare(files, prefix, tokenizer, name, reading, **options)
 
 
 @showing_log()

@@ -233,11 +233,11 @@ class DatasetFolder:
     def _text(self, path: str) -> str:
         if path not in self._paths:
             return ""
-        return self._system.cat_file(f"{self._root}/{path}").decode("utf-8-sig", "replace")
+        return self._system.read_text(f"{self._root}/{path}", encoding="utf-8-sig", errors="replace")
 
     def _json(self, path: str) -> dict[str, Any]:
         try:
-            value = json.loads(self._text(path) or "{}")
+            value = json.loads(self._text(path)) if path in self._paths else {}
         except ValueError as error:
             raise InputError(f"{self._place(path)} is damaged ({error}): copy it again, or {BY_NAME}.") from None
         return value if isinstance(value, dict) else {}

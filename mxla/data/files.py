@@ -202,8 +202,9 @@ class _Finder:
                 continue
             if not self._system.isdir(match):
                 self.files.append(File(self._system, match))
-            elif self._version == 1 or not path.endswith("**"):  # That matches each of the folder's files too.
+            elif self._version == 1 or not path.endswith(("**", "**/*")):  # Those match each of its files too.
                 self.add_folder(match, matched=True)
+        self.notes.append((logging.INFO, f"data: {path}: {_counted(_once(self.files), WHOLE)}"))
 
     def add_folder(self, folder: str, *, matched: bool = False) -> None:
         folder = folder.rstrip("/")
@@ -271,7 +272,7 @@ class _Finder:
 
 
 def _counted(files: list[File], split: str) -> str:
-    count = sum(not file.path.endswith(".bin") for file in files)
+    count = sum(not file.path.endswith((".bin", RECORD)) for file in files)
     kind = "file" if count == 1 else "files"
     return f"{count:,} {kind}" if split == WHOLE else f"{count:,} {split} {kind}"
 

@@ -18,7 +18,7 @@ _DOCUMENTS_AT_ONCE = 2**20
 _log = logging.getLogger(__name__)
 
 
-def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str]) -> Extent:
+def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -> Extent:
     """`made_from` are the inputs as the command names them."""
     files = [open_indexed(path) for path in inputs]
     records = {path: record for path, file in zip(inputs, files, strict=True) if (record := read_record(path, file))}
@@ -42,7 +42,7 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str]) -> Ext
         for path, file in zip(inputs, files, strict=True)
     ]
     refuse_overlaps(pieces)
-    contents = tuple(key for record in records.values() for key in keys_of(record))
+    contents = [key for record in records.values() for key in keys_of(record)]
     counts = sum(len(file.tokens) for file in files), sum(len(file.documents) - 1 for file in files)
     unknown = [path for path in inputs if path not in records]
     if records and unknown:
@@ -68,7 +68,7 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str]) -> Ext
         joined = None
         if not unknown:
             joined = _joined(list(records.values()), writer.extent)
-            joined = dataclasses.replace(joined, made_from=tuple(made_from), contents=contents)
+            joined = dataclasses.replace(joined, made_from=list(made_from), contents=contents)
         publish(prefix, joined)
     return writer.extent
 

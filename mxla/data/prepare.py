@@ -76,7 +76,7 @@ def prepare(
     settings = json.dumps([_VERSION, tokenizer.description, dataclasses.asdict(reading)], sort_keys=True)
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
     sizes, dtype = [size for _, size, _ in stamps], storage_type(tokenizer.size)
-    contents = tuple(raw_key(stamp, reading.text_key) for stamp in stamps) if made_from else ()
+    contents = [raw_key(stamp, reading.text_key) for stamp in stamps] if made_from else []
     with locked(prefix):
         with contextlib.suppress(InputError):
             record = read_record(prefix, open_indexed(prefix))
@@ -126,7 +126,7 @@ def prepare(
         extent = state.extent
         counts = extent.documents, extent.tokens, extent.checksum, state.empty, state.bad
         record = Record(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
-        record = dataclasses.replace(record, made_from=tuple(made_from), contents=contents)
+        record = dataclasses.replace(record, made_from=list(made_from), contents=contents)
         publish(prefix, record)
     return record
 

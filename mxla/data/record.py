@@ -57,7 +57,7 @@ def read_record(prefix: str | Path, indexed: Indexed | None) -> Record | None:
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields.pop("format")) <= _FORMAT:
-            record = Record(**{key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()})
+            record = Record(**fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}): copy or prepare it again.") from None
     if version > _FORMAT:

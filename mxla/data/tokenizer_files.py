@@ -130,9 +130,9 @@ def _locate(name: str) -> tuple[Path, bool]:
 
 def _describe(file: Path, in_folder: bool, config: DataConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
-        if file.with_name(name).exists():
-            settings |= json.loads(_text(file.with_name(name)))
+    for companion in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
+        if file.with_name(companion).exists():
+            settings |= json.loads(_text(file.with_name(companion)))
     named = {
         key: value["content"] if isinstance(value, dict) else value
         for key, value in settings.items()

@@ -187,10 +187,10 @@ def with_special_tokens(
     further: Iterable[Any] = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
     known = {token.content for token in inner.get_added_tokens_decoder().values()}
     for token in [*roles.values(), *(further.values() if isinstance(further, dict) else further)]:
-        fields = {"content": token} if isinstance(token, str) else token
+        fields: dict[str, Any] = {"content": token} if isinstance(token, str) else token
         if fields["content"] not in known:
-            flags = {key: value for key, value in fields.items() if key != "__type"}
-            inner.add_tokens([tokenizers.AddedToken(**flags | {"special": True})])
+            flags = {key: value for key, value in fields.items() if key not in ("__type", "special")}
+            inner.add_tokens([tokenizers.AddedToken(**flags, special=True)])
     named = {role: _spelling(token) for role, token in roles.items()}
     start = named.get("cls_token" if name == "Roberta" else "bos_token")
     if start and (name == "Roberta" or settings.get("add_bos_token")):

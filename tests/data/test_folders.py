@@ -58,7 +58,7 @@ def saved(*names):
 
 
 def card(configs):
-    return {"README.md": f"---\nlicense: mit\nconfigs: {json.dumps(configs)}\n---\n<README.md>"}
+    return {"README.md": f"\ufeff---\r\nlicense: mit\r\nconfigs: {json.dumps(configs)}\r\n---\r\n<README.md>"}
 
 
 SHARD = "data-00000-of-00001.arrow"

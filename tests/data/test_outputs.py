@@ -1,5 +1,6 @@
 """An output replaces only what came from the same inputs, and a killed command's draft does not stay."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import pytest
 from mxla import InputError
 from mxla.api.data import merge_files, prepare_files
 from mxla.checkpoint.exporting import drafting
+from mxla.data.sources import find
+from mxla.data.tokenizers import Tokenizer
 from tests.data.files import documents, token_file, write
 
 
@@ -62,10 +65,15 @@ def test_what_megatron_or_a_user_put_in_the_place_of_ours_is_not_replaced(tmp_pa
         prepare("in", out="mine")
 
 
-def test_a_record_of_the_first_release_does_not_say_what_may_replace_it(tmp_path):
+def test_a_record_of_the_first_release_yields_only_to_the_same_unchanged_files(tmp_path):
     prepare("in/a.txt")
     fields = json.loads((tmp_path / "out.mxla.json").read_text())
     del fields["made_from"], fields["contents"]
+    reading = {"text_key": None, "text_unit": "file", "add_start": True, "add_end": True, "quoted_fields": True}
+    reading |= {"split_sentences": False, "pairs_apart": False, "pictures": None}
+    fields["inputs"] = ""
+    for value in (json.dumps([1, Tokenizer().description, reading], sort_keys=True), find("in/a.txt").raw[0].stamp()):
+        fields["inputs"] = hashlib.sha256(json.dumps([fields["inputs"], value]).encode()).hexdigest()[:32]
     write(tmp_path, {"out.mxla.json": json.dumps(fields)})
     with pytest.raises(InputError, match="inputs that are not these"):
         prepare("in/b.txt")
