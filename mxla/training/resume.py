@@ -34,7 +34,6 @@ _FIXED = (
     "train.batch_size",
     "train.rampup",
     "data.order",
-    "data.overlong",
     "data.reader_version",
     "data.packing",
     "data.masking.sentinels",
@@ -117,6 +116,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: Mapping[str, Any]
         for name, change in changes.items()
         if (name.startswith(("model.", "lora", "optimizer.name")) and name not in _ADJUSTABLE)
         or name.startswith(_FIXED)
+        or (name == "data.overlong" and "truncate" in change)
         or (name == "data.weights" and config.data.order == "megatron")
         or (name in ("checkpoint.start_from", "checkpoint.vision_from") and change[1] is not None)
     }
