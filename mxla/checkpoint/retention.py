@@ -24,8 +24,9 @@ def decay_start(config: Config) -> int | None:
     train, optimizer = config.train, config.optimizer
     if optimizer.schedule != "wsd":
         return None
-    end = optimizer.decay_steps or schedules.run_samples(train) / train.batch_size
-    samples = math.floor(round((end - (optimizer.wsd_steps or end / 5)) * train.batch_size, 6))
+    length = optimizer.decay_steps or schedules.run_samples(train) / train.batch_size - optimizer.start_step
+    start = optimizer.start_step + length - (optimizer.wsd_steps or length / 5)
+    samples = math.floor(round(start * train.batch_size, 6))
     step = schedules.steps_for(train, samples + 1) - 1
     while covers(train.skip_steps, step):
         step -= 1
@@ -48,19 +49,16 @@ class Terms:
         return cls(config.checkpoint, config.train.steps, decay_start(config), recipe)
 
 
-def removable(saved: Mapping[int, Terms], policy: CheckpointConfig, resumed_keep: int | None) -> list[int]:
-    """The steps that `policy` lets go, of these checkpoints of one run. It has resumed one with `resumed_keep`."""
+def removable(saved: Mapping[int, Terms]) -> list[int]:
+    """The steps that may go, of these checkpoints of one run. The latest has the policy that holds now."""
     steps = sorted(saved)
-    kept = {*steps[-policy.keep :], policy.resume_step, *(terms.policy.resume_step for terms in saved.values())}
-    # A config.yaml spells out the default too, so that counts as asked for only when it changes the run's value.
-    is_changed = "keep" in policy.model_fields_set and policy.keep != resumed_keep
-    keep_is_omitted = policy.keep == CheckpointConfig().keep and not is_changed
+    policy = saved[steps[-1]].policy
+    kept = {*steps[-policy.keep :], *(terms.policy.resume_step for terms in saved.values())}
     for step, following in itertools.pairwise(steps):
         own, later = saved[step], saved[following]
         is_milestone = any(every and step % every == 0 for every in (policy.keep_every, own.policy.keep_every))
         precedes_decay = any(x is not None and step <= x < following for x in (own.decay_start, later.decay_start))
         ends_a_stage = step == own.last_step or own.recipe != later.recipe
-        was_kept = keep_is_omitted and own.policy.keep > policy.keep
-        if is_milestone or precedes_decay or ends_a_stage or was_kept:
+        if is_milestone or precedes_decay or ends_a_stage:
             kept.add(step)
     return [step for step in steps if step not in kept]

@@ -74,7 +74,6 @@ class Store:
         self._buffers: dict[str, dict[Any, np.ndarray]] = {}
         self._terms: dict[int, Terms] = {}
         self._newest: int | None = None  # The last step that this run knows of. A later one is another job's.
-        self._resumed_keep: int | None = None
         self._origin: Checkpoint | None = None  # Of another run, which this one starts from.
         self._has_begun = self._has_probed = False
         self._lock, self._reservation = contextlib.ExitStack(), contextlib.ExitStack()
@@ -121,7 +120,6 @@ class Store:
             return
         self._refuse_foreign_steps()
         if latest:
-            self._resumed_keep = latest.record["config"]["checkpoint"]["keep"]
             earlier = _steps_in(self._earlier_folder) if self._earlier_folder != self.folder else []
             check_owner(self.run, latest, Checkpoint(self._earlier_folder / str(earlier[-1])) if earlier else None)
         else:
@@ -277,7 +275,7 @@ class Store:
                 saved[step] = self._terms.get(step) or Terms.of(Checkpoint(self.folder / str(step)).config)
         self._terms = saved
         sources = {resolved(x.policy.start_from) for x in saved.values() if x.policy.start_from}
-        for step in removable(saved, self._config, self._resumed_keep):
+        for step in removable(saved) if self._newest in saved else ():
             path = self.folder / str(step)
             if resolved(path) in sources or not _holds_only_our_parts(path):
                 continue

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mxla
+from mxla.checkpoint.retention import decay_start
 from mxla.checkpoint.store import Store
 from mxla.config import schedules
 from tests.support import small, trainer_on
@@ -29,12 +30,10 @@ def test_the_start_of_a_wsd_decay_is_saved_and_stays_as_does_the_last_step_of_an
     assert Store(tmp_path).steps() == [7, 10, 17]
 
 
-@given(steps=st.integers(20, 60), decay=st.none() | st.integers(1, 8), ramp=st.booleans())
-def test_the_start_of_the_decay_is_the_last_step_with_the_full_rate_ahead(steps, decay, ramp):
-    from mxla.checkpoint.retention import decay_start
-
+@given(steps=st.integers(20, 60), decay=st.none() | st.integers(1, 8), ramp=st.booleans(), first=st.integers(0, 5))
+def test_the_start_of_the_decay_is_the_last_step_with_the_full_rate_ahead(steps, decay, ramp, first):
     rampup = {"start": 8, "increment": 8, "samples": 100} if ramp else None
-    optimizer = {"schedule": "wsd", "wsd_steps": decay, "decay_steps": None}
+    optimizer = {"schedule": "wsd", "wsd_steps": decay, "decay_steps": None, "start_step": first}
     config = small({"train": {"steps": steps, "rampup": rampup}, "optimizer": optimizer})
     total, start = schedules.run_samples(config.train), decay_start(config)
     rates = [
@@ -46,10 +45,8 @@ def test_the_start_of_the_decay_is_the_last_step_with_the_full_rate_ahead(steps,
 
 def test_what_a_larger_keep_has_kept_goes_only_when_a_smaller_one_is_asked_for(tmp_path):
     assert kept_after(tmp_path, 5, {"checkpoint.keep": 10}) == [1, 2, 3, 4, 5]
-    assert kept_after(tmp_path, 4) == [1, 2, 3, 4, 5, 7, 8, 9]
-    assert kept_after(tmp_path, 1, {"checkpoint.keep": 3}) == [1, 2, 3, 4, 5, 8, 9, 10]  # As config.yaml now has it.
-    assert kept_after(tmp_path, 1, {"checkpoint.keep": 4}) == [8, 9, 10, 11]
-    assert kept_after(tmp_path, 2, {"checkpoint.keep": 3}) == [11, 12, 13]
+    assert kept_after(tmp_path, 6) == list(range(2, 12))
+    assert kept_after(tmp_path, 1, {"checkpoint.keep": 3}) == [10, 11, 12]
 
 
 def test_steps_that_were_branched_from_or_hold_a_users_file_stay(tmp_path):
