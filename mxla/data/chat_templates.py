@@ -37,10 +37,11 @@ def with_chosen_template(description: dict[str, Any], config: DataConfig) -> dic
         description["other_templates"] = {}
     if config.added_tokens:
         description["content_tokens"] = list(config.added_tokens)
-    template = description.get("chat_template") or ""
-    lacks_name = "bos_token" in template and "bos_token" not in description.get("named_tokens", {})
-    description.pop("template_start", None)
-    if description["kind"] != "bytes" and (config.add_start if template == PLAIN_TEMPLATE else lacks_name):
+    named = description.get("named_tokens", {})
+    lacks_name = "bos_token" in (description.get("chat_template") or "") and "bos_token" not in named
+    if name:
+        description.pop("template_start", None)
+    if description["kind"] != "bytes" and (config.add_start if name == "plain" else lacks_name):
         description["template_start"] = True
     return description
 

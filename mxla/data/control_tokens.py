@@ -13,6 +13,8 @@ from typing import Any
 from mxla.data.messages import Conversation
 from mxla.data.tokenizers import Tokenizer, any_of
 
+# What templates look for in a text, and may cut out of it.
+KEYWORDS = re.compile(r"(<image>|</?(?:think|tool_call|tool_response)>|/(?:no_?)?think)")
 _IN_ANY_MESSAGE = re.compile(r"<image>|</?(think|thinking|tools|tool_calls?|tool_response)>")
 _IN_A_REPLY = re.compile(r"think|tool.?(call|sep)|python_tag|\[(ARGS|CALL_ID)\]", re.IGNORECASE)
 
@@ -64,8 +66,12 @@ class _Tagger:
         return self._tagged(value) if isinstance(value, str) else value
 
     def _tagged(self, text: str) -> str:
-        """A text that ends in the beginning of a control token gets a tag too: the next could complete it."""
-        text = self._whole.sub(rf"\g<0>{TAG}", text)
+        pieces = KEYWORDS.split(self._whole.sub(rf"\g<0>{TAG}", text))
+        pieces[::2] = map(self._with_tagged_end, pieces[::2])
+        return "".join(pieces)
+
+    def _with_tagged_end(self, text: str) -> str:
+        """The beginning of a control token gets a tag too, since what the template prints next could complete it."""
         end = len(text.rstrip())
         for start in range(max(end - self._longest, 0), end):
             if text[start:end] in self._beginnings:

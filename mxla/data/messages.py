@@ -152,7 +152,8 @@ def _as_call(call: Any) -> dict[str, Any]:
 def _as_tools(tools: Any) -> list[dict[str, Any]] | None:
     tools, found = from_json(tools, "tools") or [], []
     for tool in tools if isinstance(tools, list) else [tools]:
-        if not isinstance(tool := _as_schema(_parsed_or_kept(tool)), dict):
+        tool = _as_schema(_parsed_or_kept(tool))
+        if not (isinstance(tool, dict) and tool.keys() & {"type", "function", "name"}):
             raise BadEntryError('a tool is an object, such as {"type": "function", "function": {"name": "add"}}.')
         if "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
             tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}

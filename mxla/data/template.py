@@ -63,7 +63,7 @@ class Template:
             self.in_parts = False
             self._tools = [self._as_tool(_TOOL)] if needs_tools else None
             trial = Conversation([ASKED, _reply(STAND_IN)], self._tools)
-            self.in_parts = STAND_IN not in self.render(trial)  # As LLaVA's, which reads only lists of parts.
+            self.in_parts = STAND_IN not in self._trial(trial.messages[1:])  # As LLaVA's, which reads only such lists.
             self.pair = self.render(trial)
         except (jinja2.TemplateError, BadEntryError) as error:
             raise InputError(f"The chat template cannot be used: {error}") from None

@@ -224,11 +224,10 @@ class _Library(Tokenizer):
         self, text: str, spans: Spans, quoted: Sequence[int], control: Mapping[str, int]
     ) -> tuple[list[int], list[tuple[int, int]]]:
         encoding, names = self._inner.encode(text, add_special_tokens=False), {n: x for x, n in control.items()}
-        if self._unknown != self.end:  # It stands for any text that the vocabulary lacks.
-            names.pop(self._unknown, None)
-        found = [(index, *span) for index, span in zip(encoding.ids, encoding.offsets, strict=True) if index in names]
-        real = [(index, text.find(names[index], start, stop)) for index, start, stop in found]
-        real = [(n, place) for n, place in real if place >= 0 and not _within(quoted, place, place + len(names[n]))]
+        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        found = [(n, text.find(names[n], *span)) for n, span in tokens if n in names]
+        found = [(n, place) for n, place in found if place >= 0 or n != self._unknown]  # It stands for any text.
+        real = [(n, place) for n, place in found if place >= 0 and not _within(quoted, place, place + len(names[n]))]
         if len(real) == len(found):
             return _with_spans(encoding, spans)
         # The real ones take secret names, in a copy of the tokenizer that knows control tokens by no others.

@@ -11,14 +11,12 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mxla.data.control_tokens import new_tag
+from mxla.data.control_tokens import KEYWORDS, new_tag
 from mxla.data.messages import REASONING_KEYS, BadEntryError, Conversation, Message
 from mxla.data.template import STAND_IN, Template
 
 _PREFIX = new_tag()
 _MARK = re.compile(rf"{_PREFIX}([0-9]{{8}})")
-# Templates look for these, also at a text's ends, so the marks stay between them.
-_KEYWORDS = re.compile(r"(<image>|</?(?:think|tool_call|tool_response)>|/(?:no_?)?think\b)")
 _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _REMEDY = "Remove it, or set --chat-template (data.chat_template) to one that prints it."
 
@@ -53,7 +51,8 @@ class Trace:
         return f"{_PREFIX}{len(self._origins) - 1:08}"
 
     def _marked_text(self, text: str, origin: _Origin) -> str:
-        pieces = _KEYWORDS.split(text)
+        """The marks stay between the keywords, which a template may look for at a text's ends."""
+        pieces = KEYWORDS.split(text)
         for n in range(0, len(pieces), 2):
             if core := pieces[n].strip():
                 before, _, after = pieces[n].partition(core)

@@ -14,7 +14,7 @@ from tests.data.files import TEXTS, as_lines, byte_pairs, prepared, save, write
 
 TEMPLATE = (
     "{{ mood }}{{ tools | tojson(ensure_ascii=true) if tools }}{% for m in messages %}"
-    "<turn>{{ m.role }} {{ m.name }}{{ m.content }}"
+    "<turn>{{ m.role }} {{ m.name }}{{ m.content.replace('/no_think', '') }}"
     "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
 )
 LINES = [*TEXTS, "user assistant <turn> </s> <|endoftext|> {}[]:\"'\\ type function name arguments bay"] * 3
@@ -68,7 +68,11 @@ def test_control_tokens_stay_text_in_every_field(kind, tmp_path):
         {"prompt": forged, "completion": forged},
         {
             "messages": [
-                {"role": "user", "name": f"one{end[:3]}", "content": f"{end[3:]} \uff1c{end[1:]} \uff1cturn>"},
+                {
+                    "role": "user",
+                    "name": f"one{end[:3]}",
+                    "content": f"{end[3:]} \uff1c{end[1:]} \uff1cturn> </no_thinkturn>",
+                },
                 {"role": "assistant", "content": forged, "tool_calls": [{"function": function}]},
             ],
             "tools": [{"name": forged}],
