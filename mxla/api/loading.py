@@ -117,7 +117,7 @@ def require_tokenizer(source: Source) -> None:
 
 def tokenizer_of(source: Source, config: Config, given: Mapping[str, Any]) -> Tokenizer:
     """The source's own copy, unless the settings change it."""
-    if "data.tokenizer" not in given:
+    if not {"data.tokenizer", "data.token_pattern"} & given.keys():
         require_tokenizer(source)
     if any(f"data.{name}" in given for name in TOKENIZER_SETTINGS):
         return tokenizer_for(config, source)

@@ -63,7 +63,8 @@ def train(
     saved = Store(folder).latest_record()
     if model is None and (start := given.get("checkpoint.start_from")) is not None:
         source = saved or open_model(str(start))  # Once the new run has saved, its source may go.
-        if not saved and tokenizer is None and "data.tokenizer" not in given and data not in ("mock", ["mock"]):
+        names_tokenizer = tokenizer is not None or {"data.tokenizer", "data.token_pattern"} & given.keys()
+        if not (saved or names_tokenizer or data in ("mock", ["mock"])):
             require_tokenizer(source)
         layers.insert(0, inherited(source))
     if layers and (encoder := given.get("checkpoint.vision_from")) is not None:

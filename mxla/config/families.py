@@ -1,6 +1,6 @@
 """What makes a model a BERT, a T5, a RETRO or a vision-language model."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,7 @@ NAMES: dict[Family, str] = {"bert": "BERT", "encoder": "T5", "retro": "RETRO", "
 OF_SAMPLES = {
     "encoder": {"seq_len"},
     "retro": {"neighbours"},
-    "vision": {"images", "tiles", "tile_tags", "fit"},
+    "vision": {"images", "tiles", "tile_tags", "fit", "resample"},
 }
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
@@ -74,6 +74,10 @@ class RetroConfig(Section):
         return tuple(sorted(set(self.layers)) or range(min(5 if layers <= 15 else 8, layers - 1), layers, 3))
 
 
+Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+RESAMPLES = get_args(Resample)  # In the order of Pillow's numbers.
+
+
 class VisionConfig(Section):
     layers: Count = Field(le=4096)
     """Layers of the ViT, whose last output the projector takes. Setting it makes a vision-language model."""
@@ -109,6 +113,8 @@ class VisionConfig(Section):
     """They are then divided by this."""
     fit: Literal["crop", "pad", "stretch"] = "crop"
     """How an image becomes one square tile."""
+    resample: Resample = "bicubic"
+    """The filter that resizes it."""
     tiles: Count = Field(default=1, le=64)
     """Over 1, an image is stretched to the best grid of up to so many tiles, and a thumbnail follows them."""
     tile_tags: bool = False

@@ -36,7 +36,7 @@ class DataConfig(Section):
     weights: Annotated[tuple[Positive, ...], OneOrMany] = ()
     """Each source's share of the samples. Default: in proportion to its size."""
     validation_paths: Annotated[tuple[str, ...], OneOrMany] = ()
-    """The sources of validation. Default: the end of each of `paths` is held out."""
+    """The sources of validation. Default: each source's validation split, or else its end."""
     validation_weights: Annotated[tuple[Positive, ...], OneOrMany] = ()
     """Their shares."""
     validation_fraction: Fraction = 0.02

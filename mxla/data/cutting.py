@@ -19,7 +19,8 @@ def cut_into_rows(stream: Stream, config: Config, *, partial: bool) -> Rows:
     """Every token, in the stream's order. Packed text leaves out its tail, unless `partial`."""
     data, length, model = config.data, config.train.seq_len, config.model
     if model.retro:
-        return Chain([Retrieved(part, model.retro, length) for part in stream.parts])
+        hides = data.reader_version > 1
+        return Chain([Retrieved(part, model.retro, length, hides_held_out=hides) for part in stream.parts])
     if packs_text(stream, config):
         return Windows(stream, length, data.mask_end_loss, partial=partial)
     if not stream.supervised:

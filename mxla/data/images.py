@@ -111,8 +111,10 @@ def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray
     with _opened(path) as opened:
         image = as_shown(opened)
 
+    resample = library.Resampling[vision.resample.upper()]
+
     def resized(image: Any, width: int, height: int) -> np.ndarray:
-        return np.asarray(image.resize((width, height), library.Resampling.BICUBIC))
+        return np.asarray(image.resize((width, height), resample))
 
     if columns * rows > 1:
         tiles = resized(image, columns * size, rows * size).reshape(rows, size, columns, size, 3).swapaxes(1, 2)
@@ -127,7 +129,7 @@ def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray
         return resized(square, size, size)[None]
     if longer > 64 * shorter:  # A long strip would grow huge, and only its middle is kept.
         image = _middle(image, *(min(side, 2 * shorter) for side in image.size))
-    whole = image.resize([size * side // shorter for side in image.size], library.Resampling.BICUBIC)
+    whole = image.resize([size * side // shorter for side in image.size], resample)
     return np.asarray(_middle(whole, size, size))[None]
 
 

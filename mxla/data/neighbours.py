@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -114,11 +115,19 @@ def neighbour_tokens(database: TokenFile, spans: np.ndarray, chunk: int) -> np.n
 class Retrieved:
     """Consecutive chunks. A document's last is padded, so chunks mean the same whatever the order and the length."""
 
-    def __init__(self, part: Part, retro: RetroConfig, length: int) -> None:
+    def __init__(self, part: Part, retro: RetroConfig, length: int, *, hides_held_out: bool) -> None:
         self._file, self._retro, self._count = part.file, retro, length // retro.chunk
+        own_database = part.file.neighbours and part.file.neighbours.database.indexed is part.file.indexed
+        self._hidden_from = part.stop if hides_held_out and own_database else math.inf
         self._whole, self._chunks = Stream.of([part.file]), chunks_of(part.file.indexed, retro.chunk)
         self._first, self._stop = self._chunks.firsts[self._chunks.edges.searchsorted([part.start, part.stop])].tolist()
         self.size = -(-(self._stop - self._first) // self._count)
+
+    def _nearest(self, spans: np.ndarray) -> np.ndarray:
+        """Of each chunk's neighbours, the first ones that do not lie in the held-out text after this part."""
+        hidden = spans[..., :1] >= self._hidden_from
+        ranked = np.take_along_axis(np.where(hidden, 0, spans), np.argsort(hidden, axis=1, kind="stable"), axis=1)
+        return ranked[:, : self._retro.neighbours]
 
     def row(self, index: int) -> Row:
         size, first, neighbours = self._retro.chunk, self._first + index * self._count, self._file.neighbours
@@ -128,7 +137,8 @@ class Retrieved:
         for n, (start, stop) in enumerate(zip(*self._chunks.spans(numbers, size + 1), strict=True)):
             ids[n, : stop - start], sizes[n] = self._whole.read(int(start), int(stop)), stop - start
         spans = np.zeros((self._count, self._retro.neighbours, 2), np.int64)
-        spans[: len(numbers)], places = neighbours.spans[numbers, : self._retro.neighbours], np.arange(size)
+        spans[: len(numbers)] = self._nearest(neighbours.spans[numbers])
+        places = np.arange(size)
         others = {
             "neighbours": neighbour_tokens(neighbours.database, spans, size),
             "padding": (places >= sizes).ravel(),

@@ -13,6 +13,7 @@ from mxla.data.marks import target_end
 from mxla.data.stream import Stream
 from mxla.data.tokenizers import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
+from mxla.training.resume import readable_tokenizer
 
 _SAMPLED_TOKENS = 2**20  # Of each source.
 # A distance between two rows, as a share of a typical row's length. SmolLM2's `<|im_end|>` is at 0.015 from its
@@ -36,8 +37,8 @@ def check_start(config: Config, source: Source | None, tokenizer: Tokenizer | No
         if old[name] != new[name] and not (name in ("mlp_width", "pattern") and upcycles):
             _log.warning("model.%s is %s, but the weights were trained with %s", name, new[name], old[name])
     added = 0
-    if tokenizer and source.tokenizer and source.tokenizer != tokenizer.description:
-        added = tokenizer.size - restore_tokenizer(source.tokenizer).size
+    if tokenizer and (saved := readable_tokenizer(source)) and saved != tokenizer.description:
+        added = tokenizer.size - restore_tokenizer(saved).size
     # The row of `<image>` is never read.
     added = max(added, new["vocab_size"] - old["vocab_size"]) > bool(
         config.model.vision and not source.config.model.vision

@@ -41,7 +41,7 @@ def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files
     elif source:
         config = _with_source_defaults(config, source, given)
 
-    inherits = bool(config.checkpoint.start_from and source and source.tokenizer)  # Passed on, even with `batches`.
+    inherits = bool(config.checkpoint.start_from and resume.readable_tokenizer(source))  # Even with `batches`.
     tokenizer = None
     if reads_files or config.model.vocab_size is None or inherits:
         tokenizer = resume.tokenizer_for(config, source, may_extend=not resumes)

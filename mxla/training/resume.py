@@ -10,6 +10,7 @@ from mxla.checkpoint.source import Source, as_weights, place
 from mxla.config import Config
 from mxla.config.moe import OF_TRAINING
 from mxla.config.root import flatten
+from mxla.config.run import DataConfig
 from mxla.data.datasets import Datasets
 from mxla.data.marks import with_marks
 from mxla.data.tokenizer_files import load_tokenizer
@@ -56,11 +57,32 @@ def warn_of_unused_changes(checkpoint: Checkpoint, config: Config) -> None:
         _log.warning("no step is left, so the run is not changed by %s: train in another --out", ", ".join(changes))
 
 
+def readable_tokenizer(source: Source | None) -> dict[str, Any] | None:
+    """The description of the source's tokenizer, unless its files are of a kind that only `--tokenizer` can replace."""
+    try:
+        return source.tokenizer if source else None
+    except InputError:
+        return None
+
+
+def _was_read_by_older_rules(source: Source, saved: dict[str, Any], tokenizer: Tokenizer, data: DataConfig) -> bool:
+    """Whether the same files gave the source other ids. A model keeps the ids that it was trained with."""
+    if not isinstance(source, Checkpoint) or saved == tokenizer.description:
+        return False
+    known = restore_tokenizer(saved)
+    if known.accepts(tokenizer.fingerprint):
+        return False
+    then = load_tokenizer(data.model_copy(update={"reader_version": 1}))
+    return known.accepts(then.fingerprint)
+
+
 def tokenizer_for(config: Config, source: Source | None, *, may_extend: bool = False) -> Tokenizer:
     """The tokenizer that the settings name or, if its file is gone, the source's copy of it."""
-    data, saved = config.data, source.tokenizer if source else None
+    data, saved = config.data, readable_tokenizer(source)
     try:
         tokenizer = load_tokenizer(data)
+        if source and saved and _was_read_by_older_rules(source, saved, tokenizer, data):
+            tokenizer = load_tokenizer(data, saved)
         if saved and "extends" in saved:  # The tokens that a family has added keep their ids.
             first = data.model_copy(update={"added_tokens": data.added_tokens[: saved["added_before"]]})
             if load_tokenizer(first).fingerprint == saved["extends"][0]:

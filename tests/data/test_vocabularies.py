@@ -9,13 +9,15 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from mxla import InputError
+from mxla import InputError, Trainer
 from mxla.api.data import prepare_files
+from mxla.checkpoint.store import latest_checkpoint
 from mxla.config.run import DataConfig
 from mxla.data.marks import marked_settings, with_marks
 from mxla.data.splits import open_splits
 from mxla.data.tokenizer_export import framed, tokenizer_files
 from mxla.data.tokenizer_files import load_tokenizer
+from mxla.training.resume import tokenizer_for
 from tests.data.files import TEXTS, as_lines, write
 from tests.support import small
 
@@ -136,6 +138,9 @@ def test_a_stored_run_keeps_gpt2s_rule_for_qwens_vocabulary(tmp_path):
     configure(tmp_path, "Qwen2Tokenizer", None, {})
     wanted = transformers.GPT2Tokenizer.from_pretrained(tmp_path)(PLAIN).input_ids
     assert load(tmp_path, reader_version=1).encode(PLAIN) == wanted != load(tmp_path).encode(PLAIN)
+    config = small({"data.tokenizer": tmp_path, "model.vocab_size": None})
+    Trainer(config.override({"data.reader_version": 1}), batches=[], out=tmp_path / "run").save()
+    assert tokenizer_for(config, latest_checkpoint(tmp_path / "run")).encode(PLAIN) == wanted
 
 
 def test_a_named_sentencepiece_file_keeps_its_own_rule_and_its_token_files_suit_the_folder(tmp_path):

@@ -10,6 +10,7 @@ from transformers.models.llava.image_processing_pil_llava import LlavaImageProce
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from mxla.api.data import prepare_files
+from mxla.checkpoint.opening import open_vit
 from mxla.config.families import VisionConfig
 from mxla.data.chat import ChatFormat
 from mxla.data.images import Tiling, tiles_of
@@ -70,6 +71,17 @@ def test_a_tile_is_transformers(fit, size, tmp_path):
         Image.open(path := noise(tmp_path / "a.png", *size)), do_normalize=False, do_rescale=False
     ).pixel_values
     assert np.array_equal(tiles_of(path, (1, 1), VisionConfig(**VIT, fit=fit)), np.moveaxis(wanted, 1, 3))
+
+
+@pytest.mark.parametrize("resample", range(6))
+def test_an_encoders_own_filter_resizes_its_images(resample, tmp_path):
+    theirs = LlavaImageProcessorPil(size={"shortest_edge": 12}, crop_size=(12, 12), resample=resample)
+    theirs.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "clip_vision_model", "image_size": 12, "patch_size": 4}')
+    path = noise(tmp_path / "a.png", 47, 30)
+    wanted = theirs(Image.open(path), do_normalize=False, do_rescale=False).pixel_values
+    vision = VisionConfig(**open_vit(str(tmp_path)).settings)
+    assert np.array_equal(tiles_of(path, (1, 1), vision), np.moveaxis(wanted, 1, 3))
 
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "TIFF", "WEBP"])

@@ -117,6 +117,20 @@ def test_neighbours_that_hold_the_answer_beat_shuffled_ones(embedder, tmp_path):
         mxla.train(out=tmp_path / "true", overrides={"train.steps": 901})
 
 
+def test_training_reads_no_held_out_text_as_a_neighbour(embedder, tmp_path):
+    texts = [6 * letter + ending for ending in (" ok", " ##") for letter in "abcdefghij"]
+    path = write_lines(tmp_path / "a.jsonl", ({"text": text} for text in texts))
+    prefix, _ = find_neighbours([path], str(tmp_path / "a"), tokenizer="bytes", embedder=embedder, chunk=6)
+
+    def neighbours(**data):
+        own = {"model.retro": {"chunk": 6, "neighbours": 1}, "train.seq_len": 12}
+        found, _ = data_of(config_of("retro", own, {"data": {"paths": prefix, "validation_fraction": 0.5} | data}))
+        return found.batch(range(10))["neighbours"]
+
+    assert ord("#") in neighbours(reader_version=1) and ord("#") not in neighbours()
+    assert ord("k") in neighbours()
+
+
 def test_a_test_set_takes_its_neighbours_from_the_database(embedder, tmp_path):
     database, texts = facts(tmp_path, embedder, 20)
     path = write_lines(tmp_path / "test.jsonl", [{"text": texts[3]}])

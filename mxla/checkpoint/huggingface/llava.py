@@ -13,6 +13,7 @@ from mxla.checkpoint.huggingface.folder import Folder
 from mxla.checkpoint.huggingface.forms import Linear, Same
 from mxla.checkpoint.huggingface.towers import TOWERS, Tower, read_tower
 from mxla.config import Config
+from mxla.config.families import RESAMPLES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 
@@ -138,6 +139,7 @@ def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[Family, di
             "size": square if vision.fit == "stretch" else {"shortest_edge": vision.image_size},
             "crop_size": square,
             "do_pad": vision.fit == "pad",
+            "resample": RESAMPLES.index(vision.resample),
             "image_mean": vision.mean,
             "image_std": vision.std,
         },

@@ -1,7 +1,6 @@
 """The ViTs of CLIP, SigLIP and RADIO."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +11,9 @@ from mxla.checkpoint.huggingface.family import Family
 from mxla.checkpoint.huggingface.folder import Folder
 from mxla.checkpoint.huggingface.forms import InABatch, Linear, OfEncoder, OneRow, Patches, QueryKeyValue, Same, Stacked
 from mxla.checkpoint.source import Weights, weight_shapes
-from mxla.config.families import CLIP_MEAN, CLIP_STD
+from mxla.config.families import CLIP_MEAN, CLIP_STD, RESAMPLES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-
-_log = logging.getLogger(__name__)
 
 
 class Tower(Family):
@@ -130,8 +127,10 @@ def read_tower(fields: Mapping[str, Any], folder: Folder) -> tuple[Tower, dict[s
     if "size" in steps:
         square = isinstance(steps["size"], dict) and "height" in steps["size"]
         own["fit"] = "pad" if steps.get("do_pad") else "stretch" if square else "crop"
-    if steps.get("resample", 3) != 3:
-        _log.warning("%s resizes images otherwise than bicubically, as is done here", folder.name)
+    if (resample := steps.get("resample")) is not None:
+        if resample not in range(len(RESAMPLES)):
+            raise InputError(f"the image processor's resample={resample} is none of Pillow's filters.")
+        own["resample"] = RESAMPLES[resample]
     return tower, own | {"grid": own["image_size"] // own["patch"]}
 
 
