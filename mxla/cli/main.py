@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -22,7 +23,7 @@ from mxla.cli.serve import serve
 from mxla.cli.train import train
 from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.output import say
-from mxla.cluster.signals import ignore_stop_signals, stopping
+from mxla.cluster.signals import ignore_stop_signals, stopping, undisturbed
 from mxla.errors import InputError, JobError, StoppedProgram, exit_status
 
 
@@ -33,6 +34,8 @@ def _stoppable(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         try:
             with stopping():
+                with undisturbed():  # An exception during the import of an extension module can abort the process.
+                    importlib.import_module("mxla.api.training")
                 command(**arguments)
         except StoppedProgram as stop:  # Typer would give every interrupt 130, also that of a complete run.
             raise SystemExit(stop.code) from None

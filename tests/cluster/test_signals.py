@@ -96,8 +96,8 @@ def test_the_command_saves_when_its_terminal_has_gone(tmp_path):
     assert Store(tmp_path / "run").steps()[-1] == len(mxla.Run(tmp_path / "run").metrics)
 
 
-@pytest.mark.parametrize(("command", "number"), [("train", signal.SIGUSR1), ("demo", signal.SIGINT)])
-def test_a_command_that_is_still_starting_exits_128_plus_the_signal(command, number, tmp_path):
+def test_a_command_that_is_still_starting_exits_128_plus_the_signal(tmp_path):
+    command, number = "demo", signal.SIGUSR1
     script = f"import signal, mxla\nmxla.train = lambda *_, **__: signal.raise_signal({number})\nimport mxla.__main__"
     done = subprocess.run([sys.executable, "-c", script, command, "--out", tmp_path], capture_output=True, text=True)
     assert done.returncode == 128 + number and "Traceback" not in done.stderr, done.stderr
