@@ -148,10 +148,11 @@ class Datasets:
         counts = self._train.counts(self._samples)
         if self.blends:
             names = [", ".join(source.name for source in own.sources) for own in self.blends.sets]
+            shares: Sequence[float] = [own.weight for own in self.blends.sets]
         else:
-            names = [source.name for source in self.sources]
-        for name, size, count in zip(names, self._per_epoch, counts, strict=True):
-            _log.info("data: %s: %.4g%% of the run, %.3g epochs", name, 100 * count / max(sum(counts), 1), count / size)
+            names, shares = [source.name for source in self.sources], counts
+        for name, share, count, size in zip(names, shares, counts, self._per_epoch, strict=True):
+            _log.info("data: %s: %.4g%% of the run, %.3g epochs", name, 100 * share / sum(shares), count / size)
         training = [own.rows for own in self.blends.sets] if self.blends else []
         for rows in training + self._validation:
             report_overlong(rows)
