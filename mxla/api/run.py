@@ -27,6 +27,8 @@ _SHOWN = ("loss", "eval_loss", "grad_norm", "tokens", "tokens_per_second", "mfu"
 class _Reader(Trainer):
     """Takes the latest checkpoint or fails, and moves none."""
 
+    _only_reads = True
+
     def _recover(self, store: Store) -> State:
         return self._resume(next(store.checkpoints()))
 

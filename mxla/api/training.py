@@ -14,6 +14,7 @@ from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.store import Store
 from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.joining import join
+from mxla.cluster.signals import stopping
 from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, read_settings
 from mxla.config.sources import held_settings, layers_of
@@ -30,6 +31,7 @@ type PathLike = str | os.PathLike[str]
 
 
 @showing_log()
+@stopping()
 def train(
     config: Config | PathLike | None = None,
     *,

@@ -106,9 +106,9 @@ class DataConfig(Section):
 
 class CheckpointConfig(Section):
     every: Natural = 1000
-    """Steps between checkpoints. The last step is always saved, and with 0 only that."""
+    """Steps between checkpoints. The last step and the start of a WSD decay are always saved, and with 0 only those."""
     keep: Count = 3
-    """Latest checkpoints that are kept, besides milestones."""
+    """Latest checkpoints that are kept, besides milestones and those that cannot be made again."""
     keep_every: Count | None = None
     """Multiples of this step are milestones: they are saved, and never removed."""
     folder: str | None = Field(default=None, min_length=1)

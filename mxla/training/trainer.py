@@ -61,6 +61,8 @@ class Trainer:
     In a job of several processes each makes the same calls, with the same whole batches.
     """
 
+    _only_reads = False
+
     def __init__(
         self,
         config: Config,
@@ -90,7 +92,7 @@ class Trainer:
         check_step(self._store, config)
         resumed = self._store.latest_record() if self._store else None
         if self._store:
-            self._store.claim(resumed)
+            self._store.claim(resumed, reading=self._only_reads)
         start = config.checkpoint.start_from
         source = resumed or (None if start is None else open_model(start))
         config, self._tokenizer, splits = resolve(config, source, resumes=bool(resumed), reads_files=batches is None)
@@ -171,6 +173,8 @@ class Trainer:
 
     def step(self) -> dict[str, Any]:
         """Starts a step. All its results but `step`, `lr` and `tokens` are JAX arrays: reading them waits for it."""
+        if self._store:
+            self._store.begin()
         self._pass_skipped_steps()
         config, timers = self.config, watchdog().timers
         rows = schedules.batch_size(config.train, self._samples)

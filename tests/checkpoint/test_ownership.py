@@ -75,13 +75,13 @@ def test_a_new_run_holds_its_folder_and_its_checkpoints_folder_from_the_start(tm
     assert [path.name for path in (tmp_path / "scratch").iterdir()] == ["3"]
 
 
-def test_of_two_trainers_in_one_folder_the_second_is_told_that_it_has_not_saved(tmp_path):
+def test_of_two_trainers_in_one_folder_the_second_takes_no_step(tmp_path):
     first, second = (trainer_on(small({"train.seed": seed}), out=tmp_path) for seed in (0, 1))
     first.step()
+    assert b"Timeout" in subprocess.run([sys.executable, "-c", LOCKED, tmp_path], capture_output=True).stderr
     first.save()
     with pytest.raises(InputError, match="Another job has saved step 1"):
         second.step()
-        second.save()
     assert_identical(weights(trainer_on(small(), out=tmp_path)), weights(first))
     subprocess.run([sys.executable, "-c", LOCKED, tmp_path], check=True)  # Neither has anything left to guard.
 
@@ -146,6 +146,12 @@ def test_reading_a_run_writes_nothing(finished):
     before = {path: path.stat().st_mtime_ns for path in (finished, *finished.rglob("*"))}
     assert mxla.Trainer(small(MOCK), out=finished).steps_done == 3
     assert {path: path.stat().st_mtime_ns for path in (finished, *finished.rglob("*"))} == before
+
+
+def test_a_copy_of_a_run_can_be_evaluated(corpus, tmp_path):
+    data = {"data": {"paths": corpus, "validation_fraction": 0.5}, "eval.batches": 1}
+    run = mxla.train(small(MOCK, data, {"checkpoint.folder": tmp_path / "scratch"}), out=tmp_path / "run")
+    assert mxla.Run(shutil.copytree(run.path, tmp_path / "copy")).evaluate() > 0
 
 
 def test_orbax_restores_a_checkpoint_also_of_arrays_in_several_chunks(tmp_path, monkeypatch):

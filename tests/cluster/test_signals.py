@@ -78,6 +78,11 @@ def test_a_signal_while_compiling_ends_the_run_at_once_and_the_same_call_then_tr
     assert len(mxla.train(small(MOCK), out=tmp_path).metrics) == 10
 
 
+def test_a_signal_while_starting_leaves_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(mxla.Trainer, "_start", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert status_of(tmp_path / "run") == 143 and not (tmp_path / "run").exists()
+
+
 def test_the_command_saves_when_its_terminal_has_gone(tmp_path):
     (tmp_path / "settings.yaml").write_text(small(MOCK, {"train.steps": 10**6}).to_yaml())
     command = [sys.executable, "-m", "mxla", "train", tmp_path / "settings.yaml", "--out", tmp_path / "run"]
