@@ -118,11 +118,11 @@ def _checkpoint_to_load(args: Arguments) -> Path | None:
         if (other / TRACKER).exists() and _iteration(latest(other)) >= iteration:
             _log.info("the non-persistent checkpoint %s is the newest, so the job loads that", latest(other))
             return other
-    if args.non_persistent_ckpt_type == "local" and (other := _path(args.non_persistent_local_ckpt_dir)):
-        newest = max(map(_iteration, other.rglob("iter_*")), default=-1)
+    if args.non_persistent_ckpt_type == "local" and (local := _path(args.non_persistent_local_ckpt_dir)):
+        newest = max(map(_iteration, local.rglob("iter_*")), default=-1)
         if newest > iteration:
             raise InputError(
-                f"{other} holds a local checkpoint of iteration {newest}, which is the newest, and which mxla cannot "
+                f"{local} holds a local checkpoint of iteration {newest}, which is the newest, and which mxla cannot "
                 "read. Have Megatron save a persistent one, or leave out --non-persistent-ckpt-type to do without it."
             )
     return found

@@ -58,7 +58,7 @@ def test_null_sums_them_in_the_type_of_the_activations(monkeypatch):
 
 
 def test_bfloat16_steps_give_one_devices_gradients_to_the_rounding_of_float32():
-    """Each row is a microbatch on both sides, so only the order of the sums differs. In bfloat16 that shows at 3e-3."""
+    """Each row is a microbatch on both sides, so only the order of the sums differs."""
     settings = GPT, BF16, {"model.layers": 1, "train.batch_size": 8}
     batch = uneven_batch(small(*settings))
     alone, together = (raw_gradients(small(*settings, layout), batch) for layout in ({}, mesh(data=2, fsdp=2)))
