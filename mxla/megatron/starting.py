@@ -16,7 +16,7 @@ from mxla.errors import InputError
 from mxla.megatron.checkpoint_args import take_arguments
 from mxla.megatron.flags import Arguments, flag_of
 from mxla.megatron.job import scheduler_of
-from mxla.megatron.rules import SOURCES, Settings, within
+from mxla.megatron.rules import SOURCES, Settings
 from mxla.megatron.saved import MegatronCheckpoint
 from mxla.megatron.shards import TRACKER, is_megatrons, latest, megatrons_around
 
@@ -67,7 +67,8 @@ def find_start(args: Arguments) -> Start:
     if args.use_checkpoint_args:
         take_arguments(args, source, resuming=False)
     progress = None if afresh else source.progress
-    origin = within("checkpoint", start_from=str(source.path))
+    # In Megatron the count of samples alone says where the data goes on, and --finetune sets that to 0.
+    origin = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
     if progress is None:
         return Start(folder, source, origin, afresh=afresh)
     if args.no_load_optim:  # Megatron keeps the iteration and the samples, but its scheduler is part of what it skips.

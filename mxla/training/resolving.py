@@ -1,8 +1,9 @@
 """Fills in the settings that a run's checkpoint, starting model, tokenizer and data decide."""
 
+import functools
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from mxla.checkpoint.saved import Checkpoint
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 class Resolved(NamedTuple):
     config: Config  # With `train.steps` as its length.
     tokenizer: Tokenizer | None
-    splits: Splits | None  # If the settings have depended on the data, which is then open.
+    open_data: Callable[[], Splits] | None  # Opens the files once, and as late as the settings allow.
 
 
 def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files: bool) -> Resolved:
@@ -51,15 +52,11 @@ def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files
 
     if config.train.epochs and not reads_files:
         raise InputError("train.epochs needs data files, since `batches` has no known end: set train.steps.")
-    splits = None
+    open_data = None
     if tokenizer and reads_files:
-        needs_name = source is None and "data.tokenizer" not in given and 10 * tokenizer.size < config.model.vocabulary
-        if needs_name and any(find(path).raw for path in config.data.paths):
-            raise _no_tokenizer(config)
-        if needs_name or fine_tunes or config.train.epochs:
-            splits = open_splits(config, tokenizer)
-        if needs_name and splits and any(part.file.prepared for x in splits[0] for part in x.stream.parts):
-            raise _no_tokenizer(config)
+        named = source is not None or "data.tokenizer" in given
+        open_data = functools.cache(functools.partial(_open_data, config, tokenizer, named=named))
+    splits = open_data() if open_data and (fine_tunes or config.train.epochs) else None
     if source and fine_tunes and tokenizer and splits:
         if "train.seq_len" not in given:
             config = settle(unsettled.override(_fitted_length(config, source, splits)), tokenizer.size, grow=inherits)
@@ -74,11 +71,18 @@ def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files
         config = config.override(inheritance.fine_tuning_rates(config, given, warms_up=has_end))
     elif isinstance(source, Checkpoint) and not resumes:
         config = without_a_jump(source, config)
-    return Resolved(config, tokenizer, splits)
+    return Resolved(config, tokenizer, open_data)
 
 
-def _no_tokenizer(config: Config) -> InputError:
-    return InputError(
+def _open_data(config: Config, tokenizer: Tokenizer, *, named: bool) -> Splits:
+    """Refuses to train a model with a real vocabulary on bytes, unless that tokenizer was `named`."""
+    if named or 10 * tokenizer.size >= config.model.vocabulary:
+        return open_splits(config, tokenizer)
+    if not any(find(path).raw for path in config.data.paths):
+        splits = open_splits(config, tokenizer)
+        if not any(part.file.prepared for source in splits[0] for part in source.stream.parts):
+            return splits  # Megatron's files, or `mock`, whose ids are the model's own.
+    raise InputError(
         f"The model has {config.model.vocabulary:,} tokens, but no tokenizer is named, so it would train on raw bytes. "
         "Give the model's own as --tokenizer (data.tokenizer), or `bytes` if you mean that."
     )

@@ -95,7 +95,7 @@ class Trainer:
             self._store.claim(resumed, reading=self._only_reads)
         start = config.checkpoint.start_from
         source = resumed or (None if start is None else open_model(start))
-        config, self._tokenizer, splits = resolve(config, source, resumes=bool(resumed), reads_files=batches is None)
+        config, self._tokenizer, open_data = resolve(config, source, resumes=bool(resumed), reads_files=batches is None)
         self.config = config
         if not resumed:
             check_start(config, source, self._tokenizer)
@@ -104,7 +104,7 @@ class Trainer:
         check_state_fits(program)
         phases.end("mesh")
         self._total_samples = samples = schedules.run_samples(config.train)
-        self._data = Datasets(config, self._tokenizer, samples, splits) if batches is None and self._tokenizer else None
+        self._data = Datasets(config, self._tokenizer, samples, open_data()) if open_data and self._tokenizer else None
         phases.end("data index")
         found = {
             "the tokenizer": self._tokenizer.fingerprint if self._tokenizer else None,
