@@ -39,7 +39,7 @@ def batch_as_text(path: Path, step: int) -> Iterator[str]:
     data.origin(first)  # Refuses a step of the run that this one has taken over from.
     yield f"Step {step}: samples {first:,} to {last - 1:,}. {LEGEND}"
     for index in range(first, last):
-        batch, origin = data.batch([index]), data.origin(index)
+        batch, source = data.batch([index]), data.origin(index)
         trained = f"{int(batch['loss_mask'].sum()):,} of {train.seq_len:,} tokens trained"
-        yield f"\n=== row {index - first}, {trained}" + (f", from {printable(origin)}" if origin else "")
+        yield f"\n=== row {index - first}, {trained}" + (f", from {printable(source)}" if source else "")
         yield "\n--- next example\n".join(marked_documents(batch, 0, tokenizer))

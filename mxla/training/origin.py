@@ -6,7 +6,7 @@ import os
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import Source
 from mxla.config import Config
-from mxla.data.datasets import Datasets
+from mxla.data.datasets import Datasets, Splits
 from mxla.data.positions import Position
 from mxla.data.splits import fingerprint
 from mxla.data.tokenizers import Tokenizer, restore_tokenizer
@@ -64,7 +64,9 @@ def _positions_of_format_1(
 ) -> list[Position]:
     """mxla 0.1 stored only the count of samples, so the positions follow from that run's sources."""
     old, samples = origin.config, origin.record["samples"]
-    splits = (data.sources, []) if same_tokens and len(data.sources) == len(old.data.paths) else None
+    splits: Splits | None = None
+    if same_tokens and len(data.sources) == len(old.data.paths):
+        splits = data.sources, []
     try:
         then = Datasets(old, restore_tokenizer(origin.tokenizer) if origin.tokenizer else tokenizer, samples, splits)
         change = data_change(origin, then.record)
