@@ -34,7 +34,7 @@ _OF_THE_RUN = {
     "train": {"skip_steps": (), "frozen": ()},
 }
 # However a run has read its own files, others are read by today's rules.
-AS_NEW_DATA = {"data": DataConfig().model_dump(include={"reader_version", "overlong", "keep_positions"})}
+AS_NEW_DATA = {"data": DataConfig().model_dump(include={"reader_version", "overlong", "keep_positions", "pack_tokens"})}
 
 
 def type_name(dtype: DTypeLike | None) -> str | None:

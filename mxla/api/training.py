@@ -75,7 +75,7 @@ def train(
         layers.insert(int(model is not None or "checkpoint.start_from" in given), {"model.vision": own})
     held = held_settings(overrides, model, config)
     if layers and saved:
-        layers.append(kept_on_resume(saved, held))
+        layers.append(kept_on_resume(saved, {name: value for name, value in given.items() if name in held}))
     if not layers:
         if not (folder / "config.yaml").is_file():
             raise InputError("There is no model to train: give --model PRESET, --from MODEL or a YAML file.")

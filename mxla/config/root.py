@@ -75,7 +75,7 @@ class Config(Section):
     @pydantic.model_validator(mode="after")
     def _fits_family(self) -> Self:
         model, family = self.model, self.model.family
-        of_packing = ("packing", "isolate_documents", "reset_positions", "mask_end_loss")
+        of_packing = ("packing", "pack_tokens", "isolate_documents", "reset_positions", "mask_end_loss")
         rules: list[tuple[str, bool, str, Sequence[str]]] = [
             ("data", family in ("decoder", "vision"), "a decoder or a vision-language model", of_packing),
             ("data", not model.masked, "a model that reads from left to right", ("add_start", "add_end")),

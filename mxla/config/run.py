@@ -49,6 +49,8 @@ class DataConfig(Section):
     """`megatron`: the training samples that are asked for, which decides the shuffle. Default: the run's."""
     packing: bool = True
     """Fill each sequence with several documents. Otherwise it holds one, and padding."""
+    pack_tokens: Count | None = None
+    """Examples share a row up to so many tokens. Default: `train.seq_len`, or less for a small fine-tune."""
     isolate_documents: bool = True
     """Attention starts afresh at each document of a packed sequence."""
     reset_positions: bool | None = None
@@ -101,7 +103,7 @@ class DataConfig(Section):
         self._only_with(self.split is None, "split=null", "validation_fraction")
         self._only_with(self.order == "megatron", "order=megatron", "samples")
         self._only_with(self.order == "native", "order=native", "packing")
-        return self._only_with(self.packing, "packing=true", "mask_end_loss")
+        return self._only_with(self.packing, "packing=true", "mask_end_loss", "pack_tokens")
 
 
 class CheckpointConfig(Section):

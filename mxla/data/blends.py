@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mxla.config import Config
 from mxla.data.cutting import cut_into_rows, packs_text
 from mxla.data.native_order import Chain, NativeOrder
-from mxla.data.positions import Position, continued, remembered
+from mxla.data.positions import LostPositionError, Position, continued, remembered
 from mxla.data.rows import Row, Rows, left_out_of
 from mxla.data.splits import Source
 from mxla.data.stream import Stream
@@ -105,7 +105,15 @@ class Blends:
     def _begin(self, first: int, before: Sequence[Position], generation: int, names: Sequence[str]) -> None:
         weights, salt = self._config.data.weights, f"+{generation}"
         fresh = self._first_phase(weights).starts
-        starts = continued(fresh, before, salt)
+        try:
+            starts = continued(fresh, before, salt)
+        except LostPositionError as error:
+            name = self._sets(weights)[error.number].sources[0].name
+            raise InputError(
+                f"{name} has been read in part ({error.old.place:,} of {error.old.size:,} rows), and is now cut into "
+                "other rows, so samples would repeat. Keep train.seq_len, the packing, the validation split and its "
+                "files as they were, or start a run with data.keep_positions=false, which accepts that."
+            ) from None
         for number, own in enumerate(self._sets(weights)):
             # A source that was edited is a new one, but the old shuffle would bring much the same rows again.
             if starts[number] is fresh[number] and any(source.name in names for source in own.sources):
@@ -126,10 +134,11 @@ class Blends:
     def _first_phase(self, weights: tuple[float, ...]) -> Phase:
         config, starts = self._config, []
         for number, (sources, rows, _) in enumerate(self._sets(weights)):
-            parts = [part for source in sources for part in source.stream.parts]
-            files = tuple((part.file.fingerprint, part.start, part.stop) for part in parts)
-            cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
+            files = Stream.joined(source.stream for source in sources).inputs()
             window = config.train.seq_len if packs_text(sources[0].stream, config) else None
+            cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
+            if sources[-1].stream.supervised:
+                cut += f" {config.data.pack_tokens}"
             starts.append(Position(files, cut, window, rows.size, f"{config.train.seed}:{number}"))
         return Phase(0, weights, starts)
 

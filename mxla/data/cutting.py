@@ -24,11 +24,12 @@ def cut_into_rows(stream: Stream, config: Config, *, partial: bool) -> Rows:
     if packs_text(stream, config):
         return Windows(stream, length, data.mask_end_loss, partial=partial)
     if not stream.supervised:
-        return Passages(stream, room(config)) if model.masked else Pieces(stream, length, packing=False)
+        return Passages(stream, room(config)) if model.masked else Pieces(stream, length, fill=1)
     sets: list[Rows] = [Examples(part, config) for part in stream.parts if model.encoder or part.file.origins]
     plain = Stream(part for part in stream.parts if not (model.encoder or part.file.origins))
     if plain.parts:
-        sets.append(Pieces(plain, length, packing=data.packing, policy=data.overlong))
+        fill = min(data.pack_tokens or length, length) if data.packing else 1
+        sets.append(Pieces(plain, length, fill=fill, policy=data.overlong))
     return Chain(sets)
 
 

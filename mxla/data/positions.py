@@ -9,7 +9,7 @@ import bisect
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +23,7 @@ _BLOCK = 4096  # Places that are searched for unread rows at a time.
 class Position:
     """A place in the shuffled epochs of a set of rows. Checkpoints store it."""
 
-    files: tuple[tuple[str, int, int], ...]  # In order: each file's fingerprint, and the range of its tokens.
+    files: tuple[tuple[str, int, int], ...]  # In order: each raw file's fingerprint, and the range of its tokens.
     cut: str  # The settings that cut those tokens into rows.
     window: int | None  # A row's length, if the rows are packed text.
     size: int  # Rows in an epoch.
@@ -41,11 +41,20 @@ class Position:
     def fingerprints(self) -> set[str]:
         return {fingerprint for fingerprint, _, _ in self.files}
 
-    def has_rows_of(self, other: "Position") -> bool:
-        return (self.files, self.cut, self.size) == (other.files, other.cut, other.size)
+    @property
+    def rows(self) -> tuple[Any, ...]:
+        """Equal for positions in the same rows."""
+        return self.files, self.cut, self.size
 
     def epoch_key(self, epoch: int) -> str:
         return f"{self.key}:{epoch}"
+
+
+class LostPositionError(Exception):
+    """The fresh position of this number cannot go on from `old`, which has rows that were never read."""
+
+    def __init__(self, number: int, old: Position) -> None:
+        self.number, self.old = number, old
 
 
 def continued(fresh: Sequence[Position], before: Sequence[Position], salt: str) -> list[Position]:
@@ -55,20 +64,24 @@ def continued(fresh: Sequence[Position], before: Sequence[Position], salt: str) 
     """
     starts = []
     taken: set[int] = set()  # A source may be named twice, and then has two positions.
+    wanted = {position.rows for position in fresh}
     holders: dict[str, list[int]] = {}
     for number, old in enumerate(before):
         for fingerprint in old.fingerprints:
             holders.setdefault(fingerprint, []).append(number)
     for position in fresh:
         related = sorted({number for file in position.fingerprints for number in holders.get(file, ())})
-        same = [number for number in related if before[number].has_rows_of(position) and number not in taken]
+        same = next((n for n in related if before[n].rows == position.rows and n not in taken), None)
         if not related:
             starts.append(position)
-        elif same and before[related[-1]].has_rows_of(position):
-            taken.add(same[0])
-            starts.append(before[same[0]])
+        elif same is not None and all(before[n].rows in wanted for n in related if n > same):
+            taken.add(same)
+            starts.append(before[same])
         else:
-            earlier = _within_an_epoch([before[number] for number in related]) if position.window else ()
+            for old in (before[n] for n in related):
+                if 0 < old.place < old.size and not (old.window and position.window):
+                    raise LostPositionError(len(starts), old)
+            earlier = _within_an_epoch([before[n] for n in related]) if position.window else ()
             starts.append(dataclasses.replace(position, key=position.key + salt, earlier=earlier))
     return starts
 
@@ -133,7 +146,7 @@ def _was_read(rows: np.ndarray, new: Position, old: Position) -> np.ndarray:
     assert new.window and old.window
     epoch, given = divmod(old.place, old.size)
     read = np.zeros(len(rows), bool)
-    for begin, end, shift in _common_spans(new, old):
+    for begin, end, shift in _joined(_common_spans(new, old)):
         low = np.maximum(rows * new.window, begin)
         high = np.minimum((rows + 1) * new.window, end)
         old_rows = (low + shift) // old.window
@@ -142,6 +155,16 @@ def _was_read(rows: np.ndarray, new: Position, old: Position) -> np.ndarray:
             read[open_] = permute_many(old_rows[open_], old.size, old.epoch_key(epoch), inverse=True) < given
             old_rows += 1
     return read
+
+
+def _joined(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """Files that follow each other in both sets make one span."""
+    found: list[tuple[int, int, int]] = []
+    for begin, end, shift in spans:
+        if found and found[-1][1:] == (begin, shift):
+            begin = found.pop()[0]
+        found.append((begin, end, shift))
+    return found
 
 
 def _common_spans(new: Position, old: Position) -> Iterator[tuple[int, int, int]]:

@@ -24,7 +24,16 @@ from mxla.data.files import File, reaching, refuse_pointer
 from mxla.data.indexed import Extent, Writer, open_indexed, storage_type
 from mxla.data.overlaps import raw_key
 from mxla.data.readers import Entry, Fault, read_entries, unit
-from mxla.data.record import Origin, Record, draft_folder, locked, publish, read_record, require_replaceable
+from mxla.data.record import (
+    Origin,
+    Record,
+    absolute_input,
+    draft_folder,
+    locked,
+    publish,
+    read_record,
+    require_replaceable,
+)
 from mxla.data.tokenizers import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
@@ -33,6 +42,7 @@ _CHUNK = 2**18  # Characters that a worker takes at a time.
 _WORTH_WORKERS = 2**21  # Bytes of input.
 _JOURNAL_SECONDS = 1.0
 _FAULTS_SHOWN = 5
+_MOST_FILES_APART = 1024  # Up to so many, the record says where each file's tokens end.
 _log = logging.getLogger(__name__)
 
 
@@ -41,6 +51,7 @@ class _Chunk(NamedTuple):
     file: int  # It ends in this file,
     taken: int  # after so many of its entries,
     read: int  # and about so many bytes into the input.
+    file_ends: list[int]  # The counts of its entries after which a file has ended.
 
 
 class _State(NamedTuple):
@@ -53,6 +64,7 @@ class _State(NamedTuple):
     empty: int = 0
     bad: int = 0
     first: tuple[tuple[bool, str], ...] = ()
+    file_ends: Sequence[int] = ()
 
 
 def prepare(
@@ -77,14 +89,15 @@ def prepare(
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
     sizes, dtype = [size for _, size, _ in stamps], storage_type(tokenizer.size)
     contents = [raw_key(stamp, reading.text_key) for stamp in stamps] if made_from else []
+    places = [_digest(absolute_input(str(file)), reading.text_key)[:16] for file in files] if made_from else []
     with locked(prefix):
         with contextlib.suppress(InputError):
             record = read_record(prefix, open_indexed(prefix))
             if record and record.inputs == digests[-1] and (skip_bad or not record.bad):
                 return record
         if made_from:
-            origin = Origin(made_from, contents, lambda old: old.inputs == _first_digest(stamps, tokenizer, reading))
-            require_replaceable(prefix, origin)
+            digest = _first_digest(stamps, tokenizer, reading)
+            require_replaceable(prefix, Origin(made_from, contents, lambda old: old.inputs == digest, places))
         if reading.version > 1:
             for file, size in zip(files, sizes, strict=True):
                 refuse_pointer(file, size)
@@ -105,8 +118,11 @@ def prepare(
         try:
             with Writer(draft, dtype, state.extent) as writer, _encoding(tokenizer, reading, count, draft) as encode:
                 noted = time.monotonic()
-                for chunk, encoded in encode(chunks):
-                    state = _add(writer, state, encoded, skip_bad)
+                for chunk, (*ended, rest) in encode(chunks):
+                    for encoded in ended:
+                        state = _add(writer, state, encoded, skip_bad)
+                        state = state._replace(file_ends=[*state.file_ends, state.extent.tokens])
+                    state = _add(writer, state, rest, skip_bad)
                     state = state._replace(inputs=digests[chunk.file], file=chunk.file, taken=chunk.taken)
                     if time.monotonic() - noted >= _JOURNAL_SECONDS:
                         writer.sync()
@@ -126,7 +142,9 @@ def prepare(
         extent = state.extent
         counts = extent.documents, extent.tokens, extent.checksum, state.empty, state.bad
         record = Record(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
-        record = dataclasses.replace(record, made_from=list(made_from), contents=contents)
+        record = dataclasses.replace(record, made_from=list(made_from), contents=contents, places=places)
+        if len(state.file_ends) == len(files):
+            record = dataclasses.replace(record, file_ends=list(state.file_ends))
         publish(prefix, record)
     return record
 
@@ -176,6 +194,7 @@ def _chunks(
 ) -> Iterator[_Chunk]:
     """Entries that an earlier attempt took are read again, which is quick, but not tokenized."""
     entries: list[tuple[str, Entry]] = []
+    ends: list[int] = []
     held, read = 0, sum(sizes[: start.file])
     for index, file in enumerate(files[start.file :], start.file):
         where, taken = f"{file}, {unit(file)}", start.taken * (index == start.file)
@@ -186,22 +205,24 @@ def _chunks(
                 held, taken = held + entry[1] + 16, taken + 1
                 fatal = not skip_bad and isinstance(entry[2], Fault)
                 if held >= _CHUNK or fatal:
-                    yield _Chunk(entries, index, taken, read + raw.tell())
-                    entries, held = [], 0
+                    yield _Chunk(entries, index, taken, read + raw.tell(), ends)
+                    entries, ends, held = [], [], 0
                 if fatal:
                     return
         read += sizes[index]
-    yield _Chunk(entries, len(files) - 1, taken, read)
+        if len(files) <= _MOST_FILES_APART:
+            ends.append(len(entries))
+    yield _Chunk(entries, len(files) - 1, taken, read, ends)
 
 
 @contextlib.contextmanager
 def _encoding(
     tokenizer: Tokenizer, reading: Reading, workers: int, draft: Path
-) -> Iterator[Callable[[Iterator[_Chunk]], Iterator[tuple[_Chunk, Encoded]]]]:
+) -> Iterator[Callable[[Iterator[_Chunk]], Iterator[tuple[_Chunk, list[Encoded]]]]]:
     """Encodes chunks in order, with only a few in flight."""
     if not workers:
         encoder = Encoder(tokenizer, reading)
-        yield lambda chunks: ((chunk, encoder(chunk.entries)) for chunk in chunks)
+        yield lambda chunks: ((chunk, _by_file(encoder, chunk)) for chunk in chunks)
         return
     # A long argument would fill its pipe, and so make each worker's start wait for the imports of the one before.
     (draft / "tokenizer").write_text(json.dumps(tokenizer.description))
@@ -214,10 +235,10 @@ def _encoding(
     )
     flying: collections.deque[tuple[_Chunk, Any]] = collections.deque()
 
-    def encode(chunks: Iterator[_Chunk]) -> Iterator[tuple[_Chunk, Encoded]]:
+    def encode(chunks: Iterator[_Chunk]) -> Iterator[tuple[_Chunk, list[Encoded]]]:
         while True:
             for chunk in itertools.islice(chunks, 4 * workers - len(flying)):
-                flying.append((chunk, pool.submit(_work, chunk.entries)))
+                flying.append((chunk, pool.submit(_work, chunk)))
                 if sum(entry[1] for _, entry in chunk.entries[-1:]) > 16 * _CHUNK and len(flying) >= workers:
                     break  # Long documents need no queue.
             if not flying:
@@ -250,5 +271,11 @@ def _start_worker(description: Path, reading: Reading, parent: int) -> None:
     _encoder = Encoder(restore_tokenizer(json.loads(description.read_text())), reading)
 
 
-def _work(entries: list[tuple[str, Entry]]) -> Encoded:
-    return _encoder(entries)
+def _work(chunk: _Chunk) -> list[Encoded]:
+    return _by_file(_encoder, chunk)
+
+
+def _by_file(encoder: Encoder, chunk: _Chunk) -> list[Encoded]:
+    """The entries up to each end of a file, and then the rest."""
+    edges = [0, *chunk.file_ends, len(chunk.entries)]
+    return [encoder(chunk.entries[start:stop]) for start, stop in itertools.pairwise(edges)]

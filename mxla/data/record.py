@@ -35,6 +35,8 @@ class Record:
     inputs: str | None = None  # A digest of the files and options.
     made_from: Sequence[str] = ()  # The inputs of the command that wrote it, as absolute paths.
     contents: Sequence[str] = ()  # A key of each raw file and each merged part that it holds. See `overlaps.py`.
+    places: Sequence[str] = ()  # A key of each raw file's path and text key, which stays when the file is mended.
+    file_ends: Sequence[int] = ()  # Where each raw file's tokens end, unless the files are too many.
 
     def summary(self) -> str:
         skipped = "".join(f", {n:,} {kind} skipped" for kind, n in (("empty", self.empty), ("bad", self.bad)) if n)
@@ -47,6 +49,7 @@ class Origin(NamedTuple):
     made_from: Sequence[str]
     contents: Sequence[str]
     made_before: Callable[[Record], bool]  # Whether a record without those fields is of the same inputs.
+    places: Sequence[str] = ()
 
 
 def read_record(prefix: str | Path, indexed: Indexed | None) -> Record | None:
@@ -117,7 +120,7 @@ def require_replaceable(prefix: Path, new: Origin) -> None:
         old = None
     if old is None:
         raise InputError(f"{prefix}.bin exists, and mxla has no record that describes it. {remedy}")
-    if old.made_from and set(old.made_from) <= set(new.made_from):
+    if old.made_from and set(old.made_from) <= set(new.made_from) and set(old.places) <= set(new.places):
         return
     if old.contents and set(old.contents) <= set(new.contents):
         return

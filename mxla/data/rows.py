@@ -126,11 +126,12 @@ class Chunks:
 class Pieces:
     """Rows of whole examples, or of one document each. A long document takes several rows; an example cannot."""
 
-    def __init__(self, stream: Stream, length: int, *, packing: bool, policy: str = "refuse") -> None:
+    def __init__(self, stream: Stream, length: int, *, fill: int, policy: str = "refuse") -> None:
+        """Pieces share a row up to `fill` tokens, so with 1 each has its own."""
         self._stream = stream
         truncate = policy == "truncate"
-        key = ["pieces", stream.identity(by_content=False), length, packing, truncate]
-        self._spans, self._rows, long, kept = cached(key, 4, lambda: _pieces(stream, length, packing, truncate))
+        key = ["pieces by fill", stream.identity(by_content=False), length, fill, truncate]
+        self._spans, self._rows, long, kept = cached(key, 4, lambda: _pieces(stream, length, fill, truncate))
         self.size = len(self._rows) - 1
         name = stream.parts[0].file.name if stream.parts else ""
         self.left_out = overlong(name, "train.seq_len", length, long, policy, int(kept.sum()))
@@ -146,7 +147,7 @@ class Pieces:
         return Row(tokens, labels, live, ends)
 
 
-def _pieces(stream: Stream, length: int, packing: bool, truncate: bool) -> Arrays:
+def _pieces(stream: Stream, length: int, fill: int, truncate: bool) -> Arrays:
     """The spans of tokens, each row's first span, the sizes of the examples that are too long, and which are kept."""
     edges = stream.document_edges()
     starts, targets = edges[:-1], np.diff(edges) - 1
@@ -157,7 +158,8 @@ def _pieces(stream: Stream, length: int, packing: bool, truncate: bool) -> Array
     within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     starts = np.repeat(starts, counts) + within * length
     spans = np.stack([starts, np.minimum(starts + length + 1, np.repeat(edges[1:], counts))], axis=1)
-    rows = best_fit(spans[:, 1] - spans[:, 0] - 1, length) if packing else np.arange(len(spans))
+    sizes = np.minimum(spans[:, 1] - spans[:, 0] - 1, fill)
+    rows = best_fit(sizes, fill) if fill > 1 else np.arange(len(spans))
     firsts = np.append(0, np.bincount(rows).cumsum())
     return spans[np.argsort(rows, kind="stable")], firsts, targets[long], counts[long]
 

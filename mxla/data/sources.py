@@ -184,6 +184,7 @@ def _open(name: str, prefix: Path, run: Config, tokenizer: Tokenizer) -> TokenFi
     )
     _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - notes).summary())
     whole = record.checksum if record and len(probes(len(indexed.tokens))) > 1 else None
+    file = dataclasses.replace(file, input_ends=record.file_ends if record else ())
     return dataclasses.replace(
         file, end=end, fingerprint=_key(checksum, whole, end), foreign=highest >= tokenizer.size, prepared=bool(record)
     )

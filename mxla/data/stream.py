@@ -2,6 +2,8 @@
 
 import bisect
 import dataclasses
+import functools
+import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,6 +12,8 @@ import numpy as np
 
 from mxla.data.indexed import Indexed
 from mxla.errors import InputError
+
+_SAMPLED = 1024  # Tokens that a raw file's fingerprint takes, at each of four places.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,6 +28,19 @@ class TokenFile:
     prepared: bool = False  # By mxla. Then an end token within a document, as in a rendered chat, is part of it.
     origins: Sequence[tuple[str, str]] = ()  # If its examples name images: each raw file, and the folder of those.
     neighbours: "Neighbours | None" = None
+    input_ends: Sequence[int] = ()  # Where the tokens of each raw file end, if that is known.
+
+    @functools.cached_property
+    def inputs(self) -> list[tuple[str, int, int]]:
+        """A fingerprint and the range of each raw file's tokens, the same whichever files it is read with."""
+        edges = sorted({0, *self.input_ends, len(self.indexed.tokens)})
+        found = []
+        for start, stop in itertools.pairwise(edges):
+            digest = hashlib.blake2s(str(stop - start).encode(), digest_size=8)
+            for first in np.linspace(start, max(stop - _SAMPLED, start), 4, dtype=np.int64).tolist():
+                digest.update(self.indexed.tokens[first : min(first + _SAMPLED, stop)].astype("<i4").data)
+            found.append((digest.hexdigest(), start, stop))
+        return found
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Refuses ids that the model lacks, which JAX would silently clamp."""
@@ -82,6 +99,15 @@ class Stream:
             (file.fingerprint if by_content else file.stamp, start, stop, sequences.start, sequences.stop)
             for file, start, stop, sequences in self.parts
         ]
+
+    def inputs(self) -> tuple[tuple[str, int, int], ...]:
+        """In order, each raw file's fingerprint and the range of its own tokens that the stream has."""
+        return tuple(
+            (fingerprint, max(part.start, start) - start, min(part.stop, stop) - start)
+            for part in self.parts
+            for fingerprint, start, stop in part.file.inputs
+            if start < part.stop and part.start < stop
+        )
 
     def cut_at_tokens(self, start: int, stop: int) -> "Stream":
         return Stream(part._replace(start=a, stop=b) for part, a, b in self._spans(start, stop))

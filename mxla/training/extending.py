@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from mxla.checkpoint.saved import Checkpoint
 from mxla.config import Config, schedules
@@ -28,14 +28,19 @@ def require_no_jump(checkpoint: Checkpoint, config: Config) -> None:
     )
 
 
-def without_a_jump(origin: Checkpoint, config: Config) -> Config:
-    """For a run that takes over the origin's position: schedules that would move keep the origin's end."""
+def without_a_jump(origin: Checkpoint, config: Config, given: Collection[str]) -> Config:
+    """For a run that takes over the origin's position: schedules that would move keep the origin's end.
+
+    A run that is given a rate or a schedule of its own follows that to its own end.
+    """
     step = origin.record["step"]
     if config.train.steps <= step:
         raise InputError(
             f"{origin.path} has taken {step:,} steps, and with checkpoint.take_over they count: "
             f"set train.steps above {step:,}."
         )
+    if "optimizer.lr" in given or "optimizer.schedule" in given:
+        return config
     ends = _ends(_moved(origin, config), config, origin.config.train)
     if ends:
         _log.info("%s, so that the schedule goes on from where it stands", _as_text(ends))

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mxla.checkpoint.saved import Checkpoint
@@ -23,6 +23,8 @@ from mxla.training.fine_tuning import learning_chat_tokens
 
 _LENGTH_STEP = 64  # A fitted length is a multiple of this.
 _LONGEST_FOR_TEXT = 8192  # Text can be cut anywhere, and so need not pay for a context of millions.
+_USUAL_FOR_TEXT = 1024
+_ENOUGH_STEPS = 100  # A fine-tune's rows are made no larger than leaves it so many.
 _ONE_ROW_AT_A_TIME = 4096  # From this fitted length on.
 _log = logging.getLogger(__name__)
 
@@ -63,14 +65,16 @@ def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files
         if not inheritance.has_length(given):
             examples = all(x.stream.supervised for x in splits[0])
             config = config.override({"train.epochs": 3 if examples else 1})
+        if "data.pack_tokens" not in given:
+            config = config.override(_lighter_packing(config, source, splits))
         config = learning_chat_tokens(config, source, tokenizer, [x.stream for x in splits[0]], given)
 
     config = _with_steps(config, splits, resume.counters(source if not fine_tunes else None, resumes=resumes))
-    if fine_tunes:
+    if source and fine_tunes:
         has_end = reads_files or inheritance.has_length(given)
-        config = config.override(inheritance.fine_tuning_rates(config, given, warms_up=has_end))
+        config = config.override(inheritance.fine_tuning_rates(config, source, given, warms_up=has_end))
     elif isinstance(source, Checkpoint) and not resumes:
-        config = without_a_jump(source, config)
+        config = without_a_jump(source, config, given)
     return Resolved(config, tokenizer, open_data)
 
 
@@ -88,7 +92,7 @@ def _open_data(config: Config, tokenizer: Tokenizer, *, named: bool) -> Splits:
     )
 
 
-def _with_source_defaults(config: Config, source: Source, given: Collection[str]) -> Config:
+def _with_source_defaults(config: Config, source: Source, given: Mapping[str, Any]) -> Config:
     settings: dict[str, Any] = {}
     if "train.seq_len" not in given:
         settings["train.seq_len"] = source.config.train.seq_len
@@ -106,26 +110,59 @@ def length_for(needed: int, config: Config, source: Source) -> int:
     return length
 
 
+def _shares_sources(config: Config, source: Source) -> bool:
+    return isinstance(source, Checkpoint) and bool(set(config.data.paths) & set(source.config.data.paths))
+
+
+def _has_read_text(source: Source) -> bool:
+    """Whether it is a run whose `train.seq_len` was chosen for text, and not fitted to examples."""
+    if not isinstance(source, Checkpoint):
+        return False
+    order = (source.record["data"] or {}).get("order")
+    if not (order and source.config.checkpoint.start_from):
+        return True
+    return any(start["window"] for start in order["phases"][0]["starts"])
+
+
+def _text_length(config: Config, lengths: Sequence[int]) -> int:
+    """As long as leaves an epoch of sources of these lengths enough steps, and gives each weighted one a row."""
+    per_row = sum(lengths) // config.train.batch_size
+    length = min(max(per_row // _ENOUGH_STEPS, min(per_row, _USUAL_FOR_TEXT)), _LONGEST_FOR_TEXT)
+    if config.data.weights:
+        length = min(length, min(lengths) - 1)
+    return length - length % _LENGTH_STEP
+
+
 def _fitted_length(config: Config, source: Source, splits: Splits) -> dict[str, int]:
     """The length in which every example fits, up to the model's context.
 
-    Text keeps a run's length, and so do examples that the run has read, whose position would be lost with it.
+    A run's length stays if it is enough, for text and for sources that the run has read.
     """
-    streams = [x.stream for x in splits[0]]
     needed = max(longest_example(x.stream, config) for split in splits for x in split)
-    text = sum(len(stream) for stream in streams if not stream.supervised)
-    if isinstance(source, Checkpoint):
-        keeps = bool(text) or bool(set(config.data.paths) & set(source.config.data.paths))
-    else:
-        keeps = bool(text) and config.model.family not in ("decoder", "vision")
-        if text and not keeps:
-            needed = max(needed, min(text // config.train.batch_size, _LONGEST_FOR_TEXT), 1)
-    if keeps and needed <= config.train.seq_len:
+    texts = [len(x.stream) for x in splits[0] if not x.stream.supervised]
+    is_decoder = config.model.family in ("decoder", "vision")
+    stays = _shares_sources(config, source) or (texts and (_has_read_text(source) or not is_decoder))
+    if stays and needed <= config.train.seq_len:
         return {}
+    if texts and not stays:
+        needed = max(needed, _text_length(config, texts))
     settings = {"train.seq_len": length_for(needed, config, source)}
     if settings["train.seq_len"] >= _ONE_ROW_AT_A_TIME and config.train.micro_batch_size is None:
         settings["train.micro_batch_size"] = 1
     return settings
+
+
+def _lighter_packing(config: Config, source: Source, splits: Splits) -> dict[str, int | None]:
+    """Few examples in full rows would make a run of a step or two, so their rows are filled less."""
+    if not config.data.packing or config.model.family != "decoder":
+        return {}
+    if _shares_sources(config, source):  # The same rows keep their position.
+        return {"data.pack_tokens": source.config.data.pack_tokens}
+    if not config.train.epochs or not all(x.stream.supervised for x in splits[0]):
+        return {}
+    tokens = config.train.epochs * sum(len(x.stream) for x in splits[0])
+    fill = math.ceil(tokens / (_ENOUGH_STEPS * config.train.batch_size))
+    return {"data.pack_tokens": fill} if fill < config.train.seq_len else {}
 
 
 def _with_steps(config: Config, splits: Splits | None, counters: resume.Counters) -> Config:
@@ -134,9 +171,11 @@ def _with_steps(config: Config, splits: Splits | None, counters: resume.Counters
     if train.tokens:
         samples = counters.samples - (counters.tokens - train.tokens) // train.seq_len
     elif train.epochs and splits:
-        partial = len(splits[0]) > 1
+        partial = len(splits[0]) > 1 and config.data.order == "native"
         rows = sum(cut_into_rows(x.stream, config, partial=partial).size for x in splits[0])
         samples = counters.first_sample + math.ceil(train.epochs * rows)
+        if config.data.order == "megatron" and len(splits[0]) > 1 and not config.data.weights:
+            samples -= samples % train.batch_size  # That blend ends with its first epoch.
     else:
         return config
     return config.override({"train.steps": max(schedules.steps_for(train, samples), 1)})

@@ -37,6 +37,7 @@ _FIXED = (
     "data.order",
     "data.reader_version",
     "data.packing",
+    "data.pack_tokens",
     "data.masking.sentinels",
     "train.frozen",
 )

@@ -272,6 +272,7 @@ class Trainer:
         """Whoever does not wait must do so before the program ends: Python then starts no more threads."""
         if self._store is None or self._out is None:
             raise InputError("This trainer has nowhere to save: pass out= when you make it.")
+        self._store.begin()  # Refuses if another job has saved here, whose config must stay.
         if self._team.rank == 0:
             with holding(self._out, self._team):
                 write_config(self._out, self.config)

@@ -13,7 +13,7 @@ from mxla.api.data import merge_files, prepare_files
 from mxla.checkpoint.exporting import drafting
 from mxla.data.sources import find
 from mxla.data.tokenizers import Tokenizer
-from tests.data.files import documents, token_file, write
+from tests.data.files import as_lines, documents, token_file, write
 
 
 @pytest.fixture(autouse=True)
@@ -107,3 +107,17 @@ def test_an_export_removes_dead_drafts_and_no_living_one(tmp_path):
     second.join()
     assert errors and [path.name for path in (tmp_path / "out").iterdir()] == ["a"]
     assert {path.name for path in tmp_path.iterdir()} == {"in", "out", "third", ".out.personal"}
+
+
+def test_the_same_folder_does_not_replace_the_tokens_of_a_file_that_is_gone(tmp_path):
+    write(tmp_path / "raw", {"en.jsonl": as_lines([{"text": "one", "title": "two"}])})
+    command = [str(tmp_path / "raw")], str(tmp_path / "tokens")
+    prepare_files(*command, {}, None)
+    before = (tmp_path / "tokens.bin").read_bytes()
+    with pytest.raises(InputError, match="would be lost"):
+        prepare_files(*command, {"text_key": "title"}, None)
+    (tmp_path / "raw/en.jsonl").rename(tmp_path / "en.jsonl")
+    write(tmp_path / "raw", {"de.jsonl": as_lines([{"text": "eins"}])})
+    with pytest.raises(InputError, match="would be lost"):
+        prepare_files(*command, {}, None)
+    assert (tmp_path / "tokens.bin").read_bytes() == before

@@ -1,15 +1,18 @@
 """A later blend or run goes on from each source's position: no token comes twice while one is unread."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mxla import InputError
 from mxla.data import positions
 from mxla.data.positions import Position
 from mxla.data.shuffles import permute, permute_many
+from tests.data.files import as_lines, write
 from tests.data.test_orders import counting, datasets, trained
 
 WEIGHTS = st.none() | st.lists(st.integers(1, 5), min_size=2, max_size=2)
@@ -79,3 +82,40 @@ def test_an_epoch_of_sources_without_weights_has_each_target_once(tmp_path):
     data = datasets([counting(tmp_path / str(n), [size], 1000 * (n + 1)) for n, size in enumerate(sizes)], 1)
     wanted = [1000 * (n + 1) + place for n, size in enumerate(sizes) for place in range(1, size)]
     assert sorted(trained(data.batch(range(1 + 2 + 8)))) == wanted
+
+
+def raw_folder(folder, *letters):
+    """Files of 300 documents each, which are all different."""
+    write(folder, {f"{x}.jsonl": as_lines({"text": f"{x}{n:03}"} for n in range(300)) for x in letters})
+    return str(folder)
+
+
+def documents(data, count):
+    """Those that lie wholly within one of the first rows."""
+    rows = data.batch(range(count))["tokens"].clip(0, 255).astype(np.uint8)
+    return [name for row in rows for name in re.findall(rb"[a-z]\d{3}", row.tobytes())]
+
+
+@pytest.mark.parametrize("change", ["a file is added", "a file is gone", "the files are named"])
+def test_a_raw_folder_is_known_file_by_file(change, tmp_path):
+    first = stage([raw_folder(tmp_path, "b", "d")], length=20)
+    read, paths = documents(first, 30), [str(tmp_path)]
+    record = json.loads(json.dumps(first.blends.record(30)))
+    if change == "a file is added":
+        raw_folder(tmp_path, "c")
+    elif change == "a file is gone":
+        (tmp_path / "b.jsonl").unlink()
+    else:
+        paths = [str(tmp_path / "d.jsonl"), str(tmp_path / "b.jsonl")]
+    second = stage(paths, length=20)
+    second.blends.follow(0, list(map(Position.restored, record["positions"])), 0, ())
+    read += documents(second, 30)
+    assert len(set(read)) == len(read) > 150
+
+
+def test_examples_in_other_rows_are_refused_until_all_have_been_read(tmp_path):
+    paths = write(tmp_path, {"a.jsonl": as_lines({"prompt": f"{n}", "completion": "a"} for n in range(20))})
+    first = stage(paths, length=32)
+    with pytest.raises(InputError, match=r"read in part \(5 of 20 rows\).* data\.keep_positions=false"):
+        stage(paths, first, 5, length=64)
+    assert stage(paths, first, 21, length=64).batch([0])["loss_mask"].any()

@@ -45,6 +45,7 @@ def test_a_fine_tune_takes_three_epochs_with_a_warm_up_and_no_weight_decay(base,
     assert (run.config.train.seq_len, len(rates), run.config.optimizer.weight_decay) == (64, 3 * 16 // 8, 0)
     assert 0 < rates[0] < rates[1] == 2e-5 > rates[2]
     assert mxla.train(**arguments, overrides=settings).config == run.config
+    assert mxla.train(**arguments, overrides=settings | {"optimizer.warmup_steps": 0}).metrics == run.metrics
 
 
 def test_the_rate_of_lora_one_epoch_of_text_and_what_is_given(base, tmp_path):
@@ -56,7 +57,23 @@ def test_the_rate_of_lora_one_epoch_of_text_and_what_is_given(base, tmp_path):
     (text,) = write(tmp_path, {"a.txt": "7 " * 40_000})
     train = resolved(base, text).train
     tokens = len(byte_pairs().encode("7 " * 40_000).ids)
-    assert train.seq_len == CONTEXT and 0 <= train.steps * 8 - tokens // CONTEXT < 8
+    assert train.seq_len == 1024 and 0 <= train.steps * 8 - tokens // 1024 < 8
+    assert resolved(base, text, {"train.batch_size": 1}).train.seq_len == 1024
+    large, short = write(tmp_path, {"large.txt": "7 " * 200_000, "short.txt": "8 " * 150})
+    assert resolved(base, large, {"train.batch_size": 1}).train.seq_len == CONTEXT
+    assert resolved(base, [large, short], {"data.weights": [9, 1]}).train.seq_len == 256
+    train = resolved(base, [large, text], {"data.order": "megatron"}).train
+    assert 0 <= (tokens // 1024 + 5 * tokens // 1024) - train.steps * 8 < 8
+
+
+def test_one_long_example_does_not_pack_the_others_into_a_step_or_two(base, tmp_path):
+    config = resolved(base, chats(tmp_path, *[3] * 79, 900))
+    assert config.train.seq_len > 1800 and config.train.steps == 3 * 80 // 8
+
+
+def test_a_model_that_gains_experts_keeps_the_rate_of_pretraining(base, tmp_path):
+    rates = resolved(base, chats(tmp_path, 3, 4), {"model.moe.experts": 4}).optimizer
+    assert (rates.lr, rates.weight_decay) == (3e-4, 0.1)
 
 
 def test_the_length_fits_the_examples_up_to_the_context(base, tmp_path):

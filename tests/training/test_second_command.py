@@ -56,13 +56,14 @@ def test_a_resume_takes_new_weights_repeats_nothing_and_every_step_is_shown_as_t
     changes = {"data.weights": [1, 5], "train.steps": 5, "optimizer.decay_steps": 3}
     trainer = mxla.Trainer(first.config.override(changes), out=copy)
     batch = trainer._data.batch(range(72, 96))
+    loss = float(trainer.step()["loss"])
     run = mxla.train(out=copy, overrides=changes)
     after = rows(copy, 4, 5)
     assert rows(copy, 1, 2, 3) == before and len(set(before + after)) == 5 * 24
     assert [sum("a" in row for row in part) for part in (before, after)] == [54, 8]
     labels = ["".join("<|endoftext|>" if n == 256 else chr(n) for n in row) for row in batch["labels"]]
     assert [row.partition("⟦")[2].removesuffix("⟧") for row in after[:24]] == labels
-    assert run.metrics[3]["loss"] == float(trainer.step()["loss"])
+    assert run.metrics[3]["loss"] == loss
 
 
 @pytest.mark.parametrize("release", [False, True])
@@ -116,7 +117,7 @@ def test_flags_that_a_resume_leaves_out_keep_their_values(sources, tmp_path):
         "train": {"steps": 2, "seq_len": 20, "batch_size": 24},
         "optimizer": {"lr": 0.02, "warmup_steps": 0, "schedule": "constant"},
         "data.weights": [1, 2],
-        "checkpoint.keep": 10,
+        "checkpoint": {"keep": 10, "every": 7},
     }
     started = mxla.train(config, data=sources, out=tmp_path / "run", overrides=SHORT | flags | {"train.stop_every": 1})
     wanted = started.config.override({"train.stop_every": None})
