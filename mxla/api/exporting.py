@@ -103,9 +103,12 @@ def _samples(
     source: Source, paths: Sequence[str], count: int, given: Mapping[str, Any]
 ) -> tuple[list[Batch], list[Batch]]:
     """Spread evenly over the data. Every third is held out."""
-    if not (paths := paths or settings_of(source, given).data.paths):
+    data = settings_of(source, given).data
+    if not (paths := paths or data.paths):
         _log.warning("calibrating on Python's standard library: give --data with text like what the model will see")
-    length = {"train.seq_len": min(source.config.train.seq_len, _LONGEST), "train.rampup": None}
+    length: dict[str, Any] = {"train.seq_len": min(source.config.train.seq_len, _LONGEST), "train.rampup": None}
+    if data.reader_version > 1:
+        length["data.overlong"] = "truncate"
     config = settings_of(source, length, {"data": WHOLE | {"paths": paths or ["demo"]}}, given)
     streams = streams_of_files(config, tokenizer_of(source, config, given), "converting")
     chain = Chain(list(rows_of(streams, config).values()))

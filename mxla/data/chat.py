@@ -1,5 +1,6 @@
 """Turns a conversation into the tokens that a model is trained on or prompted with."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 from mxla.data.chat_templates import templates_of
 from mxla.data.control_tokens import ControlTokens, untagged
-from mxla.data.messages import BadEntryError, Conversation, Message
+from mxla.data.messages import BadEntryError, Conversation, Message, with_own_keys_moved
 from mxla.data.template import ASKED, STAND_IN, Template
 from mxla.data.tokenizers import Tokenizer
 from mxla.data.tracing import Trace, shared
@@ -25,6 +26,8 @@ _JOIN_PARTS = (
     "{% set joined.messages = joined.messages + [dict(message, content=text)] %}{% endfor %}"
     "{% set messages = joined.messages %}"
 )
+_REPLY: Message = {"role": "assistant", "content": "Yes"}
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "add", "arguments": {}}}
 
 
 class ChatFormat:
@@ -41,6 +44,7 @@ class ChatFormat:
         description = tokenizer.description
         tokens = {"eos_token": tokenizer.end_token, **description.get("named_tokens", {})}
         self._template = Template(self._sources[name], tokens, needs_tools=name == "tool_use")
+        self._is_printed = functools.lru_cache(64)(self._prints)
         self._special = re.compile("|".join(map(re.escape, sorted({tokenizer.end_token, *tokenizer.special}))))
         tail = self._template.pair.rpartition(STAND_IN)[2]
         # What ends a reply: the text after it, up to its first special token.
@@ -50,7 +54,9 @@ class ChatFormat:
 
     def suiting(self, conversation: Conversation) -> "ChatFormat":
         """The format that renders this conversation."""
-        return self._with_tools if conversation.tools and "tool_use" in self._sources else self
+        if "tool_use" in self._sources and with_own_keys_moved(conversation, self._is_printed).tools:
+            return self._with_tools
+        return self
 
     @functools.cached_property
     def _with_tools(self) -> "ChatFormat":
@@ -59,7 +65,29 @@ class ChatFormat:
     @functools.cached_property
     def _control(self) -> ControlTokens:
         ends = [self._tokenizer.end_token, *self._special.findall(self.closing)]
-        return ControlTokens(self._tokenizer, " ".join([*self._sources.values(), self._template.pair]), ends)
+        # A template may build its tags from the roles, so that its source does not spell them.
+        calling = _REPLY | {"content": "", "tool_calls": [_CALL]}
+        trials = [[ASKED], [ASKED | {"role": "system"}, ASKED]]
+        for role in ("tool", "ipython", "environment"):
+            result = ASKED | {"role": role, "tool_call_id": _CALL["id"]}
+            trials += [[ASKED, calling, result], [ASKED, _REPLY, result]]
+        printed = [*self._sources.values(), self._template.pair, *(self._trial(x, prompt=True) for x in trials)]
+        return ControlTokens(self._tokenizer, " ".join(printed), ends)
+
+    def _trial(self, messages: list[Message], *, prompt: bool = False) -> str:
+        """What the template makes of the messages, without tools or else with one. Empty if it refuses both."""
+        function = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+        for tools in (None, [function]):
+            with contextlib.suppress(BadEntryError):
+                conversation = self._template.spelt(Conversation.of(messages, tools), prompt=prompt)
+                return self._template.render(conversation, prompt=prompt)
+        return ""
+
+    def _prints(self, role: str, key: str) -> bool:
+        """Whether the template prints this key of a message, as Phi-4-mini's does a system message's `tools`."""
+        message = {"role": role, "content": "Hi", key: "probe4711"}
+        around = {"system": [message, ASKED], "user": [message], "assistant": [ASKED, message]}
+        return message[key] in self._trial(around.get(role, [ASKED, _REPLY, message]))
 
     def taking_parts(self) -> str:
         """The template's source, changed so that a message may also be a list of texts and images."""
@@ -92,6 +120,7 @@ class ChatFormat:
         return self._tokenizer.encode_chat(*untagged(text, spans), self._control.ids)
 
     def _prepared(self, conversation: Conversation, *, prompt: bool) -> Conversation:
+        conversation = with_own_keys_moved(conversation, self._is_printed)
         self._template.require_variables(conversation.variables)
         for number, message in enumerate(conversation.messages, 1):
             has_arguments = any(call["function"]["arguments"] for call in message.get("tool_calls", ()))

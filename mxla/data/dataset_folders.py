@@ -28,10 +28,21 @@ _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 _CARD = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _LISTS = ("dataset_dict.json", "state.json", "dataset_info.json", "README.md")
 _METADATA = (*_LISTS, "dataset_infos.json", "config.json", "croissant.json")
-# Only capitals may have a tail, as in LICENSE-MIT.txt: license_plates.txt is a document.
 _NOTICE = re.compile(
-    r"(?i:readme|licen[cs]es?|copying|copyright|notice|citation|data(set)?[-_]?card)|(README|LICEN[CS]E)[-_.].*"
+    r"""
+    (?i:
+        (data(set)?[-_]?)?
+        (licen[cs]es?|copying|copyright|notice|citation|changelog|contributing|code[-_]of[-_]conduct|terms[-_]of[-_]use
+            |data(set)?[-_]?(card|sheet|statement)|model[-_]?card)
+        ([-_.]([a-z]{2}([-_][a-z]{2,4})?|(mit|apache|bsd|gpl|cc)\b.*))?  # A language, or a licence's name.
+        |(\D*[-_. ])?readme([-_. ]\D*)?
+    )
+    # These count only in capitals: license_plates.txt and terms.txt are documents.
+    |(README|LICEN[CS]E|NOTICE)[-_.].*|AUTHORS|CONTRIBUTORS|CREDITS|CHANGES|TERMS|ATTRIBUTIONS?|ACKNOWLEDGE?MENTS
+    """,
+    re.VERBOSE,
 )
+_SUMMARY = re.compile(r"(meta(data)?|stat(istic)?s|manifest|schema|info)\.json", re.IGNORECASE)
 
 type Splits = dict[str, list[str]]  # Paths from the folder, by split.
 
@@ -186,13 +197,17 @@ class DatasetFolder:
         return splits
 
     def _by_names(self, base: str, paths: list[str]) -> Splits:
-        """The Hub's shards come first, then the names of folders, then those of files."""
+        """The Hub's shards come first. Otherwise a file is in the split that its folder names, or else that it does."""
         shards: Splits = collections.defaultdict(list)
         for path in paths:
             if shard := _SHARD.fullmatch(path.removeprefix(base)):
                 shards[shard[1]].append(path)
         if shards:
-            return self._by_role(shards, base)
+            splits = self._by_role(shards, base)
+            rest = [name for path in paths if not _SHARD.fullmatch(name := path.removeprefix(base))]
+            others = [base + name for name in rest if _split_of_folder(name) not in (VALIDATION, TEST)]
+            self._require_most(splits.get(TRAIN) or splits.get(WHOLE, []), others)
+            return splits
         by_folder = _grouped(paths, lambda path: _split_of_folder(posixpath.dirname(path.removeprefix(base))))
         by_file = _grouped(by_folder.pop(None, []), self._split_of_file)
         others = by_file.pop(None, [])
@@ -200,10 +215,13 @@ class DatasetFolder:
         inner = _grouped(by_folder.get(TRAIN, []), lambda path: _only(splits_in(posixpath.basename(path))))
         if TRAIN in inner:
             by_folder[TRAIN] = inner.pop(TRAIN) + inner.pop(None, [])
-            by_folder = inner | by_folder
-        splits = {str(split): own for split, own in (by_file | by_folder).items()}
+        else:
+            inner = {}
+        splits = {}
+        for split, own in (*by_folder.items(), *inner.items(), *by_file.items()):
+            splits.setdefault(str(split), []).extend(own)
         if TRAIN in splits:
-            self._require_most(splits, others)
+            self._require_most(splits[TRAIN], others)
         elif others:
             splits[TRAIN if splits else WHOLE] = others
         return splits
@@ -217,14 +235,15 @@ class DatasetFolder:
             )
         return _only(splits)
 
-    def _require_most(self, splits: Splits, others: list[str]) -> None:
-        """Refuses a folder of documents, of which one happens to be called `basic training.txt`."""
-        named = [path for paths in splits.values() for path in paths]
-        if len(others) > 2 * len(named) and self._size(others) > self._size(named):
+    def _require_most(self, train: list[str], others: list[str]) -> None:
+        """Refuses to leave out more bytes than are read, as when one of many books is called `basic training.txt`."""
+        others = [path for path in others if not _SUMMARY.fullmatch(posixpath.basename(path))]
+        if train and others and (left_out := self._size(others)) > (read := self._size(train)):
             raise InputError(
-                f"By its name, {self._place(splits[TRAIN][0])} is the train split, which would leave out "
-                f"{len(others):,} files that are in no split, such as {others[0]}. To read all, give the glob "
-                f"'{self._place('**')}'; otherwise {BY_NAME}."
+                f"By its name, {self._place(train[0])} is in the train split. That has {read:,} bytes, and would "
+                f"leave out {len(others):,} {'files' if others[1:] else 'file'} of {left_out:,} bytes in no split, "
+                f"such as {others[0]}. Give each dataset's folder as a source of its own, or {BY_NAME}: "
+                f"'{self._place('**')}' reads all, test splits too."
             )
 
     def _size(self, paths: Iterable[str]) -> int:

@@ -11,17 +11,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mxla.data import row_parts
 from mxla.data.chat import ChatFormat
 from mxla.data.indexed import storage_type
 from mxla.data.marks import target_end
 from mxla.data.messages import BadEntryError, Conversation, as_messages, from_json, listed_turns
 from mxla.data.pictures import Pictures, without_images
-from mxla.data.readers import EXAMPLE_KEYS, IMAGE_KEYS, Columns, Entry, Fault, Text, find_key, has_content, no_key
+from mxla.data.readers import (
+    EXAMPLE_KEYS,
+    IMAGE_KEYS,
+    Cells,
+    Columns,
+    Entry,
+    Fault,
+    Text,
+    find_key,
+    has_content,
+    no_key,
+)
 from mxla.data.tokenizers import Tokenizer
 from mxla.errors import InputError
 
 _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion", "text")
-_LATER_KEYS = ("functions", "chat_template_kwargs", "documents")  # From `data.reader_version` 2 on.
+_LATER_KEYS = ("functions", "chat_template_kwargs", "documents", *row_parts.KEYS)  # From `data.reader_version` 2 on.
 
 type _Spans = list[tuple[int, int]]
 
@@ -69,7 +81,9 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:
         self._tokenizer, self._reading = tokenizer, reading
         self._start = list(tokenizer.start) * reading.add_start
-        self._keys_of_a_reply = ["content", "tool_calls", *(["reasoning_content"] if reading.version > 1 else [])]
+        self._keys_of_a_reply = ["content", "tool_calls"]
+        if reading.version > 1:
+            self._keys_of_a_reply += ["reasoning_content", "function_calls"]
 
     def __call__(self, entries: Sequence[tuple[str, Entry]]) -> Encoded:
         """Each entry comes with the words that go before its line number."""
@@ -128,6 +142,8 @@ class Encoder:
             return {name: value for name, value in content.items() if name not in unread}
         if isinstance(content, Columns):
             return {name: _unfilled(value) for name, value in content.items()}
+        if isinstance(content, Cells) and (label := find_key(list(content), "label")):
+            return content | {label: row_parts.as_flag(content[label])}
         return content
 
     def _parts(self, text: str) -> list[str]:
@@ -190,12 +206,21 @@ class Encoder:
                 "or remove the key."
             )
         values = {key: content[name] for key, name in _keys_among(tuple(names), self._reading.keys)}
-        if turns := values.get("messages") or values.get("conversations"):
+        turns, record = values.get("messages") or values.get("conversations"), values
+        is_pair = "prompt" in values and values.get("completion") not in (None, "", [])
+        if (turns or is_pair) and self._reading.version > 1:
+            record = row_parts.parts_of(values)
+            if not row_parts.is_trained(record):
+                return None
+        if turns:
             if self._reading.pairs_apart:
                 raise BadEntryError("T5 takes a `prompt` and a `completion`, not a conversation.")
-            return self._conversation(as_messages(turns, self._reading.version), values, 0)
-        if self._reading.text_key is None and "prompt" in values and values.get("completion") not in (None, "", []):
-            return self._pair(values["prompt"], values["completion"], values)
+            messages = as_messages(turns, self._reading.version)
+            if self._reading.version > 1:
+                messages = row_parts.whole_conversation(messages, record)
+            return self._conversation(messages, record, 0)
+        if is_pair:
+            return self._pair(values["prompt"], values["completion"], record)
         if (key := self._reading.keys[-1]) in values:
             return _checked(values[key], key)
         if has_content(names, self._reading.keys):
@@ -214,6 +239,8 @@ class Encoder:
             unused = Conversation.of([], *_tools_and_variables(record))
             if unused.tools or unused.variables:
                 raise BadEntryError("tools and template variables need a decoder with a chat template: remove them.")
+        if self._reading.pairs_apart or not (has_template or isinstance(prompt, list)):
+            row_parts.refuse_turns(record)
         if self._reading.pairs_apart:
             if _checked(record.get("system"), "system"):
                 raise BadEntryError("T5 takes no `system` text: put it into the prompt.")
@@ -234,13 +261,21 @@ class Encoder:
             as_messages(part, version) if isinstance(part, list) else [{"role": role, "content": _checked(part, key)}]
             for part, role, key in ((prompt, "user", "prompt"), (completion, "assistant", "completion"))
         )
+        if version > 1:
+            asked, answered = row_parts.whole_pair(asked, answered, record)
         return self._conversation(asked + answered, record, len(asked))
 
     def _conversation(self, messages: list[dict[str, Any]], record: dict[str, Any], first: int) -> Example | None:
         tools, system = record.get("tools"), {"role": "system", "content": _checked(record.get("system"), "system")}
-        if system["content"] and system not in messages:
+        is_there = system in messages
+        if system["content"] and self._reading.version > 1:
+            is_there = any(
+                x["role"] == "system" and x["content"].strip() == system["content"].strip() for x in messages
+            )
+        if system["content"] and not is_there:
             if any(message["role"] == "system" for message in messages):
-                raise BadEntryError("there is a `system` key and another system message: keep one.")
+                keys = "a `system` key" if self._reading.version == 1 else "a `system_prompt` or `system` key"
+                raise BadEntryError(f"there is {keys} and another system message: keep one.")
             messages, first = [system, *messages], first + 1
         replies = [message for message in messages[first:] if message["role"] == "assistant"]
         if messages and not replies:
@@ -277,6 +312,11 @@ def _tools_and_variables(record: dict[str, Any]) -> tuple[Any, Any]:
     documents = _with_lists("documents", record.get("documents"))
     if isinstance(variables, dict) and isinstance(documents, list) and any(isinstance(x, dict) for x in documents):
         variables = {"documents": documents} | variables
+    if isinstance(variables, dict) and "enable_thinking" in record:
+        thinks = row_parts.as_flag(record["enable_thinking"])
+        if thinks not in (0, 1) or variables.get("enable_thinking") not in (None, thinks):
+            raise BadEntryError("`enable_thinking` is true or false, and the same in chat_template_kwargs.")
+        variables = variables | {"enable_thinking": bool(thinks)}
     return record.get("tools") or record.get("functions"), variables
 
 

@@ -2,15 +2,18 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any
 
 type Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+OWN_KEYS = ("tools", "functions", "function_calls")  # Of a message. Some templates print them from there.
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"
 )
 _FURTHER_ROLES = {"developer": "system", "function": "tool", "function_response": "tool"}
+_BLOCK_KEYS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's.
 _LOSS_KEYS = ("weight", "loss_weight", "loss_scale")
 _TRAIN_KEYS = ("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "label")
 _MASK_KEYS = ("mask", "masked")
@@ -39,6 +42,32 @@ class Conversation:
         return cls(messages, _as_tools(variables.pop("tools", None) or tools), variables)
 
 
+def with_own_keys_moved(conversation: Conversation, is_printed: Callable[[str, str], bool]) -> Conversation:
+    """With a message's tools and calls where most templates look, unless this one prints that role's key itself."""
+    messages, tools = [dict(message) for message in conversation.messages], conversation.tools
+    for number, message in enumerate(messages, 1):
+        for key in OWN_KEYS:
+            if not message.get(key) or is_printed(message["role"], key):
+                continue
+            value = parsed_or_kept(message.pop(key))
+            if not value:
+                continue
+            if isinstance(value, str) or message["role"] != ("assistant" if key == "function_calls" else "system"):
+                raise BadEntryError(
+                    f"the chat template leaves out the `{key}` of message {number}. Give tools as the row's `tools` "
+                    "and calls as a reply's `tool_calls`, both in JSON."
+                )
+            if key == "function_calls":
+                calls = _as_calls(value)
+                agrees = message.setdefault("tool_calls", calls) == calls
+            else:
+                tools = tools or _as_tools(value)
+                agrees = tools == _as_tools(value)
+            if not agrees:
+                raise BadEntryError(f"message {number} has `{key}`, and others are given elsewhere: keep one list.")
+    return Conversation(messages, tools, conversation.variables)
+
+
 def from_json(value: Any, key: str) -> Any:
     """The value of a cell that may hold it as JSON text. An empty cell, or pandas' NaN, is None."""
     if not isinstance(value, str | bytes):
@@ -56,7 +85,7 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 def listed_turns(cell: Any) -> Any:
     """The messages in a prompt's or a completion's cell, if it is their JSON text. Otherwise the cell itself."""
     if isinstance(cell, str) and cell.startswith("["):
-        turns = _parsed_or_kept(cell)
+        turns = parsed_or_kept(cell)
         if isinstance(turns, list) and turns and all(isinstance(x, dict) and {"role", "from"} & {*x} for x in turns):
             return turns
     return cell
@@ -74,7 +103,7 @@ def as_messages(turns: Any, version: int = 2) -> list[Message]:
         raise wrong
     messages = []
     for turn in turns:
-        turn = _parsed_or_kept(turn) if version > 1 else turn
+        turn = parsed_or_kept(turn) if version > 1 else turn
         if not isinstance(turn, dict):
             raise wrong
         turn = without_nulls(turn)  # Parquet fills in every key.
@@ -120,7 +149,12 @@ def _respelt(turn: Message) -> Message:
     if not content and turn.get("refusal"):
         turn[text_key] = turn.pop("refusal")
     if calls:
-        turn["tool_calls"] = [_as_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        turn["tool_calls"] = _as_calls(calls)
+    if any(turn.get(key) for key in OWN_KEYS):
+        turn.setdefault(text_key, "")
+    for key in _BLOCK_KEYS:
+        if blocks := from_json(turn.pop(key, None), key):
+            thoughts.append(_reasoning_in(blocks, key, next(filter(None, thoughts), None)))
     if thoughts := [thought for thought in thoughts if thought]:
         if not isinstance(thoughts[0], str) or thoughts.count(thoughts[0]) < len(thoughts):
             raise BadEntryError(f"a message's reasoning is one text, under one of {', '.join(REASONING_KEYS)}.")
@@ -129,19 +163,35 @@ def _respelt(turn: Message) -> Message:
     return turn
 
 
+def _reasoning_in(blocks: Any, key: str, stated: Any) -> Any:
+    """The text of a list of blocks, or the reasoning that is `stated` beside them, if they add none to it."""
+    blocks = blocks if isinstance(blocks, list) else [blocks]
+    texts = [block.get("text", block.get("thinking")) if isinstance(block, dict) else block for block in blocks]
+    text = "".join(part for part in texts if isinstance(part, str))
+    if stated and "".join(text.split()) in "".join(str(stated).split()):
+        return stated
+    if not text:
+        raise BadEntryError(f"a message's `{key}` is encrypted or only a summary: remove it, or give the text.")
+    return text
+
+
 def _are_parts(content: Any) -> bool:
     kinds = ("text", "image", "image_url", *REASONING_KEYS)
     return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
+def _as_calls(calls: Any) -> list[dict[str, Any]]:
+    return [_as_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+
+
 def _as_call(call: Any) -> dict[str, Any]:
-    call = _parsed_or_kept(call)
+    call = parsed_or_kept(call)
     outer = without_nulls(call) if isinstance(call, dict) else {}
     function = outer.get("function", outer)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadEntryError('a tool call needs a name, as in {"function": {"name": "add", "arguments": {"a": 1}}}.')
     arguments = without_nulls(function).get("arguments", function.get("parameters"))
-    parsed = _parsed_or_kept(arguments)
+    parsed = parsed_or_kept(arguments)
     if isinstance(parsed, dict) or arguments in (None, "", []):
         arguments = parsed or {}
     others = {key: value for key, value in outer.items() if key not in ("type", "name", "arguments", "parameters")}
@@ -152,7 +202,7 @@ def _as_call(call: Any) -> dict[str, Any]:
 def _as_tools(tools: Any) -> list[dict[str, Any]] | None:
     tools, found = from_json(tools, "tools") or [], []
     for tool in tools if isinstance(tools, list) else [tools]:
-        tool = _as_schema(_parsed_or_kept(tool))
+        tool = _as_schema(parsed_or_kept(tool))
         if not (isinstance(tool, dict) and tool.keys() & {"type", "function", "name"}):
             raise BadEntryError('a tool is an object, such as {"type": "function", "function": {"name": "add"}}.')
         if "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
@@ -177,7 +227,7 @@ def _with_weight(message: Message) -> Message:
         if key not in message or (key == "label" and not isinstance(message[key], bool)):
             continue
         given = message.pop(key)
-        value = _parsed_or_kept(given.lower()) if isinstance(given, str) else given
+        value = parsed_or_kept(given.lower()) if isinstance(given, str) else given
         if key == "mask" and not isinstance(value, bool):
             raise BadEntryError("it is not known whether this `mask` hides a message or keeps it: write `train`.")
         if value not in (0, 1):
@@ -195,7 +245,7 @@ def _with_weight(message: Message) -> Message:
     return message | {"weight": 0} if False in verdicts else message
 
 
-def _parsed_or_kept(value: Any) -> Any:
+def parsed_or_kept(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:

@@ -46,6 +46,10 @@ class Columns(dict[str, Any]):
     """A row of Parquet or Arrow. Its objects have the keys of all others in their column, with null for a value."""
 
 
+class Cells(dict[str, Any]):
+    """A row of CSV, in which every value is text."""
+
+
 # The line or row, the size in characters, and the content: a string is a line of JSON, which a worker parses.
 type Entry = tuple[int, int, str | Text | Fault | dict[str, Any]]
 
@@ -235,7 +239,7 @@ def _table(text: TextIO, file: File, keys: Sequence[str], quoted: bool) -> Itera
             why = f"{len(cells)} fields, but the header has {len(header)}. Quote a text that holds {delimiter!r}."
             yield number, 0, Fault(why)
         else:
-            yield number, len(joined), dict(zip(header, cells + [""] * len(header), strict=False))
+            yield number, len(joined), Cells(zip(header, cells + [""] * len(header), strict=False))
 
 
 def _header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -6,14 +6,15 @@ the template's own, and few such gaps differ, so the cost is linear in the messa
 
 import bisect
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mxla.data.control_tokens import KEYWORDS, new_tag
-from mxla.data.messages import REASONING_KEYS, BadEntryError, Conversation, Message
-from mxla.data.template import STAND_IN, Template
+from mxla.data.messages import OWN_KEYS, REASONING_KEYS, BadEntryError, Conversation, Message
+from mxla.data.template import ASKED, STAND_IN, Template
 
 _PREFIX = new_tag()
 _MARK = re.compile(rf"{_PREFIX}([0-9]{{8}})")
@@ -36,6 +37,7 @@ class Trace:
 
     def __init__(self, template: Template, conversation: Conversation, *, prompt: bool) -> None:
         self._template, self._prompt, self._given = template, prompt, conversation.messages
+        self._first_question = dataclasses.replace(conversation, messages=[ASKED])
         self._origins: list[_Origin] = []
         self._last_reply = max((n for n, x in enumerate(self._given) if x["role"] == "assistant"), default=-1)
         messages = [self._marked_message(n, message) for n, message in enumerate(self._given)]
@@ -95,15 +97,30 @@ class Trace:
                 if thought not in thoughts:
                     thoughts[thought] = self._marked_text(thought, of_thought)
                 marked[key] = thoughts[thought]
-        if content:
-            thought, tag, answer = content.rpartition("</think>") if is_reply else ("", "", content)
+        if is_reply and "</think>" in content:
+            thought, tag, answer = content.rpartition("</think>") if self._prompt else content.partition("</think>")
+            if not (self._prompt or content.lstrip().startswith("<think>") or self._prompt_opens_reasoning):
+                of_thought = _Origin(index, f"the text before `</think>` in message {index + 1}")
             marked["content"] = self._marked_text(thought, of_thought) + tag + self._marked_text(answer, of_text)
+        elif content:
+            marked["content"] = self._marked_text(content, of_text)
+        for key in OWN_KEYS:
+            if isinstance(message.get(key), str):
+                marked[key] = self._marked_text(message[key], _Origin(index, f"the `{key}` of message {index + 1}"))
         if calls:
             marked["tool_calls"] = [self._marked_call(call, index) for call in calls]
         elif is_reply and marked == message:
             end = len(content.rstrip())
             marked["content"] = content[:end] + self._mark(_Origin(index, None)) + content[end:]
         return marked
+
+    @functools.cached_property
+    def _prompt_opens_reasoning(self) -> bool:
+        """Whether the generation prompt ends with `<think>`, so that a reply begins inside its reasoning."""
+        try:
+            return self._template.render(self._first_question, prompt=True).rstrip().endswith("<think>")
+        except BadEntryError:
+            return False
 
     def _rendered(self, messages: list[Message], *, prompt: bool = False) -> tuple[str, dict[int, int]]:
         """The text without marks, and where each mark first stood, in the order of the text."""

@@ -98,3 +98,13 @@ def test_quoted_tokens_are_split_as_other_text_and_those_of_content_are_kept(tmp
     reply = inner.encode(f"<|endoftext|><turn>assistant {answered}<|endoftext|>").ids
     inner._tokenizer.encode_special_tokens = True
     assert ids == [inner.token_to_id("<turn>"), *inner.encode(f"user {asked}").ids, *reply]
+
+
+def test_tags_that_a_template_builds_from_the_roles_stay_text(tmp_path):
+    inner, tags = byte_pairs(), ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|ipython|>"]
+    inner.add_tokens(tags)
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
+    name = save(inner, tmp_path / "t", eos_token="<|endoftext|>", chat_template=template)
+    row = {"system": "one", "prompt": "".join(tags), "completion": "".join(tags)}
+    (ids,) = prepared(tmp_path, {"a.jsonl": as_lines([row])}, tokenizer=name)
+    assert [ids.count(inner.token_to_id(tag)) for tag in tags] == [1, 1, 1, 0, 0]

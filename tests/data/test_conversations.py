@@ -182,6 +182,8 @@ def test_the_last_reasoning_follows_the_served_prompt_where_a_template_would_cut
 SYSTEM, QUICK = {"role": "system", "content": "Be brief."}, {"chat_template_kwargs": {"quick": True}}
 NO_SYSTEM = SIMPLE.replace("in messages", "in messages if m.role != 'system'")
 CALLING = reply("", tool_calls=[call(day=3)])
+PAIR = {"prompt": "Tide?", "completion": "Rising."}
+SPLITTING = TURNS.replace("BODY", "{{ m.content.split('</think>')[-1] }}") + ASKING
 
 
 @pytest.mark.parametrize(
@@ -206,6 +208,23 @@ CALLING = reply("", tool_calls=[call(day=3)])
         (SIMPLE, {"messages": [user(), reply(mask=1)]}, "whether this `mask` hides"),
         (SIMPLE, {"messages": [user() | {"train": True}, reply()]}, "train on a user message"),
         (SIMPLE, {"messages": [user(), reply(train=True, weight=0)]}, "another not to"),
+        (SIMPLE, PAIR | {"label": False}, "`label` is false"),
+        (SIMPLE, PAIR | {"weight": 0.5}, "`weight` is 0 or 1"),
+        (SIMPLE, PAIR | {"reasoning_content": "Moon."}, "the reasoning of message 2"),
+        (SIMPLE, PAIR | {"history": "Long ago."}, "`history` is a list"),
+        (SIMPLE, PAIR | {"enable_thinking": False}, "the variable 'enable_thinking'"),
+        (None, PAIR | {"history": [["Wind?", "No."]]}, "`history` needs"),
+        (None, PAIR | {"reasoning_content": "Moon."}, "`reasoning_content` needs"),
+        (None, PAIR | {"system_prompt": "Be brief."}, "needs a chat template"),
+        (SIMPLE, {"messages": [SYSTEM, user(), reply()], "system_prompt": "Sing."}, "`system_prompt`"),
+        (SIMPLE, {"messages": [user(), reply()], "response": "Low."}, "`response` is no reply"),
+        (SIMPLE, {"messages": [user(), reply()], "history": [["Wind?", "No."]]}, "`history` beside"),
+        (SIMPLE, {"messages": [user(), reply(), user()], "answer": "Low."}, "If `answer` is that"),
+        (SIMPLE, {"messages": [SYSTEM | {"tools": [tool()]}, user(), reply()]}, "leaves out the tools"),
+        (WHOLE, {"messages": [user(), reply("", function_calls="tide(day=3)")]}, "`function_calls` of message 2"),
+        (WHOLE, {"messages": [user(), reply(reasoning_details=[{"data": "Zm9v"}])]}, "`reasoning_details`"),
+        (SPLITTING, {"messages": [user(), reply("End with </think> here."), user(), reply()]}, "before `</think>`"),
+        (CUTTING, {"messages": [user(), reply("<think>a</think>Use </think>."), user(), reply()]}, "message 2"),
     ],
 )
 def test_what_would_be_lost_is_named(template, row, lost, tmp_path):
@@ -219,6 +238,56 @@ def test_a_marked_reply_is_read_but_not_trained(tmp_path):
     rows = [{"messages": [user(), reply("Low.", **mark), user(), reply(train=True)]} for mark in marks]
     text, trained = runs_of(tmp_path, {"a.jsonl": as_lines(rows)})
     assert text.count("Low.") == len(marks) and trained == ["Rising.<|endoftext|>"] * len(marks)
+
+
+@pytest.mark.parametrize(
+    ("template", "earlier"), [(SPLITTING, "<think>Sun.</think>Low."), (CUTTING, "Sun.</think>Low.")]
+)
+def test_reasoning_that_the_reply_or_the_prompt_opens_may_be_dropped(template, earlier, tmp_path):
+    assert read(tmp_path, template, {"messages": [user(), reply(earlier), user(), reply()]})[1][0] == "Low.<|im_end|>"
+
+
+def test_parts_beside_the_messages_give_the_tokens_of_their_usual_spelling(tmp_path):
+    name = tokenizer_with("{{ 'Quick' if enable_thinking is false }}" + WHOLE, tmp_path)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    short, thought = [user(), reply()], [user(), reply(thinking="Moon.")]
+    long = [user("Wind?"), reply("No."), *short]
+    calls = [SYSTEM | {"functions": json.dumps([tool()])}, user(), reply(None, function_calls=[call(day=3)])]
+    details = [{"type": "reasoning.text", "text": text} for text in ("Mo", "on.")]
+    metadata = {"id": 7, "source": "a", "label": "tides", "weight": 1, "reasoning": "off", "loss": 1.5}
+    for row, messages, others in [
+        ({"messages": long[:3], "completion": "Rising."}, long, {}),
+        ({"messages": [*short, user()], "response": "Rising."}, short * 2, {}),
+        ({"messages": long, "prompt": "wind ?", "response": "No.", **metadata}, long, {}),
+        ({"messages": short, "system_prompt": "Be brief."}, [SYSTEM, *short], {}),
+        (PAIR | {"history": [["Wind?", "No."]], "system_prompt": "Be brief."}, [SYSTEM, *long], {}),
+        (PAIR | {"reasoning_content": "Moon.", "label": True}, thought, {}),
+        (PAIR | {"enable_thinking": False}, short, {"enable_thinking": False}),
+        ({"messages": calls}, [SYSTEM, user(), CALLING], {"tools": [tool()]}),
+        ({"messages": [user(), reply(reasoning_details=details)]}, thought, {}),
+        ({"messages": [user(), reply(reasoning="Moon.", reasoning_details=details)]}, thought, {}),
+    ]:
+        wanted = theirs.apply_chat_template(messages, tokenize=False, **others)
+        for file, content in {"a.jsonl": as_lines([row]), "a.parquet": as_parquet([row])}.items():
+            assert runs_of(tmp_path, {file: content}, tokenizer=name)[0] == wanted, (file, row)
+
+
+def test_a_template_that_reads_a_message_s_own_tools_and_calls_gets_them(tmp_path):
+    template = TURNS.replace("BODY", "{{ m.content }}{{ m.functions }}{{ m.function_calls }}")
+    messages = [SYSTEM | {"functions": "tide(day)"}, user(), reply(None, function_calls="tide(day=3)")]
+    text, trained = read(tmp_path, template, {"messages": messages})
+    assert "Be brief.tide(day)" in text and trained == ["tide(day=3)<|im_end|>"]
+
+
+def test_a_marked_row_is_left_out_in_every_format(tmp_path):
+    kept = {"messages": [user(), reply()], "train": True, "weight": 1, "label": True}
+    marked = kept | {"messages": [user(), reply("Low.")]}
+    rows = [marked | {"train": False}, kept, marked | {"weight": 0}]
+    for file, form in {"a.jsonl": as_lines, "a.parquet": as_parquet, "a.csv": as_csv}.items():
+        assert runs_of(tmp_path, {file: form(rows)})[1] == ["Rising.<|endoftext|>"]
+        with pytest.raises(InputError, match="`label` is false"):
+            runs_of(tmp_path, {file: form([kept | {"label": False}])})
+        assert len(runs_of(tmp_path, {file: form([*rows, kept | {"label": False}])}, reader_version=1)[1]) == 4
 
 
 def test_variables_and_named_templates_are_used_as_in_transformers(tmp_path):

@@ -15,7 +15,7 @@ from mxla import InputError
 from mxla.api.exporting import export_model
 from mxla.inference.calibration import _scales
 from tests.cli.test_commands import mxla_command
-from tests.data.files import byte_pairs, write
+from tests.data.files import as_lines, byte_pairs, write
 from tests.pretrained import make, opened
 from tests.support import mesh
 
@@ -117,6 +117,22 @@ def test_the_command_calibrates_on_a_runs_own_data(tmp_path, corpus):
         result.stderr
     )
     assert opened(tmp_path / "out").config.quantization_config.is_quantization_compressed
+
+
+def test_calibration_truncates_a_long_conversation_unless_told_otherwise(tmp_path, monkeypatch):
+    def calibrate(*_, samples, **__):
+        raise StopAtCalibrationError(int(samples[0]["loss_mask"].sum()))
+
+    class StopAtCalibrationError(Exception):
+        pass
+
+    monkeypatch.setattr("mxla.api.exporting.calibrate", calibrate)
+    make("llama", tmp_path / "in")
+    paths = write(tmp_path, {"a.jsonl": as_lines([{"prompt": "Hello", "completion": TEXT * 9}])})
+    with pytest.raises(StopAtCalibrationError, match=r"^[1-9]"):
+        export_model(tmp_path / "in", tmp_path / "out", quantize="fp8", paths=paths)
+    with pytest.raises(InputError, match="not fit"):
+        export_model(tmp_path / "in", tmp_path / "out", quantize="fp8", paths=paths, overrides=["data.overlong=refuse"])
 
 
 @pytest.mark.parametrize(
