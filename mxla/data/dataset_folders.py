@@ -211,6 +211,7 @@ class DatasetFolder:
         by_folder = _grouped(paths, lambda path: _split_of_folder(posixpath.dirname(path.removeprefix(base))))
         by_file = _grouped(by_folder.pop(None, []), self._split_of_file)
         others = by_file.pop(None, [])
+        self._refuse_merges_beside_parts(by_file.get(TRAIN, []), by_folder.get(TRAIN, []))
         # A folder such as training_data/ may hold a train.jsonl and a test.jsonl.
         inner = _grouped(by_folder.get(TRAIN, []), lambda path: _only(splits_in(posixpath.basename(path))))
         if TRAIN in inner:
@@ -225,6 +226,13 @@ class DatasetFolder:
         elif others:
             splits[TRAIN if splits else WHOLE] = others
         return splits
+
+    def _refuse_merges_beside_parts(self, files: list[str], in_folders: list[str]) -> None:
+        folders = {posixpath.dirname(path) for path in in_folders}
+        for path in files:
+            folder, name = posixpath.split(path)
+            if (twin := posixpath.join(folder, name.partition(".")[0])) in folders:
+                raise InputError(f"{self._place(path)} and {twin}/ may be the same documents twice: {BY_NAME}.")
 
     def _split_of_file(self, path: str) -> str | None:
         splits = splits_in(posixpath.basename(path))

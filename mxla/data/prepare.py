@@ -89,7 +89,7 @@ def prepare(
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
     sizes, dtype = [size for _, size, _ in stamps], storage_type(tokenizer.size)
     contents = [raw_key(stamp, reading.text_key) for stamp in stamps] if made_from else []
-    places = [_digest(absolute_input(str(file)), reading.text_key)[:16] for file in files] if made_from else []
+    places = [_digest("", absolute_input(str(file)))[:16] for file in files] if made_from else []
     with locked(prefix):
         with contextlib.suppress(InputError):
             record = read_record(prefix, open_indexed(prefix))

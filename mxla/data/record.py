@@ -35,7 +35,7 @@ class Record:
     inputs: str | None = None  # A digest of the files and options.
     made_from: Sequence[str] = ()  # The inputs of the command that wrote it, as absolute paths.
     contents: Sequence[str] = ()  # A key of each raw file and each merged part that it holds. See `overlaps.py`.
-    places: Sequence[str] = ()  # A key of each raw file's path and text key, which stays when the file is mended.
+    places: Sequence[str] = ()  # A key of each raw file's path, which stays when the file is mended.
     file_ends: Sequence[int] = ()  # Where each raw file's tokens end, unless the files are too many.
 
     def summary(self) -> str:

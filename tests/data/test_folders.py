@@ -195,6 +195,7 @@ def test_remote_folders_and_folders_of_token_files_have_splits_too(tmp_path):
         (["g/train.txt", "g/test.txt", "web/part-0.txt"], {}, r"leave out 1 file .* web/part-0\.txt.* source of its"),
         (["data/train-00000-of-00001.txt"], {"web/a.txt": "a" * 9000}, "would leave out 1 file"),
         (["train.jsonl", "train.arrow"], {}, "same documents in two forms"),
+        (["train.txt", "train/0.txt"], {}, "may be the same documents twice"),
         (["a.txt", "a.txt.gz"], {}, "same documents in two forms"),
         ([SHARD], {"state.json": saved(SHARD, "b.arrow")}, r"b\.arrow is missing"),
         ([SHARD], {"state.json": '{"_data_files": ['}, r"state\.json is damaged"),

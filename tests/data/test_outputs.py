@@ -110,12 +110,10 @@ def test_an_export_removes_dead_drafts_and_no_living_one(tmp_path):
 
 
 def test_the_same_folder_does_not_replace_the_tokens_of_a_file_that_is_gone(tmp_path):
-    write(tmp_path / "raw", {"en.jsonl": as_lines([{"text": "one", "title": "two"}])})
+    write(tmp_path / "raw", {"en.jsonl": as_lines([{"text": "one"}])})
     command = [str(tmp_path / "raw")], str(tmp_path / "tokens")
     prepare_files(*command, {}, None)
     before = (tmp_path / "tokens.bin").read_bytes()
-    with pytest.raises(InputError, match="would be lost"):
-        prepare_files(*command, {"text_key": "title"}, None)
     (tmp_path / "raw/en.jsonl").rename(tmp_path / "en.jsonl")
     write(tmp_path / "raw", {"de.jsonl": as_lines([{"text": "eins"}])})
     with pytest.raises(InputError, match="would be lost"):
