@@ -34,16 +34,21 @@ def is_inside(folder: Any, run: Path) -> bool:
     return not is_remote(folder) and Path(resolved(folder)).is_relative_to(run.resolve())
 
 
+def is_saved_by(checkpoint: Checkpoint, run: Path) -> bool:
+    """Whether its record names this run folder, by any spelling of the path."""
+    return resolved(checkpoint.record.get("run", run)) == resolved(run)
+
+
 def check_owner(run: Path, latest: Checkpoint, earlier: Checkpoint | None) -> None:
     """Refuses another run's checkpoints, which this one would take over and then remove. A moved run goes on.
 
     `earlier` is the latest of the folder that this run has used so far, if that is another one.
     """
     folder, owner = latest.path.parent, Path(latest.record.get("run", run))
-    if is_inside(folder, run) or resolved(owner) == resolved(run):
+    if is_inside(folder, run) or is_saved_by(latest, run):
         return
     is_new = not (run / "config.yaml").is_file()
-    has_its_own = earlier and resolved(earlier.record.get("run", run)) == resolved(run)
+    has_its_own = earlier and is_saved_by(earlier, run)
     if is_new or has_its_own or _uses(owner, folder):
         raise InputError(
             f"{folder} belongs to the run {owner}: use that as --out. To branch off, start a new run --from it, "

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from mxla.checkpoint.logical import to_logical
-from mxla.checkpoint.ownership import check_owner, checkpoint_folder, is_inside, probe, reserving
+from mxla.checkpoint.ownership import check_owner, checkpoint_folder, is_inside, is_saved_by, probe, reserving
 from mxla.checkpoint.paths import entries, is_remote, make_folder, open_folder, resolved
 from mxla.checkpoint.pieces import cause_of, write_pieces
 from mxla.checkpoint.retention import Terms, removable
@@ -79,10 +79,16 @@ class Store:
         self._lock, self._reservation = contextlib.ExitStack(), contextlib.ExitStack()
         for held in (self._lock, self._reservation):
             weakref.finalize(self, held.close)
-        if self._earlier_folder != self.folder and not self.steps() and _steps_in(self._earlier_folder):
+        if self._earlier_folder != self.folder:
+            self._require_newest_step()
+
+    def _require_newest_step(self) -> None:
+        """Refuses a change of folder that would take the run back to an earlier step."""
+        here = max(self.steps(), default=-1)
+        if (newest := max(_steps_in(self._earlier_folder), default=-1)) > here:
             raise InputError(
-                f"This run's checkpoints are in {self._earlier_folder}: copy them to {self.folder}, "
-                "or keep checkpoint.folder."
+                f"This run's checkpoints are in {self._earlier_folder}, up to step {newest}: copy them to "
+                f"{self.folder}, or keep checkpoint.folder={self._earlier_folder}."
             )
 
     def steps(self) -> list[int]:
@@ -279,6 +285,8 @@ class Store:
             path = self.folder / str(step)
             if resolved(path) in sources or not _holds_only_our_parts(path):
                 continue
+            if not is_inside(self.folder, self.run) and not is_saved_by(Checkpoint(path), self.run):
+                continue  # A moved run cannot be told from a copy of it, and the original may still need this step.
             if is_remote(path):
                 (path / _UNFINISHED).touch()
             else:

@@ -1,6 +1,7 @@
 """Turns a scheduler's or a terminal's signal into a request to stop, and that into an exit status."""
 
 import contextlib
+import inspect
 import signal
 import sys
 import threading
@@ -34,8 +35,11 @@ class StopHandler:
         self.at_once = at_once  # Whether the first signal interrupts it too.
         self.interrupted = False
         self.run_is_complete = False
+        self.earlier: dict[int, Any] = {}  # The handlers that this one stands in for.
+        self._received: list[int] = []  # By this process. A request may also be another rank's.
 
     def __call__(self, number: int, _: Any) -> None:
+        self._received.append(number)
         self.requests.append(name := _NAMES[number])
         if name == INTERRUPTED and self.requests.count(name) > 1:
             self.interrupted = True
@@ -47,6 +51,14 @@ class StopHandler:
         if self.at_once and self.requests:
             self.interrupted = True
             raise self.ending()
+
+    def call_earlier_handlers(self) -> None:
+        """Gives each signal that has come, once, to the program's own handler, which may requeue the job."""
+        numbers, self._received = dict.fromkeys(self._received), []
+        for number in numbers:
+            earlier = self.earlier.get(number)
+            if callable(earlier) and earlier is not signal.default_int_handler:
+                earlier(number, inspect.currentframe())
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -80,14 +92,13 @@ def _installed() -> StopHandler | None:
 @contextlib.contextmanager
 def _handling(handler: StopHandler, numbers: Collection[int]) -> Iterator[None]:
     """Only the main thread gets signals. An ignored SIGHUP, as under nohup, stays ignored."""
-    before = {}
     try:
         for number in numbers if _is_main_thread() else ():
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-                before[number] = signal.signal(number, handler)
+                handler.earlier[number] = signal.signal(number, handler)
         yield
     finally:
-        for number, earlier in before.items():
+        for number, earlier in handler.earlier.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)  # None: it was set outside Python.
 
 
@@ -100,7 +111,10 @@ def stop_requests(*numbers: int) -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def stopping() -> Iterator[StopHandler]:
-    """Within it a signal ends the whole job at once, unless it is deferred. Nested calls share one handler."""
+    """Within it a signal ends the whole job at once, unless it is deferred. Nested calls share one handler.
+
+    The program's own handlers get their signals at the end, after any save.
+    """
     if handler := _installed():
         yield handler
         return
@@ -114,10 +128,14 @@ def stopping() -> Iterator[StopHandler]:
             from mxla.cluster.joining import leave_any_team  # Here, since that module needs this one.
 
             say(reason := f"stopped at once by {handler.requests[0]}")
-            leave_any_team(reason, handler.status)
+            try:
+                handler.call_earlier_handlers()
+            finally:
+                leave_any_team(reason, handler.status)
             raise handler.ending() from None
         finally:
             flush_output()
+            handler.call_earlier_handlers()
 
 
 @contextlib.contextmanager

@@ -30,14 +30,20 @@ class Prompts:
         return len(ids) - len(self.tokenizer.encode([text])[0])
 
     def of_chat(
-        self, messages: Any, variables: Any = None, check_length: Callable[[int], object] = int
+        self,
+        messages: Any,
+        variables: Any = None,
+        check_length: Callable[[int], object] = int,
+        check_conversation: Callable[[Conversation], object] = bool,
     ) -> tuple[list[int], list[int]]:
         """A conversation up to where the reply begins, and the tokens that end a reply.
 
-        `check_length` may refuse a number of characters before the work on them is done.
+        `check_length` may refuse a number of characters, and `check_conversation` the parsed conversation, before the
+        work on them is done.
         """
         try:
             conversation = Conversation.of(as_messages(messages), None, variables)
+            check_conversation(conversation)
             check_length(len(json.dumps(vars(conversation), ensure_ascii=False)))
             chat = self._template.suiting(conversation)
             text = _unicode(chat.prompt(conversation))

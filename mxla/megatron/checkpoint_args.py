@@ -6,6 +6,9 @@ from typing import Any
 
 from mxla.checkpoint.source import Source
 from mxla.config import Config
+from mxla.config.families import OF_SAMPLES
+from mxla.config.moe import OF_TRAINING
+from mxla.config.root import flatten
 from mxla.megatron.flags import Arguments, parse, table
 from mxla.megatron.model import flags_of
 from mxla.megatron.null_tokenizer import NULL, count_of
@@ -30,6 +33,12 @@ _STAGES = {
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
 }
+# Settings of the model that its weights leave open, and that still bear on training.
+_OF_THE_JOB = (
+    *("model.dropout", "model.attention_dropout", "model.mtp_loss"),
+    *(f"model.moe.{name}" for name in OF_TRAINING),
+    *(f"model.{family}.{name}" for family, names in OF_SAMPLES.items() for name in names),
+)
 _log = logging.getLogger(__name__)
 
 
@@ -71,6 +80,18 @@ def take_arguments(args: Arguments, source: Source, *, resuming: bool) -> None:
         if resuming or source.tokenizer:
             saved |= _naming(source.config.data.tokenizer)
         _take_tokenizer(args, saved)
+
+
+def spelt_as(saved: Config, config: Config) -> Config:
+    """`config` with the model's settings as `saved` spells them, if both describe the same model.
+
+    Flags write out what a run may have left to a default, and a resume would take that for a change.
+    """
+    if saved.model.mathematics() != config.model.mathematics():
+        return config
+    old, new = flatten(saved.model_dump()), flatten(config.model_dump())
+    changes = {name: new[name] for name in _OF_THE_JOB if name in new and new[name] != old[name]}
+    return config.model_copy(update={"model": saved.override(changes).model})
 
 
 def _as_arguments(config: Config) -> dict[str, Any]:

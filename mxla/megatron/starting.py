@@ -110,9 +110,9 @@ def _checkpoint_to_load(args: Arguments) -> Path | None:
     if folder is None:
         return None
     found = _chosen_step(folder, args.ckpt_step) if _holds_a_model(folder) else None
-    if args.ckpt_step:
+    if args.ckpt_step or not args.non_persistent_ckpt_type:
         return found
-    iteration = _iteration(latest(found)) if found else -1
+    iteration = _step_of(found) if found else -1
     if args.non_persistent_ckpt_type == "global":
         given = _on_disk(args.non_persistent_global_ckpt_dir, "--non-persistent-global-ckpt-dir")
         other = given or folder / "non_persistent"
@@ -127,6 +127,12 @@ def _checkpoint_to_load(args: Arguments) -> Path | None:
                 "read. Have Megatron save a persistent one, or leave out --non-persistent-ckpt-type to do without it."
             )
     return found
+
+
+def _step_of(model: Path) -> int:
+    """The step that a saved model of any format records. Bare weights are at 0."""
+    progress = open_model(model).progress
+    return progress.step if progress else 0
 
 
 def _iteration(checkpoint: Path) -> int:
@@ -167,9 +173,9 @@ def charts_folder(args: Arguments) -> Path | None:
 def _resuming(args: Arguments, folder: Path, own: Checkpoint, load: Path | None) -> Start:
     step, back = own.record["step"], None
     if load and load != folder and _holds_a_model(load) and not args.ckpt_step:
-        if (progress := open_model(load).progress) and progress.step > step:
+        if (iteration := _step_of(load)) > step:
             raise InputError(
-                f"--load {args.load} is at iteration {progress.step}, past the step {step} that {folder} would resume "
+                f"--load {args.load} is at iteration {iteration}, past the step {step} that {folder} would resume "
                 "from: give another --save."
             )
     elif load and (back := args.ckpt_step) and back not in Store(folder).steps():
@@ -178,7 +184,11 @@ def _resuming(args: Arguments, folder: Path, own: Checkpoint, load: Path | None)
         _log.info("%s has checkpoints of its own, so the job resumes from those, whatever --load is", folder)
     if args.use_checkpoint_args:
         take_arguments(args, own, resuming=True)
-    settings = {"checkpoint.resume_step": back, "data.reader_version": own.config.data.reader_version}
+    settings = {
+        "checkpoint.resume_step": back,
+        "data.reader_version": own.config.data.reader_version,
+        "data.keep_positions": own.config.data.keep_positions,
+    }
     return Start(folder, own, settings, _scheduler(own), _schedule_start(own, own.progress), resuming=True)
 
 

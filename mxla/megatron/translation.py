@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.megatron import data, job, null_tokenizer, starting
+from mxla.megatron.checkpoint_args import spelt_as
 from mxla.megatron.flags import parse
 from mxla.megatron.masked import idle_flags, masked_refusals, masked_settings
 from mxla.megatron.model import is_hybrid
@@ -56,4 +57,6 @@ class Translation:
         tokens = data.tokenizer_size(args, config, read=read_tokenizer)
         config = config.override({"model.vocab_size": starting.vocabulary(start, data.padded(args, tokens), tokens)})
         starting.check_agreement(start, config, args)
+        if start.source and start.resuming:
+            config = spelt_as(start.source.config, config)
         return Job(config, start.folder, gpus, None if start.folder else starting.charts_folder(args))

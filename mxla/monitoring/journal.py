@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mxla.monitoring.metrics import plain_row
+from mxla.config import Config
+from mxla.monitoring.metrics import plain_row, read_metrics
 
 _log = logging.getLogger(__name__)
 SAVED = "saved step"  # Starts the text of each event that tells of a checkpoint.
@@ -45,9 +46,24 @@ def read_events(run: Path) -> list[dict[str, Any]]:
 
 def ended_before_saving(run: Path) -> bool:
     """Whether the events show that the latest start was of a new run, and that it saved nothing."""
-    for event in reversed(read_events(run)):
+    events = read_events(run)
+    while events:
+        event = events.pop()
         if event["text"].startswith(SAVED):
             return False
         if event["kind"] == "start":
-            return not event.get("resumed", event["step"] > 0)
+            return not (event["resumed"] if "resumed" in event else _may_have_saved(run, event["step"], events))
     return False
+
+
+def _may_have_saved(run: Path, start: int, earlier: list[dict[str, Any]]) -> bool:
+    """Judges a start by the first release, whose events tell neither of a resume nor of a save at an interval."""
+    if not (run / "config.yaml").is_file():
+        return True
+    config = Config.load(run / "config.yaml")
+    has_advanced = any(x["text"].startswith(SAVED) or (x["kind"] == "start" and x["step"] < start) for x in earlier)
+    if start > 0 and (has_advanced or config.checkpoint.take_over == "weights"):  # It was a resume.
+        return True
+    last = max((row["step"] for row in read_metrics(run / "metrics.jsonl")), default=start)
+    intervals = config.checkpoint.every, config.checkpoint.keep_every, config.train.stop_every, config.train.steps
+    return any(last // every > start // every for every in intervals if every)

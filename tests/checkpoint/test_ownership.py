@@ -1,5 +1,6 @@
 """A run changes only its own files, and one job at a time does."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 import mxla
 from mxla import InputError
 from mxla.checkpoint import pieces
+from mxla.checkpoint.run_folder import write_config
 from mxla.checkpoint.store import Store
 from mxla.cli.main import app
 from mxla.training.compiler import Compiler
@@ -53,7 +55,26 @@ def test_a_copy_of_a_run_leaves_the_originals_checkpoints_and_a_moved_run_goes_o
         saved(config, copy)
     own = shutil.copytree(folder, tmp_path / "its own")
     assert saved(config.override({"checkpoint.folder": own}), copy).steps_done == 3
-    assert Store(tmp_path / "moved").steps() == [2]
+    assert Store(tmp_path / "moved").steps() == [1, 2]
+
+
+@pytest.mark.parametrize("outside", [True, False])
+def test_a_copy_of_a_moved_run_prunes_only_its_own_steps(outside, tmp_path):
+    config = small({"checkpoint": {"keep": 1, "folder": tmp_path / "scratch" if outside else None}})
+    saved(config, tmp_path / "a")
+    copy = shutil.copytree((tmp_path / "a").rename(tmp_path / "b"), tmp_path / "c")
+    trainer = saved(config, copy)
+    trainer.step()
+    trainer.save()
+    assert Store(copy).steps() == ([1, 3] if outside else [3])
+
+
+def test_a_resume_never_goes_back_to_a_folder_that_the_run_has_left(finished, tmp_path):
+    run = shutil.copytree(finished, tmp_path / "run")
+    moved = {"checkpoint.folder": shutil.copytree(run / "checkpoints", tmp_path / "scratch")}
+    assert saved(small(MOCK, moved, {"train.steps": 4, "optimizer.decay_steps": 3}), run).steps_done == 4
+    with pytest.raises(InputError, match=r"up to step 4: .* keep checkpoint.folder=.*scratch"):
+        trainer_on(small(MOCK), out=run)
 
 
 LOCKED = "import filelock, sys; filelock.FileLock(sys.argv[1] + '/.lock').acquire(timeout=0)"
@@ -112,6 +133,35 @@ def test_a_run_whose_checkpoints_have_been_moved_away_does_not_start_again_by_it
     with pytest.raises(InputError, match=r"has trained before, but .* holds no checkpoint"):
         mxla.train(out=run)
     assert contents(run) == before
+
+
+@pytest.mark.parametrize(
+    ("starts", "last_row", "takes_over", "starts_again"),
+    [
+        ([0], 4, False, True),
+        ([0], 6, False, False),
+        ([21], 24, True, True),
+        ([21, 21], 24, True, True),
+        ([21], 25, True, False),
+        ([21, 25], 27, True, False),
+        ([5], 7, False, False),
+    ],
+)
+def test_a_killed_run_of_the_first_release_starts_again_only_if_no_save_was_due(
+    starts, last_row, takes_over, starts_again, finished, tmp_path
+):
+    config = small(MOCK, {"train.steps": 40, "checkpoint.every": 5})
+    if takes_over:
+        config = config.override({"checkpoint.start_from": finished, "checkpoint.take_over": "optimizer"})
+    write_config(tmp_path, config)
+    events = [{"time": 1.0, "kind": "start", "step": step, "text": f"started after step {step}"} for step in starts]
+    (tmp_path / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(mxla.Run(finished).metrics[0] | {"step": last_row}) + "\n")
+    if starts_again:
+        assert trainer_on(config, out=tmp_path).steps_done == (3 if takes_over else 0)
+    else:
+        with pytest.raises(InputError, match="has trained before"):
+            trainer_on(config, out=tmp_path)
 
 
 def test_a_run_that_failed_before_its_first_save_starts_again_and_loses_no_row(tmp_path, monkeypatch):

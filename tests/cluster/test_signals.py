@@ -11,7 +11,9 @@ import pytest
 
 import mxla
 from mxla.checkpoint import store
+from mxla.checkpoint.run_folder import is_held_here
 from mxla.checkpoint.store import Store
+from mxla.errors import Stopped
 from mxla.monitoring.journal import read_events
 from mxla.training.compiler import Compiler
 from tests.support import small
@@ -21,9 +23,11 @@ SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal
 
 
 @pytest.fixture(autouse=True)
-def _unhandled_signals_fail_the_test():
-    before = {number: signal.signal(number, lambda *_: pytest.fail("mxla has no handler")) for number in SIGNALS}
-    yield
+def handled():
+    """The signals that reach the program's own handlers, which also keep pytest alive if mxla has none."""
+    numbers = []
+    before = {number: signal.signal(number, lambda got, _: numbers.append(got)) for number in SIGNALS}
+    yield numbers
     for number, handler in before.items():
         signal.signal(number, handler)
 
@@ -44,9 +48,20 @@ def status_of(out, *settings):
 
 
 @pytest.mark.parametrize("number", SIGNALS)
-def test_a_signal_saves_and_exits_128_plus_its_number(number, tmp_path, monkeypatch):
+def test_a_signal_saves_and_exits_128_plus_its_number(number, tmp_path, monkeypatch, handled):
     in_step(monkeypatch, 3, number)
     assert status_of(tmp_path) == 128 + number and Store(tmp_path).steps() == [3]
+    assert handled == [number]
+
+
+def test_the_programs_own_handler_finds_the_step_saved_and_the_folder_free(tmp_path, monkeypatch):
+    def requeue(number, frame):
+        sys.exit((Store(tmp_path).steps(), is_held_here(tmp_path)))  # submitit's exits too.
+
+    signal.signal(signal.SIGUSR2, requeue)
+    in_step(monkeypatch, 3, signal.SIGUSR2)
+    assert status_of(tmp_path) == ([3], False)
+    assert signal.getsignal(signal.SIGUSR2) is requeue
 
 
 def test_a_run_that_the_signal_finds_at_its_last_step_exits_0(tmp_path, monkeypatch):
@@ -78,9 +93,10 @@ def test_a_signal_while_compiling_ends_the_run_at_once_and_the_same_call_then_tr
     assert len(mxla.train(small(MOCK), out=tmp_path).metrics) == 10
 
 
-def test_a_signal_while_starting_leaves_no_folder(tmp_path, monkeypatch):
+def test_a_signal_while_starting_leaves_no_folder(tmp_path, monkeypatch, handled):
     monkeypatch.setattr(mxla.Trainer, "_start", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert status_of(tmp_path / "run") == 143 and not (tmp_path / "run").exists()
+    assert handled == [signal.SIGTERM]
 
 
 def test_the_command_saves_when_its_terminal_has_gone(tmp_path):
@@ -113,7 +129,8 @@ def test_ctrl_c_ends_a_script_with_130_and_leaves_a_prompt_running(tmp_path, mon
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "")
     monkeypatch.setattr(sys, "ps1", "In : ", raising=False)  # As IPython does.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     in_step(monkeypatch, 3, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt) as ending:
         mxla.train(small(MOCK), out=tmp_path)
-    assert not isinstance(ending.value, SystemExit)
+    assert isinstance(ending.value, Stopped) and not isinstance(ending.value, SystemExit)

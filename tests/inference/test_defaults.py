@@ -12,6 +12,9 @@ import transformers
 from mxla import InputError
 from mxla.api.generation import Writer, generate
 from mxla.inference.sampling import Draws, draw
+from mxla.inference.server.bodies import Served
+from mxla.inference.server.openai import Chat
+from mxla.inference.server.refusals import RefusalError
 from tests.data.files import byte_pairs, write
 from tests.inference.test_server import Running
 from tests.pretrained import TEMPLATE, greedy, make
@@ -130,3 +133,29 @@ def test_a_long_wrong_list_is_refused_without_a_report_on_each_entry(running):
         finally:
             tracemalloc.stop()
         assert status == 400 and len(reply["error"]["message"]) < 400 and peak < 30 * len(content), content[:90]
+
+
+def test_a_conversation_past_the_stated_limits_is_refused_whatever_the_context(model):
+    served = Served("model", Writer(model[0], (), "serve").prompts, 131_072)
+    user, call = {"role": "user", "content": "a"}, {"function": {"name": "a", "arguments": "{}"}}
+
+    def calling(calls):
+        return {"messages": [user, {"role": "assistant", "tool_calls": calls}, user]}
+
+    def given(**variables):
+        return {"messages": [user], "chat_template_kwargs": variables}
+
+    cases = [
+        ({"messages": [user] * 4097}, "4,096 messages"),
+        (calling([call] * 4097), "4,096 tool calls"),
+        (calling(json.dumps([call] * 4097)), "4,096 tool calls"),
+        (calling([call] * 60_000), "100,000 JSON values"),
+        (calling([{"name": "a", "arguments": json.dumps({"a": [0] * 100_000})}]), "100,000 JSON values"),
+        (given(tools=[{"name": "a"}] * 4097), "4,096 tools"),
+        (given(tools=[{"name": "a"}] * 200_000), "100,000 JSON values"),
+        (given(mood="a" * 500_000), "500,000 characters"),
+    ]
+    for body, limit in cases:
+        with pytest.raises(RefusalError, match=f"more than {limit}"):
+            Chat.parse(json.dumps(body).encode()).requests(served)
+    assert Chat.parse(json.dumps({"messages": [user] * 4096}).encode()).requests(served)

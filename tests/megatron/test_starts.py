@@ -169,6 +169,39 @@ def test_the_newest_checkpoint_is_loaded(tmp_path):
         loaded("c")
 
 
+def test_a_run_of_ours_counts_by_its_step_against_a_non_persistent_checkpoint(tmp_path):
+    stored(config_of(flags("llama_tp1"), ["--load", saved("llama_tp1")]), tmp_path / "run")
+
+    def loaded(kind, iteration):
+        folder = edited("llama_tp1", tmp_path / f"{kind}-{iteration}", iteration)
+        more = ["--load", tmp_path / "run", "--non-persistent-ckpt-type", kind, f"--non-persistent-{kind}-ckpt-dir"]
+        return config_of(flags("llama_tp1"), [*more, folder]).checkpoint.start_from.removeprefix(f"{tmp_path}/")
+
+    assert loaded("global", 10) == loaded("local", 10) == "run/checkpoints/20"
+    assert loaded("global", 25) == "global-25/iter_0000025"
+    with pytest.raises(InputError, match="local checkpoint of iteration 25"):
+        loaded("local", 25)
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [("gpt_pp2", ""), ("llama_tp1", "--moe-use-upcycling --num-experts 4 --moe-z-loss-coeff 0.01")],
+)
+def test_a_fine_tune_with_the_checkpoints_arguments_resumes(name, more, tmp_path):
+    job = RECIPE, "--finetune", more, ["--load", saved(name), "--save", tmp_path]
+    stored(first := config_of(*job), tmp_path)
+    assert (again := config_of(*job)).model == first.model
+    assert trainer_on(again.override({"parallel.data": 1}), out=tmp_path).steps_done == 0
+
+
+def test_a_resume_may_add_the_checkpoints_arguments_or_change_the_dropout(tmp_path):
+    job = TINY, "--num-layers 1", ["--load", tmp_path, "--save", tmp_path]
+    stored(first := config_of(*job), tmp_path)
+    assert config_of(*job, "--use-checkpoint-args").model == first.model
+    changed = config_of(*job, "--kv-channels 4 --hidden-dropout 0.3")
+    assert trainer_on(changed.override({"parallel.data": 1}), out=tmp_path).config.model.dropout == 0.3
+
+
 def token_file(prefix, end):
     (draft := prefix.with_name("draft")).mkdir()
     with Writer(draft, "uint16") as writer:

@@ -13,6 +13,7 @@ from mxla.inference.defaults import Sampling
 from mxla.inference.requests import Piece, Request, Token
 from mxla.inference.sampling import ALTERNATIVES
 from mxla.inference.server.bodies import Body, Fields, Served, seeds
+from mxla.inference.server.chat_limits import check_conversation, check_request
 from mxla.inference.text import BROKEN, spelling, spelt
 
 type Json = dict[str, Any]
@@ -180,7 +181,9 @@ class Chat(Generation):
     def requests(self, served: Served) -> list[Request]:
         asked = self.max_completion_tokens if self.max_tokens is None else self.max_tokens
         served.check_messages(len(self.messages))
-        ids, ends = served.prompts.of_chat(self.messages, self.chat_template_kwargs, served.check_length)
+        variables = self.chat_template_kwargs
+        check_request(self.messages, variables)
+        ids, ends = served.prompts.of_chat(self.messages, variables, served.check_length, check_conversation)
         return self._draws(served, ids, served.room(ids, asked, served.context), ends, alternatives=self.top_logprobs)
 
     def choice(self, served: Served, number: int, request: Request, piece: Piece, *, first: bool) -> Json:
