@@ -42,6 +42,9 @@ class Datasets:
         self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
         self._validation = [cut_into_rows(source.stream, config, partial=True) for source in self.validation_sources]
         self.validates = any(rows.size for rows in self._validation)
+        training = [own.rows for own in self.blends.sets] if self.blends else []
+        for rows in training + self._validation:
+            report_overlong(rows)
 
     @property
     def foreign(self) -> bool:
@@ -144,7 +147,7 @@ class Datasets:
         return self.record | ({"order": self.blends.record(samples)} if self.blends else {})
 
     def report(self) -> None:
-        """Logs each source's share and epochs under the present weights, and the examples that do not fit."""
+        """Logs each source's share and epochs under the present weights."""
         counts = self._train.counts(self._samples)
         if self.blends:
             names = [", ".join(source.name for source in own.sources) for own in self.blends.sets]
@@ -153,9 +156,6 @@ class Datasets:
             names, shares = [source.name for source in self.sources], counts
         for name, share, count, size in zip(names, shares, counts, self._per_epoch, strict=True):
             _log.info("data: %s: %.4g%% of the run, %.3g epochs", name, 100 * share / sum(shares), count / size)
-        training = [own.rows for own in self.blends.sets] if self.blends else []
-        for rows in training + self._validation:
-            report_overlong(rows)
         data = self._config.data
         wanted = data.validation_paths or (data.split_shares or (0, data.validation_fraction))[1:2] > (0,)
         if wanted and self._config.eval.every and not self.validates:

@@ -92,6 +92,14 @@ def test_the_grid_of_tiles_is_internvls(form, tmp_path):
         assert Tiling.of(VisionConfig(**VIT, tiles=9, fit="stretch")).grid(str(tmp_path / "a.jpg")) == wanted
 
 
+def test_truncation_never_cuts_an_image(tmp_path):
+    noise(tmp_path / "a.png", 12, 12)
+    lines = [asked("<image>?", "y" * 300, image="a.png"), asked("x" * 192 + "<image>?", "n", image="a.png")]
+    data, _ = data_at(tmp_path, lines, {"data.overlong": "truncate"})
+    batch = data.batch([0])
+    assert data._per_epoch == [1] and batch["tiles"] == 1 and batch["labels"][0, -1] == ord("y")
+
+
 def test_tiles_and_their_tags_come_in_order(tmp_path):
     Image.fromarray(np.hstack([COLOURS, GREYS])).save(tmp_path / "wide.png")
     Image.fromarray(COLOURS).save(tmp_path / "small.png")

@@ -103,14 +103,18 @@ def test_t5_reads_a_prompt_and_writes_its_completion(tmp_path, caplog):
         {"prompt": "x" * 28, "completion": "y"},
         {"prompt": "x", "completion": "y" * 20},
     ]
-    data, tokenizer = data_of(
-        config_of("t5", {"data": {"paths": write_lines(tmp_path / "a.jsonl", lines), "validation_fraction": 0}})
-    )
+    config = config_of("t5", {"data": {"paths": write_lines(tmp_path / "a.jsonl", lines), "validation_fraction": 0}})
+    data, tokenizer = data_of(config.override({"data.overlong": "drop"}))
     assert marked_documents(data.batch([5]), 0, tokenizer) == [
         "two<|endoftext|>\n--- decoder\n[BOS]⟦zwei<|endoftext|>⟧"
     ]
     assert "1 examples do not fit in model.encoder.seq_len=28 and are left out; the longest needs 29" in caplog.text
     assert "1 examples do not fit in train.seq_len=20 and are left out; the longest needs 21" in caplog.text
+    batch = data_of(config.override({"data.overlong": "truncate"}))[0].batch(range(3))
+    assert sorted(marked_documents(batch, row, tokenizer)[0] for row in range(3))[1:] == [
+        f"x<|endoftext|>\n--- decoder\n[BOS]⟦{'y' * 20}⟧",
+        f"{'x' * 27}<|endoftext|>\n--- decoder\n[BOS]⟦y<|endoftext|>⟧",
+    ]
 
 
 def saved_tokenizer(kind, folder):
