@@ -11,9 +11,9 @@ from benchmarks.planner import estimate_row
 from mxla import Config
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.flops import matmul_flops
-from mxla.planning.absent import census_of, compile_for
+from mxla.planning.aot_compile import census_of, compile_for
 from mxla.planning.hlo import Census
-from mxla.training.fitting import memory_bytes
+from mxla.training.memory_check import memory_bytes
 
 
 def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], Census]:

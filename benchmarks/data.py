@@ -23,10 +23,10 @@ import tokenizers
 
 from benchmarks.measure import Row, median_seconds
 from mxla import Config, Trainer
-from mxla.data.indexed import Writer, open_indexed
-from mxla.data.megatron_order import MegatronOrder, Options
-from mxla.data.sources import find
-from mxla.data.stream import Stream, TokenFile
+from mxla.data.sampling.megatron_order import MegatronOrder, Options
+from mxla.data.store.indexed import Writer, open_indexed
+from mxla.data.store.sources import find
+from mxla.data.store.stream import Stream, TokenFile
 
 _END, _LENGTH, _SEED, _WEIGHTS = "<|endoftext|>", 2048, 1234, [float(n) for n in range(6, 16)]
 

@@ -17,7 +17,7 @@ from mxla.kernels import hopper
 from mxla.kernels.moe.hopper_products import TILE, product
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels, Target
-from mxla.models.layers import router
+from mxla.layers import router
 from mxla.sharding.experts import mix
 from mxla.sharding.layout import Layout
 

@@ -10,12 +10,12 @@ import numpy as np
 from benchmarks.gpu import worker
 from benchmarks.measure import Row, median_seconds, require_near
 from mxla import Config
-from mxla.api.generation import Writer
-from mxla.api.loading import network_for
 from mxla.cluster.gpus import row_of
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.formats.loading import network_for
 from mxla.inference.building import fitted, kernels_for, limits_for
 from mxla.inference.engine import Engine
+from mxla.inference.generator import Writer
 from mxla.inference.requests import Request
 from mxla.models.model import Model
 

@@ -24,9 +24,9 @@ from mxla.cluster.measures import peak_bytes
 from mxla.kernels import tuning
 from mxla.models.flops import flops_per_token
 from mxla.planning.search import as_it_is
-from mxla.training.fitting import memory_bytes
 from mxla.training.kernels import choose_kernels
-from mxla.training.program import Program
+from mxla.training.memory_check import memory_bytes
+from mxla.training.train_step import Program
 
 _FIRST_STEP_SECONDS = 40
 _TOY = {

@@ -13,7 +13,7 @@ from mxla.kernels.choice import TOLERANCE
 from mxla.kernels.mamba import choice
 from mxla.kernels.mamba.backends import BACKENDS, Problem
 from mxla.kernels.target import Target
-from mxla.training.fitting import memory_bytes
+from mxla.training.memory_check import memory_bytes
 
 SCAN = Problem(batch=1, length=8192, heads=64, groups=8, head_size=64, state=128, chunk=128, dtype="bfloat16")
 

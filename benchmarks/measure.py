@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.gpu import worker
 from mxla import Config
-from mxla.data.datasets import Datasets
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.kernels.choice import TOLERANCE, worst_error
 from mxla.training.batches import complete
 

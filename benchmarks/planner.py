@@ -8,9 +8,9 @@ import mxla
 from benchmarks.measure import Row
 from mxla import Config
 from mxla.cluster.gpus import GPUS
-from mxla.planning.absent import compile_for
+from mxla.planning.aot_compile import compile_for
 from mxla.planning.search import as_it_is
-from mxla.training.fitting import memory_bytes
+from mxla.training.memory_check import memory_bytes
 
 # The cases `compiled` and `scaled` add six more.
 LAYOUTS = [

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from benchmarks.gpu import worker
-from mxla.cluster.phases import ANNOTATION
+from mxla.cluster.timers import ANNOTATION
 from mxla.monitoring.timeline import WINDOW, read_spans
 
 _STEPS = 2

@@ -11,11 +11,11 @@ from benchmarks.planner import estimate_row
 from mxla import Config
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.flops import matmul_flops
-from mxla.planning.absent import census_of, compile_for
+from mxla.planning.aot_compile import census_of, compile_for
 from mxla.planning.hlo import Census
 from mxla.sharding.layout import EXPERT_DATA, REPLICAS
-from mxla.training.fitting import memory_bytes
-from mxla.training.program import Program
+from mxla.training.memory_check import memory_bytes
+from mxla.training.train_step import Program
 
 CASES = {
     "llama3-70b": (64, {"parallel": {"pipeline": 4, "tensor": 8}}),

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from mxla.sharding.pipeline.schedule import Schedule, schedule
+from mxla.runtime.pipeline.schedule import Schedule, schedule
 
 
 def bubble_and_held(orders: Sequence[Sequence[str]], chunks: int) -> tuple[float, int]:

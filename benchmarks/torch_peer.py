@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.nn.attention import flex_attention
 
 from mxla.config import Config
-from mxla.models.layers.rotary import rotation
+from mxla.layers.rotary import rotation
 
 type Weights = dict[str, Tensor]
 type Step = Callable[[], tuple[Tensor, Tensor]]

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mxla.api.checking import check
     from mxla.api.loading import load_model
-    from mxla.api.planning import plan
     from mxla.api.run import Run
     from mxla.api.training import train
     from mxla.config import Config
+    from mxla.diagnostics.model_check import check
     from mxla.errors import InputError
-    from mxla.models.layers.own import register_block
+    from mxla.layers.custom import register_block
+    from mxla.planning.planner import plan
     from mxla.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -23,10 +23,10 @@ _HOMES = {
     "InputError": "errors",
     "Run": "api.run",
     "Trainer": "training.trainer",
-    "check": "api.checking",
+    "check": "diagnostics.model_check",
     "load_model": "api.loading",
-    "plan": "api.planning",
-    "register_block": "models.layers.own",
+    "plan": "planning.planner",
+    "register_block": "layers.custom",
     "train": "api.training",
 }
 

@@ -6,9 +6,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mxla.api.loading import AS_NEW_DATA, on_these_devices, only_settings, require_families, settings_of, tokenizer_of
-from mxla.api.reading import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
-from mxla.checkpoint.opening import open_model, start_from
 from mxla.checkpoint.saved import Checkpoint
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices
@@ -16,20 +13,30 @@ from mxla.config import Config
 from mxla.config.families import OF_SAMPLES
 from mxla.config.root import Overrides
 from mxla.config.settling import settle
-from mxla.data.cutting import longest_example
-from mxla.data.marks import marked_settings, with_marks
-from mxla.data.rows import report_overlong
-from mxla.data.splits import fingerprint, open_splits
-from mxla.data.stream import Stream
-from mxla.data.tokenizer_files import load_tokenizer
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.cutting import longest_example
+from mxla.data.sampling.evaluation_data import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
+from mxla.data.sampling.rows import report_overlong
+from mxla.data.sampling.splits import fingerprint, open_splits
+from mxla.data.store.stream import Stream
+from mxla.data.tokenizers.loading import load_tokenizer
+from mxla.data.tokenizers.special_tokens import marked_settings, with_marks
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
+from mxla.formats.loading import (
+    AS_NEW_DATA,
+    on_these_devices,
+    only_settings,
+    require_families,
+    settings_of,
+    tokenizer_of,
+)
+from mxla.formats.opening import open_model, start_from
 from mxla.monitoring.progress import counting
 from mxla.sharding.layout import BATCH, make_mesh
 from mxla.training.evaluation import score
 from mxla.training.kernels import choose_kernels
-from mxla.training.program import Program
 from mxla.training.resolving import length_for
+from mxla.training.train_step import Program
 
 _SETTINGS = (
     *("model.rotary.", "model.window", "parallel.", "precision.compute", "kernels."),

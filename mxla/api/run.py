@@ -7,18 +7,18 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from mxla.api.generation import generate
-from mxla.api.loading import on_these_devices, type_name
-from mxla.checkpoint.huggingface.export import export
 from mxla.checkpoint.store import Store, latest_checkpoint
 from mxla.cluster.watchdog import watchdog
 from mxla.config import Config
 from mxla.config.tables import Table
 from mxla.errors import InputError
+from mxla.formats.huggingface.export import export
+from mxla.formats.loading import on_these_devices, type_name
+from mxla.inference.generator import generate
 from mxla.monitoring.charts import short
 from mxla.monitoring.metrics import read_metrics
 from mxla.monitoring.plot import Plot, losses, plot
-from mxla.training.program import State
+from mxla.training.train_step import State
 from mxla.training.trainer import Trainer
 
 _SHOWN = ("loss", "eval_loss", "grad_norm", "tokens", "tokens_per_second", "mfu")

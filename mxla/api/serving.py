@@ -2,9 +2,9 @@
 
 import logging
 
-from mxla.api.generation import Writer
 from mxla.config.root import Overrides
 from mxla.errors import InputError
+from mxla.inference.generator import Writer
 from mxla.monitoring.progress import counting
 
 _log = logging.getLogger(__name__)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mxla.api.run import Run
-from mxla.checkpoint.opening import open_model
 from mxla.checkpoint.store import Store
+from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.config import schedules
-from mxla.data.datasets import Datasets
-from mxla.data.show import LEGEND, marked_documents, printable
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.show import LEGEND, marked_documents, printable
 from mxla.errors import InputError
+from mxla.formats.opening import open_model
 from mxla.monitoring.progress import showing_log
 from mxla.training import resume
 from mxla.training.inheritance import given_in, kept_on_resume
@@ -25,7 +26,7 @@ def batch_as_text(path: Path, step: int) -> Iterator[str]:
     if step > train.steps:
         raise InputError(f"--step {step}: the run has {train.steps} steps.")
     with showing_log():
-        tokenizer = resume.tokenizer_for(config, checkpoint)
+        tokenizer = tokenizer_for(config, checkpoint)
         data = Datasets(config, tokenizer, schedules.run_samples(train))
     if checkpoint and (change := resume.data_change(checkpoint, data.record)):
         raise InputError(f"The run's batches cannot be shown: {change}.")

@@ -5,22 +5,22 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from mxla.api.fitting import advising, with_planned_layout
-from mxla.api.loading import inherited, require_tokenizer
 from mxla.api.run import Run
-from mxla.checkpoint.opening import is_hub_name, open_model, open_vit
 from mxla.checkpoint.run_folder import check_run_folder, claiming
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.store import Store
+from mxla.cluster.distributed import join
 from mxla.cluster.gpus import claim_memory_share
-from mxla.cluster.joining import join
 from mxla.cluster.signals import stopping
 from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, read_settings
 from mxla.config.sources import held_settings, layers_of
 from mxla.errors import InputError
+from mxla.formats.loading import inherited, require_tokenizer
+from mxla.formats.opening import is_hub_name, open_model, open_vit
 from mxla.monitoring.progress import showing_log
 from mxla.monitoring.sinks import check_sinks
+from mxla.planning.auto_layout import advising, with_planned_layout
 from mxla.planning.search import unchosen
 from mxla.training.inheritance import kept_on_resume
 from mxla.training.loop import run_to_end

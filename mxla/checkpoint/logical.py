@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 
 from mxla.checkpoint.pieces import Box, lengths, piece_name, whole, within
 from mxla.errors import InputError
-from mxla.sharding.slots import Slot
+from mxla.runtime.param_specs import Slot
 
 
 def slot_of(path: Any, leaf: Any, slots: Mapping[str, Slot]) -> Slot | None:

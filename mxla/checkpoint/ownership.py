@@ -15,7 +15,7 @@ from mxla.checkpoint.paths import entries, is_remote, make_folder, open_folder, 
 from mxla.checkpoint.pieces import cause_of, open_piece, write_pieces
 from mxla.checkpoint.run_folder import check_shared, is_held
 from mxla.checkpoint.saved import Checkpoint
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
 from mxla.config.root import read_settings
 from mxla.errors import InputError
 

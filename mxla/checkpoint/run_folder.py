@@ -9,11 +9,11 @@ from pathlib import Path
 
 import filelock
 
+from mxla.checkpoint.megatron_folders import require_outside
 from mxla.checkpoint.paths import removed_if_unused
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.megatron.shards import require_outside
 
 _HEADER = "# Written by mxla each time this run starts.\n"
 # How our files begin. A Trainer writes these before it writes config.yaml.

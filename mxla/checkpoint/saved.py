@@ -18,8 +18,8 @@ from mxla.config import Config
 from mxla.config.migrations import migrated
 from mxla.config.root import flatten
 from mxla.errors import InputError
-from mxla.sharding.adapters import merged
-from mxla.sharding.slots import Slot
+from mxla.layers.lora import merged
+from mxla.runtime.param_specs import Slot
 
 FORMAT = 1
 _NOT_DAMAGE = (

@@ -17,10 +17,10 @@ from mxla.config.model import ModelConfig
 from mxla.config.training import TrainConfig
 from mxla.errors import InputError
 from mxla.models.building import architecture_of
-from mxla.sharding.blocks import Arrays
+from mxla.runtime.blocks import Arrays
+from mxla.runtime.sharded_model import Storage
+from mxla.runtime.stacked_modules import Member, Template
 from mxla.sharding.layout import Layout
-from mxla.sharding.members import Member, Template
-from mxla.sharding.storage import Storage
 
 _log = logging.getLogger(__name__)
 

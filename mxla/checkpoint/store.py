@@ -26,10 +26,10 @@ from mxla.checkpoint.pieces import cause_of, write_pieces
 from mxla.checkpoint.retention import Terms, removable
 from mxla.checkpoint.run_folder import holding, is_held_here
 from mxla.checkpoint.saved import Checkpoint, DamagedError, checksum, sealed
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
 from mxla.config.run import CheckpointConfig
 from mxla.errors import InputError, JobError
-from mxla.sharding.slots import Slot
+from mxla.runtime.param_specs import Slot
 
 _UNFINISHED = ".unfinished"
 _BRANCHED = "branched"  # A file in a step that another run has started from.

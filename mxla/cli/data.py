@@ -45,19 +45,23 @@ def prepare(
         name: value for name, value in locals().items() if name not in ("inputs", "out", "workers", "split_sentences")
     }
     settings |= {name: not split_sentences for name in ("add_start", "add_end") if settings[name] is None}
-    from mxla.api.data import prepare_files
+    from mxla.data.store.conversion import prepare_files
+    from mxla.monitoring.progress import showing_log
 
     start = time.monotonic()
-    prefix, record = prepare_files(inputs, out, settings, workers, split_sentences=split_sentences)
+    with showing_log():
+        prefix, record = prepare_files(inputs, out, settings, workers, split_sentences=split_sentences)
     print(f"{prefix}.bin: {record.summary()} ({time.monotonic() - start:.1f} s)")
 
 
 @app.command()
 def merge(prefixes: Annotated[list[str], Argument(metavar="PREFIX...")], out: _Out) -> None:
     """Join token files, in the order given."""
-    from mxla.api.data import merge_files
+    from mxla.data.store.conversion import merge_files
+    from mxla.monitoring.progress import showing_log
 
-    prefix, extent = merge_files(prefixes, out)
+    with showing_log():
+        prefix, extent = merge_files(prefixes, out)
     print(f"{prefix}.bin: {extent.tokens:,} tokens in {extent.documents:,} documents")
 
 
@@ -79,7 +83,7 @@ def retrieve(
 ) -> None:
     """Find each chunk's nearest chunks in other documents, for RETRO."""
     options = {name: value for name, value in locals().items() if name not in ("inputs", "out")}
-    from mxla.api.retrieval import find_neighbours
+    from mxla.retrieval.database import find_neighbours
 
     start = time.monotonic()
     prefix, count = find_neighbours(inputs, out, **options)

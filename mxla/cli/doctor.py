@@ -11,7 +11,7 @@ def doctor(
     ] = False,
 ) -> None:
     """Check the installation, the devices and the kernels. Exits 1 if something needs mending."""
-    from mxla.api.doctor import findings  # Imports JAX.
+    from mxla.diagnostics.doctor import findings  # Imports JAX.
 
     healthy = True
     for subject, ok, detail in findings(cluster=cluster):

@@ -20,7 +20,7 @@ def evaluate(
 ) -> None:
     """Print a model's loss, perplexity, bits per byte and, on conversations, its share of right answers."""
     from mxla.api import evaluation
-    from mxla.data.show import printable
+    from mxla.data.sampling.show import printable
     from mxla.monitoring.progress import showing_log
 
     with showing_log():

@@ -43,14 +43,14 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Print the text that a model writes after a prompt."""
-    from mxla.api import generation
-    from mxla.data.show import printable
+    from mxla.data.sampling.show import printable
+    from mxla.inference import generator
     from mxla.monitoring.progress import showing_log
 
     if logprobs and not as_json:
         raise InputError("--logprobs needs --json.")
     with showing_log():
-        result = generation.generate(
+        result = generator.generate(
             model,
             prompt,
             max_new_tokens=max_new_tokens,

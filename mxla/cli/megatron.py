@@ -30,7 +30,8 @@ def megatron(
     ] = None,
 ) -> None:
     """Train with the flags of Megatron's pretrain_gpt.py, pretrain_mamba.py, pretrain_bert.py or pretrain_t5.py."""
-    from mxla.api import megatron as jobs
+    from mxla.api.megatron import run
+    from mxla.megatron import checking
     from mxla.megatron.translation import Translation
     from mxla.monitoring.progress import showing_log
 
@@ -39,14 +40,14 @@ def megatron(
     translation, job = Translation(flags, entry), None
     with showing_log():
         if not (check or write_config):
-            return jobs.run(translation)
+            return run(translation)
         try:
-            job = jobs.checked(translation, gpus, read_tokenizer=not check)
+            job = checking.checked(translation, gpus, read_tokenizer=not check)
         finally:
             if check:
-                _show(translation, job, job and jobs.parameters(job.config), as_json=as_json)
+                _show(translation, job, job and checking.parameters(job.config), as_json=as_json)
         if write_config:
-            jobs.write_config(job.config, write_config.expanduser())
+            checking.write_config(job.config, write_config.expanduser())
 
 
 def _show(translation: "Translation", job: "Job | None", parameters: int | None, *, as_json: bool) -> None:

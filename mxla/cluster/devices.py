@@ -1,8 +1,10 @@
 """Finds the devices, and never lets a GPU job drop to the CPU unannounced."""
 
 import importlib.metadata
+import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,3 +51,8 @@ def find_devices(*, local: bool = False) -> list[Any]:
             "or set JAX_PLATFORMS=cpu to use the CPU."
         )
     return devices
+
+
+def memory_limit(devices: Sequence[Any]) -> float:
+    """What XLA may use of each device. A CPU states no limit."""
+    return min((device.memory_stats() or {}).get("bytes_limit") or math.inf for device in devices)

@@ -125,7 +125,7 @@ def stopping() -> Iterator[StopHandler]:
             if not handler.interrupted:
                 raise
             # Whatever the exception is now: an import or a library may have replaced it.
-            from mxla.cluster.joining import leave_any_team  # Here, since that module needs this one.
+            from mxla.cluster.distributed import leave_any_team  # Here, since that module needs this one.
 
             say(reason := f"stopped at once by {handler.requests[0]}")
             try:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from mxla.cluster.phases import Timers
-from mxla.cluster.roll_call import listed
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
+from mxla.cluster.rendezvous import listed
+from mxla.cluster.timers import Timers
 
 LAUNCHER = "MXLA_LAUNCHER"  # The variable with its process id.
 _TICK, _LATE = 0.1, 0.03

@@ -5,6 +5,7 @@ import math
 
 import jax
 
+from mxla.cluster.devices import memory_limit
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.inference.limits import Limits
@@ -12,12 +13,11 @@ from mxla.inference.step import Program
 from mxla.kernels.moe.choice import MOE
 from mxla.kernels.paged.choice import PAGED
 from mxla.kernels.target import Kernels, Target
-from mxla.models.layers.attention import cached_heads
+from mxla.layers.attention import cached_heads
 from mxla.models.model import chosen_backend
 from mxla.models.problems import kernel_problems
-from mxla.sharding.blocks import Room
-from mxla.sharding.network import Network
-from mxla.training.fitting import memory_limit
+from mxla.runtime.blocks import Room
+from mxla.runtime.scanned_model import Network
 
 _ON_A_CPU = 2**31  # Bytes of pages, unless more are asked for.
 _SCRATCH = 2**31  # Bytes that a GPU keeps free, besides those for logits.

@@ -13,19 +13,19 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from mxla.checkpoint.huggingface.compressed import LARGEST, Kind, Quantization, codes
 from mxla.checkpoint.source import Weights
 from mxla.config.model import ModelConfig
-from mxla.data.rows import Batch
+from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
+from mxla.formats.huggingface.compressed import LARGEST, Kind, Quantization, codes
 from mxla.kernels.moe.rows import hidden_units
 from mxla.kernels.target import Kernels
+from mxla.layers.linear import Linear, Projection
+from mxla.layers.routed_experts import RoutedExperts
 from mxla.models.decoder import decoder
-from mxla.sharding.blocks import Arrays, Context
-from mxla.sharding.experts import RoutedExperts
+from mxla.runtime.blocks import Arrays, Context
+from mxla.runtime.stacked_modules import Template
 from mxla.sharding.layout import Layout
-from mxla.sharding.members import Template
-from mxla.sharding.tensor import Linear, Projection
 
 # Multiples of the least scale that clips nothing. Within an octave, each gives FP8 another grid that is just as fine.
 _TRIALS = {"int8": (1, 0.995, 0.99, 0.98, 0.97, 0.95, 0.92, 0.88), "fp8": tuple(2 ** (n / 16) for n in range(16))}

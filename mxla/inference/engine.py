@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.requests import Finish, Piece, Request, Token
 from mxla.inference.sampling import Draws, Scores
 from mxla.inference.scheduler import Row, Scheduler, Sequence
 from mxla.inference.step import LATEST, Batch, Program, Result
 from mxla.inference.text import Speller, Stopper, hidden_stop
-from mxla.sharding.blocks import Arrays
+from mxla.runtime.blocks import Arrays
 
 _FLOAT32 = np.finfo(np.float32)
 

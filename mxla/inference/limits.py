@@ -3,7 +3,7 @@
 import dataclasses
 
 from mxla.kernels.paged.pages import PAGE
-from mxla.sharding.blocks import Room
+from mxla.runtime.blocks import Room
 
 SHORTEST_PIECE = 16  # Tokens. Shorter pieces of a prompt are padded to it.
 

@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mxla.data.chat import ChatFormat
-from mxla.data.messages import BadEntryError, Conversation, as_messages
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.chat.conversations import ChatFormat
+from mxla.data.chat.messages import BadEntryError, Conversation, as_messages
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.inference.defaults import Sampling
 

@@ -14,10 +14,10 @@ from jax.sharding import PartitionSpec
 from mxla.inference.limits import Limits
 from mxla.inference.sampling import Draws, Scores, draw, penalized, score
 from mxla.kernels.target import Kernels
-from mxla.sharding.blocks import Arrays, Context, Statistics
-from mxla.sharding.compiler import decoding_options, exchange_options
+from mxla.runtime.blocks import Arrays, Context, Statistics
+from mxla.runtime.scanned_model import Network
+from mxla.runtime.xla_options import decoding_options, exchange_options
 from mxla.sharding.layout import AXES
-from mxla.sharding.network import Network
 
 LATEST = -1  # In place of a token that only the device knows yet: the last one drawn for the row's slot.
 _BODY, _HEAD = slice(None, -1), slice(-1, None)

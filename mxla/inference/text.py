@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 
 BROKEN = "\ufffd"  # What every tokenizer makes of a character's first bytes.
 

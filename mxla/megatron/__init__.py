@@ -1,1 +1,1 @@
-"""Megatron's flags and checkpoints, translated at the border."""
+"""Turns a Megatron command line into a run."""

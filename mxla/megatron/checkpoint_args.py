@@ -9,10 +9,10 @@ from mxla.config import Config
 from mxla.config.families import OF_SAMPLES
 from mxla.config.moe import OF_TRAINING
 from mxla.config.root import flatten
-from mxla.megatron.flags import Arguments, parse, table
-from mxla.megatron.model import flags_of
+from mxla.formats.megatron.flags import Arguments, parse, table
+from mxla.formats.megatron.model import flags_of
+from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.megatron.null_tokenizer import NULL, count_of
-from mxla.megatron.saved import MegatronCheckpoint
 
 # The checkpoint decides these even where a flag is typed: Megatron forces them, or the weights' shapes do.
 _FORCED = {

@@ -7,12 +7,12 @@ from typing import Any
 
 from mxla.config import Config
 from mxla.config.run import DataConfig
-from mxla.data.marks import with_marks
-from mxla.data.tokenizer_files import load_tokenizer, merges_beside
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.tokenizers.loading import load_tokenizer, merges_beside
+from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
-from mxla.megatron.flags import Arguments, as_list
-from mxla.megatron.rules import Settings, at_most_one, copied, require, within
+from mxla.formats.megatron.flags import Arguments, as_list
+from mxla.formats.megatron.rules import Settings, at_most_one, copied, require, within
 
 
 def data_settings(args: Arguments) -> Settings:

@@ -7,9 +7,9 @@ from mxla.config import Config, schedules
 from mxla.config.root import flatten
 from mxla.config.training import OptimizerConfig
 from mxla.errors import InputError
-from mxla.megatron.flags import Arguments, as_list, flag_of
-from mxla.megatron.model import model_refusals, model_settings
-from mxla.megatron.rules import Settings, at_most_one, chosen, copied, require, within
+from mxla.formats.megatron.flags import Arguments, as_list, flag_of
+from mxla.formats.megatron.model import model_refusals, model_settings
+from mxla.formats.megatron.rules import Settings, at_most_one, chosen, copied, require, within
 
 _STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
 _POSITIVE = (

@@ -1,8 +1,8 @@
 """What pretrain_bert.py and pretrain_t5.py make of Megatron's arguments."""
 
 from mxla.errors import InputError
-from mxla.megatron.flags import Arguments, table
-from mxla.megatron.rules import Settings, require, within
+from mxla.formats.megatron.flags import Arguments, table
+from mxla.formats.megatron.rules import Settings, require, within
 
 _OF_BOTH = {"--mask-prob", "--short-seq-prob"}
 _OF_T5 = {"--decoder-num-layers", "--decoder-seq-length", "--vocab-extra-ids"}

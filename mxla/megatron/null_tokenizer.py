@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from mxla.checkpoint.source import Source
-from mxla.data.indexed import Indexed, open_indexed, probes
+from mxla.data.store.indexed import Indexed, open_indexed, probes
 from mxla.errors import InputError
+from mxla.formats.megatron.flags import Arguments, table
+from mxla.formats.megatron.rules import require
+from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.megatron.data import padded
-from mxla.megatron.flags import Arguments, table
-from mxla.megatron.rules import require
-from mxla.megatron.saved import MegatronCheckpoint
 
 NULL = "NullTokenizer"
 _DOCUMENTS_READ = 1000  # Of each file.

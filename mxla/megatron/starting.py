@@ -6,19 +6,20 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mxla.checkpoint.opening import open_model
+from mxla.checkpoint.megatron_folders import TRACKER, is_megatrons, megatrons_around
 from mxla.checkpoint.run_folder import check_run_folder
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import Progress, Source
 from mxla.checkpoint.store import Store
 from mxla.config import Config
 from mxla.errors import InputError
+from mxla.formats.megatron.flags import Arguments, flag_of
+from mxla.formats.megatron.rules import SOURCES, Settings
+from mxla.formats.megatron.saved import MegatronCheckpoint
+from mxla.formats.megatron.shards import latest
+from mxla.formats.opening import open_model
 from mxla.megatron.checkpoint_args import take_arguments
-from mxla.megatron.flags import Arguments, flag_of
 from mxla.megatron.job import scheduler_of
-from mxla.megatron.rules import SOURCES, Settings
-from mxla.megatron.saved import MegatronCheckpoint
-from mxla.megatron.shards import TRACKER, is_megatrons, latest, megatrons_around
 
 _NEED_A_CHECKPOINT = ("finetune", "moe_use_upcycling", "use_checkpoint_args", "ckpt_step")
 _log = logging.getLogger(__name__)

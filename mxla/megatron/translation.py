@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from mxla.config import Config
 from mxla.errors import InputError
+from mxla.formats.megatron.flags import parse
+from mxla.formats.megatron.model import is_hybrid
+from mxla.formats.megatron.rules import naming_flags
+from mxla.formats.megatron.verdicts import NO_EFFECT
 from mxla.megatron import data, job, null_tokenizer, starting
 from mxla.megatron.checkpoint_args import spelt_as
-from mxla.megatron.flags import parse
 from mxla.megatron.masked import idle_flags, masked_refusals, masked_settings
-from mxla.megatron.model import is_hybrid
-from mxla.megatron.rules import naming_flags
-from mxla.megatron.verdicts import NO_EFFECT
 
 
 class Job(NamedTuple):

@@ -1,1 +1,1 @@
-"""Architectures, made of blocks."""
+"""The model families, each built as a sequence of blocks."""

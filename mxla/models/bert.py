@@ -8,15 +8,17 @@ from flax import nnx
 from jax import Array
 
 from mxla.config.model import ModelConfig
+from mxla.layers.attention import Attention
+from mxla.layers.embedding import Embedding
+from mxla.layers.linear import Linear, normal
+from mxla.layers.lm_head import Head
+from mxla.layers.mlp import ACTIVATIONS
+from mxla.layers.norms import Norm
+from mxla.layers.vocabulary import look_up
 from mxla.models.decoder import decoder
-from mxla.models.layers.attention import Attention
-from mxla.models.layers.ends import Embedding, Head
-from mxla.models.layers.mlp import ACTIVATIONS
-from mxla.models.layers.norms import Norm
-from mxla.sharding.blocks import Architecture, Arrays, Context, Output
+from mxla.runtime.blocks import Architecture, Arrays, Context, Output
 from mxla.sharding.layout import CONTEXT, TENSOR, Layout
-from mxla.sharding.tensor import Linear, normal, stream_part
-from mxla.sharding.vocabulary import look_up
+from mxla.sharding.tensor import stream_part
 
 
 def bert(config: ModelConfig, layout: Layout) -> Architecture:

@@ -6,14 +6,14 @@ from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
+from mxla.layers.fp8 import in_fp8
+from mxla.layers.lora import frozen
 from mxla.models.bert import bert
 from mxla.models.decoder import decoder
 from mxla.models.retro import retro
 from mxla.models.t5 import t5
 from mxla.models.vision import vision_language
-from mxla.sharding.adapters import frozen
-from mxla.sharding.blocks import Architecture
-from mxla.sharding.fp8 import in_fp8
+from mxla.runtime.blocks import Architecture
 from mxla.sharding.layout import Layout
 
 

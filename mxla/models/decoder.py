@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from flax import nnx
 
 from mxla.config.model import ModelConfig
-from mxla.models.layers import ends
-from mxla.models.layers.attention import Attention
-from mxla.models.layers.encoder import EncoderEnd
-from mxla.models.layers.latent import LatentAttention
-from mxla.models.layers.mamba import Mamba
-from mxla.models.layers.mlp import Mlp
-from mxla.models.layers.moe import Moe
-from mxla.models.layers.own import Own, maker_of
-from mxla.models.layers.prediction import FurtherHead, Join
-from mxla.sharding.blocks import Architecture, Repeated
+from mxla.layers.attention import Attention
+from mxla.layers.custom import Own, maker_of
+from mxla.layers.embedding import EMBEDDING, Embedding, head_table, shares_tables, vocabulary
+from mxla.layers.encoder import EncoderEnd
+from mxla.layers.lm_head import Head
+from mxla.layers.mamba import Mamba
+from mxla.layers.mla import LatentAttention
+from mxla.layers.mlp import Mlp
+from mxla.layers.moe import Moe
+from mxla.layers.mtp import FurtherHead, Join
+from mxla.runtime.blocks import Architecture, Repeated
+from mxla.runtime.periods import periods
 from mxla.sharding.layout import Layout
-from mxla.sharding.periods import periods
 from mxla.sharding.sizes import check_model
 
 type Builder = Callable[[nnx.Rngs], nnx.Module]
@@ -31,8 +32,8 @@ def decoder(config: ModelConfig, layout: Layout, **own: Builder) -> Architecture
     check_model(config, layout)
     classes = {"mamba": Mamba, "attention": LatentAttention if config.latent else Attention, "mlp": Mlp, "moe": Moe}
     builders: dict[str, Builder] = {name: functools.partial(kind, config) for name, kind in classes.items()}
-    builders |= {"embedding": functools.partial(ends.Embedding, config, layout)}
-    builders |= {"head": functools.partial(ends.Head, config, layout)} | own
+    builders |= {"embedding": functools.partial(Embedding, config, layout)}
+    builders |= {"head": functools.partial(Head, config, layout)} | own
     kinds, crossed = config.block_names, config.crossed_layers
     for name in {name for names in kinds for name in names} - classes.keys():
         builders[name] = functools.partial(Own, config, name, maker_of(name, config))
@@ -55,7 +56,7 @@ def decoder(config: ModelConfig, layout: Layout, **own: Builder) -> Architecture
             yield [block for run in places for block in layer("layers.{}", kinds[run[0]], run)]
 
     cut = min(crossed, default=0)
-    tables = dict.fromkeys(name for name in (ends.EMBEDDING, ends.head_table(config)) if ends.shares_tables(config))
+    tables = dict.fromkeys(name for name in (EMBEDDING, head_table(config)) if shares_tables(config))
     return Architecture(
         stretches=[
             [Repeated("embedding", builders["embedding"])],
@@ -63,7 +64,7 @@ def decoder(config: ModelConfig, layout: Layout, **own: Builder) -> Architecture
             *stretches(cut, config.layers),
             [Repeated("head", builders["head"])],
         ],
-        shared=[Repeated(name, functools.partial(ends.vocabulary, config, layout)) for name in tables],
+        shared=[Repeated(name, functools.partial(vocabulary, config, layout)) for name in tables],
         in_training=[stretch for depth in range(1, config.mtp_layers + 1) for stretch in further(depth)],
     )
 

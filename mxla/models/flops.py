@@ -7,7 +7,7 @@ from mxla.config.hybrid import OWN
 from mxla.config.model import ModelConfig
 
 if TYPE_CHECKING:  # The planner counts without Flax.
-    from mxla.sharding.storage import Storage
+    from mxla.runtime.sharded_model import Storage
 
 
 def _attention_weights(config: ModelConfig) -> int:

@@ -23,9 +23,9 @@ from mxla.kernels.target import Kernels, Target
 from mxla.models.inputs import check_values, own_inputs
 from mxla.models.problems import kernel_problems
 from mxla.models.vision import all_tiles
-from mxla.sharding.blocks import Arrays, Context
+from mxla.runtime.blocks import Arrays, Context
+from mxla.runtime.scanned_model import Network
 from mxla.sharding.layout import BATCH, automatic
-from mxla.sharding.network import Network
 
 _BY_TOKEN = ("tokens", "positions", "documents", "padding")
 

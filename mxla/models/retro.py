@@ -11,11 +11,11 @@ from jax import Array
 
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import make_mask, rectangle
+from mxla.layers.cross_attention import CrossAttention, Pairing
+from mxla.layers.embedding import BothEmbeddings
+from mxla.layers.encoder import EncoderLayer
 from mxla.models.decoder import decoder, with_encoder
-from mxla.models.layers.cross import CrossAttention, Pairing
-from mxla.models.layers.encoder import EncoderLayer
-from mxla.models.layers.ends import BothEmbeddings
-from mxla.sharding.blocks import Architecture, Arrays
+from mxla.runtime.blocks import Architecture, Arrays
 from mxla.sharding.layout import Layout
 
 

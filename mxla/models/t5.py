@@ -6,12 +6,12 @@ import jax.numpy as jnp
 
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import rectangle
+from mxla.layers.cross_attention import CrossAttention, Pairing
+from mxla.layers.embedding import BothEmbeddings
+from mxla.layers.encoder import EncoderLayer
+from mxla.layers.relative_bias import Distances, distances_of
 from mxla.models.decoder import decoder, with_encoder
-from mxla.models.layers.cross import CrossAttention, Pairing
-from mxla.models.layers.distances import Distances, distances_of
-from mxla.models.layers.encoder import EncoderLayer
-from mxla.models.layers.ends import BothEmbeddings
-from mxla.sharding.blocks import Architecture, Arrays, Repeated
+from mxla.runtime.blocks import Architecture, Arrays, Repeated
 from mxla.sharding.layout import Layout
 
 

@@ -12,15 +12,16 @@ from jax import Array, lax
 
 from mxla.config.families import VisionConfig
 from mxla.config.model import ModelConfig
+from mxla.layers.embedding import Embedding
+from mxla.layers.encoder import EncoderLayer
+from mxla.layers.linear import ColumnLinear, Linear, RowLinear, normal
+from mxla.layers.mlp import ACTIVATIONS
+from mxla.layers.norms import Norm
+from mxla.layers.vocabulary import look_up
 from mxla.models.decoder import decoder
-from mxla.models.layers.encoder import EncoderLayer
-from mxla.models.layers.ends import Embedding
-from mxla.models.layers.mlp import ACTIVATIONS
-from mxla.models.layers.norms import Norm
-from mxla.sharding.blocks import Architecture, Arrays, Block, Context, Output, Repeated
+from mxla.runtime.blocks import Architecture, Arrays, Block, Context, Output, Repeated
 from mxla.sharding.layout import CONTEXT, TILES, Layout
-from mxla.sharding.tensor import ColumnLinear, Linear, RowLinear, normal, stream_part
-from mxla.sharding.vocabulary import look_up
+from mxla.sharding.tensor import stream_part
 
 _SHARING = (CONTEXT, TILES)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from mxla.cluster.phases import ANNOTATION
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
+from mxla.cluster.timers import ANNOTATION
 from mxla.monitoring.timeline import WINDOW, Span, read_spans, summary, write_timeline
 
 _MERGED = 16  # Ranks in the timeline, evenly spread. Perfetto holds a whole trace in the browser's memory.

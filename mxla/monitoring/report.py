@@ -10,7 +10,7 @@ import jinja2
 from mxla.config import Config
 from mxla.monitoring import charts
 from mxla.monitoring.advice import CAUSES, advice, mean, seconds_by_cause
-from mxla.monitoring.journal import read_events
+from mxla.monitoring.event_log import read_events
 from mxla.monitoring.metrics import read_metrics
 
 _ENDS = {"finish": "complete", "stop": "stopped", "fault": "failed"}

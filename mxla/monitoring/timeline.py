@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxla.cluster.phases import ANNOTATION
+from mxla.cluster.timers import ANNOTATION
 
 WINDOW = "profile"  # The annotation that spans the chosen steps. All ranks enter it together.
 _COMMUNICATION = re.compile(

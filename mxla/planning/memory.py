@@ -5,7 +5,7 @@ import collections
 from mxla.config.training import KEPT
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.attention.xla import tile_size
-from mxla.planning.share import Share
+from mxla.planning.per_device import Share
 
 _LOGITS_AT_ONCE = 2**29
 

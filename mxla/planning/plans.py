@@ -29,7 +29,7 @@ class Plan(dict[str, Any]):
 
     def shardings(self, layout: int = 0) -> Table:
         """Each stored array of one of `layouts`, and the axes of the mesh that split each of its dimensions."""
-        from mxla.training.program import networks  # An estimate must not wait for Flax.
+        from mxla.training.train_step import networks  # An estimate must not wait for Flax.
 
         if not 0 <= layout < len(self["layouts"]):
             raise InputError(f"The plan has the layouts 0 to {len(self['layouts']) - 1}, and no {layout}.")

@@ -17,11 +17,11 @@ from mxla.config.training import KEPT
 from mxla.errors import InputError
 from mxla.kernels.target import Target
 from mxla.planning.memory import host_memory, memory_by_part
+from mxla.planning.per_device import Share
 from mxla.planning.shapes import Shapes
-from mxla.planning.share import Share
 from mxla.planning.speed import Time, step_time
+from mxla.runtime.pipeline.split import split_layers
 from mxla.sharding.layout import make_layout
-from mxla.sharding.pipeline.split import split_layers
 from mxla.sharding.sizes import check_model, micro_batch_size
 
 MARGIN = 1.05  # An estimate fits only with this much to spare.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mxla.config.model import ModelConfig
 from mxla.models.flops import flops_by_layer, mixing_flops
-from mxla.sharding.periods import periods
+from mxla.runtime.periods import periods
 
 
 class Weight(NamedTuple):

@@ -8,7 +8,7 @@ from mxla.kernels.attention import xla as xla_attention
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
 from mxla.planning.memory import layer_bytes
-from mxla.planning.share import TILE, Share
+from mxla.planning.per_device import TILE, Share
 
 # Shares of a peak.
 _MATMUL, _FP8_MATMUL, _GROUPED = 0.75, 0.65, 0.85  # The last is of the first two.

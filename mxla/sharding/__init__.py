@@ -1,1 +1,1 @@
-"""The mesh, the block protocol, and all communication between devices."""
+"""The device mesh, and the collectives of tensor, context and expert parallelism."""

@@ -18,7 +18,7 @@ from jax import Array, lax
 from mxla.kernels.attention.backends import attention, with_sums
 from mxla.kernels.attention.mask import Intervals, Mask
 from mxla.kernels.attention.xla import Dropout
-from mxla.kernels.residuals import name_attention_residuals, name_projection
+from mxla.kernels.remat import name_attention_residuals, name_projection
 from mxla.kernels.target import Kernels
 from mxla.sharding.context import by_rank, in_order, own_tokens, tokens_before
 from mxla.sharding.layout import CONTEXT, Layout

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxla.kernels.mamba.chunks import exp_where
-from mxla.kernels.residuals import name_mixed
+from mxla.kernels.remat import name_mixed
 from mxla.sharding.context import all_tokens, own_tokens
 from mxla.sharding.layout import Layout
 

@@ -5,78 +5,22 @@ keeps what its backward pass needs. Any others, which only an uneven load brings
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
 from mxla.kernels.fp8.experts import Fp8Experts, in_fp8
+from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.moe.backends import Backend, backend_of
 from mxla.kernels.moe.rows import Experts, Work
-from mxla.kernels.residuals import name_projection
+from mxla.kernels.remat import name_projection
 from mxla.kernels.target import Kernels
-from mxla.sharding.context import own_tokens
-from mxla.sharding.exchange import DISPATCHERS, AllGather, Exchange, Plan, plan
-from mxla.sharding.layout import EXPERTS, TENSOR, Layout
-from mxla.sharding.tensor import Scaling, normal, stream_part
-
-
-class RoutedExperts(nnx.Module):
-    """Takes the residual stream, and the choices (or -1) and their weights for whole sequences."""
-
-    scaling: Scaling | None = None
-
-    def __init__(
-        self,
-        shape: tuple[int, int, int, int],
-        activation: str,
-        *,
-        bias: bool,
-        stds: tuple[float, float],
-        float64: bool,
-        rngs: nnx.Rngs,
-    ) -> None:
-        experts, width, parts, hidden = shape
-        self.activation, self.float64, self.experts = activation, float64, experts
-        split = functools.partial(nnx.Param, expert=True)
-        self.up = split(normal(rngs, shape, stds[0]), role="matrix", tensor_dim=3, fused=(2, range(1, parts)))
-        self.down = split(normal(rngs, (experts, hidden, width), stds[1]), role="matrix", tensor_dim=1)
-        self.up_bias = split(jnp.zeros((experts, parts, hidden)), role="bias", tensor_dim=2) if bias else None
-        self.down_bias = nnx.Param(jnp.zeros((experts, width)), role="bias") if bias else None
-
-    def __call__(self, x_BSD: Array, choices_BSK: Array, gates_BSK: Array, layout: Layout, kernels: Kernels) -> Array:
-        if layout.sequence or layout.tensor == 1:
-            own = (x_BSD, stream_part(choices_BSK, layout), stream_part(gates_BSK, layout))
-            x_TD, choices_TK, gates_TK = (x.reshape(-1, x.shape[2]) for x in own)
-            return self._mix(x_TD, choices_TK, gates_TK, layout, kernels).reshape(x_BSD.shape)
-        # Every tensor-parallel device has every token, and takes a share of them.
-        tokens = math.prod(x_BSD.shape[:2])
-        choices_BSK, gates_BSK = own_tokens(choices_BSK, layout), own_tokens(gates_BSK, layout)
-
-        def share(x_BSN: Array, fill: int) -> Array:
-            x_TN = jnp.pad(x_BSN.reshape(tokens, -1), [(0, -tokens % layout.tensor), (0, 0)], constant_values=fill)
-            return x_TN.reshape(layout.tensor, -1, x_TN.shape[1])[layout.index(TENSOR)]
-
-        y_TD = self._mix(share(x_BSD, 0), share(choices_BSK, -1), share(gates_BSK, 0), layout, kernels)
-        return layout.gather(y_TD, TENSOR, 0)[:tokens].reshape(x_BSD.shape)
-
-    def _mix(self, x_TD: Array, choices_TK: Array, gates_TK: Array, layout: Layout, kernels: Kernels) -> Array:
-        experts = Experts(self.up[...], self.down[...])
-        options: dict[str, Any] = {"float64": self.float64, "scaling": self.scaling}
-        if self.up_bias is None or self.down_bias is None:
-            return mix(x_TD, choices_TK, gates_TK, experts, self.activation, layout, kernels, **options)
-        # The first bias is the weight of an input that is always 1. The second needs no expert.
-        up_EDPF = jnp.concatenate([experts.up_EDPF, self.up_bias[...][:, None]], axis=1)
-        experts = Experts(up_EDPF, jnp.pad(experts.down_EFD, [(0, 0), (0, 0), (0, 1)]))
-        x_TD = jnp.pad(x_TD, [(0, 0), (0, 1)], constant_values=1)
-        y_TD = mix(x_TD, choices_TK, gates_TK, experts, self.activation, layout, kernels, **options)
-        weights_TE = (gates_TK[..., None] * (choices_TK[..., None] == jnp.arange(self.experts))).sum(axis=1)
-        return y_TD[:, :-1] + weights_TE.astype(y_TD.dtype) @ self.down_bias[...]
+from mxla.sharding.layout import EXPERTS, Layout
+from mxla.sharding.token_dispatcher import DISPATCHERS, AllGather, Exchange, Plan, plan
 
 
 def mix(
@@ -89,7 +33,8 @@ def mix(
     kernels: Kernels,
     *,
     float64: bool = False,
-    scaling: Scaling | None = None,
+    fp8: Recipe | None = None,
+    amax_histories: Array | None = None,
 ) -> Array:
     """The sum of each token's chosen experts, times their gates. `experts` are this device's."""
     (tokens, top_k), local, shards = choices_TK.shape, len(experts.up_EDPF), layout.expert_tensor
@@ -103,11 +48,9 @@ def mix(
         choices_TK = lax.optimization_barrier((choices_TK, lax.stop_gradient(experts)))[0]
     backend = backend_of(kernels.moe, kernels.target, activation, even // local, float64=float64)
     weights: Any = experts
-    if scaling is not None:
-        backend, weights = (
-            in_fp8(backend, kernels.moe, scaling.recipe, activation),
-            Fp8Experts(*experts, scaling.histories),
-        )
+    if fp8 is not None:
+        backend = in_fp8(backend, kernels.moe, fp8, activation)
+        weights = Fp8Experts(*experts, amax_histories)
     most = devices * tokens * min(top_k, local)
     rows = most if layout.expert == 1 else min(math.ceil(layout.expert_buffer * even), most)
     tiles = (rows + min(local, rows) * (backend.tile - 1)) // backend.tile

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mxla.config import Config
-from mxla.data.rows import Batch
+from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.models.inputs import check_values, own_inputs, shapes_of
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import jax
 
-from mxla.cluster.phases import Phases
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
+from mxla.cluster.timers import Phases
 from mxla.cluster.watchdog import watchdog
 from mxla.kernels.choice import Verdict
 from mxla.kernels.target import Kernels
-from mxla.training.fitting import check_step_fits
 from mxla.training.kernels import kernels_of, verdicts
-from mxla.training.program import Program
+from mxla.training.memory_check import check_step_fits
+from mxla.training.train_step import Program
 
 
 class Compiler:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from mxla.data.cutting import finisher
-from mxla.data.datasets import batch_of
-from mxla.data.rows import Row, Rows, left_out_of
-from mxla.data.tokenizers import Tokenizer
-from mxla.sharding.blocks import Arrays
+from mxla.data.sampling.cutting import finisher
+from mxla.data.sampling.datasets import batch_of
+from mxla.data.sampling.rows import Row, Rows, left_out_of
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.runtime.blocks import Arrays
 from mxla.training.batches import complete
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from mxla.checkpoint.source import Published, Source
+from mxla.checkpoint.tokenizer import readable_tokenizer
 from mxla.config import Config
-from mxla.data.chat import ChatFormat
-from mxla.data.marks import target_end
-from mxla.data.stream import Stream
-from mxla.data.tokenizers import Tokenizer, restore_tokenizer
+from mxla.data.chat.conversations import ChatFormat
+from mxla.data.store.stream import Stream
+from mxla.data.tokenizers.special_tokens import target_end
+from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
-from mxla.training.resume import readable_tokenizer
 
 _SAMPLED_TOKENS = 2**20  # Of each source.
 # A distance between two rows, as a share of a typical row's length. SmolLM2's `<|im_end|>` is at 0.015 from its

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
 from mxla.errors import InputError
 from mxla.kernels.choice import Outcome, Verdict, guarded
 from mxla.kernels.fp8 import check
@@ -13,7 +13,7 @@ from mxla.kernels.hopper import chip_of
 from mxla.kernels.operations import OPERATIONS, expected_backends
 from mxla.kernels.target import Kernels
 from mxla.kernels.trials import software
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 
 
 def untried_kernels(program: Program) -> Kernels:

@@ -3,10 +3,10 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from mxla.config import schedules
-from mxla.data.datasets import Datasets
-from mxla.sharding.blocks import Arrays
+from mxla.data.sampling.datasets import Datasets
+from mxla.runtime.blocks import Arrays
 from mxla.training.batches import complete
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 
 _AHEAD = 2
 

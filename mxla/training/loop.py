@@ -14,11 +14,11 @@ from mxla.cluster.launcher import tell_launcher
 from mxla.cluster.signals import StopHandler, stopping
 from mxla.cluster.watchdog import watchdog
 from mxla.config.training import covers
-from mxla.monitoring.journal import SAVED
+from mxla.monitoring.event_log import SAVED
 from mxla.monitoring.profile import profiling
-from mxla.training.briefing import describe, speed_facts
 from mxla.training.recording import Recorder
 from mxla.training.resume import warn_of_unused_changes
+from mxla.training.startup_log import describe, speed_facts
 from mxla.training.supervision import Supervisor
 from mxla.training.trainer import Trainer
 

@@ -6,10 +6,10 @@ import os
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import Source
 from mxla.config import Config
-from mxla.data.datasets import Datasets, Splits
-from mxla.data.positions import Position
-from mxla.data.splits import fingerprint
-from mxla.data.tokenizers import Tokenizer, restore_tokenizer
+from mxla.data.sampling.datasets import Datasets, Splits
+from mxla.data.sampling.positions import Position
+from mxla.data.sampling.splits import fingerprint
+from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 from mxla.training.resume import data_change
 

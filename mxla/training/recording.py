@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from mxla.cluster.phases import Laps
+from mxla.cluster.timers import Laps
 from mxla.cluster.watchdog import watchdog
 from mxla.errors import InputError
 from mxla.models.flops import flops_per_token, further_flops

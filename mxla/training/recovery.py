@@ -6,11 +6,11 @@ from collections.abc import Callable
 from mxla.checkpoint.run_folder import has_own_metrics
 from mxla.checkpoint.saved import Checkpoint, DamagedError
 from mxla.checkpoint.store import Store
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
 from mxla.config import Config
 from mxla.config.training import covers
 from mxla.errors import InputError
-from mxla.monitoring.journal import Journal, ended_before_saving
+from mxla.monitoring.event_log import Journal, ended_before_saving
 
 _log = logging.getLogger(__name__)
 

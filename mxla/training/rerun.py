@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from mxla.config.training import TrainConfig, covers
 from mxla.errors import JobError
-from mxla.monitoring.journal import Journal
+from mxla.monitoring.event_log import Journal
 from mxla.monitoring.spikes import Spikes
-from mxla.sharding.blocks import Arrays
+from mxla.runtime.blocks import Arrays
 
 
 class Rerun:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import Source
+from mxla.checkpoint.tokenizer import readable_tokenizer, tokenizer_for
 from mxla.config import Config, schedules
 from mxla.config.settling import settle
-from mxla.data.cutting import cut_into_rows, longest_example
-from mxla.data.datasets import Splits
-from mxla.data.marks import marked_settings
-from mxla.data.sources import find
-from mxla.data.splits import open_splits
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.cutting import cut_into_rows, longest_example
+from mxla.data.sampling.datasets import Splits
+from mxla.data.sampling.splits import open_splits
+from mxla.data.store.sources import find
+from mxla.data.tokenizers.special_tokens import marked_settings
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.training import inheritance, resume
 from mxla.training.extending import without_a_jump
@@ -44,10 +45,10 @@ def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files
     elif source:
         config = _with_source_defaults(config, source, given)
 
-    inherits = bool(config.checkpoint.start_from and resume.readable_tokenizer(source))  # Even with `batches`.
+    inherits = bool(config.checkpoint.start_from and readable_tokenizer(source))  # Even with `batches`.
     tokenizer = None
     if reads_files or config.model.vocab_size is None or inherits:
-        tokenizer = resume.tokenizer_for(config, source, may_extend=not resumes)
+        tokenizer = tokenizer_for(config, source, may_extend=not resumes)
         config = config.override(marked_settings(config, tokenizer))
     unsettled = config
     config = settle(config, tokenizer.size if tokenizer else 1, grow=inherits)

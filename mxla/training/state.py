@@ -13,11 +13,11 @@ from mxla.checkpoint.logical import slot_of
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import aged
-from mxla.sharding.blocks import Arrays, Statistics
-from mxla.sharding.storage import HOST, Storage
-from mxla.training import loss_scale
-from mxla.training.halves import joined, split
-from mxla.training.optimizer import Optimizer
+from mxla.runtime.blocks import Arrays, Statistics
+from mxla.runtime.sharded_model import HOST, Storage
+from mxla.training.optim import loss_scale
+from mxla.training.optim.master_weights import joined, split
+from mxla.training.optim.optimizer import Optimizer
 
 
 class State(NamedTuple):

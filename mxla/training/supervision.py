@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mxla.cluster.measures import bytes_outside_xla, matmul_seconds, peak_bytes
-from mxla.cluster.phases import Laps
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
+from mxla.cluster.timers import Laps
 from mxla.cluster.watchdog import watchdog
 from mxla.config import Config
-from mxla.monitoring.journal import Journal
+from mxla.monitoring.event_log import Journal
 from mxla.monitoring.stragglers import Stragglers
 
 

@@ -15,38 +15,38 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mxla.checkpoint.opening import open_model, open_vit, start_from
 from mxla.checkpoint.run_folder import check_run_folder, check_shared, holding, write_config
 from mxla.checkpoint.saved import Checkpoint, checksum
 from mxla.checkpoint.source import Source
 from mxla.checkpoint.store import Store
-from mxla.cluster.joining import join, open_devices
-from mxla.cluster.phases import Phases
+from mxla.cluster.distributed import join, open_devices
 from mxla.cluster.signals import uninterrupted
+from mxla.cluster.timers import Phases
 from mxla.cluster.watchdog import watchdog
 from mxla.config import Config, schedules
 from mxla.config.root import flatten
 from mxla.config.training import covers
-from mxla.data.datasets import Datasets
-from mxla.data.rows import Batch
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
+from mxla.formats.opening import open_model, open_vit, start_from
 from mxla.models.model import Model
-from mxla.monitoring.journal import Journal
-from mxla.sharding.blocks import Arrays
+from mxla.monitoring.event_log import Journal
+from mxla.runtime.blocks import Arrays
 from mxla.training import resume
 from mxla.training.batches import complete
 from mxla.training.compiler import Compiler
 from mxla.training.extending import require_no_jump
 from mxla.training.fine_tuning import check_start, published_after
-from mxla.training.fitting import check_state_fits
 from mxla.training.kernels import untried_kernels
 from mxla.training.loader import Loader
+from mxla.training.memory_check import check_state_fits
 from mxla.training.origin import follow_origin
-from mxla.training.program import Program
 from mxla.training.recovery import check_step, recover
 from mxla.training.rerun import Rerun
 from mxla.training.resolving import resolve
 from mxla.training.state import Scalars, State
+from mxla.training.train_step import Program
 
 # Passes that fill FP8's histories. A gradient may go through three matmuls of a block, each of which needs its scale.
 _REHEARSALS = 3

@@ -14,7 +14,7 @@ import mxla
 from mxla import InputError
 from mxla.checkpoint import saved, store
 from mxla.errors import exit_status
-from mxla.monitoring.journal import read_events
+from mxla.monitoring.event_log import read_events
 from tests.support import assert_identical, small, trainer_on, whole_state
 
 

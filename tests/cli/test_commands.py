@@ -9,7 +9,8 @@ import pytest
 
 import mxla
 from mxla import InputError
-from mxla.cluster import devices, doctor
+from mxla.cluster import devices
+from mxla.diagnostics import installation
 
 
 def mxla_command(*arguments, **environment):
@@ -67,9 +68,9 @@ def test_doctor_checks_the_kernels_and_is_quiet_about_a_missing_driver():
 
 
 def test_doctor_notices_mixed_cuda_wheels():
-    assert not doctor._cuda_wheels({"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.2"}, "0.12.1").ok
-    assert not doctor._cuda_wheels({"jax-cuda13-plugin": "0.11.2"}, "0.12.1").ok
-    assert doctor._cuda_wheels({"jax-cuda13-plugin": "0.12.1", "nvidia-nccl-cu13": "2.3"}, "0.12.1").ok
+    assert not installation._cuda_wheels({"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.2"}, "0.12.1").ok
+    assert not installation._cuda_wheels({"jax-cuda13-plugin": "0.11.2"}, "0.12.1").ok
+    assert installation._cuda_wheels({"jax-cuda13-plugin": "0.12.1", "nvidia-nccl-cu13": "2.3"}, "0.12.1").ok
 
 
 def test_a_gpu_that_jax_cannot_see_is_an_error_unless_the_cpu_was_asked_for(monkeypatch, tmp_path):

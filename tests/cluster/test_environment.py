@@ -6,10 +6,10 @@ import pytest
 
 from mxla import InputError
 from mxla.cluster import environment
+from mxla.cluster.distributed import in_network_order
 from mxla.cluster.environment import Place, find_place, first_host, visible_gpus
-from mxla.cluster.joining import in_network_order
-from mxla.cluster.roll_call import Attendee, seat
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
+from mxla.cluster.rendezvous import Attendee, seat
 
 SRUN = {"SLURM_PROCID": "9", "SLURM_NTASKS": "32", "SLURM_STEP_NUM_TASKS": "16", "SLURM_JOB_ID": "7"}
 SRUN |= {"SLURM_STEP_ID": "1", "SLURM_STEP_NODELIST": "gpu[08-09]"}

@@ -16,7 +16,7 @@ import pytest
 import mxla
 from mxla.checkpoint.store import latest_checkpoint
 from mxla.cluster.launcher import launch
-from mxla.monitoring.journal import read_events
+from mxla.monitoring.event_log import read_events
 from mxla.monitoring.metrics import read_metrics
 from tests.support import small
 
@@ -187,7 +187,7 @@ def test_a_rank_that_stops_in_a_save_is_named(tmp_path, capfd):
 
 SLOW = """
 import os, sys, time, mxla
-from mxla.data.datasets import Datasets
+from mxla.data.sampling.datasets import Datasets
 from mxla.training import supervision
 
 def slowed(function, rank, when):

@@ -75,7 +75,7 @@ def start(script, ranks, size):
 
 
 JOIN = """
-from mxla.cluster.joining import join
+from mxla.cluster.distributed import join
 team = join(mxla.Config.load('tiny', {{'cluster': {}}}).cluster)
 """
 TRAINER = "mxla.Trainer(mxla.Config.load('tiny', {}), batches=[], out={})"
@@ -115,7 +115,7 @@ def test_a_fault_ends_every_process_with_its_reason(ranks, size, script, message
 
 DOCTOR = """
 os.environ.update(JAX_COMPILATION_CACHE_DIR='TMP', JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS='0')
-from mxla.api.cluster_check import cluster_findings, join_for_checks
+from mxla.diagnostics.cluster_check import cluster_findings, join_for_checks
 findings = cluster_findings(join_for_checks())
 assert next(findings).ok and 'all-gather' in next(findings).detail
 """

@@ -14,7 +14,7 @@ from mxla.checkpoint import store
 from mxla.checkpoint.run_folder import is_held_here
 from mxla.checkpoint.store import Store
 from mxla.errors import Stopped
-from mxla.monitoring.journal import read_events
+from mxla.monitoring.event_log import read_events
 from mxla.training.compiler import Compiler
 from tests.support import small
 

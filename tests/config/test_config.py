@@ -5,7 +5,7 @@ import pytest
 from mxla import Config, InputError
 from mxla.config.root import presets
 from mxla.config.settling import settle
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 
 # From the models' published weights or papers.
 PARAMETERS = {

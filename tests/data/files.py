@@ -6,8 +6,8 @@ import json
 import numpy as np
 import tokenizers
 
-from mxla.api.data import prepare_files
-from mxla.data.indexed import Writer, open_indexed
+from mxla.data.store.conversion import prepare_files
+from mxla.data.store.indexed import Writer, open_indexed
 
 TEXTS = ["one\ntwo", 'caf\u00e9 \u2028 ✓, "quoted"; and\ta tab', "  def f(x):\n\n\treturn 1234567", "007", "NA"]
 SPECIAL = ["<|endoftext|>", "<s>", "<|im_start|>", "<|im_end|>"]

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.api.data import prepare_files
-from mxla.data.datasets import Datasets
-from mxla.data.rows import best_fit
-from mxla.data.show import marked_documents
-from mxla.data.tokenizer_files import load_tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.rows import best_fit
+from mxla.data.sampling.show import marked_documents
+from mxla.data.store.conversion import prepare_files
+from mxla.data.tokenizers.loading import load_tokenizer
 from tests.data.files import as_lines, byte_pairs, prepared, save, write
 from tests.support import small
 

@@ -9,7 +9,7 @@ import sentencepiece
 import tokenizers
 
 from mxla.config.run import DataConfig
-from mxla.data.tokenizer_files import load_tokenizer
+from mxla.data.tokenizers.loading import load_tokenizer
 from tests.data.files import TEXTS, as_lines, byte_pairs, prepared, save, write
 
 TEMPLATE = (

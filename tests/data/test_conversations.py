@@ -16,11 +16,11 @@ import tokenizers
 import transformers
 
 from mxla import InputError
-from mxla.api.data import prepare_files
 from mxla.config.run import DataConfig
-from mxla.data.indexed import open_indexed
-from mxla.data.tokenizer_export import tokenizer_files
-from mxla.data.tokenizer_files import load_tokenizer
+from mxla.data.store.conversion import prepare_files
+from mxla.data.store.indexed import open_indexed
+from mxla.data.tokenizers.export import tokenizer_files
+from mxla.data.tokenizers.loading import load_tokenizer
 from tests.data.files import as_lines, byte_pairs, prepared, save, write
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\nBODY<|im_end|>\n{% endfor %}"

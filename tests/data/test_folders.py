@@ -16,10 +16,10 @@ import pyarrow as pa
 import pytest
 
 from mxla import InputError
-from mxla.api.data import merge_files, prepare_files
-from mxla.api.reading import streams_of_files
-from mxla.data.splits import open_splits
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.evaluation_data import streams_of_files
+from mxla.data.sampling.splits import open_splits
+from mxla.data.store.conversion import merge_files, prepare_files
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from tests.data.files import as_lines, documents, prepared, token_file, write
 from tests.support import small
 
@@ -260,11 +260,11 @@ def test_sources_that_overlap_are_refused():
 
 MANY = """
 import resource, sys
-from mxla.api.data import merge_files
+from mxla.data.store.conversion import merge_files
 from mxla.config import Config
 from mxla.data import memory_maps
-from mxla.data.datasets import Datasets
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.tokenizers.tokenizer import Tokenizer
 memory_maps._WORTH_A_MAP = 1  # As with files of a real size.
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 paths = [f"{sys.argv[1]}/{n}" for n in range(100)]

@@ -13,11 +13,11 @@ import pyarrow.parquet
 import pytest
 
 from mxla import InputError
-from mxla.api.data import prepare_files
-from mxla.data import readers
-from mxla.data.files import find_files
-from mxla.data.indexed import open_indexed
-from mxla.data.record import read_record
+from mxla.data.readers import entries
+from mxla.data.readers.files import find_files
+from mxla.data.store.conversion import prepare_files
+from mxla.data.store.indexed import open_indexed
+from mxla.data.store.record import read_record
 from tests.data.files import TEXTS, as_lines, byte_pairs, documents, prepared, save, write
 
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -52,7 +52,7 @@ FORMS = {
     "joined files": {"a.jsonl": "".join(windows(as_lines([text])) for text in TEXTS)},
     "gzip": {"a.json.gz": gzip.compress(LINES.encode())},
     "gzip members": {"a.jsonl.GZ": b"".join(gzip.compress(as_lines([text]).encode()) for text in TEXTS)},
-    "zstd frames": {"a.jsonl.zst": b"".join(readers.zstd.compress(as_lines([text]).encode()) for text in TEXTS)},
+    "zstd frames": {"a.jsonl.zst": b"".join(entries.zstd.compress(as_lines([text]).encode()) for text in TEXTS)},
     "bzip2": {"a.jsonl.bz2": bz2.compress(LINES.encode())},
     "xz": {"a.jsonl.xz": lzma.compress(LINES.encode())},
     "array": {"a.json": json.dumps(RECORDS)},
@@ -152,7 +152,7 @@ def test_a_text_file_is_cut_as_asked(unit, texts, tmp_path):
         ({"a.json": '[\n{"text": "a"},\n{"text": "b"'}, "a.json, line 3: not JSON"),
         ({"a.json": '[{"text": "a"}]\n[{"text": "b"}]'}, "more follows the array's end"),
         ({"a.jsonl.gz": gzip.compress(LINES.encode())[:-12]}, "Cannot read .*a.jsonl.gz"),
-        ({"a.jsonl.zst": readers.zstd.compress(LINES.encode())[:-3]}, "Cannot read .*a.jsonl.zst"),
+        ({"a.jsonl.zst": entries.zstd.compress(LINES.encode())[:-3]}, "Cannot read .*a.jsonl.zst"),
         ({"a.txt": "one\ntwo\ncafé".encode("cp1252")}, "line 3: this is not UTF-8"),
         ({"a.txt": "one".encode("utf-16-le")}, "line 1: this is not UTF-8"),
         ({"a.txt": ""}, "no text in"),
@@ -203,7 +203,7 @@ def test_a_book_is_kept_whole_and_a_document_past_the_limit_is_refused(name, tmp
     (book,) = prepared(tmp_path, {name: LONG[name]("word " * 10**5)})
     assert book == [*b"word " * 10**5, 256]
     with pytest.raises(InputError, match="at most 33,554,432 characters"):
-        prepared(tmp_path, {name: LONG[name]("x" * (readers.LIMIT + 1))})
+        prepared(tmp_path, {name: LONG[name]("x" * (entries.LIMIT + 1))})
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.data.datasets import Datasets
-from mxla.data.greedy_blend import greedy_blend
-from mxla.data.index_cache import cached
-from mxla.data.native_order import NativeOrder
-from mxla.data.shuffles import permute
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.greedy_blend import greedy_blend
+from mxla.data.sampling.native_order import NativeOrder
+from mxla.data.sampling.shuffles import permute
+from mxla.data.store.index_cache import cached
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from tests.data.files import token_file
 from tests.support import small
 
@@ -165,7 +165,7 @@ def test_samples_are_read_across_2_31_and_2_32_tokens(order, tmp_path):
 
 def test_processes_that_start_at_once_build_an_index_once(tmp_path):
     program = (
-        "import time, numpy as np; from mxla.data.index_cache import cached\n"
+        "import time, numpy as np; from mxla.data.store.index_cache import cached\n"
         "def build(): print('built'); time.sleep(1); return np.arange(10**5), np.ones(3)\n"
         "print([x.sum().item() for x in cached('key', 2, build)])"
     )

@@ -9,10 +9,10 @@ import threading
 import pytest
 
 from mxla import InputError
-from mxla.api.data import merge_files, prepare_files
-from mxla.checkpoint.exporting import drafting
-from mxla.data.sources import find
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.store.conversion import merge_files, prepare_files
+from mxla.data.store.sources import find
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.formats.exporting import drafting
 from tests.data.files import as_lines, documents, token_file, write
 
 
@@ -82,7 +82,7 @@ def test_a_record_of_the_first_release_yields_only_to_the_same_unchanged_files(t
 
 KILLED = """
 import os, pathlib, sys
-from mxla.data.drafts import scratch_folder
+from mxla.data.store.drafts import scratch_folder
 with scratch_folder(pathlib.Path("out")) as one, scratch_folder(pathlib.Path("other")) as two:
     (one / "half").touch(), (two / "half").touch()
     os._exit(9)

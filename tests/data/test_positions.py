@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.data import positions
-from mxla.data.positions import Position
-from mxla.data.shuffles import permute, permute_many
+from mxla.data.sampling import positions
+from mxla.data.sampling.positions import Position
+from mxla.data.sampling.shuffles import permute, permute_many
 from tests.data.files import as_lines, write
 from tests.data.test_orders import counting, datasets, trained
 

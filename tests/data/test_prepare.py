@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.api.data import merge_files, prepare_files
-from mxla.data import prepare
-from mxla.data.indexed import Writer, open_indexed
+from mxla.data.store import prepare
+from mxla.data.store.conversion import merge_files, prepare_files
+from mxla.data.store.indexed import Writer, open_indexed
 from tests.data.files import as_lines, documents, prepared, save_words, token_file, write
 
 TEXTS = [f"{n} " * (1 + n % 50) for n in range(3000)]
@@ -138,7 +138,7 @@ def test_a_damaged_pair_is_refused_by_name(suffix, damage, message, tmp_path):
 
 
 def test_preparing_needs_no_jax():
-    program = "import sys, mxla.cli.main, mxla.api.data; sys.exit('jax' in sys.modules)"
+    program = "import sys, mxla.cli.main, mxla.data.store.conversion; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], env=os.environ, check=False).returncode == 0
 
 

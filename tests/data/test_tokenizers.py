@@ -13,8 +13,8 @@ import transformers
 import mxla
 from mxla import InputError
 from mxla.config.run import DataConfig
-from mxla.data.tokenizer_files import load_tokenizer
-from mxla.data.tokenizers import restore_tokenizer
+from mxla.data.tokenizers.loading import load_tokenizer
+from mxla.data.tokenizers.tokenizer import restore_tokenizer
 from tests.data.files import TEXTS, as_lines, byte_pairs, prepared, save, save_words, write
 from tests.support import small
 

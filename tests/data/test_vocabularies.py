@@ -10,14 +10,14 @@ import tokenizers
 import transformers
 
 from mxla import InputError, Trainer
-from mxla.api.data import prepare_files
 from mxla.checkpoint.store import latest_checkpoint
+from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.config.run import DataConfig
-from mxla.data.marks import marked_settings, with_marks
-from mxla.data.splits import open_splits
-from mxla.data.tokenizer_export import framed, tokenizer_files
-from mxla.data.tokenizer_files import load_tokenizer
-from mxla.training.resume import tokenizer_for
+from mxla.data.sampling.splits import open_splits
+from mxla.data.store.conversion import prepare_files
+from mxla.data.tokenizers.export import framed, tokenizer_files
+from mxla.data.tokenizers.loading import load_tokenizer
+from mxla.data.tokenizers.special_tokens import marked_settings, with_marks
 from tests.data.files import TEXTS, as_lines, write
 from tests.support import small
 

@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image
 
 import mxla
+from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.config.settling import settle
-from mxla.data.datasets import Datasets
-from mxla.data.marks import marked_settings
-from mxla.training.resume import tokenizer_for
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.tokenizers.special_tokens import marked_settings
 from tests.support import DROPOUT, GPT, small, uneven_batch
 
 VIT = {"layers": 2, "width": 16, "heads": 4, "mlp_width": 28, "image_size": 12, "patch": 3, "image_token": 256}

@@ -9,14 +9,14 @@ from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optim
 from transformers.models.llava.image_processing_pil_llava import LlavaImageProcessorPil
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from mxla.api.data import prepare_files
-from mxla.checkpoint.opening import open_vit
 from mxla.config.families import VisionConfig
-from mxla.data.chat import ChatFormat
-from mxla.data.images import Tiling, tiles_of
-from mxla.data.show import marked_documents
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.chat.conversations import ChatFormat
+from mxla.data.images.tiling import Tiling, tiles_of
+from mxla.data.sampling.show import marked_documents
+from mxla.data.store.conversion import prepare_files
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
+from mxla.formats.opening import open_vit
 from tests.families.cases import VIT, asked, config_of, data_of, noise, prose, write_lines
 
 SQUARE = VisionConfig(**VIT)

@@ -11,16 +11,16 @@ import pytest
 import sentencepiece
 from hypothesis import given, strategies
 
-from mxla.api.data import prepare_files
-from mxla.data.documents import Encoder, Reading
-from mxla.data.indexed import open_indexed
-from mxla.data.marks import id_of, marked_settings, sentinels
-from mxla.data.masked_order import _twister
-from mxla.data.readers import Text
-from mxla.data.show import marked_documents
-from mxla.data.tokenizers import Tokenizer
+from mxla.checkpoint.tokenizer import tokenizer_for
+from mxla.data.readers.entries import Text
+from mxla.data.sampling.masked_order import _twister
+from mxla.data.sampling.show import marked_documents
+from mxla.data.store.conversion import prepare_files
+from mxla.data.store.documents import Encoder, Reading
+from mxla.data.store.indexed import open_indexed
+from mxla.data.tokenizers.special_tokens import id_of, marked_settings, sentinels
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
-from mxla.training.resume import tokenizer_for
 from tests.data.files import TEXTS, byte_pairs, save, write
 from tests.families.cases import asked, config_of, data_of, prose, write_lines
 from tests.support import small

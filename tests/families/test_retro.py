@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import mxla
-from mxla.api.data import prepare_files
-from mxla.api.embedding import Embedder
-from mxla.api.retrieval import find_neighbours
-from mxla.data.indexed import open_indexed
+from mxla.data.store.conversion import prepare_files
+from mxla.data.store.indexed import open_indexed
 from mxla.errors import InputError
+from mxla.retrieval.database import find_neighbours
+from mxla.retrieval.embedding import Embedder
 from tests.families.cases import batch_of, config_of, data_of, prose, write_lines
 from tests.support import GPT, small, trainer_on
 

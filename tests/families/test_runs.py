@@ -13,10 +13,10 @@ from PIL import Image
 import mxla
 from mxla.api.evaluation import evaluate
 from mxla.api.exporting import export_model
-from mxla.api.generation import Writer, generate
-from mxla.api.retrieval import find_neighbours
 from mxla.api.show import batch_as_text
 from mxla.errors import InputError
+from mxla.inference.generator import Writer, generate
+from mxla.retrieval.database import find_neighbours
 from tests import pretrained
 from tests.data.files import byte_pairs, save
 from tests.families.cases import FAMILIES, asked, config_of, noise, pictures, prose, write_lines

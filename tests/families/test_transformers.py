@@ -12,11 +12,11 @@ from transformers.models.internvl.modeling_internvl import InternVLModel
 
 import mxla
 from mxla.api.exporting import export_model
-from mxla.checkpoint.huggingface.expressing import express
-from mxla.checkpoint.opening import open_model, open_vit
 from mxla.errors import InputError
+from mxla.formats.huggingface.matching import express
+from mxla.formats.opening import open_model, open_vit
+from mxla.layers.relative_bias import Distances
 from mxla.models.flops import flops_by_layer, flops_per_token, mixing_flops
-from mxla.models.layers.distances import Distances
 from tests.families.cases import batch_of, config_of
 from tests.families.oracles import (
     CASES,

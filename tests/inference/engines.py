@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import scipy.special
 
-from mxla.api.loading import network_for
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.formats.loading import network_for
 from mxla.inference.building import kernels_for, limits_for
 from mxla.inference.engine import Engine
 from mxla.inference.step import Program

@@ -6,10 +6,10 @@ import jax
 import pytest
 
 from mxla import Config, InputError
-from mxla.api import loading
+from mxla.formats import loading
 from mxla.inference import building, step
-from mxla.planning.absent import described_gpus
-from mxla.sharding.compiler import decoding_options
+from mxla.planning.aot_compile import described_gpus
+from mxla.runtime.xla_options import decoding_options
 from tests.support import few, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from mxla import InputError
-from mxla.api.generation import Writer, generate
+from mxla.inference.generator import Writer, generate
 from mxla.inference.sampling import Draws, draw
 from mxla.inference.server.bodies import Served
 from mxla.inference.server.openai import Chat

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mxla import Config
-from mxla.api.loading import network_for, settings_of
-from mxla.checkpoint.opening import open_model, start_from
+from mxla.formats.loading import network_for, settings_of
+from mxla.formats.opening import open_model, start_from
 from mxla.inference import sampling
 from mxla.inference.requests import Piece, Request
 from mxla.models.model import Model

@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 from mxla import InputError
-from mxla.api.generation import Writer, generate
+from mxla.inference.generator import Writer, generate
 from tests.cli.test_commands import mxla_command
 from tests.data.files import byte_pairs, write
 from tests.pretrained import greedy, logits, make

@@ -18,9 +18,9 @@ import pytest
 import scipy.special
 from prometheus_client.parser import text_string_to_metric_families
 
-from mxla.api.generation import Writer
-from mxla.checkpoint.opening import start_from
 from mxla.errors import InputError, JobError
+from mxla.formats.opening import start_from
+from mxla.inference.generator import Writer
 from mxla.inference.server.bodies import Served
 from mxla.inference.server.listening import Server, bound
 from tests.cli.test_commands import mxla_command

@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxla.data.tokenizers import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.inference.text import Speller, Stopper, spelling
 from tests.data.files import byte_pairs
 

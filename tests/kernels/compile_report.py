@@ -29,7 +29,7 @@ from mxla.kernels.paged import backends as paged_backends
 from mxla.kernels.paged.pages import PAGE, Reach
 from mxla.kernels.target import Target
 from mxla.kernels.tuning import TABLES, read_table
-from mxla.planning.absent import described_gpus
+from mxla.planning.aot_compile import described_gpus
 
 TARGET = Target("NVIDIA untuned", True, 9.0, 132)
 CHIP = chip_of(TARGET)

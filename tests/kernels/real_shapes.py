@@ -9,7 +9,7 @@ from mxla import Config
 from mxla.config.root import presets
 from mxla.config.settling import settle
 from mxla.kernels.moe.hopper_products import TILE
-from mxla.models.layers.attention import cached_heads
+from mxla.layers.attention import cached_heads
 from mxla.models.problems import kernel_problems
 from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import micro_batch_size

@@ -13,7 +13,7 @@ from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.choice import Operation, Verdict
 from mxla.kernels.target import Target
 from mxla.training.kernels import choose_kernels
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 from tests.support import small, trainer_on
 
 H100 = Target("NVIDIA H100", gpu=True, capability=9.0, multiprocessors=132)

@@ -14,11 +14,11 @@ from mxla import Config
 from mxla.cluster.gpus import GPUS
 from mxla.kernels.attention import cudnn
 from mxla.kernels.attention.mask import make_mask
-from mxla.planning.absent import described_gpus
+from mxla.planning.aot_compile import described_gpus
 from mxla.planning.search import as_it_is
-from mxla.training.fitting import memory_bytes
 from mxla.training.kernels import untried_kernels
-from mxla.training.program import Program
+from mxla.training.memory_check import memory_bytes
+from mxla.training.train_step import Program
 from tests.kernels.oracle import ACROSS, CASES, Case, allowed, assert_attends_across, float64
 from tests.support import needs_cuda_wheels
 

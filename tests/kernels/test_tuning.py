@@ -12,7 +12,7 @@ from mxla.kernels import tuning
 from mxla.kernels.choice import worst_error
 from mxla.kernels.hopper import INTERPRETER, Chip, chip_of
 from mxla.kernels.target import Target
-from mxla.sharding.compiler import compiler_options
+from mxla.runtime.xla_options import compiler_options
 from mxla.sharding.layout import Layout
 from tests.kernels import compile_report
 from tests.support import needs_cuda_wheels, small

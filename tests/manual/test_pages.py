@@ -6,8 +6,8 @@ from pathlib import Path
 
 import mxla
 from mxla.config.root import fields, presets
-from mxla.megatron.flags import table
-from mxla.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
+from mxla.formats.megatron.flags import table
+from mxla.formats.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
 
 DOCS = Path(__file__).parents[2] / "docs"
 

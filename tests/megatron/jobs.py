@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mxla.api.megatron import checked
+from mxla.megatron.checking import checked
 from mxla.megatron.translation import Translation
 from tests.reference.cases import ROOT
 

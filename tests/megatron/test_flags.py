@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from mxla import Config, InputError
-from mxla.api.megatron import parameters
 from mxla.config import schedules
 from mxla.config.root import flatten
-from mxla.megatron import rules, verdicts
-from mxla.megatron.flags import parse, table
+from mxla.formats.megatron import rules, verdicts
+from mxla.formats.megatron.flags import parse, table
+from mxla.megatron.checking import parameters
 from mxla.megatron.translation import Translation
 from tests.cli.test_commands import mxla_command
 from tests.megatron.jobs import TINY, config_of

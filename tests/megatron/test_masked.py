@@ -6,7 +6,8 @@ import pytest
 
 import mxla
 from mxla import InputError
-from mxla.api.megatron import checked, parameters, run
+from mxla.api.megatron import run
+from mxla.megatron.checking import checked, parameters
 from mxla.megatron.translation import Translation
 from tests.families.cases import prose
 from tests.megatron.jobs import TINY

@@ -10,10 +10,10 @@ import torch
 from mxla import InputError
 from mxla.api.exporting import export_model
 from mxla.api.megatron import run
-from mxla.checkpoint.opening import open_model
 from mxla.config import schedules
-from mxla.data.indexed import Writer
-from mxla.megatron.pickles import Inert
+from mxla.data.store.indexed import Writer
+from mxla.formats.megatron.pickles import Inert
+from mxla.formats.opening import open_model
 from mxla.megatron.translation import Translation
 from tests.cli.test_commands import mxla_command
 from tests.megatron.jobs import TINY, config_of, flags, saved

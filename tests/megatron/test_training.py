@@ -9,7 +9,7 @@ import pytest
 import mxla
 from mxla import InputError
 from mxla.api.megatron import run
-from mxla.data.indexed import Writer
+from mxla.data.store.indexed import Writer
 from mxla.megatron.translation import Translation
 from tests.cli.test_commands import mxla_command
 from tests.megatron.jobs import config_of, contents, flags, peer, saved

@@ -13,12 +13,12 @@ from mxla import InputError
 from mxla.config.attention import RotaryConfig
 from mxla.config.model import ModelConfig
 from mxla.kernels.target import Kernels
+from mxla.layers.dropout import stream_dropout
+from mxla.layers.rotary import rotate, rotation
 from mxla.models.flops import flops_per_token
-from mxla.models.layers.dropout import stream_dropout
-from mxla.models.layers.rotary import rotate, rotation
-from mxla.sharding.blocks import Context
+from mxla.runtime.blocks import Context
+from mxla.runtime.periods import periods
 from mxla.sharding.layout import Layout
-from mxla.sharding.periods import periods
 from tests.support import DROPOUT, GPT, mesh, set_weights, small, trainer_on, weights
 
 TOKENS = np.random.default_rng(0).integers(257, size=(1, 140))

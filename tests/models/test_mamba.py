@@ -8,9 +8,9 @@ import pytest
 
 import mxla
 from mxla import Config, InputError
-from mxla.sharding.periods import periods
+from mxla.runtime.periods import periods
 from mxla.training.kernels import untried_kernels
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 from tests.support import (
     assert_close,
     assert_identical,

@@ -14,10 +14,10 @@ from tensorboardX.proto.event_pb2 import Event
 import mxla
 from mxla.api.report import report_of
 from mxla.checkpoint.run_folder import holding
-from mxla.cluster.team import Team
+from mxla.cluster.process_group import Team
 from mxla.monitoring.advice import advice, seconds_by_cause
 from mxla.monitoring.charts import HEIGHT, chart
-from mxla.monitoring.journal import Journal, read_events
+from mxla.monitoring.event_log import Journal, read_events
 from tests.support import mesh, small
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"

@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks.compiled import read_step
 from mxla import Config
-from mxla.planning.absent import compile_for
+from mxla.planning.aot_compile import compile_for
 from mxla.planning.hlo import census
-from mxla.training.fitting import memory_bytes
+from mxla.training.memory_check import memory_bytes
 from tests.support import few, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels

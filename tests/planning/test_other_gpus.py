@@ -11,7 +11,7 @@ import pytest
 import mxla
 from mxla.cluster.gpus import GPUS, parse_gpus, peak_tflops, row_of
 from mxla.kernels.target import Target
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 from tests.support import needs_cuda_wheels, small
 
 

@@ -14,18 +14,18 @@ from hypothesis import strategies as st
 import mxla
 from benchmarks import planner
 from mxla import Config, InputError
-from mxla.api import fitting as advice
-from mxla.checkpoint.huggingface.configs import write_model
-from mxla.checkpoint.huggingface.expressing import express
 from mxla.checkpoint.source import weight_shapes
 from mxla.cluster.gpus import GPUS
 from mxla.config.root import presets
 from mxla.config.schedules import run_samples
 from mxla.config.settling import settle
+from mxla.formats.huggingface.configs import write_model
+from mxla.formats.huggingface.matching import express
+from mxla.planning import auto_layout as advice
 from mxla.planning.search import Search, as_it_is
 from mxla.planning.shapes import Shapes
-from mxla.training import fitting
-from mxla.training.program import Program
+from mxla.training import memory_check
+from mxla.training.train_step import Program
 from tests.support import needs_cuda_wheels, small
 
 NARROW = [f"model.{x}" for x in ("layers=2", "width=256", "heads=2", "kv_heads=2", "mlp_width=512", "vocab_size=512")]
@@ -258,7 +258,7 @@ def test_a_run_takes_the_planners_layout_and_keeps_its_loss(corpus, tmp_path):
 
 
 def test_state_that_cannot_fit_is_refused_before_the_data_is_read(monkeypatch, tmp_path):
-    for module in (fitting, advice):
+    for module in (memory_check, advice):
         monkeypatch.setattr(module, "memory_limit", lambda _: 72 * 2**30)
     with pytest.raises(InputError, match=r"state alone need 98\.6 GiB.*parallel.fsdp=8.*fewer than 24 of these GPUs"):
         mxla.train(model="llama3-70b", data=tmp_path / "missing", out=tmp_path / "run")
@@ -266,7 +266,7 @@ def test_state_that_cannot_fit_is_refused_before_the_data_is_read(monkeypatch, t
 
 
 def test_a_step_that_cannot_fit_is_refused_with_a_layout_that_does(monkeypatch, tmp_path, capsys):
-    for module in (fitting, advice):
+    for module in (memory_check, advice):
         monkeypatch.setattr(module, "memory_limit", lambda _: 2**21)
     config = small({"train.batch_size": 1024, "parallel.data": 8, "model.layers": 1})
     with pytest.raises(

@@ -5,8 +5,8 @@ import functools
 import pytest
 
 from mxla import Config
-from mxla.planning.absent import census_of, compile_for
-from mxla.training.fitting import memory_bytes
+from mxla.planning.aot_compile import census_of, compile_for
+from mxla.training.memory_check import memory_bytes
 from tests.support import few, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels

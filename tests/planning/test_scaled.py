@@ -9,9 +9,9 @@ import pytest
 from benchmarks.scaled import CASES, read_layout
 from mxla import Config
 from mxla.kernels.target import Target
-from mxla.sharding.compiler import compiler_options
+from mxla.runtime.xla_options import compiler_options
 from mxla.training.kernels import untried_kernels
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 from tests.support import mesh, needs_cuda_wheels, small
 
 NARROW = {"model": {"layers": 4, "width": 1024, "heads": 8, "kv_heads": 8, "mlp_width": 4096, "vocab_size": 4096}}

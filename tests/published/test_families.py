@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import mxla
-from mxla.api.embedding import Embedder
 from mxla.api.exporting import export_model
-from mxla.api.generation import generate
+from mxla.inference.generator import generate
+from mxla.retrieval.embedding import Embedder
 from tests.published.fetch import BERT, EMBEDDER, T5
 
 pytestmark = pytest.mark.published

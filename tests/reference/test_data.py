@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from mxla.config.run import DataConfig
-from mxla.data.datasets import Datasets
-from mxla.data.indexed import Writer, open_indexed
-from mxla.data.megatron_order import MegatronOrder, Options, split_bounds
-from mxla.data.merge import merge
-from mxla.data.rows import as_batch
-from mxla.data.stream import Stream, TokenFile
-from mxla.data.tokenizer_files import load_tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.megatron_order import MegatronOrder, Options, split_bounds
+from mxla.data.sampling.rows import as_batch
+from mxla.data.store.indexed import Writer, open_indexed
+from mxla.data.store.merge import merge
+from mxla.data.store.stream import Stream, TokenFile
+from mxla.data.tokenizers.loading import load_tokenizer
 from tests.data.files import save_words
 from tests.reference.cases import ROOT, folders, read
 from tests.support import small

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from mxla.data.datasets import Datasets
-from mxla.data.marks import with_marks
-from mxla.data.masked_order import Sentences
-from mxla.data.masking import Masker
-from mxla.data.tokenizer_files import load_tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.masked_order import Sentences
+from mxla.data.sampling.masking import Masker
+from mxla.data.tokenizers.loading import load_tokenizer
+from mxla.data.tokenizers.special_tokens import with_marks
 from tests.reference.cases import ROOT, folders, read
 from tests.support import small
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mxla.config.moe import MoeConfig
-from mxla.models.layers import router
+from mxla.layers import router
 from tests.reference.cases import folders, moe_settings, read
 
 LOSSES = {"load_balancing_loss": "balance_loss", "seq_load_balancing_loss": "sequence_balance_loss", "z_loss": "z_loss"}

@@ -9,8 +9,8 @@ import pytest
 from mxla import Config
 from mxla.cluster.gpus import GPUS
 from mxla.kernels.target import Target
-from mxla.planning.absent import compile_for
-from mxla.sharding.compiler import compiler_options, gpus_per_host
+from mxla.planning.aot_compile import compile_for
+from mxla.runtime.xla_options import compiler_options, gpus_per_host
 from mxla.sharding.layout import EXPERTS, make_layout
 from tests.support import needs_cuda_wheels
 

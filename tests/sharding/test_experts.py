@@ -10,9 +10,9 @@ from mxla import InputError
 from mxla.kernels.moe import reference
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels
-from mxla.sharding.exchange import Exchange
 from mxla.sharding.experts import mix
 from mxla.sharding.layout import AXES, EXPERT, EXPERT_DATA, EXPERT_FSDP, EXPERT_TENSOR, make_mesh
+from mxla.sharding.token_dispatcher import Exchange
 from tests.support import (
     assert_close,
     assert_identical,

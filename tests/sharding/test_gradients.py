@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import nnx
 
-from mxla.sharding import vocabulary
+from mxla.layers import vocabulary
 from tests.support import DROPOUT, GPT, assert_close, few, logical, mesh, raw_gradients, small, trainer_on, uneven_batch
 
 MODELS = {"llama": [{"model.window": 7}], "gpt": [GPT], "gpt_dropout": [GPT, DROPOUT]}

@@ -13,8 +13,8 @@ from flax import nnx
 
 import mxla
 from mxla import InputError
-from mxla.api.generation import generate
-from mxla.checkpoint.opening import open_model
+from mxla.formats.opening import open_model
+from mxla.inference.generator import generate
 from mxla.models.flops import further_flops
 from tests.data.files import as_lines, byte_pairs, save, save_words, write
 from tests.pretrained import TOKENS, assert_same_logits, logits, make, opened, rope

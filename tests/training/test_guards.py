@@ -15,7 +15,7 @@ import mxla
 from mxla import InputError, Trainer
 from mxla.cluster.watchdog import blame
 from mxla.errors import JobError
-from mxla.monitoring.journal import read_events
+from mxla.monitoring.event_log import read_events
 from tests.support import assert_identical, small, trainer_on, uneven_batch, whole_state
 
 MOCK = {"data.paths": "mock", "model.layers": 1, "eval.every": 0}

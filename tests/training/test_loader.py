@@ -13,7 +13,7 @@ import pytest
 import mxla
 from mxla import InputError, Trainer
 from mxla.api.show import batch_as_text
-from mxla.data.datasets import Datasets
+from mxla.data.sampling.datasets import Datasets
 from tests.data.files import as_lines, write
 from tests.support import assert_close, mesh, raw_gradients, small, trainer_on, weights
 
@@ -23,10 +23,10 @@ jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would list
 jax.distributed.initialize(
     sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1]
 )
-from mxla.data.datasets import Datasets
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.training.loader import Loader
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 from tests.support import mesh, small
 config = small(mesh(data=2, tensor=2), {"data.paths": "mock", "train": {"batch_size": 8, "micro_batch_size": 2}})
 data, asked = Datasets(config, Tokenizer(), 80), []

@@ -10,7 +10,7 @@ from mxla.checkpoint.saved import Checkpoint
 from mxla.config.precision import Fp8Config, LossScaleConfig
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
-from mxla.training import loss_scale
+from mxla.training.optim import loss_scale
 from tests.support import (
     assert_identical,
     few,

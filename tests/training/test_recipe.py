@@ -7,9 +7,9 @@ import torch
 import mxla
 from mxla import Config, InputError
 from mxla.api.evaluation import evaluate
-from mxla.checkpoint.opening import open_model
-from mxla.data.datasets import Datasets
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.formats.opening import open_model
 from mxla.training.resolving import resolve
 from tests.data.files import as_lines, byte_pairs, write
 from tests.pretrained import make

@@ -10,7 +10,7 @@ import pytest
 LOWER = """
 import hashlib, jax
 from mxla.training.kernels import untried_kernels
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 from tests.support import mesh, small
 from tests.training.test_precision import ALL_BLOCKS, fp8
 savers = {"precision.master": "remainder", "optimizer.name": "muon", "model.moe.z_loss": 0.01}

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.training.halves import dithered, joined, split
-from mxla.training.program import Program
+from mxla.training.optim.master_weights import dithered, joined, split
+from mxla.training.train_step import Program
 from tests.support import (
     assert_close,
     assert_identical,

@@ -8,13 +8,13 @@ import pytest
 import mxla
 from mxla.config import schedules
 from mxla.config.root import fields
-from mxla.data.datasets import Datasets
-from mxla.data.marks import with_marks
-from mxla.data.tokenizers import Tokenizer
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.kernels.target import Target
-from mxla.sharding.compiler import compiler_options
+from mxla.runtime.xla_options import compiler_options
 from mxla.sharding.layout import Layout
-from mxla.training.program import Program
+from mxla.training.train_step import Program
 from tests.support import small
 
 LLAMA3 = {"model.rotary": {"scaling": "llama3", "factor": 8, "original_positions": 256}}

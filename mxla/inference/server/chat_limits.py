@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from mxla.data.messages import Conversation
+from mxla.data.chat.messages import Conversation
 from mxla.inference.server.refusals import RefusalError
 
 MOST_ENTRIES = 4096  # Of messages, of tools and of tool calls, each.

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
 from mxla.kernels.attention.mask import Intervals, Mask
-from mxla.kernels.residuals import name_mixed, name_projection
+from mxla.kernels.remat import name_mixed, name_projection
 from mxla.kernels.target import Target
 
 MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.

@@ -15,7 +15,7 @@ from mxla.kernels.attention.hopper_queries import query_gradients
 from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, Tiling
 from mxla.kernels.attention.mask import Intervals, Mask
 from mxla.kernels.hopper import Chip
-from mxla.kernels.residuals import name_attention_residuals
+from mxla.kernels.remat import name_attention_residuals
 
 
 class Tuning(NamedTuple):

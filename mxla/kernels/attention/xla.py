@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxla.kernels.attention.mask import Intervals, Mask
-from mxla.kernels.residuals import name_attention_residuals
+from mxla.kernels.remat import name_attention_residuals
 
 _NO_PEAK = -1e30
 _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)

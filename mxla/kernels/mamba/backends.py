@@ -7,7 +7,7 @@ from jax import Array
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.hopper import obstacle as hopper_obstacle
 from mxla.kernels.mamba import hopper, xla
-from mxla.kernels.residuals import name_mixed
+from mxla.kernels.remat import name_mixed
 from mxla.kernels.target import Target
 
 BACKENDS = ("pallas", "xla")

@@ -12,7 +12,7 @@ from mxla.kernels.hopper import Chip, call
 from mxla.kernels.mamba.chunks import chunked, decays
 from mxla.kernels.mamba.hopper_chunks import Direction, outputs, query_gradients
 from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK, states
-from mxla.kernels.residuals import name_projection
+from mxla.kernels.remat import name_projection
 
 LARGEST_STATE = 128
 

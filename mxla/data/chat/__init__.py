@@ -1,0 +1,1 @@
+"""Turns conversations into tokens and a loss mask, through a chat template."""

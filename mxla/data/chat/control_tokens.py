@@ -1,0 +1,89 @@
+"""Keeps the control tokens that a message spells out as text, so that only a template makes real ones.
+
+Before rendering, a tag goes behind the first character of each. `untagged` takes the tags out of the rendered text,
+and tells the tokenizer where they were.
+"""
+
+import bisect
+import re
+import secrets
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from mxla.data.chat.messages import Conversation
+from mxla.data.tokenizers.tokenizer import Tokenizer, any_of
+
+# What templates look for in a text, and may cut out of it.
+KEYWORDS = re.compile(r"(<image>|</?(?:think|tool_call|tool_response)>|/(?:no_?)?think)")
+_IN_ANY_MESSAGE = re.compile(r"<image>|</?(think|thinking|tools|tool_calls?|tool_response)>")
+_IN_A_REPLY = re.compile(r"think|tool.?(call|sep)|python_tag|\[(ARGS|CALL_ID)\]", re.IGNORECASE)
+
+
+def new_tag() -> str:
+    """Digits that no text has. They survive every filter of a template, and cannot overlap themselves."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(23))
+
+
+TAG = new_tag()
+
+
+class ControlTokens:
+    """The special tokens, and the other added ones that are markup of the templates, but for those of content."""
+
+    def __init__(self, tokenizer: Tokenizer, templates: str, ends: Collection[str]) -> None:
+        """`templates` is all that they print. The tokens in `ends` close a turn or a document."""
+        chosen = {name for name in tokenizer.description.get("content_tokens", ()) if name not in templates}
+        mentioned = " ".join([templates, *tokenizer.description.get("named_tokens", {}).values()])
+        markup = {name for name in tokenizer.whole_tokens if name[0] in "<[" and name[1:] and name in mentioned}
+        names = {name for name in {*tokenizer.special, *markup} - chosen if not _IN_ANY_MESSAGE.fullmatch(name)}
+        ids = {**tokenizer.whole_tokens, tokenizer.end_token: tokenizer.end}
+        if not tokenizer.special and not tokenizer.vocabulary:  # Text is numbers.
+            ends = ()
+        self.ids = {name: ids[name] for name in {*names, *ends} if name in ids}
+        self._anywhere = _Tagger(self.ids)
+        self._in_replies = _Tagger([name for name in self.ids if name in ends or not _IN_A_REPLY.search(name)])
+
+    def tagged(self, conversation: Conversation) -> Conversation:
+        messages = [self._anywhere.within(message) for message in conversation.messages]
+        for message, given in zip(messages, conversation.messages, strict=True):
+            if given["role"] == "assistant":
+                message["content"] = self._in_replies.within(given["content"])
+        return Conversation(messages, *map(self._anywhere.within, (conversation.tools, conversation.variables)))
+
+
+class _Tagger:
+    def __init__(self, names: Collection[str]) -> None:
+        initials = any_of({name[0] for name in names})  # They spare most characters the whole list.
+        self._whole = re.compile(f"(?:{initials})(?<=(?={any_of(names)}).)", re.DOTALL)
+        self._beginnings = {name[:size] for name in names for size in range(1, len(name)) if not name[0].isalnum()}
+        self._longest = max(map(len, self._beginnings), default=0)
+
+    def within(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.within(key): self.within(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(self.within, value))
+        return self._tagged(value) if isinstance(value, str) else value
+
+    def _tagged(self, text: str) -> str:
+        pieces = KEYWORDS.split(self._whole.sub(rf"\g<0>{TAG}", text))
+        pieces[::2] = map(self._with_tagged_end, pieces[::2])
+        return "".join(pieces)
+
+    def _with_tagged_end(self, text: str) -> str:
+        """The beginning of a control token gets a tag too, since what the template prints next could complete it."""
+        end = len(text.rstrip())
+        for start in range(max(end - self._longest, 0), end):
+            if text[start:end] in self._beginnings:
+                return text[: start + 1] + TAG + text[start + 1 :]
+        return text
+
+
+def untagged(text: str, spans: Sequence[tuple[int, int]]) -> tuple[str, list[tuple[int, int]], list[int]]:
+    """The text and its spans without the tags, and the place of the character before each tag."""
+    tags = [found.start() for found in re.finditer(TAG, text)]
+
+    def moved(place: int) -> int:
+        return place - len(TAG) * bisect.bisect_left(tags, place)
+
+    return text.replace(TAG, ""), [(moved(a), moved(b)) for a, b in spans], [moved(place) - 1 for place in tags]

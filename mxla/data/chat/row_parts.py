@@ -1,0 +1,143 @@
+"""The parts of an example that stand beside its messages, as keys of the row. Each is followed or refused by name."""
+
+from typing import Any
+
+from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Message, as_messages, listed_turns, parsed_or_kept
+
+type Record = dict[str, Any]
+
+_TRAIN_KEYS = ("train", "training", "trainable")
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask")
+_REPLY_KEYS = ("completion", "response")
+_POSSIBLE_REPLY_KEYS = ("answer", "output")
+_MARK_KEYS = (*_TRAIN_KEYS, *_WEIGHT_KEYS, "loss", "mask", "masked", "label")
+_LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high", "0", "1")
+# The keys that are read besides those of every example.
+KEYS = (*_MARK_KEYS, *REASONING_KEYS, *_POSSIBLE_REPLY_KEYS, "response", "system_prompt", "history", "enable_thinking")
+
+
+def parts_of(record: Record) -> Record:
+    """Without empty cells and with one key for the system text. A `reasoning` such as `on` is only metadata."""
+    parts = {key: value for key, value in record.items() if value not in (None, "", []) and value == value}
+    system = parts.pop("system_prompt", None)
+    if system and parts.setdefault("system", system) != system:
+        raise BadEntryError("there is a `system` and another `system_prompt`: keep one.")
+    if not parsed_or_kept(parts.get("history")):
+        parts.pop("history", None)
+    for key in ("reasoning", "thinking"):
+        if str(parts.get(key)).lower() in _LEVELS:
+            parts.pop(key, None)
+    return parts
+
+
+def as_flag(cell: Any) -> Any:
+    """The boolean or number that a table spells as text. Otherwise the cell itself."""
+    return parsed_or_kept(cell.lower()) if isinstance(cell, str) else cell
+
+
+def is_trained(record: Record) -> bool:
+    """False if a mark leaves the whole row out. A `label` that is no boolean is only metadata."""
+    marks = {key: as_flag(record[key]) for key in _MARK_KEYS if key in record}
+    if record.get("label") is False:
+        raise BadEntryError(
+            "its `label` is false, which in preference data marks a reply to avoid. Remove such rows, as "
+            "--skip-bad-lines does, or rename the key if it means something else."
+        )
+    for key in _WEIGHT_KEYS:
+        if isinstance(marks.get(key), int | float | list) and marks[key] not in (0, 1):
+            raise BadEntryError(f"a row is trained or not, so its `{key}` is 0 or 1. Rename a key that is no mark.")
+    is_masked = marks.get("mask") is True or marks.get("masked") is True or marks.get("loss") is False
+    return not is_masked and all(marks.get(key) != 0 for key in (*_TRAIN_KEYS, *_WEIGHT_KEYS))
+
+
+def refuse_turns(record: Record) -> None:
+    """For a pair that no template renders."""
+    for key in ("history", *REASONING_KEYS):
+        if key in record and not _repeats(record[key], [record.get("prompt", ""), record.get("completion", "")]):
+            raise BadEntryError(f"`{key}` needs a decoder with a chat template: set --chat-template, or remove it.")
+
+
+def whole_conversation(messages: list[Message], record: Record) -> list[Message]:
+    """The row's messages with the last reply and its reasoning, where those stand beside them."""
+    if not messages:
+        return messages
+    if not _repeats(_history(record), messages):
+        raise BadEntryError("there is a `history` beside the messages: put its turns among them.")
+    has_question = any(message["role"] == "user" for message in messages)
+    if not has_question and not _repeats(listed_turns(record.get("prompt", "")), messages):
+        raise BadEntryError("there is a `prompt` beside the messages: put it among them.")
+    for key in _REPLY_KEYS:
+        if key in record:
+            messages = _with_reply(messages, key, record)
+    for key in _POSSIBLE_REPLY_KEYS:
+        if key in record and messages[-1]["role"] != "assistant" and not _repeats(record[key], messages):
+            raise BadEntryError(f"the messages end without a reply. If `{key}` is that, rename it `completion`.")
+    for key in ("reasoning", "thinking"):
+        if isinstance(record.get(key), str) and not _repeats(record[key], messages):
+            raise BadEntryError(f"it is not known whose `{key}` stands beside the messages: put it into its reply.")
+    return _with_reasoning(messages, "reasoning_content", record)
+
+
+def whole_pair(asked: list[Message], answered: list[Message], record: Record) -> tuple[list[Message], list[Message]]:
+    """The prompt's messages after the row's history, and the completion's with its reasoning."""
+    history = _history(record)
+    start = next((n for n, message in enumerate(asked) if message["role"] != "system"), len(asked))
+    if not (len(asked) - start > len(history) and _repeats(history, asked)):
+        asked = [*asked[:start], *history, *asked[start:]]
+    for key in REASONING_KEYS:
+        answered = _with_reasoning(answered, key, record)
+    return asked, answered
+
+
+def _history(record: Record) -> list[Message]:
+    turns = parsed_or_kept(record.get("history", []))
+    if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
+        roles = ("user", "assistant")
+        turns = [{"role": role, "content": text} for pair in turns for role, text in zip(roles, pair, strict=True)]
+    try:
+        return as_messages(turns)
+    except BadEntryError:
+        raise BadEntryError("`history` is a list of messages, or of [question, reply] pairs.") from None
+
+
+def _with_reply(messages: list[Message], key: str, record: Record) -> list[Message]:
+    reply, last = listed_turns(record[key]), messages[-1]
+    if isinstance(reply, dict) and "role" in reply:
+        reply = [reply]
+    is_repeated = _repeats(reply, [message for message in messages if message["role"] == "assistant"])
+    if last["role"] == "assistant":
+        if is_repeated or not isinstance(reply, str | list):
+            return messages
+    elif is_repeated and "prompt" in record and not _repeats(last, [listed_turns(record["prompt"])]):
+        return messages  # The row's prompt and reply are an earlier exchange.
+    elif last["role"] != "system" and isinstance(reply, str | list):
+        return messages + as_messages([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)
+    raise BadEntryError(f"the `{key}` is no reply to the last message, and repeats none: put it among the messages.")
+
+
+def _with_reasoning(messages: list[Message], key: str, record: Record) -> list[Message]:
+    if key not in record:
+        return messages
+    thought, last = record[key], messages[-1] if messages else {}
+    written, tag, _ = last.get("content", "").rpartition("</think>")
+    if last.get("role") == "assistant" and isinstance(thought, str):
+        if not (tag or last.get("reasoning_content")):
+            is_repeated = _repeats(thought, [last]) and len(thought.split()) > 1
+            return messages if is_repeated else [*messages[:-1], last | {"reasoning_content": thought}]
+        if _repeats(thought, [written, last.get("reasoning_content", "")]):
+            return messages
+    raise BadEntryError(f"the row's `{key}` is not the one text of its last reply's reasoning: put it into its reply.")
+
+
+def _repeats(part: Any, others: list[Any]) -> bool:
+    """Whether each text of the part stands in one of the others, whatever its case and spaces."""
+    texts = _texts(others)
+    return all(any(text in other for other in texts) for text in _texts(part) if text)
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return _texts([value.get(key) or "" for key in ("content", "value", "text", *REASONING_KEYS)])
+    if isinstance(value, list):
+        return [text for inner in value for text in _texts(inner)]
+    return ["".join(str(value).split()).casefold()]

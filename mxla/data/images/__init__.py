@@ -1,0 +1,1 @@
+"""Images of vision-language examples: their tiles and their placeholder tokens."""

@@ -1,0 +1,138 @@
+"""From an image's file to its tiles, and to the tokens that stand for them."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import fsspec
+import numpy as np
+
+from mxla.config.families import VisionConfig
+from mxla.data.chat.conversations import BadEntryError
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import import_extra
+
+MOST_PIXELS = 2**26
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # None of these starts another program.
+_ORIENTATION = 274  # EXIF's tag. From 5 on, it swaps the sides.
+
+type Grid = tuple[int, int]  # Columns and rows of tiles.
+
+
+def _pillow(module: str = "Image") -> Any:
+    return import_extra(f"PIL.{module}", "vision", "A vision-language model")
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    """Only the header is read before the size is checked."""
+    library, too_large = _pillow(), f"the image {path!r} has more than {MOST_PIXELS:,} pixels. Scale it down."
+    try:
+        with fsspec.open(path) if "://" in path else open(path, "rb") as file:
+            with warnings.catch_warnings(action="ignore", category=library.DecompressionBombWarning):
+                image = library.open(file, formats=_FORMATS)
+            if image.width * image.height > MOST_PIXELS:
+                raise BadEntryError(too_large)
+            yield image
+    except BadEntryError:
+        raise
+    except library.DecompressionBombError:
+        raise BadEntryError(too_large) from None
+    except FileNotFoundError:
+        raise BadEntryError(f"there is no image {path!r}.") from None
+    except library.UnidentifiedImageError:
+        raise BadEntryError(f"{path!r} is no image, or none of {', '.join(_FORMATS)}.") from None
+    except Exception as error:  # Each format's decoder has errors of its own.
+        raise BadEntryError(
+            f"the image {path!r} cannot be read: {getattr(error, 'strerror', None) or error}."
+        ) from None
+
+
+def as_shown(image: Any) -> Any:
+    """Upright, in 8-bit RGB, and on white where it is transparent."""
+    library, image = _pillow(), _pillow("ImageOps").exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip 16-bit and floating greys.
+        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
+        image = library.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = library.alpha_composite(library.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The part of `model.vision` that decides an image's tokens."""
+
+    size: int
+    most: int
+    tokens: int  # Of a tile.
+    tags: bool
+    token: int
+
+    @classmethod
+    def of(cls, vision: VisionConfig) -> "Tiling":
+        assert vision.image_token is not None
+        return cls(vision.image_size, vision.tiles, vision.tile_tokens, vision.tile_tags, vision.image_token)
+
+    def grid(self, path: str) -> Grid:
+        """Of the nearest shape. Of two such, the larger if the image fills over half of it, as in InternVL and NVLM."""
+        with _opened(path) as image:
+            # Pillow gives a TIFF's size as it is shown, and the others' as they are stored.
+            turned = self.most > 1 and image.format != "TIFF" and image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+            width, height = image.size[:: -1 if turned else 1]
+        grids = [(a, b) for a in range(1, self.most + 1) for b in range(1, self.most // a + 1)]
+
+        def badness(grid: Grid) -> tuple[float, bool, int]:
+            count = grid[0] * grid[1]
+            too_large = 2 * width * height <= count * self.size**2
+            return abs(width / height - grid[0] / grid[1]), too_large, count if too_large else -count
+
+        return min(grids, key=badness)
+
+    def ids(self, grid: Grid, tokenizer: Tokenizer) -> list[int]:
+        count = grid[0] * grid[1]
+        names = [*range(1, count + 1), *["global_thumbnail"] * (count > 1)]
+        tags = tokenizer.encode([f"<tile_{name}>" for name in names]) if self.tags else [[]] * len(names)
+        return [token for tag in tags for token in (*tag, *[self.token] * self.tokens)]
+
+    def expanded(self, ids: Sequence[int], mark: int, grids: Sequence[Grid], tokenizer: Tokenizer) -> list[list[int]]:
+        """What each token becomes."""
+        if (marks := list(ids).count(mark)) != len(grids):
+            raise BadEntryError(f"<image> stands {marks} times in the text, but there are {len(grids)} images.")
+        coming = iter(grids)
+        return [self.ids(next(coming), tokenizer) if token == mark else [token] for token in ids]
+
+
+def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray:
+    """As uint8 [tiles, height, width, 3], row by row and then the thumbnail."""
+    library, size, (columns, rows) = _pillow(), vision.image_size, grid
+    with _opened(path) as opened:
+        image = as_shown(opened)
+
+    resample = library.Resampling[vision.resample.upper()]
+
+    def resized(image: Any, width: int, height: int) -> np.ndarray:
+        return np.asarray(image.resize((width, height), resample))
+
+    if columns * rows > 1:
+        tiles = resized(image, columns * size, rows * size).reshape(rows, size, columns, size, 3).swapaxes(1, 2)
+        return np.concatenate([tiles.reshape(-1, size, size, 3), resized(image, size, size)[None]])
+    shorter, longer = sorted(image.size)
+    if vision.tiles > 1 or vision.fit == "stretch":
+        return resized(image, size, size)[None]
+    if vision.fit == "pad":
+        image = image.reduce(longer // 8192 + 1)  # Or a long strip would make a huge square.
+        square = library.new("RGB", (max(image.size),) * 2, tuple(int(255 * x) for x in vision.mean))
+        square.paste(image, [(square.width - side) // 2 for side in image.size])
+        return resized(square, size, size)[None]
+    if longer > 64 * shorter:  # A long strip would grow huge, and only its middle is kept.
+        image = _middle(image, *(min(side, 2 * shorter) for side in image.size))
+    whole = image.resize([size * side // shorter for side in image.size], resample)
+    return np.asarray(_middle(whole, size, size))[None]
+
+
+def _middle(image: Any, width: int, height: int) -> Any:
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))

@@ -1,0 +1,1 @@
+"""Finds users' files and reads their entries, in every supported format."""

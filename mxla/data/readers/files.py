@@ -1,0 +1,335 @@
+"""Finds users' files, on a local disk or at any fsspec address, and tells their formats by their names."""
+
+import contextlib
+import dataclasses
+import glob
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import BinaryIO, Literal, NamedTuple
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from mxla.data.readers.dataset_folders import (
+    BY_NAME,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    WHOLE,
+    DatasetFolder,
+    is_document,
+    splits_in,
+)
+from mxla.data.store.record import DRAFT, RECORD
+from mxla.errors import InputError
+
+COMPRESSIONS = ("gz", "zst", "zstd", "bz2", "xz")
+_FORMATS = {
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
+    **dict.fromkeys(("txt", "text", "md", "markdown"), "text"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
+    **dict.fromkeys(("csv", "tsv"), "table"),
+}
+_ARCHIVES = ("zip", "tar", "tgz", "7z", "xlsx", "xls", "docx", "pdf")
+# All that version 1 of the reader leaves out of a folder.
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "readme.md")
+_POINTER = b"version https://git-lfs.github.com/spec/"
+_log = logging.getLogger(__name__)
+
+# What a folder is wanted for. `converting` is what `mxla data` and calibration do.
+type Purpose = Literal["training", "evaluating", "converting"]
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    system: fsspec.AbstractFileSystem
+    path: str
+
+    def __str__(self) -> str:
+        return self.path if self.local else self.system.unstrip_protocol(self.path)
+
+    @property
+    def local(self) -> bool:
+        return isinstance(self.system, LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path if self.local else self.path.partition("?")[0]).lower()
+
+    @property
+    def suffixes(self) -> list[str]:
+        """From the last, without the numbers that `split` appends."""
+        return [part for part in reversed(self.name.split(".")[1:]) if not part.isdecimal()] + ["", ""]
+
+    @property
+    def compression(self) -> str | None:
+        return self.suffixes[0] if self.suffixes[0] in COMPRESSIONS else None
+
+    @property
+    def format(self) -> str | None:
+        """Also of a file such as train.jsonl.aa."""
+        suffix, before = self.suffixes[bool(self.compression) :][:2]
+        part = _FORMATS.get(before) == "json" and re.fullmatch(r"[a-f][a-z]|(part|shard)?[-_]?\d+", suffix)
+        return _FORMATS.get(suffix, "json" if part else None)
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self.path) if self.local else str(self)
+
+    def stamp(self) -> tuple[str, int, str]:
+        """The place, the size, and what changes with the content."""
+        with reaching(self):
+            if self.local:
+                status = os.stat(self.path)
+                return self.identity, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+            return self.identity, self.system.size(self.path) or 0, self.system.ukey(self.path)
+
+    @property
+    def holds_tokens(self) -> bool:
+        return self.path.endswith((".bin", ".idx"))
+
+    def open(self) -> BinaryIO:
+        return open(self.path, "rb") if self.local else self.system.open(self.path, "rb")
+
+    def beside(self, suffix: str) -> "File":
+        return File(self.system, self.path + suffix)
+
+
+class Found(NamedTuple):
+    raw: list[File]
+    prefixes: list[File]  # Of token files.
+    validation: "Found | None" = None  # The validation split that goes with a train split.
+    part: Sequence[str] = ()  # Tells it from other selections of the same folder.
+    notes: Sequence[tuple[int, str]] = ()  # What was read of a folder and what was left out, with levels for the log.
+
+    @property
+    def files(self) -> list[File]:
+        return self.raw + self.prefixes
+
+    def without(self, identities: Collection[str]) -> "Found":
+        left_out = [str(file) for file in self.files if identities and file.identity in identities]
+        if not left_out:
+            return self
+        raw, prefixes = ([file for file in kind if file.identity not in identities] for kind in self[:2])
+        note = f"data: not training on {len(left_out)} validation files, such as {left_out[0]}"
+        return Found(raw, prefixes, None, [*self.part, *left_out], [*self.notes, (logging.INFO, note)])
+
+    def report(self) -> None:
+        for level, note in self.notes:
+            _log.log(level, "%s", note)
+
+
+@contextlib.contextmanager
+def reaching(place: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Each file system and decompressor has errors of its own.
+        raise InputError(f"Cannot read {place}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training", version: int = 2) -> Found:
+    """A file, a prefix of token files, a glob's matches, or the split of a folder that suits the purpose.
+
+    A name that is both a folder and a prefix means the folder if it ends in a slash, or with `raw`.
+    `version` is `data.reader_version`.
+    """
+    with reaching(pattern):
+        if "://" in pattern:
+            system, path = fsspec.url_to_fs(pattern)
+        else:
+            system, path = LocalFileSystem(), os.path.abspath(os.path.expanduser(pattern))
+        finder = _Finder(system, raw, purpose, version)
+        if pattern and (raw or pattern.endswith("/")) and system.isdir(path):
+            finder.add_folder(path)
+        elif pattern:
+            finder.add_matches(path)
+        files = _once(finder.files)
+        taken = {file.identity for file in files} if finder.validation else set()
+        validation = [file for file in _once(finder.validation) if file.identity not in taken]
+    if not files:
+        raise InputError(f"There is no data at {pattern!r} (looked from {os.getcwd()}). Check the path.")
+    found = _by_kind(files)._replace(part=sorted(finder.chosen), notes=finder.notes)
+    return found._replace(validation=_by_kind(validation)._replace(part=[VALIDATION])) if validation else found
+
+
+def refuse_pointer(file: File, size: int) -> None:
+    """A clone without Git LFS has a pointer of three lines in place of each large file."""
+    if not 100 < size < 1024:
+        return
+    with reaching(file), file.open() as stream:
+        if stream.read(len(_POINTER)) == _POINTER:
+            raise InputError(f"{file} is only a Git LFS pointer to its data: fetch that with `git lfs pull`.")
+
+
+def _by_kind(files: list[File]) -> Found:
+    files = [
+        File(file.system, file.path.removesuffix(RECORD) + ".idx") if file.path.endswith(RECORD) else file
+        for file in files
+    ]
+    texts = [file for file in files if not file.holds_tokens]
+    for file in texts:
+        if file.format is None and (suffix := file.suffixes[bool(file.compression)]) in _ARCHIVES:
+            raise InputError(f"{file}: mxla does not read .{suffix} files. Unpack it, or save it as CSV or text.")
+    prefixes = (File(file.system, file.path[:-4]) for file in files if file.holds_tokens)
+    return Found(texts, list(dict.fromkeys(prefixes)))
+
+
+class _Finder:
+    """Collects the files of one source."""
+
+    def __init__(self, system: fsspec.AbstractFileSystem, raw: bool, purpose: Purpose, version: int) -> None:
+        self._system, self._raw, self._purpose, self._version = system, raw, purpose, version
+        self.files: list[File] = []
+        self.validation: list[File] = []
+        self.chosen: set[str] = set()  # The splits that `files` come from.
+        self.notes: list[tuple[int, str]] = []
+
+    def add_matches(self, path: str) -> None:
+        system = self._system
+        if system.isfile(path):
+            self.files.append(File(system, path))
+        elif pair := [File(system, path + suffix) for suffix in (".idx", ".bin") if system.isfile(path + suffix)]:
+            if system.isdir(path):
+                note = f"reading the token files {path}.bin and .idx; for the folder of that name, write {path}/"
+                self.notes.append((logging.WARNING, note))
+            self.files += pair
+        elif system.isdir(path):
+            self.add_folder(path)
+        elif glob.has_magic(path):
+            self._add_glob(path)
+
+    def _add_glob(self, path: str) -> None:
+        root = posixpath.dirname(path[: min(path.index(sign) for sign in "*?[" if sign in path)])
+        for match in sorted(self._system.glob(path), key=lambda match: match.split("/")):
+            if "/." not in path.removeprefix(root) and not _visible(match.removeprefix(root)):
+                continue
+            if not self._system.isdir(match):
+                self.files.append(File(self._system, match))
+            elif self._version == 1 or not path.endswith(("**", "**/*")):  # Those match each of its files too.
+                self.add_folder(match, matched=True)
+        self.notes.append((logging.INFO, f"data: {path}: {_counted(_once(self.files), WHOLE)}"))
+
+    def add_folder(self, folder: str, *, matched: bool = False) -> None:
+        folder = folder.rstrip("/")
+        visible, paths = _list_folder(self._system, folder)
+        files = [file for file in visible if file.format or file.path.endswith(".idx") or _has_index(file, paths)]
+        if self._version > 1:
+            files = [file for file in files if is_document(file.path.removeprefix(f"{folder}/"))]
+        elif any(file.format != "text" and file.name not in _DESCRIPTIONS for file in files):
+            files = [file for file in files if file.name not in _DESCRIPTIONS]
+        if not files and not matched:
+            raise InputError(
+                f"{folder} holds no .{', .'.join(_FORMATS)} or .idx file, besides cards and licences. "
+                "Name other text files with a glob."
+            )
+        if self._version > 1 and files:
+            files = self._add_split(folder, files, paths)
+        else:
+            self.files += files
+        if others := sorted({file.path for file in visible} - {file.path for file in files}):
+            note = f"{folder}: left out {len(others)} other files, such as {posixpath.basename(others[0])}"
+            self.notes.append((logging.WARNING, note))
+
+    def _add_split(self, folder: str, files: list[File], paths: set[str]) -> list[File]:
+        """Returns the files of all splits."""
+        if self._raw:  # An earlier output may lie among the inputs.
+            files = [file for file in files if not file.holds_tokens] or files
+        start = len(folder) + 1
+        dataset = DatasetFolder(
+            self._system, folder, {path[start:] for path in paths}, (file.path[start:] for file in files)
+        )
+        splits = {
+            split: [File(self._system, f"{folder}/{path}") for path in sorted(own, key=lambda path: path.split("/"))]
+            for split, own in dataset.splits().items()
+        }
+        chosen = self._chosen(folder, list(splits))
+        used = [chosen]
+        self.chosen.add(chosen)
+        self.files += splits[chosen]
+        if (chosen, self._purpose) == (TRAIN, "training") and VALIDATION in splits:
+            self.validation += splits[VALIDATION]
+            used.append(VALIDATION)
+        for split in used:
+            _require_each_once(splits[split], paths, is_split=split != WHOLE)
+        if chosen != TEST:
+            held_out = {file.path for split in (VALIDATION, TEST) if split != chosen for file in splits.get(split, ())}
+            if both := [file for file in splits[chosen] if file.path in held_out]:
+                raise InputError(f"{both[0]} is in the {chosen} split of {folder} and in another: {BY_NAME}.")
+        counts = [
+            _counted(splits[split], split) + ("" if split in used else " (left out)")
+            for split in (WHOLE, TRAIN, VALIDATION, TEST)
+            if split in splits
+        ]
+        self.notes.append((logging.INFO, f"data: {folder}: {', '.join(counts)}"))
+        return [file for own in splits.values() for file in own]
+
+    def _chosen(self, folder: str, splits: list[str]) -> str:
+        wanted = [VALIDATION, TEST, TRAIN, WHOLE] if self._purpose == "evaluating" else [TRAIN, WHOLE]
+        if len(splits) == 1 and (self._purpose == "converting" or splits[0] in splits_in(posixpath.basename(folder))):
+            wanted = splits  # The folder is that split, and so it was asked for by name.
+        for split in wanted:
+            if split in splits:
+                return split
+        held = f"only a {' and a '.join(splits)} split" if splits else "no split"
+        raise InputError(f"By its files' names or its own list, {folder} has {held}, and no train split: {BY_NAME}.")
+
+
+def _counted(files: list[File], split: str) -> str:
+    count = sum(not file.path.endswith((".bin", RECORD)) for file in files)
+    kind = "file" if count == 1 else "files"
+    return f"{count:,} {kind}" if split == WHOLE else f"{count:,} {split} {kind}"
+
+
+def _require_each_once(files: list[File], present: set[str], *, is_split: bool) -> None:
+    """Refuses a listed file that is missing, a file beside its compressed copy, and a split in two formats."""
+    first: dict[str, File] = {}
+    for file in files:
+        if file.path not in present:
+            raise InputError(f"{file} is missing, though its dataset lists it: fetch it again, or {BY_NAME}.")
+        stem = posixpath.splitext(file.path)[0] if file.compression else file.path
+        bare, suffix = posixpath.splitext(stem)
+        if is_split and suffix[1:].lower() in _FORMATS and splits_in(posixpath.basename(bare)):
+            stem = bare
+        if (other := first.setdefault(stem, file)) != file:
+            raise InputError(f"{other} and {file} seem to be the same documents in two forms: {BY_NAME}.")
+
+
+def _once(files: list[File]) -> list[File]:
+    """Links reach a file again, and `**` matches a folder and then its files."""
+    first: dict[str, File] = {}
+    for file in files:
+        first.setdefault(file.identity, file)
+    return list(first.values())
+
+
+def _visible(relative: str) -> bool:
+    return not any(part.startswith(".") or part.endswith(DRAFT) or part == "__MACOSX" for part in relative.split("/"))
+
+
+def _list_folder(system: fsspec.AbstractFileSystem, folder: str) -> tuple[list[File], set[str]]:
+    """Its files in sorted order, without hidden ones and run folders; and the paths of all."""
+    if isinstance(system, LocalFileSystem):  # Unlike `find`, this follows links to folders.
+        paths = {path for path in glob.glob(f"{glob.escape(folder)}/**", recursive=True) if not os.path.isdir(path)}
+    else:
+        paths = set(system.find(folder))
+    runs = tuple(
+        run
+        for path in paths
+        if (run := path.removesuffix("metrics.jsonl")) != path and f"{run}config.yaml" in paths and run != f"{folder}/"
+    )
+    visible = [
+        File(system, path)
+        for path in sorted(paths, key=lambda path: path.split("/"))
+        if _visible(path.removeprefix(folder)) and not path.startswith(runs) and not path.endswith(RECORD)
+    ]
+    return visible, paths
+
+
+def _has_index(file: File, paths: set[str]) -> bool:
+    return file.path.endswith(".bin") and f"{file.path[:-4]}.idx" in paths

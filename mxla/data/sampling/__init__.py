@@ -1,0 +1,1 @@
+"""Cuts token files into training samples, and decides their order."""

@@ -1,0 +1,159 @@
+"""The samples of Megatron Core's GPTDataset and BlendedDataset, in their order."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from mxla.data.sampling.greedy_blend import greedy_blend
+from mxla.data.sampling.rows import Row, window
+from mxla.data.store.index_cache import Arrays, cached
+from mxla.data.store.stream import Stream
+from mxla.errors import InputError
+
+_SEPARATE_BELOW = 0.8  # A last epoch of which less is used gets a shuffle of its own.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    length: int
+    seed: int
+    mask_end_loss: bool = False
+    partial: bool = False  # Keeps a last sample that is not full.
+    extra: int = 1  # With 0, a sample's last token has no label.
+    surplus: float = 0.005  # Asked of a blend's sources beyond their share.
+
+
+def split_bounds(shares: Sequence[float], count: int) -> list[tuple[int, int]]:
+    """The ranges of training, validation and test."""
+    padded = np.array([*shares, 0, 0][:3], np.float64)
+    edges = [round(edge * count) for edge in itertools.accumulate((padded / padded.sum()).tolist(), initial=0.0)]
+    return list(itertools.pairwise(edges))
+
+
+class Shuffled:
+    """One source: its sequences in shuffled epochs, joined, cut into windows, and those shuffled."""
+
+    def __init__(self, stream: Stream, samples: int | None, options: Options) -> None:
+        self._stream, self._options = stream, options
+        tokens, length, extra = len(stream), options.length, options.extra
+        self.per_epoch = (tokens - extra) // length
+        self.epochs = 1 if samples is None else max(-(-(samples * length + extra) // tokens), 1)
+        self.size = (self.epochs * tokens - extra + (length - 1) * options.partial) // length
+        self._earlier = ((self.epochs - 1) * tokens - extra) // length
+        self.separate = self.epochs > 1 and (samples or 0) - self._earlier < int(_SEPARATE_BELOW * self.per_epoch)
+        key = ["shuffled", stream.identity(by_content=False), self.epochs, self.separate, self.size, self._earlier]
+        self._starts, self.order, self.edges, self.shuffle = cached([*key, options.seed], 4, self._build)
+
+    def _build(self) -> Arrays:
+        """Where each sequence starts; the sequences in order; where each of those ends; and the samples in order."""
+        generator, lengths = np.random.RandomState(self._options.seed), self._stream.sequence_lengths()
+        # NumPy shuffles 64-bit entries fastest, and into the same order as any others.
+        order, shuffle = np.tile(np.arange(len(lengths)), self.epochs), np.arange(self.size)
+        for array, cut in ((order, len(order) - len(lengths)), (shuffle, self._earlier)):
+            for part in np.split(array, [cut]) if self.separate else [array]:
+                generator.shuffle(part)
+        edges = np.zeros(len(order) + 1, np.int64)
+        np.cumsum(lengths.take(order), dtype=np.int64, out=edges[1:])
+        starts = lengths.cumsum(dtype=np.int64) - lengths
+        return (
+            starts,
+            order.astype(np.min_scalar_type(len(lengths))),
+            edges,
+            shuffle.astype(np.min_scalar_type(self.size)),
+        )
+
+    def row(self, index: int) -> Row:
+        options = self._options
+        start = int(self.shuffle[index]) * options.length
+        stop = min(start + options.length + options.extra, int(self.edges[-1]))
+        first, last = int(self.edges.searchsorted(start, "right")) - 1, int(self.edges.searchsorted(stop))
+        edges = self.edges[first : last + 1]
+        shifts, kept = self._starts[self.order[first:last]] - edges[:-1], edges.clip(start, stop)
+        spans = list(zip((kept[:-1] + shifts).tolist(), (kept[1:] + shifts).tolist(), strict=True))
+        ids = np.concatenate([self._stream.read(*span) for span in spans])
+        ends = np.concatenate([self._stream.ends(*span, by_index=False) for span in spans])
+        return window(ids, ends, options.length, options.mask_end_loss)
+
+
+class MegatronOrder:
+    """`samples` is the number asked for, which decides the shuffle; None is one epoch. `size` may differ from it.
+
+    `of` orders one source, given the samples that are asked of it. By default it is GPT's.
+    """
+
+    def __init__(
+        self,
+        streams: Sequence[Stream],
+        weights: Sequence[float] | None,
+        samples: int | None,
+        options: Options,
+        of: Callable[[Stream, int | None], Any] | None = None,
+    ) -> None:
+        self.sets: list[Any]
+        of = of or functools.partial(Shuffled, options=options)
+        if weights is None and len(streams) == 1:
+            self.sets, self._blend = [of(streams[0], samples)], None
+            self.size = self.sets[0].size
+            return
+        with ThreadPoolExecutor(4) as pool:
+            if weights is None:
+                self.sets = list(pool.map(of, streams, itertools.repeat(None)))
+                sizes = np.array([rows.size for rows in self.sets])
+                if not sizes.all():
+                    raise InputError(
+                        f"{streams[int(sizes.argmin())].parts[0].file.name} has no whole sample of "
+                        f"{options.length} tokens: leave it out, or give data.weights."
+                    )
+                self.size = int(sizes.sum() if samples is None else min(sizes.sum(), samples))
+                self._blend = _blend(_normalised(sizes), self.size, sizes if samples is None else None)
+            else:
+                assert samples is not None
+                targets = [math.ceil(samples * weight) for weight in _normalised(weights)]
+                asked = [math.ceil(target * (1 + options.surplus)) for target in targets]
+                self.size = sum(targets)
+                blend = pool.submit(_blend, _normalised(_normalised(weights)), self.size, None)
+                self.sets = list(pool.map(of, streams, asked))
+                self._blend = blend.result()
+
+    @property
+    def shuffles(self) -> list[tuple[int, bool]]:
+        """All that the number of samples asked for has decided."""
+        return [(rows.epochs, rows.separate) for rows in self.sets]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The source, and how many samples it has given before."""
+        return (0, index) if self._blend is None else (int(self._blend[0][index]), int(self._blend[1][index]))
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first samples each source gives."""
+        if self._blend is None:
+            return [samples]
+        sources, _, totals = self._blend
+        return (totals - np.bincount(sources[samples:], minlength=len(totals))).tolist()
+
+    def row(self, index: int) -> Row:
+        which, taken = self.locate(index)
+        return self.sets[which].row(taken % self.sets[which].size)  # Where a source runs short, Megatron stops.
+
+
+def _normalised(weights: Sequence[float] | np.ndarray) -> np.ndarray:
+    return np.array(weights, np.float64) / np.array(weights, np.float64).sum()
+
+
+def _blend(weights: np.ndarray, size: int, limits: np.ndarray | None) -> Arrays:
+    def build() -> Arrays:
+        sources, numbers = greedy_blend(weights, size, limits)
+        parts = (sources[start : start + 2**16] for start in range(0, size, 2**16))
+        return (
+            sources,
+            numbers,
+            sum((np.bincount(part, minlength=len(weights)) for part in parts), 0 * weights.astype(int)),
+        )
+
+    return cached(["blend", weights.tolist(), size, None if limits is None else limits.tolist()], 3, build)

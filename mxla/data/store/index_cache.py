@@ -1,0 +1,35 @@
+"""Keeps indices that take time to build, for later runs and for the other processes of this one."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from mxla.cluster.caches import cache_folder
+from mxla.data.store.memory_maps import map_array
+from mxla.data.store.record import locked
+
+type Arrays = tuple[np.ndarray, ...]
+
+
+def cached(key: object, count: int, build: Callable[[], Arrays]) -> Arrays:
+    """The `count` arrays that `build` gives, by memory map. Of processes that start at once, one builds."""
+    stem = cache_folder("indices") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    paths = [f"{stem}.{index}.npy" for index in range(count)]
+
+    def load() -> Arrays:
+        return tuple(map(map_array, paths))
+
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        return load()
+    with locked(stem):
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            return load()
+        for path, array in zip(paths, build(), strict=True):
+            with open(f"{path}.tmp", "wb") as stream:
+                np.save(stream, array)
+            os.replace(f"{path}.tmp", path)
+        return load()

@@ -1,0 +1,187 @@
+"""Megatron's token files: PREFIX.bin holds the tokens back to back, and PREFIX.idx says where sequences lie."""
+
+import bisect
+import contextlib
+import dataclasses
+import os
+import shutil
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mxla.data.store.memory_maps import map_bytes
+from mxla.errors import InputError
+
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.
+_TYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2")), 1))
+_BLOCK = 2**20
+
+
+def storage_type(vocabulary: int) -> np.dtype:
+    """Megatron's choice."""
+    return np.dtype("<u2" if vocabulary < 65500 else "<i4")
+
+
+def probes(size: int) -> list[slice]:
+    """All of a million entries, or as many spread over more, so that a check need not read a whole corpus."""
+    count, width = 32, 2**15
+    if size <= count * width:
+        return [slice(0, size)]
+    return [slice(start, start + width) for start in ((size - width) * n // (count - 1) for n in range(count))]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Indexed:
+    """A document is a run of sequences. Most files have one sequence a document."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray  # Of the sequences.
+    pointers: np.ndarray  # Their first bytes.
+    documents: np.ndarray  # Each one's first sequence, and then the number of sequences.
+    modes: np.ndarray | None = None  # A byte a sequence.
+
+    def offsets(self, sequences: np.ndarray) -> np.ndarray:
+        """The first token of each. The sequence after the last starts where the tokens end."""
+        found, real = np.full(len(sequences), len(self.tokens), np.int64), sequences < len(self.lengths)
+        found[real] = self.pointers[sequences[real]] // self.tokens.itemsize
+        return found
+
+    def sequences_at(self, start: int, stop: int) -> range:
+        """Those that hold these tokens, and any that begin right after them."""
+        # The arrays of an .idx are not aligned, so `np.searchsorted` would copy them whole.
+        first, last = (bisect.bisect_right(self.pointers, token * self.tokens.itemsize) for token in (start, stop))
+        return range(max(first - 1, 0), last)
+
+    def document_edges(self, start: int, stop: int) -> np.ndarray:
+        """The places in `(start, stop]` before which a document ends."""
+        near = self.sequences_at(start, stop)
+        first, last = (bisect.bisect_right(self.documents, sequence) for sequence in (near.start, near.stop))
+        edges = self.offsets(self.documents[first:last])
+        return edges[(edges > start) & (edges <= stop)]
+
+
+def _mapped(path: str) -> np.ndarray:
+    try:
+        return map_bytes(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror or error}. A .bin and its .idx belong together."
+        ) from None
+
+
+def open_indexed(prefix: str | Path) -> Indexed:
+    idx, bin_ = f"{prefix}.idx", f"{prefix}.bin"
+    raw, again = _mapped(idx), "Copy or prepare the pair again."
+    if not _MAGIC.startswith(raw[: len(_MAGIC)].tobytes()):
+        raise InputError(f"{idx} is not a Megatron index: it does not begin with MMIDIDX. Is it a Git LFS pointer?")
+    if len(raw) < _HEADER.size:
+        raise InputError(f"{idx} is truncated: it has only {len(raw)} bytes. {again}")
+    _, version, code, count, entries = _HEADER.unpack_from(raw.data)
+    if version != 1 or code not in _TYPES:
+        raise InputError(f"{idx} has version {version} and type code {code}; mxla reads version 1 and codes 1 to 8.")
+    size = _HEADER.size + 12 * count + 8 * entries
+    if len(raw) not in (size, size + count):
+        fault = "truncated" if len(raw) < size else "damaged"
+        raise InputError(f"{idx} is {fault}: its header asks for {size:,} bytes, but it has {len(raw):,}. {again}")
+    _, lengths, pointers, documents, modes = np.split(raw, np.cumsum([_HEADER.size, 4 * count, 8 * count, 8 * entries]))
+    lengths, pointers, documents, dtype = lengths.view("<i4"), pointers.view("<i8"), documents.view("<i8"), _TYPES[code]
+    if not _in_order(lengths, pointers, documents, dtype.itemsize):
+        raise InputError(f"{idx} is damaged: its lengths, pointers and documents do not agree. {again}")
+    tokens, wanted = _mapped(bin_), (int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize if count else 0)
+    if len(tokens) != wanted:
+        raise InputError(f"{bin_} has {len(tokens):,} bytes, but {idx} describes {wanted:,}. {again}")
+    return Indexed(tokens.view(dtype), lengths, pointers, documents, modes.view("i1") if len(modes) else None)
+
+
+def _in_order(lengths: np.ndarray, pointers: np.ndarray, documents: np.ndarray, itemsize: int) -> bool:
+    return (
+        (documents[:1].tolist(), documents[-1:].tolist()) == ([0], [len(lengths)])
+        and not pointers[:1].any()
+        and all((np.diff(documents[part]) >= 0).all() for part in probes(len(documents)))
+        and all(
+            (lengths[part] >= 0).all()
+            and np.array_equal(np.diff(pointers[part]), lengths[part][:-1].astype(np.int64) * itemsize)
+            for part in probes(len(lengths))
+        )
+    )
+
+
+class Extent(NamedTuple):
+    """How far a writer has come."""
+
+    tokens: int = 0
+    sequences: int = 0
+    documents: int = 0
+    checksum: int = 0  # CRC-32 of the .bin.
+
+
+class Writer(contextlib.ExitStack):
+    """Appends to a .bin and to the parts of its index, in a folder. It can take up the work of an earlier one."""
+
+    def __init__(self, folder: Path, dtype: DTypeLike, extent: Extent = Extent()) -> None:  # noqa: B008
+        super().__init__()
+        self._folder, self._dtype, self.extent = folder, np.dtype(dtype), extent
+        self._parts: dict[str, BinaryIO] = {}
+        for name, size in self._sizes(extent, dtype).items():
+            self._parts[name] = self.enter_context((folder / name).open("a+b"))
+            self._parts[name].truncate(size)
+
+    @staticmethod
+    def _sizes(extent: Extent, dtype: DTypeLike) -> dict[str, int]:
+        tokens, sequences = extent.tokens * np.dtype(dtype).itemsize, extent.sequences
+        return {"bin": tokens, "lengths": 4 * sequences, "documents": 8 * extent.documents, "modes": sequences}
+
+    @classmethod
+    def reached(cls, folder: Path, dtype: DTypeLike, extent: Extent) -> bool:
+        sizes = cls._sizes(extent, dtype).items()
+        return all((folder / name).exists() and (folder / name).stat().st_size >= size for name, size in sizes)
+
+    def add(self, tokens: np.ndarray, lengths: np.ndarray, sequences: np.ndarray, modes: np.ndarray | None) -> None:
+        """Appends documents. `sequences` counts those of each."""
+        done, checksum = self.extent, self.extent.checksum
+        for start in range(0, len(tokens), _BLOCK):
+            block = np.ascontiguousarray(tokens[start : start + _BLOCK], self._dtype).data
+            self._parts["bin"].write(block)
+            checksum = zlib.crc32(block, checksum)
+        self._parts["lengths"].write(lengths.astype("<i4").data)
+        self._parts["documents"].write((done.sequences + np.cumsum(sequences, dtype=np.int64)).astype("<i8").data)
+        self._parts["modes"].write(bytes(len(lengths)) if modes is None else modes.astype("i1").data)
+        self.extent = Extent(
+            done.tokens + len(tokens), done.sequences + len(lengths), done.documents + len(sequences), checksum
+        )
+
+    def sync(self) -> None:
+        for part in self._parts.values():
+            part.flush()
+            os.fsync(part.fileno())
+
+    def finish(self, *, modes: bool) -> None:
+        """Leaves the files `bin` and `idx` in the folder."""
+        self.sync()
+        code = next(code for code, dtype in _TYPES.items() if dtype == self._dtype)
+        with (self._folder / "idx").open("wb") as index:
+            index.write(_HEADER.pack(_MAGIC, 1, code, self.extent.sequences, self.extent.documents + 1))
+            shutil.copyfileobj(self._rewound("lengths"), index)
+            index.writelines(self._pointers())
+            index.write(bytes(8))
+            for name in ("documents", "modes")[: 1 + modes]:
+                shutil.copyfileobj(self._rewound(name), index)
+            index.flush()
+            os.fsync(index.fileno())
+
+    def _rewound(self, name: str) -> BinaryIO:
+        self._parts[name].seek(0)
+        return self._parts[name]
+
+    def _pointers(self) -> Iterator[bytes]:
+        lengths, start = self._rewound("lengths"), 0
+        while block := lengths.read(4 * _BLOCK):
+            sizes = np.frombuffer(block, "<i4").astype(np.int64) * self._dtype.itemsize
+            yield (start + sizes.cumsum() - sizes).astype("<i8").tobytes()
+            start += int(sizes.sum())

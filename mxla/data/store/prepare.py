@@ -1,0 +1,281 @@
+"""Tokenizes files on all cores into PREFIX.bin and PREFIX.idx, and takes up work that was cut short."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import logging
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import loky
+
+from mxla.data.readers.entries import Entry, Fault, read_entries, unit
+from mxla.data.readers.files import File, reaching, refuse_pointer
+from mxla.data.store.documents import Encoded, Encoder, Reading, refuse_mixture
+from mxla.data.store.indexed import Extent, Writer, open_indexed, storage_type
+from mxla.data.store.overlaps import raw_key
+from mxla.data.store.record import (
+    Origin,
+    Record,
+    absolute_input,
+    draft_folder,
+    locked,
+    publish,
+    read_record,
+    require_replaceable,
+)
+from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.errors import InputError
+
+_VERSION = 1  # Raise it when the same files and settings come to give other tokens.
+_CHUNK = 2**18  # Characters that a worker takes at a time.
+_WORTH_WORKERS = 2**21  # Bytes of input.
+_JOURNAL_SECONDS = 1.0
+_FAULTS_SHOWN = 5
+_MOST_FILES_APART = 1024  # Up to so many, the record says where each file's tokens end.
+_log = logging.getLogger(__name__)
+
+
+class _Chunk(NamedTuple):
+    entries: list[tuple[str, Entry]]
+    file: int  # It ends in this file,
+    taken: int  # after so many of its entries,
+    read: int  # and about so many bytes into the input.
+    file_ends: list[int]  # The counts of its entries after which a file has ended.
+
+
+class _State(NamedTuple):
+    """A line of the journal. It stays true while the settings and the files up to `file` do."""
+
+    inputs: str = ""
+    file: int = 0
+    taken: int = 0
+    extent: Extent = Extent()
+    empty: int = 0
+    bad: int = 0
+    first: tuple[tuple[bool, str], ...] = ()
+    file_ends: Sequence[int] = ()
+
+
+def prepare(
+    files: Sequence[File],
+    prefix: Path,
+    tokenizer: Tokenizer,
+    name: str,
+    reading: Reading,
+    *,
+    made_from: Sequence[str] = (),
+    skip_bad: bool = False,
+    workers: int | None = None,
+    progress: Callable[[int, int, int], None] = lambda read, size, tokens: None,
+) -> Record:
+    """Does nothing if the output is there and its inputs are unchanged. `name` is the tokenizer's.
+
+    `made_from` are the inputs of a user's command, whose output must not replace that of others. The cache has none.
+    """
+    _warn_of_idle_settings(files, reading)
+    stamps = [file.stamp() for file in files]
+    settings = json.dumps([_VERSION, tokenizer.description, dataclasses.asdict(reading)], sort_keys=True)
+    digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
+    sizes, dtype = [size for _, size, _ in stamps], storage_type(tokenizer.size)
+    contents = [raw_key(stamp, reading.text_key) for stamp in stamps] if made_from else []
+    places = [_digest("", absolute_input(str(file)))[:16] for file in files] if made_from else []
+    with locked(prefix):
+        with contextlib.suppress(InputError):
+            record = read_record(prefix, open_indexed(prefix))
+            if record and record.inputs == digests[-1] and (skip_bad or not record.bad):
+                return record
+        if made_from:
+            digest = _first_digest(stamps, tokenizer, reading)
+            require_replaceable(prefix, Origin(made_from, contents, lambda old: old.inputs == digest, places))
+        if reading.version > 1:
+            for file, size in zip(files, sizes, strict=True):
+                refuse_pointer(file, size)
+        draft = draft_folder(prefix)
+        states = [
+            state
+            for state in _read_journal(draft)
+            if digests[state.file : state.file + 1] == [state.inputs] and (skip_bad or not state.bad)
+        ]
+        while states and not Writer.reached(draft, dtype, states[-1].extent):
+            states.pop()
+        state = states[-1] if states else _State()
+        if states:
+            _log.info("going on from %s documents, in %s", f"{state.extent.documents:,}", files[state.file])
+        (draft / "journal").write_text("".join(json.dumps(state) + "\n" for state in states))
+        count = (workers or loky.cpu_count()) if sum(sizes) >= _WORTH_WORKERS else 0
+        chunks = _chunks(files, sizes, reading, state, skip_bad)
+        try:
+            with Writer(draft, dtype, state.extent) as writer, _encoding(tokenizer, reading, count, draft) as encode:
+                noted = time.monotonic()
+                for chunk, (*ended, rest) in encode(chunks):
+                    for encoded in ended:
+                        state = _add(writer, state, encoded, skip_bad)
+                        state = state._replace(file_ends=[*state.file_ends, state.extent.tokens])
+                    state = _add(writer, state, rest, skip_bad)
+                    state = state._replace(inputs=digests[chunk.file], file=chunk.file, taken=chunk.taken)
+                    if time.monotonic() - noted >= _JOURNAL_SECONDS:
+                        writer.sync()
+                        with (draft / "journal").open("a") as journal:
+                            journal.write(json.dumps(state) + "\n")
+                        noted = time.monotonic()
+                    progress(chunk.read, sum(sizes), state.extent.tokens)
+                if not state.extent.tokens:
+                    others = f" and {len(files) - 1} more files" * (len(files) > 1)
+                    raise InputError(f"There is no text in {files[0]}{others}: {state.empty} empty, {state.bad} bad.")
+                supervised = dict(state.first).keys() == {True}
+                writer.finish(modes=supervised)
+        except BaseException:
+            if not _read_journal(draft):
+                shutil.rmtree(draft)
+            raise
+        extent = state.extent
+        counts = extent.documents, extent.tokens, extent.checksum, state.empty, state.bad
+        record = Record(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
+        record = dataclasses.replace(record, made_from=list(made_from), contents=contents, places=places)
+        if len(state.file_ends) == len(files):
+            record = dataclasses.replace(record, file_ends=list(state.file_ends))
+        publish(prefix, record)
+    return record
+
+
+def _warn_of_idle_settings(files: Sequence[File], reading: Reading) -> None:
+    formats = {file.format or "text" for file in files}
+    used = {"text_key": formats != {"text"}, "text_unit": "text" in formats, "quoted_fields": "table" in formats}
+    for name in (name for name in used if not used[name] and getattr(reading, name) != getattr(Reading, name)):
+        _log.warning("data.%s has no effect on files such as %s", name, files[0])
+
+
+def _digest(earlier: str, value: object) -> str:
+    return hashlib.sha256(json.dumps([earlier, value]).encode()).hexdigest()[:32]
+
+
+def _first_digest(stamps: Sequence[object], tokenizer: Tokenizer, reading: Reading) -> str:
+    """`Record.inputs` as mxla 0.1 computed it, which is all that its records say of their inputs."""
+    names = "text_key", "text_unit", "add_start", "add_end", "quoted_fields", "split_sentences", "pairs_apart"
+    fields = {name: getattr(reading, name) for name in names} | {"pictures": None}
+    settings = json.dumps([1, tokenizer.description, fields], sort_keys=True)
+    return functools.reduce(_digest, stamps, _digest("", settings))
+
+
+def _read_journal(draft: Path) -> list[_State]:
+    """Up to a line that a crash left unfinished."""
+    states = []
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        for line in (draft / "journal").read_text().splitlines():
+            state = _State(*json.loads(line))
+            states.append(state._replace(extent=Extent(*state.extent)))
+    return states
+
+
+def _add(writer: Writer, state: _State, encoded: Encoded, skip_bad: bool) -> _State:
+    if encoded.faults and not skip_bad:
+        raise InputError(f"{encoded.faults[0]} --skip-bad-lines (data.skip_bad_lines) skips such lines.")
+    for fault in encoded.faults[: max(_FAULTS_SHOWN - state.bad, 0)]:
+        _log.warning("skipped %s", fault)
+    refuse_mixture(first := encoded.first | dict(state.first))
+    writer.add(encoded.tokens, encoded.lengths, encoded.sequences, encoded.modes)
+    empty, bad = state.empty + encoded.empty, state.bad + len(encoded.faults)
+    return state._replace(extent=writer.extent, empty=empty, bad=bad, first=tuple(first.items()))
+
+
+def _chunks(
+    files: Sequence[File], sizes: Sequence[int], reading: Reading, start: _State, skip_bad: bool
+) -> Iterator[_Chunk]:
+    """Entries that an earlier attempt took are read again, which is quick, but not tokenized."""
+    entries: list[tuple[str, Entry]] = []
+    ends: list[int] = []
+    held, read = 0, sum(sizes[: start.file])
+    for index, file in enumerate(files[start.file :], start.file):
+        where, taken = f"{file}, {unit(file)}", start.taken * (index == start.file)
+        with reaching(file), file.open() as raw:
+            found = read_entries(file, raw, reading.keys, reading.text_unit, reading.quoted_fields)
+            for entry in itertools.islice(found, taken, None):
+                entries.append((where, entry))
+                held, taken = held + entry[1] + 16, taken + 1
+                fatal = not skip_bad and isinstance(entry[2], Fault)
+                if held >= _CHUNK or fatal:
+                    yield _Chunk(entries, index, taken, read + raw.tell(), ends)
+                    entries, ends, held = [], [], 0
+                if fatal:
+                    return
+        read += sizes[index]
+        if len(files) <= _MOST_FILES_APART:
+            ends.append(len(entries))
+    yield _Chunk(entries, len(files) - 1, taken, read, ends)
+
+
+@contextlib.contextmanager
+def _encoding(
+    tokenizer: Tokenizer, reading: Reading, workers: int, draft: Path
+) -> Iterator[Callable[[Iterator[_Chunk]], Iterator[tuple[_Chunk, list[Encoded]]]]]:
+    """Encodes chunks in order, with only a few in flight."""
+    if not workers:
+        encoder = Encoder(tokenizer, reading)
+        yield lambda chunks: ((chunk, _by_file(encoder, chunk)) for chunk in chunks)
+        return
+    # A long argument would fill its pipe, and so make each worker's start wait for the imports of the one before.
+    (draft / "tokenizer").write_text(json.dumps(tokenizer.description))
+    # Unlike the standard library's pools, loky neither forks JAX's threads nor runs the user's script again.
+    pool = loky.ProcessPoolExecutor(
+        workers,
+        initializer=_start_worker,
+        initargs=(draft / "tokenizer", reading, os.getpid()),
+        env={"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
+    )
+    flying: collections.deque[tuple[_Chunk, Any]] = collections.deque()
+
+    def encode(chunks: Iterator[_Chunk]) -> Iterator[tuple[_Chunk, list[Encoded]]]:
+        while True:
+            for chunk in itertools.islice(chunks, 4 * workers - len(flying)):
+                flying.append((chunk, pool.submit(_work, chunk)))
+                if sum(entry[1] for _, entry in chunk.entries[-1:]) > 16 * _CHUNK and len(flying) >= workers:
+                    break  # Long documents need no queue.
+            if not flying:
+                return
+            chunk, future = flying.popleft()
+            yield chunk, future.result()
+
+    try:
+        yield encode
+    except loky.BrokenProcessPool:
+        raise InputError("A worker died, most likely for lack of memory: run again with fewer --workers.") from None
+    finally:
+        for _, future in flying:
+            future.cancel()
+        pool.shutdown()
+
+
+_encoder: Encoder  # In a worker process only.
+
+
+def _start_worker(description: Path, reading: Reading, parent: int) -> None:
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    global _encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    _encoder = Encoder(restore_tokenizer(json.loads(description.read_text())), reading)
+
+
+def _work(chunk: _Chunk) -> list[Encoded]:
+    return _by_file(_encoder, chunk)
+
+
+def _by_file(encoder: Encoder, chunk: _Chunk) -> list[Encoded]:
+    """The entries up to each end of a file, and then the rest."""
+    edges = [0, *chunk.file_ends, len(chunk.entries)]
+    return [encoder(chunk.entries[start:stop]) for start, stop in itertools.pairwise(edges)]

@@ -1,0 +1,161 @@
+"""PREFIX.mxla.json, which says how a pair of token files was made, and the folder in which all three are written."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+from mxla.data.store.indexed import Indexed, open_indexed
+from mxla.errors import InputError
+
+RECORD, DRAFT = ".mxla.json", ".partial"
+_FORMAT = 1
+_OF_A_DRAFT = ("bin", "idx", "lengths", "documents", "modes", "journal", "record", "tokenizer")
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    tokenizer: str
+    fingerprint: str  # The tokenizer's.
+    end: int
+    supervised: bool  # Then the mode of a sequence says whether it is trained on.
+    documents: int
+    tokens: int
+    checksum: int  # CRC-32 of the .bin.
+    empty: int  # Documents that were skipped, as the bad ones were.
+    bad: int
+    inputs: str | None = None  # A digest of the files and options.
+    made_from: Sequence[str] = ()  # The inputs of the command that wrote it, as absolute paths.
+    contents: Sequence[str] = ()  # A key of each raw file and each merged part that it holds. See `overlaps.py`.
+    places: Sequence[str] = ()  # A key of each raw file's path, which stays when the file is mended.
+    file_ends: Sequence[int] = ()  # Where each raw file's tokens end, unless the files are too many.
+
+    def summary(self) -> str:
+        skipped = "".join(f", {n:,} {kind} skipped" for kind, n in (("empty", self.empty), ("bad", self.bad)) if n)
+        return f"{self.tokens:,} tokens in {self.documents:,} {'examples' if self.supervised else 'documents'}{skipped}"
+
+
+class Origin(NamedTuple):
+    """What the token files that are about to be written come from, as `Record` keeps it."""
+
+    made_from: Sequence[str]
+    contents: Sequence[str]
+    made_before: Callable[[Record], bool]  # Whether a record without those fields is of the same inputs.
+    places: Sequence[str] = ()
+
+
+def read_record(prefix: str | Path, indexed: Indexed | None) -> Record | None:
+    """Files that Megatron wrote have none. It is checked against `indexed`."""
+    path = Path(f"{prefix}{RECORD}")
+    if not path.exists():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("format")) <= _FORMAT:
+            record = Record(**fields)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error}): copy or prepare it again.") from None
+    if version > _FORMAT:
+        raise InputError(f"{path} has format {version}, newer than this mxla's {_FORMAT}: upgrade mxla.")
+    if indexed and (record.tokens, record.documents) != (len(indexed.tokens), len(indexed.documents) - 1):
+        raise InputError(f"{path} describes other files than {prefix}.bin and .idx: delete it if they were replaced.")
+    return record
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """One process at a time makes `path`. The system frees the lock of a process that dies.
+
+    Without `wait`, a lock that another holds raises `TimeoutError`.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(timeout=2 if wait else 0)
+    except filelock.Timeout:
+        if not wait:
+            raise
+        _log.info("waiting for another process that is writing %s", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)  # A waiting process notices, and locks a new file.
+        lock.release()
+
+
+def output_prefix(out: str) -> Path:
+    """Refuses a place that is not a local prefix, or whose files mxla did not write."""
+    prefix = Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
+    if "://" in out:
+        raise InputError(f"--out {out}: token files are written to a local disk. Upload them afterwards.")
+    if out.endswith("/") or prefix.name in ("", ".."):
+        raise InputError(f"--out {out} is a folder: give a prefix, such as {os.path.join(out, 'corpus')}.")
+    theirs = [name for suffix in (".bin", ".idx") if os.path.exists(name := f"{prefix}{suffix}")]
+    if theirs and not os.path.exists(f"{prefix}{RECORD}"):
+        raise InputError(f"{theirs[0]} exists, and mxla has no record of it: remove it, or choose another --out.")
+    return prefix
+
+
+def require_replaceable(prefix: Path, new: Origin) -> None:
+    """Refuses to replace token files, unless mxla made them of inputs that the new ones have too."""
+    if not any(os.path.exists(f"{prefix}{suffix}") for suffix in (".bin", ".idx")):
+        return
+    remedy = f"Choose another --out, or first remove {prefix}.bin, .idx and {RECORD}."
+    try:
+        indexed = open_indexed(prefix)
+    except InputError:
+        indexed = None  # They are damaged or half published, and the same command makes them again.
+    try:
+        old = read_record(prefix, indexed)
+    except InputError:
+        old = None
+    if old is None:
+        raise InputError(f"{prefix}.bin exists, and mxla has no record that describes it. {remedy}")
+    if old.made_from and set(old.made_from) <= set(new.made_from) and set(old.places) <= set(new.places):
+        return
+    if old.contents and set(old.contents) <= set(new.contents):
+        return
+    if not old.made_from and new.made_before(old):
+        return
+    others = [path for path in old.made_from if path not in new.made_from]
+    inputs = f"other inputs, such as {others[0]}" if others else "inputs that are not these, or have changed"
+    raise InputError(f"{prefix}.bin holds the tokens of {inputs}, which would be lost. {remedy}")
+
+
+def absolute_input(path: str) -> str:
+    """One spelling for an input of `mxla data`. An address loses its query, which may hold a signature."""
+    if "://" in path or path == "demo":
+        return path.partition("?")[0].rstrip("/")
+    folder, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def draft_folder(prefix: Path) -> Path:
+    folder = Path(f"{prefix}{DRAFT}")
+    folder.mkdir(exist_ok=True)
+    if others := [name for name in os.listdir(folder) if name not in _OF_A_DRAFT and not name.startswith(".")]:
+        raise InputError(f"mxla works in {folder}, which holds {others[0]}: move it, or choose another --out.")
+    return folder
+
+
+def publish(prefix: Path, record: Record | None) -> None:
+    """Moves a finished draft into place. There is no .idx while its companions change."""
+    draft = draft_folder(prefix)
+    for suffix in (".idx", ".bin"):
+        Path(f"{prefix}{suffix}").unlink(missing_ok=True)
+    Path(f"{prefix}{RECORD}").unlink(missing_ok=True)
+    if record:
+        (draft / "record").write_text(json.dumps({"format": _FORMAT, **dataclasses.asdict(record)}, indent=1) + "\n")
+        (draft / "record").replace(f"{prefix}{RECORD}")
+    for name in ("bin", "idx"):
+        (draft / name).replace(f"{prefix}.{name}")
+    shutil.rmtree(draft)

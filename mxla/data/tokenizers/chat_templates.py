@@ -1,0 +1,79 @@
+"""Chat templates in a tokenizer's files, in its description and in an export."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mxla.config.run import DataConfig
+from mxla.data.tokenizers.tokenizer import PLAIN_TEMPLATE, Tokenizer
+from mxla.errors import InputError
+
+_NAMED = "additional_chat_templates/*.jinja"
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", _NAMED)
+
+
+def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """The templates in a tokenizer's folder and settings, as entries of its description."""
+    given = settings.get("chat_template")
+    if isinstance(given, list):
+        given = {entry["name"]: entry["template"] for entry in given}
+    templates = dict(given) if isinstance(given, dict) else {"default": given}
+    templates |= {path.stem: _text(path) for path in sorted(folder.glob(_NAMED))}
+    if (folder / "chat_template.jinja").exists():
+        templates["default"] = _text(folder / "chat_template.jinja")
+    return {"chat_template": templates.pop("default", None), "other_templates": templates}
+
+
+def with_chosen_template(description: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+    """The description, with what the settings say of conversations. A chosen template replaces the named ones too."""
+    name, description = config.chat_template, dict(description)
+    if name and name != "plain" and not Path(name).expanduser().is_file():
+        raise InputError(f"There is no chat template at {name}: give a Jinja file, or `plain`.")
+    if name:
+        description["chat_template"] = PLAIN_TEMPLATE if name == "plain" else _text(Path(name).expanduser())
+    if config.reader_version == 1:
+        return description
+    if name and description.get("other_templates"):
+        description["other_templates"] = {}
+    if config.added_tokens:
+        description["content_tokens"] = list(config.added_tokens)
+    named = description.get("named_tokens", {})
+    lacks_name = "bos_token" in (description.get("chat_template") or "") and "bos_token" not in named
+    if name:
+        description.pop("template_start", None)
+    if description["kind"] != "bytes" and (config.add_start if name == "plain" else lacks_name):
+        description["template_start"] = True
+    return description
+
+
+def templates_of(tokenizer: Tokenizer) -> dict[str, str]:
+    """The sources by name. The one that needs no name is `default`."""
+    description = tokenizer.description
+    templates = dict(description.get("other_templates") or {})
+    if default := description.get("chat_template"):
+        templates = {"default": _start_for(default, tokenizer) + default} | templates
+    return templates
+
+
+def _start_for(template: str, tokenizer: Tokenizer) -> str:
+    """Jinja that gives the tokenizer's start token to `plain`, and to a template whose `bos_token` no file names."""
+    if not (tokenizer.start and tokenizer.description.get("template_start")):
+        return ""
+    start = json.dumps(tokenizer.decode(tokenizer.start, special=True), ensure_ascii=False)
+    if template == PLAIN_TEMPLATE:
+        return f"{{{{ {start} }}}}"
+    setting = f"{{% set bos_token = {start} %}}"
+    return "" if setting in template else setting
+
+
+def with_templates(files: dict[str, Any], tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
+    """An export's files, with the tokenizer's templates where transformers looks for them."""
+    templates = templates_of(tokenizer)
+    if templates.keys() - {"default"}:
+        listed = [{"name": name, "template": text} for name, text in templates.items()]
+        return files | {"tokenizer_config.json": files["tokenizer_config.json"] | {"chat_template": listed}}
+    return files | {"chat_template.jinja": templates["default"]} if templates else files
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig")

@@ -1,0 +1,107 @@
+"""A tokenizer as the files that transformers reads."""
+
+import base64
+import itertools
+import json
+from typing import Any
+
+import tokenizers
+from tokenizers import pre_tokenizers
+
+from mxla.config import Config
+from mxla.data.tokenizers.chat_templates import with_templates
+from mxla.data.tokenizers.loading import PATTERNS
+from mxla.data.tokenizers.special_tokens import OF_BERT, id_of, target_end
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.data.tokenizers.vocabularies import merges_of, sentencepiece_model
+
+
+def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
+    """By name: bytes, text or a JSON object."""
+    description = tokenizer.description
+    if description["kind"] == "numbers":
+        return {}
+    settings = {
+        # The generic class takes tokenizer.json as it is. A family's own rebuilds parts of it.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "eos_token": tokenizer.end_token,
+        **description.get("named_tokens", {}),
+        **description.get("options", {}),
+    }
+    if "eos_token" not in (description.get("chat_template") or ""):  # Else the template must print what it did here.
+        settings["eos_token"] = tokenizer.end_token
+    files: dict[str, Any] = {"tokenizer_config.json": settings}
+    if description["kind"] == "sentencepiece":
+        files["tokenizer.model"] = base64.b64decode(description["model"])
+        settings["add_bos_token"] = bool(tokenizer.start) and add_start
+        if _splits_as_llama(files["tokenizer.model"]):
+            settings["tokenizer_class"] = "LlamaTokenizer"
+        added = {index: {"content": text, "special": True} for text, index in description.get("added", {}).items()}
+        settings |= {"legacy": description.get("legacy", False), "added_tokens_decoder": added}
+    elif description["kind"] == "tokenizers":
+        dropped = ["truncation", "padding", *["post_processor"] * (bool(tokenizer.start) and not add_start)]
+        files["tokenizer.json"] = description["definition"] | dict.fromkeys(dropped)
+    else:
+        files["tokenizer.json"] = _byte_pairs(tokenizer)
+    return with_templates(files, tokenizer, add_start=add_start)
+
+
+def framed(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
+    """Those files, changed to put BERT's or T5's special tokens around a text as training did."""
+
+    def named(index: int | None) -> tuple[str, int]:
+        assert index is not None
+        return tokenizer.decode([index], special=True), index
+
+    if encoder := config.model.encoder:
+        marks = {"eos_token": named(target_end(tokenizer)), "pad_token": named(encoder.start_token or 0)}
+        end = [marks["eos_token"][0]] * (config.data.order == "native")
+        own = {"tokenizer_class": "PreTrainedTokenizerFast", "add_eos_token": bool(end)}
+        single, pair = ["$A", *end], ["$A", *end, "$B", *end]
+    else:
+        marks = {role: named(id_of(tokenizer, role)) for role in OF_BERT}
+        marks["pad_token"] = named(id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))
+        single = [marks["cls_token"][0], "$A", marks["sep_token"][0]]
+        pair, own = [*single, "$B:1", single[-1] + ":1"], {}
+    settings = files["tokenizer_config.json"] | {role: name for role, (name, _) in marks.items()}
+    settings["model_input_names"] = ["input_ids", *["token_type_ids"] * (not encoder), "attention_mask"]
+    if "tokenizer.json" not in files:
+        return {"tokenizer_config.json": settings | own}
+    inner = tokenizers.Tokenizer.from_str(json.dumps(files["tokenizer.json"]))
+    inner.post_processor = tokenizers.processors.TemplateProcessing(single, pair, list(set(marks.values())))
+    return {"tokenizer_config.json": settings, "tokenizer.json": json.loads(inner.to_str())}
+
+
+def _splits_as_llama(content: bytes) -> bool:
+    """LlamaTokenizer takes only a SentencePiece model's pieces, and has one rule for them."""
+    model = sentencepiece_model(content)
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    changes_text = normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces
+    return (
+        trainer.model_type == trainer.BPE and trainer.byte_fallback and normalizer.add_dummy_prefix and not changes_text
+    )
+
+
+def splits_as_qwen(description: dict[str, Any]) -> bool:
+    rules = [description.get("pattern"), description.get("definition", {}).get("pre_tokenizer")]
+    return json.dumps(PATTERNS["qwen"]) in json.dumps(rules)
+
+
+def _byte_pairs(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The `bytes` tokenizer, or a tiktoken file: any two tokens that make up a third merge, at that one's rank."""
+    description = tokenizer.description
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if description["kind"] == "tiktoken":
+        ranks = {base64.b64decode(token): int(n) for token, n in map(str.split, description["model"].splitlines())}
+        steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(description["pattern"]), "isolated"))
+    # In a byte-level vocabulary a visible byte stands for itself, and the others take the characters from 256 on.
+    visible, spare = set(pre_tokenizers.ByteLevel.alphabet()), itertools.count(256)
+    letters = [chr(byte if chr(byte) in visible else next(spare)) for byte in range(256)]
+    words = {"".join(map(letters.__getitem__, token)): rank for token, rank in ranks.items()}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(words | tokenizer.special, merges_of(words), ignore_merges=True))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence(steps), tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(list(tokenizer.special))
+    return json.loads(inner.to_str())

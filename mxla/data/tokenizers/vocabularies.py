@@ -1,0 +1,204 @@
+"""Builds a tokenizer that has no tokenizer.json, by the rule that transformers has for its class.
+
+A vocabulary does not say how text is split. The class does, and one whose rule is not here is refused.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import InputError, import_extra
+
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+LEAD, SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+_QWEN_SIZE = 151643
+GENERIC = "generic"  # A SentencePiece model is then split by its own rule.
+_END, _SPACE = "<|endoftext|>", "\u2581"
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# By class: the special tokens that it has unless the settings name others, in the order of `_ROLES`.
+_SPECIAL: dict[str, tuple[str | None, ...]] = {
+    "GPT2": (_END, _END, _END),
+    "GPTNeoX": (_END, _END, _END, None, "<|padding|>"),
+    "Qwen2": (None, _END, _END, None, _END),
+    "Roberta": ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"),
+    "Bert": (None, None, "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"),
+    "Llama": ("<s>", "</s>", "<unk>"),
+    "Gemma": ("<bos>", "<eos>", "<unk>", None, "<pad>", None, "<mask>"),
+    "T5": (None, "</s>", "<unk>", None, "<pad>"),
+}
+_SAME_AS = {
+    **dict.fromkeys(("Bart", "Longformer"), "Roberta"),
+    **dict.fromkeys(("DistilBert", "Electra", "MobileBert"), "Bert"),
+    **dict.fromkeys(("PreTrained", "TokenizersBackend"), GENERIC),
+    "MT5": "T5",
+}
+# By `model_type`: the class where the files name none, and the class that counts whichever they name.
+_USUAL = {
+    **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2"), "GPT2"),
+    **dict.fromkeys(("gpt_neox", "mamba", "mamba2", "mpt"), "GPTNeoX"),
+    **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
+    **dict.fromkeys(("roberta", "bart", "longformer"), "Roberta"),
+    **dict.fromkeys(("bert", "megatron-bert", "distilbert", "electra"), "Bert"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "Gemma"),
+    **dict.fromkeys(("t5", "mt5"), "T5"),
+    **dict.fromkeys(("llama", "nemotron_h", "deepseek_v3"), GENERIC),
+}
+_FORCED = {
+    "qwen2": "Qwen2",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "Qwen3_5"),
+    **dict.fromkeys(("mistral", "mixtral", "llava", "nemotron", "phi3", "jamba"), GENERIC),
+}
+# What GPT-2's rule can leave in one piece, of ASCII text in the byte-level alphabet.
+_OF_GPT2 = re.compile(r"\u0120?([A-Za-z]+|[0-9]+|[^A-Za-z0-9\u010a\u0120]+)|[\u0109-\u010d\u0120]+|'[a-z]{1,2}")
+_ASCII = re.compile(r"[!-~\u010a\u0120]+")
+
+
+def class_of(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    """The class that AutoTokenizer takes, without `Tokenizer`. None if the folder says nothing of it."""
+    model = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").exists() else {}
+    kind, named = model.get("model_type"), settings.get("tokenizer_class") or model.get("tokenizer_class")
+    if "auto_map" in settings and "AutoTokenizer" in str(settings["auto_map"]):
+        return f"{named or 'its own'} (with code of its own)"
+    if kind in _FORCED:
+        return _FORCED[kind]
+    if not named:
+        return _USUAL.get(kind, f"that of {kind}") if kind else None
+    name = named.removesuffix("Fast").removesuffix("Tokenizer")
+    return _SAME_AS.get(name, name)
+
+
+def accepts_tokens(tokenizer: Tokenizer, fingerprint: str) -> bool:
+    """Whether token files of that fingerprint may be read. Those of a converted SentencePiece model itself may."""
+    return tokenizer.accepts(fingerprint) or fingerprint == tokenizer.description.get("converted_from")
+
+
+def unknown_class(file: Path, name: str) -> InputError:
+    return InputError(
+        f"{file} has no tokenizer.json beside it, and mxla does not know how its class, {name}, splits text. "
+        "Open it with transformers' AutoTokenizer and call save_pretrained, which writes that file."
+    )
+
+
+def class_by_vocabulary(file: Path, size: int, merges: list[tuple[str, str]]) -> str | None:
+    """For a vocab.json of which nothing names the class. None if it suits GPT-2's rule."""
+    if size == _QWEN_SIZE:
+        return "Qwen2"
+    if foreign := [x for x in map("".join, merges) if _ASCII.fullmatch(x) and not _OF_GPT2.fullmatch(x)]:
+        raise InputError(
+            f"{file} has tokens such as {foreign[0]!r}, which GPT-2's way of splitting text never makes, and nothing "
+            "beside it names another. Give the model's tokenizer.json, or its whole folder."
+        )
+    return None
+
+
+def byte_pairs(
+    file: Path, vocabulary: dict[str, int], merges: list[tuple[str, str]], name: str, settings: Mapping[str, Any]
+) -> tokenizers.Tokenizer:
+    if name not in ("GPT2", "GPTNeoX", "Roberta", "Qwen2"):
+        raise unknown_class(file, name)
+    inner = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
+    spaced = bool(settings.get("add_prefix_space"))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=spaced), decoders.ByteLevel()
+    if name not in ("GPT2", "Roberta"):
+        inner.normalizer = normalizers.NFC()
+    if name == "Qwen2":
+        split = pre_tokenizers.Split(tokenizers.Regex(QWEN), "isolated")
+        inner.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(spaced, use_regex=False)])
+    return inner
+
+
+def word_piece_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `BertWordPieceTokenizer` that the settings give, besides the case."""
+    return {role: _spelling(settings[role]) for role in _ROLES[2:] if settings.get(role)} | {
+        "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+        "strip_accents": settings.get("strip_accents"),
+    }
+
+
+def sentence_pieces(file: Path, name: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """These classes take a SentencePiece model's pieces, and split text by a rule of their own."""
+    if name not in ("Llama", "Gemma", "T5"):
+        raise unknown_class(file, name)
+    model = sentencepiece_model(file.read_bytes())
+    if name == "T5":
+        extra = [f"<extra_id_{n}>" for n in reversed(range(settings.get("extra_ids", 100)))]
+        scores = [(piece.piece, piece.score) for piece in model.pieces] + [(token, 0.0) for token in extra]
+        inner = tokenizers.Tokenizer(models.Unigram(scores, 2, False))
+        if table := model.normalizer_spec.precompiled_charsmap:
+            inner.normalizer = normalizers.Precompiled(table)
+        inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+        inner.decoder = decoders.Metaspace()
+        inner.add_special_tokens([piece.piece for piece in model.pieces if piece.type == piece.CONTROL] + extra)
+        return inner
+    vocabulary = {piece.piece: index for index, piece in enumerate(model.pieces)}
+    unknown = "<unk>" if name == "Gemma" else None
+    inner = tokenizers.Tokenizer(
+        models.BPE(vocabulary, merges_of(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if name == "Gemma":
+        inner.normalizer = normalizers.Replace(" ", _SPACE)
+    else:
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=llamas_spaces(settings), split=False)
+        if llamas_spaces(settings) != "never":
+            steps.append(decoders.Strip(" ", 1))
+    inner.decoder = decoders.Sequence(steps)
+    whole = [piece for piece in model.pieces if piece.type in (piece.CONTROL, piece.USER_DEFINED)]
+    inner.add_tokens([tokenizers.AddedToken(x.piece, special=x.type == x.CONTROL, normalized=False) for x in whole])
+    return inner
+
+
+def sentencepiece_model(content: bytes) -> Any:
+    messages = import_extra("sentencepiece.sentencepiece_model_pb2", "sentencepiece", "This tokenizer")
+    return messages.ModelProto.FromString(content)
+
+
+def llamas_spaces(settings: Mapping[str, Any]) -> str:
+    """Which runs of text between special tokens get a space before them."""
+    if settings.get("add_prefix_space") is False:
+        return "never"
+    return "always" if settings.get("legacy") else "first"
+
+
+def merges_of(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
+    """Any two tokens that make up a third merge, at that one's rank."""
+    halves = ((word[:cut], word[cut:]) for word in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(word)))
+    return [(a, b) for a, b in halves if a in ranks and b in ranks]
+
+
+def with_special_tokens(
+    definition: dict[str, Any], name: str, settings: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Makes single tokens of those that the class or the settings name, and puts the start token before a text.
+
+    Also returns those tokens by role. A default of the class counts only if the vocabulary has it.
+    """
+    inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    defaults = zip(_ROLES, _SPECIAL[name], strict=False)
+    usual = {role: token for role, token in defaults if token and inner.token_to_id(token) is not None}
+    roles = {role: token for role in _ROLES if (token := settings.get(role, usual.get(role)))}
+    further: Iterable[Any] = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
+    known = {token.content for token in inner.get_added_tokens_decoder().values()}
+    for token in [*roles.values(), *(further.values() if isinstance(further, dict) else further)]:
+        fields: dict[str, Any] = {"content": token} if isinstance(token, str) else token
+        if fields["content"] not in known:
+            flags = {key: value for key, value in fields.items() if key not in ("__type", "special")}
+            inner.add_tokens([tokenizers.AddedToken(**flags, special=True)])
+    named = {role: _spelling(token) for role, token in roles.items()}
+    start = named.get("cls_token" if name == "Roberta" else "bos_token")
+    if start and (name == "Roberta" or settings.get("add_bos_token")):
+        inner.post_processor = processors.TemplateProcessing(
+            [start, "$A"], [start, "$A", start, "$B:1"], [(start, inner.token_to_id(start))]
+        )
+    return json.loads(inner.to_str()), named
+
+
+def _spelling(token: str | dict[str, Any]) -> str:
+    return token["content"] if isinstance(token, dict) else token

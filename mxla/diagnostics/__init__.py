@@ -1,0 +1,1 @@
+"""Checks of an installation, a cluster and a user's own blocks."""

@@ -1,0 +1,1 @@
+"""Opens any model, and converts weights and configs to and from other libraries' formats."""

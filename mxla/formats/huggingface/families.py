@@ -1,0 +1,229 @@
+"""The families, with the tables of those that are transformers. Import and export both read them."""
+
+import dataclasses
+
+from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, Family
+from mxla.formats.huggingface.hybrids import MAMBA2, NEMOTRON_H
+from mxla.formats.huggingface.masked import BERT, MEGATRON_BERT, T5
+from mxla.formats.huggingface.weight_transforms import (
+    EachExpert,
+    GateAndValue,
+    Heads,
+    Linear,
+    QueryKeyValue,
+    Same,
+    SideBySide,
+)
+
+_GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
+_LAYER = "model.layers.{}."
+_RMS = SIZES | {"rms_norm_eps": ("norm_epsilon", 1e-6)}
+_BIASES = {"attention_bias": ("bias", False), "mlp_bias": ("mlp_bias", False)}
+
+_LLAMA = Family(
+    "LlamaForCausalLM",
+    trunk="model.",
+    tensors={
+        "embedding.tokens": Same("model.embed_tokens"),
+        "layers.{}.attention.norm": Same(_LAYER + "input_layernorm"),
+        "layers.{}.attention.qkv": QueryKeyValue(*(f"{_LAYER}self_attn.{part}_proj" for part in "qkv")),
+        "layers.{}.attention.q_norm": Same(_LAYER + "self_attn.q_norm"),
+        "layers.{}.attention.k_norm": Same(_LAYER + "self_attn.k_norm"),
+        "layers.{}.attention.out": Linear(_LAYER + "self_attn.o_proj"),
+        "layers.{}.mlp.norm": Same(_LAYER + "post_attention_layernorm"),
+        "layers.{}.mlp.up": GateAndValue(_LAYER + "mlp.gate_proj", _LAYER + "mlp.up_proj"),
+        "layers.{}.mlp.down": Linear(_LAYER + "mlp.down_proj"),
+        "head.norm": Same("model.norm"),
+        "head.tokens": Same("lm_head"),
+    },
+    fields=_RMS | _BIASES,
+    always={},
+    activation="hidden_act",
+    activations=_GATED,
+    context=("max_position_embeddings", 2048),
+)
+
+
+def _mixture(block: str, gate: str, value: str, down: str, shared: str = "") -> dict[str, Same]:
+    block, expert = f"{_LAYER}{block}.", f"{_LAYER}{block}.experts.*."
+    return dict(_LLAMA.tensors) | {
+        "layers.{}.moe.norm": Same(_LAYER + "post_attention_layernorm"),
+        "layers.{}.moe.router": Linear(block + "gate.weight"),
+        "layers.{}.moe.router_bias": Same(block + "gate.e_score_correction_bias"),
+        "layers.{}.moe.experts.up": EachExpert(GateAndValue(f"{expert}{gate}.weight", f"{expert}{value}.weight")),
+        "layers.{}.moe.experts.down": EachExpert(Linear(f"{expert}{down}.weight")),
+        "layers.{}.moe.shared.up": GateAndValue(f"{block}{shared}.{gate}", f"{block}{shared}.{value}"),
+        "layers.{}.moe.shared.down": Linear(f"{block}{shared}.{down}"),
+        "layers.{}.moe.shared_gate": Linear(block + "shared_expert_gate"),
+    }
+
+
+_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+_QWEN_MOE = _RMS | {
+    "num_experts": ("moe.experts", REQUIRED),
+    "num_experts_per_tok": ("moe.top_k", REQUIRED),
+    "moe_intermediate_size": ("moe.width", REQUIRED),
+    "norm_topk_prob": ("moe.normalize", False),
+}
+_MIXTURES = {
+    "mixtral": dataclasses.replace(
+        _LLAMA,
+        architecture="MixtralForCausalLM",
+        tensors=_mixture("block_sparse_moe", "w1", "w3", "w2"),
+        fields=SIZES
+        | {
+            "rms_norm_eps": ("norm_epsilon", 1e-5),
+            "num_key_value_heads": ("kv_heads", 8),
+            "intermediate_size": ("moe.width", REQUIRED),
+            "num_local_experts": ("moe.experts", REQUIRED),
+            "num_experts_per_tok": ("moe.top_k", 2),
+        },
+        always={"moe.normalize": True},
+        defaults={"rope_theta": 1e6, "sliding_window": None},
+        context=("max_position_embeddings", 131072),
+        windows="always",
+        routed="all",
+    ),
+    "qwen3_moe": dataclasses.replace(
+        _LLAMA,
+        architecture="Qwen3MoeForCausalLM",
+        tensors=_mixture("mlp", *_PROJECTIONS),
+        fields=_QWEN_MOE | {"num_key_value_heads": ("kv_heads", 4), "attention_bias": ("bias", False)},
+        always={"qk_norm": True, "mlp_bias": False},
+        context=("max_position_embeddings", 32768),
+        windows="flagged",
+        routed="stepped",
+    ),
+    "qwen2_moe": dataclasses.replace(
+        _LLAMA,
+        architecture="Qwen2MoeForCausalLM",
+        tensors=_mixture("mlp", *_PROJECTIONS, "shared_expert"),
+        fields=_QWEN_MOE
+        | {
+            "num_key_value_heads": ("kv_heads", 16),
+            "qkv_bias": ("qkv_bias", True),
+            "shared_expert_intermediate_size": ("moe.shared_width", 5632),
+        },
+        always={"moe.shared_gate": True},
+        defaults={"use_sliding_window": False},
+        context=("max_position_embeddings", 32768),
+        routed="stepped",
+    ),
+    "deepseek_v3": dataclasses.replace(
+        _LLAMA,
+        architecture="DeepseekV3ForCausalLM",
+        tensors=_mixture("mlp", *_PROJECTIONS, "shared_experts")
+        | {
+            "layers.{}.attention.q": Heads(_LAYER + "self_attn.q_proj"),
+            "layers.{}.attention.q_down": Linear(_LAYER + "self_attn.q_a_proj"),
+            "layers.{}.attention.q_norm": Same(_LAYER + "self_attn.q_a_layernorm"),
+            "layers.{}.attention.q_up": Heads(_LAYER + "self_attn.q_b_proj"),
+            "layers.{}.attention.kv_down": Linear(_LAYER + "self_attn.kv_a_proj_with_mqa"),
+            "layers.{}.attention.kv_norm": Same(_LAYER + "self_attn.kv_a_layernorm"),
+            "layers.{}.attention.kv_up": Heads(_LAYER + "self_attn.kv_b_proj"),
+            "layers.{}.input.token_norm": Same(_LAYER + "enorm"),
+            "layers.{}.input.hidden_norm": Same(_LAYER + "hnorm"),
+            "layers.{}.input.join": Linear(_LAYER + "eh_proj"),
+            "layers.{}.head.norm": Same(_LAYER + "shared_head.norm"),
+        },
+        fields={field: meaning for field, meaning in _RMS.items() if field != "head_dim"}
+        | {
+            "qk_nope_head_dim": ("head_size", 128),
+            "qk_rope_head_dim": ("latent.rotary_size", 64),
+            "v_head_dim": ("latent.value_size", 128),
+            "kv_lora_rank": ("latent.kv_rank", 512),
+            "q_lora_rank": ("latent.q_rank", 1536),
+            "rope_interleave": ("rotary.interleaved", True),
+            "n_routed_experts": ("moe.experts", REQUIRED),
+            "num_experts_per_tok": ("moe.top_k", REQUIRED),
+            "moe_intermediate_size": ("moe.width", REQUIRED),
+            "norm_topk_prob": ("moe.normalize", True),
+            "routed_scaling_factor": ("moe.scale", 2.5),
+            "n_group": ("moe.groups", 8),
+            "topk_group": ("moe.top_groups", 4),
+            "num_nextn_predict_layers": ("mtp_layers", 0),
+        },
+        # transformers gives the latents' norms this epsilon, whatever rms_norm_eps is.
+        always={"qk_norm": True, "latent.norm_epsilon": 1e-6, "moe.score": "sigmoid", "moe.bias": True},
+        defaults={"first_k_dense_replace": 3, "n_shared_experts": 1},
+        context=("max_position_embeddings", 4096),
+        routed="after_dense",
+    ),
+}
+
+# By `model_type`. Of the families that express a model equally well, an export takes the first.
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": dataclasses.replace(
+        _LLAMA,
+        architecture="MistralForCausalLM",
+        fields=_RMS | {"num_key_value_heads": ("kv_heads", 8)},
+        context=("max_position_embeddings", 131072),
+        windows="always",
+    ),
+    "qwen2": dataclasses.replace(
+        _LLAMA,
+        architecture="Qwen2ForCausalLM",
+        fields=_RMS | {"num_key_value_heads": ("kv_heads", 32)},
+        always={"qkv_bias": True},
+        context=("max_position_embeddings", 32768),
+        windows="switched",
+    ),
+    "qwen3": dataclasses.replace(
+        _LLAMA,
+        architecture="Qwen3ForCausalLM",
+        fields=_RMS
+        | {"num_key_value_heads": ("kv_heads", 32), "head_dim": ("head_size", 128), "attention_bias": ("bias", False)},
+        always={"qk_norm": True, "mlp_bias": False},
+        context=("max_position_embeddings", 32768),
+        windows="switched",
+    ),
+    "nemotron": dataclasses.replace(
+        _LLAMA,
+        architecture="NemotronForCausalLM",
+        tensors={**_LLAMA.tensors, "layers.{}.mlp.up": Linear(_LAYER + "mlp.up_proj")},
+        fields=SIZES
+        | _BIASES
+        | {"norm_eps": ("norm_epsilon", 1e-5), "partial_rotary_factor": ("rotary.fraction", 0.5)},
+        always={"norm": "layer", "zero_centered_norm": True},
+        activations={"relu2": "squared_relu"} | PLAIN,
+        context=("max_position_embeddings", 4096),
+    ),
+    "gpt2": Family(
+        "GPT2LMHeadModel",
+        trunk="transformer.",
+        tensors={
+            "embedding.tokens": Same("transformer.wte"),
+            "embedding.positions": Same("transformer.wpe.weight"),
+            "layers.{}.attention.norm": Same("transformer.h.{}.ln_1"),
+            "layers.{}.attention.qkv": SideBySide("transformer.h.{}.attn.c_attn"),
+            "layers.{}.attention.out": Same("transformer.h.{}.attn.c_proj"),
+            "layers.{}.mlp.norm": Same("transformer.h.{}.ln_2"),
+            "layers.{}.mlp.up": Same("transformer.h.{}.mlp.c_fc"),
+            "layers.{}.mlp.down": Same("transformer.h.{}.mlp.c_proj"),
+            "head.norm": Same("transformer.ln_f"),
+            "head.tokens": Same("lm_head"),
+        },
+        fields={
+            "vocab_size": ("vocab_size", REQUIRED),
+            "n_layer": ("layers", REQUIRED),
+            "n_embd": ("width", REQUIRED),
+            "n_inner": ("mlp_width", None),
+            "n_head": ("heads", REQUIRED),
+            "n_positions": ("max_positions", 1024),
+            "layer_norm_epsilon": ("norm_epsilon", 1e-5),
+            "tie_word_embeddings": ("tied_head", True),
+        },
+        always={"norm": "layer", "bias": True, "positions": "learned"},
+        activation="activation_function",
+        activations=PLAIN,
+        context=("n_positions", 1024),
+        dropouts={"embd_pdrop": "dropout", "resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"},
+    ),
+    **_MIXTURES,
+    "mamba2": MAMBA2,
+    "nemotron_h": NEMOTRON_H,
+    "bert": BERT,
+    "megatron-bert": MEGATRON_BERT,
+    "t5": T5,
+}

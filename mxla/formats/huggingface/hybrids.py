@@ -1,0 +1,152 @@
+"""The families with Mamba blocks, and the fields of config.json that say which blocks a model has."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from mxla.config.hybrid import BLOCKS
+from mxla.config.model import ModelConfig
+from mxla.errors import InputError
+from mxla.formats.huggingface.family import PLAIN, SIZES, Family
+from mxla.formats.huggingface.weight_transforms import (
+    ByGroup,
+    Convolution,
+    EachExpert,
+    GateAndValue,
+    Linear,
+    QueryKeyValue,
+    Same,
+)
+
+_MIXER = "backbone.layers.{}.mixer."
+MAMBA2 = Family(
+    "Mamba2ForCausalLM",
+    trunk="backbone.",
+    tensors={
+        "embedding.tokens": Same("backbone.embeddings"),
+        **{f"layers.{{}}.{block}.norm": Same("backbone.layers.{}.norm") for block in BLOCKS.values()},
+        "layers.{}.mamba.up": ByGroup(_MIXER + "in_proj"),
+        "layers.{}.mamba.conv": Convolution(_MIXER + "conv1d.weight"),
+        "layers.{}.mamba.conv_bias": Convolution(_MIXER + "conv1d.bias"),
+        "layers.{}.mamba.dt_bias": Same(_MIXER + "dt_bias"),
+        "layers.{}.mamba.a_log": Same(_MIXER + "A_log"),
+        "layers.{}.mamba.skip": Same(_MIXER + "D"),
+        "layers.{}.mamba.gain": Same(_MIXER + "norm.weight"),
+        "layers.{}.mamba.down": Linear(_MIXER + "out_proj"),
+        "head.norm": Same("backbone.norm_f"),
+        "head.tokens": Same("lm_head"),
+    },
+    fields={field: SIZES[field] for field in ("vocab_size", "num_hidden_layers", "hidden_size", "tie_word_embeddings")}
+    | {
+        "layer_norm_epsilon": ("norm_epsilon", 1e-5),
+        "num_heads": ("mamba.heads", 128),
+        "head_dim": ("mamba.head_size", 64),
+        "state_size": ("mamba.state", 128),
+        "n_groups": ("mamba.groups", 8),
+        "conv_kernel": ("mamba.conv_width", 4),
+        "use_conv_bias": ("mamba.conv_bias", True),
+        "use_bias": ("mamba.bias", False),
+        "chunk_size": ("mamba.chunk", 256),
+    },
+    always={"positions": "none"},
+    activation="hidden_act",
+    activations={"silu": "swiglu", "swish": "swiglu"},  # Of the convolution. Without MLPs our setting is idle.
+    context=("max_position_embeddings", 2048),
+    blocks="mamba",
+    dropouts={},
+)
+NEMOTRON_H = dataclasses.replace(
+    MAMBA2,
+    architecture="NemotronHForCausalLM",
+    tensors=dict(MAMBA2.tensors)
+    | {
+        "layers.{}.attention.qkv": QueryKeyValue(*(f"{_MIXER}{part}_proj" for part in "qkv")),
+        "layers.{}.attention.out": Linear(_MIXER + "o_proj"),
+        "layers.{}.mlp.up": Linear(_MIXER + "up_proj"),
+        "layers.{}.mlp.down": Linear(_MIXER + "down_proj"),
+        "layers.{}.moe.router": Linear(_MIXER + "gate.weight"),
+        "layers.{}.moe.router_bias": Same(_MIXER + "gate.e_score_correction_bias"),
+        "layers.{}.moe.experts.up": EachExpert(GateAndValue(_MIXER + "experts.*.up_proj.weight")),
+        "layers.{}.moe.experts.down": EachExpert(Linear(_MIXER + "experts.*.down_proj.weight")),
+        "layers.{}.moe.shared.up": Linear(_MIXER + "shared_experts.up_proj"),
+        "layers.{}.moe.shared.down": Linear(_MIXER + "shared_experts.down_proj"),
+    },
+    fields={
+        field: meaning
+        for field, meaning in MAMBA2.fields.items()
+        if field not in ("num_hidden_layers", "tie_word_embeddings", "num_heads", "state_size")
+    }
+    | {
+        "mamba_num_heads": ("mamba.heads", 128),
+        "mamba_head_dim": ("mamba.head_size", 64),
+        "ssm_state_size": ("mamba.state", 128),
+        "chunk_size": ("mamba.chunk", 128),
+        "num_attention_heads": ("heads", 32),
+        "num_key_value_heads": ("kv_heads", 8),
+        "head_dim": ("head_size", 128),
+        "intermediate_size": ("mlp_width", 21504),
+        "mlp_bias": ("mlp_bias", False),
+        "n_routed_experts": ("moe.experts", 8),
+        "num_experts_per_tok": ("moe.top_k", 2),
+        "moe_intermediate_size": ("moe.width", 7688),
+        "moe_shared_expert_intermediate_size": ("moe.shared_width", 7688),
+        "norm_topk_prob": ("moe.normalize", True),
+        "routed_scaling_factor": ("moe.scale", 1.0),
+        "n_group": ("moe.groups", 1),
+        "topk_group": ("moe.top_groups", 1),
+    },
+    always={"positions": "none", "qkv_bias": False, "moe.score": "sigmoid", "moe.bias": True},
+    activation="mlp_hidden_act",
+    activations={"relu2": "squared_relu"} | PLAIN,
+    context=("max_position_embeddings", 4096),
+    blocks="listed",
+    aliases={
+        "layer_types": "layers_block_type",
+        "mamba_n_groups": "n_groups",
+        "mamba_d_conv": "conv_kernel",
+        "mamba_dt_limit": "time_step_limit",
+        "mamba_conv_bias": "use_conv_bias",
+        "mamba_chunk_size": "chunk_size",
+    },
+    dropouts={"attention_dropout": "attention_dropout"},
+)
+
+_LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
+_OWNERS = {"mamba.": "M", "moe.": "E"}
+
+
+def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """The settings with their pattern, and without those of blocks that it lacks."""
+    if (limit := fields.get("time_step_limit")) and limit not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+        raise InputError(f"time_step_limit={limit} changes the mathematics, and is not supported.")
+    if family.blocks == "mamba":
+        return {**settings, "pattern": "M"}
+    listed = fields.get("layers_block_type") or ()
+    for kind in set(map(str, listed)) - _LETTERS.keys():
+        raise InputError(f"layers_block_type has {kind}, which is not supported (these are: {', '.join(_LETTERS)}).")
+    if not (pattern := "".join(map(_LETTERS.__getitem__, listed)) or fields.get("hybrid_override_pattern")):
+        raise InputError("layers_block_type (or hybrid_override_pattern) is missing.")
+    if "E" in pattern and settings["mlp_bias"]:
+        raise InputError("mlp_bias=True beside experts is not supported.")
+    absent = tuple(prefix for prefix, letter in _OWNERS.items() if letter not in pattern)
+    found = {**settings, "pattern": pattern, "layers": len(pattern)}
+    found["moe.group_score"] = 2 if settings["moe.groups"] != 1 else None
+    return {name: value for name, value in found.items() if not name.startswith(absent)}
+
+
+def block_fields(model: ModelConfig, family: Family) -> dict[str, Any]:
+    expand, rest = divmod(model.mamba.head_count(model.width) * model.mamba.head_size, model.width)
+    fields: dict[str, Any] = {} if rest else {"expand": expand}
+    if family.blocks == "mamba":
+        return fields
+    return fields | {"hybrid_override_pattern": model.blocks, "num_hidden_layers": model.layers}
+
+
+def block_faults(model: ModelConfig, family: Family) -> dict[str, Any]:
+    """What transformers would refuse, or could not run, though its fields can say it."""
+    heads = model.mamba.head_count(model.width)
+    if family.blocks == "mamba" and heads * model.mamba.head_size % model.width:
+        return {"mamba.heads": f"{heads} (heads x head_size must be a multiple of the width)"}
+    lacks_attention = family.blocks == "listed" and "*" not in model.blocks
+    return {"pattern": f"{model.blocks} (it needs a *)"} if lacks_attention else {}

@@ -1,0 +1,177 @@
+"""The classes of BERT and T5."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mxla.config.model import ModelConfig
+from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, Family
+from mxla.formats.huggingface.weight_transforms import ByHead, GateAndValue, Linear, QueryKeyValue, Repeated, Same
+
+_LAYER, _HEAD = "bert.encoder.layer.{}.", "cls.predictions."
+
+
+class _Bert(Family):
+    def spelling(self, name: str) -> str | None:
+        name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+        return None if name.endswith(".position_ids") else name if name.startswith("cls.") else super().spelling(name)
+
+    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+        """With post-norm, the norm that begins a block here ends the block before it there."""
+        norm = re.fullmatch(r"(?:layers\.(\d+)\.attention|head)\.norm\.(\w+)", weight)
+        if norm and model.bert and model.bert.post_norm:
+            before = int(norm[1] or model.layers) - 1
+            return Same(), [
+                f"{_LAYER.format(before) + 'output.' if before >= 0 else 'bert.embeddings.'}LayerNorm.{norm[2]}"
+            ]
+        if weight == "head.bias" and not model.tied_head:
+            return Repeated(*(names := [f"{_HEAD}bias", f"{_HEAD}decoder.bias"])), names
+        return super().form(weight, model)
+
+    def copies(self, model: ModelConfig) -> dict[str, str]:
+        return super().copies(model) | ({f"{_HEAD}decoder.bias": f"{_HEAD}bias"} if model.tied_head else {})
+
+    def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {"bert.sentence_order": fields.get("architectures") == [self.classes[0]]}
+
+    def fields_for(self, model: ModelConfig) -> dict[str, Any]:
+        assert model.bert is not None
+        architecture = self.classes[0] if model.bert.sentence_order else self.architecture
+        return {"architectures": [architecture], "type_vocab_size": max(model.bert.token_types, 1)}
+
+    def told_by(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {"bert.sentence_order": "cls.seq_relationship.weight" in tensors}
+
+
+BERT = _Bert(
+    "BertForMaskedLM",
+    trunk="bert.",
+    tensors={
+        "embedding.tokens": Same("bert.embeddings.word_embeddings"),
+        "embedding.positions": Same("bert.embeddings.position_embeddings.weight"),
+        "embedding.types": Same("bert.embeddings.token_type_embeddings.weight"),
+        "layers.{}.attention.qkv": QueryKeyValue(*(f"{_LAYER}attention.self.{x}" for x in ("query", "key", "value"))),
+        "layers.{}.attention.out": Linear(_LAYER + "attention.output.dense"),
+        "layers.{}.mlp.norm": Same(_LAYER + "attention.output.LayerNorm"),
+        "layers.{}.mlp.up": Linear(_LAYER + "intermediate.dense"),
+        "layers.{}.mlp.down": Linear(_LAYER + "output.dense"),
+        "head.dense": Linear(_HEAD + "transform.dense"),
+        "head.dense_norm": Same(_HEAD + "transform.LayerNorm"),
+        "head.tokens": Same(_HEAD + "decoder"),
+        "head.bias": Same(_HEAD + "bias"),
+        "head.pooler": Linear("bert.pooler.dense"),
+        "head.order": Linear("cls.seq_relationship"),
+    },
+    fields={field: x for field, x in SIZES.items() if field not in ("num_key_value_heads", "head_dim")}
+    | {
+        "tie_word_embeddings": ("tied_head", True),
+        "layer_norm_eps": ("norm_epsilon", 1e-12),
+        "max_position_embeddings": ("max_positions", 512),
+        "type_vocab_size": ("bert.token_types", 2),
+    },
+    always={"norm": "layer", "bias": True, "positions": "learned", "head_bias": True, "bert.post_norm": True},
+    activation="hidden_act",
+    activations={"gelu": "gelu"} | PLAIN | {"relu": "relu"},
+    context=("max_position_embeddings", 512),
+    dropouts={"hidden_dropout_prob": "dropout", "attention_probs_dropout_prob": "attention_dropout"},
+    of="bert",
+    classes=("BertForPreTraining", "BertModel"),
+    neutral={"is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"},
+)
+MEGATRON_BERT = dataclasses.replace(
+    BERT,
+    architecture="MegatronBertForMaskedLM",
+    tensors={
+        **BERT.tensors,
+        "layers.{}.attention.norm": Same(_LAYER + "attention.ln"),
+        "layers.{}.mlp.norm": Same(_LAYER + "ln"),
+        "head.norm": Same("bert.encoder.ln"),
+    },
+    always={**BERT.always, "bert.post_norm": False},
+    classes=("MegatronBertForPreTraining", "MegatronBertModel"),
+)
+
+
+class _T5(Family):
+    def spelling(self, name: str) -> str | None:
+        return None if "EncDecAttention.relative_attention_bias" in name else name  # Early files have it, unused.
+
+    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+        form, names = super().form(weight, model)
+        if model.gated and weight.endswith("mlp.up.weight"):
+            return GateAndValue(), [names[0].replace(".wi.", f".wi_{n}.") for n in (0, 1)]
+        return form, names
+
+    def copies(self, model: ModelConfig) -> dict[str, str]:
+        return super().copies(model) | {f"{x}.embed_tokens.weight": "shared.weight" for x in ("encoder", "decoder")}
+
+    def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        scaled = fields.get("scale_decoder_outputs", fields.get("tie_word_embeddings") is not False)
+        return {
+            "layers": fields.get("num_decoder_layers") or fields["num_layers"],
+            "head_scale": fields["d_model"] ** -0.5 if scaled else 1,
+        }
+
+    def fields_for(self, model: ModelConfig) -> dict[str, Any]:
+        return {"num_decoder_layers": model.layers, "is_encoder_decoder": True}
+
+    def told_by(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Recent versions of transformers call every T5 tied, and use a head of its own if there is one."""
+        head, table = tensors.get("lm_head.weight"), tensors.get("shared.weight")
+        return {"tied_head": not (head and table) or np.array_equal(head.read(), table.read())}
+
+
+def _stack(ours: str, theirs: str, mlp: int) -> dict[str, Same]:
+    layer, first = theirs + ".block.{}.layer.", f"{theirs}.block.0.layer.0.SelfAttention."
+    return {
+        ours + "distances": Same(first + "relative_attention_bias"),
+        ours + "layers.{}.attention.norm": Same(layer + "0.layer_norm"),
+        ours + "layers.{}.attention.qkv": QueryKeyValue(*(f"{layer}0.SelfAttention.{x}" for x in "qkv")),
+        ours + "layers.{}.attention.out": Linear(layer + "0.SelfAttention.o"),
+        ours + "layers.{}.mlp.norm": Same(f"{layer}{mlp}.layer_norm"),
+        ours + "layers.{}.mlp.up": Linear(f"{layer}{mlp}.DenseReluDense.wi"),
+        ours + "layers.{}.mlp.down": Linear(f"{layer}{mlp}.DenseReluDense.wo"),
+    }
+
+
+_CROSS = "decoder.block.{}.layer.1."
+T5 = _T5(
+    "T5ForConditionalGeneration",
+    trunk="",
+    tensors={
+        "embedding.tokens": Same("shared"),
+        **_stack("encoder.", "encoder", 1),
+        "encoder.end.norm": Same("encoder.final_layer_norm"),
+        **_stack("", "decoder", 2),
+        "layers.{}.cross.norm": Same(_CROSS + "layer_norm"),
+        "layers.{}.cross.q": ByHead(_CROSS + "EncDecAttention.q"),
+        "layers.{}.cross.kv": ByHead(_CROSS + "EncDecAttention.k", _CROSS + "EncDecAttention.v"),
+        "layers.{}.cross.out": Linear(_CROSS + "EncDecAttention.o"),
+        "head.norm": Same("decoder.final_layer_norm"),
+        "head.tokens": Same("lm_head"),
+    },
+    fields={
+        "vocab_size": ("vocab_size", REQUIRED),
+        "d_model": ("width", REQUIRED),
+        "d_kv": ("head_size", 64),
+        "d_ff": ("mlp_width", REQUIRED),
+        "num_heads": ("heads", REQUIRED),
+        "num_layers": ("encoder.layers", REQUIRED),
+        "relative_attention_num_buckets": ("encoder.buckets", 32),
+        "relative_attention_max_distance": ("encoder.max_distance", 128),
+        "decoder_start_token_id": ("encoder.start_token", 0),
+        "layer_norm_epsilon": ("norm_epsilon", 1e-6),
+        "tie_word_embeddings": ("tied_head", True),
+    },
+    always={"positions": "relative", "attention_scale": 1},
+    activation="feed_forward_proj",
+    activations={"relu": "relu", "gated-gelu": "geglu_tanh", "gated-silu": "swiglu"} | PLAIN,
+    context=("n_positions", 512),
+    dropouts={"dropout_rate": "dropout"},
+    of="encoder",
+    classes=("T5WithLMHeadModel",),
+    neutral={"is_encoder_decoder": True},
+)

@@ -1,0 +1,1 @@
+"""Megatron's checkpoints, with the arguments that they store."""

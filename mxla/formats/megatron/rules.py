@@ -1,0 +1,156 @@
+"""What the tables of the translation share."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mxla.errors import InputError
+from mxla.formats.megatron.flags import Arguments, flag_of
+
+type Settings = dict[str, Any]
+
+# Our setting, and the name in Megatron's `args` that it comes from.
+SOURCES = {
+    "model.layers": "num_layers",
+    "model.pattern": "hybrid_override_pattern",
+    "model.attention_ratio": "hybrid_attention_ratio",
+    "model.mlp_ratio": "hybrid_mlp_ratio",
+    "model.width": "hidden_size",
+    "model.heads": "num_attention_heads",
+    "model.kv_heads": "num_query_groups",
+    "model.head_size": "kv_channels",
+    "model.mlp_width": "ffn_hidden_size",
+    "model.norm": "normalization",
+    "model.norm_epsilon": "layernorm_epsilon",
+    "model.zero_centered_norm": "layernorm_zero_centered_gamma",
+    "model.qk_norm": "qk_layernorm",
+    "model.bias": "add_bias_linear",
+    "model.qkv_bias": "add_qkv_bias",
+    "model.tied_head": "untie_embeddings_and_output_weights",
+    "model.positions": "position_embedding_type",
+    "model.max_positions": "max_position_embeddings",
+    "model.window": "window_size",
+    "model.dropout": "hidden_dropout",
+    "model.attention_dropout": "attention_dropout",
+    "model.init_std": "init_method_std",
+    "model.mtp_layers": "mtp_num_layers",
+    "model.mtp_loss": "mtp_loss_scaling_factor",
+    "model.rotary.base": "rotary_base",
+    "model.rotary.fraction": "rotary_percent",
+    "model.rotary.interleaved": "rotary_interleaved",
+    "model.rotary.factor": "rotary_scaling_factor",
+    "model.rotary.mscale": "mscale",
+    "model.rotary.mscale_all_dim": "mscale_all_dim",
+    "model.latent.kv_rank": "kv_lora_rank",
+    "model.latent.q_rank": "q_lora_rank",
+    "model.latent.rotary_size": "qk_pos_emb_head_dim",
+    "model.latent.value_size": "v_head_dim",
+    "model.mamba.heads": "mamba_num_heads",
+    "model.mamba.head_size": "mamba_head_dim",
+    "model.mamba.groups": "mamba_num_groups",
+    "model.mamba.state": "mamba_state_dim",
+    "model.moe.experts": "num_experts",
+    "model.moe.top_k": "moe_router_topk",
+    "model.moe.width": "moe_ffn_hidden_size",
+    "model.moe.pattern": "moe_layer_freq",
+    "model.moe.score": "moe_router_score_function",
+    "model.moe.normalize": "moe_router_pre_softmax",
+    "model.moe.scale": "moe_router_topk_scaling_factor",
+    "model.moe.groups": "moe_router_num_groups",
+    "model.moe.top_groups": "moe_router_group_topk",
+    "model.moe.shared_width": "moe_shared_expert_intermediate_size",
+    "model.moe.shared_gate": "moe_shared_expert_gate",
+    "model.moe.bias": "moe_router_enable_expert_bias",
+    "model.moe.bias_rate": "moe_router_bias_update_rate",
+    "model.moe.z_loss": "moe_z_loss_coeff",
+    "model.moe.jitter": "moe_input_jitter_eps",
+    "model.moe.capacity": "moe_expert_capacity_factor",
+    "model.moe.random_routing": "moe_router_force_load_balancing",
+    "data.split": "split",
+    "data.mask_end_loss": "eod_mask_loss",
+    "train.steps": "train_iters",
+    "train.seed": "seed",
+    "train.seq_len": "seq_length",
+    "train.batch_size": "global_batch_size",
+    "train.micro_batch_size": "micro_batch_size",
+    **{f"train.rampup{part}": "rampup_batch_size" for part in ("", ".start", ".increment", ".samples")},
+    "train.deterministic": "deterministic_mode",
+    "train.time_limit_minutes": "exit_duration_in_mins",
+    "train.stop_every": "exit_interval",
+    "train.rerun_suspects": "check_for_spiky_loss",
+    "optimizer.lr": "lr",
+    "optimizer.min_lr": "min_lr",
+    "optimizer.embedding_lr": "decoupled_lr",
+    "optimizer.embedding_min_lr": "decoupled_min_lr",
+    "optimizer.initial_lr": "lr_warmup_init",
+    "optimizer.wsd_shape": "lr_wsd_decay_style",
+    "optimizer.beta1": "adam_beta1",
+    "optimizer.beta2": "adam_beta2",
+    "optimizer.epsilon": "adam_eps",
+    "optimizer.clip_norm": "clip_grad",
+    "parallel.tensor": "tensor_model_parallel_size",
+    "parallel.pipeline": "pipeline_model_parallel_size",
+    "parallel.context": "context_parallel_size",
+    "parallel.expert": "expert_model_parallel_size",
+    "parallel.expert_tensor": "expert_tensor_parallel_size",
+    "parallel.pipeline_chunks": "num_virtual_stages_per_pipeline_rank",
+    "parallel.first_stage_layers": "decoder_first_pipeline_num_layers",
+    "parallel.last_stage_layers": "decoder_last_pipeline_num_layers",
+    "precision.loss_scale.initial": "initial_loss_scale",
+    "precision.loss_scale.min": "min_loss_scale",
+    "precision.loss_scale.window": "loss_scale_window",
+    "precision.loss_scale.hysteresis": "hysteresis",
+    "precision.fp8.margin": "fp8_margin",
+    "precision.fp8.history": "fp8_amax_history_len",
+    "precision.fp8.gather": "fp8_param_gather",
+    "precision.fp8.first_layers": "num_layers_at_start_in_bf16",
+    "precision.fp8.last_layers": "num_layers_at_end_in_bf16",
+    "offload.optimizer": "optimizer_cpu_offload",
+    "checkpoint.every": "save_interval",
+    "eval.every": "eval_interval",
+    "eval.batches": "eval_iters",
+    "log.every": "log_interval",
+    "log.profile_steps": "profile_step_end",
+    "log.wandb": "wandb_project",
+}
+
+
+def copied(args: Arguments, section: str, keys: str) -> Settings:
+    """The settings that are just their flags' values. One that Megatron leaves unset keeps our default."""
+    names = (f"{section}.{key}" for key in keys.split())
+    return {name: value for name in names if (value := getattr(args, SOURCES[name])) is not None}
+
+
+def within(section: str, **settings: Any) -> Settings:
+    return {f"{section}.{key}": value for key, value in settings.items()}
+
+
+def require(args: Arguments, *names: str, because: str = "The job") -> None:
+    if missing := [flag_of(name) for name in names if getattr(args, name) is None]:
+        raise InputError(f"{because} needs {' and '.join(missing)}.")
+
+
+def at_most_one(args: Arguments, *names: str) -> None:
+    if len(chosen := [flag_of(name) for name in names if getattr(args, name)]) > 1:
+        raise InputError(f"{' and '.join(chosen)} contradict each other: leave one out.")
+
+
+def chosen(value: Any, meanings: Mapping[Any, Any]) -> Any:
+    """Others are spelt as here."""
+    return meanings.get(value, value)
+
+
+@contextlib.contextmanager
+def naming_flags() -> Iterator[None]:
+    """Adds to an error the flags of the settings that it names."""
+    try:
+        yield
+    except InputError as error:
+        message, found = str(error), dict[str, str]()
+        sections = re.findall(r"^([\w.]+): ", message, re.MULTILINE)
+        for word in re.findall(r"(?<![\w.-])[a-z][\w.]*\w", message):
+            for name in (word, *(f"{section}.{word}" for section in sections)):
+                found |= {word: flag_of(SOURCES[name])} if name in SOURCES else {}
+        legend = ", ".join(f"{word} is {flag}" for word, flag in found.items())
+        raise InputError(f"{message}\n(Here {legend}.)" if found else message) from None

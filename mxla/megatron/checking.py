@@ -1,0 +1,48 @@
+"""Checks a translated Megatron job without touching a device, and writes it as YAML."""
+
+import math
+from pathlib import Path
+
+from mxla.checkpoint.megatron_folders import require_outside
+from mxla.checkpoint.source import weight_shapes
+from mxla.config import Config
+from mxla.config.settling import settle
+from mxla.errors import InputError
+from mxla.formats.megatron.rules import naming_flags
+from mxla.megatron.translation import Job, Translation
+from mxla.models.flops import flops_by_layer
+from mxla.planning.shapes import Shapes
+from mxla.runtime.pipeline.split import split_layers
+from mxla.sharding.layout import make_layout
+from mxla.sharding.sizes import check_model, micro_batch_size
+
+
+def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool = False) -> Job:
+    """A job whose model and batch fit its layout. No device is touched."""
+    job = translation.job(gpus, read_tokenizer=read_tokenizer)
+    with naming_flags():
+        config = settle(job.config, 1)
+        layout = make_layout(config, job.gpus)
+        micro_batch_size(config, layout)
+        check_model(config.model, layout)
+        if layout.pipeline > 1:
+            split_layers(config.parallel, *flops_by_layer(config.model, config.train.seq_len))
+    return job
+
+
+def parameters(config: Config) -> int | None:
+    """As Megatron counts them: with the vocabulary's padding and the layers of multi-token prediction."""
+    if config.model.vocab_size is None:
+        return None
+    if config.model.encoder:
+        return sum(map(math.prod, weight_shapes(config.model).values()))
+    shapes = Shapes(config.model, config.train.seq_len)
+    return shapes.parameters + shapes.size(shapes.further)
+
+
+def write_config(config: Config, file: Path) -> None:
+    require_outside(file)
+    text = config.to_yaml()
+    if file.exists() and file.read_bytes() != text.encode():
+        raise InputError(f"{file} is in the way: remove it, or give another name.")
+    file.write_text(text, encoding="utf-8")

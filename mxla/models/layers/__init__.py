@@ -1,1 +1,0 @@
-"""The mathematics of each kind of block."""

@@ -1,0 +1,1 @@
+"""RETRO's chunk embedder and nearest-neighbour index."""

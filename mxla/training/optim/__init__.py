@@ -1,0 +1,1 @@
+"""The optimizers, with master weights, loss scaling and CPU offloading."""
