@@ -9,14 +9,14 @@ import jax
 
 from benchmarks.measure import Row, median_seconds
 from mxla.kernels.attention import choice
-from mxla.kernels.attention.backends import Problem, attention
+from mxla.kernels.attention.backends import AttentionShape, attention
 from mxla.kernels.choice import TOLERANCE
 from mxla.kernels.target import Target
 
-LLAMA3_8B = Problem(batch=2, length=8192, heads=32, groups=8, key_size=128, value_size=128, dtype="bfloat16")
+LLAMA3_8B = AttentionShape(batch=2, length=8192, heads=32, groups=8, key_size=128, value_size=128, dtype="bfloat16")
 
 
-def _passes(backend: str, problem: Problem, *, deterministic: bool = False) -> list[Callable[[], Any]]:
+def _passes(backend: str, problem: AttentionShape, *, deterministic: bool = False) -> list[Callable[[], Any]]:
     """The forward pass, with what it saves, and the backward pass alone."""
     attend = functools.partial(
         attention, backend=backend, target=Target.of(jax.devices()[0], deterministic=deterministic)

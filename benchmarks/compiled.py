@@ -11,17 +11,17 @@ from benchmarks.planner import estimate_row
 from mxla import Config
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.flops import matmul_flops
-from mxla.planning.aot_compile import census_of, compile_for
-from mxla.planning.hlo import Census
+from mxla.planning.aot_compile import compile_for, hlo_stats
+from mxla.planning.hlo import HloStats
 from mxla.training.memory_check import memory_bytes
 
 
-def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], Census]:
+def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], HloStats]:
     """For a layout of one data-parallel axis, with more than two microbatches, and an even load on any experts."""
     config = Config.load(preset, overrides)
     program, compiled = compile_for(config, gpus)
     model, layout, tokens = config.model, program.layout, program.micro * config.train.seq_len
-    microbatches, found, sharded = program.microbatches, census_of(program, compiled.as_text()), layout.fsdp > 1
+    microbatches, found, sharded = program.microbatches, hlo_stats(program, compiled.as_text()), layout.fsdp > 1
 
     # Every weight is gathered in bfloat16 and its gradient scattered in `precision.reduce`: once a
     # step, or, fully sharded, once a microbatch, with one more gather for a layer's backward pass.

@@ -24,7 +24,7 @@ import tokenizers
 from benchmarks.measure import Row, median_seconds
 from mxla import Config, Trainer
 from mxla.data.sampling.megatron_order import MegatronOrder, Options
-from mxla.data.store.indexed import Writer, open_indexed
+from mxla.data.store.indexed import IndexedWriter, open_indexed
 from mxla.data.store.sources import find
 from mxla.data.store.stream import Stream, TokenFile
 
@@ -78,7 +78,7 @@ def _sparse_sources(folder: Path, samples: int) -> list[str]:
     """Documents of about 1,000 tokens, 1.4 to 0.6 epochs' worth. Indices need no tokens, so the .bin is a hole."""
     for index in range(len(_WEIGHTS)):
         lengths = np.random.default_rng(index).geometric(1e-3, samples * _LENGTH // 1000 // len(_WEIGHTS))
-        with Writer(folder, "<u2") as writer:
+        with IndexedWriter(folder, "<u2") as writer:
             writer.add(np.empty(0), lengths, np.ones(len(lengths), int), None)
             writer.finish(modes=False)
         os.truncate(folder / "bin", 2 * lengths.sum())

@@ -15,7 +15,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.formats.loading import network_for
 from mxla.inference.building import fitted, kernels_for, limits_for
 from mxla.inference.engine import Engine
-from mxla.inference.generator import Writer
+from mxla.inference.generator import Generator
 from mxla.inference.requests import Request
 from mxla.models.model import Model
 
@@ -27,7 +27,7 @@ def against_transformers() -> Iterator[Row]:
     import torch
     import transformers
 
-    generator, writer = np.random.default_rng(0), Writer(_GPT2, {"precision.compute": "float32"}, "generate")
+    generator, writer = np.random.default_rng(0), Generator(_GPT2, {"precision.compute": "float32"}, "generate")
     text = writer.prompts.of_text(np.random.Generator.__doc__ * 4)
     sizes = generator.integers([0, 8, 8], [len(text) - 128, 129, 129], (32, 3)).tolist()
     requests = [Request(text[start : start + size], count) for start, size, count in sizes]

@@ -26,7 +26,7 @@ from mxla.models.flops import flops_per_token
 from mxla.planning.search import as_it_is
 from mxla.training.kernels import choose_kernels
 from mxla.training.memory_check import memory_bytes
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 _FIRST_STEP_SECONDS = 40
 _TOY = {
@@ -47,7 +47,7 @@ class Run:
             given |= _TOY | ({"model.kv_heads": 1} if preset == "llama3.2-1b" else {})
         config, self.batch = mock_run(preset, **given)
         use_compilation_cache()
-        program = Program(config, find_devices())
+        program = TrainStep(config, find_devices())
         kernels = choose_kernels(program, None)
         self.config = config.override({"kernels.attention": kernels.attention})
         self._microbatches, self._lowered = program.microbatches, program.lower_train(kernels, program.microbatches)
@@ -95,7 +95,9 @@ def _pytorch_step(config: Config, batch: Mapping[str, np.ndarray]) -> Any:
     """From the weights that a trainer would start with."""
     from benchmarks import torch_peer
 
-    start = Program(config.override({"train.scan_layers": False}), jax.devices()).network.initialize(config.train.seed)
+    start = TrainStep(config.override({"train.scan_layers": False}), jax.devices()).network.initialize(
+        config.train.seed
+    )
     weights = {name: torch_peer.from_mxla(name, x, config.model.groups) for name, x in start.items()}
     return torch_peer.train_step(config, weights, batch)
 

@@ -11,11 +11,11 @@ from benchmarks.measure import Row, median_seconds, mock_run
 from mxla import Trainer
 from mxla.kernels.choice import TOLERANCE
 from mxla.kernels.mamba import choice
-from mxla.kernels.mamba.backends import BACKENDS, Problem
+from mxla.kernels.mamba.backends import BACKENDS, MambaShape
 from mxla.kernels.target import Target
 from mxla.training.memory_check import memory_bytes
 
-SCAN = Problem(batch=1, length=8192, heads=64, groups=8, head_size=64, state=128, chunk=128, dtype="bfloat16")
+SCAN = MambaShape(batch=1, length=8192, heads=64, groups=8, head_size=64, state=128, chunk=128, dtype="bfloat16")
 
 
 def against_xla(**sizes: int) -> Iterator[Row]:

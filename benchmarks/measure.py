@@ -13,7 +13,7 @@ from mxla import Config
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.kernels.choice import TOLERANCE, worst_error
-from mxla.training.batches import complete
+from mxla.training.batches import validate_and_fill_batch
 
 
 class Row(NamedTuple):
@@ -103,4 +103,4 @@ def mock_run(preset: str, **settings: Any) -> tuple[Config, dict[str, np.ndarray
     }
     config = Config.load(preset, base).override(settings)
     batch = Datasets(config, Tokenizer(), config.train.batch_size).batch(range(config.train.batch_size))
-    return config, complete(batch, config, None)
+    return config, validate_and_fill_batch(batch, config, None)

@@ -11,11 +11,11 @@ from benchmarks.planner import estimate_row
 from mxla import Config
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.flops import matmul_flops
-from mxla.planning.aot_compile import census_of, compile_for
-from mxla.planning.hlo import Census
+from mxla.planning.aot_compile import compile_for, hlo_stats
+from mxla.planning.hlo import HloStats
 from mxla.sharding.layout import EXPERT_DATA, REPLICAS
 from mxla.training.memory_check import memory_bytes
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 CASES = {
     "llama3-70b": (64, {"parallel": {"pipeline": 4, "tensor": 8}}),
@@ -24,7 +24,7 @@ CASES = {
 }
 
 
-def least_bytes(program: Program, microbatches: int) -> float:
+def least_bytes(program: TrainStep, microbatches: int) -> float:
     """What the mean device must move in a bfloat16 step, without `fsdp` and with nothing computed again."""
     model, layout = program.config.model, program.layout
     tokens, blocks = program.micro * program.config.train.seq_len // layout.context, model.trained_blocks
@@ -47,12 +47,12 @@ def least_bytes(program: Program, microbatches: int) -> float:
     return (microbatches * each + once) / layout.pipeline
 
 
-def read_layout(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], Census]:
+def read_layout(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], HloStats]:
     """For the mean device, with an even load on any experts."""
     config = Config.load(preset, overrides)
     program, compiled = compile_for(config, gpus)
     model, layout = config.model, program.layout
-    microbatches, found = program.microbatches, census_of(program, compiled.as_text())
+    microbatches, found = program.microbatches, hlo_stats(program, compiled.as_text())
     executed, tokens = found.matmul_flops, config.train.batch_size * config.train.seq_len / gpus
     if model.moe:
         rows = tokens * layout.pipeline / microbatches * model.moe.top_k

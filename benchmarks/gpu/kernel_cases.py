@@ -28,7 +28,7 @@ from mxla.kernels.moe.hopper_products import TILE
 from mxla.kernels.moe.rows import Work
 from mxla.kernels.paged import hopper as paged_kernel
 from mxla.kernels.paged import reference as paged_reference
-from mxla.kernels.paged.pages import PAGE, Pages, Reach
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages
 
 
 class Case(NamedTuple):
@@ -244,7 +244,7 @@ def _paged(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
         q, *caches = _normal((rows, 1, heads, sizes[0]), *((rows * columns, groups, PAGE, size) for size in sizes))
         table_BP = np.random.default_rng(0).permutation(rows * columns).reshape(rows, columns)
         pages, stop_B1 = Pages(*caches), lengths[:, None]
-        reach = Reach(*(jnp.asarray(x, jnp.int32) for x in (table_BP, 0 * stop_B1, stop_B1)))
+        reach = KVRange(*(jnp.asarray(x, jnp.int32) for x in (table_BP, 0 * stop_B1, stop_B1)))
         exact = functools.partial(paged_reference.attention, **options, length=lengths.max())
         by_row = jax.tree.map(lambda x: x[:, None], (q, reach))
         return (q, pages, reach), lax.map(lambda row: exact(row[0], pages, row[1])[0], by_row)

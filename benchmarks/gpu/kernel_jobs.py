@@ -49,7 +49,7 @@ def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[d
 def cudnn(backend: str, packed: bool) -> Iterator[dict[str, Any]]:
     """Forward and backward, on documents from one token to half a row."""
     target = Target.of(find_devices()[0])
-    problem = backends.Problem(2, 2048, 8, 2, 128, 128, "bfloat16", packed=packed)
+    problem = backends.AttentionShape(2, 2048, 8, 2, 128, 128, "bfloat16", packed=packed)
     if why := backends.obstacle(backend, problem, target):
         raise worker.Skipped(why)
     inputs = attention_choice.sample(problem, mixed=True)

@@ -12,14 +12,14 @@ from mxla.cluster.devices import find_devices
 from mxla.config import Config
 from mxla.config.families import OF_SAMPLES
 from mxla.config.root import Overrides
-from mxla.config.settling import settle
+from mxla.config.settling import resolve_vocabulary
 from mxla.data.sampling.cutting import longest_example
 from mxla.data.sampling.evaluation_data import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
 from mxla.data.sampling.rows import report_overlong
 from mxla.data.sampling.splits import fingerprint, open_splits
 from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.special_tokens import marked_settings, with_marks
+from mxla.data.tokenizers.special_tokens import special_token_settings, with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.loading import (
@@ -36,7 +36,7 @@ from mxla.sharding.layout import BATCH, make_mesh
 from mxla.training.evaluation import score
 from mxla.training.kernels import choose_kernels
 from mxla.training.resolving import length_for
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 _SETTINGS = (
     *("model.rotary.", "model.window", "parallel.", "precision.compute", "kernels."),
@@ -62,9 +62,9 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
     tokenizer = (
         tokenizer_of(source, config, given)
         if paths or source.tokenizer
-        else with_marks(load_tokenizer(config.data), config)
+        else with_special_tokens(load_tokenizer(config.data), config)
     )
-    config = settle(config.override(marked_settings(config, tokenizer)), 1)
+    config = resolve_vocabulary(config.override(special_token_settings(config, tokenizer)), 1)
     streams = streams_of_files(config, tokenizer) if paths else _validation(config, tokenizer, source)  # type: ignore[arg-type]
     longest = max((longest_example(stream, config) for stream in streams.values()), default=0)
     if paths and "train.seq_len" not in given and longest > config.train.seq_len:
@@ -75,7 +75,7 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
 
     use_compilation_cache()
     most = max(rows.size for rows in sources.values())
-    program = Program(_with_batch(config, given, most), find_devices(local=True), trains=False)
+    program = TrainStep(_with_batch(config, given, most), find_devices(local=True), trains=False)
     weights = start_from(source, config.model, program.network)
     step = program.lower_evaluate(choose_kernels(program, None), "grade").compile(program.compiler_options)
     with counting("evaluating", sum(rows.size for rows in sources.values())) as advance:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mxla.api.training import train
 from mxla.cluster.devices import find_devices
-from mxla.cluster.distributed import join
+from mxla.cluster.distributed import init_distributed
 from mxla.config import Config
 from mxla.config.machine import ClusterConfig
 from mxla.config.run import LogConfig
@@ -20,12 +20,12 @@ _log = logging.getLogger(__name__)
 
 def run(translation: Translation) -> None:
     translation.require_supported()
-    team = join(ClusterConfig())
+    group = init_distributed(ClusterConfig())
     config, folder, _, charts = checked(translation, len(find_devices()), read_tokenizer=True)
     if idle := [flag for flag, (verdict, _) in translation.verdicts.items() if verdict == "no_effect"]:
         _log.info("these have no effect here (--check says why): %s", " ".join(idle))
     if folder is None:
-        if team.size > 1:
+        if group.size > 1:
             raise InputError("A job of several processes needs a folder to save in, on a disk that they share.")
         _run_without_saving(config, charts)
         return

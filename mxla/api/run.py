@@ -18,7 +18,7 @@ from mxla.inference.generator import generate
 from mxla.monitoring.charts import short
 from mxla.monitoring.metrics import read_metrics
 from mxla.monitoring.plot import Plot, losses, plot
-from mxla.training.train_step import State
+from mxla.training.state import TrainState
 from mxla.training.trainer import Trainer
 
 _SHOWN = ("loss", "eval_loss", "grad_norm", "tokens", "tokens_per_second", "mfu")
@@ -29,7 +29,7 @@ class _Reader(Trainer):
 
     _only_reads = True
 
-    def _recover(self, store: Store) -> State:
+    def _recover(self, store: Store) -> TrainState:
         return self._resume(next(store.checkpoints()))
 
 
@@ -115,6 +115,6 @@ class Run:
     def export(self, path: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> Path:
         """Writes the latest checkpoint as a Hugging Face folder, with any adapters merged. Only rank 0 does."""
         folder = Path(path).expanduser().absolute()
-        if watchdog().team.rank == 0:
+        if watchdog().group.rank == 0:
             export(latest_checkpoint(self.path), folder, type_name(dtype))
         return folder

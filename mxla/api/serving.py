@@ -4,7 +4,7 @@ import logging
 
 from mxla.config.root import Overrides
 from mxla.errors import InputError
-from mxla.inference.generator import Writer
+from mxla.inference.generator import Generator
 from mxla.monitoring.progress import counting
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def serve(
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable() and " " not in api_key):
         raise InputError("The API key must be printable ASCII without spaces, and not empty.")
     with bound(host, port) as listener:
-        writer = Writer(model, overrides, "serve", generation_config=generation_config)
+        writer = Generator(model, overrides, "serve", generation_config=generation_config)
         length = context or writer.context
         if length > (writer.config.model.max_positions or length):
             raise InputError(f"--context {length} is more than the model's {writer.context:,} positions.")

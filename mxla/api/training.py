@@ -9,12 +9,12 @@ from mxla.api.run import Run
 from mxla.checkpoint.run_folder import check_run_folder, claiming
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.store import Store
-from mxla.cluster.distributed import join
+from mxla.cluster.distributed import init_distributed
 from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.signals import stopping
 from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, read_settings
-from mxla.config.sources import held_settings, layers_of
+from mxla.config.sources import config_sources, user_set_keys
 from mxla.errors import InputError
 from mxla.formats.loading import inherited, require_tokenizer
 from mxla.formats.opening import is_hub_name, open_model, open_vit
@@ -58,7 +58,7 @@ def train(
     check_run_folder(folder)
     if model is not None and start_from is not None:
         raise InputError("Give --model or --from, not both: --from takes the model from its checkpoint.")
-    layers = layers_of(model, config)
+    layers = config_sources(model, config)
     if start_from is not None:
         overrides = {"checkpoint.start_from": start_from} | parse_overrides(overrides)
     given = {name: value for layer in (*layers, overrides) for name, value in parse_overrides(layer).items()}
@@ -73,7 +73,7 @@ def train(
         vision = saved and saved.config.model.vision  # Here too, the source may go.
         own = vision.model_dump() if vision else open_vit(str(encoder)).settings
         layers.insert(int(model is not None or "checkpoint.start_from" in given), {"model.vision": own})
-    held = held_settings(overrides, model, config)
+    held = user_set_keys(overrides, model, config)
     if layers and saved:
         layers.append(kept_on_resume(saved, {name: value for name, value in given.items() if name in held}))
     if not layers:
@@ -90,13 +90,13 @@ def train(
         layers.append(unchosen(held))
     settings = _with_absolute_paths(Config.from_settings(*layers, overrides), saved)
     check_sinks(settings)
-    team = join(settings.cluster)
+    group = init_distributed(settings.cluster)
     if auto_layout:
         start = settings.checkpoint.start_from
         if start and not saved:  # The layout depends on the length, and that on the data.
             settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
         settings = with_planned_layout(settings, held)
-    with claiming(folder, team), advising(settings):
+    with claiming(folder, group), advising(settings):
         trainer = Trainer(settings, out=folder)
         try:
             run_to_end(trainer, folder, began)

@@ -14,10 +14,10 @@ from jax.sharding import NamedSharding
 
 from mxla.checkpoint.pieces import Box, lengths, piece_name, whole, within
 from mxla.errors import InputError
-from mxla.runtime.param_specs import Slot
+from mxla.runtime.param_specs import ParamSpec
 
 
-def slot_of(path: Any, leaf: Any, slots: Mapping[str, Slot]) -> Slot | None:
+def slot_of(path: Any, leaf: Any, slots: Mapping[str, ParamSpec]) -> ParamSpec | None:
     """The slot that a leaf mirrors, as a weight or an optimizer's moment does."""
     slot = slots.get(getattr(path[-1], "key", "")) if path else None
     return slot if slot and slot.stored.shape == leaf.shape else None
@@ -42,7 +42,7 @@ class Leaf(NamedTuple):
         return tuple(slice(min(x.start, n), min(x.stop, n)) for x, n in zip(box, self.logical_shape, strict=True))
 
 
-def _leaves(tree: Any, slots: Mapping[str, Slot]) -> Iterator[Leaf]:
+def _leaves(tree: Any, slots: Mapping[str, ParamSpec]) -> Iterator[Leaf]:
     for path, array in jax.tree.leaves_with_path(tree):
         parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
         if slot := slot_of(path, array, slots):
@@ -54,7 +54,7 @@ def _leaves(tree: Any, slots: Mapping[str, Slot]) -> Iterator[Leaf]:
 
 
 def to_logical(
-    tree: Any, slots: Mapping[str, Slot], buffers: dict[Any, np.ndarray] | None = None
+    tree: Any, slots: Mapping[str, ParamSpec], buffers: dict[Any, np.ndarray] | None = None
 ) -> dict[str, np.ndarray]:
     """Copies the arrays to the host: of several processes, each its own pieces. The copies outlive a donation.
 
@@ -126,7 +126,7 @@ def _stacker(sharding: NamedSharding) -> Callable[..., Array]:
     return jax.jit(jax.shard_map(lambda *layers: jnp.concatenate(layers), **specs))
 
 
-def from_logical(arrays: Mapping[str, Any], like: Any, slots: Mapping[str, Slot]) -> Any:
+def from_logical(arrays: Mapping[str, Any], like: Any, slots: Mapping[str, ParamSpec]) -> Any:
     """Places the arrays as `like` describes. Each must be there, fit and be used.
 
     Moments may change between float32 and bfloat16.

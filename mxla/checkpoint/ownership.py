@@ -15,7 +15,7 @@ from mxla.checkpoint.paths import entries, is_remote, make_folder, open_folder, 
 from mxla.checkpoint.pieces import cause_of, open_piece, write_pieces
 from mxla.checkpoint.run_folder import check_shared, is_held
 from mxla.checkpoint.saved import Checkpoint
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 from mxla.config.root import read_settings
 from mxla.errors import InputError
 
@@ -96,10 +96,10 @@ def _remove_if_stale(mark: Any, run: Path, host: str) -> None:
     mark.unlink(missing_ok=True)
 
 
-def probe(folder: Any, team: Team, *, is_shared: bool) -> None:
+def probe(folder: Any, group: ProcessGroup, *, is_shared: bool) -> None:
     """Each process writes an array and a file as a save does, reads them back and removes them."""
     with contextlib.ExitStack() as stack:
-        team.from_first("the start of the probe", lambda: stack.enter_context(removed_if_unused(folder)))
+        group.broadcast("the start of the probe", lambda: stack.enter_context(removed_if_unused(folder)))
         try:
             _write_and_read(folder / f".probe-{uuid.uuid4().hex}")
         except Exception as error:  # TensorStore raises ValueError, and an object store's client what it likes.
@@ -108,8 +108,8 @@ def probe(folder: Any, team: Team, *, is_shared: bool) -> None:
                 "checkpoint.folder. An address needs its bucket to exist, and keys that may write, list and delete."
             ) from None
         if not is_shared and not is_remote(folder):
-            check_shared(Path(folder), team, "checkpoint.folder")
-        team.to_first("the probe of the checkpoints' folder")
+            check_shared(Path(folder), group, "checkpoint.folder")
+        group.gather("the probe of the checkpoints' folder")
 
 
 def _write_and_read(draft: Any) -> None:

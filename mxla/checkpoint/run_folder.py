@@ -11,7 +11,7 @@ import filelock
 
 from mxla.checkpoint.megatron_folders import require_outside
 from mxla.checkpoint.paths import removed_if_unused
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 from mxla.config import Config
 from mxla.errors import InputError
 
@@ -77,10 +77,10 @@ def _lock(folder: Path) -> filelock.BaseFileLock:
 
 
 @contextlib.contextmanager
-def holding(folder: Path, team: Team) -> Iterator[None]:
+def run_lock(folder: Path, group: ProcessGroup) -> Iterator[None]:
     """Keeps other jobs out. The first process holds the folder for all."""
     with contextlib.ExitStack() as stack:
-        if team.rank == 0:
+        if group.rank == 0:
             try:
                 stack.enter_context(_lock(folder).acquire(timeout=3))
             except filelock.Timeout:
@@ -92,7 +92,7 @@ def holding(folder: Path, team: Team) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claiming(folder: Path, team: Team) -> Iterator[None]:
+def claiming(folder: Path, group: ProcessGroup) -> Iterator[None]:
     """Holds the folder from before a job reads it until the job ends. A job that writes nothing leaves nothing."""
     with contextlib.ExitStack() as stack:
 
@@ -100,10 +100,10 @@ def claiming(folder: Path, team: Team) -> Iterator[None]:
             stack.enter_context(removed_if_unused(folder))
             folder.mkdir(parents=True, exist_ok=True)
             _check_metrics(folder)
-            stack.enter_context(holding(folder, team))
+            stack.enter_context(run_lock(folder, group))
             stack.callback(_remove_lone_lock, folder)
 
-        team.from_first("the claiming of the run folder", claim)
+        group.broadcast("the claiming of the run folder", claim)
         yield
 
 
@@ -131,7 +131,7 @@ def is_held(folder: Path) -> bool:
         return False
 
 
-def check_shared(folder: Path, team: Team, setting: str = "--out") -> None:
+def check_shared(folder: Path, group: ProcessGroup, setting: str = "--out") -> None:
     """All processes write each checkpoint, so all must see one folder."""
 
     def mark() -> str:
@@ -140,15 +140,15 @@ def check_shared(folder: Path, team: Team, setting: str = "--out") -> None:
         return marker.name
 
     def appears() -> bool:
-        deadline = time.monotonic() + min(90, team.seconds / 2)  # NFS remembers a missing folder for up to a minute.
+        deadline = time.monotonic() + min(90, group.seconds / 2)  # NFS remembers a missing folder for up to a minute.
         while not (found := marker.exists()) and time.monotonic() < deadline:
             time.sleep(0.5)
         return found
 
-    if team.size > 1:
-        marker = folder / team.from_first("the making of the run folder", mark)
-        seen = team.to_first("the search for the run folder", appears())
-        if team.rank == 0:
+    if group.size > 1:
+        marker = folder / group.broadcast("the making of the run folder", mark)
+        seen = group.gather("the search for the run folder", appears())
+        if group.rank == 0:
             marker.unlink()
         if not all(seen):
             raise InputError(

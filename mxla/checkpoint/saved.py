@@ -13,13 +13,13 @@ import tensorstore
 
 from mxla.checkpoint.logical import from_logical
 from mxla.checkpoint.pieces import Box, cause_of, lengths, open_piece, overlap, parse_piece, whole, within
-from mxla.checkpoint.source import Progress, Published, Weight, Weights, as_weights
+from mxla.checkpoint.source import ExportMetadata, Progress, Weight, Weights, as_weights
 from mxla.config import Config
 from mxla.config.migrations import migrated
 from mxla.config.root import flatten
 from mxla.errors import InputError
-from mxla.layers.lora import merged
-from mxla.runtime.param_specs import Slot
+from mxla.layers.lora import merged_weight
+from mxla.runtime.param_specs import ParamSpec
 
 FORMAT = 1
 _NOT_DAMAGE = (
@@ -100,8 +100,8 @@ class Checkpoint:
         return self.record["tokenizer"]
 
     @property
-    def published(self) -> Published:
-        return Published(**self.record.get("published", {"context": self.config.train.seq_len}))
+    def published(self) -> ExportMetadata:
+        return ExportMetadata(**self.record.get("published", {"context": self.config.train.seq_len}))
 
     @property
     def fingerprint(self) -> int:
@@ -118,7 +118,8 @@ class Checkpoint:
             return as_weights(arrays)
         bases = {name: array.shape for name, array in arrays.items() if ".adapter." not in name}
         return {
-            name: Weight(shape, functools.partial(merged, arrays, name, lora.scale)) for name, shape in bases.items()
+            name: Weight(shape, functools.partial(merged_weight, arrays, name, lora.scale))
+            for name, shape in bases.items()
         }
 
     def arrays(self, item: str) -> dict[str, Saved]:
@@ -151,7 +152,7 @@ class Checkpoint:
                 raise OSError(number, f"Cannot read {self.path / folder}: {cause}") from None
             raise self._damaged(f"its {folder} cannot be read ({str(error)[:200]})") from None
 
-    def read(self, item: str, like: Any, slots: Mapping[str, Slot]) -> Any:
+    def read(self, item: str, like: Any, slots: Mapping[str, ParamSpec]) -> Any:
         return from_logical(self.arrays(item), like, slots)
 
     def _damaged(self, how: str) -> DamagedError:

@@ -18,8 +18,8 @@ from mxla.config.training import TrainConfig
 from mxla.errors import InputError
 from mxla.models.building import architecture_of
 from mxla.runtime.blocks import Arrays
-from mxla.runtime.sharded_model import Storage
-from mxla.runtime.stacked_modules import Member, Template
+from mxla.runtime.sharded_model import ShardedModel
+from mxla.runtime.stacked_modules import AbstractModule, StackedModule
 from mxla.sharding.layout import Layout
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def as_weights(arrays: Mapping[str, Any]) -> dict[str, Weight]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Published:
+class ExportMetadata:
     """What an export says besides the mathematics. It passes from an import through every run that starts from it."""
 
     family: str | None = None
@@ -73,7 +73,7 @@ class Progress(NamedTuple):
             )
 
 
-class Source(Protocol):
+class SavedModel(Protocol):
     @property
     def path(self) -> Path: ...
 
@@ -85,7 +85,7 @@ class Source(Protocol):
         """Its description."""
 
     @property
-    def published(self) -> Published: ...
+    def published(self) -> ExportMetadata: ...
 
     @property
     def fingerprint(self) -> int:
@@ -102,18 +102,18 @@ def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     architecture = architecture_of(model, Layout())
     blocks = [
         *architecture.shared,
-        *(block for stretch in (*architecture.stretches, *architecture.in_training) for block in stretch),
+        *(block for stretch in (*architecture.scan_groups, *architecture.in_training) for block in stretch),
     ]
-    members = (Member.of(name, indices, Template(build), Layout()) for name, build, indices in blocks)
+    members = (StackedModule.of(name, indices, AbstractModule(build), Layout()) for name, build, indices in blocks)
     return {name: slot.logical_shape for member in members for slot in member.slots.values() for name in slot.names}
 
 
-def place(weights: Weights, network: Storage, origin: Path, fresh: Collection[str] = (), seed: int = 0) -> Arrays:
+def place(weights: Weights, network: ShardedModel, origin: Path, fresh: Collection[str] = (), seed: int = 0) -> Arrays:
     """Each device gets only its shard. Those that are named `fresh` get their initial values.
 
     So do FP8's histories, which are no part of a model.
     """
-    fresh = {*fresh, *(name for slot in network.watched(network.slots).values() for name in slot.names if name)}
+    fresh = {*fresh, *(name for slot in network.fp8_meta(network.slots).values() for name in slot.names if name)}
     wanted = {name: slot for slot in network.slots.values() for name in slot.names if name and name not in fresh}
     for name in {**wanted, **weights}:
         have, need = weights[name].shape if name in weights else None, wanted.get(name)

@@ -24,12 +24,12 @@ from mxla.checkpoint.ownership import check_owner, checkpoint_folder, is_inside,
 from mxla.checkpoint.paths import entries, is_remote, make_folder, open_folder, resolved
 from mxla.checkpoint.pieces import cause_of, write_pieces
 from mxla.checkpoint.retention import Terms, removable
-from mxla.checkpoint.run_folder import holding, is_held_here
+from mxla.checkpoint.run_folder import is_held_here, run_lock
 from mxla.checkpoint.saved import Checkpoint, DamagedError, checksum, sealed
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 from mxla.config.run import CheckpointConfig
 from mxla.errors import InputError, JobError
-from mxla.runtime.param_specs import Slot
+from mxla.runtime.param_specs import ParamSpec
 
 _UNFINISHED = ".unfinished"
 _BRANCHED = "branched"  # A file in a step that another run has started from.
@@ -63,10 +63,10 @@ class Store:
     processes are kept out.
     """
 
-    def __init__(self, run: Path, config: CheckpointConfig | None = None, team: Team = Team()) -> None:
+    def __init__(self, run: Path, config: CheckpointConfig | None = None, group: ProcessGroup = ProcessGroup()) -> None:
         self._earlier_folder = checkpoint_folder(run)
         self.folder = open_folder(config.folder or run / "checkpoints") if config else self._earlier_folder
-        self.run, self._config, self._team = run, config or CheckpointConfig(), team
+        self.run, self._config, self._group = run, config or CheckpointConfig(), group
         self.longest_write, self.resumed = 0.0, False
         self.last_written: int | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
@@ -130,12 +130,12 @@ class Store:
             check_owner(self.run, latest, Checkpoint(self._earlier_folder / str(earlier[-1])) if earlier else None)
         else:
             self._origin = _own_kind_of_source(self._config.start_from)
-        if self._team.from_first("the claiming of the checkpoints", lambda: not latest or is_held_here(self.run)):
+        if self._group.broadcast("the claiming of the checkpoints", lambda: not latest or is_held_here(self.run)):
             self._probe()
 
     def _probe(self) -> None:
         if not self._has_probed:
-            probe(self.folder, self._team, is_shared=is_inside(self.folder, self.run))
+            probe(self.folder, self._group, is_shared=is_inside(self.folder, self.run))
             self._has_probed = True
 
     def begin(self) -> None:
@@ -143,8 +143,8 @@ class Store:
         if self._has_begun:
             return
         try:
-            if self._team.rank == 0:
-                self._lock.enter_context(holding(self.run, self._team))
+            if self._group.rank == 0:
+                self._lock.enter_context(run_lock(self.run, self._group))
                 if self._newest is None and not is_inside(self.folder, self.run):
                     self._reservation.enter_context(reserving(self.folder, self.run))
                 self._require_no_other_writer()
@@ -184,16 +184,16 @@ class Store:
         """Under a name that no resume takes and nothing removes."""
         names = (f"{why}-{checkpoint.path.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
         target = next(path for path in map(self.folder.joinpath, names) if not path.exists())
-        with holding(self.run, self._team):
+        with run_lock(self.run, self._group):
             checkpoint.path.rename(target)
             self._newest = max(self.steps(), default=None)
         return str(target)
 
-    def save(self, items: Mapping[str, Any], slots: Mapping[str, Slot], record: Mapping[str, Any]) -> None:
+    def save(self, items: Mapping[str, Any], slots: Mapping[str, ParamSpec], record: Mapping[str, Any]) -> None:
         """Returns once the arrays are on the host."""
         self._finish_write()
         self.begin()
-        if record["step"] not in self._team.from_first("the save", self._require_no_other_writer):
+        if record["step"] not in self._group.broadcast("the save", self._require_no_other_writer):
             copies = {name: to_logical(x, slots, self._buffers.setdefault(name, {})) for name, x in items.items()}
             self._writing = self._writer.submit(self._write, copies, record)
 
@@ -213,9 +213,9 @@ class Store:
             writing.result()
 
     def _write(self, items: dict[str, dict[str, np.ndarray]], record: Mapping[str, Any]) -> None:
-        team, final, start = self._team, self.folder / str(record["step"]), time.monotonic()
+        group, final, start = self._group, self.folder / str(record["step"]), time.monotonic()
         draft = final if is_remote(final) else final.with_name(final.name + _UNFINISHED)
-        suffix, token = f".{team.rank}" if team.size > 1 else "", uuid.uuid4().hex
+        suffix, token = f".{group.rank}" if group.size > 1 else "", uuid.uuid4().hex
         items = {item + suffix: arrays for item, arrays in items.items() if arrays}
         checksums = {item: {name: checksum(array) for name, array in arrays.items()} for item, arrays in items.items()}
 
@@ -245,12 +245,12 @@ class Store:
             self._reservation.close()  # The record now says whose the folder is.
             self._remove_old()
 
-        with team.failing_together(), holding(self.run, team):
+        with group.failing_together(), run_lock(self.run, group):
             try:
-                team.from_first("the start of a checkpoint", prepare)
+                group.broadcast("the start of a checkpoint", prepare)
                 for item, arrays in items.items():
                     write_pieces(draft / item, arrays)
-                team.decide("the writing of a checkpoint", checksums, commit)
+                group.reduce_and_broadcast("the writing of a checkpoint", checksums, commit)
             except JobError:
                 raise
             except Exception as error:  # TensorStore raises ValueError, and an object store's client what it likes.

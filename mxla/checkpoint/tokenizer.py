@@ -4,11 +4,11 @@ import logging
 from typing import Any
 
 from mxla.checkpoint.saved import Checkpoint
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 TOKENIZER_SETTINGS = ("tokenizer", "end_token", "added_tokens", "chat_template", "token_pattern")
 
 
-def readable_tokenizer(source: Source | None) -> dict[str, Any] | None:
+def readable_tokenizer(source: SavedModel | None) -> dict[str, Any] | None:
     """The description of the source's tokenizer, unless its files are of a kind that only `--tokenizer` can replace."""
     try:
         return source.tokenizer if source else None
@@ -24,7 +24,7 @@ def readable_tokenizer(source: Source | None) -> dict[str, Any] | None:
         return None
 
 
-def _was_read_by_older_rules(source: Source, saved: dict[str, Any], tokenizer: Tokenizer, data: DataConfig) -> bool:
+def _was_read_by_older_rules(source: SavedModel, saved: dict[str, Any], tokenizer: Tokenizer, data: DataConfig) -> bool:
     """Whether the same files gave the source other ids. A model keeps the ids that it was trained with."""
     if not isinstance(source, Checkpoint) or saved == tokenizer.description:
         return False
@@ -35,7 +35,7 @@ def _was_read_by_older_rules(source: Source, saved: dict[str, Any], tokenizer: T
     return known.accepts(then.fingerprint)
 
 
-def tokenizer_for(config: Config, source: Source | None, *, may_extend: bool = False) -> Tokenizer:
+def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool = False) -> Tokenizer:
     """The tokenizer that the settings name or, if its file is gone, the source's copy of it."""
     data, saved = config.data, readable_tokenizer(source)
     try:
@@ -53,7 +53,7 @@ def tokenizer_for(config: Config, source: Source | None, *, may_extend: bool = F
         kept = {"chat_template": None} if old.chat_template == data.chat_template else {}
         tokenizer = load_tokenizer(data.model_copy(update=kept), saved)
         _log.warning("cannot read the tokenizer %s, so the checkpoint's copy is used", data.tokenizer)
-    tokenizer = with_marks(tokenizer, config)
+    tokenizer = with_special_tokens(tokenizer, config)
     if source and saved and saved != tokenizer.description:
         known = restore_tokenizer(saved)
         extends = may_extend and known.vocabulary and known.vocabulary.items() < tokenizer.vocabulary.items()

@@ -72,7 +72,7 @@ def main() -> None:
     try:
         app(prog_name="mxla")
     except (InputError, OSError, JobError) as error:
-        from mxla.cluster.distributed import leave  # Here, so that --help need not wait for the settings.
+        from mxla.cluster.distributed import abort  # Here, so that --help need not wait for the settings.
 
         say(f"error: {error}")
-        leave(str(error), exit_status(error))
+        abort(str(error), exit_status(error))

@@ -11,7 +11,7 @@ from mxla.cli.options import AsJson
 from mxla.errors import InputError
 
 if TYPE_CHECKING:
-    from mxla.megatron.translation import Job, Translation
+    from mxla.megatron.translation import MegatronJob, Translation
 
 
 def megatron(
@@ -50,7 +50,7 @@ def megatron(
             checking.write_config(job.config, write_config.expanduser())
 
 
-def _show(translation: "Translation", job: "Job | None", parameters: int | None, *, as_json: bool) -> None:
+def _show(translation: "Translation", job: "MegatronJob | None", parameters: int | None, *, as_json: bool) -> None:
     if as_json:
         verdicts = {flag: verdict for flag, (verdict, _) in translation.verdicts.items()}
         settings = job and job.config.model_dump(mode="json")

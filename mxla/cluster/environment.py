@@ -22,7 +22,7 @@ _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")  # From the mpi
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
-class Place(NamedTuple):
+class DistributedEnv(NamedTuple):
     rank: int
     size: int
     host: str  # Where the first process listens.
@@ -33,7 +33,7 @@ class Place(NamedTuple):
         return self.host == "localhost" or self.host.startswith("127.")
 
 
-def find_place(variables: Mapping[str, str] = os.environ) -> Place | None:
+def find_distributed_env(variables: Mapping[str, str] = os.environ) -> DistributedEnv | None:
     """None for a process that is alone."""
 
     def number(name: str, default: int = 0) -> int:
@@ -68,7 +68,7 @@ def find_place(variables: Mapping[str, str] = os.environ) -> Place | None:
     port += "TORCHELASTIC_RUN_ID" in variables  # torchrun's own store listens on MASTER_PORT.
     if not 0 < port < 2**16:
         raise InputError(f"MASTER_PORT={port} is no port: use one from 1024 to 65535.")
-    return Place(rank, size, host, port)
+    return DistributedEnv(rank, size, host, port)
 
 
 def _is_task_of_srun(rank: int, size: int, variables: Mapping[str, str]) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from mxla.cluster.output import flush_output, say
-from mxla.cluster.rendezvous import listed
+from mxla.cluster.rendezvous import format_ranks
 from mxla.errors import InputError, JobError, exit_status
 
 _ALARMS, _ANSWERS, _POLL_SECONDS = "mxla/alarms", "mxla/answers", 0.5
@@ -21,7 +21,7 @@ _FAILURE, _INQUIRY, _EXIT = (f"{_ALARMS}/{name}" for name in ("failure", "inquir
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """By default, one process. All make the same calls; `what` names one in messages. Values travel as JSON."""
 
     rank: int = 0
@@ -30,7 +30,7 @@ class Team:
     hosts: tuple[tuple[str, str], ...] = ()  # The site and the host of each rank, if known.
     seconds: float = 3600
     rendezvous_seconds: float = 0
-    last_words: list[Callable[[str], None]] = dataclasses.field(default_factory=list, compare=False)  # Get a reason.
+    on_abort: list[Callable[[str], None]] = dataclasses.field(default_factory=list, compare=False)  # Get a reason.
     _calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter, compare=False)
 
     def _key(self, what: str) -> str:
@@ -52,7 +52,7 @@ class Team:
     def _late(self, who: str, what: str) -> JobError:
         return JobError(f"{who.capitalize()} did not finish {what} within {self.seconds:g} s (cluster.wait_seconds).")
 
-    def to_first(self, what: str, value: Any = None) -> list[Any]:
+    def gather(self, what: str, value: Any = None) -> list[Any]:
         """Waits for all. The first process gets their values."""
         if self.size == 1:
             return [value]
@@ -65,14 +65,14 @@ class Team:
         try:
             self.client.wait_at_barrier(what, int(1000 * self.seconds))
         except RuntimeError:
-            raise self._late(listed(set(range(self.size)) - arrived().keys()), what) from None
+            raise self._late(format_ranks(set(range(self.size)) - arrived().keys()), what) from None
         if self.rank:
             return []
         values = [value for _, value in sorted(arrived().items())]
         self.client.key_value_delete(key)
         return values
 
-    def from_first(self, what: str, compute: Callable[[], Any]) -> Any:
+    def broadcast(self, what: str, compute: Callable[[], Any]) -> Any:
         """Only the first process computes. The others wait for its result."""
         if self.size == 1:
             return compute()
@@ -84,30 +84,30 @@ class Team:
         except RuntimeError:
             raise self._late("rank 0", what) from None
 
-    def decide(self, what: str, value: Any, choose: Callable[[list[Any]], Any]) -> Any:
+    def reduce_and_broadcast(self, what: str, value: Any, choose: Callable[[list[Any]], Any]) -> Any:
         """The first process chooses for all, from all their values."""
-        values, name = self.to_first(what, value), f"the answer to {what}"
+        values, name = self.gather(what, value), f"the answer to {what}"
         if self.size > 1 and self.rank == 0:  # All have read the last one by now.
             self.client.key_value_delete(f"mxla/{name}/{self._calls[name]}")
-        return self.from_first(name, lambda: choose(values))
+        return self.broadcast(name, lambda: choose(values))
 
-    def agree(self, what: str, values: Mapping[str, Any], remedy: str) -> None:
+    def assert_same(self, what: str, values: Mapping[str, Any], remedy: str) -> None:
         if self.size == 1:
             return
-        ours, first = json.loads(json.dumps(values)), self.from_first(what, lambda: values)
+        ours, first = json.loads(json.dumps(values)), self.broadcast(what, lambda: values)
         if names := [name for name in first | ours if first.get(name) != ours.get(name)]:
             how = "; ".join(f"{name} is {ours.get(name)} here and {first.get(name)} there" for name in names)
             raise InputError(f"Rank {self.rank} differs from rank 0: {how}. {remedy}")
-        self.to_first(what)
+        self.gather(what)
 
-    def leave(self, reason: str, status: int) -> NoReturn:
+    def abort(self, reason: str, status: int) -> NoReturn:
         """Ends this process and tells the others why. A plain exit would wait for them, and they for it."""
 
         def tell() -> None:
             self.client.key_value_set(_FAILURE, json.dumps([self.rank, reason, status]))
             time.sleep(2 * _POLL_SECONDS)  # Or a broken collective would give the others another reason.
 
-        for note in self.last_words:
+        for note in self.on_abort:
             _briefly(functools.partial(note, reason))
         if self.size > 1:
             _briefly(tell)
@@ -118,7 +118,7 @@ class Team:
 
     def fail(self, reason: str, status: int) -> NoReturn:
         say(f"error: {reason}")
-        self.leave(reason, status)
+        self.abort(reason, status)
 
     def inquire(self, doing: str) -> dict[int, str] | None:
         """What each rank that answers is doing. None if the service, which is in rank 0, does not."""

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from mxla.cluster.environment import Place
+from mxla.cluster.environment import DistributedEnv
 from mxla.errors import InputError
 
 
-class Attendee(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     size: int
     host: str
@@ -22,18 +22,18 @@ class Attendee(NamedTuple):
     versions: dict[str, str]
 
 
-class Seat(NamedTuple):
+class DeviceAssignment(NamedTuple):
     gpus: list[int]  # Those of the visible ones that this process opens.
     hosts: list[tuple[str, str]]  # The site and the host of each rank.
 
 
-def listed(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     ranks = sorted(ranks)
     more = f" and {len(ranks) - 16} more" * (len(ranks) > 16)
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
 
 
-def seat(attendees: Sequence[Attendee]) -> list[Seat]:
+def seat(attendees: Sequence[RankInfo]) -> list[DeviceAssignment]:
     """Takes all ranks, in order. Those that see the same GPUs share them equally."""
     for other in attendees:
         ours, theirs = attendees[0].versions, other.versions
@@ -64,7 +64,7 @@ def seat(attendees: Sequence[Attendee]) -> list[Seat]:
                 f"{len(own[0])}: give all processes the same number."
             )
     hosts = [(attendee.site, attendee.host) for attendee in attendees]
-    return [Seat(own[attendee.rank], hosts) for attendee in attendees]
+    return [DeviceAssignment(own[attendee.rank], hosts) for attendee in attendees]
 
 
 def require_all_used(used: int, allotted: int, host: str) -> None:
@@ -75,12 +75,12 @@ def require_all_used(used: int, allotted: int, host: str) -> None:
         )
 
 
-def roll_call(place: Place, me: Attendee, seconds: float) -> Seat:
+def rendezvous(place: DistributedEnv, me: RankInfo, seconds: float) -> DeviceAssignment:
     """All get their seats, or all get the same error."""
     answer = (_attend if place.rank else _call)(place, me, seconds)
     if isinstance(answer, str):
         raise InputError(answer)
-    return Seat(answer[0], list(map(tuple, answer[1])))
+    return DeviceAssignment(answer[0], list(map(tuple, answer[1])))
 
 
 def _send(connection: socket.socket, message: Any) -> None:
@@ -93,7 +93,7 @@ def _receive(connection: socket.socket, seconds: float) -> Any:
         return json.loads(stream.readline(2**24))
 
 
-def _call(place: Place, me: Attendee, seconds: float) -> Any:
+def _call(place: DistributedEnv, me: RankInfo, seconds: float) -> Any:
     deadline, present, connections = time.monotonic() + seconds, [me], list[socket.socket]()
     try:
         server = socket.create_server((place.host if place.loopback else "", place.port), backlog=place.size)
@@ -104,7 +104,7 @@ def _call(place: Place, me: Attendee, seconds: float) -> Any:
             server.settimeout(left)
             with contextlib.suppress(OSError, ValueError, TypeError):  # The deadline, or a stranger's probe.
                 connection, _ = server.accept()
-                present.append(Attendee(*_receive(connection, 5)))
+                present.append(RankInfo(*_receive(connection, 5)))
                 connections.append(connection)
     try:
         seats = seat(_complete(present, seconds))
@@ -117,21 +117,21 @@ def _call(place: Place, me: Attendee, seconds: float) -> Any:
     return answers[0]
 
 
-def _complete(present: list[Attendee], seconds: float) -> list[Attendee]:
+def _complete(present: list[RankInfo], seconds: float) -> list[RankInfo]:
     size, counts = present[0].size, collections.Counter(attendee.rank for attendee in present)
     if other := next((attendee for attendee in present if attendee.size != size), None):
         raise InputError(f"Rank {other.rank} on {other.host} expects {other.size} processes, but rank 0 {size}.")
     if twice := [rank for rank, count in counts.items() if count > 1]:
-        raise InputError(f"Several processes claim {listed(twice)}: does another job use the same MASTER_PORT?")
+        raise InputError(f"Several processes claim {format_ranks(twice)}: does another job use the same MASTER_PORT?")
     if missing := set(range(size)) - counts.keys():
         raise InputError(
-            f"Of {size} processes, {listed(missing)} did not join within {seconds:g} s: "
+            f"Of {size} processes, {format_ranks(missing)} did not join within {seconds:g} s: "
             "see its own log, or raise cluster.join_seconds."
         )
     return sorted(present, key=lambda attendee: attendee.rank)
 
 
-def _attend(place: Place, me: Attendee, seconds: float) -> Any:
+def _attend(place: DistributedEnv, me: RankInfo, seconds: float) -> Any:
     deadline = time.monotonic() + seconds
     while True:
         try:

@@ -125,13 +125,13 @@ def stopping() -> Iterator[StopHandler]:
             if not handler.interrupted:
                 raise
             # Whatever the exception is now: an import or a library may have replaced it.
-            from mxla.cluster.distributed import leave_any_team  # Here, since that module needs this one.
+            from mxla.cluster.distributed import abort_if_distributed  # Here, since that module needs this one.
 
             say(reason := f"stopped at once by {handler.requests[0]}")
             try:
                 handler.call_earlier_handlers()
             finally:
-                leave_any_team(reason, handler.status)
+                abort_if_distributed(reason, handler.status)
             raise handler.ending() from None
         finally:
             flush_output()

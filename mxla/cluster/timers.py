@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 
 ANNOTATION = "mxla/"  # Starts a phase's name in a profile.
 
@@ -35,7 +35,7 @@ class Timers:
             self.doing = before
 
 
-class Laps:
+class TimerDelta:
     """One reader's view of the timers."""
 
     def __init__(self, timers: Timers) -> None:
@@ -47,7 +47,7 @@ class Laps:
         return collections.defaultdict(float, {name: x - before.get(name, 0) for name, x in self._before.items()})
 
 
-class Phases:
+class StartupTimer:
     """Of the start-up."""
 
     def __init__(self) -> None:
@@ -60,9 +60,9 @@ class Phases:
         if name:
             self.seconds[name] = self.seconds.get(name, 0) + self._clock - before
 
-    def report(self, team: Team) -> tuple[str, dict[str, float]]:
+    def report(self, group: ProcessGroup) -> tuple[str, dict[str, float]]:
         """On the first process, each phase's longest time: as text that says whose it is, and as numbers."""
-        ranks = team.to_first("the start-up", self.seconds) or [self.seconds]
+        ranks = group.gather("the start-up", self.seconds) or [self.seconds]
         longest = {name: max((own.get(name, 0), rank) for rank, own in enumerate(ranks)) for name in self.seconds}
-        parts = (f"{name} {x:.1f} s" + f" (rank {rank})" * (team.size > 1) for name, (x, rank) in longest.items())
+        parts = (f"{name} {x:.1f} s" + f" (rank {rank})" * (group.size > 1) for name, (x, rank) in longest.items())
         return ", ".join(parts), {name: seconds for name, (seconds, _) in longest.items()}

@@ -10,7 +10,7 @@ from mxla.config.section import Count, Positive, Section
 BLOCKS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 OWN = "U"  # The letter of every block that a user has registered.
 # These decide only how a block starts, or how its result is reached.
-OF_METHOD = ("chunk", "min_step", "max_step")
+NON_ARCHITECTURAL = ("chunk", "min_step", "max_step")
 
 
 class MambaConfig(Section):

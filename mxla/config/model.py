@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mxla.config.attention import LatentConfig, RotaryConfig
 from mxla.config.families import NAMES, OF_SAMPLES, BertConfig, EncoderConfig, Family, RetroConfig, VisionConfig
-from mxla.config.hybrid import BLOCKS, OF_METHOD, OWN, MambaConfig, from_ratios, repeated
+from mxla.config.hybrid import BLOCKS, NON_ARCHITECTURAL, OWN, MambaConfig, from_ratios, repeated
 from mxla.config.moe import OF_TRAINING, MoeConfig
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section
 
@@ -137,21 +137,21 @@ class ModelConfig(Section):
         return self.kv_heads or self.heads
 
     @property
-    def plain_size(self) -> int:
+    def nope_dim(self) -> int:
         return self.head_size or self.width // max(self.heads, 1)
 
     @property
     def key_size(self) -> int:
-        return self.plain_size + (self.latent.rotary_size if self.latent else 0)
+        return self.nope_dim + (self.latent.rotary_size if self.latent else 0)
 
     @property
     def value_size(self) -> int:
-        return (self.latent and self.latent.value_size) or self.plain_size
+        return (self.latent and self.latent.value_size) or self.nope_dim
 
     @property
     def rotary_size(self) -> int:
         """The channels of which `rotary.fraction` turn."""
-        return self.latent.rotary_size if self.latent else self.plain_size
+        return self.latent.rotary_size if self.latent else self.nope_dim
 
     @property
     def expert_width(self) -> int:
@@ -217,12 +217,12 @@ class ModelConfig(Section):
     def biased_mlp(self) -> bool:
         return self.bias if self.mlp_bias is None else self.mlp_bias
 
-    def mathematics(self) -> dict[str, Any]:
+    def architecture_fields(self) -> dict[str, Any]:
         """The settings that decide what given weights compute, with their defaults worked out."""
         others = {"rotary", "latent", "moe", "dropout", "attention_dropout", "init_std", "scaled_init", "mtp_loss"}
         others |= {"mamba", "attention_ratio", "mlp_ratio", "plugins", *NAMES}
         settings = self.model_dump(exclude=others) | {f"rotary.{name}": value for name, value in self.rotary}
-        settings |= {"kv_heads": self.groups, "head_size": self.plain_size, "mlp_width": self.hidden}
+        settings |= {"kv_heads": self.groups, "head_size": self.nope_dim, "mlp_width": self.hidden}
         settings |= {"qkv_bias": self.bias or self.qkv_bias, "mlp_bias": self.biased_mlp}
         if "-" not in self.blocks:
             settings["mlp_width"] = None
@@ -230,7 +230,9 @@ class ModelConfig(Section):
             settings["pattern"] = ",".join(x for (x,) in self.block_names) if self.has_own_blocks else self.blocks
         if "M" in self.blocks:
             mixer = {"heads": self.mamba.head_count(self.width), "bias": self.biased_mamba}
-            settings |= {f"mamba.{k}": x for k, x in (self.mamba.model_dump(exclude={*OF_METHOD}) | mixer).items()}
+            settings |= {
+                f"mamba.{k}": x for k, x in (self.mamba.model_dump(exclude={*NON_ARCHITECTURAL}) | mixer).items()
+            }
         if "*" not in self.blocks:
             settings |= {"bias": False, "positions": "learned" if self.positions == "learned" else "none"}
         if latent := self.latent:

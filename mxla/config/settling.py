@@ -4,7 +4,7 @@ from mxla.config.root import Config
 from mxla.errors import InputError
 
 
-def settle(config: Config, vocabulary: int, *, grow: bool = False) -> Config:
+def resolve_vocabulary(config: Config, vocabulary: int, *, grow: bool = False) -> Config:
     """Fills in the model's sizes that default to the tokenizer's or to the sequence length."""
     model, length = config.model, config.train.seq_len
     if (model.vocab_size or vocabulary) < vocabulary and not grow:

@@ -7,10 +7,10 @@ from typing import Any
 from mxla.config.root import Config, Overrides, flatten, parse_overrides, presets, read_settings
 from mxla.errors import InputError
 
-type Source = Config | str | os.PathLike[str] | None
+type ConfigSource = Config | str | os.PathLike[str] | None
 
 
-def layers_of(model: str | None, config: Source) -> list[Overrides]:
+def config_sources(model: str | None, config: ConfigSource) -> list[Overrides]:
     """Only a file, which may be partial, goes over a preset."""
     if model is not None and (isinstance(config, Config) or config in presets()):
         raise InputError(f"The config is a whole model already, and would replace {model}: give one of the two.")
@@ -25,7 +25,7 @@ def _settings_of(config: Config) -> dict[str, Any]:
     return config.model_dump(exclude_unset=True) | {"model": config.model.model_dump()}
 
 
-def held_settings(overrides: Overrides, *sources: Source) -> Collection[str]:
+def user_set_keys(overrides: Overrides, *sources: ConfigSource) -> Collection[str]:
     """The names of those that the user chose."""
     held = set(parse_overrides(overrides))
     for source in sources:

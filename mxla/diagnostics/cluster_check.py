@@ -12,49 +12,47 @@ import optax
 from jax.sharding import PartitionSpec
 
 from mxla.checkpoint.logical import to_logical
-from mxla.cluster.distributed import join, open_devices
+from mxla.cluster.distributed import init_distributed, open_devices
 from mxla.cluster.measures import bandwidths, bytes_outside_xla
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.watchdog import watchdog
 from mxla.config import Config
 from mxla.config.machine import ClusterConfig
 from mxla.diagnostics.installation import Finding
 from mxla.kernels.operations import OPERATIONS
 from mxla.kernels.target import Target
-from mxla.training.batches import complete
+from mxla.training.batches import validate_and_fill_batch
 from mxla.training.kernels import untried_kernels
 from mxla.training.state import Scalars
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 _SECONDS = 600
 _LIMITS = {"float32": 1e-3, "bfloat16": 0.1}  # On the distance from one device's gradient, relative to its norm.
 
 
-def join_for_checks() -> Team:
-    return join(ClusterConfig(wait_seconds=_SECONDS))
+def join_for_checks() -> ProcessGroup:
+    return init_distributed(ClusterConfig(wait_seconds=_SECONDS))
 
 
-def cluster_findings(team: Team) -> Iterator[Finding]:
-    devices = open_devices(team, len({site for site, _ in team.hosts}))
-    count, hosts = len(devices), max(len(set(team.hosts)), 1)
-    yield Finding("cluster", True, f"{count} devices, {team.size} processes, {hosts} hosts")
-    for group in sorted({count // hosts, count // max(len({site for site, _ in team.hosts}), 1), count} - {1}):
-        if count % group == 0:
+def cluster_findings(group: ProcessGroup) -> Iterator[Finding]:
+    devices = open_devices(group, len({site for site, _ in group.hosts}))
+    count, hosts = len(devices), max(len(set(group.hosts)), 1)
+    yield Finding("cluster", True, f"{count} devices, {group.size} processes, {hosts} hosts")
+    for size in sorted({count // hosts, count // max(len({site for site, _ in group.hosts}), 1), count} - {1}):
+        if count % size == 0:
             with watchdog().expect("the measuring of bandwidth", _SECONDS):
-                speeds = ", ".join(f"{name} {speed:.3g}" for name, speed in bandwidths(devices, group))
-            yield Finding(f"GB/s among {group}", True, speeds)
-    alone = functools.cache(lambda config: _gradients(config, jax.local_devices()[:1], Team()))
+                speeds = ", ".join(f"{name} {speed:.3g}" for name, speed in bandwidths(devices, size))
+            yield Finding(f"GB/s among {size}", True, speeds)
+    alone = functools.cache(lambda config: _gradients(config, jax.local_devices()[:1], ProcessGroup()))
     for name, config, plain in cases(count, Target.of(devices[0])):
-        wanted, found = alone(plain), _gradients(config, devices, team, name)
+        wanted, found = alone(plain), _gradients(config, devices, group, name)
         errors = {key: np.linalg.norm(found[key] - x) / np.linalg.norm(x) for key, x in wanted.items()}
         worst = max(errors, key=lambda key: np.nan_to_num(errors[key], nan=np.inf))
         right = bool(errors[worst] < _LIMITS[config.precision.compute or ""])
         yield Finding(
             name, right, f"gradients within {errors[worst]:.1e} of one device's" + f", in {worst}" * (not right)
         )
-    held = [
-        x for x in team.to_first("the measuring of memory", bytes_outside_xla(jax.local_devices())) if x is not None
-    ]
+    held = [x for x in group.gather("the measuring of memory", bytes_outside_xla(jax.local_devices())) if x is not None]
     yield Finding("outside XLA", True, f"up to {max(held) / 2**30:.1f} GiB a GPU" if held else "needs NVIDIA GPUs")
 
 
@@ -101,11 +99,13 @@ def cases(count: int, target: Target) -> Iterator[tuple[str, Config, Config]]:
         yield "pipeline_overlap", exact.override({"parallel": layouts["pipeline"] | {"pipeline_overlap": True}}), exact
 
 
-def _gradients(config: Config, devices: Sequence[Any], team: Team, name: str = "") -> dict[str, np.ndarray]:
+def _gradients(config: Config, devices: Sequence[Any], group: ProcessGroup, name: str = "") -> dict[str, np.ndarray]:
     """Those of one real train step, kept as the state of an optimizer that changes nothing."""
     zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-    keeper = optax.GradientTransformation(zeros, lambda gradients, state, params=None: (zeros(gradients), gradients))
-    program, train = Program(config, devices, keeper), config.train
+    state_manager = optax.GradientTransformation(
+        zeros, lambda gradients, state, params=None: (zeros(gradients), gradients)
+    )
+    program, train = TrainStep(config, devices, state_manager), config.train
     microbatches, network = train.batch_size // program.ranks, program.network
     step = program.lower_train(untried_kernels(program), microbatches).compile(program.compiler_options)
     generator, shape = np.random.default_rng(0), (train.batch_size, train.seq_len)
@@ -113,10 +113,12 @@ def _gradients(config: Config, devices: Sequence[Any], team: Team, name: str = "
     batch = {"tokens": tokens, "labels": labels, "loss_mask": generator.random(shape) < 0.8}
     batch["documents"] = (generator.random(shape) < 0.03).cumsum(axis=1)
     scalars = Scalars(np.uint32(0), np.int32(microbatches), np.float32(0), np.float32(0))
-    team.to_first(f"the compiling of {name}")
+    group.gather(f"the compiling of {name}")
     with watchdog().expect(f"the step of {name}", _SECONDS), watchdog().timers("device"):
         state, _ = step(
-            program.keeper.start(network.initialize(0)), program.place(complete(batch, config, None)), scalars
+            program.state_manager.start(network.initialize(0)),
+            program.place(validate_and_fill_batch(batch, config, None)),
+            scalars,
         )
         whole = jax.jit(lambda tree: tree, out_shardings=network.sharding(PartitionSpec()))(state.optimizer)
         return to_logical({key: x.addressable_data(0) for key, x in whole.items()}, network.slots)

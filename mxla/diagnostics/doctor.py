@@ -18,12 +18,12 @@ def findings(*, cluster: bool = False) -> Iterator[Finding]:
     if not cluster:
         yield from _of_this_machine()
         return
-    team = join_for_checks()
-    for finding in itertools.chain(_of_this_machine(), cluster_findings(team)):
-        if team.rank == 0:
+    group = join_for_checks()
+    for finding in itertools.chain(_of_this_machine(), cluster_findings(group)):
+        if group.rank == 0:
             yield finding
         elif not finding.ok:
-            yield finding._replace(detail=f"{finding.detail} (on rank {team.rank})")
+            yield finding._replace(detail=f"{finding.detail} (on rank {group.rank})")
 
 
 def _of_this_machine() -> Iterator[Finding]:

@@ -34,7 +34,7 @@ def as_stored(weights: Weights, dtype: str) -> Weights:
 
 
 @contextlib.contextmanager
-def drafting(folder: Path, *, last: str) -> Iterator[Path]:
+def atomic_directory(folder: Path, *, last: str) -> Iterator[Path]:
     """What is written into the draft appears in the folder only when all is whole, and `last` last."""
     folder = folder.resolve()
     _require_empty(folder)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.checkpoint.tokenizer import TOKENIZER_SETTINGS, tokenizer_for
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices
@@ -15,12 +15,12 @@ from mxla.config.families import NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.root import Overrides, check_name, parse_overrides
 from mxla.config.run import DataConfig
-from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 from mxla.kernels.target import Target
 from mxla.models.building import architecture_of, as_configured
-from mxla.runtime.scanned_model import Network
+from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import make_mesh
 
 # LoRA's adapters arrive merged.
@@ -37,14 +37,14 @@ def type_name(dtype: DTypeLike | None) -> str | None:
     return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
-def settings_of(source: Source, *layers: Overrides) -> Config:
+def settings_of(source: SavedModel, *layers: Overrides) -> Config:
     """The source's settings, without those for the machine that it ran on."""
     # What an import does not state stays a default, which a fine-tune replaces.
     stated = source.config.model_dump(exclude=set(_NOT_KEPT), exclude_unset=True)
     return Config.from_settings(stated, _OF_THE_RUN, *layers)
 
 
-def inherited(source: Source) -> dict[str, Any]:
+def inherited(source: SavedModel) -> dict[str, Any]:
     """What a new run takes from the model that it starts from."""
     config = source.config
     return {
@@ -55,7 +55,7 @@ def inherited(source: Source) -> dict[str, Any]:
 
 def network_for(
     config: Config, given: Mapping[str, Any], *, trains: bool, scan: bool = True, most_devices: int | None = None
-) -> Network:
+) -> ScannedModel:
     devices = find_devices(local=True)[:most_devices]
     use_compilation_cache()
     spread = any(name.startswith("parallel.") for name in given)
@@ -63,7 +63,7 @@ def network_for(
     target = Target.of(devices[0])
     blocks = as_configured(architecture_of(config.model, layout), config, target, trains=trains, history=False)
     dtype = config.precision.compute_type(target.default_dtype)
-    return Network(blocks, layout, mesh, dtype=dtype, scan=scan, recompute=config.train.recompute)
+    return ScannedModel(blocks, layout, mesh, dtype=dtype, scan=scan, recompute=config.train.recompute)
 
 
 def on_these_devices(config: Config) -> Config:
@@ -86,21 +86,21 @@ def only_settings(overrides: Overrides, command: str, *allowed: str) -> dict[str
     return given
 
 
-def require_families(given: Mapping[str, Any], source: Source) -> None:
+def require_families(given: Mapping[str, Any], source: SavedModel) -> None:
     for name, (family, called) in itertools.product(given, NAMES.items()):
         if name.startswith(f"model.{family}.") and source.config.model.family != family:
             raise InputError(f"{name} has no effect: it is for {called}, and {source.path} is none.")
 
 
-def require_tokenizer(source: Source) -> None:
+def require_tokenizer(source: SavedModel) -> None:
     if source.tokenizer is None:
         raise InputError(f"{source.path} has no tokenizer: give the model's own as --tokenizer.")
 
 
-def tokenizer_of(source: Source, config: Config, given: Mapping[str, Any]) -> Tokenizer:
+def tokenizer_of(source: SavedModel, config: Config, given: Mapping[str, Any]) -> Tokenizer:
     """The source's own copy, unless the settings change it."""
     if not {"data.tokenizer", "data.token_pattern"} & given.keys():
         require_tokenizer(source)
     if any(f"data.{name}" in given for name in TOKENIZER_SETTINGS):
         return tokenizer_for(config, source)
-    return with_marks(restore_tokenizer(source.tokenizer or {}), config)
+    return with_special_tokens(restore_tokenizer(source.tokenizer or {}), config)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mxla.checkpoint.megatron_folders import is_megatrons
-from mxla.checkpoint.source import Source, Weight, Weights, place
+from mxla.checkpoint.source import SavedModel, Weight, Weights, place
 from mxla.checkpoint.store import latest_checkpoint
 from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
@@ -21,7 +21,7 @@ from mxla.formats.huggingface.towers import Vit
 from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.formats.upcycling import upcycled
 from mxla.runtime.blocks import Arrays
-from mxla.runtime.sharded_model import Storage
+from mxla.runtime.sharded_model import ShardedModel
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.partition("/")[0]).exists()
 
 
-def open_model(model: str | os.PathLike[str]) -> Source:
+def open_model(model: str | os.PathLike[str]) -> SavedModel:
     """Takes a run folder, one of its steps, a Hugging Face or Megatron folder, or a Hub name."""
     name = os.fspath(model)
     path = Path(name).expanduser().absolute()
@@ -60,9 +60,9 @@ def open_vit(model: str) -> Vit:
 
 
 def start_from(
-    source: Source | None,
+    source: SavedModel | None,
     model: ModelConfig,
-    network: Storage,
+    network: ShardedModel,
     seed: int = 0,
     *,
     completes: bool = False,
@@ -88,7 +88,7 @@ def start_from(
 
     weights = {name: x for name, x in weights.items() if not further(name) and (name in slots or not addable(name))}
     weights |= vit or {}
-    new = [name for name, slot in slots.items() if name not in weights and slot.role != "adapter" and not slot.watched]
+    new = [name for name, slot in slots.items() if name not in weights and slot.role != "adapter" and not slot.fp8_meta]
     new = [name for name in new if source is None or addable(name)]
     if new and source:
         what = ", ".join(dict.fromkeys(".".join(x.split(".")[:2]) if model.bert else part_of(x) for x in new))

@@ -9,21 +9,21 @@ from mxla.cluster.devices import memory_limit
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.inference.limits import Limits
-from mxla.inference.step import Program
+from mxla.inference.step import DecodeStep
 from mxla.kernels.moe.choice import MOE
 from mxla.kernels.paged.choice import PAGED
 from mxla.kernels.target import Kernels, Target
 from mxla.layers.attention import cached_heads
 from mxla.models.model import chosen_backend
 from mxla.models.problems import kernel_problems
-from mxla.runtime.blocks import Room
-from mxla.runtime.scanned_model import Network
+from mxla.runtime.blocks import CacheSpec
+from mxla.runtime.scanned_model import ScannedModel
 
 _ON_A_CPU = 2**31  # Bytes of pages, unless more are asked for.
 _SCRATCH = 2**31  # Bytes that a GPU keeps free, besides those for logits.
 
 
-def kernels_for(config: Config, network: Network, *, trial: bool = True) -> Kernels:
+def kernels_for(config: Config, network: ScannedModel, *, trial: bool = True) -> Kernels:
     """Without a trial, no device is touched."""
     target, layout, dtype = Target.of(network.mesh.devices.flat[0]), network.layout.unsplit, network.dtype.name
     has = kernel_problems(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
@@ -42,11 +42,11 @@ def limits_for(
     return dataclasses.replace(limits, pages=slots * limits.columns)
 
 
-def fitted(config: Config, network: Network, kernels: Kernels, limits: Limits, tokens: int | None) -> Program:
+def fitted(config: Config, network: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None) -> DecodeStep:
     """With a cache of so many `tokens`, or what the memory allows. It may then hold less than one whole sequence."""
 
     def cache_bytes(slots: int, pages: int) -> int:
-        caches = jax.eval_shape(lambda: network.empty_caches(Room(slots, pages, limits.page), kernels))
+        caches = jax.eval_shape(lambda: network.empty_caches(CacheSpec(slots, pages, limits.page), kernels))
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
 
     weights = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in network.abstract().values())
@@ -62,4 +62,4 @@ def fitted(config: Config, network: Network, kernels: Kernels, limits: Limits, t
             f"{(free + fixed) / 2**30:.3g}. Raise parallel.tensor, or ask for fewer tokens or slots."
         )
     length = limits.length if pages >= limits.columns else pages * limits.page
-    return Program(network, kernels, dataclasses.replace(limits, pages=pages, length=length))
+    return DecodeStep(network, kernels, dataclasses.replace(limits, pages=pages, length=length))

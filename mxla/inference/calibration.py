@@ -24,7 +24,7 @@ from mxla.layers.linear import Linear, Projection
 from mxla.layers.routed_experts import RoutedExperts
 from mxla.models.decoder import decoder
 from mxla.runtime.blocks import Arrays, Context
-from mxla.runtime.stacked_modules import Template
+from mxla.runtime.stacked_modules import AbstractModule
 from mxla.sharding.layout import Layout
 
 # Multiples of the least scale that clips nothing. Within an octave, each gives FP8 another grid that is just as fine.
@@ -50,12 +50,12 @@ def calibrate(
     advance: Callable[[int], None],
 ) -> Calibrated:
     """Scales are numbers that `dtype` holds, since a loader may cast them to it. `spared` are ends of names."""
-    architecture, template = decoder(model, Layout()), functools.cache(Template)
+    architecture, template = decoder(model, Layout()), functools.cache(AbstractModule)
     tables = {name: template(build) for name, build, _ in architecture.shared}
     shared = {name: _read(weights, name, table) for name, table in tables.items()}
     blocks = [
         (block.name.format(block.indices[repeat]), template(block.build))
-        for stretch in architecture.stretches
+        for stretch in architecture.scan_groups
         for repeat in range(len(stretch[0].indices))
         for block in stretch
     ]
@@ -64,7 +64,7 @@ def calibrate(
     # The samples' carries, and the held-out ones' through the model as it is and as it becomes.
     carries: list[list[Arrays]] = [[{}] * len(batches) for batches in (samples, held_out, held_out)]
 
-    def through(stream: int, block: Template, arrays: Arrays) -> Iterator[tuple[Array, Any]]:
+    def through(stream: int, block: AbstractModule, arrays: Arrays) -> Iterator[tuple[Array, Any]]:
         rounds = stream == 2 and kind == "fp8"
         for n, batch in enumerate(held_out if stream else samples):
             carries[stream][n], *others = run(block, rounds, arrays, shared, carries[stream][n], batch)
@@ -88,7 +88,7 @@ def calibrate(
     return Calibrated(Quantization(kind, found), float(before / tokens), float(after / tokens))
 
 
-def _read(weights: Weights, name: str, template: Template) -> Arrays:
+def _read(weights: Weights, name: str, template: AbstractModule) -> Arrays:
     def read(path: str, rows: int) -> Array:
         x = jnp.asarray(weights[f"{name}.{path}"].read(), jnp.float32)
         return jnp.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1)) if rows > len(x) else x
@@ -113,8 +113,8 @@ def _scales(weight: Array, squares_D: Array, kind: Kind, dtype: str) -> Array:
 
 
 def _run(
-    tables: Mapping[str, Template],
-    template: Template,
+    tables: Mapping[str, AbstractModule],
+    template: AbstractModule,
     rounds: bool,
     arrays: Arrays,
     shared: Mapping[str, Arrays],

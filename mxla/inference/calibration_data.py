@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.data.sampling.evaluation_data import WHOLE, rows_of, streams_of_files
 from mxla.data.sampling.native_order import Chain
-from mxla.data.sampling.rows import Batch, Row, as_batch
+from mxla.data.sampling.rows import Batch, Sample, as_batch
 from mxla.formats.loading import settings_of, tokenizer_of
 
 _log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _AT_ONCE = 4
 
 
 def calibration_batches(
-    source: Source, paths: Sequence[str], count: int, given: Mapping[str, Any]
+    source: SavedModel, paths: Sequence[str], count: int, given: Mapping[str, Any]
 ) -> tuple[list[Batch], list[Batch]]:
     """Spread evenly over the data. Every third is held out."""
     data = settings_of(source, given).data
@@ -41,7 +41,7 @@ def calibration_batches(
 
     def batches(rows: Sequence[Any]) -> list[Batch]:
         size = min(_AT_ONCE, len(fitting))
-        empty = Row(*(x[:0] for x in rows[0][:4]))
+        empty = Sample(*(x[:0] for x in rows[0][:4]))
         parts = ([*part, *[empty] * (size - len(part))] for part in itertools.batched(rows, size))
         return [as_batch(part, config.train.seq_len, config.data) for part in parts]
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import next_power_of_2
 
 from mxla.config.families import NAMES
 from mxla.config.root import Overrides
-from mxla.data.tokenizers.special_tokens import IMAGE, marked_settings, sentinels
+from mxla.data.tokenizers.special_tokens import IMAGE, sentinels, special_token_settings
 from mxla.errors import InputError
 from mxla.formats.loading import network_for, only_settings, require_families, settings_of, tokenizer_of
 from mxla.formats.opening import open_model, start_from
@@ -19,11 +19,11 @@ from mxla.inference import uncached_decode
 from mxla.inference.building import fitted, kernels_for, limits_for
 from mxla.inference.conditioning import conditioned
 from mxla.inference.defaults import Sampling
-from mxla.inference.engine import Engine, Job
+from mxla.inference.engine import Engine, RunningRequest
 from mxla.inference.prompts import Prompts
-from mxla.inference.requests import NOT_FINITE, Piece, Request
+from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
 from mxla.models.model import prediction_kernels
-from mxla.runtime.scanned_model import Network
+from mxla.runtime.scanned_model import ScannedModel
 
 _SETTINGS = (
     *("model.rotary.", "model.window", "precision.compute", "kernels.attention", "kernels.moe"),
@@ -39,7 +39,7 @@ _TEMPERATURE = 0.8  # If neither the caller nor the model names one.
 _log = logging.getLogger(__name__)
 
 
-class Writer:
+class Generator:
     """A saved model, whose weights are read only when an engine is made of it."""
 
     def __init__(
@@ -58,20 +58,20 @@ class Writer:
         if "data.paths" in given and family != "retro":
             raise InputError("data.paths has no effect on mxla generate, but as RETRO's database.")
         tokenizer, ends = tokenizer_of(source, config, given), source.published.stops
-        self.config = config = config.override(marked_settings(config, tokenizer))
+        self.config = config = config.override(special_token_settings(config, tokenizer))
         ends = ends if ends and "data.end_token" not in given else [*ends, tokenizer.end]
         start = tokenizer.start * (config.data.add_start and not config.model.encoder)
         sampling = Sampling.published(source.published.generation) if generation_config else Sampling()
         self.prompts = Prompts(tokenizer, config.model.vocabulary, start, ends, sampling)
         self.context = config.model.max_positions or source.published.context
 
-    def _network(self, *, scan: bool) -> Network:
+    def _network(self, *, scan: bool) -> ScannedModel:
         parallel = self.config.parallel  # More devices would only repeat the same work.
         count = math.lcm(parallel.tensor, parallel.expert * (parallel.expert_tensor or 1))
         return network_for(self.config, self._given, trains=False, scan=scan, most_devices=count)
 
-    def reread(self, request: Request, given: uncached_decode.Given) -> Piece:
-        network, job = self._network(scan=True), Job.of(request, self.prompts.tokenizer)
+    def reread(self, request: Request, given: uncached_decode.Given) -> OutputDelta:
+        network, job = self._network(scan=True), RunningRequest.of(request, self.prompts.tokenizer)
         kernels, weights = (
             prediction_kernels(self.config, network, packed=False),
             start_from(self._source, self.config.model, network),
@@ -138,7 +138,7 @@ def generate(
         raise InputError(f"{max_new_tokens=}: at most {_MOST_TOKENS:,} tokens are generated.")
     if not all(stops):
         raise InputError("A stop string is empty, and would end the text before it begins.")
-    writer = Writer(model, overrides, "generate", generation_config=generation_config)
+    writer = Generator(model, overrides, "generate", generation_config=generation_config)
     prompts, family = writer.prompts, writer.config.model.family
     if images and family != "vision":
         raise InputError("--image needs a vision-language model, and this is none.")
@@ -170,7 +170,7 @@ def generate(
     return Generated(answer.text, [token.id for token in answer.tokens], [token.logprob for token in answer.tokens])
 
 
-def _room_for(count: int, prompt: int, writer: Writer) -> int:
+def _room_for(count: int, prompt: int, writer: Generator) -> int:
     """How many of `count` new tokens can follow. The last needs no position."""
     limit = writer.config.model.max_positions
     if limit and prompt > limit:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from mxla.kernels.paged.pages import PAGE
-from mxla.runtime.blocks import Room
+from mxla.runtime.blocks import CacheSpec
 
 SHORTEST_PIECE = 16  # Tokens. Shorter pieces of a prompt are padded to it.
 
@@ -29,8 +29,8 @@ class Limits:
         return -(-min(positions, ring) // self.page) if self.reach else 0
 
     @property
-    def room(self) -> Room:
-        return Room(self.slots, max(self.pages, 1), self.page)
+    def room(self) -> CacheSpec:
+        return CacheSpec(self.slots, max(self.pages, 1), self.page)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

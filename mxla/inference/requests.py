@@ -33,7 +33,7 @@ class Token(NamedTuple):
     place: int = 0  # Characters of new text before it.
 
 
-class Piece(NamedTuple):
+class OutputDelta(NamedTuple):
     """A part of an answer, or all of it. Its text may lag behind its tokens."""
 
     text: str
@@ -42,6 +42,6 @@ class Piece(NamedTuple):
     finish: Finish | None  # An error means `NOT_FINITE`.
 
     @classmethod
-    def joined(cls, pieces: Iterable["Piece"]) -> "Piece":
+    def joined(cls, pieces: Iterable["OutputDelta"]) -> "OutputDelta":
         texts, tokens, prompts, finishes = zip(*pieces, strict=True)
         return cls("".join(texts), [token for part in tokens for token in part], prompts[0], finishes[-1])

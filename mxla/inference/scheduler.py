@@ -22,7 +22,7 @@ class Sequence:
         return min(len(self.tokens) + self.unread, self.end) - self.fed
 
 
-class Row[S: Sequence](NamedTuple):
+class ScheduledRow[S: Sequence](NamedTuple):
     """A sequence's part in a step. Its slot and pages may pass to another for the very next step."""
 
     sequence: S
@@ -55,7 +55,7 @@ class Scheduler[S: Sequence]:
         self.free_pages += sequence.pages
         sequence.slot, sequence.pages, sequence.fed = None, [], 0
 
-    def plan(self) -> list[list[Row[S]]]:
+    def plan(self) -> list[list[ScheduledRow[S]]]:
         """The next steps: pieces of prompts, up to a chunk in all, and then a token of each other sequence."""
         self._admit()
         steps, left = [], self.limits.chunk
@@ -91,9 +91,9 @@ class Scheduler[S: Sequence]:
                 self.preemptions += 1
         return sequence.slot is not None
 
-    def _row(self, sequence: S, size: int) -> Row[S]:
+    def _row(self, sequence: S, size: int) -> ScheduledRow[S]:
         assert sequence.slot is not None
         draws = sequence.fed + size == len(sequence.tokens) + sequence.unread
-        row = Row(sequence, sequence.fed, size, sequence.slot, sequence.pages, draws)
+        row = ScheduledRow(sequence, sequence.fed, size, sequence.slot, sequence.pages, draws)
         sequence.fed, sequence.unread = sequence.fed + size, sequence.unread + draws
         return row

@@ -15,7 +15,7 @@ from mxla.inference.limits import Limits
 from mxla.inference.sampling import Draws, Scores, draw, penalized, score
 from mxla.kernels.target import Kernels
 from mxla.runtime.blocks import Arrays, Context, Statistics
-from mxla.runtime.scanned_model import Network
+from mxla.runtime.scanned_model import ScannedModel
 from mxla.runtime.xla_options import decoding_options, exchange_options
 from mxla.sharding.layout import AXES
 
@@ -23,7 +23,7 @@ LATEST = -1  # In place of a token that only the device knows yet: the last one 
 _BODY, _HEAD = slice(None, -1), slice(-1, None)
 
 
-class Batch(NamedTuple):
+class DecodeBatch(NamedTuple):
     """A row has `count` tokens from the position `first` on. One with none has a slot past the last."""
 
     tokens_BS: Any
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     scores_prompts: Any
 
     @classmethod
-    def empty(cls, rows: int, tokens: int, limits: Limits) -> "Batch":
+    def empty(cls, rows: int, tokens: int, limits: Limits) -> "DecodeBatch":
         def zeros(*shape: int, dtype: Any = np.int32) -> np.ndarray:
             return np.zeros((rows, *shape), dtype)
 
@@ -59,10 +59,10 @@ class Memory(NamedTuple):
     seen_NV: Array | None  # Which tokens each slot has been fed, for a repetition penalty.
 
 
-class Program:
+class DecodeStep:
     """The step of a network whose layers are not scanned: a loop would copy each layer's weights and cache."""
 
-    def __init__(self, network: Network, kernels: Kernels, limits: Limits) -> None:
+    def __init__(self, network: ScannedModel, kernels: Kernels, limits: Limits) -> None:
         self.network, self.kernels, self.limits = network, kernels, limits
         # The devices' caches lie end to end along their first dimension.
         self._specs = Memory(network.layout.spec(AXES), PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
@@ -105,12 +105,12 @@ class Program:
 
         with jax.set_mesh(network.mesh), network.matmul_precision():
             memory = Memory(*map(placed, self._specs, self.empty.eval_shape()))
-            batch = placed(everywhere, Batch.empty(rows, tokens, self.limits))
+            batch = placed(everywhere, DecodeBatch.empty(rows, tokens, self.limits))
             lowered = jax.jit(self._mapped(self._step, **specs), donate_argnums=1).lower(weights, memory, batch)
             target = self.kernels.target
             return lowered.compile(decoding_options(target) | exchange_options(network.layout, target))
 
-    def _step(self, weights: Arrays, memory: Memory, batch: Batch) -> tuple[Result, Memory]:
+    def _step(self, weights: Arrays, memory: Memory, batch: DecodeBatch) -> tuple[Result, Memory]:
         network, (rows, length) = self.network, batch.tokens_BS.shape
         # XLA folds this into the matmuls.
         weights = weights | {key: weights[key].T.reshape(shape) for key, shape in self._turned.items()}

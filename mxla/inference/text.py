@@ -8,7 +8,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 BROKEN = "\ufffd"  # What every tokenizer makes of a character's first bytes.
 
 
-class Speller:
+class IncrementalDetokenizer:
     """Decodes each token after a few before it. Alone, it could lose its leading space."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), *, special: bool = False) -> None:
@@ -46,7 +46,7 @@ class Speller:
         return new[:size].lstrip(BROKEN) + new[size:]
 
 
-class Stopper:
+class StopStringMatcher:
     """Holds text back for as long as it may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -78,6 +78,6 @@ def hidden_stop(tokenizer: Tokenizer, token: int, stops: Sequence[str]) -> str:
 
 def spelt(tokenizer: Tokenizer, tokens: Sequence[int], unwritten: int = 0) -> list[str]:
     """The text that each token completes, special ones too. The first `unwritten` have none."""
-    speller = Speller(tokenizer, special=True)
+    speller = IncrementalDetokenizer(tokenizer, special=True)
     parts = [""] * unwritten + list(map(speller.add, tokens[unwritten:]))
     return [*parts[:-1], parts[-1] + speller.rest()]

@@ -12,18 +12,20 @@ from jax.sharding import PartitionSpec
 
 from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
-from mxla.inference.engine import Job
-from mxla.inference.requests import Piece, Token
+from mxla.inference.engine import RunningRequest
+from mxla.inference.requests import OutputDelta, Token
 from mxla.inference.sampling import Draws, draw, penalized
 from mxla.kernels.target import Kernels
 from mxla.runtime.blocks import Arrays, Context
-from mxla.runtime.scanned_model import Network
+from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import AXES
 
 type Given = Callable[[list[int], int], Mapping[str, np.ndarray]]  # The family's inputs, by text and padded length.
 
 
-def complete(job: Job, given: Given, config: ModelConfig, network: Network, kernels: Kernels, weights: Arrays) -> Piece:
+def complete(
+    job: RunningRequest, given: Given, config: ModelConfig, network: ScannedModel, kernels: Kernels, weights: Arrays
+) -> OutputDelta:
     """The encoder runs once, but for RETRO's, which depends on the text."""
     labels = [segment.members[0].label for segment in network.segments]
     of_encoder = [n for n, label in enumerate(labels) if part_of(label) == "encoder" and not config.retro]
@@ -59,7 +61,7 @@ def complete(job: Job, given: Given, config: ModelConfig, network: Network, kern
         own = {"tokens": np.pad(np.array([job.tokens], np.int32), [(0, 0), (0, length - count)]), "positions": places}
         return own | {"padding": places >= count, **given(job.tokens, length)}
 
-    pieces, draws = list[Piece](), jax.tree.map(lambda x: np.asarray(x)[None], job.draws)
+    pieces, draws = list[OutputDelta](), jax.tree.map(lambda x: np.asarray(x)[None], job.draws)
     encoded = None
     while not (pieces and pieces[-1].finish):
         own = inputs()  # It may run the embedder, on a mesh of its own.
@@ -67,5 +69,7 @@ def complete(job: Job, given: Given, config: ModelConfig, network: Network, kern
             encoded = encode(weights, own) if encoded is None else encoded
             token, logprob = jax.device_get(step(weights, encoded, own, np.array([len(job.tokens)]), draws))
         sound = np.isfinite(logprob)
-        pieces.append(job.extended(Token(int(token), float(logprob), [])) if sound else Piece("", [], [], "error"))
-    return Piece.joined(pieces)
+        pieces.append(
+            job.extended(Token(int(token), float(logprob), [])) if sound else OutputDelta("", [], [], "error")
+        )
+    return OutputDelta.joined(pieces)

@@ -24,7 +24,7 @@ type Timer = Callable[[], float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class KernelChoice:
     backend: str
     reason: str
 
@@ -78,14 +78,14 @@ class Operation[P]:
 
     def choose(
         self, asked: str, problem: P, target: Target, *, trial: bool = True, run_folder: Path | None = None
-    ) -> Verdict:
+    ) -> KernelChoice:
         """Without a trial, `auto` takes the first that can run and touches no device."""
         if asked != "auto":
             if why := self.obstacle(asked, problem, target):
                 raise InputError(f"kernels.{self.name}={asked} cannot run here: {why}. Use kernels.{self.name}=auto.")
-            return Verdict(asked, "as asked" + (", interpreted" if asked == "pallas" and not target.gpu else ""))
+            return KernelChoice(asked, "as asked" + (", interpreted" if asked == "pallas" and not target.gpu else ""))
         if not target.gpu:
-            return Verdict("xla", "no GPU")
+            return KernelChoice("xla", "no GPU")
         notes = {backend: self.objection(backend, problem, target) for backend in self.backends}
         able = [backend for backend, why in notes.items() if why is None]
         if trial and len(able) > 1:
@@ -101,7 +101,7 @@ class Operation[P]:
             if not times:
                 raise JobError(f"No {self.name} backend gives the right result on this GPU: {_listed(notes)}")
             able = sorted(times, key=times.__getitem__)
-        return Verdict(able[0], _listed(notes))
+        return KernelChoice(able[0], _listed(notes))
 
     def attempt(
         self, backend: str, problem: P, target: Target, *, timed: bool = False, run_folder: Path | None = None

@@ -17,7 +17,7 @@ def name_input(x: Array) -> Array:
     return checkpoint_name(x, _INPUT)
 
 
-def name_projection(x: Array) -> Array:
+def save_matmul_output(x: Array) -> Array:
     """Marks a value that it would take a matmul to compute again."""
     return checkpoint_name(x, _PROJECTION)
 
@@ -33,7 +33,7 @@ def name_mixed(x: Array) -> Array:
 
 
 def name_attention_residuals(q: Array, k: Array, v: Array, out: Array, lse: Array) -> tuple[Array, ...]:
-    return *map(name_projection, (q, k, v)), name_mixed(out), name_mixed(lse)
+    return *map(save_matmul_output, (q, k, v)), name_mixed(out), name_mixed(lse)
 
 
 def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ from jax.typing import DTypeLike
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.paged import backends as paged
-from mxla.kernels.paged.pages import Pages, Reach, written
-from mxla.kernels.remat import name_projection
+from mxla.kernels.paged.pages import KVRange, Pages, written
+from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
 from mxla.layers.dropout import attention_dropout
 from mxla.layers.linear import ColumnLinear, RowLinear
@@ -17,18 +17,18 @@ from mxla.layers.norms import Norm
 from mxla.layers.relative_bias import distances_of
 from mxla.layers.residual import Residual
 from mxla.layers.rotary import Rotation, rotate, rotation
-from mxla.runtime.blocks import Arrays, Context, Room
-from mxla.sharding.context import own_tokens
+from mxla.runtime.blocks import Arrays, CacheSpec, Context
+from mxla.sharding.context import cp_shard
 from mxla.sharding.context_attention import attend
 from mxla.sharding.layout import Layout
 
 
-def cached_heads(config: ModelConfig, layout: Layout, dtype: DTypeLike) -> paged.Problem:
+def cached_heads(config: ModelConfig, layout: Layout, dtype: DTypeLike) -> paged.PagedShape:
     """What one device attends to in decoding. Every device holds all the latents."""
     heads, name, latent = config.heads // layout.tensor, jnp.dtype(dtype).name, config.latent
     if latent:
-        return paged.Problem(heads, 1, latent.kv_rank + latent.rotary_size, latent.kv_rank, name, latent=True)
-    return paged.Problem(heads, config.groups // layout.tensor, config.key_size, config.value_size, name)
+        return paged.PagedShape(heads, 1, latent.kv_rank + latent.rotary_size, latent.kv_rank, name, latent=True)
+    return paged.PagedShape(heads, config.groups // layout.tensor, config.key_size, config.value_size, name)
 
 
 class SelfAttention(Residual):
@@ -57,7 +57,7 @@ class SelfAttention(Residual):
         if not self.causal and "padding" in inputs:  # It is a document of its own.
             documents_BS = jnp.where(inputs["padding"], -(2**31), 0 if documents_BS is None else documents_BS)
         mask = make_mask(batch, length, causal=self.causal, window=config.window, documents_BS=documents_BS)
-        positions_BS = own_tokens(inputs["positions"], layout)
+        positions_BS = cp_shard(inputs["positions"], layout)
         return mask, rotation(positions_BS, config.rotary_size, config.rotary) if config.positions == "rotary" else None
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
@@ -68,7 +68,7 @@ class SelfAttention(Residual):
         out_BSHK = attend(q_BSHK, k_BSGK, v_BSGK, context.side[0], dropout, *how)
         return self.out(out_BSHK.reshape(*out_BSHK.shape[:2], -1), context.layout)
 
-    def empty_cache(self, room: Room, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
+    def empty_cache(self, room: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
         pages = cached_heads(self.config, layout, dtype).empty(room.pages, room.page, kernels.attention)
         return {name: x for name, x in pages._asdict().items() if x is not None}
 
@@ -76,7 +76,9 @@ class SelfAttention(Residual):
         """Adds these tokens' keys and values [B, S, G, size] to the cache, and attends to it."""
         inputs, kernels, window = context.inputs, context.kernels, self.config.window
         stop_BS = jnp.where(inputs["padding"], 0, inputs["positions"] + 1)
-        reach = Reach(inputs["table"], jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS), stop_BS)
+        reach = KVRange(
+            inputs["table"], jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS), stop_BS
+        )
         cache = {name: written(old, getattr(new, name), reach) for name, old in context.cache.items()}
 
         def spoilt(x_BSHN: Array, by_BSGN: Array | None) -> Array:
@@ -105,7 +107,7 @@ class Attention(SelfAttention):
 
     def heads(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
         config, (_, tables) = self.config, context.side
-        qkv_BSGQK = name_projection(self.qkv(x_BSD, context.layout))
+        qkv_BSGQK = save_matmul_output(self.qkv(x_BSD, context.layout))
         batch, length, _, _, size = qkv_BSGQK.shape
         parts = jnp.split(qkv_BSGQK, [config.heads // config.groups, config.heads // config.groups + 1], axis=3)
         q_BSHK, k_BSGK, v_BSGK = (x.reshape(batch, length, -1, size) for x in parts)

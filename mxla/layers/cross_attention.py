@@ -11,7 +11,7 @@ from jax import Array
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.backends import attention
 from mxla.kernels.attention.mask import Mask
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.layers.dropout import attention_dropout
 from mxla.layers.linear import ColumnLinear, RowLinear
 from mxla.layers.norms import Norm
@@ -59,10 +59,10 @@ class CrossAttention(Residual):
     def __call__(self, carry: Arrays, context: Context) -> Output:
         config, layout, kernels, (mask, rows) = self.config, context.layout, context.kernels, context.side
         other_BSD = carry["encoded"] if self.other_norm is None else self.other_norm(carry["encoded"])
-        q_BSGQK = name_projection(self.q(self.norm(carry["hidden"]), layout))
+        q_BSGQK = save_matmul_output(self.q(self.norm(carry["hidden"]), layout))
         batch, length = q_BSGQK.shape[:2]
         q_BSHK = jnp.roll(q_BSGQK, -self.shift, axis=1).reshape(*mask.keys.start.shape, -1, config.key_size)
-        kv_BSGNK = name_projection(self.kv(other_BSD, layout)).reshape(
+        kv_BSGNK = save_matmul_output(self.kv(other_BSD, layout)).reshape(
             *mask.queries.start.shape, -1, 2, config.key_size
         )
         k_BSGK, v_BSGK = jnp.unstack(kv_BSGNK, axis=3)

@@ -16,12 +16,12 @@ from jax import Array
 from mxla.config.hybrid import BLOCKS, is_block_name
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.layers.dropout import row_keys
 from mxla.layers.residual import Residual
 from mxla.runtime.blocks import Context
-from mxla.sharding.context import all_tokens
-from mxla.sharding.tensor import stream_part, whole_sequence
+from mxla.sharding.context import cp_all_gather
+from mxla.sharding.tensor import sp_all_gather, sp_shard
 
 type Maker = Callable[..., nnx.Module]
 
@@ -94,7 +94,7 @@ def _change(module: nnx.Module, kind: Any, change: Callable[[Any], Any]) -> None
                 setattr(node, name, nnx.data(change(value)))
 
 
-class Own(Residual):
+class CustomBlock(Residual):
     """The module sees one sequence at a time, with random numbers of its own, so no layout changes what it does."""
 
     def __init__(self, config: ModelConfig, name: str, maker: Maker, rngs: nnx.Rngs) -> None:
@@ -144,5 +144,5 @@ class Own(Residual):
                 )
             return y_1SD[0].astype(x_SD.dtype)
 
-        whole_BSD = all_tokens(whole_sequence(x_BSD, layout), layout)
-        return name_projection(stream_part(jax.vmap(of_row)(whole_BSD, sides, row_keys(len(x_BSD), context)), layout))
+        whole_BSD = cp_all_gather(sp_all_gather(x_BSD, layout), layout)
+        return save_matmul_output(sp_shard(jax.vmap(of_row)(whole_BSD, sides, row_keys(len(x_BSD), context)), layout))

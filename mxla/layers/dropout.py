@@ -8,7 +8,7 @@ from jax import Array
 
 from mxla.kernels.attention.xla import Dropout
 from mxla.runtime.blocks import Context
-from mxla.sharding.tensor import head_numbers, stream_part
+from mxla.sharding.tensor import head_numbers, sp_shard
 
 
 def _keys(key: Array, stream: int, rows_B: Array, numbers_N: Array) -> Array:
@@ -18,7 +18,7 @@ def _keys(key: Array, stream: int, rows_B: Array, numbers_N: Array) -> Array:
 
 
 def _token_keys(key: Array, stream: int, context: Context) -> Array:
-    places_S = stream_part(jnp.arange(context.inputs["tokens"].shape[1])[None], context.layout)[0]
+    places_S = sp_shard(jnp.arange(context.inputs["tokens"].shape[1])[None], context.layout)[0]
     return _keys(key, stream, context.inputs["rows"], places_S)
 
 

@@ -14,7 +14,7 @@ from mxla.layers.linear import normal
 from mxla.layers.vocabulary import Vocabulary, look_up
 from mxla.runtime.blocks import Arrays, Block, Context, Output
 from mxla.sharding.layout import Layout
-from mxla.sharding.tensor import stream_part
+from mxla.sharding.tensor import sp_shard
 
 EMBEDDING = "embedding.tokens"  # A table has one name, whether or not it is shared.
 
@@ -58,7 +58,7 @@ class Embedding(VocabularyBlock):
     def stream(self, carry: Arrays, context: Context) -> Array:
         x_BSD = self.vectors(carry, context)
         if self.positions is not None:
-            x_BSD += look_up(self.positions[...], stream_part(context.inputs["positions"], context.layout))
+            x_BSD += look_up(self.positions[...], sp_shard(context.inputs["positions"], context.layout))
         return stream_dropout(x_BSD, self.config.dropout, context)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:

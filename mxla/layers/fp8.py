@@ -1,4 +1,4 @@
-"""FP8, as a change to any architecture: the layers' projections and experts get a `Scaling`."""
+"""FP8, as a change to any architecture: the layers' projections and experts get a `Fp8Scaling`."""
 
 import functools
 import itertools
@@ -8,9 +8,9 @@ from flax import nnx
 
 from mxla.config.precision import Fp8Config
 from mxla.kernels.fp8.scaling import Recipe
-from mxla.layers.linear import Linear, Projection, Scaling
+from mxla.layers.linear import Fp8Scaling, Linear, Projection
 from mxla.layers.routed_experts import RoutedExperts
-from mxla.runtime.blocks import Architecture, Repeated
+from mxla.runtime.blocks import Architecture, BlockStack
 
 
 def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers: int) -> Architecture:
@@ -25,17 +25,17 @@ def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers
                 weights = [node.weight]
             else:
                 continue
-            node.scaling = nnx.data(Scaling(recipe, len(weights)))
+            node.scaling = nnx.data(Fp8Scaling(recipe, len(weights)))
             for weight in weights:
                 weight.set_metadata(packed=config.gather)
         return block
 
     builder = functools.cache(lambda original: functools.partial(build, original))  # Blocks of one kind stay so.
 
-    def changed(block: Repeated, wanted: bool) -> Repeated:
+    def changed(block: BlockStack, wanted: bool) -> BlockStack:
         return block._replace(build=builder(block.build)) if wanted else block
 
-    def cut(stretch: Sequence[Repeated]) -> Iterator[list[Repeated]]:
+    def cut(stretch: Sequence[BlockStack]) -> Iterator[list[BlockStack]]:
         def wanted(repeat: int) -> list[bool]:
             chosen = range(config.first_layers, layers - config.last_layers)
             return [
@@ -49,6 +49,6 @@ def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers
             yield list(map(changed, own, flags))
 
     return architecture._replace(
-        stretches=[part for stretch in architecture.stretches for part in cut(stretch)],
+        scan_groups=[part for stretch in architecture.scan_groups for part in cut(stretch)],
         in_training=[[changed(x, not config.last_layers) for x in stretch] for stretch in architecture.in_training],
     )

@@ -11,14 +11,14 @@ from jax.typing import DTypeLike
 from mxla.kernels.fp8 import dense
 from mxla.kernels.fp8.scaling import HISTORY, Recipe
 from mxla.sharding.layout import Layout
-from mxla.sharding.tensor import sum_to_stream, whole_sequence
+from mxla.sharding.tensor import sp_all_gather, sp_reduce_scatter
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> Array:
     return std * jax.random.normal(rngs.params(), shape, jnp.float32)
 
 
-class Adapter(nnx.Module):
+class LoraAdapter(nnx.Module):
     """An update of `weight` by `scale * a @ b`, split as the weight is. It starts at zero."""
 
     def __init__(self, weight: nnx.Param, rank: int, scale: float, rngs: nnx.Rngs) -> None:
@@ -29,12 +29,12 @@ class Adapter(nnx.Module):
         self.scale = scale
 
 
-class Scaling(nnx.Module):
+class Fp8Scaling(nnx.Module):
     """Makes the matmuls of its owner's weights FP8."""
 
     def __init__(self, recipe: Recipe, weights: int) -> None:
         self.recipe = recipe
-        self.history = nnx.Variable(jnp.zeros((weights, *HISTORY)), watched=True) if recipe.name == "delayed" else None
+        self.history = nnx.Variable(jnp.zeros((weights, *HISTORY)), fp8_meta=True) if recipe.name == "delayed" else None
 
     @property
     def histories(self) -> Array | None:
@@ -47,7 +47,7 @@ def weight_first(x_TD: Array, w_FD: Array, dtype: DTypeLike) -> Array:
     return lax.optimization_barrier(y_FT).T  # Without the barriers, XLA would swap the operands back.
 
 
-def _matmul(x_TD: Array, w_DF: Array, scaling: Scaling | None) -> Array:
+def _matmul(x_TD: Array, w_DF: Array, scaling: Fp8Scaling | None) -> Array:
     if scaling is None:
         return x_TD @ w_DF
     return dense.matmul(scaling.recipe, x_TD, w_DF, None if scaling.histories is None else scaling.histories[0])
@@ -55,8 +55,8 @@ def _matmul(x_TD: Array, w_DF: Array, scaling: Scaling | None) -> Array:
 
 class Projection(nnx.Module):
     weight: nnx.Param
-    scaling: Scaling | None = None
-    adapter: Adapter | None = None
+    scaling: Fp8Scaling | None = None
+    adapter: LoraAdapter | None = None
 
     def multiply(self, x_TD: Array, layout: Layout) -> Array:
         w_DF = self.weight[...].reshape(x_TD.shape[1], -1)
@@ -71,7 +71,7 @@ class Projection(nnx.Module):
 class Linear(nnx.Module):
     """Whole on every device. It leaves the residual stream split as it is."""
 
-    scaling: Scaling | None = None
+    scaling: Fp8Scaling | None = None
 
     def __init__(self, inputs: int, outputs: int, *, std: float, rngs: nnx.Rngs, bias: bool = False) -> None:
         self.weight = nnx.Param(normal(rngs, (inputs, outputs), std), role="matrix")
@@ -101,7 +101,7 @@ class ColumnLinear(Projection):
         for piece_BSD in jnp.split(x_BSD, layout.tensor_overlap, axis=1):
             if pieces:  # Tied to the gather before it, a gather is not merged with that, and runs under its matmul.
                 piece_BSD, pieces[-1] = lax.optimization_barrier((piece_BSD, pieces[-1]))
-            pieces.append(whole_sequence(piece_BSD, layout))
+            pieces.append(sp_all_gather(piece_BSD, layout))
         products = [self.multiply(piece.reshape(-1, width), layout) for piece in pieces]
         y_TF, *others = products
         if others:
@@ -126,6 +126,6 @@ class RowLinear(Projection):
             y_TD = self.multiply(piece.reshape(-1, features), layout)
             if sums:  # So each reduction runs under the next piece's matmul.
                 y_TD, sums[-1] = lax.optimization_barrier((y_TD, sums[-1]))
-            sums.append(sum_to_stream(y_TD.reshape(batch, -1, y_TD.shape[1]), layout))
+            sums.append(sp_reduce_scatter(y_TD.reshape(batch, -1, y_TD.shape[1]), layout))
         y_BSD = jnp.concatenate(sums, axis=1)
         return y_BSD if self.bias is None else y_BSD + self.bias[...]

@@ -9,11 +9,11 @@ from mxla.layers.embedding import VocabularyBlock, head_table
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import padded_rows
 from mxla.runtime.blocks import Arrays, Context, Output
-from mxla.sharding.context import all_tokens, own_tokens
+from mxla.sharding.context import cp_all_gather, cp_shard
 from mxla.sharding.layout import CONTEXT, TENSOR, Layout
 
 
-class Head(VocabularyBlock):
+class LmHead(VocabularyBlock):
     def __init__(self, config: ModelConfig, layout: Layout, rngs: nnx.Rngs) -> None:
         super().__init__(config, layout, head_table(config), rngs)
         self.norm = Norm(config.width, config)
@@ -31,9 +31,9 @@ class Head(VocabularyBlock):
         if context.mode in ("predict", "decode"):
             return Output(carry | {"logits": table.logits(x_BSD, layout, bias_W)})
         loss, losses_BS, right_BS = table.loss(x_BSD, inputs["labels"], inputs["loss_weights"], layout, bias_W)
-        statistics = {"loss_sum": jnp.sum(losses_BS * own_tokens(inputs["loss_mask"], layout))}
+        statistics = {"loss_sum": jnp.sum(losses_BS * cp_shard(inputs["loss_mask"], layout))}
         if context.mode == "grade":
-            answers = _right_runs(all_tokens(right_BS, layout), inputs["loss_mask"] > 0)
+            answers = _right_runs(cp_all_gather(right_BS, layout), inputs["loss_mask"] > 0)
             statistics["right_answers"] = jnp.where(layout.index(CONTEXT, TENSOR) == 0, answers, 0)
         return Output(carry, loss, statistics)
 

@@ -9,13 +9,13 @@ from flax import nnx
 
 from mxla.config.families import part_of
 from mxla.config.training import LoraConfig
-from mxla.layers.linear import Adapter, Projection
-from mxla.runtime.blocks import Architecture, Repeated
+from mxla.layers.linear import LoraAdapter, Projection
+from mxla.runtime.blocks import Architecture, BlockStack
 
 _TARGETS: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up"), "qkv")  # Of latent and cross-attention.
 
 
-def frozen(
+def freeze_and_adapt(
     architecture: Architecture, dtype: str, lora: LoraConfig | None = None, parts: Collection[str] | None = None
 ) -> Architecture:
     """Freezes these parts, by default all, and with LoRA adapts the others but the projector.
@@ -31,24 +31,24 @@ def frozen(
                 node.set_value(node[...].astype("float32" if node.get_metadata().get("float32") else dtype))
                 node.set_metadata(frozen=True)
             elif isinstance(node, Projection) and lora and _TARGETS.get(path[-1], path[-1]) in lora.targets:
-                node.adapter = nnx.data(Adapter(node.weight, lora.rank, lora.scale, rngs))
+                node.adapter = nnx.data(LoraAdapter(node.weight, lora.rank, lora.scale, rngs))
         return block
 
     builder = functools.cache(functools.partial(functools.partial, build))  # Blocks of one kind stay so.
 
-    def changed(block: Repeated) -> Repeated:
+    def changed(block: BlockStack) -> BlockStack:
         whole = parts is None or part_of(block.name) in parts
         if not whole and (not lora or part_of(block.name) == "projector"):
             return block
         return block._replace(build=builder(block.build, None if whole else lora))
 
     always, further = (
-        [list(map(changed, stretch)) for stretch in x] for x in (architecture.stretches, architecture.in_training)
+        [list(map(changed, stretch)) for stretch in x] for x in (architecture.scan_groups, architecture.in_training)
     )
     return Architecture(always, list(map(changed, architecture.shared)), further)
 
 
-def merged(arrays: Mapping[str, Any], name: str, scale: float) -> np.ndarray:
+def merged_weight(arrays: Mapping[str, Any], name: str, scale: float) -> np.ndarray:
     """A logical weight with its adapter's update."""
     down, up = (arrays.get(name.removesuffix("weight") + f"adapter.{part}") for part in ("a", "b"))
     if down is None or up is None:

@@ -13,13 +13,13 @@ from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.mamba import reference, xla
 from mxla.kernels.mamba.backends import scan
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
 from mxla.layers.linear import ColumnLinear, RowLinear
 from mxla.layers.mlp import silu
 from mxla.layers.residual import Residual
-from mxla.runtime.blocks import Arrays, Context, Room
-from mxla.sharding.context import as_chunks, own_tokens
+from mxla.runtime.blocks import Arrays, CacheSpec, Context
+from mxla.sharding.context import as_chunks, cp_shard
 from mxla.sharding.context_scan import carried_in, with_earlier_tokens
 from mxla.sharding.layout import Layout
 
@@ -67,7 +67,7 @@ class Mamba(Residual):
         """How many tokens of its document come before each one."""
         batch, length = inputs["tokens"].shape
         starts_BS = make_mask(batch, length, documents_BS=inputs.get("documents")).keys.start
-        return as_chunks(own_tokens(jnp.arange(length) - starts_BS, layout), layout)
+        return as_chunks(cp_shard(jnp.arange(length) - starts_BS, layout), layout)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
         """Each chunk of a split sequence runs as a row of its own, and then gets what the earlier ones left."""
@@ -76,11 +76,11 @@ class Mamba(Residual):
         all_BSGF = with_earlier_tokens(as_chunks(new_BSGF, layout), self.sizes.conv_width - 1, layout)
         x_BSHP, operands = self._operands(all_BSGF, as_chunks(dt_BSH, layout), context.side)
         y_BSHP = scan(*operands, starts_BS, backend=kernels.mamba, target=kernels.target, chunk=self.sizes.chunk)
-        if layout.parts > 1:
+        if layout.cp_size > 1:
             y_BSHP += carried_in(*operands, starts_BS=starts_BS, layout=layout)
         return self._finish(y_BSHP, x_BSHP, z_BSGF, layout)
 
-    def empty_cache(self, room: Room, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
+    def empty_cache(self, room: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
         sizes, heads = self.sizes, self.sizes.head_count(self.config.width) // layout.tensor
         recent = room.slots, sizes.conv_width - 1, sizes.groups // layout.tensor, self.convolved
         state = room.slots, heads, sizes.head_size, sizes.state
@@ -110,7 +110,7 @@ class Mamba(Residual):
 
     def _project(self, x_BSD: Array, layout: Layout) -> tuple[Array, Array, Array]:
         edges = [self.channels, self.channels + self.convolved]
-        z_BSGF, new_BSGF, dt_BSGR = jnp.split(name_projection(self.up(x_BSD, layout)), edges, axis=-1)
+        z_BSGF, new_BSGF, dt_BSGR = jnp.split(save_matmul_output(self.up(x_BSD, layout)), edges, axis=-1)
         return z_BSGF, new_BSGF, jax.nn.softplus(dt_BSGR.reshape(*dt_BSGR.shape[:2], -1) + self.dt_bias[...])
 
     def _operands(self, all_BSGF: Array, dt_BSH: Array, before_BS: Array | None) -> tuple[Array, Any]:

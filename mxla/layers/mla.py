@@ -6,13 +6,13 @@ from jax import Array
 
 from mxla.config.model import ModelConfig
 from mxla.kernels.paged.pages import Pages
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.layers.attention import SelfAttention
 from mxla.layers.linear import ColumnLinear, Linear
 from mxla.layers.norms import Norm
 from mxla.layers.rotary import rotate, yarn_gain
 from mxla.runtime.blocks import Arrays, Context
-from mxla.sharding.tensor import whole_sequence
+from mxla.sharding.tensor import sp_all_gather
 
 
 class LatentAttention(SelfAttention):
@@ -23,7 +23,7 @@ class LatentAttention(SelfAttention):
         assert config.latent is not None
         self.latent = latent = config.latent
         self.scale *= yarn_gain(config.rotary, config.rotary.mscale_all_dim) ** 2
-        self.plain = config.plain_size
+        self.plain = config.nope_dim
 
         def down(size: int) -> Linear:
             return Linear(config.width, size, std=config.init_std, rngs=rngs)
@@ -46,15 +46,15 @@ class LatentAttention(SelfAttention):
         """The queries' plain and turned channels, the latents, and the turned key that all heads share."""
         layout, (_, tables) = context.layout, context.side
         if self.q is None:
-            q_BSN = name_projection(self.q_down(x_BSD))
+            q_BSN = save_matmul_output(self.q_down(x_BSD))
             q_BSHK = self.q_up(q_BSN if self.q_norm is None else self.q_norm(q_BSN), layout)
         else:
             q_BSHK = self.q(x_BSD, layout)
-        kv_BSN, k_BSP = jnp.split(name_projection(self.kv_down(x_BSD)), [self.latent.kv_rank], axis=-1)
+        kv_BSN, k_BSP = jnp.split(save_matmul_output(self.kv_down(x_BSD)), [self.latent.kv_rank], axis=-1)
         q_BSHN, q_BSHP = jnp.split(q_BSHK, [self.plain], axis=-1)
         q_BSHP, k_BS1P = (
             rotate(x, tables, interleaved=self.config.rotary.interleaved)
-            for x in (q_BSHP, whole_sequence(k_BSP, layout)[:, :, None])
+            for x in (q_BSHP, sp_all_gather(k_BSP, layout)[:, :, None])
         )
         return q_BSHN, q_BSHP, kv_BSN if self.kv_norm is None else self.kv_norm(kv_BSN), k_BS1P
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from mxla.config.model import ModelConfig
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.layers.linear import ColumnLinear, RowLinear
 from mxla.layers.residual import Residual
 from mxla.runtime.blocks import Context
@@ -55,7 +55,7 @@ class FeedForward(nnx.Module):
 
     def feed(self, x_BSD: Array, layout: Layout) -> Array:
         activation = ACTIVATIONS[self.config.activation]
-        up = name_projection(self.up(x_BSD, layout)).astype(jnp.float32)
+        up = save_matmul_output(self.up(x_BSD, layout)).astype(jnp.float32)
         if self.config.gated:
             gate_BSF, value_BSF = jnp.unstack(up, axis=2)
             hidden_BSF = activation(gate_BSF) * value_BSF

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 from mxla.config.model import ModelConfig
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.layers import router
 from mxla.layers.dropout import jitter, noise
 from mxla.layers.linear import Linear, normal
@@ -18,9 +18,9 @@ from mxla.layers.mlp import FeedForward
 from mxla.layers.residual import Residual
 from mxla.layers.routed_experts import RoutedExperts
 from mxla.runtime.blocks import Arrays, Context, Output
-from mxla.sharding.context import all_tokens
+from mxla.sharding.context import cp_all_gather
 from mxla.sharding.layout import CONTEXT, TENSOR, Layout
-from mxla.sharding.tensor import whole_sequence
+from mxla.sharding.tensor import sp_all_gather
 
 
 class Moe(Residual):
@@ -56,8 +56,8 @@ class Moe(Residual):
         if self.shared is not None:  # It needs nothing of the routed experts, so it can run during their exchange.
             shared_BSD = self.shared.feed(x_BSD, layout)
             if self.shared_gate is not None:
-                gate_BS1 = jax.nn.sigmoid(name_projection(self.shared_gate(x_BSD)).astype(jnp.float32))
-                shared_BSD = (name_projection(shared_BSD) * gate_BS1).astype(y_BSD.dtype)
+                gate_BS1 = jax.nn.sigmoid(save_matmul_output(self.shared_gate(x_BSD)).astype(jnp.float32))
+                shared_BSD = (save_matmul_output(shared_BSD) * gate_BS1).astype(y_BSD.dtype)
             y_BSD += shared_BSD
         carry = self.added(carry, y_BSD, context)
         if context.mode != "train":
@@ -79,7 +79,7 @@ class Moe(Residual):
         logits_BSE = jnp.einsum("bsd,de->bse", x_BSD, weight_DE, preferred_element_type=dtype)
         if noise_BSE is not None:  # The gradient passes straight through.
             logits_BSE = noise_BSE + (logits_BSE - jax.lax.stop_gradient(logits_BSE))
-        logits_BSE = name_projection(all_tokens(whole_sequence(logits_BSE, layout), layout))
+        logits_BSE = save_matmul_output(cp_all_gather(sp_all_gather(logits_BSE, layout), layout))
         groups = (x.reshape(-1, scope, *x.shape[1:]) for x in (logits_BSE, real_BS))
         found = jax.vmap(lambda logits, real: router.route(logits, real, bias_E, self.moe, training=training))(*groups)
         choices_BSK, gates_BSK = (x.reshape(*real_BS.shape, -1) for x in found[:2])

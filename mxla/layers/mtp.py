@@ -11,7 +11,7 @@ from mxla.layers.norms import Norm
 from mxla.runtime.blocks import Arrays, Block, Context, Output
 
 
-def ahead(name: str, inputs: Arrays, depth: int) -> Array:
+def shift_left(name: str, inputs: Arrays, depth: int) -> Array:
     """An input from `depth` places later. Past the end of the sequence or of an isolated document it is 0."""
 
     def shifted(x: Array, fill: int) -> Array:
@@ -22,7 +22,7 @@ def ahead(name: str, inputs: Arrays, depth: int) -> Array:
     return x if documents is None else jnp.where(shifted(documents, -1) == documents, x, 0)
 
 
-class Join(Block):
+class MtpInput(Block):
     """Joins the last depth's output with the embedding of the token that it was to predict."""
 
     def __init__(self, config: ModelConfig, depth: int, rngs: nnx.Rngs) -> None:
@@ -31,12 +31,14 @@ class Join(Block):
         self.join = Linear(2 * config.width, config.width, std=config.init_std, rngs=rngs)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        tokens_BSD = context.shared[self.shares[0]].embed(ahead("tokens", context.inputs, self.depth), context.layout)
+        tokens_BSD = context.shared[self.shares[0]].embed(
+            shift_left("tokens", context.inputs, self.depth), context.layout
+        )
         both_BSN = jnp.concatenate([self.token_norm(tokens_BSD), self.hidden_norm(carry["hidden"])], axis=-1)
         return Output(carry | {"hidden": self.join(both_BSN)})
 
 
-class FurtherHead(Block):
+class MtpHead(Block):
     recomputable = False
 
     def __init__(self, config: ModelConfig, depth: int, rngs: nnx.Rngs) -> None:
@@ -45,6 +47,6 @@ class FurtherHead(Block):
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         x_BSD, inputs = self.norm(carry["hidden"]), context.inputs
-        labels_BS, weights_BS = ahead("labels", inputs, self.depth), inputs["further_weights"][..., self.depth - 1]
+        labels_BS, weights_BS = shift_left("labels", inputs, self.depth), inputs["further_weights"][..., self.depth - 1]
         loss, *_ = context.shared[self.shares[0]].loss(x_BSD, labels_BS, weights_BS, context.layout)
         return Output(carry | {"hidden": x_BSD}, self.weight * loss, {"mtp_loss": loss})

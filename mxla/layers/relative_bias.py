@@ -14,7 +14,7 @@ def distances_of(causal: bool) -> str:
     return "distances" if causal else "encoder.distances"
 
 
-class Distances(nnx.Module):
+class RelativePositionBias(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, causal: bool) -> None:
         assert config.encoder is not None
         self.sizes, self.causal = config.encoder, causal

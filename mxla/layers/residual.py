@@ -3,7 +3,7 @@
 from jax import Array
 
 from mxla.config.model import ModelConfig
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.layers.dropout import stream_dropout
 from mxla.layers.norms import Norm
 from mxla.runtime.blocks import Arrays, Block, Context, Output
@@ -37,7 +37,7 @@ class Residual(Block):
 
     def added(self, carry: Arrays, y_BSD: Array, context: Context) -> Arrays:
         return carry | {
-            "hidden": name_projection(carry["hidden"] + stream_dropout(y_BSD, self.config.dropout, context))
+            "hidden": save_matmul_output(carry["hidden"] + stream_dropout(y_BSD, self.config.dropout, context))
         }
 
     def __call__(self, carry: Arrays, context: Context) -> Output:

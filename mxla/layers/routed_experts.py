@@ -10,17 +10,17 @@ from jax import Array
 
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels
-from mxla.layers.linear import Scaling, normal
-from mxla.sharding.context import own_tokens
+from mxla.layers.linear import Fp8Scaling, normal
+from mxla.sharding.context import cp_shard
 from mxla.sharding.experts import mix
 from mxla.sharding.layout import TENSOR, Layout
-from mxla.sharding.tensor import stream_part
+from mxla.sharding.tensor import sp_shard
 
 
 class RoutedExperts(nnx.Module):
     """Takes the residual stream, and the choices (or -1) and their weights for whole sequences."""
 
-    scaling: Scaling | None = None
+    scaling: Fp8Scaling | None = None
 
     def __init__(
         self,
@@ -42,19 +42,19 @@ class RoutedExperts(nnx.Module):
 
     def __call__(self, x_BSD: Array, choices_BSK: Array, gates_BSK: Array, layout: Layout, kernels: Kernels) -> Array:
         if layout.sequence or layout.tensor == 1:
-            own = (x_BSD, stream_part(choices_BSK, layout), stream_part(gates_BSK, layout))
+            own = (x_BSD, sp_shard(choices_BSK, layout), sp_shard(gates_BSK, layout))
             x_TD, choices_TK, gates_TK = (x.reshape(-1, x.shape[2]) for x in own)
             return self._mix(x_TD, choices_TK, gates_TK, layout, kernels).reshape(x_BSD.shape)
         # Every tensor-parallel device has every token, and takes a share of them.
         tokens = math.prod(x_BSD.shape[:2])
-        choices_BSK, gates_BSK = own_tokens(choices_BSK, layout), own_tokens(gates_BSK, layout)
+        choices_BSK, gates_BSK = cp_shard(choices_BSK, layout), cp_shard(gates_BSK, layout)
 
         def share(x_BSN: Array, fill: int) -> Array:
             x_TN = jnp.pad(x_BSN.reshape(tokens, -1), [(0, -tokens % layout.tensor), (0, 0)], constant_values=fill)
             return x_TN.reshape(layout.tensor, -1, x_TN.shape[1])[layout.index(TENSOR)]
 
         y_TD = self._mix(share(x_BSD, 0), share(choices_BSK, -1), share(gates_BSK, 0), layout, kernels)
-        return layout.gather(y_TD, TENSOR, 0)[:tokens].reshape(x_BSD.shape)
+        return layout.all_gather(y_TD, TENSOR, 0)[:tokens].reshape(x_BSD.shape)
 
     def _mix(self, x_TD: Array, choices_TK: Array, gates_TK: Array, layout: Layout, kernels: Kernels) -> Array:
         experts = Experts(self.up[...], self.down[...])

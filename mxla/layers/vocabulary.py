@@ -8,9 +8,9 @@ from flax import nnx
 from jax import Array, lax
 
 from mxla.layers.linear import normal, weight_first
-from mxla.sharding.context import own_tokens
+from mxla.sharding.context import cp_shard
 from mxla.sharding.layout import TENSOR, Layout
-from mxla.sharding.tensor import sum_to_stream, whole_sequence
+from mxla.sharding.tensor import sp_all_gather, sp_reduce_scatter
 
 LOGITS_AT_ONCE = 2**29  # A gibibyte in bfloat16.
 
@@ -26,14 +26,16 @@ class Vocabulary(nnx.Module):
 
     def embed(self, tokens_BS: Array, layout: Layout) -> Array:
         """An id outside the vocabulary gives NaN, since compiled code cannot raise."""
-        rows, tokens_BS = self.weight.shape[0], own_tokens(tokens_BS, layout)
+        rows, tokens_BS = self.weight.shape[0], cp_shard(tokens_BS, layout)
         local_BS = tokens_BS - layout.index(TENSOR) * rows
         x_BSD = jnp.where(((local_BS >= 0) & (local_BS < rows))[..., None], look_up(self.weight[...], local_BS), 0)
-        return sum_to_stream(jnp.where(((tokens_BS >= 0) & (tokens_BS < self.size))[..., None], x_BSD, jnp.nan), layout)
+        return sp_reduce_scatter(
+            jnp.where(((tokens_BS >= 0) & (tokens_BS < self.size))[..., None], x_BSD, jnp.nan), layout
+        )
 
     def _operands(self, x_BSD: Array, bias_W: Array | None, layout: Layout) -> tuple[Array, Array]:
         """A bias is a further channel, among eight that keep the rows aligned."""
-        x_BSD, table_WD = whole_sequence(x_BSD, layout), self.weight[...]
+        x_BSD, table_WD = sp_all_gather(x_BSD, layout), self.weight[...]
         if bias_W is None:
             return x_BSD, table_WD
         table_WD = jnp.concatenate([table_WD, jnp.pad(bias_W[:, None], [(0, 0), (0, 7)])], axis=1)
@@ -46,7 +48,7 @@ class Vocabulary(nnx.Module):
             logits_BSW = logits_TW.reshape(*x_BSD.shape[:2], -1)
         else:
             logits_BSW = jnp.einsum("bsd,wd->bsw", x_BSD, table_WD, preferred_element_type=jnp.float32)
-        return layout.gather(logits_BSW, TENSOR, 2)[..., : self.size]
+        return layout.all_gather(logits_BSW, TENSOR, 2)[..., : self.size]
 
     def loss(
         self, x_BSD: Array, labels_BS: Array, weights_BS: Array, layout: Layout, bias_W: Array | None = None
@@ -55,7 +57,7 @@ class Vocabulary(nnx.Module):
 
         Also whether each of those labels is the one likeliest token.
         """
-        labels_BS, weights_BS = own_tokens(labels_BS, layout), own_tokens(weights_BS, layout)
+        labels_BS, weights_BS = cp_shard(labels_BS, layout), cp_shard(weights_BS, layout)
         x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
         x_TD = x_BSD.reshape(labels_BS.size, -1)
         total, each = _cross_entropy(x_TD, table_WD, labels_BS.ravel(), weights_BS.ravel(), self.size, layout)
@@ -97,12 +99,12 @@ def _chunk_losses(x_TD: Array, table_WD: Array, labels_T: Array, size: int, layo
     logits_TW = jnp.where(ids_W < size, raw_TW.astype(jnp.float32), -jnp.inf)
     peak_T = logits_TW.max(axis=1)
     if layout.tensor > 1:
-        peak_T = lax.pmax(peak_T, layout.live(TENSOR))
+        peak_T = lax.pmax(peak_T, layout.active_axes(TENSOR))
     picked_T = jnp.take_along_axis(raw_TW, local_T[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
     picked_T = jnp.where((local_T >= 0) & (local_T < rows), picked_T, 0)
-    total_T, picked_T = layout.sum((jnp.exp(logits_TW - peak_T[:, None]).sum(axis=1), picked_T), [TENSOR])
+    total_T, picked_T = layout.all_reduce((jnp.exp(logits_TW - peak_T[:, None]).sum(axis=1), picked_T), [TENSOR])
     lse_T = peak_T + jnp.log(total_T)
-    ranks_T = layout.sum((logits_TW >= picked_T[:, None]).sum(axis=1, dtype=jnp.float32), [TENSOR])
+    ranks_T = layout.all_reduce((logits_TW >= picked_T[:, None]).sum(axis=1, dtype=jnp.float32), [TENSOR])
     return lse_T - picked_T, jnp.exp(logits_TW - lse_T[:, None]) - (ids_W == labels_T[:, None]), ranks_T
 
 
@@ -143,7 +145,7 @@ def _cross_entropy(
 
 def _backward(size: int, layout: Layout, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
     dx_TD, d_table_WD = saved
-    factor = layout.sum(cotangents[0], [TENSOR]) / layout.tensor
+    factor = layout.all_reduce(cotangents[0], [TENSOR]) / layout.tensor
     return (factor * dx_TD).astype(dx_TD.dtype), (factor * d_table_WD).astype(dx_TD.dtype), None, None
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from mxla.checkpoint.megatron_folders import require_outside
 from mxla.checkpoint.source import weight_shapes
 from mxla.config import Config
-from mxla.config.settling import settle
+from mxla.config.settling import resolve_vocabulary
 from mxla.errors import InputError
 from mxla.formats.megatron.rules import naming_flags
-from mxla.megatron.translation import Job, Translation
+from mxla.megatron.translation import MegatronJob, Translation
 from mxla.models.flops import flops_by_layer
 from mxla.planning.shapes import Shapes
 from mxla.runtime.pipeline.split import split_layers
@@ -17,11 +17,11 @@ from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import check_model, micro_batch_size
 
 
-def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool = False) -> Job:
+def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool = False) -> MegatronJob:
     """A job whose model and batch fit its layout. No device is touched."""
     job = translation.job(gpus, read_tokenizer=read_tokenizer)
     with naming_flags():
-        config = settle(job.config, 1)
+        config = resolve_vocabulary(job.config, 1)
         layout = make_layout(config, job.gpus)
         micro_batch_size(config, layout)
         check_model(config.model, layout)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.config.families import OF_SAMPLES
 from mxla.config.moe import OF_TRAINING
@@ -42,7 +42,7 @@ _OF_THE_JOB = (
 _log = logging.getLogger(__name__)
 
 
-def take_arguments(args: Arguments, source: Source, *, resuming: bool) -> None:
+def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> None:
     """Sets in `args` the checkpoint's model, and its tokenizer and parallel sizes if the flags ask for those.
 
     What the checkpoint leaves unset stays as it is, and so does a typed flag that Megatron does not force.
@@ -87,7 +87,7 @@ def spelt_as(saved: Config, config: Config) -> Config:
 
     Flags write out what a run may have left to a default, and a resume would take that for a change.
     """
-    if saved.model.mathematics() != config.model.mathematics():
+    if saved.model.architecture_fields() != config.model.architecture_fields():
         return config
     old, new = flatten(saved.model_dump()), flatten(config.model_dump())
     changes = {name: new[name] for name in _OF_THE_JOB if name in new and new[name] != old[name]}

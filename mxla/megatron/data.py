@@ -8,7 +8,7 @@ from typing import Any
 from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.tokenizers.loading import load_tokenizer, merges_beside
-from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list
@@ -80,7 +80,7 @@ def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None
         raise InputError(
             f"--tokenizer-type {kind} contradicts the case of the words in --vocab-file {args.vocab_file}."
         )
-    return with_marks(tokenizer, config).size
+    return with_special_tokens(tokenizer, config).size
 
 
 def _lowers(tokenizer: Tokenizer) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.data.store.indexed import Indexed, open_indexed, probes
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, table
@@ -29,7 +29,7 @@ def count_of(tokenizer: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def settle_size(args: Arguments, source: Source | None, prefixes: Sequence[str], *, resuming: bool) -> None:
+def settle_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[str], *, resuming: bool) -> None:
     """Makes `args.vocab_size` the count of ids. It refuses to guess where the count would change the job."""
     if args.tokenizer_type != NULL:
         return
@@ -66,7 +66,7 @@ def _by_flags(args: Arguments) -> int | None:
     return args.vocab_size if releases == {"from 0.18"} else args.vocab_size + 1
 
 
-def _by_checkpoint(source: Source, size: int) -> int | None:
+def _by_checkpoint(source: SavedModel, size: int) -> int | None:
     if (count := count_of(source.config.data.tokenizer)) in (size, size + 1):
         return count
     if source.config.model.vocabulary == size:

@@ -9,7 +9,7 @@ from typing import Any
 from mxla.checkpoint.megatron_folders import TRACKER, is_megatrons, megatrons_around
 from mxla.checkpoint.run_folder import check_run_folder
 from mxla.checkpoint.saved import Checkpoint
-from mxla.checkpoint.source import Progress, Source
+from mxla.checkpoint.source import Progress, SavedModel
 from mxla.checkpoint.store import Store
 from mxla.config import Config
 from mxla.errors import InputError
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Start:
     folder: Path | None  # None if nothing is to be kept.
-    source: Source | None = None
+    source: SavedModel | None = None
     settings: Settings = dataclasses.field(default_factory=dict)
     scheduler: dict[str, Any] | None = None  # Megatron's, if the job goes on with it.
     schedule_start: int = 0  # The samples that had been consumed when the schedule began.
@@ -193,13 +193,13 @@ def _resuming(args: Arguments, folder: Path, own: Checkpoint, load: Path | None)
     return Start(folder, own, settings, _scheduler(own), _schedule_start(own, own.progress), resuming=True)
 
 
-def _scheduler(source: Source) -> dict[str, Any] | None:
+def _scheduler(source: SavedModel) -> dict[str, Any] | None:
     if isinstance(source, MegatronCheckpoint):
         return source.common.get("opt_param_scheduler")
     return scheduler_of(source.config)
 
 
-def _schedule_start(source: Source, progress: Progress) -> int:
+def _schedule_start(source: SavedModel, progress: Progress) -> int:
     """Megatron's scheduler lags the data by the steps that were skipped, and by all before a --no-load-optim."""
     if not isinstance(source, MegatronCheckpoint):
         return round(source.config.optimizer.start_step * source.config.train.batch_size)
@@ -233,7 +233,7 @@ def check_agreement(start: Start, config: Config, args: Arguments) -> None:
     if not start.source:
         return
     free = ("rotary.", "window", "mtp_layers") * start.afresh + ("moe.", "mlp_width") * args.moe_use_upcycling
-    saved, ours, changes = start.source.config.model.mathematics(), config.model.mathematics(), []
+    saved, ours, changes = start.source.config.model.architecture_fields(), config.model.architecture_fields(), []
     for name in saved | ours:
         if saved.get(name) != ours.get(name) and not name.startswith(free):
             flag = f" ({flag_of(SOURCES[key])})" if (key := f"model.{name}") in SOURCES else ""

@@ -15,7 +15,7 @@ from mxla.megatron.checkpoint_args import spelt_as
 from mxla.megatron.masked import idle_flags, masked_refusals, masked_settings
 
 
-class Job(NamedTuple):
+class MegatronJob(NamedTuple):
     config: Config
     folder: Path | None  # None if nothing is to be kept.
     gpus: int
@@ -39,7 +39,7 @@ class Translation:
             listed = "".join(f"\n  {flag}: {why}" for flag, why in self.refusals.items())
             raise InputError(f"These flags would change the result, and are unsupported:{listed}")
 
-    def job(self, gpus: int | None, *, read_tokenizer: bool) -> Job:
+    def job(self, gpus: int | None, *, read_tokenizer: bool) -> MegatronJob:
         """By default on the fewest GPUs that its layout takes."""
         args = self._args
         self.require_supported()
@@ -59,4 +59,4 @@ class Translation:
         starting.check_agreement(start, config, args)
         if start.source and start.resuming:
             config = spelt_as(start.source.config, config)
-        return Job(config, start.folder, gpus, None if start.folder else starting.charts_folder(args))
+        return MegatronJob(config, start.folder, gpus, None if start.folder else starting.charts_folder(args))

@@ -11,14 +11,14 @@ from mxla.config.model import ModelConfig
 from mxla.layers.attention import Attention
 from mxla.layers.embedding import Embedding
 from mxla.layers.linear import Linear, normal
-from mxla.layers.lm_head import Head
+from mxla.layers.lm_head import LmHead
 from mxla.layers.mlp import ACTIVATIONS
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import look_up
 from mxla.models.decoder import decoder
 from mxla.runtime.blocks import Architecture, Arrays, Context, Output
 from mxla.sharding.layout import CONTEXT, TENSOR, Layout
-from mxla.sharding.tensor import stream_part
+from mxla.sharding.tensor import sp_shard
 
 
 def bert(config: ModelConfig, layout: Layout) -> Architecture:
@@ -42,10 +42,10 @@ class TypedEmbedding(Embedding):
         x_BSD = super().vectors(carry, context)
         if self.types is None:
             return x_BSD
-        return x_BSD + look_up(self.types[...], stream_part(context.inputs["token_types"], context.layout))
+        return x_BSD + look_up(self.types[...], sp_shard(context.inputs["token_types"], context.layout))
 
 
-class BertHeads(Head):
+class BertHeads(LmHead):
     """One for the masked tokens, and one on the first token for the order of the sentences."""
 
     def __init__(self, config: ModelConfig, layout: Layout, rngs: nnx.Rngs) -> None:

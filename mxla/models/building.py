@@ -7,7 +7,7 @@ from mxla.config.model import ModelConfig
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
 from mxla.layers.fp8 import in_fp8
-from mxla.layers.lora import frozen
+from mxla.layers.lora import freeze_and_adapt
 from mxla.models.bert import bert
 from mxla.models.decoder import decoder
 from mxla.models.retro import retro
@@ -28,7 +28,7 @@ def as_configured(blocks: Architecture, config: Config, target: Target, *, train
     precision = config.precision
     if config.lora or config.train.frozen or not trains:
         parts = config.train.frozen if trains or config.lora else None
-        blocks = frozen(blocks, precision.compute_type(target.default_dtype), config.lora, parts)
+        blocks = freeze_and_adapt(blocks, precision.compute_type(target.default_dtype), config.lora, parts)
     if precision.compute == "fp8":
         blocks = in_fp8(blocks, precision.fp8, Recipe.of(precision.fp8, target, history=history), config.model.layers)
     return blocks

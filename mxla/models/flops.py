@@ -7,7 +7,7 @@ from mxla.config.hybrid import OWN
 from mxla.config.model import ModelConfig
 
 if TYPE_CHECKING:  # The planner counts without Flax.
-    from mxla.runtime.sharded_model import Storage
+    from mxla.runtime.sharded_model import ShardedModel
 
 
 def _attention_weights(config: ModelConfig) -> int:
@@ -16,7 +16,7 @@ def _attention_weights(config: ModelConfig) -> int:
         return 2 * width * config.key_size * (heads + config.groups)
     rank, per_query = latent.q_rank, heads * config.key_size
     queries = rank * (width + per_query + 1) if rank else width * per_query
-    keys = latent.kv_rank * (width + heads * (config.plain_size + config.value_size) + 1) + width * latent.rotary_size
+    keys = latent.kv_rank * (width + heads * (config.nope_dim + config.value_size) + 1) + width * latent.rotary_size
     return queries + keys + heads * config.value_size * width
 
 
@@ -102,7 +102,7 @@ def flops_by_layer(config: ModelConfig, length: int) -> tuple[list[float], float
     return layers, flops_per_token(config, length) - sum(layers) - ends
 
 
-def further_flops(network: "Storage", config: ModelConfig, length: int) -> float:
+def further_flops(network: "ShardedModel", config: ModelConfig, length: int) -> float:
     """What the settings do not tell of one token: adapters and a user's matrices count, and frozen weights less."""
     share, active = (
         encoder_sizes(config, length)[0] / length,

@@ -24,7 +24,7 @@ from mxla.models.inputs import check_values, own_inputs
 from mxla.models.problems import kernel_problems
 from mxla.models.vision import all_tiles
 from mxla.runtime.blocks import Arrays, Context
-from mxla.runtime.scanned_model import Network
+from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import BATCH, automatic
 
 _BY_TOKEN = ("tokens", "positions", "documents", "padding")
@@ -33,7 +33,7 @@ _BY_TOKEN = ("tokens", "positions", "documents", "padding")
 class Model(nnx.Module):
     """`model(tokens)` gives float32 logits [batch, sequence, vocabulary], without dropout."""
 
-    def __init__(self, config: Config, network: Network, arrays: Arrays) -> None:
+    def __init__(self, config: Config, network: ScannedModel, arrays: Arrays) -> None:
         self.config, self._network = config, network
         # On a mesh with automatic axes, the caller's own array code needs no shardings.
         mesh = automatic(network.mesh)
@@ -97,7 +97,7 @@ def chosen_backend(operation: Operation, asked: str, problem: Any, target: Targe
     return verdict.backend
 
 
-def prediction_kernels(config: Config, network: Network, *, packed: bool) -> Kernels:
+def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -> Kernels:
     target = Target.of(network.mesh.devices.flat[0], deterministic=config.train.deterministic)
     problems = kernel_problems(
         config.model,
@@ -115,7 +115,7 @@ def prediction_kernels(config: Config, network: Network, *, packed: bool) -> Ker
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _predicted(config: Config, network: Network, names: tuple[str, ...], arrays: Arrays, inputs: Arrays) -> Arrays:
+def _predicted(config: Config, network: ScannedModel, names: tuple[str, ...], arrays: Arrays, inputs: Arrays) -> Arrays:
     layout, batch = network.layout.unsplit, len(inputs["tokens"])
     kernels, rows = prediction_kernels(config, network, packed="documents" in inputs), layout.spec(BATCH)
     places = {name: (member, row) for member in network.blocks for row, name in enumerate(member.names)}

@@ -6,9 +6,9 @@ from typing import Any
 
 from mxla.config.hybrid import BLOCKS
 from mxla.config.model import ModelConfig
-from mxla.kernels.attention.backends import Problem as AttentionProblem
-from mxla.kernels.mamba.backends import Problem as ScanProblem
-from mxla.kernels.moe.backends import Problem as ExpertProblem
+from mxla.kernels.attention.backends import AttentionShape as AttentionProblem
+from mxla.kernels.mamba.backends import MambaShape as ScanProblem
+from mxla.kernels.moe.backends import MoeShape as ExpertProblem
 from mxla.models.flops import encoder_sizes
 from mxla.sharding.layout import CONTEXT, TILES, Layout
 
@@ -17,11 +17,11 @@ def kernel_problems(
     config: ModelConfig, layout: Layout, *, batch: int, length: int, dtype: str, packed: bool, training: bool
 ) -> dict[str, Any]:
     """What one device computes, for each operation that the model has."""
-    tensor, mamba, chunks = layout.tensor, config.mamba, 1 + (layout.parts > 1)
-    by_head = layout.parts if layout.exchange == "all_to_all" else 1
+    tensor, mamba, chunks = layout.tensor, config.mamba, 1 + (layout.cp_size > 1)
+    by_head = layout.cp_size if layout.cp_comm_type == "all_to_all" else 1
     attention = AttentionProblem(
         batch=batch,
-        length=length * by_head // layout.parts,
+        length=length * by_head // layout.cp_size,
         heads=config.heads // tensor // by_head,
         groups=math.lcm(config.groups // tensor, by_head) // by_head,
         key_size=config.key_size,
@@ -30,12 +30,12 @@ def kernel_problems(
         window=config.window,
         packed=packed or bool(config.bert),
         dropout=training and config.attention_dropout > 0,
-        in_parts=layout.parts > by_head,
+        in_parts=layout.cp_size > by_head,
         causal=not config.bert,
         biased=config.positions == "relative",
     )
     hidden, heads = config.expert_width // layout.expert_tensor, mamba.head_count(config.width) // tensor
-    rows = batch * chunks, length // layout.parts // chunks
+    rows = batch * chunks, length // layout.cp_size // chunks
     problems = {
         "*": attention,
         "E": ExpertProblem(config.width, hidden, 1 + config.gated, config.activation, dtype),

@@ -9,9 +9,9 @@ from mxla.kernels.attention.mask import rectangle
 from mxla.layers.cross_attention import CrossAttention, Pairing
 from mxla.layers.embedding import BothEmbeddings
 from mxla.layers.encoder import EncoderLayer
-from mxla.layers.relative_bias import Distances, distances_of
+from mxla.layers.relative_bias import RelativePositionBias, distances_of
 from mxla.models.decoder import decoder, with_encoder
-from mxla.runtime.blocks import Architecture, Arrays, Repeated
+from mxla.runtime.blocks import Architecture, Arrays, BlockStack
 from mxla.sharding.layout import Layout
 
 
@@ -19,7 +19,7 @@ def t5(config: ModelConfig, layout: Layout) -> Architecture:
     embedding = functools.partial(BothEmbeddings, config, layout, TextLayer.view)
     blocks = decoder(config, layout, embedding=embedding, cross=functools.partial(CrossAttention, config, _pairing))
     distances = [
-        Repeated(distances_of(causal), functools.partial(Distances, config, causal=causal))
+        BlockStack(distances_of(causal), functools.partial(RelativePositionBias, config, causal=causal))
         for causal in (False, True)
         if config.positions == "relative"
     ]

@@ -19,9 +19,9 @@ from mxla.layers.mlp import ACTIVATIONS
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import look_up
 from mxla.models.decoder import decoder
-from mxla.runtime.blocks import Architecture, Arrays, Block, Context, Output, Repeated
+from mxla.runtime.blocks import Architecture, Arrays, Block, BlockStack, Context, Output
 from mxla.sharding.layout import CONTEXT, TILES, Layout
-from mxla.sharding.tensor import stream_part
+from mxla.sharding.tensor import sp_shard
 
 _SHARING = (CONTEXT, TILES)
 
@@ -29,11 +29,11 @@ _SHARING = (CONTEXT, TILES)
 def vision_language(config: ModelConfig, layout: Layout) -> Architecture:
     blocks = decoder(config, layout, embedding=functools.partial(MixedEmbedding, config, layout))
     before = [
-        Repeated("vision.embedding", functools.partial(Patches, config)),
-        Repeated("vision.layers.{}", functools.partial(TileLayer, config), range(config.of_encoder.layers)),
-        Repeated("projector", functools.partial(Projector, config)),
+        BlockStack("vision.embedding", functools.partial(Patches, config)),
+        BlockStack("vision.layers.{}", functools.partial(TileLayer, config), range(config.of_encoder.layers)),
+        BlockStack("projector", functools.partial(Projector, config)),
     ]
-    return blocks._replace(stretches=[*([block] for block in before), *blocks.stretches])
+    return blocks._replace(scan_groups=[*([block] for block in before), *blocks.scan_groups])
 
 
 def _sizes(config: ModelConfig) -> VisionConfig:
@@ -49,7 +49,7 @@ def _own_count(inputs: Arrays, layout: Layout) -> int:
 def all_tiles(x_BSD: Array, inputs: Arrays, layout: Layout) -> Array:
     """The microbatch's, from each device's own."""
     batch, slots = inputs["images"].shape[:2]
-    return layout.gather(x_BSD, _SHARING, 0)[: batch * slots]
+    return layout.all_gather(x_BSD, _SHARING, 0)[: batch * slots]
 
 
 def resizing(old: int, new: int, *, cubic: bool) -> np.ndarray:
@@ -99,7 +99,7 @@ class Patches(Block):
         if self.leading is not None:
             x_BSD = jnp.concatenate([jnp.broadcast_to(self.leading[...], (count, *self.leading.shape)), x_BSD], axis=1)
         x_BSD += self._positions()
-        hidden_BSD = jnp.zeros((*stream_part(inputs["tokens"], layout).shape, self.config.width), dtype)
+        hidden_BSD = jnp.zeros((*sp_shard(inputs["tokens"], layout).shape, self.config.width), dtype)
         return Output({"hidden": hidden_BSD, "encoded": x_BSD if self.norm is None else self.norm(x_BSD)})
 
 
@@ -143,12 +143,12 @@ class Projector(Block):
         y_BSF = ACTIVATIONS["gelu"](self.up(x_BSD, layout.of_vision).astype(jnp.float32)).astype(x_BSD.dtype)
         all_TD = all_tiles(self.down(y_BSF, layout.of_vision), inputs, layout).reshape(-1, self.config.width)
         batch, slots = inputs["images"].shape[:2]
-        pictured_BS, number_BS = (stream_part(x, layout) for x in _image_places(self.config, inputs))
+        pictured_BS, number_BS = (sp_shard(x, layout) for x in _image_places(self.config, inputs))
         placed_BSD = look_up(all_TD, number_BS + jnp.arange(batch)[:, None] * slots * sizes.tile_tokens)
         return Output(carry | {"hidden": jnp.where(pictured_BS[..., None], placed_BSD, 0)})
 
 
 class MixedEmbedding(Embedding):
     def vectors(self, carry: Arrays, context: Context) -> Array:
-        pictured_BS = stream_part(_image_places(self.config, context.inputs)[0], context.layout)
+        pictured_BS = sp_shard(_image_places(self.config, context.inputs)[0], context.layout)
         return jnp.where(pictured_BS[..., None], carry["hidden"], super().vectors(carry, context))

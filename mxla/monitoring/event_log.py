@@ -14,7 +14,7 @@ SAVED = "saved step"  # Starts the text of each event that tells of a checkpoint
 _ROUTINE = ("start", "start-up", "stop", "finish", "profile", "overflow")
 
 
-class Journal:
+class EventLog:
     """Logs each event and, given a run folder, keeps it."""
 
     def __init__(self, run: Path | None) -> None:

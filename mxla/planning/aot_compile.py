@@ -10,9 +10,9 @@ from mxla.cluster.devices import installed
 from mxla.cluster.gpus import GPUS, Gpu
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.planning.hlo import Census, census
+from mxla.planning.hlo import HloStats, census
 from mxla.training.kernels import untried_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 _SHARED_BYTES = {8.0: 166912, 8.9: 101376, 9.0: 232448, 10.0: 232448, 12.0: 101376}  # Of a block, by capability.
 _DEVICELESS = {
@@ -43,20 +43,20 @@ def described_gpus(count: int, gpu: Gpu = GPUS["H100"]) -> list[Any]:
     return topologies.get_topology_desc(platform="cuda", target_config=description, topology=topology).devices[:count]
 
 
-def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[Program, jax.stages.Compiled]:
+def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[TrainStep, jax.stages.Compiled]:
     """The real train step, with the options of a real run. XLA's attention stands in for cuDNN's, which needs a GPU."""
-    program = Program(config, described_gpus(count, gpu))
+    program = TrainStep(config, described_gpus(count, gpu))
     kernels = untried_kernels(program).using(stand_ins(program))
     return program, program.lower_train(kernels, program.microbatches).compile(program.compiler_options | _DEVICELESS)
 
 
-def stand_ins(program: Program) -> dict[str, str]:
+def stand_ins(program: TrainStep) -> dict[str, str]:
     """The operations whose kernels only a GPU can compile, with the backend that takes their place."""
     kernels = untried_kernels(program)
     return {name: "xla" for name in program.problems if getattr(kernels, name).startswith("cudnn")}
 
 
-def census_of(program: Program, hlo: str) -> Census:
+def hlo_stats(program: TrainStep, hlo: str) -> HloStats:
     """For the mean device."""
     count, layout = program.microbatches, program.layout
     stages = [(loop.layers_SRP[:, 0, 0] >= 0).sum() for loop in getattr(program.network, "loops", ())]

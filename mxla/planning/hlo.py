@@ -47,7 +47,7 @@ class _Instruction(NamedTuple):
 
 
 @dataclasses.dataclass
-class Census:
+class HloStats:
     """What one device does in one step."""
 
     open_trips: int
@@ -60,7 +60,7 @@ class Census:
     buffers: set[Buffer] = dataclasses.field(default_factory=set)  # Those in memory: not inside a fusion.
 
 
-def census(hlo: str, open_trips: int = 1, stage_loops: Sequence[float] = ()) -> Census:
+def census(hlo: str, open_trips: int = 1, stage_loops: Sequence[float] = ()) -> HloStats:
     """`open_trips` is the length of the loop over microbatches, which the program leaves open.
 
     `stage_loops` says how often a step runs each of a pipeline's loops.
@@ -76,13 +76,13 @@ def census(hlo: str, open_trips: int = 1, stage_loops: Sequence[float] = ()) -> 
                 Buffer(dtype, tuple(map(int, filter(None, sizes.split(","))))) for dtype, sizes in _ARRAY.findall(types)
             ]
             current[name] = _Instruction(results, opcode, re.findall(r"%([^\s,]+)", rest.partition(")")[0]), rest)
-    total = Census(open_trips, stage_loops)
+    total = HloStats(open_trips, stage_loops)
     _walk(computations, "ENTRY", 1, total, fused=False)
     return total
 
 
 def _walk(
-    computations: dict[str, dict[str, _Instruction]], name: str, times: float, total: Census, *, fused: bool
+    computations: dict[str, dict[str, _Instruction]], name: str, times: float, total: HloStats, *, fused: bool
 ) -> None:
     instructions = computations[name]
     started: dict[str, tuple[slice, float]] = {}  # Collectives in flight, and the heavy calls before them.

@@ -5,12 +5,12 @@ import collections
 from mxla.config.training import KEPT
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.attention.xla import tile_size
-from mxla.planning.per_device import Share
+from mxla.planning.per_device import PerDeviceShapes
 
 _LOGITS_AT_ONCE = 2**29
 
 
-def memory_by_part(share: Share, micro: int, recompute: str) -> dict[str, float]:
+def memory_by_part(share: PerDeviceShapes, micro: int, recompute: str) -> dict[str, float]:
     """In GiB."""
     config, layout, size = share.config, share.layout, share.bytes
     precision, microbatches = config.precision, share.microbatches(micro)
@@ -34,7 +34,7 @@ def memory_by_part(share: Share, micro: int, recompute: str) -> dict[str, float]
     return {name: x / 2**30 for name, x in parts.items()}
 
 
-def host_memory(share: Share, micro: int, recompute: str) -> float:
+def host_memory(share: PerDeviceShapes, micro: int, recompute: str) -> float:
     """The GiB that one GPU offloads."""
     offload = share.config.offload
     total = _state(share) if offload.optimizer else 0.0
@@ -44,16 +44,16 @@ def host_memory(share: Share, micro: int, recompute: str) -> float:
     return total / 2**30
 
 
-def _adapters(share: Share) -> int:
+def _adapters(share: PerDeviceShapes) -> int:
     model, lora = share.config.model, share.config.lora
     return 4 * lora.rank * model.width * len(lora.targets) * len(share.shapes.layers) if lora else 0
 
 
-def _trained_tables(share: Share, what: str) -> float:
+def _trained_tables(share: PerDeviceShapes, what: str) -> float:
     return share.most["V"] * getattr(share.held["V"], what) * share.trains("V")
 
 
-def _state(share: Share) -> float:
+def _state(share: PerDeviceShapes) -> float:
     """The bytes of the moments and remainders."""
     config, precision = share.config, share.config.precision
     trained = _adapters(share) + _trained_tables(share, "stored") if config.lora else share.total("stored")
@@ -61,7 +61,7 @@ def _state(share: Share) -> float:
     return trained * (2 * (precision.master == "remainder") + moments * (2 if precision.moments == "bfloat16" else 4))
 
 
-def layer_bytes(share: Share, layer: str, micro: int, recompute: str) -> dict[str, float]:
+def layer_bytes(share: PerDeviceShapes, layer: str, micro: int, recompute: str) -> dict[str, float]:
     """What a layer keeps for its backward pass, by the names of `offload.activations`."""
     kept, stream = [share.kept(kind, micro) for kind in layer], share.stream(micro)
     sizes = {name: sum(own[name] for own in kept) for name in ("projections", "mixers")} | {"inputs": stream}
@@ -69,7 +69,7 @@ def layer_bytes(share: Share, layer: str, micro: int, recompute: str) -> dict[st
     return {name: sizes[name] for name in KEPT[recompute]}
 
 
-def _in_flight(share: Share, micro: int) -> tuple[dict[str, float], float]:
+def _in_flight(share: PerDeviceShapes, micro: int) -> tuple[dict[str, float], float]:
     """The most passes of each kind of layer that await their backward pass on a rank, and those of the embedding."""
     ranks, stages = share.layout.pipeline, share.stages
     microbatches = share.microbatches(micro)
@@ -81,7 +81,7 @@ def _in_flight(share: Share, micro: int) -> tuple[dict[str, float], float]:
     return {layer: max(counts) for layer, counts in pools.items()}, waiting[0] * (ranks > 1)
 
 
-def _activations(share: Share, micro: int, recompute: str) -> float:
+def _activations(share: PerDeviceShapes, micro: int, recompute: str) -> float:
     config, (layers, embeddings) = share.config, _in_flight(share, micro)
     total = 1.5 * share.stream(micro) * share.layout.tensor * embeddings
     unrolled = config.train.scan_layers is False or (config.train.scan_layers is None and share.layout.size() == 1)
@@ -96,7 +96,7 @@ def _activations(share: Share, micro: int, recompute: str) -> float:
     return total
 
 
-def _attention_scratch(share: Share, micro: int) -> float:
+def _attention_scratch(share: PerDeviceShapes, micro: int) -> float:
     """cuDNN's mask, or three float32 tiles of XLA's scores."""
     backend, problem = share.kernels.get("attention"), share.problems.get("attention")
     if problem and backend == "xla":
@@ -106,7 +106,7 @@ def _attention_scratch(share: Share, micro: int) -> float:
     return 0
 
 
-def _scratch(share: Share, micro: int) -> float:
+def _scratch(share: PerDeviceShapes, micro: int) -> float:
     """The most that the head or one layer needs while it runs."""
     layout, shapes, table = share.layout, share.shapes, share.held["V"].whole
     logits = min(share.tokens(micro) * table / shapes.model.width, _LOGITS_AT_ONCE)

@@ -9,7 +9,7 @@ from mxla.config import Config
 from mxla.kernels.operations import expected_backends
 from mxla.kernels.target import Target
 from mxla.models.problems import kernel_problems
-from mxla.planning.shapes import Shapes, Weight
+from mxla.planning.shapes import Shapes, WeightShape
 from mxla.sharding.layout import EXPERT_DATA, EXPERT_FSDP, Layout
 
 TILE = 128  # Rows of an expert's tile, and tokens of a scan's chunk, in the Pallas kernels.
@@ -23,7 +23,7 @@ class Held(NamedTuple):
     stored: float  # Between steps.
 
 
-class Share:
+class PerDeviceShapes:
     """`split` is the layers of each stage."""
 
     def __init__(self, config: Config, shapes: Shapes, layout: Layout, split: tuple[int, ...], target: Target) -> None:
@@ -50,7 +50,7 @@ class Share:
         self.bytes = 4 if config.precision.compute == "float32" else 2
         self.reduce_bytes = {"float32": 4, "bfloat16": 2, None: self.bytes}[config.precision.reduce]
 
-    def local(self, weight: Weight) -> list[float]:
+    def local(self, weight: WeightShape) -> list[float]:
         """Its shape while it runs."""
         layout, shape = self.layout, list[float](weight.shape)
         if weight.split is not None:
@@ -58,7 +58,7 @@ class Share:
         shape[0] /= layout.expert if weight.expert else 1
         return shape
 
-    def _held(self, weight: Weight, kind: str) -> Held:
+    def _held(self, weight: WeightShape, kind: str) -> Held:
         layout, shape = self.layout, self.local(weight)
         fsdp, data = (
             (self.expert_fsdp, self.expert_data) if weight.expert else (layout.fsdp, layout.data * layout.context)

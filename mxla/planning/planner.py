@@ -12,8 +12,8 @@ from mxla.cluster.gpus import HOST_GIB, Gpu, parse_gpus
 from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, presets
 from mxla.config.schedules import run_samples, steps_for
-from mxla.config.settling import settle
-from mxla.config.sources import held_settings, layers_of
+from mxla.config.settling import resolve_vocabulary
+from mxla.config.sources import config_sources, user_set_keys
 from mxla.config.training import LENGTHS, token_count
 from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.errors import InputError
@@ -47,8 +47,8 @@ def plan(
         raise InputError("There is no model to plan for: give --model PRESET or a YAML file.")
     if hlo is not None and not Path(hlo).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {hlo}: its folder does not exist.")
-    held = held_settings(overrides, model, config)
-    settings = with_vocabulary(Config.from_settings(*layers_of(model, config), unchosen(held), overrides))
+    held = user_set_keys(overrides, model, config)
+    settings = with_vocabulary(Config.from_settings(*config_sources(model, config), unchosen(held), overrides))
     if settings.precision.compute == "fp8":
         Recipe.of(settings.precision.fp8, Target.planned(gpu), history=True).check_experts(settings.kernels.moe)
     train, search = settings.train, Search(settings, gpu, held)
@@ -106,7 +106,7 @@ def plan(
 
 
 def with_vocabulary(config: Config) -> Config:
-    return settle(config, 1 if config.model.vocab_size else load_tokenizer(config.data).size)
+    return resolve_vocabulary(config, 1 if config.model.vocab_size else load_tokenizer(config.data).size)
 
 
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:
@@ -125,7 +125,7 @@ def _command(config: Any, model: str | None, overrides: list[str]) -> str:
 def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None) -> dict[str, Any]:
     # Flax and the kernels take seconds to import, which an estimate must not wait for.
     from mxla.cluster.devices import find_devices
-    from mxla.planning.aot_compile import census_of, compile_for, stand_ins
+    from mxla.planning.aot_compile import compile_for, hlo_stats, stand_ins
     from mxla.training.kernels import untried_kernels
     from mxla.training.memory_check import memory_bytes
 
@@ -135,7 +135,7 @@ def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] 
     assert sizes is not None
     if hlo is not None:
         Path(hlo).expanduser().write_text(text)
-    found, kernels = census_of(program, text), untried_kernels(program)
+    found, kernels = hlo_stats(program, text), untried_kernels(program)
     collectives: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
     for x in found.collectives:
         own = collectives[x.kind]

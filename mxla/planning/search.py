@@ -17,7 +17,7 @@ from mxla.config.training import KEPT
 from mxla.errors import InputError
 from mxla.kernels.target import Target
 from mxla.planning.memory import host_memory, memory_by_part
-from mxla.planning.per_device import Share
+from mxla.planning.per_device import PerDeviceShapes
 from mxla.planning.shapes import Shapes
 from mxla.planning.speed import Time, step_time
 from mxla.runtime.pipeline.split import split_layers
@@ -99,7 +99,7 @@ class Search:
                         return count
         return None
 
-    def _needs(self, share: Share, micro: int, recompute: str) -> tuple[dict[str, float], float, bool]:
+    def _needs(self, share: PerDeviceShapes, micro: int, recompute: str) -> tuple[dict[str, float], float, bool]:
         """Of the GPU's memory and of the host's, and whether they have it."""
         memory, host = memory_by_part(share, micro, recompute), host_memory(share, micro, recompute)
         return memory, host, sum(memory.values()) * MARGIN <= self.gpu.budget_gib and host <= HOST_GIB
@@ -137,7 +137,7 @@ class Search:
                 axes = {"data": data, "fsdp": fsdp, "tensor": tensor, "context": context, "pipeline": pipeline}
                 yield axes | {"pipeline_chunks": chunk, "expert": expert}
 
-    def _shares(self, count: int, refusals: list[InputError]) -> Iterator[Share]:
+    def _shares(self, count: int, refusals: list[InputError]) -> Iterator[PerDeviceShapes]:
         base = self.config.parallel.model_dump()
         for axes in self._axes(count):
             with _noting(refusals):
@@ -147,7 +147,7 @@ class Search:
                 micro_batch_size(_with_micro(config, self._least_micro()), layout)
                 check_model(config.model, layout)
                 split = self._split(tuple(getattr(parallel, name) for name in _OF_THE_SPLIT))
-                yield Share(config, self.shapes, layout, split, self.target)
+                yield PerDeviceShapes(config, self.shapes, layout, split, self.target)
 
     def _split_layers(self, values: tuple) -> tuple[int, ...]:
         parallel = ParallelConfig(**dict(zip(_OF_THE_SPLIT, values, strict=True)))
@@ -159,7 +159,7 @@ class Search:
         given = self.config.train.micro_batch_size
         return given if "train.micro_batch_size" in self.held else (given or 1) if self._keeps_micro else 1
 
-    def _micros(self, share: Share) -> list[int]:
+    def _micros(self, share: PerDeviceShapes) -> list[int]:
         train, least = self.config.train, micro_batch_size(_with_micro(share.config, self._least_micro()), share.layout)
         if "train.micro_batch_size" in self.held or self._keeps_micro:
             return [least]
@@ -172,7 +172,7 @@ class Search:
         options = [name for name, kept in KEPT.items() if offloaded <= set(kept)]
         return [self.config.train.recompute] if "train.recompute" in self.held else options
 
-    def _estimates(self, share: Share) -> Iterator[Estimate]:
+    def _estimates(self, share: PerDeviceShapes) -> Iterator[Estimate]:
         """Each microbatch with the least recomputation that fits, until one does not fit at all."""
         parallel = share.config.parallel
         names = ["data", "fsdp", "tensor", "context", "pipeline"]

@@ -10,7 +10,7 @@ from mxla.models.flops import flops_by_layer, mixing_flops
 from mxla.runtime.periods import periods
 
 
-class Weight(NamedTuple):
+class WeightShape(NamedTuple):
     shape: tuple[int, ...]
     split: int | None = None  # The dimension that tensor parallelism cuts.
     expert: bool = False
@@ -32,33 +32,33 @@ class Shapes:
         self.matrices = {kind: self._matrices(kind) for kind in self.counts}
         self.mixing, self.costs = mixing_flops(model, length), flops_by_layer(model, length)
 
-    def _matrices(self, kind: str) -> list[Weight]:
+    def _matrices(self, kind: str) -> list[WeightShape]:
         model, moe, latent = self.model, self.model.moe, self.model.latent
         width, heads, parts = model.width, model.heads, 1 + model.gated
 
-        def feed_forward(hidden: int) -> list[Weight]:
-            return [Weight((width, parts, hidden), 2), Weight((hidden, width), 0)]
+        def feed_forward(hidden: int) -> list[WeightShape]:
+            return [WeightShape((width, parts, hidden), 2), WeightShape((hidden, width), 0)]
 
         if kind in "VJ-":
-            others = {"V": [Weight((model.vocabulary, width), 0)], "J": [Weight((2 * width, width))]}
+            others = {"V": [WeightShape((model.vocabulary, width), 0)], "J": [WeightShape((2 * width, width))]}
             return others.get(kind) or feed_forward(model.hidden)
         if kind == "M":
             mamba, heads = model.mamba, model.mamba.head_count(width)
             features = (2 * mamba.head_size + 1) * heads // mamba.groups + 2 * mamba.state
-            return [Weight((width, mamba.groups, features), 1), Weight((heads * mamba.head_size, width), 0)]
+            return [WeightShape((width, mamba.groups, features), 1), WeightShape((heads * mamba.head_size, width), 0)]
         if kind == "E" and moe:
             routed = [
-                Weight((moe.experts, *x.shape), (x.split or 0) + 1, True) for x in feed_forward(model.expert_width)
+                WeightShape((moe.experts, *x.shape), (x.split or 0) + 1, True) for x in feed_forward(model.expert_width)
             ]
             shared = feed_forward(moe.shared_width) if moe.shared_width else []
-            return [*routed, *shared, Weight((width, moe.experts))]
-        out = Weight((heads * model.value_size, width), 0)
+            return [*routed, *shared, WeightShape((width, moe.experts))]
+        out = WeightShape((heads * model.value_size, width), 0)
         if latent is None:
-            return [Weight((width, model.groups, heads // model.groups + 2, model.key_size), 1), out]
+            return [WeightShape((width, model.groups, heads // model.groups + 2, model.key_size), 1), out]
         return [
-            Weight((latent.q_rank or width, heads, model.key_size), 1),
-            Weight((latent.kv_rank, heads, model.plain_size + model.value_size), 1),
-            *(Weight((width, rank)) for rank in (latent.q_rank, latent.kv_rank + latent.rotary_size) if rank),
+            WeightShape((latent.q_rank or width, heads, model.key_size), 1),
+            WeightShape((latent.kv_rank, heads, model.nope_dim + model.value_size), 1),
+            *(WeightShape((width, rank)) for rank in (latent.q_rank, latent.kv_rank + latent.rotary_size) if rank),
             out,
         ]
 

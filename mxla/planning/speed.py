@@ -8,7 +8,7 @@ from mxla.kernels.attention import xla as xla_attention
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
 from mxla.planning.memory import layer_bytes
-from mxla.planning.per_device import TILE, Share
+from mxla.planning.per_device import TILE, PerDeviceShapes
 
 # Shares of a peak.
 _MATMUL, _FP8_MATMUL, _GROUPED = 0.75, 0.65, 0.85  # The last is of the first two.
@@ -34,7 +34,7 @@ class Time(NamedTuple):
 
 
 class _Clock:
-    def __init__(self, share: Share, gpu: Gpu, micro: int, recompute: str) -> None:
+    def __init__(self, share: PerDeviceShapes, gpu: Gpu, micro: int, recompute: str) -> None:
         self.share, self.gpu, self.micro, self.recompute = share, gpu, micro, recompute
         self.again, precision = recompute != "none", share.config.precision
         excluded = precision.fp8.first_layers + precision.fp8.last_layers
@@ -128,7 +128,7 @@ class _Clock:
         if kind == "*" and layout.context > 1:
             keys = layout.context * tokens * model.groups / layout.tensor * (model.key_size + model.value_size)
             sent = (3 + self.again) * self.ring(keys * share.bytes, layout.context, layout.tensor)
-            exposed += _beside(sent, mixing) if layout.exchange == "ring" else sent
+            exposed += _beside(sent, mixing) if layout.cp_comm_type == "ring" else sent
         sent = sum(
             self.ring(
                 math.prod(share.local(x)) * (2 * self.weight_bytes + self.reduce_bytes),
@@ -162,7 +162,7 @@ def _beside(transfer: float, work: float) -> float:
     return max(_EXPOSED * transfer, transfer - work)
 
 
-def step_time(share: Share, gpu: Gpu, micro: int, recompute: str) -> Time:
+def step_time(share: PerDeviceShapes, gpu: Gpu, micro: int, recompute: str) -> Time:
     """In a pipeline all ranks keep the slowest stage's pace, and what they lose by that counts as bubble."""
     clock, config, ranks = _Clock(share, gpu, micro, recompute), share.config, share.layout.pipeline
     blocks, layers = {kind: clock.block(kind) for kind in share.most}, {}

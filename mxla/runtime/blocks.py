@@ -8,7 +8,7 @@ Weights are `nnx.Param`s, with optional metadata: `role` (which decides weight d
 `tensor_dim` (the dimension split by tensor parallelism), `rows` (how many leading rows are
 real, where the rest pad for the layout), `expert` (the first dimension is experts), `fused` (a dimension,
 and the places along it where another matrix begins), `frozen`, `float32` (it is never cast) and `packed`
-(it travels in FP8). Other variables are state without gradients, but a `watched` one is differentiated too.
+(it travels in FP8). Other variables are state without gradients, but a `fp8_meta` one is differentiated too.
 
 A block weighs its loss by `inputs["loss_weights"]`, which carry float16's loss scale. That scale is taken
 out of the statistics whose names end in `_loss`.
@@ -31,7 +31,7 @@ type Statistics = dict[str, Arrays]  # By block; stacked over layers as its weig
 type Mode = Literal["train", "evaluate", "grade", "predict", "decode"]  # To grade is to count right answers too.
 
 
-class Room(NamedTuple):
+class CacheSpec(NamedTuple):
     """The size of the caches. In decoding, the inputs `slots` and `table` say which parts are each row's."""
 
     slots: int  # For state of a fixed size.
@@ -75,7 +75,7 @@ class Block(nnx.Module):
         """Side inputs, computed once a microbatch for all repeats of the block. Uses no weights."""
         return None
 
-    def empty_cache(self, room: Room, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
+    def empty_cache(self, room: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
         """This device's cache for decoding. Uses no weights."""
         return {}
 
@@ -86,7 +86,7 @@ class Block(nnx.Module):
         """Updates the state without gradients from the whole step's statistics. Uses no weights."""
 
 
-class Repeated(NamedTuple):
+class BlockStack(NamedTuple):
     """A module, built afresh for each index. `name` has a `{}` for the index, if there are any."""
 
     name: str
@@ -100,6 +100,6 @@ class Architecture(NamedTuple):
     Neighbours with the same indices make one layer, which no pipeline cuts.
     """
 
-    stretches: Sequence[Sequence[Repeated]]
-    shared: Sequence[Repeated] = ()
-    in_training: Sequence[Sequence[Repeated]] = ()  # Further stretches, which only add to the objective.
+    scan_groups: Sequence[Sequence[BlockStack]]
+    shared: Sequence[BlockStack] = ()
+    in_training: Sequence[Sequence[BlockStack]] = ()  # Further stretches, which only add to the objective.

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from mxla.runtime.blocks import Arrays, Context, Statistics
 from mxla.runtime.pullbacks import leave_out
-from mxla.runtime.scanned_model import Network, Segment
+from mxla.runtime.scanned_model import ScannedModel, Segment
 from mxla.sharding.layout import AXES, DATA, EXPERT_DATA, EXPERT_FSDP, FSDP, REPLICAS
 
 
@@ -26,7 +26,7 @@ class _Totals(NamedTuple):
 
 
 def batch_gradients(
-    network: Network, arrays: Arrays, microbatch: Callable[[Any], Context], count: int | Array, wire: DTypeLike
+    network: ScannedModel, arrays: Arrays, microbatch: Callable[[Any], Context], count: int | Array, wire: DTypeLike
 ) -> tuple[Arrays, Statistics]:
     """Float32 gradients, sharded as the weights are stored, and statistics, over all microbatches.
 
@@ -35,7 +35,7 @@ def batch_gradients(
     arrays = network.packed(arrays)
 
     def sweep(index: Any, arrays: Arrays, totals: _Totals | None, **when: bool) -> tuple[Arrays, _Totals]:
-        return _Sweep(network, wire, **when).run(arrays, microbatch(index), totals)
+        return _MicrobatchPass(network, wire, **when).run(arrays, microbatch(index), totals)
 
     def accumulate(start: int, stop: int | Array, arrays: Arrays, totals: _Totals) -> _Totals:
         if isinstance(stop, int) and stop <= start:
@@ -56,7 +56,7 @@ def batch_gradients(
         resident, totals = lax.optimization_barrier((resident, accumulate(1, count - 1, resident, totals)))
         _, totals = sweep(count - 1, resident, totals, last=True)
     gradients = {key: network.slots[key].sum_copies(x, wire) for key, x in totals.gradients.items()}
-    return gradients, network.layout.sum(totals.statistics, AXES)
+    return gradients, network.layout.all_reduce(totals.statistics, AXES)
 
 
 class _Tape(NamedTuple):
@@ -68,10 +68,10 @@ class _Tape(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sweep:
+class _MicrobatchPass:
     """One microbatch, forward and backward."""
 
-    network: Network
+    network: ScannedModel
     wire: DTypeLike
     first: bool = False  # The arrays come as stored, and are gathered over `data` on the way.
     last: bool = False  # The gradients leave as stored, reduced over `data` on the way.
@@ -131,7 +131,7 @@ class _Sweep:
     ) -> tuple[Arrays, _Tape, Statistics]:
         network, pullbacks = self.network, []
         gathers = self.first and network.layout.has_resident_weights
-        experts_travel = network.layout.live([EXPERT_FSDP, *[EXPERT_DATA] * self.first])
+        experts_travel = network.layout.active_axes([EXPERT_FSDP, *[EXPERT_DATA] * self.first])
         late = [key for key, slot in segment.slots.items() if slot.expert and experts_travel]
 
         def advance(carry: Arrays, layer: Any) -> tuple[Arrays, Any]:
@@ -180,7 +180,7 @@ class _Sweep:
         afterwards = adds_in_loop and network.layout.fsdp > 1
         in_place = adds_in_loop and not afterwards
 
-        def retreat(state: Any, layer: Any) -> tuple[Any, Arrays]:
+        def backward_layer(state: Any, layer: Any) -> tuple[Any, Arrays]:
             cotangent, d_shared, stacks = state
             index, resident, residuals, layer_totals = layer
             pullback = tape.pullback(residuals, (network.gather(resident, FSDP), *constants))
@@ -199,5 +199,5 @@ class _Sweep:
 
         layers = jnp.arange(segment.repeats), tape.resident, tape.residuals, None if adds_in_loop else own
         state = cotangent, d_shared, own if in_place else None
-        (cotangent, d_shared, stacks), gradients = segment.loop(retreat, state, layers, reverse=True)
+        (cotangent, d_shared, stacks), gradients = segment.loop(backward_layer, state, layers, reverse=True)
         return cotangent, d_shared, jax.tree.map(jnp.add, own, gradients) if afterwards else stacks or gradients

@@ -39,7 +39,7 @@ _OF_VISION = _OF_OTHERS | {TENSOR: (VISION,)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class ParamSpec:
     """One stored array: a block's weight or state, or a stack of them over layers."""
 
     names: tuple[str, ...]  # In checkpoints: one for each layer. An empty one pads a stage, and stays zero.
@@ -55,7 +55,7 @@ class Slot:
     staged: bool = False
     fused: tuple[int, Sequence[int]] = (0, ())
     packed: bool = False
-    watched: bool = False
+    fp8_meta: bool = False
     any_shape: bool = False  # It stays whole where `fsdp` divides none of its dimensions.
     vision: bool = False  # It is split by the ViT's tensor parallelism.
 
@@ -122,24 +122,26 @@ class Slot:
     @property
     def splits(self) -> dict[int, tuple[str, ...]]:
         """The dimensions of a layer that are cut, and by which axes of the mesh."""
-        return {dim: live for dim, axes in enumerate(self._axes) if (live := self.layout.live(axes))}
+        return {dim: live for dim, axes in enumerate(self._axes) if (live := self.layout.active_axes(axes))}
 
     def gather(self, x: Array, axis: str) -> Array:
         """Takes one layer's array."""
         dim, axes = self._split
-        return self.layout.gather(x, self._own(axis), dim) if axis in axes else x
+        return self.layout.all_gather(x, self._own(axis), dim) if axis in axes else x
 
     def scatter(self, gradient: Array, axis: str, wire: DTypeLike) -> Array:
         """The transpose of `gather`: sums in the type `wire`, and returns float32."""
         dim, axes = self._split
-        if axis in axes and self.layout.live(self._own(axis)):
-            gradient = self.layout.sum_scatter(gradient.astype(wire), self._own(axis), dim)
+        if axis in axes and self.layout.active_axes(self._own(axis)):
+            gradient = self.layout.reduce_scatter(gradient.astype(wire), self._own(axis), dim)
         return gradient.astype(jnp.float32)
 
     def sum_copies(self, gradient: Array, wire: DTypeLike) -> Array:
         """Sums over the axes that hold copies of the stored array: within a site first, and then across."""
-        used = self.layout.live([SITE, *[PIPELINE] * self.staged, *(axis for axes in self._axes for axis in axes)])
-        if copies := tuple(name for name in self.layout.live(AXES) if name not in used):
+        used = self.layout.active_axes(
+            [SITE, *[PIPELINE] * self.staged, *(axis for axes in self._axes for axis in axes)]
+        )
+        if copies := tuple(name for name in self.layout.active_axes(AXES) if name not in used):
             gradient = lax.psum(gradient, copies)
         if self.layout.site > 1:  # Without the barrier XLA would fold the two sums into one.
             gradient = lax.psum(lax.optimization_barrier(gradient).astype(wire), SITE).astype(jnp.float32)

@@ -27,7 +27,7 @@ class _Step(NamedTuple):
     outputs: list[Hashable]
 
 
-class Halves:
+class SplitBackward:
     """A function `(...) -> (cotangent, gradients)`, with the matmuls that the cotangent does not need put off."""
 
     def __init__(self, function: Callable[..., tuple[Any, dict[str, Array]]], *arguments: Any) -> None:

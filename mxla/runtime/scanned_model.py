@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from mxla.kernels.target import Kernels
-from mxla.runtime.blocks import Architecture, Arrays, Context, Repeated, Room, Statistics
-from mxla.runtime.param_specs import Slot
-from mxla.runtime.sharded_model import Storage
-from mxla.runtime.stacked_modules import Member
+from mxla.runtime.blocks import Architecture, Arrays, BlockStack, CacheSpec, Context, Statistics
+from mxla.runtime.param_specs import ParamSpec
+from mxla.runtime.sharded_model import ShardedModel
+from mxla.runtime.stacked_modules import StackedModule
 from mxla.sharding.layout import DATA, FSDP, PIPELINE, Layout
 
 
@@ -21,7 +21,7 @@ from mxla.sharding.layout import DATA, FSDP, PIPELINE, Layout
 class Segment:
     """Blocks that run in order, `repeats` times over stacked arrays."""
 
-    members: tuple[Member, ...]
+    members: tuple[StackedModule, ...]
     run: Callable[..., Any]  # One repeat. Unrolled layers share it, so it is traced once.
 
     @property
@@ -29,7 +29,7 @@ class Segment:
         return len(self.members[0].names)
 
     @property
-    def slots(self) -> dict[str, Slot]:
+    def slots(self) -> dict[str, ParamSpec]:
         return {key: slot for member in self.members for key, slot in member.slots.items()}
 
     def loop[C](
@@ -45,7 +45,7 @@ class Segment:
         return result, {member.label: found for member, found in zip(self.members, statistics, strict=True) if found}
 
 
-class Network(Storage):
+class ScannedModel(ShardedModel):
     """A stack for each place in a stretch of layers. Here `pipeline` only shards the weights further."""
 
     def __init__(
@@ -61,14 +61,14 @@ class Network(Storage):
     ) -> None:
         super().__init__(architecture, layout, mesh, dtype, recompute, offload)
 
-        def segments(stretch: Sequence[Repeated]) -> Iterator[Segment]:
+        def segments(stretch: Sequence[BlockStack]) -> Iterator[Segment]:
             repeats, templates = len(stretch[0].indices), tuple(self.template(block.build) for block in stretch)
             looped = scan and repeats > 1
             for part in [slice(None)] if looped else [slice(index, index + 1) for index in range(repeats)]:
-                members = (Member.of(x.name, x.indices[part], self.template(x.build), layout) for x in stretch)
+                members = (StackedModule.of(x.name, x.indices[part], self.template(x.build), layout) for x in stretch)
                 yield Segment(tuple(members), self.runner(templates, looped))
 
-        self.segments = [segment for stretch in architecture.stretches for segment in segments(stretch)]
+        self.segments = [segment for stretch in architecture.scan_groups for segment in segments(stretch)]
         self._always = len(self.segments)
         self.segments += [segment for stretch in architecture.in_training for segment in segments(stretch)]
         self._store(member for segment in self.segments for member in segment.members)
@@ -87,8 +87,8 @@ class Network(Storage):
             for segment in self.segments
         ]
 
-    def empty_caches(self, room: Room, kernels: Kernels) -> Statistics:
-        def stacked(member: Member) -> Arrays:
+    def empty_caches(self, room: CacheSpec, kernels: Kernels) -> Statistics:
+        def stacked(member: StackedModule) -> Arrays:
             cache = member.template.abstract.empty_cache(room, self.layout, kernels, self.dtype)
             layers = (len(member.names),) * (len(member.names) > 1)
             return {name: jnp.broadcast_to(x, layers + x.shape) for name, x in cache.items()}

@@ -15,15 +15,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mxla.kernels import remat
 from mxla.runtime.blocks import Architecture, Arrays, Context, Statistics
-from mxla.runtime.fp8_weights import Packed, moved, unpacked
-from mxla.runtime.stacked_modules import Member, Template
+from mxla.runtime.fp8_weights import Fp8Weight, moved, unpacked
+from mxla.runtime.stacked_modules import AbstractModule, StackedModule
 from mxla.sharding.layout import FSDP, Layout, automatic
 
 HOST = "pinned_host"
 
 
-class Storage:
-    """One flat dictionary of arrays, with a `Slot` for each. A subclass decides which blocks share a stack."""
+class ShardedModel:
+    """One flat dictionary of arrays, with a `ParamSpec` for each. A subclass decides which blocks share a stack."""
 
     def __init__(
         self, architecture: Architecture, layout: Layout, mesh: Mesh, dtype: str, recompute: str, offload: Sequence[str]
@@ -31,12 +31,13 @@ class Storage:
         self.layout, self.mesh, self.dtype = layout, mesh, jnp.dtype(dtype)
         self._recompute, self._offload = recompute, offload
         self.shared = {
-            name: Member.of(name, indices, Template(build), layout) for name, build, indices in architecture.shared
+            name: StackedModule.of(name, indices, AbstractModule(build), layout)
+            for name, build, indices in architecture.shared
         }
         # Blocks of one builder share their template, and so are traced once.
-        self.template, self.runner = functools.cache(Template), functools.cache(self._runner)
+        self.template, self.runner = functools.cache(AbstractModule), functools.cache(self._runner)
 
-    def _store(self, blocks: Iterable[Member]) -> None:
+    def _store(self, blocks: Iterable[StackedModule]) -> None:
         self.blocks = list(blocks)
         self.members = [*self.shared.values(), *self.blocks]
         self.slots = {key: slot for member in self.members for key, slot in member.slots.items()}
@@ -46,7 +47,7 @@ class Storage:
         """Each statistic, stacked over the blocks that have it in the order in which they run."""
         raise NotImplementedError
 
-    def _runner(self, templates: Sequence[Template], looped: bool) -> Callable[..., Any]:
+    def _runner(self, templates: Sequence[AbstractModule], looped: bool) -> Callable[..., Any]:
         def run_blocks(arrays: list[list[Array]], shared: Any, carry: Arrays, ids: Any, context: Context) -> Any:
             loss, statistics = jnp.float32(0), list[Arrays]()
             for first in range(0, len(templates), 2):  # Each pair is recomputed on its own, however long the period.
@@ -58,7 +59,7 @@ class Storage:
 
         return jax.jit(run_blocks)
 
-    def _pair(self, templates: Sequence[Template], looped: bool) -> Callable[..., Any]:
+    def _pair(self, templates: Sequence[AbstractModule], looped: bool) -> Callable[..., Any]:
         def run(arrays: list[list[Array]], shared: Any, carry: Arrays, ids: Any, context: Context) -> Any:
             loss, statistics = jnp.float32(0), []
             if "inputs" in self._offload:
@@ -105,11 +106,11 @@ class Storage:
         """Those of these arrays that the optimizer moves."""
         return {key: array for key, array in arrays.items() if self.slots[key].trained}
 
-    def watched[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
-        return {key: array for key, array in arrays.items() if self.slots[key].watched}
+    def fp8_meta[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
+        return {key: array for key, array in arrays.items() if self.slots[key].fp8_meta}
 
     def differentiated[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
-        return self.trained(arrays) | self.watched(arrays)
+        return self.trained(arrays) | self.fp8_meta(arrays)
 
     def initialize(self, seed: int, only: Collection[str] | None = None) -> Arrays:
         """Each device draws only its own shards; their values do not depend on the layout."""
@@ -119,7 +120,7 @@ class Storage:
         options = {"xla_backend_optimization_level": 1} if mesh.devices.flat[0].platform == "cpu" else {}
 
         @functools.cache
-        def initializer(template: Template, stacked: bool, specs: tuple[PartitionSpec | None, ...]) -> Any:
+        def initializer(template: AbstractModule, stacked: bool, specs: tuple[PartitionSpec | None, ...]) -> Any:
             def draw(seed: Array, block_id: Array) -> list[Array]:
                 values = template.initial(jax.random.fold_in(jax.random.key(seed), block_id))
                 values = [jnp.where(block_id == 0, 0, value).astype(value.dtype) for value in values]  # Padding.
@@ -144,7 +145,7 @@ class Storage:
     def packed(self, arrays: Arrays) -> dict[str, Any]:
         """Cast for a step that differentiates the whole weights, not these."""
         packs = {key for key, slot in self.slots.items() if slot.packed and slot.trained}
-        return {key: Packed.of(x, self.slots[key]) if key in packs else x for key, x in self.cast(arrays).items()}
+        return {key: Fp8Weight.of(x, self.slots[key]) if key in packs else x for key, x in self.cast(arrays).items()}
 
     def gather(self, arrays: Arrays, *axes: str) -> Arrays:
         """Takes one layer's arrays. `fsdp` is the last axis, after which they are ready for use."""
@@ -158,7 +159,7 @@ class Storage:
     def after_step(self, arrays: Arrays, statistics: Statistics) -> Arrays:
         """The new values of all state without gradients."""
 
-        def update(template: Template, state: list[Array | None], found: dict[str, Array]) -> list[Array]:
+        def update(template: AbstractModule, state: list[Array | None], found: dict[str, Array]) -> list[Array]:
             block = template.filled(state)
             block.after_step(found)
             return jax.tree.leaves(nnx.state(block))
@@ -172,7 +173,7 @@ class Storage:
                 changed |= zip(keys, values, strict=True)
         return changed
 
-    def restacked(self, arrays: Arrays, other: "Storage") -> Arrays:
+    def restacked(self, arrays: Arrays, other: "ShardedModel") -> Arrays:
         """A copy of the arrays, as another storage of the same architecture holds them."""
         places = {name: (key, row) for key, slot in self.slots.items() for row, name in enumerate(slot.names)}
 

@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from mxla.runtime.param_specs import Slot
+from mxla.runtime.param_specs import ParamSpec
 from mxla.sharding.layout import Layout
 
-_OF_SLOTS = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "packed", "watched", "any_shape")
+_OF_SLOTS = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "packed", "fp8_meta", "any_shape")
 
 
-class Template:
+class AbstractModule:
     """A module without its arrays."""
 
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
@@ -34,28 +34,28 @@ class Template:
 
 
 @dataclasses.dataclass(frozen=True)
-class Member:
+class StackedModule:
     """Blocks of one kind, or a shared module, with their stored arrays."""
 
     label: str
     names: tuple[str, ...]
-    template: Template
-    slots: dict[str, Slot]
+    template: AbstractModule
+    slots: dict[str, ParamSpec]
 
     @classmethod
-    def of(cls, name: str, indices: Sequence[int], template: Template, layout: Layout) -> "Member":
+    def of(cls, name: str, indices: Sequence[int], template: AbstractModule, layout: Layout) -> "StackedModule":
         label = name.format(f"{indices[0]}-{indices[-1]}" if len(indices) > 1 else indices[0])
         return cls.named(label, tuple(name.format(index) for index in indices), template, layout)
 
     @classmethod
     def named(
-        cls, label: str, names: tuple[str, ...], template: Template, layout: Layout, *, staged: bool = False
-    ) -> "Member":
+        cls, label: str, names: tuple[str, ...], template: AbstractModule, layout: Layout, *, staged: bool = False
+    ) -> "StackedModule":
         slots = {}
         for path, variable in template.variables.items():
             value, metadata = variable.get_value(), variable.get_metadata()
             role = metadata.get("role", "matrix" if value.ndim > 1 else "bias")
-            slots[f"{label}.{path}"] = Slot(
+            slots[f"{label}.{path}"] = ParamSpec(
                 tuple(block and f"{block}.{path}" for block in names),
                 value.shape,
                 value.dtype,

@@ -73,7 +73,7 @@ def gpus_per_host(devices: Sequence[Any]) -> int:
 
 def _experts_span_hosts(layout: Layout, host: int) -> bool:
     hosts = (np.arange(layout.size()) // host).reshape(*layout.mesh_axes.values())
-    axes = tuple(list(layout.mesh_axes).index(name) for name in layout.live(EXPERTS))
+    axes = tuple(list(layout.mesh_axes).index(name) for name in layout.active_axes(EXPERTS))
     return bool(np.ptp(hosts, axis=axes).any())
 
 

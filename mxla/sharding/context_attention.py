@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxla.kernels.attention.backends import attention, with_sums
+from mxla.kernels.attention.backends import attention, attention_with_lse
 from mxla.kernels.attention.mask import Intervals, Mask
 from mxla.kernels.attention.xla import Dropout
-from mxla.kernels.remat import name_attention_residuals, name_projection
+from mxla.kernels.remat import name_attention_residuals, save_matmul_output
 from mxla.kernels.target import Kernels
-from mxla.sharding.context import by_rank, in_order, own_tokens, tokens_before
+from mxla.sharding.context import by_rank, cp_shard, in_order, tokens_before
 from mxla.sharding.layout import CONTEXT, Layout
 
 type Pair = tuple[Array, Array]
@@ -39,22 +39,22 @@ def attend(
 ) -> Array:
     """Takes this rank's tokens, and the mask of whole sequences. A bias needs them unsplit."""
     whole = functools.partial(attention, backend=kernels.attention, target=kernels.target, scale=scale)
-    if layout.parts == 1:
+    if layout.cp_size == 1:
         return whole(q_BSHK, k_BSGK, v_BSGV, mask, dropout=dropout, bias_HN=bias_HN)
-    if layout.exchange != "all_to_all":
+    if layout.cp_comm_type != "all_to_all":
         rate, keys_BH, _ = dropout or (0.0, None, None)
         return _in_parts(_Parts(layout, kernels, scale, rate), q_BSHK, (k_BSGK, v_BSGV), mask, keys_BH)
 
     def by_head(x_BSH: Array) -> Array:
         """Ranks that share a group each get a copy of it."""
-        x_BSH = x_BSH.repeat(layout.parts // math.gcd(layout.parts, x_BSH.shape[2]), axis=2)
-        return in_order(lax.all_to_all(x_BSH, layout.live(CONTEXT), 2, 1, tiled=True), layout)
+        x_BSH = x_BSH.repeat(layout.cp_size // math.gcd(layout.cp_size, x_BSH.shape[2]), axis=2)
+        return in_order(lax.all_to_all(x_BSH, layout.active_axes(CONTEXT), 2, 1, tiled=True), layout)
 
     if dropout:
-        keys_BCH = dropout.keys_BH.reshape(len(q_BSHK), layout.parts, -1)
+        keys_BCH = dropout.keys_BH.reshape(len(q_BSHK), layout.cp_size, -1)
         dropout = dropout._replace(keys_BH=keys_BCH[:, layout.index(CONTEXT)])
     out_BSHV = whole(by_head(q_BSHK), by_head(k_BSGK), by_head(v_BSGV), mask, dropout=dropout)
-    return name_projection(lax.all_to_all(by_rank(out_BSHV, layout), layout.live(CONTEXT), 1, 2, tiled=True))
+    return save_matmul_output(lax.all_to_all(by_rank(out_BSHV, layout), layout.active_axes(CONTEXT), 1, 2, tiled=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +69,11 @@ class _Parts:
 
         Also returns the sum of the gradients that all visits to this rank's keys and values gave, if they gave any.
         """
-        layout, count = self.layout, self.layout.parts
+        layout, count = self.layout, self.layout.cp_size
         ranks = [jnp.asarray((layout.index(CONTEXT) - step) % count) for step in range(count)]
-        if layout.exchange == "all_gather":
+        if layout.cp_comm_type == "all_gather":
             (state, first), gathered = lax.optimization_barrier(
-                (visit(state, ranks[0], own), layout.gather(own[None], CONTEXT, 0))
+                (visit(state, ranks[0], own), layout.all_gather(own[None], CONTEXT, 0))
             )
             gradients = [first]
             for rank in ranks[1:]:
@@ -81,10 +81,12 @@ class _Parts:
                 gradients.append(gradient)
             if first is None:
                 return state, None
-            return state, layout.sum_scatter(jnp.roll(jnp.stack(gradients[::-1]), ranks[0] + 1, axis=0), CONTEXT, 0)[0]
+            return state, layout.reduce_scatter(jnp.roll(jnp.stack(gradients[::-1]), ranks[0] + 1, axis=0), CONTEXT, 0)[
+                0
+            ]
 
         def shift(x: Array) -> Array:
-            return lax.ppermute(x, layout.live(CONTEXT), [(rank, (rank + 1) % count) for rank in range(count)])
+            return lax.ppermute(x, layout.active_axes(CONTEXT), [(rank, (rank + 1) % count) for rank in range(count)])
 
         # One send runs under each visit. It takes on the keys and values, and the last visit's gradients behind them.
         current, away = own, None
@@ -105,14 +107,14 @@ class _Parts:
         me = layout.index(CONTEXT)
 
         def between(intervals: Intervals, of: Array | int, among: Array | int) -> Intervals:
-            return Intervals(*(tokens_before(own_tokens(x, layout, of), length, layout, among) for x in intervals))
+            return Intervals(*(tokens_before(cp_shard(x, layout, of), length, layout, among) for x in intervals))
 
         mask = dataclasses.replace(mask, keys=between(mask.keys, me, rank), queries=between(mask.queries, rank, me))
-        queries_S, keys_S = (own_tokens(jnp.arange(length)[None], layout, whose)[0] for whose in (me, rank))
+        queries_S, keys_S = (cp_shard(jnp.arange(length)[None], layout, whose)[0] for whose in (me, rank))
         dropout = None if keys_BH is None else Dropout(self.rate, keys_BH, (queries_S, keys_S))
         backend, target = self.kernels.attention, self.kernels.target
         k, v = jnp.split(kv, [q.shape[-1]], axis=-1)
-        return with_sums(q, k, v, mask, self.scale, dropout, known, backend=backend, target=target)
+        return attention_with_lse(q, k, v, mask, self.scale, dropout, known, backend=backend, target=target)
 
 
 def _forward(parts: _Parts, q_BSHK: Array, own: Pair, mask: Mask, keys_BH: Array | None) -> tuple[Array, tuple]:

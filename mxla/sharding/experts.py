@@ -17,10 +17,10 @@ from mxla.kernels.fp8.experts import Fp8Experts, in_fp8
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.moe.backends import Backend, backend_of
 from mxla.kernels.moe.rows import Experts, Work
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
 from mxla.sharding.layout import EXPERTS, Layout
-from mxla.sharding.token_dispatcher import DISPATCHERS, AllGather, Exchange, Plan, plan
+from mxla.sharding.token_dispatcher import DISPATCHERS, AllGather, DispatchPlan, Exchange, plan
 
 
 def mix(
@@ -68,15 +68,15 @@ class _Rounds:
     single: bool  # No load can need a second.
 
     def compute(self, route: AllGather, x_TD: Array, gates_TK: Array, experts: Experts) -> tuple[Array, Work, Array]:
-        work = Work(route.send(x_TD), route.send_gates(gates_TK), route.edges_L1)
+        work = Work(route.dispatch(x_TD), route.dispatch_gates(gates_TK), route.edges_L1)
         y_RD, up_RF = self.backend.forward(work, experts)
         return y_RD, work, up_RF
 
     def gradients(self, route: AllGather, work: Work, up_RF: Array, experts: Experts, dy_TD: Array) -> tuple:
-        dx_RD, d_gates_R, d_experts = self.backend.backward(work, experts, up_RF, route.send(dy_TD))
-        return route.bring_back(dx_RD), route.return_gates(d_gates_R), d_experts
+        dx_RD, d_gates_R, d_experts = self.backend.backward(work, experts, up_RF, route.dispatch(dy_TD))
+        return route.combine(dx_RD), route.combine_gates(d_gates_R), d_experts
 
-    def add_others[T](self, plan: Plan, first: T, visit: Callable[[AllGather], T]) -> T:
+    def add_others[T](self, plan: DispatchPlan, first: T, visit: Callable[[AllGather], T]) -> T:
         """All devices that share the experts have the same plan, and so take the same number of rounds."""
         if self.single:
             return first
@@ -89,14 +89,16 @@ class _Rounds:
             return lax.fori_loop(1, count, add, first)
 
 
-def _forward(rounds: _Rounds, x_TD: Array, gates_TK: Array, experts: Experts, plan: Plan) -> tuple[Array, tuple]:
-    plan = jax.tree.map(name_projection, plan)
+def _forward(
+    rounds: _Rounds, x_TD: Array, gates_TK: Array, experts: Experts, plan: DispatchPlan
+) -> tuple[Array, tuple]:
+    plan = jax.tree.map(save_matmul_output, plan)
     route = rounds.dispatcher(rounds.exchange, plan, 0)
     y_RD, work, up_RF = rounds.compute(route, x_TD, gates_TK, experts)
     y_TD = rounds.add_others(
-        plan, route.bring_back(y_RD), lambda route: route.bring_back(rounds.compute(route, x_TD, gates_TK, experts)[0])
+        plan, route.combine(y_RD), lambda route: route.combine(rounds.compute(route, x_TD, gates_TK, experts)[0])
     )
-    return y_TD, (x_TD, gates_TK, experts, plan, *jax.tree.map(name_projection, (work, up_RF)))
+    return y_TD, (x_TD, gates_TK, experts, plan, *jax.tree.map(save_matmul_output, (work, up_RF)))
 
 
 def _backward(rounds: _Rounds, saved: tuple, dy_TD: Array) -> tuple:

@@ -42,7 +42,7 @@ class Layout:
     site: int = 1
     pipeline: int = 1
     context: int = 1
-    exchange: str | None = None  # Of attention. With None, the `context` devices all hold whole sequences.
+    cp_comm_type: str | None = None  # Of attention. With None, the `context` devices all hold whole sequences.
     tensor_overlap: int = 1
     weights_first: bool = False  # In matmuls. See `tensor.weight_first`.
     vision: int = 1
@@ -56,12 +56,12 @@ class Layout:
     @property
     def unsplit(self) -> "Layout":
         """The same devices without any split of the sequence, so that any length will do."""
-        return dataclasses.replace(self, sequence=False, exchange=None, tensor_overlap=1)
+        return dataclasses.replace(self, sequence=False, cp_comm_type=None, tensor_overlap=1)
 
     @property
-    def parts(self) -> int:
+    def cp_size(self) -> int:
         """Into how many `context` splits a sequence."""
-        return self.context if self.exchange else 1
+        return self.context if self.cp_comm_type else 1
 
     @functools.cached_property
     def mesh_axes(self) -> dict[str, int]:
@@ -82,7 +82,7 @@ class Layout:
             axes[name] = size
         return dict(reversed(axes.items()))
 
-    def live(self, axes: Axes) -> tuple[str, ...]:
+    def active_axes(self, axes: Axes) -> tuple[str, ...]:
         """The axes of the mesh, larger than 1, that these are made of."""
 
         def within(axis: str, name: str) -> bool:
@@ -98,7 +98,7 @@ class Layout:
         )
 
     def size(self, axes: Axes = AXES) -> int:
-        return math.prod(self.mesh_axes[name] for name in self.live(axes))
+        return math.prod(self.mesh_axes[name] for name in self.active_axes(axes))
 
     @property
     def has_resident_weights(self) -> bool:
@@ -106,19 +106,23 @@ class Layout:
         return self.size((DATA, CONTEXT)) > 1 or (self.routed and self.size(EXPERT_DATA) > 1)
 
     def spec(self, *dimensions: Axes) -> PartitionSpec:
-        return PartitionSpec(*(self.live(axes) or None for axes in dimensions))
+        return PartitionSpec(*(self.active_axes(axes) or None for axes in dimensions))
 
     def index(self, *axes: str) -> Array | int:
-        return lax.axis_index(self.live(axes)) if self.live(axes) else 0
+        return lax.axis_index(self.active_axes(axes)) if self.active_axes(axes) else 0
 
-    def sum[T](self, x: T, axes: Axes) -> T:
-        return lax.psum(x, self.live(axes)) if self.live(axes) else x
+    def all_reduce[T](self, x: T, axes: Axes) -> T:
+        return lax.psum(x, self.active_axes(axes)) if self.active_axes(axes) else x
 
-    def gather(self, x: Array, axes: Axes, dim: int) -> Array:
-        return lax.all_gather(x, self.live(axes), axis=dim, tiled=True) if self.live(axes) else x
+    def all_gather(self, x: Array, axes: Axes, dim: int) -> Array:
+        return lax.all_gather(x, self.active_axes(axes), axis=dim, tiled=True) if self.active_axes(axes) else x
 
-    def sum_scatter(self, x: Array, axes: Axes, dim: int) -> Array:
-        return lax.psum_scatter(x, self.live(axes), scatter_dimension=dim, tiled=True) if self.live(axes) else x
+    def reduce_scatter(self, x: Array, axes: Axes, dim: int) -> Array:
+        return (
+            lax.psum_scatter(x, self.active_axes(axes), scatter_dimension=dim, tiled=True)
+            if self.active_axes(axes)
+            else x
+        )
 
 
 def make_mesh(config: Config, devices: Sequence[Any]) -> tuple[Layout, Mesh]:
@@ -143,7 +147,7 @@ def make_layout(config: Config, count: int, *, gpu: bool = False, simulated: boo
         data=data // sites,
         site=sites,
         vision=parallel.vision_tensor or parallel.tensor if config.model.vision else 1,
-        exchange=exchange if parallel.context > 1 else None,
+        cp_comm_type=exchange if parallel.context > 1 else None,
         **sizes | parallel.model_dump(include={"sequence", "tensor_overlap"}),
     )
     if layout.size() > count or (layout.size() < count and not (simulated and parallel.data)):

@@ -35,9 +35,9 @@ def check_model(config: ModelConfig, layout: Layout) -> None:
         for name, size in (("heads", config.of_encoder.heads), ("mlp_width", config.of_encoder.hidden)):
             require_divisible(f"model.vision.{name}", size, "parallel.vision_tensor", layout.vision)
         require_divisible("model.width", config.width, "parallel.vision_tensor", layout.vision)
-    if layout.exchange == "all_to_all":  # It deals out the heads.
+    if layout.cp_comm_type == "all_to_all":  # It deals out the heads.
         require_divisible(
-            "model.heads", config.heads, "(parallel.tensor x parallel.context)", layout.tensor * layout.parts
+            "model.heads", config.heads, "(parallel.tensor x parallel.context)", layout.tensor * layout.cp_size
         )
 
 
@@ -47,8 +47,10 @@ def micro_batch_size(config: Config, layout: Layout) -> int:
         "parallel.tensor": layout.tensor if layout.sequence else 1,
         "parallel.tensor_overlap": layout.tensor_overlap,
     }
-    split |= {"parallel.context": layout.parts}
-    split |= {"2": 2 if layout.parts > 1 and math.prod(split.values()) // layout.parts % 2 else 1}  # Two chunks a rank.
+    split |= {"parallel.context": layout.cp_size}
+    split |= {
+        "2": 2 if layout.cp_size > 1 and math.prod(split.values()) // layout.cp_size % 2 else 1
+    }  # Two chunks a rank.
     if names := [name for name, size in split.items() if size > 1]:
         by = f"({' x '.join(names)})" if len(names) > 1 else names[0]
         encoder, retro = config.model.encoder, config.model.retro

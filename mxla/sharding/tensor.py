@@ -3,23 +3,23 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxla.sharding.context import own_tokens
+from mxla.sharding.context import cp_shard
 from mxla.sharding.layout import TENSOR, Layout
 
 
-def whole_sequence(x_BSD: Array, layout: Layout) -> Array:
+def sp_all_gather(x_BSD: Array, layout: Layout) -> Array:
     """From the residual stream's form to all the tokens of this `context` rank, on every device."""
-    return layout.gather(x_BSD, TENSOR, 1) if layout.sequence else x_BSD
+    return layout.all_gather(x_BSD, TENSOR, 1) if layout.sequence else x_BSD
 
 
-def sum_to_stream(x_BSD: Array, layout: Layout) -> Array:
+def sp_reduce_scatter(x_BSD: Array, layout: Layout) -> Array:
     """From partial sums over whole sequences to the residual stream's form."""
-    return layout.sum_scatter(x_BSD, TENSOR, 1) if layout.sequence else layout.sum(x_BSD, [TENSOR])
+    return layout.reduce_scatter(x_BSD, TENSOR, 1) if layout.sequence else layout.all_reduce(x_BSD, [TENSOR])
 
 
-def stream_part(x_BS: Array, layout: Layout) -> Array:
+def sp_shard(x_BS: Array, layout: Layout) -> Array:
     """The part of whole sequences that goes with this device's residual stream."""
-    x_BS = own_tokens(x_BS, layout)
+    x_BS = cp_shard(x_BS, layout)
     if not layout.sequence or layout.tensor == 1:
         return x_BS
     size = x_BS.shape[1] // layout.tensor

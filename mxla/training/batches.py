@@ -14,7 +14,7 @@ _FIELDS = ("tokens", "labels", "loss_mask", "positions", "documents", "padding")
 _OF_ROWS = ("swapped", "order_mask")  # BERT's second target, and whether it counts.
 
 
-def complete(given: Any, config: Config, rows: int | None) -> Batch:
+def validate_and_fill_batch(given: Any, config: Config, rows: int | None) -> Batch:
     """Fills in the optional fields. A bare array holds `seq_len + 1` tokens a row."""
     length, model = config.train.seq_len, config.model
     batch = {name: np.asarray(x) for name, x in (given if isinstance(given, Mapping) else {"tokens": given}).items()}

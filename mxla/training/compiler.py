@@ -7,19 +7,19 @@ from pathlib import Path
 
 import jax
 
-from mxla.cluster.process_group import Team
-from mxla.cluster.timers import Phases
+from mxla.cluster.process_group import ProcessGroup
+from mxla.cluster.timers import StartupTimer
 from mxla.cluster.watchdog import watchdog
-from mxla.kernels.choice import Verdict
+from mxla.kernels.choice import KernelChoice
 from mxla.kernels.target import Kernels
 from mxla.training.kernels import kernels_of, verdicts
 from mxla.training.memory_check import check_step_fits
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 
 class Compiler:
-    def __init__(self, program: Program, team: Team, phases: Phases, out: Path | None) -> None:
-        self._program, self._team, self._phases, self._out = program, team, phases, out
+    def __init__(self, program: TrainStep, group: ProcessGroup, phases: StartupTimer, out: Path | None) -> None:
+        self._program, self._group, self._phases, self._out = program, group, phases, out
         self.steps: dict[int | None, jax.stages.Compiled] = {}
 
     def train(self, microbatches: int) -> jax.stages.Compiled:
@@ -34,7 +34,7 @@ class Compiler:
                 check_step_fits(program, step)
                 self.steps[count] = step
                 self._phases.end("compile")
-                self._team.to_first("the compiling of the train step")
+                self._group.gather("the compiling of the train step")
             self._phases.end(None)
         return self.steps[count]
 
@@ -43,7 +43,7 @@ class Compiler:
         kernels = self.kernels
         with self._watched("the compiling"):
             step = self._program.lower_evaluate(kernels).compile(self._program.compiler_options)
-            self._team.to_first("the compiling of the evaluation")
+            self._group.gather("the compiling of the evaluation")
         return step
 
     @property
@@ -51,12 +51,12 @@ class Compiler:
         return kernels_of(self._program, self.verdicts)
 
     @functools.cached_property
-    def verdicts(self) -> dict[str, Verdict]:
+    def verdicts(self) -> dict[str, KernelChoice]:
         if self._out:
             self._out.mkdir(parents=True, exist_ok=True)
         self._phases.end(None)
         with self._watched("the choice of kernels"):
-            found = verdicts(self._program, self._out / "kernels.json" if self._out else None, self._team)
+            found = verdicts(self._program, self._out / "kernels.json" if self._out else None, self._group)
         self._phases.end("compile")
         return found
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from mxla.data.sampling.cutting import finisher
+from mxla.data.sampling.cutting import sample_transform
 from mxla.data.sampling.datasets import batch_of
-from mxla.data.sampling.rows import Row, Rows, left_out_of
+from mxla.data.sampling.rows import Sample, Samples, left_out_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.runtime.blocks import Arrays
-from mxla.training.batches import complete
-from mxla.training.train_step import Program
+from mxla.training.batches import validate_and_fill_batch
+from mxla.training.train_step import TrainStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,20 +46,20 @@ class Score:
 
 
 def score(
-    rows: Rows,
+    rows: Samples,
     tokenizer: Tokenizer,
-    program: Program,
+    program: TrainStep,
     grade: Callable[[Arrays], Array],
     advance: Callable[[int], None],
     *,
     replies: bool,
 ) -> Score:
     """`advance` gets the count of rows after each batch."""
-    config, tokens, answers, finish = program.config, 0, 0, finisher(program.config, tokenizer)
+    config, tokens, answers, finish = program.config, 0, 0, sample_transform(program.config, tokenizer)
     totals: Any = np.zeros(2)
     running = totals
     for indices in itertools.batched(range(rows.size), config.train.batch_size):
-        batch = complete(batch_of(rows, indices, finish, config), config, None)
+        batch = validate_and_fill_batch(batch_of(rows, indices, finish, config), config, None)
         live = batch["loss_mask"] > 0
         tokens, answers = tokens + int(live.sum()), answers + int((np.diff(live, prepend=False) & live).sum())
         previous, running = running, grade(program.place(batch))
@@ -71,7 +71,7 @@ def score(
     return Score(nats, tokens, size, left_out, answers * replies, round(right) * replies)
 
 
-def _bytes(rows: Rows, tokenizer: Tokenizer) -> int | None:
+def _bytes(rows: Samples, tokenizer: Tokenizer) -> int | None:
     size = 0
     for ids in _passages(map(rows.row, range(rows.size)), tokenizer.end):
         if ids.max(initial=0) >= tokenizer.size:
@@ -80,7 +80,7 @@ def _bytes(rows: Rows, tokenizer: Tokenizer) -> int | None:
     return size
 
 
-def _passages(rows: Iterable[Row], end: int) -> Iterator[np.ndarray]:
+def _passages(rows: Iterable[Sample], end: int) -> Iterator[np.ndarray]:
     """The runs of scored tokens within a document. They cross rows, since a character can span two tokens."""
     parts = [np.empty(0, np.int32)]
     for row in rows:

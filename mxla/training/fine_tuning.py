@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mxla.checkpoint.source import Published, Source
+from mxla.checkpoint.source import ExportMetadata, SavedModel
 from mxla.checkpoint.tokenizer import readable_tokenizer
 from mxla.config import Config
 from mxla.data.chat.conversations import ChatFormat
@@ -22,12 +22,12 @@ _SAME_ROW = 0.06
 _log = logging.getLogger(__name__)
 
 
-def check_start(config: Config, source: Source | None, tokenizer: Tokenizer | None) -> None:
+def check_start(config: Config, source: SavedModel | None, tokenizer: Tokenizer | None) -> None:
     if source is None:
         if config.lora:
             raise InputError("LoRA would freeze random weights: give --from a model, or drop the lora settings.")
         return
-    old, new = source.config.model.mathematics(), config.model.mathematics()
+    old, new = source.config.model.architecture_fields(), config.model.architecture_fields()
     if config.lora and new["mtp_layers"] > old["mtp_layers"]:
         raise InputError(
             f"LoRA would freeze a new prediction layer's random weights: set model.mtp_layers={old['mtp_layers']}."
@@ -48,7 +48,7 @@ def check_start(config: Config, source: Source | None, tokenizer: Tokenizer | No
 
 
 def learning_chat_tokens(
-    config: Config, source: Source, tokenizer: Tokenizer, streams: Sequence[Stream], given: Collection[str]
+    config: Config, source: SavedModel, tokenizer: Tokenizer, streams: Sequence[Stream], given: Collection[str]
 ) -> Config:
     """Under LoRA, unfreezes the embedding and the head if the replies have special tokens that were never trained.
 
@@ -72,7 +72,7 @@ def learning_chat_tokens(
     return config.override({"lora.unfrozen": "embedding"})
 
 
-def _untrained(source: Source, tokens: Sequence[int]) -> list[int]:
+def _untrained(source: SavedModel, tokens: Sequence[int]) -> list[int]:
     """Those whose row in the head is nearly another token's."""
     if not tokens:
         return []
@@ -88,11 +88,11 @@ def _untrained(source: Source, tokens: Sequence[int]) -> list[int]:
     return [token for token in tokens if token < len(table) and twins(token) > 0]
 
 
-def published_after(
-    config: Config, source: Source | None, tokenizer: Tokenizer | None, dtype: str, *, chats: bool
-) -> Published:
+def export_metadata(
+    config: Config, source: SavedModel | None, tokenizer: Tokenizer | None, dtype: str, *, chats: bool
+) -> ExportMetadata:
     """Generation must also stop at the tokens with which this run ends its documents and replies."""
-    before = source.published if source else Published()
+    before = source.published if source else ExportMetadata()
     learnt = [target_end(tokenizer) if config.model.encoder else tokenizer.end] if tokenizer else []
     if tokenizer and chats and not config.model.encoder and tokenizer.description.get("chat_template"):
         learnt.append(ChatFormat(tokenizer).stop)  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from mxla.checkpoint.saved import Checkpoint
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.config.root import flatten
 from mxla.config.training import LENGTHS
@@ -73,12 +73,12 @@ def kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str
     return _not_given(flatten(saved.model_dump()), prefixes, given)
 
 
-def kept_on_take_over(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
+def kept_on_take_over(source: SavedModel, given: Mapping[str, Any]) -> dict[str, Any]:
     """A run that takes over another's position goes on with its optimizer's settings, schedules and batch size."""
     return _not_given(flatten(source.config.model_dump()), _OF_SCHEDULES, given)
 
 
-def fine_tuning_rates(config: Config, source: Source, given: Collection[str], *, warms_up: bool) -> dict[str, Any]:
+def fine_tuning_rates(config: Config, source: SavedModel, given: Collection[str], *, warms_up: bool) -> dict[str, Any]:
     """The optimizer's settings for a run that starts from trained weights. `train.steps` must be known.
 
     A model that gains an encoder or experts has those still to learn, and keeps the rate of pretraining.

@@ -5,38 +5,38 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 from mxla.errors import InputError
-from mxla.kernels.choice import Outcome, Verdict, guarded
+from mxla.kernels.choice import KernelChoice, Outcome, guarded
 from mxla.kernels.fp8 import check
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.operations import OPERATIONS, expected_backends
 from mxla.kernels.target import Kernels
 from mxla.kernels.trials import software
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 
-def untried_kernels(program: Program) -> Kernels:
+def untried_kernels(program: TrainStep) -> Kernels:
     """The first that can run. It refuses one that was asked for and cannot, and touches no device."""
     backends = expected_backends(dict(program.config.kernels), program.problems, program.target)
     return Kernels(program.target).using(backends)
 
 
-def choose_kernels(program: Program, record: Path | None) -> Kernels:
+def choose_kernels(program: TrainStep, record: Path | None) -> Kernels:
     return kernels_of(program, verdicts(program, record))
 
 
-def kernels_of(program: Program, found: Mapping[str, Verdict]) -> Kernels:
+def kernels_of(program: TrainStep, found: Mapping[str, KernelChoice]) -> Kernels:
     return Kernels(program.target).using({name: verdict.backend for name, verdict in found.items()})
 
 
-def verdicts(program: Program, record: Path | None, team: Team = Team()) -> dict[str, Verdict]:
+def verdicts(program: TrainStep, record: Path | None, group: ProcessGroup = ProcessGroup()) -> dict[str, KernelChoice]:
     """The first process chooses for all."""
-    found = team.from_first("the choice of kernels", lambda: _tried(program, record))
-    return {name: Verdict(**fields) for name, fields in found.items()}
+    found = group.broadcast("the choice of kernels", lambda: _tried(program, record))
+    return {name: KernelChoice(**fields) for name, fields in found.items()}
 
 
-def _tried(program: Program, record: Path | None) -> dict[str, dict[str, str]]:
+def _tried(program: TrainStep, record: Path | None) -> dict[str, dict[str, str]]:
     """A stored verdict holds for the same problem, GPU and software, unless a backend had failed."""
     target, backends, run_folder = program.target, {}, record and record.parent
     entries = json.loads(record.read_text()) if record and record.exists() else []
@@ -44,7 +44,7 @@ def _tried(program: Program, record: Path | None) -> dict[str, dict[str, str]]:
         asked = getattr(program.config.kernels, name)
         question = {"asked": asked} | software() | dataclasses.asdict(target) | dataclasses.asdict(problem)
         stored = next((entry for entry in entries if entry["case"] == question and name in entry), None)
-        if stored is None or not (verdict := Verdict(**stored[name])).is_final:
+        if stored is None or not (verdict := KernelChoice(**stored[name])).is_final:
             verdict = OPERATIONS[name].choose(asked, problem, target, run_folder=run_folder)
             entries = [entry for entry in entries if entry is not stored]
             entries.append({"case": question, name: dataclasses.asdict(verdict)})
@@ -58,7 +58,7 @@ def _tried(program: Program, record: Path | None) -> dict[str, dict[str, str]]:
     return backends
 
 
-def _check_fp8(program: Program, of_experts: str | None, run_folder: Path | None) -> None:
+def _check_fp8(program: TrainStep, of_experts: str | None, run_folder: Path | None) -> None:
     if of_experts != "pallas" and program.config.precision.fp8.recipe != "blockwise":
         return
     target = program.target

@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from mxla.config import schedules
 from mxla.data.sampling.datasets import Datasets
 from mxla.runtime.blocks import Arrays
-from mxla.training.batches import complete
-from mxla.training.train_step import Program
+from mxla.training.batches import validate_and_fill_batch
+from mxla.training.train_step import TrainStep
 
 _AHEAD = 2
 
@@ -14,7 +14,7 @@ _AHEAD = 2
 class Loader:
     """A batch depends only on the samples before it, so reading ahead leaves nothing to save."""
 
-    def __init__(self, data: Datasets, program: Program) -> None:
+    def __init__(self, data: Datasets, program: TrainStep) -> None:
         self._data, self._program = data, program
         self._reader = ThreadPoolExecutor(1, "loader")
         self._coming: dict[int, Future[Arrays]] = {}
@@ -37,4 +37,6 @@ class Loader:
     def _read(self, samples: int) -> Arrays:
         program = self._program
         own = program.own_rows[program.own_rows < schedules.batch_size(program.config.train, samples)]
-        return program.place_own(complete(self._data.batch(samples + int(row) for row in own), program.config, None))
+        return program.place_own(
+            validate_and_fill_batch(self._data.batch(samples + int(row) for row in own), program.config, None)
+        )

@@ -47,13 +47,13 @@ def run_to_end(trainer: Trainer, out: Path, began: float) -> None:
 @contextlib.contextmanager
 def _recorded(trainer: Trainer, out: Path, signals: StopHandler) -> Iterator[None]:
     """Holds the store, and notes the start and any fault. Whatever happens, a save in progress is finished."""
-    store, journal, team = trainer._store, trainer._journal, trainer._team
+    store, journal, group = trainer._store, trainer._journal, trainer._group
     assert store is not None
-    team.last_words.append(lambda reason: journal.keep("fault", trainer.steps_done, reason))
+    group.on_abort.append(lambda reason: journal.keep("fault", trainer.steps_done, reason))
     try:
         store.begin()
         describe(trainer)
-        if team.rank == 0:
+        if group.rank == 0:
             write_config(out, trainer.config)
         facts = speed_facts(trainer) | {"resumed": store.resumed}
         journal.keep("start", trainer.steps_done, f"started after step {trainer.steps_done}", **facts)
@@ -71,7 +71,7 @@ def _recorded(trainer: Trainer, out: Path, signals: StopHandler) -> Iterator[Non
             with signals.deferring():
                 trainer._wait_for_save()
         finally:
-            team.last_words.pop()
+            group.on_abort.pop()
 
 
 def _train(trainer: Trainer, out: Path, began: float, signals: StopHandler) -> None:
@@ -86,7 +86,9 @@ def _train(trainer: Trainer, out: Path, began: float, signals: StopHandler) -> N
     else:
         trainer._journal.note("stop", step, f"{SAVED} {step} because of {stop}; the same command resumes")
     # A signal may also have come during the last save, and to one process only.
-    first = trainer._team.decide("the stop", signals.requests[:1], lambda ranks: next(filter(None, ranks), []))
+    first = trainer._group.reduce_and_broadcast(
+        "the stop", signals.requests[:1], lambda ranks: next(filter(None, ranks), [])
+    )
     if first != signals.requests[:1]:
         signals.requests[:0] = first
 
@@ -100,7 +102,7 @@ class _Loop:
         self._trainer, self._out, self._config = trainer, out, trainer.config
         devices = trainer._program.mesh.local_devices
         self._recorder = Recorder(trainer, out, stack)
-        self._supervisor = Supervisor(self._config, trainer._team, devices, trainer._journal, requests, began)
+        self._supervisor = Supervisor(self._config, trainer._group, devices, trainer._journal, requests, began)
         self._profile, self._profiled = stack.enter_context(contextlib.ExitStack()), ""
         self._summaries: list[dict[str, float]] = []
         self._running: tuple[dict[str, Any], int, bool] | None = None  # With its tokens, and whether it gets a row.
@@ -127,10 +129,10 @@ class _Loop:
             self._finish()
             self._profiled = f"from-step-{step}"
             self._summaries = self._profile.enter_context(
-                profiling(self._out / "profiles" / self._profiled, trainer._team)
+                profiling(self._out / "profiles" / self._profiled, trainer._group)
             )
             self._recorder.speed.restart()
-        if trainer._team.rank == 0:
+        if trainer._group.rank == 0:
             tell_launcher(step)
         result = trainer.step()
         self._finish()
@@ -139,7 +141,7 @@ class _Loop:
             with watchdog().timers("device"):
                 jax.block_until_ready(result)
             trainer._phases.end("first step")
-            text, phases = trainer._phases.report(trainer._team)
+            text, phases = trainer._phases.report(trainer._group)
             trainer._journal.note("start-up", step, f"start-up: {text}", phases=phases)
         stop = self._supervisor.after_step(step, trainer._store.longest_write if trainer._store else 0)
         stop = stop or ("train.stop_every" if due(config.train.stop_every) else None)

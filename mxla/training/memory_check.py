@@ -9,7 +9,7 @@ from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, row_of
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.runtime.sharded_model import HOST
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 
 class DoesNotFitError(InputError):
@@ -27,18 +27,18 @@ def memory_bytes(compiled: jax.stages.Compiled) -> int:
     )
 
 
-def check_state_fits(program: Program) -> None:
+def check_state_fits(program: TrainStep) -> None:
     """It needs no compiling, so it comes before the data and the weights are read."""
     leaves = (x for x in jax.tree.leaves(program.abstract_state) if x.sharding.memory_kind != HOST)
     state = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
     _check(program, "The weights and the optimizer's state alone need", state)
 
 
-def check_step_fits(program: Program, step: jax.stages.Compiled) -> None:
+def check_step_fits(program: TrainStep, step: jax.stages.Compiled) -> None:
     _check(program, "The compiled step needs", memory_bytes(step))
 
 
-def _check(program: Program, what: str, needed: int) -> None:
+def _check(program: TrainStep, what: str, needed: int) -> None:
     if needed <= (limit := memory_limit(program.mesh.local_devices)):
         return
     config, layout, gpu = program.config, program.layout, row_of(program.target.kind)

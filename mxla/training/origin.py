@@ -4,7 +4,7 @@ import logging
 import os
 
 from mxla.checkpoint.saved import Checkpoint
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.data.sampling.datasets import Datasets, Splits
 from mxla.data.sampling.positions import Position
@@ -17,7 +17,7 @@ _AFRESH = "data.keep_positions=false begins every source at its start"
 _log = logging.getLogger(__name__)
 
 
-def follow_origin(data: Datasets, config: Config, origin: Source, tokenizer: Tokenizer, first: int) -> None:
+def follow_origin(data: Datasets, config: Config, origin: SavedModel, tokenizer: Tokenizer, first: int) -> None:
     """Makes the run's first sample, which has the index `first`, follow the origin's last in each shared source."""
     if not (isinstance(origin, Checkpoint) and origin.record["data"] and config.data.keep_positions):
         if data.blends:

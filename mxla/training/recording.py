@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from mxla.cluster.timers import Laps
+from mxla.cluster.timers import TimerDelta
 from mxla.cluster.watchdog import watchdog
 from mxla.errors import InputError
 from mxla.models.flops import flops_per_token, further_flops
@@ -20,7 +20,7 @@ _TIMED |= {"evaluate": "eval_seconds", "save": "save_seconds"}
 
 class Recorder:
     def __init__(self, trainer: Trainer, out: Path, stack: contextlib.ExitStack) -> None:
-        config, program, first = trainer.config, trainer._program, trainer._team.rank == 0
+        config, program, first = trainer.config, trainer._program, trainer._group.rank == 0
         self._config, self._journal, self._spikes = config, trainer._journal, Spikes()
         self._file = MetricsFile(out / "metrics.jsonl", trainer.steps_done) if first else None
         self._sinks = stack.enter_context(open_sinks(config, out, trainer.steps_done)) if first else []
@@ -28,7 +28,7 @@ class Recorder:
         sizes = config.model, config.train.seq_len
         flops = flops_per_token(*sizes) + further_flops(program.network, *sizes)
         self.speed = Speedometer(flops, program.layout.size(), program.target.kind, program.network.dtype.name)
-        self._laps, self._unreported, self._skipped = Laps(watchdog().timers), 0, list[int]()
+        self._laps, self._unreported, self._skipped = TimerDelta(watchdog().timers), 0, list[int]()
 
     def finish(self, result: dict[str, Any], tokens: int) -> dict[str, Any]:
         """Waits for a step, and returns what is known of its row."""

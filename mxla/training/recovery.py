@@ -6,16 +6,18 @@ from collections.abc import Callable
 from mxla.checkpoint.run_folder import has_own_metrics
 from mxla.checkpoint.saved import Checkpoint, DamagedError
 from mxla.checkpoint.store import Store
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 from mxla.config import Config
 from mxla.config.training import covers
 from mxla.errors import InputError
-from mxla.monitoring.event_log import Journal, ended_before_saving
+from mxla.monitoring.event_log import EventLog, ended_before_saving
 
 _log = logging.getLogger(__name__)
 
 
-def recover[T](store: Store, config: Config, team: Team, journal: Journal, read: Callable[[Checkpoint], T]) -> T:
+def recover[T](
+    store: Store, config: Config, group: ProcessGroup, journal: EventLog, read: Callable[[Checkpoint], T]
+) -> T:
     """Nothing is moved until a checkpoint has been read, so a run never falls back to its beginning."""
     found, wanted = list(store.checkpoints()), _step_to_go_back_to(store, config)
     passed = [
@@ -27,13 +29,15 @@ def recover[T](store: Store, config: Config, team: Team, journal: Journal, read:
         except DamagedError as error:
             damage = str(error)
         # Each process has read other pieces.
-        if damage := team.decide("the reading of a checkpoint", damage, lambda each: next(filter(None, each), None)):
+        if damage := group.reduce_and_broadcast(
+            "the reading of a checkpoint", damage, lambda each: next(filter(None, each), None)
+        ):
             passed.append((checkpoint, "damaged", damage.removesuffix(".")))
             result = None  # type: ignore[assignment]  # Frees the devices' memory.
             continue
-        for old, why, text in passed if team.rank == 0 else ():
+        for old, why, text in passed if group.rank == 0 else ():
             journal.note(why, int(old.path.name), f"{text}; it is now {store.set_aside(old, why)}")
-        team.to_first("the moving of checkpoints")
+        group.gather("the moving of checkpoints")
         return result
     reasons = ". ".join(text for _, why, text in passed if why == "damaged")
     raise DamagedError(f"{reasons}. There is no earlier one: restore it, or start again in another --out.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mxla.config.training import TrainConfig, covers
 from mxla.errors import JobError
-from mxla.monitoring.event_log import Journal
+from mxla.monitoring.event_log import EventLog
 from mxla.monitoring.spikes import Spikes
 from mxla.runtime.blocks import Arrays
 
@@ -13,7 +13,7 @@ from mxla.runtime.blocks import Arrays
 class Rerun:
     """A step whose loss is above the limit that it is given changes nothing, so no copy of the state is needed."""
 
-    def __init__(self, config: TrainConfig, journal: Journal, *, exact: bool) -> None:
+    def __init__(self, config: TrainConfig, journal: EventLog, *, exact: bool) -> None:
         self._config, self._journal, self._spikes = config, journal, Spikes()
         self._tolerances = {"loss": 0.0 if exact else 1e-3, "grad_norm": 0.0 if exact else 2e-2}
 

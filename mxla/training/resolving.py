@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mxla.checkpoint.saved import Checkpoint
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.checkpoint.tokenizer import readable_tokenizer, tokenizer_for
 from mxla.config import Config, schedules
-from mxla.config.settling import settle
+from mxla.config.settling import resolve_vocabulary
 from mxla.data.sampling.cutting import cut_into_rows, longest_example
 from mxla.data.sampling.datasets import Splits
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.sources import find
-from mxla.data.tokenizers.special_tokens import marked_settings
+from mxla.data.tokenizers.special_tokens import special_token_settings
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.training import inheritance, resume
@@ -36,7 +36,7 @@ class Resolved(NamedTuple):
     open_data: Callable[[], Splits] | None  # Opens the files once, and as late as the settings allow.
 
 
-def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files: bool) -> Resolved:
+def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
     """`source` is the checkpoint that the run `resumes`, or else the model that it starts from."""
     given = inheritance.given_in(config)
     fine_tunes = source is not None and not resumes and config.checkpoint.take_over == "weights"
@@ -49,9 +49,9 @@ def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files
     tokenizer = None
     if reads_files or config.model.vocab_size is None or inherits:
         tokenizer = tokenizer_for(config, source, may_extend=not resumes)
-        config = config.override(marked_settings(config, tokenizer))
+        config = config.override(special_token_settings(config, tokenizer))
     unsettled = config
-    config = settle(config, tokenizer.size if tokenizer else 1, grow=inherits)
+    config = resolve_vocabulary(config, tokenizer.size if tokenizer else 1, grow=inherits)
 
     if config.train.epochs and not reads_files:
         raise InputError("train.epochs needs data files, since `batches` has no known end: set train.steps.")
@@ -62,7 +62,9 @@ def resolve(config: Config, source: Source | None, *, resumes: bool, reads_files
     splits = open_data() if open_data and (fine_tunes or config.train.epochs) else None
     if source and fine_tunes and tokenizer and splits:
         if "train.seq_len" not in given:
-            config = settle(unsettled.override(_fitted_length(config, source, splits)), tokenizer.size, grow=inherits)
+            config = resolve_vocabulary(
+                unsettled.override(_fitted_length(config, source, splits)), tokenizer.size, grow=inherits
+            )
         if not inheritance.has_length(given):
             examples = all(x.stream.supervised for x in splits[0])
             config = config.override({"train.epochs": 3 if examples else 1})
@@ -93,7 +95,7 @@ def _open_data(config: Config, tokenizer: Tokenizer, *, named: bool) -> Splits:
     )
 
 
-def _with_source_defaults(config: Config, source: Source, given: Mapping[str, Any]) -> Config:
+def _with_source_defaults(config: Config, source: SavedModel, given: Mapping[str, Any]) -> Config:
     settings: dict[str, Any] = {}
     if "train.seq_len" not in given:
         settings["train.seq_len"] = source.config.train.seq_len
@@ -102,7 +104,7 @@ def _with_source_defaults(config: Config, source: Source, given: Mapping[str, An
     return config.override(settings)
 
 
-def length_for(needed: int, config: Config, source: Source) -> int:
+def length_for(needed: int, config: Config, source: SavedModel) -> int:
     """A `train.seq_len` of at least `needed` that the layout can split, or else the model's context."""
     context = config.model.max_positions or source.published.context
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
@@ -111,11 +113,11 @@ def length_for(needed: int, config: Config, source: Source) -> int:
     return length
 
 
-def _shares_sources(config: Config, source: Source) -> bool:
+def _shares_sources(config: Config, source: SavedModel) -> bool:
     return isinstance(source, Checkpoint) and bool(set(config.data.paths) & set(source.config.data.paths))
 
 
-def _has_read_text(source: Source) -> bool:
+def _has_read_text(source: SavedModel) -> bool:
     """Whether it is a run whose `train.seq_len` was chosen for text, and not fitted to examples."""
     if not isinstance(source, Checkpoint):
         return False
@@ -134,7 +136,7 @@ def _text_length(config: Config, lengths: Sequence[int]) -> int:
     return length - length % _LENGTH_STEP
 
 
-def _fitted_length(config: Config, source: Source, splits: Splits) -> dict[str, int]:
+def _fitted_length(config: Config, source: SavedModel, splits: Splits) -> dict[str, int]:
     """The length in which every example fits, up to the model's context.
 
     A run's length stays if it is enough, for text and for sources that the run has read.
@@ -153,7 +155,7 @@ def _fitted_length(config: Config, source: Source, splits: Splits) -> dict[str, 
     return settings
 
 
-def _lighter_packing(config: Config, source: Source, splits: Splits) -> dict[str, int | None]:
+def _lighter_packing(config: Config, source: SavedModel, splits: Splits) -> dict[str, int | None]:
     """Few examples in full rows would make a run of a step or two, so their rows are filled less."""
     if not config.data.packing or config.model.family != "decoder":
         return {}

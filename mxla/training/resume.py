@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from mxla.checkpoint.logical import from_logical
 from mxla.checkpoint.saved import Checkpoint
-from mxla.checkpoint.source import Source, as_weights, place
+from mxla.checkpoint.source import SavedModel, as_weights, place
 from mxla.config import Config
 from mxla.config.moe import OF_TRAINING
 from mxla.config.root import flatten
 from mxla.data.sampling.datasets import Datasets
 from mxla.errors import InputError
-from mxla.training.state import State
-from mxla.training.train_step import Program
+from mxla.training.state import TrainState
+from mxla.training.train_step import TrainStep
 
 _ADJUSTABLE = (
     "model.dropout",
@@ -104,7 +104,7 @@ class Counters(NamedTuple):
     first_sample: int = 0  # Its own first. Those before were taken by the run whose position it took over.
 
 
-def counters(source: Source | None, *, resumes: bool) -> Counters:
+def counters(source: SavedModel | None, *, resumes: bool) -> Counters:
     """Those with which a run goes on, if it `resumes` this checkpoint or else takes over the source's position."""
     if isinstance(source, Checkpoint):
         record = source.record
@@ -116,24 +116,24 @@ def counters(source: Source | None, *, resumes: bool) -> Counters:
     return Counters(steps, samples, samples * source.config.train.seq_len, samples)
 
 
-def restored_state(checkpoint: Checkpoint, program: Program) -> tuple[State, bool]:
+def restored_state(checkpoint: Checkpoint, program: TrainStep) -> tuple[TrainState, bool]:
     """Also whether its scales are the checkpoint's. They start afresh if the settings call for others."""
     network, like = program.network, program.abstract_state
     masters = place(as_weights(checkpoint.arrays("weights")), network, checkpoint.path)
-    state = program.keeper.around(masters, None)
+    state = program.state_manager.around(masters, None)
     state = state._replace(optimizer=checkpoint.read("optimizer", like.optimizer, network.slots))
     old, new = checkpoint.config.precision, program.config.precision
-    histories = network.watched(network.slots)
+    histories = network.fp8_meta(network.slots)
     names = {name for slot in histories.values() for name in slot.names if name} | like.loss_scale.keys()
     same_start = (old.loss_scale.initial, old.loss_scale.dynamic) == (new.loss_scale.initial, new.loss_scale.dynamic)
     if checkpoint.arrays("scales").keys() != names or not same_start:
         return state, False
-    scales = checkpoint.read("scales", network.watched(like.weights) | like.loss_scale, network.slots)
+    scales = checkpoint.read("scales", network.fp8_meta(like.weights) | like.loss_scale, network.slots)
     state.weights.update({key: scales.pop(key) for key in histories})
     return state._replace(loss_scale=scales), True
 
 
-def taken_over(source: Source, program: Program) -> State:
+def warm_start(source: SavedModel, program: TrainStep) -> TrainState:
     """The state with which a new run goes on from another's checkpoint."""
     config, network, progress = program.config, program.network, source.progress
     if progress is None:
@@ -145,6 +145,6 @@ def taken_over(source: Source, program: Program) -> State:
     how = "with its optimizer's state" if moments else "with a fresh optimizer, whose first steps may raise the loss"
     (_log.info if moments else _log.warning)("going on after step %d and %d samples, %s", *progress[:2], how)
     if not moments:
-        return program.keeper.start(masters)
+        return program.state_manager.start(masters)
     optimizer = from_logical(moments, program.abstract_state.optimizer, network.slots)
-    return program.keeper.around(masters, optimizer)
+    return program.state_manager.around(masters, optimizer)

@@ -7,7 +7,7 @@ from typing import Any
 from mxla.config import schedules
 from mxla.data.sampling.show import LEGEND, marked_documents
 from mxla.runtime.pipeline.schedule import schedule
-from mxla.runtime.pipeline.stages import Stages
+from mxla.runtime.pipeline.stages import PipelinedModel
 from mxla.sharding.layout import CONTEXT, EXPERTS, FSDP, PIPELINE, TENSOR
 from mxla.training.trainer import Trainer
 
@@ -27,16 +27,16 @@ def describe(trainer: Trainer) -> None:
             "" if program.target.gpu else ", emulated: a CPU rounds as a GPU does, and gains no speed",
         )
     if trainer.config.model.hybrid:
-        _log.info("blocks: %s", trainer.config.model.mathematics()["pattern"])
+        _log.info("blocks: %s", trainer.config.model.architecture_fields()["pattern"])
     if lora := trainer.config.lora:
         trained = sum(slot.parameters for slot in network.trained(network.slots).values())
         _log.info(
             "LoRA of rank %d on %s: %s parameters are trained", lora.rank, ", ".join(lora.targets), f"{trained:,}"
         )
     _log.info("devices: %s", _devices(trainer))
-    if layout.exchange and "*" in trainer.config.model.blocks:
-        _log.info("context: attention by %s", layout.exchange)
-    if isinstance(network, Stages):
+    if layout.cp_comm_type and "*" in trainer.config.model.blocks:
+        _log.info("context: attention by %s", layout.cp_comm_type)
+    if isinstance(network, PipelinedModel):
         parallel, count = trainer.config.parallel, program.microbatches
         _log.info(
             "pipeline: stages of %s layers; %d microbatches by %s, with a bubble of %.0f%% of the step",
@@ -67,10 +67,10 @@ def describe(trainer: Trainer) -> None:
 
 
 def _devices(trainer: Trainer) -> str:
-    layout, team, sites = trainer._program.layout, trainer._team, trainer.config.parallel.sites
+    layout, group, sites = trainer._program.layout, trainer._group, trainer.config.parallel.sites
     sizes = {"data": layout.site * layout.data} | {axis: layout.size(axis) for axis in (FSDP, TENSOR)}
     sizes |= {axis: layout.size(axis) for axis in (CONTEXT, PIPELINE) if layout.size(axis) > 1}
-    where = f" in {team.size} processes" * (team.size > 1) + f" at {sites} sites" * (sites > 1)
+    where = f" in {group.size} processes" * (group.size > 1) + f" at {sites} sites" * (sites > 1)
     axes = ", ".join(f"{axis} {size}" for axis, size in sizes.items())
     return f"{layout.size()} x {trainer._program.target.kind} ({axes}){where}"
 
@@ -90,7 +90,7 @@ def speed_facts(trainer: Trainer) -> dict[str, Any]:
     return {
         "devices": _devices(trainer),
         "gpu": program.target.gpu,
-        "microbatch_tokens": program.micro * trainer.config.train.seq_len // program.layout.parts,
+        "microbatch_tokens": program.micro * trainer.config.train.seq_len // program.layout.cp_size,
         "bubble": _bubble(trainer),
         "kernels": {
             name: dataclasses.asdict(verdict) | {"slow": verdict.is_slow(program.target)}
@@ -122,7 +122,7 @@ def _doubts(trainer: Trainer) -> list[str]:
     changed, moe = config.parallel.model_dump(exclude_defaults=True).keys(), config.model.moe
     buckets = {"gather_bucket_mib", "reduce_bucket_mib"} & changed
     idle = [f"model.{name}" for name in config.model.model_dump(exclude_defaults=True) if name in config.model.idle]
-    hosts = set(trainer._team.hosts)
+    hosts = set(trainer._group.hosts)
     doubts = {
         f"no block of the pattern uses {', '.join(idle)}": idle,
         "model.mamba.chunk has no effect on the pallas scan, whose chunk is 128": (

@@ -14,13 +14,13 @@ from mxla.config import Config
 from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import aged
 from mxla.runtime.blocks import Arrays, Statistics
-from mxla.runtime.sharded_model import HOST, Storage
+from mxla.runtime.sharded_model import HOST, ShardedModel
 from mxla.training.optim import loss_scale
 from mxla.training.optim.master_weights import joined, split
 from mxla.training.optim.optimizer import Optimizer
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     weights: dict[str, Any]  # With the blocks' state without gradients.
     optimizer: Any
     remainders: dict[str, Any]
@@ -39,8 +39,8 @@ class Scalars(NamedTuple):
     embedding_lr: Any = None
 
 
-class Keeper:
-    def __init__(self, config: Config, network: Storage, optimizer: optax.GradientTransformation | None) -> None:
+class TrainStateManager:
+    def __init__(self, config: Config, network: ShardedModel, optimizer: optax.GradientTransformation | None) -> None:
         precision, slots = config.precision, network.trained(network.slots)
         if optimizer and (precision.moments != "float32" or config.offload.optimizer):
             raise InputError("precision.moments and offload.optimizer have no effect on an optimizer of your own.")
@@ -53,7 +53,7 @@ class Keeper:
         self.abstract = self._abstract()
         self.shardings = jax.tree.map(lambda x: x.sharding, self.abstract)
 
-    def _abstract(self) -> State:
+    def _abstract(self) -> TrainState:
         network = self._network
 
         def placed(path: Any, x: Any) -> jax.ShapeDtypeStruct:
@@ -64,15 +64,15 @@ class Keeper:
                 x.shape, x.dtype, sharding=(network.on_host if hosted else network.sharding)(spec)
             )
 
-        def state(masters: Arrays) -> State:
+        def state(masters: Arrays) -> TrainState:
             weights, remainders = split(masters, self._halved)
-            return State(weights, self._optimizer.init(network.trained(masters)), remainders, self._scale)
+            return TrainState(weights, self._optimizer.init(network.trained(masters)), remainders, self._scale)
 
         return jax.tree.map_with_path(
             placed, jax.eval_shape(state, {key: x.stored for key, x in network.slots.items()})
         )
 
-    def start(self, masters: Arrays) -> State:
+    def start(self, masters: Arrays) -> TrainState:
         """These weights, which it takes out of the dictionary, with a fresh optimizer."""
         if isinstance(self._optimizer, Optimizer):  # Array by array, so that offloaded state never fills the device.
             return self.around(masters, jax.tree.map(_zeros, self.abstract.optimizer))
@@ -81,7 +81,7 @@ class Keeper:
             optimizer = jax.jit(init)(self._network.trained(masters))
         return self.around(masters, optimizer)
 
-    def around(self, masters: Arrays, optimizer: Any) -> State:
+    def around(self, masters: Arrays, optimizer: Any) -> TrainState:
         weights, remainders = {}, {}
         for key in list(masters):
             weights[key] = masters.pop(key)
@@ -89,23 +89,23 @@ class Keeper:
                 weights[key], lower = _split(weights[key])
                 remainders[key] = jax.device_put(lower, self.shardings.remainders[key])
         scale = {name: _placed(x, self.shardings.loss_scale[name]) for name, x in self._scale.items()}
-        return State(weights, optimizer, remainders, scale)
+        return TrainState(weights, optimizer, remainders, scale)
 
-    def masters(self, state: State) -> Arrays:
+    def masters(self, state: TrainState) -> Arrays:
         """The weights in float32, where they are trained."""
         return state.weights | {key: _joined(state.weights[key], lower) for key, lower in state.remainders.items()}
 
-    def to_save(self, state: State) -> dict[str, Any]:
+    def to_save(self, state: TrainState) -> dict[str, Any]:
         """The weights alone make the model, whatever the precision that trains it."""
-        masters, histories = self.masters(state), self._network.watched(state.weights)
+        masters, histories = self.masters(state), self._network.fp8_meta(state.weights)
         weights = {key: x for key, x in masters.items() if key not in histories}
         return {"weights": weights, "optimizer": state.optimizer, "scales": histories | state.loss_scale}
 
     def update(
-        self, state: State, gradients: Arrays, statistics: Statistics, loss: Array, scalars: Scalars
-    ) -> tuple[State, Arrays]:
+        self, state: TrainState, gradients: Arrays, statistics: Statistics, loss: Array, scalars: Scalars
+    ) -> tuple[TrainState, Arrays]:
         network, config = self._network, self._config
-        counts, gradients = network.watched(gradients), network.trained(gradients)
+        counts, gradients = network.fp8_meta(gradients), network.trained(gradients)
         if state.loss_scale:
             gradients = optax.tree.scale(1 / state.loss_scale["scale"], gradients)
         weights, norm = network.trained(state.weights), optax.tree.norm(gradients)
@@ -125,7 +125,7 @@ class Keeper:
         others = (
             {} if config.lora or "decoder" in config.train.frozen else network.after_step(state.weights, statistics)
         )
-        new = State(state.weights | weights | others, optimizer, remainders, state.loss_scale)
+        new = TrainState(state.weights | weights | others, optimizer, remainders, state.loss_scale)
         metrics = {"grad_norm": norm, "skipped": ~keep}
 
         def chosen(like: Any, new: Array, old: Array) -> Array:
@@ -138,7 +138,7 @@ class Keeper:
         if scale := state.loss_scale:
             rule = config.precision.loss_scale
             overflow = jnp.isfinite(loss) & ~jnp.isfinite(norm) & loss_scale.may_fall(rule, scale)
-            new = new._replace(loss_scale=loss_scale.moved(rule, scale, overflow=overflow, taken=keep))
+            new = new._replace(loss_scale=loss_scale.update_loss_scale(rule, scale, overflow=overflow, taken=keep))
             metrics |= {"loss_scale": scale["scale"], "overflow": overflow}
         return new, metrics
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mxla.cluster.measures import bytes_outside_xla, matmul_seconds, peak_bytes
-from mxla.cluster.process_group import Team
-from mxla.cluster.timers import Laps
+from mxla.cluster.process_group import ProcessGroup
+from mxla.cluster.timers import TimerDelta
 from mxla.cluster.watchdog import watchdog
 from mxla.config import Config
-from mxla.monitoring.event_log import Journal
+from mxla.monitoring.event_log import EventLog
 from mxla.monitoring.stragglers import Stragglers
 
 
@@ -17,11 +17,17 @@ class Supervisor:
     """Its exchange runs on the hosts, while the devices work on the step."""
 
     def __init__(
-        self, config: Config, team: Team, devices: Sequence[Any], journal: Journal, requests: list[str], began: float
+        self,
+        config: Config,
+        group: ProcessGroup,
+        devices: Sequence[Any],
+        journal: EventLog,
+        requests: list[str],
+        began: float,
     ) -> None:
-        self._config, self._team, self._devices, self._journal = config, team, devices, journal
+        self._config, self._group, self._devices, self._journal = config, group, devices, journal
         self._requests, self._began = requests, began
-        self._stragglers, self._laps = Stragglers(team.hosts), Laps(watchdog().timers)
+        self._stragglers, self._laps = Stragglers(group.hosts), TimerDelta(watchdog().timers)
         self._stalled, self._longest_save = watchdog().stalled_seconds, 0.0
         self.memory: dict[str, float | None] = {"peak_memory_gib": None, "outside_xla_gib": None}
 
@@ -47,12 +53,12 @@ class Supervisor:
             return next((own["stop"] for own in ranks if own["stop"]), "the time limit" if late else None)
 
         with watchdog().timers("sync"):
-            return self._team.decide("a step", report, decide)
+            return self._group.reduce_and_broadcast("a step", report, decide)
 
     def probe(self, step: int) -> None:
         """The devices must be idle."""
         own = {"seconds": list(map(matmul_seconds, self._devices)), "outside": bytes_outside_xla(self._devices)}
-        if ranks := self._team.to_first("the probing of the devices", own):
+        if ranks := self._group.gather("the probing of the devices", own):
             self._name(step, self._stragglers.after_probe([own["seconds"] for own in ranks]))
             self._largest("outside_xla_gib", (own["outside"] for own in ranks))
 

@@ -16,7 +16,7 @@ from mxla.config.model import ModelConfig
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
-from mxla.layers.mtp import ahead
+from mxla.layers.mtp import shift_left
 from mxla.models.building import architecture_of, as_configured
 from mxla.models.flops import flops_by_layer
 from mxla.models.inputs import blank_inputs
@@ -26,13 +26,13 @@ from mxla.runtime.gradients import batch_gradients
 from mxla.runtime.pipeline.run import Pipeline
 from mxla.runtime.pipeline.schedule import schedule
 from mxla.runtime.pipeline.split import split_layers
-from mxla.runtime.pipeline.stages import Stages
-from mxla.runtime.scanned_model import Network
+from mxla.runtime.pipeline.stages import PipelinedModel
+from mxla.runtime.scanned_model import ScannedModel
 from mxla.runtime.xla_options import compiler_options, gpus_per_host
 from mxla.sharding.layout import AXES, BATCH, Layout, make_mesh
 from mxla.sharding.sizes import micro_batch_size
 from mxla.training import batches
-from mxla.training.state import Keeper, Scalars, State
+from mxla.training.state import Scalars, TrainState, TrainStateManager
 
 _EVERYWHERE = PartitionSpec()
 
@@ -45,7 +45,7 @@ def networks(
     architecture: Callable[[ModelConfig, Layout], Architecture] = architecture_of,
     *,
     trains: bool = True,
-) -> tuple[Network, Network | Stages]:
+) -> tuple[ScannedModel, ScannedModel | PipelinedModel]:
     """With every block on every device, and as the steps store it. Their shapes need no mesh."""
     train, dtype = config.train, config.precision.compute_type(target.default_dtype)
     # Unrolled layers run faster and compile slower. XLA prefetches sharded weights in a loop.
@@ -53,14 +53,14 @@ def networks(
     scan = not unroll if train.scan_layers is None else train.scan_layers
     blocks = as_configured(architecture(config.model, layout), config, target, trains=trains, history=trains)
     how: dict[str, Any] = {"dtype": dtype, "recompute": train.recompute, "offload": config.offload.activations}
-    unstaged = Network(blocks, layout, mesh, scan=scan, **how)
+    unstaged = ScannedModel(blocks, layout, mesh, scan=scan, **how)
     if layout.pipeline == 1:
         return unstaged, unstaged
     split = split_layers(config.parallel, *flops_by_layer(config.model, train.seq_len))
-    return unstaged, Stages(blocks, layout, mesh, split, **how)
+    return unstaged, PipelinedModel(blocks, layout, mesh, split, **how)
 
 
-class Program:
+class TrainStep:
     """One model, layout and optimizer."""
 
     def __init__(
@@ -98,9 +98,9 @@ class Program:
             training=trains,
         )
         self.own_optimizer = optimizer is None
-        self.keeper = Keeper(config, self.network, optimizer)
-        self.abstract_state = self.keeper.abstract
-        self.rehearses = bool(self.network.watched(self.network.slots))
+        self.state_manager = TrainStateManager(config, self.network, optimizer)
+        self.abstract_state = self.state_manager.abstract
+        self.rehearses = bool(self.network.fp8_meta(self.network.slots))
 
     @property
     def _rows(self) -> np.ndarray:
@@ -134,7 +134,7 @@ class Program:
         step = jax.jit(
             functools.partial(self._train_step, kernels, microbatches),
             donate_argnums=0,
-            out_shardings=(self.keeper.shardings, None),
+            out_shardings=(self.state_manager.shardings, None),
         )
         scalars = Scalars(*(jax.ShapeDtypeStruct((), t) for t in (np.uint32, np.int32, np.float32, np.float32)))
         if self.config.train.reruns:
@@ -162,14 +162,16 @@ class Program:
             def microbatch(index: Any) -> Context:
                 return Context({name: x[index] for name, x in inputs.items()}, None, mode, self.layout, kernels)
 
-            if isinstance(network, Stages):
+            if isinstance(network, PipelinedModel):
                 return totals(self._pipeline(network, weights, microbatch, len(self._rows)).statistics())
             sums = lax.map(lambda n: totals(network.forward(weights, microbatch(n))[1]), np.arange(len(self._rows)))
-            return self.layout.sum(sums.sum(axis=0), AXES)
+            return self.layout.all_reduce(sums.sum(axis=0), AXES)
 
         return self._lower(evaluate_step, self.abstract_state.weights, self._abstract_inputs())
 
-    def _pipeline(self, stages: Stages, weights: Arrays, microbatch: Callable[[Any], Context], count: Any) -> Pipeline:
+    def _pipeline(
+        self, stages: PipelinedModel, weights: Arrays, microbatch: Callable[[Any], Context], count: Any
+    ) -> Pipeline:
         parallel, most = self.config.parallel, count if isinstance(count, int) else len(self._rows)
         plan = schedule(parallel.pipeline, parallel.pipeline_chunks, most, parallel.pipeline_schedule)
         return Pipeline(stages, plan, weights, microbatch, count)
@@ -181,7 +183,7 @@ class Program:
     def _abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
         zeros = np.zeros((1, self.config.train.seq_len), np.int32)
         blank = blank_inputs(self.config.model, *zeros.shape)
-        batch = batches.complete({"tokens": zeros, "labels": zeros} | blank, self.config, None)
+        batch = batches.validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, None)
         inputs = batches.as_microbatches(batch, self._rows)
         return {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.network.sharding(self._inputs))
@@ -189,8 +191,8 @@ class Program:
         }
 
     def _train_step(
-        self, kernels: Kernels, microbatches: int | None, state: State, inputs: Arrays, scalars: Scalars
-    ) -> tuple[State, Arrays]:
+        self, kernels: Kernels, microbatches: int | None, state: TrainState, inputs: Arrays, scalars: Scalars
+    ) -> tuple[TrainState, Arrays]:
         network = self.network
 
         @jax.shard_map(
@@ -206,11 +208,13 @@ class Program:
                 if self.config.train.loss_average == "microbatch":
                     total = mask_MBS.sum(axis=(1, 2), keepdims=True) * (scalars.microbatches * self.ranks)
                 elif total is None:
-                    total = self.layout.sum(mask_MBS.sum(), BATCH)
+                    total = self.layout.all_reduce(mask_MBS.sum(), BATCH)
                 return (mask_MBS if scale is None else scale * mask_MBS) / jnp.where(total == 0, 1, total)
 
             inputs = inputs | {"loss_weights": normalised(inputs["loss_mask"], live)}
-            if further := [normalised(ahead("loss_mask", inputs, n + 1)) for n in range(self.config.model.mtp_layers)]:
+            if further := [
+                normalised(shift_left("loss_mask", inputs, n + 1)) for n in range(self.config.model.mtp_layers)
+            ]:
                 inputs["further_weights"] = jnp.stack(further, axis=-1)
             if "order_mask" in inputs:
                 inputs["order_weights"] = normalised(inputs["order_mask"][..., None].astype(jnp.float32))[..., 0]
@@ -223,17 +227,19 @@ class Program:
                 return Context(own, key, "train", self.layout, kernels, scope)
 
             count = microbatches or scalars.microbatches
-            if isinstance(network, Stages):
+            if isinstance(network, PipelinedModel):
                 pipeline = self._pipeline(network, weights, microbatch, count)
                 return pipeline.gradients(self.wire, overlap=self.config.parallel.pipeline_overlap)
             return batch_gradients(network, weights, microbatch, count, self.wire)
 
-        @jax.sharding.auto_axes(out_sharding=(jax.tree.map(lambda x: x.spec, self.keeper.shardings), _EVERYWHERE))
+        @jax.sharding.auto_axes(
+            out_sharding=(jax.tree.map(lambda x: x.spec, self.state_manager.shardings), _EVERYWHERE)
+        )
         def update(
-            state: State, gradients: Arrays, statistics: Statistics, scalars: Scalars, live: Array, real: Array
-        ) -> tuple[State, Arrays]:
+            state: TrainState, gradients: Arrays, statistics: Statistics, scalars: Scalars, live: Array, real: Array
+        ) -> tuple[TrainState, Arrays]:
             loss = _total(statistics, "loss_sum") / jnp.where(live == 0, 1, live)
-            new, metrics = self.keeper.update(state, gradients, statistics, loss, scalars)
+            new, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars)
             share = real / scalars.microbatches / (self.micro * self.ranks * self.config.train.seq_len)
             metrics |= {"loss": loss, "live_fraction": share}
             for name, x in network.by_layer(statistics).items():

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mxla.checkpoint.run_folder import check_run_folder, check_shared, holding, write_config
+from mxla.checkpoint.run_folder import check_run_folder, check_shared, run_lock, write_config
 from mxla.checkpoint.saved import Checkpoint, checksum
-from mxla.checkpoint.source import Source
+from mxla.checkpoint.source import SavedModel
 from mxla.checkpoint.store import Store
-from mxla.cluster.distributed import join, open_devices
+from mxla.cluster.distributed import init_distributed, open_devices
 from mxla.cluster.signals import uninterrupted
-from mxla.cluster.timers import Phases
+from mxla.cluster.timers import StartupTimer
 from mxla.cluster.watchdog import watchdog
 from mxla.config import Config, schedules
 from mxla.config.root import flatten
@@ -31,13 +31,13 @@ from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.formats.opening import open_model, open_vit, start_from
 from mxla.models.model import Model
-from mxla.monitoring.event_log import Journal
+from mxla.monitoring.event_log import EventLog
 from mxla.runtime.blocks import Arrays
 from mxla.training import resume
-from mxla.training.batches import complete
+from mxla.training.batches import validate_and_fill_batch
 from mxla.training.compiler import Compiler
 from mxla.training.extending import require_no_jump
-from mxla.training.fine_tuning import check_start, published_after
+from mxla.training.fine_tuning import check_start, export_metadata
 from mxla.training.kernels import untried_kernels
 from mxla.training.loader import Loader
 from mxla.training.memory_check import check_state_fits
@@ -45,8 +45,8 @@ from mxla.training.origin import follow_origin
 from mxla.training.recovery import check_step, recover
 from mxla.training.rerun import Rerun
 from mxla.training.resolving import resolve
-from mxla.training.state import Scalars, State
-from mxla.training.train_step import Program
+from mxla.training.state import Scalars, TrainState
+from mxla.training.train_step import TrainStep
 
 # Passes that fill FP8's histories. A gradient may go through three matmuls of a block, each of which needs its scale.
 _REHEARSALS = 3
@@ -73,22 +73,22 @@ class Trainer:
     ) -> None:
         if not isinstance(config, Config):
             raise InputError(f"Trainer takes a Config: use Trainer(Config.load({config!r})).")
-        self._team = team = join(config.cluster)
-        self._phases = phases = Phases()
-        phases.seconds["rendezvous"] = team.rendezvous_seconds
-        team.agree(
+        self._group = group = init_distributed(config.cluster)
+        self._phases = phases = StartupTimer()
+        phases.seconds["rendezvous"] = group.rendezvous_seconds
+        group.assert_same(
             "the reading of the settings", flatten(config.model_dump(mode="json")), "Give all the same settings."
         )
-        watchdog().team, watchdog().folder, self._wait_seconds = team, None, config.cluster.wait_seconds
+        watchdog().group, watchdog().folder, self._wait_seconds = group, None, config.cluster.wait_seconds
         with watchdog().expect("the opening of the devices", self._wait_seconds):
-            devices = open_devices(team, config.parallel.sites)
+            devices = open_devices(group, config.parallel.sites)
         phases.end("rendezvous")
         self._out = None if out is None else Path(out).expanduser().absolute()
         if self._out:
             check_run_folder(self._out)
-            check_shared(self._out, team)
-        watchdog().folder, self._journal = self._out, Journal(self._out if team.rank == 0 else None)
-        self._store = Store(self._out, config.checkpoint, team) if self._out else None
+            check_shared(self._out, group)
+        watchdog().folder, self._journal = self._out, EventLog(self._out if group.rank == 0 else None)
+        self._store = Store(self._out, config.checkpoint, group) if self._out else None
         check_step(self._store, config)
         resumed = self._store.latest_record() if self._store else None
         if self._store:
@@ -99,7 +99,7 @@ class Trainer:
         self.config = config
         if not resumed:
             check_start(config, source, self._tokenizer)
-        self._program = program = Program(config, devices, optimizer)
+        self._program = program = TrainStep(config, devices, optimizer)
         untried_kernels(program)  # Refuses early.
         check_state_fits(program)
         phases.end("mesh")
@@ -110,13 +110,13 @@ class Trainer:
             "the tokenizer": self._tokenizer.fingerprint if self._tokenizer else None,
             "the data": self._data.record if self._data else None,
             "the checkpoint": resumed.path.name if resumed else None,
-            "the weights' fingerprint": source.fingerprint if source and team.size > 1 else None,
+            "the weights' fingerprint": source.fingerprint if source and group.size > 1 else None,
         }
-        team.agree("the preparing of the data", found, "Give all the same files.")
+        group.assert_same("the preparing of the data", found, "Give all the same files.")
         phases.end(None)
         self._loader = Loader(self._data, program) if self._data else None
         self._batches = None if batches is None else iter(batches)
-        self._compiler = Compiler(program, team, phases, self._out)
+        self._compiler = Compiler(program, group, phases, self._out)
         self._in_flight: Any = None
         self.steps_done, self._samples, self._tokens, self._first_sample = resume.Counters()
         self._longest_step, self._last_step = 0.0, 0.0
@@ -127,20 +127,20 @@ class Trainer:
         self._microbatch_tokens = program.micro * program.ranks * config.train.seq_len
         with watchdog().expect("the loading of the weights", self._wait_seconds):
             if self._store and resumed:
-                self._state: State = self._recover(self._store)
+                self._state: TrainState = self._recover(self._store)
             else:
                 self._state = jax.block_until_ready(self._start(source))
         phases.end("restore" if resumed else "init")
         chats = bool(self._data and self._data.supervised)
         self._passed_on = None if self._data and self._data.foreign else self._tokenizer
-        self._published = published_after(config, source, self._passed_on, program.network.dtype.name, chats=chats)
+        self._published = export_metadata(config, source, self._passed_on, program.network.dtype.name, chats=chats)
         if self._loader:
             self._loader.look_ahead(self._samples)
 
-    def _recover(self, store: Store) -> State:
-        return recover(store, self.config, self._team, self._journal, self._resume)
+    def _recover(self, store: Store) -> TrainState:
+        return recover(store, self.config, self._group, self._journal, self._resume)
 
-    def _resume(self, checkpoint: Checkpoint) -> State:
+    def _resume(self, checkpoint: Checkpoint) -> TrainState:
         resume.check_resume(checkpoint, self.config, self._data.record if self._data else None)
         if self._program.own_optimizer:
             require_no_jump(checkpoint, self.config)
@@ -152,11 +152,11 @@ class Trainer:
         self._rehearsals *= not has_scales
         return state
 
-    def _start(self, source: Source | None) -> State:
+    def _start(self, source: SavedModel | None) -> TrainState:
         network, seed = self._program.network, self.config.train.seed
         encoder = self.config.checkpoint.vision_from
         if source is None and encoder is None:
-            return self._program.keeper.start(network.initialize(seed))
+            return self._program.state_manager.start(network.initialize(seed))
         _log.info(
             "starting from the weights of %s", " and ".join(str(x) for x in (source and source.path, encoder) if x)
         )
@@ -168,8 +168,8 @@ class Trainer:
         if source is None or not takes_over:
             vit = open_vit(encoder).weights(self.config.model) if encoder else None
             weights = start_from(source, self.config.model, network, seed, completes=True, vit=vit)
-            return self._program.keeper.start(weights)
-        return resume.taken_over(source, self._program)
+            return self._program.state_manager.start(weights)
+        return resume.warm_start(source, self._program)
 
     def step(self) -> dict[str, Any]:
         """Starts a step. All its results but `step`, `lr` and `tokens` are JAX arrays: reading them waits for it."""
@@ -189,7 +189,7 @@ class Trainer:
                 limit=np.float32(limit) if self._rerun else None,
                 rehearsal=np.bool_(rehearsal) if self._program.rehearses else None,
             )
-            self._team.count()
+            self._group.count()
             self._state, metrics = step(self._state, inputs, given)
             return metrics
 
@@ -251,13 +251,13 @@ class Trainer:
         step = self._compiler.evaluate
         with watchdog().timers("evaluate"):
             for number, given in enumerate(batches):
-                batch = complete(given, config, None)
+                batch = validate_and_fill_batch(given, config, None)
                 if number == 0:
                     self._compare(batch)
                 for first in range(0, len(batch["tokens"]), config.train.batch_size):
                     part = {name: x[first : first + config.train.batch_size] for name, x in batch.items()}
                     with watchdog().expect("the evaluation", self._wait_seconds, listens=True):
-                        self._team.count()
+                        self._group.count()
                         total += float(step(self._state.weights, self._program.place(part)))
                 live += float(batch["loss_mask"].sum(dtype=np.float64))
         if not live:
@@ -273,8 +273,8 @@ class Trainer:
         if self._store is None or self._out is None:
             raise InputError("This trainer has nowhere to save: pass out= when you make it.")
         self._store.begin()  # Refuses if another job has saved here, whose config must stay.
-        if self._team.rank == 0:
-            with holding(self._out, self._team):
+        if self._group.rank == 0:
+            with run_lock(self._out, self._group):
                 write_config(self._out, self.config)
         record = {
             "step": self.steps_done,
@@ -287,7 +287,7 @@ class Trainer:
             "data": self._data.record_after(self._samples) if self._data else None,
         }
         with self._saving(f"the save of step {self.steps_done}"):
-            self._store.save(self._program.keeper.to_save(self._state), self._program.network.slots, record)
+            self._store.save(self._program.state_manager.to_save(self._state), self._program.network.slots, record)
         if wait:
             self._wait_for_save()
 
@@ -300,7 +300,7 @@ class Trainer:
     def model(self) -> Model:
         """The model with a copy of the current weights."""
         stored, network = self._program.network, self._program.unstaged
-        weights = self._program.keeper.masters(self._state)
+        weights = self._program.state_manager.masters(self._state)
         copy = jax.tree.map(jnp.copy, weights) if stored is network else stored.restacked(weights, network)
         return Model(self.config, network, copy)
 
@@ -313,7 +313,7 @@ class Trainer:
             return self._loader.take(self._samples)
         assert self._batches is not None
         try:
-            batch = complete(next(self._batches), self.config, rows)
+            batch = validate_and_fill_batch(next(self._batches), self.config, rows)
         except StopIteration:
             raise InputError(
                 f"The batches ran out after step {self.steps_done}: give more, or take fewer steps."
@@ -324,9 +324,9 @@ class Trainer:
 
     def _compare(self, batch: Batch) -> None:
         """Otherwise one stage's tokens could meet another's labels."""
-        if self._team.size > 1:
+        if self._group.size > 1:
             sums = {f"the checksum of the batch's {name}": checksum(x) for name, x in batch.items()}
-            self._team.agree("the reading of a batch", sums, "Give every process the same whole batches.")
+            self._group.assert_same("the reading of a batch", sums, "Give every process the same whole batches.")
 
     def _microbatches(self) -> int:
         return schedules.batch_size(self.config.train, self._samples) // (self._program.micro * self._program.ranks)

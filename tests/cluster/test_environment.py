@@ -7,9 +7,9 @@ import pytest
 from mxla import InputError
 from mxla.cluster import environment
 from mxla.cluster.distributed import in_network_order
-from mxla.cluster.environment import Place, find_place, first_host, visible_gpus
-from mxla.cluster.process_group import Team
-from mxla.cluster.rendezvous import Attendee, seat
+from mxla.cluster.environment import DistributedEnv, find_distributed_env, first_host, visible_gpus
+from mxla.cluster.process_group import ProcessGroup
+from mxla.cluster.rendezvous import RankInfo, seat
 
 SRUN = {"SLURM_PROCID": "9", "SLURM_NTASKS": "32", "SLURM_STEP_NUM_TASKS": "16", "SLURM_JOB_ID": "7"}
 SRUN |= {"SLURM_STEP_ID": "1", "SLURM_STEP_NODELIST": "gpu[08-09]"}
@@ -25,15 +25,15 @@ GPUS = [f"GPU-{n}" for n in range(8)]
         ({}, None),
         (TORCH | {"RANK": "0", "WORLD_SIZE": "1"}, None),
         (BATCH_SCRIPT, None),
-        (SRUN, Place(9, 16, "gpu08", 20218)),
-        (SRUN | TORCH, Place(1, 2, "head", 29500)),
-        (TORCH | {"TORCHELASTIC_RUN_ID": "x"}, Place(1, 2, "head", 29501)),
-        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, Place(3, 4, "127.0.0.1", 20000)),
-        (MPI | BATCH_SCRIPT, Place(3, 4, "a", 20000)),
+        (SRUN, DistributedEnv(9, 16, "gpu08", 20218)),
+        (SRUN | TORCH, DistributedEnv(1, 2, "head", 29500)),
+        (TORCH | {"TORCHELASTIC_RUN_ID": "x"}, DistributedEnv(1, 2, "head", 29501)),
+        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, DistributedEnv(3, 4, "127.0.0.1", 20000)),
+        (MPI | BATCH_SCRIPT, DistributedEnv(3, 4, "a", 20000)),
     ],
 )
 def test_a_place_comes_from_the_innermost_launcher(variables, place):
-    assert find_place(variables) == place
+    assert find_distributed_env(variables) == place
 
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "gpu[01-03]", "SLURM_NTASKS": "3", "SLURM_PROCID": "0"}
@@ -56,15 +56,25 @@ def step(number, nodes, tasks, task):
     ids=["daemons on the other nodes", "a step a node"],
 )
 def test_the_ranks_of_another_launcher_in_a_slurm_job_have_one_coordinator(names, inherited):
-    places = [find_place(own | dict(zip(names, (str(rank), "3"), strict=True))) for rank, own in enumerate(inherited)]
-    assert places == [Place(rank, 3, "gpu01", 20217) for rank in range(3)]
+    places = [
+        find_distributed_env(own | dict(zip(names, (str(rank), "3"), strict=True)))
+        for rank, own in enumerate(inherited)
+    ]
+    assert places == [DistributedEnv(rank, 3, "gpu01", 20217) for rank in range(3)]
 
 
 def test_the_coordinator_follows_the_launch_within_a_slurm_job():
     pmi = {"PMI_RANK": "1", "PMI_SIZE": "2"}
-    assert find_place(step(4, "gpu[02-03]", 2, 1) | pmi) == Place(1, 2, "gpu02", 20221)  # srun --mpi=pmi2
-    assert find_place(step(4, "gpu02", 2, 1) | pmi | {"MPI_LOCALNRANKS": "2"}) == Place(1, 2, "127.0.0.1", 20217)
-    assert len({find_place(JOB | MPI | {"PMIX_NAMESPACE": name}).port for name in ("prterun-1", "prterun-2")}) == 2
+    assert find_distributed_env(step(4, "gpu[02-03]", 2, 1) | pmi) == DistributedEnv(
+        1, 2, "gpu02", 20221
+    )  # srun --mpi=pmi2
+    assert find_distributed_env(step(4, "gpu02", 2, 1) | pmi | {"MPI_LOCALNRANKS": "2"}) == DistributedEnv(
+        1, 2, "127.0.0.1", 20217
+    )
+    assert (
+        len({find_distributed_env(JOB | MPI | {"PMIX_NAMESPACE": name}).port for name in ("prterun-1", "prterun-2")})
+        == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,7 +90,7 @@ def test_the_coordinator_follows_the_launch_within_a_slurm_job():
 )
 def test_variables_that_cannot_work_are_refused(variables, message):
     with pytest.raises(InputError, match=message):
-        find_place(variables)
+        find_distributed_env(variables)
 
 
 def test_nodes_that_slurm_has_allotted_to_the_step_must_all_be_used():
@@ -107,7 +117,7 @@ def job(*seen, allotted=0, versions=()):
     """Two hosts with these processes each, numbered in turns."""
     places = [(host, gpus) for gpus in seen for host in "ab"]
     return [
-        Attendee(rank, len(places), host, "", gpus, allotted, {"jax": dict(versions).get(rank, "1")})
+        RankInfo(rank, len(places), host, "", gpus, allotted, {"jax": dict(versions).get(rank, "1")})
         for rank, (host, gpus) in enumerate(places)
     ]
 
@@ -145,7 +155,7 @@ def test_unused_gpus_and_other_versions_are_refused(attendees, message):
 def test_devices_are_ordered_by_site_and_host_whatever_the_ranks():
     hosts = (("west", "a"), ("east", "a"), ("west", "b"), ("east", "c")) * 2
     devices = [types.SimpleNamespace(process_index=rank) for rank in range(8)]
-    team = Team(size=8, hosts=hosts)
-    assert [device.process_index for device in in_network_order(devices, team, 2)] == [0, 4, 2, 6, 1, 5, 3, 7]
+    group = ProcessGroup(size=8, hosts=hosts)
+    assert [device.process_index for device in in_network_order(devices, group, 2)] == [0, 4, 2, 6, 1, 5, 3, 7]
     with pytest.raises(InputError, match=r"parallel\.sites=1"):
-        in_network_order(devices, team, 1)
+        in_network_order(devices, group, 1)

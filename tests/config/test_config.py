@@ -4,8 +4,8 @@ import pytest
 
 from mxla import Config, InputError
 from mxla.config.root import presets
-from mxla.config.settling import settle
-from mxla.training.train_step import Program
+from mxla.config.settling import resolve_vocabulary
+from mxla.training.train_step import TrainStep
 
 # From the models' published weights or papers.
 PARAMETERS = {
@@ -29,8 +29,8 @@ PARAMETERS = {
 
 @pytest.mark.parametrize("name", presets())
 def test_presets_build_with_the_published_sizes_and_survive_yaml(name, tmp_path):
-    config = settle(Config.load(name), 257)
-    parameters = Program(config, jax.devices()).network.parameters
+    config = resolve_vocabulary(Config.load(name), 257)
+    parameters = TrainStep(config, jax.devices()).network.parameters
     assert parameters == PARAMETERS.get(name, parameters) > 0
     (tmp_path / "c.yaml").write_text(config.to_yaml())
     assert Config.load(tmp_path / "c.yaml") == config

@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 
 from mxla.data.store.conversion import prepare_files
-from mxla.data.store.indexed import Writer, open_indexed
+from mxla.data.store.indexed import IndexedWriter, open_indexed
 
 TEXTS = ["one\ntwo", 'caf\u00e9 \u2028 ✓, "quoted"; and\ta tab', "  def f(x):\n\n\treturn 1234567", "007", "NA"]
 SPECIAL = ["<|endoftext|>", "<s>", "<|im_start|>", "<|im_end|>"]
@@ -62,7 +62,7 @@ def prepared(folder, files, *paths, **settings):
 def token_file(prefix, sequences, dtype="<u2"):
     """A pair without a record, as Megatron writes it."""
     prefix.parent.mkdir(exist_ok=True)
-    with Writer(prefix.parent, dtype) as writer:
+    with IndexedWriter(prefix.parent, dtype) as writer:
         writer.add(np.concatenate(sequences), np.array(list(map(len, sequences))), np.ones(len(sequences), int), None)
         writer.finish(modes=False)
     for name in ("bin", "idx"):

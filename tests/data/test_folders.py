@@ -262,7 +262,7 @@ MANY = """
 import resource, sys
 from mxla.data.store.conversion import merge_files
 from mxla.config import Config
-from mxla.data import memory_maps
+from mxla.data.store import memory_maps
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
 memory_maps._WORTH_A_MAP = 1  # As with files of a real size.

@@ -12,7 +12,7 @@ from mxla import InputError
 from mxla.data.store.conversion import merge_files, prepare_files
 from mxla.data.store.sources import find
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.formats.exporting import drafting
+from mxla.formats.exporting import atomic_directory
 from tests.data.files import as_lines, documents, token_file, write
 
 
@@ -95,14 +95,14 @@ def test_an_export_removes_dead_drafts_and_no_living_one(tmp_path):
     errors = []
 
     def again():
-        with pytest.raises(InputError, match="already there") as error, drafting(tmp_path / "out", last="a"):
+        with pytest.raises(InputError, match="already there") as error, atomic_directory(tmp_path / "out", last="a"):
             pass
         errors.append(error)
 
-    with drafting(tmp_path / "out", last="a") as draft:
+    with atomic_directory(tmp_path / "out", last="a") as draft:
         (draft / "a").touch()
         (second := threading.Thread(target=again)).start()
-        with drafting(tmp_path / "third", last="a"):
+        with atomic_directory(tmp_path / "third", last="a"):
             second.join(0.2)
     second.join()
     assert errors and [path.name for path in (tmp_path / "out").iterdir()] == ["a"]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from mxla import InputError
 from mxla.data.store import prepare
 from mxla.data.store.conversion import merge_files, prepare_files
-from mxla.data.store.indexed import Writer, open_indexed
+from mxla.data.store.indexed import IndexedWriter, open_indexed
 from tests.data.files import as_lines, documents, prepared, save_words, token_file, write
 
 TEXTS = [f"{n} " * (1 + n % 50) for n in range(3000)]
@@ -24,7 +24,7 @@ COMMAND = """
 import signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for a job in the background.
 from mxla.cli.main import main
-from mxla.data import prepare
+from mxla.data.store import prepare
 prepare._CHUNK, prepare._WORTH_WORKERS, prepare._JOURNAL_SECONDS = 2000, 0, 0
 add, pause = prepare._add, float(sys.argv.pop())
 prepare._add = lambda *arguments: (time.sleep(pause), add(*arguments))[1]
@@ -106,7 +106,7 @@ def test_an_index_makes_the_round_trip_also_across_two_writers(tmp_path_factory,
     folder, extent = tmp_path_factory.mktemp("trip"), ()
     for part in (written[:cut], written[cut:]):
         sequences = [sequence for document in part for sequence in document]
-        with Writer(folder, "<u2", *extent) as writer:
+        with IndexedWriter(folder, "<u2", *extent) as writer:
             lengths, counts = (np.array(list(map(len, runs)), int) for runs in (sequences, part))
             writer.add(np.array([token for x in sequences for token in x]), lengths, counts, None)
             writer.finish(modes=False)

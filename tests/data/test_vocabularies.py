@@ -17,7 +17,7 @@ from mxla.data.sampling.splits import open_splits
 from mxla.data.store.conversion import prepare_files
 from mxla.data.tokenizers.export import framed, tokenizer_files
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.special_tokens import marked_settings, with_marks
+from mxla.data.tokenizers.special_tokens import special_token_settings, with_special_tokens
 from tests.data.files import TEXTS, as_lines, write
 from tests.support import small
 
@@ -168,11 +168,11 @@ def test_an_unknown_tiktoken_file_needs_its_pattern_and_takes_the_tokens_beside_
 def test_an_exported_sentencepiece_model_is_not_split_by_another_models_rule(family, tmp_path):
     save_pieces(tmp_path, model_type="unigram")
     config = small({"model.encoder.layers": 1} if family == "t5" else {})
-    ours = with_marks(load(tmp_path / "tokenizer.model"), config)
+    ours = with_special_tokens(load(tmp_path / "tokenizer.model"), config)
     files = tokenizer_files(ours, add_start=True)
     texts = [text.lstrip() for text in PLAIN]  # transformers loses the first space mark of a text that it trims.
     if family == "t5":
-        files |= framed(files, ours, config.override(marked_settings(config, ours)))
+        files |= framed(files, ours, config.override(special_token_settings(config, ours)))
         texts.append("<extra_id_3>")
     write(tmp_path / "out", {name: json.dumps(x) if isinstance(x, dict) else x for name, x in files.items()})
     configure(tmp_path / "out", None, family, {})

@@ -2,14 +2,14 @@
 
 import jax
 
-from mxla.cluster.process_group import Team
+from mxla.cluster.process_group import ProcessGroup
 from mxla.config.hybrid import MambaConfig
 from mxla.config.machine import KernelsConfig
 from mxla.diagnostics import cluster_check
 from mxla.kernels.target import Target
-from mxla.runtime.param_specs import Slot
+from mxla.runtime.param_specs import ParamSpec
 from mxla.training.kernels import untried_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 
 
 def test_a_gradient_of_the_wrong_scale_is_a_problem(monkeypatch):
@@ -20,16 +20,16 @@ def test_a_gradient_of_the_wrong_scale_is_a_problem(monkeypatch):
     def cases(count, target):
         case = config.override(one_block), plain.override(one_block)
         yield "right", *case
-        monkeypatch.setattr(Slot, "sum_copies", lambda slot, gradient, wire: 2 * gradient)
+        monkeypatch.setattr(ParamSpec, "sum_copies", lambda slot, gradient, wire: 2 * gradient)
         yield "wrong", *case
 
     monkeypatch.setattr(cluster_check, "cases", cases)
-    found = {subject: (ok, detail) for subject, ok, detail in cluster_check.cluster_findings(Team())}
+    found = {subject: (ok, detail) for subject, ok, detail in cluster_check.cluster_findings(ProcessGroup())}
     assert found["right"][0] and not found["wrong"][0] and "reduce-scatter" in found["GB/s among 8"][1]
 
 
 def test_every_case_is_a_valid_layout_on_any_number_of_devices():
     for count in (3, 8):
         for _, config, _ in cluster_check.cases(count, Target()):
-            program = Program(config, jax.devices()[:count])
+            program = TrainStep(config, jax.devices()[:count])
             assert program.layout.size() == count and untried_kernels(program).attention == "xla"

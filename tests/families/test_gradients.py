@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mxla.errors import InputError
-from mxla.training.batches import complete
+from mxla.training.batches import validate_and_fill_batch
 from tests.families.cases import FAMILIES, batch_of, config_of
 from tests.support import assert_close, few, mesh, raw_gradients
 
@@ -108,7 +108,7 @@ def test_a_frozen_part_has_no_gradient_and_changes_no_other(family, frozen, layo
 def test_a_wrong_batch_is_refused(family, change, message):
     change(batch := batch_of(config := config_of(family)))
     with pytest.raises(InputError, match=message):
-        complete(batch, config, 24)
+        validate_and_fill_batch(batch, config, 24)
 
 
 @pytest.mark.exhaustive

@@ -18,7 +18,7 @@ from mxla.data.sampling.show import marked_documents
 from mxla.data.store.conversion import prepare_files
 from mxla.data.store.documents import Encoder, Reading
 from mxla.data.store.indexed import open_indexed
-from mxla.data.tokenizers.special_tokens import id_of, marked_settings, sentinels
+from mxla.data.tokenizers.special_tokens import id_of, sentinels, special_token_settings
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from tests.data.files import TEXTS, byte_pairs, save, write
@@ -166,7 +166,7 @@ def test_what_a_masked_model_cannot_take_is_named(family, line, settings, messag
 def test_added_marks_keep_their_ids_in_every_later_run(kind, order, tmp_path):
     config = config_of("t5", {"data": {"tokenizer": saved_tokenizer(kind, tmp_path), "order": order}})
     first = tokenizer_for(config, None)
-    config = config.override(marked_settings(config, first))
+    config = config.override(special_token_settings(config, first))
     source = types.SimpleNamespace(config=config, tokenizer=json.loads(json.dumps(first.description)), path="run")
     assert tokenizer_for(config, source).description == tokenizer_for(config, None).description == first.description
     for change in [{"data.order": "megatron"}, {"data.order": "native"}, {"data.added_tokens": "<box>"}][

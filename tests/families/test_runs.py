@@ -15,7 +15,7 @@ from mxla.api.evaluation import evaluate
 from mxla.api.exporting import export_model
 from mxla.api.show import batch_as_text
 from mxla.errors import InputError
-from mxla.inference.generator import Writer, generate
+from mxla.inference.generator import Generator, generate
 from mxla.retrieval.database import find_neighbours
 from tests import pretrained
 from tests.data.files import byte_pairs, save
@@ -134,8 +134,8 @@ def test_accuracy_counts_the_replies_that_greedy_decoding_would_give(layout, tmp
 @pytest.mark.parametrize(
     ("case", "action", "message"),
     [
-        ("bert", lambda x: Writer(x, (), "generate"), "BERT fills gaps, and writes no text"),
-        ("t5", lambda x: Writer(x, (), "serve"), "The server runs decoders only, and this is T5"),
+        ("bert", lambda x: Generator(x, (), "generate"), "BERT fills gaps, and writes no text"),
+        ("t5", lambda x: Generator(x, (), "serve"), "The server runs decoders only, and this is T5"),
         ("t5", lambda x: export_model(x, x / "a", quantize="int8"), "Only a decoder can be quantized"),
         ("t5", lambda x: mxla.plan("tiny-t5", gpus="8xH100"), "The planner knows decoders and BERT"),
         (

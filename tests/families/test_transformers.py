@@ -13,9 +13,9 @@ from transformers.models.internvl.modeling_internvl import InternVLModel
 import mxla
 from mxla.api.exporting import export_model
 from mxla.errors import InputError
-from mxla.formats.huggingface.matching import express
+from mxla.formats.huggingface.matching import match_architecture
 from mxla.formats.opening import open_model, open_vit
-from mxla.layers.relative_bias import Distances
+from mxla.layers.relative_bias import RelativePositionBias
 from mxla.models.flops import flops_by_layer, flops_per_token, mixing_flops
 from tests.families.cases import batch_of, config_of
 from tests.families.oracles import (
@@ -44,7 +44,9 @@ def test_an_import_and_its_export_give_transformers_logits(case, tmp_path):
         np.testing.assert_allclose(found[:2], wanted.seq_relationship_logits[:2], rtol=0, atol=1e-4)
     export_model(tmp_path / "in", tmp_path / "out")
     assert_same(ours, opened(CASES[case][0], tmp_path / "out"))
-    assert mxla.load_model(tmp_path / "out").config.model.mathematics() == ours.config.model.mathematics()
+    assert (
+        mxla.load_model(tmp_path / "out").config.model.architecture_fields() == ours.config.model.architecture_fields()
+    )
 
 
 @pytest.mark.parametrize("case", ["bert", "t5"])
@@ -96,7 +98,7 @@ def test_a_model_of_ones_own_is_exported(family, changes, kind, tmp_path):
 @pytest.mark.parametrize(("causal", "sizes"), list(itertools.product([False, True], [(32, 128), (12, 17), (64, 1024)])))
 def test_distances_fall_into_transformers_buckets(causal, sizes):
     model = config_of("t5", {"model.encoder": {"buckets": sizes[0], "max_distance": sizes[1]}}).model
-    distances = Distances(model, nnx.Rngs(0), causal=causal)
+    distances = RelativePositionBias(model, nnx.Rngs(0), causal=causal)
     buckets = transformers.models.t5.modeling_t5.T5Attention._relative_position_bucket
     assert np.array_equal(
         distances(1500), distances.weight[...][buckets(torch.arange(-1499, 1500), not causal, *sizes).numpy()].T
@@ -189,4 +191,4 @@ def test_what_cannot_be_imported_is_named(case, fields, message, tmp_path):
 )
 def test_what_cannot_be_exported_is_named(family, changes, message):
     with pytest.raises(InputError, match=message):
-        express(config_of(family, {"model": changes}).model, None)
+        match_architecture(config_of(family, {"model": changes}).model, None)

@@ -118,7 +118,7 @@ def test_a_run_saved_on_a_mesh_gives_its_logits_in_transformers(model, architect
 )
 def test_a_model_that_no_class_expresses_is_refused_with_the_setting(model, message):
     with pytest.raises(InputError, match=f"cannot have {message}( \\(.*\\))?\\.$"):
-        export.express(small({"model": model}).model, None)
+        export.match_architecture(small({"model": model}).model, None)
 
 
 def test_deepseeks_layers_of_prediction_go_out_and_come_back(tmp_path):

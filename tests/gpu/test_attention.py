@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mxla.kernels.attention import choice, cudnn, hopper, xla
-from mxla.kernels.attention.backends import Problem, attention, obstacle
+from mxla.kernels.attention.backends import AttentionShape, attention, obstacle
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.target import Target
 from tests.kernels.oracle import ACROSS, CASES, Case, assert_attends_across, assert_matches
@@ -61,7 +61,7 @@ def test_xla_matches_float64():
     ids=str,
 )
 def test_cudnn_matches_the_reference(backend, changes, target):
-    problem = dataclasses.replace(Problem(2, 1024, 8, 2, 128, 128, "bfloat16"), **changes)
+    problem = dataclasses.replace(AttentionShape(2, 1024, 8, 2, 128, 128, "bfloat16"), **changes)
     if why := obstacle(backend, problem, target):
         pytest.skip(why)
     assert choice.error(functools.partial(attention, backend=backend, target=target), problem) < 8e-3
@@ -70,7 +70,7 @@ def test_cudnn_matches_the_reference(backend, changes, target):
 def test_cudnn_matches_the_reference_with_its_mask_in_pieces(target, monkeypatch):
     monkeypatch.setattr(cudnn, "MOST_MASK_ENTRIES", 2**20)
     attend = functools.partial(attention, backend="cudnn", target=target)
-    assert choice.error(attend, Problem(1, 1500, 8, 2, 128, 128, "bfloat16", packed=True)) < 8e-3
+    assert choice.error(attend, AttentionShape(1, 1500, 8, 2, 128, 128, "bfloat16", packed=True)) < 8e-3
 
 
 @pytest.mark.parametrize("sizes", ACROSS, ids=str)
@@ -83,7 +83,7 @@ def test_cudnn_cross_attention_matches_float64(sizes):
 def test_deterministic_kernels_repeat_bit_for_bit(size):
     attend = functools.partial(attention, backend="pallas", target=Target.of(jax.devices()[0], deterministic=True))
     run = jax.jit(functools.partial(choice.with_gradients, attend))
-    arguments = choice.sample(Problem(2, 4096, 16, 4, size, size, "bfloat16", packed=True))
+    arguments = choice.sample(AttentionShape(2, 4096, 16, 4, size, size, "bfloat16", packed=True))
     first = run(*arguments)
     for _ in range(20):
         assert all(np.all(a == b) for a, b in zip(run(*arguments), first, strict=True))

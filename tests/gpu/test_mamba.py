@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mxla.kernels.mamba import choice
-from mxla.kernels.mamba.backends import Problem, scan
+from mxla.kernels.mamba.backends import MambaShape, scan
 from mxla.kernels.target import Target
 from tests.kernels.recurrence import Case, assert_matches
 
@@ -32,7 +32,7 @@ def test_the_scan_matches_float64(backend, case):
 
 @pytest.mark.hopper
 def test_the_kernels_repeat_bit_for_bit():
-    problem = Problem(2, 4096, 32, 4, 64, 128, 128, "bfloat16")
+    problem = MambaShape(2, 4096, 32, 4, 64, 128, 128, "bfloat16")
     run = jax.jit(
         functools.partial(choice.with_gradients, choice.scanner("pallas", problem, Target.of(jax.devices()[0])))
     )

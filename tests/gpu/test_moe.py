@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mxla.kernels.moe import choice
-from mxla.kernels.moe.backends import Problem, backend_of
+from mxla.kernels.moe.backends import MoeShape, backend_of
 from mxla.kernels.target import Target
 
 pytestmark = pytest.mark.gpu
@@ -16,10 +16,10 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "problem", "counts"),
     [
-        ("pallas", Problem(2048, 1024, 2, "swiglu", "bfloat16"), (0, 4000, 1, 0, 128, 2500, 0)),  # Many tiles a block.
-        ("pallas", Problem(384, 1408, 2, "geglu", "bfloat16"), (130, 0, 900)),
-        ("pallas", Problem(70, 300, 1, "squared_relu", "bfloat16"), (0, 0, 5)),
-        ("xla", Problem(256, 512, 2, "swiglu", "bfloat16"), (300, 0, 129)),
+        ("pallas", MoeShape(2048, 1024, 2, "swiglu", "bfloat16"), (0, 4000, 1, 0, 128, 2500, 0)),  # Many tiles a block.
+        ("pallas", MoeShape(384, 1408, 2, "geglu", "bfloat16"), (130, 0, 900)),
+        ("pallas", MoeShape(70, 300, 1, "squared_relu", "bfloat16"), (0, 0, 5)),
+        ("xla", MoeShape(256, 512, 2, "swiglu", "bfloat16"), (300, 0, 129)),
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.formats.loading import network_for
 from mxla.inference.building import kernels_for, limits_for
 from mxla.inference.engine import Engine
-from mxla.inference.step import Program
+from mxla.inference.step import DecodeStep
 
 
 def engine_for(config, weights_of, *, length=48, page=4, pages=None, slots=4, chunk=16, ahead=False, tokenizer=None):
@@ -18,7 +18,9 @@ def engine_for(config, weights_of, *, length=48, page=4, pages=None, slots=4, ch
     kernels = kernels_for(config, network)
     limits = dataclasses.replace(limits_for(config, kernels.target, length, slots, chunk), page=page, growth=4)
     limits = dataclasses.replace(limits, pages=min(pages or 10**6, slots * limits.columns))
-    return Engine(Program(network, kernels, limits), dict(weights_of(network)), tokenizer or Tokenizer(), ahead=ahead)
+    return Engine(
+        DecodeStep(network, kernels, limits), dict(weights_of(network)), tokenizer or Tokenizer(), ahead=ahead
+    )
 
 
 def ids_of(answer):

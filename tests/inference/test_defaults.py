@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from mxla import InputError
-from mxla.inference.generator import Writer, generate
+from mxla.inference.generator import Generator, generate
 from mxla.inference.sampling import Draws, draw
 from mxla.inference.server.bodies import Served
 from mxla.inference.server.openai import Chat
@@ -35,7 +35,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(model):
-    writer = Writer(model[0], (), "serve")
+    writer = Generator(model[0], (), "serve")
     found = Running(writer, writer.engine(512, slots=1, chunk=16, cache_tokens=512, penalizes=True), key=None)
     yield found
     found.server.should_exit = True
@@ -136,7 +136,7 @@ def test_a_long_wrong_list_is_refused_without_a_report_on_each_entry(running):
 
 
 def test_a_conversation_past_the_stated_limits_is_refused_whatever_the_context(model):
-    served = Served("model", Writer(model[0], (), "serve").prompts, 131_072)
+    served = Served("model", Generator(model[0], (), "serve").prompts, 131_072)
     user, call = {"role": "user", "content": "a"}, {"function": {"name": "a", "arguments": "{}"}}
 
     def calling(calls):

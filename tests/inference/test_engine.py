@@ -10,7 +10,7 @@ from mxla import Config
 from mxla.formats.loading import network_for, settings_of
 from mxla.formats.opening import open_model, start_from
 from mxla.inference import sampling
-from mxla.inference.requests import Piece, Request
+from mxla.inference.requests import OutputDelta, Request
 from mxla.models.model import Model
 from tests.inference.engines import assert_all_free, assert_scored_as, engine_for, ids_of
 from tests.pretrained import logits, make
@@ -145,7 +145,7 @@ def test_a_seed_gives_the_same_text_in_any_batch_and_jobs_join_and_leave_between
             spoilt.cancel(leaving.pop())
         for job, piece in spoilt.step():
             pieces.get(job, []).append(piece)
-    assert [ids_of(Piece.joined(found)) for found in pieces.values()] == alone
+    assert [ids_of(OutputDelta.joined(found)) for found in pieces.values()] == alone
     assert_all_free(spoilt)
 
 

@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 from mxla import InputError
-from mxla.inference.generator import Writer, generate
+from mxla.inference.generator import Generator, generate
 from tests.cli.test_commands import mxla_command
 from tests.data.files import byte_pairs, write
 from tests.pretrained import greedy, logits, make
@@ -53,9 +53,9 @@ def test_only_the_devices_that_the_layout_asks_for_are_taken(tmp_path):
         (["parallel.expert=2"], 2),
         (["parallel.dispatcher=all_gather"], 1),
     ):
-        assert Writer(tmp_path, settings, "serve").engine(16, slots=1)._program.network.mesh.size == count
+        assert Generator(tmp_path, settings, "serve").engine(16, slots=1)._program.network.mesh.size == count
     with pytest.raises(InputError, match="no effect"):
-        Writer(tmp_path, ["parallel.data=2"], "serve")
+        Generator(tmp_path, ["parallel.data=2"], "serve")
 
 
 @pytest.mark.parametrize("wrong", [{"top_p": 1.5}, {"top_k": -1}, {"stop": ""}, {"temperature": float("nan")}])

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mxla.errors import InputError, JobError
 from mxla.formats.opening import start_from
-from mxla.inference.generator import Writer
+from mxla.inference.generator import Generator
 from mxla.inference.server.bodies import Served
 from mxla.inference.server.listening import Server, bound
 from tests.cli.test_commands import mxla_command
@@ -95,7 +95,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(model):
-    writer = Writer(model[0], (), "serve")
+    writer = Generator(model[0], (), "serve")
     sizes = {"length": 400, "page": 16, "pages": 26, "ahead": True, "tokenizer": writer.prompts.tokenizer}
     engine = engine_for(
         writer.config, lambda network: start_from(writer._source, writer.config.model, network), **sizes
@@ -261,7 +261,7 @@ def test_200_requests_from_32_clients_end_rightly_with_all_pages_free_and_no_com
 
 
 def test_a_failed_engine_answers_its_clients_and_stops_the_server(model, monkeypatch):
-    writer = Writer(model[0], (), "serve")
+    writer = Generator(model[0], (), "serve")
     engine = engine_for(writer.config, lambda network: start_from(writer._source, writer.config.model, network))
     monkeypatch.setattr(engine, "_run", lambda batch: 1 / 0)
     broken = Running(writer, engine)

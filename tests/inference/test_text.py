@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
-from mxla.inference.text import Speller, Stopper, spelling
+from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, spelling
 from tests.data.files import byte_pairs
 
 TEXT = st.text(" ab\né\u4f60\U0001f642", max_size=12)
@@ -38,7 +38,7 @@ def test_the_pieces_are_whole_characters_and_continue_the_prompt(kind, text, dat
     tokenizer = tokenizer_of(kind)
     ids = list(tokenizer.encode([text])[0])
     cut = data.draw(st.integers(0, len(ids)))
-    speller, whole = Speller(tokenizer, ids[:cut]), tokenizer.decode(ids)
+    speller, whole = IncrementalDetokenizer(tokenizer, ids[:cut]), tokenizer.decode(ids)
     new = "".join(map(speller.add, ids[cut:]))
     heads = (tokenizer.decode(ids[:n]) for n in range(cut, -1, -1))
     assert next(head for head in heads if "\ufffd" not in head) + new == whole and not speller.rest()
@@ -49,13 +49,16 @@ def test_the_pieces_are_whole_characters_and_continue_the_prompt(kind, text, dat
 def test_a_prompts_own_replacement_characters_are_not_repeated(kind, prompt):
     tokenizer = tokenizer_of(kind)
     before, after = tokenizer.encode([prompt, "b\ufffdc"])
-    assert "".join(map(Speller(tokenizer, before).add, after)) == "b\ufffdc" and not Speller(tokenizer, before).rest()
+    assert (
+        "".join(map(IncrementalDetokenizer(tokenizer, before).add, after)) == "b\ufffdc"
+        and not IncrementalDetokenizer(tokenizer, before).rest()
+    )
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pairs"])
 @given(ids=st.lists(st.integers(0, 255), max_size=30))
 def test_bytes_that_spell_nothing_read_as_they_do_all_at_once(kind, ids):
-    speller = Speller(tokenizer_of(kind))
+    speller = IncrementalDetokenizer(tokenizer_of(kind))
     assert "".join(map(speller.add, ids)) + speller.rest() == tokenizer_of(kind).decode(ids)
 
 
@@ -65,7 +68,7 @@ def test_a_token_alone_keeps_its_space():
 
 @given(st.lists(st.text("abc", max_size=4), min_size=1), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(parts, stops):
-    stopper, text, shown = Stopper(stops), "".join(parts), ""
+    stopper, text, shown = StopStringMatcher(stops), "".join(parts), ""
     for number, part in enumerate(parts, 1):
         shown += stopper.add(part, last=number == len(parts))
         if stopper.stopped:

@@ -13,7 +13,7 @@ from mxla.kernels import trials
 from mxla.kernels.attention import backends, choice
 from mxla.kernels.target import Target
 
-PROBLEM = backends.Problem(1, 16, 1, 1, 8, 8, "bfloat16")
+PROBLEM = backends.AttentionShape(1, 16, 1, 1, 8, 8, "bfloat16")
 H100 = Target("NVIDIA H100", gpu=True, capability=9.0, multiprocessors=132)
 
 

@@ -26,7 +26,7 @@ from mxla.kernels.moe import choice
 from mxla.kernels.moe.backends import backend_of
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.paged import backends as paged_backends
-from mxla.kernels.paged.pages import PAGE, Reach
+from mxla.kernels.paged.pages import PAGE, KVRange
 from mxla.kernels.target import Target
 from mxla.kernels.tuning import TABLES, read_table
 from mxla.planning.aot_compile import described_gpus
@@ -83,9 +83,9 @@ def mamba(batch, length, heads, groups, head_size, state):
 
 
 def paged(batch, queries, heads, groups, key_size, value_size):
-    problem = paged_backends.Problem(heads, groups, key_size, value_size, "bfloat16", latent=groups == 1)
+    problem = paged_backends.PagedShape(heads, groups, key_size, value_size, "bfloat16", latent=groups == 1)
     q = jax.ShapeDtypeStruct((batch, queries, heads, key_size), "bfloat16")
-    reach = Reach(*(jax.ShapeDtypeStruct((batch, size), "int32") for size in (100, queries, queries)))
+    reach = KVRange(*(jax.ShapeDtypeStruct((batch, size), "int32") for size in (100, queries, queries)))
     attend = functools.partial(
         paged_backends.attention, scale=0.1, value_size=value_size, backend="pallas", target=TARGET
     )

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxla.kernels.paged.backends import Problem
-from mxla.kernels.paged.pages import PAGE, Pages, Reach, written
+from mxla.kernels.paged.backends import PagedShape
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages, written
 
 
 class Case(NamedTuple):
@@ -36,7 +36,7 @@ CASES = [
 
 def assert_matches(attend, backend, case, dtype, tolerance):
     generator, rows, longest = np.random.default_rng(0), len(case.lengths), max(case.lengths)
-    problem = Problem(case.heads, case.groups, case.key_size, case.value_size, dtype, case.latent)
+    problem = PagedShape(case.heads, case.groups, case.key_size, case.value_size, dtype, case.latent)
     shapes = (case.heads, case.key_size), (case.groups, case.key_size), (case.groups, case.value_size)
     q, k, v = (generator.normal(size=(rows, longest, *shape)).astype(jnp.dtype(dtype)) for shape in shapes)
     v = k[..., : case.value_size] if case.latent else v
@@ -46,7 +46,7 @@ def assert_matches(attend, backend, case, dtype, tolerance):
 
     def reach(places):
         stop = np.where((places >= 0) & (places < lengths), places + 1, 0).astype(np.int32)
-        return Reach(table, np.maximum(stop - (case.window or longest), 0), stop)
+        return KVRange(table, np.maximum(stop - (case.window or longest), 0), stop)
 
     @jax.jit
     def write(pages, new, reach):

@@ -7,7 +7,7 @@ from benchmarks import experts, mamba, scaled
 from benchmarks.step_sizes import SIZES
 from mxla import Config
 from mxla.config.root import presets
-from mxla.config.settling import settle
+from mxla.config.settling import resolve_vocabulary
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.layers.attention import cached_heads
 from mxla.models.problems import kernel_problems
@@ -22,7 +22,7 @@ def _runs():
     runs += [(preset, *case) for preset, case in scaled.CASES.items()]
     runs.append(("mixtral-8x7b", 32, {"parallel": {"fsdp": 32, "expert": 8}}))
     for preset, gpus, overrides in runs:
-        config = settle(Config.load(preset, overrides), 257)
+        config = resolve_vocabulary(Config.load(preset, overrides), 257)
         layout = make_layout(config, gpus, gpu=True)
         micro, length = micro_batch_size(config, layout), config.train.seq_len
         problems = kernel_problems(

@@ -8,16 +8,16 @@ import pytest
 
 from mxla.kernels import trials
 from mxla.kernels.attention import backends, choice
-from mxla.kernels.attention.backends import Problem
+from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.attention.mask import make_mask
-from mxla.kernels.choice import Operation, Verdict
+from mxla.kernels.choice import KernelChoice, Operation
 from mxla.kernels.target import Target
 from mxla.training.kernels import choose_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import small, trainer_on
 
 H100 = Target("NVIDIA H100", gpu=True, capability=9.0, multiprocessors=132)
-PROBLEM = Problem(1, 64, 2, 1, 16, 16, "bfloat16")
+PROBLEM = AttentionShape(1, 64, 2, 1, 16, 16, "bfloat16")
 
 
 def stand_in(monkeypatch, flaws, seconds):
@@ -87,9 +87,9 @@ def test_a_backend_that_cannot_honour_the_problem_is_never_chosen(problem, targe
 
 
 def test_a_resumed_run_uses_the_stored_verdict(monkeypatch, tmp_path):
-    verdicts = iter([Verdict("pallas", "faster today"), Verdict("xla", "faster tomorrow")])
+    verdicts = iter([KernelChoice("pallas", "faster today"), KernelChoice("xla", "faster tomorrow")])
     monkeypatch.setattr(
-        Operation, "choose", lambda *args, trial=True, **_: next(verdicts) if trial else Verdict("xla", "")
+        Operation, "choose", lambda *args, trial=True, **_: next(verdicts) if trial else KernelChoice("xla", "")
     )
     assert [trainer_on(small(), out=tmp_path)._compiler.kernels.attention for _ in range(2)] == ["pallas", "pallas"]
     assert trainer_on(small({"train.seq_len": 10}), out=tmp_path)._compiler.kernels.attention == "xla"
@@ -97,9 +97,9 @@ def test_a_resumed_run_uses_the_stored_verdict(monkeypatch, tmp_path):
 
 def test_a_verdict_is_sought_again_after_a_failure_and_with_other_software(monkeypatch, tmp_path):
     reasons = {"xla": "pallas: FAILED: out of memory", "cudnn": "pallas: WRONG by 0.5", "pallas": "pallas: 1 ms"}
-    verdicts = iter(Verdict(*pair) for pair in reasons.items())
+    verdicts = iter(KernelChoice(*pair) for pair in reasons.items())
     monkeypatch.setattr(Operation, "choose", lambda *args, **_: next(verdicts))
-    program, record = Program(small(), jax.devices()), tmp_path / "kernels.json"
+    program, record = TrainStep(small(), jax.devices()), tmp_path / "kernels.json"
     assert [choose_kernels(program, record).attention for _ in range(3)] == ["xla", "cudnn", "cudnn"]
     assert len(json.loads(record.read_text())) == 1
     monkeypatch.setitem(trials.software(), "driver", "a new one")

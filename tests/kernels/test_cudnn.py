@@ -18,7 +18,7 @@ from mxla.planning.aot_compile import described_gpus
 from mxla.planning.search import as_it_is
 from mxla.training.kernels import untried_kernels
 from mxla.training.memory_check import memory_bytes
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.kernels.oracle import ACROSS, CASES, Case, allowed, assert_attends_across, float64
 from tests.support import needs_cuda_wheels
 
@@ -121,7 +121,7 @@ def as_if_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize(("gpu", "backend", "calls"), [("A100", "auto", 1), ("B200", "cudnn_packed", 2)])
 def test_the_real_step_lowers_to_cudnn_and_runs_it_once_each_way(as_if_on_a_gpu, gpu, backend, calls):
     settings = {"model": {"layers": 2, "vocab_size": 256}, "train.seq_len": 1024, "kernels.attention": backend}
-    program = Program(Config.load("tiny", settings | {"parallel.tensor": 2}), described_gpus(2, GPUS[gpu]))
+    program = TrainStep(Config.load("tiny", settings | {"parallel.tensor": 2}), described_gpus(2, GPUS[gpu]))
     lowered = program.lower_train(untried_kernels(program), 1)
     if jax.__version_info__ < (0, 12):  # Later versions need a GPU to compile cuDNN's graphs.
         text = lowered.compile(program.compiler_options).as_text()
@@ -138,6 +138,6 @@ def test_the_real_step_lowers_to_cudnn_and_runs_it_once_each_way(as_if_on_a_gpu,
 def test_a_long_row_holds_one_piece_of_its_mask_at_a_time_as_the_plan_says(as_if_on_a_gpu, recompute):
     train = {"seq_len": 98304, "batch_size": 1, "micro_batch_size": 1, "recompute": recompute}
     config = Config.load("tiny", {"model": {"layers": 2, "vocab_size": 256}, "train": train})
-    program = Program(config, described_gpus(1, GPUS["A100"]))
+    program = TrainStep(config, described_gpus(1, GPUS["A100"]))
     step = program.lower_train(untried_kernels(program), 1).compile(program.compiler_options)
     assert memory_bytes(step) / 2**30 < 1.15 * sum(as_it_is(config, 1, GPUS["A100"]).memory.values()) < 3.5

@@ -13,7 +13,7 @@ from mxla.kernels.fp8.check import error
 from mxla.kernels.fp8.scaling import E4M3, E5M2, HISTORY, Recipe
 from mxla.kernels.hopper import Chip
 from mxla.kernels.moe import choice
-from mxla.kernels.moe.backends import Problem, backend_of
+from mxla.kernels.moe.backends import MoeShape, backend_of
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
 from tests.support import needs_cuda_wheels
@@ -76,7 +76,7 @@ def test_a_delayed_scale_fits_the_largest_value_of_the_window(powers, window, ma
 def mixture(name, recipe):
     backend = backend_of(name, Target(), "swiglu", 256)
     backend = experts.in_fp8(backend, name, recipe, "swiglu")
-    given = choice.sample(Problem(70, 130, 2, "swiglu", "float32"), backend.tile, (130, 0, 1))
+    given = choice.sample(MoeShape(70, 130, 2, "swiglu", "float32"), backend.tile, (130, 0, 1))
     results = jax.jit(lambda x: choice.with_gradients(backend, x))(
         given._replace(experts=experts.Fp8Experts(*given.experts, None))
     )

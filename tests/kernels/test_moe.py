@@ -10,7 +10,7 @@ import pytest
 from mxla.kernels import hopper
 from mxla.kernels.hopper import Chip
 from mxla.kernels.moe import choice, hopper_products
-from mxla.kernels.moe.backends import Problem, backend_of
+from mxla.kernels.moe.backends import MoeShape, backend_of
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
 from tests.support import needs_cuda_wheels
@@ -28,15 +28,15 @@ def error(name, problem, counts):
 
 @pytest.mark.parametrize("activation", ["swiglu", "geglu", "gelu", "gelu_tanh", "squared_relu"])
 def test_the_xla_path_matches_the_reference(activation):
-    problem = Problem(20, 12, 1 + activation.endswith("glu"), activation, "float32")
+    problem = MoeShape(20, 12, 1 + activation.endswith("glu"), activation, "float32")
     assert error("xla", problem, (0, 37, 0, 16, 1, 0)) < 2e-6
 
 
 @pytest.mark.parametrize(
     ("problem", "counts", "tolerance"),
     [
-        (Problem(256, 256, 2, "swiglu", "bfloat16"), (130, 0, 1), 0.008),
-        (Problem(70, 300, 1, "gelu_tanh", "float32"), (0, 128, 5, 0), 2e-6),
+        (MoeShape(256, 256, 2, "swiglu", "bfloat16"), (130, 0, 1), 0.008),
+        (MoeShape(70, 300, 1, "gelu_tanh", "float32"), (0, 128, 5, 0), 2e-6),
     ],
 )
 def test_the_kernels_match_the_reference_without_a_race(problem, counts, tolerance, monkeypatch):

@@ -11,7 +11,7 @@ from mxla import InputError
 from mxla.api.exporting import export_model
 from mxla.api.megatron import run
 from mxla.config import schedules
-from mxla.data.store.indexed import Writer
+from mxla.data.store.indexed import IndexedWriter
 from mxla.formats.megatron.pickles import Inert
 from mxla.formats.opening import open_model
 from mxla.megatron.translation import Translation
@@ -204,7 +204,7 @@ def test_a_resume_may_add_the_checkpoints_arguments_or_change_the_dropout(tmp_pa
 
 def token_file(prefix, end):
     (draft := prefix.with_name("draft")).mkdir()
-    with Writer(draft, "uint16") as writer:
+    with IndexedWriter(draft, "uint16") as writer:
         for size in range(2, 40):
             tokens = np.r_[np.arange(size), size if end is None else end]
             writer.add(tokens, np.array([len(tokens)]), np.array([1]), None)

@@ -9,7 +9,7 @@ import pytest
 import mxla
 from mxla import InputError
 from mxla.api.megatron import run
-from mxla.data.store.indexed import Writer
+from mxla.data.store.indexed import IndexedWriter
 from mxla.megatron.translation import Translation
 from tests.cli.test_commands import mxla_command
 from tests.megatron.jobs import config_of, contents, flags, peer, saved
@@ -38,7 +38,7 @@ def prefixes(tmp_path_factory):
     """Runs of numbers with a stride of their own, each ended by NullTokenizer's 99."""
     folder, generator = tmp_path_factory.mktemp("tokens"), np.random.default_rng(0)
     for stride, name in enumerate("ab", 1):
-        with Writer(draft := tmp_path_factory.mktemp(name), "uint16") as writer:
+        with IndexedWriter(draft := tmp_path_factory.mktemp(name), "uint16") as writer:
             for start, size in generator.integers([0, 2], [30, 30], (200, 2)):
                 tokens = np.r_[(start + stride * np.arange(size)) % 30, 99]
                 writer.add(tokens, np.array([len(tokens)]), np.array([1]), None)

@@ -111,7 +111,7 @@ def test_a_windowed_models_flops_match_a_count_by_hand():
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=32), st.integers(1, 4))
 def test_stretches_cover_the_layers_in_order_and_compile_one_period_at_most(pattern, repeats):
     kinds = pattern * repeats
-    stretches = list(periods(kinds))
-    assert [n for runs in stretches for n in itertools.chain(*zip(*runs, strict=True))] == list(range(len(kinds)))
-    assert all(len({kinds[n] for n in run}) == 1 for runs in stretches for run in runs)
-    assert sum(map(len, stretches)) <= len(pattern)
+    scan_groups = list(periods(kinds))
+    assert [n for runs in scan_groups for n in itertools.chain(*zip(*runs, strict=True))] == list(range(len(kinds)))
+    assert all(len({kinds[n] for n in run}) == 1 for runs in scan_groups for run in runs)
+    assert sum(map(len, scan_groups)) <= len(pattern)

@@ -10,7 +10,7 @@ import mxla
 from mxla import Config, InputError
 from mxla.runtime.periods import periods
 from mxla.training.kernels import untried_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import (
     assert_close,
     assert_identical,
@@ -123,7 +123,7 @@ def test_ratios_give_megatrons_pattern():
 
 
 def lowered(*settings):
-    program = Program(small(MAMBA, {"train.batch_size": 1}, *settings), jax.devices())
+    program = TrainStep(small(MAMBA, {"train.batch_size": 1}, *settings), jax.devices())
     return program.lower_train(untried_kernels(program), 1)
 
 

@@ -13,11 +13,11 @@ from tensorboardX.proto.event_pb2 import Event
 
 import mxla
 from mxla.api.report import report_of
-from mxla.checkpoint.run_folder import holding
-from mxla.cluster.process_group import Team
+from mxla.checkpoint.run_folder import run_lock
+from mxla.cluster.process_group import ProcessGroup
 from mxla.monitoring.advice import advice, seconds_by_cause
 from mxla.monitoring.charts import HEIGHT, chart
-from mxla.monitoring.event_log import Journal, read_events
+from mxla.monitoring.event_log import EventLog, read_events
 from tests.support import mesh, small
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
@@ -38,7 +38,7 @@ def trained(tmp_path_factory):
 
 def test_the_command_prints_the_state_and_writes_a_page_in_which_text_stays_text(trained, tmp_path):
     run = shutil.copytree(trained[0].path, tmp_path / "<b>run")
-    Journal(run).keep("straggler", 9, HOSTILE)
+    EventLog(run).keep("straggler", 9, HOSTILE)
     done = subprocess.run([sys.executable, "-m", "mxla", "report", run], capture_output=True, text=True, check=True)
     facts = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
     assert (facts["state"], facts["step"], facts["restarts"], facts["checkpoints"]) == (
@@ -63,10 +63,10 @@ def test_a_live_a_killed_and_an_empty_run_are_reported(trained, tmp_path):
     shutil.rmtree(run / "checkpoints/10")
     for name in ("metrics.jsonl", "events.jsonl"):
         (run / name).write_bytes((run / name).read_bytes()[:-20])
-    with holding(run, Team()):
+    with run_lock(run, ProcessGroup()):
         assert report_of(run).facts["state"] == "running"
     assert "without notice" in report_of(run).facts["state"]
-    Journal(run).keep("fault", 9, "no luck")
+    EventLog(run).keep("fault", 9, "no luck")
     assert report_of(run).facts["state"] == "failed: no luck"
     (run / "metrics.jsonl").unlink()
     (run / "events.jsonl").unlink()

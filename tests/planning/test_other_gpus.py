@@ -11,7 +11,7 @@ import pytest
 import mxla
 from mxla.cluster.gpus import GPUS, parse_gpus, peak_tflops, row_of
 from mxla.kernels.target import Target
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import needs_cuda_wheels, small
 
 
@@ -57,9 +57,9 @@ def test_a_name_may_be_typed_as_people_do():
 def test_a_gpu_computes_in_a_type_that_it_has(kind, capability, dtype, monkeypatch):
     target = Target.of(types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability))
     monkeypatch.setattr(Target, "of", lambda *_, **__: target)
-    program = Program(small(), jax.devices())
+    program = TrainStep(small(), jax.devices())
     assert program.network.dtype.name == dtype and bool(program.abstract_state.loss_scale) == (dtype == "float16")
-    assert Program(small({"precision.compute": "bfloat16"}), jax.devices()).network.dtype.name == "bfloat16"
+    assert TrainStep(small({"precision.compute": "bfloat16"}), jax.devices()).network.dtype.name == "bfloat16"
 
 
 @pytest.mark.parametrize("given", [None, "0.5"])

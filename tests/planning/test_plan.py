@@ -18,14 +18,14 @@ from mxla.checkpoint.source import weight_shapes
 from mxla.cluster.gpus import GPUS
 from mxla.config.root import presets
 from mxla.config.schedules import run_samples
-from mxla.config.settling import settle
+from mxla.config.settling import resolve_vocabulary
 from mxla.formats.huggingface.configs import write_model
-from mxla.formats.huggingface.matching import express
+from mxla.formats.huggingface.matching import match_architecture
 from mxla.planning import auto_layout as advice
 from mxla.planning.search import Search, as_it_is
 from mxla.planning.shapes import Shapes
 from mxla.training import memory_check
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import needs_cuda_wheels, small
 
 NARROW = [f"model.{x}" for x in ("layers=2", "width=256", "heads=2", "kv_heads=2", "mlp_width=512", "vocab_size=512")]
@@ -53,8 +53,8 @@ def test_parameters_are_those_of_transformers(preset):
     import torch
     import transformers
 
-    config = settle(Config.load(preset), 257)
-    found = express(config.model, None)
+    config = resolve_vocabulary(Config.load(preset), 257)
+    found = match_architecture(config.model, None)
     fields = write_model(found.model, found.kind)
     with torch.device("meta"):
         theirs = getattr(transformers, fields["architectures"][0])(transformers.AutoConfig.for_model(**fields))
@@ -74,7 +74,7 @@ def test_parameters_are_those_of_the_built_model(switches, data):
         {"moe": {"shared_width": 6, "shared_gate": True, "width": 10}},
     ]
     layers = [{"model": x} for x in ({"moe.experts": 3}, switches, *(x for x in parts if data.draw(st.booleans())))]
-    model = settle(small(*layers), 257).model
+    model = resolve_vocabulary(small(*layers), 257).model
     assert Shapes(model, 1).parameters == built_parameters(model)
 
 
@@ -91,7 +91,7 @@ def test_every_layout_builds_and_holds_the_estimated_optimizer_state(preset):
     speeds = [layout["tokens_per_second_per_gpu"] for layout in layouts]
     assert speeds == sorted(speeds, reverse=True) and len({tuple(x["overrides"]) for x in layouts}) == 10
     for layout in layouts:
-        program = Program(Config.load(preset, ["model.vocab_size=512", *layout["overrides"]]), jax.devices())
+        program = TrainStep(Config.load(preset, ["model.vocab_size=512", *layout["overrides"]]), jax.devices())
         state = sum(
             4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(program.abstract_state.optimizer)
         )

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from mxla import Config
-from mxla.planning.aot_compile import census_of, compile_for
+from mxla.planning.aot_compile import compile_for, hlo_stats
 from mxla.training.memory_check import memory_bytes
 from tests.support import few, needs_cuda_wheels
 
@@ -20,7 +20,7 @@ ROUTED = "model.layers=4 model.pattern=M*-E model.moe.experts=4 model.kv_heads=n
 def compiled(gpus, overrides=""):
     base = f"{NARROW} train.batch_size={gpus} train.scan_layers=true"
     program, step = compile_for(Config.load("llama3-8b", f"{base} {overrides}".split()), gpus)
-    return census_of(program, step.as_text()), memory_bytes(step), program.network.parameters
+    return hlo_stats(program, step.as_text()), memory_bytes(step), program.network.parameters
 
 
 @pytest.mark.exhaustive

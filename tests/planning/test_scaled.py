@@ -11,7 +11,7 @@ from mxla import Config
 from mxla.kernels.target import Target
 from mxla.runtime.xla_options import compiler_options
 from mxla.training.kernels import untried_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import mesh, needs_cuda_wheels, small
 
 NARROW = {"model": {"layers": 4, "width": 1024, "heads": 8, "kv_heads": 8, "mlp_width": 4096, "vocab_size": 4096}}
@@ -46,7 +46,7 @@ def test_one_shard_of_the_gradients_crosses_sites_and_sends_can_overlap():
     parallel = {"pipeline": 2, "data": 4, "sites": 2, "pipeline_overlap": True, "pipeline_schedule": "zero_bubble"}
     settings = NARROW | {"parallel": parallel, "train.batch_size": 32}
     _, found = read_layout("llama3-8b", 8, settings)
-    program = Program(Config.load("llama3-8b", settings), jax.devices())
+    program = TrainStep(Config.load("llama3-8b", settings), jax.devices())
     shard = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in program.network.abstract().values())
     crossing = [c for c in found.collectives if crosses_sites(c.text)]
     assert {c.kind for c in crossing} == {"all-reduce"} and {c.times for c in crossing} == {1}
@@ -69,9 +69,9 @@ def test_a_ring_and_pieces_of_projections_run_under_the_work():
 def test_the_xla_path_lowers_for_rocm(monkeypatch):
     amd = Target("AMD Instinct MI300X", gpu=True)
     monkeypatch.setattr(Target, "of", lambda *_, **__: amd)
-    monkeypatch.setattr(Program, "_lower", lambda _, step, *arguments: (step, arguments))
+    monkeypatch.setattr(TrainStep, "_lower", lambda _, step, *arguments: (step, arguments))
     blocks = {"layers": 4, "pattern": "M*-E", "moe.experts": 4, "mamba": {"head_size": 3}}
-    program = Program(small({"model": blocks}, mesh(pipeline=2, context=2, data=2, expert=2)), jax.devices())
+    program = TrainStep(small({"model": blocks}, mesh(pipeline=2, context=2, data=2, expert=2)), jax.devices())
     step, arguments = program.lower_train(untried_kernels(program), 12)
     with jax.set_mesh(program.mesh):
         text = step.trace(*arguments).lower(lowering_platforms=("rocm",)).as_text()

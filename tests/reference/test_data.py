@@ -9,7 +9,7 @@ from mxla.config.run import DataConfig
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.sampling.megatron_order import MegatronOrder, Options, split_bounds
 from mxla.data.sampling.rows import as_batch
-from mxla.data.store.indexed import Writer, open_indexed
+from mxla.data.store.indexed import IndexedWriter, open_indexed
 from mxla.data.store.merge import merge
 from mxla.data.store.stream import Stream, TokenFile
 from mxla.data.tokenizers.loading import load_tokenizer
@@ -43,7 +43,7 @@ def test_a_token_file_is_read(prefix):
 def test_a_token_file_is_written_byte_for_byte(prefix, tmp_path):
     case = read(prefix.with_suffix(".json"))
     modes = case.get("sequence_modes")
-    with Writer(tmp_path, case["dtype"]) as writer:
+    with IndexedWriter(tmp_path, case["dtype"]) as writer:
         for document, first in zip(case["documents"], case["document_indices"], strict=False):
             tokens, lengths = np.array([token for x in document for token in x]), np.array(list(map(len, document)))
             marks = modes and np.array(modes[first : first + len(document)])

@@ -7,7 +7,7 @@ from mxla.data.sampling.datasets import Datasets
 from mxla.data.sampling.masked_order import Sentences
 from mxla.data.sampling.masking import Masker
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.special_tokens import with_special_tokens
 from tests.reference.cases import ROOT, folders, read
 from tests.support import small
 
@@ -42,7 +42,7 @@ def test_masked_samples(folder, split, tmp_path):
     case, expected = read(folder / "case.json"), np.load(folder / "expected.npz")
     wanted = {name.removeprefix(f"{split}_"): expected[name] for name in expected if name.startswith(split)}
     config = settings_of(case, tmp_path)
-    tokenizer = with_marks(load_tokenizer(config.data), config)
+    tokenizer = with_special_tokens(load_tokenizer(config.data), config)
     data = Datasets(config, tokenizer, case["num_samples"][0])
     (source,) = data.sources if split == "train" else data.validation_sources
     rows = Sentences(source.stream, case["num_samples"][split == "valid"], config, Masker(config, tokenizer))

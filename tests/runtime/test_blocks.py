@@ -8,10 +8,10 @@ import pytest
 from flax import nnx
 
 from mxla.models.decoder import decoder
-from mxla.runtime.blocks import Block, Output, Repeated
-from mxla.sharding.tensor import stream_part
+from mxla.runtime.blocks import Block, BlockStack, Output
+from mxla.sharding.tensor import sp_shard
 from mxla.training import trainer as trainer_module
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import assert_close, mesh, small, trainer_on, weights
 
 
@@ -24,7 +24,7 @@ class Router(Block):
 
     def __call__(self, carry, context):
         scores = self.scores(carry["hidden"]) + self.bias[...]
-        share, live = (stream_part(context.inputs[name], context.layout) for name in ("loss_weights", "loss_mask"))
+        share, live = (sp_shard(context.inputs[name], context.layout) for name in ("loss_weights", "loss_mask"))
         counts = ((scores.argmax(-1)[..., None] == jnp.arange(3)) & (live[..., None] > 0)).sum((0, 1))
         return Output(carry, jnp.sum(share[..., None] * scores**2), {"counts": counts})
 
@@ -34,15 +34,15 @@ class Router(Block):
 
 def with_routers(config, layout):
     architecture = decoder(config, layout)
-    embedding, layers, head = architecture.stretches
-    routed = [*layers, Repeated("layers.{}.router", Router, range(config.layers))]
-    return architecture._replace(stretches=[embedding, routed, head])
+    embedding, layers, head = architecture.scan_groups
+    routed = [*layers, BlockStack("layers.{}.router", Router, range(config.layers))]
+    return architecture._replace(scan_groups=[embedding, routed, head])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"train.recompute": "full"}, {"train.scan_layers": False}], ids=str)
 def test_loss_terms_statistics_and_state_do_not_depend_on_the_layout(settings, monkeypatch):
-    monkeypatch.setattr(trainer_module, "Program", functools.partial(Program, architecture=with_routers))
+    monkeypatch.setattr(trainer_module, "TrainStep", functools.partial(TrainStep, architecture=with_routers))
     results = []
     for config in (small(), small(mesh(data=2, fsdp=2, tensor=2), {"train.micro_batch_size": 2}, settings)):
         trainer = trainer_on(config.override({"optimizer.epsilon": 1, "optimizer.weight_decay": 0}))

@@ -6,7 +6,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 from mxla.training.kernels import untried_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import GPT, mesh, raw_gradients, small, uneven_batch
 
 BF16 = {"precision.compute": "bfloat16", "train.micro_batch_size": 1}
@@ -21,9 +21,9 @@ def equations(jaxpr):
 
 
 def types_of_sums(config, monkeypatch):
-    """Of those that `Slot` makes, which are the weights' gradients', by the axes that they cross."""
-    monkeypatch.setattr(Program, "_lower", lambda _, step, *arguments: (step, arguments))
-    program = Program(config, jax.devices())
+    """Of those that `ParamSpec` makes, which are the weights' gradients', by the axes that they cross."""
+    monkeypatch.setattr(TrainStep, "_lower", lambda _, step, *arguments: (step, arguments))
+    program = TrainStep(config, jax.devices())
     step, arguments = program.lower_train(untried_kernels(program), program.microbatches)
     with jax.set_mesh(program.mesh):
         jaxpr = step.trace(*arguments).jaxpr.jaxpr
@@ -32,10 +32,10 @@ def types_of_sums(config, monkeypatch):
         if equation.primitive.name not in SUMS:
             continue
         frames = {frame.function_name for frame in equation.source_info.traceback.frames}
-        if frames & {"Slot.scatter", "Slot.sum_copies"}:
+        if frames & {"ParamSpec.scatter", "ParamSpec.sum_copies"}:
             for axis in equation.params.get("axes") or equation.params["axis_name"]:
                 found.setdefault(axis, set()).update(x.aval.dtype.name for x in equation.invars)
-    return found, set(program.layout.live(program.mesh.axis_names))
+    return found, set(program.layout.active_axes(program.mesh.axis_names))
 
 
 @pytest.mark.parametrize(

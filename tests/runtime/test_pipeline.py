@@ -10,7 +10,7 @@ import pytest
 import mxla
 from mxla import InputError
 from mxla.training.kernels import untried_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import (
     DROPOUT,
     GPT,
@@ -108,7 +108,7 @@ def test_a_new_depth_of_prediction_starts_afresh_in_a_stack_of_saved_layers(tmp_
 
 def test_a_rank_stores_its_share_of_the_weights_and_the_optimizer():
     def held(layout):
-        state = Program(small({"model.layers": 8}, layout), jax.devices()).abstract_state
+        state = TrainStep(small({"model.layers": 8}, layout), jax.devices()).abstract_state
         return sum(math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(state) if x.ndim)
 
     assert held(mesh(pipeline=4, pipeline_split="even")) * 4 == held(mesh())
@@ -118,7 +118,7 @@ def test_a_rank_stores_its_share_of_the_weights_and_the_optimizer():
 def test_memory_is_flat_from_8_to_32_microbatches(layout):
     def temporary_bytes(count):
         sizes = {"model": {"layers": 4, "mlp_width": 512}, "train": {"batch_size": count, "micro_batch_size": 1}}
-        program = Program(small(sizes, mesh(pipeline=2, **layout)), jax.devices())
+        program = TrainStep(small(sizes, mesh(pipeline=2, **layout)), jax.devices())
         return program.lower_train(untried_kernels(program), count).compile().memory_analysis().temp_size_in_bytes
 
     # Only the inputs' own weights grow. One more microbatch's residuals would be 160 kB.

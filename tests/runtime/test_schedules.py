@@ -15,7 +15,7 @@ from mxla.models.flops import flops_by_layer
 from mxla.runtime.pipeline.schedule import lend_places, schedule
 from mxla.runtime.pipeline.split import split_layers
 from mxla.sharding.layout import make_mesh
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.reference.cases import ROOT, read
 from tests.support import mesh, small
 
@@ -83,7 +83,7 @@ def test_layers_go_to_the_ranks_and_chunks_that_megatron_gives_them(case):
         {"model.layers": case["num_layers"]},
         mesh(**ends if any(ends.values()) else {"pipeline_split": split}),
     )
-    network, ranks = Program(config, jax.devices()).network, case["stages"]
+    network, ranks = TrainStep(config, jax.devices()).network, case["stages"]
     found = [[number - 1 for number in stage if network.layers[number].counted] for stage in network.stages]
     assert [found[rank::ranks] for rank in range(ranks)] == case["layers"]
     (names,) = [slot.names for key, slot in network.slots.items() if key.endswith("qkv.weight")]

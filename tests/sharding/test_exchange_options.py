@@ -38,7 +38,9 @@ def hosts_of_each_group(layout, host):
     """Device by device, from its coordinates on the mesh."""
     groups = {}
     for number, place in enumerate(np.ndindex(*layout.mesh_axes.values())):
-        others = tuple(n for name, n in zip(layout.mesh_axes, place, strict=True) if name not in layout.live(EXPERTS))
+        others = tuple(
+            n for name, n in zip(layout.mesh_axes, place, strict=True) if name not in layout.active_axes(EXPERTS)
+        )
         groups.setdefault(others, set()).add(number // host)
     return groups.values()
 

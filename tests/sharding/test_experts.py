@@ -135,7 +135,9 @@ def test_the_experts_axes_are_the_same_devices(sizes):
     given = dict(zip(("data", "fsdp", "tensor", "expert", "expert_tensor"), sizes, strict=True))
     layout, _ = make_mesh(small(MOE, {"parallel": given}), jax.devices())
     assert {name: layout.size(name) for name in given} == given
-    assert sorted(layout.live([EXPERT_DATA, EXPERT_FSDP, EXPERT, EXPERT_TENSOR])) == sorted(layout.live(AXES))
+    assert sorted(layout.active_axes([EXPERT_DATA, EXPERT_FSDP, EXPERT, EXPERT_TENSOR])) == sorted(
+        layout.active_axes(AXES)
+    )
 
 
 def test_a_checkpoint_moves_between_expert_layouts_and_full_sharding(tmp_path):

@@ -26,13 +26,13 @@ jax.distributed.initialize(
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.training.loader import Loader
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import mesh, small
 config = small(mesh(data=2, tensor=2), {"data.paths": "mock", "train": {"batch_size": 8, "micro_batch_size": 2}})
 data, asked = Datasets(config, Tokenizer(), 80), []
 whole, read = data.batch(range(8, 16))["tokens"].reshape(2, 4, -1), data.batch
 data.batch = lambda indices: (asked.append(list(indices)), read(asked[-1]))[1]
-tokens = Loader(data, Program(config, jax.devices())).take(8)["tokens"]
+tokens = Loader(data, TrainStep(config, jax.devices())).take(8)["tokens"]
 assert all((shard.data == whole[shard.index]).all() for shard in tokens.addressable_shards)
 print(json.dumps(asked[0]))
 """

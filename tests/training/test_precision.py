@@ -44,7 +44,7 @@ def distances(found, wanted):
 
 
 def histories(trainer):
-    return logical(trainer, trainer._program.network.watched(trainer._state.weights))
+    return logical(trainer, trainer._program.network.fp8_meta(trainer._state.weights))
 
 
 @pytest.mark.slow
@@ -157,7 +157,9 @@ def test_the_loss_scale_saves_small_gradients_and_reaches_no_figure():
 def test_the_loss_scale_moves_as_megatrons_does():
     config, generator = LossScaleConfig(initial=16, window=3, hysteresis=2, min=2), np.random.default_rng(0)
     state, (scale, growth, patience) = loss_scale.initial(config), (16, 0, 2)
-    move = jax.jit(lambda state, overflow: loss_scale.moved(config, state, overflow=overflow, taken=~overflow))
+    move = jax.jit(
+        lambda state, overflow: loss_scale.update_loss_scale(config, state, overflow=overflow, taken=~overflow)
+    )
     for overflow in generator.random(200) < 0.3:
         state, growth, patience = move(state, overflow), 0 if overflow else growth + 1, patience - overflow
         if overflow and patience <= 0:

@@ -10,11 +10,11 @@ import pytest
 LOWER = """
 import hashlib, jax
 from mxla.training.kernels import untried_kernels
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import mesh, small
 from tests.training.test_precision import ALL_BLOCKS, fp8
 savers = {"precision.master": "remainder", "optimizer.name": "muon", "model.moe.z_loss": 0.01}
-program = Program(small(ALL_BLOCKS, fp8("delayed"), savers, mesh(fsdp=2, expert=2)), jax.devices(), None)
+program = TrainStep(small(ALL_BLOCKS, fp8("delayed"), savers, mesh(fsdp=2, expert=2)), jax.devices(), None)
 print(hashlib.sha256(program.lower_train(untried_kernels(program), 2).as_text().encode()).hexdigest())
 """
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.training.optim.master_weights import dithered, joined, split
-from mxla.training.train_step import Program
+from mxla.training.optim.master_weights import joined, round_dithered, split
+from mxla.training.train_step import TrainStep
 from tests.support import (
     assert_close,
     assert_identical,
@@ -39,7 +39,7 @@ def trained(config, steps=3, **arguments):
 
 
 def masters(trainer):
-    return logical(trainer, trainer._program.keeper.masters(trainer._state))
+    return logical(trainer, trainer._program.state_manager.masters(trainer._state))
 
 
 @given(st.lists(st.floats(-(2.0**120), 2.0**120, width=32), min_size=8, max_size=8))
@@ -54,7 +54,7 @@ def test_a_weight_and_its_remainder_are_the_master_and_the_first_is_its_rounding
 def test_a_16_bit_moment_follows_a_slow_decay():
     moment = exact = jnp.linspace(1, 2, 50)
     for step in range(700):
-        moment, exact = dithered(0.999 * moment.astype(jnp.float32), jnp.int32(step)), 0.999 * exact
+        moment, exact = round_dithered(0.999 * moment.astype(jnp.float32), jnp.int32(step)), 0.999 * exact
     np.testing.assert_allclose(moment.astype(jnp.float32), exact, rtol=0.05)
 
 
@@ -180,7 +180,7 @@ def test_muon_follows_pytorch_over_several_steps():
 )
 def test_what_would_have_no_effect_is_refused(settings, optimizer, message):
     with pytest.raises(InputError, match=message):
-        Program(small(settings), jax.devices(), optimizer)
+        TrainStep(small(settings), jax.devices(), optimizer)
 
 
 def test_another_optimizer_does_not_resume(tmp_path):

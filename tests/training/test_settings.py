@@ -9,12 +9,12 @@ import mxla
 from mxla.config import schedules
 from mxla.config.root import fields
 from mxla.data.sampling.datasets import Datasets
-from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.kernels.target import Target
 from mxla.runtime.xla_options import compiler_options
 from mxla.sharding.layout import Layout
-from mxla.training.train_step import Program
+from mxla.training.train_step import TrainStep
 from tests.support import small
 
 LLAMA3 = {"model.rotary": {"scaling": "llama3", "factor": 8, "original_positions": 256}}
@@ -285,10 +285,10 @@ TESTED_ELSEWHERE = {
         "megatron/test_training.py",
     ),
     **{
-        f"parallel.{name}": "sharding/test_schedules.py"
+        f"parallel.{name}": "runtime/test_schedules.py"
         for name in ("pipeline_split", "first_stage_layers", "last_stage_layers")
     },
-    "parallel.stage_layers": "sharding/test_pipeline.py",
+    "parallel.stage_layers": "runtime/test_pipeline.py",
     **{f"cluster.{name}": "cluster/" for name in ("join_seconds", "wait_seconds", "step_seconds", "probe_every")},
     **{f"checkpoint.{name}": "checkpoint/test_store.py" for name in ("keep_every", "folder", "resume_step")},
     **{f"log.{name}": "monitoring/test_report.py" for name in ("profile_steps", "tensorboard", "wandb")},
@@ -305,7 +305,7 @@ def program(config):
 
     from mxla.training.kernels import choose_kernels
 
-    built = Program(config, jax.devices())
+    built = TrainStep(config, jax.devices())
     return built.lower_train(
         choose_kernels(built, None), config.train.batch_size // built.micro // built.ranks
     ).as_text()
@@ -330,7 +330,7 @@ def first_weights(config):
 
 def samples(config):
     config = config.override({"data.paths": config.data.paths or "mock", "train.seq_len": 200})
-    data = Datasets(config, with_marks(Tokenizer(), config), 24)
+    data = Datasets(config, with_special_tokens(Tokenizer(), config), 24)
     return [x.tobytes() for batch in (data.batch(range(24)), *data.validation(0)) for x in batch.values()]
 
 

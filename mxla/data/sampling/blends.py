@@ -10,8 +10,8 @@ from mxla.config import Config
 from mxla.data.sampling.cutting import cut_into_rows, packs_text
 from mxla.data.sampling.native_order import Chain, NativeOrder
 from mxla.data.sampling.positions import LostPositionError, Position, continued, remembered
-from mxla.data.sampling.rows import Row, Rows, left_out_of
-from mxla.data.sampling.splits import Source
+from mxla.data.sampling.rows import Sample, Samples, left_out_of
+from mxla.data.sampling.splits import DataSource
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
@@ -19,8 +19,8 @@ from mxla.errors import InputError
 class RowSet(NamedTuple):
     """Rows that are shuffled together."""
 
-    sources: Sequence[Source]
-    rows: Rows
+    sources: Sequence[DataSource]
+    rows: Samples
     weight: float
 
 
@@ -44,7 +44,7 @@ class Blends:
 
     size = NativeOrder.size
 
-    def __init__(self, config: Config, sources: Sequence[Source]) -> None:
+    def __init__(self, config: Config, sources: Sequence[DataSource]) -> None:
         self._config, self._sources = config, sources
         self._sets = functools.cache(self._cut)
         self._order = functools.cache(self._blend)
@@ -57,11 +57,11 @@ class Blends:
         """Those of the latest blend."""
         return self._sets(self.phases[-1].weights)
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         number = self._phase_of(index)
         return self._order(number).row(index - self.phases[number].first)
 
-    def sources_of(self, index: int) -> Sequence[Source]:
+    def sources_of(self, index: int) -> Sequence[DataSource]:
         number = self._phase_of(index)
         first, weights, _ = self.phases[number]
         return self._sets(weights)[self._order(number).locate(index - first)[0]].sources
@@ -161,7 +161,7 @@ class Blends:
         rows = Chain([self._whole_rows("The data", kind) for kind in kinds if kind])
         return RowSet(kinds[0] + kinds[1], rows, 1)
 
-    def _whole_rows(self, name: str, sources: Sequence[Source]) -> Rows:
+    def _whole_rows(self, name: str, sources: Sequence[DataSource]) -> Samples:
         stream = Stream.joined(source.stream for source in sources)
         rows = cut_into_rows(stream, self._config, partial=False)
         if rows.size:

@@ -10,26 +10,26 @@ from mxla.data.sampling.masked_order import Passages
 from mxla.data.sampling.masking import Masker, room
 from mxla.data.sampling.native_order import Chain
 from mxla.data.sampling.neighbours import Retrieved
-from mxla.data.sampling.rows import Pieces, Row, Rows, Windows
+from mxla.data.sampling.rows import PackedExamples, PackedText, Sample, Samples
 from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 
 
-def cut_into_rows(stream: Stream, config: Config, *, partial: bool) -> Rows:
+def cut_into_rows(stream: Stream, config: Config, *, partial: bool) -> Samples:
     """Every token, in the stream's order. Packed text leaves out its tail, unless `partial`."""
     data, length, model = config.data, config.train.seq_len, config.model
     if model.retro:
         hides = data.reader_version > 1
         return Chain([Retrieved(part, model.retro, length, hides_held_out=hides) for part in stream.parts])
     if packs_text(stream, config):
-        return Windows(stream, length, data.mask_end_loss, partial=partial)
+        return PackedText(stream, length, data.mask_end_loss, partial=partial)
     if not stream.supervised:
-        return Passages(stream, room(config)) if model.masked else Pieces(stream, length, fill=1)
-    sets: list[Rows] = [Examples(part, config) for part in stream.parts if model.encoder or part.file.origins]
+        return Passages(stream, room(config)) if model.masked else PackedExamples(stream, length, fill=1)
+    sets: list[Samples] = [Examples(part, config) for part in stream.parts if model.encoder or part.file.origins]
     plain = Stream(part for part in stream.parts if not (model.encoder or part.file.origins))
     if plain.parts:
         fill = min(data.pack_tokens or length, length) if data.packing else 1
-        sets.append(Pieces(plain, length, fill=fill, policy=data.overlong))
+        sets.append(PackedExamples(plain, length, fill=fill, policy=data.overlong))
     return Chain(sets)
 
 
@@ -50,7 +50,7 @@ def longest_example(stream: Stream, config: Config) -> int:
     return longest
 
 
-def finisher(config: Config, tokenizer: Tokenizer) -> Callable[[Row, int], Row]:
+def sample_transform(config: Config, tokenizer: Tokenizer) -> Callable[[Sample, int], Sample]:
     """Masks a passage, or gives plain text its empty tiles. It takes a row and its number."""
     if config.model.masked:
         masker = Masker(config, tokenizer)

@@ -9,22 +9,22 @@ from typing import Any
 
 from mxla.config import Config
 from mxla.data.sampling.blends import Blends, too_short
-from mxla.data.sampling.cutting import cut_into_rows, finisher
+from mxla.data.sampling.cutting import cut_into_rows, sample_transform
 from mxla.data.sampling.masked_order import Sentences
 from mxla.data.sampling.masking import Masker
 from mxla.data.sampling.megatron_order import MegatronOrder, Options
 from mxla.data.sampling.native_order import Chain
-from mxla.data.sampling.rows import Batch, Row, Rows, as_batch, report_overlong
-from mxla.data.sampling.splits import Source, fingerprint, open_splits
+from mxla.data.sampling.rows import Batch, Sample, Samples, as_batch, report_overlong
+from mxla.data.sampling.splits import DataSource, fingerprint, open_splits
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-type Splits = tuple[list[Source], list[Source]]  # Of training and of validation.
+type Splits = tuple[list[DataSource], list[DataSource]]  # Of training and of validation.
 
 _log = logging.getLogger(__name__)
 
 
-def batch_of(rows: Rows, indices: Iterable[int], finish: Callable[[Row, int], Row], config: Config) -> Batch:
+def batch_of(rows: Samples, indices: Iterable[int], finish: Callable[[Sample, int], Sample], config: Config) -> Batch:
     with ThreadPoolExecutor() as pool:  # Only the decoding of images gains by threads.
         found = list((pool.map if config.model.vision else map)(lambda n: finish(rows.row(n), n), indices))
     return as_batch(found, config.train.seq_len, config.data)
@@ -36,7 +36,11 @@ class Datasets:
     def __init__(self, config: Config, tokenizer: Tokenizer, samples: int, splits: Splits | None = None) -> None:
         self._config, self._samples, data = config, samples, config.data
         self.sources, self.validation_sources = splits or open_splits(config, tokenizer)
-        self._asked, self._tokenizer, self._finish = data.samples or samples, tokenizer, finisher(config, tokenizer)
+        self._asked, self._tokenizer, self._finish = (
+            data.samples or samples,
+            tokenizer,
+            sample_transform(config, tokenizer),
+        )
         self.blends = Blends(config, self.sources) if data.order == "native" else None
         self._per_epoch: list[float] = [own.rows.size for own in self.blends.sets] if self.blends else []
         self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
@@ -78,7 +82,7 @@ class Datasets:
             )
         return order
 
-    def _megatron(self, sources: Sequence[Source], samples: int) -> MegatronOrder:
+    def _megatron(self, sources: Sequence[DataSource], samples: int) -> MegatronOrder:
         config = self._config
         weights = [source.weight for source in sources if source.weight]
         alone = len(sources) == 1 and config.data.validation_paths  # Megatron then ignores its weight.
@@ -93,7 +97,7 @@ class Datasets:
         """These samples of the training order."""
         return self._batch(self._train, indices)
 
-    def _batch(self, rows: Rows, indices: Iterable[int]) -> Batch:
+    def _batch(self, rows: Samples, indices: Iterable[int]) -> Batch:
         if max(indices := list(indices), default=0) >= rows.size:
             raise InputError(f"Megatron's order ends after {rows.size:,} samples: raise train.steps or data.samples.")
         return batch_of(rows, indices, self._finish, self._config)
@@ -112,7 +116,7 @@ class Datasets:
         rows, indices = (self._next_in_turn if config.data.order == "megatron" else self._spread)(step)
         return (self._batch(rows, indices[first : first + size]) for first in range(0, len(indices), size))
 
-    def _spread(self, step: int) -> tuple[Rows, list[int]]:
+    def _spread(self, step: int) -> tuple[Samples, list[int]]:
         """The same at every step: all rows or, if they are too many, evenly spaced ones from each source."""
         most, first, indices = self._config.eval.batches * self._config.train.batch_size, 0, []
         sizes = [rows.size for rows in self._validation]
@@ -123,7 +127,7 @@ class Datasets:
             first += size
         return Chain(self._validation), indices
 
-    def _next_in_turn(self, step: int) -> tuple[Rows, list[int]]:
+    def _next_in_turn(self, step: int) -> tuple[Samples, list[int]]:
         """In Megatron, each evaluation takes the samples after those of the one before."""
         config = self._config
         count, every = config.eval.batches * config.train.batch_size, config.eval.every or config.train.steps + 1

@@ -7,7 +7,7 @@ from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.readers.files import Purpose
 from mxla.data.sampling.cutting import cut_into_rows
-from mxla.data.sampling.rows import Rows, left_out_of
+from mxla.data.sampling.rows import Samples, left_out_of
 from mxla.data.store.overlaps import refuse_overlaps
 from mxla.data.store.sources import find, open_source, pieces_of
 from mxla.data.store.stream import Stream
@@ -37,7 +37,7 @@ def streams_of_files(config: Config, tokenizer: Tokenizer, purpose: Purpose = "e
     return {path: open_source(path, found, config, tokenizer) for path, found in located.items()}
 
 
-def rows_of(streams: Mapping[str, Stream], config: Config, *, all_of_them: bool = True) -> dict[str, Rows]:
+def rows_of(streams: Mapping[str, Stream], config: Config, *, all_of_them: bool = True) -> dict[str, Samples]:
     """Unless `all_of_them` must have some, the sources without rows are left out."""
     found = {name: cut_into_rows(stream, config, partial=True) for name, stream in streams.items()}
     for name in (name for name, rows in found.items() if all_of_them and not rows.size):

@@ -15,7 +15,7 @@ from mxla.config import Config
 from mxla.data.chat.conversations import BadEntryError
 from mxla.data.images.tiling import tiles_of
 from mxla.data.sampling.masking import translation
-from mxla.data.sampling.rows import Row, overlong
+from mxla.data.sampling.rows import Sample, overlong
 from mxla.data.store.stream import Part, Stream
 from mxla.errors import InputError
 
@@ -67,7 +67,7 @@ class Examples:
         keeps_images = vision.image_token not in self._whole.read(cut, stop)
         return keeps_images and bool(self._whole.trained(start + 1, cut + 1).any())
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         start, middle, stop = self._edges[index].tolist()
         encoder = self._config.model.encoder
         stop = min(stop, middle + self._config.train.seq_len + (0 if encoder else 1))
@@ -89,4 +89,4 @@ class Examples:
                 raise InputError(f"{where} {line}: {error} Mend the file, and the same command goes on.") from None
             _log.warning("skipped %s %d: %s", where, line, error)
             live[:] = False
-        return Row(ids[:-1], ids[1:], live, np.zeros_like(live), {"images": pixels, "tiles": np.array(count)})
+        return Sample(ids[:-1], ids[1:], live, np.zeros_like(live), {"images": pixels, "tiles": np.array(count)})

@@ -9,7 +9,7 @@ import numpy as np
 
 from mxla.config import Config
 from mxla.data.sampling.masking import Masker
-from mxla.data.sampling.rows import Chunks, Row
+from mxla.data.sampling.rows import Chunks, Sample
 from mxla.data.store.index_cache import Arrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
@@ -24,10 +24,10 @@ class Passages:
         self._stream, self._room, self._chunks = stream, room, Chunks(stream.document_edges(), room)
         self.size = self._chunks.count
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         start, stop = map(int, self._chunks.spans(index, self._room))
         tokens = self._stream.read(start, stop)
-        return Row(tokens, tokens, np.zeros(len(tokens), bool), self._stream.sequence_ends(start, stop))
+        return Sample(tokens, tokens, np.zeros(len(tokens), bool), self._stream.sequence_ends(start, stop))
 
 
 class Sentences:
@@ -80,7 +80,7 @@ class Sentences:
             draws = generator.randint(2**32, size=4096, dtype=np.uint32).astype(np.int64)
             yield from np.where(draws % int(1 / self._short + 0.5), room, 2 + draws % (room - 1)).tolist()
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         first, stop, target = self.index[index].tolist()
         edges = self._edges[first : stop + 1]
         parts = np.split(self._stream.read(int(edges[0]), int(edges[-1])), edges[1:-1] - edges[0])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import RandomState
 
 from mxla.config import Config
-from mxla.data.sampling.rows import Row
+from mxla.data.sampling.rows import Sample
 from mxla.data.tokenizers.special_tokens import id_of, sentinels, target_end
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
@@ -28,7 +28,7 @@ def room(config: Config) -> int:
     return length - kept
 
 
-def translation(source: Sequence[int], target: Sequence[int], config: Config) -> Row:
+def translation(source: Sequence[int], target: Sequence[int], config: Config) -> Sample:
     """A row of T5."""
     encoder = config.model.encoder
     assert encoder is not None
@@ -37,7 +37,7 @@ def translation(source: Sequence[int], target: Sequence[int], config: Config) ->
         "encoder_tokens": np.pad(np.array(source, np.int32), (0, encoder.seq_len - len(source))),
         "encoder_padding": np.arange(encoder.seq_len) >= len(source),
     }
-    return Row(tokens, np.array(target), everywhere, ~everywhere, others)
+    return Sample(tokens, np.array(target), everywhere, ~everywhere, others)
 
 
 class Masker:
@@ -53,7 +53,7 @@ class Masker:
         self._below = (shares.cumsum() / shares.sum()).tolist()[:-1]
         self.pairs = bool(config.model.bert and config.model.bert.sentence_order)
 
-    def of_passage(self, row: Row, index: int) -> Row:
+    def of_passage(self, row: Sample, index: int) -> Sample:
         """For the native order: the draws follow the sample's number, so each epoch has other masks."""
         draws = RandomState([self._config.train.seed, *divmod(index, 2**32)])
         parts = np.split(row.tokens, np.flatnonzero(row.ends) + 1)
@@ -63,11 +63,11 @@ class Masker:
         short = draws.random() < self._masking.short_probability
         return self(sentences, draws.randint(2, self.room + 1) if short else self.room, draws)
 
-    def __call__(self, sentences: Sequence[list[int]], target: int, draws: RandomState) -> Row:
+    def __call__(self, sentences: Sequence[list[int]], target: int, draws: RandomState) -> Sample:
         """`target` is the most tokens of them to take."""
         return (self._for_bert if self._config.model.bert else self._for_t5)(sentences, target, draws)
 
-    def _for_bert(self, sentences: Sequence[list[int]], target: int, draws: RandomState) -> Row:
+    def _for_bert(self, sentences: Sequence[list[int]], target: int, draws: RandomState) -> Sample:
         paired, cut = self.pairs and len(sentences) > 1, len(sentences)
         if paired:
             cut = draws.randint(1, cut) if cut > 2 else 1
@@ -87,9 +87,9 @@ class Masker:
         places = np.arange(self._config.train.seq_len)
         others = {"token_types": ((places >= len(first) + 2) & (places < len(text))).astype(np.int32)}
         others |= {"swapped": np.array(swapped), "order_mask": np.array(paired)} if self.pairs else {}
-        return Row(tokens, np.array(text), live, np.zeros_like(live), others)
+        return Sample(tokens, np.array(text), live, np.zeros_like(live), others)
 
-    def _for_t5(self, sentences: Sequence[list[int]], target: int, draws: RandomState) -> Row:
+    def _for_t5(self, sentences: Sequence[list[int]], target: int, draws: RandomState) -> Sample:
         """Where Megatron would fail for lack of sentinels or of room in the decoder, the last spans stay unmasked."""
         text, source, answer, done = list(itertools.chain(*sentences))[:target], list[int](), list[int](), 0
         for sentinel, span in zip(self._sentinels, sorted(self._spans(text, target, draws)), strict=False):

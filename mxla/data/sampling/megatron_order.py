@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mxla.data.sampling.greedy_blend import greedy_blend
-from mxla.data.sampling.rows import Row, window
+from mxla.data.sampling.rows import Sample, window
 from mxla.data.store.index_cache import Arrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
@@ -68,7 +68,7 @@ class Shuffled:
             shuffle.astype(np.min_scalar_type(self.size)),
         )
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         options = self._options
         start = int(self.shuffle[index]) * options.length
         stop = min(start + options.length + options.extra, int(self.edges[-1]))
@@ -137,7 +137,7 @@ class MegatronOrder:
         sources, _, totals = self._blend
         return (totals - np.bincount(sources[samples:], minlength=len(totals))).tolist()
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         which, taken = self.locate(index)
         return self.sets[which].row(taken % self.sets[which].size)  # Where a source runs short, Megatron stops.
 

@@ -7,18 +7,18 @@ import math
 from collections.abc import Sequence
 
 from mxla.data.sampling.positions import Position, Reader
-from mxla.data.sampling.rows import Row, Rows, left_out_of
+from mxla.data.sampling.rows import Sample, Samples, left_out_of
 
 
 class Chain:
     """The rows of several sets, one after another."""
 
-    def __init__(self, sets: Sequence[Rows]) -> None:
+    def __init__(self, sets: Sequence[Samples]) -> None:
         self._sets, self._starts = sets, [0, *itertools.accumulate(rows.size for rows in sets)]
         self.size = self._starts[-1]
         self.left_out = [facts for rows in sets for facts in left_out_of(rows)]
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         which = bisect.bisect_right(self._starts, index) - 1
         return self._sets[which].row(index - self._starts[which])
 
@@ -28,7 +28,7 @@ class NativeOrder:
 
     size = 2**63
 
-    def __init__(self, sets: Sequence[Rows], weights: Sequence[float], starts: Sequence[Position]) -> None:
+    def __init__(self, sets: Sequence[Samples], weights: Sequence[float], starts: Sequence[Position]) -> None:
         self._sets = sets
         self._readers = list(map(Reader, starts))
         exact = [fractions.Fraction(weight) for weight in weights]
@@ -60,7 +60,7 @@ class NativeOrder:
 
         return within(samples, 0, len(self._sets))
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         which, taken = self.locate(index)
         return self._sets[which].row(self._readers[which].row(taken))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mxla.config.families import RetroConfig
-from mxla.data.sampling.rows import Chunks, Row
+from mxla.data.sampling.rows import Chunks, Sample
 from mxla.data.store.indexed import Indexed, open_indexed, probes
 from mxla.data.store.memory_maps import map_array
 from mxla.data.store.record import read_record
@@ -129,7 +129,7 @@ class Retrieved:
         ranked = np.take_along_axis(np.where(hidden, 0, spans), np.argsort(hidden, axis=1, kind="stable"), axis=1)
         return ranked[:, : self._retro.neighbours]
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         size, first, neighbours = self._retro.chunk, self._first + index * self._count, self._file.neighbours
         assert neighbours is not None
         numbers = np.arange(first, min(first + self._count, self._stop))
@@ -144,4 +144,4 @@ class Retrieved:
             "padding": (places >= sizes).ravel(),
         }
         live, ends = places + 1 < sizes, (places == size - 1) & (sizes <= size)
-        return Row(ids[:, :-1].ravel(), ids[:, 1:].ravel(), live.ravel(), ends.ravel(), others)
+        return Sample(ids[:, :-1].ravel(), ids[:, 1:].ravel(), live.ravel(), ends.ravel(), others)

@@ -18,7 +18,7 @@ type Batch = dict[str, np.ndarray]
 _log = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
+class Sample(NamedTuple):
     tokens: np.ndarray
     labels: np.ndarray
     live: np.ndarray  # Whether a label counts.
@@ -26,14 +26,14 @@ class Row(NamedTuple):
     others: Mapping[str, Any] = {}  # The inputs of the model's family, whole.
 
 
-class Rows(Protocol):
+class Samples(Protocol):
     @property
     def size(self) -> int: ...
 
-    def row(self, index: int) -> Row: ...
+    def row(self, index: int) -> Sample: ...
 
 
-def as_batch(rows: Sequence[Row], length: int, config: DataConfig) -> Batch:
+def as_batch(rows: Sequence[Sample], length: int, config: DataConfig) -> Batch:
     """Short rows are filled with zeros, which are masked by their position."""
     tokens, labels = np.zeros((2, len(rows), length), np.int32)
     live, ends = np.zeros((2, len(rows), length), bool)
@@ -49,21 +49,21 @@ def as_batch(rows: Sequence[Row], length: int, config: DataConfig) -> Batch:
     return batch | ({"documents": opens.cumsum(axis=1, dtype=np.int32)} if config.isolate_documents else {})
 
 
-def window(ids: np.ndarray, ends: np.ndarray, length: int, mask_end_loss: bool) -> Row:
+def window(ids: np.ndarray, ends: np.ndarray, length: int, mask_end_loss: bool) -> Sample:
     """Each token's label is the next, also across documents."""
     tokens, ends = ids[:length], ends[:length]
     live = np.arange(len(tokens)) < len(ids) - 1
-    return Row(tokens, ids[1:], live & ~ends if mask_end_loss else live, ends)
+    return Sample(tokens, ids[1:], live & ~ends if mask_end_loss else live, ends)
 
 
-class Windows:
+class PackedText:
     """Text packed without gaps: the stream cut into windows of `length + 1` tokens that overlap by one."""
 
     def __init__(self, stream: Stream, length: int, mask_end_loss: bool, *, partial: bool) -> None:
         self._stream, self._length, self._mask_end_loss = stream, length, mask_end_loss
         self.size = (max(len(stream) - 1, 0) + (length - 1) * partial) // length
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         span = index * self._length, (index + 1) * self._length + 1
         ids, ends = self._stream.read(*span), self._stream.ends(*span, by_index=True)
         return window(ids, ends, self._length, self._mask_end_loss)
@@ -92,12 +92,12 @@ def overlong(name: str, setting: str, limit: int, sizes: np.ndarray, policy: str
     return [Overlong(name, len(sizes), setting, limit, int(sizes.max()), truncated)]
 
 
-def left_out_of(rows: Rows) -> list[Overlong]:
+def left_out_of(rows: Samples) -> list[Overlong]:
     """Only rows of whole examples have any that do not fit."""
     return getattr(rows, "left_out", [])
 
 
-def report_overlong(rows: Rows) -> None:
+def report_overlong(rows: Samples) -> None:
     for name, examples, setting, limit, longest, truncated in left_out_of(rows):
         fate = f"{truncated} are truncated, and the others left out" if truncated else "are left out"
         fate = "are truncated" if truncated == examples else fate
@@ -123,7 +123,7 @@ class Chunks:
         return starts, np.minimum(starts + reach, self.edges[documents + 1])
 
 
-class Pieces:
+class PackedExamples:
     """Rows of whole examples, or of one document each. A long document takes several rows; an example cannot."""
 
     def __init__(self, stream: Stream, length: int, *, fill: int, policy: str = "refuse") -> None:
@@ -136,7 +136,7 @@ class Pieces:
         name = stream.parts[0].file.name if stream.parts else ""
         self.left_out = overlong(name, "train.seq_len", length, long, policy, int(kept.sum()))
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> Sample:
         pieces = []
         for start, stop in self._spans[self._rows[index] : self._rows[index + 1]].tolist():
             ids = self._stream.read(start, stop)
@@ -144,7 +144,7 @@ class Pieces:
                 (ids[:-1], ids[1:], self._stream.trained(start + 1, stop), np.arange(start + 2, stop + 1) == stop)
             )
         tokens, labels, live, ends = map(np.concatenate, zip(*pieces, strict=True))
-        return Row(tokens, labels, live, ends)
+        return Sample(tokens, labels, live, ends)
 
 
 def _pieces(stream: Stream, length: int, fill: int, truncate: bool) -> Arrays:

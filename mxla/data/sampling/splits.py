@@ -19,13 +19,13 @@ from mxla.errors import InputError
 type _Located = Sequence[tuple[str, Found]]  # Each of some paths, with its files.
 
 
-class Source(NamedTuple):
+class DataSource(NamedTuple):
     name: str
     stream: Stream
     weight: float | None
 
 
-def open_splits(config: Config, tokenizer: Tokenizer) -> tuple[list[Source], list[Source]]:
+def open_splits(config: Config, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
     """The sources of training and of validation.
 
     Without `data.validation_paths` and `data.split`, each source is validated on its own validation split or, if it has
@@ -56,11 +56,11 @@ def open_splits(config: Config, tokenizer: Tokenizer) -> tuple[list[Source], lis
     return [pair[0] for pair in halves], [pair[1] for pair in halves if len(pair[1].stream) > 1]
 
 
-def _open(located: _Located, weights: Sequence[float], config: Config, tokenizer: Tokenizer) -> list[Source]:
+def _open(located: _Located, weights: Sequence[float], config: Config, tokenizer: Tokenizer) -> list[DataSource]:
     for _, found in located:
         found.report()
     streams = [open_source(path, found, config, tokenizer) for path, found in located]
-    sources = list(map(Source, (path for path, _ in located), streams, weights or itertools.repeat(None)))
+    sources = list(map(DataSource, (path for path, _ in located), streams, weights or itertools.repeat(None)))
     for source in sources:
         if not len(source.stream) and (source.stream.parts or weights or not any(map(len, streams))):
             why = "holds no token" if source.stream.parts else "is wholly in data.validation_paths"
@@ -84,7 +84,7 @@ def _refuse_overlaps(training: _Located, validation: _Located, data: DataConfig)
     refuse_overlaps(pieces)
 
 
-def fingerprint(sources: Iterable[Source]) -> str:
+def fingerprint(sources: Iterable[DataSource]) -> str:
     tokens = json.dumps([source.stream.identity(by_content=True) for source in sources])
     return hashlib.sha256(tokens.encode()).hexdigest()[:32]
 

@@ -11,7 +11,7 @@ from mxla.config.run import DataConfig
 from mxla.data.readers.files import File
 from mxla.data.store.indexed import Extent
 from mxla.data.store.merge import merge
-from mxla.data.store.overlaps import Piece, refuse_overlaps
+from mxla.data.store.overlaps import SourcePart, refuse_overlaps
 from mxla.data.store.prepare import prepare
 from mxla.data.store.progress import preparing
 from mxla.data.store.record import Record, absolute_input, output_prefix
@@ -27,7 +27,7 @@ def prepare_files(
 ) -> tuple[Path, Record]:
     config, prefix = DataConfig(**settings), output_prefix(out)
     files: list[File] = []
-    pieces: list[Piece] = []
+    pieces: list[SourcePart] = []
     for path in inputs:
         found = find(path, config, raw=True, purpose="converting")
         if not found.raw:
@@ -36,7 +36,7 @@ def prepare_files(
         if others := [other for other in found.prefixes if other.identity != str(prefix.resolve())]:
             _log.warning("%s: left out %d token files, such as %s.bin", path, len(others), others[0])
         files += found.raw
-        pieces += [Piece.of_raw(path, file) for file in found.raw]
+        pieces += [SourcePart.of_raw(path, file) for file in found.raw]
     refuse_overlaps(pieces)
     tokenizer, name = load_tokenizer(config), config.tokenizer
     if name != "bytes" and Path(name).expanduser().exists():

@@ -121,7 +121,7 @@ class Extent(NamedTuple):
     checksum: int = 0  # CRC-32 of the .bin.
 
 
-class Writer(contextlib.ExitStack):
+class IndexedWriter(contextlib.ExitStack):
     """Appends to a .bin and to the parts of its index, in a folder. It can take up the work of an earlier one."""
 
     def __init__(self, folder: Path, dtype: DTypeLike, extent: Extent = Extent()) -> None:  # noqa: B008

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mxla.data.store.indexed import Extent, Writer, open_indexed
-from mxla.data.store.overlaps import Piece, keys_of, refuse_overlaps
+from mxla.data.store.indexed import Extent, IndexedWriter, open_indexed
+from mxla.data.store.overlaps import SourcePart, keys_of, refuse_overlaps
 from mxla.data.store.record import Origin, Record, draft_folder, locked, publish, read_record, require_replaceable
 from mxla.errors import InputError
 
@@ -38,7 +38,7 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
             "Give them to `mxla train` as two sources instead."
         )
     pieces = [
-        Piece.of_tokens(str(path), str(path), path, file, records.get(path))
+        SourcePart.of_tokens(str(path), str(path), path, file, records.get(path))
         for path, file in zip(inputs, files, strict=True)
     ]
     refuse_overlaps(pieces)
@@ -54,7 +54,7 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
                 raise InputError(f"{path}.bin fails its checksum: copy or prepare it again.")
         shutil.rmtree(draft_folder(prefix))
         try:
-            with Writer(draft_folder(prefix), np.result_type(*(file.tokens for file in files))) as writer:
+            with IndexedWriter(draft_folder(prefix), np.result_type(*(file.tokens for file in files))) as writer:
                 for file in files:
                     for start in range(0, len(file.documents) - 1, _DOCUMENTS_AT_ONCE):
                         edges = file.documents[start : start + _DOCUMENTS_AT_ONCE + 1]

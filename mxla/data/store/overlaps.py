@@ -18,7 +18,7 @@ from mxla.errors import InputError
 _EDGE = 16  # Tokens at either end of a file, by which the candidates for its merge are found.
 
 
-class Piece(NamedTuple):
+class SourcePart(NamedTuple):
     """A raw file, or a pair of token files."""
 
     source: str
@@ -30,11 +30,11 @@ class Piece(NamedTuple):
     blend: str | None = None  # The pieces of one blend may overlap each other.
 
     @classmethod
-    def of_raw(cls, source: str, file: File, text_key: str | None = None) -> "Piece":
+    def of_raw(cls, source: str, file: File, text_key: str | None = None) -> "SourcePart":
         return cls(source, str(file), [file.identity], raw=(file, text_key))
 
     @classmethod
-    def of_tokens(cls, source: str, name: str, prefix: Path, indexed: Indexed, record: Record | None) -> "Piece":
+    def of_tokens(cls, source: str, name: str, prefix: Path, indexed: Indexed, record: Record | None) -> "SourcePart":
         keys = [os.path.realpath(f"{prefix}.bin"), *(keys_of(record) if record else ())]
         return cls(source, name, keys, tokens=indexed.tokens, untold=not (record and record.contents))
 
@@ -49,7 +49,7 @@ def keys_of(record: Record) -> list[str]:
     return [*record.contents, f"{record.checksum:08x}-{record.tokens}-{record.inputs}"]
 
 
-def refuse_overlaps(pieces: Sequence[Piece]) -> None:
+def refuse_overlaps(pieces: Sequence[SourcePart]) -> None:
     """Refuses a file that is there twice, token files beside their raw files, and parts beside their merge."""
     for first, second in _overlaps(pieces):
         if first.blend is None or first.blend != second.blend:
@@ -63,7 +63,7 @@ def refuse_overlaps(pieces: Sequence[Piece]) -> None:
             raise InputError(f"{where}: {what}. Leave one out. To see a source more often, use data.weights.")
 
 
-def _overlaps(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Piece]]:
+def _overlaps(pieces: Sequence[SourcePart]) -> Iterator[tuple[SourcePart, SourcePart]]:
     any_prepared = any(piece.tokens is not None and not piece.untold for piece in pieces)
     owners: dict[str, int] = {}
     for index, piece in enumerate(pieces):
@@ -77,7 +77,7 @@ def _overlaps(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Piece]]:
         yield from _merges(pieces, step)
 
 
-def _merges(pieces: Sequence[Piece], step: int) -> Iterator[tuple[Piece, Piece]]:
+def _merges(pieces: Sequence[SourcePart], step: int) -> Iterator[tuple[SourcePart, SourcePart]]:
     """A merge without a record of its parts shows by beginning with one or, read backwards, by ending with one."""
     alike = collections.defaultdict(list)
     for piece in pieces:

@@ -22,7 +22,7 @@ import loky
 from mxla.data.readers.entries import Entry, Fault, read_entries, unit
 from mxla.data.readers.files import File, reaching, refuse_pointer
 from mxla.data.store.documents import Encoded, Encoder, Reading, refuse_mixture
-from mxla.data.store.indexed import Extent, Writer, open_indexed, storage_type
+from mxla.data.store.indexed import Extent, IndexedWriter, open_indexed, storage_type
 from mxla.data.store.overlaps import raw_key
 from mxla.data.store.record import (
     Origin,
@@ -107,7 +107,7 @@ def prepare(
             for state in _read_journal(draft)
             if digests[state.file : state.file + 1] == [state.inputs] and (skip_bad or not state.bad)
         ]
-        while states and not Writer.reached(draft, dtype, states[-1].extent):
+        while states and not IndexedWriter.reached(draft, dtype, states[-1].extent):
             states.pop()
         state = states[-1] if states else _State()
         if states:
@@ -116,7 +116,10 @@ def prepare(
         count = (workers or loky.cpu_count()) if sum(sizes) >= _WORTH_WORKERS else 0
         chunks = _chunks(files, sizes, reading, state, skip_bad)
         try:
-            with Writer(draft, dtype, state.extent) as writer, _encoding(tokenizer, reading, count, draft) as encode:
+            with (
+                IndexedWriter(draft, dtype, state.extent) as writer,
+                _encoding(tokenizer, reading, count, draft) as encode,
+            ):
                 noted = time.monotonic()
                 for chunk, (*ended, rest) in encode(chunks):
                     for encoded in ended:
@@ -178,7 +181,7 @@ def _read_journal(draft: Path) -> list[_State]:
     return states
 
 
-def _add(writer: Writer, state: _State, encoded: Encoded, skip_bad: bool) -> _State:
+def _add(writer: IndexedWriter, state: _State, encoded: Encoded, skip_bad: bool) -> _State:
     if encoded.faults and not skip_bad:
         raise InputError(f"{encoded.faults[0]} --skip-bad-lines (data.skip_bad_lines) skips such lines.")
     for fault in encoded.faults[: max(_FAULTS_SHOWN - state.bad, 0)]:

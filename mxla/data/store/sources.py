@@ -25,7 +25,7 @@ from mxla.data.readers.files import File, Found, Purpose, find_files, reaching
 from mxla.data.sampling.neighbours import with_neighbours, with_random_neighbours
 from mxla.data.store.documents import Reading
 from mxla.data.store.indexed import Indexed, open_indexed, probes
-from mxla.data.store.overlaps import Piece
+from mxla.data.store.overlaps import SourcePart
 from mxla.data.store.prepare import prepare
 from mxla.data.store.progress import preparing
 from mxla.data.store.record import RECORD, Record, locked, read_record
@@ -47,12 +47,12 @@ def find(path: str, config: DataConfig | None = None, *, raw: bool = False, purp
     return find_files(path, raw=raw, purpose=purpose, version=(config or DataConfig()).reader_version)
 
 
-def pieces_of(source: str, found: Found, config: DataConfig) -> list[Piece]:
+def pieces_of(source: str, found: Found, config: DataConfig) -> list[SourcePart]:
     """The files of a source, as `refuse_overlaps` compares them. `source` is its name in a message."""
-    pieces = [Piece.of_raw(source, file, config.text_key) for file in found.raw]
+    pieces = [SourcePart.of_raw(source, file, config.text_key) for file in found.raw]
     for prefix in found.prefixes:
         indexed = open_indexed(place := on_disk(prefix))
-        pieces.append(Piece.of_tokens(source, str(prefix), place, indexed, read_record(place, indexed)))
+        pieces.append(SourcePart.of_tokens(source, str(prefix), place, indexed, read_record(place, indexed)))
     return pieces
 
 

@@ -35,7 +35,7 @@ def target_end(tokenizer: Tokenizer) -> int:
     return tokenizer.end if (own := id_of(tokenizer, END)) is None else own
 
 
-def with_marks(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """In Megatron's order they are those that Megatron adds, so that they get the same ids."""
     model = config.model
     names = [*OF_BERT] * bool(model.bert) + [START, END] * (model.masked and config.data.order == "megatron")
@@ -48,7 +48,7 @@ def with_marks(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     return _extended(tokenizer, lacking, len(config.data.added_tokens)) if lacking else tokenizer
 
 
-def marked_settings(config: Config, tokenizer: Tokenizer) -> dict[str, int | None]:
+def special_token_settings(config: Config, tokenizer: Tokenizer) -> dict[str, int | None]:
     """The model's settings that default to one of these tokens."""
     encoder, vision = config.model.encoder, config.model.vision
     if encoder and encoder.start_token is None:

@@ -9,7 +9,7 @@ from mxla.config.model import ModelConfig
 from mxla.config.root import flatten
 from mxla.errors import InputError
 from mxla.formats.huggingface.families import FAMILIES
-from mxla.formats.huggingface.family import NEUTRAL, REQUIRED, Family
+from mxla.formats.huggingface.family import NEUTRAL, REQUIRED, HfArchitecture
 from mxla.formats.huggingface.hybrids import block_fields, with_blocks
 
 type Fields = dict[str, Any]
@@ -24,7 +24,7 @@ _SCALINGS = {
 }
 
 
-def family_of(fields: Mapping[str, Any]) -> Family:
+def family_of(fields: Mapping[str, Any]) -> HfArchitecture:
     kind, classes = fields.get("model_type"), fields.get("architectures")
     family = FAMILIES.get(kind) if isinstance(kind, str) else None
     bare = family and re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)
@@ -40,7 +40,7 @@ def _unsupported(field: str, value: Any, known: str = "") -> InputError:
     return InputError(f"{field}={str(value)[:80]} changes the mathematics, and is not supported{known}.")
 
 
-def read_model(fields: Mapping[str, Any], family: Family) -> ModelConfig:
+def read_model(fields: Mapping[str, Any], family: HfArchitecture) -> ModelConfig:
     """Dropout is left off: it is a choice of training, and on attention it rules out the fused kernels."""
     settings, origins = dict(family.always), {setting: field for field, (setting, _) in family.fields.items()}
     fields = {name: value for name, value in family.defaults.items() if name != "rope_theta"} | dict(fields)
@@ -75,7 +75,7 @@ def read_model(fields: Mapping[str, Any], family: Family) -> ModelConfig:
         ) from None
 
 
-def _read_rotary(fields: Mapping[str, Any], family: Family) -> tuple[Fields, Fields]:
+def _read_rotary(fields: Mapping[str, Any], family: HfArchitecture) -> tuple[Fields, Fields]:
     """The fields, with the rotary fraction at their top level in either spelling, and the other rotary settings."""
     where = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := fields.get(where) or {}, dict):
@@ -110,7 +110,7 @@ def _read_rotary(fields: Mapping[str, Any], family: Family) -> tuple[Fields, Fie
     return fields, flatten(settings, "rotary.")
 
 
-def _read_window(fields: Mapping[str, Any], family: Family) -> Any:
+def _read_window(fields: Mapping[str, Any], family: HfArchitecture) -> Any:
     if family.windows == "never":
         if fields.get("sliding_window") and fields.get("use_sliding_window", True):
             raise _unsupported("sliding_window", fields["sliding_window"], f" in {family.architecture}")
@@ -130,7 +130,7 @@ def _read_window(fields: Mapping[str, Any], family: Family) -> Any:
     return None if kinds == {"full_attention"} else window
 
 
-def _read_mixture(fields: Mapping[str, Any], family: Family) -> Fields:
+def _read_mixture(fields: Mapping[str, Any], family: HfArchitecture) -> Fields:
     if family.routed == "stepped":
         step, dense = fields.get("decoder_sparse_step", 1), fields.get("mlp_only_layers") or ()
         layers = range(min(fields["num_hidden_layers"], 4096) if dense else step)
@@ -146,7 +146,7 @@ def _read_mixture(fields: Mapping[str, Any], family: Family) -> Fields:
     return {}
 
 
-def _write_mixture(model: ModelConfig, family: Family) -> Fields:
+def _write_mixture(model: ModelConfig, family: HfArchitecture) -> Fields:
     routed = model.routed_layers
     if family.routed == "stepped":
         return {"decoder_sparse_step": 1, "mlp_only_layers": [layer for layer, kind in enumerate(routed) if not kind]}
@@ -159,7 +159,7 @@ def _write_mixture(model: ModelConfig, family: Family) -> Fields:
 
 def write_model(model: ModelConfig, kind: str) -> Fields:
     """The nearest that this family comes to the model. Rotary fields get the older spelling, which all read."""
-    family, settings = FAMILIES[kind], model.mathematics()
+    family, settings = FAMILIES[kind], model.architecture_fields()
     if "qkv_bias" in settings.keys() - {*family.always, *family.fields}:
         settings["bias"] = settings["qkv_bias"]
     settings |= {"mlp_width": model.hidden, "mamba.chunk": model.mamba.chunk}

@@ -10,28 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from mxla.checkpoint.source import Source, Weights
+from mxla.checkpoint.source import SavedModel, Weights
 from mxla.config.model import ModelConfig
 from mxla.data.chat.conversations import ChatFormat
 from mxla.data.tokenizers.export import framed, splits_as_qwen, tokenizer_files
-from mxla.data.tokenizers.special_tokens import with_marks
+from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
-from mxla.formats.exporting import as_stored, drafting, write_files
+from mxla.formats.exporting import as_stored, atomic_directory, write_files
 from mxla.formats.huggingface.compressed import Quantization
 from mxla.formats.huggingface.configs import write_model
 from mxla.formats.huggingface.families import FAMILIES
-from mxla.formats.huggingface.family import COPIES, Family
+from mxla.formats.huggingface.family import COPIES, HfArchitecture
 from mxla.formats.huggingface.folder import INDEX, SINGLE
 from mxla.formats.huggingface.llava import write_llava
-from mxla.formats.huggingface.matching import express, rewritten
+from mxla.formats.huggingface.matching import match_architecture, rewritten
 
 SHARD_BYTES = 5 * 10**9
 _log = logging.getLogger(__name__)
 
 
 def export(
-    source: Source,
+    source: SavedModel,
     folder: Path,
     dtype: str | None = None,
     tokenizer: Tokenizer | None = None,
@@ -45,7 +45,7 @@ def export(
     model, published = source.config.model, source.published
     # Beside a Qwen2 model, transformers splits text by Qwen's rule, whatever the tokenizer's files say.
     foreign = description and published.family != "qwen2" and not splits_as_qwen(description)
-    found, dtype = express(model, published.family, "qwen2" if foreign else None), dtype or published.dtype
+    found, dtype = match_architecture(model, published.family, "qwen2" if foreign else None), dtype or published.dtype
     if foreign and found.kind == "qwen2":
         _log.warning("AutoTokenizer would take this tokenizer for Qwen's: open it with PreTrainedTokenizerFast")
     if quantize and found.kind == "gpt2":
@@ -67,13 +67,13 @@ def export(
     if generation := {k: v for k, v in generation.items() if k[0] != "_" and k != "transformers_version"}:
         files["generation_config.json"] = generation
     if description:
-        own = with_marks(restore_tokenizer(description), source.config)
+        own = with_special_tokens(restore_tokenizer(description), source.config)
         files |= tokenizer_files(own, add_start=source.config.data.add_start)
         if model.vision and "chat_template.jinja" in files:
             files["chat_template.jinja"] = ChatFormat(own).taking_parts()
         files |= framed(files, own, source.config) if model.masked else {}
 
-    with drafting(folder, last="config.json") as draft:
+    with atomic_directory(folder, last="config.json") as draft:
         weights = as_stored(rewritten(source.weights(), model, found.model), dtype)
         quantization = quantize(weights, found.model, found.kind, dtype) if quantize else None
         if quantization:
@@ -92,7 +92,7 @@ def export(
     )
 
 
-def _left_whole(weights: Weights, family: Family, model: ModelConfig, quantization: Quantization) -> list[str]:
+def _left_whole(weights: Weights, family: HfArchitecture, model: ModelConfig, quantization: Quantization) -> list[str]:
     """Their linear layers that are not quantized: the head, routers, and what predicts further ahead."""
     others = (name for name, x in weights.items() if len(x.shape) > 1 and name not in quantization.scales)
     matrices = (
@@ -102,7 +102,12 @@ def _left_whole(weights: Weights, family: Family, model: ModelConfig, quantizati
 
 
 def _write_shards(
-    weights: Weights, family: Family, model: ModelConfig, dtype: str, quantization: Quantization | None, folder: Path
+    weights: Weights,
+    family: HfArchitecture,
+    model: ModelConfig,
+    dtype: str,
+    quantization: Quantization | None,
+    folder: Path,
 ) -> dict[str, Any]:
     """Holds one shard at a time. Returns the index, if there are several."""
     sizes = {name: math.prod(weight.shape) * jnp.dtype(dtype).itemsize for name, weight in weights.items()}

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, Family
+from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, HfArchitecture
 from mxla.formats.huggingface.hybrids import MAMBA2, NEMOTRON_H
 from mxla.formats.huggingface.masked import BERT, MEGATRON_BERT, T5
 from mxla.formats.huggingface.weight_transforms import (
@@ -20,7 +20,7 @@ _LAYER = "model.layers.{}."
 _RMS = SIZES | {"rms_norm_eps": ("norm_epsilon", 1e-6)}
 _BIASES = {"attention_bias": ("bias", False), "mlp_bias": ("mlp_bias", False)}
 
-_LLAMA = Family(
+_LLAMA = HfArchitecture(
     "LlamaForCausalLM",
     trunk="model.",
     tensors={
@@ -189,7 +189,7 @@ FAMILIES = {
         activations={"relu2": "squared_relu"} | PLAIN,
         context=("max_position_embeddings", 4096),
     ),
-    "gpt2": Family(
+    "gpt2": HfArchitecture(
         "GPT2LMHeadModel",
         trunk="transformer.",
         tensors={

@@ -14,7 +14,7 @@ REQUIRED = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class Family:
+class HfArchitecture:
     architecture: str
     trunk: str  # Begins the names of all tensors but the head. A file saved from the base class lacks it.
     tensors: Mapping[str, Same]  # By our module. `{}` is the layer.

@@ -8,7 +8,7 @@ from typing import Any
 from mxla.config.hybrid import BLOCKS
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.formats.huggingface.family import PLAIN, SIZES, Family
+from mxla.formats.huggingface.family import PLAIN, SIZES, HfArchitecture
 from mxla.formats.huggingface.weight_transforms import (
     ByGroup,
     Convolution,
@@ -20,7 +20,7 @@ from mxla.formats.huggingface.weight_transforms import (
 )
 
 _MIXER = "backbone.layers.{}.mixer."
-MAMBA2 = Family(
+MAMBA2 = HfArchitecture(
     "Mamba2ForCausalLM",
     trunk="backbone.",
     tensors={
@@ -116,7 +116,7 @@ _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "atten
 _OWNERS = {"mamba.": "M", "moe.": "E"}
 
 
-def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: Family) -> dict[str, Any]:
+def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: HfArchitecture) -> dict[str, Any]:
     """The settings with their pattern, and without those of blocks that it lacks."""
     if (limit := fields.get("time_step_limit")) and limit not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
         raise InputError(f"time_step_limit={limit} changes the mathematics, and is not supported.")
@@ -135,7 +135,7 @@ def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: 
     return {name: value for name, value in found.items() if not name.startswith(absent)}
 
 
-def block_fields(model: ModelConfig, family: Family) -> dict[str, Any]:
+def block_fields(model: ModelConfig, family: HfArchitecture) -> dict[str, Any]:
     expand, rest = divmod(model.mamba.head_count(model.width) * model.mamba.head_size, model.width)
     fields: dict[str, Any] = {} if rest else {"expand": expand}
     if family.blocks == "mamba":
@@ -143,7 +143,7 @@ def block_fields(model: ModelConfig, family: Family) -> dict[str, Any]:
     return fields | {"hybrid_override_pattern": model.blocks, "num_hidden_layers": model.layers}
 
 
-def block_faults(model: ModelConfig, family: Family) -> dict[str, Any]:
+def block_faults(model: ModelConfig, family: HfArchitecture) -> dict[str, Any]:
     """What transformers would refuse, or could not run, though its fields can say it."""
     heads = model.mamba.head_count(model.width)
     if family.blocks == "mamba" and heads * model.mamba.head_size % model.width:

@@ -12,7 +12,7 @@ from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.huggingface.configs import Fields, family_of, read_model, write_model
 from mxla.formats.huggingface.families import FAMILIES
-from mxla.formats.huggingface.family import Family
+from mxla.formats.huggingface.family import HfArchitecture
 from mxla.formats.huggingface.folder import Folder
 from mxla.formats.huggingface.towers import TOWERS, Tower, read_tower
 from mxla.formats.huggingface.weight_transforms import Linear, Same
@@ -25,13 +25,13 @@ _TEXT_DEFAULTS = {"llama": _SEVEN_B | {"intermediate_size": 11008}, "mistral": _
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Llava(Family):
-    text: Family
+class Llava(HfArchitecture):
+    text: HfArchitecture
     tower: Tower
     layers: int  # Of the ViT, that are used.
 
     @classmethod
-    def around(cls, text: Family, tower: Tower, layers: int) -> "Llava":
+    def around(cls, text: HfArchitecture, tower: Tower, layers: int) -> "Llava":
         tensors = {"projector.up": Linear(_PROJECTOR + "linear_1"), "projector.down": Linear(_PROJECTOR + "linear_2")}
         own = {"architecture": ARCHITECTURE, "tensors": tensors, "of": "vision"}
         return cls(**vars(text) | own, text=text, tower=tower, layers=layers)  # type: ignore[arg-type]
@@ -57,7 +57,7 @@ class Llava(Family):
         return {f"{_VIT}post_layernorm.weight": np.ones(width), f"{_VIT}post_layernorm.bias": np.zeros(width)}
 
 
-def read_llava(folder: Folder) -> tuple[Family, ModelConfig, Fields]:
+def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
     """Also the decoder's fields."""
     fields = folder.fields
     if fields.get("architectures") not in (None, [], [ARCHITECTURE]):
@@ -106,7 +106,7 @@ def faults(model: ModelConfig, kind: str) -> dict[str, Any]:
     return found
 
 
-def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[Family, dict[str, Fields]]:
+def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitecture, dict[str, Fields]]:
     """Its config.json, around the decoder's further fields, and the files of its processor."""
     vision = model.vision
     assert vision is not None

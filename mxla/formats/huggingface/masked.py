@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from mxla.config.model import ModelConfig
-from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, Family
+from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, HfArchitecture
 from mxla.formats.huggingface.weight_transforms import ByHead, GateAndValue, Linear, QueryKeyValue, Repeated, Same
 
 _LAYER, _HEAD = "bert.encoder.layer.{}.", "cls.predictions."
 
 
-class _Bert(Family):
+class _Bert(HfArchitecture):
     def spelling(self, name: str) -> str | None:
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
         return None if name.endswith(".position_ids") else name if name.startswith("cls.") else super().spelling(name)
@@ -95,7 +95,7 @@ MEGATRON_BERT = dataclasses.replace(
 )
 
 
-class _T5(Family):
+class _T5(HfArchitecture):
     def spelling(self, name: str) -> str | None:
         return None if "EncDecAttention.relative_attention_bias" in name else name  # Early files have it, unused.
 

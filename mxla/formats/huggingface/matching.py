@@ -18,34 +18,34 @@ from mxla.formats.huggingface.hybrids import block_faults
 _log = logging.getLogger(__name__)
 
 
-class Expression(NamedTuple):
+class ArchitectureMatch(NamedTuple):
     kind: str
     model: ModelConfig  # As that family has it.
     faults: dict[str, Any]  # Our settings that it cannot have.
     rewrites: int
 
 
-def _attempt(model: ModelConfig, kind: str) -> Expression:
+def _attempt(model: ModelConfig, kind: str) -> ArchitectureMatch:
     """Writes the config and reads it back, so that what is refused follows from the family's one table."""
-    ours, family = model.mathematics(), FAMILIES[kind]
+    ours, family = model.architecture_fields(), FAMILIES[kind]
     if (family.blocks != "pairs") != model.hybrid or (
         not model.hybrid and (family.routed != "none") != bool(model.moe)
     ):
-        return Expression(kind, model, ours, 0)
+        return ArchitectureMatch(kind, model, ours, 0)
     try:
         theirs = read_model(write_model(model, kind), family)
     except InputError:
-        return Expression(kind, model, ours, 0)
+        return ArchitectureMatch(kind, model, ours, 0)
     faults, rewrites = differences(model, theirs)
     faults |= block_faults(model, family)
     if kind == "llama" and model.width % model.heads:  # Its config class insists, even with a head_dim.
         faults["heads"] = model.heads
-    return Expression(kind, theirs, faults, rewrites)
+    return ArchitectureMatch(kind, theirs, faults, rewrites)
 
 
 def differences(model: ModelConfig, theirs: ModelConfig) -> tuple[dict[str, Any], int]:
     """Our settings that no rewrite of the weights turns into theirs, and the number of all that differ."""
-    ours, back = model.mathematics(), theirs.mathematics()
+    ours, back = model.architecture_fields(), theirs.architecture_fields()
     changed = {name: back.get(name) for name in ours | back if back.get(name) != ours.get(name)}
     if bool(model.latent) != bool(theirs.latent):
         changed = {name: x for name, x in changed.items() if not name.startswith("latent.")} | {"latent.kv_rank": None}
@@ -62,13 +62,13 @@ def differences(model: ModelConfig, theirs: ModelConfig) -> tuple[dict[str, Any]
     return faults, len(changed)
 
 
-def _attempt_within_llava(model: ModelConfig, kind: str) -> Expression:
+def _attempt_within_llava(model: ModelConfig, kind: str) -> ArchitectureMatch:
     found = _attempt(model.model_copy(update={"vision": None}), kind)
     theirs = found.model.model_copy(update={"vision": model.vision, "mtp_layers": 0})
     return found._replace(model=theirs, faults=found.faults | llava.faults(model, kind))
 
 
-def express(model: ModelConfig, preferred: str | None, avoided: str | None = None) -> Expression:
+def match_architecture(model: ModelConfig, preferred: str | None, avoided: str | None = None) -> ArchitectureMatch:
     kinds = [kind for kind, family in FAMILIES.items() if family.of == ("decoder" if model.vision else model.family)]
     if not kinds or model.has_own_blocks:
         raise InputError(f"transformers has no class for {'a block of your own' if kinds else NAMES[model.family]}.")

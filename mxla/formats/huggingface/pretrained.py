@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mxla.checkpoint.source import Published, Weights, weight_shapes
+from mxla.checkpoint.source import ExportMetadata, Weights, weight_shapes
 from mxla.config import Config
 from mxla.config.training import TrainConfig
 from mxla.data.tokenizers.loading import has_tokenizer, load_tokenizer
@@ -52,11 +52,11 @@ class Pretrained:
         return load_tokenizer(data).description if has_tokenizer(self.path) else None
 
     @functools.cached_property
-    def published(self) -> Published:
+    def published(self) -> ExportMetadata:
         ids = {name: self._fields.get(name) for name in TOKEN_IDS}
         generation = self._folder.optional("generation_config.json")
         largest = max(self._tensors.values(), key=lambda tensor: np.prod(tensor.shape))
-        return Published(
+        return ExportMetadata(
             family=self._fields["model_type"],
             context=self._context,
             dtype=DTYPES.get(largest.dtype, "bfloat16"),

@@ -11,7 +11,7 @@ from mxla.checkpoint.source import Weights, weight_shapes
 from mxla.config.families import CLIP_MEAN, CLIP_STD, RESAMPLES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.formats.huggingface.family import Family
+from mxla.formats.huggingface.family import HfArchitecture
 from mxla.formats.huggingface.folder import Folder
 from mxla.formats.huggingface.weight_transforms import (
     InABatch,
@@ -25,7 +25,7 @@ from mxla.formats.huggingface.weight_transforms import (
 )
 
 
-class Tower(Family):
+class Tower(HfArchitecture):
     """Its settings are those of `model.vision`."""
 
     def spelling(self, name: str) -> str | None:

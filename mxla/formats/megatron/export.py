@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from mxla.checkpoint.megatron_folders import COMMON, METADATA, TRACKER
-from mxla.checkpoint.source import Source, Weights
+from mxla.checkpoint.source import SavedModel, Weights
 from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.data.tokenizers.export import tokenizer_files
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
-from mxla.formats.exporting import as_stored, drafting, write_files
+from mxla.formats.exporting import as_stored, atomic_directory, write_files
 from mxla.formats.huggingface.matching import differences, rewritten
 from mxla.formats.megatron.flags import Arguments, as_list, parse, table
 from mxla.formats.megatron.model import flags_of, model_refusals, model_settings
@@ -35,7 +35,7 @@ _WITH_STATE = re.compile(r"(.*\.(?:linear_\w+|\w+_proj|\w*layernorm|final_norm|[
 _log = logging.getLogger(__name__)
 
 
-def export(source: Source, folder: Path, dtype: str | None = None, tokenizer: Tokenizer | None = None) -> None:
+def export(source: SavedModel, folder: Path, dtype: str | None = None, tokenizer: Tokenizer | None = None) -> None:
     """Only the weights, as a `release`. `tokenizer` replaces the source's."""
     try:
         import torch  # noqa: F401
@@ -46,7 +46,7 @@ def export(source: Source, folder: Path, dtype: str | None = None, tokenizer: To
     files = tokenizer_files(tokenizer, add_start=source.config.data.add_start) if tokenizer else {}
     words = flags_of(ours) + _further_flags(source, dtype, tokenizer.size if tokenizer else ours.vocabulary)
     theirs = _expressed(ours, args := parse(words))
-    with drafting(folder, last=TRACKER) as draft:
+    with atomic_directory(folder, last=TRACKER) as draft:
         weights = as_stored(rewritten(source.weights(), ours, theirs), dtype)
         _write(draft / "release", weights, theirs, args)
         write_files(draft, {TRACKER: "release", "flags.txt": "".join(f"{shlex.quote(x)}\n" for x in words)})
@@ -54,7 +54,7 @@ def export(source: Source, folder: Path, dtype: str | None = None, tokenizer: To
     _log.info("wrote %s in %s: its flags.txt describes the model to Megatron", folder, dtype)
 
 
-def _further_flags(source: Source, dtype: str, tokens: int) -> list[str]:
+def _further_flags(source: SavedModel, dtype: str, tokens: int) -> list[str]:
     """Megatron must pad the tokenizer's size to just our rows: any further one would take part in the softmax."""
     model = source.config.model
     rows = model.vocabulary
@@ -126,7 +126,7 @@ def _saved(args: Arguments, model: ModelConfig) -> argparse.Namespace:
     """With the values that Megatron works out, and the names of its older releases too."""
     values = {flag.name: getattr(args, flag.name) for flag in table().values() if flag.kind == "model"}
     values |= {name: getattr(args, name) for name in ("bf16", "fp16", "vocab_size", "make_vocab_size_divisible_by")}
-    values |= {"kv_channels": model.plain_size, "ffn_hidden_size": model.hidden, "padded_vocab_size": model.vocabulary}
+    values |= {"kv_channels": model.nope_dim, "ffn_hidden_size": model.hidden, "padded_vocab_size": model.vocabulary}
     values |= {"norm_epsilon": model.norm_epsilon, "apply_layernorm_1p": model.zero_centered_norm}
     values |= {"moe_router_load_balancing_type": as_list(args.moe_router_load_balancing_type)[0]}
     values |= {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "consumed_train_samples": 0}

@@ -132,7 +132,7 @@ def _mixture(args: Arguments) -> Settings:
 
 def flags_of(model: ModelConfig) -> list[str]:
     """The nearest that Megatron has. Whoever needs the same model must read them back and compare."""
-    ours, rotary, moe = model.mathematics(), model.rotary, model.moe
+    ours, rotary, moe = model.architecture_fields(), model.rotary, model.moe
     values: dict[str, Any] = {SOURCES[f"model.{key}"]: x for key, x in ours.items() if f"model.{key}" in SOURCES}
     grouped, factor = model.groups != model.heads, values.pop("rotary_scaling_factor", 1)
     values |= {
@@ -158,7 +158,7 @@ def flags_of(model: ModelConfig) -> list[str]:
         "attention_dropout": model.attention_dropout,
     }
     if model.latent:
-        values |= {"multi_latent_attention": True, "qk_head_dim": model.plain_size, "rotary_interleaved": False}
+        values |= {"multi_latent_attention": True, "qk_head_dim": model.nope_dim, "rotary_interleaved": False}
         values |= {"rope_type": "yarn", "rotary_scaling_factor": factor} if rotary.scaling == "yarn" else {}
     if moe:
         mixed = not model.hybrid and not all(model.routed_layers)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mxla.checkpoint.megatron_folders import METADATA
-from mxla.checkpoint.source import Progress, Published, Weight, Weights, weight_shapes
+from mxla.checkpoint.source import ExportMetadata, Progress, Weight, Weights, weight_shapes
 from mxla.config import Config
 from mxla.config.training import TrainConfig
 from mxla.data.tokenizers.loading import has_tokenizer, load_tokenizer
@@ -70,10 +70,10 @@ class MegatronCheckpoint:
         return load_tokenizer(self.config.data).description if self._tokenizer_settings() else None
 
     @property
-    def published(self) -> Published:
+    def published(self) -> ExportMetadata:
         args = self._args
         dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
-        return Published(context=args.max_position_embeddings or args.seq_length or 1, dtype=dtype)
+        return ExportMetadata(context=args.max_position_embeddings or args.seq_length or 1, dtype=dtype)
 
     @property
     def fingerprint(self) -> int:

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from mxla.errors import InputError
-from mxla.inference.requests import Piece, Request
+from mxla.inference.requests import OutputDelta, Request
 from mxla.inference.server.bodies import Body, Served
 from mxla.inference.server.megatron import Megatron
 from mxla.inference.server.openai import Chat, Completion, Generation, Json
@@ -123,11 +123,11 @@ async def _unless_gone[T](http: fastapi.Request, work: Awaitable[T]) -> T:
         gone.cancel()
 
 
-async def _whole(requests: Sequence[Request], pieces: AsyncIterator[tuple[int, Piece]]) -> list[Piece]:
-    found: list[list[Piece]] = [[] for _ in requests]
+async def _whole(requests: Sequence[Request], pieces: AsyncIterator[tuple[int, OutputDelta]]) -> list[OutputDelta]:
+    found: list[list[OutputDelta]] = [[] for _ in requests]
     async for number, piece in pieces:
         found[number].append(piece)
-    return list(map(Piece.joined, found))
+    return list(map(OutputDelta.joined, found))
 
 
 class _Events(StreamingResponse):

@@ -10,7 +10,7 @@ import pydantic
 
 from mxla.inference.defaults import Sampling
 from mxla.inference.prompts import Prompts
-from mxla.inference.requests import Piece, Request
+from mxla.inference.requests import OutputDelta, Request
 from mxla.inference.server.refusals import RefusalError
 
 _LONGEST_TOKEN = 128  # Characters. A text with more for each position is refused without being tokenized.
@@ -101,7 +101,7 @@ class Body(Fields):
     def requests(self, served: Served) -> list[Request]:
         raise NotImplementedError
 
-    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[Piece]) -> dict[str, Any]:
+    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[OutputDelta]) -> dict[str, Any]:
         raise NotImplementedError
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import FailFast, Field
 
 from mxla.inference.defaults import Sampling
-from mxla.inference.requests import Piece, Request
+from mxla.inference.requests import OutputDelta, Request
 from mxla.inference.server.bodies import Body, Served, seeds
 from mxla.inference.text import spelt
 
@@ -45,7 +45,7 @@ class Megatron(Body):
             requests.append(Request(ids, served.room(ids, self.tokens_to_generate, 64), seed=seed, **fields))
         return requests
 
-    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[Piece]) -> dict[str, Any]:
+    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[OutputDelta]) -> dict[str, Any]:
         """Each includes its prompt, and the token that ended it."""
         segments = []
         for text, request, answer in zip(self.prompts, requests, answers, strict=True):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from mxla.inference.defaults import Sampling
-from mxla.inference.requests import Piece, Request, Token
+from mxla.inference.requests import OutputDelta, Request, Token
 from mxla.inference.sampling import ALTERNATIVES
 from mxla.inference.server.bodies import Body, Fields, Served, seeds
 from mxla.inference.server.chat_limits import check_conversation, check_request
@@ -62,16 +62,16 @@ class Generation(Body):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    def choice(self, served: Served, number: int, request: Request, piece: Piece, *, first: bool) -> Json:
+    def choice(self, served: Served, number: int, request: Request, piece: OutputDelta, *, first: bool) -> Json:
         raise NotImplementedError
 
-    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[Piece]) -> Json:
+    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[OutputDelta]) -> Json:
         choices = [self.choice(served, n, requests[n], answer, first=True) for n, answer in enumerate(answers)]
         usage = self._usage(requests, sum(len(answer.tokens) for answer in answers))
         return self._heading(served) | {"choices": choices, "usage": usage}
 
     async def chunks(
-        self, served: Served, requests: Sequence[Request], pieces: AsyncGenerator[tuple[int, Piece]]
+        self, served: Served, requests: Sequence[Request], pieces: AsyncGenerator[tuple[int, OutputDelta]]
     ) -> AsyncGenerator[Json]:
         heading, begun, count = self._heading(served), set(), 0
         async with contextlib.aclosing(pieces):
@@ -120,7 +120,7 @@ class Completion(Generation):
             requests += self._draws(served, ids, served.room(ids, self.max_tokens, 16), prompts.end_tokens, **scoring)
         return requests
 
-    def choice(self, served: Served, number: int, request: Request, piece: Piece, *, first: bool) -> Json:
+    def choice(self, served: Served, number: int, request: Request, piece: OutputDelta, *, first: bool) -> Json:
         tokenizer, prompt, echoes = served.prompts.tokenizer, self.prompt[number // self.n], self.echo and first
         needed = echoes or self.logprobs is not None
         given = prompt if isinstance(prompt, str) else tokenizer.decode(prompt, special=True) if needed else ""
@@ -186,7 +186,7 @@ class Chat(Generation):
         ids, ends = served.prompts.of_chat(self.messages, variables, served.check_length, check_conversation)
         return self._draws(served, ids, served.room(ids, asked, served.context), ends, alternatives=self.top_logprobs)
 
-    def choice(self, served: Served, number: int, request: Request, piece: Piece, *, first: bool) -> Json:
+    def choice(self, served: Served, number: int, request: Request, piece: OutputDelta, *, first: bool) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = spelling(served.prompts.tokenizer, token)
             return {"token": text, "logprob": logprob, "bytes": None if BROKEN in text else list(text.encode())}

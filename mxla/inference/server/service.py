@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from mxla.inference.engine import Engine, Job
-from mxla.inference.requests import NOT_FINITE, Piece, Request
+from mxla.inference.engine import Engine, RunningRequest
+from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
 from mxla.inference.server.metrics import Metrics
 from mxla.inference.server.refusals import RefusalError
 
-type _Deliver = Callable[[Piece | RefusalError], object]
+type _Deliver = Callable[[OutputDelta | RefusalError], object]
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Service:
         self._engine, self._failed = engine, failed
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open = 0  # Sequences. Only the event loop touches it.
-        self._clients: dict[Job, _Deliver] = {}  # Only the engine's thread does.
+        self._clients: dict[RunningRequest, _Deliver] = {}  # Only the engine's thread does.
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
 
@@ -45,14 +45,14 @@ class Service:
                 429, f"The queue is full, with {self._open} sequences: try again later.", code="queue_full"
             )
 
-    async def answer(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Piece]]:
+    async def answer(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, OutputDelta]]:
         """Each piece, with the number of its request. Closing the generator cancels what is not yet finished."""
         self.check_room(len(requests))
         loop, metrics, start = asyncio.get_running_loop(), self.metrics, time.monotonic()
-        inbox: asyncio.Queue[tuple[int, Piece | RefusalError]] = asyncio.Queue()
-        jobs, silent, unfinished = list[Job](), set(range(len(requests))), len(requests)
+        inbox: asyncio.Queue[tuple[int, OutputDelta | RefusalError]] = asyncio.Queue()
+        jobs, silent, unfinished = list[RunningRequest](), set(range(len(requests))), len(requests)
 
-        def deliver(number: int, piece: Piece | RefusalError) -> None:
+        def deliver(number: int, piece: OutputDelta | RefusalError) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, (number, piece))
 
         def add() -> None:

@@ -14,7 +14,7 @@ BACKENDS = ("pallas", "cudnn", "cudnn_packed", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class AttentionShape:
     """The attention that one device computes in one call."""
 
     batch: int
@@ -32,7 +32,7 @@ class Problem:
     biased: bool = False  # By relative positions.
 
 
-def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
+def obstacle(backend: str, problem: AttentionShape, target: Target) -> str | None:
     """Why a backend cannot compute this problem here, or None if it can."""
     if backend == "pallas" and (why := hopper_obstacle(target, problem.dtype)):
         return why
@@ -61,7 +61,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
     return next((reason for reason, holds in reasons[backend].items() if holds), None)
 
 
-def redundancy(backend: str, problem: Problem) -> str | None:
+def redundancy(backend: str, problem: AttentionShape) -> str | None:
     """Why `auto` need not try a backend that can run."""
     sizes = problem.batch, problem.length, problem.heads, problem.key_size, problem.value_size
     if backend == "cudnn_packed" and not (problem.packed and problem.causal and cudnn.can_pack(*sizes)):
@@ -87,13 +87,13 @@ def attention(
         assert backend == "xla", "the backend's choice rules out the others"
         return xla.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, None, bias_HN)[0]
     if not backend.startswith("cudnn"):
-        return with_sums(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, backend=backend, target=target)[0]
+        return attention_with_lse(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, backend=backend, target=target)[0]
     if dropout:
         raise ValueError("cudnn attention has no dropout")
     return cudnn.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, packed_form=backend == "cudnn_packed")
 
 
-def with_sums(
+def attention_with_lse(
     q_BSHK: Array,
     k_BSGK: Array,
     v_BSGV: Array,

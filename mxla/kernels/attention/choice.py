@@ -11,7 +11,7 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.attention import reference
-from mxla.kernels.attention.backends import BACKENDS, Problem, attention, obstacle, redundancy
+from mxla.kernels.attention.backends import BACKENDS, AttentionShape, attention, obstacle, redundancy
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.target import Target
 
@@ -20,19 +20,19 @@ _CHECKED_LENGTH = 4096  # The reference holds the whole score matrix, so it gets
 type Attend = Callable[[Array, Array, Array, Mask], Array]
 
 
-def _measure(backend: str, problem: Problem, target: Target) -> tuple[float, choice.Timer]:
+def _measure(backend: str, problem: AttentionShape, target: Target) -> tuple[float, choice.Timer]:
     attend = functools.partial(attention, backend=backend, target=target)
     return error(attend, problem), lambda: _seconds(attend, problem)
 
 
-_SMALL = Problem(1, 256, 2, 1, 64, 64, "bfloat16", packed=True)
+_SMALL = AttentionShape(1, 256, 2, 1, 64, 64, "bfloat16", packed=True)
 ATTENTION = choice.Operation("attention", BACKENDS, obstacle, _measure, _SMALL, redundancy)
 ENCODER = choice.Operation(
     "encoder", ("pallas", "cudnn", "xla"), obstacle, _measure, dataclasses.replace(_SMALL, causal=False)
 )
 
 
-def sample(problem: Problem, *, mixed: bool = False) -> tuple[Array, Array, Array, Array, Mask]:
+def sample(problem: AttentionShape, *, mixed: bool = False) -> tuple[Array, Array, Array, Array, Mask]:
     """Random q, k, v and output gradient, and the mask.
 
     If packed, the documents have 500 to 1,500 tokens, or with `mixed` anything from one token to half a row.
@@ -63,7 +63,7 @@ def with_gradients(attend: Attend, q: Array, k: Array, v: Array, do: Array, mask
     return out, *pullback(do.astype(out.dtype))
 
 
-def error(attend: Attend, problem: Problem) -> float:
+def error(attend: Attend, problem: AttentionShape) -> float:
     """The largest relative error of the output and the gradients, on the last row's last group."""
     problem = dataclasses.replace(problem, length=min(problem.length, _CHECKED_LENGTH))
     *arrays, mask = sample(problem, mixed=True)
@@ -88,5 +88,5 @@ def _compiled(attend: Attend) -> Callable[..., tuple[Array, ...]]:
     return jax.jit(functools.partial(with_gradients, attend))
 
 
-def _seconds(attend: Attend, problem: Problem) -> float:
+def _seconds(attend: Attend, problem: AttentionShape) -> float:
     return choice.seconds(_compiled(attend), *sample(problem))

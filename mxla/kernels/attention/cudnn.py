@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
 from mxla.kernels.attention.mask import Intervals, Mask
-from mxla.kernels.remat import name_mixed, name_projection
+from mxla.kernels.remat import name_mixed, save_matmul_output
 from mxla.kernels.target import Target
 
 MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.
@@ -46,7 +46,7 @@ def attention(
     """The output [B, S, H, V]. A query that sees no key gets zeros."""
     (batch, length, heads, key_size), value_size = q_BSHK.shape, v_BSGV.shape[-1]
     packs = packed_form and mask.packed and mask.causal and can_pack(batch, length, heads, key_size, value_size)
-    q, k, v = map(name_projection, (q_BSHK, k_BSGK, v_BSGV))
+    q, k, v = map(save_matmul_output, (q_BSHK, k_BSGK, v_BSGV))
     if (size := max(key_size, value_size)) <= _WIDEST:
         q, k, v = (_padded(x, 3, _rounded(size, 8)) for x in (q, k, v))
     window = mask.window if mask.window and mask.window < length else None

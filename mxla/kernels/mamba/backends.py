@@ -14,7 +14,7 @@ BACKENDS = ("pallas", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class MambaShape:
     """The scan that one device computes in one call."""
 
     batch: int
@@ -27,7 +27,7 @@ class Problem:
     dtype: str
 
 
-def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
+def obstacle(backend: str, problem: MambaShape, target: Target) -> str | None:
     if backend == "pallas" and problem.state > hopper.LARGEST_STATE:
         return f"model.mamba.state must be at most {hopper.LARGEST_STATE}"
     return hopper_obstacle(target, problem.dtype) if backend == "pallas" else None

@@ -11,7 +11,7 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.mamba import reference
-from mxla.kernels.mamba.backends import BACKENDS, Problem, obstacle, scan
+from mxla.kernels.mamba.backends import BACKENDS, MambaShape, obstacle, scan
 from mxla.kernels.target import Target
 
 _CHECKED_LENGTH = 640  # The reference keeps a state for each token, so it gets a slice.
@@ -19,19 +19,19 @@ _CHECKED_LENGTH = 640  # The reference keeps a state for each token, so it gets 
 type Scan = Callable[..., Array]
 
 
-def _measure(backend: str, problem: Problem, target: Target) -> tuple[float, choice.Timer]:
+def _measure(backend: str, problem: MambaShape, target: Target) -> tuple[float, choice.Timer]:
     run = jax.jit(functools.partial(with_gradients, scanner(backend, problem, target)))
     return error(run, problem), lambda: choice.seconds(run, *sample(problem))
 
 
-MAMBA = choice.Operation("mamba", BACKENDS, obstacle, _measure, Problem(1, 200, 1, 1, 64, 64, 128, "bfloat16"))
+MAMBA = choice.Operation("mamba", BACKENDS, obstacle, _measure, MambaShape(1, 200, 1, 1, 64, 64, 128, "bfloat16"))
 
 
-def scanner(backend: str, problem: Problem, target: Target) -> Scan:
+def scanner(backend: str, problem: MambaShape, target: Target) -> Scan:
     return functools.partial(scan, backend=backend, target=target, chunk=problem.chunk)
 
 
-def sample(problem: Problem) -> list[Array]:
+def sample(problem: MambaShape) -> list[Array]:
     """The output's gradient, then the operands: decays from slow to fast, and a document in 300 tokens."""
     generator, rows = np.random.default_rng(0), (problem.batch, problem.length)
     shapes = [(problem.heads, problem.head_size)] * 2 + [(problem.groups, problem.state)] * 2
@@ -47,7 +47,7 @@ def with_gradients(scan: Scan, dy: Array, *operands: Array) -> list[Array]:
     return [y, *pullback(dy)]
 
 
-def error(run: Callable[..., list[Array]], problem: Problem) -> float:
+def error(run: Callable[..., list[Array]], problem: MambaShape) -> float:
     """The largest relative error of a jitted `with_gradients`, on the last row's last group."""
     given = sample(dataclasses.replace(problem, length=min(problem.length, _CHECKED_LENGTH)))
 

@@ -12,7 +12,7 @@ from mxla.kernels.hopper import Chip, call
 from mxla.kernels.mamba.chunks import chunked, decays
 from mxla.kernels.mamba.hopper_chunks import Direction, outputs, query_gradients
 from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK, states
-from mxla.kernels.remat import name_projection
+from mxla.kernels.remat import save_matmul_output
 
 LARGEST_STATE = 128
 
@@ -61,7 +61,7 @@ def _directions(given: _Operands, sees_CQQ: Array, states: Array, d_states: Arra
 
 def _forward(chip: Chip, rows: int, given: _Operands, sees_CQQ: Array) -> tuple[Array, tuple]:
     inputs = given.x_THP, given.b_TGN, given.leaving_HT, given.across_HC
-    states_CHPN = name_projection(call(states, chip, *inputs, rows=rows, reverse=False))
+    states_CHPN = save_matmul_output(call(states, chip, *inputs, rows=rows, reverse=False))
     onward, _ = _directions(given, sees_CQQ, states_CHPN)
     return call(outputs, chip, onward, given.x_THP), (given, sees_CQQ, states_CHPN)
 

@@ -18,7 +18,7 @@ BACKENDS = ("pallas", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class MoeShape:
     """One device's share of an expert."""
 
     width: int
@@ -35,7 +35,7 @@ class Backend(NamedTuple):
     backward: Callable[[Work, Experts, Array, Array], Gradients]
 
 
-def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
+def obstacle(backend: str, problem: MoeShape, target: Target) -> str | None:
     return hopper_obstacle(target, problem.dtype) if backend == "pallas" else None
 
 

@@ -10,21 +10,21 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.moe import reference
-from mxla.kernels.moe.backends import BACKENDS, Backend, Problem, backend_of, obstacle
+from mxla.kernels.moe.backends import BACKENDS, Backend, MoeShape, backend_of, obstacle
 from mxla.kernels.moe.rows import Experts, Work
 from mxla.kernels.target import Target
 
 _COUNTS = (300, 0, 129)  # Tokens of the checked experts: several tiles, none, and one past a tile.
 
 
-def _measure(name: str, problem: Problem, target: Target) -> tuple[float, choice.Timer]:
+def _measure(name: str, problem: MoeShape, target: Target) -> tuple[float, choice.Timer]:
     counts = _COUNTS if target.gpu else (3, 0)  # The interpreter is slow.
     backend = backend_of(name, target, problem.activation, max(counts))
     run, given = jax.jit(functools.partial(with_gradients, backend)), sample(problem, backend.tile, counts)
     return error(choice.launched(run, given), given, problem.activation), lambda: choice.seconds(run, given)
 
 
-MOE = choice.Operation("moe", BACKENDS, obstacle, _measure, Problem(128, 128, 2, "swiglu", "bfloat16"))
+MOE = choice.Operation("moe", BACKENDS, obstacle, _measure, MoeShape(128, 128, 2, "swiglu", "bfloat16"))
 
 
 class Sample(NamedTuple):
@@ -37,7 +37,7 @@ class Sample(NamedTuple):
     edges_E1: Array
 
 
-def sample(problem: Problem, tile: int, counts: tuple[int, ...]) -> Sample:
+def sample(problem: MoeShape, tile: int, counts: tuple[int, ...]) -> Sample:
     """One unused tile follows the experts' own."""
     generator, tokens = np.random.default_rng(0), max(counts) + 20
     edges = np.cumsum([0, *(-(-count // tile) for count in counts)], dtype=np.int32)

@@ -9,12 +9,12 @@ from jax import Array, lax
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.hopper import obstacle as hopper_obstacle
 from mxla.kernels.paged import hopper, xla
-from mxla.kernels.paged.pages import Pages, Reach
+from mxla.kernels.paged.pages import KVRange, Pages
 from mxla.kernels.target import Target
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class PagedShape:
     """One device's heads."""
 
     heads: int
@@ -30,7 +30,7 @@ class Problem:
         return Pages(*(jnp.zeros((count, self.groups, size, n + -n % step), self.dtype) for n in sizes))
 
 
-def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
+def obstacle(backend: str, problem: PagedShape, target: Target) -> str | None:
     if backend != "pallas":
         return "it cannot read a paged cache" if backend.startswith("cudnn") else None
     keys, values = problem.key_size, problem.value_size
@@ -40,7 +40,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str | None:
 
 
 def attention(
-    q_BSHK: Array, pages: Pages, reach: Reach, scale: float, value_size: int, *, backend: str, target: Target
+    q_BSHK: Array, pages: Pages, reach: KVRange, scale: float, value_size: int, *, backend: str, target: Target
 ) -> Array:
     """softmax(scale q k) v within each query's reach, as [B, S, H, V]."""
     if backend == "pallas":

@@ -10,16 +10,16 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.paged import reference
-from mxla.kernels.paged.backends import Problem, attention, obstacle
-from mxla.kernels.paged.pages import PAGE, Pages, Reach, widened
+from mxla.kernels.paged.backends import PagedShape, attention, obstacle
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages, widened
 from mxla.kernels.target import Target
 
 _LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300
 
 
 def sample(
-    problem: Problem, backend: str, lengths: Sequence[int], queries: int = 1, window: int | None = None
-) -> tuple[Array, Pages, Reach]:
+    problem: PagedShape, backend: str, lengths: Sequence[int], queries: int = 1, window: int | None = None
+) -> tuple[Array, Pages, KVRange]:
     """Random queries for the last positions of rows of these lengths, in shuffled pages."""
     generator, longest = np.random.default_rng(0), max(lengths)
     columns = -(-min(longest, (window or longest) + queries + PAGE) // PAGE)
@@ -34,10 +34,10 @@ def sample(
     stop_BS = np.maximum(np.array(lengths)[:, None] + np.arange(1 - queries, 1), 0)
     reach = table_BP, np.maximum(stop_BS - (window or longest), 0), stop_BS
     q_BSHK = draw(len(lengths), queries, problem.heads, problem.key_size)
-    return q_BSHK, pages, Reach(*(jnp.asarray(x, jnp.int32) for x in reach))
+    return q_BSHK, pages, KVRange(*(jnp.asarray(x, jnp.int32) for x in reach))
 
 
-def _measure(backend: str, problem: Problem, target: Target) -> tuple[float, choice.Timer]:
+def _measure(backend: str, problem: PagedShape, target: Target) -> tuple[float, choice.Timer]:
     sizes = {"scale": problem.key_size**-0.5, "value_size": problem.value_size}
     attend = jax.jit(functools.partial(attention, **sizes, backend=backend, target=target))
     exact = jax.jit(functools.partial(reference.attention, **sizes, length=max(_LENGTHS)))
@@ -46,4 +46,6 @@ def _measure(backend: str, problem: Problem, target: Target) -> tuple[float, cho
     return float(error), lambda: choice.seconds(attend, *cases[0])
 
 
-PAGED = choice.Operation("attention", ("pallas", "cudnn", "xla"), obstacle, _measure, Problem(2, 1, 64, 64, "bfloat16"))
+PAGED = choice.Operation(
+    "attention", ("pallas", "cudnn", "xla"), obstacle, _measure, PagedShape(2, 1, 64, 64, "bfloat16")
+)

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from mxla.kernels import hopper
 from mxla.kernels.attention.hopper_tiles import LOG2_E
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row
-from mxla.kernels.paged.pages import PAGE, Pages, Reach, spanned, widened
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages, spanned, widened
 
 CHANNELS = 64  # The cache's are a multiple of this.
 WIDEST = 256  # Values that one warpgroup accumulates. Two share wider ones, and both compute the scores.
@@ -24,7 +24,7 @@ _NO_PEAK = -1e30
 _MOST_SHARES = 32
 
 
-def attention(q_BSHK: Array, pages: Pages, reach: Reach, scale: float, value_size: int, *, chip: Chip) -> Array:
+def attention(q_BSHK: Array, pages: Pages, reach: KVRange, scale: float, value_size: int, *, chip: Chip) -> Array:
     (batch, length, heads, _), (_, groups, _, channels) = q_BSHK.shape, pages.keys_NGCK.shape
     rows = length * heads // groups
     tiles = pl.cdiv(rows, ROWS)
@@ -38,7 +38,14 @@ def attention(q_BSHK: Array, pages: Pages, reach: Reach, scale: float, value_siz
     edges_BTN = first_BT[..., None] + count_BT[..., None] * jnp.arange(shares + 1) // shares
     width = pl.cdiv(value_size, step := CHANNELS * pl.cdiv(value_size, WIDEST)) * step
     o_NBGRV, lse_NBGR = hopper.call(
-        shared_out, chip, q_BGRK, pages, Reach(reach.table_BP, start_BTR, stop_BTR), edges_BTN, scale=scale, width=width
+        shared_out,
+        chip,
+        q_BGRK,
+        pages,
+        KVRange(reach.table_BP, start_BTR, stop_BTR),
+        edges_BTN,
+        scale=scale,
+        width=width,
     )
     o_NBGRV = o_NBGRV[..., :rows, :value_size]
     if shares > 1:
@@ -49,7 +56,7 @@ def attention(q_BSHK: Array, pages: Pages, reach: Reach, scale: float, value_siz
 
 @functools.partial(jax.jit, static_argnames=("scale", "width", "chip"))
 def shared_out(
-    q_BGRK: Array, pages: Pages, reach: Reach, edges_BTN: Array, *, scale: float, width: int, chip: Chip
+    q_BGRK: Array, pages: Pages, reach: KVRange, edges_BTN: Array, *, scale: float, width: int, chip: Chip
 ) -> tuple[Array, Array]:
     """Each share's output and base-2 log-sum-exp. Share n of a tile has the pages from `edges[n]` to `edges[n + 1]`."""
     (batch, groups, rows, channels), dtype = q_BGRK.shape, q_BGRK.dtype
@@ -59,7 +66,7 @@ def shared_out(
     stages = chip.tuned(f"paged_attention/{'x'.join(map(str, sizes))}", stages=2 if sum(sizes) > 128 else 4)["stages"]
 
     def paged_attention(
-        q: Ref, caches: list[Ref], reach: Reach, edges: Ref, out: Ref, lse: Ref, queries: Ring, streamed: Ring
+        q: Ref, caches: list[Ref], reach: KVRange, edges: Ref, out: Ref, lse: Ref, queries: Ring, streamed: Ring
     ) -> None:
         rest, group = hopper.divide(lax.axis_index("block"), groups)
         rest, share = hopper.divide(rest, shares)

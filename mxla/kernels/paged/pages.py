@@ -15,7 +15,7 @@ class Pages(NamedTuple):
     values_NGCV: Array | None = None  # With None, the keys' first channels are the values, as in latent attention.
 
 
-class Reach(NamedTuple):
+class KVRange(NamedTuple):
     """A query sees the positions `start <= p < stop` of its row. Padding has a `stop` of 0, and its result is 0.
 
     Position p is in the page `table[p // C % P]`, so a table shorter than its sequence is a ring.
@@ -40,7 +40,7 @@ def widened(x: Array, channels: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, channels - x.shape[-1])])
 
 
-def written(pages_NGCK: Array, new_BSGK: Array, reach: Reach) -> Array:
+def written(pages_NGCK: Array, new_BSGK: Array, reach: KVRange) -> Array:
     """Puts each token at the last position that it sees. Pages stay finite, since other sequences get them next."""
     (count, groups, size, channels), place_BS = pages_NGCK.shape, reach.stop_BS - 1
     page_BS = jnp.where(place_BS < 0, count, reach.pages(place_BS // size))

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.kernels.paged.pages import Pages, Reach
+from mxla.kernels.paged.pages import KVRange, Pages
 
 
-def attention(q_BSHK: Array, pages: Pages, reach: Reach, scale: float, value_size: int, length: int) -> Array:
+def attention(q_BSHK: Array, pages: Pages, reach: KVRange, scale: float, value_size: int, length: int) -> Array:
     """No query sees a position from `length` on."""
     (_, groups, size, _), (batch, _, heads, key_size) = pages.keys_NGCK.shape, q_BSHK.shape
     place_T = jnp.arange(length)

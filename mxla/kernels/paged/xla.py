@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxla.kernels.paged.pages import Pages, Reach, spanned, widened
+from mxla.kernels.paged.pages import KVRange, Pages, spanned, widened
 
 _NO_PEAK = -1e30
 
 
-def attention(q_BSHK: Array, pages: Pages, reach: Reach, scale: float, value_size: int, *, at_once: int) -> Array:
+def attention(q_BSHK: Array, pages: Pages, reach: KVRange, scale: float, value_size: int, *, at_once: int) -> Array:
     """Takes `at_once` pages of every row in each round."""
     (batch, length, heads, _), (_, groups, size, channels) = q_BSHK.shape, pages.keys_NGCK.shape
     q_BGRK = widened(q_BSHK, channels).reshape(batch, length, groups, -1, channels).swapaxes(1, 2)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.runtime.blocks import Arrays, Context, Statistics
-from mxla.runtime.pipeline.stages import Kind, Stages
+from mxla.runtime.pipeline.stages import Kind, PipelinedModel
 from mxla.runtime.pullbacks import leave_out
 from mxla.sharding.layout import FSDP
 
@@ -22,7 +22,7 @@ def add_at(stack: Array, row: Array | None, x: Array) -> Array:
 class LayerPasses:
     """`layer` is a number in the whole model."""
 
-    def __init__(self, stages: Stages, kind: Kind, resident: Arrays) -> None:
+    def __init__(self, stages: PipelinedModel, kind: Kind, resident: Arrays) -> None:
         self._stages, self._kind, self._resident = stages, kind, resident
         self._members = [stages.member[template] for template in kind]
         self._shared = {name: stages.shared[name] for template in kind for name in template.abstract.shares}

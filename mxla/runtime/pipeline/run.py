@@ -18,8 +18,8 @@ from mxla.runtime.blocks import Arrays, Context, Statistics
 from mxla.runtime.fp8_weights import moved
 from mxla.runtime.pipeline.layers import LayerPasses
 from mxla.runtime.pipeline.schedule import Schedule, last_tick, lend_places
-from mxla.runtime.pipeline.stages import Kind, Stages
-from mxla.runtime.pullbacks import Halves
+from mxla.runtime.pipeline.stages import Kind, PipelinedModel
+from mxla.runtime.pullbacks import SplitBackward
 from mxla.sharding.layout import AXES, DATA, PIPELINE
 
 type Pools = dict[int, list[Array]]  # By the first layer of each kind.
@@ -48,7 +48,7 @@ def _zeros(shapes: Any, *leading: int) -> Any:
 class _Pool:
     """Keeps arrays from the jobs of one table until those of another."""
 
-    def __init__(self, stages: Stages, fills: np.ndarray, frees: np.ndarray) -> None:
+    def __init__(self, stages: PipelinedModel, fills: np.ndarray, frees: np.ndarray) -> None:
         kinds: list[Hashable] = [layer.kind for layer in stages.layers]
         self._places, self._sizes = lend_places(fills, frees, stages.stages, kinds)
         self._key = kinds.index
@@ -69,7 +69,12 @@ class Pipeline:
     """One batch on a device's stored shards. `count` may be traced, and then be less than the schedule's."""
 
     def __init__(
-        self, stages: Stages, plan: Schedule, arrays: Arrays, microbatch: Callable[[Any], Context], count: int | Array
+        self,
+        stages: PipelinedModel,
+        plan: Schedule,
+        arrays: Arrays,
+        microbatch: Callable[[Any], Context],
+        count: int | Array,
     ) -> None:
         self._stages, self._plan, self._microbatch, self._count = stages, plan, microbatch, count
         self._resident = self._by_layer(
@@ -97,7 +102,7 @@ class Pipeline:
             state = self._do(self._jobs(self._plan.forward, number)[0], forward, state)
             return state._replace(carry=self._send(state.carry, 1))
 
-        return self._stages.layout.sum(self._run(tick, self._start(), self._plan.forward).statistics, AXES)
+        return self._stages.layout.all_reduce(self._run(tick, self._start(), self._plan.forward).statistics, AXES)
 
     def gradients(self, wire: DTypeLike, *, overlap: bool) -> tuple[Arrays, Statistics]:
         """Float32 gradients, sharded as the weights are stored, and statistics."""
@@ -154,19 +159,19 @@ class Pipeline:
         def reduced(slot: Any, x: Array) -> Array:
             return slot.sum_copies(slot.scatter(slot.scatter(x, DATA, wire), PIPELINE, wire), wire)
 
-        return self._by_layer(reduced, state.gradients), stages.layout.sum(state.statistics, AXES)
+        return self._by_layer(reduced, state.gradients), stages.layout.all_reduce(state.statistics, AXES)
 
     def _by_layer(self, function: Callable[[Any, Array], Array], arrays: Arrays) -> Arrays:
         slots = self._stages.slots
         own = {key: functools.partial(function, slots[key]) for key in arrays}
         return {key: (jax.vmap(own[key]) if slots[key].stacked else own[key])(x) for key, x in arrays.items()}
 
-    def _halves(self) -> tuple[dict[Kind, Halves], dict[Kind, Any]]:
+    def _halves(self) -> tuple[dict[Kind, SplitBackward], dict[Kind, Any]]:
         halves, operands = {}, {}
         for kind, layer in self._examples.items():
             passes = self._passes[kind]
             arguments = self._shapes[kind][2], passes.given(layer, self._context), self._carry
-            halves[kind] = Halves(passes.backward, *arguments)
+            halves[kind] = SplitBackward(passes.backward, *arguments)
             operands[kind] = jax.eval_shape(halves[kind].early, *arguments)[2]
         return halves, operands
 

@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 
 from mxla.runtime.blocks import Architecture, Arrays, Statistics
 from mxla.runtime.periods import periods
-from mxla.runtime.sharded_model import Storage
-from mxla.runtime.stacked_modules import Member, Template
+from mxla.runtime.sharded_model import ShardedModel
+from mxla.runtime.stacked_modules import AbstractModule, StackedModule
 from mxla.sharding.layout import Layout
 
-type Kind = tuple[Template, ...]
+type Kind = tuple[AbstractModule, ...]
 
 
 class Layer(NamedTuple):
@@ -39,7 +39,7 @@ class Loop:
     layers_SRP: np.ndarray  # By stage, repeat and place; -1 for a stage that skips it.
 
 
-class Stages(Storage):
+class PipelinedModel(ShardedModel):
     """A stack for each kind of block, in which every rank has its own, padded to the most that any has.
 
     A kind that only one rank has, such as the head, would be all padding on the others. It is sharded over the ranks
@@ -73,15 +73,15 @@ class Stages(Storage):
         self.loops = self._loops()
 
     def _layers(self, architecture: Architecture) -> Iterator[Layer]:
-        for in_training, stretches in enumerate((architecture.stretches, architecture.in_training)):
-            for stretch in stretches:
+        for in_training, scan_groups in enumerate((architecture.scan_groups, architecture.in_training)):
+            for stretch in scan_groups:
                 groups = [list(blocks) for _, blocks in itertools.groupby(stretch, lambda block: list(block.indices))]
                 for repeat, blocks in itertools.product(range(len(stretch[0].indices)), groups):
                     names = tuple(block.name.format(block.indices[repeat]) for block in blocks)
                     kind = tuple(self.template(block.build) for block in blocks)
                     yield Layer(kind, names, "{}" in blocks[0].name, bool(in_training))
 
-    def _stack(self, template: Template) -> Member:
+    def _stack(self, template: AbstractModule) -> StackedModule:
         ranks: list[list[str]] = [[] for _ in range(self.layout.pipeline)]
         for stage, numbers in enumerate(self.stages):
             layers = (self.layers[number] for number in numbers)
@@ -90,7 +90,7 @@ class Stages(Storage):
         label = names[0] + f"+{len(names) - 1}" * (len(names) > 1)
         if staged := len(names) > depth:
             names = [name for own in ranks for name in own + [""] * (depth - len(own))]
-        return Member.named(label, tuple(names), template, self.layout, staged=staged)
+        return StackedModule.named(label, tuple(names), template, self.layout, staged=staged)
 
     def _loops(self) -> list[Loop]:
         """One list in which each stage finds its own, in order. Stages that are alike share theirs."""

@@ -16,7 +16,7 @@ def may_fall(config: LossScaleConfig, state: Arrays) -> Array:
     return (state["scale"] > config.min) & config.dynamic
 
 
-def moved(config: LossScaleConfig, state: Arrays, *, overflow: Array, taken: Array) -> Arrays:
+def update_loss_scale(config: LossScaleConfig, state: Arrays, *, overflow: Array, taken: Array) -> Arrays:
     """`calm` counts the steps taken since an overflow or a doubling, and `overflows` those since a doubling."""
     calm, overflows = jnp.where(overflow, 0, state["calm"] + taken), state["overflows"] + overflow
     grows = taken & (calm >= config.window) & config.dynamic

@@ -33,7 +33,7 @@ def joined(weights: Arrays, remainders: Arrays) -> Arrays:
     return {key: join(x, remainders[key]) if key in remainders else x for key, x in weights.items()}
 
 
-def dithered(x: Array, step: Array) -> Array:
+def round_dithered(x: Array, step: Array) -> Array:
     """To bfloat16, by a threshold that moves evenly with the step.
 
     Rounded to the nearest, a moment would stand still under a decay such as 0.999.

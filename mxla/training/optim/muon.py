@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.config.training import MuonConfig
-from mxla.runtime.param_specs import Slot
+from mxla.runtime.param_specs import ParamSpec
 
 _QUINTIC = 3.4445, -4.7750, 2.0315
 
@@ -27,7 +27,7 @@ def _newton_schulz(x_NRC: Array, config: MuonConfig) -> Array:
     return x_NRC * (config.rms * math.sqrt(x_NRC.shape[2]))
 
 
-def orthogonal(step: Array, slot: Slot, config: MuonConfig, dtype: DTypeLike) -> Array:
+def orthogonal(step: Array, slot: ParamSpec, config: MuonConfig, dtype: DTypeLike) -> Array:
     """Each matrix on its own: a layer's, an expert's, and each of those that one weight fuses.
 
     The devices trade their shards of all matrices for whole ones, so none repeats another's work.

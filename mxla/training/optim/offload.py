@@ -9,14 +9,14 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from mxla.runtime.blocks import Arrays
-from mxla.runtime.param_specs import Slot
+from mxla.runtime.param_specs import ParamSpec
 
 type Groups = tuple[Arrays, ...]
 type Rule = Callable[[Groups, Groups, Any], tuple[Arrays, Groups]]
 
 
 def streamed(
-    rule: Rule, slots: Mapping[str, Slot], keep: Array, given: Groups, held: Groups, numbers: Any
+    rule: Rule, slots: Mapping[str, ParamSpec], keep: Array, given: Groups, held: Groups, numbers: Any
 ) -> tuple[Arrays, Groups]:
     """`rule(given, held, numbers)`, which acts on each element alone, and returns the new `given[0]` and `held`.
 

@@ -10,8 +10,8 @@ from jax import Array
 
 from mxla.config import Config
 from mxla.runtime.blocks import Arrays
-from mxla.runtime.param_specs import Slot
-from mxla.training.optim.master_weights import dithered, joined, split
+from mxla.runtime.param_specs import ParamSpec
+from mxla.training.optim.master_weights import joined, round_dithered, split
 from mxla.training.optim.muon import orthogonal
 from mxla.training.optim.offload import Groups, Rule, streamed
 
@@ -38,7 +38,7 @@ def _toward(mean: Array, x: Array, decay: float) -> Array:
 class Optimizer:
     """The rates come with each update, so that a changed schedule compiles nothing."""
 
-    def __init__(self, config: Config, slots: Mapping[str, Slot], compute: str) -> None:
+    def __init__(self, config: Config, slots: Mapping[str, ParamSpec], compute: str) -> None:
         self._config, self._slots, self._offloaded = config.optimizer, slots, config.offload.optimizer
         self._dtype, self._muon_dtype = config.precision.moments, "float32" if compute == "float32" else "bfloat16"
         self._of_muon = {key for key, x in slots.items() if x.role == "matrix" and config.optimizer.name == "muon"}
@@ -94,7 +94,7 @@ class Optimizer:
         return advanced(momenta) if self._config.muon.nesterov else momenta, (self._stored(momenta, numbers),)
 
     def _stored(self, moments: Arrays, numbers: _Numbers) -> Arrays:
-        return moments if self._dtype == "float32" else {k: dithered(x, numbers.step) for k, x in moments.items()}
+        return moments if self._dtype == "float32" else {k: round_dithered(x, numbers.step) for k, x in moments.items()}
 
     def _move(self, given: Groups, held: Groups, numbers: _Numbers) -> tuple[Arrays, Groups]:
         (weights, steps), (remainders,), decay = given, held, numbers.weight_decay
