@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mxla.cluster.watchdog import Watchdog
 from mxla.errors import InputError, JobError
 from mxla.kernels import trials
 from mxla.kernels.target import Target
@@ -77,7 +78,14 @@ class Operation[P]:
         return self.obstacle(backend, problem, target) or self.redundancy(backend, problem)
 
     def choose(
-        self, asked: str, problem: P, target: Target, *, trial: bool = True, run_folder: Path | None = None
+        self,
+        asked: str,
+        problem: P,
+        target: Target,
+        *,
+        trial: bool = True,
+        run_folder: Path | None = None,
+        watchdog: Watchdog | None = None,
     ) -> KernelChoice:
         """Without a trial, `auto` takes the first that can run and touches no device."""
         if asked != "auto":
@@ -94,7 +102,9 @@ class Operation[P]:
                 if backend == "xla" and times:
                     notes[backend] = "not needed"
                     continue
-                outcome = self.attempt(backend, problem, target, timed=backend != "xla", run_folder=run_folder)
+                outcome = self.attempt(
+                    backend, problem, target, timed=backend != "xla", run_folder=run_folder, watchdog=watchdog
+                )
                 notes[backend] = str(outcome)
                 if outcome.is_right:
                     times[backend] = outcome.seconds or 0
@@ -104,7 +114,14 @@ class Operation[P]:
         return KernelChoice(able[0], _listed(notes))
 
     def attempt(
-        self, backend: str, problem: P, target: Target, *, timed: bool = False, run_folder: Path | None = None
+        self,
+        backend: str,
+        problem: P,
+        target: Target,
+        *,
+        timed: bool = False,
+        run_folder: Path | None = None,
+        watchdog: Watchdog | None = None,
     ) -> Outcome:
         """Checks one backend, and times it if it is right."""
 
@@ -112,7 +129,7 @@ class Operation[P]:
             error, timer = self.measure(backend, problem, target)
             return Outcome(error, timer() if timed and error < TOLERANCE else None)
 
-        return guarded(f"the {backend} {self.name} kernel", problem, target, measure, run_folder)
+        return guarded(f"the {backend} {self.name} kernel", problem, target, measure, run_folder, watchdog)
 
 
 def _listed(notes: dict[str, str | None]) -> str:
@@ -120,12 +137,17 @@ def _listed(notes: dict[str, str | None]) -> str:
 
 
 def guarded(
-    what: str, problem: Any, target: Target, measure: Callable[[], Outcome], run_folder: Path | None = None
+    what: str,
+    problem: Any,
+    target: Target,
+    measure: Callable[[], Outcome],
+    run_folder: Path | None = None,
+    watchdog: Watchdog | None = None,
 ) -> Outcome:
     """A failure becomes the outcome, unless it has cost the process its GPU. The interpreter gets no deadline."""
     case = {"problem": repr(problem), "target": repr(target)}
     try:
-        with trials.trial(what, case, run_folder) if target.gpu else contextlib.nullcontext():
+        with trials.trial(what, case, run_folder, watchdog) if target.gpu else contextlib.nullcontext():
             return measure()
     except JobError:
         raise

@@ -23,7 +23,7 @@ import mxla
 from mxla.cluster.caches import cache_folder
 from mxla.cluster.devices import installed
 from mxla.cluster.environment import query_gpus
-from mxla.cluster.watchdog import watchdog
+from mxla.cluster.watchdog import Watchdog
 from mxla.errors import JobError
 
 LAUNCH_SECONDS = 30
@@ -54,6 +54,7 @@ class _Trial:
     what: str
     notes: list[Path]
     deaths: int  # Of earlier processes, while they compiled it.
+    watchdog: Watchdog
 
     def note(self, state: str) -> None:
         text = json.dumps({"kernel": self.what, "state": state, "deaths": self.deaths + 1})
@@ -64,11 +65,14 @@ class _Trial:
 
 
 @contextlib.contextmanager
-def trial(what: str, case: Mapping[str, Any], run_folder: Path | None = None) -> Iterator[None]:
+def trial(
+    what: str, case: Mapping[str, Any], run_folder: Path | None = None, watchdog: Watchdog | None = None
+) -> Iterator[None]:
     """Guards the trial of a kernel, such as `the pallas attention kernel`, on the GPU and problem in `case`.
 
     Raises RuledOutError if it has ended a process before, and JobError if it costs this one its GPU. Any other failure
     passes through, and is not remembered. The run folder gets a note too, since a restart may be on another machine.
+    A job passes its own watchdog, so that a hang also ends its other processes.
     """
     key = hashlib.sha256(json.dumps([what, case, software()], sort_keys=True).encode()).hexdigest()[:16]
     folder, notes = cache_folder("kernel-trials"), [run_folder / f"kernel-trial-{key}.json"] if run_folder else []
@@ -78,11 +82,11 @@ def trial(what: str, case: Mapping[str, Any], run_folder: Path | None = None) ->
             # A living process's note is no leftover, so wait for its trial to end.
             stack.enter_context(FileLock(folder / f"{key}.lock", timeout=COMPILE_SECONDS))
             notes.append(folder / f"{key}.json")
-        current = _Trial(what, notes, _earlier_deaths(notes))
+        current = _Trial(what, notes, _earlier_deaths(notes), watchdog or Watchdog())
         current.note("compiling")
         stack.callback(_current.reset, _current.set(current))
         try:
-            with watchdog().expect(f"the compiling of {what}", COMPILE_SECONDS, "a fixed limit"):
+            with current.watchdog.expect(f"the compiling of {what}", COMPILE_SECONDS, "a fixed limit"):
                 yield
         except BaseException as failure:
             if isinstance(failure, Exception) and _has_lost_the_gpu(failure):
@@ -104,7 +108,7 @@ def launching(count: int = 1) -> Iterator[None]:
         return
     current.note("running")
     remedy = "start again: the next start goes on without that kernel"
-    with watchdog().expect(current.what, count * LAUNCH_SECONDS, remedy), watchdog().timers("device"):
+    with current.watchdog.expect(current.what, count * LAUNCH_SECONDS, remedy), current.watchdog.timers("device"):
         yield
     current.note("compiling")
 

@@ -56,7 +56,7 @@ class Compiler:
             self._out.mkdir(parents=True, exist_ok=True)
         self._phases.end(None)
         with self._watched("the choice of kernels"):
-            found = verdicts(self._program, self._out / "kernels.json" if self._out else None, self._group)
+            found = verdicts(self._program, self._out / "kernels.json" if self._out else None, self._group, watchdog())
         self._phases.end("compile")
         return found
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mxla.cluster.process_group import ProcessGroup
+from mxla.cluster.watchdog import Watchdog
 from mxla.errors import InputError
 from mxla.kernels.choice import KernelChoice, Outcome, guarded
 from mxla.kernels.fp8 import check
@@ -30,13 +31,15 @@ def kernels_of(program: TrainStep, found: Mapping[str, KernelChoice]) -> Kernels
     return Kernels(program.target).using({name: verdict.backend for name, verdict in found.items()})
 
 
-def verdicts(program: TrainStep, record: Path | None, group: ProcessGroup = ProcessGroup()) -> dict[str, KernelChoice]:
+def verdicts(
+    program: TrainStep, record: Path | None, group: ProcessGroup = ProcessGroup(), watchdog: Watchdog | None = None
+) -> dict[str, KernelChoice]:
     """The first process chooses for all."""
-    found = group.broadcast("the choice of kernels", lambda: _tried(program, record))
+    found = group.broadcast("the choice of kernels", lambda: _tried(program, record, watchdog))
     return {name: KernelChoice(**fields) for name, fields in found.items()}
 
 
-def _tried(program: TrainStep, record: Path | None) -> dict[str, dict[str, str]]:
+def _tried(program: TrainStep, record: Path | None, watchdog: Watchdog | None) -> dict[str, dict[str, str]]:
     """A stored verdict holds for the same problem, GPU and software, unless a backend had failed."""
     target, backends, run_folder = program.target, {}, record and record.parent
     entries = json.loads(record.read_text()) if record and record.exists() else []
@@ -45,7 +48,7 @@ def _tried(program: TrainStep, record: Path | None) -> dict[str, dict[str, str]]
         question = {"asked": asked} | software() | dataclasses.asdict(target) | dataclasses.asdict(problem)
         stored = next((entry for entry in entries if entry["case"] == question and name in entry), None)
         if stored is None or not (verdict := KernelChoice(**stored[name])).is_final:
-            verdict = OPERATIONS[name].choose(asked, problem, target, run_folder=run_folder)
+            verdict = OPERATIONS[name].choose(asked, problem, target, run_folder=run_folder, watchdog=watchdog)
             entries = [entry for entry in entries if entry is not stored]
             entries.append({"case": question, name: dataclasses.asdict(verdict)})
             if record:
@@ -54,15 +57,17 @@ def _tried(program: TrainStep, record: Path | None) -> dict[str, dict[str, str]]
         verdict.log(name, target)
         backends[name] = dataclasses.asdict(verdict)
     if program.config.precision.compute == "fp8" and target.gpu:
-        _check_fp8(program, backends.get("moe", {}).get("backend"), run_folder)
+        _check_fp8(program, backends.get("moe", {}).get("backend"), run_folder, watchdog)
     return backends
 
 
-def _check_fp8(program: TrainStep, of_experts: str | None, run_folder: Path | None) -> None:
+def _check_fp8(program: TrainStep, of_experts: str | None, run_folder: Path | None, watchdog: Watchdog | None) -> None:
     if of_experts != "pallas" and program.config.precision.fp8.recipe != "blockwise":
         return
     target = program.target
-    outcome = guarded("the FP8 kernel", None, target, lambda: Outcome(check.error(chip_of(target))), run_folder)
+    outcome = guarded(
+        "the FP8 kernel", None, target, lambda: Outcome(check.error(chip_of(target))), run_folder, watchdog
+    )
     if not outcome.is_right:
         raise InputError(
             f"The FP8 kernel does not work on this GPU ({outcome}). Use precision.compute=bfloat16, "

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import mxla
 from mxla import Config, InputError
 from mxla.config import schedules
 from mxla.config.root import flatten
@@ -185,7 +186,8 @@ def test_every_flag_parses_and_has_a_verdict():
 
 
 def test_the_translation_reads_every_flag_that_is_honoured():
-    source = "".join(path.read_text() for path in Path(rules.__file__).parent.glob("*.py") if path.stem != "export")
+    paths = Path(mxla.__file__).parent.glob("**/megatron/*.py")
+    source = "".join(path.read_text() for path in paths if path.stem != "export")
     read = set(re.findall(r"args\.(\w+)", source)) | set(rules.SOURCES.values())
     read |= {f"lr_{name}_{unit}" for name in ("decay", "warmup", "wsd_decay") for unit in ("iters", "samples")}
     honoured = {flag.name for flag in table().values() if flag.kind in verdicts.HONOURED}

@@ -66,7 +66,7 @@ class Example(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """Documents as `IndexedWriter.add` takes them. An example's sequences are in turn left out of the loss and trained on."""
+    """Documents as `IndexedWriter.add` takes them. An example's sequences are in turn untrained and trained."""
 
     tokens: np.ndarray
     lengths: np.ndarray
