@@ -8,30 +8,32 @@ from mxla.config.section import Count, NonNegative, Positive, Section
 
 
 class RotaryConfig(Section):
+    """Rotary position embeddings (RoPE), and their scaling to a longer context."""
+
     base: Positive = 10_000.0
-    """Base of the frequencies (theta)."""
+    """Base of the RoPE frequencies (Hugging Face's `rope_theta`, Megatron's `--rotary-base`)."""
     fraction: Positive = Field(default=1.0, le=1)
-    """Share of each head's channels that turn."""
+    """Fraction of each head's channels to which RoPE is applied (Megatron's `--rotary-percent`)."""
     interleaved: bool = False
-    """Pair neighbouring channels, not the two halves."""
+    """RoPE rotates adjacent channels as pairs, instead of pairing the two halves (`--rotary-interleaved`)."""
     scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
-    """How frequencies are stretched for a longer context."""
+    """Method of RoPE scaling for a longer context (Hugging Face's `rope_type`)."""
     factor: Positive = 1.0
-    """How far they are stretched."""
+    """RoPE scaling factor, by which the scaled frequencies are divided."""
     original_positions: Count = 8192
-    """Context length before stretching (`llama3`, `yarn`)."""
+    """Context length before `llama3` or `yarn` scaling (Hugging Face's `original_max_position_embeddings`)."""
     low_frequency_factor: Positive = 1.0
-    """`llama3`: pairs with fewer turns than this over the original context are stretched fully."""
+    """`llama3` fully scales frequencies with fewer rotations than this in the original context (`low_freq_factor`)."""
     high_frequency_factor: Positive = 4.0
-    """`llama3`: pairs with more turns than this are not stretched."""
+    """`llama3` does not scale frequencies with more rotations than this in the original context."""
     beta_fast: Positive = 32.0
-    """`yarn`: pairs with more turns than this are not stretched."""
+    """YaRN does not scale frequencies with more rotations than this in the original context."""
     beta_slow: Positive = 1.0
-    """`yarn`: pairs with fewer turns than this are stretched fully."""
+    """YaRN fully scales frequencies with fewer rotations than this in the original context."""
     mscale: NonNegative = 1.0
-    """`yarn`: weight of log(factor) in the gain of rotated channels."""
+    """YaRN multiplies the rotated channels by 1 + 0.1 x `mscale` x ln(`factor`)."""
     mscale_all_dim: NonNegative = 0.0
-    """`yarn`: the same for the divisor of that gain."""
+    """YaRN divides rotated channels by 1 + 0.1 x this x ln(`factor`). MLA multiplies its scores by the square."""
 
     @model_validator(mode="after")
     def _fits_scaling(self) -> Self:
@@ -46,13 +48,15 @@ class RotaryConfig(Section):
 
 
 class LatentConfig(Section):
+    """Multi-head latent attention (MLA), as in DeepSeek-V3."""
+
     kv_rank: Count
-    """Size of the latent of keys and values. Setting it turns latent attention (MLA) on."""
+    """Rank of the key-value latent (`kv_lora_rank`). Setting it turns on multi-head latent attention (MLA)."""
     q_rank: Count | None = None
-    """Size of the queries' latent. Default: they come straight from the residual stream."""
+    """Rank of MLA's query latent (`q_lora_rank`). Default: queries are projected straight from the hidden states."""
     rotary_size: Count = 64
-    """Channels that turn, which a query or key has besides `head_size`. All heads share a key's."""
+    """RoPE channels of an MLA query or key, on top of `head_size` (`qk_rope_head_dim`). Heads share the key's."""
     value_size: Count | None = None
-    """Channels of a value. Default: `head_size`."""
+    """Dimension of a value head in MLA (`v_head_dim`). Default: `model.head_size`."""
     norm_epsilon: Positive | None = None
-    """Of the latents' norms, which `qk_norm` turns on. Default: the model's."""
+    """Epsilon of the norms on MLA's latents, which `model.qk_norm` turns on. Default: `model.norm_epsilon`."""

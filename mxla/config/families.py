@@ -27,12 +27,14 @@ def part_of(name: str) -> Part:
 
 
 class BertConfig(Section):
+    """BERT, an encoder-only model that is trained by masked language modelling."""
+
     token_types: Natural
-    """Rows of the token types' embedding. Setting it, even to 0, makes the model a BERT."""
+    """Number of token type embeddings (`type_vocab_size`). Setting it, even to 0, makes the model a BERT."""
     sentence_order: bool = True
-    """A second head tells whether a sample's two parts were swapped."""
+    """Add BERT's binary head, which predicts whether the two segments of a sample were swapped."""
     post_norm: bool = False
-    """Norms follow each residual sum, as in the original BERT. Otherwise they begin each branch, as in Megatron."""
+    """Put the norms after each residual sum, as the original BERT does, instead of Megatron's pre-norm."""
 
     @model_validator(mode="after")
     def _has_two_types(self) -> Self:
@@ -42,16 +44,18 @@ class BertConfig(Section):
 
 
 class EncoderConfig(Section):
+    """The encoder of T5, an encoder-decoder model."""
+
     layers: Count = Field(le=4096)
-    """Layers of the encoder, whose other sizes are the decoder's. Setting it makes the model a T5."""
+    """Number of encoder layers. Setting it makes the model a T5. The encoder's other sizes are the decoder's."""
     seq_len: Count = 512
-    """Tokens in the encoder's sequence. `train.seq_len` is the decoder's."""
+    """Sequence length of T5's encoder (`--encoder-seq-length`). `train.seq_len` is the decoder's."""
     buckets: Count = Field(default=32, ge=4)
-    """`positions=relative`: classes of distances, each with a bias for each head."""
+    """Number of distance buckets with `positions=relative`. Each bucket has one bias for each attention head."""
     max_distance: Count = 128
-    """`positions=relative`: the distance from which all share the last class."""
+    """With `positions=relative`, the distance from which on all positions share the last bucket."""
     start_token: Natural | None = None
-    """Id of the decoder's first token. Default: the tokenizer's `[BOS]` or `<pad>`."""
+    """Id of the first token of T5's decoder (`decoder_start_token_id`). Default: `[BOS]` or `<pad>`."""
 
     @model_validator(mode="after")
     def _reaches_past_the_exact_buckets(self) -> Self:
@@ -61,14 +65,16 @@ class EncoderConfig(Section):
 
 
 class RetroConfig(Section):
+    """RETRO, a decoder that cross-attends to retrieved chunks of text."""
+
     chunk: Count
-    """Tokens in a chunk. Setting it makes the model a RETRO."""
+    """Number of tokens in a retrieval chunk. Setting it makes the model a RETRO."""
     neighbours: Count = 2
-    """Neighbours of each chunk. Each comes with the chunk that follows it."""
+    """Number of neighbours retrieved for each chunk. Each neighbour comes with the chunk that follows it."""
     encoder_layers: Count = Field(default=2, le=4096)
-    """Layers of the neighbours' encoder."""
+    """Number of layers in the encoder that reads RETRO's retrieved neighbours."""
     layers: Annotated[tuple[Natural, ...], OneOrMany] = ()
-    """The decoder's layers with cross-attention, from 0. Default: every third, from 5 or, of over 15 layers, 8."""
+    """Decoder layers with cross-attention, counted from 0. Default: every third from 5 (from 8 if over 15 layers)."""
 
     def crossed(self, layers: int) -> tuple[int, ...]:
         return tuple(sorted(set(self.layers)) or range(min(5 if layers <= 15 else 8, layers - 1), layers, 3))
@@ -79,50 +85,52 @@ RESAMPLES = get_args(Resample)  # In the order of Pillow's numbers.
 
 
 class VisionConfig(Section):
+    """The vision encoder (ViT), projector and image preprocessing of a LLaVA-style vision-language model."""
+
     layers: Count = Field(le=4096)
-    """Layers of the ViT, whose last output the projector takes. Setting it makes a vision-language model."""
+    """Number of ViT layers; the last one feeds the projector. Setting it makes a vision-language model."""
     width: Count
-    """Size of its residual stream."""
+    """Hidden size of the ViT (`hidden_size`)."""
     heads: Count
-    """Its heads."""
+    """Number of attention heads in the ViT."""
     mlp_width: Count | None = None
-    """Hidden size of its MLPs. Default: 4 x `width`."""
+    """Hidden size of the ViT's MLPs (`intermediate_size`). Default: 4 x `model.vision.width`."""
     form: Literal["clip", "siglip", "radio"] = "clip"
-    """`clip` has a class token and a first norm, `siglip` a bias on its patches, and `radio` has `registers`."""
+    """ViT variant. `clip` has a class token and an input norm, `siglip` a patch bias, and `radio` has `registers`."""
     registers: Natural = 0
-    """`radio`: class and register tokens, which have no position."""
+    """Number of class and register tokens in a `radio` ViT. They get no position embedding."""
     activation: Literal["gelu", "gelu_tanh", "quick_gelu"] = "gelu"
-    """Of its MLPs."""
+    """Activation function of the ViT's MLPs."""
     norm_epsilon: Positive = 1e-5
-    """Of its LayerNorms."""
+    """Epsilon of the ViT's LayerNorms."""
     image_size: Count = Field(default=224, le=4096)
-    """Side of a tile, in pixels."""
+    """Side length in pixels of the ViT's square input, which is one tile of an image."""
     patch: Count = 16
-    """Side of a patch."""
+    """Side length in pixels of a ViT patch (`patch_size`)."""
     grid: Count | None = None
-    """Side of the learned positions' grid, which is resized to the patches'. Default: theirs."""
+    """Side of the ViT's grid of learned positions, which is resized to the patch grid. Default: the patch grid's."""
     dropped_tokens: Natural | None = None
-    """First outputs that the projector leaves out. Default: the class and register tokens."""
+    """Number of leading ViT outputs that the projector leaves out. Default: the class and register tokens."""
     pixel_shuffle: bool = False
-    """Join each 2 x 2 patches into one token."""
+    """Merge each 2 x 2 block of the ViT's patches into one token before the projector."""
     projector_bias: bool = True
-    """Biases in the projector, an MLP with GELU."""
+    """Add biases to the projector, the MLP with GELU that connects the ViT to the language model."""
     mean: tuple[float, float, float] = CLIP_MEAN
-    """Subtracted from red, green and blue, which go from 0 to 1."""
+    """Mean subtracted from an image's red, green and blue values, which range from 0 to 1 (`image_mean`)."""
     std: tuple[Positive, Positive, Positive] = CLIP_STD
-    """They are then divided by this."""
+    """Standard deviation that divides an image's red, green and blue values after centring (`image_std`)."""
     fit: Literal["crop", "pad", "stretch"] = "crop"
-    """How an image becomes one square tile."""
+    """How an image is made to fit one square tile."""
     resample: Resample = "bicubic"
-    """The filter that resizes it."""
+    """Resampling filter with which images are resized."""
     tiles: Count = Field(default=1, le=64)
-    """Over 1, an image is stretched to the best grid of up to so many tiles, and a thumbnail follows them."""
+    """Most tiles for an image. Above 1, an image is stretched to the best grid of tiles, and a thumbnail follows."""
     tile_tags: bool = False
-    """Put the text `<tile_1>`, `<tile_2>`, ... and `<tile_global_thumbnail>` before each tile."""
+    """Put a text tag before each image tile: `<tile_1>`, `<tile_2>`, ... and `<tile_global_thumbnail>`."""
     images: Count = Field(default=1, le=1024)
-    """Most images in a sample of training."""
+    """Maximum number of images in one training sample."""
     image_token: Natural | None = None
-    """Id of the token in whose places the projector's outputs go. Default: the tokenizer's `<image>`."""
+    """Id of the placeholder token that image features replace (`image_token_index`). Default: that of `<image>`."""
 
     @property
     def side(self) -> int:

@@ -14,26 +14,28 @@ OF_METHOD = ("chunk", "min_step", "max_step")
 
 
 class MambaConfig(Section):
+    """The Mamba-2 blocks of a hybrid or pure Mamba model."""
+
     heads: Count | None = None
-    """Heads. Default: 2 x `width / head_size`."""
+    """Number of Mamba heads (`--mamba-num-heads`). Default: 2 x `model.width` / `model.mamba.head_size`."""
     head_size: Count = 64
-    """Channels of a head."""
+    """Dimension of a Mamba head (`--mamba-head-dim`)."""
     groups: Count = 8
-    """Groups of heads that share B and C, and that are normalised together."""
+    """Number of groups of Mamba heads (`n_groups`). A group shares B and C, and is normalised together."""
     state: Count = 128
-    """Size of each channel's state."""
+    """Size of the SSM state of each channel (`d_state`, `--mamba-state-dim`)."""
     conv_width: Count = Field(default=4, le=64)
-    """Tokens that the causal convolution sees."""
+    """Kernel size of Mamba's causal convolution, in tokens (`d_conv`)."""
     conv_bias: bool = True
-    """A bias in the convolution."""
+    """Add a bias to Mamba's causal convolution."""
     bias: bool | None = None
-    """Biases in the two projections. Default: as the model's `bias`."""
+    """Add biases to Mamba's input and output projections. Default: `model.bias`."""
     chunk: Count = 128
-    """Tokens in a chunk of the `xla` scan. It changes speed and memory, not the result."""
+    """Chunk size of the `xla` Mamba scan, in tokens. It affects speed and memory, but not the result."""
     min_step: Positive = 0.001
-    """The heads' time steps (dt) start log-uniform from this."""
+    """Lower end of the log-uniform range from which Mamba's time steps are initialised (`dt_min`)."""
     max_step: Positive = 0.1
-    """The other end of that range."""
+    """Upper end of the log-uniform range from which Mamba's time steps are initialised (`dt_max`)."""
 
     def head_count(self, width: int) -> int:
         return self.heads or 2 * width // self.head_size

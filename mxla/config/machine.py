@@ -10,54 +10,56 @@ _OF_THE_SPLIT = ("pipeline_split", "first_stage_layers", "last_stage_layers")
 
 
 class ParallelConfig(Section):
+    """How the model and the batch are split across the devices."""
+
     data: Count | None = None
-    """Data parallelism, with master weights and optimizer state sharded. Default: the devices left."""
+    """Data-parallel size, with sharded master weights and optimizer state (ZeRO-1). Default: the devices left."""
     fsdp: Count = 1
-    """Data parallelism with weights and gradients sharded too."""
+    """Size of fully sharded data parallelism (FSDP, ZeRO-3), which shards weights, gradients and optimizer state."""
     tensor: Count = 1
-    """Tensor parallelism over heads, MLP width and vocabulary."""
+    """Tensor-parallel size. It splits the attention heads, the MLP's hidden size and the vocabulary."""
     sequence: bool = True
-    """Split the residual stream's sequence among the tensor-parallel devices."""
+    """Use sequence parallelism: split the residual stream along the sequence among the tensor-parallel devices."""
     tensor_overlap: Count = 1
-    """Pieces into which each projection is cut, so that one's communication runs under another's matmul."""
+    """Chunks of each tensor-parallel projection, so that communication overlaps matmuls (`--tp-comm-overlap`)."""
     vision_tensor: Count | None = None
-    """Tensor parallelism in the ViT and the projector. The rest of `tensor` splits the tiles. Default: `tensor`."""
+    """Tensor-parallel size of the ViT and the projector. The rest of `tensor` splits the tiles. Default: `tensor`."""
     context: Count = 1
-    """Context parallelism: splits each sequence, in attention and Mamba too."""
+    """Context-parallel size. It splits each sequence across devices, also inside attention and Mamba."""
     context_exchange: Literal["ring", "all_gather", "all_to_all"] | None = None
-    """How attention reaches the rest of the sequence. Default: `ring`, or in a pipeline `all_gather`."""
+    """Communication of context-parallel attention (`--cp-comm-type`). Default: `ring`; `all_gather` in a pipeline."""
     pipeline: Count = 1
-    """Pipeline parallelism: splits the layers."""
+    """Pipeline-parallel size: the number of ranks among which the layers are split."""
     pipeline_chunks: Count = 1
-    """Stages on each pipeline rank. More than 1 interleaves them, which shortens the bubble."""
+    """Virtual pipeline stages on each rank. More than 1 interleaves the schedule, which shortens the bubble."""
     pipeline_schedule: Literal["1f1b", "zero_bubble"] = "1f1b"
-    """`zero_bubble` puts off the weights' gradients to fill idle time, and takes more memory."""
+    """Pipeline schedule. `zero_bubble` defers the weight gradients to fill idle time, and needs more memory."""
     pipeline_split: Literal["flops", "even", "even_with_ends"] = "flops"
-    """Gives the stages equal FLOPs, equal layers, or equal layers with the embedding and the head as one each."""
+    """Balance pipeline stages by FLOPs, by layers, or by layers with the embedding and the LM head as one each."""
     first_stage_layers: Count | None = None
-    """Layers of the first pipeline rank, over all its chunks. The ranks between share the rest equally."""
+    """Layers on the first pipeline rank, over all its virtual stages. The middle ranks share the rest equally."""
     last_stage_layers: Count | None = None
-    """The same for the last rank."""
+    """Layers on the last pipeline rank, over all its virtual stages. The middle ranks share the rest equally."""
     stage_layers: Annotated[tuple[Natural, ...], OneOrMany] = ()
-    """The layers of every stage, in the model's order."""
+    """Number of layers in each pipeline stage, listed in the model's order."""
     pipeline_overlap: bool = False
-    """On GPUs, sends run under the opposite pass. Off by default, since it is untried with NCCL."""
+    """On GPUs, overlap pipeline sends with the opposite pass. It is off by default, as it is untested with NCCL."""
     expert: Count = 1
-    """Expert parallelism. It folds onto the devices of the other axes, and adds none."""
+    """Expert-parallel size. It reuses the devices of the other axes (parallel folding), and needs no more."""
     expert_tensor: Count | None = None
-    """Tensor parallelism within each expert, folded likewise. Default: 1 with `expert`, else `tensor`."""
+    """Tensor-parallel size inside each expert. It needs no more devices. Default: 1 with `expert`, else `tensor`."""
     dispatcher: Literal["all_to_all", "all_gather", "once_per_device"] = "all_to_all"
-    """How tokens reach their experts."""
+    """MoE token dispatcher, which sends tokens to their experts' devices (`--moe-token-dispatcher-type`)."""
     expert_buffer: Positive = 1.25
-    """Rows that a device's experts take in one round, as a multiple of an even load. More take further rounds."""
+    """Size of a device's MoE dispatch buffer, as a multiple of a balanced load. Overflow takes further rounds."""
     gather_bucket_mib: Natural = 1024
-    """On GPUs, gathers that can run together are merged up to this size."""
+    """On GPUs, all-gathers that can run together are merged into buckets of up to this many MiB."""
     reduce_bucket_mib: Natural = 1024
-    """The same for reductions."""
+    """On GPUs, reductions that can run together are merged into buckets of up to this many MiB."""
     sites: Count = 1
-    """Data centres, each with an equal share of the devices."""
+    """Number of data centres that the job spans. Each has an equal share of the devices."""
     across_sites: Literal["data", "pipeline"] = "data"
-    """The one axis that crosses them."""
+    """The one parallel axis whose communication crosses between data centres."""
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -82,22 +84,26 @@ class ParallelConfig(Section):
 
 
 class ClusterConfig(Section):
+    """Timeouts and straggler detection."""
+
     join_seconds: Positive = Field(default=300, le=1e6)
-    """Longest wait for all processes to start."""
+    """Timeout in seconds for all processes to start and join the job."""
     wait_seconds: Positive = Field(default=3600, le=1e6)
-    """Deadline of each phase of the start-up, an evaluation and a save. One process alone prepares data without any."""
+    """Timeout in seconds of each start-up phase, evaluation and save. A lone process prepares data without one."""
     step_seconds: Positive | None = None
-    """Deadline of each step after the second. Default: ten times the longest so far, and at least 300."""
+    """Timeout in seconds of each step after the second. Default: ten times the longest so far, and at least 300."""
     probe_every: Natural = 200
-    """Steps between timings of a matmul on each device, which find a slow one. 0 turns them off."""
+    """Steps between straggler probes, which time a matmul on each device. 0 turns the probes off."""
 
 
 class KernelsConfig(Section):
+    """Which implementation runs each of the expensive operations."""
+
     attention: Literal["auto", "pallas", "cudnn", "cudnn_packed", "xla"] = "auto"
-    """`auto` takes the fastest one that gives the right values and gradients."""
+    """Kernel for self-attention. `auto` picks the fastest one that gives correct values and gradients."""
     encoder: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
-    """The same for cross-attention, and for attention in the encoders of T5, RETRO and vision-language models."""
+    """Kernel for cross-attention and the encoders of T5, RETRO and the ViT. `auto` picks the fastest correct one."""
     moe: Literal["auto", "pallas", "xla"] = "auto"
-    """The same for the experts' grouped matmuls and the permutation of their rows."""
+    """Kernel for the experts' grouped GEMMs and token permutation. `auto` picks the fastest correct one."""
     mamba: Literal["auto", "pallas", "xla"] = "auto"
-    """The same for Mamba's scan."""
+    """Kernel for Mamba's scan. `auto` picks the fastest one that gives correct values and gradients."""

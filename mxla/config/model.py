@@ -34,52 +34,54 @@ _RULED_OUT = {
 
 
 class ModelConfig(Section):
+    """The model's architecture and initialisation."""
+
     layers: Count = Field(le=4096)
-    """Layers, each of attention and an MLP or, in a hybrid, of one block. At most 4,096."""
+    """Number of layers, at most 4,096. A layer is attention and an MLP or, in a hybrid model, a single block."""
     pattern: str | None = Field(default=None, min_length=1)
-    """Makes a hybrid: its blocks, repeated up to `layers`. `M` is Mamba, `*` attention, `-` an MLP and `E` experts."""
+    """Block pattern of a hybrid model, repeated to fill `layers`: `M` Mamba, `*` attention, `-` MLP and `E` MoE."""
     plugins: Annotated[tuple[str, ...], OneOrMany] = ()
-    """Modules to import, which register the blocks that `pattern` names between commas, as in `mine,-`."""
+    """Python modules to import that register custom blocks, which `pattern` names between commas, as in `mine,-`."""
     attention_ratio: NonNegative | None = Field(default=None, le=1)
-    """Makes a hybrid without a pattern: the share of attention blocks, placed as Megatron places them."""
+    """Fraction of attention blocks in a hybrid without a `pattern`, placed as by `--hybrid-attention-ratio`."""
     mlp_ratio: NonNegative | None = Field(default=None, le=1)
-    """The same for MLPs. The rest are Mamba blocks."""
+    """Fraction of MLP blocks in a hybrid without a `pattern`. Blocks that neither ratio claims are Mamba blocks."""
     width: Count
-    """Size of the residual stream."""
+    """Hidden size of the model, which is the size of the residual stream (`hidden_size`)."""
     heads: Natural = 0
-    """Query heads. A model with attention must set it."""
+    """Number of query heads (`num_attention_heads`). A model with attention must set it."""
     kv_heads: Count | None = None
-    """Key and value heads. Default: `heads`."""
+    """Number of key-value heads for grouped-query attention, or GQA (`--num-query-groups`). Default: `heads`."""
     head_size: Count | None = None
-    """Channels of a head. Default: `width / heads`."""
+    """Dimension of an attention head (`head_dim`, `--kv-channels`). Default: `width / heads`."""
     mlp_width: Count | None = None
-    """Hidden size of the MLP. Default: 4 x `width`."""
+    """Hidden size of the MLP (`intermediate_size`, `--ffn-hidden-size`). Default: 4 x `width`."""
     vocab_size: Count | None = None
-    """Rows of the embedding. Default: the tokenizer's size, which it may exceed."""
+    """Number of rows in the token embedding. Default: the tokenizer's vocabulary size, which it may exceed."""
     norm: Literal["rms", "layer"] = "rms"
-    """RMSNorm or LayerNorm."""
+    """Type of the normalisation layers: RMSNorm or LayerNorm."""
     zero_centered_norm: bool = False
-    """Norms scale by 1 + weight."""
+    """Norms scale by 1 + weight instead of by the weight (Megatron's `--apply-layernorm-1p`)."""
     norm_epsilon: Positive = 1e-5
-    """Added to the variance."""
+    """Epsilon that RMSNorm or LayerNorm adds to the variance."""
     qk_norm: bool = False
-    """Normalise each query and key head before rotation."""
+    """Normalise each query and key head before RoPE (`--qk-layernorm`). With MLA, normalise the latents."""
     attention_scale: Positive | None = None
-    """Multiplies attention's scores. Default: one over the root of a key's size."""
+    """Softmax scale, which multiplies the attention scores. Default: 1 / sqrt(dimension of a key head)."""
     activation: Literal["swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"] = (
         "swiglu"
     )
-    """`gelu` and `geglu` use the exact form; GPT-2 uses `gelu_tanh`."""
+    """Activation function of the MLP. `gelu` and `geglu` use the exact GELU; GPT-2 uses `gelu_tanh`."""
     bias: bool = False
-    """Biases in all projections but the head."""
+    """Add biases to all linear layers except the LM head."""
     qkv_bias: bool = False
-    """A bias in the QKV projection, also where `bias` is off."""
+    """Add a bias to the QKV projection, even if `bias` is off (Megatron's `--add-qkv-bias`)."""
     mlp_bias: bool | None = None
-    """Biases in the MLP. Default: as `bias`."""
+    """Add biases to the MLP's linear layers. Default: `model.bias`."""
     positions: Literal["rotary", "learned", "relative", "none"] = "rotary"
-    """How positions enter. `relative` is T5's bias on the scores."""
+    """Type of position embedding. `rotary` is RoPE, and `relative` is T5's bias on the attention scores."""
     max_positions: Count | None = None
-    """Rows of learned positions. Default: `train.seq_len`."""
+    """Number of learned position embeddings (`max_position_embeddings`). Default: `train.seq_len`."""
     rotary: RotaryConfig = RotaryConfig()
     latent: LatentConfig | None = None
     moe: MoeConfig | None = None
@@ -89,25 +91,25 @@ class ModelConfig(Section):
     retro: RetroConfig | None = None
     vision: VisionConfig | None = None
     mtp_layers: Natural = Field(default=0, le=16)
-    """Multi-token prediction: further tokens that training predicts, each through one more layer."""
+    """Depth of multi-token prediction (MTP): extra tokens that training predicts, each through one more layer."""
     mtp_loss: NonNegative = 0.1
-    """Weight of their mean loss."""
+    """Weight of the multi-token prediction loss, averaged over the depths (`--mtp-loss-scaling-factor`)."""
     window: Count | None = None
-    """Keys that a query sees, itself included. Default: all."""
+    """Keys that a query attends to, itself included (`sliding_window`). Default: there is no sliding window."""
     tied_head: bool = False
-    """The head uses the embedding's weights."""
+    """The LM head shares the token embedding's weights (`tie_word_embeddings`)."""
     head_bias: bool = False
-    """A bias on the logits."""
+    """Add a bias to the LM head's logits."""
     head_scale: Positive = 1.0
-    """Multiplies the head's input."""
+    """Factor by which the hidden states are multiplied before the LM head."""
     dropout: Fraction = 0.0
-    """Dropout on the embedding and on each block's output."""
+    """Dropout rate on the embedding and on each block's output (Megatron's `--hidden-dropout`)."""
     attention_dropout: Fraction = 0.0
-    """Dropout on attention weights. Only the `xla` kernel has it."""
+    """Dropout rate on the attention probabilities. Only the `xla` attention kernel supports it."""
     init_std: Positive = 0.02
-    """Standard deviation of the initial weights."""
+    """Standard deviation of the initial weights (`--init-method-std`, `initializer_range`)."""
     scaled_init: bool = True
-    """Projections into the residual stream start smaller by the root of the number of blocks."""
+    """Divide the initial output projections by sqrt(number of blocks), which is 2 x `layers` in a transformer."""
 
     @property
     def family(self) -> Family:

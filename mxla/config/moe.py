@@ -21,52 +21,54 @@ OF_TRAINING = (
 
 
 class MoeConfig(Section):
+    """Mixture-of-experts (MoE) layers and their router."""
+
     experts: Count = Field(le=4096)
-    """Routed experts of a layer. Setting it turns the mixture on."""
+    """Number of routed experts in each MoE layer. Setting it makes the model a mixture of experts."""
     top_k: Count = 2
-    """Experts that a token goes to."""
+    """Number of experts to which each token is routed (`--moe-router-topk`, `num_experts_per_tok`)."""
     width: Count | None = None
-    """Hidden size of an expert. Default: `mlp_width`."""
+    """Hidden size of each routed expert (`--moe-ffn-hidden-size`). Default: `model.mlp_width`."""
     dense_layers: Natural = 0
-    """First layers that keep their MLP."""
+    """Number of leading layers that keep a dense MLP instead of experts (`first_k_dense_replace`)."""
     pattern: Annotated[tuple[bool, ...], OneOrMany, Field(min_length=1)] = (True,)
-    """Which layers have experts, repeated from layer 0: `[1, 0]` is every other one."""
+    """Which layers are MoE layers, repeated from layer 0 (`--moe-layer-freq`). `[1, 0]` is every other layer."""
     shared_width: Count | None = None
-    """Hidden size of the shared expert, which every token passes. Default: there is none."""
+    """Hidden size of the shared expert, which processes every token. Default: there is no shared expert."""
     shared_gate: bool = False
-    """Scale the shared expert by a learned sigmoid."""
+    """Multiply the shared expert's output by a learned sigmoid gate (`--moe-shared-expert-gate`)."""
     score: Literal["softmax", "sigmoid", "sinkhorn"] = "softmax"
-    """`sinkhorn` balances the choices in training, and weights by a softmax (for one expert, a sigmoid)."""
+    """Router's score function. `sinkhorn` balances routing in training, and weights by softmax (top-1: sigmoid)."""
     normalize: bool | None = None
-    """The chosen experts' weights sum to 1: a softmax after top-k, not before. Default: on if `top_k` > 1."""
+    """Make the top-k routing weights sum to 1, as a softmax after top-k does. Default: on if `top_k` > 1."""
     scale: Positive = 1.0
-    """Multiplies the weights."""
+    """Factor by which the routing weights are multiplied (`routed_scaling_factor`)."""
     groups: Count = 1
-    """Groups of consecutive experts. With one for each node or device, routing is limited to a few of those."""
+    """Number of groups of consecutive experts for group-limited routing (`n_group`), such as one for each node."""
     top_groups: Count = 1
-    """Groups that a token may go to."""
+    """Number of expert groups from which a token may choose its experts (`topk_group`)."""
     group_score: Count | None = None
-    """A group scores the sum of so many of its best experts. Default: `top_k / top_groups`."""
+    """Number of an expert group's best scores that add up to the group's score. Default: `top_k / top_groups`."""
     bias: bool = False
-    """`sigmoid`: choose by score plus a bias, which moves towards balance after each step."""
+    """With `score=sigmoid`, route by score plus an expert bias that each step moves towards a balanced load."""
     bias_rate: NonNegative = 1e-3
-    """How far it moves."""
+    """Amount by which each step changes the router's expert bias (`--moe-router-bias-update-rate`)."""
     balance_loss: NonNegative = 0.0
-    """Weight of the balance loss of each microbatch."""
+    """Coefficient of the auxiliary load-balancing loss, computed for each microbatch (Megatron's `aux_loss`)."""
     sequence_balance_loss: NonNegative = 0.0
-    """Weight of the balance loss of each sequence."""
+    """Coefficient of the auxiliary load-balancing loss, computed for each sequence (Megatron's `seq_aux_loss`)."""
     z_loss: NonNegative = 0.0
-    """Weight of the squared log-sum-exp of the router's logits."""
+    """Coefficient of the router's z-loss, the squared log-sum-exp of its logits (`--moe-z-loss-coeff`)."""
     jitter: Fraction = 0.0
-    """In training, the router's input is multiplied by uniform noise of 1 plus or minus this."""
+    """In training, multiply the router's input by uniform noise between 1 - `jitter` and 1 + `jitter`."""
     random_routing: bool = False
-    """For benchmarks: in training, noise replaces the router's logits, which spreads the load evenly."""
+    """For benchmarks, replace the router's logits with noise in training (`--moe-router-force-load-balancing`)."""
     capacity: Positive | None = None
-    """In training, an expert keeps at most this multiple of an even share of a microbatch. Default: all."""
+    """Expert capacity factor in training, as a multiple of an even share of a microbatch. Default: dropless."""
     drop: Literal["weight", "position"] = "weight"
-    """Past its capacity an expert drops the tokens of lowest weight, or the latest."""
+    """Which tokens an expert drops when over capacity: those with the lowest routing weight, or the latest."""
     precision: Literal["float32", "float64"] = "float32"
-    """Type of the router's scores, and of the sum of a token's rows that arrive together."""
+    """Data type of the router's scores, and of the sum of a token's expert outputs that arrive together."""
 
     @property
     def normalizes(self) -> bool:

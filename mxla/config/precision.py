@@ -8,20 +8,22 @@ from mxla.config.section import Count, Natural, OneOrMany, Positive, Section
 
 
 class Fp8Config(Section):
+    """FP8 training, which `precision.compute=fp8` turns on."""
+
     recipe: Literal["current", "delayed", "blockwise"] = "current"
-    """A scale for each tensor, from itself or from earlier steps, or for each block of 128."""
+    """FP8 scaling recipe: a scale for each tensor, from its current or past values, or for each block of 128."""
     backward: Literal["e5m2", "e4m3"] | None = None
-    """Type of the gradients; all else is e4m3. Default: `e5m2`, or blockwise `e4m3`."""
+    """FP8 format of the gradients; all other tensors use e4m3. Default: `e5m2`, or `e4m3` with `blockwise`."""
     history: Count = Field(default=1024, le=2**24)
-    """`delayed`: a scale fits the largest value of so many steps."""
+    """Steps over which delayed scaling takes a tensor's largest magnitude (`--fp8-amax-history-len`)."""
     margin: Natural = Field(default=0, le=8)
-    """`delayed`: powers of two that are left free above that value."""
+    """Headroom that delayed scaling leaves above a tensor's largest magnitude, in powers of two (`--fp8-margin`)."""
     first_layers: Natural = 0
-    """First layers that stay in bfloat16."""
+    """Number of layers at the start of the model that stay in bfloat16 during FP8 training."""
     last_layers: Natural = 0
-    """Last layers that do, and with them those of multi-token prediction."""
+    """Number of final layers that stay in bfloat16 during FP8 training. With any, so do the MTP layers."""
     gather: bool = False
-    """Weights are gathered and held in FP8. Not with `blockwise`."""
+    """All-gather and hold the weights in FP8 (`--fp8-param-gather`). The `blockwise` recipe does not support it."""
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -41,16 +43,18 @@ class Fp8Config(Section):
 
 
 class LossScaleConfig(Section):
+    """Loss scaling for `precision.compute=float16`."""
+
     initial: Positive = Field(default=2.0**16, le=2.0**64)
-    """`float16`: the loss is multiplied by this, so that small gradients do not vanish."""
+    """Initial loss scale for `float16`. It multiplies the loss, so that small gradients do not underflow."""
     dynamic: bool = True
-    """Halve the scale when gradients overflow, and double it when they have long not done so."""
+    """Use dynamic loss scaling: halve the scale when gradients overflow, and double it after `window` good steps."""
     window: Count = Field(default=1000, le=2**24)
-    """Steps without an overflow before it doubles."""
+    """Number of steps without an overflow after which the loss scale doubles (`--loss-scale-window`)."""
     hysteresis: Count = Field(default=2, le=2**24)
-    """Overflows since it last doubled before it halves."""
+    """Number of overflows, counted since the loss scale last doubled, from which on an overflow halves it."""
     min: Positive = 1.0
-    """Its least value."""
+    """Minimum of the dynamic loss scale (`--min-loss-scale`)."""
 
     @model_validator(mode="after")
     def _can_move(self) -> Self:
@@ -60,14 +64,16 @@ class LossScaleConfig(Section):
 
 
 class PrecisionConfig(Section):
+    """Data types of the computation, the gradient reduction and the optimizer state."""
+
     compute: Literal["float32", "bfloat16", "float16", "fp8"] | None = None
-    """`float32`, `bfloat16`, `float16` or `fp8`. Default: `bfloat16`; `float16` on a V100 or T4; `float32` on a CPU."""
+    """Compute type: `float32`, `bfloat16`, `float16` or `fp8`. Default: bfloat16 (V100, T4: float16; CPU: float32)."""
     reduce: Literal["float32", "bfloat16"] | None = "float32"
-    """Type in which gradients are summed between devices. `null` is that of the activations."""
+    """Data type in which gradients are reduced across devices. `null` uses the type of the activations."""
     moments: Literal["float32", "bfloat16"] = "float32"
-    """Type of the optimizer's moments."""
+    """Data type of the optimizer's moments (`--exp-avg-dtype` and `--exp-avg-sq-dtype`)."""
     master: Literal["float32", "remainder"] = "float32"
-    """`remainder` keeps each master weight as the bfloat16 that matmuls use, and the 16 bits that complete it."""
+    """Storage of the master weights. `remainder` keeps the bfloat16 that matmuls use plus the remaining 16 bits."""
     fp8: Fp8Config = Fp8Config()
     loss_scale: LossScaleConfig = LossScaleConfig()
 
@@ -84,7 +90,9 @@ class PrecisionConfig(Section):
 
 
 class OffloadConfig(Section):
+    """Offloading of optimizer state and activations to host memory."""
+
     optimizer: bool = False
-    """Keep the moments, and any remainders of the weights, in the host's memory. They come a layer at a time."""
+    """Keep the optimizer's moments and master weight remainders in host memory, and fetch them layer by layer."""
     activations: Annotated[tuple[Literal["inputs", "projections", "mixers"], ...], OneOrMany] = ()
-    """What waits there: a layer's `inputs`, its `projections` (of matmuls) and `mixers` (of attention or the scan)."""
+    """Activations to offload to the host: layer `inputs`, outputs of `projections` and `mixers` (attention, scan)."""

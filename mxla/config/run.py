@@ -18,75 +18,79 @@ def _as_split(value: Any) -> str:
 
 
 class MaskingConfig(Section):
+    """How the samples of BERT (masked language modelling) and T5 (span corruption) are masked."""
+
     probability: Positive = Field(default=0.15, lt=1)
-    """Share of a sample's tokens that BERT and T5 are to fill in."""
+    """Fraction of a sample's tokens that are masked for BERT or T5 to predict (`--mask-prob`)."""
     short_probability: Fraction = 0.1
-    """Share of the samples that are cut to a random length."""
+    """Fraction of BERT's or T5's samples that are shortened to a random length (`--short-seq-prob`)."""
     longest_span: Count | None = Field(default=None, le=512)
-    """Most words in a masked span. Default: 3 for BERT, 10 for T5."""
+    """Maximum number of words in a masked span. Default: 3 for BERT and 10 for T5."""
     whole_words: bool = True
-    """A WordPiece that begins with `##` is masked with the one before it."""
+    """Use whole-word masking: a WordPiece that begins with `##` is masked with the piece before it."""
     sentinels: Count = Field(default=100, le=10_000)
-    """T5: how many tokens `<extra_id_0>`, ... a tokenizer gets that has none."""
+    """Number of T5 sentinel tokens (`<extra_id_0>`, ...) added to a tokenizer that has none (`--vocab-extra-ids`)."""
 
 
 class DataConfig(Section):
+    """The training and validation data, its tokenizer, and how it is packed into samples."""
+
     paths: Annotated[tuple[str, ...], OneOrMany] = ()
-    """The sources: files, folders, globs, fsspec addresses, prefixes of token files, `demo` or `mock`."""
+    """Training data sources: files, folders, globs, fsspec URLs, prefixes of `.bin`/`.idx` files, `demo` or `mock`."""
     weights: Annotated[tuple[Positive, ...], OneOrMany] = ()
-    """Each source's share of the samples. Default: in proportion to its size."""
+    """Blend weight of each source in `data.paths`. Default: sources are sampled in proportion to their size."""
     validation_paths: Annotated[tuple[str, ...], OneOrMany] = ()
-    """The sources of validation. Default: each source's validation split, or else its end."""
+    """Validation data sources. Default: each training source's validation split, or else its held-out end."""
     validation_weights: Annotated[tuple[Positive, ...], OneOrMany] = ()
-    """Their shares."""
+    """Blend weight of each source in `data.validation_paths`."""
     validation_fraction: Fraction = 0.02
-    """Share of each source that is held out."""
+    """Fraction at the end of each training source that is held out for validation."""
     split: Annotated[str, BeforeValidator(_as_split)] | None = None
-    """In its place, Megatron's shares of the sequences for training, validation and test, such as `969,30,1`."""
+    """Train, validation and test shares, such as `969,30,1` (Megatron's `--split`). Replaces `validation_fraction`."""
     order: Literal["native", "megatron"] = "native"
-    """The order of the samples."""
+    """Order of the samples: mxla's own shuffle, or exactly that of Megatron's datasets."""
     samples: Count | None = None
-    """`megatron`: the training samples that are asked for, which decides the shuffle. Default: the run's."""
+    """With `order=megatron`, the number of training samples to index, which fixes the shuffle. Default: the run's."""
     packing: bool = True
-    """Fill each sequence with several documents. Otherwise it holds one, and padding."""
+    """Use sequence packing: fill each sequence with several documents, instead of one document and padding."""
     pack_tokens: Count | None = None
-    """Examples share a row up to so many tokens. Default: `train.seq_len`, or less for a small fine-tune."""
+    """Most tokens of SFT examples packed into one sequence. Default: `train.seq_len`, or less in a small fine-tune."""
     isolate_documents: bool = True
-    """Attention starts afresh at each document of a packed sequence."""
+    """Mask attention between the documents of a packed sequence (Megatron's `--reset-attention-mask`)."""
     reset_positions: bool | None = None
-    """So do positions. Default: as `isolate_documents`."""
+    """Restart position ids at each packed document (`--reset-position-ids`). Default: `isolate_documents`."""
     mask_end_loss: bool = False
     """In packed text, do not train on the token that follows a document's end (Megatron's `--eod-mask-loss`)."""
     tokenizer: str = "bytes"
-    """`bytes`, a Hub name, a folder, a tokenizer's file, or `numbers:N` (N ids; the last ends a document)."""
+    """The tokenizer: `bytes`, a Hub name, a folder, a file, or `numbers:N` (N bare ids; the last ends a document)."""
     end_token: str | None = None
-    """Token that ends a document. Default: the tokenizer's `eos_token`."""
+    """The end-of-document (EOD) token. Default: the tokenizer's `eos_token`."""
     added_tokens: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMany] = ()
-    """Texts that become one new token each. With `--from`, the embedding grows."""
+    """Strings to add to the tokenizer as one new token each. With `--from`, the embedding grows to fit them."""
     chat_template: str | None = None
-    """A Jinja file, or `plain`. Default: the tokenizer's."""
+    """The chat template: a Jinja file, or `plain` for the built-in one. Default: the tokenizer's template."""
     token_pattern: str | None = None
-    """How a tiktoken file splits text: `gpt2`, `cl100k`, `o200k`, `qwen` or a regular expression."""
+    """Pre-tokenization pattern for a tiktoken file: `gpt2`, `cl100k`, `o200k`, `qwen` or a regular expression."""
     text_key: str | None = None
-    """Key or column of the text. Default: a conversation where there is one, else `text`."""
+    """JSON key or column that holds the text. Default: a record's conversation if it has one, or else `text`."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
-    """What a document is in a text file."""
+    """What counts as one document in a plain text file."""
     quoted_fields: bool = True
-    """In CSV and TSV, a field may stand in quotes. Otherwise a quote is text."""
+    """Allow quoted fields in CSV and TSV files. If this is off, a quotation mark is ordinary text."""
     add_start: bool = True
-    """Begin each document with the tokenizer's start token, if it adds one by itself."""
+    """Begin each document with the BOS token, if the tokenizer adds one by default."""
     add_end: bool = True
-    """End each document with the end token."""
+    """Append the end-of-document token to each document (Megatron's `--append-eod`)."""
     skip_bad_lines: bool = False
-    """Count a line that cannot be read and go on, instead of stopping."""
+    """Skip and count the lines of a data file that cannot be read, instead of stopping with an error."""
     image_folder: str | None = None
-    """Where the relative paths of images start. Default: the folder of the file that names them."""
+    """Base folder of relative image paths. Default: the folder of the data file that names the image."""
     keep_positions: bool = True
-    """With `--from` a run, go on after the samples that it has taken from each source that the two share."""
+    """When starting `--from` another run, continue after the samples that it consumed from each shared source."""
     overlong: Literal["refuse", "drop", "truncate"] = "refuse"
-    """What becomes of an example that is longer than `train.seq_len`."""
+    """What to do with an SFT example that is longer than `train.seq_len`."""
     reader_version: Annotated[int, Field(ge=1, le=2), Number] = 2
-    """The rules by which files become tokens. A run keeps those that it began with: 1 is mxla 0.1's."""
+    """Version of the rules that turn files into tokens. A run keeps the version it began with; 1 is mxla 0.1's."""
     masking: MaskingConfig = MaskingConfig()
 
     @property
@@ -107,22 +111,24 @@ class DataConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """Where and when checkpoints are saved, and which weights a run starts from."""
+
     every: Natural = 1000
-    """Steps between checkpoints. The last step and the start of a WSD decay are always saved, and with 0 only those."""
+    """Steps between checkpoints. The last step and the start of a WSD decay are always saved; 0 saves only those."""
     keep: Count = 3
-    """Latest checkpoints that are kept, besides milestones and those that cannot be made again."""
+    """Number of recent checkpoints to keep, in addition to milestones and those that cannot be reproduced."""
     keep_every: Count | None = None
-    """Multiples of this step are milestones: they are saved, and never removed."""
+    """Save a milestone checkpoint, which is never removed, at each multiple of this step."""
     folder: str | None = Field(default=None, min_length=1)
-    """A folder or an address (`gs://`, `s3://`) for this run alone. Default: `checkpoints` in the run folder."""
+    """Folder or URL (`gs://`, `s3://`) for this run's checkpoints alone. Default: `checkpoints` in the run folder."""
     resume_step: Count | None = None
-    """Go back to this checkpoint, once. Later ones are moved aside."""
+    """Roll back once to the checkpoint of this step (`--ckpt-step`). Later checkpoints are moved aside."""
     start_from: str | None = None
-    """The saved model whose weights a new run starts from (`--from`)."""
+    """Saved model whose weights a new run starts from (`--from`; Megatron's `--pretrained-checkpoint`)."""
     vision_from: str | None = None
-    """A CLIP, SigLIP or RADIO model from Hugging Face, whose ViT and `model.vision` a new run starts from."""
+    """Hugging Face CLIP, SigLIP or RADIO model from which a new run takes its ViT weights and `model.vision`."""
     take_over: Literal["weights", "position", "optimizer"] = "weights"
-    """From a checkpoint, `position` also takes the step and the samples, and `optimizer` Adam's state too."""
+    """What `--from` loads: only weights (as `--finetune`), also the step and data position, or also Adam's state."""
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
@@ -131,18 +137,22 @@ class CheckpointConfig(Section):
 
 
 class EvalConfig(Section):
+    """Evaluation on the validation data during training."""
+
     every: Natural = 500
-    """Steps between evaluations. The last step is evaluated too; 0 turns evaluation off."""
+    """Steps between evaluations (`--eval-interval`). The last step is evaluated too; 0 turns evaluation off."""
     batches: Count = 20
-    """Most batches of an evaluation."""
+    """Maximum number of batches in one evaluation (`--eval-iters`)."""
 
 
 class LogConfig(Section):
+    """Logging of metrics, and profiling."""
+
     every: Count = 10
-    """Steps between rows of `metrics.jsonl`."""
+    """Steps between the rows that are logged to `metrics.jsonl` (`--log-interval`)."""
     profile_steps: Steps = ()
-    """Steps to profile, such as `10-12`."""
+    """Steps to record with the profiler, such as `10-12`."""
     tensorboard: bool = False
-    """Also write the metrics to `tensorboard` in the run folder."""
+    """Also write the metrics for TensorBoard, to `tensorboard` in the run folder."""
     wandb: str | None = Field(default=None, min_length=1)
-    """Also send them to this project of Weights & Biases."""
+    """Name of a Weights & Biases project to which the metrics are also sent."""

@@ -44,54 +44,58 @@ def covers(ranges: Steps, step: int) -> bool:
 
 
 class RampupConfig(Section):
+    """A ramp-up of the global batch size at the start of training (Megatron's `--rampup-batch-size`)."""
+
     start: Count
-    """Batch size of the first step."""
+    """Global batch size at the first step of the batch size ramp-up."""
     increment: Count
-    """Sequences added at each rise."""
+    """Number of sequences by which the global batch size grows at each increase of the ramp-up."""
     samples: Count
-    """Sequences consumed by the time `train.batch_size` is reached."""
+    """Number of sequences over which the batch size ramps up to `train.batch_size`."""
 
 
 class TrainConfig(Section):
+    """The length of the run, its batches, and how each training step is executed."""
+
     steps: Count = _DEFAULT_STEPS
-    """Optimizer steps of the whole run. With `--from`, the default is 3 epochs of examples or 1 of text."""
+    """Length of the run in optimizer steps. With `--from`, the default is 3 epochs of SFT examples or 1 of text."""
     epochs: Positive | None = Field(default=None, le=1e9)
-    """In its place: passes over the training data. They are rounded up to whole steps."""
+    """Length of the run in passes over the training data, instead of `steps`. It is rounded up to whole steps."""
     tokens: Annotated[int, BeforeValidator(token_count)] | None = None
-    """In its place: tokens of the whole run, such as `300B`. They are rounded up to whole steps."""
+    """Length of the run in tokens, such as `300B`, instead of `steps`. It is rounded up to whole steps."""
     seq_len: Count = 1024
-    """Tokens in a sequence. With `--from`, the default fits the data, up to the model's context."""
+    """Sequence length in tokens. With `--from`, the default fits the data, up to the model's context length."""
     batch_size: Count = 8
-    """Sequences in a step, over all devices."""
+    """Global batch size: the number of sequences in one optimizer step, over all devices."""
     micro_batch_size: Count | None = None
-    """Sequences that one data-parallel rank takes at a time. Default: its whole share, or less in a pipeline."""
+    """Sequences in one microbatch of a data-parallel rank. Default: the rank's whole share, or less in a pipeline."""
     rampup: RampupConfig | None = None
     seed: Natural = Field(default=0, lt=2**32)
-    """Seeds the weights, the order of samples and dropout."""
+    """Random seed for the initial weights, the order of the samples and dropout."""
     loss_average: Literal["token", "microbatch"] = "token"
-    """Mean over the batch's live targets, or Megatron's mean of microbatch means."""
+    """Average the loss over the batch's unmasked tokens, or take Megatron's mean of the microbatches' means."""
     frozen: Annotated[tuple[Part, ...], OneOrMany] = ()
-    """Parts that stay as they are, and get no adapters: `encoder`, `projector`, `cross_attention`, `decoder`."""
+    """Model parts that are not trained and get no adapters: `encoder`, `projector`, `cross_attention`, `decoder`."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """What the backward pass computes again: no matmul; all but attention and Mamba's scan; each whole layer."""
+    """Activation recomputation: of no matmul, of all but attention and Mamba's scan, or of each whole layer."""
     scan_layers: bool | None = None
-    """Compile one layer and loop over it. Default: on, except on one GPU, or one CPU with up to 4 layers."""
+    """Compile one layer and loop over it. Default: on, except on one GPU, or on one CPU with up to 4 layers."""
     cuda_graphs: bool = True
-    """On a GPU, launch the step as CUDA graphs."""
+    """On a GPU, launch the training step as CUDA graphs."""
     deterministic: bool = False
-    """On a GPU, use only operations that repeat bit for bit, as a CPU always does."""
+    """On a GPU, use only operations that are bitwise reproducible. A run on a CPU always is."""
     time_limit_minutes: Positive | None = None
-    """Save and stop in time to be done after so long, counted from each start."""
+    """Save and exit in time to finish within this many minutes of each start (`--exit-duration-in-mins`)."""
     stop_every: Count | None = None
-    """Save and stop after each multiple of this step."""
+    """Save and exit after each multiple of this step (Megatron's `--exit-interval`)."""
     max_skipped: Count = 10
-    """The run stops after so many steps in a row that are not finite."""
+    """Stop the run after this many consecutive steps were skipped for a loss or gradient that is not finite."""
     skip_steps: Steps = ()
-    """Steps, such as `101-120`, whose batches are passed over. The schedules move on."""
+    """Steps whose batches are skipped, such as `101-120` (`--iterations-to-skip`). The schedules still advance."""
     rerun_suspects: bool = False
-    """Run each step twice that spikes or is not finite, and compare. The host then waits for every step."""
+    """Rerun each step that spikes or is not finite, and compare the results. The host then waits for every step."""
     rerun_steps: Steps = ()
-    """Steps to run twice in any case."""
+    """Steps to run twice and compare, even if they look normal."""
 
     @property
     def reruns(self) -> bool:
@@ -124,19 +128,21 @@ class TrainConfig(Section):
 
 
 class LoraConfig(Section):
+    """Fine-tuning with low-rank adapters (LoRA)."""
+
     rank: Count
-    """Rank of each projection's update. Setting it turns LoRA on."""
+    """Rank of the LoRA adapters (PEFT's `r`). Setting it turns LoRA on."""
     alpha: Positive | None = None
-    """The update is scaled by `alpha / rank`. Default: twice the rank."""
+    """The LoRA update is scaled by `alpha / rank` (PEFT's `lora_alpha`). Default: twice the rank."""
     targets: Annotated[tuple[Literal["qkv", "out", "up", "down"], ...], OneOrMany, Field(min_length=1)] = (
         "qkv",
         "out",
         "up",
         "down",
     )
-    """Projections that get an adapter: attention's `qkv` and `out`, `up` and `down` of MLPs and Mamba."""
+    """Projections that get a LoRA adapter: `qkv` and `out` in attention, and `up` and `down` in MLPs and Mamba."""
     unfrozen: Annotated[tuple[Literal["embedding", "norm", "bias"], ...], OneOrMany] = ()
-    """Roles of weights that are trained in full, out of `embedding` (with the head), `norm` and `bias`."""
+    """Kinds of weights that are trained in full beside LoRA: `embedding` (with the LM head), `norm` and `bias`."""
 
     @property
     def scale(self) -> float:
@@ -144,60 +150,64 @@ class LoraConfig(Section):
 
 
 class MuonConfig(Section):
+    """The Muon optimizer, which `optimizer.name=muon` selects."""
+
     momentum: Fraction = 0.95
-    """Decay of the momentum."""
+    """Decay rate of Muon's momentum."""
     nesterov: bool = True
-    """Look ahead along it."""
+    """Use Nesterov momentum in Muon."""
     iterations: Count = Field(default=5, le=100)
-    """Newton-Schulz iterations that make the update orthogonal."""
+    """Number of Newton-Schulz iterations with which Muon orthogonalises its update."""
     rms: Positive = 0.2
-    """Root mean square of an orthogonal update. 0.2 is about AdamW's, so that its rates carry over."""
+    """Root mean square of Muon's orthogonalised update. 0.2 is about AdamW's, so AdamW's learning rates carry over."""
 
 
 class OptimizerConfig(Section):
+    """The optimizer, and the schedules of the learning rate and the weight decay."""
+
     name: Literal["adamw", "muon"] = "adamw"
-    """`muon` takes the layers' matrices, and leaves the other weights to AdamW."""
+    """The optimizer. `muon` updates the layers' weight matrices, and leaves the other weights to AdamW."""
     muon: MuonConfig = MuonConfig()
     lr: NonNegative = 3e-4
     """Peak learning rate. With `--from`, the default is 2e-5, or 2e-4 with LoRA."""
     initial_lr: NonNegative = 0.0
-    """Learning rate of the first step of the warm-up."""
+    """Learning rate at the first step of the warm-up (`--lr-warmup-init`)."""
     min_lr: NonNegative | None = None
-    """Learning rate after the decay. Default: a tenth of `lr`."""
+    """Learning rate at the end of the decay and after it. Default: a tenth of `lr`."""
     embedding_lr: NonNegative | None = None
-    """Peak learning rate of the token embedding and the head, on the same schedule. Default: `lr`."""
+    """Peak learning rate of the token embedding and the LM head (`--decoupled-lr`). Default: `lr`."""
     embedding_min_lr: NonNegative | None = None
-    """Their rate after the decay. Default: that of the other weights."""
+    """Final learning rate of the token embedding and the LM head (`--decoupled-min-lr`). Default: `min_lr`."""
     start_step: Span = 0
-    """Step after which the schedules of the rate and the weight decay begin. Their lengths count from there."""
+    """Step after which the learning rate and weight decay schedules begin. Their lengths count from this step."""
     warmup_steps: Span = 0
-    """Steps of linear warm-up; with `--from`, by default 3% of the run. The schedules' lengths may be fractions."""
+    """Steps of linear warm-up. Like all schedule lengths, it may be fractional. `--from` defaults to 3% of the run."""
     decay_steps: Annotated[Span, Field(gt=0)] | None = None
-    """Step at which the decay ends, warm-up included. Default: the end of the run."""
+    """Step at which the learning rate decay ends, warm-up included (`--lr-decay-iters`). Default: the last step."""
     schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "constant"] = "cosine"
-    """Shape of the decay."""
+    """Shape of the learning rate decay (`--lr-decay-style`). `wsd` is warmup-stable-decay."""
     wsd_steps: Annotated[Span, Field(gt=0)] | None = None
-    """`wsd`: length of the final decay. Default: a fifth of `decay_steps`."""
+    """Length in steps of the final decay of the `wsd` schedule. Default: a fifth of `decay_steps`."""
     wsd_shape: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
-    """`wsd`: shape of the final decay."""
+    """Shape of the final decay of the `wsd` schedule (`--lr-wsd-decay-style`)."""
     beta1: Fraction = 0.9
-    """Adam's decay of the first moment."""
+    """Decay rate of Adam's first moment."""
     beta2: Fraction = 0.95
-    """Adam's decay of the second moment."""
+    """Decay rate of Adam's second moment."""
     epsilon: Positive = 1e-8
-    """Added to the root of the second moment."""
+    """Adam's epsilon, which is added to the square root of the second moment."""
     clip_norm: Positive | None = 1.0
-    """Largest global norm of the gradient; `null` turns clipping off."""
+    """Global norm to which the gradient is clipped (`--clip-grad`). `null` turns clipping off."""
     weight_decay: NonNegative = 0.1
-    """Decoupled weight decay. With `--from`, the default is 0."""
+    """Coefficient of the decoupled weight decay. With `--from`, the default is 0."""
     decayed: Annotated[tuple[Role, ...], OneOrMany] = ("matrix", "embedding", "adapter", "convolution")
-    """Roles that decay. `adapter` is LoRA's and `convolution` Mamba's; left are `norm`, and `bias` with dt, A and D."""
+    """Weight kinds that decay (`adapter`: LoRA; `convolution`: Mamba). Also valid: `norm`, `bias` (dt, A, D too)."""
     final_weight_decay: NonNegative | None = None
-    """Value to which the weight decay moves. Default: it stays constant."""
+    """Weight decay at the end of its schedule (`--end-weight-decay`). Default: the weight decay stays constant."""
     weight_decay_shape: Literal["linear", "cosine"] = "linear"
-    """Shape of that move."""
+    """Shape of the schedule from `weight_decay` to `final_weight_decay` (`--weight-decay-incr-style`)."""
     weight_decay_steps: Annotated[Span, Field(gt=0)] | None = None
-    """Length of that move. Default: the whole run."""
+    """Length in steps of the schedule from `weight_decay` to `final_weight_decay`. Default: the whole run."""
 
     @property
     def floor(self) -> float:
