@@ -22,9 +22,12 @@ from tests.megatron.jobs import TINY
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")))}
-SHORT = "train.steps=3 train.seq_len=128 train.batch_size=2 eval.batches=1"
+SHORT = "train.steps=3 train.seq_len=128 train.batch_size=2 eval.batches=1 log.every=1"
 NEEDS_GPUS = r"mxla train --model \S+\db "
 NEEDS_MORE = rf"{NEEDS_GPUS}|^pip |^make |^python -m |TEXT_MODEL|runs/align|resume_step|examples/shapes|runs/shapes"
+# CI runs the tutorial, and those of the README's commands that do not repeat it. The other pages are exhaustive.
+IN_CI = ("tutorial.md", "README.md")
+REPEATS_TUTORIAL = r"^mxla train --model tiny |^mxla serve |^curl "
 BEFORE = {
     "api.md": "mxla train --model tiny --out runs/a",
     "monitoring.md": "mxla train --model tiny --out runs/a",
@@ -99,16 +102,35 @@ def serving(command, port):
             server.terminate()
 
 
+def shortened(command):
+    """Cuts a training command down to three steps, unless it sets its own sequence length."""
+    if " train " in command and "train.seq_len" not in command:
+        command += f" {SHORT}"
+    if "--model gpt2-124m" in command:  # Its preset's microbatch exceeds the shortened batch.
+        command += " train.micro_batch_size=2"
+    # Stopping before the last step leaves the next command something to resume.
+    return re.sub(r"train\.stop_every=\d+", "train.stop_every=2", command)
+
+
+def runnable_examples():
+    """Yields a test case for each page that has commands which a CPU can run: the page and its steps."""
+    for page in PAGES:
+        runnable = [
+            (language, step)
+            for language, step in steps(page)
+            if language == "python" or not re.search(NEEDS_MORE, step)
+        ]
+        if all(re.search(NEEDS_MORE, step) for _, step in runnable):
+            continue
+        if page == "README.md":
+            yield pytest.param(page, runnable, id="README.md-whole", marks=pytest.mark.exhaustive)
+            runnable = [(language, step) for language, step in runnable if not re.search(REPEATS_TUTORIAL, step)]
+        yield pytest.param(page, runnable, id=page, marks=() if page in IN_CI else pytest.mark.exhaustive)
+
+
 @pytest.mark.published
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[pytest.mark.exhaustive] * (page != "README.md"))
-        for page in PAGES
-        if any(not re.search(NEEDS_MORE, step) for _, step in steps(page))
-    ],
-)
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "examples"), list(runnable_examples()))
+def test_a_pages_examples_run(page, examples, tmp_path, monkeypatch):
     """In an empty folder but for a user's files, with each training command cut short."""
     users_files(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -119,16 +141,14 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
         port = str(free.getsockname()[1])
     program = []
     with contextlib.ExitStack() as stack:
-        for language, step in [("sh", BEFORE.get(page, ":")), *steps(page)]:
+        for language, step in [("sh", BEFORE.get(page, ":")), *examples]:
             step = step.replace("127.0.0.1:8000", f"127.0.0.1:{port}").replace("curl ", "curl --fail-with-body ")
             if language == "python":
                 program.append(step)
             elif step.startswith("mxla serve"):
                 stack.enter_context(serving(step, port))
-            elif not re.search(NEEDS_MORE, step):
-                short = f" {SHORT}" * (" train " in step and "train.seq_len" not in step)
-                short += " train.micro_batch_size=2" * ("--model gpt2-124m" in step)  # Its preset has a larger one.
-                assert subprocess.run(["bash", "-c", step + short], check=False).returncode == 0, step
+            else:
+                assert subprocess.run(["bash", "-c", shortened(step)], check=False).returncode == 0, step
         if program:
             Path("example.py").write_text("\n".join(["import mxla", *program]))
             assert subprocess.run([sys.executable, "example.py"], check=False).returncode == 0

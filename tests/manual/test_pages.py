@@ -1,6 +1,7 @@
 """The manual lists every setting, preset and public name. Run this module to rewrite the pages."""
 
 import json
+import re
 import textwrap
 from pathlib import Path
 
@@ -57,6 +58,20 @@ def test_the_generated_pages_are_current():
 def test_the_api_page_lists_the_public_names():
     headings = [line.strip("#` ") for line in (DOCS / "api.md").read_text().splitlines() if line.startswith("## ")]
     assert sorted(headings) == sorted(mxla.__all__)
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", (DOCS.parent / "README.md").read_text()))
+    assert linked == {page.name for page in DOCS.glob("*.md")}
+
+
+def test_the_glossary_names_only_settings_and_flags_that_exist():
+    text = (DOCS / "glossary.md").read_text()
+    settings = {name for name, _ in fields()}
+    sections = "|".join(name for name in settings if "." not in name)
+    assert set(re.findall(rf"`((?:{sections})\.[\w.]+)", text)) <= settings
+    own_options = {"--from", "--model", "--out"}
+    assert set(re.findall(r"`(--[\w-]+)", text)) - own_options <= {flag.flag for flag in table().values()}
 
 
 if __name__ == "__main__":
