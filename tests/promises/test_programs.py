@@ -236,7 +236,7 @@ def with_marks(name):
     return pytest.param(name, marks=[pytest.mark.slow, needs_cuda_wheels] if CASES[name].hopper else [])
 
 
-@pytest.mark.parametrize("name", map(with_marks, CASES))
+@pytest.mark.parametrize("name", [with_marks(name) for name in CASES])
 def test_the_lowered_program_is_unchanged(name):
     stored = json.loads(HASHES.read_text())
     assert installed_versions() == stored["versions"], (
