@@ -125,7 +125,7 @@ CASES = {
 
 # The next three functions are the only ones that use mxla's internals.
 def devices_for(case):
-    from mxla.planning.absent import described_gpus
+    from mxla.planning.aot_compile import described_gpus
 
     return described_gpus(case.devices) if case.hopper else jax.devices()[: case.devices]
 
@@ -133,9 +133,9 @@ def devices_for(case):
 def lower_training_step(case):
     """Lowers the train step or the evaluation step."""
     from mxla.training.kernels import untried_kernels
-    from mxla.training.program import Program
+    from mxla.training.train_step import TrainStep
 
-    program = Program(case.config, devices_for(case))
+    program = TrainStep(case.config, devices_for(case))
     kernels = untried_kernels(program)
     if case.step == "evaluate":
         return program.lower_evaluate(kernels)
@@ -144,14 +144,14 @@ def lower_training_step(case):
 
 def lower_engine_step(case):
     """Lowers the inference engine's step, for one chunk of a prompt or for one token of each of four sequences."""
-    from mxla.api import loading
+    from mxla.formats import loading
     from mxla.inference.building import kernels_for, limits_for
-    from mxla.inference.step import Program
+    from mxla.inference.step import DecodeStep
 
     with mock.patch.object(loading, "find_devices", return_value=devices_for(case)):
         network = loading.network_for(case.config, {"parallel.": 1}, trains=False, scan=False)
     kernels = kernels_for(case.config, network, trial=False)
-    program = Program(network, kernels, limits_for(case.config, kernels.target, length=256, slots=4, chunk=16))
+    program = DecodeStep(network, kernels, limits_for(case.config, kernels.target, length=256, slots=4, chunk=16))
     weights = network.abstract()
     if not case.hopper:  # On a CPU the engine transposes its weights, which takes real arrays.
         zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), weights)
