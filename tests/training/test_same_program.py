@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 LOWER = """
-import hashlib, jax
-from mxla.training.kernels import untried_kernels
-from mxla.training.program import Program
-from tests.support import mesh, small
-from tests.training.test_precision import ALL_BLOCKS, fp8
-savers = {"precision.master": "remainder", "optimizer.name": "muon", "model.moe.z_loss": 0.01}
-program = Program(small(ALL_BLOCKS, fp8("delayed"), savers, mesh(fsdp=2, expert=2)), jax.devices(), None)
-print(hashlib.sha256(program.lower_train(untried_kernels(program), 2).as_text().encode()).hexdigest())
+from tests.promises.test_programs import DELAYED_FP8, Case, digest, lower_training_step
+blocks = {
+    "model": {"layers": 4, "pattern": "M*-E", "kv_heads": 2, "mamba": {"head_size": 8, "groups": 2, "state": 4}},
+    "model.moe": {"experts": 2, "shared_width": 8, "balance_loss": 0.01, "z_loss": 0.01},
+}
+savers = {"precision.master": "remainder", "optimizer.name": "muon"}
+case = Case("tiny", blocks | DELAYED_FP8 | savers, {"fsdp": 2, "expert": 2})
+print(digest(lower_training_step(case).as_text()))  # With its names, as the processes and the cache see it.
 """
 
 
