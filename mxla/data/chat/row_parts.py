@@ -4,7 +4,7 @@ from typing import Any
 
 from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Message, as_messages, listed_turns, parsed_or_kept
 
-type Record = dict[str, Any]
+type RowFields = dict[str, Any]
 
 _TRAIN_KEYS = ("train", "training", "trainable")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask")
@@ -16,7 +16,7 @@ _LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high", "0", "
 KEYS = (*_MARK_KEYS, *REASONING_KEYS, *_POSSIBLE_REPLY_KEYS, "response", "system_prompt", "history", "enable_thinking")
 
 
-def parts_of(record: Record) -> Record:
+def parts_of(record: RowFields) -> RowFields:
     """Without empty cells and with one key for the system text. A `reasoning` such as `on` is only metadata."""
     parts = {key: value for key, value in record.items() if value not in (None, "", []) and value == value}
     system = parts.pop("system_prompt", None)
@@ -35,7 +35,7 @@ def as_flag(cell: Any) -> Any:
     return parsed_or_kept(cell.lower()) if isinstance(cell, str) else cell
 
 
-def is_trained(record: Record) -> bool:
+def is_trained(record: RowFields) -> bool:
     """False if a mark leaves the whole row out. A `label` that is no boolean is only metadata."""
     marks = {key: as_flag(record[key]) for key in _MARK_KEYS if key in record}
     if record.get("label") is False:
@@ -50,14 +50,14 @@ def is_trained(record: Record) -> bool:
     return not is_masked and all(marks.get(key) != 0 for key in (*_TRAIN_KEYS, *_WEIGHT_KEYS))
 
 
-def refuse_turns(record: Record) -> None:
+def refuse_turns(record: RowFields) -> None:
     """For a pair that no template renders."""
     for key in ("history", *REASONING_KEYS):
         if key in record and not _repeats(record[key], [record.get("prompt", ""), record.get("completion", "")]):
             raise BadEntryError(f"`{key}` needs a decoder with a chat template: set --chat-template, or remove it.")
 
 
-def whole_conversation(messages: list[Message], record: Record) -> list[Message]:
+def whole_conversation(messages: list[Message], record: RowFields) -> list[Message]:
     """The row's messages with the last reply and its reasoning, where those stand beside them."""
     if not messages:
         return messages
@@ -78,7 +78,7 @@ def whole_conversation(messages: list[Message], record: Record) -> list[Message]
     return _with_reasoning(messages, "reasoning_content", record)
 
 
-def whole_pair(asked: list[Message], answered: list[Message], record: Record) -> tuple[list[Message], list[Message]]:
+def whole_pair(asked: list[Message], answered: list[Message], record: RowFields) -> tuple[list[Message], list[Message]]:
     """The prompt's messages after the row's history, and the completion's with its reasoning."""
     history = _history(record)
     start = next((n for n, message in enumerate(asked) if message["role"] != "system"), len(asked))
@@ -89,7 +89,7 @@ def whole_pair(asked: list[Message], answered: list[Message], record: Record) ->
     return asked, answered
 
 
-def _history(record: Record) -> list[Message]:
+def _history(record: RowFields) -> list[Message]:
     turns = parsed_or_kept(record.get("history", []))
     if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
         roles = ("user", "assistant")
@@ -100,7 +100,7 @@ def _history(record: Record) -> list[Message]:
         raise BadEntryError("`history` is a list of messages, or of [question, reply] pairs.") from None
 
 
-def _with_reply(messages: list[Message], key: str, record: Record) -> list[Message]:
+def _with_reply(messages: list[Message], key: str, record: RowFields) -> list[Message]:
     reply, last = listed_turns(record[key]), messages[-1]
     if isinstance(reply, dict) and "role" in reply:
         reply = [reply]
@@ -115,7 +115,7 @@ def _with_reply(messages: list[Message], key: str, record: Record) -> list[Messa
     raise BadEntryError(f"the `{key}` is no reply to the last message, and repeats none: put it among the messages.")
 
 
-def _with_reasoning(messages: list[Message], key: str, record: Record) -> list[Message]:
+def _with_reasoning(messages: list[Message], key: str, record: RowFields) -> list[Message]:
     if key not in record:
         return messages
     thought, last = record[key], messages[-1] if messages else {}

@@ -1,4 +1,4 @@
-"""From an image's file to its tiles, and to the tokens that stand for them."""
+"""Cuts an image file into the vision encoder's tiles, and gives the tokens that stand for them."""
 
 import contextlib
 import dataclasses
@@ -27,22 +27,23 @@ def _pillow(module: str = "Image") -> Any:
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[Any]:
-    """Only the header is read before the size is checked."""
-    library, too_large = _pillow(), f"the image {path!r} has more than {MOST_PIXELS:,} pixels. Scale it down."
+    """Opens an image, and turns every failure into `BadEntryError`. Only the header is read before the size check."""
+    pil = _pillow()
+    too_large = f"the image {path!r} has more than {MOST_PIXELS:,} pixels. Scale it down."
     try:
         with fsspec.open(path) if "://" in path else open(path, "rb") as file:
-            with warnings.catch_warnings(action="ignore", category=library.DecompressionBombWarning):
-                image = library.open(file, formats=_FORMATS)
+            with warnings.catch_warnings(action="ignore", category=pil.DecompressionBombWarning):
+                image = pil.open(file, formats=_FORMATS)
             if image.width * image.height > MOST_PIXELS:
                 raise BadEntryError(too_large)
             yield image
     except BadEntryError:
         raise
-    except library.DecompressionBombError:
+    except pil.DecompressionBombError:
         raise BadEntryError(too_large) from None
     except FileNotFoundError:
         raise BadEntryError(f"there is no image {path!r}.") from None
-    except library.UnidentifiedImageError:
+    except pil.UnidentifiedImageError:
         raise BadEntryError(f"{path!r} is no image, or none of {', '.join(_FORMATS)}.") from None
     except Exception as error:  # Each format's decoder has errors of its own.
         raise BadEntryError(
@@ -51,25 +52,26 @@ def _opened(path: str) -> Iterator[Any]:
 
 
 def as_shown(image: Any) -> Any:
-    """Upright, in 8-bit RGB, and on white where it is transparent."""
-    library, image = _pillow(), _pillow("ImageOps").exif_transpose(image)
+    """Returns the image as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+    pil = _pillow()
+    image = _pillow("ImageOps").exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip 16-bit and floating greys.
         levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
-        image = library.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        image = pil.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        image = library.alpha_composite(library.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """The part of `model.vision` that decides an image's tokens."""
+    """The part of `model.vision` that decides an image's tokens. The fields are part of the token cache's key."""
 
-    size: int
-    most: int
-    tokens: int  # Of a tile.
-    tags: bool
-    token: int
+    size: int  # Pixels along a tile's side.
+    most: int  # The most tiles in an image's grid.
+    tokens: int  # Placeholder tokens for each tile.
+    tags: bool  # Whether a tag such as `<tile_1>` precedes each tile.
+    token: int  # The placeholder's id.
 
     @classmethod
     def of(cls, vision: VisionConfig) -> "Tiling":
@@ -77,12 +79,18 @@ class Tiling:
         return cls(vision.image_size, vision.tiles, vision.tile_tokens, vision.tile_tags, vision.image_token)
 
     def grid(self, path: str) -> Grid:
-        """Of the nearest shape. Of two such, the larger if the image fills over half of it, as in InternVL and NVLM."""
+        """Chooses the grid of tiles whose aspect ratio is nearest to the image's.
+
+        Of two such grids the larger wins if the image fills over half of it, as in InternVL and NVLM.
+        """
         with _opened(path) as image:
             # Pillow gives a TIFF's size as it is shown, and the others' as they are stored.
             turned = self.most > 1 and image.format != "TIFF" and image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
-            width, height = image.size[:: -1 if turned else 1]
-        grids = [(a, b) for a in range(1, self.most + 1) for b in range(1, self.most // a + 1)]
+            width, height = image.size
+            if turned:
+                width, height = height, width
+
+        grids = [(columns, rows) for columns in range(1, self.most + 1) for rows in range(1, self.most // columns + 1)]
 
         def badness(grid: Grid) -> tuple[float, bool, int]:
             count = grid[0] * grid[1]
@@ -92,13 +100,20 @@ class Tiling:
         return min(grids, key=badness)
 
     def ids(self, grid: Grid, tokenizer: Tokenizer) -> list[int]:
+        """Returns an image's placeholder tokens: those of each tile and, with several tiles, of a thumbnail."""
         count = grid[0] * grid[1]
-        names = [*range(1, count + 1), *["global_thumbnail"] * (count > 1)]
+        names: list[int | str] = list(range(1, count + 1))
+        if count > 1:
+            names.append("global_thumbnail")
         tags = tokenizer.encode([f"<tile_{name}>" for name in names]) if self.tags else [[]] * len(names)
-        return [token for tag in tags for token in (*tag, *[self.token] * self.tokens)]
+        ids: list[int] = []
+        for tag in tags:
+            ids += tag
+            ids += [self.token] * self.tokens
+        return ids
 
     def expanded(self, ids: Sequence[int], mark: int, grids: Sequence[Grid], tokenizer: Tokenizer) -> list[list[int]]:
-        """What each token becomes."""
+        """Returns, for each id, the ids that it becomes: an image's placeholders for `mark`, and else itself."""
         if (marks := list(ids).count(mark)) != len(grids):
             raise BadEntryError(f"<image> stands {marks} times in the text, but there are {len(grids)} images.")
         coming = iter(grids)
@@ -106,12 +121,14 @@ class Tiling:
 
 
 def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray:
-    """As uint8 [tiles, height, width, 3], row by row and then the thumbnail."""
-    library, size, (columns, rows) = _pillow(), vision.image_size, grid
+    """Reads an image as uint8 [tiles, height, width, 3]: the grid's tiles row by row, and then the thumbnail."""
+    pil = _pillow()
+    size = vision.image_size
+    columns, rows = grid
     with _opened(path) as opened:
         image = as_shown(opened)
 
-    resample = library.Resampling[vision.resample.upper()]
+    resample = pil.Resampling[vision.resample.upper()]
 
     def resized(image: Any, width: int, height: int) -> np.ndarray:
         return np.asarray(image.resize((width, height), resample))
@@ -124,15 +141,16 @@ def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray
         return resized(image, size, size)[None]
     if vision.fit == "pad":
         image = image.reduce(longer // 8192 + 1)  # Or a long strip would make a huge square.
-        square = library.new("RGB", (max(image.size),) * 2, tuple(int(255 * x) for x in vision.mean))
+        square = pil.new("RGB", (max(image.size),) * 2, tuple(int(255 * channel) for channel in vision.mean))
         square.paste(image, [(square.width - side) // 2 for side in image.size])
         return resized(square, size, size)[None]
     if longer > 64 * shorter:  # A long strip would grow huge, and only its middle is kept.
         image = _middle(image, *(min(side, 2 * shorter) for side in image.size))
-    whole = image.resize([size * side // shorter for side in image.size], resample)
-    return np.asarray(_middle(whole, size, size))[None]
+    scaled = image.resize([size * side // shorter for side in image.size], resample)
+    return np.asarray(_middle(scaled, size, size))[None]
 
 
 def _middle(image: Any, width: int, height: int) -> Any:
+    """Crops the image's centre."""
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))

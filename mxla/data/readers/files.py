@@ -99,10 +99,10 @@ class File:
         return File(self.system, self.path + suffix)
 
 
-class Found(NamedTuple):
+class SourceFiles(NamedTuple):
     raw: list[File]
     prefixes: list[File]  # Of token files.
-    validation: "Found | None" = None  # The validation split that goes with a train split.
+    validation: "SourceFiles | None" = None  # The validation split that goes with a train split.
     part: Sequence[str] = ()  # Tells it from other selections of the same folder.
     notes: Sequence[tuple[int, str]] = ()  # What was read of a folder and what was left out, with levels for the log.
 
@@ -110,13 +110,13 @@ class Found(NamedTuple):
     def files(self) -> list[File]:
         return self.raw + self.prefixes
 
-    def without(self, identities: Collection[str]) -> "Found":
+    def without(self, identities: Collection[str]) -> "SourceFiles":
         left_out = [str(file) for file in self.files if identities and file.identity in identities]
         if not left_out:
             return self
         raw, prefixes = ([file for file in kind if file.identity not in identities] for kind in self[:2])
         note = f"data: not training on {len(left_out)} validation files, such as {left_out[0]}"
-        return Found(raw, prefixes, None, [*self.part, *left_out], [*self.notes, (logging.INFO, note)])
+        return SourceFiles(raw, prefixes, None, [*self.part, *left_out], [*self.notes, (logging.INFO, note)])
 
     def report(self) -> None:
         for level, note in self.notes:
@@ -133,7 +133,7 @@ def reaching(place: object) -> Iterator[None]:
         raise InputError(f"Cannot read {place}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training", version: int = 2) -> Found:
+def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training", version: int = 2) -> SourceFiles:
     """A file, a prefix of token files, a glob's matches, or the split of a folder that suits the purpose.
 
     A name that is both a folder and a prefix means the folder if it ends in a slash, or with `raw`.
@@ -167,7 +167,7 @@ def refuse_pointer(file: File, size: int) -> None:
             raise InputError(f"{file} is only a Git LFS pointer to its data: fetch that with `git lfs pull`.")
 
 
-def _by_kind(files: list[File]) -> Found:
+def _by_kind(files: list[File]) -> SourceFiles:
     files = [
         File(file.system, file.path.removesuffix(RECORD) + ".idx") if file.path.endswith(RECORD) else file
         for file in files
@@ -177,7 +177,7 @@ def _by_kind(files: list[File]) -> Found:
         if file.format is None and (suffix := file.suffixes[bool(file.compression)]) in _ARCHIVES:
             raise InputError(f"{file}: mxla does not read .{suffix} files. Unpack it, or save it as CSV or text.")
     prefixes = (File(file.system, file.path[:-4]) for file in files if file.holds_tokens)
-    return Found(texts, list(dict.fromkeys(prefixes)))
+    return SourceFiles(texts, list(dict.fromkeys(prefixes)))
 
 
 class _Finder:

@@ -1,4 +1,7 @@
-"""A run's native order over its whole length: one blend after another, each going on from the one before."""
+"""The native sample order over a whole run: a sequence of blends, each continuing where the one before stopped.
+
+A new blend begins when `data.weights` changes at a resume, or when a run starts from another run's checkpoint.
+"""
 
 import bisect
 import dataclasses
@@ -17,7 +20,7 @@ from mxla.errors import InputError
 
 
 class RowSet(NamedTuple):
-    """Rows that are shuffled together."""
+    """Rows that are shuffled together, with the sources that they are cut from and their weight in the blend."""
 
     sources: Sequence[DataSource]
     rows: Samples
@@ -25,14 +28,15 @@ class RowSet(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """The samples from `first` on, until `data.weights` changes."""
+    """One blend: the run's samples from `first` on, until `data.weights` changes."""
 
     first: int
     weights: tuple[float, ...]
-    starts: list[Position]
+    starts: list[Position]  # Where each row set stands when the phase begins.
 
 
 def too_short(name: str, stream: Stream, config: Config) -> InputError:
+    """Returns the error for a source that has fewer tokens than one sample needs."""
     return InputError(
         f"{name} has {len(stream)} training tokens, but one sample needs {config.train.seq_len + 1}: "
         "add data, hold out less, or lower train.seq_len."
@@ -40,100 +44,113 @@ def too_short(name: str, stream: Stream, config: Config) -> InputError:
 
 
 class Blends:
-    """Rows by their index in the run. It begins as a new run does, at the start of every source."""
+    """Looks up a run's training rows by their index. Until `resume` or `follow`, every source is at its start."""
 
     size = NativeOrder.size
 
     def __init__(self, config: Config, sources: Sequence[DataSource]) -> None:
-        self._config, self._sources = config, sources
-        self._sets = functools.cache(self._cut)
-        self._order = functools.cache(self._blend)
-        self._idle: list[Position] = []  # In files that only earlier runs have read.
+        self._config = config
+        self._sources = sources
+        self._sets_for = functools.cache(self._build_sets)
+        self._order_of = functools.cache(self._build_order)
+        self._earlier_positions: list[Position] = []  # In files that only earlier runs have read.
         self._generation = 0  # The blends before this one, in this run and in those that it started from.
         self.phases = [self._first_phase(config.data.weights)]
 
     @property
     def sets(self) -> list[RowSet]:
-        """Those of the latest blend."""
-        return self._sets(self.phases[-1].weights)
+        """The row sets of the latest blend."""
+        return self._sets_for(self.phases[-1].weights)
 
     def row(self, index: int) -> Sample:
         number = self._phase_of(index)
-        return self._order(number).row(index - self.phases[number].first)
+        return self._order_of(number).row(index - self.phases[number].first)
 
     def sources_of(self, index: int) -> Sequence[DataSource]:
+        """Returns the sources of the row set that gives the sample of this index."""
         number = self._phase_of(index)
         first, weights, _ = self.phases[number]
-        return self._sets(weights)[self._order(number).locate(index - first)[0]].sources
+        set_index, _ = self._order_of(number).locate(index - first)
+        return self._sets_for(weights)[set_index].sources
 
     def counts(self, samples: int) -> list[int]:
-        """The samples that each of `sets` gives from the start of the latest blend until so many are consumed."""
-        return self._order(len(self.phases) - 1).counts(max(samples - self.phases[-1].first, 0))
+        """Counts the samples that each of `sets` gives, from the latest blend's start to the run's `samples`."""
+        return self._order_of(len(self.phases) - 1).counts(max(samples - self.phases[-1].first, 0))
 
     def positions(self, samples: int) -> list[Position]:
-        """Where every source that this run or an earlier one has read stands after so many samples."""
-        now = self._order(len(self.phases) - 1).positions(samples - self.phases[-1].first)
-        return remembered(self._idle, now)
+        """Returns the position, after `samples` samples, of every source that this run or an earlier one read."""
+        now = self._order_of(len(self.phases) - 1).positions(samples - self.phases[-1].first)
+        return remembered(self._earlier_positions, now)
 
     def record(self, samples: int) -> dict[str, Any]:
-        """What `resume` and a later run's `follow` need."""
-        phases = [{**x._asdict(), "starts": list(map(dataclasses.asdict, x.starts))} for x in self.phases]
+        """Returns the JSON that a checkpoint stores for `resume` and for a later run's `follow`."""
+        phases = [{**phase._asdict(), "starts": list(map(dataclasses.asdict, phase.starts))} for phase in self.phases]
         positions = list(map(dataclasses.asdict, self.positions(samples)))
         return {"phases": phases, "positions": positions, "generation": self._generation}
 
     def resume(self, record: Mapping[str, Any] | None, weights: tuple[float, ...], samples: int) -> None:
-        """Goes on after so many samples of a checkpoint with these weights. mxla 0.1's have no record."""
-        self._order.cache_clear()
-        self._idle, self._generation = [], 0
+        """Continues from a checkpoint that was saved after `samples` samples, under these `weights`.
+
+        If the config has other weights, a new blend begins there. Checkpoints of mxla 0.1 have no `record`.
+        """
+        self._order_of.cache_clear()
+        self._earlier_positions = []
+        self._generation = 0
         self.phases = [self._first_phase(weights)]
         if record:
-            self._idle = list(map(Position.restored, record["positions"]))
+            self._earlier_positions = list(map(Position.restored, record["positions"]))
             self._generation = record["generation"]
             self.phases = [
-                Phase(x["first"], tuple(x["weights"]), list(map(Position.restored, x["starts"])))
-                for x in record["phases"]
+                Phase(phase["first"], tuple(phase["weights"]), list(map(Position.restored, phase["starts"])))
+                for phase in record["phases"]
             ]
         if weights != self._config.data.weights:
             self._begin(samples, self.positions(samples), self._generation + 1, ())
 
     def follow(self, first: int, before: Sequence[Position], generation: int, names: Sequence[str]) -> None:
-        """Begins at the sample `first`, from another run's positions in its sources, which had these names."""
-        self._order.cache_clear()
+        """Begins at sample `first`, from the positions `before` of another run, whose sources had these `names`."""
+        self._order_of.cache_clear()
         self.phases = []
         self._begin(first, before, generation + 1, names)
 
     def _begin(self, first: int, before: Sequence[Position], generation: int, names: Sequence[str]) -> None:
-        weights, salt = self._config.data.weights, f"+{generation}"
+        """Appends a phase that starts at sample `first`, with each row set moved past what `before` has read."""
+        weights = self._config.data.weights
+        salt = f"+{generation}"
         fresh = self._first_phase(weights).starts
         try:
             starts = continued(fresh, before, salt)
         except LostPositionError as error:
-            name = self._sets(weights)[error.number].sources[0].name
+            name = self._sets_for(weights)[error.number].sources[0].name
             raise InputError(
                 f"{name} has been read in part ({error.old.place:,} of {error.old.size:,} rows), and is now cut into "
                 "other rows, so samples would repeat. Keep train.seq_len, the packing, the validation split and its "
                 "files as they were, or start a run with data.keep_positions=false, which accepts that."
             ) from None
-        for number, own in enumerate(self._sets(weights)):
+        for number, row_set in enumerate(self._sets_for(weights)):
             # A source that was edited is a new one, but the old shuffle would bring much the same rows again.
-            if starts[number] is fresh[number] and any(source.name in names for source in own.sources):
+            if starts[number] is fresh[number] and any(source.name in names for source in row_set.sources):
                 starts[number] = dataclasses.replace(fresh[number], key=fresh[number].key + salt)
-        self._idle, self._generation = list(before), generation
+        self._earlier_positions = list(before)
+        self._generation = generation
         self.phases.append(Phase(first, weights, starts))
 
     def _phase_of(self, index: int) -> int:
+        """Returns the number of the phase that holds the sample of this index."""
         if index < self.phases[0].first:
             raise InputError(f"Sample {index:,} was taken by the run that this one started from: look in that run.")
         return bisect.bisect_right(self.phases, index, key=lambda phase: phase.first) - 1
 
-    def _blend(self, number: int) -> NativeOrder:
+    def _build_order(self, number: int) -> NativeOrder:
         _, weights, starts = self.phases[number]
-        sets = self._sets(weights)
-        return NativeOrder([x.rows for x in sets], [x.weight for x in sets], starts)
+        sets = self._sets_for(weights)
+        return NativeOrder([row_set.rows for row_set in sets], [row_set.weight for row_set in sets], starts)
 
     def _first_phase(self, weights: tuple[float, ...]) -> Phase:
-        config, starts = self._config, []
-        for number, (sources, rows, _) in enumerate(self._sets(weights)):
+        """Returns the phase in which every row set is at its start."""
+        config = self._config
+        starts = []
+        for number, (sources, rows, _) in enumerate(self._sets_for(weights)):
             files = Stream.joined(source.stream for source in sources).inputs()
             window = config.train.seq_len if packs_text(sources[0].stream, config) else None
             cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
@@ -142,31 +159,38 @@ class Blends:
             starts.append(Position(files, cut, window, rows.size, f"{config.train.seed}:{number}"))
         return Phase(0, weights, starts)
 
-    def _cut(self, weights: tuple[float, ...]) -> list[RowSet]:
+    def _build_sets(self, weights: tuple[float, ...]) -> list[RowSet]:
+        """Cuts the sources into row sets. Without weights, each is weighted by its number of rows."""
         sources = self._sources
         if weights or len(sources) == 1:
             shares = weights or (1,)
-            return [RowSet([x], self._whole_rows(x.name, [x]), share) for x, share in zip(sources, shares, strict=True)]
+            return [
+                RowSet([source], self._whole_rows(source.name, [source]), share)
+                for source, share in zip(sources, shares, strict=True)
+            ]
         if self._config.data.reader_version == 1:
             return [self._one_corpus()]
         # A padded last row, so that many small sources lose no more text than one large one.
-        found = [(x, cut_into_rows(x.stream, self._config, partial=True)) for x in sources]
-        if not any(rows.size for _, rows in found):
-            self._whole_rows(sources[0].name, sources[:1])  # It says why.
-        return [RowSet([source], rows, rows.size) for source, rows in found if rows.size]
+        cut_sources = [(source, cut_into_rows(source.stream, self._config, partial=True)) for source in sources]
+        if not any(rows.size for _, rows in cut_sources):
+            self._whole_rows(sources[0].name, sources[:1])  # Raises an error that says why.
+        return [RowSet([source], rows, rows.size) for source, rows in cut_sources if rows.size]
 
     def _one_corpus(self) -> RowSet:
-        """mxla 0.1 joined sources without weights: all the text, and then all the conversations."""
-        kinds = [[x for x in self._sources if x.stream.supervised == kind] for kind in (False, True)]
-        rows = Chain([self._whole_rows("The data", kind) for kind in kinds if kind])
-        return RowSet(kinds[0] + kinds[1], rows, 1)
+        """Joins sources without weights as mxla 0.1 did: all the text, and then all the conversations."""
+        text = [source for source in self._sources if not source.stream.supervised]
+        conversations = [source for source in self._sources if source.stream.supervised]
+        rows = Chain([self._whole_rows("The data", kind) for kind in (text, conversations) if kind])
+        return RowSet(text + conversations, rows, 1)
 
     def _whole_rows(self, name: str, sources: Sequence[DataSource]) -> Samples:
+        """Cuts the joined sources into full rows, and raises `InputError` if there is none."""
         stream = Stream.joined(source.stream for source in sources)
         rows = cut_into_rows(stream, self._config, partial=False)
         if rows.size:
             return rows
-        for facts in left_out_of(rows):
+        if left_out := left_out_of(rows):
+            facts = left_out[0]
             raise InputError(
                 f"{name} has no example that fits in {facts.setting}={facts.limit}: the longest needs {facts.longest}."
             )

@@ -1,4 +1,4 @@
-"""A run's training and validation samples, from its settings."""
+"""A run's training and validation batches, built from its config."""
 
 import functools
 import logging
@@ -19,46 +19,60 @@ from mxla.data.sampling.splits import DataSource, fingerprint, open_splits
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-type Splits = tuple[list[DataSource], list[DataSource]]  # Of training and of validation.
+type Splits = tuple[list[DataSource], list[DataSource]]  # The training sources and the validation sources.
 
 _log = logging.getLogger(__name__)
 
 
 def batch_of(rows: Samples, indices: Iterable[int], finish: Callable[[Sample, int], Sample], config: Config) -> Batch:
-    with ThreadPoolExecutor() as pool:  # Only the decoding of images gains by threads.
-        found = list((pool.map if config.model.vision else map)(lambda n: finish(rows.row(n), n), indices))
-    return as_batch(found, config.train.seq_len, config.data)
+    """Reads these rows, passes each with its index through `finish`, and stacks them into a batch."""
+
+    def sample(index: int) -> Sample:
+        return finish(rows.row(index), index)
+
+    if config.model.vision:  # Only the decoding of images gains by threads.
+        with ThreadPoolExecutor() as pool:
+            samples = list(pool.map(sample, indices))
+    else:
+        samples = [sample(index) for index in indices]
+    return as_batch(samples, config.train.seq_len, config.data)
 
 
 class Datasets:
-    """`samples` is the number that the run consumes. `splits` are the config's, if they are open already."""
+    """Gives a run's batches by sample index, in the native order or in Megatron's.
+
+    `samples` is the number of samples that the run consumes. Pass `splits` if the config's sources are open already.
+    """
 
     def __init__(self, config: Config, tokenizer: Tokenizer, samples: int, splits: Splits | None = None) -> None:
-        self._config, self._samples, data = config, samples, config.data
+        data = config.data
+        self._config = config
+        self._samples = samples
+        self._tokenizer = tokenizer
+        self._asked = data.samples or samples  # Megatron's shuffle depends on this number.
         self.sources, self.validation_sources = splits or open_splits(config, tokenizer)
-        self._asked, self._tokenizer, self._finish = (
-            data.samples or samples,
-            tokenizer,
-            sample_transform(config, tokenizer),
-        )
+        self._finish = sample_transform(config, tokenizer)
         self.blends = Blends(config, self.sources) if data.order == "native" else None
-        self._per_epoch: list[float] = [own.rows.size for own in self.blends.sets] if self.blends else []
+        self._per_epoch: list[float] = [row_set.rows.size for row_set in self.blends.sets] if self.blends else []
         self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
         self._validation = [cut_into_rows(source.stream, config, partial=True) for source in self.validation_sources]
         self.validates = any(rows.size for rows in self._validation)
-        training = [own.rows for own in self.blends.sets] if self.blends else []
+        training = [row_set.rows for row_set in self.blends.sets] if self.blends else []
         for rows in training + self._validation:
             report_overlong(rows)
 
     @property
     def foreign(self) -> bool:
+        """Whether some training tokens were made by another tokenizer than the run's."""
         return any(part.file.foreign for source in self.sources for part in source.stream.parts)
 
     @property
     def supervised(self) -> bool:
+        """Whether some training source holds fine-tuning examples, which have a loss mask."""
         return any(source.stream.supervised for source in self.sources)
 
     def _megatron_training(self) -> MegatronOrder:
+        """Builds Megatron's training order, and checks that it has enough samples for the run."""
         for source in self.sources + self.validation_sources:
             if source.stream.supervised:
                 raise InputError(f"{source.name} holds conversations, which need data.order=native.")
@@ -83,42 +97,47 @@ class Datasets:
         return order
 
     def _megatron(self, sources: Sequence[DataSource], samples: int) -> MegatronOrder:
+        """Builds Megatron's order over these sources, for this number of requested samples."""
         config = self._config
         weights = [source.weight for source in sources if source.weight]
-        alone = len(sources) == 1 and config.data.validation_paths  # Megatron then ignores its weight.
+        if len(sources) == 1 and config.data.validation_paths:
+            weights = []  # Megatron then ignores the source's weight.
         options = Options(config.train.seq_len, config.train.seed, config.data.mask_end_loss)
-        of = None
+        order_source = None
         if config.model.masked:
-            of = functools.partial(Sentences, config=config, masker=Masker(config, self._tokenizer))
+            order_source = functools.partial(Sentences, config=config, masker=Masker(config, self._tokenizer))
         streams = [source.stream for source in sources]
-        return MegatronOrder(streams, None if alone else weights or None, samples, options, of)
+        return MegatronOrder(streams, weights or None, samples, options, order_source)
 
     def batch(self, indices: Iterable[int]) -> Batch:
-        """These samples of the training order."""
+        """Returns the training samples of these indices as a batch."""
         return self._batch(self._train, indices)
 
     def _batch(self, rows: Samples, indices: Iterable[int]) -> Batch:
-        if max(indices := list(indices), default=0) >= rows.size:
+        indices = list(indices)
+        if max(indices, default=0) >= rows.size:
             raise InputError(f"Megatron's order ends after {rows.size:,} samples: raise train.steps or data.samples.")
         return batch_of(rows, indices, self._finish, self._config)
 
     def origin(self, index: int) -> str | None:
-        """The source of a training sample, where it has just one."""
+        """Returns the name of a training sample's source, or None if its row set joins several."""
         if isinstance(self._train, MegatronOrder):
             return self.sources[self._train.locate(index)[0]].name
         sources = self._train.sources_of(index)
         return sources[0].name if len(sources) == 1 else None
 
     def validation(self, step: int) -> Iterator[Batch]:
-        """The batches of the evaluation after this step."""
+        """Returns the batches of the evaluation that follows this step."""
         config = self._config
         size = config.train.batch_size
-        rows, indices = (self._next_in_turn if config.data.order == "megatron" else self._spread)(step)
+        rows, indices = self._next_in_turn(step) if config.data.order == "megatron" else self._spread()
         return (self._batch(rows, indices[first : first + size]) for first in range(0, len(indices), size))
 
-    def _spread(self, step: int) -> tuple[Samples, list[int]]:
-        """The same at every step: all rows or, if they are too many, evenly spaced ones from each source."""
-        most, first, indices = self._config.eval.batches * self._config.train.batch_size, 0, []
+    def _spread(self) -> tuple[Samples, list[int]]:
+        """Picks the same validation rows at every step: all or, if too many, evenly spaced ones of each source."""
+        most = self._config.eval.batches * self._config.train.batch_size
+        first = 0
+        indices = []
         sizes = [rows.size for rows in self._validation]
         weights = [source.weight or size for source, size in zip(self.validation_sources, sizes, strict=True)]
         for size, weight in zip(sizes, weights, strict=True):
@@ -128,39 +147,46 @@ class Datasets:
         return Chain(self._validation), indices
 
     def _next_in_turn(self, step: int) -> tuple[Samples, list[int]]:
-        """In Megatron, each evaluation takes the samples after those of the one before."""
+        """Picks validation rows as Megatron does: each evaluation takes those after the previous one's."""
         config = self._config
-        count, every = config.eval.batches * config.train.batch_size, config.eval.every or config.train.steps + 1
-        sources = [s for s in self.validation_sources if s.weight or len(s.stream) > config.train.seq_len]
+        count = config.eval.batches * config.train.batch_size
+        every = config.eval.every or config.train.steps + 1
+        sources = [
+            source for source in self.validation_sources if source.weight or len(source.stream) > config.train.seq_len
+        ]
         if not sources:
-            return self._spread(step)
+            return self._spread()
         order = self._megatron(sources, (config.train.steps // every + 1) * count)
         first = max(step - 1, 0) // every * count
         return order, [index % order.size for index in range(first, first + count)]
 
     @property
     def record(self) -> dict[str, Any]:
-        """What a resumed run must agree with."""
+        """The facts about the data that a resumed run must agree with."""
         record: dict[str, Any] = {"tokens": fingerprint(self.sources)}
         if isinstance(self._train, MegatronOrder):
             record |= {"samples": self._asked, "shuffles": list(map(list, self._train.shuffles))}
         return record
 
     def record_after(self, samples: int) -> dict[str, Any]:
-        """`record`, and in native order where each source stands after so many samples."""
-        return self.record | ({"order": self.blends.record(samples)} if self.blends else {})
+        """Returns `record` and, in the native order, each source's position after `samples` samples."""
+        record = self.record
+        if self.blends:
+            record["order"] = self.blends.record(samples)
+        return record
 
     def report(self) -> None:
         """Logs each source's share and epochs under the present weights."""
         counts = self._train.counts(self._samples)
         if self.blends:
-            names = [", ".join(source.name for source in own.sources) for own in self.blends.sets]
-            shares: Sequence[float] = [own.weight for own in self.blends.sets]
+            names = [", ".join(source.name for source in row_set.sources) for row_set in self.blends.sets]
+            shares: Sequence[float] = [row_set.weight for row_set in self.blends.sets]
         else:
             names, shares = [source.name for source in self.sources], counts
         for name, share, count, size in zip(names, shares, counts, self._per_epoch, strict=True):
             _log.info("data: %s: %.4g%% of the run, %.3g epochs", name, 100 * share / sum(shares), count / size)
         data = self._config.data
-        wanted = data.validation_paths or (data.split_shares or (0, data.validation_fraction))[1:2] > (0,)
+        split = data.split_shares or (0, data.validation_fraction)
+        wanted = data.validation_paths or (len(split) > 1 and split[1] > 0)
         if wanted and self._config.eval.every and not self.validates:
             _log.warning("there is no validation sample, so nothing is evaluated")

@@ -9,40 +9,46 @@ from mxla.data.readers.files import Purpose
 from mxla.data.sampling.cutting import cut_into_rows
 from mxla.data.sampling.rows import Samples, left_out_of
 from mxla.data.store.overlaps import refuse_overlaps
-from mxla.data.store.sources import find, open_source, pieces_of
+from mxla.data.store.sources import find, open_source, source_parts
 from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-_OF_TRAINING = ("weights", "validation", "split", "order", "samples", "added_tokens")
-OF_READING = tuple(f"data.{name}" for name in DataConfig.model_fields if not name.startswith(_OF_TRAINING))
-# Data of one's own is read whole, whichever way the run drew its samples.
+_TRAINING_ONLY = ("weights", "validation", "split", "order", "samples", "added_tokens")
+# The settings that say how files are read, which an evaluation may override.
+OF_READING = tuple(f"data.{name}" for name in DataConfig.model_fields if not name.startswith(_TRAINING_ONLY))
+# Overrides under which the user's files are read whole, whichever way the run drew its samples.
 WHOLE: dict[str, Any] = {"weights": [], "order": "native", "samples": None, "mask_end_loss": False}
 
 
 def require_one_choice_of_data(paths: Sequence[str], given: Mapping[str, Any]) -> None:
+    """Refuses `--data` paths together with a `data.paths` among the `given` settings."""
     if paths and "data.paths" in given:
         raise InputError("Both --data and data.paths are given: leave one out.")
 
 
 def streams_of_files(config: Config, tokenizer: Tokenizer, purpose: Purpose = "evaluating") -> dict[str, Stream]:
-    """Of a folder with splits, evaluating takes the validation split, or else the test split."""
+    """Opens each of `data.paths` as a token stream, tokenizing raw text if needed.
+
+    Of a folder with splits, evaluating takes the validation split, or else the test split.
+    """
     data = config.data
     # A typing error must not wait for the sources before it to be tokenized.
     located = {path: find(path, data, purpose=purpose) for path in data.paths}
     if purpose == "evaluating" and data.reader_version > 1:
-        refuse_overlaps([piece for path, found in located.items() for piece in pieces_of(path, found, data)])
-    for found in located.values():
-        found.report()
-    return {path: open_source(path, found, config, tokenizer) for path, found in located.items()}
+        refuse_overlaps([part for path, files in located.items() for part in source_parts(path, files, data)])
+    for files in located.values():
+        files.report()
+    return {path: open_source(path, files, config, tokenizer) for path, files in located.items()}
 
 
 def rows_of(streams: Mapping[str, Stream], config: Config, *, all_of_them: bool = True) -> dict[str, Samples]:
-    """Unless `all_of_them` must have some, the sources without rows are left out."""
-    found = {name: cut_into_rows(stream, config, partial=True) for name, stream in streams.items()}
-    for name in (name for name, rows in found.items() if all_of_them and not rows.size):
-        limits = [f"no example fits in {x.setting}={x.limit}" for x in left_out_of(found[name])]
-        raise InputError(f"{name} has no token to score: {limits[0] if limits else 'it is too short'}.")
-    if not any(rows.size for rows in found.values()):
+    """Cuts each stream into rows. A source without rows is an error if `all_of_them`, and else is left out."""
+    rows_by_source = {name: cut_into_rows(stream, config, partial=True) for name, stream in streams.items()}
+    for name, rows in rows_by_source.items():
+        if all_of_them and not rows.size:
+            limits = [f"no example fits in {facts.setting}={facts.limit}" for facts in left_out_of(rows)]
+            raise InputError(f"{name} has no token to score: {limits[0] if limits else 'it is too short'}.")
+    if not any(rows.size for rows in rows_by_source.values()):
         raise InputError("The run held out no validation data: give --data.")
-    return {name: rows for name, rows in found.items() if rows.size}
+    return {name: rows for name, rows in rows_by_source.items() if rows.size}

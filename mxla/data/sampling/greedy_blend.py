@@ -7,21 +7,25 @@ the one before it ended is run again from there, until all join. The result is e
 
 import numpy as np
 
-_LANE, _RUN_UP = 512, 32
+_LANE = 512  # Samples in a lane.
+_RUN_UP = 32  # Steps run before a lane's start, in which guessed counts settle.
 _CELLS = 2**15  # Sources times lanes at a time, to stay in the processor's cache.
 
 
 def greedy_blend(weights: np.ndarray, size: int, limits: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's source, and its number within that source. A source leaves once it reaches its limit."""
+    """Returns each sample's source and its number within that source. A source stops at its limit."""
     firsts = np.arange(0, size, _LANE)
     sources = np.empty((len(firsts), _LANE), np.min_scalar_type(len(weights)))
     numbers = np.empty((len(firsts), _LANE), np.min_scalar_type(size + _LANE))
-    width, carried = max(_CELLS // len(weights), 64), np.zeros(len(weights))
+    width = max(_CELLS // len(weights), 64)  # Lanes at a time.
+    carried = np.zeros(len(weights))  # The exact counts at the start of these lanes.
     for group in range(0, len(firsts), width):
         places = firsts[group : group + width]
         early = np.maximum(places - _RUN_UP, 0)
         starts = _run(weights, limits, _guess(weights, early), early, _RUN_UP)[0]
-        starts[:, 0], ends, lanes = carried, np.empty_like(starts), np.arange(len(places))
+        starts[:, 0] = carried
+        ends = np.empty_like(starts)
+        lanes = np.arange(len(places))  # Those that have to be run.
         while len(lanes):
             ends[:, lanes], chosen, counted = _run(weights, limits, starts[:, lanes], places[lanes], _LANE)
             sources[group + lanes], numbers[group + lanes] = chosen.T, counted.T
@@ -32,7 +36,7 @@ def greedy_blend(weights: np.ndarray, size: int, limits: np.ndarray | None = Non
 
 
 def _guess(weights: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Counts [source, lane] that sum to each place: the shares, of which the largest remainders are rounded up."""
+    """Guesses counts [source, lane] that sum to each place: the shares, with the largest remainders rounded up."""
     remainders, counts = np.modf(weights[:, None] * places)
     ranks = np.argsort(np.argsort(-remainders, axis=0), axis=0)
     return counts + (ranks < places - counts.sum(axis=0))
@@ -41,12 +45,20 @@ def _guess(weights: np.ndarray, places: np.ndarray) -> np.ndarray:
 def _run(
     weights: np.ndarray, limits: np.ndarray | None, counts: np.ndarray, places: np.ndarray, steps: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The final counts [source, lane], and each step's source and number [step, lane]."""
-    count, lanes = counts.shape
-    counts, lags, tied = np.array(counts, order="C"), np.empty(counts.shape), np.empty(counts.shape, bool)
-    small = np.min_scalar_type(count)
-    sources, numbers = np.empty((steps, lanes), small), np.empty((steps, lanes))
-    priorities, flat, columns = np.arange(count, 0, -1, dtype=small)[:, None], counts.ravel(), np.arange(lanes)
+    """Applies the rule for `steps` samples in every lane, from `counts` [source, lane] at the samples `places`.
+
+    Returns the final counts, and each step's source and number within that source [step, lane].
+    """
+    source_count, lanes = counts.shape
+    counts = np.array(counts, order="C")
+    flat = counts.ravel()  # A view.
+    lags = np.empty(counts.shape)
+    tied = np.empty(counts.shape, bool)
+    source_dtype = np.min_scalar_type(source_count)
+    sources = np.empty((steps, lanes), source_dtype)
+    numbers = np.empty((steps, lanes))
+    priorities = np.arange(source_count, 0, -1, dtype=source_dtype)[:, None]
+    columns = np.arange(lanes)
     for step in range(steps):
         np.multiply(weights[:, None], np.maximum(places + float(step), 1), out=lags)
         lags -= counts
@@ -54,7 +66,7 @@ def _run(
             np.putmask(lags, counts >= limits[:, None], -np.inf)
         # The first of the largest, which `argmax` finds far more slowly along a short axis.
         np.equal(lags, lags.max(axis=0), out=tied)
-        sources[step] = count - (tied * priorities).max(axis=0)
+        sources[step] = source_count - (tied * priorities).max(axis=0)
         cells = sources[step].astype(np.intp) * lanes + columns
         flat[cells] = flat.take(cells, out=numbers[step]) + 1
     return counts, sources, numbers

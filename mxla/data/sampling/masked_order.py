@@ -1,4 +1,4 @@
-"""Which text goes into each sample of BERT or T5."""
+"""Chooses the text of each BERT or T5 sample, in the native order and in Megatron's."""
 
 import array
 import bisect
@@ -18,10 +18,15 @@ _LONGEST_SENTENCE = 512
 
 
 class Passages:
-    """The native order's: every document, cut to the room that a sample has. `ends` marks the sentences."""
+    """The native order's unmasked rows: every document, cut into passages of at most `room` tokens.
+
+    A row's `ends` marks the last token of each sentence.
+    """
 
     def __init__(self, stream: Stream, room: int) -> None:
-        self._stream, self._room, self._chunks = stream, room, Chunks(stream.document_edges(), room)
+        self._stream = stream
+        self._room = room
+        self._chunks = Chunks(stream.document_edges(), room)
         self.size = self._chunks.count
 
     def row(self, index: int) -> Sample:
@@ -31,40 +36,62 @@ class Passages:
 
 
 class Sentences:
-    """Megatron's: runs of whole sentences, over as many epochs as give `samples`, and shuffled."""
+    """Megatron's masked samples: shuffled runs of whole sentences, over as many epochs as give `samples`."""
 
-    separate = False
+    separate = False  # Unlike in GPT's order, the last epoch never has a shuffle of its own.
 
     def __init__(self, stream: Stream, samples: int | None, config: Config, masker: Masker) -> None:
-        self._stream, self._masker, self._seed = stream, masker, config.train.seed
-        self._samples, self._short = samples or 1, config.data.masking.short_probability
-        key = ["sentences", stream.identity(by_content=False), samples, masker.room, masker.pairs, self._short]
+        self._stream = stream
+        self._masker = masker
+        self._seed = config.train.seed
+        self._samples = samples or 1
+        self._short_probability = config.data.masking.short_probability
+        key = [
+            "sentences",
+            stream.identity(by_content=False),
+            samples,
+            masker.room,
+            masker.pairs,
+            self._short_probability,
+        ]
         self._edges, self.index, counts = cached([*key, self._seed], 3, self._build)
-        self.size, (self.epochs, self.unused) = len(self.index), counts.tolist()
+        self.size = len(self.index)
+        self.epochs, self.unused = counts.tolist()
 
     def _build(self) -> Arrays:
-        """Where each sentence starts; each sample's first sentence, stop and target; epochs and unused documents."""
-        lengths, documents = self._stream.sequence_lengths(), self._stream.document_sequences()
-        least, counts = 1 + self._masker.pairs, np.diff(documents)
-        long = np.diff(np.append(0, (lengths > _LONGEST_SENTENCE).cumsum())[documents]) > 0
-        usable = (counts >= least) & ~(long & (counts > 1))
+        """Builds the index as Megatron's `build_mapping` does.
+
+        Returns the token offset of each sentence; each sample's first sentence, stop sentence and target length; and
+        the numbers of epochs and of unused documents.
+        """
+        lengths = self._stream.sequence_lengths()
+        documents = self._stream.document_sequences()
+        least = 2 if self._masker.pairs else 1
+        counts = np.diff(documents)  # Sentences in each document.
+        has_long_sentence = np.diff(np.append(0, (lengths > _LONGEST_SENTENCE).cumsum())[documents]) > 0
+        usable = (counts >= least) & ~(has_long_sentence & (counts > 1))
         if not usable.any():
             raise InputError(
                 f"{self._stream.parts[0].file.name} has no document of {least} or more sentences, none of them over "
                 f"{_LONGEST_SENTENCE} tokens: prepare it with --split-sentences, or use data.order=native."
             )
         edges = np.append(0, lengths.cumsum(dtype=np.int64))
-        places, targets, rows, epochs = memoryview(edges), self._targets(), array.array("q"), 0
+        offsets = memoryview(edges)
+        targets = self._target_lengths()
+        rows = array.array("q")  # Three numbers a sample.
+        epochs = 0
         while len(rows) < 3 * self._samples:
             epochs += 1
             for first, end in zip(documents[:-1][usable].tolist(), documents[1:][usable].tolist(), strict=True):
                 while first < end:
                     target = next(targets)
-                    stop = max(bisect.bisect_left(places, places[first] + target, first, end), first + least)
-                    stop = stop if end - stop > 1 else end
+                    stop = max(bisect.bisect_left(offsets, offsets[first] + target, first, end), first + least)
+                    if end - stop <= 1:  # A single last sentence joins this sample.
+                        stop = end
                     rows.extend((first, stop, target))
                     first = stop
-                next(targets)
+                next(targets)  # Megatron draws once more at a document's end.
+        # Fisher-Yates, with the generator of Megatron's C++ helper.
         order = array.array("q", range(len(rows) // 3))
         for last, draw in zip(range(len(order) - 1, 0, -1), _twister(self._seed + 1), strict=False):
             other = draw % (last + 1)
@@ -72,31 +99,34 @@ class Sentences:
         index = np.frombuffer(rows, np.int64).reshape(-1, 3).astype(np.min_scalar_type(max(len(lengths), 2**16)))
         return edges, index[order], np.array([epochs, np.count_nonzero(~usable & (counts > 0))])
 
-    def _targets(self) -> Iterator[int]:
-        room, generator = self._masker.room, np.random.RandomState(self._seed)
-        if not self._short:
+    def _target_lengths(self) -> Iterator[int]:
+        """Yields each sample's target length: the full room or, with `short_probability`, a random one."""
+        room = self._masker.room
+        generator = np.random.RandomState(self._seed)
+        if not self._short_probability:
             yield from itertools.repeat(room)
         while True:
             draws = generator.randint(2**32, size=4096, dtype=np.uint32).astype(np.int64)
-            yield from np.where(draws % int(1 / self._short + 0.5), room, 2 + draws % (room - 1)).tolist()
+            yield from np.where(draws % int(1 / self._short_probability + 0.5), room, 2 + draws % (room - 1)).tolist()
 
     def row(self, index: int) -> Sample:
         first, stop, target = self.index[index].tolist()
         edges = self._edges[first : stop + 1]
-        parts = np.split(self._stream.read(int(edges[0]), int(edges[-1])), edges[1:-1] - edges[0])
-        return self._masker([x.tolist() for x in parts], target, np.random.RandomState((self._seed + index) % 2**32))
+        sentences = np.split(self._stream.read(int(edges[0]), int(edges[-1])), edges[1:-1] - edges[0])
+        rng = np.random.RandomState((self._seed + index) % 2**32)
+        return self._masker([sentence.tolist() for sentence in sentences], target, rng)
 
 
 def _twister(seed: int) -> Iterator[int]:
-    """C++'s `mt19937_64`, which NumPy lacks."""
+    """Yields the numbers of C++'s `mt19937_64`, which NumPy lacks."""
     words = [seed]
     for n in range(1, 312):
         words.append((6364136223846793005 * (words[-1] ^ words[-1] >> 62) + n) % 2**64)
     state = np.array(words, np.uint64)
     while True:
-        for own in np.split(np.arange(312), [156, 311]):  # Each part reads what the one before has written.
-            x = state[own] >> 31 << 31 | state[(own + 1) % 312] & 0x7FFFFFFF
-            state[own] = state[(own + 156) % 312] ^ x >> 1 ^ (x & 1) * 0xB5026F5AA96619E9
+        for part in np.split(np.arange(312), [156, 311]):  # Each part reads what the one before has written.
+            x = state[part] >> 31 << 31 | state[(part + 1) % 312] & 0x7FFFFFFF
+            state[part] = state[(part + 156) % 312] ^ x >> 1 ^ (x & 1) * 0xB5026F5AA96619E9
         x = state ^ state >> 29 & 0x5555555555555555
         x ^= x << 17 & 0x71D67FFFEDA60000
         x ^= x << 37 & 0xFFF7EEE000000000

@@ -1,4 +1,4 @@
-"""The samples of Megatron Core's GPTDataset and BlendedDataset, in their order."""
+"""Reproduces the samples of Megatron Core's GPTDataset and BlendedDataset, in their order."""
 
 import dataclasses
 import functools
@@ -21,6 +21,8 @@ _SEPARATE_BELOW = 0.8  # A last epoch of which less is used gets a shuffle of it
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The fields of Megatron's `GPTDatasetConfig` that decide the samples. `length` is the sequence length."""
+
     length: int
     seed: int
     mask_end_loss: bool = False
@@ -30,33 +32,52 @@ class Options:
 
 
 def split_bounds(shares: Sequence[float], count: int) -> list[tuple[int, int]]:
-    """The ranges of training, validation and test."""
+    """Splits `count` items into the ranges of training, validation and test, rounded as in Megatron."""
     padded = np.array([*shares, 0, 0][:3], np.float64)
     edges = [round(edge * count) for edge in itertools.accumulate((padded / padded.sum()).tolist(), initial=0.0)]
     return list(itertools.pairwise(edges))
 
 
-class Shuffled:
-    """One source: its sequences in shuffled epochs, joined, cut into windows, and those shuffled."""
+class ShuffledWindows:
+    """One source as a GPTDataset: its sequences in shuffled epochs, joined, cut into windows, and shuffled."""
 
     def __init__(self, stream: Stream, samples: int | None, options: Options) -> None:
-        self._stream, self._options = stream, options
-        tokens, length, extra = len(stream), options.length, options.extra
+        self._stream = stream
+        self._options = options
+        tokens = len(stream)
+        length, extra = options.length, options.extra
         self.per_epoch = (tokens - extra) // length
         self.epochs = 1 if samples is None else max(-(-(samples * length + extra) // tokens), 1)
-        self.size = (self.epochs * tokens - extra + (length - 1) * options.partial) // length
-        self._earlier = ((self.epochs - 1) * tokens - extra) // length
-        self.separate = self.epochs > 1 and (samples or 0) - self._earlier < int(_SEPARATE_BELOW * self.per_epoch)
-        key = ["shuffled", stream.identity(by_content=False), self.epochs, self.separate, self.size, self._earlier]
+        round_up = length - 1 if options.partial else 0
+        self.size = (self.epochs * tokens - extra + round_up) // length
+        self._before_last_epoch = ((self.epochs - 1) * tokens - extra) // length
+        self.separate = self.epochs > 1 and (samples or 0) - self._before_last_epoch < int(
+            _SEPARATE_BELOW * self.per_epoch
+        )
+        key = [
+            "shuffled",
+            stream.identity(by_content=False),
+            self.epochs,
+            self.separate,
+            self.size,
+            self._before_last_epoch,
+        ]
         self._starts, self.order, self.edges, self.shuffle = cached([*key, options.seed], 4, self._build)
 
     def _build(self) -> Arrays:
-        """Where each sequence starts; the sequences in order; where each of those ends; and the samples in order."""
-        generator, lengths = np.random.RandomState(self._options.seed), self._stream.sequence_lengths()
+        """Builds the index that Megatron calls the document, sample and shuffle indices.
+
+        Returns the token offset of each sequence; the sequences in their shuffled order; the edges of those once they
+        are joined; and the windows in their shuffled order.
+        """
+        generator = np.random.RandomState(self._options.seed)
+        lengths = self._stream.sequence_lengths()
         # NumPy shuffles 64-bit entries fastest, and into the same order as any others.
-        order, shuffle = np.tile(np.arange(len(lengths)), self.epochs), np.arange(self.size)
-        for array, cut in ((order, len(order) - len(lengths)), (shuffle, self._earlier)):
-            for part in np.split(array, [cut]) if self.separate else [array]:
+        order = np.tile(np.arange(len(lengths)), self.epochs)
+        shuffle = np.arange(self.size)
+        for array, cut in ((order, len(order) - len(lengths)), (shuffle, self._before_last_epoch)):
+            parts = np.split(array, [cut]) if self.separate else [array]
+            for part in parts:
                 generator.shuffle(part)
         edges = np.zeros(len(order) + 1, np.int64)
         np.cumsum(lengths.take(order), dtype=np.int64, out=edges[1:])
@@ -74,7 +95,8 @@ class Shuffled:
         stop = min(start + options.length + options.extra, int(self.edges[-1]))
         first, last = int(self.edges.searchsorted(start, "right")) - 1, int(self.edges.searchsorted(stop))
         edges = self.edges[first : last + 1]
-        shifts, kept = self._starts[self.order[first:last]] - edges[:-1], edges.clip(start, stop)
+        shifts = self._starts[self.order[first:last]] - edges[:-1]  # From the joined sequences to the stream.
+        kept = edges.clip(start, stop)
         spans = list(zip((kept[:-1] + shifts).tolist(), (kept[1:] + shifts).tolist(), strict=True))
         ids = np.concatenate([self._stream.read(*span) for span in spans])
         ends = np.concatenate([self._stream.ends(*span, by_index=False) for span in spans])
@@ -82,9 +104,10 @@ class Shuffled:
 
 
 class MegatronOrder:
-    """`samples` is the number asked for, which decides the shuffle; None is one epoch. `size` may differ from it.
+    """A blend of sources in the order of Megatron's BlendedDataset.
 
-    `of` orders one source, given the samples that are asked of it. By default it is GPT's.
+    `samples` is the number asked for, which decides the shuffle; None is one epoch. `size` may differ from it.
+    `order_source` orders one source, given the samples that are asked of it, and by default is `ShuffledWindows`.
     """
 
     def __init__(
@@ -93,17 +116,18 @@ class MegatronOrder:
         weights: Sequence[float] | None,
         samples: int | None,
         options: Options,
-        of: Callable[[Stream, int | None], Any] | None = None,
+        order_source: Callable[[Stream, int | None], Any] | None = None,
     ) -> None:
         self.sets: list[Any]
-        of = of or functools.partial(Shuffled, options=options)
+        order_source = order_source or functools.partial(ShuffledWindows, options=options)
         if weights is None and len(streams) == 1:
-            self.sets, self._blend = [of(streams[0], samples)], None
+            self.sets = [order_source(streams[0], samples)]
+            self._blend = None
             self.size = self.sets[0].size
             return
         with ThreadPoolExecutor(4) as pool:
             if weights is None:
-                self.sets = list(pool.map(of, streams, itertools.repeat(None)))
+                self.sets = list(pool.map(order_source, streams, itertools.repeat(None)))
                 sizes = np.array([rows.size for rows in self.sets])
                 if not sizes.all():
                     raise InputError(
@@ -118,28 +142,31 @@ class MegatronOrder:
                 asked = [math.ceil(target * (1 + options.surplus)) for target in targets]
                 self.size = sum(targets)
                 blend = pool.submit(_blend, _normalised(_normalised(weights)), self.size, None)
-                self.sets = list(pool.map(of, streams, asked))
+                self.sets = list(pool.map(order_source, streams, asked))
                 self._blend = blend.result()
 
     @property
     def shuffles(self) -> list[tuple[int, bool]]:
-        """All that the number of samples asked for has decided."""
+        """Each source's epochs and whether the last is shuffled apart: all that `samples` has decided."""
         return [(rows.epochs, rows.separate) for rows in self.sets]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The source, and how many samples it has given before."""
-        return (0, index) if self._blend is None else (int(self._blend[0][index]), int(self._blend[1][index]))
+        """Returns the source of this sample, and how many samples that source has given before."""
+        if self._blend is None:
+            return 0, index
+        sources, numbers, _ = self._blend
+        return int(sources[index]), int(numbers[index])
 
     def counts(self, samples: int) -> list[int]:
-        """How many of the first samples each source gives."""
+        """Counts how many of the first `samples` samples each source gives."""
         if self._blend is None:
             return [samples]
         sources, _, totals = self._blend
         return (totals - np.bincount(sources[samples:], minlength=len(totals))).tolist()
 
     def row(self, index: int) -> Sample:
-        which, taken = self.locate(index)
-        return self.sets[which].row(taken % self.sets[which].size)  # Where a source runs short, Megatron stops.
+        source, taken = self.locate(index)
+        return self.sets[source].row(taken % self.sets[source].size)  # Where a source runs short, Megatron stops.
 
 
 def _normalised(weights: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -147,13 +174,13 @@ def _normalised(weights: Sequence[float] | np.ndarray) -> np.ndarray:
 
 
 def _blend(weights: np.ndarray, size: int, limits: np.ndarray | None) -> Arrays:
+    """Returns, from the cache, each sample's source, its number within that source, and each source's total."""
+
     def build() -> Arrays:
         sources, numbers = greedy_blend(weights, size, limits)
-        parts = (sources[start : start + 2**16] for start in range(0, size, 2**16))
-        return (
-            sources,
-            numbers,
-            sum((np.bincount(part, minlength=len(weights)) for part in parts), 0 * weights.astype(int)),
-        )
+        totals = np.zeros(len(weights), int)
+        for start in range(0, size, 2**16):  # In parts, since `bincount` widens its input to 64 bits.
+            totals += np.bincount(sources[start : start + 2**16], minlength=len(weights))
+        return sources, numbers, totals
 
     return cached(["blend", weights.tolist(), size, None if limits is None else limits.tolist()], 3, build)

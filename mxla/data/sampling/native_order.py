@@ -1,4 +1,4 @@
-"""The native order. A sample is computed from its index, so nothing grows with the run's length."""
+"""The native sample order. A sample is computed from its index, so no table grows with the run's length."""
 
 import bisect
 import fractions
@@ -6,64 +6,75 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from mxla.data.sampling.positions import Position, Reader
+from mxla.data.sampling.positions import Position, RowOrder
 from mxla.data.sampling.rows import Sample, Samples, left_out_of
 
 
 class Chain:
-    """The rows of several sets, one after another."""
+    """The rows of several sets, one set after another, like PyTorch's `ConcatDataset`."""
 
     def __init__(self, sets: Sequence[Samples]) -> None:
-        self._sets, self._starts = sets, [0, *itertools.accumulate(rows.size for rows in sets)]
+        self._sets = sets
+        self._starts = [0, *itertools.accumulate(rows.size for rows in sets)]
         self.size = self._starts[-1]
         self.left_out = [facts for rows in sets for facts in left_out_of(rows)]
 
     def row(self, index: int) -> Sample:
-        which = bisect.bisect_right(self._starts, index) - 1
-        return self._sets[which].row(index - self._starts[which])
+        set_index = bisect.bisect_right(self._starts, index) - 1
+        return self._sets[set_index].row(index - self._starts[set_index])
 
 
 class NativeOrder:
-    """An endless blend of sets, each read on from its position in `starts`."""
+    """An endless weighted blend of row sets, each continuing from its position in `starts`.
+
+    The sets are the leaves of a binary tree, and each node deals its samples to its two halves by their weights.
+    """
 
     size = 2**63
 
     def __init__(self, sets: Sequence[Samples], weights: Sequence[float], starts: Sequence[Position]) -> None:
         self._sets = sets
-        self._readers = list(map(Reader, starts))
+        self._row_orders = list(map(RowOrder, starts))
         exact = [fractions.Fraction(weight) for weight in weights]
         scale = math.lcm(*(weight.denominator for weight in exact))
-        self._sums = [0, *itertools.accumulate(int(weight * scale) for weight in exact)]
+        self._weight_sums = [0, *itertools.accumulate(int(weight * scale) for weight in exact)]
 
-    def _left(self, count: int, low: int, high: int) -> int:
-        """How many of the first `count` samples of sets `low` to `high` come from their first half."""
-        left, whole = (self._sums[edge] - self._sums[low] for edge in ((low + high) // 2, high))
+    def _in_first_half(self, count: int, low: int, high: int) -> int:
+        """Counts how many of the first `count` samples of sets `low` to `high` their first half gives."""
+        left = self._weight_sums[(low + high) // 2] - self._weight_sums[low]
+        whole = self._weight_sums[high] - self._weight_sums[low]
         return (2 * count * left + whole) // (2 * whole)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The set, and how many samples it has given before."""
+        """Returns the set of this sample, and how many samples that set has given before."""
         low, high = 0, len(self._sets)
         while high - low > 1:
-            left, middle = self._left(index, low, high), (low + high) // 2
-            goes_left = self._left(index + 1, low, high) > left
-            index, low, high = (left, low, middle) if goes_left else (index - left, middle, high)
+            middle = (low + high) // 2
+            left = self._in_first_half(index, low, high)
+            if self._in_first_half(index + 1, low, high) > left:
+                index = left
+                high = middle
+            else:
+                index -= left
+                low = middle
         return low, index
 
     def counts(self, samples: int) -> list[int]:
-        """How many of the first samples each set gives."""
+        """Counts how many of the first `samples` samples each set gives."""
 
         def within(count: int, low: int, high: int) -> list[int]:
             if high - low == 1:
                 return [count]
-            left, middle = self._left(count, low, high), (low + high) // 2
+            middle = (low + high) // 2
+            left = self._in_first_half(count, low, high)
             return within(left, low, middle) + within(count - left, middle, high)
 
         return within(samples, 0, len(self._sets))
 
     def row(self, index: int) -> Sample:
-        which, taken = self.locate(index)
-        return self._sets[which].row(self._readers[which].row(taken))
+        set_index, taken = self.locate(index)
+        return self._sets[set_index].row(self._row_orders[set_index].row(taken))
 
     def positions(self, samples: int) -> list[Position]:
-        """Where each set stands after so many samples."""
-        return [reader.position(count) for reader, count in zip(self._readers, self.counts(samples), strict=True)]
+        """Returns each set's position after `samples` samples."""
+        return [order.position(count) for order, count in zip(self._row_orders, self.counts(samples), strict=True)]

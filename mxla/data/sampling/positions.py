@@ -33,7 +33,7 @@ class Position:
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict` and JSON."""
+        """Rebuilds a position from the JSON of `dataclasses.asdict`."""
         files = tuple(tuple(file) for file in stored["files"])
         return cls(**{**stored, "files": files, "earlier": tuple(map(cls.restored, stored["earlier"]))})
 
@@ -43,7 +43,7 @@ class Position:
 
     @property
     def rows(self) -> tuple[Any, ...]:
-        """Equal for positions in the same rows."""
+        """A key that is equal for two positions exactly when they count the same rows."""
         return self.files, self.cut, self.size
 
     def epoch_key(self, epoch: int) -> str:
@@ -51,21 +51,22 @@ class Position:
 
 
 class LostPositionError(Exception):
-    """The fresh position of this number cannot go on from `old`, which has rows that were never read."""
+    """The row set `number` is cut anew, and cannot skip the rows that the position `old` has read."""
 
     def __init__(self, number: int, old: Position) -> None:
-        self.number, self.old = number, old
+        self.number = number
+        self.old = old
 
 
 def continued(fresh: Sequence[Position], before: Sequence[Position], salt: str) -> list[Position]:
-    """Each fresh position, moved past what `before` (oldest first) has read of its files.
+    """Moves each `fresh` position past what the positions `before` (oldest first) have read of its files.
 
     `salt` gives rows that are cut anew a shuffle that no earlier run had.
     """
     starts = []
     taken: set[int] = set()  # A source may be named twice, and then has two positions.
     wanted = {position.rows for position in fresh}
-    holders: dict[str, list[int]] = {}
+    holders: dict[str, list[int]] = {}  # By a file's fingerprint: which of `before` have it.
     for number, old in enumerate(before):
         for fingerprint in old.fingerprints:
             holders.setdefault(fingerprint, []).append(number)
@@ -87,38 +88,47 @@ def continued(fresh: Sequence[Position], before: Sequence[Position], salt: str) 
 
 
 def _within_an_epoch(positions: Sequence[Position]) -> tuple[Position, ...]:
-    """Those positions in packed text, and the ones that they pass over, whose epoch is begun and not done."""
-    every = [dataclasses.replace(x, earlier=()) for position in positions for x in (*position.earlier, position)]
-    return tuple(dict.fromkeys(x for x in every if x.window and x.place % x.size))
+    """Returns the positions in packed text that are in mid-epoch, among these and their `earlier` ones."""
+    flattened = []
+    for position in positions:
+        flattened += [dataclasses.replace(old, earlier=()) for old in (*position.earlier, position)]
+    return tuple(dict.fromkeys(old for old in flattened if old.window and old.place % old.size))
 
 
 def remembered(before: Sequence[Position], now: Sequence[Position]) -> list[Position]:
-    """The present positions, after the earlier ones in files that are not being read: a later stage may return."""
+    """Returns the positions `now`, after those of `before` in files that are not being read.
+
+    A later stage of training may return to such files.
+    """
     files = {fingerprint for position in now for fingerprint in position.fingerprints}
     return [*(position for position in before if not position.fingerprints <= files), *now]
 
 
-class Reader:
-    """Tells which row comes so many samples after a position."""
+class RowOrder:
+    """The shuffled, endless order of a set's rows from the position `start` on."""
 
     def __init__(self, start: Position) -> None:
         self._start = start
-        self._unread_before = [0]  # By block of places.
+        self._unread_before = [0]  # The unread rows before each block of places searched so far.
         self._unread_in = functools.lru_cache(maxsize=4)(self._search_block)
         self._lock = threading.Lock()  # The loader reads ahead while the trainer saves.
 
     def row(self, taken: int) -> int:
+        """Returns the row that comes once `taken` samples have been taken."""
         start = self._start
         epoch, place = divmod(self._place(taken), start.size)
         return permute(place, start.size, start.epoch_key(epoch))
 
     def position(self, taken: int) -> Position:
+        """Returns the position once `taken` samples have been taken."""
         place = self._place(taken)
         earlier = self._start.earlier if place < self._start.size else ()
         return dataclasses.replace(self._start, place=place, earlier=earlier)
 
     def _place(self, taken: int) -> int:
-        start, counts = self._start, self._unread_before
+        """Returns the place of the next row after `taken` samples, skipping rows that earlier runs read."""
+        start = self._start
+        counts = self._unread_before
         if not start.earlier:
             return start.place + taken
         with self._lock:
@@ -130,7 +140,7 @@ class Reader:
             return int(self._unread_in(block)[taken - counts[block]])
 
     def _search_block(self, block: int) -> np.ndarray:
-        """The places in this block of the first epoch whose rows hold no token that was read before."""
+        """Returns the places in this block of the first epoch whose rows hold no token read before."""
         start = self._start
         first = start.place + block * _BLOCK
         places = np.arange(first, min(first + _BLOCK, start.size))
@@ -144,32 +154,35 @@ class Reader:
 def _was_read(rows: np.ndarray, new: Position, old: Position) -> np.ndarray:
     """Whether each of these rows of `new` overlaps one that `old` has given in its present epoch."""
     assert new.window and old.window
-    epoch, given = divmod(old.place, old.size)
+    epoch, rows_read = divmod(old.place, old.size)
     read = np.zeros(len(rows), bool)
     for begin, end, shift in _joined(_common_spans(new, old)):
         low = np.maximum(rows * new.window, begin)
         high = np.minimum((rows + 1) * new.window, end)
         old_rows = (low + shift) // old.window
         last = np.minimum((high - 1 + shift) // old.window, old.size - 1)
-        while (open_ := (low < high) & (old_rows <= last) & ~read).any():
-            read[open_] = permute_many(old_rows[open_], old.size, old.epoch_key(epoch), inverse=True) < given
+        while (undecided := (low < high) & (old_rows <= last) & ~read).any():
+            read[undecided] = (
+                permute_many(old_rows[undecided], old.size, old.epoch_key(epoch), inverse=True) < rows_read
+            )
             old_rows += 1
     return read
 
 
 def _joined(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Files that follow each other in both sets make one span."""
-    found: list[tuple[int, int, int]] = []
+    """Merges the spans of files that follow each other in both row sets."""
+    merged: list[tuple[int, int, int]] = []
     for begin, end, shift in spans:
-        if found and found[-1][1:] == (begin, shift):
-            begin = found.pop()[0]
-        found.append((begin, end, shift))
-    return found
+        if merged and merged[-1][1:] == (begin, shift):
+            begin = merged.pop()[0]
+        merged.append((begin, end, shift))
+    return merged
 
 
 def _common_spans(new: Position, old: Position) -> Iterator[tuple[int, int, int]]:
-    """Each range of `new`'s tokens that `old` has too, and how much later it stands there."""
-    in_old, offset = {}, 0
+    """Yields each range of `new`'s tokens that `old` has too, and the shift from `new`'s offsets to `old`'s."""
+    in_old = {}
+    offset = 0
     for fingerprint, start, stop in old.files:
         in_old[fingerprint] = start, stop, offset - start
         offset += stop - start

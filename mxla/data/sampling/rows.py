@@ -1,4 +1,4 @@
-"""A sample is a row of at most `seq_len` targets. Here a stream is cut into rows, and rows become a batch."""
+"""Cuts a token stream into rows of at most `seq_len` labels, and stacks rows into a batch."""
 
 import bisect
 import collections
@@ -19,14 +19,18 @@ _log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
+    """One row of a batch, before padding."""
+
     tokens: np.ndarray
     labels: np.ndarray
-    live: np.ndarray  # Whether a label counts.
+    live: np.ndarray  # The loss mask: whether a label counts.
     ends: np.ndarray  # Whether a token is the last of its document.
-    others: Mapping[str, Any] = {}  # The inputs of the model's family, whole.
+    others: Mapping[str, Any] = {}  # Further batch entries of the model's family, at their full size.
 
 
 class Samples(Protocol):
+    """A map-style dataset: `size` rows, read by index."""
+
     @property
     def size(self) -> int: ...
 
@@ -34,23 +38,31 @@ class Samples(Protocol):
 
 
 def as_batch(rows: Sequence[Sample], length: int, config: DataConfig) -> Batch:
-    """Short rows are filled with zeros, which are masked by their position."""
+    """Stacks rows into a batch of this sequence length. Short rows get zeros, which `padding` marks."""
     tokens, labels = np.zeros((2, len(rows), length), np.int32)
     live, ends = np.zeros((2, len(rows), length), bool)
     for index, row in enumerate(rows):
-        for whole, part in zip((tokens, labels, live, ends), row[:4], strict=True):
-            whole[index, : len(part)] = part
-    opens, places = np.pad(ends[:, :-1], [(0, 0), (1, 0)]), np.arange(length, dtype=np.int32)
-    resets = opens & (config.isolate_documents if config.reset_positions is None else config.reset_positions)
-    positions = places - np.maximum.accumulate(resets * places, axis=1)
+        for stacked, part in zip((tokens, labels, live, ends), row[:4], strict=True):
+            stacked[index, : len(part)] = part
+    starts_document = np.pad(ends[:, :-1], [(0, 0), (1, 0)])
+    columns = np.arange(length, dtype=np.int32)
+    resets = config.isolate_documents if config.reset_positions is None else config.reset_positions
+    if resets:
+        positions = columns - np.maximum.accumulate(np.where(starts_document, columns, 0), axis=1)
+    else:
+        positions = np.tile(columns, (len(rows), 1))
     batch: Batch = {"tokens": tokens, "labels": labels, "loss_mask": live.astype(np.float32), "positions": positions}
-    batch["padding"] = places >= np.array([len(row.tokens) for row in rows], np.int32)[:, None]
-    batch |= {name: np.stack([row.others[name] for row in rows]) for name in (rows[0].others if rows else ())}
-    return batch | ({"documents": opens.cumsum(axis=1, dtype=np.int32)} if config.isolate_documents else {})
+    batch["padding"] = columns >= np.array([len(row.tokens) for row in rows], np.int32)[:, None]
+    if rows:
+        for name in rows[0].others:
+            batch[name] = np.stack([row.others[name] for row in rows])
+    if config.isolate_documents:
+        batch["documents"] = starts_document.cumsum(axis=1, dtype=np.int32)
+    return batch
 
 
 def window(ids: np.ndarray, ends: np.ndarray, length: int, mask_end_loss: bool) -> Sample:
-    """Each token's label is the next, also across documents."""
+    """Makes a sample of up to `length + 1` ids. Each token's label is the next token, also across documents."""
     tokens, ends = ids[:length], ends[:length]
     live = np.arange(len(tokens)) < len(ids) - 1
     return Sample(tokens, ids[1:], live & ~ends if mask_end_loss else live, ends)
@@ -60,28 +72,33 @@ class PackedText:
     """Text packed without gaps: the stream cut into windows of `length + 1` tokens that overlap by one."""
 
     def __init__(self, stream: Stream, length: int, mask_end_loss: bool, *, partial: bool) -> None:
-        self._stream, self._length, self._mask_end_loss = stream, length, mask_end_loss
-        self.size = (max(len(stream) - 1, 0) + (length - 1) * partial) // length
+        self._stream = stream
+        self._length = length
+        self._mask_end_loss = mask_end_loss
+        round_up = length - 1 if partial else 0
+        self.size = (max(len(stream) - 1, 0) + round_up) // length
 
     def row(self, index: int) -> Sample:
-        span = index * self._length, (index + 1) * self._length + 1
-        ids, ends = self._stream.read(*span), self._stream.ends(*span, by_index=True)
+        start = index * self._length
+        stop = start + self._length + 1
+        ids = self._stream.read(start, stop)
+        ends = self._stream.ends(start, stop, by_index=True)
         return window(ids, ends, self._length, self._mask_end_loss)
 
 
 class Overlong(NamedTuple):
-    """Examples that are too long for a setting."""
+    """A summary of one source's examples that are longer than a setting allows."""
 
     name: str
     examples: int
     setting: str
     limit: int
     longest: int
-    truncated: int  # Of those examples. The others are left out.
+    truncated: int  # How many of the examples are truncated. The others are left out.
 
 
 def overlong(name: str, setting: str, limit: int, sizes: np.ndarray, policy: str, truncated: int = 0) -> list[Overlong]:
-    """The facts of the examples of these sizes, if there are any. Raises if `data.overlong` does not allow them."""
+    """Summarizes the too long examples of these `sizes`, if any. Raises if `policy` (`data.overlong`) is "refuse"."""
     if not len(sizes):
         return []
     if policy == "refuse":
@@ -93,64 +110,79 @@ def overlong(name: str, setting: str, limit: int, sizes: np.ndarray, policy: str
 
 
 def left_out_of(rows: Samples) -> list[Overlong]:
-    """Only rows of whole examples have any that do not fit."""
+    """Returns the summaries of the examples that did not fit. Only rows of whole examples can have any."""
     return getattr(rows, "left_out", [])
 
 
 def report_overlong(rows: Samples) -> None:
+    """Logs a warning for each source of these rows that has examples which do not fit."""
     for name, examples, setting, limit, longest, truncated in left_out_of(rows):
-        fate = f"{truncated} are truncated, and the others left out" if truncated else "are left out"
-        fate = "are truncated" if truncated == examples else fate
+        if truncated == examples:
+            fate = "are truncated"
+        elif truncated:
+            fate = f"{truncated} are truncated, and the others left out"
+        else:
+            fate = "are left out"
         text = "%s: %d examples do not fit in %s=%d and %s; the longest needs %d"
         _log.warning(text, name, examples, setting, limit, fate, longest)
 
 
 class Chunks:
-    """Documents cut into chunks of a size, of which each document's last may be shorter."""
+    """Documents, given by their token `edges`, cut into chunks of `size` tokens. A document's last may be shorter."""
 
     def __init__(self, edges: np.ndarray, size: int) -> None:
-        self.edges, self._size = edges, size
-        self.firsts = np.append(0, (-(-np.diff(edges) // size)).cumsum())  # By document, and then their count.
+        self.edges = edges
+        self._size = size
+        # Each document's first chunk, and then the number of chunks.
+        self.firsts = np.append(0, (-(-np.diff(edges) // size)).cumsum())
         self.count = int(self.firsts[-1])
 
     def documents(self, numbers: Any) -> Any:
+        """Returns the document of each chunk."""
         return self.firsts.searchsorted(numbers, "right") - 1
 
     def spans(self, numbers: Any, reach: int) -> tuple[Any, Any]:
-        """Where each starts, and where `reach` tokens from there stop, or its document does."""
+        """Returns each chunk's start, and its stop after `reach` tokens or at its document's end."""
         documents = self.documents(numbers)
         starts = self.edges[documents] + (numbers - self.firsts[documents]) * self._size
         return starts, np.minimum(starts + reach, self.edges[documents + 1])
 
 
 class PackedExamples:
-    """Rows of whole examples, or of one document each. A long document takes several rows; an example cannot."""
+    """Rows of whole examples or documents. A long document takes several rows; an example cannot.
+
+    Examples share a row up to `fill` tokens, so with 1 each has its own. `policy` is `data.overlong`.
+    """
 
     def __init__(self, stream: Stream, length: int, *, fill: int, policy: str = "refuse") -> None:
-        """Pieces share a row up to `fill` tokens, so with 1 each has its own."""
         self._stream = stream
         truncate = policy == "truncate"
         key = ["pieces by fill", stream.identity(by_content=False), length, fill, truncate]
-        self._spans, self._rows, long, kept = cached(key, 4, lambda: _pieces(stream, length, fill, truncate))
-        self.size = len(self._rows) - 1
+        self._spans, self._first_spans, long, kept = cached(key, 4, lambda: _pack(stream, length, fill, truncate))
+        self.size = len(self._first_spans) - 1
         name = stream.parts[0].file.name if stream.parts else ""
         self.left_out = overlong(name, "train.seq_len", length, long, policy, int(kept.sum()))
 
     def row(self, index: int) -> Sample:
         pieces = []
-        for start, stop in self._spans[self._rows[index] : self._rows[index + 1]].tolist():
+        for start, stop in self._spans[self._first_spans[index] : self._first_spans[index + 1]].tolist():
             ids = self._stream.read(start, stop)
-            pieces.append(
-                (ids[:-1], ids[1:], self._stream.trained(start + 1, stop), np.arange(start + 2, stop + 1) == stop)
-            )
+            loss_mask = self._stream.trained(start + 1, stop)
+            is_last = np.arange(start + 2, stop + 1) == stop
+            pieces.append((ids[:-1], ids[1:], loss_mask, is_last))
         tokens, labels, live, ends = map(np.concatenate, zip(*pieces, strict=True))
         return Sample(tokens, labels, live, ends)
 
 
-def _pieces(stream: Stream, length: int, fill: int, truncate: bool) -> Arrays:
-    """The spans of tokens, each row's first span, the sizes of the examples that are too long, and which are kept."""
+def _pack(stream: Stream, length: int, fill: int, truncate: bool) -> Arrays:
+    """Packs the stream's documents into rows.
+
+    Returns the token spans in row order, each row's first span, the sizes of the examples that are too long, and which
+    of those are kept by truncation.
+    """
     edges = stream.document_edges()
-    starts, targets = edges[:-1], np.diff(edges) - 1
+    starts = edges[:-1]
+    targets = np.diff(edges) - 1  # Labels in each document.
     long = (targets > length) & stream.supervised
     counts = np.where(long, 0, -(-targets // length))
     if truncate:  # An example is still left out if its first trained token lies past the cut.
@@ -165,21 +197,26 @@ def _pieces(stream: Stream, length: int, fill: int, truncate: bool) -> Arrays:
 
 
 def best_fit(sizes: np.ndarray, length: int) -> np.ndarray:
-    """A row for each size: from the largest down, the fullest row that has room."""
-    mixed = np.random.RandomState(0).permutation(len(sizes))  # So that a file's neighbours do not share rows.
-    order = mixed[np.argsort(-sizes[mixed], kind="stable")]
+    """Assigns each size a row of `length` by best-fit decreasing: largest first, into the fullest row with room."""
+    shuffled = np.random.RandomState(0).permutation(len(sizes))  # So that adjacent examples do not share rows.
+    order = shuffled[np.argsort(-sizes[shuffled], kind="stable")]
     rooms: list[int] = []  # The amounts of room that some row has, sorted.
-    having: dict[int, list[int]] = collections.defaultdict(list)
-    rows, count = np.empty(len(sizes), np.int64), 0
+    rows_by_room: dict[int, list[int]] = collections.defaultdict(list)
+    rows = np.empty(len(sizes), np.int64)
+    count = 0
     for index, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
-        if (place := bisect.bisect_left(rooms, size)) == len(rooms):
-            row, room, count = count, length, count + 1
+        place = bisect.bisect_left(rooms, size)
+        if place == len(rooms):  # No row has room, so a new one opens.
+            row = count
+            room = length
+            count += 1
         else:
-            row = having[room := rooms[place]].pop()
-            if not having[room]:
+            room = rooms[place]
+            row = rows_by_room[room].pop()
+            if not rows_by_room[room]:
                 del rooms[place]
         rows[index] = row
-        if not having[room - size]:
+        if not rows_by_room[room - size]:
             bisect.insort(rooms, room - size)
-        having[room - size].append(row)
+        rows_by_room[room - size].append(row)
     return rows

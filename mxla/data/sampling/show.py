@@ -1,4 +1,4 @@
-"""Rows of a batch as text, with the trained tokens marked."""
+"""Renders the rows of a batch as text, with the tokens that have a loss marked."""
 
 import itertools
 import re
@@ -12,46 +12,57 @@ LEGEND = "Trained tokens stand between ⟦ and ⟧."
 
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would obey."""
+    """Escapes the control characters that a terminal would obey, except newlines and tabs."""
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
 def marked_documents(batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
-    """One text for each run of tokens in which every label is the next token. Padding is left out."""
-    tokens, labels, live = (batch[name][row] for name in ("tokens", "labels", "loss_mask"))
+    """Decodes a row into one text for each run in which every label is the next token, without padding."""
+    tokens, labels, loss_mask = (batch[name][row] for name in ("tokens", "labels", "loss_mask"))
     if "neighbours" in batch:  # Padding stands within the row, after a document's last token.
-        tokens, labels, live = (x[live > 0] for x in (tokens, labels, live))
+        tokens, labels, loss_mask = (array[loss_mask > 0] for array in (tokens, labels, loss_mask))
     if "token_types" in batch:
-        return [_with_gaps(tokens[~batch["padding"][row]].tolist(), labels, live, tokenizer)]
-    used = int(np.flatnonzero((tokens != 0) | (labels != 0) | (live != 0)).max(initial=-1)) + 1
+        return [_with_gaps(tokens[~batch["padding"][row]].tolist(), labels, loss_mask, tokenizer)]
+    used = int(np.flatnonzero((tokens != 0) | (labels != 0) | (loss_mask != 0)).max(initial=-1)) + 1
     breaks = 1 + np.flatnonzero(labels[:used][:-1] != tokens[1:used])
-    spans = list(itertools.pairwise([0, *breaks, used]))
-    texts = [_marked([tokens[a], *labels[a:b]], [False, *(live[a:b] > 0)], tokenizer) for a, b in spans if b > a]
+    texts = []
+    for start, stop in itertools.pairwise([0, *breaks, used]):
+        if stop > start:
+            texts.append(
+                _marked([tokens[start], *labels[start:stop]], [False, *(loss_mask[start:stop] > 0)], tokenizer)
+            )
     if "encoder_tokens" in batch:
         source = batch["encoder_tokens"][row][~batch["encoder_padding"][row]]
         return [f"{printable(tokenizer.decode(source.tolist(), special=True))}\n--- decoder\n{texts[0]}"]
-    return [re.sub(r"(<image> ?){2,}", lambda run: f"<image> x {run[0].count('<')} ", x) for x in texts]
+    return [re.sub(r"(<image> ?){2,}", lambda run: f"<image> x {run[0].count('<')} ", text) for text in texts]
 
 
-def _with_gaps(tokens: list[int], labels: np.ndarray, live: np.ndarray, tokenizer: Tokenizer) -> str:
-    """BERT's: each masked run as it is given, and what it hides."""
+def _with_gaps(tokens: list[int], labels: np.ndarray, loss_mask: np.ndarray, tokenizer: Tokenizer) -> str:
+    """Decodes a BERT row: each masked run as the model sees it, followed by what it hides."""
     parts = []
-    for masked, run in itertools.groupby(range(len(tokens)), lambda place: live[place] > 0):
+    for masked, run in itertools.groupby(range(len(tokens)), lambda place: loss_mask[place] > 0):
         places = list(run)
-        given, hidden = (tokenizer.decode([int(x[n]) for n in places], special=True) for x in (tokens, labels))
-        parts.append(f"{given}⟦{hidden}⟧" if masked else given)
+        seen = tokenizer.decode([int(tokens[place]) for place in places], special=True)
+        hidden = tokenizer.decode([int(labels[place]) for place in places], special=True)
+        parts.append(f"{seen}⟦{hidden}⟧" if masked else seen)
     return printable((" " if tokenizer.vocabulary else "").join(parts))
 
 
 def _marked(ids: list[int], trained: list[bool], tokenizer: Tokenizer) -> str:
-    """A run is decoded with the one before it, since a token's spaces and bytes can depend on its neighbours."""
-    whole, parts, done = tokenizer.decode(ids, special=True), [], 0
+    """Decodes the ids, with brackets around each run of trained tokens.
+
+    A run is decoded with the one before it, since a token's spaces and bytes can depend on its neighbours.
+    """
+    whole = tokenizer.decode(ids, special=True)
+    parts = []
+    done = 0  # Characters of `whole` that `parts` covers.
     previous = start = end = length = 0
-    for live, run in itertools.groupby(trained):
-        previous, start, end = start, end, end + len(list(run))
+    for is_trained, run in itertools.groupby(trained):
+        previous, start = start, end
+        end += len(list(run))
         before, after = (len(tokenizer.decode(ids[previous:place], special=True)) for place in (start, end))
         length += after - before
         stop = len(whole) if end == len(ids) else max(length, done)
-        parts.append(f"⟦{whole[done:stop]}⟧" if live else whole[done:stop])
+        parts.append(f"⟦{whole[done:stop]}⟧" if is_trained else whole[done:stop])
         done = stop
     return printable("".join(parts))

@@ -9,16 +9,18 @@ _ROUNDS = 4
 
 
 def _half_bits(size: int) -> int:
+    """Returns the width of each Feistel half for a range of this size."""
     return max(((size - 1).bit_length() + 1) // 2, 2)
 
 
 def _scrambled(key: str, turn: int, value: int, half: int) -> int:
+    """The round function: hashes `value` into `half` bits."""
     digest = hashlib.blake2s(f"{key}:{turn}:{value}".encode(), digest_size=8).digest()
     return int.from_bytes(digest) & ((1 << half) - 1)
 
 
 def permute(index: int, size: int, key: str) -> int:
-    """The entry at this place of a permutation of `range(size)`."""
+    """Returns the entry at `index` of the permutation of `range(size)` that `key` selects."""
     half = _half_bits(size)
     while True:
         left, right = divmod(index, 1 << half)
@@ -31,24 +33,25 @@ def permute(index: int, size: int, key: str) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _round_tables(key: str, half: int) -> np.ndarray:
+    """Tabulates the round function as [round, value]."""
     tables = [[_scrambled(key, turn, value, half) for value in range(1 << half)] for turn in range(_ROUNDS)]
     return np.array(tables, np.uint32)
 
 
 def permute_many(indices: np.ndarray, size: int, key: str, *, inverse: bool = False) -> np.ndarray:
-    """`permute` of each index or, with `inverse`, the place at which each stands."""
+    """Returns `permute` of each index or, with `inverse`, the index at which each value stands."""
     half = _half_bits(size)
     tables = _round_tables(key, half)
-    found = indices.astype(np.int64)
-    walking = np.ones(len(found), bool)
+    values = indices.astype(np.int64)
+    walking = np.ones(len(values), bool)
     while walking.any():
-        left, right = np.divmod(found[walking], 1 << half)
+        left, right = np.divmod(values[walking], 1 << half)
         if inverse:
             for table in tables[::-1]:
                 left, right = right ^ table[left], left
         else:
             for table in tables:
                 left, right = right, left ^ table[right]
-        found[walking] = left << half | right
-        walking = found >= size
-    return found
+        values[walking] = left << half | right
+        walking = values >= size
+    return values

@@ -8,25 +8,27 @@ from typing import NamedTuple
 
 from mxla.config import Config
 from mxla.config.run import DataConfig
-from mxla.data.readers.files import Found
+from mxla.data.readers.files import SourceFiles
 from mxla.data.sampling.megatron_order import split_bounds
 from mxla.data.store.overlaps import refuse_overlaps
-from mxla.data.store.sources import find, open_source, pieces_of
+from mxla.data.store.sources import find, open_source, source_parts
 from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-type _Located = Sequence[tuple[str, Found]]  # Each of some paths, with its files.
+type _Located = Sequence[tuple[str, SourceFiles]]  # Each of some paths, with its files.
 
 
 class DataSource(NamedTuple):
+    """The tokens of one of `data.paths` or `data.validation_paths`, with its weight if one is set."""
+
     name: str
     stream: Stream
     weight: float | None
 
 
 def open_splits(config: Config, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
-    """The sources of training and of validation.
+    """Opens the training sources and the validation sources.
 
     Without `data.validation_paths` and `data.split`, each source is validated on its own validation split or, if it has
     none, on the fraction that it holds out.
@@ -37,29 +39,34 @@ def open_splits(config: Config, tokenizer: Tokenizer) -> tuple[list[DataSource],
 
     # All files are found and compared first, since a mistake must not wait for other sources to be tokenized.
     validation = [(path, find(path, data, purpose="evaluating")) for path in data.validation_paths]
-    held_out = {file.identity for path, found in validation if path != "demo" for file in found.files}
+    held_out = {file.identity for path, files in validation if path != "demo" for file in files.files}
     training = [(path, find(path, data).without(held_out)) for path in data.paths]
-    own_validation = [None if validation or data.split else found.validation for _, found in training]
+    validation_splits = [None if validation or data.split else files.validation for _, files in training]
     if data.reader_version > 1:
-        own = [(path, found) for path, found in zip(data.paths, own_validation, strict=True) if found]
-        _refuse_overlaps(training, validation + own, data)
+        located_splits = [(path, files) for path, files in zip(data.paths, validation_splits, strict=True) if files]
+        _refuse_overlaps(training, validation + located_splits, data)
     train = _open(training, data.weights, config, tokenizer)
     if validation:
         return train, _open(validation, data.validation_weights, config, tokenizer)
-    halves = []
-    for source, found in zip(train, own_validation, strict=True):
-        if found:
-            streams = [source.stream, open_source(source.name, found, config, tokenizer)]
+    train_sources = []
+    validation_sources = []
+    for source, files in zip(train, validation_splits, strict=True):
+        if files:
+            train_stream = source.stream
+            validation_stream = open_source(source.name, files, config, tokenizer)
         else:
-            streams = _split(source.stream, config)
-        halves.append([source._replace(stream=stream) for stream in streams])
-    return [pair[0] for pair in halves], [pair[1] for pair in halves if len(pair[1].stream) > 1]
+            train_stream, validation_stream = _split(source.stream, config)
+        train_sources.append(source._replace(stream=train_stream))
+        if len(validation_stream) > 1:
+            validation_sources.append(source._replace(stream=validation_stream))
+    return train_sources, validation_sources
 
 
 def _open(located: _Located, weights: Sequence[float], config: Config, tokenizer: Tokenizer) -> list[DataSource]:
-    for _, found in located:
-        found.report()
-    streams = [open_source(path, found, config, tokenizer) for path, found in located]
+    """Opens each path as a source. One that validation took whole is dropped, if unweighted and others remain."""
+    for _, files in located:
+        files.report()
+    streams = [open_source(path, files, config, tokenizer) for path, files in located]
     sources = list(map(DataSource, (path for path, _ in located), streams, weights or itertools.repeat(None)))
     for source in sources:
         if not len(source.stream) and (source.stream.parts or weights or not any(map(len, streams))):
@@ -69,27 +76,33 @@ def _open(located: _Located, weights: Sequence[float], config: Config, tokenizer
 
 
 def _refuse_overlaps(training: _Located, validation: _Located, data: DataConfig) -> None:
-    """A blend in Megatron's order may name a prefix any number of times, as it may in Megatron."""
-    for path, found in training:
-        if path != "mock" and not found.files:
+    """Refuses sources that share documents. As in Megatron, a blend in its order may repeat a prefix."""
+    for path, files in training:
+        if path != "mock" and not files.files:
             raise InputError(f"{path} is wholly in data.validation_paths: give other files.")
-    pieces = []
+    parts = []
     for role, located in (("training", training), ("validation", validation)):
-        for path, found in located:
+        for path, files in located:
             if path == "demo":
                 continue
-            blended = data.order == "megatron" and len(found.prefixes) == 1
-            own = pieces_of(f"{path} ({role})", found, data)
-            pieces += [piece._replace(blend=role) for piece in own] if blended else own
-    refuse_overlaps(pieces)
+            blended = data.order == "megatron" and len(files.prefixes) == 1
+            source_files = source_parts(f"{path} ({role})", files, data)
+            parts += [part._replace(blend=role) for part in source_files] if blended else source_files
+    refuse_overlaps(parts)
 
 
 def fingerprint(sources: Iterable[DataSource]) -> str:
+    """Returns a digest of the sources' tokens, which stays the same when their files are moved."""
     tokens = json.dumps([source.stream.identity(by_content=True) for source in sources])
     return hashlib.sha256(tokens.encode()).hexdigest()[:32]
 
 
 def _split(stream: Stream, config: Config) -> list[Stream]:
+    """Splits a stream into its training part and its validation part.
+
+    Examples and RETRO's text are split between documents. Under `data.split` or Megatron's order the cut is Megatron's:
+    between documents for BERT and T5, and else between sequences. Other text holds out its last tokens.
+    """
     data = config.data
     shares = data.split_shares or (1 - data.validation_fraction, data.validation_fraction)
     if stream.supervised or config.model.retro:
@@ -100,5 +113,6 @@ def _split(stream: Stream, config: Config) -> list[Stream]:
         return [stream.cut_at_sequences(firsts[a], firsts[b]) for a, b in split_bounds(shares, len(firsts) - 1)[:2]]
     if data.split or data.order == "megatron":
         return [stream.cut_at_sequences(*bounds) for bounds in split_bounds(shares, stream.sequences)[:2]]
-    cut = max(len(stream) - max(round(len(stream) * shares[1]), 2 if shares[1] else 0), 0)
+    held_out = max(round(len(stream) * shares[1]), 2) if shares[1] else 0  # One label needs two tokens.
+    cut = max(len(stream) - held_out, 0)
     return [stream.cut_at_tokens(0, cut), stream.cut_at_tokens(cut, len(stream))]

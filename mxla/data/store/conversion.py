@@ -12,9 +12,8 @@ from mxla.data.readers.files import File
 from mxla.data.store.indexed import Extent
 from mxla.data.store.merge import merge
 from mxla.data.store.overlaps import SourcePart, refuse_overlaps
-from mxla.data.store.prepare import prepare
-from mxla.data.store.progress import preparing
-from mxla.data.store.record import Record, absolute_input, output_prefix
+from mxla.data.store.prepare import prepare, preparing
+from mxla.data.store.record import TokenRecord, absolute_input, output_prefix
 from mxla.data.store.sources import find, on_disk, reading_of
 from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.errors import InputError
@@ -24,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 def prepare_files(
     inputs: Sequence[str], out: str, settings: Mapping[str, Any], workers: int | None, *, split_sentences: bool = False
-) -> tuple[Path, Record]:
+) -> tuple[Path, TokenRecord]:
     config, prefix = DataConfig(**settings), output_prefix(out)
     files: list[File] = []
     pieces: list[SourcePart] = []

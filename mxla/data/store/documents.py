@@ -14,7 +14,7 @@ import numpy as np
 from mxla.data.chat import row_parts
 from mxla.data.chat.conversations import ChatFormat
 from mxla.data.chat.messages import BadEntryError, Conversation, as_messages, from_json, listed_turns
-from mxla.data.images.placeholders import Pictures, without_images
+from mxla.data.images.placeholders import ImagePlaceholders, without_images
 from mxla.data.readers.entries import (
     EXAMPLE_KEYS,
     IMAGE_KEYS,
@@ -49,7 +49,7 @@ class Reading:
     quoted_fields: bool = True
     split_sentences: bool = False  # Each is then a sequence.
     pairs_apart: bool = False  # A prompt and its completion are two texts, as T5 reads them.
-    pictures: Pictures | None = None
+    pictures: ImagePlaceholders | None = None
     version: int = 2  # `data.reader_version`.
 
     @property

@@ -11,7 +11,15 @@ import numpy as np
 
 from mxla.data.store.indexed import Extent, IndexedWriter, open_indexed
 from mxla.data.store.overlaps import SourcePart, keys_of, refuse_overlaps
-from mxla.data.store.record import Origin, Record, draft_folder, locked, publish, read_record, require_replaceable
+from mxla.data.store.record import (
+    Provenance,
+    TokenRecord,
+    draft_folder,
+    locked,
+    publish,
+    read_record,
+    require_replaceable,
+)
 from mxla.errors import InputError
 
 _DOCUMENTS_AT_ONCE = 2**20
@@ -48,7 +56,7 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
     if records and unknown:
         _log.warning("%s has no record of its tokenizer, so the output has none either", unknown[0])
     with locked(prefix):
-        require_replaceable(prefix, Origin(made_from, contents, lambda old: (old.tokens, old.documents) == counts))
+        require_replaceable(prefix, Provenance(made_from, contents, lambda old: (old.tokens, old.documents) == counts))
         for path, file in zip(inputs, files, strict=True):
             if path in records and zlib.crc32(file.tokens.data) != records[path].checksum:
                 raise InputError(f"{path}.bin fails its checksum: copy or prepare it again.")
@@ -73,7 +81,7 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
     return writer.extent
 
 
-def _joined(records: Sequence[Record], extent: Extent) -> Record:
+def _joined(records: Sequence[TokenRecord], extent: Extent) -> TokenRecord:
     first, skipped = records[0], (sum(record.empty for record in records), sum(record.bad for record in records))
     counts = extent.documents, extent.tokens, extent.checksum
-    return Record(first.tokenizer, first.fingerprint, first.end, first.supervised, *counts, *skipped)
+    return TokenRecord(first.tokenizer, first.fingerprint, first.end, first.supervised, *counts, *skipped)

@@ -12,7 +12,7 @@ import numpy as np
 
 from mxla.data.readers.files import File
 from mxla.data.store.indexed import Indexed, probes
-from mxla.data.store.record import Record
+from mxla.data.store.record import TokenRecord
 from mxla.errors import InputError
 
 _EDGE = 16  # Tokens at either end of a file, by which the candidates for its merge are found.
@@ -34,7 +34,9 @@ class SourcePart(NamedTuple):
         return cls(source, str(file), [file.identity], raw=(file, text_key))
 
     @classmethod
-    def of_tokens(cls, source: str, name: str, prefix: Path, indexed: Indexed, record: Record | None) -> "SourcePart":
+    def of_tokens(
+        cls, source: str, name: str, prefix: Path, indexed: Indexed, record: TokenRecord | None
+    ) -> "SourcePart":
         keys = [os.path.realpath(f"{prefix}.bin"), *(keys_of(record) if record else ())]
         return cls(source, name, keys, tokens=indexed.tokens, untold=not (record and record.contents))
 
@@ -44,7 +46,7 @@ def raw_key(stamp: tuple[str, int, str], text_key: str | None) -> str:
     return hashlib.sha256(json.dumps([stamp, text_key]).encode()).hexdigest()[:16]
 
 
-def keys_of(record: Record) -> list[str]:
+def keys_of(record: TokenRecord) -> list[str]:
     """Those of its raw files and of the parts that were merged into it, and one that copies of it share."""
     return [*record.contents, f"{record.checksum:08x}-{record.tokens}-{record.inputs}"]
 

@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import loky
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from mxla.data.readers.entries import Entry, Fault, read_entries, unit
 from mxla.data.readers.files import File, reaching, refuse_pointer
@@ -25,8 +27,8 @@ from mxla.data.store.documents import Encoded, Encoder, Reading, refuse_mixture
 from mxla.data.store.indexed import Extent, IndexedWriter, open_indexed, storage_type
 from mxla.data.store.overlaps import raw_key
 from mxla.data.store.record import (
-    Origin,
-    Record,
+    Provenance,
+    TokenRecord,
     absolute_input,
     draft_folder,
     locked,
@@ -41,6 +43,7 @@ _VERSION = 1  # Raise it when the same files and settings come to give other tok
 _CHUNK = 2**18  # Characters that a worker takes at a time.
 _WORTH_WORKERS = 2**21  # Bytes of input.
 _JOURNAL_SECONDS = 1.0
+_QUIET_SECONDS = 10  # Between two progress lines of the log.
 _FAULTS_SHOWN = 5
 _MOST_FILES_APART = 1024  # Up to so many, the record says where each file's tokens end.
 _log = logging.getLogger(__name__)
@@ -78,7 +81,7 @@ def prepare(
     skip_bad: bool = False,
     workers: int | None = None,
     progress: Callable[[int, int, int], None] = lambda read, size, tokens: None,
-) -> Record:
+) -> TokenRecord:
     """Does nothing if the output is there and its inputs are unchanged. `name` is the tokenizer's.
 
     `made_from` are the inputs of a user's command, whose output must not replace that of others. The cache has none.
@@ -97,7 +100,7 @@ def prepare(
                 return record
         if made_from:
             digest = _first_digest(stamps, tokenizer, reading)
-            require_replaceable(prefix, Origin(made_from, contents, lambda old: old.inputs == digest, places))
+            require_replaceable(prefix, Provenance(made_from, contents, lambda old: old.inputs == digest, places))
         if reading.version > 1:
             for file, size in zip(files, sizes, strict=True):
                 refuse_pointer(file, size)
@@ -144,12 +147,31 @@ def prepare(
             raise
         extent = state.extent
         counts = extent.documents, extent.tokens, extent.checksum, state.empty, state.bad
-        record = Record(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
+        record = TokenRecord(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
         record = dataclasses.replace(record, made_from=list(made_from), contents=contents, places=places)
         if len(state.file_ends) == len(files):
             record = dataclasses.replace(record, file_ends=list(state.file_ends))
         publish(prefix, record)
     return record
+
+
+@contextlib.contextmanager
+def preparing(name: str) -> Iterator[Callable[[int, int, int], None]]:
+    """A live line in a terminal; elsewhere, a line of the log now and then."""
+    console, shown = Console(stderr=True), time.monotonic()
+    columns = BarColumn(16), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, TextColumn("{task.description}"), console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=None)
+
+    def update(read: int, size: int, tokens: int) -> None:
+        nonlocal shown
+        bar.update(task, completed=read, total=size, description=f"{tokens:,} tokens")
+        if not console.is_terminal and time.monotonic() - shown >= _QUIET_SECONDS:
+            _log.info("tokenizing %s: %.0f%%, %s tokens", name, 100 * read / max(size, 1), f"{tokens:,}")
+            shown = time.monotonic()
+
+    with bar if console.is_terminal and _log.isEnabledFor(logging.WARNING) else contextlib.nullcontext():
+        yield update
 
 
 def _warn_of_idle_settings(files: Sequence[File], reading: Reading) -> None:
@@ -164,7 +186,7 @@ def _digest(earlier: str, value: object) -> str:
 
 
 def _first_digest(stamps: Sequence[object], tokenizer: Tokenizer, reading: Reading) -> str:
-    """`Record.inputs` as mxla 0.1 computed it, which is all that its records say of their inputs."""
+    """`TokenRecord.inputs` as mxla 0.1 computed it, which is all that its records say of their inputs."""
     names = "text_key", "text_unit", "add_start", "add_end", "quoted_fields", "split_sentences", "pairs_apart"
     fields = {name: getattr(reading, name) for name in names} | {"pictures": None}
     settings = json.dumps([1, tokenizer.description, fields], sort_keys=True)

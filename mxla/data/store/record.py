@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class TokenRecord:
     tokenizer: str
     fingerprint: str  # The tokenizer's.
     end: int
@@ -43,16 +43,16 @@ class Record:
         return f"{self.tokens:,} tokens in {self.documents:,} {'examples' if self.supervised else 'documents'}{skipped}"
 
 
-class Origin(NamedTuple):
-    """What the token files that are about to be written come from, as `Record` keeps it."""
+class Provenance(NamedTuple):
+    """What the token files that are about to be written come from, as `TokenRecord` keeps it."""
 
     made_from: Sequence[str]
     contents: Sequence[str]
-    made_before: Callable[[Record], bool]  # Whether a record without those fields is of the same inputs.
+    made_before: Callable[[TokenRecord], bool]  # Whether a record without those fields is of the same inputs.
     places: Sequence[str] = ()
 
 
-def read_record(prefix: str | Path, indexed: Indexed | None) -> Record | None:
+def read_record(prefix: str | Path, indexed: Indexed | None) -> TokenRecord | None:
     """Files that Megatron wrote have none. It is checked against `indexed`."""
     path = Path(f"{prefix}{RECORD}")
     if not path.exists():
@@ -60,7 +60,7 @@ def read_record(prefix: str | Path, indexed: Indexed | None) -> Record | None:
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields.pop("format")) <= _FORMAT:
-            record = Record(**fields)
+            record = TokenRecord(**fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}): copy or prepare it again.") from None
     if version > _FORMAT:
@@ -105,7 +105,7 @@ def output_prefix(out: str) -> Path:
     return prefix
 
 
-def require_replaceable(prefix: Path, new: Origin) -> None:
+def require_replaceable(prefix: Path, new: Provenance) -> None:
     """Refuses to replace token files, unless mxla made them of inputs that the new ones have too."""
     if not any(os.path.exists(f"{prefix}{suffix}") for suffix in (".bin", ".idx")):
         return
@@ -147,7 +147,7 @@ def draft_folder(prefix: Path) -> Path:
     return folder
 
 
-def publish(prefix: Path, record: Record | None) -> None:
+def publish(prefix: Path, record: TokenRecord | None) -> None:
     """Moves a finished draft into place. There is no .idx while its companions change."""
     draft = draft_folder(prefix)
     for suffix in (".idx", ".bin"):

@@ -1,4 +1,4 @@
-"""From one of `data.paths` to its token files. Raw text is tokenized once, into the cache."""
+"""Opens one of `data.paths` as a token stream. Raw text is tokenized once, into the cache."""
 
 import dataclasses
 import hashlib
@@ -18,68 +18,81 @@ from mxla.cluster.caches import cache_folder
 from mxla.config import Config
 from mxla.config.families import NAMES
 from mxla.config.run import DataConfig
-from mxla.data.images.placeholders import Pictures
+from mxla.data.images.placeholders import ImagePlaceholders
 from mxla.data.images.tiling import Tiling
 from mxla.data.readers.entries import unit
-from mxla.data.readers.files import File, Found, Purpose, find_files, reaching
+from mxla.data.readers.files import File, Purpose, SourceFiles, find_files, reaching
 from mxla.data.sampling.neighbours import with_neighbours, with_random_neighbours
 from mxla.data.store.documents import Reading
 from mxla.data.store.indexed import Indexed, open_indexed, probes
 from mxla.data.store.overlaps import SourcePart
-from mxla.data.store.prepare import prepare
-from mxla.data.store.progress import preparing
-from mxla.data.store.record import RECORD, Record, locked, read_record
+from mxla.data.store.prepare import prepare, preparing
+from mxla.data.store.record import RECORD, TokenRecord, locked, read_record
 from mxla.data.store.stream import Stream, TokenFile
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.data.tokenizers.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
-_OF_RAW_FILES = {"text_key", "text_unit", "quoted_fields", "add_end", "skip_bad_lines", "chat_template"}
+_RAW_FILE_SETTINGS = {"text_key", "text_unit", "quoted_fields", "add_end", "skip_bad_lines", "chat_template"}
 _log = logging.getLogger(__name__)
 
 
-def find(path: str, config: DataConfig | None = None, *, raw: bool = False, purpose: Purpose = "training") -> Found:
-    """The files of one of `data.paths`."""
+def find(
+    path: str, config: DataConfig | None = None, *, raw: bool = False, purpose: Purpose = "training"
+) -> SourceFiles:
+    """Lists the files of one of `data.paths`, which may also be `demo` or `mock`."""
     if path == "mock":
-        return Found([], [])
+        return SourceFiles([], [])
     if path == "demo":
-        return Found(_standard_library(), [])
+        return SourceFiles(_standard_library(), [])
     return find_files(path, raw=raw, purpose=purpose, version=(config or DataConfig()).reader_version)
 
 
-def pieces_of(source: str, found: Found, config: DataConfig) -> list[SourcePart]:
-    """The files of a source, as `refuse_overlaps` compares them. `source` is its name in a message."""
-    pieces = [SourcePart.of_raw(source, file, config.text_key) for file in found.raw]
-    for prefix in found.prefixes:
-        indexed = open_indexed(place := on_disk(prefix))
-        pieces.append(SourcePart.of_tokens(source, str(prefix), place, indexed, read_record(place, indexed)))
-    return pieces
+def source_parts(source: str, files: SourceFiles, config: DataConfig) -> list[SourcePart]:
+    """Describes a source's files for `refuse_overlaps`. `source` is its name in a message."""
+    parts = [SourcePart.of_raw(source, file, config.text_key) for file in files.raw]
+    for prefix in files.prefixes:
+        place = on_disk(prefix)
+        indexed = open_indexed(place)
+        parts.append(SourcePart.of_tokens(source, str(prefix), place, indexed, read_record(place, indexed)))
+    return parts
 
 
 def reading_of(config: DataConfig) -> Reading:
-    settings = config.text_key, config.text_unit, config.add_start, config.add_end, config.quoted_fields
-    return Reading(*settings, version=config.reader_version)
+    """Returns the settings that decide how raw text becomes tokens."""
+    return Reading(
+        config.text_key,
+        config.text_unit,
+        config.add_start,
+        config.add_end,
+        config.quoted_fields,
+        version=config.reader_version,
+    )
 
 
-def _reading_for(config: Config, raw: Sequence[File]) -> Reading:
-    model, reading = config.model, reading_of(config.data)
+def _reading_for_model(config: Config, raw: Sequence[File]) -> Reading:
+    """Adapts `reading_of` to the model: BERT and T5 need sentences, and a vision model needs images."""
+    model = config.model
+    reading = reading_of(config.data)
     if model.masked:
-        own = {"add_start": False, "add_end": False, "split_sentences": True, "pairs_apart": bool(model.encoder)}
-        return dataclasses.replace(reading, **own)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            reading, add_start=False, add_end=False, split_sentences=True, pairs_apart=bool(model.encoder)
+        )
     if vision := model.vision:
         folder = config.data.image_folder and os.path.expanduser(config.data.image_folder)
         origins = [
             (f"{file}, {unit(file)}", folder or os.path.dirname(file.path if file.local else str(file))) for file in raw
         ]
-        return dataclasses.replace(reading, pictures=Pictures(Tiling.of(vision), vision.images, origins))
+        return dataclasses.replace(reading, pictures=ImagePlaceholders(Tiling.of(vision), vision.images, origins))
     return reading
 
 
-def open_source(path: str, found: Found, run: Config, tokenizer: Tokenizer) -> Stream:
-    """The tokens of the files that were found at `path`. The stream is empty if there are none."""
-    config, model, vocabulary = run.data, run.model, run.model.vocabulary
+def open_source(path: str, found: SourceFiles, run: Config, tokenizer: Tokenizer) -> Stream:
+    """Opens the files that were `found` at `path` as one stream, which is empty if there are none."""
+    data, model = run.data, run.model
+    vocabulary = model.vocabulary
     if path == "mock":
-        foreign = config.tokenizer == "bytes" and vocabulary > tokenizer.size
+        foreign = data.tokenizer == "bytes" and vocabulary > tokenizer.size
         file = dataclasses.replace(_mock(vocabulary, tokenizer.end, sentences=model.masked), foreign=foreign)
         return Stream.of([with_random_neighbours(file, model.retro) if model.retro else file])
     raw, prefixes = found.raw, found.prefixes
@@ -89,36 +102,37 @@ def open_source(path: str, found: Found, run: Config, tokenizer: Tokenizer) -> S
             "documents twice. Name one kind, with a prefix or a glob."
         )
     named = [(str(prefix), on_disk(prefix)) for prefix in prefixes]
-    reading = _reading_for(run, raw)
+    reading = _reading_for_model(run, raw)
     if raw and model.retro:
         raise InputError(f"{path} is text without neighbours: find them with `mxla data retrieve`, and give its --out.")
     if raw:
         place = path if "://" in path or path == "demo" else str(Path(path).expanduser().absolute())
         # The splits of one folder, and the folder without some validation files, each have their own tokens.
         key = _key(place, found.part, tokenizer.description, dataclasses.asdict(reading))
-        named = [(path, prefix := cache_folder("tokens") / key)]
+        prefix = cache_folder("tokens") / key
+        named = [(path, prefix)]
         with preparing(path) as progress:
-            prepare(
-                raw, prefix, tokenizer, config.tokenizer, reading, skip_bad=config.skip_bad_lines, progress=progress
-            )
+            prepare(raw, prefix, tokenizer, data.tokenizer, reading, skip_bad=data.skip_bad_lines, progress=progress)
     files = [_open(name, prefix, run, tokenizer) for name, prefix in named]
-    if len(kinds := {file.indexed.modes is None: file.name for file in files}) > 1:
+    conversations = [file.name for file in files if file.indexed.modes is not None]
+    texts = [file.name for file in files if file.indexed.modes is None]
+    if conversations and texts:
         raise InputError(
-            f"{path} holds both conversations ({kinds[False]}) and text ({kinds[True]}): give each its own --data."
+            f"{path} holds both conversations ({conversations[-1]}) and text ({texts[-1]}): give each its own --data."
         )
-    if False in kinds and (model.bert or model.retro or (model.encoder and prefixes)):
+    if conversations and (model.bert or model.retro or (model.encoder and prefixes)):
         remedy = "give the prompts and completions themselves" if model.encoder else "give it plain text"
         raise InputError(
-            f"{kinds[False]} holds conversations, which {NAMES[model.family]} cannot learn from: {remedy}."
+            f"{conversations[-1]} holds conversations, which {NAMES[model.family]} cannot learn from: {remedy}."
         )
     if model.retro:
         files = [with_neighbours(file, prefix, model.retro) for file, (_, prefix) in zip(files, named, strict=True)]
-    if reading.pictures and prefixes and False in kinds:
+    if reading.pictures and prefixes and conversations:
         _log.warning("%s holds tokens already, and so no images: for those, give the conversations themselves", path)
     if reading.pictures and raw:
         files = [dataclasses.replace(files[0], origins=reading.pictures.origins)]
-    if prefixes and (idle := config.model_dump(include=_OF_RAW_FILES, exclude_defaults=True)):
-        _log.warning("%s holds tokens already, so data.%s has no effect on it", path, ", data.".join(idle))
+    if prefixes and (ignored := data.model_dump(include=_RAW_FILE_SETTINGS, exclude_defaults=True)):
+        _log.warning("%s holds tokens already, so data.%s has no effect on it", path, ", data.".join(ignored))
     return Stream.of(files)
 
 
@@ -127,11 +141,13 @@ def _key(*values: object) -> str:
 
 
 def on_disk(prefix: File) -> Path:
-    """A memory map needs a local file, so remote token files are copied into the cache."""
+    """Returns a local prefix of these token files. Remote ones are copied into the cache, to be memory-mapped."""
     if prefix.local:
         return Path(prefix.path)
+    suffixes = [".bin", ".idx"]
     with reaching(prefix):
-        suffixes = [*[RECORD] * prefix.system.exists(prefix.path + RECORD), ".bin", ".idx"]
+        if prefix.system.exists(prefix.path + RECORD):
+            suffixes.insert(0, RECORD)
     copy = cache_folder("tokens") / _key([prefix.beside(suffix).stamp() for suffix in suffixes])
     with locked(copy):
         for suffix in suffixes:
@@ -144,7 +160,10 @@ def on_disk(prefix: File) -> Path:
 
 
 def _open(name: str, prefix: Path, run: Config, tokenizer: Tokenizer) -> TokenFile:
-    config, vocabulary, ended = run.data, run.model.vocabulary, not run.model.masked  # Those need no end tokens.
+    """Opens a pair of token files, checks it against the run's tokenizer and vocabulary, and logs its size."""
+    config = run.data
+    vocabulary = run.model.vocabulary
+    needs_end_tokens = not run.model.masked
     indexed = open_indexed(prefix)
     record = read_record(prefix, indexed)
     if indexed.tokens.dtype.kind == "f":
@@ -161,62 +180,78 @@ def _open(name: str, prefix: Path, run: Config, tokenizer: Tokenizer) -> TokenFi
     checksum = highest = 0
     for part in probes(len(indexed.tokens)):
         ids = file.read(part.start, part.stop)
-        checksum, highest = zlib.crc32(ids.astype("<i4").data, checksum), max(highest, int(ids.max(initial=0)))
+        checksum = zlib.crc32(ids.astype("<i4").data, checksum)
+        highest = max(highest, int(ids.max(initial=0)))
     for part in probes(len(indexed.lengths)):
         checksum = zlib.crc32(indexed.lengths[part].data, checksum)
-    plausible = not ended and highest < tokenizer.size
-    end = record.end if record else None if plausible else _end_token(name, indexed, config, tokenizer, highest)
-    if record and config.order == "megatron" and config.isolate_documents and ended and indexed.tokens[-1] != end:
+    if record:
+        end: int | None = record.end
+    elif not needs_end_tokens and highest < tokenizer.size:
+        end = None
+    else:
+        end = _end_token(name, indexed, config, tokenizer, highest)
+    if record and needs_end_tokens:
+        _warn_of_missing_end_tokens(name, indexed, record, config)
+    counts = record or _record_of_counts(indexed)
+    header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())  # They list images.
+    _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - header_tokens).summary())
+    whole_checksum = record.checksum if record and len(probes(len(indexed.tokens))) > 1 else None
+    return dataclasses.replace(
+        file,
+        end=end,
+        fingerprint=_key(checksum, whole_checksum, end),
+        foreign=highest >= tokenizer.size,
+        prepared=bool(record),
+        input_ends=record.file_ends if record else (),
+    )
+
+
+def _warn_of_missing_end_tokens(name: str, indexed: Indexed, record: TokenRecord, data: DataConfig) -> None:
+    """Warns if the run relies on end tokens, but the files were prepared without them."""
+    if data.order == "megatron" and data.isolate_documents and indexed.tokens[-1] != record.end:
         _log.warning("%s has no end tokens, at which Megatron's order isolates documents, so they see each other", name)
-    elif (
-        record
-        and ended
-        and not record.supervised
-        and len(indexed.lengths) > record.documents
-        and indexed.tokens[-1] != end
-    ):
+    elif not record.supervised and len(indexed.lengths) > record.documents and indexed.tokens[-1] != record.end:
         _log.warning(
             "%s is split into sentences, without end tokens: this model will not learn where a text ends", name
         )
-    counts, notes = (
-        record or _counts(indexed),
-        0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum()),
-    )
-    _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - notes).summary())
-    whole = record.checksum if record and len(probes(len(indexed.tokens))) > 1 else None
-    file = dataclasses.replace(file, input_ends=record.file_ends if record else ())
-    return dataclasses.replace(
-        file, end=end, fingerprint=_key(checksum, whole, end), foreign=highest >= tokenizer.size, prepared=bool(record)
-    )
 
 
-def _counts(indexed: Indexed) -> Record:
-    return Record("", "", 0, False, len(indexed.documents) - 1, len(indexed.tokens), 0, 0, 0)
+def _record_of_counts(indexed: Indexed) -> TokenRecord:
+    """Returns a record that holds only the counts, to summarize files that have none."""
+    return TokenRecord("", "", 0, False, len(indexed.documents) - 1, len(indexed.tokens), 0, 0, 0)
 
 
 def _end_token(name: str, indexed: Indexed, config: DataConfig, tokenizer: Tokenizer, highest: int) -> int | None:
-    """Megatron's files do not name their tokenizer, so all that can be checked is whether this one is plausible."""
+    """Guesses the end token of files without a record, and warns if the run's tokenizer does not suit them.
+
+    Megatron's files do not name their tokenizer, so only its plausibility can be checked. `highest` is the largest id
+    seen.
+    """
     edges = np.unique(indexed.offsets(indexed.documents[:1000]))
-    last = indexed.tokens[edges[edges > 0] - 1]
+    last_tokens = indexed.tokens[edges[edges > 0] - 1]
     if highest < tokenizer.size:
-        if not (last == tokenizer.end).any():
+        if not (last_tokens == tokenizer.end).any():
             _log.warning(
                 "%s: its documents do not end with the id %d, the end token of %s. Was it made with that tokenizer, "
                 "and with --append-eod?",
-                *(name, tokenizer.end, config.tokenizer),
+                name,
+                tokenizer.end,
+                config.tokenizer,
             )
         return tokenizer.end
-    end = int(last[0]) if len(last) > 1 and (last == last[0]).all() else None
+    end = int(last_tokens[0]) if len(last_tokens) > 1 and (last_tokens == last_tokens[0]).all() else None
     _log.warning(
         "%s holds ids up to %d, which the tokenizer %s lacks: give its own as --tokenizer. %s",
-        *(name, highest, config.tokenizer),
+        name,
+        highest,
+        config.tokenizer,
         "Its documents have no end token." if end is None else f"The id {end} is taken to end a document.",
     )
     return end
 
 
 def _standard_library() -> list[File]:
-    """Python's own source without tests and generated tables, in an order that mixes its packages."""
+    """Lists the `demo` data: Python's own source without tests and tables, in an order that mixes packages."""
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {
         "site-packages",
@@ -237,7 +272,7 @@ def _standard_library() -> list[File]:
 
 
 def _mock(vocabulary: int, end: int, *, sentences: bool) -> TokenFile:
-    """Four million random tokens, in documents of 500 to 1,500, which may have 32 sentences each."""
+    """Makes the `mock` data: four million random tokens in documents of 500 to 1,500, each of 32 `sentences` or one."""
     generator = np.random.default_rng(0)
     lengths = generator.integers(500, 1500, size=2**12, dtype=np.int32)
     edges = lengths.cumsum(dtype=np.int64)

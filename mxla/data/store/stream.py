@@ -63,7 +63,7 @@ class Neighbours(NamedTuple):
     database: TokenFile
 
 
-class Part(NamedTuple):
+class StreamPart(NamedTuple):
     file: TokenFile
     start: int
     stop: int
@@ -71,13 +71,13 @@ class Part(NamedTuple):
 
 
 class Stream:
-    def __init__(self, parts: Iterable[Part]) -> None:
+    def __init__(self, parts: Iterable[StreamPart]) -> None:
         self.parts = list(parts)
         self._starts = [0, *itertools.accumulate(part.stop - part.start for part in self.parts)]
 
     @classmethod
     def of(cls, files: Iterable[TokenFile]) -> "Stream":
-        return cls(Part(file, 0, len(file.indexed.tokens), range(len(file.indexed.lengths))) for file in files)
+        return cls(StreamPart(file, 0, len(file.indexed.tokens), range(len(file.indexed.lengths))) for file in files)
 
     @classmethod
     def joined(cls, streams: Iterable["Stream"]) -> "Stream":
@@ -116,7 +116,7 @@ class Stream:
         parts = []
         for file, _, _, sequences in self.parts:
             if kept := sequences[max(start, 0) : max(stop, 0)]:
-                parts.append(Part(file, file.offset(kept.start), file.offset(kept.stop), kept))
+                parts.append(StreamPart(file, file.offset(kept.start), file.offset(kept.stop), kept))
             start, stop = start - len(sequences), stop - len(sequences)
         return Stream(parts)
 
@@ -130,7 +130,7 @@ class Stream:
             firsts[-1], count = firsts[-1] - sequences.start + count, count + len(sequences)
         return np.concatenate([*firsts, [count]]).astype(np.int64)
 
-    def _spans(self, start: int, stop: int) -> Iterator[tuple[Part, int, int]]:
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[StreamPart, int, int]]:
         """The parts that hold these tokens, each with the range in its file."""
         for index in range(bisect.bisect_right(self._starts, start) - 1, len(self.parts)):
             part, shift = self.parts[index], self.parts[index].start - self._starts[index]
@@ -145,7 +145,7 @@ class Stream:
     def ends(self, start: int, stop: int, *, by_index: bool) -> np.ndarray:
         """True at the last token of a document: at an end token and, with `by_index`, where the index says so."""
 
-        def found(part: Part, a: int, b: int) -> np.ndarray:
+        def found(part: StreamPart, a: int, b: int) -> np.ndarray:
             file = part.file
             by_token = file.end is not None and not (by_index and file.prepared)
             ends = file.indexed.tokens[a:b] == file.end if by_token else np.zeros(b - a, bool)
@@ -159,7 +159,7 @@ class Stream:
     def sequence_ends(self, start: int, stop: int) -> np.ndarray:
         """True at the last token of a sequence."""
 
-        def found(part: Part, a: int, b: int) -> np.ndarray:
+        def found(part: StreamPart, a: int, b: int) -> np.ndarray:
             near = part.file.indexed.sequences_at(a, b)
             return np.isin(np.arange(a + 1, b + 1), part.file.indexed.offsets(np.arange(near.start, near.stop + 1)))
 
@@ -168,7 +168,7 @@ class Stream:
     def trained(self, start: int, stop: int) -> np.ndarray:
         """True at the tokens that the model is to predict."""
 
-        def found(part: Part, a: int, b: int) -> np.ndarray:
+        def found(part: StreamPart, a: int, b: int) -> np.ndarray:
             indexed = part.file.indexed
             if indexed.modes is None:
                 return np.ones(b - a, bool)

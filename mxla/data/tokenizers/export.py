@@ -11,7 +11,7 @@ from tokenizers import pre_tokenizers
 from mxla.config import Config
 from mxla.data.tokenizers.chat_templates import with_templates
 from mxla.data.tokenizers.loading import PATTERNS
-from mxla.data.tokenizers.special_tokens import OF_BERT, id_of, target_end
+from mxla.data.tokenizers.special_tokens import BERT_TOKENS, id_of, target_end
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.data.tokenizers.vocabularies import merges_of, sentencepiece_model
 
@@ -61,7 +61,7 @@ def framed(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[
         own = {"tokenizer_class": "PreTrainedTokenizerFast", "add_eos_token": bool(end)}
         single, pair = ["$A", *end], ["$A", *end, "$B", *end]
     else:
-        marks = {role: named(id_of(tokenizer, role)) for role in OF_BERT}
+        marks = {role: named(id_of(tokenizer, role)) for role in BERT_TOKENS}
         marks["pad_token"] = named(id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))
         single = [marks["cls_token"][0], "$A", marks["sep_token"][0]]
         pair, own = [*single, "$B:1", single[-1] + ":1"], {}
