@@ -8,6 +8,7 @@ import tokenizers
 
 from mxla.data.store.conversion import prepare_files
 from mxla.data.store.indexed import IndexedWriter, open_indexed
+from mxla.monitoring.progress import showing_log
 
 TEXTS = ["one\ntwo", 'caf\u00e9 \u2028 ✓, "quoted"; and\ta tab', "  def f(x):\n\n\treturn 1234567", "007", "NA"]
 SPECIAL = ["<|endoftext|>", "<s>", "<|im_start|>", "<|im_end|>"]
@@ -56,7 +57,9 @@ def prepared(folder, files, *paths, **settings):
     """The documents of these files, as `mxla data prepare` writes them to `folder/.out/tokens`."""
     written = write(folder, files)
     inputs = [path if "://" in path else str(folder / path) for path in paths] or written
-    return documents(prepare_files(inputs, str(folder / ".out/tokens"), settings, None)[0])
+    with showing_log():
+        prefix, _ = prepare_files(inputs, str(folder / ".out/tokens"), settings, None)
+    return documents(prefix)
 
 
 def token_file(prefix, sequences, dtype="<u2"):
