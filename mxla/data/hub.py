@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub, through its own cache."""
+"""Downloads files from the Hugging Face Hub, through the Hub's own cache."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,12 +7,12 @@ from mxla.errors import InputError
 
 
 def download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """The folder that holds them, which is named after the revision."""
+    """Downloads the repository's files that match `patterns`, and returns their folder, named after the revision."""
     import huggingface_hub
 
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-    except Exception as error:  # Its own, and those of its HTTP client.
+    except Exception as error:  # The library's errors and those of its HTTP client share no base class.
         raise InputError(
             f"{name} is no file or folder here, and the Hugging Face Hub did not give it: check the spelling and, "
             f"for a gated model, run `hf auth login`. {type(error).__name__}: {str(error).strip()[:300]}"

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from mxla.data.chat.messages import Conversation
-from mxla.data.tokenizers.tokenizer import Tokenizer, any_of
+from mxla.data.tokenizers.tokenizer import Span, Tokenizer, any_of
 
 # What templates look for in a text, and may cut out of it.
 KEYWORDS = re.compile(r"(<image>|</?(?:think|tool_call|tool_response)>|/(?:no_?)?think)")
@@ -20,7 +20,7 @@ _IN_A_REPLY = re.compile(r"think|tool.?(call|sep)|python_tag|\[(ARGS|CALL_ID)\]"
 
 
 def new_tag() -> str:
-    """Digits that no text has. They survive every filter of a template, and cannot overlap themselves."""
+    """Returns random digits that no text has. They survive a template's filters, and cannot overlap themselves."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(23))
 
 
@@ -28,14 +28,17 @@ TAG = new_tag()
 
 
 class ControlTokens:
-    """The special tokens, and the other added ones that are markup of the templates, but for those of content."""
+    """The tokens that only a template may produce: special tokens, and added ones that are its markup.
+
+    Tokens that messages may contain, such as `<think>` and `<image>`, are not among them. `templates` is all the text
+    that the templates print. The tokens in `ends` close a turn or a document.
+    """
 
     def __init__(self, tokenizer: Tokenizer, templates: str, ends: Collection[str]) -> None:
-        """`templates` is all that they print. The tokens in `ends` close a turn or a document."""
-        chosen = {name for name in tokenizer.description.get("content_tokens", ()) if name not in templates}
+        content_tokens = {name for name in tokenizer.description.get("content_tokens", ()) if name not in templates}
         mentioned = " ".join([templates, *tokenizer.description.get("named_tokens", {}).values()])
         markup = {name for name in tokenizer.whole_tokens if name[0] in "<[" and name[1:] and name in mentioned}
-        names = {name for name in {*tokenizer.special, *markup} - chosen if not _IN_ANY_MESSAGE.fullmatch(name)}
+        names = {name for name in {*tokenizer.special, *markup} - content_tokens if not _IN_ANY_MESSAGE.fullmatch(name)}
         ids = {**tokenizer.whole_tokens, tokenizer.end_token: tokenizer.end}
         if not tokenizer.special and not tokenizer.vocabulary:  # Text is numbers.
             ends = ()
@@ -44,14 +47,22 @@ class ControlTokens:
         self._in_replies = _Tagger([name for name in self.ids if name in ends or not _IN_A_REPLY.search(name)])
 
     def tagged(self, conversation: Conversation) -> Conversation:
+        """Returns the conversation with a tag in each control token that its texts spell out.
+
+        A reply may keep the tokens of reasoning and of tool calls, since the model must learn to write them.
+        """
         messages = [self._anywhere.within(message) for message in conversation.messages]
-        for message, given in zip(messages, conversation.messages, strict=True):
-            if given["role"] == "assistant":
-                message["content"] = self._in_replies.within(given["content"])
-        return Conversation(messages, *map(self._anywhere.within, (conversation.tools, conversation.variables)))
+        for message, original in zip(messages, conversation.messages, strict=True):
+            if original["role"] == "assistant":
+                message["content"] = self._in_replies.within(original["content"])
+        tools = self._anywhere.within(conversation.tools)
+        variables = self._anywhere.within(conversation.variables)
+        return Conversation(messages, tools, variables)
 
 
 class _Tagger:
+    """Puts `TAG` behind the first character of each of these token names in a text."""
+
     def __init__(self, names: Collection[str]) -> None:
         initials = any_of({name[0] for name in names})  # They spare most characters the whole list.
         self._whole = re.compile(f"(?:{initials})(?<=(?={any_of(names)}).)", re.DOTALL)
@@ -59,6 +70,7 @@ class _Tagger:
         self._longest = max(map(len, self._beginnings), default=0)
 
     def within(self, value: Any) -> Any:
+        """Tags every text in a JSON value, keys included."""
         if isinstance(value, dict):
             return {self.within(key): self.within(inner) for key, inner in value.items()}
         if isinstance(value, list):
@@ -71,7 +83,7 @@ class _Tagger:
         return "".join(pieces)
 
     def _with_tagged_end(self, text: str) -> str:
-        """The beginning of a control token gets a tag too, since what the template prints next could complete it."""
+        """Tags a text that ends as a control token begins, since the template could complete it."""
         end = len(text.rstrip())
         for start in range(max(end - self._longest, 0), end):
             if text[start:end] in self._beginnings:
@@ -79,11 +91,15 @@ class _Tagger:
         return text
 
 
-def untagged(text: str, spans: Sequence[tuple[int, int]]) -> tuple[str, list[tuple[int, int]], list[int]]:
-    """The text and its spans without the tags, and the place of the character before each tag."""
-    tags = [found.start() for found in re.finditer(TAG, text)]
+def untagged(text: str, spans: Sequence[Span]) -> tuple[str, list[Span], list[int]]:
+    """Returns the text and its spans without the tags, and the place of the character before each tag."""
+    tags = [match.start() for match in re.finditer(TAG, text)]
 
     def moved(place: int) -> int:
         return place - len(TAG) * bisect.bisect_left(tags, place)
 
-    return text.replace(TAG, ""), [(moved(a), moved(b)) for a, b in spans], [moved(place) - 1 for place in tags]
+    return (
+        text.replace(TAG, ""),
+        [(moved(start), moved(stop)) for start, stop in spans],
+        [moved(place) - 1 for place in tags],
+    )

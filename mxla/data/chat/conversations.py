@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from mxla.data.chat.control_tokens import ControlTokens, untagged
-from mxla.data.chat.messages import BadEntryError, Conversation, Message, with_own_keys_moved
-from mxla.data.chat.template import ASKED, STAND_IN, Template
-from mxla.data.chat.tracing import Trace, shared
+from mxla.data.chat.messages import BadEntryError, Conversation, Message, with_tool_keys_moved
+from mxla.data.chat.template import STAND_IN, USER_TURN, Template
+from mxla.data.chat.tracing import TemplateTrace, common_prefix_length
 from mxla.data.tokenizers.chat_templates import templates_of
-from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.data.tokenizers.tokenizer import Span, Tokenizer
 from mxla.errors import InputError
 
 __all__ = ["BadEntryError", "ChatFormat"]
 
-type Spans = list[tuple[int, int]]
 
+# Jinja that joins a content's list of parts into one text, for a template that takes only texts.
 _JOIN_PARTS = (
     "{% set joined = namespace(messages=[]) %}{% for message in messages %}{% set text %}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -31,10 +31,14 @@ _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "add", "arg
 
 
 class ChatFormat:
-    """A tokenizer's templates. As in transformers, a conversation with tools takes the one named `tool_use`."""
+    """Renders and encodes conversations with the tokenizer's chat template of this `name`.
+
+    As in transformers, a conversation with tools takes the template named `tool_use`, if there is one: see `suiting`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, name: str = "default") -> None:
-        self._tokenizer, self._sources = tokenizer, templates_of(tokenizer)
+        self._tokenizer = tokenizer
+        self._sources = templates_of(tokenizer)
         if name not in self._sources:
             only = f" but {', '.join(self._sources)}" if self._sources else ""
             raise InputError(
@@ -46,15 +50,16 @@ class ChatFormat:
         self._template = Template(self._sources[name], tokens, needs_tools=name == "tool_use")
         self._is_printed = functools.lru_cache(64)(self._prints)
         self._special = re.compile("|".join(map(re.escape, sorted({tokenizer.end_token, *tokenizer.special}))))
-        tail = self._template.pair.rpartition(STAND_IN)[2]
+        tail = self._template.sample_text.rpartition(STAND_IN)[2]
+        match = self._special.search(tail)
         # What ends a reply: the text after it, up to its first special token.
-        self.closing = tail[: found.end()] if (found := self._special.search(tail)) else tail.rstrip()
+        self.closing = tail[: match.end()] if match else tail.rstrip()
         ids = tokenizer.encode_spans(self.closing, [])[0]
-        self.stop = ids[-1] if found or len(ids) == 1 else None  # The token with which a model ends its reply.
+        self.stop = ids[-1] if match or len(ids) == 1 else None  # The token with which a model ends its reply.
 
     def suiting(self, conversation: Conversation) -> "ChatFormat":
-        """The format that renders this conversation."""
-        if "tool_use" in self._sources and with_own_keys_moved(conversation, self._is_printed).tools:
+        """Returns the format that renders this conversation: `tool_use` if it has tools, or else this one."""
+        if "tool_use" in self._sources and with_tool_keys_moved(conversation, self._is_printed).tools:
             return self._with_tools
         return self
 
@@ -64,63 +69,74 @@ class ChatFormat:
 
     @functools.cached_property
     def _control(self) -> ControlTokens:
+        """The control tokens of the templates, as far as their sources and some trial renderings show them."""
         ends = [self._tokenizer.end_token, *self._special.findall(self.closing)]
         # A template may build its tags from the roles, so that its source does not spell them.
         calling = _REPLY | {"content": "", "tool_calls": [_CALL]}
-        trials = [[ASKED], [ASKED | {"role": "system"}, ASKED]]
+        trials = [[USER_TURN], [USER_TURN | {"role": "system"}, USER_TURN]]
         for role in ("tool", "ipython", "environment"):
-            result = ASKED | {"role": role, "tool_call_id": _CALL["id"]}
-            trials += [[ASKED, calling, result], [ASKED, _REPLY, result]]
-        printed = [*self._sources.values(), self._template.pair, *(self._trial(x, prompt=True) for x in trials)]
+            result = USER_TURN | {"role": role, "tool_call_id": _CALL["id"]}
+            trials += [[USER_TURN, calling, result], [USER_TURN, _REPLY, result]]
+        printed = [
+            *self._sources.values(),
+            self._template.sample_text,
+            *(self._trial(messages, prompt=True) for messages in trials),
+        ]
         return ControlTokens(self._tokenizer, " ".join(printed), ends)
 
     def _trial(self, messages: list[Message], *, prompt: bool = False) -> str:
-        """What the template makes of the messages, without tools or else with one. Empty if it refuses both."""
+        """Renders the messages without tools or else with one. Returns "" if the template refuses both."""
         function = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
         for tools in (None, [function]):
             with contextlib.suppress(BadEntryError):
-                conversation = self._template.spelt(Conversation.of(messages, tools), prompt=prompt)
+                conversation = self._template.adapted(Conversation.of(messages, tools), prompt=prompt)
                 return self._template.render(conversation, prompt=prompt)
         return ""
 
     def _prints(self, role: str, key: str) -> bool:
         """Whether the template prints this key of a message, as Phi-4-mini's does a system message's `tools`."""
         message = {"role": role, "content": "Hi", key: "probe4711"}
-        around = {"system": [message, ASKED], "user": [message], "assistant": [ASKED, message]}
-        return message[key] in self._trial(around.get(role, [ASKED, _REPLY, message]))
+        around = {"system": [message, USER_TURN], "user": [message], "assistant": [USER_TURN, message]}
+        return message[key] in self._trial(around.get(role, [USER_TURN, _REPLY, message]))
 
     def taking_parts(self) -> str:
-        """The template's source, changed so that a message may also be a list of texts and images."""
+        """Returns the template's source, changed so that a content may be a list of texts and images."""
         source = self._template.source
-        return source if self._template.in_parts or source.startswith(_JOIN_PARTS) else _JOIN_PARTS + source
+        return source if self._template.takes_parts or source.startswith(_JOIN_PARTS) else _JOIN_PARTS + source
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
-        """What the template makes of the messages as they are."""
+        """Renders the messages exactly as they are, like transformers' `apply_chat_template`."""
         return self._template.render(Conversation(messages, tools), prompt=prompt)
 
     def prompt(self, conversation: Conversation) -> str:
-        """The text up to where the next reply begins, for `encode`."""
+        """Returns the text up to where the next reply begins, for `encode`."""
         conversation = self._prepared(conversation, prompt=True)
         text = self._template.render(conversation, prompt=True)
-        Trace(self._template, conversation, prompt=True)
+        TemplateTrace(self._template, conversation, prompt=True)  # Raises if the template leaves something out.
         return text
 
-    def example(self, conversation: Conversation, first: int = 0) -> tuple[str, Spans]:
-        """The text for `encode`, and the span of each reply to train on from message `first` on, with its end."""
+    def example(self, conversation: Conversation, first: int = 0) -> tuple[str, list[Span]]:
+        """Returns the text for `encode`, and the span of each trained reply from message `first` on.
+
+        A span includes what ends the reply's turn.
+        """
         conversation = self._prepared(conversation, prompt=False)
         text = self._template.render(conversation)
-        trace, indices = Trace(self._template, conversation, prompt=False), _trained(conversation.messages, first)
+        trace = TemplateTrace(self._template, conversation, prompt=False)
+        indices = _trained_replies(conversation.messages, first)
         if conversation.variables and indices:
             self._require_served_prompt(conversation, indices[-1], text)
         spans = trace.replies(indices, self.closing, self._special) if trace.text == text else None
         return self.replies(conversation, first) if spans is None else (text, spans)
 
-    def encode(self, text: str, spans: Sequence[tuple[int, int]] = ()) -> tuple[list[int], Spans]:
-        """The ids and spans of tokens of a prompt or an example. Only the template's control tokens become such."""
-        return self._tokenizer.encode_chat(*untagged(text, spans), self._control.ids)
+    def encode(self, text: str, spans: Sequence[Span] = ()) -> tuple[list[int], list[Span]]:
+        """Returns the ids and token spans of a `prompt` or `example`. Only the template makes control tokens."""
+        text, spans, quoted = untagged(text, spans)
+        return self._tokenizer.encode_chat(text, spans, quoted, self._control.ids)
 
     def _prepared(self, conversation: Conversation, *, prompt: bool) -> Conversation:
-        conversation = with_own_keys_moved(conversation, self._is_printed)
+        """Checks a conversation against the template, tags its control tokens and adapts it to its form."""
+        conversation = with_tool_keys_moved(conversation, self._is_printed)
         self._template.require_variables(conversation.variables)
         for number, message in enumerate(conversation.messages, 1):
             has_arguments = any(call["function"]["arguments"] for call in message.get("tool_calls", ()))
@@ -129,11 +145,11 @@ class ChatFormat:
                     f"the chat template leaves out the arguments of the tool_calls of message {number}. "
                     "Set --chat-template (data.chat_template) to one that prints them."
                 )
-        return self._template.spelt(self._control.tagged(conversation), prompt=prompt)
+        return self._template.adapted(self._control.tagged(conversation), prompt=prompt)
 
     def _require_served_prompt(self, conversation: Conversation, index: int, text: str) -> None:
         """Refuses a variable that changes the prompt before the last reply when it is served, but not in training."""
-        earlier = conversation.messages[:index] or [ASKED]
+        earlier = conversation.messages[:index] or [USER_TURN]
         served = self._template.render(dataclasses.replace(conversation, messages=earlier), prompt=True)
         if text.startswith(served):
             return
@@ -147,31 +163,31 @@ class ChatFormat:
                     f"leaves that out before message {index + 1}. Remove the variable, or change the reply or template."
                 )
 
-    def replies(self, conversation: Conversation, first: int = 0) -> tuple[str, Spans]:
-        """As `example`, for messages that are taken as they are, and at the cost of several renderings for each reply.
+    def replies(self, conversation: Conversation, first: int = 0) -> tuple[str, list[Span]]:
+        """Returns what `example` does for messages taken as they are, by several renderings for each reply.
 
         A reply is where the text changes when a mark stands in for it. This serves `data.reader_version` 1, and the
-        templates that a `Trace` disturbs.
+        templates that a `TemplateTrace` disturbs.
         """
 
         def render(messages: list[Message], *, prompt: bool = False) -> str:
             return self._template.render(dataclasses.replace(conversation, messages=messages), prompt=prompt)
 
         messages = conversation.messages
-        text, spans = render(messages), []
-        for index in _trained(messages, first):
+        text = render(messages)
+        spans = []
+        for index in _trained_replies(messages, first):
             earlier, message, later = messages[:index], messages[index], messages[index + 1 :]
             if message.get("tool_calls"):
                 silent = {key: value for key, value in message.items() if key != "tool_calls"}
                 if render([*earlier, silent | {"content": message["content"] or ""}, *later]) == text:
                     raise BadEntryError(f"the chat template leaves out the tool_calls of message {index + 1}.")
-            before, found, after = render([*earlier, {"role": "assistant", "content": STAND_IN}, *later]).partition(
-                STAND_IN
-            )
-            if not found:
+            stand_in = {"role": "assistant", "content": STAND_IN}
+            before, is_printed, after = render([*earlier, stand_in, *later]).partition(STAND_IN)
+            if not is_printed:
                 raise BadEntryError(f"the chat template leaves out message {index + 1}, a reply.")
-            start = shared(before, text)
-            stop = len(text) - shared(after[::-1], text[start:][::-1])
+            start = common_prefix_length(before, text)
+            stop = len(text) - common_prefix_length(after[::-1], text[start:][::-1])
             if earlier:  # The model must also learn what stands between the generation prompt and the reply.
                 prompt = render(earlier, prompt=True)
                 opens = len(prompt) < start and text.startswith(prompt) and prompt != render(earlier)
@@ -179,17 +195,18 @@ class ChatFormat:
                     start = len(prompt)
             if text.startswith(self.closing, stop):
                 stop += len(self.closing)
-            elif special := self._special.match(text, stop) or self._around(text, stop):
+            elif special := self._special.match(text, stop) or self._special_around(text, stop):
                 stop = special.end()
             spans.append((start, stop))
         return text, spans
 
-    def _around(self, text: str, place: int) -> re.Match[str] | None:
-        """A special token that this place cuts, as when a tool call ends otherwise than a reply."""
-        found = self._special.finditer(text, max(place - 64, 0), place + 64)
-        return next((match for match in found if match.start() < place < match.end()), None)
+    def _special_around(self, text: str, place: int) -> re.Match[str] | None:
+        """Finds a special token that this place cuts, as when a call ends otherwise than a reply."""
+        nearby = self._special.finditer(text, max(place - 64, 0), place + 64)
+        return next((match for match in nearby if match.start() < place < match.end()), None)
 
 
-def _trained(messages: list[Message], first: int) -> list[int]:
-    replies = (n for n in range(first, len(messages)) if messages[n]["role"] == "assistant")
-    return [n for n in replies if messages[n].get("weight", 1) != 0]
+def _trained_replies(messages: list[Message], first: int) -> list[int]:
+    """Returns the indices of the replies from message `first` on that have a loss."""
+    replies = (index for index in range(first, len(messages)) if messages[index]["role"] == "assistant")
+    return [index for index in replies if messages[index].get("weight", 1) != 0]

@@ -1,4 +1,4 @@
-"""The spellings of messages, tools and calls, and the one form that they all become: OpenAI's."""
+"""Normalizes the many dataset formats of messages, tools and calls into one form: OpenAI's."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from typing import Any
 type Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-OWN_KEYS = ("tools", "functions", "function_calls")  # Of a message. Some templates print them from there.
+TOOL_KEYS = ("tools", "functions", "function_calls")  # Keys of a message. Some templates print them from there.
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"
 )
@@ -21,7 +21,7 @@ _PARTIAL_KEYS = ("train_detail", "training_detail")
 
 
 class BadEntryError(ValueError):
-    """One entry is wrong, and others may be fine."""
+    """One entry of a dataset, or one request, is wrong. Others may be fine, so it can be skipped."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Conversation:
 
     @classmethod
     def of(cls, messages: list[Message], tools: Any = None, variables: Any = None) -> "Conversation":
-        """The tools and the variables are taken as a row or a request spells them."""
+        """Builds a conversation from tools and variables as a row or a request gives them, maybe as JSON text."""
         variables = from_json(variables, "chat_template_kwargs") or {}
         if not isinstance(variables, dict):
             raise BadEntryError('chat_template_kwargs is an object, such as {"enable_thinking": false}.')
@@ -42,11 +42,15 @@ class Conversation:
         return cls(messages, _as_tools(variables.pop("tools", None) or tools), variables)
 
 
-def with_own_keys_moved(conversation: Conversation, is_printed: Callable[[str, str], bool]) -> Conversation:
-    """With a message's tools and calls where most templates look, unless this one prints that role's key itself."""
-    messages, tools = [dict(message) for message in conversation.messages], conversation.tools
+def with_tool_keys_moved(conversation: Conversation, is_printed: Callable[[str, str], bool]) -> Conversation:
+    """Moves a message's `TOOL_KEYS` to where most templates look: `tools` and `tool_calls`.
+
+    A key stays if `is_printed(role, key)` says that the template prints it from the message.
+    """
+    messages = [dict(message) for message in conversation.messages]
+    tools = conversation.tools
     for number, message in enumerate(messages, 1):
-        for key in OWN_KEYS:
+        for key in TOOL_KEYS:
             if not message.get(key) or is_printed(message["role"], key):
                 continue
             value = parsed_or_kept(message.pop(key))
@@ -69,7 +73,7 @@ def with_own_keys_moved(conversation: Conversation, is_printed: Callable[[str, s
 
 
 def from_json(value: Any, key: str) -> Any:
-    """The value of a cell that may hold it as JSON text. An empty cell, or pandas' NaN, is None."""
+    """Returns the value of a cell that may hold it as JSON text. An empty cell, or pandas' NaN, gives None."""
     if not isinstance(value, str | bytes):
         return None if value != value else value
     try:
@@ -83,16 +87,20 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def listed_turns(cell: Any) -> Any:
-    """The messages in a prompt's or a completion's cell, if it is their JSON text. Otherwise the cell itself."""
+    """Returns the messages that a prompt's or completion's cell holds as JSON text, or else the cell itself."""
     if isinstance(cell, str) and cell.startswith("["):
         turns = parsed_or_kept(cell)
-        if isinstance(turns, list) and turns and all(isinstance(x, dict) and {"role", "from"} & {*x} for x in turns):
+        if isinstance(turns, list) and turns and all(map(_has_role, turns)):
             return turns
     return cell
 
 
+def _has_role(turn: Any) -> bool:
+    return isinstance(turn, dict) and ("role" in turn or "from" in turn)
+
+
 def as_messages(turns: Any, version: int = 2) -> list[Message]:
-    """Takes OpenAI's and ShareGPT's spelling, also as the JSON text in a table's cell."""
+    """Normalizes turns in OpenAI's or ShareGPT's format, also as JSON text. `version` is `data.reader_version`."""
     if isinstance(turns, str):
         try:
             turns = json.loads(turns)
@@ -107,12 +115,14 @@ def as_messages(turns: Any, version: int = 2) -> list[Message]:
         if not isinstance(turn, dict):
             raise wrong
         turn = without_nulls(turn)  # Parquet fills in every key.
-        messages.append(_with_weight(_as_message(_respelt(turn))) if version > 1 else _as_message(turn))
+        messages.append(_with_weight(_as_message(_normalized(turn))) if version > 1 else _as_message(turn))
     return messages
 
 
 def _as_message(turn: Message) -> Message:
-    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+    """Returns the turn with a standard `role` and a text as its `content`."""
+    role = turn.get("role", turn.get("from"))
+    content = turn.get("content", turn.get("value"))
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(str(part.get("text") or "") for part in content)
     if not isinstance(content, str | None):
@@ -130,14 +140,17 @@ def _as_message(turn: Message) -> Message:
     return others | {"role": role, "content": content or ""}
 
 
-def _respelt(turn: Message) -> Message:
-    """With one spelling for its role, its calls and its reasoning."""
-    role_key, text_key = "role" if "role" in turn else "from", "content" if "content" in turn else "value"
-    role, content = str(turn.get(role_key)).lower(), turn.get(text_key)
+def _normalized(turn: Message) -> Message:
+    """Gives a turn's role, tool calls and reasoning one spelling each. It changes the turn in place."""
+    role_key = "role" if "role" in turn else "from"
+    text_key = "content" if "content" in turn else "value"
+    role = str(turn.get(role_key)).lower()
+    content = turn.get(text_key)
     calls = from_json(turn.pop("tool_calls", None) or turn.pop("function_call", None), "tool_calls")
     thoughts = [turn.pop(key) for key in REASONING_KEYS if key in turn]
     if role == "function_call":
-        calls, turn[role_key] = from_json(turn.pop(text_key, None), "a function_call"), "assistant"
+        calls = from_json(turn.pop(text_key, None), "a function_call")
+        turn[role_key] = "assistant"
     elif role in _FURTHER_ROLES:
         role = turn[role_key] = _FURTHER_ROLES[role]
     if role in ("tool", "observation") and isinstance(content, dict | list | int | float) and not _are_parts(content):
@@ -150,7 +163,7 @@ def _respelt(turn: Message) -> Message:
         turn[text_key] = turn.pop("refusal")
     if calls:
         turn["tool_calls"] = _as_calls(calls)
-    if any(turn.get(key) for key in OWN_KEYS):
+    if any(turn.get(key) for key in TOOL_KEYS):
         turn.setdefault(text_key, "")
     for key in _BLOCK_KEYS:
         if blocks := from_json(turn.pop(key, None), key):
@@ -164,7 +177,7 @@ def _respelt(turn: Message) -> Message:
 
 
 def _reasoning_in(blocks: Any, key: str, stated: Any) -> Any:
-    """The text of a list of blocks, or the reasoning that is `stated` beside them, if they add none to it."""
+    """Returns the text of reasoning blocks, or the reasoning `stated` beside them if they add nothing to it."""
     blocks = blocks if isinstance(blocks, list) else [blocks]
     texts = [block.get("text", block.get("thinking")) if isinstance(block, dict) else block for block in blocks]
     text = "".join(part for part in texts if isinstance(part, str))
@@ -176,6 +189,7 @@ def _reasoning_in(blocks: Any, key: str, stated: Any) -> Any:
 
 
 def _are_parts(content: Any) -> bool:
+    """Whether a content is a list of typed parts: texts, images or reasoning."""
     kinds = ("text", "image", "image_url", *REASONING_KEYS)
     return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
@@ -185,6 +199,7 @@ def _as_calls(calls: Any) -> list[dict[str, Any]]:
 
 
 def _as_call(call: Any) -> dict[str, Any]:
+    """Normalizes a tool call into OpenAI's form, with its arguments as an object where they are JSON."""
     call = parsed_or_kept(call)
     outer = without_nulls(call) if isinstance(call, dict) else {}
     function = outer.get("function", outer)
@@ -200,34 +215,39 @@ def _as_call(call: Any) -> dict[str, Any]:
 
 
 def _as_tools(tools: Any) -> list[dict[str, Any]] | None:
-    tools, found = from_json(tools, "tools") or [], []
+    """Normalizes tools into a list in OpenAI's form, or None if there are none."""
+    tools = from_json(tools, "tools") or []
+    normalized = []
     for tool in tools if isinstance(tools, list) else [tools]:
         tool = _as_schema(parsed_or_kept(tool))
         if not (isinstance(tool, dict) and tool.keys() & {"type", "function", "name"}):
             raise BadEntryError('a tool is an object, such as {"type": "function", "function": {"name": "add"}}.')
         if "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
             tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
-        found.append(tool)
-    return found or None
+        normalized.append(tool)
+    return normalized or None
 
 
 def _as_schema(value: Any) -> Any:
-    """Without the nulls that a table has filled in. In a schema, only a default or a constant can be null."""
+    """Drops the nulls that a table has filled in. In a JSON schema, only a default or a constant can be null."""
     if isinstance(value, list):
         return list(map(_as_schema, value))
     if not isinstance(value, dict):
         return value
-    return {key: _as_schema(x) for key, x in value.items() if x is not None or key in ("default", "const")}
+    return {key: _as_schema(inner) for key, inner in value.items() if inner is not None or key in ("default", "const")}
 
 
 def _with_weight(message: Message) -> Message:
-    """Its marks of training become `weight` 0 on a reply that is left out. One that cannot be followed is refused."""
-    verdicts = set()
+    """Replaces a message's flags, such as `train` or `mask`, with `weight` 0 on a reply that has no loss.
+
+    A flag that cannot be followed is refused.
+    """
+    decisions = set()
     for key in (*_LOSS_KEYS, *_TRAIN_KEYS, *_MASK_KEYS):
         if key not in message or (key == "label" and not isinstance(message[key], bool)):
             continue
-        given = message.pop(key)
-        value = parsed_or_kept(given.lower()) if isinstance(given, str) else given
+        flag = message.pop(key)
+        value = parsed_or_kept(flag.lower()) if isinstance(flag, str) else flag
         if key == "mask" and not isinstance(value, bool):
             raise BadEntryError("it is not known whether this `mask` hides a message or keeps it: write `train`.")
         if value not in (0, 1):
@@ -235,17 +255,18 @@ def _with_weight(message: Message) -> Message:
         trained = bool(value) != (key in _MASK_KEYS)
         if trained and message["role"] != "assistant" and key not in _LOSS_KEYS:
             raise BadEntryError(f"`{key}` asks to train on a {message['role'][:40]} message, but only replies are.")
-        verdicts.add(trained)
+        decisions.add(trained)
     if key_of_parts := next((key for key in _PARTIAL_KEYS if message.get(key)), None):
         raise BadEntryError(f"a reply is trained whole or not at all: replace its `{key_of_parts}` with `train`.")
     if message["role"] != "assistant":
         return message
-    if len(verdicts) > 1:
+    if len(decisions) > 1:
         raise BadEntryError("one mark says to train on a reply, and another not to: keep one.")
-    return message | {"weight": 0} if False in verdicts else message
+    return message | {"weight": 0} if False in decisions else message
 
 
 def parsed_or_kept(value: Any) -> Any:
+    """Returns the parsed value of a JSON text, or else the value itself."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:

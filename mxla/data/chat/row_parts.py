@@ -1,4 +1,7 @@
-"""The parts of an example that stand beside its messages, as keys of the row. Each is followed or refused by name."""
+"""Merges into a conversation what a dataset's row holds beside its messages: history, reasoning, a reply, loss flags.
+
+Each such key is either followed or refused by name, so that nothing is silently lost.
+"""
 
 from typing import Any
 
@@ -16,81 +19,85 @@ _LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high", "0", "
 KEYS = (*_MARK_KEYS, *REASONING_KEYS, *_POSSIBLE_REPLY_KEYS, "response", "system_prompt", "history", "enable_thinking")
 
 
-def parts_of(record: RowFields) -> RowFields:
-    """Without empty cells and with one key for the system text. A `reasoning` such as `on` is only metadata."""
-    parts = {key: value for key, value in record.items() if value not in (None, "", []) and value == value}
-    system = parts.pop("system_prompt", None)
-    if system and parts.setdefault("system", system) != system:
+def cleaned(row: RowFields) -> RowFields:
+    """Returns the row without empty cells and with one key for the system text.
+
+    A `reasoning` such as `on` is only metadata, and is dropped.
+    """
+    fields = {key: value for key, value in row.items() if value not in (None, "", []) and value == value}
+    system = fields.pop("system_prompt", None)
+    if system and fields.setdefault("system", system) != system:
         raise BadEntryError("there is a `system` and another `system_prompt`: keep one.")
-    if not parsed_or_kept(parts.get("history")):
-        parts.pop("history", None)
+    if not parsed_or_kept(fields.get("history")):
+        fields.pop("history", None)
     for key in ("reasoning", "thinking"):
-        if str(parts.get(key)).lower() in _LEVELS:
-            parts.pop(key, None)
-    return parts
+        if str(fields.get(key)).lower() in _LEVELS:
+            fields.pop(key, None)
+    return fields
 
 
 def as_flag(cell: Any) -> Any:
-    """The boolean or number that a table spells as text. Otherwise the cell itself."""
+    """Returns the boolean or number that a table spells as text, or else the cell itself."""
     return parsed_or_kept(cell.lower()) if isinstance(cell, str) else cell
 
 
-def is_trained(record: RowFields) -> bool:
-    """False if a mark leaves the whole row out. A `label` that is no boolean is only metadata."""
-    marks = {key: as_flag(record[key]) for key in _MARK_KEYS if key in record}
-    if record.get("label") is False:
+def is_trained(row: RowFields) -> bool:
+    """Whether the row is trained on, by its flags. A `label` that is no boolean is only metadata."""
+    flags = {key: as_flag(row[key]) for key in _MARK_KEYS if key in row}
+    if row.get("label") is False:
         raise BadEntryError(
             "its `label` is false, which in preference data marks a reply to avoid. Remove such rows, as "
             "--skip-bad-lines does, or rename the key if it means something else."
         )
     for key in _WEIGHT_KEYS:
-        if isinstance(marks.get(key), int | float | list) and marks[key] not in (0, 1):
+        if isinstance(flags.get(key), int | float | list) and flags[key] not in (0, 1):
             raise BadEntryError(f"a row is trained or not, so its `{key}` is 0 or 1. Rename a key that is no mark.")
-    is_masked = marks.get("mask") is True or marks.get("masked") is True or marks.get("loss") is False
-    return not is_masked and all(marks.get(key) != 0 for key in (*_TRAIN_KEYS, *_WEIGHT_KEYS))
+    is_masked = flags.get("mask") is True or flags.get("masked") is True or flags.get("loss") is False
+    return not is_masked and all(flags.get(key) != 0 for key in (*_TRAIN_KEYS, *_WEIGHT_KEYS))
 
 
-def refuse_turns(record: RowFields) -> None:
-    """For a pair that no template renders."""
+def refuse_turns(row: RowFields) -> None:
+    """Refuses a history or reasoning beside a prompt and completion that no chat template renders."""
     for key in ("history", *REASONING_KEYS):
-        if key in record and not _repeats(record[key], [record.get("prompt", ""), record.get("completion", "")]):
+        if key in row and not _is_repeated_in(row[key], [row.get("prompt", ""), row.get("completion", "")]):
             raise BadEntryError(f"`{key}` needs a decoder with a chat template: set --chat-template, or remove it.")
 
 
-def whole_conversation(messages: list[Message], record: RowFields) -> list[Message]:
-    """The row's messages with the last reply and its reasoning, where those stand beside them."""
+def whole_conversation(messages: list[Message], row: RowFields) -> list[Message]:
+    """Returns the messages with the last reply and its reasoning, where the row has those beside them."""
     if not messages:
         return messages
-    if not _repeats(_history(record), messages):
+    if not _is_repeated_in(_history(row), messages):
         raise BadEntryError("there is a `history` beside the messages: put its turns among them.")
     has_question = any(message["role"] == "user" for message in messages)
-    if not has_question and not _repeats(listed_turns(record.get("prompt", "")), messages):
+    if not has_question and not _is_repeated_in(listed_turns(row.get("prompt", "")), messages):
         raise BadEntryError("there is a `prompt` beside the messages: put it among them.")
     for key in _REPLY_KEYS:
-        if key in record:
-            messages = _with_reply(messages, key, record)
+        if key in row:
+            messages = _with_reply(messages, key, row)
     for key in _POSSIBLE_REPLY_KEYS:
-        if key in record and messages[-1]["role"] != "assistant" and not _repeats(record[key], messages):
+        if key in row and messages[-1]["role"] != "assistant" and not _is_repeated_in(row[key], messages):
             raise BadEntryError(f"the messages end without a reply. If `{key}` is that, rename it `completion`.")
     for key in ("reasoning", "thinking"):
-        if isinstance(record.get(key), str) and not _repeats(record[key], messages):
+        if isinstance(row.get(key), str) and not _is_repeated_in(row[key], messages):
             raise BadEntryError(f"it is not known whose `{key}` stands beside the messages: put it into its reply.")
-    return _with_reasoning(messages, "reasoning_content", record)
+    return _with_reasoning(messages, "reasoning_content", row)
 
 
-def whole_pair(asked: list[Message], answered: list[Message], record: RowFields) -> tuple[list[Message], list[Message]]:
-    """The prompt's messages after the row's history, and the completion's with its reasoning."""
-    history = _history(record)
+def whole_pair(asked: list[Message], answered: list[Message], row: RowFields) -> tuple[list[Message], list[Message]]:
+    """Returns the prompt's messages after the row's history, and the completion's with the row's reasoning."""
+    history = _history(row)
     start = next((n for n, message in enumerate(asked) if message["role"] != "system"), len(asked))
-    if not (len(asked) - start > len(history) and _repeats(history, asked)):
+    if not (len(asked) - start > len(history) and _is_repeated_in(history, asked)):
         asked = [*asked[:start], *history, *asked[start:]]
     for key in REASONING_KEYS:
-        answered = _with_reasoning(answered, key, record)
+        answered = _with_reasoning(answered, key, row)
     return asked, answered
 
 
-def _history(record: RowFields) -> list[Message]:
-    turns = parsed_or_kept(record.get("history", []))
+def _history(row: RowFields) -> list[Message]:
+    """Returns the row's `history`, given as messages or as [question, reply] pairs, as messages."""
+    turns = parsed_or_kept(row.get("history", []))
     if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
         roles = ("user", "assistant")
         turns = [{"role": role, "content": text} for pair in turns for role, text in zip(roles, pair, strict=True)]
@@ -100,42 +107,47 @@ def _history(record: RowFields) -> list[Message]:
         raise BadEntryError("`history` is a list of messages, or of [question, reply] pairs.") from None
 
 
-def _with_reply(messages: list[Message], key: str, record: RowFields) -> list[Message]:
-    reply, last = listed_turns(record[key]), messages[-1]
+def _with_reply(messages: list[Message], key: str, row: RowFields) -> list[Message]:
+    """Appends the reply under the row's `key` to the messages, unless they hold it already."""
+    reply = listed_turns(row[key])
+    last = messages[-1]
     if isinstance(reply, dict) and "role" in reply:
         reply = [reply]
-    is_repeated = _repeats(reply, [message for message in messages if message["role"] == "assistant"])
+    is_repeated = _is_repeated_in(reply, [message for message in messages if message["role"] == "assistant"])
     if last["role"] == "assistant":
         if is_repeated or not isinstance(reply, str | list):
             return messages
-    elif is_repeated and "prompt" in record and not _repeats(last, [listed_turns(record["prompt"])]):
+    elif is_repeated and "prompt" in row and not _is_repeated_in(last, [listed_turns(row["prompt"])]):
         return messages  # The row's prompt and reply are an earlier exchange.
     elif last["role"] != "system" and isinstance(reply, str | list):
         return messages + as_messages([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)
     raise BadEntryError(f"the `{key}` is no reply to the last message, and repeats none: put it among the messages.")
 
 
-def _with_reasoning(messages: list[Message], key: str, record: RowFields) -> list[Message]:
-    if key not in record:
+def _with_reasoning(messages: list[Message], key: str, row: RowFields) -> list[Message]:
+    """Gives the last reply the reasoning under the row's `key`, unless the reply holds it already."""
+    if key not in row:
         return messages
-    thought, last = record[key], messages[-1] if messages else {}
+    thought = row[key]
+    last = messages[-1] if messages else {}
     written, tag, _ = last.get("content", "").rpartition("</think>")
     if last.get("role") == "assistant" and isinstance(thought, str):
         if not (tag or last.get("reasoning_content")):
-            is_repeated = _repeats(thought, [last]) and len(thought.split()) > 1
+            is_repeated = _is_repeated_in(thought, [last]) and len(thought.split()) > 1
             return messages if is_repeated else [*messages[:-1], last | {"reasoning_content": thought}]
-        if _repeats(thought, [written, last.get("reasoning_content", "")]):
+        if _is_repeated_in(thought, [written, last.get("reasoning_content", "")]):
             return messages
     raise BadEntryError(f"the row's `{key}` is not the one text of its last reply's reasoning: put it into its reply.")
 
 
-def _repeats(part: Any, others: list[Any]) -> bool:
+def _is_repeated_in(part: Any, others: list[Any]) -> bool:
     """Whether each text of the part stands in one of the others, whatever its case and spaces."""
     texts = _texts(others)
     return all(any(text in other for other in texts) for text in _texts(part) if text)
 
 
 def _texts(value: Any) -> list[str]:
+    """Returns the texts in a value or in its messages, without spaces and case."""
     if isinstance(value, dict):
         return _texts([value.get(key) or "" for key in ("content", "value", "text", *REASONING_KEYS)])
     if isinstance(value, list):

@@ -1,7 +1,8 @@
-"""One chat template, run as transformers runs it, and the spelling in which it takes calls, tools and reasoning."""
+"""Renders a Jinja chat template as transformers does, and finds its form of calls, tools and reasoning."""
 
 import datetime
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -15,9 +16,9 @@ from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Conversation,
 from mxla.errors import InputError
 
 STAND_IN = "\ue000reply\ue001"  # Private-use characters, which no filter of a template changes.
-ASKED: Message = {"role": "user", "content": "Hi"}
+USER_TURN: Message = {"role": "user", "content": "Hi"}
 _DATE = datetime.date(2024, 7, 26)  # For templates that print today's: the tokens must not change overnight.
-_PROBE, _VALUE = "probe4711", "value4711"
+_PROBE, _VALUE = "probe4711", "value4711"  # Words that show whether a trial's text was printed.
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\n*(.*)", re.DOTALL)
 _TOOL = {
     "name": _PROBE,
@@ -31,13 +32,18 @@ def _refuse(message: str) -> None:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML."""
+    """Replaces Jinja's `tojson` filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _as_parts(text: str) -> list[dict[str, str]]:
+    """Splits a message's text at each `<image>` into the list of parts that multimodal templates take."""
     pieces = re.split(r"\n?(<image>)\n?", text)
-    return [{"type": "image"} if n % 2 else {"type": "text", "text": x} for n, x in enumerate(pieces) if x]
+    return [
+        {"type": "image"} if index % 2 else {"type": "text", "text": piece}
+        for index, piece in enumerate(pieces)
+        if piece
+    ]
 
 
 def _reply(content: str | None, **fields: Any) -> Message:
@@ -45,11 +51,14 @@ def _reply(content: str | None, **fields: Any) -> Message:
 
 
 class Template:
-    """What it takes is found by rendering small conversations."""
+    """A compiled chat template. Its conventions are found by rendering small trial conversations.
+
+    `tokens` are the variables `eos_token`, `bos_token` and their like. With `needs_tools`, every trial has a tool.
+    """
 
     def __init__(self, source: str, tokens: dict[str, str], *, needs_tools: bool = False) -> None:
-        """`tokens` are `eos_token` and its like."""
-        self.source, self._tokens = source, tokens
+        self.source = source
+        self._tokens = tokens
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -60,28 +69,31 @@ class Template:
         try:
             self._tree = sandbox.parse(source)
             self._compiled = sandbox.from_string(source, tokens | self._functions)
-            self.in_parts = False
+            self.takes_parts = False
             self._tools = [self._as_tool(_TOOL)] if needs_tools else None
-            trial = Conversation([ASKED, _reply(STAND_IN)], self._tools)
-            self.in_parts = STAND_IN not in self._trial(trial.messages[1:])  # As LLaVA's, which reads only such lists.
-            self.pair = self.render(trial)
+            trial = Conversation([USER_TURN, _reply(STAND_IN)], self._tools)
+            # Some templates, such as LLaVA's, read a content only as a list of parts.
+            self.takes_parts = STAND_IN not in self._trial(trial.messages[1:])
+            self.sample_text = self.render(trial)
         except (jinja2.TemplateError, BadEntryError) as error:
             raise InputError(f"The chat template cannot be used: {error}") from None
-        if STAND_IN not in self.pair:
+        if STAND_IN not in self.sample_text:
             raise InputError("The chat template does not print an assistant's `content`: give another.")
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
+        """Renders the conversation. `prompt` is transformers' `add_generation_prompt`."""
         messages = conversation.messages
-        if self.in_parts:
+        if self.takes_parts:
             messages = [message | {"content": _as_parts(message["content"] or "")} for message in messages]
-        given = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompt}
+        inputs = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompt}
         try:
-            return self._compiled.render(conversation.variables | given)
+            return self._compiled.render(conversation.variables | inputs)
         except Exception as error:  # A template is a program, and can raise anything.
             why = str(error).replace(TAG, "")[:500]
             raise BadEntryError(f"the chat template refuses this conversation: {why}") from None
 
     def require_variables(self, variables: dict[str, Any]) -> None:
+        """Refuses a variable that has a value but that the template never reads."""
         for name, value in variables.items():
             if name not in self._variables and value not in ("", [], {}):
                 known = ", ".join(sorted(self._variables)) or "none"
@@ -89,11 +101,12 @@ class Template:
 
     @functools.cached_property
     def _variables(self) -> set[str]:
-        own = {"messages", "tools", "add_generation_prompt", "bos_token", *self._tokens, *self._functions}
-        return jinja2.meta.find_undeclared_variables(self._tree) - own
+        """The variables that the template reads, besides those that every template is given."""
+        standard = {"messages", "tools", "add_generation_prompt", "bos_token", *self._tokens, *self._functions}
+        return jinja2.meta.find_undeclared_variables(self._tree) - standard
 
-    def spelt(self, conversation: Conversation, *, prompt: bool) -> Conversation:
-        """The conversation as this template takes it."""
+    def adapted(self, conversation: Conversation, *, prompt: bool) -> Conversation:
+        """Returns the conversation with its calls, tools and reasoning in the form that this template takes."""
         messages = [self._with_calls(self._with_reasoning(message)) for message in conversation.messages]
         if not prompt and messages[-1]["role"] == "assistant" and "</think>" in (messages[-1]["content"] or ""):
             messages[-1] = self._with_reasoning_kept(messages[-1])
@@ -104,9 +117,9 @@ class Template:
         return Conversation(messages, tools, variables)
 
     def _trial(self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """Renders a user's turn followed by these messages. Returns "" if the template refuses them."""
         try:
-            return self.render(Conversation([ASKED, *messages], tools or self._tools), prompt=prompt)
+            return self.render(Conversation([USER_TURN, *messages], tools or self._tools), prompt=prompt)
         except BadEntryError:
             return ""
 
@@ -115,10 +128,12 @@ class Template:
 
     @functools.cached_property
     def _takes_bare_tools(self) -> bool:
+        """Whether a tool must be the function itself, without OpenAI's wrapper around it."""
         wrapped, bare = (self._trial([], [tool]) for tool in ({"type": "function", "function": _TOOL}, _TOOL))
         return _PROBE in bare and _PROBE not in wrapped
 
     def _with_calls(self, message: Message) -> Message:
+        """Returns the message with its tool calls in the template's form."""
         if "tool_calls" not in message:
             return message
         empty, respell = self._call_spelling
@@ -126,79 +141,94 @@ class Template:
 
     @functools.cached_property
     def _call_spelling(self) -> tuple[str | None, Callable[[dict[str, Any]], dict[str, Any]]]:
-        """The content of a reply that only calls, and what makes a call's form. The first that prints it whole."""
-        for empty in ("", None):
-            for bare in (False, True):
-                for as_text in (False, True):
-                    respell = functools.partial(_respelt_call, bare=bare, as_text=as_text)
-                    message = _reply(empty, tool_calls=[respell(_call(_VALUE))])
-                    for text in (self._trial([message]), self._trial([message], [self._as_tool(_TOOL)])):
-                        if _PROBE in text and _VALUE in text and "{'a':" not in text:
-                            return empty, respell
+        """The content of a reply that only calls, and the function that gives a call its form.
+
+        They are the first combination under which the template prints a call whole.
+        """
+        for empty, bare, as_text in itertools.product(("", None), (False, True), (False, True)):
+            respell = functools.partial(_call_in_form, bare=bare, as_text=as_text)
+            message = _reply(empty, tool_calls=[respell(_probe_call(_VALUE))])
+            for text in (self._trial([message]), self._trial([message], [self._as_tool(_TOOL)])):
+                if _PROBE in text and _VALUE in text and "{'a':" not in text:  # Python's repr is no JSON.
+                    return empty, respell
         return "", dict
 
     @functools.cached_property
     def drops_arguments(self) -> bool:
-        """Whether it prints only a call's name."""
-        text = self._trial([self._with_calls(_reply("", tool_calls=[_call(_VALUE)]))])
+        """Whether the template prints only a call's name, and not its arguments."""
+        text = self._trial([self._with_calls(_reply("", tool_calls=[_probe_call(_VALUE)]))])
         return _PROBE in text and _VALUE not in text
 
     @functools.cached_property
     def prints_text_of_last_call(self) -> bool:
-        """If so, it takes the text beside an earlier call for reasoning when it leaves that out, as gpt-oss's does."""
-        return STAND_IN in self._trial([self._with_calls(_reply(STAND_IN, tool_calls=[_call("1")]))])
+        """Whether the template prints the text beside a call in the last reply.
+
+        If such a template leaves out the text beside an earlier call, it takes that for reasoning, as gpt-oss's does.
+        """
+        return STAND_IN in self._trial([self._with_calls(_reply(STAND_IN, tool_calls=[_probe_call("1")]))])
 
     @functools.cached_property
     def reasoning_key(self) -> str | None:
+        """The key of a message from which the template prints reasoning, or None."""
         return next((key for key in REASONING_KEYS if _PROBE in self._trial([_reply("Yes", **{key: _PROBE})])), None)
 
     @functools.cached_property
     def _needs_reasoning_apart(self) -> bool:
-        """Whether it has a key for reasoning, and would print `<think>` tags in the content as part of the answer."""
+        """Whether the template has a key for reasoning, and takes `<think>` tags for the answer."""
         closings = self._trial([_reply(f"<think>{_PROBE}</think>Yes")]).count("</think>")
         return bool(self.reasoning_key) and ("think>" not in self.source or closings > 1)
 
     def _with_reasoning(self, message: Message) -> Message:
-        """With its reasoning under the template's key or, if the template has only tags for it, in the content."""
+        """Moves a reply's reasoning under the template's key or, if it has only tags, into the content."""
         if message["role"] != "assistant":
             return message
-        message, content = dict(message), message["content"]
-        thought, has_tags = message.pop("reasoning_content", None), "think>" in self.source
-        found = _THOUGHT.fullmatch(content) if "</think>" in content else None
-        if found and thought is None and content.lstrip().startswith("<think>") and self._needs_reasoning_apart:
-            thought, content = found[1].strip("\n"), found[2]
+        message = dict(message)
+        content = message["content"]
+        thought = message.pop("reasoning_content", None)
+        has_tags = "think>" in self.source
+        match = _THOUGHT.fullmatch(content) if "</think>" in content else None
+        if match and thought is None and content.lstrip().startswith("<think>") and self._needs_reasoning_apart:
+            thought, content = match[1].strip("\n"), match[2]
         if thought is None:
             return message
         if self.reasoning_key:
             return message | {"content": content, self.reasoning_key: thought}
-        if has_tags and not found:
+        if has_tags and not match:
             return message | {"content": f"<think>\n{thought}\n</think>\n\n{content}"}
         return message | dict.fromkeys(REASONING_KEYS, thought)  # A variable may yet make the template print it.
 
     def _with_reasoning_kept(self, reply: Message) -> Message:
-        """The last reply as the model writes it, where the template would cut its reasoning, as DeepSeek-R1's does."""
-        opening, found = self._opening_of_cut_reasoning, _THOUGHT.fullmatch(reply["content"])
-        if opening is None or found is None:
+        """Protects the last reply's reasoning from a template that cuts it, as DeepSeek-R1's does.
+
+        A tag hides `</think>` from the template, so the reply is printed as the model writes it.
+        """
+        opening = self._opening_of_cut_reasoning
+        match = _THOUGHT.fullmatch(reply["content"])
+        if opening is None or match is None:
             return reply
-        content = opening + reply["content"][found.start(1) :].lstrip("\n") if opening else reply["content"]
+        content = opening + reply["content"][match.start(1) :].lstrip("\n") if opening else reply["content"]
         return reply | {"content": content.replace("</think>", f"<{TAG}/think>")}
 
     @functools.cached_property
     def _opening_of_cut_reasoning(self) -> str | None:
-        """What the generation prompt writes of it. None if it is not cut, or would not follow that prompt."""
+        """The `<think>` with which the generation prompt ends, or "" if it has none.
+
+        None if the template keeps the reasoning, or if a reply would not follow that prompt.
+        """
         if _PROBE in self._trial([_reply(f"<think>{_PROBE}</think>Yes")]):
             return None
         prompt = self._trial([], prompt=True)
-        opening = found[0] if (found := re.search(r"<think>\s*\Z", prompt)) else ""
+        opening = match[0] if (match := re.search(r"<think>\s*\Z", prompt)) else ""
         follows = self._trial([_reply(opening + _PROBE)]).startswith(prompt + _PROBE)
         return opening if follows and not prompt.rstrip().endswith("</think>") else None
 
 
-def _call(value: str) -> dict[str, Any]:
+def _probe_call(value: str) -> dict[str, Any]:
     return {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"a": value}}}
 
 
-def _respelt_call(call: dict[str, Any], *, bare: bool, as_text: bool) -> dict[str, Any]:
+def _call_in_form(call: dict[str, Any], *, bare: bool, as_text: bool) -> dict[str, Any]:
+    """Returns a tool call without its `function` wrapper if `bare`, and with JSON text arguments if `as_text`."""
     function = call["function"]
     if as_text and not isinstance(function["arguments"], str):
         function = function | {"arguments": _to_json(function["arguments"], default=str)}

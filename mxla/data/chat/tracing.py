@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mxla.data.chat.control_tokens import KEYWORDS, new_tag
-from mxla.data.chat.messages import OWN_KEYS, REASONING_KEYS, BadEntryError, Conversation, Message
-from mxla.data.chat.template import ASKED, STAND_IN, Template
+from mxla.data.chat.messages import REASONING_KEYS, TOOL_KEYS, BadEntryError, Conversation, Message
+from mxla.data.chat.template import STAND_IN, USER_TURN, Template
 
 _PREFIX = new_tag()
 _MARK = re.compile(rf"{_PREFIX}([0-9]{{8}})")
@@ -22,96 +22,112 @@ _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _REMEDY = "Remove it, or set --chat-template (data.chat_template) to one that prints it."
 
 
-def shared(one: str, other: str) -> int:
-    """The length of their common beginning."""
+def common_prefix_length(one: str, other: str) -> int:
+    """Returns the length of the two texts' common beginning."""
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071
 
 
-class _Origin(NamedTuple):
-    message: int  # -1 for a tool.
+class _MarkSource(NamedTuple):
+    """The text that a mark belongs to."""
+
+    message: int  # The message's index, or -1 for a tool.
     required: str | None  # What the text is called, if the template must print it.
 
 
-class Trace:
-    """Of a conversation that is spelt as its template takes it. It refuses one of which a part is lost."""
+class TemplateTrace:
+    """Renders a conversation with marks, and raises `BadEntryError` if the template loses a part of it.
+
+    The conversation must be in the template's form (`Template.adapted`). `prompt` adds the generation prompt.
+    """
 
     def __init__(self, template: Template, conversation: Conversation, *, prompt: bool) -> None:
-        self._template, self._prompt, self._given = template, prompt, conversation.messages
-        self._first_question = dataclasses.replace(conversation, messages=[ASKED])
-        self._origins: list[_Origin] = []
-        self._last_reply = max((n for n, x in enumerate(self._given) if x["role"] == "assistant"), default=-1)
-        messages = [self._marked_message(n, message) for n, message in enumerate(self._given)]
+        self._template = template
+        self._prompt = prompt
+        self._messages = conversation.messages
+        self._first_question = dataclasses.replace(conversation, messages=[USER_TURN])
+        self._sources: list[_MarkSource] = []
+        replies = [index for index, message in enumerate(self._messages) if message["role"] == "assistant"]
+        self._last_reply = max(replies, default=-1)
+        messages = [self._marked_message(index, message) for index, message in enumerate(self._messages)]
         tools = conversation.tools and [self._marked_tool(tool) for tool in conversation.tools]
         self._marked = Conversation(messages, tools, conversation.variables)
         self.text, self._places = self._rendered(messages, prompt=prompt)
-        for mark, origin in enumerate(self._origins):
-            if origin.required and mark not in self._places:
-                raise BadEntryError(f"the chat template leaves out {origin.required}. {_REMEDY}")
+        for mark, source in enumerate(self._sources):
+            if source.required and mark not in self._places:
+                raise BadEntryError(f"the chat template leaves out {source.required}. {_REMEDY}")
 
-    def _mark(self, origin: _Origin) -> str:
-        self._origins.append(origin)
-        return f"{_PREFIX}{len(self._origins) - 1:08}"
+    def _mark(self, source: _MarkSource) -> str:
+        """Returns a new numbered mark that belongs to `source`."""
+        self._sources.append(source)
+        return f"{_PREFIX}{len(self._sources) - 1:08}"
 
-    def _marked_text(self, text: str, origin: _Origin) -> str:
-        """The marks stay between the keywords, which a template may look for at a text's ends."""
+    def _marked_text(self, text: str, source: _MarkSource) -> str:
+        """Puts marks around a text, inside the keywords that a template may look for at its ends."""
         pieces = KEYWORDS.split(text)
         for n in range(0, len(pieces), 2):
             if core := pieces[n].strip():
                 before, _, after = pieces[n].partition(core)
-                pieces[n] = f"{before}{self._mark(origin)}{core}{self._mark(origin)}{after}"
+                pieces[n] = f"{before}{self._mark(source)}{core}{self._mark(source)}{after}"
         return "".join(pieces)
 
-    def _marked_values(self, value: Any, origin: _Origin) -> Any:
+    def _marked_values(self, value: Any, source: _MarkSource) -> Any:
         if isinstance(value, dict):
-            return {key: self._marked_values(inner, origin) for key, inner in value.items()}
+            return {key: self._marked_values(inner, source) for key, inner in value.items()}
         if isinstance(value, list):
-            return [self._marked_values(inner, origin) for inner in value]
-        return self._marked_text(value, origin) if isinstance(value, str) else value
+            return [self._marked_values(inner, source) for inner in value]
+        return self._marked_text(value, source) if isinstance(value, str) else value
 
     def _marked_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         if isinstance(tool.get("function"), dict):
             return tool | {"function": self._marked_tool(tool["function"])}
         key = "name" if "name" in tool else "type"
-        return tool | {key: self._marked_values(tool[key], _Origin(-1, "the tools"))} if key in tool else tool
+        return tool | {key: self._marked_values(tool[key], _MarkSource(-1, "the tools"))} if key in tool else tool
 
     def _marked_call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
         if "function" in call:
             return call | {"function": self._marked_call(call["function"], index)}
-        whole = _Origin(index, f"the tool_calls of message {index + 1}")
-        return call | {key: self._marked_values(call[key], whole) for key in ("name", "arguments")}
+        source = _MarkSource(index, f"the tool_calls of message {index + 1}")
+        return call | {key: self._marked_values(call[key], source) for key in ("name", "arguments")}
 
     def _marked_message(self, index: int, message: Message) -> Message:
-        """A template may drop the reasoning of all replies but the last, and a server's client need not know."""
-        content, calls, is_reply = message["content"] or "", message.get("tool_calls"), message["role"] == "assistant"
+        """Marks a message's texts, each with whether the template must print it.
+
+        A template may drop the reasoning of all replies but the last, and a server's client need not know.
+        """
+        content = message["content"] or ""
+        calls = message.get("tool_calls")
+        is_reply = message["role"] == "assistant"
         is_last = index == self._last_reply and not self._prompt
         role = message["role"][:40]
-        of_text = _Origin(index, f"{'the text of ' if calls else ''}message {index + 1}, of the role `{role}`")
+        text_source = _MarkSource(index, f"{'the text of ' if calls else ''}message {index + 1}, of the role `{role}`")
         if calls and content and (self._prompt or (not is_last and self._template.prints_text_of_last_call)):
-            of_text = _Origin(index, None)
+            text_source = _MarkSource(index, None)
         is_learnt = is_last and message.get("weight", 1) != 0
-        of_thought = _Origin(index, f"the reasoning of message {index + 1}" if is_learnt else None)
+        thought_source = _MarkSource(index, f"the reasoning of message {index + 1}" if is_learnt else None)
         marked = dict(message)
         thoughts: dict[str, str] = {}
         for key in REASONING_KEYS:
             if thought := message.get(key):
                 if thought not in thoughts:
-                    thoughts[thought] = self._marked_text(thought, of_thought)
+                    thoughts[thought] = self._marked_text(thought, thought_source)
                 marked[key] = thoughts[thought]
         if is_reply and "</think>" in content:
             thought, tag, answer = content.rpartition("</think>") if self._prompt else content.partition("</think>")
             if not (self._prompt or content.lstrip().startswith("<think>") or self._prompt_opens_reasoning):
-                of_thought = _Origin(index, f"the text before `</think>` in message {index + 1}")
-            marked["content"] = self._marked_text(thought, of_thought) + tag + self._marked_text(answer, of_text)
+                thought_source = _MarkSource(index, f"the text before `</think>` in message {index + 1}")
+            marked["content"] = (
+                self._marked_text(thought, thought_source) + tag + self._marked_text(answer, text_source)
+            )
         elif content:
-            marked["content"] = self._marked_text(content, of_text)
-        for key in OWN_KEYS:
+            marked["content"] = self._marked_text(content, text_source)
+        for key in TOOL_KEYS:
             if isinstance(message.get(key), str):
-                marked[key] = self._marked_text(message[key], _Origin(index, f"the `{key}` of message {index + 1}"))
+                marked[key] = self._marked_text(message[key], _MarkSource(index, f"the `{key}` of message {index + 1}"))
         if calls:
             marked["tool_calls"] = [self._marked_call(call, index) for call in calls]
         elif is_reply and marked == message:
             end = len(content.rstrip())
-            marked["content"] = content[:end] + self._mark(_Origin(index, None)) + content[end:]
+            marked["content"] = content[:end] + self._mark(_MarkSource(index, None)) + content[end:]
         return marked
 
     @functools.cached_property
@@ -123,7 +139,7 @@ class Trace:
             return False
 
     def _rendered(self, messages: list[Message], *, prompt: bool = False) -> tuple[str, dict[int, int]]:
-        """The text without marks, and where each mark first stood, in the order of the text."""
+        """Returns the text without marks, and where each mark first stood, in the order of the text."""
         pieces = _MARK.split(self._template.render(dataclasses.replace(self._marked, messages=messages), prompt=prompt))
         places: dict[int, int] = {}
         place = 0
@@ -133,20 +149,26 @@ class Trace:
         return "".join(pieces[::2]), places
 
     def replies(self, indices: list[int], closing: str, special: re.Pattern[str]) -> list[tuple[int, int]] | None:
-        """The span of each of these replies, with what ends its turn. None if one cannot be found."""
+        """Returns the span of each of these replies, with what ends its turn, or None if one is not found.
+
+        `closing` is the text that usually ends a reply, and `special` matches the special tokens.
+        """
         marks, places = list(self._places), list(self._places.values())
-        own: dict[int, list[int]] = {}
+        ranks_by_message: dict[int, list[int]] = {}
         for rank, mark in enumerate(marks):
-            own.setdefault(self._origins[mark].message, []).append(rank)
-        if not all(index in own for index in indices):
+            ranks_by_message.setdefault(self._sources[mark].message, []).append(rank)
+        if not all(index in ranks_by_message for index in indices):
             return None
-        shape, known, spans = self._shaper(), dict[tuple[str, ...], int](), []
+        shape = self._gap_normalizer()
+        known: dict[tuple[str, str], int] = {}  # By a gap's side and shape: how far into it the reply's edge lies.
+        spans = []
         for index in indices:
-            first, last = own[index][0], own[index][-1]
-            anchor, start = (marks[first - 1], places[first - 1]) if first else (None, 0)
+            first, last = ranks_by_message[index][0], ranks_by_message[index][-1]
+            anchor = marks[first - 1] if first else None
+            start = places[first - 1] if first else 0
             gap = self.text[start : places[first]]
             if (key := ("before", shape(gap))) not in known:
-                known[key] = self._header(index, anchor, gap)
+                known[key] = self._header_length(index, anchor, gap)
             start += known[key]
             stop = places[last]
             following = bisect.bisect_right(places, stop)
@@ -155,22 +177,22 @@ class Trace:
                 stop += len(closing)
             else:
                 if (key := ("after", shape(gap))) not in known:
-                    known[key] = self._ending(index, marks[last], gap, closing, special)
+                    known[key] = self._ending_length(index, marks[last], gap, closing, special)
                 stop += known[key]
             spans.append((start, stop))
         return spans
 
-    def _shaper(self) -> Callable[[str], str]:
-        """What makes gaps equal that differ only in numbers and in the ids of calls."""
-        ids = {str(call.get("id")) for message in self._given for call in message.get("tool_calls", ())}
+    def _gap_normalizer(self) -> Callable[[str], str]:
+        """Returns a function that makes gaps equal which differ only in numbers and call ids."""
+        ids = {str(call.get("id")) for message in self._messages for call in message.get("tool_calls", ())}
 
         def blanked(word: re.Match[str]) -> str:
             return "0" * len(word[0]) if word[0] in ids or re.search(r"\d", word[0]) else word[0]
 
         return lambda gap: re.sub(r"[\w-]+", blanked, gap)
 
-    def _after(self, mark: int | None, messages: list[Message], *, prompt: bool = False) -> str | None:
-        """What follows the mark when only these messages are rendered."""
+    def _text_after(self, mark: int | None, messages: list[Message], *, prompt: bool = False) -> str | None:
+        """Returns the text after the mark when only these messages are rendered, or None if that fails."""
         try:
             text, places = self._rendered(messages, prompt=prompt)
         except BadEntryError:
@@ -179,29 +201,32 @@ class Trace:
             return text
         return text[places[mark] :] if mark in places else None
 
-    def _header(self, index: int, anchor: int | None, gap: str) -> int:
-        """How much of the gap before a reply is given to the model. It must learn the rest, such as a call's tags."""
+    def _header_length(self, index: int, anchor: int | None, gap: str) -> int:
+        """Returns how much of the gap before a reply the model is given.
+
+        The model must learn the rest, such as the tags of a tool call.
+        """
         earlier = self._marked.messages[:index]
-        usual = self._after(anchor, [*earlier, {"role": "assistant", "content": STAND_IN}])
+        usual = self._text_after(anchor, [*earlier, {"role": "assistant", "content": STAND_IN}])
         size = len(gap)
         if usual is not None:
             usual = usual.partition(STAND_IN)[0]
-            size = shared(usual, gap)
+            size = common_prefix_length(usual, gap)
             if size < len(usual) and (cut := _UNFINISHED_TAG.search(gap, 0, size)):
                 size = cut.start()
-        prompt = self._after(anchor, earlier, prompt=True) if earlier else None
+        prompt = self._text_after(anchor, earlier, prompt=True) if earlier else None
         if prompt is None or not gap.startswith(prompt) or len(prompt) == size:
             return size
         if len(prompt) < size and gap[len(prompt) : size].isspace():
             return size
-        return size if prompt == self._after(anchor, earlier) else len(prompt)
+        return size if prompt == self._text_after(anchor, earlier) else len(prompt)
 
-    def _ending(self, index: int, mark: int, gap: str, closing: str, special: re.Pattern[str]) -> int:
-        """How much of the gap after a reply the model writes: what would also follow it if it were the last."""
-        message = self._given[index]
-        is_final = index == len(self._given) - 1
-        ending = gap if is_final else self._after(mark, self._marked.messages[: index + 1]) or ""
-        size = shared(ending, gap)
+    def _ending_length(self, index: int, mark: int, gap: str, closing: str, special: re.Pattern[str]) -> int:
+        """Returns how much of the gap after a reply the model writes: what also follows a last reply."""
+        message = self._messages[index]
+        is_final = index == len(self._messages) - 1
+        ending = gap if is_final else self._text_after(mark, self._marked.messages[: index + 1]) or ""
+        size = common_prefix_length(ending, gap)
         if closing and closing in gap[:size]:
             return gap.index(closing) + len(closing)
         if size < len(ending):  # An earlier reply may end with another token than the last.

@@ -17,8 +17,8 @@ from fsspec.utils import glob_translate
 from mxla.errors import InputError
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
-WHOLE = "whole"  # The one entry of a source that has no splits.
-BY_NAME = "name the files that you want, or a glob of them"
+UNSPLIT = "whole"  # The one entry of a source that has no splits.
+BY_NAME = "name the files that you want, or a glob of them"  # The remedy that most errors here end with.
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("validation", "valid", "dev", "val"), VALIDATION),
@@ -44,11 +44,11 @@ _NOTICE = re.compile(
 )
 _SUMMARY = re.compile(r"(meta(data)?|stat(istic)?s|manifest|schema|info)\.json", re.IGNORECASE)
 
-type Splits = dict[str, list[str]]  # Paths from the folder, by split.
+type FilesBySplit = dict[str, list[str]]  # Paths relative to the folder.
 
 
 def is_document(path: str) -> bool:
-    """False for cards, licences and the files in which libraries describe a dataset."""
+    """Whether a file may hold data. Cards, licences and the files in which libraries describe a dataset do not."""
     *folders, name = path.split("/")
     stem, suffix = posixpath.splitext(name)
     if name.lower() in _METADATA or any(part == "LICENSES" or part.startswith("__") for part in folders):
@@ -57,74 +57,84 @@ def is_document(path: str) -> bool:
 
 
 def splits_in(name: str) -> set[str]:
-    """The splits that the words of a file's or folder's name stand for."""
+    """Returns the splits that the words of a file's or folder's name stand for."""
     return {_SPLIT_OF_WORD[word] for word in re.split(r"[-._ 0-9]+", name.lower()) if word in _SPLIT_OF_WORD}
 
 
 class DatasetFolder:
-    """`paths` are all of the folder's files, from its root. `documents` are those that may hold data."""
+    """A folder that holds a dataset, whose files `splits` assigns to train, validation and test.
+
+    `paths` are all of the folder's files, relative to `root`. `documents` are those that may hold data.
+    """
 
     def __init__(
         self, system: fsspec.AbstractFileSystem, root: str, paths: Collection[str], documents: Iterable[str]
     ) -> None:
-        self._system, self._root, self._paths, self._documents = system, root, paths, list(documents)
+        self._system = system
+        self._root = root
+        self._paths = paths
+        self._documents = list(documents)
 
-    def splits(self) -> Splits:
-        """A file that is in none of them is not to be read."""
-        found: Splits = collections.defaultdict(list)
-        listed: list[str] = []
+    def splits(self) -> FilesBySplit:
+        """Returns the files of each split. A file that is in no split is not to be read."""
+        splits: FilesBySplit = collections.defaultdict(list)
+        listing_folders: list[str] = []
         folders = {posixpath.dirname(path) for path in self._paths if posixpath.basename(path) in _LISTS}
         for folder in sorted(posixpath.join(folder, "") for folder in folders):
-            if folder.startswith(tuple(listed)) or (own := self._listed(folder)) is None:
+            if folder.startswith(tuple(listing_folders)):
+                continue
+            folder_splits = self._listed_splits(folder)
+            if folder_splits is None:
                 continue
             if not folder:
-                return own
-            listed.append(folder)
-            around = _split_of_folder(folder)
-            for split, paths in own.items():
-                if around in (VALIDATION, TEST):
-                    split = around
-                found[TRAIN if split == WHOLE else split] += paths
-        named = self._by_names("", [path for path in self._documents if not path.startswith(tuple(listed))])
-        if not found:
+                return folder_splits
+            listing_folders.append(folder)
+            enclosing_split = _split_of_folder(folder)
+            for split, paths in folder_splits.items():
+                if enclosing_split in (VALIDATION, TEST):
+                    split = enclosing_split
+                splits[TRAIN if split == UNSPLIT else split] += paths
+        named = self._by_names("", [path for path in self._documents if not path.startswith(tuple(listing_folders))])
+        if not splits:
             return named
         for split, paths in named.items():
-            found[TRAIN if split == WHOLE else split] += paths
-        return dict(found)
+            splits[TRAIN if split == UNSPLIT else split] += paths
+        return dict(splits)
 
-    def _listed(self, folder: str) -> Splits | None:
-        """The splits of a dataset that lists its files."""
-        for read in (self._saved_dict, self._saved, self._cached, self._carded):
+    def _listed_splits(self, folder: str) -> FilesBySplit | None:
+        """Returns the splits of a dataset that lists its own files, or None if `folder` has no list."""
+        for read in (self._from_saved_dict, self._from_saved_dataset, self._from_cache, self._from_card):
             try:
                 splits = read(folder)
             except (AttributeError, KeyError, TypeError) as error:
                 raise InputError(
-                    f"{self._place(folder)} lists its files in a way that mxla cannot read ({error!r}): {BY_NAME}."
+                    f"{self._shown_path(folder)} lists its files in a way that mxla cannot read ({error!r}): {BY_NAME}."
                 ) from None
             if splits is not None:
                 return splits
         return None
 
-    def _saved_dict(self, folder: str) -> Splits | None:
-        """What `DatasetDict.save_to_disk` writes."""
+    def _from_saved_dict(self, folder: str) -> FilesBySplit | None:
+        """Reads the list that `DatasetDict.save_to_disk` writes."""
         if (names := self._json(folder + "dataset_dict.json").get("splits")) is None:
             return None
         splits = {}
         for name in names:
-            if (saved := self._saved(f"{folder}{name}/")) is None:
+            if (saved := self._from_saved_dataset(f"{folder}{name}/")) is None:
                 raise self._missing(f"{folder}{name}/state.json", folder)
-            splits[name] = saved[WHOLE]
-        return self._by_role(splits, folder)
+            splits[name] = saved[UNSPLIT]
+        return self._as_standard_splits(splits, folder)
 
-    def _saved(self, folder: str) -> Splits | None:
-        """What `Dataset.save_to_disk` writes."""
+    def _from_saved_dataset(self, folder: str) -> FilesBySplit | None:
+        """Reads the list that `Dataset.save_to_disk` writes."""
         if (entries := self._json(folder + "state.json").get("_data_files")) is None:
             return None
-        return {WHOLE: [folder + entry["filename"] for entry in entries]}
+        return {UNSPLIT: [folder + entry["filename"] for entry in entries]}
 
-    def _cached(self, folder: str) -> Splits | None:
-        """What `load_dataset` leaves in its cache, beside the results of every `map` and `filter`."""
-        info, splits = self._json(folder + "dataset_info.json"), {}
+    def _from_cache(self, folder: str) -> FilesBySplit | None:
+        """Reads the list of `load_dataset`'s cache, which also holds the results of `map` and `filter`."""
+        info = self._json(folder + "dataset_info.json")
+        splits = {}
         stem = info.get("dataset_name") or info.get("builder_name")
         if not isinstance(info.get("splits"), dict):
             return None
@@ -134,32 +144,39 @@ class DatasetFolder:
             splits[name] = [f"{folder}{stem}-{name}{tail}.arrow" for tail in tails]
         if not any(path in self._paths for paths in splits.values() for path in paths):
             return None  # The description was copied to files of another form.
-        return self._by_role(splits, folder)
+        return self._as_standard_splits(splits, folder)
 
-    def _carded(self, folder: str) -> Splits | None:
-        """The default one of the `configs` in a card."""
+    def _from_card(self, folder: str) -> FilesBySplit | None:
+        """Reads the files of the default one of the `configs` in the dataset's card, README.md."""
         if not (configs := self._configs(folder)):
             return None
-        defaults = [x for x in configs if len(configs) == 1 or x.get("default") or x.get("config_name") == "default"]
+        defaults = [
+            config
+            for config in configs
+            if len(configs) == 1 or config.get("default") or config.get("config_name") == "default"
+        ]
         if len(defaults) != 1:
             names = ", ".join(str(config.get("config_name")) for config in configs[:5])
             raise InputError(
-                f"{self._place(folder)} holds {len(configs)} configurations of a dataset, such as {names}, and its "
-                f"card has no one default: name the folder of one, or {BY_NAME}."
+                f"{self._shown_path(folder)} holds {len(configs)} configurations of a dataset, such as {names}, "
+                f"and its card has no one default: name the folder of one, or {BY_NAME}."
             )
         base = posixpath.normpath(posixpath.join(folder, defaults[0].get("data_dir") or "."))
         base = "" if base == "." else base + "/"
-        if (given := defaults[0].get("data_files")) is None:
+        if (data_files := defaults[0].get("data_files")) is None:
             return self._by_names(base, [path for path in self._documents if path.startswith(base)])
-        if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
-            given = {str(entry["split"]): entry["path"] for entry in given}
-        patterns = given if isinstance(given, dict) else {TRAIN: given}
-        splits = self._by_role({name: self._matching(base, own) for name, own in patterns.items()}, folder)
-        if splits.get(TRAIN, splits.get(WHOLE)) == []:
-            raise self._missing(f"the train split's files ({given})", folder)
+        if isinstance(data_files, list) and all(isinstance(entry, dict) for entry in data_files):
+            data_files = {str(entry["split"]): entry["path"] for entry in data_files}
+        patterns = data_files if isinstance(data_files, dict) else {TRAIN: data_files}
+        splits = self._as_standard_splits(
+            {name: self._matching(base, split_patterns) for name, split_patterns in patterns.items()}, folder
+        )
+        if splits.get(TRAIN, splits.get(UNSPLIT)) == []:
+            raise self._missing(f"the train split's files ({data_files})", folder)
         return {split: paths for split, paths in splits.items() if paths}
 
     def _configs(self, folder: str) -> list[dict[str, Any]]:
+        """Returns the `configs` in the YAML header of the dataset's card."""
         header = _CARD.match(self._text(folder + "README.md"))
         if not header or not re.search(r"^configs\s*:", header[1], re.MULTILINE):
             return []
@@ -167,46 +184,51 @@ class DatasetFolder:
             configs = yaml.safe_load(header[1])["configs"]
         except yaml.YAMLError as error:
             raise InputError(
-                f"{self._place(folder)}/README.md is not valid YAML: mend it, or {BY_NAME}. {error}"
+                f"{self._shown_path(folder)}/README.md is not valid YAML: mend it, or {BY_NAME}. {error}"
             ) from None
         return [config for config in configs or () if isinstance(config, dict)]  # Old cards list only names.
 
     def _matching(self, base: str, patterns: str | list[str]) -> list[str]:
-        """A path without wildcards counts even if it is missing, so that reading it fails."""
-        found = []
+        """Expands a card's globs. A path without wildcards counts even if missing, so reading fails."""
+        paths = []
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             pattern = posixpath.normpath(pattern)
             if not re.search(r"[*?\[]", pattern):
-                found.append(base + pattern)
+                paths.append(base + pattern)
                 continue
             wanted = re.compile(re.escape(base) + glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
-            found += filter(wanted.match, self._documents)
-        return found
+            paths += filter(wanted.match, self._documents)
+        return paths
 
-    def _by_role(self, named: Mapping[str, list[str]], folder: str) -> Splits:
-        """From a dataset's own names of splits, such as `train_sft` and `dev`, to ours."""
-        splits: Splits = {}
+    def _as_standard_splits(self, named: Mapping[str, list[str]], folder: str) -> FilesBySplit:
+        """Maps a dataset's split names, such as `train_sft` and `dev`, to the usual three."""
+        splits: FilesBySplit = {}
         for split in (TRAIN, VALIDATION, TEST):
             names = [split] if split in named else [name for name in named if splits_in(name) == {split}]
             if split == TRAIN and len(names) > 1:
-                raise InputError(f"{self._place(folder)} has the train splits {', '.join(names)}: {BY_NAME}.")
+                raise InputError(f"{self._shown_path(folder)} has the train splits {', '.join(names)}: {BY_NAME}.")
             if names:
                 splits[split] = [path for name in names for path in named[name]]
         if TRAIN not in splits and (others := [name for name in named if not splits_in(name)]):
-            splits[TRAIN if splits else WHOLE] = [path for name in others for path in named[name]]
+            splits[TRAIN if splits else UNSPLIT] = [path for name in others for path in named[name]]
         return splits
 
-    def _by_names(self, base: str, paths: list[str]) -> Splits:
-        """The Hub's shards come first. Otherwise a file is in the split that its folder names, or else that it does."""
-        shards: Splits = collections.defaultdict(list)
+    def _by_names(self, base: str, paths: list[str]) -> FilesBySplit:
+        """Assigns files to splits by their paths.
+
+        Shards in the Hub's naming come first. Without any, a file is in the split that its folder names, or else in the
+        one that its own name does.
+        """
+        shards: FilesBySplit = collections.defaultdict(list)
         for path in paths:
             if shard := _SHARD.fullmatch(path.removeprefix(base)):
                 shards[shard[1]].append(path)
         if shards:
-            splits = self._by_role(shards, base)
-            rest = [name for path in paths if not _SHARD.fullmatch(name := path.removeprefix(base))]
+            splits = self._as_standard_splits(shards, base)
+            names = [path.removeprefix(base) for path in paths]
+            rest = [name for name in names if not _SHARD.fullmatch(name)]
             others = [base + name for name in rest if _split_of_folder(name) not in (VALIDATION, TEST)]
-            self._require_most(splits.get(TRAIN) or splits.get(WHOLE, []), others)
+            self._require_most(splits.get(TRAIN) or splits.get(UNSPLIT, []), others)
             return splits
         by_folder = _grouped(paths, lambda path: _split_of_folder(posixpath.dirname(path.removeprefix(base))))
         by_file = _grouped(by_folder.pop(None, []), self._split_of_file)
@@ -219,26 +241,28 @@ class DatasetFolder:
         else:
             inner = {}
         splits = {}
-        for split, own in (*by_folder.items(), *inner.items(), *by_file.items()):
-            splits.setdefault(str(split), []).extend(own)
+        for split, split_paths in (*by_folder.items(), *inner.items(), *by_file.items()):
+            splits.setdefault(str(split), []).extend(split_paths)
         if TRAIN in splits:
             self._require_most(splits[TRAIN], others)
         elif others:
-            splits[TRAIN if splits else WHOLE] = others
+            splits[TRAIN if splits else UNSPLIT] = others
         return splits
 
     def _refuse_merges_beside_parts(self, files: list[str], in_folders: list[str]) -> None:
+        """Refuses a file such as train.jsonl beside a folder train/ of its parts."""
         folders = {posixpath.dirname(path) for path in in_folders}
         for path in files:
             folder, name = posixpath.split(path)
             if (twin := posixpath.join(folder, name.partition(".")[0])) in folders:
-                raise InputError(f"{self._place(path)} and {twin}/ may be the same documents twice: {BY_NAME}.")
+                raise InputError(f"{self._shown_path(path)} and {twin}/ may be the same documents twice: {BY_NAME}.")
 
     def _split_of_file(self, path: str) -> str | None:
+        """Returns the split that a file's name stands for, and refuses a name that stands for two."""
         splits = splits_in(posixpath.basename(path))
         if len(splits) > 1:
             raise InputError(
-                f"The name of {self._place(path)} stands for the {' and the '.join(sorted(splits))} split: "
+                f"The name of {self._shown_path(path)} stands for the {' and the '.join(sorted(splits))} split: "
                 f"rename it, or {BY_NAME}."
             )
         return _only(splits)
@@ -246,12 +270,16 @@ class DatasetFolder:
     def _require_most(self, train: list[str], others: list[str]) -> None:
         """Refuses to leave out more bytes than are read, as when one of many books is called `basic training.txt`."""
         others = [path for path in others if not _SUMMARY.fullmatch(posixpath.basename(path))]
-        if train and others and (left_out := self._size(others)) > (read := self._size(train)):
+        if not (train and others):
+            return
+        left_out = self._size(others)
+        read = self._size(train)
+        if left_out > read:
             raise InputError(
-                f"By its name, {self._place(train[0])} is in the train split. That has {read:,} bytes, and would "
+                f"By its name, {self._shown_path(train[0])} is in the train split. That has {read:,} bytes, and would "
                 f"leave out {len(others):,} {'files' if others[1:] else 'file'} of {left_out:,} bytes in no split, "
                 f"such as {others[0]}. Give each dataset's folder as a source of its own, or {BY_NAME}: "
-                f"'{self._place('**')}' reads all, test splits too."
+                f"'{self._shown_path('**')}' reads all, test splits too."
             )
 
     def _size(self, paths: Iterable[str]) -> int:
@@ -266,22 +294,23 @@ class DatasetFolder:
         try:
             value = json.loads(self._text(path)) if path in self._paths else {}
         except ValueError as error:
-            raise InputError(f"{self._place(path)} is damaged ({error}): copy it again, or {BY_NAME}.") from None
+            raise InputError(f"{self._shown_path(path)} is damaged ({error}): copy it again, or {BY_NAME}.") from None
         return value if isinstance(value, dict) else {}
 
-    def _place(self, path: str) -> str:
+    def _shown_path(self, path: str) -> str:
         return f"{self._system.unstrip_protocol(self._root).removeprefix('file://')}/{path}".rstrip("/")
 
     def _missing(self, what: str, folder: str) -> InputError:
-        return InputError(f"The dataset {self._place(folder)} lacks {what}: fetch it again, or {BY_NAME}.")
+        return InputError(f"The dataset {self._shown_path(folder)} lacks {what}: fetch it again, or {BY_NAME}.")
 
 
 def _split_of_folder(folder: str) -> str | None:
-    """The outermost name decides. One such as train_test_split decides nothing."""
+    """Returns the split that the outermost folder naming exactly one stands for; train_test_split names two."""
     return next((split for name in folder.split("/") if (split := _only(splits_in(name)))), None)
 
 
 def _only(splits: set[str]) -> str | None:
+    """Returns the set's one member, or None if it has none or several."""
     return next(iter(splits)) if len(splits) == 1 else None
 
 

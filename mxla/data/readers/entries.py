@@ -1,4 +1,4 @@
-"""Cuts a file of any format into entries, in constant memory. `documents.py` makes sense of them."""
+"""Cuts a file of any format into entries (lines, rows or texts), in constant memory, for `store/documents.py`."""
 
 import bz2
 import csv
@@ -26,7 +26,7 @@ _TOO_LONG = f"a document may have at most {LIMIT:,} characters, counted as its f
 _NOT_UTF8 = "this is not UTF-8 text, or it holds a zero byte. Save the file as UTF-8."
 _QUOTES = "Double the quotes inside it or, if quotes are just text here, set --no-quoted-fields (data.quoted_fields)"
 _SEPARATORS = re.compile(r"[\s,]*")
-_HEADER_WITHIN = 10
+_HEADER_WITHIN = 10  # Lines of titles that may stand above a table's header.
 IMAGE_KEYS = ("image", "images")
 EXAMPLE_KEYS = ("messages", "conversations", "prompt")
 _log = logging.getLogger(__name__)
@@ -39,14 +39,16 @@ class Fault(NamedTuple):
 
 
 class Text(NamedTuple):
+    """A document from a plain text file."""
+
     text: str
 
 
-class Columns(dict[str, Any]):
+class ArrowRow(dict[str, Any]):
     """A row of Parquet or Arrow. Its objects have the keys of all others in their column, with null for a value."""
 
 
-class Cells(dict[str, Any]):
+class CsvRow(dict[str, Any]):
     """A row of CSV, in which every value is text."""
 
 
@@ -55,45 +57,47 @@ type Entry = tuple[int, int, str | Text | Fault | dict[str, Any]]
 
 
 def unit(file: File) -> str:
+    """Returns the word by which messages count this file's entries."""
     return "row" if file.format in ("parquet", "arrow") else "line"
 
 
 def find_key(names: Sequence[str], key: str) -> str | None:
-    """The name itself or, failing that, the only one that differs in case and spaces alone."""
+    """Returns `key` if it is among the names, or else the only name that differs just in case and outer spaces."""
     near = [key] if key in names else [name for name in names if name.strip().lower() == key.strip().lower()]
     return near[0] if len(near) == 1 else None
 
 
 def has_content(names: Sequence[str], keys: Sequence[str]) -> bool:
-    """Whether the text's key, which is the last, or those of an example are among the names."""
-    found = {key for key in keys if find_key(names, key) is not None}
-    return bool(found & {keys[-1], "messages", "conversations"}) or found >= {"prompt", "completion"}
+    """Whether the names include the text's key, which is the last of `keys`, or the keys of an example."""
+    present = {key for key in keys if find_key(names, key) is not None}
+    return bool(present & {keys[-1], "messages", "conversations"}) or present >= {"prompt", "completion"}
 
 
 def not_utf8(text: str) -> int | None:
-    """The place of the first byte that was not UTF-8. UTF-16 without a byte-order mark shows by its zeros."""
+    """Returns the place of the first byte that was not UTF-8, or None. UTF-16 without a BOM shows by its zeros."""
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()  # Raises on the surrogates that stand for undecodable bytes.
     except UnicodeEncodeError as error:
         return error.start
     return text.index("\0") if "\0" in text else None
 
 
 def read_entries(file: File, raw: BinaryIO, keys: Sequence[str], text_unit: str, quoted: bool) -> Iterator[Entry]:
-    """`keys` are the columns of interest."""
+    """Yields the entries of `file` from its open bytes `raw`. `keys` are the columns of interest."""
     with reaching(file):
         stream = _decompressed(raw, file.compression)
         if unit(file) == "row":
-            yield from _columns(stream, file, keys)
+            yield from _arrow_entries(stream, file, keys)
             return
         # Bytes that are not UTF-8 are kept as surrogates, so that their line can be named.
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
         if file.format == "json":
-            yield from _json(text, file)
+            yield from _json_entries(text, file)
         elif file.format == "table":
-            yield from _table(text, file, keys, quoted)
+            yield from _csv_entries(text, file, keys, quoted)
         else:
-            yield from _text(text, text_unit, check_start=file if file.format is None else None)
+            yield from _text_entries(text, text_unit, check_start=file if file.format is None else None)
         text.detach()
 
 
@@ -104,9 +108,14 @@ def _decompressed(raw: BinaryIO, compression: str | None) -> Any:
     return openers[compression](raw) if compression else raw
 
 
+def _length_without_newline(text: str) -> int:
+    return len(text) - 1 if text.endswith("\n") else len(text)
+
+
 def _lines(text: TextIO, number: int = 1) -> Iterator[tuple[int, str | Fault]]:
+    """Yields numbered lines, with a `Fault` for each that is too long or not UTF-8."""
     while line := text.readline(LIMIT + 2):
-        if len(line) - line.endswith("\n") > LIMIT:
+        if _length_without_newline(line) > LIMIT:
             yield number, Fault(f"{_TOO_LONG}.")
             while line and not line.endswith("\n"):
                 line = text.readline(LIMIT)
@@ -115,13 +124,16 @@ def _lines(text: TextIO, number: int = 1) -> Iterator[tuple[int, str | Fault]]:
         number += 1
 
 
-def _text(text: TextIO, text_unit: str, check_start: File | None) -> Iterator[Entry]:
-    """Blank lines around a document are not part of it."""
+def _text_entries(text: TextIO, text_unit: str, check_start: File | None) -> Iterator[Entry]:
+    """Yields a text file whole, by paragraph or by line, without the blank lines around a document.
+
+    `check_start` is the file if its name gives no format: it is then refused if it looks like JSON.
+    """
     if text_unit == "file":
         content = text.read(LIMIT + 2)
         if check_start and re.match(r'\s*(\{\s*".*\}\s*\n|\[)\s*\{\s*"', content):
             raise InputError(f"{check_start} looks like JSON: end its name with .jsonl, or with .txt if it is not.")
-        if len(content) - content.endswith("\n") > LIMIT:
+        if _length_without_newline(content) > LIMIT:
             yield 1, 0, Fault(f"{_TOO_LONG}, or set --text-unit (data.text_unit) to `paragraph` or `line`.")
         elif (place := not_utf8(content)) is not None:
             yield 1 + content.count("\n", 0, place), 0, Fault(_NOT_UTF8)
@@ -129,33 +141,45 @@ def _text(text: TextIO, text_unit: str, check_start: File | None) -> Iterator[En
             yield 1, len(content), Text(content.strip("\n") if content.strip() else "")
         return
     for blank, run in itertools.groupby(_lines(text), lambda item: isinstance(item[1], str) and item[1].isspace()):
-        if not blank:
-            yield from map(_paragraph, zip(run, strict=True) if text_unit == "line" else [run])  # noqa: B031
+        if blank:
+            continue
+        if text_unit == "line":
+            for line in run:
+                yield _paragraph([line])
+        else:
+            yield _paragraph(run)
 
 
 def _paragraph(lines: Any) -> Entry:
-    parts, size = [], 0
+    """Joins numbered lines into one entry, or returns their first fault."""
+    parts = []
+    size = 0
     for number, line in lines:
         if isinstance(line, Fault):
             return number, 0, line
         parts.append(line)
-        if (size := size + len(line)) > LIMIT + 1:
+        size += len(line)
+        if size > LIMIT + 1:
             return number - len(parts) + 1, 0, Fault(f"{_TOO_LONG}, or set --text-unit (data.text_unit) to `line`.")
     return number - len(parts) + 1, size, Text("".join(parts).removesuffix("\n"))
 
 
-def _json(text: TextIO, file: File) -> Iterator[Entry]:
+def _json_entries(text: TextIO, file: File) -> Iterator[Entry]:
+    """Yields the entries of JSON Lines, of a JSON array, or of objects that were printed over several lines."""
     number = 1
     while (start := text.read(1)).isspace():
-        number += start == "\n"
-    if start == "[" and not (start := start + text.read(1))[1:].isalnum():  # Not a stray line such as `[INFO] ...`.
-        yield from _values(text, file, start[1:], number, array=True)
-        return
+        if start == "\n":
+            number += 1
+    if start == "[":
+        start += text.read(1)
+        if not start[1:].isalnum():  # Not a stray line such as `[INFO] ...`.
+            yield from _json_values(text, file, start[1:], number, array=True)
+            return
     first = start + text.readline(LIMIT + 1)
     if first.strip() == "{":  # Objects that were printed over several lines.
-        yield from _values(text, file, first, number, array=False)
+        yield from _json_values(text, file, first, number, array=False)
         return
-    lines = itertools.chain(_lines(io.StringIO(first), number), _rest(text, first, number + 1))
+    lines = itertools.chain(_lines(io.StringIO(first), number), _lines_after(text, first, number + 1))
     for number, line in lines:
         if isinstance(line, Fault):
             yield number, 0, line
@@ -163,18 +187,25 @@ def _json(text: TextIO, file: File) -> Iterator[Entry]:
             yield number, len(line), line
 
 
-def _rest(text: TextIO, first: str, number: int) -> Iterator[tuple[int, str | Fault]]:
+def _lines_after(text: TextIO, first: str, number: int) -> Iterator[tuple[int, str | Fault]]:
+    """Skips the rest of the line `first`, if that was too long to read whole, and yields the following lines."""
     while first and not first.endswith("\n"):
         first = text.readline(LIMIT)
     yield from _lines(text, number)
 
 
-def _values(text: TextIO, file: File, buffer: str, line: int, *, array: bool) -> Iterator[Entry]:
-    """The objects of an array, or of a plain succession. After a broken one, the next cannot be found."""
-    decoder, place, more = json.JSONDecoder(), 0, True
+def _json_values(text: TextIO, file: File, buffer: str, line: int, *, array: bool) -> Iterator[Entry]:
+    """Yields the objects of an array, or of a plain succession, whose beginning is in `buffer`.
+
+    A broken object ends the file with an error, since the next cannot be found.
+    """
+    decoder = json.JSONDecoder()
+    place = 0  # In `buffer`.
+    more = True  # Whether the file may have text after `buffer`.
     while True:
         start = _SEPARATORS.match(buffer, place).end()  # type: ignore[union-attr]
-        line, place = line + buffer.count("\n", place, start), start
+        line += buffer.count("\n", place, start)
+        place = start
         if array and buffer.startswith("]", place):
             if (buffer[place + 1 :] + text.read(LIMIT)).strip():
                 raise InputError(f"{file}, line {line}: more follows the array's end. Give one object a line.")
@@ -187,20 +218,28 @@ def _values(text: TextIO, file: File, buffer: str, line: int, *, array: bool) ->
             held = len(buffer) - place
             if more and held <= LIMIT:
                 block = text.read(min(max(held, 2**16), LIMIT + 1 - held))
-                buffer, place, more = buffer[place:] + block, 0, bool(block)
+                buffer = buffer[place:] + block
+                place = 0
+                more = bool(block)
                 continue
-            why, at = getattr(error, "msg", "nested too deeply"), getattr(error, "pos", place)
-            long = more and (why.startswith("Unterminated") or at > len(buffer) - 8)
-            line += 0 if long else buffer.count("\n", place, at)
-            raise InputError(f"{file}, line {line}: " + (f"{_TOO_LONG}." if long else f"not JSON ({why}).")) from None
+            why = getattr(error, "msg", "nested too deeply")
+            at = getattr(error, "pos", place)
+            too_long = more and (why.startswith("Unterminated") or at > len(buffer) - 8)
+            if not too_long:
+                line += buffer.count("\n", place, at)
+            raise InputError(
+                f"{file}, line {line}: " + (f"{_TOO_LONG}." if too_long else f"not JSON ({why}).")
+            ) from None
         if (wrong := not_utf8(buffer[place:end])) is not None:
             yield line + buffer.count("\n", place, place + wrong), 0, Fault(_NOT_UTF8)
         else:
             yield line, end - place, value if isinstance(value, dict) else buffer[place:end]
-        line, place = line + buffer.count("\n", place, end), end
+        line += buffer.count("\n", place, end)
+        place = end
 
 
-def _table(text: TextIO, file: File, keys: Sequence[str], quoted: bool) -> Iterator[Entry]:
+def _csv_entries(text: TextIO, file: File, keys: Sequence[str], quoted: bool) -> Iterator[Entry]:
+    """Yields the rows of a CSV or TSV file, whose header and delimiter are detected."""
     csv.field_size_limit(max(csv.field_size_limit(), LIMIT))
 
     def lines() -> Iterator[str]:
@@ -211,16 +250,16 @@ def _table(text: TextIO, file: File, keys: Sequence[str], quoted: bool) -> Itera
 
     source = lines()
     top = list(itertools.islice(source, _HEADER_WITHIN + 1))
-    above, delimiter, header = _header(top, file, keys)
+    header_line, delimiter, header = _find_header(top, file, keys)
     reader = csv.reader(
-        itertools.chain(top[above:], source),
+        itertools.chain(top[header_line:], source),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=bool(above) and f"{delimiter} " in top[above - 1],
+        skipinitialspace=bool(header_line) and f"{delimiter} " in top[header_line - 1],
         strict=True,
     )
     while True:
-        number = above + reader.line_num + 1
+        number = header_line + reader.line_num + 1
         try:
             cells = next(reader)
         except StopIteration:
@@ -230,7 +269,8 @@ def _table(text: TextIO, file: File, keys: Sequence[str], quoted: bool) -> Itera
             raise InputError(f"{file}, line {number}: {why}.") from None
         if not cells or (len(header) > 1 and len(cells) == 1 and not cells[0].strip()):
             continue
-        joined, spanned = "".join(cells), delimiter.join(cells).split("\n")
+        joined = "".join(cells)
+        spanned = delimiter.join(cells).split("\n")  # The lines of the file that the row spans.
         if delimiter == "\t" and spanned[1:] and all(line.count("\t") == len(header) - 1 for line in spanned):
             raise InputError(f"{file}, line {number}: a quote joins what look like {len(spanned)} rows. {_QUOTES}.")
         if (place := not_utf8(joined)) is not None:
@@ -239,27 +279,30 @@ def _table(text: TextIO, file: File, keys: Sequence[str], quoted: bool) -> Itera
             why = f"{len(cells)} fields, but the header has {len(header)}. Quote a text that holds {delimiter!r}."
             yield number, 0, Fault(why)
         else:
-            yield number, len(joined), Cells(zip(header, cells + [""] * len(header), strict=False))
+            yield number, len(joined), CsvRow(zip(header, cells + [""] * len(header), strict=False))
 
 
-def _header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line that names a wanted column, and the delimiter with which it does. Titles may stand above it."""
+def _find_header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Finds the first line that names a wanted column. Titles may stand above it.
+
+    Returns its line number, the delimiter with which it names the column, and the names. The number is 0 for an empty
+    file.
+    """
     above: list[list[str]] = []
     for number, line in enumerate(lines, 1):
         if not_utf8(line) is not None:
             raise InputError(f"{file}, line {number}: {_NOT_UTF8}")
-        delimiter, names = _names(line, keys)
+        delimiter, names = _split_header(line, keys)
         if has_content(list(dict.fromkeys(names)), keys):
-            below = _names(next((line for line in lines[number:] if line.strip()), ""), keys)[1]
+            below = _split_header(next((line for line in lines[number:] if line.strip()), ""), keys)[1]
             if len(names) > 1 or not (len(below) > 1 and any(find_key(below, key) for key in keys[-1:])):
                 break
         if names and not line.startswith("sep="):
             above.append(names)
     else:
         number = 0
-    if above and (
-        not number or (1 < len(names) <= len(above[-1]) == len(above[0]) and len(above) > 1)
-    ):  # Rows, not titles.
+    rows_above = len(above) > 1 and 1 < len(names) <= len(above[-1]) == len(above[0])  # Rows, and not titles.
+    if above and (not number or rows_above):
         raise InputError(f"{file}, line 1: {no_key(above[0], keys)}")
     if not number:
         return 0, ",", []
@@ -271,31 +314,35 @@ def _header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple[int,
     return number, delimiter if delimiter in line else "\0", names  # With one column, no mark is a delimiter.
 
 
-def _names(line: str, keys: Sequence[str]) -> tuple[str, list[str]]:
-    """The delimiter that finds a wanted column or, failing that, the most columns."""
-    readings = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",\t;|"}
-    for names in readings.values():
+def _split_header(line: str, keys: Sequence[str]) -> tuple[str, list[str]]:
+    """Splits a line by the delimiter that finds a wanted column or, failing that, the most columns."""
+    by_delimiter = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",\t;|"}
+    for names in by_delimiter.values():
         while names and not names[-1].strip():
             names.pop()
-    fitting = (item for item in readings.items() if has_content(list(dict.fromkeys(item[1])), keys))
-    return next(fitting, None) or max(readings.items(), key=lambda item: len(item[1]))
+    fitting = (item for item in by_delimiter.items() if has_content(list(dict.fromkeys(item[1])), keys))
+    return next(fitting, None) or max(by_delimiter.items(), key=lambda item: len(item[1]))
 
 
 def no_key(names: Sequence[str], keys: Sequence[str]) -> str:
+    """Returns the message for an entry whose `names` lack the text's key."""
     shown = [name[:40] for name in names[:30]]
     return f"no key {keys[-1]!r} among {shown}. Name the text's key with --text-key (data.text_key)."
 
 
-def _columns(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterator[Entry]:
+def _arrow_entries(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterator[Entry]:
+    """Yields the rows of a Parquet or Arrow file, reading only the wanted columns."""
     import pyarrow as pa
     import pyarrow.parquet
 
     def wanted(names: list[str]) -> list[str]:
         if not has_content(names, keys):
             raise InputError(f"{file}: {no_key(names, keys)}")
-        found = {key: name for key in keys if (name := find_key(names, key))}
-        images = [key for key in IMAGE_KEYS if key in names and key not in found.values()]
-        return [*found.values(), *(images if found.keys() & {*EXAMPLE_KEYS} and keys[1:] else [])]
+        name_of_key = {key: name for key in keys if (name := find_key(names, key))}
+        columns = list(name_of_key.values())
+        if name_of_key.keys() & {*EXAMPLE_KEYS} and len(keys) > 1:  # So that images are refused, and not silently lost.
+            columns += [key for key in IMAGE_KEYS if key in names and key not in name_of_key.values()]
+        return columns
 
     if file.format == "parquet":
         table = pa.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
@@ -304,26 +351,27 @@ def _columns(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterator[Entr
         seekable = stream.read(6) == b"ARROW1"
         stream.seek(0)
         reader = pa.ipc.open_file(stream) if seekable else pa.ipc.open_stream(stream)
-        whole, names = (
-            map(reader.get_batch, range(reader.num_record_batches)) if seekable else reader,
-            reader.schema.names,
+        stored_batches = map(reader.get_batch, range(reader.num_record_batches)) if seekable else reader
+        names = reader.schema.names
+        batches = (
+            batch.select(wanted(names)).slice(n, 64) for batch in stored_batches for n in range(0, len(batch), 64)
         )
-        batches = (batch.select(wanted(names)).slice(n, 64) for batch in whole for n in range(0, len(batch), 64))
     number = 1
     for batch in batches:
         try:
-            rows: list[Columns | Fault] = list(map(Columns, batch.to_pylist()))
+            rows: list[ArrowRow | Fault] = list(map(ArrowRow, batch.to_pylist()))
         except UnicodeDecodeError:
-            rows = [_row(batch.slice(n, 1)) for n in range(len(batch))]
+            rows = [_single_row(batch.slice(n, 1)) for n in range(len(batch))]
         for row in rows:
             size = 0 if isinstance(row, Fault) else max(map(_characters, row.values()))
             yield (number, size, row) if size <= LIMIT else (number, 0, Fault(f"{_TOO_LONG}."))
             number += 1
 
 
-def _row(batch: Any) -> Columns | Fault:
+def _single_row(batch: Any) -> ArrowRow | Fault:
+    """Converts a batch of one row, to find which row of a larger batch is not UTF-8."""
     try:
-        return Columns(batch.to_pylist()[0])
+        return ArrowRow(batch.to_pylist()[0])
     except UnicodeDecodeError:
         return Fault(_NOT_UTF8)
 

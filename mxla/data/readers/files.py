@@ -17,8 +17,8 @@ from mxla.data.readers.dataset_folders import (
     BY_NAME,
     TEST,
     TRAIN,
+    UNSPLIT,
     VALIDATION,
-    WHOLE,
     DatasetFolder,
     is_document,
     splits_in,
@@ -46,6 +46,8 @@ type Purpose = Literal["training", "evaluating", "converting"]
 
 @dataclasses.dataclass(frozen=True)
 class File:
+    """A path on an fsspec file system."""
+
     system: fsspec.AbstractFileSystem
     path: str
 
@@ -58,11 +60,12 @@ class File:
 
     @property
     def name(self) -> str:
+        """The base name in lower case, without a URL's query."""
         return posixpath.basename(self.path if self.local else self.path.partition("?")[0]).lower()
 
     @property
     def suffixes(self) -> list[str]:
-        """From the last, without the numbers that `split` appends."""
+        """The name's suffixes from the last on, without the numbers that `split` appends, padded with two ""."""
         return [part for part in reversed(self.name.split(".")[1:]) if not part.isdecimal()] + ["", ""]
 
     @property
@@ -71,17 +74,19 @@ class File:
 
     @property
     def format(self) -> str | None:
-        """Also of a file such as train.jsonl.aa."""
-        suffix, before = self.suffixes[bool(self.compression) :][:2]
-        part = _FORMATS.get(before) == "json" and re.fullmatch(r"[a-f][a-z]|(part|shard)?[-_]?\d+", suffix)
-        return _FORMATS.get(suffix, "json" if part else None)
+        """The format that the name stands for, also for a shard such as train.jsonl.aa, or None."""
+        suffixes = self.suffixes[1:] if self.compression else self.suffixes
+        suffix, before = suffixes[:2]
+        is_shard = _FORMATS.get(before) == "json" and re.fullmatch(r"[a-f][a-z]|(part|shard)?[-_]?\d+", suffix)
+        return _FORMATS.get(suffix, "json" if is_shard else None)
 
     @property
     def identity(self) -> str:
+        """A name that is the same for every link to the file."""
         return os.path.realpath(self.path) if self.local else str(self)
 
     def stamp(self) -> tuple[str, int, str]:
-        """The place, the size, and what changes with the content."""
+        """Returns the file's identity, its size, and a text that changes whenever its content does."""
         with reaching(self):
             if self.local:
                 status = os.stat(self.path)
@@ -96,14 +101,17 @@ class File:
         return open(self.path, "rb") if self.local else self.system.open(self.path, "rb")
 
     def beside(self, suffix: str) -> "File":
+        """Returns the file whose path is this one's followed by `suffix`."""
         return File(self.system, self.path + suffix)
 
 
 class SourceFiles(NamedTuple):
+    """The files of one source: raw files, and the prefixes of token files."""
+
     raw: list[File]
-    prefixes: list[File]  # Of token files.
+    prefixes: list[File]
     validation: "SourceFiles | None" = None  # The validation split that goes with a train split.
-    part: Sequence[str] = ()  # Tells it from other selections of the same folder.
+    part: Sequence[str] = ()  # Tells this selection from others of the same folder, in the token cache's key.
     notes: Sequence[tuple[int, str]] = ()  # What was read of a folder and what was left out, with levels for the log.
 
     @property
@@ -111,20 +119,24 @@ class SourceFiles(NamedTuple):
         return self.raw + self.prefixes
 
     def without(self, identities: Collection[str]) -> "SourceFiles":
+        """Returns these files without those of the given identities, which are used for validation."""
         left_out = [str(file) for file in self.files if identities and file.identity in identities]
         if not left_out:
             return self
-        raw, prefixes = ([file for file in kind if file.identity not in identities] for kind in self[:2])
+        raw = [file for file in self.raw if file.identity not in identities]
+        prefixes = [file for file in self.prefixes if file.identity not in identities]
         note = f"data: not training on {len(left_out)} validation files, such as {left_out[0]}"
         return SourceFiles(raw, prefixes, None, [*self.part, *left_out], [*self.notes, (logging.INFO, note)])
 
     def report(self) -> None:
+        """Logs the notes on what was read and what was left out."""
         for level, note in self.notes:
             _log.log(level, "%s", note)
 
 
 @contextlib.contextmanager
 def reaching(place: object) -> Iterator[None]:
+    """Turns any error inside the block into an `InputError` that says that `place` cannot be read."""
     try:
         yield
     except InputError:
@@ -134,32 +146,33 @@ def reaching(place: object) -> Iterator[None]:
 
 
 def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training", version: int = 2) -> SourceFiles:
-    """A file, a prefix of token files, a glob's matches, or the split of a folder that suits the purpose.
+    """Finds the files of a path: a file, a prefix of token files, a glob, or a folder's split for `purpose`.
 
-    A name that is both a folder and a prefix means the folder if it ends in a slash, or with `raw`.
-    `version` is `data.reader_version`.
+    A name that is both a folder and a prefix means the folder if it ends in a slash, or with `raw`. `version` is
+    `data.reader_version`.
     """
     with reaching(pattern):
         if "://" in pattern:
             system, path = fsspec.url_to_fs(pattern)
         else:
-            system, path = LocalFileSystem(), os.path.abspath(os.path.expanduser(pattern))
+            system = LocalFileSystem()
+            path = os.path.abspath(os.path.expanduser(pattern))
         finder = _Finder(system, raw, purpose, version)
         if pattern and (raw or pattern.endswith("/")) and system.isdir(path):
             finder.add_folder(path)
         elif pattern:
             finder.add_matches(path)
-        files = _once(finder.files)
+        files = _deduplicated(finder.files)
         taken = {file.identity for file in files} if finder.validation else set()
-        validation = [file for file in _once(finder.validation) if file.identity not in taken]
+        validation = [file for file in _deduplicated(finder.validation) if file.identity not in taken]
     if not files:
         raise InputError(f"There is no data at {pattern!r} (looked from {os.getcwd()}). Check the path.")
-    found = _by_kind(files)._replace(part=sorted(finder.chosen), notes=finder.notes)
-    return found._replace(validation=_by_kind(validation)._replace(part=[VALIDATION])) if validation else found
+    source = _by_kind(files)._replace(part=sorted(finder.chosen), notes=finder.notes)
+    return source._replace(validation=_by_kind(validation)._replace(part=[VALIDATION])) if validation else source
 
 
 def refuse_pointer(file: File, size: int) -> None:
-    """A clone without Git LFS has a pointer of three lines in place of each large file."""
+    """Refuses a Git LFS pointer: the three lines that a clone without LFS has in place of a large file."""
     if not 100 < size < 1024:
         return
     with reaching(file), file.open() as stream:
@@ -168,13 +181,15 @@ def refuse_pointer(file: File, size: int) -> None:
 
 
 def _by_kind(files: list[File]) -> SourceFiles:
+    """Sorts files into raw files and prefixes of token files, and refuses archives and office documents."""
     files = [
         File(file.system, file.path.removesuffix(RECORD) + ".idx") if file.path.endswith(RECORD) else file
         for file in files
     ]
     texts = [file for file in files if not file.holds_tokens]
     for file in texts:
-        if file.format is None and (suffix := file.suffixes[bool(file.compression)]) in _ARCHIVES:
+        suffix = file.suffixes[1 if file.compression else 0]
+        if file.format is None and suffix in _ARCHIVES:
             raise InputError(f"{file}: mxla does not read .{suffix} files. Unpack it, or save it as CSV or text.")
     prefixes = (File(file.system, file.path[:-4]) for file in files if file.holds_tokens)
     return SourceFiles(texts, list(dict.fromkeys(prefixes)))
@@ -184,13 +199,17 @@ class _Finder:
     """Collects the files of one source."""
 
     def __init__(self, system: fsspec.AbstractFileSystem, raw: bool, purpose: Purpose, version: int) -> None:
-        self._system, self._raw, self._purpose, self._version = system, raw, purpose, version
+        self._system = system
+        self._raw = raw
+        self._purpose = purpose
+        self._version = version
         self.files: list[File] = []
         self.validation: list[File] = []
         self.chosen: set[str] = set()  # The splits that `files` come from.
         self.notes: list[tuple[int, str]] = []
 
     def add_matches(self, path: str) -> None:
+        """Adds what the path names: a file, else a pair of token files, else a folder, else a glob."""
         system = self._system
         if system.isfile(path):
             self.files.append(File(system, path))
@@ -205,6 +224,7 @@ class _Finder:
             self._add_glob(path)
 
     def _add_glob(self, path: str) -> None:
+        """Adds a glob's matches. Hidden files count only if the pattern spells out their dot."""
         root = posixpath.dirname(path[: min(path.index(sign) for sign in "*?[" if sign in path)])
         for match in sorted(self._system.glob(path), key=lambda match: match.split("/")):
             if "/." not in path.removeprefix(root) and not _visible(match.removeprefix(root)):
@@ -213,9 +233,10 @@ class _Finder:
                 self.files.append(File(self._system, match))
             elif self._version == 1 or not path.endswith(("**", "**/*")):  # Those match each of its files too.
                 self.add_folder(match, matched=True)
-        self.notes.append((logging.INFO, f"data: {path}: {_counted(_once(self.files), WHOLE)}"))
+        self.notes.append((logging.INFO, f"data: {path}: {_counted(_deduplicated(self.files), UNSPLIT)}"))
 
     def add_folder(self, folder: str, *, matched: bool = False) -> None:
+        """Adds a folder's data files. A folder without any is an error, unless a glob `matched` it."""
         folder = folder.rstrip("/")
         visible, paths = _list_folder(self._system, folder)
         files = [file for file in visible if file.format or file.path.endswith(".idx") or _has_index(file, paths)]
@@ -237,17 +258,17 @@ class _Finder:
             self.notes.append((logging.WARNING, note))
 
     def _add_split(self, folder: str, files: list[File], paths: set[str]) -> list[File]:
-        """Returns the files of all splits."""
+        """Adds the folder's split that suits the purpose, and returns the files of all its splits."""
         if self._raw:  # An earlier output may lie among the inputs.
             files = [file for file in files if not file.holds_tokens] or files
         start = len(folder) + 1
         dataset = DatasetFolder(
             self._system, folder, {path[start:] for path in paths}, (file.path[start:] for file in files)
         )
-        splits = {
-            split: [File(self._system, f"{folder}/{path}") for path in sorted(own, key=lambda path: path.split("/"))]
-            for split, own in dataset.splits().items()
-        }
+        splits: dict[str, list[File]] = {}
+        for split, relative_paths in dataset.splits().items():
+            in_order = sorted(relative_paths, key=lambda path: path.split("/"))
+            splits[split] = [File(self._system, f"{folder}/{path}") for path in in_order]
         chosen = self._chosen(folder, list(splits))
         used = [chosen]
         self.chosen.add(chosen)
@@ -256,21 +277,22 @@ class _Finder:
             self.validation += splits[VALIDATION]
             used.append(VALIDATION)
         for split in used:
-            _require_each_once(splits[split], paths, is_split=split != WHOLE)
+            _require_each_once(splits[split], paths, is_split=split != UNSPLIT)
         if chosen != TEST:
             held_out = {file.path for split in (VALIDATION, TEST) if split != chosen for file in splits.get(split, ())}
             if both := [file for file in splits[chosen] if file.path in held_out]:
                 raise InputError(f"{both[0]} is in the {chosen} split of {folder} and in another: {BY_NAME}.")
         counts = [
             _counted(splits[split], split) + ("" if split in used else " (left out)")
-            for split in (WHOLE, TRAIN, VALIDATION, TEST)
+            for split in (UNSPLIT, TRAIN, VALIDATION, TEST)
             if split in splits
         ]
         self.notes.append((logging.INFO, f"data: {folder}: {', '.join(counts)}"))
-        return [file for own in splits.values() for file in own]
+        return [file for split_files in splits.values() for file in split_files]
 
     def _chosen(self, folder: str, splits: list[str]) -> str:
-        wanted = [VALIDATION, TEST, TRAIN, WHOLE] if self._purpose == "evaluating" else [TRAIN, WHOLE]
+        """Chooses, among a folder's splits, the one to read for the purpose."""
+        wanted = [VALIDATION, TEST, TRAIN, UNSPLIT] if self._purpose == "evaluating" else [TRAIN, UNSPLIT]
         if len(splits) == 1 and (self._purpose == "converting" or splits[0] in splits_in(posixpath.basename(folder))):
             wanted = splits  # The folder is that split, and so it was asked for by name.
         for split in wanted:
@@ -281,9 +303,10 @@ class _Finder:
 
 
 def _counted(files: list[File], split: str) -> str:
+    """Returns a phrase such as "3 train files", in which a pair of token files counts once."""
     count = sum(not file.path.endswith((".bin", RECORD)) for file in files)
     kind = "file" if count == 1 else "files"
-    return f"{count:,} {kind}" if split == WHOLE else f"{count:,} {split} {kind}"
+    return f"{count:,} {kind}" if split == UNSPLIT else f"{count:,} {split} {kind}"
 
 
 def _require_each_once(files: list[File], present: set[str], *, is_split: bool) -> None:
@@ -300,8 +323,8 @@ def _require_each_once(files: list[File], present: set[str], *, is_split: bool) 
             raise InputError(f"{other} and {file} seem to be the same documents in two forms: {BY_NAME}.")
 
 
-def _once(files: list[File]) -> list[File]:
-    """Links reach a file again, and `**` matches a folder and then its files."""
+def _deduplicated(files: list[File]) -> list[File]:
+    """Keeps each file once: links reach a file again, and `**` matches a folder and then its files."""
     first: dict[str, File] = {}
     for file in files:
         first.setdefault(file.identity, file)
@@ -309,20 +332,18 @@ def _once(files: list[File]) -> list[File]:
 
 
 def _visible(relative: str) -> bool:
+    """Whether no part of the path is hidden, a draft of mxla's or macOS's archive metadata."""
     return not any(part.startswith(".") or part.endswith(DRAFT) or part == "__MACOSX" for part in relative.split("/"))
 
 
 def _list_folder(system: fsspec.AbstractFileSystem, folder: str) -> tuple[list[File], set[str]]:
-    """Its files in sorted order, without hidden ones and run folders; and the paths of all."""
+    """Returns a folder's files in sorted order, without hidden ones and run folders, and the paths of all."""
     if isinstance(system, LocalFileSystem):  # Unlike `find`, this follows links to folders.
         paths = {path for path in glob.glob(f"{glob.escape(folder)}/**", recursive=True) if not os.path.isdir(path)}
     else:
         paths = set(system.find(folder))
-    runs = tuple(
-        run
-        for path in paths
-        if (run := path.removesuffix("metrics.jsonl")) != path and f"{run}config.yaml" in paths and run != f"{folder}/"
-    )
+    candidates = (path.removesuffix("metrics.jsonl") for path in paths if path.endswith("metrics.jsonl"))
+    runs = tuple(run for run in candidates if f"{run}config.yaml" in paths and run != f"{folder}/")
     visible = [
         File(system, path)
         for path in sorted(paths, key=lambda path: path.split("/"))

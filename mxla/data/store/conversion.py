@@ -24,38 +24,52 @@ _log = logging.getLogger(__name__)
 def prepare_files(
     inputs: Sequence[str], out: str, settings: Mapping[str, Any], workers: int | None, *, split_sentences: bool = False
 ) -> tuple[Path, TokenRecord]:
-    config, prefix = DataConfig(**settings), output_prefix(out)
+    """Tokenizes the raw files at `inputs` into the prefix `out`. `settings` are those of the `data` section."""
+    config = DataConfig(**settings)
+    prefix = output_prefix(out)
     files: list[File] = []
-    pieces: list[SourcePart] = []
+    parts: list[SourcePart] = []
     for path in inputs:
-        found = find(path, config, raw=True, purpose="converting")
-        if not found.raw:
+        source = find(path, config, raw=True, purpose="converting")
+        if not source.raw:
             raise InputError(f"{path} holds tokens already, not text. `mxla data merge` joins token files.")
-        found.report()
-        if others := [other for other in found.prefixes if other.identity != str(prefix.resolve())]:
+        source.report()
+        if others := [other for other in source.prefixes if other.identity != str(prefix.resolve())]:
             _log.warning("%s: left out %d token files, such as %s.bin", path, len(others), others[0])
-        files += found.raw
-        pieces += [SourcePart.of_raw(path, file) for file in found.raw]
-    refuse_overlaps(pieces)
-    tokenizer, name = load_tokenizer(config), config.tokenizer
+        files += source.raw
+        parts += [SourcePart.of_raw(path, file) for file in source.raw]
+    refuse_overlaps(parts)
+    tokenizer = load_tokenizer(config)
+    name = config.tokenizer
     if name != "bytes" and Path(name).expanduser().exists():
         name = str(Path(name).expanduser().absolute())
+    reading = dataclasses.replace(reading_of(config), split_sentences=split_sentences)
     with preparing(inputs[0] if len(inputs) == 1 else f"{len(files)} files") as progress:
-        options: dict[str, Any] = {"skip_bad": config.skip_bad_lines, "workers": workers, "progress": progress}
-        reading = dataclasses.replace(reading_of(config), split_sentences=split_sentences)
-        options["made_from"] = list(map(absolute_input, inputs))
-        return prefix, prepare(files, prefix, tokenizer, name, reading, **options)
+        record = prepare(
+            files,
+            prefix,
+            tokenizer,
+            name,
+            reading,
+            made_from=list(map(absolute_input, inputs)),
+            skip_bad=config.skip_bad_lines,
+            workers=workers,
+            progress=progress,
+        )
+    return prefix, record
 
 
 def merge_files(inputs: Sequence[str], out: str) -> tuple[Path, Extent]:
-    prefix, parts = output_prefix(out), list[Path]()
+    """Merges the token files at `inputs`, which may be folders or globs, into the prefix `out`."""
+    prefix = output_prefix(out)
+    parts: list[Path] = []
     made_from = [absolute_input(re.sub(r"\.(bin|idx|mxla\.json)$", "", path)) for path in inputs]
     for path, name in zip(inputs, made_from, strict=True):
-        found = find(path, DataConfig(), purpose="converting")
-        if not found.prefixes:
+        source = find(path, DataConfig(), purpose="converting")
+        if not source.prefixes:
             raise InputError(f"{path} holds no token files: make them with `mxla data prepare`.")
-        found.report()
-        places = list(map(on_disk, found.prefixes))
+        source.report()
+        places = list(map(on_disk, source.prefixes))
         if name != absolute_input(str(prefix)):  # A folder or glob also finds what the same command wrote before.
             places = [place for place in places if place.resolve() != prefix.resolve()] or places
         # A shell's `part*` names each pair twice or three times.

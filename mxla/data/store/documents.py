@@ -18,8 +18,8 @@ from mxla.data.images.placeholders import ImagePlaceholders, without_images
 from mxla.data.readers.entries import (
     EXAMPLE_KEYS,
     IMAGE_KEYS,
-    Cells,
-    Columns,
+    ArrowRow,
+    CsvRow,
     Entry,
     Fault,
     Text,
@@ -29,40 +29,43 @@ from mxla.data.readers.entries import (
 )
 from mxla.data.store.indexed import storage_type
 from mxla.data.tokenizers.special_tokens import target_end
-from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.data.tokenizers.tokenizer import Span, Tokenizer
 from mxla.errors import InputError
 
 _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion", "text")
 _LATER_KEYS = ("functions", "chat_template_kwargs", "documents", *row_parts.KEYS)  # From `data.reader_version` 2 on.
 
-type _Spans = list[tuple[int, int]]
-
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The settings that decide the tokens, besides the tokenizer."""
+    """The settings that decide the tokens, besides the tokenizer. The fields are part of the token cache's key."""
 
     text_key: str | None = None
     text_unit: str = "file"
     add_start: bool = True
     add_end: bool = True
     quoted_fields: bool = True
-    split_sentences: bool = False  # Each is then a sequence.
+    split_sentences: bool = False  # Each sentence is then a sequence of its own.
     pairs_apart: bool = False  # A prompt and its completion are two texts, as T5 reads them.
     pictures: ImagePlaceholders | None = None
     version: int = 2  # `data.reader_version`.
 
     @property
     def keys(self) -> tuple[str, ...]:
+        """The keys or columns that are read from an entry. The last is that of plain text."""
         if self.text_key is not None:
             return (self.text_key,)
-        return (*(IMAGE_KEYS if self.pictures else ()), *(_LATER_KEYS if self.version > 1 else ()), *_KEYS)
+        image_keys = IMAGE_KEYS if self.pictures else ()
+        later_keys = _LATER_KEYS if self.version > 1 else ()
+        return (*image_keys, *later_keys, *_KEYS)
 
 
 class Example(NamedTuple):
+    """A tokenized fine-tuning example, with the token spans that have a loss."""
+
     ids: list[int]
-    trained: list[tuple[int, int]]
-    note: Sequence[int] = ()  # Of its images. It goes before the ids, in a sequence of mode 2.
+    trained: list[Span]
+    header: Sequence[int] = ()  # Lists the images. It goes before the ids, in a sequence of mode 2.
 
 
 class Encoded(NamedTuple):
@@ -72,30 +75,34 @@ class Encoded(NamedTuple):
     lengths: np.ndarray
     sequences: np.ndarray
     modes: np.ndarray
-    empty: int
-    faults: list[str]
+    empty: int  # Entries that gave no document.
+    faults: list[str]  # A message for each entry that could not be read.
     first: dict[bool, str]  # Where the first example (True) and the first text (False) stand.
 
 
 class Encoder:
+    """Tokenizes entries: plain text, prompts with completions, and conversations."""
+
     def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:
-        self._tokenizer, self._reading = tokenizer, reading
-        self._start = list(tokenizer.start) * reading.add_start
-        self._keys_of_a_reply = ["content", "tool_calls"]
+        self._tokenizer = tokenizer
+        self._reading = reading
+        self._start = list(tokenizer.start) if reading.add_start else []
+        self._reply_keys = ["content", "tool_calls"]
         if reading.version > 1:
-            self._keys_of_a_reply += ["reasoning_content", "function_calls"]
+            self._reply_keys += ["reasoning_content", "function_calls"]
 
     def __call__(self, entries: Sequence[tuple[str, Entry]]) -> Encoded:
-        """Each entry comes with the words that go before its line number."""
-        found: list[str | Example] = []
+        """Encodes the entries. Each comes with the words that precede its line number in a message."""
+        documents: list[str | Example] = []
         faults: list[str] = []
         first: dict[bool, str] = {}
         for where, (number, _, content) in entries:
             try:
                 content = self._as_in_json(content)
-                document = (
-                    self._illustrated(content, where, number) if self._reading.pictures else self._document(content)
-                )
+                if self._reading.pictures:
+                    document = self._document_with_images(content, where, number)
+                else:
+                    document = self._document(content)
             except RecursionError:
                 faults.append(f"{where} {number}: it is nested too deeply.")
                 continue
@@ -103,22 +110,32 @@ class Encoder:
                 faults.append(f"{where} {number}: {error}")
                 continue
             if document:
-                found.append(document)
+                documents.append(document)
                 if isinstance(document, Example) not in first:
                     first[isinstance(document, Example)] = f"{where} {number}"
-        texts = [self._parts(document) if isinstance(document, str) else [] for document in found]
+        texts = [self._sentences(document) if isinstance(document, str) else [] for document in documents]
         encoded = iter(self._tokenizer.encode(list(itertools.chain.from_iterable(texts))))
-        tokens, lengths, sequences, modes = array.array("i"), [], [], []
-        for document, parts in zip(found, texts, strict=True):
+        tokens = array.array("i")
+        lengths: list[int] = []
+        modes: list[int] = []
+        sequences: list[int] = []
+        for document, parts in zip(documents, texts, strict=True):
+            runs = []  # The length and the mode of each of the document's sequences.
             if isinstance(document, Example):
-                tokens.extend([*document.note, *document.ids])
+                tokens.extend([*document.header, *document.ids])
+                if document.header:
+                    runs.append((len(document.header), 2))
                 edges = [0, *itertools.chain(*document.trained), len(document.ids)]
-                runs = [(len(document.note), 2)] * bool(document.note)
-                runs += [(b - a, index % 2) for index, (a, b) in enumerate(itertools.pairwise(edges)) if b > a]
-            elif own := [ids for ids in itertools.islice(encoded, len(parts)) if ids]:
-                runs = [(self._append(ids, tokens, n == 0, n == len(own) - 1), 0) for n, ids in enumerate(own)]
+                for index, (start, stop) in enumerate(itertools.pairwise(edges)):
+                    if stop > start:
+                        runs.append((stop - start, index % 2))
             else:
-                continue
+                sentences = [ids for ids in itertools.islice(encoded, len(parts)) if ids]
+                if not sentences:
+                    continue
+                for index, ids in enumerate(sentences):
+                    length = self._append(ids, tokens, first=index == 0, last=index == len(sentences) - 1)
+                    runs.append((length, 0))
             lengths += [length for length, _ in runs]
             modes += [mode for _, mode in runs]
             sequences.append(len(runs))
@@ -133,35 +150,42 @@ class Encoder:
         )
 
     def _as_in_json(self, content: Any) -> Any:
-        """A table's row as JSON would have it: with no filled-in nulls, and with messages that are lists."""
+        """Returns a table's row as JSON would have it: without filled-in nulls, and with a typed `label`."""
         reading = self._reading
         if not isinstance(content, dict) or reading.text_key is not None:
             return content
         if reading.version == 1:
-            unread = IMAGE_KEYS if isinstance(content, Columns) and not reading.pictures else ()
+            unread = IMAGE_KEYS if isinstance(content, ArrowRow) and not reading.pictures else ()
             return {name: value for name, value in content.items() if name not in unread}
-        if isinstance(content, Columns):
-            return {name: _unfilled(value) for name, value in content.items()}
-        if isinstance(content, Cells) and (label := find_key(list(content), "label")):
+        if isinstance(content, ArrowRow):
+            return {name: _without_arrow_nulls(value) for name, value in content.items()}
+        if isinstance(content, CsvRow) and (label := find_key(list(content), "label")):
             return content | {label: row_parts.as_flag(content[label])}
         return content
 
-    def _parts(self, text: str) -> list[str]:
-        """The space between two sentences goes with the second, as tokenizers have it."""
+    def _sentences(self, text: str) -> list[str]:
+        """Splits a text into sentences, if the settings ask for that.
+
+        The space between two sentences goes with the second, as tokenizers have it.
+        """
         if not self._reading.split_sentences:
             return [text]
         import sentencex
 
         ends = {
-            x["start_index"] + len(x["text"].rstrip())
-            for x in sentencex.get_sentence_boundaries("en", text)
-            if x["text"].strip()
+            sentence["start_index"] + len(sentence["text"].rstrip())
+            for sentence in sentencex.get_sentence_boundaries("en", text)
+            if sentence["text"].strip()
         }
-        return [text[a:b] for a, b in itertools.pairwise([0, *sorted(ends)[:-1], len(text)])]
+        return [text[start:stop] for start, stop in itertools.pairwise([0, *sorted(ends)[:-1], len(text)])]
 
     def _append(self, ids: Sequence[int], tokens: array.array, first: bool, last: bool) -> int:
-        """A text that spells out its start or end token does not get a second one."""
-        before, end = len(tokens), self._tokenizer.end
+        """Appends a text's ids, and returns how many tokens that added.
+
+        A document's `first` text gets the start token and its `last` the end token, unless the text spells that out.
+        """
+        before = len(tokens)
+        end = self._tokenizer.end
         if first and self._start and list(ids[: len(self._start)]) != self._start:
             tokens.extend(self._start)
         if isinstance(ids, list):
@@ -172,9 +196,12 @@ class Encoder:
             tokens.append(end)
         return len(tokens) - before
 
-    def _illustrated(self, content: Any, where: str, line: int) -> str | Example | None:
+    def _document_with_images(self, content: Any, where: str, line: int) -> str | Example | None:
+        """Reads an entry as `_document` does, and expands its images into placeholder tokens."""
         assert self._reading.pictures is not None
-        content, paths = _parsed(content) if isinstance(content, str) else content, list[str]()
+        if isinstance(content, str):
+            content = _parse_object(content)
+        paths: list[str] = []
         if isinstance(content, dict):
             if self._reading.version > 1:
                 content = {name: _with_lists(name, value) for name, value in content.items()}
@@ -184,21 +211,22 @@ class Encoder:
             if paths and document:
                 raise BadEntryError("an image needs a conversation, or a prompt and a completion.")
             return document
-        return Example(
-            *self._reading.pictures.placed(document.ids, document.trained, paths, where, line, self._tokenizer)
-        )
+        pictures = self._reading.pictures
+        ids, trained, header = pictures.placed(document.ids, document.trained, paths, where, line, self._tokenizer)
+        return Example(ids, trained, header)
 
     def _document(self, content: Any) -> str | Example | None:
+        """Reads an entry as plain text or as a tokenized example. Returns None if it has nothing to learn."""
         if isinstance(content, Text):
             return content.text
         if isinstance(content, Fault):
             raise BadEntryError(content.why)
         if isinstance(content, str):
-            content = _parsed(content)
+            content = _parse_object(content)
         names = list(content)
         if (
             not self._reading.pictures
-            and _is_illustrated(tuple(names), self._reading.keys)
+            and _can_name_images(tuple(names), self._reading.keys)
             and any(map(content.get, IMAGE_KEYS))
         ):
             raise BadEntryError(
@@ -206,23 +234,24 @@ class Encoder:
                 "or remove the key."
             )
         values = {key: content[name] for key, name in _keys_among(tuple(names), self._reading.keys)}
-        turns, record = values.get("messages") or values.get("conversations"), values
+        turns = values.get("messages") or values.get("conversations")
+        row = values
         is_pair = "prompt" in values and values.get("completion") not in (None, "", [])
         if (turns or is_pair) and self._reading.version > 1:
-            record = row_parts.parts_of(values)
-            if not row_parts.is_trained(record):
+            row = row_parts.cleaned(values)
+            if not row_parts.is_trained(row):
                 return None
         if turns:
             if self._reading.pairs_apart:
                 raise BadEntryError("T5 takes a `prompt` and a `completion`, not a conversation.")
             messages = as_messages(turns, self._reading.version)
             if self._reading.version > 1:
-                messages = row_parts.whole_conversation(messages, record)
-            return self._conversation(messages, record, 0)
+                messages = row_parts.whole_conversation(messages, row)
+            return self._conversation(messages, row, 0)
         if is_pair:
-            return self._pair(values["prompt"], values["completion"], record)
+            return self._pair(values["prompt"], values["completion"], row)
         if (key := self._reading.keys[-1]) in values:
-            return _checked(values[key], key)
+            return _as_text(values[key], key)
         if has_content(names, self._reading.keys):
             return None
         raise BadEntryError(no_key(names, self._reading.keys))
@@ -231,124 +260,170 @@ class Encoder:
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._tokenizer)
 
-    def _pair(self, prompt: Any, completion: Any, record: dict[str, Any]) -> Example | None:
-        version, has_template = self._reading.version, self._tokenizer.description.get("chat_template")
-        if version > 1 and not self._reading.pairs_apart:
+    def _pair(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example | None:
+        """Encodes a prompt and its completion: apart for T5, through the chat template if any, or else joined."""
+        reading = self._reading
+        version = reading.version
+        has_template = self._tokenizer.description.get("chat_template")
+        if version > 1 and not reading.pairs_apart:
             prompt, completion = listed_turns(prompt), listed_turns(completion)
-        if version > 1 and (self._reading.pairs_apart or not has_template):
-            unused = Conversation.of([], *_tools_and_variables(record))
+        if version > 1 and (reading.pairs_apart or not has_template):
+            unused = Conversation.of([], *_tools_and_variables(row))
             if unused.tools or unused.variables:
                 raise BadEntryError("tools and template variables need a decoder with a chat template: remove them.")
-        if self._reading.pairs_apart or not (has_template or isinstance(prompt, list)):
-            row_parts.refuse_turns(record)
-        if self._reading.pairs_apart:
-            if _checked(record.get("system"), "system"):
-                raise BadEntryError("T5 takes no `system` text: put it into the prompt.")
-            end, texts = target_end(self._tokenizer), [_checked(prompt, "prompt"), _checked(completion, "completion")]
-            source, target = ([*ids, *[end] * (list(ids[-1:]) != [end])] for ids in self._tokenizer.encode(texts))
-            return Example(source + target, [(len(source), len(source + target))])
+        if reading.pairs_apart:
+            row_parts.refuse_turns(row)
+            return self._pair_for_t5(prompt, completion, row)
         if not isinstance(prompt, list) and not has_template:
-            if _checked(record.get("system"), "system"):
-                raise BadEntryError("a `system` text needs a chat template: set --chat-template (data.chat_template).")
-            prompt, completion = _checked(prompt, "prompt"), _checked(completion, "completion")
-            spans = [(len(prompt), len(prompt + completion))]
-            example = self._example(prompt + completion, spans, self._tokenizer.encode_spans, close=True)
-            if example is None or example.ids[: len(self._start)] == self._start:
-                return example
-            shift = len(self._start)
-            return Example(self._start + example.ids, [(a + shift, b + shift) for a, b in example.trained])
-        asked, answered = (
-            as_messages(part, version) if isinstance(part, list) else [{"role": role, "content": _checked(part, key)}]
-            for part, role, key in ((prompt, "user", "prompt"), (completion, "assistant", "completion"))
-        )
-        if version > 1:
-            asked, answered = row_parts.whole_pair(asked, answered, record)
-        return self._conversation(asked + answered, record, len(asked))
+            row_parts.refuse_turns(row)
+            return self._joined_pair(prompt, completion, row)
 
-    def _conversation(self, messages: list[dict[str, Any]], record: dict[str, Any], first: int) -> Example | None:
-        tools, system = record.get("tools"), {"role": "system", "content": _checked(record.get("system"), "system")}
-        is_there = system in messages
+        def messages_of(part: Any, role: str, key: str) -> list[dict[str, Any]]:
+            if isinstance(part, list):
+                return as_messages(part, version)
+            return [{"role": role, "content": _as_text(part, key)}]
+
+        asked = messages_of(prompt, "user", "prompt")
+        answered = messages_of(completion, "assistant", "completion")
+        if version > 1:
+            asked, answered = row_parts.whole_pair(asked, answered, row)
+        return self._conversation(asked + answered, row, len(asked))
+
+    def _pair_for_t5(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example:
+        """Encodes the encoder's text and the decoder's, each closed by an end token."""
+        if _as_text(row.get("system"), "system"):
+            raise BadEntryError("T5 takes no `system` text: put it into the prompt.")
+        end = target_end(self._tokenizer)
+        texts = [_as_text(prompt, "prompt"), _as_text(completion, "completion")]
+        source, target = map(list, self._tokenizer.encode(texts))
+        for ids in (source, target):
+            if ids[-1:] != [end]:
+                ids.append(end)
+        return Example(source + target, [(len(source), len(source + target))])
+
+    def _joined_pair(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example | None:
+        """Encodes a prompt and its completion as one text without a template, with a loss on the completion."""
+        if _as_text(row.get("system"), "system"):
+            raise BadEntryError("a `system` text needs a chat template: set --chat-template (data.chat_template).")
+        prompt, completion = _as_text(prompt, "prompt"), _as_text(completion, "completion")
+        spans = [(len(prompt), len(prompt + completion))]
+        example = self._example(prompt + completion, spans, self._tokenizer.encode_spans, close=True)
+        if example is None or example.ids[: len(self._start)] == self._start:
+            return example
+        shift = len(self._start)
+        return Example(self._start + example.ids, [(start + shift, stop + shift) for start, stop in example.trained])
+
+    def _conversation(self, messages: list[dict[str, Any]], row: dict[str, Any], first: int) -> Example | None:
+        """Encodes messages through the chat template, with a loss on the replies from message `first` on."""
+        tools = row.get("tools")
+        system = {"role": "system", "content": _as_text(row.get("system"), "system")}
+        has_system = system in messages
         if system["content"] and self._reading.version > 1:
-            is_there = any(
-                x["role"] == "system" and x["content"].strip() == system["content"].strip() for x in messages
+            has_system = any(
+                message["role"] == "system" and message["content"].strip() == system["content"].strip()
+                for message in messages
             )
-        if system["content"] and not is_there:
+        if system["content"] and not has_system:
             if any(message["role"] == "system" for message in messages):
                 keys = "a `system` key" if self._reading.version == 1 else "a `system_prompt` or `system` key"
                 raise BadEntryError(f"there is {keys} and another system message: keep one.")
-            messages, first = [system, *messages], first + 1
+            messages = [system, *messages]
+            first += 1
         replies = [message for message in messages[first:] if message["role"] == "assistant"]
         if messages and not replies:
             roles = sorted({message["role"] for message in messages[first:]})
             raise BadEntryError(f"there is no `assistant` message to train on, only {roles}.")
-        if not any(reply.get(key) for reply in replies for key in self._keys_of_a_reply):
+        if not any(reply.get(key) for reply in replies for key in self._reply_keys):
             return None
         if self._reading.version > 1:
-            conversation = Conversation.of(messages, *_tools_and_variables(record))
+            conversation = Conversation.of(messages, *_tools_and_variables(row))
             chat = self._chat.suiting(conversation)
             text, spans = chat.example(conversation, first)
-            return self._example(_checked(text, "messages"), spans, chat.encode, close=not chat.closing)
-        tools = _parsed(f'{{"tools": {tools}}}')["tools"] if tools and isinstance(tools, str) else tools or None
+            return self._example(_as_text(text, "messages"), spans, chat.encode, close=not chat.closing)
+        if tools and isinstance(tools, str):
+            tools = _parse_object(f'{{"tools": {tools}}}')["tools"]
+        elif not tools:
+            tools = None
         text, spans = self._chat.replies(Conversation(messages, tools), first)
         encode = self._tokenizer.encode_spans
-        return self._example(_checked(text, "messages"), spans, encode, close=not self._chat.closing)
+        return self._example(_as_text(text, "messages"), spans, encode, close=not self._chat.closing)
 
     def _example(
-        self, text: str, spans: _Spans, encode: Callable[[str, _Spans], tuple[list[int], _Spans]], *, close: bool
+        self,
+        text: str,
+        spans: list[Span],
+        encode: Callable[[str, list[Span]], tuple[list[int], list[Span]]],
+        *,
+        close: bool,
     ) -> Example | None:
-        """With `close`, nothing else would teach the model to stop, so the end token follows the last reply."""
+        """Encodes a text whose character `spans` have a loss. Returns None if no token would have one.
+
+        With `close`, nothing else would teach the model to stop, so the end token follows the last reply.
+        """
         if not spans:
             return None
         ids, trained = encode(text[: spans[-1][1]] if close else text, spans)
         if close and self._reading.add_end and ids[-1:] != [self._tokenizer.end]:
-            ids, trained[-1] = [*ids, self._tokenizer.end], (trained[-1][0], len(ids) + 1)
+            ids = [*ids, self._tokenizer.end]
+            trained[-1] = (trained[-1][0], len(ids))
         edges = np.maximum.accumulate(np.ravel(trained)).reshape(-1, 2).tolist()  # One token can touch two spans.
-        return Example(ids, [(a, b) for a, b in edges]) if any(b > max(a, 1) for a, b in edges) else None
+        if not any(stop > max(start, 1) for start, stop in edges):  # The first token is never a label.
+            return None
+        return Example(ids, [(start, stop) for start, stop in edges])
 
 
-def _tools_and_variables(record: dict[str, Any]) -> tuple[Any, Any]:
-    """As in transformers, `documents` to answer from are objects, and a variable of the template."""
-    variables = from_json(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    documents = _with_lists("documents", record.get("documents"))
-    if isinstance(variables, dict) and isinstance(documents, list) and any(isinstance(x, dict) for x in documents):
+def _tools_and_variables(row: dict[str, Any]) -> tuple[Any, Any]:
+    """Returns a row's tools and its variables for the chat template.
+
+    As in transformers, `documents` to answer from are objects, and a variable of the template.
+    """
+    variables = from_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    documents = _with_lists("documents", row.get("documents"))
+    if (
+        isinstance(variables, dict)
+        and isinstance(documents, list)
+        and any(isinstance(item, dict) for item in documents)
+    ):
         variables = {"documents": documents} | variables
-    if isinstance(variables, dict) and "enable_thinking" in record:
-        thinks = row_parts.as_flag(record["enable_thinking"])
+    if isinstance(variables, dict) and "enable_thinking" in row:
+        thinks = row_parts.as_flag(row["enable_thinking"])
         if thinks not in (0, 1) or variables.get("enable_thinking") not in (None, thinks):
             raise BadEntryError("`enable_thinking` is true or false, and the same in chat_template_kwargs.")
         variables = variables | {"enable_thinking": bool(thinks)}
-    return record.get("tools") or record.get("functions"), variables
+    return row.get("tools") or row.get("functions"), variables
 
 
 def _with_lists(name: str, cell: Any) -> Any:
-    """The list that a cell holds as JSON text, or else the cell."""
+    """Returns the list that a cell holds as JSON text, or else the cell."""
     if name in (*IMAGE_KEYS, "documents") and isinstance(cell, str) and cell.startswith("["):
         with contextlib.suppress(ValueError):
             return json.loads(cell)
     return cell if name == "text" else listed_turns(cell)
 
 
-def _unfilled(value: Any) -> Any:
-    """Without the nulls of Arrow's structs. Its maps, which arrive as lists of pairs, become objects."""
+def _without_arrow_nulls(value: Any) -> Any:
+    """Drops the nulls of Arrow's structs, and turns its maps, which arrive as lists of pairs, into dicts."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
-        return {key: _unfilled(inner) for key, inner in value}
+        return {key: _without_arrow_nulls(inner) for key, inner in value}
     if isinstance(value, dict):
-        return {key: _unfilled(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_unfilled, value)) if isinstance(value, list) else value
+        return {key: _without_arrow_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_arrow_nulls, value)) if isinstance(value, list) else value
 
 
 @functools.lru_cache(256)
 def _keys_among(names: tuple[str, ...], keys: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Pairs each of the wanted `keys` that an entry has with the name by which the entry spells it."""
     return [(key, name) for key in keys if (name := find_key(names, key)) is not None]
 
 
 @functools.lru_cache(256)
-def _is_illustrated(names: tuple[str, ...], keys: tuple[str, ...]) -> bool:
-    """Whether an example with these keys can name images."""
+def _can_name_images(names: tuple[str, ...], keys: tuple[str, ...]) -> bool:
+    """Whether an entry with these `names` is an example and has a key for images."""
     return bool({*names} & {*IMAGE_KEYS} and {key for key, _ in _keys_among(names, keys)} & {*EXAMPLE_KEYS})
 
 
-def _parsed(line: str) -> dict[str, Any]:
+def _parse_object(line: str) -> dict[str, Any]:
+    """Parses a line of JSON that must be an object."""
     try:
         value = json.loads(line.lstrip("\ufeff"))  # Joined files have a byte-order mark each.
     except json.JSONDecodeError as error:
@@ -360,7 +435,8 @@ def _parsed(line: str) -> dict[str, Any]:
     return value
 
 
-def _checked(text: Any, key: str) -> str:
+def _as_text(text: Any, key: str) -> str:
+    """Returns the value under `key` as valid Unicode text, which is empty if the value is missing."""
     if text is None or text != text:  # pandas writes a missing text as NaN.
         return ""
     try:
@@ -369,7 +445,8 @@ def _checked(text: Any, key: str) -> str:
             raise BadEntryError(
                 f"{key!r} holds {type(text).__name__}, not text. Name the text's key with --text-key (data.text_key)."
             )
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()  # Raises on half of a surrogate pair.
     except UnicodeDecodeError:
         raise BadEntryError(f"{key!r} is not UTF-8 text.") from None
     except UnicodeEncodeError:
@@ -378,6 +455,7 @@ def _checked(text: Any, key: str) -> str:
 
 
 def refuse_mixture(first: dict[bool, str]) -> None:
+    """Refuses a source with both examples and plain text. `first` is as in `Encoded`."""
     if len(first) > 1:
         raise InputError(
             f"{first[True]} is a conversation, but {first[False]} is plain text. Give them as separate sources "

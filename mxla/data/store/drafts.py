@@ -1,4 +1,4 @@
-"""Hidden folders in which an output is written until it is whole."""
+"""Hidden scratch folders, in which an output is written until it is complete."""
 
 import contextlib
 import shutil
@@ -12,7 +12,7 @@ _SUFFIX = ".mxla-draft"
 
 @contextlib.contextmanager
 def scratch_folder(output: Path) -> Iterator[Path]:
-    """An empty folder beside `output`, which one process has at a time.
+    """Yields an empty folder beside `output`, which one process has at a time, and removes it afterwards.
 
     The drafts that killed processes left there are removed first, whichever outputs they were for.
     """

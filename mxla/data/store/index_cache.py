@@ -1,4 +1,4 @@
-"""Keeps indices that take time to build, for later runs and for the other processes of this one."""
+"""Caches sample indices on disk, for later runs and for the other processes of this one."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,10 @@ type Arrays = tuple[np.ndarray, ...]
 
 
 def cached(key: object, count: int, build: Callable[[], Arrays]) -> Arrays:
-    """The `count` arrays that `build` gives, by memory map. Of processes that start at once, one builds."""
+    """Returns the `count` arrays that `build` gives, memory-mapped from the cache entry of the JSON value `key`.
+
+    When several processes start at once, one builds and the others wait for it.
+    """
     stem = cache_folder("indices") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     paths = [f"{stem}.{index}.npy" for index in range(count)]
 

@@ -24,13 +24,17 @@ _BLOCK = 2**20
 
 
 def storage_type(vocabulary: int) -> np.dtype:
-    """Megatron's choice."""
+    """Returns the dtype in which Megatron stores the ids of a vocabulary of this size."""
     return np.dtype("<u2" if vocabulary < 65500 else "<i4")
 
 
 def probes(size: int) -> list[slice]:
-    """All of a million entries, or as many spread over more, so that a check need not read a whole corpus."""
-    count, width = 32, 2**15
+    """Returns slices that cover about a million of `size` entries, evenly spread, or all if there are no more.
+
+    With these, a check need not read a whole corpus.
+    """
+    count = 32
+    width = 2**15
     if size <= count * width:
         return [slice(0, size)]
     return [slice(start, start + width) for start in ((size - width) * n // (count - 1) for n in range(count))]
@@ -38,28 +42,32 @@ def probes(size: int) -> list[slice]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Indexed:
-    """A document is a run of sequences. Most files have one sequence a document."""
+    """The memory-mapped arrays of a .bin and .idx pair, like Megatron's `IndexedDataset`.
+
+    A document is a run of sequences. Most files have one sequence a document.
+    """
 
     tokens: np.ndarray
-    lengths: np.ndarray  # Of the sequences.
-    pointers: np.ndarray  # Their first bytes.
-    documents: np.ndarray  # Each one's first sequence, and then the number of sequences.
-    modes: np.ndarray | None = None  # A byte a sequence.
+    lengths: np.ndarray  # Each sequence's number of tokens.
+    pointers: np.ndarray  # Each sequence's byte offset in the .bin.
+    documents: np.ndarray  # Each document's first sequence, and then the number of sequences.
+    modes: np.ndarray | None = None  # By sequence, in mxla's examples: 0 untrained, 1 trained, 2 an image header.
 
     def offsets(self, sequences: np.ndarray) -> np.ndarray:
-        """The first token of each. The sequence after the last starts where the tokens end."""
-        found, real = np.full(len(sequences), len(self.tokens), np.int64), sequences < len(self.lengths)
-        found[real] = self.pointers[sequences[real]] // self.tokens.itemsize
-        return found
+        """Returns each sequence's token offset. The sequence after the last starts where the tokens end."""
+        offsets = np.full(len(sequences), len(self.tokens), np.int64)
+        exists = sequences < len(self.lengths)
+        offsets[exists] = self.pointers[sequences[exists]] // self.tokens.itemsize
+        return offsets
 
     def sequences_at(self, start: int, stop: int) -> range:
-        """Those that hold these tokens, and any that begin right after them."""
+        """Returns the sequences that hold these tokens, and any that begin right after them."""
         # The arrays of an .idx are not aligned, so `np.searchsorted` would copy them whole.
         first, last = (bisect.bisect_right(self.pointers, token * self.tokens.itemsize) for token in (start, stop))
         return range(max(first - 1, 0), last)
 
     def document_edges(self, start: int, stop: int) -> np.ndarray:
-        """The places in `(start, stop]` before which a document ends."""
+        """Returns the token offsets in `(start, stop]` before which a document ends."""
         near = self.sequences_at(start, stop)
         first, last = (bisect.bisect_right(self.documents, sequence) for sequence in (near.start, near.stop))
         edges = self.offsets(self.documents[first:last])
@@ -76,8 +84,10 @@ def _mapped(path: str) -> np.ndarray:
 
 
 def open_indexed(prefix: str | Path) -> Indexed:
+    """Maps PREFIX.bin and PREFIX.idx into memory, and checks that they are whole and belong together."""
     idx, bin_ = f"{prefix}.idx", f"{prefix}.bin"
-    raw, again = _mapped(idx), "Copy or prepare the pair again."
+    raw = _mapped(idx)
+    again = "Copy or prepare the pair again."
     if not _MAGIC.startswith(raw[: len(_MAGIC)].tobytes()):
         raise InputError(f"{idx} is not a Megatron index: it does not begin with MMIDIDX. Is it a Git LFS pointer?")
     if len(raw) < _HEADER.size:
@@ -90,16 +100,19 @@ def open_indexed(prefix: str | Path) -> Indexed:
         fault = "truncated" if len(raw) < size else "damaged"
         raise InputError(f"{idx} is {fault}: its header asks for {size:,} bytes, but it has {len(raw):,}. {again}")
     _, lengths, pointers, documents, modes = np.split(raw, np.cumsum([_HEADER.size, 4 * count, 8 * count, 8 * entries]))
-    lengths, pointers, documents, dtype = lengths.view("<i4"), pointers.view("<i8"), documents.view("<i8"), _TYPES[code]
-    if not _in_order(lengths, pointers, documents, dtype.itemsize):
+    lengths, pointers, documents = lengths.view("<i4"), pointers.view("<i8"), documents.view("<i8")
+    dtype = _TYPES[code]
+    if not _is_consistent(lengths, pointers, documents, dtype.itemsize):
         raise InputError(f"{idx} is damaged: its lengths, pointers and documents do not agree. {again}")
-    tokens, wanted = _mapped(bin_), (int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize if count else 0)
+    tokens = _mapped(bin_)
+    wanted = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize if count else 0
     if len(tokens) != wanted:
         raise InputError(f"{bin_} has {len(tokens):,} bytes, but {idx} describes {wanted:,}. {again}")
     return Indexed(tokens.view(dtype), lengths, pointers, documents, modes.view("i1") if len(modes) else None)
 
 
-def _in_order(lengths: np.ndarray, pointers: np.ndarray, documents: np.ndarray, itemsize: int) -> bool:
+def _is_consistent(lengths: np.ndarray, pointers: np.ndarray, documents: np.ndarray, itemsize: int) -> bool:
+    """Whether the arrays of an .idx agree with each other, judged from samples of them."""
     return (
         (documents[:1].tolist(), documents[-1:].tolist()) == ([0], [len(lengths)])
         and not pointers[:1].any()
@@ -113,7 +126,7 @@ def _in_order(lengths: np.ndarray, pointers: np.ndarray, documents: np.ndarray, 
 
 
 class Extent(NamedTuple):
-    """How far a writer has come."""
+    """How much an `IndexedWriter` has written."""
 
     tokens: int = 0
     sequences: int = 0
@@ -122,11 +135,13 @@ class Extent(NamedTuple):
 
 
 class IndexedWriter(contextlib.ExitStack):
-    """Appends to a .bin and to the parts of its index, in a folder. It can take up the work of an earlier one."""
+    """Writes a .bin and the parts of its .idx in a folder. Given an `extent`, it resumes an earlier writer."""
 
     def __init__(self, folder: Path, dtype: DTypeLike, extent: Extent = Extent()) -> None:  # noqa: B008
         super().__init__()
-        self._folder, self._dtype, self.extent = folder, np.dtype(dtype), extent
+        self._folder = folder
+        self._dtype = np.dtype(dtype)
+        self.extent = extent
         self._parts: dict[str, BinaryIO] = {}
         for name, size in self._sizes(extent, dtype).items():
             self._parts[name] = self.enter_context((folder / name).open("a+b"))
@@ -134,17 +149,24 @@ class IndexedWriter(contextlib.ExitStack):
 
     @staticmethod
     def _sizes(extent: Extent, dtype: DTypeLike) -> dict[str, int]:
-        tokens, sequences = extent.tokens * np.dtype(dtype).itemsize, extent.sequences
-        return {"bin": tokens, "lengths": 4 * sequences, "documents": 8 * extent.documents, "modes": sequences}
+        """Returns the bytes that each of the writer's files has at this extent."""
+        return {
+            "bin": extent.tokens * np.dtype(dtype).itemsize,
+            "lengths": 4 * extent.sequences,
+            "documents": 8 * extent.documents,
+            "modes": extent.sequences,
+        }
 
     @classmethod
     def reached(cls, folder: Path, dtype: DTypeLike, extent: Extent) -> bool:
+        """Whether the folder's files hold at least this extent, so that writing can resume there."""
         sizes = cls._sizes(extent, dtype).items()
         return all((folder / name).exists() and (folder / name).stat().st_size >= size for name, size in sizes)
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray, sequences: np.ndarray, modes: np.ndarray | None) -> None:
-        """Appends documents. `sequences` counts those of each."""
-        done, checksum = self.extent, self.extent.checksum
+        """Appends documents. `lengths` and `modes` are by sequence; `sequences` counts each document's."""
+        done = self.extent
+        checksum = done.checksum
         for start in range(0, len(tokens), _BLOCK):
             block = np.ascontiguousarray(tokens[start : start + _BLOCK], self._dtype).data
             self._parts["bin"].write(block)
@@ -157,21 +179,23 @@ class IndexedWriter(contextlib.ExitStack):
         )
 
     def sync(self) -> None:
+        """Flushes all that was added to the disk."""
         for part in self._parts.values():
             part.flush()
             os.fsync(part.fileno())
 
     def finish(self, *, modes: bool) -> None:
-        """Leaves the files `bin` and `idx` in the folder."""
+        """Assembles the index, with or without the `modes`, and leaves `bin` and `idx` in the folder."""
         self.sync()
         code = next(code for code, dtype in _TYPES.items() if dtype == self._dtype)
         with (self._folder / "idx").open("wb") as index:
             index.write(_HEADER.pack(_MAGIC, 1, code, self.extent.sequences, self.extent.documents + 1))
             shutil.copyfileobj(self._rewound("lengths"), index)
             index.writelines(self._pointers())
-            index.write(bytes(8))
-            for name in ("documents", "modes")[: 1 + modes]:
-                shutil.copyfileobj(self._rewound(name), index)
+            index.write(bytes(8))  # The first document begins at sequence 0.
+            shutil.copyfileobj(self._rewound("documents"), index)
+            if modes:
+                shutil.copyfileobj(self._rewound("modes"), index)
             index.flush()
             os.fsync(index.fileno())
 
@@ -180,7 +204,9 @@ class IndexedWriter(contextlib.ExitStack):
         return self._parts[name]
 
     def _pointers(self) -> Iterator[bytes]:
-        lengths, start = self._rewound("lengths"), 0
+        """Yields the byte offsets of the sequences, a block at a time."""
+        lengths = self._rewound("lengths")
+        start = 0
         while block := lengths.read(4 * _BLOCK):
             sizes = np.frombuffer(block, "<i4").astype(np.int64) * self._dtype.itemsize
             yield (start + sizes.cumsum() - sizes).astype("<i8").tobytes()

@@ -8,7 +8,7 @@ _WORTH_A_MAP = 2**16  # Bytes. A process may also have only 65,530 maps, so smal
 
 
 def map_bytes(path: str) -> np.ndarray:
-    """The file's bytes, read-only."""
+    """Returns the file's bytes as a read-only array."""
     if os.path.getsize(path) < _WORTH_A_MAP:
         with open(path, "rb") as file:
             return np.frombuffer(file.read(), np.uint8)
@@ -20,6 +20,6 @@ def map_bytes(path: str) -> np.ndarray:
 
 
 def map_array(path: str) -> np.ndarray:
-    """The array of an .npy file, read-only."""
+    """Returns the array of an .npy file, read-only."""
     header = np.load(path, mmap_mode="r")
     return np.ndarray(header.shape, header.dtype, map_bytes(path), header.offset, header.strides)

@@ -1,4 +1,4 @@
-"""Joins token files."""
+"""Joins token files into one pair, like Megatron's `merge_datasets.py`."""
 
 import dataclasses
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from mxla.data.store.indexed import Extent, IndexedWriter, open_indexed
-from mxla.data.store.overlaps import SourcePart, keys_of, refuse_overlaps
+from mxla.data.store.overlaps import SourcePart, content_keys, refuse_overlaps
 from mxla.data.store.record import (
     Provenance,
     TokenRecord,
@@ -27,7 +27,10 @@ _log = logging.getLogger(__name__)
 
 
 def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -> Extent:
-    """`made_from` are the inputs as the command names them."""
+    """Concatenates the token files `inputs` into `prefix`, and returns its size.
+
+    `made_from` are the inputs as the command names them. The output has a record only if every input has one.
+    """
     files = [open_indexed(path) for path in inputs]
     records = {path: record for path, file in zip(inputs, files, strict=True) if (record := read_record(path, file))}
     if prefix.resolve() in [path.resolve() for path in inputs]:
@@ -39,22 +42,23 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
                 f"{other} was made with the tokenizer {first.tokenizer}, but {path} with another, or with another "
                 f"end token ({record.tokenizer}). Prepare one of them again."
             )
+    # One input with marked sequences (True) and one without (False), where there are such.
     modes = {file.modes is not None: path for path, file in zip(inputs, files, strict=True) if len(file.lengths)}
     if len(modes) > 1:
         raise InputError(
             f"{modes[True]} holds conversations or other marked sequences, but {modes[False]} plain text. "
             "Give them to `mxla train` as two sources instead."
         )
-    pieces = [
+    parts = [
         SourcePart.of_tokens(str(path), str(path), path, file, records.get(path))
         for path, file in zip(inputs, files, strict=True)
     ]
-    refuse_overlaps(pieces)
-    contents = [key for record in records.values() for key in keys_of(record)]
+    refuse_overlaps(parts)
+    contents = [key for record in records.values() for key in content_keys(record)]
     counts = sum(len(file.tokens) for file in files), sum(len(file.documents) - 1 for file in files)
-    unknown = [path for path in inputs if path not in records]
-    if records and unknown:
-        _log.warning("%s has no record of its tokenizer, so the output has none either", unknown[0])
+    unrecorded = [path for path in inputs if path not in records]
+    if records and unrecorded:
+        _log.warning("%s has no record of its tokenizer, so the output has none either", unrecorded[0])
     with locked(prefix):
         require_replaceable(prefix, Provenance(made_from, contents, lambda old: (old.tokens, old.documents) == counts))
         for path, file in zip(inputs, files, strict=True):
@@ -66,15 +70,16 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
                 for file in files:
                     for start in range(0, len(file.documents) - 1, _DOCUMENTS_AT_ONCE):
                         edges = file.documents[start : start + _DOCUMENTS_AT_ONCE + 1]
-                        part, tokens = slice(edges[0], edges[-1]), slice(*file.offsets(edges[[0, -1]]))
-                        marks = None if file.modes is None else file.modes[part]
-                        writer.add(file.tokens[tokens], file.lengths[part], np.diff(edges), marks)
+                        sequences = slice(edges[0], edges[-1])
+                        tokens = slice(*file.offsets(edges[[0, -1]]))
+                        marks = None if file.modes is None else file.modes[sequences]
+                        writer.add(file.tokens[tokens], file.lengths[sequences], np.diff(edges), marks)
                 writer.finish(modes=True in modes)
         except BaseException:
             shutil.rmtree(draft_folder(prefix))
             raise
         joined = None
-        if not unknown:
+        if not unrecorded:
             joined = _joined(list(records.values()), writer.extent)
             joined = dataclasses.replace(joined, made_from=list(made_from), contents=contents)
         publish(prefix, joined)
@@ -82,6 +87,16 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
 
 
 def _joined(records: Sequence[TokenRecord], extent: Extent) -> TokenRecord:
-    first, skipped = records[0], (sum(record.empty for record in records), sum(record.bad for record in records))
-    counts = extent.documents, extent.tokens, extent.checksum
-    return TokenRecord(first.tokenizer, first.fingerprint, first.end, first.supervised, *counts, *skipped)
+    """Returns the record of a merge of files with these records."""
+    first = records[0]
+    return TokenRecord(
+        tokenizer=first.tokenizer,
+        fingerprint=first.fingerprint,
+        end=first.end,
+        supervised=first.supervised,
+        documents=extent.documents,
+        tokens=extent.tokens,
+        checksum=extent.checksum,
+        empty=sum(record.empty for record in records),
+        bad=sum(record.bad for record in records),
+    )

@@ -1,4 +1,4 @@
-"""Tokenizes files on all cores into PREFIX.bin and PREFIX.idx, and takes up work that was cut short."""
+"""Tokenizes files on all cores into PREFIX.bin and PREFIX.idx, and resumes from a journal after an interruption."""
 
 import collections
 import contextlib
@@ -45,28 +45,30 @@ _WORTH_WORKERS = 2**21  # Bytes of input.
 _JOURNAL_SECONDS = 1.0
 _QUIET_SECONDS = 10  # Between two progress lines of the log.
 _FAULTS_SHOWN = 5
-_MOST_FILES_APART = 1024  # Up to so many, the record says where each file's tokens end.
+_MOST_FILE_ENDS = 1024  # Up to so many, the record says where each file's tokens end.
 _log = logging.getLogger(__name__)
 
 
-class _Chunk(NamedTuple):
+class _Job(NamedTuple):
+    """A run of entries that one worker tokenizes at a time, and how far into the input it reaches."""
+
     entries: list[tuple[str, Entry]]
-    file: int  # It ends in this file,
-    taken: int  # after so many of its entries,
-    read: int  # and about so many bytes into the input.
-    file_ends: list[int]  # The counts of its entries after which a file has ended.
+    file: int  # The number of the file in which the job ends.
+    taken: int  # The entries of that file that are read by then.
+    read: int  # About how many bytes of the input are read by then.
+    file_ends: list[int]  # The counts of the job's entries after which a file has ended.
 
 
-class _State(NamedTuple):
-    """A line of the journal. It stays true while the settings and the files up to `file` do."""
+class _JournalEntry(NamedTuple):
+    """The progress so far, as a line of the journal. It holds while the settings and files up to `file` do."""
 
-    inputs: str = ""
+    inputs: str = ""  # A digest of those settings and files.
     file: int = 0
     taken: int = 0
     extent: Extent = Extent()
     empty: int = 0
     bad: int = 0
-    first: tuple[tuple[bool, str], ...] = ()
+    first: tuple[tuple[bool, str], ...] = ()  # The items of `Encoded.first`.
     file_ends: Sequence[int] = ()
 
 
@@ -82,15 +84,18 @@ def prepare(
     workers: int | None = None,
     progress: Callable[[int, int, int], None] = lambda read, size, tokens: None,
 ) -> TokenRecord:
-    """Does nothing if the output is there and its inputs are unchanged. `name` is the tokenizer's.
+    """Tokenizes `files` into `prefix`, unless the output is there already and its inputs are unchanged.
 
-    `made_from` are the inputs of a user's command, whose output must not replace that of others. The cache has none.
+    `name` is the tokenizer's name for the record. `made_from` are the inputs of a user's command, whose output must not
+    replace that of other inputs; the cache has none.
     """
-    _warn_of_idle_settings(files, reading)
+    _warn_of_unused_settings(files, reading)
     stamps = [file.stamp() for file in files]
     settings = json.dumps([_VERSION, tokenizer.description, dataclasses.asdict(reading)], sort_keys=True)
+    # For each file, a digest of the settings and of the files up to it.
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
-    sizes, dtype = [size for _, size, _ in stamps], storage_type(tokenizer.size)
+    sizes = [size for _, size, _ in stamps]
+    dtype = storage_type(tokenizer.size)
     contents = [raw_key(stamp, reading.text_key) for stamp in stamps] if made_from else []
     places = [_digest("", absolute_input(str(file)))[:16] for file in files] if made_from else []
     with locked(prefix):
@@ -99,7 +104,7 @@ def prepare(
             if record and record.inputs == digests[-1] and (skip_bad or not record.bad):
                 return record
         if made_from:
-            digest = _first_digest(stamps, tokenizer, reading)
+            digest = _legacy_digest(stamps, tokenizer, reading)
             require_replaceable(prefix, Provenance(made_from, contents, lambda old: old.inputs == digest, places))
         if reading.version > 1:
             for file, size in zip(files, sizes, strict=True):
@@ -112,32 +117,32 @@ def prepare(
         ]
         while states and not IndexedWriter.reached(draft, dtype, states[-1].extent):
             states.pop()
-        state = states[-1] if states else _State()
+        state = states[-1] if states else _JournalEntry()
         if states:
             _log.info("going on from %s documents, in %s", f"{state.extent.documents:,}", files[state.file])
         (draft / "journal").write_text("".join(json.dumps(state) + "\n" for state in states))
-        count = (workers or loky.cpu_count()) if sum(sizes) >= _WORTH_WORKERS else 0
-        chunks = _chunks(files, sizes, reading, state, skip_bad)
+        worker_count = (workers or loky.cpu_count()) if sum(sizes) >= _WORTH_WORKERS else 0
+        jobs = _jobs(files, sizes, reading, state, skip_bad)
         try:
             with (
                 IndexedWriter(draft, dtype, state.extent) as writer,
-                _encoding(tokenizer, reading, count, draft) as encode,
+                _encoding(tokenizer, reading, worker_count, draft) as encode,
             ):
-                noted = time.monotonic()
-                for chunk, (*ended, rest) in encode(chunks):
+                journalled_at = time.monotonic()
+                for job, (*ended, rest) in encode(jobs):
                     for encoded in ended:
                         state = _add(writer, state, encoded, skip_bad)
                         state = state._replace(file_ends=[*state.file_ends, state.extent.tokens])
                     state = _add(writer, state, rest, skip_bad)
-                    state = state._replace(inputs=digests[chunk.file], file=chunk.file, taken=chunk.taken)
-                    if time.monotonic() - noted >= _JOURNAL_SECONDS:
+                    state = state._replace(inputs=digests[job.file], file=job.file, taken=job.taken)
+                    if time.monotonic() - journalled_at >= _JOURNAL_SECONDS:
                         writer.sync()
                         with (draft / "journal").open("a") as journal:
                             journal.write(json.dumps(state) + "\n")
-                        noted = time.monotonic()
-                    progress(chunk.read, sum(sizes), state.extent.tokens)
+                        journalled_at = time.monotonic()
+                    progress(job.read, sum(sizes), state.extent.tokens)
                 if not state.extent.tokens:
-                    others = f" and {len(files) - 1} more files" * (len(files) > 1)
+                    others = f" and {len(files) - 1} more files" if len(files) > 1 else ""
                     raise InputError(f"There is no text in {files[0]}{others}: {state.empty} empty, {state.bad} bad.")
                 supervised = dict(state.first).keys() == {True}
                 writer.finish(modes=supervised)
@@ -145,20 +150,31 @@ def prepare(
             if not _read_journal(draft):
                 shutil.rmtree(draft)
             raise
-        extent = state.extent
-        counts = extent.documents, extent.tokens, extent.checksum, state.empty, state.bad
-        record = TokenRecord(name, tokenizer.fingerprint, tokenizer.end, supervised, *counts, digests[-1])
-        record = dataclasses.replace(record, made_from=list(made_from), contents=contents, places=places)
-        if len(state.file_ends) == len(files):
-            record = dataclasses.replace(record, file_ends=list(state.file_ends))
+        record = TokenRecord(
+            tokenizer=name,
+            fingerprint=tokenizer.fingerprint,
+            end=tokenizer.end,
+            supervised=supervised,
+            documents=state.extent.documents,
+            tokens=state.extent.tokens,
+            checksum=state.extent.checksum,
+            empty=state.empty,
+            bad=state.bad,
+            inputs=digests[-1],
+            made_from=list(made_from),
+            contents=contents,
+            places=places,
+            file_ends=list(state.file_ends) if len(state.file_ends) == len(files) else (),
+        )
         publish(prefix, record)
     return record
 
 
 @contextlib.contextmanager
 def preparing(name: str) -> Iterator[Callable[[int, int, int], None]]:
-    """A live line in a terminal; elsewhere, a line of the log now and then."""
-    console, shown = Console(stderr=True), time.monotonic()
+    """Yields a `progress` callback for `prepare`, which draws a bar in a terminal and else logs now and then."""
+    console = Console(stderr=True)
+    shown = time.monotonic()
     columns = BarColumn(16), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     bar = Progress(*columns, TextColumn("{task.description}"), console=console, transient=True, redirect_stdout=False)
     task = bar.add_task("", total=None)
@@ -174,80 +190,92 @@ def preparing(name: str) -> Iterator[Callable[[int, int, int], None]]:
         yield update
 
 
-def _warn_of_idle_settings(files: Sequence[File], reading: Reading) -> None:
+def _warn_of_unused_settings(files: Sequence[File], reading: Reading) -> None:
+    """Warns of each setting that was changed but applies to none of these files' formats."""
     formats = {file.format or "text" for file in files}
     used = {"text_key": formats != {"text"}, "text_unit": "text" in formats, "quoted_fields": "table" in formats}
-    for name in (name for name in used if not used[name] and getattr(reading, name) != getattr(Reading, name)):
-        _log.warning("data.%s has no effect on files such as %s", name, files[0])
+    for name, is_used in used.items():
+        if not is_used and getattr(reading, name) != getattr(Reading, name):
+            _log.warning("data.%s has no effect on files such as %s", name, files[0])
 
 
 def _digest(earlier: str, value: object) -> str:
     return hashlib.sha256(json.dumps([earlier, value]).encode()).hexdigest()[:32]
 
 
-def _first_digest(stamps: Sequence[object], tokenizer: Tokenizer, reading: Reading) -> str:
-    """`TokenRecord.inputs` as mxla 0.1 computed it, which is all that its records say of their inputs."""
+def _legacy_digest(stamps: Sequence[object], tokenizer: Tokenizer, reading: Reading) -> str:
+    """Computes `TokenRecord.inputs` as mxla 0.1 did, which is all that its records say of their inputs."""
     names = "text_key", "text_unit", "add_start", "add_end", "quoted_fields", "split_sentences", "pairs_apart"
     fields = {name: getattr(reading, name) for name in names} | {"pictures": None}
     settings = json.dumps([1, tokenizer.description, fields], sort_keys=True)
     return functools.reduce(_digest, stamps, _digest("", settings))
 
 
-def _read_journal(draft: Path) -> list[_State]:
-    """Up to a line that a crash left unfinished."""
+def _read_journal(draft: Path) -> list[_JournalEntry]:
+    """Reads the journal's entries, up to a line that a crash left unfinished."""
     states = []
     with contextlib.suppress(OSError, ValueError, TypeError):
         for line in (draft / "journal").read_text().splitlines():
-            state = _State(*json.loads(line))
+            state = _JournalEntry(*json.loads(line))
             states.append(state._replace(extent=Extent(*state.extent)))
     return states
 
 
-def _add(writer: IndexedWriter, state: _State, encoded: Encoded, skip_bad: bool) -> _State:
+def _add(writer: IndexedWriter, state: _JournalEntry, encoded: Encoded, skip_bad: bool) -> _JournalEntry:
+    """Writes encoded documents, and returns the progress after them. A bad entry is an error unless `skip_bad`."""
     if encoded.faults and not skip_bad:
         raise InputError(f"{encoded.faults[0]} --skip-bad-lines (data.skip_bad_lines) skips such lines.")
     for fault in encoded.faults[: max(_FAULTS_SHOWN - state.bad, 0)]:
         _log.warning("skipped %s", fault)
-    refuse_mixture(first := encoded.first | dict(state.first))
+    first = encoded.first | dict(state.first)
+    refuse_mixture(first)
     writer.add(encoded.tokens, encoded.lengths, encoded.sequences, encoded.modes)
     empty, bad = state.empty + encoded.empty, state.bad + len(encoded.faults)
     return state._replace(extent=writer.extent, empty=empty, bad=bad, first=tuple(first.items()))
 
 
-def _chunks(
-    files: Sequence[File], sizes: Sequence[int], reading: Reading, start: _State, skip_bad: bool
-) -> Iterator[_Chunk]:
-    """Entries that an earlier attempt took are read again, which is quick, but not tokenized."""
+def _jobs(
+    files: Sequence[File], sizes: Sequence[int], reading: Reading, start: _JournalEntry, skip_bad: bool
+) -> Iterator[_Job]:
+    """Groups the files' entries from `start` on into jobs of about `_CHUNK` characters.
+
+    Entries that an earlier attempt took are read again, which is quick, but not tokenized.
+    """
     entries: list[tuple[str, Entry]] = []
     ends: list[int] = []
-    held, read = 0, sum(sizes[: start.file])
+    held = 0  # Characters in `entries`.
+    read = sum(sizes[: start.file])
     for index, file in enumerate(files[start.file :], start.file):
-        where, taken = f"{file}, {unit(file)}", start.taken * (index == start.file)
+        where = f"{file}, {unit(file)}"
+        taken = start.taken if index == start.file else 0
         with reaching(file), file.open() as raw:
-            found = read_entries(file, raw, reading.keys, reading.text_unit, reading.quoted_fields)
-            for entry in itertools.islice(found, taken, None):
+            file_entries = read_entries(file, raw, reading.keys, reading.text_unit, reading.quoted_fields)
+            for entry in itertools.islice(file_entries, taken, None):
+                _, size, content = entry
                 entries.append((where, entry))
-                held, taken = held + entry[1] + 16, taken + 1
-                fatal = not skip_bad and isinstance(entry[2], Fault)
+                held += size + 16  # So that empty entries fill a job too.
+                taken += 1
+                fatal = not skip_bad and isinstance(content, Fault)
                 if held >= _CHUNK or fatal:
-                    yield _Chunk(entries, index, taken, read + raw.tell(), ends)
-                    entries, ends, held = [], [], 0
+                    yield _Job(entries, index, taken, read + raw.tell(), ends)
+                    entries, ends = [], []
+                    held = 0
                 if fatal:
                     return
         read += sizes[index]
-        if len(files) <= _MOST_FILES_APART:
+        if len(files) <= _MOST_FILE_ENDS:
             ends.append(len(entries))
-    yield _Chunk(entries, len(files) - 1, taken, read, ends)
+    yield _Job(entries, len(files) - 1, taken, read, ends)
 
 
 @contextlib.contextmanager
 def _encoding(
     tokenizer: Tokenizer, reading: Reading, workers: int, draft: Path
-) -> Iterator[Callable[[Iterator[_Chunk]], Iterator[tuple[_Chunk, list[Encoded]]]]]:
-    """Encodes chunks in order, with only a few in flight."""
+) -> Iterator[Callable[[Iterator[_Job]], Iterator[tuple[_Job, list[Encoded]]]]]:
+    """Yields a function that encodes jobs in order, with only a few in flight. With no `workers` it runs here."""
     if not workers:
         encoder = Encoder(tokenizer, reading)
-        yield lambda chunks: ((chunk, _by_file(encoder, chunk)) for chunk in chunks)
+        yield lambda jobs: ((job, _by_file(encoder, job)) for job in jobs)
         return
     # A long argument would fill its pipe, and so make each worker's start wait for the imports of the one before.
     (draft / "tokenizer").write_text(json.dumps(tokenizer.description))
@@ -258,25 +286,26 @@ def _encoding(
         initargs=(draft / "tokenizer", reading, os.getpid()),
         env={"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
     )
-    flying: collections.deque[tuple[_Chunk, Any]] = collections.deque()
+    in_flight: collections.deque[tuple[_Job, Any]] = collections.deque()
 
-    def encode(chunks: Iterator[_Chunk]) -> Iterator[tuple[_Chunk, list[Encoded]]]:
+    def encode(jobs: Iterator[_Job]) -> Iterator[tuple[_Job, list[Encoded]]]:
         while True:
-            for chunk in itertools.islice(chunks, 4 * workers - len(flying)):
-                flying.append((chunk, pool.submit(_work, chunk)))
-                if sum(entry[1] for _, entry in chunk.entries[-1:]) > 16 * _CHUNK and len(flying) >= workers:
+            for job in itertools.islice(jobs, 4 * workers - len(in_flight)):
+                in_flight.append((job, pool.submit(_work, job)))
+                last_size = job.entries[-1][1][1] if job.entries else 0
+                if last_size > 16 * _CHUNK and len(in_flight) >= workers:
                     break  # Long documents need no queue.
-            if not flying:
+            if not in_flight:
                 return
-            chunk, future = flying.popleft()
-            yield chunk, future.result()
+            job, future = in_flight.popleft()
+            yield job, future.result()
 
     try:
         yield encode
     except loky.BrokenProcessPool:
         raise InputError("A worker died, most likely for lack of memory: run again with fewer --workers.") from None
     finally:
-        for _, future in flying:
+        for _, future in in_flight:
             future.cancel()
         pool.shutdown()
 
@@ -285,6 +314,8 @@ _encoder: Encoder  # In a worker process only.
 
 
 def _start_worker(description: Path, reading: Reading, parent: int) -> None:
+    """Builds the worker's encoder, and makes the worker ignore Ctrl-C and end when its parent does."""
+
     def end_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
@@ -296,11 +327,11 @@ def _start_worker(description: Path, reading: Reading, parent: int) -> None:
     _encoder = Encoder(restore_tokenizer(json.loads(description.read_text())), reading)
 
 
-def _work(chunk: _Chunk) -> list[Encoded]:
-    return _by_file(_encoder, chunk)
+def _work(job: _Job) -> list[Encoded]:
+    return _by_file(_encoder, job)
 
 
-def _by_file(encoder: Encoder, chunk: _Chunk) -> list[Encoded]:
-    """The entries up to each end of a file, and then the rest."""
-    edges = [0, *chunk.file_ends, len(chunk.entries)]
-    return [encoder(chunk.entries[start:stop]) for start, stop in itertools.pairwise(edges)]
+def _by_file(encoder: Encoder, job: _Job) -> list[Encoded]:
+    """Encodes a job in parts: the entries up to each end of a file, and then the rest."""
+    edges = [0, *job.file_ends, len(job.entries)]
+    return [encoder(job.entries[start:stop]) for start, stop in itertools.pairwise(edges)]

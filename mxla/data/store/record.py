@@ -1,4 +1,7 @@
-"""PREFIX.mxla.json, which says how a pair of token files was made, and the folder in which all three are written."""
+"""The record PREFIX.mxla.json, which says how a pair of token files was made, and the safe writing of all three files.
+
+They are written in a draft folder under a lock, and then published.
+"""
 
 import contextlib
 import dataclasses
@@ -17,21 +20,23 @@ from mxla.errors import InputError
 
 RECORD, DRAFT = ".mxla.json", ".partial"
 _FORMAT = 1
-_OF_A_DRAFT = ("bin", "idx", "lengths", "documents", "modes", "journal", "record", "tokenizer")
+_DRAFT_FILES = ("bin", "idx", "lengths", "documents", "modes", "journal", "record", "tokenizer")
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenRecord:
+    """The content of PREFIX.mxla.json. The field names are its keys."""
+
     tokenizer: str
-    fingerprint: str  # The tokenizer's.
-    end: int
+    fingerprint: str  # The tokenizer's fingerprint.
+    end: int  # The id that ends a document.
     supervised: bool  # Then the mode of a sequence says whether it is trained on.
     documents: int
     tokens: int
     checksum: int  # CRC-32 of the .bin.
-    empty: int  # Documents that were skipped, as the bad ones were.
-    bad: int
+    empty: int  # Documents that were skipped because they had no text.
+    bad: int  # Entries that were skipped because they could not be read.
     inputs: str | None = None  # A digest of the files and options.
     made_from: Sequence[str] = ()  # The inputs of the command that wrote it, as absolute paths.
     contents: Sequence[str] = ()  # A key of each raw file and each merged part that it holds. See `overlaps.py`.
@@ -39,12 +44,17 @@ class TokenRecord:
     file_ends: Sequence[int] = ()  # Where each raw file's tokens end, unless the files are too many.
 
     def summary(self) -> str:
-        skipped = "".join(f", {n:,} {kind} skipped" for kind, n in (("empty", self.empty), ("bad", self.bad)) if n)
-        return f"{self.tokens:,} tokens in {self.documents:,} {'examples' if self.supervised else 'documents'}{skipped}"
+        """Returns the counts as a phrase for the log."""
+        text = f"{self.tokens:,} tokens in {self.documents:,} {'examples' if self.supervised else 'documents'}"
+        if self.empty:
+            text += f", {self.empty:,} empty skipped"
+        if self.bad:
+            text += f", {self.bad:,} bad skipped"
+        return text
 
 
 class Provenance(NamedTuple):
-    """What the token files that are about to be written come from, as `TokenRecord` keeps it."""
+    """The inputs of token files that are about to be written, in the terms of `TokenRecord`'s fields."""
 
     made_from: Sequence[str]
     contents: Sequence[str]
@@ -53,7 +63,7 @@ class Provenance(NamedTuple):
 
 
 def read_record(prefix: str | Path, indexed: Indexed | None) -> TokenRecord | None:
-    """Files that Megatron wrote have none. It is checked against `indexed`."""
+    """Reads a prefix's record and checks it against `indexed`. Returns None if there is none, as for Megatron's."""
     path = Path(f"{prefix}{RECORD}")
     if not path.exists():
         return None
@@ -72,7 +82,7 @@ def read_record(prefix: str | Path, indexed: Indexed | None) -> TokenRecord | No
 
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """One process at a time makes `path`. The system frees the lock of a process that dies.
+    """Holds a file lock, so that one process at a time writes `path`. The system frees the lock of a dead process.
 
     Without `wait`, a lock that another holds raises `TimeoutError`.
     """
@@ -93,15 +103,15 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
 
 
 def output_prefix(out: str) -> Path:
-    """Refuses a place that is not a local prefix, or whose files mxla did not write."""
+    """Returns the prefix that `--out` names. Refuses one that is not local, or whose files mxla did not write."""
     prefix = Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
     if "://" in out:
         raise InputError(f"--out {out}: token files are written to a local disk. Upload them afterwards.")
     if out.endswith("/") or prefix.name in ("", ".."):
         raise InputError(f"--out {out} is a folder: give a prefix, such as {os.path.join(out, 'corpus')}.")
-    theirs = [name for suffix in (".bin", ".idx") if os.path.exists(name := f"{prefix}{suffix}")]
-    if theirs and not os.path.exists(f"{prefix}{RECORD}"):
-        raise InputError(f"{theirs[0]} exists, and mxla has no record of it: remove it, or choose another --out.")
+    existing = [f"{prefix}{suffix}" for suffix in (".bin", ".idx") if os.path.exists(f"{prefix}{suffix}")]
+    if existing and not os.path.exists(f"{prefix}{RECORD}"):
+        raise InputError(f"{existing[0]} exists, and mxla has no record of it: remove it, or choose another --out.")
     return prefix
 
 
@@ -132,7 +142,7 @@ def require_replaceable(prefix: Path, new: Provenance) -> None:
 
 
 def absolute_input(path: str) -> str:
-    """One spelling for an input of `mxla data`. An address loses its query, which may hold a signature."""
+    """Normalizes an input path of `mxla data`. A URL loses its query, which may hold a signature."""
     if "://" in path or path == "demo":
         return path.partition("?")[0].rstrip("/")
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
@@ -140,9 +150,10 @@ def absolute_input(path: str) -> str:
 
 
 def draft_folder(prefix: Path) -> Path:
+    """Creates and returns the folder PREFIX.partial, and refuses one that holds files which are not mxla's."""
     folder = Path(f"{prefix}{DRAFT}")
     folder.mkdir(exist_ok=True)
-    if others := [name for name in os.listdir(folder) if name not in _OF_A_DRAFT and not name.startswith(".")]:
+    if others := [name for name in os.listdir(folder) if name not in _DRAFT_FILES and not name.startswith(".")]:
         raise InputError(f"mxla works in {folder}, which holds {others[0]}: move it, or choose another --out.")
     return folder
 

@@ -18,32 +18,34 @@ _SAMPLED = 1024  # Tokens that a raw file's fingerprint takes, at each of four p
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TokenFile:
+    """An open .bin and .idx pair, with what the run knows about it."""
+
     name: str
     indexed: Indexed
     end: int | None  # The token that ends a document, where it is known.
-    vocabulary: int
-    fingerprint: str = ""  # Of the content, so moving the file does not change it.
+    vocabulary: int  # The model's vocabulary size, against which ids are checked.
+    fingerprint: str = ""  # Digests the content, so moving the file does not change it.
     stamp: str = ""  # Changes whenever the file does.
     foreign: bool = False  # The run's tokenizer is not the one that its ids belong to.
-    prepared: bool = False  # By mxla. Then an end token within a document, as in a rendered chat, is part of it.
+    prepared: bool = False  # Made by mxla, so an end token within a document, as in a rendered chat, does not end it.
     origins: Sequence[tuple[str, str]] = ()  # If its examples name images: each raw file, and the folder of those.
     neighbours: "Neighbours | None" = None
     input_ends: Sequence[int] = ()  # Where the tokens of each raw file end, if that is known.
 
     @functools.cached_property
     def inputs(self) -> list[tuple[str, int, int]]:
-        """A fingerprint and the range of each raw file's tokens, the same whichever files it is read with."""
+        """Each raw file's fingerprint and token range. The fingerprint does not depend on the other files."""
         edges = sorted({0, *self.input_ends, len(self.indexed.tokens)})
-        found = []
+        inputs = []
         for start, stop in itertools.pairwise(edges):
             digest = hashlib.blake2s(str(stop - start).encode(), digest_size=8)
             for first in np.linspace(start, max(stop - _SAMPLED, start), 4, dtype=np.int64).tolist():
                 digest.update(self.indexed.tokens[first : min(first + _SAMPLED, stop)].astype("<i4").data)
-            found.append((digest.hexdigest(), start, stop))
-        return found
+            inputs.append((digest.hexdigest(), start, stop))
+        return inputs
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Refuses ids that the model lacks, which JAX would silently clamp."""
+        """Returns these tokens, and refuses ids outside the vocabulary, which JAX would silently clamp."""
         ids = self.indexed.tokens[start:stop]
         if len(ids) and (ids.max() >= self.vocabulary or ids.min() < 0):
             place = start + int(np.argmax((ids < 0) | (ids.astype(np.int64) >= self.vocabulary)))
@@ -55,32 +57,41 @@ class TokenFile:
         return ids
 
     def offset(self, sequence: int) -> int:
+        """Returns the offset of this sequence's first token."""
         return int(self.indexed.offsets(np.array([sequence]))[0])
 
 
 class Neighbours(NamedTuple):
+    """RETRO's retrieved neighbours of each chunk of a token file, as spans of a database's tokens."""
+
     spans: np.ndarray  # By chunk and neighbour: its first token in the database, and where its continuation stops.
     database: TokenFile
 
 
 class StreamPart(NamedTuple):
+    """The tokens `start` to `stop` of one token file."""
+
     file: TokenFile
     start: int
     stop: int
-    sequences: range  # Those that the tokens make up, unless the part was cut by tokens.
+    sequences: range  # The sequences that the tokens make up, unless the part was cut by tokens.
 
 
 class Stream:
+    """The concatenated tokens of some parts of token files. Offsets count from the start of the first part."""
+
     def __init__(self, parts: Iterable[StreamPart]) -> None:
         self.parts = list(parts)
         self._starts = [0, *itertools.accumulate(part.stop - part.start for part in self.parts)]
 
     @classmethod
     def of(cls, files: Iterable[TokenFile]) -> "Stream":
+        """Returns the stream of these whole files."""
         return cls(StreamPart(file, 0, len(file.indexed.tokens), range(len(file.indexed.lengths))) for file in files)
 
     @classmethod
     def joined(cls, streams: Iterable["Stream"]) -> "Stream":
+        """Concatenates streams."""
         return cls(part for stream in streams for part in stream.parts)
 
     def __len__(self) -> int:
@@ -92,16 +103,18 @@ class Stream:
 
     @property
     def supervised(self) -> bool:
+        """Whether the stream holds fine-tuning examples, whose sequences are marked as trained or not."""
         return any(part.file.indexed.modes is not None for part in self.parts)
 
     def identity(self, *, by_content: bool) -> list[tuple[str, int, int, int, int]]:
+        """Returns a JSON key of these tokens: by the files' fingerprints, or else by their paths and times."""
         return [
             (file.fingerprint if by_content else file.stamp, start, stop, sequences.start, sequences.stop)
             for file, start, stop, sequences in self.parts
         ]
 
     def inputs(self) -> tuple[tuple[str, int, int], ...]:
-        """In order, each raw file's fingerprint and the range of its own tokens that the stream has."""
+        """Returns, in order, each raw file's fingerprint and the range of its own tokens that the stream has."""
         return tuple(
             (fingerprint, max(part.start, start) - start, min(part.stop, stop) - start)
             for part in self.parts
@@ -110,9 +123,11 @@ class Stream:
         )
 
     def cut_at_tokens(self, start: int, stop: int) -> "Stream":
-        return Stream(part._replace(start=a, stop=b) for part, a, b in self._spans(start, stop))
+        """Returns the stream of the tokens `start` to `stop`."""
+        return Stream(part._replace(start=first, stop=last) for part, first, last in self._spans(start, stop))
 
     def cut_at_sequences(self, start: int, stop: int) -> "Stream":
+        """Returns the stream of the sequences `start` to `stop`."""
         parts = []
         for file, _, _, sequences in self.parts:
             if kept := sequences[max(start, 0) : max(stop, 0)]:
@@ -121,69 +136,82 @@ class Stream:
         return Stream(parts)
 
     def document_sequences(self) -> np.ndarray:
-        """Each document's first sequence, and then their count. The stream must not be cut within a document."""
-        firsts, count = [], 0
+        """Returns each document's first sequence, and then the number of sequences.
+
+        The stream must not be cut within a document.
+        """
+        firsts = []
+        count = 0
         for file, _, _, sequences in self.parts:
             documents = file.indexed.documents[:-1]
-            whole = len(sequences) == len(file.indexed.lengths)  # Then empty ones at its end count too.
-            firsts.append(documents[(documents >= sequences.start) & (documents < sequences.stop + whole)])
-            firsts[-1], count = firsts[-1] - sequences.start + count, count + len(sequences)
+            stop = sequences.stop
+            if len(sequences) == len(file.indexed.lengths):
+                stop += 1  # In a whole file, the empty documents at its end count too.
+            inside = documents[(documents >= sequences.start) & (documents < stop)]
+            firsts.append(inside - sequences.start + count)
+            count += len(sequences)
         return np.concatenate([*firsts, [count]]).astype(np.int64)
 
     def _spans(self, start: int, stop: int) -> Iterator[tuple[StreamPart, int, int]]:
-        """The parts that hold these tokens, each with the range in its file."""
+        """Yields the parts that hold these tokens, each with the token range in its file."""
         for index in range(bisect.bisect_right(self._starts, start) - 1, len(self.parts)):
-            part, shift = self.parts[index], self.parts[index].start - self._starts[index]
             if self._starts[index] >= stop:
                 return
-            if (first := max(start + shift, part.start)) < (last := min(stop + shift, part.stop)):
+            part = self.parts[index]
+            shift = part.start - self._starts[index]
+            first = max(start + shift, part.start)
+            last = min(stop + shift, part.stop)
+            if first < last:
                 yield part, first, last
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return _concatenated((part.file.read(a, b) for part, a, b in self._spans(start, stop)), np.int32)
+        """Returns these tokens as int32. A range past the end is cut short."""
+        return _concatenated((part.file.read(first, last) for part, first, last in self._spans(start, stop)), np.int32)
 
     def ends(self, start: int, stop: int, *, by_index: bool) -> np.ndarray:
-        """True at the last token of a document: at an end token and, with `by_index`, where the index says so."""
+        """Marks the last token of each document: the end tokens and, with `by_index`, where the .idx ends one."""
 
-        def found(part: StreamPart, a: int, b: int) -> np.ndarray:
+        def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             file = part.file
             by_token = file.end is not None and not (by_index and file.prepared)
-            ends = file.indexed.tokens[a:b] == file.end if by_token else np.zeros(b - a, bool)
+            ends = file.indexed.tokens[first:last] == file.end if by_token else np.zeros(last - first, bool)
             if by_index:
-                ends[file.indexed.document_edges(a, b) - a - 1] = True
-                ends[-1] |= b == part.stop
+                ends[file.indexed.document_edges(first, last) - first - 1] = True
+                ends[-1] |= last == part.stop
             return ends
 
-        return _concatenated(itertools.starmap(found, self._spans(start, stop)), bool)
+        return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 
     def sequence_ends(self, start: int, stop: int) -> np.ndarray:
-        """True at the last token of a sequence."""
+        """Marks the last token of each sequence in this range."""
 
-        def found(part: StreamPart, a: int, b: int) -> np.ndarray:
-            near = part.file.indexed.sequences_at(a, b)
-            return np.isin(np.arange(a + 1, b + 1), part.file.indexed.offsets(np.arange(near.start, near.stop + 1)))
+        def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
+            near = part.file.indexed.sequences_at(first, last)
+            return np.isin(
+                np.arange(first + 1, last + 1), part.file.indexed.offsets(np.arange(near.start, near.stop + 1))
+            )
 
-        return _concatenated(itertools.starmap(found, self._spans(start, stop)), bool)
+        return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 
     def trained(self, start: int, stop: int) -> np.ndarray:
-        """True at the tokens that the model is to predict."""
+        """Returns the loss mask of this range: True at the tokens that the model is to predict."""
 
-        def found(part: StreamPart, a: int, b: int) -> np.ndarray:
+        def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             indexed = part.file.indexed
             if indexed.modes is None:
-                return np.ones(b - a, bool)
-            near = indexed.sequences_at(a, b)
-            edges = indexed.offsets(np.arange(near.start, near.stop + 1)).clip(a, b)
+                return np.ones(last - first, bool)
+            near = indexed.sequences_at(first, last)
+            edges = indexed.offsets(np.arange(near.start, near.stop + 1)).clip(first, last)
             return np.repeat(indexed.modes[near.start : near.stop] != 0, np.diff(edges))
 
-        return _concatenated(itertools.starmap(found, self._spans(start, stop)), bool)
+        return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 
     def sequence_lengths(self) -> np.ndarray:
         parts = (file.indexed.lengths[sequences.start : sequences.stop] for file, _, _, sequences in self.parts)
         return _concatenated(parts, np.int32)
 
     def document_edges(self) -> np.ndarray:
-        """0, and then where each document ends. Empty ones are left out."""
+        """Returns 0, and then the offset at which each document ends. Empty documents are left out."""
         edges = [np.zeros(1, np.int64)]
         for part, shift in zip(self.parts, self._starts, strict=False):
             inside = part.file.indexed.document_edges(part.start, part.stop)

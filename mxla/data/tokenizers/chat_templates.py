@@ -13,24 +13,28 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", _NAMED)
 
 
 def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The templates in a tokenizer's folder and settings, as entries of its description."""
-    given = settings.get("chat_template")
-    if isinstance(given, list):
-        given = {entry["name"]: entry["template"] for entry in given}
-    templates = dict(given) if isinstance(given, dict) else {"default": given}
-    templates |= {path.stem: _text(path) for path in sorted(folder.glob(_NAMED))}
+    """Returns the templates in a tokenizer's folder and settings, as entries of its description."""
+    configured = settings.get("chat_template")
+    if isinstance(configured, list):
+        configured = {entry["name"]: entry["template"] for entry in configured}
+    templates = dict(configured) if isinstance(configured, dict) else {"default": configured}
+    templates |= {path.stem: _read_text(path) for path in sorted(folder.glob(_NAMED))}
     if (folder / "chat_template.jinja").exists():
-        templates["default"] = _text(folder / "chat_template.jinja")
+        templates["default"] = _read_text(folder / "chat_template.jinja")
     return {"chat_template": templates.pop("default", None), "other_templates": templates}
 
 
 def with_chosen_template(description: dict[str, Any], config: DataConfig) -> dict[str, Any]:
-    """The description, with what the settings say of conversations. A chosen template replaces the named ones too."""
-    name, description = config.chat_template, dict(description)
+    """Returns the description with `data.chat_template` and the other chat settings applied.
+
+    A chosen template replaces the tokenizer's named ones too.
+    """
+    name = config.chat_template
+    description = dict(description)
     if name and name != "plain" and not Path(name).expanduser().is_file():
         raise InputError(f"There is no chat template at {name}: give a Jinja file, or `plain`.")
     if name:
-        description["chat_template"] = PLAIN_TEMPLATE if name == "plain" else _text(Path(name).expanduser())
+        description["chat_template"] = PLAIN_TEMPLATE if name == "plain" else _read_text(Path(name).expanduser())
     if config.reader_version == 1:
         return description
     if name and description.get("other_templates"):
@@ -47,7 +51,7 @@ def with_chosen_template(description: dict[str, Any], config: DataConfig) -> dic
 
 
 def templates_of(tokenizer: Tokenizer) -> dict[str, str]:
-    """The sources by name. The one that needs no name is `default`."""
+    """Returns the Jinja source of each of the tokenizer's templates by name. The usual one is `default`."""
     description = tokenizer.description
     templates = dict(description.get("other_templates") or {})
     if default := description.get("chat_template"):
@@ -56,7 +60,7 @@ def templates_of(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _start_for(template: str, tokenizer: Tokenizer) -> str:
-    """Jinja that gives the tokenizer's start token to `plain`, and to a template whose `bos_token` no file names."""
+    """Returns Jinja that gives the start token to `plain`, or to a template whose `bos_token` no file names."""
     if not (tokenizer.start and tokenizer.description.get("template_start")):
         return ""
     start = json.dumps(tokenizer.decode(tokenizer.start, special=True), ensure_ascii=False)
@@ -67,7 +71,7 @@ def _start_for(template: str, tokenizer: Tokenizer) -> str:
 
 
 def with_templates(files: dict[str, Any], tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
-    """An export's files, with the tokenizer's templates where transformers looks for them."""
+    """Returns an export's files with the tokenizer's templates added where transformers looks for them."""
     templates = templates_of(tokenizer)
     if templates.keys() - {"default"}:
         listed = [{"name": name, "template": text} for name, text in templates.items()]
@@ -75,5 +79,5 @@ def with_templates(files: dict[str, Any], tokenizer: Tokenizer, *, add_start: bo
     return files | {"chat_template.jinja": templates["default"]} if templates else files
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig")

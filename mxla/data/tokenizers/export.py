@@ -1,4 +1,4 @@
-"""A tokenizer as the files that transformers reads."""
+"""Exports a tokenizer as the files that transformers reads."""
 
 import base64
 import itertools
@@ -17,7 +17,10 @@ from mxla.data.tokenizers.vocabularies import merges_of, sentencepiece_model
 
 
 def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
-    """By name: bytes, text or a JSON object."""
+    """Returns the tokenizer's files by name, each as bytes, text or a JSON object.
+
+    `add_start` says whether training put the start token before a text, as the exported tokenizer then does.
+    """
     description = tokenizer.description
     if description["kind"] == "numbers":
         return {}
@@ -41,41 +44,47 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
         added = {index: {"content": text, "special": True} for text, index in description.get("added", {}).items()}
         settings |= {"legacy": description.get("legacy", False), "added_tokens_decoder": added}
     elif description["kind"] == "tokenizers":
-        dropped = ["truncation", "padding", *["post_processor"] * (bool(tokenizer.start) and not add_start)]
+        dropped = ["truncation", "padding"]
+        if tokenizer.start and not add_start:
+            dropped.append("post_processor")
         files["tokenizer.json"] = description["definition"] | dict.fromkeys(dropped)
     else:
-        files["tokenizer.json"] = _byte_pairs(tokenizer)
+        files["tokenizer.json"] = _as_tokenizer_json(tokenizer)
     return with_templates(files, tokenizer, add_start=add_start)
 
 
 def framed(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
-    """Those files, changed to put BERT's or T5's special tokens around a text as training did."""
+    """Returns `tokenizer_files`' files, changed to put BERT's or T5's special tokens around a text as training did."""
 
     def named(index: int | None) -> tuple[str, int]:
         assert index is not None
         return tokenizer.decode([index], special=True), index
 
     if encoder := config.model.encoder:
-        marks = {"eos_token": named(target_end(tokenizer)), "pad_token": named(encoder.start_token or 0)}
-        end = [marks["eos_token"][0]] * (config.data.order == "native")
-        own = {"tokenizer_class": "PreTrainedTokenizerFast", "add_eos_token": bool(end)}
-        single, pair = ["$A", *end], ["$A", *end, "$B", *end]
+        special = {"eos_token": named(target_end(tokenizer)), "pad_token": named(encoder.start_token or 0)}
+        end = [special["eos_token"][0]] if config.data.order == "native" else []
+        class_settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_eos_token": bool(end)}
+        single = ["$A", *end]
+        pair = ["$A", *end, "$B", *end]
+        inputs = ["input_ids", "attention_mask"]
     else:
-        marks = {role: named(id_of(tokenizer, role)) for role in BERT_TOKENS}
-        marks["pad_token"] = named(id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))
-        single = [marks["cls_token"][0], "$A", marks["sep_token"][0]]
-        pair, own = [*single, "$B:1", single[-1] + ":1"], {}
-    settings = files["tokenizer_config.json"] | {role: name for role, (name, _) in marks.items()}
-    settings["model_input_names"] = ["input_ids", *["token_type_ids"] * (not encoder), "attention_mask"]
+        special = {role: named(id_of(tokenizer, role)) for role in BERT_TOKENS}
+        special["pad_token"] = named(id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))
+        single = [special["cls_token"][0], "$A", special["sep_token"][0]]
+        pair = [*single, "$B:1", single[-1] + ":1"]
+        class_settings = {}
+        inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    settings = files["tokenizer_config.json"] | {role: name for role, (name, _) in special.items()}
+    settings["model_input_names"] = inputs
     if "tokenizer.json" not in files:
-        return {"tokenizer_config.json": settings | own}
+        return {"tokenizer_config.json": settings | class_settings}
     inner = tokenizers.Tokenizer.from_str(json.dumps(files["tokenizer.json"]))
-    inner.post_processor = tokenizers.processors.TemplateProcessing(single, pair, list(set(marks.values())))
+    inner.post_processor = tokenizers.processors.TemplateProcessing(single, pair, list(set(special.values())))
     return {"tokenizer_config.json": settings, "tokenizer.json": json.loads(inner.to_str())}
 
 
 def _splits_as_llama(content: bytes) -> bool:
-    """LlamaTokenizer takes only a SentencePiece model's pieces, and has one rule for them."""
+    """Whether LlamaTokenizer, which takes only a SentencePiece model's pieces, splits as this model does."""
     model = sentencepiece_model(content)
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     changes_text = normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces
@@ -85,12 +94,16 @@ def _splits_as_llama(content: bytes) -> bool:
 
 
 def splits_as_qwen(description: dict[str, Any]) -> bool:
+    """Whether the tokenizer splits text by Qwen's regular expression."""
     rules = [description.get("pattern"), description.get("definition", {}).get("pre_tokenizer")]
     return json.dumps(PATTERNS["qwen"]) in json.dumps(rules)
 
 
-def _byte_pairs(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The `bytes` tokenizer, or a tiktoken file: any two tokens that make up a third merge, at that one's rank."""
+def _as_tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Converts the `bytes` tokenizer or a tiktoken file into a byte-level BPE tokenizer.json.
+
+    Any two tokens that make up a third merge, at that one's rank.
+    """
     description = tokenizer.description
     ranks = {bytes([byte]): byte for byte in range(256)}
     steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
@@ -98,10 +111,12 @@ def _byte_pairs(tokenizer: Tokenizer) -> dict[str, Any]:
         ranks = {base64.b64decode(token): int(n) for token, n in map(str.split, description["model"].splitlines())}
         steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(description["pattern"]), "isolated"))
     # In a byte-level vocabulary a visible byte stands for itself, and the others take the characters from 256 on.
-    visible, spare = set(pre_tokenizers.ByteLevel.alphabet()), itertools.count(256)
+    visible = set(pre_tokenizers.ByteLevel.alphabet())
+    spare = itertools.count(256)
     letters = [chr(byte if chr(byte) in visible else next(spare)) for byte in range(256)]
     words = {"".join(map(letters.__getitem__, token)): rank for token, rank in ranks.items()}
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(words | tokenizer.special, merges_of(words), ignore_merges=True))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence(steps), tokenizers.decoders.ByteLevel()
+    inner.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    inner.decoder = tokenizers.decoders.ByteLevel()
     inner.add_special_tokens(list(tokenizer.special))
     return json.loads(inner.to_str())

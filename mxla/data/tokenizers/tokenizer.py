@@ -1,4 +1,8 @@
-"""Tokenizers. Each is made from a description, a JSON value that a checkpoint keeps."""
+"""The tokenizers: bytes, Hugging Face `tokenizers`, SentencePiece, tiktoken, and plain numbers.
+
+Each is built from a description, a JSON value that a checkpoint stores and that `loading.py` makes from a model's
+files.
+"""
 
 import base64
 import bisect
@@ -26,166 +30,208 @@ _PROBE = " The QUICK fox's 1234567.89  caf\u00e9 cafe\u0301 \ufb01n,\tI'LL\r\n\n
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"  # In a SentencePiece model: normalizer_spec.add_dummy_prefix = 0
 _CONTEXT = 256  # Characters on either side that can change where a token begins.
 
-type Spans = Sequence[tuple[int, int]]
+type Span = tuple[int, int]  # A start and a stop, in characters or in tokens.
 
 
 def any_of(names: Collection[str]) -> str:
-    """A regular expression that matches the longest of the names."""
+    """Returns a regular expression that matches the longest of the names, or nothing if there are none."""
     return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
 
 
-def _within(places: Sequence[int], start: int, stop: int) -> bool:
+def _any_within(places: Sequence[int], start: int, stop: int) -> bool:
+    """Whether any of the sorted `places` lies in `[start, stop)`."""
     return bisect.bisect_left(places, start) < bisect.bisect_left(places, stop)
 
 
-class Tokenizer:
-    """UTF-8 bytes, and 256 to end a document."""
+def _common_prefix_length(prefix_ids: Sequence[int], ids: Sequence[int]) -> int:
+    """Counts the ids of a text's prefix up to the first that differs from those of the whole text."""
+    for index, (one, other) in enumerate(zip(prefix_ids, ids, strict=False)):
+        if one != other:
+            return index
+    return len(prefix_ids)
 
-    size, end = 257, 256
-    start: tuple[int, ...] = ()  # What the tokenizer itself puts before a text.
+
+class Tokenizer:
+    """The `bytes` tokenizer, and the base class of all others. Ids are UTF-8 bytes, and 256 ends a document."""
+
+    size = 257  # The vocabulary size.
+    end = 256  # The id that ends a document (EOS).
+    start: tuple[int, ...] = ()  # The ids that the tokenizer itself puts before a text (BOS).
     vocabulary: Mapping[str, int] = {}  # Empty, or only the special tokens, where tokens are bytes.
 
     def __init__(self, description: dict[str, Any] | None = None) -> None:
         self.description = description or {"kind": "bytes", "chat_template": PLAIN_TEMPLATE}
         self._added: dict[str, int] = self.description.get("added", {})
         self.special = {"<|endoftext|>": self.end} | self._added
-        self.size, self.end_token = self.size + len(self._added), "<|endoftext|>"
+        self.size += len(self._added)
+        self.end_token = "<|endoftext|>"
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
-        """Adds no special token."""
-        return [self._spelt(text, self._added) if self._added else self._run(text, first=True) for text in texts]
+        """Returns the ids of each text, without adding a start or end token."""
+        return [
+            self._encode_with_special(text, self._added) if self._added else self._encode_run(text, first=True)
+            for text in texts
+        ]
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        """Ids that the tokenizer lacks are left out or, with `special`, shown as numbers."""
-        names, parts = {index: name for name, index in self.special.items()}, []
+        """Returns the text of these ids.
+
+        Special tokens, and ids that the tokenizer lacks, are left out. With `special` they are shown, the latter as
+        numbers.
+        """
+        names = {index: name for name, index in self.special.items()}
+        parts = []
         for plain, run in itertools.groupby(map(int, ids), lambda index: index not in names and index < self.size):
-            part = list(run)
-            parts += [self._decode(part)] if plain else [names.get(n, f"<{n}>") * special for n in part]
+            if plain:
+                parts.append(self._decode(list(run)))
+            elif special:
+                parts += [names.get(index, f"<{index}>") for index in run]
         return "".join(parts)
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
-    def encode_spans(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         """Encodes text that spells out its special tokens, and turns spans of characters into spans of tokens."""
 
         def encode(part: str) -> list[int]:
-            return self._spelt(part, {self.end_token: self.end} | self.special)
+            return self._encode_with_special(part, {self.end_token: self.end} | self.special)
 
-        def shared(place: int) -> int:
-            head = encode(text[:place])
-            return next((n for n, (a, b) in enumerate(zip(head, ids, strict=False)) if a != b), len(head))
+        def tokens_before(place: int) -> int:
+            return _common_prefix_length(encode(text[:place]), ids)
 
         ids = encode(text)
-        return ids, [(shared(start), shared(stop)) for start, stop in spans]
+        return ids, [(tokens_before(start), tokens_before(stop)) for start, stop in spans]
 
     @property
     def whole_tokens(self) -> Mapping[str, int]:
-        """Those that are found in a text before it is split: the special ones, and other added ones."""
+        """The tokens that are matched in a text before it is split: the special and other added ones."""
         return self.special
 
     def encode_chat(
-        self, text: str, spans: Spans, quoted: Sequence[int], control: Mapping[str, int]
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        """As `encode_spans`, but a `control` token is text if it has one of the `quoted` characters, or is misspelt.
+        self, text: str, spans: Sequence[Span], quoted: Sequence[int], control: Mapping[str, int]
+    ) -> tuple[list[int], list[Span]]:
+        """Encodes a rendered chat like `encode_spans`, keeping as text the control tokens that users wrote.
 
-        `quoted` are places in ascending order.
+        A `control` token is encoded as ordinary text if it covers one of the `quoted` character places, which are in
+        ascending order, or if the text spells it otherwise than its name.
         """
-        whole, forbidden = {**self.special, **control}, set(control.values())
-        places, counts = sorted({place for span in spans for place in span}), dict[int, int]()
+        whole = {**self.special, **control}
+        forbidden = set(control.values())
+        places = sorted({place for span in spans for place in span})
+        tokens_before: dict[int, int] = {}  # By place.
+        matches = re.finditer(any_of(whole), text)
+        real = [match for match in matches if not (match[0] in control and _any_within(quoted, *match.span()))]
         ids: list[int] = []
         done = 0
-        tokens = re.finditer(any_of(whole), text)
-        for token in [*(x for x in tokens if not (x[0] in control and _within(quoted, *x.span()))), None]:
+        # Each turn encodes a run of text and the real token after it. The last run has none.
+        for token in [*real, None]:
             stop, after = token.span() if token else (len(text), len(text) + 1)
-            run, previous, count = text[done:stop], 0, 0
-            own = self._as_text(run, forbidden, first=not done)
+            run = text[done:stop]
+            run_ids = self._encode_without(run, forbidden, first=not done)
+            previous = count = 0
             for place in places[bisect.bisect_left(places, done) : bisect.bisect_left(places, after)]:
                 if place < stop:
-                    count += self._count(run, previous, place - done, forbidden, first=not done)
-                counts[place], previous = len(ids) + (count if place < stop else len(own)), place - done
-            ids += [*own, whole[token[0]]] if token else own
+                    count += self._count_tokens(run, previous, place - done, forbidden, first=not done)
+                    tokens_before[place] = len(ids) + count
+                else:
+                    tokens_before[place] = len(ids) + len(run_ids)
+                previous = place - done
+            ids += run_ids
+            if token:
+                ids.append(whole[token[0]])
             done = after
-        return ids, [(counts[start], counts[stop]) for start, stop in spans]
+        return ids, [(tokens_before[start], tokens_before[stop]) for start, stop in spans]
 
-    def _as_text(self, text: str, forbidden: Collection[int], *, first: bool) -> Sequence[int]:
-        """Text between special tokens, in ids that are not forbidden."""
-        return self._run(text, first=first)
+    def _encode_without(self, text: str, forbidden: Collection[int], *, first: bool) -> Sequence[int]:
+        """Encodes a run of text between special tokens, without using the `forbidden` ids."""
+        return self._encode_run(text, first=first)
 
-    def _count(self, run: str, start: int, stop: int, forbidden: Collection[int], *, first: bool) -> int:
-        """How many of a run's tokens end after `start` and by `stop`. Only the text near these is encoded."""
+    def _count_tokens(self, run: str, start: int, stop: int, forbidden: Collection[int], *, first: bool) -> int:
+        """Counts a run's tokens that end after `start` and by `stop`, encoding only the text near them."""
         left = max(start - _CONTEXT, 0)
 
         def encode(end: int) -> Sequence[int]:
-            return self._as_text(run[left:end], forbidden, first=first)
-
-        def before(place: int) -> int:
-            head = encode(place)
-            return next((n for n, (a, b) in enumerate(zip(head, ids, strict=False)) if a != b), len(head))
+            return self._encode_without(run[left:end], forbidden, first=first)
 
         ids = encode(stop + _CONTEXT)
-        return before(stop) - before(start)
+        return _common_prefix_length(encode(stop), ids) - _common_prefix_length(encode(start), ids)
 
-    def _spelt(self, text: str, special: Mapping[str, int]) -> list[int]:
+    def _encode_with_special(self, text: str, special: Mapping[str, int]) -> list[int]:
+        """Encodes a text in which each name of `special` becomes its id."""
         parts = re.split(f"({any_of(special)})", text)
-        runs = ([special[part]] if n % 2 else self._run(part, first=not n) for n, part in enumerate(parts))
+        runs = ([special[part]] if n % 2 else self._encode_run(part, first=not n) for n, part in enumerate(parts))
         return list(itertools.chain.from_iterable(runs))
 
-    def _run(self, text: str, *, first: bool) -> Sequence[int]:
-        """Text between special tokens."""
+    def _encode_run(self, text: str, *, first: bool) -> Sequence[int]:
+        """Encodes a run of text between special tokens. `first` says that the run begins the text."""
         return memoryview(text.encode())
 
     def _tables(self) -> Any:
-        model, marks = self.description.get("model"), sorted(self.special.items())
-        return [model, marks] if "extends" in self.description else model
+        """Returns the JSON value that stands for the vocabulary in the fingerprint."""
+        model = self.description.get("model")
+        return [model, sorted(self.special.items())] if "extends" in self.description else model
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of how text becomes ids. It depends neither on how the files were saved nor on the end token."""
+        """A digest of how text becomes ids, independent of how the files were saved and of the end token."""
         return hashlib.sha256(json.dumps([self._tables(), list(self.encode([_PROBE])[0])]).encode()).hexdigest()
 
     def accepts(self, fingerprint: str) -> bool:
-        """Whether that tokenizer's ids mean the same here."""
+        """Whether the ids of the tokenizer with this fingerprint mean the same in this one."""
         return fingerprint in (self.fingerprint, *self.description.get("extends", ()))
 
     def _choose_end(self, vocabulary: dict[str, int], default: str | None = None) -> None:
+        """Sets the vocabulary, its size and the end token: the description's, or `default`, or a usual one."""
         usual = (token for token in _USUAL_END_TOKENS if token in vocabulary)
         token = self.description.get("end_token") or default or next(usual, None)
         if token is None or token not in vocabulary:
             raise InputError(
                 f"The tokenizer has no {token or 'end-of-document token'}: name one with --end-token (data.end_token)."
             )
-        self.size, self.end, self.end_token = max(vocabulary.values()) + 1, vocabulary[token], token
+        self.size = max(vocabulary.values()) + 1
+        self.end = vocabulary[token]
+        self.end_token = token
         self.vocabulary = vocabulary
 
 
-def _with_spans(encoding: tokenizers.Encoding, spans: Spans) -> tuple[list[int], list[tuple[int, int]]]:
+def _with_spans(encoding: tokenizers.Encoding, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
+    """Returns an encoding's ids, and for each span of characters the span of the tokens that touch it."""
     starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T.copy()
-    return encoding.ids, [(int(stops.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in spans]
+    return encoding.ids, [
+        (int(stops.searchsorted(start, "right")), int(starts.searchsorted(stop))) for start, stop in spans
+    ]
 
 
 def _with_secret_names(inner: tokenizers.Tokenizer, names: dict[int, str]) -> tuple[Any, dict[int, str]]:
-    """A copy in which no text gives these tokens, as added ones or from the vocabulary, and their new names."""
+    """Copies a tokenizer, giving these tokens random names so that no user's text can produce them.
+
+    Returns the copy, and the new name of each id.
+    """
     secret = {index: f"<{secrets.randbelow(10**24)}>" for index in names}
-    new, definition = {names[index]: name for index, name in secret.items()}, json.loads(inner.to_str())
+    renamed = {names[index]: name for index, name in secret.items()}
+    definition = json.loads(inner.to_str())
     model = definition["model"]
     if isinstance(model["vocab"], list):
-        model["vocab"] = [[new.get(piece, piece), score] for piece, score in model["vocab"]]
+        model["vocab"] = [[renamed.get(piece, piece), score] for piece, score in model["vocab"]]
     else:
-        model["vocab"] = {new.get(piece, piece): index for piece, index in model["vocab"].items()}
+        model["vocab"] = {renamed.get(piece, piece): index for piece, index in model["vocab"].items()}
     if model.get("unk_token"):
-        model["unk_token"] = new.get(model["unk_token"], model["unk_token"])
+        model["unk_token"] = renamed.get(model["unk_token"], model["unk_token"])
     if "merges" in model:
-        model["merges"] = [pair for pair in model["merges"] if new.keys().isdisjoint([*pair, "".join(pair)])]
+        model["merges"] = [pair for pair in model["merges"] if renamed.keys().isdisjoint([*pair, "".join(pair)])]
     for token in definition["added_tokens"]:
-        token["content"] = new.get(token["content"], token["content"])
+        token["content"] = renamed.get(token["content"], token["content"])
     copy = tokenizers.Tokenizer.from_str(json.dumps(definition))
     added = {token["content"] for token in definition["added_tokens"]}
     copy.add_special_tokens([name for name in secret.values() if name not in added])
     return copy, secret
 
 
-class _Library(Tokenizer):
+class _HuggingFace(Tokenizer):
+    """A tokenizer of the Hugging Face `tokenizers` library, as in a tokenizer.json."""
+
+    # The control tokens by id, and what `_with_secret_names` last made of them.
     _renamed: tuple[dict[int, str], Any, dict[int, str]] | None = None
 
     def __init__(self, description: dict[str, Any]) -> None:
@@ -207,13 +253,15 @@ class _Library(Tokenizer):
         return [row.ids for row in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        runs = itertools.groupby(map(int, ids), lambda index: index < self.size)
-        return "".join(
-            self._inner.decode(list(run), not special) if known else "".join(f"<{n}>" * special for n in run)
-            for known, run in runs
-        )
+        parts = []
+        for known, run in itertools.groupby(map(int, ids), lambda index: index < self.size):
+            if known:
+                parts.append(self._inner.decode(list(run), skip_special_tokens=not special))
+            elif special:
+                parts += [f"<{index}>" for index in run]
+        return "".join(parts)
 
-    def encode_spans(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         return _with_spans(self._inner.encode(text, add_special_tokens=False), spans)
 
     @functools.cached_property
@@ -221,20 +269,31 @@ class _Library(Tokenizer):
         return {token.content: index for index, token in self._inner.get_added_tokens_decoder().items()}
 
     def encode_chat(
-        self, text: str, spans: Spans, quoted: Sequence[int], control: Mapping[str, int]
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        encoding, names = self._inner.encode(text, add_special_tokens=False), {n: x for x, n in control.items()}
-        tokens = zip(encoding.ids, encoding.offsets, strict=True)
-        found = [(n, text.find(names[n], *span)) for n, span in tokens if n in names]
-        found = [(n, place) for n, place in found if place >= 0 or n != self._unknown]  # It stands for any text.
-        real = [(n, place) for n, place in found if place >= 0 and not _within(quoted, place, place + len(names[n]))]
-        if len(real) == len(found):
+        self, text: str, spans: Sequence[Span], quoted: Sequence[int], control: Mapping[str, int]
+    ) -> tuple[list[int], list[Span]]:
+        """Encodes a chat as `Tokenizer.encode_chat` says, and again if a user's text gave a control token."""
+        encoding = self._inner.encode(text, add_special_tokens=False)
+        names = {index: name for name, index in control.items()}
+        encoded = []  # Each control token of the encoding, and where the text spells its name, or -1.
+        for index, span in zip(encoding.ids, encoding.offsets, strict=True):
+            if index in names:
+                place = text.find(names[index], *span)
+                if place >= 0 or index != self._unknown:  # The unknown token stands for any text.
+                    encoded.append((index, place))
+        real = [
+            (index, place)
+            for index, place in encoded
+            if place >= 0 and not _any_within(quoted, place, place + len(names[index]))
+        ]
+        if len(real) == len(encoded):
             return _with_spans(encoding, spans)
         # The real ones take secret names, in a copy of the tokenizer that knows control tokens by no others.
         if self._renamed is None or self._renamed[0] != names:
             self._renamed = names, *_with_secret_names(self._inner, names)
         _, inner, secret = self._renamed
-        parts, ends, shifts = [], [0], [0]
+        parts = []
+        ends = [0]  # Where each real control token ends in the text.
+        shifts = [0]  # How much longer the new text is by then.
         for index, place in real:
             parts += [text[ends[-1] : place], secret[index]]
             ends.append(place + len(names[index]))
@@ -244,48 +303,61 @@ class _Library(Tokenizer):
             return place + shifts[bisect.bisect_right(ends, place) - 1]
 
         encoding = inner.encode("".join(parts) + text[ends[-1] :], add_special_tokens=False)
-        return _with_spans(encoding, [(moved(a), moved(b)) for a, b in spans])
+        return _with_spans(encoding, [(moved(start), moved(stop)) for start, stop in spans])
 
     @functools.cached_property
     def _unknown(self) -> int:
+        """The id of the unknown token, or -1 if there is none."""
         model = self.description["definition"]["model"]
         index = self.vocabulary.get(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         return -1 if index is None else index
 
     def _tables(self) -> Any:
         merges = self.description["definition"]["model"].get("merges", [])
-        return [sorted(self._inner.get_vocab().items()), [m if isinstance(m, str) else " ".join(m) for m in merges]]
+        return [
+            sorted(self._inner.get_vocab().items()),
+            [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+        ]
 
 
 class _SentencePiece(Tokenizer):
+    """A SentencePiece model, with any added tokens after its pieces."""
+
     def __init__(self, description: dict[str, Any]) -> None:
         self.description = description
-        library, model = _extra("sentencepiece"), base64.b64decode(description["model"])
+        library = _extra("sentencepiece")
+        model = base64.b64decode(description["model"])
         # As in transformers, only the beginning of a text gets a space. A field added to a protobuf overrides it.
         unspaced = b"" if description.get("legacy") else _NO_DUMMY_PREFIX
-        inner, self._later = (library.SentencePieceProcessor(model_proto=model + more) for more in (b"", unspaced))
+        self._inner = inner = library.SentencePieceProcessor(model_proto=model)
+        self._after_special = library.SentencePieceProcessor(model_proto=model + unspaced)
         pieces = {inner.id_to_piece(index): index for index in range(inner.get_piece_size())}
-        self._inner, self._added = inner, {x: n for x, n in description.get("added", {}).items() if x not in pieces}
+        self._added = {name: index for name, index in description.get("added", {}).items() if name not in pieces}
         self._choose_end(pieces | self._added, inner.id_to_piece(inner.eos_id()) if inner.eos_id() >= 0 else None)
         self.special = {piece: index for piece, index in pieces.items() if inner.is_control(index)} | self._added
         self.start = (inner.bos_id(),) if description.get("adds_start") and inner.bos_id() >= 0 else ()
 
-    def _run(self, text: str, *, first: bool) -> Sequence[int]:
+    def _encode_run(self, text: str, *, first: bool) -> Sequence[int]:
         # A model that trims its input would lose the space after a token. Its own prefix then stands for that.
-        trimmed = text.startswith(" ") and not self._later.encode(" ")
-        return (self._inner if first or trimmed else self._later).encode(text)
+        trimmed = text.startswith(" ") and not self._after_special.encode(" ")
+        return (self._inner if first or trimmed else self._after_special).encode(text)
 
     @functools.cached_property
     def whole_tokens(self) -> Mapping[str, int]:
-        """With the model's own symbols in brackets, such as Gemma's `<start_of_turn>`."""
-        inner, bracketed = self._inner, re.compile(r"<\S+>|\[\S+\]")
-        symbols = {x: n for x, n in self.vocabulary.items() if x not in self._added and bracketed.fullmatch(x)}
-        return {x: n for x, n in symbols.items() if n in inner.encode(x) and not inner.get_score(n)} | self.special
+        """The special tokens, and the model's own symbols in brackets, like Gemma's `<start_of_turn>`."""
+        bracketed = re.compile(r"<\S+>|\[\S+\]")
+        symbols = {}
+        for piece, index in self.vocabulary.items():
+            if piece in self._added or not bracketed.fullmatch(piece):
+                continue
+            if index in self._inner.encode(piece) and not self._inner.get_score(index):
+                symbols[piece] = index
+        return symbols | self.special
 
-    def _as_text(self, text: str, forbidden: Collection[int], *, first: bool) -> Sequence[int]:
-        """The model finds its own symbols in any text, so such a one is spelt again, letter by letter."""
+    def _encode_without(self, text: str, forbidden: Collection[int], *, first: bool) -> Sequence[int]:
+        """Spells forbidden tokens letter by letter, since the model finds its symbols in any text."""
         ids: list[int] = []
-        for index in self._run(text, first=first):
+        for index in self._encode_run(text, first=first):
             if index in forbidden:
                 letters = self._unspaced.encode(list(self._inner.id_to_piece(index)))
                 ids += itertools.chain.from_iterable(letters)
@@ -303,20 +375,24 @@ class _SentencePiece(Tokenizer):
 
 
 class _Tiktoken(Tokenizer):
+    """A tiktoken file of byte-pair ranks, with the pattern that splits text and the special tokens."""
+
     def __init__(self, description: dict[str, Any]) -> None:
-        self.description, self.special = description, description["special"]
+        self.description = description
+        self.special = description["special"]
         lines = map(str.split, description["model"].splitlines())
         ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
         self._inner = _extra("tiktoken").Encoding(
             "file", pat_str=description["pattern"], mergeable_ranks=ranks, special_tokens=self.special
         )
         self._choose_end(self.special)
-        self.size, self._known = description["size"], set(ranks.values())
+        self.size = description["size"]
+        self._known = set(ranks.values())
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
         return [self._inner.encode(text, allowed_special="all") for text in texts]
 
-    def _run(self, text: str, *, first: bool) -> Sequence[int]:
+    def _encode_run(self, text: str, *, first: bool) -> Sequence[int]:
         return self._inner.encode_ordinary(text)
 
     def _decode(self, ids: list[int]) -> str:
@@ -324,11 +400,14 @@ class _Tiktoken(Tokenizer):
 
 
 class _Numbers(Tokenizer):
-    """Text is ids with spaces between. The last id ends a document."""
+    """The `numbers:N` tokenizer, like Megatron's NullTokenizer: text is ids with spaces, and the last id is EOS."""
 
     def __init__(self, description: dict[str, Any]) -> None:
-        self.description, self.size, self.end = description, description["size"], description["size"] - 1
-        self.special, self.end_token = {}, str(self.end)
+        self.description = description
+        self.size = description["size"]
+        self.end = self.size - 1
+        self.end_token = str(self.end)
+        self.special = {}
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
         for word in (word for text in texts for word in text.split()):
@@ -338,7 +417,7 @@ class _Numbers(Tokenizer):
                 )
         return [list(map(int, text.split())) for text in texts]
 
-    def _run(self, text: str, *, first: bool) -> Sequence[int]:
+    def _encode_run(self, text: str, *, first: bool) -> Sequence[int]:
         return self.encode([text])[0]
 
     def _decode(self, ids: list[int]) -> str:
@@ -357,9 +436,10 @@ def _extra(name: str) -> Any:
 
 
 def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
+    """Builds the tokenizer that a description describes."""
     kinds = {
         "bytes": Tokenizer,
-        "tokenizers": _Library,
+        "tokenizers": _HuggingFace,
         "sentencepiece": _SentencePiece,
         "tiktoken": _Tiktoken,
         "numbers": _Numbers,

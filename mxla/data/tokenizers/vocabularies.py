@@ -16,14 +16,16 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError, import_extra
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-LEAD, SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 QWEN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
 _QWEN_SIZE = 151643
 GENERIC = "generic"  # A SentencePiece model is then split by its own rule.
-_END, _SPACE = "<|endoftext|>", "\u2581"
+_END = "<|endoftext|>"
+_SPACE = "\u2581"
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # By class: the special tokens that it has unless the settings name others, in the order of `_ROLES`.
-_SPECIAL: dict[str, tuple[str | None, ...]] = {
+_CLASS_TOKENS: dict[str, tuple[str | None, ...]] = {
     "GPT2": (_END, _END, _END),
     "GPTNeoX": (_END, _END, _END, None, "<|padding|>"),
     "Qwen2": (None, _END, _END, None, _END),
@@ -40,7 +42,7 @@ _SAME_AS = {
     "MT5": "T5",
 }
 # By `model_type`: the class where the files name none, and the class that counts whichever they name.
-_USUAL = {
+_DEFAULT_CLASS = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2"), "GPT2"),
     **dict.fromkeys(("gpt_neox", "mamba", "mamba2", "mpt"), "GPTNeoX"),
     **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
@@ -50,36 +52,41 @@ _USUAL = {
     **dict.fromkeys(("t5", "mt5"), "T5"),
     **dict.fromkeys(("llama", "nemotron_h", "deepseek_v3"), GENERIC),
 }
-_FORCED = {
+_FORCED_CLASS = {
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "Qwen3_5"),
     **dict.fromkeys(("mistral", "mixtral", "llava", "nemotron", "phi3", "jamba"), GENERIC),
 }
 # What GPT-2's rule can leave in one piece, of ASCII text in the byte-level alphabet.
-_OF_GPT2 = re.compile(r"\u0120?([A-Za-z]+|[0-9]+|[^A-Za-z0-9\u010a\u0120]+)|[\u0109-\u010d\u0120]+|'[a-z]{1,2}")
+_GPT2_PIECE = re.compile(r"\u0120?([A-Za-z]+|[0-9]+|[^A-Za-z0-9\u010a\u0120]+)|[\u0109-\u010d\u0120]+|'[a-z]{1,2}")
 _ASCII = re.compile(r"[!-~\u010a\u0120]+")
 
 
 def class_of(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    """The class that AutoTokenizer takes, without `Tokenizer`. None if the folder says nothing of it."""
+    """Returns the class that AutoTokenizer would take, without its `Tokenizer` suffix, or None if nothing names one."""
     model = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").exists() else {}
-    kind, named = model.get("model_type"), settings.get("tokenizer_class") or model.get("tokenizer_class")
+    model_type = model.get("model_type")
+    named = settings.get("tokenizer_class") or model.get("tokenizer_class")
     if "auto_map" in settings and "AutoTokenizer" in str(settings["auto_map"]):
         return f"{named or 'its own'} (with code of its own)"
-    if kind in _FORCED:
-        return _FORCED[kind]
+    if model_type in _FORCED_CLASS:
+        return _FORCED_CLASS[model_type]
     if not named:
-        return _USUAL.get(kind, f"that of {kind}") if kind else None
+        return _DEFAULT_CLASS.get(model_type, f"that of {model_type}") if model_type else None
     name = named.removesuffix("Fast").removesuffix("Tokenizer")
     return _SAME_AS.get(name, name)
 
 
 def accepts_tokens(tokenizer: Tokenizer, fingerprint: str) -> bool:
-    """Whether token files of that fingerprint may be read. Those of a converted SentencePiece model itself may."""
+    """Whether the tokenizer may read token files that were made with this fingerprint.
+
+    A tokenizer that was converted from a SentencePiece model also accepts the files of that model itself.
+    """
     return tokenizer.accepts(fingerprint) or fingerprint == tokenizer.description.get("converted_from")
 
 
 def unknown_class(file: Path, name: str) -> InputError:
+    """Returns the error for a tokenizer class whose rule is not in this module."""
     return InputError(
         f"{file} has no tokenizer.json beside it, and mxla does not know how its class, {name}, splits text. "
         "Open it with transformers' AutoTokenizer and call save_pretrained, which writes that file."
@@ -87,10 +94,12 @@ def unknown_class(file: Path, name: str) -> InputError:
 
 
 def class_by_vocabulary(file: Path, size: int, merges: list[tuple[str, str]]) -> str | None:
-    """For a vocab.json of which nothing names the class. None if it suits GPT-2's rule."""
+    """Guesses the class of a vocab.json for which nothing names one. None means that GPT-2's rule suits."""
     if size == _QWEN_SIZE:
         return "Qwen2"
-    if foreign := [x for x in map("".join, merges) if _ASCII.fullmatch(x) and not _OF_GPT2.fullmatch(x)]:
+    merged = map("".join, merges)
+    foreign = [token for token in merged if _ASCII.fullmatch(token) and not _GPT2_PIECE.fullmatch(token)]
+    if foreign:
         raise InputError(
             f"{file} has tokens such as {foreign[0]!r}, which GPT-2's way of splitting text never makes, and nothing "
             "beside it names another. Give the model's tokenizer.json, or its whole folder."
@@ -101,11 +110,13 @@ def class_by_vocabulary(file: Path, size: int, merges: list[tuple[str, str]]) ->
 def byte_pairs(
     file: Path, vocabulary: dict[str, int], merges: list[tuple[str, str]], name: str, settings: Mapping[str, Any]
 ) -> tokenizers.Tokenizer:
+    """Builds a byte-level BPE tokenizer by the rule of the transformers class `name`."""
     if name not in ("GPT2", "GPTNeoX", "Roberta", "Qwen2"):
         raise unknown_class(file, name)
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
     spaced = bool(settings.get("add_prefix_space"))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=spaced), decoders.ByteLevel()
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
+    inner.decoder = decoders.ByteLevel()
     if name not in ("GPT2", "Roberta"):
         inner.normalizer = normalizers.NFC()
     if name == "Qwen2":
@@ -115,7 +126,7 @@ def byte_pairs(
 
 
 def word_piece_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `BertWordPieceTokenizer` that the settings give, besides the case."""
+    """Returns the arguments of `BertWordPieceTokenizer` that the settings give, except `lowercase`."""
     return {role: _spelling(settings[role]) for role in _ROLES[2:] if settings.get(role)} | {
         "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
         "strip_accents": settings.get("strip_accents"),
@@ -123,7 +134,7 @@ def word_piece_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sentence_pieces(file: Path, name: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """These classes take a SentencePiece model's pieces, and split text by a rule of their own."""
+    """Builds a tokenizer from a SentencePiece model's pieces, which the class `name` splits by its own rule."""
     if name not in ("Llama", "Gemma", "T5"):
         raise unknown_class(file, name)
     model = sentencepiece_model(file.read_bytes())
@@ -150,30 +161,36 @@ def sentence_pieces(file: Path, name: str, settings: Mapping[str, Any]) -> token
         if llamas_spaces(settings) != "never":
             steps.append(decoders.Strip(" ", 1))
     inner.decoder = decoders.Sequence(steps)
-    whole = [piece for piece in model.pieces if piece.type in (piece.CONTROL, piece.USER_DEFINED)]
-    inner.add_tokens([tokenizers.AddedToken(x.piece, special=x.type == x.CONTROL, normalized=False) for x in whole])
+    symbols = [piece for piece in model.pieces if piece.type in (piece.CONTROL, piece.USER_DEFINED)]
+    inner.add_tokens(
+        [
+            tokenizers.AddedToken(symbol.piece, special=symbol.type == symbol.CONTROL, normalized=False)
+            for symbol in symbols
+        ]
+    )
     return inner
 
 
 def sentencepiece_model(content: bytes) -> Any:
+    """Parses a SentencePiece model's protobuf."""
     messages = import_extra("sentencepiece.sentencepiece_model_pb2", "sentencepiece", "This tokenizer")
     return messages.ModelProto.FromString(content)
 
 
 def llamas_spaces(settings: Mapping[str, Any]) -> str:
-    """Which runs of text between special tokens get a space before them."""
+    """Returns Llama's `prepend_scheme`: which runs of text between special tokens get a space before them."""
     if settings.get("add_prefix_space") is False:
         return "never"
     return "always" if settings.get("legacy") else "first"
 
 
 def merges_of(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Any two tokens that make up a third merge, at that one's rank."""
+    """Derives BPE merges from ranks: any two tokens that make up a third merge, at that one's rank."""
     halves = ((word[:cut], word[cut:]) for word in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(word)))
-    return [(a, b) for a, b in halves if a in ranks and b in ranks]
+    return [(left, right) for left, right in halves if left in ranks and right in ranks]
 
 
-def with_special_tokens(
+def with_class_tokens(
     definition: dict[str, Any], name: str, settings: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Makes single tokens of those that the class or the settings name, and puts the start token before a text.
@@ -181,7 +198,7 @@ def with_special_tokens(
     Also returns those tokens by role. A default of the class counts only if the vocabulary has it.
     """
     inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
-    defaults = zip(_ROLES, _SPECIAL[name], strict=False)
+    defaults = zip(_ROLES, _CLASS_TOKENS[name], strict=False)
     usual = {role: token for role, token in defaults if token and inner.token_to_id(token) is not None}
     roles = {role: token for role in _ROLES if (token := settings.get(role, usual.get(role)))}
     further: Iterable[Any] = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
