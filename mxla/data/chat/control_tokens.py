@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from mxla.data.chat.messages import Conversation
-from mxla.data.tokenizers.tokenizer import Span, Tokenizer, any_of
+from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer, any_of
 
 # What templates look for in a text, and may cut out of it.
 KEYWORDS = re.compile(r"(<image>|</?(?:think|tool_call|tool_response)>|/(?:no_?)?think)")
@@ -91,7 +91,7 @@ class _Tagger:
         return text
 
 
-def untagged(text: str, spans: Sequence[Span]) -> tuple[str, list[Span], list[int]]:
+def untagged(text: str, spans: Sequence[TextSpan]) -> tuple[str, list[TextSpan], list[int]]:
     """Returns the text and its spans without the tags, and the place of the character before each tag."""
     tags = [match.start() for match in re.finditer(TAG, text)]
 

@@ -12,7 +12,7 @@ from mxla.data.chat.messages import BadEntryError, Conversation, Message, with_t
 from mxla.data.chat.template import STAND_IN, USER_TURN, Template
 from mxla.data.chat.tracing import TemplateTrace, common_prefix_length
 from mxla.data.tokenizers.chat_templates import templates_of
-from mxla.data.tokenizers.tokenizer import Span, Tokenizer
+from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer
 from mxla.errors import InputError
 
 __all__ = ["BadEntryError", "ChatFormat"]
@@ -115,7 +115,7 @@ class ChatFormat:
         TemplateTrace(self._template, conversation, prompt=True)  # Raises if the template leaves something out.
         return text
 
-    def example(self, conversation: Conversation, first: int = 0) -> tuple[str, list[Span]]:
+    def example(self, conversation: Conversation, first: int = 0) -> tuple[str, list[TextSpan]]:
         """Returns the text for `encode`, and the span of each trained reply from message `first` on.
 
         A span includes what ends the reply's turn.
@@ -129,7 +129,7 @@ class ChatFormat:
         spans = trace.replies(indices, self.closing, self._special) if trace.text == text else None
         return self.replies(conversation, first) if spans is None else (text, spans)
 
-    def encode(self, text: str, spans: Sequence[Span] = ()) -> tuple[list[int], list[Span]]:
+    def encode(self, text: str, spans: Sequence[TextSpan] = ()) -> tuple[list[int], list[TextSpan]]:
         """Returns the ids and token spans of a `prompt` or `example`. Only the template makes control tokens."""
         text, spans, quoted = untagged(text, spans)
         return self._tokenizer.encode_chat(text, spans, quoted, self._control.ids)
@@ -163,7 +163,7 @@ class ChatFormat:
                     f"leaves that out before message {index + 1}. Remove the variable, or change the reply or template."
                 )
 
-    def replies(self, conversation: Conversation, first: int = 0) -> tuple[str, list[Span]]:
+    def replies(self, conversation: Conversation, first: int = 0) -> tuple[str, list[TextSpan]]:
         """Returns what `example` does for messages taken as they are, by several renderings for each reply.
 
         A reply is where the text changes when a mark stands in for it. This serves `data.reader_version` 1, and the

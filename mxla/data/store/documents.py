@@ -29,7 +29,7 @@ from mxla.data.readers.entries import (
 )
 from mxla.data.store.indexed import storage_type
 from mxla.data.tokenizers.special_tokens import target_end
-from mxla.data.tokenizers.tokenizer import Span, Tokenizer
+from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer
 from mxla.errors import InputError
 
 _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion", "text")
@@ -64,7 +64,7 @@ class Example(NamedTuple):
     """A tokenized fine-tuning example, with the token spans that have a loss."""
 
     ids: list[int]
-    trained: list[Span]
+    trained: list[TextSpan]
     header: Sequence[int] = ()  # Lists the images. It goes before the ids, in a sequence of mode 2.
 
 
@@ -351,8 +351,8 @@ class Encoder:
     def _example(
         self,
         text: str,
-        spans: list[Span],
-        encode: Callable[[str, list[Span]], tuple[list[int], list[Span]]],
+        spans: list[TextSpan],
+        encode: Callable[[str, list[TextSpan]], tuple[list[int], list[TextSpan]]],
         *,
         close: bool,
     ) -> Example | None:

@@ -30,7 +30,7 @@ _PROBE = " The QUICK fox's 1234567.89  caf\u00e9 cafe\u0301 \ufb01n,\tI'LL\r\n\n
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"  # In a SentencePiece model: normalizer_spec.add_dummy_prefix = 0
 _CONTEXT = 256  # Characters on either side that can change where a token begins.
 
-type Span = tuple[int, int]  # A start and a stop, in characters or in tokens.
+type TextSpan = tuple[int, int]  # A start and a stop, in characters or in tokens.
 
 
 def any_of(names: Collection[str]) -> str:
@@ -91,7 +91,7 @@ class Tokenizer:
     def _decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
-    def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
+    def encode_spans(self, text: str, spans: Sequence[TextSpan]) -> tuple[list[int], list[TextSpan]]:
         """Encodes text that spells out its special tokens, and turns spans of characters into spans of tokens."""
 
         def encode(part: str) -> list[int]:
@@ -109,8 +109,8 @@ class Tokenizer:
         return self.special
 
     def encode_chat(
-        self, text: str, spans: Sequence[Span], quoted: Sequence[int], control: Mapping[str, int]
-    ) -> tuple[list[int], list[Span]]:
+        self, text: str, spans: Sequence[TextSpan], quoted: Sequence[int], control: Mapping[str, int]
+    ) -> tuple[list[int], list[TextSpan]]:
         """Encodes a rendered chat like `encode_spans`, keeping as text the control tokens that users wrote.
 
         A `control` token is encoded as ordinary text if it covers one of the `quoted` character places, which are in
@@ -195,7 +195,7 @@ class Tokenizer:
         self.vocabulary = vocabulary
 
 
-def _with_spans(encoding: tokenizers.Encoding, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
+def _with_spans(encoding: tokenizers.Encoding, spans: Sequence[TextSpan]) -> tuple[list[int], list[TextSpan]]:
     """Returns an encoding's ids, and for each span of characters the span of the tokens that touch it."""
     starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T.copy()
     return encoding.ids, [
@@ -261,7 +261,7 @@ class _HuggingFace(Tokenizer):
                 parts += [f"<{index}>" for index in run]
         return "".join(parts)
 
-    def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
+    def encode_spans(self, text: str, spans: Sequence[TextSpan]) -> tuple[list[int], list[TextSpan]]:
         return _with_spans(self._inner.encode(text, add_special_tokens=False), spans)
 
     @functools.cached_property
@@ -269,8 +269,8 @@ class _HuggingFace(Tokenizer):
         return {token.content: index for index, token in self._inner.get_added_tokens_decoder().items()}
 
     def encode_chat(
-        self, text: str, spans: Sequence[Span], quoted: Sequence[int], control: Mapping[str, int]
-    ) -> tuple[list[int], list[Span]]:
+        self, text: str, spans: Sequence[TextSpan], quoted: Sequence[int], control: Mapping[str, int]
+    ) -> tuple[list[int], list[TextSpan]]:
         """Encodes a chat as `Tokenizer.encode_chat` says, and again if a user's text gave a control token."""
         encoding = self._inner.encode(text, add_special_tokens=False)
         names = {index: name for name, index in control.items()}
