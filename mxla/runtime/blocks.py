@@ -1,17 +1,19 @@
 """The block protocol: all that the trainer knows of a model.
 
-A model is a sequence of blocks. Each runs inside one fully manual `shard_map`, on local shards.
-Every device differentiates its own share of the objective; gradients and statistics are then
-summed over the devices. A value that several devices compute alike is split between them.
+A model is a sequence of blocks, such as an embedding, attention, an MLP and a head. Each block maps the *carry*, a
+dictionary of arrays that holds the hidden states, to the next carry.
 
-Weights are `nnx.Param`s, with optional metadata: `role` (which decides weight decay),
-`tensor_dim` (the dimension split by tensor parallelism), `rows` (how many leading rows are
-real, where the rest pad for the layout), `expert` (the first dimension is experts), `fused` (a dimension,
-and the places along it where another matrix begins), `frozen`, `float32` (it is never cast) and `packed`
-(it travels in FP8). Other variables are state without gradients, but a `fp8_meta` one is differentiated too.
+Blocks run inside one fully manual `shard_map`. As in Megatron, the code therefore sees one device's shards, and calls
+its collectives itself. Every device differentiates its own share of the objective, and gradients and statistics are
+then summed over all devices. A term that several devices compute alike must be divided by their number.
 
-A block weighs its loss by `inputs["loss_weights"]`, which carry float16's loss scale. That scale is taken
-out of the statistics whose names end in `_loss`.
+Weights are `nnx.Param`s. Optional metadata says how they are sharded and trained: `role`, `tensor_dim`, `rows`,
+`expert`, `fused`, `frozen`, `float32`, `packed` and `any_shape`. Each sets the field of that name in `ParamSpec`, which
+describes it. Other variables are state without gradients, like PyTorch's buffers, except that one with the metadata
+`fp8_meta` is differentiated too.
+
+A block weighs its loss by `inputs["loss_weights"]`, which include float16's loss scale. The train step divides the
+statistics whose names end in `_loss` by that scale again.
 """
 
 import dataclasses
@@ -27,67 +29,76 @@ from mxla.kernels.target import Kernels
 from mxla.sharding.layout import Layout
 
 type Arrays = dict[str, Array]
-type Statistics = dict[str, Arrays]  # By block; stacked over layers as its weights are.
-type Mode = Literal["train", "evaluate", "grade", "predict", "decode"]  # To grade is to count right answers too.
+# By the block's label, and then by name. The statistics of a block are stacked over layers as its weights are.
+type Statistics = dict[str, Arrays]
+# "evaluate" computes the loss without gradients, and "grade" also counts correct predictions.
+# "predict" computes logits for whole sequences, and "decode" does so for new tokens, with the caches.
+type Mode = Literal["train", "evaluate", "grade", "predict", "decode"]
 
 
 class CacheSpec(NamedTuple):
-    """The size of the caches. In decoding, the inputs `slots` and `table` say which parts are each row's."""
+    """The size of the caches for decoding. The inputs `slots` and `table` say which parts belong to each sequence."""
 
-    slots: int  # For state of a fixed size.
-    pages: int
-    page: int  # Tokens in one.
+    slots: int  # Sequences that can hold state of a fixed size, such as Mamba's, at once.
+    pages: int  # Pages in the KV cache.
+    page: int  # Tokens in a page.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What a block gets besides its weights and the carry."""
+    """What a block is called with, besides its weights and the carry."""
 
     inputs: Arrays  # The microbatch: whole sequences, batch first.
-    key: Array | None  # Differs by step and block; None turns dropout off.
+    key: Array | None  # The random key, which differs by step and block. None turns dropout off.
     mode: Mode = jax.tree.static()
     layout: Layout = jax.tree.static()
     kernels: Kernels = jax.tree.static()
-    scope: int = jax.tree.static(default=1)  # Consecutive sequences that share their auxiliary terms.
-    captures: bool = jax.tree.static(default=False)  # Each block's carry takes the place of its statistics.
+    scope: int = jax.tree.static(default=1)  # How many consecutive sequences one auxiliary loss is computed over.
+    captures: bool = jax.tree.static(default=False)  # Whether each block's carry is returned in place of statistics.
     side: Any = None  # What the block's `prepare` returned.
-    shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The modules in `shares`.
-    cache: Any = None  # In decoding: what the block has kept, of all sequences.
+    shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The modules that `Block.shares` names.
+    cache: Any = None  # In decoding: the block's cache, for all sequences.
 
 
 class Output(NamedTuple):
+    """What a block returns."""
+
     carry: Arrays
     loss: Array | float = 0.0  # This device's share of the block's term in the objective.
-    statistics: Mapping[str, Array] = {}  # Summed over devices and microbatches.
-    cache: Mapping[str, Array] = {}  # In decoding: the cache with these positions added.
+    statistics: Mapping[str, Array] = {}  # The runtime sums them over devices and microbatches.
+    cache: Mapping[str, Array] = {}  # In decoding: the cache, with the new tokens added.
 
 
 class Block(nnx.Module):
-    """Maps the carry to the next, of the same shape. The first block gets an empty one."""
+    """One step of a model, which maps the carry to a carry of the same shapes. The first block gets an empty one."""
 
-    recomputable: ClassVar[bool] = True
-    of_vision: ClassVar[bool] = False  # Its weights are split as `Layout.of_vision` has it.
-    shares: tuple[str, ...] = ()
-    frozen = False  # With the whole of its part of the model.
+    recomputable: ClassVar[bool] = True  # Whether activation checkpointing may run the block again.
+    of_vision: ClassVar[bool] = False  # Whether its weights follow the vision encoder's tensor parallelism.
+    shares: tuple[str, ...] = ()  # The modules of `Architecture.shared` that it uses, such as a tied embedding.
+    frozen = False  # Whether the whole part of the model that it belongs to is frozen.
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Any:
-        """Side inputs, computed once a microbatch for all repeats of the block. Uses no weights."""
+        """Computes what all repeats of the block share in a microbatch, such as masks. It may use no weights."""
         return None
 
-    def empty_cache(self, room: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
-        """This device's cache for decoding. Uses no weights."""
+    def empty_cache(self, cache_spec: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
+        """Returns this device's empty cache for decoding. It may use no weights."""
         return {}
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         raise NotImplementedError
 
     def after_step(self, statistics: Mapping[str, Array]) -> None:
-        """Updates the state without gradients from the whole step's statistics. Uses no weights."""
+        """Updates the state without gradients, in place, from the whole step's statistics. It may use no weights."""
 
 
 class BlockStack(NamedTuple):
-    """A module, built afresh for each index. `name` has a `{}` for the index, if there are any."""
+    """A module that is built once for each index, with weights of its own each time.
+
+    `name` is its name in checkpoints, with a `{}` for the index if it is part of a numbered layer. Stacks that share
+    one `build` object are traced once.
+    """
 
     name: str
     build: Callable[[nnx.Rngs], nnx.Module]
@@ -95,11 +106,12 @@ class BlockStack(NamedTuple):
 
 
 class Architecture(NamedTuple):
-    """Each stretch runs its blocks in order, once for each of their indices.
+    """A model as the runtime sees it: a sequence of scan groups, each of which can compile as one loop.
 
-    Neighbours with the same indices make one layer, which no pipeline cuts.
+    The stacks of a group have equally many indices. The group runs the first block of each stack in order, then the
+    second of each, and so on. Neighbouring stacks with the same indices make up a layer, which no pipeline cuts.
     """
 
     scan_groups: Sequence[Sequence[BlockStack]]
-    shared: Sequence[BlockStack] = ()
-    in_training: Sequence[Sequence[BlockStack]] = ()  # Further stretches, which only add to the objective.
+    shared: Sequence[BlockStack] = ()  # Modules that several blocks use.
+    in_training: Sequence[Sequence[BlockStack]] = ()  # Further groups, such as MTP, that only add to the objective.

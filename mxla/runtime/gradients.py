@@ -1,8 +1,18 @@
-"""The gradient of a whole batch, with its communication placed layer by layer.
+"""The gradient of a whole batch without a pipeline: gradient accumulation, with communication placed layer by layer.
 
-The backward pass is written out over the blocks' own pullbacks. That lets it gather fully
-sharded weights again rather than keep them, add into the gradient in place, and put the `data`
-gathers in the first microbatch and the `data` reductions in the last, under their matmuls.
+One `jax.grad` over the model would leave no place for what Megatron and FSDP do in autograd hooks. So each layer is
+differentiated on its own with `jax.vjp`, and the backward pass is a loop over the layers' pullbacks. A *pullback* is a
+layer's backward function, its *residuals* are its saved activations, and a *cotangent* is an activation's gradient.
+
+Written out like this, the step can:
+
+- gather fully sharded weights again for the backward pass, rather than keep them;
+- add each layer's gradient to the float32 totals in place;
+- gather the weights over `data` during the first microbatch, and reduce the gradients over `data` during the last, both
+  under the layers' matmuls, like Megatron's `--overlap-param-gather` and `--overlap-grad-reduce`.
+
+A weight is *stored* as the optimizer shards it, *resident* once gathered over `data`, and *whole* once gathered over
+`fsdp` too. The `optimization_barrier`s change no value. Each keeps XLA from a schedule that costs memory or overlap.
 """
 
 import dataclasses
@@ -15,189 +25,234 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.runtime.blocks import Arrays, Context, Statistics
-from mxla.runtime.pullbacks import leave_out
+from mxla.runtime.pullbacks import RestorePullback, extract_residuals
 from mxla.runtime.scanned_model import ScannedModel, Segment
+from mxla.runtime.sharded_model import SharedArrays
 from mxla.sharding.layout import AXES, DATA, EXPERT_DATA, EXPERT_FSDP, FSDP, REPLICAS
 
 
 class _Totals(NamedTuple):
+    """This device's sums over the microbatches so far."""
+
     gradients: Arrays
     statistics: Statistics
 
 
 def batch_gradients(
-    network: ScannedModel, arrays: Arrays, microbatch: Callable[[Any], Context], count: int | Array, wire: DTypeLike
+    model: ScannedModel,
+    arrays: Arrays,
+    microbatch: Callable[[Any], Context],
+    count: int | Array,
+    reduce_dtype: DTypeLike,
 ) -> tuple[Arrays, Statistics]:
-    """Float32 gradients, sharded as the weights are stored, and statistics, over all microbatches.
+    """Returns the float32 gradients, sharded as the weights are stored, and the statistics, summed over the batch.
 
-    `count` may be traced, but must then be at least 2 if the `data` axis is in use.
+    It runs inside a `shard_map`, on a device's stored `arrays`. `microbatch(index)` gives each of the `count`
+    microbatches. `count` may be traced, but must then be at least 2 if the `data` axis is in use.
     """
-    arrays = network.packed(arrays)
+    arrays = model.cast_and_quantize(arrays)
 
-    def sweep(index: Any, arrays: Arrays, totals: _Totals | None, **when: bool) -> tuple[Arrays, _Totals]:
-        return _MicrobatchPass(network, wire, **when).run(arrays, microbatch(index), totals)
+    def run_microbatch(
+        index: Any, arrays: Arrays, totals: _Totals | None, *, first: bool = False, last: bool = False
+    ) -> tuple[Arrays, _Totals]:
+        return _MicrobatchPass(model, reduce_dtype, first, last).run(arrays, microbatch(index), totals)
 
-    def accumulate(start: int, stop: int | Array, arrays: Arrays, totals: _Totals) -> _Totals:
+    def accumulate(start: int, stop: int | Array, resident: Arrays, totals: _Totals) -> _Totals:
+        """Adds microbatches that do not communicate over `data`, in one loop."""
         if isinstance(stop, int) and stop <= start:
             return totals
-        if network.layout.size(REPLICAS) > 1:
-            # Given the count, XLA would pipeline this loop's gathers too, and compile its body twice.
+        if model.layout.size(REPLICAS) > 1:
+            # If it knew the count, XLA would pipeline this loop's gathers too, and compile its body twice.
             stop = lax.optimization_barrier(jnp.int32(stop))
-        return lax.fori_loop(start, stop, lambda index, totals: sweep(index, arrays, totals)[1], totals)
+        return lax.fori_loop(start, stop, lambda index, totals: run_microbatch(index, resident, totals)[1], totals)
 
     if isinstance(count, int) and count == 1:
-        _, totals = sweep(0, arrays, None, first=True, last=True)
-    elif not network.layout.has_resident_weights:
-        shapes = jax.eval_shape(lambda: sweep(0, arrays, None)[1])
-        totals = accumulate(0, count, arrays, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+        _, totals = run_microbatch(0, arrays, None, first=True, last=True)
+    elif not model.layout.has_resident_weights:
+        # Nothing is sharded over `data`, so the first and the last microbatch are like the others.
+        shapes = jax.eval_shape(lambda: run_microbatch(0, arrays, None)[1])
+        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+        totals = accumulate(0, count, arrays, zeros)
     else:
-        resident, totals = sweep(0, arrays, None, first=True)
+        resident, totals = run_microbatch(0, arrays, None, first=True)
+        totals = accumulate(1, count - 1, resident, totals)
         # XLA would run the last forward pass before the other backward passes, and hold the activations of both.
-        resident, totals = lax.optimization_barrier((resident, accumulate(1, count - 1, resident, totals)))
-        _, totals = sweep(count - 1, resident, totals, last=True)
-    gradients = {key: network.slots[key].sum_copies(x, wire) for key, x in totals.gradients.items()}
-    return gradients, network.layout.all_reduce(totals.statistics, AXES)
+        resident, totals = lax.optimization_barrier((resident, totals))
+        _, totals = run_microbatch(count - 1, resident, totals, last=True)
+    gradients = {key: model.slots[key].sum_copies(total, reduce_dtype) for key, total in totals.gradients.items()}
+    return gradients, model.layout.all_reduce(totals.statistics, AXES)
 
 
 class _Tape(NamedTuple):
-    """What a segment's forward pass leaves for its backward pass."""
+    """What a segment's forward pass leaves for its backward pass. The arrays are stacked over its layers."""
 
-    resident: Arrays
-    residuals: list[Array]
-    pullback: Callable[[list[Array], Any], Any]
+    resident: Arrays  # Its weights.
+    residuals: list[Array]  # Its saved activations.
+    restore_pullback: RestorePullback  # Makes a layer's pullback from its residuals and (whole, shared, context).
 
 
 @dataclasses.dataclass(frozen=True)
 class _MicrobatchPass:
-    """One microbatch, forward and backward."""
+    """The forward and the backward pass of one microbatch."""
 
-    network: ScannedModel
-    wire: DTypeLike
-    first: bool = False  # The arrays come as stored, and are gathered over `data` on the way.
-    last: bool = False  # The gradients leave as stored, reduced over `data` on the way.
+    model: ScannedModel
+    reduce_dtype: DTypeLike
+    first: bool  # The weights come as stored, and are gathered over `data` layer by layer.
+    last: bool  # The gradients are reduced over `data` layer by layer, and so leave sharded as the weights are stored.
 
     def run(self, arrays: Arrays, context: Context, totals: _Totals | None) -> tuple[Arrays, _Totals]:
-        """Returns the resident arrays and the new totals."""
-        network = self.network
-        resident = self._resident({key: arrays[key] for member in network.shared.values() for key in member.slots})
-        whole = network.gather(resident, FSDP)
-        shared = {name: member.pick(whole) for name, member in network.shared.items()}
-        contexts = network.contexts(context)
+        """Returns the resident weights, and the totals with this microbatch added. None stands for totals of zero."""
+        model = self.model
+        # Shared modules, such as a tied embedding, stay whole for the whole microbatch.
+        resident = self._make_resident({key: arrays[key] for module in model.shared.values() for key in module.slots})
+        whole = model.gather(resident, FSDP)
+        shared = {name: module.pick(whole) for name, module in model.shared.items()}
 
         carry: Arrays = {}
         statistics: Statistics = {}
-        tapes = []
-        for segment, own in zip(network.segments, contexts, strict=True):
-            carry, tape, found = self._forward(segment, arrays, shared, carry, own)
-            tapes.append(tape)
+        forward_passes = []
+        for segment, segment_context in zip(model.segments, model.contexts(context), strict=True):
+            carry, tape, segment_statistics = self._forward(segment, arrays, shared, carry, segment_context)
+            forward_passes.append((segment, segment_context, tape))
             resident |= tape.resident
-            statistics |= found
+            statistics |= segment_statistics
 
-        old = totals.gradients if totals else None
+        old_gradients = None if totals is None else totals.gradients
         gradients: Arrays = {}
-        cotangent = earlier = jax.tree.map(jnp.zeros_like, carry)
-        d_shared: Arrays = {}
-        for segment, own, tape in reversed(list(zip(network.segments, contexts, tapes, strict=True))):
-            if network.layout.fsdp > 1 and segment.repeats == 1 and segment is not network.segments[-1]:
-                # Outside a loop XLA would reuse the forward pass's gather, and so keep the whole
-                # model. Tied to an earlier cotangent, the gather can start one layer ahead.
-                tape = tape._replace(resident=lax.optimization_barrier((tape.resident, earlier))[0])
-            earlier = cotangent
-            cotangent, d_shared, found_gradients = self._backward(
-                segment, tape, (shared, own), cotangent, d_shared, old
+        shared_gradients: Arrays = {}
+        # The objective is the sum of the blocks' losses, and does not depend on the last carry.
+        cotangent = jax.tree.map(jnp.zeros_like, carry)
+        previous_cotangent = cotangent
+        for segment, segment_context, tape in reversed(forward_passes):
+            if model.layout.fsdp > 1 and segment.repeats == 1 and segment is not model.segments[-1]:
+                # Outside a loop XLA would reuse the forward pass's gather, and so keep the whole model. Tied to the
+                # cotangent that entered the previous backward pass, the new gather can start one layer ahead.
+                weights, _ = lax.optimization_barrier((tape.resident, previous_cotangent))
+                tape = tape._replace(resident=weights)
+            previous_cotangent = cotangent
+            cotangent, shared_gradients, segment_gradients = self._backward(
+                segment, tape, shared, segment_context, cotangent, shared_gradients, old_gradients
             )
-            gradients |= found_gradients
-        gradients |= self._collect(network.differentiated(d_shared), old)
-        if totals:
+            gradients |= segment_gradients
+        gradients |= self._reduce_and_add(model.differentiated(shared_gradients), old_gradients)
+        if totals is not None:
             statistics = jax.tree.map(jnp.add, totals.statistics, statistics)
         return resident, _Totals(gradients, statistics)
 
-    def _resident(self, arrays: Arrays) -> Arrays:
-        return self.network.gather(arrays, DATA) if self.first else arrays
+    def _make_resident(self, arrays: Arrays) -> Arrays:
+        """Gathers one layer's weights over `data` in the first microbatch. In the others they are resident already."""
+        return self.model.gather(arrays, DATA) if self.first else arrays
 
-    def _collect(self, gradients: Arrays, totals: Arrays | None) -> Arrays:
-        """Adds one layer's whole gradients to its totals."""
-        collected = {}
+    def _reduce_and_add(self, gradients: Arrays, totals: Arrays | None) -> Arrays:
+        """Reduce-scatters the gradients of one layer's whole weights, and returns them added to that layer's totals."""
+        new_totals = {}
         for key, gradient in gradients.items():
-            slot = self.network.slots[key]
-            gradient = slot.scatter(gradient, FSDP, self.wire)
+            param = self.model.slots[key]
+            gradient = param.scatter(gradient, FSDP, self.reduce_dtype)
             if totals is not None:
                 gradient += totals[key]
-            collected[key] = slot.scatter(gradient, DATA, self.wire) if self.last else gradient
-        return collected
+            if self.last:
+                gradient = param.scatter(gradient, DATA, self.reduce_dtype)
+            new_totals[key] = gradient
+        return new_totals
 
     def _forward(
-        self, segment: Segment, arrays: Arrays, shared: Any, carry: Arrays, context: Context
+        self, segment: Segment, arrays: Arrays, shared: SharedArrays, carry: Arrays, context: Context
     ) -> tuple[Arrays, _Tape, Statistics]:
-        network, pullbacks = self.network, []
-        gathers = self.first and network.layout.has_resident_weights
-        experts_travel = network.layout.active_axes([EXPERT_FSDP, *[EXPERT_DATA] * self.first])
-        late = [key for key, slot in segment.slots.items() if slot.expert and experts_travel]
+        """Runs a segment's layers. Returns the carry, what the backward pass needs, and the statistics."""
+        model = self.model
+        gathers_over_data = self.first and model.layout.has_resident_weights
+        expert_axes = (EXPERT_FSDP, EXPERT_DATA) if self.first else (EXPERT_FSDP,)
+        gathered_experts = []
+        if model.layout.active_axes(expert_axes):
+            gathered_experts = [key for key, param in segment.slots.items() if param.expert]
+        # A scan can return only arrays, so the function that restores the pullback leaves its body through this list.
+        restore_functions = []
 
-        def advance(carry: Arrays, layer: Any) -> tuple[Arrays, Any]:
-            stored, ids = layer
-            if late:
-                # XLA would prefetch these at the end of the layer before, where only the exchange is left to run
-                # beside them. Tied to the layer's input, they travel under its attention.
-                stored = stored | lax.optimization_barrier(({key: stored[key] for key in late}, carry))[0]
-            resident = self._resident(stored)
-            whole = network.gather(resident, FSDP)
+        def forward_layer(carry: Arrays, layer: Any) -> tuple[Arrays, Any]:
+            shards, ids = layer
+            if gathered_experts:
+                # XLA would prefetch the experts at the end of the layer before, where only the token exchange is left
+                # to run beside them. Tied to this layer's input, they are gathered under its attention.
+                experts, _ = lax.optimization_barrier(({key: shards[key] for key in gathered_experts}, carry))
+                shards = shards | experts
+            resident = self._make_resident(shards)
+            whole = model.gather(resident, FSDP)
 
-            def apply(weights: Arrays, shared: Any, carry: Arrays) -> Any:
+            def apply(weights: Arrays, shared: SharedArrays, carry: Arrays) -> Any:
                 return segment(whole | weights, shared, carry, ids, context)
 
-            (carry, _), pullback, statistics = jax.vjp(
-                apply, network.differentiated(whole), shared, carry, has_aux=True
-            )
-            residuals, restore = leave_out(pullback, (whole, shared, context))
-            pullbacks.append(restore)
-            return carry, (resident if gathers else {}, residuals, statistics)
+            weights = model.differentiated(whole)
+            (carry, _), pullback, statistics = jax.vjp(apply, weights, shared, carry, has_aux=True)
+            # The whole weights are not saved: the backward pass gathers them again.
+            residuals, restore_pullback = extract_residuals(pullback, without=(whole, shared, context))
+            restore_functions.append(restore_pullback)
+            # Weights that were not gathered here are not returned, so that the scan makes no copy of them.
+            return carry, (resident if gathers_over_data else {}, residuals, statistics)
 
-        stored = {key: arrays[key] for key in segment.slots}
-        carry, (resident, residuals, statistics) = segment.loop(
-            advance, carry, (stored, [member.ids for member in segment.members])
-        )
-        return carry, _Tape(stored | resident, residuals, pullbacks[-1]), statistics
+        shards = {key: arrays[key] for key in segment.slots}
+        carry, (resident, residuals, statistics) = segment.loop(forward_layer, carry, (shards, segment.ids))
+        return carry, _Tape(shards | resident, residuals, restore_functions[-1]), statistics
 
     def _backward(
         self,
         segment: Segment,
         tape: _Tape,
-        constants: tuple,
+        shared: SharedArrays,
+        context: Context,
         cotangent: Arrays,
-        d_shared: Arrays,
+        shared_gradients: Arrays,
         totals: Arrays | None,
     ) -> tuple[Arrays, Arrays, Arrays]:
-        """Returns the carry's cotangent, the shared weights' gradients so far, and the new totals."""
-        network = self.network
-        used = {name for member in segment.members for name in member.template.abstract.shares}
-        for name in sorted(used):
-            for key, array in zip(network.shared[name].slots, constants[0][name], strict=True):
-                d_shared = {key: jnp.zeros(array.shape, jnp.float32)} | d_shared
-        own = None if totals is None else {key: totals[key] for key in network.differentiated(segment.slots)}
-        adds_in_loop = own is not None and segment.repeats > 1 and not self.last
-        # XLA moves a reduction under the next layer only if its result goes straight into a stack.
-        afterwards = adds_in_loop and network.layout.fsdp > 1
-        in_place = adds_in_loop and not afterwards
+        """Runs the backward pass of a segment's layers, from the last to the first.
+
+        Returns the cotangent of the segment's input, the shared modules' gradients with this segment's added, and the
+        new totals of the segment's own gradients. The shared gradients are whole and not yet reduced.
+        """
+        model = self.model
+        shared_names = sorted({name for module in segment.members for name in module.definition.abstract.shares})
+        for name in shared_names:
+            for key, array in zip(model.shared[name].slots, shared[name], strict=True):
+                # A shared weight's gradient starts at zero, unless a later segment has used the weight too.
+                shared_gradients = {key: jnp.zeros(array.shape, jnp.float32)} | shared_gradients
+
+        # The old totals are added in one of three ways.
+        scanned_totals = None  # The scan reads each layer's, and stacks the sums as its output.
+        carried_totals = None  # The scan carries the stacks, and updates them in place.
+        deferred_totals = None  # The scan stacks the new gradients, and the totals are added after it.
+        if totals is not None:
+            segment_totals = {key: totals[key] for key in model.differentiated(segment.slots)}
+            if segment.repeats == 1 or self.last:
+                scanned_totals = segment_totals
+            elif model.layout.fsdp > 1:
+                # XLA moves a reduction under the next layer only if its result goes straight into a stack.
+                deferred_totals = segment_totals
+            else:
+                carried_totals = segment_totals
 
         def backward_layer(state: Any, layer: Any) -> tuple[Any, Arrays]:
-            cotangent, d_shared, stacks = state
+            cotangent, shared_gradients, stacks = state
             index, resident, residuals, layer_totals = layer
-            pullback = tape.pullback(residuals, (network.gather(resident, FSDP), *constants))
-            gradients, by_name, cotangent = pullback((cotangent, jnp.float32(1)))
+            whole = model.gather(resident, FSDP)
+            pullback = tape.restore_pullback(residuals, (whole, shared, context))
+            gradients, by_shared_module, cotangent = pullback((cotangent, jnp.float32(1)))  # The 1 is for the loss.
             if segment.repeats == 1:
                 # XLA would put off the weight gradients to the end, and hold every layer's operands till then.
                 cotangent, gradients = lax.optimization_barrier((cotangent, gradients))
-            for name in used:
-                pairs = zip(network.shared[name].slots, by_name[name], strict=True)
-                d_shared = d_shared | {key: d_shared[key] + gradient for key, gradient in pairs}
-            if not in_place:
-                return (cotangent, d_shared, None), self._collect(gradients, layer_totals)
-            sums = self._collect(gradients, {key: stack[index] for key, stack in stacks.items()})
-            stacks = {key: lax.dynamic_update_index_in_dim(stacks[key], x, index, 0) for key, x in sums.items()}
-            return (cotangent, d_shared, stacks), {}
+            for name in shared_names:
+                for key, gradient in zip(model.shared[name].slots, by_shared_module[name], strict=True):
+                    shared_gradients = shared_gradients | {key: shared_gradients[key] + gradient}
+            if stacks is None:
+                return (cotangent, shared_gradients, None), self._reduce_and_add(gradients, layer_totals)
+            sums = self._reduce_and_add(gradients, {key: stack[index] for key, stack in stacks.items()})
+            stacks = {key: lax.dynamic_update_index_in_dim(stacks[key], total, index, 0) for key, total in sums.items()}
+            return (cotangent, shared_gradients, stacks), {}
 
-        layers = jnp.arange(segment.repeats), tape.resident, tape.residuals, None if adds_in_loop else own
-        state = cotangent, d_shared, own if in_place else None
-        (cotangent, d_shared, stacks), gradients = segment.loop(backward_layer, state, layers, reverse=True)
-        return cotangent, d_shared, jax.tree.map(jnp.add, own, gradients) if afterwards else stacks or gradients
+        layers = jnp.arange(segment.repeats), tape.resident, tape.residuals, scanned_totals
+        state = cotangent, shared_gradients, carried_totals
+        (cotangent, shared_gradients, stacks), gradients = segment.loop(backward_layer, state, layers, reverse=True)
+        if deferred_totals is not None:
+            gradients = jax.tree.map(jnp.add, deferred_totals, gradients)
+        elif stacks is not None:
+            gradients = stacks
+        return cotangent, shared_gradients, gradients

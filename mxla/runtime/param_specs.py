@@ -1,14 +1,21 @@
-"""Where each array is stored, and how it travels to its block and its gradient back.
+"""How each array is sharded, how it is gathered for its block, and how its gradient is reduced.
 
-A float32 master weight is split over `fsdp`, `data` with `context`, and `pipeline`, but never over sites. Gathered over
-`pipeline` and `data` it is *resident* for the step; gathered over `fsdp` too it is *whole*, but for the tensor-parallel
-split. A *staged* stack is split over `pipeline` by layer instead, and never travels along it.
+Besides its tensor- and expert-parallel split, a float32 master weight is sharded along one of its dimensions over the
+axes `fsdp`, `data` (with `context`) and `pipeline`, but never over sites. On the way to its block it has three forms:
+
+- *Stored* is the shard that the optimizer updates.
+- *Resident* is gathered over `pipeline` and `data`. That happens once a step, as in Megatron's distributed optimizer.
+- *Whole* is gathered over `fsdp` too. That happens for each use, as in ZeRO-3. The model-parallel split remains.
+
+Gradients go the same way back, by reduce-scatters. A *staged* stack of layers is the exception: each pipeline rank
+holds its own layers of it, so it is never gathered over `pipeline`.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,39 +40,44 @@ from mxla.sharding.layout import (
     Layout,
 )
 
-_OF_EXPERTS = {DATA: (EXPERT_DATA,), FSDP: (EXPERT_FSDP,), TENSOR: (EXPERT_TENSOR,)}
-_OF_OTHERS = {DATA: (DATA, CONTEXT)}
-_OF_VISION = _OF_OTHERS | {TENSOR: (VISION,)}
+# What `data`, `fsdp` and `tensor` stand for, for each kind of weight. An axis that is not listed stands for itself.
+type _Meanings = dict[str, tuple[str, ...]]
+_DENSE_AXES: _Meanings = {DATA: (DATA, CONTEXT)}
+_EXPERT_AXES: _Meanings = {DATA: (EXPERT_DATA,), FSDP: (EXPERT_FSDP,), TENSOR: (EXPERT_TENSOR,)}
+_VISION_AXES: _Meanings = _DENSE_AXES | {TENSOR: (VISION,)}
+
+
+class _StorageSplit(NamedTuple):
+    """The dimension of a layer's array that is sharded for storage, and over which of `fsdp`, `data` and `pipeline`."""
+
+    dim: int
+    axes: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class ParamSpec:
-    """One stored array: a block's weight or state, or a stack of them over layers."""
+    """Describes one stored array: a block's weight or state, or a stack of them with the layers as first dimension."""
 
-    names: tuple[str, ...]  # In checkpoints: one for each layer. An empty one pads a stage, and stays zero.
-    shape: tuple[int, ...]  # Of one layer, with padding.
+    names: tuple[str, ...]  # Each layer's name in checkpoints. An empty name pads a stage, and its values stay zero.
+    shape: tuple[int, ...]  # The global shape of one layer's array, with any padding.
     dtype: DTypeLike
     layout: Layout
-    role: str | None  # None for state without gradients.
-    tensor_dim: int | None = None
-    rows: int | None = None
+    role: str | None  # Such as "matrix", "bias" or "norm". It decides weight decay. None for state without gradients.
+    tensor_dim: int | None = None  # The dimension that tensor parallelism splits.
+    rows: int | None = None  # How many leading rows are real, if the rest are padding for the layout.
     frozen: bool = False
-    expert: bool = False  # Its first dimension is experts, and it lies along their axes.
-    float32: bool = False  # It is used as stored, whatever the type of the computation.
-    staged: bool = False
-    fused: tuple[int, Sequence[int]] = (0, ())
-    packed: bool = False
-    fp8_meta: bool = False
-    any_shape: bool = False  # It stays whole where `fsdp` divides none of its dimensions.
-    vision: bool = False  # It is split by the ViT's tensor parallelism.
+    expert: bool = False  # The first dimension counts experts, and the array is sharded along the experts' axes.
+    float32: bool = False  # The array is never cast to the compute dtype.
+    staged: bool = False  # The stack is split over `pipeline` by layer.
+    fused: tuple[int, Sequence[int]] = (0, ())  # For fused matrices: a dimension, and where along it the next begin.
+    packed: bool = False  # In training the weight is gathered in FP8.
+    fp8_meta: bool = False  # State of FP8's delayed scaling, whose update the backward pass returns as its gradient.
+    any_shape: bool = False  # If `fsdp` divides none of its dimensions, the matrix is replicated rather than refused.
+    vision: bool = False  # `tensor_dim` is split by the vision encoder's tensor parallelism.
 
     def __post_init__(self) -> None:
-        if (
-            self.role == "matrix"
-            and not self.any_shape
-            and self.layout.size(self._own(FSDP)) > 1
-            and FSDP not in self._split[1]
-        ):
+        must_shard = self.role == "matrix" and not self.any_shape and self.layout.size(self._resolve(FSDP)) > 1
+        if must_shard and FSDP not in self._storage_split.axes:
             raise InputError(
                 f"No dimension of {self.names[0]} {self.shape} divides by parallel.fsdp={self.layout.fsdp}. "
                 "Use a size that divides model.width, or parallel.data in its place."
@@ -73,76 +85,128 @@ class ParamSpec:
 
     @property
     def trained(self) -> bool:
+        """Whether the optimizer updates the array."""
         return bool(self.role) and not self.frozen
 
     @property
     def stacked(self) -> bool:
+        """Whether the stored array has a leading dimension of layers."""
         return len(self.names) > 1
 
     @property
     def logical_shape(self) -> tuple[int, ...]:
+        """The shape of one layer's array without padding, as checkpoints hold it."""
         return self.shape if self.rows is None else (self.rows, *self.shape[1:])
 
     @property
     def parameters(self) -> int:
-        return sum(map(bool, self.names)) * math.prod(self.logical_shape)
+        """The number of values in all layers, without padding."""
+        layers = sum(1 for name in self.names if name)
+        return layers * math.prod(self.logical_shape)
 
     @property
     def stored(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((len(self.names),) * self.stacked + self.shape, self.dtype)
-
-    def _own(self, *axes: str) -> tuple[str, ...]:
-        meanings = _OF_EXPERTS if self.expert else _OF_VISION if self.vision else _OF_OTHERS
-        return tuple(own for axis in axes for own in meanings.get(axis, (axis,)))
-
-    def _model_axes(self, dim: int) -> tuple[str, ...]:
-        return (EXPERT,) * (self.expert and dim == 0) + self._own(TENSOR) * (dim == self.tensor_dim)
-
-    @functools.cached_property
-    def _split(self) -> tuple[int, tuple[str, ...]]:
-        """The first dimension that the data-parallel axes divide, and those axes."""
-        local = [size // self.layout.size(self._model_axes(dim)) for dim, size in enumerate(self.shape)]
-        # A frozen weight never changes, so it stays resident.
-        for inner in [(FSDP, DATA)] * self.trained + [(FSDP,)] * bool(self.role):
-            for axes in [(*inner, PIPELINE)] * (not self.staged) + [inner]:
-                for dim, size in enumerate(local):
-                    if size % self.layout.size(self._own(*axes)) == 0:
-                        return dim, axes
-        return 0, ()
-
-    @property
-    def _axes(self) -> list[tuple[str, ...]]:
-        split_dim, axes = self._split
-        return [self._model_axes(dim) + self._own(*axes) * (dim == split_dim) for dim in range(len(self.shape))]
+        """The global shape and the dtype of the stored array."""
+        shape = (len(self.names), *self.shape) if self.stacked else self.shape
+        return jax.ShapeDtypeStruct(shape, self.dtype)
 
     @property
     def spec(self) -> PartitionSpec:
-        return self.layout.spec(*[(PIPELINE,) * self.staged] * self.stacked, *self._axes)
+        """The sharding of the stored array."""
+        if not self.stacked:
+            return self.layout.spec(*self._axes_by_dim)
+        layer_axes = (PIPELINE,) if self.staged else ()
+        return self.layout.spec(layer_axes, *self._axes_by_dim)
 
     @property
     def splits(self) -> dict[int, tuple[str, ...]]:
-        """The dimensions of a layer that are cut, and by which axes of the mesh."""
-        return {dim: live for dim, axes in enumerate(self._axes) if (live := self.layout.active_axes(axes))}
+        """The dimensions of one layer's array that are sharded, each with the mesh axes that shard it."""
+        mesh_axes = [self.layout.active_axes(axes) for axes in self._axes_by_dim]
+        return {dim: axes for dim, axes in enumerate(mesh_axes) if axes}
 
-    def gather(self, x: Array, axis: str) -> Array:
-        """Takes one layer's array."""
-        dim, axes = self._split
-        return self.layout.all_gather(x, self._own(axis), dim) if axis in axes else x
+    def gather(self, shard: Array, axis: str) -> Array:
+        """All-gathers one layer's array over `axis`, if it is sharded there. The order is pipeline, data, fsdp."""
+        dim, axes = self._storage_split
+        if axis not in axes:
+            return shard
+        return self.layout.all_gather(shard, self._resolve(axis), dim)
 
-    def scatter(self, gradient: Array, axis: str, wire: DTypeLike) -> Array:
-        """The transpose of `gather`: sums in the type `wire`, and returns float32."""
-        dim, axes = self._split
-        if axis in axes and self.layout.active_axes(self._own(axis)):
-            gradient = self.layout.reduce_scatter(gradient.astype(wire), self._own(axis), dim)
+    def scatter(self, gradient: Array, axis: str, reduce_dtype: DTypeLike) -> Array:
+        """Reduce-scatters one layer's gradient over `axis`, which is the transpose of `gather`. Returns float32."""
+        dim, axes = self._storage_split
+        if axis in axes and self.layout.active_axes(self._resolve(axis)):
+            gradient = self.layout.reduce_scatter(gradient.astype(reduce_dtype), self._resolve(axis), dim)
         return gradient.astype(jnp.float32)
 
-    def sum_copies(self, gradient: Array, wire: DTypeLike) -> Array:
-        """Sums over the axes that hold copies of the stored array: within a site first, and then across."""
-        used = self.layout.active_axes(
-            [SITE, *[PIPELINE] * self.staged, *(axis for axes in self._axes for axis in axes)]
-        )
-        if copies := tuple(name for name in self.layout.active_axes(AXES) if name not in used):
-            gradient = lax.psum(gradient, copies)
-        if self.layout.site > 1:  # Without the barrier XLA would fold the two sums into one.
-            gradient = lax.psum(lax.optimization_barrier(gradient).astype(wire), SITE).astype(jnp.float32)
+    def sum_copies(self, gradient: Array, reduce_dtype: DTypeLike) -> Array:
+        """All-reduces a gradient over the devices that hold copies of the stored shard.
+
+        It is summed within each site first, and then across sites. Only the second sum uses `reduce_dtype`.
+        """
+        excluded = [SITE]
+        if self.staged:
+            excluded.append(PIPELINE)
+        for axes in self._axes_by_dim:
+            excluded.extend(axes)
+        excluded_mesh_axes = self.layout.active_axes(excluded)
+        replicated_over = tuple(name for name in self.layout.active_axes(AXES) if name not in excluded_mesh_axes)
+        if replicated_over:
+            gradient = lax.psum(gradient, replicated_over)
+        if self.layout.site > 1:
+            gradient = lax.optimization_barrier(gradient)  # XLA would otherwise fold the two sums into one.
+            gradient = lax.psum(gradient.astype(reduce_dtype), SITE).astype(jnp.float32)
         return gradient
+
+    def _resolve(self, *axes: str) -> tuple[str, ...]:
+        """Translates axes into those that stand for them for this kind of weight."""
+        if self.expert:
+            meanings = _EXPERT_AXES
+        elif self.vision:
+            meanings = _VISION_AXES
+        else:
+            meanings = _DENSE_AXES
+        return tuple(resolved for axis in axes for resolved in meanings.get(axis, (axis,)))
+
+    def _model_parallel_axes(self, dim: int) -> tuple[str, ...]:
+        """The axes of expert and tensor parallelism that split a dimension."""
+        axes: tuple[str, ...] = ()
+        if self.expert and dim == 0:
+            axes += (EXPERT,)
+        if dim == self.tensor_dim:
+            axes += self._resolve(TENSOR)
+        return axes
+
+    def _storage_candidates(self) -> list[tuple[str, ...]]:
+        """The sets of axes that the array may be sharded over for storage, in order of preference."""
+        if not self.role:
+            return []
+        # A frozen weight never changes, so it stays resident: sharding it over `data` would only add gathers.
+        data_parallel = [(FSDP,)] if self.frozen else [(FSDP, DATA), (FSDP,)]
+        candidates: list[tuple[str, ...]] = []
+        for axes in data_parallel:
+            if not self.staged:
+                candidates.append((*axes, PIPELINE))
+            candidates.append(axes)
+        return candidates
+
+    @functools.cached_property
+    def _storage_split(self) -> _StorageSplit:
+        """The first candidate whose size divides a dimension, with the first such dimension. No axes if none does."""
+        local_shape = [size // self.layout.size(self._model_parallel_axes(dim)) for dim, size in enumerate(self.shape)]
+        for axes in self._storage_candidates():
+            shards = self.layout.size(self._resolve(*axes))
+            for dim, size in enumerate(local_shape):
+                if size % shards == 0:
+                    return _StorageSplit(dim, axes)
+        return _StorageSplit(0, ())
+
+    @property
+    def _axes_by_dim(self) -> list[tuple[str, ...]]:
+        """All axes that shard each dimension of one layer's stored array."""
+        axes_by_dim = []
+        for dim in range(len(self.shape)):
+            axes = self._model_parallel_axes(dim)
+            if dim == self._storage_split.dim:
+                axes += self._resolve(*self._storage_split.axes)
+            axes_by_dim.append(axes)
+        return axes_by_dim

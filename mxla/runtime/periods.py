@@ -1,23 +1,46 @@
-"""Finds what repeats in a list of layers, so that each stretch of repeats compiles as one loop."""
+"""Finds the repeating patterns in a list of layers, so that each run of repeats compiles as one loop."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class _Grouping(NamedTuple):
+    """A way to group the layers from some start to the end. As a tuple, the smaller one is the better."""
+
+    compiled_layers: int
+    groups: int
+    first_period: int
+    first_stop: int
 
 
 def periods(kinds: Sequence[object], longest: int = 128) -> Iterator[list[range]]:
-    """Stretches with the fewest layers to compile, each as the layers at each place of its period."""
+    """Cuts layers into scan groups that each repeat one pattern, with the fewest layers to compile in all.
+
+    Each group is yielded as one range of layer numbers for each position in its pattern. The kinds `"DABAB"` give
+    `[range(0, 1)]` and then `[range(1, 5, 2), range(2, 5, 2)]`. No pattern is longer than `longest`.
+    """
     count = len(kinds)
-    alike = dict.fromkeys(range(1, min(longest, count // 2) + 1), 0)  # Layers from here on that a period repeats.
-    best = {count: (0, 0, 0, 0)}  # By start: layers to compile, stretches, and the first one's period and stop.
+    # By period: how many consecutive layers from `start` on equal the layer that comes one period later.
+    matching = dict.fromkeys(range(1, min(longest, count // 2) + 1), 0)
+    best = {count: _Grouping(0, 0, 0, 0)}  # By start. It is filled from the end, by dynamic programming.
     for start in reversed(range(count)):
-        options = [(1, start + 1)]
-        for period in alike:
-            repeats = start + period < count and kinds[start] == kinds[start + period]
-            alike[period] = alike[period] + 1 if repeats else 0
-            if alike[period] >= period:
-                options.append((period, start + (alike[period] // period + 1) * period))
-        best[start] = min((period + best[stop][0], 1 + best[stop][1], period, stop) for period, stop in options)
+        first_groups = [(1, start + 1)]  # Each is a period and a stop.
+        for period in matching:
+            if start + period < count and kinds[start] == kinds[start + period]:
+                matching[period] += 1
+            else:
+                matching[period] = 0
+            if matching[period] >= period:
+                repeats = matching[period] // period + 1
+                first_groups.append((period, start + repeats * period))
+        best[start] = min(
+            _Grouping(period + best[stop].compiled_layers, 1 + best[stop].groups, period, stop)
+            for period, stop in first_groups
+        )
+
     start = 0
     while start < count:
-        *_, period, stop = best[start]
-        yield [range(start + place, stop, period) for place in range(period)]
+        period = best[start].first_period
+        stop = best[start].first_stop
+        yield [range(start + position, stop, period) for position in range(period)]
         start = stop

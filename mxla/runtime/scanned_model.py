@@ -1,4 +1,7 @@
-"""An architecture whose every block runs on every device, and its forward pass."""
+"""A model without pipeline stages, in which every device runs every block, and its forward pass.
+
+Repeated layers have their weights stacked and run as one `lax.scan`, so that XLA compiles the layer only once.
+"""
 
 import dataclasses
 import functools
@@ -12,17 +15,17 @@ from jax.sharding import Mesh
 from mxla.kernels.target import Kernels
 from mxla.runtime.blocks import Architecture, Arrays, BlockStack, CacheSpec, Context, Statistics
 from mxla.runtime.param_specs import ParamSpec
-from mxla.runtime.sharded_model import ShardedModel
-from mxla.runtime.stacked_modules import StackedModule
+from mxla.runtime.sharded_model import BlockRunner, ShardedModel, SharedArrays
+from mxla.runtime.stacked_modules import AbstractModule, StackedModule
 from mxla.sharding.layout import DATA, FSDP, PIPELINE, Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """Blocks that run in order, `repeats` times over stacked arrays."""
+    """Blocks that run in order, `repeats` times over stacked arrays: a scan group, or one repeat of an unrolled one."""
 
-    members: tuple[StackedModule, ...]
-    run: Callable[..., Any]  # One repeat. Unrolled layers share it, so it is traced once.
+    members: tuple[StackedModule, ...]  # One for each block of a repeat.
+    run: BlockRunner  # Runs one repeat. Unrolled layers share this function, so it is traced once.
 
     @property
     def repeats(self) -> int:
@@ -30,23 +33,37 @@ class Segment:
 
     @property
     def slots(self) -> dict[str, ParamSpec]:
-        return {key: slot for member in self.members for key, slot in member.slots.items()}
+        """The specs of all its arrays, by key."""
+        return {key: param for module in self.members for key, param in module.slots.items()}
+
+    @property
+    def ids(self) -> list[Any]:
+        """The numbers of each block's random streams, stacked over the repeats."""
+        return [module.ids for module in self.members]
 
     def loop[C](
         self, body: Callable[[C, Any], tuple[C, Any]], carry: C, stacks: Any, *, reverse: bool = False
     ) -> tuple[C, Any]:
-        return lax.scan(body, carry, stacks, reverse=reverse) if self.repeats > 1 else body(carry, stacks)
+        """Scans `body` over the repeats. A single repeat has no stacked dimension, so `body` is just called."""
+        if self.repeats == 1:
+            return body(carry, stacks)
+        return lax.scan(body, carry, stacks, reverse=reverse)
 
     def __call__(
-        self, arrays: Arrays, shared: Any, carry: Arrays, ids: Any, context: Context
+        self, arrays: Arrays, shared: SharedArrays, carry: Arrays, ids: Any, context: Context
     ) -> tuple[tuple[Arrays, Array], Statistics]:
-        """One repeat on whole arrays. Returns the carry and the loss, then the statistics (in decoding, caches)."""
-        result, statistics = self.run([member.pick(arrays) for member in self.members], shared, carry, ids, context)
-        return result, {member.label: found for member, found in zip(self.members, statistics, strict=True) if found}
+        """Runs one repeat on gathered arrays. Returns the carry and the loss, then the statistics or new caches."""
+        block_arrays = [module.pick(arrays) for module in self.members]
+        carry_and_loss, by_block = self.run(block_arrays, shared, carry, ids, context)
+        labelled = zip(self.members, by_block, strict=True)
+        return carry_and_loss, {module.label: statistics for module, statistics in labelled if statistics}
 
 
 class ScannedModel(ShardedModel):
-    """A stack for each place in a stretch of layers. Here `pipeline` only shards the weights further."""
+    """A model as a list of segments, with a stack of arrays for each block of each segment.
+
+    With `scan=False` every layer is a segment of its own. A `pipeline` axis only shards the stored weights further.
+    """
 
     def __init__(
         self,
@@ -60,41 +77,57 @@ class ScannedModel(ShardedModel):
         offload: Sequence[str] = (),
     ) -> None:
         super().__init__(architecture, layout, mesh, dtype, recompute, offload)
+        self._forward_segments = list(self._make_segments(architecture.scan_groups, scan))
+        # `forward` leaves out the segments that only add to the training objective.
+        self.segments = [*self._forward_segments, *self._make_segments(architecture.in_training, scan)]
+        self._register(module for segment in self.segments for module in segment.members)
 
-        def segments(stretch: Sequence[BlockStack]) -> Iterator[Segment]:
-            repeats, templates = len(stretch[0].indices), tuple(self.template(block.build) for block in stretch)
-            looped = scan and repeats > 1
-            for part in [slice(None)] if looped else [slice(index, index + 1) for index in range(repeats)]:
-                members = (StackedModule.of(x.name, x.indices[part], self.template(x.build), layout) for x in stretch)
-                yield Segment(tuple(members), self.runner(templates, looped))
-
-        self.segments = [segment for stretch in architecture.scan_groups for segment in segments(stretch)]
-        self._always = len(self.segments)
-        self.segments += [segment for stretch in architecture.in_training for segment in segments(stretch)]
-        self._store(member for segment in self.segments for member in segment.members)
+    def _make_segments(self, scan_groups: Sequence[Sequence[BlockStack]], scan: bool) -> Iterator[Segment]:
+        """Yields a segment for each group if it is scanned, and one for each of its repeats if not."""
+        for group in scan_groups:
+            repeats = len(group[0].indices)
+            in_loop = scan and repeats > 1
+            definitions = tuple(self.definition_of(stack.build) for stack in group)
+            parts = [slice(None)] if in_loop else [slice(index, index + 1) for index in range(repeats)]
+            for part in parts:
+                modules = tuple(
+                    StackedModule.of(stack.name, stack.indices[part], definition, self.layout)
+                    for stack, definition in zip(group, definitions, strict=True)
+                )
+                yield Segment(modules, self.runner(definitions, in_loop))
 
     @property
     def block_names(self) -> list[str]:
-        """Of a forward pass, in their order."""
-        segments = self.segments[: self._always]
-        return [name for x in segments for names in zip(*(m.names for m in x.members), strict=True) for name in names]
+        """The names of the blocks of a forward pass, in the order in which they run."""
+        names = []
+        for segment in self._forward_segments:
+            for repeat in range(segment.repeats):
+                names += [module.names[repeat] for module in segment.members]
+        return names
 
     def contexts(self, context: Context) -> list[Context]:
-        """For each segment, the context with its blocks' side inputs."""
-        prepare = functools.cache(lambda template: template.abstract.prepare(context.inputs, context.layout))
+        """Returns a context for each segment, which holds what its blocks' `prepare` computes for this microbatch."""
+
+        @functools.cache
+        def prepare(definition: AbstractModule) -> Any:
+            return definition.abstract.prepare(context.inputs, context.layout)
+
         return [
-            dataclasses.replace(context, side=[prepare(member.template) for member in segment.members])
+            dataclasses.replace(context, side=[prepare(module.definition) for module in segment.members])
             for segment in self.segments
         ]
 
-    def empty_caches(self, room: CacheSpec, kernels: Kernels) -> Statistics:
-        def stacked(member: StackedModule) -> Arrays:
-            cache = member.template.abstract.empty_cache(room, self.layout, kernels, self.dtype)
-            layers = (len(member.names),) * (len(member.names) > 1)
-            return {name: jnp.broadcast_to(x, layers + x.shape) for name, x in cache.items()}
-
-        members = (member for segment in self.segments[: self._always] for member in segment.members)
-        return {member.label: cache for member in members if (cache := stacked(member))}
+    def empty_caches(self, cache_spec: CacheSpec, kernels: Kernels) -> Statistics:
+        """Returns this device's empty caches for decoding, by label, stacked as the blocks' weights are."""
+        caches = {}
+        for segment in self._forward_segments:
+            for module in segment.members:
+                cache = module.definition.abstract.empty_cache(cache_spec, self.layout, kernels, self.dtype)
+                if cache:
+                    caches[module.label] = {
+                        name: jnp.broadcast_to(array, module.stack_shape + array.shape) for name, array in cache.items()
+                    }
+        return caches
 
     def forward(
         self,
@@ -105,36 +138,44 @@ class ScannedModel(ShardedModel):
         part: slice = slice(None),
         carry: Arrays | None = None,
     ) -> tuple[Arrays, Statistics]:
-        """The last carry and the statistics (or the new caches), from a device's stored shards. Differentiable.
+        """Runs the model on a device's stored shards, inside a `shard_map`. JAX can differentiate it.
 
-        Only a `part` of the segments may run, from the `carry` that those before it left.
+        Returns the last carry and the statistics or, in decoding, the new caches. `part` selects the segments to run,
+        and `carry` is then what the segments before them returned.
         """
         arrays = self.cast(arrays)
-        shared = {
-            name: member.pick(self.gather({key: arrays[key] for key in member.slots}, PIPELINE, DATA, FSDP))
-            for name, member in self.shared.items()
-        }
+        shared = {}
+        for name, module in self.shared.items():
+            shards = {key: arrays[key] for key in module.slots}
+            shared[name] = module.pick(self.gather(shards, PIPELINE, DATA, FSDP))
 
-        def advance(segment: Segment, context: Context, carry: Arrays, layer: Any) -> tuple[Arrays, Statistics]:
-            stored, ids, cache = layer
-            context = dataclasses.replace(context, cache=cache)
-            (carry, _), statistics = segment(self.gather(stored, PIPELINE, DATA, FSDP), shared, carry, ids, context)
+        def forward_layer(segment: Segment, context: Context, carry: Arrays, layer: Any) -> tuple[Arrays, Statistics]:
+            stored, ids, layer_caches = layer
+            whole = self.gather(stored, PIPELINE, DATA, FSDP)
+            context = dataclasses.replace(context, cache=layer_caches)
+            (carry, _), statistics = segment(whole, shared, carry, ids, context)
             return carry, statistics
 
         carry = carry or {}
+        caches = caches or {}
         statistics: Statistics = {}
-        for segment, own in list(zip(self.segments[: self._always], self.contexts(context), strict=False))[part]:
-            cache = [(caches or {}).get(member.label) for member in segment.members]
-            stacks = {key: arrays[key] for key in segment.slots}, [member.ids for member in segment.members], cache
-            carry, found = segment.loop(functools.partial(advance, segment, own), carry, stacks)
-            statistics |= found
+        with_contexts = list(zip(self._forward_segments, self.contexts(context), strict=False))
+        for segment, segment_context in with_contexts[part]:
+            stored = {key: arrays[key] for key in segment.slots}
+            segment_caches = [caches.get(module.label) for module in segment.members]
+            body = functools.partial(forward_layer, segment, segment_context)
+            carry, segment_statistics = segment.loop(body, carry, (stored, segment.ids, segment_caches))
+            statistics |= segment_statistics
         return carry, statistics
 
     def by_layer(self, statistics: Statistics) -> Arrays:
-        found: dict[str, list[Array]] = {}
+        """Returns each statistic stacked over the blocks that report it, in the order in which they run."""
+        parts: dict[str, list[Array]] = {}
         for segment in self.segments:
-            for name in sorted({name for member in segment.members for name in statistics.get(member.label, {})}):
-                having = [own[name] for member in segment.members if name in (own := statistics.get(member.label, {}))]
-                stack = jnp.stack(having, axis=int(segment.repeats > 1))
-                found.setdefault(name, []).append(stack.reshape(-1, *stack.shape[1 + (segment.repeats > 1) :]))
-        return {name: jnp.concatenate(parts) for name, parts in found.items()}
+            by_block = [statistics.get(module.label, {}) for module in segment.members]
+            # Stacked as [repeat, block] and then flattened, the values are in the order in which the blocks run.
+            block_axis = 1 if segment.repeats > 1 else 0
+            for name in sorted({name for reported in by_block for name in reported}):
+                stack = jnp.stack([reported[name] for reported in by_block if name in reported], axis=block_axis)
+                parts.setdefault(name, []).append(stack.reshape(-1, *stack.shape[block_axis + 1 :]))
+        return {name: jnp.concatenate(stacks) for name, stacks in parts.items()}

@@ -1,189 +1,322 @@
-"""An architecture's arrays on a mesh: where they lie, their initial values, and how blocks run on them."""
+"""A model's arrays on a device mesh: their sharding, initial values, casts and gathers, and how blocks run on them.
+
+This is what `ScannedModel` and `PipelinedModel` have in common. An array is *stored* as the optimizer shards it, and is
+*whole* once it is gathered over `pipeline`, `data` and `fsdp`, which leaves only its model-parallel split.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from mxla.kernels import remat
+from mxla.kernels.fp8 import scaling
 from mxla.runtime.blocks import Architecture, Arrays, Context, Statistics
-from mxla.runtime.fp8_weights import Fp8Weight, moved, unpacked
+from mxla.runtime.param_specs import ParamSpec
 from mxla.runtime.stacked_modules import AbstractModule, StackedModule
-from mxla.sharding.layout import FSDP, Layout, automatic
+from mxla.sharding.layout import FOLDED, FSDP, PIPELINE, Layout, automatic
 
-HOST = "pinned_host"
+HOST = "pinned_host"  # JAX's name for the memory that arrays are offloaded to.
+
+type SharedArrays = dict[str, list[Array]]  # The whole arrays of each shared module, by its name.
+# The carry and the loss, and then each block's statistics: the form that `jax.vjp(has_aux=True)` takes.
+type BlockResults = tuple[tuple[Arrays, Array], list[Arrays]]
+# Runs some blocks in order, as `runner(arrays, shared, carry, ids, context)`. The whole `arrays`, the `ids` of the
+# random streams, and the context's prepared inputs and caches are lists with an entry for each block.
+type BlockRunner = Callable[[list[list[Array]], SharedArrays, Arrays, Any, Context], BlockResults]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fp8Weight:
+    """A weight that is held and gathered in FP8, like Megatron's `--fp8-param-gather`, and widened for each use.
+
+    It is one layer's weight or a stack of them, with a scale for each layer, and is indexed by layer like an array.
+    """
+
+    bits: Array  # E4M3 values as uint8, which no backend widens for a collective.
+    scale: Array
+
+    @classmethod
+    def quantize(cls, shard: Array, param: ParamSpec) -> Self:
+        """Quantizes a device's stored shard. All shards of a layer get the scale of its largest value."""
+        layer_dims = tuple(range(1 if param.stacked else 0, shard.ndim))
+        exponents = scaling.exponent(shard, layer_dims)
+        axes = param.layout.active_axes(FOLDED if param.staged else (*FOLDED, PIPELINE))
+        if axes:
+            exponents = lax.pmax(exponents, axes)
+        scale = scaling.scale_for(exponents, scaling.E4M3)
+        values = scaling.cast(shard, jnp.expand_dims(scale, layer_dims), scaling.E4M3)
+        return cls(lax.bitcast_convert_type(values, jnp.uint8), scale)
+
+    def dequantize(self, dtype: DTypeLike) -> Array:
+        """Widens one layer's weight. That is exact, since the scale is a power of two."""
+        values = lax.bitcast_convert_type(self.bits, scaling.E4M3)
+        return (values.astype(jnp.float32) * self.scale).astype(dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.bits.shape
+
+    def __len__(self) -> int:
+        return len(self.bits)
+
+    def __getitem__(self, row: Any) -> Self:
+        return type(self)(self.bits[row], self.scale[row])
+
+
+def gather_weight(param: ParamSpec, weight: Any, axes: Sequence[str]) -> Any:
+    """All-gathers one layer's array or `Fp8Weight` over each of these axes in turn."""
+    if isinstance(weight, Fp8Weight):
+        return Fp8Weight(gather_weight(param, weight.bits, axes), weight.scale)
+    for axis in axes:
+        weight = param.gather(weight, axis)
+    return weight
+
+
+def run_blocks(
+    checkpointed: Callable[[slice], BlockRunner],
+    arrays: list[list[Array]],
+    shared: SharedArrays,
+    carry: Arrays,
+    ids: Any,
+    context: Context,
+) -> BlockResults:
+    """Runs blocks in order, two at a time. `checkpointed` gives the runner for a slice of them.
+
+    Each pair, typically attention and an MLP, is recomputed on its own, however many blocks there are.
+    This function's name appears in traced programs, where `SplitBackward` looks for it.
+    """
+    loss = jnp.float32(0)
+    statistics: list[Arrays] = []
+    for first in range(0, len(arrays), 2):
+        pair = slice(first, first + 2)
+        caches = context.cache[pair] if context.cache else None
+        pair_context = dataclasses.replace(context, side=context.side[pair], cache=caches)
+        (carry, pair_loss), pair_statistics = checkpointed(pair)(arrays[pair], shared, carry, ids[pair], pair_context)
+        loss = loss + pair_loss
+        statistics += pair_statistics
+    return (carry, loss), statistics
 
 
 class ShardedModel:
-    """One flat dictionary of arrays, with a `ParamSpec` for each. A subclass decides which blocks share a stack."""
+    """Describes a model as one flat dictionary of sharded arrays, with a `ParamSpec` for each key.
+
+    It holds no values: its methods take and return the dictionary. A subclass decides which blocks share a stack, and
+    passes the stacks to `_register`.
+    """
 
     def __init__(
         self, architecture: Architecture, layout: Layout, mesh: Mesh, dtype: str, recompute: str, offload: Sequence[str]
     ) -> None:
-        self.layout, self.mesh, self.dtype = layout, mesh, jnp.dtype(dtype)
-        self._recompute, self._offload = recompute, offload
+        self.layout = layout
+        self.mesh = mesh
+        self.dtype = jnp.dtype(dtype)  # The compute dtype.
+        self._recompute = recompute
+        self._offload = offload
         self.shared = {
             name: StackedModule.of(name, indices, AbstractModule(build), layout)
             for name, build, indices in architecture.shared
         }
-        # Blocks of one builder share their template, and so are traced once.
-        self.template, self.runner = functools.cache(AbstractModule), functools.cache(self._runner)
+        # Blocks with the same builder get the same definition and the same runner, so JAX traces them once.
+        self.definition_of = functools.cache(AbstractModule)
+        self.runner = functools.cache(self._make_runner)
 
-    def _store(self, blocks: Iterable[StackedModule]) -> None:
+    def _register(self, blocks: Iterable[StackedModule]) -> None:
+        """Completes the model with its stacks of blocks."""
         self.blocks = list(blocks)
-        self.members = [*self.shared.values(), *self.blocks]
-        self.slots = {key: slot for member in self.members for key, slot in member.slots.items()}
-        self.specs = {key: slot.spec for key, slot in self.slots.items()}
+        self._modules = [*self.shared.values(), *self.blocks]
+        self.slots = {key: param for module in self._modules for key, param in module.slots.items()}
+        self.specs = {key: param.spec for key, param in self.slots.items()}
 
     def by_layer(self, statistics: Statistics) -> Arrays:
-        """Each statistic, stacked over the blocks that have it in the order in which they run."""
+        """Returns each statistic stacked over the blocks that report it, in the order in which they run."""
         raise NotImplementedError
 
-    def _runner(self, templates: Sequence[AbstractModule], looped: bool) -> Callable[..., Any]:
-        def run_blocks(arrays: list[list[Array]], shared: Any, carry: Arrays, ids: Any, context: Context) -> Any:
-            loss, statistics = jnp.float32(0), list[Arrays]()
-            for first in range(0, len(templates), 2):  # Each pair is recomputed on its own, however long the period.
-                pair = slice(first, first + 2)
-                own = dataclasses.replace(context, side=context.side[pair], cache=context.cache and context.cache[pair])
-                (carry, term), found = self._pair(templates[pair], looped)(arrays[pair], shared, carry, ids[pair], own)
-                loss, statistics = loss + term, statistics + found
-            return (carry, loss), statistics
+    def _make_runner(self, definitions: Sequence[AbstractModule], in_loop: bool) -> BlockRunner:
+        """Returns the jitted function that runs these blocks. `in_loop` says whether a scan will call it."""
 
-        return jax.jit(run_blocks)
+        def checkpointed(blocks: slice) -> BlockRunner:
+            return self._checkpointed_runner(definitions[blocks], in_loop)
 
-    def _pair(self, templates: Sequence[AbstractModule], looped: bool) -> Callable[..., Any]:
-        def run(arrays: list[list[Array]], shared: Any, carry: Arrays, ids: Any, context: Context) -> Any:
-            loss, statistics = jnp.float32(0), []
+        return jax.jit(functools.partial(run_blocks, checkpointed))
+
+    def _checkpointed_runner(self, definitions: Sequence[AbstractModule], in_loop: bool) -> BlockRunner:
+        """Returns a function that runs these blocks as one unit of activation checkpointing and offloading."""
+
+        def run(
+            arrays: list[list[Array]], shared: SharedArrays, carry: Arrays, ids: Any, context: Context
+        ) -> BlockResults:
+            loss = jnp.float32(0)
+            statistics = []
             if "inputs" in self._offload:
                 carry = jax.tree.map(remat.name_input, carry)
-            caches = context.cache or [None] * len(templates)
-            for template, own, block_id, side, cache in zip(templates, arrays, ids, context.side, caches, strict=True):
-                block = template.filled(own)
-                modules = {name: self.shared[name].template.filled(shared[name]) for name in block.shares}
+            caches = context.cache or [None] * len(definitions)
+            blocks = zip(definitions, arrays, ids, context.side, caches, strict=True)
+            for definition, block_arrays, block_id, prepared, cache in blocks:
+                block = definition.filled(block_arrays)
+                modules = {name: self.shared[name].definition.filled(shared[name]) for name in block.shares}
                 key = None if context.key is None else jax.random.fold_in(context.key, block_id)
+                block_context = dataclasses.replace(context, key=key, side=prepared, shared=modules, cache=cache)
                 with jax.named_scope(type(block).__name__):
-                    output = block(carry, dataclasses.replace(context, key=key, side=side, shared=modules, cache=cache))
-                carry, loss = output.carry, loss + output.loss
-                found = carry if context.captures else output.cache if context.mode == "decode" else output.statistics
-                statistics.append(dict(found))
+                    output = block(carry, block_context)
+                carry = output.carry
+                loss = loss + output.loss
+                if context.captures:
+                    statistics.append(dict(carry))
+                elif context.mode == "decode":
+                    statistics.append(dict(output.cache))
+                else:
+                    statistics.append(dict(output.statistics))
             return (carry, loss), statistics
 
-        if all(template.abstract.recomputable for template in templates):
-            # Outside a loop, XLA would merge what is recomputed with the forward pass.
-            # Under `none` that is welcome: it keeps the norms' and activations' outputs too.
-            apart = not looped and (self._recompute != "none" or bool(self._offload))
-            run = jax.checkpoint(run, policy=remat.policy(self._recompute, self._offload), prevent_cse=apart)
-        return run
+        if not all(definition.abstract.recomputable for definition in definitions):
+            return run
+        # Outside a loop, XLA would merge what is recomputed with the forward pass, unless `prevent_cse` stops it.
+        # With recompute="none" that is welcome: it keeps the outputs of the norms and activation functions too.
+        saves_memory = self._recompute != "none" or bool(self._offload)
+        policy = remat.policy(self._recompute, self._offload)
+        return jax.checkpoint(run, policy=policy, prevent_cse=saves_memory and not in_loop)
 
     @property
     def parameters(self) -> int:
-        return sum(slot.parameters for slot in self.slots.values() if slot.role)
+        """The number of parameters, frozen ones included and padding left out."""
+        return sum(param.parameters for param in self.slots.values() if param.role)
 
     def matmul_precision(self) -> AbstractContextManager[None]:
-        """In this context float32 means float32: a GPU would otherwise round operands to TF32."""
+        """Returns a context in which a float32 model computes in float32. A GPU would otherwise round to TF32."""
         return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default")
 
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
+        """Returns the sharding with this spec on the model's mesh."""
         return NamedSharding(self.mesh, spec)
 
     def on_host(self, spec: PartitionSpec) -> NamedSharding:
+        """Returns the sharding with this spec in the hosts' pinned memory, for offloading."""
         sharding = NamedSharding(self.mesh, spec, memory_kind=HOST)
-        # Devices that are only described have no memories, and JAX then drops the kind.
-        return sharding if sharding.memory_kind else NamedSharding(self.mesh.abstract_mesh, spec, memory_kind=HOST)
+        if sharding.memory_kind:
+            return sharding
+        # Devices that are only described for compiling have no memories, and JAX then drops the kind.
+        return NamedSharding(self.mesh.abstract_mesh, spec, memory_kind=HOST)
 
     def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {key: slot.stored.update(sharding=self.sharding(slot.spec)) for key, slot in self.slots.items()}
+        """Returns the shape, dtype and sharding of every stored array."""
+        return {key: param.stored.update(sharding=self.sharding(param.spec)) for key, param in self.slots.items()}
 
     def trained[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
-        """Those of these arrays that the optimizer moves."""
+        """Selects the entries that the optimizer updates."""
         return {key: array for key, array in arrays.items() if self.slots[key].trained}
 
     def fp8_meta[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
+        """Selects the entries that are state of FP8's delayed scaling."""
         return {key: array for key, array in arrays.items() if self.slots[key].fp8_meta}
 
     def differentiated[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
+        """Selects the entries for which the backward pass returns a gradient."""
         return self.trained(arrays) | self.fp8_meta(arrays)
 
     def initialize(self, seed: int, only: Collection[str] | None = None) -> Arrays:
-        """Each device draws only its own shards; their values do not depend on the layout."""
+        """Draws the initial stored arrays, or `only` those with these keys.
+
+        Each device draws only its own shards, and the values do not depend on the layout.
+        """
         # On an explicit mesh every device would draw whole weights and then drop most of them.
         mesh = automatic(self.mesh)
         # A CPU would spend longer on optimising the generator than on running it.
         options = {"xla_backend_optimization_level": 1} if mesh.devices.flat[0].platform == "cpu" else {}
 
         @functools.cache
-        def initializer(template: AbstractModule, stacked: bool, specs: tuple[PartitionSpec | None, ...]) -> Any:
+        def initializer(definition: AbstractModule, stacked: bool, specs: tuple[PartitionSpec | None, ...]) -> Any:
+            """Returns a jitted function that draws the variables whose spec is not None."""
+
             def draw(seed: Array, block_id: Array) -> list[Array]:
-                values = template.initial(jax.random.fold_in(jax.random.key(seed), block_id))
-                values = [jnp.where(block_id == 0, 0, value).astype(value.dtype) for value in values]  # Padding.
+                values = definition.initial(jax.random.fold_in(jax.random.key(seed), block_id))
+                # A block that only pads a pipeline stage has the id 0, and is all zeros.
+                values = [jnp.where(block_id == 0, 0, value).astype(value.dtype) for value in values]
                 return [value for value, spec in zip(values, specs, strict=True) if spec is not None]
 
             shardings = [NamedSharding(mesh, spec) for spec in specs if spec is not None]
-            return jax.jit(
-                jax.vmap(draw, (None, 0)) if stacked else draw, out_shardings=shardings, compiler_options=options
-            )
+            draw_all = jax.vmap(draw, (None, 0)) if stacked else draw
+            return jax.jit(draw_all, out_shardings=shardings, compiler_options=options)
 
         arrays: Arrays = {}
-        for member in self.members:
-            if specs := {key: self.specs[key] for key in member.slots if only is None or key in only}:
-                draw = initializer(member.template, len(member.names) > 1, tuple(map(specs.get, member.slots)))
-                arrays |= zip(specs, draw(np.uint32(seed), member.ids), strict=True)
+        for module in self._modules:
+            wanted = {key: self.specs[key] for key in module.slots if only is None or key in only}
+            if wanted:
+                draw = initializer(module.definition, module.stacked, tuple(wanted.get(key) for key in module.slots))
+                arrays |= zip(wanted, draw(np.uint32(seed), module.ids), strict=True)
         return {key: jax.device_put(array, self.sharding(self.specs[key])) for key, array in arrays.items()}
 
     def cast(self, arrays: Arrays) -> Arrays:
-        kept = {key for key, slot in self.slots.items() if slot.float32 or not slot.role}
+        """Casts the weights to the compute dtype. Those marked `float32` and state without gradients keep theirs."""
+        kept = {key for key, param in self.slots.items() if param.float32 or not param.role}
         return {key: array if key in kept else array.astype(self.dtype) for key, array in arrays.items()}
 
-    def packed(self, arrays: Arrays) -> dict[str, Any]:
-        """Cast for a step that differentiates the whole weights, not these."""
-        packs = {key for key, slot in self.slots.items() if slot.packed and slot.trained}
-        return {key: Fp8Weight.of(x, self.slots[key]) if key in packs else x for key, x in self.cast(arrays).items()}
+    def cast_and_quantize(self, arrays: Arrays) -> dict[str, Any]:
+        """Casts the stored shards, and turns those that are gathered in FP8 into `Fp8Weight`s.
+
+        No gradient passes through the quantization, so the caller must differentiate by the gathered weights.
+        """
+        weights: dict[str, Any] = {}
+        for key, array in self.cast(arrays).items():
+            param = self.slots[key]
+            weights[key] = Fp8Weight.quantize(array, param) if param.packed and param.trained else array
+        return weights
 
     def gather(self, arrays: Arrays, *axes: str) -> Arrays:
-        """Takes one layer's arrays. `fsdp` is the last axis, after which they are ready for use."""
+        """All-gathers one layer's arrays over these axes, in the order pipeline, data, fsdp.
 
-        def gathered(key: str, x: Any) -> Array:
-            x = moved(x, functools.partial(functools.reduce, self.slots[key].gather, axes))
-            return unpacked(x, self.dtype) if FSDP in axes else x
-
-        return {key: gathered(key, array) for key, array in arrays.items()}
+        The gather over `fsdp` makes them whole and ready for use, so it also widens the FP8 weights.
+        """
+        gathered = {}
+        for key, array in arrays.items():
+            weight = gather_weight(self.slots[key], array, axes)
+            if FSDP in axes and isinstance(weight, Fp8Weight):
+                weight = weight.dequantize(self.dtype)
+            gathered[key] = weight
+        return gathered
 
     def after_step(self, arrays: Arrays, statistics: Statistics) -> Arrays:
-        """The new values of all state without gradients."""
+        """Calls each block's `after_step`, and returns the new values of the blocks' state without gradients."""
 
-        def update(template: AbstractModule, state: list[Array | None], found: dict[str, Array]) -> list[Array]:
-            block = template.filled(state)
-            block.after_step(found)
-            return jax.tree.leaves(nnx.state(block))
+        def update(definition: AbstractModule, state: list[Array | None], statistics: Arrays) -> list[Array]:
+            block = definition.filled(state)
+            block.after_step(statistics)
+            return jax.tree.leaves(nnx.state(block))  # The weights are None, and so are no leaves.
 
-        changed: Arrays = {}
-        for member in self.blocks:
-            if keys := [key for key, slot in member.slots.items() if not slot.role]:
-                apply = functools.partial(update, member.template)
-                state = [arrays[key] if key in keys else None for key in member.slots]
-                values = (jax.vmap(apply) if len(member.names) > 1 else apply)(state, statistics.get(member.label, {}))
-                changed |= zip(keys, values, strict=True)
-        return changed
+        updated: Arrays = {}
+        for module in self.blocks:
+            state_keys = [key for key, param in module.slots.items() if not param.role]
+            if not state_keys:
+                continue
+            update_module: Callable[..., list[Array]] = functools.partial(update, module.definition)
+            if module.stacked:
+                update_module = jax.vmap(update_module)
+            state = [arrays[key] if key in state_keys else None for key in module.slots]
+            updated |= zip(state_keys, update_module(state, statistics.get(module.label, {})), strict=True)
+        return updated
 
     def restacked(self, arrays: Arrays, other: "ShardedModel") -> Arrays:
-        """A copy of the arrays, as another storage of the same architecture holds them."""
-        places = {name: (key, row) for key, slot in self.slots.items() for row, name in enumerate(slot.names)}
+        """Copies the arrays into the stacks of `other`, a model with the same architecture on the same mesh."""
+        locations = {name: (key, row) for key, param in self.slots.items() for row, name in enumerate(param.names)}
 
         def restack(arrays: Arrays) -> Arrays:
-            def layer(key: str, row: int) -> Array:
+            def layer(name: str) -> Array:
+                key, row = locations[name]
                 return arrays[key][row] if self.slots[key].stacked else arrays[key]
 
             return {
-                key: jnp.stack([layer(*places[name]) for name in slot.names]).reshape(slot.stored.shape)
-                for key, slot in other.slots.items()
+                key: jnp.stack([layer(name) for name in param.names]).reshape(param.stored.shape)
+                for key, param in other.slots.items()
             }
 
         with jax.set_mesh(self.mesh):

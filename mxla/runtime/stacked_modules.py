@@ -1,4 +1,8 @@
-"""Blocks apart from their arrays, so that the arrays can be stacked and sharded."""
+"""Separates Flax modules from their arrays, so that the arrays can be stacked over layers and sharded.
+
+The runtime keeps all arrays in one flat dictionary, like a `state_dict`. It puts a module together from one layer's
+arrays only to call it, much as `torch.func.functional_call` does.
+"""
 
 import dataclasses
 import zlib
@@ -13,65 +17,89 @@ from jax import Array
 from mxla.runtime.param_specs import ParamSpec
 from mxla.sharding.layout import Layout
 
-_OF_SLOTS = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "packed", "fp8_meta", "any_shape")
+# The metadata of a Flax variable that is copied into the `ParamSpec` field of the same name.
+_SPEC_METADATA = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "packed", "fp8_meta", "any_shape")
 
 
 class AbstractModule:
-    """A module without its arrays."""
+    """The definition of a module: its structure and shapes without any values, like a module on the meta device."""
 
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
         self._build = build
+        # An instance with shapes in place of arrays. Methods that use no weights can be called on it.
         self.abstract: Any = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
         self._graph, state = nnx.split(self.abstract)
         self._tree = jax.tree.structure(state)
+        # By dotted path, such as "qkv.weight". Lists of the module's arrays are in this order.
         self.variables = {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
 
     def initial(self, key: Array) -> list[Array]:
+        """Draws the initial value of each variable."""
         return jax.tree.leaves(nnx.state(self._build(nnx.Rngs(key))))
 
     def filled(self, arrays: Sequence[Any]) -> Any:
+        """Returns a callable module that holds these arrays, one for each of `variables`."""
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, arrays))
 
 
 @dataclasses.dataclass(frozen=True)
 class StackedModule:
-    """Blocks of one kind, or a shared module, with their stored arrays."""
+    """Blocks of one definition whose arrays are stored stacked, or a single block or shared module."""
 
-    label: str
-    names: tuple[str, ...]
-    template: AbstractModule
-    slots: dict[str, ParamSpec]
+    label: str  # The prefix of its keys in the flat dictionary, and the key of its statistics and caches.
+    names: tuple[str, ...]  # Each block's name in checkpoints. An empty name pads a pipeline stage.
+    definition: AbstractModule
+    slots: dict[str, ParamSpec]  # By key in the flat dictionary, in the order of the definition's variables.
 
     @classmethod
-    def of(cls, name: str, indices: Sequence[int], template: AbstractModule, layout: Layout) -> "StackedModule":
-        label = name.format(f"{indices[0]}-{indices[-1]}" if len(indices) > 1 else indices[0])
-        return cls.named(label, tuple(name.format(index) for index in indices), template, layout)
+    def of(cls, name: str, indices: Sequence[int], definition: AbstractModule, layout: Layout) -> "StackedModule":
+        """Stacks the blocks `name.format(index)`, under a label such as "layers.0-11.mlp"."""
+        span = f"{indices[0]}-{indices[-1]}" if len(indices) > 1 else indices[0]
+        return cls.named(name.format(span), tuple(name.format(index) for index in indices), definition, layout)
 
     @classmethod
     def named(
-        cls, label: str, names: tuple[str, ...], template: AbstractModule, layout: Layout, *, staged: bool = False
+        cls, label: str, names: tuple[str, ...], definition: AbstractModule, layout: Layout, *, staged: bool = False
     ) -> "StackedModule":
-        slots = {}
-        for path, variable in template.variables.items():
-            value, metadata = variable.get_value(), variable.get_metadata()
-            role = metadata.get("role", "matrix" if value.ndim > 1 else "bias")
-            slots[f"{label}.{path}"] = ParamSpec(
-                tuple(block and f"{block}.{path}" for block in names),
-                value.shape,
-                value.dtype,
-                layout,
-                role if isinstance(variable, nnx.Param) else None,
+        """Stacks the blocks with these names. If `staged`, each pipeline rank holds an equal run of them."""
+        param_specs = {}
+        for path, variable in definition.variables.items():
+            value = variable.get_value()
+            metadata = variable.get_metadata()
+            role = None
+            if isinstance(variable, nnx.Param):
+                role = metadata.get("role", "matrix" if value.ndim > 1 else "bias")
+            param_specs[f"{label}.{path}"] = ParamSpec(
+                names=tuple(f"{name}.{path}" if name else "" for name in names),
+                shape=value.shape,
+                dtype=value.dtype,
+                layout=layout,
+                role=role,
                 staged=staged,
-                vision=getattr(template.abstract, "of_vision", False),
-                **{name: metadata[name] for name in _OF_SLOTS if name in metadata},
+                vision=getattr(definition.abstract, "of_vision", False),
+                **{field: metadata[field] for field in _SPEC_METADATA if field in metadata},
             )
-        return cls(label, names, template, slots)
+        return cls(label, names, definition, param_specs)
+
+    @property
+    def stacked(self) -> bool:
+        """Whether its arrays, statistics and caches have a leading dimension of layers."""
+        return len(self.names) > 1
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The dimensions that stacking puts in front of one block's arrays."""
+        return (len(self.names),) if self.stacked else ()
 
     @property
     def ids(self) -> np.ndarray:
-        """Random streams follow a block's name, so neither the layout nor scanning moves them."""
+        """Each block's number for its random streams, which is 0 for padding.
+
+        It is a checksum of the block's name, so neither the layout nor scanning changes initial weights or dropout.
+        """
         ids = np.array([zlib.crc32(name.encode()) for name in self.names], np.uint32)
-        return ids if len(ids) > 1 else ids[0]
+        return ids if self.stacked else ids[0]
 
     def pick[T](self, arrays: Mapping[str, T]) -> list[T]:
+        """Takes this module's arrays from a flat dictionary, in the order that `AbstractModule.filled` expects."""
         return [arrays[key] for key in self.slots]

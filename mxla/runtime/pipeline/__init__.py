@@ -1,5 +1,8 @@
 """Pipeline parallelism as one program for all devices.
 
-With P ranks, stage s is on rank s % P, as its chunk s // P. `split` gives each stage its layers, `stages` stores them,
-`schedule` says what a rank does in each tick, and `run` follows that.
+In Megatron each rank runs its own Python code. Here all ranks run the same compiled loop, and each looks up in a table
+what it does in each iteration, which is called a *tick*.
+
+With P ranks, stage s is on rank s % P, as that rank's chunk (virtual stage) s // P. `split` gives each stage its
+layers, `stages` stores their weights, `schedule` makes the tables, `run` follows them, and `layers` runs one layer.
 """

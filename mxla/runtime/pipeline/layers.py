@@ -1,8 +1,11 @@
-"""One kind of layer in a pipeline, on whichever of a rank's layers a tick names."""
+"""The forward and backward pass of a pipeline's layer, where only the running program knows which layer it is.
+
+All ranks run one program, so a pass is traced for a *kind* of layer, and takes the layer's number as an array. It looks
+up that layer's rows in the stacked weights, gradients and statistics.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,83 +13,125 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.runtime.blocks import Arrays, Context, Statistics
-from mxla.runtime.pipeline.stages import Kind, PipelinedModel
-from mxla.runtime.pullbacks import leave_out
+from mxla.runtime.pipeline.stages import LayerKind, PipelinedModel
+from mxla.runtime.pullbacks import RestorePullback, extract_residuals
 from mxla.sharding.layout import FSDP
 
 
-def add_at(stack: Array, row: Array | None, x: Array) -> Array:
-    return stack + x if row is None else lax.dynamic_update_index_in_dim(stack, stack[row] + x, row, 0)
+class LayerInputs(NamedTuple):
+    """What both passes of a layer need besides activations. Each pass makes it anew, so that it is never stored."""
+
+    weights: Arrays  # Gathered over `fsdp`.
+    context: Context  # With what the blocks' `prepare` returned.
+
+
+class LayerOutputs(NamedTuple):
+    """The results of a layer's forward pass."""
+
+    carry: Arrays
+    statistics: Statistics
+    residuals: list[Array]  # The activations that the backward pass needs. Empty outside training.
+
+
+def _row_of(stack: Any, row: Array | None) -> Any:
+    """Returns one row of a stack. A row of None means that the array is not stacked."""
+    return stack if row is None else stack[row]
+
+
+def _add_to_row(stack: Array, row: Array | None, addend: Array) -> Array:
+    """Adds to one row of a stack. A row of None means that the array is not stacked."""
+    if row is None:
+        return stack + addend
+    return lax.dynamic_update_index_in_dim(stack, stack[row] + addend, row, 0)
 
 
 class LayerPasses:
-    """`layer` is a number in the whole model."""
+    """The passes of one kind of layer. The argument `layer` is always an index into the whole model's layers.
 
-    def __init__(self, stages: PipelinedModel, kind: Kind, resident: Arrays) -> None:
-        self._stages, self._kind, self._resident = stages, kind, resident
-        self._members = [stages.member[template] for template in kind]
-        self._shared = {name: stages.shared[name] for template in kind for name in template.abstract.shares}
-        self._first = kind == stages.layers[0].kind
-        self._restore: Callable[[list[Array], Any], Any]
-        self._taped = jax.jit(self._with_residuals)  # So that every loop gets the same residuals.
+    `resident` holds this rank's weights, gathered over all axes but `fsdp`.
+    """
 
-    def _rows(self, layer: Array | int) -> list[Array | None]:
-        """Of each block, in its stack over all ranks."""
-        rows = self._stages.rows
-        return [jnp.asarray(rows[x.template])[layer] if len(x.names) > 1 else None for x in self._members]
+    def __init__(self, model: PipelinedModel, kind: LayerKind, resident: Arrays) -> None:
+        self._model = model
+        self._kind = kind
+        self._resident = resident
+        self._modules = [model.module_of[definition] for definition in kind]
+        self._shared = {name: model.shared[name] for definition in kind for name in definition.abstract.shares}
+        self._starts_model = kind == model.layers[0].kind
+        self._restore_pullback: RestorePullback  # It is set when the forward pass is traced.
+        # Jitted, the pass is traced once, so that every loop that calls it gets the same list of residuals.
+        self._training_forward = jax.jit(self._forward_with_residuals)
 
-    def _own_rows(self, layer: Array | int) -> dict[str, Array | None]:
-        """Of each array, in this rank's part of the stack."""
-        pairs = zip(self._members, self._rows(layer), strict=True)
-        rows = {key: row if row is None else row % len(self._resident[key]) for x, row in pairs for key in x.slots}
-        return rows | {key: None for member in self._shared.values() for key in member.slots}
+    def _global_rows(self, layer: Array | int) -> list[Array | None]:
+        """Returns the row of each of the layer's blocks in its stack over all ranks, or None if it is not stacked."""
+        rows = self._model.rows
+        return [jnp.asarray(rows[module.definition])[layer] if module.stacked else None for module in self._modules]
 
-    def given(self, layer: Array | int, context: Context) -> tuple[Arrays, Context]:
-        """The whole weights, and the context with the side inputs. Each pass makes them anew."""
-        own = {key: self._resident[key][() if row is None else row] for key, row in self._own_rows(layer).items()}
-        side = [template.abstract.prepare(context.inputs, context.layout) for template in self._kind]
-        return self._stages.gather(own, FSDP), dataclasses.replace(context, side=side)
+    def _local_rows(self, layer: Array | int) -> dict[str, Array | None]:
+        """Returns the row of each array that the layer uses in this rank's part of the stack, by key."""
+        rows: dict[str, Array | None] = {}
+        for module, row in zip(self._modules, self._global_rows(layer), strict=True):
+            for key in module.slots:
+                rows[key] = None if row is None else row % len(self._resident[key])
+        for module in self._shared.values():
+            rows |= dict.fromkeys(module.slots)
+        return rows
 
-    def apply(self, layer: Array | int, carry: Arrays, given: tuple[Arrays, Context]) -> tuple[Any, Statistics]:
-        """The carry and the loss, then the statistics."""
-        (whole, context), members = given, self._members
-        ids = [
-            jnp.asarray(x.ids)[() if row is None else row] for x, row in zip(members, self._rows(layer), strict=True)
-        ]
-        shared = {name: member.pick(whole) for name, member in self._shared.items()}
-        run = self._stages.runner(self._kind, True)
-        result, found = run([x.pick(whole) for x in members], shared, {} if self._first else carry, ids, context)
-        return result, {member.label: own for member, own in zip(members, found, strict=True) if own}
+    def inputs(self, layer: Array | int, context: Context) -> LayerInputs:
+        """Gathers the layer's weights, and calls its blocks' `prepare` on the microbatch."""
+        shards = {key: _row_of(self._resident[key], row) for key, row in self._local_rows(layer).items()}
+        prepared = [definition.abstract.prepare(context.inputs, context.layout) for definition in self._kind]
+        return LayerInputs(self._model.gather(shards, FSDP), dataclasses.replace(context, side=prepared))
 
-    def _with_residuals(self, layer: Array, carry: Arrays, given: tuple[Arrays, Context]) -> Any:
+    def apply(self, layer: Array | int, carry: Arrays, inputs: LayerInputs) -> tuple[tuple[Arrays, Array], Statistics]:
+        """Runs the layer's blocks. Returns the carry and the loss, and then the statistics."""
+        rows = self._global_rows(layer)
+        ids = [_row_of(jnp.asarray(module.ids), row) for module, row in zip(self._modules, rows, strict=True)]
+        block_arrays = [module.pick(inputs.weights) for module in self._modules]
+        shared = {name: module.pick(inputs.weights) for name, module in self._shared.items()}
+        if self._starts_model:
+            carry = {}  # What the rank last received is not meant for the embedding.
+        run = self._model.runner(self._kind, in_loop=True)
+        carry_and_loss, by_block = run(block_arrays, shared, carry, ids, inputs.context)
+        labelled = zip(self._modules, by_block, strict=True)
+        return carry_and_loss, {module.label: statistics for module, statistics in labelled if statistics}
+
+    def _forward_with_residuals(self, layer: Array, carry: Arrays, inputs: LayerInputs) -> LayerOutputs:
         def apply(weights: Arrays, carry: Arrays) -> Any:
-            return self.apply(layer, carry, (given[0] | weights, given[1]))
+            return self.apply(layer, carry, inputs._replace(weights=inputs.weights | weights))
 
-        (carry, _), pullback, statistics = jax.vjp(apply, self._stages.differentiated(given[0]), carry, has_aux=True)
-        residuals, self._restore = leave_out(pullback, given)
-        return carry, statistics, residuals
+        weights = self._model.differentiated(inputs.weights)
+        (carry, _), pullback, statistics = jax.vjp(apply, weights, carry, has_aux=True)
+        residuals, self._restore_pullback = extract_residuals(pullback, without=inputs)
+        return LayerOutputs(carry, statistics, residuals)
 
-    def forward(self, layer: Array | int, carry: Arrays, context: Context) -> tuple[Arrays, Statistics, list[Array]]:
-        given = self.given(layer, context)
+    def forward(self, layer: Array | int, carry: Arrays, context: Context) -> LayerOutputs:
+        """Runs the layer on one microbatch. In training it also returns what `backward` needs."""
+        inputs = self.inputs(layer, context)
         if context.mode == "train":
-            return self._taped(jnp.int32(layer), carry, given)
-        (carry, _), statistics = self.apply(layer, carry, given)
-        return carry, statistics, []
+            return self._training_forward(jnp.int32(layer), carry, inputs)
+        (carry, _), statistics = self.apply(layer, carry, inputs)
+        return LayerOutputs(carry, statistics, [])
 
-    def backward(self, residuals: list[Array], given: Any, cotangent: Arrays) -> tuple[Arrays, Arrays]:
-        """The carry's cotangent, and the whole weights' gradients."""
-        gradients, cotangent = self._restore(residuals, given)((cotangent, jnp.float32(1)))
+    def backward(self, residuals: list[Array], inputs: LayerInputs, cotangent: Arrays) -> tuple[Arrays, Arrays]:
+        """Takes the gradient of the layer's output. Returns those of its input and of its gathered weights."""
+        pullback = self._restore_pullback(residuals, inputs)
+        gradients, cotangent = pullback((cotangent, jnp.float32(1)))  # The 1 is for the layer's loss.
         return cotangent, gradients
 
-    def add_statistics(self, totals: Statistics, layer: Array, found: Statistics) -> Statistics:
-        rows = {member.label: row for member, row in zip(self._members, self._rows(layer), strict=True)}
-        return totals | {
-            label: {name: add_at(totals[label][name], rows[label], x) for name, x in own.items()}
-            for label, own in found.items()
-        }
+    def add_statistics(self, totals: Statistics, layer: Array, statistics: Statistics) -> Statistics:
+        """Adds one layer's statistics to its rows of the totals, which every rank holds for all layers."""
+        totals = dict(totals)
+        rows = {module.label: row for module, row in zip(self._modules, self._global_rows(layer), strict=True)}
+        for label, values in statistics.items():
+            totals[label] = {name: _add_to_row(totals[label][name], rows[label], x) for name, x in values.items()}
+        return totals
 
-    def add_gradients(self, totals: Arrays, layer: Array, gradients: Arrays, wire: DTypeLike) -> Arrays:
-        rows, slots = self._own_rows(layer), self._stages.slots
-        return totals | {
-            key: add_at(totals[key], rows[key], slots[key].scatter(x, FSDP, wire)) for key, x in gradients.items()
-        }
+    def add_gradients(self, totals: Arrays, layer: Array, gradients: Arrays, reduce_dtype: DTypeLike) -> Arrays:
+        """Reduce-scatters one layer's gradients over `fsdp`, and adds them to its rows of this rank's totals."""
+        totals = dict(totals)
+        rows = self._local_rows(layer)
+        for key, gradient in gradients.items():
+            shard = self._model.slots[key].scatter(gradient, FSDP, reduce_dtype)
+            totals[key] = _add_to_row(totals[key], rows[key], shard)
+        return totals

@@ -1,7 +1,12 @@
-"""Follows a schedule.
+"""Runs a batch through the pipeline, as one loop over the ticks of a schedule.
 
-Between its forward and its backward pass a layer's residuals lie in a pool, which the schedule bounds whatever the
-number of microbatches. Sends stay outside the stages' conditions, since every rank must reach them.
+In each tick a rank looks up its *jobs*, each a microbatch and a stage: at most one forward pass, at most one backward
+pass and, with zero bubble, some deferred weight gradients. It then sends the *carry* (the activations) to the next rank
+and the *cotangent* (their gradient) to the previous one. A job runs under a `lax.cond`, which an idle rank skips. The
+sends stay outside those conditions, since every rank must reach them.
+
+Between its forward and its backward pass, a layer's *residuals* (saved activations) lie in a preallocated pool. The
+schedule bounds its size, whatever the number of microbatches.
 """
 
 import functools
@@ -15,208 +20,302 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.runtime.blocks import Arrays, Context, Statistics
-from mxla.runtime.fp8_weights import moved
-from mxla.runtime.pipeline.layers import LayerPasses
-from mxla.runtime.pipeline.schedule import Schedule, last_tick, lend_places
-from mxla.runtime.pipeline.stages import Kind, PipelinedModel
+from mxla.runtime.param_specs import ParamSpec
+from mxla.runtime.pipeline.layers import LayerOutputs, LayerPasses
+from mxla.runtime.pipeline.schedule import Schedule, lend_places, ticks_needed
+from mxla.runtime.pipeline.stages import LayerKind, PipelinedModel
 from mxla.runtime.pullbacks import SplitBackward
+from mxla.runtime.sharded_model import gather_weight
 from mxla.sharding.layout import AXES, DATA, PIPELINE
 
-type Pools = dict[int, list[Array]]  # By the first layer of each kind.
+# The buffers of a pool, for each kind of layer. The key is the kind's first layer, since JAX must be able to sort keys.
+type Buffers = dict[int, list[Array]]
 
 
 class _State(NamedTuple):
-    carry: Arrays
-    statistics: Statistics
-    cotangent: Arrays
-    gradients: Arrays
-    residuals: Pools
-    operands: Pools  # Of the weight gradients that were put off.
+    """What a rank carries from tick to tick. Without gradients, only the first two fields are filled."""
+
+    carry: Arrays  # The input of the next forward pass, or the output of the last one.
+    statistics: Statistics  # The totals so far.
+    cotangent: Arrays  # The input of the next backward pass, or the output of the last one.
+    gradients: Arrays  # The float32 totals so far.
+    residuals: Buffers
+    wgrad_operands: Buffers  # With zero bubble: what the deferred weight gradients need.
 
 
-type Visit = Callable[[Kind, Array, Array, _State], _State]  # With the layer and the microbatch.
+# Does one layer's part of a job, as `visit(kind, layer, microbatch, state)`.
+type LayerVisitor = Callable[[LayerKind, Array, Array, _State], _State]
 
 
 def _zeros(shapes: Any, *leading: int) -> Any:
-    def zeros(like: Any) -> Array:
-        x = jnp.zeros((*leading, *like.shape), like.dtype)
-        return x if (space := jax.typeof(like).memory_space) == jax.memory.Space.Device else jax.device_put(x, space)
+    """Returns zeros for a pytree of shapes, with `leading` dimensions added. What is offloaded stays on the host."""
 
-    return jax.tree.map(zeros, shapes)
+    def zeros_like(like: Any) -> Array:
+        zeros = jnp.zeros((*leading, *like.shape), like.dtype)
+        space = jax.typeof(like).memory_space
+        return zeros if space == jax.memory.Space.Device else jax.device_put(zeros, space)
+
+    return jax.tree.map(zeros_like, shapes)
 
 
 class _Pool:
-    """Keeps arrays from the jobs of one table until those of another."""
+    """Keeps a layer's arrays for a microbatch from its job in the table `fills` until its job in the table `frees`.
 
-    def __init__(self, stages: PipelinedModel, fills: np.ndarray, frees: np.ndarray) -> None:
-        kinds: list[Hashable] = [layer.kind for layer in stages.layers]
-        self._places, self._sizes = lend_places(fills, frees, stages.stages, kinds)
-        self._key = kinds.index
+    The pool itself only knows which row of the buffers each one gets. The buffers are part of the loop's state.
+    """
 
-    def empty(self, shapes: dict[Kind, Any]) -> Pools:
-        return {self._key(kind): _zeros(own, self._sizes[kind]) for kind, own in shapes.items()}
+    def __init__(self, model: PipelinedModel, fills: np.ndarray, frees: np.ndarray) -> None:
+        self._kinds: list[Hashable] = [layer.kind for layer in model.layers]
+        self._rows, self._sizes = lend_places(fills, frees, model.stages, self._kinds)
 
-    def put(self, pools: Pools, kind: Kind, layer: Array, microbatch: Array, arrays: list[Array]) -> Pools:
-        place, key = jnp.asarray(self._places)[microbatch, layer], self._key(kind)
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=place, axis=0)
-        return pools | {key: jax.tree.map(put, pools[key], arrays)}
+    def empty(self, shapes: dict[LayerKind, Any]) -> Buffers:
+        """Allocates the buffers, given the shapes of what one layer of each kind keeps."""
+        return {self._kinds.index(kind): _zeros(arrays, self._sizes[kind]) for kind, arrays in shapes.items()}
 
-    def take(self, pools: Pools, kind: Kind, layer: Array, microbatch: Array) -> list[Array]:
-        return [pool[jnp.asarray(self._places)[microbatch, layer]] for pool in pools[self._key(kind)]]
+    def put(self, buffers: Buffers, kind: LayerKind, layer: Array, microbatch: Array, arrays: list[Array]) -> Buffers:
+        """Returns the buffers with a layer's arrays for a microbatch written into them."""
+        key = self._kinds.index(kind)
+        write = functools.partial(lax.dynamic_update_index_in_dim, index=self._row(layer, microbatch), axis=0)
+        return buffers | {key: jax.tree.map(write, buffers[key], arrays)}
+
+    def take(self, buffers: Buffers, kind: LayerKind, layer: Array, microbatch: Array) -> list[Array]:
+        """Reads what `put` wrote for a layer and a microbatch."""
+        return [buffer[self._row(layer, microbatch)] for buffer in buffers[self._kinds.index(kind)]]
+
+    def _row(self, layer: Array, microbatch: Array) -> Array:
+        return jnp.asarray(self._rows)[microbatch, layer]
 
 
 class Pipeline:
-    """One batch on a device's stored shards. `count` may be traced, and then be less than the schedule's."""
+    """One batch's way through the pipeline, inside a `shard_map`, on a device's stored shards of the weights.
+
+    `microbatch(index)` gives each of the `count` microbatches. `count` may be traced, and may then be less than the
+    number that the schedule was made for.
+    """
 
     def __init__(
         self,
-        stages: PipelinedModel,
-        plan: Schedule,
+        model: PipelinedModel,
+        schedule: Schedule,
         arrays: Arrays,
         microbatch: Callable[[Any], Context],
         count: int | Array,
     ) -> None:
-        self._stages, self._plan, self._microbatch, self._count = stages, plan, microbatch, count
-        self._resident = self._by_layer(
-            lambda slot, x: moved(x, lambda x: slot.gather(slot.gather(x, PIPELINE), DATA)), stages.packed(arrays)
-        )
-        self._context = context = microbatch(0)
+        self._model = model
+        self._schedule = schedule
+        self._microbatch = microbatch
+        self._count = count
+        # These gathers happen once a step. Only the one over `fsdp` is left for each use of a layer.
+        gather = functools.partial(gather_weight, axes=(PIPELINE, DATA))
+        self._resident = self._map_layers(gather, model.cast_and_quantize(arrays))
+        self._example_context = context = microbatch(0)
         self._training = context.mode == "train"
-        # The first layer of each kind stands for all.
-        self._examples = {x.kind: n for n, x in enumerate(stages.layers) if self._training or not x.in_training}
-        self._passes = {kind: LayerPasses(stages, kind, self._resident) for kind in self._examples}
-        first = self._passes[stages.layers[0].kind]
-        self._carry = carry = _zeros(jax.eval_shape(lambda: first.apply(0, {}, first.given(0, context))[0][0]))
-        self._shapes = {
-            kind: jax.eval_shape(functools.partial(self._passes[kind].forward, layer), carry, context)
-            for kind, layer in self._examples.items()
+        # All layers of a kind have the same shapes, so one of them stands for all in tracing.
+        self._example_layers = {
+            layer.kind: number for number, layer in enumerate(model.layers) if self._training or not layer.in_training
+        }
+        self._passes = {kind: LayerPasses(model, kind, self._resident) for kind in self._example_layers}
+
+        def first_carry() -> Arrays:
+            passes = self._passes[model.layers[0].kind]
+            (carry, _), _ = passes.apply(0, {}, passes.inputs(0, context))
+            return carry
+
+        self._zero_carry = _zeros(jax.eval_shape(first_carry))
+        self._output_shapes: dict[LayerKind, LayerOutputs] = {
+            kind: jax.eval_shape(functools.partial(self._passes[kind].forward, layer), self._zero_carry, context)
+            for kind, layer in self._example_layers.items()
         }
 
     def statistics(self) -> Statistics:
-        """Of the forward passes alone."""
+        """Runs the forward passes alone, and returns the statistics, summed over microbatches and devices."""
 
-        def forward(kind: Kind, layer: Array, microbatch: Array, state: _State) -> _State:
-            return self._forward(kind, layer, microbatch, state)[0]
+        def forward_layer(kind: LayerKind, layer: Array, microbatch: Array, state: _State) -> _State:
+            state, _ = self._forward_layer(kind, layer, microbatch, state)
+            return state
 
         def tick(number: Array, state: _State) -> _State:
-            state = self._do(self._jobs(self._plan.forward, number)[0], forward, state)
-            return state._replace(carry=self._send(state.carry, 1))
+            job = self._jobs(self._schedule.forward, number)[0]
+            state = self._run_job(job, forward_layer, state)
+            return state._replace(carry=self._send(state.carry))
 
-        return self._stages.layout.all_reduce(self._run(tick, self._start(), self._plan.forward).statistics, AXES)
+        state = self._run_ticks(tick, self._initial_state(), self._schedule.forward)
+        return self._model.layout.all_reduce(state.statistics, AXES)
 
-    def gradients(self, wire: DTypeLike, *, overlap: bool) -> tuple[Arrays, Statistics]:
-        """Float32 gradients, sharded as the weights are stored, and statistics."""
-        stages, plan, passes = self._stages, self._plan, self._passes
-        kept, waiting = _Pool(stages, plan.forward, plan.backward), _Pool(stages, plan.backward, plan.weights)
-        halves, operands = self._halves() if plan.weights.size else ({}, {})
+    def gradients(self, reduce_dtype: DTypeLike, *, overlap: bool) -> tuple[Arrays, Statistics]:
+        """Returns the float32 gradients, sharded as the weights are stored, and the statistics of the whole batch.
 
-        def forward(kind: Kind, layer: Array, microbatch: Array, state: _State) -> _State:
-            state, residuals = self._forward(kind, layer, microbatch, state)
-            return state._replace(residuals=kept.put(state.residuals, kind, layer, microbatch, residuals))
+        With `overlap`, the sends run under computation, like Megatron's `overlap_p2p_comm`: the cotangent is sent
+        during the next forward pass, and the carry during the backward pass. Without it, both end the tick.
+        """
+        model = self._model
+        schedule = self._schedule
+        defers_wgrad = schedule.weights.size > 0
+        residual_pool = _Pool(model, schedule.forward, schedule.backward)
+        operand_pool = _Pool(model, schedule.backward, schedule.weights)
+        split_backwards, operand_shapes = self._split_backwards() if defers_wgrad else ({}, {})
 
-        def backward(kind: Kind, layer: Array, microbatch: Array, state: _State) -> _State:
-            own, residuals = passes[kind], kept.take(state.residuals, kind, layer, microbatch)
-            arguments = residuals, own.given(layer, self._microbatch(microbatch)), state.cotangent
-            if halves:
-                cotangent, found, rest = halves[kind].early(*arguments)
-                state = state._replace(operands=waiting.put(state.operands, kind, layer, microbatch, rest))
+        def forward_layer(kind: LayerKind, layer: Array, microbatch: Array, state: _State) -> _State:
+            state, residuals = self._forward_layer(kind, layer, microbatch, state)
+            return state._replace(residuals=residual_pool.put(state.residuals, kind, layer, microbatch, residuals))
+
+        def backward_layer(kind: LayerKind, layer: Array, microbatch: Array, state: _State) -> _State:
+            passes = self._passes[kind]
+            residuals = residual_pool.take(state.residuals, kind, layer, microbatch)
+            inputs = passes.inputs(layer, self._microbatch(microbatch))
+            if defers_wgrad:
+                cotangent, gradients, operands = split_backwards[kind].dgrad(residuals, inputs, state.cotangent)
+                buffers = operand_pool.put(state.wgrad_operands, kind, layer, microbatch, operands)
+                state = state._replace(wgrad_operands=buffers)
             else:
-                cotangent, found = own.backward(*arguments)
-            return state._replace(cotangent=cotangent, gradients=own.add_gradients(state.gradients, layer, found, wire))
+                cotangent, gradients = passes.backward(residuals, inputs, state.cotangent)
+            totals = passes.add_gradients(state.gradients, layer, gradients, reduce_dtype)
+            return state._replace(cotangent=cotangent, gradients=totals)
 
-        def weights(kind: Kind, layer: Array, microbatch: Array, state: _State) -> _State:
-            found = halves[kind].late(waiting.take(state.operands, kind, layer, microbatch))
-            return state._replace(gradients=passes[kind].add_gradients(state.gradients, layer, found, wire))
+        def wgrad_layer(kind: LayerKind, layer: Array, microbatch: Array, state: _State) -> _State:
+            operands = operand_pool.take(state.wgrad_operands, kind, layer, microbatch)
+            gradients = split_backwards[kind].wgrad(operands)
+            totals = self._passes[kind].add_gradients(state.gradients, layer, gradients, reduce_dtype)
+            return state._replace(gradients=totals)
 
         def tick(number: Array, state: _State) -> _State:
-            (onward,), (back,), later = (self._jobs(table, number) for table in plan)
-            # With overlap each send spans the opposite pass. Otherwise both end the tick, one after the other.
-            cotangent = self._send(state.cotangent, -1) if overlap else state.cotangent
-            state = self._do(onward, forward, state)
+            forward_jobs = self._jobs(schedule.forward, number)
+            backward_jobs = self._jobs(schedule.backward, number)
+            wgrad_jobs = self._jobs(schedule.weights, number)
+            (forward_job,) = forward_jobs
+            (backward_job,) = backward_jobs
+
+            cotangent = state.cotangent
+            if overlap:
+                cotangent = self._send(cotangent, backward=True)
+            state = self._run_job(forward_job, forward_layer, state)
+            # The barrier makes the forward pass and any send beside it end before the backward pass begins.
             carry, cotangent = lax.optimization_barrier((state.carry, cotangent))
-            carry = self._send(carry, 1) if overlap else carry
-            cotangent = jax.tree.map(lambda x: jnp.where(back[1] == len(stages.stages) - 1, 0, x), cotangent)
-            state = self._do(back, backward, state._replace(cotangent=cotangent), reverse=True)
-            if halves:
-                jobs = (later[:, 0] >= 0).sum()
-                state = lax.fori_loop(0, jobs, lambda n, state: self._do(later[n], weights, state), state)
+            if overlap:
+                carry = self._send(carry)
+
+            # The last stage starts from its loss alone. What its rank received is not meant for it.
+            last_stage = len(model.stages) - 1
+            cotangent = jax.tree.map(lambda x: jnp.where(backward_job[1] == last_stage, 0, x), cotangent)
+            state = self._run_job(backward_job, backward_layer, state._replace(cotangent=cotangent), reverse=True)
+            if defers_wgrad:
+                job_count = (wgrad_jobs[:, 0] >= 0).sum()
+                state = lax.fori_loop(
+                    0, job_count, lambda index, state: self._run_job(wgrad_jobs[index], wgrad_layer, state), state
+                )
             if overlap:
                 return state._replace(carry=carry)
+
+            # The barriers put the two sends after all of the tick's computation, and one after the other.
             carry, cotangent, state = lax.optimization_barrier((carry, state.cotangent, state._replace(cotangent={})))
-            carry, cotangent = lax.optimization_barrier((self._send(carry, 1), cotangent))
-            return state._replace(carry=carry, cotangent=self._send(cotangent, -1))
+            carry, cotangent = lax.optimization_barrier((self._send(carry), cotangent))
+            return state._replace(carry=carry, cotangent=self._send(cotangent, backward=True))
 
-        state = self._start()._replace(
-            cotangent=self._carry,
-            gradients={
-                key: jnp.zeros(x.shape, jnp.float32) for key, x in stages.differentiated(self._resident).items()
-            },
-            residuals=kept.empty({kind: shapes[2] for kind, shapes in self._shapes.items()}),
-            operands=waiting.empty(operands),
+        def reduce(param: ParamSpec, gradient: Array) -> Array:
+            gradient = param.scatter(gradient, DATA, reduce_dtype)
+            gradient = param.scatter(gradient, PIPELINE, reduce_dtype)
+            return param.sum_copies(gradient, reduce_dtype)
+
+        weights = model.differentiated(self._resident)
+        state = self._initial_state()._replace(
+            cotangent=self._zero_carry,
+            gradients={key: jnp.zeros(weight.shape, jnp.float32) for key, weight in weights.items()},
+            residuals=residual_pool.empty({kind: shapes.residuals for kind, shapes in self._output_shapes.items()}),
+            wgrad_operands=operand_pool.empty(operand_shapes),
         )
-        state = self._run(tick, state, plan.weights if halves else plan.backward)
+        state = self._run_ticks(tick, state, schedule.weights if defers_wgrad else schedule.backward)
+        return self._map_layers(reduce, state.gradients), model.layout.all_reduce(state.statistics, AXES)
 
-        def reduced(slot: Any, x: Array) -> Array:
-            return slot.sum_copies(slot.scatter(slot.scatter(x, DATA, wire), PIPELINE, wire), wire)
+    def _map_layers(self, function: Callable[[ParamSpec, Any], Any], arrays: Arrays) -> Arrays:
+        """Applies a function of a spec and one layer's array to all arrays, and to all layers of a stack at once."""
+        results = {}
+        for key, array in arrays.items():
+            param = self._model.slots[key]
+            on_layer = functools.partial(function, param)
+            results[key] = jax.vmap(on_layer)(array) if param.stacked else on_layer(array)
+        return results
 
-        return self._by_layer(reduced, state.gradients), stages.layout.all_reduce(state.statistics, AXES)
-
-    def _by_layer(self, function: Callable[[Any, Array], Array], arrays: Arrays) -> Arrays:
-        slots = self._stages.slots
-        own = {key: functools.partial(function, slots[key]) for key in arrays}
-        return {key: (jax.vmap(own[key]) if slots[key].stacked else own[key])(x) for key, x in arrays.items()}
-
-    def _halves(self) -> tuple[dict[Kind, SplitBackward], dict[Kind, Any]]:
-        halves, operands = {}, {}
-        for kind, layer in self._examples.items():
+    def _split_backwards(self) -> tuple[dict[LayerKind, SplitBackward], dict[LayerKind, Any]]:
+        """Splits each kind's backward pass into dgrad and wgrad. Also returns the shapes that pass between the two."""
+        split_backwards = {}
+        operand_shapes = {}
+        for kind, layer in self._example_layers.items():
             passes = self._passes[kind]
-            arguments = self._shapes[kind][2], passes.given(layer, self._context), self._carry
-            halves[kind] = SplitBackward(passes.backward, *arguments)
-            operands[kind] = jax.eval_shape(halves[kind].early, *arguments)[2]
-        return halves, operands
+            residuals = self._output_shapes[kind].residuals
+            inputs = passes.inputs(layer, self._example_context)
+            split = SplitBackward(passes.backward, residuals, inputs, self._zero_carry)
+            split_backwards[kind] = split
+            _, _, operand_shapes[kind] = jax.eval_shape(split.dgrad, residuals, inputs, self._zero_carry)
+        return split_backwards, operand_shapes
 
-    def _start(self) -> _State:
-        layers = {member.label: (len(member.names),) * (len(member.names) > 1) for member in self._stages.blocks}
-        found = {label: own for _, statistics, _ in self._shapes.values() for label, own in statistics.items()}
-        statistics = {label: _zeros(own, *layers[label]) for label, own in found.items()}
-        return _State(self._carry, statistics, {}, {}, {}, {})
+    def _initial_state(self) -> _State:
+        """Returns the state before the first tick, with only the fields that forward passes need."""
+        stack_shapes = {module.label: module.stack_shape for module in self._model.blocks}
+        shapes: Statistics = {}
+        for outputs in self._output_shapes.values():
+            shapes |= outputs.statistics
+        statistics = {label: _zeros(by_name, *stack_shapes[label]) for label, by_name in shapes.items()}
+        return _State(self._zero_carry, statistics, cotangent={}, gradients={}, residuals={}, wgrad_operands={})
 
-    def _forward(self, kind: Kind, layer: Array, microbatch: Array, state: _State) -> tuple[_State, list[Array]]:
-        carry, found, residuals = self._passes[kind].forward(layer, state.carry, self._microbatch(microbatch))
-        return state._replace(
-            carry=carry, statistics=self._passes[kind].add_statistics(state.statistics, layer, found)
-        ), residuals
+    def _forward_layer(
+        self, kind: LayerKind, layer: Array, microbatch: Array, state: _State
+    ) -> tuple[_State, list[Array]]:
+        """Runs one layer on the state's carry. Returns the new state and the layer's residuals."""
+        passes = self._passes[kind]
+        outputs = passes.forward(layer, state.carry, self._microbatch(microbatch))
+        statistics = passes.add_statistics(state.statistics, layer, outputs.statistics)
+        return state._replace(carry=outputs.carry, statistics=statistics), outputs.residuals
 
     def _jobs(self, table: np.ndarray, tick: Array) -> Array:
-        return jnp.asarray(table)[tick, self._stages.layout.index(PIPELINE)]
+        """Returns this rank's jobs in a tick, as rows of (microbatch, stage). A microbatch of -1 is no job."""
+        return jnp.asarray(table)[tick, self._model.layout.index(PIPELINE)]
 
-    def _do(self, job: Array, visit: Visit, state: _State, *, reverse: bool = False) -> _State:
-        """Visits a stage's layers."""
-        (microbatch, stage), step = job, -1 if reverse else 1
+    def _run_job(self, job: Array, visit: LayerVisitor, state: _State, *, reverse: bool = False) -> _State:
+        """Calls `visit` on each layer of the job's stage, in order or in reverse. Does nothing if it is no job.
 
-        def run(places: list[tuple[int, Kind]], layers_RP: Array, state: _State) -> _State:
-            def repeat(state: _State, layers_P: Array) -> tuple[_State, None]:
-                for place, kind in places[::step]:
-                    state = visit(kind, layers_P[place], microbatch, state)
+        The program holds the loops of all stages, each under a condition that says whether this stage has it.
+        """
+        microbatch, stage = job
+        direction = -1 if reverse else 1
+
+        def run_loop(period: list[tuple[int, LayerKind]], layers_RP: Array, state: _State) -> _State:
+            def run_repeat(state: _State, layers_P: Array) -> tuple[_State, None]:
+                for position, kind in period[::direction]:
+                    state = visit(kind, layers_P[position], microbatch, state)
                 return state, None
 
-            return lax.scan(repeat, state, layers_RP, reverse=reverse)[0]
+            state, _ = lax.scan(run_repeat, state, layers_RP, reverse=reverse)
+            return state
 
-        for number, loop in list(enumerate(self._stages.loops))[::step]:
-            if places := [(n, kind) for n, kind in enumerate(loop.period) if self._training or not loop.in_training[n]]:
-                layers_RP = jnp.asarray(loop.layers_SRP)[stage]
-                due = (microbatch >= 0) & (microbatch < self._count) & (layers_RP[0, 0] >= 0)
-                with jax.named_scope(f"stage_loop_{number}"):
-                    state = lax.cond(due, functools.partial(run, places, layers_RP), lambda state: state, state)
+        for number, loop in list(enumerate(self._model.loops))[::direction]:
+            period = [
+                (position, kind)
+                for position, kind in enumerate(loop.period)
+                if self._training or not loop.in_training[position]
+            ]
+            if not period:
+                continue
+            layers_RP = jnp.asarray(loop.layers_SRP)[stage]
+            is_job = (microbatch >= 0) & (microbatch < self._count)
+            runs = is_job & (layers_RP[0, 0] >= 0)
+            with jax.named_scope(f"stage_loop_{number}"):  # The planner finds the loop by this name in the HLO.
+                state = lax.cond(runs, functools.partial(run_loop, period, layers_RP), lambda state: state, state)
         return state
 
-    def _send(self, x: Arrays, direction: int) -> Arrays:
-        ranks = self._stages.layout.pipeline
-        pairs = [(rank, (rank + 1) % ranks) for rank in range(min(ranks, len(self._stages.stages) - 1))]
-        return lax.ppermute(x, PIPELINE, [pair[::direction] for pair in pairs])
+    def _send(self, arrays: Arrays, *, backward: bool = False) -> Arrays:
+        """Sends arrays to the next rank, or to the previous one, and returns those that this rank receives."""
+        ranks = self._model.layout.pipeline
+        # Only with several chunks does the last rank send to the first.
+        senders = min(ranks, len(self._model.stages) - 1)
+        pairs = [(rank, (rank + 1) % ranks) for rank in range(senders)]
+        if backward:
+            pairs = [(receiver, sender) for sender, receiver in pairs]
+        return lax.ppermute(arrays, PIPELINE, pairs)
 
-    def _run(self, tick: Callable[[Array, _State], _State], state: _State, last: np.ndarray) -> _State:
+    def _run_ticks(self, tick: Callable[[Array, _State], _State], state: _State, last_table: np.ndarray) -> _State:
+        """Loops over the ticks, until the jobs of `last_table` are done for all `count` microbatches."""
         if isinstance(self._count, int):
-            return lax.fori_loop(0, last_tick(last, self._count), tick, state)
-        ends = [last_tick(last, count) for count in range(last[..., 0].max() + 2)]
-        return lax.fori_loop(0, jnp.asarray(ends)[self._count], tick, state)
+            return lax.fori_loop(0, ticks_needed(last_table, self._count), tick, state)
+        max_count = last_table[..., 0].max() + 1
+        ticks_by_count = [ticks_needed(last_table, count) for count in range(max_count + 1)]
+        return lax.fori_loop(0, jnp.asarray(ticks_by_count)[self._count], tick, state)

@@ -1,6 +1,7 @@
-"""What each rank does in each tick: a stage's forward pass, a stage's backward pass, and any weight gradients put off.
+"""Pipeline schedules as tables, which say what each rank does in each tick (one iteration of the pipeline's loop).
 
-What a rank sends in one tick is used in the next, so no queue is needed.
+In a tick a rank runs at most one stage's forward pass, at most one stage's backward pass, and any weight gradients that
+were deferred. What a rank sends in one tick is used in the next, so no queue is needed between ranks.
 """
 
 import collections
@@ -11,11 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-IDLE = (-1, 0)
+IDLE = (-1, 0)  # The entry of a table that is no job.
 
 
 class Schedule(NamedTuple):
-    """Tables [tick, rank, n, (microbatch, stage)]. Only `weights` has more or fewer than one job a tick."""
+    """Three tables of jobs, each indexed as [tick, rank, n]. A job is a pair (microbatch, stage), or `IDLE`.
+
+    `forward` and `backward` have one entry for each tick and rank. `weights` has the deferred weight gradients of the
+    zero-bubble schedule, of which a tick can have several. In 1F1B it is empty, and the backward pass computes them.
+    """
 
     forward: np.ndarray
     backward: np.ndarray
@@ -23,72 +28,104 @@ class Schedule(NamedTuple):
 
     @property
     def bubble(self) -> float:
-        """The share of the time that ranks idle, if a forward pass and each half of a backward take as long."""
-        forward, backward, weights = ((table[..., 0] >= 0).sum(axis=2) for table in self)
-        load = forward + backward + (weights if self.weights.size else backward)
+        """The fraction of the time that ranks idle, if a forward pass, a dgrad and a wgrad all take equally long."""
+        forwards, dgrads, wgrads = ((table[..., 0] >= 0).sum(axis=2) for table in self)
+        if not self.weights.size:
+            wgrads = dgrads
+        load = forwards + dgrads + wgrads  # By tick and rank. A tick lasts as long as its busiest rank needs.
         return 1 - load.mean() / load.max(axis=1).mean()
 
 
 def schedule(ranks: int, chunks: int, microbatches: int, name: str = "1f1b") -> Schedule:
-    """1F1B, interleaved as in Narayanan et al., 2021: microbatches pass through the chunks in groups of `ranks`."""
+    """Returns the schedule "1f1b" or "zero_bubble", for `chunks` virtual stages on each of `ranks` ranks.
+
+    Both are interleaved as in Narayanan et al., 2021: microbatches pass through the chunks in groups of `ranks`. Each
+    microbatch advances one stage a tick, and turns back in the tick in which it reaches the last stage.
+    """
     stages = ranks * chunks
-    forward, backward = np.full((2, (microbatches + ranks) * chunks + stages + ranks, ranks, 1, 2), IDLE, np.int32)
+    max_ticks = (microbatches + ranks) * chunks + stages + ranks
+    forward = np.full((max_ticks, ranks, 1, 2), IDLE, np.int32)
+    backward = forward.copy()
     for microbatch, stage in itertools.product(range(microbatches), range(stages)):
-        start = microbatch // ranks * stages + microbatch % ranks
+        group, position = divmod(microbatch, ranks)
+        start = group * stages + position
         forward[start + stage, stage % ranks] = microbatch, stage
         backward[start + 2 * (stages - 1) - stage, stage % ranks] = microbatch, stage
-    ticks = last_tick(backward, microbatches)
-    forward, backward = forward[:ticks], backward[:ticks]
-    return Schedule(forward, backward, _put_off(forward, backward) if name == "zero_bubble" else backward[:, :, :0])
+    ticks = ticks_needed(backward, microbatches)
+    forward = forward[:ticks]
+    backward = backward[:ticks]
+    weights = _defer_wgrads(forward, backward) if name == "zero_bubble" else backward[:, :, :0]
+    return Schedule(forward, backward, weights)
 
 
-def last_tick(table: np.ndarray, microbatches: int) -> int:
-    """How many ticks it takes for this table's jobs on so many microbatches."""
-    return int(np.nonzero((table[..., 0] >= 0) & (table[..., 0] < microbatches))[0].max(initial=-1)) + 1
+def ticks_needed(table: np.ndarray, microbatches: int) -> int:
+    """Returns how many ticks it takes until a table's jobs on the first `microbatches` microbatches are done."""
+    is_job = (table[..., 0] >= 0) & (table[..., 0] < microbatches)
+    busy_ticks = np.nonzero(is_job)[0]
+    return int(busy_ticks.max(initial=-1)) + 1
 
 
-def _put_off(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:
-    """After ZB-H1 (Qi et al., 2024): weight gradients run while a rank would idle, or when its memory is full.
+def _defer_wgrads(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:
+    """Returns the table of weight gradients, after ZB-H1 (Qi et al., 2024).
 
-    No rank holds more microbatches than the first one does anyway.
+    A rank runs them, oldest first, while it would otherwise idle, or when its memory is full. No rank holds the
+    activations of more microbatches than the first one does in 1F1B.
     """
-    starts, returns = (table[:, :, 0, 0] >= 0 for table in (forward, backward))
-    limit = (starts.cumsum(axis=0) - returns.cumsum(axis=0) + returns).max()
-    waiting: list[collections.deque[np.ndarray]] = [collections.deque() for _ in starts[0]]
-    held, jobs = np.zeros(len(waiting), int), {}
-    for tick, coming in enumerate([*starts[1:], limit]):
-        held += starts[tick]
-        for rank in np.flatnonzero(returns[tick]).tolist():
-            waiting[rank].append(backward[tick, rank, 0])
-        load = starts[tick].astype(int) + returns[tick]
-        length = (load + np.maximum(held + coming - limit, 0)).max()
-        for rank, queue in enumerate(waiting):
-            for n in range(min(len(queue), length - load[rank])):
-                jobs[tick, rank, n] = queue.popleft()
-                held[rank] -= 1
-    table = np.full((*starts.shape, 1 + max(n for *_, n in jobs), 2), IDLE, np.int32)
-    for place, job in jobs.items():
-        table[place] = job
+    has_forward = forward[:, :, 0, 0] >= 0  # By tick and rank.
+    has_backward = backward[:, :, 0, 0] >= 0
+    ticks, ranks = has_forward.shape
+    max_in_flight = (has_forward.cumsum(axis=0) - has_backward.cumsum(axis=0) + has_backward).max()
+
+    queues: list[collections.deque[np.ndarray]] = [collections.deque() for _ in range(ranks)]
+    in_flight = np.zeros(ranks, int)  # Jobs whose forward pass has run, and whose weight gradients have not.
+    jobs = {}
+    for tick in range(ticks):
+        in_flight += has_forward[tick]
+        for rank in np.flatnonzero(has_backward[tick]).tolist():
+            queues[rank].append(backward[tick, rank, 0])
+        # Each rank must make room for its next forward pass. After the last tick, it must hold nothing at all.
+        room_needed = has_forward[tick + 1] if tick + 1 < ticks else max_in_flight
+        forced = np.maximum(in_flight + room_needed - max_in_flight, 0)
+        load = has_forward[tick].astype(int) + has_backward[tick]
+        # The busiest rank sets the length of the tick, and the others fill it with weight gradients.
+        tick_length = (load + forced).max()
+        for rank, queue in enumerate(queues):
+            for index in range(min(len(queue), tick_length - load[rank])):
+                jobs[tick, rank, index] = queue.popleft()
+                in_flight[rank] -= 1
+
+    max_jobs = 1 + max(index for _, _, index in jobs)
+    table = np.full((ticks, ranks, max_jobs, 2), IDLE, np.int32)
+    for position, job in jobs.items():
+        table[position] = job
     return table
 
 
 def lend_places(
     fills: np.ndarray, frees: np.ndarray, stages: Sequence[Sequence[int]], kinds: Sequence[Hashable]
 ) -> tuple[np.ndarray, dict[Hashable, int]]:
-    """Where each [microbatch, layer] keeps its arrays between two tables' jobs, and the size of each kind's pool."""
-    places, sizes = np.zeros((fills[..., 0].max() + 1, len(kinds)), np.int32), dict.fromkeys(kinds, 0)
+    """Allocates rows of a pool, in which a layer keeps arrays from its job in `fills` until its job in `frees`.
+
+    `stages` lists each stage's layers, and `kinds` has each layer's kind. Every rank has a pool for each kind. Returns
+    the row of each [microbatch, layer], and for each kind the most rows that any rank needs.
+    """
+    microbatches = fills[..., 0].max() + 1
+    rows = np.zeros((microbatches, len(kinds)), np.int32)
+    sizes = dict.fromkeys(kinds, 0)
     for rank in range(fills.shape[1]):
-        free: dict[Hashable, list[int]] = {kind: [] for kind in sizes}
-        made = dict.fromkeys(sizes, 0)
-        for filled, freed in zip(fills[:, rank], frees[:, rank], strict=True):
-            for microbatch, stage in filled[filled[:, 0] >= 0]:
+        free_rows: dict[Hashable, list[int]] = {kind: [] for kind in sizes}  # Heaps, so the lowest is reused first.
+        allocated = dict.fromkeys(sizes, 0)
+        for filling, freeing in zip(fills[:, rank], frees[:, rank], strict=True):
+            for microbatch, stage in filling[filling[:, 0] >= 0]:
                 for layer in stages[stage]:
-                    if not free[kind := kinds[layer]]:
-                        free[kind].append(made[kind])
-                        made[kind] += 1
-                    places[microbatch, layer] = heapq.heappop(free[kind])
-            for microbatch, stage in freed[freed[:, 0] >= 0]:
+                    kind = kinds[layer]
+                    if free_rows[kind]:
+                        rows[microbatch, layer] = heapq.heappop(free_rows[kind])
+                    else:
+                        rows[microbatch, layer] = allocated[kind]
+                        allocated[kind] += 1
+            for microbatch, stage in freeing[freeing[:, 0] >= 0]:
                 for layer in stages[stage]:
-                    heapq.heappush(free[kinds[layer]], places[microbatch, layer])
-        sizes = {kind: max(size, made[kind]) for kind, size in sizes.items()}
-    return places, sizes
+                    heapq.heappush(free_rows[kinds[layer]], rows[microbatch, layer])
+        sizes = {kind: max(size, allocated[kind]) for kind, size in sizes.items()}
+    return rows, sizes

@@ -1,4 +1,8 @@
-"""An architecture cut into stages. All ranks run one program, on arrays of the same shapes."""
+"""A model cut into pipeline stages, and how its weights are stored.
+
+All ranks run one program, on arrays of the same shapes. A rank therefore cannot build only its own layers, as it would
+in Megatron. Blocks of one kind are stacked, the stack is sharded over the ranks, and tables say which row is whose.
+"""
 
 import dataclasses
 import itertools
@@ -7,43 +11,47 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 
-from mxla.runtime.blocks import Architecture, Arrays, Statistics
+from mxla.runtime.blocks import Architecture, Arrays, BlockStack, Statistics
 from mxla.runtime.periods import periods
 from mxla.runtime.sharded_model import ShardedModel
 from mxla.runtime.stacked_modules import AbstractModule, StackedModule
 from mxla.sharding.layout import Layout
 
-type Kind = tuple[AbstractModule, ...]
+type LayerKind = tuple[AbstractModule, ...]  # The definitions of a layer's blocks. Layers of a kind share their code.
 
 
 class Layer(NamedTuple):
-    """Blocks that stay together. The embedding is one too, but is not counted."""
+    """Consecutive blocks that stay on one stage, such as attention and its MLP. The embedding is a layer too."""
 
-    kind: Kind
-    names: tuple[str, ...]
-    counted: bool
-    in_training: bool
+    kind: LayerKind
+    names: tuple[str, ...]  # The blocks' names in checkpoints.
+    counted: bool  # Whether it is a numbered layer, which the split counts. The embedding and the head are not.
+    in_training: bool  # Whether it runs in training only.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Loop:
-    """Repeats of a period of layers, in a loop of fixed length that a stage runs or skips.
+class StageLoop:
+    """A loop over a fixed number of repeats of a pattern of layers, which each stage either runs or skips.
 
-    On a GPU each condition makes the host wait, so a stage meets a few of them rather than one a layer.
+    On a GPU each condition makes the host wait, so a stage meets one for each loop rather than one for each layer.
     """
 
-    period: tuple[Kind, ...]
-    in_training: tuple[bool, ...]
-    layers_SRP: np.ndarray  # By stage, repeat and place; -1 for a stage that skips it.
+    period: tuple[LayerKind, ...]  # The pattern.
+    in_training: tuple[bool, ...]  # For each position of the pattern: whether it runs in training only.
+    layers_SRP: (
+        np.ndarray
+    )  # The layer's index, by stage, repeat and position. It is -1 for a stage that skips the loop.
 
 
 class PipelinedModel(ShardedModel):
-    """A stack for each kind of block, in which every rank has its own, padded to the most that any has.
+    """A model whose stage s has `split[s]` numbered layers, with a stack of arrays for each kind of block.
 
-    A kind that only one rank has, such as the head, would be all padding on the others. It is sharded over the ranks
-    instead, as the shared modules are, and gathered once a step.
+    Every rank has its own rows of a stack, padded to the most that any rank has. A kind that only one rank has, such as
+    the head, would be all padding on the others. Its arrays are sharded over the ranks instead, as those of the shared
+    modules are, and are gathered once a step.
     """
 
     def __init__(
@@ -58,63 +66,95 @@ class PipelinedModel(ShardedModel):
         offload: Sequence[str] = (),
     ) -> None:
         super().__init__(architecture, layout, mesh, dtype, recompute, offload)
-        self.split, self.layers = list(split), list(self._layers(architecture))
-        counted = [number for number, layer in enumerate(self.layers) if layer.counted]
-        cuts = [[*counted, counted[-1] + 1][count] for count in itertools.accumulate(split[:-1])]
-        self.stages = [range(*edges) for edges in itertools.pairwise([0, *cuts, len(self.layers)])]
-        templates = dict.fromkeys(template for layer in self.layers for template in layer.kind)
-        self.member = {template: self._stack(template) for template in templates}
-        self._store(self.member.values())
-        rows = {name: row for member in self.blocks for row, name in enumerate(member.names)}
-        self.rows = {template: np.zeros(len(self.layers), np.int32) for template in templates}  # By layer.
-        for number, layer in enumerate(self.layers):
-            for template, name in zip(layer.kind, layer.names, strict=True):
-                self.rows[template][number] = rows[name]
-        self.loops = self._loops()
+        self.split = list(split)
+        self.layers = [
+            *self._make_layers(architecture.scan_groups, in_training=False),
+            *self._make_layers(architecture.in_training, in_training=True),
+        ]
+        self.stages = self._cut_stages()  # Each is a range of indices into `layers`.
+        definitions = dict.fromkeys(definition for layer in self.layers for definition in layer.kind)
+        self.module_of = {definition: self._stack_blocks(definition) for definition in definitions}
+        self._register(self.module_of.values())
+        self.rows = self._find_rows()
+        self.loops = self._make_loops()
 
-    def _layers(self, architecture: Architecture) -> Iterator[Layer]:
-        for in_training, scan_groups in enumerate((architecture.scan_groups, architecture.in_training)):
-            for stretch in scan_groups:
-                groups = [list(blocks) for _, blocks in itertools.groupby(stretch, lambda block: list(block.indices))]
-                for repeat, blocks in itertools.product(range(len(stretch[0].indices)), groups):
-                    names = tuple(block.name.format(block.indices[repeat]) for block in blocks)
-                    kind = tuple(self.template(block.build) for block in blocks)
-                    yield Layer(kind, names, "{}" in blocks[0].name, bool(in_training))
+    def _make_layers(self, scan_groups: Sequence[Sequence[BlockStack]], *, in_training: bool) -> Iterator[Layer]:
+        """Unrolls scan groups into layers. Neighbouring blocks with the same indices make up one."""
+        for group in scan_groups:
+            stacks_by_layer = [list(stacks) for _, stacks in itertools.groupby(group, lambda x: list(x.indices))]
+            for repeat in range(len(group[0].indices)):
+                for stacks in stacks_by_layer:
+                    yield Layer(
+                        kind=tuple(self.definition_of(stack.build) for stack in stacks),
+                        names=tuple(stack.name.format(stack.indices[repeat]) for stack in stacks),
+                        counted="{}" in stacks[0].name,
+                        in_training=in_training,
+                    )
 
-    def _stack(self, template: AbstractModule) -> StackedModule:
-        ranks: list[list[str]] = [[] for _ in range(self.layout.pipeline)]
-        for stage, numbers in enumerate(self.stages):
-            layers = (self.layers[number] for number in numbers)
-            ranks[stage % len(ranks)] += [x.names[x.kind.index(template)] for x in layers if template in x.kind]
-        names, depth = [name for own in ranks for name in own], max(map(len, ranks))
-        label = names[0] + f"+{len(names) - 1}" * (len(names) > 1)
-        if staged := len(names) > depth:
-            names = [name for own in ranks for name in own + [""] * (depth - len(own))]
-        return StackedModule.named(label, tuple(names), template, self.layout, staged=staged)
+    def _cut_stages(self) -> list[range]:
+        """Returns each stage's layers. What precedes the numbered ones is on the first, what follows on the last."""
+        counted = [index for index, layer in enumerate(self.layers) if layer.counted]
+        starts = [*counted, counted[-1] + 1]  # Where a stage starts, by the numbered layers before it.
+        cuts = [starts[layers_before] for layers_before in itertools.accumulate(self.split[:-1])]
+        return [range(start, stop) for start, stop in itertools.pairwise([0, *cuts, len(self.layers)])]
 
-    def _loops(self) -> list[Loop]:
-        """One list in which each stage finds its own, in order. Stages that are alike share theirs."""
-        loops: list[Loop] = []
-        for stage, numbers in enumerate(self.stages):
-            kinds, done = [(self.layers[n].kind, self.layers[n].in_training) for n in numbers], 0
-            for runs in periods(kinds):
-                period, in_training = zip(*(kinds[run[0]] for run in runs), strict=True)
-                wanted = period, in_training, len(runs[0])
-                later = [(loop.period, loop.in_training, loop.layers_SRP.shape[1]) for loop in loops[done:]]
-                if wanted in later:
-                    done += later.index(wanted)
+    def _stack_blocks(self, definition: AbstractModule) -> StackedModule:
+        """Stacks all blocks of one definition, ordered by rank."""
+        names_by_rank: list[list[str]] = [[] for _ in range(self.layout.pipeline)]
+        for stage, indices in enumerate(self.stages):
+            rank = stage % self.layout.pipeline
+            for index in indices:
+                layer = self.layers[index]
+                if definition in layer.kind:
+                    names_by_rank[rank].append(layer.names[layer.kind.index(definition)])
+
+        names = list(itertools.chain.from_iterable(names_by_rank))
+        label = f"{names[0]}+{len(names) - 1}" if len(names) > 1 else names[0]
+        rows_per_rank = max(map(len, names_by_rank))
+        staged = len(names) > rows_per_rank  # More than one rank has such blocks.
+        if staged:
+            names = []
+            for rank_names in names_by_rank:
+                padding = [""] * (rows_per_rank - len(rank_names))
+                names += rank_names + padding
+        return StackedModule.named(label, tuple(names), definition, self.layout, staged=staged)
+
+    def _find_rows(self) -> dict[AbstractModule, np.ndarray]:
+        """Returns for each definition, by layer, the row of that layer's block in the stack over all ranks."""
+        row_by_name = {name: row for module in self.blocks for row, name in enumerate(module.names)}
+        rows = {definition: np.zeros(len(self.layers), np.int32) for definition in self.module_of}
+        for index, layer in enumerate(self.layers):
+            for definition, name in zip(layer.kind, layer.names, strict=True):
+                rows[definition][index] = row_by_name[name]
+        return rows
+
+    def _make_loops(self) -> list[StageLoop]:
+        """Returns one list of loops in which each stage finds its own in order. Stages that are alike share theirs."""
+        loops: list[StageLoop] = []
+        for stage, indices in enumerate(self.stages):
+            kinds = [(self.layers[index].kind, self.layers[index].in_training) for index in indices]
+            cursor = 0  # The stage's next loop must come at or after this place in the list.
+            for layers_by_position in periods(kinds):
+                period, in_training = zip(*(kinds[layers[0]] for layers in layers_by_position), strict=True)
+                repeats = len(layers_by_position[0])
+                wanted = period, in_training, repeats
+                available = [(loop.period, loop.in_training, loop.layers_SRP.shape[1]) for loop in loops[cursor:]]
+                if wanted in available:
+                    cursor += available.index(wanted)
                 else:
-                    skipped = np.full((len(self.stages), len(runs[0]), len(runs)), -1, np.int32)
-                    loops.insert(done, Loop(period, in_training, skipped))
-                loops[done].layers_SRP[stage] = numbers.start + np.transpose(runs)
-                done += 1
+                    skipped_SRP = np.full((len(self.stages), repeats, len(period)), -1, np.int32)
+                    loops.insert(cursor, StageLoop(period, in_training, skipped_SRP))
+                loops[cursor].layers_SRP[stage] = indices.start + np.transpose(layers_by_position)
+                cursor += 1
         return loops
 
     def by_layer(self, statistics: Statistics) -> Arrays:
-        found: dict[str, list] = {}
-        for number, layer in enumerate(self.layers):
-            for template in layer.kind:
-                member = self.member[template]
-                for name, x in statistics.get(member.label, {}).items():
-                    found.setdefault(name, []).append(x[self.rows[template][number]] if len(member.names) > 1 else x)
-        return {name: jnp.stack(parts) for name, parts in found.items()}
+        """Returns each statistic stacked over the blocks that report it, in the order in which they run."""
+        parts: dict[str, list[Array]] = {}
+        for index, layer in enumerate(self.layers):
+            for definition in layer.kind:
+                module = self.module_of[definition]
+                row = self.rows[definition][index]
+                for name, values in statistics.get(module.label, {}).items():
+                    parts.setdefault(name, []).append(values[row] if module.stacked else values)
+        return {name: jnp.stack(values) for name, values in parts.items()}
