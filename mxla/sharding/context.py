@@ -1,7 +1,9 @@
-"""Context parallelism's split of a sequence.
+"""How context parallelism splits a sequence among its ranks.
 
-A sequence is cut into twice as many chunks as there are ranks. Rank r holds chunk r and the r-th from the end, so under
-a causal mask all ranks have the same work.
+As in Megatron, a sequence is cut into twice as many chunks as there are ranks. Rank r holds chunk r and the r-th from
+the end, so that under a causal mask all ranks have the same work. With two ranks, they hold chunks 0, 3 and 1, 2.
+
+B is the batch and S the sequence. An array `x_BS` may have further dimensions after those.
 """
 
 import jax.numpy as jnp
@@ -11,37 +13,49 @@ from mxla.sharding.layout import CONTEXT, Layout
 
 
 def by_rank(x_BS: Array, layout: Layout) -> Array:
-    """Whole sequences, with the ranks' parts one after another."""
+    """Reorders whole sequences so that rank 0's tokens come first, then rank 1's, and so on."""
     halves = x_BS.reshape(len(x_BS), 2, layout.cp_size, -1, *x_BS.shape[2:])
     return jnp.stack([halves[:, 0], halves[:, 1, ::-1]], axis=2).reshape(x_BS.shape)
 
 
 def in_order(x_BS: Array, layout: Layout) -> Array:
-    """The inverse of `by_rank`."""
-    parts = x_BS.reshape(len(x_BS), layout.cp_size, 2, -1, *x_BS.shape[2:])
-    return jnp.concatenate([parts[:, :, 0], parts[:, ::-1, 1]], axis=1).reshape(x_BS.shape)
+    """Puts whole sequences that are ordered rank by rank back in their natural order. It undoes `by_rank`."""
+    shards = x_BS.reshape(len(x_BS), layout.cp_size, 2, -1, *x_BS.shape[2:])
+    return jnp.concatenate([shards[:, :, 0], shards[:, ::-1, 1]], axis=1).reshape(x_BS.shape)
 
 
 def cp_shard(x_BS: Array, layout: Layout, rank: Array | int | None = None) -> Array:
-    """This rank's part of whole sequences, or another's."""
+    """Takes from whole sequences the two chunks that `rank` holds. The default is this device's rank."""
     if layout.cp_size == 1:
         return x_BS
-    size, rank = x_BS.shape[1] // layout.cp_size // 2, layout.index(CONTEXT) if rank is None else rank
-    chunks = (lax.dynamic_slice_in_dim(x_BS, n * size, size, axis=1) for n in (rank, 2 * layout.cp_size - 1 - rank))
-    return jnp.concatenate(list(chunks), axis=1)
+    if rank is None:
+        rank = layout.index(CONTEXT)
+    chunk_count = 2 * layout.cp_size
+    chunk_length = x_BS.shape[1] // chunk_count
+    chunks = [
+        lax.dynamic_slice_in_dim(x_BS, chunk * chunk_length, chunk_length, axis=1)
+        for chunk in (rank, chunk_count - 1 - rank)
+    ]
+    return jnp.concatenate(chunks, axis=1)
 
 
 def cp_all_gather(x_BS: Array, layout: Layout) -> Array:
-    """Whole sequences, from each rank's part."""
-    return x_BS if layout.cp_size == 1 else in_order(layout.all_gather(x_BS, CONTEXT, 1), layout)
+    """Gathers the ranks' tokens into whole sequences, in their natural order."""
+    if layout.cp_size == 1:
+        return x_BS
+    return in_order(layout.all_gather(x_BS, CONTEXT, 1), layout)
 
 
-def tokens_before(places: Array, length: int, layout: Layout, rank: Array | int) -> Array:
-    """How many of a rank's tokens lie before each of these places of the whole sequence."""
-    size = length // layout.cp_size // 2
-    return (places - rank * size).clip(0, size) + (places - length + (rank + 1) * size).clip(0, size)
+def tokens_before(positions: Array, length: int, layout: Layout, rank: Array | int) -> Array:
+    """Counts how many of `rank`'s tokens lie before each of these positions, in a sequence of `length` tokens."""
+    chunk_length = length // layout.cp_size // 2
+    in_first_chunk = (positions - rank * chunk_length).clip(0, chunk_length)
+    in_second_chunk = (positions - length + (rank + 1) * chunk_length).clip(0, chunk_length)
+    return in_first_chunk + in_second_chunk
 
 
 def as_chunks(x_BS: Array, layout: Layout) -> Array:
-    """A rank's part with each chunk as a row."""
-    return x_BS if layout.cp_size == 1 else x_BS.reshape(2 * len(x_BS), -1, *x_BS.shape[2:])
+    """Reshapes a rank's tokens so that each of its two chunks of a sequence is a row of the batch."""
+    if layout.cp_size == 1:
+        return x_BS
+    return x_BS.reshape(2 * len(x_BS), -1, *x_BS.shape[2:])

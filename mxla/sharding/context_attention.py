@@ -1,15 +1,18 @@
-"""Attention over a sequence that is split among the `context` ranks.
+"""Attention over a sequence that is split among the `context` ranks, in the three ways of `layout.cp_comm_type`.
 
-`ring` (Liu et al., 2023) and `all_gather` bring each rank's keys to the queries, and join the results by their
-log-sum-exps. Neither keeps another rank's keys for the backward pass. `all_to_all` (Jacobs et al., 2023) trades a part
-of the sequence for a part of the heads.
+`ring` (Liu et al., 2023; Megatron's `p2p`) and `all_gather` bring each rank's keys and values to the queries in turn,
+and merge the partial results by their log-sum-exps. Neither keeps another rank's keys for the backward pass.
+`all_to_all` (Ulysses: Jacobs et al., 2023) trades a part of the sequence for a part of the heads, so that each rank
+runs ordinary attention on whole sequences.
+
+B is the batch, S the sequence, H the query heads, G the key-value heads, K the key size and V the value size.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +26,10 @@ from mxla.kernels.target import Kernels
 from mxla.sharding.context import by_rank, cp_shard, in_order, tokens_before
 from mxla.sharding.layout import CONTEXT, Layout
 
-type Pair = tuple[Array, Array]
+type OutputAndLse = tuple[Array, Array]  # Attention's output [B, S, H, V], and its scores' log-sum-exp [B, H, S].
+# Called as `visit(state, rank, kv)` with one rank's keys and values, which are concatenated along the last dimension.
+# It returns the new state and, in the backward pass, the gradient of `kv`. In the forward pass that is None.
+type Visitor = Callable[[Any, Array, Array], tuple[Any, Any]]
 
 
 def attend(
@@ -37,114 +43,222 @@ def attend(
     kernels: Kernels,
     bias_HN: Array | None = None,
 ) -> Array:
-    """Takes this rank's tokens, and the mask of whole sequences. A bias needs them unsplit."""
-    whole = functools.partial(attention, backend=kernels.attention, target=kernels.target, scale=scale)
-    if layout.cp_size == 1:
-        return whole(q_BSHK, k_BSGK, v_BSGV, mask, dropout=dropout, bias_HN=bias_HN)
-    if layout.cp_comm_type != "all_to_all":
-        rate, keys_BH, _ = dropout or (0.0, None, None)
-        return _in_parts(_Parts(layout, kernels, scale, rate), q_BSHK, (k_BSGK, v_BSGV), mask, keys_BH)
+    """Returns attention's output for this rank's tokens, given their queries, keys and values.
 
-    def by_head(x_BSH: Array) -> Array:
-        """Ranks that share a group each get a copy of it."""
-        x_BSH = x_BSH.repeat(layout.cp_size // math.gcd(layout.cp_size, x_BSH.shape[2]), axis=2)
-        return in_order(lax.all_to_all(x_BSH, layout.active_axes(CONTEXT), 2, 1, tiled=True), layout)
+    `mask` describes whole sequences. A bias by relative position can be used only where the sequence is not split.
+    """
+    local_attention = functools.partial(attention, backend=kernels.attention, target=kernels.target, scale=scale)
+    if layout.cp_size == 1:
+        return local_attention(q_BSHK, k_BSGK, v_BSGV, mask, dropout=dropout, bias_HN=bias_HN)
+    if layout.cp_comm_type != "all_to_all":
+        exchange = _KvExchange(layout, kernels, scale, dropout.rate if dropout else 0.0)
+        return _attend_rank_by_rank(exchange, q_BSHK, (k_BSGK, v_BSGV), mask, dropout.keys_BH if dropout else None)
+
+    context_axes = layout.active_axes(CONTEXT)
+
+    def split_heads(x_BSH: Array) -> Array:
+        """Trades this rank's tokens of all heads for all tokens of this rank's heads."""
+        # With GQA, the ranks whose query heads share a key-value head each get a copy of it.
+        copies = layout.cp_size // math.gcd(layout.cp_size, x_BSH.shape[2])
+        x_BSH = lax.all_to_all(x_BSH.repeat(copies, axis=2), context_axes, split_axis=2, concat_axis=1, tiled=True)
+        return in_order(x_BSH, layout)
 
     if dropout:
+        # Each head has a random key of its own, which goes with it.
         keys_BCH = dropout.keys_BH.reshape(len(q_BSHK), layout.cp_size, -1)
         dropout = dropout._replace(keys_BH=keys_BCH[:, layout.index(CONTEXT)])
-    out_BSHV = whole(by_head(q_BSHK), by_head(k_BSGK), by_head(v_BSGV), mask, dropout=dropout)
-    return save_matmul_output(lax.all_to_all(by_rank(out_BSHV, layout), layout.active_axes(CONTEXT), 1, 2, tiled=True))
+    out_BSHV = local_attention(split_heads(q_BSHK), split_heads(k_BSGK), split_heads(v_BSGV), mask, dropout=dropout)
+    out_BSHV = lax.all_to_all(by_rank(out_BSHV, layout), context_axes, split_axis=1, concat_axis=2, tiled=True)
+    return save_matmul_output(out_BSHV)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parts:
+class _KvExchange:
+    """Brings the keys and values of one rank at a time to the queries, by `ring` or `all_gather`. It is static."""
+
     layout: Layout
     kernels: Kernels
     scale: float
-    rate: float
+    dropout_rate: float
 
-    def visit_all[T](self, own: Array, visit: Callable[[T, Array, Array], tuple[T, Any]], state: T) -> tuple[T, Any]:
-        """Calls `visit(state, rank, its keys and values)` for each rank, this one first.
+    def visit_ranks(self, local_kv: Array, visit: Visitor, state: Any) -> tuple[Any, Any]:
+        """Calls `visit` with the keys and values of each rank: this one's first, and then the ranks before it.
 
-        Also returns the sum of the gradients that all visits to this rank's keys and values gave, if they gave any.
+        Returns the last state, and the gradient of `local_kv` summed over the visits of all ranks, or None if the
+        visits return none.
         """
-        layout, count = self.layout, self.layout.cp_size
-        ranks = [jnp.asarray((layout.index(CONTEXT) - step) % count) for step in range(count)]
-        if layout.cp_comm_type == "all_gather":
-            (state, first), gathered = lax.optimization_barrier(
-                (visit(state, ranks[0], own), layout.all_gather(own[None], CONTEXT, 0))
-            )
-            gradients = [first]
-            for rank in ranks[1:]:
-                state, gradient = lax.optimization_barrier(visit(state, rank, gathered[rank]))
-                gradients.append(gradient)
-            if first is None:
-                return state, None
-            return state, layout.reduce_scatter(jnp.roll(jnp.stack(gradients[::-1]), ranks[0] + 1, axis=0), CONTEXT, 0)[
-                0
-            ]
+        count = self.layout.cp_size
+        ranks = [jnp.asarray((self.layout.index(CONTEXT) - step) % count) for step in range(count)]
+        if self.layout.cp_comm_type == "all_gather":
+            return self._visit_gathered(ranks, local_kv, visit, state)
+        return self._visit_in_ring(ranks, local_kv, visit, state)
 
-        def shift(x: Array) -> Array:
-            return lax.ppermute(x, layout.active_axes(CONTEXT), [(rank, (rank + 1) % count) for rank in range(count)])
+    def _visit_gathered(self, ranks: list[Array], local_kv: Array, visit: Visitor, state: Any) -> tuple[Any, Any]:
+        """Gathers all keys and values during the visit to the local ones, and reduce-scatters the gradients."""
+        # The barriers let the gather run beside the first visit, and keep the other visits one after another.
+        first_visit = visit(state, ranks[0], local_kv)
+        all_kv = self.layout.all_gather(local_kv[None], CONTEXT, 0)
+        (state, local_gradient), all_kv = lax.optimization_barrier((first_visit, all_kv))
+        gradients = [local_gradient]
+        for rank in ranks[1:]:
+            state, gradient = lax.optimization_barrier(visit(state, rank, all_kv[rank]))
+            gradients.append(gradient)
+        if local_gradient is None:
+            return state, None
+        # The visits went downwards from this rank. Reversed and rolled, the gradients are in the order of the ranks.
+        gradients_by_rank = jnp.roll(jnp.stack(gradients[::-1]), ranks[0] + 1, axis=0)
+        return state, self.layout.reduce_scatter(gradients_by_rank, CONTEXT, 0)[0]
 
-        # One send runs under each visit. It takes on the keys and values, and the last visit's gradients behind them.
-        current, away = own, None
+    def _visit_in_ring(self, ranks: list[Array], local_kv: Array, visit: Visitor, state: Any) -> tuple[Any, Any]:
+        """Passes the keys and values around the ring, with one send running under each visit.
+
+        Their gradient follows one step behind in the same sends, and each rank adds its part on the way. A last send
+        brings it to the rank that owns them.
+        """
+        count = len(ranks)
+        neighbours = [(rank, (rank + 1) % count) for rank in range(count)]
+
+        def send_to_next(x: Array) -> Array:
+            return lax.ppermute(x, self.layout.active_axes(CONTEXT), neighbours)
+
+        kv = local_kv
+        local_gradient: Any = None  # From this rank's visit to its own keys and values.
+        travelling_gradient = None  # The sum so far for the keys and values of the previous step.
         for step, rank in enumerate(ranks):
-            leaving = [current] * (step < count - 1) + ([] if away is None else [away])
-            arrived: Any = shift(jnp.stack(leaving)) if leaving else None
-            (state, gradient), arrived = lax.optimization_barrier((visit(state, rank, current), arrived))
-            current = arrived[0] if step < count - 1 else current
+            is_last = step == count - 1
+            outgoing = [] if is_last else [kv]
+            if travelling_gradient is not None:
+                outgoing.append(travelling_gradient)
+            incoming: Any = send_to_next(jnp.stack(outgoing)) if outgoing else None
+            (state, gradient), incoming = lax.optimization_barrier((visit(state, rank, kv), incoming))
+            if not is_last:
+                kv = incoming[0]
             if step == 0:
-                home = gradient
+                local_gradient = gradient
+            elif travelling_gradient is None:
+                travelling_gradient = gradient
             else:
-                away = gradient if away is None else gradient + arrived[-1]
-        return state, None if away is None else home + shift(away)
+                travelling_gradient = gradient + incoming[-1]
+        if travelling_gradient is None:
+            return state, None
+        return state, local_gradient + send_to_next(travelling_gradient)
 
-    def meet(self, q: Array, kv: Array, *, rank: Array, mask: Mask, keys_BH: Any, known: Pair | None = None) -> Pair:
-        """Attention to one rank's keys. Both ranks' tokens are in order, so intervals stay intervals."""
-        layout, length = self.layout, mask.keys.start.shape[1]
-        me = layout.index(CONTEXT)
+    def attend_to_rank(
+        self,
+        q_BSHK: Array,
+        kv: Array,
+        *,
+        rank: Array,
+        mask: Mask,
+        dropout_keys_BH: Array | None,
+        merged: OutputAndLse | None = None,
+    ) -> OutputAndLse:
+        """Attends from this rank's queries to the keys and values of `rank`.
 
-        def between(intervals: Intervals, of: Array | int, among: Array | int) -> Intervals:
-            return Intervals(*(tokens_before(cp_shard(x, layout, of), length, layout, among) for x in intervals))
+        Given the `merged` result over all ranks, it computes nothing, and its gradient is that rank's share.
+        """
+        layout = self.layout
+        length = mask.keys.start.shape[1]
+        my_rank = layout.index(CONTEXT)
 
-        mask = dataclasses.replace(mask, keys=between(mask.keys, me, rank), queries=between(mask.queries, rank, me))
-        queries_S, keys_S = (cp_shard(jnp.arange(length)[None], layout, whose)[0] for whose in (me, rank))
-        dropout = None if keys_BH is None else Dropout(self.rate, keys_BH, (queries_S, keys_S))
-        backend, target = self.kernels.attention, self.kernels.target
-        k, v = jnp.split(kv, [q.shape[-1]], axis=-1)
-        return attention_with_lse(q, k, v, mask, self.scale, dropout, known, backend=backend, target=target)
+        def localize(intervals: Intervals, of_rank: Array | int, within_rank: Array | int) -> Intervals:
+            """Takes the intervals of one rank's tokens, and restates them as indices into another rank's tokens.
 
+            A rank's tokens are in the order of the sequence, so an interval stays an interval.
+            """
+            start = tokens_before(cp_shard(intervals.start, layout, of_rank), length, layout, within_rank)
+            stop = tokens_before(cp_shard(intervals.stop, layout, of_rank), length, layout, within_rank)
+            return Intervals(start, stop)
 
-def _forward(parts: _Parts, q_BSHK: Array, own: Pair, mask: Mask, keys_BH: Array | None) -> tuple[Array, tuple]:
-    def add(so_far: Any, rank: Array, kv: Array) -> tuple[Pair, None]:
-        more_BSHV, more_BHS = parts.meet(q_BSHK, kv, rank=rank, mask=mask, keys_BH=keys_BH)
-        if so_far is None:
-            return (more_BSHV, more_BHS), None
-        out_BSHV, lse_BHS = so_far
-        share_BSH1 = jax.nn.sigmoid(more_BHS - lse_BHS).mT[..., None]
-        return (out_BSHV * (1 - share_BSH1) + more_BSHV * share_BSH1, jnp.logaddexp(lse_BHS, more_BHS)), None
-
-    nothing: Any = None
-    (out_BSHV, lse_BHS), _ = parts.visit_all(jnp.concatenate(own, axis=-1), add, nothing)
-    q_BSHK, k, v, out_BSHV, lse_BHS = name_attention_residuals(q_BSHK, *own, out_BSHV.astype(q_BSHK.dtype), lse_BHS)
-    return out_BSHV, (q_BSHK, (k, v), (out_BSHV, lse_BHS), mask, keys_BH)
-
-
-def _backward(parts: _Parts, saved: tuple, do_BSHV: Array) -> tuple:
-    q_BSHK, own, known, mask, keys_BH = saved
-    # Tied to the cotangent, the keys travel again. XLA would otherwise keep the forward pass's copies.
-    own, do_BSHV = lax.optimization_barrier((own, do_BSHV))
-
-    def add(dq_BSHK: Any, rank: Array, kv: Array) -> Pair:
-        meet = functools.partial(parts.meet, rank=rank, mask=mask, keys_BH=keys_BH, known=known)
-        share_BSHK, d_kv = jax.vjp(meet, q_BSHK, kv)[1]((do_BSHV, jnp.zeros_like(known[1])))
-        return dq_BSHK + share_BSHK, d_kv
-
-    dq_BSHK, d_kv = parts.visit_all(jnp.concatenate(own, axis=-1), add, jnp.zeros((), jnp.float32))
-    return dq_BSHK.astype(q_BSHK.dtype), tuple(jnp.split(d_kv, [q_BSHK.shape[-1]], axis=-1)), None, None
+        mask = dataclasses.replace(
+            mask, keys=localize(mask.keys, my_rank, rank), queries=localize(mask.queries, rank, my_rank)
+        )
+        # Dropout follows the positions in the whole sequence, so that it does not depend on the split.
+        query_positions_S = cp_shard(jnp.arange(length)[None], layout, my_rank)[0]
+        key_positions_S = cp_shard(jnp.arange(length)[None], layout, rank)[0]
+        dropout = None
+        if dropout_keys_BH is not None:
+            dropout = Dropout(self.dropout_rate, dropout_keys_BH, (query_positions_S, key_positions_S))
+        k_BSGK, v_BSGV = jnp.split(kv, [q_BSHK.shape[-1]], axis=-1)
+        backend = self.kernels.attention
+        return attention_with_lse(
+            q_BSHK, k_BSGK, v_BSGV, mask, self.scale, dropout, merged, backend=backend, target=self.kernels.target
+        )
 
 
-_in_parts = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
-_in_parts.defvjp(_forward, _backward)
+class _Residuals(NamedTuple):
+    """What the forward pass saves for the backward pass. All of it is this rank's own."""
+
+    q_BSHK: Array
+    keys_and_values: tuple[Array, Array]
+    merged: OutputAndLse
+    mask: Mask
+    dropout_keys_BH: Array | None
+
+
+def _forward(
+    exchange: _KvExchange,
+    q_BSHK: Array,
+    keys_and_values: tuple[Array, Array],
+    mask: Mask,
+    dropout_keys_BH: Array | None,
+) -> tuple[Array, _Residuals]:
+    """Attends to each rank in turn, and merges the results as FlashAttention merges those of its tiles."""
+
+    def merge(merged: OutputAndLse | None, rank: Array, kv: Array) -> tuple[OutputAndLse, None]:
+        new_BSHV, new_lse_BHS = exchange.attend_to_rank(
+            q_BSHK, kv, rank=rank, mask=mask, dropout_keys_BH=dropout_keys_BH
+        )
+        if merged is None:
+            return (new_BSHV, new_lse_BHS), None
+        out_BSHV, lse_BHS = merged
+        # The new keys' share of the softmax, exp(new) / (exp(old) + exp(new)).
+        share_BSH1 = jax.nn.sigmoid(new_lse_BHS - lse_BHS).mT[..., None]
+        out_BSHV = out_BSHV * (1 - share_BSH1) + new_BSHV * share_BSH1
+        return (out_BSHV, jnp.logaddexp(lse_BHS, new_lse_BHS)), None
+
+    k_BSGK, v_BSGV = keys_and_values
+    (out_BSHV, lse_BHS), _ = exchange.visit_ranks(jnp.concatenate(keys_and_values, axis=-1), merge, None)
+    # The names let the policy of activation checkpointing keep these values.
+    q_BSHK, k_BSGK, v_BSGV, out_BSHV, lse_BHS = name_attention_residuals(
+        q_BSHK, k_BSGK, v_BSGV, out_BSHV.astype(q_BSHK.dtype), lse_BHS
+    )
+    return out_BSHV, _Residuals(q_BSHK, (k_BSGK, v_BSGV), (out_BSHV, lse_BHS), mask, dropout_keys_BH)
+
+
+def _backward(exchange: _KvExchange, residuals: _Residuals, d_out_BSHV: Array) -> tuple:
+    """Sends the keys and values around again, and returns the gradients of the queries, keys and values."""
+    q_BSHK, keys_and_values, merged, mask, dropout_keys_BH = residuals
+    _, lse_BHS = merged
+    # Tied to the output's gradient, the keys are sent again. XLA would otherwise keep the forward pass's copies.
+    keys_and_values, d_out_BSHV = lax.optimization_barrier((keys_and_values, d_out_BSHV))
+
+    def add_gradients(dq_BSHK: Array, rank: Array, kv: Array) -> tuple[Array, Array]:
+        attend_to_rank = functools.partial(
+            exchange.attend_to_rank, rank=rank, mask=mask, dropout_keys_BH=dropout_keys_BH, merged=merged
+        )
+        _, pullback = jax.vjp(attend_to_rank, q_BSHK, kv)
+        rank_dq_BSHK, d_kv = pullback((d_out_BSHV, jnp.zeros_like(lse_BHS)))
+        return dq_BSHK + rank_dq_BSHK, d_kv
+
+    local_kv = jnp.concatenate(keys_and_values, axis=-1)
+    dq_BSHK, d_kv = exchange.visit_ranks(local_kv, add_gradients, jnp.zeros((), jnp.float32))
+    dq_BSHK = dq_BSHK.astype(q_BSHK.dtype)
+    dk_BSGK, dv_BSGV = jnp.split(d_kv, [q_BSHK.shape[-1]], axis=-1)
+    return dq_BSHK, (dk_BSGK, dv_BSGV), None, None  # The mask and the random keys have no gradient.
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend_rank_by_rank(
+    exchange: _KvExchange,
+    q_BSHK: Array,
+    keys_and_values: tuple[Array, Array],
+    mask: Mask,
+    dropout_keys_BH: Array | None,
+) -> Array:
+    """Attention to all ranks' keys, with a backward pass of its own, like a `torch.autograd.Function`."""
+    out_BSHV, _ = _forward(exchange, q_BSHK, keys_and_values, mask, dropout_keys_BH)
+    return out_BSHV
+
+
+_attend_rank_by_rank.defvjp(_forward, _backward)

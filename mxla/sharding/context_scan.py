@@ -1,4 +1,12 @@
-"""Mamba on a split sequence: what each chunk needs of those before it. Rows are chunks, two for each sequence."""
+"""Mamba under context parallelism: what each chunk of a split sequence needs from the chunks before it.
+
+A rank holds two chunks of each sequence, and treats each as a row of its batch. Two things cross a chunk's start: the
+last few tokens, for the causal convolution, and the scan's state. The scan is linear in its state, so each chunk is
+scanned from a state of zero, and the effect of the true state is added afterwards.
+
+B is the rows, S a chunk's tokens, C all chunks of a sequence, and E the tokens of the convolution's edge. H is the
+heads, in G groups of R heads each, P a head's channels and N the state's size.
+"""
 
 import functools
 
@@ -14,31 +22,54 @@ _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def with_earlier_tokens(x_BS: Array, count: int, layout: Layout) -> Array:
-    """Puts the convolution's edge in front of each row. Before a sequence's start it is zero."""
-    (rows, length, *features), none = x_BS.shape, [(0, 0)] * (x_BS.ndim - 2)
+    """Puts in front of each row the `count` tokens that precede it in its sequence, or zeros at a sequence's start."""
+    rows, length, *features = x_BS.shape
+    front_padding = [(0, 0), (count, 0)] + [(0, 0)] * len(features)
     if layout.cp_size == 1 or count == 0:
-        return jnp.pad(x_BS, [(0, 0), (count, 0), *none])
-    size = min(count, length)  # A chunk that is shorter than the edge passes all its tokens.
-    tails_BS = cp_all_gather(x_BS[:, -size:].reshape(rows // 2, 2 * size, *features), layout)
-    places_2E = cp_shard(jnp.arange(2 * layout.cp_size)[None], layout).T * size + jnp.arange(count)
-    edges_B2E = jnp.pad(tails_BS, [(0, 0), (count, 0), *none])[:, places_2E]
-    return jnp.concatenate([name_mixed(edges_B2E).reshape(rows, count, *features), x_BS], axis=1)
+        return jnp.pad(x_BS, front_padding)
+    tail_length = min(count, length)  # A chunk that is shorter than the edge passes on all its tokens.
+    tails_BS = cp_all_gather(x_BS[:, -tail_length:].reshape(rows // 2, 2 * tail_length, *features), layout)
+    # Once the tails are padded in front, the edge of chunk c starts where its own tail started before.
+    chunk_numbers_21 = cp_shard(jnp.arange(2 * layout.cp_size)[None], layout).T
+    positions_2E = chunk_numbers_21 * tail_length + jnp.arange(count)
+    edges_B2E = name_mixed(jnp.pad(tails_BS, front_padding)[:, positions_2E])  # Saved, so it need not be sent again.
+    return jnp.concatenate([edges_B2E.reshape(rows, count, *features), x_BS], axis=1)
 
 
 def carried_in(
     x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, *, starts_BS: Array, layout: Layout
 ) -> Array:
-    """What the state before each chunk adds to the scan's output. Only each chunk's own last state travels."""
-    (rows, length, _, channels), groups, dtype = x_BSHP.shape, b_BSGN.shape[2], x_BSHP.dtype
-    documents_BS1, later_BSH = (
-        starts_BS.cumsum(axis=1)[..., None],
-        jnp.pad(log_decay_BSH[:, 1:], [(0, 0), (0, 1), (0, 0)]),
-    )
-    entering_BSH = exp_where(documents_BS1 == 0, log_decay_BSH.cumsum(axis=1))
-    leaving_BSH = exp_where(documents_BS1 == documents_BS1[:, -1:], lax.cumsum(later_BSH, axis=1, reverse=True))
-    kept_BSGRP = (x_BSHP * leaving_BSH[..., None]).astype(dtype).reshape(rows, length, groups, -1, channels)
-    own = _einsum("bsgrp,bsgn->bgrpn", kept_BSGRP, b_BSGN), entering_BSH[:, -1].reshape(rows, groups, -1, 1, 1)
-    chunks = [name_mixed(cp_all_gather(x.reshape(-1, 2, *x.shape[1:]), layout)).swapaxes(0, 1) for x in own]
-    _, states_CB = lax.scan(lambda state, x: (x[0] + x[1] * state, state), jnp.zeros_like(chunks[0][0]), chunks)
-    states_BGRPN = cp_shard(states_CB.swapaxes(0, 1), layout).reshape(own[0].shape).astype(dtype)
-    return entering_BSH[..., None] * _einsum("bgrpn,bsgn->bsgrp", states_BGRPN, c_BSGN).reshape(x_BSHP.shape)
+    """Returns what the state at each chunk's start adds to the output of a scan that started from zero.
+
+    `starts_BS` marks each document's first token, which resets the state. Only one state and one decay for each chunk
+    are gathered. Every rank then runs the short recurrence over the chunks itself.
+    """
+    rows, length, _, channels = x_BSHP.shape
+    groups = b_BSGN.shape[2]
+    dtype = x_BSHP.dtype
+
+    # The decay from the chunk's start to each token, and from each token to its end. Across documents it is zero.
+    documents_BS1 = starts_BS.cumsum(axis=1)[..., None]
+    next_log_decay_BSH = jnp.pad(log_decay_BSH[:, 1:], [(0, 0), (0, 1), (0, 0)])
+    from_start_BSH = exp_where(documents_BS1 == 0, log_decay_BSH.cumsum(axis=1))
+    in_last_document_BS1 = documents_BS1 == documents_BS1[:, -1:]
+    to_end_BSH = exp_where(in_last_document_BS1, lax.cumsum(next_log_decay_BSH, axis=1, reverse=True))
+
+    # A chunk turns the state before it into `added + decay * state`.
+    decayed_BSGRP = (x_BSHP * to_end_BSH[..., None]).astype(dtype).reshape(rows, length, groups, -1, channels)
+    added_BGRPN = _einsum("bsgrp,bsgn->bgrpn", decayed_BSGRP, b_BSGN)
+    decay_BGR11 = from_start_BSH[:, -1].reshape(rows, groups, -1, 1, 1)
+
+    def gather_chunks(x_B: Array) -> Array:
+        """Takes a value for each of this rank's chunks. Returns those of all chunks, as [chunk, sequence]."""
+        return name_mixed(cp_all_gather(x_B.reshape(-1, 2, *x_B.shape[1:]), layout)).swapaxes(0, 1)
+
+    def advance(state: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        added, decay = chunk
+        return added + decay * state, state
+
+    added_CB = gather_chunks(added_BGRPN)
+    decay_CB = gather_chunks(decay_BGR11)
+    _, initial_states_CB = lax.scan(advance, jnp.zeros_like(added_CB[0]), (added_CB, decay_CB))
+    states_BGRPN = cp_shard(initial_states_CB.swapaxes(0, 1), layout).reshape(added_BGRPN.shape).astype(dtype)
+    return from_start_BSH[..., None] * _einsum("bgrpn,bsgn->bsgrp", states_BGRPN, c_BSGN).reshape(x_BSHP.shape)

@@ -1,13 +1,18 @@
-"""Expert parallelism without dropped tokens, in bounded memory.
+"""Runs a mixture of experts under expert parallelism, without dropping tokens and in bounded memory.
 
-Rows reach their experts through a buffer of fixed size, in as many rounds as the busiest device needs. The first round
-keeps what its backward pass needs. Any others, which only an uneven load brings, are computed again.
+XLA needs fixed shapes, but how many tokens a device's experts get is known only when the step runs. So the tokens reach
+their experts through a buffer of fixed size, in as many *rounds* as the busiest device needs. The first round saves
+what its backward pass needs. Further rounds, which only an uneven load brings, are recomputed in the backward pass.
+
+T is this device's tokens, K a token's chosen experts, R the rows of a round's buffer, D the model's width and F an
+expert's hidden units.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +25,7 @@ from mxla.kernels.moe.rows import Experts, Work
 from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
 from mxla.sharding.layout import EXPERTS, Layout
-from mxla.sharding.token_dispatcher import DISPATCHERS, AllGather, DispatchPlan, Exchange, plan
+from mxla.sharding.token_dispatcher import DISPATCHERS, Dispatcher, DispatchPlan, Exchange, make_dispatch_plan
 
 
 def mix(
@@ -36,80 +41,147 @@ def mix(
     fp8: Recipe | None = None,
     amax_histories: Array | None = None,
 ) -> Array:
-    """The sum of each token's chosen experts, times their gates. `experts` are this device's."""
-    (tokens, top_k), local, shards = choices_TK.shape, len(experts.up_EDPF), layout.expert_tensor
-    # Each shard of an expert's hidden units is an expert of its own, which the token chooses too.
-    devices_TKN = (choices_TK // local * shards)[..., None] + jnp.arange(shards)
-    choices_TK = jnp.where(choices_TK[..., None] < 0, -1, devices_TKN * local + choices_TK[..., None] % local)
-    choices_TK, gates_TK = choices_TK.reshape(tokens, -1), gates_TK.repeat(shards, axis=1)
+    """Returns for each token the sum of its chosen experts' outputs, each times its gate (routing probability).
 
-    devices, even = layout.size(EXPERTS), choices_TK.size
-    if devices > 1:  # Collectives run one at a time, so the weights' gather must end before the exchange begins.
-        choices_TK = lax.optimization_barrier((choices_TK, lax.stop_gradient(experts)))[0]
-    backend = backend_of(kernels.moe, kernels.target, activation, even // local, float64=float64)
+    `choices_TK` numbers the experts of the whole model, and a negative entry is no choice. `experts` are this device's
+    weights. With `float64`, each token's outputs are summed in that type. With `fp8`, the matmuls follow that recipe.
+    """
+    tokens, top_k = choices_TK.shape
+    local_experts = len(experts.up_EDPF)
+    devices = layout.size(EXPERTS)
+    choices_TK, gates_TK = _choose_all_shards(choices_TK, gates_TK, local_experts, layout.expert_tensor)
+    if devices > 1:
+        # Collectives run one at a time, so the gather of the weights must end before the exchange of tokens begins.
+        choices_TK, _ = lax.optimization_barrier((choices_TK, lax.stop_gradient(experts)))
+
+    even_load = choices_TK.size  # The rows that each device gets if all get equally many.
+    backend = backend_of(kernels.moe, kernels.target, activation, even_load // local_experts, float64=float64)
     weights: Any = experts
     if fp8 is not None:
         backend = in_fp8(backend, kernels.moe, fp8, activation)
         weights = Fp8Experts(*experts, amax_histories)
-    most = devices * tokens * min(top_k, local)
-    rows = most if layout.expert == 1 else min(math.ceil(layout.expert_buffer * even), most)
-    tiles = (rows + min(local, rows) * (backend.tile - 1)) // backend.tile
+
+    worst_load = devices * tokens * min(top_k, local_experts)
+    rows = worst_load if layout.expert == 1 else min(math.ceil(layout.expert_buffer * even_load), worst_load)
+    # Each expert's rows begin at a multiple of the tile, so each may need almost a tile of padding.
+    max_padding = min(local_experts, rows) * (backend.tile - 1)
+    capacity = (rows + max_padding) // backend.tile * backend.tile
     native = kernels.target.gpu and kernels.ragged_all_to_all
-    exchange = Exchange(layout, backend.tile, tiles * backend.tile, backend.gather_sum, native)
-    rounds = _Rounds(exchange, backend, DISPATCHERS[layout.dispatcher] if devices > 1 else AllGather, rows == most)
-    return _mix(rounds, x_TD, gates_TK, weights, plan(choices_TK, local, backend.tile, layout))
+    rounds = _Rounds(
+        exchange=Exchange(layout, backend.tile, capacity, backend.gather_sum, native),
+        backend=backend,
+        dispatcher_type=DISPATCHERS[layout.dispatcher if devices > 1 else "all_gather"],
+        one_is_enough=rows == worst_load,
+    )
+    plan = make_dispatch_plan(choices_TK, local_experts, backend.tile, layout)
+    return _mix_in_rounds(rounds, x_TD, gates_TK, weights, plan)
+
+
+def _choose_all_shards(choices_TK: Array, gates_TK: Array, local_experts: int, shards: int) -> tuple[Array, Array]:
+    """Turns each choice into one for each of the expert's tensor-parallel shards, with the same gate.
+
+    An expert's output is the sum of its shards' outputs, so a shard can be treated as an expert of its own. The new
+    choices are numbered `device * local_experts + expert`, and are -1 where there was no choice.
+    """
+    devices_TKN = (choices_TK // local_experts * shards)[..., None] + jnp.arange(shards)
+    no_choice_TK1 = choices_TK[..., None] < 0
+    choices_TKN = jnp.where(no_choice_TK1, -1, devices_TKN * local_experts + choices_TK[..., None] % local_experts)
+    return choices_TKN.reshape(len(choices_TK), -1), gates_TK.repeat(shards, axis=1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Rounds:
-    exchange: Exchange
-    backend: Backend
-    dispatcher: type[AllGather]
-    single: bool  # No load can need a second.
+    """Runs the rounds of one layer. It holds only what is static."""
 
-    def compute(self, route: AllGather, x_TD: Array, gates_TK: Array, experts: Experts) -> tuple[Array, Work, Array]:
-        work = Work(route.dispatch(x_TD), route.dispatch_gates(gates_TK), route.edges_L1)
+    exchange: Exchange
+    backend: Backend  # The kernels for the grouped matmuls.
+    dispatcher_type: type[Dispatcher]
+    one_is_enough: bool  # The buffer holds the worst load, so that no further round is compiled.
+
+    def dispatcher(self, plan: DispatchPlan, number: Array | int) -> Dispatcher:
+        """Returns the dispatcher of the round with this number."""
+        return self.dispatcher_type(self.exchange, plan, number)
+
+    def forward(
+        self, dispatcher: Dispatcher, x_TD: Array, gates_TK: Array, experts: Experts
+    ) -> tuple[Array, Work, Array]:
+        """Dispatches one round's tokens and runs the experts on them.
+
+        Returns the outputs, not yet combined, and for `backward` the experts' inputs and their up projections.
+        """
+        work = Work(dispatcher.dispatch(x_TD), dispatcher.dispatch_gates(gates_TK), dispatcher.edges_L1)
         y_RD, up_RF = self.backend.forward(work, experts)
         return y_RD, work, up_RF
 
-    def gradients(self, route: AllGather, work: Work, up_RF: Array, experts: Experts, dy_TD: Array) -> tuple:
-        dx_RD, d_gates_R, d_experts = self.backend.backward(work, experts, up_RF, route.dispatch(dy_TD))
-        return route.combine(dx_RD), route.combine_gates(d_gates_R), d_experts
+    def backward(self, dispatcher: Dispatcher, work: Work, up_RF: Array, experts: Experts, dy_TD: Array) -> tuple:
+        """Returns one round's part of the gradients of the tokens, the gates and the experts' weights."""
+        dx_RD, d_gates_R, d_experts = self.backend.backward(work, experts, up_RF, dispatcher.dispatch(dy_TD))
+        return dispatcher.combine(dx_RD), dispatcher.combine_gates(d_gates_R), d_experts
 
-    def add_others[T](self, plan: DispatchPlan, first: T, visit: Callable[[AllGather], T]) -> T:
-        """All devices that share the experts have the same plan, and so take the same number of rounds."""
-        if self.single:
-            return first
+    def add_further_rounds[T](self, plan: DispatchPlan, first_result: T, run_round: Callable[[Dispatcher], T]) -> T:
+        """Adds to the first round's result those of as many further rounds as the busiest device needs.
 
-        def add(number: Array, total: T) -> T:
-            return jax.tree.map(jnp.add, total, visit(self.dispatcher(self.exchange, plan, number)))
+        All devices that share the experts know all loads from the plan, and so take the same number of rounds.
+        """
+        if self.one_is_enough:
+            return first_result
 
-        count = -(-plan.edges_GL1[:, -1].max() * self.exchange.tile // self.exchange.capacity)
-        with jax.named_scope("further_rounds"):
-            return lax.fori_loop(1, count, add, first)
+        def add_round(number: Array, total: T) -> T:
+            return jax.tree.map(jnp.add, total, run_round(self.dispatcher(plan, number)))
+
+        max_tiles = plan.edges_GL1[:, -1].max()
+        round_count = -(-max_tiles * self.exchange.tile // self.exchange.capacity)  # Rounded up.
+        with jax.named_scope("further_rounds"):  # The planner finds the loop by this name in the HLO.
+            return lax.fori_loop(1, round_count, add_round, first_result)
+
+
+class _Residuals(NamedTuple):
+    """What the forward pass saves for the backward pass: its inputs, and the first round's activations."""
+
+    x_TD: Array
+    gates_TK: Array
+    experts: Experts
+    plan: DispatchPlan
+    work: Work
+    up_RF: Array
 
 
 def _forward(
     rounds: _Rounds, x_TD: Array, gates_TK: Array, experts: Experts, plan: DispatchPlan
-) -> tuple[Array, tuple]:
+) -> tuple[Array, _Residuals]:
+    """Runs all rounds, and saves the activations of the first."""
+
+    def run_round(dispatcher: Dispatcher) -> Array:
+        y_RD, _, _ = rounds.forward(dispatcher, x_TD, gates_TK, experts)
+        return dispatcher.combine(y_RD)
+
+    # Activation checkpointing keeps the values that are marked like this wherever it keeps the matmuls' outputs.
     plan = jax.tree.map(save_matmul_output, plan)
-    route = rounds.dispatcher(rounds.exchange, plan, 0)
-    y_RD, work, up_RF = rounds.compute(route, x_TD, gates_TK, experts)
-    y_TD = rounds.add_others(
-        plan, route.combine(y_RD), lambda route: route.combine(rounds.compute(route, x_TD, gates_TK, experts)[0])
-    )
-    return y_TD, (x_TD, gates_TK, experts, plan, *jax.tree.map(save_matmul_output, (work, up_RF)))
+    dispatcher = rounds.dispatcher(plan, 0)
+    y_RD, work, up_RF = rounds.forward(dispatcher, x_TD, gates_TK, experts)
+    y_TD = rounds.add_further_rounds(plan, dispatcher.combine(y_RD), run_round)
+    work, up_RF = jax.tree.map(save_matmul_output, (work, up_RF))
+    return y_TD, _Residuals(x_TD, gates_TK, experts, plan, work, up_RF)
 
 
-def _backward(rounds: _Rounds, saved: tuple, dy_TD: Array) -> tuple:
-    x_TD, gates_TK, experts, plan, work, up_RF = saved
+def _backward(rounds: _Rounds, residuals: _Residuals, dy_TD: Array) -> tuple:
+    """Returns the gradients of the tokens, the gates and the experts' weights, summed over all rounds."""
+    x_TD, gates_TK, experts, plan, first_work, first_up_RF = residuals
 
-    def again(route: AllGather) -> Any:
-        return rounds.gradients(route, *rounds.compute(route, x_TD, gates_TK, experts)[1:], experts, dy_TD)
+    def recompute_round(dispatcher: Dispatcher) -> tuple:
+        _, work, up_RF = rounds.forward(dispatcher, x_TD, gates_TK, experts)
+        return rounds.backward(dispatcher, work, up_RF, experts, dy_TD)
 
-    first = rounds.gradients(rounds.dispatcher(rounds.exchange, plan, 0), work, up_RF, experts, dy_TD)
-    return *rounds.add_others(plan, first, again), None
+    first_gradients = rounds.backward(rounds.dispatcher(plan, 0), first_work, first_up_RF, experts, dy_TD)
+    dx_TD, d_gates_TK, d_experts = rounds.add_further_rounds(plan, first_gradients, recompute_round)
+    return dx_TD, d_gates_TK, d_experts, None  # The plan has no gradient.
 
 
-_mix = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
-_mix.defvjp(_forward, _backward)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mix_in_rounds(rounds: _Rounds, x_TD: Array, gates_TK: Array, experts: Experts, plan: DispatchPlan) -> Array:
+    """Runs all rounds. Its backward pass is written out, since JAX cannot differentiate a loop of unknown length."""
+    y_TD, _ = _forward(rounds, x_TD, gates_TK, experts, plan)
+    return y_TD
+
+
+_mix_in_rounds.defvjp(_forward, _backward)

@@ -1,4 +1,10 @@
-"""The device mesh and its axes."""
+"""The device mesh and its axes, which take the place of Megatron's `parallel_state` and its process groups.
+
+Code names *logical* axes, such as `tensor` or `expert`. Experts and the vision encoder group the same devices in other
+ways than the dense layers do, as in Megatron's MoE parallel folding. So the *mesh* axes are the factors that all these
+groupings have in common, and a logical axis is a tuple of them. With `data=4` and `expert=2`, for example, the mesh has
+the axes "data" and "data/expert", both of size 2. The logical `data` is both, and `expert` is the second.
+"""
 
 import dataclasses
 import functools
@@ -13,120 +19,159 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from mxla.config import Config
 from mxla.errors import InputError
 
-# From the farthest devices to the nearest. `site` is the factor of `parallel.data` that crosses data centres.
-SITE, PIPELINE, DATA, FSDP, CONTEXT, TENSOR = AXES = ("site", "pipeline", "data", "fsdp", "context", "tensor")
-BATCH = (SITE, DATA, FSDP)
+SITE = "site"  # The factor of `parallel.data` that crosses data centres.
+PIPELINE = "pipeline"
+DATA = "data"
+FSDP = "fsdp"
+CONTEXT = "context"
+TENSOR = "tensor"
+AXES = (SITE, PIPELINE, DATA, FSDP, CONTEXT, TENSOR)  # All devices, from the farthest apart to the nearest.
+BATCH = (SITE, DATA, FSDP)  # The batch is split along these.
 REPLICAS = (DATA, FSDP, CONTEXT)  # Weights are gathered along these, and gradients scattered.
-# Experts see a stage's devices along other axes, each made of factors of the last four.
-FOLDED = AXES[2:]
-EXPERT, EXPERT_TENSOR = EXPERTS = ("expert", "expert_tensor")
-EXPERT_DATA, EXPERT_FSDP = "expert_data", "expert_fsdp"
-VISION, TILES = "vision", "tiles"  # The ViT's factor of `tensor`, and the rest of it.
+
+# Experts see the devices of a stage and site along four other axes, each made of factors of the folded ones.
+FOLDED = (DATA, FSDP, CONTEXT, TENSOR)
+EXPERT = "expert"
+EXPERT_TENSOR = "expert_tensor"
+EXPERTS = (EXPERT, EXPERT_TENSOR)  # The devices that together hold one copy of the experts, and exchange tokens.
+EXPERT_DATA = "expert_data"
+EXPERT_FSDP = "expert_fsdp"
+# The last two are what `EXPERTS` leave over of these axes.
+_LEFT_OVER_FROM = {EXPERT_DATA: (DATA, CONTEXT, TENSOR), EXPERT_FSDP: (FSDP,)}
+
+VISION = "vision"  # The factor of `tensor` that splits the vision encoder's weights.
+TILES = "tiles"  # The rest of `tensor`, which splits the image tiles.
 
 type Axes = str | Sequence[str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The size of each axis. Its collectives do nothing along an axis of size 1."""
+    """The size of each kind of parallelism, with collectives along the logical axes.
 
-    data: int = 1
+    The collectives are called inside a `shard_map`, and do nothing along an axis of size 1.
+    """
+
+    data: int = 1  # Within one site.
     fsdp: int = 1
     tensor: int = 1
-    sequence: bool = True
+    sequence: bool = True  # Sequence parallelism: whether `tensor` also splits the residual stream's tokens.
     routed: bool = False  # Whether the model has experts.
     expert: int = 1
     expert_tensor: int = 1
-    dispatcher: str = "all_to_all"
-    expert_buffer: float = 1.25
+    dispatcher: str = "all_to_all"  # How tokens reach their experts.
+    expert_buffer: float = 1.25  # The size of the buffer that they arrive in, as a multiple of an even load.
     site: int = 1
     pipeline: int = 1
     context: int = 1
-    cp_comm_type: str | None = None  # Of attention. With None, the `context` devices all hold whole sequences.
-    tensor_overlap: int = 1
-    weights_first: bool = False  # In matmuls. See `tensor.weight_first`.
-    vision: int = 1
-    outer: "Layout | None" = None  # Of which this is the ViT's view.
+    cp_comm_type: str | None = None  # How attention communicates. With None, all `context` ranks hold whole sequences.
+    tensor_overlap: int = 1  # The pieces that a tensor-parallel matmul is cut into, to overlap with its collective.
+    weights_first: bool = False  # Whether matmuls take the weight as their left operand, for decoding on a CPU.
+    vision: int = 1  # The vision encoder's tensor parallelism, which divides `tensor`.
+    outer: "Layout | None" = None  # In the vision encoder's view of a layout: the whole model's layout.
 
     @property
     def of_vision(self) -> "Layout":
-        """As the ViT's layers see the devices: `tensor` is its own factor."""
+        """The layout as the vision encoder's layers see it, in which `tensor` means the `vision` factor."""
         return dataclasses.replace(self.unsplit, tensor=self.vision, outer=self)
 
     @property
     def unsplit(self) -> "Layout":
-        """The same devices without any split of the sequence, so that any length will do."""
+        """The layout without sequence and context parallelism, so that sequences may have any length."""
         return dataclasses.replace(self, sequence=False, cp_comm_type=None, tensor_overlap=1)
 
     @property
     def cp_size(self) -> int:
-        """Into how many `context` splits a sequence."""
+        """The number of `context` ranks that a sequence is split among."""
         return self.context if self.cp_comm_type else 1
 
     @functools.cached_property
     def mesh_axes(self) -> dict[str, int]:
-        """`tensor/expert` is the factor of `tensor` that experts use as `expert`. They take the innermost first."""
+        """The name and size of each axis of the mesh, from the outermost to the innermost.
+
+        A name lists the logical axes that it is a factor of: "tensor/expert" is part of both `tensor` and `expert`.
+        """
         if self.outer:
             return self.outer.mesh_axes
-        wanted, factors = {EXPERT_TENSOR: self.expert_tensor, EXPERT: self.expert}, {}
+        innermost_first = {}
+        vision_left = self.vision
+        for name, size in self._expert_factors().items():
+            vision_factor = math.gcd(size, vision_left) if name.startswith(TENSOR) else 1
+            if vision_factor > 1:
+                innermost_first[f"{name}/{VISION}"] = vision_factor
+                vision_left //= vision_factor
+            innermost_first[name] = size // vision_factor
+        return dict(reversed(innermost_first.items()))
+
+    def _expert_factors(self) -> dict[str, int]:
+        """Factors the experts' axes out of the dense ones, innermost first, so that they get the nearest devices."""
+        unplaced = {EXPERT_TENSOR: self.expert_tensor, EXPERT: self.expert}
+        factors = {}
         for axis in reversed(AXES):
-            left = getattr(self, axis)
-            for name in wanted:
-                if axis in FOLDED and (size := math.gcd(left, wanted[name])) > 1:
-                    factors[f"{axis}/{name}"], left, wanted[name] = size, left // size, wanted[name] // size
-            factors[axis] = left
-        axes, left = {}, self.vision
-        for name, size in factors.items():
-            if name.startswith(TENSOR) and (own := math.gcd(size, left)) > 1:
-                axes[f"{name}/{VISION}"], size, left = own, size // own, left // own
-            axes[name] = size
-        return dict(reversed(axes.items()))
+            size = getattr(self, axis)
+            for expert_axis in unplaced:
+                factor = math.gcd(size, unplaced[expert_axis])
+                if axis in FOLDED and factor > 1:
+                    factors[f"{axis}/{expert_axis}"] = factor
+                    size //= factor
+                    unplaced[expert_axis] //= factor
+            factors[axis] = size
+        return factors
+
+    def _is_factor(self, mesh_axis: str, logical_axis: str) -> bool:
+        """Whether a mesh axis is one of those that make up a logical axis."""
+        if logical_axis == TILES:
+            return mesh_axis.startswith(TENSOR) and not mesh_axis.endswith(VISION)
+        if logical_axis in _LEFT_OVER_FROM:
+            return mesh_axis.removesuffix(f"/{VISION}") in _LEFT_OVER_FROM[logical_axis]
+        if logical_axis == TENSOR and self.outer:
+            logical_axis = VISION
+        return logical_axis in mesh_axis.split("/")
 
     def active_axes(self, axes: Axes) -> tuple[str, ...]:
-        """The axes of the mesh, larger than 1, that these are made of."""
-
-        def within(axis: str, name: str) -> bool:
-            if axis == TILES:
-                return name.startswith(TENSOR) and not name.endswith(VISION)
-            left_over = {EXPERT_DATA: (DATA, CONTEXT, TENSOR), EXPERT_FSDP: (FSDP,)}.get(axis, ())
-            axis = VISION if self.outer and axis == TENSOR else axis
-            return name.removesuffix(f"/{VISION}") in left_over or axis in name.split("/")
-
-        names = [name for name, size in self.mesh_axes.items() if size > 1]
-        return tuple(
-            name for axis in ([axes] if isinstance(axes, str) else axes) for name in names if within(axis, name)
-        )
+        """Returns the mesh axes that these logical axes are made of, without those of size 1."""
+        logical_axes = [axes] if isinstance(axes, str) else axes
+        active = [name for name, size in self.mesh_axes.items() if size > 1]
+        return tuple(name for axis in logical_axes for name in active if self._is_factor(name, axis))
 
     def size(self, axes: Axes = AXES) -> int:
+        """Returns the number of devices along these axes, like a process group's size. By default it is all devices."""
         return math.prod(self.mesh_axes[name] for name in self.active_axes(axes))
 
     @property
     def has_resident_weights(self) -> bool:
-        """Whether some weights are gathered once a step."""
+        """Whether some weights are sharded over data-parallel ranks, and so are gathered once a step and then kept."""
         return self.size((DATA, CONTEXT)) > 1 or (self.routed and self.size(EXPERT_DATA) > 1)
 
     def spec(self, *dimensions: Axes) -> PartitionSpec:
+        """Returns the partition spec of an array whose dimensions are sharded over these logical axes."""
         return PartitionSpec(*(self.active_axes(axes) or None for axes in dimensions))
 
     def index(self, *axes: str) -> Array | int:
-        return lax.axis_index(self.active_axes(axes)) if self.active_axes(axes) else 0
+        """Returns this device's rank along these axes."""
+        mesh_axes = self.active_axes(axes)
+        return lax.axis_index(mesh_axes) if mesh_axes else 0
 
     def all_reduce[T](self, x: T, axes: Axes) -> T:
-        return lax.psum(x, self.active_axes(axes)) if self.active_axes(axes) else x
+        """Sums an array, or a pytree of arrays, over the devices along these axes."""
+        mesh_axes = self.active_axes(axes)
+        return lax.psum(x, mesh_axes) if mesh_axes else x
 
     def all_gather(self, x: Array, axes: Axes, dim: int) -> Array:
-        return lax.all_gather(x, self.active_axes(axes), axis=dim, tiled=True) if self.active_axes(axes) else x
+        """Concatenates the arrays of the devices along these axes, in dimension `dim`."""
+        mesh_axes = self.active_axes(axes)
+        return lax.all_gather(x, mesh_axes, axis=dim, tiled=True) if mesh_axes else x
 
     def reduce_scatter(self, x: Array, axes: Axes, dim: int) -> Array:
-        return (
-            lax.psum_scatter(x, self.active_axes(axes), scatter_dimension=dim, tiled=True)
-            if self.active_axes(axes)
-            else x
-        )
+        """Sums an array over the devices along these axes, and returns this device's slice of dimension `dim`."""
+        mesh_axes = self.active_axes(axes)
+        return lax.psum_scatter(x, mesh_axes, scatter_dimension=dim, tiled=True) if mesh_axes else x
 
 
 def make_mesh(config: Config, devices: Sequence[Any]) -> tuple[Layout, Mesh]:
-    if len(kinds := {device.device_kind for device in devices}) > 1:
+    """Returns the layout that the settings give on these devices, and its mesh, whose axes are explicit."""
+    kinds = {device.device_kind for device in devices}
+    if len(kinds) > 1:
         raise InputError(f"The devices are of several kinds ({', '.join(sorted(kinds))}): use one kind.")
     gpu = devices[0].platform != "cpu"
     simulated = not gpu and devices[0].process_index == devices[-1].process_index
@@ -137,44 +182,70 @@ def make_mesh(config: Config, devices: Sequence[Any]) -> tuple[Layout, Mesh]:
 
 
 def make_layout(config: Config, count: int, *, gpu: bool = False, simulated: bool = False) -> Layout:
-    """Every GPU must be used. Of a CPU's simulated devices, `parallel.data` may leave some out."""
+    """Returns the layout that the settings give on `count` devices, or raises an `InputError` if they do not fit.
+
+    If `parallel.data` is not set, it takes the devices that the other axes leave. All devices must be used, unless they
+    are `simulated` by one CPU process and `parallel.data` is set.
+    """
     parallel = config.parallel
     sizes = parallel.model_dump(include={PIPELINE, FSDP, CONTEXT, TENSOR})
     sites = parallel.sites if parallel.across_sites == DATA else 1
     data = parallel.data or max(count // math.prod(sizes.values()) // sites, 1) * sites
-    exchange = parallel.context_exchange or ("ring" if parallel.pipeline == 1 else "all_gather")
+    cp_comm_type = parallel.context_exchange or ("ring" if parallel.pipeline == 1 else "all_gather")
     layout = Layout(
         data=data // sites,
         site=sites,
-        vision=parallel.vision_tensor or parallel.tensor if config.model.vision else 1,
-        cp_comm_type=exchange if parallel.context > 1 else None,
-        **sizes | parallel.model_dump(include={"sequence", "tensor_overlap"}),
+        vision=(parallel.vision_tensor or parallel.tensor) if config.model.vision else 1,
+        cp_comm_type=cp_comm_type if parallel.context > 1 else None,
+        sequence=parallel.sequence,
+        tensor_overlap=parallel.tensor_overlap,
+        **sizes,
     )
-    if layout.size() > count or (layout.size() < count and not (simulated and parallel.data)):
+
+    leaves_devices_idle = layout.size() < count
+    may_leave_idle = simulated and parallel.data
+    if layout.size() > count or (leaves_devices_idle and not may_leave_idle):
         remedy = "simulate more with JAX_NUM_CPU_DEVICES" if simulated else "start the job on as many"
-        product = " x ".join(f"parallel.{name}={n}" for name, n in ({DATA: data} | sizes).items() if n > 1)
+        if gpu and leaves_devices_idle:
+            remedy += ", or hide GPUs with CUDA_VISIBLE_DEVICES"
+        product = " x ".join(f"parallel.{name}={size}" for name, size in ({DATA: data} | sizes).items() if size > 1)
         raise InputError(
             f"{product or 'parallel.data=1'} is {layout.size()} devices, but JAX has {count}, and all must be used. "
-            f"Choose sizes whose product is {count}, or {remedy}"
-            + ", or hide GPUs with CUDA_VISIBLE_DEVICES" * (gpu and layout.size() < count)
-            + "."
+            f"Choose sizes whose product is {count}, or {remedy}."
         )
     if config.model.moe:
-        shards = parallel.expert_tensor or (parallel.tensor if parallel.expert == 1 else 1)
-        if (folded_on := layout.size(FOLDED)) % (parallel.expert * shards):
-            room = math.gcd(folded_on // math.gcd(folded_on, shards), config.model.moe.experts)
-            name, room = ("expert_tensor", folded_on) if folded_on % shards else ("expert", room)
-            raise InputError(
-                f"parallel.expert={parallel.expert} x parallel.expert_tensor={shards} must divide the "
-                f"{folded_on} devices{' of a stage and site' * (folded_on < layout.size())}, "
-                f"and the first also model.moe.experts={config.model.moe.experts}. "
-                f"Choose parallel.{name} from {[n for n in range(1, room + 1) if room % n == 0]}."
-            )
-        folded = parallel.model_dump(include={"expert", "dispatcher", "expert_buffer"})
-        layout = dataclasses.replace(layout, routed=True, expert_tensor=shards, **folded)
+        return _with_experts(layout, config, config.model.moe.experts)
     return layout
 
 
+def _with_experts(layout: Layout, config: Config, experts: int) -> Layout:
+    """Adds expert parallelism to a dense layout, on the same devices."""
+    parallel = config.parallel
+    expert_tensor = parallel.expert_tensor or (parallel.tensor if parallel.expert == 1 else 1)
+    devices = layout.size(FOLDED)
+    if devices % (parallel.expert * expert_tensor):
+        if devices % expert_tensor:
+            setting = "expert_tensor"
+            largest = devices
+        else:
+            setting = "expert"
+            largest = math.gcd(devices // expert_tensor, experts)
+        where = " of a stage and site" if devices < layout.size() else ""
+        raise InputError(
+            f"parallel.expert={parallel.expert} x parallel.expert_tensor={expert_tensor} must divide the "
+            f"{devices} devices{where}, and the first also model.moe.experts={experts}. "
+            f"Choose parallel.{setting} from {[size for size in range(1, largest + 1) if largest % size == 0]}."
+        )
+    return dataclasses.replace(
+        layout,
+        routed=True,
+        expert=parallel.expert,
+        expert_tensor=expert_tensor,
+        dispatcher=parallel.dispatcher,
+        expert_buffer=parallel.expert_buffer,
+    )
+
+
 def automatic(mesh: Mesh) -> Mesh:
-    """The same mesh, on which XLA infers the shardings that are not given."""
+    """Returns a mesh of the same devices on which XLA infers the shardings that are not given."""
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))

@@ -1,4 +1,10 @@
-"""The collectives of tensor and sequence parallelism, which move between the residual stream and whole sequences."""
+"""The collectives of tensor and sequence parallelism, as in Megatron's `tensor_parallel/mappings.py`.
+
+With sequence parallelism (`layout.sequence`), each `tensor` rank holds a slice of the residual stream's tokens. Without
+it, each holds all of them. Either way these are only the tokens of the device's `context` rank.
+
+B is the batch, S the sequence and D the model's width.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,24 +14,26 @@ from mxla.sharding.layout import TENSOR, Layout
 
 
 def sp_all_gather(x_BSD: Array, layout: Layout) -> Array:
-    """From the residual stream's form to all the tokens of this `context` rank, on every device."""
+    """Gives every `tensor` rank all tokens of the residual stream, as a column-parallel matmul needs them."""
     return layout.all_gather(x_BSD, TENSOR, 1) if layout.sequence else x_BSD
 
 
 def sp_reduce_scatter(x_BSD: Array, layout: Layout) -> Array:
-    """From partial sums over whole sequences to the residual stream's form."""
-    return layout.reduce_scatter(x_BSD, TENSOR, 1) if layout.sequence else layout.all_reduce(x_BSD, [TENSOR])
+    """Sums the partial results of a row-parallel matmul, and returns them sharded as the residual stream is."""
+    if layout.sequence:
+        return layout.reduce_scatter(x_BSD, TENSOR, 1)
+    return layout.all_reduce(x_BSD, TENSOR)
 
 
 def sp_shard(x_BS: Array, layout: Layout) -> Array:
-    """The part of whole sequences that goes with this device's residual stream."""
+    """Takes from whole sequences the tokens of this device's residual stream: by `context` rank, then `tensor` rank."""
     x_BS = cp_shard(x_BS, layout)
     if not layout.sequence or layout.tensor == 1:
         return x_BS
-    size = x_BS.shape[1] // layout.tensor
-    return lax.dynamic_slice_in_dim(x_BS, layout.index(TENSOR) * size, size, axis=1)
+    local_length = x_BS.shape[1] // layout.tensor
+    return lax.dynamic_slice_in_dim(x_BS, layout.index(TENSOR) * local_length, local_length, axis=1)
 
 
 def head_numbers(local_heads: int, layout: Layout) -> Array:
-    """The numbers, in the whole model, of this device's heads."""
+    """Returns the indices that this device's heads have in the whole model."""
     return layout.index(TENSOR) * local_heads + jnp.arange(local_heads)
