@@ -1,1 +1,1 @@
-"""Checkpoints that open on any mesh."""
+"""mxla's own checkpoint format, which loads under any parallel layout, and the run folder that holds it."""

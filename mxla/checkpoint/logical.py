@@ -1,4 +1,9 @@
-"""Between arrays as a mesh stores them and as a checkpoint does: one a layer, without padding."""
+"""Converts between sharded device arrays and the logical arrays that a checkpoint stores.
+
+On the devices, the layers of a scan are stacked into one array, and the vocabulary and the pipeline stages are padded.
+A logical array is one layer's weight without padding, so it is the same under every parallel layout. A box is a tuple
+of slices, one for each axis.
+"""
 
 import functools
 import itertools
@@ -17,133 +22,176 @@ from mxla.errors import InputError
 from mxla.runtime.param_specs import ParamSpec
 
 
-def slot_of(path: Any, leaf: Any, slots: Mapping[str, ParamSpec]) -> ParamSpec | None:
-    """The slot that a leaf mirrors, as a weight or an optimizer's moment does."""
-    slot = slots.get(getattr(path[-1], "key", "")) if path else None
-    return slot if slot and slot.stored.shape == leaf.shape else None
+def slot_of(path: Any, leaf: Any, param_specs: Mapping[str, ParamSpec]) -> ParamSpec | None:
+    """Returns the spec of the parameter whose key and shape a leaf has, as a weight or an Adam moment does."""
+    spec = param_specs.get(getattr(path[-1], "key", "")) if path else None
+    return spec if spec and spec.stored.shape == leaf.shape else None
 
 
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _is_key(array: Any) -> bool:
+    """Whether the array holds JAX random keys, which are stored as their raw integers."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 class Leaf(NamedTuple):
+    """A sharded array, or its abstract value, with the logical arrays that it holds."""
+
     array: Any
-    names: Sequence[str]  # An empty one is padding.
-    logical_shape: tuple[int, ...]
-    stacked: bool
+    names: Sequence[str]  # The logical name of each layer. An empty name marks a layer that is only padding.
+    logical_shape: tuple[int, ...]  # One layer's shape, without padding.
+    stacked: bool  # Whether the first axis runs over layers.
 
     def locate(self, index: Box) -> tuple[range, Box]:
-        """A shard's layers, and its box within each."""
+        """Returns the layers that the shard at `index` holds, and its box within each of them."""
         box = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, self.array.shape, strict=True))
-        return (range(box[0].start, box[0].stop), box[1:]) if self.stacked else (range(1), box)
+        if self.stacked:
+            return range(box[0].start, box[0].stop), box[1:]
+        return range(1), box
 
-    def real(self, box: Box) -> Box:
-        return tuple(slice(min(x.start, n), min(x.stop, n)) for x, n in zip(box, self.logical_shape, strict=True))
+    def unpadded(self, box: Box) -> Box:
+        """Clips a box within one layer to the logical shape."""
+        return tuple(
+            slice(min(part.start, size), min(part.stop, size))
+            for part, size in zip(box, self.logical_shape, strict=True)
+        )
 
 
-def _leaves(tree: Any, slots: Mapping[str, ParamSpec]) -> Iterator[Leaf]:
+def _leaves(tree: Any, param_specs: Mapping[str, ParamSpec]) -> Iterator[Leaf]:
+    """Yields each array of the tree with its logical names, which follow from its path in the tree."""
     for path, array in jax.tree.leaves_with_path(tree):
         parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
-        if slot := slot_of(path, array, slots):
-            yield Leaf(
-                array, [name and ".".join([*parts[:-1], name]) for name in slot.names], slot.logical_shape, slot.stacked
-            )
+        if spec := slot_of(path, array, param_specs):
+            names = [".".join([*parts[:-1], name]) if name else "" for name in spec.names]
+            yield Leaf(array, names, spec.logical_shape, spec.stacked)
         else:
             yield Leaf(array, [".".join(parts) or "state"], array.shape, False)
 
 
 def to_logical(
-    tree: Any, slots: Mapping[str, ParamSpec], buffers: dict[Any, np.ndarray] | None = None
+    tree: Any, param_specs: Mapping[str, ParamSpec], buffers: dict[Any, np.ndarray] | None = None
 ) -> dict[str, np.ndarray]:
-    """Copies the arrays to the host: of several processes, each its own pieces. The copies outlive a donation.
+    """Copies a tree of sharded arrays to the host as logical arrays, by name.
 
-    With `buffers` they are only to be read, and only until the next call with those.
+    With several processes, each gets only the pieces that its devices hold. The copies stay valid after the device
+    arrays are donated. `buffers` is host memory to reuse from call to call: the results are then read-only, and valid
+    only until the next call with the same `buffers`.
     """
 
-    def copied(data: Array, place: tuple[Any, ...]) -> np.ndarray:
+    def to_host(data: Array, buffer_key: tuple[Any, ...]) -> np.ndarray:
         if buffers is None:
             return np.array(data)
-        if (x := np.asarray(data)).flags.owndata:
-            return x
-        # A view of a CPU device's memory. Fresh pages would take several times as long to fill.
-        np.copyto(buffer := buffers.setdefault((*place, x.shape, x.dtype), np.empty_like(x)), x)
+        host = np.asarray(data)
+        if host.flags.owndata:
+            return host
+        # This is a view of a CPU device's memory. Fresh pages would take several times as long to fill as a buffer.
+        buffer = buffers.setdefault((*buffer_key, host.shape, host.dtype), np.empty_like(host))
+        np.copyto(buffer, host)
         return buffer
 
-    def pieces(number: int, leaf: Leaf) -> dict[str, np.ndarray]:
-        array, found = leaf.array, {}
-        shards = [(shard.index, shard.data) for shard in array.addressable_shards if shard.replica_id == 0]
-        for index, data in [(whole(array.shape), array)] if array.is_fully_addressable else shards:
+    def pieces_of(leaf_index: int, leaf: Leaf) -> dict[str, np.ndarray]:
+        array = leaf.array
+        if array.is_fully_addressable:
+            shards = [(whole(array.shape), array)]
+        else:
+            shards = [(shard.index, shard.data) for shard in array.addressable_shards if shard.replica_id == 0]
+        pieces = {}
+        for index, data in shards:
             rows, box = leaf.locate(index)
-            real = leaf.real(box)
-            for row, layer in zip(
-                rows, copied(data, (number, rows, box)).reshape(len(rows), *lengths(box)), strict=True
-            ):
-                if leaf.names[row] and all(lengths(real)):
-                    name = piece_name(leaf.names[row], real, leaf.logical_shape)
-                    found[name] = np.asarray(layer[whole(lengths(real))])
-        return found
+            unpadded = leaf.unpadded(box)
+            layers = to_host(data, (leaf_index, rows, box)).reshape(len(rows), *lengths(box))
+            for row, layer in zip(rows, layers, strict=True):
+                if leaf.names[row] and all(lengths(unpadded)):
+                    name = piece_name(leaf.names[row], unpadded, leaf.logical_shape)
+                    pieces[name] = np.asarray(layer[whole(lengths(unpadded))])
+        return pieces
 
-    leaves = _leaves(jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree), slots)
+    plain = jax.tree.map(lambda array: jax.random.key_data(array) if _is_key(array) else array, tree)
+    logical: dict[str, np.ndarray] = {}
     with ThreadPoolExecutor() as pool:
-        return {name: x for found in pool.map(pieces, itertools.count(), leaves) for name, x in found.items()}
+        for pieces in pool.map(pieces_of, itertools.count(), _leaves(plain, param_specs)):
+            logical |= pieces
+    return logical
+
+
+def _bounding_box(boxes: Sequence[Box]) -> Box:
+    """Returns the smallest box that contains all of these."""
+    axes = zip(*boxes, strict=True)
+    return tuple(slice(min(part.start for part in axis), max(part.stop for part in axis)) for axis in axes)
 
 
 def assemble(leaf: Leaf, read: Callable[[str, Box], np.ndarray], readers: int = 1) -> Array:
-    """Reads only what this process's devices hold. The host holds one layer a reader and pipeline rank at a time."""
-    like, stacked = leaf.array, leaf.stacked
-    on_device = like.sharding.with_memory_kind("device")
-    depth = like.sharding.shard_shape(like.shape)[0] if stacked else 1
-    shape = (len(leaf.names) // depth, *like.shape[1:]) if stacked else like.shape
+    """Builds the sharded array that `leaf` describes, with `read(name, box)` giving parts of logical arrays.
 
-    def layers(place: int) -> Array:
-        """The layer at this place of each rank's stack."""
-        part = Leaf(like.update(shape=shape), leaf.names[place::depth], leaf.logical_shape, stacked)
+    Only what this process's devices hold is read, and padding is filled with zeros. At any time the host holds one
+    layer for each of the `readers` threads and each pipeline rank.
+    """
+    like = leaf.array
+    on_device = like.sharding.with_memory_kind("device")
+    if leaf.stacked:
+        layers_per_rank = like.sharding.shard_shape(like.shape)[0]
+        shape = (len(leaf.names) // layers_per_rank, *like.shape[1:])
+    else:
+        layers_per_rank = 1
+        shape = like.shape
+
+    def load_layers(position: int) -> Array:
+        """Loads the layer at this position of each pipeline rank's stack."""
+        part = Leaf(like.update(shape=shape), leaf.names[position::layers_per_rank], leaf.logical_shape, leaf.stacked)
         located = set(map(part.locate, like.sharding.addressable_devices_indices_map(shape).values()))
         shards: dict[tuple[range, Box], np.ndarray] = {}
-        for own in {rows for rows, _ in located}:
-            boxes = [box for rows, box in located if rows == own]
-            hull = tuple(
-                slice(min(x.start for x in side), max(x.stop for x in side)) for side in zip(*boxes, strict=True)
-            )
-            layer: Any = np.zeros(lengths(hull), like.dtype)
-            if name := part.names[own.start]:
-                layer[whole(lengths(leaf.real(hull)))] = read(name, leaf.real(hull))
-            shards |= {(own, box): layer[(*within(box, hull), ...)] for box in boxes}
-        return jax.make_array_from_callback(
-            shape, on_device, lambda index: shards[part.locate(index or ())][(None,) * stacked]
-        ).block_until_ready()
+        for rank_rows in {rows for rows, _ in located}:
+            boxes = [box for rows, box in located if rows == rank_rows]
+            bounds = _bounding_box(boxes)
+            layer: Any = np.zeros(lengths(bounds), like.dtype)
+            if name := part.names[rank_rows.start]:
+                unpadded = leaf.unpadded(bounds)
+                layer[whole(lengths(unpadded))] = read(name, unpadded)
+            for box in boxes:
+                shards[rank_rows, box] = layer[(*within(box, bounds), ...)]
+
+        def shard_at(index: Box | None) -> np.ndarray:
+            shard = shards[part.locate(index or ())]
+            return shard[None] if leaf.stacked else shard[()]
+
+        return jax.make_array_from_callback(shape, on_device, shard_at).block_until_ready()
 
     with ThreadPoolExecutor(readers) as pool:
-        parts = list(pool.map(layers, range(depth)))
-    whole_stack = _stacker(on_device)(*parts) if depth > 1 else parts[0]
-    return jax.device_put(whole_stack, like.sharding).block_until_ready()
+        parts = list(pool.map(load_layers, range(layers_per_rank)))
+    stack = _stacker(on_device)(*parts) if layers_per_rank > 1 else parts[0]
+    return jax.device_put(stack, like.sharding).block_until_ready()
 
 
 @functools.cache
 def _stacker(sharding: NamedSharding) -> Callable[..., Array]:
+    """Returns a function that concatenates layers on each device, without any communication."""
     specs: Any = {"mesh": sharding.mesh, "in_specs": sharding.spec, "out_specs": sharding.spec}
     return jax.jit(jax.shard_map(lambda *layers: jnp.concatenate(layers), **specs))
 
 
-def from_logical(arrays: Mapping[str, Any], like: Any, slots: Mapping[str, ParamSpec]) -> Any:
-    """Places the arrays as `like` describes. Each must be there, fit and be used.
+def from_logical(arrays: Mapping[str, Any], like: Any, param_specs: Mapping[str, ParamSpec]) -> Any:
+    """Places logical arrays on the devices, as a tree with the shapes, dtypes and shardings of `like`.
 
-    Moments may change between float32 and bfloat16.
+    The names and shapes must match exactly, with no array missing or left over. So must the dtypes, except that an
+    array, such as an Adam moment, may change between float32 and bfloat16.
     """
-    plain = jax.tree.map(
-        lambda x: jax.eval_shape(jax.random.key_data, x).update(sharding=x.sharding) if _is_key(x) else x, like
-    )
-    leaves = list(_leaves(plain, slots))
-    wanted = {name: (leaf.logical_shape, leaf.array.dtype.name) for leaf in leaves for name in leaf.names if name}
-    found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
-    for name in wanted | found:
-        pair = wanted.get(name, ((), "")), found.get(name, ((), ""))
-        if pair[0] != pair[1] and (pair[0][0] != pair[1][0] or {x[1] for x in pair} != {"float32", "bfloat16"}):
+
+    def without_keys(array: Any) -> Any:
+        if _is_key(array):
+            return jax.eval_shape(jax.random.key_data, array).update(sharding=array.sharding)
+        return array
+
+    leaves = list(_leaves(jax.tree.map(without_keys, like), param_specs))
+    needed = {name: (leaf.logical_shape, leaf.array.dtype.name) for leaf in leaves for name in leaf.names if name}
+    stored = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
+    for name in needed | stored:
+        needed_shape, needed_dtype = needed.get(name, ((), ""))
+        stored_shape, stored_dtype = stored.get(name, ((), ""))
+        dtype_fits = needed_dtype == stored_dtype or {needed_dtype, stored_dtype} == {"float32", "bfloat16"}
+        if needed_shape != stored_shape or not dtype_fits:
             raise InputError(
-                f"The checkpoint holds {name} as {found.get(name, 'nothing')}, "
-                f"but this run needs {wanted.get(name, 'nothing')}. Use the model and optimizer that it was saved with."
+                f"The checkpoint holds {name} as {stored.get(name, 'nothing')}, "
+                f"but this run needs {needed.get(name, 'nothing')}. Use the model and optimizer that it was saved with."
             )
     placed = [assemble(leaf, lambda name, box: arrays[name][box], readers=8) for leaf in leaves]
     tree = jax.tree.unflatten(jax.tree.structure(like), placed)
-    return jax.tree.map(lambda x, wanted: jax.random.wrap_key_data(x) if _is_key(wanted) else x, tree, like)
+    return jax.tree.map(lambda array, wanted: jax.random.wrap_key_data(array) if _is_key(wanted) else array, tree, like)

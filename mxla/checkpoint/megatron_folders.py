@@ -4,20 +4,25 @@ from pathlib import Path
 
 from mxla.errors import InputError
 
-TRACKER, METADATA, COMMON = "latest_checkpointed_iteration.txt", ".metadata", "common.pt"
+TRACKER = "latest_checkpointed_iteration.txt"
+METADATA = ".metadata"  # The index of a torch_dist checkpoint.
+COMMON = "common.pt"  # The arguments, the iteration and all else that is not sharded.
 
 
 def is_megatrons(folder: Path) -> bool:
-    """A folder of checkpoints, or one of them."""
-    signs = (TRACKER, "*.distcp", "mp_rank_00*", "iter_[0-9][0-9][0-9][0-9][0-9][0-9][0-9]")
-    return any(any(folder.glob(sign)) for sign in signs)
+    """Whether the folder is a Megatron checkpoint, or a `--save` folder that holds such checkpoints."""
+    patterns = (TRACKER, "*.distcp", "mp_rank_00*", "iter_[0-9][0-9][0-9][0-9][0-9][0-9][0-9]")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def megatrons_around(path: Path) -> Path | None:
-    """The folder of checkpoints that is or holds this path, down to what lies within one of them."""
-    return next(filter(is_megatrons, reversed([path := path.resolve(), *path.parents[:2]])), None)
+    """Returns the outermost Megatron folder among the path, its parent and its grandparent, if any is one."""
+    path = path.resolve()
+    outermost_first = reversed([path, *path.parents[:2]])
+    return next((folder for folder in outermost_first if is_megatrons(folder)), None)
 
 
 def require_outside(path: Path) -> None:
+    """Refuses an output path that lies in a folder of Megatron's checkpoints."""
     if folder := megatrons_around(path):
         raise InputError(f"{folder} holds Megatron's checkpoints, and is never written into: give a path outside it.")

@@ -1,4 +1,8 @@
-"""Whether a run may keep its checkpoints in a folder: it is no other run's, and what is written can be read back."""
+"""Checks that a run may use a checkpoint folder: no other run owns it, and what is written there reads back.
+
+`run` is always the run folder (`--out`). The checkpoint folder is `run/checkpoints`, unless the setting
+`checkpoint.folder` names another disk or an object store, where two runs could meet.
+"""
 
 import contextlib
 import json
@@ -19,32 +23,37 @@ from mxla.cluster.process_group import ProcessGroup
 from mxla.config.root import read_settings
 from mxla.errors import InputError
 
-_RESERVED = ".reserved-"
+_RESERVED = ".reserved-"  # The prefix of the marker file with which a run reserves an empty checkpoint folder.
 
 
 def checkpoint_folder(run: Path) -> Any:
-    """Where the run's `config.yaml` says that its checkpoints are."""
+    """Returns the checkpoint folder that the run's `config.yaml` names, by default `run/checkpoints`."""
     config = run / "config.yaml"
     named = read_settings(config).get("checkpoint.folder") if config.is_file() else None
     return open_folder(named or run / "checkpoints")
 
 
 def is_inside(folder: Any, run: Path) -> bool:
-    """Then a copy of the run has its own. A link to another disk is not inside."""
+    """Whether the folder lies in the run folder, so that a copy of the run has checkpoints of its own.
+
+    A symbolic link to another disk does not count as inside.
+    """
     return not is_remote(folder) and Path(resolved(folder)).is_relative_to(run.resolve())
 
 
 def is_saved_by(checkpoint: Checkpoint, run: Path) -> bool:
-    """Whether its record names this run folder, by any spelling of the path."""
+    """Whether the checkpoint's record names this run folder, by any spelling of the path."""
     return resolved(checkpoint.record.get("run", run)) == resolved(run)
 
 
 def check_owner(run: Path, latest: Checkpoint, earlier: Checkpoint | None) -> None:
-    """Refuses another run's checkpoints, which this one would take over and then remove. A moved run goes on.
+    """Refuses another run's checkpoints, which this run would resume from and later delete.
 
-    `earlier` is the latest of the folder that this run has used so far, if that is another one.
+    A run whose folder was moved may go on. `latest` is the newest checkpoint in the folder. If `checkpoint.folder` has
+    just been changed, `earlier` is the newest in the folder that this run used before.
     """
-    folder, owner = latest.path.parent, Path(latest.record.get("run", run))
+    folder = latest.path.parent
+    owner = Path(latest.record.get("run", run))
     if is_inside(folder, run) or is_saved_by(latest, run):
         return
     is_new = not (run / "config.yaml").is_file()
@@ -57,47 +66,55 @@ def check_owner(run: Path, latest: Checkpoint, earlier: Checkpoint | None) -> No
 
 
 def _uses(run: Path, folder: Any) -> bool:
+    """Whether the run still exists and keeps its checkpoints in this folder."""
     try:
         return (run / "config.yaml").is_file() and resolved(checkpoint_folder(run)) == resolved(folder)
-    except (InputError, OSError):  # It is there, and cannot be read.
+    except (InputError, OSError):  # The run exists but its config cannot be read, so assume that it does.
         return True
 
 
 @contextlib.contextmanager
 def reserving(folder: Any, run: Path) -> Iterator[None]:
-    """Keeps other runs out of a folder that holds no checkpoint yet. An object store has no locks.
+    """Keeps other runs out of a folder that holds no checkpoint yet, with a marker file in place of a lock.
 
-    Each run writes its mark before it looks for others', so of two that start together at least one sees the other.
+    An object store has no locks. Each run writes its marker before it looks for others, so of two runs that start
+    together at least one sees the other.
     """
-    mark, host = folder / f"{_RESERVED}{uuid.uuid4().hex}", socket.gethostname()
+    marker = folder / f"{_RESERVED}{uuid.uuid4().hex}"
+    host = socket.gethostname()
     make_folder(folder)
-    mark.write_text(json.dumps([resolved(run), host]))
+    marker.write_text(json.dumps([resolved(run), host]))
     try:
         for other in entries(folder):
-            if other.name.startswith(_RESERVED) and other.name != mark.name:
+            if other.name.startswith(_RESERVED) and other.name != marker.name:
                 _remove_if_stale(other, run, host)
         yield
     finally:
         with contextlib.suppress(Exception):  # The store may be what has failed.
-            mark.unlink()
+            marker.unlink()
 
 
-def _remove_if_stale(mark: Any, run: Path, host: str) -> None:
+def _remove_if_stale(marker: Any, run: Path, host: str) -> None:
+    """Deletes a marker that an ended job has left, and raises if its job may still be running."""
     try:
-        owner, its_host = json.loads(mark.read_text())
+        owner, owner_host = json.loads(marker.read_text())
     except (FileNotFoundError, ValueError):  # It is just being written or removed.
         return
-    is_out_of_sight = its_host != host and not Path(owner).exists()
+    is_out_of_sight = owner_host != host and not Path(owner).exists()
     if owner != resolved(run) and (is_out_of_sight or is_held(Path(owner))):
         raise InputError(
-            f"{mark.parent} belongs to the run {owner} on {its_host}: use another checkpoint.folder. "
-            f"If that run is over, delete {mark}."
+            f"{marker.parent} belongs to the run {owner} on {owner_host}: use another checkpoint.folder. "
+            f"If that run is over, delete {marker}."
         )
-    mark.unlink(missing_ok=True)
+    marker.unlink(missing_ok=True)
 
 
 def probe(folder: Any, group: ProcessGroup, *, is_shared: bool) -> None:
-    """Each process writes an array and a file as a save does, reads them back and removes them."""
+    """Tests the checkpoint folder before training, so that the first save does not fail hours into a run.
+
+    Each process writes an array and a file as a save does, reads them back and removes them. Unless `is_shared` says
+    that this is known already, it also checks that all processes see the same folder.
+    """
     with contextlib.ExitStack() as stack:
         group.broadcast("the start of the probe", lambda: stack.enter_context(removed_if_unused(folder)))
         try:
@@ -113,14 +130,15 @@ def probe(folder: Any, group: ProcessGroup, *, is_shared: bool) -> None:
 
 
 def _write_and_read(draft: Any) -> None:
+    """Makes a trial save in the folder `draft`, raises if it does not read back, and removes it."""
     array = np.arange(8, dtype=np.float32)
     make_folder(draft)
     (draft / "record").write_text("probe")
     try:
         write_pieces(draft / "weights", {"probe": array})
-        found = open_piece(draft / "weights", "probe", tensorstore.Context(), read=True).read().result()
+        read_back = open_piece(draft / "weights", "probe", tensorstore.Context(), read=True).read().result()
         is_listed = {path.name for path in entries(draft)} == {"record", "weights"}
-        if not is_listed or not np.array_equal(found, array) or (draft / "record").read_text() != "probe":
+        if not is_listed or not np.array_equal(read_back, array) or (draft / "record").read_text() != "probe":
             raise OSError("what was written does not read back")
     finally:
         draft.rmtree()

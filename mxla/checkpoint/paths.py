@@ -1,4 +1,4 @@
-"""A folder on a disk or in an object store, as Python's paths and as TensorStore reach it."""
+"""Folder operations that work alike on a local disk and in an object store (gs://, s3://)."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,28 +12,33 @@ from mxla.errors import InputError
 
 
 def is_remote(path: Any) -> bool:
+    """Whether the path is a URL, such as an object store's, and not a local path."""
     return "://" in str(path)
 
 
 def open_folder(name: str | Path) -> epath.Path:
+    """Returns a path object for a local folder or a gs:// or s3:// URL, and refuses other schemes."""
     if is_remote(name) and not str(name).startswith(("gs://", "s3://")):
         raise InputError(f"Checkpoints cannot be kept at {name}: give a folder, or a gs:// or s3:// address.")
     return epath.Path(name)
 
 
 def resolved(path: Any) -> str:
-    """One name for all spellings of a folder."""
+    """Returns a canonical string for a folder, so that two spellings of one path compare equal."""
     return str(path) if is_remote(path) else str(Path(path).resolve())
 
 
 def _file_system(path: Any) -> Any:
-    """The fsspec object behind an address, which epath has no public name for. None on a disk or with TensorFlow."""
+    """Returns the fsspec file system behind a URL, for which epath has no public accessor.
+
+    Returns None for a local path, and when epath uses TensorFlow's backend.
+    """
     backend = path._backend if is_remote(path) else None
     return backend.fs(path) if backend and hasattr(backend, "fs") else None
 
 
 def entries(folder: Any) -> list[Any]:
-    """What a folder holds now, or nothing if it is none. fsspec would answer from a listing that it remembers."""
+    """Lists a folder as it is now, bypassing fsspec's cached listings. A missing folder gives an empty list."""
     if system := _file_system(folder):
         system.invalidate_cache()
     try:
@@ -43,25 +48,30 @@ def entries(folder: Any) -> list[Any]:
 
 
 def make_folder(folder: Any) -> None:
-    """An object store needs none, and s3fs would create a mistyped bucket."""
+    """Creates a local folder. An object store needs none, and s3fs would create a mistyped bucket."""
     if not is_remote(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
 @contextlib.contextmanager
 def removed_if_unused(folder: Any) -> Iterator[None]:
-    """Afterwards removes the folder and those above it, as far as they are new and empty."""
-    new = [] if is_remote(folder) else [path for path in (Path(folder), *Path(folder).parents) if not path.exists()]
+    """On exit, removes the folder and its parents if they did not exist on entry and are still empty."""
+    missing = []
+    if not is_remote(folder):
+        missing = [path for path in (Path(folder), *Path(folder).parents) if not path.exists()]
     try:
         yield
     finally:
-        for path in new:
+        for path in missing:
             with contextlib.suppress(OSError):
                 path.rmdir()
 
 
 def kvstore_of(folder: Any) -> Any:
-    """TensorStore's spec for a folder. On S3 it gets the endpoint that s3fs uses, which it would not find itself."""
+    """Returns TensorStore's key-value store spec for a folder.
+
+    On S3 the spec names the endpoint that s3fs uses, which TensorStore would not find by itself.
+    """
     if not is_remote(folder):
         return {"driver": "file", "path": f"{folder}/"}
     scheme, _, rest = str(folder).partition("://")

@@ -1,4 +1,4 @@
-"""Which checkpoints may be removed: old ones that the run's own settings would make again."""
+"""Decides which checkpoints may be deleted: only old ones that the run's own settings could reproduce."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ from mxla.config.root import flatten
 from mxla.config.run import CheckpointConfig
 from mxla.config.training import covers
 
-# These change how a run is carried out or watched, and its weights at most by rounding.
+# These settings change how a run is executed or monitored, and its weights at most by rounding.
 _INCIDENTAL = (
     *(f"{section}." for section in ("checkpoint", "cluster", "eval", "kernels", "log", "offload", "parallel")),
     *(f"train.{name}" for name in ("micro_batch_size", "recompute", "scan_layers", "cuda_graphs", "deterministic")),
@@ -20,8 +20,12 @@ _INCIDENTAL = (
 
 
 def decay_start(config: Config) -> int | None:
-    """The step after which a WSD schedule decays. A longer run branches off there."""
-    train, optimizer = config.train, config.optimizer
+    """Returns the last step before a WSD schedule decays, or None for other schedules.
+
+    That step's checkpoint is kept, because a longer run branches off there.
+    """
+    train = config.train
+    optimizer = config.optimizer
     if optimizer.schedule != "wsd":
         return None
     length = optimizer.decay_steps or schedules.run_samples(train) / train.batch_size - optimizer.start_step
@@ -34,13 +38,13 @@ def decay_start(config: Config) -> int | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Terms:
-    """What matters here of the settings that a checkpoint was saved under."""
+class RetentionSettings:
+    """The part of a checkpoint's settings that decides whether it is kept."""
 
     policy: CheckpointConfig
     last_step: int
     decay_start: int | None
-    recipe: dict[str, Any]
+    recipe: dict[str, Any]  # All settings that bear on the weights.
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -49,16 +53,22 @@ class Terms:
         return cls(config.checkpoint, config.train.steps, decay_start(config), recipe)
 
 
-def removable(saved: Mapping[int, Terms]) -> list[int]:
-    """The steps that may go, of these checkpoints of one run. The latest has the policy that holds now."""
+def removable(saved: Mapping[int, RetentionSettings]) -> list[int]:
+    """Returns the steps that may be deleted, given the settings of each saved step of one run.
+
+    The newest checkpoint's policy applies. Kept are the last `keep` steps, multiples of `keep_every`, a step that
+    `resume_step` has named, the last one before a WSD decay, a run's final step, and the last one before the settings
+    changed.
+    """
     steps = sorted(saved)
     policy = saved[steps[-1]].policy
-    kept = {*steps[-policy.keep :], *(terms.policy.resume_step for terms in saved.values())}
+    kept = {*steps[-policy.keep :], *(settings.policy.resume_step for settings in saved.values())}
     for step, following in itertools.pairwise(steps):
-        own, later = saved[step], saved[following]
-        is_milestone = any(every and step % every == 0 for every in (policy.keep_every, own.policy.keep_every))
-        precedes_decay = any(x is not None and step <= x < following for x in (own.decay_start, later.decay_start))
-        ends_a_stage = step == own.last_step or own.recipe != later.recipe
+        current, later = saved[step], saved[following]
+        is_milestone = any(every and step % every == 0 for every in (policy.keep_every, current.policy.keep_every))
+        decay_starts = (current.decay_start, later.decay_start)
+        precedes_decay = any(start is not None and step <= start < following for start in decay_starts)
+        ends_a_stage = step == current.last_step or current.recipe != later.recipe
         if is_milestone or precedes_decay or ends_a_stage:
             kept.add(step)
     return [step for step in steps if step not in kept]

@@ -1,4 +1,4 @@
-"""The files of a run folder: whose they are, and who may write there."""
+"""Guards a run folder (`--out`): mxla overwrites no file of the user's, and only one job writes there at a time."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ from mxla.config import Config
 from mxla.errors import InputError
 
 _HEADER = "# Written by mxla each time this run starts.\n"
-# How our files begin. A Trainer writes these before it writes config.yaml.
+# Patterns for the start of the files that a Trainer writes before it writes config.yaml.
 _BEGINNINGS = {
     "events.jsonl": rb'\{"time": [\d.]+, "kind": "[^"]+", "step": \d+, "text": ',
     "kernels.json": rb'\[\s*\{\s*"case": ',
@@ -25,6 +25,7 @@ _SECTIONS = (b"model", b"data", b"train", b"optimizer", b"parallel", b"checkpoin
 
 
 def _start_of(path: Path) -> bytes:
+    """Returns the first MiB of a file, or no bytes if the file does not exist."""
     if not path.exists():
         return b""
     with path.open("rb") as file:
@@ -36,7 +37,11 @@ def _in_the_way(path: Path) -> InputError:
 
 
 def has_own_config(folder: Path) -> bool:
-    """Also if a tool has rewritten it without its comment, as long as it is whole and beside our checkpoints."""
+    """Whether mxla wrote the folder's config.yaml.
+
+    The header comment shows that. If a tool has stripped the comment, the file still counts when it has all sections
+    and lies beside mxla's checkpoints.
+    """
     text = _start_of(folder / "config.yaml")
     if text.startswith(_HEADER.strip().encode()):
         return True
@@ -45,6 +50,7 @@ def has_own_config(folder: Path) -> bool:
 
 
 def has_own_metrics(folder: Path) -> bool:
+    """Whether mxla wrote the folder's metrics.jsonl, judging by fields that only its rows have."""
     text = _start_of(folder / "metrics.jsonl")
     return all(field in text for field in (b'"live_fraction": ', b'"tflops_per_device": '))
 
@@ -59,12 +65,17 @@ def check_run_folder(folder: Path) -> None:
     if (folder / "config.yaml").exists():
         raise _in_the_way(folder / "config.yaml")
     for name, beginning in _BEGINNINGS.items():
-        if (text := _start_of(folder / name)) and not re.match(beginning, text):
+        text = _start_of(folder / name)
+        if text and not re.match(beginning, text):
             raise _in_the_way(folder / name)
 
 
 def _check_metrics(folder: Path) -> None:
-    """Only a whole run writes metrics. A loop around a Trainer may keep its own under that name."""
+    """Refuses a metrics.jsonl that mxla did not write.
+
+    This is apart from `check_run_folder` because only a whole run writes metrics. A user's own loop around a Trainer
+    may keep its own file under that name.
+    """
     text = _start_of(folder / "metrics.jsonl")
     is_cut_short = b"\n" not in text and has_own_config(folder)
     if text and not is_cut_short and not has_own_metrics(folder):
@@ -72,13 +83,13 @@ def _check_metrics(folder: Path) -> None:
 
 
 def _lock(folder: Path) -> filelock.BaseFileLock:
-    """One for the whole process. The system frees it when that ends, however it does."""
+    """Returns the folder's file lock, one object for the whole process. The system frees it when the process ends."""
     return filelock.FileLock(folder.resolve() / ".lock", thread_local=False, is_singleton=True)
 
 
 @contextlib.contextmanager
 def run_lock(folder: Path, group: ProcessGroup) -> Iterator[None]:
-    """Keeps other jobs out. The first process holds the folder for all."""
+    """Locks the run folder against other jobs. Rank 0 holds the lock for all ranks, and it is reentrant."""
     with contextlib.ExitStack() as stack:
         if group.rank == 0:
             try:
@@ -93,7 +104,10 @@ def run_lock(folder: Path, group: ProcessGroup) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claiming(folder: Path, group: ProcessGroup) -> Iterator[None]:
-    """Holds the folder from before a job reads it until the job ends. A job that writes nothing leaves nothing."""
+    """Creates and locks the run folder for a whole job, from before the job reads it.
+
+    If the job writes nothing, the lock file and any folders created here are removed again.
+    """
     with contextlib.ExitStack() as stack:
 
         def claim() -> None:
@@ -108,17 +122,19 @@ def claiming(folder: Path, group: ProcessGroup) -> Iterator[None]:
 
 
 def _remove_lone_lock(folder: Path) -> None:
-    """A job that waits for the lock notices, and locks a new file."""
+    """Deletes the lock file if the folder holds nothing else. A job that waits for it locks a new file."""
     with contextlib.suppress(OSError):
         if [path.name for path in folder.iterdir()] == [".lock"]:
             (folder / ".lock").unlink()
 
 
 def is_held_here(folder: Path) -> bool:
+    """Whether this process holds the folder's lock."""
     return _lock(folder).is_locked
 
 
 def is_held(folder: Path) -> bool:
+    """Whether any job holds the folder's lock, this process included."""
     if not (folder / ".lock").exists():
         return False
     lock = _lock(folder)
@@ -127,27 +143,32 @@ def is_held(folder: Path) -> bool:
             return lock.lock_counter > 1
     except filelock.Timeout:
         return True
-    except OSError:  # It is another user's.
+    except OSError:  # The lock file is another user's.
         return False
 
 
 def check_shared(folder: Path, group: ProcessGroup, setting: str = "--out") -> None:
-    """All processes write each checkpoint, so all must see one folder."""
+    """Checks that every rank sees rank 0's folder, since all ranks write a part of each checkpoint.
 
-    def mark() -> str:
+    `setting` is the option that the error tells the user to change.
+    """
+
+    def create_marker() -> str:
         folder.mkdir(parents=True, exist_ok=True)
         (marker := folder / f".{uuid.uuid4()}").touch()
         return marker.name
 
-    def appears() -> bool:
+    def marker_appears() -> bool:
         deadline = time.monotonic() + min(90, group.seconds / 2)  # NFS remembers a missing folder for up to a minute.
-        while not (found := marker.exists()) and time.monotonic() < deadline:
+        while not marker.exists():
+            if time.monotonic() >= deadline:
+                return False
             time.sleep(0.5)
-        return found
+        return True
 
     if group.size > 1:
-        marker = folder / group.broadcast("the making of the run folder", mark)
-        seen = group.gather("the search for the run folder", appears())
+        marker = folder / group.broadcast("the making of the run folder", create_marker)
+        seen = group.gather("the search for the run folder", marker_appears())
         if group.rank == 0:
             marker.unlink()
         if not all(seen):
@@ -157,6 +178,7 @@ def check_shared(folder: Path, group: ProcessGroup, setting: str = "--out") -> N
 
 
 def write_config(folder: Path, config: Config) -> None:
+    """Replaces the run's config.yaml atomically."""
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / ".config.yaml.draft"
     draft.write_text(_HEADER + config.to_yaml(), encoding="utf-8")

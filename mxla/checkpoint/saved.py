@@ -1,4 +1,9 @@
-"""Reads one checkpoint, and verifies each array against its checksum."""
+"""Reads one checkpoint of mxla's own format, and verifies each array against its checksum.
+
+A checkpoint is a folder with a JSON record (`record/metadata`) and up to three items: `weights`, `optimizer` and
+`scales`. An item holds logical arrays, one for each layer and without padding. When several processes save, each writes
+its pieces (slices) of those arrays into its own subfolder, such as `weights.3`.
+"""
 
 import contextlib
 import errno
@@ -22,6 +27,7 @@ from mxla.layers.lora import merged_weight
 from mxla.runtime.param_specs import ParamSpec
 
 FORMAT = 1
+# TensorStore's status codes for a store that cannot be reached or read, which say nothing about the checkpoint.
 _NOT_DAMAGE = (
     "UNAVAILABLE",
     "DEADLINE_EXCEEDED",
@@ -33,10 +39,11 @@ _NOT_DAMAGE = (
 
 
 class DamagedError(InputError):
-    pass
+    """A part of a checkpoint is missing, cannot be parsed or fails its checksum."""
 
 
 def checksum(array: np.ndarray) -> int:
+    """Returns the CRC-32 of an array's bytes in C order."""
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
@@ -45,54 +52,67 @@ def _record_checksum(record: Mapping[str, Any]) -> int:
 
 
 def sealed(record: Mapping[str, Any], checksums: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
+    """Returns the record as it is stored: with the format version, the arrays' checksums and its own checksum."""
     record = {"format": FORMAT, **record, "checksums": checksums}
     return {**record, "checksum": _record_checksum(record)}
 
 
-class Saved:
-    """A logical array on disk. Indexing it with a box reads and verifies the pieces that this touches."""
+class StoredArray:
+    """A logical array on disk. Indexing it with a box (a tuple of slices) reads and verifies what that needs.
+
+    Each of `pieces` is a subfolder, a name in it, and the piece's box, which is None for the whole array.
+    """
 
     def __init__(self, checkpoint: "Checkpoint", pieces: list[tuple[str, str, Box | None]]) -> None:
-        self._checkpoint, first = checkpoint, checkpoint.open(*pieces[0][:2])
+        first_folder, first_piece, _ = pieces[0]
+        first = checkpoint.open(first_folder, first_piece)
+        self._checkpoint = checkpoint
         self._pieces = [(folder, piece, box or whole(first.shape)) for folder, piece, box in pieces]
-        sides = zip(*(box for *_, box in self._pieces), strict=True)
-        self.shape, self.dtype = tuple(max(x.stop for x in side) for side in sides), first.dtype.numpy_dtype
+        boxes = [box for _, _, box in self._pieces]
+        self.shape = tuple(max(part.stop for part in axis) for axis in zip(*boxes, strict=True))
+        self.dtype = first.dtype.numpy_dtype
 
     def __getitem__(self, box: Box) -> np.ndarray:
-        found = np.zeros(lengths(box), self.dtype)
-        for folder, piece, own in self._pieces:
-            if own == box:
+        result = np.zeros(lengths(box), self.dtype)
+        for folder, piece, piece_box in self._pieces:
+            if piece_box == box:
                 return self._checkpoint.verified(folder, piece)
-            if common := overlap(own, box):
-                found[within(common, box)] = self._checkpoint.verified(folder, piece)[within(common, own)]
-        return found
+            if common := overlap(piece_box, box):
+                result[within(common, box)] = self._checkpoint.verified(folder, piece)[within(common, piece_box)]
+        return result
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[whole(self.shape)], dtype)
 
 
 class Checkpoint:
-    """One saved step. Whatever it returns has been verified."""
+    """One saved step of a run, as a `SavedModel`. Whatever it returns has been verified against a checksum."""
 
     def __init__(self, path: Any) -> None:
-        self.path, self._context = path, tensorstore.Context()
+        self.path = path
+        self._context = tensorstore.Context()
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:
-        """The format, step, samples, tokens, config, tokenizer, what an export says, data fingerprint and checksums."""
+        """The JSON record: format, step, samples, tokens, config, tokenizer, export metadata and checksums.
+
+        It also holds the fingerprint of the training data.
+        """
         try:
             record = json.loads((self.path / "record" / "metadata").read_bytes())
-            version, stated = int(record["format"]), record.pop("checksum")
+            version = int(record["format"])
+            stored_checksum = record.pop("checksum")
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(f"its record cannot be read ({error})") from None
         if version > FORMAT:
             raise InputError(f"{self.path} has format {version}, newer than this mxla's {FORMAT}: upgrade mxla.")
-        if stated != _record_checksum(record):
+        if stored_checksum != _record_checksum(record):
             raise self._damaged("its record fails its checksum")
         return record
 
     @property
     def config(self) -> Config:
+        """The settings that the step was saved under, migrated to this release's names."""
         return Config.from_settings(migrated(flatten(self.record["config"])))
 
     @property
@@ -109,33 +129,43 @@ class Checkpoint:
 
     @property
     def progress(self) -> Progress:
-        masters, moments = (functools.partial(self.arrays, item) for item in ("weights", "optimizer"))
-        return Progress(self.record["step"], self.record["samples"], lambda: as_weights(masters()), moments)
+        return Progress(
+            step=self.record["step"],
+            samples=self.record["samples"],
+            masters=lambda: as_weights(self.arrays("weights")),
+            moments=lambda: self.arrays("optimizer"),
+        )
 
     def weights(self) -> Weights:
-        arrays, lora = self.arrays("weights"), self.config.lora
+        """Returns the model's weights, read lazily, with any LoRA adapters merged into them."""
+        arrays = self.arrays("weights")
+        lora = self.config.lora
         if lora is None:
             return as_weights(arrays)
-        bases = {name: array.shape for name, array in arrays.items() if ".adapter." not in name}
+        base_shapes = {name: array.shape for name, array in arrays.items() if ".adapter." not in name}
         return {
             name: Weight(shape, functools.partial(merged_weight, arrays, name, lora.scale))
-            for name, shape in bases.items()
+            for name, shape in base_shapes.items()
         }
 
-    def arrays(self, item: str) -> dict[str, Saved]:
-        """The logical arrays of `weights`, `optimizer` or `scales`."""
-        found: dict[str, list[tuple[str, str, Box | None]]] = {}
+    def arrays(self, item: str) -> dict[str, StoredArray]:
+        """Returns the logical arrays of one item (`weights`, `optimizer` or `scales`) by name."""
+        pieces_by_name: dict[str, list[tuple[str, str, Box | None]]] = {}
         for folder, checksums in self.record["checksums"].items():
-            for piece in checksums if folder.partition(".")[0] == item else ():
+            if folder.partition(".")[0] != item:
+                continue
+            for piece in checksums:
                 name, box = parse_piece(piece)
-                found.setdefault(name, []).append((folder, piece, box))
-        return {name: Saved(self, pieces) for name, pieces in found.items()}
+                pieces_by_name.setdefault(name, []).append((folder, piece, box))
+        return {name: StoredArray(self, pieces) for name, pieces in pieces_by_name.items()}
 
     def open(self, folder: str, piece: str) -> Any:
+        """Opens a piece with TensorStore for its shape and dtype, without reading its values."""
         with self._reading(folder):
             return open_piece(self.path / folder, piece, self._context, read=True)
 
     def verified(self, folder: str, piece: str) -> np.ndarray:
+        """Reads a piece, and raises DamagedError if it fails its checksum."""
         with self._reading(folder):
             array = open_piece(self.path / folder, piece, self._context, read=True).read().result()
         if checksum(array) != self.record["checksums"][folder][piece]:
@@ -144,16 +174,18 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _reading(self, folder: str) -> Iterator[None]:
+        """Turns TensorStore's errors into OSError if the storage is at fault, and into DamagedError if not."""
         try:
             yield
         except ValueError as error:  # TensorStore raises nothing more specific.
-            number, cause = cause_of(error)
-            if str(error).startswith(_NOT_DAMAGE) or ("os_error_code" in str(error) and number != errno.ENOENT):
-                raise OSError(number, f"Cannot read {self.path / folder}: {cause}") from None
+            error_number, cause = cause_of(error)
+            if str(error).startswith(_NOT_DAMAGE) or ("os_error_code" in str(error) and error_number != errno.ENOENT):
+                raise OSError(error_number, f"Cannot read {self.path / folder}: {cause}") from None
             raise self._damaged(f"its {folder} cannot be read ({str(error)[:200]})") from None
 
-    def read(self, item: str, like: Any, slots: Mapping[str, ParamSpec]) -> Any:
-        return from_logical(self.arrays(item), like, slots)
+    def read(self, item: str, like: Any, param_specs: Mapping[str, ParamSpec]) -> Any:
+        """Loads an item onto the devices, as a tree with the shapes, dtypes and shardings of `like`."""
+        return from_logical(self.arrays(item), like, param_specs)
 
     def _damaged(self, how: str) -> DamagedError:
         return DamagedError(f"The checkpoint {self.path} is damaged: {how}.")

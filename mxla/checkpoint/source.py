@@ -1,4 +1,4 @@
-"""A saved model of any kind, and how its weights reach a mesh."""
+"""The interface of a saved model in any format (`SavedModel`), and the loading of its weights onto a mesh."""
 
 import dataclasses
 import functools
@@ -18,6 +18,7 @@ from mxla.config.training import TrainConfig
 from mxla.errors import InputError
 from mxla.models.building import architecture_of
 from mxla.runtime.blocks import Arrays
+from mxla.runtime.param_specs import ParamSpec
 from mxla.runtime.sharded_model import ShardedModel
 from mxla.runtime.stacked_modules import AbstractModule, StackedModule
 from mxla.sharding.layout import Layout
@@ -26,54 +27,66 @@ _log = logging.getLogger(__name__)
 
 
 class Weight(NamedTuple):
+    """A weight whose shape is known, and whose values are read on demand."""
+
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
-    read_box: Callable[[Box], np.ndarray] | None = None  # If a part costs less than the whole.
+    read_box: Callable[[Box], np.ndarray] | None = None  # Reads a slice, if that costs less than reading the whole.
 
 
-type Weights = Mapping[str, Weight]  # By logical name.
+type Weights = Mapping[str, Weight]  # By logical name, such as `layers.3.mlp.up.weight`.
 
 
 def as_weights(arrays: Mapping[str, Any]) -> dict[str, Weight]:
+    """Wraps arrays, or anything with a shape that can be sliced, as weights that are read on demand."""
     return {
-        name: Weight(x.shape, functools.partial(x.__getitem__, whole(x.shape)), x.__getitem__)
-        for name, x in arrays.items()
+        name: Weight(array.shape, functools.partial(array.__getitem__, whole(array.shape)), array.__getitem__)
+        for name, array in arrays.items()
     }
 
 
 @dataclasses.dataclass(frozen=True)
 class ExportMetadata:
-    """What an export says besides the mathematics. It passes from an import through every run that starts from it."""
+    """What an export states besides the architecture and the weights.
 
-    family: str | None = None
+    An import records it, and every run that starts from that model passes it on. The field names are keys in a
+    checkpoint's record.
+    """
+
+    family: str | None = None  # The `model_type` of the Hugging Face model that was imported.
     context: int = 1  # The longest sequence that the model is meant for.
     dtype: str = "float32"
-    token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those of config.json.
-    generation: dict[str, Any] = dataclasses.field(default_factory=dict)
+    token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)  # config.json's BOS, EOS and padding ids.
+    generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # The fields of generation_config.json.
 
     @property
     def stops(self) -> list[int]:
+        """The token ids that end generation."""
         ids = self.generation.get("eos_token_id", [])
         return ids if isinstance(ids, list) else [ids]
 
 
 class Progress(NamedTuple):
-    """How far a run had come."""
+    """The training state of a saved model: its step, the samples consumed, and the optimizer's arrays."""
 
     step: int
     samples: int
-    masters: Callable[[], Weights]  # As the optimizer holds them.
-    moments: Callable[[], Mapping[str, Any] | None]  # Its logical arrays, if they can be read.
+    masters: Callable[[], Weights]  # Returns the master weights, as the optimizer holds them.
+    moments: Callable[[], Mapping[str, Any] | None]  # Returns the optimizer's logical arrays, if they can be read.
 
     def require_fit(self, config: TrainConfig, origin: Path) -> None:
-        if self.samples != (ours := schedules.run_samples(config, self.step)):
+        """Refuses batch sizes with which `step` steps would have consumed another number of samples."""
+        expected = schedules.run_samples(config, self.step)
+        if self.samples != expected:
             raise InputError(
                 f"{origin} has consumed {self.samples:,} samples in {self.step:,} steps, but this run's "
-                f"batch size makes that {ours:,}: keep the batch size, or start afresh from its weights."
+                f"batch size makes that {expected:,}: keep the batch size, or start afresh from its weights."
             )
 
 
 class SavedModel(Protocol):
+    """A model that a command can open: an mxla checkpoint, a Hugging Face folder or a Megatron checkpoint."""
+
     @property
     def path(self) -> Path: ...
 
@@ -82,66 +95,89 @@ class SavedModel(Protocol):
 
     @property
     def tokenizer(self) -> dict[str, Any] | None:
-        """Its description."""
+        """The tokenizer's description, from which `restore_tokenizer` rebuilds it, or None without one."""
 
     @property
     def published(self) -> ExportMetadata: ...
 
     @property
     def fingerprint(self) -> int:
-        """Tells two copies apart without reading all their weights."""
+        """A number that tells two saved models apart without reading all their weights."""
 
     @property
-    def progress(self) -> Progress | None: ...
+    def progress(self) -> Progress | None:
+        """The training state, or None if only weights were saved."""
 
     def weights(self) -> Weights:
-        """Those of `config.model`: adapters are merged."""
+        """Returns the weights of `config.model`, with any LoRA adapters merged into them."""
 
 
 def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the logical name and shape of each of the model's weights, without allocating any."""
     architecture = architecture_of(model, Layout())
-    blocks = [
-        *architecture.shared,
-        *(block for stretch in (*architecture.scan_groups, *architecture.in_training) for block in stretch),
-    ]
-    members = (StackedModule.of(name, indices, AbstractModule(build), Layout()) for name, build, indices in blocks)
-    return {name: slot.logical_shape for member in members for slot in member.slots.values() for name in slot.names}
+    blocks = list(architecture.shared)
+    for group in (*architecture.scan_groups, *architecture.in_training):
+        blocks.extend(group)
+    shapes = {}
+    for name, build, indices in blocks:
+        module = StackedModule.of(name, indices, AbstractModule(build), Layout())
+        for spec in module.slots.values():
+            shapes |= dict.fromkeys(spec.names, spec.logical_shape)
+    return shapes
 
 
-def place(weights: Weights, network: ShardedModel, origin: Path, fresh: Collection[str] = (), seed: int = 0) -> Arrays:
-    """Each device gets only its shard. Those that are named `fresh` get their initial values.
+def place(weights: Weights, model: ShardedModel, origin: Path, fresh: Collection[str] = (), seed: int = 0) -> Arrays:
+    """Loads saved weights as the parameters of a sharded model. Each device gets only its shard.
 
-    So do FP8's histories, which are no part of a model.
+    The weights named in `fresh` are initialized from `seed` instead, and so are FP8's amax histories, which are no part
+    of a saved model. All others must be in `weights` with the model's shapes, except that a table over the vocabulary
+    may grow. `origin` names the source in errors.
     """
-    fresh = {*fresh, *(name for slot in network.fp8_meta(network.slots).values() for name in slot.names if name)}
-    wanted = {name: slot for slot in network.slots.values() for name in slot.names if name and name not in fresh}
-    for name in {**wanted, **weights}:
-        have, need = weights[name].shape if name in weights else None, wanted.get(name)
-        grows = have and need and need.rows and have[0] < need.rows and have[1:] == need.shape[1:]
-        if have != (need.logical_shape if need else None) and not grows:
-            raise InputError(
-                f"{origin} holds {name} as {have or 'nothing'}, but the settings ask for "
-                f"{need.logical_shape if need else 'nothing'}: leave the model's sizes and pattern as they were saved."
-            )
+    fp8_names = [name for spec in model.fp8_meta(model.slots).values() for name in spec.names if name]
+    fresh = {*fresh, *fp8_names}
+    wanted = {name: spec for spec in model.slots.values() for name in spec.names if name and name not in fresh}
+    _require_same_shapes(weights, wanted, origin)
 
     def read(name: str, box: Box) -> np.ndarray:
-        weight, shape = weights[name], wanted[name].logical_shape
+        weight = weights[name]
+        shape = wanted[name].logical_shape
         if weight.shape != shape:
             return _grown(weight.read(), shape[0], name)[box]
         return weight.read_box(box) if weight.read_box else weight.read()[box]
 
-    arrays = network.initialize(seed, [key for key, slot in network.slots.items() if set(slot.names) & set(fresh)])
-    for key, like in network.abstract().items():
-        slot = network.slots[key]
-        if any(names := [name * (name in wanted) for name in slot.names]):
-            found = assemble(Leaf(like, names, slot.logical_shape, slot.stacked), read)
-            saved = np.reshape(list(map(bool, names)), [-1] + [1] * len(slot.shape))
-            arrays[key] = jnp.where(saved, found, arrays[key]) if key in arrays else found
-    return {key: arrays[key] for key in network.slots}
+    arrays = model.initialize(seed, [key for key, spec in model.slots.items() if set(spec.names) & set(fresh)])
+    for key, like in model.abstract().items():
+        spec = model.slots[key]
+        names = [name if name in wanted else "" for name in spec.names]
+        if not any(names):
+            continue
+        loaded = assemble(Leaf(like, names, spec.logical_shape, spec.stacked), read)
+        if key in arrays:  # Some layers of this stack are loaded, and the others are fresh.
+            is_loaded = np.reshape([bool(name) for name in names], [-1] + [1] * len(spec.shape))
+            arrays[key] = jnp.where(is_loaded, loaded, arrays[key])
+        else:
+            arrays[key] = loaded
+    return {key: arrays[key] for key in model.slots}
+
+
+def _require_same_shapes(weights: Weights, wanted: Mapping[str, ParamSpec], origin: Path) -> None:
+    """Refuses a weight that is missing, left over or of another shape. Only the vocabulary may be smaller."""
+    for name in {**wanted, **weights}:
+        saved_shape = weights[name].shape if name in weights else None
+        spec = wanted.get(name)
+        grows = saved_shape and spec and spec.rows and saved_shape[0] < spec.rows and saved_shape[1:] == spec.shape[1:]
+        if saved_shape != (spec.logical_shape if spec else None) and not grows:
+            raise InputError(
+                f"{origin} holds {name} as {saved_shape or 'nothing'}, but the settings ask for "
+                f"{spec.logical_shape if spec else 'nothing'}: leave the model's sizes and pattern as they were saved."
+            )
 
 
 def _grown(array: np.ndarray, rows: int, name: str) -> np.ndarray:
-    """A new token starts at the mean of the others, so its logit is the mean of theirs and the loss barely moves."""
+    """Extends a table over the vocabulary to `rows` rows, each new one being the mean of the old ones.
+
+    A new token's logit is then the mean of the others' logits, so the loss barely moves.
+    """
     _log.info("%s grows from %d to %d rows", name, len(array), rows)
     mean = array.mean(axis=0, dtype=np.float64).astype(np.float32)
     return np.concatenate([array.astype(np.float32), np.broadcast_to(mean, (rows - len(array), *mean.shape))])

@@ -17,7 +17,10 @@ TOKENIZER_SETTINGS = ("tokenizer", "end_token", "added_tokens", "chat_template",
 
 
 def readable_tokenizer(source: SavedModel | None) -> dict[str, Any] | None:
-    """The description of the source's tokenizer, unless its files are of a kind that only `--tokenizer` can replace."""
+    """Returns the description of the source's tokenizer, or None if it has none that mxla can read.
+
+    A tokenizer of an unsupported kind is no error here, because `--tokenizer` can replace it.
+    """
     try:
         return source.tokenizer if source else None
     except InputError:
@@ -25,46 +28,60 @@ def readable_tokenizer(source: SavedModel | None) -> dict[str, Any] | None:
 
 
 def _was_read_by_older_rules(source: SavedModel, saved: dict[str, Any], tokenizer: Tokenizer, data: DataConfig) -> bool:
-    """Whether the same files gave the source other ids. A model keeps the ids that it was trained with."""
+    """Whether the source was trained with the ids that `reader_version` 1 gives for the same files.
+
+    Such a model must keep the ids that it was trained with, so its saved copy of the tokenizer is used.
+    """
     if not isinstance(source, Checkpoint) or saved == tokenizer.description:
         return False
-    known = restore_tokenizer(saved)
-    if known.accepts(tokenizer.fingerprint):
+    saved_tokenizer = restore_tokenizer(saved)
+    if saved_tokenizer.accepts(tokenizer.fingerprint):
         return False
-    then = load_tokenizer(data.model_copy(update={"reader_version": 1}))
-    return known.accepts(then.fingerprint)
+    older_reading = load_tokenizer(data.model_copy(update={"reader_version": 1}))
+    return saved_tokenizer.accepts(older_reading.fingerprint)
 
 
 def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool = False) -> Tokenizer:
-    """The tokenizer that the settings name or, if its file is gone, the source's copy of it."""
-    data, saved = config.data, readable_tokenizer(source)
+    """Loads the tokenizer that the settings name or, if its file is gone, the source's saved copy.
+
+    Refuses a tokenizer whose ids differ from the source's. With `may_extend`, one that only appends tokens is allowed.
+    """
+    data = config.data
+    saved = readable_tokenizer(source)
     try:
         tokenizer = load_tokenizer(data)
         if source and saved and _was_read_by_older_rules(source, saved, tokenizer, data):
             tokenizer = load_tokenizer(data, saved)
-        if saved and "extends" in saved:  # The tokens that a family has added keep their ids.
-            first = data.model_copy(update={"added_tokens": data.added_tokens[: saved["added_before"]]})
-            if load_tokenizer(first).fingerprint == saved["extends"][0]:
+        if saved and "extends" in saved:  # The special tokens that a model family has added keep their ids.
+            before_extension = data.model_copy(update={"added_tokens": data.added_tokens[: saved["added_before"]]})
+            if load_tokenizer(before_extension).fingerprint == saved["extends"][0]:
                 tokenizer = load_tokenizer(data, saved)
     except InputError:
         if not (source and saved and source.config.data.tokenizer == data.tokenizer):
             raise
-        old = source.config.data
-        kept = {"chat_template": None} if old.chat_template == data.chat_template else {}
-        tokenizer = load_tokenizer(data.model_copy(update=kept), saved)
+        # The saved copy holds the chat template too, whose file may be gone as well.
+        has_same_template = source.config.data.chat_template == data.chat_template
+        update = {"chat_template": None} if has_same_template else {}
+        tokenizer = load_tokenizer(data.model_copy(update=update), saved)
         _log.warning("cannot read the tokenizer %s, so the checkpoint's copy is used", data.tokenizer)
     tokenizer = with_special_tokens(tokenizer, config)
     if source and saved and saved != tokenizer.description:
-        known = restore_tokenizer(saved)
-        extends = may_extend and known.vocabulary and known.vocabulary.items() < tokenizer.vocabulary.items()
-        if not tokenizer.accepts(known.fingerprint) and not extends:
-            old = source.config.data
-            added = f" and data.added_tokens={list(old.added_tokens)}" * bool(old.added_tokens)
-            raise InputError(
-                f"{source.path} was trained with another tokenizer ({old.tokenizer}{added}): use that one"
-                + ", or one that adds tokens after those." * may_extend
-            )
-        for name in ("chat_template", "end_token"):
-            if saved.get(name) != tokenizer.description.get(name):
-                _log.warning("the tokenizer's %s is not the one that %s has", name, source.path)
+        _require_same_ids(tokenizer, source, saved, may_extend=may_extend)
     return tokenizer
+
+
+def _require_same_ids(tokenizer: Tokenizer, source: SavedModel, saved: dict[str, Any], *, may_extend: bool) -> None:
+    """Refuses a tokenizer with other ids than the saved one, and warns of another chat template or end token."""
+    original = restore_tokenizer(saved)
+    extends = may_extend and original.vocabulary and original.vocabulary.items() < tokenizer.vocabulary.items()
+    if not tokenizer.accepts(original.fingerprint) and not extends:
+        saved_data = source.config.data
+        added = f" and data.added_tokens={list(saved_data.added_tokens)}" if saved_data.added_tokens else ""
+        alternative = ", or one that adds tokens after those." if may_extend else ""
+        raise InputError(
+            f"{source.path} was trained with another tokenizer ({saved_data.tokenizer}{added}): "
+            f"use that one{alternative}"
+        )
+    for name in ("chat_template", "end_token"):
+        if saved.get(name) != tokenizer.description.get(name):
+            _log.warning("the tokenizer's %s is not the one that %s has", name, source.path)
