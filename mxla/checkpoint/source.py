@@ -118,7 +118,7 @@ def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     blocks = list(architecture.shared)
     for group in (*architecture.scan_groups, *architecture.in_training):
         blocks.extend(group)
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, build, indices in blocks:
         module = StackedModule.of(name, indices, AbstractModule(build), Layout())
         for spec in module.slots.values():

@@ -1,4 +1,4 @@
-"""What the exports of all formats share."""
+"""What the exports to all formats share: casting the weights, and writing the output folder atomically."""
 
 import contextlib
 import functools
@@ -17,15 +17,19 @@ from mxla.data.store.drafts import scratch_folder
 from mxla.errors import InputError
 
 DTYPES = ("float32", "bfloat16", "float16")
-_FLOAT32 = ("router_bias", "dt_bias", "a_log", "skip")  # Whatever the type of the export.
+# Weights with these name endings stay in float32, whatever the dtype of the export.
+_FLOAT32 = ("router_bias", "dt_bias", "a_log", "skip")
 
 
 def as_stored(weights: Weights, dtype: str) -> Weights:
+    """Returns the weights cast to the export's dtype. Reading one raises if it is not finite in that dtype."""
+
     def read(name: str) -> np.ndarray:
         with np.errstate(over="ignore"):
             array = weights[name].read().astype("float32" if name.endswith(_FLOAT32) else dtype, copy=False)
         if not np.isfinite(array).all():
-            raise InputError(f"{name} is not finite in {dtype}" + ": use bfloat16" * (dtype == "float16") + ".")
+            remedy = ": use bfloat16" if dtype == "float16" else ""
+            raise InputError(f"{name} is not finite in {dtype}{remedy}.")
         return array
 
     if dtype not in DTYPES:
@@ -35,7 +39,11 @@ def as_stored(weights: Weights, dtype: str) -> Weights:
 
 @contextlib.contextmanager
 def atomic_directory(folder: Path, *, last: str) -> Iterator[Path]:
-    """What is written into the draft appears in the folder only when all is whole, and `last` last."""
+    """Yields a scratch folder whose contents move to `folder` only if the block succeeds.
+
+    `folder` must be missing or empty. If it exists, the files are moved one by one, and the file named `last` goes
+    last, so that its presence shows that the export is whole.
+    """
     folder = folder.resolve()
     _require_empty(folder)
     require_outside(folder)
@@ -56,14 +64,14 @@ def _require_empty(folder: Path) -> None:
 
 
 def _remove_unlocked_drafts(folder: Path) -> None:
-    """Removes what a killed export of mxla 0.1 left, whose drafts had random names."""
+    """Removes the scratch folders, with random names, that a killed export of mxla 0.1 has left."""
     for scratch in folder.parent.glob(glob.escape(f".{folder.name}.") + "[a-z0-9_]" * 8):
         if [path.name for path in scratch.glob("*")] == ["export"]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_files(folder: Path, files: Mapping[str, Any]) -> None:
-    """Each is bytes, text or a JSON object."""
+    """Writes files by their relative paths. Each content is bytes, text, or a dictionary to write as JSON."""
     for name, content in files.items():
         text = json.dumps(content, indent=2, ensure_ascii=False) + "\n" if isinstance(content, dict) else content
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""The settings, tokenizer and sharded model with which a command opens a saved model."""
+"""Derives the settings, the tokenizer and the sharded model with which a command runs a saved model.
+
+`overrides` are the settings that the user passed to the command, by dotted name.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -23,29 +26,31 @@ from mxla.models.building import architecture_of, as_configured
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import make_mesh
 
-# LoRA's adapters arrive merged.
+# Sections that a saved model does not pass on. They describe a machine, or LoRA adapters, which arrive merged.
 _NOT_KEPT = ("parallel", "cluster", "precision", "offload", "kernels", "lora")
-_OF_THE_RUN = {
+# Settings that concern only the run that saved the model, with the values that they are reset to.
+_RUN_ONLY_RESETS = {
     "checkpoint": {"folder": None, "resume_step": None, "take_over": "weights", "vision_from": None},
     "train": {"skip_steps": (), "frozen": ()},
 }
-# However a run has read its own files, others are read by today's rules.
+# Resets how data is read: a run may have read its own files by older rules, but new files follow the current ones.
 AS_NEW_DATA = {"data": DataConfig().model_dump(include={"reader_version", "overlong", "keep_positions", "pack_tokens"})}
 
 
 def type_name(dtype: DTypeLike | None) -> str | None:
+    """Returns the name of a NumPy, JAX or torch dtype, such as "bfloat16". None stays None."""
     return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
 def settings_of(source: SavedModel, *layers: Overrides) -> Config:
-    """The source's settings, without those for the machine that it ran on."""
-    # What an import does not state stays a default, which a fine-tune replaces.
+    """Returns the source's settings without those of its machine and its run, with `layers` applied in order."""
+    # Settings that an imported model does not state stay unset, so that fine-tuning can apply its own defaults.
     stated = source.config.model_dump(exclude=set(_NOT_KEPT), exclude_unset=True)
-    return Config.from_settings(stated, _OF_THE_RUN, *layers)
+    return Config.from_settings(stated, _RUN_ONLY_RESETS, *layers)
 
 
 def inherited(source: SavedModel) -> dict[str, Any]:
-    """What a new run takes from the model that it starts from."""
+    """Returns the settings that a new run takes from the model that it starts from: architecture and tokenizer."""
     config = source.config
     return {
         "model": config.model.model_dump(),
@@ -54,12 +59,16 @@ def inherited(source: SavedModel) -> dict[str, Any]:
 
 
 def network_for(
-    config: Config, given: Mapping[str, Any], *, trains: bool, scan: bool = True, most_devices: int | None = None
+    config: Config, overrides: Mapping[str, Any], *, trains: bool, scan: bool = True, most_devices: int | None = None
 ) -> ScannedModel:
+    """Builds the model, without weights, on this host's devices, for use outside a Trainer.
+
+    It takes one device unless `overrides` has a `parallel.*` setting. `trains` says whether gradients will be needed.
+    """
     devices = find_devices(local=True)[:most_devices]
     use_compilation_cache()
-    spread = any(name.startswith("parallel.") for name in given)
-    layout, mesh = make_mesh(config, devices if spread else devices[:1])
+    is_parallel = any(name.startswith("parallel.") for name in overrides)
+    layout, mesh = make_mesh(config, devices if is_parallel else devices[:1])
     target = Target.of(devices[0])
     blocks = as_configured(architecture_of(config.model, layout), config, target, trains=trains, history=False)
     dtype = config.precision.compute_type(target.default_dtype)
@@ -67,7 +76,7 @@ def network_for(
 
 
 def on_these_devices(config: Config) -> Config:
-    """A run's own layout if it fits here, else data parallelism."""
+    """Returns the config with its own parallel layout if that fits these devices, else data-parallel."""
     try:
         make_mesh(config, find_devices())
     except InputError:
@@ -76,20 +85,24 @@ def on_these_devices(config: Config) -> Config:
 
 
 def only_settings(overrides: Overrides, command: str, *allowed: str) -> dict[str, Any]:
-    """Refuses the settings that would have no effect on this command."""
-    given = parse_overrides(overrides)
-    for name in given:
+    """Parses the overrides, and refuses those that would have no effect on this command.
+
+    `allowed` holds the names of settings, and prefixes such as "parallel.".
+    """
+    parsed = parse_overrides(overrides)
+    for name in parsed:
         check_name(name)
         if not name.startswith(allowed):
-            names = ", ".join(prefix + "*" * prefix.endswith(".") for prefix in allowed)
+            names = ", ".join(f"{prefix}*" if prefix.endswith(".") else prefix for prefix in allowed)
             raise InputError(f"{name} has no effect on mxla {command}, which takes {names}.")
-    return given
+    return parsed
 
 
-def require_families(given: Mapping[str, Any], source: SavedModel) -> None:
-    for name, (family, called) in itertools.product(given, NAMES.items()):
+def require_families(overrides: Mapping[str, Any], source: SavedModel) -> None:
+    """Refuses a setting of one model family, such as `model.bert.*`, for a model of another family."""
+    for name, (family, display_name) in itertools.product(overrides, NAMES.items()):
         if name.startswith(f"model.{family}.") and source.config.model.family != family:
-            raise InputError(f"{name} has no effect: it is for {called}, and {source.path} is none.")
+            raise InputError(f"{name} has no effect: it is for {display_name}, and {source.path} is none.")
 
 
 def require_tokenizer(source: SavedModel) -> None:
@@ -97,10 +110,10 @@ def require_tokenizer(source: SavedModel) -> None:
         raise InputError(f"{source.path} has no tokenizer: give the model's own as --tokenizer.")
 
 
-def tokenizer_of(source: SavedModel, config: Config, given: Mapping[str, Any]) -> Tokenizer:
-    """The source's own copy, unless the settings change it."""
-    if not {"data.tokenizer", "data.token_pattern"} & given.keys():
+def tokenizer_of(source: SavedModel, config: Config, overrides: Mapping[str, Any]) -> Tokenizer:
+    """Returns the source's saved tokenizer or, if the overrides change it, the one that `config` names."""
+    if not {"data.tokenizer", "data.token_pattern"} & overrides.keys():
         require_tokenizer(source)
-    if any(f"data.{name}" in given for name in TOKENIZER_SETTINGS):
+    if any(f"data.{name}" in overrides for name in TOKENIZER_SETTINGS):
         return tokenizer_for(config, source)
     return with_special_tokens(restore_tokenizer(source.tokenizer or {}), config)

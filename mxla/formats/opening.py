@@ -1,4 +1,4 @@
-"""From what a user calls a model to its source, and from there to weights on a mesh."""
+"""Opens a model in any format by the name that the user gives, and loads its weights as a run's first ones."""
 
 import functools
 import logging
@@ -27,12 +27,15 @@ _log = logging.getLogger(__name__)
 
 
 def is_hub_name(name: str) -> bool:
-    """Not if its first part is here: `runs/typo` is then a wrong path."""
+    """Whether the name is taken for a Hugging Face Hub id.
+
+    It is not if its first part exists on disk: `runs/typo` is then a wrong path.
+    """
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.partition("/")[0]).exists()
 
 
 def open_model(model: str | os.PathLike[str]) -> SavedModel:
-    """Takes a run folder, one of its steps, a Hugging Face or Megatron folder, or a Hub name."""
+    """Opens a run folder, one of its steps, a Hugging Face or Megatron folder, or a Hub name."""
     name = os.fspath(model)
     path = Path(name).expanduser().absolute()
     if name in presets() and not path.exists():
@@ -53,6 +56,7 @@ def open_model(model: str | os.PathLike[str]) -> SavedModel:
 
 
 def open_vit(model: str) -> Vit:
+    """Opens the pretrained vision encoder that `checkpoint.vision_from` names."""
     path = Path(model).expanduser().absolute()
     if not (is_hub_name(model) or (path / "config.json").exists()):
         raise InputError(f"checkpoint.vision_from={model} is no Hugging Face folder or Hub name.")
@@ -62,48 +66,62 @@ def open_vit(model: str) -> Vit:
 def start_from(
     source: SavedModel | None,
     model: ModelConfig,
-    network: ShardedModel,
+    sharded_model: ShardedModel,
     seed: int = 0,
     *,
     completes: bool = False,
     vit: Weights | None = None,
 ) -> Arrays:
-    """The source's weights as `model` has them. Adapters and further depths of prediction start afresh.
+    """Loads the source's weights as the parameters of `model`, which may have parts that the source lacks.
 
-    If it `completes`, so do BERT's heads and the parts that a decoder lacks. `vit` replaces the source's.
+    A dense source is upcycled if `model` has experts. LoRA adapters and added multi-token prediction (MTP) depths are
+    initialized from `seed`. With `completes`, so are missing BERT heads and the parts that RETRO or a vision-language
+    model adds to a decoder; without it, those are refused. `vit` replaces the source's vision encoder.
     """
-    weights, saved = (source.weights(), source.config.model) if source else ({}, model)
+    weights = source.weights() if source else {}
+    saved = source.config.model if source else model
     if source and model.moe and not saved.moe:
         weights = upcycled(weights, saved, model, seed)
-    slots = {name: slot for slot in network.slots.values() for name in slot.names if name}
-    depths = tuple(f"mtp.{depth}." for depth in range(min(model.mtp_layers, saved.mtp_layers)))
+    specs = {name: spec for spec in sharded_model.slots.values() for name in spec.names if name}
+    common_depths = tuple(f"mtp.{depth}." for depth in range(min(model.mtp_layers, saved.mtp_layers)))
 
-    def further(name: str) -> bool:
-        return name.startswith("mtp.") and not name.startswith(depths)
+    def is_extra_mtp(name: str) -> bool:
+        """Whether the weight belongs to an MTP depth that only one of the two models has."""
+        return name.startswith("mtp.") and not name.startswith(common_depths)
 
-    def addable(name: str) -> bool:
+    def is_optional(name: str) -> bool:
+        """Whether the weight belongs to a part that may be added to the source or dropped from it."""
         if model.bert:
             return name.startswith(("head.dense", "head.bias", "head.pooler", "head.order"))
         return part_of(name) != "decoder" and "decoder" in (saved.family, model.family) and not model.encoder
 
-    weights = {name: x for name, x in weights.items() if not further(name) and (name in slots or not addable(name))}
+    weights = {
+        name: weight
+        for name, weight in weights.items()
+        if not is_extra_mtp(name) and (name in specs or not is_optional(name))
+    }
     weights |= vit or {}
-    new = [name for name, slot in slots.items() if name not in weights and slot.role != "adapter" and not slot.fp8_meta]
-    new = [name for name in new if source is None or addable(name)]
-    if new and source:
-        what = ", ".join(dict.fromkeys(".".join(x.split(".")[:2]) if model.bert else part_of(x) for x in new))
+    missing = [
+        name for name, spec in specs.items() if name not in weights and spec.role != "adapter" and not spec.fp8_meta
+    ]
+    added = [name for name in missing if source is None or is_optional(name)]
+    if added and source:
+        part_names = [".".join(name.split(".")[:2]) if model.bert else part_of(name) for name in added]
+        parts = ", ".join(dict.fromkeys(part_names))
         if not completes:
-            raise InputError(f"{source.path} has no {what}: `mxla train --from` can start those afresh.")
-        if network.trained(network.slots):
-            if stuck := [name for name in new if slots[name].frozen]:
+            raise InputError(f"{source.path} has no {parts}: `mxla train --from` can start those afresh.")
+        if sharded_model.trained(sharded_model.slots):
+            if frozen := [name for name in added if specs[name].frozen]:
                 raise InputError(
-                    f"{stuck[0]} would stay random: the source lacks it, and train.frozen or LoRA holds it."
+                    f"{frozen[0]} would stay random: the source lacks it, and train.frozen or LoRA holds it."
                 )
-            _log.warning("%s has no %s, which start afresh", source.path, what)
-    for name in new if source else ():
-        if name.startswith("layers.") and ".cross.out." in name:  # So that RETRO starts as the decoder that it was.
-            weights[name] = Weight(shape := slots[name].logical_shape, functools.partial(np.zeros, shape, np.float32))
-    fresh = {name for name, slot in slots.items() if slot.role == "adapter" or further(name)} | (
-        set(new) - set(weights)
-    )
-    return place(weights, network, source.path if source else Path("checkpoint.vision_from"), fresh, seed)
+            _log.warning("%s has no %s, which start afresh", source.path, parts)
+        for name in added:
+            # Cross-attention starts with no output, so that RETRO starts as the decoder that it is made from.
+            if name.startswith("layers.") and ".cross.out." in name:
+                shape = specs[name].logical_shape
+                weights[name] = Weight(shape, functools.partial(np.zeros, shape, np.float32))
+    fresh = {name for name, spec in specs.items() if spec.role == "adapter" or is_extra_mtp(name)}
+    fresh |= set(added) - set(weights)
+    origin = source.path if source else Path("checkpoint.vision_from")
+    return place(weights, sharded_model, origin, fresh, seed)

@@ -15,20 +15,24 @@ _log = logging.getLogger(__name__)
 
 
 def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int) -> Weights:
-    """The same function, if a token's weights sum to 1.
+    """Returns the weights of the MoE `model`, made from those of the model `dense`.
 
-    An MLP is cut into as many shards as its width has experts' widths, and copied. A copy's shards start with one
-    router column, so a token chooses whole copies. A shared expert starts with no output.
+    Both compute the same function if a token's routing weights sum to 1. Each MLP is cut into shards of an expert's
+    width, and the set of shards is copied to fill all experts. The shards of one copy start with equal router columns,
+    so a token chooses whole copies. A shared expert starts with no output.
     """
     assert model.moe is not None
-    moe, (shards, rest) = model.moe, divmod(dense.hidden, model.expert_width)
-    limited = moe.top_groups < moe.groups  # Then no copy may lie in two groups.
-    most = math.gcd(dense.hidden, moe.experts // moe.groups if limited else moe.experts, moe.top_k)
-    if rest or most % shards:
-        widths = [dense.hidden // n for n in range(1, most + 1) if most % n == 0]
+    moe = model.moe
+    shards, remainder = divmod(dense.hidden, model.expert_width)
+    is_group_limited = moe.top_groups < moe.groups  # Then the shards of a copy must all lie in one expert group.
+    experts_to_fill = moe.experts // moe.groups if is_group_limited else moe.experts
+    max_shards = math.gcd(dense.hidden, experts_to_fill, moe.top_k)
+    if remainder or max_shards % shards:
+        widths = [dense.hidden // count for count in range(1, max_shards + 1) if max_shards % count == 0]
+        per_group = ", those of a group" if is_group_limited else ""
         raise InputError(
             f"An MLP of {dense.hidden} cannot be upcycled into model.moe.width={model.expert_width}: its shards must "
-            f"divide model.moe.experts={moe.experts}{', those of a group' * limited} and top_k={moe.top_k}. "
+            f"divide model.moe.experts={moe.experts}{per_group} and top_k={moe.top_k}. "
             f"Use a width out of {widths}."
         )
     _log.info("upcycling each MLP into %d copies of %d experts", moe.experts // shards, shards)
@@ -39,26 +43,26 @@ def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int
         layer, _, part = name.partition(".moe.")
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
 
-        def parent(weight: str) -> np.ndarray:
+        def dense_weight(weight: str) -> np.ndarray:
             return weights[f"{layer}.mlp.{weight}"].read()
 
         if part.startswith("norm."):
-            return parent(part)
+            return dense_weight(part)
         if part == "router":
             return model.init_std * generator.standard_normal((shape[0], shape[1] // shards)).repeat(shards, axis=1)
         if part in ("experts.up", "experts.up_bias"):
-            copy = np.stack(np.split(parent("up.bias" if "bias" in part else "up.weight"), shards, axis=-1))
+            copy = np.stack(np.split(dense_weight("up.bias" if "bias" in part else "up.weight"), shards, axis=-1))
         elif part == "experts.down":
-            copy = shards * np.stack(np.split(parent("down.weight").astype(np.float32), shards))
+            # Each shard gets only its share of the routing weight, so its output is scaled up by as much.
+            copy = shards * np.stack(np.split(dense_weight("down.weight").astype(np.float32), shards))
         elif part == "experts.down_bias":
-            copy = np.stack([parent("down.bias")] * shards)
-        else:
-            return (
-                model.init_std * generator.standard_normal(shape) * (part in ("shared.up.weight", "shared_gate.weight"))
-            )
+            copy = np.stack([dense_weight("down.bias")] * shards)
+        else:  # The shared expert: random input projections, and zeros for the rest.
+            std = model.init_std if part in ("shared.up.weight", "shared_gate.weight") else 0.0
+            return std * generator.standard_normal(shape)
         return np.concatenate([copy] * (moe.experts // shards)).reshape(shape)
 
-    new = {name: shape for name, shape in weight_shapes(model).items() if ".moe." in name}
-    replaced = tuple({name.partition(".moe.")[0] + ".mlp." for name in new})
+    moe_shapes = {name: shape for name, shape in weight_shapes(model).items() if ".moe." in name}
+    replaced = tuple({name.partition(".moe.")[0] + ".mlp." for name in moe_shapes})
     kept = {name: weight for name, weight in weights.items() if not name.startswith(replaced)}
-    return kept | {name: Weight(shape, functools.partial(read, name, shape)) for name, shape in new.items()}
+    return kept | {name: Weight(shape, functools.partial(read, name, shape)) for name, shape in moe_shapes.items()}

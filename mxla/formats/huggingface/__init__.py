@@ -1,1 +1,1 @@
-"""Models in the form that transformers and the serving engines read."""
+"""Imports and exports the Hugging Face format, which transformers and the serving engines read."""

@@ -1,4 +1,4 @@
-"""Quantized weights in the compressed-tensors format."""
+"""Writes FP8 and INT8 weights in the compressed-tensors format, with one scale for each output channel."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -11,49 +11,55 @@ from mxla.formats.huggingface.weight_transforms import Same
 
 type Kind = Literal["fp8", "int8"]
 
-LARGEST = {"fp8": 448, "int8": 127}
+LARGEST = {"fp8": 448, "int8": 127}  # The largest magnitude that each type holds.
 
 
 def codes(x: Any, scale: Any, kind: Kind) -> Any:
-    """Of a NumPy or a JAX array."""
-    x = (x / scale).clip(-LARGEST[kind], LARGEST[kind])
-    return x.astype(jnp.float8_e4m3fn) if kind == "fp8" else x.round().astype(np.int8)
+    """Quantizes a NumPy or JAX array: divides it by `scale`, clips it and casts it to FP8 (E4M3) or INT8."""
+    scaled = (x / scale).clip(-LARGEST[kind], LARGEST[kind])
+    return scaled.astype(jnp.float8_e4m3fn) if kind == "fp8" else scaled.round().astype(np.int8)
 
 
 class Quantization(NamedTuple):
+    """The type and the scales with which a model's weights are quantized."""
+
     kind: Kind
-    # By our name of the weight, and of its shape but 1 for its inputs. A value is its code times its scale.
+    # By mxla's name of the weight. A scale has the weight's shape, but with size 1 along the input axis.
+    # A weight's value is its quantized value times its scale.
     scales: Mapping[str, np.ndarray]
 
     def tensors(
-        self, name: str, array: np.ndarray, form: Same, theirs: Sequence[str], model: ModelConfig
+        self, name: str, array: np.ndarray, transform: Same, hf_names: Sequence[str], model: ModelConfig
     ) -> dict[str, np.ndarray]:
-        """What stands for the tensors `theirs`."""
-        scales, found = self.scales[name], dict[str, np.ndarray]()
-        parts = form.split(codes(array.astype(np.float32), scales, self.kind), model)
-        for tensor, part, scale in zip(theirs, parts, form.split(scales, model), strict=True):
+        """Quantizes the weight `name`, and returns the values and scales to save for its `hf_names`."""
+        scales = self.scales[name]
+        parts = transform.split(codes(array.astype(np.float32), scales, self.kind), model)
+        tensors: dict[str, np.ndarray] = {}
+        for hf_name, part, scale in zip(hf_names, parts, transform.split(scales, model), strict=True):
             if self.kind == "fp8":
-                own = {"": part}
-            else:  # Four inputs to a word, from the lowest byte on, each 128 too high.
-                raised = np.pad(part.view(np.uint8) ^ 128, [(0, 0), (0, -part.shape[1] % 4)])
-                own = {"_packed": np.ascontiguousarray(raised).view("<i4"), "_shape": np.array(part.shape, np.int64)}
-            found |= {tensor + suffix: x for suffix, x in (own | {"_scale": scale}).items()}
-        return found
+                tensors[hf_name] = part
+            else:  # Four inputs are packed into an int32, from the lowest byte on, each with an offset of 128.
+                unsigned = np.pad(part.view(np.uint8) ^ 128, [(0, 0), (0, -part.shape[1] % 4)])
+                tensors[f"{hf_name}_packed"] = np.ascontiguousarray(unsigned).view("<i4")
+                tensors[f"{hf_name}_shape"] = np.array(part.shape, np.int64)
+            tensors[f"{hf_name}_scale"] = scale
+        return tensors
 
-    def described(self, whole: Sequence[str]) -> dict[str, Any]:
-        """The `quantization_config`. `whole` names the linear layers that are not quantized."""
-        fp8, form = self.kind == "fp8", "float-quantized" if self.kind == "fp8" else "pack-quantized"
-        numbers = {"num_bits": 8, "type": "float" if fp8 else "int", "symmetric": True}
+    def config_field(self, unquantized: Sequence[str]) -> dict[str, Any]:
+        """Returns config.json's `quantization_config`. `unquantized` names the layers that it ignores."""
+        is_fp8 = self.kind == "fp8"
+        format_name = "float-quantized" if is_fp8 else "pack-quantized"
+        number_format = {"num_bits": 8, "type": "float" if is_fp8 else "int", "symmetric": True}
         group = {
             "targets": ["Linear"],
-            "format": form,
-            "weights": numbers | {"strategy": "channel", "dynamic": False},
-            "input_activations": numbers | {"strategy": "token", "dynamic": True} if fp8 else None,
+            "format": format_name,
+            "weights": number_format | {"strategy": "channel", "dynamic": False},
+            "input_activations": number_format | {"strategy": "token", "dynamic": True} if is_fp8 else None,
         }
         return {
             "quant_method": "compressed-tensors",
-            "format": form,
+            "format": format_name,
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": list(whole),
+            "ignore": list(unquantized),
         }

@@ -1,4 +1,4 @@
-"""Writes a model as a Hugging Face folder."""
+"""Writes a model as a Hugging Face folder: config.json, safetensors shards and the tokenizer's files."""
 
 import logging
 import math
@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from mxla.checkpoint.source import SavedModel, Weights
+from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.data.chat.conversations import ChatFormat
 from mxla.data.tokenizers.export import framed, splits_as_qwen, tokenizer_files
@@ -24,7 +25,7 @@ from mxla.formats.huggingface.families import FAMILIES
 from mxla.formats.huggingface.family import COPIES, HfArchitecture
 from mxla.formats.huggingface.folder import INDEX, SINGLE
 from mxla.formats.huggingface.llava import write_llava
-from mxla.formats.huggingface.matching import match_architecture, rewritten
+from mxla.formats.huggingface.matching import ArchitectureMatch, match_architecture, rewritten
 
 SHARD_BYTES = 5 * 10**9
 _log = logging.getLogger(__name__)
@@ -37,68 +38,94 @@ def export(
     tokenizer: Tokenizer | None = None,
     quantize: Callable[[Weights, ModelConfig, str, str], Quantization] | None = None,
 ) -> None:
-    """The files appear only when they are whole, config.json last. `tokenizer` replaces the source's.
+    """Writes the model into `folder`, as the transformers class that computes the same function.
 
-    `quantize` is given the model as it would otherwise be written, its family and its type.
+    The files appear only when all are whole, config.json last. `tokenizer` replaces the source's. `quantize` is called
+    with the weights as they would otherwise be written, their model config, the `model_type` and the dtype.
     """
     description = tokenizer.description if tokenizer else source.tokenizer
-    model, published = source.config.model, source.published
+    model = source.config.model
+    metadata = source.published
     # Beside a Qwen2 model, transformers splits text by Qwen's rule, whatever the tokenizer's files say.
-    foreign = description and published.family != "qwen2" and not splits_as_qwen(description)
-    found, dtype = match_architecture(model, published.family, "qwen2" if foreign else None), dtype or published.dtype
-    if foreign and found.kind == "qwen2":
+    avoids_qwen2 = description and metadata.family != "qwen2" and not splits_as_qwen(description)
+    match = match_architecture(model, metadata.family, "qwen2" if avoids_qwen2 else None)
+    dtype = dtype or metadata.dtype
+    if avoids_qwen2 and match.kind == "qwen2":
         _log.warning("AutoTokenizer would take this tokenizer for Qwen's: open it with PreTrainedTokenizerFast")
-    if quantize and found.kind == "gpt2":
+    if quantize and match.kind == "gpt2":
         raise InputError("GPT-2's class has no linear layers that a quantized format could name: leave out --quantize.")
-    family, context = FAMILIES[found.kind], published.context
-    if model.rotary.scaling in ("llama3", "yarn") and context <= model.rotary.original_positions:
-        context = max(context, int(model.rotary.original_positions * model.rotary.factor))
-    ids, generation = published.token_ids, published.generation
-    if model.encoder:  # transformers starts the decoder with the one, and shifts its labels with the other.
-        first = {
-            "decoder_start_token_id": (start := model.encoder.start_token or 0),
-            "pad_token_id": ids.get("pad_token_id") or start,
-        }
-        ids, generation = ids | first, generation | first
-    files: dict[str, Any] = {"config.json": {family.context[0]: context, **write_model(model, found.kind), **ids}}
-    if model.vision:
-        family, files = write_llava(found.model, found.kind, {family.context[0]: context, **ids})
-    files["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}
-    if generation := {k: v for k, v in generation.items() if k[0] != "_" and k != "transformers_version"}:
-        files["generation_config.json"] = generation
+    family, files = _config_files(source, match, dtype)
     if description:
-        own = with_special_tokens(restore_tokenizer(description), source.config)
-        files |= tokenizer_files(own, add_start=source.config.data.add_start)
-        if model.vision and "chat_template.jinja" in files:
-            files["chat_template.jinja"] = ChatFormat(own).taking_parts()
-        files |= framed(files, own, source.config) if model.masked else {}
+        files |= _tokenizer_files(description, source.config)
 
     with atomic_directory(folder, last="config.json") as draft:
-        weights = as_stored(rewritten(source.weights(), model, found.model), dtype)
-        quantization = quantize(weights, found.model, found.kind, dtype) if quantize else None
+        weights = as_stored(rewritten(source.weights(), model, match.model), dtype)
+        quantization = quantize(weights, match.model, match.kind, dtype) if quantize else None
         if quantization:
-            whole = _left_whole(weights, family, found.model, quantization)
-            files["config.json"]["quantization_config"] = quantization.described(whole)
-        write_files(draft, files | _write_shards(weights, family, found.model, dtype, quantization, draft))
-        for shard in draft.glob("*.safetensors"):  # The library makes them private.
+            unquantized = _unquantized_layers(weights, family, match.model, quantization)
+            files["config.json"]["quantization_config"] = quantization.config_field(unquantized)
+        files |= _write_shards(weights, family, match.model, dtype, quantization, draft)
+        write_files(draft, files)
+        for shard in draft.glob("*.safetensors"):  # safetensors makes its files readable only by their owner.
             shard.chmod((draft / "config.json").stat().st_mode)
-    without = "" if description else ", without a tokenizer"
     _log.info(
         "wrote %s: %s in %s%s",
         folder,
         files["config.json"]["architectures"][0],
         quantization.kind if quantization else dtype,
-        without,
+        "" if description else ", without a tokenizer",
     )
 
 
-def _left_whole(weights: Weights, family: HfArchitecture, model: ModelConfig, quantization: Quantization) -> list[str]:
-    """Their linear layers that are not quantized: the head, routers, and what predicts further ahead."""
-    others = (name for name, x in weights.items() if len(x.shape) > 1 and name not in quantization.scales)
-    matrices = (
-        name for name in others if name.endswith((".weight", ".router", ".up", ".down")) and ".tokens." not in name
-    )
-    return ["lm_head", *(theirs.removesuffix(".weight") for name in matrices for theirs in family.form(name, model)[1])]
+def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> tuple[HfArchitecture, dict[str, Any]]:
+    """Returns the architecture that names the tensors, and the contents of the JSON configs by file name."""
+    model = source.config.model
+    metadata = source.published
+    family = FAMILIES[match.kind]
+    context = metadata.context
+    if model.rotary.scaling in ("llama3", "yarn") and context <= model.rotary.original_positions:
+        context = max(context, int(model.rotary.original_positions * model.rotary.factor))
+    token_ids = metadata.token_ids
+    generation = metadata.generation
+    if model.encoder:  # transformers starts T5's decoder with the first id, and needs the second to shift the labels.
+        start = model.encoder.start_token or 0
+        decoder_ids = {"decoder_start_token_id": start, "pad_token_id": token_ids.get("pad_token_id") or start}
+        token_ids = token_ids | decoder_ids
+        generation = generation | decoder_ids
+    context_field = family.context[0]
+    files: dict[str, Any] = {"config.json": {context_field: context, **write_model(model, match.kind), **token_ids}}
+    if model.vision:
+        family, files = write_llava(match.model, match.kind, {context_field: context, **token_ids})
+    files["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}
+    generation = {key: value for key, value in generation.items() if key[0] != "_" and key != "transformers_version"}
+    if generation:
+        files["generation_config.json"] = generation
+    return family, files
+
+
+def _tokenizer_files(description: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Returns the contents of the tokenizer's files by name, with what the model's family adds to them."""
+    tokenizer = with_special_tokens(restore_tokenizer(description), config)
+    files: dict[str, Any] = dict(tokenizer_files(tokenizer, add_start=config.data.add_start))
+    if config.model.vision and "chat_template.jinja" in files:
+        files["chat_template.jinja"] = ChatFormat(tokenizer).taking_parts()
+    if config.model.masked:
+        files |= framed(files, tokenizer, config)
+    return files
+
+
+def _unquantized_layers(
+    weights: Weights, family: HfArchitecture, model: ModelConfig, quantization: Quantization
+) -> list[str]:
+    """Returns transformers' names of the unquantized linear layers: the head, routers and MTP layers."""
+    layers = ["lm_head"]
+    for name, weight in weights.items():
+        if len(weight.shape) <= 1 or name in quantization.scales:
+            continue
+        if name.endswith((".weight", ".router", ".up", ".down")) and ".tokens." not in name:
+            _, hf_names = family.form(name, model)
+            layers += [hf_name.removesuffix(".weight") for hf_name in hf_names]
+    return layers
 
 
 def _write_shards(
@@ -109,34 +136,43 @@ def _write_shards(
     quantization: Quantization | None,
     folder: Path,
 ) -> dict[str, Any]:
-    """Holds one shard at a time. Returns the index, if there are several."""
+    """Writes the safetensors files, with one of them in memory at a time.
+
+    Returns the contents of the index file by its name, or nothing if there is only one shard.
+    """
     sizes = {name: math.prod(weight.shape) * jnp.dtype(dtype).itemsize for name, weight in weights.items()}
     shards: list[list[str]] = []
     for name, size in sizes.items():
         if not shards or sum(map(sizes.__getitem__, shards[-1])) + size > SHARD_BYTES:
             shards.append([])
         shards[-1].append(name)
-    places: dict[str, str] = {}
-    total = 0
+    weight_map: dict[str, str] = {}
+    total_bytes = 0
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE
-        tensors = {name: x.astype(dtype) for name, x in family.fillers(model).items() if number == 1}
+        tensors = {name: filler.astype(dtype) for name, filler in family.fillers(model).items() if number == 1}
         for name in names:
-            form, theirs = family.form(name, model)
+            transform, hf_names = family.form(name, model)
             if quantization and name in quantization.scales:
-                parts = quantization.tensors(name, weights[name].read(), form, theirs, model)
+                parts = quantization.tensors(name, weights[name].read(), transform, hf_names, model)
             else:
-                parts = dict(zip(theirs, form.split(weights[name].read(), model), strict=True))
+                parts = dict(zip(hf_names, transform.split(weights[name].read(), model), strict=True))
             tensors |= {key: np.ascontiguousarray(part) for key, part in parts.items()}
-            for layer in range(model.layers, model.layers + model.mtp_layers):
-                copied = [name, *["head.tokens.weight"] * (model.tied_head and name.startswith("embedding.tokens"))]
-                tensors |= {
-                    f"model.layers.{layer}.{COPIES[key]}": tensors[theirs[0]] for key in copied if key in COPIES
-                }
-        total += sum(tensor.nbytes for tensor in tensors.values())
+            for copy in _mtp_copies(name, model):
+                tensors[copy] = tensors[hf_names[0]]
+        total_bytes += sum(tensor.nbytes for tensor in tensors.values())
         try:
             safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {file}: {error}") from None
-        places |= dict.fromkeys(tensors, file)
-    return {INDEX: {"metadata": {"total_size": total}, "weight_map": places}} if len(shards) > 1 else {}
+        weight_map |= dict.fromkeys(tensors, file)
+    return {INDEX: {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}} if len(shards) > 1 else {}
+
+
+def _mtp_copies(name: str, model: ModelConfig) -> list[str]:
+    """Returns the further names to save a weight under: each MTP layer repeats the embedding and the LM head."""
+    roles = [name]
+    if model.tied_head and name.startswith("embedding.tokens"):
+        roles.append("head.tokens.weight")
+    mtp_layers = range(model.layers, model.layers + model.mtp_layers)
+    return [f"model.layers.{layer}.{COPIES[role]}" for layer in mtp_layers for role in roles if role in COPIES]

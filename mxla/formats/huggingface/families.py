@@ -1,4 +1,9 @@
-"""The families, with the tables of those that are transformers. Import and export both read them."""
+"""The table of supported Hugging Face architectures (`FAMILIES`), which both import and export read.
+
+An entry maps mxla's weights to the class's tensors (`tensors`, where `{}` is the layer's index) and config.json's
+fields to mxla's `model` settings (`fields`, each with transformers' default). `always` holds the settings that the
+class fixes. The attention-only decoders are defined here; hybrids.py and masked.py define the others.
+"""
 
 import dataclasses
 
@@ -15,10 +20,10 @@ from mxla.formats.huggingface.weight_transforms import (
     SideBySide,
 )
 
-_GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
+_GATED_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
 _LAYER = "model.layers.{}."
-_RMS = SIZES | {"rms_norm_eps": ("norm_epsilon", 1e-6)}
-_BIASES = {"attention_bias": ("bias", False), "mlp_bias": ("mlp_bias", False)}
+_RMS_NORM_FIELDS = SIZES | {"rms_norm_eps": ("norm_epsilon", 1e-6)}
+_BIAS_FIELDS = {"attention_bias": ("bias", False), "mlp_bias": ("mlp_bias", False)}
 
 _LLAMA = HfArchitecture(
     "LlamaForCausalLM",
@@ -36,16 +41,18 @@ _LLAMA = HfArchitecture(
         "head.norm": Same("model.norm"),
         "head.tokens": Same("lm_head"),
     },
-    fields=_RMS | _BIASES,
+    fields=_RMS_NORM_FIELDS | _BIAS_FIELDS,
     always={},
     activation="hidden_act",
-    activations=_GATED,
+    activations=_GATED_ACTIVATIONS,
     context=("max_position_embeddings", 2048),
 )
 
 
-def _mixture(block: str, gate: str, value: str, down: str, shared: str = "") -> dict[str, Same]:
-    block, expert = f"{_LAYER}{block}.", f"{_LAYER}{block}.experts.*."
+def _moe_tensors(block: str, gate: str, value: str, down: str, shared: str = "") -> dict[str, Same]:
+    """Returns Llama's table of tensors plus those of an MoE block, from transformers' names for its modules."""
+    block = f"{_LAYER}{block}."
+    expert = f"{block}experts.*."
     return dict(_LLAMA.tensors) | {
         "layers.{}.moe.norm": Same(_LAYER + "post_attention_layernorm"),
         "layers.{}.moe.router": Linear(block + "gate.weight"),
@@ -59,17 +66,17 @@ def _mixture(block: str, gate: str, value: str, down: str, shared: str = "") -> 
 
 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
-_QWEN_MOE = _RMS | {
+_QWEN_MOE_FIELDS = _RMS_NORM_FIELDS | {
     "num_experts": ("moe.experts", REQUIRED),
     "num_experts_per_tok": ("moe.top_k", REQUIRED),
     "moe_intermediate_size": ("moe.width", REQUIRED),
     "norm_topk_prob": ("moe.normalize", False),
 }
-_MIXTURES = {
+_MOE_FAMILIES = {
     "mixtral": dataclasses.replace(
         _LLAMA,
         architecture="MixtralForCausalLM",
-        tensors=_mixture("block_sparse_moe", "w1", "w3", "w2"),
+        tensors=_moe_tensors("block_sparse_moe", "w1", "w3", "w2"),
         fields=SIZES
         | {
             "rms_norm_eps": ("norm_epsilon", 1e-5),
@@ -87,8 +94,8 @@ _MIXTURES = {
     "qwen3_moe": dataclasses.replace(
         _LLAMA,
         architecture="Qwen3MoeForCausalLM",
-        tensors=_mixture("mlp", *_PROJECTIONS),
-        fields=_QWEN_MOE | {"num_key_value_heads": ("kv_heads", 4), "attention_bias": ("bias", False)},
+        tensors=_moe_tensors("mlp", *_PROJECTIONS),
+        fields=_QWEN_MOE_FIELDS | {"num_key_value_heads": ("kv_heads", 4), "attention_bias": ("bias", False)},
         always={"qk_norm": True, "mlp_bias": False},
         context=("max_position_embeddings", 32768),
         windows="flagged",
@@ -97,8 +104,8 @@ _MIXTURES = {
     "qwen2_moe": dataclasses.replace(
         _LLAMA,
         architecture="Qwen2MoeForCausalLM",
-        tensors=_mixture("mlp", *_PROJECTIONS, "shared_expert"),
-        fields=_QWEN_MOE
+        tensors=_moe_tensors("mlp", *_PROJECTIONS, "shared_expert"),
+        fields=_QWEN_MOE_FIELDS
         | {
             "num_key_value_heads": ("kv_heads", 16),
             "qkv_bias": ("qkv_bias", True),
@@ -112,7 +119,7 @@ _MIXTURES = {
     "deepseek_v3": dataclasses.replace(
         _LLAMA,
         architecture="DeepseekV3ForCausalLM",
-        tensors=_mixture("mlp", *_PROJECTIONS, "shared_experts")
+        tensors=_moe_tensors("mlp", *_PROJECTIONS, "shared_experts")
         | {
             "layers.{}.attention.q": Heads(_LAYER + "self_attn.q_proj"),
             "layers.{}.attention.q_down": Linear(_LAYER + "self_attn.q_a_proj"),
@@ -126,7 +133,7 @@ _MIXTURES = {
             "layers.{}.input.join": Linear(_LAYER + "eh_proj"),
             "layers.{}.head.norm": Same(_LAYER + "shared_head.norm"),
         },
-        fields={field: meaning for field, meaning in _RMS.items() if field != "head_dim"}
+        fields={field: meaning for field, meaning in _RMS_NORM_FIELDS.items() if field != "head_dim"}
         | {
             "qk_nope_head_dim": ("head_size", 128),
             "qk_rope_head_dim": ("latent.rotary_size", 64),
@@ -151,20 +158,20 @@ _MIXTURES = {
     ),
 }
 
-# By `model_type`. Of the families that express a model equally well, an export takes the first.
+# By `model_type`. If several architectures fit a model equally well, an export takes the first.
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": dataclasses.replace(
         _LLAMA,
         architecture="MistralForCausalLM",
-        fields=_RMS | {"num_key_value_heads": ("kv_heads", 8)},
+        fields=_RMS_NORM_FIELDS | {"num_key_value_heads": ("kv_heads", 8)},
         context=("max_position_embeddings", 131072),
         windows="always",
     ),
     "qwen2": dataclasses.replace(
         _LLAMA,
         architecture="Qwen2ForCausalLM",
-        fields=_RMS | {"num_key_value_heads": ("kv_heads", 32)},
+        fields=_RMS_NORM_FIELDS | {"num_key_value_heads": ("kv_heads", 32)},
         always={"qkv_bias": True},
         context=("max_position_embeddings", 32768),
         windows="switched",
@@ -172,7 +179,7 @@ FAMILIES = {
     "qwen3": dataclasses.replace(
         _LLAMA,
         architecture="Qwen3ForCausalLM",
-        fields=_RMS
+        fields=_RMS_NORM_FIELDS
         | {"num_key_value_heads": ("kv_heads", 32), "head_dim": ("head_size", 128), "attention_bias": ("bias", False)},
         always={"qk_norm": True, "mlp_bias": False},
         context=("max_position_embeddings", 32768),
@@ -183,7 +190,7 @@ FAMILIES = {
         architecture="NemotronForCausalLM",
         tensors={**_LLAMA.tensors, "layers.{}.mlp.up": Linear(_LAYER + "mlp.up_proj")},
         fields=SIZES
-        | _BIASES
+        | _BIAS_FIELDS
         | {"norm_eps": ("norm_epsilon", 1e-5), "partial_rotary_factor": ("rotary.fraction", 0.5)},
         always={"norm": "layer", "zero_centered_norm": True},
         activations={"relu2": "squared_relu"} | PLAIN,
@@ -220,7 +227,7 @@ FAMILIES = {
         context=("n_positions", 1024),
         dropouts={"embd_pdrop": "dropout", "resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"},
     ),
-    **_MIXTURES,
+    **_MOE_FAMILIES,
     "mamba2": MAMBA2,
     "nemotron_h": NEMOTRON_H,
     "bert": BERT,

@@ -1,4 +1,4 @@
-"""What one of transformers' classes is in our terms, and what all of them have in common."""
+"""Describes how a transformers model class maps to mxla's settings and weights, and holds what all classes share."""
 
 import dataclasses
 import re
@@ -10,68 +10,87 @@ import numpy as np
 from mxla.config.model import ModelConfig
 from mxla.formats.huggingface.weight_transforms import EachExpert, Same
 
-REQUIRED = object()
+REQUIRED = object()  # In place of a default, for a field that config.json must have.
 
 
 @dataclasses.dataclass(frozen=True)
 class HfArchitecture:
-    architecture: str
-    trunk: str  # Begins the names of all tensors but the head. A file saved from the base class lacks it.
-    tensors: Mapping[str, Same]  # By our module. `{}` is the layer.
-    fields: Mapping[str, tuple[str, Any]]  # A field of config.json: our setting, and transformers' default.
-    always: Mapping[str, Any]  # Our settings that the class has no field for.
-    activation: str  # The field that names it.
-    activations: Mapping[str, str]  # Theirs: ours. The first is the default.
-    context: tuple[str, int]  # The field with the longest sequence, and its default.
-    # `flagged`: if use_sliding_window is set. `switched`: then in the layers that other fields name.
+    """The mapping between one transformers class and an mxla model, for both import and export.
+
+    Most of it is tables. A subclass overrides the methods for what a table cannot say.
+    """
+
+    architecture: str  # The class's name, such as "LlamaForCausalLM".
+    trunk: str  # The prefix of all tensors but the LM head. A file that was saved from the base class lacks it.
+    tensors: Mapping[str, Same]  # The transform and tensor names of each mxla module or weight. `{}` is the layer.
+    fields: Mapping[str, tuple[str, Any]]  # For each field of config.json: mxla's setting, and transformers' default.
+    always: Mapping[str, Any]  # The mxla settings that the class fixes, and has no field for.
+    activation: str  # The field that names the activation.
+    activations: Mapping[str, str]  # mxla's name for each of transformers' activations. The first is the default.
+    context: tuple[str, int]  # The field that holds the maximum sequence length, and its default.
+    # When sliding-window attention applies. `flagged`: in all layers if use_sliding_window is set.
+    # `switched`: if that is set, in the layers that other fields name.
     windows: Literal["never", "always", "flagged", "switched"] = "never"
     routed: Literal["none", "all", "stepped", "after_dense"] = "none"  # Which layers have experts.
-    blocks: Literal["pairs", "mamba", "listed"] = "pairs"  # A layer's: attention and an MLP, or as in a hybrid.
+    # What a layer is: attention and an MLP, one Mamba block, or one block of the kind that the config lists.
+    blocks: Literal["pairs", "mamba", "listed"] = "pairs"
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Older names of fields.
-    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of fields that are not in `fields`.
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For fields that are not in `fields`.
+    # mxla's setting for each dropout field.
     dropouts: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"attention_dropout": "attention_dropout"})
-    of: str = "decoder"  # Our family.
-    classes: tuple[str, ...] = ()  # Further ones whose files it reads.
-    neutral: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Besides `NEUTRAL`, or in its place.
+    of: str = "decoder"  # mxla's model family.
+    classes: tuple[str, ...] = ()  # Other transformers classes whose files this one reads.
+    neutral: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Extends and overrides `NEUTRAL`.
 
-    def spelling(self, name: str) -> str | None:
-        """A saved tensor's name as `form` has it, or None if it is of no use."""
-        whole = (
-            name if name.startswith("lm_head.") else self.trunk + name.removeprefix(self.trunk).removeprefix("model.")
-        )
-        return None if IGNORED.fullmatch(whole) else whole
+    def canonical_name(self, name: str) -> str | None:
+        """Returns a saved tensor's name as `form` spells it, or None if the tensor is not needed."""
+        if not name.startswith("lm_head."):
+            name = self.trunk + name.removeprefix(self.trunk).removeprefix("model.")
+        return None if IGNORED.fullmatch(name) else name
 
     def copies(self, model: ModelConfig) -> dict[str, str]:
-        """Tensors that repeat others."""
-        (table,), (head,) = (self.form(f"{end}.tokens.weight", model)[1] for end in ("embedding", "head"))
-        return {head: table} if model.tied_head else {}
+        """Maps each tensor that only repeats another, such as a tied LM head, to its original."""
+        _, (embedding,) = self.form("embedding.tokens.weight", model)
+        _, (head,) = self.form("head.tokens.weight", model)
+        return {head: embedding} if model.tied_head else {}
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that are not one field each."""
+        """Returns the settings that follow from config.json but are not simply one field each."""
         return {}
 
     def fields_for(self, model: ModelConfig) -> dict[str, Any]:
+        """Returns the fields of an exported config.json that are not simply one setting each."""
         return {}
 
-    def told_by(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """Settings that only the tensors show."""
+    def settings_from_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the settings that config.json does not state, and only the tensors show."""
         return {}
 
     def fillers(self, model: ModelConfig) -> dict[str, np.ndarray]:
-        """Tensors that the class needs, though nothing depends on them."""
+        """Returns tensors that the class expects in an export, though no output depends on them."""
         return {}
 
     def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
-        """How one of our weights is laid out, and the tensors that hold it. Depths of prediction follow the layers."""
-        weight = re.sub(r"^mtp\.(\d+)", lambda found: f"layers.{model.layers + int(found[1])}", weight)
-        layers, pattern = re.findall(r"(?<=\.)\d+(?=\.)", weight), re.sub(r"\.\d+\.", ".{}.", weight)
-        module, _, leaf = pattern.rpartition(".")
-        form, suffix = (self.tensors[pattern], "") if pattern in self.tensors else (self.tensors[module], f".{leaf}")
-        experts = range(model.moe.experts if model.moe and isinstance(form, EachExpert) else 1)
-        return form, [name.format(*layers).replace("*", str(n)) + suffix for n in experts for name in form.names]
+        """Returns the transform of the mxla weight with this name, and the names of the tensors that hold it."""
+        # transformers numbers the multi-token prediction layers after the ordinary ones.
+        weight = re.sub(r"^mtp\.(\d+)", lambda match: f"layers.{model.layers + int(match[1])}", weight)
+        layers = re.findall(r"(?<=\.)\d+(?=\.)", weight)
+        pattern = re.sub(r"\.\d+\.", ".{}.", weight)
+        if pattern in self.tensors:
+            transform = self.tensors[pattern]
+            suffix = ""
+        else:  # The table names the module, which has a `weight` and perhaps a `bias` on both sides.
+            module, _, leaf = pattern.rpartition(".")
+            transform = self.tensors[module]
+            suffix = f".{leaf}"
+        experts = model.moe.experts if model.moe and isinstance(transform, EachExpert) else 1
+        names = [name.format(*layers) + suffix for name in transform.names]
+        return transform, [name.replace("*", str(expert)) for expert in range(experts) for name in names]
 
 
+# The activations without a gate: mxla's name for each of transformers'.
 PLAIN = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "relu2": "squared_relu"}
+# The entries of `HfArchitecture.fields` that most classes share.
 SIZES = {
     "vocab_size": ("vocab_size", REQUIRED),
     "num_hidden_layers": ("layers", REQUIRED),
@@ -83,8 +102,9 @@ SIZES = {
     "tie_word_embeddings": ("tied_head", False),
 }
 
-# Fields that change the mathematics in these classes, their relatives or a serving engine, with the value that leaves
-# it alone. Null does too. A family that supports one of them lists it in its own `fields`.
+# Fields that change the mathematics in these classes, their relatives or a serving engine, each with the value at which
+# it has no effect. Null has none either, and any other value is refused. An architecture that supports one of these
+# fields lists it in its own `fields`.
 NEUTRAL: dict[str, Any] = {
     "add_cross_attention": False,
     "alibi": False,
@@ -121,7 +141,7 @@ NEUTRAL: dict[str, Any] = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
-# Each depth of prediction is saved with a copy of these.
+# Each multi-token prediction layer is saved with a copy of these mxla weights, under these names.
 COPIES = {"embedding.tokens.weight": "embed_tokens.weight", "head.tokens.weight": "shared_head.head.weight"}
-# Those copies, and tables that older versions of transformers saved and that every version computes afresh.
+# Tensors that an import skips: those copies, and buffers that older versions of transformers saved but all recompute.
 IGNORED = re.compile(rf".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq|layers\.\d+\.({'|'.join(COPIES.values())}))")

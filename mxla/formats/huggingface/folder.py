@@ -1,4 +1,7 @@
-"""A Hugging Face folder or Hub name. Only JSON and safetensors are read: no pickle, and none of its code."""
+"""Reads the files of a Hugging Face folder or Hub model.
+
+Only JSON and safetensors are read. No pickle is loaded, and none of the model's own code is run.
+"""
 
 import contextlib
 import functools
@@ -20,37 +23,47 @@ from mxla.data.tokenizers.loading import TOKENIZER_FILES
 from mxla.errors import InputError
 from mxla.formats.huggingface.weight_transforms import Same
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
+# The safetensors dtypes that can be imported, each with the dtype that an export of the model then has.
 DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SMALL_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", INDEX)
 
 
 class Tensor(NamedTuple):
+    """A tensor in a safetensors file, which is read on demand."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
-    scales: "tuple[Tensor, tuple[int, int]] | None" = None  # Of FP8: one for each block of this size.
+    scales: "tuple[Tensor, tuple[int, int]] | None" = None  # For block-wise FP8: the scales, and the block's shape.
 
     def read(self) -> np.ndarray:
-        """Opens the file afresh, so that its mapped pages are released with the tensor."""
+        """Returns the values, dequantized if they are FP8.
+
+        The file is opened for each read, so that its mapped pages are released with the tensor.
+        """
         if self.scales is None:
-            with _opened(self.file) as file:
+            with _open_safetensors(self.file) as file:
                 return file.get_tensor(self.name)
-        # The library's NumPy reader has no FP8, so the bytes are read where its checked header puts them.
+        # safetensors' NumPy reader has no FP8, so the bytes are read directly. It has validated the header already.
         with self.file.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            values = np.fromfile(
-                file, jnp.float8_e4m3fn, math.prod(self.shape), offset=header[self.name]["data_offsets"][0]
-            )
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_size))
+            offset = header[self.name]["data_offsets"][0]
+            values = np.fromfile(file, jnp.float8_e4m3fn, math.prod(self.shape), offset=offset)
         scales, (rows, columns) = self.scales
-        spread = scales.read().astype(np.float32).repeat(rows, axis=0).repeat(columns, axis=1)
-        return values.reshape(self.shape).astype(np.float32) * spread[: self.shape[0], : self.shape[1]]
+        element_scales = scales.read().astype(np.float32).repeat(rows, axis=0).repeat(columns, axis=1)
+        return values.reshape(self.shape).astype(np.float32) * element_scales[: self.shape[0], : self.shape[1]]
 
 
-def _fp8_block(fields: dict[str, Any]) -> tuple[int, int] | None:
-    """Takes DeepSeek's quantization out of the fields. Any other stays, and is refused."""
+def _pop_fp8_block(fields: dict[str, Any]) -> tuple[int, int] | None:
+    """Removes DeepSeek's block-wise FP8 `quantization_config` from the fields, and returns its block shape.
+
+    Any other quantization stays in the fields, where reading the config refuses it.
+    """
     match fields.get("quantization_config"):
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
             del fields["quantization_config"]
@@ -59,7 +72,8 @@ def _fp8_block(fields: dict[str, Any]) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_safetensors(path: Path) -> Iterator[Any]:
+    """Opens a safetensors file, and reports a failure to read it as the user's error."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             yield file
@@ -69,7 +83,8 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold a JSON object."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -80,7 +95,7 @@ def _json(path: Path) -> dict[str, Any]:
 
 
 def refuse_adapter(name: str, path: Path) -> None:
-    """Nothing in a folder says whether the weights beside a PEFT adapter have it merged already."""
+    """Refuses a folder with a PEFT adapter: nothing says whether the weights beside it have it merged in."""
     if not (path / ADAPTER).exists():
         return
     merge = "merge it into its base model with PEFT's merge_and_unload, and give the folder that you save that in"
@@ -93,20 +108,27 @@ def refuse_adapter(name: str, path: Path) -> None:
 
 
 class Folder:
-    """A Hub model's weights are fetched only when they are needed."""
+    """The files of a Hugging Face model. `fields` holds its config.json.
+
+    With `path=None`, `name` is a Hub id. Its small files are fetched at once, and its weights only when they are
+    needed.
+    """
 
     def __init__(self, name: str, path: Path | None) -> None:
-        self.name, self._remote = name, path is None
+        self.name = name
+        self._remote = path is None
         self.path = path or download(name, [*_SMALL_FILES, ADAPTER, *TOKENIZER_FILES])
         refuse_adapter(name, self.path)
-        self.fields = _json(self.path / "config.json")
-        self._block = _fp8_block(self.fields)
+        self.fields = _read_json(self.path / "config.json")
+        self._block = _pop_fp8_block(self.fields)
 
     def optional(self, name: str) -> dict[str, Any]:
-        return _json(self.path / name) if (self.path / name).exists() else {}
+        """Returns the contents of a JSON file in the folder, or an empty dictionary if there is none."""
+        return _read_json(self.path / name) if (self.path / name).exists() else {}
 
     @contextlib.contextmanager
     def reading_config(self) -> Iterator[None]:
+        """Reports an error that malformed fields cause within the block as a fault of config.json."""
         try:
             yield
         except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
@@ -114,39 +136,45 @@ class Folder:
 
     @functools.cached_property
     def index(self) -> dict[str, str]:
+        """The file name of each tensor of a sharded model. It is empty if the weights are in a single file."""
         if (self.path / SINGLE).exists() or not (self.path / INDEX).exists():
             return {}
-        shards = _json(self.path / INDEX).get("weight_map")
-        if not (shards and isinstance(shards, dict) and all(Path(str(x)).name == x for x in shards.values())):
+        weight_map = _read_json(self.path / INDEX).get("weight_map")
+        is_table = isinstance(weight_map, dict) and all(Path(str(file)).name == file for file in weight_map.values())
+        if not (weight_map and is_table):
             raise InputError(f"{self.path / INDEX} needs a weight_map that names files in its own folder.")
-        return shards
+        return weight_map
 
     def _files(self) -> list[str]:
+        """Returns the names of the safetensors files, after downloading them if the model is on the Hub."""
         names = sorted(set(self.index.values())) or [SINGLE]
         if self._remote:
             download(self.name, names, revision=self.path.name)
         for name in names:
             if not (self.path / name).exists():
-                raise InputError(
-                    f"{self.name} has no {name}."
-                    + " Pickled weights (.bin, .pt) are never loaded: save them with transformers' save_pretrained."
-                    * (name == SINGLE)
-                )
+                message = f"{self.name} has no {name}."
+                if name == SINGLE:
+                    message += (
+                        " Pickled weights (.bin, .pt) are never loaded: save them with transformers' save_pretrained."
+                    )
+                raise InputError(message)
         return names
 
-    def tensors(self, spelling: Callable[[str], str | None]) -> dict[str, Tensor]:
-        """By their names as `spelling` gives them. None is for one that is known to be of no use."""
+    def tensors(self, canonical_name: Callable[[str], str | None]) -> dict[str, Tensor]:
+        """Lists the saved tensors under the names that `canonical_name` gives, without reading their values.
+
+        Empty tensors are left out, and so are those for which it returns None. An FP8 tensor comes with its scales.
+        """
         tensors: dict[str, Tensor] = {}
         for path in map(self.path.joinpath, self._files()):
-            with _opened(path) as file:
+            with _open_safetensors(path) as file:
                 for name in file.keys():  # noqa: SIM118
-                    if (whole := spelling(name)) in tensors:
-                        raise InputError(
-                            f"{self.name} holds {whole} twice: in {tensors[whole].file.name} and {path.name}."
-                        )
-                    part = file.get_slice(name)
-                    if whole and 0 not in part.get_shape():
-                        tensors[whole] = Tensor(path, name, tuple(part.get_shape()), part.get_dtype())
+                    key = canonical_name(name)
+                    if key in tensors:
+                        raise InputError(f"{self.name} holds {key} twice: in {tensors[key].file.name} and {path.name}.")
+                    view = file.get_slice(name)
+                    if key and 0 not in view.get_shape():
+                        tensors[key] = Tensor(path, name, tuple(view.get_shape()), view.get_dtype())
         for name, tensor in list(tensors.items()):
             if self._block and tensor.dtype == "F8_E4M3":
                 scales = tensors.pop(f"{name}_scale_inv", None)
@@ -158,9 +186,13 @@ class Folder:
 
     @property
     def fingerprint(self) -> int:
-        """Of 64 pages of each file."""
-        contents = (np.memmap(self.path / name, np.uint8, "r") for name in self._files())
-        return zlib.crc32(b"".join(x[n * len(x) // 64 :][:4096].tobytes() for x in contents for n in range(64)))
+        """A checksum of 64 evenly spaced pages of each weight file."""
+        pages = []
+        for name in self._files():
+            content = np.memmap(self.path / name, np.uint8, "r")
+            starts = [page * len(content) // 64 for page in range(64)]
+            pages += [content[start : start + 4096].tobytes() for start in starts]
+        return zlib.crc32(b"".join(pages))
 
     def weights(
         self,
@@ -168,16 +200,20 @@ class Folder:
         tensors: Mapping[str, Tensor],
         model: ModelConfig,
     ) -> dict[str, Weight]:
-        """`forms` has each weight's shape, form and tensors. All of those must be there, fit and be used."""
-        wanted = {
-            name: part.shape
-            for shape, form, names in forms.values()
-            for name, part in zip(names, form.split(np.empty(shape, []), model), strict=True)  # Elements of no bytes.
-        }
+        """Returns mxla's weights, each of which is joined from the saved tensors when it is read.
+
+        `forms` gives each weight's shape, its transform and the names of its tensors. Each of those must be in
+        `tensors` with the right shape, and none may be left over.
+        """
+        wanted = {}
+        for shape, transform, names in forms.values():
+            parts = transform.split(np.empty(shape, []), model)  # An empty dtype gives the shapes without any memory.
+            for name, part in zip(names, parts, strict=True):
+                wanted[name] = part.shape
         if any(name.endswith("experts.down_proj") for name in tensors):
             raise InputError(f"{self.name} holds its experts fused: save it with save_original_format=True.")
-        self._refuse("lacks", [name for name in wanted if name not in tensors])
-        self._refuse("has no use for", [tensor.name for name, tensor in tensors.items() if name not in wanted])
+        self._refuse_tensors("lacks", [name for name in wanted if name not in tensors])
+        self._refuse_tensors("has no use for", [tensor.name for name, tensor in tensors.items() if name not in wanted])
         for name, tensor in tensors.items():
             if tensor.dtype not in DTYPES and not tensor.scales:
                 raise InputError(f"{self.name} holds {tensor.name} as {tensor.dtype}: give the unquantized model.")
@@ -187,17 +223,20 @@ class Folder:
                     f"but its config.json means {wanted[name]}."
                 )
 
-        def read(form: Same, names: Sequence[str]) -> np.ndarray:
-            return form.join([tensors[name].read() for name in names], model)
+        def read(transform: Same, names: Sequence[str]) -> np.ndarray:
+            return transform.join([tensors[name].read() for name in names], model)
 
         return {
-            name: Weight(shape, functools.partial(read, form, names)) for name, (shape, form, names) in forms.items()
+            name: Weight(shape, functools.partial(read, transform, names))
+            for name, (shape, transform, names) in forms.items()
         }
 
-    def _refuse(self, how: str, names: Sequence[str]) -> None:
+    def _refuse_tensors(self, how: str, names: Sequence[str]) -> None:
+        """Raises an error that lists the first few of these tensors, if there are any."""
         if names:
-            more = f" and {len(names) - 4} more" * (len(names) > 4)
+            noun = "tensors" if len(names) > 1 else "tensor"
+            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
             raise InputError(
-                f"{self.name} {how} the tensor{'s' * (len(names) > 1)} {', '.join(names[:4])}{more}: "
+                f"{self.name} {how} the {noun} {', '.join(names[:4])}{more}: "
                 "its weights and its config.json do not belong together."
             )

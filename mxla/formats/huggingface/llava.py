@@ -1,4 +1,4 @@
-"""LlavaForConditionalGeneration: a decoder's class and a ViT's, each under a prefix, and a projector."""
+"""Imports and exports LlavaForConditionalGeneration: a decoder and a ViT, each under a prefix, and a projector."""
 
 import dataclasses
 import re
@@ -18,67 +18,86 @@ from mxla.formats.huggingface.towers import TOWERS, Tower, read_tower
 from mxla.formats.huggingface.weight_transforms import Linear, Same
 
 ARCHITECTURE = "LlavaForConditionalGeneration"
-_TEXT, _VIT, _PROJECTOR = "language_model.", "vision_tower.vision_model.", "multi_modal_projector."
+_TEXT = "language_model."
+_VIT = "vision_tower.vision_model."
+_PROJECTOR = "multi_modal_projector."
 # Published files leave out the sizes that equal transformers' defaults.
-_SEVEN_B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
-_TEXT_DEFAULTS = {"llama": _SEVEN_B | {"intermediate_size": 11008}, "mistral": _SEVEN_B | {"intermediate_size": 14336}}
+_SIZES_7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
+_TEXT_DEFAULTS = {
+    "llama": _SIZES_7B | {"intermediate_size": 11008},
+    "mistral": _SIZES_7B | {"intermediate_size": 14336},
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Llava(HfArchitecture):
+    """LLaVA's mapping, which adds the projector and passes all other names on to the decoder's or the ViT's."""
+
     text: HfArchitecture
     tower: Tower
-    layers: int  # Of the ViT, that are used.
+    layers: int  # How many of the ViT's layers are used.
 
     @classmethod
     def around(cls, text: HfArchitecture, tower: Tower, layers: int) -> "Llava":
+        """Builds the mapping for LLaVA with this decoder and this vision tower."""
         tensors = {"projector.up": Linear(_PROJECTOR + "linear_1"), "projector.down": Linear(_PROJECTOR + "linear_2")}
-        own = {"architecture": ARCHITECTURE, "tensors": tensors, "of": "vision"}
-        return cls(**vars(text) | own, text=text, tower=tower, layers=layers)  # type: ignore[arg-type]
+        changes = {"architecture": ARCHITECTURE, "tensors": tensors, "of": "vision"}
+        return cls(**vars(text) | changes, text=text, tower=tower, layers=layers)  # type: ignore[arg-type]
 
-    def spelling(self, name: str) -> str | None:
+    def canonical_name(self, name: str) -> str | None:
         part, _, rest = name.removeprefix("model.").partition(".")
         if part == "vision_tower":
-            own = self.tower.spelling(rest)
-            return _VIT + own if own and not self.tower.beyond(own, self.layers) else None
+            inner = self.tower.canonical_name(rest)
+            return _VIT + inner if inner and not self.tower.is_past_layer(inner, self.layers) else None
         if part in ("language_model", "lm_head"):
-            return (own := self.text.spelling(name if part == "lm_head" else rest)) and _TEXT + own
+            inner = self.text.canonical_name(name if part == "lm_head" else rest)
+            return inner and _TEXT + inner
         return name.removeprefix("model.")
 
-    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+    def transform(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
         if weight.startswith("projector."):
             return super().form(weight, model)
         family, prefix = (self.tower, _VIT) if weight.startswith("vision.") else (self.text, _TEXT)
-        form, names = family.form(weight, model)
-        return form, [prefix + name for name in names]
+        transform, names = family.form(weight, model)
+        return transform, [prefix + name for name in names]
 
     def fillers(self, model: ModelConfig) -> dict[str, np.ndarray]:
+        """Returns the ViT's final norm, which the class has although LLaVA does not use its output."""
         width = model.of_encoder.width
         return {f"{_VIT}post_layernorm.weight": np.ones(width), f"{_VIT}post_layernorm.bias": np.zeros(width)}
 
 
+def _decoder_fields(fields: Fields) -> Fields:
+    """Returns LLaVA's `text_config` as a decoder's whole config, with the defaults and the outer fields that apply."""
+    text = {"model_type": "llama"} | (fields.get("text_config") or {})
+    text = _TEXT_DEFAULTS.get(text["model_type"], {}) | text
+    text["quantization_config"] = fields.get("quantization_config")
+    text["tie_word_embeddings"] = bool(fields.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
+    for name, value in fields.items():
+        if re.fullmatch("(bos|eos|pad)_token_id", name) and value is not None:
+            text[name] = value
+    return text
+
+
 def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
-    """Also the decoder's fields."""
+    """Reads a LLaVA folder's config. Returns its mapping, mxla's model settings and the decoder's own fields."""
     fields = folder.fields
     if fields.get("architectures") not in (None, [], [ARCHITECTURE]):
         raise InputError(f"the architecture {fields['architectures']} is not supported. Of LLaVA, {ARCHITECTURE} is.")
-    text = {"model_type": "llama"} | (fields.get("text_config") or {})
-    text = (
-        _TEXT_DEFAULTS.get(text["model_type"], {}) | text | {"quantization_config": fields.get("quantization_config")}
-    )
-    text["tie_word_embeddings"] = bool(fields.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-    text |= {name: x for name, x in fields.items() if re.fullmatch("(bos|eos|pad)_token_id", name) and x is not None}
+    text = _decoder_fields(fields)
     family = family_of(text)
     tower, vision = read_tower({"model_type": "clip_vision_model"} | (fields.get("vision_config") or {}), folder)
-    taken, strategy = fields.get("vision_feature_layer", -2), fields.get("vision_feature_select_strategy", "default")
-    if not (isinstance(taken, int) and taken and abs(taken) <= vision["layers"]):
-        raise InputError(f"vision_feature_layer={taken} is not supported: the output of one layer is.")
-    if (activation := fields.get("projector_hidden_act", "gelu")) != "gelu" or strategy not in ("default", "full"):
+    feature_layer = fields.get("vision_feature_layer", -2)
+    strategy = fields.get("vision_feature_select_strategy", "default")
+    if not (isinstance(feature_layer, int) and feature_layer and abs(feature_layer) <= vision["layers"]):
+        raise InputError(f"vision_feature_layer={feature_layer} is not supported: the output of one layer is.")
+    activation = fields.get("projector_hidden_act", "gelu")
+    if activation != "gelu" or strategy not in ("default", "full"):
         raise InputError(f"projector_hidden_act={activation} with the strategy {strategy} is not supported.")
     if family.trunk != "model." or vision["form"] == "radio":
         raise InputError(f"LLaVA with {family.architecture} and {tower.architecture} is not supported.")
     vision |= {
-        "layers": taken % (vision["layers"] + 1),
+        "layers": feature_layer % (vision["layers"] + 1),
         "dropped_tokens": int(strategy == "default"),
         "projector_bias": fields.get("multimodal_projector_bias", True),
         "image_token": fields.get("image_token_id", fields.get("image_token_index", 32000)),
@@ -89,10 +108,10 @@ def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
 
 
 def faults(model: ModelConfig, kind: str) -> dict[str, Any]:
-    """The settings that the class cannot have, with a decoder of this kind."""
+    """Returns the model's settings that LLaVA cannot express with a decoder of the `model_type` `kind`."""
     vision = model.vision
     assert vision is not None
-    broken = {
+    is_unsupported = {
         "vision.form": vision.form == "radio",
         "vision.pixel_shuffle": vision.pixel_shuffle,
         "vision.tiles": vision.tiles > 1,
@@ -100,20 +119,26 @@ def faults(model: ModelConfig, kind: str) -> dict[str, Any]:
         "vision.dropped_tokens": vision.dropped > 1,
         "vision.grid": vision.grid not in (None, vision.side),
     }
-    found = {name: getattr(vision, name.removeprefix("vision.")) for name, holds in broken.items() if holds}
+    unsupported = {
+        name: getattr(vision, name.removeprefix("vision.")) for name, applies in is_unsupported.items() if applies
+    }
     if FAMILIES[kind].trunk != "model.":
-        found |= {"pattern": model.blocks} if model.hybrid else {"positions": model.positions}
-    return found
+        unsupported |= {"pattern": model.blocks} if model.hybrid else {"positions": model.positions}
+    return unsupported
 
 
 def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitecture, dict[str, Fields]]:
-    """Its config.json, around the decoder's further fields, and the files of its processor."""
+    """Returns LLaVA's mapping, and the contents of its config.json and its processor's files by name.
+
+    `kind` is the decoder's `model_type`, and `text` holds further fields for the decoder's config.
+    """
     vision = model.vision
     assert vision is not None
-    tower, strategy = TOWERS[f"{vision.form}_vision_model"], "default" if vision.dropped else "full"
+    tower = TOWERS[f"{vision.form}_vision_model"]
+    strategy = "default" if vision.dropped else "full"
     sizes = dict(vision) | {"mlp_width": model.of_encoder.hidden}
     vit = {field: sizes[setting] for field, (setting, _) in tower.fields.items()}
-    vit[tower.activation] = next(theirs for theirs, ours in tower.activations.items() if ours == vision.activation)
+    vit[tower.activation] = next(hf_name for hf_name, name in tower.activations.items() if name == vision.activation)
     square = {"height": vision.image_size, "width": vision.image_size}
     files: dict[str, Fields] = {
         "config.json": {

@@ -1,4 +1,4 @@
-"""The classes of BERT and T5."""
+"""The mappings between mxla and transformers' classes for BERT, Megatron-BERT and T5."""
 
 import dataclasses
 import re
@@ -11,24 +11,30 @@ from mxla.config.model import ModelConfig
 from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, HfArchitecture
 from mxla.formats.huggingface.weight_transforms import ByHead, GateAndValue, Linear, QueryKeyValue, Repeated, Same
 
-_LAYER, _HEAD = "bert.encoder.layer.{}.", "cls.predictions."
+_LAYER = "bert.encoder.layer.{}."
+_HEAD = "cls.predictions."
 
 
 class _Bert(HfArchitecture):
-    def spelling(self, name: str) -> str | None:
+    """BERT's mapping. The first of `classes` is the pretraining class, which has the sentence-order head too."""
+
+    def canonical_name(self, name: str) -> str | None:
+        """Also accepts the names `gamma` and `beta`, which early files give to a norm's parameters."""
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-        return None if name.endswith(".position_ids") else name if name.startswith("cls.") else super().spelling(name)
+        if name.endswith(".position_ids"):
+            return None
+        return name if name.startswith("cls.") else super().canonical_name(name)
 
     def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
-        """With post-norm, the norm that begins a block here ends the block before it there."""
+        """Handles post-norm, where the norm that begins an mxla layer ends the previous layer in transformers."""
         norm = re.fullmatch(r"(?:layers\.(\d+)\.attention|head)\.norm\.(\w+)", weight)
         if norm and model.bert and model.bert.post_norm:
-            before = int(norm[1] or model.layers) - 1
-            return Same(), [
-                f"{_LAYER.format(before) + 'output.' if before >= 0 else 'bert.embeddings.'}LayerNorm.{norm[2]}"
-            ]
+            previous = int(norm[1] or model.layers) - 1
+            owner = _LAYER.format(previous) + "output." if previous >= 0 else "bert.embeddings."
+            return Same(), [f"{owner}LayerNorm.{norm[2]}"]
         if weight == "head.bias" and not model.tied_head:
-            return Repeated(*(names := [f"{_HEAD}bias", f"{_HEAD}decoder.bias"])), names
+            names = [f"{_HEAD}bias", f"{_HEAD}decoder.bias"]
+            return Repeated(*names), names
         return super().form(weight, model)
 
     def copies(self, model: ModelConfig) -> dict[str, str]:
@@ -42,7 +48,7 @@ class _Bert(HfArchitecture):
         architecture = self.classes[0] if model.bert.sentence_order else self.architecture
         return {"architectures": [architecture], "type_vocab_size": max(model.bert.token_types, 1)}
 
-    def told_by(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def settings_from_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         return {"bert.sentence_order": "cls.seq_relationship.weight" in tensors}
 
 
@@ -53,7 +59,9 @@ BERT = _Bert(
         "embedding.tokens": Same("bert.embeddings.word_embeddings"),
         "embedding.positions": Same("bert.embeddings.position_embeddings.weight"),
         "embedding.types": Same("bert.embeddings.token_type_embeddings.weight"),
-        "layers.{}.attention.qkv": QueryKeyValue(*(f"{_LAYER}attention.self.{x}" for x in ("query", "key", "value"))),
+        "layers.{}.attention.qkv": QueryKeyValue(
+            *(f"{_LAYER}attention.self.{part}" for part in ("query", "key", "value"))
+        ),
         "layers.{}.attention.out": Linear(_LAYER + "attention.output.dense"),
         "layers.{}.mlp.norm": Same(_LAYER + "attention.output.LayerNorm"),
         "layers.{}.mlp.up": Linear(_LAYER + "intermediate.dense"),
@@ -65,7 +73,7 @@ BERT = _Bert(
         "head.pooler": Linear("bert.pooler.dense"),
         "head.order": Linear("cls.seq_relationship"),
     },
-    fields={field: x for field, x in SIZES.items() if field not in ("num_key_value_heads", "head_dim")}
+    fields={field: meaning for field, meaning in SIZES.items() if field not in ("num_key_value_heads", "head_dim")}
     | {
         "tie_word_embeddings": ("tied_head", True),
         "layer_norm_eps": ("norm_epsilon", 1e-12),
@@ -96,17 +104,21 @@ MEGATRON_BERT = dataclasses.replace(
 
 
 class _T5(HfArchitecture):
-    def spelling(self, name: str) -> str | None:
+    """T5's mapping, for both the original MLP and the gated one of T5 1.1."""
+
+    def canonical_name(self, name: str) -> str | None:
         return None if "EncDecAttention.relative_attention_bias" in name else name  # Early files have it, unused.
 
-    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
-        form, names = super().form(weight, model)
+    def transform(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+        transform, names = super().form(weight, model)
         if model.gated and weight.endswith("mlp.up.weight"):
-            return GateAndValue(), [names[0].replace(".wi.", f".wi_{n}.") for n in (0, 1)]
-        return form, names
+            return GateAndValue(), [names[0].replace(".wi.", f".wi_{half}.") for half in (0, 1)]
+        return transform, names
 
     def copies(self, model: ModelConfig) -> dict[str, str]:
-        return super().copies(model) | {f"{x}.embed_tokens.weight": "shared.weight" for x in ("encoder", "decoder")}
+        return super().copies(model) | {
+            f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")
+        }
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         scaled = fields.get("scale_decoder_outputs", fields.get("tie_word_embeddings") is not False)
@@ -118,22 +130,31 @@ class _T5(HfArchitecture):
     def fields_for(self, model: ModelConfig) -> dict[str, Any]:
         return {"num_decoder_layers": model.layers, "is_encoder_decoder": True}
 
-    def told_by(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """Recent versions of transformers call every T5 tied, and use a head of its own if there is one."""
-        head, table = tensors.get("lm_head.weight"), tensors.get("shared.weight")
-        return {"tied_head": not (head and table) or np.array_equal(head.read(), table.read())}
+    def settings_from_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Tells from the tensors whether the LM head is tied.
+
+        Recent versions of transformers call every T5 tied, and still use a separate head if the file has one.
+        """
+        head = tensors.get("lm_head.weight")
+        embedding = tensors.get("shared.weight")
+        return {"tied_head": not (head and embedding) or np.array_equal(head.read(), embedding.read())}
 
 
-def _stack(ours: str, theirs: str, mlp: int) -> dict[str, Same]:
-    layer, first = theirs + ".block.{}.layer.", f"{theirs}.block.0.layer.0.SelfAttention."
+def _stack_tensors(prefix: str, hf_prefix: str, mlp: int) -> dict[str, Same]:
+    """Returns the table of tensors for T5's encoder or decoder, without cross-attention.
+
+    `prefix` and `hf_prefix` name the stack on each side, and `mlp` is the MLP's index within a transformers block.
+    """
+    layer = hf_prefix + ".block.{}.layer."
+    first_attention = f"{hf_prefix}.block.0.layer.0.SelfAttention."
     return {
-        ours + "distances": Same(first + "relative_attention_bias"),
-        ours + "layers.{}.attention.norm": Same(layer + "0.layer_norm"),
-        ours + "layers.{}.attention.qkv": QueryKeyValue(*(f"{layer}0.SelfAttention.{x}" for x in "qkv")),
-        ours + "layers.{}.attention.out": Linear(layer + "0.SelfAttention.o"),
-        ours + "layers.{}.mlp.norm": Same(f"{layer}{mlp}.layer_norm"),
-        ours + "layers.{}.mlp.up": Linear(f"{layer}{mlp}.DenseReluDense.wi"),
-        ours + "layers.{}.mlp.down": Linear(f"{layer}{mlp}.DenseReluDense.wo"),
+        prefix + "distances": Same(first_attention + "relative_attention_bias"),
+        prefix + "layers.{}.attention.norm": Same(layer + "0.layer_norm"),
+        prefix + "layers.{}.attention.qkv": QueryKeyValue(*(f"{layer}0.SelfAttention.{part}" for part in "qkv")),
+        prefix + "layers.{}.attention.out": Linear(layer + "0.SelfAttention.o"),
+        prefix + "layers.{}.mlp.norm": Same(f"{layer}{mlp}.layer_norm"),
+        prefix + "layers.{}.mlp.up": Linear(f"{layer}{mlp}.DenseReluDense.wi"),
+        prefix + "layers.{}.mlp.down": Linear(f"{layer}{mlp}.DenseReluDense.wo"),
     }
 
 
@@ -143,9 +164,9 @@ T5 = _T5(
     trunk="",
     tensors={
         "embedding.tokens": Same("shared"),
-        **_stack("encoder.", "encoder", 1),
+        **_stack_tensors("encoder.", "encoder", 1),
         "encoder.end.norm": Same("encoder.final_layer_norm"),
-        **_stack("", "decoder", 2),
+        **_stack_tensors("", "decoder", 2),
         "layers.{}.cross.norm": Same(_CROSS + "layer_norm"),
         "layers.{}.cross.q": ByHead(_CROSS + "EncDecAttention.q"),
         "layers.{}.cross.kv": ByHead(_CROSS + "EncDecAttention.k", _CROSS + "EncDecAttention.v"),

@@ -21,11 +21,16 @@ _log = logging.getLogger(__name__)
 
 
 class Pretrained:
-    progress = None
+    """A Hugging Face model as a `SavedModel`. With `path=None`, `name` is a Hub id."""
+
+    progress = None  # The format holds no training state.
 
     def __init__(self, name: str, path: Path | None) -> None:
-        self._folder = folder = Folder(name, path)
-        self.name, self.path, self._fields = name, folder.path, folder.fields
+        folder = Folder(name, path)
+        self.name = name
+        self.path = folder.path
+        self._folder = folder
+        self._fields = folder.fields
         with folder.reading_config():
             if self._fields.get("model_type") == "llava":
                 self._family, model, self._fields = read_llava(folder)
@@ -34,15 +39,16 @@ class Pretrained:
                 model = read_model(self._fields, self._family)
             self._context = int(self._fields.get(*self._family.context))
         if model.mtp_layers and f"model.layers.{model.layers}.enorm.weight" not in (folder.index or self._tensors):
-            model = model.model_copy(update={"mtp_layers": 0})  # transformers keeps the field, and drops the weights.
+            # transformers keeps the field for multi-token prediction when it saves a model, but drops those weights.
+            model = model.model_copy(update={"mtp_layers": 0})
         if self._fields.get("auto_map"):
             _log.warning(
                 "%s names code of its own, which is not run: it is read as %s", name, self._family.architecture
             )
-        length = min(self._context, 128 if model.encoder else TrainConfig().seq_len)
+        seq_len = min(self._context, 128 if model.encoder else TrainConfig().seq_len)
         self.config = Config.from_settings(
-            {"model": model.model_dump(), "train.seq_len": length},
-            {"model": self._family.told_by(self._tensors)} if model.masked else {},
+            {"model": model.model_dump(), "train.seq_len": seq_len},
+            {"model": self._family.settings_from_tensors(self._tensors)} if model.masked else {},
             {"data.tokenizer": name} if has_tokenizer(self.path) else {},
         )
 
@@ -53,6 +59,7 @@ class Pretrained:
 
     @functools.cached_property
     def published(self) -> ExportMetadata:
+        """What a later export keeps of this folder. The dtype is that of its largest tensor."""
         ids = {name: self._fields.get(name) for name in TOKEN_IDS}
         generation = self._folder.optional("generation_config.json")
         largest = max(self._tensors.values(), key=lambda tensor: np.prod(tensor.shape))
@@ -66,24 +73,31 @@ class Pretrained:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        return self._folder.tensors(self._family.spelling)
+        return self._folder.tensors(self._family.canonical_name)
 
     @property
     def fingerprint(self) -> int:
         return self._folder.fingerprint
 
     def weights(self) -> Weights:
-        """A BERT that was saved without its head has none here."""
-        model, tensors = self.config.model, self._without_copies(dict(self._tensors))
-        forms = {name: (shape, *self._family.form(name, model)) for name, shape in weight_shapes(model).items()}
-        if model.bert and not any(name.startswith("cls.predictions.") for name in tensors):
-            forms = {name: x for name, x in forms.items() if not x[2][0].startswith("cls.predictions.")}
+        """Returns the weights under mxla's names. A BERT that was saved without its head has none here."""
+        model = self.config.model
+        tensors = self._without_copies(dict(self._tensors))
+        lacks_head = model.bert and not any(name.startswith("cls.predictions.") for name in tensors)
+        forms = {}
+        for name, shape in weight_shapes(model).items():
+            transform, hf_names = self._family.form(name, model)
+            if not (lacks_head and hf_names[0].startswith("cls.predictions.")):
+                forms[name] = (shape, transform, hf_names)
         if model.bert and not model.bert.sentence_order:
-            tensors = {name: x for name, x in tensors.items() if not name.startswith("bert.pooler.")}
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("bert.pooler.")}
         return self._folder.weights(forms, tensors, model)
 
     def _without_copies(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A tied tensor may be saved under any of its names."""
+        """Keeps each tied tensor once, under its original's name, and refuses copies that differ.
+
+        A file may hold a tied tensor under any or all of its names.
+        """
         for copy, original in self._family.copies(self.config.model).items():
             if tensor := tensors.pop(copy, None):
                 first = tensors.setdefault(original, tensor)

@@ -1,4 +1,4 @@
-"""The ViTs of CLIP, SigLIP and RADIO."""
+"""Imports the vision encoders (ViTs) of CLIP, SigLIP and RADIO, for use in a vision-language model."""
 
 import dataclasses
 import re
@@ -26,33 +26,36 @@ from mxla.formats.huggingface.weight_transforms import (
 
 
 class Tower(HfArchitecture):
-    """Its settings are those of `model.vision`."""
+    """The mapping for a vision encoder. Its `fields` and `always` name settings of `model.vision`."""
 
-    def spelling(self, name: str) -> str | None:
-        """The last norm, the pooling heads and the text's tower serve only contrastive training."""
+    def canonical_name(self, name: str) -> str | None:
+        """Also drops the final norm, the pooling heads and the text tower, which serve contrastive training."""
         name = name.removeprefix("vision_model.").removeprefix("radio_model.").removeprefix("model.")
         unused = (
             r"(post_layernorm|head|text_model|(text|visual)_projection|input_conditioner)\..*|logit_.*|summary_idxs"
         )
         return None if re.fullmatch(rf"{unused}|.*\.position_ids|.*\.video_embedder\.weight", name) else name
 
-    def beyond(self, name: str, layers: int) -> bool:
-        """Whether a tensor is of a layer whose output is not taken."""
-        return bool((found := re.search(r"(?:layers|blocks)\.(\d+)\.", name)) and int(found[1]) >= layers)
+    def is_past_layer(self, name: str, layers: int) -> bool:
+        """Whether a tensor belongs to a layer after the first `layers`, whose output is not used."""
+        match = re.search(r"(?:layers|blocks)\.(\d+)\.", name)
+        return match is not None and int(match[1]) >= layers
 
 
-def _layer(theirs: str, first: str, second: str, qkv: Same, out: str) -> dict[str, Same]:
+def _layer_tensors(hf_prefix: str, attention_norm: str, mlp_norm: str, qkv: Same, out: str) -> dict[str, Same]:
+    """Returns the table of tensors for a ViT layer, from transformers' names for its modules."""
     return {
-        "vision.layers.{}.attention.norm": Same(theirs + first),
+        "vision.layers.{}.attention.norm": Same(hf_prefix + attention_norm),
         "vision.layers.{}.attention.qkv": OfEncoder(qkv),
-        "vision.layers.{}.attention.out": Linear(theirs + out),
-        "vision.layers.{}.mlp.norm": Same(theirs + second),
-        "vision.layers.{}.mlp.up": Linear(theirs + "mlp.fc1"),
-        "vision.layers.{}.mlp.down": Linear(theirs + "mlp.fc2"),
+        "vision.layers.{}.attention.out": Linear(hf_prefix + out),
+        "vision.layers.{}.mlp.norm": Same(hf_prefix + mlp_norm),
+        "vision.layers.{}.mlp.up": Linear(hf_prefix + "mlp.fc1"),
+        "vision.layers.{}.mlp.down": Linear(hf_prefix + "mlp.fc2"),
     }
 
 
-def _sizes(width: int, layers: int, heads: int, patch: int, epsilon: float) -> dict[str, tuple[str, Any]]:
+def _size_fields(width: int, layers: int, heads: int, patch: int, epsilon: float) -> dict[str, tuple[str, Any]]:
+    """Returns the config fields that all towers share, with these defaults."""
     return {
         "hidden_size": ("width", width),
         "num_hidden_layers": ("layers", layers),
@@ -63,10 +66,8 @@ def _sizes(width: int, layers: int, heads: int, patch: int, epsilon: float) -> d
     }
 
 
-_LAYER, _ACTIVATIONS = (
-    "encoder.layers.{}.",
-    {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"},
-)
+_LAYER = "encoder.layers.{}."
+_ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"}
 _QKV = QueryKeyValue(*(f"{_LAYER}self_attn.{part}_proj" for part in "qkv"))
 _CLIP = Tower(
     "CLIPVisionModel",
@@ -76,21 +77,22 @@ _CLIP = Tower(
         "vision.embedding.leading": OneRow("embeddings.class_embedding"),
         "vision.embedding.positions": Same("embeddings.position_embedding.weight"),
         "vision.embedding.norm": Same("pre_layrnorm"),
-        **_layer(_LAYER, "layer_norm1", "layer_norm2", _QKV, "self_attn.out_proj"),
+        **_layer_tensors(_LAYER, "layer_norm1", "layer_norm2", _QKV, "self_attn.out_proj"),
     },
-    fields=_sizes(768, 12, 12, 32, 1e-5) | {"intermediate_size": ("mlp_width", 3072)},
+    fields=_size_fields(768, 12, 12, 32, 1e-5) | {"intermediate_size": ("mlp_width", 3072)},
     always={"form": "clip", "mean": CLIP_MEAN, "std": CLIP_STD},
     activation="hidden_act",
     activations={"quick_gelu": "quick_gelu"} | _ACTIVATIONS,
     context=("image_size", 224),
     neutral={"num_channels": 3},
 )
+# By `model_type`.
 TOWERS = {
     "clip_vision_model": _CLIP,
     "siglip_vision_model": dataclasses.replace(
         _CLIP,
         architecture="SiglipVisionModel",
-        fields=_sizes(768, 12, 12, 16, 1e-6) | {"intermediate_size": ("mlp_width", 3072)},
+        fields=_size_fields(768, 12, 12, 16, 1e-6) | {"intermediate_size": ("mlp_width", 3072)},
         always={"form": "siglip", "mean": (0.5,) * 3, "std": (0.5,) * 3, "fit": "stretch"},
         activations={"gelu_pytorch_tanh": "gelu_tanh"} | _ACTIVATIONS,
     ),
@@ -101,9 +103,9 @@ TOWERS = {
             "vision.embedding.patches": Linear("patch_generator.embedder"),
             "vision.embedding.leading": Same("patch_generator.cls_token.token"),
             "vision.embedding.positions": InABatch("patch_generator.pos_embed"),
-            **_layer("blocks.{}.", "norm1", "norm2", Stacked("blocks.{}.attn.qkv"), "attn.proj"),
+            **_layer_tensors("blocks.{}.", "norm1", "norm2", Stacked("blocks.{}.attn.qkv"), "attn.proj"),
         },
-        fields=_sizes(1280, 32, 16, 16, 1e-6) | {"norm_mean": ("mean", CLIP_MEAN), "norm_std": ("std", CLIP_STD)},
+        fields=_size_fields(1280, 32, 16, 16, 1e-6) | {"norm_mean": ("mean", CLIP_MEAN), "norm_std": ("std", CLIP_STD)},
         always={"form": "radio", "fit": "stretch"},
         activations=_ACTIVATIONS,
         neutral={"num_channels": 3, "use_swiglu_ffn": False, "qkv_bias": True, "layerscale_value": 1},
@@ -112,56 +114,82 @@ TOWERS = {
 
 
 def read_tower(fields: Mapping[str, Any], folder: Folder) -> tuple[Tower, dict[str, Any]]:
-    """With all its layers, and the preparing of images that the folder's processor has."""
+    """Returns a vision encoder's mapping and its `model.vision` settings, from its config's fields.
+
+    The settings count all of its layers, and include the image preprocessing of the folder's processor.
+    """
     kind = fields.get("model_type")
-    if (tower := TOWERS.get(str(kind))) is None:
+    tower = TOWERS.get(str(kind))
+    if tower is None:
         raise InputError(f"the vision encoder {kind} is not supported. These are: {', '.join(TOWERS)}.")
     activation = fields.get(tower.activation, next(iter(tower.activations)))
-    changed = [name for name, neutral in tower.neutral.items() if fields.get(name, neutral) != neutral]
-    for name in changed + [tower.activation] * (activation not in tower.activations):
+    unsupported = [name for name, neutral in tower.neutral.items() if fields.get(name, neutral) != neutral]
+    if activation not in tower.activations:
+        unsupported.append(tower.activation)
+    if unsupported:
+        name = unsupported[0]
         raise InputError(f"the vision encoder's {name}={fields[name]} changes the mathematics, and is not supported.")
-    own = {**tower.always, "activation": tower.activations[activation]}
-    own |= {setting: fields.get(field, default) for field, (setting, default) in tower.fields.items()}
+    settings = {**tower.always, "activation": tower.activations[activation]}
+    settings |= {setting: fields.get(field, default) for field, (setting, default) in tower.fields.items()}
     if kind == "radio":
-        return tower, own | {
-            "mlp_width": int(own["width"] * fields.get("mlp_ratio", 4)),
+        return tower, settings | {
+            "mlp_width": int(settings["width"] * fields.get("mlp_ratio", 4)),
             "registers": fields.get("num_cls_tokens", 3) + fields.get("num_registers", 7),
-            "grid": fields.get("max_img_size", 2048) // own["patch"],
+            "grid": fields.get("max_img_size", 2048) // settings["patch"],
         }
-    steps = folder.optional("processor_config.json").get("image_processor") or folder.optional(
-        "preprocessor_config.json"
-    )
-    own |= {name: steps[f"image_{name}"] for name in ("mean", "std") if steps.get(f"image_{name}")}
-    own |= {"mean": (0,) * 3, "std": (1,) * 3} if steps.get("do_normalize") is False else {}
-    if "size" in steps:
-        square = isinstance(steps["size"], dict) and "height" in steps["size"]
-        own["fit"] = "pad" if steps.get("do_pad") else "stretch" if square else "crop"
-    if (resample := steps.get("resample")) is not None:
+    settings |= _preprocessing_settings(folder)
+    return tower, settings | {"grid": settings["image_size"] // settings["patch"]}
+
+
+def _preprocessing_settings(folder: Folder) -> dict[str, Any]:
+    """Returns the `model.vision` settings for normalizing and resizing that the folder's image processor states."""
+    processor = folder.optional("processor_config.json").get("image_processor")
+    if not processor:
+        processor = folder.optional("preprocessor_config.json")
+    settings = {name: processor[f"image_{name}"] for name in ("mean", "std") if processor.get(f"image_{name}")}
+    if processor.get("do_normalize") is False:
+        settings |= {"mean": (0,) * 3, "std": (1,) * 3}
+    if "size" in processor:
+        if processor.get("do_pad"):
+            settings["fit"] = "pad"
+        elif isinstance(processor["size"], dict) and "height" in processor["size"]:
+            settings["fit"] = "stretch"
+        else:
+            settings["fit"] = "crop"
+    resample = processor.get("resample")
+    if resample is not None:
         if resample not in range(len(RESAMPLES)):
             raise InputError(f"the image processor's resample={resample} is none of Pillow's filters.")
-        own["resample"] = RESAMPLES[resample]
-    return tower, own | {"grid": own["image_size"] // own["patch"]}
+        settings["resample"] = RESAMPLES[resample]
+    return settings
 
 
 class Vit:
-    """A vision encoder's own folder, or that of a model with a text encoder too."""
+    """A pretrained vision encoder, from its own folder or from that of a whole CLIP or SigLIP model.
+
+    `settings` holds its `model.vision` settings.
+    """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, fields = folder, folder.fields
+        self._folder = folder
+        fields = folder.fields
         with folder.reading_config():
             if fields.get("model_type") in ("clip", "siglip"):
                 fields = (fields.get("vision_config") or {}) | {"model_type": f"{fields['model_type']}_vision_model"}
             self._tower, self.settings = read_tower(fields, folder)
-            if self.settings["form"] != "radio":  # As in LLaVA: the last layer was trained only for its pooled token.
+            # As in LLaVA, the last layer is dropped: it was trained only for its pooled token.
+            if self.settings["form"] != "radio":
                 self.settings["layers"] = max(self.settings["layers"] - 1, 1)
 
     def weights(self, model: ModelConfig) -> Weights:
-        tower, layers = self._tower, model.of_encoder.layers
-        tensors = {
-            name: x for name, x in self._folder.tensors(tower.spelling).items() if not tower.beyond(name, layers)
-        }
+        """Returns the `vision.*` weights for as many layers as `model` uses."""
+        tower = self._tower
+        layers = model.of_encoder.layers
+        saved = self._folder.tensors(tower.canonical_name)
+        tensors = {name: tensor for name, tensor in saved.items() if not tower.is_past_layer(name, layers)}
         for name in [name for name in tensors if name.endswith(".lambda1")]:
             if not np.all(tensors.pop(name).read() == 1):
                 raise InputError(f"{self._folder.name} scales its layers' outputs ({name}), which is not supported.")
         shapes = {name: shape for name, shape in weight_shapes(model).items() if name.startswith("vision.")}
-        return self._folder.weights({name: (x, *tower.form(name, model)) for name, x in shapes.items()}, tensors, model)
+        forms = {name: (shape, *tower.form(name, model)) for name, shape in shapes.items()}
+        return self._folder.weights(forms, tensors, model)

@@ -1,4 +1,8 @@
-"""The ways in which transformers lays out one of our weights. Each serves a module's bias too."""
+"""Converts between the layout of an mxla weight and that of the transformers tensors that hold it.
+
+Each class is one layout, and serves a module's bias as well as its weight. `join` imports and `split` exports. mxla
+keeps a matrix as [inputs, outputs], and often splits the outputs into further axes, such as heads.
+"""
 
 import itertools
 import math
@@ -9,86 +13,96 @@ from mxla.config.model import ModelConfig
 
 
 class Same:
-    """`names` are the modules or tensors that hold the weight there."""
+    """The identity, and the base of all transforms. `names` are the transformers modules or tensors of the weight."""
 
     def __init__(self, *names: str) -> None:
         self.names = names
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
+        """Builds mxla's weight from transformers' tensors, which are given in the order of `names`."""
         return parts[0]
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        """Returns transformers' tensors for mxla's weight, in the order of `names`."""
+        return [weight]
 
 
 class Linear(Same):
-    """torch keeps the outputs first."""
+    """A `torch.nn.Linear`, whose weight is transposed: [outputs, inputs]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0].T
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours.T]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [weight.T]
 
 
 class GateAndValue(Same):
+    """A gated MLP's gate and up projections, which mxla fuses as [inputs, 2, outputs]."""
+
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return np.stack([part.T for part in parts], axis=-2)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [part.T for part in np.unstack(ours, axis=-2)]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [part.T for part in np.unstack(weight, axis=-2)]
 
 
 class QueryKeyValue(Same):
-    """Three linear layers."""
+    """Separate Q, K and V projections, which mxla fuses as Megatron does.
+
+    The fused shape is [inputs, KV heads, query heads per KV head + 2, head size], with K and V last in each group.
+    """
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         grouped = [part.T.reshape(*part.shape[1:], model.groups, -1, model.key_size) for part in parts]
         return np.concatenate(grouped, axis=-2)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [part.reshape(*ours.shape[:-3], -1).T for part in np.split(ours, [-2, -1], axis=-2)]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [part.reshape(*weight.shape[:-3], -1).T for part in np.split(weight, [-2, -1], axis=-2)]
 
 
 class SideBySide(Same):
-    """GPT-2's one projection, inputs first: all queries, then all keys, then all values."""
+    """GPT-2's fused QKV projection, [inputs, outputs], with all queries first, then all keys, then all values."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0].reshape(*parts[0].shape[:-1], 3, model.heads, model.key_size).swapaxes(-3, -2)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours.swapaxes(-3, -2).reshape(*ours.shape[:-3], -1)]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [weight.swapaxes(-3, -2).reshape(*weight.shape[:-3], -1)]
 
 
 class Heads(Same):
-    """A linear layer whose outputs we keep by head."""
+    """A linear layer that mxla keeps as [inputs, heads, head size]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0].T.reshape(parts[0].shape[1], model.heads, -1)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours.reshape(len(ours), -1).T]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [weight.reshape(len(weight), -1).T]
 
 
 class ByGroup(Same):
-    """Mamba's input projection, whose outputs there are all z, x, B, C and then dt. We keep a group's together."""
+    """Mamba's input projection. transformers orders the outputs z, x, B, C, dt, and mxla does so within each group."""
 
     def _sizes(self, model: ModelConfig) -> np.ndarray:
-        mamba, heads = model.mamba, model.mamba.head_count(model.width) // model.mamba.groups
+        """Returns how many channels of z, x, B, C and dt one group has."""
+        mamba = model.mamba
+        heads = mamba.head_count(model.width) // mamba.groups
         return np.array([heads * mamba.head_size] * 2 + [mamba.state] * 2 + [heads])
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
-        groups, theirs = model.mamba.groups, parts[0].T
-        pieces = np.split(theirs, groups * self._sizes(model).cumsum()[:-1], axis=-1)
-        return np.concatenate([piece.reshape(*theirs.shape[:-1], groups, -1) for piece in pieces], axis=-1)
+        groups = model.mamba.groups
+        fused = parts[0].T
+        pieces = np.split(fused, groups * self._sizes(model).cumsum()[:-1], axis=-1)
+        return np.concatenate([piece.reshape(*fused.shape[:-1], groups, -1) for piece in pieces], axis=-1)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        pieces = np.split(ours, self._sizes(model).cumsum()[:-1], axis=-1)
-        return [np.concatenate([piece.reshape(*ours.shape[:-2], -1) for piece in pieces], axis=-1).T]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        pieces = np.split(weight, self._sizes(model).cumsum()[:-1], axis=-1)
+        return [np.concatenate([piece.reshape(*weight.shape[:-2], -1) for piece in pieces], axis=-1).T]
 
 
 class Convolution(ByGroup):
-    """The same for x, B and C. There the weight is [channels, 1, taps]."""
+    """Mamba's depthwise convolution over x, B and C: [channels, 1, taps] in torch, and by group in mxla."""
 
     def _sizes(self, model: ModelConfig) -> np.ndarray:
         return super()._sizes(model)[1:4]
@@ -96,86 +110,86 @@ class Convolution(ByGroup):
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return super().join([part[:, 0] if part.ndim > 1 else part for part in parts], model)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [part[:, None] if part.ndim > 1 else part for part in super().split(ours, model)]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [part[:, None] if part.ndim > 1 else part for part in super().split(weight, model)]
 
 
 class EachExpert(Same):
-    """`*` in the names is the expert."""
+    """One tensor for each expert, which mxla stacks along a first axis. `*` in a name is the expert's index."""
 
     def __init__(self, inner: Same) -> None:
         super().__init__(*inner.names)
         self._inner = inner
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
-        return np.stack([self._inner.join(list(own), model) for own in itertools.batched(parts, len(self.names))])
+        return np.stack([self._inner.join(list(expert), model) for expert in itertools.batched(parts, len(self.names))])
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [part for own in ours for part in self._inner.split(own, model)]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [part for expert in weight for part in self._inner.split(expert, model)]
 
 
 class Stacked(SideBySide):
-    """The same in a linear layer of torch."""
+    """A `torch.nn.Linear` that fuses Q, K and V, with all queries first, then all keys, then all values."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return super().join([parts[0].T], model)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [super().split(ours, model)[0].T]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [super().split(weight, model)[0].T]
 
 
 class ByHead(Same):
-    """Linear layers without biases, whose outputs we keep side by side within each head."""
+    """Linear layers without biases, which mxla fuses as [inputs, heads, layers, head size]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return np.stack([part.T.reshape(-1, model.heads, model.key_size) for part in parts], axis=2)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [part.reshape(len(ours), -1).T for part in np.unstack(ours, axis=2)]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [part.reshape(len(weight), -1).T for part in np.unstack(weight, axis=2)]
 
 
 class Repeated(Same):
-    """Under each of its names. The last is the one that counts."""
+    """A tensor that is saved under each of several names. An import reads the last."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[-1]
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours] * len(self.names)
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [weight] * len(self.names)
 
 
 class InABatch(Same):
-    """With a first dimension of 1."""
+    """A tensor that has an extra leading axis of size 1 in transformers."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0][0]
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours[None]]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [weight[None]]
 
 
 class OneRow(Same):
-    """A vector, which we keep as a table."""
+    """A vector that mxla keeps as a table with one row."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0][None]
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours[0]]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [weight[0]]
 
 
 class Patches(Same):
-    """A convolution [outputs, 3, patch, patch]."""
+    """A ViT's patch embedding: a convolution [outputs, 3, patch, patch] in torch, and a matrix in mxla."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0].reshape(len(parts[0]), -1).T if parts[0].ndim > 1 else parts[0]
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return [ours.T.reshape(ours.shape[1], 3, math.isqrt(len(ours) // 3), -1) if ours.ndim > 1 else ours]
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return [weight.T.reshape(weight.shape[1], 3, math.isqrt(len(weight) // 3), -1) if weight.ndim > 1 else weight]
 
 
 class OfEncoder(Same):
-    """With the encoder's sizes."""
+    """Applies another transform with the encoder's sizes in place of the decoder's."""
 
     def __init__(self, inner: Same) -> None:
         super().__init__(*inner.names)
@@ -184,5 +198,5 @@ class OfEncoder(Same):
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return self._inner.join(parts, model.of_encoder)
 
-    def split(self, ours: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return self._inner.split(ours, model.of_encoder)
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        return self._inner.split(weight, model.of_encoder)
