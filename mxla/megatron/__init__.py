@@ -1,1 +1,1 @@
-"""Turns a Megatron command line into a run."""
+"""Translates a Megatron command line into an mxla run, for `mxla megatron`."""

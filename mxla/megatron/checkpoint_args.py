@@ -1,4 +1,4 @@
-"""What --use-checkpoint-args takes from a checkpoint."""
+"""Implements Megatron's --use-checkpoint-args: which arguments a checkpoint supplies, and which it overrules."""
 
 import logging
 from pathlib import Path
@@ -12,7 +12,7 @@ from mxla.config.root import flatten
 from mxla.formats.megatron.flags import Arguments, parse, table
 from mxla.formats.megatron.model import flags_of
 from mxla.formats.megatron.saved import MegatronCheckpoint
-from mxla.megatron.null_tokenizer import NULL, count_of
+from mxla.megatron.null_tokenizer import NULL, null_tokenizer_size
 
 # The checkpoint decides these even where a flag is typed: Megatron forces them, or the weights' shapes do.
 _FORCED = {
@@ -28,13 +28,13 @@ _FORCED = {
 _DROPOUTS = {"hidden_dropout", "attention_dropout"}
 _BALANCING = {"moe_router_load_balancing_type", "moe_aux_loss_coeff"}
 _PARALLEL_SIZES = {"tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size"}
-_STAGES = {
+_PIPELINE_SPLIT = {
     *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"),
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
 }
-# Settings of the model that its weights leave open, and that still bear on training.
-_OF_THE_JOB = (
+# The `model` settings that affect training but not the architecture, so that a resumed job may change them.
+_TRAINING_SETTINGS = (
     *("model.dropout", "model.attention_dropout", "model.mtp_loss"),
     *(f"model.moe.{name}" for name in OF_TRAINING),
     *(f"model.{family}.{name}" for family, names in OF_SAMPLES.items() for name in names),
@@ -43,28 +43,33 @@ _log = logging.getLogger(__name__)
 
 
 def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> None:
-    """Sets in `args` the checkpoint's model, and its tokenizer and parallel sizes if the flags ask for those.
+    """Copies the checkpoint's model into `args`, and its tokenizer and parallel sizes if the flags ask for it.
 
-    What the checkpoint leaves unset stays as it is, and so does a typed flag that Megatron does not force.
+    An argument that the checkpoint leaves unset stays as it is, and so does a typed flag that Megatron does not force.
+    `resuming` says that the checkpoint is the run's own.
     """
     if isinstance(source, MegatronCheckpoint):
-        saved, trained_by_megatron = source.saved_arguments, "train_iters" in source.saved_arguments
+        saved = source.saved_arguments
+        trained_by_megatron = "train_iters" in saved
     else:
-        saved, trained_by_megatron = _as_arguments(source.config), False
+        saved = _as_arguments(source.config)
+        trained_by_megatron = False
     saved = {name: value for name, value in Arguments.renamed(saved).items() if value is not None}
     typed = {table()[flag].name: flag for flag in args.given}
 
-    model = {flag.name for flag in table().values() if flag.kind == "model"} - {"init_method_std"}
-    forced, unless_typed = set(_FORCED), set(model)
+    model_names = {flag.name for flag in table().values() if flag.kind == "model"} - {"init_method_std"}
+    forced = set(_FORCED)
+    unless_typed = set(model_names)
     if trained_by_megatron or resuming:
         forced |= _DROPOUTS
     if resuming:
-        forced |= model - {"max_position_embeddings", "mtp_loss_scaling_factor"}
+        forced |= model_names - {"max_position_embeddings", "mtp_loss_scaling_factor"}
     if not typed.keys() & _BALANCING:
         unless_typed |= _BALANCING
     if args.use_mp_args_from_checkpoint_args:
         forced |= _PARALLEL_SIZES
-        unless_typed |= set() if typed.keys() & _STAGES else _STAGES
+        if not typed.keys() & _PIPELINE_SPLIT:
+            unless_typed |= _PIPELINE_SPLIT
     names = (forced | (unless_typed - typed.keys())) & saved.keys()
     if not source.config.model.moe:  # These flags then describe the experts that upcycling adds.
         names = {name for name in names if not name.startswith("moe_")}
@@ -78,55 +83,63 @@ def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> No
     args.padded_vocab_size = args.padded_vocab_size or source.config.model.vocabulary
     if args.use_tokenizer_model_from_checkpoint_args:
         if resuming or source.tokenizer:
-            saved |= _naming(source.config.data.tokenizer)
+            saved |= _tokenizer_arguments(source.config.data.tokenizer)
         _take_tokenizer(args, saved)
 
 
-def spelt_as(saved: Config, config: Config) -> Config:
-    """`config` with the model's settings as `saved` spells them, if both describe the same model.
+def with_saved_model_settings(saved: Config, config: Config) -> Config:
+    """Returns `config` with the `model` section as `saved` has it, if both describe the same model.
 
-    Flags write out what a run may have left to a default, and a resume would take that for a change.
+    Flags spell out values that a run may have left to their defaults, which a resume would take for a change.
     """
     if saved.model.architecture_fields() != config.model.architecture_fields():
         return config
-    old, new = flatten(saved.model_dump()), flatten(config.model_dump())
-    changes = {name: new[name] for name in _OF_THE_JOB if name in new and new[name] != old[name]}
+    old = flatten(saved.model_dump())
+    new = flatten(config.model_dump())
+    changes = {name: new[name] for name in _TRAINING_SETTINGS if name in new and new[name] != old[name]}
     return config.model_copy(update={"model": saved.override(changes).model})
 
 
 def _as_arguments(config: Config) -> dict[str, Any]:
-    """Those that Megatron would have saved with this run."""
-    saved, parallel = vars(parse(flags_of(config.model))), config.parallel
+    """Returns the `args` that Megatron would have saved with this mxla run."""
+    saved = vars(parse(flags_of(config.model)))
+    parallel = config.parallel
     saved["tensor_model_parallel_size"] = parallel.tensor
     saved["pipeline_model_parallel_size"] = parallel.pipeline
     saved["expert_model_parallel_size"] = parallel.expert
     if moe := config.model.moe:
-        weights = {"aux_loss": moe.balance_loss, "seq_aux_loss": moe.sequence_balance_loss}
+        coefficients = {"aux_loss": moe.balance_loss, "seq_aux_loss": moe.sequence_balance_loss}
         if moe.score == "sinkhorn":
-            weights["sinkhorn"] = 0.0
-        saved |= {"moe_router_load_balancing_type": list(weights), "moe_aux_loss_coeff": list(weights.values())}
+            coefficients["sinkhorn"] = 0.0
+        saved |= {
+            "moe_router_load_balancing_type": list(coefficients),
+            "moe_aux_loss_coeff": list(coefficients.values()),
+        }
     return saved
 
 
-def _naming(tokenizer: str) -> dict[str, Any]:
-    """The arguments that stand for one of our tokenizers."""
-    if count := count_of(tokenizer):
+def _tokenizer_arguments(tokenizer: str) -> dict[str, Any]:
+    """Returns Megatron's arguments for a value of mxla's `data.tokenizer`."""
+    if count := null_tokenizer_size(tokenizer):
         return {"tokenizer_type": NULL, "vocab_size": count}
-    return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tokenizer}  # It opens any kind of file.
+    # mxla opens any kind of tokenizer file under this type.
+    return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tokenizer}
 
 
 def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
-    """The checkpoint's wins, unless its files lie on another machine and the flags name a tokenizer."""
-    kind, model = saved.get("tokenizer_type"), saved.get("tokenizer_model")
+    """Copies the checkpoint's tokenizer into `args`, unless its files are missing and the flags name one."""
+    kind = saved.get("tokenizer_type")
+    tokenizer_model = saved.get("tokenizer_model")
     if kind is None:
         return
-    file = model or saved.get("vocab_file")
+    file = tokenizer_model or saved.get("vocab_file")
     is_elsewhere = file is not None and not Path(file).expanduser().exists()
     if is_elsewhere and (args.tokenizer_model or args.vocab_file or args.tokenizer_type == NULL):
         args.tokenizer_type = args.tokenizer_type or (kind if args.tokenizer_model else None)
         return
     if args.tokenizer_type not in (None, kind):
-        _log.info("--use-checkpoint-args overrules --tokenizer-type: the tokenizer is %s", model or kind)
-    args.tokenizer_type, args.tokenizer_model = kind, model or args.tokenizer_model
+        _log.info("--use-checkpoint-args overrules --tokenizer-type: the tokenizer is %s", tokenizer_model or kind)
+    args.tokenizer_type = kind
+    args.tokenizer_model = tokenizer_model or args.tokenizer_model
     for name in ("vocab_file", "merge_file", "vocab_size"):
         setattr(args, name, getattr(args, name) or saved.get(name))

@@ -1,4 +1,4 @@
-"""From Megatron's arguments to the data, the tokenizer and the padded vocabulary."""
+"""Translates Megatron's arguments for the data, the tokenizer and the padded vocabulary."""
 
 import json
 import re
@@ -14,11 +14,13 @@ from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list
 from mxla.formats.megatron.rules import Settings, at_most_one, copied, require, within
 
+_NUMBER = re.compile(r"[-+]?[\d.]*\d\.?([eE][-+]?\d+)?")
+
 
 def data_settings(args: Arguments) -> Settings:
-    """All but the tokenizer."""
+    """Returns all `data` settings but the tokenizer."""
     at_most_one(args, "mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path")
-    # Megatron's rotary positions ignore the ids, and count on through the whole sequence.
+    # Megatron's rotary embeddings ignore the position ids, and count on through the whole sequence.
     learned = args.position_embedding_type == "learned_absolute" and not args.use_rotary_position_embeddings
     settings = copied(args, "data", "mask_end_loss") | within(
         "data",
@@ -28,67 +30,98 @@ def data_settings(args: Arguments) -> Settings:
     )
     if args.train_data_path or args.per_split_data_args_path:
         at_most_one(args, "split", "train_data_path", "per_split_data_args_path")
-        train, valid = args.train_data_path, args.valid_data_path
-        if file := args.per_split_data_args_path:
-            try:
-                listed = json.loads(Path(file).read_bytes())
-                train, valid = (x.split() if isinstance(x, str) else x for x in (listed["train"], listed.get("valid")))
-            except (ValueError, KeyError, TypeError) as error:
-                raise InputError(f"{file} must be a JSON object with the key `train`: {error!r}") from None
-        settings |= _blend("", train, alone=True)
-        return settings | (_blend("validation_", valid, alone=True) if valid else {"data.split": "1,0,0"})
+        if args.per_split_data_args_path:
+            train, valid = _read_per_split_file(args.per_split_data_args_path)
+        else:
+            train = args.train_data_path
+            valid = args.valid_data_path
+        settings |= _blend("", train, per_split=True)
+        if valid:
+            return settings | _blend("validation_", valid, per_split=True)
+        return settings | {"data.split": "1,0,0"}
     if args.valid_data_path:
         require(args, "train_data_path", because="--valid-data-path")
     words = Path(args.data_args_path).read_text("utf-8-sig").split() if args.data_args_path else args.data_path
     if not (words or args.mock_data):
         raise InputError("The job needs --data-path, --train-data-path or --mock-data.")
-    split = ",".join(re.findall(r"[\d.]+", args.split)) or args.split if args.split else "969,30,1"
+    split = "969,30,1"  # Megatron's default.
+    if args.split:
+        split = ",".join(re.findall(r"[\d.]+", args.split)) or args.split
     return settings | _blend("", words or ["mock"]) | {"data.split": split}
 
 
-def _blend(kind: str, words: Any, *, alone: bool = False) -> Settings:
-    """Prefixes, or a weight before each. With `alone`, Megatron ignores the weight of a single one."""
-    paths, weights = [str(word).strip() for word in as_list(words)], list[float]()
-    if len(paths) % 2 == 0 and all(re.fullmatch(r"[-+]?[\d.]*\d\.?([eE][-+]?\d+)?", x) for x in paths[::2]):
-        paths, weights = paths[1::2], paths[::2] * (len(paths) > 2 or not alone)  # type: ignore[assignment]
-    return {f"data.{kind}paths": paths, f"data.{kind}weights": weights}
+def _read_per_split_file(file: str) -> tuple[Any, Any]:
+    """Returns the training and the validation blend in a --per-split-data-args-path file. The second may be None."""
+    try:
+        blends = json.loads(Path(file).read_bytes())
+        train = blends["train"]
+        valid = blends.get("valid")
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file} must be a JSON object with the key `train`: {error!r}") from None
+    if isinstance(train, str):
+        train = train.split()
+    if isinstance(valid, str):
+        valid = valid.split()
+    return train, valid
+
+
+def _blend(prefix: str, words: Any, *, per_split: bool = False) -> Settings:
+    """Returns the settings `data.{prefix}paths` and `data.{prefix}weights` for one of Megatron's blends.
+
+    `words` are paths, or weights and paths in turn. In a `per_split` blend, Megatron ignores the weight of a single
+    path.
+    """
+    paths = [str(word).strip() for word in as_list(words)]
+    weights = []
+    if len(paths) % 2 == 0 and all(_NUMBER.fullmatch(word) for word in paths[::2]):
+        if len(paths) > 2 or not per_split:
+            weights = paths[::2]
+        paths = paths[1::2]
+    return {f"data.{prefix}paths": paths, f"data.{prefix}weights": weights}
 
 
 def tokenizer_name(args: Arguments) -> str:
-    """NullTokenizer's size must have been settled."""
+    """Returns mxla's `data.tokenizer` for the flags. For NullTokenizer, call `resolve_size` first."""
     kind = args.tokenizer_type or "GPT2BPETokenizer"
     if kind == "NullTokenizer":
         return f"numbers:{args.vocab_size}"
     file = args.vocab_file if kind.startswith(("GPT2BPE", "BertWordPiece")) else args.tokenizer_model
-    return file or DataConfig().tokenizer  # A check can do without it.
+    return file or DataConfig().tokenizer  # `--check` can do without the file.
 
 
 def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None:
-    """Unless the files are `read`, --vocab-size stands in for them."""
+    """Checks the tokenizer's flags, and returns its number of tokens, with the model's special tokens.
+
+    If `read` is false no file is opened, and --vocab-size is returned.
+    """
     kind = args.tokenizer_type or "GPT2BPETokenizer"
     if not read and kind != "NullTokenizer":
         return args.vocab_size
     if kind == "GPT2BPETokenizer":
         require(args, "vocab_file", "merge_file", because=f"--tokenizer-type {kind}")
-        vocabulary, merges = Path(args.vocab_file).expanduser(), Path(args.merge_file).expanduser()
+        vocabulary = Path(args.vocab_file).expanduser()
+        merges = Path(args.merge_file).expanduser()
         if vocabulary.exists() and (merges_beside(vocabulary) or vocabulary).resolve() != merges.resolve():
             raise InputError(f"--merge-file {merges} must lie beside --vocab-file {vocabulary}, as merges.txt.")
     elif kind != "NullTokenizer":
         require(args, "vocab_file" if "WordPiece" in kind else "tokenizer_model", because=f"--tokenizer-type {kind}")
     tokenizer = load_tokenizer(DataConfig(tokenizer=tokenizer_name(args)))
-    if "WordPiece" in kind and _lowers(tokenizer) != ("Lower" in kind):
+    if "WordPiece" in kind and _lowercases(tokenizer) != ("Lower" in kind):
         raise InputError(
             f"--tokenizer-type {kind} contradicts the case of the words in --vocab-file {args.vocab_file}."
         )
     return with_special_tokens(tokenizer, config).size
 
 
-def _lowers(tokenizer: Tokenizer) -> bool:
+def _lowercases(tokenizer: Tokenizer) -> bool:
     return bool((tokenizer.description.get("definition", {}).get("normalizer") or {}).get("lowercase"))
 
 
-def padded(args: Arguments, size: int | None) -> int | None:
-    """Megatron's further rows are ordinary weights, and take part in the softmax."""
+def padded_vocab_size(args: Arguments, size: int | None) -> int | None:
+    """Returns the embedding's rows after Megatron has padded a vocabulary of `size` tokens.
+
+    The extra rows are ordinary weights there, and take part in the softmax.
+    """
     if args.padded_vocab_size and args.padded_vocab_size < (size or 0):
         raise InputError(f"--padded-vocab-size {args.padded_vocab_size} is less than the tokenizer's {size} tokens.")
     multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size if args.pad_vocab_size else 1

@@ -1,4 +1,8 @@
-"""From Megatron's arguments to all the settings of a run."""
+"""Translates Megatron's arguments for batches, schedules, the optimizer, parallelism, precision and logging.
+
+`job_config` joins these with the model's and the data's settings into the config of a run. `copied` takes settings that
+simply equal their flags, and `within` prefixes a section to the names of others.
+"""
 
 import math
 from typing import Any
@@ -11,7 +15,8 @@ from mxla.formats.megatron.flags import Arguments, as_list, flag_of
 from mxla.formats.megatron.model import model_refusals, model_settings
 from mxla.formats.megatron.rules import Settings, at_most_one, chosen, copied, require, within
 
-_STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
+# mxla's `optimizer.schedule` for each --lr-decay-style that is spelled differently.
+_DECAY_STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
 _POSITIVE = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size", "micro_batch_size"),
     *("expert_model_parallel_size", "expert_tensor_parallel_size", "global_batch_size", "train_iters", "train_samples"),
@@ -20,38 +25,51 @@ _POSITIVE = (
 
 
 def refusals(args: Arguments) -> dict[str, str]:
-    found = args.refusals() | model_refusals(args)
+    """Returns each flag that is unsupported, by itself or together with others, and the reason."""
+    reasons = args.refusals() | model_refusals(args)
     if args.exp_avg_dtype != args.exp_avg_sq_dtype:
-        found.setdefault("--exp-avg-sq-dtype", "Both of Adam's moments must have one type, fp32 or bf16.")
+        reasons.setdefault("--exp-avg-sq-dtype", "Both of Adam's moments must have one type, fp32 or bf16.")
     if args.vocab_size and args.null_tokenizer_eod_id not in (None, args.vocab_size - 1):
-        found.setdefault("--null-tokenizer-eod-id", "Only the last id, --vocab-size less one, can end a document.")
+        reasons.setdefault("--null-tokenizer-eod-id", "Only the last id, --vocab-size less one, can end a document.")
     if args.fp8 and not args.bf16:
-        found.setdefault("--fp8-format", "FP8 needs --bf16 for the rest.")
-    return found
+        reasons.setdefault("--fp8-format", "FP8 needs --bf16 for the rest.")
+    return reasons
 
 
 def check_counts(args: Arguments) -> None:
+    """Refuses a size or a count below 1, before anything divides by it."""
     for name in _POSITIVE:
-        if isinstance(value := getattr(args, name), int) and value < 1:
+        value = getattr(args, name)
+        if isinstance(value, int) and value < 1:
             raise InputError(f"{flag_of(name)} must be at least 1, not {value}.")
 
 
 def fewest_gpus(args: Arguments) -> int:
-    tensor, experts = args.tensor_model_parallel_size, args.expert_model_parallel_size
-    of_experts = experts * (args.expert_tensor_parallel_size or tensor) if args.num_experts else 1
-    return math.lcm(tensor * args.context_parallel_size, of_experts) * args.pipeline_model_parallel_size
+    """Returns the smallest world size that the parallel sizes allow. Every other is a multiple of it."""
+    tensor = args.tensor_model_parallel_size
+    experts = args.expert_model_parallel_size
+    expert_gpus = experts * (args.expert_tensor_parallel_size or tensor) if args.num_experts else 1
+    return math.lcm(tensor * args.context_parallel_size, expert_gpus) * args.pipeline_model_parallel_size
 
 
 def job_config(args: Arguments, gpus: int, scheduler: dict[str, Any] | None, *others: Settings) -> Config:
-    """`scheduler` is a checkpoint's, which the flags must match, override or defer to."""
+    """Returns the config of the run that the flags describe on `gpus` devices, with `others` applied on top.
+
+    `scheduler` is the state of a checkpoint's scheduler, which the flags must match, override or defer to.
+    """
     if gpus % fewest_gpus(args):
-        sizes = (f"{x} {n}" for x, n in args.given.items() if x.endswith("-parallel-size") and n > 1)
+        sizes = (f"{flag} {size}" for flag, size in args.given.items() if flag.endswith("-parallel-size") and size > 1)
         raise InputError(f"{', '.join(sizes)} need a multiple of {fewest_gpus(args)} devices, but there are {gpus}.")
     model = model_settings(args)
-    replicas = gpus // args.tensor_model_parallel_size // args.context_parallel_size
-    replicas //= args.pipeline_model_parallel_size
+    data_parallel = gpus // args.tensor_model_parallel_size // args.context_parallel_size
+    data_parallel //= args.pipeline_model_parallel_size
     config = Config.from_settings(
-        model, _batches(args, replicas), _layout(args, replicas), _precision(args), _intervals(args), *others
+        model,
+        _batch_settings(args, data_parallel),
+        _parallel_settings(args, data_parallel),
+        _precision_settings(args),
+        _interval_settings(args),
+        *others,
     )
     batch = config.train.batch_size
     if args.train_samples:
@@ -61,11 +79,13 @@ def job_config(args: Arguments, gpus: int, scheduler: dict[str, Any] | None, *ot
     else:
         steps = args.train_iters
     length = {"train.steps": steps, "data.samples": args.train_samples or steps * batch}
+    # Megatron names an iteration by the number of steps before it, and mxla counts steps from 1.
     skipped = {"train.skip_steps": [done + 1 for done in args.iterations_to_skip]}
-    return config.override(length | skipped | _optimizer(args, _scheduler(args, batch, scheduler), batch))
+    return config.override(length | skipped | _optimizer_settings(args, _scheduler(args, batch, scheduler), batch))
 
 
-def _batches(args: Arguments, replicas: int) -> Settings:
+def _batch_settings(args: Arguments, data_parallel: int) -> Settings:
+    """Returns the `train` settings for the sequence length, the batch sizes and their ramp-up."""
     args.seq_length = args.seq_length or args.encoder_seq_length
     require(args, "seq_length", "micro_batch_size", "lr")
     if args.seq_length > (args.max_position_embeddings or args.seq_length):
@@ -76,85 +96,115 @@ def _batches(args: Arguments, replicas: int) -> Settings:
         raise InputError("The job needs --train-iters or --train-samples.")
     settings = copied(args, "train", "seed seq_len micro_batch_size deterministic rerun_suspects") | within(
         "train",
-        batch_size=args.global_batch_size or args.micro_batch_size * replicas,
+        batch_size=args.global_batch_size or args.micro_batch_size * data_parallel,
         loss_average="token" if args.calculate_per_token_loss else "microbatch",
     )
-    if (ramp := args.rampup_batch_size) and ramp[0] != settings["train.batch_size"]:
+    ramp = args.rampup_batch_size
+    if ramp and ramp[0] != settings["train.batch_size"]:
         settings |= within("train.rampup", start=ramp[0], increment=ramp[1], samples=ramp[2])
     else:
         settings["train.rampup"] = None
-    return settings | ({"train.max_skipped": 1} if args.check_for_nan_in_loss_and_grad and not args.fp16 else {})
+    if args.check_for_nan_in_loss_and_grad and not args.fp16:
+        settings["train.max_skipped"] = 1
+    return settings
 
 
 def _scheduler(args: Arguments, batch: int, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """In samples, and by the names under which Megatron saves it."""
+    """Returns the learning-rate and weight-decay schedule as Megatron's OptimizerParamScheduler saves it.
+
+    Its lengths count samples, although their names say steps. `saved` is a checkpoint's schedule: if that differs, the
+    flags must say which of the two holds.
+    """
     at_most_one(args, "train_iters", "train_samples")
-    unit, other, size = ("iters", "samples", batch) if args.train_iters else ("samples", "iters", 1)
+    if args.train_iters:
+        unit, other_unit = "iters", "samples"
+        samples_per_unit = batch
+    else:
+        unit, other_unit = "samples", "iters"
+        samples_per_unit = 1
     for name in ("lr_decay", "lr_warmup", "lr_wsd_decay"):
-        at_most_one(args, f"train_{unit}", f"{name}_{other}")
+        at_most_one(args, f"train_{unit}", f"{name}_{other_unit}")
     at_most_one(args, "lr_warmup_fraction", f"lr_warmup_{unit}")
     at_most_one(args, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
-    whole, decay, warmup, last = (
-        size * (getattr(args, f"{name}_{unit}") or 0) for name in ("train", "lr_decay", "lr_warmup", "lr_wsd_decay")
-    )
+
+    def in_samples(name: str) -> int:
+        return samples_per_unit * (getattr(args, f"{name}_{unit}") or 0)
+
+    total = in_samples("train")
+    decay = in_samples("lr_decay")
+    warmup = in_samples("lr_warmup")
     if args.lr_decay_style == "WSD":
         require(args, f"lr_wsd_decay_{unit}", because="--lr-decay-style WSD")
-    if moves := args.weight_decay_incr_style != "constant":
+    varies_weight_decay = args.weight_decay_incr_style != "constant"
+    if varies_weight_decay:
         require(args, "start_weight_decay", "end_weight_decay", because="--weight-decay-incr-style")
     elif args.start_weight_decay is not None or args.end_weight_decay is not None:
         raise InputError("--start-weight-decay and --end-weight-decay contradict --weight-decay-incr-style constant.")
-    ours = {
+    schedule = {
         "max_lr": args.lr,
         "min_lr": args.min_lr,
-        "lr_warmup_steps": warmup or (args.lr_warmup_fraction or 0) * (decay or whole),
-        "lr_decay_steps": decay or whole,
+        "lr_warmup_steps": warmup or (args.lr_warmup_fraction or 0) * (decay or total),
+        "lr_decay_steps": decay or total,
         "lr_decay_style": args.lr_decay_style,
-        "start_wd": args.start_weight_decay if moves else args.weight_decay,
-        "end_wd": args.end_weight_decay if moves else args.weight_decay,
-        "wd_incr_steps": whole,
+        "start_wd": args.start_weight_decay if varies_weight_decay else args.weight_decay,
+        "end_wd": args.end_weight_decay if varies_weight_decay else args.weight_decay,
+        "wd_incr_steps": total,
         "wd_incr_style": args.weight_decay_incr_style,
     }
-    differing = {name: x for name, x in (saved or {}).items() if name in ours and not _same(x, ours[name])}
+    differing = {
+        name: value
+        for name, value in (saved or {}).items()
+        if name in schedule and not _is_close(value, schedule[name])
+    }
     if differing and args.use_checkpoint_opt_param_scheduler:
-        ours |= differing
+        schedule |= differing
     elif differing and not args.override_opt_param_scheduler:
-        changes = ", ".join(f"{name} is {old} there and {ours[name]} here" for name, old in differing.items())
+        changes = ", ".join(f"{name} is {old} there and {schedule[name]} here" for name, old in differing.items())
         raise InputError(
             f"The checkpoint's schedule, which counts samples, disagrees with the flags: {changes}. "
             "Choose with --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler."
         )
-    if ours["lr_warmup_steps"] >= ours["lr_decay_steps"]:
+    if schedule["lr_warmup_steps"] >= schedule["lr_decay_steps"]:
         raise InputError(
             f"The warm-up (--lr-warmup-{unit}) must be shorter than the decay (--lr-decay-{unit}, or --train-{unit})."
         )
-    return ours | {"wsd_decay_steps": last}
+    return schedule | {"wsd_decay_steps": in_samples("lr_wsd_decay")}
 
 
-def _same(one: Any, other: Any) -> bool:
+def _is_close(one: Any, other: Any) -> bool:
     return one == other or (isinstance(one, float) and math.isclose(one, other))
 
 
 def scheduler_of(config: Config) -> dict[str, Any]:
-    """A run's, as Megatron would have saved it."""
-    own, batch, whole = config.optimizer, config.train.batch_size, schedules.run_samples(config.train)
-    moves = own.final_weight_decay is not None
-    return {
-        "max_lr": own.lr,
-        "min_lr": own.floor,
-        "lr_warmup_steps": own.warmup_steps * batch,
-        "lr_decay_steps": (own.decay_steps or 0) * batch or whole,
-        "lr_decay_style": chosen(own.schedule, {ours: theirs for theirs, ours in _STYLES.items()}),
-        "start_wd": own.weight_decay,
-        "end_wd": own.final_weight_decay if moves else own.weight_decay,
-        "wd_incr_style": own.weight_decay_shape if moves else "constant",
-    } | ({"wd_incr_steps": (own.weight_decay_steps or 0) * batch or whole} if moves else {})
+    """Returns an mxla run's schedule as Megatron's OptimizerParamScheduler would have saved it."""
+    optimizer = config.optimizer
+    batch = config.train.batch_size
+    total = schedules.run_samples(config.train)
+    varies_weight_decay = optimizer.final_weight_decay is not None
+    megatron_styles = {schedule: style for style, schedule in _DECAY_STYLES.items()}
+    scheduler = {
+        "max_lr": optimizer.lr,
+        "min_lr": optimizer.floor,
+        "lr_warmup_steps": optimizer.warmup_steps * batch,
+        "lr_decay_steps": (optimizer.decay_steps or 0) * batch or total,
+        "lr_decay_style": chosen(optimizer.schedule, megatron_styles),
+        "start_wd": optimizer.weight_decay,
+        "end_wd": optimizer.final_weight_decay if varies_weight_decay else optimizer.weight_decay,
+        "wd_incr_style": optimizer.weight_decay_shape if varies_weight_decay else "constant",
+    }
+    if varies_weight_decay:
+        scheduler["wd_incr_steps"] = (optimizer.weight_decay_steps or 0) * batch or total
+    return scheduler
 
 
 def in_steps(samples: float, batch: int) -> float:
+    """Converts samples to steps: an integer if they fill whole batches, and otherwise a fraction."""
     return samples / batch if samples % batch else int(samples // batch)
 
 
-def _optimizer(args: Arguments, scheduler: dict[str, Any], batch: int) -> Settings:
+def _optimizer_settings(args: Arguments, scheduler: dict[str, Any], batch: int) -> Settings:
+    """Returns all `optimizer` settings, from the flags and the schedule that `_scheduler` returned."""
+
     def steps(name: str) -> float:
         return in_steps(scheduler[name], batch)
 
@@ -166,25 +216,29 @@ def _optimizer(args: Arguments, scheduler: dict[str, Any], batch: int) -> Settin
         min_lr=scheduler["min_lr"],
         warmup_steps=steps("lr_warmup_steps"),
         decay_steps=steps("lr_decay_steps"),
-        schedule=chosen(scheduler["lr_decay_style"], _STYLES),
+        schedule=chosen(scheduler["lr_decay_style"], _DECAY_STYLES),
         clip_norm=args.clip_grad or None,
         weight_decay=scheduler["start_wd"],
     )
-    settings |= copied(args, "optimizer", "embedding_lr embedding_min_lr") if args.decoupled_lr is not None else {}
-    settings |= copied(args, "optimizer", "initial_lr") if scheduler["lr_warmup_steps"] else {}
+    if args.decoupled_lr is not None:
+        settings |= copied(args, "optimizer", "embedding_lr embedding_min_lr")
+    if scheduler["lr_warmup_steps"]:
+        settings |= copied(args, "optimizer", "initial_lr")
     if scheduler["lr_decay_style"] == "WSD":
         settings |= copied(args, "optimizer", "wsd_shape") | {"optimizer.wsd_steps": steps("wsd_decay_steps")}
-    if (shape := scheduler["wd_incr_style"]) != "constant":
+    shape = scheduler["wd_incr_style"]
+    if shape != "constant":
         ending = {"final_weight_decay": scheduler["end_wd"], "weight_decay_steps": steps("wd_incr_steps")}
         settings |= within("optimizer", weight_decay_shape=shape, **ending)
     return settings
 
 
-def _layout(args: Arguments, replicas: int) -> Settings:
+def _parallel_settings(args: Arguments, data_parallel: int) -> Settings:
+    """Returns the `parallel` settings. Either of Megatron's FSDPs shards over all data-parallel ranks."""
     settings = copied(args, "parallel", "tensor pipeline context")
-    own = args.use_custom_fsdp or args.use_megatron_fsdp
-    if args.use_torch_fsdp2 or (own and args.data_parallel_sharding_strategy == "optim_grads_params"):
-        settings["parallel.fsdp"] = replicas
+    uses_megatron_fsdp = args.use_custom_fsdp or args.use_megatron_fsdp
+    if args.use_torch_fsdp2 or (uses_megatron_fsdp and args.data_parallel_sharding_strategy == "optim_grads_params"):
+        settings["parallel.fsdp"] = data_parallel
     if args.tensor_model_parallel_size > 1:
         settings["parallel.sequence"] = args.sequence_parallel
         settings["parallel.tensor_overlap"] = 2 if args.tp_comm_overlap and args.sequence_parallel else 1
@@ -199,15 +253,21 @@ def _layout(args: Arguments, replicas: int) -> Settings:
             settings["parallel.dispatcher"] = dispatchers.get(args.moe_token_dispatcher_type, "all_to_all")
     elif args.expert_model_parallel_size > 1:
         require(args, "num_experts", because="--expert-model-parallel-size")
-    return settings | (_pipeline(args) if args.pipeline_model_parallel_size > 1 else {})
+    if args.pipeline_model_parallel_size > 1:
+        settings |= _pipeline_settings(args)
+    return settings
 
 
-def _pipeline(args: Arguments) -> Settings:
+def _pipeline_settings(args: Arguments) -> Settings:
+    """Returns the settings that split the layers over pipeline stages and virtual stages."""
     at_most_one(args, "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
     settings = copied(args, "parallel", "first_stage_layers last_stage_layers")
-    ends = args.account_for_embedding_in_pipeline_split + args.account_for_loss_in_pipeline_split
-    if not (settings or args.decoder_seq_length) and not (args.num_layers + ends) % args.pipeline_model_parallel_size:
-        settings["parallel.pipeline_split"] = ("even", "flops", "even_with_ends")[ends]
+    # How many of the embedding and the loss count as a layer in the split.
+    ends = sum([args.account_for_embedding_in_pipeline_split, args.account_for_loss_in_pipeline_split])
+    if not settings and not args.decoder_seq_length:
+        divides_evenly = (args.num_layers + ends) % args.pipeline_model_parallel_size == 0
+        if divides_evenly:
+            settings["parallel.pipeline_split"] = {0: "even", 1: "flops", 2: "even_with_ends"}[ends]
     if size := args.num_layers_per_virtual_pipeline_stage:
         chunks, rest = divmod(args.num_layers + ends, size * args.pipeline_model_parallel_size)
         if rest:
@@ -219,40 +279,67 @@ def _pipeline(args: Arguments) -> Settings:
     return settings | copied(args, "parallel", "pipeline_chunks")
 
 
-def _precision(args: Arguments) -> Settings:
+def _precision_settings(args: Arguments) -> Settings:
+    """Returns the settings for dtypes, loss scaling, FP8, activation recomputation and offloading."""
     at_most_one(args, "fp16", "bf16")
-    # By default Megatron's selective form recomputes only attention's scores, which no kernel here ever stores.
-    modules = set(as_list(args.recompute_modules)) - {"core_attn"} if args.recompute_granularity else None
-    some = "selective" if modules or args.moe_layer_recompute else "none"
     settings = copied(args, "offload", "optimizer") | {
-        "precision.compute": "fp8" if args.fp8 else "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32",
+        "precision.compute": _compute_dtype(args),
         # As in Megatron, --grad-reduce-in-bf16 needs --bf16, and overrules --accumulate-allreduce-grads-in-fp32.
         "precision.reduce": "bfloat16" if args.grad_reduce_in_bf16 and args.bf16 else "float32",
         "precision.moments": "bfloat16" if args.exp_avg_dtype == "bf16" else "float32",
-        "train.recompute": "full" if args.recompute_granularity == "full" else some,
-        "offload.activations": ["inputs"] * bool(args.cpu_offloading_num_layers),
+        "train.recompute": _recompute(args),
+        "offload.activations": ["inputs"] if args.cpu_offloading_num_layers else [],
     }
-    if args.fp16:
-        fixed = within("precision.loss_scale", initial=args.loss_scale, dynamic=False)
-        settings |= fixed if args.loss_scale else copied(args, "precision.loss_scale", "initial min window hysteresis")
+    if args.fp16 and args.loss_scale:
+        settings |= within("precision.loss_scale", initial=args.loss_scale, dynamic=False)
+    elif args.fp16:
+        settings |= copied(args, "precision.loss_scale", "initial min window hysteresis")
     if args.fp8:
-        recipe, backward = chosen(args.fp8_recipe, {"tensorwise": "current"}), chosen(args.fp8, {"hybrid": "e5m2"})
-        settings |= within("precision.fp8", recipe=recipe, backward=backward)
-        settings |= copied(args, "precision.fp8", "gather" * (recipe != "blockwise"))
-        settings |= copied(args, "precision.fp8", "first_layers last_layers" * args.first_last_layers_bf16)
-        if recipe == "delayed":
-            settings |= copied(args, "precision.fp8", "margin history")
-            settings |= {"precision.fp8.history": 1} if args.fp8_amax_compute_algo == "most_recent" else {}
+        settings |= _fp8_settings(args)
     return settings
 
 
-def _intervals(args: Arguments) -> Settings:
-    """Megatron keeps every checkpoint, unless it is told otherwise."""
-    kept = args.save_retain_interval or args.save_interval
+def _compute_dtype(args: Arguments) -> str:
+    if args.fp8:
+        return "fp8"
+    if args.bf16:
+        return "bfloat16"
+    return "float16" if args.fp16 else "float32"
+
+
+def _recompute(args: Arguments) -> str:
+    """Returns `train.recompute` for Megatron's flags of activation recomputation."""
+    if args.recompute_granularity == "full":
+        return "full"
+    # By default Megatron's selective form recomputes only attention's scores, which no kernel here ever stores.
+    modules = set(as_list(args.recompute_modules)) - {"core_attn"} if args.recompute_granularity else None
+    return "selective" if modules or args.moe_layer_recompute else "none"
+
+
+def _fp8_settings(args: Arguments) -> Settings:
+    """Returns the `precision.fp8` settings that apply to the chosen recipe."""
+    recipe = chosen(args.fp8_recipe, {"tensorwise": "current"})
+    backward = chosen(args.fp8, {"hybrid": "e5m2"})
+    settings = within("precision.fp8", recipe=recipe, backward=backward)
+    if recipe != "blockwise":
+        settings |= copied(args, "precision.fp8", "gather")
+    if args.first_last_layers_bf16:
+        settings |= copied(args, "precision.fp8", "first_layers last_layers")
+    if recipe == "delayed":
+        settings |= copied(args, "precision.fp8", "margin history")
+        if args.fp8_amax_compute_algo == "most_recent":
+            settings["precision.fp8.history"] = 1
+    return settings
+
+
+def _interval_settings(args: Arguments) -> Settings:
+    """Returns the settings for when to save, evaluate, log, profile and stop."""
+    # Megatron keeps every checkpoint, unless --save-retain-interval says otherwise.
+    keep_every = args.save_retain_interval or args.save_interval
     every = args.non_persistent_save_interval or args.save_interval or 0
-    settings = within("checkpoint", every=every, keep_every=kept or None, keep=1 if kept else 3)
+    settings = within("checkpoint", every=every, keep_every=keep_every or None, keep=1 if keep_every else 3)
     settings |= copied(args, "eval", "every batches") if args.eval_iters else {"eval.every": 0}
     settings |= copied(args, "log", "every") | copied(args, "train", "time_limit_minutes stop_every")
-    steps = [f"{args.profile_step_start + 1}-{args.profile_step_end}"] * args.profile
+    profile_steps = [f"{args.profile_step_start + 1}-{args.profile_step_end}"] if args.profile else []
     wandb = args.wandb_project or None
-    return settings | within("log", tensorboard=bool(args.tensorboard_dir), wandb=wandb, profile_steps=steps)
+    return settings | within("log", tensorboard=bool(args.tensorboard_dir), wandb=wandb, profile_steps=profile_steps)

@@ -1,35 +1,53 @@
-"""What pretrain_bert.py and pretrain_t5.py make of Megatron's arguments."""
+"""Translates the arguments of Megatron's pretrain_bert.py and pretrain_t5.py.
+
+`entry` is the value of `--entry`, which says which of Megatron's scripts the command line was written for.
+"""
 
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, table
 from mxla.formats.megatron.rules import Settings, require, within
 
-_OF_BOTH = {"--mask-prob", "--short-seq-prob"}
-_OF_T5 = {"--decoder-num-layers", "--decoder-seq-length", "--vocab-extra-ids"}
-_OF_DISTANCES = {"--relative-attention-max-distance", "--relative-attention-num-buckets"}
-_OF_PACKING = {"--reset-attention-mask", "--reset-position-ids", "--eod-mask-loss"}
+_MASKING_FLAGS = {"--mask-prob", "--short-seq-prob"}
+_T5_FLAGS = {"--decoder-num-layers", "--decoder-seq-length", "--vocab-extra-ids"}
+_RELATIVE_POSITION_FLAGS = {"--relative-attention-max-distance", "--relative-attention-num-buckets"}
+_PACKING_FLAGS = {"--reset-attention-mask", "--reset-position-ids", "--eod-mask-loss"}
 
 
 def masked_refusals(args: Arguments, entry: str | None) -> dict[str, str]:
-    flags = [flag for flag in sorted(_OF_T5) if args.given.get(flag, table()[flag].default) != table()[flag].default]
-    flags += ["--position-embedding-type"] * (args.position_embedding_type == "relative")
-    return {} if entry == "t5" else dict.fromkeys(flags, "It needs --entry t5.")
+    """Returns the flags that ask for a T5 although `entry` is another script, each with the reason."""
+    if entry == "t5":
+        return {}
+    flags = []
+    for flag in sorted(_T5_FLAGS):
+        if flag in args.given and args.given[flag] != table()[flag].default:
+            flags.append(flag)
+    if args.position_embedding_type == "relative":
+        flags.append("--position-embedding-type")
+    return dict.fromkeys(flags, "It needs --entry t5.")
 
 
 def idle_flags(args: Arguments, entry: str | None) -> set[str]:
-    """Those that this script does not read."""
-    read = {"bert": _OF_BOTH | {"--bert-no-binary-head"}, "t5": _OF_BOTH | _OF_T5}.get(entry or "", _OF_PACKING)
-    read = read | (_OF_DISTANCES if args.position_embedding_type == "relative" else set())
-    return ({flag.flag for flag in table().values() if flag.kind == "masked"} | _OF_PACKING) - read
+    """Returns the flags that the script `entry` accepts but does not read, though another script does."""
+    if entry == "bert":
+        read = _MASKING_FLAGS | {"--bert-no-binary-head"}
+    elif entry == "t5":
+        read = _MASKING_FLAGS | _T5_FLAGS
+    else:
+        read = _PACKING_FLAGS
+    if args.position_embedding_type == "relative":
+        read = read | _RELATIVE_POSITION_FLAGS
+    masked_flags = {flag.flag for flag in table().values() if flag.kind == "masked"}
+    return (masked_flags | _PACKING_FLAGS) - read
 
 
 def masked_settings(args: Arguments, entry: str) -> Settings:
-    """They replace a decoder's."""
+    """Returns the settings for a BERT or a T5, which override those derived for a decoder."""
     settings = within("data", isolate_documents=True, reset_positions=None, mask_end_loss=False)
     settings |= within("data.masking", probability=args.mask_prob, short_probability=args.short_seq_prob)
     if entry == "bert":
-        own = within("model.bert", token_types=2 * args.bert_binary_head, sentence_order=args.bert_binary_head)
-        return settings | own | {"model.head_bias": True}
+        token_types = 2 if args.bert_binary_head else 0
+        settings |= within("model.bert", token_types=token_types, sentence_order=args.bert_binary_head)
+        return settings | {"model.head_bias": True}
     require(args, "decoder_seq_length", because="--entry t5")
     if args.vocab_extra_ids < 1:
         raise InputError("--entry t5 needs sentinels for its masked spans: give --vocab-extra-ids 100.")
@@ -37,8 +55,11 @@ def masked_settings(args: Arguments, entry: str) -> Settings:
     settings |= within("model", layers=args.decoder_num_layers or layers)
     settings |= within("model.encoder", layers=layers, seq_len=args.seq_length or args.encoder_seq_length)
     if args.position_embedding_type == "relative":
-        buckets, distance = args.relative_attention_num_buckets, args.relative_attention_max_distance
-        settings |= within("model.encoder", buckets=buckets, max_distance=distance)
+        settings |= within(
+            "model.encoder",
+            buckets=args.relative_attention_num_buckets,
+            max_distance=args.relative_attention_max_distance,
+        )
     return settings | {
         "model.head_bias": not args.untie_embeddings_and_output_weights,
         "train.seq_len": args.decoder_seq_length,

@@ -1,6 +1,7 @@
-"""How many ids NullTokenizer has: --vocab-size + 1 before Megatron 0.18, and --vocab-size since.
+"""Works out how many ids NullTokenizer has: --vocab-size + 1 before Megatron 0.18, and --vocab-size since.
 
-Either way the last id ends a document.
+In both cases the last id ends a document. A command line does not say which release it was written for, so the count is
+inferred from the flags, a checkpoint or the token files.
 """
 
 import logging
@@ -16,35 +17,43 @@ from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, table
 from mxla.formats.megatron.rules import require
 from mxla.formats.megatron.saved import MegatronCheckpoint
-from mxla.megatron.data import padded
+from mxla.megatron.data import padded_vocab_size
 
 NULL = "NullTokenizer"
-_DOCUMENTS_READ = 1000  # Of each file.
+_DOCUMENTS_READ = 1000  # How many documents of each file are looked at.
 _log = logging.getLogger(__name__)
 
 
-def count_of(tokenizer: str) -> int | None:
-    """The ids of our `numbers:N`, or None for another tokenizer."""
-    found = re.fullmatch(r"numbers:([0-9]+)", tokenizer)
-    return int(found[1]) if found else None
+def null_tokenizer_size(tokenizer: str) -> int | None:
+    """Returns N for `numbers:N`, which is mxla's name for NullTokenizer, and None for other tokenizers."""
+    match = re.fullmatch(r"numbers:([0-9]+)", tokenizer)
+    return int(match[1]) if match else None
 
 
-def settle_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[str], *, resuming: bool) -> None:
-    """Makes `args.vocab_size` the count of ids. It refuses to guess where the count would change the job."""
+def resolve_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[str], *, resuming: bool) -> None:
+    """Sets `args.vocab_size` to NullTokenizer's number of ids, if that is the tokenizer.
+
+    `prefixes` are the paths of the job's token files. If nothing tells the count and it would change the job, this
+    refuses to guess. `resuming` says that `source` is the run's own checkpoint, which then counts above the flags.
+    """
     if args.tokenizer_type != NULL:
         return
     require(args, "vocab_size", because=NULL)
     size = args.vocab_size
     if args.null_tokenizer_eod_id not in (None, size - 1):
         raise InputError(f"--null-tokenizer-eod-id must be the last id, {size - 1}: mxla ends documents with no other.")
-    of_source = _by_checkpoint(source, size) if source else None
-    count = (of_source if resuming else None) or _by_flags(args) or of_source
+    from_checkpoint = _size_from_checkpoint(source, size) if source else None
+    if resuming and from_checkpoint:
+        count: int | None = from_checkpoint
+    else:
+        count = _size_from_flags(args) or from_checkpoint
     if count is None:
-        files = [open_indexed(path) for x in prefixes if Path(f"{(path := Path(x).expanduser())}.idx").is_file()]
-        count = _by_token_files(files, size)
-        changes_rows = not source and padded(args, size) != padded(args, size + 1)
-        ends_count = args.eod_mask_loss or args.reset_attention_mask or args.reset_position_ids
-        if count is None and (changes_rows or (files and ends_count)):
+        paths = [Path(prefix).expanduser() for prefix in prefixes]
+        files = [open_indexed(path) for path in paths if Path(f"{path}.idx").is_file()]
+        count = _size_from_token_files(files, size)
+        changes_rows = not source and padded_vocab_size(args, size) != padded_vocab_size(args, size + 1)
+        uses_document_ends = args.eod_mask_loss or args.reset_attention_mask or args.reset_position_ids
+        if count is None and (changes_rows or (files and uses_document_ends)):
             raise InputError(
                 f"{NULL} with --vocab-size {size} has {size} ids from Megatron 0.18 on, and {size + 1} before. "
                 "That changes this job, and neither its flags, a checkpoint nor its token files tell which is meant. "
@@ -56,8 +65,8 @@ def settle_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[s
     _log.info("%s has %d ids, of which the last ends a document", NULL, args.vocab_size)
 
 
-def _by_flags(args: Arguments) -> int | None:
-    """A flag that only some releases have tells the release."""
+def _size_from_flags(args: Arguments) -> int | None:
+    """Returns the number of ids if the flags tell it, as one does that only some releases have."""
     if args.null_tokenizer_eod_id is not None or args.padded_vocab_size == args.vocab_size:
         return args.vocab_size
     releases = {table()[flag].releases for flag in args.given} - {""}
@@ -66,8 +75,10 @@ def _by_flags(args: Arguments) -> int | None:
     return args.vocab_size if releases == {"from 0.18"} else args.vocab_size + 1
 
 
-def _by_checkpoint(source: SavedModel, size: int) -> int | None:
-    if (count := count_of(source.config.data.tokenizer)) in (size, size + 1):
+def _size_from_checkpoint(source: SavedModel, size: int) -> int | None:
+    """Returns the number of ids that the checkpoint implies, if that is `size` or `size + 1`."""
+    count = null_tokenizer_size(source.config.data.tokenizer)
+    if count in (size, size + 1):
         return count
     if source.config.model.vocabulary == size:
         return size
@@ -78,8 +89,11 @@ def _by_checkpoint(source: SavedModel, size: int) -> int | None:
     return None
 
 
-def _by_token_files(files: Sequence[Indexed], size: int) -> int | None:
-    """The id `size` exists only in the earlier releases, and only in the later ones does `size - 1` end documents."""
+def _size_from_token_files(files: Sequence[Indexed], size: int) -> int | None:
+    """Returns the number of ids if the token files tell it.
+
+    The id `size` exists only in the earlier releases, and `size - 1` ends all documents only in the later ones.
+    """
     ends = [_last_tokens(file) for file in files]
     samples = [file.tokens[part] for file in files for part in probes(len(file.tokens))]
     if any((tokens == size).any() for tokens in (*ends, *samples)):
@@ -90,5 +104,6 @@ def _by_token_files(files: Sequence[Indexed], size: int) -> int | None:
 
 
 def _last_tokens(file: Indexed) -> np.ndarray:
+    """Returns the last token of each of the file's first documents."""
     edges = np.unique(file.offsets(file.documents[: _DOCUMENTS_READ + 1]))
     return file.tokens[edges[edges > 0] - 1]

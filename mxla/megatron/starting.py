@@ -1,4 +1,7 @@
-"""Where a job's run folder is, and what it starts from."""
+"""Decides from Megatron's --save, --load and related flags where a job's run folder is, and what it starts from.
+
+mxla never writes among Megatron's checkpoints. If --save holds any, the run folder is its sibling `SAVE-mxla`.
+"""
 
 import dataclasses
 import logging
@@ -27,12 +30,14 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    folder: Path | None  # None if nothing is to be kept.
-    source: SavedModel | None = None
+    """Where a job saves, what it loads, and the settings that follow from that."""
+
+    folder: Path | None  # The run folder, or None if nothing is to be saved.
+    source: SavedModel | None = None  # None for a start from random weights.
     settings: Settings = dataclasses.field(default_factory=dict)
-    scheduler: dict[str, Any] | None = None  # Megatron's, if the job goes on with it.
+    scheduler: dict[str, Any] | None = None  # The source's schedule in Megatron's form, if the job continues it.
     schedule_start: int = 0  # The samples that had been consumed when the schedule began.
-    afresh: bool = False  # Only the source's weights are taken.
+    weights_only: bool = False  # Only the source's weights are loaded, as with --finetune.
     resuming: bool = False  # The source is the run folder's own checkpoint.
 
 
@@ -40,47 +45,54 @@ def _path(text: str | None) -> Path | None:
     return Path(text).expanduser().resolve() if text else None
 
 
-def _on_disk(text: str | None, flag: str) -> Path | None:
-    """Refuses an address, which would pass for a local folder that is empty."""
+def _local_path(text: str | None, flag: str) -> Path | None:
+    """Returns a flag's path, and refuses a URL, which would be mistaken for an empty local folder."""
     if text and "://" in text:
         raise InputError(f"{flag} {text} is an address, but must be a folder on a disk: copy or mount it.")
     return _path(text)
 
 
 def _holds_a_model(folder: Path) -> bool:
-    signs = "config.json", "record"
-    return is_megatrons(folder) or any((folder / name).exists() for name in signs) or bool(Store(folder).steps())
+    """Whether the folder holds a model in Megatron's, Hugging Face's or mxla's format."""
+    markers = "config.json", "record"
+    return is_megatrons(folder) or any((folder / name).exists() for name in markers) or bool(Store(folder).steps())
 
 
 def find_start(args: Arguments) -> Start:
-    """With --use-checkpoint-args, it changes `args`."""
-    folder, afresh = _run_folder(args), args.finetune or args.moe_use_upcycling
-    if folder and (own := Store(folder).latest_record()):
-        return _resuming(args, folder, own, None if afresh else _path(args.load))
-    _on_disk(args.save, "--save")
+    """Decides what the job starts from. With --use-checkpoint-args, it also updates `args` from the checkpoint.
+
+    The first of these that exists is taken: the run folder's own checkpoint, --load, --pretrained-checkpoint, and
+    random weights.
+    """
+    folder = _run_folder(args)
+    weights_only = args.finetune or args.moe_use_upcycling
+    if folder and (checkpoint := Store(folder).latest_record()):
+        return _resuming(args, folder, checkpoint, None if weights_only else _path(args.load))
+    _local_path(args.save, "--save")
     path = _checkpoint_to_load(args)
     if path is None and args.pretrained_checkpoint:
-        path, afresh = _pretrained(args), True
+        path = _pretrained(args)
+        weights_only = True
     if path is None:
         _require_first_start(args)
         return Start(folder)
     source = open_model(path)
     if args.use_checkpoint_args:
         take_arguments(args, source, resuming=False)
-    progress = None if afresh else source.progress
+    progress = None if weights_only else source.progress
     # In Megatron the count of samples alone says where the data goes on, and --finetune sets that to 0.
-    origin = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
+    settings = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
     if progress is None:
-        return Start(folder, source, origin, afresh=afresh)
+        return Start(folder, source, settings, weights_only=weights_only)
     if args.no_load_optim:  # Megatron keeps the iteration and the samples, but its scheduler is part of what it skips.
-        return Start(folder, source, origin | {"checkpoint.take_over": "position"}, schedule_start=progress.samples)
-    progress.moments()  # Refuses those that cannot be read.
-    origin["checkpoint.take_over"] = "optimizer"
-    return Start(folder, source, origin, _scheduler(source), _schedule_start(source, progress))
+        return Start(folder, source, settings | {"checkpoint.take_over": "position"}, schedule_start=progress.samples)
+    progress.moments()  # Raises now if Adam's state cannot be read.
+    settings["checkpoint.take_over"] = "optimizer"
+    return Start(folder, source, settings, _scheduler(source), _schedule_start(source, progress))
 
 
 def _require_first_start(args: Arguments) -> None:
-    """With nothing to load, only a job that means to start from random weights may."""
+    """Refuses to start from random weights if the flags show that the job expects a checkpoint."""
     needs = [flag_of(name) for name in _NEED_A_CHECKPOINT if getattr(args, name)]
     if not args.load:
         if needs:
@@ -99,27 +111,28 @@ def _require_first_start(args: Arguments) -> None:
 
 
 def _pretrained(args: Arguments) -> Path:
-    folder = _on_disk(args.pretrained_checkpoint, "--pretrained-checkpoint")
+    """Returns the path of the model that --pretrained-checkpoint names, which must exist."""
+    folder = _local_path(args.pretrained_checkpoint, "--pretrained-checkpoint")
     if not (folder and _holds_a_model(folder)):
         raise InputError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint: correct the path.")
     return _chosen_step(folder, args.ckpt_step)
 
 
 def _checkpoint_to_load(args: Arguments) -> Path | None:
-    """That of --load or, as in Megatron, a non-persistent one that is at least as new."""
-    folder = _on_disk(args.load, "--load")
+    """Returns the checkpoint in --load or, as Megatron does, a non-persistent one that is at least as new."""
+    folder = _local_path(args.load, "--load")
     if folder is None:
         return None
-    found = _chosen_step(folder, args.ckpt_step) if _holds_a_model(folder) else None
+    persistent = _chosen_step(folder, args.ckpt_step) if _holds_a_model(folder) else None
     if args.ckpt_step or not args.non_persistent_ckpt_type:
-        return found
-    iteration = _step_of(found) if found else -1
+        return persistent
+    iteration = _step_of(persistent) if persistent else -1
     if args.non_persistent_ckpt_type == "global":
-        given = _on_disk(args.non_persistent_global_ckpt_dir, "--non-persistent-global-ckpt-dir")
-        other = given or folder / "non_persistent"
-        if (other / TRACKER).exists() and _iteration(latest(other)) >= iteration:
-            _log.info("the non-persistent checkpoint %s is the newest, so the job loads that", latest(other))
-            return other
+        configured = _local_path(args.non_persistent_global_ckpt_dir, "--non-persistent-global-ckpt-dir")
+        non_persistent = configured or folder / "non_persistent"
+        if (non_persistent / TRACKER).exists() and _iteration(latest(non_persistent)) >= iteration:
+            _log.info("the non-persistent checkpoint %s is the newest, so the job loads that", latest(non_persistent))
+            return non_persistent
     if args.non_persistent_ckpt_type == "local" and (local := _path(args.non_persistent_local_ckpt_dir)):
         newest = max(map(_iteration, local.rglob("iter_*")), default=-1)
         if newest > iteration:
@@ -127,80 +140,109 @@ def _checkpoint_to_load(args: Arguments) -> Path | None:
                 f"{local} holds a local checkpoint of iteration {newest}, which is the newest, and which mxla cannot "
                 "read. Have Megatron save a persistent one, or leave out --non-persistent-ckpt-type to do without it."
             )
-    return found
+    return persistent
 
 
 def _step_of(model: Path) -> int:
-    """The step that a saved model of any format records. Bare weights are at 0."""
+    """Returns the step that a saved model of any format records, or 0 if it holds only weights."""
     progress = open_model(model).progress
     return progress.step if progress else 0
 
 
 def _iteration(checkpoint: Path) -> int:
-    """By Megatron's name for it. A release is at 0."""
-    found = re.match(r"iter_([0-9]+)", checkpoint.name)
-    return int(found[1]) if found else 0
+    """Returns the iteration in the name of a Megatron checkpoint, or 0 for a `release`."""
+    match = re.match(r"iter_([0-9]+)", checkpoint.name)
+    return int(match[1]) if match else 0
 
 
 def _chosen_step(folder: Path, step: int | None) -> Path:
+    """Returns the path of the --ckpt-step `step` in a folder or, without one, the folder itself.
+
+    Without a step, it refuses a Megatron folder whose job mxla has continued, since the later steps lie beside it.
+    """
     if step:
         return folder / (f"iter_{step:07d}" if is_megatrons(folder) else f"checkpoints/{step}")
-    if is_megatrons(folder) and (later := Store(_beside(folder)).steps()):
+    if is_megatrons(folder) and (later := Store(_mxla_sibling(folder)).steps()):
         raise InputError(
-            f"The job of {folder} has gone on to step {later[-1]} in {_beside(folder)}: "
+            f"The job of {folder} has gone on to step {later[-1]} in {_mxla_sibling(folder)}: "
             f"load that folder, or name Megatron's checkpoint itself, {latest(folder)}."
         )
     return folder
 
 
-def _beside(folder: Path) -> Path:
+def _mxla_sibling(folder: Path) -> Path:
+    """Returns the folder in which mxla continues the job of a folder of Megatron's checkpoints."""
     return folder.with_name(f"{folder.name}-mxla")
 
 
 def _run_folder(args: Arguments) -> Path | None:
+    """Returns the run folder for --save, after checking that the job would overwrite nothing there."""
     folder = _path(args.save)
-    if folder and (theirs := megatrons_around(folder)):
-        folder = _beside(theirs) / folder.relative_to(theirs)
-        _log.info("%s holds Megatron's checkpoints, which stay as they are: the run folder is %s", theirs, folder)
+    if folder and (megatron_folder := megatrons_around(folder)):
+        folder = _mxla_sibling(megatron_folder) / folder.relative_to(megatron_folder)
+        _log.info(
+            "%s holds Megatron's checkpoints, which stay as they are: the run folder is %s", megatron_folder, folder
+        )
     if folder:
         check_run_folder(folder)
     return folder
 
 
-def charts_folder(args: Arguments) -> Path | None:
-    return _on_disk(args.tensorboard_dir, "--tensorboard-dir")
+def tensorboard_folder(args: Arguments) -> Path | None:
+    return _local_path(args.tensorboard_dir, "--tensorboard-dir")
 
 
-def _resuming(args: Arguments, folder: Path, own: Checkpoint, load: Path | None) -> Start:
-    step, back = own.record["step"], None
+def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path | None) -> Start:
+    """Returns the start of a job whose run folder has a checkpoint of its own.
+
+    It refuses a --load that is further along than that checkpoint, and a --ckpt-step that the run folder lacks.
+    """
+    step = checkpoint.record["step"]
+    resume_step = None
     if load and load != folder and _holds_a_model(load) and not args.ckpt_step:
-        if (iteration := _step_of(load)) > step:
+        iteration = _step_of(load)
+        if iteration > step:
             raise InputError(
                 f"--load {args.load} is at iteration {iteration}, past the step {step} that {folder} would resume "
                 "from: give another --save."
             )
-    elif load and (back := args.ckpt_step) and back not in Store(folder).steps():
-        raise InputError(f"{folder} has gone on to step {step}, and has no --ckpt-step {back}: give another --save.")
+    elif load:
+        resume_step = args.ckpt_step
+    if resume_step and resume_step not in Store(folder).steps():
+        raise InputError(
+            f"{folder} has gone on to step {step}, and has no --ckpt-step {resume_step}: give another --save."
+        )
     if _path(args.load) != folder:
         _log.info("%s has checkpoints of its own, so the job resumes from those, whatever --load is", folder)
     if args.use_checkpoint_args:
-        take_arguments(args, own, resuming=True)
+        take_arguments(args, checkpoint, resuming=True)
     settings = {
-        "checkpoint.resume_step": back,
-        "data.reader_version": own.config.data.reader_version,
-        "data.keep_positions": own.config.data.keep_positions,
+        "checkpoint.resume_step": resume_step,
+        "data.reader_version": checkpoint.config.data.reader_version,
+        "data.keep_positions": checkpoint.config.data.keep_positions,
     }
-    return Start(folder, own, settings, _scheduler(own), _schedule_start(own, own.progress), resuming=True)
+    return Start(
+        folder,
+        checkpoint,
+        settings,
+        _scheduler(checkpoint),
+        _schedule_start(checkpoint, checkpoint.progress),
+        resuming=True,
+    )
 
 
 def _scheduler(source: SavedModel) -> dict[str, Any] | None:
+    """Returns the source's schedule as Megatron's OptimizerParamScheduler saves it, if it has one."""
     if isinstance(source, MegatronCheckpoint):
         return source.common.get("opt_param_scheduler")
     return scheduler_of(source.config)
 
 
 def _schedule_start(source: SavedModel, progress: Progress) -> int:
-    """Megatron's scheduler lags the data by the steps that were skipped, and by all before a --no-load-optim."""
+    """Returns how many samples had been consumed when the source's schedule began.
+
+    Megatron's scheduler lags the data by the steps that were skipped, and by all steps before a --no-load-optim.
+    """
     if not isinstance(source, MegatronCheckpoint):
         return round(source.config.optimizer.start_step * source.config.train.batch_size)
     scheduled = (_scheduler(source) or {}).get("num_steps", progress.samples)
@@ -213,7 +255,10 @@ def _schedule_start(source: SavedModel, progress: Progress) -> int:
 
 
 def vocabulary(start: Start, padded: int | None, tokens: int | None) -> int | None:
-    """A checkpoint keeps its rows, whatever the layout that padded them."""
+    """Returns the embedding's rows: a checkpoint's, whatever layout padded them, or else `padded`.
+
+    `padded` is the size that the flags give, and `tokens` is the tokenizer's size, which the rows must cover.
+    """
     if not start.source:
         return padded
     rows = start.source.config.model.vocabulary
@@ -229,16 +274,34 @@ def vocabulary(start: Start, padded: int | None, tokens: int | None) -> int | No
 
 
 def check_agreement(start: Start, config: Config, args: Arguments) -> None:
-    """A model that starts afresh may get a longer reach, further depths of prediction or, by upcycling, experts."""
+    """Refuses flags that describe another architecture than the checkpoint's, or another batch size.
+
+    A job that loads only the weights may change the rotary embeddings, the attention window and the number of
+    multi-token prediction layers. Upcycling may add experts.
+    """
     if not start.source:
         return
-    free = ("rotary.", "window", "mtp_layers") * start.afresh + ("moe.", "mlp_width") * args.moe_use_upcycling
-    saved, ours, changes = start.source.config.model.architecture_fields(), config.model.architecture_fields(), []
-    for name in saved | ours:
-        if saved.get(name) != ours.get(name) and not name.startswith(free):
-            flag = f" ({flag_of(SOURCES[key])})" if (key := f"model.{name}") in SOURCES else ""
-            flag = " (--swiglu, --squared-relu, --no-bias-gelu-fusion)" if name == "activation" else flag
-            changes.append(f"\n  {key}{flag} is {saved.get(name)} in the checkpoint, and {ours.get(name)} by the flags")
+    may_differ: tuple[str, ...] = ()
+    if start.weights_only:
+        may_differ += ("rotary.", "window", "mtp_layers")
+    if args.moe_use_upcycling:
+        may_differ += ("moe.", "mlp_width")
+    saved = start.source.config.model.architecture_fields()
+    asked = config.model.architecture_fields()
+    changes = []
+    for name in saved | asked:
+        if saved.get(name) == asked.get(name) or name.startswith(may_differ):
+            continue
+        setting = f"model.{name}"
+        if name == "activation":
+            flags = " (--swiglu, --squared-relu, --no-bias-gelu-fusion)"
+        elif setting in SOURCES:
+            flags = f" ({flag_of(SOURCES[setting])})"
+        else:
+            flags = ""
+        changes.append(
+            f"\n  {setting}{flags} is {saved.get(name)} in the checkpoint, and {asked.get(name)} by the flags"
+        )
     if changes:
         raise InputError(f"{start.source.path} disagrees with the flags:{''.join(changes)}")
     if config.checkpoint.take_over != "weights" and start.source.progress:

@@ -1,1 +1,1 @@
-"""Megatron's checkpoints, with the arguments that they store."""
+"""Imports and exports Megatron's checkpoints, and parses the command-line arguments that they store."""

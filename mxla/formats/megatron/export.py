@@ -1,4 +1,4 @@
-"""Writes a model as a Megatron checkpoint."""
+"""Writes a model as a Megatron checkpoint in the `torch_dist` format, with the flags that describe it."""
 
 import argparse
 import io
@@ -25,105 +25,139 @@ from mxla.formats.huggingface.matching import differences, rewritten
 from mxla.formats.megatron.flags import Arguments, as_list, parse, table
 from mxla.formats.megatron.model import flags_of, model_refusals, model_settings
 from mxla.formats.megatron.saved import TOKENIZER
-from mxla.formats.megatron.tensors import ROUTER_BIAS, Tensor
+from mxla.formats.megatron.tensors import ROUTER_BIAS, MegatronTensor
 
-_CHUNKS = "__0_0.distcp"
-_FORMAT = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
-_FORMAT |= {"common_backend": "torch", "common_backend_version": 1}
-# Megatron wants an entry for the state of each of these modules. Transformer Engine gives its norms one too.
-_WITH_STATE = re.compile(r"(.*\.(?:linear_\w+|\w+_proj|\w*layernorm|final_norm|[eh]norm))\.weight(?:\.z)?")
+_DATA_FILE = "__0_0.distcp"
+_FORMAT = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+# Megatron expects an `_extra_state` entry for each of these modules. Transformer Engine gives its norms one too.
+_HAS_EXTRA_STATE = re.compile(r"(.*\.(?:linear_\w+|\w+_proj|\w*layernorm|final_norm|[eh]norm))\.weight(?:\.z)?")
 _log = logging.getLogger(__name__)
 
 
 def export(source: SavedModel, folder: Path, dtype: str | None = None, tokenizer: Tokenizer | None = None) -> None:
-    """Only the weights, as a `release`. `tokenizer` replaces the source's."""
+    """Writes the weights into `folder` as a `release` checkpoint, which has no optimizer state.
+
+    Beside it go flags.txt, with the model's Megatron flags, and the tokenizer. `tokenizer` replaces the source's.
+    """
     try:
         import torch  # noqa: F401
     except ImportError:
         raise InputError("Writing a Megatron checkpoint needs torch: pip install 'mxla[megatron]'.") from None
     tokenizer = tokenizer or (restore_tokenizer(source.tokenizer) if source.tokenizer else None)
-    ours, dtype = source.config.model, dtype or source.published.dtype
+    model = source.config.model
+    dtype = dtype or source.published.dtype
     files = tokenizer_files(tokenizer, add_start=source.config.data.add_start) if tokenizer else {}
-    words = flags_of(ours) + _further_flags(source, dtype, tokenizer.size if tokenizer else ours.vocabulary)
-    theirs = _expressed(ours, args := parse(words))
+    tokens = tokenizer.size if tokenizer else model.vocabulary
+    words = flags_of(model) + _vocabulary_and_dtype_flags(source, dtype, tokens)
+    args = parse(words)
+    megatron_model = _model_from_flags(model, args)
     with atomic_directory(folder, last=TRACKER) as draft:
-        weights = as_stored(rewritten(source.weights(), ours, theirs), dtype)
-        _write(draft / "release", weights, theirs, args)
-        write_files(draft, {TRACKER: "release", "flags.txt": "".join(f"{shlex.quote(x)}\n" for x in words)})
+        weights = as_stored(rewritten(source.weights(), model, megatron_model), dtype)
+        _write_checkpoint(draft / "release", weights, megatron_model, args)
+        write_files(draft, {TRACKER: "release", "flags.txt": "".join(f"{shlex.quote(word)}\n" for word in words)})
         write_files(draft, {f"{TOKENIZER}/{name}": content for name, content in files.items()})
     _log.info("wrote %s in %s: its flags.txt describes the model to Megatron", folder, dtype)
 
 
-def _further_flags(source: SavedModel, dtype: str, tokens: int) -> list[str]:
-    """Megatron must pad the tokenizer's size to just our rows: any further one would take part in the softmax."""
+def _vocabulary_and_dtype_flags(source: SavedModel, dtype: str, tokens: int) -> list[str]:
+    """Returns the flags for the vocabulary, the context length and the dtype.
+
+    Megatron must pad the tokenizer's size, `tokens`, to exactly the model's rows: an extra row would join the softmax.
+    """
     model = source.config.model
     rows = model.vocabulary
-    multiple = next((n for n in (2**power for power in range(13)) if tokens + -tokens % n == rows), rows)
+    powers_of_two = [2**power for power in range(13)]
+    multiple = next((size for size in powers_of_two if tokens + -tokens % size == rows), rows)
     words = [f"--vocab-size={tokens}", f"--make-vocab-size-divisible-by={multiple}"]
-    words += [f"--max-position-embeddings={source.published.context}"] * (model.positions != "learned")
+    if model.positions != "learned":  # With learned positions, the model's own flags state this one.
+        words.append(f"--max-position-embeddings={source.published.context}")
     return words + {"bfloat16": ["--bf16"], "float16": ["--fp16"]}.get(dtype, [])
 
 
-def _expressed(ours: ModelConfig, args: Arguments) -> ModelConfig:
-    """Reads the flags back, so that what is refused follows from the one translation."""
-    why = "".join(f" {reason}" for reason in model_refusals(args).values())
-    theirs = Config.from_settings(model_settings(args), {"model.vocab_size": ours.vocabulary}).model
-    faults = " and ".join(f"model.{name}={value}" for name, value in differences(ours, theirs)[0].items())
-    if why or faults:
-        raise InputError(f"Megatron's flags cannot express {faults or 'this model'}.{why}")
-    return theirs
+def _model_from_flags(model: ModelConfig, args: Arguments) -> ModelConfig:
+    """Returns the model that Megatron builds from `args`, and refuses if it computes another function.
+
+    Reading the flags back means that the import's translation alone decides what can be exported.
+    """
+    reasons = "".join(f" {reason}" for reason in model_refusals(args).values())
+    megatron_model = Config.from_settings(model_settings(args), {"model.vocab_size": model.vocabulary}).model
+    differing = " and ".join(f"model.{name}={value}" for name, value in differences(model, megatron_model)[0].items())
+    if reasons or differing:
+        raise InputError(f"Megatron's flags cannot express {differing or 'this model'}.{reasons}")
+    return megatron_model
 
 
-def _write(folder: Path, weights: Weights, model: ModelConfig, args: Arguments) -> None:
-    """In torch's distributed format, whose own writer would need all the weights in memory at once."""
+def _write_checkpoint(folder: Path, weights: Weights, model: ModelConfig, args: Arguments) -> None:
+    """Writes the `torch_dist` files one weight at a time. torch's own writer needs all in memory at once."""
     import torch
     from torch.distributed.checkpoint import filesystem, metadata
 
-    stacked = not model.hybrid and args.moe_layer_freq == 1
-    described: dict[str, Any] = {}
-    places: dict[Any, Any] = {}
+    stacked = not model.hybrid and args.moe_layer_freq == 1  # Megatron stacks the layers only if they are all alike.
+    entries: dict[str, Any] = {}
+    storage_infos: dict[Any, Any] = {}
     folder.mkdir()
 
     def store(value: Any, key: str, starts: Any = None) -> None:
-        torch.save(value, content := io.BytesIO())
-        places[metadata.MetadataIndex(key, starts)] = filesystem._StorageInfo(_CHUNKS, file.tell(), content.tell())
+        """Appends one object to the data file, and records where it is."""
+        content = io.BytesIO()
+        torch.save(value, content)
+        storage_infos[metadata.MetadataIndex(key, starts)] = filesystem._StorageInfo(
+            _DATA_FILE, file.tell(), content.tell()
+        )
         file.write(content.getbuffer())
 
-    with (folder / _CHUNKS).open("wb") as file:
+    with (folder / _DATA_FILE).open("wb") as file:
         for name, weight in weights.items():
-            tensor = Tensor(name, weight.shape, model)
-            keys, layer = tensor.places(stacked=stacked)[0]
-            stack = [] if layer is None else [(layer, model.layers)]
+            tensor = MegatronTensor(name, weight.shape, model)
+            keys, layer = tensor.locations(stacked=stacked)[0]
+            stack = [] if layer is None else [(layer, model.layers)]  # The index and size along the axis of layers.
             parts = dict(zip(keys, tensor.split(weight.read()), strict=True))
             if name.endswith(".router") and args.add_bias_linear:
                 parts[keys[0].replace("mlp.router.weight", ROUTER_BIAS)] = np.zeros_like(parts[keys[0]][:, 0])
             for key, part in parts.items():
                 chunk = torch.from_numpy(np.array(part, np.float32, order="C")).to(getattr(torch, part.dtype.name))
                 chunk = chunk[None] if stack else chunk
-                starts = torch.Size([n for n, _ in stack] + [0] * part.ndim)
-                size = torch.Size([n for _, n in stack] + list(part.shape))
-                whole = metadata.TensorStorageMetadata(metadata.TensorProperties(chunk.dtype), size, [])
-                described.setdefault(key, whole).chunks.append(metadata.ChunkStorageMetadata(starts, chunk.shape))
+                starts = torch.Size([index for index, _ in stack] + [0] * part.ndim)
+                size = torch.Size([count for _, count in stack] + list(part.shape))
+                entry = metadata.TensorStorageMetadata(metadata.TensorProperties(chunk.dtype), size, [])
+                entries.setdefault(key, entry).chunks.append(metadata.ChunkStorageMetadata(starts, chunk.shape))
                 store(chunk, key, starts)
-                for state in _states(key, stack, len(part)):
-                    described[state] = metadata.BytesStorageMetadata()
+                for state in _extra_state_keys(key, stack, len(part)):
+                    entries[state] = metadata.BytesStorageMetadata()
                     store([None], state)
-    index = metadata.Metadata(described, {}, places, metadata.StorageMeta(save_id=str(uuid.uuid4())))
+    index = metadata.Metadata(entries, {}, storage_infos, metadata.StorageMeta(save_id=str(uuid.uuid4())))
     (folder / METADATA).write_bytes(pickle.dumps(index))
     (folder / "metadata.json").write_text(json.dumps(_FORMAT))
-    torch.save({"args": _saved(args, model), "checkpoint_version": 3.0, "iteration": 0}, folder / COMMON)
+    torch.save({"args": _saved_arguments(args, model), "checkpoint_version": 3.0, "iteration": 0}, folder / COMMON)
 
 
-def _states(key: str, stack: list[tuple[int, int]], experts: int) -> list[str]:
-    if not (module := _WITH_STATE.fullmatch(key)):
+def _extra_state_keys(key: str, stack: list[tuple[int, int]], experts: int) -> list[str]:
+    """Returns the keys of the `_extra_state` entries that Megatron expects beside the tensor `key`.
+
+    Each ends in `shard_INDICES_SIZES`, which gives its position among the layers (`stack`) and the experts.
+    """
+    module = _HAS_EXTRA_STATE.fullmatch(key)
+    if not module:
         return []
-    axes = [[*stack, (n, experts)] for n in range(experts)] if ".experts.experts." in key else [stack or [(0, 1)]]
-    names = ("_".join(".".join(map(str, side)) for side in zip(*own, strict=True)) for own in axes)
-    return [f"{module[1]}._extra_state/shard_{name}" for name in names]
+    if ".experts.experts." in key:
+        positions = [[*stack, (expert, experts)] for expert in range(experts)]
+    else:
+        positions = [stack or [(0, 1)]]
+    keys = []
+    for axes in positions:
+        indices = ".".join(str(index) for index, _ in axes)
+        sizes = ".".join(str(size) for _, size in axes)
+        keys.append(f"{module[1]}._extra_state/shard_{indices}_{sizes}")
+    return keys
 
 
-def _saved(args: Arguments, model: ModelConfig) -> argparse.Namespace:
-    """With the values that Megatron works out, and the names of its older releases too."""
+def _saved_arguments(args: Arguments, model: ModelConfig) -> argparse.Namespace:
+    """Returns the `args` to save: the model's flags, what Megatron derives, and older releases' names."""
     values = {flag.name: getattr(args, flag.name) for flag in table().values() if flag.kind == "model"}
     values |= {name: getattr(args, name) for name in ("bf16", "fp16", "vocab_size", "make_vocab_size_divisible_by")}
     values |= {"kv_channels": model.nope_dim, "ffn_hidden_size": model.hidden, "padded_vocab_size": model.vocabulary}

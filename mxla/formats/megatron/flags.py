@@ -1,4 +1,7 @@
-"""Reads a Megatron command line against flags.tsv."""
+"""Parses a Megatron command line without Megatron, from the table of all its flags in flags.tsv.
+
+Each flag has a kind, and verdicts.py says for each kind whether mxla honours it, refuses it or ignores it.
+"""
 
 import argparse
 import ast
@@ -13,65 +16,72 @@ from typing import Any, NamedTuple, NoReturn
 from mxla.errors import InputError
 from mxla.formats.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
 
-_MOST_LAYERS = 4096
-_RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}  # Since 0.12.
+_MAX_LAYERS = 4096  # Bounds the list that a pattern such as `[1]*N` may build.
+# The names in Megatron's `args` that have changed since release 0.12, old to new.
+_RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
 
 
 class Flag(NamedTuple):
-    """Of one that has no effect, only the first three and `releases` are known."""
+    """One row of flags.tsv. For a flag without effect, only `flag`, `kind`, `values` and `releases` are filled in."""
 
-    flag: str
-    kind: str
-    values: str  # How many, as argparse counts them.
+    flag: str  # As it is typed, such as "--num-layers".
+    kind: str  # A key of one of the tables in verdicts.py.
+    values: str  # How many values it takes, as argparse's `nargs`.
     type: str
     default: Any
-    name: str  # Of its value in Megatron's `args`.
+    name: str  # Its attribute in Megatron's `args`.
     choices: list[str]
-    refused: list[str]
-    releases: str  # "before 0.18" or "from 0.18" if only those have it, and else empty.
+    refused: list[str]  # The choices that mxla does not support.
+    releases: str  # "before 0.18" or "from 0.18" if only those releases of Megatron have it, and otherwise empty.
 
 
 @functools.cache
 def table() -> dict[str, Flag]:
-    found = {}
+    """Returns all of Megatron's flags, by their spelling on the command line."""
+    flags = {}
     with Path(__file__).with_name("flags.tsv").open() as file:
         for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE, restval=""):
-            read: dict[str, Any] = {
+            parsed: dict[str, Any] = {
                 "default": json.loads(row["default"] or "null"),
                 "name": row["name"] or row["flag"][2:].replace("-", "_"),
             }
-            read |= {column: row[column].split() for column in ("choices", "refused")}
-            found[row["flag"]] = Flag(**{**row, **read})
-    return found
+            parsed |= {column: row[column].split() for column in ("choices", "refused")}
+            flags[row["flag"]] = Flag(**{**row, **parsed})
+    return flags
 
 
 def flag_of(name: str) -> str:
+    """Returns the flag, such as "--num-layers", that sets this attribute of Megatron's `args`."""
     return next(flag.flag for flag in table().values() if flag.name == name)
 
 
+# argparse's errors name a type by its function, so users see the names `pattern` and `pair`.
 def _pattern(text: str) -> int | list[int]:
-    """A number, or lists that are added and repeated: `[0]*3+[1]*58`."""
+    """Parses `--moe-layer-freq` without `eval`: a number, or lists added and repeated as in `[0]*3+[1]*58`."""
 
-    def value(node: ast.expr) -> Any:
+    def evaluate(node: ast.expr) -> Any:
         match node:
             case ast.Constant(int(number)):
                 return number
             case ast.List(items) if all(getattr(item, "value", None) in (0, 1) for item in items):
-                return list(map(value, items))
-            case ast.BinOp(left, ast.Add() | ast.Mult() as operator, right):
-                a, b = value(left), value(right)
-                sizes = [x if isinstance(x, int) else len(x) for x in (a, b)]
-                if isinstance(operator, ast.Add) or sizes[0] * sizes[1] <= _MOST_LAYERS:
-                    return a + b if isinstance(operator, ast.Add) else a * b
+                return list(map(evaluate, items))
+            case ast.BinOp(left, ast.Add(), right):
+                return evaluate(left) + evaluate(right)
+            case ast.BinOp(left, ast.Mult(), right):
+                factors = [evaluate(left), evaluate(right)]
+                sizes = [factor if isinstance(factor, int) else len(factor) for factor in factors]
+                if sizes[0] * sizes[1] <= _MAX_LAYERS:
+                    return factors[0] * factors[1]
         raise ValueError(text)
 
     try:
-        return value(ast.parse(text.strip("'\" "), mode="eval").body)
+        return evaluate(ast.parse(text.strip("'\" "), mode="eval").body)
     except (SyntaxError, RecursionError):
         raise ValueError(text) from None
 
 
 def _pair(text: str) -> tuple[int, int]:
+    """Parses two integers with a comma between them, with or without parentheses."""
     first, second = map(int, text.strip("()").split(","))
     return first, second
 
@@ -80,7 +90,7 @@ _TYPES: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "pattern"
 
 
 class Arguments(argparse.Namespace):
-    """Megatron's `args`, as far as they matter here. `given` has the flags that were typed."""
+    """Megatron's `args`, without the flags that have no effect. `given` maps each typed flag to its value."""
 
     def __init__(self) -> None:
         super().__init__(**{flag.name: flag.default for flag in table().values() if flag.kind not in NO_EFFECT})
@@ -88,67 +98,85 @@ class Arguments(argparse.Namespace):
 
     @staticmethod
     def renamed(saved: Mapping[str, Any]) -> dict[str, Any]:
-        """A checkpoint's `args` under today's names."""
+        """Returns a checkpoint's saved `args` under the names of Megatron's current release."""
         return {_RENAMED.get(name, name): value for name, value in saved.items()}
 
     def take(self, saved: Mapping[str, Any], *kinds: str) -> None:
-        """From a checkpoint's `args`."""
+        """Copies the values of all flags of these kinds from a checkpoint's saved `args`."""
         saved = self.renamed(saved)
-        vars(self).update({x.name: saved[x.name] for x in table().values() if x.kind in kinds and x.name in saved})
+        for flag in table().values():
+            if flag.kind in kinds and flag.name in saved:
+                setattr(self, flag.name, saved[flag.name])
 
     def refusals(self) -> dict[str, str]:
-        """The flags that are unsupported as they stand, and why."""
-        found = {}
+        """Returns the flags whose present values mxla does not support, each with the reason."""
+        reasons = {}
         for flag in table().values():
             value = getattr(self, flag.name, None)
-            twin = flag.flag not in self.given and any(table()[x].name == flag.name for x in self.given)
-            if flag.kind in UNSUPPORTED and value not in (flag.default, None) and not twin:
-                found[flag.flag] = UNSUPPORTED[flag.kind]
-            elif refused := [x for x in as_list(value) if x in flag.refused]:
-                others = ", ".join(x for x in flag.choices if x not in flag.refused)
-                found[flag.flag] = f"{refused[0]} is not supported (these are: {others})."
-        return found
+            # Several flags can set one attribute. Only the one that was typed is blamed.
+            set_by_other = flag.flag not in self.given and any(table()[typed].name == flag.name for typed in self.given)
+            if flag.kind in UNSUPPORTED and value not in (flag.default, None) and not set_by_other:
+                reasons[flag.flag] = UNSUPPORTED[flag.kind]
+            elif refused := [choice for choice in as_list(value) if choice in flag.refused]:
+                supported = ", ".join(choice for choice in flag.choices if choice not in flag.refused)
+                reasons[flag.flag] = f"{refused[0]} is not supported (these are: {supported})."
+        return reasons
 
     def verdicts(self, refusals: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-        """Of each flag that was typed or is refused, with the reason."""
-        found = {}
+        """Returns "honoured", "no_effect" or "unsupported", with a reason, for each typed or refused flag."""
+        verdicts = {}
         for flag in self.given:
             kind = table()[flag].kind
             why = NO_EFFECT.get(kind, "It has its default, which asks for nothing.")
-            found[flag] = ("honoured", "") if kind in HONOURED else ("no_effect", why)
-        return found | {flag: ("unsupported", why) for flag, why in refusals.items()}
+            verdicts[flag] = ("honoured", "") if kind in HONOURED else ("no_effect", why)
+        return verdicts | {flag: ("unsupported", why) for flag, why in refusals.items()}
 
 
 def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    """Returns a flag's value as a list: empty for None, and with one item for a single value."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
 
 
-class _Keep(argparse.Action):
+class _RecordFlag(argparse.Action):
+    """Records a flag in `given` and, unless it has no effect, sets its attribute."""
+
     def __call__(self, parser: Any, arguments: Any, values: Any, typed: str | None = None) -> None:
         flag = table()[self.option_strings[0]]
-        arguments.given[flag.flag] = value = {"on": True, "off": False}.get(flag.type, values)
+        value = {"on": True, "off": False}.get(flag.type, values)  # `on` and `off` are store_true and store_false.
+        arguments.given[flag.flag] = value
         if flag.kind not in NO_EFFECT:
             setattr(arguments, flag.name, value)
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises InputError where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(message.removeprefix("argument ").replace("invalid _", "invalid "))
 
 
 def parse(words: Sequence[str]) -> Arguments:
-    """As in Megatron, a flag cannot be abbreviated, and a repeated one keeps its last value."""
+    """Parses the words that follow the name of Megatron's script.
+
+    As in Megatron, a flag cannot be abbreviated, and a repeated one keeps its last value.
+    """
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for flag in table().values():
-        count: Any = None if flag.values == "1" else int(flag.values) if flag.values.isdigit() else flag.values
+        nargs: Any = flag.values
+        if flag.values == "1":
+            nargs = None  # A single value, where nargs=1 would give a list.
+        elif flag.values.isdigit():
+            nargs = int(flag.values)
         convert = _TYPES.get(flag.type, str)
-        parser.add_argument(flag.flag, action=_Keep, nargs=count, type=convert, choices=flag.choices or None)
-    arguments, others = parser.parse_known_args(words, Arguments())
-    unknown = [word.partition("=")[0] for word in others if word.startswith("--")]
+        parser.add_argument(flag.flag, action=_RecordFlag, nargs=nargs, type=convert, choices=flag.choices or None)
+    arguments, unparsed = parser.parse_known_args(words, Arguments())
+    unknown = [word.partition("=")[0] for word in unparsed if word.startswith("--")]
     if unknown:
         nearest = (difflib.get_close_matches(word[:100], table(), 1, 0)[0] for word in unknown)
         pairs = zip(unknown, nearest, strict=True)
         raise InputError("\n".join(f"Megatron has no flag {word}. Did you mean {near}?" for word, near in pairs))
-    if others:
-        raise InputError(f"{others[0]!r} belongs to no flag. Give only what follows the name of Megatron's script.")
+    if unparsed:
+        raise InputError(f"{unparsed[0]!r} belongs to no flag. Give only what follows the name of Megatron's script.")
     return arguments

@@ -1,4 +1,4 @@
-"""What the tables of the translation share."""
+"""Pairs mxla's settings with Megatron's arguments, and holds the helpers that translate the one into the other."""
 
 import contextlib
 import re
@@ -8,9 +8,9 @@ from typing import Any
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, flag_of
 
-type Settings = dict[str, Any]
+type Settings = dict[str, Any]  # mxla's settings by dotted name, such as "model.width".
 
-# Our setting, and the name in Megatron's `args` that it comes from.
+# For each mxla setting, the attribute of Megatron's `args` that it comes from.
 SOURCES = {
     "model.layers": "num_layers",
     "model.pattern": "hybrid_override_pattern",
@@ -117,40 +117,50 @@ SOURCES = {
 
 
 def copied(args: Arguments, section: str, keys: str) -> Settings:
-    """The settings that are just their flags' values. One that Megatron leaves unset keeps our default."""
-    names = (f"{section}.{key}" for key in keys.split())
-    return {name: value for name in names if (value := getattr(args, SOURCES[name])) is not None}
+    """Returns settings that simply equal their flags' values. `keys` lists their names in `section`, with spaces.
+
+    A flag that Megatron leaves at None is left out, so that its setting keeps mxla's default.
+    """
+    names = [f"{section}.{key}" for key in keys.split()]
+    values = {name: getattr(args, SOURCES[name]) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def within(section: str, **settings: Any) -> Settings:
+    """Returns the keyword arguments as settings of `section`: `within("train", seed=1)` is `{"train.seed": 1}`."""
     return {f"{section}.{key}": value for key, value in settings.items()}
 
 
 def require(args: Arguments, *names: str, because: str = "The job") -> None:
+    """Refuses if any of these attributes of `args` is unset. `because` is what needs them, for the message."""
     if missing := [flag_of(name) for name in names if getattr(args, name) is None]:
         raise InputError(f"{because} needs {' and '.join(missing)}.")
 
 
 def at_most_one(args: Arguments, *names: str) -> None:
-    if len(chosen := [flag_of(name) for name in names if getattr(args, name)]) > 1:
-        raise InputError(f"{' and '.join(chosen)} contradict each other: leave one out.")
+    """Refuses if more than one of these attributes of `args` is set."""
+    flags = [flag_of(name) for name in names if getattr(args, name)]
+    if len(flags) > 1:
+        raise InputError(f"{' and '.join(flags)} contradict each other: leave one out.")
 
 
 def chosen(value: Any, meanings: Mapping[Any, Any]) -> Any:
-    """Others are spelt as here."""
+    """Translates a value by the table `meanings`. A value that is not in it is the same on both sides."""
     return meanings.get(value, value)
 
 
 @contextlib.contextmanager
 def naming_flags() -> Iterator[None]:
-    """Adds to an error the flags of the settings that it names."""
+    """Appends to an InputError from the block the Megatron flag of each mxla setting that it mentions."""
     try:
         yield
     except InputError as error:
-        message, found = str(error), dict[str, str]()
+        message = str(error)
         sections = re.findall(r"^([\w.]+): ", message, re.MULTILINE)
+        flags = {}
         for word in re.findall(r"(?<![\w.-])[a-z][\w.]*\w", message):
             for name in (word, *(f"{section}.{word}" for section in sections)):
-                found |= {word: flag_of(SOURCES[name])} if name in SOURCES else {}
-        legend = ", ".join(f"{word} is {flag}" for word, flag in found.items())
-        raise InputError(f"{message}\n(Here {legend}.)" if found else message) from None
+                if name in SOURCES:
+                    flags[word] = flag_of(SOURCES[name])
+        legend = ", ".join(f"{word} is {flag}" for word, flag in flags.items())
+        raise InputError(f"{message}\n(Here {legend}.)" if flags else message) from None

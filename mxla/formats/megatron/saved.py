@@ -1,4 +1,4 @@
-"""A Megatron checkpoint as a saved model."""
+"""Opens a Megatron `torch_dist` checkpoint as a `SavedModel`: its settings, its weights and Adam's state."""
 
 import functools
 import re
@@ -19,26 +19,33 @@ from mxla.formats.megatron.flags import Arguments
 from mxla.formats.megatron.model import model_refusals, model_settings
 from mxla.formats.megatron.rules import naming_flags
 from mxla.formats.megatron.shards import Shards, latest
-from mxla.formats.megatron.tensors import ROUTER_BIAS, Tensor
+from mxla.formats.megatron.tensors import ROUTER_BIAS, MegatronTensor
 
-TOKENIZER = "tokenizer"  # A folder beside the checkpoints, in which an export leaves it.
+TOKENIZER = "tokenizer"  # The folder beside the checkpoints in which an export leaves the tokenizer.
 _EMBEDDING = "embedding.word_embeddings.weight"
-_OF_THE_OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.*)")
+# The groups are the kind of state, such as `exp_avg`, and the key of its weight.
+_OPTIMIZER_KEY = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.*)")
 
 
-class _Lazy:
-    """An array that is read when it is indexed."""
+class _LazyArray:
+    """A float32 array that reads its weight each time that it is indexed."""
 
     dtype = np.dtype(np.float32)
 
     def __init__(self, weight: Weight) -> None:
-        self.shape, self._read = weight.shape, weight.read
+        self.shape = weight.shape
+        self._read = weight.read
 
     def __getitem__(self, box: Any) -> np.ndarray:
         return self._read()[box]
 
 
 class MegatronCheckpoint:
+    """A decoder's checkpoint. `folder` is one iteration, or a `--save` folder whose latest one is taken.
+
+    `common` holds all that is not sharded, and `saved_arguments` the `args` that Megatron saved.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.path = latest(folder)
         self._shards = Shards(self.path)
@@ -48,7 +55,8 @@ class MegatronCheckpoint:
             raise InputError(f"{self.path} lacks the arguments or the embedding that Megatron-LM saves with a decoder.")
         if any(name.startswith(("lm_head.", "encoder.")) for name in self._shards.shapes):
             raise InputError(f"{self.path} holds a BERT or a T5. Of Megatron's checkpoints, only a decoder's is read.")
-        self._args = args = Arguments()
+        args = Arguments()
+        self._args = args
         args.take(self.saved_arguments, "model", "routing", "architecture")
         if refused := args.refusals() | model_refusals(args):
             listed = "".join(f"\n  {flag}: {why}" for flag, why in refused.items())
@@ -61,7 +69,7 @@ class MegatronCheckpoint:
             self.config = Config.from_settings(model_settings(args), sizes, self._tokenizer_settings())
 
     def _tokenizer_settings(self) -> dict[str, Any]:
-        """Only what lies beside it: the paths in its arguments are those of another machine."""
+        """Names the tokenizer beside the checkpoint, if any. The saved paths are another machine's."""
         folder = self.path.parent / TOKENIZER
         return {"data.tokenizer": folder} if has_tokenizer(folder) else {}
 
@@ -72,56 +80,83 @@ class MegatronCheckpoint:
     @property
     def published(self) -> ExportMetadata:
         args = self._args
-        dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
+        if args.bf16:
+            dtype = "bfloat16"
+        elif args.fp16:
+            dtype = "float16"
+        else:
+            dtype = "float32"
         return ExportMetadata(context=args.max_position_embeddings or args.seq_length or 1, dtype=dtype)
 
     @property
     def fingerprint(self) -> int:
-        """The metadata has an id that is drawn for each save."""
+        """A checksum of the metadata file, which holds a random id for each save."""
         return zlib.crc32((self.path / METADATA).read_bytes())
 
     @functools.cached_property
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, MegatronTensor]:
         model = self.config.model
-        return {name: Tensor(name, shape, model) for name, shape in weight_shapes(model).items()}
+        return {name: MegatronTensor(name, shape, model) for name, shape in weight_shapes(model).items()}
 
-    def _found(self, stored: dict[str, str], used: set[str], fault: Callable[[str], None]) -> dict[str, Weight]:
-        """`stored` maps a weight's key to the tensor to read for it. `fault` is told what is missing or misshapen."""
-        shards, found = self._shards, {}
+    def _match_weights(
+        self, stored: dict[str, str], used: set[str], report: Callable[[str], None]
+    ) -> dict[str, Weight]:
+        """Finds the stored tensors for each of the model's weights, and returns them by mxla's names.
+
+        `stored` maps Megatron's key of a weight to the key of the tensor to read: the weight itself, or its optimizer
+        state. The keys that are read are added to `used`. `report` is told of each weight that is missing or has the
+        wrong shape.
+        """
+        weights = {}
         for name, tensor in self._tensors.items():
-            places = [*tensor.places(stacked=False), *tensor.places(stacked=True)]
-            if not (place := next((x for x in places if stored.keys() >= set(x.keys)), None)):
-                fault(f"lacks {places[0].keys[0]}")
+            candidates = [*tensor.locations(stacked=False), *tensor.locations(stacked=True)]
+            location = next((candidate for candidate in candidates if stored.keys() >= set(candidate.keys)), None)
+            if location is None:
+                report(f"lacks {candidates[0].keys[0]}")
                 continue
-            keys, stack = [stored[key] for key in place.keys], (self.config.model.layers,) * (place.layer is not None)
-            have, need = [shards.shapes[key] for key in keys], [stack + shape for shape in tensor.shapes]
-            if have != need:
-                fault(f"holds {keys[0]} with the shape {have[0]}, but its arguments mean {need[0]}")
+            keys = [stored[key] for key in location.keys]
+            layer_axis = () if location.layer is None else (self.config.model.layers,)
+            actual = [self._shards.shapes[key] for key in keys]
+            expected = [layer_axis + shape for shape in tensor.shapes]
+            if actual != expected:
+                report(f"holds {keys[0]} with the shape {actual[0]}, but its arguments mean {expected[0]}")
                 continue
             used.update(keys)
-            found[name] = Weight(tensor.shape, functools.partial(self._read, tensor, keys, place.layer))
-        return found
+            weights[name] = Weight(tensor.shape, functools.partial(self._read, tensor, keys, location.layer))
+        return weights
 
-    def _read(self, tensor: Tensor, keys: list[str], layer: int | None) -> np.ndarray:
+    def _read(self, tensor: MegatronTensor, keys: list[str], layer: int | None) -> np.ndarray:
         return tensor.join([self._shards.read(key, layer) for key in keys])
 
     def weights(self) -> Weights:
+        """Returns the weights under mxla's names, and refuses tensors that are missing or left over."""
+
         def refuse(why: str) -> None:
             raise InputError(f"{self.path} {why}.")
 
         keys = {key for key in self._shards.shapes if not re.match(r"(chained_\d+\.)*optimizer\.|.*_extra_state", key)}
-        found = self._found({key: key for key in keys}, used := set[str](), refuse)
+        used: set[str] = set()
+        weights = self._match_weights({key: key for key in keys}, used, refuse)
         for key in (key for key in keys if key.endswith(ROUTER_BIAS)):
             if self._shards.read(key).any():
                 refuse(f"holds {key}, a trained bias of the router's logits, which mxla's router lacks")
             used.add(key)
         if unused := sorted(keys - used):
             refuse(f"holds {', '.join(unused[:3])}, for which the model of its arguments has no place")
-        return found
+        return weights
 
-    def _of_the_optimizer(self, *kinds: str) -> dict[str, Weight]:
-        matches = filter(None, map(_OF_THE_OPTIMIZER.fullmatch, self._shards.shapes))
-        return self._found({x[2]: x[0] for x in matches if x[1] in kinds}, set(), lambda _: None)
+    def _optimizer_state(self, *kinds: str) -> dict[str, Weight]:
+        """Returns the optimizer's tensors of these kinds, for the weights that have one."""
+        stored = {}
+        for key in self._shards.shapes:
+            match = _OPTIMIZER_KEY.fullmatch(key)
+            if match and match[1] in kinds:
+                stored[match[2]] = key
+        return self._match_weights(stored, set(), lambda _: None)
+
+    def _master_weights(self) -> Weights:
+        """Returns the optimizer's float32 copy of each weight that has one, and the others as they are."""
+        return {**self.weights(), **self._optimizer_state("fp32_param", "param")}
 
     @property
     def progress(self) -> Progress | None:
@@ -129,36 +164,46 @@ class MegatronCheckpoint:
         if self.path.name == "release" or not isinstance(step, int) or not step:
             return None
         samples = self.saved_arguments.get("consumed_train_samples", 0)
-        return Progress(
-            step, samples, lambda: {**self.weights(), **self._of_the_optimizer("fp32_param", "param")}, self._moments
-        )
+        return Progress(step, samples, self._master_weights, self._moments)
 
     def _moments(self) -> dict[str, Any]:
-        """Refuses a checkpoint from which they cannot be read."""
-        first, second = self._of_the_optimizer("exp_avg"), self._of_the_optimizer("exp_avg_sq")
-        if not first.keys() == second.keys() == {name for name in self._tensors if not name.endswith("router_bias")}:
+        """Returns Adam's step and moments as mxla's logical arrays, or refuses if they cannot be read."""
+        first = self._optimizer_state("exp_avg")
+        second = self._optimizer_state("exp_avg_sq")
+        trained = {name for name in self._tensors if not name.endswith("router_bias")}
+        if first.keys() != trained or second.keys() != trained:
             if any("optimizer." in key for key in self._shards.shapes):
                 fault = "does not hold Adam's state by parameter, and mxla cannot read the distributed optimizer's form"
                 remedy = "Have Megatron save it once more with --dist-ckpt-optim-fully-reshardable, or go on"
             else:
-                fault, remedy = "holds no state of the optimizer", "Go on"
+                fault = "holds no state of the optimizer"
+                remedy = "Go on"
             raise InputError(
                 f"{self.path} {fault}. {remedy} with a fresh optimizer: --no-load-optim, which also starts the "
                 "schedule again (for `mxla train`, checkpoint.take_over=position)."
             )
-        arrays = {
-            f"{kind}.{name}": _Lazy(x) for kind, own in (("mu", first), ("nu", second)) for name, x in own.items()
-        }
-        return {
-            "count": np.array(_adams_step(self.common.get("optimizer")) or self.common["iteration"], np.int32)
-        } | arrays
+        step = _adam_step(self.common.get("optimizer")) or self.common["iteration"]
+        arrays: dict[str, Any] = {"count": np.array(step, np.int32)}
+        arrays |= {f"mu.{name}": _LazyArray(moment) for name, moment in first.items()}
+        arrays |= {f"nu.{name}": _LazyArray(moment) for name, moment in second.items()}
+        return arrays
 
 
-def _adams_step(state: Any) -> int | None:
-    """It lags the iteration by the steps that were skipped. Each of Megatron's optimizers nests it in its own way."""
-    if not isinstance(state, dict | list):
+def _adam_step(state: Any) -> int | None:
+    """Finds Adam's step count in an optimizer's state, which each of Megatron's optimizers nests differently.
+
+    The count lags the iteration by the number of steps that were skipped.
+    """
+    if isinstance(state, dict):
+        step = state.get("common_step", state.get("step"))
+        if isinstance(step, int | float | np.ndarray):
+            return int(np.ravel(step)[0])
+        children = list(state.values())
+    elif isinstance(state, list):
+        children = state
+    else:
         return None
-    own = state.get("common_step", state.get("step")) if isinstance(state, dict) else None
-    if isinstance(own, int | float | np.ndarray):
-        return int(np.ravel(own)[0])
-    return next(filter(None, map(_adams_step, state.values() if isinstance(state, dict) else state)), None)
+    for child in children:
+        if step := _adam_step(child):
+            return step
+    return None

@@ -1,4 +1,4 @@
-"""The files of one `torch_dist` checkpoint: tensors in chunks, whatever layout wrote them."""
+"""Reads the files of one `torch_dist` checkpoint, joining each tensor's chunks whatever layout wrote them."""
 
 import contextlib
 import math
@@ -15,9 +15,10 @@ from mxla.formats.megatron.pickles import unarchived, unpickled
 
 
 def latest(folder: Path) -> Path:
+    """Returns the checkpoint that a folder's tracker file names, or the folder itself if it is one checkpoint."""
     if not (folder / TRACKER).exists():
-        if found := sorted(folder.glob("iter_*")):
-            raise InputError(f"{folder} has no {TRACKER}: name one checkpoint, such as {found[-1]}.")
+        if iterations := sorted(folder.glob("iter_*")):
+            raise InputError(f"{folder} has no {TRACKER}: name one checkpoint, such as {iterations[-1]}.")
         return folder
     text = (folder / TRACKER).read_text("utf-8-sig", "replace").strip()
     if not re.fullmatch("release|[0-9]{1,18}", text):
@@ -26,12 +27,16 @@ def latest(folder: Path) -> Path:
 
 
 class _Chunk(NamedTuple):
+    """The part of a tensor that one rank saved."""
+
     starts: tuple[int, ...]
     sizes: tuple[int, ...]
-    place: dict[str, Any]
+    location: dict[str, Any]  # The `relative_path` of its file, and its `offset` and `length` there.
 
 
 class Shards:
+    """The contents of one `torch_dist` checkpoint. `shapes` has each tensor's global shape, by Megatron's key."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if not (folder / METADATA).exists():
@@ -42,49 +47,56 @@ class Shards:
             )
         with self._reading(METADATA):
             fields = unpickled((folder / METADATA).read_bytes()).fields
-            self._places = {
-                (index.fields["fqn"], index.fields.get("offset")): place.fields
-                for index, place in fields["storage_data"].items()
+            self._locations = {
+                (index.fields["fqn"], index.fields.get("offset")): location.fields
+                for index, location in fields["storage_data"].items()
             }
-            tensors = {key: x.fields for key, x in fields["state_dict_metadata"].items() if "chunks" in x.fields}
-            self.shapes: dict[str, tuple[int, ...]] = {key: x["size"] for key, x in tensors.items()}
-            self._chunks = {
-                key: [
-                    _Chunk(chunk.fields["offsets"], chunk.fields["sizes"], self._places[key, chunk.fields["offsets"]])
-                    for chunk in x["chunks"]
-                ]
-                for key, x in tensors.items()
-            }
+            self.shapes: dict[str, tuple[int, ...]] = {}
+            self._chunks: dict[str, list[_Chunk]] = {}
+            for key, entry in fields["state_dict_metadata"].items():
+                if "chunks" in entry.fields:  # The other entries are pickled objects.
+                    self.shapes[key] = entry.fields["size"]
+                    self._chunks[key] = [self._chunk(key, chunk.fields) for chunk in entry.fields["chunks"]]
+
+    def _chunk(self, key: str, fields: dict[str, Any]) -> _Chunk:
+        return _Chunk(fields["offsets"], fields["sizes"], self._locations[key, fields["offsets"]])
 
     def common(self) -> dict[str, Any]:
-        """The arguments, the iteration and the rest that is no tensor."""
+        """Returns the state that is not sharded: the arguments, the iteration, the scheduler and so on."""
         with self._reading(COMMON):
-            if place := self._places.get(("common_state/shard_0_1", None)):  # From 0.19 on.
-                return dict(self._loaded(place)[0])
+            # From Megatron 0.19 on, this state is among the shards and not in a file of its own.
+            if location := self._locations.get(("common_state/shard_0_1", None)):
+                return dict(self._load(location)[0])
             return dict(unarchived((self.folder / COMMON).read_bytes()))
 
     def read(self, key: str, layer: int | None = None) -> np.ndarray:
-        """In float32: the whole tensor, or one entry of its first dimension."""
-        shape, first, filled = self.shapes[key], layer or 0, 0
-        found = np.zeros(shape if layer is None else (1, *shape[1:]), np.float32)
-        for starts, sizes, place in self._chunks[key]:
-            if starts[0] < first + len(found) and first < starts[0] + sizes[0]:
-                with self._reading(place["relative_path"]):
-                    part = self._loaded(place).reshape(sizes)[max(first - starts[0], 0) :][: len(found)]
-                    corner = max(starts[0] - first, 0), *starts[1:]
-                    found[tuple(slice(a, a + n) for a, n in zip(corner, part.shape, strict=True))] = part
+        """Reads a tensor as float32: all of it, or only the index `layer` of its first axis."""
+        shape = self.shapes[key]
+        first = layer or 0
+        filled = 0
+        result = np.zeros(shape if layer is None else (1, *shape[1:]), np.float32)
+        for starts, sizes, location in self._chunks[key]:
+            if starts[0] < first + len(result) and first < starts[0] + sizes[0]:
+                with self._reading(location["relative_path"]):
+                    chunk = self._load(location).reshape(sizes)
+                    part = chunk[max(first - starts[0], 0) :][: len(result)]
+                    corner = (max(starts[0] - first, 0), *starts[1:])
+                    box = tuple(slice(start, start + size) for start, size in zip(corner, part.shape, strict=True))
+                    result[box] = part
                 filled += part.size
-        if filled != math.prod(found.shape):
+        if filled != math.prod(result.shape):
             raise InputError(f"The checkpoint {self.folder} is damaged: the chunks of {key} do not make it whole.")
-        return found if layer is None else found[0]
+        return result if layer is None else result[0]
 
-    def _loaded(self, place: dict[str, Any]) -> Any:
-        with (self.folder / Path(place["relative_path"]).name).open("rb") as file:
-            file.seek(place["offset"])
-            return unarchived(file.read(place["length"]))
+    def _load(self, location: dict[str, Any]) -> Any:
+        """Reads one saved object. Only the file's name is used, so that the path cannot leave the folder."""
+        with (self.folder / Path(location["relative_path"]).name).open("rb") as file:
+            file.seek(location["offset"])
+            return unarchived(file.read(location["length"]))
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
+        """Reports any failure within the block as damage to the file `name`."""
         try:
             yield
         except Exception as error:  # A damaged pickle can raise anything.

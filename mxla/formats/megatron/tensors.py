@@ -1,4 +1,4 @@
-"""Where Megatron keeps each of our weights, and in what shape."""
+"""Maps each mxla weight to its keys in a Megatron checkpoint, and converts between the two layouts."""
 
 import re
 from typing import NamedTuple
@@ -9,33 +9,35 @@ from mxla.config.model import ModelConfig
 from mxla.formats.huggingface.weight_transforms import ByGroup, Convolution
 
 ROUTER_BIAS = "mlp.router.bias"  # In releases after 0.12, a model with biases has this one too.
-_ATTENTION, _EXPERTS = "self_attention.linear_", "mlp.experts.experts.linear_"
-_FUSED = "layer_norm_{}"  # Transformer Engine keeps a norm within the linear layer that follows it.
-# By our module or weight: Transformer Engine's key, then those of other layers. `{}` is `weight` or `bias`.
-_OF_THE_ENDS = {
+_ATTENTION = "self_attention.linear_"
+_EXPERTS = "mlp.experts.experts.linear_"
+_FUSED_NORM = "layer_norm_{}"  # Transformer Engine keeps a norm within the linear layer that follows it.
+# Megatron's keys for each mxla module or weight: first the key with Transformer Engine's layers, then any that other
+# layer specs use. `{}` is `weight` or `bias`.
+_EMBEDDING_AND_HEAD_KEYS = {
     "embedding.tokens": ["embedding.word_embeddings.{}"],
     "embedding.positions": ["embedding.position_embeddings.weight"],
     "head.tokens": ["output_layer.{}"],
     "head.norm": ["decoder.final_layernorm.{}", "decoder.final_norm.{}"],
 }
-_OF_A_DEPTH = {
+_MTP_KEYS = {
     "input.token_norm": ["enorm.{}"],
     "input.hidden_norm": ["hnorm.{}"],
     "input.join": ["eh_proj.{}"],
     "head.norm": ["final_layernorm.{}"],
 }
-_OF_A_LAYER = {
-    "attention.norm": [f"{_ATTENTION}qkv.{_FUSED}", "input_layernorm.{}"],
+_LAYER_KEYS = {
+    "attention.norm": [f"{_ATTENTION}qkv.{_FUSED_NORM}", "input_layernorm.{}"],
     "attention.qkv": [_ATTENTION + "qkv.{}"],
     "attention.out": [_ATTENTION + "proj.{}"],
-    "attention.q_norm": ["self_attention.q_layernorm.{}", f"{_ATTENTION}q_up_proj.{_FUSED}"],
+    "attention.q_norm": ["self_attention.q_layernorm.{}", f"{_ATTENTION}q_up_proj.{_FUSED_NORM}"],
     "attention.k_norm": ["self_attention.k_layernorm.{}"],
-    "attention.kv_norm": [f"{_ATTENTION}kv_up_proj.{_FUSED}", "self_attention.kv_layernorm.{}"],
-    **{f"attention.{x}": [f"{_ATTENTION}{x}_proj.{{}}"] for x in ("q", "q_down", "q_up", "kv_down", "kv_up")},
-    "mlp.norm": [f"mlp.linear_fc1.{_FUSED}", "pre_mlp_layernorm.{}"],
+    "attention.kv_norm": [f"{_ATTENTION}kv_up_proj.{_FUSED_NORM}", "self_attention.kv_layernorm.{}"],
+    **{f"attention.{part}": [f"{_ATTENTION}{part}_proj.{{}}"] for part in ("q", "q_down", "q_up", "kv_down", "kv_up")},
+    "mlp.norm": [f"mlp.linear_fc1.{_FUSED_NORM}", "pre_mlp_layernorm.{}"],
     "mlp.up": ["mlp.linear_fc1.{}"],
     "mlp.down": ["mlp.linear_fc2.{}"],
-    "moe.norm": ["pre_mlp_layernorm.{}", f"mlp.linear_fc1.{_FUSED}"],
+    "moe.norm": ["pre_mlp_layernorm.{}", f"mlp.linear_fc1.{_FUSED_NORM}"],
     "moe.router": ["mlp.router.weight"],
     "moe.router_bias": ["mlp.router.expert_bias"],
     "moe.experts.up": [_EXPERTS + "fc1.weight"],
@@ -45,7 +47,7 @@ _OF_A_LAYER = {
     "moe.shared.up": ["mlp.shared_experts.linear_fc1.{}"],
     "moe.shared.down": ["mlp.shared_experts.linear_fc2.{}"],
     "moe.shared_gate": ["mlp.shared_experts.gate_weight"],
-    "mamba.norm": [f"mixer.in_proj.{_FUSED}", "norm.{}"],
+    "mamba.norm": [f"mixer.in_proj.{_FUSED_NORM}", "norm.{}"],
     "mamba.up": ["mixer.in_proj.{}"],
     "mamba.conv": ["mixer.conv1d.weight"],
     "mamba.conv_bias": ["mixer.conv1d.bias"],
@@ -55,62 +57,88 @@ _OF_A_LAYER = {
     "mamba.gain": ["mixer.norm.weight"],
     "mamba.down": ["mixer.out_proj.{}"],
 }
-_PARTS = {"mamba.up": ("z", "x", "B", "C", "dt"), "mamba.conv": ("x", "B", "C"), "mamba.conv_bias": ("x", "B", "C")}
+# Megatron saves each of these Mamba weights as several tensors, whose keys end in these names.
+_MAMBA_PARTS = {
+    "mamba.up": ("z", "x", "B", "C", "dt"),
+    "mamba.conv": ("x", "B", "C"),
+    "mamba.conv_bias": ("x", "B", "C"),
+}
 
 
-class Place(NamedTuple):
-    keys: list[str]  # Those of its parts.
-    layer: int | None  # If the tensors are stacks over layers.
+class Location(NamedTuple):
+    """Where a checkpoint may hold a weight."""
+
+    keys: list[str]  # One key, or one for each part of a Mamba weight.
+    layer: int | None  # The index along the tensors' first axis, if they are stacked over layers.
 
 
-class Tensor:
-    """One of our weights."""
+class MegatronTensor:
+    """One mxla weight, given by its name and shape, as a Megatron checkpoint stores it."""
 
     def __init__(self, name: str, shape: tuple[int, ...], model: ModelConfig) -> None:
-        self.shape, self._model = shape, model
-        found = re.fullmatch(r"(?:(layers|mtp)\.(\d+)\.)?(.*?)(?:\.(weight|bias))?", name)
-        assert found
-        self._stack, self._number, self._module, self._leaf = found.groups()
-        self._lead = int(self._module.startswith("moe.experts."))
-        self._matrix = bool(self._stack) and len(shape) > 1 + self._lead and not name.endswith("bias")
+        self.shape = shape
+        self._model = model
+        match = re.fullmatch(r"(?:(layers|mtp)\.(\d+)\.)?(.*?)(?:\.(weight|bias))?", name)
+        assert match
+        # `layers.3.mlp.up.weight` gives "layers", "3", "mlp.up" and "weight". The embedding and head have no stack.
+        self._stack, self._layer, self._module, self._leaf = match.groups()
+        self._expert_axes = 1 if self._module.startswith("moe.experts.") else 0
+        self._is_matrix = bool(self._stack) and len(shape) > 1 + self._expert_axes and not name.endswith("bias")
 
-    def places(self, *, stacked: bool) -> list[Place]:
-        """The first is where an export puts it."""
-        module, model = self._module, self._model
+    def locations(self, *, stacked: bool) -> list[Location]:
+        """Returns the locations that Megatron's layer specs use for this weight. An export takes the first.
+
+        With `stacked`, all layers share one tensor, as in Megatron's checkpoints of models whose layers are all alike.
+        """
+        module = self._module
+        layer = None
         if not self._stack:
-            prefixes, keys = [""], _OF_THE_ENDS[module]
+            prefixes = [""]
+            keys = _EMBEDDING_AND_HEAD_KEYS[module]
         elif self._stack == "layers":
-            prefixes, keys = ["decoder.layers." + f"{self._number}." * (not stacked)], _OF_A_LAYER[module]
+            prefixes = ["decoder.layers." if stacked else f"decoder.layers.{self._layer}."]
+            keys = _LAYER_KEYS[module]
+            layer = int(self._layer) if stacked else None
         else:
-            inner = [""] if module in _OF_A_DEPTH else ["transformer_layer.", "mtp_model_layer."]
-            prefixes, keys = [f"mtp.layers.{self._number}.{x}" for x in inner], (_OF_A_LAYER | _OF_A_DEPTH)[module]
-        if (model.latent and module in ("attention.norm", "attention.q_norm")) or (model.hybrid and not self._stack):
+            inner_names = [""] if module in _MTP_KEYS else ["transformer_layer.", "mtp_model_layer."]
+            prefixes = [f"mtp.layers.{self._layer}.{inner}" for inner in inner_names]
+            keys = (_LAYER_KEYS | _MTP_KEYS)[module]
+        # MLA's first two norms and a hybrid's final norm usually have the table's second key.
+        is_mla_norm = self._model.latent and module in ("attention.norm", "attention.q_norm")
+        if is_mla_norm or (self._model.hybrid and not self._stack):
             keys = keys[::-1]
-        parts = [f".{part}" for part in _PARTS.get(module, ())] or [""]
-        layer = int(self._number) if stacked and self._stack == "layers" else None
-        return [Place([x + key.format(self._leaf) + part for part in parts], layer) for x in prefixes for key in keys]
+        suffixes = [f".{part}" for part in _MAMBA_PARTS.get(module, ())] or [""]
+        whole_keys = [prefix + key.format(self._leaf) for prefix in prefixes for key in keys]
+        return [Location([key + suffix for suffix in suffixes], layer) for key in whole_keys]
 
-    def split(self, ours: np.ndarray) -> list[np.ndarray]:
-        """torch keeps a matrix's outputs first, and fuses them in our order."""
-        if form := self._form():
+    def split(self, weight: np.ndarray) -> list[np.ndarray]:
+        """Returns Megatron's tensors for the weight, one for each key of a location.
+
+        A matrix is transposed to [outputs, inputs]. Megatron fuses QKV and gated MLPs in the same order as mxla.
+        """
+        if transform := self._mamba_transform():
             mamba = self._model.mamba
             heads = mamba.head_count(self._model.width)
             sizes = {"z": heads * mamba.head_size, "x": heads * mamba.head_size, "dt": heads}
-            edges = np.cumsum([sizes.get(part, mamba.groups * mamba.state) for part in _PARTS[self._module]])
-            return np.split(form.split(ours, self._model)[0], edges[:-1])
-        if self._matrix:
-            return [ours.reshape(*self.shape[: self._lead + 1], -1).swapaxes(-1, -2)]
-        return [ours.reshape(*self.shape[: self._lead], -1) if self._stack else ours]
+            edges = np.cumsum([sizes.get(part, mamba.groups * mamba.state) for part in _MAMBA_PARTS[self._module]])
+            return np.split(transform.split(weight, self._model)[0], edges[:-1])
+        if self._is_matrix:
+            return [weight.reshape(*self.shape[: self._expert_axes + 1], -1).swapaxes(-1, -2)]
+        return [weight.reshape(*self.shape[: self._expert_axes], -1) if self._stack else weight]
 
     def join(self, parts: list[np.ndarray]) -> np.ndarray:
-        if form := self._form():
-            return form.join([np.concatenate(parts)], self._model)
-        return (parts[0].swapaxes(-1, -2) if self._matrix else parts[0]).reshape(self.shape)
+        """Builds mxla's weight from Megatron's tensors, as the inverse of `split`."""
+        if transform := self._mamba_transform():
+            return transform.join([np.concatenate(parts)], self._model)
+        return (parts[0].swapaxes(-1, -2) if self._is_matrix else parts[0]).reshape(self.shape)
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of the parts."""
-        return [part.shape for part in self.split(np.empty(self.shape, []))]  # Elements of no bytes.
+        """The shapes of the tensors that `split` returns."""
+        return [part.shape for part in self.split(np.empty(self.shape, []))]  # An empty dtype takes no memory.
 
-    def _form(self) -> ByGroup | None:
-        return None if self._module not in _PARTS else ByGroup() if self._module == "mamba.up" else Convolution()
+    def _mamba_transform(self) -> ByGroup | None:
+        """Returns the transform that reorders a Mamba weight's channels, or None for any other weight."""
+        if self._module not in _MAMBA_PARTS:
+            return None
+        return ByGroup() if self._module == "mamba.up" else Convolution()

@@ -1,5 +1,6 @@
-"""What becomes of each kind of flag in flags.tsv."""
+"""What mxla does with each kind of Megatron flag. The keys are the values of the column `kind` in flags.tsv."""
 
+# Flags that mxla follows. Each kind has its heading in the docs.
 HONOURED = {
     "model": "The model",
     "routing": "The training of routers",
@@ -10,6 +11,7 @@ HONOURED = {
     "layout": "Parallelism",
     "run": "Checkpoints, evaluation and logs",
 }
+# Flags that would change the result, and are refused unless they have their default. Each kind has its reason.
 UNSUPPORTED = {
     "architecture": "mxla's models do not have this.",
     "method": "mxla's trainer does not work this way.",
@@ -18,6 +20,7 @@ UNSUPPORTED = {
     "task": "This asks for another task than pretraining a language model.",
     "retired": "Megatron itself has retired this flag.",
 }
+# Flags that are accepted and ignored. Each kind has its reason.
 NO_EFFECT = {
     "idle": "It has none in Megatron either, without another script or a flag that is unsupported here.",
     "graphs": "XLA launches the whole step as CUDA graphs.",
