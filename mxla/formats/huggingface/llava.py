@@ -54,7 +54,7 @@ class Llava(HfArchitecture):
             return inner and _TEXT + inner
         return name.removeprefix("model.")
 
-    def transform(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
         if weight.startswith("projector."):
             return super().form(weight, model)
         family, prefix = (self.tower, _VIT) if weight.startswith("vision.") else (self.text, _TEXT)

@@ -109,7 +109,7 @@ class _T5(HfArchitecture):
     def canonical_name(self, name: str) -> str | None:
         return None if "EncDecAttention.relative_attention_bias" in name else name  # Early files have it, unused.
 
-    def transform(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
         transform, names = super().form(weight, model)
         if model.gated and weight.endswith("mlp.up.weight"):
             return GateAndValue(), [names[0].replace(".wi.", f".wi_{half}.") for half in (0, 1)]
