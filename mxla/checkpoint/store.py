@@ -321,9 +321,8 @@ class Store:
         saved = {}
         for step in self.steps():
             with contextlib.suppress(InputError):
-                saved[step] = self._retention.get(step) or RetentionSettings.of(
-                    Checkpoint(self.folder / str(step)).config
-                )
+                checkpoint = Checkpoint(self.folder / str(step))
+                saved[step] = self._retention.get(step) or RetentionSettings.of(checkpoint.config)
         self._retention = saved
         if self._newest in saved:
             self._uncommit_removable(saved)

@@ -34,7 +34,7 @@ def resolve_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[
     """Sets `args.vocab_size` to NullTokenizer's number of ids, if that is the tokenizer.
 
     `prefixes` are the paths of the job's token files. If nothing tells the count and it would change the job, this
-    refuses to guess. `resuming` says that `source` is the run's own checkpoint, which then counts above the flags.
+    refuses to guess. `resuming` says that `source` is the run's own checkpoint, which then overrules the flags.
     """
     if args.tokenizer_type != NULL:
         return

@@ -116,9 +116,8 @@ class _T5(HfArchitecture):
         return transform, names
 
     def copies(self, model: ModelConfig) -> dict[str, str]:
-        return super().copies(model) | {
-            f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")
-        }
+        embeddings = {f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")}
+        return super().copies(model) | embeddings
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         scaled = fields.get("scale_decoder_outputs", fields.get("tie_word_embeddings") is not False)
