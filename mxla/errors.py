@@ -4,37 +4,44 @@ import errno
 import importlib
 from typing import Any
 
+# I/O errors that a shared file system or a network may raise once and not again.
+_TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET, errno.EAGAIN)
+
 
 class InputError(ValueError):
     """A setting, file or machine that cannot work. The message gives the cause and the remedy."""
 
 
 class JobError(RuntimeError):
-    """A fault of a process or a device, which a restart may not meet again."""
+    """A process or a device has failed. A restart may succeed."""
 
 
 class Stopped(KeyboardInterrupt):
     """Ctrl-C has stopped a run."""
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows."""
+        """Returns the lines that IPython shows in place of a traceback."""
         return ["Stopped. Run the cell again to go on from the latest checkpoint, or open its folder with mxla.Run."]
 
 
 class StoppedProgram(Stopped, SystemExit):
-    """The same in a script. If nothing catches it, the script exits with `code` and without a traceback."""
+    """Ctrl-C has stopped a run in a script. Unless it is caught, the script exits with `code` and no traceback."""
 
     def __init__(self, code: int) -> None:
         SystemExit.__init__(self, code)
 
 
 def exit_status(error: Exception) -> int:
-    """2 if the same command would fail again, and 1 if a restart may help."""
-    passing = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET, errno.EAGAIN)
-    return 2 if isinstance(error, InputError) or (isinstance(error, OSError) and error.errno not in passing) else 1
+    """Returns a command's exit status: 2 if the same command would fail again, and 1 if a restart may help."""
+    if isinstance(error, InputError):
+        return 2
+    if isinstance(error, OSError) and error.errno not in _TRANSIENT_ERRNOS:
+        return 2
+    return 1
 
 
 def import_extra(module: str, extra: str, user: str) -> Any:
+    """Imports an optional dependency. If it is missing, the error says that the feature `user` needs `mxla[extra]`."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -1,4 +1,4 @@
-"""Opens a saved model."""
+"""`mxla.load_model`: opens a saved model for use from Python."""
 
 import os
 
@@ -6,25 +6,22 @@ from jax.typing import DTypeLike
 
 from mxla.cluster.gpus import claim_memory_share
 from mxla.config.root import Overrides, parse_overrides
-from mxla.formats.loading import (
-    AS_NEW_DATA,
-    network_for,
-    settings_of,
-    type_name,
-)
+from mxla.formats.loading import AS_NEW_DATA, network_for, settings_of, type_name
 from mxla.formats.opening import open_model, start_from
 from mxla.models.model import Model
 
 
 def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None, overrides: Overrides = ()) -> Model:
-    """A run folder's, Hugging Face folder's or Hub name's model, on one device unless `overrides` set `parallel.*`.
+    """Loads a model from a run folder, a Hugging Face folder or a Hub name.
 
-    `dtype` is the type of the computation; the weights stay float32.
+    The model is placed on one device, unless `overrides` set `parallel.*`. `dtype` is the type of the computation;
+    the weights stay float32.
     """
     claim_memory_share()
-    saved, given = open_model(source), parse_overrides(overrides)
-    compute = type_name(dtype)
-    own = {"precision.compute": compute, "checkpoint.start_from": saved.path}
-    config = settings_of(saved, own, AS_NEW_DATA, given)
-    network = network_for(config, given, trains=True)
-    return Model(config, network, start_from(saved, config.model, network, config.train.seed))
+    saved = open_model(source)
+    user_settings = parse_overrides(overrides)
+    defaults = {"precision.compute": type_name(dtype), "checkpoint.start_from": saved.path}
+    config = settings_of(saved, defaults, AS_NEW_DATA, user_settings)
+    scanned_model = network_for(config, user_settings, trains=True)
+    weights = start_from(saved, config.model, scanned_model, config.train.seed)
+    return Model(config, scanned_model, weights)

@@ -1,4 +1,4 @@
-"""What `mxla report` reads."""
+"""`mxla report`: summarizes a run from the files in its folder."""
 
 from pathlib import Path
 
@@ -9,5 +9,6 @@ from mxla.monitoring.report import Report
 
 
 def report_of(path: Path) -> Report:
+    """Reads the run folder at `path`. The run may still be training."""
     run = Run(path)
     return Report(run.path, run.config, live=is_held(run.path), checkpoints=Store(run.path).steps())

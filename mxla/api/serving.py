@@ -1,9 +1,10 @@
-"""What `mxla serve` does."""
+"""`mxla serve`: loads a model, compiles its steps and starts the HTTP server."""
 
 import logging
 
 from mxla.config.root import Overrides
 from mxla.errors import InputError
+from mxla.inference.engine import Engine
 from mxla.inference.generator import Generator
 from mxla.monitoring.progress import counting
 
@@ -24,6 +25,12 @@ def serve(
     queued: int,
     generation_config: bool = True,
 ) -> None:
+    """Serves `model` over HTTP until a signal arrives.
+
+    `context` is the most tokens of a prompt and its output together, `slots` the most sequences that run at once,
+    `chunk` the prefill chunk size and `cache_tokens` the size of the KV cache. None picks what suits the model and
+    the device. At most `queued` further sequences wait for a slot.
+    """
     try:
         from mxla.inference.server.bodies import Served
         from mxla.inference.server.listening import Server, bound
@@ -31,24 +38,44 @@ def serve(
         raise InputError(f"The server needs {error.name}: pip install 'mxla[serve]'.") from None
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable() and " " not in api_key):
         raise InputError("The API key must be printable ASCII without spaces, and not empty.")
-    with bound(host, port) as listener:
-        writer = Generator(model, overrides, "serve", generation_config=generation_config)
-        length = context or writer.context
-        if length > (writer.config.model.max_positions or length):
-            raise InputError(f"--context {length} is more than the model's {writer.context:,} positions.")
-        writer.warn_past_context(length)
-        penalizes = writer.prompts.sampling.penalizes
-        engine = writer.engine(length, slots=slots, chunk=chunk, cache_tokens=cache_tokens, penalizes=penalizes)
-        limits = engine.limits
-        if limits.length < length:
-            fact = f"the cache holds only {limits.length:,} tokens of a context of {length:,}"
-            if context:
-                raise InputError(f"With --context, {fact}: lower it, or raise --cache-tokens.")
-            _log.warning("%s, so longer requests are refused: --cache-tokens sets its size", fact)
-        sizes = limits.length, limits.slots, limits.pages * limits.page, len(limits.shapes)
-        _log.info("context %d, %d slots, %d cached tokens; compiling %d shapes", *sizes)
-        with counting("compiling", len(limits.shapes)) as advance:
-            for _ in engine.warm_up():
-                advance(1)
-        served = Served(model, writer.prompts, limits.length)
+
+    with bound(host, port) as listener:  # Bound first, so that a busy port is reported before the model loads.
+        generator = Generator(model, overrides, "serve", generation_config=generation_config)
+        engine = _build_engine(generator, context, slots, chunk, cache_tokens)
+        _warm_up(engine)
+        served = Served(model, generator.prompts, engine.limits.length)
         Server(engine, served, queued=queued, api_key=api_key).serve_on(listener, host)
+
+
+def _build_engine(
+    generator: Generator, context: int | None, slots: int | None, chunk: int | None, cache_tokens: int | None
+) -> Engine:
+    """Builds the engine. A context that the KV cache cannot hold is an error if the user asked for it, or shrinks."""
+    length = context or generator.context
+    max_positions = generator.config.model.max_positions
+    if max_positions and length > max_positions:
+        raise InputError(f"--context {length} is more than the model's {generator.context:,} positions.")
+    generator.warn_past_context(length)
+    penalizes = generator.prompts.sampling.penalizes
+    engine = generator.engine(length, slots=slots, chunk=chunk, cache_tokens=cache_tokens, penalizes=penalizes)
+    if engine.limits.length < length:
+        shortfall = f"the cache holds only {engine.limits.length:,} tokens of a context of {length:,}"
+        if context:
+            raise InputError(f"With --context, {shortfall}: lower it, or raise --cache-tokens.")
+        _log.warning("%s, so longer requests are refused: --cache-tokens sets its size", shortfall)
+    return engine
+
+
+def _warm_up(engine: Engine) -> None:
+    """Compiles every batch shape, so that no request waits for the compiler."""
+    limits = engine.limits
+    _log.info(
+        "context %d, %d slots, %d cached tokens; compiling %d shapes",
+        limits.length,
+        limits.slots,
+        limits.pages * limits.page,
+        len(limits.shapes),
+    )
+    with counting("compiling", len(limits.shapes)) as advance:
+        for _ in engine.warm_up():
+            advance(1)

@@ -1,4 +1,4 @@
-"""The batches that post-training quantization calibrates on and measures with."""
+"""Reads the batches on which post-training quantization is calibrated and then evaluated."""
 
 import itertools
 import logging
@@ -13,36 +13,46 @@ from mxla.data.sampling.native_order import Chain
 from mxla.data.sampling.rows import Batch, Sample, as_batch
 from mxla.formats.loading import settings_of, tokenizer_of
 
+_MAX_SEQ_LEN = 512  # Unless the user sets train.seq_len.
+_BATCH_SIZE = 4
 _log = logging.getLogger(__name__)
-_LONGEST = 512  # Tokens of a sample, unless train.seq_len is given.
-_AT_ONCE = 4
 
 
 def calibration_batches(
-    source: SavedModel, paths: Sequence[str], count: int, given: Mapping[str, Any]
+    source: SavedModel, paths: Sequence[str], num_samples: int, user_settings: Mapping[str, Any]
 ) -> tuple[list[Batch], list[Batch]]:
-    """Spread evenly over the data. Every third is held out."""
-    data = settings_of(source, given).data
-    if not (paths := paths or data.paths):
+    """Returns the calibration batches and the held-out batches, from samples spread evenly over the data.
+
+    Every third sample is held out. The data is `paths`, or else the model's own training data, or else the demo text.
+    """
+    data = settings_of(source, user_settings).data
+    paths = paths or data.paths
+    if not paths:
         _log.warning("calibrating on Python's standard library: give --data with text like what the model will see")
-    length: dict[str, Any] = {"train.seq_len": min(source.config.train.seq_len, _LONGEST), "train.rampup": None}
+    defaults: dict[str, Any] = {"train.seq_len": min(source.config.train.seq_len, _MAX_SEQ_LEN), "train.rampup": None}
     if data.reader_version > 1:
-        length["data.overlong"] = "truncate"
-    config = settings_of(source, length, {"data": WHOLE | {"paths": paths or ["demo"]}}, given)
-    streams = streams_of_files(config, tokenizer_of(source, config, given), "converting")
-    chain = Chain(list(rows_of(streams, config).values()))
-    numbers = np.linspace(0, chain.size, min(count, chain.size), endpoint=False, dtype=np.int64)
-    rows = list(map(chain.row, numbers.tolist()))
-    fitting, held_out = [x for n, x in enumerate(rows) if n % 3 != 1], rows[1::3]
-    if len(rows) < count:
-        _log.warning("the data has only %d samples of %d tokens", len(rows), config.train.seq_len)
+        defaults["data.overlong"] = "truncate"
+    config = settings_of(source, defaults, {"data": WHOLE | {"paths": paths or ["demo"]}}, user_settings)
+
+    streams = streams_of_files(config, tokenizer_of(source, config, user_settings), "converting")
+    dataset = Chain(list(rows_of(streams, config).values()))
+    indices = np.linspace(0, dataset.size, min(num_samples, dataset.size), endpoint=False, dtype=np.int64)
+    samples = [dataset.row(index) for index in indices.tolist()]
+    calibration = [sample for index, sample in enumerate(samples) if index % 3 != 1]
+    held_out = samples[1::3]
+    if len(samples) < num_samples:
+        _log.warning("the data has only %d samples of %d tokens", len(samples), config.train.seq_len)
     if not held_out:
         _log.warning("the perplexity is measured on the one sample that the scales are fitted to")
+    batch_size = min(_BATCH_SIZE, len(calibration))
 
-    def batches(rows: Sequence[Any]) -> list[Batch]:
-        size = min(_AT_ONCE, len(fitting))
-        empty = Sample(*(x[:0] for x in rows[0][:4]))
-        parts = ([*part, *[empty] * (size - len(part))] for part in itertools.batched(rows, size))
-        return [as_batch(part, config.train.seq_len, config.data) for part in parts]
+    def as_batches(samples: Sequence[Any]) -> list[Batch]:
+        """Pads the last batch with empty samples, so that only one shape is compiled."""
+        empty = Sample(*(field[:0] for field in samples[0][:4]))
+        batches = []
+        for group in itertools.batched(samples, batch_size):
+            padding = [empty] * (batch_size - len(group))
+            batches.append(as_batch([*group, *padding], config.train.seq_len, config.data))
+        return batches
 
-    return batches(fitting), batches(held_out or fitting)
+    return as_batches(calibration), as_batches(held_out or calibration)

@@ -47,7 +47,7 @@ class RunningRequest(Sequence):
         top_p, min_p = np.float32(self.request.top_p), np.float32(self.request.min_p)
         return Draws(np.float32(temperature), np.int32(top_k), top_p, self.key, min_p, np.float32(penalty))
 
-    def extended(self, token: Token) -> OutputDelta:
+    def append_token(self, token: Token) -> OutputDelta:
         request = self.request
         count = len(self.tokens) - len(request.prompt) + 1
         prompt, new = self.scored if count == 1 else [], [token._replace(place=self.spelt)][: request.max_tokens]
@@ -153,7 +153,7 @@ class Engine:
                 job.scored += [_token(result.prompts, place - row.first, request.alternatives) for place in places]
             if row.draws:
                 job.unread -= 1
-                piece = job.extended(_token(result.drawn, n, request.alternatives))
+                piece = job.append_token(_token(result.drawn, n, request.alternatives))
                 if piece.finish:
                     self.cancel(job)
                 yield job, piece

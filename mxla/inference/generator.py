@@ -1,4 +1,8 @@
-"""What `mxla generate` does, and how it and `mxla serve` open a model."""
+"""Opens a saved model for text generation, and runs `mxla generate`.
+
+A decoder runs on the continuous-batching engine, with a paged KV cache. T5, RETRO, vision-language models and models
+with a custom block have no KV cache, and go through `uncached_decode`.
+"""
 
 import dataclasses
 import logging
@@ -17,7 +21,7 @@ from mxla.formats.loading import network_for, only_settings, require_families, s
 from mxla.formats.opening import open_model, start_from
 from mxla.inference import uncached_decode
 from mxla.inference.building import fitted, kernels_for, limits_for
-from mxla.inference.conditioning import conditioned
+from mxla.inference.conditioning import prepare_inputs
 from mxla.inference.defaults import Sampling
 from mxla.inference.engine import Engine, RunningRequest
 from mxla.inference.prompts import Prompts
@@ -25,63 +29,80 @@ from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
 from mxla.models.model import prediction_kernels
 from mxla.runtime.scanned_model import ScannedModel
 
-_SETTINGS = (
-    *("model.rotary.", "model.window", "precision.compute", "kernels.attention", "kernels.moe"),
-    *(f"parallel.{name}" for name in ("tensor", "expert", "dispatcher")),
-    *(f"data.{name}" for name in ("tokenizer", "end_token", "chat_template", "token_pattern", "add_start")),
+# The settings that `mxla serve` accepts. A name that ends in a dot stands for a whole section.
+_SERVE_SETTINGS = (
+    "model.rotary.",
+    "model.window",
+    "precision.compute",
+    "kernels.attention",
+    "kernels.moe",
+    "parallel.tensor",
+    "parallel.expert",
+    "parallel.dispatcher",
+    "data.tokenizer",
+    "data.end_token",
+    "data.chat_template",
+    "data.token_pattern",
+    "data.add_start",
 )
-_OF_FAMILIES = (
-    *("kernels.encoder", "parallel.vision_tensor", "data.paths", "model.retro.neighbours"),
-    *(f"model.vision.{name}" for name in ("tiles", "tile_tags", "fit", "image_size")),
+# `mxla generate` also runs T5, RETRO and vision-language models, so it accepts their settings too.
+_GENERATE_SETTINGS = (
+    *_SERVE_SETTINGS,
+    "kernels.encoder",
+    "parallel.vision_tensor",
+    "data.paths",
+    "model.retro.neighbours",
+    "model.vision.tiles",
+    "model.vision.tile_tags",
+    "model.vision.fit",
+    "model.vision.image_size",
 )
-_MOST_TOKENS = 2**18
-_TEMPERATURE = 0.8  # If neither the caller nor the model names one.
+_MAX_NEW_TOKENS = 2**18
+_DEFAULT_TEMPERATURE = 0.8  # Used if neither the caller nor the model's generation config has one.
 _log = logging.getLogger(__name__)
 
 
 class Generator:
-    """A saved model, whose weights are read only when an engine is made of it."""
+    """A saved model opened for generation. Its weights are not read until `engine` or `decode_uncached` is called.
+
+    `command` is "generate" or "serve", and decides which settings and model families are accepted. With
+    `generation_config`, the model's generation_config.json supplies the default sampling parameters.
+
+    Attributes:
+        config: The model's settings, with the overrides applied.
+        prompts: Turns text and conversations into token ids.
+        context: The context length in tokens.
+        supports_kv_cache: Whether the model can run on the engine.
+    """
 
     def __init__(
         self, model: str | os.PathLike[str], overrides: Overrides, command: str, *, generation_config: bool = True
     ) -> None:
-        self._given = given = only_settings(overrides, command, *_SETTINGS, *_OF_FAMILIES * (command != "serve"))
+        allowed = _SERVE_SETTINGS if command == "serve" else _GENERATE_SETTINGS
+        self._overrides = user_settings = only_settings(overrides, command, *allowed)
         self._source = source = open_model(model)
-        require_families(given, source)
-        config, family = settings_of(source, given), source.config.model.family
+        require_families(user_settings, source)
+        config = settings_of(source, user_settings)
+
+        family = source.config.model.family
         if family == "bert":
             raise InputError("BERT fills gaps, and writes no text: call it through mxla.load_model, or use mxla eval.")
-        self.rereads = family != "decoder" or config.model.has_own_blocks
-        if self.rereads and command == "serve":
-            what = f"is {NAMES[family]}" if family != "decoder" else "has a block of your own, without a cache"
-            raise InputError(f"The server runs decoders only, and this {what}: use mxla generate.")
-        if "data.paths" in given and family != "retro":
+        self.supports_kv_cache = family == "decoder" and not config.model.has_own_blocks
+        if command == "serve" and not self.supports_kv_cache:
+            reason = f"is {NAMES[family]}" if family != "decoder" else "has a block of your own, without a cache"
+            raise InputError(f"The server runs decoders only, and this {reason}: use mxla generate.")
+        if "data.paths" in user_settings and family != "retro":
             raise InputError("data.paths has no effect on mxla generate, but as RETRO's database.")
-        tokenizer, ends = tokenizer_of(source, config, given), source.published.stops
+
+        tokenizer = tokenizer_of(source, config, user_settings)
         self.config = config = config.override(special_token_settings(config, tokenizer))
-        ends = ends if ends and "data.end_token" not in given else [*ends, tokenizer.end]
-        start = tokenizer.start * (config.data.add_start and not config.model.encoder)
+        end_tokens = source.published.stops
+        if not end_tokens or "data.end_token" in user_settings:
+            end_tokens = [*end_tokens, tokenizer.end]
+        start_tokens = tokenizer.start if config.data.add_start and not config.model.encoder else ()
         sampling = Sampling.published(source.published.generation) if generation_config else Sampling()
-        self.prompts = Prompts(tokenizer, config.model.vocabulary, start, ends, sampling)
+        self.prompts = Prompts(tokenizer, config.model.vocabulary, start_tokens, end_tokens, sampling)
         self.context = config.model.max_positions or source.published.context
-
-    def _network(self, *, scan: bool) -> ScannedModel:
-        parallel = self.config.parallel  # More devices would only repeat the same work.
-        count = math.lcm(parallel.tensor, parallel.expert * (parallel.expert_tensor or 1))
-        return network_for(self.config, self._given, trains=False, scan=scan, most_devices=count)
-
-    def reread(self, request: Request, given: uncached_decode.Given) -> OutputDelta:
-        network, job = self._network(scan=True), RunningRequest.of(request, self.prompts.tokenizer)
-        kernels, weights = (
-            prediction_kernels(self.config, network, packed=False),
-            start_from(self._source, self.config.model, network),
-        )
-        return uncached_decode.complete(job, given, self.config.model, network, kernels, weights)
-
-    def warn_past_context(self, length: int) -> None:
-        """Learned positions end; rotary ones only get worse."""
-        if length > self.context:
-            _log.warning("the model is trained on up to %d tokens, and text beyond them may be poor", self.context)
 
     def engine(
         self,
@@ -92,21 +113,47 @@ class Generator:
         cache_tokens: int | None = None,
         penalizes: bool = False,
     ) -> Engine:
-        """Its `limits.length` is less than `length` if the cache is that small."""
-        network = self._network(scan=False)
-        kernels = kernels_for(self.config, network)
+        """Loads the weights and builds an engine for sequences of up to `length` tokens.
+
+        `slots` is the most sequences that run at once, `chunk` the prefill chunk size and `cache_tokens` the size of
+        the KV cache. Each defaults to what suits the device. `penalizes` enables the repetition penalty. If the cache
+        cannot hold one whole sequence, the engine's `limits.length` is less than `length`.
+        """
+        model = self._build_model(scan=False)
+        kernels = kernels_for(self.config, model)
         limits = limits_for(self.config, kernels.target, length, slots, chunk)
         if penalizes:
             limits = dataclasses.replace(limits, penalized=self.config.model.vocabulary)
-        program = fitted(self.config, network, kernels, limits, cache_tokens)
-        weights = start_from(self._source, self.config.model, network)
-        return Engine(program, weights, self.prompts.tokenizer, ahead=kernels.target.gpu)
+        decode_step = fitted(self.config, model, kernels, limits, cache_tokens)
+        weights = start_from(self._source, self.config.model, model)
+        return Engine(decode_step, weights, self.prompts.tokenizer, ahead=kernels.target.gpu)
+
+    def decode_uncached(self, request: Request, extra_inputs: uncached_decode.ExtraInputs) -> OutputDelta:
+        """Loads the weights and completes one request without a KV cache."""
+        model = self._build_model(scan=True)
+        running = RunningRequest.of(request, self.prompts.tokenizer)
+        kernels = prediction_kernels(self.config, model, packed=False)
+        weights = start_from(self._source, self.config.model, model)
+        return uncached_decode.complete(running, extra_inputs, self.config.model, model, kernels, weights)
+
+    def warn_past_context(self, length: int) -> None:
+        """Warns if `length` tokens exceed the trained context. Rotary positions still work there, only worse."""
+        if length > self.context:
+            _log.warning("the model is trained on up to %d tokens, and text beyond them may be poor", self.context)
+
+    def _build_model(self, *, scan: bool) -> ScannedModel:
+        """Builds the model on the devices that tensor and expert parallelism need. More would repeat the same work."""
+        parallel = self.config.parallel
+        num_devices = math.lcm(parallel.tensor, parallel.expert * (parallel.expert_tensor or 1))
+        return network_for(self.config, self._overrides, trains=False, scan=scan, most_devices=num_devices)
 
 
 class Generated(NamedTuple):
+    """The result of `generate`, without the prompt."""
+
     text: str
-    tokens: list[int]  # The new ones, with the token that ended the text.
-    logprobs: list[float]
+    tokens: list[int]  # Includes the token that ended the text.
+    logprobs: list[float]  # One for each token.
 
 
 def generate(
@@ -126,57 +173,86 @@ def generate(
     images: Sequence[str] = (),
     overrides: Overrides = (),
 ) -> Generated:
-    """By default a prompt is a user's turn if it comes with images, and the model has a chat template.
+    """Opens a saved model and continues one prompt.
 
-    A sampling value that is None is that of the model's generation config, if it has one.
+    A sampling parameter that is None takes its value from the model's generation config, if that has one. With `chat`,
+    the prompt is a user's turn in the chat template. That is the default if there are images and a template.
     """
     stops = [stop] if isinstance(stop, str) else list(stop or ())
-    asked = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    requested = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     if min(max_new_tokens, seed) < 0:
         raise InputError(f"{max_new_tokens=} and {seed=} must not be negative.")
-    if max_new_tokens > _MOST_TOKENS:
-        raise InputError(f"{max_new_tokens=}: at most {_MOST_TOKENS:,} tokens are generated.")
+    if max_new_tokens > _MAX_NEW_TOKENS:
+        raise InputError(f"{max_new_tokens=}: at most {_MAX_NEW_TOKENS:,} tokens are generated.")
     if not all(stops):
         raise InputError("A stop string is empty, and would end the text before it begins.")
-    writer = Generator(model, overrides, "generate", generation_config=generation_config)
-    prompts, family = writer.prompts, writer.config.model.family
+
+    generator = Generator(model, overrides, "generate", generation_config=generation_config)
+    prompts = generator.prompts
+    family = generator.config.model.family
     if images and family != "vision":
         raise InputError("--image needs a vision-language model, and this is none.")
     if chat and family == "encoder":
         raise InputError("T5 has no conversations: leave out --chat.")
-    if chat is None:
-        chat = bool(images and prompts.tokenizer.description.get("chat_template"))
-    prompt = prompt if IMAGE in prompt else f"{IMAGE}\n" * len(images) + prompt
-    if chat:
-        ids, ends = prompts.of_chat([{"role": "user", "content": prompt}])
+
+    prompt_ids, end_tokens = _encode_prompt(prompts, prompt, len(images), chat)
+    extra_inputs = None
+    if not generator.supports_kv_cache:
+        prompt_ids, extra_inputs = prepare_inputs(prompt_ids, images, generator.config, prompts.tokenizer)
+    max_tokens = _fit_to_positions(max_new_tokens, len(prompt_ids), generator)
+    visible = sentinels(prompts.tokenizer) if family == "encoder" else ()  # T5's output names the spans that it fills.
+    sampling = requested.over(prompts.sampling, temperature=_DEFAULT_TEMPERATURE)
+    request = Request(prompt_ids, max_tokens, seed=seed, end_tokens=end_tokens, stops=stops, named=visible, **sampling)
+
+    if extra_inputs is None:
+        output = _decode_with_kv_cache(generator, request)
     else:
-        ids, ends = prompts.of_text(prompt), list(prompts.end_tokens)
-    given = None
-    if writer.rereads:
-        ids, given = conditioned(ids, images, writer.config, prompts.tokenizer)
-    count = _room_for(max_new_tokens, len(ids), writer)
-    gaps = sentinels(prompts.tokenizer) if family == "encoder" else ()
-    sampling = asked.over(prompts.sampling, temperature=_TEMPERATURE)
-    request = Request(ids, count, seed=seed, end_tokens=ends, stops=stops, named=gaps, **sampling)
-    if given:
-        answer = writer.reread(request, given)
-    else:  # In round sizes, so that the next call finds its programs compiled.
-        length, chunk = -(-(len(ids) + count) // 512) * 512, min(max(next_power_of_2(len(ids)), 16), 256)
-        penalizes = request.repetition_penalty != 1
-        engine = writer.engine(length, slots=1, chunk=chunk, cache_tokens=length, penalizes=penalizes)
-        (answer,) = engine.complete([request])
-    if answer.finish == "error":
+        output = generator.decode_uncached(request, extra_inputs)
+    if output.finish == "error":
         raise InputError(NOT_FINITE)
-    return Generated(answer.text, [token.id for token in answer.tokens], [token.logprob for token in answer.tokens])
+    return Generated(output.text, [token.id for token in output.tokens], [token.logprob for token in output.tokens])
 
 
-def _room_for(count: int, prompt: int, writer: Generator) -> int:
-    """How many of `count` new tokens can follow. The last needs no position."""
-    limit = writer.config.model.max_positions
-    if limit and prompt > limit:
-        raise InputError(f"The prompt has {prompt:,} tokens, but the model only {limit:,} positions: shorten it.")
-    if limit and prompt + count > limit + 1:
-        _log.warning("the model has %d positions, so at most %d tokens can follow", limit, limit + 1 - prompt)
-        return limit + 1 - prompt
-    writer.warn_past_context(prompt + count - 1)
-    return count
+def _encode_prompt(prompts: Prompts, prompt: str, num_images: int, chat: bool | None) -> tuple[list[int], list[int]]:
+    """Returns the prompt's token ids, and the tokens that end the output.
+
+    A prompt without an image placeholder gets one for each image, at its start.
+    """
+    if chat is None:
+        chat = bool(num_images and prompts.tokenizer.description.get("chat_template"))
+    if IMAGE not in prompt:
+        prompt = f"{IMAGE}\n" * num_images + prompt
+    if chat:
+        return prompts.of_chat([{"role": "user", "content": prompt}])
+    return prompts.of_text(prompt), list(prompts.end_tokens)
+
+
+def _fit_to_positions(max_new_tokens: int, prompt_length: int, generator: Generator) -> int:
+    """Returns `max_new_tokens`, lowered if the model's learned positions would run out.
+
+    The last new token is never fed back to the model, so it needs no position.
+    """
+    limit = generator.config.model.max_positions
+    if limit and prompt_length > limit:
+        raise InputError(
+            f"The prompt has {prompt_length:,} tokens, but the model only {limit:,} positions: shorten it."
+        )
+    if limit and prompt_length + max_new_tokens > limit + 1:
+        fitting = limit + 1 - prompt_length
+        _log.warning("the model has %d positions, so at most %d tokens can follow", limit, fitting)
+        return fitting
+    generator.warn_past_context(prompt_length + max_new_tokens - 1)
+    return max_new_tokens
+
+
+def _decode_with_kv_cache(generator: Generator, request: Request) -> OutputDelta:
+    """Completes one request on an engine with one slot.
+
+    The sizes are rounded up, so that a later call finds its programs in the compilation cache.
+    """
+    length = math.ceil((len(request.prompt) + request.max_tokens) / 512) * 512
+    chunk = min(max(next_power_of_2(len(request.prompt)), 16), 256)
+    penalizes = request.repetition_penalty != 1
+    engine = generator.engine(length, slots=1, chunk=chunk, cache_tokens=length, penalizes=penalizes)
+    (output,) = engine.complete([request])
+    return output

@@ -1,5 +1,10 @@
-"""Generation with an encoder or a user's block. It keeps no cache: the decoder reads all the text for each token."""
+"""Generation without a KV cache, for models with an encoder or a custom block.
 
+The decoder runs over the whole text again for each new token. Array names end in their dimensions: B batch (always 1),
+S sequence, D width, W vocabulary.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,56 +25,90 @@ from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import AXES
 
-type Given = Callable[[list[int], int], Mapping[str, np.ndarray]]  # The family's inputs, by text and padded length.
+# (the tokens so far, their padded length) -> the model's other inputs, such as encoder tokens, neighbours or images.
+type ExtraInputs = Callable[[list[int], int], Mapping[str, np.ndarray]]
 
 
 def complete(
-    job: RunningRequest, given: Given, config: ModelConfig, network: ScannedModel, kernels: Kernels, weights: Arrays
+    running: RunningRequest,
+    extra_inputs: ExtraInputs,
+    config: ModelConfig,
+    model: ScannedModel,
+    kernels: Kernels,
+    weights: Arrays,
 ) -> OutputDelta:
-    """The encoder runs once, but for RETRO's, which depends on the text."""
-    labels = [segment.members[0].label for segment in network.segments]
-    of_encoder = [n for n, label in enumerate(labels) if part_of(label) == "encoder" and not config.retro]
-    after = 1 + max(of_encoder, default=0)
-    head, everywhere = labels.index("head"), PartitionSpec()
-    shards = network.layout.spec(AXES)  # Each device may hold other tiles.
+    """Generates tokens until the request finishes, and returns its whole output.
 
-    def run(weights: Arrays, inputs: Arrays, start: int, stop: int, carry: Arrays | None = None) -> Arrays:
-        context = Context(inputs, None, "predict", network.layout.unsplit, kernels)
-        return network.forward(weights, context, part=slice(start, stop), carry=carry)[0]
+    An encoder runs only once. RETRO's is the exception: its input depends on the text, so it runs for every token.
+    """
+    # The model is a list of segments: the embedding, any encoder, the decoder's layers and the LM head.
+    labels = [segment.members[0].label for segment in model.segments]
+    encoder_segments = []
+    if not config.retro:
+        encoder_segments = [index for index, label in enumerate(labels) if part_of(label) == "encoder"]
+    decoder_start = 1 + max(encoder_segments, default=0)
+    head = labels.index("head")
+    replicated = PartitionSpec()
+    per_device = model.layout.spec(AXES)  # The encoder's output: each device may hold different image tiles.
+
+    def forward(weights: Arrays, inputs: Arrays, start: int, stop: int, carry: Arrays | None = None) -> Arrays:
+        context = Context(inputs, None, "predict", model.layout.unsplit, kernels)
+        return model.forward(weights, context, part=slice(start, stop), carry=carry)[0]
 
     @jax.jit
-    @jax.shard_map(mesh=network.mesh, in_specs=(network.specs, everywhere), out_specs=shards, check_vma=False)
+    @jax.shard_map(mesh=model.mesh, in_specs=(model.specs, replicated), out_specs=per_device, check_vma=False)
     def encode(weights: Arrays, inputs: Arrays) -> Arrays:
-        return {"encoded": run(weights, inputs, 0, after)["encoded"]} if of_encoder else {}
+        if not encoder_segments:
+            return {}
+        return {"encoded": forward(weights, inputs, 0, decoder_start)["encoded"]}
 
     @jax.jit
     @jax.shard_map(
-        mesh=network.mesh, in_specs=(network.specs, shards, *[everywhere] * 3), out_specs=everywhere, check_vma=False
+        mesh=model.mesh,
+        in_specs=(model.specs, per_device, replicated, replicated, replicated),
+        out_specs=replicated,
+        check_vma=False,
     )
     def step(weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, draws: Draws) -> tuple[Array, Array]:
-        hidden_BSD = run(weights, inputs, after, head, run(weights, inputs, 0, 1) | encoded)["hidden"]
-        logits_BW = run(weights, inputs, head, head + 1, {"hidden": hidden_BSD[:, count_B - 1]})["logits"][:, 0]
-        fed_BS = jnp.where(inputs["padding"], logits_BW.shape[1], inputs["tokens"])
-        seen_BW = jnp.zeros(logits_BW.shape, bool).at[0, fed_BS[0]].set(True, mode="drop")
+        """Samples the token that follows the first `count_B` tokens, and returns it with its log probability."""
+        embedded = forward(weights, inputs, 0, 1)
+        hidden_BSD = forward(weights, inputs, decoder_start, head, embedded | encoded)["hidden"]
+        last_position = {"hidden": hidden_BSD[:, count_B - 1]}
+        logits_BW = forward(weights, inputs, head, head + 1, last_position)["logits"][:, 0]
+        # Padding gets an id past the vocabulary, which the scatter drops.
+        tokens_BS = jnp.where(inputs["padding"], logits_BW.shape[1], inputs["tokens"])
+        seen_BW = jnp.zeros(logits_BW.shape, bool).at[0, tokens_BS[0]].set(True, mode="drop")
         token_B = draw(penalized(logits_BW, seen_BW, draws.penalty_B), draws, count_B)
         return token_B[0], jax.nn.log_softmax(logits_BW)[0, token_B[0]]
 
-    def inputs() -> dict[str, Any]:
-        count, unit = len(job.tokens), config.retro.chunk if config.retro else 1
-        length = -(-max(next_power_of_2(count), min(job.end, 128)) // unit) * unit  # Few shapes are compiled.
-        places = np.arange(length, dtype=np.int32)[None]
-        own = {"tokens": np.pad(np.array([job.tokens], np.int32), [(0, 0), (0, length - count)]), "positions": places}
-        return own | {"padding": places >= count, **given(job.tokens, length)}
-
-    pieces, draws = list[OutputDelta](), jax.tree.map(lambda x: np.asarray(x)[None], job.draws)
+    draws = jax.tree.map(lambda value: np.asarray(value)[None], running.draws)
+    deltas: list[OutputDelta] = []
     encoded = None
-    while not (pieces and pieces[-1].finish):
-        own = inputs()  # It may run the embedder, on a mesh of its own.
-        with jax.set_mesh(network.mesh), network.matmul_precision():
-            encoded = encode(weights, own) if encoded is None else encoded
-            token, logprob = jax.device_get(step(weights, encoded, own, np.array([len(job.tokens)]), draws))
-        sound = np.isfinite(logprob)
-        pieces.append(
-            job.extended(Token(int(token), float(logprob), [])) if sound else OutputDelta("", [], [], "error")
-        )
-    return OutputDelta.joined(pieces)
+    while True:
+        # This stands outside the model's mesh, because it may run RETRO's embedder, which has its own.
+        inputs = _padded_inputs(running, extra_inputs, config)
+        with jax.set_mesh(model.mesh), model.matmul_precision():
+            if encoded is None:
+                encoded = encode(weights, inputs)
+            token, logprob = jax.device_get(step(weights, encoded, inputs, np.array([len(running.tokens)]), draws))
+        if np.isfinite(logprob):
+            deltas.append(running.append_token(Token(int(token), float(logprob), [])))
+        else:
+            deltas.append(OutputDelta("", [], [], "error"))
+        if deltas[-1].finish:
+            return OutputDelta.joined(deltas)
+
+
+def _padded_inputs(running: RunningRequest, extra_inputs: ExtraInputs, config: ModelConfig) -> dict[str, Any]:
+    """Returns the model's inputs for the text so far, padded to one of a few lengths so that few shapes compile."""
+    count = len(running.tokens)
+    length = max(next_power_of_2(count), min(running.end, 128))
+    if config.retro:
+        length = math.ceil(length / config.retro.chunk) * config.retro.chunk
+    positions_BS = np.arange(length, dtype=np.int32)[None]
+    return {
+        "tokens": np.pad(np.array([running.tokens], np.int32), [(0, 0), (0, length - count)]),
+        "positions": positions_BS,
+        "padding": positions_BS >= count,
+        **extra_inputs(running.tokens, length),
+    }

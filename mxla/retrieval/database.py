@@ -1,6 +1,12 @@
-"""What `mxla data retrieve` does."""
+"""Builds RETRO's retrieval database for `mxla data retrieve`, and opens one.
+
+The documents are cut into chunks, each chunk is embedded, and its nearest chunks in other documents are stored. Three
+files appear beside the token files at PREFIX: the neighbours (.neighbours.npy), the FAISS index (.faiss) and a record
+of how they were made (.retrieval).
+"""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,8 +28,12 @@ from mxla.formats.opening import is_hub_name
 from mxla.monitoring.progress import counting, showing_log
 from mxla.retrieval.embedding import Database, Embedder, empty_index, faiss, nearest, spans_of
 
-_AT_ONCE = 4096  # Chunks.
-_TRAINED_ON = 2**20  # The most vectors from which an index learns.
+# Chunk ids -> the text of each of those chunks.
+type _ChunkTexts = Callable[[np.ndarray], list[str]]
+
+_DEFAULT_CHUNK_SIZE = 64
+_CHUNKS_PER_BATCH = 4096
+_MAX_TRAINING_VECTORS = 2**20  # An index is trained on an evenly spaced sample of at most this size.
 _log = logging.getLogger(__name__)
 
 
@@ -40,99 +50,149 @@ def find_neighbours(
     database: str | None = None,
     text_key: str | None = None,
 ) -> tuple[Path, int]:
-    """The prefix, and its count of chunks."""
-    faiss()
+    """Writes `inputs` as token files at `out`, with each chunk's neighbours. Returns the prefix and the chunk count.
+
+    The neighbours come from the inputs' own other documents or, with `database`, from the output of an earlier call,
+    whose embedder, chunk size and index are then used. `index` is a string for FAISS's index factory.
+    """
+    faiss()  # Fails before any work if FAISS is not installed.
     if database and (embedder or chunk or index):
         raise InputError("--database has its own --embedder, --chunk and --index: leave them out.")
     if not (database or embedder):
         raise InputError("Give --embedder: a BERT model, such as sentence-transformers/all-MiniLM-L6-v2.")
-    other = open_database(database) if database else None
-    if other and other.prefix.resolve() == Path(out).expanduser().resolve():
-        raise InputError("--out would overwrite the --database: give another.")
-    name = other.retrieval.embedder if other else str(embedder)
-    model, size = (other.embedder, other.retrieval.chunk) if other else (Embedder(name), chunk or 64)
-    reader, prefix = load_tokenizer(DataConfig(tokenizer=tokenizer)), _token_files(inputs, out, tokenizer, text_key)
-    for own in (prefix, *([other.prefix] if other else [])):
-        require_tokenizer(own, reader, tokenizer)
+    external = open_database(database) if database else None
+    if external:
+        if external.prefix.resolve() == Path(out).expanduser().resolve():
+            raise InputError("--out would overwrite the --database: give another.")
+        embedder_name = external.retrieval.embedder
+        embed = external.embedder
+        chunk_size = external.retrieval.chunk
+    else:
+        embedder_name = str(embedder)
+        embed = Embedder(embedder_name)
+        chunk_size = chunk or _DEFAULT_CHUNK_SIZE
+
+    loaded_tokenizer = load_tokenizer(DataConfig(tokenizer=tokenizer))
+    prefix = _write_token_files(inputs, out, tokenizer, text_key)
+    require_tokenizer(prefix, loaded_tokenizer, tokenizer)
+    if external:
+        require_tokenizer(external.prefix, loaded_tokenizer, tokenizer)
     indexed = open_indexed(prefix)
-    chunks = chunks_of(indexed, size)
-    if not other and len(chunks.edges) < 3:
+    chunks = chunks_of(indexed, chunk_size)
+    num_documents = len(chunks.edges) - 1
+    if not external and num_documents < 2:
         raise InputError(f"{prefix} has one document, and neighbours come from others: give several.")
-    with scratch_folder(Path(f"{prefix}{RETRIEVAL}")) as scratch:
-        draft, texts = scratch / "draft", _texts(indexed, chunks, size, reader)
+    texts = _chunk_texts(indexed, chunks, chunk_size, loaded_tokenizer)
+
+    record_path = Path(f"{prefix}{RETRIEVAL}")
+    with scratch_folder(record_path) as scratch:
+        draft = scratch / "draft"
+        # A neighbour is stored as the start and stop of its tokens in the database.
         spans = np.lib.format.open_memmap(f"{draft}{SPANS}", "w+", np.int64, (chunks.count, neighbours, 2))
-        if other:
-            for part in _parts(chunks.count, "searching"):
-                spans[part] = other.spans(texts(part), neighbours)
+        if external:
+            for chunk_ids in _chunk_batches(chunks.count, "searching"):
+                spans[chunk_ids] = external.search(texts(chunk_ids), neighbours)
         else:
-            _search_itself(spans, texts, chunks, size, model, empty_index(index, chunks.count, model.width), draft)
-        if lacking := np.count_nonzero(spans[:, -1, 1] == 0):
+            faiss_index = empty_index(index, chunks.count, embed.width)
+            _index_and_search(spans, texts, chunks, chunk_size, embed, faiss_index, draft)
+        num_short = np.count_nonzero(spans[:, -1, 1] == 0)
+        if num_short:
             _log.warning(
-                "%d chunks have fewer than %d neighbours, and get end tokens in their place", lacking, neighbours
+                "%d chunks have fewer than %d neighbours, and get end tokens in their place", num_short, neighbours
             )
         spans.flush()
-        Path(f"{prefix}{RETRIEVAL}").unlink(missing_ok=True)
-        for suffix in (SPANS, INDEX)[: 1 if other else 2]:
-            os.replace(f"{draft}{suffix}", f"{prefix}{suffix}")
-        place = name if is_hub_name(name) or "://" in name else os.path.abspath(os.path.expanduser(name))
-        checksums = [checksum_of(prefix), checksum_of(other.prefix if other else prefix)]
-        Retrieval(size, place, model.fingerprint, str(other.prefix.absolute()) if other else None, checksums).write(
-            prefix
+
+        # The record goes first and comes back last, so that an interrupted update is never taken for a database.
+        record_path.unlink(missing_ok=True)
+        os.replace(f"{draft}{SPANS}", f"{prefix}{SPANS}")
+        if not external:
+            os.replace(f"{draft}{INDEX}", f"{prefix}{INDEX}")
+        record = Retrieval(
+            chunk=chunk_size,
+            embedder=_absolute_model_name(embedder_name),
+            embedder_fingerprint=embed.fingerprint,
+            database=str(external.prefix.absolute()) if external else None,
+            checksums=[checksum_of(prefix), checksum_of(external.prefix if external else prefix)],
         )
+        record.write(prefix)
     return prefix, chunks.count
 
 
 def open_database(path: str) -> Database:
-    if len(prefixes := find(path, purpose="converting").prefixes) != 1:
+    """Opens the database that `mxla data retrieve --out PATH` wrote."""
+    prefixes = find(path, purpose="converting").prefixes
+    if len(prefixes) != 1:
         raise InputError(f"{path} is no database of neighbours: give the --out of one `mxla data retrieve`.")
     return Database(on_disk(prefixes[0]), path)
 
 
-def _token_files(inputs: Sequence[str], out: str, tokenizer: str, text_key: str | None) -> Path:
-    """Token files that are named as both input and output stay as they are."""
-    found = [find(path, raw=True, purpose="converting") for path in inputs]
-    if any(files.raw for files in found):
+def _absolute_model_name(name: str) -> str:
+    """Makes a local path absolute. A Hub name or a URL is returned unchanged."""
+    if is_hub_name(name) or "://" in name:
+        return name
+    return os.path.abspath(os.path.expanduser(name))
+
+
+def _write_token_files(inputs: Sequence[str], out: str, tokenizer: str, text_key: str | None) -> Path:
+    """Tokenizes or merges the inputs into one pair of token files at `out`, and returns its prefix.
+
+    Token files that are named as both input and output are left as they are.
+    """
+    sources = [find(path, raw=True, purpose="converting") for path in inputs]
+    if any(source.raw for source in sources):
         return prepare_files(inputs, out, {"tokenizer": tokenizer, "text_key": text_key}, None)[0]
     if text_key:
         raise InputError("--text-key has no effect on token files: leave it out.")
-    given = [Path(prefix.path).resolve() for files in found for prefix in files.prefixes]
-    return given[0] if given == [Path(out).expanduser().resolve()] else merge_files(inputs, out)[0]
+    input_prefixes = [Path(prefix.path).resolve() for source in sources for prefix in source.prefixes]
+    if input_prefixes == [Path(out).expanduser().resolve()]:
+        return input_prefixes[0]
+    return merge_files(inputs, out)[0]
 
 
-def _texts(indexed: Indexed, chunks: Chunks, size: int, tokenizer: Tokenizer) -> Callable[[np.ndarray], list[str]]:
-    def texts(numbers: np.ndarray) -> list[str]:
-        spans = zip(*chunks.spans(numbers, size), strict=True)
-        return [tokenizer.decode(indexed.tokens[start:stop].tolist()) for start, stop in spans]
+def _chunk_texts(indexed: Indexed, chunks: Chunks, chunk_size: int, tokenizer: Tokenizer) -> _ChunkTexts:
+    """Returns a function that decodes chunks to text, which the embedder then tokenizes in its own way."""
+
+    def texts(chunk_ids: np.ndarray) -> list[str]:
+        starts, stops = chunks.spans(chunk_ids, chunk_size)
+        return [
+            tokenizer.decode(indexed.tokens[start:stop].tolist()) for start, stop in zip(starts, stops, strict=True)
+        ]
 
     return texts
 
 
-def _parts(count: int, what: str) -> Iterator[np.ndarray]:
-    with counting(what, count) as advance:
-        for first in range(0, count, _AT_ONCE):
-            yield (part := np.arange(first, min(first + _AT_ONCE, count)))
-            advance(len(part))
+def _chunk_batches(num_chunks: int, label: str) -> Iterator[np.ndarray]:
+    """Yields all chunk ids in batches, under a progress bar with this label."""
+    with counting(label, num_chunks) as advance:
+        for first in range(0, num_chunks, _CHUNKS_PER_BATCH):
+            chunk_ids = np.arange(first, min(first + _CHUNKS_PER_BATCH, num_chunks))
+            yield chunk_ids
+            advance(len(chunk_ids))
 
 
-def _search_itself(
-    spans: np.ndarray,
-    texts: Callable[..., list[str]],
-    chunks: Chunks,
-    size: int,
-    model: Embedder,
-    index: Any,
-    draft: Path,
+def _index_and_search(
+    spans: np.ndarray, texts: _ChunkTexts, chunks: Chunks, chunk_size: int, embed: Embedder, index: Any, draft: Path
 ) -> None:
-    vectors = np.lib.format.open_memmap(f"{draft}.npy", "w+", np.float32, (chunks.count, model.width))
-    for part in _parts(chunks.count, "embedding"):
-        vectors[part] = model(texts(part))
+    """Adds all chunks to the empty FAISS `index`, and fills `spans` with their neighbours from other documents.
+
+    The index is saved at the prefix `draft`.
+    """
+    vectors = np.lib.format.open_memmap(f"{draft}.npy", "w+", np.float32, (chunks.count, embed.width))
+    for chunk_ids in _chunk_batches(chunks.count, "embedding"):
+        vectors[chunk_ids] = embed(texts(chunk_ids))
+
+    stride = math.ceil(chunks.count / _MAX_TRAINING_VECTORS)
     try:
-        index.train(np.ascontiguousarray(vectors[:: -(-chunks.count // _TRAINED_ON)]))
+        index.train(np.ascontiguousarray(vectors[::stride]))
     except RuntimeError as error:
         raise InputError(f"FAISS cannot train this --index: {str(error).rpartition(': ')[2]}") from None
-    for part in _parts(chunks.count, "indexing"):
-        index.add(vectors[part])
+    for chunk_ids in _chunk_batches(chunks.count, "indexing"):
+        index.add(vectors[chunk_ids])
     faiss().write_index(index, f"{draft}{INDEX}")
-    for part in _parts(chunks.count, "searching"):
-        own = chunks.firsts[chunks.documents(part)[:, None] + np.arange(2)]
-        spans[part] = spans_of(nearest(index, vectors[part], spans.shape[1], own), chunks, size)
+
+    num_neighbours = spans.shape[1]
+    for chunk_ids in _chunk_batches(chunks.count, "searching"):
+        # For each chunk, the first chunk of its own document and the first of the next.
+        same_document = chunks.firsts[chunks.documents(chunk_ids)[:, None] + np.arange(2)]
+        neighbour_ids = nearest(index, vectors[chunk_ids], num_neighbours, excluded=same_document)
+        spans[chunk_ids] = spans_of(neighbour_ids, chunks, chunk_size)

@@ -1,4 +1,4 @@
-"""Vectors of RETRO's chunks from a BERT model, and the search among them."""
+"""Embeds RETRO's chunks with a BERT model, and finds their nearest neighbours with FAISS."""
 
 import itertools
 import logging
@@ -19,93 +19,122 @@ from mxla.formats.loading import network_for, settings_of, tokenizer_of
 from mxla.formats.opening import open_model, start_from
 from mxla.models.model import Model
 
-_TOKENS_AT_ONCE = 8192
-_EXACT_UP_TO, _PROBES = 200_000, 32
+_TOKENS_PER_BATCH = 8192
+_MAX_EXACT_CHUNKS = 200_000  # Above this, the default index is approximate.
+_NPROBE = 32  # Inverted lists that an approximate search visits.
+_MAX_RESULTS_PER_SEARCH = 2**24  # Queries times candidates, which bounds the memory of one call to FAISS.
 _log = logging.getLogger(__name__)
 
 
 def faiss() -> Any:
+    """Returns the FAISS module, or raises an error that says how to install it."""
     return import_extra("faiss", "retro", "RETRO's retrieval")
 
 
 class Embedder:
-    """The mean of BERT's last hidden states over a text, at unit length."""
+    """Embeds texts with a BERT model: the mean of the last hidden states, normalized to unit length."""
 
     def __init__(self, model: str) -> None:
         source = open_model(model)
         if not source.config.model.bert:
             raise InputError(f"The embedder must be a BERT model, and {model} is none.")
         config = settings_of(source, {"model.bert.sentence_order": False})
-        self._tokenizer, network = tokenizer_of(source, config, {}), network_for(config, {}, trains=False)
-        self._model = Model(config, network, start_from(source, config.model, network, completes=True))
+        self._tokenizer = tokenizer_of(source, config, {})
+        bert = network_for(config, {}, trains=False)
+        self._model = Model(config, bert, start_from(source, config.model, bert, completes=True))
         self.fingerprint = source.fingerprint
-        self._cls, self._sep = (id_of(self._tokenizer, name) for name in ("cls_token", "sep_token"))
-        self._longest, self.width = config.model.max_positions or config.train.seq_len, config.model.width
+        self.width = config.model.width
+        self._cls = id_of(self._tokenizer, "cls_token")
+        self._sep = id_of(self._tokenizer, "sep_token")
+        self._max_length = config.model.max_positions or config.train.seq_len
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        rows: list[Any] = [[self._cls, *ids[: self._longest - 2], self._sep] for ids in self._tokenizer.encode(texts)]
+        """Returns a float32 array of shape [texts, width]. A text that is too long for the model is truncated."""
+        rows: list[Any] = [
+            [self._cls, *ids[: self._max_length - 2], self._sep] for ids in self._tokenizer.encode(texts)
+        ]
         vectors = np.empty((len(rows), self.width), np.float32)
 
-        def padded_length(number: int) -> int:
-            """Few, so that few shapes are compiled."""
-            return min(max(next_power_of_2(len(rows[number])), 32), self._longest)
+        def padded_length(index: int) -> int:
+            """Rounds a row's length up to a power of two, so that few shapes are compiled."""
+            return min(max(next_power_of_2(len(rows[index])), 32), self._max_length)
 
-        for length, group in itertools.groupby(sorted(range(len(rows)), key=padded_length), padded_length):
-            count = min(max(_TOKENS_AT_ONCE // length, 1), next_power_of_2(len(rows)))
-            for numbers in itertools.batched(group, count):
-                tokens, real = np.zeros((count, length), np.int32), np.zeros((count, length), bool)
-                for n, number in enumerate(numbers):
-                    tokens[n, : len(rows[number])], real[n, : len(rows[number])] = rows[number], True
-                hidden = np.asarray(self._model.activations(tokens, "head", padding=~real)["head"], np.float32)
-                vectors[list(numbers)] = np.einsum("bsd,bs->bd", hidden, real)[: len(numbers)]
+        by_length = sorted(range(len(rows)), key=padded_length)
+        for length, bucket in itertools.groupby(by_length, padded_length):
+            batch_size = min(max(_TOKENS_PER_BATCH // length, 1), next_power_of_2(len(rows)))
+            for indices in itertools.batched(bucket, batch_size):
+                batch = [rows[index] for index in indices]
+                vectors[list(indices)] = self._sum_hidden_states(batch, batch_size, length)
         if not np.isfinite(vectors).all():
             raise InputError("The embedder's vectors are not finite: its weights are damaged.")
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-20)
 
+    def _sum_hidden_states(self, rows: Sequence[Sequence[int]], batch_size: int, length: int) -> np.ndarray:
+        """Runs the rows in one batch of shape [batch_size, length], and sums each row's last hidden states."""
+        tokens_BS = np.zeros((batch_size, length), np.int32)
+        is_token_BS = np.zeros((batch_size, length), bool)
+        for index, row in enumerate(rows):
+            tokens_BS[index, : len(row)] = row
+            is_token_BS[index, : len(row)] = True
+        hidden_BSD = np.asarray(self._model.activations(tokens_BS, "head", padding=~is_token_BS)["head"], np.float32)
+        return np.einsum("bsd,bs->bd", hidden_BSD, is_token_BS)[: len(rows)]
 
-def empty_index(spec: str | None, count: int, width: int) -> Any:
-    spec = spec or ("Flat" if count <= _EXACT_UP_TO else f"IVF{round(2 * math.sqrt(count))},SQ8")
-    _log.info("indexing %s chunks as %s", f"{count:,}", spec)
+
+def empty_index(spec: str | None, num_chunks: int, width: int) -> Any:
+    """Creates an inner-product index from a FAISS factory string. The default is exact for a small database."""
+    if not spec:
+        spec = "Flat" if num_chunks <= _MAX_EXACT_CHUNKS else f"IVF{round(2 * math.sqrt(num_chunks))},SQ8"
+    _log.info("indexing %s chunks as %s", f"{num_chunks:,}", spec)
     try:
         index = faiss().index_factory(width, spec, faiss().METRIC_INNER_PRODUCT)
     except RuntimeError as error:
         raise InputError(f"FAISS cannot build --index {spec}: {str(error).rpartition(': ')[2]}") from None
-    if lists := faiss().try_extract_index_ivf(index):
-        lists.nprobe = _PROBES
+    if ivf := faiss().try_extract_index_ivf(index):
+        ivf.nprobe = _NPROBE
     return index
 
 
-def nearest(index: Any, vectors: np.ndarray, count: int, own: np.ndarray | None = None) -> np.ndarray:
-    """The numbers of each vector's nearest chunks, and -1 where there are too few.
+def nearest(index: Any, queries: np.ndarray, count: int, excluded: np.ndarray | None = None) -> np.ndarray:
+    """Returns the ids of each query's `count` nearest chunks, padded with -1 where there are too few.
 
-    `own` has, for each vector, the start and stop of the chunks that it must not get.
+    `excluded` has a row for each query: the start and stop of a range of chunk ids that it must not get. A query that
+    is left with too few candidates is searched again, with four times as many.
     """
-    found, waiting, depth = (
-        np.full((len(vectors), count), -1),
-        np.arange(len(vectors)),
-        count if own is None else 4 * count,
-    )
-    while len(waiting):
+    neighbour_ids = np.full((len(queries), count), -1)
+    pending = np.arange(len(queries))
+    num_candidates = count if excluded is None else 4 * count
+    while len(pending):
         unfinished = []
-        for part in np.array_split(waiting, -(-len(waiting) * depth // 2**24)):
-            numbers = index.search(np.ascontiguousarray(vectors[part]), depth)[1]
-            usable = numbers >= 0
-            if own is not None:
-                usable &= (numbers < own[part, :1]) | (numbers >= own[part, 1:])
-            first = np.argsort(~usable, axis=1, kind="stable")[:, :count]
-            found[part] = np.take_along_axis(np.where(usable, numbers, -1), first, axis=1)
-            unfinished.append(part[(found[part, -1] < 0) & (numbers[:, -1] >= 0)])
-        waiting, depth = np.concatenate(unfinished), 4 * depth
-    return found
+        num_searches = math.ceil(len(pending) * num_candidates / _MAX_RESULTS_PER_SEARCH)
+        for rows in np.array_split(pending, num_searches):
+            _, candidates = index.search(np.ascontiguousarray(queries[rows]), num_candidates)
+            usable = candidates >= 0
+            if excluded is not None:
+                usable &= (candidates < excluded[rows, :1]) | (candidates >= excluded[rows, 1:])
+            first_usable = np.argsort(~usable, axis=1, kind="stable")[:, :count]
+            neighbour_ids[rows] = np.take_along_axis(np.where(usable, candidates, -1), first_usable, axis=1)
+            has_too_few = neighbour_ids[rows, -1] < 0
+            index_has_more = candidates[:, -1] >= 0
+            unfinished.append(rows[has_too_few & index_has_more])
+        pending = np.concatenate(unfinished)
+        num_candidates *= 4
+    return neighbour_ids
 
 
-def spans_of(numbers: np.ndarray, chunks: Chunks, size: int) -> np.ndarray:
-    """Of these chunks with their continuations. That of -1 is empty."""
-    return np.stack(chunks.spans(numbers.clip(0), 2 * size), axis=-1) * (numbers >= 0)[..., None]
+def spans_of(chunk_ids: np.ndarray, chunks: Chunks, chunk_size: int) -> np.ndarray:
+    """Returns the token offsets (start, stop) of each chunk together with its continuation, on a new last axis.
+
+    The id -1, for a neighbour that was not found, gets the empty span (0, 0).
+    """
+    spans = np.stack(chunks.spans(chunk_ids.clip(0), 2 * chunk_size), axis=-1)
+    return np.where((chunk_ids >= 0)[..., None], spans, 0)
 
 
 class Database:
-    """What `mxla data retrieve` has left at a prefix, for finding the neighbours of other text."""
+    """A database that `mxla data retrieve` wrote at `prefix`, opened to find the neighbours of new text.
+
+    If the data at `prefix` took its neighbours from another database, that one is opened. `name` is for messages.
+    """
 
     def __init__(self, prefix: Path, name: str) -> None:
         self.retrieval = read_retrieval(prefix, name)
@@ -115,12 +144,15 @@ class Database:
         except RuntimeError:
             raise InputError(f"Cannot read {self.prefix}{INDEX}: run `mxla data retrieve` again.") from None
         self.indexed = open_indexed(self.prefix)
-        self.chunks, self.embedder = chunks_of(self.indexed, self.retrieval.chunk), Embedder(self.retrieval.embedder)
+        self.chunks = chunks_of(self.indexed, self.retrieval.chunk)
+        self.embedder = Embedder(self.retrieval.embedder)
         if self.embedder.fingerprint != self.retrieval.embedder_fingerprint:
             raise InputError(
                 f"The embedder {self.retrieval.embedder} has changed since {name} was indexed: "
                 "restore it, or run `mxla data retrieve` again."
             )
 
-    def spans(self, texts: Sequence[str], count: int) -> np.ndarray:
-        return spans_of(nearest(self.index, self.embedder(texts), count), self.chunks, self.retrieval.chunk)
+    def search(self, texts: Sequence[str], count: int) -> np.ndarray:
+        """Returns the token offsets of each text's `count` nearest neighbours, with the shape [texts, count, 2]."""
+        neighbour_ids = nearest(self.index, self.embedder(texts), count)
+        return spans_of(neighbour_ids, self.chunks, self.retrieval.chunk)

@@ -126,7 +126,7 @@ def test_calibration_truncates_a_long_conversation_unless_told_otherwise(tmp_pat
     class StopAtCalibrationError(Exception):
         pass
 
-    monkeypatch.setattr("mxla.api.exporting.calibrate", calibrate)
+    monkeypatch.setattr("mxla.inference.quantizer.calibrate", calibrate)
     make("llama", tmp_path / "in")
     paths = write(tmp_path, {"a.jsonl": as_lines([{"prompt": "Hello", "completion": TEXT * 9}])})
     with pytest.raises(StopAtCalibrationError, match=r"^[1-9]"):
