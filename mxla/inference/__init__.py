@@ -1,1 +1,1 @@
-"""Generation with in-flight batching over a paged cache, its server, and quantization."""
+"""Text generation with continuous batching over a paged KV cache, its HTTP server, and post-training quantization."""

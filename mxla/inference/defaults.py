@@ -1,4 +1,4 @@
-"""The values of sampling: a caller's, over those of the model's generation config."""
+"""Sampling parameters: checks a caller's, and fills in the rest from the model's generation_config.json."""
 
 import dataclasses
 import math
@@ -8,30 +8,40 @@ from typing import Any, Self
 
 from mxla.errors import InputError
 
-_VALUES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# Fields of a generation config that would change the text and that the engine lacks, with the values that do not.
+_PARAMETERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Fields of a generation config that the engine does not implement, each with the values at which it has no effect.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"), (1,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_new_tokens", "penalty_alpha"), (0,)),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), (0,)),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"), ([], {})),
+    "num_beams": (1,),
+    "typical_p": (1,),
+    "encoder_repetition_penalty": (1,),
+    "guidance_scale": (1,),
+    "no_repeat_ngram_size": (0,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "min_new_tokens": (0,),
+    "penalty_alpha": (0,),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "bad_words_ids": ([], {}),
+    "suppress_tokens": ([], {}),
+    "begin_suppress_tokens": ([], {}),
+    "sequence_bias": ([], {}),
 }
-_WAY_OUT = "Set --no-generation-config (generation_config=False) to sample without that file's values."
+_REMEDY = "Set --no-generation-config (generation_config=False) to sample without that file's values."
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """None stands for a value that is not given."""
+    """Sampling parameters from a caller or from a generation config. None means that a parameter is not set."""
 
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    greedy: bool = False  # A generation config's `do_sample` is false.
+    greedy: bool = False  # Whether the generation config has `"do_sample": false`.
 
     def __post_init__(self) -> None:
-        for name, value in self._given().items():
+        for name, value in self._set_values().items():
             if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
                 raise InputError(f"{name}={value!r} must be a finite number, and not negative.")
             if name in ("top_p", "min_p") and float(value) > 1:
@@ -41,28 +51,35 @@ class Sampling:
 
     @classmethod
     def published(cls, generation: Mapping[str, Any]) -> Self:
-        """Of a generation config. One that asks for what the engine cannot do is refused."""
-        for name, idle in _UNSUPPORTED.items():
-            if generation.get(name) not in (None, *idle):
+        """Reads a Hugging Face generation config. Refuses one that asks for what the engine cannot do."""
+        for name, neutral_values in _UNSUPPORTED.items():
+            if generation.get(name) not in (None, *neutral_values):
                 shown = str(generation[name])[:40]
-                raise InputError(f"The model's generation config has {name}={shown}, which mxla lacks. {_WAY_OUT}")
-        values = {name: generation.get(name) for name in _VALUES}
-        if values["top_k"] == -1:  # vLLM's spelling of no cut.
+                raise InputError(f"The model's generation config has {name}={shown}, which mxla lacks. {_REMEDY}")
+        values = {name: generation.get(name) for name in _PARAMETERS}
+        if values["top_k"] == -1:  # vLLM's way to keep all tokens.
             values["top_k"] = 0
         try:
             return cls(**values, greedy=generation.get("do_sample") is False)
         except InputError as error:
-            raise InputError(f"In the model's generation config, {error} {_WAY_OUT}") from None
+            raise InputError(f"In the model's generation config, {error} {_REMEDY}") from None
 
     @property
     def penalizes(self) -> bool:
+        """Whether a repetition penalty is in effect."""
         return self.repetition_penalty not in (None, 1)
 
     def over(self, defaults: "Sampling", *, temperature: float) -> dict[str, Any]:
-        """Fields of a `Request`. `temperature` holds if neither has one. A caller's cut asks for sampling."""
-        cuts = self.top_k or self.min_p or self.top_p not in (None, 1)
-        greedy = {"temperature": 0.0} if defaults.greedy and not cuts else {}
-        return {"temperature": temperature} | defaults._given() | greedy | self._given()
+        """Merges these parameters over `defaults`, and returns them as keyword arguments for a `Request`.
 
-    def _given(self) -> dict[str, Any]:
-        return {name: value for name in _VALUES if (value := getattr(self, name)) is not None}
+        `temperature` is used if neither has one. Greedy defaults give way if these set a temperature, or set top-k,
+        top-p or min-p, which only make sense when sampling.
+        """
+        merged = {"temperature": temperature} | defaults._set_values()
+        filters_tokens = self.top_k or self.min_p or self.top_p not in (None, 1)
+        if defaults.greedy and not filters_tokens:
+            merged["temperature"] = 0.0
+        return merged | self._set_values()
+
+    def _set_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _PARAMETERS if getattr(self, name) is not None}

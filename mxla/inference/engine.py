@@ -1,4 +1,8 @@
-"""In-flight batching: requests join and leave between steps."""
+"""The inference engine, with continuous batching: requests join and leave the batch between steps.
+
+In each step the scheduler picks the tokens to run, the engine packs them into batches for the compiled `DecodeStep`,
+and the sampled tokens are read back and turned into text.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -10,155 +14,228 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.requests import Finish, OutputDelta, Request, Token
 from mxla.inference.sampling import Draws, Scores
 from mxla.inference.scheduler import ScheduledRow, Scheduler, Sequence
-from mxla.inference.step import LATEST, DecodeBatch, DecodeStep, Result
-from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, hidden_stop
+from mxla.inference.step import LAST_SAMPLED, DecodeBatch, DecodeStep, StepOutput
+from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, special_token_in_stops
 from mxla.runtime.blocks import Arrays
 
-_FLOAT32 = np.finfo(np.float32)
+type _Rows = list[ScheduledRow[RunningRequest]]
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class RunningRequest(Sequence):
+    """A request in progress: the scheduler's `Sequence`, with the state that turns its new tokens into text."""
+
     request: Request
     tokenizer: Tokenizer
-    key: np.ndarray
-    speller: IncrementalDetokenizer
-    stopper: StopStringMatcher
-    scored: list[Token] = dataclasses.field(default_factory=list)  # Of the prompt.
-    spelt: int = 0  # Characters.
-    over: bool = False
+    key: np.ndarray  # The data of its random key.
+    detokenizer: IncrementalDetokenizer
+    stop_matcher: StopStringMatcher
+    prompt_logprobs: list[Token] = dataclasses.field(default_factory=list)  # The prompt's tokens scored so far.
+    text_length: int = 0  # Characters generated so far.
+    finished: bool = False
 
     @classmethod
     def of(cls, request: Request, tokenizer: Tokenizer) -> "RunningRequest":
+        """Creates the state of a request that has not started."""
         return cls(
-            list(request.prompt),
-            len(request.prompt) + max(request.max_tokens - 1, 0),
+            tokens=list(request.prompt),
+            end=len(request.prompt) + max(request.max_tokens - 1, 0),  # The last new token is not fed back.
             request=request,
             tokenizer=tokenizer,
             key=np.random.SeedSequence(request.seed).generate_state(2),
-            speller=IncrementalDetokenizer(tokenizer, request.prompt),
-            stopper=StopStringMatcher(request.stops),
+            detokenizer=IncrementalDetokenizer(tokenizer, request.prompt),
+            stop_matcher=StopStringMatcher(request.stops),
         )
 
     @property
     def draws(self) -> Draws:
-        temperature, top_k = min(self.request.temperature, float(_FLOAT32.max)), min(self.request.top_k, 2**30)
-        penalty = min(max(self.request.repetition_penalty, 1e-6), 1e6)  # Logits must stay finite.
-        top_p, min_p = np.float32(self.request.top_p), np.float32(self.request.min_p)
-        return Draws(np.float32(temperature), np.int32(top_k), top_p, self.key, min_p, np.float32(penalty))
+        """The request's sampling parameters as scalars, clamped to what the device's types hold."""
+        request = self.request
+        return Draws(
+            temperature_B=np.float32(min(request.temperature, _FLOAT32_MAX)),
+            top_k_B=np.int32(min(request.top_k, 2**30)),
+            top_p_B=np.float32(request.top_p),
+            key_B2=self.key,
+            min_p_B=np.float32(request.min_p),
+            penalty_B=np.float32(min(max(request.repetition_penalty, 1e-6), 1e6)),  # The logits must stay finite.
+        )
 
     def append_token(self, token: Token) -> OutputDelta:
+        """Adds a sampled token, and returns the output that it releases.
+
+        A request with `max_tokens=0` only scores its prompt. The token that is sampled for it is not output.
+        """
         request = self.request
-        count = len(self.tokens) - len(request.prompt) + 1
-        prompt, new = self.scored if count == 1 else [], [token._replace(place=self.spelt)][: request.max_tokens]
         self.tokens.append(token.id)
-        ended = bool(new) and token.id in request.end_tokens
-        last = ended or count >= request.max_tokens
+        num_generated = len(self.tokens) - len(request.prompt)
+        is_output = request.max_tokens > 0
+        is_end_token = is_output and token.id in request.end_tokens
+        is_last = is_end_token or num_generated >= request.max_tokens
+        new_tokens = [token._replace(text_offset=self.text_length)] if is_output else []
+
         text = ""
-        if new and not ended:
-            name = self.tokenizer.decode([token.id], special=True) if token.id in request.named else ""
-            text = self.speller.add(token.id) + (name or hidden_stop(self.tokenizer, token.id, request.stops))
-        text += self.speller.rest() if last else ""
-        self.spelt += len(text)
-        text = self.stopper.add(text, last=last)
-        finish: Finish | None = "stop" if ended or self.stopper.stopped else "length" if last else None
-        return OutputDelta(text, new, prompt, finish)
+        if is_output and not is_end_token:
+            text = self.detokenizer.add(token.id) + self._special_token_text(token.id)
+        if is_last:
+            text += self.detokenizer.flush()
+        self.text_length += len(text)
+        text = self.stop_matcher.add(text, last=is_last)
+
+        finish: Finish | None = None
+        if is_end_token or self.stop_matcher.stopped:
+            finish = "stop"
+        elif is_last:
+            finish = "length"
+        prompt_logprobs = self.prompt_logprobs if num_generated == 1 else []
+        return OutputDelta(text, new_tokens, prompt_logprobs, finish)
+
+    def _special_token_text(self, token: int) -> str:
+        """Returns a special token's name if the request keeps it in the text or a stop string contains it, else ""."""
+        if token in self.request.named and (name := self.tokenizer.decode([token], special=True)):
+            return name
+        return special_token_in_stops(self.tokenizer, token, self.request.stops)
 
 
 class Engine:
-    """For one thread. With `ahead`, the next steps are queued before the last are read, so a GPU never waits."""
+    """Runs many requests at once on one model. It is not thread-safe.
 
-    def __init__(self, program: DecodeStep, weights: Arrays, tokenizer: Tokenizer, *, ahead: bool) -> None:
-        self.limits, self.scheduler = program.limits, Scheduler[RunningRequest](program.limits)
-        self.compiled: dict[tuple[int, int], jax.stages.Compiled] = {}
-        self._program, self._tokenizer, self._ahead = program, tokenizer, ahead
-        self._weights = program.arranged(weights)
-        self._unread: list[tuple[list[ScheduledRow[RunningRequest]], Result]] = []
-        with jax.set_mesh(program.network.mesh):
-            self._memory = program.empty()
+    `add` requests, then call `step` while `busy`; `complete` does both. The engine empties the dictionary `weights`.
+    With `ahead` (asynchronous scheduling), each step is launched before the previous one's results are read, so that a
+    GPU never waits for the host.
+    """
+
+    def __init__(self, decode_step: DecodeStep, weights: Arrays, tokenizer: Tokenizer, *, ahead: bool) -> None:
+        self.limits = decode_step.limits
+        self.scheduler = Scheduler[RunningRequest](decode_step.limits)
+        self.compiled: dict[tuple[int, int], jax.stages.Compiled] = {}  # By batch shape: rows, and tokens a row.
+        self._decode_step = decode_step
+        self._tokenizer = tokenizer
+        self._ahead = ahead
+        self._weights = decode_step.arranged(weights)
+        self._in_flight: list[tuple[_Rows, StepOutput]] = []  # Batches that are launched but not yet read.
+        with jax.set_mesh(decode_step.network.mesh):
+            self._state = decode_step.init_state()
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self._unread)
+        """Whether `step` has any work left."""
+        return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight)
 
     def warm_up(self) -> Iterator[None]:
-        """Compiles and runs each shape, and yields after each. Otherwise a shape is compiled when it is first met."""
-        for shape in self.limits.shapes:
-            jax.block_until_ready(self._run(DecodeBatch.empty(*shape, self.limits)))
+        """Compiles and runs every batch shape, and yields after each. Without it, a shape is compiled on first use."""
+        for num_rows, num_tokens in self.limits.shapes:
+            jax.block_until_ready(self._run(DecodeBatch.empty(num_rows, num_tokens, self.limits)))
             yield
 
     def add(self, request: Request) -> RunningRequest:
-        """The prompt's ids must be in the vocabulary."""
-        job = RunningRequest.of(request, self._tokenizer)
-        if not len(request.prompt) or job.end > self.limits.length:
-            raise ValueError(f"a request for {job.end} positions needs a prompt, and at most {self.limits.length}")
+        """Queues a request, and returns its handle. The caller must check that its ids are in the vocabulary."""
+        running = RunningRequest.of(request, self._tokenizer)
+        if not len(request.prompt) or running.end > self.limits.length:
+            raise ValueError(f"a request for {running.end} positions needs a prompt, and at most {self.limits.length}")
         if request.repetition_penalty != 1 and not self.limits.penalized:
             raise ValueError("a repetition penalty needs an engine whose limits are `penalized`")
-        self.scheduler.waiting.append(job)
-        return job
+        self.scheduler.waiting.append(running)
+        return running
 
-    def cancel(self, job: RunningRequest) -> None:
-        if not job.over:
-            job.over = True
-            self.scheduler.remove(job)
+    def cancel(self, running: RunningRequest) -> None:
+        """Ends a request and frees its slot and pages. Does nothing if it has already finished."""
+        if not running.finished:
+            running.finished = True
+            self.scheduler.remove(running)
 
     def step(self) -> list[tuple[RunningRequest, OutputDelta]]:
-        """Advances every running job."""
-        started = [(rows, self._run(self._batch(rows))) for rows in self.scheduler.plan()]
-        done, self._unread = (self._unread, started) if self._ahead else (started, [])
-        return [piece for rows, result in done for piece in self._read(rows, jax.device_get(result))]
+        """Runs one scheduling round of prefill and decode, and returns the new output of each request that has some.
+
+        With `ahead`, the output is that of the previous round.
+        """
+        launched = [(rows, self._run(self._make_batch(rows))) for rows in self.scheduler.schedule()]
+        if self._ahead:
+            to_read = self._in_flight
+            self._in_flight = launched
+        else:
+            to_read = launched
+            self._in_flight = []
+        outputs: list[tuple[RunningRequest, OutputDelta]] = []
+        for rows, step_output in to_read:
+            outputs.extend(self._read(rows, jax.device_get(step_output)))
+        return outputs
 
     def complete(self, requests: Iterable[Request]) -> list[OutputDelta]:
-        pieces: dict[RunningRequest, list[OutputDelta]] = {self.add(request): [] for request in requests}
+        """Runs the requests to their ends, and returns each one's whole output, in order."""
+        deltas: dict[RunningRequest, list[OutputDelta]] = {self.add(request): [] for request in requests}
         while self.busy:
-            for job, piece in self.step():
-                pieces[job].append(piece)
-        return list(map(OutputDelta.joined, pieces.values()))
+            for running, delta in self.step():
+                deltas[running].append(delta)
+        return [OutputDelta.joined(parts) for parts in deltas.values()]
 
-    def _batch(self, rows: list[ScheduledRow[RunningRequest]]) -> DecodeBatch:
-        shape = next((n, size) for n, size in self.limits.shapes if n >= len(rows) and size >= rows[0].size)
-        batch = DecodeBatch.empty(*shape, self.limits)
-        for n, (job, first, size, slot, pages, _) in enumerate(rows):
-            request, following = job.request, job.tokens[first + 1 : first + size + 1]
-            batch.tokens_BS[n, :size] = job.tokens[first : first + size] or LATEST
-            batch.following_BS[n, : len(following)] = following
-            batch.first_B[n], batch.count_B[n], batch.slot_B[n] = first, size, slot
-            batch.table_BP[n, : len(pages)] = pages
-            for column, x in zip(batch.draws, job.draws, strict=True):
-                column[n] = x
-            batch.alternatives[...] |= request.alternatives > 0
-            batch.scores_prompts[...] |= request.scores_prompt
+    def _make_batch(self, rows: _Rows) -> DecodeBatch:
+        """Packs the rows, which have equally many tokens, into the smallest batch shape that holds them."""
+        num_rows, num_tokens = next(
+            (num_rows, num_tokens)
+            for num_rows, num_tokens in self.limits.shapes
+            if num_rows >= len(rows) and num_tokens >= rows[0].size
+        )
+        batch = DecodeBatch.empty(num_rows, num_tokens, self.limits)
+        for index, row in enumerate(rows):
+            running = row.sequence
+            stop = row.start + row.size
+            # The slice is empty if the token to feed is still on the device.
+            batch.tokens_BS[index, : row.size] = running.tokens[row.start : stop] or LAST_SAMPLED
+            next_tokens = running.tokens[row.start + 1 : stop + 1]
+            batch.next_tokens_BS[index, : len(next_tokens)] = next_tokens
+            batch.start_B[index] = row.start
+            batch.count_B[index] = row.size
+            batch.slot_B[index] = row.slot
+            batch.block_table_BP[index, : len(row.pages)] = row.pages
+            for column_B, value in zip(batch.draws, running.draws, strict=True):
+                column_B[index] = value
+            if running.request.alternatives > 0:
+                batch.wants_top_logprobs[...] = True
+            if running.request.scores_prompt:
+                batch.wants_prompt_logprobs[...] = True
         return batch
 
-    def _run(self, batch: DecodeBatch) -> Result:
-        if (shape := batch.tokens_BS.shape) not in self.compiled:
-            self.compiled[shape] = self._program.compile(self._weights, *shape)
-        result, self._memory = self.compiled[shape](self._weights, self._memory, batch)
-        # Simulated devices share a few threads, and could wait for each other in two steps at once.
-        return result if self._program.kernels.target.gpu else jax.block_until_ready(result)
+    def _run(self, batch: DecodeBatch) -> StepOutput:
+        """Launches the step on a batch, after compiling it if the shape is new. On a GPU it returns at once."""
+        shape = batch.tokens_BS.shape
+        if shape not in self.compiled:
+            self.compiled[shape] = self._decode_step.compile(self._weights, *shape)
+        output, self._state = self.compiled[shape](self._weights, self._state, batch)
+        if not self._decode_step.kernels.target.gpu:
+            # Simulated devices share a few threads, and could deadlock if two steps ran at once.
+            jax.block_until_ready(output)
+        return output
 
-    def _read(
-        self, rows: list[ScheduledRow[RunningRequest]], result: Result
-    ) -> Iterator[tuple[RunningRequest, OutputDelta]]:
-        for n, row in enumerate(rows):
-            job, request = row.sequence, row.sequence.request
-            if job.over:
+    def _read(self, rows: _Rows, output: StepOutput) -> Iterator[tuple[RunningRequest, OutputDelta]]:
+        """Hands a batch's results to its requests, and yields their new output. Finished requests leave the batch."""
+        for index, row in enumerate(rows):
+            running = row.sequence
+            request = running.request
+            if running.finished:
                 continue
-            if not result.finite_B[n]:
-                self.cancel(job)
-                yield job, OutputDelta("", [], [], "error")
+            if not output.finite_B[index]:
+                self.cancel(running)
+                yield running, OutputDelta("", [], [], "error")
                 continue
-            if request.scores_prompt and result.prompts:  # A job that is fed again has some of them already.
-                places = range(len(job.scored), min(row.first + row.size, len(request.prompt) - 1))
-                job.scored += [_token(result.prompts, place - row.first, request.alternatives) for place in places]
-            if row.draws:
-                job.unread -= 1
-                piece = job.append_token(_token(result.drawn, n, request.alternatives))
-                if piece.finish:
-                    self.cancel(job)
-                yield job, piece
+            if request.scores_prompt and output.prompt_scores:
+                # A preempted request is prefilled again, and has some of these scores already.
+                stop = min(row.start + row.size, len(request.prompt) - 1)
+                for position in range(len(running.prompt_logprobs), stop):
+                    token = _token_at(output.prompt_scores, position - row.start, request.alternatives)
+                    running.prompt_logprobs.append(token)
+            if row.samples:
+                running.num_unread -= 1
+                delta = running.append_token(_token_at(output.sampled, index, request.alternatives))
+                if delta.finish:
+                    self.cancel(running)
+                yield running, delta
 
 
-def _token(scores: Scores, row: int, alternatives: int) -> Token:
-    top = zip(*(x[row, :alternatives].tolist() for x in scores[2:]), strict=True)
-    return Token(int(scores.token_B[row]), float(scores.logprob_B[row]), list(top))
+def _token_at(scores: Scores, row: int, num_alternatives: int) -> Token:
+    """Returns one row of `scores` as a `Token`, with the likeliest `num_alternatives` tokens beside it."""
+    top_tokens = scores.top_tokens_BN[row, :num_alternatives].tolist()
+    top_logprobs = scores.top_logprobs_BN[row, :num_alternatives].tolist()
+    alternatives = list(zip(top_tokens, top_logprobs, strict=True))
+    return Token(int(scores.token_B[row]), float(scores.logprob_B[row]), alternatives)

@@ -1,4 +1,4 @@
-"""From what a user writes to the tokens that a model is given."""
+"""Turns a user's text or conversation into the token ids of a prompt."""
 
 import dataclasses
 import functools
@@ -15,52 +15,62 @@ from mxla.inference.defaults import Sampling
 
 @dataclasses.dataclass(frozen=True)
 class Prompts:
+    """Encodes prompts for one model, and holds that model's end tokens and default sampling parameters."""
+
     tokenizer: Tokenizer
-    vocabulary: int
-    start: Sequence[int]  # Before every text.
+    vocabulary: int  # The size of the model's vocabulary.
+    start: Sequence[int]  # The tokens that precede every text, such as BOS.
     end_tokens: Sequence[int]
-    sampling: Sampling = Sampling()  # What the model's generation config asks for.
+    sampling: Sampling = Sampling()  # From the model's generation config.
 
     def of_text(self, text: str) -> list[int]:
-        ids, start = list(self.tokenizer.encode([_unicode(text)])[0]), list(self.start)
-        return self.checked((ids if ids[: len(start)] == start else start + ids) or [self.tokenizer.end])
+        """Encodes plain text, and adds the start tokens unless it has them. An empty prompt becomes the end token."""
+        ids = list(self.tokenizer.encode([_require_utf8(text)])[0])
+        start = list(self.start)
+        if ids[: len(start)] != start:
+            ids = start + ids
+        return self.checked(ids or [self.tokenizer.end])
 
-    def unwritten(self, text: str, ids: Sequence[int]) -> int:
-        """How many of a prompt's tokens were put before those of its text."""
+    def num_prepended(self, text: str, ids: Sequence[int]) -> int:
+        """Returns how many of the prompt's tokens `ids` were put before those of `text`."""
         return len(ids) - len(self.tokenizer.encode([text])[0])
 
     def of_chat(
         self,
         messages: Any,
         variables: Any = None,
-        check_length: Callable[[int], object] = int,
-        check_conversation: Callable[[Conversation], object] = bool,
+        check_length: Callable[[int], object] = lambda characters: None,
+        check_conversation: Callable[[Conversation], object] = lambda conversation: None,
     ) -> tuple[list[int], list[int]]:
-        """A conversation up to where the reply begins, and the tokens that end a reply.
+        """Applies the chat template. Returns the ids up to where the reply begins, and the tokens that end a reply.
 
-        `check_length` may refuse a number of characters, and `check_conversation` the parsed conversation, before the
-        work on them is done.
+        `variables` go to the template. The two checks let a server refuse an oversized request before the work on it
+        is done: `check_length` gets numbers of characters, and `check_conversation` the parsed conversation.
         """
         try:
             conversation = Conversation.of(as_messages(messages), None, variables)
             check_conversation(conversation)
             check_length(len(json.dumps(vars(conversation), ensure_ascii=False)))
             chat = self._template.suiting(conversation)
-            text = _unicode(chat.prompt(conversation))
+            text = _require_utf8(chat.prompt(conversation))
         except BadEntryError as error:
             raise InputError(f"The conversation cannot be used: {error}") from None
         except RecursionError:
             raise InputError("The conversation is nested too deeply.") from None
         check_length(len(text))
-        return self.checked(chat.encode(text)[0]), [*self.end_tokens, *([] if chat.stop is None else [chat.stop])]
+        ids = self.checked(chat.encode(text)[0])
+        end_tokens = list(self.end_tokens)
+        if chat.stop is not None:
+            end_tokens.append(chat.stop)
+        return ids, end_tokens
 
     def checked(self, ids: list[int]) -> list[int]:
-        """JAX would silently clamp a wrong id."""
+        """Returns `ids`, or refuses an empty prompt or an id outside the vocabulary, which JAX would silently clamp."""
         if not ids:
             raise InputError("The prompt has no token.")
-        for place, token in enumerate(ids):
+        for position, token in enumerate(ids):
             if not 0 <= token < self.vocabulary:
-                raise InputError(f"The prompt has the token {token} at {place}, outside 0 to {self.vocabulary - 1}.")
+                raise InputError(f"The prompt has the token {token} at {position}, outside 0 to {self.vocabulary - 1}.")
         return ids
 
     @functools.cached_property
@@ -70,7 +80,8 @@ class Prompts:
         return ChatFormat(self.tokenizer)
 
 
-def _unicode(text: str) -> str:
+def _require_utf8(text: str) -> str:
+    """Returns `text`, or refuses it if it has a lone surrogate, as JSON and command lines allow."""
     try:
         text.encode()
     except UnicodeEncodeError:

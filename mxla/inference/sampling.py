@@ -1,4 +1,8 @@
-"""From logits to tokens and log probabilities, on the device. Work that no row asks for is skipped."""
+"""Samples tokens from logits and computes their log probabilities, on the device.
+
+Each row has its own sampling parameters, and work that no row asks for is skipped. Array names end in their
+dimensions: B rows, V vocabulary, W padded vocabulary, N likeliest tokens.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,22 +11,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-ALTERNATIVES = 20  # The most that a request can ask for.
+MAX_TOP_LOGPROBS = 20  # The most alternatives that a request can ask for beside each token.
 
 
 class Draws(NamedTuple):
-    """Each row's settings."""
+    """The sampling parameters of each row of a batch."""
 
     temperature_B: Any  # 0 is greedy.
     top_k_B: Any  # 0 keeps all tokens.
     top_p_B: Any
-    key_B2: Any
+    key_B2: Any  # The data of a Threefry random key.
     min_p_B: Any
-    penalty_B: Any  # For tokens that the sequence has already. 1 is none.
+    penalty_B: Any  # The repetition penalty. 1 is none.
 
 
 class Scores(NamedTuple):
-    """Log probabilities are the model's own, before the temperature and any cut."""
+    """Each row's token and its likeliest tokens, with log probabilities from before any temperature, penalty or cut."""
 
     token_B: Any
     logprob_B: Any
@@ -31,57 +35,71 @@ class Scores(NamedTuple):
 
 
 def draw(logits_BW: Array, draws: Draws, position_B: Array) -> Array:
-    """A row's token depends only on its logits, settings and position. Top-k cuts first, and ties survive a cut."""
+    """Samples a token for each row. It depends only on the row's logits, parameters and position, not on the batch.
 
-    def random() -> Array:
-        hot_B, x_BW = draws.temperature_B > 0, logits_BW - logits_BW.max(axis=1, keepdims=True)
-        temperature_B1 = jnp.where(hot_B, draws.temperature_B, 1)[:, None]
-        x_BW = _cut(x_BW, jnp.ones_like, draws.top_k_B, hot_B & (draws.top_k_B > 0))
-        x_BW = _cut(x_BW, lambda x: jax.nn.softmax(x / temperature_B1), draws.top_p_B, hot_B & (draws.top_p_B < 1))
-        x_BW = jnp.where(x_BW / temperature_B1 < jnp.log(draws.min_p_B)[:, None], -jnp.inf, x_BW)
+    Top-k is applied first, then top-p, then min-p. Tokens that tie at a threshold all stay.
+    """
+
+    def sample() -> Array:
+        is_random_B = draws.temperature_B > 0
+        kept_BW = logits_BW - logits_BW.max(axis=1, keepdims=True)
+        temperature_B1 = jnp.where(is_random_B, draws.temperature_B, 1)[:, None]
+
+        def probabilities(x_BW: Array) -> Array:
+            return jax.nn.softmax(x_BW / temperature_B1)
+
+        kept_BW = _keep_top(kept_BW, jnp.ones_like, draws.top_k_B, is_random_B & (draws.top_k_B > 0))
+        kept_BW = _keep_top(kept_BW, probabilities, draws.top_p_B, is_random_B & (draws.top_p_B < 1))
+        kept_BW = jnp.where(kept_BW / temperature_B1 < jnp.log(draws.min_p_B)[:, None], -jnp.inf, kept_BW)
+
+        # The Gumbel-max trick: the argmax of logits plus Gumbel noise is a sample from their softmax.
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(draws.key_B2, impl="threefry2x32"), position_B)
-        noise_BW = jax.vmap(lambda key: jax.random.gumbel(key, x_BW.shape[1:]))(keys_B)
-        return jnp.where(hot_B[:, None], x_BW / temperature_B1 + noise_BW, logits_BW).argmax(axis=1)
+        noise_BW = jax.vmap(lambda key: jax.random.gumbel(key, kept_BW.shape[1:]))(keys_B)
+        return jnp.where(is_random_B[:, None], kept_BW / temperature_B1 + noise_BW, logits_BW).argmax(axis=1)
 
-    return lax.cond((draws.temperature_B > 0).any(), random, lambda: logits_BW.argmax(axis=1))
+    return lax.cond((draws.temperature_B > 0).any(), sample, lambda: logits_BW.argmax(axis=1))
 
 
 def penalized(logits_BW: Array, seen_BV: Array, penalty_B: Array) -> Array:
-    """Divides the positive logits of the tokens that were seen by the penalty, and multiplies the negative ones."""
+    """Applies the repetition penalty to the tokens seen: divides a positive logit by it, and multiplies a negative."""
     seen_BW = jnp.pad(seen_BV, [(0, 0), (0, logits_BW.shape[1] - seen_BV.shape[1])])
     lowered_BW = jnp.where(logits_BW > 0, logits_BW / penalty_B[:, None], logits_BW * penalty_B[:, None])
     return jnp.where(seen_BW, lowered_BW, logits_BW)
 
 
-def _cut(x_BW: Array, weigh: Callable[[Array], Array], least_B: Array, asked_B: Array) -> Array:
-    """Keeps the fewest largest entries, all at most 0, that weigh `least`.
+def _keep_top(logits_BW: Array, mass_of: Callable[[Array], Array], min_mass_B: Array, enabled_B: Array) -> Array:
+    """Keeps the fewest largest logits whose mass adds up to `min_mass_B`, and sets the others to -inf.
 
-    It finds the threshold bit by bit, which is exact and far quicker than sorting the vocabulary.
+    A token's mass is 1 for top-k, and its probability for top-p. All logits must be at most 0, and rows that are not
+    enabled stay as they are. The threshold is found by a binary search over the bits of a float, which is exact and far
+    quicker than sorting the vocabulary.
     """
 
-    def cut() -> Array:
-        weights_BW = weigh(x_BW)
-        depth_BW = lax.bitcast_convert_type(jnp.abs(x_BW), jnp.int32)  # These order as their floats do.
+    def mask_below_threshold() -> Array:
+        mass_BW = mass_of(logits_BW)
+        # Each logit's distance below 0. The bits of non-negative floats, read as integers, sort as the floats do.
+        distance_BW = lax.bitcast_convert_type(jnp.abs(logits_BW), jnp.int32)
 
-        def settle(number: Array, depth_B: Array) -> Array:
-            trial_B = depth_B | 1 << (30 - number)
-            enough_B = jnp.where(depth_BW < trial_B[:, None], weights_BW, 0).sum(axis=1) >= least_B
-            return jnp.where(enough_B, depth_B, trial_B)
+        def decide_bit(iteration: Array, threshold_B: Array) -> Array:
+            trial_B = threshold_B | (1 << (30 - iteration))
+            is_enough_B = jnp.where(distance_BW < trial_B[:, None], mass_BW, 0).sum(axis=1) >= min_mass_B
+            return jnp.where(is_enough_B, threshold_B, trial_B)
 
-        depth_B = lax.fori_loop(0, 31, settle, jnp.zeros(len(x_BW), jnp.int32))
-        return jnp.where(asked_B[:, None] & (depth_BW > depth_B[:, None]), -jnp.inf, x_BW)
+        threshold_B = lax.fori_loop(0, 31, decide_bit, jnp.zeros(len(logits_BW), jnp.int32))
+        return jnp.where(enabled_B[:, None] & (distance_BW > threshold_B[:, None]), -jnp.inf, logits_BW)
 
-    return lax.cond(asked_B.any(), cut, lambda: x_BW)
+    return lax.cond(enabled_B.any(), mask_below_threshold, lambda: logits_BW)
 
 
-def score(logits_BW: Array, token_B: Array, alternatives: Array) -> Scores:
-    """Without `alternatives`, the likeliest tokens are left as zeros."""
-    rows, count = len(logits_BW), min(ALTERNATIVES, logits_BW.shape[1])
-    top_BN, top_tokens_BN = lax.cond(
-        alternatives,
+def score(logits_BW: Array, token_B: Array, wants_top_logprobs: Array) -> Scores:
+    """Returns the log probability of each row's token. The likeliest tokens are meaningful only if they are wanted."""
+    rows = len(logits_BW)
+    count = min(MAX_TOP_LOGPROBS, logits_BW.shape[1])
+    top_logits_BN, top_tokens_BN = lax.cond(
+        wants_top_logprobs,
         lambda: tuple(lax.top_k(logits_BW, count)),
         lambda: (jnp.zeros((rows, count), logits_BW.dtype), jnp.zeros((rows, count), jnp.int32)),
     )
-    total_B1 = jax.nn.logsumexp(logits_BW, axis=1, keepdims=True)
-    logprob_B1 = jnp.take_along_axis(logits_BW, token_B[:, None], axis=1, mode="clip") - total_B1
-    return Scores(token_B, logprob_B1[:, 0], top_tokens_BN, top_BN - total_B1)
+    lse_B1 = jax.nn.logsumexp(logits_BW, axis=1, keepdims=True)
+    logprob_B1 = jnp.take_along_axis(logits_BW, token_B[:, None], axis=1, mode="clip") - lse_B1
+    return Scores(token_B, logprob_B1[:, 0], top_tokens_BN, top_logits_BN - lse_B1)

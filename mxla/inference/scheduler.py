@@ -1,4 +1,8 @@
-"""Decides what runs next, and who holds which slot and pages. It knows no device."""
+"""The continuous-batching scheduler: decides which tokens run next, and allocates the KV cache. It touches no device.
+
+A running sequence holds one slot and some pages. A slot is a place in the batch, with any state of a fixed size, such
+as Mamba's. A page is a block of the KV cache, and a sequence's list of pages is its block table.
+"""
 
 import collections
 import dataclasses
@@ -9,91 +13,122 @@ from mxla.inference.limits import Limits
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
-    tokens: list[int]  # The prompt, and the new tokens that the host has read.
-    end: int  # Positions to feed at most.
-    unread: int = 0  # New tokens that are drawn, or about to be, but still on the device.
-    fed: int = 0  # Positions that are in the caches, or about to be.
-    slot: int | None = None
+    """What the scheduler knows of a request."""
+
+    tokens: list[int]  # The prompt, and the new tokens that the host has read back.
+    end: int  # The most positions that will be fed to the model.
+    num_unread: int = 0  # New tokens that are sampled, or scheduled to be, but that the host has not read back.
+    num_computed: int = 0  # Positions that are in the KV cache, or scheduled to be.
+    slot: int | None = None  # None while it waits.
     pages: list[int] = dataclasses.field(default_factory=list)
 
     @property
-    def ready(self) -> int:
-        """Positions that can be fed now."""
-        return min(len(self.tokens) + self.unread, self.end) - self.fed
+    def num_ready(self) -> int:
+        """The number of positions that can be scheduled now: 1 during decode, and more during prefill."""
+        return min(len(self.tokens) + self.num_unread, self.end) - self.num_computed
 
 
 class ScheduledRow[S: Sequence](NamedTuple):
-    """A sequence's part in a step. Its slot and pages may pass to another for the very next step."""
+    """One row of a batch: `size` tokens of a sequence, from the position `start` on.
+
+    The row records the slot and the pages, because they may pass to another sequence in the very next batch.
+    """
 
     sequence: S
-    first: int
+    start: int
     size: int
     slot: int
     pages: list[int]
-    draws: bool  # Whether the token that follows is new.
+    samples: bool  # Whether a new token follows the row. False for all but the last chunk of a prefill.
 
 
 class Scheduler[S: Sequence]:
-    """First come, first served.
+    """Schedules sequences first come, first served, with chunked prefill and preemption by recomputation.
 
-    When the pages run out, the youngest sequence gives up its own and waits at the head of the queue, to be fed again
-    from its start. The oldest therefore always advances.
+    When the pages run out, the youngest sequence gives up its pages and waits at the head of the queue, to be prefilled
+    again from its start. The oldest therefore always advances. To add a sequence, append it to `waiting`.
     """
 
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.preemptions = limits, 0
+        self.limits = limits
         self.waiting: collections.deque[S] = collections.deque()
-        self.running: list[S] = []
-        self.free_slots, self.free_pages = list(range(limits.slots)), list(range(limits.pages))
+        self.running: list[S] = []  # Oldest first.
+        self.free_slots = list(range(limits.slots))
+        self.free_pages = list(range(limits.pages))
+        self.preemptions = 0
 
     def remove(self, sequence: S) -> None:
+        """Removes a waiting or running sequence, and frees its slot and pages."""
         if sequence.slot is None:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
         self.free_pages += sequence.pages
-        sequence.slot, sequence.pages, sequence.fed = None, [], 0
+        sequence.slot = None
+        sequence.pages = []
+        sequence.num_computed = 0
 
-    def plan(self) -> list[list[ScheduledRow[S]]]:
-        """The next steps: pieces of prompts, up to a chunk in all, and then a token of each other sequence."""
+    def schedule(self) -> list[list[ScheduledRow[S]]]:
+        """Returns the next batches, which must run in order.
+
+        Prefill comes first: a batch for each sequence, with at most `limits.chunk` tokens among them all. One decode
+        batch follows, with a token of every sequence that has exactly one ready.
+        """
         self._admit()
-        steps, left = [], self.limits.chunk
+        batches = []
+        token_budget = self.limits.chunk
         for sequence in self.running:
-            if sequence.ready > 1:
-                size = min(sequence.ready, self.limits.chunk)
-                if (left := left - size) < 0:
+            if sequence.num_ready > 1:
+                size = min(sequence.num_ready, self.limits.chunk)
+                if size > token_budget:
                     break
-                steps.append([self._row(sequence, size)])
-        decoding = [x for x in self.running if x.ready == 1]
-        rows = [self._row(sequence, 1) for sequence in decoding if self._grow(sequence)]
-        return steps + [rows] * bool(rows)
+                token_budget -= size
+                batches.append([self._schedule_row(sequence, size)])
+
+        decoding = [sequence for sequence in self.running if sequence.num_ready == 1]
+        decode_rows = []
+        for sequence in decoding:
+            if self._reserve_next_position(sequence):
+                decode_rows.append(self._schedule_row(sequence, 1))
+        if decode_rows:
+            batches.append(decode_rows)
+        return batches
 
     def _admit(self) -> None:
+        """Starts waiting sequences, in order, while there is a slot and there are pages for a whole prefill."""
         pages_for = self.limits.pages_for
-        while self.waiting and self.free_slots and not self.waiting[0].unread:
-            # A page to spare for each sequence that will need one, or a newcomer would soon be turned out again.
-            spare = sum(len(x.pages) < pages_for(x.end) for x in self.running)
-            needed = pages_for(self.waiting[0].ready)
-            if needed + spare > len(self.free_pages):
+        while self.waiting and self.free_slots:
+            sequence = self.waiting[0]
+            if sequence.num_unread:  # It was preempted, and its prefill needs a token that is still on the device.
                 break
-            self.running.append(sequence := self.waiting.popleft())
-            sequence.slot, sequence.pages = self.free_slots.pop(), [self.free_pages.pop() for _ in range(needed)]
+            # One page is kept for each running sequence that will grow, or the newcomer would soon be preempted.
+            reserved = sum(1 for other in self.running if len(other.pages) < pages_for(other.end))
+            needed = pages_for(sequence.num_ready)
+            if needed + reserved > len(self.free_pages):
+                break
+            self.running.append(self.waiting.popleft())
+            sequence.slot = self.free_slots.pop()
+            sequence.pages = [self.free_pages.pop() for _ in range(needed)]
 
-    def _grow(self, sequence: S) -> bool:
-        """Finds room for one more token. False if the sequence has had to go itself."""
-        while sequence.slot is not None and len(sequence.pages) < self.limits.pages_for(sequence.fed + 1):
+    def _reserve_next_position(self, sequence: S) -> bool:
+        """Makes room in the cache for one more token, by preemption if need be. False if `sequence` was preempted."""
+        while sequence.slot is not None and len(sequence.pages) < self.limits.pages_for(sequence.num_computed + 1):
             if self.free_pages:
-                sequence.pages = [*sequence.pages, self.free_pages.pop()]
+                sequence.pages = [*sequence.pages, self.free_pages.pop()]  # A new list: earlier rows hold the old one.
             else:
-                self.remove(youngest := self.running[-1])
+                youngest = self.running[-1]
+                self.remove(youngest)
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
         return sequence.slot is not None
 
-    def _row(self, sequence: S, size: int) -> ScheduledRow[S]:
+    def _schedule_row(self, sequence: S, size: int) -> ScheduledRow[S]:
+        """Returns a row with the sequence's next `size` tokens, and counts them as computed."""
         assert sequence.slot is not None
-        draws = sequence.fed + size == len(sequence.tokens) + sequence.unread
-        row = ScheduledRow(sequence, sequence.fed, size, sequence.slot, sequence.pages, draws)
-        sequence.fed, sequence.unread = sequence.fed + size, sequence.unread + draws
+        samples = sequence.num_computed + size == len(sequence.tokens) + sequence.num_unread
+        row = ScheduledRow(sequence, sequence.num_computed, size, sequence.slot, sequence.pages, samples)
+        sequence.num_computed += size
+        if samples:
+            sequence.num_unread += 1
         return row

@@ -1,4 +1,8 @@
-"""The compiled step: it feeds a batch to the model, updates the caches in place and draws each row's next token."""
+"""The engine's compiled step, for both prefill and decode.
+
+It runs the model on a batch, updates the KV cache in place and samples each row's next token. Array names end in
+their dimensions: B rows, S tokens a row, D width, P pages a sequence, N slots, V vocabulary, W padded vocabulary.
+"""
 
 import dataclasses
 import functools
@@ -19,134 +23,183 @@ from mxla.runtime.scanned_model import ScannedModel
 from mxla.runtime.xla_options import decoding_options, exchange_options
 from mxla.sharding.layout import AXES
 
-LATEST = -1  # In place of a token that only the device knows yet: the last one drawn for the row's slot.
-_BODY, _HEAD = slice(None, -1), slice(-1, None)
+# An input token that stands for the one last sampled in the row's slot, which the host has not read back yet.
+LAST_SAMPLED = -1
+# The parts of the model: all that comes before the LM head, and the head.
+_BODY = slice(None, -1)
+_LM_HEAD = slice(-1, None)
 
 
 class DecodeBatch(NamedTuple):
-    """A row has `count` tokens from the position `first` on. One with none has a slot past the last."""
+    """The step's input. A row holds `count_B` tokens of one sequence, from the position `start_B` on."""
 
     tokens_BS: Any
-    following_BS: Any  # The token after each, where prompts are scored.
-    first_B: Any
+    next_tokens_BS: Any  # The token that follows each, as the target for the prompt's log probabilities.
+    start_B: Any
     count_B: Any
-    slot_B: Any
-    table_BP: Any
-    draws: Draws
-    alternatives: Any
-    scores_prompts: Any
+    slot_B: Any  # An unused row has a slot past the last, so that its writes are dropped.
+    block_table_BP: Any  # The pages of the KV cache that each row's sequence holds.
+    draws: Draws  # Each row's sampling parameters.
+    wants_top_logprobs: Any  # A scalar: whether any row asks for the likeliest tokens.
+    wants_prompt_logprobs: Any  # A scalar: whether any row asks for its prompt's log probabilities.
 
     @classmethod
     def empty(cls, rows: int, tokens: int, limits: Limits) -> "DecodeBatch":
-        def zeros(*shape: int, dtype: Any = np.int32) -> np.ndarray:
-            return np.zeros((rows, *shape), dtype)
+        """Returns NumPy arrays for `rows` unused rows of `tokens` tokens, for the caller to fill in."""
+        draws = Draws(
+            temperature_B=np.zeros(rows, np.float32),
+            top_k_B=np.zeros(rows, np.int32),
+            top_p_B=np.zeros(rows, np.float32),
+            key_B2=np.zeros((rows, 2), np.uint32),
+            min_p_B=np.zeros(rows, np.float32),
+            penalty_B=np.ones(rows, np.float32),
+        )
+        return cls(
+            tokens_BS=np.zeros((rows, tokens), np.int32),
+            next_tokens_BS=np.zeros((rows, tokens), np.int32),
+            start_B=np.zeros(rows, np.int32),
+            count_B=np.zeros(rows, np.int32),
+            slot_B=np.full(rows, limits.slots, np.int32),
+            block_table_BP=np.zeros((rows, limits.columns), np.int32),
+            draws=draws,
+            wants_top_logprobs=np.array(False),
+            wants_prompt_logprobs=np.array(False),
+        )
 
-        temperature, top_p, min_p, penalty = (zeros(dtype=np.float32) for _ in range(4))
-        draws = Draws(temperature, zeros(), top_p, zeros(2, dtype=np.uint32), min_p, penalty + 1)
-        places = zeros(), zeros(), zeros() + limits.slots, zeros(limits.columns)
-        return cls(zeros(tokens), zeros(tokens), *places, draws, np.array(False), np.array(False))
+
+class StepOutput(NamedTuple):
+    """What the host reads back from a step."""
+
+    sampled: Scores  # Each row's next token.
+    finite_B: Any  # False for a row whose activations or log probability are not finite.
+    prompt_scores: Scores | None  # The scores of `next_tokens_BS`, flattened. None for a decode batch.
 
 
-class Result(NamedTuple):
-    drawn: Scores
-    finite_B: Any
-    prompts: Scores | None  # Of every following token, row by row.
+class DecodeState(NamedTuple):
+    """What stays on the devices from one step to the next."""
 
-
-class Memory(NamedTuple):
-    caches: Statistics
-    latest_N: Array  # By slot.
-    seen_NV: Array | None  # Which tokens each slot has been fed, for a repetition penalty.
+    caches: Statistics  # Each layer's KV cache or recurrent state.
+    last_sampled_N: Array  # The token last sampled in each slot.
+    seen_NV: Array | None  # The tokens that each slot's sequence contains, if the repetition penalty is enabled.
 
 
 class DecodeStep:
-    """The step of a network whose layers are not scanned: a loop would copy each layer's weights and cache."""
+    """Compiles a model's inference step for each batch shape.
+
+    The model must be built with `scan=False`: a loop over layers would copy each layer's weights and KV cache.
+    `init_state()` returns the empty `DecodeState`.
+    """
 
     def __init__(self, network: ScannedModel, kernels: Kernels, limits: Limits) -> None:
-        self.network, self.kernels, self.limits = network, kernels, limits
-        # The devices' caches lie end to end along their first dimension.
-        self._specs = Memory(network.layout.spec(AXES), PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
-        self._mapped = functools.partial(jax.shard_map, mesh=network.mesh, check_vma=False)
+        self.network = network
+        self.kernels = kernels
+        self.limits = limits
+        self._shard_map = functools.partial(jax.shard_map, mesh=network.mesh, check_vma=False)
+        # Under this spec, the devices' local arrays are concatenated along their first dimension.
+        self._per_device = network.layout.spec(AXES)
+        self._state_specs = DecodeState(self._per_device, PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
 
-        def empty() -> Memory:
+        def empty() -> DecodeState:
             seen_NV = jnp.zeros((limits.slots, limits.penalized), bool) if limits.penalized else None
-            return Memory(network.empty_caches(limits.room, kernels), jnp.zeros(limits.slots, jnp.int32), seen_NV)
+            caches = network.empty_caches(limits.cache_spec, kernels)
+            return DecodeState(caches, jnp.zeros(limits.slots, jnp.int32), seen_NV)
 
-        self.empty = jax.jit(self._mapped(empty, in_specs=(), out_specs=self._specs))
+        self.init_state = jax.jit(self._shard_map(empty, in_specs=(), out_specs=self._state_specs))
+
+        # On a CPU the projections are stored transposed, as [outputs, inputs]. This maps each to its shard's shape.
         self._layout = dataclasses.replace(network.layout.unsplit, weights_first=not kernels.target.gpu)
-        self._turned = {  # The shape of a shard of each projection that is kept with its outputs first.
-            key: network.sharding(slot.spec).shard_shape(slot.shape)
-            for key, slot in network.slots.items()
-            if self._layout.weights_first and slot.role == "matrix" and slot.tensor_dim is not None and not slot.expert
-        }
-        self._weight_specs = network.specs | dict.fromkeys(self._turned, network.layout.spec(AXES))
+        self._transposed: dict[str, tuple[int, ...]] = {}
+        if self._layout.weights_first:
+            for name, param in network.slots.items():
+                if param.role == "matrix" and param.tensor_dim is not None and not param.expert:
+                    self._transposed[name] = network.sharding(param.spec).shard_shape(param.shape)
+        self._weight_specs = network.specs | dict.fromkeys(self._transposed, self._per_device)
 
     def arranged(self, weights: Arrays) -> Arrays:
-        """The weights as the step takes them. It empties the dictionary, so that only one is ever held twice."""
+        """Returns the weights in the layout that the step takes. Empties `weights`, so at most one is held twice."""
 
         @functools.cache
-        def turn(spec: PartitionSpec) -> Callable[[Array], Array]:
-            specs = {"in_specs": spec, "out_specs": self.network.layout.spec(AXES)}
-            return jax.jit(self._mapped(lambda x: x.reshape(len(x), -1).T, **specs))
+        def transposer(spec: PartitionSpec) -> Callable[[Array], Array]:
+            def transpose(shard: Array) -> Array:
+                return shard.reshape(len(shard), -1).T
 
+            return jax.jit(self._shard_map(transpose, in_specs=spec, out_specs=self._per_device))
+
+        arranged = {}
         with jax.set_mesh(self.network.mesh):
-            return {
-                key: turn(spec)(weights.pop(key)) if key in self._turned else weights.pop(key)
-                for key, spec in self.network.specs.items()
-            }
+            for name, spec in self.network.specs.items():
+                arranged[name] = weights.pop(name)
+                if name in self._transposed:
+                    arranged[name] = transposer(spec)(arranged[name])
+        return arranged
 
     def compile(self, weights: Any, rows: int, tokens: int) -> jax.stages.Compiled:
-        """`(weights, memory, batch) -> (result, memory)`, which consumes the memory that it is given."""
-        network, everywhere = self.network, PartitionSpec()
-        specs = {"in_specs": (self._weight_specs, self._specs, everywhere), "out_specs": (everywhere, self._specs)}
+        """Compiles `(weights, state, batch) -> (output, state)` for one batch shape. A call donates its state."""
+        model = self.network
+        replicated = PartitionSpec()
+        step = self._shard_map(
+            self._step,
+            in_specs=(self._weight_specs, self._state_specs, replicated),
+            out_specs=(replicated, self._state_specs),
+        )
 
-        def placed(spec: Any, tree: Any) -> Any:
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=network.sharding(spec)), tree)
+        def abstract(spec: Any, tree: Any) -> Any:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=model.sharding(spec)), tree)
 
-        with jax.set_mesh(network.mesh), network.matmul_precision():
-            memory = Memory(*map(placed, self._specs, self.empty.eval_shape()))
-            batch = placed(everywhere, DecodeBatch.empty(rows, tokens, self.limits))
-            lowered = jax.jit(self._mapped(self._step, **specs), donate_argnums=1).lower(weights, memory, batch)
+        with jax.set_mesh(model.mesh), model.matmul_precision():
+            state = DecodeState(*map(abstract, self._state_specs, self.init_state.eval_shape()))
+            batch = abstract(replicated, DecodeBatch.empty(rows, tokens, self.limits))
+            lowered = jax.jit(step, donate_argnums=1).lower(weights, state, batch)
             target = self.kernels.target
-            return lowered.compile(decoding_options(target) | exchange_options(network.layout, target))
+            return lowered.compile(decoding_options(target) | exchange_options(model.layout, target))
 
-    def _step(self, weights: Arrays, memory: Memory, batch: DecodeBatch) -> tuple[Result, Memory]:
-        network, (rows, length) = self.network, batch.tokens_BS.shape
-        # XLA folds this into the matmuls.
-        weights = weights | {key: weights[key].T.reshape(shape) for key, shape in self._turned.items()}
-        latest_B1 = jnp.take(memory.latest_N, batch.slot_B, mode="clip")[:, None]
+    def _step(self, weights: Arrays, state: DecodeState, batch: DecodeBatch) -> tuple[StepOutput, DecodeState]:
+        """The step, as each device runs it."""
+        model = self.network
+        rows, length = batch.tokens_BS.shape
+        # XLA folds these transposes into the matmuls.
+        weights = weights | {name: weights[name].T.reshape(shape) for name, shape in self._transposed.items()}
+
+        last_sampled_B1 = jnp.take(state.last_sampled_N, batch.slot_B, mode="clip")[:, None]
         padding_BS = jnp.arange(length) >= batch.count_B[:, None]
         inputs = {
-            "tokens": jnp.where(batch.tokens_BS == LATEST, latest_B1, batch.tokens_BS),
-            "positions": batch.first_B[:, None] + jnp.arange(length),
+            "tokens": jnp.where(batch.tokens_BS == LAST_SAMPLED, last_sampled_B1, batch.tokens_BS),
+            "positions": batch.start_B[:, None] + jnp.arange(length),
             "padding": padding_BS,
             "slots": batch.slot_B,
-            "table": batch.table_BP,
+            "table": batch.block_table_BP,
         }
         context = Context(inputs, None, "decode", self._layout, self.kernels)
-        carry, caches = network.forward(weights, context, memory.caches, part=_BODY)
+        carry, caches = model.forward(weights, context, state.caches, part=_BODY)
         hidden_BSD = carry["hidden"]
 
-        def logits(x_BSD: Array) -> Array:
-            logits_BSW = network.forward(weights, context, part=_HEAD, carry={"hidden": x_BSD})[0]["logits"]
-            return lax.optimization_barrier(logits_BSW.reshape(-1, logits_BSW.shape[2]))  # One copy for all its uses.
+        def lm_head(x_BSD: Array) -> Array:
+            """Returns a row of logits for each token. The barrier keeps one copy of them for all their uses."""
+            logits_BSW = model.forward(weights, context, part=_LM_HEAD, carry={"hidden": x_BSD})[0]["logits"]
+            return lax.optimization_barrier(logits_BSW.reshape(-1, logits_BSW.shape[2]))
 
         def score_prompts() -> Scores:
-            return score(logits(hidden_BSD), batch.following_BS.ravel(), batch.alternatives)
+            return score(lm_head(hidden_BSD), batch.next_tokens_BS.ravel(), batch.wants_top_logprobs)
 
-        logits_BW = logits(hidden_BSD[jnp.arange(rows), jnp.maximum(batch.count_B - 1, 0), None])
-        weighed_BW, seen_NV = logits_BW, memory.seen_NV
+        last_hidden_B1D = hidden_BSD[jnp.arange(rows), jnp.maximum(batch.count_B - 1, 0), None]
+        logits_BW = lm_head(last_hidden_B1D)
+        sampling_logits_BW = logits_BW
+        seen_NV = state.seen_NV
         if seen_NV is not None:
-            seen_BV = jnp.take(seen_NV, batch.slot_B, axis=0, mode="clip") & (batch.first_B > 0)[:, None]
-            fed_BS = jnp.where(padding_BS, self.limits.penalized, inputs["tokens"])
-            seen_BV = seen_BV.at[jnp.arange(rows)[:, None], fed_BS].set(True, mode="drop")
+            # A row that starts at position 0 forgets the tokens of the slot's previous sequence.
+            seen_BV = jnp.take(seen_NV, batch.slot_B, axis=0, mode="clip") & (batch.start_B > 0)[:, None]
+            # Padding gets an id past the vocabulary, which the scatter drops.
+            tokens_BS = jnp.where(padding_BS, self.limits.penalized, inputs["tokens"])
+            seen_BV = seen_BV.at[jnp.arange(rows)[:, None], tokens_BS].set(True, mode="drop")
             seen_NV = seen_NV.at[batch.slot_B].set(seen_BV, mode="drop")
-            weighed_BW = penalized(logits_BW, seen_BV, batch.draws.penalty_B)
-        drawn = score(logits_BW, draw(weighed_BW, batch.draws, batch.first_B + batch.count_B), batch.alternatives)
-        finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1) & jnp.isfinite(drawn.logprob_B)
-        prompts = None
+            sampling_logits_BW = penalized(logits_BW, seen_BV, batch.draws.penalty_B)
+        token_B = draw(sampling_logits_BW, batch.draws, batch.start_B + batch.count_B)
+        sampled = score(logits_BW, token_B, batch.wants_top_logprobs)
+        finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1) & jnp.isfinite(sampled.logprob_B)
+
+        prompt_scores = None
         if length > 1:
-            nothing = jax.tree.map(lambda x: x.repeat(length, axis=0), drawn)
-            prompts = lax.cond(batch.scores_prompts, score_prompts, lambda: nothing)
-        latest_N = memory.latest_N.at[batch.slot_B].set(drawn.token_B, mode="drop")
-        return Result(drawn, finite_B, prompts), Memory(caches, latest_N, seen_NV)
+            placeholder = jax.tree.map(lambda x: x.repeat(length, axis=0), sampled)  # Only its shapes matter.
+            prompt_scores = lax.cond(batch.wants_prompt_logprobs, score_prompts, lambda: placeholder)
+        last_sampled_N = state.last_sampled_N.at[batch.slot_B].set(sampled.token_B, mode="drop")
+        return StepOutput(sampled, finite_B, prompt_scores), DecodeState(caches, last_sampled_N, seen_NV)

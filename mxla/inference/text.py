@@ -1,83 +1,128 @@
-"""Turns new tokens into text as they come: never half a character, and nothing of a stop string."""
+"""Turns a stream of tokens into a stream of text that never has half a character or any part of a stop string."""
 
 import functools
 from collections.abc import Sequence
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
 
-BROKEN = "\ufffd"  # What every tokenizer makes of a character's first bytes.
+REPLACEMENT_CHARACTER = "\ufffd"  # What every tokenizer decodes an incomplete UTF-8 character to.
+_MAX_CONTEXT_TOKENS = 20  # How far back a prompt is searched for the context of the first new token.
+_MAX_PARTIAL_TOKENS = 3  # A character has up to four bytes, so an incomplete one spans up to three tokens.
 
 
 class IncrementalDetokenizer:
-    """Decodes each token after a few before it. Alone, it could lose its leading space."""
+    """Decodes tokens one at a time, and releases only whole characters.
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), *, special: bool = False) -> None:
-        self._decode, self._window, shown = functools.partial(tokenizer.decode, special=special), list[int](), ""
-        before = list(before[-20:])
-        # The last three tokens may begin a character, which new ones complete.
-        ends = range(len(before), max(len(before) - 4, -1), -1)
-        whole = next((n for n in ends if not self._decode(before[:n]).endswith(BROKEN)), len(before))
-        for token in reversed(before[:whole]):  # Back to the start of a character.
-            self._window.insert(0, token)
-            if (shown := self._decode(self._window)) and shown[0] != BROKEN:
+    Each token is decoded in a window with a few before it: alone, it could lose its leading space. `prompt` gives the
+    first token that context. With `special`, special tokens appear in the text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), *, special: bool = False) -> None:
+        self._decode = functools.partial(tokenizer.decode, special=special)
+        prompt = list(prompt[-_MAX_CONTEXT_TOKENS:])
+        num_complete = self._count_complete_tokens(prompt)
+
+        # The context is the shortest run of the last complete tokens that has text and starts at a character's start.
+        context: list[int] = []
+        context_text = ""
+        for token in reversed(prompt[:num_complete]):
+            context.insert(0, token)
+            context_text = self._decode(context)
+            if context_text and context_text[0] != REPLACEMENT_CHARACTER:
                 break
-        self._shown, self._settled = len(shown), len(self._window)
-        self._window += before[whole:]
-        self._open = len(self._decode(self._window)) - self._shown
+
+        self._window = context + prompt[num_complete:]
+        self._num_context_tokens = len(context)  # The leading tokens of the window, dropped when it next slides.
+        self._num_released = len(context_text)  # The leading characters of the window's text that are not new.
+        # The replacement characters that the prompt's own last bytes decode to.
+        self._num_prompt_replacements = len(self._decode(self._window)) - self._num_released
 
     def add(self, token: int) -> str:
-        """The characters that this token completes."""
+        """Adds a token, and returns the characters that it completes."""
         self._window.append(token)
         text = self._decode(self._window)
-        new = text.rstrip(BROKEN)[self._shown :]
-        self._shown += len(new)
-        if new and not text.endswith(BROKEN):
-            self._window = self._window[self._settled :]
-            self._shown, self._settled = len(self._decode(self._window)), len(self._window)
-        return self._past_the_prompt(new)
+        new_text = text.rstrip(REPLACEMENT_CHARACTER)[self._num_released :]
+        self._num_released += len(new_text)
+        if new_text and not text.endswith(REPLACEMENT_CHARACTER):
+            # Slide the window: the tokens that were just released become the context.
+            self._window = self._window[self._num_context_tokens :]
+            self._num_context_tokens = len(self._window)
+            self._num_released = len(self._decode(self._window))
+        return self._drop_prompt_replacements(new_text)
 
-    def rest(self) -> str:
-        """Bytes that never became a character."""
-        return self._past_the_prompt(self._decode(self._window)[self._shown :])
+    def flush(self) -> str:
+        """Returns the text of the last bytes, if they never became a character. Call it after the last token."""
+        return self._drop_prompt_replacements(self._decode(self._window)[self._num_released :])
 
-    def _past_the_prompt(self, new: str) -> str:
-        """Without the prompt's own bytes, if they stay broken."""
-        size, self._open = self._open, 0 if new else self._open
-        return new[:size].lstrip(BROKEN) + new[size:]
+    def _count_complete_tokens(self, prompt: list[int]) -> int:
+        """Returns the prompt's length, without any last tokens that begin a character for new tokens to complete."""
+        for num_partial in range(min(_MAX_PARTIAL_TOKENS, len(prompt)) + 1):
+            length = len(prompt) - num_partial
+            if not self._decode(prompt[:length]).endswith(REPLACEMENT_CHARACTER):
+                return length
+        return len(prompt)
+
+    def _drop_prompt_replacements(self, new_text: str) -> str:
+        """Removes from the first text that is released any bytes of the prompt that never became a character."""
+        count = self._num_prompt_replacements
+        if new_text:
+            self._num_prompt_replacements = 0
+        return new_text[:count].lstrip(REPLACEMENT_CHARACTER) + new_text[count:]
 
 
 class StopStringMatcher:
-    """Holds text back for as long as it may be the start of a stop string."""
+    """Ends a stream of text before its first stop string. Text that may be the start of one is held back."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held, self.stopped = stops, "", False
+        self.stopped = False
+        self._stops = stops
+        self._held_back = ""
 
     def add(self, text: str, *, last: bool) -> str:
-        text = self._held + text
-        # Of several, the one that is complete first counts, however the text was cut into tokens.
-        if found := [(place + len(stop), place) for stop in self._stops if (place := text.find(stop)) >= 0]:
+        """Adds text, and returns what is safe to release. With `last`, nothing is held back."""
+        text = self._held_back + text
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if matches:
+            # The match that ends first wins, so that the result does not depend on how the text was cut into tokens.
+            _, start = min(matches)
             self.stopped = True
-            return text[: min(found)[1]]
-        opens = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self._stops))
-        safe = len(text) if last else next(opens, len(text))
-        self._held = text[safe:]
-        return text[:safe]
+            return text[:start]
+        safe_length = len(text) if last else self._partial_match_start(text)
+        self._held_back = text[safe_length:]
+        return text[:safe_length]
+
+    def _partial_match_start(self, text: str) -> int:
+        """Returns where the longest ending of `text` that begins a stop string starts, or else `len(text)`."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)
 
 
-def spelling(tokenizer: Tokenizer, token: int) -> str:
-    """One token as it reads in the middle of a text."""
+def token_text(tokenizer: Tokenizer, token: int) -> str:
+    """Decodes one token as it reads in the middle of a text, with any leading space."""
     anchor = list(tokenizer.encode(["a"])[0])
     return tokenizer.decode([*anchor, token], special=True).removeprefix(tokenizer.decode(anchor, special=True))
 
 
-def hidden_stop(tokenizer: Tokenizer, token: int, stops: Sequence[str]) -> str:
-    """A special token's name, if a stop string has it. Otherwise such a token has no text."""
-    name = tokenizer.decode([token], special=True) if stops and not tokenizer.decode([token]) else ""
+def special_token_in_stops(tokenizer: Tokenizer, token: int, stops: Sequence[str]) -> str:
+    """Returns the name of a special token if a stop string contains it, and "" for any other token.
+
+    Special tokens normally have no text, so such a stop string could not match without this.
+    """
+    if not stops or tokenizer.decode([token]):
+        return ""
+    name = tokenizer.decode([token], special=True)
     return name if any(name in stop for stop in stops) else ""
 
 
-def spelt(tokenizer: Tokenizer, tokens: Sequence[int], unwritten: int = 0) -> list[str]:
-    """The text that each token completes, special ones too. The first `unwritten` have none."""
-    speller = IncrementalDetokenizer(tokenizer, special=True)
-    parts = [""] * unwritten + list(map(speller.add, tokens[unwritten:]))
-    return [*parts[:-1], parts[-1] + speller.rest()]
+def text_segments(tokenizer: Tokenizer, tokens: Sequence[int], num_skipped: int = 0) -> list[str]:
+    """Returns the text that each token completes, special tokens included. The first `num_skipped` tokens get ""."""
+    detokenizer = IncrementalDetokenizer(tokenizer, special=True)
+    segments = [""] * num_skipped + [detokenizer.add(token) for token in tokens[num_skipped:]]
+    segments[-1] += detokenizer.flush()
+    return segments

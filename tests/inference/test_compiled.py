@@ -20,7 +20,7 @@ SMALLER = {
 }
 
 
-def program_for(config, monkeypatch, length=8192, tokens=None):
+def decode_step_for(config, monkeypatch, length=8192, tokens=None):
     monkeypatch.setattr(loading, "find_devices", lambda local: described_gpus(config.parallel.tensor))
     monkeypatch.setattr(building, "memory_limit", lambda devices: 72 * 2**30)
     network = loading.network_for(config, {"parallel.": 1}, trains=False, scan=False)
@@ -32,20 +32,20 @@ def program_for(config, monkeypatch, length=8192, tokens=None):
 def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, tmp_path, monkeypatch):
     options = {"xla_dump_to": str(tmp_path), "xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_DISABLED"}
     monkeypatch.setattr(step, "decoding_options", lambda target: decoding_options(target) | options)
-    program = program_for(Config.load(preset, SMALLER[preset]), monkeypatch)
+    decode_step = decode_step_for(Config.load(preset, SMALLER[preset]), monkeypatch)
     with jax._src.config.enable_compilation_cache(False):  # Or nothing would be dumped.
-        compiled = program.compile(program.network.abstract(), 16, 1)
+        compiled = decode_step.compile(decode_step.network.abstract(), 16, 1)
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE) == ["kCommandBuffer"]
     sizes = compiled.memory_analysis()
-    assert program.kernels.attention == "pallas" and "mosaic_gpu" in compiled.as_text()
+    assert decode_step.kernels.attention == "pallas" and "mosaic_gpu" in compiled.as_text()
     assert sizes.output_size_in_bytes - sizes.alias_size_in_bytes < 2**16 and sizes.temp_size_in_bytes < 2**27
 
 
 def test_the_cache_takes_the_memory_that_is_left_and_a_model_that_cannot_fit_is_refused(monkeypatch):
-    limits = program_for(Config.load("llama3-8b"), monkeypatch).limits
+    limits = decode_step_for(Config.load("llama3-8b"), monkeypatch).limits
     assert 52 < limits.pages * limits.page * 32 * 8 * 128 * 2 * 2 / 2**30 < 72 - 15 - 2 and len(limits.shapes) == 8
-    windowed = program_for(Config.load("mistral-7b", {"model.window": 1024}), monkeypatch, 2**17).limits
+    windowed = decode_step_for(Config.load("mistral-7b", {"model.window": 1024}), monkeypatch, 2**17).limits
     assert (windowed.length, windowed.pages) == (2**17, 64 * 25)
     with pytest.raises(InputError, match=r"needs 13\d GiB.*Raise parallel.tensor"):
-        program_for(Config.load("llama3-70b", {"parallel": {"tensor": 1, "pipeline": 1}}), monkeypatch)
+        decode_step_for(Config.load("llama3-70b", {"parallel": {"tensor": 1, "pipeline": 1}}), monkeypatch)

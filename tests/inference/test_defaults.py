@@ -13,7 +13,7 @@ from mxla import InputError
 from mxla.inference.generator import Generator, generate
 from mxla.inference.sampling import Draws, draw
 from mxla.inference.server.bodies import Served
-from mxla.inference.server.openai import Chat
+from mxla.inference.server.openai import ChatBody
 from mxla.inference.server.refusals import RefusalError
 from tests.data.files import byte_pairs, write
 from tests.inference.test_server import Running
@@ -35,8 +35,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(model):
-    writer = Generator(model[0], (), "serve")
-    found = Running(writer, writer.engine(512, slots=1, chunk=16, cache_tokens=512, penalizes=True), key=None)
+    generator = Generator(model[0], (), "serve")
+    found = Running(generator, generator.engine(512, slots=1, chunk=16, cache_tokens=512, penalizes=True), key=None)
     yield found
     found.server.should_exit = True
     found.ended.result(60)
@@ -157,5 +157,5 @@ def test_a_conversation_past_the_stated_limits_is_refused_whatever_the_context(m
     ]
     for body, limit in cases:
         with pytest.raises(RefusalError, match=f"more than {limit}"):
-            Chat.parse(json.dumps(body).encode()).requests(served)
-    assert Chat.parse(json.dumps({"messages": [user] * 4096}).encode()).requests(served)
+            ChatBody.parse(json.dumps(body).encode()).requests(served)
+    assert ChatBody.parse(json.dumps({"messages": [user] * 4096}).encode()).requests(served)

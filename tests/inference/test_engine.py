@@ -36,7 +36,7 @@ def random_weights(network):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["tiny", "tiny-moe", "tiny-hybrid", "tiny-deepseek"])
 def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_and_cache(preset, monkeypatch):
-    monkeypatch.setattr(sampling, "ALTERNATIVES", 257)
+    monkeypatch.setattr(sampling, "MAX_TOP_LOGPROBS", 257)
     config = Config.load(preset, {"model.vocab_size": 257, "model.init_std": 0.15})
     network = network_for(config, {}, trains=False)
     weights, asked = network.initialize(0), requests(257, alternatives=257, scores_prompt=True)
@@ -107,7 +107,7 @@ def test_the_pallas_kernel_gives_xlas_scores(model):
 
 
 @pytest.fixture(scope="module")
-def spoilt():
+def overflowing():
     """A hybrid in which the token 7 is infinite."""
 
     def weights(network):
@@ -122,45 +122,45 @@ def spoilt():
     return engine_for(config, weights, pages=14, ahead=True)
 
 
-def test_an_overflow_ends_its_own_request_and_reaches_no_other(spoilt):
+def test_an_overflow_ends_its_own_request_and_reaches_no_other(overflowing):
     good = [Request([1, 2, 3], 20), Request([9], 30)]
-    wanted = list(map(ids_of, spoilt.complete(good)))
+    wanted = list(map(ids_of, overflowing.complete(good)))
     bad = Request([8, 7, *[9] * 30], 5)
-    *failed, first, second = spoilt.complete([bad, bad, *good])
+    *failed, first, second = overflowing.complete([bad, bad, *good])
     assert [answer.finish for answer in failed] == ["error"] * 2 and [ids_of(first), ids_of(second)] == wanted
-    assert_all_free(spoilt)
+    assert_all_free(overflowing)
 
 
-def test_a_seed_gives_the_same_text_in_any_batch_and_jobs_join_and_leave_between_steps(spoilt):
+def test_a_seed_gives_the_same_text_in_any_batch_and_jobs_join_and_leave_between_steps(overflowing):
     def drawn(seed, prompt=(1, 2, 3)):
         return Request(prompt, 12, temperature=0.9, top_k=40, top_p=0.9, seed=seed)
 
-    alone = [ids_of(spoilt.complete([drawn(seed)])[0]) for seed in (1, 2)]
+    alone = [ids_of(overflowing.complete([drawn(seed)])[0]) for seed in (1, 2)]
     assert alone[0] != alone[1]
-    leaving, pieces = [spoilt.add(drawn(5, [4] * n)) for n in (30, 3, 20)], {}
+    leaving, deltas = [overflowing.add(drawn(5, [4] * n)) for n in (30, 3, 20)], {}
     for number in range(100):
         if number in (2, 4):
-            pieces[spoilt.add(drawn(number // 2))] = []
+            deltas[overflowing.add(drawn(number // 2))] = []
         if number in (1, 3, 6):
-            spoilt.cancel(leaving.pop())
-        for job, piece in spoilt.step():
-            pieces.get(job, []).append(piece)
-    assert [ids_of(OutputDelta.joined(found)) for found in pieces.values()] == alone
-    assert_all_free(spoilt)
+            overflowing.cancel(leaving.pop())
+        for running, delta in overflowing.step():
+            deltas.get(running, []).append(delta)
+    assert [ids_of(OutputDelta.joined(found)) for found in deltas.values()] == alone
+    assert_all_free(overflowing)
 
 
-def test_an_end_token_ends_the_text_and_is_no_part_of_it(spoilt):
-    (whole,) = spoilt.complete([Request([1, 2, 3], 12)])
+def test_an_end_token_ends_the_text_and_is_no_part_of_it(overflowing):
+    (whole,) = overflowing.complete([Request([1, 2, 3], 12)])
     ids = ids_of(whole)
-    (answer,) = spoilt.complete([Request([1, 2, 3], 12, end_tokens=[ids[5]])])
+    (answer,) = overflowing.complete([Request([1, 2, 3], 12, end_tokens=[ids[5]])])
     before = ids[: ids.index(ids[5])]
     assert (whole.finish, answer.finish, ids_of(answer)) == ("length", "stop", [*before, ids[5]])
     assert answer.text == bytes(n for n in before if n < 256).decode(errors="replace")
 
 
-def test_a_special_token_has_no_text_but_a_stop_string_sees_it(spoilt, monkeypatch):
-    ids = ids_of(spoilt.complete([Request([1, 2, 3], 12)])[0])
-    monkeypatch.setattr(spoilt._tokenizer, "special", {"<turn>": ids[5]})
-    plain, stopped = spoilt.complete([Request([1, 2, 3], 12, stops=[stop]) for stop in ("<other>", "<turn>")])
+def test_a_special_token_has_no_text_but_a_stop_string_sees_it(overflowing, monkeypatch):
+    ids = ids_of(overflowing.complete([Request([1, 2, 3], 12)])[0])
+    monkeypatch.setattr(overflowing._tokenizer, "special", {"<turn>": ids[5]})
+    plain, stopped = overflowing.complete([Request([1, 2, 3], 12, stops=[stop]) for stop in ("<other>", "<turn>")])
     assert (ids_of(plain), ids_of(stopped)) == (ids, ids[: ids.index(ids[5]) + 1]) and stopped.finish == "stop"
     assert "<turn>" not in plain.text + stopped.text

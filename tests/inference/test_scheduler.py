@@ -31,11 +31,11 @@ def test_every_sequence_sees_its_own_positions_and_ends(limits, spare, arrivals,
         def cell(place):
             return row.pages[place // limits.page % limits.columns], place % limits.page
 
-        assert row.first == 0 or states[row.slot] == (row.sequence, row.first)
-        states[row.slot] = row.sequence, row.first + row.size
+        assert row.start == 0 or states[row.slot] == (row.sequence, row.start)
+        states[row.slot] = row.sequence, row.start + row.size
         if limits.reach:
-            cells.update({cell(place): (row.sequence, place) for place in range(row.first, row.first + row.size)})
-            for place in range(max(row.first + 1 - limits.reach, 0), row.first + row.size):
+            cells.update({cell(place): (row.sequence, place) for place in range(row.start, row.start + row.size)})
+            for place in range(max(row.start + 1 - limits.reach, 0), row.start + row.size):
                 assert cells[cell(place)] == (row.sequence, place)
 
     for now in range(1000):
@@ -44,15 +44,15 @@ def test_every_sequence_sees_its_own_positions_and_ends(limits, spare, arrivals,
                 scheduler.waiting.append(sequence)
             if stay is not None and now == arrival + stay and sequence not in over:
                 end(sequence)
-        steps = scheduler.plan()
+        steps = scheduler.schedule()
         assert all(len(rows) == 1 or {row.size for row in rows} == {1} for rows in steps)
         assert sum(rows[0].size for rows in steps if rows[0].size > 1) <= limits.chunk
         started = [row for rows in steps for row in rows]
         for row in started:
             run(row)
         read, unread = (unread, started) if ahead else (started, [])
-        for sequence in (row.sequence for row in read if row.draws and row.sequence not in over):
-            sequence.unread -= 1
+        for sequence in (row.sequence for row in read if row.samples and row.sequence not in over):
+            sequence.num_unread -= 1
             sequence.tokens.append(0)
             if len(sequence.tokens) > sequence.end:
                 end(sequence)

@@ -57,10 +57,10 @@ MALFORMED = {
 
 
 class Running:
-    def __init__(self, writer, engine, key=KEY):
+    def __init__(self, generator, engine, key=KEY):
         self.engine, listener = engine, bound("127.0.0.1", 0)
         self.port = listener.getsockname()[1]
-        self.server = Server(engine, Served("m/1", writer.prompts, 400), queued=60, api_key=key)
+        self.server = Server(engine, Served("m/1", generator.prompts, 400), queued=60, api_key=key)
         self.ended = concurrent.futures.ThreadPoolExecutor(1).submit(self.server.serve_on, listener)
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
 
@@ -95,13 +95,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(model):
-    writer = Generator(model[0], (), "serve")
-    sizes = {"length": 400, "page": 16, "pages": 26, "ahead": True, "tokenizer": writer.prompts.tokenizer}
+    generator = Generator(model[0], (), "serve")
+    sizes = {"length": 400, "page": 16, "pages": 26, "ahead": True, "tokenizer": generator.prompts.tokenizer}
     engine = engine_for(
-        writer.config, lambda network: start_from(writer._source, writer.config.model, network), **sizes
+        generator.config, lambda network: start_from(generator._source, generator.config.model, network), **sizes
     )
     list(engine.warm_up())
-    found = Running(writer, engine)
+    found = Running(generator, engine)
     yield found
     found.server.should_exit = True
     found.ended.result(60)
@@ -214,14 +214,14 @@ def test_bad_requests_get_openais_errors(running):
 
 def test_a_full_queue_refuses_at_once_and_clients_that_leave_empty_it(running):
     before, gate = running.metrics().get(("sequences_total", "cancelled"), 0), threading.Event()
-    running.server.service._orders.put(lambda: gate.wait(60))
+    running.server.service._commands.put(lambda: gate.wait(60))
     long = GREEDY | {"max_tokens": 390, "n": 32, "ignore_eos": True}
     with contextlib.closing(running.send(long)), contextlib.closing(running.send(long | {"stream": True})):
-        while running.server.service._open < 64:
+        while running.server.service._num_open < 64:
             time.sleep(0.01)
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             running.client.completions.create(**GREEDY)
-    while running.server.service._open:
+    while running.server.service._num_open:
         time.sleep(0.01)
     gate.set()
     running.wait_for(("sequences_total", "cancelled"), before + 64)
@@ -229,8 +229,8 @@ def test_a_full_queue_refuses_at_once_and_clients_that_leave_empty_it(running):
 
 
 def test_200_requests_from_32_clients_end_rightly_with_all_pages_free_and_no_compiling(running, model, caplog):
-    generator, before = random.Random(0), running.metrics()
-    prompts = [[*generator.choices(range(341), k=size), IDS[0]] for size in (0, 14, 15, 16, 90, 150, 199)]
+    rng, before = random.Random(0), running.metrics()
+    prompts = [[*rng.choices(range(341), k=size), IDS[0]] for size in (0, 14, 15, 16, 90, 150, 199)]
     wanted = [PAIRS.decode(greedy(model[1], prompt, 40)) for prompt in prompts]
 
     def client(number):
@@ -261,10 +261,12 @@ def test_200_requests_from_32_clients_end_rightly_with_all_pages_free_and_no_com
 
 
 def test_a_failed_engine_answers_its_clients_and_stops_the_server(model, monkeypatch):
-    writer = Generator(model[0], (), "serve")
-    engine = engine_for(writer.config, lambda network: start_from(writer._source, writer.config.model, network))
+    generator = Generator(model[0], (), "serve")
+    engine = engine_for(
+        generator.config, lambda network: start_from(generator._source, generator.config.model, network)
+    )
     monkeypatch.setattr(engine, "_run", lambda batch: 1 / 0)
-    broken = Running(writer, engine)
+    broken = Running(generator, engine)
     assert broken.ask(GREEDY)[0] == 503
     with pytest.raises(JobError, match="division by zero"):
         broken.ended.result(60)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
-from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, spelling
+from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, token_text
 from tests.data.files import byte_pairs
 
 TEXT = st.text(" ab\né\u4f60\U0001f642", max_size=12)
@@ -38,10 +38,10 @@ def test_the_pieces_are_whole_characters_and_continue_the_prompt(kind, text, dat
     tokenizer = tokenizer_of(kind)
     ids = list(tokenizer.encode([text])[0])
     cut = data.draw(st.integers(0, len(ids)))
-    speller, whole = IncrementalDetokenizer(tokenizer, ids[:cut]), tokenizer.decode(ids)
-    new = "".join(map(speller.add, ids[cut:]))
+    detokenizer, whole = IncrementalDetokenizer(tokenizer, ids[:cut]), tokenizer.decode(ids)
+    new = "".join(map(detokenizer.add, ids[cut:]))
     heads = (tokenizer.decode(ids[:n]) for n in range(cut, -1, -1))
-    assert next(head for head in heads if "\ufffd" not in head) + new == whole and not speller.rest()
+    assert next(head for head in heads if "\ufffd" not in head) + new == whole and not detokenizer.flush()
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pairs"])
@@ -51,28 +51,28 @@ def test_a_prompts_own_replacement_characters_are_not_repeated(kind, prompt):
     before, after = tokenizer.encode([prompt, "b\ufffdc"])
     assert (
         "".join(map(IncrementalDetokenizer(tokenizer, before).add, after)) == "b\ufffdc"
-        and not IncrementalDetokenizer(tokenizer, before).rest()
+        and not IncrementalDetokenizer(tokenizer, before).flush()
     )
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pairs"])
 @given(ids=st.lists(st.integers(0, 255), max_size=30))
 def test_bytes_that_spell_nothing_read_as_they_do_all_at_once(kind, ids):
-    speller = IncrementalDetokenizer(tokenizer_of(kind))
-    assert "".join(map(speller.add, ids)) + speller.rest() == tokenizer_of(kind).decode(ids)
+    detokenizer = IncrementalDetokenizer(tokenizer_of(kind))
+    assert "".join(map(detokenizer.add, ids)) + detokenizer.flush() == tokenizer_of(kind).decode(ids)
 
 
 def test_a_token_alone_keeps_its_space():
-    assert [spelling(tokenizer_of("llama"), token) for token in (4, 2, 0)] == [" a", "a", "</s>"]
+    assert [token_text(tokenizer_of("llama"), token) for token in (4, 2, 0)] == [" a", "a", "</s>"]
 
 
 @given(st.lists(st.text("abc", max_size=4), min_size=1), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(parts, stops):
-    stopper, text, shown = StopStringMatcher(stops), "".join(parts), ""
+    matcher, text, shown = StopStringMatcher(stops), "".join(parts), ""
     for number, part in enumerate(parts, 1):
-        shown += stopper.add(part, last=number == len(parts))
-        if stopper.stopped:
+        shown += matcher.add(part, last=number == len(parts))
+        if matcher.stopped:
             break
     heads = (text[:n] for n in range(len(text) + 1))
     ends = (head.removesuffix(x) for head in heads for x in sorted(stops, key=len, reverse=True) if head.endswith(x))
-    assert shown == next(ends, text) and stopper.stopped == any(x in text for x in stops)
+    assert shown == next(ends, text) and matcher.stopped == any(x in text for x in stops)

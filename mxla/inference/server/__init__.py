@@ -1,1 +1,1 @@
-"""The HTTP server. Only this package needs the extra `serve`."""
+"""The HTTP server of `mxla serve`. Only this package needs the dependencies of `mxla[serve]`."""

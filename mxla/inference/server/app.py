@@ -1,4 +1,4 @@
-"""The routes, and what guards them."""
+"""The server's FastAPI application: its routes, authentication, error replies and streaming."""
 
 import asyncio
 import contextlib
@@ -19,132 +19,156 @@ from starlette.types import Receive, Scope, Send
 from mxla.errors import InputError
 from mxla.inference.requests import OutputDelta, Request
 from mxla.inference.server.bodies import Body, Served
-from mxla.inference.server.megatron import Megatron
-from mxla.inference.server.openai import Chat, Completion, Generation, Json
+from mxla.inference.server.megatron import MegatronBody
+from mxla.inference.server.openai import ChatBody, CompletionBody, Json, OpenAiBody
 from mxla.inference.server.refusals import RefusalError
 from mxla.inference.server.service import Service
 
-MOST_BYTES = 8 * 2**20  # Of a body.
+_MAX_BODY_BYTES = 8 * 2**20
 
 
 def make_app(served: Served, service: Service, api_key: str | None) -> fastapi.FastAPI:
+    """Builds the application. With an `api_key`, every route but /health requires it as a bearer token."""
     app = fastapi.FastAPI(openapi_url=None)
-    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "mxla"}
-    card["max_model_len"] = served.context
+    model_card = {
+        "id": served.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "mxla",
+        "max_model_len": served.context,
+    }
 
     async def authorize(http: fastapi.Request) -> None:
+        if not api_key:
+            return
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        if api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), api_key.encode())
-        ):
+        if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), api_key.encode()):
             raise RefusalError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
-    async def refuse(_: fastapi.Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = RefusalError(error.status_code, f"{error.detail}. The routes are: {', '.join(routes)}.")
-        refusal = error if isinstance(error, RefusalError) else RefusalError(400, str(error))
+    async def error_response(_: fastapi.Request, error: Exception) -> Response:
+        """Answers with an error in OpenAI's format, and counts it."""
+        if isinstance(error, RefusalError):
+            refusal = error
+        elif isinstance(error, HTTPException):  # An unknown route or method.
+            refusal = RefusalError(error.status_code, f"{error.detail}. The routes are: {', '.join(routes)}.")
+        else:
+            refusal = RefusalError(400, str(error))
         service.metrics.refusals.labels(refusal.status).inc()
-        return _json(refusal.body, refusal.status)
+        return _json_response(refusal.body, refusal.status)
 
-    def generating(kind: type[Body]) -> Callable[[fastapi.Request], Awaitable[Response]]:
+    def generation_route(body_type: type[Body]) -> Callable[[fastapi.Request], Awaitable[Response]]:
+        """Returns a handler that parses a body of this type and generates. Slow work runs off the event loop."""
+
         async def route(http: fastapi.Request) -> Response:
-            body = await run_in_threadpool(kind.parse, await _content(http))
-            service.check_room(body.sequences())  # Before the work of tokenizing.
+            body = await run_in_threadpool(body_type.parse, await _read_body(http))
+            service.check_capacity(body.num_sequences())  # Before the work of tokenizing.
             requests = await run_in_threadpool(body.requests, served)
-            pieces = service.answer(requests)
-            if isinstance(body, Generation) and body.stream:
-                chunks = body.chunks(served, requests, pieces)
-                # Until the first, an error can still have its own status.
-                return _Events(await _unless_gone(http, anext(chunks)), chunks)
-            answers = await _unless_gone(http, _whole(requests, pieces))
-            return await run_in_threadpool(lambda: _json(body.reply(served, requests, answers)))
+            deltas = service.generate(requests)
+            if isinstance(body, OpenAiBody) and body.stream:
+                chunks = body.chunks(served, requests, deltas)
+                # The response starts only with the first chunk, so that an error until then gets its own status.
+                first_chunk = await _unless_disconnected(http, anext(chunks))
+                return _EventStream(first_chunk, chunks)
+            outputs = await _unless_disconnected(http, _collect_outputs(requests, deltas))
+            return await run_in_threadpool(lambda: _json_response(body.reply(served, requests, outputs)))
 
         return route
 
     async def health() -> Response:
-        return _json({"status": "failed"}, 503) if service.failure else _json({"status": "ok"})
+        if service.failure:
+            return _json_response({"status": "failed"}, 503)
+        return _json_response({"status": "ok"})
 
     async def models() -> Response:
-        return _json({"object": "list", "data": [card]})
+        return _json_response({"object": "list", "data": [model_card]})
 
     async def model(name: str) -> Response:
         if name != served.name:
             raise RefusalError(404, f"The only model is {served.name}.", code="model_not_found")
-        return _json(card)
+        return _json_response(model_card)
 
     async def metrics() -> Response:
         return Response(prometheus.generate_latest(service.metrics.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
     routes: dict[str, Callable[..., Any]] = {
-        "POST /v1/completions": generating(Completion),
-        "POST /v1/chat/completions": generating(Chat),
+        "POST /v1/completions": generation_route(CompletionBody),
+        "POST /v1/chat/completions": generation_route(ChatBody),
         "GET /v1/models": models,
         "GET /v1/models/{name:path}": model,
-        "PUT /api": generating(Megatron),
+        "PUT /api": generation_route(MegatronBody),
         "GET /metrics": metrics,
         "GET /health": health,
     }
     for name, endpoint in routes.items():
         method, path = name.split()
-        guards = [fastapi.Depends(authorize)] * (endpoint is not health)
-        app.add_api_route(path, endpoint, methods=[method], dependencies=guards)
-    for kind in (RefusalError, InputError, HTTPException):
-        app.add_exception_handler(kind, refuse)
+        dependencies = [] if endpoint is health else [fastapi.Depends(authorize)]
+        app.add_api_route(path, endpoint, methods=[method], dependencies=dependencies)
+    for error_type in (RefusalError, InputError, HTTPException):
+        app.add_exception_handler(error_type, error_response)
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
     return app
 
 
-def _json(value: Any, status: int = 200) -> Response:
-    """In ASCII, which can also quote a name that is not Unicode."""
+def _json_response(value: Any, status: int = 200) -> Response:
+    """Encodes a reply as ASCII JSON, which can also quote a client's string that is not valid Unicode."""
     return Response(json.dumps(value), status, media_type="application/json")
 
 
-async def _content(http: fastapi.Request) -> bytes:
-    too_large, content = RefusalError(413, f"The body is larger than {MOST_BYTES // 2**20} MiB."), bytearray()
-    if int(http.headers.get("content-length", 0)) > MOST_BYTES:
+async def _read_body(http: fastapi.Request) -> bytes:
+    """Reads a request's body, and refuses it with 413 as soon as it is known to be too large."""
+    too_large = RefusalError(413, f"The body is larger than {_MAX_BODY_BYTES // 2**20} MiB.")
+    if int(http.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
         raise too_large
+    content = bytearray()
     async for part in http.stream():
         content += part
-        if len(content) > MOST_BYTES:
+        if len(content) > _MAX_BODY_BYTES:
             raise too_large
     return bytes(content)
 
 
-async def _unless_gone[T](http: fastapi.Request, work: Awaitable[T]) -> T:
-    """Once the body is read, the only message left to receive is that the client has gone."""
-    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+async def _unless_disconnected[T](http: fastapi.Request, work: Awaitable[T]) -> T:
+    """Awaits `work`, or cancels it and raises `ClientDisconnect` if the client leaves first.
+
+    The body must have been read: after it, the only message that ASGI can deliver is the disconnect.
+    """
+    task = asyncio.ensure_future(work)
+    disconnect = asyncio.ensure_future(http.receive())
     try:
-        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
             raise ClientDisconnect
-        return working.result()
+        return task.result()
     finally:
-        working.cancel()
-        gone.cancel()
+        task.cancel()
+        disconnect.cancel()
 
 
-async def _whole(requests: Sequence[Request], pieces: AsyncIterator[tuple[int, OutputDelta]]) -> list[OutputDelta]:
-    found: list[list[OutputDelta]] = [[] for _ in requests]
-    async for number, piece in pieces:
-        found[number].append(piece)
-    return list(map(OutputDelta.joined, found))
+async def _collect_outputs(
+    requests: Sequence[Request], deltas: AsyncIterator[tuple[int, OutputDelta]]
+) -> list[OutputDelta]:
+    """Waits for all deltas, and returns each request's whole output."""
+    by_request: list[list[OutputDelta]] = [[] for _ in requests]
+    async for index, delta in deltas:
+        by_request[index].append(delta)
+    return [OutputDelta.joined(parts) for parts in by_request]
 
 
-class _Events(StreamingResponse):
-    """Server-sent events. However the response ends, it closes its source."""
+class _EventStream(StreamingResponse):
+    """Streams chunks as server-sent events. However it ends, it closes their source, which cancels the generation."""
 
-    def __init__(self, first: Json, others: AsyncGenerator[Json]) -> None:
+    def __init__(self, first_chunk: Json, later_chunks: AsyncGenerator[Json]) -> None:
         async def events() -> AsyncIterator[str]:
-            yield f"data: {json.dumps(first)}\n\n"
+            yield f"data: {json.dumps(first_chunk)}\n\n"
             try:
-                async for chunk in others:
+                async for chunk in later_chunks:
                     yield f"data: {json.dumps(chunk)}\n\n"
             except RefusalError as refusal:
                 yield f"data: {json.dumps(refusal.body)}\n\n"
             yield "data: [DONE]\n\n"
 
         super().__init__(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._source = others
+        self._source = later_chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._source):

@@ -1,9 +1,9 @@
-"""What the routes' request bodies share, and the model that they are checked against."""
+"""The base class of the generation routes' request bodies, and the served model that they are checked against."""
 
 import dataclasses
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import pydantic
@@ -13,69 +13,84 @@ from mxla.inference.prompts import Prompts
 from mxla.inference.requests import OutputDelta, Request
 from mxla.inference.server.refusals import RefusalError
 
-_LONGEST_TOKEN = 128  # Characters. A text with more for each position is refused without being tokenized.
+# A text with more characters than this for each position of the context is refused without being tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Served:
+    """The model that a server offers. Its methods raise `RefusalError` for a request that the model cannot take."""
+
     name: str
     prompts: Prompts
-    context: int  # Tokens of a prompt and its answer together.
+    context: int  # The most tokens of a prompt and its output together.
 
-    def ids(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    def encode(self, text: str) -> list[int]:
+        """Returns the token ids of a plain-text prompt."""
         self.check_length(len(text))
-        return encode(text)
+        return self.prompts.of_text(text)
 
     def check_length(self, characters: int) -> None:
-        if characters > _LONGEST_TOKEN * self.context:
+        """Refuses a prompt that has far too many characters to fit the context."""
+        if characters > _MAX_CHARACTERS_PER_TOKEN * self.context:
             raise self._too_long(f"The prompt has {characters:,} characters")
 
     def check_messages(self, count: int) -> None:
+        """Refuses a conversation that has more messages than the context has tokens."""
         if count > self.context:
             raise self._too_long(f"The prompt has {count:,} messages")
 
-    def sampling(self, asked: Sampling) -> dict[str, Any]:
-        """A request's fields of sampling, with the model's values for those that it leaves out."""
-        if asked.penalizes and not self.prompts.sampling.penalizes:
+    def sampling(self, requested: Sampling) -> dict[str, Any]:
+        """Returns the sampling arguments of a `Request`, with the model's defaults for those that are not set."""
+        if requested.penalizes and not self.prompts.sampling.penalizes:
             message = "repetition_penalty is not supported, as the model's generation config has none: leave it out."
             raise RefusalError(400, message, param="repetition_penalty")
-        return asked.over(self.prompts.sampling, temperature=1.0)
+        return requested.over(self.prompts.sampling, temperature=1.0)
 
-    def room(self, prompt: Sequence[int], asked: int | None, default: int) -> int:
-        """New tokens. A default shrinks to fit."""
-        count = max(min(default, self.context - len(prompt)), 1) if asked is None else asked
+    def max_tokens(self, prompt: Sequence[int], requested: int | None, default: int) -> int:
+        """Returns the most new tokens for a prompt. Only the default is lowered to fit the context."""
+        count = requested
+        if count is None:
+            count = max(min(default, self.context - len(prompt)), 1)
         if len(prompt) + count > self.context:
             raise self._too_long(f"The prompt has {len(prompt):,} tokens, and {count:,} more are asked for")
         return count
 
-    def _too_long(self, fact: str) -> RefusalError:
-        message = f"{fact}, but the context is {self.context:,} tokens. Shorten the prompt, or ask for fewer."
+    def _too_long(self, cause: str) -> RefusalError:
+        message = f"{cause}, but the context is {self.context:,} tokens. Shorten the prompt, or ask for fewer."
         return RefusalError(400, message, code="context_length_exceeded")
 
 
-class Fields(pydantic.BaseModel):
-    """pydantic reports every fault, at a cost for each. So every list among these fields must be `FailFast`."""
+class StrictModel(pydantic.BaseModel):
+    """A JSON object from a client, with strict types and no unknown fields.
+
+    pydantic builds a report for every error, which a large body could make costly. So every list field of a subclass
+    must be `FailFast`, and only the first unknown field is passed on to be reported.
+    """
 
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _with_few_unknown_fields(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
+    def _keep_one_unknown_field(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        first_unknown = next((name for name in given if name not in known), None)
-        return {name: value for name, value in given.items() if name in known or name == first_unknown}
+        first_unknown = next((name for name in fields if name not in known), None)
+        return {name: value for name, value in fields.items() if name in known or name == first_unknown}
 
 
-class Body(Fields):
-    """A null field has its default."""
+class Body(StrictModel):
+    """The body of a request to generate. Each route's subclass turns it into engine requests and formats the reply."""
 
-    idle: ClassVar[Mapping[str, Sequence[Any]]] = {}  # Fields that are not supported, and values that ask for nothing.
-    ignored: ClassVar[Sequence[str]] = ()  # Fields that do not concern the answer.
+    # Fields that are not implemented, each with the values that are accepted because they ask for nothing.
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    # Fields that are accepted with any value, because they do not affect the reply.
+    ignored: ClassVar[Sequence[str]] = ()
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        """Parses and validates a JSON body, in which a null field takes its default. The first error gives a 400."""
         try:
             fields = json.loads(content)
         except (ValueError, RecursionError) as error:
@@ -83,28 +98,35 @@ class Body(Fields):
         if not isinstance(fields, dict):
             raise RefusalError(400, "The body must be a JSON object.")
         fields = {name: value for name, value in fields.items() if value is not None and name not in cls.ignored}
-        for name, values in cls.idle.items():
-            if name in fields and fields.pop(name) not in values:
+        for name, neutral_values in cls.unsupported.items():
+            if name in fields and fields.pop(name) not in neutral_values:
                 raise RefusalError(400, f"{name} is not supported: leave it out.", param=name)
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            path = [str(part)[:80] for part in first["loc"]]
-            why = "This field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-            message = f"{'.'.join(path) or 'The body'}: {why}."
+            first_error = error.errors()[0]
+            path = [str(part)[:80] for part in first_error["loc"]]
+            reason = "This field is not supported" if first_error["type"] == "extra_forbidden" else first_error["msg"]
+            message = f"{'.'.join(path) or 'The body'}: {reason}."
             raise RefusalError(400, message, param=path[0] if path else None) from None
 
-    def sequences(self) -> int:
+    def num_sequences(self) -> int:
+        """Returns how many sequences the body asks for, without tokenizing anything."""
         raise NotImplementedError
 
     def requests(self, served: Served) -> list[Request]:
+        """Tokenizes the prompts, and returns an engine request for each sequence."""
         raise NotImplementedError
 
-    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[OutputDelta]) -> dict[str, Any]:
+    def reply(self, served: Served, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> dict[str, Any]:
+        """Returns the JSON reply, given each request's whole output."""
         raise NotImplementedError
 
 
-def seeds(seed: int | None, number: int) -> list[int]:
-    """For one of a request's draws from the same prompt. The first is that of `mxla generate --seed`."""
-    return [secrets.randbits(64) if seed is None else seed % 2**64, *[0, number] * bool(number)]
+def sequence_seed(seed: int | None, index: int) -> list[int]:
+    """Returns the seed of one of a body's sequences, which is random if `seed` is None.
+
+    Sequence 0 samples as `mxla generate --seed` does.
+    """
+    base = secrets.randbits(64) if seed is None else seed % 2**64
+    return [base] if index == 0 else [base, 0, index]

@@ -1,4 +1,4 @@
-"""`PUT /api`, as Megatron-LM's text generation server has it."""
+"""The route `PUT /api`, which is compatible with Megatron-LM's text generation server."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
@@ -7,13 +7,17 @@ from pydantic import FailFast, Field
 
 from mxla.inference.defaults import Sampling
 from mxla.inference.requests import OutputDelta, Request
-from mxla.inference.server.bodies import Body, Served, seeds
-from mxla.inference.text import spelt
+from mxla.inference.server.bodies import Body, Served, sequence_seed
+from mxla.inference.text import text_segments
+
+_DEFAULT_MAX_TOKENS = 64
 
 
-class Megatron(Body):
+class MegatronBody(Body):
+    """The body of `PUT /api`, with Megatron-LM's field names."""
+
     ignored = ("no_log",)  # No prompt is ever logged.
-    idle: ClassVar[Mapping[str, Sequence[Any]]] = {
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {
         "top_p_decay": [0],
         "top_p_bound": [0],
         "prevent_newline_after_colon": [False],
@@ -24,36 +28,51 @@ class Megatron(Body):
     tokens_to_generate: Annotated[int, Field(ge=0)] | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None  # Here 0 keeps all tokens.
-    random_seed: Annotated[int, Field(ge=-1)] = -1
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None  # In Megatron, 0 keeps all tokens.
+    random_seed: Annotated[int, Field(ge=-1)] = -1  # -1 picks a random seed.
     logprobs: bool = False
-    add_end: bool = Field(False, alias="add_BOS")  # Megatron begins with the token that ends a document.
+    add_end: bool = Field(False, alias="add_BOS")  # Megatron's BOS is the token that ends a document.
     stop_on_eol: bool = False
     stop_on_double_eol: bool = False
 
-    def sequences(self) -> int:
+    def num_sequences(self) -> int:
         return len(self.prompts)
 
     def requests(self, served: Served) -> list[Request]:
-        prompts, requests = served.prompts, []
-        stops = ["\n"] * self.stop_on_eol + ["\n\n"] * self.stop_on_double_eol
-        sampling = served.sampling(Sampling(self.temperature, self.top_k, 1 if self.top_p == 0 else self.top_p))
-        fields = {"end_tokens": prompts.end_tokens, "stops": stops, "scores_prompt": self.logprobs, **sampling}
-        for number, text in enumerate(self.prompts):
-            ids = [prompts.tokenizer.end] * (self.add_end and bool(text)) + served.ids(text, prompts.of_text)
-            seed = seeds(None if self.random_seed < 0 else self.random_seed, number)
-            requests.append(Request(ids, served.room(ids, self.tokens_to_generate, 64), seed=seed, **fields))
+        stops = []
+        if self.stop_on_eol:
+            stops.append("\n")
+        if self.stop_on_double_eol:
+            stops.append("\n\n")
+        top_p = 1 if self.top_p == 0 else self.top_p
+        sampling = served.sampling(Sampling(self.temperature, self.top_k, top_p))
+        seed = None if self.random_seed < 0 else self.random_seed
+
+        requests = []
+        for index, text in enumerate(self.prompts):
+            ids = served.encode(text)
+            if self.add_end and text:  # An empty prompt has been given a first token already.
+                ids = [served.prompts.tokenizer.end, *ids]
+            request = Request(
+                ids,
+                served.max_tokens(ids, self.tokens_to_generate, _DEFAULT_MAX_TOKENS),
+                seed=sequence_seed(seed, index),
+                end_tokens=served.prompts.end_tokens,
+                stops=stops,
+                scores_prompt=self.logprobs,
+                **sampling,
+            )
+            requests.append(request)
         return requests
 
-    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[OutputDelta]) -> dict[str, Any]:
-        """Each includes its prompt, and the token that ended it."""
+    def reply(self, served: Served, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> dict[str, Any]:
+        """Returns Megatron's reply, in which each text includes its prompt and the token that ended it."""
         segments = []
-        for text, request, answer in zip(self.prompts, requests, answers, strict=True):
-            ids = [*request.prompt, *(token.id for token in answer.tokens)]
-            segments.append(spelt(served.prompts.tokenizer, ids, served.prompts.unwritten(text, request.prompt)))
-        logprobs = [[token.logprob for token in answer.prompt + answer.tokens] for answer in answers]
-        return {
-            "text": list(map("".join, segments)),
-            "segments": segments,
-            "logprobs": logprobs if self.logprobs else None,
-        }
+        for text, request, output in zip(self.prompts, requests, outputs, strict=True):
+            ids = [*request.prompt, *(token.id for token in output.tokens)]
+            num_prepended = served.prompts.num_prepended(text, request.prompt)
+            segments.append(text_segments(served.prompts.tokenizer, ids, num_prepended))
+        logprobs = None
+        if self.logprobs:
+            logprobs = [[token.logprob for token in output.prompt + output.tokens] for output in outputs]
+        return {"text": ["".join(parts) for parts in segments], "segments": segments, "logprobs": logprobs}

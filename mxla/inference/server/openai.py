@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat completions."""
+"""The request bodies and replies of the OpenAI-compatible routes, `/v1/completions` and `/v1/chat/completions`."""
 
 import contextlib
 import itertools
@@ -9,19 +9,22 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, FailFast, Field, model_validator
 
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.defaults import Sampling
 from mxla.inference.requests import OutputDelta, Request, Token
-from mxla.inference.sampling import ALTERNATIVES
-from mxla.inference.server.bodies import Body, Fields, Served, seeds
+from mxla.inference.sampling import MAX_TOP_LOGPROBS
+from mxla.inference.server.bodies import Body, Served, StrictModel, sequence_seed
 from mxla.inference.server.chat_limits import check_conversation, check_request
-from mxla.inference.text import BROKEN, spelling, spelt
+from mxla.inference.text import REPLACEMENT_CHARACTER, text_segments, token_text
 
 type Json = dict[str, Any]
 
-_Natural = Annotated[int, Field(ge=0)]
-_Alternatives = Annotated[int, Field(ge=0, le=ALTERNATIVES)]
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
-_IDLE: dict[str, Sequence[Any]] = {
+_TokenCount = Annotated[int, Field(ge=0)]
+_TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_StopString = Annotated[str, Field(min_length=1, max_length=256)]
+_DEFAULT_COMPLETION_TOKENS = 16
+# Fields that neither route implements, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, Sequence[Any]] = {
     "frequency_penalty": [0],
     "presence_penalty": [0],
     "logit_bias": [{}],
@@ -29,130 +32,206 @@ _IDLE: dict[str, Sequence[Any]] = {
 
 
 def _as_list(value: Any) -> Any:
+    """Wraps a single string in a list."""
     return [value] if isinstance(value, str) else value
 
 
 def _as_prompts(value: Any) -> Any:
-    prompts = value if isinstance(value, list) and value and not isinstance(value[0], int) else [value]
-    if not all(isinstance(x, str) or (isinstance(x, list) and set(map(type, x)) <= {int}) for x in prompts):
-        raise ValueError("give a text, a list of token ids, or a list of either")
+    """Normalizes the field `prompt` to a list of prompts, each a string or a list of token ids."""
+    is_batch = isinstance(value, list) and value and not isinstance(value[0], int)
+    prompts = value if is_batch else [value]
+    for prompt in prompts:
+        is_token_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)  # Not bool.
+        if not (isinstance(prompt, str) or is_token_ids):
+            raise ValueError("give a text, a list of token ids, or a list of either")
     return prompts
 
 
-class _StreamOptions(Fields):
+class _StreamOptions(StrictModel):
+    """The field `stream_options`."""
+
     include_usage: bool | None = None
-    include_obfuscation: bool | None = None  # Padding against eavesdroppers, which is never sent.
+    include_obfuscation: bool | None = None  # Asks for padding against eavesdroppers, which is never sent.
 
 
-class Generation(Body):
-    ignored = "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"
-    kind: ClassVar[tuple[str, str, str]]  # The prefix of its id, and the `object` of a reply and of a chunk.
+class OpenAiBody(Body):
+    """The fields and the reply format that completions and chat completions share."""
 
-    model: str = ""  # There is one, whatever it is called.
-    max_tokens: _Natural | None = None
+    ignored = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]  # The field `object` of a whole reply.
+    chunk_object: ClassVar[str]  # The field `object` of a streamed chunk.
+
+    model: str = ""  # Any name is accepted, since the server has one model.
+    max_tokens: _TokenCount | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # Both -1 and 0 keep all tokens.
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    n: Annotated[int, Field(ge=1, le=128)] = 1
+    n: Annotated[int, Field(ge=1, le=128)] = 1  # Choices for each prompt.
     seed: int | None = None
-    stop: Annotated[list[_Stop], FailFast(), Field(max_length=32, default_factory=list), BeforeValidator(_as_list)]
+    stop: Annotated[
+        list[_StopString], FailFast(), Field(max_length=32, default_factory=list), BeforeValidator(_as_list)
+    ]
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    def choice(self, served: Served, number: int, request: Request, piece: OutputDelta, *, first: bool) -> Json:
+    def choice(self, served: Served, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+        """Formats a delta of sequence `index` as an entry of `choices`. `first` says that it is the first delta."""
         raise NotImplementedError
 
-    def reply(self, served: Served, requests: Sequence[Request], answers: Sequence[OutputDelta]) -> Json:
-        choices = [self.choice(served, n, requests[n], answer, first=True) for n, answer in enumerate(answers)]
-        usage = self._usage(requests, sum(len(answer.tokens) for answer in answers))
-        return self._heading(served) | {"choices": choices, "usage": usage}
+    def reply(self, served: Served, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> Json:
+        choices = [
+            self.choice(served, index, requests[index], output, first=True) for index, output in enumerate(outputs)
+        ]
+        usage = self._usage(requests, sum(len(output.tokens) for output in outputs))
+        return self._header(served) | {"choices": choices, "usage": usage}
 
     async def chunks(
-        self, served: Served, requests: Sequence[Request], pieces: AsyncGenerator[tuple[int, OutputDelta]]
+        self, served: Served, requests: Sequence[Request], deltas: AsyncGenerator[tuple[int, OutputDelta]]
     ) -> AsyncGenerator[Json]:
-        heading, begun, count = self._heading(served), set(), 0
-        async with contextlib.aclosing(pieces):
-            async for number, piece in pieces:
-                yield heading | {
-                    "choices": [self.choice(served, number, requests[number], piece, first=number not in begun)]
-                }
-                begun.add(number)
-                count += len(piece.tokens)
+        """Yields a streamed reply: a chunk for each delta, and then one with the usage if that is asked for."""
+        header = self._header(served)
+        started: set[int] = set()
+        completion_tokens = 0
+        async with contextlib.aclosing(deltas):
+            async for index, delta in deltas:
+                choice = self.choice(served, index, requests[index], delta, first=index not in started)
+                yield header | {"choices": [choice]}
+                started.add(index)
+                completion_tokens += len(delta.tokens)
         if self.stream_options.include_usage:
-            yield heading | {"choices": [], "usage": self._usage(requests, count)}
+            yield header | {"choices": [], "usage": self._usage(requests, completion_tokens)}
 
-    def _draws(
-        self, served: Served, prompt: list[int], count: int, end_tokens: Sequence[int], **scoring: Any
+    def _requests_for_prompt(
+        self,
+        served: Served,
+        prompt: list[int],
+        max_tokens: int,
+        end_tokens: Sequence[int],
+        *,
+        alternatives: int,
+        scores_prompt: bool = False,
     ) -> list[Request]:
+        """Returns `n` engine requests for one prompt, which differ only in their seeds."""
         top_k = 0 if self.top_k == -1 else self.top_k
         sampling = served.sampling(Sampling(self.temperature, top_k, self.top_p, self.min_p, self.repetition_penalty))
-        fields = {"end_tokens": () if self.ignore_eos else end_tokens, "stops": self.stop, **sampling, **scoring}
-        return [Request(prompt, count, seed=seeds(self.seed, n), **fields) for n in range(self.n)]
+        return [
+            Request(
+                prompt,
+                max_tokens,
+                seed=sequence_seed(self.seed, index),
+                end_tokens=() if self.ignore_eos else end_tokens,
+                stops=self.stop,
+                alternatives=alternatives,
+                scores_prompt=scores_prompt,
+                **sampling,
+            )
+            for index in range(self.n)
+        ]
 
-    def _heading(self, served: Served) -> Json:
-        name, kind = f"{self.kind[0]}-{uuid.uuid4().hex}", self.kind[1 + self.stream]
-        return {"id": name, "object": kind, "created": int(time.time()), "model": served.name}
+    def _header(self, served: Served) -> Json:
+        """Returns the fields that open a reply, and each of its chunks, with a new id."""
+        return {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if self.stream else self.reply_object,
+            "created": int(time.time()),
+            "model": served.name,
+        }
 
-    def _usage(self, requests: Sequence[Request], new: int) -> Json:
-        given = sum(len(request.prompt) for request in requests[:: self.n])
-        return {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
+    def _usage(self, requests: Sequence[Request], completion_tokens: int) -> Json:
+        """Returns the field `usage`, in which a prompt counts once, however many choices it has."""
+        prompt_tokens = sum(len(request.prompt) for request in requests[:: self.n])
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
 
 
-class Completion(Generation):
-    kind = "cmpl", "text_completion", "text_completion"
-    idle = _IDLE | {"best_of": [1], "suffix": [""]}
+class CompletionBody(OpenAiBody):
+    """The body of `POST /v1/completions`."""
+
+    id_prefix = "cmpl"
+    reply_object = "text_completion"
+    chunk_object = "text_completion"
+    unsupported = _UNSUPPORTED | {"best_of": [1], "suffix": [""]}
 
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
     echo: bool = False
-    logprobs: _Alternatives | None = None
+    logprobs: _TopLogprobs | None = None
 
-    def sequences(self) -> int:
+    def num_sequences(self) -> int:
         return len(self.prompt) * self.n
 
     def requests(self, served: Served) -> list[Request]:
-        prompts, requests = served.prompts, list[Request]()
-        scoring = {"alternatives": self.logprobs or 0, "scores_prompt": self.echo and self.logprobs is not None}
+        requests: list[Request] = []
         for prompt in self.prompt:
-            ids = served.ids(prompt, prompts.of_text) if isinstance(prompt, str) else prompts.checked(prompt)
-            requests += self._draws(served, ids, served.room(ids, self.max_tokens, 16), prompts.end_tokens, **scoring)
+            ids = served.encode(prompt) if isinstance(prompt, str) else served.prompts.checked(prompt)
+            requests += self._requests_for_prompt(
+                served,
+                ids,
+                served.max_tokens(ids, self.max_tokens, _DEFAULT_COMPLETION_TOKENS),
+                served.prompts.end_tokens,
+                alternatives=self.logprobs or 0,
+                scores_prompt=self.echo and self.logprobs is not None,
+            )
         return requests
 
-    def choice(self, served: Served, number: int, request: Request, piece: OutputDelta, *, first: bool) -> Json:
-        tokenizer, prompt, echoes = served.prompts.tokenizer, self.prompt[number // self.n], self.echo and first
-        needed = echoes or self.logprobs is not None
-        given = prompt if isinstance(prompt, str) else tokenizer.decode(prompt, special=True) if needed else ""
-        found = {"index": number, "text": given * echoes + piece.text, "logprobs": None, "finish_reason": piece.finish}
-        if self.logprobs is None:
-            return found
-        tokens = piece.prompt + piece.tokens
-        columns: dict[str, list[Any]] = {
-            "tokens": [spelling(tokenizer, token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [self._likeliest(served, token) for token in tokens],
-            "text_offset": [len(given) + token.place for token in piece.tokens],
-        }
-        if echoes:  # Nothing predicts the first token.
-            unwritten = served.prompts.unwritten(prompt, request.prompt) if isinstance(prompt, str) else 0
-            places = list(itertools.accumulate(map(len, spelt(tokenizer, request.prompt, unwritten)[:-1]), initial=0))
-            opening = tokenizer.decode(request.prompt[:1], special=True)
-            before: list[list[Any]] = [[opening], [None], [None], places]
-            columns = {name: head + column for head, (name, column) in zip(before, columns.items(), strict=True)}
-        return found | {"logprobs": columns}
+    def choice(self, served: Served, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+        tokenizer = served.prompts.tokenizer
+        prompt = self.prompt[index // self.n]
+        echoes = self.echo and first
+        prompt_text = ""
+        if isinstance(prompt, str):
+            prompt_text = prompt
+        elif echoes or self.logprobs is not None:
+            prompt_text = tokenizer.decode(prompt, special=True)
 
-    def _likeliest(self, served: Served, token: Token) -> dict[str, float]:
-        """With the token itself. Of those that read alike, the likeliest stands."""
-        found: dict[str, float] = {}
-        for other, logprob in [*token.alternatives, (token.id, token.logprob)]:
-            found.setdefault(spelling(served.prompts.tokenizer, other), logprob)
-        return found
+        logprobs: dict[str, list[Any]] | None = None
+        if self.logprobs is not None:
+            tokens = delta.prompt + delta.tokens
+            logprobs = {
+                "tokens": [token_text(tokenizer, token.id) for token in tokens],
+                "token_logprobs": [token.logprob for token in tokens],
+                "top_logprobs": [_top_logprobs(tokenizer, token) for token in tokens],
+                "text_offset": [len(prompt_text) + token.text_offset for token in delta.tokens],
+            }
+            if echoes:
+                # Nothing predicts the prompt's first token, so `delta.prompt` lacks it and it has no log probability.
+                logprobs["tokens"].insert(0, tokenizer.decode(request.prompt[:1], special=True))
+                logprobs["token_logprobs"].insert(0, None)
+                logprobs["top_logprobs"].insert(0, None)
+                logprobs["text_offset"] = _prompt_offsets(served, prompt, request.prompt) + logprobs["text_offset"]
+
+        text = prompt_text + delta.text if echoes else delta.text
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
 
-class Chat(Generation):
-    kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    idle = _IDLE | {
+def _top_logprobs(tokenizer: Tokenizer, token: Token) -> dict[str, float]:
+    """Maps the texts of a token's alternatives, and its own, to log probabilities. Equal texts keep the highest."""
+    by_text: dict[str, float] = {}
+    for token_id, logprob in [*token.alternatives, (token.id, token.logprob)]:
+        by_text.setdefault(token_text(tokenizer, token_id), logprob)
+    return by_text
+
+
+def _prompt_offsets(served: Served, prompt: str | list[int], ids: Sequence[int]) -> list[int]:
+    """Returns where each of the tokens `ids` starts in the text of the prompt that the client sent."""
+    num_prepended = served.prompts.num_prepended(prompt, ids) if isinstance(prompt, str) else 0
+    segments = text_segments(served.prompts.tokenizer, ids, num_prepended)
+    return list(itertools.accumulate((len(segment) for segment in segments[:-1]), initial=0))
+
+
+class ChatBody(OpenAiBody):
+    """The body of `POST /v1/chat/completions`."""
+
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    unsupported = _UNSUPPORTED | {
         "tools": [[]],
         "tool_choice": ["none", "auto"],
         "parallel_tool_calls": [True, False],
@@ -163,41 +242,44 @@ class Chat(Generation):
 
     messages: Annotated[list[Json], FailFast(), Field(min_length=1)]
     chat_template_kwargs: Json | None = None
-    max_completion_tokens: _Natural | None = None
+    max_completion_tokens: _TokenCount | None = None
     logprobs: bool = False
-    top_logprobs: _Alternatives = 0
+    top_logprobs: _TopLogprobs = 0
 
     @model_validator(mode="after")
-    def _agrees(self) -> Self:
+    def _check_fields_agree(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs=true")
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+        has_both_limits = self.max_tokens is not None and self.max_completion_tokens is not None
+        if has_both_limits and self.max_tokens != self.max_completion_tokens:
             raise ValueError("max_tokens and max_completion_tokens differ: give one")
         return self
 
-    def sequences(self) -> int:
+    def num_sequences(self) -> int:
         return self.n
 
     def requests(self, served: Served) -> list[Request]:
-        asked = self.max_completion_tokens if self.max_tokens is None else self.max_tokens
-        served.check_messages(len(self.messages))
         variables = self.chat_template_kwargs
+        served.check_messages(len(self.messages))
         check_request(self.messages, variables)
-        ids, ends = served.prompts.of_chat(self.messages, variables, served.check_length, check_conversation)
-        return self._draws(served, ids, served.room(ids, asked, served.context), ends, alternatives=self.top_logprobs)
+        ids, end_tokens = served.prompts.of_chat(self.messages, variables, served.check_length, check_conversation)
+        requested = self.max_completion_tokens if self.max_tokens is None else self.max_tokens
+        max_tokens = served.max_tokens(ids, requested, default=served.context)
+        return self._requests_for_prompt(served, ids, max_tokens, end_tokens, alternatives=self.top_logprobs)
 
-    def choice(self, served: Served, number: int, request: Request, piece: OutputDelta, *, first: bool) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            text = spelling(served.prompts.tokenizer, token)
-            return {"token": text, "logprob": logprob, "bytes": None if BROKEN in text else list(text.encode())}
+    def choice(self, served: Served, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+        def logprob_entry(token_id: int, logprob: float) -> Json:
+            text = token_text(served.prompts.tokenizer, token_id)
+            utf8 = None if REPLACEMENT_CHARACTER in text else list(text.encode())
+            return {"token": text, "logprob": logprob, "bytes": utf8}
 
-        entries = [
-            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
-            for token in piece.tokens * self.logprobs
-        ]
-        return {
-            "index": number,
-            "delta" if self.stream else "message": ({"role": "assistant"} if first else {}) | {"content": piece.text},
-            "logprobs": {"content": entries} if self.logprobs else None,
-            "finish_reason": piece.finish,
-        }
+        logprobs = None
+        if self.logprobs:
+            entries = []
+            for token in delta.tokens:
+                alternatives = [logprob_entry(token_id, logprob) for token_id, logprob in token.alternatives]
+                entries.append(logprob_entry(token.id, token.logprob) | {"top_logprobs": alternatives})
+            logprobs = {"content": entries}
+        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        message_key = "delta" if self.stream else "message"
+        return {"index": index, message_key: message, "logprobs": logprobs, "finish_reason": delta.finish}

@@ -1,4 +1,7 @@
-"""Runs an engine in a thread of its own, for the requests of an event loop."""
+"""Connects the server's asyncio event loop to the engine, which runs in a thread of its own.
+
+The event loop sends that thread commands through a queue, and gets each request's output back through another.
+"""
 
 import asyncio
 import functools
@@ -13,104 +16,127 @@ from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
 from mxla.inference.server.metrics import Metrics
 from mxla.inference.server.refusals import RefusalError
 
+# Passes one sequence's output, or its error, from the engine's thread to the event loop.
 type _Deliver = Callable[[OutputDelta | RefusalError], object]
 
 _log = logging.getLogger(__name__)
 
 
 class Service:
-    """Besides the sequences in the engine's slots, at most `queued` wait. `failed` is called if the engine breaks."""
+    """Starts the engine's thread, and gives coroutines access to the engine.
 
-    def __init__(self, engine: Engine, queued: int, failed: Callable[[], None]) -> None:
-        self.metrics, self.most = Metrics(engine), engine.limits.slots + queued
+    Besides the sequences in the engine's slots, at most `queued` wait. If the engine raises an exception, that is kept
+    in `failure`, every client gets an error and `on_failure` is called.
+    """
+
+    def __init__(self, engine: Engine, queued: int, on_failure: Callable[[], None]) -> None:
+        self.metrics = Metrics(engine)
         self.failure: Exception | None = None
-        self._engine, self._failed = engine, failed
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._open = 0  # Sequences. Only the event loop touches it.
-        self._clients: dict[RunningRequest, _Deliver] = {}  # Only the engine's thread does.
-        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._engine = engine
+        self._capacity = engine.limits.slots + queued
+        self._on_failure = on_failure
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None ends the thread.
+        self._num_open = 0  # Sequences that are accepted and unfinished. Only the event loop uses this.
+        self._clients: dict[RunningRequest, _Deliver] = {}  # Only the engine's thread uses this.
+        self._thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._orders.put(None)
+        """Stops the engine's thread, and waits for it."""
+        self._commands.put(None)
         self._thread.join()
 
-    def check_room(self, count: int) -> None:
-        if count > self.most:
+    def check_capacity(self, count: int) -> None:
+        """Refuses `count` more sequences: with 400 if they can never fit, and with 429 if they do not fit now."""
+        if count > self._capacity:
             raise RefusalError(
-                400, f"The request is for {count:,} sequences, and the server takes {self.most:,} at once."
+                400, f"The request is for {count:,} sequences, and the server takes {self._capacity:,} at once."
             )
-        if self._open + count > self.most:
+        if self._num_open + count > self._capacity:
             raise RefusalError(
-                429, f"The queue is full, with {self._open} sequences: try again later.", code="queue_full"
+                429, f"The queue is full, with {self._num_open} sequences: try again later.", code="queue_full"
             )
 
-    async def answer(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, OutputDelta]]:
-        """Each piece, with the number of its request. Closing the generator cancels what is not yet finished."""
-        self.check_room(len(requests))
-        loop, metrics, start = asyncio.get_running_loop(), self.metrics, time.monotonic()
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, OutputDelta]]:
+        """Runs the requests, and yields each delta with its request's index. Closing it cancels the unfinished ones."""
+        self.check_capacity(len(requests))
+        loop = asyncio.get_running_loop()
+        metrics = self.metrics
+        arrival = time.monotonic()
         inbox: asyncio.Queue[tuple[int, OutputDelta | RefusalError]] = asyncio.Queue()
-        jobs, silent, unfinished = list[RunningRequest](), set(range(len(requests))), len(requests)
+        handles: list[RunningRequest] = []
 
-        def deliver(number: int, piece: OutputDelta | RefusalError) -> None:
-            loop.call_soon_threadsafe(inbox.put_nowait, (number, piece))
+        # These three functions run in the engine's thread.
+        def deliver(index: int, delta: OutputDelta | RefusalError) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, (index, delta))
 
         def add() -> None:
-            for number, request in enumerate(requests):
+            for index, request in enumerate(requests):
                 if self.failure:
-                    return deliver(number, self._broken())
-                jobs.append(self._engine.add(request))
-                self._clients[jobs[-1]] = functools.partial(deliver, number)
+                    deliver(index, _engine_failed())
+                    return
+                running = self._engine.add(request)
+                handles.append(running)
+                self._clients[running] = functools.partial(deliver, index)
 
         def cancel() -> None:
-            for job in jobs:
-                if self._clients.pop(job, None):
-                    self._engine.cancel(job)
+            for running in handles:
+                if running in self._clients:
+                    del self._clients[running]
+                    self._engine.cancel(running)
                     metrics.sequences.labels("cancelled").inc()
 
-        self._open += unfinished
-        self._orders.put(add)
+        awaiting_first_token = set(range(len(requests)))
+        num_unfinished = len(requests)
+        self._num_open += num_unfinished
+        self._commands.put(add)
         metrics.prompt_tokens.inc(sum(len(request.prompt) for request in requests))
         try:
-            while unfinished:
-                number, piece = await inbox.get()
-                if isinstance(piece, RefusalError):
-                    raise piece
-                if number in silent:
-                    silent.remove(number)
-                    metrics.first_token.observe(time.monotonic() - start)
-                if piece.finish:
-                    self._open, unfinished = self._open - 1, unfinished - 1
-                    metrics.whole.observe(time.monotonic() - start)
-                yield number, piece
+            while num_unfinished:
+                index, delta = await inbox.get()
+                if isinstance(delta, RefusalError):
+                    raise delta
+                if index in awaiting_first_token:
+                    awaiting_first_token.remove(index)
+                    metrics.first_token_seconds.observe(time.monotonic() - arrival)
+                if delta.finish:
+                    self._num_open -= 1
+                    num_unfinished -= 1
+                    metrics.sequence_seconds.observe(time.monotonic() - arrival)
+                yield index, delta
         finally:
-            self._open -= unfinished
-            self._orders.put(cancel)
+            self._num_open -= num_unfinished
+            self._commands.put(cancel)
 
-    def _work(self) -> None:
+    def _run_engine(self) -> None:
+        """The thread's loop: runs any waiting command, or else steps the engine, or else sleeps until a command."""
         while True:
-            idle = self.failure is not None or not self._engine.busy
-            order = self._orders.get() if idle or not self._orders.empty() else self._step
-            if order is None:
+            can_step = self.failure is None and self._engine.busy
+            command = self._step if can_step and self._commands.empty() else self._commands.get()
+            if command is None:
                 return
             try:
-                order()
-            except Exception as failure:  # The caches were given to the step that failed, so nothing can go on.
+                command()
+            except Exception as failure:  # The KV cache was donated to the step that failed, so no request can go on.
                 _log.exception("the engine has failed")
                 self.failure = failure
                 while self._clients:
-                    self._clients.popitem()[1](self._broken())
-                self._failed()
+                    _, deliver = self._clients.popitem()
+                    deliver(_engine_failed())
+                self._on_failure()
 
     def _step(self) -> None:
-        before = self._engine.scheduler.preemptions
-        for job, piece in self._engine.step():
-            self.metrics.generated_tokens.inc(len(piece.tokens))
-            if piece.finish:
-                self.metrics.sequences.labels(piece.finish).inc()
-            deliver = self._clients.pop(job) if piece.finish else self._clients[job]
-            deliver(RefusalError(500, NOT_FINITE) if piece.finish == "error" else piece)
-        self.metrics.preemptions.inc(self._engine.scheduler.preemptions - before)
+        """Steps the engine once, and delivers the output to the clients."""
+        preemptions_before = self._engine.scheduler.preemptions
+        for running, delta in self._engine.step():
+            self.metrics.generated_tokens.inc(len(delta.tokens))
+            deliver = self._clients[running]
+            if delta.finish:
+                self.metrics.sequences.labels(delta.finish).inc()
+                del self._clients[running]
+            deliver(RefusalError(500, NOT_FINITE) if delta.finish == "error" else delta)
+        self.metrics.preemptions.inc(self._engine.scheduler.preemptions - preemptions_before)
 
-    def _broken(self) -> RefusalError:
-        return RefusalError(503, "The engine has failed, and the server is stopping: its log has the cause.")
+
+def _engine_failed() -> RefusalError:
+    return RefusalError(503, "The engine has failed, and the server is stopping: its log has the cause.")
