@@ -1,4 +1,4 @@
-"""The geometry of the report's charts."""
+"""Lays out line charts of metrics in pixels. The templates `report.html` and `plot.svg` draw them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,62 +6,88 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-WIDTH, HEIGHT = 440, 170
-_COLUMNS = 300
+# The plotting area, in pixels.
+WIDTH = 440
+HEIGHT = 170
+_MAX_BUCKETS = 300  # A line is thinned to at most two points in each.
 
 
 class Chart(NamedTuple):
+    """A line chart in pixels, with the origin at the top left."""
+
     title: str
-    lines: dict[str, list[tuple[float, float]]]
-    across: list[tuple[float, str]]  # Ticks, with their labels.
-    up: list[tuple[float, str]]
+    lines: dict[str, list[tuple[float, float]]]  # Each line's points (x, y), by its label.
+    x_ticks: list[tuple[float, str]]  # Positions, with their labels.
+    y_ticks: list[tuple[float, str]]
 
 
 def short(value: float) -> str:
-    """Such as 0.0003, 2.41 or 35.2k."""
+    """Formats a number with up to four digits and a suffix, such as 0.0003, 2.41 or 35.2k."""
     for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
             return f"{value / size:.4g}{letter}"
     return f"{value:.4g}"
 
 
-def _ticks(low: float, high: float, least: float = 0) -> np.ndarray:
-    """Round numbers from at most `low` to at least `high`."""
-    span = (high - low) or abs(high) or 1
-    unit = 10.0 ** math.floor(math.log10(span / 4))
-    step = max(next(unit * n for n in (1, 2, 5, 10) if span / (unit * n) <= 5), least)
-    first = math.floor(low / step)
-    return step * np.arange(first, max(math.ceil(high / step), first + 1) + 1)
+def chart(title: str, rows: Sequence[Mapping[str, Any]], fields: Mapping[str, str]) -> Chart | None:
+    """Charts fields of `rows` against the step. `fields` maps each field's name to its label.
+
+    A field without values gets no line, and if none has values the result is None.
+    """
+    series = {}
+    for name, label in fields.items():
+        if points := _points(rows, name):
+            series[label] = _thinned(np.array(points, float))
+    if not series:
+        return None
+    all_steps, all_values = np.concatenate(list(series.values())).T
+    x_ticks = _ticks(all_steps.min(), all_steps.max(), min_spacing=1)
+    y_ticks = _ticks(all_values.min(), all_values.max())
+
+    def x_pixels(steps: np.ndarray) -> list[float]:
+        return np.interp(steps, x_ticks[[0, -1]], [0, WIDTH]).round(1).tolist()
+
+    def y_pixels(values: np.ndarray) -> list[float]:
+        return np.interp(values, y_ticks[[0, -1]], [HEIGHT, 0]).round(1).tolist()
+
+    lines = {
+        label: list(zip(x_pixels(line[:, 0]), y_pixels(line[:, 1]), strict=True)) for label, line in series.items()
+    }
+    return Chart(
+        title,
+        lines,
+        x_ticks=list(zip(x_pixels(x_ticks), map(short, x_ticks), strict=True)),
+        y_ticks=list(zip(y_pixels(y_ticks), map(short, y_ticks), strict=True)),
+    )
+
+
+def _points(rows: Sequence[Mapping[str, Any]], name: str) -> list[tuple[int, float]]:
+    """Returns (step, value) for each row that has the field. Of a list with a value a layer, the largest is taken."""
+    points = []
+    for row in rows:
+        value: Any = row.get(name)
+        values = value if isinstance(value, list) else [value]
+        if values and None not in values:
+            points.append((row["step"], max(values)))
+    return points
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:
-    """Keeps each column's lowest and highest point, so no spike is lost."""
-    columns = np.array_split(np.arange(len(points)), min(len(points), _COLUMNS))
-    return points[sorted({own[pick(points[own, 1])] for own in columns for pick in (np.argmin, np.argmax)})]
+    """Cuts the points into consecutive buckets, and keeps the lowest and highest of each, so that no spike is lost."""
+    kept = set()
+    for bucket in np.array_split(np.arange(len(points)), min(len(points), _MAX_BUCKETS)):
+        values = points[bucket, 1]
+        kept.add(bucket[values.argmin()])
+        kept.add(bucket[values.argmax()])
+    return points[sorted(kept)]
 
 
-def chart(title: str, rows: Sequence[Mapping[str, Any]], fields: Mapping[str, str]) -> Chart | None:
-    """A line for each field that has values. Of a list by layer it shows the largest."""
-
-    def points(name: str) -> list[tuple[int, float]]:
-        listed: Any = ((row["step"], x if isinstance(x := row.get(name), list) else [x]) for row in rows)
-        return [(step, max(xs)) for step, xs in listed if xs and None not in xs]
-
-    lines = {label: _thinned(np.array(found, float)) for name, label in fields.items() if (found := points(name))}
-    if not lines:
-        return None
-    every = np.concatenate(list(lines.values()))
-    across, up = _ticks(every[:, 0].min(), every[:, 0].max(), 1), _ticks(every[:, 1].min(), every[:, 1].max())
-
-    def x(steps: np.ndarray) -> list[float]:
-        return np.interp(steps, across[[0, -1]], [0, WIDTH]).round(1).tolist()
-
-    def y(values: np.ndarray) -> list[float]:
-        return np.interp(values, up[[0, -1]], [HEIGHT, 0]).round(1).tolist()
-
-    return Chart(
-        title,
-        {label: list(zip(x(own[:, 0]), y(own[:, 1]), strict=True)) for label, own in lines.items()},
-        list(zip(x(across), map(short, across), strict=True)),
-        list(zip(y(up), map(short, up), strict=True)),
-    )
+def _ticks(low: float, high: float, min_spacing: float = 0) -> np.ndarray:
+    """Returns at least two evenly spaced round numbers that cover the range from `low` to `high`."""
+    span = (high - low) or abs(high) or 1
+    unit = 10.0 ** math.floor(math.log10(span / 4))
+    spacing = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 5)
+    spacing = max(spacing, min_spacing)
+    first = math.floor(low / spacing)
+    last = max(math.ceil(high / spacing), first + 1)
+    return spacing * np.arange(first, last + 1)

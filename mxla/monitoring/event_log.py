@@ -1,4 +1,7 @@
-"""`events.jsonl`: what has happened to a run, over all its starts."""
+"""Writes and reads a run's `events.jsonl`: its starts, checkpoints, warnings and failures, over all restarts.
+
+Each line is a JSON object with `time`, `kind`, `step` and `text`, and any further fields that its kind needs.
+"""
 
 import json
 import logging
@@ -9,34 +12,43 @@ from typing import Any
 from mxla.config import Config
 from mxla.monitoring.metrics import plain_row, read_metrics
 
+SAVED = "saved step"  # The text of every event that reports a checkpoint starts with this.
+_INFO_KINDS = ("start", "start-up", "stop", "finish", "profile", "overflow")  # Other kinds are logged as warnings.
 _log = logging.getLogger(__name__)
-SAVED = "saved step"  # Starts the text of each event that tells of a checkpoint.
-_ROUTINE = ("start", "start-up", "stop", "finish", "profile", "overflow")
 
 
 class EventLog:
-    """Logs each event and, given a run folder, keeps it."""
+    """Appends events to `events.jsonl` in the run folder `run`. If `run` is None, no file is written."""
 
     def __init__(self, run: Path | None) -> None:
         self._run = run
 
     def note(self, kind: str, step: int, text: str, **facts: Any) -> None:
-        _log.log(logging.INFO if kind in _ROUTINE else logging.WARNING, "%s", text)
+        """Prints an event's text through the logger, and appends the event to the file."""
+        _log.log(logging.INFO if kind in _INFO_KINDS else logging.WARNING, "%s", text)
         self.keep(kind, step, text, **facts)
 
     def keep(self, kind: str, step: int, text: str, **facts: Any) -> None:
-        if self._run:
-            with (self._run / "events.jsonl").open("ab+") as file:
-                file.seek(max(file.tell() - 1, 0))
-                cut_short = file.read() not in (b"", b"\n")
-                event = plain_row({"time": time.time(), "kind": kind, "step": step, "text": text, **facts})
-                file.write(b"\n" * cut_short + json.dumps(event).encode() + b"\n")
+        """Appends an event to the file, without printing it."""
+        if not self._run:
+            return
+        with (self._run / "events.jsonl").open("ab+") as file:
+            event = plain_row({"time": time.time(), "kind": kind, "step": step, "text": text, **facts})
+            line = json.dumps(event).encode() + b"\n"
+            file.seek(max(file.tell() - 1, 0))
+            last_byte = file.read()
+            if last_byte not in (b"", b"\n"):  # An earlier write was cut short.
+                line = b"\n" + line
+            file.write(line)
 
 
 def read_events(run: Path) -> list[dict[str, Any]]:
-    """Without those that a kill or a full disk has cut short."""
-    events, path = [], run / "events.jsonl"
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    """Returns a run folder's events, oldest first. Lines that a kill or a full disk has cut short are skipped."""
+    path = run / "events.jsonl"
+    if not path.exists():
+        return []
+    events = []
+    for line in path.read_bytes().splitlines():
         try:
             events.append(json.loads(line))
         except ValueError:
@@ -45,25 +57,34 @@ def read_events(run: Path) -> list[dict[str, Any]]:
 
 
 def ended_before_saving(run: Path) -> bool:
-    """Whether the events show that the latest start was of a new run, and that it saved nothing."""
+    """Returns whether the events show that the latest start began a new run, and saved no checkpoint."""
     events = read_events(run)
     while events:
         event = events.pop()
         if event["text"].startswith(SAVED):
             return False
         if event["kind"] == "start":
-            return not (event["resumed"] if "resumed" in event else _may_have_saved(run, event["step"], events))
+            if "resumed" in event:
+                return not event["resumed"]
+            return not _may_have_saved(run, event["step"], events)
     return False
 
 
-def _may_have_saved(run: Path, start: int, earlier: list[dict[str, Any]]) -> bool:
-    """Judges a start by the first release, whose events tell neither of a resume nor of a save at an interval."""
+def _may_have_saved(run: Path, start_step: int, earlier_events: list[dict[str, Any]]) -> bool:
+    """Infers from the settings and metrics whether a start at `start_step` may have had a checkpoint.
+
+    This is for runs of mxla's first release, whose events record neither a resume nor a periodic save.
+    """
     if not (run / "config.yaml").is_file():
         return True
     config = Config.load(run / "config.yaml")
-    has_advanced = any(x["text"].startswith(SAVED) or (x["kind"] == "start" and x["step"] < start) for x in earlier)
-    if start > 0 and (has_advanced or config.checkpoint.take_over == "weights"):  # It was a resume.
+    had_advanced = any(
+        event["text"].startswith(SAVED) or (event["kind"] == "start" and event["step"] < start_step)
+        for event in earlier_events
+    )
+    was_resume = start_step > 0 and (had_advanced or config.checkpoint.take_over == "weights")
+    if was_resume:
         return True
-    last = max((row["step"] for row in read_metrics(run / "metrics.jsonl")), default=start)
-    intervals = config.checkpoint.every, config.checkpoint.keep_every, config.train.stop_every, config.train.steps
-    return any(last // every > start // every for every in intervals if every)
+    last_step = max((row["step"] for row in read_metrics(run / "metrics.jsonl")), default=start_step)
+    intervals = (config.checkpoint.every, config.checkpoint.keep_every, config.train.stop_every, config.train.steps)
+    return any(last_step // interval > start_step // interval for interval in intervals if interval)

@@ -1,19 +1,21 @@
-"""`metrics.jsonl`, and the speed figures that go into it."""
+"""Writes and reads a run's `metrics.jsonl`, with a row for each logged step, and measures the throughput for it."""
 
 import collections
 import json
 import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxla.cluster.gpus import peak_tflops
 from mxla.errors import InputError
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The whole rows: a killed run can leave a last one without its newline."""
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    """Returns the file's rows, if it exists. A last row without a newline, which a killed run can leave, is skipped."""
+    if not path.exists():
+        return []
+    lines = path.read_text().split("\n")[:-1]
     try:
         return [json.loads(line) for line in lines if line.strip()]
     except json.JSONDecodeError as error:
@@ -21,28 +23,41 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def plain_row(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrays become lists. JSON has no NaN, so what is not finite becomes null."""
+    """Returns a copy of `row` that JSON can hold: arrays become lists, and NaN and infinities become None.
 
-    def plain(x: Any) -> Any:
-        if isinstance(x := x.tolist() if hasattr(x, "tolist") else x, list):
-            return list(map(plain, x))
-        return None if isinstance(x, float) and not math.isfinite(x) else x
-
+    `expert_tokens` is replaced by `expert_load`: for each layer, the busiest expert's tokens over the mean.
+    """
     row = dict(row)
-    if (tokens := row.pop("expert_tokens", None)) is not None:
-        row["expert_load"] = [max(layer) * len(layer) / max(sum(layer), 1) for layer in tokens.tolist()]
-    return {name: plain(x) for name, x in row.items()}
+    expert_tokens = row.pop("expert_tokens", None)
+    if expert_tokens is not None:
+        row["expert_load"] = [max(layer) * len(layer) / max(sum(layer), 1) for layer in expert_tokens.tolist()]
+    return {name: _json_value(value) for name, value in row.items()}
+
+
+def _json_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_json_value(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 class MetricsFile:
-    """Appends rows, after moving those of steps that the run will take again to `abandoned-metrics.jsonl`."""
+    """Appends rows to `metrics.jsonl`.
+
+    A resumed run repeats the steps after `steps_done`, so their old rows first move to `abandoned-metrics.jsonl`.
+    """
 
     def __init__(self, path: Path, steps_done: int) -> None:
         self._path = path
-        rows, draft = read_metrics(path), path.with_name(f".{path.name}.draft")
-        if later := [row for row in rows if row["step"] > steps_done]:
+        rows = read_metrics(path)
+        abandoned = [row for row in rows if row["step"] > steps_done]
+        if abandoned:
             with path.with_name(f"abandoned-{path.name}").open("a") as stream:
-                stream.writelines(json.dumps(row) + "\n" for row in later)
+                stream.writelines(json.dumps(row) + "\n" for row in abandoned)
+        draft = path.with_name(f".{path.name}.draft")
         draft.write_text("".join(json.dumps(row) + "\n" for row in rows if row["step"] <= steps_done))
         draft.replace(path)
 
@@ -51,42 +66,59 @@ class MetricsFile:
             stream.write(json.dumps(row) + "\n")
 
 
+class _TimedStep(NamedTuple):
+    seconds: float
+    tokens: int
+    trained_tokens: float  # The tokens that count in the loss.
+
+
 class Speedometer:
-    """Times steps from one's completion to the next one's."""
+    """Measures throughput and MFU. A step's time runs from the previous step's completion to its own.
+
+    `kind` is the kind of the devices and `dtype` the type of the computation, which together give the peak FLOP/s.
+    """
 
     def __init__(self, flops_per_token: float, devices: int, kind: str, dtype: str) -> None:
-        self._tflops_per_token = flops_per_token / devices / 1e12
-        self._peak = peak_tflops(kind, dtype)
-        self._clock = time.perf_counter()
-        self._unreported: list[tuple[float, int, float]] = []
-        self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
+        self._device_tflops_per_token = flops_per_token / devices / 1e12
+        self._peak_tflops = peak_tflops(kind, dtype)
+        self._step_start = time.perf_counter()
+        self._unreported: list[_TimedStep] = []
+        self._recent: collections.deque[_TimedStep] = collections.deque(maxlen=20)
 
     def restart(self) -> None:
-        """Leaves out the time since the last step."""
-        self._clock = time.perf_counter()
+        """Starts the next step's time now, so that a pause such as an evaluation does not count."""
+        self._step_start = time.perf_counter()
 
     def step_done(self, tokens: int, live_fraction: float) -> None:
-        before, self._clock = self._clock, time.perf_counter()
-        self._recent.append((self._clock - before, tokens))
-        self._unreported.append((*self._recent[-1], live_fraction * tokens))
+        """Records that a step of `tokens` tokens has finished, of which `live_fraction` count in the loss."""
+        now = time.perf_counter()
+        step = _TimedStep(now - self._step_start, tokens, live_fraction * tokens)
+        self._step_start = now
+        self._recent.append(step)
+        self._unreported.append(step)
 
     @property
     def recent_step_seconds(self) -> float:
-        return sum(seconds for seconds, _ in self._recent) / len(self._recent)
+        """The mean time of the last 20 steps."""
+        return sum(step.seconds for step in self._recent) / len(self._recent)
 
     @property
     def recent_tokens_per_second(self) -> float:
-        return sum(tokens for _, tokens in self._recent) / len(self._recent) / self.recent_step_seconds
+        """The throughput over the last 20 steps."""
+        return sum(step.tokens for step in self._recent) / len(self._recent) / self.recent_step_seconds
 
     def report(self) -> dict[str, float | None]:
-        """Means over the steps since the last report."""
-        steps, self._unreported = self._unreported, []
-        seconds, tokens, live = map(sum, zip(*steps, strict=True))
-        tflops = self._tflops_per_token * tokens / seconds
+        """Returns the speed fields of a row of metrics, as means over the steps since the previous report."""
+        steps = self._unreported
+        self._unreported = []
+        seconds = sum(step.seconds for step in steps)
+        tokens = sum(step.tokens for step in steps)
+        trained_tokens = sum(step.trained_tokens for step in steps)
+        tflops = self._device_tflops_per_token * tokens / seconds
         return {
             "step_seconds": seconds / len(steps),
             "tokens_per_second": tokens / seconds,
-            "live_fraction": live / tokens,
+            "live_fraction": trained_tokens / tokens,
             "tflops_per_device": tflops,
-            "mfu": tflops / self._peak if self._peak else None,
+            "mfu": tflops / self._peak_tflops if self._peak_tflops else None,
         }

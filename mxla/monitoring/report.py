@@ -1,4 +1,4 @@
-"""A run's state, as text and as one page. It reads the run folder, and so works on a live run."""
+"""The report of `mxla report`, as text and as one HTML page. It only reads files, so the run may still be training."""
 
 import collections
 import datetime
@@ -13,7 +13,9 @@ from mxla.monitoring.advice import CAUSES, advice, mean, seconds_by_cause
 from mxla.monitoring.event_log import read_events
 from mxla.monitoring.metrics import read_metrics
 
-_ENDS = {"finish": "complete", "stop": "stopped", "fault": "failed"}
+# The kinds of event that end a start, with the state that each leaves the run in.
+_STATE_AFTER = {"finish": "complete", "stop": "stopped", "fault": "failed"}
+# Each chart's title, with its fields of metrics.jsonl and their labels.
 _CHARTS = {
     "Loss": {"loss": "training", "eval_loss": "validation"},
     "Gradient norm": {"grad_norm": "before clipping"},
@@ -24,79 +26,120 @@ _CHARTS = {
     "Expert load": {"expert_load": "busiest expert of any layer, over the mean"},
     "Memory, GiB": {"peak_memory_gib": "XLA's peak", "outside_xla_gib": "outside XLA"},
 }
-_LISTED = 200  # The latest events.
+_MAX_RECENT_ROWS = 100  # The speed and the advice are based on these.
+_MAX_LISTED_EVENTS = 200
 
 
 class Report:
-    def __init__(self, run: Path, config: Config, *, live: bool, checkpoints: list[int]) -> None:
-        self.run, self.config, self.live, self.checkpoints = run, config, live, checkpoints
-        self.rows, self.events = read_metrics(run / "metrics.jsonl"), read_events(run)
-        starts = [place for place, event in enumerate(self.events) if event["kind"] == "start"]
-        self.current = self.events[starts[-1] :] if starts else []
-        # The first row of a start has the set-up of its first step.
-        since = [row for row in self.rows if not starts or row["step"] > self.current[0]["step"]]
-        self.recent = (since[1:] or since or self.rows)[-100:]
-        self.advice = list(advice(self.recent, self.current))
+    """A summary of the run in the folder `run`, from its metrics and events.
 
-    def latest(self, kind: str) -> dict[str, Any]:
-        return next((event for event in reversed(self.events) if event["kind"] == kind), {})
+    `live` says whether a process is training the run now, and `checkpoints` lists the saved steps in ascending order.
+    """
+
+    def __init__(self, run: Path, config: Config, *, live: bool, checkpoints: list[int]) -> None:
+        self.run = run
+        self.config = config
+        self._live = live
+        self._checkpoints = checkpoints
+        self._rows = read_metrics(run / "metrics.jsonl")
+        self._events = read_events(run)
+
+        starts = [index for index, event in enumerate(self._events) if event["kind"] == "start"]
+        self._events_since_start = []
+        rows_since_start = self._rows
+        if starts:
+            self._events_since_start = self._events[starts[-1] :]
+            start_step = self._events_since_start[0]["step"]
+            rows_since_start = [row for row in self._rows if row["step"] > start_step]
+        # The first row after a start includes the set-up of the first step, so it is used only if there is no other.
+        self._recent_rows = (rows_since_start[1:] or rows_since_start or self._rows)[-_MAX_RECENT_ROWS:]
+        self.advice = list(advice(self._recent_rows, self._events_since_start))
 
     @property
     def state(self) -> str:
-        ends = [event for event in self.current if event["kind"] in _ENDS]
-        if self.live:
+        """Whether the run is running or complete, or else how it ended."""
+        if self._live:
             return "running"
-        if self.checkpoints and self.checkpoints[-1] >= self.config.train.steps:
+        if self._checkpoints and self._checkpoints[-1] >= self.config.train.steps:
             return "complete"
+        ends = [event for event in self._events_since_start if event["kind"] in _STATE_AFTER]
         if ends and ends[-1]["kind"] != "finish":
-            return f"{_ENDS[ends[-1]['kind']]}: {ends[-1]['text']}"
-        return "ended without notice, as after a kill or a crash" if self.current else "not running"
+            return f"{_STATE_AFTER[ends[-1]['kind']]}: {ends[-1]['text']}"
+        if self._events_since_start:
+            return "ended without notice, as after a kill or a crash"
+        return "not running"
 
     @property
     def facts(self) -> dict[str, str]:
-        last, start, steps = self.rows[-1] if self.rows else {}, self.latest("start"), self.config.train.steps
-        step, counts = (
-            max([last.get("step", 0), *self.checkpoints]),
-            collections.Counter(x["kind"] for x in self.events),
-        )
-        validated = [row["eval_loss"] for row in self.rows if row.get("eval_loss") is not None]
-        speed, mfu, seconds = (mean(self.recent, name) for name in ("tokens_per_second", "mfu", "step_seconds"))
-        left = datetime.timedelta(seconds=round((steps - step) * (seconds or 0)))
-        skipped = sum(bool(row.get("skipped")) for row in self.rows)
-        found = {
-            "state": self.state,
-            "step": f"{step:,} of {steps:,}" + f", about {left} to go" * bool(step < steps and seconds),
-            "tokens": last and charts.short(last["tokens"]),
-            "loss": last.get("loss") is not None and f"{last['loss']:.4f}",
-            "validation loss": validated and f"{validated[-1]:.4f}",
-            "speed": speed and f"{speed:,.0f} tokens/s" + (f", MFU {mfu:.1%}" if mfu else ""),
-            "devices": start.get("devices"),
-            "checkpoints": ", ".join(map(str, self.checkpoints)) or "none",
-            "restarts": str(max(counts["start"] - 1, 0)),
-            "steps not finite": skipped and str(skipped),
-            "loss spikes": counts["spike"] and str(counts["spike"]),
-        }
-        return {name: text for name, text in found.items() if text}
+        """The table at the top of the report. A line that has nothing to say is left out."""
+        last_row = self._rows[-1] if self._rows else {}
+        facts = {"state": self.state, "step": self._progress(last_row.get("step", 0))}
+        if last_row:
+            facts["tokens"] = charts.short(last_row["tokens"])
+        if last_row.get("loss") is not None:
+            facts["loss"] = f"{last_row['loss']:.4f}"
+        if eval_losses := [row["eval_loss"] for row in self._rows if row.get("eval_loss") is not None]:
+            facts["validation loss"] = f"{eval_losses[-1]:.4f}"
+        if tokens_per_second := mean(self._recent_rows, "tokens_per_second"):
+            facts["speed"] = f"{tokens_per_second:,.0f} tokens/s"
+            if mfu := mean(self._recent_rows, "mfu"):
+                facts["speed"] += f", MFU {mfu:.1%}"
+        if devices := self._latest_event("start").get("devices"):
+            facts["devices"] = devices
+        facts["checkpoints"] = ", ".join(map(str, self._checkpoints)) or "none"
+
+        event_counts = collections.Counter(event["kind"] for event in self._events)
+        facts["restarts"] = str(max(event_counts["start"] - 1, 0))
+        if num_skipped := sum(1 for row in self._rows if row.get("skipped")):
+            facts["steps not finite"] = str(num_skipped)
+        if event_counts["spike"]:
+            facts["loss spikes"] = str(event_counts["spike"])
+        return facts
 
     def text(self) -> str:
-        lines = [f"{name:18}{text}" for name, text in self.facts.items()] + [f"advice: {text}" for text in self.advice]
-        return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+        """Returns the facts and the advice for a terminal. Control characters from the run's files become spaces."""
+        lines = [f"{name:18}{text}" for name, text in self.facts.items()]
+        lines += [f"advice: {text}" for text in self.advice]
+        return "\n".join(map(_without_control_characters, lines))
 
     def page(self) -> str:
+        """Returns the whole report as an HTML page that needs no other file."""
+        profiles = self._latest_event("profile").get("ranks", [])
+        mean_profile = {activity: mean(profiles, activity) for activity in profiles[0]} if profiles else {}
+        bars = {
+            "Seconds of a recent step": seconds_by_cause(self._recent_rows),
+            "Seconds of the latest start-up": self._latest_event("start-up").get("phases", {}),
+            "Seconds of the latest profile": mean_profile,
+        }
+        all_charts = [charts.chart(title, self._rows, fields) for title, fields in _CHARTS.items()]
+
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
         environment.filters["moment"] = lambda time: f"{datetime.datetime.fromtimestamp(time, datetime.UTC):%F %T}"
-        ranks = self.latest("profile").get("ranks", [])
-        bars = {
-            "Seconds of a recent step": seconds_by_cause(self.recent),
-            "Seconds of the latest start-up": self.latest("start-up").get("phases", {}),
-            "Seconds of the latest profile": {name: mean(ranks, name) for own in ranks[:1] for name in own},
-        }
-        return environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
+        template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
+        return template.render(
             report=self,
-            charts=list(filter(None, (charts.chart(title, self.rows, fields) for title, fields in _CHARTS.items()))),
+            charts=[chart for chart in all_charts if chart is not None],
             size=(charts.WIDTH, charts.HEIGHT),
-            bars={title: parts for title, parts in bars.items() if any(parts.values())},
-            kernels=self.latest("start").get("kernels", {}),
-            events=self.events[::-1][:_LISTED],
+            bars={title: seconds for title, seconds in bars.items() if any(seconds.values())},
+            kernels=self._latest_event("start").get("kernels", {}),
+            events=self._events[::-1][:_MAX_LISTED_EVENTS],
             now=datetime.datetime.now(datetime.UTC).timestamp(),
         )
+
+    def _progress(self, last_logged_step: int) -> str:
+        """Returns the steps done of the total, with an estimate of the time left if the speed is known."""
+        step = max([last_logged_step, *self._checkpoints])
+        total = self.config.train.steps
+        text = f"{step:,} of {total:,}"
+        step_seconds = mean(self._recent_rows, "step_seconds")
+        if step < total and step_seconds:
+            text += f", about {datetime.timedelta(seconds=round((total - step) * step_seconds))} to go"
+        return text
+
+    def _latest_event(self, kind: str) -> dict[str, Any]:
+        """Returns the latest event of this kind, or an empty dictionary."""
+        return next((event for event in reversed(self._events) if event["kind"] == kind), {})
+
+
+def _without_control_characters(line: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in line)

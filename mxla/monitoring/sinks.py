@@ -1,4 +1,4 @@
-"""Sends the rows of metrics on to TensorBoard and Weights & Biases."""
+"""Sends a run's metrics to TensorBoard and to Weights & Biases."""
 
 import contextlib
 import importlib
@@ -10,65 +10,84 @@ from typing import Any
 from mxla.config import Config
 from mxla.errors import InputError
 
-type Sink = Callable[[int, dict[str, float]], None]
+type Sink = Callable[[int, dict[str, float]], None]  # Takes a step and its scalar metrics.
 
-_MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
+_MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}  # The module that each setting under `log` needs.
 
 
 def missing_sinks(config: Config) -> dict[str, str]:
-    """Those that are asked for, with the module that each lacks."""
-    found = {}
+    """Returns the sinks that the settings ask for but that are not installed, each with the module that it needs."""
+    missing = {}
     for name, module in _MODULES.items():
         if getattr(config.log, name):
             try:
                 importlib.import_module(module)
             except ImportError:
-                found[name] = module
-    return found
+                missing[name] = module
+    return missing
 
 
 def check_sinks(config: Config) -> None:
-    for name, module in missing_sinks(config).items():
-        raise InputError(f"log.{name} needs {module}: pip install 'mxla[{name}]'.")
+    """Raises `InputError` if the settings ask for a sink that is not installed."""
+    missing = missing_sinks(config)
+    if missing:
+        name = next(iter(missing))
+        raise InputError(f"log.{name} needs {missing[name]}: pip install 'mxla[{name}]'.")
 
 
 def scalars(row: dict[str, Any]) -> dict[str, float]:
-    """A list by layer becomes `name/0`, `name/1` and so on."""
-    flat = {f"{name}/{n}": x for name, xs in row.items() if isinstance(xs, list) for n, x in enumerate(xs)} | row
-    return {name: float(x) for name, x in flat.items() if name != "step" and isinstance(x, int | float)}
+    """Returns a row's numbers, without the step. A list with a value a layer becomes `name/0`, `name/1` and so on."""
+    flat = {}
+    for name, values in row.items():
+        if isinstance(values, list):
+            flat.update({f"{name}/{layer}": value for layer, value in enumerate(values)})
+    flat.update(row)
+    return {name: float(value) for name, value in flat.items() if name != "step" and isinstance(value, int | float)}
 
 
 @contextlib.contextmanager
 def open_sinks(config: Config, run: Path, steps_done: int) -> Iterator[list[Sink]]:
-    """Both go on with the run's earlier charts."""
+    """Opens the sinks that the settings ask for. A resumed run continues its earlier charts from `steps_done`."""
     sinks: list[Sink] = []
     with contextlib.ExitStack() as stack:
         if config.log.tensorboard:
-            library = importlib.import_module("tensorboardX")
-            writer = library.SummaryWriter(str(run / "tensorboard"), purge_step=steps_done + 1, flush_secs=10)
-            stack.callback(writer.close)
-
-            def write(step: int, values: dict[str, float]) -> None:
-                for name, value in values.items():
-                    writer.add_scalar(name, value, step)
-
-            sinks.append(write)
+            sinks.append(_open_tensorboard(run, steps_done, stack))
         if config.log.wandb:
-            if not (name := run / "wandb-id").exists():
-                name.write_text(uuid.uuid4().hex)
-            wandb, settings = importlib.import_module("wandb"), config.model_dump(mode="json")
-            try:
-                online = wandb.init(
-                    project=config.log.wandb,
-                    name=run.name,
-                    id=name.read_text(),
-                    resume="allow",
-                    dir=run,
-                    config=settings,
-                )
-            except wandb.Error as error:
-                raise InputError(f"Weights & Biases cannot start: {error} Log in, or set WANDB_MODE=offline.") from None
-            stack.callback(online.finish)
-            online.define_metric("*", step_metric="step")  # Its own count cannot go back, as a resume does.
-            sinks.append(lambda step, values: online.log({"step": step, **values}))
+            sinks.append(_open_wandb(config, run, stack))
         yield sinks
+
+
+def _open_tensorboard(run: Path, steps_done: int, stack: contextlib.ExitStack) -> Sink:
+    """Opens a writer under the run folder, which `stack` closes. Earlier values after `steps_done` are hidden."""
+    tensorboardx = importlib.import_module("tensorboardX")
+    writer = tensorboardx.SummaryWriter(str(run / "tensorboard"), purge_step=steps_done + 1, flush_secs=10)
+    stack.callback(writer.close)
+
+    def write(step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+
+    return write
+
+
+def _open_wandb(config: Config, run: Path, stack: contextlib.ExitStack) -> Sink:
+    """Starts or resumes a Weights & Biases run, which `stack` finishes. Its id is kept in the run folder."""
+    id_file = run / "wandb-id"
+    if not id_file.exists():
+        id_file.write_text(uuid.uuid4().hex)
+    wandb = importlib.import_module("wandb")
+    try:
+        wandb_run = wandb.init(
+            project=config.log.wandb,
+            name=run.name,
+            id=id_file.read_text(),
+            resume="allow",
+            dir=run,
+            config=config.model_dump(mode="json"),
+        )
+    except wandb.Error as error:
+        raise InputError(f"Weights & Biases cannot start: {error} Log in, or set WANDB_MODE=offline.") from None
+    stack.callback(wandb_run.finish)
+    # Charts use our step, because wandb's own counter cannot go back as a resumed run does.
+    wandb_run.define_metric("*", step_metric="step")
+    return lambda step, values: wandb_run.log({"step": step, **values})

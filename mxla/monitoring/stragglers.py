@@ -1,65 +1,96 @@
-"""Finds the rank that the others wait for, and why.
+"""Straggler detection: finds the rank that the others wait for, and the cause.
 
-Collectives make every rank's step equally long, so each reports the time that it spent on its own: waiting for data,
-and on its host. A device's speed cannot be told from a step, and comes from a probe that has no collectives.
+Collectives make every rank's step equally long, so each rank reports the time that it spent by itself: waiting for
+data, and on its host. A device's speed cannot be read from a step, so it comes from a probe: a timed matmul with no
+collectives.
 """
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-_WINDOW = 10  # Steps.
-_SHARE, _LEAST_SECONDS = 0.25, 0.01  # Of a step, above the other ranks.
-_SLOWER = 1.3
-_CAUSES = {"data": "waits {} for its data", "host": "spends {} on its host"}
+_WINDOW = 10  # Steps that are averaged before any rank is judged.
+# A straggler loses more time than the other ranks: this fraction of a step, and also this many seconds.
+_MIN_STEP_FRACTION = 0.25
+_MIN_SECONDS = 0.01
+_MIN_DEVICE_SLOWDOWN = 1.3  # A slow device's time for the probe, over the median of the others.
+_MESSAGES = {"data": "waits {} for its data", "host": "spends {} on its host"}
+
+
+class Straggler(NamedTuple):
+    """A slow rank."""
+
+    rank: int
+    cause: str  # "data", "host" or "device".
+    message: str
 
 
 class Stragglers:
-    """Says a thing once, and again only if it has stopped being true in between."""
+    """Finds stragglers in all ranks' timings. Each is reported once, and again only if it has recovered in between.
+
+    `hosts` has a pair for each rank, whose second item is the host's name. It may be empty.
+    """
 
     def __init__(self, hosts: Sequence[tuple[str, str]]) -> None:
-        self._hosts, self._window = hosts, list[Sequence[Mapping[str, float]]]()
-        self._said: dict[str, int | None] = {}
-        self._probed: tuple[int, int] | None = None
+        self._hosts = hosts
+        self._window: list[Sequence[Mapping[str, float]]] = []
+        self._reported: dict[str, int | None] = {}  # By cause, the rank or device that was slow at the last check.
+        self._slow_in_last_probe: tuple[int, int] | None = None  # A rank, and the index of its device.
 
-    def after_step(self, ranks: Sequence[Mapping[str, float]]) -> Iterator[tuple[int, str, str]]:
-        """Takes each rank's seconds of `step`, `data` and `host`. Gives ranks, causes and what to say."""
+    def after_step(self, ranks: Sequence[Mapping[str, float]]) -> Iterator[Straggler]:
+        """Takes each rank's seconds of `step`, `data` and `host`. After each window of steps, yields new stragglers."""
         self._window.append(ranks)
         if len(self._window) < _WINDOW:
             return
-        window, self._window = self._window, []
-        step = statistics.fmean(reports[0]["step"] for reports in window)
-        for cause, text in _CAUSES.items():
-            # The largest of a window is left out, since one hiccup makes no straggler.
-            means = [statistics.fmean(sorted(x[rank][cause] for x in window)[:-1]) for rank in range(len(ranks))]
-            seconds, rank, usual = _worst(means)
-            slow = seconds - usual > max(_SHARE * step, _LEAST_SECONDS) and (len(ranks) > 1 or cause == "data")
-            if self._is_news(cause, rank if slow else None):
-                others = f", where the others take {usual:.3f} s" * (len(ranks) > 1)
-                yield (
-                    rank,
-                    cause,
-                    f"{self._name(rank)} {text.format(f'{seconds:.3f} s of each {step:.3f} s step')}{others}",
-                )
+        window = self._window
+        self._window = []
+        step_seconds = statistics.fmean(step[0]["step"] for step in window)
+        has_other_ranks = len(ranks) > 1
 
-    def after_probe(self, ranks: Sequence[Sequence[float]]) -> Iterator[tuple[int, str, str]]:
-        """Takes the seconds that each rank's devices needed. A device must be slow in two probes running."""
-        devices = [(rank, device) for rank, own in enumerate(ranks) for device in range(len(own))]
-        seconds, worst, usual = _worst([seconds for own in ranks for seconds in own])
-        before, self._probed = self._probed, devices[worst] if len(devices) > 1 and seconds > _SLOWER * usual else None
-        if self._is_news("device", worst if before and before == self._probed else None):
-            rank, device = devices[worst]
-            how = f"its number {device} takes {seconds / usual:.1f}x as long for a matmul"
-            yield rank, "device", f"{self._name(rank)} has a slow device: {how}"
+        for cause, template in _MESSAGES.items():
+            means = [_mean_without_largest(step[rank][cause] for step in window) for rank in range(len(ranks))]
+            seconds, rank, usual_seconds = _slowest(means)
+            is_slow = seconds - usual_seconds > max(_MIN_STEP_FRACTION * step_seconds, _MIN_SECONDS)
+            if cause == "host" and not has_other_ranks:  # A lone process is only checked for its data.
+                is_slow = False
+            if self._is_new(cause, rank if is_slow else None):
+                delay = f"{seconds:.3f} s of each {step_seconds:.3f} s step"
+                message = f"{self._describe(rank)} {template.format(delay)}"
+                if has_other_ranks:
+                    message += f", where the others take {usual_seconds:.3f} s"
+                yield Straggler(rank, cause, message)
 
-    def _is_news(self, cause: str, who: int | None) -> bool:
-        before, self._said[cause] = self._said.get(cause), who
-        return who is not None and who != before
+    def after_probe(self, ranks: Sequence[Sequence[float]]) -> Iterator[Straggler]:
+        """Takes the probe's seconds on each device of each rank. Yields a device that was slow twice in a row."""
+        devices = [(rank, device) for rank, times in enumerate(ranks) for device in range(len(times))]
+        seconds, slowest, usual_seconds = _slowest([ranks[rank][device] for rank, device in devices])
+        is_slow = len(devices) > 1 and seconds > _MIN_DEVICE_SLOWDOWN * usual_seconds
+        is_slow_again = is_slow and devices[slowest] == self._slow_in_last_probe
+        self._slow_in_last_probe = devices[slowest] if is_slow else None
+        if self._is_new("device", slowest if is_slow_again else None):
+            rank, device = devices[slowest]
+            detail = f"its number {device} takes {seconds / usual_seconds:.1f}x as long for a matmul"
+            yield Straggler(rank, "device", f"{self._describe(rank)} has a slow device: {detail}")
 
-    def _name(self, rank: int) -> str:
-        return f"rank {rank}" + (f" on {self._hosts[rank][1]}" if self._hosts else "")
+    def _is_new(self, cause: str, culprit: int | None) -> bool:
+        """Records who is slow for this cause now, if anyone, and returns whether that has yet to be reported."""
+        previous = self._reported.get(cause)
+        self._reported[cause] = culprit
+        return culprit is not None and culprit != previous
+
+    def _describe(self, rank: int) -> str:
+        if not self._hosts:
+            return f"rank {rank}"
+        return f"rank {rank} on {self._hosts[rank][1]}"
 
 
-def _worst(values: Sequence[float]) -> tuple[float, int, float]:
-    """The largest, its place, and the median of the others."""
-    largest, place = max(zip(values, range(len(values)), strict=True))
-    return largest, place, statistics.median([*values[:place], *values[place + 1 :]] or [0])
+def _mean_without_largest(values: Iterable[float]) -> float:
+    """Returns the mean of all values but the largest, since one hiccup does not make a straggler."""
+    return statistics.fmean(sorted(values)[:-1])
+
+
+def _slowest(seconds: Sequence[float]) -> tuple[float, int, float]:
+    """Returns the longest time, its index, and the median of the other times, which is 0 if there are none."""
+    longest, index = max((value, index) for index, value in enumerate(seconds))
+    others = [*seconds[:index], *seconds[index + 1 :]]
+    return longest, index, statistics.median(others) if others else 0

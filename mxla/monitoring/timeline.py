@@ -1,105 +1,131 @@
-"""From a process's profile to spans of time, their summary, and one timeline for all ranks."""
+"""Reads a JAX profile as spans of time, sums them up by activity, and writes one timeline for several ranks."""
 
 import gzip
 import json
 import re
 import statistics
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxla.cluster.timers import ANNOTATION
 
-WINDOW = "profile"  # The annotation that spans the chosen steps. All ranks enter it together.
+WINDOW = "profile"  # The name of the annotation around the profiled steps. All ranks enter it together.
+# The names of collectives, as NCCL's or RCCL's kernels, as HLO operations and as JAX primitives.
 _COMMUNICATION = re.compile(
     r"nccl|rccl|all.?(reduce|gather|to.?all)|reduce.?scatter|collective.?permute|^(psum|pmax|ppermute)", re.IGNORECASE
 )
-_CONTAINER = re.compile(r"(while|cond|conditional|call|closed_call)([._]|$)")
+# Control flow is skipped: its span only encloses those of other operations.
+_CONTROL_FLOW = re.compile(r"(while|cond|conditional|call|closed_call)([._]|$)")
 
 
 class Span(NamedTuple):
-    kind: str  # `compute`, `communication` or `host`.
+    """An interval in which a device runs an operation, or the host is inside one of mxla's annotations."""
+
+    kind: str  # "compute", "communication" or "host".
     name: str
     device: str
     stream: str
-    start: float  # In microseconds from the window's start.
+    start: float  # In microseconds from the start of the profiled window.
     stop: float
 
 
 def read_spans(planes: Iterable[Any]) -> list[Span]:
-    """A GPU has a plane with a line for each stream. A CPU's operations lie on the host's threads."""
-
-    def found() -> Iterator[Span]:
+    """Returns the spans in the planes of a `jax.profiler.ProfileData`, clipped to the annotation `WINDOW`."""
+    planes = list(planes)
+    has_gpus = any(plane.name.startswith("/device:GPU") for plane in planes)
+    spans = []
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # jaxlib's own types raise these.
         for plane in planes:
             for line in plane.lines:
                 for event in line.events:
-                    name, times = event.name, (event.start_ns / 1e3, (event.start_ns + event.duration_ns) / 1e3)
-                    if name.startswith(ANNOTATION):
-                        yield Span("host", name.removeprefix(ANNOTATION), "host", "main", *times)
-                        continue
-                    if plane.name.startswith("/device:") and line.name.startswith("Stream"):
-                        device = plane.name.removeprefix("/device:")
-                    elif "hlo_op" in (facts := dict(event.stats)) and "device_ordinal" in facts and not on_gpus:
-                        device = f"CPU:{facts['device_ordinal']}"
-                    else:
-                        continue
-                    if not _CONTAINER.match(name):
-                        kind = "communication" if _COMMUNICATION.search(name) else "compute"
-                        yield Span(kind, name, device, line.name, *times)
+                    if span := _span_of(event, plane.name, line.name, has_gpus=has_gpus):
+                        spans.append(span)
 
-    planes = list(planes)
-    on_gpus = any(plane.name.startswith("/device:GPU") for plane in planes)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of jaxlib's own types.
-        spans = list(found())
-    window = next(span for span in spans if (span.kind, span.name) == ("host", WINDOW))
-    return [
-        span._replace(
-            start=max(span.start, window.start) - window.start, stop=min(span.stop, window.stop) - window.start
-        )
-        for span in spans
-        if span.stop > window.start and span.start < window.stop
-    ]
+    window = next(span for span in spans if span.kind == "host" and span.name == WINDOW)
+    clipped = []
+    for span in spans:
+        if span.stop > window.start and span.start < window.stop:
+            start = max(span.start, window.start) - window.start
+            stop = min(span.stop, window.stop) - window.start
+            clipped.append(span._replace(start=start, stop=stop))
+    return clipped
 
 
-def _covered(spans: Iterable[Span]) -> float:
-    total = reached = 0.0
+def _span_of(event: Any, plane: str, line: str, *, has_gpus: bool) -> Span | None:
+    """Converts a profiler event to a span on the profiler's clock, or returns None if it is of no interest.
+
+    A GPU has a plane of its own, with a line for each stream. A CPU's operations lie on the host's threads.
+    """
+    name = event.name
+    start = event.start_ns / 1e3
+    stop = (event.start_ns + event.duration_ns) / 1e3
+    if name.startswith(ANNOTATION):
+        return Span("host", name.removeprefix(ANNOTATION), "host", "main", start, stop)
+    if plane.startswith("/device:") and line.startswith("Stream"):
+        device = plane.removeprefix("/device:")
+    else:
+        stats = dict(event.stats)
+        if has_gpus or "hlo_op" not in stats or "device_ordinal" not in stats:
+            return None
+        device = f"CPU:{stats['device_ordinal']}"
+    if _CONTROL_FLOW.match(name):
+        return None
+    kind = "communication" if _COMMUNICATION.search(name) else "compute"
+    return Span(kind, name, device, line, start, stop)
+
+
+def _covered_seconds(spans: Iterable[Span]) -> float:
+    """Returns the length of the union of the spans, so that time in which several overlap counts once."""
+    microseconds = 0.0
+    covered_until = 0.0
     for start, stop in sorted((span.start, span.stop) for span in spans):
-        total, reached = total + max(stop - max(start, reached), 0), max(reached, stop)
-    return total / 1e6
+        microseconds += max(stop - max(start, covered_until), 0)
+        covered_until = max(covered_until, stop)
+    return microseconds / 1e6
 
 
 def summary(spans: Sequence[Span]) -> dict[str, float]:
-    """The mean device's seconds. Each moment counts for the first of the four that holds."""
-    waits, whole = [span for span in spans if (span.kind, span.name) == ("host", "data")], _covered(spans)
+    """Splits the window's seconds into compute, exposed communication, data wait and idle, as a mean over devices.
 
-    def of(device: str) -> dict[str, float]:
-        own = [span for span in spans if span.device == device]
-        compute, busy, known = map(_covered, ([x for x in own if x.kind == "compute"], own, own + waits))
+    Each moment counts for the first of those four that applies, so communication under compute counts as compute.
+    """
+    data_waits = [span for span in spans if span.kind == "host" and span.name == "data"]
+    total = _covered_seconds(spans)
+
+    def seconds_on(device: str) -> dict[str, float]:
+        device_spans = [span for span in spans if span.device == device]
+        compute = _covered_seconds(span for span in device_spans if span.kind == "compute")
+        busy = _covered_seconds(device_spans)
+        busy_or_waiting = _covered_seconds(device_spans + data_waits)
         return {
             "compute": compute,
             "exposed communication": busy - compute,
-            "data wait": known - busy,
-            "idle": whole - known,
+            "data wait": busy_or_waiting - busy,
+            "idle": total - busy_or_waiting,
         }
 
-    devices = [of(device) for device in {span.device for span in spans if span.kind != "host"} or [""]]
-    return {name: statistics.fmean(own[name] for own in devices) for name in devices[0]}
+    devices = {span.device for span in spans if span.kind != "host"} or {""}  # With no operations, one idle device.
+    by_device = [seconds_on(device) for device in devices]
+    return {activity: statistics.fmean(seconds[activity] for seconds in by_device) for activity in by_device[0]}
 
 
 def write_timeline(path: Path, ranks: Mapping[int, Iterable[Span]]) -> None:
-    """In Chrome's trace format, which Perfetto opens: a process for each rank, and a thread for each stream."""
+    """Writes each rank's spans as a gzipped Chrome trace, which Perfetto opens.
+
+    A rank appears as a process, and each of its streams as a thread.
+    """
     events: list[dict[str, Any]] = []
     for rank, spans in ranks.items():
-        streams: dict[str, int] = {}
-        for kind, name, device, stream, start, stop in spans:
-            thread = streams.setdefault(f"{device} {stream}", len(streams) + 1)
-            events.append(
-                {"ph": "X", "cat": kind, "name": name, "pid": rank + 1, "tid": thread, "ts": start, "dur": stop - start}
-            )
-        named = [("process_name", 0, f"rank {rank}"), *(("thread_name", n, name) for name, n in streams.items())]
-        events += [
-            {"ph": "M", "name": what, "pid": rank + 1, "tid": n, "args": {"name": name}} for what, n, name in named
-        ]
+        pid = rank + 1
+        thread_ids: dict[str, int] = {}
+        for span in spans:
+            tid = thread_ids.setdefault(f"{span.device} {span.stream}", len(thread_ids) + 1)
+            timing = {"ts": span.start, "dur": span.stop - span.start}
+            events.append({"ph": "X", "cat": span.kind, "name": span.name, "pid": pid, "tid": tid, **timing})
+        events.append({"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": f"rank {rank}"}})
+        for stream, tid in thread_ids.items():
+            events.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": stream}})
     with gzip.open(path, "wt") as file:
         json.dump({"traceEvents": events}, file)
