@@ -1,4 +1,4 @@
-"""`mxla data prepare`, `merge`, `retrieve` and `show`."""
+"""`mxla data`: the subcommands `prepare`, `merge`, `retrieve` and `show`."""
 
 import time
 from pathlib import Path
@@ -7,47 +7,78 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Make, join and look at token files.")
-_Out = Annotated[str, Option(metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.mxla.json.")]
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Create, merge and inspect tokenized datasets.")
+_OutPrefix = Annotated[
+    str, Option(metavar="PREFIX", help="Where to write the token files: PREFIX.bin, PREFIX.idx and PREFIX.mxla.json.")
+]
 
 
 @app.command()
 def prepare(
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders, globs and fsspec addresses.")],
-    out: _Out,
-    tokenizer: Annotated[str, Option(metavar="T", help="`bytes`, a Hub name, a folder or a tokenizer's file.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders, globs or fsspec URLs to read.")],
+    out: _OutPrefix,
+    tokenizer: Annotated[
+        str, Option(metavar="T", help="The tokenizer: `bytes`, a Hub name, a folder or a tokenizer file.")
+    ],
     text_key: Annotated[
-        str | None, Option(metavar="KEY", help="Key or column of the text.  [default: a conversation, else `text`]")
+        str | None,
+        Option(
+            metavar="KEY",
+            help="The JSON key or the column that holds the text.  [default: a conversation if any, else `text`]",
+        ),
     ] = None,
-    workers: Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [default: one a core]")] = None,
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="Number of worker processes.  [default: one per CPU core]")
+    ] = None,
     text_unit: Annotated[
-        Literal["file", "paragraph", "line"], Option(help="What a document is in a text file.")
+        Literal["file", "paragraph", "line"], Option(help="What counts as one document in a plain text file.")
     ] = "file",
-    quoted_fields: Annotated[bool, Option(help="In CSV and TSV, a field may stand in quotes.")] = True,
-    skip_bad_lines: Annotated[bool, Option("--skip-bad-lines", help="Count a bad line and go on.")] = False,
+    quoted_fields: Annotated[bool, Option(help="Allow quoted fields in CSV and TSV files.")] = True,
+    skip_bad_lines: Annotated[
+        bool, Option("--skip-bad-lines", help="Skip and count lines that cannot be read, instead of stopping.")
+    ] = False,
     split_sentences: Annotated[
         bool,
-        Option("--split-sentences", help="For BERT and T5. No start or end token is then added, unless asked for."),
+        Option(
+            "--split-sentences",
+            help="Split documents into sentences, for BERT and T5. Start and end tokens are then off by default.",
+        ),
     ] = False,
-    add_start: Annotated[bool | None, Option(help="Begin a document with the tokenizer's start token, if any.")] = None,
-    add_end: Annotated[bool | None, Option(help="End a document with the end token.")] = None,
-    end_token: Annotated[str | None, Option(metavar="TOKEN", help="[default: the tokenizer's eos_token]")] = None,
-    chat_template: Annotated[
-        str | None, Option(metavar="FILE", help="A Jinja file, or `plain`.  [default: the tokenizer's]")
+    add_start: Annotated[
+        bool | None, Option(help="Begin each document with the tokenizer's start (BOS) token, if it has one.")
     ] = None,
-    token_pattern: Annotated[str | None, Option(metavar="REGEX", help="How a tiktoken file splits text.")] = None,
+    add_end: Annotated[bool | None, Option(help="End each document with the end (EOS) token.")] = None,
+    end_token: Annotated[
+        str | None,
+        Option(metavar="TOKEN", help="The token that ends a document.  [default: the tokenizer's eos_token]"),
+    ] = None,
+    chat_template: Annotated[
+        str | None,
+        Option(metavar="FILE", help="The chat template: a Jinja file, or `plain`.  [default: the tokenizer's]"),
+    ] = None,
+    token_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="The pattern that splits text, if the tokenizer is a tiktoken file.")
+    ] = None,
 ) -> None:
-    """Tokenize text or conversations into Megatron's token files. Run it again to go on after a stop.
+    """Tokenize text or conversations into Megatron's .bin and .idx files.
 
-    Of a folder with splits, only the train split is taken.
+    If the command is interrupted, run it again to resume. From a folder with splits, only the train split is read.
     """
-    settings = {
-        name: value for name, value in locals().items() if name not in ("inputs", "out", "workers", "split_sentences")
-    }
-    settings |= {name: not split_sentences for name in ("add_start", "add_end") if settings[name] is None}
     from mxla.data.store.conversion import prepare_files
     from mxla.monitoring.progress import showing_log
 
+    settings = {
+        "tokenizer": tokenizer,
+        "text_key": text_key,
+        "text_unit": text_unit,
+        "quoted_fields": quoted_fields,
+        "skip_bad_lines": skip_bad_lines,
+        "add_start": not split_sentences if add_start is None else add_start,
+        "add_end": not split_sentences if add_end is None else add_end,
+        "end_token": end_token,
+        "chat_template": chat_template,
+        "token_pattern": token_pattern,
+    }
     start = time.monotonic()
     with showing_log():
         prefix, record = prepare_files(inputs, out, settings, workers, split_sentences=split_sentences)
@@ -55,8 +86,10 @@ def prepare(
 
 
 @app.command()
-def merge(prefixes: Annotated[list[str], Argument(metavar="PREFIX...")], out: _Out) -> None:
-    """Join token files, in the order given."""
+def merge(
+    prefixes: Annotated[list[str], Argument(metavar="PREFIX...", help="The token files to merge.")], out: _OutPrefix
+) -> None:
+    """Concatenate token files, in the order given."""
     from mxla.data.store.conversion import merge_files
     from mxla.monitoring.progress import showing_log
 
@@ -67,35 +100,56 @@ def merge(prefixes: Annotated[list[str], Argument(metavar="PREFIX...")], out: _O
 
 @app.command()
 def retrieve(
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Text as `prepare` takes it, or token files.")],
-    out: Annotated[str, Option(metavar="PREFIX", help="Writes the token files, and their neighbours beside them.")],
-    tokenizer: Annotated[str, Option(metavar="T", help="RETRO's: `bytes`, a Hub name, a folder or a file.")],
-    embedder: Annotated[str | None, Option(metavar="MODEL", help="A BERT model.  [default: the database's]")] = None,
-    chunk: Annotated[int | None, Option(min=1, metavar="N", help="Tokens.  [default: 64, or the database's]")] = None,
-    neighbours: Annotated[int, Option(min=1, max=1024, metavar="K", help="For each chunk.")] = 2,
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Text in any form that `prepare` reads, or token files.")
+    ],
+    out: Annotated[str, Option(metavar="PREFIX", help="Where to write the token files and their neighbours.")],
+    tokenizer: Annotated[
+        str, Option(metavar="T", help="The RETRO model's tokenizer: `bytes`, a Hub name, a folder or a file.")
+    ],
+    embedder: Annotated[
+        str | None, Option(metavar="MODEL", help="The BERT model that embeds the chunks.  [default: the database's]")
+    ] = None,
+    chunk: Annotated[
+        int | None, Option(min=1, metavar="N", help="Tokens per chunk.  [default: 64, or the database's]")
+    ] = None,
+    neighbours: Annotated[int, Option(min=1, max=1024, metavar="K", help="Neighbours to find for each chunk.")] = 2,
     index: Annotated[
-        str | None, Option(metavar="SPEC", help="For FAISS's index_factory.  [default: exact up to 200,000 chunks]")
+        str | None,
+        Option(metavar="SPEC", help="A FAISS index_factory string.  [default: exact search up to 200,000 chunks]"),
     ] = None,
     database: Annotated[
-        str | None, Option(metavar="PREFIX", help="Take the neighbours from this earlier --out, as for a test set.")
+        str | None,
+        Option(metavar="PREFIX", help="Search the --out of an earlier call instead of the inputs, as for a test set."),
     ] = None,
-    text_key: Annotated[str | None, Option(metavar="KEY", help="Key or column of the text.")] = None,
+    text_key: Annotated[
+        str | None, Option(metavar="KEY", help="The JSON key or the column that holds the text.")
+    ] = None,
 ) -> None:
-    """Find each chunk's nearest chunks in other documents, for RETRO."""
-    options = {name: value for name, value in locals().items() if name not in ("inputs", "out")}
+    """Prepare data for RETRO: find each chunk's nearest neighbours in other documents."""
     from mxla.retrieval.database import find_neighbours
 
     start = time.monotonic()
-    prefix, count = find_neighbours(inputs, out, **options)
+    prefix, count = find_neighbours(
+        inputs,
+        out,
+        tokenizer=tokenizer,
+        embedder=embedder,
+        chunk=chunk,
+        neighbours=neighbours,
+        index=index,
+        database=database,
+        text_key=text_key,
+    )
     print(f"{prefix}: {neighbours} neighbours for each of {count:,} chunks ({time.monotonic() - start:.1f} s)")
 
 
 @app.command()
 def show(
-    run: Annotated[Path, Argument(metavar="RUN")],
-    step: Annotated[int, Option(min=1, metavar="N", help="A step of the run, from 1.")],
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    step: Annotated[int, Option(min=1, metavar="N", help="The step to show. The first is 1.")],
 ) -> None:
-    """Print a step's batch as text, with the trained tokens marked."""
+    """Print the batch of a training step as text, and mark the tokens that count in the loss."""
     from mxla.api.show import batch_as_text
 
     for text in batch_as_text(run, step):

@@ -1,11 +1,19 @@
-"""`mxla eval`."""
+"""`mxla eval`: scores a saved model on a dataset."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from mxla.cli.options import AsJson, ModelName, Settings, TokenizerName, overrides
+
+# The table's columns of scores: each one's key in the result, with its heading and its width.
+_COLUMNS = {
+    "loss": ("loss", 8),
+    "perplexity": ("perplexity", 12),
+    "bits_per_byte": ("bits/byte", 10),
+    "accuracy": ("accuracy", 10),
+}
 
 
 def evaluate(
@@ -13,25 +21,39 @@ def evaluate(
     settings: Settings = None,
     data: Annotated[
         list[str] | None,
-        Option(metavar="PATH", help="A source to score whole. Repeatable.  [default: the run's validation data]"),
+        Option(metavar="PATH", help="A dataset to evaluate in full. Repeatable.  [default: the run's validation data]"),
     ] = None,
     tokenizer: TokenizerName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a model's loss, perplexity, bits per byte and, on conversations, its share of right answers."""
+    """Print a model's loss, perplexity and bits per byte, and on conversations the share of answers it gets right."""
     from mxla.api import evaluation
-    from mxla.data.sampling.show import printable
     from mxla.monitoring.progress import showing_log
 
     with showing_log():
         result = evaluation.evaluate(model, data or [], overrides(settings, tokenizer))
     if as_json:
         print(json.dumps(result))
-        return
-    graded = "accuracy" in result
-    print(f"{'loss':>8} {'perplexity':>12} {'bits/byte':>10}{'   accuracy' * graded} {'tokens':>14}  source")
-    for row in result["sources"] + [result | {"source": "all"}] * (len(result["sources"]) > 1):
-        names = "loss", "perplexity", "bits_per_byte", "accuracy"
-        loss, perplexity, bits, accuracy = ("-" if row.get(name) is None else f"{row[name]:.4f}" for name in names)
-        figures = f"{loss:>8} {perplexity:>12} {bits:>10}" + f" {accuracy:>10}" * graded
-        print(f"{figures} {row['tokens']:>14,}  {printable(row['source'])}")
+    else:
+        _print_table(result)
+
+
+def _print_table(result: dict[str, Any]) -> None:
+    """Prints a row for each dataset and, if there are several, one for all together."""
+    from mxla.data.sampling.show import printable
+
+    columns = dict(_COLUMNS)
+    if "accuracy" not in result:
+        del columns["accuracy"]
+    rows = list(result["sources"])
+    if len(rows) > 1:
+        rows.append(result | {"source": "all"})
+
+    headings = [heading.rjust(width) for heading, width in columns.values()]
+    print(f"{' '.join(headings)} {'tokens':>14}  source")
+    for row in rows:
+        cells = []
+        for key, (_, width) in columns.items():
+            cell = "-" if row.get(key) is None else f"{row[key]:.4f}"
+            cells.append(cell.rjust(width))
+        print(f"{' '.join(cells)} {row['tokens']:>14,}  {printable(row['source'])}")

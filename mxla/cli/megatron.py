@@ -1,4 +1,4 @@
-"""`mxla megatron`."""
+"""`mxla megatron`: runs or checks a Megatron-LM command line."""
 
 import collections
 import json
@@ -15,18 +15,29 @@ if TYPE_CHECKING:
 
 
 def megatron(
-    flags: Annotated[list[str], Argument(metavar="MEGATRON_FLAGS...", show_default=False)],
+    flags: Annotated[
+        list[str],
+        Argument(metavar="MEGATRON_FLAGS...", help="The flags of a Megatron-LM script.", show_default=False),
+    ],
     check: Annotated[
-        bool, Option("--check", help="Print each flag's verdict and the model, and do not train.")
+        bool, Option("--check", help="Print how each flag is handled and the resulting model, without training.")
     ] = False,
-    gpus: Annotated[int | None, Option(min=1, max=2**24, metavar="N", help="For a check. Default: the fewest.")] = None,
+    gpus: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=2**24,
+            metavar="N",
+            help="Number of GPUs to assume for --check or --write-config.  [default: the fewest that the flags allow]",
+        ),
+    ] = None,
     as_json: AsJson = False,
     write_config: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the job as YAML, and do not train.")
+        Path | None, Option(metavar="FILE", help="Write the job as an mxla YAML config, without training.")
     ] = None,
     entry: Annotated[
         Literal["gpt", "mamba", "bert", "t5"] | None,
-        Option(help="Megatron's script. Default: gpt or mamba, as the flags tell."),
+        Option(help="The Megatron script that the flags are for.  [default: gpt or mamba, judging by the flags]"),
     ] = None,
 ) -> None:
     """Train with the flags of Megatron's pretrain_gpt.py, pretrain_mamba.py, pretrain_bert.py or pretrain_t5.py."""
@@ -35,34 +46,48 @@ def megatron(
     from mxla.megatron.translation import Translation
     from mxla.monitoring.progress import showing_log
 
-    if (as_json and not check) or (gpus and not (check or write_config)):
+    trains = not (check or write_config)
+    if (as_json and not check) or (gpus and trains):
         raise InputError("--json and --gpus are for --check. A job that trains takes all the devices that it finds.")
-    translation, job = Translation(flags, entry), None
+    translation = Translation(flags, entry)
     with showing_log():
-        if not (check or write_config):
-            return run(translation)
+        if trains:
+            run(translation)
+            return
+        job = None
         try:
             job = checking.checked(translation, gpus, read_tokenizer=not check)
         finally:
-            if check:
-                _show(translation, job, job and checking.parameters(job.config), as_json=as_json)
+            if check:  # The flags are listed even if the job is refused.
+                parameters = checking.parameters(job.config) if job else None
+                if as_json:
+                    _print_json(translation, job, parameters)
+                else:
+                    _print_text(translation, job, parameters)
         if write_config:
             checking.write_config(job.config, write_config.expanduser())
 
 
-def _show(translation: "Translation", job: "MegatronJob | None", parameters: int | None, *, as_json: bool) -> None:
-    if as_json:
-        verdicts = {flag: verdict for flag, (verdict, _) in translation.verdicts.items()}
-        settings = job and job.config.model_dump(mode="json")
-        print(json.dumps({"flags": verdicts, "config": settings, "parameters": parameters}))
-        return
+def _print_json(translation: "Translation", job: "MegatronJob | None", parameters: int | None) -> None:
+    """Prints the result of `--check --json`. `job` is None if the flags were refused."""
+    verdicts = {flag: verdict for flag, (verdict, _) in translation.verdicts.items()}
+    settings = job.config.model_dump(mode="json") if job else None
+    print(json.dumps({"flags": verdicts, "config": settings, "parameters": parameters}))
+
+
+def _print_text(translation: "Translation", job: "MegatronJob | None", parameters: int | None) -> None:
+    """Prints the result of `--check`: the flags, grouped by how they are handled, and the job unless it was refused."""
     groups = collections.defaultdict(list)
-    for flag, verdict in translation.verdicts.items():
-        groups[verdict].append(flag)
-    for (name, why), own in sorted(groups.items()):
-        print(f"{name.replace('_', ' ')}{': ' * bool(why)}{why}\n    {' '.join(own)}")
+    for flag, (verdict, reason) in translation.verdicts.items():
+        groups[verdict, reason].append(flag)
+    for (verdict, reason), flags in sorted(groups.items()):
+        heading = verdict.replace("_", " ")
+        if reason:
+            heading += f": {reason}"
+        print(f"{heading}\n    {' '.join(flags)}")
     if job:
-        config, model = job.config, job.config.model.model_dump(mode="json", exclude_defaults=True)
+        config = job.config
+        model = config.model.model_dump(mode="json", exclude_defaults=True)
         print(f"\nmodel: {json.dumps(model)}")
         print(f"parameters: {parameters:,}" if parameters else "parameters: unknown without the tokenizer's size")
         print(f"{config.train.steps:,} steps of {config.train.batch_size:,} sequences, on {job.gpus:,} GPUs")

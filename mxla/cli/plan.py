@@ -1,8 +1,8 @@
-"""`mxla plan`."""
+"""`mxla plan`: estimates the memory and speed of a job's parallel layouts, without any GPU."""
 
 import json
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -12,18 +12,23 @@ from mxla.cluster.gpus import GPUS
 
 
 def plan(
-    gpus: Annotated[str, Option(metavar="64xH100", help=f"How many of {', '.join(GPUS)}.")],
+    gpus: Annotated[str, Option(metavar="64xH100", help=f"Number and type of the GPUs. Types: {', '.join(GPUS)}.")],
     settings: ConfigAndSettings = None,
     model: Preset = None,
-    tokens: Annotated[str | None, Option(metavar="1T", help="Length of the run.  [default: train.steps]")] = None,
-    price: Annotated[float | None, Option(metavar="DOLLARS", help="For an hour of one GPU.")] = None,
-    compile: Annotated[bool, Option("--compile", help="Compile the best layout's real step. Needs no GPU.")] = False,
-    hlo: Annotated[str | None, Option(metavar="FILE", help="Compile, and write the compiled program.")] = None,
+    tokens: Annotated[str | None, Option(metavar="1T", help="Tokens to train on.  [default: from train.steps]")] = None,
+    price: Annotated[float | None, Option(metavar="DOLLARS", help="The price of one GPU for an hour.")] = None,
+    compile: Annotated[
+        bool, Option("--compile", help="Also compile the best layout's train step. No GPU is needed.")
+    ] = False,
+    hlo: Annotated[
+        str | None, Option(metavar="FILE", help="Compile, and write the compiled program (HLO) to this file.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rank the layouts of some GPUs by speed, and say which fit."""
+    """Rank the parallel layouts for a number of GPUs by estimated speed, and show which fit in memory."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each sort that it compiles without a GPU.
     config, overrides = config_and_overrides(settings)
-    options: dict[str, Any] = {"tokens": tokens, "price": price, "compile": compile, "hlo": hlo}
-    found = mxla.plan(config, gpus=gpus, model=model, overrides=overrides, **options)
-    print(json.dumps(found) if as_json else found)
+    result = mxla.plan(
+        config, gpus=gpus, model=model, overrides=overrides, tokens=tokens, price=price, compile=compile, hlo=hlo
+    )
+    print(json.dumps(result) if as_json else result)
