@@ -11,7 +11,7 @@ from benchmarks.measure import Row, median_seconds, mock_run
 from mxla import Trainer
 from mxla.kernels.choice import TOLERANCE
 from mxla.kernels.mamba import choice
-from mxla.kernels.mamba.backends import BACKENDS, MambaShape
+from mxla.kernels.mamba.backends import MambaShape
 from mxla.kernels.target import Target
 from mxla.training.memory_check import memory_bytes
 
@@ -20,9 +20,10 @@ SCAN = MambaShape(batch=1, length=8192, heads=64, groups=8, head_size=64, state=
 
 def against_xla(**sizes: int) -> Iterator[Row]:
     problem = dataclasses.replace(SCAN, **sizes)
-    scans = (choice.scanner(backend, problem, Target.of(jax.devices()[0])) for backend in BACKENDS)
+    backends = "pallas", "xla"
+    scans = (choice.scanner(backend, problem, Target.of(jax.devices()[0])) for backend in backends)
     runs, given = [jax.jit(functools.partial(choice.with_gradients, scan)) for scan in scans], choice.sample(problem)
-    for backend, run in zip(BACKENDS, runs, strict=True):
+    for backend, run in zip(backends, runs, strict=True):
         if not (wrong := choice.error(run, problem)) < TOLERANCE:
             raise AssertionError(f"the {backend} scan is wrong by {wrong}")
     seconds = median_seconds(*(functools.partial(run, *given) for run in runs), calls=20)

@@ -50,7 +50,7 @@ def cudnn(backend: str, packed: bool) -> Iterator[dict[str, Any]]:
     """Forward and backward, on documents from one token to half a row."""
     target = Target.of(find_devices()[0])
     problem = backends.AttentionShape(2, 2048, 8, 2, 128, 128, "bfloat16", packed=packed)
-    if why := backends.obstacle(backend, problem, target):
+    if why := attention_choice.ATTENTION.unsupported_reason(backend, problem, target):
         raise worker.Skipped(why)
     inputs = attention_choice.sample(problem, mixed=True)
     attend = functools.partial(backends.attention, backend=backend, target=target)

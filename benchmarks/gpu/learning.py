@@ -46,9 +46,9 @@ def against_the_cpu(settings: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
             raise AssertionError(f"at step {step} the validation loss is {found[step]}, but on the CPU {loss}")
     if not found[step] < rows[0]["loss"]:
         raise AssertionError(f"the loss has not fallen: from {rows[0]['loss']} to {found[step]}")
-    backend, why = verdicts["attention"]["backend"], verdicts["attention"]["reason"]
-    if backend == "xla" and ("WRONG" in why or "FAILED" in why):
-        raise AssertionError(f"it has learned, but on no fused kernel ({why})")
+    choice = verdicts["attention"]
+    if choice["backend"] == "xla" and (choice.get("wrong") or choice.get("failed")):
+        raise AssertionError(f"it has learned, but on no fused kernel ({choice['reason']})")
 
 
 def _run_to_end(command: list[str]) -> int:

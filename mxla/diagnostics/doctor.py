@@ -1,4 +1,4 @@
-"""All that `mxla doctor` checks."""
+"""The checks of `mxla doctor`: the installation, every kernel backend and, if asked, the cluster."""
 
 import dataclasses
 import itertools
@@ -14,36 +14,41 @@ from mxla.kernels.target import Target
 
 
 def findings(*, cluster: bool = False) -> Iterator[Finding]:
-    """Of several processes the first reports, and the others only their problems."""
+    """Yields each check's result as it ends. In a cluster, rank 0 yields all, and the other ranks only failures."""
     if not cluster:
-        yield from _of_this_machine()
+        yield from _local_findings()
         return
     group = join_for_checks()
-    for finding in itertools.chain(_of_this_machine(), cluster_findings(group)):
+    for finding in itertools.chain(_local_findings(), cluster_findings(group)):
         if group.rank == 0:
             yield finding
         elif not finding.ok:
             yield finding._replace(detail=f"{finding.detail} (on rank {group.rank})")
 
 
-def _of_this_machine() -> Iterator[Finding]:
-    found = list(installation())
-    yield from found
-    if all(finding.ok for finding in found):
-        target = Target.of(find_devices()[0])
-        for name, operation in (OPERATIONS | {"paged attention": PAGED}).items():
-            yield from (_kernel(f"{backend} {name}", operation, backend, target) for backend in operation.backends)
+def _local_findings() -> Iterator[Finding]:
+    """Checks this machine's installation and, if that is sound, each kernel on its first device."""
+    installation_findings = list(installation())
+    yield from installation_findings
+    if not all(finding.ok for finding in installation_findings):
+        return
+    target = Target.of(find_devices()[0])
+    for name, operation in (OPERATIONS | {"paged attention": PAGED}).items():
+        for backend in operation.backends:
+            yield _check_kernel(f"{backend} {name}", operation, backend, target)
 
 
-def _kernel(subject: str, operation: Operation, backend: str, target: Target) -> Finding:
-    problem = operation.small
-    if backend == "cudnn_packed":  # It packs only long rows.
-        problem = dataclasses.replace(problem, length=1024)
-    if why := operation.obstacle(backend, problem, target):
+def _check_kernel(subject: str, operation: Operation, backend: str, target: Target) -> Finding:
+    """Checks one backend against its reference at a small shape. One that this device cannot run is no failure."""
+    shape = operation.small
+    if why := operation.unsupported_reason(backend, shape, target):
         return Finding(subject, True, f"not used here: {why}")
-    outcome = operation.attempt(backend, problem, target)
+    if backend == "cudnn_packed":  # It uses the packed form only for long rows.
+        shape = dataclasses.replace(shape, length=1024)
+    outcome = operation.attempt(backend, shape, target)
     if outcome.failure:
         return Finding(subject, False, str(outcome))
-    how = " (interpreted)" if backend == "pallas" and not target.gpu else ""
-    detail = f"values and gradients within {outcome.error:.2%} of the reference in bfloat16{how}"
+    detail = f"values and gradients within {outcome.error:.2%} of the reference in bfloat16"
+    if backend == "pallas" and not target.gpu:
+        detail += " (interpreted)"
     return Finding(subject, outcome.is_right, detail)

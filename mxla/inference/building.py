@@ -1,4 +1,4 @@
-"""Chooses an engine's kernels and the size of its cache."""
+"""Prepares an inference engine: its kernels, its batch limits and the size of its KV cache."""
 
 import dataclasses
 import math
@@ -10,56 +10,75 @@ from mxla.config import Config
 from mxla.errors import InputError
 from mxla.inference.limits import Limits
 from mxla.inference.step import DecodeStep
-from mxla.kernels.moe.choice import MOE
-from mxla.kernels.paged.choice import PAGED
+from mxla.kernels.select import select_for_decoding
 from mxla.kernels.target import Kernels, Target
 from mxla.layers.attention import cached_heads
-from mxla.models.model import chosen_backend
 from mxla.models.problems import kernel_problems
 from mxla.runtime.blocks import CacheSpec
 from mxla.runtime.scanned_model import ScannedModel
 
-_ON_A_CPU = 2**31  # Bytes of pages, unless more are asked for.
-_SCRATCH = 2**31  # Bytes that a GPU keeps free, besides those for logits.
+_CPU_CACHE_BYTES = 2**31  # The KV cache on a CPU, unless a larger one is asked for.
+_SCRATCH_BYTES = 2**31  # What a GPU keeps free, besides the room for logits.
 
 
-def kernels_for(config: Config, network: ScannedModel, *, trial: bool = True) -> Kernels:
-    """Without a trial, no device is touched."""
-    target, layout, dtype = Target.of(network.mesh.devices.flat[0]), network.layout.unsplit, network.dtype.name
-    has = kernel_problems(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
-    has |= {"attention": cached_heads(config.model, layout, dtype)} if "attention" in has else {}
-    asked = {x.name: (x, getattr(config.kernels, x.name), has[x.name]) for x in (PAGED, MOE) if x.name in has}
-    return Kernels(target).using({name: chosen_backend(*x, target, trial=trial) for name, x in asked.items()})
+def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> Kernels:
+    """Chooses the kernels of the engine's decode step. Without a `trial`, no device is touched."""
+    target = Target.of(model.mesh.devices.flat[0])
+    layout = model.layout.unsplit
+    dtype = model.dtype.name
+    shapes = kernel_problems(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
+    if "attention" in shapes:
+        shapes["attention"] = cached_heads(config.model, layout, dtype)
+    return select_for_decoding(shapes, dict(config.kernels), target, trial=trial)
 
 
 def limits_for(
     config: Config, target: Target, length: int, slots: int | None = None, chunk: int | None = None
 ) -> Limits:
-    """With pages for every slot. A GPU hardly feels a few rows of padding, so it gets fewer shapes."""
-    reach = min(config.model.window or length, length) * ("*" in config.model.blocks)
-    slots, chunk = slots or (64 if target.gpu else 32), chunk or (512 if target.gpu else 128)
-    limits = Limits(slots, length, chunk, reach, growth=4 if target.gpu else 2)
+    """Returns the engine's limits, with enough pages for every slot to hold a sequence of `length` tokens.
+
+    `slots` is the number of requests that run at once, and `chunk` the tokens in a step of chunked prefill.
+    """
+    has_attention = "*" in config.model.blocks
+    cached_tokens = min(config.model.window or length, length) if has_attention else 0
+    slots = slots or (64 if target.gpu else 32)
+    chunk = chunk or (512 if target.gpu else 128)
+    growth = 4 if target.gpu else 2  # A GPU hardly feels a few rows of padding, so it compiles fewer batch shapes.
+    limits = Limits(slots, length, chunk, cached_tokens, growth=growth)
     return dataclasses.replace(limits, pages=slots * limits.columns)
 
 
-def fitted(config: Config, network: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None) -> DecodeStep:
-    """With a cache of so many `tokens`, or what the memory allows. It may then hold less than one whole sequence."""
+def fitted(config: Config, model: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None) -> DecodeStep:
+    """Builds the decode step with a KV cache of `tokens` tokens or, with None, as many as the memory allows.
+
+    If the cache holds less than one whole sequence, the step's `limits.length` is lowered to match. Raises InputError
+    if the weights and the cache do not fit a device.
+    """
 
     def cache_bytes(slots: int, pages: int) -> int:
-        caches = jax.eval_shape(lambda: network.empty_caches(CacheSpec(slots, pages, limits.page), kernels))
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
+        caches = jax.eval_shape(lambda: model.empty_caches(CacheSpec(slots, pages, limits.page), kernels))
+        return sum(cache.size * cache.dtype.itemsize for cache in jax.tree.leaves(caches))
 
-    weights = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in network.abstract().values())
-    logits = 16 * max(limits.chunk, limits.slots) * config.model.vocabulary + limits.slots * limits.penalized
-    fixed, page = weights + cache_bytes(limits.slots, 0) + logits + _SCRATCH, cache_bytes(0, 1)
-    free = memory_limit(network.mesh.local_devices) - fixed
-    affordable = (free if free < math.inf else _ON_A_CPU) // max(page, 1)
-    pages = min(limits.pages, max(int(affordable), 1) if tokens is None else -(-tokens // limits.page))
-    if pages * page > free:
+    weight_bytes = sum(
+        math.prod(weight.sharding.shard_shape(weight.shape)) * weight.dtype.itemsize
+        for weight in model.abstract().values()
+    )
+    logit_bytes = 16 * max(limits.chunk, limits.slots) * config.model.vocabulary + limits.slots * limits.penalized
+    fixed_bytes = weight_bytes + cache_bytes(limits.slots, 0) + logit_bytes + _SCRATCH_BYTES
+    page_bytes = cache_bytes(0, 1)
+    free_bytes = memory_limit(model.mesh.local_devices) - fixed_bytes
+
+    if tokens is None:
+        budget = free_bytes if free_bytes < math.inf else _CPU_CACHE_BYTES
+        wanted_pages = max(int(budget // max(page_bytes, 1)), 1)
+    else:
+        wanted_pages = -(-tokens // limits.page)
+    pages = min(limits.pages, wanted_pages)
+    if pages * page_bytes > free_bytes:
         raise InputError(
-            f"The model needs {fixed / 2**30:.3g} GiB of each device with {limits.slots} slots, and "
-            f"{pages * limits.page:,} cached tokens {pages * page / 2**30:.3g} more, but a device has "
-            f"{(free + fixed) / 2**30:.3g}. Raise parallel.tensor, or ask for fewer tokens or slots."
+            f"The model needs {fixed_bytes / 2**30:.3g} GiB of each device with {limits.slots} slots, and "
+            f"{pages * limits.page:,} cached tokens {pages * page_bytes / 2**30:.3g} more, but a device has "
+            f"{(free_bytes + fixed_bytes) / 2**30:.3g}. Raise parallel.tensor, or ask for fewer tokens or slots."
         )
     length = limits.length if pages >= limits.columns else pages * limits.page
-    return DecodeStep(network, kernels, dataclasses.replace(limits, pages=pages, length=length))
+    return DecodeStep(model, kernels, dataclasses.replace(limits, pages=pages, length=length))

@@ -1,4 +1,4 @@
-"""`kernels.*=auto`: check each backend of an operation against its reference, time it, take the fastest."""
+"""How `kernels.*=auto` chooses for one operation: check each backend against the reference, and take the fastest."""
 
 import contextlib
 import dataclasses
@@ -6,9 +6,9 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,25 +17,44 @@ from jax import Array
 from mxla.cluster.watchdog import Watchdog
 from mxla.errors import InputError, JobError
 from mxla.kernels import trials
+from mxla.kernels.table import Backend, backend_names, find_backend
 from mxla.kernels.target import Target
 
 TOLERANCE = 0.02  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.004.
 
-type Timer = Callable[[], float]
+type Timer = Callable[[], float]  # Times a backend, and returns the seconds of one call.
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelChoice:
+    """The backend that an operation got, and why."""
+
     backend: str
-    reason: str
+    reason: str  # For the log: each backend's time, or what ruled it out.
+    wrong: tuple[str, ...] = ()  # The backends that gave wrong numbers in their trial.
+    failed: tuple[str, ...] = ()  # The backends that raised an error in their trial, or had ended an earlier start.
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(fields["backend"], fields["reason"], tuple(fields.get("wrong", ())), tuple(fields.get("failed", ())))
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the form that kernels.json stores. It has `wrong` and `failed` only if a backend was."""
+        fields: dict[str, Any] = {"backend": self.backend, "reason": self.reason}
+        if self.wrong:
+            fields["wrong"] = list(self.wrong)
+        if self.failed:
+            fields["failed"] = list(self.failed)
+        return fields
 
     @property
     def is_final(self) -> bool:
-        """A backend that failed, as for lack of memory, may work at the next start."""
-        return "FAILED" not in self.reason
+        """Whether a resumed run may keep this choice. A backend that failed, as for lack of memory, may work then."""
+        return not self.failed
 
     def is_slow(self, target: Target) -> bool:
-        return target.gpu and (self.backend == "xla" or "WRONG" in self.reason or not self.is_final)
+        """Whether a GPU got no fused kernel, or lost a candidate that might have been faster."""
+        return target.gpu and (self.backend == "xla" or bool(self.wrong or self.failed))
 
     def log(self, operation: str, target: Target) -> None:
         level = logging.WARNING if self.is_slow(target) else logging.INFO
@@ -43,109 +62,140 @@ class KernelChoice:
 
 
 class Outcome(NamedTuple):
-    """Of one backend's trial."""
+    """The result of one backend's trial."""
 
-    error: float = math.nan  # Against the reference.
-    seconds: float | None = None
-    failure: str | None = None
+    error: float = math.nan  # Relative to the reference.
+    seconds: float | None = None  # Of one call, if it was timed.
+    failure: str | None = None  # The first line of the exception, if it raised one.
 
     @property
     def is_right(self) -> bool:
         return self.error < TOLERANCE
 
+    @property
+    def is_wrong(self) -> bool:
+        """Whether it ran to the end and gave wrong numbers."""
+        return not self.failure and not self.is_right
+
     def __str__(self) -> str:
         if self.failure:
             return f"FAILED: {self.failure}"
-        if not self.is_right:
+        if self.is_wrong:
             return f"WRONG by {self.error:.2g}"
         return "right" if self.seconds is None else f"{self.seconds * 1e3:.2f} ms"
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation[P]:
-    """Something that has a choice of kernels, for problems of the type P."""
+class Operation[Shape]:
+    """A computation that has a choice of kernels, such as attention. `Shape` describes one call of it."""
 
-    name: str  # Of its setting.
-    backends: tuple[str, ...]  # The likeliest to be fastest first, and `xla` last.
-    obstacle: Callable[[str, P, Target], str | None]  # Why a backend cannot run.
-    # A backend's error, and a way to time it. It must run the backend through `launched` and `seconds`.
-    measure: Callable[[str, P, Target], tuple[float, Timer]]
-    small: P  # A quick check of the installation.
-    redundancy: Callable[[str, P], str | None] = lambda backend, problem: None  # Why `auto` need not try one.
+    name: str  # Its setting is `kernels.NAME`.
+    table: tuple[Backend[Shape, Any], ...]  # The likeliest to be fastest comes first, and `xla` last.
+    # Returns the named backend's error against the reference, and a way to time it. It must run the backend through
+    # `launched` and `seconds`, which give each launch a deadline.
+    measure: Callable[[str, Shape, Target], tuple[float, Timer]]
+    small: Shape  # The shape at which `mxla doctor` checks the installation.
 
-    def objection(self, backend: str, problem: P, target: Target) -> str | None:
-        """Why `auto` leaves a backend out, or None if it is a candidate."""
-        return self.obstacle(backend, problem, target) or self.redundancy(backend, problem)
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The names of the backends, in the table's order."""
+        return backend_names(self.table)
+
+    def unsupported_reason(self, backend: str, shape: Shape, target: Target) -> str | None:
+        """Returns why the named backend cannot compute the shape on the target, or None if it can."""
+        return find_backend(self.table, backend, target).unsupported_reason(shape, target)
+
+    def objection(self, backend: str, shape: Shape, target: Target) -> str | None:
+        """Returns why `auto` leaves the named backend out, or None if it is a candidate."""
+        entry = find_backend(self.table, backend, target)
+        return entry.unsupported_reason(shape, target) or entry.redundant_reason(shape)
 
     def choose(
         self,
         asked: str,
-        problem: P,
+        shape: Shape,
         target: Target,
         *,
         trial: bool = True,
         run_folder: Path | None = None,
         watchdog: Watchdog | None = None,
     ) -> KernelChoice:
-        """Without a trial, `auto` takes the first that can run and touches no device."""
+        """Resolves `asked`, the value of this operation's setting, to a backend.
+
+        A backend that is named is not tried, and raises InputError if it cannot run. `auto` takes the fastest correct
+        one or, without a `trial`, the first that can run, and then touches no device.
+        """
         if asked != "auto":
-            if why := self.obstacle(asked, problem, target):
+            if why := self.unsupported_reason(asked, shape, target):
                 raise InputError(f"kernels.{self.name}={asked} cannot run here: {why}. Use kernels.{self.name}=auto.")
-            return KernelChoice(asked, "as asked" + (", interpreted" if asked == "pallas" and not target.gpu else ""))
+            interpreted = asked == "pallas" and not target.gpu
+            return KernelChoice(asked, "as asked, interpreted" if interpreted else "as asked")
         if not target.gpu:
             return KernelChoice("xla", "no GPU")
-        notes = {backend: self.objection(backend, problem, target) for backend in self.backends}
-        able = [backend for backend, why in notes.items() if why is None]
-        if trial and len(able) > 1:
-            times: dict[str, float] = {}
-            for backend in able:
-                if backend == "xla" and times:
-                    notes[backend] = "not needed"
-                    continue
-                outcome = self.attempt(
-                    backend, problem, target, timed=backend != "xla", run_folder=run_folder, watchdog=watchdog
-                )
-                notes[backend] = str(outcome)
-                if outcome.is_right:
-                    times[backend] = outcome.seconds or 0
-            if not times:
-                raise JobError(f"No {self.name} backend gives the right result on this GPU: {_listed(notes)}")
-            able = sorted(times, key=times.__getitem__)
-        return KernelChoice(able[0], _listed(notes))
+        notes = {backend: self.objection(backend, shape, target) for backend in self.backends}
+        candidates = [backend for backend, why in notes.items() if why is None]
+        if not trial or len(candidates) == 1:
+            return KernelChoice(candidates[0], _format_notes(notes))
+
+        outcomes: dict[str, Outcome] = {}
+        times: dict[str, float] = {}  # Of the correct backends.
+        for backend in candidates:
+            is_fallback = backend == "xla"
+            if is_fallback and times:
+                notes[backend] = "not needed"
+                continue
+            outcome = self.attempt(
+                backend, shape, target, timed=not is_fallback, run_folder=run_folder, watchdog=watchdog
+            )
+            outcomes[backend] = outcome
+            notes[backend] = str(outcome)
+            if outcome.is_right:
+                times[backend] = outcome.seconds or 0
+        if not times:
+            raise JobError(f"No {self.name} backend gives the right result on this GPU: {_format_notes(notes)}")
+        return KernelChoice(
+            backend=min(times, key=lambda backend: times[backend]),
+            reason=_format_notes(notes),
+            wrong=tuple(backend for backend, outcome in outcomes.items() if outcome.is_wrong),
+            failed=tuple(backend for backend, outcome in outcomes.items() if outcome.failure),
+        )
 
     def attempt(
         self,
         backend: str,
-        problem: P,
+        shape: Shape,
         target: Target,
         *,
         timed: bool = False,
         run_folder: Path | None = None,
         watchdog: Watchdog | None = None,
     ) -> Outcome:
-        """Checks one backend, and times it if it is right."""
+        """Checks one backend against the reference. With `timed`, it also times a backend that is right."""
 
         def measure() -> Outcome:
-            error, timer = self.measure(backend, problem, target)
+            error, timer = self.measure(backend, shape, target)
             return Outcome(error, timer() if timed and error < TOLERANCE else None)
 
-        return guarded(f"the {backend} {self.name} kernel", problem, target, measure, run_folder, watchdog)
+        return guarded(f"the {backend} {self.name} kernel", shape, target, measure, run_folder, watchdog)
 
 
-def _listed(notes: dict[str, str | None]) -> str:
+def _format_notes(notes: Mapping[str, str | None]) -> str:
     return "; ".join(f"{backend}: {note or 'untried'}" for backend, note in notes.items())
 
 
 def guarded(
     what: str,
-    problem: Any,
+    shape: Any,
     target: Target,
     measure: Callable[[], Outcome],
     run_folder: Path | None = None,
     watchdog: Watchdog | None = None,
 ) -> Outcome:
-    """A failure becomes the outcome, unless it has cost the process its GPU. The interpreter gets no deadline."""
-    case = {"problem": repr(problem), "target": repr(target)}
+    """Runs `measure` as the trial of the kernel that `what` names, guarded against hangs and crashes.
+
+    An exception becomes a failed outcome, unless it has cost the process its GPU. The interpreter gets no deadline.
+    """
+    case = {"problem": repr(shape), "target": repr(target)}
     try:
         with trials.trial(what, case, run_folder, watchdog) if target.gpu else contextlib.nullcontext():
             return measure()
@@ -155,25 +205,30 @@ def guarded(
         return Outcome(failure=trials.first_line(failure))
 
 
-def worst_error(found: Iterable[Array], wanted: Iterable[Array]) -> Array:
+def worst_error(actual: Iterable[Array], expected: Iterable[Array]) -> Array:
+    """Returns the largest relative error, in the 2-norm, of any array against its counterpart."""
     norm = jnp.linalg.vector_norm
-    return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-3) for x, y in zip(found, wanted, strict=True)]))
+    return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-3) for x, y in zip(actual, expected, strict=True)]))
 
 
 def launched(jitted: Any, *args: Any) -> Any:
-    """The result of a jitted function. It is compiled first, so that a trial's deadline is for the launch alone."""
+    """Calls a jitted function and waits for its result. It compiles first, so that the deadline is the launch's."""
     compiled = jitted.lower(*args).compile()
     with trials.launching():
         return jax.block_until_ready(compiled(*args))
 
 
 def seconds(jitted: Any, *args: Any) -> float:
-    """The median time of a call, after a warm-up."""
+    """Returns the median time of one call of a jitted function, after a warm-up."""
+    warmup_rounds = 2
+    timed_rounds = 5
+    calls_per_round = 3
     launched(jitted, *args)
-    compiled, times, calls = jitted.lower(*args).compile(), [], 3
-    for _ in range(7):
-        with trials.launching(calls):
+    compiled = jitted.lower(*args).compile()
+    times = []
+    for _ in range(warmup_rounds + timed_rounds):
+        with trials.launching(calls_per_round):
             start = time.perf_counter()
-            jax.block_until_ready([compiled(*args) for _ in range(calls)])
-            times.append((time.perf_counter() - start) / calls)
-    return statistics.median(times[2:])
+            jax.block_until_ready([compiled(*args) for _ in range(calls_per_round)])
+            times.append((time.perf_counter() - start) / calls_per_round)
+    return statistics.median(times[warmup_rounds:])

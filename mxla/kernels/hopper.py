@@ -52,10 +52,13 @@ def chip_of(target: Target) -> Chip:
     return Chip(target.multiprocessors).with_tuning(table_for(target).kernels) if target.gpu else INTERPRETER
 
 
-def obstacle(target: Target, dtype: str) -> str | None:
-    """Why no Hopper kernel can run, if none can."""
-    if target.gpu and not target.hopper:
-        return "it needs a Hopper GPU (H100, H200)"
+def needs_hopper(target: Target) -> str | None:
+    """Returns why no Hopper kernel runs on this device, or None if they do. A CPU runs them in the interpreter."""
+    return "it needs a Hopper GPU (H100, H200)" if target.gpu and not target.hopper else None
+
+
+def needs_bfloat16(dtype: str, target: Target) -> str | None:
+    """Returns why the Hopper kernels cannot take this dtype, or None if they can. The interpreter takes any."""
     return "it needs precision.compute=bfloat16" if target.gpu and dtype != "bfloat16" else None
 
 

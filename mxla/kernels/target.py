@@ -6,18 +6,22 @@ from typing import Any, Self
 
 from mxla.cluster.gpus import Gpu
 
+NOT_CHOSEN = "not chosen"  # Stands in `Kernels` for an operation that the model was not expected to have.
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    kind: str = "cpu"
+    """The device that a program is compiled for. The field names are keys in kernels.json."""
+
+    kind: str = "cpu"  # JAX's `device_kind`, such as "NVIDIA H100 80GB HBM3".
     gpu: bool = False
     capability: float = 0.0  # NVIDIA's compute capability; 0 for other devices.
-    multiprocessors: int = 0
-    deterministic: bool = False
+    multiprocessors: int = 0  # Streaming multiprocessors (SMs).
+    deterministic: bool = False  # Whether results must repeat bit for bit (`train.deterministic`).
 
     @classmethod
     def of(cls, device: Any, *, deterministic: bool = False) -> Self:
-        """Takes a real device, or one that is only described."""
+        """Describes a JAX device, which may be real or one that only exists for ahead-of-time compiling."""
         if device.platform == "cpu":
             return cls(deterministic=deterministic)
         # The name does not tell the maker: a T4 is a "Tesla T4". AMD's capabilities begin with "gfx".
@@ -27,7 +31,7 @@ class Target:
 
     @classmethod
     def planned(cls, gpu: Gpu, *, deterministic: bool = False) -> Self:
-        """A GPU that is known only by its row."""
+        """Describes a GPU that is absent, from its row in the planner's table of GPUs."""
         return cls(f"NVIDIA {gpu.name}", True, gpu.capability, gpu.multiprocessors, deterministic)
 
     @property
@@ -36,13 +40,14 @@ class Target:
 
     @property
     def has_nvlink(self) -> bool:
-        """Whether the GPUs of a host reach each other's memory by NVLink: the data-centre ones, but for PCIe cards."""
-        of_data_centres = self.capability in (8.0, 9.0) or int(self.capability) == 10
-        return of_data_centres and not {"PCIE", "NVL"} & set(self.kind.upper().replace("-", " ").split())
+        """Whether NVLink joins the GPUs of a host, as it does for data-centre GPUs other than PCIe cards."""
+        is_data_centre_gpu = self.capability in (8.0, 9.0) or int(self.capability) == 10
+        words = self.kind.upper().replace("-", " ").split()
+        return is_data_centre_gpu and "PCIE" not in words and "NVL" not in words
 
     @property
     def default_dtype(self) -> str:
-        """The type that matmuls use unless one is asked for. Volta and Turing have tensor cores for float16 alone."""
+        """The compute dtype unless one is asked for. Volta and Turing have tensor cores for float16 alone."""
         if not self.gpu or 0 < self.capability < 7:
             return "float32"
         return "float16" if 0 < self.capability < 8 else "bfloat16"
@@ -50,15 +55,25 @@ class Target:
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The backend of each operation."""
+    """The backend of each operation, which layers read from their context.
+
+    A model's kernels are built by `Kernels.chosen`. The bare constructor is for running a layer on its own in plain
+    XLA.
+    """
 
     target: Target = Target()
     attention: str = "xla"
     moe: str = "xla"
     mamba: str = "xla"
     encoder: str = "xla"
-    ragged_all_to_all: bool = True  # Whether GPUs send tokens to their experts with it, or gather all of them.
+    ragged_all_to_all: bool = True  # Whether GPUs dispatch tokens to their experts with it, or all-gather them.
+
+    @classmethod
+    def chosen(cls, target: Target, backends: Mapping[str, str]) -> Self:
+        """Holds exactly these backends, keyed by operation. Running any other operation is an error, and not `xla`."""
+        operations = [field.name for field in dataclasses.fields(cls) if field.type is str]
+        return cls(target).using(dict.fromkeys(operations, NOT_CHOSEN) | dict(backends))
 
     def using(self, backends: Mapping[str, Any]) -> Self:
-        """With these backends, by the names of their operations."""
+        """Returns a copy with these backends, keyed by operation, in place of the present ones."""
         return dataclasses.replace(self, **backends)

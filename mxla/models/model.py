@@ -3,7 +3,6 @@
 import fnmatch
 import functools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,8 +16,7 @@ from jax.typing import ArrayLike
 from mxla.config import Config
 from mxla.config.families import part_of
 from mxla.errors import InputError
-from mxla.kernels.choice import Operation
-from mxla.kernels.operations import OPERATIONS
+from mxla.kernels.select import select_for_prediction
 from mxla.kernels.target import Kernels, Target
 from mxla.models.inputs import check_values, own_inputs
 from mxla.models.problems import kernel_problems
@@ -89,17 +87,9 @@ class Model(nnx.Module):
         return _predicted(self.config, self._network, names, arrays, placed)
 
 
-@functools.cache
-def chosen_backend(operation: Operation, asked: str, problem: Any, target: Target, *, trial: bool = True) -> str:
-    with ThreadPoolExecutor(1) as pool:  # Another thread is outside the caller's trace.
-        verdict = pool.submit(operation.choose, asked, problem, target, trial=trial).result()
-    verdict.log(operation.name, target)
-    return verdict.backend
-
-
 def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -> Kernels:
     target = Target.of(network.mesh.devices.flat[0], deterministic=config.train.deterministic)
-    problems = kernel_problems(
+    shapes = kernel_problems(
         config.model,
         network.layout.unsplit,
         batch=1,
@@ -108,10 +98,7 @@ def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -
         packed=packed,
         training=False,
     )
-    asked = dict(config.kernels)
-    backends = {name: chosen_backend(OPERATIONS[name], asked[name], x, target) for name, x in problems.items()}
-    # Without NVLink the ragged exchange needs compiler options, which a function under the caller's jit cannot set.
-    return Kernels(target, ragged_all_to_all=target.has_nvlink).using(backends)
+    return select_for_prediction(shapes, dict(config.kernels), target)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

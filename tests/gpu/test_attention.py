@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mxla.kernels.attention import choice, cudnn, hopper, xla
-from mxla.kernels.attention.backends import AttentionShape, attention, obstacle
+from mxla.kernels.attention.backends import AttentionShape, attention
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.target import Target
 from tests.kernels.oracle import ACROSS, CASES, Case, assert_attends_across, assert_matches
@@ -62,7 +62,7 @@ def test_xla_matches_float64():
 )
 def test_cudnn_matches_the_reference(backend, changes, target):
     problem = dataclasses.replace(AttentionShape(2, 1024, 8, 2, 128, 128, "bfloat16"), **changes)
-    if why := obstacle(backend, problem, target):
+    if why := choice.ATTENTION.unsupported_reason(backend, problem, target):
         pytest.skip(why)
     assert choice.error(functools.partial(attention, backend=backend, target=target), problem) < 8e-3
 

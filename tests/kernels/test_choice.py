@@ -45,6 +45,10 @@ def test_the_fastest_correct_backend_wins_and_the_rest_are_explained(monkeypatch
     stand_in(monkeypatch, flaws, {"pallas": 2, "cudnn": 1, "xla": 9})
     verdict = choice.ATTENTION.choose("auto", PROBLEM, H100)
     assert verdict.backend == winner and said in verdict.reason
+    assert verdict.failed == tuple(backend for backend, flaw in flaws.items() if flaw == "crash")
+    assert verdict.wrong == tuple(backend for backend, flaw in flaws.items() if flaw != "crash")
+    assert verdict.is_slow(H100) == bool(flaws)
+    assert KernelChoice.from_json(json.loads(json.dumps(verdict.to_json()))) == verdict
 
 
 def test_with_documents_both_forms_of_cudnn_are_held_against_our_kernel(monkeypatch):
@@ -96,8 +100,13 @@ def test_a_resumed_run_uses_the_stored_verdict(monkeypatch, tmp_path):
 
 
 def test_a_verdict_is_sought_again_after_a_failure_and_with_other_software(monkeypatch, tmp_path):
-    reasons = {"xla": "pallas: FAILED: out of memory", "cudnn": "pallas: WRONG by 0.5", "pallas": "pallas: 1 ms"}
-    verdicts = iter(KernelChoice(*pair) for pair in reasons.items())
+    verdicts = iter(
+        [
+            KernelChoice("xla", "pallas ran out of memory", failed=("pallas",)),
+            KernelChoice("cudnn", "pallas was off by half", wrong=("pallas",)),
+            KernelChoice("pallas", "pallas: 1 ms"),
+        ]
+    )
     monkeypatch.setattr(Operation, "choose", lambda *args, **_: next(verdicts))
     program, record = TrainStep(small(), jax.devices()), tmp_path / "kernels.json"
     assert [choose_kernels(program, record).attention for _ in range(3)] == ["xla", "cudnn", "cudnn"]

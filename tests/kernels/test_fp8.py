@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla.kernels.fp8 import dense, experts, scaling
+from mxla.kernels.fp8.backends import hopper_matmuls
 from mxla.kernels.fp8.check import error
 from mxla.kernels.fp8.scaling import E4M3, E5M2, HISTORY, Recipe
 from mxla.kernels.hopper import Chip
@@ -93,7 +94,7 @@ def test_the_experts_are_near_the_reference_and_the_kernel_equals_their_emulatio
 
 
 def test_the_kernel_matches_float32_without_a_race():
-    assert error(Chip(2, interpreted=True, detect_races=True), 256, 256) < 0.003
+    assert error(hopper_matmuls(Chip(2, interpreted=True, detect_races=True)), 256, 256) < 0.003
 
 
 def test_the_kernel_lowers_for_cuda():

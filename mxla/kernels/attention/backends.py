@@ -1,72 +1,130 @@
-"""The attention backends behind one call, and what each of them cannot do."""
+"""Attention's table of backends, what each of them cannot do, and the calls that layers make."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from jax import Array
 
 from mxla.kernels.attention import cudnn, hopper, xla
 from mxla.kernels.attention.mask import Mask
-from mxla.kernels.hopper import chip_of
-from mxla.kernels.hopper import obstacle as hopper_obstacle
+from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
+from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
-
-BACKENDS = ("pallas", "cudnn", "cudnn_packed", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionShape:
-    """The attention that one device computes in one call."""
+    """The attention that one device computes in one call. The field names are keys in kernels.json."""
 
     batch: int
     length: int
-    heads: int
-    groups: int
+    heads: int  # Query heads.
+    groups: int  # Key/value heads. Fewer than `heads` is grouped-query attention (GQA).
     key_size: int
     value_size: int
     dtype: str
-    window: int | None = None
-    packed: bool = False
+    window: int | None = None  # Sliding window, in tokens.
+    packed: bool = False  # A row holds several documents, or padding.
     dropout: bool = False
-    in_parts: bool = False  # The keys come a part at a time.
+    in_parts: bool = False  # Context parallelism supplies the keys a part at a time.
     causal: bool = True
-    biased: bool = False  # By relative positions.
+    biased: bool = False  # The scores get a relative position bias.
 
 
-def obstacle(backend: str, problem: AttentionShape, target: Target) -> str | None:
-    """Why a backend cannot compute this problem here, or None if it can."""
-    if backend == "pallas" and (why := hopper_obstacle(target, problem.dtype)):
-        return why
-    if backend == "cudnn_packed":
-        if not cudnn.has_packed_form(target):
-            return "it needs an H100, H200 or B200"
-        backend = "cudnn"
-    sizes = problem.key_size, problem.value_size
-    reasons = {
-        "xla": {},
-        "pallas": {
-            "it has no attention dropout": problem.dropout,
-            "it has no bias on its scores (model.positions=relative)": problem.biased,
-            "its heads have at most 192 key and 128 value channels": hopper.padded_sizes(*sizes) is None,
-        },
-        "cudnn": {
-            "it needs an NVIDIA GPU from Ampere on": target.capability < 8,
-            "it needs precision.compute=bfloat16 or float16": problem.dtype == "float32",
-            "it has no attention dropout": problem.dropout,
-            "it has no bias on its scores (model.positions=relative)": problem.biased,
-            "it cannot take the keys in parts (parallel.context_exchange)": problem.in_parts,
-            "its gradient is not repeatable (train.deterministic)": target.deterministic,
-            "its heads have at most 128 channels, or from Hopper on 192 and 128": not cudnn.takes_heads(*sizes, target),
-        },
-    }
-    return next((reason for reason, holds in reasons[backend].items() if holds), None)
+class Operands(NamedTuple):
+    """What every backend is called with. `attention` and `attention_with_lse` describe the fields."""
+
+    q_BSHK: Array
+    k_BSGK: Array
+    v_BSGV: Array
+    mask: Mask
+    scale: float
+    dropout: xla.Dropout | None = None
+    known: tuple[Array, Array] | None = None
+    bias_HN: Array | None = None
 
 
-def redundancy(backend: str, problem: AttentionShape) -> str | None:
-    """Why `auto` need not try a backend that can run."""
-    sizes = problem.batch, problem.length, problem.heads, problem.key_size, problem.value_size
-    if backend == "cudnn_packed" and not (problem.packed and problem.causal and cudnn.can_pack(*sizes)):
-        return "the same as cudnn here"
+# Returns the output, and the scores' log-sum-exp if the backend can give it.
+type Call = Callable[[Operands, Target], tuple[Array, Array | None]]
+
+
+def _call_hopper(operands: Operands, target: Target) -> tuple[Array, Array]:
+    _refuse_dropout_and_bias("pallas", operands)
+    q, k, v, mask, scale, _, known, _ = operands
+    return hopper.attention(q, k, v, mask, scale, known, chip=chip_of(target), deterministic=target.deterministic)
+
+
+def _call_cudnn(operands: Operands, target: Target, *, packed_form: bool = False) -> tuple[Array, None]:
+    _refuse_dropout_and_bias("cudnn", operands)
+    q, k, v, mask, scale, *_ = operands
+    return cudnn.attention(q, k, v, mask, scale, packed_form=packed_form), None
+
+
+def _call_xla(operands: Operands, target: Target) -> tuple[Array, Array]:
+    return xla.attention(*operands)
+
+
+def _refuse_dropout_and_bias(backend: str, operands: Operands) -> None:
+    if operands.dropout:
+        raise ValueError(f"{backend} attention has no dropout")
+    assert operands.bias_HN is None, "the backend's choice rules out a bias"
+
+
+def _dropout_or_bias_reason(shape: AttentionShape) -> str | None:
+    """No fused kernel has attention dropout or a bias on the scores."""
+    if shape.dropout:
+        return "it has no attention dropout"
+    if shape.biased:
+        return "it has no bias on its scores (model.positions=relative)"
     return None
+
+
+def _hopper_limits(shape: AttentionShape, target: Target) -> str | None:
+    if reason := needs_bfloat16(shape.dtype, target) or _dropout_or_bias_reason(shape):
+        return reason
+    if hopper.padded_sizes(shape.key_size, shape.value_size) is None:
+        return "its heads have at most 192 key and 128 value channels"
+    return None
+
+
+def _needs_ampere(target: Target) -> str | None:
+    return "it needs an NVIDIA GPU from Ampere on" if target.capability < 8 else None
+
+
+def _needs_packed_form(target: Target) -> str | None:
+    return None if cudnn.has_packed_form(target) else "it needs an H100, H200 or B200"
+
+
+def _cudnn_limits(shape: AttentionShape, target: Target) -> str | None:
+    if shape.dtype == "float32":
+        return "it needs precision.compute=bfloat16 or float16"
+    if reason := _dropout_or_bias_reason(shape):
+        return reason
+    if shape.in_parts:
+        return "it cannot take the keys in parts (parallel.context_exchange)"
+    if target.deterministic:
+        return "its gradient is not repeatable (train.deterministic)"
+    if not cudnn.takes_heads(shape.key_size, shape.value_size, target):
+        return "its heads have at most 128 channels, or from Hopper on 192 and 128"
+    return None
+
+
+def _same_as_cudnn(shape: AttentionShape) -> str | None:
+    """Where the packed form does not apply, `cudnn_packed` makes the same calls as `cudnn`."""
+    can_pack = cudnn.can_pack(shape.batch, shape.length, shape.heads, shape.key_size, shape.value_size)
+    return None if shape.packed and shape.causal and can_pack else "the same as cudnn here"
+
+
+_call_cudnn_packed = functools.partial(_call_cudnn, packed_form=True)
+
+BACKENDS: tuple[Backend[AttentionShape, Call], ...] = (
+    Backend("pallas", _call_hopper, needs_hopper, _hopper_limits),
+    Backend("cudnn", _call_cudnn, _needs_ampere, _cudnn_limits),
+    Backend("cudnn_packed", _call_cudnn_packed, _needs_packed_form, _cudnn_limits, _same_as_cudnn),
+    Backend("xla", _call_xla),
+)
 
 
 def attention(
@@ -81,16 +139,14 @@ def attention(
     scale: float | None = None,
     bias_HN: Array | None = None,
 ) -> Array:
-    """softmax(scale q k + bias) v under the mask, as [B, S, H, V]. The default scale is 1 / sqrt(K)."""
+    """Returns softmax(scale q k + bias) v under the mask, as [B, S, H, V].
+
+    The default scale is 1 / sqrt(K). The bias has an entry for each distance from a query to a key.
+    """
     scale = scale or q_BSHK.shape[-1] ** -0.5
-    if bias_HN is not None:
-        assert backend == "xla", "the backend's choice rules out the others"
-        return xla.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, None, bias_HN)[0]
-    if not backend.startswith("cudnn"):
-        return attention_with_lse(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, backend=backend, target=target)[0]
-    if dropout:
-        raise ValueError("cudnn attention has no dropout")
-    return cudnn.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, packed_form=backend == "cudnn_packed")
+    operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, bias_HN=bias_HN)
+    out_BSHV, _ = find_backend(BACKENDS, backend, target).call(operands, target)
+    return out_BSHV
 
 
 def attention_with_lse(
@@ -105,13 +161,13 @@ def attention_with_lse(
     backend: str,
     target: Target,
 ) -> tuple[Array, Array]:
-    """The output, and the scores' log-sum-exp [B, H, S].
+    """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S], for context parallelism to merge.
 
-    Given both as `known` over a longer run of keys, it computes nothing, and its gradient is these keys' share.
+    `known` is that pair over a longer run of keys, of which these are a part. The forward pass then computes nothing,
+    and the gradient is these keys' share of the whole.
     """
-    if backend == "xla":
-        return xla.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, known)
-    if dropout or backend != "pallas":
+    operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, known)
+    out_BSHV, lse_BHS = find_backend(BACKENDS, backend, target).call(operands, target)
+    if lse_BHS is None:
         raise ValueError(f"{backend} attention cannot honour this mask or dropout")
-    chip = chip_of(target)
-    return hopper.attention(q_BSHK, k_BSGK, v_BSGV, mask, scale, known, chip=chip, deterministic=target.deterministic)
+    return out_BSHV, lse_BHS

@@ -1,4 +1,4 @@
-"""`kernels.attention=auto`: the check and the timing of attention's backends."""
+"""The trial of attention's backends under `kernels.attention=auto` and `kernels.encoder=auto`."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.attention import reference
-from mxla.kernels.attention.backends import BACKENDS, AttentionShape, attention, obstacle, redundancy
+from mxla.kernels.attention.backends import BACKENDS, AttentionShape, attention
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.target import Target
 
@@ -20,73 +20,76 @@ _CHECKED_LENGTH = 4096  # The reference holds the whole score matrix, so it gets
 type Attend = Callable[[Array, Array, Array, Mask], Array]
 
 
-def _measure(backend: str, problem: AttentionShape, target: Target) -> tuple[float, choice.Timer]:
+def _measure(backend: str, shape: AttentionShape, target: Target) -> tuple[float, choice.Timer]:
     attend = functools.partial(attention, backend=backend, target=target)
-    return error(attend, problem), lambda: _seconds(attend, problem)
+    return error(attend, shape), lambda: _seconds(attend, shape)
 
 
 _SMALL = AttentionShape(1, 256, 2, 1, 64, 64, "bfloat16", packed=True)
-ATTENTION = choice.Operation("attention", BACKENDS, obstacle, _measure, _SMALL, redundancy)
-ENCODER = choice.Operation(
-    "encoder", ("pallas", "cudnn", "xla"), obstacle, _measure, dataclasses.replace(_SMALL, causal=False)
-)
+ATTENTION = choice.Operation("attention", BACKENDS, _measure, _SMALL)
+# Encoders and cross-attention are not causal, and cuDNN's packed form serves only causal attention.
+_ENCODER_BACKENDS = tuple(backend for backend in BACKENDS if backend.name != "cudnn_packed")
+ENCODER = choice.Operation("encoder", _ENCODER_BACKENDS, _measure, dataclasses.replace(_SMALL, causal=False))
 
 
-def sample(problem: AttentionShape, *, mixed: bool = False) -> tuple[Array, Array, Array, Array, Mask]:
-    """Random q, k, v and output gradient, and the mask.
+def sample(shape: AttentionShape, *, mixed: bool = False) -> tuple[Array, Array, Array, Array, Mask]:
+    """Returns random q, k, v and output gradient, and the mask.
 
-    If packed, the documents have 500 to 1,500 tokens, or with `mixed` anything from one token to half a row.
+    A packed shape gets documents of 500 to 1,500 tokens or, with `mixed`, of anything from one token to half a row.
     """
     generator = np.random.default_rng(0)
-    shapes = [
-        (problem.heads, problem.key_size),
-        (problem.groups, problem.key_size),
-        (problem.groups, problem.value_size),
-        (problem.heads, problem.value_size),
-    ]
-    rows = (problem.batch, problem.length)
-    q, k, v, do = (jnp.asarray(generator.standard_normal(rows + s, np.float32).astype(problem.dtype)) for s in shapes)
+    rows = (shape.batch, shape.length)
+
+    def normal(heads: int, size: int) -> Array:
+        return jnp.asarray(generator.standard_normal((*rows, heads, size), np.float32).astype(shape.dtype))
+
+    @jax.jit
+    def mask_of(documents_BS: Array | None) -> Mask:
+        return make_mask(shape.batch, shape.length, causal=shape.causal, window=shape.window, documents_BS=documents_BS)
+
+    q = normal(shape.heads, shape.key_size)
+    k = normal(shape.groups, shape.key_size)
+    v = normal(shape.groups, shape.value_size)
+    do = normal(shape.heads, shape.value_size)
     documents = None
-    if problem.packed:
-        count = problem.batch * problem.length
-        lengths = (problem.length / 2) ** generator.random(count) if mixed else generator.integers(500, 1500, count)
+    if shape.packed:
+        count = shape.batch * shape.length
+        lengths = (shape.length / 2) ** generator.random(count) if mixed else generator.integers(500, 1500, count)
         documents = np.searchsorted(np.ceil(lengths).cumsum(), np.arange(count), "right").reshape(rows)
-    mask = jax.jit(lambda ids: make_mask(*rows, causal=problem.causal, window=problem.window, documents_BS=ids))(
-        documents
-    )
-    return q, k, v, do, mask
+    return q, k, v, do, mask_of(documents)
 
 
 def with_gradients(attend: Attend, q: Array, k: Array, v: Array, do: Array, mask: Mask) -> tuple[Array, ...]:
-    """The output, then the gradients of q, k and v."""
+    """Returns the output of `attend`, then the gradients of q, k and v for the output gradient `do`."""
     out, pullback = jax.vjp(lambda q, k, v: attend(q, k, v, mask), q, k, v)
     return out, *pullback(do.astype(out.dtype))
 
 
-def error(attend: Attend, problem: AttentionShape) -> float:
-    """The largest relative error of the output and the gradients, on the last row's last group."""
-    problem = dataclasses.replace(problem, length=min(problem.length, _CHECKED_LENGTH))
-    *arrays, mask = sample(problem, mixed=True)
+def error(attend: Attend, shape: AttentionShape) -> float:
+    """Returns the largest relative error of the output and the gradients, on the last row's last key/value head."""
+    shape = dataclasses.replace(shape, length=min(shape.length, _CHECKED_LENGTH))
+    *arrays, mask = sample(shape, mixed=True)
 
-    def part(x: Array) -> Array:
-        return x[-1:, :, -(x.shape[2] // problem.groups) :].astype(jnp.float32)
+    def last_group(x: Array) -> Array:
+        return x[-1:, :, -(x.shape[2] // shape.groups) :].astype(jnp.float32)
 
     def exact(q: Array, k: Array, v: Array, mask: Mask) -> Array:
-        return reference.attention(q, k, v, mask, problem.key_size**-0.5)[0]
+        return reference.attention(q, k, v, mask, shape.key_size**-0.5)[0]
 
     @jax.jit
     def compare(results: tuple[Array, ...], arrays: list[Array], mask: Mask) -> Array:
-        q, k, v, do = map(part, arrays)
-        wanted = with_gradients(exact, q, k, v, do, jax.tree.map(lambda x: x[-1:], mask))
-        return choice.worst_error(map(part, results), wanted)
+        q, k, v, do = map(last_group, arrays)
+        expected = with_gradients(exact, q, k, v, do, jax.tree.map(lambda x: x[-1:], mask))
+        return choice.worst_error(map(last_group, results), expected)
 
     return float(compare(choice.launched(_compiled(attend), *arrays, mask), arrays, mask))
 
 
 @functools.lru_cache(maxsize=1)
 def _compiled(attend: Attend) -> Callable[..., tuple[Array, ...]]:
+    """Jits both passes of `attend` once, so that the check and the timing share the function."""
     return jax.jit(functools.partial(with_gradients, attend))
 
 
-def _seconds(attend: Attend, problem: AttentionShape) -> float:
-    return choice.seconds(_compiled(attend), *sample(problem))
+def _seconds(attend: Attend, shape: AttentionShape) -> float:
+    return choice.seconds(_compiled(attend), *sample(shape))

@@ -1,4 +1,4 @@
-"""Holds the FP8 kernel against the same products in float32."""
+"""Checks an FP8 kernel against the same matmuls in float32."""
 
 import functools
 
@@ -7,27 +7,38 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxla.kernels.choice import launched, worst_error
-from mxla.kernels.fp8 import hopper, xla
+from mxla.kernels.fp8 import xla
+from mxla.kernels.fp8.backends import Matmuls
 from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
-from mxla.kernels.hopper import Chip
 
 
-def error(chip: Chip, width: int = 384, hidden: int = 512) -> float:
-    return float(launched(jax.jit(functools.partial(_error, chip, width, hidden))))
+def error(matmuls: Matmuls, width: int = 384, hidden: int = 512) -> float:
+    """Returns the larger relative error of the two grouped matmuls, for experts of `width` x `hidden`."""
+    return float(launched(jax.jit(functools.partial(_error, matmuls, width, hidden))))
 
 
-def _error(chip: Chip, width: int, hidden: int) -> Array:
-    """For experts of two tiles, none and one, and an unused tile. No two neighbouring blocks share a scale."""
-    keys, edges_E1 = iter(jax.random.split(jax.random.key(0), 3)), jnp.array([0, 2, 2, 3], jnp.int32)
+def _error(matmuls: Matmuls, width: int, hidden: int) -> Array:
+    keys = iter(jax.random.split(jax.random.key(0), 3))
+    edges_E1 = jnp.array([0, 2, 2, 3], jnp.int32)  # Experts of two tiles, none and one. The fourth tile is unused.
 
     def uneven(*shape: int) -> Array:
-        rows, columns = jnp.arange(shape[-2])[:, None], jnp.arange(shape[-1])
+        """Draws values so that no two neighbouring blocks share a scale."""
+        rows = jnp.arange(shape[-2])[:, None]
+        columns = jnp.arange(shape[-1])
         powers = rows % 3 + columns % 5 + rows // BLOCK + columns // BLOCK % 2
         return jax.random.normal(next(keys), shape) * 2.0**powers
 
-    x_RD, w_EFD, dy_RF = uneven(4 * BLOCK, width), uneven(3, hidden, width), uneven(4 * BLOCK, hidden)
-    rows = by_block(x_RD, E4M3), by_block(w_EFD, E4M3, square=True), edges_E1
-    experts = by_block(x_RD.T, E4M3), by_block(dy_RF.T, E5M2), edges_E1
-    found = hopper.by_rows(*rows, jnp.bfloat16, chip=chip), hopper.by_experts(*experts, jnp.bfloat16, chip=chip)
-    wanted = xla.by_rows(*rows, jnp.float32, tile=BLOCK), xla.by_experts(*experts, jnp.float32, tile=BLOCK)
-    return worst_error(*((y_RF[: 3 * BLOCK], dw_EDF) for y_RF, dw_EDF in (found, wanted)))
+    x_RD = uneven(4 * BLOCK, width)
+    w_EFD = uneven(3, hidden, width)
+    dy_RF = uneven(4 * BLOCK, hidden)
+    x = by_block(x_RD, E4M3)
+    w = by_block(w_EFD, E4M3, square=True)
+    x_transposed = by_block(x_RD.T, E4M3)
+    dy_transposed = by_block(dy_RF.T, E5M2)
+
+    y_RF = matmuls.by_rows(x, w, edges_E1, jnp.bfloat16)
+    dw_EDF = matmuls.by_experts(x_transposed, dy_transposed, edges_E1, jnp.bfloat16)
+    exact_y_RF = xla.by_rows(x, w, edges_E1, jnp.float32, tile=BLOCK)
+    exact_dw_EDF = xla.by_experts(x_transposed, dy_transposed, edges_E1, jnp.float32, tile=BLOCK)
+    used = 3 * BLOCK
+    return worst_error((y_RF[:used], dw_EDF), (exact_y_RF[:used], exact_dw_EDF))

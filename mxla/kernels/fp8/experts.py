@@ -1,76 +1,84 @@
-"""The experts' two passes, with all six matmuls in FP8."""
+"""The forward and backward passes of MoE experts, with all six grouped matmuls in FP8."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.kernels.fp8 import hopper, xla
+from mxla.kernels.fp8.backends import Matmuls, matmuls_of
 from mxla.kernels.fp8.scaling import BLOCK, GRADIENT, INPUT, WEIGHT, Operand, Recipe, counts
-from mxla.kernels.hopper import chip_of
 from mxla.kernels.moe.backends import Backend
 from mxla.kernels.moe.rows import Gradients, Work, hidden_units, with_gradients
 
-_UP, _DOWN = 0, 1
+_UP, _DOWN = 0, 1  # Each projection's index in `Fp8Experts.histories`.
 
 
 class Fp8Experts(NamedTuple):
+    """The experts' weights, with the amax histories of their two projections under delayed scaling."""
+
     up_EDPF: Array
     down_EFD: Array
-    histories: Array | None  # Of the two projections.
+    histories: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Passes:
+    """The two passes of an experts' backend. XLA does the casts and the activation between the FP8 matmuls."""
+
     recipe: Recipe
     activation: str
     tile: int
-    by_rows: Callable[..., Array]
-    by_experts: Callable[..., Array]
+    matmuls: Matmuls
 
     def _operand(self, x: Array, kind: int, projection: int, work: Work, experts: Fp8Experts) -> Operand:
+        """Casts a projection's input, weight or output gradient to FP8."""
         history = None if experts.histories is None else experts.histories[projection]
         if kind == WEIGHT:
             return self.recipe.operand(x.reshape(*x.shape[:2], -1), kind, history)
-        used_R1 = jnp.arange(len(x))[:, None] < work.edges_E1[-1] * self.tile  # No kernel has written the others.
+        # No kernel has written the rows past the last expert's, and they must not affect the scales.
+        used_R1 = jnp.arange(len(x))[:, None] < work.edges_E1[-1] * self.tile
         x = jnp.where(used_R1, x, 0).astype(work.x_RD.dtype)
         return self.recipe.operand(x, kind, history, min(self.tile, BLOCK))
 
     def forward(self, work: Work, experts: Fp8Experts) -> tuple[Array, Array]:
+        """Returns the output [R, D], and the up projection [R, P x F] for the backward pass."""
+
         def project(x: Array, w: Array, projection: int) -> Array:
-            left, right = (self._operand(*pair, projection, work, experts) for pair in ((x, INPUT), (w, WEIGHT)))
-            return self.by_rows(left.plain, right.transposed, work.edges_E1, work.x_RD.dtype)
+            x_fp8 = self._operand(x, INPUT, projection, work, experts)
+            w_fp8 = self._operand(w, WEIGHT, projection, work, experts)
+            return self.matmuls.by_rows(x_fp8.plain, w_fp8.transposed, work.edges_E1, work.x_RD.dtype)
 
         up_RF = project(work.x_RD, experts.up_EDPF, _UP)
         hidden_RF = hidden_units(self.activation, jnp.split(up_RF, experts.up_EDPF.shape[2], axis=1))
         return project(hidden_RF * work.gates_R[:, None], experts.down_EFD, _DOWN), up_RF
 
     def backward(self, work: Work, experts: Fp8Experts, up_RF: Array, dy_RD: Array) -> Gradients:
-        def gradients(x: Array, w: Array, dy: Array, projection: int) -> tuple[Array, Array, Any]:
-            pairs = (x, INPUT), (w, WEIGHT), (dy, GRADIENT)
-            left, right, out = (self._operand(*pair, projection, work, experts) for pair in pairs)
-            return (
-                self.by_rows(out.plain, right.plain, work.edges_E1, work.x_RD.dtype),
-                self.by_experts(left.transposed, out.transposed, work.edges_E1, w.dtype).reshape(w.shape),
-                counts(experts.histories, left, right, out),
-            )
+        """Returns the gradients of the rows, the routing weights, the experts' weights and their histories."""
 
-        parts, gates_R1 = jnp.split(up_RF, experts.up_EDPF.shape[2], axis=1), work.gates_R[:, None]
+        def gradients(x: Array, w: Array, dy: Array, projection: int) -> tuple[Array, Array, Any]:
+            x_fp8 = self._operand(x, INPUT, projection, work, experts)
+            w_fp8 = self._operand(w, WEIGHT, projection, work, experts)
+            dy_fp8 = self._operand(dy, GRADIENT, projection, work, experts)
+            dx = self.matmuls.by_rows(dy_fp8.plain, w_fp8.plain, work.edges_E1, work.x_RD.dtype)
+            dw = self.matmuls.by_experts(x_fp8.transposed, dy_fp8.transposed, work.edges_E1, w.dtype)
+            return dx, dw.reshape(w.shape), counts(experts.histories, x_fp8, w_fp8, dy_fp8)
+
+        parts = jnp.split(up_RF, experts.up_EDPF.shape[2], axis=1)
+        gates_R1 = work.gates_R[:, None]
         hidden_RF = hidden_units(self.activation, parts)
-        d_hidden_RF, d_down_EFD, of_down = gradients(hidden_RF * gates_R1, experts.down_EFD, dy_RD, _DOWN)
-        d_up_RF = jnp.concatenate(with_gradients(self.activation, parts, d_hidden_RF * gates_R1)[1], axis=1)
-        dx_RD, d_up_EDPF, of_up = gradients(work.x_RD, experts.up_EDPF, d_up_RF, _UP)
-        d_experts: Any = Fp8Experts(d_up_EDPF, d_down_EFD, None if of_up is None else jnp.stack([of_up, of_down]))
+        d_hidden_RF, d_down_EFD, down_counts = gradients(hidden_RF * gates_R1, experts.down_EFD, dy_RD, _DOWN)
+        _, d_parts = with_gradients(self.activation, parts, d_hidden_RF * gates_R1)
+        d_up_RF = jnp.concatenate(d_parts, axis=1)
+        dx_RD, d_up_EDPF, up_counts = gradients(work.x_RD, experts.up_EDPF, d_up_RF, _UP)
+        d_histories = None if up_counts is None else jnp.stack([up_counts, down_counts])
+        d_experts: Any = Fp8Experts(d_up_EDPF, d_down_EFD, d_histories)
         return Gradients(dx_RD, (d_hidden_RF * hidden_RF).sum(axis=1), d_experts)
 
 
 def in_fp8(backend: Backend, name: str, recipe: Recipe, activation: str) -> Backend:
-    """The backend of this name, with its rows moved as before."""
+    """Replaces the two passes of the experts' backend called `name` by FP8 ones. Its permutation stays as it is."""
     recipe.check_experts(name)
-    module, options = (xla, {"tile": backend.tile}) if name == "xla" else (hopper, {"chip": chip_of(recipe.target)})
-    products = (functools.partial(function, **options) for function in (module.by_rows, module.by_experts))
-    passes: Any = _Passes(recipe, activation, backend.tile, *products)
+    matmuls = matmuls_of(name, recipe.target, tile=backend.tile)
+    passes: Any = _Passes(recipe, activation, backend.tile, matmuls)
     return backend._replace(forward=passes.forward, backward=passes.backward)

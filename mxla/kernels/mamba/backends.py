@@ -1,40 +1,59 @@
-"""The scan's backends behind one call, and what each of them cannot do."""
+"""The table of backends for Mamba's scan, what each of them cannot do, and the call that layers make."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 from jax import Array
 
-from mxla.kernels.hopper import chip_of
-from mxla.kernels.hopper import obstacle as hopper_obstacle
+from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.mamba import hopper, xla
 from mxla.kernels.remat import name_mixed
+from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
-
-BACKENDS = ("pallas", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
 class MambaShape:
-    """The scan that one device computes in one call."""
+    """The scan that one device computes in one call. The field names are keys in kernels.json."""
 
     batch: int
     length: int
     heads: int
-    groups: int
+    groups: int  # The heads of a group share b and c.
     head_size: int
-    state: int
-    chunk: int
+    state: int  # Size of the state for each channel: Mamba's d_state.
+    chunk: int  # Tokens in a chunk of the `xla` backend.
     dtype: str
 
 
-def obstacle(backend: str, problem: MambaShape, target: Target) -> str | None:
-    if backend == "pallas" and problem.state > hopper.LARGEST_STATE:
+type Call = Callable[[Sequence[Array], int, Target], Array]  # Takes the operands, chunk and target of `scan`.
+
+
+def _call_hopper(operands: Sequence[Array], chunk: int, target: Target) -> Array:
+    return hopper.scan(*operands, chip=chip_of(target))
+
+
+def _call_xla(operands: Sequence[Array], chunk: int, target: Target) -> Array:
+    y_BSHP, _ = xla.scan(*operands, chunk=chunk)
+    return y_BSHP
+
+
+def _hopper_limits(shape: MambaShape, target: Target) -> str | None:
+    if shape.state > hopper.LARGEST_STATE:
         return f"model.mamba.state must be at most {hopper.LARGEST_STATE}"
-    return hopper_obstacle(target, problem.dtype) if backend == "pallas" else None
+    return needs_bfloat16(shape.dtype, target)
+
+
+BACKENDS: tuple[Backend[MambaShape, Call], ...] = (
+    Backend("pallas", _call_hopper, needs_hopper, _hopper_limits),
+    Backend("xla", _call_xla),
+)
 
 
 def scan(*operands: Array, backend: str, target: Target, chunk: int) -> Array:
-    """y [B, S, H, P] from x, the log decay [B, S, H], b, c and the starts [B, S]. The kernels have their own chunk."""
-    return name_mixed(
-        xla.scan(*operands, chunk=chunk)[0] if backend == "xla" else hopper.scan(*operands, chip=chip_of(target))
-    )
+    """Runs the selective scan, and returns y [B, S, H, P].
+
+    The operands are x [B, S, H, P], the log decay [B, S, H], b and c [B, S, G, N], and whether each token starts a
+    document [B, S]. The Pallas kernels have a chunk size of their own, and ignore `chunk`.
+    """
+    return name_mixed(find_backend(BACKENDS, backend, target).call(operands, chunk, target))

@@ -1,4 +1,4 @@
-"""`kernels.mamba=auto`: the check and the timing of the scan's backends."""
+"""The trial of the backends of Mamba's scan under `kernels.mamba=auto`."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.mamba import reference
-from mxla.kernels.mamba.backends import BACKENDS, MambaShape, obstacle, scan
+from mxla.kernels.mamba.backends import BACKENDS, MambaShape, scan
 from mxla.kernels.target import Target
 
 _CHECKED_LENGTH = 640  # The reference keeps a state for each token, so it gets a slice.
@@ -19,43 +19,58 @@ _CHECKED_LENGTH = 640  # The reference keeps a state for each token, so it gets 
 type Scan = Callable[..., Array]
 
 
-def _measure(backend: str, problem: MambaShape, target: Target) -> tuple[float, choice.Timer]:
-    run = jax.jit(functools.partial(with_gradients, scanner(backend, problem, target)))
-    return error(run, problem), lambda: choice.seconds(run, *sample(problem))
+def _measure(backend: str, shape: MambaShape, target: Target) -> tuple[float, choice.Timer]:
+    run = jax.jit(functools.partial(with_gradients, scanner(backend, shape, target)))
+    return error(run, shape), lambda: choice.seconds(run, *sample(shape))
 
 
-MAMBA = choice.Operation("mamba", BACKENDS, obstacle, _measure, MambaShape(1, 200, 1, 1, 64, 64, 128, "bfloat16"))
+MAMBA = choice.Operation("mamba", BACKENDS, _measure, MambaShape(1, 200, 1, 1, 64, 64, 128, "bfloat16"))
 
 
-def scanner(backend: str, problem: MambaShape, target: Target) -> Scan:
-    return functools.partial(scan, backend=backend, target=target, chunk=problem.chunk)
+def scanner(backend: str, shape: MambaShape, target: Target) -> Scan:
+    """Returns the named backend's scan as a function of its five operands alone."""
+    return functools.partial(scan, backend=backend, target=target, chunk=shape.chunk)
 
 
-def sample(problem: MambaShape) -> list[Array]:
-    """The output's gradient, then the operands: decays from slow to fast, and a document in 300 tokens."""
-    generator, rows = np.random.default_rng(0), (problem.batch, problem.length)
-    shapes = [(problem.heads, problem.head_size)] * 2 + [(problem.groups, problem.state)] * 2
-    dy, x, b, c = (generator.standard_normal(rows + shape, np.float32).astype(problem.dtype) for shape in shapes)
-    rates = np.geomspace(2, 0.002, problem.heads, dtype=np.float32)
-    log_decay = -rates * generator.exponential(size=(*rows, problem.heads)).astype(np.float32)
-    return list(map(jnp.asarray, (dy, x, log_decay, b, c, generator.random(rows) < 1 / 300)))
+def sample(shape: MambaShape) -> list[Array]:
+    """Returns a random output gradient, then the scan's operands.
+
+    The heads decay at rates from fast to slow, and one token in 300 starts a document.
+    """
+    generator = np.random.default_rng(0)
+    rows = (shape.batch, shape.length)
+
+    def normal(count: int, size: int) -> np.ndarray:
+        return generator.standard_normal((*rows, count, size), np.float32).astype(shape.dtype)
+
+    dy = normal(shape.heads, shape.head_size)
+    x = normal(shape.heads, shape.head_size)
+    b = normal(shape.groups, shape.state)
+    c = normal(shape.groups, shape.state)
+    rates = np.geomspace(2, 0.002, shape.heads, dtype=np.float32)
+    log_decay = -rates * generator.exponential(size=(*rows, shape.heads)).astype(np.float32)
+    starts = generator.random(rows) < 1 / 300
+    return [jnp.asarray(array) for array in (dy, x, log_decay, b, c, starts)]
 
 
 def with_gradients(scan: Scan, dy: Array, *operands: Array) -> list[Array]:
-    """The output, then the gradients of x, the log decay, b and c."""
-    y, pullback = jax.vjp(lambda *floats: scan(*floats, operands[-1]), *operands[:-1])
+    """Returns the output of `scan`, then the gradients of x, the log decay, b and c."""
+    x, log_decay, b, c, starts = operands
+    y, pullback = jax.vjp(lambda *floats: scan(*floats, starts), x, log_decay, b, c)
     return [y, *pullback(dy)]
 
 
-def error(run: Callable[..., list[Array]], problem: MambaShape) -> float:
-    """The largest relative error of a jitted `with_gradients`, on the last row's last group."""
-    given = sample(dataclasses.replace(problem, length=min(problem.length, _CHECKED_LENGTH)))
+def error(run: Callable[..., list[Array]], shape: MambaShape) -> float:
+    """Returns the largest relative error of `run`, a jitted `with_gradients`, on the last row's last group."""
+    inputs = sample(dataclasses.replace(shape, length=min(shape.length, _CHECKED_LENGTH)))
 
-    def part(x: Array) -> Array:
-        return x[-1:] if x.ndim == 2 else x[-1:, :, -(x.shape[2] // problem.groups) :].astype(jnp.float32)
+    def last_group(x: Array) -> Array:
+        if x.ndim == 2:  # The documents' starts, which have no heads.
+            return x[-1:]
+        return x[-1:, :, -(x.shape[2] // shape.groups) :].astype(jnp.float32)
 
     @jax.jit
-    def compare(results: list[Array], given: list[Array]) -> Array:
-        return choice.worst_error(map(part, results), with_gradients(reference.scan, *map(part, given)))
+    def compare(results: list[Array], inputs: list[Array]) -> Array:
+        return choice.worst_error(map(last_group, results), with_gradients(reference.scan, *map(last_group, inputs)))
 
-    return float(compare(choice.launched(run, *given), given))
+    return float(compare(choice.launched(run, *inputs), inputs))

@@ -1,4 +1,4 @@
-"""The experts' backends behind one interface, and what each of them cannot do."""
+"""The table of backends for the experts of an MoE layer, and what each of them cannot do."""
 
 import dataclasses
 import functools
@@ -7,45 +7,73 @@ from typing import NamedTuple
 
 from jax import Array
 
-from mxla.kernels.hopper import chip_of
-from mxla.kernels.hopper import obstacle as hopper_obstacle
+from mxla.kernels import table
+from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.moe import hopper, xla
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.kernels.moe.rows import Experts, Gradients, Work
 from mxla.kernels.target import Target
 
-BACKENDS = ("pallas", "xla")
-
 
 @dataclasses.dataclass(frozen=True)
 class MoeShape:
-    """One device's share of an expert."""
+    """One device's shard of an expert. The field names are keys in kernels.json."""
 
-    width: int
-    hidden: int
-    parts: int
+    width: int  # The model's hidden size.
+    hidden: int  # The expert's FFN size.
+    parts: int  # Outputs of the up projection: 2 for a gated activation, else 1.
     activation: str
     dtype: str
 
 
 class Backend(NamedTuple):
-    tile: int
-    gather_sum: Callable[[Array, Array], Array]
-    forward: Callable[[Work, Experts], tuple[Array, Array]]
-    backward: Callable[[Work, Experts, Array, Array], Gradients]
+    """The kernels of one backend, bound to an activation and a device."""
+
+    tile: int  # Each expert's rows must begin at a multiple of this.
+    gather_sum: Callable[[Array, Array], Array]  # Permutes tokens into rows, and sums rows back into tokens.
+    forward: Callable[[Work, Experts], tuple[Array, Array]]  # Returns the output and the up projection.
+    backward: Callable[[Work, Experts, Array, Array], Gradients]  # Takes the up projection and the output's gradient.
 
 
-def obstacle(backend: str, problem: MoeShape, target: Target) -> str | None:
-    return hopper_obstacle(target, problem.dtype) if backend == "pallas" else None
+type Bind = Callable[[Target, str, int], Backend]  # Takes the target, activation and rows of `backend_of`.
+
+
+def _bind_hopper(target: Target, activation: str, rows: int) -> Backend:
+    chip = chip_of(target)
+    return Backend(
+        tile=TILE,
+        gather_sum=functools.partial(hopper.gather_sum, chip=chip),
+        forward=functools.partial(hopper.forward, activation=activation, chip=chip),
+        backward=functools.partial(hopper.backward, activation=activation, chip=chip),
+    )
+
+
+def _bind_xla(target: Target, activation: str, rows: int) -> Backend:
+    tile = xla.tile_size(rows)
+    return Backend(
+        tile=tile,
+        gather_sum=xla.gather_sum,
+        forward=functools.partial(xla.forward, activation=activation, tile=tile),
+        backward=functools.partial(xla.backward, activation=activation, tile=tile),
+    )
+
+
+def _hopper_limits(shape: MoeShape, target: Target) -> str | None:
+    return needs_bfloat16(shape.dtype, target)
+
+
+BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
+    table.Backend("pallas", _bind_hopper, needs_hopper, _hopper_limits),
+    table.Backend("xla", _bind_xla),
+)
 
 
 def backend_of(name: str, target: Target, activation: str, rows: int, *, float64: bool = False) -> Backend:
-    """`rows` is what one expert can expect. With `float64`, XLA sums each token's rows in that type."""
-    gather_sum: Callable[[Array, Array], Array] = functools.partial(xla.gather_sum, float64=float64)
-    if name == "xla":
-        tile = xla.tile_size(rows)
-        passes = (functools.partial(f, activation=activation, tile=tile) for f in (xla.forward, xla.backward))
-        return Backend(tile, gather_sum, *passes)  # type: ignore[arg-type]
-    chip = chip_of(target)
-    passes = (functools.partial(f, activation=activation, chip=chip) for f in (hopper.forward, hopper.backward))
-    return Backend(TILE, gather_sum if float64 else functools.partial(hopper.gather_sum, chip=chip), *passes)  # type: ignore[arg-type]
+    """Returns the kernels of the named backend.
+
+    `rows` is how many one expert can expect. With `float64`, XLA sums each token's rows in that type on any backend.
+    """
+    kernels = table.find_backend(BACKENDS, name, target).call(target, activation, rows)
+    if float64:
+        return kernels._replace(gather_sum=functools.partial(xla.gather_sum, float64=True))
+    return kernels

@@ -1,51 +1,98 @@
-"""The backends behind one call, and what each of them cannot do."""
+"""The table of backends for paged attention, what each of them cannot do, and the call that layers make."""
 
 import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxla.kernels.hopper import chip_of
-from mxla.kernels.hopper import obstacle as hopper_obstacle
+from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.paged import hopper, xla
 from mxla.kernels.paged.pages import KVRange, Pages
+from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
 
 
 @dataclasses.dataclass(frozen=True)
 class PagedShape:
-    """One device's heads."""
+    """One device's attention heads, as its KV cache holds them."""
 
-    heads: int
-    groups: int
+    heads: int  # Query heads.
+    groups: int  # Key/value heads.
     key_size: int
     value_size: int
     dtype: str
-    latent: bool = False  # The values are the keys' first channels.
+    latent: bool = False  # Multi-head latent attention (MLA): the values are the keys' first channels.
 
     def empty(self, count: int, size: int, backend: str) -> Pages:
-        """`count` pages of `size` tokens."""
-        sizes, step = (self.key_size, self.value_size)[: 2 - self.latent], hopper.CHANNELS if backend == "pallas" else 1
-        return Pages(*(jnp.zeros((count, self.groups, size, n + -n % step), self.dtype) for n in sizes))
+        """Returns a zeroed cache of `count` pages of `size` tokens, with the channels padded as the backend needs."""
+        multiple = math.lcm(*(entry.call.channel_multiple for entry in BACKENDS if entry.name == backend))
+
+        def zeros(channels: int) -> Array:
+            return jnp.zeros((count, self.groups, size, channels + -channels % multiple), self.dtype)
+
+        return Pages(zeros(self.key_size), None if self.latent else zeros(self.value_size))
 
 
-def obstacle(backend: str, problem: PagedShape, target: Target) -> str | None:
-    if backend != "pallas":
-        return "it cannot read a paged cache" if backend.startswith("cudnn") else None
-    keys, values = problem.key_size, problem.value_size
-    fits = max(keys, values) <= hopper.WIDEST or (problem.latent and values in (384, 512) and keys <= 576)
-    wide = "its heads have at most 256 channels, or a latent of 384 or 512 with 64 more"
-    return hopper_obstacle(target, problem.dtype) or (None if fits else wide)
+class PagedKernel(NamedTuple):
+    """A backend's call, with the layout of the cache that it reads."""
+
+    attend: Callable[[Array, Pages, KVRange, float, int, Target], Array]  # Takes the arguments of `attention`.
+    channel_multiple: int = 1  # The cache's channels are padded to a multiple of this.
+
+
+def _call_hopper(
+    q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, target: Target
+) -> Array:
+    return hopper.attention(q_BSHK, pages, kv_range, scale, value_size, chip=chip_of(target))
+
+
+def _call_xla(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, target: Target) -> Array:
+    # A GPU pays for each iteration of a loop, so it takes all rows together and several pages at once.
+    if target.gpu:
+        return xla.attention(q_BSHK, pages, kv_range, scale, value_size, at_once=8)
+
+    # A CPU pays for each page past a row's end, so it takes one row and one page at a time.
+    def attend_row(row: tuple[Array, KVRange]) -> Array:
+        q_1SHK, row_range = row
+        return xla.attention(q_1SHK, pages, row_range, scale, value_size, at_once=1)[0]
+
+    return lax.map(attend_row, jax.tree.map(lambda x: x[:, None], (q_BSHK, kv_range)))
+
+
+def _call_cudnn(*_: object) -> NoReturn:
+    raise ValueError("cudnn attention cannot read a paged cache")
+
+
+def _hopper_limits(shape: PagedShape, target: Target) -> str | None:
+    if reason := needs_bfloat16(shape.dtype, target):
+        return reason
+    heads_fit = max(shape.key_size, shape.value_size) <= hopper.WIDEST
+    latent_fits = shape.latent and shape.value_size in (384, 512) and shape.key_size <= 576
+    if heads_fit or latent_fits:
+        return None
+    return "its heads have at most 256 channels, or a latent of 384 or 512 with 64 more"
+
+
+def _cannot_read_pages(target: Target) -> str:
+    return "it cannot read a paged cache"
+
+
+# `kernels.attention` chooses from this table too, so cuDNN has entries that say why it cannot be used.
+BACKENDS: tuple[Backend[PagedShape, PagedKernel], ...] = (
+    Backend("pallas", PagedKernel(_call_hopper, hopper.CHANNELS), needs_hopper, _hopper_limits),
+    Backend("cudnn", PagedKernel(_call_cudnn), _cannot_read_pages),
+    Backend("cudnn_packed", PagedKernel(_call_cudnn), _cannot_read_pages),
+    Backend("xla", PagedKernel(_call_xla)),
+)
 
 
 def attention(
-    q_BSHK: Array, pages: Pages, reach: KVRange, scale: float, value_size: int, *, backend: str, target: Target
+    q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, *, backend: str, target: Target
 ) -> Array:
-    """softmax(scale q k) v within each query's reach, as [B, S, H, V]."""
-    if backend == "pallas":
-        return hopper.attention(q_BSHK, pages, reach, scale, value_size, chip=chip_of(target))
-    if target.gpu:  # It pays for each round of a loop, and a CPU for each page past a row's end.
-        return xla.attention(q_BSHK, pages, reach, scale, value_size, at_once=8)
-    rows = jax.tree.map(lambda x: x[:, None], (q_BSHK, reach))
-    return lax.map(lambda row: xla.attention(row[0], pages, row[1], scale, value_size, at_once=1)[0], rows)
+    """Returns softmax(scale q k) v over each query's range of cached positions, as [B, S, H, V]."""
+    kernel = find_backend(BACKENDS, backend, target).call
+    return kernel.attend(q_BSHK, pages, kv_range, scale, value_size, target)

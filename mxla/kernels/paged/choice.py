@@ -1,4 +1,4 @@
-"""`kernels.attention=auto` in generation: the check and the timing of the backends."""
+"""The trial of paged attention's backends under `kernels.attention=auto` in the inference engine."""
 
 import functools
 from collections.abc import Sequence
@@ -10,42 +10,48 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.paged import reference
-from mxla.kernels.paged.backends import PagedShape, attention, obstacle
+from mxla.kernels.paged.backends import BACKENDS, PagedShape, attention
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages, widened
 from mxla.kernels.target import Target
 
-_LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300
+_LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300  # Cached tokens of the checked rows.
 
 
 def sample(
-    problem: PagedShape, backend: str, lengths: Sequence[int], queries: int = 1, window: int | None = None
+    shape: PagedShape, backend: str, lengths: Sequence[int], queries: int = 1, window: int | None = None
 ) -> tuple[Array, Pages, KVRange]:
-    """Random queries for the last positions of rows of these lengths, in shuffled pages."""
-    generator, longest = np.random.default_rng(0), max(lengths)
+    """Returns random queries for the last positions of rows of these lengths, a shuffled cache, and their ranges."""
+    generator = np.random.default_rng(0)
+    longest = max(lengths)
     columns = -(-min(longest, (window or longest) + queries + PAGE) // PAGE)
 
-    def draw(*shape: int) -> Array:
-        return jnp.asarray(generator.standard_normal(shape, np.float32).astype(problem.dtype))
+    def draw(*sizes: int) -> Array:
+        return jnp.asarray(generator.standard_normal(sizes, np.float32).astype(shape.dtype))
 
-    empty = jax.eval_shape(lambda: problem.empty(len(lengths) * columns, PAGE, backend))
-    sizes = zip(empty, (problem.key_size, problem.value_size), strict=True)
-    pages = Pages(*(widened(draw(*x.shape[:3], size), x.shape[3]) for x, size in sizes if x is not None))
+    def filled(empty_NGCK: Array, channels: int) -> Array:
+        return widened(draw(*empty_NGCK.shape[:3], channels), empty_NGCK.shape[3])
+
+    empty = jax.eval_shape(lambda: shape.empty(len(lengths) * columns, PAGE, backend))
+    keys_NGCK = filled(empty.keys_NGCK, shape.key_size)
+    values_NGCV = None if shape.latent else filled(empty.values_NGCV, shape.value_size)
     table_BP = generator.permutation(len(lengths) * columns).reshape(-1, columns)
     stop_BS = np.maximum(np.array(lengths)[:, None] + np.arange(1 - queries, 1), 0)
-    reach = table_BP, np.maximum(stop_BS - (window or longest), 0), stop_BS
-    q_BSHK = draw(len(lengths), queries, problem.heads, problem.key_size)
-    return q_BSHK, pages, KVRange(*(jnp.asarray(x, jnp.int32) for x in reach))
+    start_BS = np.maximum(stop_BS - (window or longest), 0)
+    q_BSHK = draw(len(lengths), queries, shape.heads, shape.key_size)
+    kv_range = KVRange(*(jnp.asarray(x, jnp.int32) for x in (table_BP, start_BS, stop_BS)))
+    return q_BSHK, Pages(keys_NGCK, values_NGCV), kv_range
 
 
-def _measure(backend: str, problem: PagedShape, target: Target) -> tuple[float, choice.Timer]:
-    sizes = {"scale": problem.key_size**-0.5, "value_size": problem.value_size}
+def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, choice.Timer]:
+    """Checks a decode step and a chunk of prefill under a sliding window. The decode step is the one timed."""
+    sizes = {"scale": shape.key_size**-0.5, "value_size": shape.value_size}
     attend = jax.jit(functools.partial(attention, **sizes, backend=backend, target=target))
     exact = jax.jit(functools.partial(reference.attention, **sizes, length=max(_LENGTHS)))
-    cases = sample(problem, backend, _LENGTHS), sample(problem, backend, _LENGTHS[:1], queries=100, window=500)
+    decode = sample(shape, backend, _LENGTHS)
+    prefill = sample(shape, backend, _LENGTHS[:1], queries=100, window=500)
+    cases = decode, prefill
     error = choice.worst_error((choice.launched(attend, *case) for case in cases), (exact(*case) for case in cases))
-    return float(error), lambda: choice.seconds(attend, *cases[0])
+    return float(error), lambda: choice.seconds(attend, *decode)
 
 
-PAGED = choice.Operation(
-    "attention", ("pallas", "cudnn", "xla"), obstacle, _measure, PagedShape(2, 1, 64, 64, "bfloat16")
-)
+PAGED = choice.Operation("attention", BACKENDS, _measure, PagedShape(2, 1, 64, 64, "bfloat16"))

@@ -1,0 +1,60 @@
+"""The table of backends for FP8 matmuls.
+
+It has no setting of its own. The experts use the entry that is named like their `kernels.moe` backend, and dense
+matmuls the one that their recipe needs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from mxla.kernels.fp8 import hopper, xla
+from mxla.kernels.fp8.scaling import BLOCK
+from mxla.kernels.hopper import Chip, chip_of, needs_hopper
+from mxla.kernels.table import Backend, find_backend
+from mxla.kernels.target import Target
+
+
+class Matmuls(NamedTuple):
+    """One backend's FP8 matmuls, bound to a device. Each contracts the last dimension of two `Scaled` operands."""
+
+    dense: Callable[..., Array]  # (a [M, K], b [N, K], dtype) gives [M, N].
+    by_rows: Callable[..., Array]  # (a [R, K], b [E, N, K], edges, dtype) gives [R, N]: each row with its expert.
+    by_experts: Callable[..., Array]  # (a [M, R], b [N, R], edges, dtype) gives [E, M, N]: sums over an expert's rows.
+
+
+def hopper_matmuls(chip: Chip) -> Matmuls:
+    """Binds the Hopper kernel to a GPU or to the interpreter."""
+    return Matmuls(
+        dense=functools.partial(hopper.product, chip=chip),
+        by_rows=functools.partial(hopper.by_rows, chip=chip),
+        by_experts=functools.partial(hopper.by_experts, chip=chip),
+    )
+
+
+def _bind_hopper(target: Target, tile: int, fast: bool) -> Matmuls:
+    return hopper_matmuls(chip_of(target))
+
+
+def _bind_xla(target: Target, tile: int, fast: bool) -> Matmuls:
+    return Matmuls(
+        dense=functools.partial(xla.product, fast=fast),
+        by_rows=functools.partial(xla.by_rows, tile=tile),
+        by_experts=functools.partial(xla.by_experts, tile=tile),
+    )
+
+
+BACKENDS: tuple[Backend[None, Callable[[Target, int, bool], Matmuls]], ...] = (
+    Backend("pallas", _bind_hopper, needs_hopper),
+    Backend("xla", _bind_xla),
+)
+
+
+def matmuls_of(name: str, target: Target, *, tile: int = BLOCK, fast: bool = False) -> Matmuls:
+    """Returns the matmuls of the named backend.
+
+    Each expert's rows begin at a multiple of `tile`. `fast` allows a dense matmul to use cuBLAS's fast accumulation.
+    """
+    return find_backend(BACKENDS, name, target).call(target, tile, fast)

@@ -1,0 +1,147 @@
+"""Chooses the kernels of a training job, of a model called on its own, and of the inference engine.
+
+Throughout, `shapes` holds what one device computes in each of the model's operations, and `settings` the `kernels.*`
+settings. Both are keyed by the operation's name.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from mxla.cluster.process_group import ProcessGroup
+from mxla.cluster.watchdog import Watchdog
+from mxla.errors import InputError
+from mxla.kernels.choice import KernelChoice, Operation, Outcome, guarded
+from mxla.kernels.fp8 import backends as fp8_backends
+from mxla.kernels.fp8 import check as fp8_check
+from mxla.kernels.operations import DECODE_OPERATIONS, OPERATIONS, expected_backends
+from mxla.kernels.target import Kernels, Target
+from mxla.kernels.trials import software
+
+
+def select(
+    shapes: Mapping[str, Any],
+    settings: Mapping[str, str],
+    target: Target,
+    *,
+    record: Path | None = None,
+    group: ProcessGroup = ProcessGroup(),
+    watchdog: Watchdog | None = None,
+    fp8_recipe: str | None = None,
+) -> dict[str, KernelChoice]:
+    """Chooses and logs a job's kernels. Rank 0 holds the trials, and every process of the group gets its choices.
+
+    `record` is the run's kernels.json, through which a resumed run gets the same kernels. With an `fp8_recipe`, the
+    FP8 kernel is checked too if the job will use it.
+    """
+    run_folder = record.parent if record else None
+
+    def choose_on_rank_0() -> dict[str, dict[str, Any]]:
+        stored = _Record(record)
+        choices = {}
+        for name, shape in shapes.items():
+            case = {"asked": settings[name]} | software() | dataclasses.asdict(target) | dataclasses.asdict(shape)
+            choice = stored.find(name, case)
+            if choice is None or not choice.is_final:
+                operation = OPERATIONS[name]
+                choice = operation.choose(settings[name], shape, target, run_folder=run_folder, watchdog=watchdog)
+                stored.save(name, case, choice)
+            choice.log(name, target)
+            choices[name] = choice
+        if _uses_fp8_kernel(fp8_recipe, choices, target):
+            _check_fp8_kernel(target, run_folder, watchdog)
+        return {name: choice.to_json() for name, choice in choices.items()}
+
+    received = group.broadcast("the choice of kernels", choose_on_rank_0)
+    return {name: KernelChoice.from_json(fields) for name, fields in received.items()}
+
+
+def select_without_trial(shapes: Mapping[str, Any], settings: Mapping[str, str], target: Target) -> Kernels:
+    """Takes the first backend that can run each operation. It touches no device, so the GPU may be absent."""
+    return Kernels.chosen(target, expected_backends(settings, shapes, target))
+
+
+def select_for_prediction(shapes: Mapping[str, Any], settings: Mapping[str, str], target: Target) -> Kernels:
+    """Chooses the kernels of a model that is called outside a job. It may be called under `jax.jit`."""
+    backends = {
+        name: _choose_once(OPERATIONS[name], settings[name], shape, target, trial=True)
+        for name, shape in shapes.items()
+    }
+    # Without NVLink the ragged all-to-all needs compiler options, which a function under the caller's jit cannot set.
+    return dataclasses.replace(Kernels.chosen(target, backends), ragged_all_to_all=target.has_nvlink)
+
+
+def select_for_decoding(
+    shapes: Mapping[str, Any], settings: Mapping[str, str], target: Target, *, trial: bool = True
+) -> Kernels:
+    """Chooses the inference engine's kernels. Attention's shape is a PagedShape. Only a `trial` touches a device."""
+    # The engine has no fused kernel for the other operations, such as Mamba's scan from a cached state.
+    backends = dict.fromkeys(shapes, "xla")
+    for name, operation in DECODE_OPERATIONS.items():
+        if name in shapes:
+            backends[name] = _choose_once(operation, settings[name], shapes[name], target, trial=trial)
+    return Kernels.chosen(target, backends)
+
+
+@functools.cache
+def _choose_once(operation: Operation[Any], asked: str, shape: Any, target: Target, *, trial: bool) -> str:
+    """Chooses and logs a backend, and remembers it for the life of the process."""
+    with ThreadPoolExecutor(1) as pool:  # Another thread is outside the caller's JAX trace.
+        choice = pool.submit(operation.choose, asked, shape, target, trial=trial).result()
+    choice.log(operation.name, target)
+    return choice.backend
+
+
+class _Record:
+    """A run's kernels.json: a list of entries `{"case": ..., OPERATION: choice}`. Without a path, nothing is written.
+
+    A case holds the setting, the software's versions, and the fields of the Target and of the shape. A stored choice
+    holds only for an equal case, so renaming or adding one of those fields makes a resumed run repeat its trials.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._entries: list[dict[str, Any]] = json.loads(path.read_text()) if path and path.exists() else []
+
+    def find(self, operation: str, case: Mapping[str, Any]) -> KernelChoice | None:
+        entry = self._entry(operation, case)
+        return None if entry is None else KernelChoice.from_json(entry[operation])
+
+    def save(self, operation: str, case: Mapping[str, Any], choice: KernelChoice) -> None:
+        """Replaces any earlier choice for this case, and rewrites the file atomically."""
+        earlier = self._entry(operation, case)
+        if earlier is not None:
+            self._entries.remove(earlier)
+        self._entries.append({"case": case, operation: choice.to_json()})
+        if self._path:
+            draft = self._path.with_suffix(".tmp")
+            draft.write_text(json.dumps(self._entries, indent=1))
+            draft.replace(self._path)
+
+    def _entry(self, operation: str, case: Mapping[str, Any]) -> dict[str, Any] | None:
+        return next((entry for entry in self._entries if entry["case"] == case and operation in entry), None)
+
+
+def _uses_fp8_kernel(recipe: str | None, choices: Mapping[str, KernelChoice], target: Target) -> bool:
+    """On a GPU, the Pallas FP8 matmul serves the blockwise recipe, and the Pallas experts under any recipe."""
+    if recipe is None or not target.gpu:
+        return False
+    return recipe == "blockwise" or ("moe" in choices and choices["moe"].backend == "pallas")
+
+
+def _check_fp8_kernel(target: Target, run_folder: Path | None, watchdog: Watchdog | None) -> None:
+    """Raises InputError if the Pallas FP8 matmul is wrong on this GPU. It has no other backend to fall back on."""
+
+    def measure() -> Outcome:
+        return Outcome(fp8_check.error(fp8_backends.matmuls_of("pallas", target)))
+
+    outcome = guarded("the FP8 kernel", None, target, measure, run_folder, watchdog)
+    if not outcome.is_right:
+        raise InputError(
+            f"The FP8 kernel does not work on this GPU ({outcome}). Use precision.compute=bfloat16, "
+            "or precision.fp8.recipe=current with kernels.moe=xla."
+        )
