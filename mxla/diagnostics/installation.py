@@ -1,4 +1,4 @@
-"""Checks of the installation."""
+"""Checks the installation for `mxla doctor`: package versions, CUDA wheels, devices and the cache folder."""
 
 import platform
 from collections.abc import Iterator
@@ -10,16 +10,18 @@ from mxla.errors import InputError
 
 
 class Finding(NamedTuple):
+    """The result of one check: what was checked, whether it passed, and what was seen or how to mend it."""
+
     subject: str
     ok: bool
     detail: str
 
 
 def installation() -> Iterator[Finding]:
+    """Yields one finding each for the versions, the CUDA wheels, the devices and the cache folder."""
     versions = installed("mxla|jax|jaxlib|flax|optax|orbax-checkpoint")
-    yield Finding(
-        "versions", True, ", ".join([f"Python {platform.python_version()}", *(f"{n} {v}" for n, v in versions.items())])
-    )
+    packages = [f"{name} {version}" for name, version in versions.items()]
+    yield Finding("versions", True, ", ".join([f"Python {platform.python_version()}", *packages]))
     yield _cuda_wheels(installed(r"nvidia-(cudnn|nccl)-cu\d+|jax-cuda\d+-plugin"), versions.get("jaxlib"))
     try:
         devices = find_devices()
@@ -34,6 +36,7 @@ def installation() -> Iterator[Finding]:
 
 
 def _cuda_wheels(wheels: dict[str, str], jaxlib: str | None) -> Finding:
+    """Checks that the wheels are for one CUDA version, and that JAX's plugin has jaxlib's version."""
     if any("12" in name for name in wheels) and any("13" in name for name in wheels):
         return Finding(
             "CUDA wheels",

@@ -1,6 +1,7 @@
-"""`mxla.check`: what a new block most often gets wrong, found before any training."""
+"""`mxla.check`: finds before any training what a new block most often gets wrong."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -21,13 +22,14 @@ from mxla.formats.loading import network_for
 from mxla.models.model import Model
 from mxla.planning.planner import with_vocabulary
 
-_LONGEST = 512  # Tokens, unless a block may depend on their count.
-_TOLERANCE = 1e-5  # Of a block's largest output. A transform over the whole sequence leaves some rounding everywhere.
+_MOST_TOKENS = 512  # In the checked sequence, unless a user's block may depend on their count.
+# Relative to a block's largest output. A transform over the whole sequence leaves some rounding everywhere.
+_TOLERANCE = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """True if all three hold. `problems` says where each first fails."""
+    """The result of `mxla.check`. It is true if all three properties hold. `problems` says where each first fails."""
 
     causal: bool
     keeps_documents_apart: bool
@@ -38,87 +40,115 @@ class Check:
         return not self.problems
 
     def _repr_html_(self) -> str:
-        verdicts = {
-            name.replace("_", " "): "yes" if x else "NO" for name, x in vars(self).items() if name != "problems"
-        }
-        return Table.of(
-            verdicts | {f"problem {n}": x for n, x in enumerate(self.problems, 1)}, "Check", "Result"
-        )._repr_html_()
+        rows = {}
+        for name, holds in vars(self).items():
+            if name != "problems":
+                rows[name.replace("_", " ")] = "yes" if holds else "NO"
+        for number, problem in enumerate(self.problems, 1):
+            rows[f"problem {number}"] = problem
+        return Table.of(rows, "Check", "Result")._repr_html_()
 
 
 def check(config: Config | str | os.PathLike[str]) -> Check:
-    """Tries one period of a decoder's layers on one device, in float32."""
+    """Checks that a decoder is causal, keeps packed documents apart, and has finite gradients.
+
+    It runs one period of the model's layer pattern, on one device and in float32.
+    """
     config = _shrunk(config if isinstance(config, Config) else Config.load(config))
-    network, draws = network_for(config, {}, trains=True), np.random.default_rng(0)
+    network = network_for(config, {}, trains=True)
+    generator = np.random.default_rng(0)
     arrays = network.initialize(config.train.seed)
-    first = Model(config, network, arrays)
+    initial = Model(config, network, arrays)
     # A weight that starts at zero would hide all that lies behind it.
-    noise = {key: 0.05 * draws.standard_normal(x.shape, np.float32) for key, x in network.trained(arrays).items()}
-    moved = Model(config, network, arrays | {key: arrays[key] + x for key, x in noise.items()})
+    noise = {key: 0.05 * generator.standard_normal(x.shape, np.float32) for key, x in network.trained(arrays).items()}
+    perturbed = Model(config, network, arrays | {key: arrays[key] + x for key, x in noise.items()})
     length = config.train.seq_len
-    tokens = draws.integers(config.model.vocabulary, size=(1, length))
-    others, places = (tokens + 1) % config.model.vocabulary, np.arange(length)[None]
-    edges = sorted({1, 2, length // 3, length // 2, length // 2 + 1, length - 1} & set(range(1, length)))
+    tokens = generator.integers(config.model.vocabulary, size=(1, length))
+    other_tokens = (tokens + 1) % config.model.vocabulary
+    positions = np.arange(length)[None]
+    boundaries = sorted({1, 2, length // 3, length // 2, length // 2 + 1, length - 1} & set(range(1, length)))
 
     def leaks(changed: np.ndarray, documents: np.ndarray, what: str) -> Iterator[str]:
-        before, after = (moved.activations(x, documents=documents) for x in (tokens, np.where(changed, others, tokens)))
+        """Replaces the `changed` tokens, and yields a message for each block output that changes elsewhere."""
+        before = perturbed.activations(tokens, documents=documents)
+        after = perturbed.activations(np.where(changed, other_tokens, tokens), documents=documents)
         for name in before:
-            old, new = np.asarray(before[name])[0], np.asarray(after[name])[0]
+            old = np.asarray(before[name])[0]
+            new = np.asarray(after[name])[0]
             if not np.isfinite(old).all():
                 yield f"{name} gives values that are not finite, so {what} could not be tried"
-            for place in np.flatnonzero((np.abs(new - old).max(axis=1) > _TOLERANCE * np.abs(old).max()) & ~changed[0]):
-                yield f"{name} changes its output at position {place} with {what}"
+            differs = np.abs(new - old).max(axis=1) > _TOLERANCE * np.abs(old).max()
+            for position in np.flatnonzero(differs & ~changed[0]):
+                yield f"{name} changes its output at position {position} with {what}"
 
-    ahead = _first(leaks(places >= n, 0 * places, f"the tokens from position {n} on") for n in edges)
-    across = _first(
-        leaks(changed, (places >= n).astype(int), f"another document, which {how} at position {n}")
-        for n in edges
-        for changed, how in ((places < n, "ends"), (places >= n, "begins"))
+    one_document = np.zeros_like(positions)
+    acausal = _first(leaks(positions >= n, one_document, f"the tokens from position {n} on") for n in boundaries)
+    across_documents = _first(
+        leaks(changed, (positions >= n).astype(int), f"another document, which {how} at position {n}")
+        for n in boundaries
+        for changed, how in ((positions < n, "ends"), (positions >= n, "begins"))
     )
-    given = {"tokens": tokens, "documents": places // max(length // 3, 1)}
-    broken = _first(_not_finite(model, given, network.block_names) for model in (first, moved))
-    return Check(not ahead, not across, not broken, (*ahead, *across, *broken))
+    inputs = {"tokens": tokens, "documents": positions // max(length // 3, 1)}
+    not_finite = _first(_not_finite(model, inputs, network.block_names) for model in (initial, perturbed))
+    return Check(
+        causal=not acausal,
+        keeps_documents_apart=not across_documents,
+        finite_gradients=not not_finite,
+        problems=(*acausal, *across_documents, *not_finite),
+    )
 
 
 def _first(trials: Iterable[Iterator[str]]) -> list[str]:
-    return next(([problem] for found in trials for problem in found), [])
+    """Returns the first problem that any trial yields as a list of one, or an empty list. Later trials are not run."""
+    return list(itertools.islice(itertools.chain.from_iterable(trials), 1))
 
 
 @nnx.jit
 @nnx.grad
-def _gradients(model: Model, given: Mapping[str, jax.Array]) -> jax.Array:
-    labels = jnp.roll(given["tokens"], -1, axis=1)
-    return optax.softmax_cross_entropy_with_integer_labels(model(**given), labels).mean()
+def _gradients(model: Model, inputs: Mapping[str, jax.Array]) -> jax.Array:
+    labels = jnp.roll(inputs["tokens"], -1, axis=1)
+    return optax.softmax_cross_entropy_with_integer_labels(model(**inputs), labels).mean()
 
 
-def _not_finite(model: Model, given: Mapping[str, np.ndarray], blocks: list[str]) -> Iterator[str]:
-    """From the last block back, since a bad gradient spoils all before it."""
-    found: dict[str, bool] = {}
-    for key, gradient in nnx.to_pure_dict(_gradients(model, given))["weights"].items():
+def _not_finite(model: Model, inputs: Mapping[str, np.ndarray], blocks: list[str]) -> Iterator[str]:
+    """Yields a message for each weight whose gradient is not finite.
+
+    It goes from the last block back, since a bad gradient spreads to all the blocks before it.
+    """
+    is_finite: dict[str, bool] = {}
+    for key, gradient in nnx.to_pure_dict(_gradients(model, inputs))["weights"].items():
         names = model._network.slots[key].names
-        found |= dict(zip(names, np.isfinite(np.asarray(gradient)).reshape(len(names), -1).all(axis=1), strict=True))
-    for block in [*reversed(blocks), ""]:
-        for name in (name for name, finite in found.items() if name.startswith(block and f"{block}.") and not finite):
-            yield f"the gradient of {name} is not finite"
+        by_layer = np.isfinite(np.asarray(gradient)).reshape(len(names), -1).all(axis=1)  # Scanned layers are stacked.
+        is_finite |= dict(zip(names, by_layer, strict=True))
+    prefixes = [f"{block}." for block in reversed(blocks)]
+    for prefix in [*prefixes, ""]:  # The empty prefix finds the weights that belong to no block.
+        for name, finite in is_finite.items():
+            if name.startswith(prefix) and not finite:
+                yield f"the gradient of {name} is not finite"
 
 
 def _shrunk(config: Config) -> Config:
+    """Returns the config cut down to the fewest layers that have each kind of block, in float32 and without MTP."""
     model = config.model
     if model.family != "decoder":
         raise InputError(
             f"mxla.check takes a decoder, and this is {NAMES[model.family]}: set model.{model.family}=null."
         )
-    layers = model.layers
+    depth: dict[str, Any]
     if model.pattern:
-        names = repeated(model.pattern, layers)
-        layers = next(n for n in range(1, layers + 1) if names == names[:n] * (layers // n))
-        own: dict[str, Any] = {"layers": layers, "pattern": ",".join(names[:layers])}
+        names = repeated(model.pattern, model.layers)
+        period = next(n for n in range(1, model.layers + 1) if names == names[:n] * (model.layers // n))
+        depth = {"layers": period, "pattern": ",".join(names[:period])}
+    elif model.hybrid:
+        depth = {"layers": model.layers}
+    elif model.moe:
+        depth = {"layers": model.routed_layers.index(True) + 1}  # Up to the first MoE layer.
     else:
-        own = {"layers": layers if model.hybrid else model.routed_layers.index(True) + 1 if model.moe else 1}
-    length = config.train.seq_len if model.has_own_blocks else min(config.train.seq_len, _LONGEST)
+        depth = {"layers": 1}
+    length = config.train.seq_len if model.has_own_blocks else min(config.train.seq_len, _MOST_TOKENS)
     kept = {"model": model.model_dump(), "data.tokenizer": config.data.tokenizer, "train.seed": config.train.seed}
     settings = {
-        "model": own | {"mtp_layers": 0, "mtp_loss": ModelConfig.model_fields["mtp_loss"].default},
+        "model": depth | {"mtp_layers": 0, "mtp_loss": ModelConfig.model_fields["mtp_loss"].default},
         "precision.compute": "float32",
         "train.seq_len": length,
     }

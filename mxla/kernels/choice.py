@@ -92,7 +92,7 @@ class Operation[Shape]:
     name: str  # Its setting is `kernels.NAME`.
     table: tuple[Backend[Shape, Any], ...]  # The likeliest to be fastest comes first, and `xla` last.
     # Returns the named backend's error against the reference, and a way to time it. It must run the backend through
-    # `launched` and `seconds`, which give each launch a deadline.
+    # `compile_and_run` and `median_seconds`, which give each launch a deadline.
     measure: Callable[[str, Shape, Target], tuple[float, Timer]]
     small: Shape  # The shape at which `mxla doctor` checks the installation.
 
@@ -176,14 +176,14 @@ class Operation[Shape]:
             error, timer = self.measure(backend, shape, target)
             return Outcome(error, timer() if timed and error < TOLERANCE else None)
 
-        return guarded(f"the {backend} {self.name} kernel", shape, target, measure, run_folder, watchdog)
+        return run_trial(f"the {backend} {self.name} kernel", shape, target, measure, run_folder, watchdog)
 
 
 def _format_notes(notes: Mapping[str, str | None]) -> str:
     return "; ".join(f"{backend}: {note or 'untried'}" for backend, note in notes.items())
 
 
-def guarded(
+def run_trial(
     what: str,
     shape: Any,
     target: Target,
@@ -211,19 +211,19 @@ def worst_error(actual: Iterable[Array], expected: Iterable[Array]) -> Array:
     return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-3) for x, y in zip(actual, expected, strict=True)]))
 
 
-def launched(jitted: Any, *args: Any) -> Any:
+def compile_and_run(jitted: Any, *args: Any) -> Any:
     """Calls a jitted function and waits for its result. It compiles first, so that the deadline is the launch's."""
     compiled = jitted.lower(*args).compile()
     with trials.launching():
         return jax.block_until_ready(compiled(*args))
 
 
-def seconds(jitted: Any, *args: Any) -> float:
+def median_seconds(jitted: Any, *args: Any) -> float:
     """Returns the median time of one call of a jitted function, after a warm-up."""
     warmup_rounds = 2
     timed_rounds = 5
     calls_per_round = 3
-    launched(jitted, *args)
+    compile_and_run(jitted, *args)
     compiled = jitted.lower(*args).compile()
     times = []
     for _ in range(warmup_rounds + timed_rounds):

@@ -1,7 +1,10 @@
-"""What Hopper kernels are made of: buffer rings, tensor-core accumulators and the launch.
+"""The parts that Hopper kernels are made of: ring buffers, tensor-core accumulators, warp specialization, launch.
 
-Each part also runs in the Mosaic GPU interpreter, so the code tested on a CPU is the code
-that runs on a GPU. A "thread" in Pallas is a warpgroup of 128 CUDA threads.
+Each part also runs in the Mosaic GPU interpreter, so the code tested on a CPU is the code that runs on a GPU.
+
+A warpgroup is 128 CUDA threads, and is what Pallas calls a "thread". A producer warpgroup loads tiles into shared
+memory by TMA (Hopper's asynchronous copy). Consumer warpgroups multiply them by wgmma (its asynchronous matmul). A
+persistent kernel launches one block for each streaming multiprocessor (SM), and each block loops over its tiles.
 """
 
 import dataclasses
@@ -19,7 +22,7 @@ from mxla.kernels.interpreter import interpret
 from mxla.kernels.target import Target
 from mxla.kernels.tuning import table_for
 
-type Ref = Any
+type Ref = Any  # A Pallas reference to global memory, shared memory or a barrier.
 
 ROWS = 64  # Rows of one wgmma, and so of one warpgroup's tile.
 
@@ -30,25 +33,29 @@ class Chip:
 
     multiprocessors: int = 132
     interpreted: bool = False
-    detect_races: bool = False
+    detect_races: bool = False  # In the interpreter only.
     tuning: tuple[tuple[str, str, Any], ...] = ()  # A kernel's name, one of its parameters, and the value.
 
     def with_tuning(self, kernels: Mapping[str, Mapping[str, Any]]) -> Self:
-        entries = ((kernel, name, value) for kernel, own in kernels.items() for name, value in own.items())
+        """Returns a copy whose tuned table is `kernels`: parameters by the name of their kernel."""
+        entries = []
+        for kernel, parameters in kernels.items():
+            entries += [(kernel, name, value) for name, value in parameters.items()]
         return dataclasses.replace(self, tuning=tuple(sorted(entries)))
 
     def tuned(self, kernel: str, **defaults: Any) -> dict[str, Any]:
-        """A kernel's parameters: the defaults, overridden by this chip's table."""
-        found = {name: value for owner, name, value in self.tuning if owner == kernel}
-        if unknown := found.keys() - defaults.keys():
+        """Returns a kernel's parameters: the defaults, overridden by this chip's tuned table."""
+        overrides = {name: value for owner, name, value in self.tuning if owner == kernel}
+        if unknown := overrides.keys() - defaults.keys():
             raise ValueError(f"the tuned table gives {kernel} the unknown parameters {sorted(unknown)}")
-        return defaults | found
+        return defaults | overrides
 
 
 INTERPRETER = Chip(multiprocessors=2, interpreted=True)
 
 
 def chip_of(target: Target) -> Chip:
+    """Returns the target GPU with its tuned table or, for a CPU, the interpreter."""
     return Chip(target.multiprocessors).with_tuning(table_for(target).kernels) if target.gpu else INTERPRETER
 
 
@@ -63,18 +70,18 @@ def needs_bfloat16(dtype: str, target: Target) -> str | None:
 
 
 class Ring(NamedTuple):
-    """Shared-memory slots that one producer fills by TMA and the consumers read in turn.
+    """A ring buffer of shared-memory slots, which one producer fills by TMA and the consumers read in turn.
 
-    Every method takes the number of fills that came before, which selects the slot.
+    A method's `count` is the number of fills that came before, which selects the slot.
     """
 
-    buffers: tuple[Ref, ...]
-    full: Ref
-    free: Ref
+    buffers: tuple[Ref, ...]  # Each is [stages, ...]: a slot holds one tile of each.
+    full: Ref  # A barrier for each slot, which TMA signals when the slot's tiles have arrived.
+    free: Ref  # A barrier for each slot, which the consumers signal when they are done with it.
 
     @classmethod
     def of(cls, *tiles: tuple[Sequence[int], Any], stages: int, consumers: int) -> "Ring":
-        """The scratch types for slots that hold one tile of each (shape, dtype)."""
+        """Returns the scratch types of a ring with `stages` slots, each holding one tile of each (shape, dtype)."""
         return cls(
             tuple(plgpu.SMEM((stages, *shape), dtype) for shape, dtype in tiles),
             plgpu.Barrier(num_arrivals=len(tiles), num_barriers=stages),
@@ -86,30 +93,33 @@ class Ring(NamedTuple):
         return self.buffers[0].shape[0]
 
     def open(self) -> None:
-        """Each consumer calls this first: all slots start out free."""
+        """Marks all slots as free. Each consumer calls this first."""
         for slot in range(self.stages):
             plgpu.barrier_arrive(self.free.at[slot])
 
     def close(self) -> None:
-        """The producer calls this last, so that no barrier is left with an unseen phase."""
+        """Waits until all slots are free. The producer calls this last, so that no barrier keeps an unseen phase."""
         for slot in range(self.stages):
             plgpu.barrier_wait(self.free.at[slot])
 
     def fill(self, count: Array, *sources: Ref) -> None:
+        """Waits until the slot is free, then starts to copy one tile from each source in global memory."""
         slot = remainder(count, self.stages)
         plgpu.barrier_wait(self.free.at[slot])
         for source, buffer in zip(sources, self.buffers, strict=True):
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.full.at[slot])
 
     def wait(self, count: Array) -> list[Ref]:
+        """Waits until the slot's tiles have arrived, and returns them."""
         plgpu.barrier_wait(self.full.at[remainder(count, self.stages)])
         return self.tiles(count)
 
     def tiles(self, count: Array) -> list[Ref]:
-        """The tiles of a fill that has been waited for."""
+        """Returns the slot's tiles without waiting for them."""
         return [buffer.at[remainder(count, self.stages)] for buffer in self.buffers]
 
     def release(self, count: Array) -> None:
+        """Tells the producer that this consumer is done with the slot."""
         plgpu.barrier_arrive(self.free.at[remainder(count, self.stages)])
 
 
@@ -129,14 +139,15 @@ class Accumulator:
 
 
 class _InterpretedAccumulator(Accumulator):
-    """Reads the operands at issue and again at completion, for the race detector to see.
+    """An accumulator that reads its operands at issue and again at completion, for the race detector to see.
 
-    The interpreter's own wgmma hides its operands from the detector, and in jax 0.11.2 takes
-    none from registers. This one also refuses a read of a product that is still in flight.
+    The interpreter's own wgmma hides its operands from the detector, and in jax 0.11.2 takes none from registers. This
+    class also refuses a read of a product that is still in flight.
     """
 
     def __init__(self, value: Array, in_flight: list[tuple[Accumulator, Ref, Ref]]) -> None:
-        self._value, self._in_flight = value, in_flight
+        self._value = value
+        self._in_flight = in_flight
 
     def add(self, a: Array | Ref, b: Ref) -> None:
         self._value += jnp.dot(a[...], b[...], preferred_element_type=jnp.float32)
@@ -154,7 +165,7 @@ class _InterpretedAccumulator(Accumulator):
 
 
 def accumulate[T](chip: Chip, body: Callable[..., T], *starts: Array | tuple[int, int]) -> T:
-    """Calls `body` with an accumulator for each start: a value, or the shape of zeros."""
+    """Calls `body` with one Accumulator for each start, which is an initial value or the shape of zeros."""
     if chip.interpreted:
         in_flight: list[Any] = []
         values = [jnp.zeros(s, jnp.float32) if isinstance(s, tuple) else s for s in starts]
@@ -171,7 +182,7 @@ def accumulate[T](chip: Chip, body: Callable[..., T], *starts: Array | tuple[int
 
 
 def product(chip: Chip, a: Array | Ref, b: Ref, start: Array | None = None) -> Array:
-    """`start + a @ b`, waited for."""
+    """Returns `start + a @ b` from the tensor cores, after waiting for it."""
 
     def body(total: Accumulator) -> Array:
         total.add(a, b)
@@ -183,13 +194,15 @@ def product(chip: Chip, a: Array | Ref, b: Ref, start: Array | None = None) -> A
 def contract(
     chip: Chip, ring: Ring, count: Array, steps: Array | int, operands: Callable[..., list[tuple[Ref, Ref]]]
 ) -> list[Array]:
-    """For each pair that `operands` picks from a slot, the sum of its products over the ring's next `steps` fills.
+    """Runs a matmul's main loop over the ring's next `steps` fills, after the `count` that came before.
 
-    A step's products start before those of the step before are waited for, so the tensor cores never idle.
+    `operands` picks pairs (a, b) from a slot's tiles, and the result has the sum of `a @ b` for each pair. A step's
+    products start before those of the step before are waited for, so the tensor cores never idle.
     """
     shapes = [(a.shape[0], b.shape[1]) for a, b in operands(*ring.tiles(count))]
 
     def release(step: Array | int, pending: int) -> None:
+        """Waits for all but the `pending` latest products, then frees the slot of `step`, if there is one."""
         if not chip.interpreted:
             plgpu.wgmma_wait(pending)
 
@@ -224,7 +237,10 @@ def contract(
 
 
 def store(value: Array, staging: Ref, target: Ref, *, add: bool = False) -> None:
-    """Sends registers to global memory through `staging`, without waiting for the write."""
+    """Writes registers to global memory through the shared-memory buffer `staging`, without waiting for the write.
+
+    With `add`, the value is added atomically to what is there.
+    """
     finish_stores()
     staging[...] = value.astype(staging.dtype)
     plgpu.commit_smem()
@@ -237,10 +253,12 @@ def finish_stores() -> None:
 
 
 def zeros(columns: int) -> Array:
+    """Returns a float32 tile of zeros [ROWS, columns] in the register layout of wgmma."""
     return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
 def span(index: Array | int, size: int) -> pl.Slice:
+    """Returns the slice of tile number `index`, among tiles of `size` elements."""
     return pl.ds(index * size, size)
 
 
@@ -255,53 +273,61 @@ def load_rows(ref: Ref) -> Array:
 
 
 def by_row(x: Array, like: Array) -> Array:
+    """Broadcasts one value for each row across the columns of `like`."""
     return lax.broadcast_in_dim(x, like.shape, [0])
 
 
 def by_column(ref: Ref, like: Array) -> Array:
-    """Loads one value for each column of `like` from shared memory."""
+    """Loads one value for each column from shared memory, and broadcasts it down the rows of `like`."""
     return lax.broadcast_in_dim(plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0)), like.shape, [1])
 
 
 def unhoisted(x: Array, counter: Array) -> Array:
-    """`x`, made to look as if it changed with a loop's counter (which stays below 2**30).
+    """Returns `x`, made to look as if it changed with a loop's counter (which stays below 2**30).
 
-    Addresses derived from it are then computed where they are used, not kept in registers.
+    The compiler then computes the addresses derived from it where they are used, and does not keep them in registers.
     """
     return x + (counter >> 30)
 
 
 def remainder(x: Array, n: int) -> Array:
-    """`x % n` for x >= 0, without the sign correction that `%` compiles to."""
-    return x & (n - 1) if n & (n - 1) == 0 else lax.rem(x, jnp.int32(n))
+    """Returns `x % n` for x >= 0, without the sign correction that `%` compiles to."""
+    is_power_of_two = n & (n - 1) == 0
+    return x & (n - 1) if is_power_of_two else lax.rem(x, jnp.int32(n))
 
 
 def quotient(x: Array, n: int) -> Array:
-    """`x // n` for x >= 0."""
+    """Returns `x // n` for x >= 0, without the sign correction that `//` compiles to."""
     return lax.div(x, jnp.int32(n))
 
 
 def divide(x: Array, n: int) -> tuple[Array, Array]:
+    """Returns `divmod(x, n)` for x >= 0."""
     return quotient(x, n), remainder(x, n)
 
 
-def share[C](count: Array | int, chip: Chip, visit: Callable[[Array, C], C], carry: C) -> None:
-    """Calls `visit` on this persistent block's share of `count` pieces of work."""
-    block, blocks = lax.axis_index("block"), chip.multiprocessors
-    visits = quotient(count - block + blocks - 1, blocks)
-    lax.fori_loop(0, visits, lambda n, carry: visit(block + n * blocks, carry), carry)
+def persistent_loop[C](count: Array | int, chip: Chip, visit: Callable[[Array, C], C], carry: C) -> None:
+    """Deals `count` work items to the blocks in turn, and folds `visit(item, carry)` over this block's items."""
+    block = lax.axis_index("block")
+    blocks = chip.multiprocessors
+    rounds = quotient(count - block + blocks - 1, blocks)
+    lax.fori_loop(0, rounds, lambda n, carry: visit(block + n * blocks, carry), carry)
 
 
 def specialize(
     consumers: int, rings: Sequence[Ring], produce: Callable[[], None], consume: Callable[[Array], None]
 ) -> None:
-    """Gives the last warpgroup the loads, and its registers to the others. A lone consumer has enough."""
+    """Warp specialization: the last warpgroup runs `produce()`, and each other one `consume(its number)`.
+
+    The producer gives most of its registers to the consumers, unless there is only one, which has enough.
+    """
     warpgroup = lax.axis_index("warpgroup")
-    spare, ample = 24, 480 // consumers  # Registers a thread.
+    producer_registers = 24  # For each CUDA thread.
+    consumer_registers = 480 // consumers
 
     def consumer() -> None:
         if consumers > 1:
-            plgpu.set_max_registers(ample, action="increase")
+            plgpu.set_max_registers(consumer_registers, action="increase")
         for ring in rings:
             ring.open()
         consume(warpgroup)
@@ -309,7 +335,7 @@ def specialize(
 
     def producer() -> None:
         if consumers > 1:
-            plgpu.set_max_registers(spare, action="decrease")
+            plgpu.set_max_registers(producer_registers, action="decrease")
         produce()
         for ring in rings:
             ring.close()
@@ -318,7 +344,7 @@ def specialize(
 
 
 def launch(chip: Chip, body: Callable[..., None], *, blocks: int, warpgroups: int, **types: Any) -> Callable[..., Any]:
-    """A kernel on a grid named "block", with threads named "warpgroup"."""
+    """Wraps `body` as a kernel on a grid named "block", whose threads are named "warpgroup"."""
     return plgpu.kernel(
         body,
         grid=(blocks,),
@@ -332,7 +358,10 @@ def launch(chip: Chip, body: Callable[..., None], *, blocks: int, warpgroups: in
 
 
 def call[T](kernel: Callable[..., T], chip: Chip, *args: Any, **options: Any) -> T:
-    """Calls a kernel. Interpreted, it runs in a callback, which remat and shard_map accept."""
+    """Calls `kernel(*args, chip=chip, **options)`.
+
+    An interpreted kernel runs in a host callback, because `jax.checkpoint` and `shard_map` accept that.
+    """
     jitted = functools.partial(kernel, chip=chip, **options)
     if not chip.interpreted:
         return jitted(*args)

@@ -24,17 +24,18 @@ _LOCK = threading.Lock()
 
 @functools.cache
 def _worker() -> subprocess.Popen[bytes]:
-    """It ends when this process does, and so closes its input."""
+    """Starts the interpreter's process. It exits when its input closes, and so when this process ends."""
+    # XLA's pool has a thread for each device.
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "16", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", __name__]
-    # XLA's pool has a thread for each device. In its own session, the worker does not get Ctrl-C.
+    # In a session of its own, the worker does not get Ctrl-C.
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | settings, start_new_session=True
     )
 
 
 def interpret(kernel: functools.partial, *args: Any) -> Any:
-    """Calls a module's function, with its keywords, on NumPy arrays. A race is an error."""
+    """Calls a module-level function in the interpreter's process, on NumPy arrays. A data race is an error."""
     request = kernel.func.__module__, kernel.func.__name__, kernel.keywords, jax.tree.map(np.asarray, args)
     with _LOCK:
         worker = _worker()
@@ -53,17 +54,20 @@ def interpret(kernel: functools.partial, *args: Any) -> Any:
 
 
 def _serve() -> None:
+    """The interpreter process's main loop: unpickles each request, runs it, and replies with (result, failure)."""
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # Whatever else is printed must not mix with the replies.
     while True:  # Until the input ends.
         module, name, keywords, args = pickle.load(sys.stdin.buffer)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             try:
-                result = jax.device_get(getattr(importlib.import_module(module), name)(*args, **keywords))
+                kernel = getattr(importlib.import_module(module), name)
+                result = jax.device_get(kernel(*args, **keywords))
                 # jax 0.11.2 only prints a race.
                 failure = printed.getvalue() if "RACE DETECTED" in printed.getvalue() else None
             except Exception:
-                result, failure = None, traceback.format_exc()
+                result = None
+                failure = traceback.format_exc()
         pickle.dump((result, failure), replies)
         replies.flush()
 

@@ -1,4 +1,4 @@
-"""Names for the values that a backward pass may keep, and the policies that choose among them."""
+"""Activation checkpointing: names for the values that a backward pass may keep, and the policy that picks them."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,11 +9,15 @@ from jax.ad_checkpoint import checkpoint_name
 
 from mxla.config.training import KEPT
 
-_INPUT, _PROJECTION, _MIXED, _CHOICE = "inputs", "projections", "mixers", "choices"
+# The first three are the kinds of activation that `offload.activations` can name.
+_INPUT = "inputs"
+_PROJECTION = "projections"
+_MIXED = "mixers"
+_CHOICE = "choices"
 
 
 def name_input(x: Array) -> Array:
-    """Marks a layer's input, which is kept even without a name."""
+    """Marks a layer's input, so that it can be offloaded. It is kept even without the mark."""
     return checkpoint_name(x, _INPUT)
 
 
@@ -23,24 +27,25 @@ def save_matmul_output(x: Array) -> Array:
 
 
 def name_choice(x: Array) -> Array:
-    """Marks a decision. It is always kept, since other rounding could tip it the other way."""
+    """Marks a discrete decision, such as routing. It is always kept, since other rounding could tip it."""
     return checkpoint_name(x, _CHOICE)
 
 
 def name_mixed(x: Array) -> Array:
-    """Marks the output of a kernel that mixes positions."""
+    """Marks the output of a kernel that mixes positions, such as attention or Mamba's scan."""
     return checkpoint_name(x, _MIXED)
 
 
 def name_attention_residuals(q: Array, k: Array, v: Array, out: Array, lse: Array) -> tuple[Array, ...]:
-    return *map(save_matmul_output, (q, k, v)), name_mixed(out), name_mixed(lse)
+    """Marks what flash attention's backward pass reads, and returns it in the same order."""
+    return save_matmul_output(q), save_matmul_output(k), save_matmul_output(v), name_mixed(out), name_mixed(lse)
 
 
 def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any]:
-    """The `jax.checkpoint` policy for `train.recompute` and `offload.activations`."""
-    names = KEPT[recompute]
-    named = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[_CHOICE, *(name for name in names if name not in offloaded)],
+    """Returns the `jax.checkpoint` policy for the settings `train.recompute` and `offload.activations`."""
+    kept_names = KEPT[recompute]
+    by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[_CHOICE, *(name for name in kept_names if name not in offloaded)],
         names_which_can_be_offloaded=offloaded,
         offload_src="device",
         offload_dst="pinned_host",
@@ -49,6 +54,6 @@ def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any
     def keep(primitive: Any, *args: Any, **params: Any) -> Any:
         # JAX's own rule for cuDNN makes residuals that cannot be named.
         from_cudnn = primitive.name.startswith("dot_product_attention_fwd")
-        return (from_cudnn and _MIXED in names) or named(primitive, *args, **params)
+        return (from_cudnn and _MIXED in kept_names) or by_name(primitive, *args, **params)
 
     return keep

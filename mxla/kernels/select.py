@@ -15,7 +15,7 @@ from typing import Any
 from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.watchdog import Watchdog
 from mxla.errors import InputError
-from mxla.kernels.choice import KernelChoice, Operation, Outcome, guarded
+from mxla.kernels.choice import KernelChoice, Operation, Outcome, run_trial
 from mxla.kernels.fp8 import backends as fp8_backends
 from mxla.kernels.fp8 import check as fp8_check
 from mxla.kernels.operations import DECODE_OPERATIONS, OPERATIONS, expected_backends
@@ -139,7 +139,7 @@ def _check_fp8_kernel(target: Target, run_folder: Path | None, watchdog: Watchdo
     def measure() -> Outcome:
         return Outcome(fp8_check.error(fp8_backends.matmuls_of("pallas", target)))
 
-    outcome = guarded("the FP8 kernel", None, target, measure, run_folder, watchdog)
+    outcome = run_trial("the FP8 kernel", None, target, measure, run_folder, watchdog)
     if not outcome.is_right:
         raise InputError(
             f"The FP8 kernel does not work on this GPU ({outcome}). Use precision.compute=bfloat16, "

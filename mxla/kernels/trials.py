@@ -28,7 +28,8 @@ from mxla.errors import JobError
 
 LAUNCH_SECONDS = 30
 COMPILE_SECONDS = 600
-_COMPILER_DEATHS = 2  # Compiling takes long enough that one may be a scheduler's doing.
+# So many deaths while compiling rule a kernel out. Compiling takes long enough that one may be a scheduler's doing.
+_COMPILER_DEATHS = 2
 # The errors after which CUDA refuses all work of the process.
 _FATAL = re.compile(r"illegal[ _]|misaligned[ _]address|invalid_pc|stack_error|launch[ _](fail|time)", re.IGNORECASE)
 
@@ -36,12 +37,15 @@ _current: contextvars.ContextVar["_Trial | None"] = contextvars.ContextVar("tria
 
 
 class RuledOutError(RuntimeError):
-    """The kernel has ended an earlier process."""
+    """The kernel is not tried, because its trial has ended an earlier process."""
 
 
 @functools.cache
 def software() -> dict[str, str]:
-    """What a trial's result depends on, besides the GPU and the problem. mxla changes with any edit of its kernels."""
+    """Returns the versions that a trial's result depends on, besides the GPU and the shape.
+
+    mxla's version includes a hash of this folder, so that any edit of a kernel leads to a new trial.
+    """
     files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".json"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
     versions = {"mxla": f"{mxla.__version__}+{digest}", "jax": jax.__version__}
@@ -51,12 +55,15 @@ def software() -> dict[str, str]:
 
 @dataclasses.dataclass
 class _Trial:
-    what: str
+    """A trial in progress, and the note files that tell a later start how far it got."""
+
+    what: str  # The kernel, in the words of a message.
     notes: list[Path]
-    deaths: int  # Of earlier processes, while they compiled it.
+    deaths: int  # Earlier processes that died while they compiled it.
     watchdog: Watchdog
 
     def note(self, state: str) -> None:
+        """Records the trial's state: "compiling", "running" or "crashed". It counts this process as dead already."""
         text = json.dumps({"kernel": self.what, "state": state, "deaths": self.deaths + 1})
         for path in self.notes:
             with contextlib.suppress(OSError):  # A home folder that is full or read-only must not stop the run.
@@ -68,14 +75,15 @@ class _Trial:
 def trial(
     what: str, case: Mapping[str, Any], run_folder: Path | None = None, watchdog: Watchdog | None = None
 ) -> Iterator[None]:
-    """Guards the trial of a kernel, such as `the pallas attention kernel`, on the GPU and problem in `case`.
+    """Guards the trial of a kernel, such as `the pallas attention kernel`, on the GPU and shape in `case`.
 
-    Raises RuledOutError if it has ended a process before, and JobError if it costs this one its GPU. Any other failure
-    passes through, and is not remembered. The run folder gets a note too, since a restart may be on another machine.
-    A job passes its own watchdog, so that a hang also ends its other processes.
+    Raises RuledOutError if the trial has ended a process before, and JobError if it costs this one its GPU. Any other
+    failure passes through, and is not remembered. The run folder gets a note too, since a restart may be on another
+    machine. A job passes its own watchdog, so that a hang also ends its other processes.
     """
     key = hashlib.sha256(json.dumps([what, case, software()], sort_keys=True).encode()).hexdigest()[:16]
-    folder, notes = cache_folder("kernel-trials"), [run_folder / f"kernel-trial-{key}.json"] if run_folder else []
+    folder = cache_folder("kernel-trials")
+    notes = [run_folder / f"kernel-trial-{key}.json"] if run_folder else []
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +92,8 @@ def trial(
             notes.append(folder / f"{key}.json")
         current = _Trial(what, notes, _earlier_deaths(notes), watchdog or Watchdog())
         current.note("compiling")
-        stack.callback(_current.reset, _current.set(current))
+        token = _current.set(current)
+        stack.callback(_current.reset, token)
         try:
             with current.watchdog.expect(f"the compiling of {what}", COMPILE_SECONDS, "a fixed limit"):
                 yield
@@ -102,7 +111,10 @@ def trial(
 
 @contextlib.contextmanager
 def launching(count: int = 1) -> Iterator[None]:
-    """Within a trial, gives so many launches of compiled programs their deadline. It ends the process."""
+    """Gives `count` launches of compiled programs a deadline, past which the watchdog ends the process.
+
+    Outside a trial it does nothing.
+    """
     if (current := _current.get()) is None:
         yield
         return
@@ -114,23 +126,31 @@ def launching(count: int = 1) -> Iterator[None]:
 
 
 def first_line(failure: BaseException) -> str:
+    """Returns the first line of an exception's message, or its repr if it has no message."""
     return (str(failure).strip() or repr(failure)).splitlines()[0]
 
 
 def _earlier_deaths(notes: Sequence[Path]) -> int:
-    found = {path: json.loads(path.read_text()) for path in notes if path.exists()}
+    """Returns how many processes died while compiling this kernel, or raises RuledOutError if that rules it out.
+
+    A note that was left in any other state rules the kernel out at once.
+    """
+    stored = {path: json.loads(path.read_text()) for path in notes if path.exists()}
     how = {"running": "hung or ended", "crashed": "crashed", "compiling": "could not be compiled by"}
-    for note in found.values():
+    for note in stored.values():
         if note["state"] != "compiling" or note["deaths"] >= _COMPILER_DEATHS:
             raise RuledOutError(
                 f"it {how[note['state']]} an earlier start. It is tried again with a new mxla, JAX or driver, "
-                f"or if you delete {' and '.join(map(str, found))}"
+                f"or if you delete {' and '.join(map(str, stored))}"
             )
-    return max((note["deaths"] for note in found.values()), default=0)
+    return max((note["deaths"] for note in stored.values()), default=0)
 
 
 def _has_lost_the_gpu(failure: Exception) -> bool:
-    """A library may report a fatal error in its own words. The next use of the device then has CUDA's."""
+    """Whether CUDA will refuse all further work after this failure.
+
+    A library may report a fatal error in its own words, so the device is also used once, to get CUDA's own error.
+    """
     if _FATAL.search(str(failure)):
         return True
     try:

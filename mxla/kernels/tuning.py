@@ -19,23 +19,27 @@ TABLES = Path(__file__).with_name("tuned")
 
 
 class Table(NamedTuple):
+    """What was measured to be fastest on one GPU model."""
+
     kernels: Mapping[str, Mapping[str, Any]] = {}  # The parameters of each kernel, by its name.
     xla_options: Mapping[str, Any] = {}
 
 
 def table_path(kind: str) -> Path:
-    """The forms of one model, such as an H100's SXM and PCIe ones, share a table."""
+    """Returns the table's file for a device kind. Variants of a model, such as H100 SXM and PCIe, share one."""
     row = row_of(kind)
     name = row.name if row else "-".join(re.findall(r"\w+", kind.removeprefix("NVIDIA ")))
     return TABLES / f"{name}.json"
 
 
 def table_for(target: Target) -> Table:
+    """Returns the target's tuned table, which is empty for a CPU or a GPU that has none."""
     return read_table(table_path(target.kind)) if target.gpu else Table()
 
 
 @functools.cache
 def read_table(path: Path) -> Table:
+    """Reads a table, with only the XLA options that were measured on the installed JAX."""
     if not path.exists():
         return Table()
     stored = json.loads(path.read_text())

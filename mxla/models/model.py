@@ -1,4 +1,4 @@
-"""A network with its weights, as a Flax module."""
+"""`Model`: a sharded model with its weights, as a Flax module that users call and differentiate."""
 
 import fnmatch
 import functools
@@ -25,24 +25,22 @@ from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import BATCH, automatic
 
-_BY_TOKEN = ("tokens", "positions", "documents", "padding")
+_BY_TOKEN = ("tokens", "positions", "documents", "padding")  # The inputs of every family, each [batch, sequence].
 
 
 class Model(nnx.Module):
     """`model(tokens)` gives float32 logits [batch, sequence, vocabulary], without dropout."""
 
     def __init__(self, config: Config, network: ScannedModel, arrays: Arrays) -> None:
-        self.config, self._network = config, network
+        self.config = config
+        self._network = network
         # On a mesh with automatic axes, the caller's own array code needs no shardings.
         mesh = automatic(network.mesh)
-        self.weights = nnx.Dict(
-            {
-                key: (nnx.Param if slot.trained else nnx.Variable)(
-                    jax.device_put(arrays[key], NamedSharding(mesh, slot.spec))
-                )
-                for key, slot in network.slots.items()
-            }
-        )
+        weights = {}
+        for key, param in network.slots.items():
+            variable_type = nnx.Param if param.trained else nnx.Variable
+            weights[key] = variable_type(jax.device_put(arrays[key], NamedSharding(mesh, param.spec)))
+        self.weights = nnx.Dict(weights)
 
     def __call__(
         self,
@@ -53,41 +51,54 @@ class Model(nnx.Module):
         padding: ArrayLike | None = None,
         **others: ArrayLike,
     ) -> Array:
-        """A run of equal `documents` ids attends only to itself. `positions` default to 0, 1, ...
+        """Returns the logits. A run of equal `documents` ids attends only to itself.
 
-        `padding` is true where BERT is not to look. `others` are the inputs of the model's family.
+        `positions` default to 0, 1, ... `padding` is true where BERT is not to look. `others` are the inputs of the
+        model's family.
         """
-        given = {"tokens": tokens, "positions": positions, "documents": documents, "padding": padding}
-        return self._outputs(("logits",), given | others)["logits"]
+        inputs = {"tokens": tokens, "positions": positions, "documents": documents, "padding": padding}
+        return self._outputs(("logits",), inputs | others)["logits"]
 
     def activations(self, tokens: ArrayLike, names: str | Sequence[str] = "*", **inputs: ArrayLike) -> Arrays:
-        """What leaves each block whose name matches, such as `layers.*.mlp`, in the order in which they run."""
-        patterns, known = [names] if isinstance(names, str) else names, self._network.block_names
+        """Returns the output of each block whose name matches, such as `layers.*.mlp`, in order of execution."""
+        patterns = [names] if isinstance(names, str) else names
+        known = self._network.block_names
         for pattern in patterns:
             if not fnmatch.filter(known, pattern):
                 raise InputError(f"No block matches {pattern!r}. They are: {', '.join(known)}.")
         wanted = tuple(name for name in known if any(fnmatch.fnmatch(name, pattern) for pattern in patterns))
-        found = self._outputs(wanted, {"tokens": tokens, **inputs})
-        return {name: found[name] for name in wanted}
+        outputs = self._outputs(wanted, {"tokens": tokens, **inputs})
+        return {name: outputs[name] for name in wanted}  # jit has sorted the keys.
 
-    def _outputs(self, names: tuple[str, ...], given: Mapping[str, Any]) -> Arrays:
-        """Each name is a block's, or an entry of the last carry."""
-        inputs = {name: x if isinstance(x, Array) else np.asarray(x) for name, x in given.items() if x is not None}
-        model, shape = self.config.model, inputs["tokens"].shape
+    def _outputs(self, names: tuple[str, ...], arguments: Mapping[str, Any]) -> Arrays:
+        """Validates the inputs, runs the model, and returns the named outputs.
+
+        A name is a block's, or an entry of the last block's carry, such as "logits".
+        """
+        inputs = {
+            name: value if isinstance(value, Array) else np.asarray(value)
+            for name, value in arguments.items()
+            if value is not None
+        }
+        model = self.config.model
+        shape = inputs["tokens"].shape
         shapes = [x.shape for name, x in inputs.items() if name in _BY_TOKEN]
         if len(shape) != 2 or 0 in shape or set(shapes) != {shape}:
             raise InputError(f"Inputs must share one shape [batch, sequence], but are {shapes}.")
-        own = own_inputs(inputs, model, fixed=False)
-        if unknown := inputs.keys() - {*_BY_TOKEN, *own}:
-            raise InputError(f"This model takes {', '.join([*_BY_TOKEN, *own])}, and no {', '.join(unknown)}.")
-        inputs = {"positions": np.broadcast_to(np.arange(shape[1]), shape)} | inputs | own
-        check_values({name: np.asarray(x) for name, x in inputs.items() if not isinstance(x, jax.core.Tracer)}, model)
+        family_inputs = own_inputs(inputs, model, fixed=False)
+        accepted = [*_BY_TOKEN, *family_inputs]
+        if unknown := inputs.keys() - set(accepted):
+            raise InputError(f"This model takes {', '.join(accepted)}, and no {', '.join(unknown)}.")
+        inputs = {"positions": np.broadcast_to(np.arange(shape[1]), shape)} | inputs | family_inputs
+        concrete = {name: np.asarray(x) for name, x in inputs.items() if not isinstance(x, jax.core.Tracer)}
+        check_values(concrete, model)
         arrays = {key: self.weights[key][...] for key in self._network.slots}
         placed = {name: jnp.asarray(x, None if name == "images" else jnp.int32) for name, x in inputs.items()}
         return _predicted(self.config, self._network, names, arrays, placed)
 
 
 def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -> Kernels:
+    """Chooses the kernels of a forward pass outside training. `packed` says whether rows hold several documents."""
     target = Target.of(network.mesh.devices.flat[0], deterministic=config.train.deterministic)
     shapes = kernel_problems(
         config.model,
@@ -103,24 +114,31 @@ def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _predicted(config: Config, network: ScannedModel, names: tuple[str, ...], arrays: Arrays, inputs: Arrays) -> Arrays:
-    layout, batch = network.layout.unsplit, len(inputs["tokens"])
-    kernels, rows = prediction_kernels(config, network, packed="documents" in inputs), layout.spec(BATCH)
-    places = {name: (member, row) for member in network.blocks for row, name in enumerate(member.names)}
+    """Runs the forward pass on all devices of the model's mesh, and returns the named outputs."""
+    layout = network.layout.unsplit
+    batch = len(inputs["tokens"])
+    kernels = prediction_kernels(config, network, packed="documents" in inputs)
+    by_rows = layout.spec(BATCH)
+    # Layers that are scanned together share a stacked module, in which each has an index.
+    locations = {name: (module, index) for module in network.blocks for index, name in enumerate(module.names)}
+    captures = any(name in locations for name in names)
 
-    @jax.shard_map(mesh=automatic(network.mesh), in_specs=(network.specs, rows), out_specs=rows, check_vma=False)
+    @jax.shard_map(mesh=automatic(network.mesh), in_specs=(network.specs, by_rows), out_specs=by_rows, check_vma=False)
     def run(arrays: Arrays, inputs: Arrays) -> Arrays:
-        context = Context(inputs, None, "predict", layout, kernels, captures=not places.keys().isdisjoint(names))
-        last, carries = network.forward(arrays, context)
+        context = Context(inputs, None, "predict", layout, kernels, captures=captures)
+        last_carry, carries = network.forward(arrays, context)
 
-        def left_by(name: str) -> Array:
-            member, row = places[name]
-            stack = carries[member.label]["encoded" if part_of(name) == "encoder" else "hidden"]
-            x_BSD = stack[row] if len(member.names) > 1 else stack
+        def output_of(name: str) -> Array:
+            module, index = locations[name]
+            stack = carries[module.label]["encoded" if part_of(name) == "encoder" else "hidden"]
+            x_BSD = stack[index] if len(module.names) > 1 else stack
             return all_tiles(x_BSD, inputs, layout) if name.startswith("vision.") else x_BSD
 
-        return {name: left_by(name) if name in places else last[name] for name in names}
+        return {name: output_of(name) if name in locations else last_carry[name] for name in names}
 
-    ends = (0, -batch % layout.size(BATCH))
+    extra_rows = -batch % layout.size(BATCH)  # The batch must divide among the data-parallel devices.
     with network.matmul_precision():
-        found = run(arrays, {name: jnp.pad(x, [ends] + [(0, 0)] * (x.ndim - 1)) for name, x in inputs.items()})
-    return {name: x[: len(x) * batch // (batch + ends[1])] for name, x in found.items()}
+        padded = {name: jnp.pad(x, [(0, extra_rows)] + [(0, 0)] * (x.ndim - 1)) for name, x in inputs.items()}
+        outputs = run(arrays, padded)
+    # An output may have several entries for each row, such as an image's tiles, so it is cut in proportion.
+    return {name: x[: len(x) * batch // (batch + extra_rows)] for name, x in outputs.items()}

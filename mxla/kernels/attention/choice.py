@@ -82,7 +82,7 @@ def error(attend: Attend, shape: AttentionShape) -> float:
         expected = with_gradients(exact, q, k, v, do, jax.tree.map(lambda x: x[-1:], mask))
         return choice.worst_error(map(last_group, results), expected)
 
-    return float(compare(choice.launched(_compiled(attend), *arrays, mask), arrays, mask))
+    return float(compare(choice.compile_and_run(_compiled(attend), *arrays, mask), arrays, mask))
 
 
 @functools.lru_cache(maxsize=1)
@@ -92,4 +92,4 @@ def _compiled(attend: Attend) -> Callable[..., tuple[Array, ...]]:
 
 
 def _seconds(attend: Attend, shape: AttentionShape) -> float:
-    return choice.seconds(_compiled(attend), *sample(shape))
+    return choice.median_seconds(_compiled(attend), *sample(shape))

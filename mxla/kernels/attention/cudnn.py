@@ -1,7 +1,7 @@
 """cuDNN's fused attention under any of our masks.
 
-It knows causality and a left window by itself. Any other mask becomes a bias on the scores, which skips no tile between
-documents. From Hopper on it also has a packed form (THD), which takes each document as a sequence of its own.
+cuDNN knows causality and a left window by itself. Any other mask becomes a bias on the scores, which skips no tile
+between documents. From Hopper on it also has a packed form (THD), which takes each document as a sequence of its own.
 
 `jax.nn.dot_product_attention` offers neither the packed form nor unequal key and value sizes, so this module calls the
 private function behind it.
@@ -22,45 +22,56 @@ from mxla.kernels.target import Target
 
 MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.
 _TILE = 128  # With a bias, other lengths are refused if odd, and some give NaN gradients.
-_WIDEST = 128
-_SEGMENTS = 16  # Of a row in the packed form. cuDNN's statistics and workspace grow with them.
+_WIDEST = 128  # Channels of a head.
+_SEGMENTS = 16  # The most in a row of the packed form. cuDNN's statistics and workspace grow with them.
 
 
 def has_packed_form(target: Target) -> bool:
+    """Whether cuDNN has its packed (THD) form on this GPU: Hopper and data-centre Blackwell."""
     return int(target.capability) in (9, 10)
 
 
 def takes_heads(key_size: int, value_size: int, target: Target) -> bool:
+    """Whether cuDNN has a kernel for heads of these sizes on this GPU."""
     return max(key_size, value_size) <= _WIDEST or ((key_size, value_size) == (192, 128) and has_packed_form(target))
 
 
 def can_pack(batch: int, length: int, heads: int, key_size: int, value_size: int) -> bool:
-    """Short rows have no tile to skip. XLA gives keys and values the same offsets, which count elements in 32 bits."""
-    size, padded = max(key_size, value_size), length + _block(length)
-    return length >= 8 * _TILE and size <= _WIDEST and batch * padded * heads * _rounded(size, 8) < 2**31
+    """Whether the packed form is possible and useful at these sizes.
+
+    Short rows have no tile to skip. XLA gives keys and values the same offsets, which count elements in 32 bits.
+    """
+    head_size = max(key_size, value_size)
+    elements = batch * (length + _block_size(length)) * heads * _round_up(head_size, 8)
+    return length >= 8 * _TILE and head_size <= _WIDEST and elements < 2**31
 
 
 def attention(
     q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, mask: Mask, scale: float, *, packed_form: bool = False
 ) -> Array:
-    """The output [B, S, H, V]. A query that sees no key gets zeros."""
-    (batch, length, heads, key_size), value_size = q_BSHK.shape, v_BSGV.shape[-1]
+    """Returns the output [B, S, H, V]. A query that sees no key gets zeros.
+
+    With `packed_form`, causal attention within documents uses the packed form where `can_pack` allows it.
+    """
+    batch, length, heads, key_size = q_BSHK.shape
+    value_size = v_BSGV.shape[-1]
     packs = packed_form and mask.packed and mask.causal and can_pack(batch, length, heads, key_size, value_size)
     q, k, v = map(save_matmul_output, (q_BSHK, k_BSGK, v_BSGV))
-    if (size := max(key_size, value_size)) <= _WIDEST:
-        q, k, v = (_padded(x, 3, _rounded(size, 8)) for x in (q, k, v))
+    head_size = max(key_size, value_size)
+    if head_size <= _WIDEST:
+        q, k, v = (_pad_to(x, 3, _round_up(head_size, 8)) for x in (q, k, v))
     window = mask.window if mask.window and mask.window < length else None
     if packs:
-        out = _packed(q, k, v, mask.keys, scale, window)
+        out = _attend_packed(q, k, v, mask.keys, scale, window)
     elif mask.packed or (window and not mask.causal):
-        out = _under_mask(q, k, v, mask.keys, scale, causal=mask.causal, window=window)
+        out = _attend_masked_in_pieces(q, k, v, mask.keys, scale, causal=mask.causal, window=window)
     else:
         kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
         out = dot_product_attention(q, k, v, scale=scale, mask_type=kind, sliding_window_length=window)
     return out[..., :value_size]
 
 
-def _masked(
+def _attend_masked(
     q_BSHK: Array,
     k_BSGK: Array,
     v_BSGV: Array,
@@ -70,69 +81,79 @@ def _masked(
     causal: bool,
     window: int | None = None,
 ) -> Array:
-    """One call with the intervals as a mask. `causal` and its `window` only let cuDNN skip tiles."""
+    """Calls cuDNN once, with the intervals as a dense mask. `causal` and `window` only let it skip tiles."""
     length = q_BSHK.shape[1]
-    q, k, v, start_BS, stop_BS = (_padded(x, 1, _rounded(x.shape[1], _TILE)) for x in (q_BSHK, k_BSGK, v_BSGV, *keys))
+    q, k, v, start_BS, stop_BS = (_pad_to(x, 1, _round_up(x.shape[1], _TILE)) for x in (q_BSHK, k_BSGK, v_BSGV, *keys))
     key_S = jnp.arange(k.shape[1])
     sees_BSS = (start_BS[..., None] <= key_S) & (key_S < stop_BS[..., None])
     # cuDNN masks by a large negative bias, under which a row with no key has no sound softmax. It sees all instead.
-    blind_BS = stop_BS <= start_BS
+    sees_none_BS = stop_BS <= start_BS
     out_BSHV = dot_product_attention(
-        *(q, k, v),
-        mask=(sees_BSS | blind_BS[..., None])[:, None],
+        q,
+        k,
+        v,
+        mask=(sees_BSS | sees_none_BS[..., None])[:, None],
         scale=scale,
         mask_type=MaskType.CAUSAL if causal else MaskType.NO_MASK,
         sliding_window_length=window if causal else None,
     )[:, :length]
     # Under a causal mask every real query sees itself.
-    return out_BSHV if causal else jnp.where(blind_BS[:, :length, None, None], 0, out_BSHV)
+    return out_BSHV if causal else jnp.where(sees_none_BS[:, :length, None, None], 0, out_BSHV)
 
 
-def _under_mask(
+def _attend_masked_in_pieces(
     q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, keys: Intervals, scale: float, *, causal: bool, window: int | None
 ) -> Array:
-    """Where the whole mask would be too large, takes the queries a piece at a time."""
+    """Attends under a dense mask, a piece of the queries at a time if the whole mask would be too large."""
     batch, length = q_BSHK.shape[:2]
     rows = max(MOST_MASK_ENTRIES // (batch * k_BSGK.shape[1] * _TILE), 1) * _TILE
     if rows >= length:
-        return _masked(q_BSHK, k_BSGK, v_BSGV, keys, scale, causal=causal, window=window)
+        return _attend_masked(q_BSHK, k_BSGK, v_BSGV, keys, scale, causal=causal, window=window)
     return name_mixed(_in_pieces(_Pieces(rows, causal, scale), q_BSHK, k_BSGK, v_BSGV, keys))
 
 
 class _Pieces(NamedTuple):
-    """Barriers make each piece wait for the one before, or XLA would hold all their masks at once."""
+    """How the queries are cut into pieces that each get a call of cuDNN.
 
-    rows: int
+    In both passes a barrier makes each piece wait for the one before, or XLA would hold all their masks at once.
+    """
+
+    rows: int  # Queries in a piece.
     causal: bool
     scale: float
 
     def spans(self, length: int) -> Iterator[tuple[slice, slice]]:
-        """Each piece's queries, and the keys that they may see."""
+        """Yields each piece's queries, and the keys that they may see."""
         for first in range(0, length, self.rows):
-            yield slice(first, first + self.rows), slice(first + self.rows if self.causal else None)
+            stop = first + self.rows
+            yield slice(first, stop), slice(stop if self.causal else None)
 
     def attend(self, keys: Intervals, q: Array, k: Array, v: Array) -> Array:
-        return _masked(q, k, v, keys, self.scale, causal=False)
+        return _attend_masked(q, k, v, keys, self.scale, causal=False)
 
 
 def _forward(pieces: _Pieces, q: Array, k: Array, v: Array, keys: Intervals) -> tuple[Array, tuple]:
+    """Attends piece by piece, and saves only the inputs for the backward pass."""
     outputs: list[Array] = []
-    for own, seen in pieces.spans(q.shape[1]):
-        intervals, outputs = lax.optimization_barrier((Intervals(*(x[:, own] for x in keys)), outputs))
-        outputs.append(pieces.attend(intervals, q[:, own], k[:, seen], v[:, seen]))
+    for queries, visible in pieces.spans(q.shape[1]):
+        intervals, outputs = lax.optimization_barrier((Intervals(*(x[:, queries] for x in keys)), outputs))
+        outputs.append(pieces.attend(intervals, q[:, queries], k[:, visible], v[:, visible]))
     return jnp.concatenate(outputs, axis=1), (q, k, v, keys)
 
 
 def _backward(pieces: _Pieces, saved: tuple, do: Array) -> tuple:
     """Computes each piece's forward pass again, since cuDNN's own residuals hold its mask."""
     q, k, v, keys = saved
-    dq, dk, dv = list[Array](), jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
-    for own, seen in pieces.spans(q.shape[1]):
-        intervals, do, dk, dv = lax.optimization_barrier((Intervals(*(x[:, own] for x in keys)), do, dk, dv))
-        _, pullback = jax.vjp(functools.partial(pieces.attend, intervals), q[:, own], k[:, seen], v[:, seen])
-        own_dq, own_dk, own_dv = pullback(do[:, own])
-        dq.append(own_dq)
-        dk, dv = dk.at[:, seen].add(own_dk), dv.at[:, seen].add(own_dv)
+    dq: list[Array] = []
+    dk = jnp.zeros(k.shape, jnp.float32)
+    dv = jnp.zeros(v.shape, jnp.float32)
+    for queries, visible in pieces.spans(q.shape[1]):
+        intervals, do, dk, dv = lax.optimization_barrier((Intervals(*(x[:, queries] for x in keys)), do, dk, dv))
+        _, pullback = jax.vjp(functools.partial(pieces.attend, intervals), q[:, queries], k[:, visible], v[:, visible])
+        piece_dq, piece_dk, piece_dv = pullback(do[:, queries])
+        dq.append(piece_dq)
+        dk = dk.at[:, visible].add(piece_dk)
+        dv = dv.at[:, visible].add(piece_dv)
     return jnp.concatenate(dq, axis=1), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
@@ -140,42 +161,51 @@ _in_pieces = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_
 _in_pieces.defvjp(_forward, _backward)
 
 
-def _packed(q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, keys: Intervals, scale: float, window: int | None) -> Array:
-    """Causal attention within documents, however many they are.
+def _attend_packed(
+    q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, keys: Intervals, scale: float, window: int | None
+) -> Array:
+    """Computes causal attention within documents, however many they are.
 
-    The packed form needs a static bound on a row's documents, and a row can only bound its long ones. So a query that
+    The packed form needs a static bound on a row's documents, and only the long ones can be bounded. So a query that
     looks back a block or more goes through the packed form, and any other through a mask over two blocks of keys.
     """
     length = q_BSHK.shape[1]
-    block = _block(length)
-    q, k, v = (_padded(x, 1, _rounded(length, block)) for x in (q_BSHK, k_BSGK, v_BSGV))
-    here_S = jnp.arange(q.shape[1], dtype=jnp.int32)
-    start_BS = jnp.where(here_S < length, _padded(keys.start, 1, len(here_S)), here_S)  # Padding sees only itself.
-    far_BS = here_S - start_BS >= block
-    far_BSHV = _by_long_documents(q, k, v, start_BS == here_S, far_BS, scale, window, block)
+    block = _block_size(length)
+    q, k, v = (_pad_to(x, 1, _round_up(length, block)) for x in (q_BSHK, k_BSGK, v_BSGV))
+    position_S = jnp.arange(q.shape[1], dtype=jnp.int32)
+    start_BS = jnp.where(
+        position_S < length, _pad_to(keys.start, 1, len(position_S)), position_S
+    )  # Padding sees only itself.
+    far_BS = position_S - start_BS >= block
+    far_BSHV = _by_long_documents(q, k, v, start_BS == position_S, far_BS, scale, window, block)
     near_BSHV = _by_blocks(q, k, v, start_BS, scale, block)
     return jnp.where(far_BS[..., None, None], far_BSHV, near_BSHV)[:, :length]
 
 
 def _by_long_documents(
-    q: Array, k: Array, v: Array, opens_BS: Array, far_BS: Array, scale: float, window: int | None, block: int
+    q: Array, k: Array, v: Array, is_first_BS: Array, far_BS: Array, scale: float, window: int | None, block: int
 ) -> Array:
-    """Right in documents longer than a block.
+    """Attends through the packed form. The result is right only in documents longer than a block.
 
-    Each opens a segment, and the short ones behind it stay in that segment, where causality hides them from it. So the
-    segments cover the row, and cuDNN leaves no output or gradient unwritten.
+    Each long document opens a segment, and the short ones behind it stay in that segment, where causality hides them
+    from it. So the segments cover the row, and cuDNN leaves no output or gradient unwritten.
     """
-    batch, length = opens_BS.shape
-    here_S, count = jnp.arange(length, dtype=jnp.int32), length // block
-    opens_long_BS = opens_BS & _padded(far_BS[:, block:], 1, length)
-    # A block holds at most one such opening, and the last block none. The row's start is one too.
-    starts_BN = jnp.where(opens_long_BS & (here_S > 0), here_S, length).reshape(batch, count, block).min(axis=2)
+    batch, length = is_first_BS.shape
+    position_S = jnp.arange(length, dtype=jnp.int32)
+    count = length // block
+    starts_long_BS = is_first_BS & _pad_to(far_BS[:, block:], 1, length)
+    # A block holds the start of at most one long document, and the last block of none. The row's start is an edge too.
+    starts_BN = (
+        jnp.where(starts_long_BS & (position_S > 0), position_S, length).reshape(batch, count, block).min(axis=2)
+    )
     edges_BN = jnp.pad(jnp.sort(starts_BN, axis=1), [(0, 0), (1, 0)])
     used_BN = edges_BN < length
     offsets_BN = jnp.where(used_BN, edges_BN, -1)
     lengths_BN = jnp.where(used_BN[:, :-1], jnp.diff(edges_BN, axis=1), -1)
     return dot_product_attention(
-        *(q, k, v),
+        q,
+        k,
+        v,
         q_seqlen=lengths_BN,
         kv_seqlen=lengths_BN,
         q_offsets=offsets_BN,
@@ -187,7 +217,10 @@ def _by_long_documents(
 
 
 def _by_blocks(q: Array, k: Array, v: Array, start_BS: Array, scale: float, block: int) -> Array:
-    """Right for queries that look back less than a block: each block of them meets its own keys and those before."""
+    """Lets each block of queries attend to its own block of keys and the one before.
+
+    The result is right only for queries that look back less than a block.
+    """
 
     def blocks(x_BS: Array) -> Array:
         return x_BS.reshape(-1, block, *x_BS.shape[2:])
@@ -195,20 +228,21 @@ def _by_blocks(q: Array, k: Array, v: Array, start_BS: Array, scale: float, bloc
     def with_previous(x_BS: Array) -> Array:
         return jnp.concatenate([blocks(jnp.roll(x_BS, block, axis=1)), blocks(x_BS)], axis=1)
 
-    here_S = jnp.arange(q.shape[1], dtype=jnp.int32)
-    origin_S = (here_S // block - 1) * block
-    start_NS, stop_NS = jnp.broadcast_arrays(start_BS - origin_S, here_S + 1 - origin_S)
+    position_S = jnp.arange(q.shape[1], dtype=jnp.int32)
+    origin_S = (position_S // block - 1) * block
+    start_NS, stop_NS = jnp.broadcast_arrays(start_BS - origin_S, position_S + 1 - origin_S)
     keys = Intervals(blocks(start_NS), blocks(stop_NS))
-    return _masked(blocks(q), with_previous(k), with_previous(v), keys, scale, causal=False).reshape(q.shape)
+    return _attend_masked(blocks(q), with_previous(k), with_previous(v), keys, scale, causal=False).reshape(q.shape)
 
 
-def _block(length: int) -> int:
-    return _rounded(-(-length // _SEGMENTS), _TILE)
+def _block_size(length: int) -> int:
+    """Returns the length that separates long documents from short: a sixteenth of the row, in whole tiles."""
+    return _round_up(-(-length // _SEGMENTS), _TILE)
 
 
-def _rounded(size: int, multiple: int) -> int:
+def _round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def _padded(x: Array, axis: int, size: int) -> Array:
+def _pad_to(x: Array, axis: int, size: int) -> Array:
     return jnp.pad(x, [(0, size - x.shape[axis]) if n == axis else (0, 0) for n in range(x.ndim)])

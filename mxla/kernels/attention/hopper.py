@@ -19,28 +19,47 @@ from mxla.kernels.remat import name_attention_residuals
 
 
 class Tuning(NamedTuple):
+    """The tile sizes of each attention kernel, for one size of head."""
+
     forward: Tiling
-    queries: Tiling
-    keys: Tiling
+    queries: Tiling  # The kernel for dq.
+    keys: Tiling  # The kernel for dk and dv.
     fused: Tiling | None  # All three gradients in one kernel, where the registers allow it.
 
 
 # The defaults, by key and value size. Other heads are padded with zeros to the next row that holds them.
 TUNINGS = {
-    (64, 64): Tuning(Tiling(128, 3, 2), Tiling(128, 3, 2), Tiling(128, 3, 2), None),
-    (128, 128): Tuning(
-        Tiling(128, 2), Tiling(128, 2), Tiling(64, 3, order="early"), Tiling(64, 2, order="early", lag=1)
+    (64, 64): Tuning(
+        forward=Tiling(128, stages=3, held_stages=2),
+        queries=Tiling(128, stages=3, held_stages=2),
+        keys=Tiling(128, stages=3, held_stages=2),
+        fused=None,
     ),
-    (192, 128): Tuning(Tiling(64, 3), Tiling(64, 3), Tiling(64, 2, order="serial"), None),
+    (128, 128): Tuning(
+        forward=Tiling(128, stages=2),
+        queries=Tiling(128, stages=2),
+        keys=Tiling(64, stages=3, order="early"),
+        fused=Tiling(64, stages=2, order="early", lag=1),
+    ),
+    (192, 128): Tuning(
+        forward=Tiling(64, stages=3),
+        queries=Tiling(64, stages=3),
+        keys=Tiling(64, stages=2, order="serial"),
+        fused=None,
+    ),
 }
 
 
 def padded_sizes(key_size: int, value_size: int) -> tuple[int, int] | None:
+    """Returns the smallest key and value sizes with kernels that hold this head, or None if it is too large."""
     return next((sizes for sizes in TUNINGS if sizes[0] >= key_size and sizes[1] >= value_size), None)
 
 
 def tuning_of(sizes: tuple[int, int], chip: Chip) -> Tuning:
-    """A tuned table names each kernel with its head sizes, as in `attention_forward/128x128`."""
+    """Returns the default tile sizes for heads of these sizes, overridden by the chip's tuned table.
+
+    The table names each kernel with its head sizes, as in `attention_forward/128x128`.
+    """
 
     def tuned(kernel: str, default: Tiling) -> Tiling:
         return Tiling(**chip.tuned(f"attention_{kernel}/{sizes[0]}x{sizes[1]}", **dataclasses.asdict(default)))
@@ -50,7 +69,7 @@ def tuning_of(sizes: tuple[int, int], chip: Chip) -> Tuning:
         forward=tuned("forward", defaults.forward),
         queries=tuned("query_gradients", defaults.queries),
         keys=tuned("key_gradients", defaults.keys),
-        fused=defaults.fused and tuned("fused_gradients", defaults.fused),
+        fused=tuned("fused_gradients", defaults.fused) if defaults.fused else None,
     )
 
 
@@ -65,42 +84,58 @@ def attention(
     chip: Chip,
     deterministic: bool = False,
 ) -> tuple[Array, Array]:
-    """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S]."""
+    """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S].
+
+    The batch runs as one long sequence, whose intervals keep the rows apart. `known` is the output and log-sum-exp over
+    a longer run of keys: they are returned as they are, and the gradient is these keys' share.
+    """
     batch, length, heads, key_size = q_BSHK.shape
-    value_size, count = v_BSGV.shape[-1], batch * length
+    value_size = v_BSGV.shape[-1]
+    tokens = batch * length
     sizes = padded_sizes(key_size, value_size)
     assert sizes is not None, "the backend's choice rules out larger heads"
+    padded_key_size, padded_value_size = sizes
     tuning = tuning_of(sizes, chip)
-    if deterministic:
+    if deterministic:  # The fused kernel sums dq in no fixed order.
         tuning = tuning._replace(fused=None)
-    total = batch * max(length, k_BSGK.shape[1])  # The kernels take as many keys as queries.
-    total += -total % math.lcm(*(math.lcm(2 * tiling.held, tiling.streamed) for tiling in tuning if tiling))
+    padded_tokens = batch * max(length, k_BSGK.shape[1])  # The kernels take as many keys as queries.
+    # Every kernel needs whole streamed tiles, and whole pairs of held tiles.
+    multiple = math.lcm(*(math.lcm(2 * tiling.held, tiling.streamed) for tiling in tuning if tiling))
+    padded_tokens += -padded_tokens % multiple
 
     def flat(x_BSHK: Array, size: int) -> Array:
+        """Joins the batch's rows into one sequence, and pads its tokens and its channels."""
         x_THK = x_BSHK.reshape(-1, *x_BSHK.shape[2:])
-        return jnp.pad(x_THK, [(0, total - len(x_THK)), (0, 0), (0, size - x_THK.shape[-1])])
+        return jnp.pad(x_THK, [(0, padded_tokens - len(x_THK)), (0, 0), (0, size - x_THK.shape[-1])])
 
-    def flat_intervals(intervals: Intervals, among: int) -> Intervals:
-        offset_B1, ends = among * jnp.arange(batch, dtype=jnp.int32)[:, None], (0, total - intervals.start.size)
-        return Intervals(*(jnp.pad((x + offset_B1).ravel(), ends, constant_values=batch * among) for x in intervals))
+    def flat_intervals(intervals: Intervals, other_length: int) -> Intervals:
+        """Shifts the intervals into the joined sequence of the other side. Padding gets empty ones."""
+        offset_B1 = other_length * jnp.arange(batch, dtype=jnp.int32)[:, None]
+        padding = (0, padded_tokens - intervals.start.size)
+        end = batch * other_length
+        start_T, stop_T = (jnp.pad((x + offset_B1).ravel(), padding, constant_values=end) for x in intervals)
+        return Intervals(start_T, stop_T)
 
     if known:
-        lse_HT = jnp.pad(known[1].swapaxes(0, 1).reshape(heads, count), [(0, 0), (0, total - count)])
-        known = flat(known[0], sizes[1]), lse_HT * LOG2_E
+        known_out_BSHV, known_lse_BHS = known
+        lse_HT = jnp.pad(known_lse_BHS.swapaxes(0, 1).reshape(heads, tokens), [(0, 0), (0, padded_tokens - tokens)])
+        known = flat(known_out_BSHV, padded_value_size), lse_HT * LOG2_E
     out_THV, lse_HT = _flash(
-        flat(q_BSHK, sizes[0]),
-        flat(k_BSGK, sizes[0]),
-        flat(v_BSGV, sizes[1]),
+        flat(q_BSHK, padded_key_size),
+        flat(k_BSGK, padded_key_size),
+        flat(v_BSGV, padded_value_size),
         flat_intervals(mask.keys, k_BSGK.shape[1]),
         flat_intervals(mask.queries, length),
         known,
         _Options(scale, tuning, chip),
     )
-    out_BSHV = out_THV[:count, :, :value_size].reshape(batch, length, heads, value_size)
-    return out_BSHV, lse_HT[:, :count].reshape(heads, batch, length).swapaxes(0, 1)
+    out_BSHV = out_THV[:tokens, :, :value_size].reshape(batch, length, heads, value_size)
+    return out_BSHV, lse_HT[:, :tokens].reshape(heads, batch, length).swapaxes(0, 1)
 
 
 class _Options(NamedTuple):
+    """The static arguments of both passes."""
+
     scale: float
     tuning: Tuning
     chip: Chip
@@ -109,6 +144,7 @@ class _Options(NamedTuple):
 def _forward(
     q: Array, k: Array, v: Array, keys: Intervals, queries: Intervals, known: tuple | None, options: _Options
 ) -> tuple[tuple[Array, Array], tuple]:
+    """Runs the forward kernel. The kernels keep the log-sum-exp in base 2, and the caller gets it in base e."""
     scale, tuning, chip = options
     out, lse = known or hopper.call(forward, chip, q, k, v, keys, scale=scale, tiling=tuning.forward)
     q, k, v, out, lse = name_attention_residuals(q, k, v, out, lse)
@@ -116,11 +152,14 @@ def _forward(
 
 
 def _backward(options: _Options, residuals: tuple, cotangents: tuple[Array, Array]) -> tuple:
+    """Runs the fused kernel for all three gradients if there is one, and otherwise one for dk and dv and one for dq."""
     scale, tuning, chip = options
     q, k, v, out, lse, keys, queries = residuals
     do, dlse = cotangents
-    saved = Saved(q, k, v, do, lse, jnp.sum(out.astype(jnp.float32) * do, axis=-1).T - dlse)
-    tiling, fused = tuning.fused or tuning.keys, bool(tuning.fused)
+    delta_HT = jnp.sum(out.astype(jnp.float32) * do, axis=-1).T - dlse
+    saved = Saved(q, k, v, do, lse, delta_HT)
+    tiling = tuning.fused or tuning.keys
+    fused = bool(tuning.fused)
     dq, dk, dv = hopper.call(key_gradients, chip, saved, queries, scale=scale, tiling=tiling, with_queries=fused)
     if dq is None:
         dq = hopper.call(query_gradients, chip, saved, keys, scale=scale, tiling=tuning.queries)

@@ -20,7 +20,7 @@ from mxla.kernels import hopper
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring
 
-type Visit = Callable[[Array, Array, Array, Array], Array]
+type Visit = Callable[[Array, Array, Array, Array], Array]  # See `Schedule.run`.
 
 LOG2_E = math.log2(math.e)
 
@@ -33,17 +33,17 @@ class Saved(NamedTuple):
     v_TGV: Ref
     do_THV: Ref
     lse_HT: Ref  # In base 2.
-    delta_HT: Ref  # The sum of output times output gradient.
+    delta_HT: Ref  # The sum of output times output gradient, less the log-sum-exp's gradient.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """One kernel's sizes."""
+    """One attention kernel's tile sizes and pipelining. The field names are keys in the tuned tables."""
 
     streamed: int  # Tokens in a streamed tile.
     stages: int  # Streamed tiles in shared memory.
     held_stages: int = 1  # 2 loads the next held tile while this one is in use.
-    consumers: int = 2
+    consumers: int = 2  # Warpgroups that multiply. Each takes 64 rows of the held tile.
     # Key gradients only. `early` starts dv before dp is read; `serial` starts both after the
     # scores are rounded. Each holds fewer registers and overlaps less than the one before.
     order: Literal["early", "late", "serial"] = "late"
@@ -51,21 +51,24 @@ class Tiling:
 
     @property
     def held(self) -> int:
+        """The tokens in a held tile."""
         return self.consumers * ROWS
 
     def held_ring(self, dtype: DTypeLike, *widths: int) -> Ring:
-        """Slots for a held tile of each width, then for its intervals' starts and stops."""
-        tiles = [((self.held, width), dtype) for width in widths] + [((self.held,), jnp.int32)] * 2
-        return Ring.of(*tiles, stages=self.held_stages, consumers=self.consumers)
+        """Returns a ring whose slots hold a held tile of each width, then its intervals' starts and stops."""
+        matrices = [((self.held, width), dtype) for width in widths]
+        bounds = ((self.held,), jnp.int32)
+        return Ring.of(*matrices, bounds, bounds, stages=self.held_stages, consumers=self.consumers)
 
     def streamed_ring(self, dtype: DTypeLike, *widths: int, vectors: int = 0) -> Ring:
-        """Slots for a streamed tile of each width, then for float32 vectors."""
-        tiles = [((self.streamed, width), dtype) for width in widths] + [((self.streamed,), jnp.float32)] * vectors
-        return Ring.of(*tiles, stages=self.stages, consumers=self.consumers)
+        """Returns a ring whose slots hold a streamed tile of each width, then so many float32 vectors."""
+        matrices = [((self.streamed, width), dtype) for width in widths]
+        float_vectors = [((self.streamed,), jnp.float32)] * vectors
+        return Ring.of(*matrices, *float_vectors, stages=self.stages, consumers=self.consumers)
 
 
 class Spans(NamedTuple):
-    """What a kernel reads of the mask."""
+    """The mask as a kernel reads it: each token's interval, and the streamed tiles that each held tile needs."""
 
     start_T: Ref
     stop_T: Ref
@@ -73,13 +76,16 @@ class Spans(NamedTuple):
 
     @classmethod
     def of(cls, intervals: Intervals, tiling: Tiling) -> "Spans":
+        """Works out each held tile's Span in XLA, before the kernel runs."""
         start_NR, stop_NR = (x.reshape(-1, tiling.held) for x in intervals)
         size = tiling.streamed
         # Every tile takes at least one step, also when it is all padding.
         first_N = jnp.minimum(start_NR.min(1) // size, intervals.start.size // size - 1)
         steps_N = jnp.maximum(pl.cdiv(stop_NR.max(1), size) - first_N, 1)
-        clear = pl.cdiv(start_NR.max(1), size), stop_NR.min(1) // size
-        return cls(*intervals, jnp.stack([first_N, steps_N, *clear], axis=1))
+        unmasked_start_N = pl.cdiv(start_NR.max(1), size)
+        unmasked_stop_N = stop_NR.min(1) // size
+        table_N4 = jnp.stack([first_N, steps_N, unmasked_start_N, unmasked_stop_N], axis=1)
+        return cls(intervals.start, intervals.stop, table_N4)
 
     def span(self, tile: Array) -> "Span":
         return Span(*(self.table_N4[tile, field] for field in range(4)))
@@ -89,15 +95,15 @@ class Spans(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The streamed tiles that a held tile meets; those in the clear range need no mask."""
+    """The run of streamed tiles that one held tile needs."""
 
     first: Array
-    steps: Array
-    clear_start: Array
-    clear_stop: Array
+    steps: Array  # How many, from the first on.
+    unmasked_start: Array  # The tiles from here to `unmasked_stop` lie within every row's interval.
+    unmasked_stop: Array
 
     def masked(self, x_RC: Array, step: Array, intervals: Sequence[Ref], fill: float) -> Array:
-        """Replaces the entries of this step's tile that lie outside their row's interval."""
+        """Replaces by `fill` the entries of this step's tile that lie outside their row's interval."""
         tile = self.first + step
 
         def apply() -> Array:
@@ -111,7 +117,7 @@ class Span(NamedTuple):
             # One unsigned comparison checks both ends.
             return jnp.where(offset_RC.astype(jnp.uint32) < width_RC, x_RC, fill)
 
-        return lax.cond((tile < self.clear_start) | (tile >= self.clear_stop), apply, lambda: x_RC)
+        return lax.cond((tile < self.unmasked_start) | (tile >= self.unmasked_stop), apply, lambda: x_RC)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,27 +141,34 @@ class Schedule:
 
     @property
     def occupancy(self) -> float:
-        """The share of the SMs' time that has work."""
+        """The fraction of the SMs' time that has work."""
         rounds = -(-self.pairs // self.blocks)
         return self.pairs / (rounds * self.chip.multiprocessors)
 
     def run(self, visit: Visit) -> None:
-        """Calls `visit(head, tile, tiles so far, steps so far)`, which returns its steps."""
+        """Calls `visit(head, tile, tiles done, steps done)` on each of this block's tiles. It returns its own steps."""
         block = lax.axis_index("block")
 
-        def body(visits: Array, steps: Array) -> Array:
-            pair = block + (visits >> 1) * self.blocks
-            head, early = hopper.quotient(pair, self.tiles // 2), hopper.remainder(pair, self.tiles // 2)
-            tile = jnp.where(visits & 1 == 1, early, self.tiles - 1 - early)
-            return steps + visit(head, tile, visits, steps)
+        def body(tiles_done: Array, steps: Array) -> Array:
+            pair = block + (tiles_done >> 1) * self.blocks
+            head = hopper.quotient(pair, self.tiles // 2)
+            early = hopper.remainder(pair, self.tiles // 2)
+            tile = jnp.where(tiles_done & 1 == 1, early, self.tiles - 1 - early)
+            return steps + visit(head, tile, tiles_done, steps)
 
         rounds = hopper.quotient(self.pairs - block + self.blocks - 1, self.blocks)
         lax.fori_loop(0, 2 * rounds, body, jnp.int32(0))
 
     def run_specialized(self, consumers: int, rings: Sequence[Ring], load: Visit, visit: Callable[..., Array]) -> None:
-        """The producer runs `load`, and each consumer `visit` with its number first."""
-        hopper.specialize(consumers, rings, lambda: self.run(load), lambda me: self.run(functools.partial(visit, me)))
+        """Runs the schedule with `load` in the producer warpgroup, and with `visit` in each consumer.
+
+        `visit` gets the consumer's number as its first argument.
+        """
+        hopper.specialize(
+            consumers, rings, lambda: self.run(load), lambda warpgroup: self.run(functools.partial(visit, warpgroup))
+        )
 
 
 def tokens(tile: Array, size: int) -> pl.Slice:
+    """Returns the slice of tokens in tile number `tile`, among tiles of `size` tokens."""
     return pl.ds(tile * size, size)

@@ -9,8 +9,8 @@ from mxla.kernels.attention.mask import Mask
 
 def attention(q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, mask: Mask, scale: float) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S], in float32."""
-    share = q_BSHK.shape[2] // k_BSGK.shape[2]
-    k_BSHK, v_BSHV = (jnp.repeat(x.astype(jnp.float32), share, axis=2) for x in (k_BSGK, v_BSGV))
+    heads_per_group = q_BSHK.shape[2] // k_BSGK.shape[2]
+    k_BSHK, v_BSHV = (jnp.repeat(x.astype(jnp.float32), heads_per_group, axis=2) for x in (k_BSGK, v_BSGV))
     s_BHSS = scale * jnp.einsum("bqhk,bchk->bhqc", q_BSHK.astype(jnp.float32), k_BSHK, precision="highest")
     start, stop = (x[:, None, :, None] for x in mask.keys)
     key_S = jnp.arange(k_BSHK.shape[1])

@@ -11,25 +11,32 @@ from jax import Array, lax
 from mxla.kernels.attention.mask import Intervals, Mask
 from mxla.kernels.remat import name_attention_residuals
 
-_NO_PEAK = -1e30
+_NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp(-inf) and not NaN.
 _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class Dropout(NamedTuple):
-    """A weight's draw follows its row's and head's key, and the places of its two tokens in the whole sequence."""
+    """Attention dropout that does not depend on tiling or on the parallel layout.
+
+    Whether a weight is dropped follows from the key of its row and head, and from the positions of its two tokens in
+    the whole sequence.
+    """
 
     rate: float
-    keys_BH: Array
-    places: tuple[Array, Array] | None = None  # Of the queries and of the keys. Default: 0, 1, ...
+    keys_BH: Array  # A random key for each row and head.
+    places: tuple[Array, Array] | None = None  # The positions of the queries and of the keys. Default: 0, 1, ...
 
 
-class _Draws(NamedTuple):
+class _TiledDropout(NamedTuple):
+    """Dropout's random keys, with the positions of the queries and of the keys cut into tiles."""
+
     keys_BH: Array
     queries_NR: Array
     keys_NC: Array
 
 
 def tile_size(length: int) -> int:
+    """Returns the tokens in a tile of queries or keys, for a sequence of this length."""
     return min(length, 128 if length <= 1024 else 1024)
 
 
@@ -45,39 +52,49 @@ def attention(
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S].
 
-    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1.
+    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1. `known` is the output and
+    log-sum-exp over a longer run of keys: they are returned as they are, and the gradient is these keys' share.
     """
     batch, length, heads, _ = q_BSHK.shape
     groups = k_BSGK.shape[2]
 
     def tiled(x_BS: Array) -> Array:
-        """[B, S, ...] as [tiles, B, size, ...]. Padding queries get empty intervals."""
+        """Reshapes [B, S, ...] to [tiles, B, size, ...]. Padding queries get empty intervals."""
         size = tile_size(x_BS.shape[1])
         x_BS = jnp.pad(x_BS, [(0, 0), (0, -x_BS.shape[1] % size)] + [(0, 0)] * (x_BS.ndim - 2))
         return x_BS.reshape(len(x_BS), -1, size, *x_BS.shape[2:]).swapaxes(0, 1)
 
     def by_query(x_BSH: Array) -> Array:
-        """[tiles, B, G, Q, size, ...]. Q counts the query heads of a group."""
+        """Tiles an array that has query heads, as [tiles, B, G, Q, size, ...]."""
         return jnp.moveaxis(tiled(x_BSH.reshape(batch, length, groups, heads // groups, *x_BSH.shape[3:])), 2, 4)
 
     k_NBGCK, v_NBGCV = (tiled(x).swapaxes(2, 3) for x in (k_BSGK, v_BSGV))
-    rate, draws = 0.0, None
+    rate = 0.0
+    seeds = None
     if dropout:
-        places = dropout.places or (jnp.arange(length), jnp.arange(k_BSGK.shape[1]))
-        rate, draws = dropout.rate, _Draws(dropout.keys_BH, *(tiled(x[None])[:, 0] for x in places))
-    visible, known = Intervals(*map(tiled, mask.keys)), known and (by_query(known[0]), by_query(known[1].mT))
+        positions = dropout.places or (jnp.arange(length), jnp.arange(k_BSGK.shape[1]))
+        queries_NR, keys_NC = (tiled(positions_S[None])[:, 0] for positions_S in positions)
+        rate = dropout.rate
+        seeds = _TiledDropout(dropout.keys_BH, queries_NR, keys_NC)
+    visible = Intervals(tiled(mask.keys.start), tiled(mask.keys.stop))
+    if known:
+        known_out_BSHV, known_lse_BHS = known
+        known = by_query(known_out_BSHV), by_query(known_lse_BHS.mT)
     bias_GQN = None
     if bias_HN is not None:
         padding = -length % k_NBGCK.shape[3]
         bias_GQN = jnp.pad(bias_HN, [(0, 0), (padding, padding)]).reshape(groups, heads // groups, -1)
-    out_NBGQRV, lse_NBGQR = _flash(by_query(q_BSHK), k_NBGCK, v_NBGCV, bias_GQN, visible, draws, known, scale, rate)
+    out_NBGQRV, lse_NBGQR = _flash(by_query(q_BSHK), k_NBGCK, v_NBGCV, bias_GQN, visible, seeds, known, scale, rate)
     out_BSHV = out_NBGQRV.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, heads, v_BSGV.shape[-1])
-    return out_BSHV[:, :length], jnp.moveaxis(lse_NBGQR, 0, 3).reshape(batch, heads, -1)[..., :length]
+    out_BSHV = out_BSHV[:, :length]
+    lse_BHS = jnp.moveaxis(lse_NBGQR, 0, 3).reshape(batch, heads, -1)
+    return out_BSHV, lse_BHS[..., :length]
 
 
-def _over_keys[T](rows: Intervals, k_NBGCK: Array, step: Callable[[Array, T], T], start: T) -> T:
+def _fold_key_tiles[T](rows: Intervals, k_NBGCK: Array, step: Callable[[Array, T], T], start: T) -> T:
     """Folds `step` over the tiles of keys that any of these queries sees."""
-    tiles, size = len(k_NBGCK), k_NBGCK.shape[3]
+    tiles = len(k_NBGCK)
+    size = k_NBGCK.shape[3]
     if tiles == 1:
         return step(jnp.int32(0), start)
     first = jnp.min(rows.start, where=rows.stop > 0, initial=tiles * size) // size
@@ -85,7 +102,11 @@ def _over_keys[T](rows: Intervals, k_NBGCK: Array, step: Callable[[Array, T], T]
 
 
 def _tile_of_bias(bias_GQN: Array, ahead: Array, size: int) -> Array:
-    """For keys that are so many tiles ahead. Rows one shorter than a period each start one place earlier in it."""
+    """Returns the bias [G, Q, size, size] between a tile of queries and the keys that are `ahead` tiles further on.
+
+    It needs no gather: the distances are repeated, and read in rows one shorter than their period, so that each row
+    starts one place earlier.
+    """
     window_GQN = lax.dynamic_slice_in_dim(bias_GQN, bias_GQN.shape[2] // 2 + (ahead - 1) * size + 1, 2 * size - 1, 2)
     periods_GQN = jnp.tile(jnp.pad(window_GQN, [(0, 0), (0, 0), (0, 1)]), size)[..., :-size]
     return periods_GQN.reshape(*bias_GQN.shape[:2], size, -1)[..., size - 1 :]
@@ -94,6 +115,7 @@ def _tile_of_bias(bias_GQN: Array, ahead: Array, size: int) -> Array:
 def _scores(
     q_BGQRK: Array, k_BGCK: Array, bias_GQN: Array | None, rows: Intervals, row: Array, column: Array, scale: float
 ) -> Array:
+    """Returns the scaled, biased and masked scores of query tile number `row` against key tile number `column`."""
     key_C = column * k_BGCK.shape[2] + jnp.arange(k_BGCK.shape[2])
     start, stop = (x[:, None, None, :, None] for x in rows)
     s_BGQRC = scale * _dot("bgqrk,bgck->bgqrc", q_BGQRK, k_BGCK)
@@ -102,12 +124,13 @@ def _scores(
     return jnp.where((start <= key_C) & (key_C < stop), s_BGQRC, -jnp.inf)
 
 
-def _drop(x_BGQRC: Array, draws: _Draws | None, row: Array, column: Array, rate: float) -> Array:
-    if draws is None:
+def _drop(x_BGQRC: Array, seeds: _TiledDropout | None, row: Array, column: Array, rate: float) -> Array:
+    """Applies dropout to the tile of weights, or of their gradients, at this row and column of tiles."""
+    if seeds is None:
         return x_BGQRC
-    keys = draws.keys_BH.ravel()
-    for places in (draws.queries_NR[row], draws.keys_NC[column]):
-        keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys, places).ravel()
+    keys = seeds.keys_BH.ravel()
+    for positions in (seeds.queries_NR[row], seeds.keys_NC[column]):
+        keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys, positions).ravel()
     kept_BGQRC = jax.random.key_data(keys)[:, 0].reshape(x_BGQRC.shape) >= jnp.uint32(int(rate * 2**32))
     return jnp.where(kept_BGQRC, x_BGQRC / (1 - rate), 0)
 
@@ -118,51 +141,55 @@ def _forward(
     v: Array,
     bias: Array | None,
     visible: Intervals,
-    draws: _Draws | None,
+    seeds: _TiledDropout | None,
     known: tuple | None,
     scale: float,
     rate: float,
 ) -> tuple[tuple[Array, Array], tuple]:
+    """Flash attention's forward pass on tiled operands: an online softmax over the key tiles of each query tile."""
+
     def attend(inputs: tuple[Array, Array, Intervals]) -> tuple[Array, Array]:
         row, q_BGQRK, rows = inputs
 
         def step(column: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            out, old_peak, total = carry
+            out, old_max, row_sum = carry
             s = _scores(q_BGQRK, k[column], bias, rows, row, column, scale)
-            peak = jnp.maximum(old_peak, s.max(-1, keepdims=True))
-            p, decay = jnp.exp(s - peak), jnp.exp(old_peak - peak)
-            kept = _drop(p, draws, row, column, rate).astype(v.dtype)
-            out = out * decay + _dot("bgqrc,bgcv->bgqrv", kept, v[column])
-            return out, peak, total * decay + p.sum(-1, keepdims=True)
+            row_max = jnp.maximum(old_max, s.max(-1, keepdims=True))
+            p = jnp.exp(s - row_max)
+            rescale = jnp.exp(old_max - row_max)
+            kept = _drop(p, seeds, row, column, rate).astype(v.dtype)
+            out = out * rescale + _dot("bgqrc,bgcv->bgqrv", kept, v[column])
+            return out, row_max, row_sum * rescale + p.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((*q_BGQRK.shape[:-1], 1), jnp.float32)
-        start: tuple[Array, ...] = (zeros.repeat(v.shape[-1], axis=-1), zeros + _NO_PEAK, zeros)
-        out, peak, total = _over_keys(rows, k, step, start)
-        total = jnp.maximum(total, 1e-30)  # Padding rows meet no key.
-        return (out / total).astype(v.dtype), (peak + jnp.log(total))[..., 0]
+        start: tuple[Array, ...] = (zeros.repeat(v.shape[-1], axis=-1), zeros + _NO_MAX, zeros)
+        out, row_max, row_sum = _fold_key_tiles(rows, k, step, start)
+        row_sum = jnp.maximum(row_sum, 1e-30)  # Padding rows meet no key.
+        return (out / row_sum).astype(v.dtype), (row_max + jnp.log(row_sum))[..., 0]
 
     out, lse = known or lax.map(attend, (jnp.arange(len(q)), q, visible))
     q, k, v, out, lse = name_attention_residuals(q, k, v, out, lse)
-    return (out, lse), (q, k, v, bias, out, lse, visible, draws)
+    return (out, lse), (q, k, v, bias, out, lse, visible, seeds)
 
 
 def _backward(scale: float, rate: float, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
-    q, k, v, bias, out, lse, visible, draws = saved
+    """Flash attention's backward pass, which recomputes each tile's weights from the saved log-sum-exp."""
+    q, k, v, bias, out, lse, visible, seeds = saved
     do, dlse = cotangents
     delta = jnp.sum(out.astype(jnp.float32) * do, axis=-1) - dlse
 
-    def visit(totals: tuple, inputs: tuple) -> tuple[tuple, Array]:
+    def query_tile(totals: tuple, inputs: tuple) -> tuple[tuple, Array]:
         row, q_BGQRK, do_BGQRV, lse_BGQR, delta_BGQR, rows = inputs
 
         def step(column: Array, carry: tuple) -> tuple:
             dq, dk, dv, d_bias = carry
             p = jnp.exp(_scores(q_BGQRK, k[column], bias, rows, row, column, scale) - lse_BGQR[..., None])
-            dp = _drop(_dot("bgqrv,bgcv->bgqrc", do_BGQRV, v[column]), draws, row, column, rate)
+            dp = _drop(_dot("bgqrv,bgcv->bgqrc", do_BGQRV, v[column]), seeds, row, column, rate)
             ds = (scale * p * (dp - delta_BGQR[..., None])).astype(q.dtype)
             if bias is not None:
-                tile = functools.partial(_tile_of_bias, ahead=column - row, size=k.shape[3])
-                d_bias += jax.vjp(tile, bias)[1]((p * (dp - delta_BGQR[..., None])).sum(axis=0))[0]
-            kept = _drop(p, draws, row, column, rate).astype(v.dtype)
+                _, pullback = jax.vjp(functools.partial(_tile_of_bias, ahead=column - row, size=k.shape[3]), bias)
+                d_bias += pullback((p * (dp - delta_BGQR[..., None])).sum(axis=0))[0]
+            kept = _drop(p, seeds, row, column, rate).astype(v.dtype)
             return (
                 dq + _dot("bgqrc,bgck->bgqrk", ds, k[column]),
                 _add_to_tile(dk, column, _dot("bgqrc,bgqrk->bgck", ds, q_BGQRK)),
@@ -171,11 +198,11 @@ def _backward(scale: float, rate: float, saved: tuple, cotangents: tuple[Array, 
             )
 
         start: tuple[Array, ...] = (jnp.zeros(q_BGQRK.shape, jnp.float32), *totals)
-        dq, *others = _over_keys(rows, k, step, start)
-        return tuple(others), dq.astype(q.dtype)
+        dq, dk, dv, d_bias = _fold_key_tiles(rows, k, step, start)
+        return (dk, dv, d_bias), dq.astype(q.dtype)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v, bias))
-    (dk, dv, d_bias), dq = lax.scan(visit, zeros, (jnp.arange(len(q)), q, do, lse, delta, visible))
+    (dk, dv, d_bias), dq = lax.scan(query_tile, zeros, (jnp.arange(len(q)), q, do, lse, delta, visible))
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), d_bias, None, None, None
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.kernels.choice import launched, worst_error
+from mxla.kernels.choice import compile_and_run, worst_error
 from mxla.kernels.fp8 import xla
 from mxla.kernels.fp8.backends import Matmuls
 from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
@@ -14,7 +14,7 @@ from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
 
 def error(matmuls: Matmuls, width: int = 384, hidden: int = 512) -> float:
     """Returns the larger relative error of the two grouped matmuls, for experts of `width` x `hidden`."""
-    return float(launched(jax.jit(functools.partial(_error, matmuls, width, hidden))))
+    return float(compile_and_run(jax.jit(functools.partial(_error, matmuls, width, hidden))))
 
 
 def _error(matmuls: Matmuls, width: int, hidden: int) -> Array:

@@ -18,78 +18,106 @@ from jax.typing import DTypeLike
 from mxla.kernels import hopper
 from mxla.kernels.fp8.scaling import BLOCK, Scaled
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, span
-from mxla.kernels.moe.hopper_products import place
-from mxla.kernels.moe.rows import owners
+from mxla.kernels.moe.hopper_products import tile_coordinates
+from mxla.kernels.moe.rows import tile_experts
 
 _CONSUMERS = BLOCK // ROWS
 
 
-class _Job(NamedTuple):
-    """One tile of the output."""
+class _Tile(NamedTuple):
+    """One tile of the output, and the operands that it sums over."""
 
     row: Array
     column: Array
     right: Array | int  # Which of the right operand's matrices.
-    out: Array | int
-    first: Array | int  # Blocks of the contraction.
-    steps: Array | int
+    out: Array | int  # Which of the output's matrices.
+    first: Array | int  # The first block of the contraction.
+    steps: Array | int  # How many blocks of the contraction.
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "by_rows", "chip"))
 def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows: bool, chip: Chip) -> Array:
-    """[M, K] and [G, N, K] in whole blocks, with scales [K / 128, M] and [G, K / 128, N]."""
-    (height, depth), width, experts = a.values.shape, b.values.shape[1], len(edges_E1) - 1
+    """Multiplies a [M, K] by b [G, N, K], both in whole blocks, with scales [K / 128, M] and [G, K / 128, N].
+
+    With `by_rows`, the edges group the rows of `a`, and the result is [1, M, N]. Without, they group the contraction,
+    and it is [E, M, N].
+    """
+    height, depth = a.values.shape
+    width = b.values.shape[1]
+    experts = len(edges_E1) - 1
     # On jax 0.11.2 two sums spill from the registers in a loop of unknown length.
-    count = 2 if by_rows and width % (2 * BLOCK) == 0 else 1
-    rows, columns = height // BLOCK, width // (count * BLOCK)
-    tuned = chip.tuned(f"fp8_product/{count * BLOCK}", stages=5 - count, band=8)
+    blocks_per_tile = 2 if by_rows and width % (2 * BLOCK) == 0 else 1
+    rows = height // BLOCK
+    columns = width // (blocks_per_tile * BLOCK)
+    tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=5 - blocks_per_tile, band=8)
 
-    def fp8_product(a: Scaled, b: Scaled, edges: Ref, owner: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
-        def run(visit: Callable[[_Job, Array], None]) -> None:
-            def body(number: Array, done: Array) -> Array:
+    def fp8_product(a: Scaled, b: Scaled, edges: Ref, expert_of: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
+        def run(visit: Callable[[_Tile, Array], None]) -> None:
+            """Calls `visit(tile, steps done)` on each of this block's output tiles."""
+
+            def body(number: Array, steps_done: Array) -> Array:
                 if by_rows:
-                    row, column = place(number, edges[experts], columns, tuned["band"])
-                    job = _Job(row, column, owner[row], 0, 0, depth // BLOCK)
+                    row, column = tile_coordinates(number, edges[experts], columns, tuned["band"])
+                    tile = _Tile(row, column, right=expert_of[row], out=0, first=0, steps=depth // BLOCK)
                 else:
-                    expert, tile = hopper.divide(number, rows * columns)
-                    row, column = place(tile, rows, columns, tuned["band"])
-                    job = _Job(row, column, 0, expert, edges[expert], edges[expert + 1] - edges[expert])
-                visit(job, done)
-                return done + job.steps
+                    expert, within_expert = hopper.divide(number, rows * columns)
+                    row, column = tile_coordinates(within_expert, rows, columns, tuned["band"])
+                    first = edges[expert]
+                    steps = edges[expert + 1] - edges[expert]
+                    tile = _Tile(row, column, right=0, out=expert, first=first, steps=steps)
+                visit(tile, steps_done)
+                return steps_done + tile.steps
 
-            hopper.share((edges[experts] if by_rows else experts * rows) * columns, chip, body, jnp.int32(0))
+            all_rows = edges[experts] if by_rows else experts * rows
+            hopper.persistent_loop(all_rows * columns, chip, body, jnp.int32(0))
 
-        def load(job: _Job, done: Array) -> None:
-            @pl.loop(0, job.steps)
+        def load(tile: _Tile, steps_done: Array) -> None:
+            @pl.loop(0, tile.steps)
             def _(step: Array) -> None:
-                block, spans = job.first + step, [span(job.column * count + n, BLOCK) for n in range(count)]
+                block = tile.first + step
+                spans = [span(tile.column * blocks_per_tile + n, BLOCK) for n in range(blocks_per_tile)]
                 ring.fill(
-                    done + step,
-                    a.values.at[span(job.row, BLOCK), span(block, BLOCK)],
-                    a.scales.at[block, span(job.row, BLOCK)],
-                    *(b.values.at[job.right, part, span(block, BLOCK)] for part in spans),
-                    *(b.scales.at[job.right, block, part] for part in spans),
+                    steps_done + step,
+                    a.values.at[span(tile.row, BLOCK), span(block, BLOCK)],
+                    a.scales.at[block, span(tile.row, BLOCK)],
+                    *(b.values.at[tile.right, part, span(block, BLOCK)] for part in spans),
+                    *(b.scales.at[tile.right, block, part] for part in spans),
                 )
 
-        def finish(me: Array, job: _Job, done: Array) -> None:
+        def consume(warpgroup: Array, tile: _Tile, steps_done: Array) -> None:
+            """A consumer's work for its 64 rows of one tile: scale and add each block's product, then store."""
+
             def add(step: Array, totals: list[Array]) -> list[Array]:
-                left, left_scales, *right = ring.wait(done + step)
-                scales_R, sums = hopper.load_rows(left_scales.at[span(me, ROWS)]), []
-                for total_RC, values, scales in zip(totals, right[:count], right[count:], strict=True):
-                    y_RC = hopper.product(chip, left.at[span(me, ROWS)], values.transpose((1, 0)))
+                left, left_scales, *right = ring.wait(steps_done + step)
+                scales_R = hopper.load_rows(left_scales.at[span(warpgroup, ROWS)])
+                sums = []
+                right_values = right[:blocks_per_tile]
+                right_scales = right[blocks_per_tile:]
+                for total_RC, values, scales in zip(totals, right_values, right_scales, strict=True):
+                    y_RC = hopper.product(chip, left.at[span(warpgroup, ROWS)], values.transpose((1, 0)))
                     sums.append(total_RC + y_RC * hopper.by_row(scales_R, y_RC) * hopper.by_column(scales, y_RC))
                 plgpu.commit_smem()  # Orders the scales' reads before the refill.
-                ring.release(done + step)
+                ring.release(steps_done + step)
                 return sums
 
-            for n, y_RC in enumerate(lax.fori_loop(0, job.steps, add, [hopper.zeros(BLOCK)] * count)):
-                target = out.at[job.out, span(job.row * _CONSUMERS + me, ROWS), span(job.column * count + n, BLOCK)]
-                hopper.store(y_RC, staging.at[me], target)
+            results = lax.fori_loop(0, tile.steps, add, [hopper.zeros(BLOCK)] * blocks_per_tile)
+            for n, y_RC in enumerate(results):
+                target = out.at[
+                    tile.out,
+                    span(tile.row * _CONSUMERS + warpgroup, ROWS),
+                    span(tile.column * blocks_per_tile + n, BLOCK),
+                ]
+                hopper.store(y_RC, staging.at[warpgroup], target)
 
-        hopper.specialize(_CONSUMERS, [ring], lambda: run(load), lambda me: run(functools.partial(finish, me)))
+        hopper.specialize(
+            _CONSUMERS, [ring], lambda: run(load), lambda warpgroup: run(functools.partial(consume, warpgroup))
+        )
 
-    left, right, scales = ((BLOCK, BLOCK), a.values.dtype), ((BLOCK, BLOCK), b.values.dtype), ((BLOCK,), jnp.float32)
-    ring = Ring.of(left, scales, *[right] * count, *[scales] * count, stages=tuned["stages"], consumers=_CONSUMERS)
+    left = ((BLOCK, BLOCK), a.values.dtype)
+    right = ((BLOCK, BLOCK), b.values.dtype)
+    scales = ((BLOCK,), jnp.float32)
+    slot = [left, scales] + [right] * blocks_per_tile + [scales] * blocks_per_tile
+    ring = Ring.of(*slot, stages=tuned["stages"], consumers=_CONSUMERS)
     kernel = hopper.launch(
         chip,
         fp8_product,
@@ -98,32 +126,35 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
         out_type=jax.ShapeDtypeStruct((1 if by_rows else experts, height, width), dtype),
         scratch_types=(ring, plgpu.SMEM((_CONSUMERS, ROWS, BLOCK), dtype)),
     )
-    return kernel(a, b, edges_E1, owners(edges_E1, rows))
+    return kernel(a, b, edges_E1, tile_experts(edges_E1, rows))
 
 
 def _in_blocks(x: Scaled) -> Scaled:
+    """Pads an operand to whole blocks, and gives it a scale for each block of each row, as [..., blocks, rows]."""
     *leading, rows, depth = x.values.shape
     padding = [(0, 0)] * len(leading) + [(0, -rows % BLOCK)]
     scales = jnp.broadcast_to(x.scales, (*leading, rows, -(-depth // BLOCK)))
     return Scaled(jnp.pad(x.values, [*padding, (0, -depth % BLOCK)]), jnp.pad(scales, [*padding, (0, 0)]).mT)
 
 
-def _alone(x: Scaled) -> Scaled:
+def _as_one_group(x: Scaled) -> Scaled:
     return Scaled(x.values[None], x.scales[None])
 
 
 def by_rows(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, chip: Chip) -> Array:
-    """[R, K] and [E, N, K] give [R, N]: each row with its expert."""
+    """Multiplies each row of a [R, K] by its expert's matrix in b [E, N, K], and returns [R, N]."""
     y_1RN = hopper.call(_grouped, chip, _in_blocks(a), _in_blocks(b), edges_E1, dtype=dtype, by_rows=True)
     return y_1RN[0, : len(a.values), : b.values.shape[1]]
 
 
 def by_experts(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, chip: Chip) -> Array:
-    """[M, R] and [N, R] give [E, M, N]: each expert's sum over its rows."""
-    y_EMN = hopper.call(_grouped, chip, _in_blocks(a), _alone(_in_blocks(b)), edges_E1, dtype=dtype, by_rows=False)
+    """Contracts a [M, R] with b [N, R] over each expert's rows, and returns [E, M, N]."""
+    y_EMN = hopper.call(
+        _grouped, chip, _in_blocks(a), _as_one_group(_in_blocks(b)), edges_E1, dtype=dtype, by_rows=False
+    )
     return y_EMN[:, : len(a.values), : len(b.values)]
 
 
 def product(a: Scaled, b: Scaled, dtype: DTypeLike, *, chip: Chip) -> Array:
-    """[M, K] and [N, K] give [M, N]."""
-    return by_rows(a, _alone(b), jnp.array([0, -(-len(a.values) // BLOCK)], jnp.int32), dtype, chip=chip)
+    """Multiplies a [M, K] by b [N, K], and returns [M, N]."""
+    return by_rows(a, _as_one_group(b), jnp.array([0, -(-len(a.values) // BLOCK)], jnp.int32), dtype, chip=chip)

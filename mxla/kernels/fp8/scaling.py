@@ -1,4 +1,4 @@
-"""Casts to FP8, and where their scales come from."""
+"""Casts to FP8, and the recipes that choose their scales: current, delayed and blockwise scaling."""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -11,11 +11,13 @@ from mxla.config.precision import Fp8Config
 from mxla.errors import InputError
 from mxla.kernels.target import Target
 
-BLOCK = 128
-E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
-INPUT, WEIGHT, GRADIENT = range(3)
-# For each operand and float32 exponent, the steps for which it still counts as seen. The "gradient" of a history
-# counts the tensors whose largest value had each exponent: unlike a maximum, that adds up as gradients do.
+BLOCK = 128  # Values that share a scale in the blockwise recipe.
+E4M3 = jnp.float8_e4m3fn
+E5M2 = jnp.float8_e5m2
+INPUT, WEIGHT, GRADIENT = range(3)  # The kinds of a matmul's operands.
+# The shape of delayed scaling's amax history. For each kind of operand and each float32 exponent, it holds the steps
+# for which that exponent still counts as seen. The "gradient" of a history counts the tensors whose largest value had
+# each exponent: unlike a maximum, that adds up over microbatches and devices as gradients do.
 HISTORY = (3, 256)
 _GUESSES = (132, 127, 121)  # Exponents for an empty history.
 
@@ -28,31 +30,42 @@ class Scaled(NamedTuple):
 
     @property
     def restored(self) -> Array:
-        size = self.values.shape[-1] // self.scales.shape[-1] if self.scales.ndim else 0
-        return self.values.astype(jnp.float32) * (self.scales.repeat(size, axis=-1) if size else self.scales)
+        """The operand in float32, with its scales applied."""
+        values = self.values.astype(jnp.float32)
+        if self.scales.ndim == 0:
+            return values * self.scales
+        block_size = self.values.shape[-1] // self.scales.shape[-1]
+        return values * self.scales.repeat(block_size, axis=-1)
 
 
 def exponent(x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
-    """Of the largest value, with float32's bias."""
-    return lax.bitcast_convert_type(jnp.abs(x).max(axis=axis).astype(jnp.float32), jnp.int32) >> 23 & 255
+    """Returns the exponent of the largest absolute value (the amax), with float32's bias."""
+    amax = jnp.abs(x).max(axis=axis).astype(jnp.float32)
+    return lax.bitcast_convert_type(amax, jnp.int32) >> 23 & 255
 
 
 def scale_for(exponents: Array, dtype: DTypeLike) -> Array:
-    """Puts values with this exponent just under the type's highest power of two."""
+    """Returns the scale that puts values with this biased exponent just under the type's highest power of two."""
     return lax.bitcast_convert_type(jnp.clip(exponents + 2 - jnp.finfo(dtype).maxexp, 1, 253) << 23, jnp.float32)
 
 
 def cast(x: Array, scales: Array, dtype: DTypeLike) -> Array:
-    """Saturates. What was not finite stays so, or a fault would pass for a large value."""
-    x, most = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+    """Returns `x / scales` in an FP8 type, saturating at the type's largest value.
+
+    What was not finite stays so, or a fault would pass for a large value.
+    """
+    x = x.astype(jnp.float32)
+    largest = float(jnp.finfo(dtype).max)
+    # The reciprocal of a power of two, exactly: its exponent is negated.
     inverse = lax.bitcast_convert_type((254 << 23) - lax.bitcast_convert_type(scales, jnp.int32), jnp.float32)
-    return jnp.where(jnp.isinf(x), jnp.nan, jnp.clip(x * inverse, -most, most)).astype(dtype)
+    return jnp.where(jnp.isinf(x), jnp.nan, jnp.clip(x * inverse, -largest, largest)).astype(dtype)
 
 
 def by_block(x: Array, dtype: DTypeLike, *, square: bool = False, size: int = BLOCK) -> Scaled:
-    """A scale for each run of `size` in a row or, if `square`, in as many rows."""
+    """Casts `x` with one scale for each run of `size` values in a row or, if `square`, for each size x size block."""
     *leading, rows, columns = x.shape
-    height, width = min(size, rows) if square else 1, min(size, columns)
+    height = min(size, rows) if square else 1
+    width = min(size, columns)
     x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, -rows % height), (0, -columns % width)])
     blocks = x.reshape(*leading, -1, height, x.shape[-1] // width, width)
     scales = scale_for(exponent(blocks, (-3, -1)), dtype)
@@ -61,20 +74,28 @@ def by_block(x: Array, dtype: DTypeLike, *, square: bool = False, size: int = BL
 
 
 def aged(history: Array, counts: Array, steps: int) -> Array:
-    """The history after a step. A tensor of zeros says nothing of the next."""
+    """Returns the history one step later. Each exponent in `counts` is remembered for `steps` steps from now.
+
+    A tensor of zeros is ignored, since it says nothing of the next.
+    """
     return jnp.where((counts > 0) & (jnp.arange(HISTORY[1]) > 0), steps, jnp.maximum(history - 1, 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    name: str = "current"
-    backward: str = "e5m2"
-    margin: int = 0
+    """How a matmul's operands are scaled and cast to FP8."""
+
+    name: str = "current"  # Or "delayed" or "blockwise".
+    backward: str = "e5m2"  # The format of output gradients.
+    margin: int = 0  # Powers of two that delayed scaling leaves free above its history.
     target: Target = Target()
 
     @classmethod
     def of(cls, config: Fp8Config, target: Target, *, history: bool) -> Self:
-        """Where no history is kept, `delayed` is `current`."""
+        """Returns the recipe that the settings ask for, or raises InputError if the target cannot run it.
+
+        Where no `history` is kept, `delayed` becomes `current`.
+        """
         if target.gpu and target.capability < 8.9:
             raise InputError(
                 f"precision.compute=fp8 needs an NVIDIA GPU from Ada or Hopper on, and {target.kind} has no such "
@@ -90,22 +111,30 @@ class Recipe:
         return cls(name, config.backward or ("e4m3" if blockwise else "e5m2"), config.margin, target)
 
     def check_experts(self, backend: str) -> None:
+        """Raises InputError if the experts' backend of this name would lose the FP8 tensor cores under this recipe."""
         if backend == "xla" and self.name == "blockwise" and self.target.gpu:
             raise InputError(
                 "The experts' xla kernel would widen blockwise FP8: use kernels.moe=pallas, or another recipe."
             )
 
     def operand(self, x: Array, kind: int, history: Array | None, block: int = BLOCK) -> "Operand":
+        """Casts a matrix whose `kind` is INPUT, WEIGHT or GRADIENT.
+
+        The scale follows `history` if there is one, and otherwise the matrix itself. Under the blockwise recipe,
+        `block` is the block size of the transposed form.
+        """
         dtype = E5M2 if kind == GRADIENT and self.backward == "e5m2" else E4M3
         if self.name == "blockwise":
             square = kind == WEIGHT
             return Operand(by_block(x, dtype, square=square), by_block(x.mT, dtype, square=square, size=block), None)
-        own = wanted = exponent(x)
+        measured = exponent(x)
+        scaled_for = measured
         if history is not None:
             highest = jnp.where(history[kind] > 0, jnp.arange(HISTORY[1]), 0).max()
-            wanted = jnp.where(highest > 0, highest, _GUESSES[kind]) + self.margin
-        values = cast(x, scale := scale_for(wanted, dtype), dtype)
-        return Operand(Scaled(values, scale), Scaled(values.mT, scale), own)
+            scaled_for = jnp.where(highest > 0, highest, _GUESSES[kind]) + self.margin
+        scale = scale_for(scaled_for, dtype)
+        values = cast(x, scale, dtype)
+        return Operand(Scaled(values, scale), Scaled(values.mT, scale), measured)
 
 
 class Operand(NamedTuple):
@@ -113,11 +142,11 @@ class Operand(NamedTuple):
 
     plain: Scaled
     transposed: Scaled
-    exponent: Array | None
+    exponent: Array | None  # That of its largest value, for the history. The blockwise recipe has none.
 
 
 def counts(history: Array | None, *operands: Operand) -> Array | None:
-    """The gradient of a history, from the input, the weight and the output's gradient."""
+    """Returns the gradient of a history: the one-hot exponents of the input, the weight and the output's gradient."""
     if history is None:
         return None
     return jnp.stack([jnp.arange(HISTORY[1]) == x.exponent for x in operands]).astype(history.dtype)

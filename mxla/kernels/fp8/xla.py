@@ -5,32 +5,36 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.kernels.fp8.scaling import Scaled
-from mxla.kernels.moe.rows import owners
+from mxla.kernels.moe.rows import tile_experts
 
 
 def _operands(a: Scaled, b: Scaled) -> tuple[Array, Array, Array | float]:
-    return (a.restored, b.restored, 1.0) if a.scales.ndim else (a.values, b.values, a.scales * b.scales)
+    """Returns two matrices and the scale of their product. Operands with block scales are widened to float32."""
+    if a.scales.ndim:
+        return a.restored, b.restored, 1.0
+    return a.values, b.values, a.scales * b.scales
 
 
 def _dot(a_MK: Array, b_NK: Array, dtype: DTypeLike, *, fast: bool = False) -> Array:
-    """On a GPU, `fast` leaves the whole sum to the tensor cores, which keep fewer bits than float32."""
+    """Returns a @ b.T. On a GPU, `fast` leaves the whole sum to the tensor cores, with fewer bits than float32."""
     precision = "default" if fast else "highest"
     return lax.dot_general(a_MK, b_NK, (((1,), (1,)), ((), ())), precision, preferred_element_type=dtype)
 
 
 def product(a: Scaled, b: Scaled, dtype: DTypeLike, *, fast: bool = False) -> Array:
-    """[M, K] and [N, K] give [M, N]."""
+    """Multiplies a [M, K] by b [N, K], and returns [M, N]."""
     a_MK, b_NK, scale = _operands(a, b)
     return _dot(a_MK, b_NK, dtype, fast=fast) * jnp.asarray(scale, dtype)
 
 
 def by_rows(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, tile: int) -> Array:
-    """[R, K] and [E, N, K] give [R, N]: each row with its expert."""
+    """Multiplies each row of a [R, K] by its expert's matrix in b [E, N, K], and returns [R, N]."""
     a_RK, b_ENK, scale = _operands(a, b)
-    a_NRK, owner_N = a_RK.reshape(-1, tile, a_RK.shape[1]), owners(edges_E1, len(a_RK) // tile)
+    a_NRK = a_RK.reshape(-1, tile, a_RK.shape[1])
+    expert_N = tile_experts(edges_E1, len(a_RK) // tile)
 
     def step(n: Array, out_NRF: Array) -> Array:
-        y_RF = _dot(a_NRK[n], b_ENK[owner_N[n]], dtype) * jnp.asarray(scale, dtype)
+        y_RF = _dot(a_NRK[n], b_ENK[expert_N[n]], dtype) * jnp.asarray(scale, dtype)
         return lax.dynamic_update_index_in_dim(out_NRF, y_RF, n, 0)
 
     empty_NRF = jnp.zeros((len(a_NRK), tile, b_ENK.shape[1]), dtype)
@@ -38,7 +42,7 @@ def by_rows(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, tile: in
 
 
 def by_experts(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, tile: int) -> Array:
-    """[M, R] and [N, R] give [E, M, N]: each expert's sum over its rows."""
+    """Contracts a [M, R] with b [N, R] over each expert's rows, and returns [E, M, N]."""
     a_MR, b_NR, scale = _operands(a, b)
 
     def step(n: Array, total_MN: Array) -> Array:
@@ -46,6 +50,8 @@ def by_experts(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, tile:
         return total_MN + _dot(a_MK, b_NK, jnp.float32)
 
     def expert(edges: tuple[Array, Array]) -> Array:
-        return (lax.fori_loop(*edges, step, jnp.zeros((len(a_MR), len(b_NR)), jnp.float32)) * scale).astype(dtype)
+        first, stop = edges
+        total_MN = lax.fori_loop(first, stop, step, jnp.zeros((len(a_MR), len(b_NR)), jnp.float32))
+        return (total_MN * scale).astype(dtype)
 
     return lax.map(expert, (edges_E1[:-1], edges_E1[1:]))

@@ -21,7 +21,7 @@ type Scan = Callable[..., Array]
 
 def _measure(backend: str, shape: MambaShape, target: Target) -> tuple[float, choice.Timer]:
     run = jax.jit(functools.partial(with_gradients, scanner(backend, shape, target)))
-    return error(run, shape), lambda: choice.seconds(run, *sample(shape))
+    return error(run, shape), lambda: choice.median_seconds(run, *sample(shape))
 
 
 MAMBA = choice.Operation("mamba", BACKENDS, _measure, MambaShape(1, 200, 1, 1, 64, 64, 128, "bfloat16"))
@@ -73,4 +73,4 @@ def error(run: Callable[..., list[Array]], shape: MambaShape) -> float:
     def compare(results: list[Array], inputs: list[Array]) -> Array:
         return choice.worst_error(map(last_group, results), with_gradients(reference.scan, *map(last_group, inputs)))
 
-    return float(compare(choice.launched(run, *inputs), inputs))
+    return float(compare(choice.compile_and_run(run, *inputs), inputs))

@@ -5,16 +5,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-_LEAST = -30.0  # A decay below exp(this) adds nothing in float32, and would only cost the sums their precision.
+# A decay below exp(this) adds nothing in float32, and would only cost the sums their precision.
+_MIN_LOG_DECAY = -30.0
 
 
 class Decays(NamedTuple):
-    """From token j to token i, the decay is exp(sum at i - sum at j).
+    """The decays of the state within each chunk, and across its edges.
 
-    A sum of log decays has two parts. The coarse one is exact, so a large sum does not drown a small difference.
+    From token j to token i, the decay is exp(sum at i - sum at j), where a sum is the running total of log decays. Each
+    sum is kept in two parts. The coarse one is exact, so a large sum does not drown a small difference.
     """
 
-    sees_BCQQ: Array  # Whether i sees j.
+    sees_BCQQ: Array  # Whether j is at or before i, in the same document.
     coarse_BCHQ: Array
     fine_BCHQ: Array
     entering_BCHQ: Array  # From before the chunk to a token. At the last token, that across the chunk.
@@ -22,16 +24,19 @@ class Decays(NamedTuple):
 
 
 def chunked(x_BS: Array, size: int) -> Array:
-    """[B, C, Q, ...]. The zeros that fill the last chunk leave the state as it is."""
+    """Reshapes [B, S, ...] to [B, C, Q, ...]. The zeros that fill the last chunk leave the state as it is."""
     x_BS = jnp.pad(x_BS, [(0, 0), (0, -x_BS.shape[1] % size), *[(0, 0)] * (x_BS.ndim - 2)])
     return x_BS.reshape(len(x_BS), -1, size, *x_BS.shape[2:])
 
 
 def decays(log_decay_BSH: Array, starts_BS: Array, size: int) -> Decays:
-    """Sums begin afresh in each document, so not even their rounding depends on another."""
+    """Returns the decays for chunks of `size` tokens.
+
+    The sums begin afresh in each document, so not even their rounding depends on another document.
+    """
     documents_BCQ = chunked(starts_BS, size).cumsum(axis=-1)
     sees_BCQQ = jnp.tril(documents_BCQ[..., None] == documents_BCQ[..., None, :])
-    log_BCQH = chunked(jnp.where(starts_BS[..., None], 0, jnp.maximum(log_decay_BSH, _LEAST)), size)
+    log_BCQH = chunked(jnp.where(starts_BS[..., None], 0, jnp.maximum(log_decay_BSH, _MIN_LOG_DECAY)), size)
     coarse_BCQH = lax.stop_gradient(jnp.round(16 * log_BCQH) / 16)
     coarse_BCHQ, fine_BCHQ = (
         jnp.einsum("bcjh,bcij->bchi", part, sees_BCQQ.astype(jnp.float32), precision="highest")
@@ -43,5 +48,8 @@ def decays(log_decay_BSH: Array, starts_BS: Array, size: int) -> Decays:
 
 
 def exp_where(valid: Array, x: Array) -> Array:
-    """Elsewhere zero. Masked afterwards, an overflow there would make the gradient NaN."""
+    """Returns exp(x) where `valid`, and zero elsewhere.
+
+    It masks before the exp: an overflow that was masked afterwards would still make the gradient NaN.
+    """
     return jnp.exp(jnp.where(valid, x, -jnp.inf))

@@ -1,4 +1,4 @@
-"""The scan as matmuls within chunks, and a recurrence from chunk to chunk."""
+"""Mamba-2's chunked scan (SSD) in plain XLA: matmuls within chunks, and a recurrence from chunk to chunk."""
 
 import functools
 
@@ -20,25 +20,32 @@ def scan(
     chunk: int,
     state_BHPN: Array | None = None,
 ) -> tuple[Array, Array]:
-    """y, and the float32 state after the last token."""
-    (batch, length, heads, channels), (groups, size), dtype = x_BSHP.shape, b_BSGN.shape[2:], x_BSHP.dtype
+    """Returns y [B, S, H, P], and the float32 state after the last token. `state_BHPN` is the initial state."""
+    batch, length, heads, channels = x_BSHP.shape
+    groups, state_size = b_BSGN.shape[2:]
+    dtype = x_BSHP.dtype
     chunk = min(chunk, length)
     sees_BCQQ, *vectors = decays(log_decay_BSH, starts_BS, chunk)
     coarse, fine, entering, leaving = (x.reshape(batch, -1, groups, heads // groups, chunk) for x in vectors)
     x_BCGRQP = jnp.moveaxis(chunked(x_BSHP.reshape(batch, length, groups, -1, channels), chunk), 2, 4)
-    b_BCQGN, c_BCQGN = chunked(b_BSGN, chunk), chunked(c_BSGN, chunk)
+    b_BCQGN = chunked(b_BSGN, chunk)
+    c_BCQGN = chunked(c_BSGN, chunk)
 
+    # What each token gets from the earlier tokens of its own chunk.
     between = (coarse[..., None] - coarse[..., None, :]) + (fine[..., None] - fine[..., None, :])
     scores_BCG1QQ = _einsum("bcign,bcjgn->bcgij", c_BCQGN, b_BCQGN)[:, :, :, None]
     weights_BCGRQQ = (scores_BCG1QQ * exp_where(sees_BCQQ[:, :, None, None], between)).astype(dtype)
     y_BCGRQP = _einsum("bcgrij,bcgrjp->bcgrip", weights_BCGRQQ, x_BCGRQP)
 
-    def advance(state_BGRPN: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
-        return own[0][..., None, None] * state_BGRPN + own[1], state_BGRPN.astype(dtype)
+    def advance(state_BGRPN: Array, one_chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        decay_BGR, added_BGRPN = one_chunk
+        return decay_BGR[..., None, None] * state_BGRPN + added_BGRPN, state_BGRPN.astype(dtype)
+
+    # What each token gets from the state before its chunk.
 
     added_CBGRPN = _einsum("bcgrjp,bcjgn->cbgrpn", (x_BCGRQP * leaving[..., None]).astype(dtype), b_BCQGN)
     first = jnp.zeros_like(added_CBGRPN[0]) if state_BHPN is None else state_BHPN.reshape(added_CBGRPN.shape[1:])
     last, states_CBGRPN = lax.scan(advance, first, (entering[..., -1].swapaxes(0, 1), added_CBGRPN))
     y_BCGRQP += entering[..., None] * _einsum("cbgrpn,bcign->bcgrip", states_CBGRPN, c_BCQGN)
     y_BSHP = jnp.moveaxis(y_BCGRQP.astype(dtype), 4, 2).reshape(batch, -1, heads, channels)[:, :length]
-    return y_BSHP, last.reshape(batch, heads, channels, size)
+    return y_BSHP, last.reshape(batch, heads, channels, state_size)

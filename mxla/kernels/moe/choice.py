@@ -22,7 +22,9 @@ def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.
     backend = backend_of(name, target, shape.activation, max(counts))
     run = jax.jit(functools.partial(with_gradients, backend))
     inputs = sample(shape, backend.tile, counts)
-    return error(choice.launched(run, inputs), inputs, shape.activation), lambda: choice.seconds(run, inputs)
+    return error(choice.compile_and_run(run, inputs), inputs, shape.activation), lambda: choice.median_seconds(
+        run, inputs
+    )
 
 
 MOE = choice.Operation("moe", BACKENDS, _measure, MoeShape(128, 128, 2, "swiglu", "bfloat16"))

@@ -1,4 +1,7 @@
-"""The Hopper kernels as the experts' two passes. Widths that are no multiple of 128 are padded with zeros."""
+"""The experts' forward and backward passes on the Hopper kernels.
+
+Widths that are no multiple of 128 are padded with zeros.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,20 +13,25 @@ from mxla.kernels.moe.rows import Experts, Gradients, Work
 
 
 def _padded(x: Array, *dims: int) -> Array:
-    return jnp.pad(x, [(0, -size % COLUMNS * (dim in dims)) for dim, size in enumerate(x.shape)])
+    """Pads these dimensions with zeros to a multiple of the kernels' 128 columns."""
+    return jnp.pad(x, [(0, -size % COLUMNS if dim in dims else 0) for dim, size in enumerate(x.shape)])
 
 
 def _matrices(experts: Experts) -> tuple[Array, Array]:
+    """Returns the padded weights as one matrix for each expert: up [E, D, P x F] and down [E, F, D]."""
     up_EDPF = _padded(experts.up_EDPF, 1, 3)
     return up_EDPF.reshape(*up_EDPF.shape[:2], -1), _padded(experts.down_EFD, 1, 2)
 
 
 def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
+    """Returns [M, D], whose row m is the float32 sum of the rows `x[index[m]]`. A negative index is left out."""
     return call(hopper_gather.gather_sum, chip, _padded(x_ND, 1), index_MK)[:, : x_ND.shape[1]]
 
 
 def forward(work: Work, experts: Experts, *, activation: str, chip: Chip) -> tuple[Array, Array]:
-    (up_EDF, down_EFD), parts = _matrices(experts), experts.up_EDPF.shape[2]
+    """Returns the output [R, D], and the padded up projection [R, P x F] for the backward pass."""
+    up_EDF, down_EFD = _matrices(experts)
+    parts = experts.up_EDPF.shape[2]
     padded = work._replace(x_RD=_padded(work.x_RD, 1))
     hidden_RF, up_RF = call(up_projection, chip, padded, up_EDF, activation=activation, parts=parts)
     y_RD = call(product, chip, hidden_RF, down_EFD, work.edges_E1, transposed=False)
@@ -31,13 +39,17 @@ def forward(work: Work, experts: Experts, *, activation: str, chip: Chip) -> tup
 
 
 def backward(work: Work, experts: Experts, up_RF: Array, dy_RD: Array, *, activation: str, chip: Chip) -> Gradients:
-    (up_EDF, down_EFD), (count, width, parts, size) = _matrices(experts), experts.up_EDPF.shape
-    x_RD, dy_RD, edges_E1 = _padded(work.x_RD, 1), _padded(dy_RD, 1), work.edges_E1
+    """Returns the gradients of the rows, the routing weights and the weights, from four grouped matmuls."""
+    up_EDF, down_EFD = _matrices(experts)
+    expert_count, width, parts, ffn_size = experts.up_EDPF.shape
+    x_RD = _padded(work.x_RD, 1)
+    dy_RD = _padded(dy_RD, 1)
+    edges_E1 = work.edges_E1
     hidden_RF, d_up_RF, d_gates_R = call(
         hidden_gradients, chip, work._replace(x_RD=dy_RD), down_EFD, up_RF, activation=activation
     )
     dx_RD = call(product, chip, d_up_RF, up_EDF, edges_E1, transposed=True)
-    d_up_EDPF = call(weight_gradients, chip, x_RD, d_up_RF, edges_E1).reshape(count, x_RD.shape[1], parts, -1)
+    d_up_EDPF = call(weight_gradients, chip, x_RD, d_up_RF, edges_E1).reshape(expert_count, x_RD.shape[1], parts, -1)
     d_down_EFD = call(weight_gradients, chip, hidden_RF, dy_RD, edges_E1)
-    d_experts = Experts(d_up_EDPF[:, :width, :, :size], d_down_EFD[:, :size, :width])
+    d_experts = Experts(d_up_EDPF[:, :width, :, :ffn_size], d_down_EFD[:, :ffn_size, :width])
     return Gradients(dx_RD[:, :width], d_gates_R, d_experts)

@@ -1,4 +1,7 @@
-"""Moves rows. One kernel permutes and unpermutes, and each is the other's gradient, so nothing is scattered."""
+"""The Hopper kernel that permutes tokens into experts' rows, and sums the rows back into tokens.
+
+Both are gathers, and each is the other's gradient, so nothing is scattered.
+"""
 
 import functools
 
@@ -10,28 +13,31 @@ from jax.experimental import pallas as pl
 from mxla.kernels import hopper
 from mxla.kernels.hopper import Chip, Ref
 
-_BLOCKS_AN_SM = 12
-_MOST_COLUMNS = 2048  # At once: 16 a thread.
+_BLOCKS_PER_SM = 12
+_MOST_COLUMNS = 2048  # That a block moves at once: 16 for each CUDA thread.
 
 
 @functools.partial(jax.jit, static_argnames="chip")
 def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
-    """Row m is the float32 sum of the rows `index[m]`, of which a negative one is left out."""
-    (rows, terms), width = index_MK.shape, x_ND.shape[1]
-    blocks = min(rows, chip.multiprocessors * (1 if chip.interpreted else _BLOCKS_AN_SM))
+    """Returns [M, D], whose row m is the float32 sum of the rows `x[index[m]]`. A negative index is left out."""
+    rows, terms = index_MK.shape
+    width = x_ND.shape[1]
+    blocks = min(rows, chip.multiprocessors * (1 if chip.interpreted else _BLOCKS_PER_SM))
     # A multiple of 1,024 gives each thread loads of 16 bytes.
-    size = next(n for n in (_MOST_COLUMNS, 1024, 512, 256, 128) if width % n == 0)
+    chunk_size = next(n for n in (_MOST_COLUMNS, 1024, 512, 256, 128) if width % n == 0)
 
     def moe_gather_sum(x: Ref, index: Ref, out: Ref) -> None:
         @pl.loop(lax.axis_index("block"), rows, step=blocks)
         def _(row: Array) -> None:
             sources = [index[row, term] for term in range(terms)]
 
-            @pl.loop(0, width // size, unroll=terms == 1)
+            @pl.loop(0, width // chunk_size, unroll=terms == 1)
             def _(chunk: Array) -> None:
-                columns = pl.ds(chunk * size, size)
+                columns = pl.ds(chunk * chunk_size, chunk_size)
                 loads = [x[jnp.maximum(n, 0), columns].astype(jnp.float32) for n in sources]
-                parts = [jnp.where(jnp.full(size, n) < 0, 0.0, x_C) for n, x_C in zip(sources, loads, strict=True)]
+                parts = [
+                    jnp.where(jnp.full(chunk_size, n) < 0, 0.0, x_C) for n, x_C in zip(sources, loads, strict=True)
+                ]
                 out[row, columns] = sum(parts[1:], parts[0]).astype(out.dtype)
 
     out_type = jax.ShapeDtypeStruct((rows, width), x_ND.dtype)

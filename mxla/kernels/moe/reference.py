@@ -1,4 +1,4 @@
-"""Every expert on every row, in float32."""
+"""Every expert on every token, in float32: the check for the other backends."""
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ _ACTIVATIONS = {
 
 
 def mixture(x_TD: Array, weights_TE: Array, experts: Experts, activation: str) -> Array:
-    """The sum of the experts' outputs, each times its weight for that token."""
+    """Returns the sum of the experts' outputs, each times its routing weight for that token."""
     x_TD, up_EDPF, down_EFD = (x.astype(jnp.float32) for x in (x_TD, *experts))
-    first_TEF, *value = jnp.einsum("td,edpf->ptef", x_TD, up_EDPF, precision="highest")
+    first_TEF, *value = jnp.einsum("td,edpf->ptef", x_TD, up_EDPF, precision="highest")  # Only a GLU has a value.
     hidden_TEF = _ACTIVATIONS[activation](first_TEF) * (value[0] if value else 1)
     return jnp.einsum("tef,efd->td", hidden_TEF * weights_TE[..., None], down_EFD, precision="highest")

@@ -1,7 +1,7 @@
-"""What the backends agree on.
+"""The layout of rows, and the activations, that all of the experts' backends share.
 
-An expert's rows are consecutive and begin at a multiple of the tile, so a tile has one expert and needs no mask.
-The rows that fill an expert's last tile are zero. Tiles after the last expert's are neither read nor written.
+An expert's rows are consecutive and begin at a multiple of the tile, so a tile has one expert and needs no mask. The
+rows that fill an expert's last tile are zero. Tiles after the last expert's are neither read nor written.
 """
 
 import math
@@ -13,36 +13,50 @@ from jax import Array
 
 
 class Experts(NamedTuple):
+    """The weights of one device's experts."""
+
     up_EDPF: Array  # P is 2 (gate, value) or, without a gate, 1.
     down_EFD: Array
 
 
 class Work(NamedTuple):
+    """The rows that one device's experts compute, sorted by expert."""
+
     x_RD: Array
-    gates_R: Array  # Float32. They scale the hidden units, so the backward pass never needs an expert's output.
+    # Routing weights, in float32. They scale the hidden units, so the backward pass never needs an expert's output.
+    gates_R: Array
     edges_E1: Array  # Expert e has the tiles from edges[e] to edges[e + 1].
 
 
 class Gradients(NamedTuple):
+    """What the experts' backward pass returns: the gradients of the rows, the routing weights and the weights."""
+
     x_RD: Array
     gates_R: Array
     experts: Experts
 
 
-def owners(edges_E1: Array, tiles: int) -> Array:
-    """The expert of each tile."""
+def tile_experts(edges_E1: Array, tiles: int) -> Array:
+    """Returns the expert of each tile. An unused tile gets the last expert."""
     return (jnp.arange(tiles)[:, None] >= edges_E1[1:-1]).sum(axis=1, dtype=jnp.int32)
 
 
 def _sigmoid(x: Array, slope: Array | float = 1.0) -> tuple[Array, Array]:
-    """Through tanh, it takes one special-function instruction and no division."""
+    """Returns sigmoid(x), and its derivative times `slope`.
+
+    Through tanh, it takes one special-function instruction and no division.
+    """
     s = 0.5 + 0.5 * jnp.tanh(0.5 * x)
     return s, s * (1 - s) * slope
 
 
 def _normal(x: Array) -> tuple[Array, Array]:
-    """Mosaic has no erf. This is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
-    t, density = 1 / (1 + 0.2316419 * jnp.abs(x)), jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+    """Returns the standard normal CDF and density.
+
+    Mosaic has no erf. This is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8.
+    """
+    t = 1 / (1 + 0.2316419 * jnp.abs(x))
+    density = jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
     tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
     return jnp.where(x < 0, tail, 1 - tail), density
 
@@ -59,14 +73,26 @@ _FACTORS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
 
 
 def hidden_units(activation: str, parts: list[Array]) -> Array:
-    """From the up projection's parts, in float32."""
-    first, *value = (part.astype(jnp.float32) for part in parts)
-    return math.prod(value, start=first * _FACTORS[activation](first)[0])
+    """Applies the activation in float32 to the up projection's parts: (gate, value) for a GLU, or else one."""
+    first, *others = (part.astype(jnp.float32) for part in parts)
+    factor, _ = _FACTORS[activation](first)
+    activated = first * factor
+    if not others:
+        return activated
+    (value,) = others
+    return activated * value
 
 
 def with_gradients(activation: str, parts: list[Array], d_hidden: Array) -> tuple[Array, list[Array]]:
-    """The hidden units, and the gradients of the parts."""
-    first, *value = (part.astype(jnp.float32) for part in parts)
+    """Returns `hidden_units(activation, parts)`, and each part's gradient for the output gradient `d_hidden`."""
+    first, *others = (part.astype(jnp.float32) for part in parts)
     factor, slope = _FACTORS[activation](first)
-    active, d_first = first * factor, math.prod(value, start=d_hidden * (factor + first * slope))
-    return math.prod(value, start=active), [d_first, *[d_hidden * active] * len(value)]
+    activated = first * factor
+    d_first = d_hidden * (factor + first * slope)
+    hidden = activated
+    if others:  # A GLU multiplies by its value.
+        (value,) = others
+        d_first = d_first * value
+        hidden = activated * value
+    d_value = d_hidden * activated
+    return hidden, [d_first, d_value] if others else [d_first]

@@ -11,7 +11,7 @@ from jax import Array
 from mxla.kernels import choice
 from mxla.kernels.paged import reference
 from mxla.kernels.paged.backends import BACKENDS, PagedShape, attention
-from mxla.kernels.paged.pages import PAGE, KVRange, Pages, widened
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels
 from mxla.kernels.target import Target
 
 _LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300  # Cached tokens of the checked rows.
@@ -29,7 +29,7 @@ def sample(
         return jnp.asarray(generator.standard_normal(sizes, np.float32).astype(shape.dtype))
 
     def filled(empty_NGCK: Array, channels: int) -> Array:
-        return widened(draw(*empty_NGCK.shape[:3], channels), empty_NGCK.shape[3])
+        return pad_channels(draw(*empty_NGCK.shape[:3], channels), empty_NGCK.shape[3])
 
     empty = jax.eval_shape(lambda: shape.empty(len(lengths) * columns, PAGE, backend))
     keys_NGCK = filled(empty.keys_NGCK, shape.key_size)
@@ -50,8 +50,10 @@ def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, ch
     decode = sample(shape, backend, _LENGTHS)
     prefill = sample(shape, backend, _LENGTHS[:1], queries=100, window=500)
     cases = decode, prefill
-    error = choice.worst_error((choice.launched(attend, *case) for case in cases), (exact(*case) for case in cases))
-    return float(error), lambda: choice.seconds(attend, *decode)
+    error = choice.worst_error(
+        (choice.compile_and_run(attend, *case) for case in cases), (exact(*case) for case in cases)
+    )
+    return float(error), lambda: choice.median_seconds(attend, *decode)
 
 
 PAGED = choice.Operation("attention", BACKENDS, _measure, PagedShape(2, 1, 64, 64, "bfloat16"))

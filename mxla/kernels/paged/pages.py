@@ -1,4 +1,4 @@
-"""The cache's form, which all backends agree on."""
+"""The layout of the paged KV cache, which all backends share."""
 
 from typing import NamedTuple
 
@@ -9,16 +9,20 @@ PAGE = 64  # Tokens. One tile of the Hopper kernel.
 
 
 class Pages(NamedTuple):
-    """They may have more channels than the model, which are then zero. What is not yet written must be finite."""
+    """One layer's KV cache.
+
+    The pages may have more channels than the model, which are then zero. What is not yet written must be finite.
+    """
 
     keys_NGCK: Array
     values_NGCV: Array | None = None  # With None, the keys' first channels are the values, as in latent attention.
 
 
 class KVRange(NamedTuple):
-    """A query sees the positions `start <= p < stop` of its row. Padding has a `stop` of 0, and its result is 0.
+    """Each row's page table, and the cached positions `start <= p < stop` that each of its queries sees.
 
-    Position p is in the page `table[p // C % P]`, so a table shorter than its sequence is a ring.
+    Position p is in the page `table[p // C % P]`, so a table shorter than its sequence is a ring. Padding has a `stop`
+    of 0, and its result is 0.
     """
 
     table_BP: Array
@@ -26,26 +30,32 @@ class KVRange(NamedTuple):
     stop_BS: Array
 
     def pages(self, numbers_BN: Array) -> Array:
+        """Looks up each row's logical page numbers in its table, and returns the physical pages."""
         return jnp.take_along_axis(self.table_BP, numbers_BN % self.table_BP.shape[1], axis=1, mode="clip")
 
 
-def spanned(start: Array, stop: Array, size: int) -> tuple[Array, Array]:
-    """The first page that the queries along the last dimension meet, and how many they do."""
+def page_span(start: Array, stop: Array, size: int) -> tuple[Array, Array]:
+    """Returns the first logical page that the queries along the last dimension see, and how many pages they see."""
     end = -(-stop.max(axis=-1) // size)
     first = jnp.minimum(jnp.where(stop > 0, start, 2**30).min(axis=-1) // size, end)
     return first, end - first
 
 
-def widened(x: Array, channels: int) -> Array:
+def pad_channels(x: Array, channels: int) -> Array:
+    """Pads the last dimension with zeros to so many channels."""
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, channels - x.shape[-1])])
 
 
-def written(pages_NGCK: Array, new_BSGK: Array, reach: KVRange) -> Array:
-    """Puts each token at the last position that it sees. Pages stay finite, since other sequences get them next."""
-    (count, groups, size, channels), place_BS = pages_NGCK.shape, reach.stop_BS - 1
-    page_BS = jnp.where(place_BS < 0, count, reach.pages(place_BS // size))
+def written(pages_NGCK: Array, new_BSGK: Array, kv_range: KVRange) -> Array:
+    """Returns the pages with each new token's key or value at the last position that the token sees.
+
+    Padding is dropped. Values that are not finite are replaced, since other sequences get these pages next.
+    """
+    count, groups, size, channels = pages_NGCK.shape
+    position_BS = kv_range.stop_BS - 1
+    page_BS = jnp.where(position_BS < 0, count, kv_range.pages(position_BS // size))
     # As whole rows of a matrix: for any other scatter, XLA transposes the cache.
-    row_BSG = (page_BS[..., None] * groups + jnp.arange(groups)) * size + (place_BS % size)[..., None]
+    row_BSG = (page_BS[..., None] * groups + jnp.arange(groups)) * size + (position_BS % size)[..., None]
     rows = pages_NGCK.reshape(-1, channels).at[row_BSG.ravel()]
-    new_TK = widened(jnp.nan_to_num(new_BSGK), channels).reshape(-1, channels)
+    new_TK = pad_channels(jnp.nan_to_num(new_BSGK), channels).reshape(-1, channels)
     return rows.set(new_TK, mode="drop").reshape(pages_NGCK.shape)
