@@ -35,6 +35,8 @@ def _local_findings() -> Iterator[Finding]:
     target = Target.of(find_devices()[0])
     for name, operation in (OPERATIONS | {"paged attention": PAGED}).items():
         for backend in operation.backends:
+            if operation is PAGED and backend == "cudnn_packed":  # The line for `cudnn` already says why not.
+                continue
             yield _check_kernel(f"{backend} {name}", operation, backend, target)
 
 
