@@ -25,13 +25,15 @@ LLAMA = {
 
 
 def against_transformers() -> Iterator[Row]:
+    """Times a small Llama's step against transformers', after checking that both give the same losses."""
     import torch
     import transformers
 
     from benchmarks import torch_peer
 
     config, batch = mock_run("tiny", **LLAMA)
-    sizes, trainer = config.model, Trainer(config, batches=itertools.repeat(batch))
+    sizes = config.model
+    trainer = Trainer(config, batches=itertools.repeat(batch))
     peer = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(
             vocab_size=sizes.vocab_size,
@@ -44,8 +46,8 @@ def against_transformers() -> Iterator[Row]:
             use_cache=False,
         )
     )
-    ours = to_logical(trainer._state.weights, trainer._program.network.slots)
-    ours = {name: torch_peer.from_mxla(name, x, sizes.groups) for name, x in ours.items()}
+    ours = to_logical(trainer.state.weights, trainer.train_step.network.slots)
+    ours = {name: torch_peer.from_mxla(name, array, sizes.groups) for name, array in ours.items()}
     ordered = [ours["embedding.tokens.weight"]]
     for index in range(sizes.layers):
         qkv, out, up, down, *norms = (
@@ -77,20 +79,37 @@ def against_transformers() -> Iterator[Row]:
     yield Row("Llama, 4 layers of 512, 2 x 512 tokens, float32", "tokens/s", speeds[0], "transformers", speeds[1], 1.1)
 
 
+def _record_save_times(trainer: Trainer) -> list[float]:
+    """Returns a list that gains the time at which each of this trainer's saves begins."""
+    times = []
+    start_save = trainer.start_save
+
+    def timed_save() -> None:
+        times.append(time.perf_counter())
+        start_save()
+
+    trainer.start_save = timed_save
+    return times
+
+
 def whole_loop() -> Iterator[Row]:
-    """Rounds of 30 steps, with a row of metrics for each and a checkpoint written under them."""
+    """Times the training loop against bare compiled steps: 30 steps, each with a row of metrics, and one checkpoint."""
     config, batch = mock_run("tiny", **LLAMA, eval={"every": 0}, log={"every": 1})
-    steps, looped, bare = 30, [], []
+    steps = 30
+    looped = []
+    bare = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
             trainer = Trainer(config.override({"train.steps": steps + 1, "checkpoint.every": 20}), out=folder)
             trainer.step()
             # The run's last save has no steps to hide under, so the clock stops before it.
-            marks, save = [time.perf_counter()], trainer._save
-            trainer._save = lambda wait, marks=marks, save=save: (marks.append(time.perf_counter()), save(wait=wait))
-            run_to_end(trainer, Path(folder), time.monotonic())
-            looped.append(marks[-1] - marks[0])
-        step, state, inputs = trainer._compiled(), trainer._state, trainer._program.place(batch)
+            save_times = _record_save_times(trainer)
+            start = time.perf_counter()
+            run_to_end(trainer, time.monotonic())
+            looped.append(save_times[-1] - start)
+        step = trainer.compiled_step()
+        state = trainer.state
+        inputs = trainer.train_step.place(batch)
         start = time.perf_counter()
         for _ in range(steps):
             state, metrics = step(state, inputs, Scalars(np.uint32(0), np.int32(1), np.float32(1e-4), np.float32(0.1)))
@@ -103,25 +122,29 @@ def whole_loop() -> Iterator[Row]:
 
 
 def checkpoint() -> Iterator[Row]:
+    """Times how long a background save holds up training, against a blocking Orbax save of the same state."""
     config, batch = mock_run(
         "tiny",
         model={"layers": 6, "width": 1024, "mlp_width": 3072, "vocab_size": 1024},
         train={"batch_size": 1, "seq_len": 8},
     )
-    ours, blocking = [], []
+    ours = []
+    blocking = []
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(config, batches=itertools.repeat(batch), out=folder)
         for index in range(3):
             jax.block_until_ready(trainer.step())
             start = time.perf_counter()
-            trainer._save(wait=False)
+            trainer.start_save()
             ours.append(time.perf_counter() - start)
-            trainer._store.wait()
+            trainer.store.wait()
             start = time.perf_counter()
-            ocp.PyTreeCheckpointer().save(Path(folder, f"plain{index}"), trainer._state)
+            ocp.PyTreeCheckpointer().save(Path(folder, f"plain{index}"), trainer.state)
             blocking.append(time.perf_counter() - start)
-        assert all(np.asarray(x).size for x in trainer._store.latest().arrays("weights").values())  # Verifies them.
-    size = sum(x.nbytes for x in jax.tree.leaves(trainer._state)) / 1e9
+        assert all(
+            np.asarray(array).size for array in trainer.store.latest().arrays("weights").values()
+        )  # Verifies them.
+    size = sum(array.nbytes for array in jax.tree.leaves(trainer.state)) / 1e9
     yield Row(
         f"wait for a checkpoint of {size:.1f} GB",
         "s",

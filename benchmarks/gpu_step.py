@@ -41,33 +41,36 @@ class Run:
 
     def __init__(self, preset: str, settings: Mapping[str, Any], xla_options: Mapping[str, Any] | None = None) -> None:
         micro, microbatches, *_ = SIZES[preset]
-        given = {"train.batch_size": micro * microbatches, "train.micro_batch_size": micro}
-        given |= {"precision.compute": "bfloat16", **settings}
+        overrides = {"train.batch_size": micro * microbatches, "train.micro_batch_size": micro}
+        overrides |= {"precision.compute": "bfloat16", **settings}
         if worker.rehearsing():
-            given |= _TOY | ({"model.kv_heads": 1} if preset == "llama3.2-1b" else {})
-        config, self.batch = mock_run(preset, **given)
+            overrides |= _TOY
+            if preset == "llama3.2-1b":
+                overrides["model.kv_heads"] = 1
+        config, self.batch = mock_run(preset, **overrides)
         use_compilation_cache()
-        program = TrainStep(config, find_devices())
-        kernels = choose_kernels(program, None)
+        train_step = TrainStep(config, find_devices())
+        kernels = choose_kernels(train_step, None)
         self.config = config.override({"kernels.attention": kernels.attention})
-        self._microbatches, self._lowered = program.microbatches, program.lower_train(kernels, program.microbatches)
-        self._options = program.compiler_options | dict(xla_options or {})
+        self._microbatches = train_step.microbatches
+        self._lowered = train_step.lower_train(kernels, train_step.microbatches)
+        self._options = train_step.compiler_options | dict(xla_options or {})
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         return self._lowered.compile(self._options)
 
     def start(self) -> tuple[Trainer, list[float]]:
-        """A trainer after its first step, with that step's loss and gradient norm."""
+        """Returns a trainer that has taken its first step, with that step's loss and gradient norm."""
         gc.collect()  # An earlier trainer's state would not fit beside it.
         trainer = Trainer(self.config, batches=itertools.repeat(self.batch))
         # Handed over, since with jax 0.11.2 a step with Pallas kernels has another key in the cache each time.
-        trainer._compiler.steps[self._microbatches] = self.compiled
+        trainer.compiler.steps[self._microbatches] = self.compiled
         with worker.alone(_FIRST_STEP_SECONDS):
             return trainer, _loss_and_norm(trainer.step())
 
     def measure(self) -> tuple[list[float], float]:
-        """The first step's loss and gradient norm, and the tokens a second."""
+        """Returns the first step's loss and gradient norm, and the speed in tokens a second."""
         trainer, first = self.start()
         (seconds,) = median_seconds(trainer.step, calls=2, rounds=4)
         return first, self.batch["tokens"].size / seconds
@@ -79,7 +82,7 @@ def _loss_and_norm(metrics: Mapping[str, Any]) -> list[float]:
 
 @contextlib.contextmanager
 def _compiling(runs: Collection[Run]) -> Iterator[None]:
-    """Compiles the steps side by side, and beside the body."""
+    """Compiles the runs' steps in threads while the body runs, and waits for them at its end."""
     with ThreadPoolExecutor(len(runs)) as pool:
         steps = pool.map(lambda run: run.compiled, runs)
         yield
@@ -92,13 +95,12 @@ def _compile(runs: Collection[Run]) -> None:
 
 
 def _pytorch_step(config: Config, batch: Mapping[str, np.ndarray]) -> Any:
-    """From the weights that a trainer would start with."""
+    """Returns PyTorch's train step on this batch, from the weights that a trainer would start with."""
     from benchmarks import torch_peer
 
-    start = TrainStep(config.override({"train.scan_layers": False}), jax.devices()).network.initialize(
-        config.train.seed
-    )
-    weights = {name: torch_peer.from_mxla(name, x, config.model.groups) for name, x in start.items()}
+    network = TrainStep(config.override({"train.scan_layers": False}), jax.devices()).network
+    initial = network.initialize(config.train.seed)
+    weights = {name: torch_peer.from_mxla(name, weight, config.model.groups) for name, weight in initial.items()}
     return torch_peer.train_step(config, weights, batch)
 
 
@@ -110,11 +112,16 @@ def _release_pytorch() -> None:
 
 
 def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> Iterator[Row]:
-    """Both sides compile at once. Then each in turn has the GPU's memory. The last row is a profile of our step."""
+    """Times a preset's step against PyTorch's, after checking that their losses and gradient norms agree.
+
+    Both sides compile at once, and then each in turn has the GPU's memory. The last row is a profile of our step.
+    """
     from benchmarks import torch_peer
 
-    run, size = Run(preset, {"data.isolate_documents": packed, "kernels.attention": attention}), SIZES[preset]
-    config, batch = run.config, run.batch
+    run = Run(preset, {"data.isolate_documents": packed, "kernels.attention": attention})
+    size = SIZES[preset]
+    config = run.config
+    batch = run.batch
     worker.reserve(size.warm_up_gib)
     with _compiling([run]):
         torch_peer.wait(_pytorch_step(config.override({"model.layers": 1}), batch)())
@@ -131,11 +138,11 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
         require_close("the loss", loss, wanted[0], 2e-3)
         require_close("the gradient norm", norm, wanted[1], 2e-2)
     (ours,) = median_seconds(trainer.step, calls=2, rounds=4)
-    device, tokens, train = jax.devices()[0], batch["tokens"].size, config.train
-    tflops, peak = (
-        flops_per_token(config.model, train.seq_len) * tokens / ours / 1e12,
-        peak_tflops(device.device_kind, "bfloat16"),
-    )
+    device = jax.devices()[0]
+    tokens = batch["tokens"].size
+    train = config.train
+    tflops = flops_per_token(config.model, train.seq_len) * tokens / ours / 1e12
+    peak = peak_tflops(device.device_kind, "bfloat16")
     used = peak_bytes([device])
     details = {
         "TFLOP/s": tflops,
@@ -158,21 +165,25 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
 def fp8_against_bfloat16(
     recipes: tuple[str, ...] = ("current", "delayed", "blockwise"), attention: str = "auto"
 ) -> Iterator[Row]:
-    """One trainer at a time, since two do not fit."""
+    """Times each FP8 recipe against bfloat16, one trainer at a time, since two do not fit."""
     plain = {"kernels.attention": attention, "data.isolate_documents": False}
     peer_run = Run("llama3.2-1b", plain)
-    runs = {x: Run("llama3.2-1b", plain | {"precision.compute": "fp8", "precision.fp8.recipe": x}) for x in recipes}
+    runs = {
+        recipe: Run("llama3.2-1b", plain | {"precision.compute": "fp8", "precision.fp8.recipe": recipe})
+        for recipe in recipes
+    }
     _compile([peer_run, *runs.values()])
     worker.reserve(SIZES["llama3.2-1b"].gib)
     wanted, peer = peer_run.measure()
     for recipe, run in runs.items():
-        found, ours = run.measure()
-        require_close("the loss", found[0], wanted[0], 5e-3)
-        require_close("the gradient norm", found[1], wanted[1], 0.1)
+        actual, ours = run.measure()
+        require_close("the loss", actual[0], wanted[0], 5e-3)
+        require_close("the gradient norm", actual[1], wanted[1], 0.1)
         yield Row(f"llama3.2-1b in FP8, {recipe} scaling", "tokens/s", ours, "bfloat16", peer, 1.25)
 
 
 def cuda_graphs(presets: tuple[str, ...] = ("demo-long", "gpt2-124m"), attention: str = "auto") -> Iterator[Row]:
+    """Times small models' steps with and without CUDA graphs."""
     for preset in presets:
         rows = {"demo-long": 16, "gpt2-124m": 8}[preset]
         settings = {"train.batch_size": rows, "train.micro_batch_size": rows, "kernels.attention": attention}
@@ -187,7 +198,7 @@ def cuda_graphs(presets: tuple[str, ...] = ("demo-long", "gpt2-124m"), attention
 
 
 def with_options(options: Mapping[str, Any], attention: str) -> Iterator[dict[str, Any]]:
-    """Four layers of GPT-2 and of Llama under some of XLA's options, for `make gpu-tune`."""
+    """Times four layers of GPT-2 and of Llama under these XLA options, for `make gpu-tune`."""
     tuning.TABLES = Path("no tables")  # A candidate stands against the source's defaults.
     settings = {"model.layers": 4, "kernels.attention": attention}
     presets = ("gpt2-124m",) if worker.rehearsing() else ("gpt2-124m", "llama3.2-1b")

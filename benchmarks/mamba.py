@@ -40,7 +40,7 @@ def lengths() -> Iterator[Row]:
         config, batch = mock_run("mamba2-370m", model=model, train=train)
         trainers.append(Trainer(config, batches=itertools.repeat(batch)))
     times = [1e6 * x / n for x, n in zip(median_seconds(*(t.step for t in trainers), calls=2), sizes, strict=True)]
-    memory = [memory_bytes(t._compiled()) / 1024 / n for t, n in zip(trainers, sizes, strict=True)]
+    memory = [memory_bytes(t.compiled_step()) / 1024 / n for t, n in zip(trainers, sizes, strict=True)]
     for what, unit, found in (("time", "microseconds", times), ("memory", "KiB", memory)):
         for length, x in zip(sizes[1:], found[1:], strict=True):
             yield Row(f"{what} a token at {length:,} tokens", unit, x, "at 1,024", found[0])

@@ -86,20 +86,20 @@ def trainer_on(config, batch=None, **arguments):
 
 
 def logical(trainer, tree):
-    return to_logical(tree, trainer._program.network.slots)
+    return to_logical(tree, trainer.train_step.network.slots)
 
 
 def weights(trainer):
-    return logical(trainer, trainer._state.weights)
+    return logical(trainer, trainer.state.weights)
 
 
 def whole_state(trainer):
-    return logical(trainer, trainer._state._asdict())
+    return logical(trainer, trainer.state._asdict())
 
 
 def set_weights(trainer, arrays):
-    program = trainer._program
-    trainer._state = trainer._state._replace(
+    program = trainer.train_step
+    trainer.state = trainer.state._replace(
         weights=from_logical(arrays, program.abstract_state.weights, program.network.slots)
     )
 
@@ -115,7 +115,7 @@ def raw_gradients(config, batch=None):
     trainer = trainer_on(config, batch, optimizer=recorder())
     metrics = trainer.step()
     assert not metrics["skipped"]
-    return logical(trainer, trainer._state.optimizer) | {
+    return logical(trainer, trainer.state.optimizer) | {
         name: np.asarray(metrics[name]) for name in ("loss", "grad_norm")
     }
 

@@ -1,4 +1,4 @@
-"""What `mxla megatron` does."""
+"""`mxla megatron`: trains the job that a Megatron-LM command line describes."""
 
 import logging
 import tempfile
@@ -19,15 +19,16 @@ _log = logging.getLogger(__name__)
 
 
 def run(translation: Translation) -> None:
+    """Trains a translated command line. A job without `--save` runs in a temporary folder."""
     translation.require_supported()
-    group = init_distributed(ClusterConfig())
-    config, folder, _, charts = checked(translation, len(find_devices()), read_tokenizer=True)
-    if idle := [flag for flag, (verdict, _) in translation.verdicts.items() if verdict == "no_effect"]:
-        _log.info("these have no effect here (--check says why): %s", " ".join(idle))
+    job = init_distributed(ClusterConfig())
+    config, folder, _, tensorboard_dir = checked(translation, len(find_devices()), read_tokenizer=True)
+    if ignored := [flag for flag, (support, _) in translation.verdicts.items() if support == "no_effect"]:
+        _log.info("these have no effect here (--check says why): %s", " ".join(ignored))
     if folder is None:
-        if group.size > 1:
+        if job.group.size > 1:
             raise InputError("A job of several processes needs a folder to save in, on a disk that they share.")
-        _run_without_saving(config, charts)
+        _run_without_saving(config, tensorboard_dir)
         return
     for name, module in missing_sinks(config).items():  # Megatron's jobs name them by habit.
         _log.warning("the run goes on without log.%s, which needs %s: pip install 'mxla[%s]'", name, module, name)
@@ -35,18 +36,18 @@ def run(translation: Translation) -> None:
     train(config, out=folder)
 
 
-def _run_without_saving(config: Config, charts: Path | None) -> None:
-    """Trains in a temporary folder, in which links lead the files that the job asks for to where they last."""
-    check_sinks(config)  # They would be its only record.
-    if config.log.profile_steps and charts is None:
+def _run_without_saving(config: Config, tensorboard_dir: Path | None) -> None:
+    """Trains in a temporary folder. Symbolic links lead its logs and profiles to folders that outlast it."""
+    check_sinks(config)  # TensorBoard or W&B would be the job's only record, so a missing one is an error.
+    if config.log.profile_steps and tensorboard_dir is None:
         raise InputError("--profile needs a folder for its results: give --save or --tensorboard-dir.")
     links = {}
-    if charts:
-        links["tensorboard"] = charts
+    if tensorboard_dir:
+        links["tensorboard"] = tensorboard_dir
         if config.log.profile_steps:
-            links["profiles"] = charts / "profiles"
+            links["profiles"] = tensorboard_dir / "profiles"
     if config.log.wandb:
-        links["wandb"] = (charts or Path.cwd()) / "wandb"
+        links["wandb"] = (tensorboard_dir or Path.cwd()) / "wandb"
     _log.warning("the job has no --save, so its weights are not kept")
     with tempfile.TemporaryDirectory() as scratch:
         for name, target in links.items():

@@ -1,4 +1,4 @@
-"""A run folder."""
+"""`Run`: reads a run folder, and evaluates, samples from or exports its latest checkpoint."""
 
 import os
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from mxla.checkpoint.store import Store, latest_checkpoint
-from mxla.cluster.watchdog import watchdog
+from mxla.checkpoint.store import latest_checkpoint
+from mxla.cluster.distributed import process_rank
 from mxla.config import Config
 from mxla.config.tables import Table
 from mxla.errors import InputError
@@ -18,19 +18,11 @@ from mxla.inference.generator import generate
 from mxla.monitoring.charts import short
 from mxla.monitoring.metrics import read_metrics
 from mxla.monitoring.plot import Plot, losses, plot
-from mxla.training.state import TrainState
-from mxla.training.trainer import Trainer
+from mxla.training.evaluation import mean_loss, validation_batches
+from mxla.training.setup import set_up
 
+# The metrics in a notebook's summary of a run.
 _SHOWN = ("loss", "eval_loss", "grad_norm", "tokens", "tokens_per_second", "mfu")
-
-
-class _Reader(Trainer):
-    """Takes the latest checkpoint or fails, and moves none."""
-
-    _only_reads = True
-
-    def _recover(self, store: Store) -> TrainState:
-        return self._resume(next(store.checkpoints()))
 
 
 class Run:
@@ -49,6 +41,7 @@ class Run:
 
     @property
     def config(self) -> Config:
+        """The settings in the run's `config.yaml`."""
         return Config.load(self.path / "config.yaml")
 
     @property
@@ -57,31 +50,35 @@ class Run:
         return read_metrics(self.path / "metrics.jsonl")
 
     def _repr_html_(self) -> str:
-        config, rows = self.config, self.metrics
-        latest = {name: x for row in rows for name, x in row.items() if name in _SHOWN and x is not None}
+        config = self.config
+        rows = self.metrics
+        latest = {name: value for row in rows for name, value in row.items() if name in _SHOWN and value is not None}
         facts = {"folder": self.path, "step": f"{rows[-1]['step'] if rows else 0:,} of {config.train.steps:,}"}
         facts |= {name: short(latest[name]) for name in _SHOWN if name in latest}
         return Table.of(facts, "Run", self.path.name)._repr_html_()
 
     def plot(self, *others: "Run", metric: str = "loss") -> Plot:
         """A field of `metrics` by step, for this run and any others. One run's loss comes with that of validation."""
-        if wrong := [x for x in others if not isinstance(x, Run)]:
-            raise InputError(f"{wrong[0]!r} is no Run. To choose a field, write plot(metric=...).")
+        if not_runs := [other for other in others if not isinstance(other, Run)]:
+            raise InputError(f"{not_runs[0]!r} is no Run. To choose a field, write plot(metric=...).")
         runs = (self, *others)
-        named = len({run.path.name for run in runs}) == len(runs)
+        names_differ = len({run.path.name for run in runs}) == len(runs)
         if metric == "loss" and not others:
-            found = losses(f"{self.path.name}: loss", self.metrics)
+            chart = losses(f"{self.path.name}: loss", self.metrics)
         else:
-            found = plot(metric, {run.path.name if named else str(run.path): (run.metrics, metric) for run in runs})
-        if found is None:
+            lines = {run.path.name if names_differ else str(run.path): (run.metrics, metric) for run in runs}
+            chart = plot(metric, lines)
+        if chart is None:
             known = ", ".join(dict.fromkeys(name for row in self.metrics for name in row)) or "no row yet"
             raise InputError(f"The metrics have no value of {metric}. They have: {known}.")
-        return found
+        return chart
 
     def evaluate(self) -> float:
         """The latest checkpoint's loss on the run's validation data."""
         config = latest_checkpoint(self.path).config
-        return _Reader(on_these_devices(config), out=self.path).evaluate()
+        parts = set_up(on_these_devices(config), out=self.path, read_only=True)
+        batches = validation_batches(parts.datasets, parts.start.counters.steps)
+        return mean_loss(batches, parts.start.state.weights, parts.compiler, parts.job)
 
     def generate(
         self,
@@ -105,16 +102,27 @@ class Run:
         """
         if not isinstance(prompt, str):
             raise InputError(f"The prompt is one string, not a {type(prompt).__name__}: make a call for each.")
-        draws: dict[str, Any] = {"temperature": temperature, "seed": seed, "top_k": top_k, "top_p": top_p}
-        draws |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "generation_config": generation_config}
-        paths = [str(path) for path in ([images] if isinstance(images, str | os.PathLike) else images)]
+        if isinstance(images, str | os.PathLike):
+            images = [images]
         return generate(
-            self.path, prompt, max_new_tokens=max_new_tokens, stop=stop, images=paths, chat=chat, **draws
+            self.path,
+            prompt,
+            max_new_tokens=max_new_tokens,
+            stop=stop,
+            images=[str(path) for path in images],
+            chat=chat,
+            temperature=temperature,
+            seed=seed,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            generation_config=generation_config,
         ).text
 
     def export(self, path: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> Path:
         """Writes the latest checkpoint as a Hugging Face folder, with any adapters merged. Only rank 0 does."""
         folder = Path(path).expanduser().absolute()
-        if watchdog().group.rank == 0:
+        if process_rank() == 0:
             export(latest_checkpoint(self.path), folder, type_name(dtype))
         return folder

@@ -1,4 +1,4 @@
-"""What `mxla data show` prints."""
+"""`mxla data show`: prints the batch of one step of a run as text."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +18,10 @@ from mxla.training.origin import follow_origin
 
 
 def batch_as_text(path: Path, step: int) -> Iterator[str]:
+    """Yields the lines that show this step's rows, with their sources and the tokens that are trained on."""
     run = Run(path)
-    config, checkpoint = run.config, Store(run.path).latest()
+    config = run.config
+    checkpoint = Store(run.path).latest()
     if checkpoint:
         config = config.override(kept_on_resume(checkpoint, given_in(config)))
     train = config.train
@@ -27,20 +29,26 @@ def batch_as_text(path: Path, step: int) -> Iterator[str]:
         raise InputError(f"--step {step}: the run has {train.steps} steps.")
     with showing_log():
         tokenizer = tokenizer_for(config, checkpoint)
-        data = Datasets(config, tokenizer, schedules.run_samples(train))
-    if checkpoint and (change := resume.data_change(checkpoint, data.record)):
-        raise InputError(f"The run's batches cannot be shown: {change}.")
+        datasets = Datasets(config, tokenizer, schedules.run_samples(train))
+
+    # The datasets must begin each source where the run's trainer did.
     if checkpoint:
-        resume.go_on_in(data, checkpoint)
+        if change := resume.data_change(checkpoint, datasets.record):
+            raise InputError(f"The run's batches cannot be shown: {change}.")
+        resume.restore_data_position(datasets, checkpoint)
     elif config.checkpoint.start_from:
         origin = open_model(config.checkpoint.start_from)
         taken_over = origin if config.checkpoint.take_over != "weights" else None
-        follow_origin(data, config, origin, tokenizer, resume.counters(taken_over, resumes=False).samples)
-    first, last = (schedules.run_samples(train, steps) for steps in (step - 1, step))
-    data.origin(first)  # Refuses a step of the run that this one has taken over from.
-    yield f"Step {step}: samples {first:,} to {last - 1:,}. {LEGEND}"
-    for index in range(first, last):
-        batch, source = data.batch([index]), data.origin(index)
-        trained = f"{int(batch['loss_mask'].sum()):,} of {train.seq_len:,} tokens trained"
-        yield f"\n=== row {index - first}, {trained}" + (f", from {printable(source)}" if source else "")
+        follow_origin(datasets, config, origin, tokenizer, resume.counters(taken_over, resumes=False).samples)
+
+    start = schedules.run_samples(train, step - 1)
+    stop = schedules.run_samples(train, step)
+    datasets.origin(start)  # Refuses a step of the run that this one has taken over from.
+    yield f"Step {step}: samples {start:,} to {stop - 1:,}. {LEGEND}"
+    for index in range(start, stop):
+        batch = datasets.batch([index])
+        heading = f"\n=== row {index - start}, {int(batch['loss_mask'].sum()):,} of {train.seq_len:,} tokens trained"
+        if source := datasets.origin(index):
+            heading += f", from {printable(source)}"
+        yield heading
         yield "\n--- next example\n".join(marked_documents(batch, 0, tokenizer))

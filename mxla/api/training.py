@@ -1,9 +1,10 @@
-"""A whole run in one call."""
+"""`mxla.train`: a whole run in one call. It gathers the settings, builds a `Trainer` and runs the loop."""
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mxla.api.run import Run
 from mxla.checkpoint.run_folder import check_run_folder, claiming
@@ -50,7 +51,8 @@ def train(
     that are not given again. With `auto_layout`, the planner chooses the layout's settings that are not given.
     """
     claim_memory_share()
-    began, folder = time.monotonic(), Path(out).expanduser().absolute()
+    began = time.monotonic()
+    folder = Path(out).expanduser().absolute()
     if "://" in os.fspath(out):
         raise InputError(
             f"The run folder must be on a disk. For checkpoints in an object store, set checkpoint.folder={out}."
@@ -58,79 +60,108 @@ def train(
     check_run_folder(folder)
     if model is not None and start_from is not None:
         raise InputError("Give --model or --from, not both: --from takes the model from its checkpoint.")
-    layers = config_sources(model, config)
+
+    # The sources of settings, each of which overrides those before it.
+    sources = config_sources(model, config)
     if start_from is not None:
         overrides = {"checkpoint.start_from": start_from} | parse_overrides(overrides)
-    given = {name: value for layer in (*layers, overrides) for name, value in parse_overrides(layer).items()}
+    given: dict[str, Any] = {}
+    for source in (*sources, overrides):
+        given |= parse_overrides(source)
     saved = Store(folder).latest_record()
-    if model is None and (start := given.get("checkpoint.start_from")) is not None:
-        source = saved or open_model(str(start))  # Once the new run has saved, its source may go.
-        names_tokenizer = tokenizer is not None or {"data.tokenizer", "data.token_pattern"} & given.keys()
-        if not (saved or names_tokenizer or data in ("mock", ["mock"])):
-            require_tokenizer(source)
-        layers.insert(0, inherited(source))
-    if layers and (encoder := given.get("checkpoint.vision_from")) is not None:
-        vision = saved and saved.config.model.vision  # Here too, the source may go.
-        own = vision.model_dump() if vision else open_vit(str(encoder)).settings
-        layers.insert(int(model is not None or "checkpoint.start_from" in given), {"model.vision": own})
-    held = user_set_keys(overrides, model, config)
-    if layers and saved:
-        layers.append(kept_on_resume(saved, {name: value for name, value in given.items() if name in held}))
-    if not layers:
+    if model is None and given.get("checkpoint.start_from") is not None:
+        needs_tokenizer = tokenizer is None and data not in ("mock", ["mock"])
+        sources.insert(0, _inherited_settings(given, saved, needs_tokenizer=needs_tokenizer))
+    if sources and given.get("checkpoint.vision_from") is not None:
+        # The encoder's settings override a preset's or a starting model's, and nothing else.
+        has_base = model is not None or "checkpoint.start_from" in given
+        sources.insert(1 if has_base else 0, _vision_settings(given, saved))
+    user_keys = user_set_keys(overrides, model, config)
+    if sources and saved:
+        sources.append(kept_on_resume(saved, {name: value for name, value in given.items() if name in user_keys}))
+    if not sources:
         if not (folder / "config.yaml").is_file():
             raise InputError("There is no model to train: give --model PRESET, --from MODEL or a YAML file.")
-        layers.append(read_settings(folder / "config.yaml"))
+        sources.append(read_settings(folder / "config.yaml"))
     if data is not None:
-        layers.append(
-            {"data.paths": [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]}
-        )
+        paths = [data] if isinstance(data, str | os.PathLike) else data
+        sources.append({"data.paths": [os.fspath(path) for path in paths]})
     if tokenizer is not None:
-        layers.append({"data.tokenizer": tokenizer})
+        sources.append({"data.tokenizer": tokenizer})
     if auto_layout:
-        layers.append(unchosen(held))
-    settings = _with_absolute_paths(Config.from_settings(*layers, overrides), saved)
+        sources.append(unchosen(user_keys))
+    settings = _with_absolute_paths(Config.from_settings(*sources, overrides), saved)
     check_sinks(settings)
-    group = init_distributed(settings.cluster)
+
+    job = init_distributed(settings.cluster)
     if auto_layout:
         start = settings.checkpoint.start_from
-        if start and not saved:  # The layout depends on the length, and that on the data.
+        if start and not saved:  # The layout depends on the sequence length, and a fine-tune's length on its data.
             settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
-        settings = with_planned_layout(settings, held)
-    with claiming(folder, group), advising(settings):
+        settings = with_planned_layout(settings, user_keys)
+    with claiming(folder, job.group), advising(settings):
         trainer = Trainer(settings, out=folder)
         try:
-            run_to_end(trainer, folder, began)
+            run_to_end(trainer, began)
         finally:
-            trainer._release()
+            trainer.release()
     return Run(folder)
 
 
+def _inherited_settings(given: Mapping[str, Any], saved: Checkpoint | None, *, needs_tokenizer: bool) -> dict[str, Any]:
+    """Returns the settings that a run takes from the model of `checkpoint.start_from`.
+
+    Once the run has a checkpoint they come from that, so the starting model may be deleted.
+    """
+    if saved:
+        return inherited(saved)
+    origin = open_model(str(given["checkpoint.start_from"]))
+    if needs_tokenizer and not {"data.tokenizer", "data.token_pattern"} & given.keys():
+        require_tokenizer(origin)
+    return inherited(origin)
+
+
+def _vision_settings(given: Mapping[str, Any], saved: Checkpoint | None) -> dict[str, Any]:
+    """Returns the settings of the encoder of `checkpoint.vision_from`, from the run's own checkpoint if it has one."""
+    if saved and saved.config.model.vision:
+        return {"model.vision": saved.config.model.vision.model_dump()}
+    return {"model.vision": open_vit(str(given["checkpoint.vision_from"])).settings}
+
+
 def _with_absolute_paths(config: Config, saved: Checkpoint | None) -> Config:
-    """So that the saved config means the same from any working directory."""
+    """Makes every local path absolute, so that the saved config means the same from any working directory."""
+    data = config.data
+    settings: dict[str, Any] = {}
+    for name in ("start_from", "vision_from"):
+        saved_path = getattr(saved.config.checkpoint, name) if saved else None
+        settings[f"checkpoint.{name}"] = _absolute_model(getattr(config.checkpoint, name), saved_path)
+    store = config.checkpoint.folder
+    settings["checkpoint.folder"] = store if store is None or "://" in store else _absolute(store)
+    settings["data.paths"] = [_absolute_data(path) for path in data.paths]
+    settings["data.validation_paths"] = [_absolute_data(path) for path in data.validation_paths]
+    settings["data.image_folder"] = data.image_folder and _absolute_data(data.image_folder)
+    template = data.chat_template
+    settings["data.chat_template"] = template if template is None or template == "plain" else _absolute_data(template)
+    if data.tokenizer != "bytes" and Path(data.tokenizer).expanduser().exists():
+        settings["data.tokenizer"] = _absolute_data(data.tokenizer)
+    return config.override(settings)
 
-    def absolute(path: str) -> str:
-        if path in ("demo", "mock", "") or "://" in path:
-            return path
-        return os.path.abspath(os.path.expanduser(path)) + "/" * path.endswith("/")  # The slash means a folder.
 
-    def model(name: str) -> str | None:
-        source, before = getattr(config.checkpoint, name), saved and getattr(saved.config.checkpoint, name)
-        if source and "://" not in source and (not is_hub_name(source) or before == os.path.abspath(source)):
-            return os.path.abspath(os.path.expanduser(source))
-        return source
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
-    data, template, store = config.data, config.data.chat_template, config.checkpoint.folder
-    local = data.tokenizer != "bytes" and Path(data.tokenizer).expanduser().exists()
-    return config.override(
-        {
-            **{f"checkpoint.{name}": model(name) for name in ("start_from", "vision_from")},
-            "checkpoint.folder": store
-            if store is None or "://" in store
-            else os.path.abspath(os.path.expanduser(store)),
-            "data.paths": list(map(absolute, data.paths)),
-            "data.validation_paths": list(map(absolute, data.validation_paths)),
-            "data.image_folder": data.image_folder and absolute(data.image_folder),
-            "data.chat_template": template if template in (None, "plain") else absolute(template or ""),
-        }
-        | ({"data.tokenizer": absolute(data.tokenizer)} if local else {})
-    )
+
+def _absolute_data(path: str) -> str:
+    """Leaves built-in names and URLs as they are, and keeps a final slash, which means a folder."""
+    if path in ("demo", "mock", "") or "://" in path:
+        return path
+    return f"{_absolute(path)}/" if path.endswith("/") else _absolute(path)
+
+
+def _absolute_model(path: str | None, saved_path: str | None) -> str | None:
+    """Leaves URLs and Hub names as they are. A name that the run has saved as a local path is one, even if deleted."""
+    if not path or "://" in path:
+        return path
+    if is_hub_name(path) and saved_path != os.path.abspath(path):
+        return path
+    return _absolute(path)

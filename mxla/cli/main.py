@@ -1,4 +1,4 @@
-"""The `mxla` command."""
+"""The `mxla` command: registers the subcommands, and turns an expected error into a message and an exit status."""
 
 import atexit
 import functools
@@ -28,7 +28,7 @@ from mxla.errors import InputError, JobError, StoppedProgram, exit_status
 
 
 def _stoppable(command: Callable[..., None]) -> Callable[..., None]:
-    """A command that trains. From its start, a signal ends it with the status that `stopping` gives."""
+    """Wraps a command that trains, so that a stop signal ends it with 128 plus the signal even while it is starting."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -46,8 +46,12 @@ def _stoppable(command: Callable[..., None]) -> Callable[..., None]:
 
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (_stoppable(demo), _stoppable(train), evaluate, generate, serve, export, plan, launch, report, doctor):
-    app.command("eval" if command is evaluate else None)(command)
+# `mxla --help` lists the commands in this order.
+app.command()(_stoppable(demo))
+app.command()(_stoppable(train))
+app.command("eval")(evaluate)
+for command in (generate, serve, export, plan, launch, report, doctor):
+    app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(_stoppable(megatron))
 app.add_typer(data.app, name="data")
 
@@ -68,6 +72,7 @@ def _options(
 
 
 def main() -> None:
+    """Runs the command line. After a user's mistake or a fault of the job, it prints one error and ends every rank."""
     claim_memory_share()
     try:
         app(prog_name="mxla")

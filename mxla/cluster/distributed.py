@@ -1,17 +1,18 @@
-"""Starts JAX's distributed runtime, once, if this process is one of several."""
+"""`init_distributed`: joins the other processes of the job, if there are any, and returns the `Job`."""
 
 import atexit
 import collections
 import dataclasses
-import functools
 import logging
 import os
 import socket
 import sys
 import threading
 import time
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
+from mxla.cluster import jax_compat
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.environment import DistributedEnv, find_distributed_env, require_all_nodes, visible_gpus
 from mxla.cluster.gpus import claim_memory_share
@@ -19,71 +20,173 @@ from mxla.cluster.output import flush_output
 from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.rendezvous import RankInfo, rendezvous, require_all_used
 from mxla.cluster.signals import undisturbed
-from mxla.cluster.watchdog import watchdog
+from mxla.cluster.timers import Timers
+from mxla.cluster.watchdog import Watchdog
 from mxla.config.machine import ClusterConfig
 from mxla.errors import InputError
 
 _HEARTBEAT_SECONDS = 100  # After this long without a sign of a process, JAX aborts the others.
-_joined: list[ProcessGroup] = []
+# The packages whose versions must be the same on every rank.
+_COMPARED_PACKAGES = r"mxla|jax|jaxlib|flax|optax|orbax-checkpoint|numpy|tokenizers|nvidia-nccl-cu\d+"
 
 
-def init_distributed(config: ClusterConfig) -> ProcessGroup:
-    """Comes before any use of a device. A runtime that the program has started itself is taken as it is."""
+class Job(NamedTuple):
+    """What code needs to run as one process of a job. `init_distributed` makes it, and callers pass it down."""
+
+    group: ProcessGroup
+    watchdog: Watchdog
+    timers: Timers
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    def with_run_folder(self, folder: Path | None) -> "Job":
+        """Returns a copy whose missed deadlines dump their stacks in this run folder."""
+        return self._replace(watchdog=dataclasses.replace(self.watchdog, folder=folder))
+
+    def with_group(self, group: ProcessGroup) -> "Job":
+        """Returns a copy with another process group, and the same watchdog thread and timers."""
+        return self._replace(group=group, watchdog=dataclasses.replace(self.watchdog, group=group))
+
+
+_job: Job | None = None  # JAX's distributed runtime starts once in a process, so later calls reuse its job.
+
+
+def init_distributed(config: ClusterConfig) -> Job:
+    """Returns this process's job, and joins the other processes on the first call. Call it before any use of a device.
+
+    A distributed runtime that the program has started itself is taken as it is.
+    """
+    global _job
+    claim_memory_share()
+    if _job is None:
+        watchdog = Watchdog()
+        _job = Job(watchdog.group, watchdog, watchdog.timers)
+    if _job.group.client is None:
+        _join_other_processes(config)
+    if _job.rank:
+        logging.getLogger("mxla").setLevel(logging.ERROR)
+    if _job.group.client is None:  # A lone process shares no counters or abort hooks between its trainers.
+        return _job.with_group(ProcessGroup(seconds=config.wait_seconds))
+    return _job.with_group(dataclasses.replace(_job.group, seconds=config.wait_seconds))
+
+
+def _join_other_processes(config: ClusterConfig) -> None:
+    """Starts JAX's distributed runtime and forms the process group. Does neither in a lone process."""
     import jax
 
     from mxla.cluster.devices import find_devices, installed
 
-    claim_memory_share()
     start = time.perf_counter()
-    if not _joined:
-        on_cpu = jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
-        allotted = 0 if on_cpu else int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
-        if jax.distributed.is_initialized():
-            _form_group([], start)
-        else:
-            if (place := find_distributed_env()) is None:
-                if allotted:
-                    require_all_nodes(1)
-                    require_all_used(len(visible_gpus()), allotted, socket.gethostname())
-                return ProcessGroup(seconds=config.wait_seconds)
-            where = socket.gethostname(), os.environ.get("MXLA_SITE", ""), [] if on_cpu else visible_gpus(), allotted
-            versions = installed(r"mxla|jax|jaxlib|flax|optax|orbax-checkpoint|numpy|tokenizers|nvidia-nccl-cu\d+")
-            gpus, hosts = rendezvous(place, RankInfo(place.rank, place.size, *where, versions), config.join_seconds)
-            if allotted:
-                require_all_nodes(len(set(hosts)))
-            with undisturbed():  # Until there is a group, a process cannot tell the others that it leaves.
-                _start_runtime(place, gpus, config)
-                _form_group(hosts, start)
-            if not gpus and hosts.count(hosts[place.rank]) > 1 and find_devices()[0].platform != "cpu":
-                raise InputError("Without nvidia-smi, processes that share a host need CUDA_ or ROCR_VISIBLE_DEVICES.")
-    if _joined[0].rank:
-        logging.getLogger("mxla").setLevel(logging.ERROR)
-    return dataclasses.replace(_joined[0], seconds=config.wait_seconds)
+    on_cpu = jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
+    allotted_gpus = 0 if on_cpu else int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+    if jax.distributed.is_initialized():
+        _form_group([], start)
+        return
+    env = find_distributed_env()
+    if env is None:
+        if allotted_gpus:
+            require_all_nodes(1)
+            require_all_used(len(visible_gpus()), allotted_gpus, socket.gethostname())
+        return
+    this_rank = RankInfo(
+        rank=env.rank,
+        size=env.size,
+        host=socket.gethostname(),
+        site=os.environ.get("MXLA_SITE", ""),
+        gpus=[] if on_cpu else visible_gpus(),
+        allotted=allotted_gpus,
+        versions=installed(_COMPARED_PACKAGES),
+    )
+    gpus, hosts = rendezvous(env, this_rank, config.join_seconds)
+    if allotted_gpus:
+        require_all_nodes(len(set(hosts)))
+    with undisturbed():  # Until there is a group, a process cannot tell the others that it leaves.
+        _start_runtime(env, gpus, config)
+        _form_group(hosts, start)
+    shares_host = hosts.count(hosts[env.rank]) > 1
+    if not gpus and shares_host and find_devices()[0].platform != "cpu":
+        raise InputError("Without nvidia-smi, processes that share a host need CUDA_ or ROCR_VISIBLE_DEVICES.")
+
+
+def _start_runtime(env: DistributedEnv, gpus: list[int], config: ClusterConfig) -> None:
+    """Calls `jax.distributed.initialize` with everything given, so that JAX detects nothing by itself."""
+    import jax
+
+    address = f"{env.host}:{env.port}"
+    if env.loopback:
+        jax_compat.bind_gloo_to_loopback()
+    os.environ["no_grpc_proxy"] = env.host  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(
+            address,
+            env.size,
+            env.rank,
+            local_device_ids=gpus or None,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if env.loopback else None,
+            initialization_timeout=max(round(config.join_seconds), 30),
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            shutdown_timeout_seconds=max(round(config.wait_seconds), 30),
+        )
+    except RuntimeError as error:
+        raise InputError(f"JAX cannot join the other processes: {error} Make the Trainer before any array.") from None
 
 
 def _form_group(hosts: list[tuple[str, str]], start: float) -> None:
-    from jax._src.distributed import global_state
+    """Gives this process's job the process group of JAX's runtime, which must be running."""
+    global _job
+    assert _job is not None
+    rank, size, client = jax_compat.runtime_state()
+    group = ProcessGroup(rank, size, client, tuple(hosts), rendezvous_seconds=time.perf_counter() - start)
+    _job = _job.with_group(group)
+    _fail_together(_job)
 
-    group = ProcessGroup(global_state.process_id, global_state.num_processes, global_state.client, tuple(hosts))
-    _joined.append(dataclasses.replace(group, rendezvous_seconds=time.perf_counter() - start))
-    _fail_together(_joined[0])
+
+def _fail_together(job: Job) -> None:
+    """Makes an uncaught exception or an early exit of any process end all the others."""
+    group, watchdog, _ = job
+    show_exception = sys.excepthook
+
+    def show_and_abort(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        show_exception(kind, error, traceback)
+        group.abort(f"{kind.__name__}: {error}", 1)
+
+    sys.excepthook = show_and_abort
+    done = threading.Event()
+    watcher = threading.Thread(
+        target=group.watch, args=(done, watchdog.answer_inquiry, watchdog.thread.note_heartbeat), daemon=True
+    )
+    watcher.start()
+    # These run in reverse, and before JAX's own. A rank that fails then also ends the wait in JAX's.
+    atexit.register(watcher.join, 5)
+    atexit.register(done.set)
+    atexit.register(group.announce_exit)
+
+
+def process_rank() -> int:
+    """Returns this process's rank without joining a job. A process that has joined none is rank 0."""
+    return _job.rank if _job else 0
 
 
 def abort(reason: str, status: int) -> NoReturn:
-    """Ends this process, and with it the others."""
+    """Ends this process with an exit status, and with it any others of its job."""
     abort_if_distributed(reason, status)
     flush_output()
     sys.exit(status)
 
 
 def abort_if_distributed(reason: str, status: int) -> None:
-    """Ends this process and the others, if it is one of several."""
-    if _joined:
-        _joined[0].abort(reason, status)
+    """Ends all processes of the job if this one has joined any, and otherwise returns."""
+    if _job and _job.group.client is not None:
+        _job.group.abort(reason, status)
 
 
 def open_devices(group: ProcessGroup, sites: int) -> list[Any]:
-    """The whole job's, ready for programs that span its processes."""
+    """Returns the devices of the whole job in network order, and turns on the compilation cache."""
     import jax
 
     from mxla.cluster.devices import find_devices
@@ -99,62 +202,23 @@ def open_devices(group: ProcessGroup, sites: int) -> list[Any]:
 
 
 def in_network_order(devices: list[Any], group: ProcessGroup, sites: int) -> list[Any]:
-    """Site by site and host by host, however the launcher numbered the processes."""
-    named = collections.Counter(site for site, _ in group.hosts)
-    if any(named) and (len(named) != sites or len(set(named.values())) > 1):
+    """Sorts devices site by site and host by host, however the launcher numbered the processes."""
+    ranks_per_site = collections.Counter(site for site, _ in group.hosts)
+    names_sites = any(ranks_per_site)
+    if names_sites and (len(ranks_per_site) != sites or len(set(ranks_per_site.values())) > 1):
         raise InputError(
-            f"MXLA_SITE puts the processes in the sites {dict(named)}, but parallel.sites={sites} "
+            f"MXLA_SITE puts the processes in the sites {dict(ranks_per_site)}, but parallel.sites={sites} "
             "needs that many, of equal size."
         )
     if not group.hosts:
         return devices
-    order, first = list(named), {host: rank for rank, host in reversed(list(enumerate(group.hosts)))}
+    site_order = list(ranks_per_site)
+    first_rank: dict[tuple[str, str], int] = {}
+    for rank, host in enumerate(group.hosts):
+        first_rank.setdefault(host, rank)
 
-    def place(device: Any) -> tuple[int, ...]:
-        host = group.hosts[device.process_index]
-        return order.index(host[0]), first[host], device.process_index
+    def position(device: Any) -> tuple[int, int, int]:
+        site, host = group.hosts[device.process_index]
+        return site_order.index(site), first_rank[site, host], device.process_index
 
-    return sorted(devices, key=place)
-
-
-def _start_runtime(place: DistributedEnv, gpus: list[int], config: ClusterConfig) -> None:
-    import jax
-    from jax._src.lib import _jax
-
-    address = f"{place.host}:{place.port}"
-    if place.loopback:  # Gloo would listen on the host name's address, and only this private function says otherwise.
-        _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    os.environ["no_grpc_proxy"] = place.host  # noqa: SIM112
-    jax.config.update("jax_check_proxy_envs", False)
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    try:
-        jax.distributed.initialize(
-            address,
-            place.size,
-            place.rank,
-            local_device_ids=gpus or None,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address if place.loopback else None,
-            initialization_timeout=max(round(config.join_seconds), 30),
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-            shutdown_timeout_seconds=max(round(config.wait_seconds), 30),
-        )
-    except RuntimeError as error:
-        raise InputError(f"JAX cannot join the other processes: {error} Make the Trainer before any array.") from None
-
-
-def _fail_together(group: ProcessGroup) -> None:
-    watchdog().group = group
-    show, done = sys.excepthook, threading.Event()
-
-    def show_and_leave(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        show(kind, error, traceback)
-        group.abort(f"{kind.__name__}: {error}", 1)
-
-    sys.excepthook = show_and_leave
-    watcher = threading.Thread(target=group.watch, args=(done, watchdog().answer, watchdog().heard), daemon=True)
-    watcher.start()
-    # These run in reverse, and before JAX's own. A rank that fails then also ends the wait in JAX's.
-    atexit.register(watcher.join, 5)
-    atexit.register(done.set)
-    atexit.register(group.exit)
+    return sorted(devices, key=position)

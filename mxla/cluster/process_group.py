@@ -1,4 +1,8 @@
-"""The processes of a job. Every wait has a deadline, and one process's failure ends them all."""
+"""`ProcessGroup`: collectives between the hosts of a job, for small values and without any device.
+
+They run over the key-value store of JAX's coordination service, which lives in rank 0. Every wait has a timeout,
+and one process's failure ends them all.
+"""
 
 import collections
 import contextlib
@@ -16,56 +20,74 @@ from mxla.cluster.output import flush_output, say
 from mxla.cluster.rendezvous import format_ranks
 from mxla.errors import InputError, JobError, exit_status
 
-_ALARMS, _ANSWERS, _POLL_SECONDS = "mxla/alarms", "mxla/answers", 0.5
-_FAILURE, _INQUIRY, _EXIT = (f"{_ALARMS}/{name}" for name in ("failure", "inquiry", "exit"))
+# Keys of the store. Every process polls the folder of alarms.
+_ALARMS = "mxla/alarms"
+_FAILURE = f"{_ALARMS}/failure"  # A rank has ended the job.
+_INQUIRY = f"{_ALARMS}/inquiry"  # A rank has missed a deadline, and asks what the others are doing.
+_EXIT = f"{_ALARMS}/exit"  # A rank has reached the end of its program.
+_ANSWERS = "mxla/answers"
+_HEARTBEATS = "mxla/beats"
+_POLL_SECONDS = 0.5
+_POLLS_PER_HEARTBEAT = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class ProcessGroup:
-    """By default, one process. All make the same calls; `what` names one in messages. Values travel as JSON."""
+    """The processes of a job. `ProcessGroup()` is a lone process, whose collectives return at once.
+
+    All processes must make the same calls in the same order. `what` names a call in error messages, and keeps its keys
+    apart from those of other calls. Values travel as JSON.
+    """
 
     rank: int = 0
     size: int = 1
     client: Any = None  # Of JAX's coordination service.
     hosts: tuple[tuple[str, str], ...] = ()  # The site and the host of each rank, if known.
-    seconds: float = 3600
-    rendezvous_seconds: float = 0
-    on_abort: list[Callable[[str], None]] = dataclasses.field(default_factory=list, compare=False)  # Get a reason.
+    seconds: float = 3600  # The timeout of each collective.
+    rendezvous_seconds: float = 0  # How long it took the processes to meet.
+    # Called with the reason before this process aborts.
+    on_abort: list[Callable[[str], None]] = dataclasses.field(default_factory=list, compare=False)
+    # How often each collective has been called. Copies of the group share the counter.
     _calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter, compare=False)
 
-    def _key(self, what: str) -> str:
+    def _next_key(self, what: str) -> str:
+        """Counts a call of this collective, and returns a key that is the same on all ranks and new in the store."""
         self._calls[what] += 1
         return f"mxla/{what}/{self._calls[what]}"
 
-    def count(self) -> None:
-        """Notes a call of a program that spans the processes."""
+    def count_program(self) -> None:
+        """Counts a call of a device program that spans the processes, and would hang if one of them had exited."""
         self._calls["programs"] += 1
 
     def _calls_made(self) -> int:
-        return sum(list(self._calls.values()))
+        return sum(list(self._calls.values()))  # A copy, since another thread may add a key meanwhile.
 
-    def exit(self) -> None:
-        """Says how far this process has come. One that goes further would wait for it for ever."""
+    def announce_exit(self) -> None:
+        """Publishes how many calls this process has made. A rank that makes more then fails, and does not hang."""
         with contextlib.suppress(RuntimeError):  # Another has exited first.
             self.client.key_value_set(_EXIT, json.dumps([self.rank, self._calls_made()]))
 
-    def _late(self, who: str, what: str) -> JobError:
+    def _timeout_error(self, who: str, what: str) -> JobError:
         return JobError(f"{who.capitalize()} did not finish {what} within {self.seconds:g} s (cluster.wait_seconds).")
 
+    def _read_by_rank(self, folder: str) -> dict[int, str]:
+        """Reads the keys `folder/RANK` that have been set so far."""
+        return {int(key.rpartition("/")[2]): text for key, text in self.client.key_value_dir_get(folder)}
+
     def gather(self, what: str, value: Any = None) -> list[Any]:
-        """Waits for all. The first process gets their values."""
+        """Waits for all processes. Returns their values in rank order on rank 0, and an empty list elsewhere."""
         if self.size == 1:
             return [value]
-        key = self._key(what)
+        key = self._next_key(what)
         self.client.key_value_set(f"{key}/{self.rank}", json.dumps(value))
 
         def arrived() -> dict[int, Any]:
-            return {int(name.rpartition("/")[2]): json.loads(x) for name, x in self.client.key_value_dir_get(key)}
+            return {rank: json.loads(text) for rank, text in self._read_by_rank(key).items()}
 
         try:
             self.client.wait_at_barrier(what, int(1000 * self.seconds))
         except RuntimeError:
-            raise self._late(format_ranks(set(range(self.size)) - arrived().keys()), what) from None
+            raise self._timeout_error(format_ranks(set(range(self.size)) - arrived().keys()), what) from None
         if self.rank:
             return []
         values = [value for _, value in sorted(arrived().items())]
@@ -73,86 +95,111 @@ class ProcessGroup:
         return values
 
     def broadcast(self, what: str, compute: Callable[[], Any]) -> Any:
-        """Only the first process computes. The others wait for its result."""
+        """Calls `compute` on rank 0 alone, and returns its result on every rank."""
         if self.size == 1:
             return compute()
-        key = self._key(what)
+        key = self._next_key(what)
         if self.rank == 0:
             self.client.key_value_set(key, json.dumps(compute()))
         try:
             return json.loads(self.client.blocking_key_value_get(key, int(1000 * self.seconds)))
         except RuntimeError:
-            raise self._late("rank 0", what) from None
+            raise self._timeout_error("rank 0", what) from None
 
     def reduce_and_broadcast(self, what: str, value: Any, choose: Callable[[list[Any]], Any]) -> Any:
-        """The first process chooses for all, from all their values."""
-        values, name = self.gather(what, value), f"the answer to {what}"
-        if self.size > 1 and self.rank == 0:  # All have read the last one by now.
+        """Calls `choose` on rank 0 with the values of all ranks, and returns its result on every rank."""
+        values = self.gather(what, value)
+        name = f"the answer to {what}"
+        if self.size > 1 and self.rank == 0:  # After the gather, every rank has read the previous answer.
             self.client.key_value_delete(f"mxla/{name}/{self._calls[name]}")
         return self.broadcast(name, lambda: choose(values))
 
     def assert_same(self, what: str, values: Mapping[str, Any], remedy: str) -> None:
+        """Raises an `InputError` on any rank whose values differ from rank 0's, and otherwise waits for all."""
         if self.size == 1:
             return
-        ours, first = json.loads(json.dumps(values)), self.broadcast(what, lambda: values)
-        if names := [name for name in first | ours if first.get(name) != ours.get(name)]:
-            how = "; ".join(f"{name} is {ours.get(name)} here and {first.get(name)} there" for name in names)
-            raise InputError(f"Rank {self.rank} differs from rank 0: {how}. {remedy}")
+        ours = json.loads(json.dumps(values))
+        theirs = self.broadcast(what, lambda: values)
+        if names := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
+            differences = "; ".join(f"{name} is {ours.get(name)} here and {theirs.get(name)} there" for name in names)
+            raise InputError(f"Rank {self.rank} differs from rank 0: {differences}. {remedy}")
         self.gather(what)
 
     def abort(self, reason: str, status: int) -> NoReturn:
         """Ends this process and tells the others why. A plain exit would wait for them, and they for it."""
 
-        def tell() -> None:
+        def tell_others() -> None:
             self.client.key_value_set(_FAILURE, json.dumps([self.rank, reason, status]))
             time.sleep(2 * _POLL_SECONDS)  # Or a broken collective would give the others another reason.
 
-        for note in self.on_abort:
-            _briefly(functools.partial(note, reason))
+        for hook in self.on_abort:
+            _try_briefly(functools.partial(hook, reason))
         if self.size > 1:
-            _briefly(tell)
+            _try_briefly(tell_others)
             if self.rank == 0:
                 time.sleep(4 * _POLL_SECONDS)  # The service ends with this process, and JAX then aborts the rest.
         flush_output()
         os._exit(status)
 
     def fail(self, reason: str, status: int) -> NoReturn:
+        """Prints an error, and ends the whole job with this exit status."""
         say(f"error: {reason}")
         self.abort(reason, status)
 
-    def inquire(self, doing: str) -> dict[int, str] | None:
-        """What each rank that answers is doing. None if the service, which is in rank 0, does not."""
+    def inquire(self, doing: str, question: str) -> dict[int, str] | None:
+        """Asks every rank what it is doing, and returns the answers that come within a few seconds.
+
+        Each rank's `watch` is handed `question`. A lone process answers with `doing`. The result is None if the
+        coordination service itself does not respond.
+        """
 
         def ask() -> dict[int, str]:
-            self.client.key_value_set(_INQUIRY, "", allow_overwrite=True)
+            self.client.key_value_set(_INQUIRY, question, allow_overwrite=True)
             time.sleep(6 * _POLL_SECONDS)
-            return {int(key.rpartition("/")[2]): x for key, x in self.client.key_value_dir_get(_ANSWERS)}
+            return self._read_by_rank(_ANSWERS)
 
-        return _briefly(ask) if self.size > 1 else {0: doing}
+        return _try_briefly(ask) if self.size > 1 else {0: doing}
 
-    def watch(self, done: threading.Event, answer: Callable[[], str], heard: Callable[[], None]) -> None:
-        """Answers an inquiry, listens for the next rank's heartbeat, and leaves as soon as another process has."""
-        answered, beats, last = False, itertools.count(), None
+    def watch(self, done: threading.Event, answer: Callable[[str], str], on_heartbeat: Callable[[], None]) -> None:
+        """Polls the store until `done` is set. Each process runs this in a background thread.
+
+        It replies to an inquiry with `answer(question)`, ends this process once another has failed or exited too
+        early, and calls `on_heartbeat` whenever the next rank in the ring shows a sign of life.
+        """
+        has_answered = False
+        polls = itertools.count()
+        last_heartbeat = None
         while not done.wait(_POLL_SECONDS):
             with contextlib.suppress(RuntimeError):
                 alarms = dict(self.client.key_value_dir_get(_ALARMS))
-                if _INQUIRY in alarms and not answered:
-                    self.client.key_value_set(f"{_ANSWERS}/{self.rank}", answer())
-                    answered = True
-                rank, reason, status = json.loads(alarms.get(_FAILURE, f"[{self.rank}, 0, 0]"))
-                if rank != self.rank:
-                    self.fail(f"rank {rank} has ended the job: {reason}", status)
-                if _EXIT in alarms and (gone := json.loads(alarms[_EXIT]))[1] < self._calls_made():
-                    self.fail(f"rank {gone[0]} has exited, but rank {self.rank} still needs it", 1)
-                if (beat := next(beats)) % 4 == 0:
-                    self.client.key_value_set(f"mxla/beats/{self.rank}", str(beat), allow_overwrite=True)
-                    before, last = last, self.client.key_value_try_get(f"mxla/beats/{(self.rank + 1) % self.size}")
-                    if last != before or _EXIT in alarms:
-                        heard()
+                if _INQUIRY in alarms and not has_answered:
+                    self.client.key_value_set(f"{_ANSWERS}/{self.rank}", answer(alarms[_INQUIRY]))
+                    has_answered = True
+                self._fail_if_another_has_left(alarms)
+                poll = next(polls)
+                if poll % _POLLS_PER_HEARTBEAT == 0:
+                    self.client.key_value_set(f"{_HEARTBEATS}/{self.rank}", str(poll), allow_overwrite=True)
+                    heartbeat = self.client.key_value_try_get(f"{_HEARTBEATS}/{(self.rank + 1) % self.size}")
+                    if heartbeat != last_heartbeat or _EXIT in alarms:  # A rank that has exited is rightly silent.
+                        on_heartbeat()
+                    last_heartbeat = heartbeat
+
+    def _fail_if_another_has_left(self, alarms: Mapping[str, str]) -> None:
+        if _FAILURE in alarms:
+            rank, reason, status = json.loads(alarms[_FAILURE])
+            if rank != self.rank:
+                self.fail(f"rank {rank} has ended the job: {reason}", status)
+        if _EXIT in alarms:
+            rank, calls_made = json.loads(alarms[_EXIT])
+            if calls_made < self._calls_made():
+                self.fail(f"rank {rank} has exited, but rank {self.rank} still needs it", 1)
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """For a thread that other processes wait for, while this one's main thread may never ask how it did."""
+        """Ends the whole job if the body raises. In a lone process the exception just propagates.
+
+        This is for a background thread that other processes wait for, while the main thread may never ask how it did.
+        """
         try:
             yield
         except Exception as error:
@@ -161,8 +208,11 @@ class ProcessGroup:
             self.fail(str(error), exit_status(error))
 
 
-def _briefly[T](call: Callable[[], T]) -> T | None:
-    """None if it fails or blocks, as on a frozen service or disk, or because another process has failed first."""
+def _try_briefly[T](call: Callable[[], T]) -> T | None:
+    """Returns the call's result, or None if it fails or takes more than five seconds.
+
+    It can block on a frozen service or disk, and fail because another process has failed first.
+    """
     results: list[T] = []
 
     def run() -> None:

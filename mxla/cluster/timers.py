@@ -11,58 +11,82 @@ ANNOTATION = "mxla/"  # Starts a phase's name in a profile.
 
 
 class Timers:
-    """Every moment of the main thread counts for its outermost phase, or else for `host`."""
+    """Splits the main thread's wall time among named phases: `with timers("data"): ...`.
+
+    Every moment counts for exactly one phase: the outermost that is open, or else `host`.
+    """
 
     def __init__(self) -> None:
-        self.doing, self._clock, self._seconds = "host", time.perf_counter(), collections.defaultdict[str, float](float)
+        self.doing = "host"  # The phase for which time counts now.
+        self._last_reading = time.perf_counter()
+        self._seconds: dict[str, float] = collections.defaultdict(float)
 
     def seconds(self) -> dict[str, float]:
-        before, self._clock = self._clock, time.perf_counter()
-        self._seconds[self.doing] += self._clock - before
+        """Returns each phase's total up to now."""
+        self._charge_current_phase()
         return dict(self._seconds)
 
     @contextlib.contextmanager
     def __call__(self, name: str) -> Iterator[None]:
+        """Opens a phase, which also shows in a profile."""
         from jax.profiler import TraceAnnotation  # Here, so that the launcher need not import JAX.
 
-        self.seconds()
-        before, self.doing = self.doing, name if self.doing == "host" else self.doing
+        self._charge_current_phase()
+        outer = self.doing
+        if outer == "host":
+            self.doing = name
         try:
             with TraceAnnotation(ANNOTATION + name):
                 yield
         finally:
-            self.seconds()
-            self.doing = before
+            self._charge_current_phase()
+            self.doing = outer
+
+    def _charge_current_phase(self) -> None:
+        now = time.perf_counter()
+        self._seconds[self.doing] += now - self._last_reading
+        self._last_reading = now
 
 
 class TimerDelta:
-    """One reader's view of the timers."""
+    """Reads the timers interval by interval, without resetting them for other readers."""
 
     def __init__(self, timers: Timers) -> None:
-        self._timers, self._before = timers, timers.seconds()
+        self._timers = timers
+        self._totals = timers.seconds()
 
     def take(self) -> dict[str, float]:
-        """Each phase's seconds since the last call."""
-        before, self._before = self._before, self._timers.seconds()
-        return collections.defaultdict(float, {name: x - before.get(name, 0) for name, x in self._before.items()})
+        """Returns each phase's seconds since the last call. A phase that has never been open reads as 0."""
+        before = self._totals
+        self._totals = self._timers.seconds()
+        deltas = {name: total - before.get(name, 0) for name, total in self._totals.items()}
+        return collections.defaultdict(float, deltas)
 
 
 class StartupTimer:
-    """Of the start-up."""
+    """Times the phases of a run's start-up, which follow each other, for the log's `start-up` line."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        self._clock = time.perf_counter()
+        self._last_end = time.perf_counter()
 
     def end(self, name: str | None) -> None:
-        """Gives the time since the last call to this phase, or to none."""
-        before, self._clock = self._clock, time.perf_counter()
+        """Adds the time since the last call to this phase. With None, that time is dropped."""
+        now = time.perf_counter()
         if name:
-            self.seconds[name] = self.seconds.get(name, 0) + self._clock - before
+            self.seconds[name] = self.seconds.get(name, 0) + now - self._last_end
+        self._last_end = now
 
     def report(self, group: ProcessGroup) -> tuple[str, dict[str, float]]:
-        """On the first process, each phase's longest time: as text that says whose it is, and as numbers."""
-        ranks = group.gather("the start-up", self.seconds) or [self.seconds]
-        longest = {name: max((own.get(name, 0), rank) for rank, own in enumerate(ranks)) for name in self.seconds}
-        parts = (f"{name} {x:.1f} s" + f" (rank {rank})" * (group.size > 1) for name, (x, rank) in longest.items())
-        return ", ".join(parts), {name: seconds for name, (seconds, _) in longest.items()}
+        """Returns each phase's time on its slowest rank: as text that names the rank, and as numbers.
+
+        Every process must call it. Ranks other than 0 get only their own times.
+        """
+        by_rank = group.gather("the start-up", self.seconds) or [self.seconds]
+        texts = []
+        longest = {}
+        for name in self.seconds:
+            seconds, slowest = max((times.get(name, 0), rank) for rank, times in enumerate(by_rank))
+            longest[name] = seconds
+            texts.append(f"{name} {seconds:.1f} s (rank {slowest})" if group.size > 1 else f"{name} {seconds:.1f} s")
+        return ", ".join(texts), longest

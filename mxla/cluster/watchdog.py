@@ -1,8 +1,8 @@
-"""Ends a job that hangs, with every rank's stacks and the name of the one that is missing."""
+"""Ends a job that hangs, with every rank's stacks and the name of the rank that the others wait for."""
 
 import contextlib
+import dataclasses
 import faulthandler
-import functools
 import os
 import threading
 import time
@@ -13,86 +13,150 @@ from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.rendezvous import format_ranks
 from mxla.cluster.timers import Timers
 
-LAUNCHER = "MXLA_LAUNCHER"  # The variable with its process id.
-_TICK, _LATE = 0.1, 0.03
-_SILENCE = 30  # Seconds.
-_DOING = {"data": "waiting for data", "host": "busy on the host", "save": "saving"}
+LAUNCHER = "MXLA_LAUNCHER"  # The environment variable with the launcher's process id.
+_TICK_SECONDS = 0.1
+_STALL_SECONDS = 0.03  # A tick that is later than this counts as a stall of the process.
+_SILENCE_SECONDS = 30  # Without a heartbeat of the next rank.
+_ACTIVITIES = {"data": "waiting for data", "host": "busy on the host", "save": "saving"}  # By the timers' phase.
 
 
-class Watchdog:
-    """Counts time in ticks of its own, so a suspended process does not wake up past its deadline."""
+@dataclasses.dataclass
+class _Deadline:
+    """A piece of work that must end in time, and the watchdog that acts if it does not."""
+
+    watchdog: "Watchdog"
+    what: str
+    seconds: float
+    setting: str  # Named in the error, as the way to allow more time.
+    check_heartbeat: bool
+    started: float  # On the thread's clock.
+
+
+class WatchdogThread:
+    """The thread that checks deadlines. All the watchdogs of a process share one, so that their deadlines nest.
+
+    It counts time in ticks of its own, so a suspended process does not wake up past its deadline.
+    """
 
     def __init__(self) -> None:
-        self.group, self.timers, self.stalled_seconds = ProcessGroup(), Timers(), 0.0
-        self.folder: Path | None = None  # Of the run.
-        self._expected: list[tuple[str, float, str, bool, float]] = []
-        self._clock, self._heard, self._wanted = 0.0, 0.0, threading.Event()
+        self.clock = 0.0
+        self.stalled_seconds = 0.0  # How late the ticks have been in all, as when the host is overloaded.
+        self._deadlines: list[_Deadline] = []  # The innermost is last.
+        self._last_heartbeat = 0.0
+        self._has_deadline = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    @contextlib.contextmanager
-    def expect(
-        self, what: str, seconds: float, setting: str = "cluster.wait_seconds", *, listens: bool = False
-    ) -> Iterator[None]:
-        """Only the innermost deadline counts. The next one out then starts afresh.
+    def innermost(self) -> _Deadline | None:
+        # A slice cannot fail if the main thread empties the list meanwhile.
+        return next(iter(self._deadlines[-1:]), None)
 
-        If it `listens`, a silent rank ends the job too. While compiling, a healthy one can be silent for long.
-        """
-        self._expected.append((what, seconds, setting, listens, self._clock))
-        self._wanted.set()
-        try:
-            yield
-        finally:
-            *self._expected, _ = self._expected
-            if self._expected:
-                self._expected[-1] = (*self._expected[-1][:-1], self._clock)
-            else:
-                self._wanted.clear()
+    def push(self, deadline: _Deadline) -> None:
+        self._deadlines.append(deadline)
+        self._has_deadline.set()
 
-    def heard(self) -> None:
-        self._heard = self._clock
+    def pop(self) -> None:
+        """Drops the innermost deadline, and starts the one around it afresh."""
+        if len(self._deadlines) > 1:
+            self._deadlines[-2].started = self.clock
+        self._deadlines.pop()
+        if not self._deadlines:
+            self._has_deadline.clear()
 
-    def answer(self) -> str:
-        """Dumps this process's stacks, and says what it is doing."""
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            if self.folder:
-                (self.folder / "stacks").mkdir(exist_ok=True)
-                path = self.folder / "stacks" / f"rank-{self.group.rank}.txt"
-            faulthandler.dump_traceback(stack.enter_context(path.open("w")) if self.folder else 2)
-        return self.timers.doing
+    def note_heartbeat(self) -> None:
+        self._last_heartbeat = self.clock
 
     def _watch(self) -> None:
         launcher = os.environ.get(LAUNCHER)
-        while self._wanted.wait():
+        while self._has_deadline.wait():
             start = time.monotonic()
-            time.sleep(_TICK)
-            self._clock += _TICK
-            if (late := time.monotonic() - start - _TICK) > _LATE:
-                self.stalled_seconds += late
-            if launcher and launcher != str(os.getppid()):
-                self.group.fail("its launcher has ended", 1)
-            for what, seconds, setting, listens, since in self._expected[-1:]:
-                if self._clock - since > seconds:
-                    self._end(f"{what} has not ended within {seconds:g} s ({setting})")
-                if listens and self.group.size > 1 and self._clock - max(since, self._heard) > _SILENCE:
-                    self._end(f"in {what} a rank has been silent for {_SILENCE} s")
+            time.sleep(_TICK_SECONDS)
+            self.clock += _TICK_SECONDS
+            lateness = time.monotonic() - start - _TICK_SECONDS
+            if lateness > _STALL_SECONDS:
+                self.stalled_seconds += lateness
+            if deadline := self.innermost():
+                self._check(deadline, launcher)
 
-    def _end(self, why: str) -> None:
-        verdict = blame(self.group.inquire(self.answer()), self.group.size)
-        where = f" The stacks are in {self.folder / 'stacks'}." if self.folder else ""
-        self.group.fail(f"{why}: {verdict}.{where}", 1)
+    def _check(self, deadline: _Deadline, launcher: str | None) -> None:
+        watchdog = deadline.watchdog
+        if launcher and launcher != str(os.getppid()):
+            watchdog.group.fail("its launcher has ended", 1)
+        if self.clock - deadline.started > deadline.seconds:
+            watchdog.end_job(f"{deadline.what} has not ended within {deadline.seconds:g} s ({deadline.setting})")
+        silence = self.clock - max(deadline.started, self._last_heartbeat)
+        if deadline.check_heartbeat and watchdog.group.size > 1 and silence > _SILENCE_SECONDS:
+            watchdog.end_job(f"in {deadline.what} a rank has been silent for {_SILENCE_SECONDS} s")
 
 
-def blame(answers: dict[int, str] | None, size: int) -> str:
-    """`answers` has what each rank that answered is doing. Without rank 0 there are none."""
-    if missing := {0} if answers is None else set(range(size)) - answers.keys():
+@dataclasses.dataclass(frozen=True)
+class Watchdog:
+    """Puts deadlines on work. A missed one dumps every rank's stacks and ends the whole process group.
+
+    Each trainer has a copy with its own `folder`. `Watchdog()` guards a lone process, with a thread of its own.
+    """
+
+    group: ProcessGroup = dataclasses.field(default_factory=ProcessGroup)
+    timers: Timers = dataclasses.field(default_factory=Timers)  # They tell what the main thread is doing.
+    folder: Path | None = None  # The run folder, which gets the stacks. Without one they go to standard error.
+    thread: WatchdogThread = dataclasses.field(default_factory=WatchdogThread)
+
+    @contextlib.contextmanager
+    def expect(
+        self, what: str, seconds: float, setting: str = "cluster.wait_seconds", *, check_heartbeat: bool = False
+    ) -> Iterator[None]:
+        """Ends the job unless the body finishes within `seconds`.
+
+        Deadlines nest: only the innermost counts, and the one around it then starts afresh.
+        With `check_heartbeat`, a silent rank ends the job too. Leave that off around compilation, during which a
+        healthy rank can be silent for long.
+        """
+        self.thread.push(_Deadline(self, what, seconds, setting, check_heartbeat, self.thread.clock))
+        try:
+            yield
+        finally:
+            self.thread.pop()
+
+    def end_job(self, reason: str) -> None:
+        """Collects every rank's stacks and activity, and ends the job with an error that names the culprit."""
+        self._dump_stacks(self.folder)
+        activities = self.group.inquire(self.timers.doing, str(self.folder or ""))
+        message = f"{reason}: {blame(activities, self.group.size)}."
+        if self.folder:
+            message += f" The stacks are in {self.folder / 'stacks'}."
+        self.group.fail(message, 1)
+
+    def answer_inquiry(self, asking_folder: str) -> str:
+        """Dumps this process's stacks because a rank has missed a deadline, and returns what this one is doing.
+
+        The stacks go to the run folder of the work in progress. Between steps, they go to that of the rank that asks.
+        """
+        if current := self.thread.innermost():
+            self._dump_stacks(current.watchdog.folder)
+        else:
+            self._dump_stacks(Path(asking_folder) if asking_folder else None)
+        return self.timers.doing
+
+    def _dump_stacks(self, folder: Path | None) -> None:
+        with contextlib.suppress(OSError):
+            if folder is None:
+                faulthandler.dump_traceback(2)  # The descriptor, since a notebook's sys.stderr has none.
+                return
+            (folder / "stacks").mkdir(exist_ok=True)
+            with (folder / "stacks" / f"rank-{self.group.rank}.txt").open("w") as file:
+                faulthandler.dump_traceback(file)
+
+
+def blame(activities: dict[int, str] | None, size: int) -> str:
+    """Says which ranks hold up a job, given the timers' phase of each rank that answered.
+
+    `activities` is None if the coordination service, which runs in rank 0, did not answer.
+    """
+    if activities is None:
+        return f"there is no answer from {format_ranks([0])}"
+    if missing := set(range(size)) - activities.keys():
         return f"there is no answer from {format_ranks(missing)}"
-    busy = {text: [rank for rank, doing in (answers or {}).items() if doing == name] for name, text in _DOING.items()}
-    found = [
-        f"{format_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} {text}" for text, ranks in busy.items() if ranks
-    ]
-    return "; ".join(found) or "all are waiting for their devices, so a kernel or a collective hangs"
-
-
-@functools.cache
-def watchdog() -> Watchdog:
-    return Watchdog()
+    culprits = []
+    for phase, description in _ACTIVITIES.items():
+        if ranks := [rank for rank, doing in activities.items() if doing == phase]:
+            culprits.append(f"{format_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} {description}")
+    return "; ".join(culprits) or "all are waiting for their devices, so a kernel or a collective hangs"

@@ -1,4 +1,4 @@
-"""Checks a batch, and lays it out as microbatches."""
+"""Checks a batch on the host, fills in its optional fields, and lays it out as microbatches."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,67 +9,85 @@ from mxla.config import Config
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.models.inputs import check_values, own_inputs, shapes_of
+from mxla.training.objectives import Objective, objective_of
 
-_FIELDS = ("tokens", "labels", "loss_mask", "positions", "documents", "padding")
-_OF_ROWS = ("swapped", "order_mask")  # BERT's second target, and whether it counts.
+_SEQUENCE_FIELDS = ("positions", "documents", "padding")  # Every model reads them. Each has a value for each token.
 
 
-def validate_and_fill_batch(given: Any, config: Config, rows: int | None) -> Batch:
-    """Fills in the optional fields. A bare array holds `seq_len + 1` tokens a row."""
-    length, model = config.train.seq_len, config.model
-    batch = {name: np.asarray(x) for name, x in (given if isinstance(given, Mapping) else {"tokens": given}).items()}
-    of_rows = _OF_ROWS if model.bert and model.bert.sentence_order else ()
-    known = (*_FIELDS, *shapes_of(model, length), *of_rows)
+def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) -> Batch:
+    """Returns a batch with every field that the step reads, or raises an `InputError` that says what is wrong.
+
+    `raw_batch` maps field names to arrays, or is a bare array with `seq_len + 1` tokens a row.
+    With `rows=None`, any number of rows will do.
+    """
+    objective = objective_of(config)
+    fields = raw_batch if isinstance(raw_batch, Mapping) else {"tokens": raw_batch}
+    batch = {name: np.asarray(array) for name, array in fields.items()}
+    _check_names_and_shapes(batch, config, objective, rows)
+    batch = objective.fill_targets(batch)
+    batch["padding"] = _padding(batch, config)
+    batch |= _documents_and_positions(batch, config)
+    batch |= own_inputs(batch, config.model, fixed=True)
+    check_values(batch, config.model)
+    return batch
+
+
+def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, rows: int | None) -> None:
+    seq_len = config.train.seq_len
+    token_fields = ("tokens", *objective.token_fields, *_SEQUENCE_FIELDS)
+    known = (*token_fields, *shapes_of(config.model, seq_len), *objective.row_fields)
     if "tokens" not in batch or set(batch) - set(known):
         raise InputError(f"A batch has `tokens` and may have {', '.join(known[1:])}, but this one has {list(batch)}.")
-    if model.bert and "labels" not in batch:
-        raise InputError("BERT's batch needs `labels`: the tokens as they were before masking.")
-    for name, x in ((name, batch[name]) for name in _FIELDS if name in batch):
-        columns = length + (name == "tokens" and "labels" not in batch)
-        if x.shape != (rows or len(batch["tokens"]), columns):
-            extra = " (one more token than train.seq_len, since there are no labels)" * (columns > length)
+    for name in token_fields:
+        columns = objective.tokens_per_row(batch) if name == "tokens" else seq_len
+        if name in batch and batch[name].shape != (rows or len(batch["tokens"]), columns):
+            hint = " (one more token than train.seq_len, since there are no labels)" if columns > seq_len else ""
             raise InputError(
-                f"The batch's {name} have the shape {x.shape}, but the settings ask for {(rows, columns)}{extra}."
+                f"The batch's {name} have the shape {batch[name].shape}, "
+                f"but the settings ask for {(rows, columns)}{hint}."
             )
-    if "labels" not in batch:
-        batch |= {"tokens": batch["tokens"][:, :-1], "labels": batch["tokens"][:, 1:]}
+
+
+def _padding(batch: Batch, config: Config) -> np.ndarray:
+    """Marks the padding. By default that is all after a row's last target, which no target of a decoder can see."""
+    if "padding" in batch:
+        return batch["padding"] != 0
+    if config.model.bert:
+        return np.zeros(batch["tokens"].shape, bool)
+    targets_left_BS = np.cumsum(batch["loss_mask"][:, ::-1] > 0, axis=1)[:, ::-1]
+    return targets_left_BS == 0
+
+
+def _documents_and_positions(batch: Batch, config: Config) -> Batch:
+    """Numbers each row's documents in rising order, and gives default positions that restart with each document."""
     shape = batch["tokens"].shape
-    mask = batch["loss_mask"] = batch.get("loss_mask", np.ones(shape)).astype(np.float32)
-    if (mask < 0).any():
-        raise InputError("The batch's loss_mask is negative in places: use 0 for a target that does not count.")
-    batch["labels"] = np.where(mask == 0, 0, batch["labels"])  # Such labels are often -100.
-    unseen = np.cumsum(mask[:, ::-1] > 0, axis=1)[:, ::-1] == 0  # In a decoder, no target can depend on these.
-    batch.setdefault("padding", unseen & (not model.bert))
-    batch["padding"] = batch["padding"] != 0
-    here = np.broadcast_to(np.arange(length), shape)
+    positions_BS = np.broadcast_to(np.arange(config.train.seq_len), shape)
+    fields = {}
     if config.data.isolate_documents:
-        ids = batch.get("documents", np.zeros(shape))
-        opens = ids != np.roll(ids, 1, axis=1)
-        batch["documents"] = opens.cumsum(axis=1)
+        ids_BS = batch.get("documents", np.zeros(shape))
+        starts_BS = ids_BS != np.roll(ids_BS, 1, axis=1)
+        fields["documents"] = starts_BS.cumsum(axis=1)
         if "positions" not in batch and config.data.reset_positions is not False:
-            here = here - np.maximum.accumulate(np.where(opens, here, 0), axis=1)
+            positions_BS = positions_BS - np.maximum.accumulate(np.where(starts_BS, positions_BS, 0), axis=1)
     elif "documents" in batch:
         raise InputError(
             "The batch has `documents`, but data.isolate_documents is false: drop them, or set it to true."
         )
-    batch.setdefault("positions", here)
-    batch |= own_inputs(batch, model, fixed=True)
-    for name, default in zip(of_rows, (0, "swapped" in batch), strict=False):
-        x = batch.get(name, np.full(len(mask), default))
-        if x.shape != mask.shape[:1] or not np.isin(x, (0, 1)).all():
-            raise InputError(f"The batch's {name} must be 0 or 1 for each of its {len(mask)} rows.")
-        batch[name] = x.astype(np.int32)
-    check_values(batch, model)
-    return batch
+    fields["positions"] = batch.get("positions", positions_BS)
+    return fields
 
 
-def as_microbatches(batch: Batch, rows: np.ndarray) -> Batch:
-    """Arrays that are shaped like `rows`, which numbers them [M, B]. A short batch is filled with dead rows."""
+def as_microbatches(batch: Batch, rows_MB: np.ndarray, objective: Objective) -> Batch:
+    """Reshapes each field to [microbatch, row, ...] in the step's dtype, and adds the row numbers as `rows`.
 
-    def laid_out(name: str, x: np.ndarray) -> np.ndarray:
-        dtype = np.uint8 if name == "images" else np.float32 if name == "loss_mask" else np.int32
-        padded = np.full((rows.size, *x.shape[1:]), name == "padding", dtype)
-        padded[: len(x)] = x
-        return padded.reshape(*rows.shape, *x.shape[1:])
+    `rows_MB` holds each row's index in the global batch. A short batch is filled up with rows of padding.
+    """
+    dtypes = {"images": np.uint8, **objective.token_fields, **objective.row_fields}
 
-    return {name: laid_out(name, x) for name, x in (batch | {"rows": rows.ravel()}).items()}
+    def laid_out(name: str, array: np.ndarray) -> np.ndarray:
+        filler = 1 if name == "padding" else 0
+        padded = np.full((rows_MB.size, *array.shape[1:]), filler, dtypes.get(name, np.int32))
+        padded[: len(array)] = array
+        return padded.reshape(*rows_MB.shape, *array.shape[1:])
+
+    return {name: laid_out(name, array) for name, array in (batch | {"rows": rows_MB.ravel()}).items()}

@@ -1,4 +1,4 @@
-"""A program's steps, each compiled when it is first needed and with the kernels that were chosen for the run."""
+"""Compiles the train and evaluation steps when they are first needed, with the kernels chosen for the run."""
 
 import contextlib
 import functools
@@ -7,9 +7,8 @@ from pathlib import Path
 
 import jax
 
-from mxla.cluster.process_group import ProcessGroup
+from mxla.cluster.distributed import Job
 from mxla.cluster.timers import StartupTimer
-from mxla.cluster.watchdog import watchdog
 from mxla.kernels.choice import KernelChoice
 from mxla.kernels.target import Kernels
 from mxla.training.kernels import kernels_of, verdicts
@@ -18,49 +17,64 @@ from mxla.training.train_step import TrainStep
 
 
 class Compiler:
-    def __init__(self, program: TrainStep, group: ProcessGroup, phases: StartupTimer, out: Path | None) -> None:
-        self._program, self._group, self._phases, self._out = program, group, phases, out
+    """A cache of a run's compiled programs. Compiling ends in a barrier, so every process must ask for the same."""
+
+    def __init__(self, train_step: TrainStep, job: Job, startup_timer: StartupTimer, out: Path | None) -> None:
+        self.train_step = train_step
+        # By the number of microbatches. Under None is the program that takes that number as an argument.
         self.steps: dict[int | None, jax.stages.Compiled] = {}
+        self._job = job
+        self._startup_timer = startup_timer
+        self._out = out
 
     def train(self, microbatches: int) -> jax.stages.Compiled:
-        """A ramp needs one program, and under data parallelism another for a lone microbatch."""
-        program = self._program
-        shared = program.config.train.rampup and (microbatches != 1 or not program.layout.has_resident_weights)
-        if (count := None if shared else microbatches) not in self.steps:
+        """Returns the train step for so many microbatches, and refuses one that does not fit the devices' memory.
+
+        A batch size ramp shares one program. Under data parallelism, a lone microbatch needs another.
+        """
+        train_step = self.train_step
+        needs_own_program = microbatches == 1 and train_step.layout.has_resident_weights
+        count = None if train_step.config.train.rampup and not needs_own_program else microbatches
+        if count not in self.steps:
             kernels = self.kernels
-            self._phases.end(None)
-            with self._watched("the compiling"):
-                step = program.lower_train(kernels, count).compile(program.compiler_options)
-                check_step_fits(program, step)
-                self.steps[count] = step
-                self._phases.end("compile")
-                self._group.gather("the compiling of the train step")
-            self._phases.end(None)
+            self._startup_timer.end(None)
+            with self._compiling("the compiling"):
+                compiled = train_step.lower_train(kernels, count).compile(train_step.compiler_options)
+                check_step_fits(train_step, compiled)
+                self.steps[count] = compiled
+                self._startup_timer.end("compile")
+                self._job.group.gather("the compiling of the train step")
+            self._startup_timer.end(None)
         return self.steps[count]
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
+        """The evaluation step: `(weights, inputs) -> the summed loss`."""
         kernels = self.kernels
-        with self._watched("the compiling"):
-            step = self._program.lower_evaluate(kernels).compile(self._program.compiler_options)
-            self._group.gather("the compiling of the evaluation")
-        return step
+        with self._compiling("the compiling"):
+            compiled = self.train_step.lower_evaluate(kernels).compile(self.train_step.compiler_options)
+            self._job.group.gather("the compiling of the evaluation")
+        return compiled
 
     @property
     def kernels(self) -> Kernels:
-        return kernels_of(self._program, self.verdicts)
+        return kernels_of(self.train_step, self.kernel_choices)
 
     @functools.cached_property
-    def verdicts(self) -> dict[str, KernelChoice]:
+    def kernel_choices(self) -> dict[str, KernelChoice]:
+        """Each operation's backend. Rank 0 chooses for all, and keeps the choices in the run's `kernels.json`."""
+        record = None
         if self._out:
             self._out.mkdir(parents=True, exist_ok=True)
-        self._phases.end(None)
-        with self._watched("the choice of kernels"):
-            found = verdicts(self._program, self._out / "kernels.json" if self._out else None, self._group, watchdog())
-        self._phases.end("compile")
-        return found
+            record = self._out / "kernels.json"
+        self._startup_timer.end(None)
+        with self._compiling("the choice of kernels"):
+            choices = verdicts(self.train_step, record, self._job.group, self._job.watchdog)
+        self._startup_timer.end("compile")
+        return choices
 
     @contextlib.contextmanager
-    def _watched(self, what: str) -> Iterator[None]:
-        with watchdog().expect(what, self._program.config.cluster.wait_seconds), watchdog().timers("compile"):
+    def _compiling(self, what: str) -> Iterator[None]:
+        seconds = self.train_step.config.cluster.wait_seconds
+        with self._job.watchdog.expect(what, seconds), self._job.timers("compile"):
             yield

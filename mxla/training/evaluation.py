@@ -1,4 +1,4 @@
-"""Scores every token of a source."""
+"""Evaluation: the validation loss of a run in progress, and the score of every token of a source for `mxla eval`."""
 
 import dataclasses
 import itertools
@@ -9,83 +9,143 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from mxla.cluster.distributed import Job
 from mxla.data.sampling.cutting import sample_transform
-from mxla.data.sampling.datasets import batch_of
-from mxla.data.sampling.rows import Sample, Samples, left_out_of
+from mxla.data.sampling.datasets import Datasets, batch_of
+from mxla.data.sampling.rows import Batch, Sample, Samples, left_out_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import InputError
 from mxla.runtime.blocks import Arrays
+from mxla.training.batch_sources import assert_same_batch
 from mxla.training.batches import validate_and_fill_batch
+from mxla.training.compiler import Compiler
 from mxla.training.train_step import TrainStep
+
+
+def validation_batches(datasets: Datasets | None, step: int) -> Iterable[Batch]:
+    """Returns the batches on which a run is evaluated after this step, and refuses a run that holds none out."""
+    if datasets is None or not datasets.validates:
+        raise InputError("There is no validation data: pass batches, or set data.validation_fraction.")
+    return datasets.validation(step)
+
+
+def mean_loss(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: Job) -> float:
+    """Returns the mean loss over all targets of these batches, which may have any number of rows.
+
+    Every process must call it, with the same batches.
+    """
+    train_step = compiler.train_step
+    config = train_step.config
+    batch_size = config.train.batch_size
+    evaluate_step = compiler.evaluate
+    loss_sum = 0.0
+    targets = 0.0
+    with job.timers("evaluate"):
+        for index, raw_batch in enumerate(batches):
+            batch = validate_and_fill_batch(raw_batch, config, None)
+            if index == 0:
+                assert_same_batch(batch, job.group)
+            for first in range(0, len(batch["tokens"]), batch_size):
+                part = {name: array[first : first + batch_size] for name, array in batch.items()}
+                with job.watchdog.expect("the evaluation", config.cluster.wait_seconds, check_heartbeat=True):
+                    job.group.count_program()
+                    loss_sum += float(evaluate_step(weights, train_step.place(part)))
+            targets += float(batch["loss_mask"].sum(dtype=np.float64))
+    if not targets:
+        raise InputError("There is no target to evaluate: the batches are empty, or wholly masked.")
+    return loss_sum / targets
 
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    nats: float
+    """Totals over the scored tokens of a source. Those of several sources add up."""
+
+    nats: float  # The summed loss.
     tokens: int
-    bytes: int | None  # None if the tokenizer cannot spell every token.
+    bytes: int | None  # Of their text in UTF-8. None if the tokenizer cannot decode every token.
     left_out: int  # Conversations that are longer than a sequence.
     answers: int = 0  # Replies, where the data has them.
-    right: int = 0
+    right: int = 0  # Replies in which the model predicts every token.
 
     def __add__(self, other: "Score") -> "Score":
-        size = None if self.bytes is None or other.bytes is None else self.bytes + other.bytes
-        counts = self.left_out + other.left_out, self.answers + other.answers, self.right + other.right
-        return Score(self.nats + other.nats, self.tokens + other.tokens, size, *counts)
+        return Score(
+            nats=self.nats + other.nats,
+            tokens=self.tokens + other.tokens,
+            bytes=None if self.bytes is None or other.bytes is None else self.bytes + other.bytes,
+            left_out=self.left_out + other.left_out,
+            answers=self.answers + other.answers,
+            right=self.right + other.right,
+        )
 
     def report(self) -> dict[str, Any]:
-        """A figure that is unknown or not finite is None."""
+        """Returns the figures that `mxla eval` prints. One that is unknown or not finite is None."""
         loss = self.nats / self.tokens if self.tokens else math.nan
         figures = {
             "loss": loss,
             "perplexity": math.exp(loss) if loss < 700 else math.inf,
             "bits_per_byte": self.nats / math.log(2) / self.bytes if self.bytes else math.nan,
         }
-        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        graded = {"accuracy": self.right / self.answers, "answers": self.answers} if self.answers else {}
-        return finite | {"tokens": self.tokens, "bytes": self.bytes, "examples_left_out": self.left_out} | graded
+        report: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        report |= {"tokens": self.tokens, "bytes": self.bytes, "examples_left_out": self.left_out}
+        if self.answers:
+            report |= {"accuracy": self.right / self.answers, "answers": self.answers}
+        return report
 
 
 def score(
-    rows: Samples,
+    samples: Samples,
     tokenizer: Tokenizer,
-    program: TrainStep,
+    train_step: TrainStep,
     grade: Callable[[Arrays], Array],
     advance: Callable[[int], None],
     *,
     replies: bool,
 ) -> Score:
-    """`advance` gets the count of rows after each batch."""
-    config, tokens, answers, finish = program.config, 0, 0, sample_transform(program.config, tokenizer)
+    """Scores every sample of a source once.
+
+    `grade` maps a batch on the devices to its summed loss and its number of right replies. `advance` gets the number
+    of rows after each batch, for a progress bar. With `replies`, each unbroken run of targets counts as one answer.
+    """
+    config = train_step.config
+    transform = sample_transform(config, tokenizer)
+    tokens = 0
+    answers = 0
     totals: Any = np.zeros(2)
-    running = totals
-    for indices in itertools.batched(range(rows.size), config.train.batch_size):
-        batch = validate_and_fill_batch(batch_of(rows, indices, finish, config), config, None)
-        live = batch["loss_mask"] > 0
-        tokens, answers = tokens + int(live.sum()), answers + int((np.diff(live, prepend=False) & live).sum())
-        previous, running = running, grade(program.place(batch))
+    in_flight: Any = np.zeros(2)
+    for indices in itertools.batched(range(samples.size), config.train.batch_size):
+        batch = validate_and_fill_batch(batch_of(samples, indices, transform, config), config, None)
+        is_target = batch["loss_mask"] > 0
+        tokens += int(is_target.sum())
+        answers += int((np.diff(is_target, prepend=False) & is_target).sum())
+        # Each result is read one batch late, so that the devices work while the host prepares the next.
+        previous = in_flight
+        in_flight = grade(train_step.place(batch))
         totals = totals + np.asarray(previous)
         advance(len(indices))
-    nats, right = (totals + np.asarray(running)).tolist()
-    size = None if config.model.masked or config.model.vision else _bytes(rows, tokenizer)
-    left_out = sum(facts.examples - facts.truncated for facts in left_out_of(rows))
-    return Score(nats, tokens, size, left_out, answers * replies, round(right) * replies)
+    nats, right = (totals + np.asarray(in_flight)).tolist()
+    text_bytes = None if config.model.masked or config.model.vision else _count_bytes(samples, tokenizer)
+    left_out = sum(overlong.examples - overlong.truncated for overlong in left_out_of(samples))
+    if not replies:
+        return Score(nats, tokens, text_bytes, left_out)
+    return Score(nats, tokens, text_bytes, left_out, answers, round(right))
 
 
-def _bytes(rows: Samples, tokenizer: Tokenizer) -> int | None:
+def _count_bytes(samples: Samples, tokenizer: Tokenizer) -> int | None:
+    """Returns the UTF-8 size of the scored text, or None if an id is beyond the tokenizer's vocabulary."""
     size = 0
-    for ids in _passages(map(rows.row, range(rows.size)), tokenizer.end):
+    for ids in _passages(map(samples.row, range(samples.size)), tokenizer.end):
         if ids.max(initial=0) >= tokenizer.size:
             return None
         size += len(tokenizer.decode(ids.tolist()).encode())
     return size
 
 
-def _passages(rows: Iterable[Sample], end: int) -> Iterator[np.ndarray]:
-    """The runs of scored tokens within a document. They cross rows, since a character can span two tokens."""
+def _passages(samples: Iterable[Sample], end_token: int) -> Iterator[np.ndarray]:
+    """Yields each run of scored tokens within a document. Runs cross rows, since a character can span two tokens."""
     parts = [np.empty(0, np.int32)]
-    for row in rows:
-        ids = np.where(row.live[: len(row.labels)], row.labels, end)
-        first, *others = np.split(ids, np.flatnonzero(ids == end))
+    for sample in samples:
+        ids = np.where(sample.live[: len(sample.labels)], sample.labels, end_token)
+        first, *others = np.split(ids, np.flatnonzero(ids == end_token))
         parts.append(first)
         for part in others:
             if sum(map(len, parts)):

@@ -1,198 +1,156 @@
-"""The training loop: steps, with logging, evaluation, checkpoints and profiles at their intervals."""
+"""The training loop of `mxla.train`, and how a run begins and ends around it."""
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import jax
-
-from mxla.checkpoint.retention import decay_start
 from mxla.checkpoint.run_folder import write_config
 from mxla.cluster.launcher import tell_launcher
 from mxla.cluster.signals import StopHandler, stopping
-from mxla.cluster.watchdog import watchdog
-from mxla.config.training import covers
 from mxla.monitoring.event_log import SAVED
-from mxla.monitoring.profile import profiling
-from mxla.training.recording import Recorder
+from mxla.training.callbacks import Callback, Step
+from mxla.training.callbacks.intervals import Checkpoints, Evaluation, Profiler
+from mxla.training.callbacks.metrics import Metrics
+from mxla.training.callbacks.startup_log import StartupTimes, describe, speed_facts
+from mxla.training.callbacks.supervisor import Supervisor
 from mxla.training.resume import warn_of_unused_changes
-from mxla.training.startup_log import describe, speed_facts
-from mxla.training.supervision import Supervisor
 from mxla.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
 
-def run_to_end(trainer: Trainer, out: Path, began: float) -> None:
-    """After a signal it saves, and then ends the program: with 128 plus the signal, unless the run is complete."""
-    config, store = trainer.config, trainer._store
-    assert store is not None
+def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]) -> str | None:
+    """Trains until the last step or until a callback stops the run, and returns the reason for the stop.
+
+    The devices run each step while the host records the one before. Only a pause leaves them idle.
+    """
+    config = trainer.config
+    start = trainer.steps_done
+    stop_reason = None
+    while not stop_reason and trainer.steps_done < config.train.steps:
+        with trainer.step_deadline():
+            step = _next_step(trainer, start)
+            for callback in callbacks:
+                callback.before_step(step)
+            if trainer.job.rank == 0:
+                tell_launcher(step.number)
+            step.result = trainer.step()
+            pause_requests = [callback.after_step(step) for callback in callbacks]
+
+            # A larger batch may need another program, whose compile time must not count as a step's.
+            if any(pause_requests) or trainer.next_batch_size != step.batch_size:
+                metrics.finish_step()
+                with trainer.job.watchdog.expect(f"the pause after step {step.number}", config.cluster.wait_seconds):
+                    for callback in callbacks:
+                        callback.on_pause(step)
+                    if not step.ends_loop:
+                        trainer.compiled_step()
+                metrics.restart_clock()
+            elif step.result["loss"].is_ready():
+                # A step with host callbacks has ended by now, and must not be charged the next step's time.
+                metrics.finish_step()
+            stop_reason = step.stop_reason
+    return stop_reason
+
+
+def _next_step(trainer: Trainer, start: int) -> Step:
+    """Passes over any skipped steps, and describes the one that comes next. The loop began after step `start`."""
+    previous = trainer.steps_done
+    trainer.pass_skipped_steps()
+    number = trainer.steps_done + 1
+    return Step(
+        number=number,
+        previous=previous,
+        batch_size=trainer.next_batch_size,
+        is_first=previous == start,
+        is_last=number == trainer.config.train.steps,
+    )
+
+
+def run_to_end(trainer: Trainer, began: float) -> None:
+    """Trains a trainer that has a run folder to its last step. The time limit counts from `began`, a monotonic time.
+
+    After a signal it saves, and then ends the program: with 128 plus the signal, unless the run is complete.
+    """
+    assert trainer.store is not None
     with stopping() as signals:
-        signals.run_is_complete = trainer.steps_done >= config.train.steps
+        signals.run_is_complete = trainer.steps_done >= trainer.config.train.steps
         if signals.run_is_complete:
             _log.info("the run is complete at step %d: raise train.steps to go on", trainer.steps_done)
-            if saved := store.latest_record():
-                warn_of_unused_changes(saved, config)
+            if saved := trainer.store.latest_record():
+                warn_of_unused_changes(saved, trainer.config)
             return
-        with _recorded(trainer, out, signals):
-            trainer._compiled()
+        with _recording_events(trainer, signals):
+            trainer.compiled_step()
             with signals.deferring():  # From here on there is work to save.
-                _train(trainer, out, began, signals)
+                # If a signal has interrupted already, a finalizer swallowed the exception. The first step will stop.
+                signals.interrupted = False
+                stop_reason = _train_with_callbacks(trainer, signals.requests, began)
+                _record_end(trainer, signals, stop_reason)
         if signals.requests:
             raise signals.ending()
 
 
+def _train_with_callbacks(trainer: Trainer, signal_requests: list[str], began: float) -> str | None:
+    """Runs the loop with the standard callbacks, and returns the reason if it stopped early."""
+    metrics = Metrics(trainer)
+    # Every hook is called in this order. The supervisor decides on a stop, which those after it need to know.
+    callbacks = [
+        metrics,
+        StartupTimes(trainer),
+        Supervisor(trainer, metrics, signal_requests, began),
+        Evaluation(trainer, metrics),
+        Checkpoints(trainer),
+        Profiler(trainer, metrics),
+    ]
+    with contextlib.ExitStack() as cleanup:
+        for callback in callbacks:
+            callback.on_start(cleanup)
+        return take_steps(trainer, metrics, callbacks)
+
+
 @contextlib.contextmanager
-def _recorded(trainer: Trainer, out: Path, signals: StopHandler) -> Iterator[None]:
-    """Holds the store, and notes the start and any fault. Whatever happens, a save in progress is finished."""
-    store, journal, group = trainer._store, trainer._journal, trainer._group
-    assert store is not None
-    group.on_abort.append(lambda reason: journal.keep("fault", trainer.steps_done, reason))
+def _recording_events(trainer: Trainer, signals: StopHandler) -> Iterator[None]:
+    """Locks the run folder, and records the start and any fault. Whatever happens, a save in progress is finished."""
+    assert trainer.store is not None and trainer.out is not None
+    events = trainer.events
+    group = trainer.job.group
+    group.on_abort.append(lambda reason: events.keep("fault", trainer.steps_done, reason))
     try:
-        store.begin()
+        trainer.store.begin()
         describe(trainer)
         if group.rank == 0:
-            write_config(out, trainer.config)
-        facts = speed_facts(trainer) | {"resumed": store.resumed}
-        journal.keep("start", trainer.steps_done, f"started after step {trainer.steps_done}", **facts)
+            write_config(trainer.out, trainer.config)
+        facts = speed_facts(trainer) | {"resumed": trainer.store.resumed}
+        events.keep("start", trainer.steps_done, f"started after step {trainer.steps_done}", **facts)
         try:
             yield
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             with contextlib.suppress(OSError):  # The disk may be the fault.
                 if signals.interrupted:
-                    journal.keep("stop", trainer.steps_done, f"ended at once by {signals.requests[0]}")
+                    events.keep("stop", trainer.steps_done, f"ended at once by {signals.requests[0]}")
                 else:
-                    journal.keep("fault", trainer.steps_done, str(error) or type(error).__name__)
+                    events.keep("fault", trainer.steps_done, str(error) or type(error).__name__)
             raise
     finally:
         try:
             with signals.deferring():
-                trainer._wait_for_save()
+                trainer.wait_for_save()
         finally:
             group.on_abort.pop()
 
 
-def _train(trainer: Trainer, out: Path, began: float, signals: StopHandler) -> None:
-    """Takes steps until the run is complete or must stop, and saves. All processes then have the same request."""
-    signals.interrupted = False  # If it was, a finalizer has swallowed the exception, and the first step will stop.
-    with contextlib.ExitStack() as stack:
-        stop = _Loop(trainer, out, stack, began, signals.requests).run()
+def _record_end(trainer: Trainer, signals: StopHandler, stop_reason: str | None) -> None:
+    """Records why the loop ended, and gives all processes the same first signal, and so the same exit status."""
     step = trainer.steps_done
     signals.run_is_complete = step == trainer.config.train.steps
     if signals.run_is_complete:
-        trainer._journal.note("finish", step, f"{SAVED} {step} in {out}")
+        trainer.events.note("finish", step, f"{SAVED} {step} in {trainer.out}")
     else:
-        trainer._journal.note("stop", step, f"{SAVED} {step} because of {stop}; the same command resumes")
+        trainer.events.note("stop", step, f"{SAVED} {step} because of {stop_reason}; the same command resumes")
     # A signal may also have come during the last save, and to one process only.
-    first = trainer._group.reduce_and_broadcast(
-        "the stop", signals.requests[:1], lambda ranks: next(filter(None, ranks), [])
+    agreed = trainer.job.group.reduce_and_broadcast(
+        "the stop", signals.requests[:1], lambda by_rank: next(filter(None, by_rank), [])
     )
-    if first != signals.requests[:1]:
-        signals.requests[:0] = first
-
-
-class _Loop:
-    """One step runs on the devices while the host records the one before."""
-
-    def __init__(
-        self, trainer: Trainer, out: Path, stack: contextlib.ExitStack, began: float, requests: list[str]
-    ) -> None:
-        self._trainer, self._out, self._config = trainer, out, trainer.config
-        devices = trainer._program.mesh.local_devices
-        self._recorder = Recorder(trainer, out, stack)
-        self._supervisor = Supervisor(self._config, trainer._group, devices, trainer._journal, requests, began)
-        self._profile, self._profiled = stack.enter_context(contextlib.ExitStack()), ""
-        self._summaries: list[dict[str, float]] = []
-        self._running: tuple[dict[str, Any], int, bool] | None = None  # With its tokens, and whether it gets a row.
-        self._start, self._decay_start, self._has_saved = trainer.steps_done, decay_start(self._config), False
-
-    def run(self) -> str | None:
-        """Returns why it stopped early."""
-        trainer, stop = self._trainer, None
-        while not stop and trainer.steps_done < self._config.train.steps:
-            with trainer._step_deadline():
-                stop = self._step()
-        return stop
-
-    def _step(self) -> str | None:
-        trainer, config, before = self._trainer, self._config, self._trainer.steps_done
-        trainer._pass_skipped_steps()
-        step, size, first = trainer.steps_done + 1, trainer._microbatches(), before == self._start
-        last = step == config.train.steps
-
-        def due(every: int | None) -> bool:
-            return bool(every and step // every > before // every)
-
-        if not self._profiled and covers(config.log.profile_steps, step):
-            self._finish()
-            self._profiled = f"from-step-{step}"
-            self._summaries = self._profile.enter_context(
-                profiling(self._out / "profiles" / self._profiled, trainer._group)
-            )
-            self._recorder.speed.restart()
-        if trainer._group.rank == 0:
-            tell_launcher(step)
-        result = trainer.step()
-        self._finish()
-        self._running = result, size * trainer._microbatch_tokens, last or due(config.log.every)
-        if first:
-            with watchdog().timers("device"):
-                jax.block_until_ready(result)
-            trainer._phases.end("first step")
-            text, phases = trainer._phases.report(trainer._group)
-            trainer._journal.note("start-up", step, f"start-up: {text}", phases=phases)
-        stop = self._supervisor.after_step(step, trainer._store.longest_write if trainer._store else 0)
-        stop = stop or ("train.stop_every" if due(config.train.stop_every) else None)
-        trainer._wait_for_save(if_done=True)
-        self._note_first_save()
-
-        evaluate = config.eval.every > 0 and trainer._validates and (last or (due(config.eval.every) and not stop))
-        save = last or stop or due(config.checkpoint.every) or due(config.checkpoint.keep_every)
-        save = save or step == self._decay_start
-        every = config.cluster.probe_every
-        probe = not stop and (due(every) or (every and first and trainer._program.target.gpu))
-        profiled = self._profiled and (last or stop or not covers(config.log.profile_steps, step + 1))
-        # The clock stops for each of these, and when a larger batch may need compiling.
-        if evaluate or save or probe or profiled or trainer._microbatches() != size:
-            self._finish(evaluate=evaluate)
-            with watchdog().expect(f"the pause after step {step}", config.cluster.wait_seconds):
-                if probe:
-                    with watchdog().timers("probe"):
-                        self._supervisor.probe(step)
-                if save:
-                    trainer._save(wait=bool(last or stop))
-                if profiled:
-                    self._end_profile(step)
-                if not (last or stop):
-                    trainer._compiled()
-            self._recorder.speed.restart()
-        elif result["loss"].is_ready():  # As one with callbacks is. It must not get the next step's time.
-            self._finish()
-        return stop
-
-    def _note_first_save(self) -> None:
-        """A later start that finds no checkpoint can then tell that there was one."""
-        store = self._trainer._store
-        if store and store.last_written is not None and not self._has_saved:
-            self._has_saved = True
-            self._trainer._journal.keep("save", store.last_written, f"{SAVED} {store.last_written}")
-
-    def _finish(self, *, evaluate: bool = False) -> None:
-        if self._running:
-            (result, tokens, logged), self._running = self._running, None
-            row = self._recorder.finish(result, tokens)
-            if evaluate:
-                row["eval_loss"] = self._trainer.evaluate()
-            if logged or evaluate or "skipped" in row:
-                self._recorder.write(row | self._supervisor.memory)
-
-    def _end_profile(self, step: int) -> None:
-        with watchdog().timers("profile"):
-            self._profile.close()
-        if ranks := self._summaries:
-            whole = sum(sum(own.values()) for own in ranks)
-            shares = ", ".join(f"{name} {sum(own[name] for own in ranks) / whole:.0%}" for name in ranks[0])
-            self._trainer._journal.note("profile", step, f"profile in profiles/{self._profiled}: {shares}", ranks=ranks)
-        self._profiled = ""
+    if agreed != signals.requests[:1]:
+        signals.requests[:0] = agreed

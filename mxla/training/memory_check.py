@@ -1,6 +1,7 @@
 """Refuses a run that its devices' memory cannot hold, before XLA fails with a list of buffers."""
 
 import math
+from collections.abc import Iterator
 
 import jax
 
@@ -13,13 +14,15 @@ from mxla.training.train_step import TrainStep
 
 
 class DoesNotFitError(InputError):
+    """A run needs more device memory than XLA has. The planner uses `config` to suggest a layout that fits."""
+
     def __init__(self, text: str, config: Config) -> None:
         super().__init__(text)
         self.config = config  # With all that the trainer has filled in.
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:
-    """What one device needs, without NCCL's buffers and the CUDA context."""
+    """Returns the bytes that a compiled program needs on one device, without NCCL's buffers and the CUDA context."""
     sizes = compiled.memory_analysis()
     assert sizes is not None
     return (
@@ -27,33 +30,44 @@ def memory_bytes(compiled: jax.stages.Compiled) -> int:
     )
 
 
-def check_state_fits(program: TrainStep) -> None:
-    """It needs no compiling, so it comes before the data and the weights are read."""
-    leaves = (x for x in jax.tree.leaves(program.abstract_state) if x.sharding.memory_kind != HOST)
-    state = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-    _check(program, "The weights and the optimizer's state alone need", state)
+def check_state_fits(train_step: TrainStep) -> None:
+    """Refuses a run whose train state alone is too large. This needs no compiling, no data and no weights."""
+    on_device = [leaf for leaf in jax.tree.leaves(train_step.abstract_state) if leaf.sharding.memory_kind != HOST]
+    needed = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in on_device)
+    _require_fit(train_step, "The weights and the optimizer's state alone need", needed)
 
 
-def check_step_fits(program: TrainStep, step: jax.stages.Compiled) -> None:
-    _check(program, "The compiled step needs", memory_bytes(step))
+def check_step_fits(train_step: TrainStep, step: jax.stages.Compiled) -> None:
+    """Refuses a compiled step that is too large, activations included."""
+    _require_fit(train_step, "The compiled step needs", memory_bytes(step))
 
 
-def _check(program: TrainStep, what: str, needed: int) -> None:
-    if needed <= (limit := memory_limit(program.mesh.local_devices)):
-        return
-    config, layout, gpu = program.config, program.layout, row_of(program.target.kind)
-    remedies = {
+def _require_fit(train_step: TrainStep, what: str, needed: int) -> None:
+    limit = memory_limit(train_step.mesh.local_devices)
+    if needed > limit:
+        raise DoesNotFitError(
+            f"{what} {needed / 2**30:.3g} GiB on each device, and XLA has {limit / 2**30:.3g}. Try "
+            f"{', or '.join(_remedies(train_step, needed))}.",
+            train_step.config,
+        )
+
+
+def _remedies(train_step: TrainStep, needed: int) -> Iterator[str]:
+    """Yields the ways to gain memory that this run does not use yet."""
+    config = train_step.config
+    layout = train_step.layout
+    gpu = row_of(train_step.target.kind)
+    if gpu and needed < gpu.budget_gib * 2**30:
         # The user has set a smaller share, or the program used JAX before it called mxla.
-        f"{SHARE_VARIABLE}={XLA_SHARE} in the environment": gpu and needed < gpu.budget_gib * 2**30,
-        f"a train.micro_batch_size under {program.micro}": program.micro > 1,
-        f"parallel.fsdp={layout.data * layout.fsdp}": layout.data > 1,
-        "train.recompute=full": config.train.recompute != "full",
-        "precision.moments=bfloat16": config.precision.moments != "bfloat16" and program.own_optimizer,
-        "offload.optimizer=true": not config.offload.optimizer and program.own_optimizer,
-        "more devices": True,
-    }
-    raise DoesNotFitError(
-        f"{what} {needed / 2**30:.3g} GiB on each device, and XLA has {limit / 2**30:.3g}. Try "
-        f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}.",
-        config,
-    )
+        yield f"{SHARE_VARIABLE}={XLA_SHARE} in the environment"
+    if train_step.micro > 1:
+        yield f"a train.micro_batch_size under {train_step.micro}"
+    if layout.data > 1:
+        yield f"parallel.fsdp={layout.data * layout.fsdp}"
+    if config.train.recompute != "full":
+        yield "train.recompute=full"
+    if train_step.has_builtin_optimizer and config.precision.moments != "bfloat16":
+        yield "precision.moments=bfloat16"
+    if train_step.has_builtin_optimizer and not config.offload.optimizer:
+        yield "offload.optimizer=true"
+    yield "more devices"

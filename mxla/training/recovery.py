@@ -1,7 +1,8 @@
-"""Finds the checkpoint to resume: the latest that is whole, or the one that the settings go back to."""
+"""Chooses the checkpoint to resume: the latest that is undamaged, or the one that `checkpoint.resume_step` names."""
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from mxla.checkpoint.run_folder import has_own_metrics
 from mxla.checkpoint.saved import Checkpoint, DamagedError
@@ -15,35 +16,53 @@ from mxla.monitoring.event_log import EventLog, ended_before_saving
 _log = logging.getLogger(__name__)
 
 
+class _PassedOver(NamedTuple):
+    """A checkpoint that is newer than the one that is resumed."""
+
+    checkpoint: Checkpoint
+    kind: str  # "abandoned" or "damaged": the kind of its event, and the start of its new name.
+    reason: str
+
+
 def recover[T](
-    store: Store, config: Config, group: ProcessGroup, journal: EventLog, read: Callable[[Checkpoint], T]
+    store: Store, config: Config, group: ProcessGroup, events: EventLog, read: Callable[[Checkpoint], T]
 ) -> T:
-    """Nothing is moved until a checkpoint has been read, so a run never falls back to its beginning."""
-    found, wanted = list(store.checkpoints()), _step_to_go_back_to(store, config)
-    passed = [
-        (x, "abandoned", f"going back from step {x.path.name}") for x in found if wanted and int(x.path.name) > wanted
+    """Calls `read` on the run's checkpoints, newest first, and returns the first result that is whole on every rank.
+
+    Newer checkpoints are then renamed. Nothing is moved until one has been read, so a run never falls back to its
+    beginning.
+    """
+    checkpoints = list(store.checkpoints())
+    wanted_step = _step_to_go_back_to(store, config)
+    passed_over = [
+        _PassedOver(checkpoint, "abandoned", f"going back from step {checkpoint.path.name}")
+        for checkpoint in checkpoints
+        if wanted_step and int(checkpoint.path.name) > wanted_step
     ]
-    for checkpoint in found[len(passed) :]:
+    for checkpoint in checkpoints[len(passed_over) :]:
+        damage = None
         try:
-            result, damage = read(checkpoint), None
+            result = read(checkpoint)
         except DamagedError as error:
             damage = str(error)
-        # Each process has read other pieces.
-        if damage := group.reduce_and_broadcast(
-            "the reading of a checkpoint", damage, lambda each: next(filter(None, each), None)
-        ):
-            passed.append((checkpoint, "damaged", damage.removesuffix(".")))
+        # Each process has read other pieces, so damage on any rank counts for all.
+        damage = group.reduce_and_broadcast(
+            "the reading of a checkpoint", damage, lambda by_rank: next(filter(None, by_rank), None)
+        )
+        if damage:
+            passed_over.append(_PassedOver(checkpoint, "damaged", damage.removesuffix(".")))
             result = None  # type: ignore[assignment]  # Frees the devices' memory.
             continue
-        for old, why, text in passed if group.rank == 0 else ():
-            journal.note(why, int(old.path.name), f"{text}; it is now {store.set_aside(old, why)}")
+        if group.rank == 0:
+            for newer, kind, reason in passed_over:
+                events.note(kind, int(newer.path.name), f"{reason}; it is now {store.set_aside(newer, kind)}")
         group.gather("the moving of checkpoints")
         return result
-    reasons = ". ".join(text for _, why, text in passed if why == "damaged")
+    reasons = ". ".join(passed.reason for passed in passed_over if passed.kind == "damaged")
     raise DamagedError(f"{reasons}. There is no earlier one: restore it, or start again in another --out.")
 
 
-def check_step(store: Store | None, config: Config) -> None:
+def require_checkpoint_if_expected(store: Store | None, config: Config) -> None:
     """Refuses to start from the beginning a run that was meant to go on."""
     if store and store.steps():
         return
@@ -57,17 +76,23 @@ def check_step(store: Store | None, config: Config) -> None:
 
 
 def _step_to_go_back_to(store: Store, config: Config) -> int | None:
-    """None once the run has saved under this request, or each restart would undo its work."""
-    wanted, latest = config.checkpoint.resume_step, store.latest_record()
+    """Returns `checkpoint.resume_step`, or None if the latest checkpoint should be resumed.
+
+    The setting is ignored once the run has saved under the same request, or each restart would undo its work.
+    """
+    wanted = config.checkpoint.resume_step
+    latest = store.latest_record()
     if wanted is None or latest is None:
         return None
-    saved, taken = latest.config, range(wanted + 1, latest.record["step"] + 1)
-    old, new = saved.train.skip_steps, config.train.skip_steps
-    if saved.checkpoint.resume_step == wanted and (old == new or all(covers(old, n) == covers(new, n) for n in taken)):
-        _log.warning(
-            "the run has already gone back to step %d: to do so again, move the later checkpoints away", wanted
-        )
-        return None
+    if latest.config.checkpoint.resume_step == wanted:
+        old_skips = latest.config.train.skip_steps
+        new_skips = config.train.skip_steps
+        steps_since = range(wanted + 1, latest.record["step"] + 1)
+        if old_skips == new_skips or all(covers(old_skips, step) == covers(new_skips, step) for step in steps_since):
+            _log.warning(
+                "the run has already gone back to step %d: to do so again, move the later checkpoints away", wanted
+            )
+            return None
     if wanted not in store.steps():
         raise InputError(f"checkpoint.resume_step={wanted}, but the run's checkpoints are {store.steps()}.")
     return wanted

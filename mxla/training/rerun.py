@@ -11,25 +11,46 @@ from mxla.runtime.blocks import Arrays
 
 
 class Rerun:
-    """A step whose loss is above the limit that it is given changes nothing, so no copy of the state is needed."""
+    """Runs the steps of `train.rerun_steps` twice and, with `train.rerun_suspects`, those that spike or are not finite.
 
-    def __init__(self, config: TrainConfig, journal: EventLog, *, exact: bool) -> None:
-        self._config, self._journal, self._spikes = config, journal, Spikes()
+    A step whose loss is above the limit that it is given changes nothing. So the first run of such a step is a dry
+    run, and no copy of the state is needed. With `exact`, the two results must be equal to the bit.
+    """
+
+    def __init__(self, config: TrainConfig, events: EventLog, *, exact: bool) -> None:
+        self._config = config
+        self._events = events
+        self._spikes = Spikes()
         self._tolerances = {"loss": 0.0 if exact else 1e-3, "grad_norm": 0.0 if exact else 2e-2}
 
     def __call__(self, step: int, run: Callable[[float], Arrays]) -> Arrays:
-        chosen, suspects = covers(self._config.rerun_steps, step), self._config.rerun_suspects
-        metrics = run(-math.inf if chosen else self._spikes.limit if suspects else math.inf)
-        if (chosen or suspects) and metrics["skipped"] and not metrics.get("overflow", False):  # That moved the scale.
-            first, metrics = metrics, run(math.inf)
-            for name, tolerance in self._tolerances.items():
-                a, b = float(first[name]), float(metrics[name])
-                if (math.isfinite(a) or math.isfinite(b)) and not math.isclose(a, b, rel_tol=tolerance):
-                    raise JobError(
-                        f"Step {step} gave a {name} of {a!r} and then of {b!r}: suspect the hardware. Nothing of it "
-                        "is saved. Run `mxla doctor --cluster` on these nodes."
-                    )
-            self._journal.note("rerun", step, f"step {step} gave the same result twice, so the hardware is not suspect")
-        if suspects:
+        """Takes a step by calling `run(loss_limit)` once or twice, and returns the metrics of the call that counts."""
+        is_listed = covers(self._config.rerun_steps, step)
+        reruns_suspects = self._config.rerun_suspects
+        if is_listed:
+            loss_limit = -math.inf
+        elif reruns_suspects:
+            loss_limit = self._spikes.limit
+        else:
+            loss_limit = math.inf
+        metrics = run(loss_limit)
+        # A float16 overflow has moved the loss scale, so a second run would not be the same step.
+        if (is_listed or reruns_suspects) and metrics["skipped"] and not metrics.get("overflow", False):
+            dry_metrics = metrics
+            metrics = run(math.inf)
+            self._require_same(step, dry_metrics, metrics)
+            self._events.note("rerun", step, f"step {step} gave the same result twice, so the hardware is not suspect")
+        if reruns_suspects:
             self._spikes.add(float(metrics["loss"]))
         return metrics
+
+    def _require_same(self, step: int, first_metrics: Arrays, second_metrics: Arrays) -> None:
+        """Raises a `JobError` if two runs of a step differ. Two values that are not finite count as equal."""
+        for name, tolerance in self._tolerances.items():
+            first = float(first_metrics[name])
+            second = float(second_metrics[name])
+            if (math.isfinite(first) or math.isfinite(second)) and not math.isclose(first, second, rel_tol=tolerance):
+                raise JobError(
+                    f"Step {step} gave a {name} of {first!r} and then of {second!r}: suspect the hardware. "
+                    "Nothing of it is saved. Run `mxla doctor --cluster` on these nodes."
+                )

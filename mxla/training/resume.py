@@ -1,4 +1,4 @@
-"""Whether a run may continue from a checkpoint, and the state that it continues with."""
+"""Checks whether a run may continue from a checkpoint, and reads the state and counters that it continues with."""
 
 import logging
 from collections.abc import Mapping
@@ -7,23 +7,25 @@ from typing import Any, NamedTuple
 from mxla.checkpoint.logical import from_logical
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel, as_weights, place
-from mxla.config import Config
+from mxla.config import Config, schedules
 from mxla.config.moe import OF_TRAINING
 from mxla.config.root import flatten
+from mxla.config.training import TrainConfig
 from mxla.data.sampling.datasets import Datasets
 from mxla.errors import InputError
 from mxla.training.state import TrainState
 from mxla.training.train_step import TrainStep
 
+# The model settings that may change on resume. They change no weight's shape or meaning.
 _ADJUSTABLE = (
     "model.dropout",
     "model.attention_dropout",
     "model.mtp_loss",
     "model.plugins",
     "model.mamba.chunk",
-    *(f"model.moe.{n}" for n in OF_TRAINING),
+    *(f"model.moe.{name}" for name in OF_TRAINING),
 )
-# These decide which sample comes next, and where in the schedules the run stands.
+# These may not change, since they decide which sample comes next, and where in the schedules the run stands.
 _FIXED = (
     "train.seed",
     "train.seq_len",
@@ -40,7 +42,9 @@ _log = logging.getLogger(__name__)
 
 
 def _changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
-    old, new = (flatten(c.model_dump(mode="json")) for c in (checkpoint.config, config))
+    """Returns the saved and the new value of each setting that differs from the checkpoint's."""
+    old = flatten(checkpoint.config.model_dump(mode="json"))
+    new = flatten(config.model_dump(mode="json"))
     return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
 
 
@@ -49,102 +53,127 @@ def _listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
 
 
 def warn_of_unused_changes(checkpoint: Checkpoint, config: Config) -> None:
+    """Warns that changed settings have no effect on a run that is already complete."""
     if changes := _changes(checkpoint, config):
         _log.warning("no step is left, so the run is not changed by %s: train in another --out", ", ".join(changes))
 
 
-def go_on_in(data: Datasets, checkpoint: Checkpoint) -> None:
-    """Makes the samples after the checkpoint's go on from its position in each source."""
-    if data.blends and (saved := checkpoint.record["data"]):
-        data.blends.resume(saved.get("order"), checkpoint.config.data.weights, checkpoint.record["samples"])
+def restore_data_position(datasets: Datasets, checkpoint: Checkpoint) -> None:
+    """Makes the samples after the checkpoint's continue from its position in each source."""
+    if datasets.blends and (saved := checkpoint.record["data"]):
+        datasets.blends.resume(saved.get("order"), checkpoint.config.data.weights, checkpoint.record["samples"])
 
 
-def data_change(checkpoint: Checkpoint, data: Mapping[str, Any] | None) -> str | None:
-    """How the training samples differ from the checkpoint's."""
+def data_change(checkpoint: Checkpoint, data_record: Mapping[str, Any] | None) -> str | None:
+    """Says how the training samples differ from the checkpoint's. None if they do not, or either has no record."""
     saved = checkpoint.record["data"]
-    if saved and data and saved["tokens"] != data["tokens"]:
+    if not (saved and data_record):
+        return None
+    if saved["tokens"] != data_record["tokens"]:
         return "the training data has changed"
-    if saved and data and saved.get("shuffles") != data.get("shuffles"):
+    if saved.get("shuffles") != data_record.get("shuffles"):
         return (
             f"Megatron's order was shuffled for {saved.get('samples')} samples (data.samples), "
-            f"and {data.get('samples')} would reshuffle it"
+            f"and {data_record.get('samples')} would reshuffle it"
         )
     return None
 
 
-def check_resume(checkpoint: Checkpoint, config: Config, data: Mapping[str, Any] | None) -> None:
-    """Refuses a change to the model, or to which sample comes next. Other changes take effect."""
+def _is_forbidden(name: str, old: Any, new: Any, config: Config) -> bool:
+    """Whether a resume must refuse this change of one setting."""
+    if name.startswith(("model.", "lora", "optimizer.name")):
+        return name not in _ADJUSTABLE
+    if name == "data.overlong":
+        return "truncate" in (old, new)
+    if name == "data.weights":
+        return config.data.order == "megatron"
+    if name in ("checkpoint.start_from", "checkpoint.vision_from"):
+        return new is not None
+    return name.startswith(_FIXED)
+
+
+def check_resume(checkpoint: Checkpoint, config: Config, data_record: Mapping[str, Any] | None) -> None:
+    """Refuses a change to the model, or to which sample comes next. Other changes are logged, and take effect."""
     changes = _changes(checkpoint, config)
-    fixed = {
-        name: change
-        for name, change in changes.items()
-        if (name.startswith(("model.", "lora", "optimizer.name")) and name not in _ADJUSTABLE)
-        or name.startswith(_FIXED)
-        or (name == "data.overlong" and "truncate" in change)
-        or (name == "data.weights" and config.data.order == "megatron")
-        or (name in ("checkpoint.start_from", "checkpoint.vision_from") and change[1] is not None)
-    }
-    if why := _listed(fixed) or data_change(checkpoint, data):
-        raise InputError(
-            f"Cannot resume {checkpoint.path}: {why}. "
+    forbidden = {name: (old, new) for name, (old, new) in changes.items() if _is_forbidden(name, old, new, config)}
+    if reason := _listed(forbidden) or data_change(checkpoint, data_record):
+        message = (
+            f"Cannot resume {checkpoint.path}: {reason}. "
             "Undo the change, or start a new run in another --out (--from this run keeps its weights)."
-            + " To save memory, lower train.micro_batch_size instead."
-            * ("train.batch_size" in fixed)
         )
+        if "train.batch_size" in forbidden:
+            message += " To save memory, lower train.micro_batch_size instead."
+        raise InputError(message)
     if changes:
         _log.info("changed since the checkpoint: %s", _listed(changes))
 
 
 class Counters(NamedTuple):
-    """What a run has consumed."""
+    """What a run has consumed. `samples` is also the index of its next sample, and the clock of its schedules."""
 
     steps: int = 0
     samples: int = 0
     tokens: int = 0
-    first_sample: int = 0  # Its own first. Those before were taken by the run whose position it took over.
+    first_sample: int = 0  # The run's own first. Those before were taken by the run whose position it took over.
+
+    def after_step(self, train: TrainConfig) -> "Counters":
+        """Returns the counters one global batch later."""
+        rows = schedules.batch_size(train, self.samples)
+        return self._replace(
+            steps=self.steps + 1, samples=self.samples + rows, tokens=self.tokens + rows * train.seq_len
+        )
 
 
 def counters(source: SavedModel | None, *, resumes: bool) -> Counters:
-    """Those with which a run goes on, if it `resumes` this checkpoint or else takes over the source's position."""
+    """Returns the counters with which a run begins, if it `resumes` this checkpoint or takes over its position."""
     if isinstance(source, Checkpoint):
         record = source.record
-        first = record.get("first_sample", 0) if resumes else record["samples"]
-        return Counters(record["step"], record["samples"], record["tokens"], first)
+        first_sample = record.get("first_sample", 0) if resumes else record["samples"]
+        return Counters(record["step"], record["samples"], record["tokens"], first_sample)
     if source is None or source.progress is None:
         return Counters()
     steps, samples = source.progress[:2]
     return Counters(steps, samples, samples * source.config.train.seq_len, samples)
 
 
-def restored_state(checkpoint: Checkpoint, program: TrainStep) -> tuple[TrainState, bool]:
-    """Also whether its scales are the checkpoint's. They start afresh if the settings call for others."""
-    network, like = program.network, program.abstract_state
+def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[TrainState, bool]:
+    """Reads a checkpoint's train state onto this run's mesh. Also returns whether its scales were restored.
+
+    The scales are FP8's amax histories and float16's loss scale. They start afresh if the settings call for others.
+    """
+    network = train_step.network
+    abstract = train_step.abstract_state
     masters = place(as_weights(checkpoint.arrays("weights")), network, checkpoint.path)
-    state = program.state_manager.around(masters, None)
-    state = state._replace(optimizer=checkpoint.read("optimizer", like.optimizer, network.slots))
-    old, new = checkpoint.config.precision, program.config.precision
-    histories = network.fp8_meta(network.slots)
-    names = {name for slot in histories.values() for name in slot.names if name} | like.loss_scale.keys()
-    same_start = (old.loss_scale.initial, old.loss_scale.dynamic) == (new.loss_scale.initial, new.loss_scale.dynamic)
-    if checkpoint.arrays("scales").keys() != names or not same_start:
+    state = train_step.state_manager.from_params(masters, None)
+    state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, network.slots))
+
+    history_specs = network.fp8_meta(network.slots)
+    scale_names = {name for spec in history_specs.values() for name in spec.names if name} | abstract.loss_scale.keys()
+    old = checkpoint.config.precision.loss_scale
+    new = train_step.config.precision.loss_scale
+    if checkpoint.arrays("scales").keys() != scale_names or (old.initial, old.dynamic) != (new.initial, new.dynamic):
         return state, False
-    scales = checkpoint.read("scales", network.fp8_meta(like.weights) | like.loss_scale, network.slots)
-    state.weights.update({key: scales.pop(key) for key in histories})
+    scales = checkpoint.read("scales", network.fp8_meta(abstract.weights) | abstract.loss_scale, network.slots)
+    state.weights.update({key: scales.pop(key) for key in history_specs})
     return state._replace(loss_scale=scales), True
 
 
-def warm_start(source: SavedModel, program: TrainStep) -> TrainState:
-    """The state with which a new run goes on from another's checkpoint."""
-    config, network, progress = program.config, program.network, source.progress
+def warm_start(source: SavedModel, train_step: TrainStep) -> TrainState:
+    """Returns the state of a new run that takes over another's position, and perhaps its optimizer state too."""
+    config = train_step.config
+    network = train_step.network
+    progress = source.progress
     if progress is None:
         raise InputError(f"{source.path} holds only weights: set checkpoint.take_over=weights.")
     progress.require_fit(config.train, source.path)
-    whole = config.checkpoint.take_over == "optimizer"
-    masters = place(progress.masters() if whole else source.weights(), network, source.path)
-    moments = progress.moments() if whole else None
-    how = "with its optimizer's state" if moments else "with a fresh optimizer, whose first steps may raise the loss"
-    (_log.info if moments else _log.warning)("going on after step %d and %d samples, %s", *progress[:2], how)
+    takes_optimizer = config.checkpoint.take_over == "optimizer"
+    masters = place(progress.masters() if takes_optimizer else source.weights(), network, source.path)
+    moments = progress.moments() if takes_optimizer else None
+    steps, samples = progress[:2]
+    going_on = f"going on after step {steps} and {samples} samples"
     if not moments:
-        return program.state_manager.start(masters)
-    optimizer = from_logical(moments, program.abstract_state.optimizer, network.slots)
-    return program.state_manager.around(masters, optimizer)
+        _log.warning("%s, with a fresh optimizer, whose first steps may raise the loss", going_on)
+        return train_step.state_manager.start(masters)
+    _log.info("%s, with its optimizer's state", going_on)
+    optimizer_state = from_logical(moments, train_step.abstract_state.optimizer, network.slots)
+    return train_step.state_manager.from_params(masters, optimizer_state)

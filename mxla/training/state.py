@@ -1,4 +1,4 @@
-"""All that a step changes: its form on the devices and in a checkpoint, and its update from the gradients."""
+"""The train state: its form on the devices and in a checkpoint, and its update from the gradients."""
 
 import functools
 from typing import Any, NamedTuple
@@ -16,131 +16,157 @@ from mxla.kernels.fp8.scaling import aged
 from mxla.runtime.blocks import Arrays, Statistics
 from mxla.runtime.sharded_model import HOST, ShardedModel
 from mxla.training.optim import loss_scale
-from mxla.training.optim.master_weights import joined, split
-from mxla.training.optim.optimizer import Optimizer
+from mxla.training.optim.master_weights import join_masters, split_masters
+from mxla.training.optim.optimizer import Optimizer, Rates
 
 
 class TrainState(NamedTuple):
-    weights: dict[str, Any]  # With the blocks' state without gradients.
+    """All that a train step changes."""
+
+    weights: dict[str, Any]  # With the buffers that have no gradient, such as router biases and FP8's amax histories.
     optimizer: Any
-    remainders: dict[str, Any]
-    loss_scale: dict[str, Any]
+    remainders: dict[str, Any]  # The low 16 bits of the float32 master weights, under `precision.master=remainder`.
+    loss_scale: dict[str, Any]  # Empty unless the run computes in float16.
 
 
 class Scalars(NamedTuple):
-    """What changes from step to step besides the batch."""
+    """What changes from step to step besides the batch. As arguments, these need no new compilation."""
 
-    step: Any
+    step: Any  # The steps done so far.
     microbatches: Any
     lr: Any
     weight_decay: Any
-    limit: Any = None  # A step with a higher loss changes nothing.
-    rehearsal: Any = None  # Such a step changes only FP8's histories.
+    loss_limit: Any = None  # A step with a higher loss changes nothing.
+    fp8_warmup: Any = None  # If true, the step changes only FP8's amax histories.
     embedding_lr: Any = None
 
 
 class TrainStateManager:
+    """Builds, updates and exports the `TrainState` of one sharded model and optimizer. It holds no state itself.
+
+    `abstract` has the state's shapes, dtypes and shardings, and `shardings` has the shardings alone.
+    """
+
     def __init__(self, config: Config, network: ShardedModel, optimizer: optax.GradientTransformation | None) -> None:
-        precision, slots = config.precision, network.trained(network.slots)
+        precision = config.precision
+        trained_specs = network.trained(network.slots)
         if optimizer and (precision.moments != "float32" or config.offload.optimizer):
             raise InputError("precision.moments and offload.optimizer have no effect on an optimizer of your own.")
         if precision.master == "remainder" and network.dtype != jnp.bfloat16:
             raise InputError("precision.master=remainder keeps bfloat16 weights: set precision.compute=bfloat16 too.")
-        self._config, self._network = config, network
-        self._optimizer: Any = optimizer or Optimizer(config, slots, network.dtype.name)
-        self._halved = {key for key, slot in slots.items() if precision.master == "remainder" and not slot.float32}
-        self._scale = loss_scale.initial(precision.loss_scale) if network.dtype == jnp.float16 else {}
-        self.abstract = self._abstract()
-        self.shardings = jax.tree.map(lambda x: x.sharding, self.abstract)
+        self._config = config
+        self._network = network
+        self._optimizer: Any = optimizer or Optimizer(config, trained_specs, network.dtype.name)
+        self._split_keys: set[str] = set()  # The weights that are stored as bfloat16 and a remainder.
+        if precision.master == "remainder":
+            self._split_keys = {key for key, spec in trained_specs.items() if not spec.float32}
+        self._initial_scale = loss_scale.initial(precision.loss_scale) if network.dtype == jnp.float16 else {}
+        self.abstract = self._abstract_state()
+        self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
 
-    def _abstract(self) -> TrainState:
+    def _abstract_state(self) -> TrainState:
+        """A leaf that belongs to a weight is sharded like it, and any other is replicated."""
         network = self._network
 
-        def placed(path: Any, x: Any) -> jax.ShapeDtypeStruct:
-            slot = slot_of(path, x, network.slots)
-            spec = slot.spec if slot else PartitionSpec()
-            hosted = slot and self._config.offload.optimizer and path[0].name != "weights"
-            return jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=(network.on_host if hosted else network.sharding)(spec)
-            )
+        def with_sharding(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+            param_spec = slot_of(path, leaf, network.slots)
+            partition = param_spec.spec if param_spec else PartitionSpec()
+            is_offloaded = param_spec and self._config.offload.optimizer and path[0].name != "weights"
+            sharding = network.on_host(partition) if is_offloaded else network.sharding(partition)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        def state(masters: Arrays) -> TrainState:
-            weights, remainders = split(masters, self._halved)
-            return TrainState(weights, self._optimizer.init(network.trained(masters)), remainders, self._scale)
+        def build(masters: Arrays) -> TrainState:
+            weights, remainders = split_masters(masters, self._split_keys)
+            optimizer_state = self._optimizer.init(network.trained(masters))
+            return TrainState(weights, optimizer_state, remainders, self._initial_scale)
 
-        return jax.tree.map_with_path(
-            placed, jax.eval_shape(state, {key: x.stored for key, x in network.slots.items()})
-        )
+        shapes = jax.eval_shape(build, {key: spec.stored for key, spec in network.slots.items()})
+        return jax.tree.map_with_path(with_sharding, shapes)
 
     def start(self, masters: Arrays) -> TrainState:
-        """These weights, which it takes out of the dictionary, with a fresh optimizer."""
+        """Builds a train state with a fresh optimizer. Empties `masters`, so that no weight is held twice."""
         if isinstance(self._optimizer, Optimizer):  # Array by array, so that offloaded state never fills the device.
-            return self.around(masters, jax.tree.map(_zeros, self.abstract.optimizer))
+            return self.from_params(masters, jax.tree.map(_zeros, self.abstract.optimizer))
         with jax.set_mesh(self._network.mesh):
             init = jax.sharding.auto_axes(self._optimizer.init, out_sharding=self.shardings.optimizer)
-            optimizer = jax.jit(init)(self._network.trained(masters))
-        return self.around(masters, optimizer)
+            optimizer_state = jax.jit(init)(self._network.trained(masters))
+        return self.from_params(masters, optimizer_state)
 
-    def around(self, masters: Arrays, optimizer: Any) -> TrainState:
-        weights, remainders = {}, {}
+    def from_params(self, masters: Arrays, optimizer_state: Any) -> TrainState:
+        """Builds a train state with this optimizer state and the initial loss scale. Empties `masters`."""
+        weights = {}
+        remainders = {}
         for key in list(masters):
             weights[key] = masters.pop(key)
-            if key in self._halved:
-                weights[key], lower = _split(weights[key])
-                remainders[key] = jax.device_put(lower, self.shardings.remainders[key])
-        scale = {name: _placed(x, self.shardings.loss_scale[name]) for name, x in self._scale.items()}
-        return TrainState(weights, optimizer, remainders, scale)
+            if key in self._split_keys:
+                weights[key], remainder = _split(weights[key])
+                remainders[key] = jax.device_put(remainder, self.shardings.remainders[key])
+        scale = {name: _placed(value, self.shardings.loss_scale[name]) for name, value in self._initial_scale.items()}
+        return TrainState(weights, optimizer_state, remainders, scale)
 
     def masters(self, state: TrainState) -> Arrays:
-        """The weights in float32, where they are trained."""
-        return state.weights | {key: _joined(state.weights[key], lower) for key, lower in state.remainders.items()}
+        """Returns all weights, with the trained ones in float32."""
+        joined = {key: _joined(state.weights[key], remainder) for key, remainder in state.remainders.items()}
+        return state.weights | joined
 
     def to_save(self, state: TrainState) -> dict[str, Any]:
-        """The weights alone make the model, whatever the precision that trains it."""
-        masters, histories = self.masters(state), self._network.fp8_meta(state.weights)
-        weights = {key: x for key, x in masters.items() if key not in histories}
+        """Returns a checkpoint's three items. `weights` alone makes the model, whatever precision trains it."""
+        masters = self.masters(state)
+        histories = self._network.fp8_meta(state.weights)
+        weights = {key: weight for key, weight in masters.items() if key not in histories}
         return {"weights": weights, "optimizer": state.optimizer, "scales": histories | state.loss_scale}
 
     def update(
         self, state: TrainState, gradients: Arrays, statistics: Statistics, loss: Array, scalars: Scalars
     ) -> tuple[TrainState, Arrays]:
-        network, config = self._network, self._config
-        counts, gradients = network.fp8_meta(gradients), network.trained(gradients)
+        """Returns the state after one optimizer step, and the update's metrics. It is traced into the train step.
+
+        If the loss or the gradient is not finite, the step is skipped: only the loss scale can then change.
+        """
+        network = self._network
+        config = self._config
+        # What FP8 matmuls have observed travels back in the place of their histories' gradients.
+        observations = network.fp8_meta(gradients)
+        gradients = network.trained(gradients)
         if state.loss_scale:
             gradients = optax.tree.scale(1 / state.loss_scale["scale"], gradients)
-        weights, norm = network.trained(state.weights), optax.tree.norm(gradients)
-        sound = jnp.isfinite(loss) & jnp.isfinite(norm) & (scalars.limit is None or loss <= scalars.limit)
-        keep = sound if scalars.rehearsal is None else sound & ~scalars.rehearsal
+        weights = network.trained(state.weights)
+        norm = optax.tree.norm(gradients)
+        is_valid = jnp.isfinite(loss) & jnp.isfinite(norm) & (scalars.loss_limit is None or loss <= scalars.loss_limit)
+        apply_update = is_valid if scalars.fp8_warmup is None else is_valid & ~scalars.fp8_warmup
+
         if isinstance(self._optimizer, Optimizer):
-            rates = scalars.lr, scalars.weight_decay, scalars.embedding_lr
-            weights, remainders, optimizer = self._optimizer.update(
-                gradients, state.optimizer, weights, state.remainders, rates, norm, keep
+            rates = Rates(scalars.lr, scalars.weight_decay, scalars.embedding_lr)
+            weights, remainders, optimizer_state = self._optimizer.update(
+                gradients, state.optimizer, weights, state.remainders, rates, norm, apply_update
             )
         else:
-            masters = joined(weights, state.remainders)
-            changes, optimizer = self._optimizer.update(gradients, state.optimizer, masters)
-            moved: Any = optax.apply_updates(masters, changes)
-            weights, remainders = split(moved, self._halved)
-            keep &= jnp.isfinite(optax.tree.norm(changes))  # Ours is finite with the gradient; another's need not be.
-        others = (
-            {} if config.lora or "decoder" in config.train.frozen else network.after_step(state.weights, statistics)
-        )
-        new = TrainState(state.weights | weights | others, optimizer, remainders, state.loss_scale)
-        metrics = {"grad_norm": norm, "skipped": ~keep}
+            masters = join_masters(weights, state.remainders)
+            updates, optimizer_state = self._optimizer.update(gradients, state.optimizer, masters)
+            new_masters: Any = optax.apply_updates(masters, updates)
+            weights, remainders = split_masters(new_masters, self._split_keys)
+            # The built-in optimizer's update is finite whenever the gradient is. A user's need not be.
+            apply_update &= jnp.isfinite(optax.tree.norm(updates))
+        is_frozen = config.lora or "decoder" in config.train.frozen
+        buffers = {} if is_frozen else network.after_step(state.weights, statistics)  # Such as router biases.
+        new_state = TrainState(state.weights | weights | buffers, optimizer_state, remainders, state.loss_scale)
+        metrics = {"grad_norm": norm, "skipped": ~apply_update}
 
-        def chosen(like: Any, new: Array, old: Array) -> Array:
-            return new if like.memory_kind == HOST else jnp.where(keep, new, old)
+        def new_or_old(sharding: Any, new: Array, old: Array) -> Array:
+            # For offloaded state the optimizer has made this choice, while it had the array on the device.
+            return new if sharding.memory_kind == HOST else jnp.where(apply_update, new, old)
 
-        new = jax.tree.map(chosen, self.shardings, new, state)
-        for key, found in counts.items():
+        new_state = jax.tree.map(new_or_old, self.shardings, new_state, state)
+        for key, observed in observations.items():
             history = state.weights[key]
-            new.weights[key] = jnp.where(sound, aged(history, found, config.precision.fp8.history), history)
+            new_state.weights[key] = jnp.where(is_valid, aged(history, observed, config.precision.fp8.history), history)
         if scale := state.loss_scale:
-            rule = config.precision.loss_scale
-            overflow = jnp.isfinite(loss) & ~jnp.isfinite(norm) & loss_scale.may_fall(rule, scale)
-            new = new._replace(loss_scale=loss_scale.update_loss_scale(rule, scale, overflow=overflow, taken=keep))
+            settings = config.precision.loss_scale
+            overflow = jnp.isfinite(loss) & ~jnp.isfinite(norm) & loss_scale.may_fall(settings, scale)
+            new_scale = loss_scale.update_loss_scale(settings, scale, overflow=overflow, taken=apply_update)
+            new_state = new_state._replace(loss_scale=new_scale)
             metrics |= {"loss_scale": scale["scale"], "overflow": overflow}
-        return new, metrics
+        return new_state, metrics
 
 
 @functools.cache
@@ -150,19 +176,21 @@ def _zeros_program(like: jax.ShapeDtypeStruct) -> Any:
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> Array:
+    """Makes sharded zeros on the devices, and moves them to the host if that is where `like` lives."""
     return jax.device_put(_zeros_program(like)(), like.sharding).block_until_ready()
 
 
-def _placed(x: Any, sharding: Any) -> Array:
-    return jax.make_array_from_callback(x.shape, sharding, lambda _: x)
+def _placed(value: Any, sharding: Any) -> Array:
+    """Replicates a NumPy value that every process has, without any exchange between them."""
+    return jax.make_array_from_callback(value.shape, sharding, lambda _: value)
 
 
 @jax.jit
-def _split(x: Array) -> tuple[Array, Array]:
-    weights, remainders = split({"": x}, {""})
+def _split(master: Array) -> tuple[Array, Array]:
+    weights, remainders = split_masters({"": master}, {""})
     return weights[""], remainders[""]
 
 
 @jax.jit
-def _joined(x: Array, lower: Array) -> Array:
-    return joined({"": x}, {"": jax.device_put(lower, jax.memory.Space.Device)})[""]
+def _joined(weight: Array, remainder: Array) -> Array:
+    return join_masters({"": weight}, {"": jax.device_put(remainder, jax.memory.Space.Device)})[""]

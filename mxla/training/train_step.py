@@ -1,4 +1,8 @@
-"""The compiled train and evaluation steps. Building them needs no data and no real device."""
+"""The train and evaluation steps as JAX programs. Building them needs no data and no real device.
+
+A train step has two parts. Forward and backward run in one `shard_map`, in which each device sees its own shard and
+every collective is written out. The optimizer update then runs on whole arrays, which XLA partitions.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +20,6 @@ from mxla.config.model import ModelConfig
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
-from mxla.layers.mtp import shift_left
 from mxla.models.building import architecture_of, as_configured
 from mxla.models.flops import flops_by_layer
 from mxla.models.inputs import blank_inputs
@@ -31,10 +34,12 @@ from mxla.runtime.scanned_model import ScannedModel
 from mxla.runtime.xla_options import compiler_options, gpus_per_host
 from mxla.sharding.layout import AXES, BATCH, Layout, make_mesh
 from mxla.sharding.sizes import micro_batch_size
-from mxla.training import batches
+from mxla.training.batches import as_microbatches, validate_and_fill_batch
+from mxla.training.objectives import objective_of
+from mxla.training.objectives.cross_entropy import sum_statistic
 from mxla.training.state import Scalars, TrainState, TrainStateManager
 
-_EVERYWHERE = PartitionSpec()
+_REPLICATED = PartitionSpec()
 
 
 def networks(
@@ -46,22 +51,29 @@ def networks(
     *,
     trains: bool = True,
 ) -> tuple[ScannedModel, ScannedModel | PipelinedModel]:
-    """With every block on every device, and as the steps store it. Their shapes need no mesh."""
-    train, dtype = config.train, config.precision.compute_type(target.default_dtype)
+    """Builds the sharded model twice: without pipeline stages, and in the form that the steps run.
+
+    Without pipeline parallelism the two are the same object. Their shapes are known even if `mesh` is None.
+    """
+    train = config.train
+    dtype = config.precision.compute_type(target.default_dtype)
     # Unrolled layers run faster and compile slower. XLA prefetches sharded weights in a loop.
     unroll = layout.size() == 1 and (target.gpu or config.model.layers <= 4) and not config.offload.activations
     scan = not unroll if train.scan_layers is None else train.scan_layers
     blocks = as_configured(architecture(config.model, layout), config, target, trains=trains, history=trains)
-    how: dict[str, Any] = {"dtype": dtype, "recompute": train.recompute, "offload": config.offload.activations}
-    unstaged = ScannedModel(blocks, layout, mesh, scan=scan, **how)
+    options: dict[str, Any] = {"dtype": dtype, "recompute": train.recompute, "offload": config.offload.activations}
+    unstaged = ScannedModel(blocks, layout, mesh, scan=scan, **options)
     if layout.pipeline == 1:
         return unstaged, unstaged
     split = split_layers(config.parallel, *flops_by_layer(config.model, train.seq_len))
-    return unstaged, PipelinedModel(blocks, layout, mesh, split, **how)
+    return unstaged, PipelinedModel(blocks, layout, mesh, split, **options)
 
 
 class TrainStep:
-    """One model, layout and optimizer."""
+    """Lowers the train and evaluation steps of one model, parallel layout and optimizer. It holds no weights.
+
+    `optimizer` replaces the built-in one. With `trains=False`, only evaluation is meant.
+    """
 
     def __init__(
         self,
@@ -74,20 +86,25 @@ class TrainStep:
     ) -> None:
         train = config.train
         self.config = config
-        self.layout, self.mesh = layout, mesh = make_mesh(config, devices)
+        self.objective = objective_of(config)
+        layout, mesh = make_mesh(config, devices)
+        self.layout = layout
+        self.mesh = mesh
         self.target = Target.of(devices[0], deterministic=train.deterministic)
         self.compiler_options = compiler_options(config, layout, self.target, gpus_per_host(devices))
-        self._inputs = layout.spec((), BATCH)
-        self.ranks = layout.size(BATCH)
-        self.micro = micro_batch_size(config, layout)
-        self.microbatches = train.batch_size // (self.micro * self.ranks)  # Of a whole batch.
+        self._input_spec = layout.spec((), BATCH)  # Of [microbatch, row, ...]: the rows are split.
+        self.ranks = layout.size(BATCH)  # The data-parallel size, FSDP included.
+        self.micro = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
+        self.rows_per_microbatch = self.micro * self.ranks
+        self.microbatches = train.batch_size // self.rows_per_microbatch  # Gradient accumulation steps, after a ramp.
         self.unstaged, self.network = networks(config, layout, mesh, self.target, architecture, trains=trains)
         dtype = self.network.dtype.name
-        self.wire = config.precision.reduce or dtype
+        self.wire = config.precision.reduce or dtype  # The dtype in which gradients travel between devices.
         if trains and not self.network.trained(self.network.slots):
             raise InputError(
                 "No weight is trained: lora.targets names no projection of this model but routed experts'."
             )
+        # The shapes at which each operation's kernel is called.
         self.problems = kernel_problems(
             config.model,
             layout,
@@ -97,134 +114,108 @@ class TrainStep:
             packed=config.data.isolate_documents,
             training=trains,
         )
-        self.own_optimizer = optimizer is None
+        self.has_builtin_optimizer = optimizer is None
         self.state_manager = TrainStateManager(config, self.network, optimizer)
         self.abstract_state = self.state_manager.abstract
-        self.rehearses = bool(self.network.fp8_meta(self.network.slots))
+        self.has_fp8_histories = bool(self.network.fp8_meta(self.network.slots))  # As delayed scaling has.
 
     @property
-    def _rows(self) -> np.ndarray:
-        """The rows of a batch as [microbatch, row]. As in Megatron, the ranks take turns."""
-        return np.arange(self.config.train.batch_size).reshape(-1, self.micro * self.ranks)
+    def _global_rows(self) -> np.ndarray:
+        """The row numbers of a global batch as [microbatch, row]. As in Megatron, the ranks take turns."""
+        return np.arange(self.config.train.batch_size).reshape(-1, self.rows_per_microbatch)
 
     @functools.cached_property
-    def own_rows(self) -> np.ndarray:
-        """Those that this process's devices hold."""
-        held = np.zeros(self._rows.shape[1], bool)
-        shards: Any = self.network.sharding(self._inputs).addressable_devices_indices_map(self._rows.shape)
+    def local_rows(self) -> np.ndarray:
+        """The numbers of the global batch's rows that this process's devices hold, as [microbatch, row]."""
+        rows = self._global_rows
+        is_local = np.zeros(rows.shape[1], bool)
+        shards: Any = self.network.sharding(self._input_spec).addressable_devices_indices_map(rows.shape)
         for _, columns in shards.values():
-            held[columns] = True
-        return self._rows[:, held]
+            is_local[columns] = True
+        return rows[:, is_local]
 
     def place(self, batch: Batch) -> Arrays:
-        """Sends a complete batch to the devices."""
-        own = self.own_rows[self.own_rows < len(batch["tokens"])]
-        return self.place_own({name: x[own] for name, x in batch.items()})
+        """Sends a validated global batch to the devices, as microbatches. A short one is filled up with padding."""
+        rows = self.local_rows[self.local_rows < len(batch["tokens"])]
+        return self.place_local({name: array[rows] for name, array in batch.items()})
 
-    def place_own(self, batch: Batch) -> Arrays:
-        """The same, given only this process's rows."""
-        sharding, shape = self.network.sharding(self._inputs), self._rows.shape
+    def place_local(self, batch: Batch) -> Arrays:
+        """Sends this process's rows (`local_rows`) to its devices, as its share of the global microbatches."""
+        sharding = self.network.sharding(self._input_spec)
+        shape = self._global_rows.shape
         return {
-            name: jax.make_array_from_process_local_data(sharding, x, (*shape, *x.shape[2:]))
-            for name, x in batches.as_microbatches(batch, self.own_rows).items()
+            name: jax.make_array_from_process_local_data(sharding, array, (*shape, *array.shape[2:]))
+            for name, array in as_microbatches(batch, self.local_rows, self.objective).items()
         }
 
     def lower_train(self, kernels: Kernels, microbatches: int | None) -> jax.stages.Lowered:
-        """`(state, inputs, scalars) -> (state, metrics)`. With no count of microbatches, it reads the scalars'."""
+        """Lowers `(state, inputs, scalars) -> (state, metrics)`, which consumes the state that it is given.
+
+        With `microbatches=None` the program reads the count from the scalars, and so serves a batch size ramp.
+        """
         step = jax.jit(
             functools.partial(self._train_step, kernels, microbatches),
             donate_argnums=0,
             out_shardings=(self.state_manager.shardings, None),
         )
-        scalars = Scalars(*(jax.ShapeDtypeStruct((), t) for t in (np.uint32, np.int32, np.float32, np.float32)))
-        if self.config.train.reruns:
-            scalars = scalars._replace(limit=scalars.lr)
-        if self.config.optimizer.of_embeddings:
-            scalars = scalars._replace(embedding_lr=scalars.lr)
-        if self.rehearses:
-            scalars = scalars._replace(rehearsal=jax.ShapeDtypeStruct((), bool))
-        return self._lower(step, self.abstract_state, self._abstract_inputs(), scalars)
+        return self._lower(step, self.abstract_state, self._abstract_inputs(), self._abstract_scalars())
 
     def lower_evaluate(self, kernels: Kernels, mode: Mode = "evaluate") -> jax.stages.Lowered:
-        """`(weights, inputs) -> the sum of the live targets' losses` or, to grade, that and the right answers."""
+        """Lowers `(weights, inputs) -> the sum of the targets' losses`.
+
+        In the mode "grade", the result is a pair: that sum, and the number of replies that are predicted right.
+        """
+        network = self.network
+        count = len(self._global_rows)
 
         def totals(statistics: Statistics) -> Array:
-            loss = _total(statistics, "loss_sum")
-            return jnp.stack([loss, _total(statistics, "right_answers")]) if mode == "grade" else loss
+            loss = self.objective.loss_sum(statistics)
+            return jnp.stack([loss, sum_statistic(statistics, "right_answers")]) if mode == "grade" else loss
 
         @jax.jit
         @jax.shard_map(
-            mesh=self.mesh, in_specs=(self.network.specs, self._inputs), out_specs=_EVERYWHERE, check_vma=False
+            mesh=self.mesh, in_specs=(network.specs, self._input_spec), out_specs=_REPLICATED, check_vma=False
         )
         def evaluate_step(weights: Arrays, inputs: Arrays) -> Array:
-            network, inputs = self.network, inputs | {"loss_weights": inputs["loss_mask"]}
+            inputs = inputs | self.objective.evaluation_weights(inputs)
 
             def microbatch(index: Any) -> Context:
-                return Context({name: x[index] for name, x in inputs.items()}, None, mode, self.layout, kernels)
+                return Context(_select(inputs, index), None, mode, self.layout, kernels)
 
             if isinstance(network, PipelinedModel):
-                return totals(self._pipeline(network, weights, microbatch, len(self._rows)).statistics())
-            sums = lax.map(lambda n: totals(network.forward(weights, microbatch(n))[1]), np.arange(len(self._rows)))
+                return totals(self._pipeline(network, weights, microbatch, count).statistics())
+            sums = lax.map(lambda index: totals(network.forward(weights, microbatch(index))[1]), np.arange(count))
             return self.layout.all_reduce(sums.sum(axis=0), AXES)
 
         return self._lower(evaluate_step, self.abstract_state.weights, self._abstract_inputs())
 
-    def _pipeline(
-        self, stages: PipelinedModel, weights: Arrays, microbatch: Callable[[Any], Context], count: Any
-    ) -> Pipeline:
-        parallel, most = self.config.parallel, count if isinstance(count, int) else len(self._rows)
-        plan = schedule(parallel.pipeline, parallel.pipeline_chunks, most, parallel.pipeline_schedule)
-        return Pipeline(stages, plan, weights, microbatch, count)
-
-    def _lower(self, step: Any, *arguments: Any) -> jax.stages.Lowered:
-        with jax.set_mesh(self.mesh), self.network.matmul_precision():
-            return step.lower(*arguments)
-
-    def _abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
-        zeros = np.zeros((1, self.config.train.seq_len), np.int32)
-        blank = blank_inputs(self.config.model, *zeros.shape)
-        batch = batches.validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, None)
-        inputs = batches.as_microbatches(batch, self._rows)
-        return {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.network.sharding(self._inputs))
-            for name, x in inputs.items()
-        }
-
     def _train_step(
         self, kernels: Kernels, microbatches: int | None, state: TrainState, inputs: Arrays, scalars: Scalars
     ) -> tuple[TrainState, Arrays]:
+        """One optimizer step: the gradients of all microbatches, then the update."""
         network = self.network
+        objective = self.objective
+        train = self.config.train
 
         @jax.shard_map(
             mesh=self.mesh,
-            in_specs=(network.specs, self._inputs, _EVERYWHERE, _EVERYWHERE, _EVERYWHERE),
-            out_specs=(network.differentiated(network.specs), _EVERYWHERE),
+            in_specs=(network.specs, self._input_spec, _REPLICATED, _REPLICATED, _REPLICATED),
+            out_specs=(network.differentiated(network.specs), _REPLICATED),
             check_vma=False,
         )
         def differentiate(
-            weights: Arrays, inputs: Arrays, scalars: Scalars, live: Array, scale: Array | None
+            weights: Arrays, inputs: Arrays, scalars: Scalars, targets: Array, loss_scale: Array | None
         ) -> tuple[Arrays, Statistics]:
-            def normalised(mask_MBS: Array, total: Array | None = None) -> Array:
-                if self.config.train.loss_average == "microbatch":
-                    total = mask_MBS.sum(axis=(1, 2), keepdims=True) * (scalars.microbatches * self.ranks)
-                elif total is None:
-                    total = self.layout.all_reduce(mask_MBS.sum(), BATCH)
-                return (mask_MBS if scale is None else scale * mask_MBS) / jnp.where(total == 0, 1, total)
-
-            inputs = inputs | {"loss_weights": normalised(inputs["loss_mask"], live)}
-            if further := [
-                normalised(shift_left("loss_mask", inputs, n + 1)) for n in range(self.config.model.mtp_layers)
-            ]:
-                inputs["further_weights"] = jnp.stack(further, axis=-1)
-            if "order_mask" in inputs:
-                inputs["order_weights"] = normalised(inputs["order_mask"][..., None].astype(jnp.float32))[..., 0]
-            key = jax.random.fold_in(
-                jax.random.split(jax.random.key(np.uint32(self.config.train.seed)))[1], scalars.step
+            inputs = inputs | objective.training_weights(
+                inputs, self.layout, targets=targets, microbatches=scalars.microbatches, loss_scale=loss_scale
             )
+            # Dropout depends on the seed and the step alone, so a resumed run repeats it.
+            run_key = jax.random.split(jax.random.key(np.uint32(train.seed)))[1]
+            key = jax.random.fold_in(run_key, scalars.step)
+            aux_loss_rows = train.micro_batch_size or 1  # The rows over which an auxiliary loss is taken.
 
             def microbatch(index: Any) -> Context:
-                own, scope = {name: x[index] for name, x in inputs.items()}, self.config.train.micro_batch_size or 1
-                return Context(own, key, "train", self.layout, kernels, scope)
+                return Context(_select(inputs, index), key, "train", self.layout, kernels, aux_loss_rows)
 
             count = microbatches or scalars.microbatches
             if isinstance(network, PipelinedModel):
@@ -232,25 +223,71 @@ class TrainStep:
                 return pipeline.gradients(self.wire, overlap=self.config.parallel.pipeline_overlap)
             return batch_gradients(network, weights, microbatch, count, self.wire)
 
-        @jax.sharding.auto_axes(
-            out_sharding=(jax.tree.map(lambda x: x.spec, self.state_manager.shardings), _EVERYWHERE)
-        )
+        state_specs = jax.tree.map(lambda sharding: sharding.spec, self.state_manager.shardings)
+
+        @jax.sharding.auto_axes(out_sharding=(state_specs, _REPLICATED))
         def update(
-            state: TrainState, gradients: Arrays, statistics: Statistics, scalars: Scalars, live: Array, real: Array
+            state: TrainState,
+            gradients: Arrays,
+            statistics: Statistics,
+            scalars: Scalars,
+            targets: Array,
+            useful_tokens: Array,
         ) -> tuple[TrainState, Arrays]:
-            loss = _total(statistics, "loss_sum") / jnp.where(live == 0, 1, live)
-            new, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars)
-            share = real / scalars.microbatches / (self.micro * self.ranks * self.config.train.seq_len)
-            metrics |= {"loss": loss, "live_fraction": share}
-            for name, x in network.by_layer(statistics).items():
-                if name != "loss_sum":
-                    metrics[name] = x / metrics["loss_scale"] if state.loss_scale and name.endswith("_loss") else x
-            return new, metrics
+            loss = objective.loss(statistics, targets)
+            new_state, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars)
+            live_fraction = useful_tokens / scalars.microbatches / (self.rows_per_microbatch * train.seq_len)
+            metrics |= {"loss": loss, "live_fraction": live_fraction}
+            for name, value in network.by_layer(statistics).items():
+                if name == "loss_sum":
+                    continue
+                # Auxiliary losses are computed with the targets' weights, which hold float16's loss scale.
+                is_scaled = state.loss_scale and name.endswith("_loss")
+                metrics[name] = value / metrics["loss_scale"] if is_scaled else value
+            return new_state, metrics
 
-        live, scale = inputs["loss_mask"].sum(), state.loss_scale.get("scale")
-        real = (inputs["padding"] == 0).sum() if self.config.model.bert else live  # BERT needs all its text.
-        return update(state, *differentiate(state.weights, inputs, scalars, live, scale), scalars, live, real)
+        targets = objective.count_targets(inputs)
+        useful_tokens = objective.count_useful_tokens(inputs, targets)
+        gradients, statistics = differentiate(state.weights, inputs, scalars, targets, state.loss_scale.get("scale"))
+        return update(state, gradients, statistics, scalars, targets, useful_tokens)
+
+    def _pipeline(
+        self, network: PipelinedModel, weights: Arrays, microbatch: Callable[[Any], Context], count: Any
+    ) -> Pipeline:
+        """Sets up the pipeline for `count` microbatches. A traced count gets the schedule of a whole batch."""
+        parallel = self.config.parallel
+        most = count if isinstance(count, int) else len(self._global_rows)
+        table = schedule(parallel.pipeline, parallel.pipeline_chunks, most, parallel.pipeline_schedule)
+        return Pipeline(network, table, weights, microbatch, count)
+
+    def _lower(self, step: Any, *arguments: Any) -> jax.stages.Lowered:
+        with jax.set_mesh(self.mesh), self.network.matmul_precision():
+            return step.lower(*arguments)
+
+    def _abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes, dtypes and sharding of a step's inputs, found by sending a blank row the way of a real batch."""
+        zeros = np.zeros((1, self.config.train.seq_len), np.int32)
+        blank = blank_inputs(self.config.model, *zeros.shape)
+        batch = validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, None)
+        return {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.network.sharding(self._input_spec))
+            for name, array in as_microbatches(batch, self._global_rows, self.objective).items()
+        }
+
+    def _abstract_scalars(self) -> Scalars:
+        """The scalars that this run's step takes. Those of features that are off stay None."""
+        float32 = jax.ShapeDtypeStruct((), np.float32)
+        return Scalars(
+            step=jax.ShapeDtypeStruct((), np.uint32),
+            microbatches=jax.ShapeDtypeStruct((), np.int32),
+            lr=float32,
+            weight_decay=float32,
+            loss_limit=float32 if self.config.train.reruns else None,
+            fp8_warmup=jax.ShapeDtypeStruct((), bool) if self.has_fp8_histories else None,
+            embedding_lr=float32 if self.config.optimizer.of_embeddings else None,
+        )
 
 
-def _total(statistics: Statistics, name: str) -> Array:
-    return jnp.stack([found[name].sum() for found in statistics.values() if name in found]).sum()
+def _select(inputs: Arrays, index: Any) -> Arrays:
+    """Takes one microbatch out of inputs that are shaped [microbatch, row, ...]."""
+    return {name: array[index] for name, array in inputs.items()}

@@ -31,12 +31,12 @@ def test_training_goes_on_under_a_save_without_changing_it(trainer, tmp_path, mo
     monkeypatch.setattr(store.Store, "_write", lambda *args: go.wait(60) and write(*args))
     trainer.step()
     wanted = whole_state(trainer)
-    trainer._save(wait=False)
+    trainer.start_save()
     for _ in range(3):
         trainer.step()
     assert store.latest_checkpoint(tmp_path).record["step"] == 1
     go.set()
-    trainer._store.wait()
+    trainer.store.wait()
     assert_identical(whole_state(trainer_on(small(), out=tmp_path)), wanted)
 
 
@@ -45,7 +45,7 @@ def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint(trainer, tmp_pat
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # The system then refuses longer files.
     try:
-        trainer._save(wait=False)
+        trainer.start_save()
         with pytest.raises(OSError, match=r"Cannot write the checkpoint .*/2: .*File too large"):
             trainer.save()
     finally:
@@ -86,22 +86,22 @@ def test_a_newer_format_is_refused(trainer, tmp_path):
 
 
 def test_counters_survive_past_32_bits(trainer, tmp_path):
-    trainer._tokens, trainer._samples = 2**40, 2**33
+    trainer.counters = trainer.counters._replace(tokens=2**40, samples=2**33)
     assert trainer.step()["tokens"] == 2**40 + 480
     trainer.save()
     resumed = trainer_on(small(), out=tmp_path)
-    assert (resumed._tokens, resumed._samples) == (2**40 + 480, 2**33 + 24)
+    assert (resumed.counters.tokens, resumed.counters.samples) == (2**40 + 480, 2**33 + 24)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
 def test_a_run_that_ends_during_a_save_finishes_it(failure, corpus, tmp_path, monkeypatch):
-    save = mxla.Trainer._save
+    save = mxla.Trainer.start_save
 
-    def save_and_fail(trainer, wait):
-        save(trainer, wait=wait)
+    def save_and_fail(trainer):
+        save(trainer)
         raise failure
 
-    monkeypatch.setattr(mxla.Trainer, "_save", save_and_fail)
+    monkeypatch.setattr(mxla.Trainer, "start_save", save_and_fail)
     with pytest.raises(failure):
         mxla.train(small({"checkpoint.every": 2}), data=corpus, out=tmp_path)
     assert store.latest_checkpoint(tmp_path).record["step"] == 2

@@ -170,7 +170,7 @@ import os, signal, sys, mxla
 from mxla.cluster import watchdog
 
 trainer = mxla.Trainer(mxla.Config.load(sys.argv[1]), out=sys.argv[2])
-watchdog._SILENCE = 3
+watchdog._SILENCE_SECONDS = 3
 if os.environ["RANK"] == "1":
     os.kill(os.getpid(), signal.SIGSTOP)
 trainer.save()
@@ -188,7 +188,7 @@ def test_a_rank_that_stops_in_a_save_is_named(tmp_path, capfd):
 SLOW = """
 import os, sys, time, mxla
 from mxla.data.sampling.datasets import Datasets
-from mxla.training import supervision
+from mxla.training.callbacks import supervisor
 
 def slowed(function, rank, when):
     def call(*arguments):
@@ -199,7 +199,7 @@ def slowed(function, rank, when):
 batch, steps = Datasets.batch, []
 Datasets.batch = slowed(batch, "0", lambda *_: 10 <= len(steps) < 20)
 mxla.Trainer.step = slowed(mxla.Trainer.step, "1", lambda _: steps.append(1) or len(steps) > 30)
-supervision.matmul_seconds = lambda device: 1 + 0.5 * (os.environ["RANK"] == "1")
+supervisor.matmul_seconds = lambda device: 1 + 0.5 * (os.environ["RANK"] == "1")
 mxla.train(sys.argv[1], out=sys.argv[2], overrides=sys.argv[3:])
 """
 

@@ -76,7 +76,7 @@ def start(script, ranks, size):
 
 JOIN = """
 from mxla.cluster.distributed import init_distributed
-group = init_distributed(mxla.Config.load('tiny', {{'cluster': {}}}).cluster)
+group = init_distributed(mxla.Config.load('tiny', {{'cluster': {}}}).cluster).group
 """
 TRAINER = "mxla.Trainer(mxla.Config.load('tiny', {}), batches=[], out={})"
 OLD_JAX = "import jax, mxla.training.trainer\njax.__version_info__ = (0, 11, 2)\n"
@@ -97,7 +97,7 @@ OWN_WEIGHTS = SMALL + "os.chdir(f'TMP/{rank}'); trainer_on(config.override({'che
         (
             [0, 1],
             2,
-            JOIN.format({"wait_seconds": 5}) + "time.sleep(1000 * rank); group.to_first('its nap')",
+            JOIN.format({"wait_seconds": 5}) + "time.sleep(1000 * rank); group.gather('its nap')",
             "Rank 1 did not finish its nap within 5 s",
         ),
         ([0, 1], 2, OWN_BATCHES, "Give every process the same whole batches"),
@@ -129,7 +129,7 @@ def test_the_doctor_caches_no_program_of_several_cpu_processes(tmp_path):
 
 
 def test_a_rank_that_exits_early_ends_those_that_go_on():
-    (said, status), (_, other) = start(JOIN.format({}) + "rank and exit(1); group.to_first('more')", [0, 1], 2)
+    (said, status), (_, other) = start(JOIN.format({}) + "rank and exit(1); group.gather('more')", [0, 1], 2)
     assert status == 1 and other and "rank 1 has exited" in said
 
 

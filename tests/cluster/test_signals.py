@@ -15,6 +15,7 @@ from mxla.checkpoint.run_folder import is_held_here
 from mxla.checkpoint.store import Store
 from mxla.errors import Stopped
 from mxla.monitoring.event_log import read_events
+from mxla.training import setup
 from mxla.training.compiler import Compiler
 from tests.support import small
 
@@ -94,7 +95,7 @@ def test_a_signal_while_compiling_ends_the_run_at_once_and_the_same_call_then_tr
 
 
 def test_a_signal_while_starting_leaves_no_folder(tmp_path, monkeypatch, handled):
-    monkeypatch.setattr(mxla.Trainer, "_start", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(setup, "start_new_run", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert status_of(tmp_path / "run") == 143 and not (tmp_path / "run").exists()
     assert handled == [signal.SIGTERM]
 

@@ -2,7 +2,6 @@
 
 import jax
 
-from mxla.cluster.process_group import ProcessGroup
 from mxla.config.hybrid import MambaConfig
 from mxla.config.machine import KernelsConfig
 from mxla.diagnostics import cluster_check
@@ -24,7 +23,8 @@ def test_a_gradient_of_the_wrong_scale_is_a_problem(monkeypatch):
         yield "wrong", *case
 
     monkeypatch.setattr(cluster_check, "cases", cases)
-    found = {subject: (ok, detail) for subject, ok, detail in cluster_check.cluster_findings(ProcessGroup())}
+    findings = cluster_check.cluster_findings(cluster_check.join_for_checks())
+    found = {subject: (ok, detail) for subject, ok, detail in findings}
     assert found["right"][0] and not found["wrong"][0] and "reduce-scatter" in found["GB/s among 8"][1]
 
 

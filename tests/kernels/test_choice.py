@@ -91,8 +91,8 @@ def test_a_resumed_run_uses_the_stored_verdict(monkeypatch, tmp_path):
     monkeypatch.setattr(
         Operation, "choose", lambda *args, trial=True, **_: next(verdicts) if trial else KernelChoice("xla", "")
     )
-    assert [trainer_on(small(), out=tmp_path)._compiler.kernels.attention for _ in range(2)] == ["pallas", "pallas"]
-    assert trainer_on(small({"train.seq_len": 10}), out=tmp_path)._compiler.kernels.attention == "xla"
+    assert [trainer_on(small(), out=tmp_path).compiler.kernels.attention for _ in range(2)] == ["pallas", "pallas"]
+    assert trainer_on(small({"train.seq_len": 10}), out=tmp_path).compiler.kernels.attention == "xla"
 
 
 def test_a_verdict_is_sought_again_after_a_failure_and_with_other_software(monkeypatch, tmp_path):

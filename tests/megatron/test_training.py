@@ -104,7 +104,7 @@ def loading(name, *more):
 )
 def test_what_is_not_carried_over_is_said(name, more, step, message, caplog):
     trainer = trainer_on(loading(name, more))
-    assert trainer.steps_done == step and trainer._state.optimizer.count == 0 and message in caplog.text
+    assert trainer.steps_done == step and trainer.state.optimizer.count == 0 and message in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ def test_an_interrupt_leaves_a_run_to_look_at_and_frees_its_memory(corpus, tmp_p
 
 def test_an_interrupt_within_a_step_leaves_the_trainer_whole(monkeypatch):
     whole, cut = trainer_on(small()), trainer_on(small())
-    compiled = cut._compiled()
-    monkeypatch.setattr(cut, "_compiled", lambda: lambda *x: [compiled(*x), signal.raise_signal(signal.SIGINT)][0])
+    compiled = cut.compiled_step()
+    monkeypatch.setattr(cut, "compiled_step", lambda: lambda *x: [compiled(*x), signal.raise_signal(signal.SIGINT)][0])
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     with pytest.raises(KeyboardInterrupt):
         cut.step()

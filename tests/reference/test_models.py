@@ -162,7 +162,7 @@ def test_logits_gradients_and_every_step_match_megatron(folder, parallel):
     rows = [trainer.step()]
     # After one step, Adam's first moment is the clipped gradient times 1 - beta1.
     factor = (1 - config.optimizer.beta1) * min(1, config.optimizer.clip_norm / (float(rows[0]["grad_norm"]) + 1e-6))
-    moments = logical(trainer, trainer._state.optimizer.mu)
+    moments = logical(trainer, trainer.state.optimizer.mu)
     for name, gradient in translate(read(folder / "grads.npz"), moments).items():
         np.testing.assert_allclose(moments[name] / factor, gradient, rtol=0, atol=2e-6, err_msg=name)
 

@@ -10,9 +10,9 @@ from flax import nnx
 from mxla.models.decoder import decoder
 from mxla.runtime.blocks import Block, BlockStack, Output
 from mxla.sharding.tensor import sp_shard
-from mxla.training import trainer as trainer_module
+from mxla.training import setup
 from mxla.training.train_step import TrainStep
-from tests.support import assert_close, mesh, small, trainer_on, weights
+from tests.support import assert_close, mesh, small, trainer_on, uneven_batch, weights
 
 
 class Router(Block):
@@ -42,7 +42,7 @@ def with_routers(config, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"train.recompute": "full"}, {"train.scan_layers": False}], ids=str)
 def test_loss_terms_statistics_and_state_do_not_depend_on_the_layout(settings, monkeypatch):
-    monkeypatch.setattr(trainer_module, "TrainStep", functools.partial(TrainStep, architecture=with_routers))
+    monkeypatch.setattr(setup, "TrainStep", functools.partial(TrainStep, architecture=with_routers))
     results = []
     for config in (small(), small(mesh(data=2, fsdp=2, tensor=2), {"train.micro_batch_size": 2}, settings)):
         trainer = trainer_on(config.override({"optimizer.epsilon": 1, "optimizer.weight_decay": 0}))
@@ -50,7 +50,7 @@ def test_loss_terms_statistics_and_state_do_not_depend_on_the_layout(settings, m
         trainer.step()
         results.append({name: x - before[name] for name, x in weights(trainer).items()})
     assert_close(results[1], results[0], 2e-4)
-    live = next(trainer._batches)["loss_mask"].sum()
+    live = uneven_batch(trainer.config)["loss_mask"].sum()
     for layer in range(2):
         assert results[1][f"layers.{layer}.router.bias"].sum() * 1024 == live
         assert np.abs(results[1][f"layers.{layer}.router.scores.kernel"]).max() > 1e-5

@@ -46,7 +46,7 @@ def one_step(config):
     trainer = trainer_on(config, edgy_batch(config), optimizer=recorder())
     metrics = {name: np.asarray(x, float) for name, x in trainer.step().items() if name != "lr"}
     biases = {name: x for name, x in weights(trainer).items() if name.endswith("router_bias")}
-    return logical(trainer, trainer._state.optimizer) | metrics | biases
+    return logical(trainer, trainer.state.optimizer) | metrics | biases
 
 
 @pytest.mark.slow
@@ -87,10 +87,10 @@ def test_a_ramp_evaluation_the_model_and_checkpoints_equal_one_devices(tmp_path)
         mxla.Trainer(config, batches=batches),
     )
     assert_identical(weights(staged), weights(alone))
-    assert staged._program.network.split == [2, 1]
+    assert staged.train_step.network.split == [2, 1]
     for _ in batches:
         assert staged.step()["loss"] == pytest.approx(float(alone.step()["loss"]), rel=1e-5)
-    assert len(staged._compiler.steps) == 1
+    assert len(staged.compiler.steps) == 1
     assert_close(whole_state(staged), whole_state(alone), 2e-5)
     assert staged.evaluate([batch]) == pytest.approx(alone.evaluate([batch]), rel=1e-5)
     np.testing.assert_allclose(staged.model(batch["tokens"]), alone.model(batch["tokens"]), atol=2e-5)

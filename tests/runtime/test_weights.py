@@ -31,7 +31,7 @@ def test_no_two_matrices_start_alike_and_outputs_start_smaller():
 
 
 def test_no_device_holds_more_than_its_share_of_a_matrix_or_its_moments():
-    state = trainer_on(small(ALL_AXES))._state
+    state = trainer_on(small(ALL_AXES)).state
     for tree in (state.weights, state.optimizer.mu, state.optimizer.nu):
         for name, array in tree.items():
             assert array.addressable_shards[0].data.size == array.size // (4 if "norm" in name else 8), name
@@ -48,13 +48,13 @@ def test_a_start_a_save_and_a_resume_leave_only_the_state_on_the_devices(savers,
     _earlier = jax.live_arrays()  # Held, so that none is freed in between.
     config, before = small(ALL_AXES, savers), live_bytes()
     trainer = trainer_on(config, out=tmp_path)
-    state = sum(8 * x.addressable_data(0).nbytes for x in jax.tree.leaves(trainer._state))
+    state = sum(8 * x.addressable_data(0).nbytes for x in jax.tree.leaves(trainer.state))
     assert live_bytes() - before == pytest.approx(state, abs=256)
     trainer.save()
     assert live_bytes() - before == pytest.approx(state, abs=256)
     resumed = trainer_on(config, out=tmp_path)
     assert live_bytes() - before == pytest.approx(2 * state, abs=256)
-    assert "restore" in resumed._phases.seconds
+    assert "restore" in resumed.startup_timer.seconds
 
 
 def test_copies_of_a_replicated_weight_stay_identical():
@@ -62,7 +62,7 @@ def test_copies_of_a_replicated_weight_stay_identical():
     for _ in range(5):
         trainer.step()
     replicated = 0
-    for name, array in trainer._state.weights.items():
+    for name, array in trainer.state.weights.items():
         copies = collections.defaultdict(set)
         for shard in array.addressable_shards:
             copies[str(shard.index)].add(np.asarray(shard.data).tobytes())
@@ -88,12 +88,12 @@ def test_layers_and_fused_parts_keep_their_places_between_layouts(tmp_path):
 @pytest.mark.parametrize("tensor", [1, 2, 4])
 def test_padding_rows_reach_no_softmax_logits_or_checkpoint(tensor, tmp_path):
     trainer = trainer_on(small(mesh(tensor=tensor)), out=tmp_path)
-    assert trainer._state.weights["head.tokens.weight"].shape[0] > 257
+    assert trainer.state.weights["head.tokens.weight"].shape[0] > 257
     set_weights(trainer, weights(trainer) | {"head.tokens.weight": np.zeros((257, 24), np.float32)})
     assert float(trainer.step()["loss"]) == pytest.approx(math.log(257), rel=1e-6)
-    assert not np.asarray(trainer._state.weights["head.tokens.weight"])[257:].any()
+    assert not np.asarray(trainer.state.weights["head.tokens.weight"])[257:].any()
     trainer.save()
-    assert trainer._store.latest().arrays("optimizer")["mu.head.tokens.weight"].shape == (257, 24)
+    assert trainer.store.latest().arrays("optimizer")["mu.head.tokens.weight"].shape == (257, 24)
 
     tokens = np.arange(250, 257)[None]
     moved = mxla.load_model(tmp_path, overrides=mesh(tensor=4 // tensor, fsdp=2))(tokens)

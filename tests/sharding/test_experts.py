@@ -42,7 +42,7 @@ DISPATCHERS = ["all_to_all", "all_gather", "once_per_device"]
 def measured(config):
     trainer = trainer_on(config, optimizer=recorder())
     metrics = {name: np.asarray(x, float) for name, x in trainer.step().items() if name != "lr"}
-    return logical(trainer, trainer._state.optimizer) | metrics
+    return logical(trainer, trainer.state.optimizer) | metrics
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_checkpoint_moves_between_expert_layouts_and_full_sharding(tmp_path):
     first.save()
     state = whole_state(first)
     assert np.abs(state["weights.layers.0.moe.router_bias"]).max() == np.float32(1e-3)
-    assert first._state.weights["layers.0.moe.experts.up"].addressable_shards[0].data.shape == (2, 24, 2, 6)
+    assert first.state.weights["layers.0.moe.experts.up"].addressable_shards[0].data.shape == (2, 24, 2, 6)
     for layout in (mesh(), mesh(fsdp=4, expert=2), mesh(fsdp=8)):
         other = trainer_on(config.override(layout), out=tmp_path)
         assert_identical(whole_state(other), state)

@@ -76,7 +76,7 @@ def with_live_adapters(config, **arguments):
 
 def gradients_of(trainer):
     assert not trainer.step()["skipped"]
-    return logical(trainer, trainer._state.optimizer)
+    return logical(trainer, trainer.state.optimizer)
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_lora_starts_as_the_source_moves_only_adapters_and_resumes(tmp_path):
     trainer.step()
     for name, array in weights(trainer).items():
         assert (array.dtype.name == "float32") == (array != before[name]).any() == ("adapter" in name), name
-    assert all("adapter" in name or name == "count" for name in logical(trainer, trainer._state.optimizer))
+    assert all("adapter" in name or name == "count" for name in logical(trainer, trainer.state.optimizer))
     resumed = trainer_on(config, out=tmp_path / "run")
     resumed.step()
     assert_identical(whole_state(resumed), whole_state(trainer))
@@ -132,7 +132,7 @@ def test_lora_starts_as_the_source_moves_only_adapters_and_resumes(tmp_path):
             trainer_on(config.override(change), out=tmp_path / "run")
     adapters = 2 * 3 * ((24 + 160) + (96 + 24) + (24 + 80) + (40 + 24))
     matrices = 2 * 24 * (160 + 96 + 80 + 40) + 341 * 24
-    assert further_flops(trainer._program.network, config.model, 20) == 6 * adapters - 2 * matrices
+    assert further_flops(trainer.train_step.network, config.model, 20) == 6 * adapters - 2 * matrices
     with pytest.raises(InputError, match="freeze random weights"):
         trainer_on(config.override({"checkpoint.start_from": None}))
 

@@ -44,7 +44,7 @@ def test_a_run_goes_back_and_passes_over_batches(tmp_path):
     before = {row["step"]: row["loss"] for row in mxla.train(config, out=tmp_path).metrics}
     run = mxla.train(config, out=tmp_path, overrides=["checkpoint.resume_step=6", "train.skip_steps=7-8"])
     assert {row["step"]: row["loss"] for row in run.metrics} == {n: x for n, x in before.items() if n not in (7, 8)}
-    assert Trainer(run.config, out=tmp_path)._state.optimizer.count == 8
+    assert Trainer(run.config, out=tmp_path).state.optimizer.count == 8
     shutil.rmtree(tmp_path / "checkpoints/10/optimizer")
     with pytest.raises(InputError, match="damaged"):
         run.evaluate()
@@ -69,13 +69,13 @@ def test_steps_that_are_run_twice_count_once_and_a_difference_blames_the_hardwar
     assert_identical(whole_state(twice), whole_state(once))
     assert steps_of("rerun", tmp_path) == [2, 25]
 
-    ((count, step),), calls = twice._compiler.steps.items(), itertools.count()
+    ((count, step),), calls = twice.compiler.steps.items(), itertools.count()
 
     def flaky(*arguments):
         state, metrics = step(*arguments)
         return state, metrics | {"grad_norm": metrics["grad_norm"] * (1 + 1e-6 * next(calls))}
 
-    twice._compiler.steps[count] = flaky
+    twice.compiler.steps[count] = flaky
     with pytest.raises(JobError, match=r"Step 40 gave a grad_norm of .* suspect the hardware"):
         [twice.step() for _ in range(20)]
 

@@ -25,14 +25,15 @@ jax.distributed.initialize(
 )
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.training.loader import Loader
+from mxla.training.batch_sources import FileBatches
+from mxla.training.resume import Counters
 from mxla.training.train_step import TrainStep
 from tests.support import mesh, small
 config = small(mesh(data=2, tensor=2), {"data.paths": "mock", "train": {"batch_size": 8, "micro_batch_size": 2}})
 data, asked = Datasets(config, Tokenizer(), 80), []
 whole, read = data.batch(range(8, 16))["tokens"].reshape(2, 4, -1), data.batch
 data.batch = lambda indices: (asked.append(list(indices)), read(asked[-1]))[1]
-tokens = Loader(data, TrainStep(config, jax.devices())).take(8)["tokens"]
+tokens = FileBatches(data, TrainStep(config, jax.devices())).next_inputs(Counters(samples=8))["tokens"]
 assert all((shard.data == whole[shard.index]).all() for shard in tokens.addressable_shards)
 print(json.dumps(asked[0]))
 """
@@ -54,7 +55,7 @@ def test_the_loader_feeds_the_step_what_the_data_holds_and_logs_the_live_share(c
     config = small(mesh(data=2, fsdp=2), {"data": {"paths": corpus, "packing": False}, "train.micro_batch_size": 2})
     run = mxla.train(config, out=tmp_path, overrides={"train.steps": 3})
     trainer = Trainer(run.config, out=tmp_path)
-    batches = [trainer._data.batch(range(24 * n, 24 * (n + 1))) for n in range(3)]
+    batches = [trainer.datasets.batch(range(24 * n, 24 * (n + 1))) for n in range(3)]
     by_hand = Trainer(config, batches=batches)
     for row, batch in zip(run.metrics, batches, strict=True):
         assert row["loss"] == float(by_hand.step()["loss"])
@@ -77,7 +78,7 @@ def test_packed_examples_give_the_gradients_of_padded_ones_unless_they_are_not_i
     def gradients(**data):
         data |= {"paths": paths, "validation_fraction": 0}
         config = small({"data": data, "train": {"seq_len": 80, "batch_size": 8}, "model.positions": positions})
-        found = Trainer(config)._data
+        found = Trainer(config).datasets
         batch = found.batch(range(8))
         batch["loss_mask"][found._per_epoch[0] :] = 0
         return raw_gradients(config, batch)
@@ -101,10 +102,10 @@ def test_megatrons_order_resumes_unless_it_would_be_reshuffled(corpus, tmp_path)
 def test_counters_are_saved_and_resumed_past_32_bits(tokens, corpus, tmp_path):
     config = small({"data.paths": corpus})
     first = Trainer(config, out=tmp_path)
-    first._samples, first._tokens = tokens - 30, tokens - 500
+    first.counters = first.counters._replace(samples=tokens - 30, tokens=tokens - 500)
     first.step()
     first.save()
-    wanted = first._data.batch(range(tokens - 6, tokens + 18))
+    wanted = first.datasets.batch(range(tokens - 6, tokens + 18))
     second, by_hand = Trainer(config, out=tmp_path), trainer_on(config, wanted, out=tmp_path)
     result = second.step()
     assert result["tokens"] == tokens + 460 and float(result["loss"]) == float(by_hand.step()["loss"])
@@ -113,7 +114,7 @@ def test_counters_are_saved_and_resumed_past_32_bits(tokens, corpus, tmp_path):
 def test_a_steps_batch_is_shown_as_it_was_trained(corpus, tmp_path):
     config = small({"data.paths": corpus, "train": {"steps": 2, "rampup": {"start": 8, "increment": 8, "samples": 16}}})
     run = mxla.train(config, out=tmp_path)
-    batch, text = Trainer(run.config, out=tmp_path)._data.batch(range(8, 24)), list(batch_as_text(tmp_path, 2))
+    batch, text = Trainer(run.config, out=tmp_path).datasets.batch(range(8, 24)), list(batch_as_text(tmp_path, 2))
     decode = lambda ids: "".join("<|endoftext|>" if n == 256 else chr(n) for n in np.ravel(ids))  # noqa: E731
     assert text[2::2] == [f"{decode(a[0])}⟦{decode(b)}⟧" for a, b in zip(batch["tokens"], batch["labels"], strict=True)]
     with pytest.raises(InputError, match="the run has 2 steps"):

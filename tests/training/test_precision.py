@@ -44,7 +44,7 @@ def distances(found, wanted):
 
 
 def histories(trainer):
-    return logical(trainer, trainer._program.network.fp8_meta(trainer._state.weights))
+    return logical(trainer, trainer.train_step.network.fp8_meta(trainer.state.weights))
 
 
 @pytest.mark.slow
@@ -72,7 +72,7 @@ def test_on_a_mesh_gathered_weights_change_nothing_and_every_history_is_filled(l
     )
     for trainer in (alone, spread):
         trainer.step()
-    assert max(distances(*(logical(x, x._state.optimizer) for x in (spread, alone))).values()) < 0.2
+    assert max(distances(*(logical(x, x.state.optimizer) for x in (spread, alone))).values()) < 0.2
     highest = [{name: 255 - x[..., ::-1].argmax(axis=-1) for name, x in histories(t).items()} for t in (alone, spread)]
     assert len(highest[0]) == 9 and highest[0].keys() == highest[1].keys()
     for name, exponents in highest[0].items():
@@ -96,7 +96,7 @@ def test_delayed_scaling_resumes_exactly_and_leaves_a_plain_model(tmp_path):
         trainer.step()
     assert_identical(whole_state(resumed), whole_state(whole))
     assert {name.split(".")[1] for name in histories(whole)} == {"1", "2"}
-    assert whole._state.optimizer.count == 4  # The passes that filled the histories moved nothing.
+    assert whole.state.optimizer.count == 4  # The passes that filled the histories moved nothing.
     assert_identical(histories(trainer_on(config.override(mesh(pipeline=2)), out=tmp_path)), histories(first))
 
     tokens = uneven_batch(config)["tokens"][:2]
@@ -105,7 +105,9 @@ def test_delayed_scaling_resumes_exactly_and_leaves_a_plain_model(tmp_path):
     assert not [name for name in Checkpoint(tmp_path / "checkpoints/2").weights() if "scaling" in name]
     assert not histories(trainer_on(small({"model.layers": 4}), out=tmp_path))
     wider = trainer_on(config.override({"precision.fp8.last_layers": 0}), out=tmp_path)
-    assert wider.steps_done == 2 and wider._rehearsals and not any(x.any() for x in histories(wider).values())
+    assert (
+        wider.steps_done == 2 and wider.fp8_warmup_passes_left and not any(x.any() for x in histories(wider).values())
+    )
 
 
 def test_a_run_in_fp8_says_that_a_cpu_emulates_it(corpus, tmp_path, capsys):
@@ -150,7 +152,7 @@ def test_the_loss_scale_saves_small_gradients_and_reaches_no_figure():
     exact, scaled, _ = (trainer.step() for trainer in trainers)
     for name in ("loss", "grad_norm", "balance_loss"):
         np.testing.assert_allclose(scaled[name], exact[name], rtol=3e-3)
-    wanted, *found = (logical(trainer, trainer._state.optimizer) for trainer in trainers)
+    wanted, *found = (logical(trainer, trainer.state.optimizer) for trainer in trainers)
     assert max(distances(found[0], wanted).values()) < 0.01 < 0.1 < max(distances(found[1], wanted).values())
 
 

@@ -127,7 +127,7 @@ def test_a_length_replaces_an_earlier_one_and_two_at_once_are_refused(corpus):
         Config.load("tiny", {"train": {"steps": 7, "epochs": 2}})
     assert mxla.Trainer(small({"data.paths": corpus, "train.tokens": 481})).config.train.steps == 2
     trainer = mxla.Trainer(small({"data.paths": corpus, "train.epochs": 4}))
-    assert trainer.config.train.steps == np.ceil(4 * ((len(trainer._data.sources[0].stream) - 1) // 20) / 24)
+    assert trainer.config.train.steps == np.ceil(4 * ((len(trainer.datasets.sources[0].stream) - 1) // 20) / 24)
     with pytest.raises(InputError, match=r"train\.epochs needs data files"):
         mxla.Trainer(small({"train.epochs": 1}), batches=[])
     assert mxla.plan("tiny", gpus="1xH100", overrides={"train.tokens": "2M"})["tokens"] == 2_000_000

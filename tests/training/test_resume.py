@@ -126,7 +126,7 @@ def test_starting_from_a_run_takes_its_weights_only(whole, corpus, tmp_path):
     run = mxla.train(start_from=whole.path, data=corpus, out=tmp_path, overrides=settings)
     started = Trainer(run.config, out=tmp_path)
     assert_identical(weights(started), weights(Trainer(whole.config, out=whole.path)))
-    assert started.steps_done == started._state.optimizer.count == 1
+    assert started.steps_done == started.state.optimizer.count == 1
 
 
 def test_a_mistyped_source_never_starts_from_random_weights(corpus, tmp_path):
@@ -187,6 +187,6 @@ def test_validation_files_and_run_folders_inside_the_data_folder_are_not_trained
     settings = {"data": {"paths": tmp_path, "validation_paths": [tmp_path / "validation.txt"]}, "train.steps": 1}
     config = small(settings, {"optimizer.warmup_steps": 2, "model.vocab_size": 600})
     run = mxla.train(config, out=tmp_path / "runs/a")
-    assert Trainer(run.config, out=run.path)._data.sources[0].stream.read(0, 1000).tolist() == [*b"train" * 20, 256]
+    assert Trainer(run.config, out=run.path).datasets.sources[0].stream.read(0, 1000).tolist() == [*b"train" * 20, 256]
     log = capsys.readouterr().err
     assert "ends before its warm-up" in log and "is --tokenizer missing?" in log

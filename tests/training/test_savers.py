@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.training.optim.master_weights import joined, round_dithered, split
+from mxla.training.optim.master_weights import join_masters, round_dithered, split_masters
 from mxla.training.train_step import TrainStep
 from tests.support import (
     assert_close,
@@ -39,14 +39,14 @@ def trained(config, steps=3, **arguments):
 
 
 def masters(trainer):
-    return logical(trainer, trainer._program.state_manager.masters(trainer._state))
+    return logical(trainer, trainer.train_step.state_manager.masters(trainer.state))
 
 
 @given(st.lists(st.floats(-(2.0**120), 2.0**120, width=32), min_size=8, max_size=8))
 def test_a_weight_and_its_remainder_are_the_master_and_the_first_is_its_rounding(numbers):
     x = np.float32(numbers)
-    upper, lower = split({"x": x}, {"x"})
-    assert np.asarray(joined(upper, lower)["x"]).tobytes() == x.tobytes()
+    upper, lower = split_masters({"x": x}, {"x"})
+    assert np.asarray(join_masters(upper, lower)["x"]).tobytes() == x.tobytes()
     tie = x.view(np.uint32) & 0xFFFF == 0x8000
     assert (np.asarray(upper["x"]) == x.astype(jnp.bfloat16))[~tie].all()
 
@@ -66,7 +66,7 @@ def test_halved_state_keeps_the_loss_curve_and_moves_between_precisions(tmp_path
     assert_identical(whole_state(trainer_on(small(HALVED, mesh(fsdp=2)), out=tmp_path)), whole_state(halved))
     wide = trainer_on(small(BFLOAT16), out=tmp_path)
     assert_identical(weights(wide), masters(halved))
-    assert_close(*({k: np.float32(x) for k, x in logical(t, t._state.optimizer).items()} for t in (wide, halved)), 0)
+    assert_close(*({k: np.float32(x) for k, x in logical(t, t.state.optimizer).items()} for t in (wide, halved)), 0)
 
 
 def test_updates_too_small_for_bfloat16_add_up_in_the_remainders():
@@ -90,7 +90,7 @@ def test_offloading_changes_no_bit_and_resumes(settings, tmp_path):
     offloaded.save()
     resumed = trained(small(*settings, offload), 1, out=tmp_path)
     assert_identical(whole_state(resumed), whole_state(plain))
-    for state in (offloaded._state, resumed._state):
+    for state in (offloaded.state, resumed.state):
         held = [*state.optimizer.mu.values(), *state.optimizer.nu.values(), *state.remainders.values()]
         assert {x.sharding.memory_kind for x in held} == {"pinned_host"}
 
@@ -98,7 +98,7 @@ def test_offloading_changes_no_bit_and_resumes(settings, tmp_path):
 def test_a_step_that_is_not_finite_changes_nothing_on_the_host():
     trainer = trained(small(HALVED, {"offload.optimizer": True}), 1)
     name = "head.norm.weight"
-    trainer._state.weights[name] = trainer._state.weights[name] * jnp.nan
+    trainer.state.weights[name] = trainer.state.weights[name] * jnp.nan
     before = whole_state(trainer)
     assert trainer.step()["skipped"]
     assert_identical(whole_state(trainer), before)
@@ -159,9 +159,9 @@ def test_muon_follows_pytorch_over_several_steps():
     theirs = torch.nn.Parameter(torch.tensor(start := weights(trainer)[name]))
     optimizer = torch.optim.Muon([theirs], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
-        probe._state.weights.update({key: jnp.copy(x) for key, x in trainer._state.weights.items()})
+        probe.state.weights.update({key: jnp.copy(x) for key, x in trainer.state.weights.items()})
         probe.step(), trainer.step()
-        theirs.grad = torch.tensor(logical(probe, probe._state.optimizer)[name])
+        theirs.grad = torch.tensor(logical(probe, probe.state.optimizer)[name])
         optimizer.step()
     wanted = theirs.detach().numpy()
     assert np.linalg.norm(weights(trainer)[name] - wanted) < 0.03 * np.linalg.norm(

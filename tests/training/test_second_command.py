@@ -55,7 +55,7 @@ def test_a_resume_takes_new_weights_repeats_nothing_and_every_step_is_shown_as_t
     before = rows(copy, 1, 2, 3)
     changes = {"data.weights": [1, 5], "train.steps": 5, "optimizer.decay_steps": 3}
     trainer = mxla.Trainer(first.config.override(changes), out=copy)
-    batch = trainer._data.batch(range(72, 96))
+    batch = trainer.datasets.batch(range(72, 96))
     loss = float(trainer.step()["loss"])
     run = mxla.train(out=copy, overrides=changes)
     after = rows(copy, 4, 5)

@@ -325,7 +325,7 @@ def gpu_options(config):
 
 
 def first_weights(config):
-    return [np.asarray(x).tobytes() for x in mxla.Trainer(config, batches=[])._state.weights.values()]
+    return [np.asarray(x).tobytes() for x in mxla.Trainer(config, batches=[]).state.weights.values()]
 
 
 def samples(config):

@@ -108,11 +108,11 @@ def test_a_run_compiles_each_step_once_and_a_restart_hits_the_cache(corpus, tmp_
 
 def test_state_is_donated_and_keeps_its_types_and_shardings(tmp_path):
     def forms(trainer):
-        return jax.tree.map(lambda x: (x.shape, x.dtype, x.sharding, x.weak_type), trainer._state)
+        return jax.tree.map(lambda x: (x.shape, x.dtype, x.sharding, x.weak_type), trainer.state)
 
     config = small(GPT, mesh(data=2, fsdp=2, tensor=2))
     trainer = trainer_on(config, out=tmp_path)
-    start, old, model = forms(trainer), trainer._state, trainer.model
+    start, old, model = forms(trainer), trainer.state, trainer.model
     trainer.step()
     trainer.save()
     assert all(x.is_deleted() for x in jax.tree.leaves(old))
@@ -155,7 +155,7 @@ def test_a_bad_batch_is_refused_before_compiling(change, message):
     trainer = trainer_on(config, uneven_batch(config) | change)
     with pytest.raises(InputError, match=message):
         trainer.step()
-    assert not trainer._compiler.steps
+    assert not trainer.compiler.steps
 
 
 @pytest.mark.parametrize(

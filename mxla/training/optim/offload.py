@@ -1,4 +1,4 @@
-"""Updates state that lies in the host's memory, with one layer of one weight on the device at a time."""
+"""Updates optimizer state that is offloaded to the host, with one layer of one weight on the device at a time."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,43 +11,61 @@ from jax.sharding import PartitionSpec
 from mxla.runtime.blocks import Arrays
 from mxla.runtime.param_specs import ParamSpec
 
-type Groups = tuple[Arrays, ...]
-type Rule = Callable[[Groups, Groups, Any], tuple[Arrays, Groups]]
+# Several dictionaries of arrays by the weight's key, such as (weights, gradients) or (mu, nu, remainders).
+type Trees = tuple[Arrays, ...]
+# `rule(inputs, state, numbers) -> (outputs, new state)`. It acts on each element alone, `numbers` are scalars, and
+# the outputs are shaped like `inputs[0]`.
+type Rule = Callable[[Trees, Trees, Any], tuple[Arrays, Trees]]
 
 
-def streamed(
-    rule: Rule, slots: Mapping[str, ParamSpec], keep: Array, given: Groups, held: Groups, numbers: Any
-) -> tuple[Arrays, Groups]:
-    """`rule(given, held, numbers)`, which acts on each element alone, and returns the new `given[0]` and `held`.
+def apply_offloaded(
+    rule: Rule, param_specs: Mapping[str, ParamSpec], apply_update: Array, inputs: Trees, state: Trees, numbers: Any
+) -> tuple[Arrays, Trees]:
+    """Computes `rule(inputs, state, numbers)` for a `state` in the host's memory, a piece at a time.
 
-    Only `held` is on the host, and it changes only if `keep`.
+    The new state is on the host too, and equals the old one unless `apply_update` is true.
     """
 
-    def visit(given: Groups, held: Groups, numbers: Any, keep: Array) -> tuple[Arrays, Groups]:
-        held = jax.device_put(held, jax.memory.Space.Device)
-        result, new = rule(given, held, numbers)
-        return result, jax.device_put(optax.tree.where(keep, new, held), jax.memory.Space.Host)
+    def visit(inputs: Trees, state: Trees, numbers: Any, apply_update: Array) -> tuple[Arrays, Trees]:
+        """Fetches a piece of the state, applies the rule, and sends the piece back."""
+        state = jax.device_put(state, jax.memory.Space.Device)
+        outputs, new_state = rule(inputs, state, numbers)
+        return outputs, jax.device_put(optax.tree.where(apply_update, new_state, state), jax.memory.Space.Host)
 
-    def by_layer(given: Groups, held: Groups, *others: Any) -> tuple[Arrays, Groups]:
-        def layer(row: Array, stacks: tuple[Arrays, Groups]) -> tuple[Arrays, Groups]:
-            own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, row), ((stacks[0], *given[1:]), stacks[1]))
+    def by_layer(inputs: Trees, state: Trees, numbers: Any, apply_update: Array) -> tuple[Arrays, Trees]:
+        """Visits a stack of layers one by one. The outputs overwrite `inputs[0]`, so no further stack is needed."""
+
+        def layer(index: Array, stacks: tuple[Arrays, Trees]) -> tuple[Arrays, Trees]:
+            output_stack, state_stack = stacks
+            layer_inputs, layer_state = jax.tree.map(
+                lambda stack: lax.dynamic_index_in_dim(stack, index), ((output_stack, *inputs[1:]), state_stack)
+            )
+            updated = visit(layer_inputs, layer_state, numbers, apply_update)
             return jax.tree.map(
-                lambda *pair: lax.dynamic_update_index_in_dim(*pair, row, 0), stacks, visit(*own, *others)
+                lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), stacks, updated
             )
 
-        return lax.fori_loop(0, len(jax.tree.leaves(given)[0]), layer, (given[0], held))
+        layers = len(jax.tree.leaves(inputs)[0])
+        return lax.fori_loop(0, layers, layer, (inputs[0], state))
 
-    results: Arrays = {}
-    updated: Groups = tuple({} for _ in held)
-    result: Arrays = {}
-    for key in given[0]:
-        own = tuple(tuple({key: x[key]} if key in x else {} for x in groups) for groups in (given, held))
-        # Otherwise XLA could fetch every weight's state at the start of the step.
-        own, result = lax.optimization_barrier((own, result))
-        results |= result
-        spec, everywhere = slots[key].spec, PartitionSpec()
-        function: Any = by_layer if slots[key].stacked else visit
-        run = jax.shard_map(function, in_specs=(spec, spec, everywhere, everywhere), out_specs=spec, check_vma=False)
-        result, new = run(*own, numbers, keep)
-        updated = tuple(old | part for old, part in zip(updated, new, strict=True))
-    return results | result, updated
+    outputs: Arrays = {}
+    new_state: Trees = tuple({} for _ in state)
+    latest_output: Arrays = {}
+    for key in inputs[0]:
+        # Ties this weight to the one before, or XLA could fetch every weight's state at the start of the step.
+        (key_inputs, key_state), latest_output = lax.optimization_barrier(
+            ((_of_key(inputs, key), _of_key(state, key)), latest_output)
+        )
+        outputs |= latest_output
+        spec = param_specs[key].spec
+        replicated = PartitionSpec()
+        update: Any = by_layer if param_specs[key].stacked else visit
+        run = jax.shard_map(update, in_specs=(spec, spec, replicated, replicated), out_specs=spec, check_vma=False)
+        latest_output, key_state = run(key_inputs, key_state, numbers, apply_update)
+        new_state = tuple(tree | part for tree, part in zip(new_state, key_state, strict=True))
+    return outputs | latest_output, new_state
+
+
+def _of_key(trees: Trees, key: str) -> Trees:
+    """Narrows each dictionary to one weight. One that lacks the weight becomes empty."""
+    return tuple({key: tree[key]} if key in tree else {} for tree in trees)

@@ -1,0 +1,114 @@
+"""Where a trainer's batches come from: the data files of its settings, or an iterator of the user's."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from mxla.checkpoint.saved import checksum
+from mxla.cluster.process_group import ProcessGroup
+from mxla.config import schedules
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.rows import Batch
+from mxla.errors import InputError
+from mxla.runtime.blocks import Arrays
+from mxla.training.batches import validate_and_fill_batch
+from mxla.training.resume import Counters
+from mxla.training.train_step import TrainStep
+
+_PREFETCHED_BATCHES = 2
+_COMPARE_EVERY = 100  # Steps between two checks that all processes got the same batch from the user.
+
+
+class BatchSource(Protocol):
+    """Gives a trainer the input of each step."""
+
+    def next_inputs(self, counters: Counters) -> Arrays:
+        """Returns the batch that follows what the run has consumed, on the devices and as microbatches."""
+
+    def skip(self) -> None:
+        """Passes over the batch of a step that is not taken (`train.skip_steps`)."""
+
+    def state(self, counters: Counters) -> dict[str, Any] | None:
+        """Returns what a checkpoint must record about the data, as JSON."""
+
+
+class FileBatches:
+    """Reads this process's rows of the coming batches in a background thread, and sends them to the devices.
+
+    A batch depends only on the number of samples before it, so prefetching leaves nothing to save.
+    """
+
+    def __init__(self, datasets: Datasets, train_step: TrainStep) -> None:
+        self._datasets = datasets
+        self._train_step = train_step
+        self._reader = ThreadPoolExecutor(1, "loader")
+        self._prefetched: dict[int, Future[Arrays]] = {}  # By the index of the batch's first sample.
+
+    def prefetch(self, first_sample: int) -> None:
+        """Starts to read the batches from this sample on."""
+        for _ in range(_PREFETCHED_BATCHES):
+            if first_sample not in self._prefetched:
+                self._prefetched[first_sample] = self._reader.submit(self._read, first_sample)
+            first_sample += self._batch_size(first_sample)
+
+    def next_inputs(self, counters: Counters) -> Arrays:
+        """An error in a prefetched batch is raised here, at the step that needs the batch."""
+        samples = counters.samples
+        self.prefetch(samples)
+        # Drops the batches of skipped steps.
+        self._prefetched = {first: batch for first, batch in self._prefetched.items() if first >= samples}
+        inputs = self._prefetched.pop(samples).result()
+        self.prefetch(samples + self._batch_size(samples))
+        return inputs
+
+    def skip(self) -> None:
+        """Files have no cursor to move, since the counters alone decide the next batch."""
+
+    def state(self, counters: Counters) -> dict[str, Any] | None:
+        return self._datasets.record_after(counters.samples)
+
+    def _batch_size(self, first_sample: int) -> int:
+        return schedules.batch_size(self._train_step.config.train, first_sample)
+
+    def _read(self, first_sample: int) -> Arrays:
+        train_step = self._train_step
+        rows = train_step.local_rows[train_step.local_rows < self._batch_size(first_sample)]
+        batch = self._datasets.batch(first_sample + int(row) for row in rows)
+        return train_step.place_local(validate_and_fill_batch(batch, train_step.config, None))
+
+
+class IteratorBatches:
+    """Takes whole global batches from the user's iterable, which must give every process the same ones."""
+
+    def __init__(self, batches: Iterable[Any], train_step: TrainStep, group: ProcessGroup) -> None:
+        self._batches = iter(batches)
+        self._train_step = train_step
+        self._group = group
+        self._has_compared = False
+
+    def next_inputs(self, counters: Counters) -> Arrays:
+        config = self._train_step.config
+        rows = schedules.batch_size(config.train, counters.samples)
+        try:
+            batch = validate_and_fill_batch(next(self._batches), config, rows)
+        except StopIteration:
+            raise InputError(
+                f"The batches ran out after step {counters.steps}: give more, or take fewer steps."
+            ) from None
+        if not self._has_compared or counters.steps % _COMPARE_EVERY == 0:
+            assert_same_batch(batch, self._group)
+            self._has_compared = True
+        return self._train_step.place(batch)
+
+    def skip(self) -> None:
+        next(self._batches, None)
+
+    def state(self, counters: Counters) -> None:
+        """An iterator's position is not saved: after a resume, the user skips the batches that were consumed."""
+
+
+def assert_same_batch(batch: Batch, group: ProcessGroup) -> None:
+    """Checks that all processes got the same batch. If not, pipeline stages would pair inputs with the wrong labels."""
+    if group.size > 1:
+        checksums = {f"the checksum of the batch's {name}": checksum(array) for name, array in batch.items()}
+        group.assert_same("the reading of a batch", checksums, "Give every process the same whole batches.")

@@ -1,0 +1,116 @@
+"""The callbacks that pause training at the steps that the settings name: evaluation, checkpoints and profiles."""
+
+import contextlib
+
+from mxla.checkpoint.retention import decay_start
+from mxla.config.training import covers
+from mxla.monitoring.event_log import SAVED
+from mxla.monitoring.profile import profiling
+from mxla.training.callbacks import Callback, Step
+from mxla.training.callbacks.metrics import Metrics
+from mxla.training.trainer import Trainer
+
+
+class Evaluation(Callback):
+    """Adds the validation loss to a step's row every `eval.every` steps, and at the run's last step.
+
+    A run that is stopping early does not evaluate, since it may have little time left to save.
+    """
+
+    def __init__(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._trainer = trainer
+        self._metrics = metrics
+
+    def after_step(self, step: Step) -> bool:
+        every = self._trainer.config.eval.every
+        datasets = self._trainer.datasets
+        if not (every > 0 and datasets and datasets.validates):
+            return False
+        is_due = step.is_last or (step.is_due(every) and not step.stop_reason)
+        if is_due:
+            self._metrics.add_to_row("eval_loss", self._trainer.evaluate)
+        return is_due
+
+
+class Checkpoints(Callback):
+    """Saves at the configured intervals, where a WSD schedule starts to decay, and when the loop ends.
+
+    Only the last save is waited for. The others are written while training goes on.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._decay_start = decay_start(trainer.config)
+        self._has_recorded_save = False
+
+    def after_step(self, step: Step) -> bool:
+        self._trainer.wait_for_save(if_done=True)  # Raises the error of a write that has failed.
+        self._record_first_save()
+        return self._is_due(step)
+
+    def on_pause(self, step: Step) -> None:
+        if self._is_due(step):
+            self._trainer.start_save()
+        if step.ends_loop:
+            self._trainer.wait_for_save()
+
+    def _is_due(self, step: Step) -> bool:
+        settings = self._trainer.config.checkpoint
+        at_interval = step.is_due(settings.every) or step.is_due(settings.keep_every)
+        return step.ends_loop or at_interval or step.number == self._decay_start
+
+    def _record_first_save(self) -> None:
+        """Leaves an event by which a later start that finds no checkpoint can tell that there was one."""
+        store = self._trainer.store
+        if store and store.last_written is not None and not self._has_recorded_save:
+            self._has_recorded_save = True
+            self._trainer.events.keep("save", store.last_written, f"{SAVED} {store.last_written}")
+
+
+class Profiler(Callback):
+    """Traces each range of `log.profile_steps` on every rank, into a folder under the run's `profiles/`."""
+
+    def __init__(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._trainer = trainer
+        self._metrics = metrics
+        self._trace = contextlib.ExitStack()
+        self._name: str | None = None  # The folder of the profile that is being taken.
+        self._summaries: list[dict[str, float]] = []  # Each rank's, on rank 0, once the trace is closed.
+
+    def on_start(self, cleanup: contextlib.ExitStack) -> None:
+        cleanup.enter_context(self._trace)
+
+    def before_step(self, step: Step) -> None:
+        trainer = self._trainer
+        if self._name or not covers(trainer.config.log.profile_steps, step.number):
+            return
+        assert trainer.out is not None
+        self._metrics.finish_step()  # Keeps the step in flight out of the trace.
+        self._name = f"from-step-{step.number}"
+        folder = trainer.out / "profiles" / self._name
+        self._summaries = self._trace.enter_context(profiling(folder, trainer.job.group))
+        self._metrics.restart_clock()
+
+    def after_step(self, step: Step) -> bool:
+        return self._ends_with(step)
+
+    def on_pause(self, step: Step) -> None:
+        if not self._ends_with(step):
+            return
+        with self._trainer.job.timers("profile"):
+            self._trace.close()
+        if self._summaries:
+            text = f"profile in profiles/{self._name}: {_shares(self._summaries)}"
+            self._trainer.events.note("profile", step.number, text, ranks=self._summaries)
+        self._name = None
+
+    def _ends_with(self, step: Step) -> bool:
+        if not self._name:
+            return False
+        return step.ends_loop or not covers(self._trainer.config.log.profile_steps, step.number + 1)
+
+
+def _shares(summaries: list[dict[str, float]]) -> str:
+    """Formats each activity's share of the time, over all ranks."""
+    total = sum(sum(summary.values()) for summary in summaries)
+    return ", ".join(f"{name} {sum(summary[name] for summary in summaries) / total:.0%}" for name in summaries[0])

@@ -1,0 +1,147 @@
+"""Turns each finished step into a row of `metrics.jsonl`, the progress line and any warning."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mxla.cluster.timers import TimerDelta
+from mxla.errors import InputError
+from mxla.models.flops import flops_per_token, further_flops
+from mxla.monitoring.metrics import MetricsFile, Speedometer, plain_row
+from mxla.monitoring.progress import ProgressLine
+from mxla.monitoring.sinks import open_sinks, scalars
+from mxla.monitoring.spikes import Spikes
+from mxla.training.callbacks import Callback, Step
+from mxla.training.trainer import Trainer
+
+# The field of a row that gets the time of each of the timers' phases.
+_TIME_FIELDS = {
+    "device": "device_seconds",
+    "data": "data_wait_seconds",
+    "host": "host_seconds",
+    "sync": "sync_seconds",
+    "evaluate": "eval_seconds",
+    "save": "save_seconds",
+}
+
+
+class Metrics(Callback):
+    """Records each step once the next has been dispatched, so that reading its loss never leaves the devices idle.
+
+    It also ends a run whose last `train.max_skipped` steps were all not finite.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.gauges: dict[str, float | None] = {}  # Values that other callbacks keep up to date. Every row has them.
+        self._in_flight: Step | None = None  # Dispatched, and not yet recorded.
+        self._extra_fields: dict[str, Callable[[], float]] = {}  # For the row of the step in flight.
+        self._spikes = Spikes()
+        self._steps_since_row = 0
+        self._non_finite_steps: list[int] = []  # The latest steps, for as long as each has been skipped.
+        self._file: MetricsFile | None = None
+        self._sinks: Sequence[Callable[..., None]] = []
+
+    def on_start(self, cleanup: contextlib.ExitStack) -> None:
+        trainer = self._trainer
+        config = trainer.config
+        assert trainer.out is not None
+        path = trainer.out / "metrics.jsonl"
+        if trainer.job.rank == 0:
+            self._file = MetricsFile(path, trainer.steps_done)
+            self._sinks = cleanup.enter_context(open_sinks(config, trainer.out, trainer.steps_done))
+        self._progress_line = cleanup.enter_context(ProgressLine(config.train.steps, path))
+        train_step = trainer.train_step
+        network = train_step.network
+        flops = flops_per_token(config.model, config.train.seq_len)
+        flops += further_flops(network, config.model, config.train.seq_len)
+        self._speed = Speedometer(flops, train_step.layout.size(), train_step.target.kind, network.dtype.name)
+        self._phase_times = TimerDelta(trainer.job.timers)
+
+    def after_step(self, step: Step) -> bool:
+        self.finish_step()
+        self._in_flight = step
+        return False
+
+    def add_to_row(self, name: str, compute: Callable[[], float]) -> None:
+        """Gives the step in flight a row with one more field, which is computed once the step has finished.
+
+        A caller that needs the weights as that step leaves them must also ask for a pause.
+        """
+        self._extra_fields[name] = compute
+
+    def restart_clock(self) -> None:
+        """Leaves the time since the last finished step out of the speed figures."""
+        self._speed.restart()
+
+    def finish_step(self) -> None:
+        """Waits for the step in flight, if there is one, and records it.
+
+        A step gets a row every `log.every` steps, and if it is the last, was skipped or has extra fields.
+        """
+        step = self._in_flight
+        if step is None:
+            return
+        extra_fields = self._extra_fields
+        self._in_flight = None
+        self._extra_fields = {}
+        row = self._wait_for(step)
+        for name, compute in extra_fields.items():
+            row[name] = compute()
+        if step.is_last or step.is_due(self._trainer.config.log.every) or extra_fields or "skipped" in row:
+            self._write(row | self.gauges)
+            self._require_finite_steps()
+
+    def _wait_for(self, step: Step) -> dict[str, Any]:
+        """Waits for a step, updates the progress line, and returns the fields of its row that the step itself gives."""
+        result = step.result
+        with self._trainer.job.timers("device"):
+            loss = float(result["loss"])
+            skipped = bool(result["skipped"])
+        speed = self._speed
+        speed.step_done(step.batch_size * self._trainer.config.train.seq_len, float(result["live_fraction"]))
+        self._steps_since_row += 1
+        self._progress_line.update(step.number, loss, speed.recent_tokens_per_second, speed.recent_step_seconds)
+        self._warn_if_unusual(step, loss, skipped)
+        row = {name: value for name, value in result.items() if name not in ("skipped", "live_fraction", "overflow")}
+        if skipped:
+            row["skipped"] = True
+        return row
+
+    def _warn_if_unusual(self, step: Step, loss: float, skipped: bool) -> None:
+        """Logs a float16 overflow, a step that is not finite or a loss spike, and counts non-finite steps in a row."""
+        events = self._trainer.events
+        number = step.number
+        if step.result.get("overflow", False):  # Normal under loss scaling, so the count stays as it is.
+            text = f"step {number}: the gradient overflows at a loss scale of {float(step.result['loss_scale']):g}"
+            events.note("overflow", number, f"{text}, so the step changed no weight")
+        elif skipped:
+            self._non_finite_steps.append(number)
+            text = f"step {number}: the loss or gradient is not finite, so the step changed nothing"
+            events.note("not finite", number, text)
+        else:
+            self._non_finite_steps.clear()
+            if loss > (limit := self._spikes.limit):
+                events.note("spike", number, f"step {number}: the loss spikes to {loss:.3f}, from under {limit:.3f}")
+        self._spikes.add(loss)
+
+    def _write(self, row: dict[str, Any]) -> None:
+        """Adds the speed and the mean times since the last row, and sends the row to the file, sinks and log."""
+        seconds = self._phase_times.take()
+        times = {field: seconds[phase] / self._steps_since_row for phase, field in _TIME_FIELDS.items()}
+        row = plain_row(row | self._speed.report() | times)
+        self._steps_since_row = 0
+        if self._file:
+            self._file.append(row)
+        for sink in self._sinks:
+            sink(row["step"], scalars(row))
+        self._progress_line.log(row)
+
+    def _require_finite_steps(self) -> None:
+        if len(self._non_finite_steps) >= self._trainer.config.train.max_skipped:
+            first, last = self._non_finite_steps[0], self._non_finite_steps[-1]
+            raise InputError(
+                f"Steps {first} to {last} were not finite (train.max_skipped), and changed nothing. "
+                f"Resume with a lower optimizer.lr, with train.skip_steps={first}-{last}, or from an earlier "
+                "checkpoint.resume_step; train.rerun_suspects=true tells bad hardware from bad data."
+            )

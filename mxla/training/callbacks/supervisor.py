@@ -1,0 +1,109 @@
+"""What the processes settle between two steps: whether to stop, and which rank is a straggler."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from mxla.cluster.measures import bytes_outside_xla, matmul_seconds, peak_bytes
+from mxla.cluster.timers import TimerDelta
+from mxla.monitoring.stragglers import Stragglers
+from mxla.training.callbacks import Callback, Step
+from mxla.training.callbacks.metrics import Metrics
+from mxla.training.trainer import Trainer
+
+_STEP_PHASES = ("data", "host", "device", "sync")  # The timers' phases that make up a step.
+_SAVE_SHARE = 0.05  # Of the time limit. It is kept free for saving until a write has been timed.
+
+
+class Supervisor(Callback):
+    """Stops the run on a signal, at the time limit or at `train.stop_every`. Also names stragglers and tracks memory.
+
+    After each step every rank reports to rank 0, which decides for all. That exchange runs on the hosts, while the
+    devices work on the step. Every `cluster.probe_every` steps, a pause also times a matmul on each device.
+    """
+
+    def __init__(self, trainer: Trainer, metrics: Metrics, signal_requests: list[str], began: float) -> None:
+        """`signal_requests` gains the name of each signal that arrives. The time limit counts from `began`."""
+        self._trainer = trainer
+        self._job = trainer.job
+        self._devices = trainer.train_step.mesh.local_devices
+        self._signal_requests = signal_requests
+        self._began = began
+        self._stragglers = Stragglers(trainer.job.group.hosts)
+        self._longest_save_seconds = 0.0
+        self._gauges = metrics.gauges
+        self._gauges.update(peak_memory_gib=None, outside_xla_gib=None)
+
+    def on_start(self, cleanup: contextlib.ExitStack) -> None:
+        self._phase_times = TimerDelta(self._job.timers)
+        self._stalled_seconds = self._job.watchdog.thread.stalled_seconds
+
+    def after_step(self, step: Step) -> bool:
+        longest_write = self._trainer.store.longest_write if self._trainer.store else 0
+        report = self._report()
+
+        def decide(reports: list[dict[str, Any]]) -> str | None:
+            self._log_stragglers(step, self._stragglers.after_step(reports))
+            self._gauges["peak_memory_gib"] = _largest_gib(of_rank["peak"] for of_rank in reports)
+            for of_rank in reports:
+                if of_rank["stop"]:
+                    return of_rank["stop"]
+            return "the time limit" if self._is_out_of_time(report["step"], longest_write) else None
+
+        with self._job.timers("sync"):
+            step.stop_reason = self._job.group.reduce_and_broadcast("a step", report, decide)
+        if not step.stop_reason and step.is_due(self._trainer.config.train.stop_every):
+            step.stop_reason = "train.stop_every"
+        return self._is_probe_due(step)
+
+    def on_pause(self, step: Step) -> None:
+        if not self._is_probe_due(step):
+            return
+        with self._job.timers("probe"):
+            probe = {
+                "seconds": [matmul_seconds(device) for device in self._devices],
+                "outside": bytes_outside_xla(self._devices),
+            }
+            if probes := self._job.group.gather("the probing of the devices", probe):
+                self._log_stragglers(step, self._stragglers.after_probe([of_rank["seconds"] for of_rank in probes]))
+                self._gauges["outside_xla_gib"] = _largest_gib(of_rank["outside"] for of_rank in probes)
+
+    def _report(self) -> dict[str, Any]:
+        """Returns this rank's times since the last step, its peak memory, and the first signal that it got."""
+        seconds = self._phase_times.take()
+        stalled_before = self._stalled_seconds
+        self._stalled_seconds = self._job.watchdog.thread.stalled_seconds
+        self._longest_save_seconds = max(self._longest_save_seconds, seconds["save"])
+        return {
+            "step": sum(seconds[phase] for phase in _STEP_PHASES),
+            "data": seconds["data"],
+            "host": max(seconds["host"], self._stalled_seconds - stalled_before),
+            "peak": peak_bytes(self._devices),
+            "stop": next(iter(self._signal_requests), None),
+        }
+
+    def _is_out_of_time(self, step_seconds: float, longest_write: float) -> bool:
+        """Whether this step, the next, a write in progress and a last save would overrun the time limit."""
+        minutes = self._trainer.config.train.time_limit_minutes
+        if not minutes:
+            return False
+        limit = 60 * minutes
+        saving = self._longest_save_seconds + 2 * longest_write if longest_write else _SAVE_SHARE * limit
+        return time.monotonic() - self._began + 2 * step_seconds + saving > limit
+
+    def _is_probe_due(self, step: Step) -> bool:
+        """GPUs are also probed after the first step. A run that is stopping early is not probed."""
+        every = self._trainer.config.cluster.probe_every
+        if not every or step.stop_reason:
+            return False
+        return step.is_due(every) or (step.is_first and self._trainer.train_step.target.gpu)
+
+    def _log_stragglers(self, step: Step, stragglers: Iterable[tuple[int, str, str]]) -> None:
+        for rank, cause, text in stragglers:
+            self._trainer.events.note("straggler", step.number, text, rank=rank, cause=cause)
+
+
+def _largest_gib(sizes: Iterable[int | None]) -> float | None:
+    """Converts the largest of these byte counts to GiB, or returns None if none is known."""
+    return max((size / 2**30 for size in sizes if size is not None), default=None)

@@ -1,0 +1,108 @@
+"""Cross-entropy on each token's label: the objective of pretraining and of supervised fine-tuning (SFT)."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import DTypeLike
+
+from mxla.config import Config
+from mxla.data.sampling.rows import Batch
+from mxla.errors import InputError
+from mxla.layers.mtp import shift_left
+from mxla.runtime.blocks import Arrays, Statistics
+from mxla.sharding.layout import BATCH, Layout
+
+
+class CrossEntropy:
+    """The sum of the targets' losses under `loss_mask`, divided by the mask's sum over the global batch.
+
+    The LM head computes the losses, fused with its matmul. It reads `labels`, and the weights that are made here.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.token_fields: Mapping[str, DTypeLike] = {"labels": np.int32, "loss_mask": np.float32}
+        self.row_fields: Mapping[str, DTypeLike] = {}
+        if config.model.bert and config.model.bert.sentence_order:
+            # BERT's sentence-order target, and whether it counts.
+            self.row_fields = {"swapped": np.int32, "order_mask": np.int32}
+
+    def tokens_per_row(self, batch: Batch) -> int:
+        """A row without labels has one token more than the sequence, since each token labels the one before."""
+        if "labels" in batch:
+            return self._config.train.seq_len
+        if self._config.model.bert:
+            raise InputError("BERT's batch needs `labels`: the tokens as they were before masking.")
+        return self._config.train.seq_len + 1
+
+    def fill_targets(self, batch: Batch) -> Batch:
+        """By default, the labels are the next tokens and every target counts."""
+        batch = dict(batch)
+        if "labels" not in batch:
+            batch |= {"tokens": batch["tokens"][:, :-1], "labels": batch["tokens"][:, 1:]}
+        mask_BS = batch.get("loss_mask", np.ones(batch["tokens"].shape)).astype(np.float32)
+        if (mask_BS < 0).any():
+            raise InputError("The batch's loss_mask is negative in places: use 0 for a target that does not count.")
+        batch["loss_mask"] = mask_BS
+        batch["labels"] = np.where(mask_BS == 0, 0, batch["labels"])  # Masked labels are often -100.
+
+        rows = len(mask_BS)
+        defaults = {"swapped": False, "order_mask": "swapped" in batch}
+        for name in self.row_fields:
+            flags_B = batch.get(name, np.full(rows, defaults[name]))
+            if flags_B.shape != (rows,) or not np.isin(flags_B, (0, 1)).all():
+                raise InputError(f"The batch's {name} must be 0 or 1 for each of its {rows} rows.")
+            batch[name] = flags_B.astype(np.int32)
+        return batch
+
+    def count_targets(self, inputs: Arrays) -> Array:
+        return inputs["loss_mask"].sum()
+
+    def count_useful_tokens(self, inputs: Arrays, targets: Array) -> Array:
+        """BERT predicts few of its tokens but needs them all, so there only padding is waste."""
+        if self._config.model.bert:
+            return (inputs["padding"] == 0).sum()
+        return targets
+
+    def training_weights(
+        self, inputs: Arrays, layout: Layout, *, targets: Array, microbatches: Array, loss_scale: Array | None
+    ) -> Arrays:
+        """Returns the weights of the LM head, of the multi-token prediction heads and of the sentence-order head.
+
+        Each is its mask over that mask's total, times float16's loss scale. So the gradients of all microbatches
+        and ranks only need adding up.
+        """
+
+        def normalized(mask_MBS: Array, total: Array | None = None) -> Array:
+            if self._config.train.loss_average == "microbatch":  # Megatron's mean of the microbatches' means.
+                total = mask_MBS.sum(axis=(1, 2), keepdims=True) * (microbatches * layout.size(BATCH))
+            elif total is None:
+                total = layout.all_reduce(mask_MBS.sum(), BATCH)
+            if loss_scale is not None:
+                mask_MBS = loss_scale * mask_MBS
+            return mask_MBS / jnp.where(total == 0, 1, total)
+
+        weights = {"loss_weights": normalized(inputs["loss_mask"], targets)}
+        if mtp_layers := self._config.model.mtp_layers:
+            by_depth = [normalized(shift_left("loss_mask", inputs, depth + 1)) for depth in range(mtp_layers)]
+            weights["further_weights"] = jnp.stack(by_depth, axis=-1)
+        if "order_mask" in inputs:
+            weights["order_weights"] = normalized(inputs["order_mask"][..., None].astype(jnp.float32))[..., 0]
+        return weights
+
+    def evaluation_weights(self, inputs: Arrays) -> Arrays:
+        return {"loss_weights": inputs["loss_mask"]}
+
+    def loss_sum(self, statistics: Statistics) -> Array:
+        return sum_statistic(statistics, "loss_sum")
+
+    def loss(self, statistics: Statistics, targets: Array) -> Array:
+        """The logged loss is the mean over the global batch's targets, whatever `train.loss_average` is."""
+        return self.loss_sum(statistics) / jnp.where(targets == 0, 1, targets)
+
+
+def sum_statistic(statistics: Statistics, name: str) -> Array:
+    """Adds up one statistic over all the blocks that report it."""
+    return jnp.stack([of_block[name].sum() for of_block in statistics.values() if name in of_block]).sum()

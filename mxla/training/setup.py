@@ -1,0 +1,209 @@
+"""Builds the parts of a trainer: joins the job, resolves the settings, opens the data and makes the first state.
+
+The cheap checks come first, so that a mistake is refused before the data is indexed or a weight is read.
+"""
+
+import functools
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from mxla.checkpoint.run_folder import check_run_folder, check_shared
+from mxla.checkpoint.saved import Checkpoint
+from mxla.checkpoint.source import ExportMetadata, SavedModel
+from mxla.checkpoint.store import Store
+from mxla.cluster.distributed import Job, init_distributed, open_devices
+from mxla.cluster.timers import StartupTimer
+from mxla.config import Config, schedules
+from mxla.config.root import flatten
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.formats.opening import open_model, open_vit, start_from
+from mxla.monitoring.event_log import EventLog
+from mxla.training import resume
+from mxla.training.batch_sources import BatchSource, FileBatches, IteratorBatches
+from mxla.training.compiler import Compiler
+from mxla.training.extending import require_no_jump
+from mxla.training.fine_tuning import check_start, export_metadata
+from mxla.training.kernels import untried_kernels
+from mxla.training.memory_check import check_state_fits
+from mxla.training.origin import follow_origin
+from mxla.training.recovery import recover, require_checkpoint_if_expected
+from mxla.training.resolving import resolve
+from mxla.training.resume import Counters
+from mxla.training.state import TrainState
+from mxla.training.train_step import TrainStep
+
+_log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    """The point from which a trainer takes its first step."""
+
+    state: TrainState
+    counters: Counters
+    has_scales: bool = False  # Whether the FP8 histories and the loss scale were restored from a checkpoint.
+
+
+class Parts(NamedTuple):
+    """All that a trainer is made of."""
+
+    config: Config  # Resolved: with the vocabulary size, `train.steps` and inherited settings filled in.
+    job: Job
+    out: Path | None  # The run folder.
+    store: Store | None  # The run's checkpoints.
+    events: EventLog
+    startup_timer: StartupTimer
+    train_step: TrainStep
+    compiler: Compiler
+    tokenizer: Tokenizer | None
+    datasets: Datasets | None  # None if the user gives the batches.
+    source: BatchSource
+    start: Start
+    saved_tokenizer: Tokenizer | None  # For checkpoints. None if the data's token ids came from another.
+    export_metadata: ExportMetadata
+
+
+def set_up(
+    config: Config,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    batches: Iterable[Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    read_only: bool = False,
+) -> Parts:
+    """Builds a trainer's parts, resuming the run in `out` if it has a checkpoint. Every process must call it.
+
+    With `read_only`, the run is not claimed, and a damaged latest checkpoint is an error instead of being set aside.
+    """
+    job = init_distributed(config.cluster)
+    timer = StartupTimer()
+    devices = _open_devices(config, job, timer)
+    group = job.group
+
+    folder = None if out is None else Path(out).expanduser().absolute()
+    if folder:
+        check_run_folder(folder)
+        check_shared(folder, group)
+    job = job.with_run_folder(folder)
+    events = EventLog(folder if group.rank == 0 else None)
+    store = Store(folder, config.checkpoint, group) if folder else None
+    require_checkpoint_if_expected(store, config)
+    resumed = None
+    if store:
+        resumed = store.latest_record()
+        store.claim(resumed, reading=read_only)
+
+    origin: SavedModel | None = resumed
+    if not resumed and config.checkpoint.start_from is not None:
+        origin = open_model(config.checkpoint.start_from)
+    config, tokenizer, open_data = resolve(config, origin, resumes=bool(resumed), reads_files=batches is None)
+    if not resumed:
+        check_start(config, origin, tokenizer)
+    train_step = TrainStep(config, devices, optimizer)
+    untried_kernels(train_step)  # Refuses a kernel that was asked for and cannot run.
+    check_state_fits(train_step)
+    timer.end("mesh")
+
+    datasets = None
+    if open_data and tokenizer:
+        datasets = Datasets(config, tokenizer, schedules.run_samples(config.train), open_data())
+    timer.end("data index")
+    fingerprints = {
+        "the tokenizer": tokenizer.fingerprint if tokenizer else None,
+        "the data": datasets.record if datasets else None,
+        "the checkpoint": resumed.path.name if resumed else None,
+        "the weights' fingerprint": origin.fingerprint if origin and group.size > 1 else None,
+    }
+    group.assert_same("the preparing of the data", fingerprints, "Give all the same files.")
+    timer.end(None)
+    source: BatchSource
+    if batches is None:
+        assert datasets is not None
+        source = FileBatches(datasets, train_step)
+    else:
+        source = IteratorBatches(batches, train_step, group)
+
+    with job.watchdog.expect("the loading of the weights", config.cluster.wait_seconds):
+        restore = functools.partial(_restore, train_step=train_step, datasets=datasets)
+        if store and resumed and read_only:
+            start = restore(next(store.checkpoints()))
+        elif store and resumed:
+            start = recover(store, config, group, events, restore)
+        else:
+            start = start_new_run(origin, train_step, datasets, tokenizer)
+            jax.block_until_ready(start.state)
+    timer.end("restore" if resumed else "init")
+
+    saved_tokenizer = None if datasets and datasets.foreign else tokenizer
+    has_chats = bool(datasets and datasets.supervised)
+    metadata = export_metadata(config, origin, saved_tokenizer, train_step.network.dtype.name, chats=has_chats)
+    if isinstance(source, FileBatches):
+        source.prefetch(start.counters.samples)
+    return Parts(
+        config=config,
+        job=job,
+        out=folder,
+        store=store,
+        events=events,
+        startup_timer=timer,
+        train_step=train_step,
+        compiler=Compiler(train_step, job, timer, folder),
+        tokenizer=tokenizer,
+        datasets=datasets,
+        source=source,
+        start=start,
+        saved_tokenizer=saved_tokenizer,
+        export_metadata=metadata,
+    )
+
+
+def _open_devices(config: Config, job: Job, timer: StartupTimer) -> list[Any]:
+    """Checks that all processes have the same settings, and returns the devices of the whole job."""
+    timer.seconds["rendezvous"] = job.group.rendezvous_seconds
+    settings = flatten(config.model_dump(mode="json"))
+    job.group.assert_same("the reading of the settings", settings, "Give all the same settings.")
+    with job.watchdog.expect("the opening of the devices", config.cluster.wait_seconds):
+        devices = open_devices(job.group, config.parallel.sites)
+    timer.end("rendezvous")
+    return devices
+
+
+def _restore(checkpoint: Checkpoint, train_step: TrainStep, datasets: Datasets | None) -> Start:
+    """Reads the run's own checkpoint, and moves the datasets to its position. Refuses settings that may not change."""
+    resume.check_resume(checkpoint, train_step.config, datasets.record if datasets else None)
+    if train_step.has_builtin_optimizer:
+        require_no_jump(checkpoint, train_step.config)
+    counters = resume.counters(checkpoint, resumes=True)
+    if datasets:
+        resume.restore_data_position(datasets, checkpoint)
+    _log.info("resuming from %s", checkpoint.path)
+    state, has_scales = resume.restored_state(checkpoint, train_step)
+    return Start(state, counters, has_scales)
+
+
+def start_new_run(
+    origin: SavedModel | None, train_step: TrainStep, datasets: Datasets | None, tokenizer: Tokenizer | None
+) -> Start:
+    """Makes a new run's state: random weights, or as much of `origin` as `checkpoint.take_over` asks for."""
+    config = train_step.config
+    network = train_step.network
+    vision_from = config.checkpoint.vision_from
+    if origin is None and vision_from is None:
+        return Start(train_step.state_manager.start(network.initialize(config.train.seed)), Counters())
+    paths = [origin.path if origin else None, vision_from]
+    _log.info("starting from the weights of %s", " and ".join(str(path) for path in paths if path))
+    takes_position = config.checkpoint.take_over != "weights"
+    counters = resume.counters(origin, resumes=False) if takes_position else Counters()
+    if origin and datasets and tokenizer:
+        follow_origin(datasets, config, origin, tokenizer, counters.samples)
+    if origin is not None and takes_position:
+        return Start(resume.warm_start(origin, train_step), counters)
+    vit = open_vit(vision_from).weights(config.model) if vision_from else None
+    weights = start_from(origin, config.model, network, config.train.seed, completes=True, vit=vit)
+    return Start(train_step.state_manager.start(weights), counters)
