@@ -1,16 +1,17 @@
-"""Where mxla keeps what it can make again."""
+"""The folders in which mxla caches what it can make again, such as compiled programs and token files."""
 
 import os
 from pathlib import Path
 
 
 def cache_folder(name: str) -> Path:
+    """Returns the folder of one cache: under MXLA_CACHE_DIR, or else under `mxla` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mxla"
     return Path(os.environ.get("MXLA_CACHE_DIR") or default) / name
 
 
 def use_compilation_cache() -> None:
-    """Keeps compiled programs across runs, unless the user has told JAX where to."""
+    """Turns on JAX's persistent compilation cache, in mxla's cache folder unless the user has named another."""
     import jax  # Here, so that preparing data need not wait for it.
     from jax.experimental.compilation_cache import compilation_cache
 

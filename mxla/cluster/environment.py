@@ -1,4 +1,7 @@
-"""A process's place in its job, read from its launcher's variables. Nothing is asked of the network."""
+"""Reads a process's rank, its coordinator and its GPUs from the variables of torchrun, mpirun or Slurm.
+
+Nothing is asked of the network.
+"""
 
 import os
 import re
@@ -23,6 +26,8 @@ _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 
 
 class DistributedEnv(NamedTuple):
+    """A process's rank, the job's size, and the address at which the processes meet."""
+
     rank: int
     size: int
     host: str  # Where the first process listens.
@@ -34,41 +39,58 @@ class DistributedEnv(NamedTuple):
 
 
 def find_distributed_env(variables: Mapping[str, str] = os.environ) -> DistributedEnv | None:
-    """None for a process that is alone."""
-
-    def number(name: str, default: int = 0) -> int:
-        if not (text := variables.get(name, str(default)).strip()).isdecimal():
-            raise InputError(f"The variable {name}={text!r} is not a number.")
-        return int(text)
-
+    """Returns this process's place in a job of several, or None if it is alone."""
     names = next((pair for pair in _RANK_AND_SIZE if all(name in variables for name in pair)), None)
     if names is None:
-        if number("WORLD_SIZE") > 1:
+        if _number(variables, "WORLD_SIZE") > 1:
             raise InputError("WORLD_SIZE is set, but not RANK: give each process its own, from 0.")
-        if number("RANK"):
+        if _number(variables, "RANK"):
             raise InputError("RANK is set, but not WORLD_SIZE: set it to the number of processes.")
         return None
-    if names[1] == "SLURM_NTASKS" and not {"SLURM_STEP_ID", "SLURM_STEP_NODELIST"} & variables.keys():
+    rank_name, size_name = names
+    if size_name == "SLURM_NTASKS" and not {"SLURM_STEP_ID", "SLURM_STEP_NODELIST"} & variables.keys():
         return None  # This is the batch script itself, which runs once.
-    rank, size = map(number, names)
+    rank = _number(variables, rank_name)
+    size = _number(variables, size_name)
     if rank >= size:
-        raise InputError(f"{names[0]}={rank} must be less than {names[1]}={size}.")
+        raise InputError(f"{rank_name}={rank} must be less than {size_name}={size}.")
     if size == 1:
         return None
-    # The coordinator may follow only from what all ranks see alike. Another launcher starts some of its ranks from
-    # the batch script and others from steps of its own, so they share Slurm's job, but no step.
-    nodes, launch = variables.get("SLURM_JOB_NODELIST"), zlib.crc32(variables.get("PMIX_NAMESPACE", "").encode())
-    if names[0] == "SLURM_PROCID" or _is_task_of_srun(rank, size, variables):
-        nodes, launch = variables.get("SLURM_STEP_NODELIST") or nodes, number("SLURM_STEP_ID")
-    elif size in map(number, _LOCAL_SIZES):
+    in_slurm_step = rank_name == "SLURM_PROCID" or _is_task_of_srun(rank, size, variables)
+    host, port = _coordinator(variables, size, in_slurm_step=in_slurm_step)
+    return DistributedEnv(rank, size, host, port)
+
+
+def _number(variables: Mapping[str, str], name: str, default: int = 0) -> int:
+    text = variables.get(name, str(default)).strip()
+    if not text.isdecimal():
+        raise InputError(f"The variable {name}={text!r} is not a number.")
+    return int(text)
+
+
+def _coordinator(variables: Mapping[str, str], size: int, *, in_slurm_step: bool) -> tuple[str, int]:
+    """Returns rank 0's host and port: MASTER_ADDR and MASTER_PORT, or defaults from what all ranks see alike.
+
+    A launcher other than srun starts some ranks from the batch script and others from steps of its own. They share
+    Slurm's job but no step, so only the tasks of one step may use that step's variables.
+    """
+    nodes = variables.get("SLURM_JOB_NODELIST")
+    launch_id = zlib.crc32(variables.get("PMIX_NAMESPACE", "").encode())  # Tells apart the launches of one job.
+    if in_slurm_step:
+        nodes = variables.get("SLURM_STEP_NODELIST") or nodes
+        launch_id = _number(variables, "SLURM_STEP_ID")
+    elif any(_number(variables, name) == size for name in _LOCAL_SIZES):  # All ranks are on this machine.
         nodes = "127.0.0.1"
-    if not (host := variables.get("MASTER_ADDR") or (nodes and first_host(nodes))):
+    host = variables.get("MASTER_ADDR") or (nodes and first_host(nodes))
+    if not host:
         raise InputError(f"This is one of {size} processes, but MASTER_ADDR is not set: set it to rank 0's host.")
-    port = number("MASTER_PORT", 20000 + (31 * number("SLURM_JOB_ID") + launch) % 10000)
-    port += "TORCHELASTIC_RUN_ID" in variables  # torchrun's own store listens on MASTER_PORT.
+    default_port = 20000 + (31 * _number(variables, "SLURM_JOB_ID") + launch_id) % 10000
+    port = _number(variables, "MASTER_PORT", default_port)
+    if "TORCHELASTIC_RUN_ID" in variables:
+        port += 1  # torchrun's own store listens on MASTER_PORT.
     if not 0 < port < 2**16:
         raise InputError(f"MASTER_PORT={port} is no port: use one from 1024 to 65535.")
-    return DistributedEnv(rank, size, host, port)
+    return host, port
 
 
 def _is_task_of_srun(rank: int, size: int, variables: Mapping[str, str]) -> bool:
@@ -79,18 +101,19 @@ def _is_task_of_srun(rank: int, size: int, variables: Mapping[str, str]) -> bool
 
 
 def require_all_nodes(used: int, variables: Mapping[str, str] = os.environ) -> None:
+    """Refuses a job that runs on fewer nodes than Slurm has allotted, as one started without srun does."""
     allotted = int(variables.get("SLURM_STEP_NUM_NODES") or variables.get("SLURM_JOB_NUM_NODES") or 0)
     if used < allotted:
         raise InputError(f"Slurm has allotted {allotted} nodes, but the job runs on {used}: start it with srun.")
 
 
 def first_host(nodes: str) -> str:
-    """Of a Slurm list such as `gpu[03-05,09],cpu1`."""
+    """Returns the first host of a Slurm node list: `gpu03` for `gpu[03-05,09],cpu1`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 
 def query_gpus(*fields: str) -> list[list[str]]:
-    """These fields of nvidia-smi for each GPU, without units. Empty where it is missing or fails."""
+    """Returns these fields of nvidia-smi for each GPU, without units. Empty if the tool is missing or fails."""
     if not shutil.which("nvidia-smi"):
         return []
     command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
@@ -99,7 +122,7 @@ def query_gpus(*fields: str) -> list[list[str]]:
 
 
 def visible_gpus(variables: Mapping[str, str] = os.environ) -> list[str]:
-    """Names that two processes of a host have in common exactly if they see the same GPUs."""
+    """Returns a name for each GPU that this process sees. Processes of one host use the same name for the same GPU."""
     # nvidia-smi honours Slurm's cgroups, under which every process counts from 0.
     names = [uuid for (uuid,) in query_gpus("uuid")]
     listed = next((variables[name] for name in _VISIBLE if name in variables), None)

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 from mxla.errors import InputError
 
-NODE = 8
+NODE = 8  # The GPUs in a usual node.
 XLA_SHARE = 0.91  # Of a GPU's memory. The rest is for NCCL's buffers and the CUDA context.
-HOST_GIB = 200  # That one GPU may pin, of a DGX node's 2 TB.
+HOST_GIB = 200  # The host memory that one GPU may pin, out of a DGX node's 2 TB.
 SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 class Gpu(NamedTuple):
+    """One GPU model's figures. Bandwidths are in GB/s."""
+
     name: str
-    capability: float
+    capability: float  # CUDA's compute capability.
     multiprocessors: int
     memory_gib: float
     tflops: float  # Dense, in 16 bits with float32 sums. FP8 has twice as many.
@@ -23,14 +25,15 @@ class Gpu(NamedTuple):
     network_gbps: float
     host_gbps: float
     dollars: float  # An hour's rent: a round figure, and no quote.
-    node: int = NODE  # GPUs in one.
+    node: int = NODE  # The GPUs in one node.
 
     @property
     def budget_gib(self) -> float:
+        """The memory that XLA may use."""
         return XLA_SHARE * self.memory_gib
 
     def within(self, limit: float) -> "Gpu":
-        """With the bytes that XLA really has, if they are fewer."""
+        """Returns a copy whose budget is at most `limit` bytes, for a device on which XLA has less than usual."""
         return self._replace(memory_gib=min(self.memory_gib, limit / 2**30 / XLA_SHARE))
 
 
@@ -48,12 +51,16 @@ GPUS = {
         Gpu("RTX-5090", 12.0, 170, 31.4, 209.5, 1792, 64, 1.25, 64, 0.8),
     )
 }
+# The TFLOP/s of the variants that are slower than their row, by a part of the device's name.
 _SLOWER_FORMS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "4090 D": 147}
-_PARTS = {"LAPTOP", "MIG"}  # They bear a whole GPU's name.
+_PARTS = {"LAPTOP", "MIG"}  # Devices with these words bear a GPU's name, and have only a part of it.
 
 
 def claim_memory_share() -> None:
-    """JAX would leave a quarter of each GPU unused. It reads the share once, when it first opens the devices."""
+    """Raises XLA's share of GPU memory, unless the user has set one. JAX would leave a quarter unused.
+
+    JAX reads the share once, when it first opens the devices, so this must come before.
+    """
     if not {SHARE_VARIABLE, "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ[SHARE_VARIABLE] = str(XLA_SHARE)
 
@@ -63,7 +70,7 @@ def _words(name: str) -> list[str]:
 
 
 def row_of(kind: str) -> Gpu | None:
-    """By a device's name, such as `NVIDIA H100 80GB HBM3`. The row that shares the most words with it wins."""
+    """Finds the row for a device's name, such as `NVIDIA H100 80GB HBM3`. Of several that match, the longest wins."""
     words = set(_words(kind))
     if words & _PARTS:
         return None
@@ -72,17 +79,29 @@ def row_of(kind: str) -> Gpu | None:
 
 
 def peak_tflops(kind: str, dtype: str) -> float | None:
-    """What MFU is held against. With FP8 matmuls it is still the 16-bit peak."""
-    gpu = row_of(kind) if dtype != "float32" else None
-    return gpu and next((peak for name, peak in _SLOWER_FORMS.items() if name in kind), gpu.tflops)
+    """Returns the peak against which MFU is measured, or None for float32 or an unknown device.
+
+    With FP8 matmuls it is still the 16-bit peak.
+    """
+    gpu = row_of(kind)
+    if gpu is None or dtype == "float32":
+        return None
+    return next((peak for name, peak in _SLOWER_FORMS.items() if name in kind), gpu.tflops)
 
 
 def parse_gpus(text: str) -> tuple[int, Gpu]:
-    """Such as `64xH100`. Case, spaces and hyphens in the name do not count."""
-    count, times, name = str(text).strip().upper().replace("\N{MULTIPLICATION SIGN}", "X").partition("X")
-    count, name = (count.strip(), name.strip()) if times and count.strip().isdecimal() else ("", count + times + name)
+    """Parses text such as `64xH100` into a count and a GPU. Case, spaces and hyphens in the name do not count."""
+    normalized = str(text).strip().upper().replace("\N{MULTIPLICATION SIGN}", "X")
+    before, separator, after = normalized.partition("X")
+    if separator and before.strip().isdecimal():
+        count = before.strip()
+        name = after.strip()
+    else:  # There is no count. Any X belongs to the name, as in RTX-4090.
+        count = ""
+        name = normalized
     by_name = {key.replace("-", ""): gpu for key, gpu in GPUS.items()} | {"A10080GB": GPUS["A100"]}
-    if (gpu := by_name.get(re.sub(r"(?<=\w)[\s_-]", "", name))) is None:
+    gpu = by_name.get(re.sub(r"(?<=\w)[\s_-]", "", name))
+    if gpu is None:
         raise InputError(f"Unknown GPU in {text!r}: write a count and one of {', '.join(GPUS)}, such as 64xH100.")
     if len(count) > 5 or not 0 < int(count or 1) <= 2**16:
         raise InputError(f"{text!r}: a plan is for 1 to 65,536 GPUs.")

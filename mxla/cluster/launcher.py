@@ -1,4 +1,4 @@
-"""Starts a job's processes on this machine, and starts them again after a fault."""
+"""`mxla launch`: starts a job's processes on this machine, and starts them again after a fault."""
 
 import os
 import signal
@@ -13,22 +13,26 @@ from mxla.cluster.output import flush_output, say
 from mxla.cluster.signals import INTERRUPTED, STOP_SIGNALS, status_after, stop_requests
 from mxla.cluster.watchdog import LAUNCHER
 
-_PROGRESS = "MXLA_LAUNCHER_PROGRESS"
+_PROGRESS = "MXLA_LAUNCHER_PROGRESS"  # The variable that names the file in which rank 0 notes its step.
 _GRACE_SECONDS = 5  # For the others to say what they know, once one has failed.
 _STOPPING_SECONDS = 300  # For the others to end, once one has stopped. The first does so only after the save.
-_MISTAKE, _REPEATS = 2, 3
-_STOPS = {status_after(request): request for request in STOP_SIGNALS}
+_MISTAKE = 2  # The exit status after a user's mistake, which no restart mends.
+_REPEATS = 3  # After so many failures in a row at the same step, the launcher gives up.
+_STOPS = {status_after(request): request for request in STOP_SIGNALS}  # A stop signal's name, by its exit status.
 
 
 def tell_launcher(step: int) -> None:
-    """Notes the step that is starting."""
+    """Tells the launcher, if there is one, which step is starting, so that it can spot a repeating failure."""
     if path := os.environ.get(_PROGRESS):
         with open(path, "r+") as file:
             file.write(f"{step:20}")
 
 
 def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
-    """Returns 0, 128 plus the signal that stopped the job, or the status of the last attempt's first failure."""
+    """Runs `count` processes of a command as one job, and starts them again up to `restarts` times after a fault.
+
+    Returns 0, 128 plus the signal that stopped the job, or the status of the last attempt's first failure.
+    """
     with tempfile.TemporaryDirectory() as folder, stop_requests() as requests:
         status = _attempts(command, count, restarts, Path(folder, "step"), requests)
     flush_output()
@@ -36,32 +40,34 @@ def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
 
 
 def _attempts(command: Sequence[str], count: int, restarts: int, progress: Path, requests: list[str]) -> int:
-    steps: list[int] = []
+    """Runs the job until it succeeds, is stopped or is not worth restarting, and returns its last status."""
+    last_steps: list[int] = []
     while True:
         progress.write_text("0")
         status = _attempt(command, count, progress, requests)
-        steps.append(step := int(progress.read_text()))
-        if status in (0, _MISTAKE, *_STOPS) or requests or len(steps) > restarts:
+        step = int(progress.read_text())
+        last_steps.append(step)
+        if status in (0, _MISTAKE, *_STOPS) or requests or len(last_steps) > restarts:
             return status
-        if step and steps[-_REPEATS:] == [step] * _REPEATS:
+        if step and last_steps[-_REPEATS:] == [step] * _REPEATS:
             say(f"error: giving up, since the job has failed {_REPEATS} times at step {step}")
             return status
         when = f"at step {step}" if step else "while starting"
-        say(f"the job failed {when}: restart {len(steps)} of {restarts}")
+        say(f"the job failed {when}: restart {len(last_steps)} of {restarts}")
 
 
 def _attempt(command: Sequence[str], count: int, progress: Path, requests: list[str]) -> int:
-    """No process outlives the call."""
+    """Starts the processes once, on a free loopback port, and returns the job's status. None outlives the call."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    shared = {name: value for name, value in os.environ.items() if name != "TORCHELASTIC_RUN_ID"}
-    shared |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    shared |= {LAUNCHER: str(os.getpid()), _PROGRESS: str(progress)}
-    shared.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    processes = list[subprocess.Popen]()
+    environment = {name: value for name, value in os.environ.items() if name != "TORCHELASTIC_RUN_ID"}
+    environment |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    environment |= {LAUNCHER: str(os.getpid()), _PROGRESS: str(progress)}
+    environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    processes: list[subprocess.Popen] = []
     try:
         for rank in range(count):
-            processes.append(subprocess.Popen(command, env=shared | {"RANK": str(rank)}, stdin=subprocess.DEVNULL))
+            processes.append(subprocess.Popen(command, env=environment | {"RANK": str(rank)}, stdin=subprocess.DEVNULL))
         return _supervise(processes, requests)
     finally:
         for process in processes:
@@ -72,18 +78,22 @@ def _attempt(command: Sequence[str], count: int, progress: Path, requests: list[
 
 def _supervise(processes: Sequence[subprocess.Popen], requests: list[str]) -> int:
     """Passes on a request to stop, and returns the job's status once the processes have had their time to end."""
-    told = False
-    while not any(codes := [process.poll() for process in processes]) and None in codes:
-        if requests and not told:
-            told = True
-            _tell(processes, requests[0])
+    has_signalled = False
+    while True:
+        codes = [process.poll() for process in processes]
+        if any(codes) or None not in codes:  # One has failed, or all have succeeded.
+            break
+        if requests and not has_signalled:
+            has_signalled = True
+            _signal_all(processes, requests[0])
         time.sleep(0.05)
     rank, code = next(((rank, code) for rank, code in enumerate(codes) if code), (0, 0))
-    status, seconds = 128 - code if code < 0 else code, _GRACE_SECONDS
+    status = 128 - code if code < 0 else code  # A negative code is the signal that killed the process.
+    seconds = _GRACE_SECONDS
     if status in _STOPS:
         seconds = _STOPPING_SECONDS
-        if not told:  # Those that are still starting may not have heard of it.
-            _tell(processes, _STOPS[status])
+        if not has_signalled:  # Those that are still starting may not have heard of it.
+            _signal_all(processes, _STOPS[status])
     elif code < 0:
         seconds = 0
         say(f"error: rank {rank} was ended by {signal.Signals(-code).name}")
@@ -93,7 +103,10 @@ def _supervise(processes: Sequence[subprocess.Popen], requests: list[str]) -> in
     return status
 
 
-def _tell(processes: Sequence[subprocess.Popen], request: str) -> None:
-    """A terminal has sent its Ctrl-C to the ranks too, and a second one would end them without saving."""
+def _signal_all(processes: Sequence[subprocess.Popen], request: str) -> None:
+    """Passes a request to stop on to every process.
+
+    Ctrl-C goes as SIGTERM: a terminal has sent it to the ranks too, and a second one would end them without saving.
+    """
     for process in processes:
         process.send_signal(signal.SIGTERM if request == INTERRUPTED else STOP_SIGNALS[request])

@@ -1,4 +1,7 @@
-"""The processes meet before JAX starts, which would abort without a word of who is missing."""
+"""The processes of a job meet over TCP before JAX starts, which would abort without saying who is missing.
+
+Every rank sends its `RankInfo` to rank 0, which checks that they fit together and tells each which GPUs to open.
+"""
 
 import collections
 import contextlib
@@ -13,61 +16,81 @@ from mxla.errors import InputError
 
 
 class RankInfo(NamedTuple):
+    """What one process tells rank 0 about itself."""
+
     rank: int
     size: int
     host: str
     site: str
-    gpus: list[str]
+    gpus: list[str]  # The names of those that it can see.
     allotted: int  # The GPUs that the scheduler gave this host, if it says.
-    versions: dict[str, str]
+    versions: dict[str, str]  # Of the packages that must be the same everywhere.
 
 
 class DeviceAssignment(NamedTuple):
-    gpus: list[int]  # Those of the visible ones that this process opens.
+    """What rank 0 answers to one process."""
+
+    gpus: list[int]  # The ones that this process opens, as indices into those that it can see.
     hosts: list[tuple[str, str]]  # The site and the host of each rank.
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
+    """Formats ranks for a message, such as `rank 3` or `ranks 1, 2`. Beyond 16, the rest are only counted."""
     ranks = sorted(ranks)
-    more = f" and {len(ranks) - 16} more" * (len(ranks) > 16)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+    text = f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks[:16]))}"
+    if len(ranks) > 16:
+        text += f" and {len(ranks) - 16} more"
+    return text
 
 
-def seat(attendees: Sequence[RankInfo]) -> list[DeviceAssignment]:
-    """Takes all ranks, in order. Those that see the same GPUs share them equally."""
-    for other in attendees:
-        ours, theirs = attendees[0].versions, other.versions
-        if different := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
-            how = ", ".join(f"{name} {theirs.get(name)} where rank 0 has {ours.get(name)}" for name in different)
-            raise InputError(f"Rank {other.rank} on {other.host} has {how}: install the same everywhere.")
-    sharing, taken = collections.defaultdict(list), collections.defaultdict[tuple, list[str]](list)
-    for attendee in attendees:
-        sharing[attendee.site, attendee.host, tuple(attendee.gpus)].append(attendee.rank)
-    own: dict[int, list[int]] = {}
-    for (site, host, gpus), ranks in sharing.items():
-        each, unused = divmod(len(gpus), len(ranks))
-        if unused:
+def assign_devices(ranks: Sequence[RankInfo]) -> list[DeviceAssignment]:
+    """Gives each of a job's ranks, which come in order, its GPUs. Those that see the same GPUs share them equally.
+
+    Refuses a job whose ranks differ in their packages or their number of GPUs, or would leave a GPU unused.
+    """
+    _require_same_versions(ranks)
+    ranks_by_view = collections.defaultdict(list)  # The ranks that see the same GPUs of the same host.
+    for info in ranks:
+        ranks_by_view[info.site, info.host, tuple(info.gpus)].append(info.rank)
+
+    gpus_by_rank: dict[int, list[int]] = {}
+    gpus_by_host: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+    for (site, host, gpus), sharers in ranks_by_view.items():
+        per_rank, left_over = divmod(len(gpus), len(sharers))
+        if left_over:
             raise InputError(
-                f"The {len(ranks)} processes on {host} cannot share its {len(gpus)} GPUs equally: "
+                f"The {len(sharers)} processes on {host} cannot share its {len(gpus)} GPUs equally: "
                 "start one process a node, or one a GPU."
             )
-        own |= {rank: list(range(n * each, (n + 1) * each)) for n, rank in enumerate(ranks)}
-        taken[site, host] += gpus
-    for attendee in attendees:
-        used = taken[attendee.site, attendee.host]
+        for index, rank in enumerate(sharers):
+            gpus_by_rank[rank] = list(range(index * per_rank, (index + 1) * per_rank))
+        gpus_by_host[site, host] += gpus
+
+    for info in ranks:
+        used = gpus_by_host[info.site, info.host]
         if len(set(used)) < len(used):
-            raise InputError(f"Processes on {attendee.host} see some of the same GPUs: give each its own, or all.")
-        require_all_used(len(used), attendee.allotted, attendee.host)
-        if len(own[attendee.rank]) != len(own[0]):
+            raise InputError(f"Processes on {info.host} see some of the same GPUs: give each its own, or all.")
+        require_all_used(len(used), info.allotted, info.host)
+        if len(gpus_by_rank[info.rank]) != len(gpus_by_rank[0]):
             raise InputError(
-                f"Rank {attendee.rank} on {attendee.host} has {len(own[attendee.rank])} GPUs, but rank 0 has "
-                f"{len(own[0])}: give all processes the same number."
+                f"Rank {info.rank} on {info.host} has {len(gpus_by_rank[info.rank])} GPUs, but rank 0 has "
+                f"{len(gpus_by_rank[0])}: give all processes the same number."
             )
-    hosts = [(attendee.site, attendee.host) for attendee in attendees]
-    return [DeviceAssignment(own[attendee.rank], hosts) for attendee in attendees]
+    hosts = [(info.site, info.host) for info in ranks]
+    return [DeviceAssignment(gpus_by_rank[info.rank], hosts) for info in ranks]
+
+
+def _require_same_versions(ranks: Sequence[RankInfo]) -> None:
+    expected = ranks[0].versions
+    for info in ranks:
+        actual = info.versions
+        if names := [name for name in expected | actual if expected.get(name) != actual.get(name)]:
+            text = ", ".join(f"{name} {actual.get(name)} where rank 0 has {expected.get(name)}" for name in names)
+            raise InputError(f"Rank {info.rank} on {info.host} has {text}: install the same everywhere.")
 
 
 def require_all_used(used: int, allotted: int, host: str) -> None:
+    """Refuses a job that would leave idle some of the GPUs that Slurm has allotted on a host."""
     if used < allotted:
         raise InputError(
             f"Slurm has allotted {allotted} GPUs on {host}, but the job sees only {used}: "
@@ -75,12 +98,13 @@ def require_all_used(used: int, allotted: int, host: str) -> None:
         )
 
 
-def rendezvous(place: DistributedEnv, me: RankInfo, seconds: float) -> DeviceAssignment:
-    """All get their seats, or all get the same error."""
-    answer = (_attend if place.rank else _call)(place, me, seconds)
+def rendezvous(env: DistributedEnv, this_rank: RankInfo, seconds: float) -> DeviceAssignment:
+    """Waits up to `seconds` for all ranks. Either each gets its assignment, or each raises the same `InputError`."""
+    answer = _serve(env, this_rank, seconds) if env.rank == 0 else _connect(env, this_rank, seconds)
     if isinstance(answer, str):
         raise InputError(answer)
-    return DeviceAssignment(answer[0], list(map(tuple, answer[1])))
+    gpus, hosts = answer
+    return DeviceAssignment(gpus, list(map(tuple, hosts)))
 
 
 def _send(connection: socket.socket, message: Any) -> None:
@@ -93,22 +117,25 @@ def _receive(connection: socket.socket, seconds: float) -> Any:
         return json.loads(stream.readline(2**24))
 
 
-def _call(place: DistributedEnv, me: RankInfo, seconds: float) -> Any:
-    deadline, present, connections = time.monotonic() + seconds, [me], list[socket.socket]()
+def _serve(env: DistributedEnv, this_rank: RankInfo, seconds: float) -> Any:
+    """Rank 0's side: collects the other ranks and answers them. Returns its own assignment, or the error's text."""
+    deadline = time.monotonic() + seconds
+    present = [this_rank]
+    connections: list[socket.socket] = []
     try:
-        server = socket.create_server((place.host if place.loopback else "", place.port), backlog=place.size)
+        server = socket.create_server((env.host if env.loopback else "", env.port), backlog=env.size)
     except OSError as error:
-        return f"Rank 0 cannot listen on port {place.port} ({error.strerror}): set another MASTER_PORT."
+        return f"Rank 0 cannot listen on port {env.port} ({error.strerror}): set another MASTER_PORT."
     with server:  # It is closed before anyone is answered, since JAX takes the port next.
-        while len(present) < place.size and (left := deadline - time.monotonic()) > 0:
-            server.settimeout(left)
+        while len(present) < env.size and (seconds_left := deadline - time.monotonic()) > 0:
+            server.settimeout(seconds_left)
             with contextlib.suppress(OSError, ValueError, TypeError):  # The deadline, or a stranger's probe.
                 connection, _ = server.accept()
                 present.append(RankInfo(*_receive(connection, 5)))
                 connections.append(connection)
     try:
-        seats = seat(_complete(present, seconds))
-        answers: list[Any] = [seats[attendee.rank] for attendee in present]
+        assignments = assign_devices(_require_complete(present, seconds))
+        answers: list[Any] = [assignments[info.rank] for info in present]
     except InputError as error:
         answers = [str(error)] * len(present)
     for connection, answer in zip(connections, answers[1:], strict=True):
@@ -117,31 +144,36 @@ def _call(place: DistributedEnv, me: RankInfo, seconds: float) -> Any:
     return answers[0]
 
 
-def _complete(present: list[RankInfo], seconds: float) -> list[RankInfo]:
-    size, counts = present[0].size, collections.Counter(attendee.rank for attendee in present)
-    if other := next((attendee for attendee in present if attendee.size != size), None):
+def _require_complete(present: list[RankInfo], seconds: float) -> list[RankInfo]:
+    """Returns the ranks in order, and refuses unless each has come exactly once and expects the same size."""
+    size = present[0].size
+    counts = collections.Counter(info.rank for info in present)
+    if other := next((info for info in present if info.size != size), None):
         raise InputError(f"Rank {other.rank} on {other.host} expects {other.size} processes, but rank 0 {size}.")
-    if twice := [rank for rank, count in counts.items() if count > 1]:
-        raise InputError(f"Several processes claim {format_ranks(twice)}: does another job use the same MASTER_PORT?")
+    if duplicates := [rank for rank, count in counts.items() if count > 1]:
+        raise InputError(
+            f"Several processes claim {format_ranks(duplicates)}: does another job use the same MASTER_PORT?"
+        )
     if missing := set(range(size)) - counts.keys():
         raise InputError(
             f"Of {size} processes, {format_ranks(missing)} did not join within {seconds:g} s: "
             "see its own log, or raise cluster.join_seconds."
         )
-    return sorted(present, key=lambda attendee: attendee.rank)
+    return sorted(present, key=lambda info: info.rank)
 
 
-def _attend(place: DistributedEnv, me: RankInfo, seconds: float) -> Any:
+def _connect(env: DistributedEnv, this_rank: RankInfo, seconds: float) -> Any:
+    """Another rank's side: tries to reach rank 0 until it listens. Returns the assignment, or the error's text."""
     deadline = time.monotonic() + seconds
     while True:
         try:
-            with socket.create_connection((place.host, place.port), timeout=min(seconds, 10)) as connection:
-                _send(connection, me)
+            with socket.create_connection((env.host, env.port), timeout=min(seconds, 10)) as connection:
+                _send(connection, this_rank)
                 return _receive(connection, seconds + 10)
         except (OSError, ValueError) as error:
             if time.monotonic() > deadline:
                 return (
-                    f"Rank 0 did not answer at {place.host}:{place.port} within {seconds:g} s ({error}): "
+                    f"Rank 0 did not answer at {env.host}:{env.port} within {seconds:g} s ({error}): "
                     "see its own log, check MASTER_ADDR, or raise cluster.join_seconds."
                 )
             time.sleep(0.2)

@@ -1,4 +1,8 @@
-"""Turns a scheduler's or a terminal's signal into a request to stop, and that into an exit status."""
+"""Turns a scheduler's or a terminal's signal into a request to stop, and that into an exit status.
+
+Under `stopping`, a signal ends the program at once while there is nothing to save. During training it is only noted,
+so that the loop can finish its step and save first.
+"""
 
 import contextlib
 import inspect
@@ -23,24 +27,28 @@ _NAMES: dict[int, str] = {number: name for name, number in STOP_SIGNALS.items()}
 
 
 def status_after(request: str) -> int:
-    """128 plus the signal's number, as a shell reports a process that it has ended."""
+    """Returns the exit status for a request: 128 plus the signal's number, as a shell would report it."""
     return 128 + STOP_SIGNALS[request]
 
 
 class StopHandler:
-    """Notes each signal's name. A second Ctrl-C always interrupts the main thread."""
+    """A signal handler that notes each signal's name in `requests`.
+
+    With `at_once`, the first signal also raises an exception in the main thread. A second Ctrl-C always does.
+    """
 
     def __init__(self, *, at_once: bool) -> None:
         self.requests: list[str] = []
-        self.at_once = at_once  # Whether the first signal interrupts it too.
-        self.interrupted = False
-        self.run_is_complete = False
+        self.at_once = at_once
+        self.interrupted = False  # Whether it has raised an exception.
+        self.run_is_complete = False  # Then a signal leaves the exit status at 0.
         self.earlier: dict[int, Any] = {}  # The handlers that this one stands in for.
         self._received: list[int] = []  # By this process. A request may also be another rank's.
 
     def __call__(self, number: int, _: Any) -> None:
         self._received.append(number)
-        self.requests.append(name := _NAMES[number])
+        name = _NAMES[number]
+        self.requests.append(name)
         if name == INTERRUPTED and self.requests.count(name) > 1:
             self.interrupted = True
             raise KeyboardInterrupt
@@ -48,13 +56,15 @@ class StopHandler:
             self.interrupt_if_due()
 
     def interrupt_if_due(self) -> None:
+        """Raises the exception that ends the program, if a signal has come and is not being deferred."""
         if self.at_once and self.requests:
             self.interrupted = True
             raise self.ending()
 
     def call_earlier_handlers(self) -> None:
         """Gives each signal that has come, once, to the program's own handler, which may requeue the job."""
-        numbers, self._received = dict.fromkeys(self._received), []
+        numbers = dict.fromkeys(self._received)
+        self._received = []
         for number in numbers:
             earlier = self.earlier.get(number)
             if callable(earlier) and earlier is not signal.default_int_handler:
@@ -62,8 +72,9 @@ class StopHandler:
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
-        """Within it, a signal is only noted."""
-        before, self.at_once = self.at_once, False
+        """Makes signals only be noted while the body runs."""
+        before = self.at_once
+        self.at_once = False
         try:
             yield
         finally:
@@ -71,10 +82,11 @@ class StopHandler:
 
     @property
     def status(self) -> int:
+        """The program's exit status, once a signal has come."""
         return 0 if self.run_is_complete else status_after(self.requests[0])
 
     def ending(self) -> BaseException:
-        """The exception that ends a script with `status`. Ctrl-C leaves a notebook or a prompt running."""
+        """Returns the exception that ends a script with `status`. Ctrl-C leaves a notebook or a prompt running."""
         if self.requests[0] != INTERRUPTED:
             return SystemExit(self.status)
         return Stopped() if hasattr(sys, "ps1") else StoppedProgram(self.status)
@@ -85,17 +97,22 @@ def _is_main_thread() -> bool:
 
 
 def _installed() -> StopHandler | None:
+    """Returns the handler of the enclosing `stopping`, if there is one and this is the main thread."""
     handler = signal.getsignal(signal.SIGTERM)
     return handler if isinstance(handler, StopHandler) and _is_main_thread() else None
 
 
 @contextlib.contextmanager
 def _handling(handler: StopHandler, numbers: Collection[int]) -> Iterator[None]:
-    """Only the main thread gets signals. An ignored SIGHUP, as under nohup, stays ignored."""
+    """Installs the handler for these signals while the body runs.
+
+    Outside the main thread, which alone gets signals, it does nothing. An ignored SIGHUP, as under nohup, stays so.
+    """
     try:
-        for number in numbers if _is_main_thread() else ():
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-                handler.earlier[number] = signal.signal(number, handler)
+        if _is_main_thread():
+            for number in numbers:
+                if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                    handler.earlier[number] = signal.signal(number, handler)
         yield
     finally:
         for number, earlier in handler.earlier.items():
@@ -104,21 +121,23 @@ def _handling(handler: StopHandler, numbers: Collection[int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stop_requests(*numbers: int) -> Iterator[list[str]]:
-    """A list that gets the name of each of these signals; by default, of each of `STOP_SIGNALS`."""
-    with _handling(handler := StopHandler(at_once=False), numbers or _NAMES):
+    """Yields a list that gains the name of each of these signals as it comes. By default, all of `STOP_SIGNALS`."""
+    handler = StopHandler(at_once=False)
+    with _handling(handler, numbers or _NAMES):
         yield handler.requests
 
 
 @contextlib.contextmanager
 def stopping() -> Iterator[StopHandler]:
-    """Within it a signal ends the whole job at once, unless it is deferred. Nested calls share one handler.
+    """Makes a stop signal end the whole job at once, unless the handler that is yielded defers it.
 
-    The program's own handlers get their signals at the end, after any save.
+    Nested calls share one handler. The program's own handlers get their signals at the end, after any save.
     """
     if handler := _installed():
         yield handler
         return
-    with _handling(handler := StopHandler(at_once=True), _NAMES):
+    handler = StopHandler(at_once=True)
+    with _handling(handler, _NAMES):
         try:
             yield handler
         except BaseException:
@@ -127,7 +146,8 @@ def stopping() -> Iterator[StopHandler]:
             # Whatever the exception is now: an import or a library may have replaced it.
             from mxla.cluster.distributed import abort_if_distributed  # Here, since that module needs this one.
 
-            say(reason := f"stopped at once by {handler.requests[0]}")
+            reason = f"stopped at once by {handler.requests[0]}"
+            say(reason)
             try:
                 handler.call_earlier_handlers()
             finally:
@@ -140,7 +160,7 @@ def stopping() -> Iterator[StopHandler]:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Within `stopping`, puts off a signal until the end."""
+    """Puts off the effect of a stop signal until the body has ended. Outside `stopping`, it does nothing."""
     handler = _installed() or StopHandler(at_once=False)
     with handler.deferring():
         yield
@@ -148,14 +168,14 @@ def undisturbed() -> Iterator[None]:
 
 
 def ignore_stop_signals() -> None:
-    """For a program that is exiting, whose status a late signal must not replace."""
+    """Ignores all stop signals from now on, so that a late one cannot replace an exiting program's status."""
     for number in _NAMES:
         signal.signal(number, signal.SIG_IGN)
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Puts off a plain KeyboardInterrupt until the end."""
+    """Puts off a KeyboardInterrupt until the body has ended, unless Ctrl-C has a handler other than Python's."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return

@@ -1,1 +1,1 @@
-"""The train step and what drives it."""
+"""Training: the compiled step, the `Trainer` that runs it, and the loop around that. See docs/life-of-a-step.md."""

@@ -1,4 +1,8 @@
-"""A schedule that ends with the run moves when the run gets another length. That must not happen unasked."""
+"""Guards the learning rate and the weight decay when a run is given another length.
+
+By default a schedule ends with the run. A new `train.steps` would stretch it, and so make its present value jump.
+That must not happen unasked.
+"""
 
 import logging
 import math
@@ -14,24 +18,24 @@ _log = logging.getLogger(__name__)
 
 def require_no_jump(checkpoint: Checkpoint, config: Config) -> None:
     """Refuses a resume whose new length would move the present learning rate or weight decay."""
-    moved = _moved(checkpoint, config)
-    if not moved or config.train.steps <= checkpoint.record["step"]:
+    jumps = _jumps(checkpoint, config)
+    if not jumps or config.train.steps <= checkpoint.record["step"]:
         return
     old = checkpoint.config.train
-    name, (before, after) = next(iter(moved.items()))
+    name, (before, after) = next(iter(jumps.items()))
     raise InputError(
         f"Cannot resume {checkpoint.path}: train.steps was {old.steps} and is now {config.train.steps}, which would "
         f"move the {name} from {before:.3g} to {after:.3g} in one step. "
-        f"To keep the schedule, add {_as_text(_ends(moved, config, old))}. "
+        f"To keep the schedule, add {_as_text(_end_settings(jumps, config, old))}. "
         "For a new one, with a warm-up, start a run in another --out with --from this one. "
-        f"{_as_text(_ends(moved, config, config.train))} accepts the jump."
+        f"{_as_text(_end_settings(jumps, config, config.train))} accepts the jump."
     )
 
 
 def without_a_jump(origin: Checkpoint, config: Config, given: Collection[str]) -> Config:
-    """For a run that takes over the origin's position: schedules that would move keep the origin's end.
+    """Pins the schedules' ends to the origin's, for a run that takes over its position and would otherwise jump.
 
-    A run that is given a rate or a schedule of its own follows that to its own end.
+    A run that is `given` a rate or a schedule of its own follows that to its own end.
     """
     step = origin.record["step"]
     if config.train.steps <= step:
@@ -41,29 +45,34 @@ def without_a_jump(origin: Checkpoint, config: Config, given: Collection[str]) -
         )
     if "optimizer.lr" in given or "optimizer.schedule" in given:
         return config
-    ends = _ends(_moved(origin, config), config, origin.config.train)
+    ends = _end_settings(_jumps(origin, config), config, origin.config.train)
     if ends:
         _log.info("%s, so that the schedule goes on from where it stands", _as_text(ends))
     return config.override(ends)
 
 
-def _moved(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[float, float]]:
-    """The next step's scheduled values that depend on the length: under the checkpoint's, and under the config's."""
-    rates, samples, batch = config.optimizer, checkpoint.record["samples"], config.train.batch_size
-    old, new = schedules.run_samples(checkpoint.config.train), schedules.run_samples(config.train)
-    values = {
-        name: (schedule(own, samples, batch, old), schedule(own, samples, batch, new))
-        for name, schedule, own in (
-            ("learning rate", schedules.learning_rate, rates),
-            ("embeddings' learning rate", schedules.learning_rate, rates.of_embeddings or rates),
-            ("weight decay", schedules.weight_decay, rates),
-        )
-    }
-    return {name: pair for name, pair in values.items() if not math.isclose(*pair)}
+def _jumps(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[float, float]]:
+    """Returns each scheduled value that the new length moves: the next step's value before and after the change."""
+    optimizer = config.optimizer
+    samples = checkpoint.record["samples"]
+    batch_size = config.train.batch_size
+    old_length = schedules.run_samples(checkpoint.config.train)
+    new_length = schedules.run_samples(config.train)
+    jumps = {}
+    for name, schedule, settings in (
+        ("learning rate", schedules.learning_rate, optimizer),
+        ("embeddings' learning rate", schedules.learning_rate, optimizer.of_embeddings or optimizer),
+        ("weight decay", schedules.weight_decay, optimizer),
+    ):
+        before = schedule(settings, samples, batch_size, old_length)
+        after = schedule(settings, samples, batch_size, new_length)
+        if not math.isclose(before, after):
+            jumps[name] = before, after
+    return jumps
 
 
-def _ends(names: Iterable[str], config: Config, train: TrainConfig) -> dict[str, float]:
-    """The settings that end these schedules where a run of this length ends."""
+def _end_settings(names: Iterable[str], config: Config, train: TrainConfig) -> dict[str, float]:
+    """Returns the settings that end the named schedules at the step where a run of `train`'s length ends."""
     end = schedules.run_samples(train) / train.batch_size - config.optimizer.start_step
     settings = {"optimizer.weight_decay_steps" if name == "weight decay" else "optimizer.decay_steps" for name in names}
     return dict.fromkeys(sorted(settings), int(end) if end.is_integer() else end)

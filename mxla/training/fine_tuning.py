@@ -1,4 +1,4 @@
-"""What a run takes over from the model that it starts from."""
+"""Checks and adjustments for a run that starts from a saved model, and the metadata that its exports inherit."""
 
 import dataclasses
 import logging
@@ -15,35 +15,39 @@ from mxla.data.tokenizers.special_tokens import target_end
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
-_SAMPLED_TOKENS = 2**20  # Of each source.
-# A distance between two rows, as a share of a typical row's length. SmolLM2's `<|im_end|>` is at 0.015 from its
-# nearest in the base model, and at 0.145 in the instruction model.
+_SAMPLED_TOKENS = 2**20  # How much of each source is searched for special tokens.
+# Two rows of the LM head count as the same if their distance is under this share of a typical row's length.
+# SmolLM2's `<|im_end|>` is at 0.015 from its nearest in the base model, and at 0.145 in the instruction model.
 _SAME_ROW = 0.06
 _log = logging.getLogger(__name__)
 
 
 def check_start(config: Config, source: SavedModel | None, tokenizer: Tokenizer | None) -> None:
+    """Refuses a new run in which LoRA would freeze untrained weights. Warns where the model differs from `source`."""
     if source is None:
         if config.lora:
             raise InputError("LoRA would freeze random weights: give --from a model, or drop the lora settings.")
         return
-    old, new = source.config.model.architecture_fields(), config.model.architecture_fields()
+    old = source.config.model.architecture_fields()
+    new = config.model.architecture_fields()
     if config.lora and new["mtp_layers"] > old["mtp_layers"]:
         raise InputError(
             f"LoRA would freeze a new prediction layer's random weights: set model.mtp_layers={old['mtp_layers']}."
         )
-    upcycles = config.model.moe and not source.config.model.moe
-    for name in sorted((old.keys() & new.keys()) - {"vocab_size", "mtp_layers"}):
-        if old[name] != new[name] and not (name in ("mlp_width", "pattern") and upcycles):
+    may_differ = {"vocab_size", "mtp_layers"}
+    if config.model.moe and not source.config.model.moe:  # A dense model is upcycled.
+        may_differ |= {"mlp_width", "pattern"}
+    for name in sorted((old.keys() & new.keys()) - may_differ):
+        if old[name] != new[name]:
             _log.warning("model.%s is %s, but the weights were trained with %s", name, new[name], old[name])
-    added = 0
+
+    added_by_tokenizer = 0
     if tokenizer and (saved := readable_tokenizer(source)) and saved != tokenizer.description:
-        added = tokenizer.size - restore_tokenizer(saved).size
-    # The row of `<image>` is never read.
-    added = max(added, new["vocab_size"] - old["vocab_size"]) > bool(
-        config.model.vision and not source.config.model.vision
-    )
-    if config.lora and "embedding" not in config.lora.unfrozen and added:
+        added_by_tokenizer = tokenizer.size - restore_tokenizer(saved).size
+    added_tokens = max(added_by_tokenizer, new["vocab_size"] - old["vocab_size"])
+    if config.model.vision and not source.config.model.vision:
+        added_tokens -= 1  # The row of `<image>` is never read.
+    if config.lora and "embedding" not in config.lora.unfrozen and added_tokens > 0:
         raise InputError("Added tokens cannot be learnt while LoRA freezes the embedding: set lora.unfrozen=embedding.")
 
 
@@ -57,8 +61,11 @@ def learning_chat_tokens(
     """
     if not config.lora or "embedding" in config.lora.unfrozen:
         return config
-    targets = [x.read(0, _SAMPLED_TOKENS)[x.trained(0, _SAMPLED_TOKENS)] for x in streams if x.supervised]
-    used = {int(token) for sample in targets for token in np.unique(sample)}
+    used: set[int] = set()
+    for stream in streams:
+        if stream.supervised:
+            targets = stream.read(0, _SAMPLED_TOKENS)[stream.trained(0, _SAMPLED_TOKENS)]
+            used.update(np.unique(targets).tolist())
     special = {token: name for name, token in tokenizer.special.items() if token in used}
     untrained = ", ".join(special[token] for token in _untrained(source, sorted(special)))
     if not untrained:
@@ -73,34 +80,46 @@ def learning_chat_tokens(
 
 
 def _untrained(source: SavedModel, tokens: Sequence[int]) -> list[int]:
-    """Those whose row in the head is nearly another token's."""
+    """Returns those of `tokens` whose row in the LM head is nearly the same as another token's."""
     if not tokens:
         return []
     weights = source.weights()
     table = weights.get("head.tokens.weight", weights["embedding.tokens.weight"]).read().astype(np.float32, copy=False)
-    squares = np.einsum("vd,vd->v", table, table)
-    near = _SAME_ROW**2 * np.median(squares)
+    squared_norms = np.einsum("vd,vd->v", table, table)
+    threshold = _SAME_ROW**2 * np.median(squared_norms)
 
-    def twins(token: int) -> int:
-        distances = squares - 2 * (table @ table[token]) + squares[token]
-        return int((distances < near).sum()) - 1
+    def count_twins(token: int) -> int:
+        squared_distances = squared_norms - 2 * (table @ table[token]) + squared_norms[token]
+        return int((squared_distances < threshold).sum()) - 1
 
-    return [token for token in tokens if token < len(table) and twins(token) > 0]
+    return [token for token in tokens if token < len(table) and count_twins(token) > 0]
 
 
 def export_metadata(
     config: Config, source: SavedModel | None, tokenizer: Tokenizer | None, dtype: str, *, chats: bool
 ) -> ExportMetadata:
-    """Generation must also stop at the tokens with which this run ends its documents and replies."""
-    before = source.published if source else ExportMetadata()
-    learnt = [target_end(tokenizer) if config.model.encoder else tokenizer.end] if tokenizer else []
-    if tokenizer and chats and not config.model.encoder and tokenizer.description.get("chat_template"):
-        learnt.append(ChatFormat(tokenizer).stop)  # type: ignore[arg-type]
-    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | before.token_ids
-    if tokenizer and tokenizer.start and ids["bos_token_id"] is None:
-        ids["bos_token_id"] = tokenizer.start[0]
-    generation = {name: value for name, value in ids.items() if value is not None} | before.generation
-    if (stops := list(dict.fromkeys(n for n in before.stops + learnt if n is not None))) != before.stops:
-        ids["eos_token_id"] = generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    context = max(before.context, config.train.seq_len)
-    return dataclasses.replace(before, context=context, dtype=dtype, token_ids=ids, generation=generation)
+    """Returns what this run's exports say besides the weights: the source's metadata, brought up to date.
+
+    Generation must also stop at the tokens with which this run ends its documents and, with `chats`, its replies.
+    """
+    inherited = source.published if source else ExportMetadata()
+    new_stops = _end_tokens(config, tokenizer, chats=chats) if tokenizer else []
+    token_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | inherited.token_ids
+    if tokenizer and tokenizer.start and token_ids["bos_token_id"] is None:
+        token_ids["bos_token_id"] = tokenizer.start[0]
+    generation = {name: value for name, value in token_ids.items() if value is not None} | inherited.generation
+    stops = list(dict.fromkeys(token for token in inherited.stops + new_stops if token is not None))
+    if stops != inherited.stops:
+        token_ids["eos_token_id"] = generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+    context = max(inherited.context, config.train.seq_len)
+    return dataclasses.replace(inherited, context=context, dtype=dtype, token_ids=token_ids, generation=generation)
+
+
+def _end_tokens(config: Config, tokenizer: Tokenizer, *, chats: bool) -> list[int]:
+    """Returns the tokens with which this run teaches the model to stop."""
+    if config.model.encoder:
+        return [target_end(tokenizer)]
+    tokens = [tokenizer.end]
+    if chats and tokenizer.description.get("chat_template"):
+        tokens.append(ChatFormat(tokenizer).stop)  # type: ignore[arg-type]
+    return tokens

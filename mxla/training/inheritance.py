@@ -1,4 +1,7 @@
-"""The settings that a run takes from its own checkpoint, or from the model that it starts from, unless given."""
+"""The settings that a run inherits from its own checkpoint, or from the model that it starts from.
+
+Throughout, `given` holds the settings that the user has set, by dotted name. Those are never overridden.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -10,9 +13,11 @@ from mxla.config import Config
 from mxla.config.root import flatten
 from mxla.config.training import LENGTHS
 
-FINE_TUNING_LR, LORA_LR = 2e-5, 2e-4
-WARMUP_SHARE = 0.03
+FINE_TUNING_LR = 2e-5
+LORA_LR = 2e-4
+WARMUP_SHARE = 0.03  # Of a fine-tune's steps.
 
+# Each entry of these lists is the start of a setting's name.
 _OF_SCHEDULES = ("optimizer.", "train.steps", "train.batch_size", "train.rampup")
 _KEPT_ON_RESUME = (
     *_OF_SCHEDULES,
@@ -29,29 +34,36 @@ _KEPT_ON_RESUME = (
 
 
 def given_in(config: Config) -> dict[str, Any]:
-    """The settings that do not have their value by default."""
+    """Returns the settings that were set explicitly, even to their default, by dotted name."""
     return flatten(config.model_dump(exclude_unset=True))
 
 
 def has_length(given: Collection[str]) -> bool:
+    """Whether the run's length is given, in steps, epochs or tokens."""
     return any(name in given for name in LENGTHS)
 
 
 def _not_given(settings: dict[str, Any], prefixes: tuple[str, ...], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A section that is given as a whole, such as `train.rampup=null`, counts for its settings, and the reverse."""
+    """Selects the settings that start with one of `prefixes`, unless the user has given them or turned them off.
+
+    A section that is given as a whole, such as `train.rampup=null`, counts for its settings, and the reverse.
+    """
 
     def is_given(name: str) -> bool:
         if name == "train.steps":
             return has_length(given)
-        return any(name == x or name.startswith(f"{x}.") or x.startswith(f"{name}.") for x in given)
+        return any(name == key or name.startswith(f"{key}.") or key.startswith(f"{name}.") for key in given)
 
-    prefixes_off = _turned_off(given)
-    kept = [name for name in settings if name.startswith(prefixes) and not name.startswith(prefixes_off)]
-    return {name: settings[name] for name in kept if not is_given(name)}
+    turned_off = _turned_off(given)
+    return {
+        name: value
+        for name, value in settings.items()
+        if name.startswith(prefixes) and not name.startswith(turned_off) and not is_given(name)
+    }
 
 
 def _turned_off(given: Mapping[str, Any]) -> tuple[str, ...]:
-    """The prefixes of the settings that the given ones leave without effect. A given value may still be text."""
+    """Returns the prefixes of the settings that the given ones leave without effect. A value may still be text."""
     off = {
         "optimizer.initial_lr": str(given.get("optimizer.warmup_steps")) in ("0", "0.0"),
         "optimizer.wsd_": given.get("optimizer.schedule", "wsd") != "wsd",
@@ -63,27 +75,31 @@ def _turned_off(given: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
-    """So that a flag which is left out, or a default which has changed, alters no schedule, sample or sum."""
+    """Returns the checkpoint's settings that a resume keeps, because the user has not given them again.
+
+    So a flag that is left out, or a default that has changed, alters no schedule, no sample and no order of summing.
+    """
     saved = checkpoint.config
     prefixes: tuple[str, ...] = _KEPT_ON_RESUME
     if any(name.startswith("lora.") for name in given):
         prefixes += ("lora.unfrozen",)
-    if saved.checkpoint.start_from and saved.train.micro_batch_size == 1:  # As long fine-tuning rows get.
+    if saved.checkpoint.start_from and saved.train.micro_batch_size == 1:  # The default for a fine-tune's long rows.
         prefixes += ("train.micro_batch_size",)
     return _not_given(flatten(saved.model_dump()), prefixes, given)
 
 
 def kept_on_take_over(source: SavedModel, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that takes over another's position goes on with its optimizer's settings, schedules and batch size."""
+    """Returns the optimizer settings, schedules and batch size for a run that takes over the source's position."""
     return _not_given(flatten(source.config.model_dump()), _OF_SCHEDULES, given)
 
 
 def fine_tuning_rates(config: Config, source: SavedModel, given: Collection[str], *, warms_up: bool) -> dict[str, Any]:
-    """The optimizer's settings for a run that starts from trained weights. `train.steps` must be known.
+    """Returns the default rate, weight decay and warm-up of a fine-tune. `train.steps` must be known.
 
     A model that gains an encoder or experts has those still to learn, and keeps the rate of pretraining.
     """
-    old, new = source.config.model, config.model
+    old = source.config.model
+    new = config.model
     settings: dict[str, Any] = {}
     if old.family == new.family and bool(old.moe) == bool(new.moe):
         settings = {"optimizer.lr": LORA_LR if config.lora else FINE_TUNING_LR, "optimizer.weight_decay": 0.0}

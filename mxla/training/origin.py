@@ -1,4 +1,4 @@
-"""Where in its sources a new run begins, if the run that it starts from has read them too."""
+"""Decides where in its data sources a new run begins, if its origin, the run that it starts from, has read them too."""
 
 import logging
 import os
@@ -13,68 +13,83 @@ from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 from mxla.training.resume import data_change
 
-_AFRESH = "data.keep_positions=false begins every source at its start"
+_RESTART_HINT = "data.keep_positions=false begins every source at its start"
 _log = logging.getLogger(__name__)
 
 
-def follow_origin(data: Datasets, config: Config, origin: SavedModel, tokenizer: Tokenizer, first: int) -> None:
-    """Makes the run's first sample, which has the index `first`, follow the origin's last in each shared source."""
+def follow_origin(
+    datasets: Datasets, config: Config, origin: SavedModel, tokenizer: Tokenizer, first_sample: int
+) -> None:
+    """Makes the run continue each source that it shares with `origin` after the last sample that the origin read.
+
+    `first_sample` is the index of the run's own first sample: 0, unless it takes over the origin's position.
+    """
     if not (isinstance(origin, Checkpoint) and origin.record["data"] and config.data.keep_positions):
-        if data.blends:
-            data.blends.follow(first, [], 0, ())
+        if datasets.blends:
+            datasets.blends.follow(first_sample, [], 0, ())
         return
-    old, saved = origin.config, origin.record["data"]
-    same_tokens = saved["tokens"] == fingerprint(data.sources)
-    shares = same_tokens or bool(_places(config) & _places(old))
-    if data.blends is None:
-        if shares and old.data.order == "megatron":
-            _require_megatrons_next_samples(data, config, origin)
+    old = origin.config
+    saved = origin.record["data"]
+    same_tokens = saved["tokens"] == fingerprint(datasets.sources)
+    shares_sources = same_tokens or bool(_absolute_paths(config) & _absolute_paths(old))
+    if datasets.blends is None:  # The run reads in Megatron's order.
+        if shares_sources and old.data.order == "megatron":
+            _require_megatrons_next_samples(datasets, config, origin)
         return
     if "order" in saved:
         positions = list(map(Position.restored, saved["order"]["positions"]))
-    elif shares and old.data.order == "native":
-        positions = _positions_of_format_1(origin, data, tokenizer, same_tokens=same_tokens)
+    elif shares_sources and old.data.order == "native":
+        positions = _positions_of_format_1(origin, datasets, tokenizer, same_tokens=same_tokens)
     else:
         positions = []
-    data.blends.follow(first, positions, saved.get("order", {}).get("generation", 0), old.data.paths)
-    for own, start in zip(data.blends.sets, data.blends.phases[-1].starts, strict=True):
+    datasets.blends.follow(first_sample, positions, saved.get("order", {}).get("generation", 0), old.data.paths)
+    for dataset, start in zip(datasets.blends.sets, datasets.blends.phases[-1].starts, strict=True):
         if start.place or start.earlier:
-            _log.info("data: %s goes on from where %s has got to", own.sources[0].name, origin.path)
+            _log.info("data: %s goes on from where %s has got to", dataset.sources[0].name, origin.path)
 
 
-def _places(config: Config) -> set[str]:
+def _absolute_paths(config: Config) -> set[str]:
     return {os.path.abspath(os.path.expanduser(path)) for path in config.data.paths}
 
 
-def _require_megatrons_next_samples(data: Datasets, config: Config, origin: Checkpoint) -> None:
-    """Megatron's order has no position in a source, but only the index of the blend's next sample."""
+def _require_megatrons_next_samples(datasets: Datasets, config: Config, origin: Checkpoint) -> None:
+    """Refuses a run that would repeat the origin's samples in Megatron's order.
+
+    That order has no position in each source, but only the index of the blend's next sample. Under another seed or
+    sequence length the samples differ anyway.
+    """
     old = origin.config
     if (old.train.seed, old.train.seq_len) != (config.train.seed, config.train.seq_len):
         return
-    same_order = old.data.weights == config.data.weights and not data_change(origin, data.record)
+    same_order = old.data.weights == config.data.weights and not data_change(origin, datasets.record)
     if not same_order or config.checkpoint.take_over == "weights":
         raise InputError(
             f"In Megatron's order this run would repeat samples of {origin.path}. To go on after them, set "
-            f"checkpoint.take_over=position and keep the sources, weights and data.samples. {_AFRESH}."
+            f"checkpoint.take_over=position and keep the sources, weights and data.samples. {_RESTART_HINT}."
         )
 
 
 def _positions_of_format_1(
-    origin: Checkpoint, data: Datasets, tokenizer: Tokenizer, *, same_tokens: bool
+    origin: Checkpoint, datasets: Datasets, tokenizer: Tokenizer, *, same_tokens: bool
 ) -> list[Position]:
-    """mxla 0.1 stored only the count of samples, so the positions follow from that run's sources."""
-    old, samples = origin.config, origin.record["samples"]
+    """Works out the positions of a checkpoint of mxla 0.1, which holds only the count of samples.
+
+    They follow from that run's datasets, which are built again here.
+    """
+    old = origin.config
+    samples = origin.record["samples"]
     splits: Splits | None = None
-    if same_tokens and len(data.sources) == len(old.data.paths):
-        splits = data.sources, []
+    if same_tokens and len(datasets.sources) == len(old.data.paths):
+        splits = datasets.sources, []
     try:
-        then = Datasets(old, restore_tokenizer(origin.tokenizer) if origin.tokenizer else tokenizer, samples, splits)
-        change = data_change(origin, then.record)
+        old_tokenizer = restore_tokenizer(origin.tokenizer) if origin.tokenizer else tokenizer
+        old_datasets = Datasets(old, old_tokenizer, samples, splits)
+        change = data_change(origin, old_datasets.record)
     except InputError as error:
         change = str(error).removesuffix(".")
     if change and len(old.data.paths) > 1:
-        raise InputError(f"It is not known how far {origin.path} has read its sources: {change}. {_AFRESH}.")
+        raise InputError(f"It is not known how far {origin.path} has read its sources: {change}. {_RESTART_HINT}.")
     if change:
         return []
-    assert then.blends
-    return then.blends.positions(samples)
+    assert old_datasets.blends
+    return old_datasets.blends.positions(samples)

@@ -1,4 +1,7 @@
-"""Fills in the settings that a run's checkpoint, starting model, tokenizer and data decide."""
+"""Resolves a run's config: fills in the settings that its checkpoint, starting model, tokenizer and data decide.
+
+Throughout, `given` holds the settings that the user has set, and `splits` is (training sources, validation sources).
+"""
 
 import functools
 import logging
@@ -15,6 +18,7 @@ from mxla.data.sampling.cutting import cut_into_rows, longest_example
 from mxla.data.sampling.datasets import Splits
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.sources import find
+from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.special_tokens import special_token_settings
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
@@ -31,13 +35,19 @@ _log = logging.getLogger(__name__)
 
 
 class Resolved(NamedTuple):
+    """A config with nothing left to fill in, and what had to be opened on the way."""
+
     config: Config  # With `train.steps` as its length.
     tokenizer: Tokenizer | None
     open_data: Callable[[], Splits] | None  # Opens the files once, and as late as the settings allow.
 
 
 def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
-    """`source` is the checkpoint that the run `resumes`, or else the model that it starts from."""
+    """Fills in inherited settings, the vocabulary, a fine-tune's defaults and `train.steps`.
+
+    `source` is the checkpoint that the run `resumes`, or else the model that it starts from, if any.
+    `reads_files` is false if the user gives the batches.
+    """
     given = inheritance.given_in(config)
     fine_tunes = source is not None and not resumes and config.checkpoint.take_over == "weights"
     if isinstance(source, Checkpoint) and resumes:
@@ -45,34 +55,30 @@ def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_f
     elif source:
         config = _with_source_defaults(config, source, given)
 
-    inherits = bool(config.checkpoint.start_from and readable_tokenizer(source))  # Even with `batches`.
+    # The starting model's tokenizer is passed on even if the user gives the batches.
+    inherits_tokenizer = bool(config.checkpoint.start_from and readable_tokenizer(source))
     tokenizer = None
-    if reads_files or config.model.vocab_size is None or inherits:
+    if reads_files or config.model.vocab_size is None or inherits_tokenizer:
         tokenizer = tokenizer_for(config, source, may_extend=not resumes)
         config = config.override(special_token_settings(config, tokenizer))
-    unsettled = config
-    config = resolve_vocabulary(config, tokenizer.size if tokenizer else 1, grow=inherits)
+    without_vocabulary = config
+    config = resolve_vocabulary(config, tokenizer.size if tokenizer else 1, grow=inherits_tokenizer)
 
     if config.train.epochs and not reads_files:
         raise InputError("train.epochs needs data files, since `batches` has no known end: set train.steps.")
     open_data = None
     if tokenizer and reads_files:
-        named = source is not None or "data.tokenizer" in given
-        open_data = functools.cache(functools.partial(_open_data, config, tokenizer, named=named))
+        is_named = source is not None or "data.tokenizer" in given
+        open_data = functools.cache(functools.partial(_open_data, config, tokenizer, is_named=is_named))
     splits = open_data() if open_data and (fine_tunes or config.train.epochs) else None
     if source and fine_tunes and tokenizer and splits:
         if "train.seq_len" not in given:
-            config = resolve_vocabulary(
-                unsettled.override(_fitted_length(config, source, splits)), tokenizer.size, grow=inherits
-            )
-        if not inheritance.has_length(given):
-            examples = all(x.stream.supervised for x in splits[0])
-            config = config.override({"train.epochs": 3 if examples else 1})
-        if "data.pack_tokens" not in given:
-            config = config.override(_lighter_packing(config, source, splits))
-        config = learning_chat_tokens(config, source, tokenizer, [x.stream for x in splits[0]], given)
+            # Resolving the vocabulary also fills in what depends on the length, so it is done again.
+            fitted = without_vocabulary.override(_fitted_length(config, source, splits))
+            config = resolve_vocabulary(fitted, tokenizer.size, grow=inherits_tokenizer)
+        config = _with_fine_tuning_defaults(config, source, tokenizer, splits, given)
 
-    config = _with_steps(config, splits, resume.counters(source if not fine_tunes else None, resumes=resumes))
+    config = _with_steps(config, splits, resume.counters(None if fine_tunes else source, resumes=resumes))
     if source and fine_tunes:
         has_end = reads_files or inheritance.has_length(given)
         config = config.override(inheritance.fine_tuning_rates(config, source, given, warms_up=has_end))
@@ -81,13 +87,31 @@ def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_f
     return Resolved(config, tokenizer, open_data)
 
 
-def _open_data(config: Config, tokenizer: Tokenizer, *, named: bool) -> Splits:
-    """Refuses to train a model with a real vocabulary on bytes, unless that tokenizer was `named`."""
-    if named or 10 * tokenizer.size >= config.model.vocabulary:
+def _training_streams(splits: Splits) -> list[Stream]:
+    training_sources, _ = splits
+    return [data_source.stream for data_source in training_sources]
+
+
+def _with_fine_tuning_defaults(
+    config: Config, source: SavedModel, tokenizer: Tokenizer, splits: Splits, given: Mapping[str, Any]
+) -> Config:
+    """Fills in what a fine-tune's data decides: the number of epochs, the packing, and what LoRA must unfreeze."""
+    streams = _training_streams(splits)
+    if not inheritance.has_length(given):
+        is_supervised = all(stream.supervised for stream in streams)
+        config = config.override({"train.epochs": 3 if is_supervised else 1})
+    if "data.pack_tokens" not in given:
+        config = config.override(_lighter_packing(config, source, streams))
+    return learning_chat_tokens(config, source, tokenizer, streams, given)
+
+
+def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> Splits:
+    """Opens the data files. Refuses to train a model with a real vocabulary on bytes, unless that was asked for."""
+    if is_named or 10 * tokenizer.size >= config.model.vocabulary:
         return open_splits(config, tokenizer)
     if not any(find(path).raw for path in config.data.paths):
         splits = open_splits(config, tokenizer)
-        if not any(part.file.prepared for source in splits[0] for part in source.stream.parts):
+        if not any(part.file.prepared for stream in _training_streams(splits) for part in stream.parts):
             return splits  # Megatron's files, or `mock`, whose ids are the model's own.
     raise InputError(
         f"The model has {config.model.vocabulary:,} tokens, but no tokenizer is named, so it would train on raw bytes. "
@@ -96,6 +120,7 @@ def _open_data(config: Config, tokenizer: Tokenizer, *, named: bool) -> Splits:
 
 
 def _with_source_defaults(config: Config, source: SavedModel, given: Mapping[str, Any]) -> Config:
+    """Takes the starting model's sequence length and, if the run takes over its position, its schedules."""
     settings: dict[str, Any] = {}
     if "train.seq_len" not in given:
         settings["train.seq_len"] = source.config.train.seq_len
@@ -105,7 +130,7 @@ def _with_source_defaults(config: Config, source: SavedModel, given: Mapping[str
 
 
 def length_for(needed: int, config: Config, source: SavedModel) -> int:
-    """A `train.seq_len` of at least `needed` that the layout can split, or else the model's context."""
+    """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's context if less."""
     context = config.model.max_positions or source.published.context
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
     length = min(multiple * max(math.ceil(needed / multiple), 1), context)
@@ -114,11 +139,12 @@ def length_for(needed: int, config: Config, source: SavedModel) -> int:
 
 
 def _shares_sources(config: Config, source: SavedModel) -> bool:
+    """Whether `source` is a run that has read one of this run's data paths."""
     return isinstance(source, Checkpoint) and bool(set(config.data.paths) & set(source.config.data.paths))
 
 
 def _has_read_text(source: SavedModel) -> bool:
-    """Whether it is a run whose `train.seq_len` was chosen for text, and not fitted to examples."""
+    """Whether `source` is a run whose `train.seq_len` was chosen for running text, and not fitted to examples."""
     if not isinstance(source, Checkpoint):
         return False
     order = (source.record["data"] or {}).get("order")
@@ -127,57 +153,65 @@ def _has_read_text(source: SavedModel) -> bool:
     return any(start["window"] for start in order["phases"][0]["starts"])
 
 
-def _text_length(config: Config, lengths: Sequence[int]) -> int:
-    """As long as leaves an epoch of sources of these lengths enough steps, and gives each weighted one a row."""
-    per_row = sum(lengths) // config.train.batch_size
-    length = min(max(per_row // _ENOUGH_STEPS, min(per_row, _USUAL_FOR_TEXT)), _LONGEST_FOR_TEXT)
+def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
+    """Chooses a fine-tune's sequence length for text sources of so many tokens.
+
+    It is the longest that leaves an epoch enough steps, but at least the usual length if the text fills one batch of
+    that. Each source of a weighted blend must fill a row.
+    """
+    length_for_one_step = sum(source_tokens) // config.train.batch_size
+    length = max(length_for_one_step // _ENOUGH_STEPS, min(length_for_one_step, _USUAL_FOR_TEXT))
+    length = min(length, _LONGEST_FOR_TEXT)
     if config.data.weights:
-        length = min(length, min(lengths) - 1)
+        length = min(length, min(source_tokens) - 1)
     return length - length % _LENGTH_STEP
 
 
 def _fitted_length(config: Config, source: SavedModel, splits: Splits) -> dict[str, int]:
-    """The length in which every example fits, up to the model's context.
+    """Returns the settings of a sequence length in which every example fits, up to the model's context.
 
-    A run's length stays if it is enough, for text and for sources that the run has read.
+    The starting run's length stays if it is enough, for text and for sources that this run has read.
     """
-    needed = max(longest_example(x.stream, config) for split in splits for x in split)
-    texts = [len(x.stream) for x in splits[0] if not x.stream.supervised]
+    needed = max(longest_example(data_source.stream, config) for split in splits for data_source in split)
+    text_sizes = [len(stream) for stream in _training_streams(splits) if not stream.supervised]
     is_decoder = config.model.family in ("decoder", "vision")
-    stays = _shares_sources(config, source) or (texts and (_has_read_text(source) or not is_decoder))
-    if stays and needed <= config.train.seq_len:
+    keeps_length = _shares_sources(config, source) or (text_sizes and (_has_read_text(source) or not is_decoder))
+    if keeps_length and needed <= config.train.seq_len:
         return {}
-    if texts and not stays:
-        needed = max(needed, _text_length(config, texts))
+    if text_sizes and not keeps_length:
+        needed = max(needed, _text_length(config, text_sizes))
     settings = {"train.seq_len": length_for(needed, config, source)}
     if settings["train.seq_len"] >= _ONE_ROW_AT_A_TIME and config.train.micro_batch_size is None:
         settings["train.micro_batch_size"] = 1
     return settings
 
 
-def _lighter_packing(config: Config, source: SavedModel, splits: Splits) -> dict[str, int | None]:
-    """Few examples in full rows would make a run of a step or two, so their rows are filled less."""
+def _lighter_packing(config: Config, source: SavedModel, streams: Sequence[Stream]) -> dict[str, int | None]:
+    """Returns a `data.pack_tokens` that fills rows less, if full rows would use up the examples in too few steps."""
     if not config.data.packing or config.model.family != "decoder":
         return {}
-    if _shares_sources(config, source):  # The same rows keep their position.
+    if _shares_sources(config, source):  # Only with the same rows does the position in the source still hold.
         return {"data.pack_tokens": source.config.data.pack_tokens}
-    if not config.train.epochs or not all(x.stream.supervised for x in splits[0]):
+    if not config.train.epochs or not all(stream.supervised for stream in streams):
         return {}
-    tokens = config.train.epochs * sum(len(x.stream) for x in splits[0])
-    fill = math.ceil(tokens / (_ENOUGH_STEPS * config.train.batch_size))
-    return {"data.pack_tokens": fill} if fill < config.train.seq_len else {}
+    tokens = config.train.epochs * sum(len(stream) for stream in streams)
+    tokens_per_row = math.ceil(tokens / (_ENOUGH_STEPS * config.train.batch_size))
+    return {"data.pack_tokens": tokens_per_row} if tokens_per_row < config.train.seq_len else {}
 
 
 def _with_steps(config: Config, splits: Splits | None, counters: resume.Counters) -> Config:
     """Replaces `train.epochs` or `train.tokens` by the fewest steps that consume so much."""
     train = config.train
     if train.tokens:
+        # The floor of the negated remainder rounds the samples that are left up, in exact integers.
         samples = counters.samples - (counters.tokens - train.tokens) // train.seq_len
     elif train.epochs and splits:
-        partial = len(splits[0]) > 1 and config.data.order == "native"
-        rows = sum(cut_into_rows(x.stream, config, partial=partial).size for x in splits[0])
+        streams = _training_streams(splits)
+        is_blend = len(streams) > 1
+        partial = is_blend and config.data.order == "native"
+        rows = sum(cut_into_rows(stream, config, partial=partial).size for stream in streams)
         samples = counters.first_sample + math.ceil(train.epochs * rows)
-        if config.data.order == "megatron" and len(splits[0]) > 1 and not config.data.weights:
+        if config.data.order == "megatron" and is_blend and not config.data.weights:
             samples -= samples % train.batch_size  # That blend ends with its first epoch.
     else:
         return config

@@ -33,7 +33,6 @@ from mxla.training.fine_tuning import check_start, export_metadata
 from mxla.training.kernels import untried_kernels
 from mxla.training.memory_check import check_state_fits
 from mxla.training.origin import follow_origin
-from mxla.training.recovery import recover, require_checkpoint_if_expected
 from mxla.training.resolving import resolve
 from mxla.training.resume import Counters
 from mxla.training.state import TrainState
@@ -93,7 +92,7 @@ def set_up(
     job = job.with_run_folder(folder)
     events = EventLog(folder if group.rank == 0 else None)
     store = Store(folder, config.checkpoint, group) if folder else None
-    require_checkpoint_if_expected(store, config)
+    resume.require_checkpoint_if_expected(store, config)
     resumed = None
     if store:
         resumed = store.latest_record()
@@ -134,7 +133,7 @@ def set_up(
         if store and resumed and read_only:
             start = restore(next(store.checkpoints()))
         elif store and resumed:
-            start = recover(store, config, group, events, restore)
+            start = resume.recover(store, config, group, events, restore)
         else:
             start = start_new_run(origin, train_step, datasets, tokenizer)
             jax.block_until_ready(start.state)

@@ -9,7 +9,7 @@ from mxla.cluster import environment
 from mxla.cluster.distributed import in_network_order
 from mxla.cluster.environment import DistributedEnv, find_distributed_env, first_host, visible_gpus
 from mxla.cluster.process_group import ProcessGroup
-from mxla.cluster.rendezvous import RankInfo, seat
+from mxla.cluster.rendezvous import RankInfo, assign_devices
 
 SRUN = {"SLURM_PROCID": "9", "SLURM_NTASKS": "32", "SLURM_STEP_NUM_TASKS": "16", "SLURM_JOB_ID": "7"}
 SRUN |= {"SLURM_STEP_ID": "1", "SLURM_STEP_NODELIST": "gpu[08-09]"}
@@ -133,7 +133,7 @@ def job(*seen, allotted=0, versions=()):
     ids=["one a node", "one a GPU", "bound by the scheduler", "bound in halves"],
 )
 def test_each_process_opens_only_its_own_gpus(seen, opened):
-    found = [own.gpus for own in seat(job(*seen, allotted=8))]
+    found = [own.gpus for own in assign_devices(job(*seen, allotted=8))]
     assert found[::2] == found[1::2] == opened
 
 
@@ -149,7 +149,7 @@ def test_each_process_opens_only_its_own_gpus(seen, opened):
 )
 def test_unused_gpus_and_other_versions_are_refused(attendees, message):
     with pytest.raises(InputError, match=message):
-        seat(attendees)
+        assign_devices(attendees)
 
 
 def test_devices_are_ordered_by_site_and_host_whatever_the_ranks():

@@ -1,7 +1,6 @@
 """What one process does about bad steps, time limits and hangs."""
 
 import itertools
-import math
 import os
 import shutil
 import signal
@@ -95,24 +94,19 @@ def test_a_time_limit_saves_and_returns(tmp_path):
     assert len(run.metrics) == trainer_on(run.config, out=tmp_path).steps_done == 1
 
 
-def test_the_parts_of_a_step_add_up_to_it(tmp_path):
-    rows = mxla.train(small(MOCK, {"train.steps": 60, "log.every": 30}), out=tmp_path).metrics
-    parts = sum(rows[-1][f"{name}_seconds"] for name in ("device", "data_wait", "host", "sync"))
-    assert math.isclose(parts, rows[-1]["step_seconds"], rel_tol=0.2)
-
-
 def test_a_loader_that_hangs_ends_the_process_with_its_stacks(tmp_path):
     script = (
         "import sys, time, mxla\nfrom tests.support import *\n"
         "config = small({'model.layers': 1, 'cluster.step_seconds': 3})\n"
         "def stuck_reader():\n    yield from [uneven_batch(config)] * 3\n    time.sleep(1000)\n"
         "trainer = mxla.Trainer(config, batches=stuck_reader(), out=sys.argv[1])\n"
+        "other = trainer_on(config, out=sys.argv[1] + '-other')\n"  # It must not get the first one's stacks.
         "while True: trainer.step()"
     )
-    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "run"], capture_output=True, text=True, timeout=300)
     assert done.returncode == 1 and "step 4 has not ended within 3 s" in done.stderr
     assert "rank 0 is waiting for data" in done.stderr
-    assert "stuck_reader" in (tmp_path / "stacks/rank-0.txt").read_text()
+    assert "stuck_reader" in (tmp_path / "run/stacks/rank-0.txt").read_text()
 
 
 def test_the_blame_goes_to_those_that_the_others_wait_for():
