@@ -166,7 +166,7 @@ def test_a_killed_run_of_the_first_release_starts_again_only_if_no_save_was_due(
 
 def test_a_run_that_failed_before_its_first_save_starts_again_and_loses_no_row(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(mxla.Trainer, "_save", lambda *_, **__: 1 / 0)
+        patch.setattr(mxla.Trainer, "start_save", lambda *_, **__: 1 / 0)
         mxla.train(small(MOCK), out=tmp_path)
     rows = (tmp_path / "metrics.jsonl").read_text()
     assert len(mxla.train(out=tmp_path).metrics) == 3
