@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from benchmarks.measure import Row
 from benchmarks.planner import estimate_row
 from mxla import Config
+from mxla.config.blocks.layers import trained_blocks
+from mxla.config.blocks.mlp import MoeSpec
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.flops import matmul_flops
 from mxla.planning.aot_compile import compile_for, hlo_stats
@@ -34,7 +36,8 @@ def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], 
     executed = found.matmul_flops
     if model.moe:
         # Each choice travels there and back, forward and backward. Each expert may leave a tile all but empty.
-        rows, layers = tokens * model.moe.top_k, model.trained_blocks.count("E")
+        rows = tokens * model.moe.top_k
+        layers = sum(isinstance(spec, MoeSpec) for spec in trained_blocks(model))
         least += microbatches * layers * 4 * rows * model.width * 2
         executed += found.expert_flops * (rows + model.moe.experts // layout.expert * (TILE - 1))
     moved = sum(collective.bytes for collective in found.collectives)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from benchmarks.measure import Row
 from benchmarks.planner import estimate_row
 from mxla import Config
+from mxla.config.blocks.layers import trained_blocks
+from mxla.config.blocks.mlp import MoeSpec
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.flops import matmul_flops
 from mxla.planning.aot_compile import compile_for, hlo_stats
@@ -27,17 +29,17 @@ CASES = {
 def least_bytes(program: TrainStep, microbatches: int) -> float:
     """What the mean device must move in a bfloat16 step, without `fsdp` and with nothing computed again."""
     model, layout = program.config.model, program.layout
-    tokens, blocks = program.micro * program.config.train.seq_len // layout.context, model.trained_blocks
+    tokens, blocks = program.micro * program.config.train.seq_len // layout.context, trained_blocks(model)
     stream, each = 2 * tokens * model.width, 0.0
     if layout.tensor > 1:
         # A block gathers and scatters the stream each way, and gathers its input again for a weight's gradient.
         each += (5 * len(blocks) + 4) * stream
     # Keys and values go round the ring twice, and their gradients once.
-    keys = 2 * tokens * model.groups // layout.tensor * (model.key_size + model.value_size)
-    each += blocks.count("*") * 3 * (layout.context - 1) * keys
+    keys = 2 * tokens * sum(spec.context_channels() for spec in blocks) // layout.tensor
+    each += 3 * (layout.context - 1) * keys
     each += 2 * (layout.pipeline * program.config.parallel.pipeline_chunks - 1) * stream / layout.tensor
     if model.moe:  # Each choice travels there and back, forward and backward.
-        each += blocks.count("E") * 4 * model.moe.top_k * stream / layout.tensor
+        each += sum(isinstance(spec, MoeSpec) for spec in blocks) * 4 * model.moe.top_k * stream / layout.tensor
     there_and_back = 2 + jnp.dtype(program.wire).itemsize  # A weight, and its gradient in `precision.reduce`.
     once = sum(
         there_and_back * slot.parameters / (layout.expert if slot.expert else layout.tensor)

@@ -1,14 +1,16 @@
 """Mamba-2 blocks, and the pattern that mixes them with others."""
 
 import re
+from collections.abc import Iterable
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from mxla.config.section import Count, Positive, Section
 
+# The letter of each kind of block in `model.pattern`. Outside `config/`, a kind goes by its name or its spec.
 BLOCKS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
-OWN = "U"  # The letter of every block that a user has registered.
+_CUSTOM_LETTER = "U"  # Stands for every block that a user has registered.
 # These decide only how a block starts, or how its result is reached.
 NON_ARCHITECTURAL = ("chunk", "min_step", "max_step")
 
@@ -58,6 +60,17 @@ class MambaConfig(Section):
         if self.min_step > self.max_step:
             raise ValueError(f"min_step={self.min_step} exceeds max_step={self.max_step}: change one")
         return self
+
+
+def letters_of(names: Iterable[str]) -> str:
+    """Returns the pattern that has these blocks, one letter for each."""
+    letters = {name: letter for letter, name in BLOCKS.items()}
+    return "".join(letters.get(name, _CUSTOM_LETTER) for name in names)
+
+
+def names_in(letters: str) -> list[str]:
+    """Returns the name of each letter's block. An unknown letter is returned as it is."""
+    return [BLOCKS.get(letter, letter) for letter in letters]
 
 
 def is_block_name(word: str) -> bool:

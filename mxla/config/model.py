@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mxla.config.attention import LatentConfig, RotaryConfig
 from mxla.config.families import NAMES, OF_SAMPLES, BertConfig, EncoderConfig, Family, RetroConfig, VisionConfig
-from mxla.config.hybrid import BLOCKS, NON_ARCHITECTURAL, OWN, MambaConfig, from_ratios, repeated
+from mxla.config.hybrid import BLOCKS, NON_ARCHITECTURAL, MambaConfig, from_ratios, letters_of, names_in, repeated
 from mxla.config.moe import OF_TRAINING, MoeConfig
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section
 
@@ -127,7 +127,7 @@ class ModelConfig(Section):
 
     @property
     def of_encoder(self) -> "ModelConfig":
-        """The layers of T5's encoder, of RETRO's or of the ViT, as a model of their own."""
+        """T5's encoder, RETRO's or the ViT as a model of its own, which is how other formats describe it."""
         if vision := self.vision:
             own = vision.model_dump(include={"layers", "width", "heads", "mlp_width", "activation", "norm_epsilon"})
             return ModelConfig(**own, norm="layer", bias=True, positions="none", init_std=self.init_std)
@@ -151,8 +151,8 @@ class ModelConfig(Section):
         return (self.latent and self.latent.value_size) or self.nope_dim
 
     @property
-    def rotary_size(self) -> int:
-        """The channels of which `rotary.fraction` turn."""
+    def rope_dim(self) -> int:
+        """The channels of a head of which RoPE rotates `rotary.fraction`."""
         return self.latent.rotary_size if self.latent else self.nope_dim
 
     @property
@@ -164,44 +164,48 @@ class ModelConfig(Section):
         return (self.pattern, self.attention_ratio, self.mlp_ratio) != (None, None, None)
 
     @property
-    def layer_blocks(self) -> tuple[str, ...]:
-        """The letters of each layer's blocks."""
-        if self.pattern:
-            letters = {name: letter for letter, name in BLOCKS.items()}
-            return tuple(letters.get(name, OWN) for name in repeated(self.pattern, self.layers))
-        if self.hybrid:
-            return tuple(from_ratios(self.layers, self.attention_ratio or 0, self.mlp_ratio or 0))
-        return tuple("*E" if self.moe and self.moe.has_experts(layer) else "*-" for layer in range(self.layers))
-
-    @property
     def block_names(self) -> list[list[str]]:
-        """The same by name."""
+        """The names of each layer's blocks, without cross-attention. A hybrid's layer has a single block."""
         if self.pattern:
             return [[name] for name in repeated(self.pattern, self.layers)]
-        return [[BLOCKS[letter] for letter in letters] for letters in self.layer_blocks]
+        if self.hybrid:
+            letters = from_ratios(self.layers, self.attention_ratio or 0, self.mlp_ratio or 0)
+            return [[name] for name in names_in(letters)]
+        return [["attention", "moe" if self.moe and self.moe.has_experts(n) else "mlp"] for n in range(self.layers)]
+
+    def has_block(self, name: str) -> bool:
+        """Returns whether any layer has a block of this name, such as `attention`."""
+        return any(name in names for names in self.block_names)
+
+    @staticmethod
+    def is_custom_block(name: str) -> bool:
+        """Returns whether a name in the pattern must come from `mxla.register_block`."""
+        return name not in BLOCKS.values()
 
     @property
     def has_own_blocks(self) -> bool:
-        return OWN in self.blocks
+        """Whether the pattern names a block that a user has registered."""
+        return any(self.is_custom_block(name) for names in self.block_names for name in names)
 
     @property
     def blocks(self) -> str:
-        return "".join(self.layer_blocks)
-
-    @property
-    def trained_blocks(self) -> str:
-        """With those of multi-token prediction."""
-        return self.blocks + self.layer_blocks[-1] * self.mtp_layers
+        """The pattern letters of all blocks, as Megatron and Nemotron-H write a hybrid down."""
+        return letters_of(name for names in self.block_names for name in names)
 
     @property
     def routed_layers(self) -> tuple[bool, ...]:
-        return tuple("E" in blocks for blocks in self.layer_blocks)
+        """For each layer, whether it has experts."""
+        return tuple("moe" in names for names in self.block_names)
 
     @property
     def idle(self) -> tuple[str, ...]:
-        """The settings of blocks that a hybrid does not have."""
-        blocks = set(self.blocks)
-        return OF_ATTENTION * ("*" not in blocks) + OF_MLP * blocks.isdisjoint("-E")
+        """The settings that have no effect, because a hybrid lacks their blocks."""
+        unused: tuple[str, ...] = ()
+        if not self.has_block("attention"):
+            unused += OF_ATTENTION
+        if not self.has_block("mlp") and not self.has_block("moe"):
+            unused += OF_MLP
+        return unused
 
     @property
     def biased_mamba(self) -> bool:
@@ -308,7 +312,7 @@ class ModelConfig(Section):
             raise ValueError(f"width={self.width} does not divide by heads={self.heads}: change one, or set head_size")
         if "*" in self.blocks and self.heads % self.groups:
             raise ValueError(f"heads={self.heads} does not divide by kv_heads={self.groups}: change one")
-        turning = int(self.rotary_size * self.rotary.fraction)
+        turning = int(self.rope_dim * self.rotary.fraction)
         if self.positions == "rotary" and "*" in self.blocks and (turning % 2 or not turning):
             raise ValueError(
                 f"rotary positions turn pairs of channels, not {turning}: change head_size or rotary.fraction"

@@ -144,7 +144,7 @@ def _run(
             gate_BS1 = jnp.where(choices_BSK == number, gates_BSK, 0).sum(axis=2, keepdims=True)
             return y_BSD + gate_BS1 * (hidden_BSF @ down_FD), (first_D, second_F)
 
-        each = jnp.arange(inner.experts), inner.up[...], inner.down[...]
+        each = jnp.arange(inner.num_experts), inner.up[...], inner.down[...]
         y_BSD, found = lax.scan(add, jnp.zeros_like(x_BSD), each)
         seen[f"{path}.up"], seen[f"{path}.down"] = found
         return y_BSD

@@ -1,10 +1,11 @@
-"""Self-attention with grouped queries."""
+"""Self-attention: what all its kinds have in common, and multi-head or grouped-query attention (GQA)."""
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from mxla.config.blocks.attention import AttentionSpec, MlaSpec, MultiHeadSpec, SelfAttentionSpec, attention_spec
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.paged import backends as paged
@@ -14,7 +15,7 @@ from mxla.kernels.target import Kernels
 from mxla.layers.dropout import attention_dropout
 from mxla.layers.linear import ColumnLinear, RowLinear
 from mxla.layers.norms import Norm
-from mxla.layers.relative_bias import distances_of
+from mxla.layers.relative_bias import relative_bias_name
 from mxla.layers.residual import Residual
 from mxla.layers.rotary import Rotation, rotate, rotation
 from mxla.runtime.blocks import Arrays, CacheSpec, Context
@@ -22,102 +23,142 @@ from mxla.sharding.context import cp_shard
 from mxla.sharding.context_attention import attend
 from mxla.sharding.layout import Layout
 
+_PADDING_DOCUMENT = -(2**31)  # Without a causal mask, padding is hidden by making it a document of its own.
 
-def cached_heads(config: ModelConfig, layout: Layout, dtype: DTypeLike) -> paged.PagedShape:
-    """What one device attends to in decoding. Every device holds all the latents."""
-    heads, name, latent = config.heads // layout.tensor, jnp.dtype(dtype).name, config.latent
-    if latent:
-        return paged.PagedShape(heads, 1, latent.kv_rank + latent.rotary_size, latent.kv_rank, name, latent=True)
-    return paged.PagedShape(heads, config.groups // layout.tensor, config.key_size, config.value_size, name)
+
+def paged_shape(spec: SelfAttentionSpec, layout: Layout, dtype: DTypeLike) -> paged.PagedShape:
+    """Returns the heads that one device attends with in decoding. With MLA, every device caches the whole latents."""
+    heads = spec.num_heads // layout.tensor
+    dtype_name = jnp.dtype(dtype).name
+    if isinstance(spec, MlaSpec):
+        return paged.PagedShape(heads, 1, spec.kv_rank + spec.rope_dim, spec.kv_rank, dtype_name, latent=True)
+    return paged.PagedShape(heads, spec.num_kv_heads // layout.tensor, spec.key_dim, spec.value_dim, dtype_name)
+
+
+def cached_heads(model: ModelConfig, layout: Layout, dtype: DTypeLike) -> paged.PagedShape:
+    """Returns the shape for which a model's paged attention kernel is chosen."""
+    return paged_shape(attention_spec(model), layout, dtype)
+
+
+def output_projection(spec: MultiHeadSpec, rngs: nnx.Rngs) -> RowLinear:
+    """Builds the projection from the heads' outputs back to the residual stream."""
+    return RowLinear(spec.num_heads * spec.value_dim, spec.width, bias=spec.out_bias, std=spec.output_std, rngs=rngs)
+
+
+def _propagate_nan(x_BSHN: Array, new_BSGN: Array | None) -> Array:
+    """Sets a head to NaN where its new key or value is not finite.
+
+    The KV cache does not store such values, so the request would otherwise not fail.
+    """
+    if new_BSGN is None:
+        return x_BSHN
+    finite_BSHN = jnp.isfinite(new_BSGN).repeat(x_BSHN.shape[2] // new_BSGN.shape[2], axis=2)
+    return jnp.where(finite_BSHN, x_BSHN, jnp.nan)
 
 
 class SelfAttention(Residual):
-    """All but the making of queries, keys and values."""
+    """The mask, the attention kernel and the KV cache. A subclass makes the queries, keys and values, and `out`."""
 
+    spec: SelfAttentionSpec
     out: RowLinear
 
-    def __init__(self, config: ModelConfig, *, causal: bool = True) -> None:
-        super().__init__(config)
-        self.scale, self.causal = config.attention_scale or config.key_size**-0.5, causal
-        self.shares = (distances_of(causal),) * (config.positions == "relative")
+    def __init__(self, spec: SelfAttentionSpec) -> None:
+        super().__init__(spec)
+        self.scale = spec.scale or spec.key_dim**-0.5
+        self.shares = (relative_bias_name(spec.causal),) if spec.relative_bias else ()
 
-    def output_projection(self, rngs: nnx.Rngs) -> RowLinear:
-        config = self.config
-        return RowLinear(
-            config.heads * config.value_size, config.width, bias=config.bias, std=self.output_std, rngs=rngs
-        )
-
-    def heads(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
+    def project_qkv(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
+        """Returns the queries, keys and values of this device's heads, after RoPE."""
         raise NotImplementedError
 
     def prepare(self, inputs: Arrays, layout: Layout) -> tuple[Mask, Rotation | None]:
-        config = self.config
+        """Returns the attention mask and RoPE's tables, which all layers with this spec share."""
+        spec = self.spec
         batch, length = inputs["tokens"].shape
         documents_BS = inputs.get("documents")
-        if not self.causal and "padding" in inputs:  # It is a document of its own.
-            documents_BS = jnp.where(inputs["padding"], -(2**31), 0 if documents_BS is None else documents_BS)
-        mask = make_mask(batch, length, causal=self.causal, window=config.window, documents_BS=documents_BS)
+        if not spec.causal and "padding" in inputs:
+            documents_BS = jnp.where(inputs["padding"], _PADDING_DOCUMENT, 0 if documents_BS is None else documents_BS)
+        mask = make_mask(batch, length, causal=spec.causal, window=spec.window, documents_BS=documents_BS)
         positions_BS = cp_shard(inputs["positions"], layout)
-        return mask, rotation(positions_BS, config.rotary_size, config.rotary) if config.positions == "rotary" else None
+        if spec.rotary is None:
+            return mask, None
+        return mask, rotation(positions_BS, spec.rope_dim, spec.rotary)
+
+    def apply_rope(self, x_BSHK: Array, context: Context) -> Array:
+        """Rotates queries or keys by their positions, if the model has RoPE."""
+        if self.spec.rotary is None:
+            return x_BSHK
+        _, tables = context.side
+        return rotate(x_BSHK, tables, interleaved=self.spec.rotary.interleaved)
+
+    def project_out(self, out_BSHV: Array, layout: Layout) -> Array:
+        """Joins the heads' outputs and projects them back to the residual stream."""
+        return self.out(out_BSHV.reshape(*out_BSHV.shape[:2], -1), layout)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
-        q_BSHK, k_BSGK, v_BSGK = self.heads(x_BSD, context)
-        dropout = attention_dropout(q_BSHK.shape[2], self.config.attention_dropout, context)
-        bias_HN = context.shared[self.shares[0]](q_BSHK.shape[1]) if self.shares else None
-        how = self.scale, context.layout, context.kernels, bias_HN
-        out_BSHK = attend(q_BSHK, k_BSGK, v_BSGK, context.side[0], dropout, *how)
-        return self.out(out_BSHK.reshape(*out_BSHK.shape[:2], -1), context.layout)
+        mask, _ = context.side
+        q_BSHK, k_BSGK, v_BSGV = self.project_qkv(x_BSD, context)
+        dropout = attention_dropout(q_BSHK.shape[2], self.spec.attention_dropout, context)
+        bias_HN = context.shared[self.shares[0]](q_BSHK.shape[1]) if self.spec.relative_bias else None
+        out_BSHV = attend(q_BSHK, k_BSGK, v_BSGV, mask, dropout, self.scale, context.layout, context.kernels, bias_HN)
+        return self.project_out(out_BSHV, context.layout)
 
-    def empty_cache(self, room: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
-        pages = cached_heads(self.config, layout, dtype).empty(room.pages, room.page, kernels.attention)
-        return {name: x for name, x in pages._asdict().items() if x is not None}
+    def empty_cache(self, cache_spec: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
+        pages = paged_shape(self.spec, layout, dtype).empty(cache_spec.pages, cache_spec.page, kernels.attention)
+        return {name: array for name, array in pages._asdict().items() if array is not None}
 
-    def recall(self, q_BSHK: Array, new: Pages, context: Context) -> tuple[Array, Arrays]:
-        """Adds these tokens' keys and values [B, S, G, size] to the cache, and attends to it."""
-        inputs, kernels, window = context.inputs, context.kernels, self.config.window
+    def attend_with_kv_cache(self, q_BSHK: Array, new: Pages, context: Context) -> tuple[Array, Arrays]:
+        """Writes the `new` keys and values [B, S, G, size] to the KV cache, and attends to it.
+
+        Returns the heads' outputs and the updated cache.
+        """
+        inputs, kernels = context.inputs, context.kernels
+        window = self.spec.window
         stop_BS = jnp.where(inputs["padding"], 0, inputs["positions"] + 1)
-        reach = KVRange(
-            inputs["table"], jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS), stop_BS
+        start_BS = jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS)
+        kv_range = KVRange(inputs["table"], start_BS, stop_BS)
+        cache = {name: written(old, getattr(new, name), kv_range) for name, old in context.cache.items()}
+        new_keys_BSGK, new_values_BSGV = new
+        out_BSHV = paged.attention(
+            _propagate_nan(q_BSHK, new_keys_BSGK),
+            Pages(**cache),
+            kv_range,
+            self.scale,
+            paged_shape(self.spec, context.layout, q_BSHK.dtype).value_size,
+            backend=kernels.attention,
+            target=kernels.target,
         )
-        cache = {name: written(old, getattr(new, name), reach) for name, old in context.cache.items()}
-
-        def spoilt(x_BSHN: Array, by_BSGN: Array | None) -> Array:
-            """The cache does not keep an overflow, so the token itself must show it."""
-            if by_BSGN is None:
-                return x_BSHN
-            return jnp.where(jnp.isfinite(by_BSGN).repeat(x_BSHN.shape[2] // by_BSGN.shape[2], axis=2), x_BSHN, jnp.nan)
-
-        size = cached_heads(self.config, context.layout, q_BSHK.dtype).value_size
-        operands = spoilt(q_BSHK, new[0]), Pages(**cache), reach, self.scale, size
-        return spoilt(paged.attention(*operands, backend=kernels.attention, target=kernels.target), new[1]), cache
+        return _propagate_nan(out_BSHV, new_values_BSGV), cache
 
 
 class Attention(SelfAttention):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, causal: bool = True) -> None:
-        super().__init__(config, causal=causal)
-        # Each group holds its query heads, then its key, then its value, so any split keeps them together.
-        features = (config.groups, config.heads // config.groups + 2, config.key_size)
-        self.qkv = ColumnLinear(
-            config.width, features, split=0, bias=config.bias or config.qkv_bias, std=config.init_std, rngs=rngs
-        )
-        self.qkv.weight.set_metadata(fused=(2, range(features[1] - 2, features[1])))
-        self.q_norm = Norm(config.key_size, config) if config.qk_norm else None
-        self.k_norm = Norm(config.key_size, config) if config.qk_norm else None
-        self.out = self.output_projection(rngs)
+    """Multi-head or grouped-query attention with a fused QKV projection, which tensor parallelism splits by KV head."""
 
-    def heads(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
-        config, (_, tables) = self.config, context.side
+    spec: AttentionSpec
+
+    def __init__(self, spec: AttentionSpec, rngs: nnx.Rngs) -> None:
+        super().__init__(spec)
+        self.qkv = ColumnLinear(
+            spec.width, spec.qkv_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs
+        )
+        queries = spec.queries_per_kv_head
+        self.qkv.weight.set_metadata(fused=(2, range(queries, queries + 2)))  # Where the key and the value begin.
+        self.q_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
+        self.k_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
+        self.out = output_projection(spec, rngs)
+
+    def project_qkv(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
+        queries = self.spec.queries_per_kv_head
         qkv_BSGQK = save_matmul_output(self.qkv(x_BSD, context.layout))
-        batch, length, _, _, size = qkv_BSGQK.shape
-        parts = jnp.split(qkv_BSGQK, [config.heads // config.groups, config.heads // config.groups + 1], axis=3)
-        q_BSHK, k_BSGK, v_BSGK = (x.reshape(batch, length, -1, size) for x in parts)
+        batch, length, _, _, head_dim = qkv_BSGQK.shape
+        parts = jnp.split(qkv_BSGQK, [queries, queries + 1], axis=3)
+        q_BSHK, k_BSGK, v_BSGV = (part.reshape(batch, length, -1, head_dim) for part in parts)
         if self.q_norm is not None and self.k_norm is not None:
-            q_BSHK, k_BSGK = self.q_norm(q_BSHK), self.k_norm(k_BSGK)
-        if tables is not None:
-            q_BSHK, k_BSGK = (rotate(x, tables, interleaved=config.rotary.interleaved) for x in (q_BSHK, k_BSGK))
-        return q_BSHK, k_BSGK, v_BSGK
+            q_BSHK = self.q_norm(q_BSHK)
+            k_BSGK = self.k_norm(k_BSGK)
+        return self.apply_rope(q_BSHK, context), self.apply_rope(k_BSGK, context), v_BSGV
 
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
-        q_BSHK, k_BSGK, v_BSGV = self.heads(x_BSD, context)
-        out_BSHV, cache = self.recall(q_BSHK, Pages(k_BSGK, v_BSGV), context)
-        return self.out(out_BSHV.reshape(*out_BSHV.shape[:2], -1), context.layout), cache
+        q_BSHK, k_BSGK, v_BSGV = self.project_qkv(x_BSD, context)
+        out_BSHV, cache = self.attend_with_kv_cache(q_BSHK, Pages(k_BSGK, v_BSGV), context)
+        return self.project_out(out_BSHV, context.layout), cache

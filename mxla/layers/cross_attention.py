@@ -1,19 +1,19 @@
-"""Attention from the residual stream to the encoder's, which the carry holds as `encoded`."""
+"""Cross-attention from the carry's `hidden` stream to its `encoded` stream, as in T5 and RETRO."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxla.config.model import ModelConfig
+from mxla.config.blocks.attention import CrossAttentionSpec
 from mxla.kernels.attention.backends import attention
 from mxla.kernels.attention.mask import Mask
 from mxla.kernels.remat import save_matmul_output
+from mxla.layers.attention import output_projection
 from mxla.layers.dropout import attention_dropout
-from mxla.layers.linear import ColumnLinear, RowLinear
+from mxla.layers.linear import ColumnLinear
 from mxla.layers.norms import Norm
 from mxla.layers.residual import Residual
 from mxla.runtime.blocks import Arrays, Context, Output
@@ -21,60 +21,58 @@ from mxla.sharding.layout import Layout
 
 
 class Pairing(NamedTuple):
-    """Both streams are cut into as many groups as the mask has rows."""
+    """Says which queries see which keys. Both streams are cut into as many groups as the mask has rows."""
 
     mask: Mask
-    rows: Array | None  # The groups' numbers in the global batch, for dropout.
+    rows: Array | None  # Each group's number in the global batch, which seeds its dropout.
 
 
 class CrossAttention(Residual):
-    """The first group of queries begins after `shift` tokens. With `other_norm`, it normalises the other stream."""
+    """Attends from each group of queries to its group of the other stream. A subclass defines `prepare`."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        pairing: Callable[[Arrays], Pairing],
-        rngs: nnx.Rngs,
-        *,
-        shift: int = 0,
-        other_norm: bool = False,
-    ) -> None:
-        super().__init__(config)
-        self.pairing, self.shift = pairing, shift
+    spec: CrossAttentionSpec
 
-        def column(count: int) -> ColumnLinear:
-            features, bias = (config.groups, count, config.key_size), config.bias or config.qkv_bias
-            return ColumnLinear(config.width, features, split=0, bias=bias, std=config.init_std, rngs=rngs)
-
-        self.q, self.kv = column(config.heads // config.groups), column(2)
-        self.kv.weight.set_metadata(fused=(2, range(1, 2)))
-        self.q_norm, self.k_norm = (Norm(config.key_size, config) if config.qk_norm else None for _ in "qk")
-        self.other_norm = Norm(config.width, config) if other_norm else None
-        features = config.heads * config.key_size
-        self.out = RowLinear(features, config.width, bias=config.bias, std=self.output_std, rngs=rngs)
+    def __init__(self, spec: CrossAttentionSpec, rngs: nnx.Rngs) -> None:
+        super().__init__(spec)
+        self.q = ColumnLinear(spec.width, spec.q_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs)
+        self.kv = ColumnLinear(spec.width, spec.kv_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs)
+        self.kv.weight.set_metadata(fused=(2, range(1, 2)))  # Where the value begins.
+        self.q_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
+        self.k_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
+        self.other_norm = Norm(spec.width, spec.norm) if spec.other_norm else None
+        self.out = output_projection(spec, rngs)
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
-        return self.pairing(inputs)
+        """Returns the groups of both streams and their mask, which depend on the model's inputs."""
+        raise NotImplementedError
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        config, layout, kernels, (mask, rows) = self.config, context.layout, context.kernels, context.side
+        spec = self.spec
+        layout, kernels = context.layout, context.kernels
+        mask, rows = context.side
         other_BSD = carry["encoded"] if self.other_norm is None else self.other_norm(carry["encoded"])
+
+        # From here on, B counts groups, and S the tokens of a group.
         q_BSGQK = save_matmul_output(self.q(self.norm(carry["hidden"]), layout))
         batch, length = q_BSGQK.shape[:2]
-        q_BSHK = jnp.roll(q_BSGQK, -self.shift, axis=1).reshape(*mask.keys.start.shape, -1, config.key_size)
-        kv_BSGNK = save_matmul_output(self.kv(other_BSD, layout)).reshape(
-            *mask.queries.start.shape, -1, 2, config.key_size
-        )
-        k_BSGK, v_BSGK = jnp.unstack(kv_BSGNK, axis=3)
+        q_BSHK = jnp.roll(q_BSGQK, -spec.shift, axis=1).reshape(*mask.keys.start.shape, -1, spec.key_dim)
+        kv_BSG2K = save_matmul_output(self.kv(other_BSD, layout))
+        kv_BSG2K = kv_BSG2K.reshape(*mask.queries.start.shape, -1, 2, spec.key_dim)
+        k_BSGK, v_BSGV = jnp.unstack(kv_BSG2K, axis=3)
         if self.q_norm is not None and self.k_norm is not None:
-            q_BSHK, k_BSGK = self.q_norm(q_BSHK), self.k_norm(k_BSGK)
-        groups = dataclasses.replace(context, inputs={"rows": rows})
-        out_BSHK = attention(
-            *(q_BSHK, k_BSGK, v_BSGK, mask),
+            q_BSHK = self.q_norm(q_BSHK)
+            k_BSGK = self.k_norm(k_BSGK)
+
+        group_context = dataclasses.replace(context, inputs={"rows": rows})
+        out_BSHV = attention(
+            q_BSHK,
+            k_BSGK,
+            v_BSGV,
+            mask,
             backend=kernels.encoder,
             target=kernels.target,
-            dropout=attention_dropout(q_BSHK.shape[2], config.attention_dropout, groups),
-            scale=config.attention_scale,
+            dropout=attention_dropout(q_BSHK.shape[2], spec.attention_dropout, group_context),
+            scale=spec.scale,
         )
-        y_BSD = self.out(jnp.roll(out_BSHK.reshape(batch, length, -1), self.shift, axis=1), layout)
-        return Output(self.added(carry, y_BSD, context))
+        y_BSD = self.out(jnp.roll(out_BSHV.reshape(batch, length, -1), spec.shift, axis=1), layout)
+        return Output(self.add_residual(carry, y_BSD, context))

@@ -1,10 +1,10 @@
-"""Blocks of a user's own: plain Flax modules, which get whole sequences and whole weights."""
+"""Blocks that users register: plain Flax modules, which get whole sequences and whole weights."""
 
 import difflib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,102 +13,129 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from mxla.config.blocks.attention import CrossAttentionSpec
+from mxla.config.blocks.custom import CustomSpec
 from mxla.config.hybrid import BLOCKS, is_block_name
-from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.kernels.remat import save_matmul_output
 from mxla.layers.dropout import row_keys
 from mxla.layers.residual import Residual
-from mxla.runtime.blocks import Context
+from mxla.runtime.blocks import Arrays, Context
 from mxla.sharding.context import cp_all_gather
 from mxla.sharding.tensor import sp_all_gather, sp_shard
 
-type Maker = Callable[..., nnx.Module]
+type Factory = Callable[..., nnx.Module]  # A module's class, or a function that makes a module.
 
-_TAKEN = (*BLOCKS.values(), "cross")
-_GIVEN = ("width", "config", "rngs")
-_makers: dict[str, Maker] = {}
+_RESERVED_NAMES = (*BLOCKS.values(), CrossAttentionSpec.name)
+_FACTORY_ARGUMENTS = ("width", "config", "rngs")
+# These stand for the state of a module's `nnx.Rngs`, which is not stored but made afresh for each sequence.
+_RNG_KEY, _RNG_COUNT = "<key>", "<count>"
+_factories: dict[str, Factory] = {}
 
 
-def register_block(name: str, module: Maker) -> None:
+def register_block(name: str, module: Factory) -> None:
     """Makes `name` a kind of block for `model.pattern`. A later call with the same name replaces it.
 
     `module` is given those of `width`, `config` (the `model` section) and `rngs` that it has parameters for. A first
     parameter of another name gets the width.
     """
-    if not (isinstance(name, str) and is_block_name(name)) or name in _TAKEN:
+    if not (isinstance(name, str) and is_block_name(name)) or name in _RESERVED_NAMES:
         raise InputError(
             f"{name!r} cannot name a block: use two or more lower-case letters, digits and underscores, "
-            f"and none of {', '.join(_TAKEN)}."
+            f"and none of {', '.join(_RESERVED_NAMES)}."
         )
     if isinstance(module, nnx.Module) or not callable(module):
         raise InputError(f"The block {name} needs a module's class, or a function that makes one, not an instance.")
-    _arguments(name, module)
-    _makers[name] = module
+    _arguments(name, module)  # Refuses a signature that cannot be served.
+    _factories[name] = module
 
 
-def _arguments(name: str, maker: Maker) -> dict[str, str]:
-    """What each of its parameters is given."""
-    function, fixed = (maker.func, maker) if isinstance(maker, functools.partial) else (maker, functools.partial(maker))
+def _arguments(name: str, factory: Factory) -> dict[str, str]:
+    """Maps each parameter of a factory that mxla must fill to the one of `_FACTORY_ARGUMENTS` that it gets."""
+    bound = factory if isinstance(factory, functools.partial) else functools.partial(factory)
+    function = bound.func
     if isinstance(function, type):  # Flax's metaclass hides the signature.
         function = functools.partial(function.__init__, None)  # type: ignore[misc]
-    found = {}
-    for x in inspect.signature(functools.partial(function, *fixed.args, **fixed.keywords)).parameters.values():
-        if x.name in _GIVEN and x.name not in fixed.keywords:
-            found[x.name] = x.name
-        elif x.default is x.empty and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL):
-            if found:
+    signature = inspect.signature(functools.partial(function, *bound.args, **bound.keywords))
+    arguments = {}
+    for parameter in signature.parameters.values():
+        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if parameter.name in _FACTORY_ARGUMENTS and parameter.name not in bound.keywords:
+            arguments[parameter.name] = parameter.name
+        elif parameter.default is parameter.empty and not is_variadic:
+            if arguments:
                 raise InputError(
-                    f"The block {name} needs `{x.name}`, but is given only {', '.join(_GIVEN)}: "
+                    f"The block {name} needs `{parameter.name}`, but is given only {', '.join(_FACTORY_ARGUMENTS)}: "
                     "rename it, or fix it with functools.partial."
                 )
-            found[x.name] = "width"
-    return found
+            arguments[parameter.name] = "width"
+    return arguments
 
 
-def maker_of(name: str, config: ModelConfig) -> Maker:
-    for plugin in config.plugins if name not in _makers else ():
+def _import_plugins(plugins: Sequence[str]) -> None:
+    for plugin in plugins:
         try:
             importlib.import_module(plugin)
         except (ImportError, TypeError, ValueError) as error:
             raise InputError(
                 f"Cannot import {plugin} (model.plugins): {error}. Install it, or put its folder on PYTHONPATH."
             ) from None
-    if name not in _makers:
-        near = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, _makers, 1))
+
+
+def _registered_factory(name: str, plugins: Sequence[str]) -> Factory:
+    """Returns the factory of a block. The plugins are imported only if the name is not yet registered."""
+    if name not in _factories:
+        _import_plugins(plugins)
+    if name not in _factories:
+        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, _factories, 1))
         raise InputError(
-            f"model.pattern has the block {name}, which is not registered.{near} "
+            f"model.pattern has the block {name}, which is not registered.{hint} "
             "Call mxla.register_block first, or name the module that does in model.plugins."
         )
-    return _makers[name]
+    return _factories[name]
 
 
 class _Constant(nnx.Variable):
-    """Holds a bare array outside its module's calls. Flax would take a traced one for a static value."""
+    """Holds a bare array outside its module's calls. Flax would take a traced array for a static value."""
 
 
-def _change(module: nnx.Module, kind: Any, change: Callable[[Any], Any]) -> None:
+def _convert_attributes(module: nnx.Module, kind: Any, convert: Callable[[Any], Any]) -> None:
+    """Replaces each attribute of the type `kind`, in a module and in all its submodules, by `convert(attribute)`."""
     for _, node in list(nnx.iter_graph(module)):
-        for name, value in list(vars(node).items()) if isinstance(node, nnx.Module) else ():
+        if not isinstance(node, nnx.Module):
+            continue
+        for name, value in list(vars(node).items()):
             if isinstance(value, kind):
-                setattr(node, name, nnx.data(change(value)))
+                setattr(node, name, nnx.data(convert(value)))
 
 
 class CustomBlock(Residual):
-    """The module sees one sequence at a time, with random numbers of its own, so no layout changes what it does."""
+    """Runs a user's module on one whole sequence at a time, with random numbers that belong to that sequence.
 
-    def __init__(self, config: ModelConfig, name: str, maker: Maker, rngs: nnx.Rngs) -> None:
-        super().__init__(config)
-        given = {"width": config.width, "config": config, "rngs": rngs}
-        module = maker(**{key: given[what] for key, what in _arguments(name, maker).items()})
+    No layout can therefore change what the module computes. Its variables are kept in `self.module` by their dotted
+    paths, and the module is put together again from them for each call.
+    """
+
+    spec: CustomSpec
+
+    @classmethod
+    def builder(cls, spec: CustomSpec) -> Callable[[nnx.Rngs], Residual]:
+        """Looks the factory up at once, so that a later `register_block` does not change a model that exists."""
+        return functools.partial(cls, spec, _registered_factory(spec.registered_name, spec.model.plugins))
+
+    def __init__(self, spec: CustomSpec, factory: Factory, rngs: nnx.Rngs) -> None:
+        super().__init__(spec)
+        name = spec.registered_name
+        available = {"width": spec.width, "config": spec.model, "rngs": rngs}
+        module = factory(**{parameter: available[what] for parameter, what in _arguments(name, factory).items()})
         if not (isinstance(module, nnx.Module) and callable(module)):
             raise InputError(f"The block {name} is a {type(module).__name__}, but must be an nnx.Module with __call__.")
-        _change(module, (Array, np.ndarray), lambda x: _Constant(jnp.asarray(x)))
+        _convert_attributes(module, (Array, np.ndarray), lambda array: _Constant(jnp.asarray(array)))
         graph, state = nnx.split(module)
         leaves, tree = jax.tree.flatten(state)
-        self.name, self.form = name, nnx.static((graph, tree))
+        self.structure = nnx.static((graph, tree))
         self.module: nnx.Dict[nnx.Variable] = nnx.Dict({})
-        kinds = []
+        leaf_names = []
         for (path, variable), value in zip(nnx.to_flat_state(state), leaves, strict=True):
             key = ".".join(map(str, path))
             if isinstance(variable, nnx.BatchStat):
@@ -116,33 +143,45 @@ class CustomBlock(Residual):
                     f"The block {name} keeps statistics of its batches ({key}), which depend on the layout."
                 )
             if isinstance(variable, nnx.RngState):
-                key = "<key>" if isinstance(variable, nnx.RngKey) else "<count>"
+                key = _RNG_KEY if isinstance(variable, nnx.RngKey) else _RNG_COUNT
+            elif isinstance(variable, nnx.Param):
+                self.module[key] = nnx.Param(value, any_shape=True)
             else:
-                self.module[key] = (
-                    nnx.Param(value, any_shape=True) if isinstance(variable, nnx.Param) else nnx.Variable(value)
-                )
-            kinds.append(key)
-        self.kinds = tuple(kinds)
+                self.module[key] = nnx.Variable(value)
+            leaf_names.append(key)
+        self.leaf_names = tuple(leaf_names)
+
+    def _merged(self, arrays: Arrays, key: Array) -> Any:
+        """Puts the user's module together from its stored arrays, with random streams that are derived from `key`."""
+        graph, tree = self.structure
+        leaves = []
+        for number, name in enumerate(self.leaf_names):
+            rng_state = {_RNG_KEY: jax.random.fold_in(key, number), _RNG_COUNT: jnp.uint32(0)}
+            leaves.append((arrays | rng_state)[name])
+        return nnx.merge(graph, jax.tree.unflatten(tree, leaves))
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
-        inputs, layout, (graph, tree) = context.inputs, context.layout, self.form
+        inputs, layout = context.inputs, context.layout
         arrays = {name: variable[...] for name, variable in self.module.items()}
-        sides = {"positions": inputs["positions"], "documents": inputs.get("documents", 0 * inputs["tokens"])}
+        extras = {"positions": inputs["positions"], "documents": inputs.get("documents", 0 * inputs["tokens"])}
 
-        def of_row(x_SD: Array, sides: dict[str, Array], key: Array) -> Array:
-            own = ({"<key>": jax.random.fold_in(key, n), "<count>": jnp.uint32(0)} for n in range(len(self.kinds)))
-            leaves = [(arrays | random)[name] for name, random in zip(self.kinds, own, strict=True)]
-            module = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
-            (module.eval if context.key is None else module.train)()
-            _change(module, _Constant, lambda x: x[...])
-            asked = inspect.signature(module.__call__).parameters
-            y_1SD = module(x_SD[None], **{name: x[None] for name, x in sides.items() if name in asked})
+        def run_sequence(x_SD: Array, extras: Arrays, key: Array) -> Array:
+            module = self._merged(arrays, key)
+            if context.key is None:
+                module.eval()
+            else:
+                module.train()
+            _convert_attributes(module, _Constant, lambda constant: constant[...])
+            accepted = inspect.signature(module.__call__).parameters
+            y_1SD = module(x_SD[None], **{name: row[None] for name, row in extras.items() if name in accepted})
             if getattr(y_1SD, "shape", None) != x_SD[None].shape:
-                found = getattr(y_1SD, "shape", type(y_1SD).__name__)
+                returned = getattr(y_1SD, "shape", type(y_1SD).__name__)
                 raise InputError(
-                    f"The block {self.name} must return its input's shape {x_SD[None].shape}, not {found}."
+                    f"The block {self.spec.registered_name} must return its input's shape {x_SD[None].shape}, "
+                    f"not {returned}."
                 )
             return y_1SD[0].astype(x_SD.dtype)
 
         whole_BSD = cp_all_gather(sp_all_gather(x_BSD, layout), layout)
-        return save_matmul_output(sp_shard(jax.vmap(of_row)(whole_BSD, sides, row_keys(len(x_BSD), context)), layout))
+        y_BSD = jax.vmap(run_sequence)(whole_BSD, extras, row_keys(len(x_BSD), context))
+        return save_matmul_output(sp_shard(y_BSD, layout))

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx
 from jax import Array
 
-from mxla.config.model import ModelConfig
+from mxla.config.blocks.ends import EmbeddingSpec, VocabularySpec
 from mxla.layers.dropout import stream_dropout
 from mxla.layers.linear import normal
 from mxla.layers.vocabulary import Vocabulary, look_up
@@ -16,63 +15,65 @@ from mxla.runtime.blocks import Arrays, Block, Context, Output
 from mxla.sharding.layout import Layout
 from mxla.sharding.tensor import sp_shard
 
-EMBEDDING = "embedding.tokens"  # A table has one name, whether or not it is shared.
-
-
-def head_table(config: ModelConfig) -> str:
-    return EMBEDDING if config.tied_head else "head.tokens"
-
-
-def shares_tables(config: ModelConfig) -> bool:
-    return config.tied_head or config.mtp_layers > 0
-
-
-def vocabulary(config: ModelConfig, layout: Layout, rngs: nnx.Rngs) -> Vocabulary:
-    return Vocabulary(config.vocabulary, config.width, layout=layout, std=config.init_std, rngs=rngs)
-
 
 class VocabularyBlock(Block):
+    """A block with a vocabulary table, which it either holds as `tokens` or shares with other blocks."""
+
     recomputable = False
 
-    def __init__(self, config: ModelConfig, layout: Layout, table: str, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.shares = (table,) if shares_tables(config) else ()
-        self.tokens = None if self.shares else vocabulary(config, layout, rngs)
+    def __init__(self, table: VocabularySpec, layout: Layout, rngs: nnx.Rngs) -> None:
+        self.shares = (table.name,) if table.shared else ()
+        self.tokens = None if table.shared else Vocabulary(table, layout, rngs)
 
     def table(self, context: Context) -> Vocabulary:
         return context.shared[self.shares[0]] if self.tokens is None else self.tokens
 
 
 class Embedding(VocabularyBlock):
-    def __init__(self, config: ModelConfig, layout: Layout, rngs: nnx.Rngs) -> None:
-        super().__init__(config, layout, EMBEDDING, rngs)
-        rows = config.max_positions
-        self.positions = (
-            nnx.Param(normal(rngs, (rows, config.width), config.init_std), role="embedding") if rows else None
-        )
+    """Starts the residual stream from the tokens, with any token types and learned positions, and applies dropout."""
 
-    def vectors(self, carry: Arrays, context: Context) -> Array:
-        """Before positions and dropout."""
-        return self.table(context).embed(context.inputs["tokens"], context.layout)
+    def __init__(self, spec: EmbeddingSpec, layout: Layout, rngs: nnx.Rngs) -> None:
+        super().__init__(spec.table, layout, rngs)
+        self.spec = spec
 
-    def stream(self, carry: Arrays, context: Context) -> Array:
-        x_BSD = self.vectors(carry, context)
+        def small_table(rows: int) -> nnx.Param | None:
+            return nnx.Param(normal(rngs, (rows, spec.width), spec.init_std), role="embedding") if rows else None
+
+        self.positions = small_table(spec.max_positions)
+        self.types = small_table(spec.token_types)
+
+    def token_vectors(self, carry: Arrays, context: Context) -> Array:
+        """Returns the tokens' embeddings, before positions and dropout."""
+        x_BSD = self.table(context).embed(context.inputs["tokens"], context.layout)
+        if self.types is not None:
+            x_BSD += look_up(self.types[...], sp_shard(context.inputs["token_types"], context.layout))
+        return x_BSD
+
+    def hidden_states(self, carry: Arrays, context: Context) -> Array:
+        """Returns this device's part of the residual stream for `context.inputs`."""
+        x_BSD = self.token_vectors(carry, context)
         if self.positions is not None:
             x_BSD += look_up(self.positions[...], sp_shard(context.inputs["positions"], context.layout))
-        return stream_dropout(x_BSD, self.config.dropout, context)
+        return stream_dropout(x_BSD, self.spec.dropout, context)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        return Output(carry | {"hidden": self.stream(carry, context)})
+        return Output(carry | {"hidden": self.hidden_states(carry, context)})
 
 
-class BothEmbeddings(Embedding):
-    """Also of the encoder's tokens, which `view` gives as an encoder's layer has it."""
+class EncoderDecoderEmbedding(Embedding):
+    """Embeds the decoder's tokens as `hidden` and the encoder's as `encoded`, with the same tables.
 
-    def __init__(self, config: ModelConfig, layout: Layout, view: Callable[..., Any], rngs: nnx.Rngs) -> None:
-        super().__init__(config, layout, rngs)
-        self.view = view
+    `encoder_inputs` picks the encoder's `tokens` and `positions` from the model's inputs.
+    """
+
+    def __init__(
+        self, encoder_inputs: Callable[[Arrays], Arrays], spec: EmbeddingSpec, layout: Layout, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(spec, layout, rngs)
+        self.encoder_inputs = encoder_inputs
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         key = None if context.key is None else jax.random.fold_in(context.key, 1)
-        other = dataclasses.replace(context, inputs=self.view(self.config, context.inputs, context.layout)[0], key=key)
-        return Output({"hidden": self.stream(carry, context), "encoded": self.stream(carry, other)})
+        encoder_context = dataclasses.replace(context, inputs=self.encoder_inputs(context.inputs), key=key)
+        hidden_BSD = self.hidden_states(carry, context)
+        return Output({"hidden": hidden_BSD, "encoded": self.hidden_states(carry, encoder_context)})

@@ -1,4 +1,4 @@
-"""An encoder's layers: the decoder's blocks, run on the carry's `encoded` stream and without a causal mask."""
+"""An encoder's layers: ordinary attention and MLP blocks that run on the carry's `encoded` stream."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from mxla.config.model import ModelConfig
+from mxla.config.blocks.encoder import EncoderEndSpec, EncoderSpec
 from mxla.layers.attention import Attention
 from mxla.layers.cross_attention import CrossAttention
 from mxla.layers.mlp import Mlp
@@ -16,39 +16,48 @@ from mxla.sharding.layout import Layout
 
 
 class EncoderLayer(Block):
-    """A subclass says what the stream's sequences are."""
+    """Self-attention, optional cross-attention and an MLP. A subclass says in `view` what the encoder reads."""
 
     cross: CrossAttention | None = None  # To the decoder's stream.
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.attention, self.mlp = Attention(config.of_encoder, rngs, causal=False), Mlp(config.of_encoder, rngs)
+    def __init__(self, spec: EncoderSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.attention = Attention(spec.attention, rngs)
+        self.mlp = Mlp(spec.mlp, rngs)
         self.shares = self.attention.shares
 
-    @staticmethod
-    def view(config: ModelConfig, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
-        """The stream's `tokens` and `positions`, with any `padding` and `rows`, and how the devices share it."""
+    def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
+        """Returns the inputs and the layout as the encoder's blocks see them.
+
+        The inputs are the encoder's `tokens` and `positions`, with any `padding` and `rows`.
+        """
         raise NotImplementedError
 
-    def prepare(self, inputs: Arrays, layout: Layout) -> Any:
-        of_cross = None if self.cross is None else self.cross.prepare(inputs, layout)
-        return self.attention.prepare(*self.view(self.config, inputs, layout)), of_cross, None
+    def prepare(self, inputs: Arrays, layout: Layout) -> tuple[Any, Any, None]:
+        """Returns what the attention, the cross-attention and the MLP have each prepared."""
+        pairing = None if self.cross is None else self.cross.prepare(inputs, layout)
+        encoder_inputs, encoder_layout = self.view(inputs, layout)
+        return self.attention.prepare(encoder_inputs, encoder_layout), pairing, None
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        inputs, layout = self.view(self.config, context.inputs, context.layout)
+        inputs, layout = self.view(context.inputs, context.layout)
         kernels = dataclasses.replace(context.kernels, attention=context.kernels.encoder)
-        swapped = {"hidden": carry["encoded"], "encoded": carry["hidden"]}
-        for number, (block, side) in enumerate(zip((self.attention, self.cross, self.mlp), context.side, strict=True)):
-            if block is not None:
-                key = None if context.key is None else jax.random.fold_in(context.key, number)
-                own = dataclasses.replace(context, inputs=inputs, layout=layout, kernels=kernels, key=key, side=side)
-                swapped = block(swapped, own).carry
+        swapped = {"hidden": carry["encoded"], "encoded": carry["hidden"]}  # The blocks always update `hidden`.
+        blocks = (self.attention, self.cross, self.mlp)
+        for number, (block, prepared) in enumerate(zip(blocks, context.side, strict=True)):
+            if block is None:
+                continue
+            key = None if context.key is None else jax.random.fold_in(context.key, number)
+            inner = dataclasses.replace(context, inputs=inputs, layout=layout, kernels=kernels, key=key, side=prepared)
+            swapped = block(swapped, inner).carry
         return Output(carry | {"encoded": swapped["hidden"]})
 
 
 class EncoderEnd(Block):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.norm = Norm(config.width, config)
+    """The final norm of an encoder."""
+
+    def __init__(self, spec: EncoderEndSpec, rngs: nnx.Rngs) -> None:
+        self.norm = Norm(spec.width, spec.norm)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         return Output(carry | {"encoded": self.norm(carry["encoded"])})

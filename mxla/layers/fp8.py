@@ -1,4 +1,4 @@
-"""FP8, as a change to any architecture: the layers' projections and experts get a `Fp8Scaling`."""
+"""FP8 training as a transform of any architecture: the layers' projections and experts each get an `Fp8Scaling`."""
 
 import functools
 import itertools
@@ -12,43 +12,55 @@ from mxla.layers.linear import Fp8Scaling, Linear, Projection
 from mxla.layers.routed_experts import RoutedExperts
 from mxla.runtime.blocks import Architecture, BlockStack
 
+type Builder = Callable[[nnx.Rngs], nnx.Module]
+
 
 def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers: int) -> Architecture:
-    """Embeddings, heads, routers, gates and a ViT stay as they are. A stretch is cut where its layers differ."""
+    """Returns the architecture with FP8 matmuls in its `layers` layers, except those that the config spares.
 
-    def build(original: Callable[[nnx.Rngs], nnx.Module], rngs: nnx.Rngs) -> nnx.Module:
-        block = original(rngs)
-        for _, node in list(nnx.iter_graph(block)):
-            if isinstance(node, RoutedExperts):
-                weights = [node.up, node.down]
-            elif isinstance(node, Projection) or (isinstance(node, Linear) and node.weight.shape[1] > 1):
-                weights = [node.weight]
-            else:
-                continue
-            node.scaling = nnx.data(Fp8Scaling(recipe, len(weights)))
-            for weight in weights:
-                weight.set_metadata(packed=config.gather)
-        return block
+    Embeddings, heads, routers, gates and a ViT stay as they are. A scan group is cut where FP8 begins or ends.
+    """
+    fp8_layers = range(config.first_layers, layers - config.last_layers)
 
-    builder = functools.cache(lambda original: functools.partial(build, original))  # Blocks of one kind stay so.
+    @functools.cache  # Blocks with the same builder must keep the same builder, or they would be traced apart.
+    def fp8_builder(build: Builder) -> Builder:
+        return functools.partial(_build_in_fp8, build, recipe, config.gather)
 
-    def changed(block: BlockStack, wanted: bool) -> BlockStack:
-        return block._replace(build=builder(block.build)) if wanted else block
+    def convert(stack: BlockStack, uses_fp8: bool) -> BlockStack:
+        return stack._replace(build=fp8_builder(stack.build)) if uses_fp8 else stack
 
-    def cut(stretch: Sequence[BlockStack]) -> Iterator[list[BlockStack]]:
-        def wanted(repeat: int) -> list[bool]:
-            chosen = range(config.first_layers, layers - config.last_layers)
-            return [
-                x.indices[repeat] in chosen if x.name.startswith("layers.") else x.name.startswith("encoder.layers.")
-                for x in stretch
-            ]
+    def is_fp8(stack: BlockStack, repeat: int) -> bool:
+        if stack.name.startswith("layers."):
+            return stack.indices[repeat] in fp8_layers
+        return stack.name.startswith("encoder.layers.")
 
-        for flags, group in itertools.groupby(range(len(stretch[0].indices)), wanted):
-            repeats = list(group)
-            own = (x._replace(indices=x.indices[repeats[0] : repeats[-1] + 1]) for x in stretch)
-            yield list(map(changed, own, flags))
+    def cut(group: Sequence[BlockStack]) -> Iterator[list[BlockStack]]:
+        def flags_at(repeat: int) -> list[bool]:
+            return [is_fp8(stack, repeat) for stack in group]
 
+        for flags, run in itertools.groupby(range(len(group[0].indices)), flags_at):
+            repeats = list(run)
+            stacks = [stack._replace(indices=stack.indices[repeats[0] : repeats[-1] + 1]) for stack in group]
+            yield [convert(stack, uses_fp8) for stack, uses_fp8 in zip(stacks, flags, strict=True)]
+
+    mtp_uses_fp8 = not config.last_layers  # The layers of multi-token prediction follow the last layer.
     return architecture._replace(
-        scan_groups=[part for stretch in architecture.scan_groups for part in cut(stretch)],
-        in_training=[[changed(x, not config.last_layers) for x in stretch] for stretch in architecture.in_training],
+        scan_groups=[part for group in architecture.scan_groups for part in cut(group)],
+        in_training=[[convert(stack, mtp_uses_fp8) for stack in group] for group in architecture.in_training],
     )
+
+
+def _build_in_fp8(build: Builder, recipe: Recipe, gather: bool, rngs: nnx.Rngs) -> nnx.Module:
+    """Builds a block and switches its matmuls to FP8. With `gather`, their weights are also all-gathered in FP8."""
+    block = build(rngs)
+    for _, node in list(nnx.iter_graph(block)):
+        if isinstance(node, RoutedExperts):
+            weights = [node.up, node.down]
+        elif isinstance(node, Projection) or (isinstance(node, Linear) and node.weight.shape[1] > 1):
+            weights = [node.weight]
+        else:
+            continue
+        node.scaling = nnx.data(Fp8Scaling(recipe, len(weights)))
+        for weight in weights:
+            weight.set_metadata(packed=gather)
+    return block

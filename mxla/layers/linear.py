@@ -15,22 +15,29 @@ from mxla.sharding.tensor import sp_all_gather, sp_reduce_scatter
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> Array:
+    """Draws float32 weights from a normal distribution, with the next key of `rngs.params`."""
     return std * jax.random.normal(rngs.params(), shape, jnp.float32)
 
 
 class LoraAdapter(nnx.Module):
-    """An update of `weight` by `scale * a @ b`, split as the weight is. It starts at zero."""
+    """A LoRA update of `weight` by `scale * a @ b`, which starts at zero.
+
+    Tensor parallelism splits `b` of a column-parallel weight, and `a` of a row-parallel one.
+    """
 
     def __init__(self, weight: nnx.Param, rank: int, scale: float, rngs: nnx.Rngs) -> None:
-        (inputs, *outputs), split = weight.shape, weight.get_metadata()["tensor_dim"]
+        inputs, *outputs = weight.shape
+        tensor_dim = weight.get_metadata()["tensor_dim"]
+        is_column_parallel = bool(tensor_dim)
         a_DR = jax.random.uniform(rngs.params(), (inputs, rank), jnp.float32, -1, 1) / math.sqrt(inputs)
-        self.a = nnx.Param(a_DR, role="adapter", tensor_dim=None if split else 0)
-        self.b = nnx.Param(jnp.zeros((rank, *outputs), jnp.float32), role="adapter", tensor_dim=split or None)
+        self.a = nnx.Param(a_DR, role="adapter", tensor_dim=None if is_column_parallel else 0)
+        b_RF = jnp.zeros((rank, *outputs), jnp.float32)
+        self.b = nnx.Param(b_RF, role="adapter", tensor_dim=tensor_dim if is_column_parallel else None)
         self.scale = scale
 
 
 class Fp8Scaling(nnx.Module):
-    """Makes the matmuls of its owner's weights FP8."""
+    """Makes its owner's matmuls run in FP8. With delayed scaling it holds an amax history for each of `weights`."""
 
     def __init__(self, recipe: Recipe, weights: int) -> None:
         self.recipe = recipe
@@ -42,7 +49,10 @@ class Fp8Scaling(nnx.Module):
 
 
 def weight_first(x_TD: Array, w_FD: Array, dtype: DTypeLike) -> Array:
-    """x @ w.T. A CPU repacks a matmul's second operand, which for a few tokens takes longer than the product."""
+    """Computes `x @ w.T` with the weight as the first operand.
+
+    A CPU repacks a matmul's second operand, which for a few tokens takes longer than the product.
+    """
     y_FT = jnp.dot(w_FD, lax.optimization_barrier(x_TD.T), preferred_element_type=dtype)
     return lax.optimization_barrier(y_FT).T  # Without the barriers, XLA would swap the operands back.
 
@@ -50,18 +60,24 @@ def weight_first(x_TD: Array, w_FD: Array, dtype: DTypeLike) -> Array:
 def _matmul(x_TD: Array, w_DF: Array, scaling: Fp8Scaling | None) -> Array:
     if scaling is None:
         return x_TD @ w_DF
-    return dense.matmul(scaling.recipe, x_TD, w_DF, None if scaling.histories is None else scaling.histories[0])
+    history = None if scaling.histories is None else scaling.histories[0]
+    return dense.matmul(scaling.recipe, x_TD, w_DF, history)
 
 
 class Projection(nnx.Module):
+    """The base of the tensor-parallel linear layers. The FP8 and LoRA transforms set `scaling` and `adapter`."""
+
     weight: nnx.Param
     scaling: Fp8Scaling | None = None
     adapter: LoraAdapter | None = None
 
     def multiply(self, x_TD: Array, layout: Layout) -> Array:
+        """Multiplies by this device's shard of the weight, and adds any LoRA update. It does not communicate."""
         w_DF = self.weight[...].reshape(x_TD.shape[1], -1)
-        first = layout.weights_first and self.scaling is None
-        y_TF = weight_first(x_TD, w_DF.T, x_TD.dtype) if first else _matmul(x_TD, w_DF, self.scaling)
+        if layout.weights_first and self.scaling is None:
+            y_TF = weight_first(x_TD, w_DF.T, x_TD.dtype)
+        else:
+            y_TF = _matmul(x_TD, w_DF, self.scaling)
         if self.adapter is None:
             return y_TF
         low_TR = x_TD @ self.adapter.a[...] * self.adapter.scale
@@ -69,7 +85,7 @@ class Projection(nnx.Module):
 
 
 class Linear(nnx.Module):
-    """Whole on every device. It leaves the residual stream split as it is."""
+    """A linear layer that every tensor-parallel rank holds whole, and applies to its own part of the sequence."""
 
     scaling: Fp8Scaling | None = None
 
@@ -87,7 +103,10 @@ class Linear(nnx.Module):
 
 
 class ColumnLinear(Projection):
-    """From the residual stream to whole sequences of features, split along `features[split]`."""
+    """Megatron's `ColumnParallelLinear`: all-gathers the sequence, and gives this rank's shard of the `features`.
+
+    Tensor parallelism splits `features[split]`. With `parallel.tensor_overlap`, the sequence is gathered in pieces.
+    """
 
     def __init__(
         self, width: int, features: tuple[int, ...], *, split: int, bias: bool, std: float, rngs: nnx.Rngs
@@ -99,13 +118,14 @@ class ColumnLinear(Projection):
         width, *features = self.weight.shape
         pieces: list[Array] = []
         for piece_BSD in jnp.split(x_BSD, layout.tensor_overlap, axis=1):
-            if pieces:  # Tied to the gather before it, a gather is not merged with that, and runs under its matmul.
+            if pieces:
+                # The barrier keeps XLA from merging this gather with the previous one, whose matmul can then hide it.
                 piece_BSD, pieces[-1] = lax.optimization_barrier((piece_BSD, pieces[-1]))
             pieces.append(sp_all_gather(piece_BSD, layout))
         products = [self.multiply(piece.reshape(-1, width), layout) for piece in pieces]
-        y_TF, *others = products
-        if others:
-            by_rank = [x.reshape(len(x_BSD) * layout.tensor, -1, x.shape[1]) for x in products]
+        y_TF = products[0]
+        if len(products) > 1:  # Each piece has a part of every rank's tokens, so the pieces are interleaved.
+            by_rank = [product.reshape(len(x_BSD) * layout.tensor, -1, product.shape[1]) for product in products]
             y_TF = jnp.concatenate(by_rank, axis=1).reshape(-1, y_TF.shape[1])
         if self.bias is not None:
             y_TF += self.bias[...].ravel()
@@ -113,18 +133,23 @@ class ColumnLinear(Projection):
 
 
 class RowLinear(Projection):
-    """From whole sequences of split features back to the residual stream."""
+    """Megatron's `RowParallelLinear`: takes this rank's shard of the features, and reduce-scatters the sequence.
+
+    With `parallel.tensor_overlap`, the sequence is reduced in pieces.
+    """
 
     def __init__(self, features: int, width: int, *, bias: bool, std: float, rngs: nnx.Rngs) -> None:
         self.weight = nnx.Param(normal(rngs, (features, width), std), role="matrix", tensor_dim=0)
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32), role="bias") if bias else None
 
     def __call__(self, x_BSF: Array, layout: Layout) -> Array:
-        (batch, _, features), count, sums = x_BSF.shape, layout.tensor_overlap, list[Array]()
-        by_rank = x_BSF.reshape(batch * layout.tensor, -1, features) if count > 1 else x_BSF
-        for piece in jnp.split(by_rank, count, axis=1):
+        batch, _, features = x_BSF.shape
+        pieces = layout.tensor_overlap
+        by_rank = x_BSF.reshape(batch * layout.tensor, -1, features) if pieces > 1 else x_BSF
+        sums: list[Array] = []
+        for piece in jnp.split(by_rank, pieces, axis=1):
             y_TD = self.multiply(piece.reshape(-1, features), layout)
-            if sums:  # So each reduction runs under the next piece's matmul.
+            if sums:  # The barrier lets the previous piece's reduction run under this piece's matmul.
                 y_TD, sums[-1] = lax.optimization_barrier((y_TD, sums[-1]))
             sums.append(sp_reduce_scatter(y_TD.reshape(batch, -1, y_TD.shape[1]), layout))
         y_BSD = jnp.concatenate(sums, axis=1)

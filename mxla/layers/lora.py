@@ -1,4 +1,4 @@
-"""Frozen weights, and LoRA's (Hu et al., 2021) low-rank update of each projection, as changes to any architecture."""
+"""Freezing and LoRA (Hu et al., 2021) as transforms of any architecture."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -12,45 +12,61 @@ from mxla.config.training import LoraConfig
 from mxla.layers.linear import LoraAdapter, Projection
 from mxla.runtime.blocks import Architecture, BlockStack
 
-_TARGETS: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up"), "qkv")  # Of latent and cross-attention.
+type Builder = Callable[[nnx.Rngs], nnx.Module]
+
+# `lora.targets` calls all input projections of attention `qkv`, also those of MLA and of cross-attention.
+_TARGETS: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up"), "qkv")
 
 
 def freeze_and_adapt(
     architecture: Architecture, dtype: str, lora: LoraConfig | None = None, parts: Collection[str] | None = None
 ) -> Architecture:
-    """Freezes these parts, by default all, and with LoRA adapts the others but the projector.
+    """Freezes these `parts` of a model, by default all of them.
 
-    A frozen weight has no master copy: it is stored in the type of the computation.
+    With `lora`, the other parts are frozen too but get adapters. A projector is the exception, and is trained whole.
+    A frozen weight has no master copy: it is stored in `dtype`, the type of the computation.
     """
 
-    def build(original: Callable[[nnx.Rngs], nnx.Module], lora: LoraConfig | None, rngs: nnx.Rngs) -> nnx.Module:
-        block: Any = original(rngs)
-        block.frozen = lora is None
-        for path, node in list(nnx.iter_graph(block)):
-            if isinstance(node, nnx.Param) and not (lora and node.get_metadata().get("role") in lora.unfrozen):
-                node.set_value(node[...].astype("float32" if node.get_metadata().get("float32") else dtype))
-                node.set_metadata(frozen=True)
-            elif isinstance(node, Projection) and lora and _TARGETS.get(path[-1], path[-1]) in lora.targets:
-                node.adapter = nnx.data(LoraAdapter(node.weight, lora.rank, lora.scale, rngs))
-        return block
+    @functools.cache  # Blocks with the same builder must keep the same builder, or they would be traced apart.
+    def frozen_builder(build: Builder, lora: LoraConfig | None) -> Builder:
+        return functools.partial(_build_frozen, build, dtype, lora)
 
-    builder = functools.cache(functools.partial(functools.partial, build))  # Blocks of one kind stay so.
+    def convert(stack: BlockStack) -> BlockStack:
+        part = part_of(stack.name)
+        if parts is None or part in parts:
+            return stack._replace(build=frozen_builder(stack.build, None))
+        if lora and part != "projector":
+            return stack._replace(build=frozen_builder(stack.build, lora))
+        return stack
 
-    def changed(block: BlockStack) -> BlockStack:
-        whole = parts is None or part_of(block.name) in parts
-        if not whole and (not lora or part_of(block.name) == "projector"):
-            return block
-        return block._replace(build=builder(block.build, None if whole else lora))
-
-    always, further = (
-        [list(map(changed, stretch)) for stretch in x] for x in (architecture.scan_groups, architecture.in_training)
+    return Architecture(
+        scan_groups=[[convert(stack) for stack in group] for group in architecture.scan_groups],
+        shared=[convert(stack) for stack in architecture.shared],
+        in_training=[[convert(stack) for stack in group] for group in architecture.in_training],
     )
-    return Architecture(always, list(map(changed, architecture.shared)), further)
+
+
+def _build_frozen(build: Builder, dtype: str, lora: LoraConfig | None, rngs: nnx.Rngs) -> nnx.Module:
+    """Builds a block with frozen weights. With `lora` it gets adapters, and `lora.unfrozen` still trains."""
+    block: Any = build(rngs)
+    block.frozen = lora is None
+    for path, node in list(nnx.iter_graph(block)):
+        if isinstance(node, nnx.Param):
+            metadata = node.get_metadata()
+            if lora and metadata.get("role") in lora.unfrozen:
+                continue
+            node.set_value(node[...].astype("float32" if metadata.get("float32") else dtype))
+            node.set_metadata(frozen=True)
+        elif isinstance(node, Projection) and lora and _TARGETS.get(path[-1], path[-1]) in lora.targets:
+            node.adapter = nnx.data(LoraAdapter(node.weight, lora.rank, lora.scale, rngs))
+    return block
 
 
 def merged_weight(arrays: Mapping[str, Any], name: str, scale: float) -> np.ndarray:
-    """A logical weight with its adapter's update."""
-    down, up = (arrays.get(name.removesuffix("weight") + f"adapter.{part}") for part in ("a", "b"))
+    """Returns the checkpoint's array `name`, with its LoRA update added in float32 if it has an adapter."""
+    prefix = name.removesuffix("weight")
+    down = arrays.get(f"{prefix}adapter.a")
+    up = arrays.get(f"{prefix}adapter.b")
     if down is None or up is None:
         return np.asarray(arrays[name])
     return np.asarray(arrays[name], np.float32) + scale * np.tensordot(np.asarray(down), np.asarray(up), 1)

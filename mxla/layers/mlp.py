@@ -1,4 +1,4 @@
-"""The feed-forward block, plain or gated."""
+"""The dense MLP block, plain or gated, and the table of activation functions."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxla.config.model import ModelConfig
+from mxla.config.blocks.mlp import FeedForwardSpec, MlpSpec
 from mxla.kernels.remat import save_matmul_output
 from mxla.layers.linear import ColumnLinear, RowLinear
 from mxla.layers.residual import Residual
@@ -17,18 +17,25 @@ from mxla.sharding.layout import Layout
 
 
 def _mirrored(activation: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """The same function, differentiated as x + f(-x), which equals f(x) for SiLU and GELU.
+    """Returns the activation f, differentiated as x + f(-x), which equals f(x) for SiLU and GELU.
 
-    Otherwise XLA shares the sigmoid with the backward pass, and keeps it in memory as float32.
+    With the ordinary derivative, XLA shares the sigmoid between both passes and keeps it in memory as float32.
     """
+
+    def jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        value = activation(*primals)
+        _, tangent = jax.jvp(lambda x: x + activation(-x), primals, tangents)
+        return value, tangent
+
     mirrored = jax.custom_jvp(lambda x: activation(x))
-    mirrored.defjvp(lambda xs, ts: (activation(*xs), jax.jvp(lambda x: x + activation(-x), xs, ts)[1]))
+    mirrored.defjvp(jvp)
     return mirrored
 
 
 silu = _mirrored(jax.nn.silu)
 _GELU = _mirrored(functools.partial(jax.nn.gelu, approximate=False))
 _GELU_TANH = _mirrored(functools.partial(jax.nn.gelu, approximate=True))
+# By the value of `model.activation`. A gated MLP applies the function to its gate.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "swiglu": silu,
     "geglu": _GELU,
@@ -42,21 +49,25 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, config: ModelConfig, hidden: int, output_std: float, rngs: nnx.Rngs) -> None:
-        self.config = config
+    """The two projections of an MLP with the hidden size `ffn_dim`, without a norm or a residual sum."""
+
+    def __init__(self, spec: FeedForwardSpec, ffn_dim: int, rngs: nnx.Rngs) -> None:
+        self.activation = spec.activation
+        self.gated = spec.gated
         # Gate and value share one matmul, so the sequence is gathered once.
-        features, bias = (2, hidden) if config.gated else (hidden,), config.biased_mlp
+        features = spec.up_features(ffn_dim)
         self.up = ColumnLinear(
-            config.width, features, split=len(features) - 1, bias=bias, std=config.init_std, rngs=rngs
+            spec.width, features, split=len(features) - 1, bias=spec.bias, std=spec.init_std, rngs=rngs
         )
-        if config.gated:
-            self.up.weight.set_metadata(fused=(1, range(1, 2)))
-        self.down = RowLinear(hidden, config.width, bias=bias, std=output_std, rngs=rngs)
+        if spec.gated:
+            self.up.weight.set_metadata(fused=(1, range(1, 2)))  # Where the value begins.
+        self.down = RowLinear(ffn_dim, spec.width, bias=spec.bias, std=spec.output_std, rngs=rngs)
 
     def feed(self, x_BSD: Array, layout: Layout) -> Array:
-        activation = ACTIVATIONS[self.config.activation]
+        """Applies the MLP, with the activation in float32."""
+        activation = ACTIVATIONS[self.activation]
         up = save_matmul_output(self.up(x_BSD, layout)).astype(jnp.float32)
-        if self.config.gated:
+        if self.gated:
             gate_BSF, value_BSF = jnp.unstack(up, axis=2)
             hidden_BSF = activation(gate_BSF) * value_BSF
         else:
@@ -65,9 +76,11 @@ class FeedForward(nnx.Module):
 
 
 class Mlp(Residual, FeedForward):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        Residual.__init__(self, config)
-        FeedForward.__init__(self, config, config.hidden, self.output_std, rngs)
+    """The dense MLP block. It inherits its projections, so that checkpoints name them `mlp.up` and `mlp.down`."""
+
+    def __init__(self, spec: MlpSpec, rngs: nnx.Rngs) -> None:
+        Residual.__init__(self, spec)
+        FeedForward.__init__(self, spec, spec.ffn_dim, rngs)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
         return self.feed(x_BSD, context.layout)

@@ -1,34 +1,43 @@
-"""T5's relative positions (Raffel et al., 2020): a bias on the scores for each head and class of distances."""
+"""T5's relative positions (Raffel et al., 2020): a bias on the scores for each head and each bucket of distances."""
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-from mxla.config.model import ModelConfig
+from mxla.config.blocks.encoder import RelativeBiasSpec
 from mxla.layers.linear import normal
 
 
-def distances_of(causal: bool) -> str:
-    """The module that all layers of the decoder, or of the encoder, share."""
+def relative_bias_name(causal: bool) -> str:
+    """Returns the name of the table that all of the decoder's layers share or, if not `causal`, the encoder's."""
     return "distances" if causal else "encoder.distances"
 
 
 class RelativePositionBias(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, causal: bool) -> None:
-        assert config.encoder is not None
-        self.sizes, self.causal = config.encoder, causal
-        table_NH = normal(rngs, (self.sizes.buckets, config.heads), config.init_std)
+    """A learned bias for each bucket. Short distances have a bucket each, and longer ones share logarithmic buckets."""
+
+    def __init__(self, spec: RelativeBiasSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        table_NH = normal(rngs, (spec.buckets, spec.num_heads), spec.init_std)
         self.weight = nnx.Param(table_NH, role="embedding", tensor_dim=1)
 
     def __call__(self, length: int) -> Array:
-        """By head, and by how far a key is ahead of its query, from 1 - length on."""
-        ahead_N, classes = np.arange(1 - length, length), self.sizes.buckets // (2 - self.causal)
-        distance_N, exact = np.maximum(-ahead_N, 0) if self.causal else np.abs(ahead_N), classes // 2
+        """Returns the bias [heads, 2 x length - 1] by how far a key is ahead of its query, from 1 - length upwards."""
+        return self.weight[...].astype(jnp.float32)[self._buckets(np.arange(1 - length, length))].T
+
+    def _buckets(self, ahead_N: np.ndarray) -> np.ndarray:
+        spec = self.spec
+        if spec.causal:
+            buckets = spec.buckets
+            distance_N = np.maximum(-ahead_N, 0)
+        else:  # Keys behind the query have the first half of the buckets, and keys ahead of it the second.
+            buckets = spec.buckets // 2
+            distance_N = np.abs(ahead_N)
+        exact = buckets // 2
         # In float32 and in this order, as the published weights were trained: some edges fall on whole distances.
-        octaves_N = np.log(np.maximum(distance_N, 1).astype(np.float32) / exact)
-        far_N = exact + (octaves_N / np.float32(np.log(self.sizes.max_distance / exact)) * (classes - exact)).astype(
-            int
-        )
-        class_N = np.where(distance_N < exact, distance_N, np.minimum(far_N, classes - 1))
-        return self.weight[...].astype(jnp.float32)[class_N + classes * ((ahead_N > 0) & (not self.causal))].T
+        log_distance_N = np.log(np.maximum(distance_N, 1).astype(np.float32) / exact)
+        log_range = np.float32(np.log(spec.max_distance / exact))
+        far_N = exact + (log_distance_N / log_range * (buckets - exact)).astype(int)
+        bucket_N = np.where(distance_N < exact, distance_N, np.minimum(far_N, buckets - 1))
+        return bucket_N if spec.causal else np.where(ahead_N > 0, bucket_N + buckets, bucket_N)

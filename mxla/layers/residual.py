@@ -1,8 +1,13 @@
-"""The frame of every block between the embedding and the head."""
+"""The base class of every block in a layer: the input norm, dropout and the residual sum."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
 from jax import Array
 
-from mxla.config.model import ModelConfig
+from mxla.config.blocks.spec import ResidualSpec
 from mxla.kernels.remat import save_matmul_output
 from mxla.layers.dropout import stream_dropout
 from mxla.layers.norms import Norm
@@ -10,39 +15,41 @@ from mxla.runtime.blocks import Arrays, Block, Context, Output
 
 
 class Residual(Block):
-    """x + dropout(branch(norm(x))).
+    """Computes `x + dropout(branch(norm(x)))`. A subclass takes `(spec, rngs)` and defines `branch`.
 
-    With post-norm the first x is norm(x) too. Each norm then follows the sum of the block before, and the first one
-    the embedding.
+    With `spec.post_norm` the first x is norm(x) too. Each norm then follows the sum of the block before it, and the
+    first norm follows the embedding.
     """
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        self.norm = Norm(config.width, config)
+    def __init__(self, spec: ResidualSpec) -> None:
+        self.spec = spec
+        self.norm = Norm(spec.width, spec.norm)
 
-    @property
-    def output_scale(self) -> float:
-        return len(self.config.blocks) ** -0.5 if self.config.scaled_init else 1
-
-    @property
-    def output_std(self) -> float:
-        return self.config.init_std * self.output_scale
+    @classmethod
+    def builder(cls, spec: Any) -> Callable[[nnx.Rngs], "Residual"]:
+        """Returns a function that builds a block of this spec with fresh weights."""
+        return functools.partial(cls, spec)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
+        """Returns what the block adds to the residual stream, given the normalised stream."""
         raise NotImplementedError
 
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
-        """The branch and the new cache. A branch that mixes positions must replace this."""
+        """Returns the branch's output and the updated cache. A block that mixes positions must override this."""
         return self.branch(x_BSD, context), {}
 
-    def added(self, carry: Arrays, y_BSD: Array, context: Context) -> Arrays:
-        return carry | {
-            "hidden": save_matmul_output(carry["hidden"] + stream_dropout(y_BSD, self.config.dropout, context))
-        }
+    def add_residual(self, carry: Arrays, y_BSD: Array, context: Context) -> Arrays:
+        """Returns the carry with the branch's output added to its hidden states, after dropout."""
+        hidden_BSD = carry["hidden"] + stream_dropout(y_BSD, self.spec.dropout, context)
+        return carry | {"hidden": save_matmul_output(hidden_BSD)}
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         x_BSD = self.norm(carry["hidden"])
-        if self.config.bert and self.config.bert.post_norm:
+        if self.spec.post_norm:
             carry = carry | {"hidden": x_BSD}
-        y_BSD, cache = self.decode(x_BSD, context) if context.mode == "decode" else (self.branch(x_BSD, context), {})
-        return Output(self.added(carry, y_BSD, context), cache=cache)
+        cache: Arrays = {}
+        if context.mode == "decode":
+            y_BSD, cache = self.decode(x_BSD, context)
+        else:
+            y_BSD = self.branch(x_BSD, context)
+        return Output(self.add_residual(carry, y_BSD, context), cache=cache)

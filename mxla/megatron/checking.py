@@ -6,6 +6,7 @@ from pathlib import Path
 from mxla.checkpoint.megatron_folders import require_outside
 from mxla.checkpoint.source import weight_shapes
 from mxla.config import Config
+from mxla.config.blocks.encoder import encoder_spec
 from mxla.config.settling import resolve_vocabulary
 from mxla.errors import InputError
 from mxla.formats.megatron.rules import naming_flags
@@ -34,10 +35,10 @@ def parameters(config: Config) -> int | None:
     """As Megatron counts them: with the vocabulary's padding and the layers of multi-token prediction."""
     if config.model.vocab_size is None:
         return None
-    if config.model.encoder:
+    if encoder_spec(config.model):  # The planner's shapes cover a single stack of layers.
         return sum(map(math.prod, weight_shapes(config.model).values()))
     shapes = Shapes(config.model, config.train.seq_len)
-    return shapes.parameters + shapes.size(shapes.further)
+    return shapes.parameters + shapes.mtp_parameters
 
 
 def write_config(config: Config, file: Path) -> None:

@@ -1,4 +1,4 @@
-"""From the settings to the blocks that run."""
+"""Turns the settings into an `Architecture`: the family's blocks, then freezing, LoRA and FP8 on top of them."""
 
 from collections.abc import Callable
 
@@ -16,19 +16,31 @@ from mxla.models.vision import vision_language
 from mxla.runtime.blocks import Architecture
 from mxla.sharding.layout import Layout
 
+_BUILDERS: dict[str, Callable[[ModelConfig, Layout], Architecture]] = {
+    "decoder": decoder,
+    "bert": bert,
+    "encoder": t5,
+    "retro": retro,
+    "vision": vision_language,
+}
+
 
 def architecture_of(config: ModelConfig, layout: Layout) -> Architecture:
-    builders: dict[str, Callable[[ModelConfig, Layout], Architecture]]
-    builders = {"decoder": decoder, "bert": bert, "encoder": t5, "retro": retro, "vision": vision_language}
-    return builders[config.family](config, layout)
+    """Returns the blocks of a model of any family. It refuses a layout that does not divide the model's sizes."""
+    return _BUILDERS[config.family](config, layout)
 
 
 def as_configured(blocks: Architecture, config: Config, target: Target, *, trains: bool, history: bool) -> Architecture:
-    """With adapters, frozen weights and FP8. `history` says whether a trainer keeps FP8's."""
+    """Applies the config's frozen parts, LoRA and FP8 to an architecture.
+
+    If the caller never `trains`, all weights are frozen, and so are stored in the type of the computation. `history`
+    says whether a trainer keeps the amax history of delayed FP8 scaling.
+    """
     precision = config.precision
     if config.lora or config.train.frozen or not trains:
-        parts = config.train.frozen if trains or config.lora else None
-        blocks = freeze_and_adapt(blocks, precision.compute_type(target.default_dtype), config.lora, parts)
+        frozen_parts = config.train.frozen if trains or config.lora else None  # None is all of them.
+        blocks = freeze_and_adapt(blocks, precision.compute_type(target.default_dtype), config.lora, frozen_parts)
     if precision.compute == "fp8":
-        blocks = in_fp8(blocks, precision.fp8, Recipe.of(precision.fp8, target, history=history), config.model.layers)
+        recipe = Recipe.of(precision.fp8, target, history=history)
+        blocks = in_fp8(blocks, precision.fp8, recipe, config.model.layers)
     return blocks

@@ -1,80 +1,95 @@
-"""The one decoder behind every family."""
+"""Builds the stack that every family has: an embedding, the layers, the LM head and any multi-token prediction."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from flax import nnx
 
+from mxla.config.blocks.attention import CrossAttentionSpec
+from mxla.config.blocks.encoder import EncoderEndSpec, EncoderSpec
+from mxla.config.blocks.ends import EmbeddingSpec, MtpHeadSpec, MtpInputSpec, head_spec, shared_tables
+from mxla.config.blocks.layers import LayerSpec, distinct_specs, layer_specs
 from mxla.config.model import ModelConfig
-from mxla.layers.attention import Attention
-from mxla.layers.custom import CustomBlock, maker_of
-from mxla.layers.embedding import EMBEDDING, Embedding, head_table, shares_tables, vocabulary
-from mxla.layers.encoder import EncoderEnd
+from mxla.layers.cross_attention import CrossAttention
+from mxla.layers.embedding import Embedding
+from mxla.layers.encoder import EncoderEnd, EncoderLayer
 from mxla.layers.lm_head import LmHead
-from mxla.layers.mamba import Mamba
-from mxla.layers.mla import LatentAttention
-from mxla.layers.mlp import Mlp
-from mxla.layers.moe import Moe
 from mxla.layers.mtp import MtpHead, MtpInput
+from mxla.layers.table import BLOCKS
+from mxla.layers.vocabulary import Vocabulary
 from mxla.runtime.blocks import Architecture, BlockStack
 from mxla.runtime.periods import periods
 from mxla.sharding.layout import Layout
 from mxla.sharding.sizes import check_model
 
-type Builder = Callable[[nnx.Rngs], nnx.Module]
+type ScanGroup = list[BlockStack]
+
+_LONGEST_FSDP_PERIOD = 32  # In layers. FSDP all-gathers the weights of a whole period at once.
 
 
-def decoder(config: ModelConfig, layout: Layout, **own: Builder) -> Architecture:
-    """A family may bring its own `embedding`, `attention` and `head`, and gives `cross` if it has cross-attention.
+def decoder(
+    model: ModelConfig,
+    layout: Layout,
+    *,
+    embedding: Callable[[EmbeddingSpec, Layout, nnx.Rngs], Embedding] = Embedding,
+    head: type[LmHead] = LmHead,
+    cross_attention: type[CrossAttention] | None = None,
+) -> Architecture:
+    """Returns a model's blocks, with layers that repeat joined into scan groups.
 
-    A stretch begins at the first layer with that.
+    A family may bring its own `embedding` and `head`. One with cross-attention must bring that class too, and a scan
+    group then begins at the first layer that has it, so that `with_encoder` can put the encoder there.
     """
-    check_model(config, layout)
-    classes = {"mamba": Mamba, "attention": LatentAttention if config.latent else Attention, "mlp": Mlp, "moe": Moe}
-    builders: dict[str, Builder] = {name: functools.partial(kind, config) for name, kind in classes.items()}
-    builders |= {"embedding": functools.partial(Embedding, config, layout)}
-    builders |= {"head": functools.partial(LmHead, config, layout)} | own
-    kinds, crossed = config.block_names, config.crossed_layers
-    for name in {name for names in kinds for name in names} - classes.keys():
-        builders[name] = functools.partial(CustomBlock, config, name, maker_of(name, config))
-    for index in crossed:
-        kinds[index].insert(1, "cross")
+    check_model(model, layout)
+    layers = layer_specs(model)
+    classes = dict(BLOCKS)
+    if cross_attention is not None:
+        classes[CrossAttentionSpec] = cross_attention
+    # The runtime traces a builder once, so equal specs must have the same builder.
+    builders = {spec: classes[type(spec)].builder(spec) for spec in distinct_specs(model)}
 
-    def layer(prefix: str, names: Sequence[str], indices: Sequence[int] = (0,)) -> list[BlockStack]:
-        return [BlockStack(f"{prefix}.{name}", builders[name], indices) for name in names]
+    def stacks(prefix: str, layer: LayerSpec, indices: Sequence[int] = (0,)) -> ScanGroup:
+        return [BlockStack(f"{prefix}.{spec.label}", builders[spec], indices) for spec in layer]
 
-    def further(depth: int) -> Iterator[list[BlockStack]]:
-        name = f"mtp.{depth - 1}"
-        yield [BlockStack(f"{name}.input", functools.partial(MtpInput, config, depth))]
-        yield layer(name, kinds[-1])
-        yield [BlockStack(f"{name}.head", functools.partial(MtpHead, config, depth))]
+    def scan_groups(start: int, stop: int) -> Iterator[ScanGroup]:
+        part = layers[start:stop]
+        for runs in periods(part, _LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part):
+            group = []
+            for run in runs:
+                indices = range(start + run.start, start + run.stop, run.step)
+                group += stacks("layers.{}", layers[indices[0]], indices)
+            yield group
 
-    def scan_groups(start: int, stop: int) -> Iterator[list[BlockStack]]:
-        # `fsdp` gathers a whole period's weights at once.
-        for runs in periods(kinds[start:stop], 32) if layout.fsdp > 1 else periods(kinds[start:stop]):
-            places = (range(start + run.start, start + run.stop, run.step) for run in runs)
-            yield [block for run in places for block in layer("layers.{}", kinds[run[0]], run)]
+    def mtp_groups() -> Iterator[ScanGroup]:
+        for depth in range(1, model.mtp_layers + 1):
+            name = f"mtp.{depth - 1}"
+            yield [BlockStack(f"{name}.input", functools.partial(MtpInput, MtpInputSpec.of(model), depth))]
+            yield stacks(name, layers[-1])
+            yield [BlockStack(f"{name}.head", functools.partial(MtpHead, MtpHeadSpec.of(model), depth))]
 
-    cut = min(crossed, default=0)
-    tables = dict.fromkeys(name for name in (EMBEDDING, head_table(config)) if shares_tables(config))
+    first_crossed = min(model.crossed_layers, default=0)
     return Architecture(
         scan_groups=[
-            [BlockStack("embedding", builders["embedding"])],
-            *scan_groups(0, cut),
-            *scan_groups(cut, config.layers),
-            [BlockStack("head", builders["head"])],
+            [BlockStack("embedding", functools.partial(embedding, EmbeddingSpec.of(model), layout))],
+            *scan_groups(0, first_crossed),
+            *scan_groups(first_crossed, model.layers),
+            [BlockStack("head", functools.partial(head, head_spec(model), layout))],
         ],
-        shared=[BlockStack(name, functools.partial(vocabulary, config, layout)) for name in tables],
-        in_training=[stretch for depth in range(1, config.mtp_layers + 1) for stretch in further(depth)],
+        shared=[BlockStack(table.name, functools.partial(Vocabulary, table, layout)) for table in shared_tables(model)],
+        in_training=list(mtp_groups()),
     )
 
 
-def with_encoder(architecture: Architecture, config: ModelConfig, layer: Builder) -> Architecture:
-    """The encoder runs right before the first layer that attends to it."""
+def with_encoder(architecture: Architecture, spec: EncoderSpec, layer: type[EncoderLayer]) -> Architecture:
+    """Inserts an encoder's layers and its final norm right before the first layer that attends to it."""
+
+    def has_cross_attention(group: Sequence[BlockStack]) -> bool:
+        return any(stack.name.endswith(f".{CrossAttentionSpec.name}") for stack in group)
+
     scan_groups = list(architecture.scan_groups)
-    place = next(n for n, stretch in enumerate(scan_groups) if any(x.name.endswith(".cross") for x in stretch))
+    place = next(number for number, group in enumerate(scan_groups) if has_cross_attention(group))
     scan_groups[place:place] = [
-        [BlockStack("encoder.layers.{}", layer, range(config.of_encoder.layers))],
-        [BlockStack("encoder.end", functools.partial(EncoderEnd, config))],
+        [BlockStack("encoder.layers.{}", functools.partial(layer, spec), range(spec.num_layers))],
+        [BlockStack("encoder.end", functools.partial(EncoderEnd, EncoderEndSpec.of(spec)))],
     ]
     return architecture._replace(scan_groups=scan_groups)

@@ -1,53 +1,102 @@
-"""The shapes that a model gives each operation with a choice of kernels. The planner reads them, so Flax stays out."""
+"""The shapes with which a model calls each kernel on one device. The planner reads them, so Flax is not imported."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from mxla.config.hybrid import BLOCKS
+from mxla.config.blocks.attention import SelfAttentionSpec
+from mxla.config.blocks.encoder import EncoderSpec, VitSpec, encoder_spec
+from mxla.config.blocks.layers import distinct_specs
+from mxla.config.blocks.mamba import MambaSpec
+from mxla.config.blocks.mlp import MoeSpec
 from mxla.config.model import ModelConfig
-from mxla.kernels.attention.backends import AttentionShape as AttentionProblem
-from mxla.kernels.mamba.backends import MambaShape as ScanProblem
-from mxla.kernels.moe.backends import MoeShape as ExpertProblem
-from mxla.models.flops import encoder_sizes
+from mxla.kernels.attention.backends import AttentionShape
+from mxla.kernels.mamba.backends import MambaShape
+from mxla.kernels.moe.backends import MoeShape
 from mxla.sharding.layout import CONTEXT, TILES, Layout
+
+
+class _Batch(NamedTuple):
+    """One device's microbatch, before any split of its sequences."""
+
+    sequences: int
+    seq_len: int
+    dtype: str
+    packed: bool  # A sequence holds several documents that must not see each other.
+    training: bool
+
+
+def _attention_shape(spec: SelfAttentionSpec, layout: Layout, batch: _Batch) -> AttentionShape:
+    # Context parallelism by all-to-all gives a rank whole sequences of fewer heads.
+    head_ranks = layout.cp_size if layout.cp_comm_type == "all_to_all" else 1
+    return AttentionShape(
+        batch=batch.sequences,
+        length=batch.seq_len * head_ranks // layout.cp_size,
+        heads=spec.num_heads // layout.tensor // head_ranks,
+        groups=math.lcm(spec.num_kv_heads // layout.tensor, head_ranks) // head_ranks,
+        key_size=spec.key_dim,
+        value_size=spec.value_dim,
+        dtype=batch.dtype,
+        window=spec.window,
+        packed=batch.packed or not spec.causal,  # Without a causal mask, padding is a document of its own.
+        dropout=batch.training and spec.attention_dropout > 0,
+        in_parts=layout.cp_size > head_ranks,
+        causal=spec.causal,
+        biased=spec.relative_bias,
+    )
+
+
+def _moe_shape(spec: MoeSpec, layout: Layout, batch: _Batch) -> MoeShape:
+    return MoeShape(spec.width, spec.ffn_dim // layout.expert_tensor, spec.up_parts, spec.activation, batch.dtype)
+
+
+def _mamba_shape(spec: MambaSpec, layout: Layout, batch: _Batch) -> MambaShape:
+    chunks = 2 if layout.cp_size > 1 else 1  # A context-parallel rank has two chunks, and scans each as a row.
+    return MambaShape(
+        batch=batch.sequences * chunks,
+        length=batch.seq_len // layout.cp_size // chunks,
+        heads=spec.num_heads // layout.tensor,
+        groups=spec.num_groups // layout.tensor,
+        head_size=spec.head_dim,
+        state=spec.state_dim,
+        chunk=spec.chunk,
+        dtype=batch.dtype,
+    )
+
+
+def _encoder_shape(spec: EncoderSpec, layout: Layout, batch: _Batch) -> AttentionShape:
+    tokens = batch.sequences * spec.tokens(batch.seq_len)
+    if isinstance(spec, VitSpec):
+        tiles = -(-(tokens // spec.seq_len) // layout.size((CONTEXT, TILES)))
+        heads = spec.attention.num_heads // layout.vision
+        head_dim = spec.attention.key_dim
+        return AttentionShape(tiles, spec.seq_len, heads, heads, head_dim, head_dim, batch.dtype, causal=False)
+    shape = _attention_shape(spec.attention, layout, batch)
+    return dataclasses.replace(shape, batch=max(tokens // spec.seq_len, 1), length=spec.seq_len)
+
+
+# By a spec's `kernel`, in the order in which the kernels are chosen and logged.
+_SHAPES: dict[str, Callable[[Any, Layout, _Batch], Any]] = {
+    "attention": _attention_shape,
+    "moe": _moe_shape,
+    "mamba": _mamba_shape,
+}
 
 
 def kernel_problems(
     config: ModelConfig, layout: Layout, *, batch: int, length: int, dtype: str, packed: bool, training: bool
 ) -> dict[str, Any]:
-    """What one device computes, for each operation that the model has."""
-    tensor, mamba, chunks = layout.tensor, config.mamba, 1 + (layout.cp_size > 1)
-    by_head = layout.cp_size if layout.cp_comm_type == "all_to_all" else 1
-    attention = AttentionProblem(
-        batch=batch,
-        length=length * by_head // layout.cp_size,
-        heads=config.heads // tensor // by_head,
-        groups=math.lcm(config.groups // tensor, by_head) // by_head,
-        key_size=config.key_size,
-        value_size=config.value_size,
-        dtype=dtype,
-        window=config.window,
-        packed=packed or bool(config.bert),
-        dropout=training and config.attention_dropout > 0,
-        in_parts=layout.cp_size > by_head,
-        causal=not config.bert,
-        biased=config.positions == "relative",
-    )
-    hidden, heads = config.expert_width // layout.expert_tensor, mamba.head_count(config.width) // tensor
-    rows = batch * chunks, length // layout.cp_size // chunks
-    problems = {
-        "*": attention,
-        "E": ExpertProblem(config.width, hidden, 1 + config.gated, config.activation, dtype),
-        "M": ScanProblem(*rows, heads, mamba.groups // tensor, mamba.head_size, mamba.state, mamba.chunk, dtype),
-    }
-    found = {BLOCKS[letter]: problem for letter, problem in problems.items() if letter in config.blocks}
-    if vision := config.vision:
-        heads, size = vision.heads // layout.vision, vision.width // vision.heads
-        tiles = -(-batch * vision.slots // layout.size((CONTEXT, TILES)))
-        found["encoder"] = AttentionProblem(tiles, vision.length, heads, heads, size, size, dtype, causal=False)
-    elif config.crossed_layers:
-        tokens, own = encoder_sizes(config, length)
-        shape = {"batch": max(batch * tokens // own, 1), "length": own}
-        found["encoder"] = dataclasses.replace(attention, **shape, window=None, packed=True, causal=False)  # type: ignore[arg-type]
-    return found
+    """Returns the shape for each kernel that the model calls, by the name of its `kernels.*` setting.
+
+    One backend serves all blocks that call a kernel, so it is chosen for the first of them.
+    """
+    microbatch = _Batch(batch, length, dtype, packed, training)
+    shapes = {}
+    for spec in distinct_specs(config):
+        if spec.kernel is not None and spec.kernel not in shapes:
+            shapes[spec.kernel] = _SHAPES[spec.kernel](spec, layout, microbatch)
+    shapes = {kernel: shapes[kernel] for kernel in _SHAPES if kernel in shapes}
+    if encoder := encoder_spec(config):
+        shapes["encoder"] = _encoder_shape(encoder, layout, microbatch)
+    return shapes

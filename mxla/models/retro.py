@@ -1,6 +1,7 @@
 """RETRO (Borgeaud et al., 2022): a decoder that attends to the encoded neighbours of its latest whole chunk.
 
-A chunk's neighbours serve its last token and all but the last of the next chunk, as far as its document goes.
+A chunk's neighbours serve its last token and all but the last token of the next chunk, as far as its document goes.
+The input `neighbours` has the shape [batch, chunks, neighbours, 2 x chunk length].
 """
 
 import functools
@@ -9,65 +10,89 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from mxla.config.blocks.encoder import EncoderSpec, encoder_spec
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import make_mask, rectangle
 from mxla.layers.cross_attention import CrossAttention, Pairing
-from mxla.layers.embedding import BothEmbeddings
+from mxla.layers.embedding import EncoderDecoderEmbedding
 from mxla.layers.encoder import EncoderLayer
 from mxla.models.decoder import decoder, with_encoder
 from mxla.runtime.blocks import Architecture, Arrays
 from mxla.sharding.layout import Layout
 
 
-def retro(config: ModelConfig, layout: Layout) -> Architecture:
-    assert config.retro is not None
-    embedding = functools.partial(BothEmbeddings, config, layout, NeighbourLayer.view)
-    cross = functools.partial(CrossAttention, config, _to_neighbours, shift=config.retro.chunk - 1)
-    blocks = decoder(config, layout, embedding=embedding, cross=cross)
-    return with_encoder(blocks, config, functools.partial(NeighbourLayer, config))
+def retro(model: ModelConfig, layout: Layout) -> Architecture:
+    """Returns RETRO's blocks. The encoder runs right before the first decoder layer with cross-attention."""
+    encoder = encoder_spec(model)
+    assert encoder is not None
+    embedding = functools.partial(EncoderDecoderEmbedding, _encoder_inputs)
+    architecture = decoder(model, layout, embedding=embedding, cross_attention=ChunkedCrossAttention)
+    return with_encoder(architecture, encoder, NeighbourLayer)
+
+
+class ChunkedCrossAttention(CrossAttention):
+    """The decoder's cross-attention, from the tokens that a chunk's neighbours serve to those neighbours."""
+
+    def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
+        _, chunks, _, neighbour_length = inputs["neighbours"].shape
+        last_of_chunk = neighbour_length // 2 - 1
+        mask = rectangle(_in_chunks_document(inputs, last_of_chunk), _all_neighbour_tokens(inputs))
+        return Pairing(mask, _global_numbers(inputs, chunks))
+
+
+class NeighbourCrossAttention(CrossAttention):
+    """The encoder's cross-attention, from a chunk's neighbours to the chunk that they were retrieved for."""
+
+    def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
+        chunks = inputs["neighbours"].shape[1]
+        mask = rectangle(_all_neighbour_tokens(inputs), _in_chunks_document(inputs, 0))
+        return Pairing(mask, _global_numbers(inputs, chunks))
 
 
 class NeighbourLayer(EncoderLayer):
-    """Each neighbour is a sequence, and attends to the chunk that it was found for."""
+    """An encoder layer for which each neighbour is a sequence."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs)
-        self.cross = nnx.data(CrossAttention(config.of_encoder, _to_chunks, rngs, other_norm=True))
+    def __init__(self, spec: EncoderSpec, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, rngs)
+        assert spec.cross is not None
+        self.cross = nnx.data(NeighbourCrossAttention(spec.cross, rngs))
 
-    @staticmethod
-    def view(config: ModelConfig, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
-        _, chunks, count, length = inputs["neighbours"].shape
-        tokens_BS, rows_B = inputs["neighbours"].reshape(-1, length), _numbers(inputs, chunks * count)
-        own = {"tokens": tokens_BS, "positions": jnp.broadcast_to(jnp.arange(length), tokens_BS.shape)}
-        return own | ({} if rows_B is None else {"rows": rows_B}), layout
+    def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
+        return _encoder_inputs(inputs), layout
 
 
-def _numbers(inputs: Arrays, each: int) -> Array | None:
-    """In the global batch, of so many parts of each row."""
-    return (inputs["rows"][:, None] * each + jnp.arange(each)).ravel() if "rows" in inputs else None
+def _encoder_inputs(inputs: Arrays) -> Arrays:
+    """Returns the neighbours as a batch of sequences, under the names that an embedding and attention read."""
+    _, chunks, neighbours, length = inputs["neighbours"].shape
+    tokens_BS = inputs["neighbours"].reshape(-1, length)
+    rows_B = _global_numbers(inputs, chunks * neighbours)
+    encoder_inputs = {"tokens": tokens_BS, "positions": jnp.broadcast_to(jnp.arange(length), tokens_BS.shape)}
+    if rows_B is not None:
+        encoder_inputs["rows"] = rows_B
+    return encoder_inputs
 
 
-def _with_the_last(inputs: Arrays, first: int) -> Array:
-    """For each chunk, whether the chunk's worth of tokens from its `first` on are in the document of its last."""
-    (batch, length), chunks = inputs["tokens"].shape, inputs["neighbours"].shape[1]
+def _global_numbers(inputs: Arrays, parts: int) -> Array | None:
+    """Numbers the `parts` of each row across the global batch, which seeds their dropout. None outside training."""
+    if "rows" not in inputs:
+        return None
+    return (inputs["rows"][:, None] * parts + jnp.arange(parts)).ravel()
+
+
+def _in_chunks_document(inputs: Arrays, offset: int) -> Array:
+    """Returns which tokens are in the same document as a chunk's last token, as [batch x chunks, chunk length].
+
+    The tokens are those of the chunk, moved `offset` places to the right.
+    """
+    batch, length = inputs["tokens"].shape
+    chunks = inputs["neighbours"].shape[1]
     document = make_mask(batch, length, causal=False, documents_BS=inputs.get("documents")).keys
-    start_BN1, stop_BN1 = (x.reshape(batch, chunks, -1)[..., -1:] for x in document)
-    places_NS = first + jnp.arange(length).reshape(chunks, -1)
+    start_BN1, stop_BN1 = (edge_BS.reshape(batch, chunks, -1)[..., -1:] for edge_BS in document)
+    places_NS = offset + jnp.arange(length).reshape(chunks, -1)
     return ((start_BN1 <= places_NS) & (places_NS < stop_BN1)).reshape(batch * chunks, -1)
 
 
-def _all_neighbours(inputs: Arrays) -> Array:
-    batch, chunks, count, length = inputs["neighbours"].shape
-    return jnp.ones((batch * chunks, count * length), bool)
-
-
-def _to_neighbours(inputs: Arrays) -> Pairing:
-    _, chunks, _, length = inputs["neighbours"].shape
-    return Pairing(
-        rectangle(_with_the_last(inputs, length // 2 - 1), _all_neighbours(inputs)), _numbers(inputs, chunks)
-    )
-
-
-def _to_chunks(inputs: Arrays) -> Pairing:
-    chunks = inputs["neighbours"].shape[1]
-    return Pairing(rectangle(_all_neighbours(inputs), _with_the_last(inputs, 0)), _numbers(inputs, chunks))
+def _all_neighbour_tokens(inputs: Arrays) -> Array:
+    """Returns a mask that is true for every token of each chunk's neighbours."""
+    batch, chunks, neighbours, length = inputs["neighbours"].shape
+    return jnp.ones((batch * chunks, neighbours * length), bool)

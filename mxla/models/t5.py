@@ -4,38 +4,52 @@ import functools
 
 import jax.numpy as jnp
 
+from mxla.config.blocks.encoder import RelativeBiasSpec, encoder_spec
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import rectangle
 from mxla.layers.cross_attention import CrossAttention, Pairing
-from mxla.layers.embedding import BothEmbeddings
+from mxla.layers.embedding import EncoderDecoderEmbedding
 from mxla.layers.encoder import EncoderLayer
-from mxla.layers.relative_bias import RelativePositionBias, distances_of
+from mxla.layers.relative_bias import RelativePositionBias, relative_bias_name
 from mxla.models.decoder import decoder, with_encoder
 from mxla.runtime.blocks import Architecture, Arrays, BlockStack
 from mxla.sharding.layout import Layout
 
 
-def t5(config: ModelConfig, layout: Layout) -> Architecture:
-    embedding = functools.partial(BothEmbeddings, config, layout, TextLayer.view)
-    blocks = decoder(config, layout, embedding=embedding, cross=functools.partial(CrossAttention, config, _pairing))
-    distances = [
-        BlockStack(distances_of(causal), functools.partial(RelativePositionBias, config, causal=causal))
-        for causal in (False, True)
-        if config.positions == "relative"
-    ]
-    return with_encoder(
-        blocks._replace(shared=[*blocks.shared, *distances]), config, functools.partial(TextLayer, config)
-    )
+def t5(model: ModelConfig, layout: Layout) -> Architecture:
+    """Returns T5's blocks. With relative positions, the encoder and the decoder each share one table of biases."""
+    encoder = encoder_spec(model)
+    assert encoder is not None
+    embedding = functools.partial(EncoderDecoderEmbedding, _encoder_inputs)
+    architecture = decoder(model, layout, embedding=embedding, cross_attention=T5CrossAttention)
+    shared = list(architecture.shared)
+    if model.positions == "relative":
+        for causal in (False, True):
+            build = functools.partial(RelativePositionBias, RelativeBiasSpec.of(model, causal=causal))
+            shared.append(BlockStack(relative_bias_name(causal), build))
+    return with_encoder(architecture._replace(shared=shared), encoder, T5EncoderLayer)
 
 
-class TextLayer(EncoderLayer):
-    @staticmethod
-    def view(config: ModelConfig, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
-        tokens_BS = inputs["encoder_tokens"]
-        positions_BS = jnp.broadcast_to(jnp.arange(tokens_BS.shape[1]), tokens_BS.shape)
-        own = {"tokens": tokens_BS, "positions": positions_BS, "padding": inputs["encoder_padding"]}
-        return own | ({"rows": inputs["rows"]} if "rows" in inputs else {}), layout
+def _encoder_inputs(inputs: Arrays) -> Arrays:
+    """Returns the encoder's inputs under the names that an embedding and an attention block read."""
+    tokens_BS = inputs["encoder_tokens"]
+    positions_BS = jnp.broadcast_to(jnp.arange(tokens_BS.shape[1]), tokens_BS.shape)
+    encoder_inputs = {"tokens": tokens_BS, "positions": positions_BS, "padding": inputs["encoder_padding"]}
+    if "rows" in inputs:
+        encoder_inputs["rows"] = inputs["rows"]
+    return encoder_inputs
 
 
-def _pairing(inputs: Arrays) -> Pairing:
-    return Pairing(rectangle(jnp.ones_like(inputs["tokens"], bool), inputs["encoder_padding"] == 0), inputs.get("rows"))
+class T5EncoderLayer(EncoderLayer):
+    """An encoder layer on each sample's `encoder_tokens`."""
+
+    def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
+        return _encoder_inputs(inputs), layout
+
+
+class T5CrossAttention(CrossAttention):
+    """Lets each of the decoder's tokens see all of its sample's encoder tokens that are not padding."""
+
+    def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
+        mask = rectangle(jnp.ones_like(inputs["tokens"], bool), inputs["encoder_padding"] == 0)
+        return Pairing(mask, inputs.get("rows"))

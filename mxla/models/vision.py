@@ -1,6 +1,7 @@
 """Vision-language models: a ViT and a projector, whose outputs take the places of a decoder's image tokens.
 
-The devices that are not within the ViT's tensor parallelism deal out a microbatch's tiles among them.
+An image is cut into square tiles, and each tile is one sequence of the ViT. The ViT has a tensor parallelism of its
+own, `parallel.vision_tensor`. The rest of the tensor- and context-parallel ranks divide a microbatch's tiles.
 """
 
 import functools
@@ -10,6 +11,8 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from mxla.config.blocks.encoder import PatchEmbeddingSpec, ProjectorSpec, encoder_spec
+from mxla.config.blocks.ends import EmbeddingSpec
 from mxla.config.families import VisionConfig
 from mxla.config.model import ModelConfig
 from mxla.layers.embedding import Embedding
@@ -23,132 +26,161 @@ from mxla.runtime.blocks import Architecture, Arrays, Block, BlockStack, Context
 from mxla.sharding.layout import CONTEXT, TILES, Layout
 from mxla.sharding.tensor import sp_shard
 
-_SHARING = (CONTEXT, TILES)
+_TILE_AXES = (CONTEXT, TILES)  # The devices among which the tiles are divided.
 
 
-def vision_language(config: ModelConfig, layout: Layout) -> Architecture:
-    blocks = decoder(config, layout, embedding=functools.partial(MixedEmbedding, config, layout))
-    before = [
-        BlockStack("vision.embedding", functools.partial(Patches, config)),
-        BlockStack("vision.layers.{}", functools.partial(TileLayer, config), range(config.of_encoder.layers)),
-        BlockStack("projector", functools.partial(Projector, config)),
+def vision_language(model: ModelConfig, layout: Layout) -> Architecture:
+    """Returns the blocks of the ViT, then the projector, then the decoder."""
+    vit = encoder_spec(model)
+    assert vit is not None and model.vision is not None
+    language = decoder(model, layout, embedding=functools.partial(MultimodalEmbedding, model.vision))
+    vision = [
+        [BlockStack("vision.embedding", functools.partial(PatchEmbedding, PatchEmbeddingSpec.of(model)))],
+        [BlockStack("vision.layers.{}", functools.partial(VitLayer, vit), range(vit.num_layers))],
+        [BlockStack("projector", functools.partial(Projector, ProjectorSpec.of(model)))],
     ]
-    return blocks._replace(scan_groups=[*([block] for block in before), *blocks.scan_groups])
+    return language._replace(scan_groups=[*vision, *language.scan_groups])
 
 
-def _sizes(config: ModelConfig) -> VisionConfig:
-    assert config.vision is not None
-    return config.vision
-
-
-def _own_count(inputs: Arrays, layout: Layout) -> int:
+def _local_tile_count(inputs: Arrays, layout: Layout) -> int:
+    """Returns the number of tiles on each device, rounded up."""
     batch, slots = inputs["images"].shape[:2]
-    return -(-batch * slots // layout.size(_SHARING))
+    return -(-batch * slots // layout.size(_TILE_AXES))
 
 
 def all_tiles(x_BSD: Array, inputs: Arrays, layout: Layout) -> Array:
-    """The microbatch's, from each device's own."""
+    """All-gathers the microbatch's tiles from each device's own, and drops those that only padded them."""
     batch, slots = inputs["images"].shape[:2]
-    return layout.all_gather(x_BSD, _SHARING, 0)[: batch * slots]
+    return layout.all_gather(x_BSD, _TILE_AXES, 0)[: batch * slots]
 
 
 def resizing(old: int, new: int, *, cubic: bool) -> np.ndarray:
-    """The matrix [new, old] of torch's `interpolate` between the centres of cells, with which ViTs are trained."""
+    """Returns the matrix [new, old] of torch's `interpolate` without `align_corners`, with which ViTs are trained."""
     centres_N1 = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps_NT = np.floor(centres_N1).astype(int) + np.arange(-1, 3)
-    x = np.abs(taps_NT - centres_N1)
-    keys = np.where(x <= 1, (1.25 * x - 2.25) * x * x + 1, -0.75 * (((x - 5) * x + 8) * x - 4))
-    weights_NT = keys if cubic else np.maximum(1 - x, 0)
+    distance = np.abs(taps_NT - centres_N1)
+    if cubic:  # Keys' kernel with a = -0.75.
+        near = (1.25 * distance - 2.25) * distance * distance + 1
+        far = -0.75 * (((distance - 5) * distance + 8) * distance - 4)
+        weights_NT = np.where(distance <= 1, near, far)
+    else:
+        weights_NT = np.maximum(1 - distance, 0)
     return np.einsum("nt,nto->no", weights_NT, np.eye(old)[taps_NT.clip(0, old - 1)]).astype(np.float32)
 
 
-class Patches(Block):
+class PatchEmbedding(Block):
+    """Normalises the pixels of this device's tiles and embeds their patches, as the carry's `encoded` stream."""
+
     of_vision = True
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.config, sizes = config, _sizes(config)
+    def __init__(self, spec: PatchEmbeddingSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
 
         def table(rows: int) -> nnx.Param:
-            return nnx.Param(normal(rngs, (rows, sizes.width), config.init_std), role="embedding")
+            return nnx.Param(normal(rngs, (rows, spec.width), spec.init_std), role="embedding")
 
-        biased = sizes.form == "siglip"
-        self.patches = Linear(3 * sizes.patch**2, sizes.width, std=config.init_std, rngs=rngs, bias=biased)
-        self.leading = table(sizes.leading) if sizes.leading else None
-        self.positions = table((sizes.form == "clip") + (sizes.grid or sizes.side) ** 2)
-        self.norm = Norm(sizes.width, config.of_encoder) if sizes.form == "clip" else None
+        self.patches = Linear(spec.patch_dim, spec.width, std=spec.init_std, rngs=rngs, bias=spec.bias)
+        self.leading = table(spec.vision.leading) if spec.vision.leading else None  # Class and register tokens.
+        self.positions = table(spec.num_positions)
+        self.norm = Norm(spec.width, spec.norm) if spec.norm else None
 
-    def _positions(self) -> Array:
-        sizes, table_SD = _sizes(self.config), self.positions[...]
-        grid = sizes.grid or sizes.side
-        first_SD, grid_SD = jnp.split(table_SD, [len(table_SD) - grid**2])
-        if grid != sizes.side:
-            matrix = resizing(grid, sizes.side, cubic=sizes.form != "radio")
+    def _position_embeddings(self) -> Array:
+        """Returns a position embedding for each token of a tile, with the learned grid resized to the patches'."""
+        vision, grid = self.spec.vision, self.spec.grid
+        table_SD = self.positions[...]
+        class_SD, grid_SD = jnp.split(table_SD, [len(table_SD) - grid**2])
+        if grid != vision.side:
+            matrix = resizing(grid, vision.side, cubic=vision.form != "radio")
             grid_SD = jnp.einsum("ar,bc,rcd->abd", matrix, matrix, grid_SD.reshape(grid, grid, -1), precision="highest")
-        both_SD = jnp.concatenate([first_SD, grid_SD.reshape(-1, sizes.width).astype(table_SD.dtype)])
-        return jnp.pad(both_SD, [(sizes.length - len(both_SD), 0), (0, 0)])
+        both_SD = jnp.concatenate([class_SD, grid_SD.reshape(-1, vision.width).astype(table_SD.dtype)])
+        return jnp.pad(both_SD, [(vision.length - len(both_SD), 0), (0, 0)])  # Registers have no position.
+
+    def _local_patches(self, inputs: Arrays, layout: Layout) -> Array:
+        """Returns the normalised pixels [tiles, patches, 3 x patch x patch] of this device's tiles."""
+        vision = self.spec.vision
+        side, patch = vision.side, vision.patch
+        count = _local_tile_count(inputs, layout)
+        tiles = inputs["images"].reshape(-1, *inputs["images"].shape[2:])[:, : side * patch, : side * patch]
+        tiles = jnp.pad(tiles, [(0, count * layout.size(_TILE_AXES) - len(tiles)), (0, 0), (0, 0), (0, 0)])
+        tiles = lax.dynamic_slice_in_dim(tiles, layout.index(*_TILE_AXES) * count, count)
+        pixels = (tiles / 255 - jnp.array(vision.mean)) / jnp.array(vision.std)
+        patches = pixels.astype(self.positions.dtype).reshape(count, side, patch, side, patch, 3)
+        return patches.transpose(0, 1, 3, 5, 2, 4).reshape(count, side**2, -1)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        sizes, inputs, layout, dtype = _sizes(self.config), context.inputs, context.layout, self.positions.dtype
-        count, side, patch = _own_count(inputs, layout), sizes.side, sizes.patch
-        tiles = inputs["images"].reshape(-1, *inputs["images"].shape[2:])[:, : side * patch, : side * patch]
-        tiles = jnp.pad(tiles, [(0, count * layout.size(_SHARING) - len(tiles))] + [(0, 0)] * 3)
-        tiles = lax.dynamic_slice_in_dim(tiles, layout.index(*_SHARING) * count, count)
-        pixels = (tiles / 255 - jnp.array(sizes.mean)) / jnp.array(sizes.std)
-        patches = pixels.astype(dtype).reshape(count, side, patch, side, patch, 3).transpose(0, 1, 3, 5, 2, 4)
-        x_BSD = self.patches(patches.reshape(count, side**2, -1))
+        inputs, layout = context.inputs, context.layout
+        x_BSD = self.patches(self._local_patches(inputs, layout))
         if self.leading is not None:
-            x_BSD = jnp.concatenate([jnp.broadcast_to(self.leading[...], (count, *self.leading.shape)), x_BSD], axis=1)
-        x_BSD += self._positions()
-        hidden_BSD = jnp.zeros((*sp_shard(inputs["tokens"], layout).shape, self.config.width), dtype)
-        return Output({"hidden": hidden_BSD, "encoded": x_BSD if self.norm is None else self.norm(x_BSD)})
+            leading_BSD = jnp.broadcast_to(self.leading[...], (len(x_BSD), *self.leading.shape))
+            x_BSD = jnp.concatenate([leading_BSD, x_BSD], axis=1)
+        x_BSD += self._position_embeddings()
+        # The carry has the same shape in every block, so the decoder's stream is already there.
+        hidden_shape = (*sp_shard(inputs["tokens"], layout).shape, self.spec.decoder_width)
+        hidden_BSD = jnp.zeros(hidden_shape, self.positions.dtype)
+        if self.norm is not None:
+            x_BSD = self.norm(x_BSD)
+        return Output({"hidden": hidden_BSD, "encoded": x_BSD})
 
 
-class TileLayer(EncoderLayer):
+class VitLayer(EncoderLayer):
+    """An encoder layer for which each tile is a sequence."""
+
     of_vision = True
 
-    @staticmethod
-    def view(config: ModelConfig, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
-        zeros_BS = jnp.zeros((_own_count(inputs, layout), _sizes(config).length), jnp.int32)
+    def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
+        zeros_BS = jnp.zeros((_local_tile_count(inputs, layout), self.spec.seq_len), jnp.int32)
         return {"tokens": zeros_BS, "positions": zeros_BS}, layout.of_vision
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        """Nothing before a frozen layer is trained, so it needs no backward pass."""
-        return super().__call__(lax.stop_gradient(carry) if self.frozen else carry, context)
+        if self.frozen:  # Nothing before a frozen layer is trained, so it needs no backward pass.
+            carry = lax.stop_gradient(carry)
+        return super().__call__(carry, context)
 
 
-def _image_places(config: ModelConfig, inputs: Arrays) -> tuple[Array, Array]:
-    """Whether a token stands for an output of the projector, and for which of its row's."""
-    marked_BS, sizes = jnp.equal(inputs["tokens"], _sizes(config).image_token or 0), _sizes(config)
-    number_BS = marked_BS.cumsum(axis=1) - 1
-    return marked_BS & (number_BS < inputs["tiles"][:, None] * sizes.tile_tokens), number_BS
+def _image_places(vision: VisionConfig, inputs: Arrays) -> tuple[Array, Array]:
+    """Returns whether each token stands for an output of the projector, and for which of its row's outputs."""
+    is_placeholder_BS = jnp.equal(inputs["tokens"], vision.image_token or 0)
+    number_BS = is_placeholder_BS.cumsum(axis=1) - 1
+    return is_placeholder_BS & (number_BS < inputs["tiles"][:, None] * vision.tile_tokens), number_BS
 
 
 class Projector(Block):
-    """Leaves each of its outputs in the residual stream, at its token's place, and zeros elsewhere."""
+    """Maps the ViT's outputs to the decoder's width, and writes them to `hidden` at their image tokens' places.
+
+    All other places of `hidden` are zero.
+    """
 
     of_vision = True
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.config, sizes = config, _sizes(config)
-        bias, std = sizes.projector_bias, config.init_std
-        self.up = ColumnLinear(sizes.joined * sizes.width, (config.width,), split=0, bias=bias, std=std, rngs=rngs)
-        self.down = RowLinear(config.width, config.width, bias=bias, std=std, rngs=rngs)
+    def __init__(self, spec: ProjectorSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        bias = spec.vision.projector_bias
+        self.up = ColumnLinear(spec.input_dim, (spec.width,), split=0, bias=bias, std=spec.init_std, rngs=rngs)
+        self.down = RowLinear(spec.width, spec.width, bias=bias, std=spec.init_std, rngs=rngs)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        sizes, inputs, layout = _sizes(self.config), context.inputs, context.layout
-        x_BSD = carry["encoded"][:, sizes.dropped :]
-        if sizes.pixel_shuffle:
-            squares = x_BSD.reshape(len(x_BSD), sizes.side // 2, 2, sizes.side // 2, -1).swapaxes(2, 3)
-            x_BSD = squares.reshape(len(x_BSD), sizes.tile_tokens, -1)
+        vision = self.spec.vision
+        inputs, layout = context.inputs, context.layout
+        x_BSD = carry["encoded"][:, vision.dropped :]
+        if vision.pixel_shuffle:
+            squares = x_BSD.reshape(len(x_BSD), vision.side // 2, 2, vision.side // 2, -1).swapaxes(2, 3)
+            x_BSD = squares.reshape(len(x_BSD), vision.tile_tokens, -1)
         y_BSF = ACTIVATIONS["gelu"](self.up(x_BSD, layout.of_vision).astype(jnp.float32)).astype(x_BSD.dtype)
-        all_TD = all_tiles(self.down(y_BSF, layout.of_vision), inputs, layout).reshape(-1, self.config.width)
+        features_TD = all_tiles(self.down(y_BSF, layout.of_vision), inputs, layout).reshape(-1, self.spec.width)
         batch, slots = inputs["images"].shape[:2]
-        pictured_BS, number_BS = (sp_shard(x, layout) for x in _image_places(self.config, inputs))
-        placed_BSD = look_up(all_TD, number_BS + jnp.arange(batch)[:, None] * slots * sizes.tile_tokens)
-        return Output(carry | {"hidden": jnp.where(pictured_BS[..., None], placed_BSD, 0)})
+        is_image_BS, number_BS = (sp_shard(whole_BS, layout) for whole_BS in _image_places(vision, inputs))
+        placed_BSD = look_up(features_TD, number_BS + jnp.arange(batch)[:, None] * slots * vision.tile_tokens)
+        return Output(carry | {"hidden": jnp.where(is_image_BS[..., None], placed_BSD, 0)})
 
 
-class MixedEmbedding(Embedding):
-    def vectors(self, carry: Arrays, context: Context) -> Array:
-        pictured_BS = sp_shard(_image_places(self.config, context.inputs)[0], context.layout)
-        return jnp.where(pictured_BS[..., None], carry["hidden"], super().vectors(carry, context))
+class MultimodalEmbedding(Embedding):
+    """Embeds the text tokens, and keeps the projector's outputs at the image tokens."""
+
+    def __init__(self, vision: VisionConfig, spec: EmbeddingSpec, layout: Layout, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, layout, rngs)
+        self.vision = vision
+
+    def token_vectors(self, carry: Arrays, context: Context) -> Array:
+        is_image_BS, _ = _image_places(self.vision, context.inputs)
+        is_image_BS = sp_shard(is_image_BS, context.layout)
+        return jnp.where(is_image_BS[..., None], carry["hidden"], super().token_vectors(carry, context))

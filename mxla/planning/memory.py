@@ -6,6 +6,7 @@ from mxla.config.training import KEPT
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.attention.xla import tile_size
 from mxla.planning.per_device import PerDeviceShapes
+from mxla.planning.shapes import Layer
 
 _LOGITS_AT_ONCE = 2**29
 
@@ -50,7 +51,8 @@ def _adapters(share: PerDeviceShapes) -> int:
 
 
 def _trained_tables(share: PerDeviceShapes, what: str) -> float:
-    return share.most["V"] * getattr(share.held["V"], what) * share.trains("V")
+    table = share.shapes.table
+    return share.most[table] * getattr(share.held[table], what) if share.trains(table) else 0
 
 
 def _state(share: PerDeviceShapes) -> float:
@@ -61,19 +63,23 @@ def _state(share: PerDeviceShapes) -> float:
     return trained * (2 * (precision.master == "remainder") + moments * (2 if precision.moments == "bfloat16" else 4))
 
 
-def layer_bytes(share: PerDeviceShapes, layer: str, micro: int, recompute: str) -> dict[str, float]:
+def layer_bytes(share: PerDeviceShapes, layer: Layer, micro: int, recompute: str) -> dict[str, float]:
     """What a layer keeps for its backward pass, by the names of `offload.activations`."""
-    kept, stream = [share.kept(kind, micro) for kind in layer], share.stream(micro)
-    sizes = {name: sum(own[name] for own in kept) for name in ("projections", "mixers")} | {"inputs": stream}
-    sizes["projections"] += stream * (len(layer) - 1)
+    saved = [share.saved_bytes(kind, micro) for kind in layer]
+    stream = share.stream(micro)
+    sizes = {
+        "inputs": stream,
+        "projections": sum(block.projections for block in saved) + stream * (len(layer) - 1),
+        "mixers": sum(block.mixers for block in saved),
+    }
     return {name: sizes[name] for name in KEPT[recompute]}
 
 
-def _in_flight(share: PerDeviceShapes, micro: int) -> tuple[dict[str, float], float]:
+def _in_flight(share: PerDeviceShapes, micro: int) -> tuple[dict[Layer, float], float]:
     """The most passes of each kind of layer that await their backward pass on a rank, and those of the embedding."""
     ranks, stages = share.layout.pipeline, share.stages
     microbatches = share.microbatches(micro)
-    chunks, pools = len(stages) // ranks, collections.defaultdict[str, list[float]](lambda: [0.0] * ranks)
+    chunks, pools = len(stages) // ranks, collections.defaultdict[Layer, list[float]](lambda: [0.0] * ranks)
     waiting = [min((2 * (len(stages) - 1 - stage) + 1) / chunks, microbatches) for stage in range(len(stages))]
     for stage, layers in enumerate(stages):
         for layer, count in layers.items():
@@ -108,7 +114,7 @@ def _attention_scratch(share: PerDeviceShapes, micro: int) -> float:
 
 def _scratch(share: PerDeviceShapes, micro: int) -> float:
     """The most that the head or one layer needs while it runs."""
-    layout, shapes, table = share.layout, share.shapes, share.held["V"].whole
+    layout, shapes, table = share.layout, share.shapes, share.held[share.shapes.table].whole
     logits = min(share.tokens(micro) * table / shapes.model.width, _LOGITS_AT_ONCE)
     head = share.bytes * logits + 4 * table
     layer = 2 * max(sum(layer_bytes(share, x, micro, "none").values()) for x in set(shapes.layers))

@@ -95,7 +95,7 @@ def plan(
     counts = {
         "parameters": search.shapes.parameters,
         "active_parameters": search.shapes.active_parameters,
-        "mtp_parameters": search.shapes.size(search.shapes.further),
+        "mtp_parameters": search.shapes.mtp_parameters,
         "flops_per_token": flops,
         "flops": flops * total,
     }

@@ -11,6 +11,7 @@ import pydantic
 
 from mxla.cluster.gpus import HOST_GIB, NODE, Gpu
 from mxla.config import Config
+from mxla.config.blocks.encoder import encoder_spec
 from mxla.config.families import NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.training import KEPT
@@ -60,7 +61,7 @@ class Search:
     """The settings that are named in `held` stay as the config has them."""
 
     def __init__(self, config: Config, gpu: Gpu, held: Collection[str]) -> None:
-        if config.model.family not in ("decoder", "bert"):
+        if encoder_spec(config.model):
             name = NAMES[config.model.family]
             raise InputError(f"The planner knows decoders and BERT, and this is {name}: set the layout by hand.")
         if config.model.has_own_blocks:

@@ -4,11 +4,13 @@ import math
 from typing import NamedTuple
 
 from mxla.cluster.gpus import Gpu
+from mxla.config.blocks.spec import KERNEL_TILE
 from mxla.kernels.attention import xla as xla_attention
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
 from mxla.planning.memory import layer_bytes
-from mxla.planning.per_device import TILE, PerDeviceShapes
+from mxla.planning.per_device import PerDeviceShapes
+from mxla.planning.shapes import BlockKind
 
 # Shares of a peak.
 _MATMUL, _FP8_MATMUL, _GROUPED = 0.75, 0.65, 0.85  # The last is of the first two.
@@ -58,38 +60,48 @@ class _Clock:
         seconds = max((near - 1) / self.gpu.peer_gbps, (group - near) / self.gpu.network_gbps) / group
         return (size * seconds / (_LINK * 1e9) + 2 * _LATENCY) * (group > 1)
 
-    def matmuls(self, kind: str) -> float:
-        share, total, fp8 = self.share, 0.0, self.fp8 * (kind != "V")
-        passes = 2 + share.trains(kind) + 0.75 * (self.again and kind != "V")
-        for weight in share.shapes.matrices[kind]:
+    def matmuls(self, kind: BlockKind) -> float:
+        share, total = self.share, 0.0
+        is_table = kind is share.shapes.table
+        fp8 = 0 if is_table else self.fp8
+        passes = 3.0 if share.trains(kind) else 2.0
+        if self.again and not is_table:
+            passes += 0.75
+        dispatched_rows = kind.spec.dispatched_rows(share.microbatch(self.micro))
+        for weight in kind.matrices:
             shape, rows = (
                 share.local(weight),
-                share.tokens(self.micro) / (share.layout.tensor if weight.split is None else 1),
+                share.tokens(self.micro) / (share.layout.tensor if weight.tensor_dim is None else 1),
             )
             rate = self.peak / (fp8 / (2 * _FP8_MATMUL) + (1 - fp8) / _MATMUL)
             at_once = rows
             if weight.expert and share.kernels["moe"] == "xla":
-                at_once = xla_experts.tile_size(round(share.choices(self.micro) / shape[0]))
-                rows = share.choices(self.micro) / shape[0] + at_once / 2
+                at_once = xla_experts.tile_size(round(dispatched_rows / shape[0]))
+                rows = dispatched_rows / shape[0] + at_once / 2
                 total += rows / at_once * (shape[0] * _HOST_WAIT + self.memory(_EXPERT_BYTES * math.prod(shape)))
             elif weight.expert:
-                rows = at_once = share.choices(self.micro) / shape[0] + TILE / 2
+                rows = at_once = dispatched_rows / shape[0] + KERNEL_TILE / 2
                 rate *= _GROUPED
             inputs = shape[weight.expert]
             narrowest = min(inputs, math.prod(shape[weight.expert :]) / inputs)
             total += 2 * passes * rows * math.prod(shape) * (1 + _HALF_SPEED / at_once + _HALF_SPEED / narrowest) / rate
         return total
 
-    def mixing(self, kind: str) -> float:
-        """Attention's or the scan's forward and backward pass, in the kernel that this GPU gets."""
+    def mixing(self, kind: BlockKind) -> float:
+        """Returns the seconds of a block's token mixing, forward and backward, in the kernel that this GPU gets."""
         share = self.share
-        flops = share.shapes.mixing.get(kind, 0) * share.tokens(self.micro) / share.layout.tensor
-        if kind == "M":
+        flops = kind.spec.mixing_flops(share.shapes.length) * share.tokens(self.micro) / share.layout.tensor
+        if kind.spec.kernel == "attention":
+            return self._attention(flops)
+        # Any other mixer is bound by memory as the scan is, and is priced at the scan's rate.
+        seconds = flops / (self.peak * _SCAN)
+        if kind.spec.kernel == "mamba" and share.kernels["mamba"] == "xla":
             scan = share.problems["mamba"]
-            weights = share.tokens(self.micro) * scan.heads * scan.chunk if share.kernels["mamba"] == "xla" else 0
-            return flops / (self.peak * _SCAN) + self.memory(_SCAN_BYTES * weights)
-        if kind != "*":
-            return 0
+            seconds += self.memory(_SCAN_BYTES * share.tokens(self.micro) * scan.heads * scan.chunk)
+        return seconds
+
+    def _attention(self, flops: float) -> float:
+        share = self.share
         backend, problem = share.kernels["attention"], share.problems["attention"]
         if backend != "xla":
             masked = backend == "cudnn" and problem.packed
@@ -104,29 +116,30 @@ class _Clock:
         moved = tiles * self.micro * problem.heads * size * (_SCORE_BYTES * size + _CHANNEL_BYTES * problem.key_size)
         return max(self.memory(moved), flops / (self.peak * _ATTENTION)) + 2 * tiles * _HOST_WAIT
 
-    def block(self, kind: str) -> tuple[float, float]:
+    def block(self, kind: BlockKind) -> tuple[float, float]:
         """One microbatch's work, and its exposed communication."""
         share, layout, model, micro = self.share, self.share.layout, self.share.shapes.model, self.micro
         tokens, held = share.tokens(micro), share.held[kind]
         mixing = self.mixing(kind) * (1 + (self.recompute == "full") / 3)
-        kept = sum(share.kept(kind, micro).values()) + share.stream(micro)
-        passes = _PASSES + self.again + _FP8_PASSES * self.fp8 * (kind != "V")
-        moved = passes * kept + 5 * self.gradient_bytes * held.resident + 8 * self.fp8 * held.whole
-        if kind == "V":
+        if kind is share.shapes.table:
             moved = 5 * share.bytes * tokens * held.whole / model.width + 14 * held.whole
+        else:
+            kept = sum(share.saved_bytes(kind, micro)) + share.stream(micro)
+            passes = _PASSES + self.again + _FP8_PASSES * self.fp8
+            moved = passes * kept + 5 * self.gradient_bytes * held.resident + 8 * self.fp8 * held.whole
         if layout.fsdp > 1 and self.reduce_bytes > self.gradient_bytes:  # Each gradient is widened before it travels.
             moved += (self.gradient_bytes + self.reduce_bytes) * held.whole
         work = self.matmuls(kind) + mixing + self.memory(moved) + _BLOCK_SECONDS
 
         stream, inner = tokens * model.width * share.bytes, layout.tensor * layout.context
         exposed = 0.0
-        if kind != "E" or (model.moe and model.moe.shared_width):
+        if kind.spec.gathers_stream():
             exposed = (5 + self.again) * self.ring(stream, layout.tensor, 1) / layout.tensor_overlap
-        if kind == "E":
-            rows, group = share.choices(micro) * model.width * share.bytes, layout.expert * layout.expert_tensor
+        if dispatched_rows := kind.spec.dispatched_rows(share.microbatch(micro)):
+            rows, group = dispatched_rows * model.width * share.bytes, layout.expert * layout.expert_tensor
             exposed += (4 + self.again) * self.all_to_all(rows, group, 1)
-        if kind == "*" and layout.context > 1:
-            keys = layout.context * tokens * model.groups / layout.tensor * (model.key_size + model.value_size)
+        if kind.spec.context_channels() and layout.context > 1:
+            keys = layout.context * tokens * kind.spec.context_channels() / layout.tensor
             sent = (3 + self.again) * self.ring(keys * share.bytes, layout.context, layout.tensor)
             exposed += _beside(sent, mixing) if layout.cp_comm_type == "ring" else sent
         sent = sum(
@@ -134,7 +147,7 @@ class _Clock:
                 math.prod(share.local(x)) * (2 * self.weight_bytes + self.reduce_bytes),
                 *((share.expert_fsdp, inner * layout.fsdp // share.expert_fsdp) if x.expert else (layout.fsdp, inner)),
             )
-            for x in share.shapes.matrices[kind] * (layout.fsdp > 1)
+            for x in kind.matrices * (layout.fsdp > 1)
         )
         return work, exposed + (sent if layout.pipeline > 1 else _beside(sent, work))
 
@@ -145,7 +158,7 @@ class _Clock:
             return 0, 0
         stored, stride, sent = share.total("stored"), layout.tensor * layout.fsdp, 0.0
         for kind, count in share.most.items():
-            for weight in share.shapes.matrices[kind]:
+            for weight in kind.matrices:
                 size = count * math.prod(share.local(weight)) / (share.expert_fsdp if weight.expert else layout.fsdp)
                 group = share.expert_data if weight.expert else layout.data * layout.context
                 apart = layout.expert * layout.expert_tensor * share.expert_fsdp if weight.expert else stride
@@ -172,8 +185,8 @@ def step_time(share: PerDeviceShapes, gpu: Gpu, micro: int, recompute: str) -> T
         hosted = 2 * sum(kept[name] for name in config.offload.activations) / (_LINK * gpu.host_gbps * 1e9)
         layers[layer] = work, exposed + _beside(hosted, work)
     works, waits = ([sum(layers[x][n] * count for x, count in stage.items()) for stage in share.stages] for n in (0, 1))
-    works[-1] += blocks["V"][0] * (1 + config.model.mtp_layers)
-    waits[-1] += blocks["V"][1]
+    works[-1] += blocks[share.shapes.table][0] * (1 + config.model.mtp_layers)
+    waits[-1] += blocks[share.shapes.table][1]
     far = share.layout.size() > gpu.node
     send = 2 * (share.stream(micro) / (_LINK * 1e9 * (gpu.network_gbps if far else gpu.peer_gbps)) + 5 * _LATENCY)
     waits = [x + send * (ranks > 1) for x in waits]

@@ -1,69 +1,93 @@
-"""What a layout needs of the model's sizes and of the batch."""
+"""Checks that a layout divides the model's sizes, the sequence and the batch, and chooses the microbatch size."""
 
 import math
 
 from mxla.config import Config
+from mxla.config.blocks.encoder import encoder_spec, image_specs
+from mxla.config.blocks.layers import distinct_specs
+from mxla.config.blocks.spec import BlockSpec, Parallelism
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.sharding.layout import BATCH, Layout
 
 
 def require_divisible(name: str, size: int, by_name: str, by: int) -> None:
-    if size % by:
-        options = " or ".join(str(n) for n in (size // by * by, (size // by + 1) * by) if n)
-        divisors = [n for n in range(1, min(size, 2 * by) + 1) if size % n == 0]
-        raise InputError(
-            f"{name}={size} does not divide by {by_name}={by}. Make that one of {divisors} or, "
-            f"unless saved weights fix it, use {name}={options}."
-        )
+    """Refuses a setting `name` that does not divide by the setting `by_name`, and suggests values for both."""
+    if size % by == 0:
+        return
+    below = size // by * by
+    options = " or ".join(str(multiple) for multiple in (below, below + by) if multiple)
+    divisors = [n for n in range(1, min(size, 2 * by) + 1) if size % n == 0]
+    raise InputError(
+        f"{name}={size} does not divide by {by_name}={by}. Make that one of {divisors} or, "
+        f"unless saved weights fix it, use {name}={options}."
+    )
 
 
 def check_model(config: ModelConfig, layout: Layout) -> None:
-    split = {
-        "*": ("model.kv_heads" if config.kv_heads else "model.heads", config.groups),
-        "-": ("model.mlp_width", config.hidden),
-        "M": ("model.mamba.groups", config.mamba.groups),
+    """Refuses a layout that does not divide a size that one of the model's blocks shards."""
+    specs: list[BlockSpec] = list(distinct_specs(config))
+    if encoder := encoder_spec(config):
+        specs += [encoder, *image_specs(config)]
+    head_ranks = layout.tensor * layout.cp_size if layout.cp_comm_type == "all_to_all" else 1
+    # Each parallelism's name in a message and its degree, in the order in which they are checked.
+    degrees: dict[Parallelism, tuple[str, int]] = {
+        "expert": ("parallel.expert", layout.expert),
+        "expert_tensor": ("parallel.expert_tensor", layout.expert_tensor),
+        "tensor": ("parallel.tensor", layout.tensor),
+        "vision_tensor": ("parallel.vision_tensor", layout.vision),
+        "all_to_all": ("(parallel.tensor x parallel.context)", head_ranks),
     }
-    sizes = dict(named for letter, named in split.items() if letter in config.blocks)
-    if moe := config.moe:
-        sizes["model.moe.shared_width"] = moe.shared_width or 0
-        require_divisible("model.moe.experts", moe.experts, "parallel.expert", layout.expert)
-        require_divisible("model.moe.width", config.expert_width, "parallel.expert_tensor", layout.expert_tensor)
-    for name, size in sizes.items():
-        require_divisible(name, size, "parallel.tensor", layout.tensor)
-    if config.vision:
-        for name, size in (("heads", config.of_encoder.heads), ("mlp_width", config.of_encoder.hidden)):
-            require_divisible(f"model.vision.{name}", size, "parallel.vision_tensor", layout.vision)
-        require_divisible("model.width", config.width, "parallel.vision_tensor", layout.vision)
-    if layout.cp_comm_type == "all_to_all":  # It deals out the heads.
-        require_divisible(
-            "model.heads", config.heads, "(parallel.tensor x parallel.context)", layout.tensor * layout.cp_size
-        )
+    sizes = [size for spec in specs for size in spec.sharded_sizes()]
+    for sharded in sorted(sizes, key=lambda size: list(degrees).index(size.by)):
+        by_name, degree = degrees[sharded.by]
+        require_divisible(sharded.setting, sharded.size, by_name, degree)
 
 
 def micro_batch_size(config: Config, layout: Layout) -> int:
-    train, ranks = config.train, layout.size(BATCH)
-    split = {
-        "parallel.tensor": layout.tensor if layout.sequence else 1,
-        "parallel.tensor_overlap": layout.tensor_overlap,
-    }
-    split |= {"parallel.context": layout.cp_size}
-    split |= {
-        "2": 2 if layout.cp_size > 1 and math.prod(split.values()) // layout.cp_size % 2 else 1
-    }  # Two chunks a rank.
-    if names := [name for name, size in split.items() if size > 1]:
-        by = f"({' x '.join(names)})" if len(names) > 1 else names[0]
-        encoder, retro = config.model.encoder, config.model.retro
-        lengths = {"train.seq_len": train.seq_len, "model.encoder.seq_len": encoder.seq_len if encoder else 0}
-        for name, length in (lengths | {"2 x model.retro.chunk": 2 * retro.chunk if retro else 0}).items():
-            require_divisible(name, length, by, math.prod(split.values()))
-    sizes = {"train.batch_size": train.batch_size}
+    """Returns the sequences in one rank's microbatch, after checking that the layout divides sequence and batch.
+
+    Without `train.micro_batch_size`, it is the largest size that divides every batch of the run and, in a pipeline,
+    leaves enough microbatches.
+    """
+    _check_sequence_lengths(config, layout)
+    train = config.train
+    ranks = layout.size(BATCH)
+    batch_sizes = {"train.batch_size": train.batch_size}
     if train.rampup:
-        sizes |= {"train.rampup.start": train.rampup.start, "train.rampup.increment": train.rampup.increment}
-    unit = "train.micro_batch_size x " * bool(train.micro_batch_size) + "parallel.data x parallel.fsdp"
-    for name, size in sizes.items():
+        batch_sizes |= {"train.rampup.start": train.rampup.start, "train.rampup.increment": train.rampup.increment}
+    unit = "parallel.data x parallel.fsdp"
+    if train.micro_batch_size:
+        unit = f"train.micro_batch_size x {unit}"
+    for name, size in batch_sizes.items():
         require_divisible(name, size, f"({unit})", ranks * (train.micro_batch_size or 1))
-    share = math.gcd(*sizes.values()) // ranks
+    if train.micro_batch_size:
+        return train.micro_batch_size
+    per_rank = math.gcd(*batch_sizes.values()) // ranks
+    if layout.pipeline == 1:
+        return per_rank
     # Four microbatches for each pipeline rank keep the bubble under a fifth.
-    most = share if layout.pipeline == 1 else max(train.batch_size // ranks // (4 * layout.pipeline), 1)
-    return train.micro_batch_size or next(size for size in range(most, 0, -1) if share % size == 0)
+    largest = max(train.batch_size // ranks // (4 * layout.pipeline), 1)
+    return next(size for size in range(largest, 0, -1) if per_rank % size == 0)
+
+
+def _check_sequence_lengths(config: Config, layout: Layout) -> None:
+    """Refuses sequences that sequence parallelism, its overlap and context parallelism cannot cut evenly."""
+    sequence_ranks = layout.tensor if layout.sequence else 1
+    factors = {
+        "parallel.tensor": sequence_ranks,
+        "parallel.tensor_overlap": layout.tensor_overlap,
+        "parallel.context": layout.cp_size,
+    }
+    if layout.cp_size > 1 and (sequence_ranks * layout.tensor_overlap) % 2:
+        factors["2"] = 2  # A context-parallel rank has two chunks.
+    names = [name for name, factor in factors.items() if factor > 1]
+    if not names:
+        return
+    by_name = f"({' x '.join(names)})" if len(names) > 1 else names[0]
+    lengths = {"train.seq_len": config.train.seq_len}
+    encoder = encoder_spec(config.model)
+    if encoder and encoder.seq_len_setting:
+        lengths[encoder.seq_len_setting] = encoder.seq_len
+    for name, length in lengths.items():
+        require_divisible(name, length, by_name, math.prod(factors.values()))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from mxla.config.hybrid import BLOCKS
+from mxla.config.hybrid import letters_of, names_in
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.huggingface.family import PLAIN, SIZES, HfArchitecture
@@ -19,13 +19,14 @@ from mxla.formats.huggingface.weight_transforms import (
     Same,
 )
 
+_BLOCKS = ("mamba", "attention", "mlp", "moe")  # The kinds of block that these classes have.
 _MIXER = "backbone.layers.{}.mixer."
 MAMBA2 = HfArchitecture(
     "Mamba2ForCausalLM",
     trunk="backbone.",
     tensors={
         "embedding.tokens": Same("backbone.embeddings"),
-        **{f"layers.{{}}.{block}.norm": Same("backbone.layers.{}.norm") for block in BLOCKS.values()},
+        **{f"layers.{{}}.{block}.norm": Same("backbone.layers.{}.norm") for block in _BLOCKS},
         "layers.{}.mamba.up": ByGroup(_MIXER + "in_proj"),
         "layers.{}.mamba.conv": Convolution(_MIXER + "conv1d.weight"),
         "layers.{}.mamba.conv_bias": Convolution(_MIXER + "conv1d.bias"),
@@ -112,8 +113,15 @@ NEMOTRON_H = dataclasses.replace(
     dropouts={"attention_dropout": "attention_dropout"},
 )
 
-_LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
-_OWNERS = {"mamba.": "M", "moe.": "E"}
+# Our name for each entry that `layers_block_type` may have.
+_BLOCK_TYPES = {
+    "linear_attention": "mamba",
+    "mamba": "mamba",
+    "full_attention": "attention",
+    "attention": "attention",
+    "mlp": "mlp",
+    "moe": "moe",
+}
 
 
 def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: HfArchitecture) -> dict[str, Any]:
@@ -123,13 +131,16 @@ def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: 
     if family.blocks == "mamba":
         return {**settings, "pattern": "M"}
     listed = fields.get("layers_block_type") or ()
-    for kind in set(map(str, listed)) - _LETTERS.keys():
-        raise InputError(f"layers_block_type has {kind}, which is not supported (these are: {', '.join(_LETTERS)}).")
-    if not (pattern := "".join(map(_LETTERS.__getitem__, listed)) or fields.get("hybrid_override_pattern")):
+    if unknown := [kind for kind in map(str, listed) if kind not in _BLOCK_TYPES]:
+        known = ", ".join(_BLOCK_TYPES)
+        raise InputError(f"layers_block_type has {unknown[0]}, which is not supported (these are: {known}).")
+    pattern = letters_of(_BLOCK_TYPES[kind] for kind in listed) or fields.get("hybrid_override_pattern")
+    if not pattern:
         raise InputError("layers_block_type (or hybrid_override_pattern) is missing.")
-    if "E" in pattern and settings["mlp_bias"]:
+    names = names_in(pattern)
+    if "moe" in names and settings["mlp_bias"]:
         raise InputError("mlp_bias=True beside experts is not supported.")
-    absent = tuple(prefix for prefix, letter in _OWNERS.items() if letter not in pattern)
+    absent = tuple(f"{section}." for section in ("mamba", "moe") if section not in names)
     found = {**settings, "pattern": pattern, "layers": len(pattern)}
     found["moe.group_score"] = 2 if settings["moe.groups"] != 1 else None
     return {name: value for name, value in found.items() if not name.startswith(absent)}
@@ -148,5 +159,8 @@ def block_faults(model: ModelConfig, family: HfArchitecture) -> dict[str, Any]:
     heads = model.mamba.head_count(model.width)
     if family.blocks == "mamba" and heads * model.mamba.head_size % model.width:
         return {"mamba.heads": f"{heads} (heads x head_size must be a multiple of the width)"}
-    lacks_attention = family.blocks == "listed" and "*" not in model.blocks
-    return {"pattern": f"{model.blocks} (it needs a *)"} if lacks_attention else {}
+    if unknown := [name for names in model.block_names for name in names if name not in _BLOCKS]:
+        return {"pattern": f"{model.blocks} (it has no {unknown[0]} block)"}
+    if family.blocks == "listed" and not model.has_block("attention"):
+        return {"pattern": f"{model.blocks} (it needs a *)"}
+    return {}

@@ -91,8 +91,8 @@ def rewritten(weights: Weights, ours: ModelConfig, theirs: ModelConfig) -> Weigh
     T5's scales go into its queries and its last norm.
     """
     of_scores = (ours.attention_scale or ours.key_size**-0.5) / (theirs.attention_scale or theirs.key_size**-0.5)
-    turning, shift = int(ours.rotary_size * ours.rotary.fraction), ours.zero_centered_norm - theirs.zero_centered_norm
-    order = np.r_[0:turning:2, 1:turning:2, turning : ours.rotary_size]
+    turning, shift = int(ours.rope_dim * ours.rotary.fraction), ours.zero_centered_norm - theirs.zero_centered_norm
+    order = np.r_[0:turning:2, 1:turning:2, turning : ours.rope_dim]
     order = order if ours.rotary.interleaved else np.argsort(order)
 
     def reordered(array: np.ndarray) -> np.ndarray:

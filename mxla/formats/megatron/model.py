@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from mxla.config.hybrid import names_in
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list, flag_of, table
 from mxla.formats.megatron.rules import SOURCES, Settings, at_most_one, chosen, copied, require, within
 
 _MAMBA_SPECS = "mamba_stack_spec", "hybrid_stack_spec"
+_BLOCKS = {"mamba", "attention", "mlp", "moe"}  # The kinds of block in a pattern of Megatron's.
 _LOSSES = {"aux_loss": "balance_loss", "seq_aux_loss": "sequence_balance_loss"}
 
 
@@ -22,13 +24,20 @@ def is_hybrid(args: Arguments) -> bool:
     return any(signs) or any(word in _MAMBA_SPECS for word in as_list(args.spec))
 
 
+def _has_mamba(args: Arguments) -> bool:
+    """Returns whether a hybrid's pattern, or else its ratios, leave any Mamba blocks."""
+    if pattern := pattern_of(args):
+        return "mamba" in names_in(pattern)
+    return args.hybrid_attention_ratio + args.hybrid_mlp_ratio < 1
+
+
 def model_refusals(args: Arguments) -> dict[str, str]:
     """Of flags that are honoured, but not with these values or these others."""
     spec, pattern, latent = as_list(args.spec), pattern_of(args) or "", args.multi_latent_attention
     which = "--hybrid-layer-pattern" if args.hybrid_layer_pattern else "--hybrid-override-pattern"
     rules = {
         "--spec": (spec and spec[-1] not in (*_MAMBA_SPECS, "local"), "Of layer specs, only Mamba's stack is known."),
-        which: (set(pattern) - set("M*-E"), "A pattern can have only M, *, - and E."),
+        which: (set(names_in(pattern)) - _BLOCKS, "A pattern can have only M, *, - and E."),
         "--window-size": (args.window_size and args.window_size[1], "A window cannot reach ahead."),
         "--rotary-percent": (latent and args.rotary_percent != 1, "Latent attention turns all its rotary channels."),
         "--rotary-seq-len-interpolation-factor": (
@@ -36,7 +45,7 @@ def model_refusals(args: Arguments) -> dict[str, str]:
             "It cannot be combined with --use-rope-scaling.",
         ),
         "--norm-epsilon": (
-            is_hybrid(args) and "M" in (pattern or "M") and args.layernorm_epsilon != 1e-5,
+            is_hybrid(args) and (not pattern or "mamba" in names_in(pattern)) and args.layernorm_epsilon != 1e-5,
             "Megatron keeps 1e-5 within a Mamba block, and mxla has one epsilon for all norms.",
         ),
     }
@@ -67,7 +76,7 @@ def model_settings(args: Arguments) -> Settings:
     settings |= _latent(args) if args.multi_latent_attention else _positions(args)
     if is_hybrid(args):
         settings |= {"model.pattern": pattern} if pattern else copied(args, "model", "attention_ratio mlp_ratio")
-        if "M" in pattern if pattern else args.hybrid_attention_ratio + args.hybrid_mlp_ratio < 1:
+        if _has_mamba(args):
             settings |= copied(args, "model.mamba", "heads head_size groups state") | {"model.mamba.bias": False}
     return settings | (_mixture(args) if args.num_experts else {})
 

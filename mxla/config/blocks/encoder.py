@@ -1,0 +1,266 @@
+"""Specs of the encoders that feed a decoder: T5's, RETRO's, and the ViT of a vision-language model."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mxla.config.blocks.attention import AttentionSpec, CrossAttentionSpec
+from mxla.config.blocks.mlp import MlpSpec
+from mxla.config.blocks.spec import (
+    BlockSpec,
+    NormSpec,
+    Params,
+    ParamShape,
+    ResidualSpec,
+    ShardedSize,
+    column_params,
+    linear_params,
+    prefixed,
+    row_params,
+)
+from mxla.config.families import VisionConfig
+from mxla.config.model import ModelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec(BlockSpec):
+    """One of an encoder's equal layers, and the sequences that the encoder reads.
+
+    The parameters are those of one layer, and the FLOPs those of one of the encoder's tokens in one layer.
+    """
+
+    num_layers: int
+    attention: AttentionSpec
+    cross: CrossAttentionSpec | None = None  # To the decoder's stream.
+    mlp: MlpSpec
+    seq_len: int
+    # The setting behind `seq_len`, which sequence parallelism must divide. None if the sequences are never split.
+    seq_len_setting: str | None
+    sequences: int = 1  # For each of the decoder's sequences or, with `chunk`, for each chunk of so many tokens.
+    chunk: int | None = None
+
+    @property
+    def blocks(self) -> list[ResidualSpec]:
+        return [block for block in (self.attention, self.cross, self.mlp) if block is not None]
+
+    def tokens(self, decoder_seq_len: int) -> int:
+        """Counts the encoder's tokens for one of the decoder's sequences."""
+        tokens = self.sequences * self.seq_len
+        return tokens if self.chunk is None else tokens // self.chunk * decoder_seq_len
+
+    def params(self) -> Params:
+        params: Params = {}
+        for block in self.blocks:
+            params |= prefixed(block.name, block.params())
+        return params
+
+    def flops(self, seq_len: int) -> float:
+        return sum(block.flops(seq_len) for block in self.blocks)
+
+    def sharded_sizes(self) -> list[ShardedSize]:
+        return [size for block in self.blocks for size in block.sharded_sizes()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderEndSpec(BlockSpec):
+    """The final norm of T5's or RETRO's encoder."""
+
+    norm: NormSpec
+
+    @classmethod
+    def of(cls, encoder: EncoderSpec) -> Self:
+        return cls(width=encoder.width, init_std=encoder.init_std, norm=encoder.mlp.norm)
+
+    def params(self) -> Params:
+        return self.norm.params("norm", self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VitSpec(EncoderSpec):
+    """A ViT, whose sequences are the tiles of images. It has a tensor parallelism of its own."""
+
+    def sharded_sizes(self) -> list[ShardedSize]:
+        return [
+            ShardedSize("model.vision.heads", self.attention.num_heads, "vision_tensor"),
+            ShardedSize("model.vision.mlp_width", self.mlp.ffn_dim, "vision_tensor"),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchEmbeddingSpec(BlockSpec):
+    """The first block of a ViT, which embeds the patches of each tile. `width` is the ViT's."""
+
+    vision: VisionConfig
+    norm: NormSpec | None
+    decoder_width: int
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        vision = model.vision
+        assert vision is not None
+        norm = _vit_norm(vision) if vision.form == "clip" else None
+        return cls(width=vision.width, init_std=model.init_std, vision=vision, norm=norm, decoder_width=model.width)
+
+    @property
+    def bias(self) -> bool:
+        return self.vision.form == "siglip"
+
+    @property
+    def patch_dim(self) -> int:
+        return 3 * self.vision.patch**2
+
+    @property
+    def grid(self) -> int:
+        """The side of the grid of learned positions."""
+        return self.vision.grid or self.vision.side
+
+    @property
+    def num_positions(self) -> int:
+        """The number of learned positions. CLIP has one for its class token too."""
+        return self.grid**2 + 1 if self.vision.form == "clip" else self.grid**2
+
+    def params(self) -> Params:
+        params = linear_params("patches", self.patch_dim, self.width, bias=self.bias)
+        if self.vision.leading:
+            params["leading"] = ParamShape((self.vision.leading, self.width))
+        params["positions"] = ParamShape((self.num_positions, self.width))
+        if self.norm:
+            params |= self.norm.params("norm", self.width)
+        return params
+
+    def flops(self, seq_len: int) -> float:
+        """Counts the FLOPs of a sample's patches, spread over the decoder's `seq_len` tokens."""
+        return self.matmul_flops() * self.vision.slots * self.vision.side**2 / seq_len
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectorSpec(BlockSpec):
+    """The MLP from the ViT's outputs to the decoder's hidden states. `width` is the decoder's."""
+
+    vision: VisionConfig
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        assert model.vision is not None
+        return cls(width=model.width, init_std=model.init_std, vision=model.vision)
+
+    @property
+    def input_dim(self) -> int:
+        return self.vision.joined * self.vision.width
+
+    def params(self) -> Params:
+        bias = self.vision.projector_bias
+        up = column_params("up", self.input_dim, (self.width,), split=0, bias=bias)
+        return up | row_params("down", self.width, self.width, bias=bias)
+
+    def flops(self, seq_len: int) -> float:
+        """Counts the FLOPs of a sample's image tokens, spread over the decoder's `seq_len` tokens."""
+        return self.matmul_flops() * self.vision.slots * self.vision.tile_tokens / seq_len
+
+    def sharded_sizes(self) -> list[ShardedSize]:
+        return [ShardedSize("model.width", self.width, "vision_tensor")]
+
+
+def encoder_spec(model: ModelConfig) -> EncoderSpec | None:
+    """Returns the model's encoder, or None if it has a single stack of layers, as a decoder and BERT do."""
+    if model.vision:
+        return _vit(model, model.vision)
+    if encoder := model.encoder:
+        fields = _text_encoder_fields(model, encoder.layers)
+        return EncoderSpec(**fields, seq_len=encoder.seq_len, seq_len_setting="model.encoder.seq_len")
+    if retro := model.retro:
+        fields = _text_encoder_fields(model, retro.encoder_layers)
+        seq_len = 2 * retro.chunk  # A neighbour comes with the chunk that follows it.
+        cross = dataclasses.replace(
+            CrossAttentionSpec.of(model),
+            output_scale=fields["mlp"].output_scale,
+            group_keys=retro.chunk,
+            group_queries=retro.neighbours * seq_len,
+            shift=0,
+            other_norm=True,
+        )
+        return EncoderSpec(
+            **fields,
+            cross=cross,
+            seq_len=seq_len,
+            seq_len_setting="2 x model.retro.chunk",
+            sequences=retro.neighbours,
+            chunk=retro.chunk,
+        )
+    return None
+
+
+def image_specs(model: ModelConfig) -> list[BlockSpec]:
+    """Returns the blocks before and after a ViT's layers, or none for a model without a ViT."""
+    return [PatchEmbeddingSpec.of(model), ProjectorSpec.of(model)] if model.vision else []
+
+
+def _text_encoder_fields(model: ModelConfig, num_layers: int) -> dict[str, Any]:
+    """Returns the fields of an encoder with the decoder's sizes, but with no mask, window or experts."""
+    output_scale = (2 * num_layers) ** -0.5 if model.scaled_init else 1
+    return {
+        "width": model.width,
+        "init_std": model.init_std,
+        "num_layers": num_layers,
+        "attention": dataclasses.replace(AttentionSpec.of(model), output_scale=output_scale, causal=False, window=None),
+        "mlp": dataclasses.replace(MlpSpec.of(model), output_scale=output_scale),
+    }
+
+
+def _vit_norm(vision: VisionConfig) -> NormSpec:
+    return NormSpec(kind="layer", epsilon=vision.norm_epsilon)
+
+
+def _vit(model: ModelConfig, vision: VisionConfig) -> VitSpec:
+    residual: dict[str, Any] = {
+        "width": vision.width,
+        "init_std": model.init_std,
+        "norm": _vit_norm(vision),
+        "output_scale": (2 * vision.layers) ** -0.5,
+    }
+    head_dim = vision.width // vision.heads
+    attention = AttentionSpec(
+        **residual,
+        num_heads=vision.heads,
+        num_kv_heads=vision.heads,
+        key_dim=head_dim,
+        value_dim=head_dim,
+        qkv_bias=True,
+        out_bias=True,
+        causal=False,
+    )
+    return VitSpec(
+        width=vision.width,
+        init_std=model.init_std,
+        num_layers=vision.layers,
+        attention=attention,
+        mlp=MlpSpec(**residual, ffn_dim=vision.mlp_width or 4 * vision.width, activation=vision.activation, bias=True),
+        seq_len=vision.length,
+        seq_len_setting=None,
+        sequences=vision.slots,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelativeBiasSpec(BlockSpec):
+    """T5's table of a bias for each bucket of distances and each head, which all layers of one stack share."""
+
+    num_heads: int
+    buckets: int
+    max_distance: int
+    causal: bool
+
+    @classmethod
+    def of(cls, model: ModelConfig, *, causal: bool) -> Self:
+        assert model.encoder is not None
+        return cls(
+            width=model.width,
+            init_std=model.init_std,
+            num_heads=model.heads,
+            buckets=model.encoder.buckets,
+            max_distance=model.encoder.max_distance,
+            causal=causal,
+        )
+
+    def params(self) -> Params:
+        return {"weight": ParamShape((self.buckets, self.num_heads), tensor_dim=1)}

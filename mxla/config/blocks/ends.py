@@ -1,0 +1,194 @@
+"""Specs of what surrounds the layers: the embedding, the LM head and the ends of multi-token prediction (MTP)."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mxla.config.blocks.spec import (
+    FLOPS_PER_WEIGHT,
+    BlockSpec,
+    Microbatch,
+    NormSpec,
+    Params,
+    ParamShape,
+    SavedBytes,
+    linear_params,
+    prefixed,
+)
+from mxla.config.model import ModelConfig
+
+# A table has the same name in a checkpoint whether one block holds it or several share it.
+_EMBEDDING_TABLE = "embedding.tokens"
+_HEAD_TABLE = "head.tokens"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabularySpec(BlockSpec):
+    """A table with a vector for each token: the embedding's, or the LM head's weight."""
+
+    name: str
+    vocab_size: int
+    shared: bool  # Several blocks use the table, so it is a module of its own and no block's parameter.
+
+    @classmethod
+    def of_embedding(cls, model: ModelConfig) -> Self:
+        return cls._named(_EMBEDDING_TABLE, model)
+
+    @classmethod
+    def of_head(cls, model: ModelConfig) -> Self:
+        return cls._named(_EMBEDDING_TABLE if model.tied_head else _HEAD_TABLE, model)
+
+    @classmethod
+    def _named(cls, name: str, model: ModelConfig) -> Self:
+        shared = model.tied_head or model.mtp_layers > 0
+        return cls(width=model.width, init_std=model.init_std, name=name, vocab_size=model.vocabulary, shared=shared)
+
+    def params(self) -> Params:
+        """Returns the table's shape, without the rows that pad it for a layout."""
+        return {"weight": ParamShape((self.vocab_size, self.width), tensor_dim=0, matmul=True)}
+
+    def params_in_block(self) -> Params:
+        """Returns what the table adds to the parameters of a block that uses it."""
+        return {} if self.shared else prefixed("tokens", self.params())
+
+
+def shared_tables(model: ModelConfig) -> list[VocabularySpec]:
+    """Returns the vocabulary tables that several blocks use, each once."""
+    tables = dict.fromkeys([VocabularySpec.of_embedding(model), VocabularySpec.of_head(model)])
+    return [table for table in tables if table.shared]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSpec(BlockSpec):
+    """The token embedding, with any learned positions and BERT's token types."""
+
+    table: VocabularySpec
+    max_positions: int  # 0 without learned positions.
+    token_types: int
+    dropout: float
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        return cls(
+            width=model.width,
+            init_std=model.init_std,
+            table=VocabularySpec.of_embedding(model),
+            max_positions=model.max_positions or 0,
+            token_types=model.bert.token_types if model.bert else 0,
+            dropout=model.dropout,
+        )
+
+    def params(self) -> Params:
+        params = self.table.params_in_block()
+        if self.max_positions:
+            params["positions"] = ParamShape((self.max_positions, self.width))
+        if self.token_types:
+            params["types"] = ParamShape((self.token_types, self.width))
+        return params
+
+    def matmul_flops(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmHeadSpec(BlockSpec):
+    """The final norm and the projection to logits."""
+
+    table: VocabularySpec
+    norm: NormSpec
+    bias: bool
+    scale: float  # Multiplies the hidden states before the projection.
+
+    def params(self) -> Params:
+        params = self.table.params_in_block() | self.norm.params("norm", self.width)
+        if self.bias:
+            params["bias"] = ParamShape((self.table.vocab_size,), tensor_dim=0)
+        return params
+
+    def matmul_flops(self) -> int:
+        return self.table.matmul_flops()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertHeadSpec(LmHeadSpec):
+    """BERT's masked-LM head, which has a dense layer before the logits, and its sentence-order head."""
+
+    activation: str
+    sentence_order: bool
+
+    def params(self) -> Params:
+        params = super().params()
+        params |= linear_params("dense", self.width, self.width, bias=True)
+        params |= self.norm.params("dense_norm", self.width)
+        if self.sentence_order:
+            params |= linear_params("pooler", self.width, self.width, bias=True)
+            params |= linear_params("order", self.width, 2, bias=True)
+        return params
+
+    def matmul_flops(self) -> int:
+        """Counts the masked-LM head. The sentence-order head sees only one token of a sequence."""
+        return super().matmul_flops() + FLOPS_PER_WEIGHT * self.width**2
+
+
+def head_spec(model: ModelConfig) -> LmHeadSpec:
+    """Returns the spec of a model's last block."""
+    fields: dict[str, Any] = {
+        "width": model.width,
+        "init_std": model.init_std,
+        "table": VocabularySpec.of_head(model),
+        "norm": NormSpec.of(model),
+        "bias": model.head_bias,
+        "scale": model.head_scale,
+    }
+    if model.bert:
+        return BertHeadSpec(**fields, activation=model.activation, sentence_order=model.bert.sentence_order)
+    return LmHeadSpec(**fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpInputSpec(BlockSpec):
+    """The block before an MTP layer, which joins the hidden states with the next token's embedding."""
+
+    table: VocabularySpec
+    norm: NormSpec
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        table = VocabularySpec.of_embedding(model)
+        return cls(width=model.width, init_std=model.init_std, table=table, norm=NormSpec.of(model))
+
+    def params(self) -> Params:
+        norms = self.norm.params("token_norm", self.width) | self.norm.params("hidden_norm", self.width)
+        return norms | linear_params("join", 2 * self.width, self.width)
+
+    def matmul_flops(self) -> int:
+        """Counts the projection and, as Megatron does, the weights of the two norms."""
+        return super().matmul_flops() + FLOPS_PER_WEIGHT * 2 * self.width
+
+    def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        return SavedBytes(batch.bytes_of(self.width))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpHeadSpec(BlockSpec):
+    """The block after an MTP layer: a norm of its own, and the loss through the LM head's table."""
+
+    table: VocabularySpec
+    norm: NormSpec
+    loss_weight: float  # Of one depth.
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        return cls(
+            width=model.width,
+            init_std=model.init_std,
+            table=VocabularySpec.of_head(model),
+            norm=NormSpec.of(model),
+            loss_weight=model.mtp_loss / model.mtp_layers,
+        )
+
+    def params(self) -> Params:
+        return self.norm.params("norm", self.width)
+
+    def matmul_flops(self) -> int:
+        """Counts the logits and, as Megatron does, the weights of the norm."""
+        return self.table.matmul_flops() + FLOPS_PER_WEIGHT * self.width

@@ -1,0 +1,66 @@
+"""Lowers a model's settings into the specs of each layer's blocks."""
+
+import functools
+from collections.abc import Callable
+
+from mxla.config.blocks.attention import CrossAttentionSpec, attention_spec
+from mxla.config.blocks.custom import CustomSpec
+from mxla.config.blocks.ends import MtpHeadSpec, MtpInputSpec
+from mxla.config.blocks.mamba import MambaSpec
+from mxla.config.blocks.mlp import MlpSpec, MoeSpec
+from mxla.config.blocks.spec import BlockSpec, ResidualSpec
+from mxla.config.model import ModelConfig
+
+type LayerSpec = tuple[ResidualSpec, ...]  # A layer's blocks, in the order in which they run.
+
+# For each name in `config.hybrid.BLOCKS`, the function that makes its spec from the settings.
+SPECS: dict[str, Callable[[ModelConfig], ResidualSpec]] = {
+    "attention": attention_spec,
+    "mlp": MlpSpec.of,
+    "mamba": MambaSpec.of,
+    "moe": MoeSpec.of,
+}
+
+
+@functools.lru_cache(maxsize=64)  # The planner asks again for each layout that it tries.
+def layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
+    """Returns the blocks of each layer of the main stack. An encoder's are in `encoder_spec`."""
+
+    @functools.cache
+    def spec_of(name: str) -> ResidualSpec:
+        return CustomSpec.of(model, name) if model.is_custom_block(name) else SPECS[name](model)
+
+    layers = [[spec_of(name) for name in names] for names in model.block_names]
+    if model.crossed_layers:
+        cross = CrossAttentionSpec.of(model)
+        for index in model.crossed_layers:
+            layers[index].insert(1, cross)
+    return tuple(tuple(blocks) for blocks in layers)
+
+
+@functools.lru_cache(maxsize=64)
+def distinct_specs(model: ModelConfig) -> tuple[ResidualSpec, ...]:
+    """Returns each spec of the layers once, in the order of `SPECS`, so that no pattern changes the order of errors."""
+    places = {name: place for place, name in enumerate(SPECS)}
+    specs = dict.fromkeys(spec for layer in layer_specs(model) for spec in layer)
+    return tuple(sorted(specs, key=lambda spec: places.get(spec.name, len(places))))
+
+
+def mtp_specs(model: ModelConfig) -> list[BlockSpec]:
+    """Returns the blocks of all depths of multi-token prediction. Each depth has a layer like the model's last."""
+    if not model.mtp_layers:
+        return []
+    depth = [MtpInputSpec.of(model), *layer_specs(model)[-1], MtpHeadSpec.of(model)]
+    return depth * model.mtp_layers
+
+
+def trained_blocks(model: ModelConfig) -> list[ResidualSpec]:
+    """Returns the blocks of all layers that a training step runs, those of multi-token prediction included."""
+    layers = layer_specs(model)
+    mtp_layers = [layers[-1]] * model.mtp_layers
+    return [spec for layer in [*layers, *mtp_layers] for spec in layer]
+
+
+def kv_cache_tokens(model: ModelConfig, seq_len: int) -> int:
+    """Counts the tokens of a sequence that decoding must keep in the paged KV cache, for the most demanding block."""
+    return max(spec.kv_cache_tokens(seq_len) for spec in distinct_specs(model))

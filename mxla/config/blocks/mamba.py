@@ -1,0 +1,95 @@
+"""The spec of a Mamba-2 block."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from mxla.config.blocks.spec import (
+    KERNEL_TILE,
+    Microbatch,
+    Params,
+    ParamShape,
+    ResidualSpec,
+    SavedBytes,
+    ShardedSize,
+    column_params,
+    residual_fields,
+    row_params,
+)
+from mxla.config.model import ModelConfig
+
+_SCAN_FLOPS = 21  # For each token and each element of the state, in Megatron's count.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaSpec(ResidualSpec):
+    """A Mamba-2 block. All weights are laid out by group, which tensor parallelism splits."""
+
+    name = "mamba"
+    kernel = "mamba"
+
+    num_heads: int
+    head_dim: int
+    num_groups: int
+    state_dim: int
+    conv_width: int
+    conv_bias: bool
+    bias: bool  # Of the input and output projections.
+    chunk: int  # Tokens in a chunk of the `xla` scan.
+    dt_min: float
+    dt_max: float
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        mamba = model.mamba
+        return cls(
+            **residual_fields(model),
+            num_heads=mamba.head_count(model.width),
+            head_dim=mamba.head_size,
+            num_groups=mamba.groups,
+            state_dim=mamba.state,
+            conv_width=mamba.conv_width,
+            conv_bias=mamba.conv_bias,
+            bias=model.biased_mamba,
+            chunk=mamba.chunk,
+            dt_min=mamba.min_step,
+            dt_max=mamba.max_step,
+        )
+
+    @property
+    def inner_dim(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def group_dim(self) -> int:
+        """The channels of one group's z, and of its x."""
+        return self.inner_dim // self.num_groups
+
+    @property
+    def conv_dim(self) -> int:
+        """The channels of one group that pass through the convolution: x, B and C."""
+        return self.group_dim + 2 * self.state_dim
+
+    @property
+    def up_features(self) -> tuple[int, int]:
+        """The output shape of the input projection. A group's features are z, x, B, C and dt."""
+        return self.num_groups, self.group_dim + self.conv_dim + self.num_heads // self.num_groups
+
+    def branch_params(self) -> Params:
+        params = column_params("up", self.width, self.up_features, split=0, bias=self.bias)
+        params["conv"] = ParamShape((self.conv_width, self.num_groups, self.conv_dim), tensor_dim=1)
+        if self.conv_bias:
+            params["conv_bias"] = ParamShape((self.num_groups, self.conv_dim), tensor_dim=0)
+        params |= dict.fromkeys(("dt_bias", "a_log", "skip"), ParamShape((self.num_heads,), tensor_dim=0))
+        params["gain"] = ParamShape((self.inner_dim,), tensor_dim=0)
+        return params | row_params("down", self.inner_dim, self.width, bias=self.bias)
+
+    def mixing_flops(self, seq_len: int) -> float:
+        return _SCAN_FLOPS * self.inner_dim * self.state_dim
+
+    def sharded_sizes(self) -> list[ShardedSize]:
+        return [ShardedSize("model.mamba.groups", self.num_groups)]
+
+    def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        scan_channels = self.inner_dim * (1 + self.state_dim / KERNEL_TILE)  # The output, and a state for each chunk.
+        return SavedBytes(batch.bytes_of(math.prod(self.up_features)), batch.bytes_of(scan_channels))

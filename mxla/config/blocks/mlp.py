@@ -1,0 +1,150 @@
+"""Specs of the feed-forward blocks: the dense MLP and the mixture of experts (MoE)."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from mxla.config.blocks.spec import (
+    FLOPS_PER_WEIGHT,
+    KERNEL_TILE,
+    Microbatch,
+    Params,
+    ParamShape,
+    ResidualSpec,
+    SavedBytes,
+    ShardedSize,
+    column_params,
+    prefixed,
+    residual_fields,
+    row_params,
+)
+from mxla.config.model import ModelConfig
+from mxla.config.moe import MoeConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForwardSpec(ResidualSpec):
+    """The sizes that a dense MLP and a single expert both have."""
+
+    ffn_dim: int
+    activation: str
+    bias: bool
+
+    @property
+    def gated(self) -> bool:
+        return "glu" in self.activation
+
+    @property
+    def up_parts(self) -> int:
+        """The number of matrices fused in the up projection: a gate and a value, or one alone."""
+        return 2 if self.gated else 1
+
+    def up_features(self, ffn_dim: int) -> tuple[int, ...]:
+        """Returns the output shape of a dense up projection, whose last dimension tensor parallelism splits."""
+        return (2, ffn_dim) if self.gated else (ffn_dim,)
+
+    def dense_params(self, ffn_dim: int) -> Params:
+        """Returns the parameters of a dense MLP of this hidden size."""
+        features = self.up_features(ffn_dim)
+        up = column_params("up", self.width, features, split=len(features) - 1, bias=self.bias)
+        return up | row_params("down", ffn_dim, self.width, bias=self.bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec(FeedForwardSpec):
+    """A dense MLP, plain or gated."""
+
+    name = "mlp"
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        return cls(**residual_fields(model), ffn_dim=model.hidden, activation=model.activation, bias=model.biased_mlp)
+
+    def branch_params(self) -> Params:
+        return self.dense_params(self.ffn_dim)
+
+    def sharded_sizes(self) -> list[ShardedSize]:
+        return [ShardedSize("model.mlp_width", self.ffn_dim)]
+
+    def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        return SavedBytes(batch.bytes_of(math.prod(self.up_features(self.ffn_dim))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeSpec(FeedForwardSpec):
+    """A router, routed experts of the hidden size `ffn_dim`, and optionally a shared expert."""
+
+    name = "moe"
+    kernel = "moe"
+
+    moe: MoeConfig
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        assert model.moe is not None
+        return cls(
+            **residual_fields(model),
+            ffn_dim=model.expert_width,
+            activation=model.activation,
+            bias=model.biased_mlp,
+            moe=model.moe,
+        )
+
+    @property
+    def shared_dim(self) -> int:
+        """The hidden size of the shared expert, or 0 if there is none."""
+        return self.moe.shared_width or 0
+
+    def expert_params(self) -> Params:
+        """Returns the parameters of the routed experts, each stacked along a first dimension of experts."""
+        experts = self.moe.experts
+        params = {
+            "up": ParamShape((experts, self.width, self.up_parts, self.ffn_dim), 3, matmul=True, expert=True),
+            "down": ParamShape((experts, self.ffn_dim, self.width), 1, matmul=True, expert=True),
+        }
+        if self.bias:
+            params["up_bias"] = ParamShape((experts, self.up_parts, self.ffn_dim), 2, expert=True)
+            params["down_bias"] = ParamShape((experts, self.width))
+        return params
+
+    def branch_params(self) -> Params:
+        params = prefixed("experts", self.expert_params())
+        if self.shared_dim:
+            params |= prefixed("shared", self.dense_params(self.shared_dim))
+        if self.moe.shared_gate:
+            params["shared_gate.weight"] = ParamShape((self.width, 1))
+        params["router"] = ParamShape((self.width, self.moe.experts), matmul=True)
+        return params
+
+    def active_parameters(self) -> int:
+        one_expert = sum(param.size for param in self.expert_params().values()) // self.moe.experts
+        return self.parameters() - one_expert * (self.moe.experts - self.moe.top_k)
+
+    def matmul_flops(self) -> int:
+        """Counts the FLOPs of the experts that a token visits. As in Megatron, the router is left out."""
+        active_dim = self.moe.top_k * self.ffn_dim + self.shared_dim
+        return FLOPS_PER_WEIGHT * (self.up_parts + 1) * self.width * active_dim
+
+    def sharded_sizes(self) -> list[ShardedSize]:
+        return [
+            ShardedSize("model.moe.experts", self.moe.experts, "expert"),
+            ShardedSize("model.moe.width", self.ffn_dim, "expert_tensor"),
+            ShardedSize("model.moe.shared_width", self.shared_dim),
+        ]
+
+    def gathers_stream(self) -> bool:
+        return self.shared_dim > 0
+
+    def dispatched_rows(self, batch: Microbatch) -> float:
+        return batch.tokens / batch.tensor * self.moe.top_k * batch.expert_tensor
+
+    def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        local_experts = self.moe.experts // batch.expert
+        even_rows = self.dispatched_rows(batch)
+        most_rows = even_rows * batch.expert * min(1, local_experts / self.moe.top_k)
+        # The buffer has room for an uneven load, and each expert's rows are padded to whole tiles.
+        rows = min(even_rows * batch.expert_buffer, most_rows) + local_experts * KERNEL_TILE
+        routed = rows * (self.width + self.up_parts * self.ffn_dim / batch.expert_tensor) * batch.itemsize
+        shared = batch.bytes_of(self.up_parts * self.shared_dim)
+        logits = 4 * batch.sequences * batch.seq_len * self.moe.experts  # In float32, and of whole sequences.
+        return SavedBytes(routed + shared + logits)

@@ -1,0 +1,222 @@
+"""What every block spec states, and the small types in which it states it.
+
+A spec holds all that is known of a block without building it. The layer is built from the spec alone, and the FLOP
+count, the layout checks and the planner read the same spec. Specs are frozen and hashable, and blocks with equal specs
+are scanned together. `docs/extending.md` shows how to add one.
+"""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+from mxla.config.model import ModelConfig
+
+KERNEL_TILE = 128  # Rows of an expert's tile, and tokens of a scan's chunk, in the Pallas kernels.
+FLOPS_PER_WEIGHT = 6  # A multiplication and an addition, once in the forward pass and twice in the backward pass.
+
+
+class ParamShape(NamedTuple):
+    """The shape of a whole parameter, as a checkpoint stores it, and how devices share it."""
+
+    shape: tuple[int, ...]
+    tensor_dim: int | None = None  # The dimension that tensor parallelism splits.
+    matmul: bool = False  # It is the weight of a matmul. The planner neglects all other parameters, which are small.
+    expert: bool = False  # Expert parallelism splits its first dimension.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+type Params = dict[str, ParamShape]  # By the parameter's path in the module, such as `up.weight`.
+
+
+def prefixed(prefix: str, params: Params) -> Params:
+    """Returns a submodule's parameters under the names that they have in its parent."""
+    return {f"{prefix}.{name}": shape for name, shape in params.items()}
+
+
+def linear_params(name: str, inputs: int, outputs: int, *, bias: bool = False) -> Params:
+    """Returns the parameters of a `Linear`, which every device holds whole."""
+    params = {f"{name}.weight": ParamShape((inputs, outputs), matmul=True)}
+    if bias:
+        params[f"{name}.bias"] = ParamShape((outputs,))
+    return params
+
+
+def column_params(name: str, width: int, features: tuple[int, ...], *, split: int, bias: bool) -> Params:
+    """Returns the parameters of a `ColumnLinear`, which tensor parallelism splits along `features[split]`."""
+    params = {f"{name}.weight": ParamShape((width, *features), tensor_dim=1 + split, matmul=True)}
+    if bias:
+        params[f"{name}.bias"] = ParamShape(features, tensor_dim=split)
+    return params
+
+
+def row_params(name: str, features: int, width: int, *, bias: bool) -> Params:
+    """Returns the parameters of a `RowLinear`, which tensor parallelism splits along its input."""
+    params = {f"{name}.weight": ParamShape((features, width), tensor_dim=0, matmul=True)}
+    if bias:
+        params[f"{name}.bias"] = ParamShape((width,))
+    return params
+
+
+# `all_to_all` is tensor and context parallelism together, where the latter deals out the heads as in Ulysses.
+type Parallelism = Literal["expert", "expert_tensor", "tensor", "vision_tensor", "all_to_all"]
+
+
+class ShardedSize(NamedTuple):
+    """A size that must divide by the degree of a parallelism. An error names the `setting` that it comes from."""
+
+    setting: str
+    size: int
+    by: Parallelism = "tensor"
+
+
+class Microbatch(NamedTuple):
+    """A microbatch, and the degrees of the parallelisms among which its activations are divided."""
+
+    sequences: int
+    seq_len: int
+    itemsize: int  # Bytes of one activation.
+    tensor: int
+    context: int
+    expert: int
+    expert_tensor: int
+    expert_buffer: float
+
+    @property
+    def tokens(self) -> float:
+        """The number of tokens on one context-parallel rank."""
+        return self.sequences * self.seq_len / self.context
+
+    def bytes_of(self, channels: float) -> float:
+        """Returns one device's bytes of an activation with so many channels a token, split by tensor parallelism."""
+        return self.tokens / self.tensor * self.itemsize * channels
+
+
+class SavedBytes(NamedTuple):
+    """What a block saves on one device for its backward pass, besides its input, if nothing is recomputed."""
+
+    projections: float  # Outputs of matmuls, which the layer marks with `save_matmul_output`.
+    mixers: float = 0.0  # Outputs of the attention or scan kernel.
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormSpec:
+    """RMSNorm or LayerNorm, for any number of channels."""
+
+    kind: Literal["rms", "layer"]
+    epsilon: float
+    zero_centered: bool = False  # The norm scales by 1 + weight.
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        return cls(kind=model.norm, epsilon=model.norm_epsilon, zero_centered=model.zero_centered_norm)
+
+    def params(self, name: str, channels: int) -> Params:
+        params = {f"{name}.weight": ParamShape((channels,))}
+        if self.kind == "layer":
+            params[f"{name}.bias"] = ParamShape((channels,))
+        return params
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(abc.ABC):
+    """The facts of one block. FLOPs are those of one token, forward and backward, in Megatron's convention."""
+
+    # The operation in `mxla.kernels` that the block calls, by the name of its `kernels.*` setting.
+    kernel: ClassVar[str | None] = None
+
+    width: int  # The hidden size.
+    init_std: float
+
+    @abc.abstractmethod
+    def params(self) -> Params:
+        """Returns every `nnx.Param` of the block. A test compares them with the built module's."""
+
+    def parameters(self) -> int:
+        """Counts the block's parameters."""
+        return sum(param.size for param in self.params().values())
+
+    def active_parameters(self) -> int:
+        """Counts the parameters that one token uses."""
+        return self.parameters()
+
+    def matmul_flops(self) -> int:
+        """Counts the FLOPs of the matmuls with weights. By default every token passes through every such weight."""
+        return FLOPS_PER_WEIGHT * sum(param.size for param in self.params().values() if param.matmul)
+
+    def mixing_flops(self, seq_len: int) -> float:
+        """Counts the FLOPs that mix tokens, such as attention's scores or Mamba's scan."""
+        return 0
+
+    def flops(self, seq_len: int) -> float:
+        """Counts all FLOPs of one token in a sequence of this length."""
+        return self.matmul_flops() + self.mixing_flops(seq_len)
+
+    def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns the sizes that a layout must divide."""
+        return []
+
+    def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        """Estimates the activation memory. There is no default, so a block without it cannot be planned."""
+        raise NotImplementedError(f"{type(self).__name__} has no estimate of its activation memory")
+
+    def gathers_stream(self) -> bool:
+        """Returns whether tensor parallelism all-gathers the block's input and reduce-scatters its output."""
+        return True
+
+    def context_channels(self) -> int:
+        """Counts the channels of each token that context parallelism sends to every other rank."""
+        return 0
+
+    def dispatched_rows(self, batch: Microbatch) -> float:
+        """Counts the rows that expert parallelism brings to one device, if the load is even."""
+        return 0
+
+    def kv_cache_tokens(self, seq_len: int) -> int:
+        """Counts the tokens of a sequence that decoding keeps in the paged KV cache. A state of fixed size has none."""
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualSpec(BlockSpec):
+    """A block of a layer, which computes `x + dropout(branch(norm(x)))`."""
+
+    name: ClassVar[str]  # Names the block in checkpoints, as in `layers.3.attention`, and in `model.pattern`.
+
+    norm: NormSpec
+    dropout: float = 0.0
+    post_norm: bool = False  # The sum starts from `norm(x)` instead of `x`, as in the original BERT.
+    output_scale: float = 1  # Scales the initial weights of the output projection.
+
+    @property
+    def label(self) -> str:
+        """The last part of the block's name in a checkpoint."""
+        return self.name
+
+    @property
+    def output_std(self) -> float:
+        """The standard deviation of the output projection's initial weights."""
+        return self.init_std * self.output_scale
+
+    @abc.abstractmethod
+    def branch_params(self) -> Params:
+        """Returns all parameters but those of the input norm."""
+
+    def params(self) -> Params:
+        return self.norm.params("norm", self.width) | self.branch_params()
+
+
+def residual_fields(model: ModelConfig) -> dict[str, Any]:
+    """Returns the fields that all `ResidualSpec`s of a model's layers have in common."""
+    blocks = sum(len(names) for names in model.block_names)
+    return {
+        "width": model.width,
+        "init_std": model.init_std,
+        "norm": NormSpec.of(model),
+        "dropout": model.dropout,
+        "post_norm": model.bert is not None and model.bert.post_norm,
+        "output_scale": blocks**-0.5 if model.scaled_init else 1,
+    }
