@@ -1,10 +1,14 @@
+import itertools
+
 import jax
 import pydantic
 import pytest
 
 from mxla import Config, InputError
+from mxla.config.blocks.spec import BlockSpec
 from mxla.config.root import presets
 from mxla.config.settling import resolve_vocabulary
+from mxla.models.building import architecture_of
 from mxla.training.train_step import TrainStep
 
 # From the models' published weights or papers.
@@ -27,11 +31,31 @@ PARAMETERS = {
 }
 
 
-@pytest.mark.parametrize("name", presets())
-def test_presets_build_with_the_published_sizes_and_survive_yaml(name, tmp_path):
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_preset_builds_with_the_published_size(name):
     config = resolve_vocabulary(Config.load(name), 257)
-    parameters = TrainStep(config, jax.devices()).network.parameters
-    assert parameters == PARAMETERS.get(name, parameters) > 0
+    assert TrainStep(config, jax.devices()).network.parameters == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("name", [name for name in presets() if name not in PARAMETERS])
+def test_any_other_preset_builds_with_the_size_that_its_specs_count(name):
+    config = resolve_vocabulary(Config.load(name), 257)
+    step = TrainStep(config, jax.devices())
+    assert step.network.parameters == counted_parameters(architecture_of(config.model, step.layout))
+
+
+def counted_parameters(architecture):
+    groups = [*architecture.scan_groups, *architecture.in_training, architecture.shared]
+    total = 0
+    for stack in itertools.chain.from_iterable(groups):
+        (spec,) = [argument for argument in stack.build.args if isinstance(argument, BlockSpec)]
+        total += len(stack.indices) * spec.parameters()
+    return total
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_preset_survives_yaml(name, tmp_path):
+    config = resolve_vocabulary(Config.load(name), 257)
     (tmp_path / "c.yaml").write_text(config.to_yaml())
     assert Config.load(tmp_path / "c.yaml") == config
 
