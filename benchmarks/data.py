@@ -23,7 +23,7 @@ import tokenizers
 
 from benchmarks.measure import Row, median_seconds
 from mxla import Config, Trainer
-from mxla.data.sampling.megatron_order import MegatronOrder, Options
+from mxla.data.sampling.megatron_order import GptDatasetOptions, MegatronOrder
 from mxla.data.store.indexed import IndexedWriter, open_indexed
 from mxla.data.store.sources import find
 from mxla.data.store.stream import Stream, TokenFile
@@ -93,7 +93,7 @@ type Builder = Callable[[], list[np.ndarray]]
 def _our_builder(prefixes: list[str], samples: int, cache: str) -> Builder:
     def build() -> list[np.ndarray]:
         streams = [Stream.of([TokenFile(path, open_indexed(path), 0, 2**16, stamp=path)]) for path in prefixes]
-        order = MegatronOrder(streams, _WEIGHTS, samples, Options(_LENGTH, _SEED))
+        order = MegatronOrder(streams, _WEIGHTS, samples, GptDatasetOptions(_LENGTH, _SEED))
         return [*order._blend[:2], *(array for rows in order.sets for array in (rows.order, rows.shuffle))]
 
     os.environ["MXLA_CACHE_DIR"] = cache

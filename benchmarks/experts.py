@@ -18,7 +18,7 @@ from mxla.kernels.moe.hopper_products import TILE, product
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels, Target
 from mxla.layers import router
-from mxla.sharding.experts import mix
+from mxla.sharding.experts import mix_experts
 from mxla.sharding.layout import Layout
 
 
@@ -78,7 +78,7 @@ def layer(
         return found.choices_BSK[0], found.gates_BSK[0]
 
     def forward(x_TD: Array, router_DE: Array, *weights: Array) -> Array:
-        return mix(x_TD, *route(x_TD, router_DE), Experts(*weights), "swiglu", Layout(), kernels)
+        return mix_experts(x_TD, *route(x_TD, router_DE), Experts(*weights), "swiglu", Layout(), kernels)
 
     @jax.jit
     def ours(dy_TD: Array, *given: Array) -> list[Array]:

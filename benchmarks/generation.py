@@ -12,8 +12,8 @@ from benchmarks.measure import Row, median_seconds, require_near
 from mxla import Config
 from mxla.cluster.gpus import row_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.formats.loading import network_for
-from mxla.inference.building import fitted, kernels_for, limits_for
+from mxla.formats.loading import scanned_model_for
+from mxla.inference.building import build_decode_step, kernels_for, limits_for
 from mxla.inference.engine import Engine
 from mxla.inference.generator import Generator
 from mxla.inference.requests import Request
@@ -62,10 +62,10 @@ def against_memory(
 ) -> Iterator[Row]:
     """Through the whole engine, with random weights, after prompts of `length` tokens."""
     config, device = Config.load(preset, settings), jax.devices()[0]
-    network = network_for(config, {}, trains=False, scan=False)
+    network = scanned_model_for(config, {}, trains=False, scan=False)
     kernels, weights = kernels_for(config, network), network.initialize(0)
     limits = limits_for(config, kernels.target, length + 2 * steps + 256, slots=slots, chunk=length)
-    engine = Engine(fitted(config, network, kernels, limits, None), dict(weights), Tokenizer(), ahead=True)
+    engine = Engine(build_decode_step(config, network, kernels, limits, None), dict(weights), Tokenizer(), ahead=True)
     prompts = np.random.default_rng(0).integers(config.model.vocabulary, size=(slots, length)).tolist()
 
     (answer,) = engine.complete([Request(prompts[0], 16)])

@@ -25,7 +25,7 @@ from mxla.kernels.mamba import hopper_chunks, hopper_states
 from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK
 from mxla.kernels.moe import hopper_gather, hopper_products
 from mxla.kernels.moe.hopper_products import TILE
-from mxla.kernels.moe.rows import Work
+from mxla.kernels.moe.rows import ExpertRows
 from mxla.kernels.paged import hopper as paged_kernel
 from mxla.kernels.paged import reference as paged_reference
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages
@@ -144,7 +144,7 @@ def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
     @jax.jit
     def draw() -> tuple[tuple, Any]:
         x, gates, up, w_up, w_down = _normal(*shapes.values())
-        work, w_up = Work(x, gates.astype(jnp.float32), jnp.asarray(edges)), w_up * width**-0.5
+        work, w_up = ExpertRows(x, gates.astype(jnp.float32), jnp.asarray(edges)), w_up * width**-0.5
         if which == "gather_sum":
             index = jax.random.randint(jax.random.key(1), (rows // 4, 4), -rows // 16, rows)
             return (x, index), _einsum("mkd,mk->md", x[index], index >= 0)

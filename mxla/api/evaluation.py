@@ -16,7 +16,13 @@ from mxla.config.families import OF_SAMPLES
 from mxla.config.root import Overrides
 from mxla.config.settling import resolve_vocabulary
 from mxla.data.sampling.cutting import longest_example
-from mxla.data.sampling.evaluation_data import OF_READING, WHOLE, require_one_choice_of_data, rows_of, streams_of_files
+from mxla.data.sampling.evaluation_data import (
+    READ_WHOLE,
+    READING_SETTINGS,
+    require_one_choice_of_data,
+    rows_of,
+    streams_of_files,
+)
 from mxla.data.sampling.rows import report_overlong
 from mxla.data.sampling.splits import fingerprint, open_splits
 from mxla.data.store.stream import Stream
@@ -27,13 +33,13 @@ from mxla.errors import InputError
 from mxla.formats.loading import (
     AS_NEW_DATA,
     on_these_devices,
-    only_settings,
+    parse_allowed_overrides,
     require_families,
     settings_of,
     tokenizer_of,
 )
 from mxla.formats.opening import open_model, start_from
-from mxla.monitoring.progress import counting
+from mxla.monitoring.progress import progress_bar
 from mxla.sharding.layout import BATCH, make_mesh
 from mxla.training.evaluation import score
 from mxla.training.kernels import choose_kernels
@@ -50,7 +56,7 @@ _SETTINGS = (
     *(f"model.{family}.{name}" for family, names in OF_SAMPLES.items() for name in sorted(names)),
     "train.seq_len",
     "train.micro_batch_size",
-    *OF_READING,
+    *READING_SETTINGS,
 )
 _TOKENS_AT_ONCE = 8192  # On each data-parallel rank.
 
@@ -64,7 +70,7 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
     accepted = list(_SETTINGS)
     if source.config.model.masked:
         accepted.append("train.seed")  # It decides which tokens are masked.
-    given = only_settings(overrides, "eval", *accepted)
+    given = parse_allowed_overrides(overrides, "eval", *accepted)
     require_one_choice_of_data(paths, given)
     require_families(given, source)
     if not paths:
@@ -88,7 +94,7 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
     weights = start_from(source, config.model, train_step.network)
     compiled = train_step.lower_evaluate(choose_kernels(train_step, None), "grade").compile(train_step.compiler_options)
     grade = functools.partial(compiled, weights)
-    with counting("evaluating", sum(sizes)) as advance:
+    with progress_bar("evaluating", sum(sizes)) as advance:
         scores = {
             name: score(samples, tokenizer, train_step, grade, advance, replies=streams[name].supervised)
             for name, samples in samples_by_source.items()
@@ -102,7 +108,7 @@ def _config_and_tokenizer(
     source: SavedModel, paths: Sequence[str], given: Mapping[str, Any]
 ) -> tuple[Config, Tokenizer]:
     """Adapts the model's settings to this machine's devices and to the files, if any, which are read whole."""
-    data = {"data": WHOLE | AS_NEW_DATA["data"] | {"paths": paths}} if paths else {}
+    data = {"data": READ_WHOLE | AS_NEW_DATA["data"] | {"paths": paths}} if paths else {}
     has_layout = any(name.startswith("parallel.") for name in given)
     layout = {} if has_layout else {"parallel": on_these_devices(source.config).parallel.model_dump()}
     config = settings_of(source, layout, {"train.rampup": None}, data, given)

@@ -7,11 +7,11 @@ from typing import Any
 
 from mxla.config.families import NAMES
 from mxla.config.root import Overrides
-from mxla.data.sampling.evaluation_data import OF_READING, require_one_choice_of_data
+from mxla.data.sampling.evaluation_data import READING_SETTINGS, require_one_choice_of_data
 from mxla.errors import InputError
 from mxla.formats.huggingface.compressed import Kind
 from mxla.formats.huggingface.export import export
-from mxla.formats.loading import only_settings, settings_of, tokenizer_of
+from mxla.formats.loading import parse_allowed_overrides, settings_of, tokenizer_of
 from mxla.formats.megatron.export import export as export_for_megatron
 from mxla.formats.opening import open_model
 from mxla.inference.quantizer import Quantizer
@@ -38,9 +38,9 @@ def export_model(
     if quantize and form != "hf":
         raise InputError("--quantize writes a Hugging Face folder: leave out --format megatron.")
     if quantize:
-        user_settings = only_settings(overrides, "export --quantize", *OF_READING, "train.seq_len")
+        user_settings = parse_allowed_overrides(overrides, "export --quantize", *READING_SETTINGS, "train.seq_len")
     else:
-        user_settings = only_settings(overrides, "export", "data.tokenizer")
+        user_settings = parse_allowed_overrides(overrides, "export", "data.tokenizer")
 
     source = open_model(model)
     if source.config.model.has_own_blocks:

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from mxla.cluster.gpus import claim_memory_share
 from mxla.config.root import Overrides, parse_overrides
-from mxla.formats.loading import AS_NEW_DATA, network_for, settings_of, type_name
+from mxla.formats.loading import AS_NEW_DATA, scanned_model_for, settings_of, type_name
 from mxla.formats.opening import open_model, start_from
 from mxla.models.model import Model
 
@@ -22,6 +22,6 @@ def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None
     user_settings = parse_overrides(overrides)
     defaults = {"precision.compute": type_name(dtype), "checkpoint.start_from": saved.path}
     config = settings_of(saved, defaults, AS_NEW_DATA, user_settings)
-    scanned_model = network_for(config, user_settings, trains=True)
+    scanned_model = scanned_model_for(config, user_settings, trains=True)
     weights = start_from(saved, config.model, scanned_model, config.train.seed)
     return Model(config, scanned_model, weights)

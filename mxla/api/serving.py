@@ -6,7 +6,7 @@ from mxla.config.root import Overrides
 from mxla.errors import InputError
 from mxla.inference.engine import Engine
 from mxla.inference.generator import Generator
-from mxla.monitoring.progress import counting
+from mxla.monitoring.progress import progress_bar
 
 _log = logging.getLogger(__name__)
 
@@ -32,18 +32,18 @@ def serve(
     the device. At most `queued` further sequences wait for a slot.
     """
     try:
-        from mxla.inference.server.bodies import Served
-        from mxla.inference.server.listening import Server, bound
+        from mxla.inference.server.bodies import ServedModel
+        from mxla.inference.server.listening import Server, listen
     except ModuleNotFoundError as error:
         raise InputError(f"The server needs {error.name}: pip install 'mxla[serve]'.") from None
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable() and " " not in api_key):
         raise InputError("The API key must be printable ASCII without spaces, and not empty.")
 
-    with bound(host, port) as listener:  # Bound first, so that a busy port is reported before the model loads.
+    with listen(host, port) as listener:  # Bound first, so that a busy port is reported before the model loads.
         generator = Generator(model, overrides, "serve", generation_config=generation_config)
         engine = _build_engine(generator, context, slots, chunk, cache_tokens)
         _warm_up(engine)
-        served = Served(model, generator.prompts, engine.limits.length)
+        served = ServedModel(model, generator.prompts, engine.limits.length)
         Server(engine, served, queued=queued, api_key=api_key).serve_on(listener, host)
 
 
@@ -76,6 +76,6 @@ def _warm_up(engine: Engine) -> None:
         limits.pages * limits.page,
         len(limits.shapes),
     )
-    with counting("compiling", len(limits.shapes)) as advance:
+    with progress_bar("compiling", len(limits.shapes)) as advance:
         for _ in engine.warm_up():
             advance(1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mxla.api.run import Run
-from mxla.checkpoint.run_folder import check_run_folder, claiming
+from mxla.checkpoint.run_folder import check_run_folder, claim_run_folder
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.store import Store
 from mxla.cluster.distributed import init_distributed
@@ -99,7 +99,7 @@ def train(
         if start and not saved:  # The layout depends on the sequence length, and a fine-tune's length on its data.
             settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
         settings = with_planned_layout(settings, user_keys)
-    with claiming(folder, job.group), advising(settings):
+    with claim_run_folder(folder, job.group), advising(settings):
         trainer = Trainer(settings, out=folder)
         try:
             run_to_end(trainer, began)

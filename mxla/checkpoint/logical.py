@@ -22,7 +22,7 @@ from mxla.errors import InputError
 from mxla.runtime.param_specs import ParamSpec
 
 
-def slot_of(path: Any, leaf: Any, param_specs: Mapping[str, ParamSpec]) -> ParamSpec | None:
+def param_spec_of(path: Any, leaf: Any, param_specs: Mapping[str, ParamSpec]) -> ParamSpec | None:
     """Returns the spec of the parameter whose key and shape a leaf has, as a weight or an Adam moment does."""
     spec = param_specs.get(getattr(path[-1], "key", "")) if path else None
     return spec if spec and spec.stored.shape == leaf.shape else None
@@ -60,7 +60,7 @@ def _leaves(tree: Any, param_specs: Mapping[str, ParamSpec]) -> Iterator[Leaf]:
     """Yields each array of the tree with its logical names, which follow from its path in the tree."""
     for path, array in jax.tree.leaves_with_path(tree):
         parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
-        if spec := slot_of(path, array, param_specs):
+        if spec := param_spec_of(path, array, param_specs):
             names = [".".join([*parts[:-1], name]) if name else "" for name in spec.names]
             yield Leaf(array, names, spec.logical_shape, spec.stacked)
         else:

@@ -103,7 +103,7 @@ def run_lock(folder: Path, group: ProcessGroup) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claiming(folder: Path, group: ProcessGroup) -> Iterator[None]:
+def claim_run_folder(folder: Path, group: ProcessGroup) -> Iterator[None]:
     """Creates and locks the run folder for a whole job, from before the job reads it.
 
     If the job writes nothing, the lock file and any folders created here are removed again.

@@ -51,7 +51,7 @@ def _record_checksum(record: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
-def sealed(record: Mapping[str, Any], checksums: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
+def sealed_record(record: Mapping[str, Any], checksums: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
     """Returns the record as it is stored: with the format version, the arrays' checksums and its own checksum."""
     record = {"format": FORMAT, **record, "checksums": checksums}
     return {**record, "checksum": _record_checksum(record)}

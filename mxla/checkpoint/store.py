@@ -25,7 +25,7 @@ from mxla.checkpoint.paths import entries, is_remote, make_folder, open_folder, 
 from mxla.checkpoint.pieces import cause_of, write_pieces
 from mxla.checkpoint.retention import RetentionSettings, removable
 from mxla.checkpoint.run_folder import is_held_here, run_lock
-from mxla.checkpoint.saved import Checkpoint, DamagedError, checksum, sealed
+from mxla.checkpoint.saved import Checkpoint, DamagedError, checksum, sealed_record
 from mxla.cluster.process_group import ProcessGroup
 from mxla.config.run import CheckpointConfig
 from mxla.errors import InputError, JobError
@@ -269,7 +269,7 @@ class Store:
             all_checksums: dict[str, dict[str, int]] = {}
             for rank_checksums in checksums_by_rank:
                 all_checksums |= rank_checksums
-            text = json.dumps(sealed({**record, "run": str(self.run)}, all_checksums))
+            text = json.dumps(sealed_record({**record, "run": str(self.run)}, all_checksums))
             with (draft / "record" / "metadata").open("w") as file:
                 file.write(text)
                 if not in_place:

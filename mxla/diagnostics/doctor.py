@@ -18,12 +18,12 @@ def findings(*, cluster: bool = False) -> Iterator[Finding]:
     if not cluster:
         yield from _local_findings()
         return
-    group = join_for_checks()
-    for finding in itertools.chain(_local_findings(), cluster_findings(group)):
-        if group.rank == 0:
+    job = join_for_checks()
+    for finding in itertools.chain(_local_findings(), cluster_findings(job)):
+        if job.group.rank == 0:
             yield finding
         elif not finding.ok:
-            yield finding._replace(detail=f"{finding.detail} (on rank {group.rank})")
+            yield finding._replace(detail=f"{finding.detail} (on rank {job.group.rank})")
 
 
 def _local_findings() -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from mxla.config.hybrid import repeated
 from mxla.config.model import ModelConfig
 from mxla.config.tables import Table
 from mxla.errors import InputError
-from mxla.formats.loading import network_for
+from mxla.formats.loading import scanned_model_for
 from mxla.models.model import Model
 from mxla.planning.planner import with_vocabulary
 
@@ -55,7 +55,7 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
     It runs one period of the model's layer pattern, on one device and in float32.
     """
     config = _shrunk(config if isinstance(config, Config) else Config.load(config))
-    network = network_for(config, {}, trains=True)
+    network = scanned_model_for(config, {}, trains=True)
     generator = np.random.default_rng(0)
     arrays = network.initialize(config.train.seed)
     initial = Model(config, network, arrays)

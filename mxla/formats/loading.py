@@ -58,7 +58,7 @@ def inherited(source: SavedModel) -> dict[str, Any]:
     }
 
 
-def network_for(
+def scanned_model_for(
     config: Config, overrides: Mapping[str, Any], *, trains: bool, scan: bool = True, most_devices: int | None = None
 ) -> ScannedModel:
     """Builds the model, without weights, on this host's devices, for use outside a Trainer.
@@ -84,7 +84,7 @@ def on_these_devices(config: Config) -> Config:
     return config
 
 
-def only_settings(overrides: Overrides, command: str, *allowed: str) -> dict[str, Any]:
+def parse_allowed_overrides(overrides: Overrides, command: str, *allowed: str) -> dict[str, Any]:
     """Parses the overrides, and refuses those that would have no effect on this command.
 
     `allowed` holds the names of settings, and prefixes such as "parallel.".

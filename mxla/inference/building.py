@@ -7,6 +7,7 @@ import jax
 
 from mxla.cluster.devices import memory_limit
 from mxla.config import Config
+from mxla.config.blocks.layers import kv_cache_tokens
 from mxla.errors import InputError
 from mxla.inference.limits import Limits
 from mxla.inference.step import DecodeStep
@@ -39,8 +40,7 @@ def limits_for(
 
     `slots` is the number of requests that run at once, and `chunk` the tokens in a step of chunked prefill.
     """
-    has_attention = "*" in config.model.blocks
-    cached_tokens = min(config.model.window or length, length) if has_attention else 0
+    cached_tokens = kv_cache_tokens(config.model, length)
     slots = slots or (64 if target.gpu else 32)
     chunk = chunk or (512 if target.gpu else 128)
     growth = 4 if target.gpu else 2  # A GPU hardly feels a few rows of padding, so it compiles fewer batch shapes.
@@ -48,7 +48,9 @@ def limits_for(
     return dataclasses.replace(limits, pages=slots * limits.columns)
 
 
-def fitted(config: Config, model: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None) -> DecodeStep:
+def build_decode_step(
+    config: Config, model: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None
+) -> DecodeStep:
     """Builds the decode step with a KV cache of `tokens` tokens or, with None, as many as the memory allows.
 
     If the cache holds less than one whole sequence, the step's `limits.length` is lowered to match. Raises InputError

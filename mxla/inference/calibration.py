@@ -17,7 +17,7 @@ from mxla.checkpoint.source import Weights
 from mxla.config.model import ModelConfig
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
-from mxla.formats.huggingface.compressed import LARGEST, Kind, Quantization, codes
+from mxla.formats.huggingface.compressed import LARGEST, Kind, Quantization, quantize_values
 from mxla.kernels.moe.rows import hidden_units
 from mxla.kernels.target import Kernels
 from mxla.layers.linear import Linear, Projection
@@ -97,7 +97,7 @@ def _read(weights: Weights, name: str, template: AbstractModule) -> Arrays:
 
 
 def _rounded(x: Array, scale: Any, kind: Kind) -> Array:
-    return codes(x, scale, kind).astype(x.dtype) * scale
+    return quantize_values(x, scale, kind).astype(x.dtype) * scale
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mxla.checkpoint.source import SavedModel
-from mxla.data.sampling.evaluation_data import WHOLE, rows_of, streams_of_files
-from mxla.data.sampling.native_order import Chain
+from mxla.data.sampling.evaluation_data import READ_WHOLE, rows_of, streams_of_files
+from mxla.data.sampling.native_order import ConcatSamples
 from mxla.data.sampling.rows import Batch, Sample, as_batch
 from mxla.formats.loading import settings_of, tokenizer_of
 
@@ -32,10 +32,10 @@ def calibration_batches(
     defaults: dict[str, Any] = {"train.seq_len": min(source.config.train.seq_len, _MAX_SEQ_LEN), "train.rampup": None}
     if data.reader_version > 1:
         defaults["data.overlong"] = "truncate"
-    config = settings_of(source, defaults, {"data": WHOLE | {"paths": paths or ["demo"]}}, user_settings)
+    config = settings_of(source, defaults, {"data": READ_WHOLE | {"paths": paths or ["demo"]}}, user_settings)
 
     streams = streams_of_files(config, tokenizer_of(source, config, user_settings), "converting")
-    dataset = Chain(list(rows_of(streams, config).values()))
+    dataset = ConcatSamples(list(rows_of(streams, config).values()))
     indices = np.linspace(0, dataset.size, min(num_samples, dataset.size), endpoint=False, dtype=np.int64)
     samples = [dataset.row(index) for index in indices.tolist()]
     calibration = [sample for index, sample in enumerate(samples) if index % 3 != 1]

@@ -12,7 +12,7 @@ import numpy as np
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.requests import Finish, OutputDelta, Request, Token
-from mxla.inference.sampling import Draws, Scores
+from mxla.inference.sampling import SamplingParams, Scores
 from mxla.inference.scheduler import ScheduledRow, Scheduler, Sequence
 from mxla.inference.step import LAST_SAMPLED, DecodeBatch, DecodeStep, StepOutput
 from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, special_token_in_stops
@@ -50,10 +50,10 @@ class RunningRequest(Sequence):
         )
 
     @property
-    def draws(self) -> Draws:
+    def draws(self) -> SamplingParams:
         """The request's sampling parameters as scalars, clamped to what the device's types hold."""
         request = self.request
-        return Draws(
+        return SamplingParams(
             temperature_B=np.float32(min(request.temperature, _FLOAT32_MAX)),
             top_k_B=np.int32(min(request.top_k, 2**30)),
             top_p_B=np.float32(request.top_p),

@@ -17,10 +17,10 @@ from mxla.config.families import NAMES
 from mxla.config.root import Overrides
 from mxla.data.tokenizers.special_tokens import IMAGE, sentinels, special_token_settings
 from mxla.errors import InputError
-from mxla.formats.loading import network_for, only_settings, require_families, settings_of, tokenizer_of
+from mxla.formats.loading import parse_allowed_overrides, require_families, scanned_model_for, settings_of, tokenizer_of
 from mxla.formats.opening import open_model, start_from
 from mxla.inference import uncached_decode
-from mxla.inference.building import fitted, kernels_for, limits_for
+from mxla.inference.building import build_decode_step, kernels_for, limits_for
 from mxla.inference.conditioning import prepare_inputs
 from mxla.inference.defaults import Sampling
 from mxla.inference.engine import Engine, RunningRequest
@@ -79,7 +79,7 @@ class Generator:
         self, model: str | os.PathLike[str], overrides: Overrides, command: str, *, generation_config: bool = True
     ) -> None:
         allowed = _SERVE_SETTINGS if command == "serve" else _GENERATE_SETTINGS
-        self._overrides = user_settings = only_settings(overrides, command, *allowed)
+        self._overrides = user_settings = parse_allowed_overrides(overrides, command, *allowed)
         self._source = source = open_model(model)
         require_families(user_settings, source)
         config = settings_of(source, user_settings)
@@ -124,7 +124,7 @@ class Generator:
         limits = limits_for(self.config, kernels.target, length, slots, chunk)
         if penalizes:
             limits = dataclasses.replace(limits, penalized=self.config.model.vocabulary)
-        decode_step = fitted(self.config, model, kernels, limits, cache_tokens)
+        decode_step = build_decode_step(self.config, model, kernels, limits, cache_tokens)
         weights = start_from(self._source, self.config.model, model)
         return Engine(decode_step, weights, self.prompts.tokenizer, ahead=kernels.target.gpu)
 
@@ -145,7 +145,7 @@ class Generator:
         """Builds the model on the devices that tensor and expert parallelism need. More would repeat the same work."""
         parallel = self.config.parallel
         num_devices = math.lcm(parallel.tensor, parallel.expert * (parallel.expert_tensor or 1))
-        return network_for(self.config, self._overrides, trains=False, scan=scan, most_devices=num_devices)
+        return scanned_model_for(self.config, self._overrides, trains=False, scan=scan, most_devices=num_devices)
 
 
 class Generated(NamedTuple):

@@ -14,7 +14,7 @@ from mxla.errors import InputError
 from mxla.formats.huggingface.compressed import Kind, Quantization
 from mxla.inference.calibration import calibrate
 from mxla.inference.calibration_data import calibration_batches
-from mxla.monitoring.progress import counting
+from mxla.monitoring.progress import progress_bar
 
 DEFAULT_SAMPLES = 48
 _MAX_LOSS = 700  # A little above this, the perplexity overflows a float.
@@ -43,7 +43,7 @@ class Quantizer:
         find_devices(local=True)
         use_compilation_cache()
         num_blocks = len(model.blocks) + 2  # With the embedding and the LM head.
-        with counting("calibrating", num_blocks) as advance:
+        with progress_bar("calibrating", num_blocks) as advance:
             result = calibrate(
                 weights,
                 model,

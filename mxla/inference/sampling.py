@@ -14,7 +14,7 @@ from jax import Array, lax
 MAX_TOP_LOGPROBS = 20  # The most alternatives that a request can ask for beside each token.
 
 
-class Draws(NamedTuple):
+class SamplingParams(NamedTuple):
     """The sampling parameters of each row of a batch."""
 
     temperature_B: Any  # 0 is greedy.
@@ -34,7 +34,7 @@ class Scores(NamedTuple):
     top_logprobs_BN: Any
 
 
-def draw(logits_BW: Array, draws: Draws, position_B: Array) -> Array:
+def draw(logits_BW: Array, draws: SamplingParams, position_B: Array) -> Array:
     """Samples a token for each row. It depends only on the row's logits, parameters and position, not on the batch.
 
     Top-k is applied first, then top-p, then min-p. Tokens that tie at a threshold all stay.
@@ -60,7 +60,7 @@ def draw(logits_BW: Array, draws: Draws, position_B: Array) -> Array:
     return lax.cond((draws.temperature_B > 0).any(), sample, lambda: logits_BW.argmax(axis=1))
 
 
-def penalized(logits_BW: Array, seen_BV: Array, penalty_B: Array) -> Array:
+def apply_repetition_penalty(logits_BW: Array, seen_BV: Array, penalty_B: Array) -> Array:
     """Applies the repetition penalty to the tokens seen: divides a positive logit by it, and multiplies a negative."""
     seen_BW = jnp.pad(seen_BV, [(0, 0), (0, logits_BW.shape[1] - seen_BV.shape[1])])
     lowered_BW = jnp.where(logits_BW > 0, logits_BW / penalty_B[:, None], logits_BW * penalty_B[:, None])

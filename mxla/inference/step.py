@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from mxla.inference.limits import Limits
-from mxla.inference.sampling import Draws, Scores, draw, penalized, score
+from mxla.inference.sampling import SamplingParams, Scores, apply_repetition_penalty, draw, score
 from mxla.kernels.target import Kernels
 from mxla.runtime.blocks import Arrays, Context, Statistics
 from mxla.runtime.scanned_model import ScannedModel
@@ -39,14 +39,14 @@ class DecodeBatch(NamedTuple):
     count_B: Any
     slot_B: Any  # An unused row has a slot past the last, so that its writes are dropped.
     block_table_BP: Any  # The pages of the KV cache that each row's sequence holds.
-    draws: Draws  # Each row's sampling parameters.
+    draws: SamplingParams  # Each row's sampling parameters.
     wants_top_logprobs: Any  # A scalar: whether any row asks for the likeliest tokens.
     wants_prompt_logprobs: Any  # A scalar: whether any row asks for its prompt's log probabilities.
 
     @classmethod
     def empty(cls, rows: int, tokens: int, limits: Limits) -> "DecodeBatch":
         """Returns NumPy arrays for `rows` unused rows of `tokens` tokens, for the caller to fill in."""
-        draws = Draws(
+        draws = SamplingParams(
             temperature_B=np.zeros(rows, np.float32),
             top_k_B=np.zeros(rows, np.int32),
             top_p_B=np.zeros(rows, np.float32),
@@ -192,7 +192,7 @@ class DecodeStep:
             tokens_BS = jnp.where(padding_BS, self.limits.penalized, inputs["tokens"])
             seen_BV = seen_BV.at[jnp.arange(rows)[:, None], tokens_BS].set(True, mode="drop")
             seen_NV = seen_NV.at[batch.slot_B].set(seen_BV, mode="drop")
-            sampling_logits_BW = penalized(logits_BW, seen_BV, batch.draws.penalty_B)
+            sampling_logits_BW = apply_repetition_penalty(logits_BW, seen_BV, batch.draws.penalty_B)
         token_B = draw(sampling_logits_BW, batch.draws, batch.start_B + batch.count_B)
         sampled = score(logits_BW, token_B, batch.wants_top_logprobs)
         finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1) & jnp.isfinite(sampled.logprob_B)

@@ -19,7 +19,7 @@ from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
 from mxla.inference.engine import RunningRequest
 from mxla.inference.requests import OutputDelta, Token
-from mxla.inference.sampling import Draws, draw, penalized
+from mxla.inference.sampling import SamplingParams, apply_repetition_penalty, draw
 from mxla.kernels.target import Kernels
 from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
@@ -69,7 +69,9 @@ def complete(
         out_specs=replicated,
         check_vma=False,
     )
-    def step(weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, draws: Draws) -> tuple[Array, Array]:
+    def step(
+        weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, draws: SamplingParams
+    ) -> tuple[Array, Array]:
         """Samples the token that follows the first `count_B` tokens, and returns it with its log probability."""
         embedded = forward(weights, inputs, 0, 1)
         hidden_BSD = forward(weights, inputs, decoder_start, head, embedded | encoded)["hidden"]
@@ -78,7 +80,7 @@ def complete(
         # Padding gets an id past the vocabulary, which the scatter drops.
         tokens_BS = jnp.where(inputs["padding"], logits_BW.shape[1], inputs["tokens"])
         seen_BW = jnp.zeros(logits_BW.shape, bool).at[0, tokens_BS[0]].set(True, mode="drop")
-        token_B = draw(penalized(logits_BW, seen_BW, draws.penalty_B), draws, count_B)
+        token_B = draw(apply_repetition_penalty(logits_BW, seen_BW, draws.penalty_B), draws, count_B)
         return token_B[0], jax.nn.log_softmax(logits_BW)[0, token_B[0]]
 
     draws = jax.tree.map(lambda value: np.asarray(value)[None], running.draws)

@@ -16,7 +16,7 @@ _MIXED = "mixers"
 _CHOICE = "choices"
 
 
-def name_input(x: Array) -> Array:
+def save_layer_input(x: Array) -> Array:
     """Marks a layer's input, so that it can be offloaded. It is kept even without the mark."""
     return checkpoint_name(x, _INPUT)
 
@@ -26,19 +26,25 @@ def save_matmul_output(x: Array) -> Array:
     return checkpoint_name(x, _PROJECTION)
 
 
-def name_choice(x: Array) -> Array:
+def save_routing_choice(x: Array) -> Array:
     """Marks a discrete decision, such as routing. It is always kept, since other rounding could tip it."""
     return checkpoint_name(x, _CHOICE)
 
 
-def name_mixed(x: Array) -> Array:
+def save_mixer_output(x: Array) -> Array:
     """Marks the output of a kernel that mixes positions, such as attention or Mamba's scan."""
     return checkpoint_name(x, _MIXED)
 
 
-def name_attention_residuals(q: Array, k: Array, v: Array, out: Array, lse: Array) -> tuple[Array, ...]:
+def save_attention_residuals(q: Array, k: Array, v: Array, out: Array, lse: Array) -> tuple[Array, ...]:
     """Marks what flash attention's backward pass reads, and returns it in the same order."""
-    return save_matmul_output(q), save_matmul_output(k), save_matmul_output(v), name_mixed(out), name_mixed(lse)
+    return (
+        save_matmul_output(q),
+        save_matmul_output(k),
+        save_matmul_output(v),
+        save_mixer_output(out),
+        save_mixer_output(lse),
+    )
 
 
 def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from mxla.config.blocks.attention import AttentionSpec, MlaSpec, MultiHeadSpec, 
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.paged import backends as paged
-from mxla.kernels.paged.pages import KVRange, Pages, written
+from mxla.kernels.paged.pages import KVRange, Pages, write_tokens
 from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
 from mxla.layers.dropout import attention_dropout
@@ -117,7 +117,7 @@ class SelfAttention(Residual):
         stop_BS = jnp.where(inputs["padding"], 0, inputs["positions"] + 1)
         start_BS = jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS)
         kv_range = KVRange(inputs["table"], start_BS, stop_BS)
-        cache = {name: written(old, getattr(new, name), kv_range) for name, old in context.cache.items()}
+        cache = {name: write_tokens(old, getattr(new, name), kv_range) for name, old in context.cache.items()}
         new_keys_BSGK, new_values_BSGV = new
         out_BSHV = paged.attention(
             _propagate_nan(q_BSHK, new_keys_BSGK),

@@ -23,7 +23,7 @@ from mxla.layers.mlp import silu
 from mxla.layers.residual import Residual
 from mxla.runtime.blocks import Arrays, CacheSpec, Context
 from mxla.sharding.context import as_chunks, cp_shard
-from mxla.sharding.context_scan import carried_in, with_earlier_tokens
+from mxla.sharding.context_scan import initial_state_output, with_earlier_tokens
 from mxla.sharding.layout import Layout
 
 _MAX_A_LOG = 60.0  # A head that decays this fast remembers nothing, and its rate still does not overflow.
@@ -98,7 +98,7 @@ class Mamba(Residual):
         x_BSHP, operands = self._convolve(window_BSGF, as_chunks(dt_BSH, layout), offsets_BS)
         y_BSHP = scan(*operands, starts_BS, backend=kernels.mamba, target=kernels.target, chunk=self.spec.chunk)
         if layout.cp_size > 1:
-            y_BSHP += carried_in(*operands, starts_BS=starts_BS, layout=layout)
+            y_BSHP += initial_state_output(*operands, starts_BS=starts_BS, layout=layout)
         return self._gate_and_project(y_BSHP, x_BSHP, z_BSGF, layout)
 
     def empty_cache(self, cache_spec: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:

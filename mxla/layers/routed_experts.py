@@ -13,7 +13,7 @@ from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels
 from mxla.layers.linear import Fp8Scaling, normal
 from mxla.sharding.context import cp_shard
-from mxla.sharding.experts import mix
+from mxla.sharding.experts import mix_experts
 from mxla.sharding.layout import TENSOR, Layout
 from mxla.sharding.tensor import sp_shard
 
@@ -68,13 +68,13 @@ class RoutedExperts(nnx.Module):
         if self.scaling is not None:
             options |= {"fp8": self.scaling.recipe, "amax_histories": self.scaling.histories}
         if self.up_bias is None or self.down_bias is None:
-            return mix(x_TD, choices_TK, gates_TK, experts, self.activation, layout, kernels, **options)
+            return mix_experts(x_TD, choices_TK, gates_TK, experts, self.activation, layout, kernels, **options)
 
         # The kernels have no biases. The first becomes the weight of an input channel that is always 1, and the second
         # depends only on the gates, so it is added here.
         up_EDPF = jnp.concatenate([experts.up_EDPF, self.up_bias[...][:, None]], axis=1)
         experts = Experts(up_EDPF, jnp.pad(experts.down_EFD, [(0, 0), (0, 0), (0, 1)]))
         x_TD = jnp.pad(x_TD, [(0, 0), (0, 1)], constant_values=1)
-        y_TD = mix(x_TD, choices_TK, gates_TK, experts, self.activation, layout, kernels, **options)
+        y_TD = mix_experts(x_TD, choices_TK, gates_TK, experts, self.activation, layout, kernels, **options)
         gates_TE = (gates_TK[..., None] * (choices_TK[..., None] == jnp.arange(self.num_experts))).sum(axis=1)
         return y_TD[:, :-1] + gates_TE.astype(y_TD.dtype) @ self.down_bias[...]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxla.config.moe import MoeConfig
-from mxla.kernels.remat import name_choice
+from mxla.kernels.remat import save_routing_choice
 
 
 class Routing(NamedTuple):
@@ -32,7 +32,7 @@ def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeCo
         ranking_BSE = _sinkhorn(lax.stop_gradient(logits_BSE), real_BS)
     if bias_E is not None:
         ranking_BSE += bias_E
-    choices_BSK = name_choice(_top_k(ranking_BSE, config))
+    choices_BSK = save_routing_choice(_top_k(ranking_BSE, config))
 
     one_hot_BSKE = choices_BSK[..., None] == jnp.arange(config.experts)
     gates_BSK = jnp.where(one_hot_BSKE, scores_BSE[:, :, None], 0).sum(axis=-1)
@@ -41,7 +41,7 @@ def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeCo
 
     choices_BSK = jnp.where(real_BS[..., None], choices_BSK, -1)
     if config.capacity and training:
-        choices_BSK = name_choice(_drop_over_capacity(choices_BSK, lax.stop_gradient(gates_BSK), config))
+        choices_BSK = save_routing_choice(_drop_over_capacity(choices_BSK, lax.stop_gradient(gates_BSK), config))
     gates_BSK = jnp.where(choices_BSK < 0, 0, config.scale * gates_BSK)
 
     probs_BSE = _normalized(jax.nn.sigmoid(logits_BSE)) if config.score == "sigmoid" else jax.nn.softmax(logits_BSE)
@@ -112,7 +112,7 @@ def _auxiliary_losses(logits_BSE: Array, probs_BSE: Array, real_BS: Array, confi
     The balance losses count the plain top k: they ignore the expert bias, groups and capacity.
     """
     _, plain_BSK = lax.top_k(lax.stop_gradient(probs_BSE), config.top_k)
-    plain_BSK = name_choice(plain_BSK)
+    plain_BSK = save_routing_choice(plain_BSK)
     counts_BE = tokens_per_expert(jnp.where(real_BS[..., None], plain_BSK, -1), config.experts)
     mass_BE = (probs_BSE * real_BS[..., None]).sum(axis=1)
     tokens_B = real_BS.sum(axis=1).astype(probs_BSE.dtype)

@@ -12,7 +12,7 @@ from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list
-from mxla.formats.megatron.rules import Settings, at_most_one, copied, require, within
+from mxla.formats.megatron.rules import Settings, at_most_one, copy_settings, require, within
 
 _NUMBER = re.compile(r"[-+]?[\d.]*\d\.?([eE][-+]?\d+)?")
 
@@ -22,7 +22,7 @@ def data_settings(args: Arguments) -> Settings:
     at_most_one(args, "mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path")
     # Megatron's rotary embeddings ignore the position ids, and count on through the whole sequence.
     learned = args.position_embedding_type == "learned_absolute" and not args.use_rotary_position_embeddings
-    settings = copied(args, "data", "mask_end_loss") | within(
+    settings = copy_settings(args, "data", "mask_end_loss") | within(
         "data",
         order="megatron",
         isolate_documents=args.reset_attention_mask and args.create_attention_mask_in_dataloader,

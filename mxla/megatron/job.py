@@ -1,6 +1,6 @@
 """Translates Megatron's arguments for batches, schedules, the optimizer, parallelism, precision and logging.
 
-`job_config` joins these with the model's and the data's settings into the config of a run. `copied` takes settings that
+`job_config` joins these with the model's and the data's settings into the config of a run. `copy_settings` takes settings that
 simply equal their flags, and `within` prefixes a section to the names of others.
 """
 
@@ -13,7 +13,7 @@ from mxla.config.training import OptimizerConfig
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list, flag_of
 from mxla.formats.megatron.model import model_refusals, model_settings
-from mxla.formats.megatron.rules import Settings, at_most_one, chosen, copied, require, within
+from mxla.formats.megatron.rules import Settings, at_most_one, copy_settings, require, translate_value, within
 
 # mxla's `optimizer.schedule` for each --lr-decay-style that is spelled differently.
 _DECAY_STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
@@ -94,7 +94,7 @@ def _batch_settings(args: Arguments, data_parallel: int) -> Settings:
         )
     if not (args.train_iters or args.train_samples):
         raise InputError("The job needs --train-iters or --train-samples.")
-    settings = copied(args, "train", "seed seq_len micro_batch_size deterministic rerun_suspects") | within(
+    settings = copy_settings(args, "train", "seed seq_len micro_batch_size deterministic rerun_suspects") | within(
         "train",
         batch_size=args.global_batch_size or args.micro_batch_size * data_parallel,
         loss_average="token" if args.calculate_per_token_loss else "microbatch",
@@ -187,7 +187,7 @@ def scheduler_of(config: Config) -> dict[str, Any]:
         "min_lr": optimizer.floor,
         "lr_warmup_steps": optimizer.warmup_steps * batch,
         "lr_decay_steps": (optimizer.decay_steps or 0) * batch or total,
-        "lr_decay_style": chosen(optimizer.schedule, megatron_styles),
+        "lr_decay_style": translate_value(optimizer.schedule, megatron_styles),
         "start_wd": optimizer.weight_decay,
         "end_wd": optimizer.final_weight_decay if varies_weight_decay else optimizer.weight_decay,
         "wd_incr_style": optimizer.weight_decay_shape if varies_weight_decay else "constant",
@@ -210,22 +210,22 @@ def _optimizer_settings(args: Arguments, scheduler: dict[str, Any], batch: int) 
 
     # Every setting is given, so that a run inherits none from the checkpoint that it starts from.
     settings = flatten({"optimizer": OptimizerConfig().model_dump()})
-    settings |= copied(args, "optimizer", "beta1 beta2 epsilon") | within(
+    settings |= copy_settings(args, "optimizer", "beta1 beta2 epsilon") | within(
         "optimizer",
         lr=scheduler["max_lr"],
         min_lr=scheduler["min_lr"],
         warmup_steps=steps("lr_warmup_steps"),
         decay_steps=steps("lr_decay_steps"),
-        schedule=chosen(scheduler["lr_decay_style"], _DECAY_STYLES),
+        schedule=translate_value(scheduler["lr_decay_style"], _DECAY_STYLES),
         clip_norm=args.clip_grad or None,
         weight_decay=scheduler["start_wd"],
     )
     if args.decoupled_lr is not None:
-        settings |= copied(args, "optimizer", "embedding_lr embedding_min_lr")
+        settings |= copy_settings(args, "optimizer", "embedding_lr embedding_min_lr")
     if scheduler["lr_warmup_steps"]:
-        settings |= copied(args, "optimizer", "initial_lr")
+        settings |= copy_settings(args, "optimizer", "initial_lr")
     if scheduler["lr_decay_style"] == "WSD":
-        settings |= copied(args, "optimizer", "wsd_shape") | {"optimizer.wsd_steps": steps("wsd_decay_steps")}
+        settings |= copy_settings(args, "optimizer", "wsd_shape") | {"optimizer.wsd_steps": steps("wsd_decay_steps")}
     shape = scheduler["wd_incr_style"]
     if shape != "constant":
         ending = {"final_weight_decay": scheduler["end_wd"], "weight_decay_steps": steps("wd_incr_steps")}
@@ -235,7 +235,7 @@ def _optimizer_settings(args: Arguments, scheduler: dict[str, Any], batch: int) 
 
 def _parallel_settings(args: Arguments, data_parallel: int) -> Settings:
     """Returns the `parallel` settings. Either of Megatron's FSDPs shards over all data-parallel ranks."""
-    settings = copied(args, "parallel", "tensor pipeline context")
+    settings = copy_settings(args, "parallel", "tensor pipeline context")
     uses_megatron_fsdp = args.use_custom_fsdp or args.use_megatron_fsdp
     if args.use_torch_fsdp2 or (uses_megatron_fsdp and args.data_parallel_sharding_strategy == "optim_grads_params"):
         settings["parallel.fsdp"] = data_parallel
@@ -247,7 +247,7 @@ def _parallel_settings(args: Arguments, data_parallel: int) -> Settings:
         settings["parallel.context_exchange"] = exchanges.get(args.cp_comm_type[0])
     if args.num_experts:
         dispatchers = {"allgather": "all_gather", "flex": "once_per_device"}
-        settings |= copied(args, "parallel", "expert")
+        settings |= copy_settings(args, "parallel", "expert")
         settings["parallel.expert_tensor"] = args.expert_tensor_parallel_size or args.tensor_model_parallel_size
         if args.expert_model_parallel_size > 1:
             settings["parallel.dispatcher"] = dispatchers.get(args.moe_token_dispatcher_type, "all_to_all")
@@ -261,7 +261,7 @@ def _parallel_settings(args: Arguments, data_parallel: int) -> Settings:
 def _pipeline_settings(args: Arguments) -> Settings:
     """Returns the settings that split the layers over pipeline stages and virtual stages."""
     at_most_one(args, "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
-    settings = copied(args, "parallel", "first_stage_layers last_stage_layers")
+    settings = copy_settings(args, "parallel", "first_stage_layers last_stage_layers")
     # How many of the embedding and the loss count as a layer in the split.
     ends = sum([args.account_for_embedding_in_pipeline_split, args.account_for_loss_in_pipeline_split])
     if not settings and not args.decoder_seq_length:
@@ -276,13 +276,13 @@ def _pipeline_settings(args: Arguments) -> Settings:
                 f"times --pipeline-model-parallel-size {args.pipeline_model_parallel_size}."
             )
         settings["parallel.pipeline_chunks"] = chunks
-    return settings | copied(args, "parallel", "pipeline_chunks")
+    return settings | copy_settings(args, "parallel", "pipeline_chunks")
 
 
 def _precision_settings(args: Arguments) -> Settings:
     """Returns the settings for dtypes, loss scaling, FP8, activation recomputation and offloading."""
     at_most_one(args, "fp16", "bf16")
-    settings = copied(args, "offload", "optimizer") | {
+    settings = copy_settings(args, "offload", "optimizer") | {
         "precision.compute": _compute_dtype(args),
         # As in Megatron, --grad-reduce-in-bf16 needs --bf16, and overrules --accumulate-allreduce-grads-in-fp32.
         "precision.reduce": "bfloat16" if args.grad_reduce_in_bf16 and args.bf16 else "float32",
@@ -293,7 +293,7 @@ def _precision_settings(args: Arguments) -> Settings:
     if args.fp16 and args.loss_scale:
         settings |= within("precision.loss_scale", initial=args.loss_scale, dynamic=False)
     elif args.fp16:
-        settings |= copied(args, "precision.loss_scale", "initial min window hysteresis")
+        settings |= copy_settings(args, "precision.loss_scale", "initial min window hysteresis")
     if args.fp8:
         settings |= _fp8_settings(args)
     return settings
@@ -318,15 +318,15 @@ def _recompute(args: Arguments) -> str:
 
 def _fp8_settings(args: Arguments) -> Settings:
     """Returns the `precision.fp8` settings that apply to the chosen recipe."""
-    recipe = chosen(args.fp8_recipe, {"tensorwise": "current"})
-    backward = chosen(args.fp8, {"hybrid": "e5m2"})
+    recipe = translate_value(args.fp8_recipe, {"tensorwise": "current"})
+    backward = translate_value(args.fp8, {"hybrid": "e5m2"})
     settings = within("precision.fp8", recipe=recipe, backward=backward)
     if recipe != "blockwise":
-        settings |= copied(args, "precision.fp8", "gather")
+        settings |= copy_settings(args, "precision.fp8", "gather")
     if args.first_last_layers_bf16:
-        settings |= copied(args, "precision.fp8", "first_layers last_layers")
+        settings |= copy_settings(args, "precision.fp8", "first_layers last_layers")
     if recipe == "delayed":
-        settings |= copied(args, "precision.fp8", "margin history")
+        settings |= copy_settings(args, "precision.fp8", "margin history")
         if args.fp8_amax_compute_algo == "most_recent":
             settings["precision.fp8.history"] = 1
     return settings
@@ -338,8 +338,8 @@ def _interval_settings(args: Arguments) -> Settings:
     keep_every = args.save_retain_interval or args.save_interval
     every = args.non_persistent_save_interval or args.save_interval or 0
     settings = within("checkpoint", every=every, keep_every=keep_every or None, keep=1 if keep_every else 3)
-    settings |= copied(args, "eval", "every batches") if args.eval_iters else {"eval.every": 0}
-    settings |= copied(args, "log", "every") | copied(args, "train", "time_limit_minutes stop_every")
+    settings |= copy_settings(args, "eval", "every batches") if args.eval_iters else {"eval.every": 0}
+    settings |= copy_settings(args, "log", "every") | copy_settings(args, "train", "time_limit_minutes stop_every")
     profile_steps = [f"{args.profile_step_start + 1}-{args.profile_step_end}"] if args.profile else []
     wandb = args.wandb_project or None
     return settings | within("log", tensorboard=bool(args.tensorboard_dir), wandb=wandb, profile_steps=profile_steps)

@@ -54,7 +54,7 @@ def flops_per_token(config: ModelConfig, length: int) -> float:
     return sum(layers) + output + sum(spec.flops(length) for spec in image_specs(config))
 
 
-def further_flops(network: "ShardedModel", config: ModelConfig, length: int) -> float:
+def flops_correction(network: "ShardedModel", config: ModelConfig, length: int) -> float:
     """Returns the correction to `flops_per_token` that only the built model can tell.
 
     LoRA adapters and the matrices of a user's block add FLOPs. A frozen weight saves those of its gradient.

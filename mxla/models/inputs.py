@@ -31,7 +31,7 @@ def blank_inputs(config: ModelConfig, rows: int, length: int) -> dict[str, np.nd
     return {name: np.zeros((rows, *shape), np.uint8 if name == "images" else np.int32) for name, shape in shapes}
 
 
-def own_inputs(given: Mapping[str, Any], config: ModelConfig, *, fixed: bool) -> dict[str, Any]:
+def family_inputs(given: Mapping[str, Any], config: ModelConfig, *, fixed: bool) -> dict[str, Any]:
     """Picks the family's inputs from a batch, fills in their defaults and checks their shapes.
 
     If `fixed`, they must have the shapes of training. Otherwise the encoder's length, the number of neighbours and the

@@ -18,12 +18,12 @@ from mxla.config.families import part_of
 from mxla.errors import InputError
 from mxla.kernels.select import select_for_prediction
 from mxla.kernels.target import Kernels, Target
-from mxla.models.inputs import check_values, own_inputs
+from mxla.models.inputs import check_values, family_inputs
 from mxla.models.problems import kernel_problems
 from mxla.models.vision import all_tiles
 from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
-from mxla.sharding.layout import BATCH, automatic
+from mxla.sharding.layout import BATCH, with_auto_axes
 
 _BY_TOKEN = ("tokens", "positions", "documents", "padding")  # The inputs of every family, each [batch, sequence].
 
@@ -35,7 +35,7 @@ class Model(nnx.Module):
         self.config = config
         self._network = network
         # On a mesh with automatic axes, the caller's own array code needs no shardings.
-        mesh = automatic(network.mesh)
+        mesh = with_auto_axes(network.mesh)
         weights = {}
         for key, param in network.slots.items():
             variable_type = nnx.Param if param.trained else nnx.Variable
@@ -85,7 +85,7 @@ class Model(nnx.Module):
         shapes = [x.shape for name, x in inputs.items() if name in _BY_TOKEN]
         if len(shape) != 2 or 0 in shape or set(shapes) != {shape}:
             raise InputError(f"Inputs must share one shape [batch, sequence], but are {shapes}.")
-        family_inputs = own_inputs(inputs, model, fixed=False)
+        family_inputs = family_inputs(inputs, model, fixed=False)
         accepted = [*_BY_TOKEN, *family_inputs]
         if unknown := inputs.keys() - set(accepted):
             raise InputError(f"This model takes {', '.join(accepted)}, and no {', '.join(unknown)}.")
@@ -123,7 +123,9 @@ def _predicted(config: Config, network: ScannedModel, names: tuple[str, ...], ar
     locations = {name: (module, index) for module in network.blocks for index, name in enumerate(module.names)}
     captures = any(name in locations for name in names)
 
-    @jax.shard_map(mesh=automatic(network.mesh), in_specs=(network.specs, by_rows), out_specs=by_rows, check_vma=False)
+    @jax.shard_map(
+        mesh=with_auto_axes(network.mesh), in_specs=(network.specs, by_rows), out_specs=by_rows, check_vma=False
+    )
     def run(arrays: Arrays, inputs: Arrays) -> Arrays:
         context = Context(inputs, None, "predict", layout, kernels, captures=captures)
         last_carry, carries = network.forward(arrays, context)

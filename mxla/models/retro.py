@@ -12,7 +12,7 @@ from jax import Array
 
 from mxla.config.blocks.encoder import EncoderSpec, encoder_spec
 from mxla.config.model import ModelConfig
-from mxla.kernels.attention.mask import make_mask, rectangle
+from mxla.kernels.attention.mask import cross_attention_mask, make_mask
 from mxla.layers.cross_attention import CrossAttention, Pairing
 from mxla.layers.embedding import EncoderDecoderEmbedding
 from mxla.layers.encoder import EncoderLayer
@@ -36,7 +36,7 @@ class ChunkedCrossAttention(CrossAttention):
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
         _, chunks, _, neighbour_length = inputs["neighbours"].shape
         last_of_chunk = neighbour_length // 2 - 1
-        mask = rectangle(_in_chunks_document(inputs, last_of_chunk), _all_neighbour_tokens(inputs))
+        mask = cross_attention_mask(_in_chunks_document(inputs, last_of_chunk), _all_neighbour_tokens(inputs))
         return Pairing(mask, _global_numbers(inputs, chunks))
 
 
@@ -45,7 +45,7 @@ class NeighbourCrossAttention(CrossAttention):
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
         chunks = inputs["neighbours"].shape[1]
-        mask = rectangle(_all_neighbour_tokens(inputs), _in_chunks_document(inputs, 0))
+        mask = cross_attention_mask(_all_neighbour_tokens(inputs), _in_chunks_document(inputs, 0))
         return Pairing(mask, _global_numbers(inputs, chunks))
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from mxla.config.blocks.encoder import RelativeBiasSpec, encoder_spec
 from mxla.config.model import ModelConfig
-from mxla.kernels.attention.mask import rectangle
+from mxla.kernels.attention.mask import cross_attention_mask
 from mxla.layers.cross_attention import CrossAttention, Pairing
 from mxla.layers.embedding import EncoderDecoderEmbedding
 from mxla.layers.encoder import EncoderLayer
@@ -51,5 +51,5 @@ class T5CrossAttention(CrossAttention):
     """Lets each of the decoder's tokens see all of its sample's encoder tokens that are not padding."""
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
-        mask = rectangle(jnp.ones_like(inputs["tokens"], bool), inputs["encoder_padding"] == 0)
+        mask = cross_attention_mask(jnp.ones_like(inputs["tokens"], bool), inputs["encoder_padding"] == 0)
         return Pairing(mask, inputs.get("rows"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mxla.config import Config
-from mxla.monitoring.metrics import plain_row, read_metrics
+from mxla.monitoring.metrics import json_row, read_metrics
 
 SAVED = "saved step"  # The text of every event that reports a checkpoint starts with this.
 _INFO_KINDS = ("start", "start-up", "stop", "finish", "profile", "overflow")  # Other kinds are logged as warnings.
@@ -33,7 +33,7 @@ class EventLog:
         if not self._run:
             return
         with (self._run / "events.jsonl").open("ab+") as file:
-            event = plain_row({"time": time.time(), "kind": kind, "step": step, "text": text, **facts})
+            event = json_row({"time": time.time(), "kind": kind, "step": step, "text": text, **facts})
             line = json.dumps(event).encode() + b"\n"
             file.seek(max(file.tell() - 1, 0))
             last_byte = file.read()

@@ -22,7 +22,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path}, line {lines.index(error.doc) + 1}: not JSON. Mend or delete that line.") from None
 
 
-def plain_row(row: dict[str, Any]) -> dict[str, Any]:
+def json_row(row: dict[str, Any]) -> dict[str, Any]:
     """Returns a copy of `row` that JSON can hold: arrays become lists, and NaN and infinities become None.
 
     `expert_tokens` is replaced by `expert_load`: for each layer, the busiest expert's tokens over the mean.

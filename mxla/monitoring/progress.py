@@ -46,7 +46,7 @@ def showing_log() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def counting(name: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(name: str, total: int) -> Iterator[Callable[[int], None]]:
     """Shows a progress bar if standard error is a terminal. Yields a function that advances the bar by a count."""
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, redirect_stdout=False)

@@ -12,7 +12,7 @@ _MIN_RATIO = 1.1
 _MAD_TO_STD = 1.48  # The standard deviation of normal noise, over its median absolute deviation.
 
 
-class Spikes:
+class SpikeDetector:
     """Keeps the recent losses, and derives from them the threshold for a spike."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ class Straggler(NamedTuple):
     message: str
 
 
-class Stragglers:
+class StragglerDetector:
     """Finds stragglers in all ranks' timings. Each is reported once, and again only if it has recovered in between.
 
     `hosts` has a pair for each rank, whose second item is the host's name. It may be empty.

@@ -25,7 +25,7 @@ from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.opening import is_hub_name
-from mxla.monitoring.progress import counting, showing_log
+from mxla.monitoring.progress import progress_bar, showing_log
 from mxla.retrieval.embedding import Database, Embedder, empty_index, faiss, nearest, spans_of
 
 # Chunk ids -> the text of each of those chunks.
@@ -163,7 +163,7 @@ def _chunk_texts(indexed: Indexed, chunks: Chunks, chunk_size: int, tokenizer: T
 
 def _chunk_batches(num_chunks: int, label: str) -> Iterator[np.ndarray]:
     """Yields all chunk ids in batches, under a progress bar with this label."""
-    with counting(label, num_chunks) as advance:
+    with progress_bar(label, num_chunks) as advance:
         for first in range(0, num_chunks, _CHUNKS_PER_BATCH):
             chunk_ids = np.arange(first, min(first + _CHUNKS_PER_BATCH, num_chunks))
             yield chunk_ids

@@ -15,7 +15,7 @@ from mxla.data.sampling.rows import Chunks
 from mxla.data.store.indexed import open_indexed
 from mxla.data.tokenizers.special_tokens import id_of
 from mxla.errors import InputError, import_extra
-from mxla.formats.loading import network_for, settings_of, tokenizer_of
+from mxla.formats.loading import scanned_model_for, settings_of, tokenizer_of
 from mxla.formats.opening import open_model, start_from
 from mxla.models.model import Model
 
@@ -40,7 +40,7 @@ class Embedder:
             raise InputError(f"The embedder must be a BERT model, and {model} is none.")
         config = settings_of(source, {"model.bert.sentence_order": False})
         self._tokenizer = tokenizer_of(source, config, {})
-        bert = network_for(config, {}, trains=False)
+        bert = scanned_model_for(config, {}, trains=False)
         self._model = Model(config, bert, start_from(source, config.model, bert, completes=True))
         self.fingerprint = source.fingerprint
         self.width = config.model.width

@@ -23,7 +23,7 @@ from mxla.kernels.fp8 import scaling
 from mxla.runtime.blocks import Architecture, Arrays, Context, Statistics
 from mxla.runtime.param_specs import ParamSpec
 from mxla.runtime.stacked_modules import AbstractModule, StackedModule
-from mxla.sharding.layout import FOLDED, FSDP, PIPELINE, Layout, automatic
+from mxla.sharding.layout import FOLDED, FSDP, PIPELINE, Layout, with_auto_axes
 
 HOST = "pinned_host"  # JAX's name for the memory that arrays are offloaded to.
 
@@ -159,7 +159,7 @@ class ShardedModel:
             loss = jnp.float32(0)
             statistics = []
             if "inputs" in self._offload:
-                carry = jax.tree.map(remat.name_input, carry)
+                carry = jax.tree.map(remat.save_layer_input, carry)
             caches = context.cache or [None] * len(definitions)
             blocks = zip(definitions, arrays, ids, context.side, caches, strict=True)
             for definition, block_arrays, block_id, prepared, cache in blocks:
@@ -230,7 +230,7 @@ class ShardedModel:
         Each device draws only its own shards, and the values do not depend on the layout.
         """
         # On an explicit mesh every device would draw whole weights and then drop most of them.
-        mesh = automatic(self.mesh)
+        mesh = with_auto_axes(self.mesh)
         # A CPU would spend longer on optimising the generator than on running it.
         options = {"xla_backend_optimization_level": 1} if mesh.devices.flat[0].platform == "cpu" else {}
 

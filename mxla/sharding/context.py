@@ -12,14 +12,14 @@ from jax import Array, lax
 from mxla.sharding.layout import CONTEXT, Layout
 
 
-def by_rank(x_BS: Array, layout: Layout) -> Array:
+def to_rank_order(x_BS: Array, layout: Layout) -> Array:
     """Reorders whole sequences so that rank 0's tokens come first, then rank 1's, and so on."""
     halves = x_BS.reshape(len(x_BS), 2, layout.cp_size, -1, *x_BS.shape[2:])
     return jnp.stack([halves[:, 0], halves[:, 1, ::-1]], axis=2).reshape(x_BS.shape)
 
 
-def in_order(x_BS: Array, layout: Layout) -> Array:
-    """Puts whole sequences that are ordered rank by rank back in their natural order. It undoes `by_rank`."""
+def to_sequence_order(x_BS: Array, layout: Layout) -> Array:
+    """Puts whole sequences that are ordered rank by rank back in their natural order. It undoes `to_rank_order`."""
     shards = x_BS.reshape(len(x_BS), layout.cp_size, 2, -1, *x_BS.shape[2:])
     return jnp.concatenate([shards[:, :, 0], shards[:, ::-1, 1]], axis=1).reshape(x_BS.shape)
 
@@ -43,7 +43,7 @@ def cp_all_gather(x_BS: Array, layout: Layout) -> Array:
     """Gathers the ranks' tokens into whole sequences, in their natural order."""
     if layout.cp_size == 1:
         return x_BS
-    return in_order(layout.all_gather(x_BS, CONTEXT, 1), layout)
+    return to_sequence_order(layout.all_gather(x_BS, CONTEXT, 1), layout)
 
 
 def tokens_before(positions: Array, length: int, layout: Layout, rank: Array | int) -> Array:

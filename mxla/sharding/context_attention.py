@@ -21,9 +21,9 @@ from jax import Array, lax
 from mxla.kernels.attention.backends import attention, attention_with_lse
 from mxla.kernels.attention.mask import Intervals, Mask
 from mxla.kernels.attention.xla import Dropout
-from mxla.kernels.remat import name_attention_residuals, save_matmul_output
+from mxla.kernels.remat import save_attention_residuals, save_matmul_output
 from mxla.kernels.target import Kernels
-from mxla.sharding.context import by_rank, cp_shard, in_order, tokens_before
+from mxla.sharding.context import cp_shard, to_rank_order, to_sequence_order, tokens_before
 from mxla.sharding.layout import CONTEXT, Layout
 
 type OutputAndLse = tuple[Array, Array]  # Attention's output [B, S, H, V], and its scores' log-sum-exp [B, H, S].
@@ -61,14 +61,14 @@ def attend(
         # With GQA, the ranks whose query heads share a key-value head each get a copy of it.
         copies = layout.cp_size // math.gcd(layout.cp_size, x_BSH.shape[2])
         x_BSH = lax.all_to_all(x_BSH.repeat(copies, axis=2), context_axes, split_axis=2, concat_axis=1, tiled=True)
-        return in_order(x_BSH, layout)
+        return to_sequence_order(x_BSH, layout)
 
     if dropout:
         # Each head has a random key of its own, which goes with it.
         keys_BCH = dropout.keys_BH.reshape(len(q_BSHK), layout.cp_size, -1)
         dropout = dropout._replace(keys_BH=keys_BCH[:, layout.index(CONTEXT)])
     out_BSHV = local_attention(split_heads(q_BSHK), split_heads(k_BSGK), split_heads(v_BSGV), mask, dropout=dropout)
-    out_BSHV = lax.all_to_all(by_rank(out_BSHV, layout), context_axes, split_axis=1, concat_axis=2, tiled=True)
+    out_BSHV = lax.all_to_all(to_rank_order(out_BSHV, layout), context_axes, split_axis=1, concat_axis=2, tiled=True)
     return save_matmul_output(out_BSHV)
 
 
@@ -220,7 +220,7 @@ def _forward(
     k_BSGK, v_BSGV = keys_and_values
     (out_BSHV, lse_BHS), _ = exchange.visit_ranks(jnp.concatenate(keys_and_values, axis=-1), merge, None)
     # The names let the policy of activation checkpointing keep these values.
-    q_BSHK, k_BSGK, v_BSGV, out_BSHV, lse_BHS = name_attention_residuals(
+    q_BSHK, k_BSGK, v_BSGV, out_BSHV, lse_BHS = save_attention_residuals(
         q_BSHK, k_BSGK, v_BSGV, out_BSHV.astype(q_BSHK.dtype), lse_BHS
     )
     return out_BSHV, _Residuals(q_BSHK, (k_BSGK, v_BSGV), (out_BSHV, lse_BHS), mask, dropout_keys_BH)

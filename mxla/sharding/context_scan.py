@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxla.kernels.mamba.chunks import exp_where
-from mxla.kernels.remat import name_mixed
+from mxla.kernels.remat import save_mixer_output
 from mxla.sharding.context import cp_all_gather, cp_shard
 from mxla.sharding.layout import Layout
 
@@ -32,11 +32,13 @@ def with_earlier_tokens(x_BS: Array, count: int, layout: Layout) -> Array:
     # Once the tails are padded in front, the edge of chunk c starts where its own tail started before.
     chunk_numbers_21 = cp_shard(jnp.arange(2 * layout.cp_size)[None], layout).T
     positions_2E = chunk_numbers_21 * tail_length + jnp.arange(count)
-    edges_B2E = name_mixed(jnp.pad(tails_BS, front_padding)[:, positions_2E])  # Saved, so it need not be sent again.
+    edges_B2E = save_mixer_output(
+        jnp.pad(tails_BS, front_padding)[:, positions_2E]
+    )  # Saved, so it need not be sent again.
     return jnp.concatenate([edges_B2E.reshape(rows, count, *features), x_BS], axis=1)
 
 
-def carried_in(
+def initial_state_output(
     x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, *, starts_BS: Array, layout: Layout
 ) -> Array:
     """Returns what the state at each chunk's start adds to the output of a scan that started from zero.
@@ -62,7 +64,7 @@ def carried_in(
 
     def gather_chunks(x_B: Array) -> Array:
         """Takes a value for each of this rank's chunks. Returns those of all chunks, as [chunk, sequence]."""
-        return name_mixed(cp_all_gather(x_B.reshape(-1, 2, *x_B.shape[1:]), layout)).swapaxes(0, 1)
+        return save_mixer_output(cp_all_gather(x_B.reshape(-1, 2, *x_B.shape[1:]), layout)).swapaxes(0, 1)
 
     def advance(state: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:
         added, decay = chunk

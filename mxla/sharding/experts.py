@@ -20,15 +20,15 @@ from jax import Array, lax
 
 from mxla.kernels.fp8.experts import Fp8Experts, in_fp8
 from mxla.kernels.fp8.scaling import Recipe
-from mxla.kernels.moe.backends import Backend, backend_of
-from mxla.kernels.moe.rows import Experts, Work
+from mxla.kernels.moe.backends import Backend, expert_kernels
+from mxla.kernels.moe.rows import ExpertRows, Experts
 from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
 from mxla.sharding.layout import EXPERTS, Layout
 from mxla.sharding.token_dispatcher import DISPATCHERS, Dispatcher, DispatchPlan, Exchange, make_dispatch_plan
 
 
-def mix(
+def mix_experts(
     x_TD: Array,
     choices_TK: Array,
     gates_TK: Array,
@@ -55,7 +55,7 @@ def mix(
         choices_TK, _ = lax.optimization_barrier((choices_TK, lax.stop_gradient(experts)))
 
     even_load = choices_TK.size  # The rows that each device gets if all get equally many.
-    backend = backend_of(kernels.moe, kernels.target, activation, even_load // local_experts, float64=float64)
+    backend = expert_kernels(kernels.moe, kernels.target, activation, even_load // local_experts, float64=float64)
     weights: Any = experts
     if fp8 is not None:
         backend = in_fp8(backend, kernels.moe, fp8, activation)
@@ -104,16 +104,16 @@ class _Rounds:
 
     def forward(
         self, dispatcher: Dispatcher, x_TD: Array, gates_TK: Array, experts: Experts
-    ) -> tuple[Array, Work, Array]:
+    ) -> tuple[Array, ExpertRows, Array]:
         """Dispatches one round's tokens and runs the experts on them.
 
         Returns the outputs, not yet combined, and for `backward` the experts' inputs and their up projections.
         """
-        work = Work(dispatcher.dispatch(x_TD), dispatcher.dispatch_gates(gates_TK), dispatcher.edges_L1)
+        work = ExpertRows(dispatcher.dispatch(x_TD), dispatcher.dispatch_gates(gates_TK), dispatcher.edges_L1)
         y_RD, up_RF = self.backend.forward(work, experts)
         return y_RD, work, up_RF
 
-    def backward(self, dispatcher: Dispatcher, work: Work, up_RF: Array, experts: Experts, dy_TD: Array) -> tuple:
+    def backward(self, dispatcher: Dispatcher, work: ExpertRows, up_RF: Array, experts: Experts, dy_TD: Array) -> tuple:
         """Returns one round's part of the gradients of the tokens, the gates and the experts' weights."""
         dx_RD, d_gates_R, d_experts = self.backend.backward(work, experts, up_RF, dispatcher.dispatch(dy_TD))
         return dispatcher.combine(dx_RD), dispatcher.combine_gates(d_gates_R), d_experts
@@ -142,7 +142,7 @@ class _Residuals(NamedTuple):
     gates_TK: Array
     experts: Experts
     plan: DispatchPlan
-    work: Work
+    work: ExpertRows
     up_RF: Array
 
 

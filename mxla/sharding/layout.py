@@ -246,6 +246,6 @@ def _with_experts(layout: Layout, config: Config, experts: int) -> Layout:
     )
 
 
-def automatic(mesh: Mesh) -> Mesh:
+def with_auto_axes(mesh: Mesh) -> Mesh:
     """Returns a mesh of the same devices on which XLA infers the shardings that are not given."""
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))

@@ -8,7 +8,7 @@ import numpy as np
 from mxla.config import Config
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
-from mxla.models.inputs import check_values, own_inputs, shapes_of
+from mxla.models.inputs import check_values, family_inputs, shapes_of
 from mxla.training.objectives import Objective, objective_of
 
 _SEQUENCE_FIELDS = ("positions", "documents", "padding")  # Every model reads them. Each has a value for each token.
@@ -27,7 +27,7 @@ def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) ->
     batch = objective.fill_targets(batch)
     batch["padding"] = _padding(batch, config)
     batch |= _documents_and_positions(batch, config)
-    batch |= own_inputs(batch, config.model, fixed=True)
+    batch |= family_inputs(batch, config.model, fixed=True)
     check_values(batch, config.model)
     return batch
 

@@ -11,7 +11,7 @@ from mxla.cluster.distributed import Job
 from mxla.cluster.timers import StartupTimer
 from mxla.kernels.choice import KernelChoice
 from mxla.kernels.target import Kernels
-from mxla.training.kernels import kernels_of, verdicts
+from mxla.training.kernels import kernel_choices, kernels_of
 from mxla.training.memory_check import check_step_fits
 from mxla.training.train_step import TrainStep
 
@@ -69,7 +69,7 @@ class Compiler:
             record = self._out / "kernels.json"
         self._startup_timer.end(None)
         with self._compiling("the choice of kernels"):
-            choices = verdicts(self.train_step, record, self._job.group, self._job.watchdog)
+            choices = kernel_choices(self.train_step, record, self._job.group, self._job.watchdog)
         self._startup_timer.end("compile")
         return choices
 

@@ -21,7 +21,7 @@ def untried_kernels(step: TrainStep) -> Kernels:
 
 def choose_kernels(step: TrainStep, record: Path | None) -> Kernels:
     """Chooses the kernels by trial in this process alone. `record` is the kernels.json that keeps the choices."""
-    return kernels_of(step, verdicts(step, record))
+    return kernels_of(step, kernel_choices(step, record))
 
 
 def kernels_of(step: TrainStep, choices: Mapping[str, KernelChoice]) -> Kernels:
@@ -29,7 +29,7 @@ def kernels_of(step: TrainStep, choices: Mapping[str, KernelChoice]) -> Kernels:
     return Kernels.chosen(step.target, {name: choice.backend for name, choice in choices.items()})
 
 
-def verdicts(
+def kernel_choices(
     step: TrainStep, record: Path | None, group: ProcessGroup = ProcessGroup(), watchdog: Watchdog | None = None
 ) -> dict[str, KernelChoice]:
     """Returns each operation's backend with the reason for it. Rank 0 chooses for the whole group."""

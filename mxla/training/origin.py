@@ -6,7 +6,7 @@ import os
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
-from mxla.data.sampling.datasets import Datasets, Splits
+from mxla.data.sampling.datasets import Datasets, DataSplits
 from mxla.data.sampling.positions import Position
 from mxla.data.sampling.splits import fingerprint
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
@@ -78,7 +78,7 @@ def _positions_of_format_1(
     """
     old = origin.config
     samples = origin.record["samples"]
-    splits: Splits | None = None
+    splits: DataSplits | None = None
     if same_tokens and len(datasets.sources) == len(old.data.paths):
         splits = datasets.sources, []
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mxla.config.training import TrainConfig, covers
 from mxla.errors import JobError
 from mxla.monitoring.event_log import EventLog
-from mxla.monitoring.spikes import Spikes
+from mxla.monitoring.spikes import SpikeDetector
 from mxla.runtime.blocks import Arrays
 
 
@@ -20,7 +20,7 @@ class Rerun:
     def __init__(self, config: TrainConfig, events: EventLog, *, exact: bool) -> None:
         self._config = config
         self._events = events
-        self._spikes = Spikes()
+        self._spikes = SpikeDetector()
         self._tolerances = {"loss": 0.0 if exact else 1e-3, "grad_norm": 0.0 if exact else 2e-2}
 
     def __call__(self, step: int, run: Callable[[float], Arrays]) -> Arrays:

@@ -15,7 +15,7 @@ from mxla.checkpoint.tokenizer import readable_tokenizer, tokenizer_for
 from mxla.config import Config, schedules
 from mxla.config.settling import resolve_vocabulary
 from mxla.data.sampling.cutting import cut_into_rows, longest_example
-from mxla.data.sampling.datasets import Splits
+from mxla.data.sampling.datasets import DataSplits
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.sources import find
 from mxla.data.store.stream import Stream
@@ -39,7 +39,7 @@ class Resolved(NamedTuple):
 
     config: Config  # With `train.steps` as its length.
     tokenizer: Tokenizer | None
-    open_data: Callable[[], Splits] | None  # Opens the files once, and as late as the settings allow.
+    open_data: Callable[[], DataSplits] | None  # Opens the files once, and as late as the settings allow.
 
 
 def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
@@ -87,13 +87,13 @@ def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_f
     return Resolved(config, tokenizer, open_data)
 
 
-def _training_streams(splits: Splits) -> list[Stream]:
+def _training_streams(splits: DataSplits) -> list[Stream]:
     training_sources, _ = splits
     return [data_source.stream for data_source in training_sources]
 
 
 def _with_fine_tuning_defaults(
-    config: Config, source: SavedModel, tokenizer: Tokenizer, splits: Splits, given: Mapping[str, Any]
+    config: Config, source: SavedModel, tokenizer: Tokenizer, splits: DataSplits, given: Mapping[str, Any]
 ) -> Config:
     """Fills in what a fine-tune's data decides: the number of epochs, the packing, and what LoRA must unfreeze."""
     streams = _training_streams(splits)
@@ -105,7 +105,7 @@ def _with_fine_tuning_defaults(
     return learning_chat_tokens(config, source, tokenizer, streams, given)
 
 
-def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> Splits:
+def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> DataSplits:
     """Opens the data files. Refuses to train a model with a real vocabulary on bytes, unless that was asked for."""
     if is_named or 10 * tokenizer.size >= config.model.vocabulary:
         return open_splits(config, tokenizer)
@@ -167,7 +167,7 @@ def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
     return length - length % _LENGTH_STEP
 
 
-def _fitted_length(config: Config, source: SavedModel, splits: Splits) -> dict[str, int]:
+def _fitted_length(config: Config, source: SavedModel, splits: DataSplits) -> dict[str, int]:
     """Returns the settings of a sequence length in which every example fits, up to the model's context.
 
     The starting run's length stays if it is enough, for text and for sources that this run has read.
@@ -199,7 +199,7 @@ def _lighter_packing(config: Config, source: SavedModel, streams: Sequence[Strea
     return {"data.pack_tokens": tokens_per_row} if tokens_per_row < config.train.seq_len else {}
 
 
-def _with_steps(config: Config, splits: Splits | None, counters: resume.Counters) -> Config:
+def _with_steps(config: Config, splits: DataSplits | None, counters: resume.Counters) -> Config:
     """Replaces `train.epochs` or `train.tokens` by the fewest steps that consume so much."""
     train = config.train
     if train.tokens:

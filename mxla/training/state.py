@@ -9,10 +9,10 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from mxla.checkpoint.logical import slot_of
+from mxla.checkpoint.logical import param_spec_of
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.kernels.fp8.scaling import aged
+from mxla.kernels.fp8.scaling import update_history
 from mxla.runtime.blocks import Arrays, Statistics
 from mxla.runtime.sharded_model import HOST, ShardedModel
 from mxla.training.optim import loss_scale
@@ -69,7 +69,7 @@ class TrainStateManager:
         network = self._network
 
         def with_sharding(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-            param_spec = slot_of(path, leaf, network.slots)
+            param_spec = param_spec_of(path, leaf, network.slots)
             partition = param_spec.spec if param_spec else PartitionSpec()
             is_offloaded = param_spec and self._config.offload.optimizer and path[0].name != "weights"
             sharding = network.on_host(partition) if is_offloaded else network.sharding(partition)
@@ -159,7 +159,9 @@ class TrainStateManager:
         new_state = jax.tree.map(new_or_old, self.shardings, new_state, state)
         for key, observed in observations.items():
             history = state.weights[key]
-            new_state.weights[key] = jnp.where(is_valid, aged(history, observed, config.precision.fp8.history), history)
+            new_state.weights[key] = jnp.where(
+                is_valid, update_history(history, observed, config.precision.fp8.history), history
+            )
         if scale := state.loss_scale:
             settings = config.precision.loss_scale
             overflow = jnp.isfinite(loss) & ~jnp.isfinite(norm) & loss_scale.may_fall(settings, scale)

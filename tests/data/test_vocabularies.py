@@ -15,7 +15,7 @@ from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.config.run import DataConfig
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.conversion import prepare_files
-from mxla.data.tokenizers.export import framed, tokenizer_files
+from mxla.data.tokenizers.export import tokenizer_files, with_post_processor
 from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.data.tokenizers.special_tokens import special_token_settings, with_special_tokens
 from tests.data.files import TEXTS, as_lines, write
@@ -172,7 +172,7 @@ def test_an_exported_sentencepiece_model_is_not_split_by_another_models_rule(fam
     files = tokenizer_files(ours, add_start=True)
     texts = [text.lstrip() for text in PLAIN]  # transformers loses the first space mark of a text that it trims.
     if family == "t5":
-        files |= framed(files, ours, config.override(special_token_settings(config, ours)))
+        files |= with_post_processor(files, ours, config.override(special_token_settings(config, ours)))
         texts.append("<extra_id_3>")
     write(tmp_path / "out", {name: json.dumps(x) if isinstance(x, dict) else x for name, x in files.items()})
     configure(tmp_path / "out", None, family, {})

@@ -16,7 +16,7 @@ from mxla.data.readers.entries import Text
 from mxla.data.sampling.masked_order import _twister
 from mxla.data.sampling.show import marked_documents
 from mxla.data.store.conversion import prepare_files
-from mxla.data.store.documents import Encoder, Reading
+from mxla.data.store.documents import DocumentEncoder, Reading
 from mxla.data.store.indexed import open_indexed
 from mxla.data.tokenizers.special_tokens import id_of, sentinels, special_token_settings
 from mxla.data.tokenizers.tokenizer import Tokenizer
@@ -46,7 +46,7 @@ def test_prepare_makes_each_sentence_a_sequence(tmp_path):
 
 @given(strategies.text('aB .?!\n\r\t"é。\u2028', min_size=1).filter(str.strip))
 def test_splitting_loses_nothing(text):
-    found = Encoder(Tokenizer(), Reading(split_sentences=True))([("here", (1, 0, Text(text)))])
+    found = DocumentEncoder(Tokenizer(), Reading(split_sentences=True))([("here", (1, 0, Text(text)))])
     assert found.tokens.tolist() == [*text.encode(), 256] and found.lengths.min() > 0
 
 

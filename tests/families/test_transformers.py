@@ -12,11 +12,13 @@ from transformers.models.internvl.modeling_internvl import InternVLModel
 
 import mxla
 from mxla.api.exporting import export_model
+from mxla.config.blocks.attention import attention_spec
+from mxla.config.blocks.encoder import RelativeBiasSpec
 from mxla.errors import InputError
 from mxla.formats.huggingface.matching import match_architecture
 from mxla.formats.opening import open_model, open_vit
 from mxla.layers.relative_bias import RelativePositionBias
-from mxla.models.flops import flops_by_layer, flops_per_token, mixing_flops
+from mxla.models.flops import flops_by_layer, flops_per_token
 from tests.families.cases import batch_of, config_of
 from tests.families.oracles import (
     CASES,
@@ -98,7 +100,7 @@ def test_a_model_of_ones_own_is_exported(family, changes, kind, tmp_path):
 @pytest.mark.parametrize(("causal", "sizes"), list(itertools.product([False, True], [(32, 128), (12, 17), (64, 1024)])))
 def test_distances_fall_into_transformers_buckets(causal, sizes):
     model = config_of("t5", {"model.encoder": {"buckets": sizes[0], "max_distance": sizes[1]}}).model
-    distances = RelativePositionBias(model, nnx.Rngs(0), causal=causal)
+    distances = RelativePositionBias(RelativeBiasSpec.of(model, causal=causal), nnx.Rngs(0))
     buckets = transformers.models.t5.modeling_t5.T5Attention._relative_position_bucket
     assert np.array_equal(
         distances(1500), distances.weight[...][buckets(torch.arange(-1499, 1500), not causal, *sizes).numpy()].T
@@ -139,7 +141,7 @@ def test_flops_are_torchs_count(case, tmp_path):
         theirs(**inputs_for(model)[1])
     forward, halved = (
         counter.get_total_flops() / (3 * 19),
-        0 if model.bert else mixing_flops(model, 19)["*"] * model.layers,
+        0 if model.bert else attention_spec(model).mixing_flops(19) * model.layers,
     )
     unused = flops_by_layer(model, 19)[0][0] if model.vision else 0  # The ViT's last layer.
     # Rotary angles are a small matmul there.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mxla.kernels.moe import choice
-from mxla.kernels.moe.backends import MoeShape, backend_of
+from mxla.kernels.moe.backends import MoeShape, expert_kernels
 from mxla.kernels.target import Target
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
     ids=str,
 )
 def test_the_experts_match_the_reference_and_repeat_bit_for_bit(name, problem, counts):
-    backend = backend_of(name, Target.of(jax.devices()[0]), problem.activation, max(counts))
+    backend = expert_kernels(name, Target.of(jax.devices()[0]), problem.activation, max(counts))
     run, given = (
         jax.jit(functools.partial(choice.with_gradients, backend)),
         choice.sample(problem, backend.tile, counts),

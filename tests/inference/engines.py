@@ -6,7 +6,7 @@ import numpy as np
 import scipy.special
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.formats.loading import network_for
+from mxla.formats.loading import scanned_model_for
 from mxla.inference.building import kernels_for, limits_for
 from mxla.inference.engine import Engine
 from mxla.inference.step import DecodeStep
@@ -14,7 +14,7 @@ from mxla.inference.step import DecodeStep
 
 def engine_for(config, weights_of, *, length=48, page=4, pages=None, slots=4, chunk=16, ahead=False, tokenizer=None):
     """`weights_of` takes the network."""
-    network = network_for(config, {"parallel.": 1} if config.parallel.data else {}, trains=False, scan=False)
+    network = scanned_model_for(config, {"parallel.": 1} if config.parallel.data else {}, trains=False, scan=False)
     kernels = kernels_for(config, network)
     limits = dataclasses.replace(limits_for(config, kernels.target, length, slots, chunk), page=page, growth=4)
     limits = dataclasses.replace(limits, pages=min(pages or 10**6, slots * limits.columns))

@@ -23,9 +23,11 @@ SMALLER = {
 def decode_step_for(config, monkeypatch, length=8192, tokens=None):
     monkeypatch.setattr(loading, "find_devices", lambda local: described_gpus(config.parallel.tensor))
     monkeypatch.setattr(building, "memory_limit", lambda devices: 72 * 2**30)
-    network = loading.network_for(config, {"parallel.": 1}, trains=False, scan=False)
+    network = loading.scanned_model_for(config, {"parallel.": 1}, trains=False, scan=False)
     kernels = building.kernels_for(config, network, trial=False)
-    return building.fitted(config, network, kernels, building.limits_for(config, kernels.target, length), tokens)
+    return building.build_decode_step(
+        config, network, kernels, building.limits_for(config, kernels.target, length), tokens
+    )
 
 
 @pytest.mark.parametrize("preset", few(SMALLER, 0, 2))

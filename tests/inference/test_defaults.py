@@ -11,8 +11,8 @@ import transformers
 
 from mxla import InputError
 from mxla.inference.generator import Generator, generate
-from mxla.inference.sampling import Draws, draw
-from mxla.inference.server.bodies import Served
+from mxla.inference.sampling import SamplingParams, draw
+from mxla.inference.server.bodies import ServedModel
 from mxla.inference.server.openai import ChatBody
 from mxla.inference.server.refusals import RefusalError
 from tests.data.files import byte_pairs, write
@@ -78,7 +78,7 @@ def test_min_p_keeps_the_tokens_that_transformers_keeps():
     rows, logits = 500, np.array([[0, -1, -2, -3, -4, -5]], np.float32)
     keys = np.arange(2 * rows, dtype=np.uint32).reshape(rows, 2)
     temperature, top_p, min_p, penalty = (np.full(rows, x, "f") for x in (2, 1, 0.3, 1))
-    draws = Draws(temperature, np.zeros(rows, "i"), top_p, keys, min_p, penalty)
+    draws = SamplingParams(temperature, np.zeros(rows, "i"), top_p, keys, min_p, penalty)
     kept = transformers.MinPLogitsWarper(0.3)(None, torch.tensor(logits / 2))[0].isfinite().nonzero()[:, 0].tolist()
     assert np.unique(draw(logits.repeat(rows, 0), draws, np.zeros(rows, "i"))).tolist() == kept == [0, 1, 2]
 
@@ -136,7 +136,7 @@ def test_a_long_wrong_list_is_refused_without_a_report_on_each_entry(running):
 
 
 def test_a_conversation_past_the_stated_limits_is_refused_whatever_the_context(model):
-    served = Served("model", Generator(model[0], (), "serve").prompts, 131_072)
+    served = ServedModel("model", Generator(model[0], (), "serve").prompts, 131_072)
     user, call = {"role": "user", "content": "a"}, {"function": {"name": "a", "arguments": "{}"}}
 
     def calling(calls):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mxla import Config
-from mxla.formats.loading import network_for, settings_of
+from mxla.formats.loading import scanned_model_for, settings_of
 from mxla.formats.opening import open_model, start_from
 from mxla.inference import sampling
 from mxla.inference.requests import OutputDelta, Request
@@ -38,7 +38,7 @@ def random_weights(network):
 def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_and_cache(preset, monkeypatch):
     monkeypatch.setattr(sampling, "MAX_TOP_LOGPROBS", 257)
     config = Config.load(preset, {"model.vocab_size": 257, "model.init_std": 0.15})
-    network = network_for(config, {}, trains=False)
+    network = scanned_model_for(config, {}, trains=False)
     weights, asked = network.initialize(0), requests(257, alternatives=257, scores_prompt=True)
     engine = engine_for(config, lambda unrolled: network.restacked(weights, unrolled), pages=14)
     answers = engine.complete(asked)

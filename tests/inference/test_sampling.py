@@ -8,7 +8,7 @@ import scipy.stats
 import torch
 import transformers
 
-from mxla.inference.sampling import Draws, draw
+from mxla.inference.sampling import SamplingParams, draw
 
 ROWS = 4000
 LOGITS = np.random.default_rng(0).normal(size=11).astype(np.float32) * 1.5 - 100
@@ -20,7 +20,7 @@ def drawn(temperature, top_k=0, top_p=1.0, logits=LOGITS, by_position=False):
     keys = np.stack([numbers * 0, numbers * (not by_position)], axis=1).astype(np.uint32)
     settings = ([x] * ROWS + others for x, others in ((temperature, [0, 5]), (top_k, [3, 1]), (top_p, [0.5, 1])))
     unused = np.zeros(ROWS + 2, "f"), np.ones(ROWS + 2, "f")
-    draws = Draws(*(np.array(x, dtype) for x, dtype in zip(settings, "fif", strict=True)), keys, *unused)
+    draws = SamplingParams(*(np.array(x, dtype) for x, dtype in zip(settings, "fif", strict=True)), keys, *unused)
     *tokens, greedy, single = jax.jit(draw)(np.tile(logits, (ROWS + 2, 1)), draws, numbers * by_position).tolist()
     assert logits[greedy] == logits[single] == logits.max()
     return np.bincount(tokens, minlength=len(logits))

@@ -21,8 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from mxla.errors import InputError, JobError
 from mxla.formats.opening import start_from
 from mxla.inference.generator import Generator
-from mxla.inference.server.bodies import Served
-from mxla.inference.server.listening import Server, bound
+from mxla.inference.server.bodies import ServedModel
+from mxla.inference.server.listening import Server, listen
 from tests.cli.test_commands import mxla_command
 from tests.data.files import byte_pairs
 from tests.inference.engines import engine_for
@@ -58,9 +58,9 @@ MALFORMED = {
 
 class Running:
     def __init__(self, generator, engine, key=KEY):
-        self.engine, listener = engine, bound("127.0.0.1", 0)
+        self.engine, listener = engine, listen("127.0.0.1", 0)
         self.port = listener.getsockname()[1]
-        self.server = Server(engine, Served("m/1", generator.prompts, 400), queued=60, api_key=key)
+        self.server = Server(engine, ServedModel("m/1", generator.prompts, 400), queued=60, api_key=key)
         self.ended = concurrent.futures.ThreadPoolExecutor(1).submit(self.server.serve_on, listener)
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
 
@@ -154,8 +154,8 @@ def test_special_tokens_in_a_prompt_keep_their_places(running):
 
 
 def test_a_port_is_taken_while_the_model_loads():
-    with bound("127.0.0.1", 0) as first, pytest.raises(InputError, match="Cannot listen"):
-        bound(*first.getsockname())
+    with listen("127.0.0.1", 0) as first, pytest.raises(InputError, match="Cannot listen"):
+        listen(*first.getsockname())
 
 
 def test_a_chat_goes_through_the_template(running, model):

@@ -23,7 +23,7 @@ from mxla.kernels.hopper import chip_of
 from mxla.kernels.mamba import choice as mamba_choice
 from mxla.kernels.mamba import hopper as mamba_kernels
 from mxla.kernels.moe import choice
-from mxla.kernels.moe.backends import backend_of
+from mxla.kernels.moe.backends import expert_kernels
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.paged import backends as paged_backends
 from mxla.kernels.paged.pages import PAGE, KVRange
@@ -57,7 +57,7 @@ def moe(tokens, top_k, experts, width, hidden, activation):
     rows = (tokens * top_k // 128 + experts) * 128
     plan = array("int32", tokens, top_k), array("int32", rows, 2), array("int32", experts + 1)
     sample = choice.Sample(x, x, array("float32", tokens, top_k), weights, *plan)
-    return functools.partial(choice.with_gradients, backend_of("pallas", TARGET, activation, 1)), [sample]
+    return functools.partial(choice.with_gradients, expert_kernels("pallas", TARGET, activation, 1)), [sample]
 
 
 def fp8(rows, experts, width, hidden):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxla.kernels.attention.mask import make_mask, rectangle
+from mxla.kernels.attention.mask import cross_attention_mask, make_mask
 
 
 class Case(NamedTuple):
@@ -104,7 +104,7 @@ def assert_attends_across(attend, queries, keys, size, dtype, tolerance):
 
     @jax.jit
     def run(q, k, v, do):
-        out, pullback = jax.vjp(lambda *qkv: attend(*qkv, rectangle(asking, seen), size**-0.5)[0], q, k, v)
+        out, pullback = jax.vjp(lambda *qkv: attend(*qkv, cross_attention_mask(asking, seen), size**-0.5)[0], q, k, v)
         return out, *pullback(do)
 
     found, (q, k, v, do) = run(q, k, v, do), (np.asarray(x, np.float64)[:, :, 0] for x in (q, k, v, do))

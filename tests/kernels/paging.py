@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mxla.kernels.paged.backends import PagedShape
-from mxla.kernels.paged.pages import PAGE, KVRange, Pages, written
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages, write_tokens
 
 
 class Case(NamedTuple):
@@ -50,7 +50,7 @@ def assert_matches(attend, backend, case, dtype, tolerance):
 
     @jax.jit
     def write(pages, new, reach):
-        return Pages(*(written(old, x, reach) for old, x in zip(pages, new, strict=True) if old is not None))
+        return Pages(*(write_tokens(old, x, reach) for old, x in zip(pages, new, strict=True) if old is not None))
 
     # Other requests have left large keys and values, in the model's own channels.
     stale = zip(problem.empty(rows * columns + 3, PAGE, backend), shapes[1:], strict=True)

@@ -14,7 +14,7 @@ from mxla.kernels.fp8.check import error
 from mxla.kernels.fp8.scaling import E4M3, E5M2, HISTORY, Recipe
 from mxla.kernels.hopper import Chip
 from mxla.kernels.moe import choice
-from mxla.kernels.moe.backends import MoeShape, backend_of
+from mxla.kernels.moe.backends import MoeShape, expert_kernels
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
 from tests.support import needs_cuda_wheels
@@ -69,13 +69,13 @@ def test_a_delayed_scale_fits_the_largest_value_of_the_window(powers, window, ma
     recipe, history = Recipe("delayed", margin=margin), jnp.zeros(HISTORY)
     for power in powers:
         seen = recipe.operand(jnp.array([[1.5 * 2.0**power]]), scaling.INPUT, history)
-        history = scaling.aged(history, scaling.counts(history, seen, seen, seen), window)
+        history = scaling.update_history(history, scaling.counts(history, seen, seen, seen), window)
     scale = recipe.operand(jnp.ones((1, 1)), scaling.INPUT, history).plain.scales
     assert 1.5 * 2.0 ** max(powers[-window:]) / float(scale) == 192 / 2**margin
 
 
 def mixture(name, recipe):
-    backend = backend_of(name, Target(), "swiglu", 256)
+    backend = expert_kernels(name, Target(), "swiglu", 256)
     backend = experts.in_fp8(backend, name, recipe, "swiglu")
     given = choice.sample(MoeShape(70, 130, 2, "swiglu", "float32"), backend.tile, (130, 0, 1))
     results = jax.jit(lambda x: choice.with_gradients(backend, x))(

@@ -10,7 +10,7 @@ import pytest
 from mxla.kernels import hopper
 from mxla.kernels.hopper import Chip
 from mxla.kernels.moe import choice, hopper_products
-from mxla.kernels.moe.backends import MoeShape, backend_of
+from mxla.kernels.moe.backends import MoeShape, expert_kernels
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
 from tests.support import needs_cuda_wheels
@@ -21,7 +21,7 @@ OTHER_ACTIVATIONS = [(4096, 4, 60, 2048, 1408, "geglu"), (4096, 1, 16, 1024, 409
 
 
 def error(name, problem, counts):
-    backend = backend_of(name, Target(), problem.activation, max(counts))
+    backend = expert_kernels(name, Target(), problem.activation, max(counts))
     given = choice.sample(problem, backend.tile, counts)
     return choice.error(jax.jit(functools.partial(choice.with_gradients, backend))(given), given, problem.activation)
 

@@ -13,7 +13,7 @@ from mxla import InputError
 from mxla.config import hybrid
 from mxla.config.blocks import layers
 from mxla.formats.huggingface.matching import match_architecture
-from mxla.formats.loading import network_for
+from mxla.formats.loading import scanned_model_for
 from mxla.inference.requests import Request
 from mxla.layers import table
 from mxla.models.model import Model
@@ -45,7 +45,7 @@ def short_conv(monkeypatch):
 def test_it_is_counted_and_planned():
     config = small(MODEL)
     plan = mxla.plan(config.override({"parallel.tensor": 2}), gpus="2xH100")
-    assert plan["parameters"] == network_for(config, {}, trains=False).parameters
+    assert plan["parameters"] == scanned_model_for(config, {}, trains=False).parameters
     assert plan["flops_per_token"] == 6 * (2 * (3 * 24 * 24 + 3 * 24) + 257 * 24)
     assert plan["layouts"][0]["memory_parts_gib"]["activations"] > 0
 
@@ -68,7 +68,7 @@ def test_its_gradients_do_not_depend_on_the_layout():
 @pytest.mark.slow
 def test_cached_decoding_gives_the_logits_of_a_whole_pass():
     config = small(MODEL, mesh(tensor=2))
-    network = network_for(config, {"parallel.": 1}, trains=False)
+    network = scanned_model_for(config, {"parallel.": 1}, trains=False)
     weights = network.initialize(0)
     engine = engine_for(config, lambda unrolled: network.restacked(weights, unrolled), slots=1)
     generator = np.random.default_rng(0)

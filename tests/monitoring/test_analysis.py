@@ -5,13 +5,13 @@ import types
 import numpy as np
 import pytest
 
-from mxla.monitoring.spikes import Spikes
-from mxla.monitoring.stragglers import Stragglers
+from mxla.monitoring.spikes import SpikeDetector
+from mxla.monitoring.stragglers import StragglerDetector
 from mxla.monitoring.timeline import read_spans, summary
 
 
 def test_noise_and_one_hiccup_make_no_straggler_but_a_steady_delay_does_once():
-    generator, stragglers, said = np.random.default_rng(0), Stragglers([("", f"node{n}") for n in range(8)]), []
+    generator, stragglers, said = np.random.default_rng(0), StragglerDetector([("", f"node{n}") for n in range(8)]), []
     for step in range(1, 61):
         ranks = [{"step": 1.0, "data": generator.uniform(0, 0.1), "host": generator.uniform(0, 0.1)} for _ in range(8)]
         ranks[2]["data"] += 30 * (step == 5)
@@ -22,7 +22,7 @@ def test_noise_and_one_hiccup_make_no_straggler_but_a_steady_delay_does_once():
 
 
 def test_a_device_must_be_slow_twice():
-    stragglers, even, slow = Stragglers(()), [[1, 1.1], [1, 0.9]], [[1, 1.1], [1, 1.6]]
+    stragglers, even, slow = StragglerDetector(()), [[1, 1.1], [1, 0.9]], [[1, 1.1], [1, 1.6]]
     said = [list(stragglers.after_probe(probe)) for probe in (slow, even, slow, slow, slow)]
     assert (
         list(map(len, said)) == [0, 0, 0, 1, 0] and "rank 1 has a slow device: its number 1 takes 1.6x" in said[3][0][2]
@@ -34,7 +34,7 @@ def test_a_noisy_falling_loss_has_only_its_planted_spikes(seed):
     losses = 2 + 8 / np.sqrt(np.arange(1, 2001)) + np.random.default_rng(seed).normal(0, 0.08, 2000)
     losses[[500, 503, 1500]] += 1.5
     losses[900] = np.nan
-    spikes, found = Spikes(), []
+    spikes, found = SpikeDetector(), []
     for step, loss in enumerate(losses):
         found += [step] * bool(loss > spikes.limit)
         spikes.add(loss)

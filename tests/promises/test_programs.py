@@ -149,7 +149,7 @@ def lower_engine_step(case):
     from mxla.inference.step import DecodeStep
 
     with mock.patch.object(loading, "find_devices", return_value=devices_for(case)):
-        network = loading.network_for(case.config, {"parallel.": 1}, trains=False, scan=False)
+        network = loading.scanned_model_for(case.config, {"parallel.": 1}, trains=False, scan=False)
     kernels = kernels_for(case.config, network, trial=False)
     program = DecodeStep(network, kernels, limits_for(case.config, kernels.target, length=256, slots=4, chunk=16))
     weights = network.abstract()

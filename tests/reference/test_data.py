@@ -7,7 +7,7 @@ import pytest
 
 from mxla.config.run import DataConfig
 from mxla.data.sampling.datasets import Datasets
-from mxla.data.sampling.megatron_order import MegatronOrder, Options, split_bounds
+from mxla.data.sampling.megatron_order import GptDatasetOptions, MegatronOrder, split_bounds
 from mxla.data.sampling.rows import as_batch
 from mxla.data.store.indexed import IndexedWriter, open_indexed
 from mxla.data.store.merge import merge
@@ -69,7 +69,7 @@ def megatron_order(case, split):
     ]
     if shares:
         streams = [stream.cut_at_sequences(*split_bounds(shares, stream.sequences)[split]) for stream in streams]
-    options = Options(
+    options = GptDatasetOptions(
         case["sequence_length"],
         case["random_seed"],
         case["eod_mask_loss"],

@@ -12,7 +12,7 @@ from benchmarks.schedules import bubble_and_held, orders_of
 from mxla import Config
 from mxla.config.machine import ParallelConfig
 from mxla.models.flops import flops_by_layer
-from mxla.runtime.pipeline.schedule import lend_places, schedule
+from mxla.runtime.pipeline.schedule import assign_pool_rows, schedule
 from mxla.runtime.pipeline.split import split_layers
 from mxla.sharding.layout import make_mesh
 from mxla.training.train_step import TrainStep
@@ -46,7 +46,7 @@ def test_no_place_in_a_pool_is_filled_before_it_is_read(ranks, chunks, count, na
     plan, stages = schedule(ranks, chunks, count, name), [range(2 * n, 2 * n + 2) for n in range(ranks * chunks)]
     kinds = [layer % 3 == 0 for layer in range(2 * len(stages))]
     for fills, frees in itertools.pairwise(plan[: 2 + (name == "zero_bubble")]):
-        (places, sizes), stays = lend_places(fills, frees, stages, kinds), {}
+        (places, sizes), stays = assign_pool_rows(fills, frees, stages, kinds), {}
         ends = ticks_of(frees, ranks)
         for (microbatch, stage), start in ticks_of(fills, ranks).items():
             for layer in stages[stage]:

@@ -11,7 +11,7 @@ from mxla import InputError
 from mxla.kernels.attention import reference
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.target import Kernels
-from mxla.sharding.context import by_rank, cp_all_gather, in_order
+from mxla.sharding.context import cp_all_gather, to_rank_order, to_sequence_order
 from mxla.sharding.context_attention import attend
 from mxla.sharding.layout import CONTEXT, Layout, make_mesh
 from tests.support import DROPOUT, GPT, assert_close, edgy_batch, few, mesh, raw_gradients, small, trainer_on
@@ -77,15 +77,15 @@ def test_a_ring_of_kernels_matches_the_reference_over_several_tiles(backend, len
         found = results(lambda *x: attend(*x, mask, None, 0.4, layout, Kernels(attention=backend)), *arrays)
         return {name: cp_all_gather(x, layout) for name, x in found.items()}
 
-    parts = jax.device_put([by_rank(x, layout) for x in (q, k, v, do)], jax.NamedSharding(devices, own))
+    parts = jax.device_put([to_rank_order(x, layout) for x in (q, k, v, do)], jax.NamedSharding(devices, own))
     assert_close(split(*parts), results(lambda *x: reference.attention(*x, mask, 0.4)[0], q, k, v, do), 2e-5)
 
 
 def test_all_ranks_have_the_same_causal_work():
     layout = Layout(context=3, cp_comm_type="ring")
-    places = by_rank(np.arange(24)[None], layout)
+    places = to_rank_order(np.arange(24)[None], layout)
     assert places.reshape(3, 8).sum(axis=1).tolist() == [92] * 3
-    assert in_order(places, layout).tolist() == [list(range(24))]
+    assert to_sequence_order(places, layout).tolist() == [list(range(24))]
 
 
 @pytest.mark.parametrize(

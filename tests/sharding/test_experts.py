@@ -10,7 +10,7 @@ from mxla import InputError
 from mxla.kernels.moe import reference
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels
-from mxla.sharding.experts import mix
+from mxla.sharding.experts import mix_experts
 from mxla.sharding.layout import AXES, EXPERT, EXPERT_DATA, EXPERT_FSDP, EXPERT_TENSOR, make_mesh
 from mxla.sharding.token_dispatcher import Exchange
 from tests.support import (
@@ -113,7 +113,7 @@ def test_no_load_loses_a_token_or_a_gradient(dispatcher, sizes, monkeypatch):
         return y, *pullback(dy)
 
     def ours(choices, x, gates, experts):
-        return mix(x, choices, gates, experts, "swiglu", layout, Kernels())
+        return mix_experts(x, choices, gates, experts, "swiglu", layout, Kernels())
 
     def exact(choices, x, gates, experts):
         return reference.mixture(x, (gates[..., None] * (choices[..., None] == np.arange(8))).sum(1), experts, "swiglu")

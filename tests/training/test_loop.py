@@ -11,7 +11,7 @@ import mxla
 from mxla import InputError, Trainer
 from mxla.monitoring.event_log import read_events
 from mxla.monitoring.metrics import MetricsFile
-from mxla.monitoring.stragglers import Stragglers
+from mxla.monitoring.stragglers import StragglerDetector
 from mxla.training import setup
 from mxla.training.batch_sources import FileBatches
 from mxla.training.callbacks import Step, intervals, supervisor
@@ -184,7 +184,7 @@ def test_the_parts_of_a_step_add_up_to_it_and_leave_out_the_pauses(run, monkeypa
     run.in_step = taking(8)
     monkeypatch.setattr(FileBatches, "next_inputs", taking(4))
     monkeypatch.setattr("mxla.training.loop.tell_launcher", taking(2))
-    monkeypatch.setattr(Stragglers, "after_step", taking(1, []))  # Rank 0 calls it within the ranks' exchange.
+    monkeypatch.setattr(StragglerDetector, "after_step", taking(1, []))  # Rank 0 calls it within the ranks' exchange.
     monkeypatch.setattr(supervisor, "matmul_seconds", taking(100, 1.0))
     rows = run.train({"train.steps": 8, "log.every": 4, "cluster.probe_every": 4}).metrics
     parts = {name: rows[-1][f"{name}_seconds"] for name in ("device", "data_wait", "host", "sync", "step")}

@@ -8,7 +8,7 @@ import pytest
 import mxla
 from mxla import InputError
 from mxla.api.show import batch_as_text
-from mxla.checkpoint.saved import sealed
+from mxla.checkpoint.saved import sealed_record
 from mxla.checkpoint.store import latest_checkpoint
 from tests.data.files import as_lines, write
 from tests.support import SMALL, small
@@ -48,7 +48,7 @@ def as_the_release_wrote_it(run):
         del record["config"]["data"][name]
     record["config"]["precision"]["reduce"] = None
     checksums = record.pop("checksums")
-    (checkpoint.path / "record" / "metadata").write_text(json.dumps(sealed(record, checksums)))
+    (checkpoint.path / "record" / "metadata").write_text(json.dumps(sealed_record(record, checksums)))
 
 
 def test_a_resume_takes_new_weights_repeats_nothing_and_every_step_is_shown_as_trained(first, copy):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mxla.config import Config
 from mxla.data.sampling.cutting import cut_into_rows, packs_text
-from mxla.data.sampling.native_order import Chain, NativeOrder
+from mxla.data.sampling.native_order import ConcatSamples, NativeOrder
 from mxla.data.sampling.positions import LostPositionError, Position, continued, remembered
 from mxla.data.sampling.rows import Sample, Samples, left_out_of
 from mxla.data.sampling.splits import DataSource
@@ -180,7 +180,7 @@ class Blends:
         """Joins sources without weights as mxla 0.1 did: all the text, and then all the conversations."""
         text = [source for source in self._sources if not source.stream.supervised]
         conversations = [source for source in self._sources if source.stream.supervised]
-        rows = Chain([self._whole_rows("The data", kind) for kind in (text, conversations) if kind])
+        rows = ConcatSamples([self._whole_rows("The data", kind) for kind in (text, conversations) if kind])
         return RowSet(text + conversations, rows, 1)
 
     def _whole_rows(self, name: str, sources: Sequence[DataSource]) -> Samples:

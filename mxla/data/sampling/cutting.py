@@ -8,7 +8,7 @@ from mxla.config import Config
 from mxla.data.sampling.examples import PrefixedExamples, decoder_sizes, example_edges
 from mxla.data.sampling.masked_order import Passages
 from mxla.data.sampling.masking import Masker, room
-from mxla.data.sampling.native_order import Chain
+from mxla.data.sampling.native_order import ConcatSamples
 from mxla.data.sampling.neighbours import RetroSamples
 from mxla.data.sampling.rows import PackedExamples, PackedText, Sample, Samples
 from mxla.data.store.stream import Stream, StreamPart
@@ -21,7 +21,7 @@ def cut_into_rows(stream: Stream, config: Config, *, partial: bool) -> Samples:
     seq_len = config.train.seq_len
     if model.retro:
         hides = data.reader_version > 1
-        return Chain([RetroSamples(part, model.retro, seq_len, hides_held_out=hides) for part in stream.parts])
+        return ConcatSamples([RetroSamples(part, model.retro, seq_len, hides_held_out=hides) for part in stream.parts])
     if packs_text(stream, config):
         return PackedText(stream, seq_len, data.mask_end_loss, partial=partial)
     if not stream.supervised:
@@ -31,7 +31,7 @@ def cut_into_rows(stream: Stream, config: Config, *, partial: bool) -> Samples:
     if plain.parts:
         fill = min(data.pack_tokens or seq_len, seq_len) if data.packing else 1
         sets.append(PackedExamples(plain, seq_len, fill=fill, policy=data.overlong))
-    return Chain(sets)
+    return ConcatSamples(sets)
 
 
 def _is_prefixed(part: StreamPart, config: Config) -> bool:

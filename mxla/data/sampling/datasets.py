@@ -12,14 +12,14 @@ from mxla.data.sampling.blends import Blends, too_short
 from mxla.data.sampling.cutting import cut_into_rows, sample_transform
 from mxla.data.sampling.masked_order import Sentences
 from mxla.data.sampling.masking import Masker
-from mxla.data.sampling.megatron_order import MegatronOrder, Options
-from mxla.data.sampling.native_order import Chain
+from mxla.data.sampling.megatron_order import GptDatasetOptions, MegatronOrder
+from mxla.data.sampling.native_order import ConcatSamples
 from mxla.data.sampling.rows import Batch, Sample, Samples, as_batch, report_overlong
 from mxla.data.sampling.splits import DataSource, fingerprint, open_splits
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-type Splits = tuple[list[DataSource], list[DataSource]]  # The training sources and the validation sources.
+type DataSplits = tuple[list[DataSource], list[DataSource]]  # The training sources and the validation sources.
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Datasets:
     `samples` is the number of samples that the run consumes. Pass `splits` if the config's sources are open already.
     """
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, samples: int, splits: Splits | None = None) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, samples: int, splits: DataSplits | None = None) -> None:
         data = config.data
         self._config = config
         self._samples = samples
@@ -102,7 +102,7 @@ class Datasets:
         weights = [source.weight for source in sources if source.weight]
         if len(sources) == 1 and config.data.validation_paths:
             weights = []  # Megatron then ignores the source's weight.
-        options = Options(config.train.seq_len, config.train.seed, config.data.mask_end_loss)
+        options = GptDatasetOptions(config.train.seq_len, config.train.seed, config.data.mask_end_loss)
         order_source = None
         if config.model.masked:
             order_source = functools.partial(Sentences, config=config, masker=Masker(config, self._tokenizer))
@@ -144,7 +144,7 @@ class Datasets:
             count = min(size, math.ceil(round(most * weight / sum(weights), 6)))
             indices += [first + index * size // count for index in range(count)]
             first += size
-        return Chain(self._validation), indices
+        return ConcatSamples(self._validation), indices
 
     def _next_in_turn(self, step: int) -> tuple[Samples, list[int]]:
         """Picks validation rows as Megatron does: each evaluation takes those after the previous one's."""

@@ -16,9 +16,9 @@ from mxla.errors import InputError
 
 _TRAINING_ONLY = ("weights", "validation", "split", "order", "samples", "added_tokens")
 # The settings that say how files are read, which an evaluation may override.
-OF_READING = tuple(f"data.{name}" for name in DataConfig.model_fields if not name.startswith(_TRAINING_ONLY))
+READING_SETTINGS = tuple(f"data.{name}" for name in DataConfig.model_fields if not name.startswith(_TRAINING_ONLY))
 # Overrides under which the user's files are read whole, whichever way the run drew its samples.
-WHOLE: dict[str, Any] = {"weights": [], "order": "native", "samples": None, "mask_end_loss": False}
+READ_WHOLE: dict[str, Any] = {"weights": [], "order": "native", "samples": None, "mask_end_loss": False}
 
 
 def require_one_choice_of_data(paths: Sequence[str], given: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ _SEPARATE_BELOW = 0.8  # A last epoch of which less is used gets a shuffle of it
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class GptDatasetOptions:
     """The fields of Megatron's `GPTDatasetConfig` that decide the samples. `length` is the sequence length."""
 
     length: int
@@ -41,7 +41,7 @@ def split_bounds(shares: Sequence[float], count: int) -> list[tuple[int, int]]:
 class ShuffledWindows:
     """One source as a GPTDataset: its sequences in shuffled epochs, joined, cut into windows, and shuffled."""
 
-    def __init__(self, stream: Stream, samples: int | None, options: Options) -> None:
+    def __init__(self, stream: Stream, samples: int | None, options: GptDatasetOptions) -> None:
         self._stream = stream
         self._options = options
         tokens = len(stream)
@@ -115,7 +115,7 @@ class MegatronOrder:
         streams: Sequence[Stream],
         weights: Sequence[float] | None,
         samples: int | None,
-        options: Options,
+        options: GptDatasetOptions,
         order_source: Callable[[Stream, int | None], Any] | None = None,
     ) -> None:
         self.sets: list[Any]

@@ -10,7 +10,7 @@ from mxla.data.sampling.positions import Position, RowOrder
 from mxla.data.sampling.rows import Sample, Samples, left_out_of
 
 
-class Chain:
+class ConcatSamples:
     """The rows of several sets, one set after another, like PyTorch's `ConcatDataset`."""
 
     def __init__(self, sets: Sequence[Samples]) -> None:

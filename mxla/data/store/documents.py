@@ -80,7 +80,7 @@ class Encoded(NamedTuple):
     first: dict[bool, str]  # Where the first example (True) and the first text (False) stand.
 
 
-class Encoder:
+class DocumentEncoder:
     """Tokenizes entries: plain text, prompts with completions, and conversations."""
 
     def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:

@@ -23,7 +23,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from mxla.data.readers.entries import Entry, Fault, read_entries, unit
 from mxla.data.readers.files import File, reaching, refuse_pointer
-from mxla.data.store.documents import Encoded, Encoder, Reading, refuse_mixture
+from mxla.data.store.documents import DocumentEncoder, Encoded, Reading, refuse_mixture
 from mxla.data.store.indexed import Extent, IndexedWriter, open_indexed, storage_type
 from mxla.data.store.overlaps import raw_key
 from mxla.data.store.record import (
@@ -274,7 +274,7 @@ def _encoding(
 ) -> Iterator[Callable[[Iterator[_Job]], Iterator[tuple[_Job, list[Encoded]]]]]:
     """Yields a function that encodes jobs in order, with only a few in flight. With no `workers` it runs here."""
     if not workers:
-        encoder = Encoder(tokenizer, reading)
+        encoder = DocumentEncoder(tokenizer, reading)
         yield lambda jobs: ((job, _by_file(encoder, job)) for job in jobs)
         return
     # A long argument would fill its pipe, and so make each worker's start wait for the imports of the one before.
@@ -310,7 +310,7 @@ def _encoding(
         pool.shutdown()
 
 
-_encoder: Encoder  # In a worker process only.
+_encoder: DocumentEncoder  # In a worker process only.
 
 
 def _start_worker(description: Path, reading: Reading, parent: int) -> None:
@@ -324,14 +324,14 @@ def _start_worker(description: Path, reading: Reading, parent: int) -> None:
     global _encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
-    _encoder = Encoder(restore_tokenizer(json.loads(description.read_text())), reading)
+    _encoder = DocumentEncoder(restore_tokenizer(json.loads(description.read_text())), reading)
 
 
 def _work(job: _Job) -> list[Encoded]:
     return _by_file(_encoder, job)
 
 
-def _by_file(encoder: Encoder, job: _Job) -> list[Encoded]:
+def _by_file(encoder: DocumentEncoder, job: _Job) -> list[Encoded]:
     """Encodes a job in parts: the entries up to each end of a file, and then the rest."""
     edges = [0, *job.file_ends, len(job.entries)]
     return [encoder(job.entries[start:stop]) for start, stop in itertools.pairwise(edges)]

@@ -53,7 +53,7 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
     return with_templates(files, tokenizer, add_start=add_start)
 
 
-def framed(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
+def with_post_processor(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
     """Returns `tokenizer_files`' files, changed to put BERT's or T5's special tokens around a text as training did."""
 
     def named(index: int | None) -> tuple[str, int]:

@@ -14,7 +14,7 @@ type Kind = Literal["fp8", "int8"]
 LARGEST = {"fp8": 448, "int8": 127}  # The largest magnitude that each type holds.
 
 
-def codes(x: Any, scale: Any, kind: Kind) -> Any:
+def quantize_values(x: Any, scale: Any, kind: Kind) -> Any:
     """Quantizes a NumPy or JAX array: divides it by `scale`, clips it and casts it to FP8 (E4M3) or INT8."""
     scaled = (x / scale).clip(-LARGEST[kind], LARGEST[kind])
     return scaled.astype(jnp.float8_e4m3fn) if kind == "fp8" else scaled.round().astype(np.int8)
@@ -33,7 +33,7 @@ class Quantization(NamedTuple):
     ) -> dict[str, np.ndarray]:
         """Quantizes the weight `name`, and returns the values and scales to save for its `hf_names`."""
         scales = self.scales[name]
-        parts = transform.split(codes(array.astype(np.float32), scales, self.kind), model)
+        parts = transform.split(quantize_values(array.astype(np.float32), scales, self.kind), model)
         tensors: dict[str, np.ndarray] = {}
         for hf_name, part, scale in zip(hf_names, parts, transform.split(scales, model), strict=True):
             if self.kind == "fp8":

@@ -14,7 +14,7 @@ from mxla.checkpoint.source import SavedModel, Weights
 from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.data.chat.conversations import ChatFormat
-from mxla.data.tokenizers.export import framed, splits_as_qwen, tokenizer_files
+from mxla.data.tokenizers.export import splits_as_qwen, tokenizer_files, with_post_processor
 from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
@@ -110,7 +110,7 @@ def _tokenizer_files(description: dict[str, Any], config: Config) -> dict[str, A
     if config.model.vision and "chat_template.jinja" in files:
         files["chat_template.jinja"] = ChatFormat(tokenizer).taking_parts()
     if config.model.masked:
-        files |= framed(files, tokenizer, config)
+        files |= with_post_processor(files, tokenizer, config)
     return files
 
 

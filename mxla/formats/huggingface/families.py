@@ -7,7 +7,7 @@ class fixes. The attention-only decoders are defined here; hybrids.py and masked
 
 import dataclasses
 
-from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, HfArchitecture
+from mxla.formats.huggingface.family import REQUIRED, SIZES, UNGATED_ACTIVATIONS, HfArchitecture
 from mxla.formats.huggingface.hybrids import MAMBA2, NEMOTRON_H
 from mxla.formats.huggingface.masked import BERT, MEGATRON_BERT, T5
 from mxla.formats.huggingface.weight_transforms import (
@@ -193,7 +193,7 @@ FAMILIES = {
         | _BIAS_FIELDS
         | {"norm_eps": ("norm_epsilon", 1e-5), "partial_rotary_factor": ("rotary.fraction", 0.5)},
         always={"norm": "layer", "zero_centered_norm": True},
-        activations={"relu2": "squared_relu"} | PLAIN,
+        activations={"relu2": "squared_relu"} | UNGATED_ACTIVATIONS,
         context=("max_position_embeddings", 4096),
     ),
     "gpt2": HfArchitecture(
@@ -223,7 +223,7 @@ FAMILIES = {
         },
         always={"norm": "layer", "bias": True, "positions": "learned"},
         activation="activation_function",
-        activations=PLAIN,
+        activations=UNGATED_ACTIVATIONS,
         context=("n_positions", 1024),
         dropouts={"embd_pdrop": "dropout", "resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"},
     ),

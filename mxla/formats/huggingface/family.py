@@ -89,7 +89,12 @@ class HfArchitecture:
 
 
 # The activations without a gate: mxla's name for each of transformers'.
-PLAIN = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "relu2": "squared_relu"}
+UNGATED_ACTIVATIONS = {
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
+    "relu2": "squared_relu",
+}
 # The entries of `HfArchitecture.fields` that most classes share.
 SIZES = {
     "vocab_size": ("vocab_size", REQUIRED),

@@ -8,7 +8,7 @@ from typing import Any
 from mxla.config.hybrid import letters_of, names_in
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.formats.huggingface.family import PLAIN, SIZES, HfArchitecture
+from mxla.formats.huggingface.family import SIZES, UNGATED_ACTIVATIONS, HfArchitecture
 from mxla.formats.huggingface.weight_transforms import (
     ByGroup,
     Convolution,
@@ -99,7 +99,7 @@ NEMOTRON_H = dataclasses.replace(
     },
     always={"positions": "none", "qkv_bias": False, "moe.score": "sigmoid", "moe.bias": True},
     activation="mlp_hidden_act",
-    activations={"relu2": "squared_relu"} | PLAIN,
+    activations={"relu2": "squared_relu"} | UNGATED_ACTIVATIONS,
     context=("max_position_embeddings", 4096),
     blocks="listed",
     aliases={

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mxla.config.model import ModelConfig
-from mxla.formats.huggingface.family import PLAIN, REQUIRED, SIZES, HfArchitecture
+from mxla.formats.huggingface.family import REQUIRED, SIZES, UNGATED_ACTIVATIONS, HfArchitecture
 from mxla.formats.huggingface.weight_transforms import ByHead, GateAndValue, Linear, QueryKeyValue, Repeated, Same
 
 _LAYER = "bert.encoder.layer.{}."
@@ -82,7 +82,7 @@ BERT = _Bert(
     },
     always={"norm": "layer", "bias": True, "positions": "learned", "head_bias": True, "bert.post_norm": True},
     activation="hidden_act",
-    activations={"gelu": "gelu"} | PLAIN | {"relu": "relu"},
+    activations={"gelu": "gelu"} | UNGATED_ACTIVATIONS | {"relu": "relu"},
     context=("max_position_embeddings", 512),
     dropouts={"hidden_dropout_prob": "dropout", "attention_probs_dropout_prob": "attention_dropout"},
     of="bert",
@@ -188,7 +188,7 @@ T5 = _T5(
     },
     always={"positions": "relative", "attention_scale": 1},
     activation="feed_forward_proj",
-    activations={"relu": "relu", "gated-gelu": "geglu_tanh", "gated-silu": "swiglu"} | PLAIN,
+    activations={"relu": "relu", "gated-gelu": "geglu_tanh", "gated-silu": "swiglu"} | UNGATED_ACTIVATIONS,
     context=("n_positions", 512),
     dropouts={"dropout_rate": "dropout"},
     of="encoder",

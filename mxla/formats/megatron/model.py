@@ -6,7 +6,7 @@ from mxla.config.hybrid import names_in
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list, flag_of, table
-from mxla.formats.megatron.rules import SOURCES, Settings, at_most_one, chosen, copied, require, within
+from mxla.formats.megatron.rules import SOURCES, Settings, at_most_one, copy_settings, require, translate_value, within
 
 _MAMBA_SPECS = "mamba_stack_spec", "hybrid_stack_spec"
 _BLOCKS = {"mamba", "attention", "mlp", "moe"}  # The kinds of block in a pattern of Megatron's.
@@ -62,22 +62,22 @@ def model_settings(args: Arguments) -> Settings:
         raise InputError(f"--num-layers is {args.num_layers}, but the hybrid pattern has {len(pattern)} blocks.")
     # The kernel that fuses GELU with a bias computes its tanh form.
     gelu = "gelu_tanh" if args.bias_gelu_fusion and args.add_bias_linear else "gelu"
-    settings = copied(args, "model", "layers width heads head_size norm_epsilon zero_centered_norm qk_norm bias")
-    settings |= copied(args, "model", "qkv_bias dropout attention_dropout init_std") | within(
+    settings = copy_settings(args, "model", "layers width heads head_size norm_epsilon zero_centered_norm qk_norm bias")
+    settings |= copy_settings(args, "model", "qkv_bias dropout attention_dropout init_std") | within(
         "model",
         kv_heads=args.num_query_groups if args.group_query_attention else None,
         mlp_width=args.ffn_hidden_size or (args.hidden_size // 24 * 64 if args.swiglu else None),
-        norm=chosen(args.normalization, {"LayerNorm": "layer", "RMSNorm": "rms"}),
+        norm=translate_value(args.normalization, {"LayerNorm": "layer", "RMSNorm": "rms"}),
         activation="swiglu" if args.swiglu else "squared_relu" if args.squared_relu else gelu,
         tied_head=not args.untie_embeddings_and_output_weights,
         window=args.window_size[0] + 1 if args.window_size and args.window_size[0] >= 0 else None,
     )
-    settings |= copied(args, "model", "mtp_layers mtp_loss") if args.mtp_num_layers else {}
+    settings |= copy_settings(args, "model", "mtp_layers mtp_loss") if args.mtp_num_layers else {}
     settings |= _latent(args) if args.multi_latent_attention else _positions(args)
     if is_hybrid(args):
-        settings |= {"model.pattern": pattern} if pattern else copied(args, "model", "attention_ratio mlp_ratio")
+        settings |= {"model.pattern": pattern} if pattern else copy_settings(args, "model", "attention_ratio mlp_ratio")
         if _has_mamba(args):
-            settings |= copied(args, "model.mamba", "heads head_size groups state") | {"model.mamba.bias": False}
+            settings |= copy_settings(args, "model.mamba", "heads head_size groups state") | {"model.mamba.bias": False}
     return settings | (_mixture(args) if args.num_experts else {})
 
 
@@ -87,10 +87,10 @@ def _positions(args: Arguments) -> Settings:
         raise InputError(f"--no-position-embedding contradicts --position-embedding-type {kind}: leave it out.")
     if kind == "learned_absolute":
         require(args, "max_position_embeddings")
-        return {"model.positions": "learned"} | copied(args, "model", "max_positions")
+        return {"model.positions": "learned"} | copy_settings(args, "model", "max_positions")
     if kind in ("none", "relative"):
         return {"model.positions": kind}
-    settings = copied(args, "model.rotary", "base fraction interleaved")
+    settings = copy_settings(args, "model.rotary", "base fraction interleaved")
     if factor := args.rotary_seq_len_interpolation_factor:
         settings |= within("model.rotary", scaling="linear", factor=factor)
     return settings | (within("model.rotary", scaling="llama3", factor=8) if args.use_rope_scaling else {})
@@ -101,10 +101,10 @@ def _latent(args: Arguments) -> Settings:
         at_most_one(args, "multi_latent_attention", name)
     if args.add_bias_linear:
         raise InputError("--multi-latent-attention needs --disable-bias-linear.")
-    settings = copied(args, "model.latent", "kv_rank q_rank rotary_size value_size")
+    settings = copy_settings(args, "model.latent", "kv_rank q_rank rotary_size value_size")
     settings |= {"model.head_size": args.qk_head_dim} | within("model.rotary", base=args.rotary_base, interleaved=True)
     if args.rope_type != "rope" and args.rotary_scaling_factor != 1:
-        settings |= copied(args, "model.rotary", "factor mscale mscale_all_dim")
+        settings |= copy_settings(args, "model.rotary", "factor mscale mscale_all_dim")
         settings |= within("model.rotary", scaling="yarn", original_positions=4096)
     return settings
 
@@ -112,15 +112,19 @@ def _latent(args: Arguments) -> Settings:
 def _mixture(args: Arguments) -> Settings:
     if args.moe_shared_expert_intermediate_size and args.add_bias_linear:
         raise InputError("Megatron's shared experts have no biases: they need --disable-bias-linear.")
-    settings = copied(args, "model.moe", "experts top_k width score scale shared_width bias z_loss jitter capacity")
-    settings |= copied(args, "model.moe", "random_routing" + " shared_gate" * ("model.moe.shared_width" in settings))
-    settings |= copied(args, "model.moe", "bias_rate") if args.moe_router_enable_expert_bias else {}
+    settings = copy_settings(
+        args, "model.moe", "experts top_k width score scale shared_width bias z_loss jitter capacity"
+    )
+    settings |= copy_settings(
+        args, "model.moe", "random_routing" + " shared_gate" * ("model.moe.shared_width" in settings)
+    )
+    settings |= copy_settings(args, "model.moe", "bias_rate") if args.moe_router_enable_expert_bias else {}
     settings["model.moe.precision"] = "float64" if args.moe_router_dtype == "fp64" else "float32"
     if args.moe_expert_capacity_factor is not None:
-        settings["model.moe.drop"] = chosen(args.moe_token_drop_policy, {"probs": "weight"})
+        settings["model.moe.drop"] = translate_value(args.moe_token_drop_policy, {"probs": "weight"})
     if args.moe_router_group_topk:
         require(args, "moe_router_num_groups", because="--moe-router-group-topk")
-        settings |= copied(args, "model.moe", "groups top_groups")
+        settings |= copy_settings(args, "model.moe", "groups top_groups")
     if not is_hybrid(args):
         every = args.moe_layer_freq
         if isinstance(every, list) and len(every) != args.num_layers:
@@ -156,7 +160,9 @@ def flags_of(model: ModelConfig) -> list[str]:
         "squared_relu": model.activation == "squared_relu",
         "bias_gelu_fusion": model.activation == "gelu_tanh",
         "untie_embeddings_and_output_weights": not model.tied_head,
-        "position_embedding_type": chosen(ours["positions"], {"rotary": "rope", "learned": "learned_absolute"}),
+        "position_embedding_type": translate_value(
+            ours["positions"], {"rotary": "rope", "learned": "learned_absolute"}
+        ),
         "window_size": model.window and f"{model.window - 1},0",
         "rotary_base": int(rotary.base),
         "use_rope_scaling": rotary.scaling == "llama3",
@@ -174,7 +180,7 @@ def flags_of(model: ModelConfig) -> list[str]:
         values |= {
             "moe_layer_freq": str(list(map(int, model.routed_layers))).replace(" ", "") if mixed else None,
             "moe_router_pre_softmax": moe.score == "softmax" and not moe.normalizes,
-            "moe_router_score_function": chosen(moe.score, {"sinkhorn": None}),
+            "moe_router_score_function": translate_value(moe.score, {"sinkhorn": None}),
             "moe_router_load_balancing_type": "sinkhorn" if moe.score == "sinkhorn" else None,
             "moe_router_topk_scaling_factor": None if moe.scale == 1 else moe.scale,
         }

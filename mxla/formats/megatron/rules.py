@@ -116,7 +116,7 @@ SOURCES = {
 }
 
 
-def copied(args: Arguments, section: str, keys: str) -> Settings:
+def copy_settings(args: Arguments, section: str, keys: str) -> Settings:
     """Returns settings that simply equal their flags' values. `keys` lists their names in `section`, with spaces.
 
     A flag that Megatron leaves at None is left out, so that its setting keeps mxla's default.
@@ -144,7 +144,7 @@ def at_most_one(args: Arguments, *names: str) -> None:
         raise InputError(f"{' and '.join(flags)} contradict each other: leave one out.")
 
 
-def chosen(value: Any, meanings: Mapping[Any, Any]) -> Any:
+def translate_value(value: Any, meanings: Mapping[Any, Any]) -> Any:
     """Translates a value by the table `meanings`. A value that is not in it is the same on both sides."""
     return meanings.get(value, value)
 

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from mxla.errors import InputError
 from mxla.inference.requests import OutputDelta, Request
-from mxla.inference.server.bodies import Body, Served
+from mxla.inference.server.bodies import Body, ServedModel
 from mxla.inference.server.megatron import MegatronBody
 from mxla.inference.server.openai import ChatBody, CompletionBody, Json, OpenAiBody
 from mxla.inference.server.refusals import RefusalError
@@ -27,7 +27,7 @@ from mxla.inference.server.service import Service
 _MAX_BODY_BYTES = 8 * 2**20
 
 
-def make_app(served: Served, service: Service, api_key: str | None) -> fastapi.FastAPI:
+def make_app(served: ServedModel, service: Service, api_key: str | None) -> fastapi.FastAPI:
     """Builds the application. With an `api_key`, every route but /health requires it as a bearer token."""
     app = fastapi.FastAPI(openapi_url=None)
     model_card = {

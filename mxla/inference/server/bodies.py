@@ -18,7 +18,7 @@ _MAX_CHARACTERS_PER_TOKEN = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Served:
+class ServedModel:
     """The model that a server offers. Its methods raise `RefusalError` for a request that the model cannot take."""
 
     name: str
@@ -114,11 +114,11 @@ class Body(StrictModel):
         """Returns how many sequences the body asks for, without tokenizing anything."""
         raise NotImplementedError
 
-    def requests(self, served: Served) -> list[Request]:
+    def requests(self, served: ServedModel) -> list[Request]:
         """Tokenizes the prompts, and returns an engine request for each sequence."""
         raise NotImplementedError
 
-    def reply(self, served: Served, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> dict[str, Any]:
+    def reply(self, served: ServedModel, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> dict[str, Any]:
         """Returns the JSON reply, given each request's whole output."""
         raise NotImplementedError
 

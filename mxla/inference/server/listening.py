@@ -8,7 +8,7 @@ import uvicorn
 from mxla.errors import InputError, JobError
 from mxla.inference.engine import Engine
 from mxla.inference.server.app import make_app
-from mxla.inference.server.bodies import Served
+from mxla.inference.server.bodies import ServedModel
 from mxla.inference.server.local import is_loopback, local_only
 from mxla.inference.server.service import Service
 
@@ -16,7 +16,7 @@ _SHUTDOWN_SECONDS = 30  # How long requests in progress may go on after a signal
 _log = logging.getLogger(__name__)
 
 
-def bound(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     """Returns a socket that listens on `host` and `port`. Clients wait in its backlog while the model loads."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -31,7 +31,7 @@ def bound(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """The HTTP server for one engine. At most `queued` sequences wait for a slot. It exits if the engine fails."""
 
-    def __init__(self, engine: Engine, served: Served, *, queued: int, api_key: str | None) -> None:
+    def __init__(self, engine: Engine, served: ServedModel, *, queued: int, api_key: str | None) -> None:
         self._served = served
         self._has_api_key = bool(api_key)
         self.service = Service(engine, queued, on_failure=self._request_exit)

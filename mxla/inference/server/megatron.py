@@ -7,7 +7,7 @@ from pydantic import FailFast, Field
 
 from mxla.inference.defaults import Sampling
 from mxla.inference.requests import OutputDelta, Request
-from mxla.inference.server.bodies import Body, Served, sequence_seed
+from mxla.inference.server.bodies import Body, ServedModel, sequence_seed
 from mxla.inference.text import text_segments
 
 _DEFAULT_MAX_TOKENS = 64
@@ -38,7 +38,7 @@ class MegatronBody(Body):
     def num_sequences(self) -> int:
         return len(self.prompts)
 
-    def requests(self, served: Served) -> list[Request]:
+    def requests(self, served: ServedModel) -> list[Request]:
         stops = []
         if self.stop_on_eol:
             stops.append("\n")
@@ -65,7 +65,7 @@ class MegatronBody(Body):
             requests.append(request)
         return requests
 
-    def reply(self, served: Served, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> dict[str, Any]:
+    def reply(self, served: ServedModel, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> dict[str, Any]:
         """Returns Megatron's reply, in which each text includes its prompt and the token that ended it."""
         segments = []
         for text, request, output in zip(self.prompts, requests, outputs, strict=True):

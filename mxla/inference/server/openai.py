@@ -13,7 +13,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.defaults import Sampling
 from mxla.inference.requests import OutputDelta, Request, Token
 from mxla.inference.sampling import MAX_TOP_LOGPROBS
-from mxla.inference.server.bodies import Body, Served, StrictModel, sequence_seed
+from mxla.inference.server.bodies import Body, ServedModel, StrictModel, sequence_seed
 from mxla.inference.server.chat_limits import check_conversation, check_request
 from mxla.inference.text import REPLACEMENT_CHARACTER, text_segments, token_text
 
@@ -78,11 +78,11 @@ class OpenAiBody(Body):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    def choice(self, served: Served, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+    def choice(self, served: ServedModel, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
         """Formats a delta of sequence `index` as an entry of `choices`. `first` says that it is the first delta."""
         raise NotImplementedError
 
-    def reply(self, served: Served, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> Json:
+    def reply(self, served: ServedModel, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> Json:
         choices = [
             self.choice(served, index, requests[index], output, first=True) for index, output in enumerate(outputs)
         ]
@@ -90,7 +90,7 @@ class OpenAiBody(Body):
         return self._header(served) | {"choices": choices, "usage": usage}
 
     async def chunks(
-        self, served: Served, requests: Sequence[Request], deltas: AsyncGenerator[tuple[int, OutputDelta]]
+        self, served: ServedModel, requests: Sequence[Request], deltas: AsyncGenerator[tuple[int, OutputDelta]]
     ) -> AsyncGenerator[Json]:
         """Yields a streamed reply: a chunk for each delta, and then one with the usage if that is asked for."""
         header = self._header(served)
@@ -107,7 +107,7 @@ class OpenAiBody(Body):
 
     def _requests_for_prompt(
         self,
-        served: Served,
+        served: ServedModel,
         prompt: list[int],
         max_tokens: int,
         end_tokens: Sequence[int],
@@ -132,7 +132,7 @@ class OpenAiBody(Body):
             for index in range(self.n)
         ]
 
-    def _header(self, served: Served) -> Json:
+    def _header(self, served: ServedModel) -> Json:
         """Returns the fields that open a reply, and each of its chunks, with a new id."""
         return {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -166,7 +166,7 @@ class CompletionBody(OpenAiBody):
     def num_sequences(self) -> int:
         return len(self.prompt) * self.n
 
-    def requests(self, served: Served) -> list[Request]:
+    def requests(self, served: ServedModel) -> list[Request]:
         requests: list[Request] = []
         for prompt in self.prompt:
             ids = served.encode(prompt) if isinstance(prompt, str) else served.prompts.checked(prompt)
@@ -180,7 +180,7 @@ class CompletionBody(OpenAiBody):
             )
         return requests
 
-    def choice(self, served: Served, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+    def choice(self, served: ServedModel, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
         tokenizer = served.prompts.tokenizer
         prompt = self.prompt[index // self.n]
         echoes = self.echo and first
@@ -218,7 +218,7 @@ def _top_logprobs(tokenizer: Tokenizer, token: Token) -> dict[str, float]:
     return by_text
 
 
-def _prompt_offsets(served: Served, prompt: str | list[int], ids: Sequence[int]) -> list[int]:
+def _prompt_offsets(served: ServedModel, prompt: str | list[int], ids: Sequence[int]) -> list[int]:
     """Returns where each of the tokens `ids` starts in the text of the prompt that the client sent."""
     num_prepended = served.prompts.num_prepended(prompt, ids) if isinstance(prompt, str) else 0
     segments = text_segments(served.prompts.tokenizer, ids, num_prepended)
@@ -258,7 +258,7 @@ class ChatBody(OpenAiBody):
     def num_sequences(self) -> int:
         return self.n
 
-    def requests(self, served: Served) -> list[Request]:
+    def requests(self, served: ServedModel) -> list[Request]:
         variables = self.chat_template_kwargs
         served.check_messages(len(self.messages))
         check_request(self.messages, variables)
@@ -267,7 +267,7 @@ class ChatBody(OpenAiBody):
         max_tokens = served.max_tokens(ids, requested, default=served.context)
         return self._requests_for_prompt(served, ids, max_tokens, end_tokens, alternatives=self.top_logprobs)
 
-    def choice(self, served: Served, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+    def choice(self, served: ServedModel, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
         def logprob_entry(token_id: int, logprob: float) -> Json:
             text = token_text(served.prompts.tokenizer, token_id)
             utf8 = None if REPLACEMENT_CHARACTER in text else list(text.encode())

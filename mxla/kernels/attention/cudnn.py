@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
 from mxla.kernels.attention.mask import Intervals, Mask
-from mxla.kernels.remat import name_mixed, save_matmul_output
+from mxla.kernels.remat import save_matmul_output, save_mixer_output
 from mxla.kernels.target import Target
 
 MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.
@@ -109,7 +109,7 @@ def _attend_masked_in_pieces(
     rows = max(MOST_MASK_ENTRIES // (batch * k_BSGK.shape[1] * _TILE), 1) * _TILE
     if rows >= length:
         return _attend_masked(q_BSHK, k_BSGK, v_BSGV, keys, scale, causal=causal, window=window)
-    return name_mixed(_in_pieces(_Pieces(rows, causal, scale), q_BSHK, k_BSGK, v_BSGV, keys))
+    return save_mixer_output(_in_pieces(_Pieces(rows, causal, scale), q_BSHK, k_BSGK, v_BSGV, keys))
 
 
 class _Pieces(NamedTuple):

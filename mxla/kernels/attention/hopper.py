@@ -15,7 +15,7 @@ from mxla.kernels.attention.hopper_queries import query_gradients
 from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, Tiling
 from mxla.kernels.attention.mask import Intervals, Mask
 from mxla.kernels.hopper import Chip
-from mxla.kernels.remat import name_attention_residuals
+from mxla.kernels.remat import save_attention_residuals
 
 
 class Tuning(NamedTuple):
@@ -147,7 +147,7 @@ def _forward(
     """Runs the forward kernel. The kernels keep the log-sum-exp in base 2, and the caller gets it in base e."""
     scale, tuning, chip = options
     out, lse = known or hopper.call(forward, chip, q, k, v, keys, scale=scale, tiling=tuning.forward)
-    q, k, v, out, lse = name_attention_residuals(q, k, v, out, lse)
+    q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)
     return (out, lse / LOG2_E), (q, k, v, out, lse, keys, queries)
 
 

@@ -61,7 +61,7 @@ def make_mask(
     )
 
 
-def rectangle(queries_BS: Array, keys_BS: Array) -> Mask:
+def cross_attention_mask(queries_BS: Array, keys_BS: Array) -> Mask:
     """Returns a mask in which every true query sees every true key, as in cross-attention with padding.
 
     On each side the true positions must be contiguous.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxla.kernels.attention.mask import Intervals, Mask
-from mxla.kernels.remat import name_attention_residuals
+from mxla.kernels.remat import save_attention_residuals
 
 _NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp(-inf) and not NaN.
 _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -168,7 +168,7 @@ def _forward(
         return (out / row_sum).astype(v.dtype), (row_max + jnp.log(row_sum))[..., 0]
 
     out, lse = known or lax.map(attend, (jnp.arange(len(q)), q, visible))
-    q, k, v, out, lse = name_attention_residuals(q, k, v, out, lse)
+    q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)
     return (out, lse), (q, k, v, bias, out, lse, visible, seeds)
 
 

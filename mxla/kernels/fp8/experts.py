@@ -9,7 +9,7 @@ from jax import Array
 from mxla.kernels.fp8.backends import Matmuls, matmuls_of
 from mxla.kernels.fp8.scaling import BLOCK, GRADIENT, INPUT, WEIGHT, Operand, Recipe, counts
 from mxla.kernels.moe.backends import Backend
-from mxla.kernels.moe.rows import Gradients, Work, hidden_units, with_gradients
+from mxla.kernels.moe.rows import ExpertRows, Gradients, hidden_units, with_gradients
 
 _UP, _DOWN = 0, 1  # Each projection's index in `Fp8Experts.histories`.
 
@@ -31,7 +31,7 @@ class _Passes:
     tile: int
     matmuls: Matmuls
 
-    def _operand(self, x: Array, kind: int, projection: int, work: Work, experts: Fp8Experts) -> Operand:
+    def _operand(self, x: Array, kind: int, projection: int, work: ExpertRows, experts: Fp8Experts) -> Operand:
         """Casts a projection's input, weight or output gradient to FP8."""
         history = None if experts.histories is None else experts.histories[projection]
         if kind == WEIGHT:
@@ -41,7 +41,7 @@ class _Passes:
         x = jnp.where(used_R1, x, 0).astype(work.x_RD.dtype)
         return self.recipe.operand(x, kind, history, min(self.tile, BLOCK))
 
-    def forward(self, work: Work, experts: Fp8Experts) -> tuple[Array, Array]:
+    def forward(self, work: ExpertRows, experts: Fp8Experts) -> tuple[Array, Array]:
         """Returns the output [R, D], and the up projection [R, P x F] for the backward pass."""
 
         def project(x: Array, w: Array, projection: int) -> Array:
@@ -53,7 +53,7 @@ class _Passes:
         hidden_RF = hidden_units(self.activation, jnp.split(up_RF, experts.up_EDPF.shape[2], axis=1))
         return project(hidden_RF * work.gates_R[:, None], experts.down_EFD, _DOWN), up_RF
 
-    def backward(self, work: Work, experts: Fp8Experts, up_RF: Array, dy_RD: Array) -> Gradients:
+    def backward(self, work: ExpertRows, experts: Fp8Experts, up_RF: Array, dy_RD: Array) -> Gradients:
         """Returns the gradients of the rows, the routing weights, the experts' weights and their histories."""
 
         def gradients(x: Array, w: Array, dy: Array, projection: int) -> tuple[Array, Array, Any]:

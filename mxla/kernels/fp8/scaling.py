@@ -73,7 +73,7 @@ def by_block(x: Array, dtype: DTypeLike, *, square: bool = False, size: int = BL
     return Scaled(values[..., :rows, :], scales.repeat(height, axis=-2)[..., :rows, :])
 
 
-def aged(history: Array, counts: Array, steps: int) -> Array:
+def update_history(history: Array, counts: Array, steps: int) -> Array:
     """Returns the history one step later. Each exponent in `counts` is remembered for `steps` steps from now.
 
     A tensor of zeros is ignored, since it says nothing of the next.

@@ -7,7 +7,7 @@ from jax import Array
 
 from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.mamba import hopper, xla
-from mxla.kernels.remat import name_mixed
+from mxla.kernels.remat import save_mixer_output
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
 
@@ -56,4 +56,4 @@ def scan(*operands: Array, backend: str, target: Target, chunk: int) -> Array:
     The operands are x [B, S, H, P], the log decay [B, S, H], b and c [B, S, G, N], and whether each token starts a
     document [B, S]. The Pallas kernels have a chunk size of their own, and ignore `chunk`.
     """
-    return name_mixed(find_backend(BACKENDS, backend, target).call(operands, chunk, target))
+    return save_mixer_output(find_backend(BACKENDS, backend, target).call(operands, chunk, target))

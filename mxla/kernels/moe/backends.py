@@ -11,7 +11,7 @@ from mxla.kernels import table
 from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.moe import hopper, xla
 from mxla.kernels.moe.hopper_products import TILE
-from mxla.kernels.moe.rows import Experts, Gradients, Work
+from mxla.kernels.moe.rows import ExpertRows, Experts, Gradients
 from mxla.kernels.target import Target
 
 
@@ -31,11 +31,13 @@ class Backend(NamedTuple):
 
     tile: int  # Each expert's rows must begin at a multiple of this.
     gather_sum: Callable[[Array, Array], Array]  # Permutes tokens into rows, and sums rows back into tokens.
-    forward: Callable[[Work, Experts], tuple[Array, Array]]  # Returns the output and the up projection.
-    backward: Callable[[Work, Experts, Array, Array], Gradients]  # Takes the up projection and the output's gradient.
+    forward: Callable[[ExpertRows, Experts], tuple[Array, Array]]  # Returns the output and the up projection.
+    backward: Callable[
+        [ExpertRows, Experts, Array, Array], Gradients
+    ]  # Takes the up projection and the output's gradient.
 
 
-type Bind = Callable[[Target, str, int], Backend]  # Takes the target, activation and rows of `backend_of`.
+type Bind = Callable[[Target, str, int], Backend]  # Takes the target, activation and rows of `expert_kernels`.
 
 
 def _bind_hopper(target: Target, activation: str, rows: int) -> Backend:
@@ -68,7 +70,7 @@ BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
 )
 
 
-def backend_of(name: str, target: Target, activation: str, rows: int, *, float64: bool = False) -> Backend:
+def expert_kernels(name: str, target: Target, activation: str, rows: int, *, float64: bool = False) -> Backend:
     """Returns the kernels of the named backend.
 
     `rows` is how many one expert can expect. With `float64`, XLA sums each token's rows in that type on any backend.

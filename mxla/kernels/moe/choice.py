@@ -10,8 +10,8 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.moe import reference
-from mxla.kernels.moe.backends import BACKENDS, Backend, MoeShape, backend_of
-from mxla.kernels.moe.rows import Experts, Work
+from mxla.kernels.moe.backends import BACKENDS, Backend, MoeShape, expert_kernels
+from mxla.kernels.moe.rows import ExpertRows, Experts
 from mxla.kernels.target import Target
 
 _COUNTS = (300, 0, 129)  # Tokens of the checked experts: several tiles, none, and one past a tile.
@@ -19,7 +19,7 @@ _COUNTS = (300, 0, 129)  # Tokens of the checked experts: several tiles, none, a
 
 def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.Timer]:
     counts = _COUNTS if target.gpu else (3, 0)  # The interpreter is slow.
-    backend = backend_of(name, target, shape.activation, max(counts))
+    backend = expert_kernels(name, target, shape.activation, max(counts))
     run = jax.jit(functools.partial(with_gradients, backend))
     inputs = sample(shape, backend.tile, counts)
     return error(choice.compile_and_run(run, inputs), inputs, shape.activation), lambda: choice.median_seconds(
@@ -81,7 +81,7 @@ def with_gradients(backend: Backend, inputs: Sample) -> list[Array]:
     tokens_R1 = inputs.sources_R2[:, :1]
     rows_TE = inputs.rows_TE
     gates_R = jnp.where(tokens_R1[:, 0] < 0, 0, inputs.gates_TE[*inputs.sources_R2.T])
-    work = Work(backend.gather_sum(inputs.x_TD, tokens_R1), gates_R, inputs.edges_E1)
+    work = ExpertRows(backend.gather_sum(inputs.x_TD, tokens_R1), gates_R, inputs.edges_E1)
     y_RD, up_RF = backend.forward(work, inputs.experts)
     dy_RD = backend.gather_sum(inputs.dy_TD, tokens_R1)
     dx_RD, d_gates_R, d_experts = backend.backward(work, inputs.experts, up_RF, dy_RD)

@@ -9,7 +9,7 @@ from jax import Array
 from mxla.kernels.hopper import Chip, call
 from mxla.kernels.moe import hopper_gather
 from mxla.kernels.moe.hopper_products import COLUMNS, hidden_gradients, product, up_projection, weight_gradients
-from mxla.kernels.moe.rows import Experts, Gradients, Work
+from mxla.kernels.moe.rows import ExpertRows, Experts, Gradients
 
 
 def _padded(x: Array, *dims: int) -> Array:
@@ -28,7 +28,7 @@ def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
     return call(hopper_gather.gather_sum, chip, _padded(x_ND, 1), index_MK)[:, : x_ND.shape[1]]
 
 
-def forward(work: Work, experts: Experts, *, activation: str, chip: Chip) -> tuple[Array, Array]:
+def forward(work: ExpertRows, experts: Experts, *, activation: str, chip: Chip) -> tuple[Array, Array]:
     """Returns the output [R, D], and the padded up projection [R, P x F] for the backward pass."""
     up_EDF, down_EFD = _matrices(experts)
     parts = experts.up_EDPF.shape[2]
@@ -38,7 +38,9 @@ def forward(work: Work, experts: Experts, *, activation: str, chip: Chip) -> tup
     return y_RD[:, : experts.down_EFD.shape[2]], up_RF
 
 
-def backward(work: Work, experts: Experts, up_RF: Array, dy_RD: Array, *, activation: str, chip: Chip) -> Gradients:
+def backward(
+    work: ExpertRows, experts: Experts, up_RF: Array, dy_RD: Array, *, activation: str, chip: Chip
+) -> Gradients:
     """Returns the gradients of the rows, the routing weights and the weights, from four grouped matmuls."""
     up_EDF, down_EFD = _matrices(experts)
     expert_count, width, parts, ffn_size = experts.up_EDPF.shape

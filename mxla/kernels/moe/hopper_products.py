@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row, span
-from mxla.kernels.moe.rows import Work, hidden_units, tile_experts, with_gradients
+from mxla.kernels.moe.rows import ExpertRows, hidden_units, tile_experts, with_gradients
 
 _CONSUMERS = 2
 TILE = _CONSUMERS * ROWS  # Rows of an output tile.
@@ -164,7 +164,7 @@ def product(a_RF: Array, w_EFD: Array, edges_E1: Array, *, transposed: bool, chi
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "parts", "chip"))
-def up_projection(work: Work, w_EDF: Array, *, activation: str, parts: int, chip: Chip) -> tuple[Array, Array]:
+def up_projection(work: ExpertRows, w_EDF: Array, *, activation: str, parts: int, chip: Chip) -> tuple[Array, Array]:
     """Returns the activated hidden units times their routing weights [R, F], and the up projection [R, P x F].
 
     A tile takes the same columns of each part, so that its epilogue has both the gate and the value.
@@ -177,7 +177,9 @@ def up_projection(work: Work, w_EDF: Array, *, activation: str, parts: int, chip
         x_RD, chip, blocking, columns, lambda n: [n + part * columns for part in range(parts)], transposed=False
     )
 
-    def moe_up_projection(work: Work, w: Ref, expert_of: Ref, hidden: Ref, up: Ref, ring: Ring, staging: Ref) -> None:
+    def moe_up_projection(
+        work: ExpertRows, w: Ref, expert_of: Ref, hidden: Ref, up: Ref, ring: Ring, staging: Ref
+    ) -> None:
         def consume(warpgroup: Array, row: Array, column: Array, tiles_done: Array) -> None:
             rows = span(row * _CONSUMERS + warpgroup, ROWS)
             gates_R = hopper.load_rows(work.gates_R.at[rows])
@@ -201,7 +203,9 @@ def up_projection(work: Work, w_EDF: Array, *, activation: str, parts: int, chip
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "chip"))
-def hidden_gradients(work: Work, down_EFD: Array, up_RF: Array, *, activation: str, chip: Chip) -> tuple[Array, ...]:
+def hidden_gradients(
+    work: ExpertRows, down_EFD: Array, up_RF: Array, *, activation: str, chip: Chip
+) -> tuple[Array, ...]:
     """Runs the backward pass through the down projection and the activation. `work.x_RD` is the output's gradient.
 
     Returns the hidden units times their routing weights [R, F], the up projection's gradient [R, P x F], and the
@@ -215,7 +219,7 @@ def hidden_gradients(work: Work, down_EFD: Array, up_RF: Array, *, activation: s
     pieces = 2 * len(tiles.blocks(0))  # The epilogue takes half a block at a time, for lack of shared memory.
 
     def moe_hidden_gradients(
-        work: Work, w: Ref, up: Ref, expert_of: Ref, hidden: Ref, d_up: Ref, d_gates: Ref,
+        work: ExpertRows, w: Ref, up: Ref, expert_of: Ref, hidden: Ref, d_up: Ref, d_gates: Ref,
         ring: Ring, saved: Ring, staging: Ref,
     ) -> None:  # fmt: skip
         def spans(column: Array, piece: Array | int) -> list[pl.Slice]:

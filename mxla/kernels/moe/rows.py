@@ -19,7 +19,7 @@ class Experts(NamedTuple):
     down_EFD: Array
 
 
-class Work(NamedTuple):
+class ExpertRows(NamedTuple):
     """The rows that one device's experts compute, sorted by expert."""
 
     x_RD: Array

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxla.kernels.moe.rows import Experts, Gradients, Work, hidden_units, tile_experts, with_gradients
+from mxla.kernels.moe.rows import ExpertRows, Experts, Gradients, hidden_units, tile_experts, with_gradients
 
 
 def gather_sum(x_ND: Array, index_MK: Array, *, float64: bool = False) -> Array:
@@ -31,7 +31,7 @@ def _tiled(x: Array, tile: int) -> Array:
     return x.reshape(-1, tile, *x.shape[1:])
 
 
-def forward(work: Work, experts: Experts, *, activation: str, tile: int) -> tuple[Array, Array]:
+def forward(work: ExpertRows, experts: Experts, *, activation: str, tile: int) -> tuple[Array, Array]:
     """Returns the output [R, D], and the up projection [R, P x F] for the backward pass."""
     x_NRD = _tiled(work.x_RD, tile)
     gates_NR = _tiled(work.gates_R, tile)
@@ -51,7 +51,9 @@ def forward(work: Work, experts: Experts, *, activation: str, tile: int) -> tupl
     return y_NRD.reshape(-1, width), up_NRF.reshape(-1, parts * ffn_size)
 
 
-def backward(work: Work, experts: Experts, up_RF: Array, dy_RD: Array, *, activation: str, tile: int) -> Gradients:
+def backward(
+    work: ExpertRows, experts: Experts, up_RF: Array, dy_RD: Array, *, activation: str, tile: int
+) -> Gradients:
     """Returns the gradients, one expert at a time. Each weight's gradient is summed over its tiles in float32."""
     x_NRD, gates_NR, up_NRF, dy_NRD = (_tiled(x, tile) for x in (work.x_RD, work.gates_R, up_RF, dy_RD))
     _, width, parts, ffn_size = experts.up_EDPF.shape

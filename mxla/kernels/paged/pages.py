@@ -46,7 +46,7 @@ def pad_channels(x: Array, channels: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, channels - x.shape[-1])])
 
 
-def written(pages_NGCK: Array, new_BSGK: Array, kv_range: KVRange) -> Array:
+def write_tokens(pages_NGCK: Array, new_BSGK: Array, kv_range: KVRange) -> Array:
     """Returns the pages with each new token's key or value at the last position that the token sees.
 
     Padding is dropped. Values that are not finite are replaced, since other sequences get these pages next.

@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 from mxla.runtime.blocks import Arrays, Context, Statistics
 from mxla.runtime.param_specs import ParamSpec
 from mxla.runtime.pipeline.layers import LayerOutputs, LayerPasses
-from mxla.runtime.pipeline.schedule import Schedule, lend_places, ticks_needed
+from mxla.runtime.pipeline.schedule import Schedule, assign_pool_rows, ticks_needed
 from mxla.runtime.pipeline.stages import LayerKind, PipelinedModel
 from mxla.runtime.pullbacks import SplitBackward
 from mxla.runtime.sharded_model import gather_weight
@@ -66,7 +66,7 @@ class _Pool:
 
     def __init__(self, model: PipelinedModel, fills: np.ndarray, frees: np.ndarray) -> None:
         self._kinds: list[Hashable] = [layer.kind for layer in model.layers]
-        self._rows, self._sizes = lend_places(fills, frees, model.stages, self._kinds)
+        self._rows, self._sizes = assign_pool_rows(fills, frees, model.stages, self._kinds)
 
     def empty(self, shapes: dict[LayerKind, Any]) -> Buffers:
         """Allocates the buffers, given the shapes of what one layer of each kind keeps."""

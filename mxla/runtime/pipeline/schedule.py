@@ -101,7 +101,7 @@ def _defer_wgrads(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:
     return table
 
 
-def lend_places(
+def assign_pool_rows(
     fills: np.ndarray, frees: np.ndarray, stages: Sequence[Sequence[int]], kinds: Sequence[Hashable]
 ) -> tuple[np.ndarray, dict[Hashable, int]]:
     """Allocates rows of a pool, in which a layer keeps arrays from its job in `fills` until its job in `frees`.

@@ -6,11 +6,11 @@ from typing import Any
 
 from mxla.cluster.timers import TimerDelta
 from mxla.errors import InputError
-from mxla.models.flops import flops_per_token, further_flops
-from mxla.monitoring.metrics import MetricsFile, Speedometer, plain_row
+from mxla.models.flops import flops_correction, flops_per_token
+from mxla.monitoring.metrics import MetricsFile, Speedometer, json_row
 from mxla.monitoring.progress import ProgressLine
 from mxla.monitoring.sinks import open_sinks, scalars
-from mxla.monitoring.spikes import Spikes
+from mxla.monitoring.spikes import SpikeDetector
 from mxla.training.callbacks import Callback, Step
 from mxla.training.trainer import Trainer
 
@@ -36,7 +36,7 @@ class Metrics(Callback):
         self.gauges: dict[str, float | None] = {}  # Values that other callbacks keep up to date. Every row has them.
         self._in_flight: Step | None = None  # Dispatched, and not yet recorded.
         self._extra_fields: dict[str, Callable[[], float]] = {}  # For the row of the step in flight.
-        self._spikes = Spikes()
+        self._spikes = SpikeDetector()
         self._steps_since_row = 0
         self._non_finite_steps: list[int] = []  # The latest steps, for as long as each has been skipped.
         self._file: MetricsFile | None = None
@@ -54,7 +54,7 @@ class Metrics(Callback):
         train_step = trainer.train_step
         network = train_step.network
         flops = flops_per_token(config.model, config.train.seq_len)
-        flops += further_flops(network, config.model, config.train.seq_len)
+        flops += flops_correction(network, config.model, config.train.seq_len)
         self._speed = Speedometer(flops, train_step.layout.size(), train_step.target.kind, network.dtype.name)
         self._phase_times = TimerDelta(trainer.job.timers)
 
@@ -129,7 +129,7 @@ class Metrics(Callback):
         """Adds the speed and the mean times since the last row, and sends the row to the file, sinks and log."""
         seconds = self._phase_times.take()
         times = {field: seconds[phase] / self._steps_since_row for phase, field in _TIME_FIELDS.items()}
-        row = plain_row(row | self._speed.report() | times)
+        row = json_row(row | self._speed.report() | times)
         self._steps_since_row = 0
         if self._file:
             self._file.append(row)

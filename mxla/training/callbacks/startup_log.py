@@ -1,6 +1,5 @@
 """What a run logs as it starts: its model, layout and data, doubtful settings, and the time that start-up took."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -89,7 +88,7 @@ def _describe_parallelism(train_step: TrainStep) -> None:
     """Logs how context, pipeline and expert parallelism are carried out, where they are in use."""
     config = train_step.config
     layout = train_step.layout
-    if layout.cp_comm_type and "*" in config.model.blocks:
+    if layout.cp_comm_type and config.model.has_block("attention"):
         _log.info("context: attention by %s", layout.cp_comm_type)
     if isinstance(train_step.network, PipelinedModel):
         _log.info(
@@ -136,7 +135,7 @@ def speed_facts(trainer: Trainer) -> dict[str, Any]:
         "microbatch_tokens": train_step.micro * trainer.config.train.seq_len // train_step.layout.cp_size,
         "bubble": _bubble(train_step),
         "kernels": {
-            name: dataclasses.asdict(choice) | {"slow": choice.is_slow(train_step.target)}
+            name: choice.to_json() | {"slow": choice.is_slow(train_step.target)}
             for name, choice in trainer.compiler.kernel_choices.items()
         },
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from mxla.cluster.measures import bytes_outside_xla, matmul_seconds, peak_bytes
 from mxla.cluster.timers import TimerDelta
-from mxla.monitoring.stragglers import Stragglers
+from mxla.monitoring.stragglers import StragglerDetector
 from mxla.training.callbacks import Callback, Step
 from mxla.training.callbacks.metrics import Metrics
 from mxla.training.trainer import Trainer
@@ -30,7 +30,7 @@ class Supervisor(Callback):
         self._devices = trainer.train_step.mesh.local_devices
         self._signal_requests = signal_requests
         self._began = began
-        self._stragglers = Stragglers(trainer.job.group.hosts)
+        self._stragglers = StragglerDetector(trainer.job.group.hosts)
         self._longest_save_seconds = 0.0
         self._gauges = metrics.gauges
         self._gauges.update(peak_memory_gib=None, outside_xla_gib=None)
