@@ -22,13 +22,13 @@ def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], 
     """For a layout of one data-parallel axis, with more than two microbatches, and an even load on any experts."""
     config = Config.load(preset, overrides)
     program, compiled = compile_for(config, gpus)
-    model, layout, tokens = config.model, program.layout, program.micro * config.train.seq_len
+    model, layout, tokens = config.model, program.layout, program.micro_batch_size * config.train.seq_len
     microbatches, found, sharded = program.microbatches, hlo_stats(program, compiled.as_text()), layout.fsdp > 1
 
     # Every weight is gathered in bfloat16 and its gradient scattered in `precision.reduce`: once a
     # step, or, fully sharded, once a microbatch, with one more gather for a layer's backward pass.
-    least, gradient_bytes = 0, jnp.dtype(program.wire).itemsize
-    for key, slot in program.network.slots.items():
+    least, gradient_bytes = 0, jnp.dtype(program.grad_reduce_dtype).itemsize
+    for key, slot in program.network.param_specs.items():
         gathers = 2 if sharded and key.startswith("layers.") else 1
         least += slot.parameters // (layout.expert if slot.expert else 1) * (2 * gathers + gradient_bytes)
     if sharded:

@@ -46,8 +46,8 @@ def against_transformers() -> Iterator[Row]:
             use_cache=False,
         )
     )
-    ours = to_logical(trainer.state.weights, trainer.train_step.network.slots)
-    ours = {name: torch_peer.from_mxla(name, array, sizes.groups) for name, array in ours.items()}
+    ours = to_logical(trainer.state.weights, trainer.train_step.network.param_specs)
+    ours = {name: torch_peer.from_mxla(name, array, sizes.num_kv_heads) for name, array in ours.items()}
     ordered = [ours["embedding.tokens.weight"]]
     for index in range(sizes.layers):
         qkv, out, up, down, *norms = (
@@ -55,7 +55,7 @@ def against_transformers() -> Iterator[Row]:
             for name in ("attention.qkv", "attention.out", "mlp.up", "mlp.down", "attention.norm", "mlp.norm")
         )
         ordered += [
-            *qkv.split([n * sizes.key_size for n in (sizes.heads, sizes.groups, sizes.groups)]),
+            *qkv.split([n * sizes.key_dim for n in (sizes.heads, sizes.num_kv_heads, sizes.num_kv_heads)]),
             out,
             *up.chunk(2),
             down,

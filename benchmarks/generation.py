@@ -75,7 +75,7 @@ def against_memory(
     require_near("the log probabilities", [token.logprob for token in answer.tokens], wanted)
 
     model, bandwidth = config.model, (row_of(device.device_kind) or row_of("H100")).memory_gbps * 1e9
-    a_token = model.layers * model.groups * (model.key_size + model.value_size) * network.dtype.itemsize
+    a_token = model.layers * model.num_kv_heads * (model.key_dim + model.value_dim) * network.dtype.itemsize
     for batch in (1, slots):
         jobs = [engine.add(Request(prompt, 2 * steps + 256)) for prompt in prompts[:batch]]
         while len(jobs[-1].tokens) < length + 8:  # Until all decode, in a shape that is compiled.

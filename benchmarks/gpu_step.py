@@ -100,7 +100,7 @@ def _pytorch_step(config: Config, batch: Mapping[str, np.ndarray]) -> Any:
 
     network = TrainStep(config.override({"train.scan_layers": False}), jax.devices()).network
     initial = network.initialize(config.train.seed)
-    weights = {name: torch_peer.from_mxla(name, weight, config.model.groups) for name, weight in initial.items()}
+    weights = {name: torch_peer.from_mxla(name, weight, config.model.num_kv_heads) for name, weight in initial.items()}
     return torch_peer.train_step(config, weights, batch)
 
 

@@ -29,7 +29,7 @@ CASES = {
 def least_bytes(program: TrainStep, microbatches: int) -> float:
     """What the mean device must move in a bfloat16 step, without `fsdp` and with nothing computed again."""
     model, layout = program.config.model, program.layout
-    tokens, blocks = program.micro * program.config.train.seq_len // layout.context, trained_blocks(model)
+    tokens, blocks = program.micro_batch_size * program.config.train.seq_len // layout.context, trained_blocks(model)
     stream, each = 2 * tokens * model.width, 0.0
     if layout.tensor > 1:
         # A block gathers and scatters the stream each way, and gathers its input again for a weight's gradient.
@@ -40,10 +40,12 @@ def least_bytes(program: TrainStep, microbatches: int) -> float:
     each += 2 * (layout.pipeline * program.config.parallel.pipeline_chunks - 1) * stream / layout.tensor
     if model.moe:  # Each choice travels there and back, forward and backward.
         each += sum(isinstance(spec, MoeSpec) for spec in blocks) * 4 * model.moe.top_k * stream / layout.tensor
-    there_and_back = 2 + jnp.dtype(program.wire).itemsize  # A weight, and its gradient in `precision.reduce`.
+    there_and_back = (
+        2 + jnp.dtype(program.grad_reduce_dtype).itemsize
+    )  # A weight, and its gradient in `precision.reduce`.
     once = sum(
         there_and_back * slot.parameters / (layout.expert if slot.expert else layout.tensor)
-        for slot in program.network.slots.values()
+        for slot in program.network.param_specs.values()
         if layout.size(EXPERT_DATA if slot.expert else REPLICAS) > 1
     )
     return (microbatches * each + once) / layout.pipeline

@@ -58,7 +58,7 @@ def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]
     )
     inputs = {name: torch.tensor(x).long().to(device).split(micro) for name, x in batch.items()}
     rotations = [
-        [to_torch(table)[:, :, None] for table in rotation(part.cpu().numpy(), model.key_size, model.rotary)]
+        [to_torch(table)[:, :, None] for table in rotation(part.cpu().numpy(), model.key_dim, model.rotary)]
         for part in inputs["positions"]
     ]
 
@@ -76,12 +76,12 @@ def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]
 
     @compiled
     def layer(x: Tensor, w: Weights, tables: list[Tensor], mask: Any) -> Tensor:
-        qkv = linear(norm(x, w, "attention.norm"), w, "attention.qkv").unflatten(-1, (-1, model.key_size))
-        q, k, v = qkv.split([model.heads, model.groups, model.groups], dim=2)
+        qkv = linear(norm(x, w, "attention.norm"), w, "attention.qkv").unflatten(-1, (-1, model.key_dim))
+        q, k, v = qkv.split([model.heads, model.num_kv_heads, model.num_kv_heads], dim=2)
         if model.positions == "rotary":
             q, k = rotate(q, *tables), rotate(k, *tables)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        grouped = model.groups != model.heads
+        grouped = model.num_kv_heads != model.heads
         if mask is None or not on_gpu:
             out = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
         else:

@@ -86,7 +86,7 @@ def trainer_on(config, batch=None, **arguments):
 
 
 def logical(trainer, tree):
-    return to_logical(tree, trainer.train_step.network.slots)
+    return to_logical(tree, trainer.train_step.network.param_specs)
 
 
 def weights(trainer):
@@ -100,7 +100,7 @@ def whole_state(trainer):
 def set_weights(trainer, arrays):
     program = trainer.train_step
     trainer.state = trainer.state._replace(
-        weights=from_logical(arrays, program.abstract_state.weights, program.network.slots)
+        weights=from_logical(arrays, program.abstract_state.weights, program.network.param_specs)
     )
 
 

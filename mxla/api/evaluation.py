@@ -92,7 +92,9 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
     use_compilation_cache()
     train_step = TrainStep(_with_batch(config, given, max(sizes)), find_devices(local=True), trains=False)
     weights = start_from(source, config.model, train_step.network)
-    compiled = train_step.lower_evaluate(choose_kernels(train_step, None), "grade").compile(train_step.compiler_options)
+    compiled = train_step.lower_evaluate(choose_kernels(train_step, None), "accuracy").compile(
+        train_step.compiler_options
+    )
     grade = functools.partial(compiled, weights)
     with progress_bar("evaluating", sum(sizes)) as advance:
         scores = {

@@ -43,7 +43,7 @@ def export_model(
         user_settings = parse_allowed_overrides(overrides, "export", "data.tokenizer")
 
     source = open_model(model)
-    if source.config.model.has_own_blocks:
+    if source.config.model.has_custom_blocks:
         raise InputError("No other library has a block of your own, so this model has no export.")
     family = source.config.model.family
     if (quantize or form != "hf") and family != "decoder":

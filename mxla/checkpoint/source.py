@@ -121,7 +121,7 @@ def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for name, build, indices in blocks:
         module = StackedModule.of(name, indices, AbstractModule(build), Layout())
-        for spec in module.slots.values():
+        for spec in module.param_specs.values():
             shapes |= dict.fromkeys(spec.names, spec.logical_shape)
     return shapes
 
@@ -133,9 +133,9 @@ def place(weights: Weights, model: ShardedModel, origin: Path, fresh: Collection
     of a saved model. All others must be in `weights` with the model's shapes, except that a table over the vocabulary
     may grow. `origin` names the source in errors.
     """
-    fp8_names = [name for spec in model.fp8_meta(model.slots).values() for name in spec.names if name]
+    fp8_names = [name for spec in model.fp8_meta(model.param_specs).values() for name in spec.names if name]
     fresh = {*fresh, *fp8_names}
-    wanted = {name: spec for spec in model.slots.values() for name in spec.names if name and name not in fresh}
+    wanted = {name: spec for spec in model.param_specs.values() for name in spec.names if name and name not in fresh}
     _require_same_shapes(weights, wanted, origin)
 
     def read(name: str, box: Box) -> np.ndarray:
@@ -145,9 +145,9 @@ def place(weights: Weights, model: ShardedModel, origin: Path, fresh: Collection
             return _grown(weight.read(), shape[0], name)[box]
         return weight.read_box(box) if weight.read_box else weight.read()[box]
 
-    arrays = model.initialize(seed, [key for key, spec in model.slots.items() if set(spec.names) & set(fresh)])
+    arrays = model.initialize(seed, [key for key, spec in model.param_specs.items() if set(spec.names) & set(fresh)])
     for key, like in model.abstract().items():
-        spec = model.slots[key]
+        spec = model.param_specs[key]
         names = [name if name in wanted else "" for name in spec.names]
         if not any(names):
             continue
@@ -157,7 +157,7 @@ def place(weights: Weights, model: ShardedModel, origin: Path, fresh: Collection
             arrays[key] = jnp.where(is_loaded, loaded, arrays[key])
         else:
             arrays[key] = loaded
-    return {key: arrays[key] for key in model.slots}
+    return {key: arrays[key] for key in model.param_specs}
 
 
 def _require_same_shapes(weights: Weights, wanted: Mapping[str, ParamSpec], origin: Path) -> None:

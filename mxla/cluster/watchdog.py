@@ -101,7 +101,7 @@ class Watchdog:
     thread: WatchdogThread = dataclasses.field(default_factory=WatchdogThread)
 
     @contextlib.contextmanager
-    def expect(
+    def deadline(
         self, what: str, seconds: float, setting: str = "cluster.wait_seconds", *, check_heartbeat: bool = False
     ) -> Iterator[None]:
         """Ends the job unless the body finishes within `seconds`.

@@ -121,7 +121,7 @@ class ModelConfig(Section):
         return bool(self.bert or self.encoder)
 
     @property
-    def crossed_layers(self) -> tuple[int, ...]:
+    def cross_attention_layers(self) -> tuple[int, ...]:
         """Those with cross-attention."""
         return self.retro.crossed(self.layers) if self.retro else tuple(range(self.layers if self.encoder else 0))
 
@@ -135,7 +135,7 @@ class ModelConfig(Section):
         return self.model_copy(update={"layers": layers, "moe": None, "window": None, "retro": None})
 
     @property
-    def groups(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.kv_heads or self.heads
 
     @property
@@ -143,11 +143,11 @@ class ModelConfig(Section):
         return self.head_size or self.width // max(self.heads, 1)
 
     @property
-    def key_size(self) -> int:
+    def key_dim(self) -> int:
         return self.nope_dim + (self.latent.rotary_size if self.latent else 0)
 
     @property
-    def value_size(self) -> int:
+    def value_dim(self) -> int:
         return (self.latent and self.latent.value_size) or self.nope_dim
 
     @property
@@ -157,7 +157,7 @@ class ModelConfig(Section):
 
     @property
     def expert_width(self) -> int:
-        return (self.moe and self.moe.width) or self.hidden
+        return (self.moe and self.moe.width) or self.ffn_dim
 
     @property
     def hybrid(self) -> bool:
@@ -183,7 +183,7 @@ class ModelConfig(Section):
         return name not in BLOCKS.values()
 
     @property
-    def has_own_blocks(self) -> bool:
+    def has_custom_blocks(self) -> bool:
         """Whether the pattern names a block that a user has registered."""
         return any(self.is_custom_block(name) for names in self.block_names for name in names)
 
@@ -198,7 +198,7 @@ class ModelConfig(Section):
         return tuple("moe" in names for names in self.block_names)
 
     @property
-    def idle(self) -> tuple[str, ...]:
+    def unused_fields(self) -> tuple[str, ...]:
         """The settings that have no effect, because a hybrid lacks their blocks."""
         unused: tuple[str, ...] = ()
         if not self.has_block("attention"):
@@ -212,7 +212,7 @@ class ModelConfig(Section):
         return self.bias if self.mamba.bias is None else self.mamba.bias
 
     @property
-    def hidden(self) -> int:
+    def ffn_dim(self) -> int:
         return self.mlp_width or 4 * self.width
 
     @property
@@ -228,12 +228,12 @@ class ModelConfig(Section):
         others = {"rotary", "latent", "moe", "dropout", "attention_dropout", "init_std", "scaled_init", "mtp_loss"}
         others |= {"mamba", "attention_ratio", "mlp_ratio", "plugins", *NAMES}
         settings = self.model_dump(exclude=others) | {f"rotary.{name}": value for name, value in self.rotary}
-        settings |= {"kv_heads": self.groups, "head_size": self.nope_dim, "mlp_width": self.hidden}
+        settings |= {"kv_heads": self.num_kv_heads, "head_size": self.nope_dim, "mlp_width": self.ffn_dim}
         settings |= {"qkv_bias": self.bias or self.qkv_bias, "mlp_bias": self.biased_mlp}
         if "-" not in self.blocks:
             settings["mlp_width"] = None
         if self.hybrid:
-            settings["pattern"] = ",".join(x for (x,) in self.block_names) if self.has_own_blocks else self.blocks
+            settings["pattern"] = ",".join(x for (x,) in self.block_names) if self.has_custom_blocks else self.blocks
         if "M" in self.blocks:
             mixer = {"heads": self.mamba.head_count(self.width), "bias": self.biased_mamba}
             settings |= {
@@ -242,7 +242,7 @@ class ModelConfig(Section):
         if "*" not in self.blocks:
             settings |= {"bias": False, "positions": "learned" if self.positions == "learned" else "none"}
         if latent := self.latent:
-            sizes = {"value_size": self.value_size, "norm_epsilon": latent.norm_epsilon or self.norm_epsilon}
+            sizes = {"value_size": self.value_dim, "norm_epsilon": latent.norm_epsilon or self.norm_epsilon}
             settings |= {f"latent.{name}": value for name, value in (dict(latent) | sizes).items()}
         if moe := self.moe:
             routing = moe.model_dump(exclude={*OF_TRAINING, "dense_layers"})
@@ -252,11 +252,11 @@ class ModelConfig(Section):
         if (family := self.family) != "decoder":
             own = getattr(self, family).model_dump(exclude=OF_SAMPLES.get(family))
             if vision := self.vision:
-                own |= {"mlp_width": self.of_encoder.hidden, "dropped_tokens": vision.dropped}
+                own |= {"mlp_width": self.of_encoder.ffn_dim, "dropped_tokens": vision.dropped}
                 own |= {"grid": vision.grid or vision.side}
-            own |= {"layers": self.crossed_layers} if self.retro else {}
+            own |= {"layers": self.cross_attention_layers} if self.retro else {}
             settings |= {f"{family}.{name}": value for name, value in own.items()}
-        idle = self.idle
+        idle = self.unused_fields
         return {name: value for name, value in settings.items() if name.partition(".")[0] not in idle}
 
     @property
@@ -276,7 +276,7 @@ class ModelConfig(Section):
             raise ValueError("positions=relative is T5's: set encoder.layers, or choose other positions")
         if self.encoder:
             self.encoder._only_with(self.positions == "relative", "positions=relative", "buckets", "max_distance")
-        if self.retro and self.crossed_layers[-1] >= self.layers:
+        if self.retro and self.cross_attention_layers[-1] >= self.layers:
             raise ValueError(f"retro.layers counts from 0, so it must stay below layers={self.layers}")
         if self.moe and self.activation in _OF_DENSE_MLPS:
             raise ValueError(f"experts cannot have activation={self.activation}: choose another")
@@ -288,7 +288,7 @@ class ModelConfig(Section):
     def _blocks_fit(self) -> Self:
         self._only_with(self.pattern is None, "pattern=null", "attention_ratio", "mlp_ratio")
         blocks = self.blocks
-        self._only_with(self.has_own_blocks, "a registered block in the pattern", "plugins")
+        self._only_with(self.has_custom_blocks, "a registered block in the pattern", "plugins")
         if "M" in blocks:
             self.mamba.check_sizes(self.width)
         if "E" in blocks and not self.moe:
@@ -310,14 +310,16 @@ class ModelConfig(Section):
     def _sizes_fit(self) -> Self:
         if "*" in self.blocks and self.head_size is None and self.width % self.heads:
             raise ValueError(f"width={self.width} does not divide by heads={self.heads}: change one, or set head_size")
-        if "*" in self.blocks and self.heads % self.groups:
-            raise ValueError(f"heads={self.heads} does not divide by kv_heads={self.groups}: change one")
+        if "*" in self.blocks and self.heads % self.num_kv_heads:
+            raise ValueError(f"heads={self.heads} does not divide by kv_heads={self.num_kv_heads}: change one")
         turning = int(self.rope_dim * self.rotary.fraction)
         if self.positions == "rotary" and "*" in self.blocks and (turning % 2 or not turning):
             raise ValueError(
                 f"rotary positions turn pairs of channels, not {turning}: change head_size or rotary.fraction"
             )
-        if self.latent and (self.groups != self.heads or self.bias or self.qkv_bias or self.positions != "rotary"):
+        if self.latent and (
+            self.num_kv_heads != self.heads or self.bias or self.qkv_bias or self.positions != "rotary"
+        ):
             raise ValueError("latent attention needs kv_heads=null, bias=false, qkv_bias=false and positions=rotary")
         if self.latent and self.latent.norm_epsilon and not self.qk_norm:
             raise ValueError("latent.norm_epsilon has no effect without qk_norm=true")

@@ -92,7 +92,7 @@ class Config(Section):
                 functools.reduce(getattr, name.split("."), self)._only_with(holds, needs, *names)
             except ValueError as error:
                 raise ValueError(f"{name}.{error}".replace("set that too, or ", "")) from None
-        if model.crossed_layers and self.parallel.context > 1:
+        if model.cross_attention_layers and self.parallel.context > 1:
             raise ValueError(f"{NAMES[family]} has no context parallelism: set parallel.context=1")
         if model.retro and self.train.seq_len % model.retro.chunk:
             raise ValueError(f"train.seq_len={self.train.seq_len} must divide by model.retro.chunk={model.retro.chunk}")

@@ -54,7 +54,7 @@ def cluster_findings(job: Job) -> Iterator[Finding]:
     # Within a host, within a site, and across the whole job.
     for size in sorted({count // hosts, count // max(sites, 1), count} - {1}):
         if count % size == 0:
-            with job.watchdog.expect("the measuring of bandwidth", _SECONDS):
+            with job.watchdog.deadline("the measuring of bandwidth", _SECONDS):
                 speeds = ", ".join(f"{name} {speed:.3g}" for name, speed in bandwidths(devices, size))
             yield Finding(f"GB/s among {size}", True, speeds)
 
@@ -111,7 +111,7 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     all_experts = exact.override({"model.moe.top_k": 2 * wide_size})
     for name, operation in operations.items():
         for backend in operation.backends:
-            if (not target.gpu and backend != "xla") or operation.objection(backend, operation.small, target):
+            if (not target.gpu and backend != "xla") or operation.skip_reason(backend, operation.small, target):
                 continue
             parallel: dict[str, Any] = {"expert": wide_size} if name == "moe" else {"context": size}
             if name != "moe" and backend == "cudnn" and size > 1:
@@ -155,7 +155,7 @@ def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "")
     recorder = optax.GradientTransformation(zeros, lambda gradients, state, params=None: (zeros(gradients), gradients))
     train_step = TrainStep(config, devices, recorder)
     network = train_step.network
-    microbatches = config.train.batch_size // train_step.ranks
+    microbatches = config.train.batch_size // train_step.data_parallel_size
     compiled = train_step.lower_train(untried_kernels(train_step), microbatches).compile(train_step.compiler_options)
 
     generator = np.random.default_rng(0)
@@ -166,8 +166,8 @@ def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "")
     scalars = Scalars(np.uint32(0), np.int32(microbatches), lr=np.float32(0), weight_decay=np.float32(0))
 
     job.group.gather(f"the compiling of {name}")
-    with job.watchdog.expect(f"the step of {name}", _SECONDS), job.timers("device"):
+    with job.watchdog.deadline(f"the step of {name}", _SECONDS), job.timers("device"):
         state = train_step.state_manager.start(network.initialize(0))
         state, _ = compiled(state, train_step.place(validate_and_fill_batch(batch, config, None)), scalars)
         replicated = jax.jit(lambda tree: tree, out_shardings=network.sharding(PartitionSpec()))(state.optimizer)
-        return to_logical({key: array.addressable_data(0) for key, array in replicated.items()}, network.slots)
+        return to_logical({key: array.addressable_data(0) for key, array in replicated.items()}, network.param_specs)

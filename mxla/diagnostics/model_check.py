@@ -117,7 +117,7 @@ def _not_finite(model: Model, inputs: Mapping[str, np.ndarray], blocks: list[str
     """
     is_finite: dict[str, bool] = {}
     for key, gradient in nnx.to_pure_dict(_gradients(model, inputs))["weights"].items():
-        names = model._network.slots[key].names
+        names = model._network.param_specs[key].names
         by_layer = np.isfinite(np.asarray(gradient)).reshape(len(names), -1).all(axis=1)  # Scanned layers are stacked.
         is_finite |= dict(zip(names, by_layer, strict=True))
     prefixes = [f"{block}." for block in reversed(blocks)]
@@ -145,7 +145,7 @@ def _shrunk(config: Config) -> Config:
         depth = {"layers": model.routed_layers.index(True) + 1}  # Up to the first MoE layer.
     else:
         depth = {"layers": 1}
-    length = config.train.seq_len if model.has_own_blocks else min(config.train.seq_len, _MOST_TOKENS)
+    length = config.train.seq_len if model.has_custom_blocks else min(config.train.seq_len, _MOST_TOKENS)
     kept = {"model": model.model_dump(), "data.tokenizer": config.data.tokenizer, "train.seed": config.train.seed}
     settings = {
         "model": depth | {"mtp_layers": 0, "mtp_loss": ModelConfig.model_fields["mtp_loss"].default},

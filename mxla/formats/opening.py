@@ -82,7 +82,7 @@ def start_from(
     saved = source.config.model if source else model
     if source and model.moe and not saved.moe:
         weights = upcycled(weights, saved, model, seed)
-    specs = {name: spec for spec in sharded_model.slots.values() for name in spec.names if name}
+    specs = {name: spec for spec in sharded_model.param_specs.values() for name in spec.names if name}
     common_depths = tuple(f"mtp.{depth}." for depth in range(min(model.mtp_layers, saved.mtp_layers)))
 
     def is_extra_mtp(name: str) -> bool:
@@ -110,7 +110,7 @@ def start_from(
         parts = ", ".join(dict.fromkeys(part_names))
         if not completes:
             raise InputError(f"{source.path} has no {parts}: `mxla train --from` can start those afresh.")
-        if sharded_model.trained(sharded_model.slots):
+        if sharded_model.trained(sharded_model.param_specs):
             if frozen := [name for name in added if specs[name].frozen]:
                 raise InputError(
                     f"{frozen[0]} would stay random: the source lacks it, and train.frozen or LoRA holds it."

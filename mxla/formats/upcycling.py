@@ -23,15 +23,15 @@ def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int
     """
     assert model.moe is not None
     moe = model.moe
-    shards, remainder = divmod(dense.hidden, model.expert_width)
+    shards, remainder = divmod(dense.ffn_dim, model.expert_width)
     is_group_limited = moe.top_groups < moe.groups  # Then the shards of a copy must all lie in one expert group.
     experts_to_fill = moe.experts // moe.groups if is_group_limited else moe.experts
-    max_shards = math.gcd(dense.hidden, experts_to_fill, moe.top_k)
+    max_shards = math.gcd(dense.ffn_dim, experts_to_fill, moe.top_k)
     if remainder or max_shards % shards:
-        widths = [dense.hidden // count for count in range(1, max_shards + 1) if max_shards % count == 0]
+        widths = [dense.ffn_dim // count for count in range(1, max_shards + 1) if max_shards % count == 0]
         per_group = ", those of a group" if is_group_limited else ""
         raise InputError(
-            f"An MLP of {dense.hidden} cannot be upcycled into model.moe.width={model.expert_width}: its shards must "
+            f"An MLP of {dense.ffn_dim} cannot be upcycled into model.moe.width={model.expert_width}: its shards must "
             f"divide model.moe.experts={moe.experts}{per_group} and top_k={moe.top_k}. "
             f"Use a width out of {widths}."
         )

@@ -14,7 +14,7 @@ from mxla.inference.step import DecodeStep
 from mxla.kernels.select import select_for_decoding
 from mxla.kernels.target import Kernels, Target
 from mxla.layers.attention import cached_heads
-from mxla.models.problems import kernel_problems
+from mxla.models.kernel_shapes import model_kernel_shapes
 from mxla.runtime.blocks import CacheSpec
 from mxla.runtime.scanned_model import ScannedModel
 
@@ -27,7 +27,7 @@ def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> K
     target = Target.of(model.mesh.devices.flat[0])
     layout = model.layout.unsplit
     dtype = model.dtype.name
-    shapes = kernel_problems(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
+    shapes = model_kernel_shapes(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
     if "attention" in shapes:
         shapes["attention"] = cached_heads(config.model, layout, dtype)
     return select_for_decoding(shapes, dict(config.kernels), target, trial=trial)

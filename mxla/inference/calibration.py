@@ -159,6 +159,7 @@ def _run(
     }
     inputs, layout = batch | {"loss_weights": batch["loss_mask"]}, Layout()
     output = block(
-        carry, Context(inputs, None, "evaluate", layout, Kernels(), side=block.prepare(inputs, layout), shared=modules)
+        carry,
+        Context(inputs, None, "evaluate", layout, Kernels(), prepared=block.prepare(inputs, layout), shared=modules),
     )
     return output.carry, output.loss, seen

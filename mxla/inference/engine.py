@@ -113,7 +113,7 @@ class Engine:
         self._decode_step = decode_step
         self._tokenizer = tokenizer
         self._ahead = ahead
-        self._weights = decode_step.arranged(weights)
+        self._weights = decode_step.arrange_weights(weights)
         self._in_flight: list[tuple[_Rows, StepOutput]] = []  # Batches that are launched but not yet read.
         with jax.set_mesh(decode_step.network.mesh):
             self._state = decode_step.init_state()

@@ -87,7 +87,7 @@ class Generator:
         family = source.config.model.family
         if family == "bert":
             raise InputError("BERT fills gaps, and writes no text: call it through mxla.load_model, or use mxla eval.")
-        self.supports_kv_cache = family == "decoder" and not config.model.has_own_blocks
+        self.supports_kv_cache = family == "decoder" and not config.model.has_custom_blocks
         if command == "serve" and not self.supports_kv_cache:
             reason = f"is {NAMES[family]}" if family != "decoder" else "has a block of your own, without a cache"
             raise InputError(f"The server runs decoders only, and this {reason}: use mxla generate.")

@@ -51,7 +51,7 @@ class Prompts:
             conversation = Conversation.of(as_messages(messages), None, variables)
             check_conversation(conversation)
             check_length(len(json.dumps(vars(conversation), ensure_ascii=False)))
-            chat = self._template.suiting(conversation)
+            chat = self._template.for_conversation(conversation)
             text = _require_utf8(chat.prompt(conversation))
         except BadEntryError as error:
             raise InputError(f"The conversation cannot be used: {error}") from None

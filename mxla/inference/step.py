@@ -110,12 +110,12 @@ class DecodeStep:
         self._layout = dataclasses.replace(network.layout.unsplit, weights_first=not kernels.target.gpu)
         self._transposed: dict[str, tuple[int, ...]] = {}
         if self._layout.weights_first:
-            for name, param in network.slots.items():
+            for name, param in network.param_specs.items():
                 if param.role == "matrix" and param.tensor_dim is not None and not param.expert:
                     self._transposed[name] = network.sharding(param.spec).shard_shape(param.shape)
         self._weight_specs = network.specs | dict.fromkeys(self._transposed, self._per_device)
 
-    def arranged(self, weights: Arrays) -> Arrays:
+    def arrange_weights(self, weights: Arrays) -> Arrays:
         """Returns the weights in the layout that the step takes. Empties `weights`, so at most one is held twice."""
 
         @functools.cache

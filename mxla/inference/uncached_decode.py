@@ -42,7 +42,7 @@ def complete(
     An encoder runs only once. RETRO's is the exception: its input depends on the text, so it runs for every token.
     """
     # The model is a list of segments: the embedding, any encoder, the decoder's layers and the LM head.
-    labels = [segment.members[0].label for segment in model.segments]
+    labels = [segment.modules[0].label for segment in model.segments]
     encoder_segments = []
     if not config.retro:
         encoder_segments = [index for index, label in enumerate(labels) if part_of(label) == "encoder"]

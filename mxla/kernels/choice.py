@@ -105,7 +105,7 @@ class Operation[Shape]:
         """Returns why the named backend cannot compute the shape on the target, or None if it can."""
         return find_backend(self.table, backend, target).unsupported_reason(shape, target)
 
-    def objection(self, backend: str, shape: Shape, target: Target) -> str | None:
+    def skip_reason(self, backend: str, shape: Shape, target: Target) -> str | None:
         """Returns why `auto` leaves the named backend out, or None if it is a candidate."""
         entry = find_backend(self.table, backend, target)
         return entry.unsupported_reason(shape, target) or entry.redundant_reason(shape)
@@ -132,7 +132,7 @@ class Operation[Shape]:
             return KernelChoice(asked, "as asked, interpreted" if interpreted else "as asked")
         if not target.gpu:
             return KernelChoice("xla", "no GPU")
-        notes = {backend: self.objection(backend, shape, target) for backend in self.backends}
+        notes = {backend: self.skip_reason(backend, shape, target) for backend in self.backends}
         candidates = [backend for backend, why in notes.items() if why is None]
         if not trial or len(candidates) == 1:
             return KernelChoice(candidates[0], _format_notes(notes))

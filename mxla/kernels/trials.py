@@ -95,7 +95,7 @@ def trial(
         token = _current.set(current)
         stack.callback(_current.reset, token)
         try:
-            with current.watchdog.expect(f"the compiling of {what}", COMPILE_SECONDS, "a fixed limit"):
+            with current.watchdog.deadline(f"the compiling of {what}", COMPILE_SECONDS, "a fixed limit"):
                 yield
         except BaseException as failure:
             if isinstance(failure, Exception) and _has_lost_the_gpu(failure):
@@ -120,7 +120,7 @@ def launching(count: int = 1) -> Iterator[None]:
         return
     current.note("running")
     remedy = "start again: the next start goes on without that kernel"
-    with current.watchdog.expect(current.what, count * LAUNCH_SECONDS, remedy), current.watchdog.timers("device"):
+    with current.watchdog.deadline(current.what, count * LAUNCH_SECONDS, remedy), current.watchdog.timers("device"):
         yield
     current.note("compiling")
 

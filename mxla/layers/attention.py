@@ -88,7 +88,7 @@ class SelfAttention(Residual):
         """Rotates queries or keys by their positions, if the model has RoPE."""
         if self.spec.rotary is None:
             return x_BSHK
-        _, tables = context.side
+        _, tables = context.prepared
         return rotate(x_BSHK, tables, interleaved=self.spec.rotary.interleaved)
 
     def project_out(self, out_BSHV: Array, layout: Layout) -> Array:
@@ -96,7 +96,7 @@ class SelfAttention(Residual):
         return self.out(out_BSHV.reshape(*out_BSHV.shape[:2], -1), layout)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
-        mask, _ = context.side
+        mask, _ = context.prepared
         q_BSHK, k_BSGK, v_BSGV = self.project_qkv(x_BSD, context)
         dropout = attention_dropout(q_BSHK.shape[2], self.spec.attention_dropout, context)
         bias_HN = context.shared[self.shares[0]](q_BSHK.shape[1]) if self.spec.relative_bias else None

@@ -49,7 +49,7 @@ class CrossAttention(Residual):
     def __call__(self, carry: Arrays, context: Context) -> Output:
         spec = self.spec
         layout, kernels = context.layout, context.kernels
-        mask, rows = context.side
+        mask, rows = context.prepared
         other_BSD = carry["encoded"] if self.other_norm is None else self.other_norm(carry["encoded"])
 
         # From here on, B counts groups, and S the tokens of a group.

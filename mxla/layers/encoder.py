@@ -44,11 +44,13 @@ class EncoderLayer(Block):
         kernels = dataclasses.replace(context.kernels, attention=context.kernels.encoder)
         swapped = {"hidden": carry["encoded"], "encoded": carry["hidden"]}  # The blocks always update `hidden`.
         blocks = (self.attention, self.cross, self.mlp)
-        for number, (block, prepared) in enumerate(zip(blocks, context.side, strict=True)):
+        for number, (block, prepared) in enumerate(zip(blocks, context.prepared, strict=True)):
             if block is None:
                 continue
             key = None if context.key is None else jax.random.fold_in(context.key, number)
-            inner = dataclasses.replace(context, inputs=inputs, layout=layout, kernels=kernels, key=key, side=prepared)
+            inner = dataclasses.replace(
+                context, inputs=inputs, layout=layout, kernels=kernels, key=key, prepared=prepared
+            )
             swapped = block(swapped, inner).carry
         return Output(carry | {"encoded": swapped["hidden"]})
 

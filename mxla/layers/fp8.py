@@ -62,5 +62,5 @@ def _build_in_fp8(build: Builder, recipe: Recipe, gather: bool, rngs: nnx.Rngs) 
             continue
         node.scaling = nnx.data(Fp8Scaling(recipe, len(weights)))
         for weight in weights:
-            weight.set_metadata(packed=gather)
+            weight.set_metadata(fp8_gather=gather)
     return block

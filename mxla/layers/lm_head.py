@@ -39,7 +39,7 @@ class LmHead(VocabularyBlock):
             return Output(carry | {"logits": table.logits(x_BSD, layout, bias_W)})
         loss, losses_BS, correct_BS = table.loss(x_BSD, inputs["labels"], inputs["loss_weights"], layout, bias_W)
         statistics = {"loss_sum": jnp.sum(losses_BS * cp_shard(inputs["loss_mask"], layout))}
-        if context.mode == "grade":
+        if context.mode == "accuracy":
             answers = _count_correct_answers(cp_all_gather(correct_BS, layout), inputs["loss_mask"] > 0)
             statistics["right_answers"] = jnp.where(is_first_sequence_rank(layout), answers, 0)
         return Output(carry, loss, statistics)

@@ -91,7 +91,7 @@ class Mamba(Residual):
     def branch(self, x_BSD: Array, context: Context) -> Array:
         """With context parallelism, each chunk is scanned alone and then gets what the earlier chunks' state adds."""
         layout, kernels = context.layout, context.kernels
-        offsets_BS = context.side
+        offsets_BS = context.prepared
         starts_BS = offsets_BS == 0
         z_BSGF, xbc_BSGF, dt_BSH = self._project(x_BSD, layout)
         window_BSGF = with_earlier_tokens(as_chunks(xbc_BSGF, layout), self.spec.conv_width - 1, layout)

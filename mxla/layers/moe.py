@@ -45,7 +45,7 @@ class Moe(Residual):
         bias_E = None if self.router_bias is None else self.router_bias[...]
         real_BS = context.inputs.get("padding", jnp.zeros_like(context.inputs["tokens"])) == 0
 
-        route: Any = functools.partial(self._route, layout, context.scope, context.mode == "train")
+        route: Any = functools.partial(self._route, layout, context.aux_loss_group, context.mode == "train")
         if moe.precision == "float64":
             route = _in_float64(route)
         noisy_BSD = jitter(x_BSD, moe.jitter, context)
@@ -97,7 +97,7 @@ class Moe(Residual):
         """Returns this device's share of the auxiliary loss and of the routing statistics."""
         moe = self.spec.moe
         # A group's auxiliary losses weigh as much as its targets do in the cross-entropy.
-        weights_N = context.inputs["loss_weights"].reshape(len(real_BS) // context.scope, -1).sum(axis=1)
+        weights_N = context.inputs["loss_weights"].reshape(len(real_BS) // context.aux_loss_group, -1).sum(axis=1)
         weights_N /= sequence_ranks(context.layout)
         statistics = {name: (losses_N * weights_N).sum() for name, losses_N in losses.items()}
         loss = sum(getattr(moe, name) * term for name, term in statistics.items())

@@ -1,7 +1,7 @@
 """Translates Megatron's arguments for batches, schedules, the optimizer, parallelism, precision and logging.
 
-`job_config` joins these with the model's and the data's settings into the config of a run. `copy_settings` takes settings that
-simply equal their flags, and `within` prefixes a section to the names of others.
+`job_config` joins these with the model's and the data's settings into the config of a run. `copy_settings` takes
+settings that simply equal their flags, and `within` prefixes a section to the names of others.
 """
 
 import math

@@ -67,7 +67,7 @@ def decoder(
             yield stacks(name, layers[-1])
             yield [BlockStack(f"{name}.head", functools.partial(MtpHead, MtpHeadSpec.of(model), depth))]
 
-    first_crossed = min(model.crossed_layers, default=0)
+    first_crossed = min(model.cross_attention_layers, default=0)
     return Architecture(
         scan_groups=[
             [BlockStack("embedding", functools.partial(embedding, EmbeddingSpec.of(model), layout))],

@@ -43,7 +43,7 @@ def flops_by_layer(config: ModelConfig, length: int) -> tuple[list[float], float
     layers = [sum(spec.flops(length) for spec in layer) for layer in layer_specs(config)]
     if encoder := encoder_spec(config):
         encoder_layer = _encoder_tokens_per_token(config, length) * encoder.flops(encoder.seq_len)
-        place = min(config.crossed_layers, default=0)
+        place = min(config.cross_attention_layers, default=0)
         layers[place:place] = [encoder_layer] * encoder.num_layers
     return layers, sum(spec.flops(length) for spec in _output_specs(config))
 
@@ -59,7 +59,7 @@ def flops_correction(network: "ShardedModel", config: ModelConfig, length: int) 
 
     LoRA adapters and the matrices of a user's block add FLOPs. A frozen weight saves those of its gradient.
     """
-    params = network.slots
+    params = network.param_specs
     encoder_share = _encoder_tokens_per_token(config, length)
     expert_share = config.moe.top_k / config.moe.experts if config.moe else 1
     trained_parts = {part_of(name) for name, param in params.items() if param.trained}

@@ -19,7 +19,7 @@ from mxla.errors import InputError
 from mxla.kernels.select import select_for_prediction
 from mxla.kernels.target import Kernels, Target
 from mxla.models.inputs import check_values, family_inputs
-from mxla.models.problems import kernel_problems
+from mxla.models.kernel_shapes import model_kernel_shapes
 from mxla.models.vision import all_tiles
 from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
@@ -37,7 +37,7 @@ class Model(nnx.Module):
         # On a mesh with automatic axes, the caller's own array code needs no shardings.
         mesh = with_auto_axes(network.mesh)
         weights = {}
-        for key, param in network.slots.items():
+        for key, param in network.param_specs.items():
             variable_type = nnx.Param if param.trained else nnx.Variable
             weights[key] = variable_type(jax.device_put(arrays[key], NamedSharding(mesh, param.spec)))
         self.weights = nnx.Dict(weights)
@@ -85,14 +85,14 @@ class Model(nnx.Module):
         shapes = [x.shape for name, x in inputs.items() if name in _BY_TOKEN]
         if len(shape) != 2 or 0 in shape or set(shapes) != {shape}:
             raise InputError(f"Inputs must share one shape [batch, sequence], but are {shapes}.")
-        family_inputs = family_inputs(inputs, model, fixed=False)
-        accepted = [*_BY_TOKEN, *family_inputs]
+        extra_inputs = family_inputs(inputs, model, fixed=False)
+        accepted = [*_BY_TOKEN, *extra_inputs]
         if unknown := inputs.keys() - set(accepted):
             raise InputError(f"This model takes {', '.join(accepted)}, and no {', '.join(unknown)}.")
-        inputs = {"positions": np.broadcast_to(np.arange(shape[1]), shape)} | inputs | family_inputs
+        inputs = {"positions": np.broadcast_to(np.arange(shape[1]), shape)} | inputs | extra_inputs
         concrete = {name: np.asarray(x) for name, x in inputs.items() if not isinstance(x, jax.core.Tracer)}
         check_values(concrete, model)
-        arrays = {key: self.weights[key][...] for key in self._network.slots}
+        arrays = {key: self.weights[key][...] for key in self._network.param_specs}
         placed = {name: jnp.asarray(x, None if name == "images" else jnp.int32) for name, x in inputs.items()}
         return _predicted(self.config, self._network, names, arrays, placed)
 
@@ -100,7 +100,7 @@ class Model(nnx.Module):
 def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -> Kernels:
     """Chooses the kernels of a forward pass outside training. `packed` says whether rows hold several documents."""
     target = Target.of(network.mesh.devices.flat[0], deterministic=config.train.deterministic)
-    shapes = kernel_problems(
+    shapes = model_kernel_shapes(
         config.model,
         network.layout.unsplit,
         batch=1,

@@ -23,12 +23,12 @@ class EventLog:
     def __init__(self, run: Path | None) -> None:
         self._run = run
 
-    def note(self, kind: str, step: int, text: str, **facts: Any) -> None:
+    def log(self, kind: str, step: int, text: str, **facts: Any) -> None:
         """Prints an event's text through the logger, and appends the event to the file."""
         _log.log(logging.INFO if kind in _INFO_KINDS else logging.WARNING, "%s", text)
-        self.keep(kind, step, text, **facts)
+        self.append(kind, step, text, **facts)
 
-    def keep(self, kind: str, step: int, text: str, **facts: Any) -> None:
+    def append(self, kind: str, step: int, text: str, **facts: Any) -> None:
         """Appends an event to the file, without printing it."""
         if not self._run:
             return

@@ -53,7 +53,7 @@ def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[Tr
 def stand_ins(program: TrainStep) -> dict[str, str]:
     """The operations whose kernels only a GPU can compile, with the backend that takes their place."""
     kernels = untried_kernels(program)
-    return {name: "xla" for name in program.problems if getattr(kernels, name).startswith("cudnn")}
+    return {name: "xla" for name in program.kernel_shapes if getattr(kernels, name).startswith("cudnn")}
 
 
 def hlo_stats(program: TrainStep, hlo: str) -> HloStats:

@@ -104,7 +104,7 @@ def _activations(share: PerDeviceShapes, micro: int, recompute: str) -> float:
 
 def _attention_scratch(share: PerDeviceShapes, micro: int) -> float:
     """cuDNN's mask, or three float32 tiles of XLA's scores."""
-    backend, problem = share.kernels.get("attention"), share.problems.get("attention")
+    backend, problem = share.kernels.get("attention"), share.kernel_shapes.get("attention")
     if problem and backend == "xla":
         return 12 * micro * problem.heads * tile_size(problem.length) ** 2
     if problem and backend == "cudnn" and problem.packed:

@@ -9,7 +9,7 @@ from mxla.config import Config
 from mxla.config.blocks.spec import Microbatch, ParamShape, SavedBytes
 from mxla.kernels.operations import expected_backends
 from mxla.kernels.target import Target
-from mxla.models.problems import kernel_problems
+from mxla.models.kernel_shapes import model_kernel_shapes
 from mxla.planning.shapes import BlockKind, Layer, Shapes, blocks_of
 from mxla.sharding.layout import EXPERT_DATA, EXPERT_FSDP, Layout
 
@@ -27,7 +27,7 @@ class PerDeviceShapes:
 
     def __init__(self, config: Config, shapes: Shapes, layout: Layout, split: tuple[int, ...], target: Target) -> None:
         self.config, self.shapes, self.layout = config, shapes, layout
-        self.problems: dict[str, Any] = kernel_problems(
+        self.kernel_shapes: dict[str, Any] = model_kernel_shapes(
             config.model,
             layout,
             batch=1,
@@ -36,11 +36,11 @@ class PerDeviceShapes:
             packed=config.data.isolate_documents,
             training=True,
         )
-        self.kernels = expected_backends(dict(config.kernels), self.problems, target)
+        self.kernels = expected_backends(dict(config.kernels), self.kernel_shapes, target)
         self.ranks = layout.site * layout.data * layout.fsdp
         self.stages, self.most, self.staged = _stages(shapes, layout.pipeline, split)
         self.expert_fsdp, self.expert_data = (
-            layout.size(x) if layout.routed else 1 for x in (EXPERT_FSDP, EXPERT_DATA)
+            layout.size(x) if layout.has_experts else 1 for x in (EXPERT_FSDP, EXPERT_DATA)
         )
         self.held = {
             kind: Held(*map(sum, zip(*(self._held(x, kind) for x in kind.matrices), strict=True)))

@@ -148,7 +148,7 @@ def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] 
         "compiled_host_gib": host,
         "fits": memory <= gpu.budget_gib and host <= HOST_GIB,
         "collectives": {kind: dict(own) for kind, own in collectives.items()},
-        "kernels": {name: getattr(kernels, name) for name in program.problems},
+        "kernels": {name: getattr(kernels, name) for name in program.kernel_shapes},
         "stand_ins": stand_ins(program),
         "calls": {name: float(times) for name, times in found.calls.items() if name.startswith(("__", "mosaic"))},
     }

@@ -35,7 +35,7 @@ class Plan(dict[str, Any]):
             raise InputError(f"The plan has the layouts 0 to {len(self['layouts']) - 1}, and no {layout}.")
         config, rows = self._config.override(self["layouts"][layout]["overrides"]), Table()
         own = make_layout(config, self["gpus"], gpu=True)
-        for name, slot in networks(config, own, None, Target(gpu=True, capability=9.0))[1].slots.items():
+        for name, slot in networks(config, own, None, Target(gpu=True, capability=9.0))[1].param_specs.items():
             axes = [(x,) if isinstance(x, str) else x or () for x in slot.spec]
             shard = [
                 n // math.prod(map(own.mesh_axes.__getitem__, x)) for n, x in zip(slot.stored.shape, axes, strict=True)

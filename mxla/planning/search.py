@@ -64,7 +64,7 @@ class Search:
         if encoder_spec(config.model):
             name = NAMES[config.model.family]
             raise InputError(f"The planner knows decoders and BERT, and this is {name}: set the layout by hand.")
-        if config.model.has_own_blocks:
+        if config.model.has_custom_blocks:
             raise InputError("The planner cannot estimate a block of your own: set the layout by hand.")
         self.config, self.gpu, self.held = config, gpu, held
         self.target = Target.planned(gpu, deterministic=config.train.deterministic)
@@ -178,7 +178,7 @@ class Search:
         parallel = share.config.parallel
         names = ["data", "fsdp", "tensor", "context", "pipeline"]
         chunked = max(parallel.pipeline_chunks, self.config.parallel.pipeline_chunks) > 1
-        names += ["pipeline_chunks"] * chunked + ["expert"] * share.layout.routed
+        names += ["pipeline_chunks"] * chunked + ["expert"] * share.layout.has_experts
         for micro in self._micros(share):
             for recompute in self._recomputes():
                 memory, host, fits = self._needs(share, micro, recompute)

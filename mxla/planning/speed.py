@@ -96,13 +96,13 @@ class _Clock:
         # Any other mixer is bound by memory as the scan is, and is priced at the scan's rate.
         seconds = flops / (self.peak * _SCAN)
         if kind.spec.kernel == "mamba" and share.kernels["mamba"] == "xla":
-            scan = share.problems["mamba"]
+            scan = share.kernel_shapes["mamba"]
             seconds += self.memory(_SCAN_BYTES * share.tokens(self.micro) * scan.heads * scan.chunk)
         return seconds
 
     def _attention(self, flops: float) -> float:
         share = self.share
-        backend, problem = share.kernels["attention"], share.problems["attention"]
+        backend, problem = share.kernels["attention"], share.kernel_shapes["attention"]
         if backend != "xla":
             masked = backend == "cudnn" and problem.packed
             if masked and self.micro * problem.length**2 > MOST_MASK_ENTRIES:

@@ -8,7 +8,8 @@ its collectives itself. Every device differentiates its own share of the objecti
 then summed over all devices. A term that several devices compute alike must be divided by their number.
 
 Weights are `nnx.Param`s. Optional metadata says how they are sharded and trained: `role`, `tensor_dim`, `rows`,
-`expert`, `fused`, `frozen`, `float32`, `packed` and `any_shape`. Each sets the field of that name in `ParamSpec`, which
+`expert`, `fused`, `frozen`, `float32`, `fp8_gather` and `any_shape`.
+Each sets the field of that name in `ParamSpec`, which
 describes it. Other variables are state without gradients, like PyTorch's buffers, except that one with the metadata
 `fp8_meta` is differentiated too.
 
@@ -31,9 +32,9 @@ from mxla.sharding.layout import Layout
 type Arrays = dict[str, Array]
 # By the block's label, and then by name. The statistics of a block are stacked over layers as its weights are.
 type Statistics = dict[str, Arrays]
-# "evaluate" computes the loss without gradients, and "grade" also counts correct predictions.
+# "evaluate" computes the loss without gradients, and "accuracy" also counts correct predictions.
 # "predict" computes logits for whole sequences, and "decode" does so for new tokens, with the caches.
-type Mode = Literal["train", "evaluate", "grade", "predict", "decode"]
+type Mode = Literal["train", "evaluate", "accuracy", "predict", "decode"]
 
 
 class CacheSpec(NamedTuple):
@@ -54,9 +55,11 @@ class Context:
     mode: Mode = jax.tree.static()
     layout: Layout = jax.tree.static()
     kernels: Kernels = jax.tree.static()
-    scope: int = jax.tree.static(default=1)  # How many consecutive sequences one auxiliary loss is computed over.
+    aux_loss_group: int = jax.tree.static(
+        default=1
+    )  # How many consecutive sequences one auxiliary loss is computed over.
     captures: bool = jax.tree.static(default=False)  # Whether each block's carry is returned in place of statistics.
-    side: Any = None  # What the block's `prepare` returned.
+    prepared: Any = None  # What the block's `prepare` returned.
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The modules that `Block.shares` names.
     cache: Any = None  # In decoding: the block's cache, for all sequences.
 

@@ -79,7 +79,7 @@ def batch_gradients(
         # XLA would run the last forward pass before the other backward passes, and hold the activations of both.
         resident, totals = lax.optimization_barrier((resident, totals))
         _, totals = run_microbatch(count - 1, resident, totals, last=True)
-    gradients = {key: model.slots[key].sum_copies(total, reduce_dtype) for key, total in totals.gradients.items()}
+    gradients = {key: model.param_specs[key].sum_copies(total, reduce_dtype) for key, total in totals.gradients.items()}
     return gradients, model.layout.all_reduce(totals.statistics, AXES)
 
 
@@ -104,7 +104,9 @@ class _MicrobatchPass:
         """Returns the resident weights, and the totals with this microbatch added. None stands for totals of zero."""
         model = self.model
         # Shared modules, such as a tied embedding, stay whole for the whole microbatch.
-        resident = self._make_resident({key: arrays[key] for module in model.shared.values() for key in module.slots})
+        resident = self._make_resident(
+            {key: arrays[key] for module in model.shared.values() for key in module.param_specs}
+        )
         whole = model.gather(resident, FSDP)
         shared = {name: module.pick(whole) for name, module in model.shared.items()}
 
@@ -147,7 +149,7 @@ class _MicrobatchPass:
         """Reduce-scatters the gradients of one layer's whole weights, and returns them added to that layer's totals."""
         new_totals = {}
         for key, gradient in gradients.items():
-            param = self.model.slots[key]
+            param = self.model.param_specs[key]
             gradient = param.scatter(gradient, FSDP, self.reduce_dtype)
             if totals is not None:
                 gradient += totals[key]
@@ -165,7 +167,7 @@ class _MicrobatchPass:
         expert_axes = (EXPERT_FSDP, EXPERT_DATA) if self.first else (EXPERT_FSDP,)
         gathered_experts = []
         if model.layout.active_axes(expert_axes):
-            gathered_experts = [key for key, param in segment.slots.items() if param.expert]
+            gathered_experts = [key for key, param in segment.param_specs.items() if param.expert]
         # A scan can return only arrays, so the function that restores the pullback leaves its body through this list.
         restore_functions = []
 
@@ -190,7 +192,7 @@ class _MicrobatchPass:
             # Weights that were not gathered here are not returned, so that the scan makes no copy of them.
             return carry, (resident if gathers_over_data else {}, residuals, statistics)
 
-        shards = {key: arrays[key] for key in segment.slots}
+        shards = {key: arrays[key] for key in segment.param_specs}
         carry, (resident, residuals, statistics) = segment.loop(forward_layer, carry, (shards, segment.ids))
         return carry, _Tape(shards | resident, residuals, restore_functions[-1]), statistics
 
@@ -210,9 +212,9 @@ class _MicrobatchPass:
         new totals of the segment's own gradients. The shared gradients are whole and not yet reduced.
         """
         model = self.model
-        shared_names = sorted({name for module in segment.members for name in module.definition.abstract.shares})
+        shared_names = sorted({name for module in segment.modules for name in module.definition.abstract.shares})
         for name in shared_names:
-            for key, array in zip(model.shared[name].slots, shared[name], strict=True):
+            for key, array in zip(model.shared[name].param_specs, shared[name], strict=True):
                 # A shared weight's gradient starts at zero, unless a later segment has used the weight too.
                 shared_gradients = {key: jnp.zeros(array.shape, jnp.float32)} | shared_gradients
 
@@ -221,7 +223,7 @@ class _MicrobatchPass:
         carried_totals = None  # The scan carries the stacks, and updates them in place.
         deferred_totals = None  # The scan stacks the new gradients, and the totals are added after it.
         if totals is not None:
-            segment_totals = {key: totals[key] for key in model.differentiated(segment.slots)}
+            segment_totals = {key: totals[key] for key in model.differentiated(segment.param_specs)}
             if segment.repeats == 1 or self.last:
                 scanned_totals = segment_totals
             elif model.layout.fsdp > 1:
@@ -240,7 +242,7 @@ class _MicrobatchPass:
                 # XLA would put off the weight gradients to the end, and hold every layer's operands till then.
                 cotangent, gradients = lax.optimization_barrier((cotangent, gradients))
             for name in shared_names:
-                for key, gradient in zip(model.shared[name].slots, by_shared_module[name], strict=True):
+                for key, gradient in zip(model.shared[name].param_specs, by_shared_module[name], strict=True):
                     shared_gradients = shared_gradients | {key: shared_gradients[key] + gradient}
             if stacks is None:
                 return (cotangent, shared_gradients, None), self._reduce_and_add(gradients, layer_totals)

@@ -70,7 +70,7 @@ class ParamSpec:
     float32: bool = False  # The array is never cast to the compute dtype.
     staged: bool = False  # The stack is split over `pipeline` by layer.
     fused: tuple[int, Sequence[int]] = (0, ())  # For fused matrices: a dimension, and where along it the next begin.
-    packed: bool = False  # In training the weight is gathered in FP8.
+    fp8_gather: bool = False  # In training the weight is gathered in FP8.
     fp8_meta: bool = False  # State of FP8's delayed scaling, whose update the backward pass returns as its gradient.
     any_shape: bool = False  # If `fsdp` divides none of its dimensions, the matrix is replicated rather than refused.
     vision: bool = False  # `tensor_dim` is split by the vision encoder's tensor parallelism.

@@ -24,22 +24,22 @@ from mxla.sharding.layout import DATA, FSDP, PIPELINE, Layout
 class Segment:
     """Blocks that run in order, `repeats` times over stacked arrays: a scan group, or one repeat of an unrolled one."""
 
-    members: tuple[StackedModule, ...]  # One for each block of a repeat.
+    modules: tuple[StackedModule, ...]  # One for each block of a repeat.
     run: BlockRunner  # Runs one repeat. Unrolled layers share this function, so it is traced once.
 
     @property
     def repeats(self) -> int:
-        return len(self.members[0].names)
+        return len(self.modules[0].names)
 
     @property
-    def slots(self) -> dict[str, ParamSpec]:
+    def param_specs(self) -> dict[str, ParamSpec]:
         """The specs of all its arrays, by key."""
-        return {key: param for module in self.members for key, param in module.slots.items()}
+        return {key: param for module in self.modules for key, param in module.param_specs.items()}
 
     @property
     def ids(self) -> list[Any]:
         """The numbers of each block's random streams, stacked over the repeats."""
-        return [module.ids for module in self.members]
+        return [module.ids for module in self.modules]
 
     def loop[C](
         self, body: Callable[[C, Any], tuple[C, Any]], carry: C, stacks: Any, *, reverse: bool = False
@@ -53,9 +53,9 @@ class Segment:
         self, arrays: Arrays, shared: SharedArrays, carry: Arrays, ids: Any, context: Context
     ) -> tuple[tuple[Arrays, Array], Statistics]:
         """Runs one repeat on gathered arrays. Returns the carry and the loss, then the statistics or new caches."""
-        block_arrays = [module.pick(arrays) for module in self.members]
+        block_arrays = [module.pick(arrays) for module in self.modules]
         carry_and_loss, by_block = self.run(block_arrays, shared, carry, ids, context)
-        labelled = zip(self.members, by_block, strict=True)
+        labelled = zip(self.modules, by_block, strict=True)
         return carry_and_loss, {module.label: statistics for module, statistics in labelled if statistics}
 
 
@@ -80,7 +80,7 @@ class ScannedModel(ShardedModel):
         self._forward_segments = list(self._make_segments(architecture.scan_groups, scan))
         # `forward` leaves out the segments that only add to the training objective.
         self.segments = [*self._forward_segments, *self._make_segments(architecture.in_training, scan)]
-        self._register(module for segment in self.segments for module in segment.members)
+        self._register(module for segment in self.segments for module in segment.modules)
 
     def _make_segments(self, scan_groups: Sequence[Sequence[BlockStack]], scan: bool) -> Iterator[Segment]:
         """Yields a segment for each group if it is scanned, and one for each of its repeats if not."""
@@ -102,7 +102,7 @@ class ScannedModel(ShardedModel):
         names = []
         for segment in self._forward_segments:
             for repeat in range(segment.repeats):
-                names += [module.names[repeat] for module in segment.members]
+                names += [module.names[repeat] for module in segment.modules]
         return names
 
     def contexts(self, context: Context) -> list[Context]:
@@ -113,7 +113,7 @@ class ScannedModel(ShardedModel):
             return definition.abstract.prepare(context.inputs, context.layout)
 
         return [
-            dataclasses.replace(context, side=[prepare(module.definition) for module in segment.members])
+            dataclasses.replace(context, prepared=[prepare(module.definition) for module in segment.modules])
             for segment in self.segments
         ]
 
@@ -121,7 +121,7 @@ class ScannedModel(ShardedModel):
         """Returns this device's empty caches for decoding, by label, stacked as the blocks' weights are."""
         caches = {}
         for segment in self._forward_segments:
-            for module in segment.members:
+            for module in segment.modules:
                 cache = module.definition.abstract.empty_cache(cache_spec, self.layout, kernels, self.dtype)
                 if cache:
                     caches[module.label] = {
@@ -146,7 +146,7 @@ class ScannedModel(ShardedModel):
         arrays = self.cast(arrays)
         shared = {}
         for name, module in self.shared.items():
-            shards = {key: arrays[key] for key in module.slots}
+            shards = {key: arrays[key] for key in module.param_specs}
             shared[name] = module.pick(self.gather(shards, PIPELINE, DATA, FSDP))
 
         def forward_layer(segment: Segment, context: Context, carry: Arrays, layer: Any) -> tuple[Arrays, Statistics]:
@@ -161,8 +161,8 @@ class ScannedModel(ShardedModel):
         statistics: Statistics = {}
         with_contexts = list(zip(self._forward_segments, self.contexts(context), strict=False))
         for segment, segment_context in with_contexts[part]:
-            stored = {key: arrays[key] for key in segment.slots}
-            segment_caches = [caches.get(module.label) for module in segment.members]
+            stored = {key: arrays[key] for key in segment.param_specs}
+            segment_caches = [caches.get(module.label) for module in segment.modules]
             body = functools.partial(forward_layer, segment, segment_context)
             carry, segment_statistics = segment.loop(body, carry, (stored, segment.ids, segment_caches))
             statistics |= segment_statistics
@@ -172,7 +172,7 @@ class ScannedModel(ShardedModel):
         """Returns each statistic stacked over the blocks that report it, in the order in which they run."""
         parts: dict[str, list[Array]] = {}
         for segment in self.segments:
-            by_block = [statistics.get(module.label, {}) for module in segment.members]
+            by_block = [statistics.get(module.label, {}) for module in segment.modules]
             # Stacked as [repeat, block] and then flattened, the values are in the order in which the blocks run.
             block_axis = 1 if segment.repeats > 1 else 0
             for name in sorted({name for reported in by_block for name in reported}):

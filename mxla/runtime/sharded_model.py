@@ -101,7 +101,7 @@ def run_blocks(
     for first in range(0, len(arrays), 2):
         pair = slice(first, first + 2)
         caches = context.cache[pair] if context.cache else None
-        pair_context = dataclasses.replace(context, side=context.side[pair], cache=caches)
+        pair_context = dataclasses.replace(context, prepared=context.prepared[pair], cache=caches)
         (carry, pair_loss), pair_statistics = checkpointed(pair)(arrays[pair], shared, carry, ids[pair], pair_context)
         loss = loss + pair_loss
         statistics += pair_statistics
@@ -135,8 +135,8 @@ class ShardedModel:
         """Completes the model with its stacks of blocks."""
         self.blocks = list(blocks)
         self._modules = [*self.shared.values(), *self.blocks]
-        self.slots = {key: param for module in self._modules for key, param in module.slots.items()}
-        self.specs = {key: param.spec for key, param in self.slots.items()}
+        self.param_specs = {key: param for module in self._modules for key, param in module.param_specs.items()}
+        self.specs = {key: param.spec for key, param in self.param_specs.items()}
 
     def by_layer(self, statistics: Statistics) -> Arrays:
         """Returns each statistic stacked over the blocks that report it, in the order in which they run."""
@@ -161,12 +161,12 @@ class ShardedModel:
             if "inputs" in self._offload:
                 carry = jax.tree.map(remat.save_layer_input, carry)
             caches = context.cache or [None] * len(definitions)
-            blocks = zip(definitions, arrays, ids, context.side, caches, strict=True)
+            blocks = zip(definitions, arrays, ids, context.prepared, caches, strict=True)
             for definition, block_arrays, block_id, prepared, cache in blocks:
                 block = definition.filled(block_arrays)
                 modules = {name: self.shared[name].definition.filled(shared[name]) for name in block.shares}
                 key = None if context.key is None else jax.random.fold_in(context.key, block_id)
-                block_context = dataclasses.replace(context, key=key, side=prepared, shared=modules, cache=cache)
+                block_context = dataclasses.replace(context, key=key, prepared=prepared, shared=modules, cache=cache)
                 with jax.named_scope(type(block).__name__):
                     output = block(carry, block_context)
                 carry = output.carry
@@ -190,7 +190,7 @@ class ShardedModel:
     @property
     def parameters(self) -> int:
         """The number of parameters, frozen ones included and padding left out."""
-        return sum(param.parameters for param in self.slots.values() if param.role)
+        return sum(param.parameters for param in self.param_specs.values() if param.role)
 
     def matmul_precision(self) -> AbstractContextManager[None]:
         """Returns a context in which a float32 model computes in float32. A GPU would otherwise round to TF32."""
@@ -210,15 +210,15 @@ class ShardedModel:
 
     def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the shape, dtype and sharding of every stored array."""
-        return {key: param.stored.update(sharding=self.sharding(param.spec)) for key, param in self.slots.items()}
+        return {key: param.stored.update(sharding=self.sharding(param.spec)) for key, param in self.param_specs.items()}
 
     def trained[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
         """Selects the entries that the optimizer updates."""
-        return {key: array for key, array in arrays.items() if self.slots[key].trained}
+        return {key: array for key, array in arrays.items() if self.param_specs[key].trained}
 
     def fp8_meta[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
         """Selects the entries that are state of FP8's delayed scaling."""
-        return {key: array for key, array in arrays.items() if self.slots[key].fp8_meta}
+        return {key: array for key, array in arrays.items() if self.param_specs[key].fp8_meta}
 
     def differentiated[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
         """Selects the entries for which the backward pass returns a gradient."""
@@ -250,15 +250,17 @@ class ShardedModel:
 
         arrays: Arrays = {}
         for module in self._modules:
-            wanted = {key: self.specs[key] for key in module.slots if only is None or key in only}
+            wanted = {key: self.specs[key] for key in module.param_specs if only is None or key in only}
             if wanted:
-                draw = initializer(module.definition, module.stacked, tuple(wanted.get(key) for key in module.slots))
+                draw = initializer(
+                    module.definition, module.stacked, tuple(wanted.get(key) for key in module.param_specs)
+                )
                 arrays |= zip(wanted, draw(np.uint32(seed), module.ids), strict=True)
         return {key: jax.device_put(array, self.sharding(self.specs[key])) for key, array in arrays.items()}
 
     def cast(self, arrays: Arrays) -> Arrays:
         """Casts the weights to the compute dtype. Those marked `float32` and state without gradients keep theirs."""
-        kept = {key for key, param in self.slots.items() if param.float32 or not param.role}
+        kept = {key for key, param in self.param_specs.items() if param.float32 or not param.role}
         return {key: array if key in kept else array.astype(self.dtype) for key, array in arrays.items()}
 
     def cast_and_quantize(self, arrays: Arrays) -> dict[str, Any]:
@@ -268,8 +270,8 @@ class ShardedModel:
         """
         weights: dict[str, Any] = {}
         for key, array in self.cast(arrays).items():
-            param = self.slots[key]
-            weights[key] = Fp8Weight.quantize(array, param) if param.packed and param.trained else array
+            param = self.param_specs[key]
+            weights[key] = Fp8Weight.quantize(array, param) if param.fp8_gather and param.trained else array
         return weights
 
     def gather(self, arrays: Arrays, *axes: str) -> Arrays:
@@ -279,7 +281,7 @@ class ShardedModel:
         """
         gathered = {}
         for key, array in arrays.items():
-            weight = gather_weight(self.slots[key], array, axes)
+            weight = gather_weight(self.param_specs[key], array, axes)
             if FSDP in axes and isinstance(weight, Fp8Weight):
                 weight = weight.dequantize(self.dtype)
             gathered[key] = weight
@@ -295,28 +297,30 @@ class ShardedModel:
 
         updated: Arrays = {}
         for module in self.blocks:
-            state_keys = [key for key, param in module.slots.items() if not param.role]
+            state_keys = [key for key, param in module.param_specs.items() if not param.role]
             if not state_keys:
                 continue
             update_module: Callable[..., list[Array]] = functools.partial(update, module.definition)
             if module.stacked:
                 update_module = jax.vmap(update_module)
-            state = [arrays[key] if key in state_keys else None for key in module.slots]
+            state = [arrays[key] if key in state_keys else None for key in module.param_specs]
             updated |= zip(state_keys, update_module(state, statistics.get(module.label, {})), strict=True)
         return updated
 
     def restacked(self, arrays: Arrays, other: "ShardedModel") -> Arrays:
         """Copies the arrays into the stacks of `other`, a model with the same architecture on the same mesh."""
-        locations = {name: (key, row) for key, param in self.slots.items() for row, name in enumerate(param.names)}
+        locations = {
+            name: (key, row) for key, param in self.param_specs.items() for row, name in enumerate(param.names)
+        }
 
         def restack(arrays: Arrays) -> Arrays:
             def layer(name: str) -> Array:
                 key, row = locations[name]
-                return arrays[key][row] if self.slots[key].stacked else arrays[key]
+                return arrays[key][row] if self.param_specs[key].stacked else arrays[key]
 
             return {
                 key: jnp.stack([layer(name) for name in param.names]).reshape(param.stored.shape)
-                for key, param in other.slots.items()
+                for key, param in other.param_specs.items()
             }
 
         with jax.set_mesh(self.mesh):

@@ -18,7 +18,7 @@ from mxla.runtime.param_specs import ParamSpec
 from mxla.sharding.layout import Layout
 
 # The metadata of a Flax variable that is copied into the `ParamSpec` field of the same name.
-_SPEC_METADATA = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "packed", "fp8_meta", "any_shape")
+_SPEC_METADATA = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "fp8_gather", "fp8_meta", "any_shape")
 
 
 class AbstractModule:
@@ -49,7 +49,7 @@ class StackedModule:
     label: str  # The prefix of its keys in the flat dictionary, and the key of its statistics and caches.
     names: tuple[str, ...]  # Each block's name in checkpoints. An empty name pads a pipeline stage.
     definition: AbstractModule
-    slots: dict[str, ParamSpec]  # By key in the flat dictionary, in the order of the definition's variables.
+    param_specs: dict[str, ParamSpec]  # By key in the flat dictionary, in the order of the definition's variables.
 
     @classmethod
     def of(cls, name: str, indices: Sequence[int], definition: AbstractModule, layout: Layout) -> "StackedModule":
@@ -102,4 +102,4 @@ class StackedModule:
 
     def pick[T](self, arrays: Mapping[str, T]) -> list[T]:
         """Takes this module's arrays from a flat dictionary, in the order that `AbstractModule.filled` expects."""
-        return [arrays[key] for key in self.slots]
+        return [arrays[key] for key in self.param_specs]

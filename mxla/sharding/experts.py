@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from mxla.kernels.fp8.experts import Fp8Experts, in_fp8
 from mxla.kernels.fp8.scaling import Recipe
-from mxla.kernels.moe.backends import Backend, expert_kernels
+from mxla.kernels.moe.backends import ExpertKernels, expert_kernels
 from mxla.kernels.moe.rows import ExpertRows, Experts
 from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
@@ -94,7 +94,7 @@ class _Rounds:
     """Runs the rounds of one layer. It holds only what is static."""
 
     exchange: Exchange
-    backend: Backend  # The kernels for the grouped matmuls.
+    backend: ExpertKernels  # The kernels for the grouped matmuls.
     dispatcher_type: type[Dispatcher]
     one_is_enough: bool  # The buffer holds the worst load, so that no further round is compiled.
 

@@ -56,7 +56,7 @@ class Layout:
     fsdp: int = 1
     tensor: int = 1
     sequence: bool = True  # Sequence parallelism: whether `tensor` also splits the residual stream's tokens.
-    routed: bool = False  # Whether the model has experts.
+    has_experts: bool = False  # Whether the model has experts.
     expert: int = 1
     expert_tensor: int = 1
     dispatcher: str = "all_to_all"  # How tokens reach their experts.
@@ -141,7 +141,7 @@ class Layout:
     @property
     def has_resident_weights(self) -> bool:
         """Whether some weights are sharded over data-parallel ranks, and so are gathered once a step and then kept."""
-        return self.size((DATA, CONTEXT)) > 1 or (self.routed and self.size(EXPERT_DATA) > 1)
+        return self.size((DATA, CONTEXT)) > 1 or (self.has_experts and self.size(EXPERT_DATA) > 1)
 
     def spec(self, *dimensions: Axes) -> PartitionSpec:
         """Returns the partition spec of an array whose dimensions are sharded over these logical axes."""
@@ -238,7 +238,7 @@ def _with_experts(layout: Layout, config: Config, experts: int) -> Layout:
         )
     return dataclasses.replace(
         layout,
-        routed=True,
+        has_experts=True,
         expert=parallel.expert,
         expert_tensor=expert_tensor,
         dispatcher=parallel.dispatcher,

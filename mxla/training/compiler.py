@@ -76,5 +76,5 @@ class Compiler:
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:
         seconds = self.train_step.config.cluster.wait_seconds
-        with self._job.watchdog.expect(what, seconds), self._job.timers("compile"):
+        with self._job.watchdog.deadline(what, seconds), self._job.timers("compile"):
             yield

@@ -47,7 +47,7 @@ def mean_loss(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: 
                 assert_same_batch(batch, job.group)
             for first in range(0, len(batch["tokens"]), batch_size):
                 part = {name: array[first : first + batch_size] for name, array in batch.items()}
-                with job.watchdog.expect("the evaluation", config.cluster.wait_seconds, check_heartbeat=True):
+                with job.watchdog.deadline("the evaluation", config.cluster.wait_seconds, check_heartbeat=True):
                     job.group.count_program()
                     loss_sum += float(evaluate_step(weights, train_step.place(part)))
             targets += float(batch["loss_mask"].sum(dtype=np.float64))

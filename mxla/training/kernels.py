@@ -16,7 +16,7 @@ def untried_kernels(step: TrainStep) -> Kernels:
 
     Raises InputError if the settings name a backend that cannot run.
     """
-    return select_without_trial(step.problems, dict(step.config.kernels), step.target)
+    return select_without_trial(step.kernel_shapes, dict(step.config.kernels), step.target)
 
 
 def choose_kernels(step: TrainStep, record: Path | None) -> Kernels:
@@ -35,7 +35,7 @@ def kernel_choices(
     """Returns each operation's backend with the reason for it. Rank 0 chooses for the whole group."""
     precision = step.config.precision
     return select(
-        step.problems,
+        step.kernel_shapes,
         dict(step.config.kernels),
         step.target,
         record=record,

@@ -40,7 +40,7 @@ def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]
             # A larger batch may need another program, whose compile time must not count as a step's.
             if any(pause_requests) or trainer.next_batch_size != step.batch_size:
                 metrics.finish_step()
-                with trainer.job.watchdog.expect(f"the pause after step {step.number}", config.cluster.wait_seconds):
+                with trainer.job.watchdog.deadline(f"the pause after step {step.number}", config.cluster.wait_seconds):
                     for callback in callbacks:
                         callback.on_pause(step)
                     if not step.ends_loop:
@@ -115,22 +115,22 @@ def _recording_events(trainer: Trainer, signals: StopHandler) -> Iterator[None]:
     assert trainer.store is not None and trainer.out is not None
     events = trainer.events
     group = trainer.job.group
-    group.on_abort.append(lambda reason: events.keep("fault", trainer.steps_done, reason))
+    group.on_abort.append(lambda reason: events.append("fault", trainer.steps_done, reason))
     try:
         trainer.store.begin()
         describe(trainer)
         if group.rank == 0:
             write_config(trainer.out, trainer.config)
         facts = speed_facts(trainer) | {"resumed": trainer.store.resumed}
-        events.keep("start", trainer.steps_done, f"started after step {trainer.steps_done}", **facts)
+        events.append("start", trainer.steps_done, f"started after step {trainer.steps_done}", **facts)
         try:
             yield
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             with contextlib.suppress(OSError):  # The disk may be the fault.
                 if signals.interrupted:
-                    events.keep("stop", trainer.steps_done, f"ended at once by {signals.requests[0]}")
+                    events.append("stop", trainer.steps_done, f"ended at once by {signals.requests[0]}")
                 else:
-                    events.keep("fault", trainer.steps_done, str(error) or type(error).__name__)
+                    events.append("fault", trainer.steps_done, str(error) or type(error).__name__)
             raise
     finally:
         try:
@@ -145,9 +145,9 @@ def _record_end(trainer: Trainer, signals: StopHandler, stop_reason: str | None)
     step = trainer.steps_done
     signals.run_is_complete = step == trainer.config.train.steps
     if signals.run_is_complete:
-        trainer.events.note("finish", step, f"{SAVED} {step} in {trainer.out}")
+        trainer.events.log("finish", step, f"{SAVED} {step} in {trainer.out}")
     else:
-        trainer.events.note("stop", step, f"{SAVED} {step} because of {stop_reason}; the same command resumes")
+        trainer.events.log("stop", step, f"{SAVED} {step} because of {stop_reason}; the same command resumes")
     # A signal may also have come during the last save, and to one process only.
     agreed = trainer.job.group.reduce_and_broadcast(
         "the stop", signals.requests[:1], lambda by_rank: next(filter(None, by_rank), [])

@@ -60,8 +60,8 @@ def _remedies(train_step: TrainStep, needed: int) -> Iterator[str]:
     if gpu and needed < gpu.budget_gib * 2**30:
         # The user has set a smaller share, or the program used JAX before it called mxla.
         yield f"{SHARE_VARIABLE}={XLA_SHARE} in the environment"
-    if train_step.micro > 1:
-        yield f"a train.micro_batch_size under {train_step.micro}"
+    if train_step.micro_batch_size > 1:
+        yield f"a train.micro_batch_size under {train_step.micro_batch_size}"
     if layout.data > 1:
         yield f"parallel.fsdp={layout.data * layout.fsdp}"
     if config.train.recompute != "full":

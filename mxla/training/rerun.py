@@ -39,7 +39,7 @@ class Rerun:
             dry_metrics = metrics
             metrics = run(math.inf)
             self._require_same(step, dry_metrics, metrics)
-            self._events.note("rerun", step, f"step {step} gave the same result twice, so the hardware is not suspect")
+            self._events.log("rerun", step, f"step {step} gave the same result twice, so the hardware is not suspect")
         if reruns_suspects:
             self._spikes.add(float(metrics["loss"]))
         return metrics

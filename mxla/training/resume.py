@@ -84,7 +84,7 @@ def recover[T](
             continue
         if group.rank == 0:
             for newer, kind, reason in passed_over:
-                events.note(kind, int(newer.path.name), f"{reason}; it is now {store.set_aside(newer, kind)}")
+                events.log(kind, int(newer.path.name), f"{reason}; it is now {store.set_aside(newer, kind)}")
         group.gather("the moving of checkpoints")
         return result
     reasons = ". ".join(passed.reason for passed in passed_over if passed.kind == "damaged")
@@ -231,15 +231,15 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     abstract = train_step.abstract_state
     masters = place(as_weights(checkpoint.arrays("weights")), network, checkpoint.path)
     state = train_step.state_manager.from_params(masters, None)
-    state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, network.slots))
+    state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, network.param_specs))
 
-    history_specs = network.fp8_meta(network.slots)
+    history_specs = network.fp8_meta(network.param_specs)
     scale_names = {name for spec in history_specs.values() for name in spec.names if name} | abstract.loss_scale.keys()
     old = checkpoint.config.precision.loss_scale
     new = train_step.config.precision.loss_scale
     if checkpoint.arrays("scales").keys() != scale_names or (old.initial, old.dynamic) != (new.initial, new.dynamic):
         return state, False
-    scales = checkpoint.read("scales", network.fp8_meta(abstract.weights) | abstract.loss_scale, network.slots)
+    scales = checkpoint.read("scales", network.fp8_meta(abstract.weights) | abstract.loss_scale, network.param_specs)
     state.weights.update({key: scales.pop(key) for key in history_specs})
     return state._replace(loss_scale=scales), True
 
@@ -261,5 +261,5 @@ def warm_start(source: SavedModel, train_step: TrainStep) -> TrainState:
         _log.warning("%s, with a fresh optimizer, whose first steps may raise the loss", going_on)
         return train_step.state_manager.start(masters)
     _log.info("%s, with its optimizer's state", going_on)
-    optimizer_state = from_logical(moments, train_step.abstract_state.optimizer, network.slots)
+    optimizer_state = from_logical(moments, train_step.abstract_state.optimizer, network.param_specs)
     return train_step.state_manager.from_params(masters, optimizer_state)

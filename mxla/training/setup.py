@@ -128,7 +128,7 @@ def set_up(
     else:
         source = IteratorBatches(batches, train_step, group)
 
-    with job.watchdog.expect("the loading of the weights", config.cluster.wait_seconds):
+    with job.watchdog.deadline("the loading of the weights", config.cluster.wait_seconds):
         restore = functools.partial(_restore, train_step=train_step, datasets=datasets)
         if store and resumed and read_only:
             start = restore(next(store.checkpoints()))
@@ -167,7 +167,7 @@ def _open_devices(config: Config, job: Job, timer: StartupTimer) -> list[Any]:
     timer.seconds["rendezvous"] = job.group.rendezvous_seconds
     settings = flatten(config.model_dump(mode="json"))
     job.group.assert_same("the reading of the settings", settings, "Give all the same settings.")
-    with job.watchdog.expect("the opening of the devices", config.cluster.wait_seconds):
+    with job.watchdog.deadline("the opening of the devices", config.cluster.wait_seconds):
         devices = open_devices(job.group, config.parallel.sites)
     timer.end("rendezvous")
     return devices

@@ -49,7 +49,7 @@ class TrainStateManager:
 
     def __init__(self, config: Config, network: ShardedModel, optimizer: optax.GradientTransformation | None) -> None:
         precision = config.precision
-        trained_specs = network.trained(network.slots)
+        trained_specs = network.trained(network.param_specs)
         if optimizer and (precision.moments != "float32" or config.offload.optimizer):
             raise InputError("precision.moments and offload.optimizer have no effect on an optimizer of your own.")
         if precision.master == "remainder" and network.dtype != jnp.bfloat16:
@@ -69,7 +69,7 @@ class TrainStateManager:
         network = self._network
 
         def with_sharding(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-            param_spec = param_spec_of(path, leaf, network.slots)
+            param_spec = param_spec_of(path, leaf, network.param_specs)
             partition = param_spec.spec if param_spec else PartitionSpec()
             is_offloaded = param_spec and self._config.offload.optimizer and path[0].name != "weights"
             sharding = network.on_host(partition) if is_offloaded else network.sharding(partition)
@@ -80,7 +80,7 @@ class TrainStateManager:
             optimizer_state = self._optimizer.init(network.trained(masters))
             return TrainState(weights, optimizer_state, remainders, self._initial_scale)
 
-        shapes = jax.eval_shape(build, {key: spec.stored for key, spec in network.slots.items()})
+        shapes = jax.eval_shape(build, {key: spec.stored for key, spec in network.param_specs.items()})
         return jax.tree.map_with_path(with_sharding, shapes)
 
     def start(self, masters: Arrays) -> TrainState:

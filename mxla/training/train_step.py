@@ -23,7 +23,7 @@ from mxla.kernels.target import Kernels, Target
 from mxla.models.building import architecture_of, as_configured
 from mxla.models.flops import flops_by_layer
 from mxla.models.inputs import blank_inputs
-from mxla.models.problems import kernel_problems
+from mxla.models.kernel_shapes import model_kernel_shapes
 from mxla.runtime.blocks import Architecture, Arrays, Context, Mode, Statistics
 from mxla.runtime.gradients import batch_gradients
 from mxla.runtime.pipeline.run import Pipeline
@@ -93,22 +93,24 @@ class TrainStep:
         self.target = Target.of(devices[0], deterministic=train.deterministic)
         self.compiler_options = compiler_options(config, layout, self.target, gpus_per_host(devices))
         self._input_spec = layout.spec((), BATCH)  # Of [microbatch, row, ...]: the rows are split.
-        self.ranks = layout.size(BATCH)  # The data-parallel size, FSDP included.
-        self.micro = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
-        self.rows_per_microbatch = self.micro * self.ranks
+        self.data_parallel_size = layout.size(BATCH)  # The data-parallel size, FSDP included.
+        self.micro_batch_size = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
+        self.rows_per_microbatch = self.micro_batch_size * self.data_parallel_size
         self.microbatches = train.batch_size // self.rows_per_microbatch  # Gradient accumulation steps, after a ramp.
         self.unstaged, self.network = networks(config, layout, mesh, self.target, architecture, trains=trains)
         dtype = self.network.dtype.name
-        self.wire = config.precision.reduce or dtype  # The dtype in which gradients travel between devices.
-        if trains and not self.network.trained(self.network.slots):
+        self.grad_reduce_dtype = (
+            config.precision.reduce or dtype
+        )  # The dtype in which gradients travel between devices.
+        if trains and not self.network.trained(self.network.param_specs):
             raise InputError(
                 "No weight is trained: lora.targets names no projection of this model but routed experts'."
             )
         # The shapes at which each operation's kernel is called.
-        self.problems = kernel_problems(
+        self.kernel_shapes = model_kernel_shapes(
             config.model,
             layout,
-            batch=self.micro,
+            batch=self.micro_batch_size,
             length=train.seq_len,
             dtype=dtype,
             packed=config.data.isolate_documents,
@@ -117,7 +119,7 @@ class TrainStep:
         self.has_builtin_optimizer = optimizer is None
         self.state_manager = TrainStateManager(config, self.network, optimizer)
         self.abstract_state = self.state_manager.abstract
-        self.has_fp8_histories = bool(self.network.fp8_meta(self.network.slots))  # As delayed scaling has.
+        self.has_fp8_histories = bool(self.network.fp8_meta(self.network.param_specs))  # As delayed scaling has.
 
     @property
     def _global_rows(self) -> np.ndarray:
@@ -163,14 +165,14 @@ class TrainStep:
     def lower_evaluate(self, kernels: Kernels, mode: Mode = "evaluate") -> jax.stages.Lowered:
         """Lowers `(weights, inputs) -> the sum of the targets' losses`.
 
-        In the mode "grade", the result is a pair: that sum, and the number of replies that are predicted right.
+        In the mode "accuracy", the result is a pair: that sum, and the number of replies that are predicted right.
         """
         network = self.network
         count = len(self._global_rows)
 
         def totals(statistics: Statistics) -> Array:
             loss = self.objective.loss_sum(statistics)
-            return jnp.stack([loss, sum_statistic(statistics, "right_answers")]) if mode == "grade" else loss
+            return jnp.stack([loss, sum_statistic(statistics, "right_answers")]) if mode == "accuracy" else loss
 
         @jax.jit
         @jax.shard_map(
@@ -220,8 +222,8 @@ class TrainStep:
             count = microbatches or scalars.microbatches
             if isinstance(network, PipelinedModel):
                 pipeline = self._pipeline(network, weights, microbatch, count)
-                return pipeline.gradients(self.wire, overlap=self.config.parallel.pipeline_overlap)
-            return batch_gradients(network, weights, microbatch, count, self.wire)
+                return pipeline.gradients(self.grad_reduce_dtype, overlap=self.config.parallel.pipeline_overlap)
+            return batch_gradients(network, weights, microbatch, count, self.grad_reduce_dtype)
 
         state_specs = jax.tree.map(lambda sharding: sharding.spec, self.state_manager.shardings)
 

@@ -159,7 +159,9 @@ class Trainer:
             "data": self.source.state(self.counters),
         }
         with self._saving(f"the save of step {self.steps_done}"):
-            self.store.save(self.train_step.state_manager.to_save(self.state), self.train_step.network.slots, record)
+            self.store.save(
+                self.train_step.state_manager.to_save(self.state), self.train_step.network.param_specs, record
+            )
 
     def wait_for_save(self, *, if_done: bool = False) -> None:
         """Waits for the write in progress, and raises its error. With `if_done`, it looks but does not wait."""
@@ -194,9 +196,9 @@ class Trainer:
         what = f"step {self.steps_done + 1}"
         cluster = self.config.cluster
         if not self._longest_step_seconds:
-            return self.job.watchdog.expect(what, cluster.wait_seconds)
+            return self.job.watchdog.deadline(what, cluster.wait_seconds)
         seconds = cluster.step_seconds or max(300, round(10 * self._longest_step_seconds))
-        return self.job.watchdog.expect(what, seconds, "cluster.step_seconds", check_heartbeat=True)
+        return self.job.watchdog.deadline(what, seconds, "cluster.step_seconds", check_heartbeat=True)
 
     def _next_microbatches(self) -> int:
         return self.next_batch_size // self.train_step.rows_per_microbatch
@@ -245,6 +247,6 @@ class Trainer:
 
     @contextlib.contextmanager
     def _saving(self, what: str) -> Iterator[None]:
-        deadline = self.job.watchdog.expect(what, self.config.cluster.wait_seconds, check_heartbeat=True)
+        deadline = self.job.watchdog.deadline(what, self.config.cluster.wait_seconds, check_heartbeat=True)
         with deadline, self.job.timers("save"):
             yield

@@ -25,8 +25,8 @@ def test_the_jobs_of_a_process_share_one_thread_and_one_set_of_timers(jobs):
 
 def test_the_stacks_go_to_the_folder_of_the_work_in_progress(jobs, tmp_path):
     first, second = jobs
-    with first.watchdog.expect("a step", 1000), first.timers("data"):
-        with second.watchdog.expect("an evaluation", 1000):
+    with first.watchdog.deadline("a step", 1000), first.timers("data"):
+        with second.watchdog.deadline("an evaluation", 1000):
             pass
         assert second.watchdog.answer_inquiry("") == "data"
     assert folders_with_stacks(tmp_path) == ["first"]

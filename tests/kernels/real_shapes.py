@@ -10,7 +10,7 @@ from mxla.config.root import presets
 from mxla.config.settling import resolve_vocabulary
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.layers.attention import cached_heads
-from mxla.models.problems import kernel_problems
+from mxla.models.kernel_shapes import model_kernel_shapes
 from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import micro_batch_size
 
@@ -25,7 +25,7 @@ def _runs():
         config = resolve_vocabulary(Config.load(preset, overrides), 257)
         layout = make_layout(config, gpus, gpu=True)
         micro, length = micro_batch_size(config, layout), config.train.seq_len
-        problems = kernel_problems(
+        problems = model_kernel_shapes(
             config.model, layout, batch=micro, length=length, dtype="bfloat16", packed=True, training=True
         )
         yield config.model, layout, micro * length, problems
@@ -78,7 +78,7 @@ def fp8():
     ]
     llama = Config.load("llama3.2-1b")
     model, rows = llama.model, SIZES["llama3.2-1b"].micro * llama.train.seq_len
-    widths = (model.heads + 2 * model.groups) * model.key_size, 2 * model.hidden, model.hidden
+    widths = (model.heads + 2 * model.num_kv_heads) * model.key_dim, 2 * model.ffn_dim, model.ffn_dim
     return _distinct([*shapes, *((rows, 1, model.width, width) for width in widths)])
 
 

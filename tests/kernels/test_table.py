@@ -34,7 +34,7 @@ def test_a_table_has_exactly_the_choices_of_its_setting_and_ends_in_xla(operatio
     choices = typing.get_args(KernelsConfig.model_fields[operation.name].annotation)
     assert set(choices) == {"auto", *operation.backends}
     assert operation.backends[-1] == "xla"
-    assert [operation.objection("xla", operation.small, target) for target in (Target(), A100, H100)] == [None] * 3
+    assert [operation.skip_reason("xla", operation.small, target) for target in (Target(), A100, H100)] == [None] * 3
 
 
 def test_every_backend_of_the_experts_has_fp8_matmuls():

@@ -38,7 +38,7 @@ def trained(tmp_path_factory):
 
 def test_the_command_prints_the_state_and_writes_a_page_in_which_text_stays_text(trained, tmp_path):
     run = shutil.copytree(trained[0].path, tmp_path / "<b>run")
-    EventLog(run).keep("straggler", 9, HOSTILE)
+    EventLog(run).append("straggler", 9, HOSTILE)
     done = subprocess.run([sys.executable, "-m", "mxla", "report", run], capture_output=True, text=True, check=True)
     facts = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
     assert (facts["state"], facts["step"], facts["restarts"], facts["checkpoints"]) == (
@@ -66,7 +66,7 @@ def test_a_live_a_killed_and_an_empty_run_are_reported(trained, tmp_path):
     with run_lock(run, ProcessGroup()):
         assert report_of(run).facts["state"] == "running"
     assert "without notice" in report_of(run).facts["state"]
-    EventLog(run).keep("fault", 9, "no luck")
+    EventLog(run).append("fault", 9, "no luck")
     assert report_of(run).facts["state"] == "failed: no luck"
     (run / "metrics.jsonl").unlink()
     (run / "events.jsonl").unlink()

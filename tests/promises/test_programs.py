@@ -155,7 +155,7 @@ def lower_engine_step(case):
     weights = network.abstract()
     if not case.hopper:  # On a CPU the engine transposes its weights, which takes real arrays.
         zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), weights)
-        weights = program.arranged(zeros)
+        weights = program.arrange_weights(zeros)
     rows, tokens = (1, 16) if case.step == "prefill" else (4, 1)
     with mock.patch.object(jax.stages.Lowered, "compile", lambda lowered, options: lowered):
         return program.compile(weights, rows, tokens)

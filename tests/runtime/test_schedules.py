@@ -86,7 +86,7 @@ def test_layers_go_to_the_ranks_and_chunks_that_megatron_gives_them(case):
     network, ranks = TrainStep(config, jax.devices()).network, case["stages"]
     found = [[number - 1 for number in stage if network.layers[number].counted] for stage in network.stages]
     assert [found[rank::ranks] for rank in range(ranks)] == case["layers"]
-    (names,) = [slot.names for key, slot in network.slots.items() if key.endswith("qkv.weight")]
+    (names,) = [slot.names for key, slot in network.param_specs.items() if key.endswith("qkv.weight")]
     stored = [[int(name.split(".")[1]) for name in own if name] for own in np.reshape(names, (ranks, -1))]
     assert stored == [list(itertools.chain(*chunks)) for chunks in case["layers"]]
 

@@ -307,7 +307,7 @@ def program(config):
 
     built = TrainStep(config, jax.devices())
     return built.lower_train(
-        choose_kernels(built, None), config.train.batch_size // built.micro // built.ranks
+        choose_kernels(built, None), config.train.batch_size // built.micro_batch_size // built.data_parallel_size
     ).as_text()
 
 

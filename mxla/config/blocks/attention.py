@@ -59,9 +59,9 @@ class MultiHeadSpec(ResidualSpec):
 def _multi_head_fields(model: ModelConfig) -> dict[str, Any]:
     return residual_fields(model) | {
         "num_heads": model.heads,
-        "num_kv_heads": model.groups,
-        "key_dim": model.key_size,
-        "value_dim": model.value_size,
+        "num_kv_heads": model.num_kv_heads,
+        "key_dim": model.key_dim,
+        "value_dim": model.value_dim,
         "qkv_bias": model.bias or model.qkv_bias,
         "out_bias": model.bias,
         "qk_norm": model.qk_norm,

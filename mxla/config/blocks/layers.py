@@ -31,9 +31,9 @@ def layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
         return CustomSpec.of(model, name) if model.is_custom_block(name) else SPECS[name](model)
 
     layers = [[spec_of(name) for name in names] for names in model.block_names]
-    if model.crossed_layers:
+    if model.cross_attention_layers:
         cross = CrossAttentionSpec.of(model)
-        for index in model.crossed_layers:
+        for index in model.cross_attention_layers:
             layers[index].insert(1, cross)
     return tuple(tuple(blocks) for blocks in layers)
 

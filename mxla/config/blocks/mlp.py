@@ -58,7 +58,7 @@ class MlpSpec(FeedForwardSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
-        return cls(**residual_fields(model), ffn_dim=model.hidden, activation=model.activation, bias=model.biased_mlp)
+        return cls(**residual_fields(model), ffn_dim=model.ffn_dim, activation=model.activation, bias=model.biased_mlp)
 
     def branch_params(self) -> Params:
         return self.dense_params(self.ffn_dim)

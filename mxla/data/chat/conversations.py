@@ -33,7 +33,8 @@ _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "add", "arg
 class ChatFormat:
     """Renders and encodes conversations with the tokenizer's chat template of this `name`.
 
-    As in transformers, a conversation with tools takes the template named `tool_use`, if there is one: see `suiting`.
+    As in transformers, a conversation with tools takes the template named `tool_use`, if there is one: see
+    `for_conversation`.
     """
 
     def __init__(self, tokenizer: Tokenizer, name: str = "default") -> None:
@@ -57,7 +58,7 @@ class ChatFormat:
         ids = tokenizer.encode_spans(self.closing, [])[0]
         self.stop = ids[-1] if match or len(ids) == 1 else None  # The token with which a model ends its reply.
 
-    def suiting(self, conversation: Conversation) -> "ChatFormat":
+    def for_conversation(self, conversation: Conversation) -> "ChatFormat":
         """Returns the format that renders this conversation: `tool_use` if it has tools, or else this one."""
         if "tool_use" in self._sources and with_tool_keys_moved(conversation, self._is_printed).tools:
             return self._with_tools

@@ -337,7 +337,7 @@ class DocumentEncoder:
             return None
         if self._reading.version > 1:
             conversation = Conversation.of(messages, *_tools_and_variables(row))
-            chat = self._chat.suiting(conversation)
+            chat = self._chat.for_conversation(conversation)
             text, spans = chat.example(conversation, first)
             return self._example(_as_text(text, "messages"), spans, chat.encode, close=not chat.closing)
         if tools and isinstance(tools, str):

@@ -162,7 +162,7 @@ def write_model(model: ModelConfig, kind: str) -> Fields:
     family, settings = FAMILIES[kind], model.architecture_fields()
     if "qkv_bias" in settings.keys() - {*family.always, *family.fields}:
         settings["bias"] = settings["qkv_bias"]
-    settings |= {"mlp_width": model.hidden, "mamba.chunk": model.mamba.chunk}
+    settings |= {"mlp_width": model.ffn_dim, "mamba.chunk": model.mamba.chunk}
     fields: Fields = {"architectures": [family.architecture], "model_type": kind}
     for field, (setting, default) in family.fields.items():
         lacking = settings.get(setting) is None and setting != "latent.q_rank"

@@ -136,7 +136,7 @@ def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitec
     assert vision is not None
     tower = TOWERS[f"{vision.form}_vision_model"]
     strategy = "default" if vision.dropped else "full"
-    sizes = dict(vision) | {"mlp_width": model.of_encoder.hidden}
+    sizes = dict(vision) | {"mlp_width": model.of_encoder.ffn_dim}
     vit = {field: sizes[setting] for field, (setting, _) in tower.fields.items()}
     vit[tower.activation] = next(hf_name for hf_name, name in tower.activations.items() if name == vision.activation)
     square = {"height": vision.image_size, "width": vision.image_size}

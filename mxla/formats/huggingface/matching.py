@@ -70,7 +70,7 @@ def _attempt_within_llava(model: ModelConfig, kind: str) -> ArchitectureMatch:
 
 def match_architecture(model: ModelConfig, preferred: str | None, avoided: str | None = None) -> ArchitectureMatch:
     kinds = [kind for kind, family in FAMILIES.items() if family.of == ("decoder" if model.vision else model.family)]
-    if not kinds or model.has_own_blocks:
+    if not kinds or model.has_custom_blocks:
         raise InputError(f"transformers has no class for {'a block of your own' if kinds else NAMES[model.family]}.")
     attempts = ((_attempt_within_llava if model.vision else _attempt)(model, kind) for kind in kinds)
     best = min(
@@ -90,7 +90,7 @@ def rewritten(weights: Weights, ours: ModelConfig, theirs: ModelConfig) -> Weigh
 
     T5's scales go into its queries and its last norm.
     """
-    of_scores = (ours.attention_scale or ours.key_size**-0.5) / (theirs.attention_scale or theirs.key_size**-0.5)
+    of_scores = (ours.attention_scale or ours.key_dim**-0.5) / (theirs.attention_scale or theirs.key_dim**-0.5)
     turning, shift = int(ours.rope_dim * ours.rotary.fraction), ours.zero_centered_norm - theirs.zero_centered_norm
     order = np.r_[0:turning:2, 1:turning:2, turning : ours.rope_dim]
     order = order if ours.rotary.interleaved else np.argsort(order)

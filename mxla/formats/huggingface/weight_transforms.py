@@ -54,7 +54,7 @@ class QueryKeyValue(Same):
     """
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
-        grouped = [part.T.reshape(*part.shape[1:], model.groups, -1, model.key_size) for part in parts]
+        grouped = [part.T.reshape(*part.shape[1:], model.num_kv_heads, -1, model.key_dim) for part in parts]
         return np.concatenate(grouped, axis=-2)
 
     def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
@@ -65,7 +65,7 @@ class SideBySide(Same):
     """GPT-2's fused QKV projection, [inputs, outputs], with all queries first, then all keys, then all values."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
-        return parts[0].reshape(*parts[0].shape[:-1], 3, model.heads, model.key_size).swapaxes(-3, -2)
+        return parts[0].reshape(*parts[0].shape[:-1], 3, model.heads, model.key_dim).swapaxes(-3, -2)
 
     def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
         return [weight.swapaxes(-3, -2).reshape(*weight.shape[:-3], -1)]
@@ -142,7 +142,7 @@ class ByHead(Same):
     """Linear layers without biases, which mxla fuses as [inputs, heads, layers, head size]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
-        return np.stack([part.T.reshape(-1, model.heads, model.key_size) for part in parts], axis=2)
+        return np.stack([part.T.reshape(-1, model.heads, model.key_dim) for part in parts], axis=2)
 
     def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
         return [part.reshape(len(weight), -1).T for part in np.unstack(weight, axis=2)]

@@ -160,7 +160,7 @@ def _saved_arguments(args: Arguments, model: ModelConfig) -> argparse.Namespace:
     """Returns the `args` to save: the model's flags, what Megatron derives, and older releases' names."""
     values = {flag.name: getattr(args, flag.name) for flag in table().values() if flag.kind == "model"}
     values |= {name: getattr(args, name) for name in ("bf16", "fp16", "vocab_size", "make_vocab_size_divisible_by")}
-    values |= {"kv_channels": model.nope_dim, "ffn_hidden_size": model.hidden, "padded_vocab_size": model.vocabulary}
+    values |= {"kv_channels": model.nope_dim, "ffn_hidden_size": model.ffn_dim, "padded_vocab_size": model.vocabulary}
     values |= {"norm_epsilon": model.norm_epsilon, "apply_layernorm_1p": model.zero_centered_norm}
     values |= {"moe_router_load_balancing_type": as_list(args.moe_router_load_balancing_type)[0]}
     values |= {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "consumed_train_samples": 0}

@@ -147,12 +147,12 @@ def flags_of(model: ModelConfig) -> list[str]:
     """The nearest that Megatron has. Whoever needs the same model must read them back and compare."""
     ours, rotary, moe = model.architecture_fields(), model.rotary, model.moe
     values: dict[str, Any] = {SOURCES[f"model.{key}"]: x for key, x in ours.items() if f"model.{key}" in SOURCES}
-    grouped, factor = model.groups != model.heads, values.pop("rotary_scaling_factor", 1)
+    grouped, factor = model.num_kv_heads != model.heads, values.pop("rotary_scaling_factor", 1)
     values |= {
         "num_attention_heads": model.heads or 1,
         "group_query_attention": grouped,
-        "num_query_groups": model.groups if grouped else None,
-        "ffn_hidden_size": model.hidden,
+        "num_query_groups": model.num_kv_heads if grouped else None,
+        "ffn_hidden_size": model.ffn_dim,
         "normalization": "LayerNorm" if model.norm == "layer" else "RMSNorm",
         "add_bias_linear": (biased := bool(ours["bias"] or ours.get("mlp_bias"))),
         "add_qkv_bias": ours.get("qkv_bias") and not biased,

@@ -8,7 +8,7 @@ from jax import Array
 
 from mxla.kernels.fp8.backends import Matmuls, matmuls_of
 from mxla.kernels.fp8.scaling import BLOCK, GRADIENT, INPUT, WEIGHT, Operand, Recipe, counts
-from mxla.kernels.moe.backends import Backend
+from mxla.kernels.moe.backends import ExpertKernels
 from mxla.kernels.moe.rows import ExpertRows, Gradients, hidden_units, with_gradients
 
 _UP, _DOWN = 0, 1  # Each projection's index in `Fp8Experts.histories`.
@@ -76,7 +76,7 @@ class _Passes:
         return Gradients(dx_RD, (d_hidden_RF * hidden_RF).sum(axis=1), d_experts)
 
 
-def in_fp8(backend: Backend, name: str, recipe: Recipe, activation: str) -> Backend:
+def in_fp8(backend: ExpertKernels, name: str, recipe: Recipe, activation: str) -> ExpertKernels:
     """Replaces the two passes of the experts' backend called `name` by FP8 ones. Its permutation stays as it is."""
     recipe.check_experts(name)
     matmuls = matmuls_of(name, recipe.target, tile=backend.tile)

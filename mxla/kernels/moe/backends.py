@@ -26,7 +26,7 @@ class MoeShape:
     dtype: str
 
 
-class Backend(NamedTuple):
+class ExpertKernels(NamedTuple):
     """The kernels of one backend, bound to an activation and a device."""
 
     tile: int  # Each expert's rows must begin at a multiple of this.
@@ -37,12 +37,12 @@ class Backend(NamedTuple):
     ]  # Takes the up projection and the output's gradient.
 
 
-type Bind = Callable[[Target, str, int], Backend]  # Takes the target, activation and rows of `expert_kernels`.
+type Bind = Callable[[Target, str, int], ExpertKernels]  # Takes the target, activation and rows of `expert_kernels`.
 
 
-def _bind_hopper(target: Target, activation: str, rows: int) -> Backend:
+def _bind_hopper(target: Target, activation: str, rows: int) -> ExpertKernels:
     chip = chip_of(target)
-    return Backend(
+    return ExpertKernels(
         tile=TILE,
         gather_sum=functools.partial(hopper.gather_sum, chip=chip),
         forward=functools.partial(hopper.forward, activation=activation, chip=chip),
@@ -50,9 +50,9 @@ def _bind_hopper(target: Target, activation: str, rows: int) -> Backend:
     )
 
 
-def _bind_xla(target: Target, activation: str, rows: int) -> Backend:
+def _bind_xla(target: Target, activation: str, rows: int) -> ExpertKernels:
     tile = xla.tile_size(rows)
-    return Backend(
+    return ExpertKernels(
         tile=tile,
         gather_sum=xla.gather_sum,
         forward=functools.partial(xla.forward, activation=activation, tile=tile),
@@ -70,7 +70,7 @@ BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
 )
 
 
-def expert_kernels(name: str, target: Target, activation: str, rows: int, *, float64: bool = False) -> Backend:
+def expert_kernels(name: str, target: Target, activation: str, rows: int, *, float64: bool = False) -> ExpertKernels:
     """Returns the kernels of the named backend.
 
     `rows` is how many one expert can expect. With `float64`, XLA sums each token's rows in that type on any backend.

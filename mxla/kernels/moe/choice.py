@@ -10,7 +10,7 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.moe import reference
-from mxla.kernels.moe.backends import BACKENDS, Backend, MoeShape, expert_kernels
+from mxla.kernels.moe.backends import BACKENDS, ExpertKernels, MoeShape, expert_kernels
 from mxla.kernels.moe.rows import ExpertRows, Experts
 from mxla.kernels.target import Target
 
@@ -76,7 +76,7 @@ def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> Sample:
     )
 
 
-def with_gradients(backend: Backend, inputs: Sample) -> list[Array]:
+def with_gradients(backend: ExpertKernels, inputs: Sample) -> list[Array]:
     """Returns the experts' output, then the gradients of the tokens, the routing weights and both projections."""
     tokens_R1 = inputs.sources_R2[:, :1]
     rows_TE = inputs.rows_TE

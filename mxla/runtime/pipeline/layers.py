@@ -71,17 +71,17 @@ class LayerPasses:
         """Returns the row of each array that the layer uses in this rank's part of the stack, by key."""
         rows: dict[str, Array | None] = {}
         for module, row in zip(self._modules, self._global_rows(layer), strict=True):
-            for key in module.slots:
+            for key in module.param_specs:
                 rows[key] = None if row is None else row % len(self._resident[key])
         for module in self._shared.values():
-            rows |= dict.fromkeys(module.slots)
+            rows |= dict.fromkeys(module.param_specs)
         return rows
 
     def inputs(self, layer: Array | int, context: Context) -> LayerInputs:
         """Gathers the layer's weights, and calls its blocks' `prepare` on the microbatch."""
         shards = {key: _row_of(self._resident[key], row) for key, row in self._local_rows(layer).items()}
         prepared = [definition.abstract.prepare(context.inputs, context.layout) for definition in self._kind]
-        return LayerInputs(self._model.gather(shards, FSDP), dataclasses.replace(context, side=prepared))
+        return LayerInputs(self._model.gather(shards, FSDP), dataclasses.replace(context, prepared=prepared))
 
     def apply(self, layer: Array | int, carry: Arrays, inputs: LayerInputs) -> tuple[tuple[Arrays, Array], Statistics]:
         """Runs the layer's blocks. Returns the carry and the loss, and then the statistics."""
@@ -132,6 +132,6 @@ class LayerPasses:
         totals = dict(totals)
         rows = self._local_rows(layer)
         for key, gradient in gradients.items():
-            shard = self._model.slots[key].scatter(gradient, FSDP, reduce_dtype)
+            shard = self._model.param_specs[key].scatter(gradient, FSDP, reduce_dtype)
             totals[key] = _add_to_row(totals[key], rows[key], shard)
         return totals

@@ -230,7 +230,7 @@ class Pipeline:
         """Applies a function of a spec and one layer's array to all arrays, and to all layers of a stack at once."""
         results = {}
         for key, array in arrays.items():
-            param = self._model.slots[key]
+            param = self._model.param_specs[key]
             on_layer = functools.partial(function, param)
             results[key] = jax.vmap(on_layer)(array) if param.stacked else on_layer(array)
         return results

@@ -64,7 +64,7 @@ class Checkpoints(Callback):
         store = self._trainer.store
         if store and store.last_written is not None and not self._has_recorded_save:
             self._has_recorded_save = True
-            self._trainer.events.keep("save", store.last_written, f"{SAVED} {store.last_written}")
+            self._trainer.events.append("save", store.last_written, f"{SAVED} {store.last_written}")
 
 
 class Profiler(Callback):
@@ -101,7 +101,7 @@ class Profiler(Callback):
             self._trace.close()
         if self._summaries:
             text = f"profile in profiles/{self._name}: {_shares(self._summaries)}"
-            self._trainer.events.note("profile", step.number, text, ranks=self._summaries)
+            self._trainer.events.log("profile", step.number, text, ranks=self._summaries)
         self._name = None
 
     def _ends_with(self, step: Step) -> bool:

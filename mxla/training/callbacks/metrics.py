@@ -114,15 +114,15 @@ class Metrics(Callback):
         number = step.number
         if step.result.get("overflow", False):  # Normal under loss scaling, so the count stays as it is.
             text = f"step {number}: the gradient overflows at a loss scale of {float(step.result['loss_scale']):g}"
-            events.note("overflow", number, f"{text}, so the step changed no weight")
+            events.log("overflow", number, f"{text}, so the step changed no weight")
         elif skipped:
             self._non_finite_steps.append(number)
             text = f"step {number}: the loss or gradient is not finite, so the step changed nothing"
-            events.note("not finite", number, text)
+            events.log("not finite", number, text)
         else:
             self._non_finite_steps.clear()
             if loss > (limit := self._spikes.limit):
-                events.note("spike", number, f"step {number}: the loss spikes to {loss:.3f}, from under {limit:.3f}")
+                events.log("spike", number, f"step {number}: the loss spikes to {loss:.3f}, from under {limit:.3f}")
         self._spikes.add(loss)
 
     def _write(self, row: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ class StartupTimes(Callback):
                 jax.block_until_ready(step.result)
             trainer.startup_timer.end("first step")
             text, phases = trainer.startup_timer.report(trainer.job.group)
-            trainer.events.note("start-up", step.number, f"start-up: {text}", phases=phases)
+            trainer.events.log("start-up", step.number, f"start-up: {text}", phases=phases)
         return False
 
 
@@ -50,7 +50,7 @@ def describe(trainer: Trainer) -> None:
         train.steps,
         train.batch_size,
         train.seq_len,
-        trainer.train_step.micro,
+        trainer.train_step.micro_batch_size,
     )
     if trainer.train_step.has_builtin_optimizer:
         optimizer = config.optimizer
@@ -78,7 +78,7 @@ def _describe_model(train_step: TrainStep) -> None:
     if config.model.hybrid:
         _log.info("blocks: %s", config.model.architecture_fields()["pattern"])
     if lora := config.lora:
-        trained = sum(spec.parameters for spec in network.trained(network.slots).values())
+        trained = sum(spec.parameters for spec in network.trained(network.param_specs).values())
         _log.info(
             "LoRA of rank %d on %s: %s parameters are trained", lora.rank, ", ".join(lora.targets), f"{trained:,}"
         )
@@ -98,7 +98,7 @@ def _describe_parallelism(train_step: TrainStep) -> None:
             config.parallel.pipeline_schedule,
             100 * _bubble(train_step),
         )
-    if layout.routed:
+    if layout.has_experts:
         dispatch = f", by {layout.dispatcher}" if layout.size(EXPERTS) > 1 else ""
         _log.info("experts: expert %d, expert_tensor %d%s", layout.expert, layout.expert_tensor, dispatch)
 
@@ -132,7 +132,7 @@ def speed_facts(trainer: Trainer) -> dict[str, Any]:
     return {
         "devices": _devices(trainer),
         "gpu": train_step.target.gpu,
-        "microbatch_tokens": train_step.micro * trainer.config.train.seq_len // train_step.layout.cp_size,
+        "microbatch_tokens": train_step.micro_batch_size * trainer.config.train.seq_len // train_step.layout.cp_size,
         "bubble": _bubble(train_step),
         "kernels": {
             name: choice.to_json() | {"slow": choice.is_slow(train_step.target)}
@@ -177,7 +177,7 @@ def config_warnings(trainer: Trainer) -> Iterator[str]:
 def _model_warnings(trainer: Trainer) -> Iterator[str]:
     config = trainer.config
     model = config.model
-    if unused := [f"model.{name}" for name in model.model_dump(exclude_defaults=True) if name in model.idle]:
+    if unused := [f"model.{name}" for name in model.model_dump(exclude_defaults=True) if name in model.unused_fields]:
         yield f"no block of the pattern uses {', '.join(unused)}"
     if config.kernels.mamba == "pallas" and model.mamba.chunk != 128:
         yield "model.mamba.chunk has no effect on the pallas scan, whose chunk is 128"
@@ -228,7 +228,7 @@ def _moe_warnings(train_step: TrainStep) -> Iterator[str]:
 
 def _frozen_weight_warnings(train_step: TrainStep) -> Iterator[str]:
     config = train_step.config
-    if config.lora and set(config.lora.unfrozen) - {spec.role for spec in train_step.network.slots.values()}:
+    if config.lora and set(config.lora.unfrozen) - {spec.role for spec in train_step.network.param_specs.values()}:
         yield "lora.unfrozen names a role that no weight of this model has"
     pretrained = {"encoder"} if config.checkpoint.vision_from else set()
     if set(config.train.frozen) - pretrained and not config.checkpoint.start_from:

@@ -101,7 +101,7 @@ class Supervisor(Callback):
 
     def _log_stragglers(self, step: Step, stragglers: Iterable[tuple[int, str, str]]) -> None:
         for rank, cause, text in stragglers:
-            self._trainer.events.note("straggler", step.number, text, rank=rank, cause=cause)
+            self._trainer.events.log("straggler", step.number, text, rank=rank, cause=cause)
 
 
 def _largest_gib(sizes: Iterable[int | None]) -> float | None:

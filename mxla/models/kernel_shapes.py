@@ -84,7 +84,7 @@ _SHAPES: dict[str, Callable[[Any, Layout, _Batch], Any]] = {
 }
 
 
-def kernel_problems(
+def model_kernel_shapes(
     config: ModelConfig, layout: Layout, *, batch: int, length: int, dtype: str, packed: bool, training: bool
 ) -> dict[str, Any]:
     """Returns the shape for each kernel that the model calls, by the name of its `kernels.*` setting.
