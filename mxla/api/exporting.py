@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mxla.config.families import NAMES
 from mxla.config.root import Overrides
 from mxla.data.sampling.evaluation_data import READING_SETTINGS, require_one_choice_of_data
 from mxla.errors import InputError
@@ -15,6 +14,7 @@ from mxla.formats.loading import parse_allowed_overrides, settings_of, tokenizer
 from mxla.formats.megatron.export import export as export_for_megatron
 from mxla.formats.opening import open_model
 from mxla.inference.quantizer import Quantizer
+from mxla.models.table import model_family
 
 
 def export_model(
@@ -45,9 +45,9 @@ def export_model(
     source = open_model(model)
     if source.config.model.has_custom_blocks:
         raise InputError("No other library has a block of your own, so this model has no export.")
-    family = source.config.model.family
-    if (quantize or form != "hf") and family != "decoder":
-        raise InputError(f"Only a decoder can be quantized or written for Megatron, and this is {NAMES[family]}.")
+    family = model_family(source.config.model)
+    if (quantize and not family.supports_quantization) or (form != "hf" and not family.supports_megatron_export):
+        raise InputError(f"Only a decoder can be quantized or written for Megatron, and this is {family.title}.")
     require_one_choice_of_data(paths, user_settings)
     new_tokenizer = None
     if "data.tokenizer" in user_settings:

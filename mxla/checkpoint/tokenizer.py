@@ -8,9 +8,9 @@ from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
+from mxla.models.tokenization import with_special_tokens
 
 _log = logging.getLogger(__name__)
 TOKENIZER_SETTINGS = ("tokenizer", "end_token", "added_tokens", "chat_template", "token_pattern")

@@ -13,13 +13,13 @@ import optax
 from flax import nnx
 
 from mxla.config import Config
-from mxla.config.families import NAMES
 from mxla.config.hybrid import repeated
 from mxla.config.model import ModelConfig
 from mxla.config.tables import Table
 from mxla.errors import InputError
 from mxla.formats.loading import scanned_model_for
 from mxla.models.model import Model
+from mxla.models.table import model_family
 from mxla.planning.planner import with_vocabulary
 
 _MOST_TOKENS = 512  # In the checked sequence, unless a user's block may depend on their count.
@@ -130,10 +130,10 @@ def _not_finite(model: Model, inputs: Mapping[str, np.ndarray], blocks: list[str
 def _shrunk(config: Config) -> Config:
     """Returns the config cut down to the fewest layers that have each kind of block, in float32 and without MTP."""
     model = config.model
-    if model.family != "decoder":
-        raise InputError(
-            f"mxla.check takes a decoder, and this is {NAMES[model.family]}: set model.{model.family}=null."
-        )
+    family = model_family(model)
+    needs_other_inputs = bool(family.input_specs(config.train.seq_len))
+    if needs_other_inputs or not family.causal:
+        raise InputError(f"mxla.check takes a decoder, and this is {family.title}: set model.{model.family}=null.")
     depth: dict[str, Any]
     if model.pattern:
         names = repeated(model.pattern, model.layers)

@@ -18,11 +18,12 @@ from mxla.config.families import NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.root import Overrides, check_name, parse_overrides
 from mxla.config.run import DataConfig
-from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
+from mxla.formats.opening import open_vit
 from mxla.kernels.target import Target
 from mxla.models.building import architecture_of, as_configured
+from mxla.models.tokenization import with_special_tokens
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import make_mesh
 
@@ -56,6 +57,13 @@ def inherited(source: SavedModel) -> dict[str, Any]:
         "model": config.model.model_dump(),
         "data": {name: getattr(config.data, name) for name in (*TOKENIZER_SETTINGS, "add_start")},
     }
+
+
+def vit_settings(vit: str, checkpoint: SavedModel | None) -> dict[str, Any]:
+    """Returns the settings of the pretrained vision encoder `vit`, from the run's own checkpoint if that has them."""
+    if checkpoint and checkpoint.config.model.vision:
+        return {"model.vision": checkpoint.config.model.vision.model_dump()}
+    return {"model.vision": open_vit(vit).settings}
 
 
 def scanned_model_for(

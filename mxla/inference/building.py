@@ -13,8 +13,7 @@ from mxla.inference.limits import Limits
 from mxla.inference.step import DecodeStep
 from mxla.kernels.select import select_for_decoding
 from mxla.kernels.target import Kernels, Target
-from mxla.layers.attention import cached_heads
-from mxla.models.kernel_shapes import model_kernel_shapes
+from mxla.models.kernel_shapes import cached_heads, model_kernel_shapes
 from mxla.runtime.blocks import CacheSpec
 from mxla.runtime.scanned_model import ScannedModel
 

@@ -22,7 +22,7 @@ from mxla.kernels.moe.rows import hidden_units
 from mxla.kernels.target import Kernels
 from mxla.layers.linear import Linear, Projection
 from mxla.layers.routed_experts import RoutedExperts
-from mxla.models.decoder import decoder
+from mxla.models.decoder.architecture import decoder
 from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.stacked_modules import AbstractModule
 from mxla.sharding.layout import Layout

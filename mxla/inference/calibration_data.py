@@ -12,6 +12,7 @@ from mxla.data.sampling.evaluation_data import READ_WHOLE, rows_of, streams_of_f
 from mxla.data.sampling.native_order import ConcatSamples
 from mxla.data.sampling.rows import Batch, Sample, as_batch
 from mxla.formats.loading import settings_of, tokenizer_of
+from mxla.models.table import sample_builder
 
 _MAX_SEQ_LEN = 512  # Unless the user sets train.seq_len.
 _BATCH_SIZE = 4
@@ -34,8 +35,9 @@ def calibration_batches(
         defaults["data.overlong"] = "truncate"
     config = settings_of(source, defaults, {"data": READ_WHOLE | {"paths": paths or ["demo"]}}, user_settings)
 
-    streams = streams_of_files(config, tokenizer_of(source, config, user_settings), "converting")
-    dataset = ConcatSamples(list(rows_of(streams, config).values()))
+    builder = sample_builder(config)
+    streams = streams_of_files(builder, tokenizer_of(source, config, user_settings), "converting")
+    dataset = ConcatSamples(list(rows_of(streams, builder).values()))
     indices = np.linspace(0, dataset.size, min(num_samples, dataset.size), endpoint=False, dtype=np.int64)
     samples = [dataset.row(index) for index in indices.tolist()]
     calibration = [sample for index, sample in enumerate(samples) if index % 3 != 1]

@@ -13,20 +13,22 @@ from typing import NamedTuple
 
 from jax.experimental.pallas import next_power_of_2
 
-from mxla.config.families import NAMES
 from mxla.config.root import Overrides
-from mxla.data.tokenizers.special_tokens import IMAGE, sentinels, special_token_settings
+from mxla.data.tokenizers.special_tokens import IMAGE
 from mxla.errors import InputError
 from mxla.formats.loading import parse_allowed_overrides, require_families, scanned_model_for, settings_of, tokenizer_of
 from mxla.formats.opening import open_model, start_from
 from mxla.inference import uncached_decode
 from mxla.inference.building import build_decode_step, kernels_for, limits_for
-from mxla.inference.conditioning import prepare_inputs
 from mxla.inference.defaults import Sampling
 from mxla.inference.engine import Engine, RunningRequest
 from mxla.inference.prompts import Prompts
 from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
+from mxla.models.family import ExtraInputs, Prompt
 from mxla.models.model import prediction_kernels
+from mxla.models.table import model_family
+from mxla.models.tokenization import resolve_with_tokenizer
+from mxla.retrieval.database import open_database
 from mxla.runtime.scanned_model import ScannedModel
 
 # The settings that `mxla serve` accepts. A name that ends in a dot stands for a whole section.
@@ -84,22 +86,21 @@ class Generator:
         require_families(user_settings, source)
         config = settings_of(source, user_settings)
 
-        family = source.config.model.family
-        if family == "bert":
-            raise InputError("BERT fills gaps, and writes no text: call it through mxla.load_model, or use mxla eval.")
-        self.supports_kv_cache = family == "decoder" and not config.model.has_custom_blocks
+        family = model_family(source.config.model)
+        family.require_generation()
+        self.supports_kv_cache = family.supports_kv_cache and not config.model.has_custom_blocks
         if command == "serve" and not self.supports_kv_cache:
-            reason = f"is {NAMES[family]}" if family != "decoder" else "has a block of your own, without a cache"
+            reason = "has a block of your own, without a cache" if family.supports_kv_cache else f"is {family.title}"
             raise InputError(f"The server runs decoders only, and this {reason}: use mxla generate.")
-        if "data.paths" in user_settings and family != "retro":
+        if "data.paths" in user_settings and not family.retrieves:
             raise InputError("data.paths has no effect on mxla generate, but as RETRO's database.")
 
         tokenizer = tokenizer_of(source, config, user_settings)
-        self.config = config = config.override(special_token_settings(config, tokenizer))
+        self.config = config = resolve_with_tokenizer(config, tokenizer, if_larger="keep")
         end_tokens = source.published.stops
         if not end_tokens or "data.end_token" in user_settings:
             end_tokens = [*end_tokens, tokenizer.end]
-        start_tokens = tokenizer.start if config.data.add_start and not config.model.encoder else ()
+        start_tokens = tokenizer.start if config.data.add_start and family.prompt_has_start_token else ()
         sampling = Sampling.published(source.published.generation) if generation_config else Sampling()
         self.prompts = Prompts(tokenizer, config.model.vocabulary, start_tokens, end_tokens, sampling)
         self.context = config.model.max_positions or source.published.context
@@ -128,7 +129,7 @@ class Generator:
         weights = start_from(self._source, self.config.model, model)
         return Engine(decode_step, weights, self.prompts.tokenizer, ahead=kernels.target.gpu)
 
-    def decode_uncached(self, request: Request, extra_inputs: uncached_decode.ExtraInputs) -> OutputDelta:
+    def decode_uncached(self, request: Request, extra_inputs: ExtraInputs) -> OutputDelta:
         """Loads the weights and completes one request without a KV cache."""
         model = self._build_model(scan=True)
         running = RunningRequest.of(request, self.prompts.tokenizer)
@@ -189,18 +190,19 @@ def generate(
 
     generator = Generator(model, overrides, "generate", generation_config=generation_config)
     prompts = generator.prompts
-    family = generator.config.model.family
-    if images and family != "vision":
+    family = model_family(generator.config.model)
+    if images and not family.takes_images:
         raise InputError("--image needs a vision-language model, and this is none.")
-    if chat and family == "encoder":
-        raise InputError("T5 has no conversations: leave out --chat.")
+    if chat:
+        family.require_chat()
 
     prompt_ids, end_tokens = _encode_prompt(prompts, prompt, len(images), chat)
     extra_inputs = None
     if not generator.supports_kv_cache:
-        prompt_ids, extra_inputs = prepare_inputs(prompt_ids, images, generator.config, prompts.tokenizer)
+        whole_prompt = Prompt(prompt_ids, images, open_database)
+        prompt_ids, extra_inputs = family.condition_on(whole_prompt, generator.config, prompts.tokenizer)
     max_tokens = _fit_to_positions(max_new_tokens, len(prompt_ids), generator)
-    visible = sentinels(prompts.tokenizer) if family == "encoder" else ()  # T5's output names the spans that it fills.
+    visible = family.visible_special_tokens(prompts.tokenizer)
     sampling = requested.over(prompts.sampling, temperature=_DEFAULT_TEMPERATURE)
     request = Request(prompt_ids, max_tokens, seed=seed, end_tokens=end_tokens, stops=stops, named=visible, **sampling)
 

@@ -5,7 +5,6 @@ S sequence, D width, W vocabulary.
 """
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,12 +20,11 @@ from mxla.inference.engine import RunningRequest
 from mxla.inference.requests import OutputDelta, Token
 from mxla.inference.sampling import SamplingParams, apply_repetition_penalty, draw
 from mxla.kernels.target import Kernels
+from mxla.models.family import ExtraInputs
+from mxla.models.table import model_family
 from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import AXES
-
-# (the tokens so far, their padded length) -> the model's other inputs, such as encoder tokens, neighbours or images.
-type ExtraInputs = Callable[[list[int], int], Mapping[str, np.ndarray]]
 
 
 def complete(
@@ -43,8 +41,9 @@ def complete(
     """
     # The model is a list of segments: the embedding, any encoder, the decoder's layers and the LM head.
     labels = [segment.modules[0].label for segment in model.segments]
+    family = model_family(config)
     encoder_segments = []
-    if not config.retro:
+    if not family.retrieves:
         encoder_segments = [index for index, label in enumerate(labels) if part_of(label) == "encoder"]
     decoder_start = 1 + max(encoder_segments, default=0)
     head = labels.index("head")
@@ -88,7 +87,7 @@ def complete(
     encoded = None
     while True:
         # This stands outside the model's mesh, because it may run RETRO's embedder, which has its own.
-        inputs = _padded_inputs(running, extra_inputs, config)
+        inputs = _padded_inputs(running, extra_inputs, family.length_multiple)
         with jax.set_mesh(model.mesh), model.matmul_precision():
             if encoded is None:
                 encoded = encode(weights, inputs)
@@ -101,12 +100,11 @@ def complete(
             return OutputDelta.joined(deltas)
 
 
-def _padded_inputs(running: RunningRequest, extra_inputs: ExtraInputs, config: ModelConfig) -> dict[str, Any]:
+def _padded_inputs(running: RunningRequest, extra_inputs: ExtraInputs, length_multiple: int) -> dict[str, Any]:
     """Returns the model's inputs for the text so far, padded to one of a few lengths so that few shapes compile."""
     count = len(running.tokens)
     length = max(next_power_of_2(count), min(running.end, 128))
-    if config.retro:
-        length = math.ceil(length / config.retro.chunk) * config.retro.chunk
+    length = math.ceil(length / length_multiple) * length_multiple
     positions_BS = np.arange(length, dtype=np.int32)[None]
     return {
         "tokens": np.pad(np.array([running.tokens], np.int32), [(0, 0), (0, length - count)]),

@@ -5,8 +5,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from mxla.config.blocks.attention import AttentionSpec, MlaSpec, MultiHeadSpec, SelfAttentionSpec, attention_spec
-from mxla.config.model import ModelConfig
+from mxla.config.blocks.attention import AttentionSpec, MultiHeadSpec, SelfAttentionSpec
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.paged import backends as paged
 from mxla.kernels.paged.pages import KVRange, Pages, write_tokens
@@ -15,6 +14,7 @@ from mxla.kernels.target import Kernels
 from mxla.layers.dropout import attention_dropout
 from mxla.layers.linear import ColumnLinear, RowLinear
 from mxla.layers.norms import Norm
+from mxla.layers.paged_shape import paged_shape
 from mxla.layers.relative_bias import relative_bias_name
 from mxla.layers.residual import Residual
 from mxla.layers.rotary import Rotation, rotate, rotation
@@ -24,20 +24,6 @@ from mxla.sharding.context_attention import attend
 from mxla.sharding.layout import Layout
 
 _PADDING_DOCUMENT = -(2**31)  # Without a causal mask, padding is hidden by making it a document of its own.
-
-
-def paged_shape(spec: SelfAttentionSpec, layout: Layout, dtype: DTypeLike) -> paged.PagedShape:
-    """Returns the heads that one device attends with in decoding. With MLA, every device caches the whole latents."""
-    heads = spec.num_heads // layout.tensor
-    dtype_name = jnp.dtype(dtype).name
-    if isinstance(spec, MlaSpec):
-        return paged.PagedShape(heads, 1, spec.kv_rank + spec.rope_dim, spec.kv_rank, dtype_name, latent=True)
-    return paged.PagedShape(heads, spec.num_kv_heads // layout.tensor, spec.key_dim, spec.value_dim, dtype_name)
-
-
-def cached_heads(model: ModelConfig, layout: Layout, dtype: DTypeLike) -> paged.PagedShape:
-    """Returns the shape for which a model's paged attention kernel is chosen."""
-    return paged_shape(attention_spec(model), layout, dtype)
 
 
 def output_projection(spec: MultiHeadSpec, rngs: nnx.Rngs) -> RowLinear:

@@ -7,11 +7,11 @@ from mxla.checkpoint.megatron_folders import require_outside
 from mxla.checkpoint.source import weight_shapes
 from mxla.config import Config
 from mxla.config.blocks.encoder import encoder_spec
-from mxla.config.settling import resolve_vocabulary
 from mxla.errors import InputError
 from mxla.formats.megatron.rules import naming_flags
 from mxla.megatron.translation import MegatronJob, Translation
 from mxla.models.flops import flops_by_layer
+from mxla.models.tokenization import resolve_with_tokenizer
 from mxla.planning.shapes import Shapes
 from mxla.runtime.pipeline.split import split_layers
 from mxla.sharding.layout import make_layout
@@ -22,7 +22,7 @@ def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool 
     """A job whose model and batch fit its layout. No device is touched."""
     job = translation.job(gpus, read_tokenizer=read_tokenizer)
     with naming_flags():
-        config = resolve_vocabulary(job.config, 1)
+        config = resolve_with_tokenizer(job.config, None)
         layout = make_layout(config, job.gpus)
         micro_batch_size(config, layout)
         check_model(config.model, layout)

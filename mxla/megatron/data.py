@@ -8,11 +8,11 @@ from typing import Any
 from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.tokenizers.loading import load_tokenizer, merges_beside
-from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list
 from mxla.formats.megatron.rules import Settings, at_most_one, copy_settings, require, within
+from mxla.models.tokenization import with_special_tokens
 
 _NUMBER = re.compile(r"[-+]?[\d.]*\d\.?([eE][-+]?\d+)?")
 

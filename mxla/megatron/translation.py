@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from mxla.config import Config
 from mxla.errors import InputError
+from mxla.formats.megatron.entry_scripts import idle_flags, masked_refusals, masked_settings
 from mxla.formats.megatron.flags import parse
 from mxla.formats.megatron.model import is_hybrid
 from mxla.formats.megatron.rules import naming_flags
 from mxla.formats.megatron.verdicts import NO_EFFECT
 from mxla.megatron import data, job, null_tokenizer, starting
 from mxla.megatron.checkpoint_args import with_saved_model_settings
-from mxla.megatron.masked import idle_flags, masked_refusals, masked_settings
 
 
 class MegatronJob(NamedTuple):
@@ -66,8 +66,7 @@ class Translation:
         null_tokenizer.resolve_size(args, start.source, prefixes, resuming=start.resuming)
         with naming_flags():
             settings["data.tokenizer"] = data.tokenizer_name(args)
-            if self._entry in ("bert", "t5"):
-                settings |= masked_settings(args, self._entry)
+            settings |= masked_settings(args, self._entry)
             config = job.job_config(args, gpus, start.scheduler, settings)
         config = config.override({"optimizer.start_step": job.in_steps(start.schedule_start, config.train.batch_size)})
         tokens = data.tokenizer_size(args, config, read=read_tokenizer)

@@ -1,33 +1,19 @@
 """Turns the settings into an `Architecture`: the family's blocks, then freezing, LoRA and FP8 on top of them."""
 
-from collections.abc import Callable
-
 from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
 from mxla.layers.fp8 import in_fp8
 from mxla.layers.lora import freeze_and_adapt
-from mxla.models.bert import bert
-from mxla.models.decoder import decoder
-from mxla.models.retro import retro
-from mxla.models.t5 import t5
-from mxla.models.vision import vision_language
+from mxla.models.table import model_family
 from mxla.runtime.blocks import Architecture
 from mxla.sharding.layout import Layout
-
-_BUILDERS: dict[str, Callable[[ModelConfig, Layout], Architecture]] = {
-    "decoder": decoder,
-    "bert": bert,
-    "encoder": t5,
-    "retro": retro,
-    "vision": vision_language,
-}
 
 
 def architecture_of(config: ModelConfig, layout: Layout) -> Architecture:
     """Returns the blocks of a model of any family. It refuses a layout that does not divide the model's sizes."""
-    return _BUILDERS[config.family](config, layout)
+    return model_family(config).architecture(layout)
 
 
 def as_configured(blocks: Architecture, config: Config, target: Target, *, trains: bool, history: bool) -> Architecture:

@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mxla.config.blocks.attention import SelfAttentionSpec
+from jax.typing import DTypeLike
+
+from mxla.config.blocks.attention import SelfAttentionSpec, attention_spec
 from mxla.config.blocks.encoder import EncoderSpec, VitSpec, encoder_spec
 from mxla.config.blocks.layers import distinct_specs
 from mxla.config.blocks.mamba import MambaSpec
@@ -14,6 +16,8 @@ from mxla.config.model import ModelConfig
 from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.mamba.backends import MambaShape
 from mxla.kernels.moe.backends import MoeShape
+from mxla.kernels.paged.backends import PagedShape
+from mxla.layers.paged_shape import paged_shape
 from mxla.sharding.layout import CONTEXT, TILES, Layout
 
 
@@ -100,3 +104,8 @@ def model_kernel_shapes(
     if encoder := encoder_spec(config):
         shapes["encoder"] = _encoder_shape(encoder, layout, microbatch)
     return shapes
+
+
+def cached_heads(model: ModelConfig, layout: Layout, dtype: DTypeLike) -> PagedShape:
+    """Returns the shape for which a model's paged attention kernel is chosen."""
+    return paged_shape(attention_spec(model), layout, dtype)

@@ -18,9 +18,9 @@ from mxla.config.families import part_of
 from mxla.errors import InputError
 from mxla.kernels.select import select_for_prediction
 from mxla.kernels.target import Kernels, Target
-from mxla.models.inputs import check_values, family_inputs
 from mxla.models.kernel_shapes import model_kernel_shapes
-from mxla.models.vision import all_tiles
+from mxla.models.table import model_family
+from mxla.models.vision.architecture import all_tiles
 from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import BATCH, with_auto_axes
@@ -80,20 +80,21 @@ class Model(nnx.Module):
             for name, value in arguments.items()
             if value is not None
         }
-        model = self.config.model
+        family = model_family(self.config.model)
         shape = inputs["tokens"].shape
         shapes = [x.shape for name, x in inputs.items() if name in _BY_TOKEN]
         if len(shape) != 2 or 0 in shape or set(shapes) != {shape}:
             raise InputError(f"Inputs must share one shape [batch, sequence], but are {shapes}.")
-        extra_inputs = family_inputs(inputs, model, fixed=False)
+        extra_inputs = family.extra_inputs(inputs, fixed=False)
         accepted = [*_BY_TOKEN, *extra_inputs]
         if unknown := inputs.keys() - set(accepted):
             raise InputError(f"This model takes {', '.join(accepted)}, and no {', '.join(unknown)}.")
         inputs = {"positions": np.broadcast_to(np.arange(shape[1]), shape)} | inputs | extra_inputs
         concrete = {name: np.asarray(x) for name, x in inputs.items() if not isinstance(x, jax.core.Tracer)}
-        check_values(concrete, model)
+        family.check_values(concrete)
         arrays = {key: self.weights[key][...] for key in self._network.param_specs}
-        placed = {name: jnp.asarray(x, None if name == "images" else jnp.int32) for name, x in inputs.items()}
+        dtypes = {name: spec.dtype for name, spec in family.input_specs(shape[1]).items()}
+        placed = {name: jnp.asarray(x, dtypes.get(name, jnp.int32)) for name, x in inputs.items()}
         return _predicted(self.config, self._network, names, arrays, placed)
 
 

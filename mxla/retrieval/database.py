@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from mxla.config.run import DataConfig
-from mxla.data.sampling.neighbours import INDEX, RETRIEVAL, SPANS, Retrieval, checksum_of, chunks_of, require_tokenizer
 from mxla.data.sampling.rows import Chunks
 from mxla.data.store.conversion import merge_files, prepare_files
 from mxla.data.store.drafts import scratch_folder
 from mxla.data.store.indexed import Indexed, open_indexed
+from mxla.data.store.neighbours import INDEX, RETRIEVAL, SPANS, Retrieval, checksum_of, chunks_of, require_tokenizer
 from mxla.data.store.sources import find, on_disk
 from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.data.tokenizers.tokenizer import Tokenizer

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from jax.experimental.pallas import next_power_of_2
 
-from mxla.data.sampling.neighbours import INDEX, chunks_of, read_retrieval
 from mxla.data.sampling.rows import Chunks
 from mxla.data.store.indexed import open_indexed
+from mxla.data.store.neighbours import INDEX, chunks_of, read_retrieval
 from mxla.data.tokenizers.special_tokens import id_of
 from mxla.errors import InputError, import_extra
 from mxla.formats.loading import scanned_model_for, settings_of, tokenizer_of
 from mxla.formats.opening import open_model, start_from
 from mxla.models.model import Model
+from mxla.models.table import model_family
 
 _TOKENS_PER_BATCH = 8192
 _MAX_EXACT_CHUNKS = 200_000  # Above this, the default index is approximate.
@@ -36,7 +37,7 @@ class Embedder:
 
     def __init__(self, model: str) -> None:
         source = open_model(model)
-        if not source.config.model.bert:
+        if model_family(source.config.model).causal:
             raise InputError(f"The embedder must be a BERT model, and {model} is none.")
         config = settings_of(source, {"model.bert.sentence_order": False})
         self._tokenizer = tokenizer_of(source, config, {})

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from mxla.config import Config
+from mxla.config.family_traits import vit_tensor_parallel_size
 from mxla.errors import InputError
 
 SITE = "site"  # The factor of `parallel.data` that crosses data centres.
@@ -195,7 +196,7 @@ def make_layout(config: Config, count: int, *, gpu: bool = False, simulated: boo
     layout = Layout(
         data=data // sites,
         site=sites,
-        vision=(parallel.vision_tensor or parallel.tensor) if config.model.vision else 1,
+        vision=vit_tensor_parallel_size(config),
         cp_comm_type=cp_comm_type if parallel.context > 1 else None,
         sequence=parallel.sequence,
         tensor_overlap=parallel.tensor_overlap,

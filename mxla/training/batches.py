@@ -8,7 +8,7 @@ import numpy as np
 from mxla.config import Config
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
-from mxla.models.inputs import check_values, family_inputs, shapes_of
+from mxla.models.table import model_family
 from mxla.training.objectives import Objective, objective_of
 
 _SEQUENCE_FIELDS = ("positions", "documents", "padding")  # Every model reads them. Each has a value for each token.
@@ -21,21 +21,22 @@ def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) ->
     With `rows=None`, any number of rows will do.
     """
     objective = objective_of(config)
+    family = model_family(config.model)
     fields = raw_batch if isinstance(raw_batch, Mapping) else {"tokens": raw_batch}
     batch = {name: np.asarray(array) for name, array in fields.items()}
     _check_names_and_shapes(batch, config, objective, rows)
     batch = objective.fill_targets(batch)
     batch["padding"] = _padding(batch, config)
     batch |= _documents_and_positions(batch, config)
-    batch |= family_inputs(batch, config.model, fixed=True)
-    check_values(batch, config.model)
+    batch |= family.extra_inputs(batch, fixed=True)
+    family.check_values(batch)
     return batch
 
 
 def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, rows: int | None) -> None:
     seq_len = config.train.seq_len
     token_fields = ("tokens", *objective.token_fields, *_SEQUENCE_FIELDS)
-    known = (*token_fields, *shapes_of(config.model, seq_len), *objective.row_fields)
+    known = (*token_fields, *model_family(config.model).input_specs(seq_len), *objective.row_fields)
     if "tokens" not in batch or set(batch) - set(known):
         raise InputError(f"A batch has `tokens` and may have {', '.join(known[1:])}, but this one has {list(batch)}.")
     for name in token_fields:
@@ -49,10 +50,10 @@ def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, 
 
 
 def _padding(batch: Batch, config: Config) -> np.ndarray:
-    """Marks the padding. By default that is all after a row's last target, which no target of a decoder can see."""
+    """Marks the padding. By default that is all after a row's last target, if no target can see it."""
     if "padding" in batch:
         return batch["padding"] != 0
-    if config.model.bert:
+    if not model_family(config.model).causal:
         return np.zeros(batch["tokens"].shape, bool)
     targets_left_BS = np.cumsum(batch["loss_mask"][:, ::-1] > 0, axis=1)[:, ::-1]
     return targets_left_BS == 0
@@ -77,12 +78,14 @@ def _documents_and_positions(batch: Batch, config: Config) -> Batch:
     return fields
 
 
-def as_microbatches(batch: Batch, rows_MB: np.ndarray, objective: Objective) -> Batch:
+def as_microbatches(batch: Batch, rows_MB: np.ndarray, config: Config, objective: Objective) -> Batch:
     """Reshapes each field to [microbatch, row, ...] in the step's dtype, and adds the row numbers as `rows`.
 
     `rows_MB` holds each row's index in the global batch. A short batch is filled up with rows of padding.
     """
-    dtypes = {"images": np.uint8, **objective.token_fields, **objective.row_fields}
+    input_specs = model_family(config.model).input_specs(config.train.seq_len)
+    input_dtypes = {name: spec.dtype for name, spec in input_specs.items()}
+    dtypes = {**input_dtypes, **objective.token_fields, **objective.row_fields}
 
     def laid_out(name: str, array: np.ndarray) -> np.ndarray:
         filler = 1 if name == "padding" else 0

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from mxla.cluster.distributed import Job
-from mxla.data.sampling.cutting import sample_transform
-from mxla.data.sampling.datasets import Datasets, batch_of
+from mxla.data.sampling.datasets import Datasets
 from mxla.data.sampling.rows import Batch, Sample, Samples, left_out_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
+from mxla.models.table import sample_builder
 from mxla.runtime.blocks import Arrays
 from mxla.training.batch_sources import assert_same_batch
 from mxla.training.batches import validate_and_fill_batch
@@ -107,13 +107,14 @@ def score(
     of rows after each batch, for a progress bar. With `replies`, each unbroken run of targets counts as one answer.
     """
     config = train_step.config
-    transform = sample_transform(config, tokenizer)
+    builder = sample_builder(config)
+    transform = builder.sample_transform(tokenizer)
     tokens = 0
     answers = 0
     totals: Any = np.zeros(2)
     in_flight: Any = np.zeros(2)
     for indices in itertools.batched(range(samples.size), config.train.batch_size):
-        batch = validate_and_fill_batch(batch_of(samples, indices, transform, config), config, None)
+        batch = validate_and_fill_batch(builder.batch(samples, indices, transform), config, None)
         is_target = batch["loss_mask"] > 0
         tokens += int(is_target.sum())
         answers += int((np.diff(is_target, prepend=False) & is_target).sum())
@@ -123,7 +124,7 @@ def score(
         totals = totals + np.asarray(previous)
         advance(len(indices))
     nats, right = (totals + np.asarray(in_flight)).tolist()
-    text_bytes = None if config.model.masked or config.model.vision else _count_bytes(samples, tokenizer)
+    text_bytes = _count_bytes(samples, tokenizer) if builder.scores_running_text else None
     left_out = sum(overlong.examples - overlong.truncated for overlong in left_out_of(samples))
     if not replies:
         return Score(nats, tokens, text_bytes, left_out)

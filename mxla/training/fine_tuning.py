@@ -9,11 +9,10 @@ import numpy as np
 from mxla.checkpoint.source import ExportMetadata, SavedModel
 from mxla.checkpoint.tokenizer import readable_tokenizer
 from mxla.config import Config
-from mxla.data.chat.conversations import ChatFormat
 from mxla.data.store.stream import Stream
-from mxla.data.tokenizers.special_tokens import target_end
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
+from mxla.models.table import model_family
 
 _SAMPLED_TOKENS = 2**20  # How much of each source is searched for special tokens.
 # Two rows of the LM head count as the same if their distance is under this share of a typical row's length.
@@ -45,8 +44,9 @@ def check_start(config: Config, source: SavedModel | None, tokenizer: Tokenizer 
     if tokenizer and (saved := readable_tokenizer(source)) and saved != tokenizer.description:
         added_by_tokenizer = tokenizer.size - restore_tokenizer(saved).size
     added_tokens = max(added_by_tokenizer, new["vocab_size"] - old["vocab_size"])
-    if config.model.vision and not source.config.model.vision:
-        added_tokens -= 1  # The row of `<image>` is never read.
+    old_placeholders = model_family(source.config.model).placeholder_tokens
+    new_placeholders = model_family(config.model).placeholder_tokens
+    added_tokens -= max(new_placeholders - old_placeholders, 0)  # The row of a token such as `<image>` is never read.
     if config.lora and "embedding" not in config.lora.unfrozen and added_tokens > 0:
         raise InputError("Added tokens cannot be learnt while LoRA freezes the embedding: set lora.unfrozen=embedding.")
 
@@ -103,7 +103,7 @@ def export_metadata(
     Generation must also stop at the tokens with which this run ends its documents and, with `chats`, its replies.
     """
     inherited = source.published if source else ExportMetadata()
-    new_stops = _end_tokens(config, tokenizer, chats=chats) if tokenizer else []
+    new_stops = model_family(config.model).stop_tokens(tokenizer, chats=chats) if tokenizer else []
     token_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | inherited.token_ids
     if tokenizer and tokenizer.start and token_ids["bos_token_id"] is None:
         token_ids["bos_token_id"] = tokenizer.start[0]
@@ -113,13 +113,3 @@ def export_metadata(
         token_ids["eos_token_id"] = generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     context = max(inherited.context, config.train.seq_len)
     return dataclasses.replace(inherited, context=context, dtype=dtype, token_ids=token_ids, generation=generation)
-
-
-def _end_tokens(config: Config, tokenizer: Tokenizer, *, chats: bool) -> list[int]:
-    """Returns the tokens with which this run teaches the model to stop."""
-    if config.model.encoder:
-        return [target_end(tokenizer)]
-    tokens = [tokenizer.end]
-    if chats and tokenizer.description.get("chat_template"):
-        tokens.append(ChatFormat(tokenizer).stop)  # type: ignore[arg-type]
-    return tokens

@@ -11,6 +11,7 @@ from mxla.data.sampling.positions import Position
 from mxla.data.sampling.splits import fingerprint
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
+from mxla.models.table import sample_builder
 from mxla.training.resume import data_change
 
 _RESTART_HINT = "data.keep_positions=false begins every source at its start"
@@ -83,7 +84,7 @@ def _positions_of_format_1(
         splits = datasets.sources, []
     try:
         old_tokenizer = restore_tokenizer(origin.tokenizer) if origin.tokenizer else tokenizer
-        old_datasets = Datasets(old, old_tokenizer, samples, splits)
+        old_datasets = Datasets(sample_builder(old), old_tokenizer, samples, splits)
         change = data_change(origin, old_datasets.record)
     except InputError as error:
         change = str(error).removesuffix(".")

@@ -13,15 +13,14 @@ from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel
 from mxla.checkpoint.tokenizer import readable_tokenizer, tokenizer_for
 from mxla.config import Config, schedules
-from mxla.config.settling import resolve_vocabulary
-from mxla.data.sampling.cutting import cut_into_rows, longest_example
 from mxla.data.sampling.datasets import DataSplits
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.sources import find
 from mxla.data.store.stream import Stream
-from mxla.data.tokenizers.special_tokens import special_token_settings
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
+from mxla.models.table import sample_builder
+from mxla.models.tokenization import IfLarger, resolve_with_tokenizer
 from mxla.training import inheritance, resume
 from mxla.training.extending import without_a_jump
 from mxla.training.fine_tuning import learning_chat_tokens
@@ -60,9 +59,9 @@ def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_f
     tokenizer = None
     if reads_files or config.model.vocab_size is None or inherits_tokenizer:
         tokenizer = tokenizer_for(config, source, may_extend=not resumes)
-        config = config.override(special_token_settings(config, tokenizer))
+    if_larger: IfLarger = "grow" if inherits_tokenizer else "refuse"
     without_vocabulary = config
-    config = resolve_vocabulary(config, tokenizer.size if tokenizer else 1, grow=inherits_tokenizer)
+    config = resolve_with_tokenizer(config, tokenizer, if_larger=if_larger)
 
     if config.train.epochs and not reads_files:
         raise InputError("train.epochs needs data files, since `batches` has no known end: set train.steps.")
@@ -75,7 +74,7 @@ def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_f
         if "train.seq_len" not in given:
             # Resolving the vocabulary also fills in what depends on the length, so it is done again.
             fitted = without_vocabulary.override(_fitted_length(config, source, splits))
-            config = resolve_vocabulary(fitted, tokenizer.size, grow=inherits_tokenizer)
+            config = resolve_with_tokenizer(fitted, tokenizer, if_larger=if_larger)
         config = _with_fine_tuning_defaults(config, source, tokenizer, splits, given)
 
     config = _with_steps(config, splits, resume.counters(None if fine_tunes else source, resumes=resumes))
@@ -107,10 +106,11 @@ def _with_fine_tuning_defaults(
 
 def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> DataSplits:
     """Opens the data files. Refuses to train a model with a real vocabulary on bytes, unless that was asked for."""
+    builder = sample_builder(config)
     if is_named or 10 * tokenizer.size >= config.model.vocabulary:
-        return open_splits(config, tokenizer)
+        return open_splits(builder, tokenizer)
     if not any(find(path).raw for path in config.data.paths):
-        splits = open_splits(config, tokenizer)
+        splits = open_splits(builder, tokenizer)
         if not any(part.file.prepared for stream in _training_streams(splits) for part in stream.parts):
             return splits  # Megatron's files, or `mock`, whose ids are the model's own.
     raise InputError(
@@ -172,10 +172,12 @@ def _fitted_length(config: Config, source: SavedModel, splits: DataSplits) -> di
 
     The starting run's length stays if it is enough, for text and for sources that this run has read.
     """
-    needed = max(longest_example(data_source.stream, config) for split in splits for data_source in split)
+    builder = sample_builder(config)
+    needed = max(builder.longest_example(data_source.stream) for split in splits for data_source in split)
     text_sizes = [len(stream) for stream in _training_streams(splits) if not stream.supervised]
-    is_decoder = config.model.family in ("decoder", "vision")
-    keeps_length = _shares_sources(config, source) or (text_sizes and (_has_read_text(source) or not is_decoder))
+    keeps_length = _shares_sources(config, source)
+    if text_sizes and not keeps_length:
+        keeps_length = _has_read_text(source) or not builder.fits_length_to_text
     if keeps_length and needed <= config.train.seq_len:
         return {}
     if text_sizes and not keeps_length:
@@ -188,7 +190,7 @@ def _fitted_length(config: Config, source: SavedModel, splits: DataSplits) -> di
 
 def _lighter_packing(config: Config, source: SavedModel, streams: Sequence[Stream]) -> dict[str, int | None]:
     """Returns a `data.pack_tokens` that fills rows less, if full rows would use up the examples in too few steps."""
-    if not config.data.packing or config.model.family != "decoder":
+    if not config.data.packing or not sample_builder(config).packs_all_examples:
         return {}
     if _shares_sources(config, source):  # Only with the same rows does the position in the source still hold.
         return {"data.pack_tokens": source.config.data.pack_tokens}
@@ -209,7 +211,8 @@ def _with_steps(config: Config, splits: DataSplits | None, counters: resume.Coun
         streams = _training_streams(splits)
         is_blend = len(streams) > 1
         partial = is_blend and config.data.order == "native"
-        rows = sum(cut_into_rows(stream, config, partial=partial).size for stream in streams)
+        builder = sample_builder(config)
+        rows = sum(builder.cut_into_rows(stream, partial=partial).size for stream in streams)
         samples = counters.first_sample + math.ceil(train.epochs * rows)
         if config.data.order == "megatron" and is_blend and not config.data.weights:
             samples -= samples % train.batch_size  # That blend ends with its first epoch.

@@ -24,6 +24,7 @@ from mxla.config.root import flatten
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.formats.opening import open_model, open_vit, start_from
+from mxla.models.table import sample_builder
 from mxla.monitoring.event_log import EventLog
 from mxla.training import resume
 from mxla.training.batch_sources import BatchSource, FileBatches, IteratorBatches
@@ -111,7 +112,7 @@ def set_up(
 
     datasets = None
     if open_data and tokenizer:
-        datasets = Datasets(config, tokenizer, schedules.run_samples(config.train), open_data())
+        datasets = Datasets(sample_builder(config), tokenizer, schedules.run_samples(config.train), open_data())
     timer.end("data index")
     fingerprints = {
         "the tokenizer": tokenizer.fingerprint if tokenizer else None,

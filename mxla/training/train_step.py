@@ -22,8 +22,8 @@ from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
 from mxla.models.building import architecture_of, as_configured
 from mxla.models.flops import flops_by_layer
-from mxla.models.inputs import blank_inputs
 from mxla.models.kernel_shapes import model_kernel_shapes
+from mxla.models.table import model_family
 from mxla.runtime.blocks import Architecture, Arrays, Context, Mode, Statistics
 from mxla.runtime.gradients import batch_gradients
 from mxla.runtime.pipeline.run import Pipeline
@@ -147,7 +147,7 @@ class TrainStep:
         shape = self._global_rows.shape
         return {
             name: jax.make_array_from_process_local_data(sharding, array, (*shape, *array.shape[2:]))
-            for name, array in as_microbatches(batch, self.local_rows, self.objective).items()
+            for name, array in as_microbatches(batch, self.local_rows, self.config, self.objective).items()
         }
 
     def lower_train(self, kernels: Kernels, microbatches: int | None) -> jax.stages.Lowered:
@@ -269,11 +269,11 @@ class TrainStep:
     def _abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shapes, dtypes and sharding of a step's inputs, found by sending a blank row the way of a real batch."""
         zeros = np.zeros((1, self.config.train.seq_len), np.int32)
-        blank = blank_inputs(self.config.model, *zeros.shape)
+        blank = model_family(self.config.model).blank_inputs(*zeros.shape)
         batch = validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, None)
         return {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.network.sharding(self._input_spec))
-            for name, array in as_microbatches(batch, self._global_rows, self.objective).items()
+            for name, array in as_microbatches(batch, self._global_rows, self.config, self.objective).items()
         }
 
     def _abstract_scalars(self) -> Scalars:

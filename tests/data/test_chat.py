@@ -14,6 +14,7 @@ from mxla.data.sampling.rows import best_fit
 from mxla.data.sampling.show import marked_documents
 from mxla.data.store.conversion import prepare_files
 from mxla.data.tokenizers.loading import load_tokenizer
+from mxla.models.table import sample_builder
 from tests.data.files import as_lines, byte_pairs, prepared, save, write
 from tests.support import small
 
@@ -48,7 +49,7 @@ def tokenizer_with(template, folder):
 def datasets(folder, records, length=200, **data):
     data = {"paths": write(folder, {"a.jsonl": as_lines(records)}), "validation_fraction": 0} | data
     config = small({"data": data, "train.seq_len": length, "model.vocab_size": 400})
-    return Datasets(config, tokenizer := load_tokenizer(config.data), 1), tokenizer
+    return Datasets(sample_builder(config), tokenizer := load_tokenizer(config.data), 1), tokenizer
 
 
 def shown(folder, record, **data):

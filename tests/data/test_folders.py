@@ -20,6 +20,7 @@ from mxla.data.sampling.evaluation_data import streams_of_files
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.conversion import merge_files, prepare_files
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.table import sample_builder
 from tests.data.files import as_lines, documents, prepared, token_file, write
 from tests.support import small
 
@@ -49,7 +50,7 @@ def names_in(*streams):
 
 def splits(*paths, **data):
     """The files that are trained on, and those that are validated on."""
-    found = open_splits(small({"data": {"paths": paths, **data}}), Tokenizer())
+    found = open_splits(sample_builder(small({"data": {"paths": paths, **data}})), Tokenizer())
     return tuple(names_in(*(source.stream for source in sources)) for sources in found)
 
 
@@ -165,7 +166,7 @@ def test_a_run_of_the_first_release_reads_every_file(tmp_path):
 
 def test_evaluation_takes_a_held_out_split_and_calibration_the_train_split(tmp_path):
     def read(path, *purpose):
-        return names_in(*streams_of_files(small({"data.paths": path}), Tokenizer(), *purpose).values())
+        return names_in(*streams_of_files(sample_builder(small({"data.paths": path})), Tokenizer(), *purpose).values())
 
     path = folder_of(tmp_path, ["train.txt", "test.txt"])
     assert (read(path), read(path, "converting")) == (["test.txt"], ["train.txt"])
@@ -255,7 +256,7 @@ def test_sources_that_overlap_are_refused():
     assert splits("raw", validation_paths="raw/d.jsonl") == (["a.jsonl", "b.jsonl", "c.jsonl"], ["d.jsonl"])
     for data in ({"order": "megatron"}, {"reader_version": 1}):
         config = small({"data": {"paths": ["bare/a", "bare/a", "bare/all"], "weights": [1, 2, 3], **data}})
-        assert len(open_splits(config, Tokenizer())[0]) == 3
+        assert len(open_splits(sample_builder(config), Tokenizer())[0]) == 3
 
 
 MANY = """
@@ -265,6 +266,7 @@ from mxla.config import Config
 from mxla.data.store import memory_maps
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.table import sample_builder
 memory_maps._WORTH_A_MAP = 1  # As with files of a real size.
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 paths = [f"{sys.argv[1]}/{n}" for n in range(100)]
@@ -272,7 +274,7 @@ model = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 257}
 for order in ("native", "megatron"):
     data = {"paths": paths, "weights": [1] * 100, "order": order, "validation_fraction": 0}
     config = Config.from_settings({"data": data, "train.seq_len": 8, "model": model})
-    print(len(set(Datasets(config, Tokenizer(), 200).batch(range(200))["tokens"].min(axis=1).tolist())))
+    print(len(set(Datasets(sample_builder(config), Tokenizer(), 200).batch(range(200))["tokens"].min(axis=1).tolist())))
 print(merge_files(paths, sys.argv[1] + "/all")[1].documents)
 """
 

@@ -18,6 +18,7 @@ from mxla.data.sampling.native_order import NativeOrder
 from mxla.data.sampling.shuffles import permute
 from mxla.data.store.index_cache import cached
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.table import sample_builder
 from tests.data.files import token_file
 from tests.support import small
 
@@ -33,7 +34,7 @@ def counting(prefix, lengths, first=1000):
 def datasets(paths, samples, length=4, seed=0, **data):
     data = {"paths": paths} | ({} if {"validation_paths", "split"} & data.keys() else {"validation_fraction": 0}) | data
     config = small({"data": data, "train": {"seq_len": length, "seed": seed}, "model.vocab_size": 2**16})
-    return Datasets(config, Tokenizer(), samples)
+    return Datasets(sample_builder(config), Tokenizer(), samples)
 
 
 def trained(batch):

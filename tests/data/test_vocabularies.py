@@ -15,9 +15,10 @@ from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.config.run import DataConfig
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.conversion import prepare_files
-from mxla.data.tokenizers.export import tokenizer_files, with_post_processor
+from mxla.data.tokenizers.export import tokenizer_files
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.special_tokens import special_token_settings, with_special_tokens
+from mxla.models.table import model_family, sample_builder
+from mxla.models.tokenization import resolve_with_tokenizer, with_special_tokens
 from tests.data.files import TEXTS, as_lines, write
 from tests.support import small
 
@@ -149,7 +150,7 @@ def test_a_named_sentencepiece_file_keeps_its_own_rule_and_its_token_files_suit_
     file = str(tmp_path / "tokenizer.model")
     assert load(file).encode(PLAIN) == sentencepiece.SentencePieceProcessor(file).encode(PLAIN)
     prefix, _ = prepare_files(write(tmp_path, {"a.jsonl": as_lines(PLAIN)}), f"{tmp_path}/a", {"tokenizer": file}, None)
-    assert open_splits(small({"data.paths": prefix, "model.vocab_size": 400}), load(tmp_path))[0]
+    assert open_splits(sample_builder(small({"data.paths": prefix, "model.vocab_size": 400})), load(tmp_path))[0]
 
 
 def test_an_unknown_tiktoken_file_needs_its_pattern_and_takes_the_tokens_beside_it(tmp_path):
@@ -172,7 +173,8 @@ def test_an_exported_sentencepiece_model_is_not_split_by_another_models_rule(fam
     files = tokenizer_files(ours, add_start=True)
     texts = [text.lstrip() for text in PLAIN]  # transformers loses the first space mark of a text that it trims.
     if family == "t5":
-        files |= with_post_processor(files, ours, config.override(special_token_settings(config, ours)))
+        config = resolve_with_tokenizer(config, ours, if_larger="keep")
+        files |= model_family(config.model).changed_tokenizer_files(files, ours, config)
         texts.append("<extra_id_3>")
     write(tmp_path / "out", {name: json.dumps(x) if isinstance(x, dict) else x for name, x in files.items()})
     configure(tmp_path / "out", None, family, {})

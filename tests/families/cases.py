@@ -7,9 +7,9 @@ from PIL import Image
 
 import mxla
 from mxla.checkpoint.tokenizer import tokenizer_for
-from mxla.config.settling import resolve_vocabulary
 from mxla.data.sampling.datasets import Datasets
-from mxla.data.tokenizers.special_tokens import special_token_settings
+from mxla.models.table import sample_builder
+from mxla.models.tokenization import resolve_with_tokenizer
 from tests.support import DROPOUT, GPT, small, uneven_batch
 
 VIT = {"layers": 2, "width": 16, "heads": 4, "mlp_width": 28, "image_size": 12, "patch": 3, "image_token": 256}
@@ -89,8 +89,8 @@ def pictures(folder, count=12):
 def data_of(config, samples=100):
     """As a trainer opens it."""
     tokenizer = tokenizer_for(config, None)
-    config = resolve_vocabulary(config.override(special_token_settings(config, tokenizer)), tokenizer.size, grow=True)
-    return Datasets(config, tokenizer, samples), tokenizer
+    config = resolve_with_tokenizer(config, tokenizer, if_larger="grow")
+    return Datasets(sample_builder(config), tokenizer, samples), tokenizer
 
 
 def save_embedder(folder):

@@ -13,14 +13,15 @@ from hypothesis import given, strategies
 
 from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.data.readers.entries import Text
-from mxla.data.sampling.masked_order import _twister
-from mxla.data.sampling.show import marked_documents
 from mxla.data.store.conversion import prepare_files
 from mxla.data.store.documents import DocumentEncoder, Reading
 from mxla.data.store.indexed import open_indexed
-from mxla.data.tokenizers.special_tokens import id_of, sentinels, special_token_settings
+from mxla.data.tokenizers.special_tokens import id_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
+from mxla.models.masking.orders import _twister
+from mxla.models.t5.samples import sentinels
+from mxla.models.table import model_family
 from tests.data.files import TEXTS, byte_pairs, save, write
 from tests.families.cases import asked, config_of, data_of, prose, write_lines
 from tests.support import small
@@ -72,7 +73,7 @@ def test_each_epoch_has_all_the_text_under_other_masks(family, room, tmp_path):
     epochs = [data.batch(range(first, first + len(wanted))) for first in (0, len(wanted))]
     for batch in epochs:
         assert sorted(unmasked(batch, row, tokenizer) for row in range(len(wanted))) == wanted
-    shown = [{marked_documents(batch, row, tokenizer)[0] for row in range(len(wanted))} for batch in epochs]
+    shown = [{data.row_as_text(batch, row)[0] for row in range(len(wanted))} for batch in epochs]
     assert len(shown[0] & shown[1]) < len(wanted) / 5
 
 
@@ -104,14 +105,12 @@ def test_t5_reads_a_prompt_and_writes_its_completion(tmp_path, caplog):
         {"prompt": "x", "completion": "y" * 20},
     ]
     config = config_of("t5", {"data": {"paths": write_lines(tmp_path / "a.jsonl", lines), "validation_fraction": 0}})
-    data, tokenizer = data_of(config.override({"data.overlong": "drop"}))
-    assert marked_documents(data.batch([5]), 0, tokenizer) == [
-        "two<|endoftext|>\n--- decoder\n[BOS]⟦zwei<|endoftext|>⟧"
-    ]
+    data, _ = data_of(config.override({"data.overlong": "drop"}))
+    assert data.row_as_text(data.batch([5]), 0) == ["two<|endoftext|>\n--- decoder\n[BOS]⟦zwei<|endoftext|>⟧"]
     assert "1 examples do not fit in model.encoder.seq_len=28 and are left out; the longest needs 29" in caplog.text
     assert "1 examples do not fit in train.seq_len=20 and are left out; the longest needs 21" in caplog.text
     batch = data_of(config.override({"data.overlong": "truncate"}))[0].batch(range(3))
-    assert sorted(marked_documents(batch, row, tokenizer)[0] for row in range(3))[1:] == [
+    assert sorted(data.row_as_text(batch, row)[0] for row in range(3))[1:] == [
         f"x<|endoftext|>\n--- decoder\n[BOS]⟦{'y' * 20}⟧",
         f"{'x' * 27}<|endoftext|>\n--- decoder\n[BOS]⟦y<|endoftext|>⟧",
     ]
@@ -138,7 +137,7 @@ def test_any_tokenizer_gets_the_tokens_that_it_lacks_and_keeps_its_files(kind, t
     data, tokenizer = data_of(config_of("t5", {"data": {"paths": prefix, "tokenizer": name}}))
     assert len(set(gaps := sentinels(tokenizer))) == 100 and max(gaps) == tokenizer.size - 1
     assert gaps[7] in tokenizer.encode(["a <extra_id_7> b"])[0]
-    assert "<extra_id_0>" in marked_documents(data.batch(range(9)), 3, tokenizer)[0]
+    assert "<extra_id_0>" in data.row_as_text(data.batch(range(9)), 3)[0]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +165,7 @@ def test_what_a_masked_model_cannot_take_is_named(family, line, settings, messag
 def test_added_marks_keep_their_ids_in_every_later_run(kind, order, tmp_path):
     config = config_of("t5", {"data": {"tokenizer": saved_tokenizer(kind, tmp_path), "order": order}})
     first = tokenizer_for(config, None)
-    config = config.override(special_token_settings(config, first))
+    config = config.override(model_family(config.model).special_token_settings(first))
     source = types.SimpleNamespace(config=config, tokenizer=json.loads(json.dumps(first.description)), path="run")
     assert tokenizer_for(config, source).description == tokenizer_for(config, None).description == first.description
     for change in [{"data.order": "megatron"}, {"data.order": "native"}, {"data.added_tokens": "<box>"}][

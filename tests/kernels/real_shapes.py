@@ -9,8 +9,7 @@ from mxla import Config
 from mxla.config.root import presets
 from mxla.config.settling import resolve_vocabulary
 from mxla.kernels.moe.hopper_products import TILE
-from mxla.layers.attention import cached_heads
-from mxla.models.kernel_shapes import model_kernel_shapes
+from mxla.models.kernel_shapes import cached_heads, model_kernel_shapes
 from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import micro_batch_size
 

@@ -13,6 +13,7 @@ from mxla.data.store.indexed import IndexedWriter, open_indexed
 from mxla.data.store.merge import merge
 from mxla.data.store.stream import Stream, TokenFile
 from mxla.data.tokenizers.loading import load_tokenizer
+from mxla.models.table import sample_builder
 from tests.data.files import save_words
 from tests.reference.cases import ROOT, folders, read
 from tests.support import small
@@ -145,6 +146,6 @@ def test_a_runs_settings_give_megatrons_samples(folder, tmp_path):
     data["tokenizer"] = save_words(tmp_path, {"?": int(not case["eod"]), "<stop>": case["eod"], "last": 2**20})
     train = {"seq_len": case["sequence_length"], "seed": case["random_seed"]}
     config = small({"data": data, "train": train, "model.vocab_size": 2**20 + 1})
-    batch = Datasets(config, load_tokenizer(config.data), 1).batch(range(len(expected["train_tokens"])))
+    batch = Datasets(sample_builder(config), load_tokenizer(config.data), 1).batch(range(len(expected["train_tokens"])))
     for name, array in as_megatron_gives_it(batch).items():
         np.testing.assert_array_equal(array, expected[f"train_{name}"], err_msg=name)

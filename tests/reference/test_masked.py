@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from mxla.data.sampling.datasets import Datasets
-from mxla.data.sampling.masked_order import Sentences
-from mxla.data.sampling.masking import Masker
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.special_tokens import with_special_tokens
+from mxla.models.masking.orders import Sentences
+from mxla.models.table import sample_builder
+from mxla.models.tokenization import with_special_tokens
 from tests.reference.cases import ROOT, folders, read
 from tests.support import small
 
@@ -43,9 +43,11 @@ def test_masked_samples(folder, split, tmp_path):
     wanted = {name.removeprefix(f"{split}_"): expected[name] for name in expected if name.startswith(split)}
     config = settings_of(case, tmp_path)
     tokenizer = with_special_tokens(load_tokenizer(config.data), config)
-    data = Datasets(config, tokenizer, case["num_samples"][0])
+    data = Datasets(sample_builder(config), tokenizer, case["num_samples"][0])
     (source,) = data.sources if split == "train" else data.validation_sources
-    rows = Sentences(source.stream, case["num_samples"][split == "valid"], config, Masker(config, tokenizer))
+    rows = Sentences(
+        source.stream, case["num_samples"][split == "valid"], config, sample_builder(config).masker(tokenizer)
+    )
     first = source.stream.parts[0].sequences.start
     assert np.array_equal(rows.index + np.array([first, first, 0]), wanted.pop("sample_index"))
 

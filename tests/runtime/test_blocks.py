@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from mxla.models.decoder import decoder
+from mxla.models.decoder.architecture import decoder
 from mxla.runtime.blocks import Block, BlockStack, Output
 from mxla.sharding.tensor import sp_shard
 from mxla.training import setup

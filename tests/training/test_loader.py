@@ -25,12 +25,13 @@ jax.distributed.initialize(
 )
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.table import sample_builder
 from mxla.training.batch_sources import FileBatches
 from mxla.training.resume import Counters
 from mxla.training.train_step import TrainStep
 from tests.support import mesh, small
 config = small(mesh(data=2, tensor=2), {"data.paths": "mock", "train": {"batch_size": 8, "micro_batch_size": 2}})
-data, asked = Datasets(config, Tokenizer(), 80), []
+data, asked = Datasets(sample_builder(config), Tokenizer(), 80), []
 whole, read = data.batch(range(8, 16))["tokens"].reshape(2, 4, -1), data.batch
 data.batch = lambda indices: (asked.append(list(indices)), read(asked[-1]))[1]
 tokens = FileBatches(data, TrainStep(config, jax.devices())).next_inputs(Counters(samples=8))["tokens"]

@@ -10,6 +10,7 @@ from mxla.api.evaluation import evaluate
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.formats.opening import open_model
+from mxla.models.table import sample_builder
 from mxla.training.resolving import resolve
 from tests.data.files import as_lines, byte_pairs, write
 from tests.pretrained import make
@@ -95,7 +96,7 @@ def test_an_example_that_is_too_long_stops_an_evaluation_unless_it_is_dropped_or
 def test_truncation_keeps_the_start_and_leaves_out_what_would_have_no_target(tmp_path):
     pairs = [{"prompt": "q", "completion": "abcdefghijklmnopqrstuvwxyz"}, {"prompt": "q" * 40, "completion": "A"}]
     data = {"paths": write(tmp_path, {"a.jsonl": as_lines(pairs)}), "validation_fraction": 0, "overlong": "truncate"}
-    found = Datasets(small({"data": data, "train.seq_len": 24}), Tokenizer(), 1)
+    found = Datasets(sample_builder(small({"data": data, "train.seq_len": 24})), Tokenizer(), 1)
     batch = found.batch([0])
     assert found._per_epoch == [1] and bytes(batch["labels"][batch["loss_mask"] > 0].tolist()) == b"abcdef"
 

@@ -2,14 +2,16 @@
 
 import dataclasses
 import itertools
+import json
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from mxla.data.chat.conversations import BadEntryError
 from mxla.data.images.tiling import Tiling
 from mxla.data.readers.entries import IMAGE_KEYS, find_key
-from mxla.data.sampling.examples import image_header
 from mxla.data.tokenizers.special_tokens import IMAGE, id_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 
@@ -44,6 +46,19 @@ def without_images(entry: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         if not isinstance(path, str) or "://" in path or path.startswith("data:"):
             raise BadEntryError(f"an image is given by its file's path, not as {str(path)[:60]!r}. Save it as a file.")
     return entry, in_messages or beside_messages
+
+
+def image_header(file: int, line: int, images: Sequence[Any]) -> list[int]:
+    """Encodes an example's raw file, line and images as token ids. An image is its path and its grid.
+
+    The ids are the half bytes of a JSON text, since every vocabulary has the ids 0 to 15.
+    """
+    return [int(digit, 16) for digit in json.dumps([file, line, images], separators=(",", ":")).encode().hex()]
+
+
+def read_image_header(ids: np.ndarray) -> Any:
+    """Decodes `image_header`'s ids into the file's number, the line and the images."""
+    return json.loads((16 * ids[::2] + ids[1::2]).astype(np.uint8).tobytes())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mxla.config import Config
-from mxla.data.sampling.cutting import cut_into_rows, packs_text
+from mxla.data.sampling.builder import SampleBuilder
 from mxla.data.sampling.native_order import ConcatSamples, NativeOrder
 from mxla.data.sampling.positions import LostPositionError, Position, continued, remembered
 from mxla.data.sampling.rows import Sample, Samples, left_out_of
@@ -48,14 +48,15 @@ class Blends:
 
     size = NativeOrder.size
 
-    def __init__(self, config: Config, sources: Sequence[DataSource]) -> None:
-        self._config = config
+    def __init__(self, builder: SampleBuilder, sources: Sequence[DataSource]) -> None:
+        self._builder = builder
+        self._config = builder.config
         self._sources = sources
         self._sets_for = functools.cache(self._build_sets)
         self._order_of = functools.cache(self._build_order)
         self._earlier_positions: list[Position] = []  # In files that only earlier runs have read.
         self._generation = 0  # The blends before this one, in this run and in those that it started from.
-        self.phases = [self._first_phase(config.data.weights)]
+        self.phases = [self._first_phase(self._config.data.weights)]
 
     @property
     def sets(self) -> list[RowSet]:
@@ -152,7 +153,7 @@ class Blends:
         starts = []
         for number, (sources, rows, _) in enumerate(self._sets_for(weights)):
             files = Stream.joined(source.stream for source in sources).inputs()
-            window = config.train.seq_len if packs_text(sources[0].stream, config) else None
+            window = config.train.seq_len if self._builder.packs_text(sources[0].stream) else None
             cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
             if sources[-1].stream.supervised:
                 cut += f" {config.data.pack_tokens}"
@@ -171,7 +172,7 @@ class Blends:
         if self._config.data.reader_version == 1:
             return [self._one_corpus()]
         # A padded last row, so that many small sources lose no more text than one large one.
-        cut_sources = [(source, cut_into_rows(source.stream, self._config, partial=True)) for source in sources]
+        cut_sources = [(source, self._builder.cut_into_rows(source.stream, partial=True)) for source in sources]
         if not any(rows.size for _, rows in cut_sources):
             self._whole_rows(sources[0].name, sources[:1])  # Raises an error that says why.
         return [RowSet([source], rows, rows.size) for source, rows in cut_sources if rows.size]
@@ -186,7 +187,7 @@ class Blends:
     def _whole_rows(self, name: str, sources: Sequence[DataSource]) -> Samples:
         """Cuts the joined sources into full rows, and raises `InputError` if there is none."""
         stream = Stream.joined(source.stream for source in sources)
-        rows = cut_into_rows(stream, self._config, partial=False)
+        rows = self._builder.cut_into_rows(stream, partial=False)
         if rows.size:
             return rows
         if left_out := left_out_of(rows):

@@ -1,20 +1,15 @@
 """A run's training and validation batches, built from its config."""
 
-import functools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mxla.config import Config
 from mxla.data.sampling.blends import Blends, too_short
-from mxla.data.sampling.cutting import cut_into_rows, sample_transform
-from mxla.data.sampling.masked_order import Sentences
-from mxla.data.sampling.masking import Masker
+from mxla.data.sampling.builder import SampleBuilder
 from mxla.data.sampling.megatron_order import GptDatasetOptions, MegatronOrder
 from mxla.data.sampling.native_order import ConcatSamples
-from mxla.data.sampling.rows import Batch, Sample, Samples, as_batch, report_overlong
+from mxla.data.sampling.rows import Batch, Samples, report_overlong
 from mxla.data.sampling.splits import DataSource, fingerprint, open_splits
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
@@ -24,38 +19,28 @@ type DataSplits = tuple[list[DataSource], list[DataSource]]  # The training sour
 _log = logging.getLogger(__name__)
 
 
-def batch_of(rows: Samples, indices: Iterable[int], finish: Callable[[Sample, int], Sample], config: Config) -> Batch:
-    """Reads these rows, passes each with its index through `finish`, and stacks them into a batch."""
-
-    def sample(index: int) -> Sample:
-        return finish(rows.row(index), index)
-
-    if config.model.vision:  # Only the decoding of images gains by threads.
-        with ThreadPoolExecutor() as pool:
-            samples = list(pool.map(sample, indices))
-    else:
-        samples = [sample(index) for index in indices]
-    return as_batch(samples, config.train.seq_len, config.data)
-
-
 class Datasets:
     """Gives a run's batches by sample index, in the native order or in Megatron's.
 
-    `samples` is the number of samples that the run consumes. Pass `splits` if the config's sources are open already.
+    `builder` is that of the model's family, and holds the run's config. `samples` is the number of samples that the
+    run consumes. Pass `splits` if the config's sources are open already.
     """
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, samples: int, splits: DataSplits | None = None) -> None:
-        data = config.data
-        self._config = config
+    def __init__(
+        self, builder: SampleBuilder, tokenizer: Tokenizer, samples: int, splits: DataSplits | None = None
+    ) -> None:
+        data = builder.config.data
+        self._builder = builder
+        self._config = builder.config
         self._samples = samples
         self._tokenizer = tokenizer
         self._asked = data.samples or samples  # Megatron's shuffle depends on this number.
-        self.sources, self.validation_sources = splits or open_splits(config, tokenizer)
-        self._finish = sample_transform(config, tokenizer)
-        self.blends = Blends(config, self.sources) if data.order == "native" else None
+        self.sources, self.validation_sources = splits or open_splits(builder, tokenizer)
+        self._transform = builder.sample_transform(tokenizer)
+        self.blends = Blends(builder, self.sources) if data.order == "native" else None
         self._per_epoch: list[float] = [row_set.rows.size for row_set in self.blends.sets] if self.blends else []
         self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
-        self._validation = [cut_into_rows(source.stream, config, partial=True) for source in self.validation_sources]
+        self._validation = [builder.cut_into_rows(source.stream, partial=True) for source in self.validation_sources]
         self.validates = any(rows.size for rows in self._validation)
         training = [row_set.rows for row_set in self.blends.sets] if self.blends else []
         for rows in training + self._validation:
@@ -79,13 +64,10 @@ class Datasets:
             if not len(source.stream):
                 raise too_short(source.name, source.stream, self._config)
         order = self._megatron(self.sources, self._asked)
-        self._per_epoch = [len(source.stream) / self._config.train.seq_len for source in self.sources]
-        if self._config.model.masked:
-            self._per_epoch = [rows.size / rows.epochs for rows in order.sets]
-            for source, rows in zip(self.sources, order.sets, strict=True):
-                if rows.unused:
-                    text = "Megatron's order leaves out %d documents, for too few sentences or one of over 512 tokens"
-                    _log.warning("%s: " + text, source.name, rows.unused)
+        self._per_epoch = [
+            self._builder.megatron_epoch_size(source.name, source.stream, dataset)
+            for source, dataset in zip(self.sources, order.sets, strict=True)
+        ]
         if order.size < self._samples:
             remedy = (
                 "raise data.samples" if self._asked < self._samples else "give data.weights, so that sources repeat"
@@ -103,9 +85,7 @@ class Datasets:
         if len(sources) == 1 and config.data.validation_paths:
             weights = []  # Megatron then ignores the source's weight.
         options = GptDatasetOptions(config.train.seq_len, config.train.seed, config.data.mask_end_loss)
-        order_source = None
-        if config.model.masked:
-            order_source = functools.partial(Sentences, config=config, masker=Masker(config, self._tokenizer))
+        order_source = self._builder.megatron_dataset(self._tokenizer)
         streams = [source.stream for source in sources]
         return MegatronOrder(streams, weights or None, samples, options, order_source)
 
@@ -117,7 +97,11 @@ class Datasets:
         indices = list(indices)
         if max(indices, default=0) >= rows.size:
             raise InputError(f"Megatron's order ends after {rows.size:,} samples: raise train.steps or data.samples.")
-        return batch_of(rows, indices, self._finish, self._config)
+        return self._builder.batch(rows, indices, self._transform)
+
+    def row_as_text(self, batch: Batch, row: int) -> list[str]:
+        """Decodes one row of a batch for a person to read: a text for each example, with its trained tokens marked."""
+        return self._builder.row_as_text(batch, row, self._tokenizer)
 
     def origin(self, index: int) -> str | None:
         """Returns the name of a training sample's source, or None if its row set joins several."""

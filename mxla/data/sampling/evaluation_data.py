@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.readers.files import Purpose
-from mxla.data.sampling.cutting import cut_into_rows
+from mxla.data.sampling.builder import SampleBuilder
 from mxla.data.sampling.rows import Samples, left_out_of
 from mxla.data.store.overlaps import refuse_overlaps
 from mxla.data.store.sources import find, open_source, source_parts
@@ -27,24 +26,26 @@ def require_one_choice_of_data(paths: Sequence[str], given: Mapping[str, Any]) -
         raise InputError("Both --data and data.paths are given: leave one out.")
 
 
-def streams_of_files(config: Config, tokenizer: Tokenizer, purpose: Purpose = "evaluating") -> dict[str, Stream]:
+def streams_of_files(
+    builder: SampleBuilder, tokenizer: Tokenizer, purpose: Purpose = "evaluating"
+) -> dict[str, Stream]:
     """Opens each of `data.paths` as a token stream, tokenizing raw text if needed.
 
     Of a folder with splits, evaluating takes the validation split, or else the test split.
     """
-    data = config.data
+    data = builder.config.data
     # A typing error must not wait for the sources before it to be tokenized.
     located = {path: find(path, data, purpose=purpose) for path in data.paths}
     if purpose == "evaluating" and data.reader_version > 1:
         refuse_overlaps([part for path, files in located.items() for part in source_parts(path, files, data)])
     for files in located.values():
         files.report()
-    return {path: open_source(path, files, config, tokenizer) for path, files in located.items()}
+    return {path: open_source(path, files, builder, tokenizer) for path, files in located.items()}
 
 
-def rows_of(streams: Mapping[str, Stream], config: Config, *, all_of_them: bool = True) -> dict[str, Samples]:
+def rows_of(streams: Mapping[str, Stream], builder: SampleBuilder, *, all_of_them: bool = True) -> dict[str, Samples]:
     """Cuts each stream into rows. A source without rows is an error if `all_of_them`, and else is left out."""
-    rows_by_source = {name: cut_into_rows(stream, config, partial=True) for name, stream in streams.items()}
+    rows_by_source = {name: builder.cut_into_rows(stream, partial=True) for name, stream in streams.items()}
     for name, rows in rows_by_source.items():
         if all_of_them and not rows.size:
             limits = [f"no example fits in {facts.setting}={facts.limit}" for facts in left_out_of(rows)]

@@ -17,12 +17,13 @@ def printable(text: str) -> str:
 
 
 def marked_documents(batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
+    """Decodes a decoder's row into one text for each example. A run of image placeholders is shown by its length."""
+    texts = marked_runs(batch["tokens"][row], batch["labels"][row], batch["loss_mask"][row], tokenizer)
+    return [re.sub(r"(<image> ?){2,}", lambda run: f"<image> x {run[0].count('<')} ", text) for text in texts]
+
+
+def marked_runs(tokens: np.ndarray, labels: np.ndarray, loss_mask: np.ndarray, tokenizer: Tokenizer) -> list[str]:
     """Decodes a row into one text for each run in which every label is the next token, without padding."""
-    tokens, labels, loss_mask = (batch[name][row] for name in ("tokens", "labels", "loss_mask"))
-    if "neighbours" in batch:  # Padding stands within the row, after a document's last token.
-        tokens, labels, loss_mask = (array[loss_mask > 0] for array in (tokens, labels, loss_mask))
-    if "token_types" in batch:
-        return [_with_gaps(tokens[~batch["padding"][row]].tolist(), labels, loss_mask, tokenizer)]
     used = int(np.flatnonzero((tokens != 0) | (labels != 0) | (loss_mask != 0)).max(initial=-1)) + 1
     breaks = 1 + np.flatnonzero(labels[:used][:-1] != tokens[1:used])
     texts = []
@@ -31,21 +32,7 @@ def marked_documents(batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
             texts.append(
                 _marked([tokens[start], *labels[start:stop]], [False, *(loss_mask[start:stop] > 0)], tokenizer)
             )
-    if "encoder_tokens" in batch:
-        source = batch["encoder_tokens"][row][~batch["encoder_padding"][row]]
-        return [f"{printable(tokenizer.decode(source.tolist(), special=True))}\n--- decoder\n{texts[0]}"]
-    return [re.sub(r"(<image> ?){2,}", lambda run: f"<image> x {run[0].count('<')} ", text) for text in texts]
-
-
-def _with_gaps(tokens: list[int], labels: np.ndarray, loss_mask: np.ndarray, tokenizer: Tokenizer) -> str:
-    """Decodes a BERT row: each masked run as the model sees it, followed by what it hides."""
-    parts = []
-    for masked, run in itertools.groupby(range(len(tokens)), lambda place: loss_mask[place] > 0):
-        places = list(run)
-        seen = tokenizer.decode([int(tokens[place]) for place in places], special=True)
-        hidden = tokenizer.decode([int(labels[place]) for place in places], special=True)
-        parts.append(f"{seen}⟦{hidden}⟧" if masked else seen)
-    return printable((" " if tokenizer.vocabulary else "").join(parts))
+    return texts
 
 
 def _marked(ids: list[int], trained: list[bool], tokenizer: Tokenizer) -> str:

@@ -6,10 +6,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.readers.files import SourceFiles
-from mxla.data.sampling.megatron_order import split_bounds
+from mxla.data.sampling.builder import SampleBuilder
 from mxla.data.store.overlaps import refuse_overlaps
 from mxla.data.store.sources import find, open_source, source_parts
 from mxla.data.store.stream import Stream
@@ -27,13 +26,13 @@ class DataSource(NamedTuple):
     weight: float | None
 
 
-def open_splits(config: Config, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
+def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
     """Opens the training sources and the validation sources.
 
     Without `data.validation_paths` and `data.split`, each source is validated on its own validation split or, if it has
     none, on the fraction that it holds out.
     """
-    data = config.data
+    data = builder.config.data
     if not data.paths:
         raise InputError("There is no data to train on: give --data (data.paths) files, a folder, `demo` or `mock`.")
 
@@ -45,28 +44,31 @@ def open_splits(config: Config, tokenizer: Tokenizer) -> tuple[list[DataSource],
     if data.reader_version > 1:
         located_splits = [(path, files) for path, files in zip(data.paths, validation_splits, strict=True) if files]
         _refuse_overlaps(training, validation + located_splits, data)
-    train = _open(training, data.weights, config, tokenizer)
+    train = _open(training, data.weights, builder, tokenizer)
     if validation:
-        return train, _open(validation, data.validation_weights, config, tokenizer)
+        return train, _open(validation, data.validation_weights, builder, tokenizer)
+    shares = data.split_shares or (1 - data.validation_fraction, data.validation_fraction)
     train_sources = []
     validation_sources = []
     for source, files in zip(train, validation_splits, strict=True):
         if files:
             train_stream = source.stream
-            validation_stream = open_source(source.name, files, config, tokenizer)
+            validation_stream = open_source(source.name, files, builder, tokenizer)
         else:
-            train_stream, validation_stream = _split(source.stream, config)
+            train_stream, validation_stream = builder.split(source.stream, shares)
         train_sources.append(source._replace(stream=train_stream))
         if len(validation_stream) > 1:
             validation_sources.append(source._replace(stream=validation_stream))
     return train_sources, validation_sources
 
 
-def _open(located: _Located, weights: Sequence[float], config: Config, tokenizer: Tokenizer) -> list[DataSource]:
+def _open(
+    located: _Located, weights: Sequence[float], builder: SampleBuilder, tokenizer: Tokenizer
+) -> list[DataSource]:
     """Opens each path as a source. One that validation took whole is dropped, if unweighted and others remain."""
     for _, files in located:
         files.report()
-    streams = [open_source(path, files, config, tokenizer) for path, files in located]
+    streams = [open_source(path, files, builder, tokenizer) for path, files in located]
     sources = list(map(DataSource, (path for path, _ in located), streams, weights or itertools.repeat(None)))
     for source in sources:
         if not len(source.stream) and (source.stream.parts or weights or not any(map(len, streams))):
@@ -95,24 +97,3 @@ def fingerprint(sources: Iterable[DataSource]) -> str:
     """Returns a digest of the sources' tokens, which stays the same when their files are moved."""
     tokens = json.dumps([source.stream.identity(by_content=True) for source in sources])
     return hashlib.sha256(tokens.encode()).hexdigest()[:32]
-
-
-def _split(stream: Stream, config: Config) -> list[Stream]:
-    """Splits a stream into its training part and its validation part.
-
-    Examples and RETRO's text are split between documents. Under `data.split` or Megatron's order the cut is Megatron's:
-    between documents for BERT and T5, and else between sequences. Other text holds out its last tokens.
-    """
-    data = config.data
-    shares = data.split_shares or (1 - data.validation_fraction, data.validation_fraction)
-    if stream.supervised or config.model.retro:
-        edges = stream.document_edges().tolist()
-        return [stream.cut_at_tokens(edges[a], edges[b]) for a, b in split_bounds(shares, len(edges) - 1)[:2]]
-    if config.model.masked and (data.split or data.order == "megatron"):
-        firsts = stream.document_sequences().tolist()
-        return [stream.cut_at_sequences(firsts[a], firsts[b]) for a, b in split_bounds(shares, len(firsts) - 1)[:2]]
-    if data.split or data.order == "megatron":
-        return [stream.cut_at_sequences(*bounds) for bounds in split_bounds(shares, stream.sequences)[:2]]
-    held_out = max(round(len(stream) * shares[1]), 2) if shares[1] else 0  # One label needs two tokens.
-    cut = max(len(stream) - held_out, 0)
-    return [stream.cut_at_tokens(0, cut), stream.cut_at_tokens(cut, len(stream))]

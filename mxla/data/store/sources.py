@@ -4,25 +4,18 @@ import dataclasses
 import hashlib
 import json
 import logging
-import os
 import shutil
 import sysconfig
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from mxla.cluster.caches import cache_folder
-from mxla.config import Config
-from mxla.config.families import NAMES
 from mxla.config.run import DataConfig
-from mxla.data.images.placeholders import ImagePlaceholders
-from mxla.data.images.tiling import Tiling
-from mxla.data.readers.entries import unit
 from mxla.data.readers.files import File, Purpose, SourceFiles, find_files, reaching
-from mxla.data.sampling.neighbours import with_neighbours, with_random_neighbours
+from mxla.data.sampling.builder import OpenedSource, SampleBuilder
 from mxla.data.store.documents import Reading
 from mxla.data.store.indexed import Indexed, open_indexed, probes
 from mxla.data.store.overlaps import SourcePart
@@ -70,31 +63,14 @@ def reading_of(config: DataConfig) -> Reading:
     )
 
 
-def _reading_for_model(config: Config, raw: Sequence[File]) -> Reading:
-    """Adapts `reading_of` to the model: BERT and T5 need sentences, and a vision model needs images."""
-    model = config.model
-    reading = reading_of(config.data)
-    if model.masked:
-        return dataclasses.replace(
-            reading, add_start=False, add_end=False, split_sentences=True, pairs_apart=bool(model.encoder)
-        )
-    if vision := model.vision:
-        folder = config.data.image_folder and os.path.expanduser(config.data.image_folder)
-        origins = [
-            (f"{file}, {unit(file)}", folder or os.path.dirname(file.path if file.local else str(file))) for file in raw
-        ]
-        return dataclasses.replace(reading, pictures=ImagePlaceholders(Tiling.of(vision), vision.images, origins))
-    return reading
-
-
-def open_source(path: str, found: SourceFiles, run: Config, tokenizer: Tokenizer) -> Stream:
+def open_source(path: str, found: SourceFiles, builder: SampleBuilder, tokenizer: Tokenizer) -> Stream:
     """Opens the files that were `found` at `path` as one stream, which is empty if there are none."""
-    data, model = run.data, run.model
-    vocabulary = model.vocabulary
+    data = builder.config.data
+    vocabulary = builder.config.model.vocabulary
     if path == "mock":
         foreign = data.tokenizer == "bytes" and vocabulary > tokenizer.size
-        file = dataclasses.replace(_mock(vocabulary, tokenizer.end, sentences=model.masked), foreign=foreign)
-        return Stream.of([with_random_neighbours(file, model.retro) if model.retro else file])
+        file = _mock(vocabulary, tokenizer.end, sentences=builder.reads_sentences)
+        return Stream.of([builder.adapt_mock_file(dataclasses.replace(file, foreign=foreign))])
     raw, prefixes = found.raw, found.prefixes
     if raw and prefixes:
         raise InputError(
@@ -102,9 +78,7 @@ def open_source(path: str, found: SourceFiles, run: Config, tokenizer: Tokenizer
             "documents twice. Name one kind, with a prefix or a glob."
         )
     named = [(str(prefix), on_disk(prefix)) for prefix in prefixes]
-    reading = _reading_for_model(run, raw)
-    if raw and model.retro:
-        raise InputError(f"{path} is text without neighbours: find them with `mxla data retrieve`, and give its --out.")
+    reading = builder.adapt_reading(reading_of(data), path, raw)
     if raw:
         place = path if "://" in path or path == "demo" else str(Path(path).expanduser().absolute())
         # The splits of one folder, and the folder without some validation files, each have their own tokens.
@@ -113,24 +87,14 @@ def open_source(path: str, found: SourceFiles, run: Config, tokenizer: Tokenizer
         named = [(path, prefix)]
         with preparing(path) as progress:
             prepare(raw, prefix, tokenizer, data.tokenizer, reading, skip_bad=data.skip_bad_lines, progress=progress)
-    files = [_open(name, prefix, run, tokenizer) for name, prefix in named]
+    files = [_open(name, prefix, builder, tokenizer) for name, prefix in named]
     conversations = [file.name for file in files if file.indexed.modes is not None]
     texts = [file.name for file in files if file.indexed.modes is None]
     if conversations and texts:
         raise InputError(
             f"{path} holds both conversations ({conversations[-1]}) and text ({texts[-1]}): give each its own --data."
         )
-    if conversations and (model.bert or model.retro or (model.encoder and prefixes)):
-        remedy = "give the prompts and completions themselves" if model.encoder else "give it plain text"
-        raise InputError(
-            f"{conversations[-1]} holds conversations, which {NAMES[model.family]} cannot learn from: {remedy}."
-        )
-    if model.retro:
-        files = [with_neighbours(file, prefix, model.retro) for file, (_, prefix) in zip(files, named, strict=True)]
-    if reading.pictures and prefixes and conversations:
-        _log.warning("%s holds tokens already, and so no images: for those, give the conversations themselves", path)
-    if reading.pictures and raw:
-        files = [dataclasses.replace(files[0], origins=reading.pictures.origins)]
+    files = builder.adapt_files(OpenedSource(path, files, [prefix for _, prefix in named], raw))
     if prefixes and (ignored := data.model_dump(include=_RAW_FILE_SETTINGS, exclude_defaults=True)):
         _log.warning("%s holds tokens already, so data.%s has no effect on it", path, ", data.".join(ignored))
     return Stream.of(files)
@@ -159,11 +123,11 @@ def on_disk(prefix: File) -> Path:
     return copy
 
 
-def _open(name: str, prefix: Path, run: Config, tokenizer: Tokenizer) -> TokenFile:
+def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer) -> TokenFile:
     """Opens a pair of token files, checks it against the run's tokenizer and vocabulary, and logs its size."""
-    config = run.data
-    vocabulary = run.model.vocabulary
-    needs_end_tokens = not run.model.masked
+    config = builder.config.data
+    vocabulary = builder.config.model.vocabulary
+    needs_end_tokens = not builder.reads_sentences
     indexed = open_indexed(prefix)
     record = read_record(prefix, indexed)
     if indexed.tokens.dtype.kind == "f":

@@ -3,15 +3,14 @@
 import base64
 import itertools
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from mxla.config import Config
 from mxla.data.tokenizers.chat_templates import with_templates
 from mxla.data.tokenizers.loading import PATTERNS
-from mxla.data.tokenizers.special_tokens import BERT_TOKENS, id_of, target_end
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.data.tokenizers.vocabularies import merges_of, sentencepiece_model
 
@@ -53,33 +52,31 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
     return with_templates(files, tokenizer, add_start=add_start)
 
 
-def with_post_processor(files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
-    """Returns `tokenizer_files`' files, changed to put BERT's or T5's special tokens around a text as training did."""
+class PostProcessor(NamedTuple):
+    """The special tokens that a tokenizer puts around a text, as templates of `tokenizers`' `TemplateProcessing`."""
 
-    def named(index: int | None) -> tuple[str, int]:
-        assert index is not None
-        return tokenizer.decode([index], special=True), index
+    special: dict[str, tuple[str, int]]  # Each token's text and id, by its role, such as `cls_token`.
+    single: list[str]  # The template for one text, which is `$A`.
+    pair: list[str]  # The template for two texts, `$A` and `$B`.
+    input_names: list[str]  # transformers' `model_input_names`.
+    class_settings: Mapping[str, Any] = {}  # What has the same effect if the files have no tokenizer.json.
 
-    if encoder := config.model.encoder:
-        special = {"eos_token": named(target_end(tokenizer)), "pad_token": named(encoder.start_token or 0)}
-        end = [special["eos_token"][0]] if config.data.order == "native" else []
-        class_settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_eos_token": bool(end)}
-        single = ["$A", *end]
-        pair = ["$A", *end, "$B", *end]
-        inputs = ["input_ids", "attention_mask"]
-    else:
-        special = {role: named(id_of(tokenizer, role)) for role in BERT_TOKENS}
-        special["pad_token"] = named(id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))
-        single = [special["cls_token"][0], "$A", special["sep_token"][0]]
-        pair = [*single, "$B:1", single[-1] + ":1"]
-        class_settings = {}
-        inputs = ["input_ids", "token_type_ids", "attention_mask"]
-    settings = files["tokenizer_config.json"] | {role: name for role, (name, _) in special.items()}
-    settings["model_input_names"] = inputs
+
+def named_token(tokenizer: Tokenizer, token_id: int | None) -> tuple[str, int]:
+    """Returns the text and the id of a special token that the tokenizer must have."""
+    assert token_id is not None
+    return tokenizer.decode([token_id], special=True), token_id
+
+
+def with_post_processor(files: dict[str, Any], processor: PostProcessor) -> dict[str, Any]:
+    """Returns those of `tokenizer_files`' files that change when the tokenizer gets this post-processor."""
+    settings = files["tokenizer_config.json"] | {role: text for role, (text, _) in processor.special.items()}
+    settings["model_input_names"] = processor.input_names
     if "tokenizer.json" not in files:
-        return {"tokenizer_config.json": settings | class_settings}
+        return {"tokenizer_config.json": settings | dict(processor.class_settings)}
     inner = tokenizers.Tokenizer.from_str(json.dumps(files["tokenizer.json"]))
-    inner.post_processor = tokenizers.processors.TemplateProcessing(single, pair, list(set(special.values())))
+    tokens = list(set(processor.special.values()))
+    inner.post_processor = tokenizers.processors.TemplateProcessing(processor.single, processor.pair, tokens)
     return {"tokenizer_config.json": settings, "tokenizer.json": json.loads(inner.to_str())}
 
 

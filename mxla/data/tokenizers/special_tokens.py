@@ -1,4 +1,4 @@
-"""The special tokens of BERT, T5 and vision-language models. Those that a tokenizer lacks are appended to it."""
+"""Looks up special tokens by their text or role, and appends to a tokenizer those that it lacks."""
 
 import itertools
 import json
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from mxla.config import Config
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
@@ -28,52 +27,19 @@ def id_of(tokenizer: Tokenizer, *names: str) -> int | None:
     return None
 
 
-def sentinels(tokenizer: Tokenizer) -> list[int]:
-    """Returns the ids of T5's sentinels `<extra_id_0>`, `<extra_id_1>` and so on, as far as the tokenizer has them."""
-    ids: list[int] = []
-    while (token_id := id_of(tokenizer, f"<extra_id_{len(ids)}>")) is not None:
-        ids.append(token_id)
-    return ids
-
-
 def target_end(tokenizer: Tokenizer) -> int:
     """Returns the id that ends the text of T5's encoder and decoder."""
     end = id_of(tokenizer, END)
     return tokenizer.end if end is None else end
 
 
-def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
-    """Returns the tokenizer with the special tokens that the model needs.
+def with_tokens(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokenizer:
+    """Returns the tokenizer with those of these tokens or roles appended that it lacks.
 
-    In Megatron's order they are those that Megatron adds, so that they get the same ids.
+    `added` is the number of `data.added_tokens`, which the tokenizer has already.
     """
-    model = config.model
-    names: list[str] = []
-    if model.bert:
-        names.extend(BERT_TOKENS)
-    if model.masked and config.data.order == "megatron":
-        names += [START, END]
-    if model.encoder:
-        start = model.encoder.start_token
-        lacks_start = id_of(tokenizer, "<pad>") is None if start is None else start >= tokenizer.size
-        if lacks_start:
-            names.append(START)
-        if not sentinels(tokenizer):
-            names += [f"<extra_id_{n}>" for n in range(config.data.masking.sentinels)]
-    if model.vision:
-        names.append(IMAGE)
     lacking = [BERT_TOKENS.get(name, name) for name in dict.fromkeys(names) if id_of(tokenizer, name) is None]
-    return _extended(tokenizer, lacking, len(config.data.added_tokens)) if lacking else tokenizer
-
-
-def special_token_settings(config: Config, tokenizer: Tokenizer) -> dict[str, int | None]:
-    """Returns the values of the model's unset settings that default to a special token's id."""
-    encoder, vision = config.model.encoder, config.model.vision
-    if encoder and encoder.start_token is None:
-        return {"model.encoder.start_token": id_of(tokenizer, START, "<pad>")}
-    if vision and vision.image_token is None:
-        return {"model.vision.image_token": id_of(tokenizer, IMAGE)}
-    return {}
+    return _extended(tokenizer, lacking, added) if lacking else tokenizer
 
 
 def _extended(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokenizer:

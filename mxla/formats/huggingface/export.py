@@ -13,9 +13,7 @@ import safetensors.numpy
 from mxla.checkpoint.source import SavedModel, Weights
 from mxla.config import Config
 from mxla.config.model import ModelConfig
-from mxla.data.chat.conversations import ChatFormat
-from mxla.data.tokenizers.export import splits_as_qwen, tokenizer_files, with_post_processor
-from mxla.data.tokenizers.special_tokens import with_special_tokens
+from mxla.data.tokenizers.export import splits_as_qwen, tokenizer_files
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 from mxla.formats.exporting import as_stored, atomic_directory, write_files
@@ -26,6 +24,8 @@ from mxla.formats.huggingface.family import COPIES, HfArchitecture
 from mxla.formats.huggingface.folder import INDEX, SINGLE
 from mxla.formats.huggingface.llava import write_llava
 from mxla.formats.huggingface.matching import ArchitectureMatch, match_architecture, rewritten
+from mxla.models.table import model_family
+from mxla.models.tokenization import with_special_tokens
 
 SHARD_BYTES = 5 * 10**9
 _log = logging.getLogger(__name__)
@@ -106,12 +106,8 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
 def _tokenizer_files(description: dict[str, Any], config: Config) -> dict[str, Any]:
     """Returns the contents of the tokenizer's files by name, with what the model's family adds to them."""
     tokenizer = with_special_tokens(restore_tokenizer(description), config)
-    files: dict[str, Any] = dict(tokenizer_files(tokenizer, add_start=config.data.add_start))
-    if config.model.vision and "chat_template.jinja" in files:
-        files["chat_template.jinja"] = ChatFormat(tokenizer).taking_parts()
-    if config.model.masked:
-        files |= with_post_processor(files, tokenizer, config)
-    return files
+    files = tokenizer_files(tokenizer, add_start=config.data.add_start)
+    return files | model_family(config.model).changed_tokenizer_files(files, tokenizer, config)
 
 
 def _unquantized_layers(

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from mxla.config import schedules
-from mxla.data.sampling.show import LEGEND, marked_documents
+from mxla.data.sampling.show import LEGEND
+from mxla.models.table import model_family, sample_builder
 from mxla.runtime.pipeline.schedule import schedule
 from mxla.runtime.pipeline.stages import PipelinedModel
 from mxla.sharding.layout import CONTEXT, EXPERTS, FSDP, PIPELINE, TENSOR
@@ -150,10 +151,10 @@ def _show_first_example(trainer: Trainer) -> None:
     datasets = trainer.datasets
     if not (datasets and trainer.tokenizer):
         return
-    if not (config.checkpoint.start_from or datasets.supervised or config.model.masked):
+    if not (config.checkpoint.start_from or datasets.supervised or sample_builder(config).masks_text):
         return
     batch = datasets.batch(range(schedules.batch_size(config.train, 0)))
-    text = marked_documents(batch, 0, trainer.tokenizer)[0]
+    text = datasets.row_as_text(batch, 0)[0]
     if len(text) > _EXAMPLE_CHARACTERS:
         half = _EXAMPLE_CHARACTERS // 2
         text = f"{text[:half]} [...] {text[-half:]}"
@@ -184,10 +185,8 @@ def _model_warnings(trainer: Trainer) -> Iterator[str]:
     if trainer.tokenizer and config.data.paths != ("mock",) and 2 * trainer.tokenizer.size < model.vocabulary:
         ids = trainer.tokenizer.size
         yield f"the tokenizer uses only {ids} of the model's {model.vocabulary} ids: is --tokenizer missing?"
-    if model.encoder and trainer.datasets and not trainer.datasets.supervised:
-        needed = 1.25 * config.data.masking.probability * model.encoder.seq_len
-        if config.train.seq_len < needed:
-            yield "train.seq_len is too short for T5's masked spans, so the last ones stay unmasked"
+    reads_plain_text = trainer.datasets is not None and not trainer.datasets.supervised
+    yield from model_family(model).config_warnings(config, reads_plain_text=reads_plain_text)
 
 
 def _schedule_warnings(trainer: Trainer) -> Iterator[str]:

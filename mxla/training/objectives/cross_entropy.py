@@ -11,6 +11,7 @@ from mxla.config import Config
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.layers.mtp import shift_left
+from mxla.models.table import model_family
 from mxla.runtime.blocks import Arrays, Statistics
 from mxla.sharding.layout import BATCH, Layout
 
@@ -23,18 +24,16 @@ class CrossEntropy:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._family = model_family(config.model)
         self.token_fields: Mapping[str, DTypeLike] = {"labels": np.int32, "loss_mask": np.float32}
-        self.row_fields: Mapping[str, DTypeLike] = {}
-        if config.model.bert and config.model.bert.sentence_order:
-            # BERT's sentence-order target, and whether it counts.
-            self.row_fields = {"swapped": np.int32, "order_mask": np.int32}
+        self.row_fields: Mapping[str, DTypeLike] = dict.fromkeys(self._family.row_targets, np.int32)
 
     def tokens_per_row(self, batch: Batch) -> int:
         """A row without labels has one token more than the sequence, since each token labels the one before."""
         if "labels" in batch:
             return self._config.train.seq_len
-        if self._config.model.bert:
-            raise InputError("BERT's batch needs `labels`: the tokens as they were before masking.")
+        if not self._family.causal:
+            raise InputError(f"{self._family.title}'s batch needs `labels`: the tokens as they were before masking.")
         return self._config.train.seq_len + 1
 
     def fill_targets(self, batch: Batch) -> Batch:
@@ -47,29 +46,21 @@ class CrossEntropy:
             raise InputError("The batch's loss_mask is negative in places: use 0 for a target that does not count.")
         batch["loss_mask"] = mask_BS
         batch["labels"] = np.where(mask_BS == 0, 0, batch["labels"])  # Masked labels are often -100.
-
-        rows = len(mask_BS)
-        defaults = {"swapped": False, "order_mask": "swapped" in batch}
-        for name in self.row_fields:
-            flags_B = batch.get(name, np.full(rows, defaults[name]))
-            if flags_B.shape != (rows,) or not np.isin(flags_B, (0, 1)).all():
-                raise InputError(f"The batch's {name} must be 0 or 1 for each of its {rows} rows.")
-            batch[name] = flags_B.astype(np.int32)
-        return batch
+        return batch | self._family.fill_row_targets(batch)
 
     def count_targets(self, inputs: Arrays) -> Array:
         return inputs["loss_mask"].sum()
 
     def count_useful_tokens(self, inputs: Arrays, targets: Array) -> Array:
-        """BERT predicts few of its tokens but needs them all, so there only padding is waste."""
-        if self._config.model.bert:
+        """A bidirectional model predicts few of its tokens but needs them all, so there only padding is waste."""
+        if not self._family.causal:
             return (inputs["padding"] == 0).sum()
         return targets
 
     def training_weights(
         self, inputs: Arrays, layout: Layout, *, targets: Array, microbatches: Array, loss_scale: Array | None
     ) -> Arrays:
-        """Returns the weights of the LM head, of the multi-token prediction heads and of the sentence-order head.
+        """Returns the weights of the LM head, of the multi-token prediction heads and of the family's other heads.
 
         Each is its mask over that mask's total, times float16's loss scale. So the gradients of all microbatches
         and ranks only need adding up.
@@ -88,8 +79,8 @@ class CrossEntropy:
         if mtp_layers := self._config.model.mtp_layers:
             by_depth = [normalized(shift_left("loss_mask", inputs, depth + 1)) for depth in range(mtp_layers)]
             weights["further_weights"] = jnp.stack(by_depth, axis=-1)
-        if "order_mask" in inputs:
-            weights["order_weights"] = normalized(inputs["order_mask"][..., None].astype(jnp.float32))[..., 0]
+        for name, mask in self._family.row_loss_masks.items():
+            weights[name] = normalized(inputs[mask][..., None].astype(jnp.float32))[..., 0]
         return weights
 
     def evaluation_weights(self, inputs: Arrays) -> Arrays:

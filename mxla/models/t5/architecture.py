@@ -11,7 +11,7 @@ from mxla.layers.cross_attention import CrossAttention, Pairing
 from mxla.layers.embedding import EncoderDecoderEmbedding
 from mxla.layers.encoder import EncoderLayer
 from mxla.layers.relative_bias import RelativePositionBias, relative_bias_name
-from mxla.models.decoder import decoder, with_encoder
+from mxla.models.decoder.architecture import decoder, with_encoder
 from mxla.runtime.blocks import Architecture, Arrays, BlockStack
 from mxla.sharding.layout import Layout
 

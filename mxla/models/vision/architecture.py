@@ -21,7 +21,7 @@ from mxla.layers.linear import ColumnLinear, Linear, RowLinear, normal
 from mxla.layers.mlp import ACTIVATIONS
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import look_up
-from mxla.models.decoder import decoder
+from mxla.models.decoder.architecture import decoder
 from mxla.runtime.blocks import Architecture, Arrays, Block, BlockStack, Context, Output
 from mxla.sharding.layout import CONTEXT, TILES, Layout
 from mxla.sharding.tensor import sp_shard

@@ -40,8 +40,10 @@ def idle_flags(args: Arguments, entry: str | None) -> set[str]:
     return (masked_flags | _PACKING_FLAGS) - read
 
 
-def masked_settings(args: Arguments, entry: str) -> Settings:
-    """Returns the settings for a BERT or a T5, which override those derived for a decoder."""
+def masked_settings(args: Arguments, entry: str | None) -> Settings:
+    """Returns the settings for a BERT or a T5, which override those derived for a decoder. Other scripts add none."""
+    if entry not in ("bert", "t5"):
+        return {}
     settings = within("data", isolate_documents=True, reset_positions=None, mask_end_loss=False)
     settings |= within("data.masking", probability=args.mask_prob, short_probability=args.short_seq_prob)
     if entry == "bert":

@@ -16,7 +16,7 @@ from mxla.kernels.attention.mask import cross_attention_mask, make_mask
 from mxla.layers.cross_attention import CrossAttention, Pairing
 from mxla.layers.embedding import EncoderDecoderEmbedding
 from mxla.layers.encoder import EncoderLayer
-from mxla.models.decoder import decoder, with_encoder
+from mxla.models.decoder.architecture import decoder, with_encoder
 from mxla.runtime.blocks import Architecture, Arrays
 from mxla.sharding.layout import Layout
 

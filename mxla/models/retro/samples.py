@@ -1,72 +1,76 @@
-"""RETRO's data: the files that `mxla data retrieve` puts beside a pair of token files, and the rows made of them."""
+"""RETRO's training samples: consecutive chunks of text, each with the neighbours that were retrieved for it."""
 
 import dataclasses
-import json
 import math
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+from mxla.config import Config
 from mxla.config.families import RetroConfig
-from mxla.data.sampling.rows import Chunks, Sample
-from mxla.data.store.indexed import Indexed, open_indexed, probes
+from mxla.data.readers.files import File
+from mxla.data.sampling.builder import OpenedSource, SampleBuilder, split_between_documents
+from mxla.data.sampling.native_order import ConcatSamples
+from mxla.data.sampling.rows import Batch, Sample, Samples
+from mxla.data.store.documents import Reading
+from mxla.data.store.indexed import open_indexed, probes
 from mxla.data.store.memory_maps import map_array
-from mxla.data.store.record import read_record
+from mxla.data.store.neighbours import SPANS, Retrieval, chunks_of, read_retrieval
 from mxla.data.store.stream import Neighbours, Stream, StreamPart, TokenFile
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.data.tokenizers.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
-RETRIEVAL, SPANS, INDEX = ".retrieval", ".neighbours.npy", ".faiss"
-_FORMAT = 1
 
+class RetroSampleBuilder(SampleBuilder):
+    """Makes samples from token files of plain text for which `mxla data retrieve` has found neighbours."""
 
-class Retrieval(NamedTuple):
-    """The content of PREFIX.retrieval: how the neighbours were found. It is written after the other files."""
+    fits_length_to_text = False
+    packs_all_examples = False
 
-    chunk: int
-    embedder: str
-    embedder_fingerprint: int
-    database: str | None  # The prefix that the neighbours come from, if it is another.
-    checksums: list[int]  # Of this prefix's tokens, and of the database's.
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        assert config.model.retro is not None
+        self._retro = config.model.retro
 
-    def write(self, prefix: Path) -> None:
-        Path(f"{prefix}{RETRIEVAL}").write_text(json.dumps({"format": _FORMAT, **self._asdict()}, indent=1) + "\n")
+    def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:
+        if raw:
+            raise InputError(
+                f"{path} is text without neighbours: find them with `mxla data retrieve`, and give its --out."
+            )
+        return reading
 
+    def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
+        self.refuse_conversations(source, "give it plain text")
+        files_and_prefixes = zip(source.files, source.prefixes, strict=True)
+        return [_with_neighbours(file, prefix, self._retro) for file, prefix in files_and_prefixes]
 
-def checksum_of(prefix: Path) -> int:
-    """Returns a checksum of the token files at this prefix, from samples of them and from their record."""
-    indexed = open_indexed(prefix)
-    record = read_record(prefix, indexed)
-    sampled = b"".join(
-        array[part].tobytes() for array in (indexed.tokens, indexed.documents) for part in probes(len(array))
-    )
-    return zlib.crc32(sampled, record.checksum if record else 0)
+    def adapt_mock_file(self, file: TokenFile) -> TokenFile:
+        """Gives each chunk random chunks of the same file as its neighbours."""
+        retro = self._retro
+        chunks = chunks_of(file.indexed, retro.chunk)
+        numbers = np.random.default_rng(0).integers(chunks.count, size=(chunks.count, retro.neighbours))
+        spans = np.stack(chunks.spans(numbers, 2 * retro.chunk), -1)
+        return dataclasses.replace(file, neighbours=Neighbours(spans, file))
 
+    def split(self, stream: Stream, shares: Sequence[float]) -> list[Stream]:
+        """Chunks are counted from a document's start, so a document is never cut in two."""
+        return split_between_documents(stream, shares)
 
-def read_retrieval(prefix: Path, name: str) -> Retrieval:
-    """Reads PREFIX.retrieval, and checks that the tokens have not changed since. `name` is for messages."""
-    path = Path(f"{prefix}{RETRIEVAL}")
-    again = "Run `mxla data retrieve` again."
-    if not path.exists():
-        raise InputError(f"{name} has no neighbours: find them with `mxla data retrieve`, and give its --out.")
-    try:
-        fields = json.loads(path.read_bytes())
-        retrieval = Retrieval(**fields) if fields.pop("format") <= _FORMAT else None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error}). {again}") from None
-    if retrieval is None:
-        raise InputError(f"{path} has a format newer than this mxla's {_FORMAT}: upgrade mxla.")
-    if retrieval.checksums != [checksum_of(prefix), checksum_of(Path(retrieval.database or prefix))]:
-        raise InputError(f"The tokens have changed since {path} was written. {again}")
-    return retrieval
+    def cut_into_rows(self, stream: Stream, *, partial: bool) -> Samples:
+        seq_len = self.config.train.seq_len
+        hides = self.config.data.reader_version > 1
+        return ConcatSamples([RetroSamples(part, self._retro, seq_len, hides_held_out=hides) for part in stream.parts])
 
+    def packs_text(self, stream: Stream) -> bool:
+        return False
 
-def chunks_of(indexed: Indexed, size: int) -> Chunks:
-    """Cuts each document of the token files into chunks of `size` tokens."""
-    return Chunks(np.unique(indexed.offsets(indexed.documents)), size)
+    def row_as_text(self, batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
+        """Leaves out the padding first, which stands within the row, after each document's last token."""
+        is_target_S = batch["loss_mask"][row] > 0
+        unpadded = {name: batch[name][row][is_target_S][None] for name in ("tokens", "labels", "loss_mask")}
+        return super().row_as_text(unpadded, 0, tokenizer)
 
 
 def require_chunk(retrieval: Retrieval, retro: RetroConfig, name: str) -> None:
@@ -78,15 +82,7 @@ def require_chunk(retrieval: Retrieval, retro: RetroConfig, name: str) -> None:
         )
 
 
-def require_tokenizer(prefix: Path, tokenizer: Tokenizer, name: str) -> None:
-    """Checks that the token files hold plain text in the ids of this tokenizer, which `name` names."""
-    record = read_record(prefix, open_indexed(prefix))
-    if record and (record.supervised or not accepts_tokens(tokenizer, record.fingerprint)):
-        why = "holds conversations" if record.supervised else f"was prepared with the tokenizer {record.tokenizer}"
-        raise InputError(f"{prefix} {why}, but RETRO needs plain text in the tokens of {name}.")
-
-
-def with_neighbours(file: TokenFile, prefix: Path, retro: RetroConfig) -> TokenFile:
+def _with_neighbours(file: TokenFile, prefix: Path, retro: RetroConfig) -> TokenFile:
     """Returns the token file with its retrieved neighbours attached, which then enter its fingerprint."""
     retrieval = read_retrieval(prefix, file.name)
     require_chunk(retrieval, retro, file.name)
@@ -106,13 +102,6 @@ def with_neighbours(file: TokenFile, prefix: Path, retro: RetroConfig) -> TokenF
     return dataclasses.replace(
         file, neighbours=Neighbours(spans, database), fingerprint=f"{file.fingerprint}:{checksum}"
     )
-
-
-def with_random_neighbours(file: TokenFile, retro: RetroConfig) -> TokenFile:
-    """Returns the token file with random chunks of its own as neighbours, for mock data."""
-    chunks = chunks_of(file.indexed, retro.chunk)
-    numbers = np.random.default_rng(0).integers(chunks.count, size=(chunks.count, retro.neighbours))
-    return dataclasses.replace(file, neighbours=Neighbours(np.stack(chunks.spans(numbers, 2 * retro.chunk), -1), file))
 
 
 def neighbour_tokens(database: TokenFile, spans: np.ndarray, chunk: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from mxla.layers.linear import Linear
 from mxla.layers.lm_head import LmHead
 from mxla.layers.mlp import ACTIVATIONS
 from mxla.layers.norms import Norm
-from mxla.models.decoder import decoder
+from mxla.models.decoder.architecture import decoder
 from mxla.runtime.blocks import Architecture, Arrays, Context, Output
 from mxla.sharding.layout import Layout
 from mxla.sharding.replicas import is_first_sequence_rank

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from mxla.config import Config
-from mxla.data.sampling.masking import Masker
 from mxla.data.sampling.rows import Chunks, Sample
 from mxla.data.store.index_cache import Arrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
+from mxla.models.masking.masker import Masker
 
 _LONGEST_SENTENCE = 512
 

@@ -1,0 +1,164 @@
+"""`SampleBuilder`: the steps from a run's files to its batches that depend on the kind of model.
+
+The class itself makes a decoder's samples. Each other model family has a subclass in `mxla.models`, and whoever opens
+the data passes the right one in, so that nothing here imports a model.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mxla.config import Config
+from mxla.config.families import NAMES
+from mxla.data.readers.files import File
+from mxla.data.sampling.megatron_order import split_bounds
+from mxla.data.sampling.native_order import ConcatSamples
+from mxla.data.sampling.rows import Batch, PackedExamples, PackedText, Sample, Samples, as_batch
+from mxla.data.sampling.show import marked_documents
+from mxla.data.store.documents import Reading
+from mxla.data.store.stream import Stream, StreamPart, TokenFile
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import InputError
+
+type SampleTransform = Callable[[Sample, int], Sample]  # (a row, its index in the sample order) -> the finished sample.
+
+
+class OpenedSource(NamedTuple):
+    """One of `data.paths`, with its token files open. They hold either all text or all conversations."""
+
+    path: str
+    files: list[TokenFile]
+    prefixes: list[Path]  # Where each of `files` lies on disk.
+    raw: Sequence[File]  # The files that were tokenized for it. There are none if `path` named token files.
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether the files hold supervised examples, and not plain text."""
+        return any(file.indexed.modes is not None for file in self.files)
+
+
+class SampleBuilder:
+    """Makes samples for next-token prediction, from packed text or from supervised examples with a loss mask."""
+
+    reads_sentences = False  # Text is stored sentence by sentence, and needs no end tokens.
+    masks_text = False  # A sample differs from its text, so a run's log shows the first one.
+    scores_running_text = True  # The loss is that of the whole text and nothing else, so bits per byte have a meaning.
+    fits_length_to_text = True  # A fine-tune on text may choose another `train.seq_len` than its starting model's.
+    packs_all_examples = True  # Any supervised example can share a row, so `data.pack_tokens` decides the row count.
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    # Opening a source.
+
+    def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:
+        """Returns how the `raw` files at `path` become tokens, given what the data settings alone say."""
+        return reading
+
+    def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
+        """Returns a source's token files with all that the rows need of them, or refuses files that do not suit."""
+        return source.files
+
+    def adapt_mock_file(self, file: TokenFile) -> TokenFile:
+        """Returns the token file of the `mock` data with all that the rows need of it."""
+        return file
+
+    def refuse_conversations(self, source: OpenedSource, remedy: str) -> None:
+        """Raises an `InputError` if the source holds conversations. It is for a model that cannot learn from them."""
+        if source.has_conversations:
+            name = source.files[-1].name
+            model = NAMES[self.config.model.family]
+            raise InputError(f"{name} holds conversations, which {model} cannot learn from: {remedy}.")
+
+    # Splitting it.
+
+    def split(self, stream: Stream, shares: Sequence[float]) -> list[Stream]:
+        """Splits a stream into its training part and its validation part, by the first two `shares`.
+
+        Examples are split between documents. Under `data.split` or Megatron's order, text is split as in Megatron,
+        between sequences. Other text holds out its last tokens.
+        """
+        if stream.supervised:
+            return split_between_documents(stream, shares)
+        if self.splits_as_megatron:
+            return [stream.cut_at_sequences(*bounds) for bounds in split_bounds(shares, stream.sequences)[:2]]
+        held_out = max(round(len(stream) * shares[1]), 2) if shares[1] else 0  # One label needs two tokens.
+        cut = max(len(stream) - held_out, 0)
+        return [stream.cut_at_tokens(0, cut), stream.cut_at_tokens(cut, len(stream))]
+
+    @property
+    def splits_as_megatron(self) -> bool:
+        """Whether text must be split into training and validation where Megatron would split it."""
+        return bool(self.config.data.split) or self.config.data.order == "megatron"
+
+    # Cutting it into rows, for the native order and for evaluation.
+
+    def cut_into_rows(self, stream: Stream, *, partial: bool) -> Samples:
+        """Cuts the stream into unshuffled rows. Packed text drops a last row that is not full, unless `partial`."""
+        seq_len = self.config.train.seq_len
+        if stream.supervised:
+            return ConcatSamples(self.example_rows(stream.parts))
+        if self.packs_text(stream):
+            return PackedText(stream, seq_len, self.config.data.mask_end_loss, partial=partial)
+        return PackedExamples(stream, seq_len, fill=1)
+
+    def packs_text(self, stream: Stream) -> bool:
+        """Whether the stream's rows are windows of `train.seq_len` tokens."""
+        return self.config.data.packing and not stream.supervised
+
+    def example_rows(self, parts: Sequence[StreamPart]) -> list[Samples]:
+        """Returns the rows of these supervised examples, as sets that follow each other."""
+        if not parts:
+            return []
+        data = self.config.data
+        seq_len = self.config.train.seq_len
+        fill = min(data.pack_tokens or seq_len, seq_len) if data.packing else 1
+        return [PackedExamples(Stream(parts), seq_len, fill=fill, policy=data.overlong)]
+
+    def example_sizes(self, part: StreamPart) -> np.ndarray:
+        """Returns the `train.seq_len` that each of the part's supervised examples needs."""
+        return np.diff(Stream([part]).document_edges()) - 1
+
+    def longest_example(self, stream: Stream) -> int:
+        """Returns the smallest `train.seq_len` in which all of the stream's examples fit, or 0 for plain text."""
+        if not stream.supervised:
+            return 0
+        return max((int(self.example_sizes(part).max(initial=0)) for part in stream.parts), default=0)
+
+    # Megatron's order.
+
+    def megatron_dataset(self, tokenizer: Tokenizer) -> Callable[..., Any] | None:
+        """Returns what builds one source's samples in Megatron's order, or None for those of its `GPTDataset`."""
+        return None
+
+    def megatron_epoch_size(self, name: str, stream: Stream, dataset: Any) -> float:
+        """Returns the samples in one epoch of a source's `dataset` in Megatron's order, and warns of unused text."""
+        return len(stream) / self.config.train.seq_len
+
+    # Batches.
+
+    def sample_transform(self, tokenizer: Tokenizer) -> SampleTransform:
+        """Returns the function that makes a finished sample of a row."""
+        return lambda row, index: row
+
+    def batch(self, rows: Samples, indices: Iterable[int], transform: SampleTransform) -> Batch:
+        """Reads these rows, passes each with its index through `transform`, and stacks them into a batch."""
+        samples = self.read_samples(lambda index: transform(rows.row(index), index), indices)
+        return as_batch(samples, self.config.train.seq_len, self.config.data)
+
+    def read_samples(self, read: Callable[[int], Sample], indices: Iterable[int]) -> list[Sample]:
+        """Returns the result of `read` for each index, in order."""
+        return [read(index) for index in indices]
+
+    def row_as_text(self, batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
+        """Decodes one row of a batch for a person to read: a text for each example, with its trained tokens marked."""
+        return marked_documents(batch, row, tokenizer)
+
+
+def split_between_documents(stream: Stream, shares: Sequence[float]) -> list[Stream]:
+    """Splits a stream into a training part and a validation part, which get these shares of its documents."""
+    edges = stream.document_edges().tolist()
+    bounds = split_bounds(shares, len(edges) - 1)[:2]
+    return [stream.cut_at_tokens(edges[first], edges[stop]) for first, stop in bounds]

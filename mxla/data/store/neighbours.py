@@ -1,0 +1,84 @@
+"""The files that `mxla data retrieve` puts beside a pair of token files, which hold RETRO's neighbours."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mxla.data.sampling.rows import Chunks
+from mxla.data.store.indexed import Indexed, open_indexed, probes
+from mxla.data.store.record import read_record
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.data.tokenizers.vocabularies import accepts_tokens
+from mxla.errors import InputError
+
+RETRIEVAL, SPANS, INDEX = ".retrieval", ".neighbours.npy", ".faiss"
+_FORMAT = 1
+
+
+class Retrieval(NamedTuple):
+    """The content of PREFIX.retrieval: how the neighbours were found. It is written after the other files."""
+
+    chunk: int
+    embedder: str
+    embedder_fingerprint: int
+    database: str | None  # The prefix that the neighbours come from, if it is another.
+    checksums: list[int]  # Of this prefix's tokens, and of the database's.
+
+    def write(self, prefix: Path) -> None:
+        Path(f"{prefix}{RETRIEVAL}").write_text(json.dumps({"format": _FORMAT, **self._asdict()}, indent=1) + "\n")
+
+
+class NeighbourDatabase(Protocol):
+    """Token files with an index of their chunks, in which generation searches. `mxla.retrieval` opens one."""
+
+    prefix: Path
+    retrieval: Retrieval
+    indexed: Indexed
+
+    def search(self, texts: Sequence[str], count: int, /) -> np.ndarray:
+        """Returns the token spans [text, neighbour, 2] of the `count` chunks that are nearest to each text."""
+
+
+def checksum_of(prefix: Path) -> int:
+    """Returns a checksum of the token files at this prefix, from samples of them and from their record."""
+    indexed = open_indexed(prefix)
+    record = read_record(prefix, indexed)
+    sampled = b"".join(
+        array[part].tobytes() for array in (indexed.tokens, indexed.documents) for part in probes(len(array))
+    )
+    return zlib.crc32(sampled, record.checksum if record else 0)
+
+
+def read_retrieval(prefix: Path, name: str) -> Retrieval:
+    """Reads PREFIX.retrieval, and checks that the tokens have not changed since. `name` is for messages."""
+    path = Path(f"{prefix}{RETRIEVAL}")
+    again = "Run `mxla data retrieve` again."
+    if not path.exists():
+        raise InputError(f"{name} has no neighbours: find them with `mxla data retrieve`, and give its --out.")
+    try:
+        fields = json.loads(path.read_bytes())
+        retrieval = Retrieval(**fields) if fields.pop("format") <= _FORMAT else None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error}). {again}") from None
+    if retrieval is None:
+        raise InputError(f"{path} has a format newer than this mxla's {_FORMAT}: upgrade mxla.")
+    if retrieval.checksums != [checksum_of(prefix), checksum_of(Path(retrieval.database or prefix))]:
+        raise InputError(f"The tokens have changed since {path} was written. {again}")
+    return retrieval
+
+
+def chunks_of(indexed: Indexed, size: int) -> Chunks:
+    """Cuts each document of the token files into chunks of `size` tokens."""
+    return Chunks(np.unique(indexed.offsets(indexed.documents)), size)
+
+
+def require_tokenizer(prefix: Path, tokenizer: Tokenizer, name: str) -> None:
+    """Checks that the token files hold plain text in the ids of this tokenizer, which `name` names."""
+    record = read_record(prefix, open_indexed(prefix))
+    if record and (record.supervised or not accepts_tokens(tokenizer, record.fingerprint)):
+        why = "holds conversations" if record.supervised else f"was prepared with the tokenizer {record.tokenizer}"
+        raise InputError(f"{prefix} {why}, but RETRO needs plain text in the tokens of {name}.")

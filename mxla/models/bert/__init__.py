@@ -1,0 +1,1 @@
+"""BERT: a bidirectional encoder that is trained by masked language modelling."""

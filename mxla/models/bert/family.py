@@ -1,0 +1,89 @@
+"""BERT's entry in the table of families: its token types, its sentence-order targets and its special tokens."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mxla.config import Config
+from mxla.config.model import ModelConfig
+from mxla.data.sampling.rows import Batch
+from mxla.data.tokenizers.export import PostProcessor, named_token, with_post_processor
+from mxla.data.tokenizers.special_tokens import BERT_TOKENS, id_of
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import InputError
+from mxla.models.bert.samples import BertSampleBuilder
+from mxla.models.family import ModelFamily
+from mxla.models.inputs import InputSpec, check_ids, check_padding
+from mxla.models.masking.samples import megatron_special_tokens
+
+if TYPE_CHECKING:
+    from mxla.runtime.blocks import Architecture
+    from mxla.sharding.layout import Layout
+
+
+class Bert(ModelFamily):
+    """A bidirectional encoder that predicts masked tokens, and whether a sample's two segments were swapped."""
+
+    samples = BertSampleBuilder
+    causal = False
+    evaluation_settings = ("train.seed",)  # It decides which tokens are masked.
+
+    def __init__(self, model: ModelConfig) -> None:
+        super().__init__(model)
+        assert model.bert is not None
+        self._bert = model.bert
+
+    def architecture(self, layout: "Layout") -> "Architecture":
+        from mxla.models.bert.architecture import bert
+
+        return bert(self.model, layout)
+
+    def input_specs(self, length: int) -> dict[str, InputSpec]:
+        return {"token_types": InputSpec((length,))}
+
+    def check_values(self, inputs: Mapping[str, np.ndarray]) -> None:
+        super().check_values(inputs)
+        check_ids(inputs, "token_types", "model.bert.token_types", max(self._bert.token_types, 1))
+        check_padding(inputs, "padding")
+
+    def special_tokens(self, config: Config, tokenizer: Tokenizer) -> list[str]:
+        return [*BERT_TOKENS, *megatron_special_tokens(config)]
+
+    @property
+    def row_targets(self) -> tuple[str, ...]:
+        """Whether a row's two segments were swapped, and whether that target counts."""
+        return ("swapped", "order_mask") if self._bert.sentence_order else ()
+
+    @property
+    def row_loss_masks(self) -> dict[str, str]:
+        return {"order_weights": "order_mask"} if self._bert.sentence_order else {}
+
+    def fill_row_targets(self, batch: Batch) -> Batch:
+        """By default the sentence order counts in every row if the batch has `swapped`, and else in none."""
+        rows = len(batch["tokens"])
+        defaults = {"swapped": False, "order_mask": "swapped" in batch}
+        targets = {}
+        for name in self.row_targets:
+            flags_B = batch.get(name, np.full(rows, defaults[name]))
+            if flags_B.shape != (rows,) or not np.isin(flags_B, (0, 1)).all():
+                raise InputError(f"The batch's {name} must be 0 or 1 for each of its {rows} rows.")
+            targets[name] = flags_B.astype(np.int32)
+        return targets
+
+    def require_generation(self) -> None:
+        raise InputError("BERT fills gaps, and writes no text: call it through mxla.load_model, or use mxla eval.")
+
+    def changed_tokenizer_files(self, files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
+        """Makes the tokenizer encode a text as `[CLS] A [SEP]`, and a pair as `[CLS] A [SEP] B [SEP]`."""
+        special = {role: named_token(tokenizer, id_of(tokenizer, role)) for role in BERT_TOKENS}
+        special["pad_token"] = named_token(tokenizer, id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))
+        cls, _ = special["cls_token"]
+        sep, _ = special["sep_token"]
+        processor = PostProcessor(
+            special,
+            single=[cls, "$A", sep],
+            pair=[cls, "$A", sep, "$B:1", f"{sep}:1"],
+            input_names=["input_ids", "token_type_ids", "attention_mask"],
+        )
+        return with_post_processor(files, processor)

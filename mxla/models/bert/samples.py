@@ -1,0 +1,92 @@
+"""BERT's training samples: one or two segments of text in which some tokens are masked."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import RandomState
+
+from mxla.config import Config
+from mxla.data.sampling.builder import OpenedSource
+from mxla.data.sampling.rows import Batch, Sample
+from mxla.data.sampling.show import printable
+from mxla.data.store.stream import TokenFile
+from mxla.data.tokenizers.special_tokens import id_of
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.masking.masker import Masker, room_for_text
+from mxla.models.masking.samples import MaskedSampleBuilder
+
+
+class BertSampleBuilder(MaskedSampleBuilder):
+    """Makes samples for masked language modelling, from plain text only."""
+
+    def room(self) -> int:
+        return room_for_text(self.config, "train.seq_len", self.config.train.seq_len, reserved=3)
+
+    def masker(self, tokenizer: Tokenizer) -> Masker:
+        return BertMasker(self.config, tokenizer, self.room())
+
+    def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
+        self.refuse_conversations(source, "give it plain text")
+        return source.files
+
+    def row_as_text(self, batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
+        """Shows each masked run as the model sees it, followed by what it hides."""
+        tokens = batch["tokens"][row][~batch["padding"][row]]
+        labels = batch["labels"][row]
+        loss_mask = batch["loss_mask"][row]
+        parts = []
+        for masked, run in itertools.groupby(range(len(tokens)), lambda place: loss_mask[place] > 0):
+            places = list(run)
+            seen = tokenizer.decode([int(tokens[place]) for place in places], special=True)
+            hidden = tokenizer.decode([int(labels[place]) for place in places], special=True)
+            parts.append(f"{seen}⟦{hidden}⟧" if masked else seen)
+        separator = " " if tokenizer.vocabulary else ""
+        return [printable(separator.join(parts))]
+
+
+class BertMasker(Masker):
+    """Masks tokens where they stand. With `model.bert.sentence_order`, it swaps the two segments half of the time."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, room: int) -> None:
+        super().__init__(config, tokenizer, room, longest_span=3)
+        assert config.model.bert is not None
+        self.pairs = config.model.bert.sentence_order
+        self._vocab_size = tokenizer.size
+        self._mask = id_of(tokenizer, "mask_token")
+        shares = 1 / np.arange(1, self._longest_span + 1)  # A span of n words has a share in proportion to 1 / n.
+        self._span_length_cdf = (shares.cumsum() / shares.sum()).tolist()[:-1]
+
+    def _draw_span_length(self, rng: RandomState) -> int:
+        return 1 + bisect.bisect(self._span_length_cdf, rng.random())
+
+    def __call__(self, sentences: Sequence[list[int]], target: int, rng: RandomState) -> Sample:
+        """Builds `[CLS] A [SEP] B [SEP]`. Of the chosen tokens 80% become `[MASK]`, 10% random, and 10% stay."""
+        paired = self.pairs and len(sentences) > 1
+        cut = len(sentences)
+        if paired:
+            cut = rng.randint(1, cut) if cut > 2 else 1
+        first, second = (list(itertools.chain(*part)) for part in (sentences[:cut], sentences[cut:]))
+        swapped = paired and rng.random() < 0.5
+        if swapped:
+            first, second = second, first
+        while len(first) + len(second) > target:
+            longer = first if len(first) > len(second) else second
+            longer.pop(0 if rng.random() < 0.5 else -1)
+        text = [self._cls, *first, self._sep]
+        if second:
+            text += [*second, self._sep]
+        tokens = np.array(text)
+        loss_mask = np.zeros(len(text), bool)
+        for position in itertools.chain.from_iterable(self._spans(text, target, rng)):
+            loss_mask[position] = True
+            if rng.random() < 0.8:
+                tokens[position] = self._mask
+            elif rng.random() >= 0.5:
+                tokens[position] = rng.randint(self._vocab_size)
+        positions = np.arange(self._config.train.seq_len)
+        others = {"token_types": ((positions >= len(first) + 2) & (positions < len(text))).astype(np.int32)}
+        if self.pairs:
+            others |= {"swapped": np.array(swapped), "order_mask": np.array(paired)}
+        return Sample(tokens, np.array(text), loss_mask, np.zeros_like(loss_mask), others)

@@ -1,0 +1,1 @@
+"""Decoder-only language models: GPT, Llama, mixtures of experts, Mamba and their hybrids."""

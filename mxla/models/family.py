@@ -1,0 +1,153 @@
+"""`ModelFamily`: all that training, evaluation, generation and export need to know about a kind of model."""
+
+import abc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from mxla.config import Config
+from mxla.config.families import NAMES
+from mxla.config.model import ModelConfig
+from mxla.data.chat.conversations import ChatFormat
+from mxla.data.sampling.builder import SampleBuilder
+from mxla.data.sampling.rows import Batch
+from mxla.data.store.neighbours import NeighbourDatabase
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.inputs import InputSpec, check_ids, take_input
+
+if TYPE_CHECKING:
+    from mxla.runtime.blocks import Architecture
+    from mxla.sharding.layout import Layout
+
+# (the tokens so far, their padded length) -> the model's other inputs, such as encoder tokens, neighbours or images.
+type ExtraInputs = Callable[[list[int], int], Mapping[str, np.ndarray]]
+
+
+class Prompt(NamedTuple):
+    """What generation starts from."""
+
+    ids: list[int]
+    images: Sequence[str]  # The paths of image files.
+    open_database: Callable[[str], NeighbourDatabase]  # Opens a retrieval database by its prefix.
+
+
+class ModelFamily(abc.ABC):
+    """A kind of model, for one model's settings. The defaults are those of a causal model that reads only tokens.
+
+    A subclass imports its layers inside `architecture`, so that all else can be used without Flax.
+    """
+
+    samples: ClassVar[type[SampleBuilder]] = SampleBuilder
+
+    causal = True  # A token sees only those before it, and by default its label is the next token.
+    supports_kv_cache = False  # The inference engine, and so the server, can run it.
+    supports_quantization = False
+    supports_megatron_export = False
+    takes_images = False
+    retrieves = False  # Generation searches the database at `data.paths`, so the encoder's input changes with the text.
+    prompt_has_start_token = True  # `data.add_start` applies to a prompt.
+
+    token_inputs: tuple[str, ...] = ()  # The extra inputs that hold ids of the vocabulary.
+    placeholder_tokens = 0  # How many of its special tokens only mark a place, so that their embedding is never read.
+    evaluation_settings: tuple[str, ...] = ()  # What `mxla eval` accepts for this family, beyond the usual settings.
+
+    def __init__(self, model: ModelConfig) -> None:
+        self.model = model
+
+    @property
+    def title(self) -> str:
+        """The family's name in a message, such as "BERT" or "a vision-language model"."""
+        return NAMES.get(self.model.family, "a decoder")
+
+    @abc.abstractmethod
+    def architecture(self, layout: "Layout") -> "Architecture":
+        """Returns the model's blocks. It refuses a layout that does not divide the model's sizes."""
+
+    # Inputs.
+
+    @property
+    def length_multiple(self) -> int:
+        """The number by which the length of a row of tokens must divide."""
+        return 1
+
+    def input_specs(self, length: int) -> dict[str, InputSpec]:
+        """Describes the inputs that the model takes beside its tokens, in training on rows of `length` tokens."""
+        return {}
+
+    def blank_inputs(self, rows: int, length: int) -> dict[str, np.ndarray]:
+        """Returns zeros for each of the extra inputs, with the shapes and types of training."""
+        return {name: np.zeros((rows, *spec.shape), spec.dtype) for name, spec in self.input_specs(length).items()}
+
+    def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
+        """Picks the extra inputs from a batch, fills in their defaults and checks their shapes. They may be traced.
+
+        If `fixed`, they must have the shapes of training. Otherwise each one's free dimension may have any size.
+        """
+        specs = self.input_specs(batch["tokens"].shape[1])
+        return {name: take_input(batch, name, spec, fixed=fixed) for name, spec in specs.items()}
+
+    def check_values(self, inputs: Mapping[str, np.ndarray]) -> None:
+        """Refuses values that would silently give a wrong result, such as ids that JAX would clamp to a table."""
+        for name in ("tokens", "labels", *self.token_inputs):
+            check_ids(inputs, name, "model.vocab_size", self.model.vocabulary)
+        check_ids(inputs, "positions", "model.max_positions", self.model.max_positions or 0)
+
+    # The tokenizer.
+
+    def special_tokens(self, config: Config, tokenizer: Tokenizer) -> list[str]:
+        """Names the special tokens that the model needs. Those that the tokenizer lacks are added in this order."""
+        return []
+
+    def special_token_settings(self, tokenizer: Tokenizer) -> dict[str, int | None]:
+        """Returns the values of the model's unset settings that default to a special token's id."""
+        return {}
+
+    # Training.
+
+    @property
+    def row_targets(self) -> tuple[str, ...]:
+        """The batch's fields that hold a target or a mask for each row, for a head beside the LM head."""
+        return ()
+
+    @property
+    def row_loss_masks(self) -> dict[str, str]:
+        """Maps the input that weights each such head's loss to the field of `row_targets` that masks it."""
+        return {}
+
+    def fill_row_targets(self, batch: Batch) -> Batch:
+        """Returns the fields of `row_targets`, checked and with their defaults."""
+        return {}
+
+    def config_warnings(self, config: Config, *, reads_plain_text: bool) -> Iterator[str]:
+        """Yields a warning for the start-up log about each setting that is probably not what was meant."""
+        yield from ()
+
+    # Generation.
+
+    def require_generation(self) -> None:  # noqa: B027
+        """Raises an `InputError` if the model cannot write text."""
+
+    def require_chat(self) -> None:  # noqa: B027
+        """Raises an `InputError` if the model cannot take a prompt as a turn of a conversation."""
+
+    def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:
+        """Returns the tokens that the decoder starts from, and a function that gives the model's other inputs."""
+        return prompt.ids, lambda tokens, length: {}
+
+    def visible_special_tokens(self, tokenizer: Tokenizer) -> Sequence[int]:
+        """Returns the special tokens that generated text shows by name. All others are left out of it."""
+        return ()
+
+    # Export.
+
+    def stop_tokens(self, tokenizer: Tokenizer, *, chats: bool) -> list[int]:
+        """Returns the tokens with which a run teaches the model to stop. `chats` says if it has conversations."""
+        tokens = [tokenizer.end]
+        if chats and tokenizer.description.get("chat_template"):
+            tokens.append(ChatFormat(tokenizer).stop)  # type: ignore[arg-type]
+        return tokens
+
+    def changed_tokenizer_files(self, files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
+        """Returns those of an exported tokenizer's `files` that must change for it to encode text as training did."""
+        return {}

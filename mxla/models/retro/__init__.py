@@ -1,0 +1,1 @@
+"""RETRO: a decoder that attends to text which is retrieved from a database."""

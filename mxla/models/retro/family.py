@@ -1,0 +1,79 @@
+"""RETRO's entry in the table of families: its neighbours as an input, and their retrieval during generation."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mxla.config import Config
+from mxla.config.model import ModelConfig
+from mxla.data.store.neighbours import require_tokenizer
+from mxla.data.store.stream import TokenFile
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import InputError
+from mxla.models.family import ExtraInputs, ModelFamily, Prompt
+from mxla.models.inputs import InputSpec
+from mxla.models.retro.samples import RetroSampleBuilder, neighbour_tokens, require_chunk
+
+if TYPE_CHECKING:
+    from mxla.runtime.blocks import Architecture
+    from mxla.sharding.layout import Layout
+
+
+class Retro(ModelFamily):
+    """A decoder that is given `neighbours`: for each chunk of its tokens, similar chunks from a database."""
+
+    samples = RetroSampleBuilder
+    retrieves = True
+    token_inputs = ("neighbours",)
+
+    def __init__(self, model: ModelConfig) -> None:
+        super().__init__(model)
+        assert model.retro is not None
+        self._retro = model.retro
+
+    def architecture(self, layout: "Layout") -> "Architecture":
+        from mxla.models.retro.architecture import retro
+
+        return retro(self.model, layout)
+
+    @property
+    def length_multiple(self) -> int:
+        return self._retro.chunk
+
+    def input_specs(self, length: int) -> dict[str, InputSpec]:
+        """A neighbour comes with the chunk that follows it. Outside training, there may be any number of them."""
+        chunk = self._retro.chunk
+        shape = (length // chunk, self._retro.neighbours, 2 * chunk)
+        return {"neighbours": InputSpec(shape, required=True, free_dimension=2)}
+
+    def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
+        length = batch["tokens"].shape[1]
+        if length % self._retro.chunk:
+            raise InputError(f"The {length} tokens of a row must be whole chunks of {self._retro.chunk}: pad them.")
+        return super().extra_inputs(batch, fixed=fixed)
+
+    def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:
+        """Opens the database at `data.paths`, from which each complete chunk of the text then gets its neighbours."""
+        retro = self._retro
+        if len(config.data.paths) != 1:
+            raise InputError("RETRO retrieves from one database: name it as data.paths=PREFIX.")
+        path = config.data.paths[0]
+        database = prompt.open_database(path)
+        require_chunk(database.retrieval, retro, path)
+        require_tokenizer(database.prefix, tokenizer, config.data.tokenizer)
+        token_file = TokenFile(path, database.indexed, tokenizer.end, self.model.vocabulary)
+
+        @functools.cache
+        def neighbour_spans(chunk: tuple[int, ...]) -> np.ndarray:
+            return database.search([tokenizer.decode(chunk)], retro.neighbours)[0]
+
+        def neighbours_of(tokens: list[int], length: int) -> dict[str, np.ndarray]:
+            spans = np.zeros((1, length // retro.chunk, retro.neighbours, 2), np.int64)
+            for index in range(len(tokens) // retro.chunk):
+                start = index * retro.chunk
+                spans[0, index] = neighbour_spans(tuple(tokens[start : start + retro.chunk]))
+            return {"neighbours": neighbour_tokens(token_file, spans, retro.chunk)}
+
+        return prompt.ids, neighbours_of

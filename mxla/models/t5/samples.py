@@ -1,0 +1,132 @@
+"""T5's training samples: text with corrupted spans, or a prompt for the encoder and a completion for the decoder."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import RandomState
+
+from mxla.config import Config
+from mxla.config.families import EncoderConfig
+from mxla.data.readers.files import File
+from mxla.data.sampling.builder import OpenedSource
+from mxla.data.sampling.examples import LengthLimit, PrefixedExamples, example_edges
+from mxla.data.sampling.rows import Batch, Sample, Samples
+from mxla.data.sampling.show import marked_runs, printable
+from mxla.data.store.documents import Reading
+from mxla.data.store.stream import StreamPart, TokenFile
+from mxla.data.tokenizers.special_tokens import id_of, target_end
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.masking.masker import Masker, room_for_text
+from mxla.models.masking.samples import MaskedSampleBuilder
+
+
+class T5SampleBuilder(MaskedSampleBuilder):
+    """Makes samples by span corruption from plain text, and one sample from each prompt and its completion."""
+
+    def room(self) -> int:
+        return room_for_text(self.config, "model.encoder.seq_len", _encoder_of(self.config).seq_len, reserved=2)
+
+    def masker(self, tokenizer: Tokenizer) -> Masker:
+        return SpanCorrupter(self.config, tokenizer, self.room())
+
+    def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:
+        return dataclasses.replace(super().adapt_reading(reading, path, raw), pairs_apart=True)
+
+    def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
+        """Refuses conversations that are tokens already, since those do not keep a prompt apart from its completion."""
+        if not source.raw:
+            self.refuse_conversations(source, "give the prompts and completions themselves")
+        return source.files
+
+    def example_rows(self, parts: Sequence[StreamPart]) -> list[Samples]:
+        return [TextPairs(part, self.config) for part in parts]
+
+    def example_sizes(self, part: StreamPart) -> np.ndarray:
+        return _completion_sizes(example_edges(part))
+
+    def row_as_text(self, batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
+        """Shows the encoder's text, and then the decoder's."""
+        decoder_texts = marked_runs(batch["tokens"][row], batch["labels"][row], batch["loss_mask"][row], tokenizer)
+        encoder_ids = batch["encoder_tokens"][row][~batch["encoder_padding"][row]]
+        encoder_text = printable(tokenizer.decode(encoder_ids.tolist(), special=True))
+        return [f"{encoder_text}\n--- decoder\n{decoder_texts[0]}"]
+
+
+class SpanCorrupter(Masker):
+    """Masks text as T5's pretraining does: the encoder sees one sentinel in place of each span."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, room: int) -> None:
+        super().__init__(config, tokenizer, room, longest_span=10)
+        self._sentinels = sentinels(tokenizer)
+        self._end = target_end(tokenizer)
+
+    def _draw_span_length(self, rng: RandomState) -> int:
+        return rng.geometric(0.2)
+
+    def __call__(self, sentences: Sequence[list[int]], target: int, rng: RandomState) -> Sample:
+        """Replaces spans with sentinels, and makes the decoder predict each sentinel and its span.
+
+        Where Megatron would fail for lack of sentinels or of room in the decoder, the last spans stay unmasked.
+        """
+        text = list(itertools.chain(*sentences))[:target]
+        source: list[int] = []
+        answer: list[int] = []
+        done = 0  # Tokens of the text that `source` covers.
+        for sentinel, span in zip(self._sentinels, sorted(self._spans(text, target, rng)), strict=False):
+            if len(answer) + len(span) + 2 > self._config.train.seq_len:
+                break
+            source += [*text[done : span[0]], sentinel]
+            done = span[-1] + 1
+            answer += [sentinel, *(text[position] for position in span)]
+        ending = [self._end] if self._config.data.order == "native" else []
+        return _sample([*source, *text[done:], *ending], [*answer, self._end], self._config)
+
+
+class TextPairs(PrefixedExamples):
+    """One row for each supervised example. The encoder reads its prompt, and the decoder predicts its completion."""
+
+    def _limits(self, edges: np.ndarray) -> list[LengthLimit]:
+        return [
+            LengthLimit("train.seq_len", self._config.train.seq_len, _completion_sizes(edges)),
+            LengthLimit("model.encoder.seq_len", _encoder_of(self._config).seq_len, edges[:, 1] - edges[:, 0]),
+        ]
+
+    def row(self, index: int) -> Sample:
+        start, prompt_stop, stop = self._edges[index].tolist()
+        stop = min(stop, prompt_stop + self._config.train.seq_len)
+        prompt = self._whole.read(start, prompt_stop).tolist()
+        completion = self._whole.read(prompt_stop, stop).tolist()
+        del prompt[_encoder_of(self._config).seq_len - 1 : -1]  # A truncated prompt keeps its end token.
+        return _sample(prompt, completion, self._config)
+
+
+def sentinels(tokenizer: Tokenizer) -> list[int]:
+    """Returns the ids of T5's sentinels `<extra_id_0>`, `<extra_id_1>` and so on, as far as the tokenizer has them."""
+    ids: list[int] = []
+    while (token_id := id_of(tokenizer, f"<extra_id_{len(ids)}>")) is not None:
+        ids.append(token_id)
+    return ids
+
+
+def _encoder_of(config: Config) -> EncoderConfig:
+    assert config.model.encoder is not None
+    return config.model.encoder
+
+
+def _completion_sizes(edges: np.ndarray) -> np.ndarray:
+    """Counts the labels of the examples at these `example_edges`. The decoder also predicts its first token."""
+    return edges[:, 2] - edges[:, 1]
+
+
+def _sample(source: Sequence[int], target: Sequence[int], config: Config) -> Sample:
+    """Builds a T5 sample in which the encoder reads `source` and the decoder predicts `target`."""
+    encoder = _encoder_of(config)
+    tokens = np.array([encoder.start_token, *target[:-1]])
+    everywhere = np.ones(len(target), bool)
+    others = {
+        "encoder_tokens": np.pad(np.array(source, np.int32), (0, encoder.seq_len - len(source))),
+        "encoder_padding": np.arange(encoder.seq_len) >= len(source),
+    }
+    return Sample(tokens, np.array(target), everywhere, ~everywhere, others)

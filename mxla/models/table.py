@@ -1,0 +1,36 @@
+"""The table of model families. It imports no Flax, so it may be read where no model is built."""
+
+from mxla.config import Config
+from mxla.config.families import Family
+from mxla.config.model import ModelConfig
+from mxla.data.sampling.builder import SampleBuilder
+from mxla.models.bert.family import Bert
+from mxla.models.decoder.family import Decoder
+from mxla.models.family import ModelFamily
+from mxla.models.retro.family import Retro
+from mxla.models.t5.family import T5
+from mxla.models.vision.family import VisionLanguage
+
+# A key other than "decoder" is the section of `model.*` whose presence selects the family.
+FAMILIES: dict[Family, type[ModelFamily]] = {
+    "decoder": Decoder,
+    "bert": Bert,
+    "encoder": T5,
+    "retro": Retro,
+    "vision": VisionLanguage,
+}
+
+
+def model_family(model: ModelConfig) -> ModelFamily:
+    """Returns the family of a model with these settings."""
+    return FAMILIES[model.family](model)
+
+
+def sample_builder(config: Config) -> SampleBuilder:
+    """Returns what turns a run's data into samples for its model. `mxla.data` takes it as an argument."""
+    return model_family(config.model).samples(config)
+
+
+def is_same_family(first: ModelConfig, second: ModelConfig) -> bool:
+    """Whether two models have the same parts, so that neither has an encoder or a head that the other lacks."""
+    return first.family == second.family

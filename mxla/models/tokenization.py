@@ -1,0 +1,36 @@
+"""Makes a model's settings and its tokenizer agree: on the special tokens, their ids and the vocabulary's size."""
+
+from typing import Literal
+
+from mxla.config import Config
+from mxla.config.settling import resolve_vocabulary
+from mxla.data.tokenizers.special_tokens import with_tokens
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.models.table import model_family
+
+type IfLarger = Literal["refuse", "grow", "keep"]
+
+_NO_IDS = 1  # The tokenizer size that every vocabulary holds.
+
+
+def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    """Returns the tokenizer with the special tokens that the model needs.
+
+    In Megatron's order they are those that Megatron adds, so that they get the same ids.
+    """
+    names = model_family(config.model).special_tokens(config, tokenizer)
+    return with_tokens(tokenizer, names, len(config.data.added_tokens))
+
+
+def resolve_with_tokenizer(config: Config, tokenizer: Tokenizer | None, *, if_larger: IfLarger = "refuse") -> Config:
+    """Fills in the model's settings that default to the tokenizer's size, a special token's id or the sequence length.
+
+    `tokenizer` has the model's special tokens, as `tokenizer_for` and `tokenizer_of` return it, or is None if there is
+    none. `if_larger` says what to do if it has more ids than `model.vocab_size`: refuse it, grow the vocabulary, or
+    keep the vocabulary, as a command must that runs saved weights.
+    """
+    if tokenizer is None:
+        return resolve_vocabulary(config, _NO_IDS)
+    config = config.override(model_family(config.model).special_token_settings(tokenizer))
+    size = _NO_IDS if if_larger == "keep" else tokenizer.size
+    return resolve_vocabulary(config, size, grow=if_larger == "grow")

@@ -1,0 +1,114 @@
+"""Scores a saved model on every token of some files, or of the validation data that its run held out."""
+
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mxla.checkpoint.saved import Checkpoint
+from mxla.checkpoint.source import SavedModel
+from mxla.checkpoint.tokenizer import tokenizer_for
+from mxla.cluster.caches import use_compilation_cache
+from mxla.cluster.devices import find_devices
+from mxla.config import Config
+from mxla.data.sampling.builder import SampleBuilder
+from mxla.data.sampling.evaluation_data import (
+    READ_WHOLE,
+    rows_of,
+    streams_of_files,
+)
+from mxla.data.sampling.rows import report_overlong
+from mxla.data.sampling.splits import fingerprint, open_splits
+from mxla.data.store.stream import Stream
+from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import InputError
+from mxla.formats.loading import (
+    AS_NEW_DATA,
+    on_these_devices,
+    settings_of,
+    tokenizer_of,
+)
+from mxla.formats.opening import start_from
+from mxla.models.table import sample_builder
+from mxla.models.tokenization import resolve_with_tokenizer
+from mxla.monitoring.progress import progress_bar
+from mxla.sharding.layout import BATCH, make_mesh
+from mxla.training.evaluation import score
+from mxla.training.kernels import choose_kernels
+from mxla.training.resolving import length_for
+from mxla.training.train_step import TrainStep
+
+_TOKENS_AT_ONCE = 8192  # On each data-parallel rank.
+
+
+def evaluate_saved_model(source: SavedModel, paths: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the loss, perplexity and other figures of all data sources together, and under `sources` those of each.
+
+    Without `paths`, `source` must be a run's checkpoint. `given` holds the user's settings, by dotted name.
+    """
+    config, tokenizer = _config_and_tokenizer(source, paths, given)
+
+    builder = sample_builder(config)
+    if paths:
+        streams = streams_of_files(builder, tokenizer)
+    else:
+        assert isinstance(source, Checkpoint)
+        streams = _validation(builder, tokenizer, source)
+    longest = max(map(builder.longest_example, streams.values()), default=0)
+    if paths and "train.seq_len" not in given and longest > config.train.seq_len:
+        config = config.override({"train.seq_len": length_for(longest, config, source)})
+    samples_by_source = rows_of(streams, sample_builder(config), all_of_them=bool(paths))
+    for samples in samples_by_source.values():
+        report_overlong(samples)
+    sizes = [samples.size for samples in samples_by_source.values()]
+
+    use_compilation_cache()
+    train_step = TrainStep(_with_batch(config, given, max(sizes)), find_devices(local=True), trains=False)
+    weights = start_from(source, config.model, train_step.network)
+    compiled = train_step.lower_evaluate(choose_kernels(train_step, None), "accuracy").compile(
+        train_step.compiler_options
+    )
+    grade = functools.partial(compiled, weights)
+    with progress_bar("evaluating", sum(sizes)) as advance:
+        scores = {
+            name: score(samples, tokenizer, train_step, grade, advance, replies=streams[name].supervised)
+            for name, samples in samples_by_source.items()
+        }
+    total = functools.reduce(operator.add, scores.values())
+    reports = [{"source": name, **source_score.report()} for name, source_score in scores.items()]
+    return total.report() | {"seq_len": config.train.seq_len, "sources": reports}
+
+
+def _config_and_tokenizer(
+    source: SavedModel, paths: Sequence[str], given: Mapping[str, Any]
+) -> tuple[Config, Tokenizer]:
+    """Adapts the model's settings to this machine's devices and to the files, if any, which are read whole."""
+    data = {"data": READ_WHOLE | AS_NEW_DATA["data"] | {"paths": paths}} if paths else {}
+    has_layout = any(name.startswith("parallel.") for name in given)
+    layout = {} if has_layout else {"parallel": on_these_devices(source.config).parallel.model_dump()}
+    config = settings_of(source, layout, {"train.rampup": None}, data, given)
+    uses_saved_tokenizer = paths or source.tokenizer  # A run without a saved copy is scored with the one that it names.
+    tokenizer = tokenizer_of(source, config, given) if uses_saved_tokenizer else tokenizer_for(config, None)
+    return resolve_with_tokenizer(config, tokenizer, if_larger="keep"), tokenizer
+
+
+def _validation(builder: SampleBuilder, tokenizer: Tokenizer, run: Checkpoint) -> dict[str, Stream]:
+    """Opens the data that a run held out, by source. Refuses if that can no longer be told from its training data."""
+    if run.record["data"] is None:
+        raise InputError("The run was given its batches, so it has no validation data: give --data.")
+    training, held_out = open_splits(builder, tokenizer)
+    if not builder.config.data.validation_paths and fingerprint(training) != run.record["data"]["tokens"]:
+        raise InputError("The run's data or its split has changed, so what was held out is not known: give --data.")
+    return {source.name: source.stream for source in held_out}
+
+
+def _with_batch(config: Config, given: Mapping[str, Any], rows: int) -> Config:
+    """Sets the batch to one microbatch on each data-parallel rank, by default no larger than `rows` need."""
+    layout, _ = make_mesh(config, find_devices(local=True))
+    ranks = layout.size(BATCH)
+    if "train.micro_batch_size" in given and config.train.micro_batch_size:
+        micro_batch_size = config.train.micro_batch_size
+    else:
+        micro_batch_size = min(max(_TOKENS_AT_ONCE // config.train.seq_len, 1), math.ceil(rows / ranks))
+    return config.override({"train.micro_batch_size": micro_batch_size, "train.batch_size": micro_batch_size * ranks})

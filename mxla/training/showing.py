@@ -1,0 +1,60 @@
+"""Shows the batch of any step of a run as text, by opening the run's data as its trainer does."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from mxla.checkpoint.saved import Checkpoint
+from mxla.checkpoint.store import Store
+from mxla.checkpoint.tokenizer import tokenizer_for
+from mxla.config import Config, schedules
+from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.show import LEGEND, printable
+from mxla.errors import InputError
+from mxla.formats.opening import open_model
+from mxla.models.table import sample_builder
+from mxla.monitoring.progress import showing_log
+from mxla.training import resume
+from mxla.training.inheritance import given_in, kept_on_resume
+from mxla.training.origin import follow_origin
+
+
+def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
+    """Yields the lines that show this step's rows, with their sources and the tokens that are trained on.
+
+    `config` holds the settings that are saved in the run's `folder`.
+    """
+    checkpoint = Store(folder).latest()
+    if checkpoint:
+        config = config.override(kept_on_resume(checkpoint, given_in(config)))
+    train = config.train
+    if step > train.steps:
+        raise InputError(f"--step {step}: the run has {train.steps} steps.")
+    datasets = _datasets_of_run(config, checkpoint)
+
+    start = schedules.run_samples(train, step - 1)
+    stop = schedules.run_samples(train, step)
+    datasets.origin(start)  # Refuses a step of the run that this one has taken over from.
+    yield f"Step {step}: samples {start:,} to {stop - 1:,}. {LEGEND}"
+    for index in range(start, stop):
+        batch = datasets.batch([index])
+        heading = f"\n=== row {index - start}, {int(batch['loss_mask'].sum()):,} of {train.seq_len:,} tokens trained"
+        if source := datasets.origin(index):
+            heading += f", from {printable(source)}"
+        yield heading
+        yield "\n--- next example\n".join(datasets.row_as_text(batch, 0))
+
+
+def _datasets_of_run(config: Config, checkpoint: Checkpoint | None) -> Datasets:
+    """Opens a run's datasets, with each source beginning where the run's trainer began it."""
+    with showing_log():
+        tokenizer = tokenizer_for(config, checkpoint)
+        datasets = Datasets(sample_builder(config), tokenizer, schedules.run_samples(config.train))
+    if checkpoint:
+        if change := resume.data_change(checkpoint, datasets.record):
+            raise InputError(f"The run's batches cannot be shown: {change}.")
+        resume.restore_data_position(datasets, checkpoint)
+    elif config.checkpoint.start_from:
+        origin = open_model(config.checkpoint.start_from)
+        taken_over = origin if config.checkpoint.take_over != "weights" else None
+        follow_origin(datasets, config, origin, tokenizer, resume.counters(taken_over, resumes=False).samples)
+    return datasets
