@@ -7,16 +7,9 @@ from typing import Any
 from mxla.checkpoint.saved import Checkpoint
 from mxla.config.families import OF_SAMPLES
 from mxla.config.root import Overrides
-from mxla.data.sampling.evaluation_data import (
-    READING_SETTINGS,
-    require_one_choice_of_data,
-)
+from mxla.data.sampling.evaluation_data import READING_SETTINGS, require_one_choice_of_data
 from mxla.errors import InputError
-from mxla.formats.loading import (
-    parse_allowed_overrides,
-    require_families,
-    settings_of,
-)
+from mxla.formats.loading import parse_allowed_overrides, require_families, settings_of
 from mxla.formats.opening import open_model
 from mxla.models.table import model_family
 from mxla.training.saved_evaluation import evaluate_saved_model

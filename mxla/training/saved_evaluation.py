@@ -13,22 +13,13 @@ from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices
 from mxla.config import Config
 from mxla.data.sampling.builder import SampleBuilder
-from mxla.data.sampling.evaluation_data import (
-    READ_WHOLE,
-    rows_of,
-    streams_of_files,
-)
+from mxla.data.sampling.evaluation_data import READ_WHOLE, rows_of, streams_of_files
 from mxla.data.sampling.rows import report_overlong
 from mxla.data.sampling.splits import fingerprint, open_splits
 from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
-from mxla.formats.loading import (
-    AS_NEW_DATA,
-    on_these_devices,
-    settings_of,
-    tokenizer_of,
-)
+from mxla.formats.loading import AS_NEW_DATA, on_these_devices, settings_of, tokenizer_of
 from mxla.formats.opening import start_from
 from mxla.models.table import sample_builder
 from mxla.models.tokenization import resolve_with_tokenizer

@@ -39,7 +39,7 @@ def is_family_test(node):
         return node.attr in FAMILY_ATTRIBUTES and last_name(node.value) not in NOT_MODELS
     if isinstance(node, ast.ImportFrom):
         return node.module in [family.__module__ for family in FAMILIES.values()]
-    names = {"bert", "t5", "retro", "vision", "decoder"}
+    names = {"bert", "t5", "retro", "vision"}  # Not "encoder" and "decoder", which also name parts of a model.
     return any(last_name(item) == "family" or getattr(item, "value", None) in names for item in compared(node))
 
 
