@@ -1,38 +1,39 @@
 """Rotary positions and latent attention."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, NonNegative, Positive, Section
 
 
 class RotaryConfig(Section):
     """Rotary position embeddings (RoPE), and their scaling to a longer context."""
 
-    base: Positive = 10_000.0
+    base: Annotated[Positive, OnResume.FIXED] = 10_000.0
     """Base of the RoPE frequencies (Hugging Face's `rope_theta`, Megatron's `--rotary-base`)."""
-    fraction: Positive = Field(default=1.0, le=1)
+    fraction: Annotated[Positive, OnResume.FIXED] = Field(default=1.0, le=1)
     """Fraction of each head's channels to which RoPE is applied (Megatron's `--rotary-percent`)."""
-    interleaved: bool = False
+    interleaved: Annotated[bool, OnResume.FIXED] = False
     """RoPE rotates adjacent channels as pairs, instead of pairing the two halves (`--rotary-interleaved`)."""
-    scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    scaling: Annotated[Literal["none", "linear", "llama3", "yarn"], OnResume.FIXED] = "none"
     """Method of RoPE scaling for a longer context (Hugging Face's `rope_type`)."""
-    factor: Positive = 1.0
+    factor: Annotated[Positive, OnResume.FIXED] = 1.0
     """RoPE scaling factor, by which the scaled frequencies are divided."""
-    original_positions: Count = 8192
+    original_positions: Annotated[Count, OnResume.FIXED] = 8192
     """Context length before `llama3` or `yarn` scaling (Hugging Face's `original_max_position_embeddings`)."""
-    low_frequency_factor: Positive = 1.0
+    low_frequency_factor: Annotated[Positive, OnResume.FIXED] = 1.0
     """`llama3` fully scales frequencies with fewer rotations than this in the original context (`low_freq_factor`)."""
-    high_frequency_factor: Positive = 4.0
+    high_frequency_factor: Annotated[Positive, OnResume.FIXED] = 4.0
     """`llama3` does not scale frequencies with more rotations than this in the original context."""
-    beta_fast: Positive = 32.0
+    beta_fast: Annotated[Positive, OnResume.FIXED] = 32.0
     """YaRN does not scale frequencies with more rotations than this in the original context."""
-    beta_slow: Positive = 1.0
+    beta_slow: Annotated[Positive, OnResume.FIXED] = 1.0
     """YaRN fully scales frequencies with fewer rotations than this in the original context."""
-    mscale: NonNegative = 1.0
+    mscale: Annotated[NonNegative, OnResume.FIXED] = 1.0
     """YaRN multiplies the rotated channels by 1 + 0.1 x `mscale` x ln(`factor`)."""
-    mscale_all_dim: NonNegative = 0.0
+    mscale_all_dim: Annotated[NonNegative, OnResume.FIXED] = 0.0
     """YaRN divides rotated channels by 1 + 0.1 x this x ln(`factor`). MLA multiplies its scores by the square."""
 
     @model_validator(mode="after")
@@ -50,13 +51,13 @@ class RotaryConfig(Section):
 class LatentConfig(Section):
     """Multi-head latent attention (MLA), as in DeepSeek-V3."""
 
-    kv_rank: Count
+    kv_rank: Annotated[Count, OnResume.FIXED]
     """Rank of the key-value latent (`kv_lora_rank`). Setting it turns on multi-head latent attention (MLA)."""
-    q_rank: Count | None = None
+    q_rank: Annotated[Count | None, OnResume.FIXED] = None
     """Rank of MLA's query latent (`q_lora_rank`). Default: queries are projected straight from the hidden states."""
-    rotary_size: Count = 64
+    rotary_size: Annotated[Count, OnResume.FIXED] = 64
     """RoPE channels of an MLA query or key, on top of `head_size` (`qk_rope_head_dim`). Heads share the key's."""
-    value_size: Count | None = None
+    value_size: Annotated[Count | None, OnResume.FIXED] = None
     """Dimension of a value head in MLA (`v_head_dim`). Default: `model.head_size`."""
-    norm_epsilon: Positive | None = None
+    norm_epsilon: Annotated[Positive | None, OnResume.FIXED] = None
     """Epsilon of the norms on MLA's latents, which `model.qk_norm` turns on. Default: `model.norm_epsilon`."""

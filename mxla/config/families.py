@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Natural, OneOrMany, Positive, Section
 
 type Family = Literal["decoder", "bert", "encoder", "retro", "vision"]  # All but the first name their sections.
@@ -29,11 +30,11 @@ def part_of(name: str) -> Part:
 class BertConfig(Section):
     """BERT, an encoder-only model that is trained by masked language modelling."""
 
-    token_types: Natural
+    token_types: Annotated[Natural, OnResume.FIXED]
     """Number of token type embeddings (`type_vocab_size`). Setting it, even to 0, makes the model a BERT."""
-    sentence_order: bool = True
+    sentence_order: Annotated[bool, OnResume.FIXED] = True
     """Add BERT's binary head, which predicts whether the two segments of a sample were swapped."""
-    post_norm: bool = False
+    post_norm: Annotated[bool, OnResume.FIXED] = False
     """Put the norms after each residual sum, as the original BERT does, instead of Megatron's pre-norm."""
 
     @model_validator(mode="after")
@@ -46,15 +47,15 @@ class BertConfig(Section):
 class EncoderConfig(Section):
     """The encoder of T5, an encoder-decoder model."""
 
-    layers: Count = Field(le=4096)
+    layers: Annotated[Count, OnResume.FIXED] = Field(le=4096)
     """Number of encoder layers. Setting it makes the model a T5. The encoder's other sizes are the decoder's."""
-    seq_len: Count = 512
+    seq_len: Annotated[Count, OnResume.FIXED] = 512
     """Sequence length of T5's encoder (`--encoder-seq-length`). `train.seq_len` is the decoder's."""
-    buckets: Count = Field(default=32, ge=4)
+    buckets: Annotated[Count, OnResume.FIXED] = Field(default=32, ge=4)
     """Number of distance buckets with `positions=relative`. Each bucket has one bias for each attention head."""
-    max_distance: Count = 128
+    max_distance: Annotated[Count, OnResume.FIXED] = 128
     """With `positions=relative`, the distance from which on all positions share the last bucket."""
-    start_token: Natural | None = None
+    start_token: Annotated[Natural | None, OnResume.FIXED] = None
     """Id of the first token of T5's decoder (`decoder_start_token_id`). Default: `[BOS]` or `<pad>`."""
 
     @model_validator(mode="after")
@@ -67,13 +68,13 @@ class EncoderConfig(Section):
 class RetroConfig(Section):
     """RETRO, a decoder that cross-attends to retrieved chunks of text."""
 
-    chunk: Count
+    chunk: Annotated[Count, OnResume.FIXED]
     """Number of tokens in a retrieval chunk. Setting it makes the model a RETRO."""
-    neighbours: Count = 2
+    neighbours: Annotated[Count, OnResume.FIXED] = 2
     """Number of neighbours retrieved for each chunk. Each neighbour comes with the chunk that follows it."""
-    encoder_layers: Count = Field(default=2, le=4096)
+    encoder_layers: Annotated[Count, OnResume.FIXED] = Field(default=2, le=4096)
     """Number of layers in the encoder that reads RETRO's retrieved neighbours."""
-    layers: Annotated[tuple[Natural, ...], OneOrMany] = ()
+    layers: Annotated[tuple[Natural, ...], OneOrMany, OnResume.FIXED] = ()
     """Decoder layers with cross-attention, counted from 0. Default: every third from 5 (from 8 if over 15 layers)."""
 
     def crossed(self, layers: int) -> tuple[int, ...]:
@@ -87,49 +88,49 @@ RESAMPLES = get_args(Resample)  # In the order of Pillow's numbers.
 class VisionConfig(Section):
     """The vision encoder (ViT), projector and image preprocessing of a LLaVA-style vision-language model."""
 
-    layers: Count = Field(le=4096)
+    layers: Annotated[Count, OnResume.FIXED] = Field(le=4096)
     """Number of ViT layers; the last one feeds the projector. Setting it makes a vision-language model."""
-    width: Count
+    width: Annotated[Count, OnResume.FIXED]
     """Hidden size of the ViT (`hidden_size`)."""
-    heads: Count
+    heads: Annotated[Count, OnResume.FIXED]
     """Number of attention heads in the ViT."""
-    mlp_width: Count | None = None
+    mlp_width: Annotated[Count | None, OnResume.FIXED] = None
     """Hidden size of the ViT's MLPs (`intermediate_size`). Default: 4 x `model.vision.width`."""
-    form: Literal["clip", "siglip", "radio"] = "clip"
+    form: Annotated[Literal["clip", "siglip", "radio"], OnResume.FIXED] = "clip"
     """ViT variant. `clip` has a class token and an input norm, `siglip` a patch bias, and `radio` has `registers`."""
-    registers: Natural = 0
+    registers: Annotated[Natural, OnResume.FIXED] = 0
     """Number of class and register tokens in a `radio` ViT. They get no position embedding."""
-    activation: Literal["gelu", "gelu_tanh", "quick_gelu"] = "gelu"
+    activation: Annotated[Literal["gelu", "gelu_tanh", "quick_gelu"], OnResume.FIXED] = "gelu"
     """Activation function of the ViT's MLPs."""
-    norm_epsilon: Positive = 1e-5
+    norm_epsilon: Annotated[Positive, OnResume.FIXED] = 1e-5
     """Epsilon of the ViT's LayerNorms."""
-    image_size: Count = Field(default=224, le=4096)
+    image_size: Annotated[Count, OnResume.FIXED] = Field(default=224, le=4096)
     """Side length in pixels of the ViT's square input, which is one tile of an image."""
-    patch: Count = 16
+    patch: Annotated[Count, OnResume.FIXED] = 16
     """Side length in pixels of a ViT patch (`patch_size`)."""
-    grid: Count | None = None
+    grid: Annotated[Count | None, OnResume.FIXED] = None
     """Side of the ViT's grid of learned positions, which is resized to the patch grid. Default: the patch grid's."""
-    dropped_tokens: Natural | None = None
+    dropped_tokens: Annotated[Natural | None, OnResume.FIXED] = None
     """Number of leading ViT outputs that the projector leaves out. Default: the class and register tokens."""
-    pixel_shuffle: bool = False
+    pixel_shuffle: Annotated[bool, OnResume.FIXED] = False
     """Merge each 2 x 2 block of the ViT's patches into one token before the projector."""
-    projector_bias: bool = True
+    projector_bias: Annotated[bool, OnResume.FIXED] = True
     """Add biases to the projector, the MLP with GELU that connects the ViT to the language model."""
-    mean: tuple[float, float, float] = CLIP_MEAN
+    mean: Annotated[tuple[float, float, float], OnResume.FIXED] = CLIP_MEAN
     """Mean subtracted from an image's red, green and blue values, which range from 0 to 1 (`image_mean`)."""
-    std: tuple[Positive, Positive, Positive] = CLIP_STD
+    std: Annotated[tuple[Positive, Positive, Positive], OnResume.FIXED] = CLIP_STD
     """Standard deviation that divides an image's red, green and blue values after centring (`image_std`)."""
-    fit: Literal["crop", "pad", "stretch"] = "crop"
+    fit: Annotated[Literal["crop", "pad", "stretch"], OnResume.FIXED] = "crop"
     """How an image is made to fit one square tile."""
-    resample: Resample = "bicubic"
+    resample: Annotated[Resample, OnResume.FIXED] = "bicubic"
     """Resampling filter with which images are resized."""
-    tiles: Count = Field(default=1, le=64)
+    tiles: Annotated[Count, OnResume.FIXED] = Field(default=1, le=64)
     """Most tiles for an image. Above 1, an image is stretched to the best grid of tiles, and a thumbnail follows."""
-    tile_tags: bool = False
+    tile_tags: Annotated[bool, OnResume.FIXED] = False
     """Put a text tag before each image tile: `<tile_1>`, `<tile_2>`, ... and `<tile_global_thumbnail>`."""
-    images: Count = Field(default=1, le=1024)
+    images: Annotated[Count, OnResume.FIXED] = Field(default=1, le=1024)
     """Maximum number of images in one training sample."""
-    image_token: Natural | None = None
+    image_token: Annotated[Natural | None, OnResume.FIXED] = None
     """Id of the placeholder token that image features replace (`image_token_index`). Default: that of `<image>`."""
 
     @property

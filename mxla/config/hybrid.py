@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Positive, Section
 
 # The letter of each kind of block in `model.pattern`. Outside `config/`, a kind goes by its name or its spec.
@@ -18,25 +19,25 @@ NON_ARCHITECTURAL = ("chunk", "min_step", "max_step")
 class MambaConfig(Section):
     """The Mamba-2 blocks of a hybrid or pure Mamba model."""
 
-    heads: Count | None = None
+    heads: Annotated[Count | None, OnResume.FIXED] = None
     """Number of Mamba heads (`--mamba-num-heads`). Default: 2 x `model.width` / `model.mamba.head_size`."""
-    head_size: Count = 64
+    head_size: Annotated[Count, OnResume.FIXED] = 64
     """Dimension of a Mamba head (`--mamba-head-dim`)."""
-    groups: Count = 8
+    groups: Annotated[Count, OnResume.FIXED] = 8
     """Number of groups of Mamba heads (`n_groups`). A group shares B and C, and is normalised together."""
-    state: Count = 128
+    state: Annotated[Count, OnResume.FIXED] = 128
     """Size of the SSM state of each channel (`d_state`, `--mamba-state-dim`)."""
-    conv_width: Count = Field(default=4, le=64)
+    conv_width: Annotated[Count, OnResume.FIXED] = Field(default=4, le=64)
     """Kernel size of Mamba's causal convolution, in tokens (`d_conv`)."""
-    conv_bias: bool = True
+    conv_bias: Annotated[bool, OnResume.FIXED] = True
     """Add a bias to Mamba's causal convolution."""
-    bias: bool | None = None
+    bias: Annotated[bool | None, OnResume.FIXED] = None
     """Add biases to Mamba's input and output projections. Default: `model.bias`."""
-    chunk: Count = 128
+    chunk: Annotated[Count, OnResume.FREE] = 128
     """Chunk size of the `xla` Mamba scan, in tokens. It affects speed and memory, but not the result."""
-    min_step: Positive = 0.001
+    min_step: Annotated[Positive, OnResume.FIXED] = 0.001
     """Lower end of the log-uniform range from which Mamba's time steps are initialised (`dt_min`)."""
-    max_step: Positive = 0.1
+    max_step: Annotated[Positive, OnResume.FIXED] = 0.1
     """Upper end of the log-uniform range from which Mamba's time steps are initialised (`dt_max`)."""
 
     def head_count(self, width: int) -> int:

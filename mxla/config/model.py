@@ -8,6 +8,7 @@ from mxla.config.attention import LatentConfig, RotaryConfig
 from mxla.config.families import NAMES, OF_SAMPLES, BertConfig, EncoderConfig, Family, RetroConfig, VisionConfig
 from mxla.config.hybrid import BLOCKS, NON_ARCHITECTURAL, MambaConfig, from_ratios, letters_of, names_in, repeated
 from mxla.config.moe import OF_TRAINING, MoeConfig
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section
 
 OF_ATTENTION = (
@@ -36,51 +37,52 @@ _RULED_OUT = {
 class ModelConfig(Section):
     """The model's architecture and initialisation."""
 
-    layers: Count = Field(le=4096)
+    layers: Annotated[Count, OnResume.FIXED] = Field(le=4096)
     """Number of layers, at most 4,096. A layer is attention and an MLP or, in a hybrid model, a single block."""
-    pattern: str | None = Field(default=None, min_length=1)
+    pattern: Annotated[str | None, OnResume.FIXED] = Field(default=None, min_length=1)
     """Block pattern of a hybrid model, repeated to fill `layers`: `M` Mamba, `*` attention, `-` MLP and `E` MoE."""
-    plugins: Annotated[tuple[str, ...], OneOrMany] = ()
+    plugins: Annotated[tuple[str, ...], OneOrMany, OnResume.FREE] = ()
     """Python modules to import that register custom blocks, which `pattern` names between commas, as in `mine,-`."""
-    attention_ratio: NonNegative | None = Field(default=None, le=1)
+    attention_ratio: Annotated[NonNegative | None, OnResume.FIXED] = Field(default=None, le=1)
     """Fraction of attention blocks in a hybrid without a `pattern`, placed as by `--hybrid-attention-ratio`."""
-    mlp_ratio: NonNegative | None = Field(default=None, le=1)
+    mlp_ratio: Annotated[NonNegative | None, OnResume.FIXED] = Field(default=None, le=1)
     """Fraction of MLP blocks in a hybrid without a `pattern`. Blocks that neither ratio claims are Mamba blocks."""
-    width: Count
+    width: Annotated[Count, OnResume.FIXED]
     """Hidden size of the model, which is the size of the residual stream (`hidden_size`)."""
-    heads: Natural = 0
+    heads: Annotated[Natural, OnResume.FIXED] = 0
     """Number of query heads (`num_attention_heads`). A model with attention must set it."""
-    kv_heads: Count | None = None
+    kv_heads: Annotated[Count | None, OnResume.FIXED] = None
     """Number of key-value heads for grouped-query attention, or GQA (`--num-query-groups`). Default: `heads`."""
-    head_size: Count | None = None
+    head_size: Annotated[Count | None, OnResume.FIXED] = None
     """Dimension of an attention head (`head_dim`, `--kv-channels`). Default: `width / heads`."""
-    mlp_width: Count | None = None
+    mlp_width: Annotated[Count | None, OnResume.FIXED] = None
     """Hidden size of the MLP (`intermediate_size`, `--ffn-hidden-size`). Default: 4 x `width`."""
-    vocab_size: Count | None = None
+    vocab_size: Annotated[Count | None, OnResume.FIXED] = None
     """Number of rows in the token embedding. Default: the tokenizer's vocabulary size, which it may exceed."""
-    norm: Literal["rms", "layer"] = "rms"
+    norm: Annotated[Literal["rms", "layer"], OnResume.FIXED] = "rms"
     """Type of the normalisation layers: RMSNorm or LayerNorm."""
-    zero_centered_norm: bool = False
+    zero_centered_norm: Annotated[bool, OnResume.FIXED] = False
     """Norms scale by 1 + weight instead of by the weight (Megatron's `--apply-layernorm-1p`)."""
-    norm_epsilon: Positive = 1e-5
+    norm_epsilon: Annotated[Positive, OnResume.FIXED] = 1e-5
     """Epsilon that RMSNorm or LayerNorm adds to the variance."""
-    qk_norm: bool = False
+    qk_norm: Annotated[bool, OnResume.FIXED] = False
     """Normalise each query and key head before RoPE (`--qk-layernorm`). With MLA, normalise the latents."""
-    attention_scale: Positive | None = None
+    attention_scale: Annotated[Positive | None, OnResume.FIXED] = None
     """Softmax scale, which multiplies the attention scores. Default: 1 / sqrt(dimension of a key head)."""
-    activation: Literal["swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"] = (
-        "swiglu"
-    )
+    activation: Annotated[
+        Literal["swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"],
+        OnResume.FIXED,
+    ] = "swiglu"
     """Activation function of the MLP. `gelu` and `geglu` use the exact GELU; GPT-2 uses `gelu_tanh`."""
-    bias: bool = False
+    bias: Annotated[bool, OnResume.FIXED] = False
     """Add biases to all linear layers except the LM head."""
-    qkv_bias: bool = False
+    qkv_bias: Annotated[bool, OnResume.FIXED] = False
     """Add a bias to the QKV projection, even if `bias` is off (Megatron's `--add-qkv-bias`)."""
-    mlp_bias: bool | None = None
+    mlp_bias: Annotated[bool | None, OnResume.FIXED] = None
     """Add biases to the MLP's linear layers. Default: `model.bias`."""
-    positions: Literal["rotary", "learned", "relative", "none"] = "rotary"
+    positions: Annotated[Literal["rotary", "learned", "relative", "none"], OnResume.FIXED] = "rotary"
     """Type of position embedding. `rotary` is RoPE, and `relative` is T5's bias on the attention scores."""
-    max_positions: Count | None = None
+    max_positions: Annotated[Count | None, OnResume.FIXED] = None
     """Number of learned position embeddings (`max_position_embeddings`). Default: `train.seq_len`."""
     rotary: RotaryConfig = RotaryConfig()
     latent: LatentConfig | None = None
@@ -90,25 +92,25 @@ class ModelConfig(Section):
     encoder: EncoderConfig | None = None
     retro: RetroConfig | None = None
     vision: VisionConfig | None = None
-    mtp_layers: Natural = Field(default=0, le=16)
+    mtp_layers: Annotated[Natural, OnResume.FIXED] = Field(default=0, le=16)
     """Depth of multi-token prediction (MTP): extra tokens that training predicts, each through one more layer."""
-    mtp_loss: NonNegative = 0.1
+    mtp_loss: Annotated[NonNegative, OnResume.FREE] = 0.1
     """Weight of the multi-token prediction loss, averaged over the depths (`--mtp-loss-scaling-factor`)."""
-    window: Count | None = None
+    window: Annotated[Count | None, OnResume.FIXED] = None
     """Keys that a query attends to, itself included (`sliding_window`). Default: there is no sliding window."""
-    tied_head: bool = False
+    tied_head: Annotated[bool, OnResume.FIXED] = False
     """The LM head shares the token embedding's weights (`tie_word_embeddings`)."""
-    head_bias: bool = False
+    head_bias: Annotated[bool, OnResume.FIXED] = False
     """Add a bias to the LM head's logits."""
-    head_scale: Positive = 1.0
+    head_scale: Annotated[Positive, OnResume.FIXED] = 1.0
     """Factor by which the hidden states are multiplied before the LM head."""
-    dropout: Fraction = 0.0
+    dropout: Annotated[Fraction, OnResume.FREE] = 0.0
     """Dropout rate on the embedding and on each block's output (Megatron's `--hidden-dropout`)."""
-    attention_dropout: Fraction = 0.0
+    attention_dropout: Annotated[Fraction, OnResume.FREE] = 0.0
     """Dropout rate on the attention probabilities. Only the `xla` attention kernel supports it."""
-    init_std: Positive = 0.02
+    init_std: Annotated[Positive, OnResume.FIXED] = 0.02
     """Standard deviation of the initial weights (`--init-method-std`, `initializer_range`)."""
-    scaled_init: bool = True
+    scaled_init: Annotated[bool, OnResume.FIXED] = True
     """Divide the initial output projections by sqrt(number of blocks), which is 2 x `layers` in a transformer."""
 
     @property

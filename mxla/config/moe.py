@@ -4,70 +4,58 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section
-
-# These act only in training, so a resumed run may change them and an export has no use for them.
-OF_TRAINING = (
-    "balance_loss",
-    "sequence_balance_loss",
-    "z_loss",
-    "jitter",
-    "random_routing",
-    "bias_rate",
-    "capacity",
-    "drop",
-    "precision",
-)
 
 
 class MoeConfig(Section):
     """Mixture-of-experts (MoE) layers and their router."""
 
-    experts: Count = Field(le=4096)
+    experts: Annotated[Count, OnResume.FIXED] = Field(le=4096)
     """Number of routed experts in each MoE layer. Setting it makes the model a mixture of experts."""
-    top_k: Count = 2
+    top_k: Annotated[Count, OnResume.FIXED] = 2
     """Number of experts to which each token is routed (`--moe-router-topk`, `num_experts_per_tok`)."""
-    width: Count | None = None
+    width: Annotated[Count | None, OnResume.FIXED] = None
     """Hidden size of each routed expert (`--moe-ffn-hidden-size`). Default: `model.mlp_width`."""
-    dense_layers: Natural = 0
+    dense_layers: Annotated[Natural, OnResume.FIXED] = 0
     """Number of leading layers that keep a dense MLP instead of experts (`first_k_dense_replace`)."""
-    pattern: Annotated[tuple[bool, ...], OneOrMany, Field(min_length=1)] = (True,)
+    pattern: Annotated[tuple[bool, ...], OneOrMany, Field(min_length=1), OnResume.FIXED] = (True,)
     """Which layers are MoE layers, repeated from layer 0 (`--moe-layer-freq`). `[1, 0]` is every other layer."""
-    shared_width: Count | None = None
+    shared_width: Annotated[Count | None, OnResume.FIXED] = None
     """Hidden size of the shared expert, which processes every token. Default: there is no shared expert."""
-    shared_gate: bool = False
+    shared_gate: Annotated[bool, OnResume.FIXED] = False
     """Multiply the shared expert's output by a learned sigmoid gate (`--moe-shared-expert-gate`)."""
-    score: Literal["softmax", "sigmoid", "sinkhorn"] = "softmax"
+    score: Annotated[Literal["softmax", "sigmoid", "sinkhorn"], OnResume.FIXED] = "softmax"
     """Router's score function. `sinkhorn` balances routing in training, and weights by softmax (top-1: sigmoid)."""
-    normalize: bool | None = None
+    normalize: Annotated[bool | None, OnResume.FIXED] = None
     """Make the top-k routing weights sum to 1, as a softmax after top-k does. Default: on if `top_k` > 1."""
-    scale: Positive = 1.0
+    scale: Annotated[Positive, OnResume.FIXED] = 1.0
     """Factor by which the routing weights are multiplied (`routed_scaling_factor`)."""
-    groups: Count = 1
+    groups: Annotated[Count, OnResume.FIXED] = 1
     """Number of groups of consecutive experts for group-limited routing (`n_group`), such as one for each node."""
-    top_groups: Count = 1
+    top_groups: Annotated[Count, OnResume.FIXED] = 1
     """Number of expert groups from which a token may choose its experts (`topk_group`)."""
-    group_score: Count | None = None
+    group_score: Annotated[Count | None, OnResume.FIXED] = None
     """Number of an expert group's best scores that add up to the group's score. Default: `top_k / top_groups`."""
-    bias: bool = False
+    bias: Annotated[bool, OnResume.FIXED] = False
     """With `score=sigmoid`, route by score plus an expert bias that each step moves towards a balanced load."""
-    bias_rate: NonNegative = 1e-3
+    bias_rate: Annotated[NonNegative, OnResume.FREE] = 1e-3
     """Amount by which each step changes the router's expert bias (`--moe-router-bias-update-rate`)."""
-    balance_loss: NonNegative = 0.0
+    balance_loss: Annotated[NonNegative, OnResume.FREE] = 0.0
     """Coefficient of the auxiliary load-balancing loss, computed for each microbatch (Megatron's `aux_loss`)."""
-    sequence_balance_loss: NonNegative = 0.0
+    sequence_balance_loss: Annotated[NonNegative, OnResume.FREE] = 0.0
     """Coefficient of the auxiliary load-balancing loss, computed for each sequence (Megatron's `seq_aux_loss`)."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, OnResume.FREE] = 0.0
     """Coefficient of the router's z-loss, the squared log-sum-exp of its logits (`--moe-z-loss-coeff`)."""
-    jitter: Fraction = 0.0
+    jitter: Annotated[Fraction, OnResume.FREE] = 0.0
     """In training, multiply the router's input by uniform noise between 1 - `jitter` and 1 + `jitter`."""
-    random_routing: bool = False
+    random_routing: Annotated[bool, OnResume.FREE] = False
     """For benchmarks, replace the router's logits with noise in training (`--moe-router-force-load-balancing`)."""
-    capacity: Positive | None = None
+    capacity: Annotated[Positive | None, OnResume.FREE] = None
     """Expert capacity factor in training, as a multiple of an even share of a microbatch. Default: dropless."""
-    drop: Literal["weight", "position"] = "weight"
+    drop: Annotated[Literal["weight", "position"], OnResume.FREE] = "weight"
     """Which tokens an expert drops when over capacity: those with the lowest routing weight, or the latest."""
-    precision: Literal["float32", "float64"] = "float32"
+    precision: Annotated[Literal["float32", "float64"], OnResume.FREE] = "float32"
     """Data type of the router's scores, and of the sum of a token's expert outputs that arrive together."""
 
     @property
@@ -103,3 +91,7 @@ class MoeConfig(Section):
         self._only_with(self.bias, "bias=true", "bias_rate")
         self._only_with(self.shared_width is not None, "shared_width", "shared_gate")
         return self._only_with(self.capacity is not None, "capacity", "drop")
+
+
+# The settings that act only in training. They are those that a resume may change, and an export has no use for them.
+OF_TRAINING = tuple(name for name, field in MoeConfig.model_fields.items() if OnResume.FREE in field.metadata)

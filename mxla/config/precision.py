@@ -4,25 +4,26 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Natural, OneOrMany, Positive, Section
 
 
 class Fp8Config(Section):
     """FP8 training, which `precision.compute=fp8` turns on."""
 
-    recipe: Literal["current", "delayed", "blockwise"] = "current"
+    recipe: Annotated[Literal["current", "delayed", "blockwise"], OnResume.FREE] = "current"
     """FP8 scaling recipe: a scale for each tensor, from its current or past values, or for each block of 128."""
-    backward: Literal["e5m2", "e4m3"] | None = None
+    backward: Annotated[Literal["e5m2", "e4m3"] | None, OnResume.FREE] = None
     """FP8 format of the gradients; all other tensors use e4m3. Default: `e5m2`, or `e4m3` with `blockwise`."""
-    history: Count = Field(default=1024, le=2**24)
+    history: Annotated[Count, OnResume.FREE] = Field(default=1024, le=2**24)
     """Steps over which delayed scaling takes a tensor's largest magnitude (`--fp8-amax-history-len`)."""
-    margin: Natural = Field(default=0, le=8)
+    margin: Annotated[Natural, OnResume.FREE] = Field(default=0, le=8)
     """Headroom that delayed scaling leaves above a tensor's largest magnitude, in powers of two (`--fp8-margin`)."""
-    first_layers: Natural = 0
+    first_layers: Annotated[Natural, OnResume.FREE] = 0
     """Number of layers at the start of the model that stay in bfloat16 during FP8 training."""
-    last_layers: Natural = 0
+    last_layers: Annotated[Natural, OnResume.FREE] = 0
     """Number of final layers that stay in bfloat16 during FP8 training. With any, so do the MTP layers."""
-    gather: bool = False
+    gather: Annotated[bool, OnResume.FREE] = False
     """All-gather and hold the weights in FP8 (`--fp8-param-gather`). The `blockwise` recipe does not support it."""
 
     @field_validator("recipe", mode="before")
@@ -45,15 +46,15 @@ class Fp8Config(Section):
 class LossScaleConfig(Section):
     """Loss scaling for `precision.compute=float16`."""
 
-    initial: Positive = Field(default=2.0**16, le=2.0**64)
+    initial: Annotated[Positive, OnResume.FREE] = Field(default=2.0**16, le=2.0**64)
     """Initial loss scale for `float16`. It multiplies the loss, so that small gradients do not underflow."""
-    dynamic: bool = True
+    dynamic: Annotated[bool, OnResume.FREE] = True
     """Use dynamic loss scaling: halve the scale when gradients overflow, and double it after `window` good steps."""
-    window: Count = Field(default=1000, le=2**24)
+    window: Annotated[Count, OnResume.FREE] = Field(default=1000, le=2**24)
     """Number of steps without an overflow after which the loss scale doubles (`--loss-scale-window`)."""
-    hysteresis: Count = Field(default=2, le=2**24)
+    hysteresis: Annotated[Count, OnResume.FREE] = Field(default=2, le=2**24)
     """Number of overflows, counted since the loss scale last doubled, from which on an overflow halves it."""
-    min: Positive = 1.0
+    min: Annotated[Positive, OnResume.FREE] = 1.0
     """Minimum of the dynamic loss scale (`--min-loss-scale`)."""
 
     @model_validator(mode="after")
@@ -66,13 +67,13 @@ class LossScaleConfig(Section):
 class PrecisionConfig(Section):
     """Data types of the computation, the gradient reduction and the optimizer state."""
 
-    compute: Literal["float32", "bfloat16", "float16", "fp8"] | None = None
+    compute: Annotated[Literal["float32", "bfloat16", "float16", "fp8"] | None, OnResume.FREE] = None
     """Compute type: `float32`, `bfloat16`, `float16` or `fp8`. Default: bfloat16 (V100, T4: float16; CPU: float32)."""
-    reduce: Literal["float32", "bfloat16"] | None = "float32"
+    reduce: Annotated[Literal["float32", "bfloat16"] | None, OnResume.INHERITED] = "float32"
     """Data type in which gradients are reduced across devices. `null` uses the type of the activations."""
-    moments: Literal["float32", "bfloat16"] = "float32"
+    moments: Annotated[Literal["float32", "bfloat16"], OnResume.FREE] = "float32"
     """Data type of the optimizer's moments (`--exp-avg-dtype` and `--exp-avg-sq-dtype`)."""
-    master: Literal["float32", "remainder"] = "float32"
+    master: Annotated[Literal["float32", "remainder"], OnResume.FREE] = "float32"
     """Storage of the master weights. `remainder` keeps the bfloat16 that matmuls use plus the remaining 16 bits."""
     fp8: Fp8Config = Fp8Config()
     loss_scale: LossScaleConfig = LossScaleConfig()

@@ -6,7 +6,7 @@ import os
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 import yaml
@@ -14,6 +14,7 @@ import yaml
 from mxla.config.families import NAMES
 from mxla.config.machine import ClusterConfig, KernelsConfig, ParallelConfig
 from mxla.config.model import ModelConfig
+from mxla.config.on_resume import OnResume
 from mxla.config.precision import OffloadConfig, PrecisionConfig
 from mxla.config.run import CheckpointConfig, DataConfig, EvalConfig, LogConfig
 from mxla.config.section import Section
@@ -47,14 +48,14 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig | None = None
-    parallel: ParallelConfig = ParallelConfig()
-    cluster: ClusterConfig = ClusterConfig()
+    parallel: Annotated[ParallelConfig, OnResume.FREE] = ParallelConfig()
+    cluster: Annotated[ClusterConfig, OnResume.FREE] = ClusterConfig()
     precision: PrecisionConfig = PrecisionConfig()
-    offload: OffloadConfig = OffloadConfig()
-    kernels: KernelsConfig = KernelsConfig()
+    offload: Annotated[OffloadConfig, OnResume.FREE] = OffloadConfig()
+    kernels: Annotated[KernelsConfig, OnResume.FREE] = KernelsConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
-    eval: EvalConfig = EvalConfig()
-    log: LogConfig = LogConfig()
+    eval: Annotated[EvalConfig, OnResume.FREE] = EvalConfig()
+    log: Annotated[LogConfig, OnResume.FREE] = LogConfig()
 
     @pydantic.model_validator(mode="after")
     def _fits_model(self) -> Self:
@@ -176,6 +177,19 @@ def fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[
         for kind in (field.annotation, *typing.get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, Section):
                 yield from fields(kind, f"{prefix}{name}.")
+
+
+def resume_rule(name: str) -> OnResume | None:
+    """Returns a setting's `OnResume` marker, or else that of the nearest section around it that has one."""
+    markers = _resume_markers()
+    while name and name not in markers:
+        name = name.rpartition(".")[0]
+    return markers.get(name)
+
+
+@functools.cache
+def _resume_markers() -> dict[str, OnResume]:
+    return {name: marker for name, field in fields() for marker in field.metadata if isinstance(marker, OnResume)}
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

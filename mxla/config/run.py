@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, Number, OneOrMany, Positive, Section
 from mxla.config.training import Steps
 
@@ -20,76 +21,76 @@ def _as_split(value: Any) -> str:
 class MaskingConfig(Section):
     """How the samples of BERT (masked language modelling) and T5 (span corruption) are masked."""
 
-    probability: Positive = Field(default=0.15, lt=1)
+    probability: Annotated[Positive, OnResume.FREE] = Field(default=0.15, lt=1)
     """Fraction of a sample's tokens that are masked for BERT or T5 to predict (`--mask-prob`)."""
-    short_probability: Fraction = 0.1
+    short_probability: Annotated[Fraction, OnResume.FREE] = 0.1
     """Fraction of BERT's or T5's samples that are shortened to a random length (`--short-seq-prob`)."""
-    longest_span: Count | None = Field(default=None, le=512)
+    longest_span: Annotated[Count | None, OnResume.FREE] = Field(default=None, le=512)
     """Maximum number of words in a masked span. Default: 3 for BERT and 10 for T5."""
-    whole_words: bool = True
+    whole_words: Annotated[bool, OnResume.FREE] = True
     """Use whole-word masking: a WordPiece that begins with `##` is masked with the piece before it."""
-    sentinels: Count = Field(default=100, le=10_000)
+    sentinels: Annotated[Count, OnResume.FIXED] = Field(default=100, le=10_000)
     """Number of T5 sentinel tokens (`<extra_id_0>`, ...) added to a tokenizer that has none (`--vocab-extra-ids`)."""
 
 
 class DataConfig(Section):
     """The training and validation data, its tokenizer, and how it is packed into samples."""
 
-    paths: Annotated[tuple[str, ...], OneOrMany] = ()
+    paths: Annotated[tuple[str, ...], OneOrMany, OnResume.SAME_DATA] = ()
     """Training data sources: files, folders, globs, fsspec URLs, prefixes of `.bin`/`.idx` files, `demo` or `mock`."""
-    weights: Annotated[tuple[Positive, ...], OneOrMany] = ()
+    weights: Annotated[tuple[Positive, ...], OneOrMany, OnResume.INHERITED_AND_FIXED_IN_MEGATRON_ORDER] = ()
     """Blend weight of each source in `data.paths`. Default: sources are sampled in proportion to their size."""
-    validation_paths: Annotated[tuple[str, ...], OneOrMany] = ()
+    validation_paths: Annotated[tuple[str, ...], OneOrMany, OnResume.SAME_DATA] = ()
     """Validation data sources. Default: each training source's validation split, or else its held-out end."""
-    validation_weights: Annotated[tuple[Positive, ...], OneOrMany] = ()
+    validation_weights: Annotated[tuple[Positive, ...], OneOrMany, OnResume.FREE] = ()
     """Blend weight of each source in `data.validation_paths`."""
-    validation_fraction: Fraction = 0.02
+    validation_fraction: Annotated[Fraction, OnResume.SAME_DATA] = 0.02
     """Fraction at the end of each training source that is held out for validation."""
-    split: Annotated[str, BeforeValidator(_as_split)] | None = None
+    split: Annotated[Annotated[str, BeforeValidator(_as_split)] | None, OnResume.SAME_DATA] = None
     """Train, validation and test shares, such as `969,30,1` (Megatron's `--split`). Replaces `validation_fraction`."""
-    order: Literal["native", "megatron"] = "native"
+    order: Annotated[Literal["native", "megatron"], OnResume.FIXED] = "native"
     """Order of the samples: mxla's own shuffle, or exactly that of Megatron's datasets."""
-    samples: Count | None = None
+    samples: Annotated[Count | None, OnResume.SAME_DATA] = None
     """With `order=megatron`, the number of training samples to index, which fixes the shuffle. Default: the run's."""
-    packing: bool = True
+    packing: Annotated[bool, OnResume.FIXED] = True
     """Use sequence packing: fill each sequence with several documents, instead of one document and padding."""
-    pack_tokens: Count | None = None
+    pack_tokens: Annotated[Count | None, OnResume.INHERITED_AND_FIXED] = None
     """Most tokens of SFT examples packed into one sequence. Default: `train.seq_len`, or less in a small fine-tune."""
-    isolate_documents: bool = True
+    isolate_documents: Annotated[bool, OnResume.FREE] = True
     """Mask attention between the documents of a packed sequence (Megatron's `--reset-attention-mask`)."""
-    reset_positions: bool | None = None
+    reset_positions: Annotated[bool | None, OnResume.FREE] = None
     """Restart position ids at each packed document (`--reset-position-ids`). Default: `isolate_documents`."""
-    mask_end_loss: bool = False
+    mask_end_loss: Annotated[bool, OnResume.FREE] = False
     """In packed text, do not train on the token that follows a document's end (Megatron's `--eod-mask-loss`)."""
-    tokenizer: str = "bytes"
+    tokenizer: Annotated[str, OnResume.SAME_DATA] = "bytes"
     """The tokenizer: `bytes`, a Hub name, a folder, a file, or `numbers:N` (N bare ids; the last ends a document)."""
-    end_token: str | None = None
+    end_token: Annotated[str | None, OnResume.SAME_DATA] = None
     """The end-of-document (EOD) token. Default: the tokenizer's `eos_token`."""
-    added_tokens: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMany] = ()
+    added_tokens: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMany, OnResume.SAME_DATA] = ()
     """Strings to add to the tokenizer as one new token each. With `--from`, the embedding grows to fit them."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, OnResume.SAME_DATA] = None
     """The chat template: a Jinja file, or `plain` for the built-in one. Default: the tokenizer's template."""
-    token_pattern: str | None = None
+    token_pattern: Annotated[str | None, OnResume.SAME_DATA] = None
     """Pre-tokenization pattern for a tiktoken file: `gpt2`, `cl100k`, `o200k`, `qwen` or a regular expression."""
-    text_key: str | None = None
+    text_key: Annotated[str | None, OnResume.SAME_DATA] = None
     """JSON key or column that holds the text. Default: a record's conversation if it has one, or else `text`."""
-    text_unit: Literal["file", "paragraph", "line"] = "file"
+    text_unit: Annotated[Literal["file", "paragraph", "line"], OnResume.SAME_DATA] = "file"
     """What counts as one document in a plain text file."""
-    quoted_fields: bool = True
+    quoted_fields: Annotated[bool, OnResume.SAME_DATA] = True
     """Allow quoted fields in CSV and TSV files. If this is off, a quotation mark is ordinary text."""
-    add_start: bool = True
+    add_start: Annotated[bool, OnResume.SAME_DATA] = True
     """Begin each document with the BOS token, if the tokenizer adds one by default."""
-    add_end: bool = True
+    add_end: Annotated[bool, OnResume.SAME_DATA] = True
     """Append the end-of-document token to each document (Megatron's `--append-eod`)."""
-    skip_bad_lines: bool = False
+    skip_bad_lines: Annotated[bool, OnResume.SAME_DATA] = False
     """Skip and count the lines of a data file that cannot be read, instead of stopping with an error."""
-    image_folder: str | None = None
+    image_folder: Annotated[str | None, OnResume.FREE] = None
     """Base folder of relative image paths. Default: the folder of the data file that names the image."""
-    keep_positions: bool = True
+    keep_positions: Annotated[bool, OnResume.FREE] = True
     """When starting `--from` another run, continue after the samples that it consumed from each shared source."""
-    overlong: Literal["refuse", "drop", "truncate"] = "refuse"
+    overlong: Annotated[Literal["refuse", "drop", "truncate"], OnResume.INHERITED_AND_FIXED_IF_TRUNCATING] = "refuse"
     """What to do with an SFT example that is longer than `train.seq_len`."""
-    reader_version: Annotated[int, Field(ge=1, le=2), Number] = 2
+    reader_version: Annotated[int, Field(ge=1, le=2), Number, OnResume.INHERITED_AND_FIXED] = 2
     """Version of the rules that turn files into tokens. A run keeps the version it began with; 1 is mxla 0.1's."""
     masking: MaskingConfig = MaskingConfig()
 
@@ -113,21 +114,21 @@ class DataConfig(Section):
 class CheckpointConfig(Section):
     """Where and when checkpoints are saved, and which weights a run starts from."""
 
-    every: Natural = 1000
+    every: Annotated[Natural, OnResume.INHERITED] = 1000
     """Steps between checkpoints. The last step and the start of a WSD decay are always saved; 0 saves only those."""
-    keep: Count = 3
+    keep: Annotated[Count, OnResume.INHERITED] = 3
     """Number of recent checkpoints to keep, in addition to milestones and those that cannot be reproduced."""
-    keep_every: Count | None = None
+    keep_every: Annotated[Count | None, OnResume.INHERITED] = None
     """Save a milestone checkpoint, which is never removed, at each multiple of this step."""
-    folder: str | None = Field(default=None, min_length=1)
+    folder: Annotated[str | None, OnResume.FREE] = Field(default=None, min_length=1)
     """Folder or URL (`gs://`, `s3://`) for this run's checkpoints alone. Default: `checkpoints` in the run folder."""
-    resume_step: Count | None = None
+    resume_step: Annotated[Count | None, OnResume.FREE] = None
     """Roll back once to the checkpoint of this step (`--ckpt-step`). Later checkpoints are moved aside."""
-    start_from: str | None = None
+    start_from: Annotated[str | None, OnResume.FIXED_IF_GIVEN] = None
     """Saved model whose weights a new run starts from (`--from`; Megatron's `--pretrained-checkpoint`)."""
-    vision_from: str | None = None
+    vision_from: Annotated[str | None, OnResume.FIXED_IF_GIVEN] = None
     """Hugging Face CLIP, SigLIP or RADIO model from which a new run takes its ViT weights and `model.vision`."""
-    take_over: Literal["weights", "position", "optimizer"] = "weights"
+    take_over: Annotated[Literal["weights", "position", "optimizer"], OnResume.FREE] = "weights"
     """What `--from` loads: only weights (as `--finetune`), also the step and data position, or also Adam's state."""
 
     @model_validator(mode="after")

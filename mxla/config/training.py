@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from mxla.config.families import Part
+from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section, Span
 from mxla.errors import InputError
 
@@ -57,44 +58,44 @@ class RampupConfig(Section):
 class TrainConfig(Section):
     """The length of the run, its batches, and how each training step is executed."""
 
-    steps: Count = _DEFAULT_STEPS
+    steps: Annotated[Count, OnResume.INHERITED] = _DEFAULT_STEPS
     """Length of the run in optimizer steps. With `--from`, the default is 3 epochs of SFT examples or 1 of text."""
-    epochs: Positive | None = Field(default=None, le=1e9)
+    epochs: Annotated[Positive | None, OnResume.FREE] = Field(default=None, le=1e9)
     """Length of the run in passes over the training data, instead of `steps`. It is rounded up to whole steps."""
-    tokens: Annotated[int, BeforeValidator(token_count)] | None = None
+    tokens: Annotated[Annotated[int, BeforeValidator(token_count)] | None, OnResume.FREE] = None
     """Length of the run in tokens, such as `300B`, instead of `steps`. It is rounded up to whole steps."""
-    seq_len: Count = 1024
+    seq_len: Annotated[Count, OnResume.INHERITED_AND_FIXED] = 1024
     """Sequence length in tokens. With `--from`, the default fits the data, up to the model's context length."""
-    batch_size: Count = 8
+    batch_size: Annotated[Count, OnResume.INHERITED_AND_FIXED] = 8
     """Global batch size: the number of sequences in one optimizer step, over all devices."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[Count | None, OnResume.INHERITED_IF_FINE_TUNING_DEFAULT] = None
     """Sequences in one microbatch of a data-parallel rank. Default: the rank's whole share, or less in a pipeline."""
-    rampup: RampupConfig | None = None
-    seed: Natural = Field(default=0, lt=2**32)
+    rampup: Annotated[RampupConfig | None, OnResume.INHERITED_AND_FIXED] = None
+    seed: Annotated[Natural, OnResume.FIXED] = Field(default=0, lt=2**32)
     """Random seed for the initial weights, the order of the samples and dropout."""
-    loss_average: Literal["token", "microbatch"] = "token"
+    loss_average: Annotated[Literal["token", "microbatch"], OnResume.FREE] = "token"
     """Average the loss over the batch's unmasked tokens, or take Megatron's mean of the microbatches' means."""
-    frozen: Annotated[tuple[Part, ...], OneOrMany] = ()
+    frozen: Annotated[tuple[Part, ...], OneOrMany, OnResume.FIXED] = ()
     """Model parts that are not trained and get no adapters: `encoder`, `projector`, `cross_attention`, `decoder`."""
-    recompute: Literal["none", "selective", "full"] = "none"
+    recompute: Annotated[Literal["none", "selective", "full"], OnResume.FREE] = "none"
     """Activation recomputation: of no matmul, of all but attention and Mamba's scan, or of each whole layer."""
-    scan_layers: bool | None = None
+    scan_layers: Annotated[bool | None, OnResume.FREE] = None
     """Compile one layer and loop over it. Default: on, except on one GPU, or on one CPU with up to 4 layers."""
-    cuda_graphs: bool = True
+    cuda_graphs: Annotated[bool, OnResume.FREE] = True
     """On a GPU, launch the training step as CUDA graphs."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, OnResume.FREE] = False
     """On a GPU, use only operations that are bitwise reproducible. A run on a CPU always is."""
-    time_limit_minutes: Positive | None = None
+    time_limit_minutes: Annotated[Positive | None, OnResume.FREE] = None
     """Save and exit in time to finish within this many minutes of each start (`--exit-duration-in-mins`)."""
-    stop_every: Count | None = None
+    stop_every: Annotated[Count | None, OnResume.FREE] = None
     """Save and exit after each multiple of this step (Megatron's `--exit-interval`)."""
-    max_skipped: Count = 10
+    max_skipped: Annotated[Count, OnResume.FREE] = 10
     """Stop the run after this many consecutive steps were skipped for a loss or gradient that is not finite."""
-    skip_steps: Steps = ()
+    skip_steps: Annotated[Steps, OnResume.INHERITED] = ()
     """Steps whose batches are skipped, such as `101-120` (`--iterations-to-skip`). The schedules still advance."""
-    rerun_suspects: bool = False
+    rerun_suspects: Annotated[bool, OnResume.FREE] = False
     """Rerun each step that spikes or is not finite, and compare the results. The host then waits for every step."""
-    rerun_steps: Steps = ()
+    rerun_steps: Annotated[Steps, OnResume.FREE] = ()
     """Steps to run twice and compare, even if they look normal."""
 
     @property
@@ -130,18 +131,22 @@ class TrainConfig(Section):
 class LoraConfig(Section):
     """Fine-tuning with low-rank adapters (LoRA)."""
 
-    rank: Count
+    rank: Annotated[Count, OnResume.FIXED]
     """Rank of the LoRA adapters (PEFT's `r`). Setting it turns LoRA on."""
-    alpha: Positive | None = None
+    alpha: Annotated[Positive | None, OnResume.FIXED] = None
     """The LoRA update is scaled by `alpha / rank` (PEFT's `lora_alpha`). Default: twice the rank."""
-    targets: Annotated[tuple[Literal["qkv", "out", "up", "down"], ...], OneOrMany, Field(min_length=1)] = (
+    targets: Annotated[
+        tuple[Literal["qkv", "out", "up", "down"], ...], OneOrMany, Field(min_length=1), OnResume.FIXED
+    ] = (
         "qkv",
         "out",
         "up",
         "down",
     )
     """Projections that get a LoRA adapter: `qkv` and `out` in attention, and `up` and `down` in MLPs and Mamba."""
-    unfrozen: Annotated[tuple[Literal["embedding", "norm", "bias"], ...], OneOrMany] = ()
+    unfrozen: Annotated[
+        tuple[Literal["embedding", "norm", "bias"], ...], OneOrMany, OnResume.FIXED_AND_INHERITED_WITH_LORA
+    ] = ()
     """Kinds of weights that are trained in full beside LoRA: `embedding` (with the LM head), `norm` and `bias`."""
 
     @property
@@ -152,61 +157,66 @@ class LoraConfig(Section):
 class MuonConfig(Section):
     """The Muon optimizer, which `optimizer.name=muon` selects."""
 
-    momentum: Fraction = 0.95
+    momentum: Annotated[Fraction, OnResume.INHERITED] = 0.95
     """Decay rate of Muon's momentum."""
-    nesterov: bool = True
+    nesterov: Annotated[bool, OnResume.INHERITED] = True
     """Use Nesterov momentum in Muon."""
-    iterations: Count = Field(default=5, le=100)
+    iterations: Annotated[Count, OnResume.INHERITED] = Field(default=5, le=100)
     """Number of Newton-Schulz iterations with which Muon orthogonalises its update."""
-    rms: Positive = 0.2
+    rms: Annotated[Positive, OnResume.INHERITED] = 0.2
     """Root mean square of Muon's orthogonalised update. 0.2 is about AdamW's, so AdamW's learning rates carry over."""
 
 
 class OptimizerConfig(Section):
     """The optimizer, and the schedules of the learning rate and the weight decay."""
 
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Annotated[Literal["adamw", "muon"], OnResume.INHERITED_AND_FIXED] = "adamw"
     """The optimizer. `muon` updates the layers' weight matrices, and leaves the other weights to AdamW."""
     muon: MuonConfig = MuonConfig()
-    lr: NonNegative = 3e-4
+    lr: Annotated[NonNegative, OnResume.INHERITED] = 3e-4
     """Peak learning rate. With `--from`, the default is 2e-5, or 2e-4 with LoRA."""
-    initial_lr: NonNegative = 0.0
+    initial_lr: Annotated[NonNegative, OnResume.INHERITED] = 0.0
     """Learning rate at the first step of the warm-up (`--lr-warmup-init`)."""
-    min_lr: NonNegative | None = None
+    min_lr: Annotated[NonNegative | None, OnResume.INHERITED] = None
     """Learning rate at the end of the decay and after it. Default: a tenth of `lr`."""
-    embedding_lr: NonNegative | None = None
+    embedding_lr: Annotated[NonNegative | None, OnResume.INHERITED] = None
     """Peak learning rate of the token embedding and the LM head (`--decoupled-lr`). Default: `lr`."""
-    embedding_min_lr: NonNegative | None = None
+    embedding_min_lr: Annotated[NonNegative | None, OnResume.INHERITED] = None
     """Final learning rate of the token embedding and the LM head (`--decoupled-min-lr`). Default: `min_lr`."""
-    start_step: Span = 0
+    start_step: Annotated[Span, OnResume.INHERITED] = 0
     """Step after which the learning rate and weight decay schedules begin. Their lengths count from this step."""
-    warmup_steps: Span = 0
+    warmup_steps: Annotated[Span, OnResume.INHERITED] = 0
     """Steps of linear warm-up. Like all schedule lengths, it may be fractional. `--from` defaults to 3% of the run."""
-    decay_steps: Annotated[Span, Field(gt=0)] | None = None
+    decay_steps: Annotated[Annotated[Span, Field(gt=0)] | None, OnResume.INHERITED] = None
     """Step at which the learning rate decay ends, warm-up included (`--lr-decay-iters`). Default: the last step."""
-    schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "constant"] = "cosine"
+    schedule: Annotated[Literal["cosine", "linear", "inverse_sqrt", "wsd", "constant"], OnResume.INHERITED] = "cosine"
     """Shape of the learning rate decay (`--lr-decay-style`). `wsd` is warmup-stable-decay."""
-    wsd_steps: Annotated[Span, Field(gt=0)] | None = None
+    wsd_steps: Annotated[Annotated[Span, Field(gt=0)] | None, OnResume.INHERITED] = None
     """Length in steps of the final decay of the `wsd` schedule. Default: a fifth of `decay_steps`."""
-    wsd_shape: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
+    wsd_shape: Annotated[Literal["linear", "cosine", "exponential", "minus_sqrt"], OnResume.INHERITED] = "linear"
     """Shape of the final decay of the `wsd` schedule (`--lr-wsd-decay-style`)."""
-    beta1: Fraction = 0.9
+    beta1: Annotated[Fraction, OnResume.INHERITED] = 0.9
     """Decay rate of Adam's first moment."""
-    beta2: Fraction = 0.95
+    beta2: Annotated[Fraction, OnResume.INHERITED] = 0.95
     """Decay rate of Adam's second moment."""
-    epsilon: Positive = 1e-8
+    epsilon: Annotated[Positive, OnResume.INHERITED] = 1e-8
     """Adam's epsilon, which is added to the square root of the second moment."""
-    clip_norm: Positive | None = 1.0
+    clip_norm: Annotated[Positive | None, OnResume.INHERITED] = 1.0
     """Global norm to which the gradient is clipped (`--clip-grad`). `null` turns clipping off."""
-    weight_decay: NonNegative = 0.1
+    weight_decay: Annotated[NonNegative, OnResume.INHERITED] = 0.1
     """Coefficient of the decoupled weight decay. With `--from`, the default is 0."""
-    decayed: Annotated[tuple[Role, ...], OneOrMany] = ("matrix", "embedding", "adapter", "convolution")
+    decayed: Annotated[tuple[Role, ...], OneOrMany, OnResume.INHERITED] = (
+        "matrix",
+        "embedding",
+        "adapter",
+        "convolution",
+    )
     """Weight kinds that decay (`adapter`: LoRA; `convolution`: Mamba). Also valid: `norm`, `bias` (dt, A, D too)."""
-    final_weight_decay: NonNegative | None = None
+    final_weight_decay: Annotated[NonNegative | None, OnResume.INHERITED] = None
     """Weight decay at the end of its schedule (`--end-weight-decay`). Default: the weight decay stays constant."""
-    weight_decay_shape: Literal["linear", "cosine"] = "linear"
+    weight_decay_shape: Annotated[Literal["linear", "cosine"], OnResume.INHERITED] = "linear"
     """Shape of the schedule from `weight_decay` to `final_weight_decay` (`--weight-decay-incr-style`)."""
-    weight_decay_steps: Annotated[Span, Field(gt=0)] | None = None
+    weight_decay_steps: Annotated[Annotated[Span, Field(gt=0)] | None, OnResume.INHERITED] = None
     """Length in steps of the schedule from `weight_decay` to `final_weight_decay`. Default: the whole run."""
 
     @property

@@ -10,27 +10,16 @@ from typing import Any
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
-from mxla.config.root import flatten
+from mxla.config.on_resume import OnResume
+from mxla.config.root import flatten, resume_rule
 from mxla.config.training import LENGTHS
 
 FINE_TUNING_LR = 2e-5
 LORA_LR = 2e-4
 WARMUP_SHARE = 0.03  # Of a fine-tune's steps.
 
-# Each entry of these lists is the start of a setting's name.
-_OF_SCHEDULES = ("optimizer.", "train.steps", "train.batch_size", "train.rampup")
-_KEPT_ON_RESUME = (
-    *_OF_SCHEDULES,
-    "train.seq_len",
-    "data.weights",
-    "train.skip_steps",
-    "data.pack_tokens",
-    "data.overlong",
-    "data.reader_version",
-    "precision.reduce",
-    "checkpoint.every",
-    "checkpoint.keep",  # And `keep_every`.
-)
+# A new run that takes over another's position inherits the settings whose names start with one of these.
+_SCHEDULE_PREFIXES = ("optimizer.", "train.steps", "train.batch_size", "train.rampup")
 
 
 def given_in(config: Config) -> dict[str, Any]:
@@ -43,8 +32,8 @@ def has_length(given: Collection[str]) -> bool:
     return any(name in given for name in LENGTHS)
 
 
-def _not_given(settings: dict[str, Any], prefixes: tuple[str, ...], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Selects the settings that start with one of `prefixes`, unless the user has given them or turned them off.
+def _not_given(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that the user has neither given nor turned off.
 
     A section that is given as a whole, such as `train.rampup=null`, counts for its settings, and the reverse.
     """
@@ -55,11 +44,7 @@ def _not_given(settings: dict[str, Any], prefixes: tuple[str, ...], given: Mappi
         return any(name == key or name.startswith(f"{key}.") or key.startswith(f"{name}.") for key in given)
 
     turned_off = _turned_off(given)
-    return {
-        name: value
-        for name, value in settings.items()
-        if name.startswith(prefixes) and not name.startswith(turned_off) and not is_given(name)
-    }
+    return {name: value for name, value in settings.items() if not name.startswith(turned_off) and not is_given(name)}
 
 
 def _turned_off(given: Mapping[str, Any]) -> tuple[str, ...]:
@@ -74,23 +59,40 @@ def _turned_off(given: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(prefix for prefix, is_off in off.items() if is_off)
 
 
+def _is_inherited(name: str, saved: Config, given: Collection[str]) -> bool:
+    """Whether a resume takes this setting from the `saved` config if it is left out, according to its marker."""
+    match resume_rule(name):
+        case (
+            OnResume.INHERITED
+            | OnResume.INHERITED_AND_FIXED
+            | OnResume.INHERITED_AND_FIXED_IN_MEGATRON_ORDER
+            | OnResume.INHERITED_AND_FIXED_IF_TRUNCATING
+        ):
+            return True
+        case OnResume.FIXED_AND_INHERITED_WITH_LORA:
+            return any(key.startswith("lora.") for key in given)
+        case OnResume.INHERITED_IF_FINE_TUNING_DEFAULT:
+            return bool(saved.checkpoint.start_from) and saved.train.micro_batch_size == 1
+        case OnResume.FREE | OnResume.SAME_DATA | OnResume.FIXED | OnResume.FIXED_IF_GIVEN | None:
+            return False
+
+
 def kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the checkpoint's settings that a resume keeps, because the user has not given them again.
 
     So a flag that is left out, or a default that has changed, alters no schedule, no sample and no order of summing.
     """
     saved = checkpoint.config
-    prefixes: tuple[str, ...] = _KEPT_ON_RESUME
-    if any(name.startswith("lora.") for name in given):
-        prefixes += ("lora.unfrozen",)
-    if saved.checkpoint.start_from and saved.train.micro_batch_size == 1:  # The default for a fine-tune's long rows.
-        prefixes += ("train.micro_batch_size",)
-    return _not_given(flatten(saved.model_dump()), prefixes, given)
+    settings = flatten(saved.model_dump())
+    inherited = {name: value for name, value in settings.items() if _is_inherited(name, saved, given)}
+    return _not_given(inherited, given)
 
 
 def kept_on_take_over(source: SavedModel, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the optimizer settings, schedules and batch size for a run that takes over the source's position."""
-    return _not_given(flatten(source.config.model_dump()), _OF_SCHEDULES, given)
+    settings = flatten(source.config.model_dump())
+    schedules = {name: value for name, value in settings.items() if name.startswith(_SCHEDULE_PREFIXES)}
+    return _not_given(schedules, given)
 
 
 def fine_tuning_rates(config: Config, source: SavedModel, given: Collection[str], *, warms_up: bool) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from mxla.checkpoint.source import SavedModel, as_weights, place
 from mxla.checkpoint.store import Store
 from mxla.cluster.process_group import ProcessGroup
 from mxla.config import Config, schedules
-from mxla.config.moe import OF_TRAINING
-from mxla.config.root import flatten
+from mxla.config.on_resume import OnResume
+from mxla.config.root import flatten, resume_rule
 from mxla.config.training import TrainConfig, covers
 from mxla.data.sampling.datasets import Datasets
 from mxla.errors import InputError
@@ -20,28 +20,6 @@ from mxla.monitoring.event_log import EventLog, ended_before_saving
 from mxla.training.state import TrainState
 from mxla.training.train_step import TrainStep
 
-# The model settings that may change on resume. They change no weight's shape or meaning.
-_ADJUSTABLE = (
-    "model.dropout",
-    "model.attention_dropout",
-    "model.mtp_loss",
-    "model.plugins",
-    "model.mamba.chunk",
-    *(f"model.moe.{name}" for name in OF_TRAINING),
-)
-# These may not change, since they decide which sample comes next, and where in the schedules the run stands.
-_FIXED = (
-    "train.seed",
-    "train.seq_len",
-    "train.batch_size",
-    "train.rampup",
-    "data.order",
-    "data.reader_version",
-    "data.packing",
-    "data.pack_tokens",
-    "data.masking.sentinels",
-    "train.frozen",
-)
 _log = logging.getLogger(__name__)
 
 
@@ -134,7 +112,7 @@ def _changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any
     return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
 
 
-def _listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
+def _describe_changes(changes: Mapping[str, tuple[Any, Any]]) -> str:
     return ", ".join(f"{name} was {old} and is now {new}" for name, (old, new) in changes.items())
 
 
@@ -166,23 +144,27 @@ def data_change(checkpoint: Checkpoint, data_record: Mapping[str, Any] | None) -
 
 
 def _is_forbidden(name: str, old: Any, new: Any, config: Config) -> bool:
-    """Whether a resume must refuse this change of one setting."""
-    if name.startswith(("model.", "lora", "optimizer.name")):
-        return name not in _ADJUSTABLE
-    if name == "data.overlong":
-        return "truncate" in (old, new)
-    if name == "data.weights":
-        return config.data.order == "megatron"
-    if name in ("checkpoint.start_from", "checkpoint.vision_from"):
-        return new is not None
-    return name.startswith(_FIXED)
+    """Whether a resume must refuse this change of one setting, according to the setting's `OnResume` marker."""
+    match resume_rule(name):
+        case OnResume.FREE | OnResume.INHERITED | OnResume.INHERITED_IF_FINE_TUNING_DEFAULT:
+            return False
+        case OnResume.SAME_DATA:
+            return False  # `data_change` compares the data itself.
+        case OnResume.FIXED_IF_GIVEN:
+            return new is not None
+        case OnResume.INHERITED_AND_FIXED_IN_MEGATRON_ORDER:
+            return config.data.order == "megatron"
+        case OnResume.INHERITED_AND_FIXED_IF_TRUNCATING:
+            return "truncate" in (old, new)
+        case OnResume.FIXED | OnResume.INHERITED_AND_FIXED | OnResume.FIXED_AND_INHERITED_WITH_LORA | None:
+            return True
 
 
 def check_resume(checkpoint: Checkpoint, config: Config, data_record: Mapping[str, Any] | None) -> None:
     """Refuses a change to the model, or to which sample comes next. Other changes are logged, and take effect."""
     changes = _changes(checkpoint, config)
     forbidden = {name: (old, new) for name, (old, new) in changes.items() if _is_forbidden(name, old, new, config)}
-    if reason := _listed(forbidden) or data_change(checkpoint, data_record):
+    if reason := _describe_changes(forbidden) or data_change(checkpoint, data_record):
         message = (
             f"Cannot resume {checkpoint.path}: {reason}. "
             "Undo the change, or start a new run in another --out (--from this run keeps its weights)."
@@ -191,7 +173,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, data_record: Mapping[st
             message += " To save memory, lower train.micro_batch_size instead."
         raise InputError(message)
     if changes:
-        _log.info("changed since the checkpoint: %s", _listed(changes))
+        _log.info("changed since the checkpoint: %s", _describe_changes(changes))
 
 
 class Counters(NamedTuple):
@@ -218,7 +200,8 @@ def counters(source: SavedModel | None, *, resumes: bool) -> Counters:
         return Counters(record["step"], record["samples"], record["tokens"], first_sample)
     if source is None or source.progress is None:
         return Counters()
-    steps, samples = source.progress[:2]
+    steps = source.progress.step
+    samples = source.progress.samples
     return Counters(steps, samples, samples * source.config.train.seq_len, samples)
 
 
@@ -235,9 +218,10 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
 
     history_specs = network.fp8_meta(network.param_specs)
     scale_names = {name for spec in history_specs.values() for name in spec.names if name} | abstract.loss_scale.keys()
-    old = checkpoint.config.precision.loss_scale
-    new = train_step.config.precision.loss_scale
-    if checkpoint.arrays("scales").keys() != scale_names or (old.initial, old.dynamic) != (new.initial, new.dynamic):
+    old_scaling = checkpoint.config.precision.loss_scale
+    new_scaling = train_step.config.precision.loss_scale
+    same_loss_scaling = old_scaling.initial == new_scaling.initial and old_scaling.dynamic == new_scaling.dynamic
+    if checkpoint.arrays("scales").keys() != scale_names or not same_loss_scaling:
         return state, False
     scales = checkpoint.read("scales", network.fp8_meta(abstract.weights) | abstract.loss_scale, network.param_specs)
     state.weights.update({key: scales.pop(key) for key in history_specs})
@@ -255,8 +239,7 @@ def warm_start(source: SavedModel, train_step: TrainStep) -> TrainState:
     takes_optimizer = config.checkpoint.take_over == "optimizer"
     masters = place(progress.masters() if takes_optimizer else source.weights(), network, source.path)
     moments = progress.moments() if takes_optimizer else None
-    steps, samples = progress[:2]
-    going_on = f"going on after step {steps} and {samples} samples"
+    going_on = f"going on after step {progress.step} and {progress.samples} samples"
     if not moments:
         _log.warning("%s, with a fresh optimizer, whose first steps may raise the loss", going_on)
         return train_step.state_manager.start(masters)

@@ -3,31 +3,54 @@
 import json
 import re
 import textwrap
+import typing
 from pathlib import Path
 
 import mxla
-from mxla.config.root import fields, presets
+from mxla.config.root import fields, presets, resume_rule
 from mxla.formats.megatron.flags import table
 from mxla.formats.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
 
 DOCS = Path(__file__).parents[2] / "docs"
 
+RESUME_LEGEND = """\
+The Resume column says what happens to a setting when a run [resumes](training.md#checkpoints-and-resuming).
+
+| Resume | Meaning |
+|---|---|
+| free | It may change. The change is logged, and takes effect. |
+| fixed | A change is refused. |
+| inherited | If you leave it out, it keeps the checkpoint's value. Unless it is also fixed, you may give another. |
+| same data | It may change if the training tokens and their shuffle stay the same, as when files have moved. |
+
+A change of the run's length is refused if it would move the current learning rate or weight decay."""
+
+
+def setting_row(name, field):
+    default = ""
+    if not field.is_required() and field.default is not None:
+        default = f"`{json.dumps(field.default)}`".replace('"', "")
+    meaning = field.description
+    choices = [f"`{choice}`" for choice in typing.get_args(field.annotation) if isinstance(choice, str)]
+    if choices:
+        meaning += f" One of {', '.join(choices)}."
+    return f"| `{name}` | {default} | {resume_rule(name).value} | {meaning} |"
+
 
 def settings_page():
-    lines = ["# Settings", "", "Presets: " + ", ".join(f"`{name}`" for name in presets()) + "."]
+    lines = ["# Settings", "", "Presets: " + ", ".join(f"`{name}`" for name in presets()) + ".", "", RESUME_LEGEND]
     for name, field in fields():
         if "." not in name:
-            lines += ["", f"## {name}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+            lines += ["", f"## {name}", "", "| Setting | Default | Resume | Meaning |", "|---|---|---|---|"]
         elif field.description:
-            default = (
-                ""
-                if field.is_required() or field.default is None
-                else f"`{json.dumps(field.default)}`".replace('"', "")
-            )
-            choices = [f"`{x}`" for x in getattr(field.annotation, "__args__", ()) if isinstance(x, str)]
-            meaning = field.description + (f" One of {', '.join(choices)}." if choices else "")
-            lines.append(f"| `{name}` | {default} | {meaning} |")
+            lines.append(setting_row(name, field))
     return "\n".join(lines) + "\n"
+
+
+def flag_entry(verdict):
+    if verdict.refused:
+        return f"{verdict.flag} (not {'|'.join(verdict.refused)})"
+    return verdict.flag
 
 
 def flags_page():
@@ -39,9 +62,7 @@ def flags_page():
     for title, kinds in (("Honoured", HONOURED), ("Unsupported", UNSUPPORTED), ("No effect", NO_EFFECT)):
         lines += ["", f"## {title}"]
         for kind, text in kinds.items():
-            flags = (
-                x.flag + f" (not {'|'.join(x.refused)})" * bool(x.refused) for x in table().values() if x.kind == kind
-            )
+            flags = [flag_entry(verdict) for verdict in table().values() if verdict.kind == kind]
             listed = textwrap.wrap(" ".join(flags), 120, break_long_words=False, break_on_hyphens=False)
             lines += ["", text.removesuffix(".") + ":", "", "```", *listed, "```"]
     return "\n".join(lines) + "\n"
