@@ -1,4 +1,4 @@
-"""Typed, frozen settings."""
+"""The settings of a run: typed, frozen, and checked without importing JAX."""
 
 from mxla.config.root import Config
 

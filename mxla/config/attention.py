@@ -1,4 +1,4 @@
-"""Rotary positions and latent attention."""
+"""The settings of rotary position embeddings (RoPE) and multi-head latent attention (MLA)."""
 
 from typing import Annotated, Literal, Self
 
@@ -38,6 +38,7 @@ class RotaryConfig(Section):
 
     @model_validator(mode="after")
     def _fits_scaling(self) -> Self:
+        """Refuses settings that the chosen method of scaling does not use."""
         self._only_with(self.scaling != "none", "a scaling", "factor")
         self._only_with(self.scaling in ("llama3", "yarn"), "scaling=llama3 or yarn", "original_positions")
         self._only_with(self.scaling == "llama3", "scaling=llama3", "low_frequency_factor", "high_frequency_factor")

@@ -1,4 +1,4 @@
-"""What makes a model a BERT, a T5, a RETRO or a vision-language model."""
+"""The sections that make a model a BERT, a T5, a RETRO or a vision-language model instead of a plain decoder."""
 
 from typing import Annotated, Literal, Self, get_args
 
@@ -7,24 +7,32 @@ from pydantic import Field, model_validator
 from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Natural, OneOrMany, Positive, Section
 
-type Family = Literal["decoder", "bert", "encoder", "retro", "vision"]  # All but the first name their sections.
+# Each family but `decoder` has the name of its section in `model`, so `encoder` is T5.
+type Family = Literal["decoder", "bert", "encoder", "retro", "vision"]
+# The parts of a model that can be frozen separately.
 Part = Literal["encoder", "projector", "cross_attention", "decoder"]
 
+# What messages call each family.
 NAMES: dict[Family, str] = {"bert": "BERT", "encoder": "T5", "retro": "RETRO", "vision": "a vision-language model"}
-# These decide what a model is given, and not what its weights compute.
+# By family, the settings that shape a model's inputs, but do not change what its weights compute.
 OF_SAMPLES = {
     "encoder": {"seq_len"},
     "retro": {"neighbours"},
     "vision": {"images", "tiles", "tile_tags", "fit", "resample"},
 }
-CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 def part_of(name: str) -> Part:
-    """Of a block or a weight."""
+    """Returns the part of the model to which the block or weight of this name belongs."""
     if name.startswith(("encoder.", "vision.")):
         return "encoder"
-    return "projector" if name.startswith("projector") else "cross_attention" if ".cross" in name else "decoder"
+    if name.startswith("projector"):
+        return "projector"
+    if ".cross" in name:
+        return "cross_attention"
+    return "decoder"
 
 
 class BertConfig(Section):
@@ -39,6 +47,7 @@ class BertConfig(Section):
 
     @model_validator(mode="after")
     def _has_two_types(self) -> Self:
+        """Checks that sentence order prediction has a token type for each of the two segments."""
         if self.sentence_order and self.token_types < 2:
             raise ValueError("sentence_order needs token_types=2: set that, or sentence_order=false")
         return self
@@ -60,6 +69,7 @@ class EncoderConfig(Section):
 
     @model_validator(mode="after")
     def _reaches_past_the_exact_buckets(self) -> Self:
+        """Checks that some distances are left for the logarithmic buckets. The first half hold one each."""
         if self.max_distance <= self.buckets // 2:
             raise ValueError(f"max_distance={self.max_distance} must exceed half of buckets={self.buckets}")
         return self
@@ -77,8 +87,12 @@ class RetroConfig(Section):
     layers: Annotated[tuple[Natural, ...], OneOrMany, OnResume.FIXED] = ()
     """Decoder layers with cross-attention, counted from 0. Default: every third from 5 (from 8 if over 15 layers)."""
 
-    def crossed(self, layers: int) -> tuple[int, ...]:
-        return tuple(sorted(set(self.layers)) or range(min(5 if layers <= 15 else 8, layers - 1), layers, 3))
+    def cross_attention_layers(self, decoder_layers: int) -> tuple[int, ...]:
+        """Returns the indices of the layers with cross-attention, in a decoder of this depth."""
+        if self.layers:
+            return tuple(sorted(set(self.layers)))
+        first = 5 if decoder_layers <= 15 else 8
+        return tuple(range(min(first, decoder_layers - 1), decoder_layers, 3))
 
 
 Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
@@ -135,39 +149,43 @@ class VisionConfig(Section):
 
     @property
     def side(self) -> int:
-        """Patches along a tile. Pixels past the last are not seen."""
+        """The number of patches along one side of a tile. Pixels past the last whole patch are not seen."""
         return self.image_size // self.patch
 
     @property
     def leading(self) -> int:
+        """The number of class and register tokens, which come before the patches in the ViT."""
         return {"clip": 1, "siglip": 0, "radio": self.registers}[self.form]
 
     @property
     def dropped(self) -> int:
+        """The number of leading ViT outputs that the projector leaves out."""
         return self.leading if self.dropped_tokens is None else self.dropped_tokens
 
     @property
     def length(self) -> int:
-        """Of a tile in the ViT."""
+        """The ViT's sequence length: the leading tokens and the patches of one tile."""
         return self.leading + self.side**2
 
     @property
-    def joined(self) -> int:
-        """Outputs of the ViT in one token of the decoder."""
+    def merged_patches(self) -> int:
+        """The number of ViT outputs that are merged into one token of the decoder."""
         return 4 if self.pixel_shuffle else 1
 
     @property
     def tile_tokens(self) -> int:
-        """Of a tile in the decoder."""
-        return (self.length - self.dropped) // self.joined
+        """The number of tokens that one tile takes in the decoder's sequence."""
+        return (self.length - self.dropped) // self.merged_patches
 
     @property
     def slots(self) -> int:
-        """Tiles that a sample of training has room for."""
-        return self.images * (self.tiles + (self.tiles > 1))
+        """The number of tiles that a training sample has room for, thumbnails included."""
+        thumbnails = 1 if self.tiles > 1 else 0
+        return self.images * (self.tiles + thumbnails)
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
+        """Checks that the heads divide the width, and that a tile leaves tokens that can be merged as asked."""
         if self.width % self.heads:
             raise ValueError(f"width={self.width} does not divide by heads={self.heads}: change one")
         if self.patch > self.image_size or self.dropped >= self.length:

@@ -1,4 +1,4 @@
-"""Mamba-2 blocks, and the pattern that mixes them with others."""
+"""The settings of Mamba-2 blocks, and the patterns that lay out a hybrid model's blocks."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from mxla.config.section import Count, Positive, Section
 # The letter of each kind of block in `model.pattern`. Outside `config/`, a kind goes by its name or its spec.
 BLOCKS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _CUSTOM_LETTER = "U"  # Stands for every block that a user has registered.
-# These decide only how a block starts, or how its result is reached.
+# The Mamba settings that affect only speed or initialisation, and not what given weights compute.
 NON_ARCHITECTURAL = ("chunk", "min_step", "max_step")
 
 
@@ -41,16 +41,19 @@ class MambaConfig(Section):
     """Upper end of the log-uniform range from which Mamba's time steps are initialised (`dt_max`)."""
 
     def head_count(self, width: int) -> int:
+        """Returns the number of Mamba heads in a model of this hidden size."""
         return self.heads or 2 * width // self.head_size
 
     def check_sizes(self, width: int) -> None:
+        """Checks that the heads and groups divide evenly in a model of this hidden size."""
         if not self.heads and 2 * width % self.head_size:
             sizes = [n for n in range(1, 257) if 2 * width % n == 0]
             raise ValueError(
                 f"2 x width={width} does not divide by mamba.head_size={self.head_size}: "
                 f"use one of {sizes}, or set mamba.heads"
             )
-        if (heads := self.head_count(width)) % self.groups:
+        heads = self.head_count(width)
+        if heads % self.groups:
             divisors = [n for n in range(1, min(heads, 1024) + 1) if heads % n == 0]
             raise ValueError(
                 f"mamba.heads={heads} does not divide by mamba.groups={self.groups}: use one of {divisors}"
@@ -75,13 +78,24 @@ def names_in(letters: str) -> list[str]:
 
 
 def is_block_name(word: str) -> bool:
+    """Returns whether a word of a pattern has the form of a block's name, as opposed to a run of letters."""
     return bool(re.fullmatch(r"[a-z][a-z0-9_]+", word))
 
 
 def repeated(pattern: str, layers: int) -> list[str]:
-    """The name of each block. Commas or spaces set a registered block's name apart from the letters."""
-    words = [part for word in re.findall(r"[^,\s]+", pattern) for part in ([word] if is_block_name(word) else word)]
-    if unknown := [word for word in words or pattern if word not in BLOCKS and not is_block_name(word)]:
+    """Returns the name of each block, with the pattern repeated to fill `layers`.
+
+    Commas or spaces set a registered block's name apart from the letters, as in `M*,mine,-`.
+    """
+    words: list[str] = []  # One for each block: a letter or a name.
+    for token in re.findall(r"[^,\s]+", pattern):
+        if is_block_name(token):
+            words.append(token)
+        else:
+            words.extend(token)
+    # A pattern of separators alone has no words, and is refused for its first character.
+    unknown = [word for word in words or pattern if word not in BLOCKS and not is_block_name(word)]
+    if unknown:
         known = ", ".join(f"{letter} ({name})" for letter, name in BLOCKS.items())
         raise ValueError(
             f"pattern has the unknown letter {unknown[0]!r}: use {known}, or a registered block's name between commas"
@@ -95,15 +109,29 @@ def repeated(pattern: str, layers: int) -> list[str]:
 
 
 def from_ratios(layers: int, attention: float, mlp: float) -> str:
-    """As Megatron spreads them: attention first, then MLPs among the Mamba blocks that are left."""
-    blocks, attending, feeding = ["M"] * layers, round(layers * attention), round(layers * mlp)
+    """Returns a pattern with these fractions of attention and MLP blocks, and Mamba blocks for the rest.
+
+    They are spread as Megatron does it: attention first, and then the MLPs among the Mamba blocks that are left.
+    """
+    attention_count = round(layers * attention)
+    mlp_count = round(layers * mlp)
     if attention + mlp > 1:
         raise ValueError(f"attention_ratio={attention} and mlp_ratio={mlp} add up to more than 1: lower one")
-    gaps = {"*": (layers - attending) / (attending + 1)}
-    if feeding:
-        gaps["-"] = (layers - attending - feeding) / feeding
-    for letter, gap in gaps.items():
-        ahead = gap
-        for index in [index for index, block in enumerate(blocks) if block == "M"]:
-            blocks[index], ahead = (letter, ahead + gap) if ahead < 0.5 else ("M", ahead - 1)
+    blocks = ["M"] * layers
+    _spread(blocks, "*", gap=(layers - attention_count) / (attention_count + 1))
+    if mlp_count:
+        _spread(blocks, "-", gap=(layers - attention_count - mlp_count) / mlp_count)
     return "".join(blocks)
+
+
+def _spread(blocks: list[str], letter: str, gap: float) -> None:
+    """Replaces Mamba blocks by `letter` in place, so that on average `gap` Mamba blocks come before each."""
+    until_next = gap
+    for index, block in enumerate(blocks):
+        if block != "M":
+            continue
+        if until_next < 0.5:
+            blocks[index] = letter
+            until_next += gap
+        else:
+            until_next -= 1

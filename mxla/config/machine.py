@@ -1,4 +1,4 @@
-"""How the work is laid on the devices."""
+"""The `parallel`, `cluster` and `kernels` sections, which say how a run uses its devices."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,7 +6,16 @@ from pydantic import Field, model_validator
 
 from mxla.config.section import Count, Natural, OneOrMany, Positive, Section
 
-_OF_THE_SPLIT = ("pipeline_split", "first_stage_layers", "last_stage_layers")
+# The settings that have no effect without a pipeline.
+_PIPELINE_SETTINGS = (
+    "pipeline_chunks",
+    "pipeline_schedule",
+    "pipeline_overlap",
+    "stage_layers",
+    "pipeline_split",
+    "first_stage_layers",
+    "last_stage_layers",
+)
 
 
 class ParallelConfig(Section):
@@ -63,22 +72,27 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        of_pipeline = ("pipeline_chunks", "pipeline_schedule", "pipeline_overlap", "stage_layers", *_OF_THE_SPLIT)
-        self._only_with(self.pipeline > 1, "pipeline", *of_pipeline)
+        """Refuses settings that have no effect or contradict each other, whatever the model and the devices."""
+        self._only_with(self.pipeline > 1, "pipeline", *_PIPELINE_SETTINGS)
         self._only_with(self.context > 1, "context", "context_exchange")
         self._only_with(self.tensor > 1 and self.sequence, "tensor and sequence", "tensor_overlap")
         self._only_with(self.sites > 1, "sites", "across_sites")
         if self.tensor % (self.vision_tensor or 1):
             raise ValueError(f"vision_tensor={self.vision_tensor} must divide tensor={self.tensor}")
-        ends = self.first_stage_layers or self.last_stage_layers
-        if sum(map(bool, (self.stage_layers, ends, self.pipeline_split != "flops"))) > 1:
+        ways_to_split = [
+            bool(self.stage_layers),
+            bool(self.first_stage_layers or self.last_stage_layers),
+            self.pipeline_split != "flops",
+        ]
+        if ways_to_split.count(True) > 1:
             raise ValueError("set only one of pipeline_split, stage_layers, and the first and last stages' layers")
         if self.pipeline > 1 and self.context_exchange == "ring":
             raise ValueError(
                 "a ring needs all ranks in step, and pipeline stages are not: "
                 "use context_exchange=all_gather or all_to_all"
             )
-        if (size := getattr(self, self.across_sites)) and size % self.sites:
+        size = getattr(self, self.across_sites)
+        if size and size % self.sites:
             raise ValueError(f"{self.across_sites}={size} crosses the sites, so it must divide by sites={self.sites}")
         return self
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-# What mxla 0.1 did, in settings that it did not have.
+# Settings that mxla 0.1 did not have, with the values that give its behaviour.
 _BEFORE_THEY_EXISTED = {"data.reader_version": 1, "data.overlong": "drop"}
 
 
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Completes a run's full, flat settings, so that they mean what they meant when they were written."""
+    """Adds the settings that a stored run lacks, so that it behaves as it did. Names are dotted."""
     return _BEFORE_THEY_EXISTED | dict(stored)

@@ -1,4 +1,4 @@
-"""What the network is."""
+"""The `model` section: the network's architecture and initialisation, and the sizes that follow from them."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +11,8 @@ from mxla.config.moe import OF_TRAINING, MoeConfig
 from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section
 
-OF_ATTENTION = (
+# The settings that only attention blocks read, and those that only MLP and MoE blocks read.
+_ATTENTION_SETTINGS = (
     "heads",
     "kv_heads",
     "head_size",
@@ -23,15 +24,17 @@ OF_ATTENTION = (
     "rotary",
     "latent",
 )
-OF_MLP = ("mlp_width", "activation", "mlp_bias")
-_OF_DENSE_MLPS = ("geglu_tanh", "quick_gelu", "relu")
-_OF_DECODERS = ("pattern", "attention_ratio", "mlp_ratio", "latent", "mtp_layers")
+_MLP_SETTINGS = ("mlp_width", "activation", "mlp_bias")
+_DENSE_ONLY_ACTIVATIONS = ("geglu_tanh", "quick_gelu", "relu")
+_DECODER_ONLY_SETTINGS = ("pattern", "attention_ratio", "mlp_ratio", "latent", "mtp_layers")
 # The settings that a family cannot have.
-_RULED_OUT = {
-    "bert": (*_OF_DECODERS, "moe", "window"),
-    "encoder": (*_OF_DECODERS, "moe", "window"),
-    "retro": _OF_DECODERS,
+_UNSUPPORTED_BY_FAMILY = {
+    "bert": (*_DECODER_ONLY_SETTINGS, "moe", "window"),
+    "encoder": (*_DECODER_ONLY_SETTINGS, "moe", "window"),
+    "retro": _DECODER_ONLY_SETTINGS,
 }
+# The settings that do not change what given weights compute outside training.
+_NON_ARCHITECTURAL = {"dropout", "attention_dropout", "init_std", "scaled_init", "mtp_loss", "plugins"}
 
 
 class ModelConfig(Section):
@@ -115,55 +118,74 @@ class ModelConfig(Section):
 
     @property
     def family(self) -> Family:
+        """The name of the family section that is set, or `decoder` if none is. T5's section is `encoder`."""
         return next((name for name in NAMES if getattr(self, name)), "decoder")
 
     @property
     def masked(self) -> bool:
-        """Whether it learns from text by filling gaps."""
+        """Whether the model learns by predicting masked tokens, as BERT and T5 do."""
         return bool(self.bert or self.encoder)
 
     @property
     def cross_attention_layers(self) -> tuple[int, ...]:
-        """Those with cross-attention."""
-        return self.retro.crossed(self.layers) if self.retro else tuple(range(self.layers if self.encoder else 0))
+        """The indices of the decoder layers that have cross-attention: some of RETRO's, and all of T5's."""
+        if self.retro:
+            return self.retro.cross_attention_layers(self.layers)
+        if self.encoder:
+            return tuple(range(self.layers))
+        return ()
 
     @property
     def of_encoder(self) -> "ModelConfig":
         """T5's encoder, RETRO's or the ViT as a model of its own, which is how other formats describe it."""
         if vision := self.vision:
-            own = vision.model_dump(include={"layers", "width", "heads", "mlp_width", "activation", "norm_epsilon"})
-            return ModelConfig(**own, norm="layer", bias=True, positions="none", init_std=self.init_std)
-        layers = self.encoder.layers if self.encoder else self.retro.encoder_layers if self.retro else 0
+            sizes = vision.model_dump(include={"layers", "width", "heads", "mlp_width", "activation", "norm_epsilon"})
+            return ModelConfig(**sizes, norm="layer", bias=True, positions="none", init_std=self.init_std)
+        layers = 0
+        if self.encoder:
+            layers = self.encoder.layers
+        elif self.retro:
+            layers = self.retro.encoder_layers
         return self.model_copy(update={"layers": layers, "moe": None, "window": None, "retro": None})
 
     @property
     def num_kv_heads(self) -> int:
+        """`kv_heads`, with its default filled in."""
         return self.kv_heads or self.heads
 
     @property
     def nope_dim(self) -> int:
+        """`head_size`, with its default filled in. With MLA, these are the channels that RoPE leaves alone."""
         return self.head_size or self.width // max(self.heads, 1)
 
     @property
     def key_dim(self) -> int:
+        """The dimension of a query or key head, including MLA's RoPE channels."""
         return self.nope_dim + (self.latent.rotary_size if self.latent else 0)
 
     @property
     def value_dim(self) -> int:
-        return (self.latent and self.latent.value_size) or self.nope_dim
+        """The dimension of a value head."""
+        if self.latent and self.latent.value_size:
+            return self.latent.value_size
+        return self.nope_dim
 
     @property
     def rope_dim(self) -> int:
-        """The channels of a head of which RoPE rotates `rotary.fraction`."""
+        """The number of channels of a head that are open to RoPE, which rotates `rotary.fraction` of them."""
         return self.latent.rotary_size if self.latent else self.nope_dim
 
     @property
     def expert_width(self) -> int:
-        return (self.moe and self.moe.width) or self.ffn_dim
+        """The hidden size of a routed expert."""
+        if self.moe and self.moe.width:
+            return self.moe.width
+        return self.ffn_dim
 
     @property
     def hybrid(self) -> bool:
-        return (self.pattern, self.attention_ratio, self.mlp_ratio) != (None, None, None)
+        """Whether a pattern or ratios lay out the blocks, so that each layer is a single block."""
+        return self.pattern is not None or self.attention_ratio is not None or self.mlp_ratio is not None
 
     @property
     def block_names(self) -> list[list[str]]:
@@ -173,7 +195,11 @@ class ModelConfig(Section):
         if self.hybrid:
             letters = from_ratios(self.layers, self.attention_ratio or 0, self.mlp_ratio or 0)
             return [[name] for name in names_in(letters)]
-        return [["attention", "moe" if self.moe and self.moe.has_experts(n) else "mlp"] for n in range(self.layers)]
+        layers = []
+        for index in range(self.layers):
+            has_experts = self.moe is not None and self.moe.has_experts(index)
+            layers.append(["attention", "moe" if has_experts else "mlp"])
+        return layers
 
     def has_block(self, name: str) -> bool:
         """Returns whether any layer has a block of this name, such as `attention`."""
@@ -204,83 +230,113 @@ class ModelConfig(Section):
         """The settings that have no effect, because a hybrid lacks their blocks."""
         unused: tuple[str, ...] = ()
         if not self.has_block("attention"):
-            unused += OF_ATTENTION
+            unused += _ATTENTION_SETTINGS
         if not self.has_block("mlp") and not self.has_block("moe"):
-            unused += OF_MLP
+            unused += _MLP_SETTINGS
         return unused
 
     @property
     def biased_mamba(self) -> bool:
+        """Whether Mamba's input and output projections have biases."""
         return self.bias if self.mamba.bias is None else self.mamba.bias
 
     @property
     def ffn_dim(self) -> int:
+        """The hidden size of a dense MLP: `mlp_width`, with its default filled in."""
         return self.mlp_width or 4 * self.width
 
     @property
     def gated(self) -> bool:
+        """Whether the MLP is a gated linear unit, such as SwiGLU."""
         return "glu" in self.activation
 
     @property
     def biased_mlp(self) -> bool:
+        """Whether the MLP's linear layers have biases."""
         return self.bias if self.mlp_bias is None else self.mlp_bias
 
     def architecture_fields(self) -> dict[str, Any]:
-        """The settings that decide what given weights compute, with their defaults worked out."""
-        others = {"rotary", "latent", "moe", "dropout", "attention_dropout", "init_std", "scaled_init", "mtp_loss"}
-        others |= {"mamba", "attention_ratio", "mlp_ratio", "plugins", *NAMES}
-        settings = self.model_dump(exclude=others) | {f"rotary.{name}": value for name, value in self.rotary}
-        settings |= {"kv_heads": self.num_kv_heads, "head_size": self.nope_dim, "mlp_width": self.ffn_dim}
-        settings |= {"qkv_bias": self.bias or self.qkv_bias, "mlp_bias": self.biased_mlp}
-        if "-" not in self.blocks:
-            settings["mlp_width"] = None
-        if self.hybrid:
-            settings["pattern"] = ",".join(x for (x,) in self.block_names) if self.has_custom_blocks else self.blocks
-        if "M" in self.blocks:
-            mixer = {"heads": self.mamba.head_count(self.width), "bias": self.biased_mamba}
-            settings |= {
-                f"mamba.{k}": x for k, x in (self.mamba.model_dump(exclude={*NON_ARCHITECTURAL}) | mixer).items()
-            }
-        if "*" not in self.blocks:
-            settings |= {"bias": False, "positions": "learned" if self.positions == "learned" else "none"}
-        if latent := self.latent:
-            sizes = {"value_size": self.value_dim, "norm_epsilon": latent.norm_epsilon or self.norm_epsilon}
-            settings |= {f"latent.{name}": value for name, value in (dict(latent) | sizes).items()}
-        if moe := self.moe:
-            routing = moe.model_dump(exclude={*OF_TRAINING, "dense_layers"})
-            routing |= {"width": self.expert_width, "normalize": moe.normalizes, "pattern": self.routed_layers}
-            routing["group_score"] = moe.scored_by if moe.top_groups < moe.groups else None
-            settings |= {f"moe.{name}": value for name, value in routing.items()}
-        if (family := self.family) != "decoder":
-            own = getattr(self, family).model_dump(exclude=OF_SAMPLES.get(family))
-            if vision := self.vision:
-                own |= {"mlp_width": self.of_encoder.ffn_dim, "dropped_tokens": vision.dropped}
-                own |= {"grid": vision.grid or vision.side}
-            own |= {"layers": self.cross_attention_layers} if self.retro else {}
-            settings |= {f"{family}.{name}": value for name, value in own.items()}
-        idle = self.unused_fields
-        return {name: value for name, value in settings.items() if name.partition(".")[0] not in idle}
+        """Returns the settings that decide what given weights compute, with their defaults filled in.
+
+        The names are dotted, and relative to `model`. Two ways to write the same architecture give the same result.
+        """
+        sections = {"rotary", "latent", "moe", "mamba", *NAMES}
+        ratios = {"attention_ratio", "mlp_ratio"}  # `pattern` stands for them below.
+        settings = self.model_dump(exclude=sections | ratios | _NON_ARCHITECTURAL)
+        settings |= _prefixed("rotary", dict(self.rotary))
+        settings["kv_heads"] = self.num_kv_heads
+        settings["head_size"] = self.nope_dim
+        settings["mlp_width"] = self.ffn_dim if self.has_block("mlp") else None
+        settings["qkv_bias"] = self.bias or self.qkv_bias
+        settings["mlp_bias"] = self.biased_mlp
+        if self.has_custom_blocks:
+            settings["pattern"] = ",".join(name for (name,) in self.block_names)
+        elif self.hybrid:
+            settings["pattern"] = self.blocks
+        if self.has_block("mamba"):
+            settings |= _prefixed("mamba", self._mamba_architecture())
+        if not self.has_block("attention"):
+            settings["bias"] = False  # `mlp_bias` and `mamba.bias` already say all that it does.
+            settings["positions"] = "learned" if self.positions == "learned" else "none"
+        if self.latent:
+            settings |= _prefixed("latent", dict(self.latent))
+            settings["latent.value_size"] = self.value_dim
+            settings["latent.norm_epsilon"] = self.latent.norm_epsilon or self.norm_epsilon
+        if self.moe:
+            settings |= _prefixed("moe", self._moe_architecture(self.moe))
+        if self.family != "decoder":
+            settings |= _prefixed(self.family, self._family_architecture())
+        unused = self.unused_fields
+        return {name: value for name, value in settings.items() if name.partition(".")[0] not in unused}
+
+    def _mamba_architecture(self) -> dict[str, Any]:
+        """Returns the `mamba` section's part of `architecture_fields`."""
+        settings = self.mamba.model_dump(exclude=set(NON_ARCHITECTURAL))
+        settings["heads"] = self.mamba.head_count(self.width)
+        settings["bias"] = self.biased_mamba
+        return settings
+
+    def _moe_architecture(self, moe: MoeConfig) -> dict[str, Any]:
+        """Returns the `moe` section's part of `architecture_fields`."""
+        settings = moe.model_dump(exclude={*OF_TRAINING, "dense_layers"})
+        settings["width"] = self.expert_width
+        settings["normalize"] = moe.normalizes
+        settings["pattern"] = self.routed_layers
+        settings["group_score"] = moe.scored_by if moe.top_groups < moe.groups else None
+        return settings
+
+    def _family_architecture(self) -> dict[str, Any]:
+        """Returns the part of `architecture_fields` that comes from the section of BERT, T5, RETRO or the ViT."""
+        settings: dict[str, Any] = getattr(self, self.family).model_dump(exclude=OF_SAMPLES.get(self.family))
+        if vision := self.vision:
+            settings["mlp_width"] = self.of_encoder.ffn_dim
+            settings["dropped_tokens"] = vision.dropped
+            settings["grid"] = vision.grid or vision.side
+        if self.retro:
+            settings["layers"] = self.cross_attention_layers
+        return settings
 
     @property
     def vocabulary(self) -> int:
+        """`vocab_size`, which must have been given or filled in from the tokenizer."""
         assert self.vocab_size is not None, "the tokenizer's size is filled in before a model is built"
         return self.vocab_size
 
     @model_validator(mode="after")
     def _is_of_one_family(self) -> Self:
-        if len(chosen := [name for name in NAMES if getattr(self, name)]) > 1:
-            raise ValueError(f"{' and '.join(chosen)} make different models: set all but one to null")
-        for name in _RULED_OUT.get(self.family, ()):
-            if getattr(self, name) != (default := type(self).model_fields[name].default):
-                reset = "null" if default is None else default
-                raise ValueError(f"{NAMES[self.family]} cannot have {name}: set it to {reset}")
+        """Checks that at most one family section is set, and that this family supports the other settings."""
+        families = [name for name in NAMES if getattr(self, name)]
+        if len(families) > 1:
+            raise ValueError(f"{' and '.join(families)} make different models: set all but one to null")
+        if name := self._first_changed(_UNSUPPORTED_BY_FAMILY.get(self.family, ())):
+            raise ValueError(f"{NAMES[self.family]} cannot have {name}: set it to {self._default_text(name)}")
         if self.positions == "relative" and not self.encoder:
             raise ValueError("positions=relative is T5's: set encoder.layers, or choose other positions")
         if self.encoder:
             self.encoder._only_with(self.positions == "relative", "positions=relative", "buckets", "max_distance")
         if self.retro and self.cross_attention_layers[-1] >= self.layers:
             raise ValueError(f"retro.layers counts from 0, so it must stay below layers={self.layers}")
-        if self.moe and self.activation in _OF_DENSE_MLPS:
+        if self.moe and self.activation in _DENSE_ONLY_ACTIVATIONS:
             raise ValueError(f"experts cannot have activation={self.activation}: choose another")
         if self.mtp_layers and (self.head_bias or self.head_scale != 1):
             raise ValueError("mtp_layers needs head_bias=false and head_scale=1")
@@ -288,6 +344,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _blocks_fit(self) -> Self:
+        """Checks that each kind of block has its settings, and that none are set for a kind that is absent."""
         self._only_with(self.pattern is None, "pattern=null", "attention_ratio", "mlp_ratio")
         blocks = self.blocks
         self._only_with(self.has_custom_blocks, "a registered block in the pattern", "plugins")
@@ -304,20 +361,22 @@ class ModelConfig(Section):
         if "*" in blocks and not self.heads:
             raise ValueError("heads is missing: set it, or start from a preset")
         if "M" not in blocks and self.mamba != MambaConfig():
-            made = f", which is {blocks[:64]}" * self.hybrid
-            raise ValueError(f"mamba has no effect without an M in the pattern{made}: add one, or set model.mamba=null")
+            pattern = f"the pattern, which is {blocks[:64]}" if self.hybrid else "the pattern"
+            raise ValueError(f"mamba has no effect without an M in {pattern}: add one, or set model.mamba=null")
         return self
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
-        if "*" in self.blocks and self.head_size is None and self.width % self.heads:
+        """Checks that the sizes of the heads divide as they must, and that the settings of positions agree."""
+        has_attention = self.has_block("attention")
+        if has_attention and self.head_size is None and self.width % self.heads:
             raise ValueError(f"width={self.width} does not divide by heads={self.heads}: change one, or set head_size")
-        if "*" in self.blocks and self.heads % self.num_kv_heads:
+        if has_attention and self.heads % self.num_kv_heads:
             raise ValueError(f"heads={self.heads} does not divide by kv_heads={self.num_kv_heads}: change one")
-        turning = int(self.rope_dim * self.rotary.fraction)
-        if self.positions == "rotary" and "*" in self.blocks and (turning % 2 or not turning):
+        rotated_channels = int(self.rope_dim * self.rotary.fraction)
+        if self.positions == "rotary" and has_attention and (rotated_channels % 2 or not rotated_channels):
             raise ValueError(
-                f"rotary positions turn pairs of channels, not {turning}: change head_size or rotary.fraction"
+                f"rotary positions turn pairs of channels, not {rotated_channels}: change head_size or rotary.fraction"
             )
         if self.latent and (
             self.num_kv_heads != self.heads or self.bias or self.qkv_bias or self.positions != "rotary"
@@ -332,3 +391,7 @@ class ModelConfig(Section):
         self._only_with(self.mtp_layers > 0, "mtp_layers", "mtp_loss")
         self._only_with(self.positions == "learned", "positions=learned", "max_positions")
         return self._only_with(self.positions == "rotary", "positions=rotary", "rotary")
+
+
+def _prefixed(section: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {f"{section}.{name}": value for name, value in settings.items()}

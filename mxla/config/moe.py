@@ -1,5 +1,6 @@
-"""A mixture of experts."""
+"""The `model.moe` section: the experts of a mixture of experts, and their router."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -60,31 +61,42 @@ class MoeConfig(Section):
 
     @property
     def normalizes(self) -> bool:
-        return self.score != "sinkhorn" and (self.top_k > 1 if self.normalize is None else self.normalize)
+        """Whether a token's top-k routing weights are rescaled to sum to 1."""
+        if self.score == "sinkhorn":
+            return False
+        return self.top_k > 1 if self.normalize is None else self.normalize
 
     @property
     def scored_by(self) -> int:
+        """The number of a group's best scores that add up to its score: `group_score`, or its default."""
         return self.group_score or self.top_k // self.top_groups
 
     def has_experts(self, layer: int) -> bool:
+        """Returns whether the layer of this index has experts instead of a dense MLP."""
         return layer >= self.dense_layers and self.pattern[layer % len(self.pattern)]
 
     @model_validator(mode="after")
     def _can_route(self) -> Self:
-        experts, size = self.experts, self.experts // self.groups
+        """Checks that a token can find `top_k` experts in its groups, and that no setting is without effect."""
+        experts = self.experts
+        group_size = experts // self.groups
         if self.top_k > experts:
             raise ValueError(f"top_k={self.top_k} exceeds experts={experts}: use 1 to {experts}")
         if experts % self.groups:
             divisors = [n for n in range(1, experts + 1) if experts % n == 0]
             raise ValueError(f"experts={experts} does not divide by groups={self.groups}: use one of {divisors}")
-        fewest, most = -(-self.top_k // size), self.groups if self.group_score else min(self.groups, self.top_k)
+        fewest = math.ceil(self.top_k / group_size)
+        # By default a group is scored by its `top_k // top_groups` best experts, which must be at least one.
+        most = self.groups if self.group_score else min(self.groups, self.top_k)
         if not fewest <= self.top_groups <= most:
             raise ValueError(
                 f"top_k={self.top_k} experts cannot come from top_groups={self.top_groups} of groups={self.groups} "
-                f"of {size}: use {fewest} to {most}"
+                f"of {group_size}: use {fewest} to {most}"
             )
-        if self.scored_by > size:
-            raise ValueError(f"group_score={self.group_score} exceeds a group's {size} experts: use 1 to {size}")
+        if self.scored_by > group_size:
+            raise ValueError(
+                f"group_score={self.group_score} exceeds a group's {group_size} experts: use 1 to {group_size}"
+            )
         self._only_with(self.groups > 1, "groups", "group_score")
         self._only_with(self.score != "sinkhorn", "score=softmax or sigmoid", "normalize", "groups")
         self._only_with(self.score == "sigmoid", "score=sigmoid", "bias")

@@ -1,4 +1,4 @@
-"""The types of the numbers, and what is kept on the host."""
+"""The `precision` and `offload` sections: data types, FP8, loss scaling, and what is kept in host memory."""
 
 from typing import Annotated, Literal, Self
 
@@ -29,6 +29,7 @@ class Fp8Config(Section):
     @field_validator("recipe", mode="before")
     @classmethod
     def _explains_mxfp8(cls, recipe: object) -> object:
+        """Says why Megatron's `mxfp8` recipe is missing, which the list of valid choices would not."""
         if recipe == "mxfp8":
             raise ValueError(
                 "mxfp8 needs Blackwell's tensor cores, which Hopper lacks and for which mxla has no kernel: "
@@ -58,7 +59,7 @@ class LossScaleConfig(Section):
     """Minimum of the dynamic loss scale (`--min-loss-scale`)."""
 
     @model_validator(mode="after")
-    def _can_move(self) -> Self:
+    def _fits_dynamic_scaling(self) -> Self:
         if self.dynamic and self.min > self.initial:
             raise ValueError(f"min={self.min} exceeds initial={self.initial}: lower min")
         return self._only_with(self.dynamic, "dynamic=true", "window", "hysteresis", "min")
@@ -79,14 +80,19 @@ class PrecisionConfig(Section):
     loss_scale: LossScaleConfig = LossScaleConfig()
 
     def compute_type(self, default: str) -> str:
-        """That of the activations, on a device with this default."""
-        return "bfloat16" if self.compute == "fp8" else self.compute or default
+        """Returns the data type of the activations, on a device whose default type is `default`."""
+        if self.compute == "fp8":
+            return "bfloat16"
+        return self.compute or default
 
     @model_validator(mode="after")
     def _fits_compute(self) -> Self:
+        """Refuses settings that belong to another compute type."""
         self._only_with(self.compute not in ("float32", "float16"), "compute=bfloat16 or fp8", "master")
-        for section, compute in ((self.fp8, "fp8"), (self.loss_scale, "float16")):
-            section._only_with(self.compute == compute, f"precision.compute={compute}", *type(section).model_fields)
+        self.fp8._only_with(self.compute == "fp8", "precision.compute=fp8", *Fp8Config.model_fields)
+        self.loss_scale._only_with(
+            self.compute == "float16", "precision.compute=float16", *LossScaleConfig.model_fields
+        )
         return self
 
 

@@ -1,12 +1,13 @@
-"""The whole configuration: presets, YAML files and overrides."""
+"""`Config`, which holds every section, and how it is read from presets, YAML files and overrides."""
 
 import difflib
 import functools
+import operator
 import os
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
 import yaml
@@ -22,11 +23,12 @@ from mxla.config.tables import Table
 from mxla.config.training import KEPT, LENGTHS, LoraConfig, OptimizerConfig, TrainConfig
 from mxla.errors import InputError
 
+# Either a mapping, nested or by dotted name, or strings of the form `section.key=value`.
 type Overrides = Mapping[str, Any] | Sequence[str]
 
 PRESETS = Path(__file__).parent / "presets"
-# Other frameworks' names whose nearest spelling here is another setting.
-_ELSEWHERE = {
+# Other frameworks' names for our settings. For these, the nearest spelling would suggest the wrong setting.
+_FOREIGN_NAMES = {
     "learning_rate": "lr",
     "hidden_size": "width",
     "ffn_hidden_size": "mlp_width",
@@ -38,6 +40,15 @@ _ELSEWHERE = {
     "r": "rank",
     "target_modules": "targets",
 }
+
+
+class _Requirement(NamedTuple):
+    """Settings of one section that have an effect only if the model meets a condition."""
+
+    section: str
+    names: Sequence[str]
+    is_met: bool
+    needs: str  # The condition, as the error message words it.
 
 
 class Config(Section):
@@ -58,55 +69,75 @@ class Config(Section):
     log: Annotated[LogConfig, OnResume.FREE] = LogConfig()
 
     @pydantic.model_validator(mode="after")
-    def _fits_model(self) -> Self:
-        try:
-            needs = "model.moe.experts"
-            self.parallel._only_with(
-                bool(self.model.moe), needs, "expert", "expert_tensor", "dispatcher", "expert_buffer"
-            )
-            self.kernels._only_with(bool(self.model.moe), needs, "moe")
-            self.kernels._only_with("M" in self.model.blocks, "an M in model.pattern", "mamba")
-            self.kernels._only_with("*" in self.model.blocks, "a * in model.pattern", "attention")
-            self.parallel._only_with("*" in self.model.blocks, "a * in model.pattern", "context_exchange")
-        except ValueError as error:
-            section = "kernels" if str(error).startswith(tuple(KernelsConfig.model_fields)) else "parallel"
-            raise ValueError(f"{section}.{error}") from None
+    def _fits_blocks(self) -> Self:
+        """Refuses parallelism and kernels for a kind of block that the model does not have."""
+        has_experts = bool(self.model.moe)
+        has_mamba = self.model.has_block("mamba")
+        has_attention = self.model.has_block("attention")
+        expert_settings = ["expert", "expert_tensor", "dispatcher", "expert_buffer"]
+        requirements = [
+            _Requirement("parallel", expert_settings, has_experts, "model.moe.experts"),
+            _Requirement("kernels", ["moe"], has_experts, "model.moe.experts"),
+            _Requirement("kernels", ["mamba"], has_mamba, "an M in model.pattern"),
+            _Requirement("kernels", ["attention"], has_attention, "a * in model.pattern"),
+            _Requirement("parallel", ["context_exchange"], has_attention, "a * in model.pattern"),
+        ]
+        self._refuse_unmet(requirements, remedy="set that too, or reset")
         return self
 
     @pydantic.model_validator(mode="after")
     def _fits_family(self) -> Self:
-        model, family = self.model, self.model.family
-        of_packing = ("packing", "pack_tokens", "isolate_documents", "reset_positions", "mask_end_loss")
-        rules: list[tuple[str, bool, str, Sequence[str]]] = [
-            ("data", family in ("decoder", "vision"), "a decoder or a vision-language model", of_packing),
-            ("data", not model.masked, "a model that reads from left to right", ("add_start", "add_end")),
-            ("data", not (model.retro or model.vision), "a decoder, BERT or T5", ["order"]),
-            ("data", model.masked, "BERT or T5", ["masking"]),
-            ("data.masking", family == "encoder", "T5", ["sentinels"]),
-            ("data", family == "vision", "model.vision", ["image_folder"]),
-            ("parallel", family == "vision", "model.vision", ["vision_tensor"]),
-            ("checkpoint", family == "vision", "model.vision", ["vision_from"]),
-            ("kernels", family not in ("decoder", "bert"), "T5, RETRO or model.vision", ["encoder"]),
+        """Refuses settings that the model's family does not use or does not support."""
+        model = self.model
+        family = model.family
+        packing_settings = ["packing", "pack_tokens", "isolate_documents", "reset_positions", "mask_end_loss"]
+        can_pack = family in ("decoder", "vision")
+        requirements = [
+            _Requirement("data", packing_settings, can_pack, "a decoder or a vision-language model"),
+            _Requirement("data", ["add_start", "add_end"], not model.masked, "a model that reads from left to right"),
+            _Requirement("data", ["order"], not (model.retro or model.vision), "a decoder, BERT or T5"),
+            _Requirement("data", ["masking"], model.masked, "BERT or T5"),
+            _Requirement("data.masking", ["sentinels"], family == "encoder", "T5"),
+            _Requirement("data", ["image_folder"], family == "vision", "model.vision"),
+            _Requirement("parallel", ["vision_tensor"], family == "vision", "model.vision"),
+            _Requirement("checkpoint", ["vision_from"], family == "vision", "model.vision"),
+            _Requirement("kernels", ["encoder"], family not in ("decoder", "bert"), "T5, RETRO or model.vision"),
         ]
-        for name, holds, needs, names in rules:
-            try:
-                functools.reduce(getattr, name.split("."), self)._only_with(holds, needs, *names)
-            except ValueError as error:
-                raise ValueError(f"{name}.{error}".replace("set that too, or ", "")) from None
+        self._refuse_unmet(requirements, remedy="reset")
         if model.cross_attention_layers and self.parallel.context > 1:
             raise ValueError(f"{NAMES[family]} has no context parallelism: set parallel.context=1")
         if model.retro and self.train.seq_len % model.retro.chunk:
             raise ValueError(f"train.seq_len={self.train.seq_len} must divide by model.retro.chunk={model.retro.chunk}")
-        parts = {"decoder", "encoder", "projector" if model.vision else "cross_attention"}
-        parts = parts if family not in ("decoder", "bert") else set()
-        if not set(self.train.frozen) < parts and self.train.frozen:
-            choice = f"some of {', '.join(sorted(parts))}, and leave one to train" if parts else "none: it has one part"
-            raise ValueError(f"train.frozen={list(self.train.frozen)}: of this model, name {choice}")
+        return self
+
+    def _refuse_unmet(self, requirements: Sequence[_Requirement], remedy: str) -> None:
+        """Raises for the first setting that differs from its default although its requirement is not met."""
+        for requirement in requirements:
+            section: Section = operator.attrgetter(requirement.section)(self)
+            if not requirement.is_met and (name := section._first_changed(requirement.names)):
+                raise ValueError(
+                    f"{requirement.section}.{name} has no effect without {requirement.needs}: "
+                    f"{remedy} {name} to {section._default_text(name)}"
+                )
+
+    @pydantic.model_validator(mode="after")
+    def _frozen_parts_exist(self) -> Self:
+        """Checks that `train.frozen` names parts that the model has, and leaves one of them to train."""
+        frozen = self.train.frozen
+        if not frozen:
+            return self
+        problem = f"train.frozen={list(frozen)}: of this model, name"
+        if self.model.family in ("decoder", "bert"):
+            raise ValueError(f"{problem} none: it has one part")
+        parts = {"decoder", "encoder", "projector" if self.model.vision else "cross_attention"}
+        if not set(frozen) < parts:
+            raise ValueError(f"{problem} some of {', '.join(sorted(parts))}, and leave one to train")
         return self
 
     @pydantic.model_validator(mode="after")
-    def _savers_fit(self) -> Self:
-        fp8, recompute = self.precision.fp8, self.train.recompute
+    def _memory_savings_fit(self) -> Self:
+        """Refuses combinations of FP8, LoRA, Muon and offloading in which one of them would do nothing."""
+        fp8 = self.precision.fp8
         if fp8.first_layers + fp8.last_layers >= self.model.layers:
             raise ValueError(
                 f"precision.fp8.first_layers and last_layers leave none of the {self.model.layers} layers in FP8: "
@@ -116,10 +147,13 @@ class Config(Section):
             raise ValueError("optimizer.name=muon has no effect on LoRA, whose adapters stay with AdamW")
         if self.lora and fp8.gather:
             raise ValueError("precision.fp8.gather has no effect on LoRA's frozen weights: reset it to false")
-        if lost := [name for name in self.offload.activations if name not in KEPT[recompute]]:
-            raise ValueError(
-                f"train.recompute={recompute} keeps no {lost[0]}: offload.activations takes {list(KEPT[recompute])}"
-            )
+        recompute = self.train.recompute
+        saved = KEPT[recompute]
+        for name in self.offload.activations:
+            if name not in saved:
+                raise ValueError(
+                    f"train.recompute={recompute} keeps no {name}: offload.activations takes {list(saved)}"
+                )
         return self
 
     @classmethod
@@ -128,7 +162,7 @@ class Config(Section):
         return cls.from_settings(read_settings(source), overrides)
 
     def override(self, overrides: Overrides) -> Self:
-        """A copy with these settings changed."""
+        """Returns a copy with these settings changed."""
         return self.from_settings(flatten(self.model_dump(exclude_unset=True)), overrides)
 
     @classmethod
@@ -136,42 +170,53 @@ class Config(Section):
         """Builds a config from layers of settings; later ones win."""
         tree: dict[str, Any] = {}
         for layer in map(parse_overrides, layers):
-            if any(layer.get(name) is not None for name in LENGTHS):  # It replaces an earlier length of any kind.
-                for name in LENGTHS:
-                    (tree.get("train") or {}).pop(name.removeprefix("train."), None)
-            for name, value in layer.items():
-                check_name(name)
-                if value is not None and _is_section(name):
-                    hint = f" A preset is named with `preset: {value}` or --model." if name == "model" else ""
-                    raise InputError(f"{name} is a section, so it cannot be {value!r}: set {name}.KEY=VALUE.{hint}")
-                *sections, key = name.split(".")
-                node = tree
-                for section in sections:
-                    if not isinstance(node.get(section), dict):
-                        node[section] = {}
-                    node = node[section]
-                node[key] = value
+            _merge_layer(tree, layer)
         try:
             return cls.model_validate(tree)
         except pydantic.ValidationError as error:
             raise InputError("\n".join(map(_explain, error.errors()))) from None
 
     def to_yaml(self) -> str:
+        """Returns every setting as YAML, which `load` reads back."""
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
     def _repr_html_(self) -> str:
-        changed, every = (flatten(self.model_dump(mode="json", exclude_defaults=x)) for x in (True, False))
-        defaults = {name: value for name, value in every.items() if name not in changed}
-        tables = [Table.of(settings, "Setting", "Value")._repr_html_() for settings in (changed, defaults)]
-        return f"{tables[0]}<details><summary>Defaults</summary>{tables[1]}</details>"
+        """Shows the settings that differ from their defaults, and the others folded away."""
+        changed = flatten(self.model_dump(mode="json", exclude_defaults=True))
+        settings = flatten(self.model_dump(mode="json"))
+        defaults = {name: value for name, value in settings.items() if name not in changed}
+        changed_html = Table.of(changed, "Setting", "Value")._repr_html_()
+        defaults_html = Table.of(defaults, "Setting", "Value")._repr_html_()
+        return f"{changed_html}<details><summary>Defaults</summary>{defaults_html}</details>"
+
+
+def _merge_layer(tree: dict[str, Any], layer: Mapping[str, Any]) -> None:
+    """Writes settings, given by dotted name, into the nested `tree`. Refuses a name that is no setting."""
+    # A length in steps, epochs or tokens replaces an earlier length of any kind.
+    if any(layer.get(name) is not None for name in LENGTHS) and tree.get("train"):
+        for name in LENGTHS:
+            tree["train"].pop(name.removeprefix("train."), None)
+    for name, value in layer.items():
+        check_name(name)
+        if value is not None and _is_section(name):
+            hint = f" A preset is named with `preset: {value}` or --model." if name == "model" else ""
+            raise InputError(f"{name} is a section, so it cannot be {value!r}: set {name}.KEY=VALUE.{hint}")
+        *sections, key = name.split(".")
+        node = tree
+        for section in sections:
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        node[key] = value
 
 
 def presets() -> list[str]:
+    """Returns the names of the built-in presets."""
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
 def fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, pydantic.fields.FieldInfo]]:
-    """Every setting with its dotted name. A section comes before its settings."""
+    """Yields every section and setting with its dotted name. A section comes before its settings."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for kind in (field.annotation, *typing.get_args(field.annotation)):
@@ -193,38 +238,54 @@ def _resume_markers() -> dict[str, OnResume]:
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns nested settings by dotted name, with paths as strings.
+
+    A top-level section that is None, such as a bare `log:` in YAML, sets nothing. But `lora: null` turns LoRA off.
+    """
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         name = f"{prefix}{key}"
+        is_empty_section = value is None and name in Config.model_fields and name != "lora"
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{name}.")
-        elif value is not None or name not in Config.model_fields or name == "lora":  # An empty section sets nothing.
+        elif not is_empty_section:
             flat[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return flat
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    """Dotted names and their values. Text stays text until its setting's type converts it."""
+    """Returns overrides by dotted name. Text stays text until its setting's type converts it."""
     if isinstance(overrides, Mapping):
         return flatten(overrides)
+    if isinstance(overrides, str):
+        overrides = [overrides]
     parsed: dict[str, Any] = {}
-    for item in [overrides] if isinstance(overrides, str) else overrides or ():
+    for item in overrides or ():
         name, equals, text = item.partition("=")
         if not equals:
             raise InputError(f"{item!r} is not a setting: write section.key=value")
-        many = _is_section(name) or isinstance(getattr(dict(fields()).get(name), "default", None), tuple)
-        parsed[name] = _parse_yaml(text, name) if text == "null" or (many and text.startswith(("[", "{"))) else text
+        is_yaml = text == "null" or (text.startswith(("[", "{")) and _holds_many(name))
+        parsed[name] = _parse_yaml(text, name) if is_yaml else text
     return flatten(parsed)
 
 
+def _holds_many(name: str) -> bool:
+    """Whether this name is a section or takes a list. For any other setting, a text such as `[SEP]` is no list."""
+    field = dict(fields()).get(name)
+    return _is_section(name) or (field is not None and isinstance(field.default, tuple))
+
+
 def read_settings(source: str | os.PathLike[str], *, preset: bool = True) -> dict[str, Any]:
-    """The settings of a preset or file, over those of the preset that its `preset` key names."""
+    """Returns the settings of a preset or a YAML file, by dotted name.
+
+    A file's `preset` key names a preset whose settings lie under the file's own. `preset=False` leaves those out.
+    """
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Expected a preset's name or a YAML file, not a {type(source).__name__}.")
     path = PRESETS / f"{source}.yaml" if source in presets() else Path(source).expanduser()
     if not path.is_file():
         raise InputError(
-            f"{source} is neither a file nor a preset.{_nearest(str(source), presets())} "
+            f"{source} is neither a file nor a preset.{_did_you_mean(str(source), presets())} "
             f"The presets: {', '.join(presets())}."
         )
     tree = _parse_yaml(path.read_bytes(), path)
@@ -232,13 +293,15 @@ def read_settings(source: str | os.PathLike[str], *, preset: bool = True) -> dic
         raise InputError(f"{path} holds no settings: it needs sections such as `model:` and `train:`")
     base = tree.pop("preset", None)
     if base is not None and base not in presets():
-        raise InputError(f"{path}: there is no preset {base}.{_nearest(str(base), presets())}")
-    return (read_settings(base) if base and preset else {}) | flatten(tree)
+        raise InputError(f"{path}: there is no preset {base}.{_did_you_mean(str(base), presets())}")
+    base_settings = read_settings(base) if base and preset else {}
+    return base_settings | flatten(tree)
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that refuses a repeated key, of which PyYAML would silently drop the first."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Refuses a repeated key, of which YAML would silently drop the first."""
         names = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in names[:index]:
@@ -247,6 +310,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _parse_yaml(text: str | bytes, origin: object) -> Any:
+    """Parses YAML. `origin` is the file or the setting that an error names."""
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
@@ -259,25 +323,35 @@ def _is_section(name: str) -> bool:
 
 @functools.cache
 def _names() -> list[str]:
+    """Returns the dotted names of all sections and settings."""
     return [name for name, _ in fields()]
 
 
 def check_name(name: str) -> None:
+    """Refuses a dotted name that is neither a section nor a setting, and suggests the nearest one."""
     names = _names()
-    if name not in names:
-        key = name.rpartition(".")[2]
-        same_key = [known for known in names if known.rpartition(".")[2] == _ELSEWHERE.get(key, key)]
-        raise InputError(f"There is no setting {name}.{_nearest(name, same_key or names, cutoff=0)}")
+    if name in names:
+        return
+    key = name.rpartition(".")[2]
+    key = _FOREIGN_NAMES.get(key, key)
+    with_same_key = [known for known in names if known.rpartition(".")[2] == key]
+    raise InputError(f"There is no setting {name}.{_did_you_mean(name, with_same_key or names, cutoff=0)}")
 
 
-def _nearest(name: str, names: Sequence[str], cutoff: float = 0.5) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, names, 1, cutoff))
+def _did_you_mean(name: str, names: Sequence[str], cutoff: float = 0.5) -> str:
+    """Returns a sentence that suggests the closest of `names`, or an empty string if none is close."""
+    matches = difflib.get_close_matches(name, names, n=1, cutoff=cutoff)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def _explain(error: Any) -> str:
+    """Words one of pydantic's errors as a line that names the setting."""
     name = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
-        return f"{name} is missing: set it" + (", or start from a preset" if name.startswith("model") else "")
+        if name.startswith("model"):
+            return f"{name} is missing: set it, or start from a preset"
+        return f"{name} is missing: set it"
     if error["type"] == "value_error":
-        return f"{name}: " * bool(name) + str(error["ctx"]["error"])
+        message = str(error["ctx"]["error"])
+        return f"{name}: {message}" if name else message
     return f"{name}={error['input']!r}: {error['msg']}"

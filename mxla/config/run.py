@@ -1,4 +1,4 @@
-"""What a run reads and writes."""
+"""The `data`, `checkpoint`, `eval` and `log` sections, which say what a run reads and writes."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -11,11 +11,20 @@ from mxla.config.training import Steps
 
 
 def _as_split(value: Any) -> str:
-    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip("[]'\" ")
+    """Returns a split as text. It must have one to three numbers, of which the first, for training, is not 0."""
+    is_list = isinstance(value, list | tuple)
+    text = ",".join(map(str, value)) if is_list else str(value).strip("[]'\" ")
     number = r"(\d+\.?\d*|\.\d+)"
-    if not re.fullmatch(rf"{number}(\s*[,/ ]\s*{number}){{0,2}}", text) or not float(re.findall(number, text)[0]):
+    is_well_formed = re.fullmatch(rf"{number}(\s*[,/ ]\s*{number}){{0,2}}", text)
+    if not is_well_formed or float(re.findall(number, text)[0]) == 0:
         raise ValueError(f"{text!r} is no split: give the shares of training, validation and test, such as 969,30,1")
     return text
+
+
+def _check_blend(prefix: str, paths: tuple[str, ...], weights: tuple[float, ...]) -> None:
+    """Checks that there is no weight, or one for each path. `prefix` begins the two settings' names."""
+    if weights and len(weights) != len(paths):
+        raise ValueError(f"there are {len(weights)} {prefix}weights for {len(paths)} {prefix}paths: give one each")
 
 
 class MaskingConfig(Section):
@@ -96,14 +105,14 @@ class DataConfig(Section):
 
     @property
     def split_shares(self) -> tuple[float, ...]:
+        """The numbers in `split`, not normalised. It is empty if `split` is not set."""
         return tuple(map(float, re.findall(r"[\d.]+", self.split or "")))
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        for kind in ("", "validation_"):
-            paths, weights = getattr(self, f"{kind}paths"), getattr(self, f"{kind}weights")
-            if weights and len(weights) != len(paths):
-                raise ValueError(f"there are {len(weights)} {kind}weights for {len(paths)} {kind}paths: give one each")
+        """Checks that a blend has a weight for each source, and that no setting is without effect."""
+        _check_blend("", self.paths, self.weights)
+        _check_blend("validation_", self.validation_paths, self.validation_weights)
         self._only_with(not self.validation_paths, "an empty validation_paths", "validation_fraction", "split")
         self._only_with(self.split is None, "split=null", "validation_fraction")
         self._only_with(self.order == "megatron", "order=megatron", "samples")

@@ -9,69 +9,86 @@ from collections.abc import Callable
 
 from mxla.config.training import OptimizerConfig, TrainConfig
 
-# What is left of the decaying range when a share of its time has passed.
+# By shape, the fraction of a decay that remains when the fraction `progress` of its time has passed.
 _REMAINING: dict[str, Callable[[float], float]] = {
-    "linear": lambda share: 1 - share,
-    "cosine": lambda share: (1 + math.cos(math.pi * share)) / 2,
-    "exponential": lambda share: 2 * 0.5**share - 1,
-    "minus_sqrt": lambda share: 1 - math.sqrt(share),
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "exponential": lambda progress: 2 * 0.5**progress - 1,
+    "minus_sqrt": lambda progress: 1 - math.sqrt(progress),
 }
 
 
 def _since_start(config: OptimizerConfig, samples: int, batch_size: int, total_samples: int) -> tuple[int, int]:
-    """The samples so far and those of the whole run, counted from `optimizer.start_step`."""
-    before = round(config.start_step * batch_size)
-    return max(samples - before, 0), max(total_samples - before, 1)
+    """Returns the samples so far and those of the whole run, both counted from `optimizer.start_step`."""
+    before_start = round(config.start_step * batch_size)
+    return max(samples - before_start, 0), max(total_samples - before_start, 1)
 
 
 def learning_rate(config: OptimizerConfig, samples: int, batch_size: int, total_samples: int) -> float:
+    """Returns the learning rate after `samples` of the run's `total_samples`. `batch_size` is `train.batch_size`."""
     samples, total_samples = _since_start(config, samples, batch_size, total_samples)
-    step, run_steps = samples / batch_size, total_samples / batch_size
-    warmup, end = config.warmup_steps, config.decay_steps or run_steps
-    floor = config.floor
+    step = samples / batch_size
+    warmup = config.warmup_steps
+    decay_end = config.decay_steps or total_samples / batch_size
+    min_lr = config.floor
     if warmup and step <= warmup:
         return config.initial_lr + (config.lr - config.initial_lr) * step / warmup
     if config.schedule == "constant":
         return config.lr
-    if step > end:
-        return floor
+    if step > decay_end:
+        return min_lr
     if config.schedule == "inverse_sqrt":
-        return max(floor, config.lr * math.sqrt(max(warmup * batch_size, 1) / max(samples, 1)))
-    shape: str = config.schedule
-    start: float = warmup
-    if shape == "wsd":
-        shape, start = config.wsd_shape, end - (config.wsd_steps or end / 5)
-    return floor + (config.lr - floor) * _REMAINING[shape](max(step - start, 0) / (end - start))
+        return max(min_lr, config.lr * math.sqrt(max(warmup * batch_size, 1) / max(samples, 1)))
+    if config.schedule == "wsd":
+        remaining = _REMAINING[config.wsd_shape]
+        decay_start = decay_end - (config.wsd_steps or decay_end / 5)
+    else:
+        remaining = _REMAINING[config.schedule]
+        decay_start = warmup
+    progress = max(step - decay_start, 0) / (decay_end - decay_start)
+    return min_lr + (config.lr - min_lr) * remaining(progress)
 
 
 def weight_decay(config: OptimizerConfig, samples: int, batch_size: int, total_samples: int) -> float:
-    if (final := config.final_weight_decay) is None:
+    """Returns the weight decay after `samples` of the run's `total_samples`. `batch_size` is `train.batch_size`."""
+    final = config.final_weight_decay
+    if final is None:
         return config.weight_decay
     samples, total_samples = _since_start(config, samples, batch_size, total_samples)
-    share = min(1, samples / (config.weight_decay_steps * batch_size if config.weight_decay_steps else total_samples))
-    return final + (config.weight_decay - final) * _REMAINING[config.weight_decay_shape](share)
+    schedule_samples = config.weight_decay_steps * batch_size if config.weight_decay_steps else total_samples
+    progress = min(1, samples / schedule_samples)
+    return final + (config.weight_decay - final) * _REMAINING[config.weight_decay_shape](progress)
 
 
 def batch_size(config: TrainConfig, samples: int) -> int:
+    """Returns the global batch size of the step that follows `samples` consumed samples."""
     ramp = config.rampup
     if ramp is None or samples > ramp.samples:
         return config.batch_size
-    rises = (config.batch_size - ramp.start) // ramp.increment
-    return ramp.start + ramp.increment * int(samples / (ramp.samples / rises))
+    increments = (config.batch_size - ramp.start) // ramp.increment
+    samples_per_increment = ramp.samples / increments
+    return ramp.start + ramp.increment * int(samples / samples_per_increment)
 
 
 def run_samples(config: TrainConfig, steps: int | None = None) -> int:
-    """The samples that so many steps consume; by default, the whole run."""
-    steps = config.steps if steps is None else steps
-    step = samples = 0
-    while step < steps and (size := batch_size(config, samples)) < config.batch_size:
-        step, samples = step + 1, samples + size
-    return samples + (steps - step) * config.batch_size
+    """Returns the number of samples that the first `steps` steps consume. By default, that is the whole run."""
+    if steps is None:
+        steps = config.steps
+    ramp_steps = 0
+    samples = 0
+    while ramp_steps < steps and (size := batch_size(config, samples)) < config.batch_size:
+        ramp_steps += 1
+        samples += size
+    return samples + (steps - ramp_steps) * config.batch_size
 
 
 def steps_for(config: TrainConfig, wanted: int) -> int:
-    """The fewest steps that consume so many samples."""
-    step = samples = 0
+    """Returns the fewest steps that consume at least `wanted` samples."""
+    ramp_steps = 0
+    samples = 0
     while samples < wanted and (size := batch_size(config, samples)) < config.batch_size:
-        step, samples = step + 1, samples + size
-    return step + max(-((samples - wanted) // config.batch_size), 0)
+        ramp_steps += 1
+        samples += size
+    samples_left = max(wanted - samples, 0)
+    full_steps = (samples_left + config.batch_size - 1) // config.batch_size  # Rounded up, in exact integers.
+    return ramp_steps + full_steps

@@ -1,42 +1,68 @@
-"""The base of every group of settings."""
+"""The base class of every section of settings, and the constrained types that the settings share."""
 
 import os
+from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _not_a_switch(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
+    """Refuses a boolean, which pydantic would take for 0 or 1. YAML reads `yes` and `on` as booleans."""
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}")
     return value
 
 
-def _one_or_many(value: Any) -> Any:
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [os.fspath(x) if isinstance(x, os.PathLike) else x for x in values]
+def _as_list(value: Any) -> list[Any]:
+    """Turns a single value into a list of one, None into an empty list, and paths into strings."""
+    if value is None:
+        return []
+    items = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
 
 
-OneOrMany = BeforeValidator(_one_or_many)
-Number = BeforeValidator(_not_a_switch)
+OneOrMany = BeforeValidator(_as_list)
+Number = BeforeValidator(_refuse_bool)
 Count = Annotated[int, Field(gt=0), Number]
 Natural = Annotated[int, Field(ge=0), Number]
-Span = Annotated[int | float, Field(ge=0), Number]  # Of steps, which a count of samples need not fill.
+Span = Annotated[int | float, Field(ge=0), Number]  # In steps. A length in samples may end within a step.
 Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), Number]
 
 
 class Section(BaseModel):
-    """Frozen, and refuses keys that it does not know."""
+    """A frozen group of settings that refuses unknown keys.
+
+    The docstring under a field is the setting's description, and its type holds an `OnResume` marker.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     def _only_with(self, condition: bool, needs: str, *names: str) -> Self:
-        """Refuses settings that were changed but would have no effect."""
-        for name in names:
-            default = type(self).model_fields[name].default
-            if not condition and getattr(self, name) != default:
-                reset = "null" if default is None else "its defaults" if isinstance(default, Section) else default
-                raise ValueError(f"{name} has no effect without {needs}: set that too, or reset {name} to {reset}")
+        """Refuses settings that differ from their defaults, but have no effect because `condition` is false.
+
+        `needs` describes the condition in the error message.
+        """
+        if not condition and (name := self._first_changed(names)):
+            raise ValueError(
+                f"{name} has no effect without {needs}: set that too, or reset {name} to {self._default_text(name)}"
+            )
         return self
+
+    def _first_changed(self, names: Iterable[str]) -> str | None:
+        """Returns the first of these settings that differs from its default, if any."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                return name
+        return None
+
+    def _default_text(self, name: str) -> str:
+        """Returns a setting's default as an error message should write it."""
+        default = type(self).model_fields[name].default
+        if default is None:
+            return "null"
+        if isinstance(default, Section):
+            return "its defaults"
+        return str(default)

@@ -1,25 +1,39 @@
-"""The sizes that only the tokenizer can tell."""
+"""Fills in the model sizes that depend on the tokenizer or on the sequence length."""
 
 from mxla.config.root import Config
 from mxla.errors import InputError
 
 
-def resolve_vocabulary(config: Config, vocabulary: int, *, grow: bool = False) -> Config:
-    """Fills in the model's sizes that default to the tokenizer's or to the sequence length."""
-    model, length = config.model, config.train.seq_len
-    if (model.vocab_size or vocabulary) < vocabulary and not grow:
+def resolve_vocabulary(config: Config, tokenizer_size: int | None, *, grow: bool = False) -> Config:
+    """Fills in `model.vocab_size`, `model.max_positions` and `model.vision.grid`, where they are left to default.
+
+    `tokenizer_size` is None if there is no tokenizer. `model.vocab_size` then stays as it is, or becomes 1 if unset.
+    A tokenizer that is larger than `model.vocab_size` is refused, unless the embedding may `grow` to fit it.
+    """
+    model = config.model
+    needed = 1 if tokenizer_size is None else tokenizer_size
+    if model.vocab_size and model.vocab_size < needed and not grow:
         raise InputError(
-            f"The tokenizer gives ids up to {vocabulary - 1}, outside model.vocab_size={model.vocab_size}. "
-            f"Set model.vocab_size={vocabulary}, or use the model's own tokenizer."
+            f"The tokenizer gives ids up to {needed - 1}, outside model.vocab_size={model.vocab_size}. "
+            f"Set model.vocab_size={needed}, or use the model's own tokenizer."
         )
-    lengths = {"train.seq_len": length}
-    lengths |= {"model.encoder.seq_len": model.encoder.seq_len} if model.encoder else {}
-    lengths |= {"2 x model.retro.chunk": 2 * model.retro.chunk} if model.retro else {}
-    name, length = max(lengths.items(), key=lambda item: item[1])
-    if (model.max_positions or length) < length:
-        raise InputError(f"{name}={length} exceeds model.max_positions={model.max_positions}: change one.")
-    positions = (model.max_positions or length) if model.positions == "learned" else None
-    settled = {"model.vocab_size": max(model.vocab_size or 0, vocabulary), "model.max_positions": positions}
+    sizes = {"model.vocab_size": max(model.vocab_size or 0, needed), "model.max_positions": _max_positions(config)}
     if vision := model.vision:
-        settled["model.vision.grid"] = vision.grid or vision.side
-    return config.override(settled)
+        sizes["model.vision.grid"] = vision.grid or vision.side
+    return config.override(sizes)
+
+
+def _max_positions(config: Config) -> int | None:
+    """Returns the number of learned position embeddings, or None. Refuses a sequence that is longer than that."""
+    model = config.model
+    lengths = {"train.seq_len": config.train.seq_len}
+    if model.encoder:
+        lengths["model.encoder.seq_len"] = model.encoder.seq_len
+    if model.retro:
+        lengths["2 x model.retro.chunk"] = 2 * model.retro.chunk  # A neighbour comes with the chunk after it.
+    name, longest = max(lengths.items(), key=lambda item: item[1])
+    if model.max_positions and model.max_positions < longest:
+        raise InputError(f"{name}={longest} exceeds model.max_positions={model.max_positions}: change one.")
+    if model.positions != "learned":
+        return None
+    return model.max_positions or longest

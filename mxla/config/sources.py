@@ -1,4 +1,4 @@
-"""The settings that a call's `model` and `config` give."""
+"""Turns the `model` and `config` arguments of a command into layers of settings for `Config.from_settings`."""
 
 import os
 from collections.abc import Collection
@@ -11,26 +11,33 @@ type ConfigSource = Config | str | os.PathLike[str] | None
 
 
 def config_sources(model: str | None, config: ConfigSource) -> list[Overrides]:
-    """Only a file, which may be partial, goes over a preset."""
+    """Returns the settings of the preset `model`, and then those of `config`, which override them.
+
+    If both are given, `config` must be a file, which may be partial. A `Config` or a preset would replace the model.
+    """
     if model is not None and (isinstance(config, Config) or config in presets()):
         raise InputError(f"The config is a whole model already, and would replace {model}: give one of the two.")
-    layers: list[Overrides] = [] if model is None else [read_settings(model)]
-    if config is not None:
-        layers.append(_settings_of(config) if isinstance(config, Config) else read_settings(config))
+    layers: list[Overrides] = []
+    if model is not None:
+        layers.append(read_settings(model))
+    if isinstance(config, Config):
+        layers.append(_settings_of(config))
+    elif config is not None:
+        layers.append(read_settings(config))
     return layers
 
 
 def _settings_of(config: Config) -> dict[str, Any]:
-    """The whole model, and of the rest what was set."""
+    """Returns all of the `model` section, and of the other sections only what was set explicitly."""
     return config.model_dump(exclude_unset=True) | {"model": config.model.model_dump()}
 
 
 def user_set_keys(overrides: Overrides, *sources: ConfigSource) -> Collection[str]:
-    """The names of those that the user chose."""
-    held = set(parse_overrides(overrides))
+    """Returns the dotted names of the settings that the user chose, as opposed to a preset or a default."""
+    keys = set(parse_overrides(overrides))
     for source in sources:
         if isinstance(source, Config):
-            held |= flatten(source.model_dump(exclude_unset=True)).keys()
+            keys |= flatten(source.model_dump(exclude_unset=True)).keys()
         elif source is not None and source not in presets():
-            held |= read_settings(source, preset=False).keys()
-    return held
+            keys |= read_settings(source, preset=False).keys()
+    return keys

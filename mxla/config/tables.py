@@ -1,20 +1,25 @@
-"""Tables for notebooks."""
+"""A list of rows that a notebook displays as an HTML table."""
 
 import html
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
 class Table(list[dict[str, Any]]):
-    """Rows with the same keys."""
+    """A list of rows, each a dict with the same keys. The keys are the column titles."""
 
     @classmethod
     def of(cls, pairs: Mapping[str, Any], *titles: str) -> "Table":
+        """Returns a table of two columns with these titles, and a row for each key and value."""
         return cls(dict(zip(titles, pair, strict=True)) for pair in pairs.items())
 
     def _repr_html_(self) -> str:
-        def cells(tag: str, values: Any) -> str:
-            return "".join(f'<{tag} style="text-align: left">{html.escape(str(x))}</{tag}>' for x in values)
+        titles = self[0].keys() if self else ()
+        header = _html_row("th", titles)
+        body = "".join(_html_row("td", row.values()) for row in self)
+        return f"<table>{header}{body}</table>"
 
-        rows = [cells("th", self[0] if self else ()), *(cells("td", row.values()) for row in self)]
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+def _html_row(tag: str, values: Iterable[Any]) -> str:
+    cells = "".join(f'<{tag} style="text-align: left">{html.escape(str(value))}</{tag}>' for value in values)
+    return f"<tr>{cells}</tr>"

@@ -1,4 +1,4 @@
-"""How the network is trained."""
+"""The `train`, `lora` and `optimizer` sections."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -10,38 +10,49 @@ from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section, Span
 from mxla.errors import InputError
 
+# The kinds of weights, by which `optimizer.decayed` chooses those that decay.
 Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
 
-# What a layer keeps for its backward pass, by `train.recompute`.
+# The activations that a layer saves for its backward pass, by `train.recompute`. Mixers are attention and Mamba's scan.
 KEPT = {"none": ("inputs", "projections", "mixers"), "selective": ("inputs", "mixers"), "full": ("inputs",)}
 
-
-LENGTHS = ("train.steps", "train.epochs", "train.tokens")  # Ways to say one thing.
+# The three ways to give a run's length.
+LENGTHS = ("train.steps", "train.epochs", "train.tokens")
 _DEFAULT_STEPS = 1000
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 
 def token_count(value: Any) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)(E\+?\d\d?)? ?([KMBGT]?)", str(value).strip().upper().replace("_", ""))
-    if not found or not 1 <= (count := float(found[1] + (found[2] or "")) * _SUFFIXES[found[3]]) <= 1e18:
+    """Parses a number of tokens, such as `300B`, `1.5T` or `2e12`."""
+    text = str(value).strip().upper().replace("_", "")
+    match = re.fullmatch(r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:E\+?\d\d?)?) ?(?P<suffix>[KMBGT]?)", text)
+    count = float(match["number"]) * _SUFFIXES[match["suffix"]] if match else 0
+    if not 1 <= count <= 1e18:
         raise InputError(f"{value!r} is no number of tokens from 1 to 1e18: write one such as 300B, 1.5T or 2e12.")
     return round(count)
 
 
 def _as_ranges(value: Any) -> list[str]:
-    ranges = [part.strip() for item in value for part in str(item).split(",")]
+    """Splits items such as `7,101-120` at their commas, and checks that each piece is a step or a range of steps."""
+    ranges = [piece.strip() for item in value for piece in str(item).split(",")]
     for text in ranges:
-        found = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", text)
-        if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+        match = re.fullmatch(r"(?P<first>[0-9]+)(?:-(?P<last>[0-9]+))?", text)
+        if not match or not 0 < int(match["first"]) <= int(match["last"] or match["first"]):
             raise ValueError(f"{text!r} is no step or range of steps: write 7 or 101-120, counting from 1")
     return ranges
 
 
+# Steps and inclusive ranges of steps, counted from 1, such as `("7", "101-120")`.
 Steps = Annotated[tuple[str, ...], BeforeValidator(_as_ranges), OneOrMany]
 
 
 def covers(ranges: Steps, step: int) -> bool:
-    return any(int(text.partition("-")[0]) <= step <= int(text.rpartition("-")[2]) for text in ranges)
+    """Returns whether any of the ranges includes this step."""
+    for text in ranges:
+        first, _, last = text.partition("-")
+        if int(first) <= step <= int(last or first):
+            return True
+    return False
 
 
 class RampupConfig(Section):
@@ -100,6 +111,7 @@ class TrainConfig(Section):
 
     @property
     def reruns(self) -> bool:
+        """Whether any step may be run twice to compare the results."""
         return bool(self.rerun_suspects or self.rerun_steps)
 
     @model_validator(mode="after")
@@ -113,12 +125,14 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _ends_on_a_step(self) -> Self:
+        """Checks that the run's last step is not skipped."""
         if covers(self.skip_steps, self.steps) and not (self.epochs or self.tokens):
             raise ValueError(f"skip_steps has the last step: lower steps={self.steps} instead")
         return self
 
     @model_validator(mode="after")
     def _rampup_fits(self) -> Self:
+        """Checks that the ramp-up reaches `batch_size` in whole increments."""
         ramp = self.rampup
         if ramp and (ramp.start >= self.batch_size or (self.batch_size - ramp.start) % ramp.increment):
             raise ValueError(
@@ -151,6 +165,7 @@ class LoraConfig(Section):
 
     @property
     def scale(self) -> float:
+        """The factor `alpha / rank`, by which the adapters' output is multiplied."""
         return self.alpha / self.rank if self.alpha else 2.0
 
 
@@ -221,10 +236,12 @@ class OptimizerConfig(Section):
 
     @property
     def floor(self) -> float:
+        """The learning rate at the end of the decay: `min_lr`, with its default filled in."""
         return self.lr / 10 if self.min_lr is None else self.min_lr
 
     @property
     def of_embeddings(self) -> Self | None:
+        """These settings with the rates of the embedding and the LM head, or None if they have no own rate."""
         if self.embedding_lr is None:
             return None
         floor = self.floor if self.embedding_min_lr is None else self.embedding_min_lr
@@ -232,13 +249,17 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _fits_schedule(self) -> Self:
+        """Checks that no learning rate rises as it decays, and that no setting is without effect."""
         if self.min_lr is not None and self.min_lr > self.lr:
             raise ValueError(f"min_lr={self.min_lr} exceeds lr={self.lr}: lower min_lr")
-        if (own := self.of_embeddings) and own.floor > own.lr:
-            raise ValueError(f"the embeddings' rate would rise from {own.lr} to {own.floor}: lower embedding_min_lr")
-        self._only_with(own is not None, "embedding_lr", "embedding_min_lr")
+        embeddings = self.of_embeddings
+        if embeddings and embeddings.floor > embeddings.lr:
+            raise ValueError(
+                f"the embeddings' rate would rise from {embeddings.lr} to {embeddings.floor}: lower embedding_min_lr"
+            )
+        self._only_with(embeddings is not None, "embedding_lr", "embedding_min_lr")
         self._only_with(self.name == "muon", "name=muon", "muon")
         self._only_with(self.schedule == "wsd", "schedule=wsd", "wsd_steps", "wsd_shape")
         self._only_with(self.warmup_steps > 0, "warmup_steps", "initial_lr")
-        moves = self.final_weight_decay is not None
-        return self._only_with(moves, "final_weight_decay", "weight_decay_shape", "weight_decay_steps")
+        has_decay_schedule = self.final_weight_decay is not None
+        return self._only_with(has_decay_schedule, "final_weight_decay", "weight_decay_shape", "weight_decay_steps")

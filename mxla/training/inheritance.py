@@ -16,7 +16,7 @@ from mxla.config.training import LENGTHS
 
 FINE_TUNING_LR = 2e-5
 LORA_LR = 2e-4
-WARMUP_SHARE = 0.03  # Of a fine-tune's steps.
+WARMUP_SHARE = 0.03  # The fraction of a fine-tune's steps that warm up.
 
 # A new run that takes over another's position inherits the settings whose names start with one of these.
 _SCHEDULE_PREFIXES = ("optimizer.", "train.steps", "train.batch_size", "train.rampup")
@@ -80,7 +80,8 @@ def _is_inherited(name: str, saved: Config, given: Collection[str]) -> bool:
 def kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the checkpoint's settings that a resume keeps, because the user has not given them again.
 
-    So a flag that is left out, or a default that has changed, alters no schedule, no sample and no order of summing.
+    Each setting's `OnResume` marker says whether it is one of them. That way neither a flag that is left out nor a
+    default that has changed alters the schedules, the samples or the precision of the gradient's reduction.
     """
     saved = checkpoint.config
     settings = flatten(saved.model_dump())
@@ -100,12 +101,14 @@ def fine_tuning_rates(config: Config, source: SavedModel, given: Collection[str]
 
     A model that gains an encoder or experts has those still to learn, and keeps the rate of pretraining.
     """
-    old = source.config.model
-    new = config.model
+    source_model = source.config.model
     settings: dict[str, Any] = {}
-    if old.family == new.family and bool(old.moe) == bool(new.moe):
-        settings = {"optimizer.lr": LORA_LR if config.lora else FINE_TUNING_LR, "optimizer.weight_decay": 0.0}
-    lr = config.optimizer.lr if "optimizer.lr" in given else settings.get("optimizer.lr", config.optimizer.lr)
+    if source_model.family == config.model.family and bool(source_model.moe) == bool(config.model.moe):
+        settings["optimizer.lr"] = LORA_LR if config.lora else FINE_TUNING_LR
+        settings["optimizer.weight_decay"] = 0.0
+    lr = config.optimizer.lr
+    if "optimizer.lr" not in given:
+        lr = settings.get("optimizer.lr", lr)
     steps = config.train.steps
     if warms_up and steps > 1 and config.optimizer.schedule != "constant" and "optimizer.warmup_steps" not in given:
         warmup = math.ceil(WARMUP_SHARE * steps)

@@ -182,18 +182,18 @@ class Counters(NamedTuple):
     steps: int = 0
     samples: int = 0
     tokens: int = 0
-    first_sample: int = 0  # The run's own first. Those before were taken by the run whose position it took over.
+    first_sample: int = 0  # Where this run began. It is above 0 if the run took over another run's position.
 
     def after_step(self, train: TrainConfig) -> "Counters":
         """Returns the counters one global batch later."""
-        rows = schedules.batch_size(train, self.samples)
+        batch_size = schedules.batch_size(train, self.samples)
         return self._replace(
-            steps=self.steps + 1, samples=self.samples + rows, tokens=self.tokens + rows * train.seq_len
+            steps=self.steps + 1, samples=self.samples + batch_size, tokens=self.tokens + batch_size * train.seq_len
         )
 
 
 def counters(source: SavedModel | None, *, resumes: bool) -> Counters:
-    """Returns the counters with which a run begins, if it `resumes` this checkpoint or takes over its position."""
+    """Returns the counters with which a run begins, when it `resumes` `source` or else takes over its position."""
     if isinstance(source, Checkpoint):
         record = source.record
         first_sample = record.get("first_sample", 0) if resumes else record["samples"]
@@ -202,7 +202,7 @@ def counters(source: SavedModel | None, *, resumes: bool) -> Counters:
         return Counters()
     steps = source.progress.step
     samples = source.progress.samples
-    return Counters(steps, samples, samples * source.config.train.seq_len, samples)
+    return Counters(steps, samples, tokens=samples * source.config.train.seq_len, first_sample=samples)
 
 
 def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[TrainState, bool]:

@@ -146,7 +146,7 @@ class ProjectorSpec(BlockSpec):
 
     @property
     def input_dim(self) -> int:
-        return self.vision.joined * self.vision.width
+        return self.vision.merged_patches * self.vision.width
 
     def params(self) -> Params:
         bias = self.vision.projector_bias
