@@ -10,8 +10,6 @@ from mxla.models.table import model_family
 
 type IfLarger = Literal["refuse", "grow", "keep"]
 
-_NO_IDS = 1  # The tokenizer size that every vocabulary holds.
-
 
 def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """Returns the tokenizer with the special tokens that the model needs.
@@ -30,7 +28,7 @@ def resolve_with_tokenizer(config: Config, tokenizer: Tokenizer | None, *, if_la
     keep the vocabulary, as a command must that runs saved weights.
     """
     if tokenizer is None:
-        return resolve_vocabulary(config, _NO_IDS)
+        return resolve_vocabulary(config, None)
     config = config.override(model_family(config.model).special_token_settings(tokenizer))
-    size = _NO_IDS if if_larger == "keep" else tokenizer.size
+    size = None if if_larger == "keep" else tokenizer.size
     return resolve_vocabulary(config, size, grow=if_larger == "grow")
