@@ -30,13 +30,13 @@ def _check_blend(prefix: str, paths: tuple[str, ...], weights: tuple[float, ...]
 class MaskingConfig(Section):
     """How the samples of BERT (masked language modelling) and T5 (span corruption) are masked."""
 
-    probability: Annotated[Positive, OnResume.FREE] = Field(default=0.15, lt=1)
+    probability: Annotated[Positive, OnResume.INHERITED] = Field(default=0.15, lt=1)
     """Fraction of a sample's tokens that are masked for BERT or T5 to predict (`--mask-prob`)."""
-    short_probability: Annotated[Fraction, OnResume.FREE] = 0.1
+    short_probability: Annotated[Fraction, OnResume.INHERITED] = 0.1
     """Fraction of BERT's or T5's samples that are shortened to a random length (`--short-seq-prob`)."""
-    longest_span: Annotated[Count | None, OnResume.FREE] = Field(default=None, le=512)
+    longest_span: Annotated[Count | None, OnResume.INHERITED] = Field(default=None, le=512)
     """Maximum number of words in a masked span. Default: 3 for BERT and 10 for T5."""
-    whole_words: Annotated[bool, OnResume.FREE] = True
+    whole_words: Annotated[bool, OnResume.INHERITED] = True
     """Use whole-word masking: a WordPiece that begins with `##` is masked with the piece before it."""
     sentinels: Annotated[Count, OnResume.FIXED] = Field(default=100, le=10_000)
     """Number of T5 sentinel tokens (`<extra_id_0>`, ...) added to a tokenizer that has none (`--vocab-extra-ids`)."""
@@ -65,11 +65,11 @@ class DataConfig(Section):
     """Use sequence packing: fill each sequence with several documents, instead of one document and padding."""
     pack_tokens: Annotated[Count | None, OnResume.INHERITED_AND_FIXED] = None
     """Most tokens of SFT examples packed into one sequence. Default: `train.seq_len`, or less in a small fine-tune."""
-    isolate_documents: Annotated[bool, OnResume.FREE] = True
+    isolate_documents: Annotated[bool, OnResume.INHERITED] = True
     """Mask attention between the documents of a packed sequence (Megatron's `--reset-attention-mask`)."""
-    reset_positions: Annotated[bool | None, OnResume.FREE] = None
+    reset_positions: Annotated[bool | None, OnResume.INHERITED] = None
     """Restart position ids at each packed document (`--reset-position-ids`). Default: `isolate_documents`."""
-    mask_end_loss: Annotated[bool, OnResume.FREE] = False
+    mask_end_loss: Annotated[bool, OnResume.INHERITED] = False
     """In packed text, do not train on the token that follows a document's end (Megatron's `--eod-mask-loss`)."""
     tokenizer: Annotated[str, OnResume.SAME_DATA] = "bytes"
     """The tokenizer: `bytes`, a Hub name, a folder, a file, or `numbers:N` (N bare ids; the last ends a document)."""

@@ -84,7 +84,7 @@ class TrainConfig(Section):
     rampup: Annotated[RampupConfig | None, OnResume.INHERITED_AND_FIXED] = None
     seed: Annotated[Natural, OnResume.FIXED] = Field(default=0, lt=2**32)
     """Random seed for the initial weights, the order of the samples and dropout."""
-    loss_average: Annotated[Literal["token", "microbatch"], OnResume.FREE] = "token"
+    loss_average: Annotated[Literal["token", "microbatch"], OnResume.INHERITED] = "token"
     """Average the loss over the batch's unmasked tokens, or take Megatron's mean of the microbatches' means."""
     frozen: Annotated[tuple[Part, ...], OneOrMany, OnResume.FIXED] = ()
     """Model parts that are not trained and get no adapters: `encoder`, `projector`, `cross_attention`, `decoder`."""

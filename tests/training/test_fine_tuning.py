@@ -155,7 +155,8 @@ def test_a_chat_with_an_added_token_is_learnt_exported_and_answered(lora, tmp_pa
     assert log.index(f"starting loss: {run.metrics[0]['loss']:.4f} on the first batch") < log.index("step 1/")
 
     shutil.rmtree(tmp_path / "in")
-    assert mxla.train(**arguments, overrides=settings | {"train.steps": 61}).metrics[-1]["step"] == 61
+    longer = {"train.steps": 61, "optimizer.decay_steps": 60}
+    assert mxla.train(**arguments, overrides=settings | longer).metrics[-1]["step"] == 61
     model, tokenizer = (
         opened(run.export(tmp_path / "out")),
         transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),

@@ -116,7 +116,8 @@ def test_flags_that_a_resume_leaves_out_keep_their_values(sources, tmp_path):
     flags = {
         "train": {"steps": 2, "seq_len": 20, "batch_size": 24},
         "optimizer": {"lr": 0.02, "warmup_steps": 0, "schedule": "constant"},
-        "data.weights": [1, 2],
+        "train.loss_average": "microbatch",
+        "data": {"weights": [1, 2], "isolate_documents": False, "reset_positions": True, "mask_end_loss": True},
         "checkpoint": {"keep": 10, "every": 7},
     }
     started = mxla.train(config, data=sources, out=tmp_path / "run", overrides=SHORT | flags | {"train.stop_every": 1})
