@@ -1,1 +1,11 @@
-"""What a step will cost, known without its GPUs."""
+"""The memory and time of a training step, and the best parallel layout, known without the GPUs.
+
+A good order to read it in:
+
+- `shapes` lists a model's blocks, and `per_device` says what one layout gives each GPU.
+- `memory` and `speed` estimate one layout, and `search` ranks all layouts.
+- `planner` is `mxla.plan`, `plans` prints its result, and `auto_layout` uses the search in `mxla train`.
+- `aot_compile` compiles the real step for GPUs that are not there, and `hlo` reads the compiled program.
+
+Flax takes seconds to import, so `mxla.plan` imports it only to compile.
+"""

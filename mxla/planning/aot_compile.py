@@ -1,5 +1,6 @@
-"""Compiles for GPUs that are not there. Needs JAX's CUDA wheels, but no driver."""
+"""Compiles the train step ahead of time for GPUs that are not there. It needs JAX's CUDA wheels, but no driver."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from mxla.cluster.devices import installed
 from mxla.cluster.gpus import GPUS, Gpu
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.planning.hlo import HloStats, census
+from mxla.planning.hlo import HloStats, read_hlo
 from mxla.training.kernels import untried_kernels
 from mxla.training.train_step import TrainStep
 
-_SHARED_BYTES = {8.0: 166912, 8.9: 101376, 9.0: 232448, 10.0: 232448, 12.0: 101376}  # Of a block, by capability.
-_DEVICELESS = {
+# The most bytes of shared memory that a thread block can have, by compute capability.
+_SHARED_MEMORY_BYTES = {8.0: 166912, 8.9: 101376, 9.0: 232448, 10.0: 232448, 12.0: 101376}
+_RESERVED_SHARED_BYTES = 1024  # What CUDA keeps of a multiprocessor's shared memory.
+_DEVICELESS_OPTIONS = {
     # Sorts would otherwise ask a device for the size of their scratch space.
     "xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_DISABLED",
     # A tuned table may turn these on. With no device to time them, XLA would take them for every matmul.
@@ -24,41 +27,54 @@ _DEVICELESS = {
 
 
 def described_gpus(count: int, gpu: Gpu = GPUS["H100"]) -> list[Any]:
+    """Returns JAX devices that are only descriptions of GPUs. A program can be compiled for them, but not run."""
     if not installed(r"jax-cuda\d+-plugin"):
         raise InputError(
             "Compiling for GPUs needs no GPU, but JAX's CUDA wheels, on Linux: pip install 'mxla[cuda13]'."
         )
-    shared, (major, minor) = _SHARED_BYTES[gpu.capability], divmod(round(10 * gpu.capability), 10)
-    description = (Path(__file__).with_name("gpu.textproto").read_text()) % {
+    shared_bytes = _SHARED_MEMORY_BYTES[gpu.capability]
+    major, minor = divmod(round(10 * gpu.capability), 10)
+    template = Path(__file__).with_name("gpu.textproto").read_text()
+    description = template % {
         **gpu._asdict(),
         "major": major,
         "minor": minor,
         "features": "ACCELERATED_FEATURES" if major > 8 else "NONE",
         "memory": round(gpu.memory_gib * 2**30),
         "bandwidth": gpu.memory_gbps * 10**9,
-        "shared": shared,
-        "shared_a_core": shared + 1024,
+        "shared_per_block": shared_bytes,
+        "shared_per_core": shared_bytes + _RESERVED_SHARED_BYTES,
     }
-    topology = f"{-(-count // gpu.node)}x1x{min(count, gpu.node)}"
+    nodes = math.ceil(count / gpu.node)
+    topology = f"{nodes}x1x{min(count, gpu.node)}"
     return topologies.get_topology_desc(platform="cuda", target_config=description, topology=topology).devices[:count]
 
 
 def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[TrainStep, jax.stages.Compiled]:
-    """The real train step, with the options of a real run. XLA's attention stands in for cuDNN's, which needs a GPU."""
-    program = TrainStep(config, described_gpus(count, gpu))
-    kernels = untried_kernels(program).using(stand_ins(program))
-    return program, program.lower_train(kernels, program.microbatches).compile(program.compiler_options | _DEVICELESS)
+    """Compiles the real train step for `count` GPUs, with the options of a real run.
+
+    XLA's attention stands in for cuDNN's, which cannot be compiled without a GPU.
+    """
+    train_step = TrainStep(config, described_gpus(count, gpu))
+    kernels = untried_kernels(train_step).using(stand_ins(train_step))
+    lowered = train_step.lower_train(kernels, train_step.microbatches)
+    return train_step, lowered.compile(train_step.compiler_options | _DEVICELESS_OPTIONS)
 
 
-def stand_ins(program: TrainStep) -> dict[str, str]:
-    """The operations whose kernels only a GPU can compile, with the backend that takes their place."""
-    kernels = untried_kernels(program)
-    return {name: "xla" for name in program.kernel_shapes if getattr(kernels, name).startswith("cudnn")}
+def stand_ins(train_step: TrainStep) -> dict[str, str]:
+    """Returns the operations whose kernels only a GPU can compile, each with the backend that takes their place."""
+    kernels = untried_kernels(train_step)
+    return {name: "xla" for name in train_step.kernel_shapes if getattr(kernels, name).startswith("cudnn")}
 
 
-def hlo_stats(program: TrainStep, hlo: str) -> HloStats:
-    """For the mean device."""
-    count, layout = program.microbatches, program.layout
-    stages = [(loop.layers_SRP[:, 0, 0] >= 0).sum() for loop in getattr(program.network, "loops", ())]
-    open_trips = count - 2 if layout.has_resident_weights else count
-    return census(hlo, open_trips, [count * n / layout.pipeline for n in stages])
+def hlo_stats(train_step: TrainStep, hlo: str) -> HloStats:
+    """Counts what the mean device does in one step, from the text of the compiled `train_step`."""
+    microbatches = train_step.microbatches
+    layout = train_step.layout
+    stage_loop_runs = []
+    for loop in getattr(train_step.network, "loops", ()):  # Only a pipeline has these.
+        stages_that_run_it = (loop.layers_SRP[:, 0, 0] >= 0).sum()
+        stage_loop_runs.append(microbatches * stages_that_run_it / layout.pipeline)
+    # With resident weights, the first and the last microbatch are outside the loop, to overlap with the collectives.
+    looped_microbatches = microbatches - 2 if layout.has_resident_weights else microbatches
+    return read_hlo(hlo, looped_microbatches, stage_loop_runs)

@@ -1,7 +1,8 @@
-"""The planner's part in a run: it can choose the layout, and names one that fits when the run's does not."""
+"""The planner's part in `mxla train`: it chooses for `--auto-layout`, and advises a run that does not fit."""
 
 import contextlib
 import logging
+import math
 from collections.abc import Collection, Iterator
 
 from mxla.cluster.devices import find_devices, memory_limit
@@ -9,62 +10,83 @@ from mxla.cluster.gpus import GPUS, HOST_GIB, row_of
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.planning.planner import as_overrides, with_vocabulary
-from mxla.planning.search import CHOSEN, Search
+from mxla.planning.search import SEARCHED_SETTINGS, Estimate, Search
 from mxla.training.memory_check import DoesNotFitError
 
 _log = logging.getLogger(__name__)
 
 
-def _search(config: Config, held: Collection[str]) -> tuple[Search, int]:
-    """A CPU's devices are planned as H100s, so that a command can be tried without any."""
+def _search_for_this_job(config: Config, fixed: Collection[str]) -> tuple[Search, int]:
+    """Returns a search for the job's type of device, and the number of its devices.
+
+    A CPU's devices are planned as H100s, so that a command can be tried without any.
+    """
     devices = find_devices()
     gpu = GPUS["H100"] if devices[0].platform == "cpu" else row_of(devices[0].device_kind)
     if gpu is None:
         raise InputError(
             f"The planner knows {', '.join(GPUS)}, and not {devices[0].device_kind}: set the layout by hand."
         )
-    return Search(with_vocabulary(config), gpu.within(memory_limit(find_devices(local=True))), held), len(devices)
+    return Search(with_vocabulary(config), gpu.within(memory_limit(find_devices(local=True))), fixed), len(devices)
 
 
-def with_planned_layout(config: Config, held: Collection[str]) -> Config:
-    search, count = _search(config, held)
-    best = search.ranked(count)[0]
+def with_planned_layout(config: Config, fixed: Collection[str]) -> Config:
+    """Returns the config with the fastest layout that fits the job's devices. The settings in `fixed` are kept."""
+    search, gpus = _search_for_this_job(config, fixed)
+    best = search.ranked(gpus)[0]
     if not best.fits:
-        fewest = search.fewest_gpus(count)
-        raise InputError(
-            f"No layout of {count} x {search.gpu.name} fits: the smallest needs an estimated "
-            f"{sum(best.memory.values()):.3g} GiB of {search.gpu.budget_gib:.3g}"
-            + f", and {best.host:.0f} of the host's {HOST_GIB} for each GPU" * bool(best.host)
-            + ". "
-            + f"Use {fewest} GPUs. " * bool(fewest)
-            + "`mxla plan` shows what other settings would save."
-        )
-    _log.info("layout: %s, in an estimated %.3g GiB", " ".join(as_overrides(best.settings)), sum(best.memory.values()))
+        raise InputError(_nothing_fits_message(search, gpus, best))
+    _log.info("layout: %s, in an estimated %.3g GiB", " ".join(as_overrides(best.settings)), best.memory_gib)
     return config.override(best.settings)
+
+
+def _nothing_fits_message(search: Search, gpus: int, smallest: Estimate) -> str:
+    message = (
+        f"No layout of {gpus} x {search.gpu.name} fits: the smallest needs an estimated "
+        f"{smallest.memory_gib:.3g} GiB of {search.gpu.budget_gib:.3g}"
+    )
+    if smallest.host_gib:
+        message += f", and {smallest.host_gib:.0f} of the host's {HOST_GIB} for each GPU"
+    message += ". "
+    if fewest := search.fewest_gpus(gpus):
+        message += f"Use {fewest} GPUs. "
+    return message + "`mxla plan` shows what other settings would save."
 
 
 @contextlib.contextmanager
 def advising(config: Config) -> Iterator[None]:
-    """Warns at once of a run that is unlikely to fit. Only the compiled step, which comes later, can refuse it."""
-    knows_length = not config.checkpoint.start_from or "seq_len" in config.train.model_fields_set
-    if knows_length and memory_limit(find_devices(local=True)) < float("inf"):
-        with contextlib.suppress(InputError):  # The trainer has its own words for a layout that cannot be.
-            search, count = _search(config, CHOSEN)
-            if (needed := sum(search.ranked(count)[0].memory.values())) > search.gpu.budget_gib:
-                text = f"the step needs an estimated {needed:.3g} GiB of {search.gpu.budget_gib:.3g}"
-                _log.warning("%s, and may not fit.%s", text, _advice(config))
+    """Warns at once of a run that is unlikely to fit, and adds a better layout to the error of one that does not.
+
+    An estimate never refuses a run. Only the trainer's own checks, which come later, can do that.
+    """
+    # A run that starts from a checkpoint inherits its sequence length later, unless the user has set one.
+    knows_seq_len = not config.checkpoint.start_from or "seq_len" in config.train.model_fields_set
+    if knows_seq_len and memory_limit(find_devices(local=True)) < math.inf:
+        with contextlib.suppress(InputError):  # The trainer has its own message for an invalid layout.
+            _warn_if_too_large(config)
     try:
         yield
     except DoesNotFitError as error:
         raise InputError(f"{error}{_advice(error.config)}") from None
 
 
+def _warn_if_too_large(config: Config) -> None:
+    """Logs a warning if the estimate for the config's own layout exceeds the devices' memory."""
+    search, gpus = _search_for_this_job(config, SEARCHED_SETTINGS)
+    needed_gib = search.ranked(gpus)[0].memory_gib
+    if needed_gib > search.gpu.budget_gib:
+        text = f"the step needs an estimated {needed_gib:.3g} GiB of {search.gpu.budget_gib:.3g}"
+        _log.warning("%s, and may not fit.%s", text, _advice(config))
+
+
 def _advice(config: Config) -> str:
+    """Returns a sentence to append to a message, with a layout or a number of GPUs that fits. It may be empty."""
     with contextlib.suppress(InputError):
-        search, count = _search(config, ())
-        if (best := search.ranked(count)[0]).fits:
-            settings, memory = " ".join(as_overrides(best.settings)), sum(best.memory.values())
-            return f" The planner's choice, at an estimated {memory:.3g} GiB, is: {settings}"
-        if fewest := search.fewest_gpus(count):
+        search, gpus = _search_for_this_job(config, fixed=())
+        best = search.ranked(gpus)[0]
+        if best.fits:
+            settings = " ".join(as_overrides(best.settings))
+            return f" The planner's choice, at an estimated {best.memory_gib:.3g} GiB, is: {settings}"
+        if fewest := search.fewest_gpus(gpus):
             return f" The planner finds no layout for fewer than {fewest} of these GPUs."
     return ""

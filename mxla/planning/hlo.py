@@ -1,4 +1,9 @@
-"""Reads a step compiled for GPUs: its matmuls, kernels and collectives, counted through its loops."""
+"""Reads the HLO text of a step compiled for GPUs, and counts its matmuls, kernels and collectives.
+
+HLO is XLA's form of a program. Its text is a list of *computations*, which are like functions, and each has one
+instruction a line: `%name = f32[8,128] opcode(%operand, ...), attributes`. In a compiled program the instructions
+stand in the order in which they are launched. An instruction inside a loop counts once for each iteration.
+"""
 
 import collections
 import dataclasses
@@ -8,129 +13,189 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
 _ARRAY = re.compile(r"\b([a-z]+\d+\w*|pred)\[([\d,]*)\]")
+_FP8_ARRAY = re.compile(r"\bf8e\dm\d\w*\[")
 _COLLECTIVE = re.compile(r"(all-gather|reduce-scatter|all-reduce|(?:ragged-)?all-to-all|collective-permute)(-start)?")
-_GROUPED = re.compile(r'op_name="[^"]*jit\((product|up_projection|hidden_gradients|weight_gradients)\)')
-_FP8 = re.compile(r"\bf8e\dm\d\w*\[")
+# The Pallas kernels are recognised by the names of the jitted functions in `mxla.kernels` that launch them.
+_GROUPED_MATMUL = re.compile(r'op_name="[^"]*jit\((product|up_projection|hidden_gradients|weight_gradients)\)')
 _ATTENTION = re.compile(r'op_name="[^"]*jit\((forward|key_gradients)\)')
+# The loop in which the experts take the tokens that did not fit into their buffer. With an even load it never runs.
+_EXPERT_OVERFLOW_LOOP = "further_rounds/while"
 
 
 class Buffer(NamedTuple):
+    """An array's type, with HLO's name for its dtype, such as `bf16`."""
+
     dtype: str
     shape: tuple[int, ...]
 
     @property
     def bytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)
+        bits = re.search(r"\d+", self.dtype)  # Only `pred`, which takes a byte, has no number in its name.
         return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
 
 class Collective(NamedTuple):
-    kind: str
+    """One collective instruction."""
+
+    kind: str  # Its opcode, such as `all-gather`.
     buffers: list[Buffer]  # Whole: after a gather, or before a scatter.
-    times: float  # In one step.
+    times: float  # How often it runs in one step.
     overlapped: bool  # A matmul or attention lies between its start and its end.
-    text: str
+    text: str  # Its operands and attributes.
 
     @property
     def bytes(self) -> float:
-        """A ring of n devices moves (n - 1) / n of this through each."""
-        return self.times * sum(buffer.bytes for buffer in self.buffers) * (2 if self.kind == "all-reduce" else 1)
-
-
-class _Instruction(NamedTuple):
-    results: list[Buffer]
-    opcode: str
-    operands: list[str]
-    text: str
+        """The traffic of one step. A ring of n devices moves (n - 1) / n of this through each."""
+        trips = 2 if self.kind == "all-reduce" else 1  # An all-reduce is a reduce-scatter and an all-gather.
+        return self.times * sum(buffer.bytes for buffer in self.buffers) * trips
 
 
 @dataclasses.dataclass
 class HloStats:
     """What one device does in one step."""
 
-    open_trips: int
-    stage_loops: Sequence[float]
-    matmul_flops: float = 0
-    heavy_calls: int = 0  # Matmuls and attention kernels met so far, each counted once.
-    expert_flops: float = 0  # Of the grouped matmuls, for each row of a device's experts.
+    matmul_flops: float = 0  # Of the calls to cuBLAS.
+    expert_flops: float = 0  # Of the grouped matmuls, for each row that the device's experts get.
+    # How often each library routine or kernel is called, by its `custom_call_target`. Those in FP8 end in `$f8`.
     calls: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(int))
     collectives: list[Collective] = dataclasses.field(default_factory=list)
     buffers: set[Buffer] = dataclasses.field(default_factory=set)  # Those in memory: not inside a fusion.
 
 
-def census(hlo: str, open_trips: int = 1, stage_loops: Sequence[float] = ()) -> HloStats:
-    """`open_trips` is the length of the loop over microbatches, which the program leaves open.
+def read_hlo(hlo: str, looped_microbatches: int = 1, stage_loop_runs: Sequence[float] = ()) -> HloStats:
+    """Counts the work of one step, if the experts' load is even enough for one round of their exchange.
 
-    `stage_loops` says how often a step runs each of a pipeline's loops.
-    The experts' load is taken to be even enough for one round.
+    Two things are not in the text. `looped_microbatches` is the length of the loop over microbatches, and
+    `stage_loop_runs` says how often a step runs each of a pipeline's conditional loops over layers.
     """
-    computations: dict[str, dict[str, _Instruction]] = {}
+    counter = _Counter(_parse(hlo), looped_microbatches, stage_loop_runs)
+    counter.visit("ENTRY", times=1, fused=False)
+    return counter.stats
+
+
+class _Instruction(NamedTuple):
+    """One line of a computation."""
+
+    results: list[Buffer]
+    opcode: str
+    operands: list[str]  # The names of earlier instructions of the same computation.
+    text: str  # All that follows the opcode.
+
+
+type _Computation = dict[str, _Instruction]  # By name, in the order of execution.
+
+
+def _parse(hlo: str) -> dict[str, _Computation]:
+    """Returns the computations by name. The main one is named "ENTRY"."""
+    computations: dict[str, _Computation] = {}
+    current: _Computation = {}
     for line in hlo.splitlines():
-        if header := re.match(r"(ENTRY )?%(\S+) \(.*\{$", line):
-            current = computations["ENTRY" if header[1] else header[2]] = {}
-        elif found := _INSTRUCTION.match(line):
-            name, types, opcode, rest = found.groups()
-            results = [
-                Buffer(dtype, tuple(map(int, filter(None, sizes.split(","))))) for dtype, sizes in _ARRAY.findall(types)
-            ]
-            current[name] = _Instruction(results, opcode, re.findall(r"%([^\s,]+)", rest.partition(")")[0]), rest)
-    total = HloStats(open_trips, stage_loops)
-    _walk(computations, "ENTRY", 1, total, fused=False)
-    return total
+        if header := _COMPUTATION.match(line):
+            is_entry, name = header.groups()
+            current = {}
+            computations["ENTRY" if is_entry else name] = current
+        elif instruction := _INSTRUCTION.match(line):
+            name, types, opcode, text = instruction.groups()
+            results = [Buffer(dtype, _parse_shape(sizes)) for dtype, sizes in _ARRAY.findall(types)]
+            operands = re.findall(r"%([^\s,]+)", text.partition(")")[0])
+            current[name] = _Instruction(results, opcode, operands, text)
+    return computations
 
 
-def _walk(
-    computations: dict[str, dict[str, _Instruction]], name: str, times: float, total: HloStats, *, fused: bool
-) -> None:
-    instructions = computations[name]
-    started: dict[str, tuple[slice, float]] = {}  # Collectives in flight, and the heavy calls before them.
-    for key, (results, opcode, operands, text) in instructions.items():
-        before = len(total.collectives)
+def _parse_shape(sizes: str) -> tuple[int, ...]:
+    return tuple(int(size) for size in sizes.split(",") if size)
+
+
+def _callee(attribute: str, instruction: _Instruction) -> str:
+    """Returns the name of the computation that an instruction's attribute, given as a pattern, refers to."""
+    return re.findall(rf"(?:{attribute})=%([^\s,]+)", instruction.text)[0]
+
+
+def _inputs(instruction: _Instruction, computation: _Computation) -> list[Buffer]:
+    return [computation[operand].results[0] for operand in instruction.operands]
+
+
+class _Counter:
+    """Walks a program in the order of its execution, and adds up its `stats`."""
+
+    def __init__(
+        self, computations: dict[str, _Computation], looped_microbatches: int, stage_loop_runs: Sequence[float]
+    ) -> None:
+        self.stats = HloStats()
+        self._computations = computations
+        self._looped_microbatches = looped_microbatches
+        self._stage_loop_runs = stage_loop_runs
+        self._heavy_calls = 0  # The matmuls and attention kernels met so far, each counted once.
+
+    def visit(self, name: str, times: float, *, fused: bool) -> None:
+        """Counts a computation that runs `times` in a step. A `fused` one keeps its results in registers."""
+        computation = self._computations[name]
+        collectives = self.stats.collectives
+        # For each asynchronous operation that has started: its indices in `collectives`, and the heavy calls before it.
+        in_flight: dict[str, tuple[range, int]] = {}
+        for key, instruction in computation.items():
+            first_collective = len(collectives)
+            self._count(instruction, computation, times, fused=fused)
+            if instruction.opcode.endswith("-start"):
+                in_flight[key] = range(first_collective, len(collectives)), self._heavy_calls
+            elif instruction.opcode.endswith("-done") and instruction.operands[0] in in_flight:
+                indices, heavy_calls_at_start = in_flight.pop(instruction.operands[0])
+                overlapped = self._heavy_calls > heavy_calls_at_start
+                for index in indices:
+                    collectives[index] = collectives[index]._replace(overlapped=overlapped)
+
+    def _count(self, instruction: _Instruction, computation: _Computation, times: float, *, fused: bool) -> None:
+        """Counts one instruction, and any computation that it calls."""
+        opcode = instruction.opcode
         if not fused:
-            total.buffers.update(results)
-        if opcode == "while" and "further_rounds/while" not in text:
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', text)
-            _walk(
-                computations,
-                re.findall(r"body=%([^\s,]+)", text)[0],
-                times * int(trips[1] if trips else total.open_trips),
-                total,
-                fused=fused,
-            )
-        elif opcode == "conditional":
-            taken = total.stage_loops[int(re.findall(r"stage_loop_(\d+)", text)[0])]
-            _walk(computations, re.findall(r"true_computation=%([^\s,]+)", text)[0], taken, total, fused=fused)
+            self.stats.buffers.update(instruction.results)
+        if opcode == "while" and _EXPERT_OVERFLOW_LOOP not in instruction.text:
+            known = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.text)
+            iterations = int(known[1] if known else self._looped_microbatches)
+            self.visit(_callee("body", instruction), times * iterations, fused=fused)
+        elif opcode == "conditional":  # A pipeline stage runs or skips a loop, whose number is in its scope's name.
+            loop = int(re.findall(r"stage_loop_(\d+)", instruction.text)[0])
+            self.visit(_callee("true_computation", instruction), self._stage_loop_runs[loop], fused=fused)
         elif opcode in ("fusion", "call", "async-start"):
-            callee = re.findall(r"(?:calls|to_apply)=%([^\s,]+)", text)[0]
-            _walk(computations, callee, times, total, fused=fused or opcode == "fusion")
+            self.visit(_callee("calls|to_apply", instruction), times, fused=fused or opcode == "fusion")
         elif opcode == "custom-call":
-            target = re.findall(r'custom_call_target="([^"]+)"', text)[0]
-            target += "$f8" * (target.startswith("mosaic") and bool(_FP8.search(text)))
-            total.calls[target] += times
-            heavy = target.startswith("__cublas") or target.endswith("$f8")
-            total.heavy_calls += heavy or bool(_GROUPED.search(text) or _ATTENTION.search(text))
-            if target.startswith("__cublas"):
-                config = json.loads(text.partition("backend_config=")[2])["gemm_backend_config"]
-                dims = config["dot_dimension_numbers"]["lhs_contracting_dimensions"]
-                left = instructions[operands[0]].results[0]
-                total.matmul_flops += (
-                    times * 2 * math.prod(results[0].shape) * math.prod(left.shape[int(dim)] for dim in dims)
-                )
-            elif _GROUPED.search(text):
-                arrays = [*results, *(instructions[operand].results[0] for operand in operands)]
-                total.expert_flops += times * 2 * max(math.prod(x.shape[1:]) for x in arrays if len(x.shape) == 3)
-        elif kind := _COLLECTIVE.fullmatch(opcode):
-            inputs = [instructions[operand].results[0] for operand in operands]
-            if kind[1] == "ragged-all-to-all":  # What travels is at most the smaller of the two buffers.
-                inputs = [min(inputs[:2], key=lambda buffer: buffer.bytes)]
-            buffers = results[-len(inputs) :] if kind[1] == "all-gather" else inputs
-            total.collectives.append(Collective(kind[1], buffers, times, False, text))
-        if opcode.endswith("-start"):
-            started[key] = slice(before, len(total.collectives)), total.heavy_calls
-        elif opcode.endswith("-done") and operands[0] in started:
-            which, calls = started.pop(operands[0])
-            total.collectives[which] = [
-                c._replace(overlapped=total.heavy_calls > calls) for c in total.collectives[which]
-            ]
+            self._count_custom_call(instruction, computation, times)
+        elif collective := _COLLECTIVE.fullmatch(opcode):
+            kind = collective[1]
+            buffers = _buffers_sent(kind, instruction, computation)
+            self.stats.collectives.append(Collective(kind, buffers, times, overlapped=False, text=instruction.text))
+
+    def _count_custom_call(self, instruction: _Instruction, computation: _Computation, times: float) -> None:
+        """Counts a call to a library such as cuBLAS, or to a Pallas kernel, whose target begins with `mosaic`."""
+        text = instruction.text
+        target = re.findall(r'custom_call_target="([^"]+)"', text)[0]
+        if target.startswith("mosaic") and _FP8_ARRAY.search(text):
+            target += "$f8"  # As cuBLAS's FP8 matmul is named.
+        self.stats.calls[target] += times
+        is_cublas = target.startswith("__cublas")
+        is_grouped = _GROUPED_MATMUL.search(text) is not None
+        if is_cublas or is_grouped or target.endswith("$f8") or _ATTENTION.search(text):
+            self._heavy_calls += 1
+        if is_cublas:
+            config = json.loads(text.partition("backend_config=")[2])["gemm_backend_config"]
+            dims = config["dot_dimension_numbers"]["lhs_contracting_dimensions"]
+            left = computation[instruction.operands[0]].results[0]
+            contracted = math.prod(left.shape[int(dim)] for dim in dims)
+            self.stats.matmul_flops += times * 2 * math.prod(instruction.results[0].shape) * contracted
+        elif is_grouped:  # The experts' weights, or their gradients, are [expert, input, output].
+            arrays = [*instruction.results, *_inputs(instruction, computation)]
+            expert_size = max(math.prod(array.shape[1:]) for array in arrays if len(array.shape) == 3)
+            self.stats.expert_flops += times * 2 * expert_size
+
+
+def _buffers_sent(kind: str, instruction: _Instruction, computation: _Computation) -> list[Buffer]:
+    """Returns the whole arrays that a collective moves."""
+    inputs = _inputs(instruction, computation)
+    if kind == "ragged-all-to-all":  # What travels is at most the smaller of the send and the receive buffer.
+        return [min(inputs[:2], key=lambda buffer: buffer.bytes)]
+    if kind == "all-gather":  # An asynchronous one lists its inputs before its outputs.
+        return instruction.results[-len(inputs) :]
+    return inputs

@@ -1,131 +1,218 @@
-"""Estimates what the compiled step needs of one GPU's memory, by part."""
+"""Estimates the memory that the compiled train step needs on one GPU, and what it offloads to the host.
+
+The formulas and their factors were derived from the buffers of steps compiled for H100s. `docs/planning.md` compares
+the two. A *table* is the embedding's or the LM head's matrix, and `recompute` is a value of `train.recompute`.
+"""
 
 import collections
 
 from mxla.config.training import KEPT
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.attention.xla import tile_size
-from mxla.planning.per_device import PerDeviceShapes
+from mxla.planning.per_device import ParamCounts, PerDeviceShapes
 from mxla.planning.shapes import Layer
 
-_LOGITS_AT_ONCE = 2**29
+_GIB = 2**30
+_FLOAT32, _BFLOAT16, _FP8 = 4, 2, 1  # Bytes of one number.
+_LOGITS_AT_ONCE = 2**29  # The LM head's chunk. `layers/vocabulary.py` has the same constant, but imports Flax.
+_UNROLLED_FACTOR = 1.45  # Without a scan over the layers, XLA also keeps the outputs of norms and activation functions.
+_ZERO_BUBBLE_FACTOR = 1.5  # What waits for a deferred weight gradient, in units of a layer's saved activations.
+_EMBEDDING_FACTOR = 1.5  # What a pipeline keeps for the embedding's backward pass, in units of its output.
 
 
-def memory_by_part(share: PerDeviceShapes, micro: int, recompute: str) -> dict[str, float]:
-    """In GiB."""
-    config, layout, size = share.config, share.layout, share.bytes
-    precision, microbatches = config.precision, share.microbatches(micro)
-    stored, resident = share.total("stored"), share.total("resident")
-    tables = _trained_tables(share, "resident")
-    packed = precision.fp8.gather
-    halved = precision.master == "remainder"
-    gathered = stored < resident * 0.99
-    copies = resident * gathered + stored * (not halved and size == 2) * (not gathered or layout.pipeline == 1)
+def memory_by_part(device: PerDeviceShapes, micro_batch_size: int, recompute: str) -> dict[str, float]:
+    """Returns the GiB of weights, optimizer state, gradients, saved activations and scratch space on one GPU."""
     parts = {
-        "weights": stored * (2 if halved else 4) + copies * (1 if packed else size) + tables * packed,
-        "optimizer": _state(share) * (not config.offload.optimizer),
-        # A fully sharded microbatch's gradient, and the last one's reduction, go into stacks of their own.
-        "gradients": 4 * resident
-        + (layout.pipeline == 1 and microbatches > 1) * max(size * resident * (layout.fsdp > 1), 4 * stored * gathered),
+        "weights": _weight_bytes(device),
+        "optimizer": 0 if device.config.offload.optimizer else _optimizer_bytes(device),
+        "gradients": _gradient_bytes(device, micro_batch_size),
+        "activations": _activation_bytes(device, micro_batch_size, recompute),
+        "scratch": _scratch_bytes(device, micro_batch_size),
     }
-    if config.lora:
-        adapters, masters = _adapters(share), _trained_tables(share, "stored")
-        parts |= {"weights": size * resident + 6 * adapters + 4 * masters, "gradients": 4 * (adapters + tables)}
-    parts |= {"activations": _activations(share, micro, recompute), "scratch": _scratch(share, micro)}
-    return {name: x / 2**30 for name, x in parts.items()}
+    return {name: size / _GIB for name, size in parts.items()}
 
 
-def host_memory(share: PerDeviceShapes, micro: int, recompute: str) -> float:
-    """The GiB that one GPU offloads."""
-    offload = share.config.offload
-    total = _state(share) if offload.optimizer else 0.0
+def host_memory(device: PerDeviceShapes, micro_batch_size: int, recompute: str) -> float:
+    """Returns the GiB of optimizer state and activations that one GPU offloads to the host."""
+    offload = device.config.offload
+    total = _optimizer_bytes(device) if offload.optimizer else 0.0
     if offload.activations:
-        for layer, count in _in_flight(share, micro)[0].items():
-            total += count * sum(layer_bytes(share, layer, micro, recompute)[name] for name in offload.activations)
-    return total / 2**30
+        for layer, count in _layers_in_flight(device, micro_batch_size).items():
+            saved = layer_saved_bytes(device, layer, micro_batch_size, recompute)
+            total += count * sum(saved[name] for name in offload.activations)
+    return total / _GIB
 
 
-def _adapters(share: PerDeviceShapes) -> int:
-    model, lora = share.config.model, share.config.lora
-    return 4 * lora.rank * model.width * len(lora.targets) * len(share.shapes.layers) if lora else 0
+def _adapter_params(device: PerDeviceShapes) -> int:
+    """Roughly counts LoRA's parameters, as if a target's inputs and outputs added up to four hidden sizes."""
+    lora = device.config.lora
+    if not lora:
+        return 0
+    return 4 * lora.rank * device.config.model.width * len(lora.targets) * len(device.shapes.layers)
 
 
-def _trained_tables(share: PerDeviceShapes, what: str) -> float:
-    table = share.shapes.table
-    return share.most[table] * getattr(share.held[table], what) if share.trains(table) else 0
+def _trained_tables(device: PerDeviceShapes) -> ParamCounts:
+    """Counts the parameters of the tables together, or none if they are frozen."""
+    table = device.shapes.table
+    tables = device.block_counts[table] if device.trains(table) else 0
+    return ParamCounts(*(tables * count for count in device.block_params[table]))
 
 
-def _state(share: PerDeviceShapes) -> float:
-    """The bytes of the moments and remainders."""
-    config, precision = share.config, share.config.precision
-    trained = _adapters(share) + _trained_tables(share, "stored") if config.lora else share.total("stored")
-    moments = 2 - (config.optimizer.name == "muon") * (1 - _trained_tables(share, "resident") / share.total("resident"))
-    return trained * (2 * (precision.master == "remainder") + moments * (2 if precision.moments == "bfloat16" else 4))
+def _gathers_every_step(device: PerDeviceShapes) -> bool:
+    """Returns whether the optimizer's shards are smaller than what a step works on, as in ZeRO-1."""
+    return device.stored_params < device.resident_params * 0.99
 
 
-def layer_bytes(share: PerDeviceShapes, layer: Layer, micro: int, recompute: str) -> dict[str, float]:
-    """What a layer keeps for its backward pass, by the names of `offload.activations`."""
-    saved = [share.saved_bytes(kind, micro) for kind in layer]
-    stream = share.stream(micro)
+def _weight_bytes(device: PerDeviceShapes) -> float:
+    """Returns the bytes of the master weights and of their copies in the compute dtype."""
+    precision = device.config.precision
+    tables = _trained_tables(device)
+    if device.config.lora:
+        frozen = device.itemsize * device.resident_params
+        return frozen + (_FLOAT32 + _BFLOAT16) * _adapter_params(device) + _FLOAT32 * tables.stored
+
+    # With remainders, the master weight is the bfloat16 weight. Its lower 16 bits count as optimizer state.
+    has_remainders = precision.master == "remainder"
+    masters = device.stored_params * (_BFLOAT16 if has_remainders else _FLOAT32)
+    gathers = _gathers_every_step(device)
+    copied_params = device.resident_params if gathers else 0.0
+    needs_cast = not has_remainders and device.itemsize == _BFLOAT16
+    if needs_cast and (not gathers or device.layout.pipeline == 1):  # The cast shard lives through the step.
+        copied_params += device.stored_params
+    if precision.fp8.gather:
+        return masters + copied_params * _FP8 + tables.resident  # The tables stay in 16 bits, which is one byte more.
+    return masters + copied_params * device.itemsize
+
+
+def _optimizer_bytes(device: PerDeviceShapes) -> float:
+    """Returns the bytes of the optimizer's moments and of the master weights' remainders."""
+    config = device.config
+    tables = _trained_tables(device)
+    trained_params = _adapter_params(device) + tables.stored if config.lora else device.stored_params
+    moments: float = 2
+    if config.optimizer.name == "muon":  # Muon has one moment, but leaves the tables to AdamW.
+        moments -= 1 - tables.resident / device.resident_params
+    moment_itemsize = _BFLOAT16 if config.precision.moments == "bfloat16" else _FLOAT32
+    remainder_itemsize = _BFLOAT16 if config.precision.master == "remainder" else 0
+    return trained_params * (remainder_itemsize + moments * moment_itemsize)
+
+
+def _gradient_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
+    """Returns the bytes of the float32 sums of the gradients, and of what is kept beside them."""
+    if device.config.lora:
+        return _FLOAT32 * (_adapter_params(device) + _trained_tables(device).resident)
+    sums = _FLOAT32 * device.resident_params
+    if device.layout.pipeline > 1 or device.microbatches(micro_batch_size) <= 1:
+        return sums
+    # With gradient accumulation, these two go into buffers of their own.
+    fsdp_microbatch_gradient = device.itemsize * device.resident_params if device.layout.fsdp > 1 else 0
+    last_reduction = _FLOAT32 * device.stored_params if _gathers_every_step(device) else 0
+    return sums + max(fsdp_microbatch_gradient, last_reduction)
+
+
+def layer_saved_bytes(device: PerDeviceShapes, layer: Layer, micro_batch_size: int, recompute: str) -> dict[str, float]:
+    """Returns what a layer keeps for one microbatch's backward pass, by the names of `offload.activations`."""
+    blocks = [device.saved_bytes(kind, micro_batch_size) for kind in layer]
+    hidden_states = device.hidden_state_bytes(micro_batch_size)
+    between_blocks = hidden_states * (len(layer) - 1)
     sizes = {
-        "inputs": stream,
-        "projections": sum(block.projections for block in saved) + stream * (len(layer) - 1),
-        "mixers": sum(block.mixers for block in saved),
+        "inputs": hidden_states,
+        "projections": sum(block.projections for block in blocks) + between_blocks,
+        "mixers": sum(block.mixers for block in blocks),
     }
     return {name: sizes[name] for name in KEPT[recompute]}
 
 
-def _in_flight(share: PerDeviceShapes, micro: int) -> tuple[dict[Layer, float], float]:
-    """The most passes of each kind of layer that await their backward pass on a rank, and those of the embedding."""
-    ranks, stages = share.layout.pipeline, share.stages
-    microbatches = share.microbatches(micro)
-    chunks, pools = len(stages) // ranks, collections.defaultdict[Layer, list[float]](lambda: [0.0] * ranks)
-    waiting = [min((2 * (len(stages) - 1 - stage) + 1) / chunks, microbatches) for stage in range(len(stages))]
-    for stage, layers in enumerate(stages):
+def _microbatches_in_flight(device: PerDeviceShapes, stage: int, micro_batch_size: int) -> float:
+    """Counts the most microbatches that have passed a stage and await its backward pass. Without a pipeline it is 1."""
+    chunks = len(device.stages) // device.layout.pipeline
+    later_stages = len(device.stages) - 1 - stage
+    round_trip = 2 * later_stages + 1  # Ticks to the last stage and back. A stage runs in one of every `chunks`.
+    return min(round_trip / chunks, device.microbatches(micro_batch_size))
+
+
+def _layers_in_flight(device: PerDeviceShapes, micro_batch_size: int) -> dict[Layer, float]:
+    """Counts, for each kind of layer, the most forward passes on one rank that await their backward pass."""
+    ranks = device.layout.pipeline
+    by_rank = collections.defaultdict[Layer, list[float]](lambda: [0.0] * ranks)
+    for stage, layers in enumerate(device.stages):
+        microbatches = _microbatches_in_flight(device, stage, micro_batch_size)
         for layer, count in layers.items():
-            pools[layer][stage % ranks] += count * waiting[stage]
-    return {layer: max(counts) for layer, counts in pools.items()}, waiting[0] * (ranks > 1)
+            by_rank[layer][stage % ranks] += count * microbatches
+    return {layer: max(counts) for layer, counts in by_rank.items()}
 
 
-def _activations(share: PerDeviceShapes, micro: int, recompute: str) -> float:
-    config, (layers, embeddings) = share.config, _in_flight(share, micro)
-    total = 1.5 * share.stream(micro) * share.layout.tensor * embeddings
-    unrolled = config.train.scan_layers is False or (config.train.scan_layers is None and share.layout.size() == 1)
-    for layer, count in layers.items():
-        sizes = layer_bytes(share, layer, micro, recompute)
-        own = sum(x for name, x in sizes.items() if name not in config.offload.activations)
-        if unrolled and recompute == "none" and not config.offload.activations:
-            own *= 1.45  # XLA keeps the norms' and activations' outputs too.
+def _activation_bytes(device: PerDeviceShapes, micro_batch_size: int, recompute: str) -> float:
+    """Returns the bytes of the activations that wait on the GPU for the backward pass."""
+    config = device.config
+    offloaded = config.offload.activations
+    unrolled = config.train.scan_layers is False or (config.train.scan_layers is None and device.layout.size() == 1)
+    total = 0.0
+    if device.layout.pipeline > 1:
+        embedding = _EMBEDDING_FACTOR * device.hidden_state_bytes(micro_batch_size) * device.layout.tensor
+        total = embedding * _microbatches_in_flight(device, 0, micro_batch_size)
+    for layer, count in _layers_in_flight(device, micro_batch_size).items():
+        saved = layer_saved_bytes(device, layer, micro_batch_size, recompute)
+        on_gpu = sum(size for name, size in saved.items() if name not in offloaded)
+        if unrolled and recompute == "none" and not offloaded:
+            on_gpu *= _UNROLLED_FACTOR
         if config.parallel.pipeline_schedule == "zero_bubble":
-            own += 1.5 * sum(layer_bytes(share, layer, micro, "none").values())
-        total += count * own
+            on_gpu += _ZERO_BUBBLE_FACTOR * _all_saved_bytes(device, layer, micro_batch_size)
+        total += count * on_gpu
     return total
 
 
-def _attention_scratch(share: PerDeviceShapes, micro: int) -> float:
-    """cuDNN's mask, or three float32 tiles of XLA's scores."""
-    backend, problem = share.kernels.get("attention"), share.kernel_shapes.get("attention")
-    if problem and backend == "xla":
-        return 12 * micro * problem.heads * tile_size(problem.length) ** 2
-    if problem and backend == "cudnn" and problem.packed:
-        return 2 * min(micro * problem.length**2, MOST_MASK_ENTRIES)
+def _all_saved_bytes(device: PerDeviceShapes, layer: Layer, micro_batch_size: int) -> float:
+    """Returns all that a layer's backward pass needs of its forward pass, whether it was kept or recomputed."""
+    return sum(layer_saved_bytes(device, layer, micro_batch_size, "none").values())
+
+
+def _scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
+    """Returns the most temporary memory that the LM head and a layer need while they run."""
+    layout = device.layout
+    model = device.shapes.model
+    table_params = device.block_params[device.shapes.table].whole
+    table_gradient = _FLOAT32 * table_params
+    logits = min(device.tokens(micro_batch_size) * table_params / model.width, _LOGITS_AT_ONCE)
+    head = device.itemsize * logits + table_gradient
+    layer = _layer_scratch_bytes(device, micro_batch_size)
+    if layout.pipeline > 1:  # The head and the layers run in one loop, and do not share their buffers.
+        mtp_tables = (_FLOAT32 + _BFLOAT16) * table_params * model.mtp_layers
+        return head + layer + mtp_tables
+
+    total = max(head, layer)
+    if layout.fsdp > 1:
+        total += device.itemsize * table_params * 2  # Two gathered copies of a table.
+    if model.tied_head:
+        total += table_gradient  # The head's gradient waits for the embedding's.
+    if layout.fsdp > 1 and not device.config.lora:  # One layer's gradients are being reduced, in their wider dtype.
+        extra_itemsize = max(device.reduce_itemsize - device.itemsize, 0)
+        total += extra_itemsize * _most_params(device, set(device.shapes.layers))
+    return total
+
+
+def _layer_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
+    """Returns the most temporary memory of a layer's backward pass: activations, their gradients, and weights."""
+    layers = set(device.shapes.layers)
+    total = 2 * max(_all_saved_bytes(device, layer, micro_batch_size) for layer in layers)
+    total += _attention_scratch_bytes(device, micro_batch_size)
+    if device.layout.fsdp > 1 and device.layout.pipeline == 1:
+        # FSDP gathers a whole period of the scan at once, and prefetches the next. Both have gradients too.
+        return total + 4 * device.itemsize * _most_params(device, device.shapes.periods)
+    return total + device.itemsize * _most_params(device, layers)
+
+
+def _most_params(device: PerDeviceShapes, groups: set[Layer]) -> float:
+    """Counts the gathered parameters of the largest of these groups of blocks."""
+    return max(sum(device.block_params[kind].whole for kind in group) for group in groups)
+
+
+def _attention_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
+    """Returns the bytes of three float32 tiles of XLA's scores, or of cuDNN's mask for packed documents."""
+    backend = device.kernels.get("attention")
+    shape = device.kernel_shapes.get("attention")
+    if shape and backend == "xla":
+        return 3 * _FLOAT32 * micro_batch_size * shape.heads * tile_size(shape.length) ** 2
+    if shape and backend == "cudnn" and shape.packed:
+        return _BFLOAT16 * min(micro_batch_size * shape.length**2, MOST_MASK_ENTRIES)
     return 0
-
-
-def _scratch(share: PerDeviceShapes, micro: int) -> float:
-    """The most that the head or one layer needs while it runs."""
-    layout, shapes, table = share.layout, share.shapes, share.held[share.shapes.table].whole
-    logits = min(share.tokens(micro) * table / shapes.model.width, _LOGITS_AT_ONCE)
-    head = share.bytes * logits + 4 * table
-    layer = 2 * max(sum(layer_bytes(share, x, micro, "none").values()) for x in set(shapes.layers))
-    layer += _attention_scratch(share, micro)
-    # Under `fsdp` a whole period's weights are gathered at once, with the next one's, and so are their gradients.
-    groups, copies = (shapes.periods, 4) if layout.fsdp > 1 and layout.pipeline == 1 else (set(shapes.layers), 1)
-    layer += copies * share.bytes * max(sum(share.held[kind].whole for kind in x) for x in groups)
-    if layout.pipeline > 1:
-        return head + layer + 6 * table * shapes.model.mtp_layers
-    total = max(head, layer) + (layout.fsdp > 1) * share.bytes * table * 2 + 4 * table * shapes.model.tied_head
-    if layout.fsdp > 1 and not share.config.lora:  # One layer's gradients are on their way, in their wider type.
-        largest = max(sum(share.held[kind].whole for kind in x) for x in set(shapes.layers))
-        total += max(share.reduce_bytes - share.bytes, 0) * largest
-    return total

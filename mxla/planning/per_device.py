@@ -1,7 +1,8 @@
-"""What one layout gives each GPU: its weights, its stages, its tokens and its kernels."""
+"""What one parallel layout gives each GPU: its weights, its pipeline stages, its tokens and its kernels."""
 
 import collections
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -14,19 +15,24 @@ from mxla.planning.shapes import BlockKind, Layer, Shapes, blocks_of
 from mxla.sharding.layout import EXPERT_DATA, EXPERT_FSDP, Layout
 
 
-class Held(NamedTuple):
-    """Parameters of one block."""
+class ParamCounts(NamedTuple):
+    """How many parameters one GPU holds of some weights, in each of the three forms that weights take in a step."""
 
-    whole: float  # While it runs.
-    resident: float  # Through a step.
-    stored: float  # Between steps.
+    whole: float  # While their block runs: split by tensor and expert parallelism only.
+    resident: float  # Throughout a step: also sharded by FSDP.
+    stored: float  # Between steps, as the optimizer sees them: also sharded as by Megatron's distributed optimizer.
 
 
 class PerDeviceShapes:
-    """`split` is the layers of each stage."""
+    """One GPU's part of a model under one layout. In a pipeline, each count is that of the rank with the most.
+
+    Only the weights of matmuls are counted. `split` is the number of layers in each stage, virtual stages included.
+    """
 
     def __init__(self, config: Config, shapes: Shapes, layout: Layout, split: tuple[int, ...], target: Target) -> None:
-        self.config, self.shapes, self.layout = config, shapes, layout
+        self.config = config
+        self.shapes = shapes
+        self.layout = layout
         self.kernel_shapes: dict[str, Any] = model_kernel_shapes(
             config.model,
             layout,
@@ -36,61 +42,79 @@ class PerDeviceShapes:
             packed=config.data.isolate_documents,
             training=True,
         )
-        self.kernels = expected_backends(dict(config.kernels), self.kernel_shapes, target)
-        self.ranks = layout.site * layout.data * layout.fsdp
-        self.stages, self.most, self.staged = _stages(shapes, layout.pipeline, split)
-        self.expert_fsdp, self.expert_data = (
-            layout.size(x) if layout.has_experts else 1 for x in (EXPERT_FSDP, EXPERT_DATA)
-        )
-        self.held = {
-            kind: Held(*map(sum, zip(*(self._held(x, kind) for x in kind.matrices), strict=True)))
-            for kind in shapes.counts
-        }
-        self.bytes = 4 if config.precision.compute == "float32" else 2
-        self.reduce_bytes = {"float32": 4, "bfloat16": 2, None: self.bytes}[config.precision.reduce]
+        self.kernels = expected_backends(dict(config.kernels), self.kernel_shapes, target)  # By operation.
+        self.data_parallel_size = layout.site * layout.data * layout.fsdp
+        self.expert_fsdp = layout.size(EXPERT_FSDP) if layout.has_experts else 1
+        self.expert_data = layout.size(EXPERT_DATA) if layout.has_experts else 1
+        self.itemsize = 4 if config.precision.compute == "float32" else 2  # Of activations, and of weights in use.
+        self.reduce_itemsize = {"float32": 4, "bfloat16": 2, None: self.itemsize}[config.precision.reduce]
 
-    def local(self, weight: ParamShape) -> list[float]:
-        """Its shape while it runs."""
-        layout, shape = self.layout, list[float](weight.shape)
+        placement = _place_layers(shapes, layout.pipeline, split)
+        self.stages = placement.stages
+        self.block_counts = placement.block_counts
+        self._staged_kinds = placement.staged_kinds
+        self.block_params = {kind: self._count_block(kind) for kind in shapes.counts}  # Of one block of each kind.
+        self.resident_params = sum(n * self.block_params[kind].resident for kind, n in self.block_counts.items())
+        self.stored_params = sum(n * self.block_params[kind].stored for kind, n in self.block_counts.items())
+
+    def local_shape(self, weight: ParamShape) -> list[float]:
+        """Returns a weight's shape while its block runs, after the tensor- and expert-parallel splits."""
+        layout = self.layout
+        shape = list[float](weight.shape)
         if weight.tensor_dim is not None:
             shape[weight.tensor_dim] /= layout.expert_tensor if weight.expert else layout.tensor
-        shape[0] /= layout.expert if weight.expert else 1
+        if weight.expert:
+            shape[0] /= layout.expert
         return shape
 
-    def _held(self, weight: ParamShape, kind: BlockKind) -> Held:
-        layout, shape = self.layout, self.local(weight)
-        fsdp, data = (
-            (self.expert_fsdp, self.expert_data) if weight.expert else (layout.fsdp, layout.data * layout.context)
+    def _count_block(self, kind: BlockKind) -> ParamCounts:
+        weights = [self._count_weight(weight, kind) for weight in kind.matrices]
+        return ParamCounts(
+            whole=sum(weight.whole for weight in weights),
+            resident=sum(weight.resident for weight in weights),
+            stored=sum(weight.stored for weight in weights),
         )
-        wanted = [fsdp * data * layout.pipeline] * (kind not in self.staged) + [fsdp * data]
-        shards = next((n for n in wanted if any(size % n == 0 for size in shape)), fsdp)
+
+    def _count_weight(self, weight: ParamShape, kind: BlockKind) -> ParamCounts:
+        """Shards a weight as the runtime does: over the most axes whose product divides one of its dimensions."""
+        layout = self.layout
+        shape = self.local_shape(weight)
+        fsdp = self.expert_fsdp if weight.expert else layout.fsdp
+        data = self.expert_data if weight.expert else layout.data * layout.context
+        if not self.trains(kind):
+            candidates = []  # A frozen weight has no optimizer state to spread.
+        elif kind in self._staged_kinds:
+            candidates = [fsdp * data]
+        else:
+            candidates = [fsdp * data * layout.pipeline, fsdp * data]
+        shards = next((count for count in candidates if any(dim % count == 0 for dim in shape)), fsdp)
         size = math.prod(shape)
-        return Held(size, size / fsdp, size / (shards if self.trains(kind) else fsdp))
+        return ParamCounts(whole=size, resident=size / fsdp, stored=size / shards)
 
     def trains(self, kind: BlockKind) -> bool:
+        """Returns whether a block's own weights are trained. LoRA freezes all, unless it unfreezes the embedding."""
         return not self.config.lora or (kind is self.shapes.table and "embedding" in self.config.lora.unfrozen)
 
-    def total(self, what: str) -> float:
-        return sum(count * getattr(self.held[kind], what) for kind, count in self.most.items())
+    def microbatches(self, micro_batch_size: int) -> int:
+        """Counts the microbatches of a step, which is the number of gradient accumulation steps."""
+        return self.config.train.batch_size // (micro_batch_size * self.data_parallel_size)
 
-    def microbatches(self, micro: int) -> int:
-        return self.config.train.batch_size // (micro * self.ranks)
+    def tokens(self, micro_batch_size: int) -> float:
+        """Counts a microbatch's tokens on one context-parallel rank."""
+        return micro_batch_size * self.shapes.length / self.layout.context
 
-    def tokens(self, micro: int) -> float:
-        return micro * self.shapes.length / self.layout.context
+    def hidden_state_bytes(self, micro_batch_size: int) -> float:
+        """Returns one GPU's bytes of the hidden states between two blocks, which sequence parallelism splits."""
+        shards = self.layout.tensor if self.layout.sequence else 1
+        return self.tokens(micro_batch_size) / shards * self.shapes.model.width * self.itemsize
 
-    def stream(self, micro: int) -> float:
-        """The bytes of the residual stream."""
-        split = self.layout.tensor if self.layout.sequence else 1
-        return self.tokens(micro) / split * self.shapes.model.width * self.bytes
-
-    def microbatch(self, micro: int) -> Microbatch:
-        """Describes a microbatch of `micro` sequences to a spec."""
+    def microbatch(self, micro_batch_size: int) -> Microbatch:
+        """Describes a microbatch in the form that a block's spec takes."""
         layout = self.layout
         return Microbatch(
-            sequences=micro,
+            sequences=micro_batch_size,
             seq_len=self.shapes.length,
-            itemsize=self.bytes,
+            itemsize=self.itemsize,
             tensor=layout.tensor,
             context=layout.context,
             expert=layout.expert,
@@ -98,22 +122,29 @@ class PerDeviceShapes:
             expert_buffer=layout.expert_buffer,
         )
 
-    def saved_bytes(self, kind: BlockKind, micro: int) -> SavedBytes:
+    def saved_bytes(self, kind: BlockKind, micro_batch_size: int) -> SavedBytes:
         """Returns what a block saves for its backward pass besides its input, if nothing is recomputed."""
-        return kind.spec.saved_bytes(self.microbatch(micro))
+        return kind.spec.saved_bytes(self.microbatch(micro_batch_size))
+
+
+class _Placement(NamedTuple):
+    """Where a pipeline puts the layers."""
+
+    stages: list[collections.Counter[Layer]]  # How many layers of each kind a stage has.
+    block_counts: dict[BlockKind, int]  # The most blocks of each kind on one rank.
+    staged_kinds: set[BlockKind]  # The kinds whose blocks are spread over several ranks.
 
 
 @functools.lru_cache(maxsize=256)
-def _stages(
-    shapes: Shapes, ranks: int, split: tuple[int, ...]
-) -> tuple[list[collections.Counter[Layer]], dict[BlockKind, int], set[BlockKind]]:
-    """Returns each stage's layers, the most blocks of each kind on one rank, and the kinds that several ranks have."""
+def _place_layers(shapes: Shapes, ranks: int, split: tuple[int, ...]) -> _Placement:
+    """Gives stage s the next `split[s]` layers, and deals the stages out to the ranks in turn."""
     layers = iter(shapes.layers)
-    stages = [collections.Counter(next(layers) for _ in range(count)) for count in split]
+    stages = [collections.Counter(itertools.islice(layers, count)) for count in split]
     stages[-1].update(shapes.mtp_layers)
     by_rank = [collections.Counter[BlockKind]() for _ in range(ranks)]
     for number, stage in enumerate(stages):
         by_rank[number % ranks].update(blocks_of(stage.elements()))
     # The vocabulary tables are in no stage, and every rank has them.
-    most = {kind: max(blocks[kind] for blocks in by_rank) or count for kind, count in shapes.counts.items()}
-    return stages, most, {kind for kind, count in shapes.counts.items() if most[kind] < count}
+    block_counts = {kind: max(blocks[kind] for blocks in by_rank) or count for kind, count in shapes.counts.items()}
+    staged_kinds = {kind for kind, count in shapes.counts.items() if block_counts[kind] < count}
+    return _Placement(stages, block_counts, staged_kinds)

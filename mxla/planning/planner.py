@@ -1,12 +1,11 @@
-"""What `mxla plan` does, and the layout that `mxla train` can take from it."""
+"""`mxla plan`: ranks the layouts of a run, adds its duration and cost, and compiles the best layout on request."""
 
-import collections
 import math
 import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxla.cluster.gpus import HOST_GIB, Gpu, parse_gpus
 from mxla.config import Config
@@ -20,10 +19,24 @@ from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
 from mxla.models.flops import flops_per_token
+from mxla.planning.hlo import HloStats
 from mxla.planning.plans import Plan
 from mxla.planning.search import Estimate, Search, unchosen
 
-_SHOWN, _MOST_COMPILED = 10, 3
+_LAYOUTS_SHOWN = 10
+_MAX_LAYOUTS_COMPILED = 3
+
+type _Row = dict[str, Any]  # One entry of a plan's `layouts`.
+
+
+class _Workload(NamedTuple):
+    """What turns the time of a step into a run's throughput, duration and cost."""
+
+    gpus: int
+    price: float  # Dollars for an hour of one GPU.
+    tokens: int  # In the whole run.
+    tokens_per_step: int
+    flops_per_token: float
 
 
 def plan(
@@ -47,82 +60,137 @@ def plan(
         raise InputError("There is no model to plan for: give --model PRESET or a YAML file.")
     if hlo is not None and not Path(hlo).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {hlo}: its folder does not exist.")
-    held = user_set_keys(overrides, model, config)
-    settings = with_vocabulary(Config.from_settings(*config_sources(model, config), unchosen(held), overrides))
+    fixed = user_set_keys(overrides, model, config)
+    settings = with_vocabulary(Config.from_settings(*config_sources(model, config), unchosen(fixed), overrides))
     if settings.precision.compute == "fp8":
         Recipe.of(settings.precision.fp8, Target.planned(gpu), history=True).check_experts(settings.kernels.moe)
-    train, search = settings.train, Search(settings, gpu, held)
-    step_tokens = train.batch_size * train.seq_len
-    if tokens is not None and (other := [name for name in LENGTHS if name in parse_overrides(overrides)]):
-        raise InputError(f"Give --tokens or {other[0]}, not both: each is the length of the run.")
-    if tokens is None and train.epochs:
-        raise InputError("A plan reads no data, so it cannot count train.epochs: give --tokens in its place.")
-    total = (train.tokens or run_samples(train) * train.seq_len) if tokens is None else token_count(tokens)
-    length = {} if tokens is None else {"train.steps": steps_for(train, -(-total // train.seq_len))}
-    if not 0 <= (price := gpu.dollars if price is None else price) < math.inf:
+    search = Search(settings, gpu, fixed)
+
+    train = settings.train
+    command_settings = dict(parse_overrides(overrides))  # What the printed `mxla train` command repeats.
+    total_tokens = _run_tokens(settings, tokens, command_settings)
+    if tokens is not None:
+        samples = -(-total_tokens // train.seq_len)  # Rounded up.
+        command_settings["train.steps"] = steps_for(train, samples)
+    if price is None:
+        price = gpu.dollars
+    if not 0 <= price < math.inf:
         raise InputError(f"The price is {price}: give the dollars for an hour of one GPU.")
     flops = flops_per_token(settings.model, train.seq_len)
+    workload = _Workload(count, price, total_tokens, train.batch_size * train.seq_len, flops)
 
-    def row(estimate: Estimate) -> dict[str, Any]:
-        seconds, chosen = sum(estimate.time), as_overrides(estimate.settings)
-        hours, speed = total / step_tokens * seconds / 3600, step_tokens / seconds / count
-        figures = {
-            "memory_gib": sum(estimate.memory.values()),
-            "memory_parts_gib": estimate.memory,
-            "host_gib": estimate.host,
-            "fits": estimate.fits,
-            "kernels": estimate.kernels,
-            "step_seconds": seconds,
-            "communication": estimate.time.communication / seconds,
-            "bubble": estimate.time.bubble / seconds,
-            "tokens_per_second_per_gpu": speed,
-            "tflops_per_gpu": speed * flops / 1e12,
-            "days": hours / 24,
-            "dollars": hours * count * price,
-        }
-        given = {name: x for name, x in parse_overrides(overrides).items() if name not in estimate.settings}
-        command = _command(config, model, [*as_overrides(given | length), *chosen])
-        return {"overrides": chosen, "command": command, **figures, "basis": dict.fromkeys(figures, "estimated")}
-
-    layouts = [row(estimate) for estimate in search.ranked(count)[:_SHOWN]]
+    rows = []
+    for estimate in search.ranked(count)[:_LAYOUTS_SHOWN]:
+        others = {name: value for name, value in command_settings.items() if name not in estimate.settings}
+        command = _train_command(config, model, as_overrides(others | estimate.settings))
+        rows.append(_estimated_row(estimate, workload, command))
     if compile or hlo is not None:
-        for layout in layouts[: _MOST_COMPILED if layouts[0]["fits"] else 1]:
-            figures = _compiled(settings.override(layout["overrides"]), count, gpu, hlo)
-            layout |= figures | {"basis": layout["basis"] | dict.fromkeys(figures, "compiled")}
-            if layout["fits"]:
-                break
-        layouts.sort(key=lambda layout: not layout["fits"])
-    counts = {
+        _compile_until_one_fits(rows, settings, count, gpu, hlo)
+
+    counted = {
         "parameters": search.shapes.parameters,
         "active_parameters": search.shapes.active_parameters,
         "mtp_parameters": search.shapes.mtp_parameters,
         "flops_per_token": flops,
-        "flops": flops * total,
+        "flops": flops * total_tokens,
     }
-    fewest = None if layouts[0]["fits"] else search.fewest_gpus(count)
-    given = {"gpu": gpu.name, "gpus": count, "budget_gib": gpu.budget_gib, "tokens": total, "price": price}
-    basis = dict.fromkeys(counts, "counted") | {"fewest_gpus": "estimated"}
-    return Plan({**given, **counts, "fewest_gpus": fewest, "basis": basis, "layouts": layouts}, settings)
+    figures = {
+        "gpu": gpu.name,
+        "gpus": count,
+        "budget_gib": gpu.budget_gib,
+        "tokens": total_tokens,
+        "price": price,
+        **counted,
+        "fewest_gpus": None if rows[0]["fits"] else search.fewest_gpus(count),
+        "basis": dict.fromkeys(counted, "counted") | {"fewest_gpus": "estimated"},
+        "layouts": rows,
+    }
+    return Plan(figures, settings)
 
 
 def with_vocabulary(config: Config) -> Config:
-    return resolve_vocabulary(config, 1 if config.model.vocab_size else load_tokenizer(config.data).size)
+    """Returns the config with `model.vocab_size` set. The tokenizer is loaded only if the size must come from it."""
+    tokenizer_size = 1 if config.model.vocab_size else load_tokenizer(config.data).size
+    return resolve_vocabulary(config, tokenizer_size)
 
 
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:
-    return [f"{name}={'null' if x is None else list(x) if isinstance(x, tuple) else x}" for name, x in settings.items()]
+    """Writes settings as the `section.key=value` words of a command line."""
+    return [f"{name}={_as_yaml(value)}" for name, value in settings.items()]
 
 
-def _command(config: Any, model: str | None, overrides: list[str]) -> str:
+def _as_yaml(value: Any) -> str:
+    if value is None:
+        return "null"
+    return f"{list(value) if isinstance(value, tuple) else value}"
+
+
+def _run_tokens(config: Config, tokens: float | str | None, overrides: Mapping[str, Any]) -> int:
+    """Returns the length of the run in tokens: `tokens` if that is given, or else what the config says."""
+    train = config.train
+    if tokens is None:
+        if train.epochs:
+            raise InputError("A plan reads no data, so it cannot count train.epochs: give --tokens in its place.")
+        return train.tokens or run_samples(train) * train.seq_len
+    if other_lengths := [name for name in LENGTHS if name in overrides]:
+        raise InputError(f"Give --tokens or {other_lengths[0]}, not both: each is the length of the run.")
+    return token_count(tokens)
+
+
+def _train_command(config: Config | str | os.PathLike[str] | None, model: str | None, overrides: list[str]) -> str:
+    """Returns the `mxla train` command for a layout, with placeholders in capitals for what a plan does not know."""
+    words = ["mxla", "train"]
     if isinstance(config, Config):
-        source = ["CONFIG.yaml"]
+        words.append("CONFIG.yaml")
     else:
-        source = [] if config is None else ["--model"] * (config in presets()) + [os.fspath(config)]
-        source += ["--model", model] if model else []
-    return shlex.join(["mxla", "train", *source, "--data", "DATA", "--out", "RUN", *overrides])
+        if config in presets():
+            words.append("--model")
+        if config is not None:
+            words.append(os.fspath(config))
+        if model:
+            words += ["--model", model]
+    return shlex.join([*words, "--data", "DATA", "--out", "RUN", *overrides])
 
 
-def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None) -> dict[str, Any]:
+def _estimated_row(estimate: Estimate, workload: _Workload, command: str) -> _Row:
+    """Returns a layout's figures. Its `basis` says of each figure how it was found."""
+    seconds = sum(estimate.time)
+    hours = workload.tokens / workload.tokens_per_step * seconds / 3600
+    tokens_per_second_per_gpu = workload.tokens_per_step / seconds / workload.gpus
+    figures = {
+        "memory_gib": estimate.memory_gib,
+        "memory_parts_gib": estimate.memory,
+        "host_gib": estimate.host_gib,
+        "fits": estimate.fits,
+        "kernels": estimate.kernels,
+        "step_seconds": seconds,
+        "communication": estimate.time.communication / seconds,
+        "bubble": estimate.time.bubble / seconds,
+        "tokens_per_second_per_gpu": tokens_per_second_per_gpu,
+        "tflops_per_gpu": tokens_per_second_per_gpu * workload.flops_per_token / 1e12,
+        "days": hours / 24,
+        "dollars": hours * workload.gpus * workload.price,
+    }
+    basis = dict.fromkeys(figures, "estimated")
+    return {"overrides": as_overrides(estimate.settings), "command": command, **figures, "basis": basis}
+
+
+def _compile_until_one_fits(
+    rows: list[_Row], config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
+) -> None:
+    """Adds compiled figures to the first rows, in place, and moves the rows that do not fit to the end."""
+    attempts = _MAX_LAYOUTS_COMPILED if rows[0]["fits"] else 1
+    for row in rows[:attempts]:
+        figures = _compiled_figures(config.override(row["overrides"]), count, gpu, hlo)
+        row.update(figures)
+        row["basis"].update(dict.fromkeys(figures, "compiled"))
+        if row["fits"]:
+            break
+    rows.sort(key=lambda row: not row["fits"])
+
+
+def _compiled_figures(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Compiles the config's train step, writes its text to any file `hlo`, and returns what the program shows."""
     # Flax and the kernels take seconds to import, which an estimate must not wait for.
     from mxla.cluster.devices import find_devices
     from mxla.planning.aot_compile import compile_for, hlo_stats, stand_ins
@@ -130,25 +198,35 @@ def _compiled(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] 
     from mxla.training.memory_check import memory_bytes
 
     find_devices(local=True)
-    program, step = compile_for(config, count, gpu)
-    text, memory, sizes = step.as_text() or "", memory_bytes(step) / 2**30, step.memory_analysis()
-    assert sizes is not None
+    train_step, compiled = compile_for(config, count, gpu)
+    text = compiled.as_text() or ""
+    memory_gib = memory_bytes(compiled) / 2**30
+    analysis = compiled.memory_analysis()
+    assert analysis is not None
+    host_gib = (analysis.host_argument_size_in_bytes + analysis.host_temp_size_in_bytes) / 2**30
     if hlo is not None:
         Path(hlo).expanduser().write_text(text)
-    found, kernels = hlo_stats(program, text), untried_kernels(program)
-    collectives: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
-    for x in found.collectives:
-        own = collectives[x.kind]
-        own["calls"] += x.times
-        own["gb"] += x.bytes / 1e9
-        own["overlapped_gb"] += x.bytes / 1e9 * x.overlapped
-    host = (sizes.host_argument_size_in_bytes + sizes.host_temp_size_in_bytes) / 2**30
+    stats = hlo_stats(train_step, text)
+    kernels = untried_kernels(train_step)
     return {
-        "compiled_memory_gib": memory,
-        "compiled_host_gib": host,
-        "fits": memory <= gpu.budget_gib and host <= HOST_GIB,
-        "collectives": {kind: dict(own) for kind, own in collectives.items()},
-        "kernels": {name: getattr(kernels, name) for name in program.kernel_shapes},
-        "stand_ins": stand_ins(program),
-        "calls": {name: float(times) for name, times in found.calls.items() if name.startswith(("__", "mosaic"))},
+        "compiled_memory_gib": memory_gib,
+        "compiled_host_gib": host_gib,
+        "fits": memory_gib <= gpu.budget_gib and host_gib <= HOST_GIB,
+        "collectives": _totals_by_collective(stats),
+        "kernels": {name: getattr(kernels, name) for name in train_step.kernel_shapes},
+        "stand_ins": stand_ins(train_step),
+        # The calls of libraries such as cuBLAS, and of Pallas kernels.
+        "calls": {name: float(times) for name, times in stats.calls.items() if name.startswith(("__", "mosaic"))},
     }
+
+
+def _totals_by_collective(stats: HloStats) -> dict[str, dict[str, float]]:
+    """Adds up a step's calls and gigabytes for each kind of collective."""
+    by_kind: dict[str, dict[str, float]] = {}
+    for collective in stats.collectives:
+        totals = by_kind.setdefault(collective.kind, {"calls": 0.0, "gb": 0.0, "overlapped_gb": 0.0})
+        totals["calls"] += collective.times
+        totals["gb"] += collective.bytes / 1e9
+        if collective.overlapped:
+            totals["overlapped_gb"] += collective.bytes / 1e9
+    return by_kind

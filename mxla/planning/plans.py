@@ -1,110 +1,116 @@
-"""A plan as it is shown."""
+"""The result of `mxla.plan`, and how it is shown in a terminal and in a notebook."""
 
 import html
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mxla.config import Config
 from mxla.config.tables import Table
 from mxla.errors import InputError
 from mxla.kernels.target import Target
-from mxla.sharding.layout import make_layout
+from mxla.sharding.layout import Layout, make_layout
 
-_AXES = {"data": "data", "fsdp": "fsdp", "tensor": "tensor", "context": "ctx", "pipeline": "pipe", "expert": "expert"}
+if TYPE_CHECKING:
+    from mxla.runtime.param_specs import ParamSpec
+
+# The column of the table for each field of `parallel`.
+_AXIS_TITLES = {
+    "data": "data",
+    "fsdp": "fsdp",
+    "tensor": "tensor",
+    "context": "ctx",
+    "pipeline": "pipe",
+    "expert": "expert",
+}
 
 
 class Plan(dict[str, Any]):
+    """The figures that `mxla plan --json` prints, as a dictionary. Printing it shows the table of layouts."""
+
     def __init__(self, figures: dict[str, Any], config: Config) -> None:
         super().__init__(figures)
         self._config = config
 
     def __str__(self) -> str:
-        return "\n".join(_lines(self))
+        return "\n".join([*_heading(self), "", *_table_lines(self["layouts"]), *_footer(self)])
 
     def _repr_html_(self) -> str:
-        lines = [line.strip() for line in _lines(self)]
-        before, after = lines[:4], lines[6 + len(self["layouts"]) :]
-        text = ["".join(f"<div>{html.escape(line)}</div>" for line in part) for part in (before, after)]
-        return Table(map(_cells, self["layouts"]))._repr_html_().join(text)
+        table = Table(map(_cells, self["layouts"]))._repr_html_()
+        return _as_html(_heading(self)) + table + _as_html(_footer(self))
 
     def shardings(self, layout: int = 0) -> Table:
-        """Each stored array of one of `layouts`, and the axes of the mesh that split each of its dimensions."""
+        """Lists each stored array of one of `layouts`, and the axes of the mesh that split each of its dimensions."""
         from mxla.training.train_step import networks  # An estimate must not wait for Flax.
 
         if not 0 <= layout < len(self["layouts"]):
             raise InputError(f"The plan has the layouts 0 to {len(self['layouts']) - 1}, and no {layout}.")
-        config, rows = self._config.override(self["layouts"][layout]["overrides"]), Table()
-        own = make_layout(config, self["gpus"], gpu=True)
-        for name, slot in networks(config, own, None, Target(gpu=True, capability=9.0))[1].param_specs.items():
-            axes = [(x,) if isinstance(x, str) else x or () for x in slot.spec]
-            shard = [
-                n // math.prod(map(own.mesh_axes.__getitem__, x)) for n, x in zip(slot.stored.shape, axes, strict=True)
-            ]
-            size = round(math.prod(shard) * slot.stored.dtype.itemsize / 2**20, 2)
-            rows.append(
-                {
-                    "array": name,
-                    "shape": slot.stored.shape,
-                    "axes": tuple(slot.spec),
-                    "on a GPU": tuple(shard),
-                    "MiB": size,
-                }
-            )
-        return rows
+        config = self._config.override(self["layouts"][layout]["overrides"])
+        mesh_layout = make_layout(config, self["gpus"], gpu=True)
+        model = networks(config, mesh_layout, None, Target(gpu=True, capability=9.0))[1]
+        return Table(_sharding_row(name, param, mesh_layout) for name, param in model.param_specs.items())
 
 
-def _lines(found: dict[str, Any]) -> list[str]:
-    layouts, further = found["layouts"], found["mtp_parameters"]
-    rows = [_cells(layout) for layout in layouts]
-    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
-    lines = [
-        f"Counted: {found['parameters']:,} parameters, {found['active_parameters']:,} active"
-        + f", {further:,} more for multi-token prediction" * bool(further),
-        f"         {found['flops_per_token']:.4g} FLOPs a token, {found['flops']:.4g} for {found['tokens']:,} tokens",
+def _sharding_row(name: str, param: "ParamSpec", layout: Layout) -> dict[str, Any]:
+    """Describes a stored array, and the shard of it that one GPU holds."""
+    shard = []
+    for size, axes in zip(param.stored.shape, param.spec, strict=True):
+        if isinstance(axes, str):  # An entry of a `PartitionSpec` is an axis, a tuple of axes, or None.
+            axes = (axes,)
+        shard.append(size // math.prod(layout.mesh_axes[axis] for axis in axes or ()))
+    return {
+        "array": name,
+        "shape": param.stored.shape,
+        "axes": tuple(param.spec),
+        "on a GPU": tuple(shard),
+        "MiB": round(math.prod(shard) * param.stored.dtype.itemsize / 2**20, 2),
+    }
+
+
+def _as_html(lines: list[str]) -> str:
+    return "".join(f"<div>{html.escape(line.strip())}</div>" for line in lines)
+
+
+def _heading(plan: Plan) -> list[str]:
+    """Returns the lines above the table: the model's counts, and the hardware."""
+    parameters = f"Counted: {plan['parameters']:,} parameters, {plan['active_parameters']:,} active"
+    if plan["mtp_parameters"]:
+        parameters += f", {plan['mtp_parameters']:,} more for multi-token prediction"
+    return [
+        parameters,
+        f"         {plan['flops_per_token']:.4g} FLOPs a token, {plan['flops']:.4g} for {plan['tokens']:,} tokens",
         "",
-        f"Estimated for {found['gpus']} x {found['gpu']}, each with {found['budget_gib']:.0f} GiB for XLA and at "
-        f"${found['price']:.2f} an hour. Nothing here is measured.",
-        "",
-        *(
-            "  ".join(row[name].rjust(width) for name, width in widths.items())
-            for row in [{x: x for x in widths}, *rows]
-        ),
-        "",
-        "GiB is the sum of weights, optimizer, gradients, activations and scratch. Tokens/s and TFLOP/s are a GPU's.",
-        *_kernel_lines(layouts),
+        f"Estimated for {plan['gpus']} x {plan['gpu']}, each with {plan['budget_gib']:.0f} GiB for XLA and at "
+        f"${plan['price']:.2f} an hour. Nothing here is measured.",
     ]
-    for number, layout in enumerate(layouts, 1):
-        lines += _compiled(number, layout) if "compiled_memory_gib" in layout else []
-    if layouts[0]["fits"]:
-        return [*lines, "", layouts[0]["command"]]
-    more = f"The fewest GPUs that do: {found['fewest_gpus']} (estimated)" if found["fewest_gpus"] else "Nor on 16,384"
-    savers = "precision.moments=bfloat16, precision.master=remainder and offload.optimizer=true save memory"
-    return [*lines, "", f"Nothing fits on {found['gpus']} x {found['gpu']}. {more}.", f"{savers}."]
 
 
-def _kernel_lines(layouts: list[dict[str, Any]]) -> list[str]:
-    """The kernels that the rows are priced with."""
-    rows: dict[str, list[str]] = {}
-    for number, layout in enumerate(layouts, 1):
-        names = [
-            f"{name} {backend}" + (" (slow)" if backend == "xla" else "") for name, backend in layout["kernels"].items()
-        ]
-        rows.setdefault(", ".join(names) or "none", []).append(str(number))
-    if len(rows) == 1:
-        return [f"Kernels: {names}." for names in rows]
-    return [f"Kernels of row {', '.join(numbers)}: {names}." for names, numbers in rows.items()]
+def _table_lines(layouts: list[dict[str, Any]]) -> list[str]:
+    """Returns the table as right-aligned text, with the columns of the best layout."""
+    rows = [_cells(layout) for layout in layouts]
+    titles = {title: title for title in rows[0]}
+    rows.insert(0, titles)
+    widths = {title: max(len(row[title]) for row in rows) for title in titles}
+    return ["  ".join(row[title].rjust(width) for title, width in widths.items()) for row in rows]
 
 
 def _cells(layout: dict[str, Any]) -> dict[str, str]:
-    chosen = {name.partition(".")[2]: value for name, _, value in (x.partition("=") for x in layout["overrides"])}
-    cells = {title: chosen[name] for name, title in _AXES.items() if name in chosen}
-    cells["pipe"] += f"x{chosen['pipeline_chunks']}" if chosen.get("pipeline_chunks", "1") != "1" else ""
-    return cells | {
-        "micro": chosen["micro_batch_size"],
-        "recompute": chosen["recompute"],
+    """Returns a layout's row of the table, by the columns' titles."""
+    settings = {}  # By their names without the section.
+    for override in layout["overrides"]:
+        name, _, value = override.partition("=")
+        settings[name.partition(".")[2]] = value
+    cells = {title: settings[name] for name, title in _AXIS_TITLES.items() if name in settings}
+    if settings.get("pipeline_chunks", "1") != "1":
+        cells["pipe"] += f"x{settings['pipeline_chunks']}"
+    cells |= {
+        "micro": settings["micro_batch_size"],
+        "recompute": settings["recompute"],
         "GiB": f"{layout['memory_gib']:.1f}",
-        "w+o+g+a+s": "+".join(f"{x:.0f}" for x in layout["memory_parts_gib"].values()),
-        **({"host GiB": f"{layout['host_gib']:.0f}"} if layout["host_gib"] else {}),
+        "w+o+g+a+s": "+".join(f"{gib:.0f}" for gib in layout["memory_parts_gib"].values()),
+    }
+    if layout["host_gib"]:
+        cells["host GiB"] = f"{layout['host_gib']:.0f}"
+    return cells | {
         "fits": "yes" if layout["fits"] else "no",
         "comm": f"{layout['communication']:.0%}",
         "bubble": f"{layout['bubble']:.0%}",
@@ -115,19 +121,57 @@ def _cells(layout: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _compiled(number: int, layout: dict[str, Any]) -> list[str]:
-    host = f", and {layout['compiled_host_gib']:.1f} on the host" * bool(layout["compiled_host_gib"])
-    return [
+def _footer(plan: Plan) -> list[str]:
+    """Returns the lines below the table: its legend, the kernels, any compiled figures, and what to do next."""
+    layouts = plan["layouts"]
+    lines = [
         "",
-        f"Compiled, row {number}: {layout['compiled_memory_gib']:.1f} GiB a GPU{host}. A step of the mean GPU has:",
-        *(f"  {name} kernel: {backend}" for name, backend in layout["kernels"].items()),
-        *(
-            f"  (JAX needs a GPU to build cuDNN's {name}, so in these figures the {backend} kernel takes its place)"
-            for name, backend in layout["stand_ins"].items()
-        ),
-        *(f"  {name}: {times:,.0f} calls" for name, times in layout["calls"].items()),
-        *(
-            f"  {kind}: {own['calls']:,.0f} calls, {own['gb']:,.1f} GB, {own['overlapped_gb']:,.1f} of them overlapped"
-            for kind, own in layout["collectives"].items()
-        ),
+        "GiB is the sum of weights, optimizer, gradients, activations and scratch. Tokens/s and TFLOP/s are a GPU's.",
+        *_kernel_lines(layouts),
     ]
+    for number, layout in enumerate(layouts, 1):
+        if "compiled_memory_gib" in layout:
+            lines += ["", *_compiled_lines(number, layout)]
+    if layouts[0]["fits"]:
+        return [*lines, "", layouts[0]["command"]]
+    remedy = f"The fewest GPUs that do: {plan['fewest_gpus']} (estimated)" if plan["fewest_gpus"] else "Nor on 16,384"
+    return [
+        *lines,
+        "",
+        f"Nothing fits on {plan['gpus']} x {plan['gpu']}. {remedy}.",
+        "precision.moments=bfloat16, precision.master=remainder and offload.optimizer=true save memory.",
+    ]
+
+
+def _kernel_lines(layouts: list[dict[str, Any]]) -> list[str]:
+    """Names the kernels that the rows are priced with, in one line for each set of kernels."""
+    rows_by_kernels: dict[str, list[str]] = {}
+    for number, layout in enumerate(layouts, 1):
+        names = [
+            f"{operation} xla (slow)" if backend == "xla" else f"{operation} {backend}"
+            for operation, backend in layout["kernels"].items()
+        ]
+        rows_by_kernels.setdefault(", ".join(names) or "none", []).append(str(number))
+    if len(rows_by_kernels) == 1:
+        return [f"Kernels: {kernels}." for kernels in rows_by_kernels]
+    return [f"Kernels of row {', '.join(numbers)}: {kernels}." for kernels, numbers in rows_by_kernels.items()]
+
+
+def _compiled_lines(number: int, layout: dict[str, Any]) -> list[str]:
+    """Describes the compiled step of the table's row `number`: its memory, kernels and collectives."""
+    memory = f"{layout['compiled_memory_gib']:.1f} GiB a GPU"
+    if layout["compiled_host_gib"]:
+        memory += f", and {layout['compiled_host_gib']:.1f} on the host"
+    lines = [f"Compiled, row {number}: {memory}. A step of the mean GPU has:"]
+    for name, backend in layout["kernels"].items():
+        lines.append(f"  {name} kernel: {backend}")
+    for name, backend in layout["stand_ins"].items():
+        lines.append(
+            f"  (JAX needs a GPU to build cuDNN's {name}, so in these figures the {backend} kernel takes its place)"
+        )
+    for name, times in layout["calls"].items():
+        lines.append(f"  {name}: {times:,.0f} calls")
+    for kind, totals in layout["collectives"].items():
+        traffic = f"{totals['gb']:,.1f} GB, {totals['overlapped_gb']:,.1f} of them overlapped"
+        lines.append(f"  {kind}: {totals['calls']:,.0f} calls, {traffic}")
+    return lines

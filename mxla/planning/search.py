@@ -1,4 +1,4 @@
-"""Tries the layouts of so many GPUs, and ranks them."""
+"""Tries the parallel layouts of a number of GPUs, and ranks them by their estimated memory and speed."""
 
 import contextlib
 import functools
@@ -11,7 +11,9 @@ import pydantic
 
 from mxla.cluster.gpus import HOST_GIB, NODE, Gpu
 from mxla.config import Config
+from mxla.config.blocks.attention import MlaSpec
 from mxla.config.blocks.encoder import encoder_spec
+from mxla.config.blocks.layers import distinct_specs
 from mxla.config.families import NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.training import KEPT
@@ -20,16 +22,21 @@ from mxla.kernels.target import Target
 from mxla.planning.memory import host_memory, memory_by_part
 from mxla.planning.per_device import PerDeviceShapes
 from mxla.planning.shapes import Shapes
-from mxla.planning.speed import Time, step_time
+from mxla.planning.speed import StepTime, step_time
 from mxla.runtime.pipeline.split import split_layers
 from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import check_model, micro_batch_size
 
-MARGIN = 1.05  # An estimate fits only with this much to spare.
-_MOST_STAGES, _MOST_STAGED_LAYERS, _FEWEST_TOKENS, _MOST_TOKENS = 64, 256, 4096, 2**16
+_MEMORY_MARGIN = 1.05  # An estimate fits only with this much to spare.
+_MAX_STAGES = 64  # Virtual stages included.
+_MAX_PIPELINED_LAYERS = 256  # No pipeline is tried for a deeper model.
+_MIN_CONTEXT_TOKENS = 4096  # Of a sequence, on one context-parallel rank.
+_MAX_MICROBATCH_TOKENS = 2**16  # On one context-parallel rank.
+
 _AXES = ("data", "fsdp", "tensor", "context", "pipeline", "pipeline_chunks", "expert")
-CHOSEN = (*(f"parallel.{name}" for name in _AXES), "train.micro_batch_size", "train.recompute")
-_OF_THE_SPLIT = (
+SEARCHED_SETTINGS = (*(f"parallel.{name}" for name in _AXES), "train.micro_batch_size", "train.recompute")
+# The fields of `parallel` that decide how many layers each stage gets.
+_SPLIT_FIELDS = (
     "pipeline",
     "pipeline_chunks",
     "pipeline_split",
@@ -40,175 +47,255 @@ _OF_THE_SPLIT = (
 
 
 class Estimate(NamedTuple):
-    settings: dict[str, Any]
-    memory: dict[str, float]
-    host: float
-    time: Time
+    """One layout, and what a step would cost on each of its GPUs."""
+
+    settings: dict[str, Any]  # The overrides that choose the layout.
+    memory: dict[str, float]  # GiB of the GPU, by part.
+    host_gib: float
+    time: StepTime
     fits: bool
-    kernels: dict[str, str]
+    kernels: dict[str, str]  # The backend of each operation.
+
+    @property
+    def memory_gib(self) -> float:
+        return sum(self.memory.values())
 
 
-def _divisors(number: int, most: float = math.inf) -> list[int]:
-    return [n for n in range(1, int(min(number, most)) + 1) if number % n == 0]
+class _Footprint(NamedTuple):
+    """The memory that a step needs of one GPU and of its host, and whether both have it."""
+
+    memory: dict[str, float]
+    host_gib: float
+    fits: bool
 
 
-def unchosen(held: Collection[str]) -> dict[str, Any]:
-    """Settings to lay over a preset before a search, since its own recomputation could rule out offloading."""
-    return {} if "train.recompute" in held else {"train.recompute": "none"}
+def unchosen(fixed: Collection[str]) -> dict[str, Any]:
+    """Returns settings to lay over a preset before a search, since its own recomputation could rule out offloading.
+
+    `fixed` names the settings that the user gave.
+    """
+    return {} if "train.recompute" in fixed else {"train.recompute": "none"}
 
 
 class Search:
-    """The settings that are named in `held` stay as the config has them."""
+    """A search over `SEARCHED_SETTINGS` for one model and type of GPU. Those named in `fixed` keep their values."""
 
-    def __init__(self, config: Config, gpu: Gpu, held: Collection[str]) -> None:
-        if encoder_spec(config.model):
+    def __init__(self, config: Config, gpu: Gpu, fixed: Collection[str]) -> None:
+        if encoder_spec(config.model):  # The estimates know only a single stack of layers.
             name = NAMES[config.model.family]
             raise InputError(f"The planner knows decoders and BERT, and this is {name}: set the layout by hand.")
         if config.model.has_custom_blocks:
             raise InputError("The planner cannot estimate a block of your own: set the layout by hand.")
-        self.config, self.gpu, self.held = config, gpu, held
+        self.config = config
+        self.gpu = gpu
+        self.fixed = fixed
         self.target = Target.planned(gpu, deterministic=config.train.deterministic)
         self.shapes = Shapes(config.model, config.train.seq_len)
-        self._split = functools.cache(self._split_layers)
-        # These define their loss on a microbatch.
-        self._keeps_micro = config.model.moe or config.train.loss_average == "microbatch"
+        self._cached_split = functools.cache(self._split)
+        # An MoE's auxiliary loss and Megatron's average are defined on a microbatch, so its size must not change.
+        self._loss_depends_on_microbatch = bool(config.model.moe) or config.train.loss_average == "microbatch"
         if config.train.loss_average == "microbatch" and not config.train.micro_batch_size:
             raise InputError(
                 "With train.loss_average=microbatch the layout would change the loss: set train.micro_batch_size."
             )
 
-    def ranked(self, count: int) -> list[Estimate]:
-        """Those that fit, fastest first, and then the others, smallest first. Each has its best microbatch."""
-        found, refusals = [], list[InputError]()
-        for share in self._shares(count, refusals):
-            with _noting(refusals):
-                found.append(min(self._estimates(share), key=_rank))
-        if not found:
-            why = refusals[0] if refusals else "no product of the axes is that number"
-            raise InputError(f"No layout suits {count} x {self.gpu.name} with these settings. For the plainest: {why}")
-        return sorted(found, key=_rank)
+    def ranked(self, gpus: int) -> list[Estimate]:
+        """Returns the layouts that fit, fastest first, and then the others, smallest first.
+
+        Each layout appears once, with its best microbatch size and recomputation.
+        """
+        estimates = []
+        errors: list[InputError] = []
+        for device in self._valid_layouts(gpus, errors):
+            with _collecting(errors):
+                estimates.append(min(self._estimates(device), key=_sort_key))
+        if not estimates:
+            why = errors[0] if errors else "no product of the axes is that number"
+            raise InputError(f"No layout suits {gpus} x {self.gpu.name} with these settings. For the plainest: {why}")
+        return sorted(estimates, key=_sort_key)
 
     def fewest_gpus(self, above: int) -> int | None:
-        """Of any number in one node, of whole nodes up to 64 GPUs, and from there of 2^n and 3 x 2^n."""
+        """Returns the smallest number of GPUs over `above` on which some layout fits, or None if 16,384 are too few.
+
+        It tries any number within one node, whole nodes up to 64 GPUs, and from there 2^n and 3 x 2^n.
+        """
         counts = {2**n for n in range(15)} | {3 * 2**n for n in range(3, 13)} | {*range(1, NODE), 40, 56}
-        for count in sorted(
-            n for n in counts if n > above and n * self.gpu.memory_gib * 2**30 > 2 * self.shapes.parameters
-        ):
-            for share in self._shares(count, []):
-                with _noting([]):
-                    if self._needs(share, self._micros(share)[0], self._recomputes()[-1])[2]:
-                        return count
+        for gpus in sorted(counts):
+            holds_16_bit_weights = gpus * self.gpu.memory_gib * 2**30 > 2 * self.shapes.parameters
+            if gpus > above and holds_16_bit_weights and self._any_layout_fits(gpus):
+                return gpus
         return None
 
-    def _needs(self, share: PerDeviceShapes, micro: int, recompute: str) -> tuple[dict[str, float], float, bool]:
-        """Of the GPU's memory and of the host's, and whether they have it."""
-        memory, host = memory_by_part(share, micro, recompute), host_memory(share, micro, recompute)
-        return memory, host, sum(memory.values()) * MARGIN <= self.gpu.budget_gib and host <= HOST_GIB
+    def _any_layout_fits(self, gpus: int) -> bool:
+        """Returns whether some layout fits with its smallest microbatch and the most recomputation."""
+        for device in self._valid_layouts(gpus, errors=[]):
+            with _collecting(errors=[]):
+                if self._footprint(device, self._micro_batch_sizes(device)[0], self._recompute_options()[-1]).fits:
+                    return True
+        return False
 
-    def _options(self, name: str, options: Sequence[int]) -> Sequence[int]:
-        given = getattr(self.config.parallel, name)
-        return [given] if f"parallel.{name}" in self.held and given else options
+    def _footprint(self, device: PerDeviceShapes, micro_batch_size: int, recompute: str) -> _Footprint:
+        memory = memory_by_part(device, micro_batch_size, recompute)
+        host_gib = host_memory(device, micro_batch_size, recompute)
+        fits = sum(memory.values()) * _MEMORY_MARGIN <= self.gpu.budget_gib and host_gib <= HOST_GIB
+        return _Footprint(memory, host_gib, fits)
 
-    def _axes(self, count: int) -> Iterator[dict[str, int]]:
-        model, options, node = self.config.model, self._options, self.gpu.node
-        staged = min(model.layers, _MOST_STAGES // 2) if model.layers <= _MOST_STAGED_LAYERS else 1
+    def _fixed_size(self, axis: str) -> int | None:
+        """Returns the value of a field of `parallel` if the user has fixed it."""
+        return getattr(self.config.parallel, axis) if f"parallel.{axis}" in self.fixed else None
+
+    def _unless_fixed(self, axis: str, options: Sequence[int]) -> Sequence[int]:
+        """Returns the values to try for a field of `parallel`: the user's alone if there is one, or else `options`."""
+        size = self._fixed_size(axis)
+        return [size] if size else options
+
+    def _fsdp_options(self, replicas: int, tensor: int, pipeline: int) -> list[int]:
+        """Returns the FSDP sizes worth trying for so many data-parallel replicas."""
+        model = self.config.model
+        if data := self._fixed_size("data"):
+            options = {max(replicas // data, 1)}
+        elif pipeline > 1:  # In a pipeline, FSDP's gathers would overlap with nothing.
+            options = {1}
+        else:  # None, within one node or eight, the most that the hidden size allows, and over all replicas.
+            limits = (self.gpu.node // tensor or 1, 8 * NODE, model.width)
+            options = {1, replicas} | {math.gcd(replicas, limit) for limit in limits}
+        # FSDP must divide a dimension of every matrix. MLA has matrices without the hidden size.
+        divisible = model.width
+        for spec in distinct_specs(model):
+            if isinstance(spec, MlaSpec):
+                divisible = math.gcd(divisible, spec.kv_rank, spec.q_rank or 0)
+        return sorted(size for size in options if divisible % size == 0)
+
+    def _candidate_axes(self, gpus: int) -> Iterator[dict[str, int]]:
+        """Yields the combinations of parallel sizes to try, the plainest first. Some may be invalid."""
+        model = self.config.model
+        max_pipeline = min(model.layers, _MAX_STAGES // 2) if model.layers <= _MAX_PIPELINED_LAYERS else 1
+        max_context = max(self.shapes.length // _MIN_CONTEXT_TOKENS, 1)
         for tensor, context, pipeline in itertools.product(
-            options("tensor", _divisors(math.gcd(count, node))),
-            options("context", _divisors(count, max(self.shapes.length // _FEWEST_TOKENS, 1))),
-            options("pipeline", _divisors(count, staged)),
+            self._unless_fixed("tensor", _divisors(math.gcd(gpus, self.gpu.node))),
+            self._unless_fixed("context", _divisors(gpus, max_context)),
+            self._unless_fixed("pipeline", _divisors(gpus, max_pipeline)),
         ):
-            replicas = max(count // (tensor * context * pipeline), 1)
-            sharded = {1, replicas} | {math.gcd(replicas, n) for n in (node // tensor or 1, 8 * NODE, model.width)}
-            if "parallel.data" in self.held and self.config.parallel.data:
-                sharded = {max(replicas // self.config.parallel.data, 1)}
-            elif pipeline > 1:  # Its gathers would hide under nothing.
-                sharded = {1}
-            sizes = (
-                [model.width, *[x for x in (model.latent.kv_rank, model.latent.q_rank) if x]]
-                if model.latent
-                else [model.width]
-            )
-            chunks = [n for n in (1, 2, 4) if n == 1 or (pipeline > 1 and n * pipeline <= _MOST_STAGES)]
-            for fsdp, chunk, expert in itertools.product(
-                options("fsdp", sorted(n for n in sharded if math.gcd(*sizes) % n == 0)),
-                options("pipeline_chunks", chunks),
-                options("expert", _divisors(math.gcd(model.moe.experts, count // pipeline)) if model.moe else [1]),
+            replicas = max(gpus // (tensor * context * pipeline), 1)
+            chunk_options = [1]
+            if pipeline > 1:
+                chunk_options += [chunks for chunks in (2, 4) if chunks * pipeline <= _MAX_STAGES]
+            expert_options = _divisors(math.gcd(model.moe.experts, gpus // pipeline)) if model.moe else [1]
+            for fsdp, chunks, expert in itertools.product(
+                self._unless_fixed("fsdp", self._fsdp_options(replicas, tensor, pipeline)),
+                self._unless_fixed("pipeline_chunks", chunk_options),
+                self._unless_fixed("expert", expert_options),
             ):
-                (data,) = options("data", [max(replicas // fsdp, 1)])
-                axes = {"data": data, "fsdp": fsdp, "tensor": tensor, "context": context, "pipeline": pipeline}
-                yield axes | {"pipeline_chunks": chunk, "expert": expert}
+                yield {
+                    "data": self._fixed_size("data") or max(replicas // fsdp, 1),
+                    "fsdp": fsdp,
+                    "tensor": tensor,
+                    "context": context,
+                    "pipeline": pipeline,
+                    "pipeline_chunks": chunks,
+                    "expert": expert,
+                }
 
-    def _shares(self, count: int, refusals: list[InputError]) -> Iterator[PerDeviceShapes]:
+    def _valid_layouts(self, gpus: int, errors: list[InputError]) -> Iterator[PerDeviceShapes]:
+        """Yields each candidate that passes a real run's checks, and appends the others' errors to `errors`."""
         base = self.config.parallel.model_dump()
-        for axes in self._axes(count):
-            with _noting(refusals):
+        for axes in self._candidate_axes(gpus):
+            with _collecting(errors):
                 parallel = ParallelConfig.model_validate(base | axes)
                 config = self.config.model_copy(update={"parallel": parallel})
-                layout = make_layout(config, count)
-                micro_batch_size(_with_micro(config, self._least_micro()), layout)
+                layout = make_layout(config, gpus)
+                micro_batch_size(self._with_smallest_microbatch(config), layout)  # Raises if the batch does not divide.
                 check_model(config.model, layout)
-                split = self._split(tuple(getattr(parallel, name) for name in _OF_THE_SPLIT))
+                split = self._cached_split(tuple(getattr(parallel, name) for name in _SPLIT_FIELDS))
                 yield PerDeviceShapes(config, self.shapes, layout, split, self.target)
 
-    def _split_layers(self, values: tuple) -> tuple[int, ...]:
-        parallel = ParallelConfig(**dict(zip(_OF_THE_SPLIT, values, strict=True)))
-        return (
-            tuple(split_layers(parallel, *self.shapes.costs)) if parallel.pipeline > 1 else (len(self.shapes.layers),)
-        )
+    def _split(self, values: tuple[Any, ...]) -> tuple[int, ...]:
+        """Returns the number of layers in each stage, for these values of `_SPLIT_FIELDS`."""
+        parallel = ParallelConfig(**dict(zip(_SPLIT_FIELDS, values, strict=True)))
+        if parallel.pipeline == 1:
+            return (len(self.shapes.layers),)
+        return tuple(split_layers(parallel, *self.shapes.costs))
 
-    def _least_micro(self) -> int | None:
-        given = self.config.train.micro_batch_size
-        return given if "train.micro_batch_size" in self.held else (given or 1) if self._keeps_micro else 1
+    def _smallest_microbatch(self) -> int | None:
+        """Returns the smallest `train.micro_batch_size` to try. With None the layout decides, as in a run."""
+        configured = self.config.train.micro_batch_size
+        if "train.micro_batch_size" in self.fixed:
+            return configured
+        if self._loss_depends_on_microbatch:
+            return configured or 1
+        return 1
 
-    def _micros(self, share: PerDeviceShapes) -> list[int]:
-        train, least = self.config.train, micro_batch_size(_with_micro(share.config, self._least_micro()), share.layout)
-        if "train.micro_batch_size" in self.held or self._keeps_micro:
-            return [least]
-        batch = math.gcd(train.batch_size, *[train.rampup.start, train.rampup.increment] if train.rampup else [])
-        options = _divisors(batch // share.ranks, max(_MOST_TOKENS / share.tokens(1), 1))
-        return [n for n in options if n & (n - 1) == 0 or n == options[-1]]
+    def _with_smallest_microbatch(self, config: Config) -> Config:
+        train = config.train.model_copy(update={"micro_batch_size": self._smallest_microbatch()})
+        return config.model_copy(update={"train": train})
 
-    def _recomputes(self) -> list[str]:
-        offloaded = set(self.config.offload.activations)
-        options = [name for name, kept in KEPT.items() if offloaded <= set(kept)]
-        return [self.config.train.recompute] if "train.recompute" in self.held else options
+    def _micro_batch_sizes(self, device: PerDeviceShapes) -> list[int]:
+        """Returns the microbatch sizes to try, in rising order: the powers of two, and the largest that is possible."""
+        smallest = micro_batch_size(self._with_smallest_microbatch(device.config), device.layout)
+        if "train.micro_batch_size" in self.fixed or self._loss_depends_on_microbatch:
+            return [smallest]
+        train = self.config.train
+        batch = train.batch_size
+        if train.rampup:  # The microbatch must divide every batch of the ramp.
+            batch = math.gcd(batch, train.rampup.start, train.rampup.increment)
+        sizes = _divisors(batch // device.data_parallel_size, max(_MAX_MICROBATCH_TOKENS / device.tokens(1), 1))
+        return [size for size in sizes if size.bit_count() == 1 or size == sizes[-1]]
 
-    def _estimates(self, share: PerDeviceShapes) -> Iterator[Estimate]:
-        """Each microbatch with the least recomputation that fits, until one does not fit at all."""
-        parallel = share.config.parallel
+    def _recompute_options(self) -> list[str]:
+        """Returns the values of `train.recompute` to try, from the least recomputation to the most."""
+        if "train.recompute" in self.fixed:
+            return [self.config.train.recompute]
+        offloaded = set(self.config.offload.activations)  # Only what is kept can be offloaded.
+        return [name for name, kept in KEPT.items() if offloaded <= set(kept)]
+
+    def _parallel_settings(self, device: PerDeviceShapes) -> dict[str, Any]:
+        """Returns the overrides that replace the config's own layout with this one."""
+        parallel = device.config.parallel
         names = ["data", "fsdp", "tensor", "context", "pipeline"]
-        chunked = max(parallel.pipeline_chunks, self.config.parallel.pipeline_chunks) > 1
-        names += ["pipeline_chunks"] * chunked + ["expert"] * share.layout.has_experts
-        for micro in self._micros(share):
-            for recompute in self._recomputes():
-                memory, host, fits = self._needs(share, micro, recompute)
-                if fits:
+        if parallel.pipeline_chunks > 1 or self.config.parallel.pipeline_chunks > 1:
+            names.append("pipeline_chunks")
+        if device.layout.has_experts:
+            names.append("expert")
+        return {f"parallel.{name}": getattr(parallel, name) for name in names}
+
+    def _estimates(self, device: PerDeviceShapes) -> Iterator[Estimate]:
+        """Yields each microbatch size with the least recomputation that fits, up to the first that never fits."""
+        for size in self._micro_batch_sizes(device):
+            for recompute in self._recompute_options():
+                footprint = self._footprint(device, size, recompute)
+                if footprint.fits:
                     break
-            settings = {f"parallel.{name}": getattr(parallel, name) for name in names}
-            settings |= {"train.micro_batch_size": self._least_micro() and micro, "train.recompute": recompute}
-            yield Estimate(settings, memory, host, step_time(share, self.gpu, micro, recompute), fits, share.kernels)
-            if not fits:
+            settings = self._parallel_settings(device)
+            settings["train.micro_batch_size"] = None if self._smallest_microbatch() is None else size
+            settings["train.recompute"] = recompute
+            time = step_time(device, self.gpu, size, recompute)
+            yield Estimate(settings, footprint.memory, footprint.host_gib, time, footprint.fits, device.kernels)
+            if not footprint.fits:
                 return
 
 
-def as_it_is(config: Config, count: int, gpu: Gpu) -> Estimate:
-    """Of the config's own layout."""
-    return Search(config, gpu, CHOSEN).ranked(count)[0]
+def as_it_is(config: Config, gpus: int, gpu: Gpu) -> Estimate:
+    """Estimates the layout that the config has, without searching for a better one."""
+    return Search(config, gpu, SEARCHED_SETTINGS).ranked(gpus)[0]
 
 
-def _rank(estimate: Estimate) -> tuple[bool, float]:
-    return not estimate.fits, sum(estimate.time if estimate.fits else estimate.memory.values())
+def _divisors(number: int, at_most: float = math.inf) -> list[int]:
+    return [divisor for divisor in range(1, int(min(number, at_most)) + 1) if number % divisor == 0]
 
 
-def _with_micro(config: Config, micro: int | None) -> Config:
-    return config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_size": micro})})
+def _sort_key(estimate: Estimate) -> tuple[int, float]:
+    """Orders the estimates that fit by their time, and after them the others by their memory."""
+    if estimate.fits:
+        return 0, sum(estimate.time)
+    return 1, estimate.memory_gib
 
 
 @contextlib.contextmanager
-def _noting(refusals: list[InputError]) -> Iterator[None]:
+def _collecting(errors: list[InputError]) -> Iterator[None]:
+    """Appends the error of an invalid layout to `errors` instead of raising it."""
     try:
         yield
     except pydantic.ValidationError as error:
-        refusals.append(InputError(f"parallel: {error.errors()[0]['msg'].removeprefix('Value error, ')}"))
+        errors.append(InputError(f"parallel: {error.errors()[0]['msg'].removeprefix('Value error, ')}"))
     except InputError as error:
-        refusals.append(error)
+        errors.append(error)

@@ -1,201 +1,360 @@
-"""Estimates the time of a step from the GPU's peaks, links and kernels. No constant here was measured with mxla."""
+"""Estimates the time of a train step from the GPU's peak rates, its links and its kernels.
+
+A block's time is the sum of its matmuls, its attention or scan, its memory traffic, and the communication that no
+compute hides. Times are in seconds, and cover the forward and the backward pass. No constant was measured with mxla.
+"""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from mxla.cluster.gpus import Gpu
-from mxla.config.blocks.spec import KERNEL_TILE
+from mxla.config.blocks.spec import KERNEL_TILE, ParamShape
 from mxla.kernels.attention import xla as xla_attention
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
-from mxla.planning.memory import layer_bytes
+from mxla.planning.memory import layer_saved_bytes
 from mxla.planning.per_device import PerDeviceShapes
-from mxla.planning.shapes import BlockKind
+from mxla.planning.shapes import BlockKind, Layer
 
-# Shares of a peak.
-_MATMUL, _FP8_MATMUL, _GROUPED = 0.75, 0.65, 0.85  # The last is of the first two.
-_ATTENTION, _SCAN, _MEMORY, _LINK = 0.42, 0.05, 0.8, 0.75
-_MASKED_ATTENTION = 0.35  # cuDNN's, which reads the mask as a bias.
-# Bytes that the `xla` kernels move, forward and backward. Attention's are fitted to steps compiled for an A100.
-_SCORE_BYTES, _CHANNEL_BYTES = 38, 118  # For each score of a tile, and for each channel of its queries.
-_EXPERT_BYTES = 12  # For each weight and tile: two reads, and a sum into the float32 gradient.
-_SCAN_BYTES = 20  # For each of a chunk's chunk x chunk weights.
-_HOST_WAIT = 2e-5  # Of each round of a loop whose length only the device knows.
-_HALF_SPEED = 200  # A matmul with so few rows or columns runs at half its speed.
-_PASSES, _FP8_PASSES = 6, 3  # Of norms, activations and casts, over what a layer keeps.
-_EXPOSED = 0.15  # Of a transfer that runs beside enough work.
-_LATENCY, _BLOCK_SECONDS = 2e-5, 1e-4  # Of a collective, and of launching a block's kernels.
+# The fractions of the hardware's peak rates that are reached.
+_MATMUL_EFFICIENCY = 0.75
+_FP8_MATMUL_EFFICIENCY = 0.65  # Of the FP8 peak, which is twice the 16-bit one.
+_GROUPED_EFFICIENCY = 0.85  # Of a grouped matmul, relative to a dense one.
+_ATTENTION_EFFICIENCY = 0.42
+_MASKED_ATTENTION_EFFICIENCY = 0.35  # cuDNN's for packed documents, where it reads the mask as a bias.
+_SCAN_EFFICIENCY = 0.05
+_MEMORY_EFFICIENCY = 0.8
+_LINK_EFFICIENCY = 0.75
+_FLOAT32_SLOWDOWN = 15  # Against the 16-bit peak of the tensor cores.
+_HALF_SPEED_SIZE = 200  # A matmul with so few rows or columns runs at half its speed.
+
+# Bytes that the `xla` kernels move. Attention's are fitted to steps compiled for an A100.
+_SCORE_BYTES = 38  # For each attention score of a tile.
+_CHANNEL_BYTES = 118  # For each channel of a tile's queries.
+_EXPERT_BYTES = 12  # For each expert weight and tile of rows: two reads, and a sum into the float32 gradient.
+_SCAN_BYTES = 20  # For each of the chunk x chunk weights within a chunk of Mamba's scan.
+
+# Memory traffic outside the matmuls and kernels.
+_ACTIVATION_PASSES = 6  # Of norms, activation functions and casts, over the activations that a block saves.
+_FP8_PASSES = 3  # Further ones, to quantize.
+_LOGIT_PASSES = 5  # Of the cross-entropy, over the logits.
+_GRADIENT_PASSES = 5  # To accumulate a 16-bit gradient: it is read, and its float32 sum is read and written.
+_TABLE_BYTES = 14  # For each parameter of the vocabulary table, to accumulate its gradient.
+_FP8_WEIGHT_BYTES = 8  # For each weight, to quantize it.
+_UPDATE_BYTES = 20  # For each parameter in the optimizer's update, besides its moments: the weight and its gradient.
+
+_MIN_EXPOSED = 0.15  # The fraction of a transfer's time that counts even when there is enough compute to hide it.
+_COLLECTIVE_LATENCY = 2e-5
+_BLOCK_LAUNCH_SECONDS = 1e-4  # To launch all kernels of a block.
+_HOST_SYNC_SECONDS = 2e-5  # For each iteration of a loop whose length only the device knows.
 
 
-class Time(NamedTuple):
-    """Seconds of one step."""
+class StepTime(NamedTuple):
+    """The seconds of one step, in three parts that add up to it."""
 
     compute: float
-    communication: float  # What no work hides, transfers to the host included.
-    bubble: float
+    communication: float  # What no compute hides, transfers to the host included.
+    bubble: float  # What a pipeline's ranks spend idle.
 
 
-class _Clock:
-    def __init__(self, share: PerDeviceShapes, gpu: Gpu, micro: int, recompute: str) -> None:
-        self.share, self.gpu, self.micro, self.recompute = share, gpu, micro, recompute
-        self.again, precision = recompute != "none", share.config.precision
-        excluded = precision.fp8.first_layers + precision.fp8.last_layers
-        self.fp8 = (precision.compute == "fp8") * (1 - excluded / share.config.model.layers)  # A share of the layers.
-        self.peak = gpu.tflops * 1e12 / (15 if precision.compute == "float32" else 1)
-        self.weight_bytes = 1 if precision.fp8.gather else share.bytes
-        # A gradient's, as its matmul writes it and as it travels.
-        self.gradient_bytes, self.reduce_bytes = (0, 0) if share.config.lora else (share.bytes, share.reduce_bytes)
+class _Cost(NamedTuple):
+    """The seconds of a piece of work."""
 
-    def memory(self, size: float) -> float:
-        return size / (_MEMORY * self.gpu.memory_gbps * 1e9)
+    compute: float
+    communication: float  # What no compute hides.
 
-    def ring(self, size: float, group: int, stride: int) -> float:
-        """Gathers or scatters so many bytes among GPUs that are `stride` apart."""
-        near = min(group, max(self.gpu.node // stride, 1))
-        rate = self.gpu.peer_gbps if near == group else min(self.gpu.peer_gbps, near * self.gpu.network_gbps)
-        return (size * (1 - 1 / group) / (_LINK * rate * 1e9) + _LATENCY * math.sqrt(group / near)) * (group > 1)
 
-    def all_to_all(self, size: float, group: int, stride: int) -> float:
-        near = min(group, max(self.gpu.node // stride, 1))
-        seconds = max((near - 1) / self.gpu.peer_gbps, (group - near) / self.gpu.network_gbps) / group
-        return (size * seconds / (_LINK * 1e9) + 2 * _LATENCY) * (group > 1)
+def _exposed(transfer: float, compute: float) -> float:
+    """Returns the seconds that a transfer adds when it overlaps with so much compute."""
+    return max(_MIN_EXPOSED * transfer, transfer - compute)
 
-    def matmuls(self, kind: BlockKind) -> float:
-        share, total = self.share, 0.0
-        is_table = kind is share.shapes.table
-        fp8 = 0 if is_table else self.fp8
-        passes = 3.0 if share.trains(kind) else 2.0
-        if self.again and not is_table:
-            passes += 0.75
-        dispatched_rows = kind.spec.dispatched_rows(share.microbatch(self.micro))
+
+class _CostModel:
+    """Prices the parts of a step, for one layout, GPU, microbatch size and value of `train.recompute`."""
+
+    def __init__(self, device: PerDeviceShapes, gpu: Gpu, micro_batch_size: int, recompute: str) -> None:
+        config = device.config
+        precision = config.precision
+        self.device = device
+        self.gpu = gpu
+        self.micro_batch_size = micro_batch_size
+        self.tokens = device.tokens(micro_batch_size)
+        self.recompute = recompute
+        self.extra_forward_passes = 0 if recompute == "none" else 1
+        self.peak_flops = gpu.tflops * 1e12 / (_FLOAT32_SLOWDOWN if precision.compute == "float32" else 1)
+        self.fp8_fraction = 0.0  # Of the layers.
+        if precision.compute == "fp8":
+            self.fp8_fraction = 1 - (precision.fp8.first_layers + precision.fp8.last_layers) / config.model.layers
+        self.gather_itemsize = 1 if precision.fp8.gather else device.itemsize
+        # The bytes of a weight's gradient as its matmul writes it, and as it is sent. LoRA's weights have none.
+        self.gradient_itemsize = 0 if config.lora else device.itemsize
+        self.reduce_itemsize = 0 if config.lora else device.reduce_itemsize
+
+    def _memory_seconds(self, size: float) -> float:
+        """Returns the time to read or write so many bytes of the GPU's memory."""
+        return size / (_MEMORY_EFFICIENCY * self.gpu.memory_gbps * 1e9)
+
+    def _host_seconds(self, size: float) -> float:
+        """Returns the time to copy so many bytes to or from the host."""
+        return size / (_LINK_EFFICIENCY * self.gpu.host_gbps * 1e9)
+
+    def _in_node(self, group: int, stride: int) -> int:
+        """Counts how many of a group's GPUs share a node, if their ranks are `stride` apart."""
+        return min(group, max(self.gpu.node // stride, 1))
+
+    def _ring_seconds(self, size: float, group: int, stride: int) -> float:
+        """Returns the time to all-gather or reduce-scatter `size` bytes among `group` GPUs that are `stride` apart."""
+        if group <= 1:
+            return 0.0
+        in_node = self._in_node(group, stride)
+        gbps = self.gpu.peer_gbps
+        if in_node < group:  # The group's GPUs in a node pool their network links.
+            gbps = min(gbps, in_node * self.gpu.network_gbps)
+        latency = _COLLECTIVE_LATENCY * math.sqrt(group / in_node)
+        return size * (1 - 1 / group) / (_LINK_EFFICIENCY * gbps * 1e9) + latency
+
+    def _all_to_all_seconds(self, size: float, group: int) -> float:
+        """Returns the time for each of `group` neighbouring GPUs to deal out `size` bytes, on both kinds of link."""
+        if group <= 1:
+            return 0.0
+        in_node = self._in_node(group, stride=1)
+        seconds_per_gb = max((in_node - 1) / self.gpu.peer_gbps, (group - in_node) / self.gpu.network_gbps) / group
+        return size * seconds_per_gb / (_LINK_EFFICIENCY * 1e9) + 2 * _COLLECTIVE_LATENCY
+
+    def _matmul_seconds(self, kind: BlockKind) -> float:
+        """Returns the time of a block's matmuls with weights."""
+        device = self.device
+        is_table = kind is device.shapes.table
+        fp8 = 0 if is_table else self.fp8_fraction
+        dense_rate = self.peak_flops / (fp8 / (2 * _FP8_MATMUL_EFFICIENCY) + (1 - fp8) / _MATMUL_EFFICIENCY)
+        passes = 3.0 if device.trains(kind) else 2.0  # Forward, the input's gradient and the weight's gradient.
+        if self.extra_forward_passes and not is_table:
+            passes += 0.75  # A layer's last matmul is never needed again.
+        dispatched_rows = kind.spec.dispatched_rows(device.microbatch(self.micro_batch_size))
+        total = 0.0
         for weight in kind.matrices:
-            shape, rows = (
-                share.local(weight),
-                share.tokens(self.micro) / (share.layout.tensor if weight.tensor_dim is None else 1),
-            )
-            rate = self.peak / (fp8 / (2 * _FP8_MATMUL) + (1 - fp8) / _MATMUL)
-            at_once = rows
-            if weight.expert and share.kernels["moe"] == "xla":
-                at_once = xla_experts.tile_size(round(dispatched_rows / shape[0]))
-                rows = dispatched_rows / shape[0] + at_once / 2
-                total += rows / at_once * (shape[0] * _HOST_WAIT + self.memory(_EXPERT_BYTES * math.prod(shape)))
-            elif weight.expert:
-                rows = at_once = dispatched_rows / shape[0] + KERNEL_TILE / 2
-                rate *= _GROUPED
-            inputs = shape[weight.expert]
-            narrowest = min(inputs, math.prod(shape[weight.expert :]) / inputs)
-            total += 2 * passes * rows * math.prod(shape) * (1 + _HALF_SPEED / at_once + _HALF_SPEED / narrowest) / rate
+            shape = device.local_shape(weight)
+            params = math.prod(shape)
+            rate = dense_rate
+            if not weight.expert:
+                # A weight that tensor parallelism does not split sees only its rank's part of the sequence.
+                rows = self.tokens / (device.layout.tensor if weight.tensor_dim is None else 1)
+                rows_at_once = rows
+            elif device.kernels["moe"] == "xla":  # A loop over tiles. On average an expert's last tile is half empty.
+                experts = shape[0]
+                rows_at_once = xla_experts.tile_size(round(dispatched_rows / experts))
+                rows = dispatched_rows / experts + rows_at_once / 2
+                tile_overhead = experts * _HOST_SYNC_SECONDS + self._memory_seconds(_EXPERT_BYTES * params)
+                total += rows / rows_at_once * tile_overhead
+            else:  # One grouped matmul, with the same padding.
+                rows = dispatched_rows / shape[0] + KERNEL_TILE / 2
+                rows_at_once = rows
+                rate *= _GROUPED_EFFICIENCY
+            matrix_shape = shape[1:] if weight.expert else shape
+            narrowest = min(matrix_shape[0], math.prod(matrix_shape) / matrix_shape[0])
+            slowdown = 1 + _HALF_SPEED_SIZE / rows_at_once + _HALF_SPEED_SIZE / narrowest
+            total += 2 * passes * rows * params * slowdown / rate
         return total
 
-    def mixing(self, kind: BlockKind) -> float:
-        """Returns the seconds of a block's token mixing, forward and backward, in the kernel that this GPU gets."""
-        share = self.share
-        flops = kind.spec.mixing_flops(share.shapes.length) * share.tokens(self.micro) / share.layout.tensor
+    def _mixing_seconds(self, kind: BlockKind) -> float:
+        """Returns the time of a block's token mixing, such as attention, in the kernel that this GPU gets."""
+        device = self.device
+        flops = kind.spec.mixing_flops(device.shapes.length) * self.tokens / device.layout.tensor
         if kind.spec.kernel == "attention":
-            return self._attention(flops)
+            if device.kernels["attention"] == "xla":
+                return self._xla_attention_seconds(flops)
+            return self._fused_attention_seconds(flops)
         # Any other mixer is bound by memory as the scan is, and is priced at the scan's rate.
-        seconds = flops / (self.peak * _SCAN)
-        if kind.spec.kernel == "mamba" and share.kernels["mamba"] == "xla":
-            scan = share.kernel_shapes["mamba"]
-            seconds += self.memory(_SCAN_BYTES * share.tokens(self.micro) * scan.heads * scan.chunk)
+        seconds = flops / (self.peak_flops * _SCAN_EFFICIENCY)
+        if kind.spec.kernel == "mamba" and device.kernels["mamba"] == "xla":
+            scan = device.kernel_shapes["mamba"]
+            seconds += self._memory_seconds(_SCAN_BYTES * self.tokens * scan.heads * scan.chunk)
         return seconds
 
-    def _attention(self, flops: float) -> float:
-        share = self.share
-        backend, problem = share.kernels["attention"], share.kernel_shapes["attention"]
-        if backend != "xla":
-            masked = backend == "cudnn" and problem.packed
-            if masked and self.micro * problem.length**2 > MOST_MASK_ENTRIES:
-                flops *= 4 / 3  # In pieces, the forward pass runs twice.
-            return flops / (self.peak * (_MASKED_ATTENTION if masked else _ATTENTION))
-        size = xla_attention.tile_size(problem.length)
-        keys = min(
-            problem.window or math.inf, (share.shapes.length + size) / 2 if problem.causal else share.shapes.length
-        )
-        tiles = problem.length * max(keys / size, 1) / size
-        moved = tiles * self.micro * problem.heads * size * (_SCORE_BYTES * size + _CHANNEL_BYTES * problem.key_size)
-        return max(self.memory(moved), flops / (self.peak * _ATTENTION)) + 2 * tiles * _HOST_WAIT
+    def _fused_attention_seconds(self, flops: float) -> float:
+        """Returns the time of the Pallas or cuDNN kernel, which is bound by compute."""
+        shape = self.device.kernel_shapes["attention"]
+        if self.device.kernels["attention"] != "cudnn" or not shape.packed:
+            return flops / (self.peak_flops * _ATTENTION_EFFICIENCY)
+        if self.micro_batch_size * shape.length**2 > MOST_MASK_ENTRIES:
+            flops *= 4 / 3  # A mask this large is made in pieces, and then the forward pass runs twice.
+        return flops / (self.peak_flops * _MASKED_ATTENTION_EFFICIENCY)
 
-    def block(self, kind: BlockKind) -> tuple[float, float]:
-        """One microbatch's work, and its exposed communication."""
-        share, layout, model, micro = self.share, self.share.layout, self.share.shapes.model, self.micro
-        tokens, held = share.tokens(micro), share.held[kind]
-        mixing = self.mixing(kind) * (1 + (self.recompute == "full") / 3)
-        if kind is share.shapes.table:
-            moved = 5 * share.bytes * tokens * held.whole / model.width + 14 * held.whole
+    def _xla_attention_seconds(self, flops: float) -> float:
+        """Returns the time of XLA's loop over tiles of scores, each of which passes through the GPU's memory."""
+        shape = self.device.kernel_shapes["attention"]
+        seq_len = self.device.shapes.length
+        tile = xla_attention.tile_size(shape.length)
+        keys_per_query = (seq_len + tile) / 2 if shape.causal else seq_len
+        if shape.window:
+            keys_per_query = min(shape.window, keys_per_query)
+        tiles = shape.length * max(keys_per_query / tile, 1) / tile
+        bytes_per_query = _SCORE_BYTES * tile + _CHANNEL_BYTES * shape.key_size
+        traffic = tiles * self.micro_batch_size * shape.heads * tile * bytes_per_query
+        seconds = max(self._memory_seconds(traffic), flops / (self.peak_flops * _ATTENTION_EFFICIENCY))
+        return seconds + 2 * tiles * _HOST_SYNC_SECONDS
+
+    def _elementwise_bytes(self, kind: BlockKind) -> float:
+        """Returns the memory traffic of a block's norms, activation functions, casts and gradient accumulation."""
+        device = self.device
+        params = device.block_params[kind]
+        if kind is device.shapes.table:
+            logits = _LOGIT_PASSES * device.itemsize * self.tokens * params.whole / device.shapes.model.width
+            traffic = logits + _TABLE_BYTES * params.whole
         else:
-            kept = sum(share.saved_bytes(kind, micro)) + share.stream(micro)
-            passes = _PASSES + self.again + _FP8_PASSES * self.fp8
-            moved = passes * kept + 5 * self.gradient_bytes * held.resident + 8 * self.fp8 * held.whole
-        if layout.fsdp > 1 and self.reduce_bytes > self.gradient_bytes:  # Each gradient is widened before it travels.
-            moved += (self.gradient_bytes + self.reduce_bytes) * held.whole
-        work = self.matmuls(kind) + mixing + self.memory(moved) + _BLOCK_SECONDS
+            activations = sum(device.saved_bytes(kind, self.micro_batch_size))
+            activations += device.hidden_state_bytes(self.micro_batch_size)
+            passes = _ACTIVATION_PASSES + self.extra_forward_passes + _FP8_PASSES * self.fp8_fraction
+            accumulation = _GRADIENT_PASSES * self.gradient_itemsize * params.resident
+            quantization = _FP8_WEIGHT_BYTES * self.fp8_fraction * params.whole
+            traffic = passes * activations + accumulation + quantization
+        if device.layout.fsdp > 1 and self.reduce_itemsize > self.gradient_itemsize:
+            traffic += (self.gradient_itemsize + self.reduce_itemsize) * params.whole  # Widened before it is sent.
+        return traffic
 
-        stream, inner = tokens * model.width * share.bytes, layout.tensor * layout.context
-        exposed = 0.0
+    def _activation_exchange_seconds(self, kind: BlockKind, mixing_seconds: float) -> float:
+        """Returns the exposed time of a block's tensor-, expert- and context-parallel collectives."""
+        device = self.device
+        layout = device.layout
+        width = device.shapes.model.width
+        seconds = 0.0
         if kind.spec.gathers_stream():
-            exposed = (5 + self.again) * self.ring(stream, layout.tensor, 1) / layout.tensor_overlap
-        if dispatched_rows := kind.spec.dispatched_rows(share.microbatch(micro)):
-            rows, group = dispatched_rows * model.width * share.bytes, layout.expert * layout.expert_tensor
-            exposed += (4 + self.again) * self.all_to_all(rows, group, 1)
+            # A gather and a scatter in each pass, and one more gather of the input for the weight's gradient.
+            collectives = 5 + self.extra_forward_passes
+            ring = self._ring_seconds(self.tokens * width * device.itemsize, layout.tensor, stride=1)
+            seconds = collectives * ring / layout.tensor_overlap
+        if rows := kind.spec.dispatched_rows(device.microbatch(self.micro_batch_size)):
+            exchanges = 4 + self.extra_forward_passes  # A dispatch and a combine in each pass.
+            group = layout.expert * layout.expert_tensor
+            seconds += exchanges * self._all_to_all_seconds(rows * width * device.itemsize, group)
         if kind.spec.context_channels() and layout.context > 1:
-            keys = layout.context * tokens * kind.spec.context_channels() / layout.tensor
-            sent = (3 + self.again) * self.ring(keys * share.bytes, layout.context, layout.tensor)
-            exposed += _beside(sent, mixing) if layout.cp_comm_type == "ring" else sent
-        sent = sum(
-            self.ring(
-                math.prod(share.local(x)) * (2 * self.weight_bytes + self.reduce_bytes),
-                *((share.expert_fsdp, inner * layout.fsdp // share.expert_fsdp) if x.expert else (layout.fsdp, inner)),
-            )
-            for x in kind.matrices * (layout.fsdp > 1)
-        )
-        return work, exposed + (sent if layout.pipeline > 1 else _beside(sent, work))
+            rounds = 3 + self.extra_forward_passes  # Keys and values travel in both passes, and their gradients once.
+            keys_and_values = layout.context * self.tokens * kind.spec.context_channels() / layout.tensor
+            transfer = rounds * self._ring_seconds(keys_and_values * device.itemsize, layout.context, layout.tensor)
+            seconds += _exposed(transfer, mixing_seconds) if layout.cp_comm_type == "ring" else transfer
+        return seconds
 
-    def once(self, microbatch: float) -> tuple[float, float]:
-        """The optimizer's work, and the communication of resident weights and of offloaded state."""
-        share, layout, config = self.share, self.share.layout, self.share.config
-        if config.lora:
-            return 0, 0
-        stored, stride, sent = share.total("stored"), layout.tensor * layout.fsdp, 0.0
-        for kind, count in share.most.items():
+    def _fsdp_seconds(self, weight: ParamShape) -> float:
+        """Returns the time for FSDP to gather a weight for both passes, and to reduce-scatter its gradient."""
+        layout = self.device.layout
+        size = math.prod(self.device.local_shape(weight)) * (2 * self.gather_itemsize + self.reduce_itemsize)
+        group = self.device.expert_fsdp if weight.expert else layout.fsdp
+        return self._ring_seconds(size, group, stride=layout.tensor * layout.context * layout.fsdp // group)
+
+    def _exposed_weight_transfer(self, transfer: float, compute: float) -> float:
+        """Returns the exposed time of gathering weights and reducing gradients. A pipeline overlaps neither."""
+        return transfer if self.device.layout.pipeline > 1 else _exposed(transfer, compute)
+
+    def block(self, kind: BlockKind) -> _Cost:
+        """Prices one block for one microbatch. The vocabulary table stands for the LM head."""
+        mixing = self._mixing_seconds(kind)
+        if self.recompute == "full":
+            mixing *= 1 + 1 / 3  # The forward pass, a third of the work, runs again.
+        elementwise = self._memory_seconds(self._elementwise_bytes(kind))
+        compute = self._matmul_seconds(kind) + mixing + elementwise + _BLOCK_LAUNCH_SECONDS
+        communication = self._activation_exchange_seconds(kind, mixing)
+        if self.device.layout.fsdp > 1:
+            transfer = sum(self._fsdp_seconds(weight) for weight in kind.matrices)
+            communication += self._exposed_weight_transfer(transfer, compute)
+        return _Cost(compute, communication)
+
+    def _layer(self, layer: Layer, blocks: Mapping[BlockKind, _Cost]) -> _Cost:
+        """Prices a layer for one microbatch: its blocks, and its offloaded activations' way to the host and back."""
+        compute = sum(blocks[kind].compute for kind in layer)
+        communication = sum(blocks[kind].communication for kind in layer)
+        if offloaded := self.device.config.offload.activations:
+            saved = layer_saved_bytes(self.device, layer, self.micro_batch_size, self.recompute)
+            communication += _exposed(self._host_seconds(2 * sum(saved[name] for name in offloaded)), compute)
+        return _Cost(compute, communication)
+
+    def _pipeline_send_seconds(self) -> float:
+        """Returns the time to send a microbatch's hidden states to the next stage, and their gradient back."""
+        layout = self.device.layout
+        if layout.pipeline == 1:
+            return 0.0
+        gbps = self.gpu.network_gbps if layout.size() > self.gpu.node else self.gpu.peer_gbps
+        size = self.device.hidden_state_bytes(self.micro_batch_size)
+        return 2 * (size / (_LINK_EFFICIENCY * 1e9 * gbps) + 5 * _COLLECTIVE_LATENCY)
+
+    def stages(self) -> list[_Cost]:
+        """Prices each pipeline stage for one microbatch. Without a pipeline, the whole model is one stage."""
+        device = self.device
+        blocks = {kind: self.block(kind) for kind in device.block_counts}
+        layers = {layer: self._layer(layer, blocks) for layer in set().union(*device.stages)}
+        send = self._pipeline_send_seconds()
+        costs = []
+        for stage in device.stages:
+            compute = sum(layers[layer].compute * count for layer, count in stage.items())
+            communication = sum(layers[layer].communication * count for layer, count in stage.items())
+            if stage is device.stages[-1]:
+                head = blocks[device.shapes.table]
+                compute += head.compute * (1 + device.config.model.mtp_layers)
+                communication += head.communication
+            costs.append(_Cost(compute, communication + send))
+        return costs
+
+    def _data_parallel_seconds(self) -> float:
+        """Returns the time to gather the weights from the optimizer's shards, and to reduce-scatter the gradients."""
+        device = self.device
+        layout = device.layout
+        seconds = 0.0
+        for kind, count in device.block_counts.items():
             for weight in kind.matrices:
-                size = count * math.prod(share.local(weight)) / (share.expert_fsdp if weight.expert else layout.fsdp)
-                group = share.expert_data if weight.expert else layout.data * layout.context
-                apart = layout.expert * layout.expert_tensor * share.expert_fsdp if weight.expert else stride
-                sent += self.ring(size * (self.weight_bytes + self.reduce_bytes), group * layout.site, apart)
-        state = (4 if config.precision.moments == "bfloat16" else 8) + 2 * (config.precision.master == "remainder")
-        work = self.memory(stored * (2 * state + 20))
+                params = count * math.prod(device.local_shape(weight))
+                if weight.expert:
+                    params /= device.expert_fsdp
+                    group = device.expert_data
+                    stride = layout.expert * layout.expert_tensor * device.expert_fsdp
+                else:
+                    params /= layout.fsdp
+                    group = layout.data * layout.context
+                    stride = layout.tensor * layout.fsdp
+                size = params * (self.gather_itemsize + self.reduce_itemsize)
+                seconds += self._ring_seconds(size, group * layout.site, stride)
+        return seconds
+
+    def update(self, microbatch_seconds: float) -> _Cost:
+        """Prices what happens once a step: the optimizer, and collectives that overlap with one microbatch."""
+        config = self.device.config
+        if config.lora:  # The adapters are too small to count.
+            return _Cost(0, 0)
+        params = self.device.stored_params
+        state_itemsize = 4 if config.precision.moments == "bfloat16" else 8  # Both moments.
+        if config.precision.master == "remainder":
+            state_itemsize += 2
+        compute = self._memory_seconds(params * (2 * state_itemsize + _UPDATE_BYTES))
         if config.optimizer.name == "muon":
-            work += stored * 5 * config.optimizer.muon.iterations * config.model.width / (self.peak * _MATMUL)
-        hosted = config.offload.optimizer * 2 * state * stored / (_LINK * self.gpu.host_gbps * 1e9)
-        return work, (sent if layout.pipeline > 1 else _beside(sent, microbatch)) + hosted
+            newton_schulz_flops = params * 5 * config.optimizer.muon.iterations * config.model.width
+            compute += newton_schulz_flops / (self.peak_flops * _MATMUL_EFFICIENCY)
+        communication = self._exposed_weight_transfer(self._data_parallel_seconds(), microbatch_seconds)
+        if config.offload.optimizer:
+            communication += self._host_seconds(2 * state_itemsize * params)
+        return _Cost(compute, communication)
 
 
-def _beside(transfer: float, work: float) -> float:
-    return max(_EXPOSED * transfer, transfer - work)
+def _schedule_ticks(device: PerDeviceShapes, microbatches: int) -> float:
+    """Counts the ticks of a step. In a tick, a rank runs one stage's forward and backward pass, or is idle."""
+    ranks = device.layout.pipeline
+    chunks = len(device.stages) // ranks
+    missing_microbatches = -microbatches % ranks  # The interleaved schedule takes them in groups of `ranks`.
+    fill_and_drain = (ranks - 1) / (2 if device.config.parallel.pipeline_schedule == "zero_bubble" else 1)
+    return microbatches * chunks + missing_microbatches * (chunks - 1) + fill_and_drain
 
 
-def step_time(share: PerDeviceShapes, gpu: Gpu, micro: int, recompute: str) -> Time:
-    """In a pipeline all ranks keep the slowest stage's pace, and what they lose by that counts as bubble."""
-    clock, config, ranks = _Clock(share, gpu, micro, recompute), share.config, share.layout.pipeline
-    blocks, layers = {kind: clock.block(kind) for kind in share.most}, {}
-    for layer in {layer for stage in share.stages for layer in stage}:
-        work, exposed = (sum(blocks[kind][n] for kind in layer) for n in (0, 1))
-        kept = layer_bytes(share, layer, micro, recompute) if config.offload.activations else {}
-        hosted = 2 * sum(kept[name] for name in config.offload.activations) / (_LINK * gpu.host_gbps * 1e9)
-        layers[layer] = work, exposed + _beside(hosted, work)
-    works, waits = ([sum(layers[x][n] * count for x, count in stage.items()) for stage in share.stages] for n in (0, 1))
-    works[-1] += blocks[share.shapes.table][0] * (1 + config.model.mtp_layers)
-    waits[-1] += blocks[share.shapes.table][1]
-    far = share.layout.size() > gpu.node
-    send = 2 * (share.stream(micro) / (_LINK * 1e9 * (gpu.network_gbps if far else gpu.peer_gbps)) + 5 * _LATENCY)
-    waits = [x + send * (ranks > 1) for x in waits]
+def step_time(device: PerDeviceShapes, gpu: Gpu, micro_batch_size: int, recompute: str) -> StepTime:
+    """Estimates a step on the mean GPU.
 
-    count, chunks = share.microbatches(micro), len(share.stages) // ranks
-    idle = (ranks - 1) / (2 if config.parallel.pipeline_schedule == "zero_bubble" else 1)
-    ticks = count * chunks + -count % ranks * (chunks - 1) + idle
-    work, wait = count * sum(works) / ranks, count * sum(waits) / ranks
-    update, resident = clock.once(sum(works))
-    return Time(
-        work + update, wait + resident, max(ticks * max(map(sum, zip(works, waits, strict=True))) - work - wait, 0)
-    )
+    In a pipeline all ranks keep the slowest stage's pace, and what they lose by that counts as bubble.
+    """
+    costs = _CostModel(device, gpu, micro_batch_size, recompute)
+    stages = costs.stages()
+    ranks = device.layout.pipeline
+    microbatches = device.microbatches(micro_batch_size)
+    microbatch_seconds = sum(stage.compute for stage in stages)
+    compute = microbatches * microbatch_seconds / ranks
+    communication = microbatches * sum(stage.communication for stage in stages) / ranks
+    tick_seconds = max(sum(stage) for stage in stages)
+    bubble = max(_schedule_ticks(device, microbatches) * tick_seconds - compute - communication, 0)
+    update = costs.update(microbatch_seconds)
+    return StepTime(compute + update.compute, communication + update.communication, bubble)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.compiled import read_step
 from mxla import Config
 from mxla.planning.aot_compile import compile_for
-from mxla.planning.hlo import census
+from mxla.planning.hlo import read_hlo
 from mxla.training.memory_check import memory_bytes
 from tests.support import few, needs_cuda_wheels
 
@@ -23,11 +23,11 @@ NARROW = {
 
 def compiled(gpus, *overrides):
     _, step = compile_for(Config.from_settings(Config.load("llama3-8b").model_dump(), NARROW, *overrides), gpus)
-    return census(step.as_text()), memory_bytes(step)
+    return read_hlo(step.as_text()), memory_bytes(step)
 
 
-def types_on_the_wire(found, least_bytes):
-    return {(c.kind, b.dtype) for c in found.collectives for b in c.buffers if b.bytes > least_bytes}
+def types_on_the_wire(stats, least_bytes):
+    return {(c.kind, b.dtype) for c in stats.collectives for b in c.buffers if b.bytes > least_bytes}
 
 
 @pytest.mark.parametrize(
@@ -42,36 +42,36 @@ def types_on_the_wire(found, least_bytes):
     ids=["fsdp", "zero1"],
 )
 def test_llama3_8b_meets_its_targets(layout):
-    rows, found = read_step("llama3-8b", 8, layout)
+    rows, stats = read_step("llama3-8b", 8, layout)
     assert 1 <= rows["flops"].ratio <= 1.1
     assert 1 <= rows["bytes"].ratio <= 1.1
     assert rows["overlap"].ratio >= 0.8 and abs(rows["estimate"].ratio - 1) < 0.15
-    assert types_on_the_wire(found, 4096) == {("all-gather", "bf16"), ("reduce-scatter", "f32")}
-    assert found.calls[KERNEL] == 2 * 16 * layout.get("model.layers", 32)  # Forward and backward, in 16 microbatches.
+    assert types_on_the_wire(stats, 4096) == {("all-gather", "bf16"), ("reduce-scatter", "f32")}
+    assert stats.calls[KERNEL] == 2 * 16 * layout.get("model.layers", 32)  # Forward and backward, in 16 microbatches.
     if "parallel.fsdp" in layout:
         assert rows["memory"].ours < 72
-        assert not [b for b in found.buffers if b.shape.count(8192) > 1], "a score matrix"
-        assert not [b for b in found.buffers if 128256 in b.shape and math.prod(b.shape) >= 8192 * 128256], (
+        assert not [b for b in stats.buffers if b.shape.count(8192) > 1], "a score matrix"
+        assert not [b for b in stats.buffers if 128256 in b.shape and math.prod(b.shape) >= 8192 * 128256], (
             "whole logits"
         )
 
 
 @pytest.mark.exhaustive
 def test_mixtral_8x7b_meets_its_targets():
-    rows, found = read_step("mixtral-8x7b", 32, {"parallel": {"fsdp": 32, "expert": 8}})
+    rows, stats = read_step("mixtral-8x7b", 32, {"parallel": {"fsdp": 32, "expert": 8}})
     assert rows["memory"].ours < 72 and abs(rows["estimate"].ratio - 1) < 0.15 and rows["overlap"].ratio >= 0.8
     assert 1 <= rows["flops"].ratio <= 1.1 and 1 <= rows["bytes"].ratio <= 1.1
-    assert found.calls[KERNEL] == (2 + 6 + 4) * 32 * 8  # Attention, grouped matmuls and permutations: none twice.
+    assert stats.calls[KERNEL] == (2 + 6 + 4) * 32 * 8  # Attention, grouped matmuls and permutations: none twice.
     wanted = {("all-gather", "bf16"), ("ragged-all-to-all", "bf16"), ("reduce-scatter", "f32")}
-    assert types_on_the_wire(found, 2**20) == wanted
+    assert types_on_the_wire(stats, 2**20) == wanted
 
 
 @pytest.mark.exhaustive
 def test_nemotron_h_8b_meets_its_targets():
-    rows, found = read_step("nemotron-h-8b", 8, {"parallel.fsdp": 8})
+    rows, stats = read_step("nemotron-h-8b", 8, {"parallel.fsdp": 8})
     assert rows["memory"].ours < 72 and abs(rows["estimate"].ratio - 1) < 0.15 and rows["overlap"].ratio >= 0.8
     assert 1 <= rows["flops"].ratio <= 1.1 and 1 <= rows["bytes"].ratio <= 1.1
-    assert found.calls[KERNEL] == (24 * 6 + 4 * 2) * 96  # Scans and attention in 96 microbatches: none twice.
+    assert stats.calls[KERNEL] == (24 * 6 + 4 * 2) * 96  # Scans and attention in 96 microbatches: none twice.
 
 
 @pytest.mark.exhaustive
@@ -87,14 +87,14 @@ def test_recomputation_trades_matmuls_and_kernels_for_memory(scan):
     settings = {"train": {"batch_size": 4, "micro_batch_size": 4, "scan_layers": scan}}
     steps = [compiled(1, settings, {"train.recompute": policy}) for policy in ("none", "selective", "full")]
     # A layer has 4 matmuls and a kernel going forward. Its last matmul is never needed again.
-    assert [(found.calls[MATMUL], found.calls[KERNEL]) for found, _ in steps] == [(99, 16), (123, 16), (123, 24)]
+    assert [(stats.calls[MATMUL], stats.calls[KERNEL]) for stats, _ in steps] == [(99, 16), (123, 16), (123, 24)]
     assert steps[0][1] > steps[1][1] > steps[2][1]
 
 
 def test_unrolled_layers_gather_fully_sharded_weights_again_rather_than_keep_them():
-    found, _ = compiled(8, {"parallel.fsdp": 8, "train.batch_size": 8, "train.scan_layers": False})
+    stats, _ = compiled(8, {"parallel.fsdp": 8, "train.batch_size": 8, "train.scan_layers": False})
     gathered, scattered = (
-        sum(c.bytes for c in found.collectives if c.kind == kind) / itemsize
+        sum(c.bytes for c in stats.collectives if c.kind == kind) / itemsize
         for kind, itemsize in (("all-gather", 2), ("reduce-scatter", 4))
     )
     assert gathered > 1.9 * scattered
@@ -111,11 +111,11 @@ def test_bucket_sizes_and_the_reduction_type_reach_the_collectives():
         OTHER_OPTIONS,
     )
     for kind in ("all-gather", "reduce-scatter"):
-        counts = [sum(c.times for c in found.collectives if c.kind == kind) for found in (merged, apart)]
+        counts = [sum(c.times for c in stats.collectives if c.kind == kind) for stats in (merged, apart)]
         assert 0 < counts[0] < counts[1]
     types = [
-        {b.dtype for c in found.collectives if c.kind == "reduce-scatter" for b in c.buffers}
-        for found in (merged, apart)
+        {b.dtype for c in stats.collectives if c.kind == "reduce-scatter" for b in c.buffers}
+        for stats in (merged, apart)
     ]
     assert types == [{"bf16", "f32"}, {"bf16"}]  # Activations are scattered too.
 
@@ -136,5 +136,5 @@ def test_bucket_sizes_and_the_reduction_type_reach_the_collectives():
 )
 def test_the_other_families_compile_for_h100s(preset, settings, fused):
     layout = {"parallel": {"fsdp": 2, "tensor": 2}, "train": {"batch_size": 16, "micro_batch_size": 4}}
-    found = census(compile_for(Config.load(preset, settings).override(layout), 4)[1].as_text())
-    assert bool(found.calls[KERNEL]) == fused and found.calls[MATMUL]
+    stats = read_hlo(compile_for(Config.load(preset, settings).override(layout), 4)[1].as_text())
+    assert bool(stats.calls[KERNEL]) == fused and stats.calls[MATMUL]

@@ -57,8 +57,8 @@ def test_a_name_may_be_typed_as_people_do():
 def test_a_gpu_computes_in_a_type_that_it_has(kind, capability, dtype, monkeypatch):
     target = Target.of(types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability))
     monkeypatch.setattr(Target, "of", lambda *_, **__: target)
-    program = TrainStep(small(), jax.devices())
-    assert program.network.dtype.name == dtype and bool(program.abstract_state.loss_scale) == (dtype == "float16")
+    train_step = TrainStep(small(), jax.devices())
+    assert train_step.network.dtype.name == dtype and bool(train_step.abstract_state.loss_scale) == (dtype == "float16")
     assert TrainStep(small({"precision.compute": "bfloat16"}), jax.devices()).network.dtype.name == "bfloat16"
 
 

@@ -21,7 +21,7 @@ from mxla.config.schedules import run_samples
 from mxla.config.settling import resolve_vocabulary
 from mxla.formats.huggingface.configs import write_model
 from mxla.formats.huggingface.matching import match_architecture
-from mxla.planning import auto_layout as advice
+from mxla.planning import auto_layout
 from mxla.planning.search import Search, as_it_is
 from mxla.planning.shapes import Shapes
 from mxla.training import memory_check
@@ -91,20 +91,20 @@ def test_every_layout_builds_and_holds_the_estimated_optimizer_state(preset):
     speeds = [layout["tokens_per_second_per_gpu"] for layout in layouts]
     assert speeds == sorted(speeds, reverse=True) and len({tuple(x["overrides"]) for x in layouts}) == 10
     for layout in layouts:
-        program = TrainStep(Config.load(preset, ["model.vocab_size=512", *layout["overrides"]]), jax.devices())
+        train_step = TrainStep(Config.load(preset, ["model.vocab_size=512", *layout["overrides"]]), jax.devices())
         state = sum(
-            4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(program.abstract_state.optimizer)
+            4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(train_step.abstract_state.optimizer)
         )
-        assert program.layout.size() == 8 and 1 <= state / 2**30 / layout["memory_parts_gib"]["optimizer"] < 1.15
+        assert train_step.layout.size() == 8 and 1 <= state / 2**30 / layout["memory_parts_gib"]["optimizer"] < 1.15
 
 
 def test_what_is_given_is_held_and_a_presets_choice_is_not(tmp_path):
-    held = {"parallel.tensor": "1", "train.recompute": "full", "train.micro_batch_size": "2"}
-    (tmp_path / "a b.yaml").write_text("preset: llama3-8b\n" + "".join(f"{k}: {x}\n" for k, x in held.items()))
-    sources = [("llama3-8b", held), (Config.load("llama3-8b").override(held), ()), (tmp_path / "a b.yaml", ())]
+    fixed = {"parallel.tensor": "1", "train.recompute": "full", "train.micro_batch_size": "2"}
+    (tmp_path / "a b.yaml").write_text("preset: llama3-8b\n" + "".join(f"{k}: {x}\n" for k, x in fixed.items()))
+    sources = [("llama3-8b", fixed), (Config.load("llama3-8b").override(fixed), ()), (tmp_path / "a b.yaml", ())]
     for source, overrides in sources:
         layouts = mxla.plan(source, gpus="16xH100", overrides=overrides)["layouts"]
-        assert len(layouts) > 1 and all(chosen(layout).items() >= held.items() for layout in layouts)
+        assert len(layouts) > 1 and all(chosen(layout).items() >= fixed.items() for layout in layouts)
     assert mxla.plan(model=str(source), gpus="16xH100")["layouts"][0]["overrides"] == layouts[0]["overrides"]
     assert shlex.split(layouts[0]["command"])[2] == str(tmp_path / "a b.yaml")
     assert {chosen(x)["train.micro_batch_size"] for x in mxla.plan("llama2-7b", gpus="8xH200")["layouts"]} != {"1"}
@@ -145,10 +145,10 @@ def test_what_is_offloaded_must_fit_on_the_host():
     def layouts(*overrides):
         return mxla.plan("llama3-8b", gpus="8xH100", overrides=["parallel.fsdp=8", *overrides])["layouts"]
 
-    held = "train.micro_batch_size=1", "train.recompute=none"
-    plain, moved = (layouts(*held, *x)[0] for x in ([], ["offload.optimizer=true", "offload.activations=projections"]))
+    fixed = "train.micro_batch_size=1", "train.recompute=none"
+    plain, moved = (layouts(*fixed, *x)[0] for x in ([], ["offload.optimizer=true", "offload.activations=projections"]))
     assert plain["host_gib"] == 0 and moved["host_gib"] == pytest.approx(plain["memory_gib"] - moved["memory_gib"])
-    (large,) = layouts("offload.activations=[inputs,projections,mixers]", "train.micro_batch_size=16", held[1])
+    (large,) = layouts("offload.activations=[inputs,projections,mixers]", "train.micro_batch_size=16", fixed[1])
     assert large["host_gib"] > 200 and not large["fits"]
 
 
@@ -200,8 +200,8 @@ def test_speeds_are_as_near_the_published_ones_as_the_manual_says():
 
 def test_the_type_of_the_gradients_sums_is_priced():
     def best(reduce):
-        held = ["parallel.fsdp=64", "train.micro_batch_size=1", "train.recompute=none", "train.seq_len=2048"]
-        return mxla.plan("llama3-8b", gpus="64xH100", overrides=[*held, *reduce])["layouts"][0]
+        fixed = ["parallel.fsdp=64", "train.micro_batch_size=1", "train.recompute=none", "train.seq_len=2048"]
+        return mxla.plan("llama3-8b", gpus="64xH100", overrides=[*fixed, *reduce])["layouts"][0]
 
     default, narrow, null = map(best, ([], ["precision.reduce=bfloat16"], ["precision.reduce=null"]))
     assert default["memory_gib"] > narrow["memory_gib"] == null["memory_gib"]
@@ -258,7 +258,7 @@ def test_a_run_takes_the_planners_layout_and_keeps_its_loss(corpus, tmp_path):
 
 
 def test_state_that_cannot_fit_is_refused_before_the_data_is_read(monkeypatch, tmp_path):
-    for module in (memory_check, advice):
+    for module in (memory_check, auto_layout):
         monkeypatch.setattr(module, "memory_limit", lambda _: 72 * 2**30)
     with pytest.raises(InputError, match=r"state alone need 98\.6 GiB.*parallel.fsdp=8.*fewer than 24 of these GPUs"):
         mxla.train(model="llama3-70b", data=tmp_path / "missing", out=tmp_path / "run")
@@ -266,7 +266,7 @@ def test_state_that_cannot_fit_is_refused_before_the_data_is_read(monkeypatch, t
 
 
 def test_a_step_that_cannot_fit_is_refused_with_a_layout_that_does(monkeypatch, tmp_path, capsys):
-    for module in (memory_check, advice):
+    for module in (memory_check, auto_layout):
         monkeypatch.setattr(module, "memory_limit", lambda _: 2**21)
     config = small({"train.batch_size": 1024, "parallel.data": 8, "model.layers": 1})
     with pytest.raises(

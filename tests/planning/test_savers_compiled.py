@@ -19,27 +19,27 @@ ROUTED = "model.layers=4 model.pattern=M*-E model.moe.experts=4 model.kv_heads=n
 @functools.cache
 def compiled(gpus, overrides=""):
     base = f"{NARROW} train.batch_size={gpus} train.scan_layers=true"
-    program, step = compile_for(Config.load("llama3-8b", f"{base} {overrides}".split()), gpus)
-    return hlo_stats(program, step.as_text()), memory_bytes(step), program.network.parameters
+    train_step, step = compile_for(Config.load("llama3-8b", f"{base} {overrides}".split()), gpus)
+    return hlo_stats(train_step, step.as_text()), memory_bytes(step), train_step.network.parameters
 
 
 @pytest.mark.exhaustive
 def test_fp8_reaches_all_three_matmuls_of_the_chosen_layers_and_the_gathers():
     fp8 = " ".join(f"precision.fp8.{x}" for x in ("recipe=delayed", "gather=true", "first_layers=1", "last_layers=2"))
-    found, *_ = compiled(2, f"parallel.fsdp=2 precision.compute=fp8 {fp8}")
-    assert (found.calls[FP8], found.calls[MATMUL]) == (5 * 12, 3 * 12 + 3)  # A layer has four, and the head one.
-    gathered = sum(c.times * x.bytes for c in found.collectives for x in c.buffers if x.dtype == "u8")
+    stats, *_ = compiled(2, f"parallel.fsdp=2 precision.compute=fp8 {fp8}")
+    assert (stats.calls[FP8], stats.calls[MATMUL]) == (5 * 12, 3 * 12 + 3)  # A layer has four, and the head one.
+    gathered = sum(c.times * x.bytes for c in stats.collectives for x in c.buffers if x.dtype == "u8")
     assert gathered == 2 * 5 * 16 * 2**20  # Twice for each layer, of 16 Mi weights.
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("recipe", ["blockwise", "current"])
 def test_latent_attention_mamba_and_experts_are_fp8_too(recipe):
-    found, *_ = compiled(1, f"{ROUTED} precision.compute=fp8 precision.fp8.recipe={recipe}")
+    stats, *_ = compiled(1, f"{ROUTED} precision.compute=fp8 precision.fp8.recipe={recipe}")
     dense, grouped = 3 * (2 + 4 + 2), 6
-    assert found.calls[MATMUL] == 3 + 3 + 2  # The head's, the router's, and the sums of Mamba's decay.
+    assert stats.calls[MATMUL] == 3 + 3 + 2  # The head's, the router's, and the sums of Mamba's decay.
     joined = 2  # XLA joins the projections to the queries and to the latent, and likewise their weights' gradients.
-    assert (found.calls[FP8], found.calls[FP8_KERNEL]) == (
+    assert (stats.calls[FP8], stats.calls[FP8_KERNEL]) == (
         (0, dense + grouped) if recipe == "blockwise" else (dense - joined, grouped)
     )
 

@@ -45,25 +45,25 @@ def test_large_layouts_fit_and_move_what_they_must(preset):
 def test_one_shard_of_the_gradients_crosses_sites_and_sends_can_overlap():
     parallel = {"pipeline": 2, "data": 4, "sites": 2, "pipeline_overlap": True, "pipeline_schedule": "zero_bubble"}
     settings = NARROW | {"parallel": parallel, "train.batch_size": 32}
-    _, found = read_layout("llama3-8b", 8, settings)
-    program = TrainStep(Config.load("llama3-8b", settings), jax.devices())
-    shard = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in program.network.abstract().values())
-    crossing = [c for c in found.collectives if crosses_sites(c.text)]
+    _, stats = read_layout("llama3-8b", 8, settings)
+    train_step = TrainStep(Config.load("llama3-8b", settings), jax.devices())
+    shard = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in train_step.network.abstract().values())
+    crossing = [c for c in stats.collectives if crosses_sites(c.text)]
     assert {c.kind for c in crossing} == {"all-reduce"} and {c.times for c in crossing} == {1}
     assert 0 <= sum(buffer.bytes for c in crossing for buffer in c.buffers) - 4 * shard < 64  # And a few numbers.
-    assert share_overlapped([c for c in found.collectives if c.kind == "collective-permute"]) == 1
+    assert share_overlapped([c for c in stats.collectives if c.kind == "collective-permute"]) == 1
 
 
 @pytest.mark.exhaustive
 @needs_cuda_wheels
 def test_a_ring_and_pieces_of_projections_run_under_the_work():
     parallel = {"context": 4, "tensor": 2, "tensor_overlap": 2}
-    rows, found = read_layout(
+    rows, stats = read_layout(
         "llama3-8b", 8, NARROW | {"parallel": parallel, "train": {"seq_len": 32768, "batch_size": 1}}
     )
     assert rows["bytes"].ratio <= 1.1
-    assert share_overlapped([c for c in found.collectives if c.kind == "collective-permute"]) > 0.75
-    assert share_overlapped([c for c in found.collectives if c.buffers[0].shape[-2:] == (4096, 1024)]) > 0.4
+    assert share_overlapped([c for c in stats.collectives if c.kind == "collective-permute"]) > 0.75
+    assert share_overlapped([c for c in stats.collectives if c.buffers[0].shape[-2:] == (4096, 1024)]) > 0.4
 
 
 def test_the_xla_path_lowers_for_rocm(monkeypatch):
@@ -71,10 +71,10 @@ def test_the_xla_path_lowers_for_rocm(monkeypatch):
     monkeypatch.setattr(Target, "of", lambda *_, **__: amd)
     monkeypatch.setattr(TrainStep, "_lower", lambda _, step, *arguments: (step, arguments))
     blocks = {"layers": 4, "pattern": "M*-E", "moe.experts": 4, "mamba": {"head_size": 3}}
-    program = TrainStep(small({"model": blocks}, mesh(pipeline=2, context=2, data=2, expert=2)), jax.devices())
-    step, arguments = program.lower_train(untried_kernels(program), 12)
-    with jax.set_mesh(program.mesh):
+    train_step = TrainStep(small({"model": blocks}, mesh(pipeline=2, context=2, data=2, expert=2)), jax.devices())
+    step, arguments = train_step.lower_train(untried_kernels(train_step), 12)
+    with jax.set_mesh(train_step.mesh):
         text = step.trace(*arguments).lower(lowering_platforms=("rocm",)).as_text()
     assert "ragged_all_to_all" in text and "collective_permute" in text
     assert "mosaic" not in text and "cudnn" not in text
-    assert compiler_options(program.config, program.layout, amd)["xla_gpu_enable_latency_hiding_scheduler"]
+    assert compiler_options(train_step.config, train_step.layout, amd)["xla_gpu_enable_latency_hiding_scheduler"]
