@@ -16,45 +16,77 @@ from mxla.models.flops import matmul_flops
 from mxla.planning.aot_compile import compile_for, hlo_stats
 from mxla.planning.hlo import HloStats
 from mxla.training.memory_check import memory_bytes
+from mxla.training.train_step import TrainStep
 
 
-def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], HloStats]:
-    """For a layout of one data-parallel axis, with more than two microbatches, and an even load on any experts."""
-    config = Config.load(preset, overrides)
-    program, compiled = compile_for(config, gpus)
-    model, layout, tokens = config.model, program.layout, program.micro_batch_size * config.train.seq_len
-    microbatches, found, sharded = program.microbatches, hlo_stats(program, compiled.as_text()), layout.fsdp > 1
+def step_rows(
+    name: str, train_step: TrainStep, compiled: jax.stages.Compiled, stats: HloStats, least_bytes: float
+) -> dict[str, Row]:
+    """Compares a compiled step's memory, matmuls and traffic with their targets, for the mean device.
 
-    # Every weight is gathered in bfloat16 and its gradient scattered in `precision.reduce`: once a
-    # step, or, fully sharded, once a microbatch, with one more gather for a layer's backward pass.
-    least, gradient_bytes = 0, jnp.dtype(program.grad_reduce_dtype).itemsize
-    for key, slot in program.network.param_specs.items():
-        gathers = 2 if sharded and key.startswith("layers.") else 1
-        least += slot.parameters // (layout.expert if slot.expert else 1) * (2 * gathers + gradient_bytes)
-    if sharded:
-        least *= microbatches
-    executed = found.matmul_flops
+    `least_bytes` is the traffic that the layout cannot avoid. The load on any experts is taken to be even.
+    """
+    config = train_step.config
+    model = config.model
+    layout = train_step.layout
+    gpus = layout.size()
+    tokens = config.train.batch_size * config.train.seq_len / gpus
+    needed = matmul_flops(model) * tokens
+    executed = stats.matmul_flops
     if model.moe:
-        # Each choice travels there and back, forward and backward. Each expert may leave a tile all but empty.
-        rows = tokens * model.moe.top_k
-        layers = sum(isinstance(spec, MoeSpec) for spec in trained_blocks(model))
-        least += microbatches * layers * 4 * rows * model.width * 2
-        executed += found.expert_flops * (rows + model.moe.experts // layout.expert * (TILE - 1))
-    moved = sum(collective.bytes for collective in found.collectives)
-    of_weights = [collective for collective in found.collectives if collective.kind != "ragged-all-to-all"]
-    hidden, whole = (sum(c.bytes for c in of_weights if c.overlapped or every) for every in (False, True))
-    flops = matmul_flops(model) * tokens * microbatches
-    name = f"{preset}, {'fsdp' if sharded else 'data'} {gpus}" + f", expert {layout.expert}" * (layout.expert > 1)
+        routed_rows = tokens * layout.pipeline / train_step.microbatches * model.moe.top_k
+        padding_rows = model.moe.experts // layout.expert * (TILE - 1)  # Each expert may leave a tile all but empty.
+        executed += stats.expert_flops * (routed_rows + padding_rows)
+    moved_gb = sum(collective.bytes for collective in stats.collectives) / 1e9
     return {
         "memory": Row(f"{name}, memory", "GiB", memory_bytes(compiled) / 2**30, "budget", 72, 1, at_most=True),
         "estimate": estimate_row(name, config, gpus, compiled),
-        "flops": Row(f"{name}, matmuls", "PFLOP", executed / 1e15, "model's count", flops / 1e15, 1.1, at_most=True),
-        "bytes": Row(f"{name}, collectives", "GB", moved / 1e9, "analytic minimum", least / 1e9, 1.1, at_most=True),
-        "overlap": Row(f"{name}, weights and gradients under a matmul", "GB", hidden / 1e9, "all", whole / 1e9, 0.8),
-    }, found
+        "flops": Row(f"{name}, matmuls", "PFLOP", executed / 1e15, "model's count", needed / 1e15, 1.1, at_most=True),
+        "bytes": Row(f"{name}, collectives", "GB", moved_gb, "analytic minimum", least_bytes / 1e9, 1.1, at_most=True),
+    }
+
+
+def _least_bytes(train_step: TrainStep) -> int:
+    """Returns what a device must move in a bfloat16 step whose only axes are `data` or `fsdp`, and `expert`.
+
+    Every weight is gathered in bfloat16, and its gradient scattered in `precision.reduce`. That happens once a step,
+    or under FSDP once a microbatch, with one more gather for a layer's backward pass.
+    """
+    model = train_step.config.model
+    layout = train_step.layout
+    gradient_itemsize = jnp.dtype(train_step.grad_reduce_dtype).itemsize
+    total = 0
+    for key, param in train_step.network.param_specs.items():
+        gathers = 2 if layout.fsdp > 1 and key.startswith("layers.") else 1
+        local_parameters = param.parameters // (layout.expert if param.expert else 1)
+        total += local_parameters * (2 * gathers + gradient_itemsize)
+    if layout.fsdp > 1:
+        total *= train_step.microbatches
+    if model.moe:  # Each routed token is dispatched and combined, in the forward and in the backward pass.
+        routed_rows = train_step.micro_batch_size * train_step.config.train.seq_len * model.moe.top_k
+        moe_layers = sum(isinstance(spec, MoeSpec) for spec in trained_blocks(model))
+        total += train_step.microbatches * moe_layers * 4 * routed_rows * model.width * 2
+    return total
+
+
+def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], HloStats]:
+    """Compiles a step and returns its figures, for a layout with one data-parallel axis and over two microbatches."""
+    train_step, compiled = compile_for(Config.load(preset, overrides), gpus)
+    stats = hlo_stats(train_step, compiled.as_text())
+    layout = train_step.layout
+    name = f"{preset}, {'fsdp' if layout.fsdp > 1 else 'data'} {gpus}"
+    if layout.expert > 1:
+        name += f", expert {layout.expert}"
+    rows = step_rows(name, train_step, compiled, stats, _least_bytes(train_step))
+    of_weights = [collective for collective in stats.collectives if collective.kind != "ragged-all-to-all"]
+    hidden_gb = sum(collective.bytes for collective in of_weights if collective.overlapped) / 1e9
+    all_gb = sum(collective.bytes for collective in of_weights) / 1e9
+    rows["overlap"] = Row(f"{name}, weights and gradients under a matmul", "GB", hidden_gb, "all", all_gb, 0.8)
+    return rows, stats
 
 
 def for_h100s() -> Iterator[Row]:
+    """Yields the figures of a dense, an MoE and a hybrid model under FSDP, and the time to compile."""
     jax.config.update("jax_enable_compilation_cache", False)
     yield from read_step("llama3-8b", 8, {"parallel.fsdp": 8})[0].values()
     for preset, gpus, expert in (("mixtral-8x7b", 32, 8), ("nemotron-h-8b", 8, 1)):

@@ -12,7 +12,7 @@ from mxla.planning.aot_compile import compile_for
 from mxla.planning.search import as_it_is
 from mxla.training.memory_check import memory_bytes
 
-# The cases `compiled` and `scaled` add six more.
+# A preset, a number of H100s and overrides. The benchmarks `compiled` and `scaled` add six more.
 LAYOUTS = [
     ("llama3.2-1b", 1, ""),
     ("gpt2-124m", 8, ""),
@@ -41,7 +41,7 @@ LAYOUTS = [
         )
     ),
 ]
-# Tokens a second for each H100, or TFLOP/s.
+# A preset, a number of H100s, the precision, who published the speed, its key in a plan's layout, and its value.
 PUBLISHED = [
     ("llama2-7b", 8, "bfloat16", "MaxText", "tokens_per_second_per_gpu", 11361),
     ("llama3-8b", 8, "fp8", "Megatron-Bridge", "tokens_per_second_per_gpu", 14451),
@@ -51,18 +51,22 @@ PUBLISHED = [
 
 
 def estimate_row(name: str, config: Config, gpus: int, compiled: jax.stages.Compiled) -> Row:
-    estimate = sum(as_it_is(config, gpus, GPUS["H100"]).memory.values())
+    """Compares the estimated memory of a config's layout with that of its step compiled for H100s."""
+    estimate = as_it_is(config, gpus, GPUS["H100"]).memory_gib
     return Row(f"{name}, estimated memory", "GiB", estimate, "compiled", memory_bytes(compiled) / 2**30)
 
 
 def memory() -> Iterator[Row]:
+    """Compiles each of `LAYOUTS`, and yields its estimated memory beside the compiled one."""
     for preset, gpus, overrides in LAYOUTS:
         config = Config.load(preset, overrides.split())
-        yield estimate_row(f"{preset} on {gpus} {overrides}".strip(), config, gpus, compile_for(config, gpus)[1])
+        _, compiled = compile_for(config, gpus)
+        yield estimate_row(f"{preset} on {gpus} {overrides}".strip(), config, gpus, compiled)
         jax.clear_caches()
 
 
 def speed() -> Iterator[Row]:
+    """Yields the estimated speed of the planner's best layout beside each of `PUBLISHED`."""
     for preset, gpus, compute, framework, figure, published in PUBLISHED:
         best = mxla.plan(preset, gpus=f"{gpus}xH100", overrides={"precision.compute": compute})["layouts"][0]
         unit = "TFLOP/s" if figure == "tflops_per_gpu" else "tokens/s"

@@ -6,19 +6,17 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
+from benchmarks.compiled import step_rows
 from benchmarks.measure import Row
-from benchmarks.planner import estimate_row
 from mxla import Config
 from mxla.config.blocks.layers import trained_blocks
 from mxla.config.blocks.mlp import MoeSpec
-from mxla.kernels.moe.hopper_products import TILE
-from mxla.models.flops import matmul_flops
 from mxla.planning.aot_compile import compile_for, hlo_stats
 from mxla.planning.hlo import HloStats
 from mxla.sharding.layout import EXPERT_DATA, REPLICAS
-from mxla.training.memory_check import memory_bytes
 from mxla.training.train_step import TrainStep
 
+# For each preset, the number of H100s and the overrides.
 CASES = {
     "llama3-70b": (64, {"parallel": {"pipeline": 4, "tensor": 8}}),
     "deepseek-v3": (1024, {"parallel": {"pipeline": 16, "expert": 64}}),
@@ -26,52 +24,47 @@ CASES = {
 }
 
 
-def least_bytes(program: TrainStep, microbatches: int) -> float:
-    """What the mean device must move in a bfloat16 step, without `fsdp` and with nothing computed again."""
-    model, layout = program.config.model, program.layout
-    tokens, blocks = program.micro_batch_size * program.config.train.seq_len // layout.context, trained_blocks(model)
-    stream, each = 2 * tokens * model.width, 0.0
+def _least_bytes(train_step: TrainStep) -> float:
+    """Returns what the mean device must move in a bfloat16 step, without FSDP and with nothing recomputed."""
+    config = train_step.config
+    model = config.model
+    layout = train_step.layout
+    blocks = trained_blocks(model)
+    tokens = train_step.micro_batch_size * config.train.seq_len // layout.context
+    hidden_states = 2 * tokens * model.width
+
+    per_microbatch = 0.0
     if layout.tensor > 1:
-        # A block gathers and scatters the stream each way, and gathers its input again for a weight's gradient.
-        each += (5 * len(blocks) + 4) * stream
+        # A block gathers and scatters the hidden states each way, and gathers its input again for a weight's gradient.
+        per_microbatch += (5 * len(blocks) + 4) * hidden_states
     # Keys and values go round the ring twice, and their gradients once.
-    keys = 2 * tokens * sum(spec.context_channels() for spec in blocks) // layout.tensor
-    each += 3 * (layout.context - 1) * keys
-    each += 2 * (layout.pipeline * program.config.parallel.pipeline_chunks - 1) * stream / layout.tensor
-    if model.moe:  # Each choice travels there and back, forward and backward.
-        each += sum(isinstance(spec, MoeSpec) for spec in blocks) * 4 * model.moe.top_k * stream / layout.tensor
-    there_and_back = (
-        2 + jnp.dtype(program.grad_reduce_dtype).itemsize
-    )  # A weight, and its gradient in `precision.reduce`.
-    once = sum(
-        there_and_back * slot.parameters / (layout.expert if slot.expert else layout.tensor)
-        for slot in program.network.param_specs.values()
-        if layout.size(EXPERT_DATA if slot.expert else REPLICAS) > 1
+    keys_and_values = 2 * tokens * sum(spec.context_channels() for spec in blocks) // layout.tensor
+    per_microbatch += 3 * (layout.context - 1) * keys_and_values
+    stage_boundaries = layout.pipeline * config.parallel.pipeline_chunks - 1
+    per_microbatch += 2 * stage_boundaries * hidden_states / layout.tensor
+    if model.moe:  # Each routed token is dispatched and combined, in the forward and in the backward pass.
+        moe_layers = sum(isinstance(spec, MoeSpec) for spec in blocks)
+        per_microbatch += moe_layers * 4 * model.moe.top_k * hidden_states / layout.tensor
+
+    # A replicated weight is gathered in bfloat16, and its gradient is scattered in `precision.reduce`.
+    bytes_per_parameter = 2 + jnp.dtype(train_step.grad_reduce_dtype).itemsize
+    per_step = sum(
+        bytes_per_parameter * param.parameters / (layout.expert if param.expert else layout.tensor)
+        for param in train_step.network.param_specs.values()
+        if layout.size(EXPERT_DATA if param.expert else REPLICAS) > 1
     )
-    return (microbatches * each + once) / layout.pipeline
+    return (train_step.microbatches * per_microbatch + per_step) / layout.pipeline
 
 
 def read_layout(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], HloStats]:
-    """For the mean device, with an even load on any experts."""
-    config = Config.load(preset, overrides)
-    program, compiled = compile_for(config, gpus)
-    model, layout = config.model, program.layout
-    microbatches, found = program.microbatches, hlo_stats(program, compiled.as_text())
-    executed, tokens = found.matmul_flops, config.train.batch_size * config.train.seq_len / gpus
-    if model.moe:
-        rows = tokens * layout.pipeline / microbatches * model.moe.top_k
-        executed += found.expert_flops * (rows + model.moe.experts // layout.expert * (TILE - 1))
-    moved, least = sum(collective.bytes for collective in found.collectives), least_bytes(program, microbatches)
-    name, flops = f"{preset} on {gpus}", matmul_flops(model) * tokens
-    return {
-        "memory": Row(f"{name}, memory", "GiB", memory_bytes(compiled) / 2**30, "budget", 72, 1, at_most=True),
-        "estimate": estimate_row(name, config, gpus, compiled),
-        "flops": Row(f"{name}, matmuls", "PFLOP", executed / 1e15, "model's count", flops / 1e15, 1.1, at_most=True),
-        "bytes": Row(f"{name}, collectives", "GB", moved / 1e9, "analytic minimum", least / 1e9, 1.1, at_most=True),
-    }, found
+    """Compiles a step without FSDP, and returns its figures for the mean device."""
+    train_step, compiled = compile_for(Config.load(preset, overrides), gpus)
+    stats = hlo_stats(train_step, compiled.as_text())
+    return step_rows(f"{preset} on {gpus}", train_step, compiled, stats, _least_bytes(train_step)), stats
 
 
 def for_many_h100s() -> Iterator[Row]:
+    """Yields the figures of each of `CASES`, and the time to compile it."""
     jax.config.update("jax_enable_compilation_cache", False)
     for preset, (gpus, overrides) in CASES.items():
         start = time.perf_counter()
