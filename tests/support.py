@@ -49,12 +49,15 @@ def mesh(**sizes):
     return {"parallel": {"data": 1} | sizes}
 
 
-def few(cases, *quick):
-    """CI runs the cases at these places, and `make test-exhaustive` the others."""
-    return [
-        pytest.param(*case if type(case) is tuple else [case], marks=[pytest.mark.exhaustive] * (n not in quick))
-        for n, case in enumerate(cases)
-    ]
+def exhaustive(*values):
+    """A case of a parametrized test that CI leaves to `make test-exhaustive`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def exhaustive_except(names, *in_ci):
+    """One case for each name. CI runs those of `in_ci`, and `make test-exhaustive` the others."""
+    assert set(in_ci) <= set(names), f"no such case: {set(in_ci) - set(names)}"
+    return [name if name in in_ci else exhaustive(name) for name in names]
 
 
 def uneven_batch(config, seed=0):

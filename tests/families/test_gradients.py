@@ -8,27 +8,24 @@ import pytest
 from mxla.errors import InputError
 from mxla.training.batches import validate_and_fill_batch
 from tests.families.cases import FAMILIES, batch_of, config_of
-from tests.support import assert_close, few, mesh, raw_gradients
+from tests.support import assert_close, exhaustive, mesh, raw_gradients
 
 ALL_THREE = {"data": 2, "fsdp": 2, "tensor": 2}
 STAGED = {"pipeline": 2, "tensor": 2, "fsdp": 2}
 SPLIT_TILES = {"data": 2, "tensor": 4, "vision_tensor": 2}
-QUICK = [
-    ("bert", ALL_THREE),
-    ("t5", STAGED),
-    ("retro", {"fsdp": 2, "tensor": 2}),
-    ("vision", STAGED | {"vision_tensor": 1}),
-]
 LAYOUTS = [{"data": 4}, {"fsdp": 4}, {"tensor": 4}, {"tensor": 2, "sequence": False}, {"pipeline": 2}]
 INTERLEAVED = {"pipeline": 2, "pipeline_chunks": 2, "pipeline_schedule": "zero_bubble"}
 CASES = [
-    *((family, layout, False) for family, layout in QUICK),
-    *((family, ALL_THREE, True) for family in FAMILIES),
-    *((family, layout, False) for family in FAMILIES for layout in LAYOUTS),
-    *((family, INTERLEAVED, False) for family in ("t5", "vision")),
-    *((family, {"context": 2, "tensor": 2}, False) for family in ("bert", "vision")),
-    ("t5", {"pipeline": 4, "data": 2}, True),
-    ("vision", SPLIT_TILES, False),
+    ("bert", ALL_THREE, False),
+    ("t5", STAGED, False),
+    ("retro", {"fsdp": 2, "tensor": 2}, False),
+    ("vision", STAGED | {"vision_tensor": 1}, False),
+    *(exhaustive(family, ALL_THREE, True) for family in FAMILIES),
+    *(exhaustive(family, layout, False) for family in FAMILIES for layout in LAYOUTS),
+    *(exhaustive(family, INTERLEAVED, False) for family in ("t5", "vision")),
+    *(exhaustive(family, {"context": 2, "tensor": 2}, False) for family in ("bert", "vision")),
+    exhaustive("t5", {"pipeline": 4, "data": 2}, True),
+    exhaustive("vision", SPLIT_TILES, False),
 ]
 
 
@@ -46,7 +43,7 @@ def on_one_device(family, dropout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "layout", "dropout"), few(CASES, *range(len(QUICK))), ids=str)
+@pytest.mark.parametrize(("family", "layout", "dropout"), CASES, ids=str)
 def test_gradients_do_not_depend_on_the_layout(family, layout, dropout):
     found = gradients(family, mesh(**layout), {"train.micro_batch_size": 2}, dropout=dropout)
     assert_close(found, on_one_device(family, dropout), 2e-5)
@@ -71,15 +68,12 @@ def test_any_decoder_can_see(decoder):
 
 @pytest.mark.parametrize(
     ("family", "frozen", "layout", "trained"),
-    few(
-        [
-            ("vision", ["encoder", "decoder"], {}, "projector."),
-            ("vision", ["encoder", "decoder"], {"pipeline": 2}, "projector."),
-            ("vision", ["projector", "decoder"], {}, "vision."),
-            ("retro", ["decoder", "cross_attention"], {}, "encoder."),
-        ],
-        0,
-    ),
+    [
+        ("vision", ["encoder", "decoder"], {}, "projector."),
+        exhaustive("vision", ["encoder", "decoder"], {"pipeline": 2}, "projector."),
+        exhaustive("vision", ["projector", "decoder"], {}, "vision."),
+        exhaustive("retro", ["decoder", "cross_attention"], {}, "encoder."),
+    ],
     ids=str,
 )
 def test_a_frozen_part_has_no_gradient_and_changes_no_other(family, frozen, layout, trained):

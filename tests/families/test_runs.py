@@ -21,7 +21,7 @@ from tests import pretrained
 from tests.data.files import byte_pairs, save
 from tests.families.cases import FAMILIES, asked, config_of, noise, pictures, prose, write_lines
 from tests.families.oracles import CLIP, make, opened, randomized
-from tests.support import assert_identical, few, weights, whole_state
+from tests.support import assert_identical, exhaustive, weights, whole_state
 
 ONE_LAYER = {
     "bert": {"layers": 1},
@@ -39,7 +39,7 @@ OF_PARTS = (
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "dropout"), few([(x, dropout) for dropout in (False, True) for x in FAMILIES], *range(4))
+    ("family", "dropout"), [(family, False) for family in FAMILIES] + [exhaustive(family, True) for family in FAMILIES]
 )
 def test_a_run_resumes_exactly(family, dropout, embedder, tmp_path):
     data = pictures(tmp_path) if family == "vision" else prose(tmp_path, 8)
@@ -73,7 +73,7 @@ def test_t5_writes_and_scores_as_transformers_does(tmp_path):
     assert (found["loss"], found["answers"], found["accuracy"]) == (pytest.approx(loss, rel=1e-5), 1, 0)
 
 
-@pytest.mark.parametrize("layout", few([{}, {"parallel": {"tensor": 2, "vision_tensor": 1}}], 0), ids=str)
+@pytest.mark.parametrize("layout", [{}, exhaustive({"parallel": {"tensor": 2, "vision_tensor": 1}})], ids=str)
 def test_a_llava_of_two_published_parts_answers_as_its_export_does(layout, tmp_path):
     pretrained.make("llama", tmp_path / "text")
     (tmp_path / "text/chat_template.jinja").write_text(OF_PARTS)
@@ -111,7 +111,7 @@ def test_a_llava_of_two_published_parts_answers_as_its_export_does(layout, tmp_p
         assert found.tokens == wanted.sequences[0, given.input_ids.shape[1] :].tolist()
 
 
-@pytest.mark.parametrize("layout", few([{}, {"tensor": 2, "context": 2, "pipeline": 2}], 0), ids=str)
+@pytest.mark.parametrize("layout", [{}, exhaustive({"tensor": 2, "context": 2, "pipeline": 2})], ids=str)
 def test_accuracy_counts_the_replies_that_greedy_decoding_would_give(layout, tmp_path):
     noise(tmp_path / "a.png")
     lines = [asked("<image>", "yes", image="a.png"), asked("Sure?", "no")]

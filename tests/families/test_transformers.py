@@ -33,11 +33,11 @@ from tests.families.oracles import (
     randomized,
 )
 from tests.pretrained import edit_config
-from tests.support import few, recorder, small, trainer_on
+from tests.support import exhaustive, recorder, small, trainer_on
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", few(CASES, *range(7)))
+@pytest.mark.parametrize("case", [exhaustive(name) if name == "llava-experts" else name for name in CASES])
 def test_an_import_and_its_export_give_transformers_logits(case, tmp_path):
     theirs, ours = make(case, tmp_path / "in"), mxla.load_model(tmp_path / "in")
     given, wanted = assert_same(ours, theirs)

@@ -10,7 +10,7 @@ from mxla.formats import loading
 from mxla.inference import building, step
 from mxla.planning.aot_compile import described_gpus
 from mxla.runtime.xla_options import decoding_options
-from tests.support import few, needs_cuda_wheels
+from tests.support import exhaustive_except, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels
 SMALLER = {
@@ -30,7 +30,7 @@ def decode_step_for(config, monkeypatch, length=8192, tokens=None):
     )
 
 
-@pytest.mark.parametrize("preset", few(SMALLER, 0, 2))
+@pytest.mark.parametrize("preset", exhaustive_except(SMALLER, "llama3.2-1b", "nemotron-h-8b"))
 def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, tmp_path, monkeypatch):
     options = {"xla_dump_to": str(tmp_path), "xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_DISABLED"}
     monkeypatch.setattr(step, "decoding_options", lambda target: decoding_options(target) | options)

@@ -14,7 +14,7 @@ from mxla.inference.requests import OutputDelta, Request
 from mxla.models.model import Model
 from tests.inference.engines import assert_all_free, assert_scored_as, engine_for, ids_of
 from tests.pretrained import logits, make
-from tests.support import few, mesh, small
+from tests.support import exhaustive, mesh, small
 
 SIZES = (21, 9), (1, 30), (17, 12), (33, 7), (2, 25), (16, 1), (5, 0)  # Of prompts and answers.
 
@@ -61,22 +61,16 @@ def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_a
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "layout"),
-    few(
-        [
-            ("gpt2", {}),
-            ("nemotron", {}),
-            ("qwen3", mesh(fsdp=2, tensor=2)),
-            ("mistral", mesh(data=2)),
-            ("mixtral", mesh(data=2, expert=2)),
-            ("deepseek_v3", mesh(tensor=2)),
-            ("nemotron_h-experts", mesh(tensor=2)),
-            ("mamba2", {}),
-        ],
-        0,
-        3,
-        4,
-        6,
-    ),
+    [
+        ("gpt2", {}),
+        exhaustive("nemotron", {}),
+        exhaustive("qwen3", mesh(fsdp=2, tensor=2)),
+        ("mistral", mesh(data=2)),
+        ("mixtral", mesh(data=2, expert=2)),
+        exhaustive("deepseek_v3", mesh(tensor=2)),
+        ("nemotron_h-experts", mesh(tensor=2)),
+        exhaustive("mamba2", {}),
+    ],
 )
 def test_a_batch_gives_transformers_logits(case, layout, tmp_path):
     theirs, source = make(case, tmp_path), open_model(tmp_path)
@@ -90,7 +84,7 @@ def test_a_batch_gives_transformers_logits(case, layout, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model", few([{"window": 20}, {"kv_heads": None, "latent": {"kv_rank": 10, "rotary_size": 4}}], 0)
+    "model", [{"window": 20}, exhaustive({"kv_heads": None, "latent": {"kv_rank": 10, "rotary_size": 4}})]
 )
 def test_the_pallas_kernel_gives_xlas_scores(model):
     asked = requests(257, [(66, 2)], alternatives=5, scores_prompt=True)

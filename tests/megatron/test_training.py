@@ -14,7 +14,7 @@ from mxla.megatron.translation import Translation
 from tests.cli.test_commands import mxla_command
 from tests.megatron.jobs import config_of, contents, flags, peer, saved
 from tests.megatron.test_flags import job
-from tests.support import assert_identical, few, set_weights, small, trainer_on, weights
+from tests.support import assert_identical, exhaustive_except, set_weights, small, trainer_on, weights
 
 SMALLER = """--hidden-size 32 --ffn-hidden-size 32 --num-attention-heads 8 --kv-channels 4 --seq-length 16
 --tokenizer-type NullTokenizer --vocab-size 99 --make-vocab-size-divisible-by 16 --micro-batch-size 1 --eval-iters 1
@@ -48,7 +48,7 @@ def prefixes(tmp_path_factory):
     return folder / "a", folder / "b"
 
 
-@pytest.mark.parametrize("name", few(SHRUNK, 1))
+@pytest.mark.parametrize("name", exhaustive_except(SHRUNK, "llama3_8b_fp8"))
 def test_a_real_job_trains_when_it_is_shrunk(name, prefixes, tmp_path):
     places = ["--data-path", prefixes[0], "--save", tmp_path / "run", "--load", tmp_path / "run"]
     run(Translation(list(map(str, [*job(name), *(SMALLER + SHRUNK[name]).split(), *places]))))

@@ -14,7 +14,7 @@ from mxla.training.train_step import TrainStep
 from tests.support import (
     assert_close,
     assert_identical,
-    few,
+    exhaustive,
     logical,
     mesh,
     raw_gradients,
@@ -39,16 +39,12 @@ def alone(config):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
-    few(
-        [
-            (MAMBA, mesh(data=2, tensor=4) | {"train.micro_batch_size": 4}),
-            (MAMBA, mesh(fsdp=2, tensor=2, sequence=False) | {"train.recompute": "full"}),
-            (MAMBA, mesh(data=2, fsdp=4) | {"train.recompute": "selective", "model.mamba.chunk": 3}),
-            (HYBRID | {"model.bias": True}, mesh(data=2, fsdp=2, tensor=2, expert=4)),
-        ],
-        1,
-        3,
-    ),
+    [
+        exhaustive(MAMBA, mesh(data=2, tensor=4) | {"train.micro_batch_size": 4}),
+        (MAMBA, mesh(fsdp=2, tensor=2, sequence=False) | {"train.recompute": "full"}),
+        exhaustive(MAMBA, mesh(data=2, fsdp=4) | {"train.recompute": "selective", "model.mamba.chunk": 3}),
+        (HYBRID | {"model.bias": True}, mesh(data=2, fsdp=2, tensor=2, expert=4)),
+    ],
     ids=lambda x: str(x.get("parallel", "")),
 )
 def test_gradients_equal_one_devices(model, layout):

@@ -12,7 +12,7 @@ import mxla
 from mxla import InputError
 from tests.cli.test_commands import mxla_command
 from tests.families.cases import batch_of, config_of
-from tests.support import assert_close, few, mesh, raw_gradients, small, trainer_on, uneven_batch, weights
+from tests.support import assert_close, exhaustive, mesh, raw_gradients, small, trainer_on, uneven_batch, weights
 
 
 class Awkward(nnx.Module):
@@ -41,14 +41,14 @@ def on_one_device():
 
 LAYOUTS = [
     {"data": 2, "fsdp": 2, "pipeline": 2},
-    {"tensor": 2, "context": 2},
-    {"data": 8},
-    {"fsdp": 8},
-    {"pipeline": 4},
+    exhaustive({"tensor": 2, "context": 2}),
+    exhaustive({"data": 8}),
+    exhaustive({"fsdp": 8}),
+    exhaustive({"pipeline": 4}),
 ]
 
 
-@pytest.mark.parametrize("layout", few(LAYOUTS, 0), ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_a_plain_module_has_one_gradient_on_every_layout(layout):
     assert all(np.abs(x).max() > 0 for x in on_one_device().values()) and "layers.2.mine.module.gain" in on_one_device()
     assert_close(raw_gradients(with_block(Awkward, mesh(**layout))), on_one_device(), 2e-5)
@@ -115,7 +115,9 @@ def test_the_check_tells_what_is_wrong(function, verdict, problem):
     assert bool(found) == all(verdict) and problem in "".join(found.problems)
 
 
-@pytest.mark.parametrize("preset", few(["tiny", "tiny-hybrid", "tiny-moe", "tiny-deepseek"], 0))
+@pytest.mark.parametrize(
+    "preset", ["tiny", exhaustive("tiny-hybrid"), exhaustive("tiny-moe"), exhaustive("tiny-deepseek")]
+)
 def test_the_presets_pass_the_check(preset):
     assert mxla.check(preset)
 

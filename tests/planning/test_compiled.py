@@ -9,7 +9,7 @@ from mxla import Config
 from mxla.planning.aot_compile import compile_for
 from mxla.planning.hlo import census
 from mxla.training.memory_check import memory_bytes
-from tests.support import few, needs_cuda_wheels
+from tests.support import exhaustive, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels
 
@@ -32,13 +32,10 @@ def types_on_the_wire(found, least_bytes):
 
 @pytest.mark.parametrize(
     "layout",
-    few(
-        [
-            {"parallel.fsdp": 8},
-            {"parallel.data": 8, "model.layers": 28, "train.seq_len": 2048, "model.vocab_size": 32000},
-        ],
-        0,
-    ),
+    [
+        {"parallel.fsdp": 8},
+        exhaustive({"parallel.data": 8, "model.layers": 28, "train.seq_len": 2048, "model.vocab_size": 32000}),
+    ],
     ids=["fsdp", "zero1"],
 )
 def test_llama3_8b_meets_its_targets(layout):
@@ -82,7 +79,7 @@ def test_scratch_does_not_grow_with_the_experts_at_equal_active_work():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scan", few([True, False], 0))
+@pytest.mark.parametrize("scan", [True, exhaustive(False)])
 def test_recomputation_trades_matmuls_and_kernels_for_memory(scan):
     settings = {"train": {"batch_size": 4, "micro_batch_size": 4, "scan_layers": scan}}
     steps = [compiled(1, settings, {"train.recompute": policy}) for policy in ("none", "selective", "full")]

@@ -7,7 +7,7 @@ import pytest
 from mxla import Config
 from mxla.planning.aot_compile import compile_for, hlo_stats
 from mxla.training.memory_check import memory_bytes
-from tests.support import few, needs_cuda_wheels
+from tests.support import exhaustive, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels
 
@@ -47,15 +47,11 @@ def test_latent_attention_mamba_and_experts_are_fp8_too(recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("saver", "bytes_a_weight"),
-    few(
-        [
-            ("precision.moments=bfloat16 precision.master=remainder", 4 + 2),
-            ("offload.optimizer=true", 8),
-            ("offload.activations=[inputs,projections,mixers]", 6),
-        ],
-        0,
-        1,
-    ),
+    [
+        ("precision.moments=bfloat16 precision.master=remainder", 4 + 2),
+        ("offload.optimizer=true", 8),
+        exhaustive("offload.activations=[inputs,projections,mixers]", 6),
+    ],
 )
 def test_a_saver_shows_in_the_compiled_memory(saver, bytes_a_weight):
     (_, plain, parameters), (_, saved, _) = compiled(1), compiled(1, saver)

@@ -10,7 +10,7 @@ import pytest
 from mxla import Config, Trainer
 from tests.reference.cases import folders, latent_settings, moe_settings, read, rotary_settings, schedule_settings
 from tests.reference.test_router import LOSSES
-from tests.support import few, logical, set_weights, weights
+from tests.support import exhaustive, logical, set_weights, weights
 
 _NAMES = {
     r"embedding\.word_embeddings": "embedding.tokens",
@@ -141,9 +141,13 @@ def token_losses(logits, labels):
     return np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, labels[..., None], -1)[..., 0]
 
 
+def on_a_mesh(folder):
+    return (folder, True) if folder.name in ("gpt3_packed", "mixtral") else exhaustive(folder, True)
+
+
 @pytest.mark.parametrize(
     ("folder", "parallel"),
-    [(folder, False) for folder in folders("models")] + few([(folder, True) for folder in folders("models")], 2, 5),
+    [(folder, False) for folder in folders("models")] + [on_a_mesh(folder) for folder in folders("models")],
     ids=lambda x: getattr(x, "name", "mesh" if x else "one_device"),
 )
 def test_logits_gradients_and_every_step_match_megatron(folder, parallel):

@@ -17,7 +17,7 @@ from tests.support import (
     assert_close,
     assert_identical,
     edgy_batch,
-    few,
+    exhaustive,
     logical,
     mesh,
     recorder,
@@ -52,18 +52,13 @@ def one_step(config):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
-    few(
-        [
-            ("gpt", {"pipeline": 4, "data": 2, "pipeline_overlap": True}),
-            ("gpt", {"pipeline": 2, "pipeline_chunks": 3, "tensor": 2, "fsdp": 2, **ZERO_BUBBLE}),
-            ("gpt", {"pipeline": 2, "data": 2, "sites": 2, "context": 2, "stage_layers": [0, 5]}),
-            ("deepseek", {"pipeline": 3, "data": 2, "expert": 2, "stage_layers": [1, 1, 1], **ZERO_BUBBLE}),
-            ("hybrid", {"pipeline": 2, "pipeline_chunks": 2, "context": 2, "context_exchange": "all_to_all"}),
-        ],
-        0,
-        1,
-        3,
-    ),
+    [
+        ("gpt", {"pipeline": 4, "data": 2, "pipeline_overlap": True}),
+        ("gpt", {"pipeline": 2, "pipeline_chunks": 3, "tensor": 2, "fsdp": 2, **ZERO_BUBBLE}),
+        exhaustive("gpt", {"pipeline": 2, "data": 2, "sites": 2, "context": 2, "stage_layers": [0, 5]}),
+        ("deepseek", {"pipeline": 3, "data": 2, "expert": 2, "stage_layers": [1, 1, 1], **ZERO_BUBBLE}),
+        exhaustive("hybrid", {"pipeline": 2, "pipeline_chunks": 2, "context": 2, "context_exchange": "all_to_all"}),
+    ],
     ids=str,
 )
 def test_gradients_and_statistics_equal_one_devices(model, layout):
@@ -114,7 +109,7 @@ def test_a_rank_stores_its_share_of_the_weights_and_the_optimizer():
     assert held(mesh(pipeline=4, pipeline_split="even")) * 4 == held(mesh())
 
 
-@pytest.mark.parametrize("layout", few([{}, {"pipeline_chunks": 2, **ZERO_BUBBLE}], 0), ids=str)
+@pytest.mark.parametrize("layout", [{}, exhaustive({"pipeline_chunks": 2, **ZERO_BUBBLE})], ids=str)
 def test_memory_is_flat_from_8_to_32_microbatches(layout):
     def temporary_bytes(count):
         sizes = {"model": {"layers": 4, "mlp_width": 512}, "train": {"batch_size": count, "micro_batch_size": 1}}

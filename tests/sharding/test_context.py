@@ -14,7 +14,7 @@ from mxla.kernels.target import Kernels
 from mxla.sharding.context import cp_all_gather, to_rank_order, to_sequence_order
 from mxla.sharding.context_attention import attend
 from mxla.sharding.layout import CONTEXT, Layout, make_mesh
-from tests.support import DROPOUT, GPT, assert_close, edgy_batch, few, mesh, raw_gradients, small, trainer_on
+from tests.support import DROPOUT, GPT, assert_close, edgy_batch, exhaustive, mesh, raw_gradients, small, trainer_on
 
 SIZES = {"train": {"seq_len": 24, "batch_size": 8}, "model.layers": 1}
 MODELS = {
@@ -37,21 +37,15 @@ def on_one_device(model):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
-    few(
-        [
-            ("gpt", {"context": 4, "data": 2}),
-            ("gpt", {"context": 3, "fsdp": 2, "context_exchange": "all_gather"}),
-            ("gpt", {"context": 4, "tensor": 2, "context_exchange": "all_to_all"}),
-            ("gpt", {"context": 2, "tensor": 2, "tensor_overlap": 3}),
-            ("deepseek", {"context": 2, "tensor": 2, "expert": 4}),
-            ("mamba", {"context": 2, "tensor": 2, "fsdp": 2}),
-            ("wide_convolution", {"context": 4}),
-        ],
-        0,
-        2,
-        4,
-        5,
-    ),
+    [
+        ("gpt", {"context": 4, "data": 2}),
+        exhaustive("gpt", {"context": 3, "fsdp": 2, "context_exchange": "all_gather"}),
+        ("gpt", {"context": 4, "tensor": 2, "context_exchange": "all_to_all"}),
+        exhaustive("gpt", {"context": 2, "tensor": 2, "tensor_overlap": 3}),
+        ("deepseek", {"context": 2, "tensor": 2, "expert": 4}),
+        ("mamba", {"context": 2, "tensor": 2, "fsdp": 2}),
+        exhaustive("wide_convolution", {"context": 4}),
+    ],
     ids=str,
 )
 def test_gradients_equal_one_devices(model, layout):

@@ -16,7 +16,7 @@ from mxla.sharding.token_dispatcher import Exchange
 from tests.support import (
     assert_close,
     assert_identical,
-    few,
+    exhaustive,
     logical,
     mesh,
     recorder,
@@ -47,18 +47,13 @@ def measured(config):
 
 @pytest.mark.parametrize(
     ("model", "settings"),
-    few(
-        [
-            ({}, mesh(data=4, expert=2)),
-            ({}, mesh(fsdp=4, expert=2, dispatcher="once_per_device", expert_buffer=0.3) | {"train.recompute": "full"}),
-            ({}, mesh(tensor=4, expert=2, dispatcher="all_gather", sequence=False)),
-            ({}, mesh(tensor=2, fsdp=2) | {"train.scan_layers": False}),
-            (RICH, mesh(data=2, fsdp=2, tensor=2, expert=4, expert_tensor=2, expert_buffer=0.5)),
-        ],
-        1,
-        2,
-        4,
-    ),
+    [
+        exhaustive({}, mesh(data=4, expert=2)),
+        ({}, mesh(fsdp=4, expert=2, dispatcher="once_per_device", expert_buffer=0.3) | {"train.recompute": "full"}),
+        ({}, mesh(tensor=4, expert=2, dispatcher="all_gather", sequence=False)),
+        exhaustive({}, mesh(tensor=2, fsdp=2) | {"train.scan_layers": False}),
+        (RICH, mesh(data=2, fsdp=2, tensor=2, expert=4, expert_tensor=2, expert_buffer=0.5)),
+    ],
     ids=lambda x: "rich" if x is RICH else str(x.get("parallel", "")),
 )
 def test_gradients_losses_and_counts_equal_one_devices(model, settings):

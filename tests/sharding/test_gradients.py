@@ -1,7 +1,6 @@
 """One answer: raw gradients do not depend on the layout, or on how the step is compiled."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +10,35 @@ import pytest
 from flax import nnx
 
 from mxla.layers import vocabulary
-from tests.support import DROPOUT, GPT, assert_close, few, logical, mesh, raw_gradients, small, trainer_on, uneven_batch
+from tests.support import (
+    DROPOUT,
+    GPT,
+    assert_close,
+    exhaustive,
+    logical,
+    mesh,
+    raw_gradients,
+    small,
+    trainer_on,
+    uneven_batch,
+)
 
 MODELS = {"llama": [{"model.window": 7}], "gpt": [GPT], "gpt_dropout": [GPT, DROPOUT]}
-LAYOUTS = [
-    {"data": 8},
-    {"fsdp": 8},
-    {"tensor": 4},
-    {"data": 4, "fsdp": 2},
-    {"data": 2, "tensor": 4},
-    {"fsdp": 4, "tensor": 2},
-    {"data": 2, "fsdp": 2, "tensor": 2},
+MODELS_AND_LAYOUTS = [
+    ("llama", {"data": 8}),
+    ("llama", {"fsdp": 8}),
+    exhaustive("llama", {"tensor": 4}),
+    exhaustive("llama", {"data": 4, "fsdp": 2}),
+    ("llama", {"data": 2, "tensor": 4}),
+    ("llama", {"fsdp": 4, "tensor": 2}),
+    exhaustive("llama", {"data": 2, "fsdp": 2, "tensor": 2}),
+    exhaustive("gpt_dropout", {"data": 8}),
+    exhaustive("gpt_dropout", {"fsdp": 8}),
+    exhaustive("gpt_dropout", {"tensor": 4}),
+    exhaustive("gpt_dropout", {"data": 4, "fsdp": 2}),
+    exhaustive("gpt_dropout", {"data": 2, "tensor": 4}),
+    exhaustive("gpt_dropout", {"fsdp": 4, "tensor": 2}),
+    ("gpt_dropout", {"data": 2, "fsdp": 2, "tensor": 2}),
 ]
 
 
@@ -34,9 +51,7 @@ def three_microbatches(layout):
     return {"train.micro_batch_size": 8 // (layout.get("data", 1) * layout.get("fsdp", 1))}
 
 
-@pytest.mark.parametrize(
-    ("model", "layout"), few(itertools.product(["llama", "gpt_dropout"], LAYOUTS), 0, 1, 4, 5, 13), ids=str
-)
+@pytest.mark.parametrize(("model", "layout"), MODELS_AND_LAYOUTS, ids=str)
 def test_gradients_do_not_depend_on_the_layout(model, layout):
     config = small(*MODELS[model], mesh(**layout), three_microbatches(layout))
     assert_close(raw_gradients(config), on_one_device(model), 2e-5)
@@ -45,23 +60,17 @@ def test_gradients_do_not_depend_on_the_layout(model, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    few(
-        [
-            [mesh(tensor=8), {"model.kv_heads": 8, "train.seq_len": 24}],
-            [mesh(data=3)],
-            [mesh(data=2, fsdp=2, tensor=2)],
-            [mesh(data=2, fsdp=2, tensor=2), {"train.micro_batch_size": 3}],
-            [mesh(data=2, tensor=2, sequence=False), {"train.seq_len": 19}],
-            [mesh(data=2, fsdp=2), {"train": {"scan_layers": False, "micro_batch_size": 2}}],
-            [mesh(fsdp=2, tensor=2), {"train.recompute": "selective"}],
-            [mesh(data=2, tensor=2), {"train": {"recompute": "full", "scan_layers": False}}],
-            [{"train.micro_batch_size": 1}],
-        ],
-        1,
-        4,
-        6,
-        7,
-    ),
+    [
+        exhaustive([mesh(tensor=8), {"model.kv_heads": 8, "train.seq_len": 24}]),
+        [mesh(data=3)],
+        exhaustive([mesh(data=2, fsdp=2, tensor=2)]),
+        exhaustive([mesh(data=2, fsdp=2, tensor=2), {"train.micro_batch_size": 3}]),
+        [mesh(data=2, tensor=2, sequence=False), {"train.seq_len": 19}],
+        exhaustive([mesh(data=2, fsdp=2), {"train": {"scan_layers": False, "micro_batch_size": 2}}]),
+        [mesh(fsdp=2, tensor=2), {"train.recompute": "selective"}],
+        [mesh(data=2, tensor=2), {"train": {"recompute": "full", "scan_layers": False}}],
+        exhaustive([{"train.micro_batch_size": 1}]),
+    ],
     ids=str,
 )
 def test_gradients_do_not_depend_on_microbatches_recomputation_or_scanning(settings):

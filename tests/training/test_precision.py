@@ -13,7 +13,7 @@ from mxla.kernels.target import Target
 from mxla.training.optim import loss_scale
 from tests.support import (
     assert_identical,
-    few,
+    exhaustive,
     logical,
     mesh,
     raw_gradients,
@@ -48,7 +48,7 @@ def histories(trainer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", few(["current", "delayed", "blockwise"], 2))
+@pytest.mark.parametrize("recipe", [exhaustive("current"), exhaustive("delayed"), "blockwise"])
 def test_the_first_gradient_is_near_that_of_float32(recipe):
     found = distances(*(raw_gradients(small(ALL_BLOCKS, LATENT, x)) for x in (fp8(recipe), {})))
     assert min(found.values()) > 0.03 and max(found.values()) < 0.3, found

@@ -17,7 +17,7 @@ from tests.support import (
     GPT,
     assert_close,
     assert_identical,
-    few,
+    exhaustive,
     mesh,
     small,
     trainer_on,
@@ -139,16 +139,12 @@ def test_a_mistyped_source_never_starts_from_random_weights(corpus, tmp_path):
 
 @pytest.mark.parametrize(
     "optimizer",
-    few(
-        [
-            optax.sgd(0.1),
-            optax.noisy_sgd(0.1, 1e-6, key=0),
-            optax.adafactor(0.1, min_dim_size_to_factor=8),
-            optax.MultiSteps(optax.lion(1e-3), 2),
-        ],
-        1,
-        2,
-    ),
+    [
+        exhaustive(optax.sgd(0.1)),
+        optax.noisy_sgd(0.1, 1e-6, key=0),
+        optax.adafactor(0.1, min_dim_size_to_factor=8),
+        exhaustive(optax.MultiSteps(optax.lion(1e-3), 2)),
+    ],
     ids=["sgd", "noisy_sgd", "adafactor", "accumulated_lion"],
 )
 def test_any_optax_optimizer_resumes(optimizer, tmp_path):

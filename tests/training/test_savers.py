@@ -16,7 +16,7 @@ from mxla.training.train_step import TrainStep
 from tests.support import (
     assert_close,
     assert_identical,
-    few,
+    exhaustive,
     logical,
     mesh,
     raw_gradients,
@@ -81,7 +81,7 @@ def test_updates_too_small_for_bfloat16_add_up_in_the_remainders():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    few([[mesh(fsdp=2, tensor=2)], [HALVED, MUON, mesh(pipeline=2, data=2), {"model.layers": 4}]], 1),
+    [exhaustive([mesh(fsdp=2, tensor=2)]), [HALVED, MUON, mesh(pipeline=2, data=2), {"model.layers": 4}]],
     ids=str,
 )
 def test_offloading_changes_no_bit_and_resumes(settings, tmp_path):
@@ -127,13 +127,10 @@ def matrices(name, x):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    few(
-        [
-            {"data": 2, "fsdp": 2, "tensor": 2, "expert": 2, "expert_tensor": 2},
-            {"pipeline": 2, "context": 2, "fsdp": 2},
-        ],
-        0,
-    ),
+    [
+        {"data": 2, "fsdp": 2, "tensor": 2, "expert": 2, "expert_tensor": 2},
+        exhaustive({"pipeline": 2, "context": 2, "fsdp": 2}),
+    ],
     ids=str,
 )
 def test_muon_takes_optaxs_step_for_each_matrix_and_adamws_for_the_rest(layout):
