@@ -3,15 +3,23 @@ GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda12]')
 # The tests compile for H100s without one. CUDA 13, because torch's wheels clash with CUDA 12's.
 TEST_EXTRA := $(if $(filter Linux,$(shell uname -s)),[cuda13])
 PYTEST := python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --timeout 900
+# What `make test`, `test-slow` and `test-exhaustive` are limited to, as in `make test T=tests/kernels`.
+T :=
 
-.PHONY: demo test lint test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel verify bench
+.PHONY: demo quick test lint test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel verify bench
 .PHONY: gpu-pack gpu-check gpu-tune
 
 demo: .venv/installed
 	.venv/bin/mxla demo
 
+quick: .venv-quick/installed
+	.venv-quick/bin/ruff check .
+	.venv-quick/bin/ruff format --check .
+	grep '^[^#]' tests/quick.txt > .venv-quick/arguments
+	.venv-quick/bin/$(PYTEST) --no-loadscope-reorder @.venv-quick/arguments
+
 test: .venv-test/installed
-	.venv-test/bin/$(PYTEST)
+	.venv-test/bin/$(PYTEST) $(T)
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
@@ -30,14 +38,14 @@ test-published: .venv-test/installed
 	.venv-test/bin/$(PYTEST) tests/published tests/manual -m published
 
 test-slow: .venv-test/installed
-	.venv-test/bin/$(PYTEST) -m slow
+	.venv-test/bin/$(PYTEST) -m slow $(T)
 
 test-rehearsal: .venv-test/installed .venv-image/installed gpu-pack
 	.venv-test/bin/python -m pytest -q tests/benchmarks -m rehearsal
 
 test-exhaustive: .venv-test/installed
 	.venv-test/bin/python -m tests.published.fetch
-	.venv-test/bin/$(PYTEST) --dist load -m exhaustive
+	.venv-test/bin/$(PYTEST) --dist load -m exhaustive $(T)
 
 test-wheel:
 	scripts/try-wheel
@@ -63,6 +71,9 @@ gpu-tune:
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/environment .venv -c constraints.txt -e '.$(GPU_EXTRA)'
+
+.venv-quick/installed: pyproject.toml constraints.txt
+	scripts/environment .venv-quick -c constraints.txt -e '.[serve]' --group quick
 
 .venv-test/installed: pyproject.toml constraints.txt
 	scripts/environment .venv-test -c constraints.txt -e '.$(TEST_EXTRA)' -e '.[serve,retro,vision]' --group test --group lint --group peers --group notebooks

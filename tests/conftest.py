@@ -1,7 +1,13 @@
+"""The environment of the tests, the selection of their tiers, and the fixtures that all folders share."""
+
 import os
+import sys
 from pathlib import Path
 
 import pytest
+
+# A test with several of these marks belongs to the first.
+TIERS = ("exhaustive", "published", "rehearsal", "slow")
 
 # Set before JAX is imported, and inherited by the commands that tests start.
 ON_GPU = os.environ.get("MXLA_TEST_GPU") == "1"
@@ -25,17 +31,41 @@ def pytest_configure(config):
     settings.load_profile("seeded")
 
 
+def _is_named(item, config):
+    """Whether the command line names this test by its id, or names the function of which it is a case."""
+    for argument in config.args:
+        path, _, name = argument.partition("::")
+        if (
+            name in (item.name, item.originalname)
+            and (config.invocation_params.dir / path).resolve() == item.path.resolve()
+        ):
+            return True
+    return False
+
+
 def pytest_collection_modifyitems(config, items):
-    """GPU tests run on a GPU and the others on simulated devices. Those with another mark run on request."""
+    """Selects the tests of the tiers that `-m` mentions, those of no tier, and without `-m` those named by id.
 
-    def wanted(item):
-        tier = next(
-            (name for name in ("exhaustive", "published", "rehearsal", "slow") if item.get_closest_marker(name)), ""
-        )
-        return tier in config.option.markexpr and bool(item.get_closest_marker("gpu")) == ON_GPU
-
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    GPU tests run only with MXLA_TEST_GPU=1, and all others only without it, on simulated devices.
+    """
+    mark_expression = config.option.markexpr
+    selected = []
+    deselected = []
+    for item in items:
+        tier = next((name for name in TIERS if item.get_closest_marker(name)), None)
+        is_in_tier = tier is None or tier in mark_expression
+        suits_device = bool(item.get_closest_marker("gpu")) == ON_GPU
+        if not mark_expression and _is_named(item, config):
+            if not suits_device:
+                reason = "it needs MXLA_TEST_GPU unset" if ON_GPU else "it needs a GPU and MXLA_TEST_GPU=1"
+                item.add_marker(pytest.mark.skip(reason=reason))
+            selected.append(item)
+        elif is_in_tier and suits_device:
+            selected.append(item)
+        else:
+            deselected.append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
 
 
 def pytest_runtest_setup(item):
@@ -59,11 +89,10 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="module")
 def _forget_compiled_programs():
-    """Each holds memory maps, of which a process may have only so many."""
+    """Frees a module's compiled programs: each holds memory maps, of which a process may have only so many."""
     yield
-    import jax
-
-    jax.clear_caches()
+    if "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()
 
 
 @pytest.fixture(scope="session")
