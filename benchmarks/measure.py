@@ -13,6 +13,7 @@ from mxla import Config
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.kernels.choice import TOLERANCE, worst_error
+from mxla.models.table import sample_builder
 from mxla.training.batches import validate_and_fill_batch
 
 
@@ -102,5 +103,6 @@ def mock_run(preset: str, **settings: Any) -> tuple[Config, dict[str, np.ndarray
         "optimizer": {"warmup_steps": 0, "schedule": "constant", "lr": 1e-4},
     }
     config = Config.load(preset, base).override(settings)
-    batch = Datasets(config, Tokenizer(), config.train.batch_size).batch(range(config.train.batch_size))
+    datasets = Datasets(sample_builder(config), Tokenizer(), config.train.batch_size)
+    batch = datasets.batch(range(config.train.batch_size))
     return config, validate_and_fill_batch(batch, config, None)

@@ -11,7 +11,6 @@ from mxla.cluster.gpus import HOST_GIB, Gpu, parse_gpus
 from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, presets
 from mxla.config.schedules import run_samples, steps_for
-from mxla.config.settling import resolve_vocabulary
 from mxla.config.sources import config_sources, user_set_keys
 from mxla.config.training import LENGTHS, token_count
 from mxla.data.tokenizers.loading import load_tokenizer
@@ -19,6 +18,7 @@ from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
 from mxla.models.flops import flops_per_token
+from mxla.models.tokenization import resolve_with_tokenizer
 from mxla.planning.hlo import HloStats
 from mxla.planning.plans import Plan
 from mxla.planning.search import Estimate, Search, unchosen
@@ -110,8 +110,8 @@ def plan(
 
 def with_vocabulary(config: Config) -> Config:
     """Returns the config with `model.vocab_size` set. The tokenizer is loaded only if the size must come from it."""
-    tokenizer_size = 1 if config.model.vocab_size else load_tokenizer(config.data).size
-    return resolve_vocabulary(config, tokenizer_size)
+    tokenizer = None if config.model.vocab_size else load_tokenizer(config.data)
+    return resolve_with_tokenizer(config, tokenizer)
 
 
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:

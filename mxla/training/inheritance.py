@@ -13,6 +13,7 @@ from mxla.config import Config
 from mxla.config.on_resume import OnResume
 from mxla.config.root import flatten, resume_rule
 from mxla.config.training import LENGTHS
+from mxla.models.table import is_same_family
 
 FINE_TUNING_LR = 2e-5
 LORA_LR = 2e-4
@@ -103,7 +104,7 @@ def fine_tuning_rates(config: Config, source: SavedModel, given: Collection[str]
     """
     source_model = source.config.model
     settings: dict[str, Any] = {}
-    if source_model.family == config.model.family and bool(source_model.moe) == bool(config.model.moe):
+    if is_same_family(source_model, config.model) and bool(source_model.moe) == bool(config.model.moe):
         settings["optimizer.lr"] = LORA_LR if config.lora else FINE_TUNING_LR
         settings["optimizer.weight_decay"] = 0.0
     lr = config.optimizer.lr

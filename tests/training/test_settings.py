@@ -16,10 +16,11 @@ import mxla
 from mxla.config import schedules
 from mxla.config.root import fields
 from mxla.data.sampling.datasets import Datasets
-from mxla.data.tokenizers.special_tokens import with_special_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.kernels.target import Target
+from mxla.models.table import sample_builder
+from mxla.models.tokenization import with_special_tokens
 from mxla.runtime.xla_options import compiler_options
 from mxla.sharding.layout import Layout
 from mxla.training.kernels import choose_kernels
@@ -487,7 +488,7 @@ def letters(tmp_path_factory):
 
 def datasets(*settings):
     config = small(*settings)
-    return Datasets(config, with_special_tokens(Tokenizer(), config), 24)
+    return Datasets(sample_builder(config), with_special_tokens(Tokenizer(), config), 24)
 
 
 def share_of_rows(letter, batches):
