@@ -23,7 +23,7 @@ from mxla.cluster.gpus import GPUS, peak_tflops, row_of
 from mxla.cluster.measures import peak_bytes
 from mxla.kernels import tuning
 from mxla.models.flops import flops_per_token
-from mxla.planning.search import as_it_is
+from mxla.planning.search import estimate_own_layout
 from mxla.training.kernels import choose_kernels
 from mxla.training.memory_check import memory_bytes
 from mxla.training.train_step import TrainStep
@@ -148,7 +148,7 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
         "TFLOP/s": tflops,
         "MFU": tflops / peak if peak else None,
         "attention": config.kernels.attention,
-        "planned GiB": sum(as_it_is(config, 1, row_of(device.device_kind) or GPUS["H100"]).memory.values()),
+        "planned GiB": sum(estimate_own_layout(config, 1, row_of(device.device_kind) or GPUS["H100"]).memory.values()),
         "compiled GiB": memory_bytes(run.compiled) / 2**30,
         "peak GiB": used and used / 2**30,
     }

@@ -9,7 +9,7 @@ from benchmarks.measure import Row
 from mxla import Config
 from mxla.cluster.gpus import GPUS
 from mxla.planning.aot_compile import compile_for
-from mxla.planning.search import as_it_is
+from mxla.planning.search import estimate_own_layout
 from mxla.training.memory_check import memory_bytes
 
 # A preset, a number of H100s and overrides. The benchmarks `compiled` and `scaled` add six more.
@@ -52,7 +52,7 @@ PUBLISHED = [
 
 def estimate_row(name: str, config: Config, gpus: int, compiled: jax.stages.Compiled) -> Row:
     """Compares the estimated memory of a config's layout with that of its step compiled for H100s."""
-    estimate = as_it_is(config, gpus, GPUS["H100"]).memory_gib
+    estimate = estimate_own_layout(config, gpus, GPUS["H100"]).memory_gib
     return Row(f"{name}, estimated memory", "GiB", estimate, "compiled", memory_bytes(compiled) / 2**30)
 
 

@@ -22,11 +22,13 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile
 def pytest_configure(config):
     from hypothesis import settings
 
-    if not ON_GPU and "published" not in config.option.markexpr:
+    tiers = config.option.markexpr
+    if not ON_GPU and "published" not in tiers:
         # Tiny programs take far longer to compile than to run. This lowers LLVM's effort, and leaves XLA's passes.
-        os.environ.setdefault(
-            "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-        )
+        trains_for_long = "exhaustive" in tiers or "rehearsal" in tiers
+        level = 1 if trains_for_long else 0
+        flags = f"--xla_backend_optimization_level={level} --xla_llvm_disable_expensive_passes=true"
+        os.environ.setdefault("XLA_FLAGS", flags)
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
     settings.load_profile("seeded")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mxla.checkpoint.saved import Checkpoint
-from mxla.config.families import OF_SAMPLES
+from mxla.config.families import INPUT_SETTINGS
 from mxla.config.root import Overrides
 from mxla.data.sampling.evaluation_data import READING_SETTINGS, require_one_choice_of_data
 from mxla.errors import InputError
@@ -21,7 +21,7 @@ _SETTINGS = (
     "parallel.",
     "precision.compute",
     "kernels.",
-    *(f"model.{family}.{name}" for family, names in OF_SAMPLES.items() for name in sorted(names)),
+    *(f"model.{family}.{name}" for family, names in INPUT_SETTINGS.items() for name in sorted(names)),
     "train.seq_len",
     "train.micro_batch_size",
     *READING_SETTINGS,

@@ -13,8 +13,8 @@ from mxla.config.root import Overrides
 from mxla.formats.opening import open_model
 from mxla.monitoring.progress import showing_log
 from mxla.monitoring.sinks import check_sinks
-from mxla.planning.auto_layout import advising, with_planned_layout
-from mxla.planning.search import unchosen
+from mxla.planning.auto_layout import memory_advice, with_planned_layout
+from mxla.planning.search import search_defaults
 from mxla.training.gathering import gather_settings
 from mxla.training.loop import run_to_end
 from mxla.training.paths import PathLike, run_folder_of, with_absolute_paths
@@ -47,7 +47,7 @@ def train(
     layers = gather_settings(
         folder, config, model=model, start_from=start_from, data=data, tokenizer=tokenizer, overrides=overrides
     )
-    left_to_planner = unchosen(layers.user_keys) if auto_layout else {}
+    left_to_planner = search_defaults(layers.user_keys) if auto_layout else {}
     settings = Config.from_settings(*layers.sources, left_to_planner, layers.overrides)
     settings = with_absolute_paths(settings, layers.checkpoint)
     check_sinks(settings)
@@ -59,7 +59,7 @@ def train(
         if start and not layers.checkpoint:
             settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
         settings = with_planned_layout(settings, layers.user_keys)
-    with claim_run_folder(folder, job.group), advising(settings):
+    with claim_run_folder(folder, job.group), memory_advice(settings):
         trainer = Trainer(settings, out=folder)
         try:
             run_to_end(trainer, began)

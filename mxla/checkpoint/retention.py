@@ -9,7 +9,7 @@ from typing import Any, Self
 from mxla.config import Config, schedules
 from mxla.config.root import flatten
 from mxla.config.run import CheckpointConfig
-from mxla.config.training import covers
+from mxla.config.training import includes_step
 
 # These settings change how a run is executed or monitored, and its weights at most by rounding.
 _INCIDENTAL = (
@@ -32,7 +32,7 @@ def decay_start(config: Config) -> int | None:
     start = optimizer.start_step + length - (optimizer.wsd_steps or length / 5)
     samples = math.floor(round(start * train.batch_size, 6))
     step = schedules.steps_for(train, samples + 1) - 1
-    while covers(train.skip_steps, step):
+    while includes_step(train.skip_steps, step):
         step -= 1
     return step
 

@@ -13,9 +13,14 @@ type Family = Literal["decoder", "bert", "encoder", "retro", "vision"]
 Part = Literal["encoder", "projector", "cross_attention", "decoder"]
 
 # What messages call each family.
-NAMES: dict[Family, str] = {"bert": "BERT", "encoder": "T5", "retro": "RETRO", "vision": "a vision-language model"}
+FAMILY_NAMES: dict[Family, str] = {
+    "bert": "BERT",
+    "encoder": "T5",
+    "retro": "RETRO",
+    "vision": "a vision-language model",
+}
 # By family, the settings that shape a model's inputs, but do not change what its weights compute.
-OF_SAMPLES = {
+INPUT_SETTINGS = {
     "encoder": {"seq_len"},
     "retro": {"neighbours"},
     "vision": {"images", "tiles", "tile_tags", "fit", "resample"},

@@ -82,7 +82,7 @@ def is_block_name(word: str) -> bool:
     return bool(re.fullmatch(r"[a-z][a-z0-9_]+", word))
 
 
-def repeated(pattern: str, layers: int) -> list[str]:
+def expand_pattern(pattern: str, layers: int) -> list[str]:
     """Returns the name of each block, with the pattern repeated to fill `layers`.
 
     Commas or spaces set a registered block's name apart from the letters, as in `M*,mine,-`.

@@ -5,9 +5,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from mxla.config.attention import LatentConfig, RotaryConfig
-from mxla.config.families import NAMES, OF_SAMPLES, BertConfig, EncoderConfig, Family, RetroConfig, VisionConfig
-from mxla.config.hybrid import BLOCKS, NON_ARCHITECTURAL, MambaConfig, from_ratios, letters_of, names_in, repeated
-from mxla.config.moe import OF_TRAINING, MoeConfig
+from mxla.config.families import (
+    FAMILY_NAMES,
+    INPUT_SETTINGS,
+    BertConfig,
+    EncoderConfig,
+    Family,
+    RetroConfig,
+    VisionConfig,
+)
+from mxla.config.hybrid import BLOCKS, NON_ARCHITECTURAL, MambaConfig, expand_pattern, from_ratios, letters_of, names_in
+from mxla.config.moe import TRAINING_ONLY_SETTINGS, MoeConfig
 from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section
 
@@ -119,7 +127,7 @@ class ModelConfig(Section):
     @property
     def family(self) -> Family:
         """The name of the family section that is set, or `decoder` if none is. T5's section is `encoder`."""
-        return next((name for name in NAMES if getattr(self, name)), "decoder")
+        return next((name for name in FAMILY_NAMES if getattr(self, name)), "decoder")
 
     @property
     def masked(self) -> bool:
@@ -136,7 +144,7 @@ class ModelConfig(Section):
         return ()
 
     @property
-    def of_encoder(self) -> "ModelConfig":
+    def encoder_model(self) -> "ModelConfig":
         """T5's encoder, RETRO's or the ViT as a model of its own, which is how other formats describe it."""
         if vision := self.vision:
             sizes = vision.model_dump(include={"layers", "width", "heads", "mlp_width", "activation", "norm_epsilon"})
@@ -191,7 +199,7 @@ class ModelConfig(Section):
     def block_names(self) -> list[list[str]]:
         """The names of each layer's blocks, without cross-attention. A hybrid's layer has a single block."""
         if self.pattern:
-            return [[name] for name in repeated(self.pattern, self.layers)]
+            return [[name] for name in expand_pattern(self.pattern, self.layers)]
         if self.hybrid:
             letters = from_ratios(self.layers, self.attention_ratio or 0, self.mlp_ratio or 0)
             return [[name] for name in names_in(letters)]
@@ -260,7 +268,7 @@ class ModelConfig(Section):
 
         The names are dotted, and relative to `model`. Two ways to write the same architecture give the same result.
         """
-        sections = {"rotary", "latent", "moe", "mamba", *NAMES}
+        sections = {"rotary", "latent", "moe", "mamba", *FAMILY_NAMES}
         ratios = {"attention_ratio", "mlp_ratio"}  # `pattern` stands for them below.
         settings = self.model_dump(exclude=sections | ratios | _NON_ARCHITECTURAL)
         settings |= _prefixed("rotary", dict(self.rotary))
@@ -298,18 +306,18 @@ class ModelConfig(Section):
 
     def _moe_architecture(self, moe: MoeConfig) -> dict[str, Any]:
         """Returns the `moe` section's part of `architecture_fields`."""
-        settings = moe.model_dump(exclude={*OF_TRAINING, "dense_layers"})
+        settings = moe.model_dump(exclude={*TRAINING_ONLY_SETTINGS, "dense_layers"})
         settings["width"] = self.expert_width
         settings["normalize"] = moe.normalizes
         settings["pattern"] = self.routed_layers
-        settings["group_score"] = moe.scored_by if moe.top_groups < moe.groups else None
+        settings["group_score"] = moe.scores_per_group if moe.top_groups < moe.groups else None
         return settings
 
     def _family_architecture(self) -> dict[str, Any]:
         """Returns the part of `architecture_fields` that comes from the section of BERT, T5, RETRO or the ViT."""
-        settings: dict[str, Any] = getattr(self, self.family).model_dump(exclude=OF_SAMPLES.get(self.family))
+        settings: dict[str, Any] = getattr(self, self.family).model_dump(exclude=INPUT_SETTINGS.get(self.family))
         if vision := self.vision:
-            settings["mlp_width"] = self.of_encoder.ffn_dim
+            settings["mlp_width"] = self.encoder_model.ffn_dim
             settings["dropped_tokens"] = vision.dropped
             settings["grid"] = vision.grid or vision.side
         if self.retro:
@@ -325,11 +333,11 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _is_of_one_family(self) -> Self:
         """Checks that at most one family section is set, and that this family supports the other settings."""
-        families = [name for name in NAMES if getattr(self, name)]
+        families = [name for name in FAMILY_NAMES if getattr(self, name)]
         if len(families) > 1:
             raise ValueError(f"{' and '.join(families)} make different models: set all but one to null")
         if name := self._first_changed(_UNSUPPORTED_BY_FAMILY.get(self.family, ())):
-            raise ValueError(f"{NAMES[self.family]} cannot have {name}: set it to {self._default_text(name)}")
+            raise ValueError(f"{FAMILY_NAMES[self.family]} cannot have {name}: set it to {self._default_text(name)}")
         if self.positions == "relative" and not self.encoder:
             raise ValueError("positions=relative is T5's: set encoder.layers, or choose other positions")
         if self.encoder:

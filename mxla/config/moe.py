@@ -67,7 +67,7 @@ class MoeConfig(Section):
         return self.top_k > 1 if self.normalize is None else self.normalize
 
     @property
-    def scored_by(self) -> int:
+    def scores_per_group(self) -> int:
         """The number of a group's best scores that add up to its score: `group_score`, or its default."""
         return self.group_score or self.top_k // self.top_groups
 
@@ -93,7 +93,7 @@ class MoeConfig(Section):
                 f"top_k={self.top_k} experts cannot come from top_groups={self.top_groups} of groups={self.groups} "
                 f"of {group_size}: use {fewest} to {most}"
             )
-        if self.scored_by > group_size:
+        if self.scores_per_group > group_size:
             raise ValueError(
                 f"group_score={self.group_score} exceeds a group's {group_size} experts: use 1 to {group_size}"
             )
@@ -106,4 +106,6 @@ class MoeConfig(Section):
 
 
 # The settings that act only in training. They are those that a resume may change, and an export has no use for them.
-OF_TRAINING = tuple(name for name, field in MoeConfig.model_fields.items() if OnResume.FREE in field.metadata)
+TRAINING_ONLY_SETTINGS = tuple(
+    name for name, field in MoeConfig.model_fields.items() if OnResume.FREE in field.metadata
+)

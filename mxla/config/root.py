@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import pydantic
 import yaml
 
-from mxla.config.families import NAMES
+from mxla.config.families import FAMILY_NAMES
 from mxla.config.machine import ClusterConfig, KernelsConfig, ParallelConfig
 from mxla.config.model import ModelConfig
 from mxla.config.on_resume import OnResume
@@ -20,7 +20,7 @@ from mxla.config.precision import OffloadConfig, PrecisionConfig
 from mxla.config.run import CheckpointConfig, DataConfig, EvalConfig, LogConfig
 from mxla.config.section import Section
 from mxla.config.tables import Table
-from mxla.config.training import KEPT, LENGTHS, LoraConfig, OptimizerConfig, TrainConfig
+from mxla.config.training import LENGTH_SETTINGS, SAVED_ACTIVATIONS, LoraConfig, OptimizerConfig, TrainConfig
 from mxla.errors import InputError
 
 # Either a mapping, nested or by dotted name, or strings of the form `section.key=value`.
@@ -105,7 +105,7 @@ class Config(Section):
         ]
         self._refuse_unmet(requirements, remedy="reset")
         if model.cross_attention_layers and self.parallel.context > 1:
-            raise ValueError(f"{NAMES[family]} has no context parallelism: set parallel.context=1")
+            raise ValueError(f"{FAMILY_NAMES[family]} has no context parallelism: set parallel.context=1")
         if model.retro and self.train.seq_len % model.retro.chunk:
             raise ValueError(f"train.seq_len={self.train.seq_len} must divide by model.retro.chunk={model.retro.chunk}")
         return self
@@ -148,7 +148,7 @@ class Config(Section):
         if self.lora and fp8.gather:
             raise ValueError("precision.fp8.gather has no effect on LoRA's frozen weights: reset it to false")
         recompute = self.train.recompute
-        saved = KEPT[recompute]
+        saved = SAVED_ACTIVATIONS[recompute]
         for name in self.offload.activations:
             if name not in saved:
                 raise ValueError(
@@ -193,8 +193,8 @@ class Config(Section):
 def _merge_layer(tree: dict[str, Any], layer: Mapping[str, Any]) -> None:
     """Writes settings, given by dotted name, into the nested `tree`. Refuses a name that is no setting."""
     # A length in steps, epochs or tokens replaces an earlier length of any kind.
-    if any(layer.get(name) is not None for name in LENGTHS) and tree.get("train"):
-        for name in LENGTHS:
+    if any(layer.get(name) is not None for name in LENGTH_SETTINGS) and tree.get("train"):
+        for name in LENGTH_SETTINGS:
             tree["train"].pop(name.removeprefix("train."), None)
     for name, value in layer.items():
         check_name(name)

@@ -14,10 +14,14 @@ from mxla.errors import InputError
 Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
 
 # The activations that a layer saves for its backward pass, by `train.recompute`. Mixers are attention and Mamba's scan.
-KEPT = {"none": ("inputs", "projections", "mixers"), "selective": ("inputs", "mixers"), "full": ("inputs",)}
+SAVED_ACTIVATIONS = {
+    "none": ("inputs", "projections", "mixers"),
+    "selective": ("inputs", "mixers"),
+    "full": ("inputs",),
+}
 
 # The three ways to give a run's length.
-LENGTHS = ("train.steps", "train.epochs", "train.tokens")
+LENGTH_SETTINGS = ("train.steps", "train.epochs", "train.tokens")
 _DEFAULT_STEPS = 1000
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
@@ -46,7 +50,7 @@ def _as_ranges(value: Any) -> list[str]:
 Steps = Annotated[tuple[str, ...], BeforeValidator(_as_ranges), OneOrMany]
 
 
-def covers(ranges: Steps, step: int) -> bool:
+def includes_step(ranges: Steps, step: int) -> bool:
     """Returns whether any of the ranges includes this step."""
     for text in ranges:
         first, _, last = text.partition("-")
@@ -126,7 +130,7 @@ class TrainConfig(Section):
     @model_validator(mode="after")
     def _ends_on_a_step(self) -> Self:
         """Checks that the run's last step is not skipped."""
-        if covers(self.skip_steps, self.steps) and not (self.epochs or self.tokens):
+        if includes_step(self.skip_steps, self.steps) and not (self.epochs or self.tokens):
             raise ValueError(f"skip_steps has the last step: lower steps={self.steps} instead")
         return self
 
@@ -240,7 +244,7 @@ class OptimizerConfig(Section):
         return self.lr / 10 if self.min_lr is None else self.min_lr
 
     @property
-    def of_embeddings(self) -> Self | None:
+    def embedding_schedule(self) -> Self | None:
         """These settings with the rates of the embedding and the LM head, or None if they have no own rate."""
         if self.embedding_lr is None:
             return None
@@ -252,7 +256,7 @@ class OptimizerConfig(Section):
         """Checks that no learning rate rises as it decays, and that no setting is without effect."""
         if self.min_lr is not None and self.min_lr > self.lr:
             raise ValueError(f"min_lr={self.min_lr} exceeds lr={self.lr}: lower min_lr")
-        embeddings = self.of_embeddings
+        embeddings = self.embedding_schedule
         if embeddings and embeddings.floor > embeddings.lr:
             raise ValueError(
                 f"the embeddings' rate would rise from {embeddings.lr} to {embeddings.floor}: lower embedding_min_lr"

@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 
 from mxla.config import Config
-from mxla.config.hybrid import repeated
+from mxla.config.hybrid import expand_pattern
 from mxla.config.model import ModelConfig
 from mxla.config.tables import Table
 from mxla.errors import InputError
@@ -136,7 +136,7 @@ def _shrunk(config: Config) -> Config:
         raise InputError(f"mxla.check takes a decoder, and this is {family.title}: set model.{model.family}=null.")
     depth: dict[str, Any]
     if model.pattern:
-        names = repeated(model.pattern, model.layers)
+        names = expand_pattern(model.pattern, model.layers)
         period = next(n for n in range(1, model.layers + 1) if names == names[:n] * (model.layers // n))
         depth = {"layers": period, "pattern": ",".join(names[:period])}
     elif model.hybrid:

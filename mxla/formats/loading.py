@@ -14,7 +14,7 @@ from mxla.checkpoint.tokenizer import TOKENIZER_SETTINGS, tokenizer_for
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices
 from mxla.config import Config
-from mxla.config.families import NAMES
+from mxla.config.families import FAMILY_NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.root import Overrides, check_name, parse_overrides
 from mxla.config.run import DataConfig
@@ -108,7 +108,7 @@ def parse_allowed_overrides(overrides: Overrides, command: str, *allowed: str) -
 
 def require_families(overrides: Mapping[str, Any], source: SavedModel) -> None:
     """Refuses a setting of one model family, such as `model.bert.*`, for a model of another family."""
-    for name, (family, display_name) in itertools.product(overrides, NAMES.items()):
+    for name, (family, display_name) in itertools.product(overrides, FAMILY_NAMES.items()):
         if name.startswith(f"model.{family}.") and source.config.model.family != family:
             raise InputError(f"{name} has no effect: it is for {display_name}, and {source.path} is none.")
 

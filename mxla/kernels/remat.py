@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from mxla.config.training import KEPT
+from mxla.config.training import SAVED_ACTIVATIONS
 
 # The first three are the kinds of activation that `offload.activations` can name.
 _INPUT = "inputs"
@@ -49,7 +49,7 @@ def save_attention_residuals(q: Array, k: Array, v: Array, out: Array, lse: Arra
 
 def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any]:
     """Returns the `jax.checkpoint` policy for the settings `train.recompute` and `offload.activations`."""
-    kept_names = KEPT[recompute]
+    kept_names = SAVED_ACTIVATIONS[recompute]
     by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[_CHOICE, *(name for name in kept_names if name not in offloaded)],
         names_which_can_be_offloaded=offloaded,

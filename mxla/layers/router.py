@@ -62,7 +62,7 @@ def _top_k(ranking_BSE: Array, config: MoeConfig) -> Array:
     """Returns each token's best experts. With group-limited routing they come from its best groups only."""
     if config.top_groups < config.groups:
         grouped_BSGN = ranking_BSE.reshape(*ranking_BSE.shape[:2], config.groups, -1)
-        best_in_group_BSGN, _ = lax.top_k(grouped_BSGN, config.scored_by)
+        best_in_group_BSGN, _ = lax.top_k(grouped_BSGN, config.scores_per_group)
         _, best_groups_BSK = lax.top_k(best_in_group_BSGN.sum(axis=-1), config.top_groups)
         allowed_BSG = (best_groups_BSK[..., None] == jnp.arange(config.groups)).any(axis=2)
         ranking_BSE = jnp.where(allowed_BSG[..., None], grouped_BSGN, -jnp.inf).reshape(ranking_BSE.shape)

@@ -6,8 +6,8 @@ from typing import Any
 
 from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
-from mxla.config.families import OF_SAMPLES
-from mxla.config.moe import OF_TRAINING
+from mxla.config.families import INPUT_SETTINGS
+from mxla.config.moe import TRAINING_ONLY_SETTINGS
 from mxla.config.root import flatten
 from mxla.formats.megatron.flags import Arguments, parse, table
 from mxla.formats.megatron.model import flags_of
@@ -36,8 +36,8 @@ _PIPELINE_SPLIT = {
 # The `model` settings that affect training but not the architecture, so that a resumed job may change them.
 _TRAINING_SETTINGS = (
     *("model.dropout", "model.attention_dropout", "model.mtp_loss"),
-    *(f"model.moe.{name}" for name in OF_TRAINING),
-    *(f"model.{family}.{name}" for family, names in OF_SAMPLES.items() for name in names),
+    *(f"model.moe.{name}" for name in TRAINING_ONLY_SETTINGS),
+    *(f"model.{family}.{name}" for family, names in INPUT_SETTINGS.items() for name in names),
 )
 _log = logging.getLogger(__name__)
 

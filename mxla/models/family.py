@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from mxla.config import Config
-from mxla.config.families import NAMES
+from mxla.config.families import FAMILY_NAMES
 from mxla.config.model import ModelConfig
 from mxla.data.chat.conversations import ChatFormat
 from mxla.data.sampling.builder import SampleBuilder
@@ -58,7 +58,7 @@ class ModelFamily(abc.ABC):
     @property
     def title(self) -> str:
         """The family's name in a message, such as "BERT" or "a vision-language model"."""
-        return NAMES.get(self.model.family, "a decoder")
+        return FAMILY_NAMES.get(self.model.family, "a decoder")
 
     @abc.abstractmethod
     def architecture(self, layout: "Layout") -> "Architecture":

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from mxla.config import Config
-from mxla.config.settling import resolve_vocabulary
+from mxla.config.vocabulary import resolve_vocabulary
 from mxla.data.tokenizers.special_tokens import with_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.models.table import model_family

@@ -54,7 +54,7 @@ def _nothing_fits_message(search: Search, gpus: int, smallest: Estimate) -> str:
 
 
 @contextlib.contextmanager
-def advising(config: Config) -> Iterator[None]:
+def memory_advice(config: Config) -> Iterator[None]:
     """Warns at once of a run that is unlikely to fit, and adds a better layout to the error of one that does not.
 
     An estimate never refuses a run. Only the trainer's own checks, which come later, can do that.

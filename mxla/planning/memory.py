@@ -6,7 +6,7 @@ the two. A *table* is the embedding's or the LM head's matrix, and `recompute` i
 
 import collections
 
-from mxla.config.training import KEPT
+from mxla.config.training import SAVED_ACTIVATIONS
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.attention.xla import tile_size
 from mxla.planning.per_device import ParamCounts, PerDeviceShapes
@@ -120,7 +120,7 @@ def layer_saved_bytes(device: PerDeviceShapes, layer: Layer, micro_batch_size: i
         "projections": sum(block.projections for block in blocks) + between_blocks,
         "mixers": sum(block.mixers for block in blocks),
     }
-    return {name: sizes[name] for name in KEPT[recompute]}
+    return {name: sizes[name] for name in SAVED_ACTIVATIONS[recompute]}
 
 
 def _microbatches_in_flight(device: PerDeviceShapes, stage: int, micro_batch_size: int) -> float:

@@ -12,7 +12,7 @@ from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, presets
 from mxla.config.schedules import run_samples, steps_for
 from mxla.config.sources import config_sources, user_set_keys
-from mxla.config.training import LENGTHS, token_count
+from mxla.config.training import LENGTH_SETTINGS, token_count
 from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import Recipe
@@ -21,7 +21,7 @@ from mxla.models.flops import flops_per_token
 from mxla.models.tokenization import resolve_with_tokenizer
 from mxla.planning.hlo import HloStats
 from mxla.planning.plans import Plan
-from mxla.planning.search import Estimate, Search, unchosen
+from mxla.planning.search import Estimate, Search, search_defaults
 
 _LAYOUTS_SHOWN = 10
 _MAX_LAYOUTS_COMPILED = 3
@@ -61,7 +61,7 @@ def plan(
     if hlo is not None and not Path(hlo).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {hlo}: its folder does not exist.")
     fixed = user_set_keys(overrides, model, config)
-    settings = with_vocabulary(Config.from_settings(*config_sources(model, config), unchosen(fixed), overrides))
+    settings = with_vocabulary(Config.from_settings(*config_sources(model, config), search_defaults(fixed), overrides))
     if settings.precision.compute == "fp8":
         Recipe.of(settings.precision.fp8, Target.planned(gpu), history=True).check_experts(settings.kernels.moe)
     search = Search(settings, gpu, fixed)
@@ -132,7 +132,7 @@ def _run_tokens(config: Config, tokens: float | str | None, overrides: Mapping[s
         if train.epochs:
             raise InputError("A plan reads no data, so it cannot count train.epochs: give --tokens in its place.")
         return train.tokens or run_samples(train) * train.seq_len
-    if other_lengths := [name for name in LENGTHS if name in overrides]:
+    if other_lengths := [name for name in LENGTH_SETTINGS if name in overrides]:
         raise InputError(f"Give --tokens or {other_lengths[0]}, not both: each is the length of the run.")
     return token_count(tokens)
 

@@ -14,9 +14,9 @@ from mxla.config import Config
 from mxla.config.blocks.attention import MlaSpec
 from mxla.config.blocks.encoder import encoder_spec
 from mxla.config.blocks.layers import distinct_specs
-from mxla.config.families import NAMES
+from mxla.config.families import FAMILY_NAMES
 from mxla.config.machine import ParallelConfig
-from mxla.config.training import KEPT
+from mxla.config.training import SAVED_ACTIVATIONS
 from mxla.errors import InputError
 from mxla.kernels.target import Target
 from mxla.planning.memory import host_memory, memory_by_part
@@ -69,7 +69,7 @@ class _Footprint(NamedTuple):
     fits: bool
 
 
-def unchosen(fixed: Collection[str]) -> dict[str, Any]:
+def search_defaults(fixed: Collection[str]) -> dict[str, Any]:
     """Returns settings to lay over a preset before a search, since its own recomputation could rule out offloading.
 
     `fixed` names the settings that the user gave.
@@ -82,7 +82,7 @@ class Search:
 
     def __init__(self, config: Config, gpu: Gpu, fixed: Collection[str]) -> None:
         if encoder_spec(config.model):  # The estimates know only a single stack of layers.
-            name = NAMES[config.model.family]
+            name = FAMILY_NAMES[config.model.family]
             raise InputError(f"The planner knows decoders and BERT, and this is {name}: set the layout by hand.")
         if config.model.has_custom_blocks:
             raise InputError("The planner cannot estimate a block of your own: set the layout by hand.")
@@ -246,7 +246,7 @@ class Search:
         if "train.recompute" in self.fixed:
             return [self.config.train.recompute]
         offloaded = set(self.config.offload.activations)  # Only what is kept can be offloaded.
-        return [name for name, kept in KEPT.items() if offloaded <= set(kept)]
+        return [name for name, kept in SAVED_ACTIVATIONS.items() if offloaded <= set(kept)]
 
     def _parallel_settings(self, device: PerDeviceShapes) -> dict[str, Any]:
         """Returns the overrides that replace the config's own layout with this one."""
@@ -274,7 +274,7 @@ class Search:
                 return
 
 
-def as_it_is(config: Config, gpus: int, gpu: Gpu) -> Estimate:
+def estimate_own_layout(config: Config, gpus: int, gpu: Gpu) -> Estimate:
     """Estimates the layout that the config has, without searching for a better one."""
     return Search(config, gpu, SEARCHED_SETTINGS).ranked(gpus)[0]
 

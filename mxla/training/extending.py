@@ -61,7 +61,7 @@ def _jumps(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[float, flo
     jumps = {}
     for name, schedule, settings in (
         ("learning rate", schedules.learning_rate, optimizer),
-        ("embeddings' learning rate", schedules.learning_rate, optimizer.of_embeddings or optimizer),
+        ("embeddings' learning rate", schedules.learning_rate, optimizer.embedding_schedule or optimizer),
         ("weight decay", schedules.weight_decay, optimizer),
     ):
         before = schedule(settings, samples, batch_size, old_length)

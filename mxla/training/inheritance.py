@@ -12,7 +12,7 @@ from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.config.on_resume import OnResume
 from mxla.config.root import flatten, resume_rule
-from mxla.config.training import LENGTHS
+from mxla.config.training import LENGTH_SETTINGS
 from mxla.models.table import is_same_family
 
 FINE_TUNING_LR = 2e-5
@@ -30,7 +30,7 @@ def given_in(config: Config) -> dict[str, Any]:
 
 def has_length(given: Collection[str]) -> bool:
     """Whether the run's length is given, in steps, epochs or tokens."""
-    return any(name in given for name in LENGTHS)
+    return any(name in given for name in LENGTH_SETTINGS)
 
 
 def _not_given(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from mxla.config.training import TrainConfig, covers
+from mxla.config.training import TrainConfig, includes_step
 from mxla.errors import JobError
 from mxla.monitoring.event_log import EventLog
 from mxla.monitoring.spikes import SpikeDetector
@@ -25,7 +25,7 @@ class Rerun:
 
     def __call__(self, step: int, run: Callable[[float], Arrays]) -> Arrays:
         """Takes a step by calling `run(loss_limit)` once or twice, and returns the metrics of the call that counts."""
-        is_listed = covers(self._config.rerun_steps, step)
+        is_listed = includes_step(self._config.rerun_steps, step)
         reruns_suspects = self._config.rerun_suspects
         if is_listed:
             loss_limit = -math.inf

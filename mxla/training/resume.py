@@ -13,7 +13,7 @@ from mxla.cluster.process_group import ProcessGroup
 from mxla.config import Config, schedules
 from mxla.config.on_resume import OnResume
 from mxla.config.root import flatten, resume_rule
-from mxla.config.training import TrainConfig, covers
+from mxla.config.training import TrainConfig, includes_step
 from mxla.data.sampling.datasets import Datasets
 from mxla.errors import InputError
 from mxla.monitoring.event_log import EventLog, ended_before_saving
@@ -95,7 +95,9 @@ def _step_to_go_back_to(store: Store, config: Config) -> int | None:
         old_skips = latest.config.train.skip_steps
         new_skips = config.train.skip_steps
         steps_since = range(wanted + 1, latest.record["step"] + 1)
-        if old_skips == new_skips or all(covers(old_skips, step) == covers(new_skips, step) for step in steps_since):
+        if old_skips == new_skips or all(
+            includes_step(old_skips, step) == includes_step(new_skips, step) for step in steps_since
+        ):
             _log.warning(
                 "the run has already gone back to step %d: to do so again, move the later checkpoints away", wanted
             )

@@ -286,7 +286,7 @@ class TrainStep:
             weight_decay=float32,
             loss_limit=float32 if self.config.train.reruns else None,
             fp8_warmup=jax.ShapeDtypeStruct((), bool) if self.has_fp8_histories else None,
-            embedding_lr=float32 if self.config.optimizer.of_embeddings else None,
+            embedding_lr=float32 if self.config.optimizer.embedding_schedule else None,
         )
 
 

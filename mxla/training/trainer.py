@@ -20,7 +20,7 @@ import optax
 from mxla.checkpoint.run_folder import run_lock, write_config
 from mxla.cluster.signals import uninterrupted
 from mxla.config import Config, schedules
-from mxla.config.training import covers
+from mxla.config.training import includes_step
 from mxla.errors import InputError
 from mxla.models.model import Model
 from mxla.runtime.blocks import Arrays
@@ -175,7 +175,7 @@ class Trainer:
 
     def pass_skipped_steps(self) -> None:
         """Moves the counters and the data past any of `train.skip_steps` that come next."""
-        while covers(self.config.train.skip_steps, self.steps_done + 1):
+        while includes_step(self.config.train.skip_steps, self.steps_done + 1):
             self.source.skip()
             self.counters = self.counters.after_step(self.config.train)
 
@@ -215,8 +215,10 @@ class Trainer:
             lr=np.float32(lr),
             weight_decay=np.float32(schedules.weight_decay(optimizer, samples, batch_size, self._total_samples)),
         )
-        if optimizer.of_embeddings:
-            embedding_lr = schedules.learning_rate(optimizer.of_embeddings, samples, batch_size, self._total_samples)
+        if optimizer.embedding_schedule:
+            embedding_lr = schedules.learning_rate(
+                optimizer.embedding_schedule, samples, batch_size, self._total_samples
+            )
             scalars = scalars._replace(embedding_lr=np.float32(embedding_lr))
         return lr, scalars
 

@@ -7,7 +7,7 @@ import pytest
 from mxla import Config, InputError
 from mxla.config.blocks.spec import BlockSpec
 from mxla.config.root import presets
-from mxla.config.settling import resolve_vocabulary
+from mxla.config.vocabulary import resolve_vocabulary
 from mxla.models.building import architecture_of
 from mxla.training.train_step import TrainStep
 

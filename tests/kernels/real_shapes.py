@@ -7,7 +7,7 @@ from benchmarks import experts, mamba, scaled
 from benchmarks.step_sizes import SIZES
 from mxla import Config
 from mxla.config.root import presets
-from mxla.config.settling import resolve_vocabulary
+from mxla.config.vocabulary import resolve_vocabulary
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.kernel_shapes import cached_heads, model_kernel_shapes
 from mxla.sharding.layout import make_layout

@@ -15,7 +15,7 @@ from mxla.cluster.gpus import GPUS
 from mxla.kernels.attention import cudnn
 from mxla.kernels.attention.mask import make_mask
 from mxla.planning.aot_compile import described_gpus
-from mxla.planning.search import as_it_is
+from mxla.planning.search import estimate_own_layout
 from mxla.training.kernels import untried_kernels
 from mxla.training.memory_check import memory_bytes
 from mxla.training.train_step import TrainStep
@@ -140,4 +140,4 @@ def test_a_long_row_holds_one_piece_of_its_mask_at_a_time_as_the_plan_says(as_if
     config = Config.load("tiny", {"model": {"layers": 2, "vocab_size": 256}, "train": train})
     program = TrainStep(config, described_gpus(1, GPUS["A100"]))
     step = program.lower_train(untried_kernels(program), 1).compile(program.compiler_options)
-    assert memory_bytes(step) / 2**30 < 1.15 * sum(as_it_is(config, 1, GPUS["A100"]).memory.values()) < 3.5
+    assert memory_bytes(step) / 2**30 < 1.15 * sum(estimate_own_layout(config, 1, GPUS["A100"]).memory.values()) < 3.5

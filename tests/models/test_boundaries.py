@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import mxla
-from mxla.config.families import NAMES
+from mxla.config.families import FAMILY_NAMES
 from mxla.config.hybrid import BLOCKS
 from mxla.models.table import FAMILIES
 
 SOURCE = Path(mxla.__file__).parent
-FAMILY_ATTRIBUTES = {*NAMES, "masked"}  # Of `ModelConfig`. Each is true only for some families.
+FAMILY_ATTRIBUTES = {*FAMILY_NAMES, "masked"}  # Of `ModelConfig`. Each is true only for some families.
 # These have attributes of the same names: the encoder's kernel, the ViT's mesh axis, a tile's attention mask.
 NOT_MODELS = {"kernels", "layout", "span", "self"}
 
@@ -89,7 +89,7 @@ def test_such_a_test_is_found(is_test, code):
 
 
 def test_every_family_of_the_settings_is_in_the_table():
-    assert FAMILIES.keys() == {"decoder", *NAMES}
+    assert FAMILIES.keys() == {"decoder", *FAMILY_NAMES}
 
 
 def test_the_table_and_the_samples_need_no_flax():

@@ -12,7 +12,7 @@ from mxla.config.blocks.layers import SPECS, kv_cache_tokens, layer_specs
 from mxla.config.blocks.spec import BlockSpec
 from mxla.config.hybrid import BLOCKS
 from mxla.config.root import presets
-from mxla.config.settling import resolve_vocabulary
+from mxla.config.vocabulary import resolve_vocabulary
 from mxla.models.building import architecture_of
 from mxla.sharding.layout import Layout
 

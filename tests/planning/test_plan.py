@@ -18,11 +18,11 @@ from mxla.checkpoint.source import weight_shapes
 from mxla.cluster.gpus import GPUS
 from mxla.config.root import presets
 from mxla.config.schedules import run_samples
-from mxla.config.settling import resolve_vocabulary
+from mxla.config.vocabulary import resolve_vocabulary
 from mxla.formats.huggingface.configs import write_model
 from mxla.formats.huggingface.matching import match_architecture
 from mxla.planning import auto_layout
-from mxla.planning.search import Search, as_it_is
+from mxla.planning.search import Search, estimate_own_layout
 from mxla.planning.shapes import Shapes
 from mxla.training import memory_check
 from mxla.training.train_step import TrainStep
@@ -138,7 +138,7 @@ def test_a_ramped_run_is_as_long_as_was_asked():
 def test_a_new_layout_replaces_all_of_an_old_one():
     old = Config.load("tiny-moe", {"model.vocab_size": 256, "parallel": {"pipeline": 2, "pipeline_chunks": 2}})
     for estimate in Search(old, GPUS["H100"], ()).ranked(4):
-        assert as_it_is(old.override(estimate.settings), 4, GPUS["H100"]).time == estimate.time
+        assert estimate_own_layout(old.override(estimate.settings), 4, GPUS["H100"]).time == estimate.time
 
 
 def test_what_is_offloaded_must_fit_on_the_host():

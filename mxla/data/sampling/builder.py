@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mxla.config import Config
-from mxla.config.families import NAMES
+from mxla.config.families import FAMILY_NAMES
 from mxla.data.readers.files import File
 from mxla.data.sampling.megatron_order import split_bounds
 from mxla.data.sampling.native_order import ConcatSamples
@@ -69,7 +69,7 @@ class SampleBuilder:
         """Raises an `InputError` if the source holds conversations. It is for a model that cannot learn from them."""
         if source.has_conversations:
             name = source.files[-1].name
-            model = NAMES[self.config.model.family]
+            model = FAMILY_NAMES[self.config.model.family]
             raise InputError(f"{name} holds conversations, which {model} cannot learn from: {remedy}.")
 
     # Splitting it.

@@ -8,7 +8,7 @@ from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.config.root import flatten
 from mxla.errors import InputError
-from mxla.formats.huggingface.families import FAMILIES
+from mxla.formats.huggingface.families import HF_ARCHITECTURES
 from mxla.formats.huggingface.family import NEUTRAL, REQUIRED, HfArchitecture
 from mxla.formats.huggingface.hybrids import block_fields, with_blocks
 
@@ -26,12 +26,12 @@ _SCALINGS = {
 
 def family_of(fields: Mapping[str, Any]) -> HfArchitecture:
     kind, classes = fields.get("model_type"), fields.get("architectures")
-    family = FAMILIES.get(kind) if isinstance(kind, str) else None
+    family = HF_ARCHITECTURES.get(kind) if isinstance(kind, str) else None
     bare = family and re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)
     if family is None or classes not in (None, [], *([name] for name in (family.architecture, bare, *family.classes))):
         raise InputError(
             f"the architecture {classes or 'of this model'} (model_type {kind}) is not supported. "
-            f"These are: {', '.join(known.architecture for known in FAMILIES.values())}, LlavaForConditionalGeneration."
+            f"These are: {', '.join(known.architecture for known in HF_ARCHITECTURES.values())}, LlavaForConditionalGeneration."
         )
     return family
 
@@ -159,7 +159,7 @@ def _write_mixture(model: ModelConfig, family: HfArchitecture) -> Fields:
 
 def write_model(model: ModelConfig, kind: str) -> Fields:
     """The nearest that this family comes to the model. Rotary fields get the older spelling, which all read."""
-    family, settings = FAMILIES[kind], model.architecture_fields()
+    family, settings = HF_ARCHITECTURES[kind], model.architecture_fields()
     if "qkv_bias" in settings.keys() - {*family.always, *family.fields}:
         settings["bias"] = settings["qkv_bias"]
     settings |= {"mlp_width": model.ffn_dim, "mamba.chunk": model.mamba.chunk}

@@ -19,7 +19,7 @@ from mxla.errors import InputError
 from mxla.formats.exporting import as_stored, atomic_directory, write_files
 from mxla.formats.huggingface.compressed import Quantization
 from mxla.formats.huggingface.configs import write_model
-from mxla.formats.huggingface.families import FAMILIES
+from mxla.formats.huggingface.families import HF_ARCHITECTURES
 from mxla.formats.huggingface.family import COPIES, HfArchitecture
 from mxla.formats.huggingface.folder import INDEX, SINGLE
 from mxla.formats.huggingface.llava import write_llava
@@ -81,7 +81,7 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
     """Returns the architecture that names the tensors, and the contents of the JSON configs by file name."""
     model = source.config.model
     metadata = source.published
-    family = FAMILIES[match.kind]
+    family = HF_ARCHITECTURES[match.kind]
     context = metadata.context
     if model.rotary.scaling in ("llama3", "yarn") and context <= model.rotary.original_positions:
         context = max(context, int(model.rotary.original_positions * model.rotary.factor))

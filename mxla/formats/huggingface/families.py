@@ -1,4 +1,4 @@
-"""The table of supported Hugging Face architectures (`FAMILIES`), which both import and export read.
+"""The table of supported Hugging Face architectures (`HF_ARCHITECTURES`), which both import and export read.
 
 An entry maps mxla's weights to the class's tensors (`tensors`, where `{}` is the layer's index) and config.json's
 fields to mxla's `model` settings (`fields`, each with transformers' default). `always` holds the settings that the
@@ -159,7 +159,7 @@ _MOE_FAMILIES = {
 }
 
 # By `model_type`. If several architectures fit a model equally well, an export takes the first.
-FAMILIES = {
+HF_ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": dataclasses.replace(
         _LLAMA,

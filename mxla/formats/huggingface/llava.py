@@ -11,7 +11,7 @@ from mxla.config.families import RESAMPLES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.huggingface.configs import Fields, family_of, read_model, write_model
-from mxla.formats.huggingface.families import FAMILIES
+from mxla.formats.huggingface.families import HF_ARCHITECTURES
 from mxla.formats.huggingface.family import HfArchitecture
 from mxla.formats.huggingface.folder import Folder
 from mxla.formats.huggingface.towers import TOWERS, Tower, read_tower
@@ -63,7 +63,7 @@ class Llava(HfArchitecture):
 
     def fillers(self, model: ModelConfig) -> dict[str, np.ndarray]:
         """Returns the ViT's final norm, which the class has although LLaVA does not use its output."""
-        width = model.of_encoder.width
+        width = model.encoder_model.width
         return {f"{_VIT}post_layernorm.weight": np.ones(width), f"{_VIT}post_layernorm.bias": np.zeros(width)}
 
 
@@ -122,7 +122,7 @@ def faults(model: ModelConfig, kind: str) -> dict[str, Any]:
     unsupported = {
         name: getattr(vision, name.removeprefix("vision.")) for name, applies in is_unsupported.items() if applies
     }
-    if FAMILIES[kind].trunk != "model.":
+    if HF_ARCHITECTURES[kind].trunk != "model.":
         unsupported |= {"pattern": model.blocks} if model.hybrid else {"positions": model.positions}
     return unsupported
 
@@ -136,7 +136,7 @@ def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitec
     assert vision is not None
     tower = TOWERS[f"{vision.form}_vision_model"]
     strategy = "default" if vision.dropped else "full"
-    sizes = dict(vision) | {"mlp_width": model.of_encoder.ffn_dim}
+    sizes = dict(vision) | {"mlp_width": model.encoder_model.ffn_dim}
     vit = {field: sizes[setting] for field, (setting, _) in tower.fields.items()}
     vit[tower.activation] = next(hf_name for hf_name, name in tower.activations.items() if name == vision.activation)
     square = {"height": vision.image_size, "width": vision.image_size}
@@ -169,4 +169,4 @@ def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitec
             "image_std": vision.std,
         },
     }
-    return Llava.around(FAMILIES[kind], tower, vision.layers), files
+    return Llava.around(HF_ARCHITECTURES[kind], tower, vision.layers), files

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mxla.checkpoint.source import Weight, Weights, weight_shapes
-from mxla.config.families import NAMES
+from mxla.config.families import FAMILY_NAMES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.huggingface import llava
 from mxla.formats.huggingface.configs import read_model, write_model
-from mxla.formats.huggingface.families import FAMILIES
+from mxla.formats.huggingface.families import HF_ARCHITECTURES
 from mxla.formats.huggingface.hybrids import block_faults
 
 _log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class ArchitectureMatch(NamedTuple):
 
 def _attempt(model: ModelConfig, kind: str) -> ArchitectureMatch:
     """Writes the config and reads it back, so that what is refused follows from the family's one table."""
-    ours, family = model.architecture_fields(), FAMILIES[kind]
+    ours, family = model.architecture_fields(), HF_ARCHITECTURES[kind]
     if (family.blocks != "pairs") != model.hybrid or (
         not model.hybrid and (family.routed != "none") != bool(model.moe)
     ):
@@ -69,9 +69,13 @@ def _attempt_within_llava(model: ModelConfig, kind: str) -> ArchitectureMatch:
 
 
 def match_architecture(model: ModelConfig, preferred: str | None, avoided: str | None = None) -> ArchitectureMatch:
-    kinds = [kind for kind, family in FAMILIES.items() if family.of == ("decoder" if model.vision else model.family)]
+    kinds = [
+        kind for kind, family in HF_ARCHITECTURES.items() if family.of == ("decoder" if model.vision else model.family)
+    ]
     if not kinds or model.has_custom_blocks:
-        raise InputError(f"transformers has no class for {'a block of your own' if kinds else NAMES[model.family]}.")
+        raise InputError(
+            f"transformers has no class for {'a block of your own' if kinds else FAMILY_NAMES[model.family]}."
+        )
     attempts = ((_attempt_within_llava if model.vision else _attempt)(model, kind) for kind in kinds)
     best = min(
         attempts, key=lambda found: (len(found.faults), found.kind == avoided, found.rewrites, found.kind != preferred)
@@ -79,7 +83,7 @@ def match_architecture(model: ModelConfig, preferred: str | None, avoided: str |
     if best.faults:
         raise InputError(
             f"No transformers class among {', '.join(kinds)} can express this model. The nearest, "
-            f"{FAMILIES[best.kind].architecture}{' within LLaVA' * bool(model.vision)}, cannot have "
+            f"{HF_ARCHITECTURES[best.kind].architecture}{' within LLaVA' * bool(model.vision)}, cannot have "
             f"{' and '.join(f'model.{name}={value}' for name, value in best.faults.items())}."
         )
     return best

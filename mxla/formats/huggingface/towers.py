@@ -184,7 +184,7 @@ class Vit:
     def weights(self, model: ModelConfig) -> Weights:
         """Returns the `vision.*` weights for as many layers as `model` uses."""
         tower = self._tower
-        layers = model.of_encoder.layers
+        layers = model.encoder_model.layers
         saved = self._folder.tensors(tower.canonical_name)
         tensors = {name: tensor for name, tensor in saved.items() if not tower.is_past_layer(name, layers)}
         for name in [name for name in tensors if name.endswith(".lambda1")]:

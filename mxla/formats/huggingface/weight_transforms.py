@@ -196,7 +196,7 @@ class OfEncoder(Same):
         self._inner = inner
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
-        return self._inner.join(parts, model.of_encoder)
+        return self._inner.join(parts, model.encoder_model)
 
     def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        return self._inner.split(weight, model.of_encoder)
+        return self._inner.split(weight, model.encoder_model)

@@ -3,7 +3,7 @@
 import contextlib
 
 from mxla.checkpoint.retention import decay_start
-from mxla.config.training import covers
+from mxla.config.training import includes_step
 from mxla.monitoring.event_log import SAVED
 from mxla.monitoring.profile import profiling
 from mxla.training.callbacks import Callback, Step
@@ -82,7 +82,7 @@ class Profiler(Callback):
 
     def before_step(self, step: Step) -> None:
         trainer = self._trainer
-        if self._name or not covers(trainer.config.log.profile_steps, step.number):
+        if self._name or not includes_step(trainer.config.log.profile_steps, step.number):
             return
         assert trainer.out is not None
         self._metrics.finish_step()  # Keeps the step in flight out of the trace.
@@ -107,7 +107,7 @@ class Profiler(Callback):
     def _ends_with(self, step: Step) -> bool:
         if not self._name:
             return False
-        return step.ends_loop or not covers(self._trainer.config.log.profile_steps, step.number + 1)
+        return step.ends_loop or not includes_step(self._trainer.config.log.profile_steps, step.number + 1)
 
 
 def _shares(summaries: list[dict[str, float]]) -> str:
