@@ -29,9 +29,10 @@ def family_of(fields: Mapping[str, Any]) -> HfArchitecture:
     family = HF_ARCHITECTURES.get(kind) if isinstance(kind, str) else None
     bare = family and re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)
     if family is None or classes not in (None, [], *([name] for name in (family.architecture, bare, *family.classes))):
+        supported = ", ".join(known.architecture for known in HF_ARCHITECTURES.values())
         raise InputError(
             f"the architecture {classes or 'of this model'} (model_type {kind}) is not supported. "
-            f"These are: {', '.join(known.architecture for known in HF_ARCHITECTURES.values())}, LlavaForConditionalGeneration."
+            f"These are: {supported}, LlavaForConditionalGeneration."
         )
     return family
 
