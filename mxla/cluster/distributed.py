@@ -185,6 +185,14 @@ def abort_if_distributed(reason: str, status: int) -> None:
         _job.group.abort(reason, status)
 
 
+def process_watchdog() -> Watchdog:
+    """Returns the watchdog of the job that this process has joined, or a new one if it has joined none.
+
+    This is for code that no job can be passed to, such as a model that a user calls under `jax.jit`.
+    """
+    return _job.watchdog if _job else Watchdog()
+
+
 def open_devices(group: ProcessGroup, sites: int) -> list[Any]:
     """Returns the devices of the whole job in network order, and turns on the compilation cache."""
     import jax

@@ -22,6 +22,7 @@ from filelock import FileLock
 import mxla
 from mxla.cluster.caches import cache_folder
 from mxla.cluster.devices import installed
+from mxla.cluster.distributed import process_watchdog
 from mxla.cluster.environment import query_gpus
 from mxla.cluster.watchdog import Watchdog
 from mxla.errors import JobError
@@ -79,7 +80,7 @@ def trial(
 
     Raises RuledOutError if the trial has ended a process before, and JobError if it costs this one its GPU. Any other
     failure passes through, and is not remembered. The run folder gets a note too, since a restart may be on another
-    machine. A job passes its own watchdog, so that a hang also ends its other processes.
+    machine. A hang also ends the other processes of the job, whether or not the caller passes the job's watchdog.
     """
     key = hashlib.sha256(json.dumps([what, case, software()], sort_keys=True).encode()).hexdigest()[:16]
     folder = cache_folder("kernel-trials")
@@ -90,7 +91,7 @@ def trial(
             # A living process's note is no leftover, so wait for its trial to end.
             stack.enter_context(FileLock(folder / f"{key}.lock", timeout=COMPILE_SECONDS))
             notes.append(folder / f"{key}.json")
-        current = _Trial(what, notes, _earlier_deaths(notes), watchdog or Watchdog())
+        current = _Trial(what, notes, _earlier_deaths(notes), watchdog or process_watchdog())
         current.note("compiling")
         token = _current.set(current)
         stack.callback(_current.reset, token)

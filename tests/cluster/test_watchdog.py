@@ -4,6 +4,7 @@ import pytest
 
 from mxla.cluster.distributed import init_distributed
 from mxla.config.machine import ClusterConfig
+from mxla.kernels import trials
 
 
 @pytest.fixture
@@ -35,3 +36,8 @@ def test_the_stacks_go_to_the_folder_of_the_work_in_progress(jobs, tmp_path):
 def test_between_steps_the_stacks_go_to_the_folder_of_the_rank_that_asks(jobs, tmp_path):
     assert jobs[1].watchdog.answer_inquiry(str(tmp_path / "first")) == "host"
     assert folders_with_stacks(tmp_path) == ["first"]
+
+
+def test_a_kernel_trial_that_is_given_no_watchdog_runs_under_the_jobs(jobs):
+    with trials.trial("a kernel", {}), trials.launching():
+        assert jobs[0].watchdog.answer_inquiry("") == "device"
