@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")))}
 SHORT = "train.steps=3 train.seq_len=128 train.batch_size=2 eval.batches=1 log.every=1"
 NEEDS_GPUS = r"mxla train --model \S+\db "
-NEEDS_MORE = rf"{NEEDS_GPUS}|^pip |^make |^python -m |TEXT_MODEL|runs/align|resume_step|examples/shapes|runs/shapes"
+NEEDS_MORE = (
+    rf"{NEEDS_GPUS}|^pip |^make |^\.ci/run|^python -m |TEXT_MODEL|runs/align|resume_step|examples/shapes|runs/shapes"
+)
 # CI runs the tutorial, and those of the README's commands that do not repeat it. The other pages are exhaustive.
 IN_CI = ("tutorial.md", "README.md")
 REPEATS_TUTORIAL = r"^mxla train --model tiny |^mxla serve |^curl "
@@ -108,6 +110,8 @@ def shortened(command):
         command += f" {SHORT}"
     if "--model gpt2-124m" in command:  # Its preset's microbatch exceeds the shortened batch.
         command += " train.micro_batch_size=2"
+    if "JAX_NUM_CPU_DEVICES=8" in command:  # Its data-parallel ranks outnumber the shortened batch's rows.
+        command += " train.batch_size=8"
     # Stopping before the last step leaves the next command something to resume.
     return re.sub(r"train\.stop_every=\d+", "train.stop_every=2", command)
 
