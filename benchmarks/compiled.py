@@ -56,7 +56,7 @@ def _least_bytes(train_step: TrainStep) -> int:
     layout = train_step.layout
     gradient_itemsize = jnp.dtype(train_step.grad_reduce_dtype).itemsize
     total = 0
-    for key, param in train_step.network.param_specs.items():
+    for key, param in train_step.sharded_model.param_specs.items():
         gathers = 2 if layout.fsdp > 1 and key.startswith("layers.") else 1
         local_parameters = param.parameters // (layout.expert if param.expert else 1)
         total += local_parameters * (2 * gathers + gradient_itemsize)

@@ -46,7 +46,7 @@ def against_transformers() -> Iterator[Row]:
             use_cache=False,
         )
     )
-    ours = to_logical(trainer.state.weights, trainer.train_step.network.param_specs)
+    ours = to_logical(trainer.state.weights, trainer.train_step.sharded_model.param_specs)
     ours = {name: torch_peer.from_mxla(name, array, sizes.num_kv_heads) for name, array in ours.items()}
     ordered = [ours["embedding.tokens.weight"]]
     for index in range(sizes.layers):

@@ -62,20 +62,22 @@ def against_memory(
 ) -> Iterator[Row]:
     """Through the whole engine, with random weights, after prompts of `length` tokens."""
     config, device = Config.load(preset, settings), jax.devices()[0]
-    network = scanned_model_for(config, {}, trains=False, scan=False)
-    kernels, weights = kernels_for(config, network), network.initialize(0)
+    sharded_model = scanned_model_for(config, {}, trains=False, scan=False)
+    kernels, weights = kernels_for(config, sharded_model), sharded_model.initialize(0)
     limits = limits_for(config, kernels.target, length + 2 * steps + 256, slots=slots, chunk=length)
-    engine = Engine(build_decode_step(config, network, kernels, limits, None), dict(weights), Tokenizer(), ahead=True)
+    engine = Engine(
+        build_decode_step(config, sharded_model, kernels, limits, None), dict(weights), Tokenizer(), ahead=True
+    )
     prompts = np.random.default_rng(0).integers(config.model.vocabulary, size=(slots, length)).tolist()
 
     (answer,) = engine.complete([Request(prompts[0], 16)])
     ids = [token.id for token in answer.tokens]
-    logits = Model(config, network, weights)([prompts[0] + ids])[0, length - 1 : -1]
+    logits = Model(config, sharded_model, weights)([prompts[0] + ids])[0, length - 1 : -1]
     wanted = np.asarray(jax.nn.log_softmax(logits))[range(16), ids]
     require_near("the log probabilities", [token.logprob for token in answer.tokens], wanted)
 
     model, bandwidth = config.model, (row_of(device.device_kind) or row_of("H100")).memory_gbps * 1e9
-    a_token = model.layers * model.num_kv_heads * (model.key_dim + model.value_dim) * network.dtype.itemsize
+    a_token = model.layers * model.num_kv_heads * (model.key_dim + model.value_dim) * sharded_model.dtype.itemsize
     for batch in (1, slots):
         jobs = [engine.add(Request(prompt, 2 * steps + 256)) for prompt in prompts[:batch]]
         while len(jobs[-1].tokens) < length + 8:  # Until all decode, in a shape that is compiled.

@@ -98,8 +98,8 @@ def _pytorch_step(config: Config, batch: Mapping[str, np.ndarray]) -> Any:
     """Returns PyTorch's train step on this batch, from the weights that a trainer would start with."""
     from benchmarks import torch_peer
 
-    network = TrainStep(config.override({"train.scan_layers": False}), jax.devices()).network
-    initial = network.initialize(config.train.seed)
+    sharded_model = TrainStep(config.override({"train.scan_layers": False}), jax.devices()).sharded_model
+    initial = sharded_model.initialize(config.train.seed)
     weights = {name: torch_peer.from_mxla(name, weight, config.model.num_kv_heads) for name, weight in initial.items()}
     return torch_peer.train_step(config, weights, batch)
 

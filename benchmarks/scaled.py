@@ -50,7 +50,7 @@ def _least_bytes(train_step: TrainStep) -> float:
     bytes_per_parameter = 2 + jnp.dtype(train_step.grad_reduce_dtype).itemsize
     per_step = sum(
         bytes_per_parameter * param.parameters / (layout.expert if param.expert else layout.tensor)
-        for param in train_step.network.param_specs.values()
+        for param in train_step.sharded_model.param_specs.values()
         if layout.size(EXPERT_DATA if param.expert else REPLICAS) > 1
     )
     return (train_step.microbatches * per_microbatch + per_step) / layout.pipeline

@@ -89,7 +89,7 @@ def trainer_on(config, batch=None, **arguments):
 
 
 def logical(trainer, tree):
-    return to_logical(tree, trainer.train_step.network.param_specs)
+    return to_logical(tree, trainer.train_step.sharded_model.param_specs)
 
 
 def weights(trainer):
@@ -103,7 +103,7 @@ def whole_state(trainer):
 def set_weights(trainer, arrays):
     program = trainer.train_step
     trainer.state = trainer.state._replace(
-        weights=from_logical(arrays, program.abstract_state.weights, program.network.param_specs)
+        weights=from_logical(arrays, program.abstract_state.weights, program.sharded_model.param_specs)
     )
 
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from mxla.checkpoint.store import latest_checkpoint
 from mxla.cluster.distributed import process_rank
 from mxla.config import Config
-from mxla.config.tables import Table
+from mxla.config.tables import HtmlTable
 from mxla.errors import InputError
 from mxla.formats.huggingface.export import export
 from mxla.formats.loading import on_these_devices, type_name
@@ -55,7 +55,7 @@ class Run:
         latest = {name: value for row in rows for name, value in row.items() if name in _SHOWN and value is not None}
         facts = {"folder": self.path, "step": f"{rows[-1]['step'] if rows else 0:,} of {config.train.steps:,}"}
         facts |= {name: short(latest[name]) for name in _SHOWN if name in latest}
-        return Table.of(facts, "Run", self.path.name)._repr_html_()
+        return HtmlTable.of(facts, "Run", self.path.name)._repr_html_()
 
     def plot(self, *others: "Run", metric: str = "loss") -> Plot:
         """A field of `metrics` by step, for this run and any others. One run's loss comes with that of validation."""

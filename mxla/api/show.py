@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mxla.api.run import Run
-from mxla.training.showing import step_as_text
+from mxla.training.batch_display import step_as_text
 
 
 def batch_as_text(path: Path, step: int) -> Iterator[str]:

@@ -15,10 +15,10 @@ from mxla.monitoring.progress import showing_log
 from mxla.monitoring.sinks import check_sinks
 from mxla.planning.auto_layout import memory_advice, with_planned_layout
 from mxla.planning.search import search_defaults
-from mxla.training.gathering import gather_settings
 from mxla.training.loop import run_to_end
 from mxla.training.paths import PathLike, run_folder_of, with_absolute_paths
 from mxla.training.resolving import resolve
+from mxla.training.setting_sources import gather_settings
 from mxla.training.trainer import Trainer
 
 

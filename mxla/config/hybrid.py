@@ -10,7 +10,7 @@ from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Positive, Section
 
 # The letter of each kind of block in `model.pattern`. Outside `config/`, a kind goes by its name or its spec.
-BLOCKS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+BLOCK_NAMES = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _CUSTOM_LETTER = "U"  # Stands for every block that a user has registered.
 # The Mamba settings that affect only speed or initialisation, and not what given weights compute.
 NON_ARCHITECTURAL = ("chunk", "min_step", "max_step")
@@ -68,13 +68,13 @@ class MambaConfig(Section):
 
 def letters_of(names: Iterable[str]) -> str:
     """Returns the pattern that has these blocks, one letter for each."""
-    letters = {name: letter for letter, name in BLOCKS.items()}
+    letters = {name: letter for letter, name in BLOCK_NAMES.items()}
     return "".join(letters.get(name, _CUSTOM_LETTER) for name in names)
 
 
 def names_in(letters: str) -> list[str]:
     """Returns the name of each letter's block. An unknown letter is returned as it is."""
-    return [BLOCKS.get(letter, letter) for letter in letters]
+    return [BLOCK_NAMES.get(letter, letter) for letter in letters]
 
 
 def is_block_name(word: str) -> bool:
@@ -94,9 +94,9 @@ def expand_pattern(pattern: str, layers: int) -> list[str]:
         else:
             words.extend(token)
     # A pattern of separators alone has no words, and is refused for its first character.
-    unknown = [word for word in words or pattern if word not in BLOCKS and not is_block_name(word)]
+    unknown = [word for word in words or pattern if word not in BLOCK_NAMES and not is_block_name(word)]
     if unknown:
-        known = ", ".join(f"{letter} ({name})" for letter, name in BLOCKS.items())
+        known = ", ".join(f"{letter} ({name})" for letter, name in BLOCK_NAMES.items())
         raise ValueError(
             f"pattern has the unknown letter {unknown[0]!r}: use {known}, or a registered block's name between commas"
         )
@@ -105,7 +105,7 @@ def expand_pattern(pattern: str, layers: int) -> list[str]:
             f"layers={layers} counts blocks, and does not divide by the {len(words)} of the pattern: "
             f"use layers={len(words)} or a multiple"
         )
-    return [BLOCKS.get(word, word) for word in words] * (layers // len(words))
+    return [BLOCK_NAMES.get(word, word) for word in words] * (layers // len(words))
 
 
 def from_ratios(layers: int, attention: float, mlp: float) -> str:

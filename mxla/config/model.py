@@ -14,7 +14,15 @@ from mxla.config.families import (
     RetroConfig,
     VisionConfig,
 )
-from mxla.config.hybrid import BLOCKS, NON_ARCHITECTURAL, MambaConfig, expand_pattern, from_ratios, letters_of, names_in
+from mxla.config.hybrid import (
+    BLOCK_NAMES,
+    NON_ARCHITECTURAL,
+    MambaConfig,
+    expand_pattern,
+    from_ratios,
+    letters_of,
+    names_in,
+)
 from mxla.config.moe import TRAINING_ONLY_SETTINGS, MoeConfig
 from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section
@@ -216,7 +224,7 @@ class ModelConfig(Section):
     @staticmethod
     def is_custom_block(name: str) -> bool:
         """Returns whether a name in the pattern must come from `mxla.register_block`."""
-        return name not in BLOCKS.values()
+        return name not in BLOCK_NAMES.values()
 
     @property
     def has_custom_blocks(self) -> bool:

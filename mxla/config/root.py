@@ -19,7 +19,7 @@ from mxla.config.on_resume import OnResume
 from mxla.config.precision import OffloadConfig, PrecisionConfig
 from mxla.config.run import CheckpointConfig, DataConfig, EvalConfig, LogConfig
 from mxla.config.section import Section
-from mxla.config.tables import Table
+from mxla.config.tables import HtmlTable
 from mxla.config.training import LENGTH_SETTINGS, SAVED_ACTIVATIONS, LoraConfig, OptimizerConfig, TrainConfig
 from mxla.errors import InputError
 
@@ -185,8 +185,8 @@ class Config(Section):
         changed = flatten(self.model_dump(mode="json", exclude_defaults=True))
         settings = flatten(self.model_dump(mode="json"))
         defaults = {name: value for name, value in settings.items() if name not in changed}
-        changed_html = Table.of(changed, "Setting", "Value")._repr_html_()
-        defaults_html = Table.of(defaults, "Setting", "Value")._repr_html_()
+        changed_html = HtmlTable.of(changed, "Setting", "Value")._repr_html_()
+        defaults_html = HtmlTable.of(defaults, "Setting", "Value")._repr_html_()
         return f"{changed_html}<details><summary>Defaults</summary>{defaults_html}</details>"
 
 

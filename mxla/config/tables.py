@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 
-class Table(list[dict[str, Any]]):
+class HtmlTable(list[dict[str, Any]]):
     """A list of rows, each a dict with the same keys. The keys are the column titles."""
 
     @classmethod
-    def of(cls, pairs: Mapping[str, Any], *titles: str) -> "Table":
+    def of(cls, pairs: Mapping[str, Any], *titles: str) -> "HtmlTable":
         """Returns a table of two columns with these titles, and a row for each key and value."""
         return cls(dict(zip(titles, pair, strict=True)) for pair in pairs.items())
 

@@ -154,7 +154,7 @@ def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "")
     # An optimizer that changes no weight, and keeps the gradients as its state.
     recorder = optax.GradientTransformation(zeros, lambda gradients, state, params=None: (zeros(gradients), gradients))
     train_step = TrainStep(config, devices, recorder)
-    network = train_step.network
+    sharded_model = train_step.sharded_model
     microbatches = config.train.batch_size // train_step.data_parallel_size
     compiled = train_step.lower_train(untried_kernels(train_step), microbatches).compile(train_step.compiler_options)
 
@@ -167,7 +167,9 @@ def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "")
 
     job.group.gather(f"the compiling of {name}")
     with job.watchdog.deadline(f"the step of {name}", _SECONDS), job.timers("device"):
-        state = train_step.state_manager.start(network.initialize(0))
+        state = train_step.state_manager.start(sharded_model.initialize(0))
         state, _ = compiled(state, train_step.place(validate_and_fill_batch(batch, config, None)), scalars)
-        replicated = jax.jit(lambda tree: tree, out_shardings=network.sharding(PartitionSpec()))(state.optimizer)
-        return to_logical({key: array.addressable_data(0) for key, array in replicated.items()}, network.param_specs)
+        replicated = jax.jit(lambda tree: tree, out_shardings=sharded_model.sharding(PartitionSpec()))(state.optimizer)
+        return to_logical(
+            {key: array.addressable_data(0) for key, array in replicated.items()}, sharded_model.param_specs
+        )

@@ -15,7 +15,7 @@ from flax import nnx
 from mxla.config import Config
 from mxla.config.hybrid import expand_pattern
 from mxla.config.model import ModelConfig
-from mxla.config.tables import Table
+from mxla.config.tables import HtmlTable
 from mxla.errors import InputError
 from mxla.formats.loading import scanned_model_for
 from mxla.models.model import Model
@@ -46,7 +46,7 @@ class Check:
                 rows[name.replace("_", " ")] = "yes" if holds else "NO"
         for number, problem in enumerate(self.problems, 1):
             rows[f"problem {number}"] = problem
-        return Table.of(rows, "Check", "Result")._repr_html_()
+        return HtmlTable.of(rows, "Check", "Result")._repr_html_()
 
 
 def check(config: Config | str | os.PathLike[str]) -> Check:
@@ -55,13 +55,15 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
     It runs one period of the model's layer pattern, on one device and in float32.
     """
     config = _shrunk(config if isinstance(config, Config) else Config.load(config))
-    network = scanned_model_for(config, {}, trains=True)
+    sharded_model = scanned_model_for(config, {}, trains=True)
     generator = np.random.default_rng(0)
-    arrays = network.initialize(config.train.seed)
-    initial = Model(config, network, arrays)
+    arrays = sharded_model.initialize(config.train.seed)
+    initial = Model(config, sharded_model, arrays)
     # A weight that starts at zero would hide all that lies behind it.
-    noise = {key: 0.05 * generator.standard_normal(x.shape, np.float32) for key, x in network.trained(arrays).items()}
-    perturbed = Model(config, network, arrays | {key: arrays[key] + x for key, x in noise.items()})
+    noise = {
+        key: 0.05 * generator.standard_normal(x.shape, np.float32) for key, x in sharded_model.trained(arrays).items()
+    }
+    perturbed = Model(config, sharded_model, arrays | {key: arrays[key] + x for key, x in noise.items()})
     length = config.train.seq_len
     tokens = generator.integers(config.model.vocabulary, size=(1, length))
     other_tokens = (tokens + 1) % config.model.vocabulary
@@ -89,7 +91,7 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
         for changed, how in ((positions < n, "ends"), (positions >= n, "begins"))
     )
     inputs = {"tokens": tokens, "documents": positions // max(length // 3, 1)}
-    not_finite = _first(_not_finite(model, inputs, network.block_names) for model in (initial, perturbed))
+    not_finite = _first(_not_finite(model, inputs, sharded_model.block_names) for model in (initial, perturbed))
     return Check(
         causal=not acausal,
         keeps_documents_apart=not across_documents,
@@ -117,7 +119,7 @@ def _not_finite(model: Model, inputs: Mapping[str, np.ndarray], blocks: list[str
     """
     is_finite: dict[str, bool] = {}
     for key, gradient in nnx.to_pure_dict(_gradients(model, inputs))["weights"].items():
-        names = model._network.param_specs[key].names
+        names = model._sharded_model.param_specs[key].names
         by_layer = np.isfinite(np.asarray(gradient)).reshape(len(names), -1).all(axis=1)  # Scanned layers are stacked.
         is_finite |= dict(zip(names, by_layer, strict=True))
     prefixes = [f"{block}." for block in reversed(blocks)]

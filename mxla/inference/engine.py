@@ -115,7 +115,7 @@ class Engine:
         self._ahead = ahead
         self._weights = decode_step.arrange_weights(weights)
         self._in_flight: list[tuple[_Rows, StepOutput]] = []  # Batches that are launched but not yet read.
-        with jax.set_mesh(decode_step.network.mesh):
+        with jax.set_mesh(decode_step.sharded_model.mesh):
             self._state = decode_step.init_state()
 
     @property

@@ -90,30 +90,30 @@ class DecodeStep:
     `init_state()` returns the empty `DecodeState`.
     """
 
-    def __init__(self, network: ScannedModel, kernels: Kernels, limits: Limits) -> None:
-        self.network = network
+    def __init__(self, sharded_model: ScannedModel, kernels: Kernels, limits: Limits) -> None:
+        self.sharded_model = sharded_model
         self.kernels = kernels
         self.limits = limits
-        self._shard_map = functools.partial(jax.shard_map, mesh=network.mesh, check_vma=False)
+        self._shard_map = functools.partial(jax.shard_map, mesh=sharded_model.mesh, check_vma=False)
         # Under this spec, the devices' local arrays are concatenated along their first dimension.
-        self._per_device = network.layout.spec(AXES)
+        self._per_device = sharded_model.layout.spec(AXES)
         self._state_specs = DecodeState(self._per_device, PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
 
         def empty() -> DecodeState:
             seen_NV = jnp.zeros((limits.slots, limits.penalized), bool) if limits.penalized else None
-            caches = network.empty_caches(limits.cache_spec, kernels)
+            caches = sharded_model.empty_caches(limits.cache_spec, kernels)
             return DecodeState(caches, jnp.zeros(limits.slots, jnp.int32), seen_NV)
 
         self.init_state = jax.jit(self._shard_map(empty, in_specs=(), out_specs=self._state_specs))
 
         # On a CPU the projections are stored transposed, as [outputs, inputs]. This maps each to its shard's shape.
-        self._layout = dataclasses.replace(network.layout.unsplit, weights_first=not kernels.target.gpu)
+        self._layout = dataclasses.replace(sharded_model.layout.unsplit, weights_first=not kernels.target.gpu)
         self._transposed: dict[str, tuple[int, ...]] = {}
         if self._layout.weights_first:
-            for name, param in network.param_specs.items():
+            for name, param in sharded_model.param_specs.items():
                 if param.role == "matrix" and param.tensor_dim is not None and not param.expert:
-                    self._transposed[name] = network.sharding(param.spec).shard_shape(param.shape)
-        self._weight_specs = network.specs | dict.fromkeys(self._transposed, self._per_device)
+                    self._transposed[name] = sharded_model.sharding(param.spec).shard_shape(param.shape)
+        self._weight_specs = sharded_model.specs | dict.fromkeys(self._transposed, self._per_device)
 
     def arrange_weights(self, weights: Arrays) -> Arrays:
         """Returns the weights in the layout that the step takes. Empties `weights`, so at most one is held twice."""
@@ -126,8 +126,8 @@ class DecodeStep:
             return jax.jit(self._shard_map(transpose, in_specs=spec, out_specs=self._per_device))
 
         arranged = {}
-        with jax.set_mesh(self.network.mesh):
-            for name, spec in self.network.specs.items():
+        with jax.set_mesh(self.sharded_model.mesh):
+            for name, spec in self.sharded_model.specs.items():
                 arranged[name] = weights.pop(name)
                 if name in self._transposed:
                     arranged[name] = transposer(spec)(arranged[name])
@@ -135,7 +135,7 @@ class DecodeStep:
 
     def compile(self, weights: Any, rows: int, tokens: int) -> jax.stages.Compiled:
         """Compiles `(weights, state, batch) -> (output, state)` for one batch shape. A call donates its state."""
-        model = self.network
+        model = self.sharded_model
         replicated = PartitionSpec()
         step = self._shard_map(
             self._step,
@@ -155,7 +155,7 @@ class DecodeStep:
 
     def _step(self, weights: Arrays, state: DecodeState, batch: DecodeBatch) -> tuple[StepOutput, DecodeState]:
         """The step, as each device runs it."""
-        model = self.network
+        model = self.sharded_model
         rows, length = batch.tokens_BS.shape
         # XLA folds these transposes into the matmuls.
         weights = weights | {name: weights[name].T.reshape(shape) for name, shape in self._transposed.items()}

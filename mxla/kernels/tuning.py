@@ -18,7 +18,7 @@ from mxla.kernels.target import Target
 TABLES = Path(__file__).with_name("tuned")
 
 
-class Table(NamedTuple):
+class TuningTable(NamedTuple):
     """What was measured to be fastest on one GPU model."""
 
     kernels: Mapping[str, Mapping[str, Any]] = {}  # The parameters of each kernel, by its name.
@@ -32,16 +32,16 @@ def table_path(kind: str) -> Path:
     return TABLES / f"{name}.json"
 
 
-def table_for(target: Target) -> Table:
+def table_for(target: Target) -> TuningTable:
     """Returns the target's tuned table, which is empty for a CPU or a GPU that has none."""
-    return read_table(table_path(target.kind)) if target.gpu else Table()
+    return read_table(table_path(target.kind)) if target.gpu else TuningTable()
 
 
 @functools.cache
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> TuningTable:
     """Reads a table, with only the XLA options that were measured on the installed JAX."""
     if not path.exists():
-        return Table()
+        return TuningTable()
     stored = json.loads(path.read_text())
     # XLA refuses an option that it does not know, so options hold only for the JAX that they were measured with.
-    return Table(stored["kernels"], stored["xla_options"].get(jax.__version__, {}))
+    return TuningTable(stored["kernels"], stored["xla_options"].get(jax.__version__, {}))

@@ -15,7 +15,7 @@ from jax import Array
 
 from mxla.config.blocks.attention import CrossAttentionSpec
 from mxla.config.blocks.custom import CustomSpec
-from mxla.config.hybrid import BLOCKS, is_block_name
+from mxla.config.hybrid import BLOCK_NAMES, is_block_name
 from mxla.errors import InputError
 from mxla.kernels.remat import save_matmul_output
 from mxla.layers.dropout import row_keys
@@ -26,7 +26,7 @@ from mxla.sharding.tensor import sp_all_gather, sp_shard
 
 type Factory = Callable[..., nnx.Module]  # A module's class, or a function that makes a module.
 
-_RESERVED_NAMES = (*BLOCKS.values(), CrossAttentionSpec.name)
+_RESERVED_NAMES = (*BLOCK_NAMES.values(), CrossAttentionSpec.name)
 _FACTORY_ARGUMENTS = ("width", "config", "rngs")
 # These stand for the state of a module's `nnx.Rngs`, which is not stored but made afresh for each sequence.
 _RNG_KEY, _RNG_COUNT = "<key>", "<count>"

@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Start:
+class JobStart:
     """Where a job saves, what it loads, and the settings that follow from that."""
 
     folder: Path | None  # The run folder, or None if nothing is to be saved.
@@ -58,7 +58,7 @@ def _holds_a_model(folder: Path) -> bool:
     return is_megatrons(folder) or any((folder / name).exists() for name in markers) or bool(Store(folder).steps())
 
 
-def find_start(args: Arguments) -> Start:
+def find_start(args: Arguments) -> JobStart:
     """Decides what the job starts from. With --use-checkpoint-args, it also updates `args` from the checkpoint.
 
     The first of these that exists is taken: the run folder's own checkpoint, --load, --pretrained-checkpoint, and
@@ -75,7 +75,7 @@ def find_start(args: Arguments) -> Start:
         weights_only = True
     if path is None:
         _require_first_start(args)
-        return Start(folder)
+        return JobStart(folder)
     source = open_model(path)
     if args.use_checkpoint_args:
         take_arguments(args, source, resuming=False)
@@ -83,12 +83,14 @@ def find_start(args: Arguments) -> Start:
     # In Megatron the count of samples alone says where the data goes on, and --finetune sets that to 0.
     settings = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
     if progress is None:
-        return Start(folder, source, settings, weights_only=weights_only)
+        return JobStart(folder, source, settings, weights_only=weights_only)
     if args.no_load_optim:  # Megatron keeps the iteration and the samples, but its scheduler is part of what it skips.
-        return Start(folder, source, settings | {"checkpoint.take_over": "position"}, schedule_start=progress.samples)
+        return JobStart(
+            folder, source, settings | {"checkpoint.take_over": "position"}, schedule_start=progress.samples
+        )
     progress.moments()  # Raises now if Adam's state cannot be read.
     settings["checkpoint.take_over"] = "optimizer"
-    return Start(folder, source, settings, _scheduler(source), _schedule_start(source, progress))
+    return JobStart(folder, source, settings, _scheduler(source), _schedule_start(source, progress))
 
 
 def _require_first_start(args: Arguments) -> None:
@@ -192,7 +194,7 @@ def tensorboard_folder(args: Arguments) -> Path | None:
     return _local_path(args.tensorboard_dir, "--tensorboard-dir")
 
 
-def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path | None) -> Start:
+def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path | None) -> JobStart:
     """Returns the start of a job whose run folder has a checkpoint of its own.
 
     It refuses a --load that is further along than that checkpoint, and a --ckpt-step that the run folder lacks.
@@ -221,7 +223,7 @@ def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path 
         "data.reader_version": checkpoint.config.data.reader_version,
         "data.keep_positions": checkpoint.config.data.keep_positions,
     }
-    return Start(
+    return JobStart(
         folder,
         checkpoint,
         settings,
@@ -254,7 +256,7 @@ def _schedule_start(source: SavedModel, progress: Progress) -> int:
     return progress.samples - scheduled
 
 
-def vocabulary(start: Start, padded: int | None, tokens: int | None) -> int | None:
+def vocabulary(start: JobStart, padded: int | None, tokens: int | None) -> int | None:
     """Returns the embedding's rows: a checkpoint's, whatever layout padded them, or else `padded`.
 
     `padded` is the size that the flags give, and `tokens` is the tokenizer's size, which the rows must cover.
@@ -273,7 +275,7 @@ def vocabulary(start: Start, padded: int | None, tokens: int | None) -> int | No
     return rows
 
 
-def check_agreement(start: Start, config: Config, args: Arguments) -> None:
+def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
     """Refuses flags that describe another architecture than the checkpoint's, or another batch size.
 
     A job that loads only the weights may change the rotary embeddings, the attention window and the number of

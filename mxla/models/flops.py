@@ -54,12 +54,12 @@ def flops_per_token(config: ModelConfig, length: int) -> float:
     return sum(layers) + output + sum(spec.flops(length) for spec in image_specs(config))
 
 
-def flops_correction(network: "ShardedModel", config: ModelConfig, length: int) -> float:
+def flops_correction(sharded_model: "ShardedModel", config: ModelConfig, length: int) -> float:
     """Returns the correction to `flops_per_token` that only the built model can tell.
 
     LoRA adapters and the matrices of a user's block add FLOPs. A frozen weight saves those of its gradient.
     """
-    params = network.param_specs
+    params = sharded_model.param_specs
     encoder_share = _encoder_tokens_per_token(config, length)
     expert_share = config.moe.top_k / config.moe.experts if config.moe else 1
     trained_parts = {part_of(name) for name, param in params.items() if param.trained}

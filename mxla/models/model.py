@@ -31,13 +31,13 @@ _BY_TOKEN = ("tokens", "positions", "documents", "padding")  # The inputs of eve
 class Model(nnx.Module):
     """`model(tokens)` gives float32 logits [batch, sequence, vocabulary], without dropout."""
 
-    def __init__(self, config: Config, network: ScannedModel, arrays: Arrays) -> None:
+    def __init__(self, config: Config, sharded_model: ScannedModel, arrays: Arrays) -> None:
         self.config = config
-        self._network = network
+        self._sharded_model = sharded_model
         # On a mesh with automatic axes, the caller's own array code needs no shardings.
-        mesh = with_auto_axes(network.mesh)
+        mesh = with_auto_axes(sharded_model.mesh)
         weights = {}
-        for key, param in network.param_specs.items():
+        for key, param in sharded_model.param_specs.items():
             variable_type = nnx.Param if param.trained else nnx.Variable
             weights[key] = variable_type(jax.device_put(arrays[key], NamedSharding(mesh, param.spec)))
         self.weights = nnx.Dict(weights)
@@ -62,7 +62,7 @@ class Model(nnx.Module):
     def activations(self, tokens: ArrayLike, names: str | Sequence[str] = "*", **inputs: ArrayLike) -> Arrays:
         """Returns the output of each block whose name matches, such as `layers.*.mlp`, in order of execution."""
         patterns = [names] if isinstance(names, str) else names
-        known = self._network.block_names
+        known = self._sharded_model.block_names
         for pattern in patterns:
             if not fnmatch.filter(known, pattern):
                 raise InputError(f"No block matches {pattern!r}. They are: {', '.join(known)}.")
@@ -92,21 +92,21 @@ class Model(nnx.Module):
         inputs = {"positions": np.broadcast_to(np.arange(shape[1]), shape)} | inputs | extra_inputs
         concrete = {name: np.asarray(x) for name, x in inputs.items() if not isinstance(x, jax.core.Tracer)}
         family.check_values(concrete)
-        arrays = {key: self.weights[key][...] for key in self._network.param_specs}
+        arrays = {key: self.weights[key][...] for key in self._sharded_model.param_specs}
         dtypes = {name: spec.dtype for name, spec in family.input_specs(shape[1]).items()}
         placed = {name: jnp.asarray(x, dtypes.get(name, jnp.int32)) for name, x in inputs.items()}
-        return _predicted(self.config, self._network, names, arrays, placed)
+        return _predicted(self.config, self._sharded_model, names, arrays, placed)
 
 
-def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -> Kernels:
+def prediction_kernels(config: Config, sharded_model: ScannedModel, *, packed: bool) -> Kernels:
     """Chooses the kernels of a forward pass outside training. `packed` says whether rows hold several documents."""
-    target = Target.of(network.mesh.devices.flat[0], deterministic=config.train.deterministic)
+    target = Target.of(sharded_model.mesh.devices.flat[0], deterministic=config.train.deterministic)
     shapes = model_kernel_shapes(
         config.model,
-        network.layout.unsplit,
+        sharded_model.layout.unsplit,
         batch=1,
         length=1024,  # One trial serves every input's shape.
-        dtype=network.dtype.name,
+        dtype=sharded_model.dtype.name,
         packed=packed,
         training=False,
     )
@@ -114,22 +114,27 @@ def prediction_kernels(config: Config, network: ScannedModel, *, packed: bool) -
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _predicted(config: Config, network: ScannedModel, names: tuple[str, ...], arrays: Arrays, inputs: Arrays) -> Arrays:
+def _predicted(
+    config: Config, sharded_model: ScannedModel, names: tuple[str, ...], arrays: Arrays, inputs: Arrays
+) -> Arrays:
     """Runs the forward pass on all devices of the model's mesh, and returns the named outputs."""
-    layout = network.layout.unsplit
+    layout = sharded_model.layout.unsplit
     batch = len(inputs["tokens"])
-    kernels = prediction_kernels(config, network, packed="documents" in inputs)
+    kernels = prediction_kernels(config, sharded_model, packed="documents" in inputs)
     by_rows = layout.spec(BATCH)
     # Layers that are scanned together share a stacked module, in which each has an index.
-    locations = {name: (module, index) for module in network.blocks for index, name in enumerate(module.names)}
+    locations = {name: (module, index) for module in sharded_model.blocks for index, name in enumerate(module.names)}
     captures = any(name in locations for name in names)
 
     @jax.shard_map(
-        mesh=with_auto_axes(network.mesh), in_specs=(network.specs, by_rows), out_specs=by_rows, check_vma=False
+        mesh=with_auto_axes(sharded_model.mesh),
+        in_specs=(sharded_model.specs, by_rows),
+        out_specs=by_rows,
+        check_vma=False,
     )
     def run(arrays: Arrays, inputs: Arrays) -> Arrays:
         context = Context(inputs, None, "predict", layout, kernels, captures=captures)
-        last_carry, carries = network.forward(arrays, context)
+        last_carry, carries = sharded_model.forward(arrays, context)
 
         def output_of(name: str) -> Array:
             module, index = locations[name]
@@ -140,7 +145,7 @@ def _predicted(config: Config, network: ScannedModel, names: tuple[str, ...], ar
         return {name: output_of(name) if name in locations else last_carry[name] for name in names}
 
     extra_rows = -batch % layout.size(BATCH)  # The batch must divide among the data-parallel devices.
-    with network.matmul_precision():
+    with sharded_model.matmul_precision():
         padded = {name: jnp.pad(x, [(0, extra_rows)] + [(0, 0)] * (x.ndim - 1)) for name, x in inputs.items()}
         outputs = run(arrays, padded)
     # An output may have several entries for each row, such as an image's tiles, so it is cut in proportion.

@@ -11,7 +11,7 @@ import numpy as np
 
 from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.timers import ANNOTATION
-from mxla.monitoring.timeline import WINDOW, Span, read_spans, summary, write_timeline
+from mxla.monitoring.timeline import WINDOW, TraceSpan, read_spans, summary, write_timeline
 
 # The merged timeline has an evenly spaced sample of the ranks: Perfetto holds a whole trace in the browser's memory.
 _MAX_TIMELINE_RANKS = 16
@@ -47,7 +47,7 @@ def profiling(folder: Path, group: ProcessGroup) -> Iterator[list[dict[str, floa
 def _merge_timeline(folder: Path, ranks: list[int]) -> None:
     """Joins these ranks' `spans.json` into one timeline, and deletes them."""
     files = {rank: folder / f"rank-{rank}" / "spans.json" for rank in ranks}
-    spans = {rank: (Span(*fields) for fields in json.loads(file.read_text())) for rank, file in files.items()}
+    spans = {rank: (TraceSpan(*fields) for fields in json.loads(file.read_text())) for rank, file in files.items()}
     write_timeline(folder / "timeline.json.gz", spans)
     for file in files.values():
         file.unlink()

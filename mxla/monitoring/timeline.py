@@ -20,7 +20,7 @@ _COMMUNICATION = re.compile(
 _CONTROL_FLOW = re.compile(r"(while|cond|conditional|call|closed_call)([._]|$)")
 
 
-class Span(NamedTuple):
+class TraceSpan(NamedTuple):
     """An interval in which a device runs an operation, or the host is inside one of mxla's annotations."""
 
     kind: str  # "compute", "communication" or "host".
@@ -31,7 +31,7 @@ class Span(NamedTuple):
     stop: float
 
 
-def read_spans(planes: Iterable[Any]) -> list[Span]:
+def read_spans(planes: Iterable[Any]) -> list[TraceSpan]:
     """Returns the spans in the planes of a `jax.profiler.ProfileData`, clipped to the annotation `WINDOW`."""
     planes = list(planes)
     has_gpus = any(plane.name.startswith("/device:GPU") for plane in planes)
@@ -53,7 +53,7 @@ def read_spans(planes: Iterable[Any]) -> list[Span]:
     return clipped
 
 
-def _span_of(event: Any, plane: str, line: str, *, has_gpus: bool) -> Span | None:
+def _span_of(event: Any, plane: str, line: str, *, has_gpus: bool) -> TraceSpan | None:
     """Converts a profiler event to a span on the profiler's clock, or returns None if it is of no interest.
 
     A GPU has a plane of its own, with a line for each stream. A CPU's operations lie on the host's threads.
@@ -62,7 +62,7 @@ def _span_of(event: Any, plane: str, line: str, *, has_gpus: bool) -> Span | Non
     start = event.start_ns / 1e3
     stop = (event.start_ns + event.duration_ns) / 1e3
     if name.startswith(ANNOTATION):
-        return Span("host", name.removeprefix(ANNOTATION), "host", "main", start, stop)
+        return TraceSpan("host", name.removeprefix(ANNOTATION), "host", "main", start, stop)
     if plane.startswith("/device:") and line.startswith("Stream"):
         device = plane.removeprefix("/device:")
     else:
@@ -73,10 +73,10 @@ def _span_of(event: Any, plane: str, line: str, *, has_gpus: bool) -> Span | Non
     if _CONTROL_FLOW.match(name):
         return None
     kind = "communication" if _COMMUNICATION.search(name) else "compute"
-    return Span(kind, name, device, line, start, stop)
+    return TraceSpan(kind, name, device, line, start, stop)
 
 
-def _covered_seconds(spans: Iterable[Span]) -> float:
+def _covered_seconds(spans: Iterable[TraceSpan]) -> float:
     """Returns the length of the union of the spans, so that time in which several overlap counts once."""
     microseconds = 0.0
     covered_until = 0.0
@@ -86,7 +86,7 @@ def _covered_seconds(spans: Iterable[Span]) -> float:
     return microseconds / 1e6
 
 
-def summary(spans: Sequence[Span]) -> dict[str, float]:
+def summary(spans: Sequence[TraceSpan]) -> dict[str, float]:
     """Splits the window's seconds into compute, exposed communication, data wait and idle, as a mean over devices.
 
     Each moment counts for the first of those four that applies, so communication under compute counts as compute.
@@ -111,7 +111,7 @@ def summary(spans: Sequence[Span]) -> dict[str, float]:
     return {activity: statistics.fmean(seconds[activity] for seconds in by_device) for activity in by_device[0]}
 
 
-def write_timeline(path: Path, ranks: Mapping[int, Iterable[Span]]) -> None:
+def write_timeline(path: Path, ranks: Mapping[int, Iterable[TraceSpan]]) -> None:
     """Writes each rank's spans as a gzipped Chrome trace, which Perfetto opens.
 
     A rank appears as a process, and each of its streams as a thread.

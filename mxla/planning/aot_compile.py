@@ -72,7 +72,7 @@ def hlo_stats(train_step: TrainStep, hlo: str) -> HloStats:
     microbatches = train_step.microbatches
     layout = train_step.layout
     stage_loop_runs = []
-    for loop in getattr(train_step.network, "loops", ()):  # Only a pipeline has these.
+    for loop in getattr(train_step.sharded_model, "loops", ()):  # Only a pipeline has these.
         stages_that_run_it = (loop.layers_SRP[:, 0, 0] >= 0).sum()
         stage_loop_runs.append(microbatches * stages_that_run_it / layout.pipeline)
     # With resident weights, the first and the last microbatch are outside the loop, to overlap with the collectives.

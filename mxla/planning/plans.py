@@ -5,7 +5,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from mxla.config import Config
-from mxla.config.tables import Table
+from mxla.config.tables import HtmlTable
 from mxla.errors import InputError
 from mxla.kernels.target import Target
 from mxla.sharding.layout import Layout, make_layout
@@ -35,10 +35,10 @@ class Plan(dict[str, Any]):
         return "\n".join([*_heading(self), "", *_table_lines(self["layouts"]), *_footer(self)])
 
     def _repr_html_(self) -> str:
-        table = Table(map(_cells, self["layouts"]))._repr_html_()
+        table = HtmlTable(map(_cells, self["layouts"]))._repr_html_()
         return _as_html(_heading(self)) + table + _as_html(_footer(self))
 
-    def shardings(self, layout: int = 0) -> Table:
+    def shardings(self, layout: int = 0) -> HtmlTable:
         """Lists each stored array of one of `layouts`, and the axes of the mesh that split each of its dimensions."""
         from mxla.training.train_step import networks  # An estimate must not wait for Flax.
 
@@ -47,7 +47,7 @@ class Plan(dict[str, Any]):
         config = self._config.override(self["layouts"][layout]["overrides"])
         mesh_layout = make_layout(config, self["gpus"], gpu=True)
         model = networks(config, mesh_layout, None, Target(gpu=True, capability=9.0))[1]
-        return Table(_sharding_row(name, param, mesh_layout) for name, param in model.param_specs.items())
+        return HtmlTable(_sharding_row(name, param, mesh_layout) for name, param in model.param_specs.items())
 
 
 def _sharding_row(name: str, param: "ParamSpec", layout: Layout) -> dict[str, Any]:

@@ -212,20 +212,22 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
 
     The scales are FP8's amax histories and float16's loss scale. They start afresh if the settings call for others.
     """
-    network = train_step.network
+    sharded_model = train_step.sharded_model
     abstract = train_step.abstract_state
-    masters = place(as_weights(checkpoint.arrays("weights")), network, checkpoint.path)
+    masters = place(as_weights(checkpoint.arrays("weights")), sharded_model, checkpoint.path)
     state = train_step.state_manager.from_params(masters, None)
-    state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, network.param_specs))
+    state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 
-    history_specs = network.fp8_meta(network.param_specs)
+    history_specs = sharded_model.fp8_meta(sharded_model.param_specs)
     scale_names = {name for spec in history_specs.values() for name in spec.names if name} | abstract.loss_scale.keys()
     old_scaling = checkpoint.config.precision.loss_scale
     new_scaling = train_step.config.precision.loss_scale
     same_loss_scaling = old_scaling.initial == new_scaling.initial and old_scaling.dynamic == new_scaling.dynamic
     if checkpoint.arrays("scales").keys() != scale_names or not same_loss_scaling:
         return state, False
-    scales = checkpoint.read("scales", network.fp8_meta(abstract.weights) | abstract.loss_scale, network.param_specs)
+    scales = checkpoint.read(
+        "scales", sharded_model.fp8_meta(abstract.weights) | abstract.loss_scale, sharded_model.param_specs
+    )
     state.weights.update({key: scales.pop(key) for key in history_specs})
     return state._replace(loss_scale=scales), True
 
@@ -233,18 +235,18 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
 def warm_start(source: SavedModel, train_step: TrainStep) -> TrainState:
     """Returns the state of a new run that takes over another's position, and perhaps its optimizer state too."""
     config = train_step.config
-    network = train_step.network
+    sharded_model = train_step.sharded_model
     progress = source.progress
     if progress is None:
         raise InputError(f"{source.path} holds only weights: set checkpoint.take_over=weights.")
     progress.require_fit(config.train, source.path)
     takes_optimizer = config.checkpoint.take_over == "optimizer"
-    masters = place(progress.masters() if takes_optimizer else source.weights(), network, source.path)
+    masters = place(progress.masters() if takes_optimizer else source.weights(), sharded_model, source.path)
     moments = progress.moments() if takes_optimizer else None
     going_on = f"going on after step {progress.step} and {progress.samples} samples"
     if not moments:
         _log.warning("%s, with a fresh optimizer, whose first steps may raise the loss", going_on)
         return train_step.state_manager.start(masters)
     _log.info("%s, with its optimizer's state", going_on)
-    optimizer_state = from_logical(moments, train_step.abstract_state.optimizer, network.param_specs)
+    optimizer_state = from_logical(moments, train_step.abstract_state.optimizer, sharded_model.param_specs)
     return train_step.state_manager.from_params(masters, optimizer_state)

@@ -56,7 +56,7 @@ def evaluate_saved_model(source: SavedModel, paths: Sequence[str], given: Mappin
 
     use_compilation_cache()
     train_step = TrainStep(_with_batch(config, given, max(sizes)), find_devices(local=True), trains=False)
-    weights = start_from(source, config.model, train_step.network)
+    weights = start_from(source, config.model, train_step.sharded_model)
     compiled = train_step.lower_evaluate(choose_kernels(train_step, None), "accuracy").compile(
         train_step.compiler_options
     )

@@ -142,7 +142,7 @@ def set_up(
 
     saved_tokenizer = None if datasets and datasets.foreign else tokenizer
     has_chats = bool(datasets and datasets.supervised)
-    metadata = export_metadata(config, origin, saved_tokenizer, train_step.network.dtype.name, chats=has_chats)
+    metadata = export_metadata(config, origin, saved_tokenizer, train_step.sharded_model.dtype.name, chats=has_chats)
     if isinstance(source, FileBatches):
         source.prefetch(start.counters.samples)
     return Parts(
@@ -192,10 +192,10 @@ def start_new_run(
 ) -> Start:
     """Makes a new run's state: random weights, or as much of `origin` as `checkpoint.take_over` asks for."""
     config = train_step.config
-    network = train_step.network
+    sharded_model = train_step.sharded_model
     vision_from = config.checkpoint.vision_from
     if origin is None and vision_from is None:
-        return Start(train_step.state_manager.start(network.initialize(config.train.seed)), Counters())
+        return Start(train_step.state_manager.start(sharded_model.initialize(config.train.seed)), Counters())
     paths = [origin.path if origin else None, vision_from]
     _log.info("starting from the weights of %s", " and ".join(str(path) for path in paths if path))
     takes_position = config.checkpoint.take_over != "weights"
@@ -205,5 +205,5 @@ def start_new_run(
     if origin is not None and takes_position:
         return Start(resume.warm_start(origin, train_step), counters)
     vit = open_vit(vision_from).weights(config.model) if vision_from else None
-    weights = start_from(origin, config.model, network, config.train.seed, completes=True, vit=vit)
+    weights = start_from(origin, config.model, sharded_model, config.train.seed, completes=True, vit=vit)
     return Start(train_step.state_manager.start(weights), counters)

@@ -47,49 +47,51 @@ class TrainStateManager:
     `abstract` has the state's shapes, dtypes and shardings, and `shardings` has the shardings alone.
     """
 
-    def __init__(self, config: Config, network: ShardedModel, optimizer: optax.GradientTransformation | None) -> None:
+    def __init__(
+        self, config: Config, sharded_model: ShardedModel, optimizer: optax.GradientTransformation | None
+    ) -> None:
         precision = config.precision
-        trained_specs = network.trained(network.param_specs)
+        trained_specs = sharded_model.trained(sharded_model.param_specs)
         if optimizer and (precision.moments != "float32" or config.offload.optimizer):
             raise InputError("precision.moments and offload.optimizer have no effect on an optimizer of your own.")
-        if precision.master == "remainder" and network.dtype != jnp.bfloat16:
+        if precision.master == "remainder" and sharded_model.dtype != jnp.bfloat16:
             raise InputError("precision.master=remainder keeps bfloat16 weights: set precision.compute=bfloat16 too.")
         self._config = config
-        self._network = network
-        self._optimizer: Any = optimizer or Optimizer(config, trained_specs, network.dtype.name)
+        self._sharded_model = sharded_model
+        self._optimizer: Any = optimizer or Optimizer(config, trained_specs, sharded_model.dtype.name)
         self._split_keys: set[str] = set()  # The weights that are stored as bfloat16 and a remainder.
         if precision.master == "remainder":
             self._split_keys = {key for key, spec in trained_specs.items() if not spec.float32}
-        self._initial_scale = loss_scale.initial(precision.loss_scale) if network.dtype == jnp.float16 else {}
+        self._initial_scale = loss_scale.initial(precision.loss_scale) if sharded_model.dtype == jnp.float16 else {}
         self.abstract = self._abstract_state()
         self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
 
     def _abstract_state(self) -> TrainState:
         """A leaf that belongs to a weight is sharded like it, and any other is replicated."""
-        network = self._network
+        sharded_model = self._sharded_model
 
         def with_sharding(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-            param_spec = param_spec_of(path, leaf, network.param_specs)
+            param_spec = param_spec_of(path, leaf, sharded_model.param_specs)
             partition = param_spec.spec if param_spec else PartitionSpec()
             is_offloaded = param_spec and self._config.offload.optimizer and path[0].name != "weights"
-            sharding = network.on_host(partition) if is_offloaded else network.sharding(partition)
+            sharding = sharded_model.on_host(partition) if is_offloaded else sharded_model.sharding(partition)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         def build(masters: Arrays) -> TrainState:
             weights, remainders = split_masters(masters, self._split_keys)
-            optimizer_state = self._optimizer.init(network.trained(masters))
+            optimizer_state = self._optimizer.init(sharded_model.trained(masters))
             return TrainState(weights, optimizer_state, remainders, self._initial_scale)
 
-        shapes = jax.eval_shape(build, {key: spec.stored for key, spec in network.param_specs.items()})
+        shapes = jax.eval_shape(build, {key: spec.stored for key, spec in sharded_model.param_specs.items()})
         return jax.tree.map_with_path(with_sharding, shapes)
 
     def start(self, masters: Arrays) -> TrainState:
         """Builds a train state with a fresh optimizer. Empties `masters`, so that no weight is held twice."""
         if isinstance(self._optimizer, Optimizer):  # Array by array, so that offloaded state never fills the device.
             return self.from_params(masters, jax.tree.map(_zeros, self.abstract.optimizer))
-        with jax.set_mesh(self._network.mesh):
+        with jax.set_mesh(self._sharded_model.mesh):
             init = jax.sharding.auto_axes(self._optimizer.init, out_sharding=self.shardings.optimizer)
-            optimizer_state = jax.jit(init)(self._network.trained(masters))
+            optimizer_state = jax.jit(init)(self._sharded_model.trained(masters))
         return self.from_params(masters, optimizer_state)
 
     def from_params(self, masters: Arrays, optimizer_state: Any) -> TrainState:
@@ -112,7 +114,7 @@ class TrainStateManager:
     def to_save(self, state: TrainState) -> dict[str, Any]:
         """Returns a checkpoint's three items. `weights` alone makes the model, whatever precision trains it."""
         masters = self.masters(state)
-        histories = self._network.fp8_meta(state.weights)
+        histories = self._sharded_model.fp8_meta(state.weights)
         weights = {key: weight for key, weight in masters.items() if key not in histories}
         return {"weights": weights, "optimizer": state.optimizer, "scales": histories | state.loss_scale}
 
@@ -123,14 +125,14 @@ class TrainStateManager:
 
         If the loss or the gradient is not finite, the step is skipped: only the loss scale can then change.
         """
-        network = self._network
+        sharded_model = self._sharded_model
         config = self._config
         # What FP8 matmuls have observed travels back in the place of their histories' gradients.
-        observations = network.fp8_meta(gradients)
-        gradients = network.trained(gradients)
+        observations = sharded_model.fp8_meta(gradients)
+        gradients = sharded_model.trained(gradients)
         if state.loss_scale:
             gradients = optax.tree.scale(1 / state.loss_scale["scale"], gradients)
-        weights = network.trained(state.weights)
+        weights = sharded_model.trained(state.weights)
         norm = optax.tree.norm(gradients)
         is_valid = jnp.isfinite(loss) & jnp.isfinite(norm) & (scalars.loss_limit is None or loss <= scalars.loss_limit)
         apply_update = is_valid if scalars.fp8_warmup is None else is_valid & ~scalars.fp8_warmup
@@ -148,7 +150,7 @@ class TrainStateManager:
             # The built-in optimizer's update is finite whenever the gradient is. A user's need not be.
             apply_update &= jnp.isfinite(optax.tree.norm(updates))
         is_frozen = config.lora or "decoder" in config.train.frozen
-        buffers = {} if is_frozen else network.after_step(state.weights, statistics)  # Such as router biases.
+        buffers = {} if is_frozen else sharded_model.after_step(state.weights, statistics)  # Such as router biases.
         new_state = TrainState(state.weights | weights | buffers, optimizer_state, remainders, state.loss_scale)
         metrics = {"grad_norm": norm, "skipped": ~apply_update}
 

@@ -97,12 +97,12 @@ class TrainStep:
         self.micro_batch_size = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
         self.rows_per_microbatch = self.micro_batch_size * self.data_parallel_size
         self.microbatches = train.batch_size // self.rows_per_microbatch  # Gradient accumulation steps, after a ramp.
-        self.unstaged, self.network = networks(config, layout, mesh, self.target, architecture, trains=trains)
-        dtype = self.network.dtype.name
+        self.unstaged, self.sharded_model = networks(config, layout, mesh, self.target, architecture, trains=trains)
+        dtype = self.sharded_model.dtype.name
         self.grad_reduce_dtype = (
             config.precision.reduce or dtype
         )  # The dtype in which gradients travel between devices.
-        if trains and not self.network.trained(self.network.param_specs):
+        if trains and not self.sharded_model.trained(self.sharded_model.param_specs):
             raise InputError(
                 "No weight is trained: lora.targets names no projection of this model but routed experts'."
             )
@@ -117,9 +117,11 @@ class TrainStep:
             training=trains,
         )
         self.has_builtin_optimizer = optimizer is None
-        self.state_manager = TrainStateManager(config, self.network, optimizer)
+        self.state_manager = TrainStateManager(config, self.sharded_model, optimizer)
         self.abstract_state = self.state_manager.abstract
-        self.has_fp8_histories = bool(self.network.fp8_meta(self.network.param_specs))  # As delayed scaling has.
+        self.has_fp8_histories = bool(
+            self.sharded_model.fp8_meta(self.sharded_model.param_specs)
+        )  # As delayed scaling has.
 
     @property
     def _global_rows(self) -> np.ndarray:
@@ -131,7 +133,7 @@ class TrainStep:
         """The numbers of the global batch's rows that this process's devices hold, as [microbatch, row]."""
         rows = self._global_rows
         is_local = np.zeros(rows.shape[1], bool)
-        shards: Any = self.network.sharding(self._input_spec).addressable_devices_indices_map(rows.shape)
+        shards: Any = self.sharded_model.sharding(self._input_spec).addressable_devices_indices_map(rows.shape)
         for _, columns in shards.values():
             is_local[columns] = True
         return rows[:, is_local]
@@ -143,7 +145,7 @@ class TrainStep:
 
     def place_local(self, batch: Batch) -> Arrays:
         """Sends this process's rows (`local_rows`) to its devices, as its share of the global microbatches."""
-        sharding = self.network.sharding(self._input_spec)
+        sharding = self.sharded_model.sharding(self._input_spec)
         shape = self._global_rows.shape
         return {
             name: jax.make_array_from_process_local_data(sharding, array, (*shape, *array.shape[2:]))
@@ -167,7 +169,7 @@ class TrainStep:
 
         In the mode "accuracy", the result is a pair: that sum, and the number of replies that are predicted right.
         """
-        network = self.network
+        sharded_model = self.sharded_model
         count = len(self._global_rows)
 
         def totals(statistics: Statistics) -> Array:
@@ -176,7 +178,7 @@ class TrainStep:
 
         @jax.jit
         @jax.shard_map(
-            mesh=self.mesh, in_specs=(network.specs, self._input_spec), out_specs=_REPLICATED, check_vma=False
+            mesh=self.mesh, in_specs=(sharded_model.specs, self._input_spec), out_specs=_REPLICATED, check_vma=False
         )
         def evaluate_step(weights: Arrays, inputs: Arrays) -> Array:
             inputs = inputs | self.objective.evaluation_weights(inputs)
@@ -184,9 +186,9 @@ class TrainStep:
             def microbatch(index: Any) -> Context:
                 return Context(_select(inputs, index), None, mode, self.layout, kernels)
 
-            if isinstance(network, PipelinedModel):
-                return totals(self._pipeline(network, weights, microbatch, count).statistics())
-            sums = lax.map(lambda index: totals(network.forward(weights, microbatch(index))[1]), np.arange(count))
+            if isinstance(sharded_model, PipelinedModel):
+                return totals(self._pipeline(sharded_model, weights, microbatch, count).statistics())
+            sums = lax.map(lambda index: totals(sharded_model.forward(weights, microbatch(index))[1]), np.arange(count))
             return self.layout.all_reduce(sums.sum(axis=0), AXES)
 
         return self._lower(evaluate_step, self.abstract_state.weights, self._abstract_inputs())
@@ -195,14 +197,14 @@ class TrainStep:
         self, kernels: Kernels, microbatches: int | None, state: TrainState, inputs: Arrays, scalars: Scalars
     ) -> tuple[TrainState, Arrays]:
         """One optimizer step: the gradients of all microbatches, then the update."""
-        network = self.network
+        sharded_model = self.sharded_model
         objective = self.objective
         train = self.config.train
 
         @jax.shard_map(
             mesh=self.mesh,
-            in_specs=(network.specs, self._input_spec, _REPLICATED, _REPLICATED, _REPLICATED),
-            out_specs=(network.differentiated(network.specs), _REPLICATED),
+            in_specs=(sharded_model.specs, self._input_spec, _REPLICATED, _REPLICATED, _REPLICATED),
+            out_specs=(sharded_model.differentiated(sharded_model.specs), _REPLICATED),
             check_vma=False,
         )
         def differentiate(
@@ -220,10 +222,10 @@ class TrainStep:
                 return Context(_select(inputs, index), key, "train", self.layout, kernels, aux_loss_rows)
 
             count = microbatches or scalars.microbatches
-            if isinstance(network, PipelinedModel):
-                pipeline = self._pipeline(network, weights, microbatch, count)
+            if isinstance(sharded_model, PipelinedModel):
+                pipeline = self._pipeline(sharded_model, weights, microbatch, count)
                 return pipeline.gradients(self.grad_reduce_dtype, overlap=self.config.parallel.pipeline_overlap)
-            return batch_gradients(network, weights, microbatch, count, self.grad_reduce_dtype)
+            return batch_gradients(sharded_model, weights, microbatch, count, self.grad_reduce_dtype)
 
         state_specs = jax.tree.map(lambda sharding: sharding.spec, self.state_manager.shardings)
 
@@ -240,7 +242,7 @@ class TrainStep:
             new_state, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars)
             live_fraction = useful_tokens / scalars.microbatches / (self.rows_per_microbatch * train.seq_len)
             metrics |= {"loss": loss, "live_fraction": live_fraction}
-            for name, value in network.by_layer(statistics).items():
+            for name, value in sharded_model.by_layer(statistics).items():
                 if name == "loss_sum":
                     continue
                 # Auxiliary losses are computed with the targets' weights, which hold float16's loss scale.
@@ -254,16 +256,16 @@ class TrainStep:
         return update(state, gradients, statistics, scalars, targets, useful_tokens)
 
     def _pipeline(
-        self, network: PipelinedModel, weights: Arrays, microbatch: Callable[[Any], Context], count: Any
+        self, sharded_model: PipelinedModel, weights: Arrays, microbatch: Callable[[Any], Context], count: Any
     ) -> Pipeline:
         """Sets up the pipeline for `count` microbatches. A traced count gets the schedule of a whole batch."""
         parallel = self.config.parallel
         most = count if isinstance(count, int) else len(self._global_rows)
         table = schedule(parallel.pipeline, parallel.pipeline_chunks, most, parallel.pipeline_schedule)
-        return Pipeline(network, table, weights, microbatch, count)
+        return Pipeline(sharded_model, table, weights, microbatch, count)
 
     def _lower(self, step: Any, *arguments: Any) -> jax.stages.Lowered:
-        with jax.set_mesh(self.mesh), self.network.matmul_precision():
+        with jax.set_mesh(self.mesh), self.sharded_model.matmul_precision():
             return step.lower(*arguments)
 
     def _abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -272,7 +274,7 @@ class TrainStep:
         blank = model_family(self.config.model).blank_inputs(*zeros.shape)
         batch = validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, None)
         return {
-            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.network.sharding(self._input_spec))
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharded_model.sharding(self._input_spec))
             for name, array in as_microbatches(batch, self._global_rows, self.config, self.objective).items()
         }
 

@@ -90,12 +90,12 @@ class Trainer:
     @property
     def model(self) -> Model:
         """The model with a copy of the current weights."""
-        network = self.train_step.network
+        sharded_model = self.train_step.sharded_model
         unstaged = self.train_step.unstaged
         weights = self.train_step.state_manager.masters(self.state)
-        if network is unstaged:
+        if sharded_model is unstaged:
             return Model(self.config, unstaged, jax.tree.map(jnp.copy, weights))
-        return Model(self.config, unstaged, network.restacked(weights, unstaged))
+        return Model(self.config, unstaged, sharded_model.restacked(weights, unstaged))
 
     def step(self) -> dict[str, Any]:
         """Starts a step. All its results but `step`, `lr` and `tokens` are JAX arrays: reading them waits for it."""
@@ -160,7 +160,7 @@ class Trainer:
         }
         with self._saving(f"the save of step {self.steps_done}"):
             self.store.save(
-                self.train_step.state_manager.to_save(self.state), self.train_step.network.param_specs, record
+                self.train_step.state_manager.to_save(self.state), self.train_step.sharded_model.param_specs, record
             )
 
     def wait_for_save(self, *, if_done: bool = False) -> None:

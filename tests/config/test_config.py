@@ -34,14 +34,14 @@ PARAMETERS = {
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_a_preset_builds_with_the_published_size(name):
     config = resolve_vocabulary(Config.load(name), 257)
-    assert TrainStep(config, jax.devices()).network.parameters == PARAMETERS[name]
+    assert TrainStep(config, jax.devices()).sharded_model.parameters == PARAMETERS[name]
 
 
 @pytest.mark.parametrize("name", [name for name in presets() if name not in PARAMETERS])
 def test_any_other_preset_builds_with_the_size_that_its_specs_count(name):
     config = resolve_vocabulary(Config.load(name), 257)
     step = TrainStep(config, jax.devices())
-    assert step.network.parameters == counted_parameters(architecture_of(config.model, step.layout))
+    assert step.sharded_model.parameters == counted_parameters(architecture_of(config.model, step.layout))
 
 
 def counted_parameters(architecture):

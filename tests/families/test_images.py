@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from mxla.config.families import VisionConfig
 from mxla.data.chat.conversations import ChatFormat
-from mxla.data.images.tiling import Tiling, tiles_of
+from mxla.data.images.tiling import ImageTiling, tiles_of
 from mxla.data.sampling.show import marked_documents
 from mxla.data.store.conversion import prepare_files
 from mxla.data.tokenizers.tokenizer import Tokenizer
@@ -89,7 +89,7 @@ def test_the_grid_of_tiles_is_internvls(form, tmp_path):
     for width, height in np.random.default_rng(0).integers(1, 60, (60, 2)).tolist() + [[n, n] for n in (16, 17, 26)]:
         Image.new("L", (height, width)).save(tmp_path / "a.jpg", form, **turned(8))
         wanted = get_optimal_tiled_canvas((height, width), (12, 12), 1, 9)
-        assert Tiling.of(VisionConfig(**VIT, tiles=9, fit="stretch")).grid(str(tmp_path / "a.jpg")) == wanted
+        assert ImageTiling.of(VisionConfig(**VIT, tiles=9, fit="stretch")).grid(str(tmp_path / "a.jpg")) == wanted
 
 
 def test_truncation_never_cuts_an_image(tmp_path):

@@ -14,12 +14,17 @@ from mxla.inference.step import DecodeStep
 
 def engine_for(config, weights_of, *, length=48, page=4, pages=None, slots=4, chunk=16, ahead=False, tokenizer=None):
     """`weights_of` takes the network."""
-    network = scanned_model_for(config, {"parallel.": 1} if config.parallel.data else {}, trains=False, scan=False)
-    kernels = kernels_for(config, network)
+    sharded_model = scanned_model_for(
+        config, {"parallel.": 1} if config.parallel.data else {}, trains=False, scan=False
+    )
+    kernels = kernels_for(config, sharded_model)
     limits = dataclasses.replace(limits_for(config, kernels.target, length, slots, chunk), page=page, growth=4)
     limits = dataclasses.replace(limits, pages=min(pages or 10**6, slots * limits.columns))
     return Engine(
-        DecodeStep(network, kernels, limits), dict(weights_of(network)), tokenizer or Tokenizer(), ahead=ahead
+        DecodeStep(sharded_model, kernels, limits),
+        dict(weights_of(sharded_model)),
+        tokenizer or Tokenizer(),
+        ahead=ahead,
     )
 
 

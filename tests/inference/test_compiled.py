@@ -23,10 +23,10 @@ SMALLER = {
 def decode_step_for(config, monkeypatch, length=8192, tokens=None):
     monkeypatch.setattr(loading, "find_devices", lambda local: described_gpus(config.parallel.tensor))
     monkeypatch.setattr(building, "memory_limit", lambda devices: 72 * 2**30)
-    network = loading.scanned_model_for(config, {"parallel.": 1}, trains=False, scan=False)
-    kernels = building.kernels_for(config, network, trial=False)
+    sharded_model = loading.scanned_model_for(config, {"parallel.": 1}, trains=False, scan=False)
+    kernels = building.kernels_for(config, sharded_model, trial=False)
     return building.build_decode_step(
-        config, network, kernels, building.limits_for(config, kernels.target, length), tokens
+        config, sharded_model, kernels, building.limits_for(config, kernels.target, length), tokens
     )
 
 
@@ -36,7 +36,7 @@ def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, 
     monkeypatch.setattr(step, "decoding_options", lambda target: decoding_options(target) | options)
     decode_step = decode_step_for(Config.load(preset, SMALLER[preset]), monkeypatch)
     with jax._src.config.enable_compilation_cache(False):  # Or nothing would be dumped.
-        compiled = decode_step.compile(decode_step.network.abstract(), 16, 1)
+        compiled = decode_step.compile(decode_step.sharded_model.abstract(), 16, 1)
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE) == ["kCommandBuffer"]
     sizes = compiled.memory_analysis()

@@ -29,8 +29,8 @@ def padded(asked, answers):
     return np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
 
 
-def random_weights(network):
-    return network.initialize(0)
+def random_weights(sharded_model):
+    return sharded_model.initialize(0)
 
 
 @pytest.mark.slow
@@ -38,13 +38,13 @@ def random_weights(network):
 def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_and_cache(preset, monkeypatch):
     monkeypatch.setattr(sampling, "MAX_TOP_LOGPROBS", 257)
     config = Config.load(preset, {"model.vocab_size": 257, "model.init_std": 0.15})
-    network = scanned_model_for(config, {}, trains=False)
-    weights, asked = network.initialize(0), requests(257, alternatives=257, scores_prompt=True)
-    engine = engine_for(config, lambda unrolled: network.restacked(weights, unrolled), pages=14)
+    sharded_model = scanned_model_for(config, {}, trains=False)
+    weights, asked = sharded_model.initialize(0), requests(257, alternatives=257, scores_prompt=True)
+    engine = engine_for(config, lambda unrolled: sharded_model.restacked(weights, unrolled), pages=14)
     answers = engine.complete(asked)
     assert [len(answer.tokens) for answer in answers] == [count for _, count in SIZES]
     assert engine.scheduler.preemptions > 0 or preset == "tiny-hybrid"
-    whole = np.asarray(Model(config, network, weights)(padded(asked, answers)))
+    whole = np.asarray(Model(config, sharded_model, weights)(padded(asked, answers)))
     for request, answer, wanted in zip(asked, answers, whole, strict=True):
         assert_scored_as(answer, wanted)
         assert ids_of(answer) == wanted[len(request.prompt) - 1 :][: request.max_tokens].argmax(axis=1).tolist()
@@ -75,7 +75,9 @@ def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_a
 def test_a_batch_gives_transformers_logits(case, layout, tmp_path):
     theirs, source = make(case, tmp_path), open_model(tmp_path)
     config, asked = settings_of(source, layout), requests(341, alternatives=20, scores_prompt=True)
-    engine = engine_for(config, lambda network: start_from(source, config.model, network), chunk=5, ahead=True)
+    engine = engine_for(
+        config, lambda sharded_model: start_from(source, config.model, sharded_model), chunk=5, ahead=True
+    )
     answers = engine.complete(asked)
     for answer, wanted in zip(answers, logits(theirs, padded(asked, answers)), strict=True):
         assert_scored_as(answer, wanted)
@@ -104,8 +106,8 @@ def test_the_pallas_kernel_gives_xlas_scores(model):
 def overflowing():
     """A hybrid in which the token 7 is infinite."""
 
-    def weights(network):
-        arrays = network.initialize(0)
+    def weights(sharded_model):
+        arrays = sharded_model.initialize(0)
         table = np.array(arrays["embedding.tokens.weight"])
         table[7] = np.inf
         return arrays | {

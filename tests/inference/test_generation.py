@@ -53,7 +53,7 @@ def test_only_the_devices_that_the_layout_asks_for_are_taken(tmp_path):
         (["parallel.expert=2"], 2),
         (["parallel.dispatcher=all_gather"], 1),
     ):
-        assert Generator(tmp_path, settings, "serve").engine(16, slots=1)._decode_step.network.mesh.size == count
+        assert Generator(tmp_path, settings, "serve").engine(16, slots=1)._decode_step.sharded_model.mesh.size == count
     with pytest.raises(InputError, match="no effect"):
         Generator(tmp_path, ["parallel.data=2"], "serve")
 

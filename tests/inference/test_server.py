@@ -98,7 +98,9 @@ def running(model):
     generator = Generator(model[0], (), "serve")
     sizes = {"length": 400, "page": 16, "pages": 26, "ahead": True, "tokenizer": generator.prompts.tokenizer}
     engine = engine_for(
-        generator.config, lambda network: start_from(generator._source, generator.config.model, network), **sizes
+        generator.config,
+        lambda sharded_model: start_from(generator._source, generator.config.model, sharded_model),
+        **sizes,
     )
     list(engine.warm_up())
     found = Running(generator, engine)
@@ -263,7 +265,7 @@ def test_200_requests_from_32_clients_end_rightly_with_all_pages_free_and_no_com
 def test_a_failed_engine_answers_its_clients_and_stops_the_server(model, monkeypatch):
     generator = Generator(model[0], (), "serve")
     engine = engine_for(
-        generator.config, lambda network: start_from(generator._source, generator.config.model, network)
+        generator.config, lambda sharded_model: start_from(generator._source, generator.config.model, sharded_model)
     )
     monkeypatch.setattr(engine, "_run", lambda batch: 1 / 0)
     broken = Running(generator, engine)

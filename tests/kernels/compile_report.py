@@ -56,7 +56,7 @@ def moe(tokens, top_k, experts, width, hidden, activation):
     weights = Experts(array("bfloat16", experts, width, parts, hidden), array("bfloat16", experts, hidden, width))
     rows = (tokens * top_k // 128 + experts) * 128
     plan = array("int32", tokens, top_k), array("int32", rows, 2), array("int32", experts + 1)
-    sample = choice.Sample(x, x, array("float32", tokens, top_k), weights, *plan)
+    sample = choice.TrialInputs(x, x, array("float32", tokens, top_k), weights, *plan)
     return functools.partial(choice.with_gradients, expert_kernels("pallas", TARGET, activation, 1)), [sample]
 
 

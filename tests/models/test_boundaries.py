@@ -9,7 +9,7 @@ import pytest
 
 import mxla
 from mxla.config.families import FAMILY_NAMES
-from mxla.config.hybrid import BLOCKS
+from mxla.config.hybrid import BLOCK_NAMES
 from mxla.models.table import FAMILIES
 
 SOURCE = Path(mxla.__file__).parent
@@ -50,7 +50,7 @@ def is_letter_test(node):
         items = node.keys
     else:
         items = compared(node)
-    return any(isinstance(item, ast.Constant) and item.value in BLOCKS for item in items)
+    return any(isinstance(item, ast.Constant) and item.value in BLOCK_NAMES for item in items)
 
 
 def places_outside(folders, is_test):

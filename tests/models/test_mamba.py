@@ -89,8 +89,10 @@ def test_a_checkpoint_moves_between_tensor_sizes(tmp_path):
 
 def test_decay_stays_float32_and_its_gradients_finite_at_extremes():
     trainer = trainer_on(small(MAMBA, {"precision.compute": "bfloat16"}), optimizer=recorder())
-    network, start = trainer.train_step.network, weights(trainer)
-    kept = {key.rpartition(".")[2] for key, x in network.cast(trainer.state.weights).items() if x.dtype == np.float32}
+    sharded_model, start = trainer.train_step.sharded_model, weights(trainer)
+    kept = {
+        key.rpartition(".")[2] for key, x in sharded_model.cast(trainer.state.weights).items() if x.dtype == np.float32
+    }
     assert kept == {"dt_bias", "a_log", "skip"}
     extremes = {"a_log": [200, 200, -200, -200, 10, 10, 0, 0], "dt_bias": [1e4, -1e4] * 3 + [1e4, 0]}
     set_weights(trainer, start | {f"layers.0.mamba.{name}": np.float32(x) for name, x in extremes.items()})

@@ -34,7 +34,7 @@ def short_conv(monkeypatch):
         monkeypatch.setitem(sys.modules, module.__name__, module)
         exec(compile(source, PAGE.name, "exec"), vars(module))
     layer = sys.modules["mxla.layers.short_conv"]
-    monkeypatch.setitem(hybrid.BLOCKS, "C", "short_conv")
+    monkeypatch.setitem(hybrid.BLOCK_NAMES, "C", "short_conv")
     monkeypatch.setitem(layers.SPECS, "short_conv", layer.ShortConvSpec.of)
     monkeypatch.setitem(table.BLOCKS, layer.ShortConvSpec, layer.ShortConv)
     yield
@@ -68,12 +68,12 @@ def test_its_gradients_do_not_depend_on_the_layout():
 @pytest.mark.slow
 def test_cached_decoding_gives_the_logits_of_a_whole_pass():
     config = small(MODEL, mesh(tensor=2))
-    network = scanned_model_for(config, {"parallel.": 1}, trains=False)
-    weights = network.initialize(0)
-    engine = engine_for(config, lambda unrolled: network.restacked(weights, unrolled), slots=1)
+    sharded_model = scanned_model_for(config, {"parallel.": 1}, trains=False)
+    weights = sharded_model.initialize(0)
+    engine = engine_for(config, lambda unrolled: sharded_model.restacked(weights, unrolled), slots=1)
     generator = np.random.default_rng(0)
     prompts = [generator.integers(257, size=size).tolist() for size in (21, 1)]  # The second reuses the only slot.
     answers = engine.complete([Request(prompt, 24 - len(prompt), scores_prompt=True) for prompt in prompts])
     tokens = np.array([[*prompt, *ids_of(answer)] for prompt, answer in zip(prompts, answers, strict=True)])
-    for answer, logits in zip(answers, np.asarray(Model(config, network, weights)(tokens)), strict=True):
+    for answer, logits in zip(answers, np.asarray(Model(config, sharded_model, weights)(tokens)), strict=True):
         assert_scored_as(answer, logits)

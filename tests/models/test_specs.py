@@ -10,7 +10,7 @@ from flax import nnx
 from mxla import Config
 from mxla.config.blocks.layers import SPECS, kv_cache_tokens, layer_specs
 from mxla.config.blocks.spec import BlockSpec
-from mxla.config.hybrid import BLOCKS
+from mxla.config.hybrid import BLOCK_NAMES
 from mxla.config.root import presets
 from mxla.config.vocabulary import resolve_vocabulary
 from mxla.models.building import architecture_of
@@ -64,7 +64,7 @@ def test_a_spec_has_the_parameters_of_its_module(case):
 
 def test_every_pattern_letter_has_a_spec_of_its_name():
     model = Config.load("tiny-hybrid", {"model": {"pattern": "M*-E", "moe.experts": 4}}).model
-    assert {name: make(model).name for name, make in SPECS.items()} == {name: name for name in BLOCKS.values()}
+    assert {name: make(model).name for name, make in SPECS.items()} == {name: name for name in BLOCK_NAMES.values()}
 
 
 def test_only_attention_needs_pages_and_only_for_its_window():

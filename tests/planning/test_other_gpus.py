@@ -58,8 +58,10 @@ def test_a_gpu_computes_in_a_type_that_it_has(kind, capability, dtype, monkeypat
     target = Target.of(types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability))
     monkeypatch.setattr(Target, "of", lambda *_, **__: target)
     train_step = TrainStep(small(), jax.devices())
-    assert train_step.network.dtype.name == dtype and bool(train_step.abstract_state.loss_scale) == (dtype == "float16")
-    assert TrainStep(small({"precision.compute": "bfloat16"}), jax.devices()).network.dtype.name == "bfloat16"
+    assert train_step.sharded_model.dtype.name == dtype and bool(train_step.abstract_state.loss_scale) == (
+        dtype == "float16"
+    )
+    assert TrainStep(small({"precision.compute": "bfloat16"}), jax.devices()).sharded_model.dtype.name == "bfloat16"
 
 
 @pytest.mark.parametrize("given", [None, "0.5"])

@@ -20,7 +20,7 @@ ROUTED = "model.layers=4 model.pattern=M*-E model.moe.experts=4 model.kv_heads=n
 def compiled(gpus, overrides=""):
     base = f"{NARROW} train.batch_size={gpus} train.scan_layers=true"
     train_step, step = compile_for(Config.load("llama3-8b", f"{base} {overrides}".split()), gpus)
-    return hlo_stats(train_step, step.as_text()), memory_bytes(step), train_step.network.parameters
+    return hlo_stats(train_step, step.as_text()), memory_bytes(step), train_step.sharded_model.parameters
 
 
 @pytest.mark.exhaustive

@@ -47,7 +47,7 @@ def test_one_shard_of_the_gradients_crosses_sites_and_sends_can_overlap():
     settings = NARROW | {"parallel": parallel, "train.batch_size": 32}
     _, stats = read_layout("llama3-8b", 8, settings)
     train_step = TrainStep(Config.load("llama3-8b", settings), jax.devices())
-    shard = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in train_step.network.abstract().values())
+    shard = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in train_step.sharded_model.abstract().values())
     crossing = [c for c in stats.collectives if crosses_sites(c.text)]
     assert {c.kind for c in crossing} == {"all-reduce"} and {c.times for c in crossing} == {1}
     assert 0 <= sum(buffer.bytes for c in crossing for buffer in c.buffers) - 4 * shard < 64  # And a few numbers.

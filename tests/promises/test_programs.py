@@ -149,10 +149,10 @@ def lower_engine_step(case):
     from mxla.inference.step import DecodeStep
 
     with mock.patch.object(loading, "find_devices", return_value=devices_for(case)):
-        network = loading.scanned_model_for(case.config, {"parallel.": 1}, trains=False, scan=False)
-    kernels = kernels_for(case.config, network, trial=False)
-    program = DecodeStep(network, kernels, limits_for(case.config, kernels.target, length=256, slots=4, chunk=16))
-    weights = network.abstract()
+        sharded_model = loading.scanned_model_for(case.config, {"parallel.": 1}, trains=False, scan=False)
+    kernels = kernels_for(case.config, sharded_model, trial=False)
+    program = DecodeStep(sharded_model, kernels, limits_for(case.config, kernels.target, length=256, slots=4, chunk=16))
+    weights = sharded_model.abstract()
     if not case.hopper:  # On a CPU the engine transposes its weights, which takes real arrays.
         zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), weights)
         weights = program.arrange_weights(zeros)

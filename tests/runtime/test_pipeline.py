@@ -82,7 +82,7 @@ def test_a_ramp_evaluation_the_model_and_checkpoints_equal_one_devices(tmp_path)
         mxla.Trainer(config, batches=batches),
     )
     assert_identical(weights(staged), weights(alone))
-    assert staged.train_step.network.split == [2, 1]
+    assert staged.train_step.sharded_model.split == [2, 1]
     for _ in batches:
         assert staged.step()["loss"] == pytest.approx(float(alone.step()["loss"]), rel=1e-5)
     assert len(staged.compiler.steps) == 1

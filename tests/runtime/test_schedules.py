@@ -83,10 +83,10 @@ def test_layers_go_to_the_ranks_and_chunks_that_megatron_gives_them(case):
         {"model.layers": case["num_layers"]},
         mesh(**ends if any(ends.values()) else {"pipeline_split": split}),
     )
-    network, ranks = TrainStep(config, jax.devices()).network, case["stages"]
-    found = [[number - 1 for number in stage if network.layers[number].counted] for stage in network.stages]
+    sharded_model, ranks = TrainStep(config, jax.devices()).sharded_model, case["stages"]
+    found = [[number - 1 for number in stage if sharded_model.layers[number].counted] for stage in sharded_model.stages]
     assert [found[rank::ranks] for rank in range(ranks)] == case["layers"]
-    (names,) = [slot.names for key, slot in network.param_specs.items() if key.endswith("qkv.weight")]
+    (names,) = [slot.names for key, slot in sharded_model.param_specs.items() if key.endswith("qkv.weight")]
     stored = [[int(name.split(".")[1]) for name in own if name] for own in np.reshape(names, (ranks, -1))]
     assert stored == [list(itertools.chain(*chunks)) for chunks in case["layers"]]
 

@@ -132,7 +132,7 @@ def test_lora_starts_as_the_source_moves_only_adapters_and_resumes(tmp_path):
             trainer_on(config.override(change), out=tmp_path / "run")
     adapters = 2 * 3 * ((24 + 160) + (96 + 24) + (24 + 80) + (40 + 24))
     matrices = 2 * 24 * (160 + 96 + 80 + 40) + 341 * 24
-    assert flops_correction(trainer.train_step.network, config.model, 20) == 6 * adapters - 2 * matrices
+    assert flops_correction(trainer.train_step.sharded_model, config.model, 20) == 6 * adapters - 2 * matrices
     with pytest.raises(InputError, match="freeze random weights"):
         trainer_on(config.override({"checkpoint.start_from": None}))
 

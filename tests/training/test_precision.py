@@ -44,7 +44,7 @@ def distances(found, wanted):
 
 
 def histories(trainer):
-    return logical(trainer, trainer.train_step.network.fp8_meta(trainer.state.weights))
+    return logical(trainer, trainer.train_step.sharded_model.fp8_meta(trainer.state.weights))
 
 
 @pytest.mark.slow

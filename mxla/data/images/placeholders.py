@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mxla.data.chat.conversations import BadEntryError
-from mxla.data.images.tiling import Tiling
+from mxla.data.images.tiling import ImageTiling
 from mxla.data.readers.entries import IMAGE_KEYS, find_key
 from mxla.data.tokenizers.special_tokens import IMAGE, id_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ def read_image_header(ids: np.ndarray) -> Any:
 class ImagePlaceholders:
     """Expands the images of an example into tokens. The fields are part of the token cache's key."""
 
-    tiling: Tiling
+    tiling: ImageTiling
     most: int  # Images in an example.
     origins: Sequence[tuple[str, str]]  # Each raw file as a message names it, and the folder of its images.
 

@@ -64,7 +64,7 @@ def as_shown(image: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class ImageTiling:
     """The part of `model.vision` that decides an image's tokens. The fields are part of the token cache's key."""
 
     size: int  # Pixels along a tile's side.
@@ -74,7 +74,7 @@ class Tiling:
     token: int  # The placeholder's id.
 
     @classmethod
-    def of(cls, vision: VisionConfig) -> "Tiling":
+    def of(cls, vision: VisionConfig) -> "ImageTiling":
         assert vision.image_token is not None
         return cls(vision.image_size, vision.tiles, vision.tile_tokens, vision.tile_tags, vision.image_token)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from mxla.data.sampling.greedy_blend import greedy_blend
 from mxla.data.sampling.rows import Sample, window
-from mxla.data.store.index_cache import Arrays, cached
+from mxla.data.store.index_cache import IndexArrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
@@ -64,7 +64,7 @@ class ShuffledWindows:
         ]
         self._starts, self.order, self.edges, self.shuffle = cached([*key, options.seed], 4, self._build)
 
-    def _build(self) -> Arrays:
+    def _build(self) -> IndexArrays:
         """Builds the index that Megatron calls the document, sample and shuffle indices.
 
         Returns the token offset of each sequence; the sequences in their shuffled order; the edges of those once they
@@ -173,10 +173,10 @@ def _normalised(weights: Sequence[float] | np.ndarray) -> np.ndarray:
     return np.array(weights, np.float64) / np.array(weights, np.float64).sum()
 
 
-def _blend(weights: np.ndarray, size: int, limits: np.ndarray | None) -> Arrays:
+def _blend(weights: np.ndarray, size: int, limits: np.ndarray | None) -> IndexArrays:
     """Returns, from the cache, each sample's source, its number within that source, and each source's total."""
 
-    def build() -> Arrays:
+    def build() -> IndexArrays:
         sources, numbers = greedy_blend(weights, size, limits)
         totals = np.zeros(len(weights), int)
         for start in range(0, size, 2**16):  # In parts, since `bincount` widens its input to 64 bits.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mxla.config.run import DataConfig
-from mxla.data.store.index_cache import Arrays, cached
+from mxla.data.store.index_cache import IndexArrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
@@ -174,7 +174,7 @@ class PackedExamples:
         return Sample(tokens, labels, live, ends)
 
 
-def _pack(stream: Stream, length: int, fill: int, truncate: bool) -> Arrays:
+def _pack(stream: Stream, length: int, fill: int, truncate: bool) -> IndexArrays:
     """Packs the stream's documents into rows.
 
     Returns the token spans in row order, each row's first span, the sizes of the examples that are too long, and which

@@ -12,10 +12,10 @@ from mxla.cluster.caches import cache_folder
 from mxla.data.store.memory_maps import map_array
 from mxla.data.store.record import locked
 
-type Arrays = tuple[np.ndarray, ...]
+type IndexArrays = tuple[np.ndarray, ...]
 
 
-def cached(key: object, count: int, build: Callable[[], Arrays]) -> Arrays:
+def cached(key: object, count: int, build: Callable[[], IndexArrays]) -> IndexArrays:
     """Returns the `count` arrays that `build` gives, memory-mapped from the cache entry of the JSON value `key`.
 
     When several processes start at once, one builds and the others wait for it.
@@ -23,7 +23,7 @@ def cached(key: object, count: int, build: Callable[[], Arrays]) -> Arrays:
     stem = cache_folder("indices") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     paths = [f"{stem}.{index}.npy" for index in range(count)]
 
-    def load() -> Arrays:
+    def load() -> IndexArrays:
         return tuple(map(map_array, paths))
 
     with contextlib.suppress(OSError, ValueError, EOFError):

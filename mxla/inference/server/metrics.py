@@ -9,7 +9,7 @@ from mxla.inference.engine import Engine
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)  # In seconds.
 
 
-class Metrics:
+class ServerMetrics:
     """One server's metrics. Callers update the counters and histograms; the gauges read the engine when scraped."""
 
     def __init__(self, engine: Engine) -> None:

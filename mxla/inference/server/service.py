@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 from mxla.inference.engine import Engine, RunningRequest
 from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
-from mxla.inference.server.metrics import Metrics
+from mxla.inference.server.metrics import ServerMetrics
 from mxla.inference.server.refusals import RefusalError
 
 # Passes one sequence's output, or its error, from the engine's thread to the event loop.
@@ -30,7 +30,7 @@ class Service:
     """
 
     def __init__(self, engine: Engine, queued: int, on_failure: Callable[[], None]) -> None:
-        self.metrics = Metrics(engine)
+        self.metrics = ServerMetrics(engine)
         self.failure: Exception | None = None
         self._engine = engine
         self._capacity = engine.limits.slots + queued

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Schedule, Spans, Tiling, tokens
+from mxla.kernels.attention.hopper_tiles import LOG2_E, Spans, TileSchedule, Tiling, tokens
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row
 
@@ -32,7 +32,7 @@ def forward(
     _, groups, value_size = v_TGV.shape
     dtype = q_THK.dtype
     consumers = tiling.consumers
-    schedule = Schedule(heads, length // tiling.held, chip)
+    schedule = TileSchedule(heads, length // tiling.held, chip)
 
     def attention_forward(
         q: Ref, k: Ref, v: Ref, spans: Spans, out: Ref, lse: Ref,

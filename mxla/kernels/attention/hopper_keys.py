@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, Schedule, Spans, Tiling, tokens
+from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, Spans, TileSchedule, Tiling, tokens
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring
 
@@ -77,7 +77,7 @@ def key_gradients(
     consumers = tiling.consumers
     tiles = length // tiling.held
     # A block sums over one "part": all query heads of a group, or fewer of them if SMs would stand idle.
-    schedules = [Schedule(parts, tiles, chip) for parts in range(groups, heads + 1, groups) if heads % parts == 0]
+    schedules = [TileSchedule(parts, tiles, chip) for parts in range(groups, heads + 1, groups) if heads % parts == 0]
     schedule = max(schedules, key=lambda schedule: min(schedule.occupancy, 0.9))
     heads_per_part = heads // schedule.heads
     scores_shape = (ROWS, tiling.streamed)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, Schedule, Spans, Tiling, tokens
+from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, Spans, TileSchedule, Tiling, tokens
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row
 
@@ -20,7 +20,7 @@ def query_gradients(saved: Saved, keys: Intervals, *, scale: float, tiling: Tili
     _, groups, value_size = saved.v_TGV.shape
     dtype = saved.q_THK.dtype
     consumers = tiling.consumers
-    schedule = Schedule(heads, length // tiling.held, chip)
+    schedule = TileSchedule(heads, length // tiling.held, chip)
     scores_shape = (ROWS, tiling.streamed)
 
     def attention_query_gradients(saved: Saved, spans: Spans, dq: Ref, held: Ring, streamed: Ring) -> None:

@@ -20,7 +20,7 @@ from mxla.kernels import hopper
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring
 
-type Visit = Callable[[Array, Array, Array, Array], Array]  # See `Schedule.run`.
+type Visit = Callable[[Array, Array, Array, Array], Array]  # See `TileSchedule.run`.
 
 LOG2_E = math.log2(math.e)
 
@@ -121,7 +121,7 @@ class Span(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class TileSchedule:
     """Deals (head, tile) work to persistent blocks, in pairs of a late and an early tile.
 
     Under a causal mask all pairs cost the same, and neighbouring blocks share a head's keys in L2.

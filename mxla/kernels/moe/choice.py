@@ -30,7 +30,7 @@ def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.
 MOE = choice.Operation("moe", BACKENDS, _measure, MoeShape(128, 128, 2, "swiglu", "bfloat16"))
 
 
-class Sample(NamedTuple):
+class TrialInputs(NamedTuple):
     """Random tokens and experts, with a routing of the tokens to rows that are sorted by expert."""
 
     x_TD: Array
@@ -42,7 +42,7 @@ class Sample(NamedTuple):
     edges_E1: Array
 
 
-def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> Sample:
+def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> TrialInputs:
     """Returns inputs in which expert e gets `counts[e]` tokens. One unused tile follows the experts' tiles."""
     generator = np.random.default_rng(0)
     tokens = max(counts) + 20
@@ -65,7 +65,7 @@ def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> Sample:
         down_EFD=normal(len(counts), shape.hidden, shape.width, fan_in=shape.hidden),
     )
     gates_TE = np.where(rows_TE >= 0, generator.random(rows_TE.shape, np.float32), 0)
-    return Sample(
+    return TrialInputs(
         x_TD=normal(tokens, shape.width),
         dy_TD=normal(tokens, shape.width),
         gates_TE=jnp.asarray(gates_TE),
@@ -76,7 +76,7 @@ def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> Sample:
     )
 
 
-def with_gradients(backend: ExpertKernels, inputs: Sample) -> list[Array]:
+def with_gradients(backend: ExpertKernels, inputs: TrialInputs) -> list[Array]:
     """Returns the experts' output, then the gradients of the tokens, the routing weights and both projections."""
     tokens_R1 = inputs.sources_R2[:, :1]
     rows_TE = inputs.rows_TE
@@ -91,7 +91,7 @@ def with_gradients(backend: ExpertKernels, inputs: Sample) -> list[Array]:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _errors(results: list[Array], inputs: Sample, activation: str) -> Array:
+def _errors(results: list[Array], inputs: TrialInputs, activation: str) -> Array:
     def exact(x_TD: Array, gates_TE: Array, experts: Experts) -> Array:
         return reference.mixture(x_TD, gates_TE * (inputs.rows_TE >= 0), experts, activation)
 
@@ -100,6 +100,6 @@ def _errors(results: list[Array], inputs: Sample, activation: str) -> Array:
     return choice.worst_error(results, jax.tree.leaves((y_TD, pullback(inputs.dy_TD.astype(jnp.float32)))))
 
 
-def error(results: list[Array], inputs: Sample, activation: str) -> float:
+def error(results: list[Array], inputs: TrialInputs, activation: str) -> float:
     """Returns the largest relative error of the results of `with_gradients`, against the float32 reference."""
     return float(_errors(results, inputs, activation))

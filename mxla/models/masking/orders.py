@@ -9,7 +9,7 @@ import numpy as np
 
 from mxla.config import Config
 from mxla.data.sampling.rows import Chunks, Sample
-from mxla.data.store.index_cache import Arrays, cached
+from mxla.data.store.index_cache import IndexArrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 from mxla.models.masking.masker import Masker
@@ -58,7 +58,7 @@ class Sentences:
         self.size = len(self.index)
         self.epochs, self.unused = counts.tolist()
 
-    def _build(self) -> Arrays:
+    def _build(self) -> IndexArrays:
         """Builds the index as Megatron's `build_mapping` does.
 
         Returns the token offset of each sentence; each sample's first sentence, stop sentence and target length; and

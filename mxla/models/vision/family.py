@@ -10,7 +10,7 @@ import numpy as np
 from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.data.chat.conversations import BadEntryError, ChatFormat
-from mxla.data.images.tiling import Tiling, tiles_of
+from mxla.data.images.tiling import ImageTiling, tiles_of
 from mxla.data.tokenizers.special_tokens import IMAGE, id_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
@@ -96,7 +96,7 @@ class VisionLanguage(ModelFamily):
         vision = self._vision
         image_token = id_of(tokenizer, IMAGE)
         assert image_token is not None
-        tiling = Tiling.of(vision)
+        tiling = ImageTiling.of(vision)
         paths = [os.path.expanduser(path) for path in prompt.images]
         try:
             grids = [tiling.grid(path) for path in paths]

@@ -12,7 +12,7 @@ from mxla.config import Config
 from mxla.config.families import VisionConfig
 from mxla.data.chat.conversations import BadEntryError
 from mxla.data.images.placeholders import ImagePlaceholders, read_image_header
-from mxla.data.images.tiling import Tiling, tiles_of
+from mxla.data.images.tiling import ImageTiling, tiles_of
 from mxla.data.readers.entries import unit
 from mxla.data.readers.files import File
 from mxla.data.sampling.builder import OpenedSource, SampleBuilder, SampleTransform
@@ -37,7 +37,7 @@ class VisionSampleBuilder(SampleBuilder):
         self._vision = _vision_of(config)
 
     def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:
-        placeholders = ImagePlaceholders(Tiling.of(self._vision), self._vision.images, self._origins(raw))
+        placeholders = ImagePlaceholders(ImageTiling.of(self._vision), self._vision.images, self._origins(raw))
         return dataclasses.replace(reading, pictures=placeholders)
 
     def adapt_files(self, source: OpenedSource) -> list[TokenFile]:

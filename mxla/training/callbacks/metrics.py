@@ -52,10 +52,10 @@ class Metrics(Callback):
             self._sinks = cleanup.enter_context(open_sinks(config, trainer.out, trainer.steps_done))
         self._progress_line = cleanup.enter_context(ProgressLine(config.train.steps, path))
         train_step = trainer.train_step
-        network = train_step.network
+        sharded_model = train_step.sharded_model
         flops = flops_per_token(config.model, config.train.seq_len)
-        flops += flops_correction(network, config.model, config.train.seq_len)
-        self._speed = Speedometer(flops, train_step.layout.size(), train_step.target.kind, network.dtype.name)
+        flops += flops_correction(sharded_model, config.model, config.train.seq_len)
+        self._speed = Speedometer(flops, train_step.layout.size(), train_step.target.kind, sharded_model.dtype.name)
         self._phase_times = TimerDelta(trainer.job.timers)
 
     def after_step(self, step: Step) -> bool:

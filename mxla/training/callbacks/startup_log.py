@@ -69,8 +69,8 @@ def describe(trainer: Trainer) -> None:
 
 def _describe_model(train_step: TrainStep) -> None:
     config = train_step.config
-    network = train_step.network
-    _log.info("model: %s parameters, computed in %s", f"{network.parameters:,}", network.dtype.name)
+    sharded_model = train_step.sharded_model
+    _log.info("model: %s parameters, computed in %s", f"{sharded_model.parameters:,}", sharded_model.dtype.name)
     if config.precision.compute == "fp8":
         fp8 = config.precision.fp8
         last_layer = config.model.layers - fp8.last_layers - 1
@@ -79,7 +79,7 @@ def _describe_model(train_step: TrainStep) -> None:
     if config.model.hybrid:
         _log.info("blocks: %s", config.model.architecture_fields()["pattern"])
     if lora := config.lora:
-        trained = sum(spec.parameters for spec in network.trained(network.param_specs).values())
+        trained = sum(spec.parameters for spec in sharded_model.trained(sharded_model.param_specs).values())
         _log.info(
             "LoRA of rank %d on %s: %s parameters are trained", lora.rank, ", ".join(lora.targets), f"{trained:,}"
         )
@@ -91,10 +91,10 @@ def _describe_parallelism(train_step: TrainStep) -> None:
     layout = train_step.layout
     if layout.cp_comm_type and config.model.has_block("attention"):
         _log.info("context: attention by %s", layout.cp_comm_type)
-    if isinstance(train_step.network, PipelinedModel):
+    if isinstance(train_step.sharded_model, PipelinedModel):
         _log.info(
             "pipeline: stages of %s layers; %d microbatches by %s, with a bubble of %.0f%% of the step",
-            train_step.network.split,
+            train_step.sharded_model.split,
             train_step.microbatches,
             config.parallel.pipeline_schedule,
             100 * _bubble(train_step),
@@ -227,7 +227,9 @@ def _moe_warnings(train_step: TrainStep) -> Iterator[str]:
 
 def _frozen_weight_warnings(train_step: TrainStep) -> Iterator[str]:
     config = train_step.config
-    if config.lora and set(config.lora.unfrozen) - {spec.role for spec in train_step.network.param_specs.values()}:
+    if config.lora and set(config.lora.unfrozen) - {
+        spec.role for spec in train_step.sharded_model.param_specs.values()
+    }:
         yield "lora.unfrozen names a role that no weight of this model has"
     pretrained = {"encoder"} if config.checkpoint.vision_from else set()
     if set(config.train.frozen) - pretrained and not config.checkpoint.start_from:
