@@ -1,10 +1,14 @@
-"""Post-training quantization: finds the scales, and the loss before and after.
+"""Post-training quantization: finds the weights' scales, and measures the held-out loss before and after.
 
-It takes one block at a time through all the samples, so one device can quantize a model of any depth.
+All samples go through one block before the next block is read, so one device can quantize a model of any depth. What a
+block hands to the next, such as the hidden states, is its "carry".
+
+Array names end in their dimensions: B batch, S sequence, D a matrix's inputs, F an expert's hidden size, K the experts
+that a token chooses, E all experts, and P the parts of an up projection (gate and value, or only one).
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,15 +31,46 @@ from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.stacked_modules import AbstractModule
 from mxla.sharding.layout import Layout
 
-# Multiples of the least scale that clips nothing. Within an octave, each gives FP8 another grid that is just as fine.
-_TRIALS = {"int8": (1, 0.995, 0.99, 0.98, 0.97, 0.95, 0.92, 0.88), "fp8": tuple(2 ** (n / 16) for n in range(16))}
-_TINY = 1e-20  # The scale of zeros.
+# The candidates for a scale, as multiples of the smallest scale that clips nothing. INT8 may clip a little for a finer
+# grid. For FP8, each factor between 1 and 2 gives another grid that is just as fine.
+_SCALE_FACTORS = {
+    "int8": (1, 0.995, 0.99, 0.98, 0.97, 0.95, 0.92, 0.88),
+    "fp8": tuple(2 ** (step / 16) for step in range(16)),
+}
+_MIN_SCALE = 1e-20  # The scale of values that are all zero.
 
 
 class Calibrated(NamedTuple):
+    """The result of a calibration."""
+
     quantization: Quantization
-    before: float  # The held-out samples' mean loss.
-    after: float
+    before: float  # The held-out samples' mean loss with the original weights.
+    after: float  # Their mean loss once the model is quantized.
+
+
+class _Stream:
+    """Batches on their way through the model, each with its carry from the last block that it passed."""
+
+    def __init__(self, batches: Sequence[Batch], run_block: Callable[..., Any], *, quantize_inputs: bool) -> None:
+        self._batches = batches
+        self._run_block = run_block
+        self._quantize_inputs = quantize_inputs
+        self._carries: list[Arrays] = [{} for _ in batches]
+
+    def pass_through(
+        self, block: AbstractModule, arrays: Arrays, shared_arrays: Mapping[str, Arrays]
+    ) -> tuple[Any, list[Arrays]]:
+        """Runs the next block on all batches. Returns the sum of its losses, and each batch's squared inputs."""
+        total_loss = 0
+        squares_by_batch = []
+        for index, batch in enumerate(self._batches):
+            self._carries[index], loss, input_squares = self._run_block(
+                block, self._quantize_inputs, arrays, shared_arrays, self._carries[index], batch
+            )
+            loss, input_squares = jax.device_get((loss, input_squares))
+            total_loss += loss
+            squares_by_batch.append(input_squares)
+        return total_loss, squares_by_batch
 
 
 def calibrate(
@@ -49,117 +84,167 @@ def calibrate(
     held_out: Sequence[Batch],
     advance: Callable[[int], None],
 ) -> Calibrated:
-    """Scales are numbers that `dtype` holds, since a loader may cast them to it. `spared` are ends of names."""
-    architecture, template = decoder(model, Layout()), functools.cache(AbstractModule)
-    tables = {name: template(build) for name, build, _ in architecture.shared}
-    shared = {name: _read(weights, name, table) for name, table in tables.items()}
-    blocks = [
-        (block.name.format(block.indices[repeat]), template(block.build))
-        for stretch in architecture.scan_groups
-        for repeat in range(len(stretch[0].indices))
-        for block in stretch
-    ]
-    run = jax.jit(functools.partial(_run, tables), static_argnums=(0, 1))
-    found: dict[str, np.ndarray] = {}
-    # The samples' carries, and the held-out ones' through the model as it is and as it becomes.
-    carries: list[list[Arrays]] = [[{}] * len(batches) for batches in (samples, held_out, held_out)]
+    """Finds a scale for each output channel of the blocks' matrices, from their inputs on `samples`.
 
-    def through(stream: int, block: AbstractModule, arrays: Arrays) -> Iterator[tuple[Array, Any]]:
-        rounds = stream == 2 and kind == "fp8"
-        for n, batch in enumerate(held_out if stream else samples):
-            carries[stream][n], *others = run(block, rounds, arrays, shared, carries[stream][n], batch)
-            yield jax.device_get(tuple(others))
+    The scales are numbers that `dtype` holds exactly, since a loader may cast them to it. The LM head is not quantized,
+    nor is a weight whose name ends in one of `spared`. `advance(1)` reports progress after each block.
+    """
+    architecture = decoder(model, Layout())
+    define = functools.cache(AbstractModule)  # Equal blocks share a definition, so that they share a compiled program.
+    shared_modules = {name: define(build) for name, build, _ in architecture.shared}
+    shared_arrays = {name: _read_arrays(weights, name, module) for name, module in shared_modules.items()}
+    blocks = []  # Each block's name and definition, in the order in which they run.
+    for group in architecture.scan_groups:
+        for repeat in range(len(group[0].indices)):
+            for stack in group:
+                blocks.append((stack.name.format(stack.indices[repeat]), define(stack.build)))
+    head_name, _ = blocks[-1]
 
+    run_block = jax.jit(functools.partial(_run_block, shared_modules), static_argnums=(0, 1))
+    calibration = _Stream(samples, run_block, quantize_inputs=False)
+    original = _Stream(held_out, run_block, quantize_inputs=False)
+    # An FP8 export quantizes the activations too, and an INT8 export only the weights.
+    quantized = _Stream(held_out, run_block, quantize_inputs=kind == "fp8")
+
+    scales: dict[str, np.ndarray] = {}
     for name, block in blocks:
-        arrays, last = _read(weights, name, block), name == blocks[-1][0]
-        seen = [] if last else [squares for _, squares in through(0, block, arrays)]
-        before = sum(loss for loss, _ in through(1, block, arrays))
-        for path in seen[0] if seen else ():
-            if f"{name}.{path}".endswith(tuple(spared)):
+        arrays = _read_arrays(weights, name, block)
+        squares_by_batch: list[Arrays] = []
+        if name != head_name:
+            _, squares_by_batch = calibration.pass_through(block, arrays, shared_arrays)
+        loss_before, _ = original.pass_through(block, arrays, shared_arrays)
+        matrix_paths = list(squares_by_batch[0]) if squares_by_batch else []
+        for path in matrix_paths:
+            weight_name = f"{name}.{path}"
+            if weight_name.endswith(tuple(spared)):
                 continue
-            squares = np.mean([x[path] for x in seen], axis=0)
-            if not np.isfinite(squares).all():
-                raise InputError(f"The inputs of {name}.{path} are not finite: the model's weights are damaged.")
-            found[f"{name}.{path}"] = scales = np.asarray(_scales(arrays[path], squares, kind, dtype))
-            arrays[path] = _rounded(arrays[path], scales, kind)
-        after = sum(loss for loss, _ in through(2, block, arrays))
+            mean_squares = np.mean([input_squares[path] for input_squares in squares_by_batch], axis=0)
+            if not np.isfinite(mean_squares).all():
+                raise InputError(f"The inputs of {weight_name} are not finite: the model's weights are damaged.")
+            scales[weight_name] = np.asarray(_scales(arrays[path], mean_squares, kind, dtype))
+            arrays[path] = _fake_quantize(arrays[path], scales[weight_name], kind)
+        loss_after, _ = quantized.pass_through(block, arrays, shared_arrays)
         advance(1)
+
+    # The losses are now those of the last block, which is the LM head.
     tokens = sum(batch["loss_mask"].sum() for batch in held_out)
-    return Calibrated(Quantization(kind, found), float(before / tokens), float(after / tokens))
+    return Calibrated(Quantization(kind, scales), float(loss_before / tokens), float(loss_after / tokens))
 
 
-def _read(weights: Weights, name: str, template: AbstractModule) -> Arrays:
-    def read(path: str, rows: int) -> Array:
-        x = jnp.asarray(weights[f"{name}.{path}"].read(), jnp.float32)
-        return jnp.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1)) if rows > len(x) else x
+def _read_arrays(weights: Weights, name: str, module: AbstractModule) -> Arrays:
+    """Reads the weights of the module called `name` in float32, by their paths within the module.
 
-    return {path: read(path, variable.shape[0]) for path, variable in template.variables.items()}
+    Saved weights lack the vocabulary's padding, so rows of zeros are added where the module has more rows.
+    """
+    arrays = {}
+    for path, variable in module.variables.items():
+        array = jnp.asarray(weights[f"{name}.{path}"].read(), jnp.float32)
+        missing_rows = variable.shape[0] - len(array)
+        if missing_rows > 0:
+            array = jnp.pad(array, [(0, missing_rows)] + [(0, 0)] * (array.ndim - 1))
+        arrays[path] = array
+    return arrays
 
 
-def _rounded(x: Array, scale: Any, kind: Kind) -> Array:
-    return quantize_values(x, scale, kind).astype(x.dtype) * scale
+def _fake_quantize(array: Array, scale: Any, kind: Kind) -> Array:
+    """Quantizes an array and dequantizes it again, which leaves it in its own type with the rounding error."""
+    return quantize_values(array, scale, kind).astype(array.dtype) * scale
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _scales(weight: Array, squares_D: Array, kind: Kind, dtype: str) -> Array:
-    """Each output's, for the least error on uncorrelated inputs of these squares. A stack of experts has theirs."""
+    """Returns for each output channel the candidate scale that gives the least squared error in that output.
+
+    The first axis of `weight` is its inputs, which are taken to be uncorrelated and to have the squares `squares_D`.
+    For a stack of experts, both arrays have a leading axis of experts, and each expert gets scales of its own.
+    """
+
+    def expert_scales(expert: tuple[Array, Array]) -> Array:
+        expert_weight, expert_squares_D = expert
+        return _scales(expert_weight, expert_squares_D, kind, dtype)
+
+    def output_error(scale: Array) -> Array:
+        squared_errors = (_fake_quantize(weight, scale, kind) - weight) ** 2
+        return jnp.tensordot(squares_D, squared_errors, 1)
+
     if squares_D.ndim > 1:
-        return lax.map(lambda expert: _scales(*expert, kind, dtype), (weight, squares_D))
-    info, least = jnp.finfo(dtype), jnp.abs(weight).max(axis=0) / LARGEST[kind]
-    trials = jnp.maximum(jnp.tensordot(jnp.array(_TRIALS[kind]), least, 0), max(float(info.tiny), _TINY))
-    trials = lax.reduce_precision(trials, info.nexp, info.nmant)
-    errors = lax.map(lambda scale: jnp.tensordot(squares_D, (_rounded(weight, scale, kind) - weight) ** 2, 1), trials)
-    return jnp.take_along_axis(trials, errors.argmin(axis=0)[None], axis=0)
+        return lax.map(expert_scales, (weight, squares_D))
+    dtype_info = jnp.finfo(dtype)
+    absmax_scale = jnp.abs(weight).max(axis=0) / LARGEST[kind]  # The smallest scale that clips nothing.
+    candidates = jnp.tensordot(jnp.array(_SCALE_FACTORS[kind]), absmax_scale, 0)
+    candidates = jnp.maximum(candidates, max(float(dtype_info.tiny), _MIN_SCALE))
+    candidates = lax.reduce_precision(candidates, dtype_info.nexp, dtype_info.nmant)
+    errors = lax.map(output_error, candidates)
+    return jnp.take_along_axis(candidates, errors.argmin(axis=0)[None], axis=0)
 
 
-def _run(
-    tables: Mapping[str, AbstractModule],
-    template: AbstractModule,
-    rounds: bool,
+def _run_block(
+    shared_modules: Mapping[str, AbstractModule],
+    definition: AbstractModule,
+    quantize_inputs: bool,
     arrays: Arrays,
-    shared: Mapping[str, Arrays],
+    shared_arrays: Mapping[str, Arrays],
     carry: Arrays,
     batch: Arrays,
 ) -> tuple[Arrays, Array, Arrays]:
-    """The block's carry and summed loss, and the squares of each matrix's inputs, which `rounds` takes to FP8."""
-    block, seen = template.filled([arrays[path] for path in template.variables]), {}
+    """Runs one block on one batch, and observes the inputs of its matrices as forward pre-hooks would.
 
-    def tap(x_BSD: Array) -> tuple[Array, Array]:
-        scale_BS1 = jnp.maximum(jnp.abs(x_BSD).max(axis=2, keepdims=True) / LARGEST["fp8"], _TINY)
+    Returns the new carry, the summed loss and, by each matrix's path, its squared inputs summed over the tokens.
+    With `quantize_inputs`, the matrices get their inputs rounded to FP8, with a scale for each token.
+    """
+    block = _with_arrays(definition, arrays)
+    input_squares = {}
+
+    def observe(x_BSD: Array) -> tuple[Array, Array]:
+        """Returns the input that the matrix is to get, and the original input's summed squares."""
+        scale_BS1 = jnp.maximum(jnp.abs(x_BSD).max(axis=2, keepdims=True) / LARGEST["fp8"], _MIN_SCALE)
         squares_D = jnp.where(batch["padding"][..., None], 0, x_BSD**2).sum(axis=(0, 1))
-        return _rounded(x_BSD, scale_BS1, "fp8") if rounds else x_BSD, squares_D
+        if quantize_inputs:
+            x_BSD = _fake_quantize(x_BSD, scale_BS1, "fp8")
+        return x_BSD, squares_D
 
-    def linear(path: str, inner: Callable[..., Array], x_BSD: Array, *others: Any) -> Array:
-        x_BSD, seen[f"{path}.weight"] = tap(x_BSD)
-        return inner(x_BSD, *others)
+    def observed_linear(path: str, linear: Callable[..., Array], x_BSD: Array, *other_args: Any) -> Array:
+        x_BSD, input_squares[f"{path}.weight"] = observe(x_BSD)
+        return linear(x_BSD, *other_args)
 
-    def experts(path: str, inner: RoutedExperts, x_BSD: Array, choices_BSK: Array, gates_BSK: Array, *_: Any) -> Array:
-        """Every expert takes every token, so that one that the samples seldom choose gets sound scales too."""
-        x_BSD, first_D = tap(x_BSD)
+    def observed_experts(
+        path: str, experts: RoutedExperts, x_BSD: Array, choices_BSK: Array, gates_BSK: Array, *_: Any
+    ) -> Array:
+        """Runs every expert on every token, so that one that the samples seldom choose gets sound scales too."""
+        x_BSD, up_squares_D = observe(x_BSD)
 
-        def add(y_BSD: Array, expert: tuple) -> tuple[Array, tuple[Array, Array]]:
-            number, up_DPF, down_FD = expert
+        def add_expert(y_BSD: Array, expert: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            index, up_DPF, down_FD = expert
             parts = list(jnp.einsum("bsd,dpf->pbsf", x_BSD, up_DPF))
-            hidden_BSF, second_F = tap(hidden_units(inner.activation, parts))
-            gate_BS1 = jnp.where(choices_BSK == number, gates_BSK, 0).sum(axis=2, keepdims=True)
-            return y_BSD + gate_BS1 * (hidden_BSF @ down_FD), (first_D, second_F)
+            hidden_BSF, down_squares_F = observe(hidden_units(experts.activation, parts))
+            gate_BS1 = jnp.where(choices_BSK == index, gates_BSK, 0).sum(axis=2, keepdims=True)
+            return y_BSD + gate_BS1 * (hidden_BSF @ down_FD), (up_squares_D, down_squares_F)
 
-        each = jnp.arange(inner.num_experts), inner.up[...], inner.down[...]
-        y_BSD, found = lax.scan(add, jnp.zeros_like(x_BSD), each)
-        seen[f"{path}.up"], seen[f"{path}.down"] = found
+        stacked_experts = (jnp.arange(experts.num_experts), experts.up[...], experts.down[...])
+        y_BSD, stacked_squares = lax.scan(add_expert, jnp.zeros_like(x_BSD), stacked_experts)
+        up_squares_ED, down_squares_EF = stacked_squares
+        input_squares[f"{path}.up"] = up_squares_ED
+        input_squares[f"{path}.down"] = down_squares_EF
         return y_BSD
 
-    for path, node in list(nnx.iter_graph(block)):
-        if isinstance(node, Projection | Linear | RoutedExperts) and path[-1] != "shared_gate":
-            *outer, name = names = list(map(str, path))
-            tapped: Any = experts if isinstance(node, RoutedExperts) else linear
-            vars(functools.reduce(getattr, outer, block))[name] = functools.partial(tapped, ".".join(names), node)
-    modules = {
-        name: tables[name].filled([shared[name][path] for path in tables[name].variables]) for name in block.shares
-    }
-    inputs, layout = batch | {"loss_weights": batch["loss_mask"]}, Layout()
-    output = block(
-        carry,
-        Context(inputs, None, "evaluate", layout, Kernels(), prepared=block.prepare(inputs, layout), shared=modules),
+    # Replace each layer that is to be quantized by a function that observes its inputs.
+    for path, module in list(nnx.iter_graph(block)):
+        if isinstance(module, Projection | Linear | RoutedExperts) and path[-1] != "shared_gate":
+            names = [str(part) for part in path]
+            parent = functools.reduce(getattr, names[:-1], block)
+            wrapper: Any = observed_experts if isinstance(module, RoutedExperts) else observed_linear
+            vars(parent)[names[-1]] = functools.partial(wrapper, ".".join(names), module)
+
+    shared = {name: _with_arrays(shared_modules[name], shared_arrays[name]) for name in block.shares}
+    inputs = batch | {"loss_weights": batch["loss_mask"]}
+    layout = Layout()
+    context = Context(
+        inputs, None, "evaluate", layout, Kernels(), prepared=block.prepare(inputs, layout), shared=shared
     )
-    return output.carry, output.loss, seen
+    output = block(carry, context)
+    return output.carry, output.loss, input_squares
+
+
+def _with_arrays(definition: AbstractModule, arrays: Arrays) -> Any:
+    """Returns the callable module that holds these arrays, which are given by their paths."""
+    return definition.filled([arrays[path] for path in definition.variables])

@@ -19,12 +19,16 @@ from mxla.sharding.sizes import check_model, micro_batch_size
 
 
 def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool = False) -> MegatronJob:
-    """A job whose model and batch fit its layout. No device is touched."""
+    """Builds the job for `gpus` devices, and checks that its model and batch fit its layout. No device is touched.
+
+    With `gpus=None`, the job gets the fewest devices that its parallel sizes allow. An error names the Megatron flag of
+    each mxla setting that it mentions.
+    """
     job = translation.job(gpus, read_tokenizer=read_tokenizer)
     with naming_flags():
         config = resolve_with_tokenizer(job.config, None)
         layout = make_layout(config, job.gpus)
-        micro_batch_size(config, layout)
+        micro_batch_size(config, layout)  # Called for its checks, as is `split_layers` below.
         check_model(config.model, layout)
         if layout.pipeline > 1:
             split_layers(config.parallel, *flops_by_layer(config.model, config.train.seq_len))
@@ -32,16 +36,20 @@ def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool 
 
 
 def parameters(config: Config) -> int | None:
-    """As Megatron counts them: with the vocabulary's padding and the layers of multi-token prediction."""
+    """Returns the number of parameters, or None if the size of the vocabulary is not known yet.
+
+    As in Megatron, the count includes the vocabulary's padding and the layers of multi-token prediction.
+    """
     if config.model.vocab_size is None:
         return None
     if encoder_spec(config.model):  # The planner's shapes cover a single stack of layers.
-        return sum(map(math.prod, weight_shapes(config.model).values()))
+        return sum(math.prod(shape) for shape in weight_shapes(config.model).values())
     shapes = Shapes(config.model, config.train.seq_len)
     return shapes.parameters + shapes.mtp_parameters
 
 
 def write_config(config: Config, file: Path) -> None:
+    """Writes the config as YAML. Refuses to replace other content, or to write into a Megatron checkpoint."""
     require_outside(file)
     text = config.to_yaml()
     if file.exists() and file.read_bytes() != text.encode():

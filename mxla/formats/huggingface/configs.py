@@ -1,4 +1,9 @@
-"""Between transformers' config.json and our model settings."""
+"""Translates between transformers' config.json and mxla's `model` settings, in both directions.
+
+Throughout, a "field" is a key of config.json, a "setting" is one of mxla's by its dotted name, and a "family" is the
+`HfArchitecture` whose tables pair the two for one transformers class. This module handles what those tables cannot say:
+RoPE scaling, sliding windows, and which layers have experts.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,175 +19,297 @@ from mxla.formats.huggingface.hybrids import block_fields, with_blocks
 
 type Fields = dict[str, Any]
 
-_STRETCH = {"factor": "factor", "original_max_position_embeddings": "original_positions"}
-# By `rope_type`: its fields, and our rotary settings.
-_SCALINGS = {
+_MAX_LAYERS = 4096  # The most that `model.layers` allows. It bounds the lists that a bad config.json can cause.
+# transformers' defaults.
+_DEFAULT_ROPE_THETA = 10_000.0
+_DEFAULT_SLIDING_WINDOW = 4096
+_DEFAULT_MAX_WINDOW_LAYERS = 28
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+_CONTEXT_EXTENSION = {"factor": "factor", _ORIGINAL_LENGTH: "original_positions"}
+_OPTIONAL_YARN_FIELDS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+# For each supported `rope_type`: its fields, each with its setting in `model.rotary`.
+_ROPE_TYPES = {
     "default": {},
     "linear": {"factor": "factor"},
-    "llama3": _STRETCH | {"low_freq_factor": "low_frequency_factor", "high_freq_factor": "high_frequency_factor"},
-    "yarn": _STRETCH | {name: name for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")},
+    "llama3": {
+        **_CONTEXT_EXTENSION,
+        "low_freq_factor": "low_frequency_factor",
+        "high_freq_factor": "high_frequency_factor",
+    },
+    "yarn": _CONTEXT_EXTENSION | {name: name for name in _OPTIONAL_YARN_FIELDS},
 }
 
 
 def family_of(fields: Mapping[str, Any]) -> HfArchitecture:
-    kind, classes = fields.get("model_type"), fields.get("architectures")
-    family = HF_ARCHITECTURES.get(kind) if isinstance(kind, str) else None
-    bare = family and re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)
-    if family is None or classes not in (None, [], *([name] for name in (family.architecture, bare, *family.classes))):
-        supported = ", ".join(known.architecture for known in HF_ARCHITECTURES.values())
-        raise InputError(
-            f"the architecture {classes or 'of this model'} (model_type {kind}) is not supported. "
-            f"These are: {supported}, LlavaForConditionalGeneration."
-        )
-    return family
+    """Returns the architecture that config.json names. Refuses a `model_type` or a class that is not supported."""
+    model_type = fields.get("model_type")
+    classes = fields.get("architectures")
+    if isinstance(model_type, str) and model_type in HF_ARCHITECTURES:
+        family = HF_ARCHITECTURES[model_type]
+        base_class = re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)  # Without an LM head.
+        accepted = [[name] for name in (family.architecture, base_class, *family.classes)]
+        if classes in (None, []) or classes in accepted:
+            return family
+    supported = ", ".join(known.architecture for known in HF_ARCHITECTURES.values())
+    raise InputError(
+        f"the architecture {classes or 'of this model'} (model_type {model_type}) is not supported. "
+        f"These are: {supported}, LlavaForConditionalGeneration."
+    )
 
 
-def _unsupported(field: str, value: Any, known: str = "") -> InputError:
-    return InputError(f"{field}={str(value)[:80]} changes the mathematics, and is not supported{known}.")
+def _unsupported(field: str, value: Any, detail: str = "") -> InputError:
+    """Returns the error for a field's value that mxla cannot honour. `detail` ends the sentence."""
+    return InputError(f"{field}={str(value)[:80]} changes the mathematics, and is not supported{detail}.")
 
 
 def read_model(fields: Mapping[str, Any], family: HfArchitecture) -> ModelConfig:
-    """Dropout is left off: it is a choice of training, and on attention it rules out the fused kernels."""
-    settings, origins = dict(family.always), {setting: field for field, (setting, _) in family.fields.items()}
-    fields = {name: value for name, value in family.defaults.items() if name != "rope_theta"} | dict(fields)
-    fields |= {field: fields[older] for older, field in family.aliases.items() if older in fields}
-    if family.routed != "none":  # Versions of transformers differ in this field's name.
-        counts = [fields.pop(name) for name in ("num_experts", "num_local_experts") if name in fields]
-        fields = {origins["moe.experts"]: next(iter(counts), None)} | fields
-    if "positions" not in settings:
-        fields, rotary = _read_rotary(fields, family)
-        settings |= rotary
-    for field, neutral in {**NEUTRAL, **family.neutral}.items():
-        if field not in family.fields and fields.get(field) not in (None, neutral):
-            raise _unsupported(field, fields[field], " (give the unquantized model)" * field.startswith("quant"))
+    """Returns the model that config.json describes. Refuses a field that would make mxla compute something else.
+
+    Dropout is left off: it is a choice of training, and on attention it rules out the fused kernels.
+    """
+    fields = _normalized(fields, family)
+    settings = dict(family.always)
+    if "positions" not in family.always:  # A class that does not fix the type of positions uses RoPE.
+        fields, rotary_settings = _read_rotary(fields, family)
+        settings |= rotary_settings
+    _require_neutral(fields, family)
     for field, (setting, default) in family.fields.items():
         if default is REQUIRED and fields.get(field) is None:
             raise InputError(f"{field} is missing.")
         settings[setting] = fields.get(field, default)
-    activation = fields.get(family.activation, next(iter(family.activations)))
-    if str(activation) not in family.activations:
-        raise _unsupported(family.activation, activation, f" (these are: {', '.join(family.activations)})")
-    settings |= {"activation": family.activations[str(activation)], "window": _read_window(fields, family)}
-    settings |= _read_mixture(fields, family) | family.settings_from(fields)
+    settings["activation"] = _read_activation(fields, family)
+    settings["window"] = _read_window(fields, family)
+    settings |= _read_moe(fields, family)
+    settings |= family.settings_from(fields)
     if family.blocks != "pairs":
         settings = with_blocks(settings, fields, family)
     try:
         return Config.from_settings({"model": settings}).model
     except InputError as error:
-        origins = {name.removeprefix("moe."): field for name, field in origins.items()} | origins
-        origins |= {"window": "sliding_window", "rotary.base": "rope_theta"}
-        raise InputError(
-            re.sub(r"(?:model\.)?([a-z_.]+)=", lambda m: f"{origins.get(m[1], m[1])}=", str(error))
-        ) from None
+        raise InputError(_with_field_names(str(error), family)) from None
+
+
+def _fields_by_setting(family: HfArchitecture) -> dict[str, str]:
+    return {setting: field for field, (setting, _) in family.fields.items()}
+
+
+def _normalized(fields: Mapping[str, Any], family: HfArchitecture) -> Fields:
+    """Returns the fields under the names that the family's table uses, with `family.defaults` filled in."""
+    # `_read_rotary` fills in rope_theta, because it must see whether config.json gives one.
+    normalized = {name: value for name, value in family.defaults.items() if name != "rope_theta"}
+    normalized.update(fields)
+    normalized |= {field: normalized[older] for older, field in family.aliases.items() if older in normalized}
+    if family.routed != "none":
+        # Versions of transformers differ in their name for the number of experts.
+        counts = [normalized.pop(name) for name in ("num_experts", "num_local_experts") if name in normalized]
+        experts_field = _fields_by_setting(family)["moe.experts"]
+        normalized.setdefault(experts_field, counts[0] if counts else None)
+    return normalized
+
+
+def _require_neutral(fields: Mapping[str, Any], family: HfArchitecture) -> None:
+    """Refuses a field that changes the mathematics and has no setting, unless its value is one without effect."""
+    for field, neutral_value in {**NEUTRAL, **family.neutral}.items():
+        if field not in family.fields and fields.get(field) not in (None, neutral_value):
+            remedy = " (give the unquantized model)" if field.startswith("quant") else ""
+            raise _unsupported(field, fields[field], remedy)
+
+
+def _with_field_names(message: str, family: HfArchitecture) -> str:
+    """Rewrites each `setting=` in an error message as the `field=` of config.json that the setting came from."""
+    by_setting = _fields_by_setting(family)
+    # The checks of the `moe` section name its settings without the section.
+    field_names = {setting.removeprefix("moe."): field for setting, field in by_setting.items()}
+    field_names |= by_setting
+    field_names |= {"window": "sliding_window", "rotary.base": "rope_theta"}
+    return re.sub(r"(?:model\.)?([a-z_.]+)=", lambda match: f"{field_names.get(match[1], match[1])}=", message)
+
+
+def _read_activation(fields: Mapping[str, Any], family: HfArchitecture) -> str:
+    """Returns mxla's name for the activation that config.json names."""
+    default = next(iter(family.activations))
+    activation = str(fields.get(family.activation, default))
+    if activation not in family.activations:
+        raise _unsupported(family.activation, activation, f" (these are: {', '.join(family.activations)})")
+    return family.activations[activation]
 
 
 def _read_rotary(fields: Mapping[str, Any], family: HfArchitecture) -> tuple[Fields, Fields]:
-    """The fields, with the rotary fraction at their top level in either spelling, and the other rotary settings."""
-    where = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-    if not isinstance(given := fields.get(where) or {}, dict):
-        raise _unsupported(where, given)
-    if (newer := fields.get("rope_parameters")) and where == "rope_scaling" and "rope_theta" not in {**given, **fields}:
-        raise InputError(f"rope_scaling hides rope_parameters={newer} and its base: keep just one of the two.")
-    rope = {name: value for name, value in given.items() if value is not None}
-    kind = rope.pop("rope_type", rope.pop("type", "default"))
-    if str(kind) not in _SCALINGS:
-        raise _unsupported(f"{where}.rope_type", kind, f" (these are: {', '.join(_SCALINGS)})")
-    fields = {**fields, **{name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}}
-    names, longest = _SCALINGS[kind], fields.get(*family.context)
-    if (original := "original_max_position_embeddings") in names:
-        rope[original] = fields.get(original, rope.get(original, longest))
-    if kind == "yarn":
-        rope.pop("finetuned", None)
-        if rope.get("truncate") is True:
-            del rope["truncate"]
-        if "kv_lora_rank" in family.fields and rope.get("mscale_all_dim") and not rope.get("mscale"):
-            raise _unsupported(f"{where}.mscale_all_dim", rope["mscale_all_dim"], " without mscale")
-        if not (rope.get("mscale") and rope.get("mscale_all_dim")):  # transformers uses both or neither.
-            rope = {name: value for name, value in rope.items() if not name.startswith("mscale")}
-    for name in rope.keys() - names.keys():
-        raise _unsupported(f"{where}.{name}", rope[name], f" with rope_type {kind}")
-    for name in names.keys() - rope.keys() - {"beta_fast", "beta_slow", "mscale", "mscale_all_dim"}:
-        raise InputError(f"{where}.{name} is missing.")
-    settings = {names[name]: value for name, value in rope.items()}
-    settings |= {
-        "scaling": "none" if kind == "default" else kind,
-        "base": fields.get("rope_theta", family.defaults.get("rope_theta", 10_000.0)),
-    }
-    return fields, flatten(settings, "rotary.")
+    """Reads RoPE from `rope_scaling`, or from its newer spelling `rope_parameters`.
+
+    Returns a copy of the fields that has `rope_theta` and `partial_rotary_factor` at its top level if either spelling
+    gives them, and the `rotary` settings of the base and the scaling.
+    """
+    section = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    section_fields = fields.get(section) or {}
+    if not isinstance(section_fields, dict):
+        raise _unsupported(section, section_fields)
+    has_base = "rope_theta" in section_fields or "rope_theta" in fields
+    if section == "rope_scaling" and fields.get("rope_parameters") and not has_base:
+        hidden = fields["rope_parameters"]
+        raise InputError(f"rope_scaling hides rope_parameters={hidden} and its base: keep just one of the two.")
+
+    rope = {name: value for name, value in section_fields.items() if value is not None}
+    older_type = rope.pop("type", "default")
+    rope_type = rope.pop("rope_type", older_type)
+    if str(rope_type) not in _ROPE_TYPES:
+        raise _unsupported(f"{section}.rope_type", rope_type, f" (these are: {', '.join(_ROPE_TYPES)})")
+    top_level = dict(fields)
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if name in rope:
+            top_level[name] = rope.pop(name)
+
+    setting_names = _ROPE_TYPES[rope_type]
+    if _ORIGINAL_LENGTH in setting_names:
+        length_field, default_length = family.context
+        max_length = top_level.get(length_field, default_length)
+        rope[_ORIGINAL_LENGTH] = top_level.get(_ORIGINAL_LENGTH, rope.get(_ORIGINAL_LENGTH, max_length))
+    if rope_type == "yarn":
+        rope = _effective_yarn_fields(rope, section, family)
+    if unknown := list(rope.keys() - setting_names.keys()):
+        raise _unsupported(f"{section}.{unknown[0]}", rope[unknown[0]], f" with rope_type {rope_type}")
+    if missing := list(setting_names.keys() - rope.keys() - set(_OPTIONAL_YARN_FIELDS)):
+        raise InputError(f"{section}.{missing[0]} is missing.")
+
+    settings = {setting_names[name]: value for name, value in rope.items()}
+    settings["scaling"] = "none" if rope_type == "default" else rope_type
+    settings["base"] = top_level.get("rope_theta", family.defaults.get("rope_theta", _DEFAULT_ROPE_THETA))
+    return top_level, flatten(settings, "rotary.")
+
+
+def _effective_yarn_fields(rope: Fields, section: str, family: HfArchitecture) -> Fields:
+    """Returns YaRN's fields without those that have no effect. `section` is their place in config.json, for errors."""
+    rope = {name: value for name, value in rope.items() if name != "finetuned"}
+    if rope.get("truncate") is True:  # The default.
+        del rope["truncate"]
+    has_mla = "kv_lora_rank" in family.fields
+    if has_mla and rope.get("mscale_all_dim") and not rope.get("mscale"):
+        raise _unsupported(f"{section}.mscale_all_dim", rope["mscale_all_dim"], " without mscale")
+    if rope.get("mscale") and rope.get("mscale_all_dim"):  # transformers uses both or neither.
+        return rope
+    return _without_mscale(rope)
+
+
+def _without_mscale(rope: Fields) -> Fields:
+    return {name: value for name, value in rope.items() if not name.startswith("mscale")}
 
 
 def _read_window(fields: Mapping[str, Any], family: HfArchitecture) -> Any:
+    """Returns the size of the sliding window, or None. Refuses a window that only some of the layers have."""
     if family.windows == "never":
         if fields.get("sliding_window") and fields.get("use_sliding_window", True):
             raise _unsupported("sliding_window", fields["sliding_window"], f" in {family.architecture}")
         return None
-    field, kinds = "layer_types", set(map(str, fields.get("layer_types") or ()))
-    if family.windows != "always":
-        if not fields.get("use_sliding_window"):
-            return None
-        if family.windows == "switched" and not kinds:
-            field, full = "max_window_layers", fields.get("max_window_layers", 28)
-            kinds = {
-                "sliding_attention" if n >= full else "full_attention" for n in (0, fields["num_hidden_layers"] - 1)
-            }
-    window = fields.get("sliding_window", 4096)
-    if window is not None and kinds not in (set(), {"full_attention"}, {"sliding_attention"}):
-        raise _unsupported(field, fields.get(field, 28), " (sliding_window must hold for all layers or none)")
-    return None if kinds == {"full_attention"} else window
+    deciding_field = "layer_types"  # The field that says which layers have the window.
+    layer_types = set(map(str, fields.get("layer_types") or ()))
+    if family.windows != "always" and not fields.get("use_sliding_window"):
+        return None
+    if family.windows == "switched" and not layer_types:
+        deciding_field = "max_window_layers"
+        first_sliding_layer = fields.get("max_window_layers", _DEFAULT_MAX_WINDOW_LAYERS)
+        # If the first and the last layer agree, all do.
+        for layer in (0, fields["num_hidden_layers"] - 1):
+            layer_types.add("sliding_attention" if layer >= first_sliding_layer else "full_attention")
+    window = fields.get("sliding_window", _DEFAULT_SLIDING_WINDOW)
+    layers_agree = layer_types in (set(), {"full_attention"}, {"sliding_attention"})
+    if window is not None and not layers_agree:
+        value = fields.get(deciding_field, _DEFAULT_MAX_WINDOW_LAYERS)
+        raise _unsupported(deciding_field, value, " (sliding_window must hold for all layers or none)")
+    return None if layer_types == {"full_attention"} else window
 
 
-def _read_mixture(fields: Mapping[str, Any], family: HfArchitecture) -> Fields:
-    if family.routed == "stepped":
-        step, dense = fields.get("decoder_sparse_step", 1), fields.get("mlp_only_layers") or ()
-        layers = range(min(fields["num_hidden_layers"], 4096) if dense else step)
-        return {"moe.pattern": [(layer + 1) % step == 0 and layer not in dense for layer in layers]}
-    if family.routed == "after_dense":
+def _read_moe(fields: Mapping[str, Any], family: HfArchitecture) -> Fields:
+    """Returns the MoE settings that are not simply one field each, such as which layers have experts."""
+    if family.routed == "stepped":  # Qwen: every `step`-th layer has experts, unless it is listed as dense.
+        step = fields.get("decoder_sparse_step", 1)
+        dense_layers = fields.get("mlp_only_layers") or ()
+        # The pattern is repeated over the layers, so without exceptions one period is enough.
+        length = min(fields["num_hidden_layers"], _MAX_LAYERS) if dense_layers else step
+        return {"moe.pattern": [(layer + 1) % step == 0 and layer not in dense_layers for layer in range(length)]}
+    if family.routed == "after_dense":  # DeepSeek-V3: the first layers are dense, and all others have experts.
         if fields.get("attention_bias"):
             raise _unsupported("attention_bias", True, f" in {family.architecture}")
+        shared_width = (fields["n_shared_experts"] or 0) * fields["moe_intermediate_size"]
         return {
             "moe.dense_layers": fields["first_k_dense_replace"],
-            "moe.shared_width": (fields["n_shared_experts"] or 0) * fields["moe_intermediate_size"] or None,
+            "moe.shared_width": shared_width or None,
+            # With group-limited routing, a group of experts is ranked by the sum of its two best scores.
             "moe.group_score": 2 if fields.get("n_group", 8) != 1 else None,
         }
     return {}
 
 
-def _write_mixture(model: ModelConfig, family: HfArchitecture) -> Fields:
-    routed = model.routed_layers
-    if family.routed == "stepped":
-        return {"decoder_sparse_step": 1, "mlp_only_layers": [layer for layer, kind in enumerate(routed) if not kind]}
-    if family.routed == "after_dense" and model.moe:
-        shared = -(-(model.moe.shared_width or 0) // model.expert_width)
-        fields = {"first_k_dense_replace": routed.index(True), "n_shared_experts": shared, "rope_interleave": True}
-        return fields | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-    return {}
+def write_model(model: ModelConfig, model_type: str) -> Fields:
+    """Returns the config.json of this `model_type` that comes nearest to the model.
 
-
-def write_model(model: ModelConfig, kind: str) -> Fields:
-    """The nearest that this family comes to the model. Rotary fields get the older spelling, which all read."""
-    family, settings = HF_ARCHITECTURES[kind], model.architecture_fields()
-    if "qkv_bias" in settings.keys() - {*family.always, *family.fields}:
+    It need not describe the same model: to find out, read it back and compare.
+    """
+    family = HF_ARCHITECTURES[model_type]
+    settings = model.architecture_fields()
+    # Unless the class knows a bias for the QKV projection alone, all of attention's projections must get one.
+    if "qkv_bias" in settings and "qkv_bias" not in family.always and "qkv_bias" not in family.fields:
         settings["bias"] = settings["qkv_bias"]
-    settings |= {"mlp_width": model.ffn_dim, "mamba.chunk": model.mamba.chunk}
-    fields: Fields = {"architectures": [family.architecture], "model_type": kind}
+    settings["mlp_width"] = model.ffn_dim
+    settings["mamba.chunk"] = model.mamba.chunk
+
+    fields: Fields = {"architectures": [family.architecture], "model_type": model_type}
     for field, (setting, default) in family.fields.items():
-        lacking = settings.get(setting) is None and setting != "latent.q_rank"
-        fields[field] = default if lacking else settings.get(setting)
-    fields |= _write_mixture(model, family) if family.blocks == "pairs" else block_fields(model, family)
-    names = [name for name, ours in family.activations.items() if ours == model.activation]
-    fields[family.activation] = (names or list(family.activations))[0]
+        value = settings.get(setting)
+        # A null q_lora_rank has a meaning of its own: the queries are not compressed.
+        if value is None and setting != "latent.q_rank":
+            value = default
+        fields[field] = value
+    if family.blocks == "pairs":
+        fields |= _write_moe(model, family)
+    else:
+        fields |= block_fields(model, family)
+    fields[family.activation] = _write_activation(model, family)
     fields |= {field: getattr(model, setting) for field, setting in family.dropouts.items()}
     if family.windows != "never":
         fields["sliding_window"] = model.window
     if family.windows in ("flagged", "switched"):
-        fields |= {"use_sliding_window": bool(model.window), "max_window_layers": 0 if model.window else model.layers}
+        fields["use_sliding_window"] = bool(model.window)
+        fields["max_window_layers"] = 0 if model.window else model.layers
     if "positions" not in family.always:
-        rotary = model.rotary
-        scaling = {name: getattr(rotary, setting) for name, setting in _SCALINGS.get(rotary.scaling, {}).items()}
-        if not rotary.mscale_all_dim:
-            scaling = {name: value for name, value in scaling.items() if not name.startswith("mscale")}
-        fields |= {
-            "rope_theta": rotary.base,
-            "rope_scaling": {"rope_type": rotary.scaling, **scaling} if scaling else None,
-        }
+        fields |= _write_rotary(model)
     return fields | family.fields_for(model)
+
+
+def _write_activation(model: ModelConfig, family: HfArchitecture) -> str:
+    """Returns transformers' name for the model's activation, or the class's default if it has no such activation."""
+    for hf_name, mxla_name in family.activations.items():
+        if mxla_name == model.activation:
+            return hf_name
+    return next(iter(family.activations))
+
+
+def _write_rotary(model: ModelConfig) -> Fields:
+    """Returns RoPE's fields in the older spelling, which all versions of transformers read."""
+    rotary = model.rotary
+    setting_names = _ROPE_TYPES.get(rotary.scaling, {})
+    scaling = {name: getattr(rotary, setting) for name, setting in setting_names.items()}
+    if not rotary.mscale_all_dim:
+        scaling = _without_mscale(scaling)
+    return {
+        "rope_theta": rotary.base,
+        "rope_scaling": {"rope_type": rotary.scaling, **scaling} if scaling else None,
+    }
+
+
+def _write_moe(model: ModelConfig, family: HfArchitecture) -> Fields:
+    """Returns the MoE fields that are not simply one setting each, such as which layers have experts."""
+    if family.routed == "stepped":
+        dense_layers = [layer for layer, has_experts in enumerate(model.routed_layers) if not has_experts]
+        return {"decoder_sparse_step": 1, "mlp_only_layers": dense_layers}
+    if family.routed == "after_dense" and model.moe:
+        shared_width = model.moe.shared_width or 0
+        return {
+            "first_k_dense_replace": model.routed_layers.index(True),
+            "n_shared_experts": (shared_width + model.expert_width - 1) // model.expert_width,  # Rounded up.
+            "rope_interleave": True,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "moe_layer_freq": 1,
+        }
+    return {}

@@ -1,4 +1,8 @@
-"""The families with Mamba blocks, and the fields of config.json that say which blocks a model has."""
+"""Maps transformers' Mamba-2 and Nemotron-H classes to mxla's settings and weights.
+
+In these hybrid models a layer is a single block. The functions at the end translate between mxla's `model.pattern`,
+which has a letter for each block, and the fields of config.json that list the blocks.
+"""
 
 import dataclasses
 import math
@@ -51,8 +55,9 @@ MAMBA2 = HfArchitecture(
         "chunk_size": ("mamba.chunk", 256),
     },
     always={"positions": "none"},
+    # The field names the convolution's activation. mxla's setting has no effect in a model without MLPs.
     activation="hidden_act",
-    activations={"silu": "swiglu", "swish": "swiglu"},  # Of the convolution. Without MLPs our setting is idle.
+    activations={"silu": "swiglu", "swish": "swiglu"},
     context=("max_position_embeddings", 2048),
     blocks="mamba",
     dropouts={},
@@ -74,8 +79,8 @@ NEMOTRON_H = dataclasses.replace(
         "layers.{}.moe.shared.down": Linear(_MIXER + "shared_experts.down_proj"),
     },
     fields={
-        field: meaning
-        for field, meaning in MAMBA2.fields.items()
+        field: entry
+        for field, entry in MAMBA2.fields.items()
         if field not in ("num_hidden_layers", "tie_word_embeddings", "num_heads", "state_size")
     }
     | {
@@ -113,7 +118,7 @@ NEMOTRON_H = dataclasses.replace(
     dropouts={"attention_dropout": "attention_dropout"},
 )
 
-# Our name for each entry that `layers_block_type` may have.
+# mxla's name for each entry that `layers_block_type` may have.
 _BLOCK_TYPES = {
     "linear_attention": "mamba",
     "mamba": "mamba",
@@ -122,42 +127,66 @@ _BLOCK_TYPES = {
     "mlp": "mlp",
     "moe": "moe",
 }
+# The values of `time_step_limit` that clamp nothing. The second is how transformers writes infinity in JSON.
+_NO_TIME_STEP_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])
 
 
 def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: HfArchitecture) -> dict[str, Any]:
-    """The settings with their pattern, and without those of blocks that it lacks."""
-    if (limit := fields.get("time_step_limit")) and limit not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
-        raise InputError(f"time_step_limit={limit} changes the mathematics, and is not supported.")
+    """Returns a hybrid's settings with the block pattern that config.json's `fields` describe.
+
+    The `mamba` and `moe` settings are left out if the pattern has no such block.
+    """
+    time_step_limit = fields.get("time_step_limit")
+    if time_step_limit and time_step_limit not in _NO_TIME_STEP_LIMIT:
+        raise InputError(f"time_step_limit={time_step_limit} changes the mathematics, and is not supported.")
     if family.blocks == "mamba":
         return {**settings, "pattern": "M"}
-    listed = fields.get("layers_block_type") or ()
-    if unknown := [kind for kind in map(str, listed) if kind not in _BLOCK_TYPES]:
-        known = ", ".join(_BLOCK_TYPES)
-        raise InputError(f"layers_block_type has {unknown[0]}, which is not supported (these are: {known}).")
-    pattern = letters_of(_BLOCK_TYPES[kind] for kind in listed) or fields.get("hybrid_override_pattern")
+
+    pattern = _read_pattern(fields)
+    block_names = names_in(pattern)
+    if "moe" in block_names and settings["mlp_bias"]:
+        raise InputError("mlp_bias=True beside experts is not supported.")
+    completed = {**settings, "pattern": pattern, "layers": len(pattern)}
+    # With group-limited routing, a group of experts is ranked by the sum of its two best scores.
+    completed["moe.group_score"] = 2 if settings["moe.groups"] != 1 else None
+    absent_sections = tuple(f"{section}." for section in ("mamba", "moe") if section not in block_names)
+    return {name: value for name, value in completed.items() if not name.startswith(absent_sections)}
+
+
+def _read_pattern(fields: Mapping[str, Any]) -> str:
+    """Returns Nemotron-H's block pattern, from `layers_block_type` or else from `hybrid_override_pattern`."""
+    block_types = fields.get("layers_block_type") or ()
+    for block_type in map(str, block_types):
+        if block_type not in _BLOCK_TYPES:
+            known = ", ".join(_BLOCK_TYPES)
+            raise InputError(f"layers_block_type has {block_type}, which is not supported (these are: {known}).")
+    listed_pattern = letters_of(_BLOCK_TYPES[block_type] for block_type in block_types)
+    pattern = listed_pattern or fields.get("hybrid_override_pattern")
     if not pattern:
         raise InputError("layers_block_type (or hybrid_override_pattern) is missing.")
-    names = names_in(pattern)
-    if "moe" in names and settings["mlp_bias"]:
-        raise InputError("mlp_bias=True beside experts is not supported.")
-    absent = tuple(f"{section}." for section in ("mamba", "moe") if section not in names)
-    found = {**settings, "pattern": pattern, "layers": len(pattern)}
-    found["moe.group_score"] = 2 if settings["moe.groups"] != 1 else None
-    return {name: value for name, value in found.items() if not name.startswith(absent)}
+    return pattern
 
 
 def block_fields(model: ModelConfig, family: HfArchitecture) -> dict[str, Any]:
-    expand, rest = divmod(model.mamba.head_count(model.width) * model.mamba.head_size, model.width)
-    fields: dict[str, Any] = {} if rest else {"expand": expand}
-    if family.blocks == "mamba":
-        return fields
-    return fields | {"hybrid_override_pattern": model.blocks, "num_hidden_layers": model.layers}
+    """Returns the fields of an exported config.json that give a hybrid's blocks and Mamba's expansion factor."""
+    fields: dict[str, Any] = {}
+    inner_width = model.mamba.head_count(model.width) * model.mamba.head_size
+    if inner_width % model.width == 0:
+        fields["expand"] = inner_width // model.width
+    if family.blocks != "mamba":
+        fields["hybrid_override_pattern"] = model.blocks
+        fields["num_hidden_layers"] = model.layers
+    return fields
 
 
 def block_faults(model: ModelConfig, family: HfArchitecture) -> dict[str, Any]:
-    """What transformers would refuse, or could not run, though its fields can say it."""
+    """Returns a setting of the blocks that config.json can state, but that the class would refuse or could not run.
+
+    The result maps the setting's name to its value and the reason. It is empty if there is no such setting.
+    """
     heads = model.mamba.head_count(model.width)
-    if family.blocks == "mamba" and heads * model.mamba.head_size % model.width:
+    inner_width = heads * model.mamba.head_size
+    if family.blocks == "mamba" and inner_width % model.width != 0:
         return {"mamba.heads": f"{heads} (heads x head_size must be a multiple of the width)"}
     if unknown := [name for names in model.block_names for name in names if name not in _BLOCKS]:
         return {"pattern": f"{model.blocks} (it has no {unknown[0]} block)"}

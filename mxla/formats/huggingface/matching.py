@@ -1,4 +1,8 @@
-"""Finds the family that expresses a model, and the exact rewrites of the weights that this takes."""
+"""Finds the transformers class that can express a model, and rewrites the weights for it.
+
+The class need not have the model's very settings. Some differences can be made up for by rewriting the weights so that
+they compute the same, such as a bias that only the class has. Any other difference is a "fault", which rules it out.
+"""
 
 import functools
 import logging
@@ -17,109 +21,171 @@ from mxla.formats.huggingface.hybrids import block_faults
 
 _log = logging.getLogger(__name__)
 
+# The settings that may differ in any way between a model and its export: the weights can be rewritten for them, or
+# they do not change the logits.
+_REWRITABLE = ("rotary.interleaved", "zero_centered_norm", "mtp_layers", "bert.token_types")
+_REWRITABLE_IN_T5 = ("attention_scale", "head_scale", "encoder.start_token")
+
 
 class ArchitectureMatch(NamedTuple):
-    kind: str
-    model: ModelConfig  # As that family has it.
-    faults: dict[str, Any]  # Our settings that it cannot have.
-    rewrites: int
+    """How well one transformers class fits a model."""
 
-
-def _attempt(model: ModelConfig, kind: str) -> ArchitectureMatch:
-    """Writes the config and reads it back, so that what is refused follows from the family's one table."""
-    ours, family = model.architecture_fields(), HF_ARCHITECTURES[kind]
-    if (family.blocks != "pairs") != model.hybrid or (
-        not model.hybrid and (family.routed != "none") != bool(model.moe)
-    ):
-        return ArchitectureMatch(kind, model, ours, 0)
-    try:
-        theirs = read_model(write_model(model, kind), family)
-    except InputError:
-        return ArchitectureMatch(kind, model, ours, 0)
-    faults, rewrites = differences(model, theirs)
-    faults |= block_faults(model, family)
-    if kind == "llama" and model.width % model.heads:  # Its config class insists, even with a head_dim.
-        faults["heads"] = model.heads
-    return ArchitectureMatch(kind, theirs, faults, rewrites)
-
-
-def differences(model: ModelConfig, theirs: ModelConfig) -> tuple[dict[str, Any], int]:
-    """Our settings that no rewrite of the weights turns into theirs, and the number of all that differ."""
-    ours, back = model.architecture_fields(), theirs.architecture_fields()
-    changed = {name: back.get(name) for name in ours | back if back.get(name) != ours.get(name)}
-    if bool(model.latent) != bool(theirs.latent):
-        changed = {name: x for name, x in changed.items() if not name.startswith("latent.")} | {"latent.kv_rank": None}
-    if "positions" in changed:
-        changed = {name: value for name, value in changed.items() if not name.startswith(("rotary.", "max_positions"))}
-    faults = {
-        name: ours.get(name)
-        for name, value in changed.items()
-        if name not in ("rotary.interleaved", "zero_centered_norm", "mtp_layers", "bert.token_types")
-        and not (model.encoder and name in ("attention_scale", "head_scale", "encoder.start_token"))
-        and not (name.endswith("bias") and value)
-        and not (name == "tied_head" and not value)
-    }
-    return faults, len(changed)
-
-
-def _attempt_within_llava(model: ModelConfig, kind: str) -> ArchitectureMatch:
-    found = _attempt(model.model_copy(update={"vision": None}), kind)
-    theirs = found.model.model_copy(update={"vision": model.vision, "mtp_layers": 0})
-    return found._replace(model=theirs, faults=found.faults | llava.faults(model, kind))
+    kind: str  # The class's `model_type`.
+    model: ModelConfig  # The model as that class has it.
+    faults: dict[str, Any]  # The model's settings that the class cannot have, with their values.
+    rewrites: int  # How many settings differ.
 
 
 def match_architecture(model: ModelConfig, preferred: str | None, avoided: str | None = None) -> ArchitectureMatch:
-    kinds = [
-        kind for kind, family in HF_ARCHITECTURES.items() if family.of == ("decoder" if model.vision else model.family)
-    ]
-    if not kinds or model.has_custom_blocks:
-        raise InputError(
-            f"transformers has no class for {'a block of your own' if kinds else FAMILY_NAMES[model.family]}."
-        )
-    attempts = ((_attempt_within_llava if model.vision else _attempt)(model, kind) for kind in kinds)
-    best = min(
-        attempts, key=lambda found: (len(found.faults), found.kind == avoided, found.rewrites, found.kind != preferred)
-    )
+    """Returns the transformers class that expresses the model with the fewest rewrites. Refuses if none can.
+
+    The `model_type` `avoided` is chosen only if no other fits, and `preferred` wins among those that fit equally well.
+    """
+    model_family = "decoder" if model.vision else model.family  # LLaVA wraps the class of its language model.
+    model_types = [model_type for model_type, family in HF_ARCHITECTURES.items() if family.of == model_family]
+    if not model_types:
+        raise InputError(f"transformers has no class for {FAMILY_NAMES[model.family]}.")
+    if model.has_custom_blocks:
+        raise InputError("transformers has no class for a block of your own.")
+
+    def rank(match: ArchitectureMatch) -> tuple[int, bool, int, bool]:
+        return len(match.faults), match.kind == avoided, match.rewrites, match.kind != preferred
+
+    try_class = _try_class_within_llava if model.vision else _try_class
+    best = min((try_class(model, model_type) for model_type in model_types), key=rank)
     if best.faults:
+        nearest = HF_ARCHITECTURES[best.kind].architecture
+        if model.vision:
+            nearest += " within LLaVA"
+        faults = " and ".join(f"model.{name}={value}" for name, value in best.faults.items())
         raise InputError(
-            f"No transformers class among {', '.join(kinds)} can express this model. The nearest, "
-            f"{HF_ARCHITECTURES[best.kind].architecture}{' within LLaVA' * bool(model.vision)}, cannot have "
-            f"{' and '.join(f'model.{name}={value}' for name, value in best.faults.items())}."
+            f"No transformers class among {', '.join(model_types)} can express this model. "
+            f"The nearest, {nearest}, cannot have {faults}."
         )
     return best
 
 
-def rewritten(weights: Weights, ours: ModelConfig, theirs: ModelConfig) -> Weights:
-    """Missing biases are zero, a tied head is copied, norms move their centre, and rotary channels change order.
+def _try_class(model: ModelConfig, model_type: str) -> ArchitectureMatch:
+    """Returns how well the class of this `model_type` fits the model.
 
-    T5's scales go into its queries and its last norm.
+    It writes config.json and reads it back, so that what is refused follows from the class's one table.
     """
-    of_scores = (ours.attention_scale or ours.key_dim**-0.5) / (theirs.attention_scale or theirs.key_dim**-0.5)
-    turning, shift = int(ours.rope_dim * ours.rotary.fraction), ours.zero_centered_norm - theirs.zero_centered_norm
-    order = np.r_[0:turning:2, 1:turning:2, turning : ours.rope_dim]
-    order = order if ours.rotary.interleaved else np.argsort(order)
+    family = HF_ARCHITECTURES[model_type]
+    no_match = ArchitectureMatch(model_type, model, faults=model.architecture_fields(), rewrites=0)
+    class_is_hybrid = family.blocks != "pairs"
+    class_has_experts = family.routed != "none"
+    if class_is_hybrid != model.hybrid:
+        return no_match
+    if not model.hybrid and class_has_experts != bool(model.moe):
+        return no_match
+    try:
+        exported = read_model(write_model(model, model_type), family)
+    except InputError:
+        return no_match
+    faults, rewrites = differences(model, exported)
+    faults |= block_faults(model, family)
+    if model_type == "llama" and model.width % model.heads != 0:  # LlamaConfig refuses this, even with a head_dim.
+        faults["heads"] = model.heads
+    return ArchitectureMatch(model_type, exported, faults, rewrites)
 
-    def reordered(array: np.ndarray) -> np.ndarray:
-        return np.concatenate([array[..., : -len(order)], array[..., -len(order) :][..., order]], axis=-1)
+
+def _try_class_within_llava(model: ModelConfig, model_type: str) -> ArchitectureMatch:
+    """Returns how well LLaVA fits a vision-language model, with the class of this `model_type` as language model."""
+    match = _try_class(model.model_copy(update={"vision": None}), model_type)
+    exported = match.model.model_copy(update={"vision": model.vision, "mtp_layers": 0})
+    return match._replace(model=exported, faults=match.faults | llava.faults(model, model_type))
+
+
+def differences(model: ModelConfig, exported: ModelConfig) -> tuple[dict[str, Any], int]:
+    """Compares a model with what another format makes of it.
+
+    Returns the model's settings that no rewrite of the weights makes up for, and the number of all that differ.
+    """
+    settings = model.architecture_fields()
+    exported_settings = exported.architecture_fields()
+    changed = [name for name in settings | exported_settings if exported_settings.get(name) != settings.get(name)]
+    # MLA on one side only, or another type of positions, counts as one difference and not as one for each detail.
+    if bool(model.latent) != bool(exported.latent):
+        changed = [name for name in changed if not name.startswith("latent.")]
+        changed.append("latent.kv_rank")
+    if "positions" in changed:
+        changed = [name for name in changed if not name.startswith(("rotary.", "max_positions"))]
+    faults = {
+        name: settings.get(name) for name in changed if not _is_rewritable(model, name, exported_settings.get(name))
+    }
+    return faults, len(changed)
+
+
+def _is_rewritable(model: ModelConfig, setting: str, exported_value: Any) -> bool:
+    """Returns whether the model can be exported although the setting has another value in the export."""
+    if setting in _REWRITABLE:
+        return True
+    if model.encoder and setting in _REWRITABLE_IN_T5:
+        return True
+    if setting.endswith("bias"):  # A bias can be added as zeros, but not removed.
+        return bool(exported_value)
+    if setting == "tied_head":  # A tied LM head can be copied, but two tables cannot be tied.
+        return not exported_value
+    return False
+
+
+def rewritten(weights: Weights, model: ModelConfig, exported: ModelConfig) -> Weights:
+    """Returns the weights with which `exported` computes what `model` does. Each is rewritten when it is read.
+
+    Missing biases are zero, a tied LM head is copied, norms change between `weight` and `1 + weight`, and RoPE's
+    channels change order. T5's softmax scale goes into its queries, and the scale of its LM head into its last norm.
+    """
+    query_scale = _softmax_scale(model) / _softmax_scale(exported)
+    norm_shift = 0
+    if model.zero_centered_norm != exported.zero_centered_norm:
+        norm_shift = 1 if model.zero_centered_norm else -1
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        name = "embedding.tokens.weight" if ours.tied_head and name == "head.tokens.weight" else name
+        if model.tied_head and name == "head.tokens.weight":
+            name = "embedding.tokens.weight"
         array = weights[name].read() if name in weights else np.zeros(shape, np.float32)
         if name.startswith("vision."):
             return array
-        if shift and name.endswith("norm.weight"):
-            array = array.astype(np.float32) + shift
-        if name == "head.norm.weight" and ours.head_scale != theirs.head_scale:
-            array = array.astype(np.float32) * (ours.head_scale / theirs.head_scale)
-        if name.endswith((".qkv.weight", ".cross.q.weight")) and of_scores != 1:
-            array = array.astype(np.float32) * np.array([of_scores, 1, 1], np.float32)[: shape[2], None]
-        if ours.rotary.interleaved == theirs.rotary.interleaved or ".attention." not in name:
-            return array
-        if ".qkv." in name:
-            return np.concatenate([reordered(array[..., :-1, :]), array[..., -1:, :]], axis=-2)
-        turns = ("q", "q_up", "kv_down") if ours.latent else ("q_norm", "k_norm")
-        return reordered(array) if name.split(".")[-2] in turns else array
+        if norm_shift and name.endswith("norm.weight"):
+            array = array.astype(np.float32) + norm_shift
+        if name == "head.norm.weight" and model.head_scale != exported.head_scale:
+            array = array.astype(np.float32) * (model.head_scale / exported.head_scale)
+        if name.endswith((".qkv.weight", ".cross.q.weight")) and query_scale != 1:
+            # Axis 2 holds a head's query, key and value, or only its query in cross-attention.
+            scales = np.array([query_scale, 1, 1], np.float32)[: shape[2], None]
+            array = array.astype(np.float32) * scales
+        if model.rotary.interleaved != exported.rotary.interleaved and ".attention." in name:
+            array = _with_other_rope_order(name, array, model)
+        return array
 
-    if ours.mtp_layers > theirs.mtp_layers:
+    if model.mtp_layers > exported.mtp_layers:
         _log.info("the layers of multi-token prediction are left out: only DeepSeek-V3's class has a place for them")
-    return {name: Weight(shape, functools.partial(read, name, shape)) for name, shape in weight_shapes(theirs).items()}
+    shapes = weight_shapes(exported)
+    return {name: Weight(shape, functools.partial(read, name, shape)) for name, shape in shapes.items()}
+
+
+def _softmax_scale(model: ModelConfig) -> float:
+    return model.attention_scale or model.key_dim**-0.5
+
+
+def _with_other_rope_order(name: str, array: np.ndarray, model: ModelConfig) -> np.ndarray:
+    """Converts an attention weight from the model's order of RoPE channels to the other one.
+
+    Interleaved RoPE pairs neighbouring channels, and the other kind pairs the first half with the second.
+    """
+    rope_dim = model.rope_dim
+    rotated = int(rope_dim * model.rotary.fraction)
+    evens_then_odds = np.r_[0:rotated:2, 1:rotated:2, rotated:rope_dim]
+    order = evens_then_odds if model.rotary.interleaved else np.argsort(evens_then_odds)
+
+    def reordered(heads: np.ndarray) -> np.ndarray:
+        """Reorders the last `rope_dim` channels. With MLA, those before them take no part in RoPE."""
+        return np.concatenate([heads[..., :-rope_dim], heads[..., -rope_dim:][..., order]], axis=-1)
+
+    if ".qkv." in name:
+        queries_and_key = array[..., :-1, :]
+        value = array[..., -1:, :]
+        return np.concatenate([reordered(queries_and_key), value], axis=-2)
+    module = name.split(".")[-2]
+    modules_with_rope = ("q", "q_up", "kv_down") if model.latent else ("q_norm", "k_norm")
+    return reordered(array) if module in modules_with_rope else array
