@@ -36,4 +36,5 @@ class OnResume(Enum):
     INHERITED_AND_FIXED_IF_TRUNCATING = "inherited; fixed to or from `truncate`"
     """It is inherited. A change to or from `truncate` is refused, since that changes the samples."""
     INHERITED_IF_FINE_TUNING_DEFAULT = "free; a fine-tune's 1 is inherited"
-    """It may change. It is inherited only if it is 1 in a fine-tune, which is the default for long sequences."""
+    """It may change. This is the rule of `train.micro_batch_size`, which is inherited in one case only: the run is a
+    fine-tune with one sequence in a microbatch, which is a fine-tune's default for long sequences."""

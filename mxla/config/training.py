@@ -10,7 +10,7 @@ from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Fraction, Natural, NonNegative, OneOrMany, Positive, Section, Span
 from mxla.errors import InputError
 
-# The kinds of weights, by which `optimizer.decayed` chooses those that decay.
+# What a weight is, as in `nnx.Param(value, role="norm")`. `optimizer.decayed` lists the roles that decay.
 Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
 
 # The activations that a layer saves for its backward pass, by `train.recompute`. Mixers are attention and Mamba's scan.

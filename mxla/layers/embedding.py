@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax import Array
 
-from mxla.config.blocks.ends import EmbeddingSpec, VocabularySpec
+from mxla.config.blocks.embedding_and_heads import EmbeddingSpec, VocabularySpec
 from mxla.layers.dropout import stream_dropout
 from mxla.layers.linear import normal
 from mxla.layers.vocabulary import Vocabulary, look_up

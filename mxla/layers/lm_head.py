@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from mxla.config.blocks.ends import LmHeadSpec
+from mxla.config.blocks.embedding_and_heads import LmHeadSpec
 from mxla.layers.embedding import VocabularyBlock
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import padded_rows

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxla.config.blocks.ends import MtpHeadSpec, MtpInputSpec
+from mxla.config.blocks.embedding_and_heads import MtpHeadSpec, MtpInputSpec
 from mxla.layers.linear import Linear
 from mxla.layers.norms import Norm
 from mxla.runtime.blocks import Arrays, Block, Context, Output

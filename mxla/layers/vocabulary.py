@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from mxla.config.blocks.ends import VocabularySpec
+from mxla.config.blocks.embedding_and_heads import VocabularySpec
 from mxla.layers.linear import normal, weight_first
 from mxla.sharding.context import cp_shard
 from mxla.sharding.layout import TENSOR, Layout

@@ -6,8 +6,8 @@ recomputation is left out. They are per token of the decoder, in sequences of `l
 
 from typing import TYPE_CHECKING
 
+from mxla.config.blocks.embedding_and_heads import head_spec
 from mxla.config.blocks.encoder import encoder_spec, image_specs
-from mxla.config.blocks.ends import head_spec
 from mxla.config.blocks.layers import layer_specs, mtp_specs
 from mxla.config.blocks.spec import FLOPS_PER_WEIGHT, BlockSpec
 from mxla.config.families import part_of

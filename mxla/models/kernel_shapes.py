@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.typing import DTypeLike
 
 from mxla.config.blocks.attention import SelfAttentionSpec, attention_spec
-from mxla.config.blocks.encoder import EncoderSpec, VitSpec, encoder_spec
+from mxla.config.blocks.encoder import EncoderSpec, encoder_spec
 from mxla.config.blocks.layers import distinct_specs
 from mxla.config.blocks.mamba import MambaSpec
 from mxla.config.blocks.mlp import MoeSpec
@@ -71,11 +71,20 @@ def _mamba_shape(spec: MambaSpec, layout: Layout, batch: _Batch) -> MambaShape:
 
 def _encoder_shape(spec: EncoderSpec, layout: Layout, batch: _Batch) -> AttentionShape:
     tokens = batch.sequences * spec.tokens(batch.seq_len)
-    if isinstance(spec, VitSpec):
-        tiles = -(-(tokens // spec.seq_len) // layout.size((CONTEXT, TILES)))
+    if spec.uses_vision_tensor:
+        tiles = -(-(tokens // spec.seq_len) // layout.size((CONTEXT, TILES)))  # Rounded up.
         heads = spec.attention.num_heads // layout.vision
         head_dim = spec.attention.key_dim
-        return AttentionShape(tiles, spec.seq_len, heads, heads, head_dim, head_dim, batch.dtype, causal=False)
+        return AttentionShape(
+            batch=tiles,
+            length=spec.seq_len,
+            heads=heads,
+            groups=heads,
+            key_size=head_dim,
+            value_size=head_dim,
+            dtype=batch.dtype,
+            causal=False,
+        )
     shape = _attention_shape(spec.attention, layout, batch)
     return dataclasses.replace(shape, batch=max(tokens // spec.seq_len, 1), length=spec.seq_len)
 
@@ -95,7 +104,7 @@ def model_kernel_shapes(
 
     One backend serves all blocks that call a kernel, so it is chosen for the first of them.
     """
-    microbatch = _Batch(batch, length, dtype, packed, training)
+    microbatch = _Batch(sequences=batch, seq_len=length, dtype=dtype, packed=packed, training=training)
     shapes = {}
     for spec in distinct_specs(config):
         if spec.kernel is not None and spec.kernel not in shapes:

@@ -11,7 +11,6 @@ import pydantic
 
 from mxla.cluster.gpus import HOST_GIB, NODE, Gpu
 from mxla.config import Config
-from mxla.config.blocks.attention import MlaSpec
 from mxla.config.blocks.encoder import encoder_spec
 from mxla.config.blocks.layers import distinct_specs
 from mxla.config.families import FAMILY_NAMES
@@ -159,11 +158,10 @@ class Search:
         else:  # None, within one node or eight, the most that the hidden size allows, and over all replicas.
             limits = (self.gpu.node // tensor or 1, 8 * NODE, model.width)
             options = {1, replicas} | {math.gcd(replicas, limit) for limit in limits}
-        # FSDP must divide a dimension of every matrix. MLA has matrices without the hidden size.
+        # FSDP must divide a dimension of every matrix.
         divisible = model.width
         for spec in distinct_specs(model):
-            if isinstance(spec, MlaSpec):
-                divisible = math.gcd(divisible, spec.kv_rank, spec.q_rank or 0)
+            divisible = math.gcd(divisible, *spec.fsdp_sizes())
         return sorted(size for size in options if divisible % size == 0)
 
     def _candidate_axes(self, gpus: int) -> Iterator[dict[str, int]]:

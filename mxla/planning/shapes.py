@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Iterable
 
-from mxla.config.blocks.ends import EmbeddingSpec, MtpInputSpec, VocabularySpec, head_spec, shared_tables
+from mxla.config.blocks.embedding_and_heads import EmbeddingSpec, MtpInputSpec, VocabularySpec, head_spec, shared_tables
 from mxla.config.blocks.layers import layer_specs, mtp_specs
 from mxla.config.blocks.spec import BlockSpec
 from mxla.config.model import ModelConfig

@@ -8,10 +8,9 @@ its collectives itself. Every device differentiates its own share of the objecti
 then summed over all devices. A term that several devices compute alike must be divided by their number.
 
 Weights are `nnx.Param`s. Optional metadata says how they are sharded and trained: `role`, `tensor_dim`, `rows`,
-`expert`, `fused`, `frozen`, `float32`, `fp8_gather` and `any_shape`.
-Each sets the field of that name in `ParamSpec`, which
-describes it. Other variables are state without gradients, like PyTorch's buffers, except that one with the metadata
-`fp8_meta` is differentiated too.
+`expert`, `fused`, `frozen`, `float32`, `fp8_gather` and `any_shape`. Each sets the field of that name in `ParamSpec`,
+which describes it. Other variables are state without gradients, like PyTorch's buffers, except that one with the
+metadata `fp8_meta` is differentiated too.
 
 A block weighs its loss by `inputs["loss_weights"]`, which include float16's loss scale. The train step divides the
 statistics whose names end in `_loss` by that scale again.
@@ -55,9 +54,8 @@ class Context:
     mode: Mode = jax.tree.static()
     layout: Layout = jax.tree.static()
     kernels: Kernels = jax.tree.static()
-    aux_loss_group: int = jax.tree.static(
-        default=1
-    )  # How many consecutive sequences one auxiliary loss is computed over.
+    # How many consecutive sequences one auxiliary loss is computed over.
+    aux_loss_group: int = jax.tree.static(default=1)
     captures: bool = jax.tree.static(default=False)  # Whether each block's carry is returned in place of statistics.
     prepared: Any = None  # What the block's `prepare` returned.
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The modules that `Block.shares` names.

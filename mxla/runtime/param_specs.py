@@ -23,6 +23,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from mxla.config.training import Role
 from mxla.errors import InputError
 from mxla.sharding.layout import (
     AXES,
@@ -62,7 +63,7 @@ class ParamSpec:
     shape: tuple[int, ...]  # The global shape of one layer's array, with any padding.
     dtype: DTypeLike
     layout: Layout
-    role: str | None  # Such as "matrix", "bias" or "norm". It decides weight decay. None for state without gradients.
+    role: Role | None  # It decides weight decay, and Muon takes each "matrix". None for state without gradients.
     tensor_dim: int | None = None  # The dimension that tensor parallelism splits.
     rows: int | None = None  # How many leading rows are real, if the rest are padding for the layout.
     frozen: bool = False

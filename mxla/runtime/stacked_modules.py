@@ -7,18 +7,34 @@ arrays only to call it, much as `torch.func.functional_call` does.
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 from flax import nnx
 from jax import Array
 
+from mxla.config.training import Role
+from mxla.errors import InputError
 from mxla.runtime.param_specs import ParamSpec
 from mxla.sharding.layout import Layout
 
 # The metadata of a Flax variable that is copied into the `ParamSpec` field of the same name.
 _SPEC_METADATA = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "fp8_gather", "fp8_meta", "any_shape")
+
+
+def _role_of(variable: nnx.Variable, name: str) -> Role | None:
+    """Returns a parameter's role, which defaults by its number of dimensions, or None for state without gradients.
+
+    An unknown role is refused, since the optimizer would silently give that weight neither decay nor Muon.
+    """
+    if not isinstance(variable, nnx.Param):
+        return None
+    default = "matrix" if variable.get_value().ndim > 1 else "bias"
+    role: Role = variable.get_metadata().get("role", default)
+    if role not in get_args(Role):
+        raise InputError(f"The parameter {name} has the unknown role {role!r}: use one of {', '.join(get_args(Role))}.")
+    return role
 
 
 class AbstractModule:
@@ -66,15 +82,12 @@ class StackedModule:
         for path, variable in definition.variables.items():
             value = variable.get_value()
             metadata = variable.get_metadata()
-            role = None
-            if isinstance(variable, nnx.Param):
-                role = metadata.get("role", "matrix" if value.ndim > 1 else "bias")
             param_specs[f"{label}.{path}"] = ParamSpec(
                 names=tuple(f"{name}.{path}" if name else "" for name in names),
                 shape=value.shape,
                 dtype=value.dtype,
                 layout=layout,
-                role=role,
+                role=_role_of(variable, f"{label}.{path}"),
                 staged=staged,
                 vision=getattr(definition.abstract, "of_vision", False),
                 **{field: metadata[field] for field in _SPEC_METADATA if field in metadata},

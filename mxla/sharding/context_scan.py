@@ -32,9 +32,8 @@ def with_earlier_tokens(x_BS: Array, count: int, layout: Layout) -> Array:
     # Once the tails are padded in front, the edge of chunk c starts where its own tail started before.
     chunk_numbers_21 = cp_shard(jnp.arange(2 * layout.cp_size)[None], layout).T
     positions_2E = chunk_numbers_21 * tail_length + jnp.arange(count)
-    edges_B2E = save_mixer_output(
-        jnp.pad(tails_BS, front_padding)[:, positions_2E]
-    )  # Saved, so it need not be sent again.
+    # Saved, so that the backward pass need not send it again.
+    edges_B2E = save_mixer_output(jnp.pad(tails_BS, front_padding)[:, positions_2E])
     return jnp.concatenate([edges_B2E.reshape(rows, count, *features), x_BS], axis=1)
 
 

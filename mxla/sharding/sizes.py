@@ -1,4 +1,4 @@
-"""Checks that a layout divides the model's sizes, the sequence and the batch, and chooses the microbatch size."""
+"""Checks that a layout suits the model, the sequence length and the batch, and chooses the microbatch size."""
 
 import math
 
@@ -25,7 +25,8 @@ def require_divisible(name: str, size: int, by_name: str, by: int) -> None:
 
 
 def check_model(config: ModelConfig, layout: Layout) -> None:
-    """Refuses a layout that does not divide a size that one of the model's blocks shards."""
+    """Refuses a layout that one of the model's blocks does not support, or that does not divide a size it shards."""
+    _check_context_parallel(config, layout)
     specs: list[BlockSpec] = list(distinct_specs(config))
     if encoder := encoder_spec(config):
         specs += [encoder, *image_specs(config)]
@@ -42,6 +43,18 @@ def check_model(config: ModelConfig, layout: Layout) -> None:
     for sharded in sorted(sizes, key=lambda size: list(degrees).index(size.by)):
         by_name, degree = degrees[sharded.by]
         require_divisible(sharded.setting, sharded.size, by_name, degree)
+
+
+def _check_context_parallel(config: ModelConfig, layout: Layout) -> None:
+    """Refuses to split sequences for a block that would take a device's two chunks for a whole sequence."""
+    if layout.cp_size == 1:
+        return
+    for spec in distinct_specs(config):
+        if not spec.supports_context_parallel:
+            raise InputError(
+                f"The block {spec.name} does not support parallel.context={layout.cp_size}. Use parallel.context=1 or, "
+                f"once its layer is right on split sequences, set supports_context_parallel in {type(spec).__name__}."
+            )
 
 
 def micro_batch_size(config: Config, layout: Layout) -> int:

@@ -10,13 +10,16 @@ import pytest
 
 import mxla
 from mxla import InputError
+from mxla.cluster.gpus import GPUS
 from mxla.config import hybrid
 from mxla.config.blocks import layers
 from mxla.formats.huggingface.matching import match_architecture
 from mxla.formats.loading import scanned_model_for
 from mxla.inference.requests import Request
 from mxla.layers import table
+from mxla.models.building import architecture_of
 from mxla.models.model import Model
+from mxla.planning.search import Search
 from mxla.sharding.layout import Layout
 from mxla.sharding.sizes import check_model
 from tests.inference.engines import assert_scored_as, engine_for, ids_of
@@ -37,7 +40,7 @@ def short_conv(monkeypatch):
     monkeypatch.setitem(hybrid.BLOCK_NAMES, "C", "short_conv")
     monkeypatch.setitem(layers.SPECS, "short_conv", layer.ShortConvSpec.of)
     monkeypatch.setitem(table.BLOCKS, layer.ShortConvSpec, layer.ShortConv)
-    yield
+    yield layer
     layers.layer_specs.cache_clear()
     layers.distinct_specs.cache_clear()
 
@@ -55,6 +58,30 @@ def test_an_uneven_split_and_an_export_are_refused():
         check_model(small(MODEL).model, Layout(tensor=5))
     with pytest.raises(InputError, match=r"model\.pattern"):
         match_architecture(small({"model": {"pattern": "C*", "positions": "none"}}).model, None)
+
+
+def test_its_name_stands_for_its_letter_in_a_pattern():
+    by_name = small({"model.pattern": "short_conv"}).model
+    assert layers.layer_specs(by_name) == layers.layer_specs(small(MODEL).model)
+
+
+def test_context_parallelism_is_refused_and_not_planned_unless_the_spec_supports_it(short_conv, monkeypatch):
+    config = small(MODEL, {"train.seq_len": 8192})
+    split_sequences = Layout(context=2, cp_comm_type="ring")
+
+    def planned_context_sizes():
+        return {estimate.settings["parallel.context"] for estimate in Search(config, GPUS["H100"], ()).ranked(2)}
+
+    architecture_of(config.model, split_sequences)
+    assert planned_context_sizes() == {1, 2}
+
+    monkeypatch.delattr(short_conv.ShortConvSpec, "supports_context_parallel")
+    refusal = r"short_conv does not support parallel\.context=2\. Use parallel\.context=1 .* in ShortConvSpec"
+    with pytest.raises(InputError, match=refusal):
+        architecture_of(config.model, split_sequences)
+    with pytest.raises(InputError, match=refusal):
+        mxla.plan(config.override({"parallel.context": 2}), gpus="2xH100")
+    assert planned_context_sizes() == {1}
 
 
 @pytest.mark.slow

@@ -8,11 +8,13 @@ import pytest
 from flax import nnx
 
 from mxla import Config
-from mxla.config.blocks.layers import SPECS, kv_cache_tokens, layer_specs
+from mxla.config.blocks.attention import CrossAttentionSpec
+from mxla.config.blocks.layers import SPECS, distinct_specs, kv_cache_tokens, layer_specs
 from mxla.config.blocks.spec import BlockSpec
 from mxla.config.hybrid import BLOCK_NAMES
 from mxla.config.root import presets
 from mxla.config.vocabulary import resolve_vocabulary
+from mxla.layers.table import BLOCKS
 from mxla.models.building import architecture_of
 from mxla.sharding.layout import Layout
 
@@ -65,6 +67,18 @@ def test_a_spec_has_the_parameters_of_its_module(case):
 def test_every_pattern_letter_has_a_spec_of_its_name():
     model = Config.load("tiny-hybrid", {"model": {"pattern": "M*-E", "moe.experts": 4}}).model
     assert {name: make(model).name for name, make in SPECS.items()} == {name: name for name in BLOCK_NAMES.values()}
+
+
+def test_every_block_of_mxla_supports_context_parallelism():
+    assert [spec for spec in [*BLOCKS, CrossAttentionSpec] if not spec.supports_context_parallel] == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_matrix_of_a_layer_has_a_dimension_that_fsdp_may_divide(case):
+    preset, settings = CASES[case]
+    for spec in distinct_specs(Config.load(preset, {"model": settings}).model):
+        for name, param in spec.params().items():
+            assert not param.matmul or set(param.shape) & set(spec.fsdp_sizes()), name
 
 
 def test_only_attention_needs_pages_and_only_for_its_window():

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mxla.config.attention import RotaryConfig
 from mxla.config.blocks.spec import (
@@ -71,6 +71,15 @@ def _multi_head_fields(model: ModelConfig) -> dict[str, Any]:
     }
 
 
+class CachedToken(NamedTuple):
+    """The keys and values that one device keeps of a token in the paged KV cache."""
+
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    latent: bool = False  # The values are the keys' first channels, and are not stored apart.
+
+
 @dataclass(frozen=True, kw_only=True)
 class SelfAttentionSpec(MultiHeadSpec):
     """The mask and the positions, which GQA and MLA have in common."""
@@ -109,6 +118,10 @@ class SelfAttentionSpec(MultiHeadSpec):
     def kv_cache_tokens(self, seq_len: int) -> int:
         return min(self.window or seq_len, seq_len)
 
+    def cached_token(self, tensor: int) -> CachedToken:
+        """Returns what one of `tensor` tensor-parallel ranks keeps of each token in its KV cache."""
+        return CachedToken(kv_heads=self.num_kv_heads // tensor, key_dim=self.key_dim, value_dim=self.value_dim)
+
 
 def _self_attention_fields(model: ModelConfig) -> dict[str, Any]:
     return _multi_head_fields(model) | {
@@ -123,6 +136,8 @@ def _self_attention_fields(model: ModelConfig) -> dict[str, Any]:
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(SelfAttentionSpec):
     """Multi-head or grouped-query attention, with one fused QKV projection."""
+
+    supports_context_parallel = True
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
@@ -146,6 +161,8 @@ class AttentionSpec(SelfAttentionSpec):
 @dataclass(frozen=True, kw_only=True)
 class MlaSpec(SelfAttentionSpec):
     """Multi-head latent attention (DeepSeek-V2). A key is `nope_dim` channels of its own and `rope_dim` shared ones."""
+
+    supports_context_parallel = True
 
     kv_rank: int
     q_rank: int | None  # None if the queries are projected straight from the hidden states.
@@ -189,6 +206,17 @@ class MlaSpec(SelfAttentionSpec):
         """Counts the matmuls and, as Megatron does, one more weight for each channel of the latents."""
         return super().matmul_flops() + FLOPS_PER_WEIGHT * (self.kv_rank + (self.q_rank or 0))
 
+    def fsdp_sizes(self) -> list[int]:
+        """Adds the latents' ranks, since the up projections do not have the hidden size as a dimension."""
+        sizes = [self.width, self.kv_rank]
+        if self.q_rank:
+            sizes.append(self.q_rank)
+        return sizes
+
+    def cached_token(self, tensor: int) -> CachedToken:
+        """Every device caches the whole latent and the shared RoPE channels, as a single head."""
+        return CachedToken(kv_heads=1, key_dim=self.kv_rank + self.rope_dim, value_dim=self.kv_rank, latent=True)
+
     def _other_saved_channels(self) -> int:
         return self.kv_rank + self.rope_dim + (self.q_rank or 0)
 
@@ -203,6 +231,7 @@ class CrossAttentionSpec(MultiHeadSpec):
     """Attention to another stream. Both streams are cut into as many groups, and a group attends to its counterpart."""
 
     name = "cross"
+    supports_context_parallel = True
 
     group_keys: int  # Tokens of the other stream in a group.
     group_queries: int | None = None  # Tokens of its own stream in a group. None means a whole sequence.

@@ -16,6 +16,7 @@ class CustomSpec(ResidualSpec):
     """
 
     name = "custom"
+    supports_context_parallel = True  # The module is given whole sequences.
 
     registered_name: str
     model: ModelConfig  # The module may ask for the whole `model` section.

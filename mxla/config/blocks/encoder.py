@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from mxla.config.blocks.attention import AttentionSpec, CrossAttentionSpec
 from mxla.config.blocks.mlp import MlpSpec
@@ -28,6 +28,9 @@ class EncoderSpec(BlockSpec):
 
     The parameters are those of one layer, and the FLOPs those of one of the encoder's tokens in one layer.
     """
+
+    # Whether `parallel.vision_tensor` splits the heads. The other tensor and context ranks then split the sequences.
+    uses_vision_tensor: ClassVar[bool] = False
 
     num_layers: int
     attention: AttentionSpec
@@ -78,6 +81,8 @@ class EncoderEndSpec(BlockSpec):
 @dataclass(frozen=True, kw_only=True)
 class VitSpec(EncoderSpec):
     """A ViT, whose sequences are the tiles of images. It has a tensor parallelism of its own."""
+
+    uses_vision_tensor = True
 
     def sharded_sizes(self) -> list[ShardedSize]:
         return [

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mxla.config.blocks.attention import CrossAttentionSpec, attention_spec
 from mxla.config.blocks.custom import CustomSpec
-from mxla.config.blocks.ends import MtpHeadSpec, MtpInputSpec
+from mxla.config.blocks.embedding_and_heads import MtpHeadSpec, MtpInputSpec
 from mxla.config.blocks.mamba import MambaSpec
 from mxla.config.blocks.mlp import MlpSpec, MoeSpec
 from mxla.config.blocks.spec import BlockSpec, ResidualSpec
@@ -13,7 +13,7 @@ from mxla.config.model import ModelConfig
 
 type LayerSpec = tuple[ResidualSpec, ...]  # A layer's blocks, in the order in which they run.
 
-# For each name in `config.hybrid.BLOCKS`, the function that makes its spec from the settings.
+# For each name in `config.hybrid.BLOCK_NAMES`, the function that makes its spec from the settings.
 SPECS: dict[str, Callable[[ModelConfig], ResidualSpec]] = {
     "attention": attention_spec,
     "mlp": MlpSpec.of,
@@ -41,9 +41,9 @@ def layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
 @functools.lru_cache(maxsize=64)
 def distinct_specs(model: ModelConfig) -> tuple[ResidualSpec, ...]:
     """Returns each spec of the layers once, in the order of `SPECS`, so that no pattern changes the order of errors."""
-    places = {name: place for place, name in enumerate(SPECS)}
+    order = {name: index for index, name in enumerate(SPECS)}
     specs = dict.fromkeys(spec for layer in layer_specs(model) for spec in layer)
-    return tuple(sorted(specs, key=lambda spec: places.get(spec.name, len(places))))
+    return tuple(sorted(specs, key=lambda spec: order.get(spec.name, len(order))))
 
 
 def mtp_specs(model: ModelConfig) -> list[BlockSpec]:

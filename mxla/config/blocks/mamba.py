@@ -27,6 +27,7 @@ class MambaSpec(ResidualSpec):
 
     name = "mamba"
     kernel = "mamba"
+    supports_context_parallel = True
 
     num_heads: int
     head_dim: int

@@ -55,6 +55,7 @@ class MlpSpec(FeedForwardSpec):
     """A dense MLP, plain or gated."""
 
     name = "mlp"
+    supports_context_parallel = True
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
@@ -76,6 +77,7 @@ class MoeSpec(FeedForwardSpec):
 
     name = "moe"
     kernel = "moe"
+    supports_context_parallel = True
 
     moe: MoeConfig
 

@@ -159,6 +159,10 @@ class BlockSpec(abc.ABC):
         """Returns the sizes that a layout must divide."""
         return []
 
+    def fsdp_sizes(self) -> list[int]:
+        """Returns sizes such that each of the block's matrices has one as a dimension. FSDP may use their divisors."""
+        return [self.width]
+
     def saved_bytes(self, batch: Microbatch) -> SavedBytes:
         """Estimates the activation memory. There is no default, so a block without it cannot be planned."""
         raise NotImplementedError(f"{type(self).__name__} has no estimate of its activation memory")
@@ -185,6 +189,9 @@ class ResidualSpec(BlockSpec):
     """A block of a layer, which computes `x + dropout(branch(norm(x)))`."""
 
     name: ClassVar[str]  # Names the block in checkpoints, as in `layers.3.attention`, and in `model.pattern`.
+    # Whether the layer is right when a device holds only two chunks of each sequence. That is so if it treats each
+    # token alone, or fetches what it needs from the other chunks. Without this, `parallel.context` > 1 is refused.
+    supports_context_parallel: ClassVar[bool] = False
 
     norm: NormSpec
     dropout: float = 0.0

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxla.config.blocks.ends import BertHeadSpec
+from mxla.config.blocks.embedding_and_heads import BertHeadSpec
 from mxla.config.model import ModelConfig
 from mxla.layers.linear import Linear
 from mxla.layers.lm_head import LmHead

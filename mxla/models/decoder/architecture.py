@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from flax import nnx
 
 from mxla.config.blocks.attention import CrossAttentionSpec
+from mxla.config.blocks.embedding_and_heads import EmbeddingSpec, MtpHeadSpec, MtpInputSpec, head_spec, shared_tables
 from mxla.config.blocks.encoder import EncoderEndSpec, EncoderSpec
-from mxla.config.blocks.ends import EmbeddingSpec, MtpHeadSpec, MtpInputSpec, head_spec, shared_tables
 from mxla.config.blocks.layers import LayerSpec, distinct_specs, layer_specs
 from mxla.config.model import ModelConfig
 from mxla.layers.cross_attention import CrossAttention

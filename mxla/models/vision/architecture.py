@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from mxla.config.blocks.embedding_and_heads import EmbeddingSpec
 from mxla.config.blocks.encoder import PatchEmbeddingSpec, ProjectorSpec, encoder_spec
-from mxla.config.blocks.ends import EmbeddingSpec
 from mxla.config.families import VisionConfig
 from mxla.config.model import ModelConfig
 from mxla.layers.embedding import Embedding

@@ -1,4 +1,4 @@
-"""Specs of what surrounds the layers: the embedding, the LM head and the ends of multi-token prediction (MTP)."""
+"""Specs of the embedding, the LM head, and the input block and head of each multi-token prediction (MTP) layer."""
 
 from dataclasses import dataclass
 from typing import Any, Self
