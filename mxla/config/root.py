@@ -219,9 +219,9 @@ def fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[
     """Yields every section and setting with its dotted name. A section comes before its settings."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from fields(kind, f"{prefix}{name}.")
+        for annotation in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(annotation, type) and issubclass(annotation, Section):
+                yield from fields(annotation, f"{prefix}{name}.")
 
 
 def resume_rule(name: str) -> OnResume | None:
@@ -355,3 +355,10 @@ def _explain(error: Any) -> str:
         message = str(error["ctx"]["error"])
         return f"{name}: {message}" if name else message
     return f"{name}={error['input']!r}: {error['msg']}"
+
+
+def vit_tensor_parallel_size(config: Config) -> int:
+    """Returns the number of devices that split the vision encoder's weights. It is 1 for a model without one."""
+    if config.model.vision is None:
+        return 1
+    return config.parallel.vision_tensor or config.parallel.tensor

@@ -99,13 +99,13 @@ class _Constant(nnx.Variable):
     """Holds a bare array outside its module's calls. Flax would take a traced array for a static value."""
 
 
-def _convert_attributes(module: nnx.Module, kind: Any, convert: Callable[[Any], Any]) -> None:
-    """Replaces each attribute of the type `kind`, in a module and in all its submodules, by `convert(attribute)`."""
+def _convert_attributes(module: nnx.Module, of_type: Any, convert: Callable[[Any], Any]) -> None:
+    """Replaces each attribute of this type, in a module and in all its submodules, by `convert(attribute)`."""
     for _, node in list(nnx.iter_graph(module)):
         if not isinstance(node, nnx.Module):
             continue
         for name, value in list(vars(node).items()):
-            if isinstance(value, kind):
+            if isinstance(value, of_type):
                 setattr(node, name, nnx.data(convert(value)))
 
 

@@ -11,7 +11,7 @@ from mxla.layers.vocabulary import padded_rows
 from mxla.runtime.blocks import Arrays, Context, Output
 from mxla.sharding.context import cp_all_gather, cp_shard
 from mxla.sharding.layout import Layout
-from mxla.sharding.replicas import is_first_sequence_rank
+from mxla.sharding.tensor import is_first_sequence_rank
 
 
 class LmHead(VocabularyBlock):

@@ -20,8 +20,7 @@ from mxla.layers.routed_experts import RoutedExperts
 from mxla.runtime.blocks import Arrays, Context, Output
 from mxla.sharding.context import cp_all_gather
 from mxla.sharding.layout import Layout
-from mxla.sharding.replicas import is_first_sequence_rank, sequence_ranks
-from mxla.sharding.tensor import sp_all_gather
+from mxla.sharding.tensor import is_first_sequence_rank, sequence_ranks, sp_all_gather
 
 
 class Moe(Residual):

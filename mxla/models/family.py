@@ -1,4 +1,7 @@
-"""`ModelFamily`: all that training, evaluation, generation and export need to know about a kind of model."""
+"""`ModelFamily`: all that training, evaluation, generation and export need to know about a kind of model.
+
+A family lists the inputs that it takes beside its tokens as `InputSpec`s. The functions at the end check them.
+"""
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +17,7 @@ from mxla.data.sampling.builder import SampleBuilder
 from mxla.data.sampling.rows import Batch
 from mxla.data.store.neighbours import NeighbourDatabase
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.models.inputs import InputSpec, check_ids, take_input
+from mxla.errors import InputError
 
 if TYPE_CHECKING:
     from mxla.runtime.blocks import Architecture
@@ -22,6 +25,15 @@ if TYPE_CHECKING:
 
 # (the tokens so far, their padded length) -> the model's other inputs, such as encoder tokens, neighbours or images.
 type ExtraInputs = Callable[[list[int], int], Mapping[str, np.ndarray]]
+
+
+class InputSpec(NamedTuple):
+    """One of a model's extra inputs, as training gives it."""
+
+    shape: tuple[int, ...]  # The shape of one row, without the batch dimension.
+    dtype: type[np.generic] = np.int32
+    required: bool = False  # An input that is not required defaults to zeros.
+    free_dimension: int | None = None  # No weight fixes this one, so it may vary outside training. 0 is the batch.
 
 
 class Prompt(NamedTuple):
@@ -151,3 +163,48 @@ class ModelFamily(abc.ABC):
     def changed_tokenizer_files(self, files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
         """Returns those of an exported tokenizer's `files` that must change for it to encode text as training did."""
         return {}
+
+
+def take_input(batch: Mapping[str, Any], name: str, spec: InputSpec, *, fixed: bool) -> Any:
+    """Returns the batch's input of this name, or its default. If `fixed`, even its free dimension must fit `spec`."""
+    expected = [len(batch["tokens"]), *spec.shape]
+    if spec.required and name not in batch:
+        raise InputError(f"This model needs `{name}` beside its tokens, of a shape such as {tuple(expected)}.")
+    array = batch[name] if name in batch else np.zeros(expected, spec.dtype)
+    if not fixed and spec.free_dimension is not None and array.ndim == len(expected):
+        expected[spec.free_dimension] = max(array.shape[spec.free_dimension], 1)
+    if array.shape != tuple(expected):
+        raise InputError(f"The {name} have the shape {array.shape}, but the model needs {tuple(expected)}.")
+    return array
+
+
+def check_ids(inputs: Mapping[str, np.ndarray], name: str, setting: str, limit: int) -> None:
+    """Refuses the input `name`, if present, unless it holds integers from 0 to `limit` - 1.
+
+    `setting` is the one that gives the limit. A `limit` of 0 allows any integer.
+    """
+    ids = inputs.get(name)
+    if ids is None:
+        return
+    if not np.issubdtype(ids.dtype, np.integer):
+        raise InputError(f"The {name} must be integers, not {ids.dtype}.")
+    if not limit or (ids.min() >= 0 and ids.max() < limit):
+        return
+    ids = ids.reshape(len(ids), -1)
+    row, position = np.argwhere((ids < 0) | (ids >= limit))[0]
+    if name == "labels" and ids[row, position] < 0:
+        remedy = "Mask such targets with loss_mask."
+    else:
+        remedy = f"Correct the data, or raise {setting}."
+    raise InputError(
+        f"The {name} hold {ids[row, position]} at row {row}, position {position}, outside 0 to {limit - 1}. {remedy}"
+    )
+
+
+def check_padding(inputs: Mapping[str, np.ndarray], name: str) -> None:
+    """Refuses the padding mask `name`, if present, if it splits a row's real tokens. No attention mask can say that."""
+    if name not in inputs:
+        return
+    edges = np.diff(inputs[name] == 0, axis=1, prepend=False, append=False).sum(axis=1)  # Two for each real run.
+    if (edges > 2).any():
+        raise InputError(f"The {name} is true between real tokens. It must be true at a row's ends only.")

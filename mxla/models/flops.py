@@ -43,8 +43,8 @@ def flops_by_layer(config: ModelConfig, length: int) -> tuple[list[float], float
     layers = [sum(spec.flops(length) for spec in layer) for layer in layer_specs(config)]
     if encoder := encoder_spec(config):
         encoder_layer = _encoder_tokens_per_token(config, length) * encoder.flops(encoder.seq_len)
-        place = min(config.cross_attention_layers, default=0)
-        layers[place:place] = [encoder_layer] * encoder.num_layers
+        position = min(config.cross_attention_layers, default=0)
+        layers[position:position] = [encoder_layer] * encoder.num_layers
     return layers, sum(spec.flops(length) for spec in _output_specs(config))
 
 

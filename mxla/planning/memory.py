@@ -112,13 +112,13 @@ def _gradient_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
 
 def layer_saved_bytes(device: PerDeviceShapes, layer: Layer, micro_batch_size: int, recompute: str) -> dict[str, float]:
     """Returns what a layer keeps for one microbatch's backward pass, by the names of `offload.activations`."""
-    blocks = [device.saved_bytes(kind, micro_batch_size) for kind in layer]
+    saved_by_block = [device.saved_bytes(block, micro_batch_size) for block in layer]
     hidden_states = device.hidden_state_bytes(micro_batch_size)
     between_blocks = hidden_states * (len(layer) - 1)
     sizes = {
         "inputs": hidden_states,
-        "projections": sum(block.projections for block in blocks) + between_blocks,
-        "mixers": sum(block.mixers for block in blocks),
+        "projections": sum(saved.projections for saved in saved_by_block) + between_blocks,
+        "mixers": sum(saved.mixers for saved in saved_by_block),
     }
     return {name: sizes[name] for name in SAVED_ACTIVATIONS[recompute]}
 
@@ -132,7 +132,7 @@ def _microbatches_in_flight(device: PerDeviceShapes, stage: int, micro_batch_siz
 
 
 def _layers_in_flight(device: PerDeviceShapes, micro_batch_size: int) -> dict[Layer, float]:
-    """Counts, for each kind of layer, the most forward passes on one rank that await their backward pass."""
+    """Counts, for each distinct layer, the most forward passes on one rank that await their backward pass."""
     ranks = device.layout.pipeline
     by_rank = collections.defaultdict[Layer, list[float]](lambda: [0.0] * ranks)
     for stage, layers in enumerate(device.stages):
@@ -204,7 +204,7 @@ def _layer_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> floa
 
 def _most_params(device: PerDeviceShapes, groups: set[Layer]) -> float:
     """Counts the gathered parameters of the largest of these groups of blocks."""
-    return max(sum(device.block_params[kind].whole for kind in group) for group in groups)
+    return max(sum(device.block_params[block].whole for block in group) for group in groups)
 
 
 def _attention_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:

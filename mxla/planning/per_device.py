@@ -11,7 +11,7 @@ from mxla.config.blocks.spec import Microbatch, ParamShape, SavedBytes
 from mxla.kernels.operations import expected_backends
 from mxla.kernels.target import Target
 from mxla.models.kernel_shapes import model_kernel_shapes
-from mxla.planning.shapes import BlockKind, Layer, Shapes, blocks_of
+from mxla.planning.shapes import Layer, PlannedBlock, Shapes, blocks_of
 from mxla.sharding.layout import EXPERT_DATA, EXPERT_FSDP, Layout
 
 
@@ -52,10 +52,10 @@ class PerDeviceShapes:
         placement = _place_layers(shapes, layout.pipeline, split)
         self.stages = placement.stages
         self.block_counts = placement.block_counts
-        self._staged_kinds = placement.staged_kinds
-        self.block_params = {kind: self._count_block(kind) for kind in shapes.counts}  # Of one block of each kind.
-        self.resident_params = sum(n * self.block_params[kind].resident for kind, n in self.block_counts.items())
-        self.stored_params = sum(n * self.block_params[kind].stored for kind, n in self.block_counts.items())
+        self._staged_blocks = placement.staged_blocks
+        self.block_params = {block: self._count_block(block) for block in shapes.counts}  # Of one repeat.
+        self.resident_params = sum(n * self.block_params[block].resident for block, n in self.block_counts.items())
+        self.stored_params = sum(n * self.block_params[block].stored for block, n in self.block_counts.items())
 
     def local_shape(self, weight: ParamShape) -> list[float]:
         """Returns a weight's shape while its block runs, after the tensor- and expert-parallel splits."""
@@ -67,23 +67,23 @@ class PerDeviceShapes:
             shape[0] /= layout.expert
         return shape
 
-    def _count_block(self, kind: BlockKind) -> ParamCounts:
-        weights = [self._count_weight(weight, kind) for weight in kind.matrices]
+    def _count_block(self, block: PlannedBlock) -> ParamCounts:
+        weights = [self._count_weight(weight, block) for weight in block.matrices]
         return ParamCounts(
             whole=sum(weight.whole for weight in weights),
             resident=sum(weight.resident for weight in weights),
             stored=sum(weight.stored for weight in weights),
         )
 
-    def _count_weight(self, weight: ParamShape, kind: BlockKind) -> ParamCounts:
+    def _count_weight(self, weight: ParamShape, block: PlannedBlock) -> ParamCounts:
         """Shards a weight as the runtime does: over the most axes whose product divides one of its dimensions."""
         layout = self.layout
         shape = self.local_shape(weight)
         fsdp = self.expert_fsdp if weight.expert else layout.fsdp
         data = self.expert_data if weight.expert else layout.data * layout.context
-        if not self.trains(kind):
+        if not self.trains(block):
             candidates = []  # A frozen weight has no optimizer state to spread.
-        elif kind in self._staged_kinds:
+        elif block in self._staged_blocks:
             candidates = [fsdp * data]
         else:
             candidates = [fsdp * data * layout.pipeline, fsdp * data]
@@ -91,9 +91,9 @@ class PerDeviceShapes:
         size = math.prod(shape)
         return ParamCounts(whole=size, resident=size / fsdp, stored=size / shards)
 
-    def trains(self, kind: BlockKind) -> bool:
+    def trains(self, block: PlannedBlock) -> bool:
         """Returns whether a block's own weights are trained. LoRA freezes all, unless it unfreezes the embedding."""
-        return not self.config.lora or (kind is self.shapes.table and "embedding" in self.config.lora.unfrozen)
+        return not self.config.lora or (block is self.shapes.table and "embedding" in self.config.lora.unfrozen)
 
     def microbatches(self, micro_batch_size: int) -> int:
         """Counts the microbatches of a step, which is the number of gradient accumulation steps."""
@@ -122,17 +122,17 @@ class PerDeviceShapes:
             expert_buffer=layout.expert_buffer,
         )
 
-    def saved_bytes(self, kind: BlockKind, micro_batch_size: int) -> SavedBytes:
+    def saved_bytes(self, block: PlannedBlock, micro_batch_size: int) -> SavedBytes:
         """Returns what a block saves for its backward pass besides its input, if nothing is recomputed."""
-        return kind.spec.saved_bytes(self.microbatch(micro_batch_size))
+        return block.spec.saved_bytes(self.microbatch(micro_batch_size))
 
 
 class _Placement(NamedTuple):
     """Where a pipeline puts the layers."""
 
-    stages: list[collections.Counter[Layer]]  # How many layers of each kind a stage has.
-    block_counts: dict[BlockKind, int]  # The most blocks of each kind on one rank.
-    staged_kinds: set[BlockKind]  # The kinds whose blocks are spread over several ranks.
+    stages: list[collections.Counter[Layer]]  # How often each distinct layer occurs in each stage.
+    block_counts: dict[PlannedBlock, int]  # The most repeats of each block on one rank.
+    staged_blocks: set[PlannedBlock]  # The blocks whose repeats are spread over several ranks.
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,10 +141,10 @@ def _place_layers(shapes: Shapes, ranks: int, split: tuple[int, ...]) -> _Placem
     layers = iter(shapes.layers)
     stages = [collections.Counter(itertools.islice(layers, count)) for count in split]
     stages[-1].update(shapes.mtp_layers)
-    by_rank = [collections.Counter[BlockKind]() for _ in range(ranks)]
+    by_rank = [collections.Counter[PlannedBlock]() for _ in range(ranks)]
     for number, stage in enumerate(stages):
         by_rank[number % ranks].update(blocks_of(stage.elements()))
     # The vocabulary tables are in no stage, and every rank has them.
-    block_counts = {kind: max(blocks[kind] for blocks in by_rank) or count for kind, count in shapes.counts.items()}
-    staged_kinds = {kind for kind, count in shapes.counts.items() if block_counts[kind] < count}
-    return _Placement(stages, block_counts, staged_kinds)
+    block_counts = {block: max(blocks[block] for blocks in by_rank) or count for block, count in shapes.counts.items()}
+    staged_blocks = {block for block, count in shapes.counts.items() if block_counts[block] < count}
+    return _Placement(stages, block_counts, staged_blocks)

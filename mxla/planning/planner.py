@@ -20,13 +20,11 @@ from mxla.kernels.target import Target
 from mxla.models.flops import flops_per_token
 from mxla.models.tokenization import resolve_with_tokenizer
 from mxla.planning.hlo import HloStats
-from mxla.planning.plans import Plan
+from mxla.planning.plans import CollectiveTotals, LayoutRow, Plan, PlanFigures
 from mxla.planning.search import Estimate, Search, search_defaults
 
 _LAYOUTS_SHOWN = 10
 _MAX_LAYOUTS_COMPILED = 3
-
-type _Row = dict[str, Any]  # One entry of a plan's `layouts`.
 
 
 class _Workload(NamedTuple):
@@ -87,20 +85,18 @@ def plan(
     if compile or hlo is not None:
         _compile_until_one_fits(rows, settings, count, gpu, hlo)
 
-    counted = {
-        "parameters": search.shapes.parameters,
-        "active_parameters": search.shapes.active_parameters,
-        "mtp_parameters": search.shapes.mtp_parameters,
-        "flops_per_token": flops,
-        "flops": flops * total_tokens,
-    }
-    figures = {
+    counted = ("parameters", "active_parameters", "mtp_parameters", "flops_per_token", "flops")
+    figures: PlanFigures = {
         "gpu": gpu.name,
         "gpus": count,
         "budget_gib": gpu.budget_gib,
         "tokens": total_tokens,
         "price": price,
-        **counted,
+        "parameters": search.shapes.parameters,
+        "active_parameters": search.shapes.active_parameters,
+        "mtp_parameters": search.shapes.mtp_parameters,
+        "flops_per_token": flops,
+        "flops": flops * total_tokens,
         "fewest_gpus": None if rows[0]["fits"] else search.fewest_gpus(count),
         "basis": dict.fromkeys(counted, "counted") | {"fewest_gpus": "estimated"},
         "layouts": rows,
@@ -152,12 +148,14 @@ def _train_command(config: Config | str | os.PathLike[str] | None, model: str | 
     return shlex.join([*words, "--data", "DATA", "--out", "RUN", *overrides])
 
 
-def _estimated_row(estimate: Estimate, workload: _Workload, command: str) -> _Row:
+def _estimated_row(estimate: Estimate, workload: _Workload, command: str) -> LayoutRow:
     """Returns a layout's figures. Its `basis` says of each figure how it was found."""
     seconds = sum(estimate.time)
     hours = workload.tokens / workload.tokens_per_step * seconds / 3600
     tokens_per_second_per_gpu = workload.tokens_per_step / seconds / workload.gpus
-    figures = {
+    row: LayoutRow = {
+        "overrides": as_overrides(estimate.settings),
+        "command": command,
         "memory_gib": estimate.memory_gib,
         "memory_parts_gib": estimate.memory,
         "host_gib": estimate.host_gib,
@@ -170,27 +168,28 @@ def _estimated_row(estimate: Estimate, workload: _Workload, command: str) -> _Ro
         "tflops_per_gpu": tokens_per_second_per_gpu * workload.flops_per_token / 1e12,
         "days": hours / 24,
         "dollars": hours * workload.gpus * workload.price,
+        "basis": {},
     }
-    basis = dict.fromkeys(figures, "estimated")
-    return {"overrides": as_overrides(estimate.settings), "command": command, **figures, "basis": basis}
+    row["basis"] = {name: "estimated" for name in row if name not in ("overrides", "command", "basis")}
+    return row
 
 
 def _compile_until_one_fits(
-    rows: list[_Row], config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
+    rows: list[LayoutRow], config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
 ) -> None:
     """Adds compiled figures to the first rows, in place, and moves the rows that do not fit to the end."""
     attempts = _MAX_LAYOUTS_COMPILED if rows[0]["fits"] else 1
     for row in rows[:attempts]:
-        figures = _compiled_figures(config.override(row["overrides"]), count, gpu, hlo)
-        row.update(figures)
-        row["basis"].update(dict.fromkeys(figures, "compiled"))
+        _add_compiled_figures(row, config.override(row["overrides"]), count, gpu, hlo)
         if row["fits"]:
             break
     rows.sort(key=lambda row: not row["fits"])
 
 
-def _compiled_figures(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """Compiles the config's train step, writes its text to any file `hlo`, and returns what the program shows."""
+def _add_compiled_figures(
+    row: LayoutRow, config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
+) -> None:
+    """Compiles the config's train step, writes its text to any file `hlo`, and adds its figures to `row`."""
     # Flax and the kernels take seconds to import, which an estimate must not wait for.
     from mxla.cluster.devices import find_devices
     from mxla.planning.aot_compile import compile_for, hlo_stats, stand_ins
@@ -208,25 +207,25 @@ def _compiled_figures(config: Config, count: int, gpu: Gpu, hlo: str | os.PathLi
         Path(hlo).expanduser().write_text(text)
     stats = hlo_stats(train_step, text)
     kernels = untried_kernels(train_step)
-    return {
-        "compiled_memory_gib": memory_gib,
-        "compiled_host_gib": host_gib,
-        "fits": memory_gib <= gpu.budget_gib and host_gib <= HOST_GIB,
-        "collectives": _totals_by_collective(stats),
-        "kernels": {name: getattr(kernels, name) for name in train_step.kernel_shapes},
-        "stand_ins": stand_ins(train_step),
-        # The calls of libraries such as cuBLAS, and of Pallas kernels.
-        "calls": {name: float(times) for name, times in stats.calls.items() if name.startswith(("__", "mosaic"))},
-    }
+    row["compiled_memory_gib"] = memory_gib
+    row["compiled_host_gib"] = host_gib
+    row["fits"] = memory_gib <= gpu.budget_gib and host_gib <= HOST_GIB
+    row["collectives"] = _totals_by_collective(stats)
+    row["kernels"] = {name: getattr(kernels, name) for name in train_step.kernel_shapes}
+    row["stand_ins"] = stand_ins(train_step)
+    # The calls of libraries such as cuBLAS, and of Pallas kernels.
+    row["calls"] = {name: float(times) for name, times in stats.calls.items() if name.startswith(("__", "mosaic"))}
+    compiled_keys = ("compiled_memory_gib", "compiled_host_gib", "fits", "collectives", "kernels", "stand_ins", "calls")
+    row["basis"] |= dict.fromkeys(compiled_keys, "compiled")
 
 
-def _totals_by_collective(stats: HloStats) -> dict[str, dict[str, float]]:
-    """Adds up a step's calls and gigabytes for each kind of collective."""
-    by_kind: dict[str, dict[str, float]] = {}
+def _totals_by_collective(stats: HloStats) -> dict[str, CollectiveTotals]:
+    """Adds up a step's calls and gigabytes for each collective, such as `all-gather`."""
+    by_opcode: dict[str, CollectiveTotals] = {}
     for collective in stats.collectives:
-        totals = by_kind.setdefault(collective.kind, {"calls": 0.0, "gb": 0.0, "overlapped_gb": 0.0})
+        totals = by_opcode.setdefault(collective.kind, {"calls": 0.0, "gb": 0.0, "overlapped_gb": 0.0})
         totals["calls"] += collective.times
         totals["gb"] += collective.bytes / 1e9
         if collective.overlapped:
             totals["overlapped_gb"] += collective.bytes / 1e9
-    return by_kind
+    return by_opcode

@@ -2,7 +2,7 @@
 
 import html
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from mxla.config import Config
 from mxla.config.tables import HtmlTable
@@ -24,10 +24,66 @@ _AXIS_TITLES = {
 }
 
 
+class CollectiveTotals(TypedDict):
+    """All calls of one collective, such as `all-gather`, in a compiled step."""
+
+    calls: float
+    gb: float
+    overlapped_gb: float  # The part of `gb` that is sent while a matmul or attention runs.
+
+
+class CompiledFigures(TypedDict, total=False):
+    """What compiling a layout's step shows of the mean GPU. A layout has all of these keys or none."""
+
+    compiled_memory_gib: float
+    compiled_host_gib: float
+    collectives: dict[str, CollectiveTotals]  # By XLA's opcode.
+    stand_ins: dict[str, str]  # By operation: the backend that was compiled because cuDNN's needs a GPU.
+    calls: dict[str, float]  # How often a step calls each library, such as cuBLAS, and Pallas kernels.
+
+
+class LayoutRow(CompiledFigures):
+    """One entry of a plan's `layouts`. Memory is that of one GPU."""
+
+    overrides: list[str]  # The layout's settings, as `section.key=value`.
+    command: str  # The `mxla train` command that uses them.
+    memory_gib: float
+    memory_parts_gib: dict[str, float]  # Weights, optimizer, gradients, activations and scratch.
+    host_gib: float
+    fits: bool
+    kernels: dict[str, str]  # The backend of each operation.
+    step_seconds: float
+    communication: float  # The fraction of a step that goes to exposed communication.
+    bubble: float  # The fraction of a step that goes to the pipeline bubble.
+    tokens_per_second_per_gpu: float
+    tflops_per_gpu: float
+    days: float
+    dollars: float
+    basis: dict[str, str]  # For each figure, whether it is "estimated" or "compiled".
+
+
+class PlanFigures(TypedDict):
+    """The keys of a `Plan`."""
+
+    gpu: str
+    gpus: int
+    budget_gib: float  # The memory that XLA may use of one GPU.
+    tokens: int  # In the whole run.
+    price: float  # Dollars for an hour of one GPU.
+    parameters: int  # Without those of multi-token prediction.
+    active_parameters: int
+    mtp_parameters: int
+    flops_per_token: float
+    flops: float  # Of the whole run.
+    fewest_gpus: int | None  # If no layout fits: the smallest usual number of GPUs on which one does, if any.
+    basis: dict[str, str]  # For each figure, whether it is "counted" or "estimated".
+    layouts: list[LayoutRow]  # The best comes first.
+
+
 class Plan(dict[str, Any]):
     """The figures that `mxla plan --json` prints, as a dictionary. Printing it shows the table of layouts."""
 
-    def __init__(self, figures: dict[str, Any], config: Config) -> None:
+    def __init__(self, figures: PlanFigures, config: Config) -> None:
         super().__init__(figures)
         self._config = config
 
@@ -84,7 +140,7 @@ def _heading(plan: Plan) -> list[str]:
     ]
 
 
-def _table_lines(layouts: list[dict[str, Any]]) -> list[str]:
+def _table_lines(layouts: list[LayoutRow]) -> list[str]:
     """Returns the table as right-aligned text, with the columns of the best layout."""
     rows = [_cells(layout) for layout in layouts]
     titles = {title: title for title in rows[0]}
@@ -93,7 +149,7 @@ def _table_lines(layouts: list[dict[str, Any]]) -> list[str]:
     return ["  ".join(row[title].rjust(width) for title, width in widths.items()) for row in rows]
 
 
-def _cells(layout: dict[str, Any]) -> dict[str, str]:
+def _cells(layout: LayoutRow) -> dict[str, str]:
     """Returns a layout's row of the table, by the columns' titles."""
     settings = {}  # By their names without the section.
     for override in layout["overrides"]:
@@ -123,7 +179,7 @@ def _cells(layout: dict[str, Any]) -> dict[str, str]:
 
 def _footer(plan: Plan) -> list[str]:
     """Returns the lines below the table: its legend, the kernels, any compiled figures, and what to do next."""
-    layouts = plan["layouts"]
+    layouts: list[LayoutRow] = plan["layouts"]
     lines = [
         "",
         "GiB is the sum of weights, optimizer, gradients, activations and scratch. Tokens/s and TFLOP/s are a GPU's.",
@@ -143,7 +199,7 @@ def _footer(plan: Plan) -> list[str]:
     ]
 
 
-def _kernel_lines(layouts: list[dict[str, Any]]) -> list[str]:
+def _kernel_lines(layouts: list[LayoutRow]) -> list[str]:
     """Names the kernels that the rows are priced with, in one line for each set of kernels."""
     rows_by_kernels: dict[str, list[str]] = {}
     for number, layout in enumerate(layouts, 1):
@@ -157,7 +213,7 @@ def _kernel_lines(layouts: list[dict[str, Any]]) -> list[str]:
     return [f"Kernels of row {', '.join(numbers)}: {kernels}." for kernels, numbers in rows_by_kernels.items()]
 
 
-def _compiled_lines(number: int, layout: dict[str, Any]) -> list[str]:
+def _compiled_lines(number: int, layout: LayoutRow) -> list[str]:
     """Describes the compiled step of the table's row `number`: its memory, kernels and collectives."""
     memory = f"{layout['compiled_memory_gib']:.1f} GiB a GPU"
     if layout["compiled_host_gib"]:
@@ -171,7 +227,7 @@ def _compiled_lines(number: int, layout: dict[str, Any]) -> list[str]:
         )
     for name, times in layout["calls"].items():
         lines.append(f"  {name}: {times:,.0f} calls")
-    for kind, totals in layout["collectives"].items():
+    for opcode, totals in layout["collectives"].items():
         traffic = f"{totals['gb']:,.1f} GB, {totals['overlapped_gb']:,.1f} of them overlapped"
-        lines.append(f"  {kind}: {totals['calls']:,.0f} calls, {traffic}")
+        lines.append(f"  {opcode}: {totals['calls']:,.0f} calls, {traffic}")
     return lines

@@ -12,15 +12,18 @@ from mxla.models.flops import flops_by_layer
 from mxla.runtime.periods import periods
 
 
-class BlockKind:
-    """All blocks with an equal spec. It is hashed by identity, which keeps a search over thousands of layouts fast."""
+class PlannedBlock:
+    """A block as the planner counts it. All blocks with an equal spec share one instance.
+
+    It is hashed by identity, which keeps a search over thousands of layouts fast.
+    """
 
     def __init__(self, spec: BlockSpec) -> None:
         self.spec = spec
         self.matrices = [param for param in spec.params().values() if param.matmul]
 
 
-type Layer = tuple[BlockKind, ...]  # The blocks that a pipeline keeps together.
+type Layer = tuple[PlannedBlock, ...]  # The blocks that a pipeline keeps together.
 
 
 class Shapes:
@@ -29,22 +32,22 @@ class Shapes:
     def __init__(self, model: ModelConfig, length: int) -> None:
         self.model = model
         self.length = length
-        kind_of = functools.cache(BlockKind)
-        self.layers: list[Layer] = [tuple(map(kind_of, layer)) for layer in layer_specs(model)]
+        block_of = functools.cache(PlannedBlock)
+        self.layers: list[Layer] = [tuple(map(block_of, layer)) for layer in layer_specs(model)]
         # Multi-token prediction adds, for each depth, its input block and a layer like the last.
         self.mtp_layers: list[Layer] = []
         for _ in range(model.mtp_layers):
-            self.mtp_layers += [(kind_of(MtpInputSpec.of(model)),), self.layers[-1]]
+            self.mtp_layers += [(block_of(MtpInputSpec.of(model)),), self.layers[-1]]
         # This stands for the embedding's table and for the LM head's, which have the same shape.
-        self.table = kind_of(VocabularySpec.of_head(model))
+        self.table = block_of(VocabularySpec.of_head(model))
         self.counts = collections.Counter(blocks_of([*self.layers, *self.mtp_layers]))
         self.counts[self.table] = 1 if model.tied_head else 2
         # The blocks of each period of layers that is scanned as one, and whose weights FSDP gathers at once.
-        self.periods = {blocks_of(self.layers[run[0]] for run in runs) for runs in periods(self.layers, 32)}
+        self.periods = {blocks_of(self.layers[run[0]] for run in runs) for runs in periods(self.layers, longest=32)}
         self.costs = flops_by_layer(model, length)
 
     def _specs_without_mtp(self) -> list[BlockSpec]:
-        layers = [kind.spec for kind in blocks_of(self.layers)]
+        layers = [block.spec for block in blocks_of(self.layers)]
         return [*shared_tables(self.model), EmbeddingSpec.of(self.model), *layers, head_spec(self.model)]
 
     @functools.cached_property
@@ -63,6 +66,6 @@ class Shapes:
         return sum(spec.parameters() for spec in mtp_specs(self.model))
 
 
-def blocks_of(layers: Iterable[Layer]) -> tuple[BlockKind, ...]:
+def blocks_of(layers: Iterable[Layer]) -> tuple[PlannedBlock, ...]:
     """Returns the blocks of these layers, one after another."""
-    return tuple(kind for layer in layers for kind in layer)
+    return tuple(block for layer in layers for block in layer)

@@ -15,7 +15,7 @@ from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
 from mxla.planning.memory import layer_saved_bytes
 from mxla.planning.per_device import PerDeviceShapes
-from mxla.planning.shapes import BlockKind, Layer
+from mxla.planning.shapes import Layer, PlannedBlock
 
 # The fractions of the hardware's peak rates that are reached.
 _MATMUL_EFFICIENCY = 0.75
@@ -122,18 +122,18 @@ class _CostModel:
         seconds_per_gb = max((in_node - 1) / self.gpu.peer_gbps, (group - in_node) / self.gpu.network_gbps) / group
         return size * seconds_per_gb / (_LINK_EFFICIENCY * 1e9) + 2 * _COLLECTIVE_LATENCY
 
-    def _matmul_seconds(self, kind: BlockKind) -> float:
+    def _matmul_seconds(self, block: PlannedBlock) -> float:
         """Returns the time of a block's matmuls with weights."""
         device = self.device
-        is_table = kind is device.shapes.table
+        is_table = block is device.shapes.table
         fp8 = 0 if is_table else self.fp8_fraction
         dense_rate = self.peak_flops / (fp8 / (2 * _FP8_MATMUL_EFFICIENCY) + (1 - fp8) / _MATMUL_EFFICIENCY)
-        passes = 3.0 if device.trains(kind) else 2.0  # Forward, the input's gradient and the weight's gradient.
+        passes = 3.0 if device.trains(block) else 2.0  # Forward, the input's gradient and the weight's gradient.
         if self.extra_forward_passes and not is_table:
             passes += 0.75  # A layer's last matmul is never needed again.
-        dispatched_rows = kind.spec.dispatched_rows(device.microbatch(self.micro_batch_size))
+        dispatched_rows = block.spec.dispatched_rows(device.microbatch(self.micro_batch_size))
         total = 0.0
-        for weight in kind.matrices:
+        for weight in block.matrices:
             shape = device.local_shape(weight)
             params = math.prod(shape)
             rate = dense_rate
@@ -157,17 +157,17 @@ class _CostModel:
             total += 2 * passes * rows * params * slowdown / rate
         return total
 
-    def _mixing_seconds(self, kind: BlockKind) -> float:
+    def _mixing_seconds(self, block: PlannedBlock) -> float:
         """Returns the time of a block's token mixing, such as attention, in the kernel that this GPU gets."""
         device = self.device
-        flops = kind.spec.mixing_flops(device.shapes.length) * self.tokens / device.layout.tensor
-        if kind.spec.kernel == "attention":
+        flops = block.spec.mixing_flops(device.shapes.length) * self.tokens / device.layout.tensor
+        if block.spec.kernel == "attention":
             if device.kernels["attention"] == "xla":
                 return self._xla_attention_seconds(flops)
             return self._fused_attention_seconds(flops)
         # Any other mixer is bound by memory as the scan is, and is priced at the scan's rate.
         seconds = flops / (self.peak_flops * _SCAN_EFFICIENCY)
-        if kind.spec.kernel == "mamba" and device.kernels["mamba"] == "xla":
+        if block.spec.kernel == "mamba" and device.kernels["mamba"] == "xla":
             scan = device.kernel_shapes["mamba"]
             seconds += self._memory_seconds(_SCAN_BYTES * self.tokens * scan.heads * scan.chunk)
         return seconds
@@ -195,15 +195,15 @@ class _CostModel:
         seconds = max(self._memory_seconds(traffic), flops / (self.peak_flops * _ATTENTION_EFFICIENCY))
         return seconds + 2 * tiles * _HOST_SYNC_SECONDS
 
-    def _elementwise_bytes(self, kind: BlockKind) -> float:
+    def _elementwise_bytes(self, block: PlannedBlock) -> float:
         """Returns the memory traffic of a block's norms, activation functions, casts and gradient accumulation."""
         device = self.device
-        params = device.block_params[kind]
-        if kind is device.shapes.table:
+        params = device.block_params[block]
+        if block is device.shapes.table:
             logits = _LOGIT_PASSES * device.itemsize * self.tokens * params.whole / device.shapes.model.width
             traffic = logits + _TABLE_BYTES * params.whole
         else:
-            activations = sum(device.saved_bytes(kind, self.micro_batch_size))
+            activations = sum(device.saved_bytes(block, self.micro_batch_size))
             activations += device.hidden_state_bytes(self.micro_batch_size)
             passes = _ACTIVATION_PASSES + self.extra_forward_passes + _FP8_PASSES * self.fp8_fraction
             accumulation = _GRADIENT_PASSES * self.gradient_itemsize * params.resident
@@ -213,24 +213,24 @@ class _CostModel:
             traffic += (self.gradient_itemsize + self.reduce_itemsize) * params.whole  # Widened before it is sent.
         return traffic
 
-    def _activation_exchange_seconds(self, kind: BlockKind, mixing_seconds: float) -> float:
+    def _activation_exchange_seconds(self, block: PlannedBlock, mixing_seconds: float) -> float:
         """Returns the exposed time of a block's tensor-, expert- and context-parallel collectives."""
         device = self.device
         layout = device.layout
         width = device.shapes.model.width
         seconds = 0.0
-        if kind.spec.gathers_stream():
+        if block.spec.gathers_stream():
             # A gather and a scatter in each pass, and one more gather of the input for the weight's gradient.
             collectives = 5 + self.extra_forward_passes
             ring = self._ring_seconds(self.tokens * width * device.itemsize, layout.tensor, stride=1)
             seconds = collectives * ring / layout.tensor_overlap
-        if rows := kind.spec.dispatched_rows(device.microbatch(self.micro_batch_size)):
+        if rows := block.spec.dispatched_rows(device.microbatch(self.micro_batch_size)):
             exchanges = 4 + self.extra_forward_passes  # A dispatch and a combine in each pass.
             group = layout.expert * layout.expert_tensor
             seconds += exchanges * self._all_to_all_seconds(rows * width * device.itemsize, group)
-        if kind.spec.context_channels() and layout.context > 1:
+        if block.spec.context_channels() and layout.context > 1:
             rounds = 3 + self.extra_forward_passes  # Keys and values travel in both passes, and their gradients once.
-            keys_and_values = layout.context * self.tokens * kind.spec.context_channels() / layout.tensor
+            keys_and_values = layout.context * self.tokens * block.spec.context_channels() / layout.tensor
             transfer = rounds * self._ring_seconds(keys_and_values * device.itemsize, layout.context, layout.tensor)
             seconds += _exposed(transfer, mixing_seconds) if layout.cp_comm_type == "ring" else transfer
         return seconds
@@ -246,23 +246,23 @@ class _CostModel:
         """Returns the exposed time of gathering weights and reducing gradients. A pipeline overlaps neither."""
         return transfer if self.device.layout.pipeline > 1 else _exposed(transfer, compute)
 
-    def block(self, kind: BlockKind) -> _Cost:
+    def _block(self, block: PlannedBlock) -> _Cost:
         """Prices one block for one microbatch. The vocabulary table stands for the LM head."""
-        mixing = self._mixing_seconds(kind)
+        mixing = self._mixing_seconds(block)
         if self.recompute == "full":
             mixing *= 1 + 1 / 3  # The forward pass, a third of the work, runs again.
-        elementwise = self._memory_seconds(self._elementwise_bytes(kind))
-        compute = self._matmul_seconds(kind) + mixing + elementwise + _BLOCK_LAUNCH_SECONDS
-        communication = self._activation_exchange_seconds(kind, mixing)
+        elementwise = self._memory_seconds(self._elementwise_bytes(block))
+        compute = self._matmul_seconds(block) + mixing + elementwise + _BLOCK_LAUNCH_SECONDS
+        communication = self._activation_exchange_seconds(block, mixing)
         if self.device.layout.fsdp > 1:
-            transfer = sum(self._fsdp_seconds(weight) for weight in kind.matrices)
+            transfer = sum(self._fsdp_seconds(weight) for weight in block.matrices)
             communication += self._exposed_weight_transfer(transfer, compute)
         return _Cost(compute, communication)
 
-    def _layer(self, layer: Layer, blocks: Mapping[BlockKind, _Cost]) -> _Cost:
+    def _layer(self, layer: Layer, block_costs: Mapping[PlannedBlock, _Cost]) -> _Cost:
         """Prices a layer for one microbatch: its blocks, and its offloaded activations' way to the host and back."""
-        compute = sum(blocks[kind].compute for kind in layer)
-        communication = sum(blocks[kind].communication for kind in layer)
+        compute = sum(block_costs[block].compute for block in layer)
+        communication = sum(block_costs[block].communication for block in layer)
         if offloaded := self.device.config.offload.activations:
             saved = layer_saved_bytes(self.device, layer, self.micro_batch_size, self.recompute)
             communication += _exposed(self._host_seconds(2 * sum(saved[name] for name in offloaded)), compute)
@@ -280,15 +280,15 @@ class _CostModel:
     def stages(self) -> list[_Cost]:
         """Prices each pipeline stage for one microbatch. Without a pipeline, the whole model is one stage."""
         device = self.device
-        blocks = {kind: self.block(kind) for kind in device.block_counts}
-        layers = {layer: self._layer(layer, blocks) for layer in set().union(*device.stages)}
+        block_costs = {block: self._block(block) for block in device.block_counts}
+        layers = {layer: self._layer(layer, block_costs) for layer in set().union(*device.stages)}
         send = self._pipeline_send_seconds()
         costs = []
         for stage in device.stages:
             compute = sum(layers[layer].compute * count for layer, count in stage.items())
             communication = sum(layers[layer].communication * count for layer, count in stage.items())
             if stage is device.stages[-1]:
-                head = blocks[device.shapes.table]
+                head = block_costs[device.shapes.table]
                 compute += head.compute * (1 + device.config.model.mtp_layers)
                 communication += head.communication
             costs.append(_Cost(compute, communication + send))
@@ -299,8 +299,8 @@ class _CostModel:
         device = self.device
         layout = device.layout
         seconds = 0.0
-        for kind, count in device.block_counts.items():
-            for weight in kind.matrices:
+        for block, count in device.block_counts.items():
+            for weight in block.matrices:
                 params = count * math.prod(device.local_shape(weight))
                 if weight.expert:
                     params /= device.expert_fsdp
@@ -318,7 +318,7 @@ class _CostModel:
         """Prices what happens once a step: the optimizer, and collectives that overlap with one microbatch."""
         config = self.device.config
         if config.lora:  # The adapters are too small to count.
-            return _Cost(0, 0)
+            return _Cost(compute=0, communication=0)
         params = self.device.stored_params
         state_itemsize = 4 if config.precision.moments == "bfloat16" else 8  # Both moments.
         if config.precision.master == "remainder":

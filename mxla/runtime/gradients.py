@@ -67,14 +67,14 @@ def batch_gradients(
         return lax.fori_loop(start, stop, lambda index, totals: run_microbatch(index, resident, totals)[1], totals)
 
     if isinstance(count, int) and count == 1:
-        _, totals = run_microbatch(0, arrays, None, first=True, last=True)
+        _, totals = run_microbatch(0, arrays, totals=None, first=True, last=True)
     elif not model.layout.has_resident_weights:
         # Nothing is sharded over `data`, so the first and the last microbatch are like the others.
-        shapes = jax.eval_shape(lambda: run_microbatch(0, arrays, None)[1])
+        shapes = jax.eval_shape(lambda: run_microbatch(0, arrays, totals=None)[1])
         zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
         totals = accumulate(0, count, arrays, zeros)
     else:
-        resident, totals = run_microbatch(0, arrays, None, first=True)
+        resident, totals = run_microbatch(0, arrays, totals=None, first=True)
         totals = accumulate(1, count - 1, resident, totals)
         # XLA would run the last forward pass before the other backward passes, and hold the activations of both.
         resident, totals = lax.optimization_barrier((resident, totals))

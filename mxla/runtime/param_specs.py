@@ -199,7 +199,7 @@ class ParamSpec:
             for dim, size in enumerate(local_shape):
                 if size % shards == 0:
                     return _StorageSplit(dim, axes)
-        return _StorageSplit(0, ())
+        return _StorageSplit(dim=0, axes=())
 
     @property
     def _axes_by_dim(self) -> list[tuple[str, ...]]:

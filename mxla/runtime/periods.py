@@ -22,7 +22,8 @@ def periods(kinds: Sequence[object], longest: int = 128) -> Iterator[list[range]
     count = len(kinds)
     # By period: how many consecutive layers from `start` on equal the layer that comes one period later.
     matching = dict.fromkeys(range(1, min(longest, count // 2) + 1), 0)
-    best = {count: _Grouping(0, 0, 0, 0)}  # By start. It is filled from the end, by dynamic programming.
+    # The best grouping from each start. It is filled from the end, by dynamic programming.
+    best = {count: _Grouping(compiled_layers=0, groups=0, first_period=0, first_stop=0)}
     for start in reversed(range(count)):
         first_groups = [(1, start + 1)]  # Each is a period and a stop.
         for period in matching:

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from mxla.config import Config
-from mxla.config.family_traits import vit_tensor_parallel_size
+from mxla.config.root import vit_tensor_parallel_size
 from mxla.errors import InputError
 
 SITE = "site"  # The factor of `parallel.data` that crosses data centres.

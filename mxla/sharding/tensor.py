@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxla.sharding.context import cp_shard
-from mxla.sharding.layout import TENSOR, Layout
+from mxla.sharding.layout import CONTEXT, TENSOR, Layout
 
 
 def sp_all_gather(x_BSD: Array, layout: Layout) -> Array:
@@ -37,3 +37,17 @@ def sp_shard(x_BS: Array, layout: Layout) -> Array:
 def head_numbers(local_heads: int, layout: Layout) -> Array:
     """Returns the indices that this device's heads have in the whole model."""
     return layout.index(TENSOR) * local_heads + jnp.arange(local_heads)
+
+
+def sequence_ranks(layout: Layout) -> int:
+    """Returns the number of devices that work on the same sequences.
+
+    Losses and statistics are summed over all devices. A block that computes one from whole sequences would count it
+    once for each such rank, so it either divides by their number or keeps that of `is_first_sequence_rank`.
+    """
+    return layout.size((CONTEXT, TENSOR))
+
+
+def is_first_sequence_rank(layout: Layout) -> Array | bool:
+    """Returns whether this device is the first of those that work on its sequences. That one has their first token."""
+    return layout.index(CONTEXT, TENSOR) == 0

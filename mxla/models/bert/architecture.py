@@ -16,7 +16,7 @@ from mxla.layers.norms import Norm
 from mxla.models.decoder.architecture import decoder
 from mxla.runtime.blocks import Architecture, Arrays, Context, Output
 from mxla.sharding.layout import Layout
-from mxla.sharding.replicas import is_first_sequence_rank
+from mxla.sharding.tensor import is_first_sequence_rank
 
 
 def bert(model: ModelConfig, layout: Layout) -> Architecture:

@@ -13,8 +13,7 @@ from mxla.data.tokenizers.special_tokens import BERT_TOKENS, id_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.models.bert.samples import BertSampleBuilder
-from mxla.models.family import ModelFamily
-from mxla.models.inputs import InputSpec, check_ids, check_padding
+from mxla.models.family import InputSpec, ModelFamily, check_ids, check_padding
 from mxla.models.masking.samples import megatron_special_tokens
 
 if TYPE_CHECKING:

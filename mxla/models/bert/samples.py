@@ -37,10 +37,10 @@ class BertSampleBuilder(MaskedSampleBuilder):
         labels = batch["labels"][row]
         loss_mask = batch["loss_mask"][row]
         parts = []
-        for masked, run in itertools.groupby(range(len(tokens)), lambda place: loss_mask[place] > 0):
-            places = list(run)
-            seen = tokenizer.decode([int(tokens[place]) for place in places], special=True)
-            hidden = tokenizer.decode([int(labels[place]) for place in places], special=True)
+        for masked, run in itertools.groupby(range(len(tokens)), lambda position: loss_mask[position] > 0):
+            positions = list(run)
+            seen = tokenizer.decode([int(tokens[position]) for position in positions], special=True)
+            hidden = tokenizer.decode([int(labels[position]) for position in positions], special=True)
             parts.append(f"{seen}⟦{hidden}⟧" if masked else seen)
         separator = " " if tokenizer.vocabulary else ""
         return [printable(separator.join(parts))]

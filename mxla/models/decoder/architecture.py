@@ -87,8 +87,8 @@ def with_encoder(architecture: Architecture, spec: EncoderSpec, layer: type[Enco
         return any(stack.name.endswith(f".{CrossAttentionSpec.name}") for stack in group)
 
     scan_groups = list(architecture.scan_groups)
-    place = next(number for number, group in enumerate(scan_groups) if has_cross_attention(group))
-    scan_groups[place:place] = [
+    position = next(number for number, group in enumerate(scan_groups) if has_cross_attention(group))
+    scan_groups[position:position] = [
         [BlockStack("encoder.layers.{}", functools.partial(layer, spec), range(spec.num_layers))],
         [BlockStack("encoder.end", functools.partial(EncoderEnd, EncoderEndSpec.of(spec)))],
     ]

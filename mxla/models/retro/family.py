@@ -12,8 +12,7 @@ from mxla.data.store.neighbours import require_tokenizer
 from mxla.data.store.stream import TokenFile
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
-from mxla.models.family import ExtraInputs, ModelFamily, Prompt
-from mxla.models.inputs import InputSpec
+from mxla.models.family import ExtraInputs, InputSpec, ModelFamily, Prompt
 from mxla.models.retro.samples import RetroSampleBuilder, neighbour_tokens, require_chunk
 
 if TYPE_CHECKING:

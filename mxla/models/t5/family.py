@@ -11,8 +11,7 @@ from mxla.data.tokenizers.export import PostProcessor, named_token, with_post_pr
 from mxla.data.tokenizers.special_tokens import START, id_of, target_end
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
-from mxla.models.family import ExtraInputs, ModelFamily, Prompt
-from mxla.models.inputs import InputSpec, check_padding, take_input
+from mxla.models.family import ExtraInputs, InputSpec, ModelFamily, Prompt, check_padding, take_input
 from mxla.models.masking.samples import megatron_special_tokens
 from mxla.models.t5.samples import T5SampleBuilder, sentinels
 

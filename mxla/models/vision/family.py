@@ -14,8 +14,7 @@ from mxla.data.images.tiling import ImageTiling, tiles_of
 from mxla.data.tokenizers.special_tokens import IMAGE, id_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
-from mxla.models.family import ExtraInputs, ModelFamily, Prompt
-from mxla.models.inputs import InputSpec
+from mxla.models.family import ExtraInputs, InputSpec, ModelFamily, Prompt
 from mxla.models.vision.samples import VisionSampleBuilder, blank_tiles
 
 if TYPE_CHECKING:

@@ -7,6 +7,9 @@ sends stay outside those conditions, since every rank must reach them.
 
 Between its forward and its backward pass, a layer's *residuals* (saved activations) lie in a preallocated pool. The
 schedule bounds its size, whatever the number of microbatches.
+
+Layers are of one *kind* if they are built from the same blocks, as all dense or all MoE layers are. The code of a pass
+is traced once for each kind, and takes the layer's number as an array.
 """
 
 import functools

@@ -106,8 +106,9 @@ def assign_pool_rows(
 ) -> tuple[np.ndarray, dict[Hashable, int]]:
     """Allocates rows of a pool, in which a layer keeps arrays from its job in `fills` until its job in `frees`.
 
-    `stages` lists each stage's layers, and `kinds` has each layer's kind. Every rank has a pool for each kind. Returns
-    the row of each [microbatch, layer], and for each kind the most rows that any rank needs.
+    `stages` lists each stage's layers, and `kinds` has each layer's kind. Layers of one kind save arrays of the same
+    shapes, and share a pool on each rank. Returns the row of each [microbatch, layer], and for each kind the most rows
+    that any rank needs.
     """
     microbatches = fills[..., 0].max() + 1
     rows = np.zeros((microbatches, len(kinds)), np.int32)
