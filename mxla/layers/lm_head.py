@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from mxla.config.blocks.ends import LmHeadSpec
+from mxla.config.blocks.embedding_and_heads import LmHeadSpec
 from mxla.layers.embedding import VocabularyBlock
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import padded_rows
 from mxla.runtime.blocks import Arrays, Context, Output
 from mxla.sharding.context import cp_all_gather, cp_shard
 from mxla.sharding.layout import Layout
-from mxla.sharding.replicas import is_first_sequence_rank
+from mxla.sharding.tensor import is_first_sequence_rank
 
 
 class LmHead(VocabularyBlock):

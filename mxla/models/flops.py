@@ -6,8 +6,8 @@ recomputation is left out. They are per token of the decoder, in sequences of `l
 
 from typing import TYPE_CHECKING
 
+from mxla.config.blocks.embedding_and_heads import head_spec
 from mxla.config.blocks.encoder import encoder_spec, image_specs
-from mxla.config.blocks.ends import head_spec
 from mxla.config.blocks.layers import layer_specs, mtp_specs
 from mxla.config.blocks.spec import FLOPS_PER_WEIGHT, BlockSpec
 from mxla.config.families import part_of
@@ -43,8 +43,8 @@ def flops_by_layer(config: ModelConfig, length: int) -> tuple[list[float], float
     layers = [sum(spec.flops(length) for spec in layer) for layer in layer_specs(config)]
     if encoder := encoder_spec(config):
         encoder_layer = _encoder_tokens_per_token(config, length) * encoder.flops(encoder.seq_len)
-        place = min(config.cross_attention_layers, default=0)
-        layers[place:place] = [encoder_layer] * encoder.num_layers
+        position = min(config.cross_attention_layers, default=0)
+        layers[position:position] = [encoder_layer] * encoder.num_layers
     return layers, sum(spec.flops(length) for spec in _output_specs(config))
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxla.config.blocks.ends import BertHeadSpec
+from mxla.config.blocks.embedding_and_heads import BertHeadSpec
 from mxla.config.model import ModelConfig
 from mxla.layers.linear import Linear
 from mxla.layers.lm_head import LmHead
@@ -16,7 +16,7 @@ from mxla.layers.norms import Norm
 from mxla.models.decoder.architecture import decoder
 from mxla.runtime.blocks import Architecture, Arrays, Context, Output
 from mxla.sharding.layout import Layout
-from mxla.sharding.replicas import is_first_sequence_rank
+from mxla.sharding.tensor import is_first_sequence_rank
 
 
 def bert(model: ModelConfig, layout: Layout) -> Architecture:

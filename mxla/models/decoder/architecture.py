@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from flax import nnx
 
 from mxla.config.blocks.attention import CrossAttentionSpec
+from mxla.config.blocks.embedding_and_heads import EmbeddingSpec, MtpHeadSpec, MtpInputSpec, head_spec, shared_tables
 from mxla.config.blocks.encoder import EncoderEndSpec, EncoderSpec
-from mxla.config.blocks.ends import EmbeddingSpec, MtpHeadSpec, MtpInputSpec, head_spec, shared_tables
 from mxla.config.blocks.layers import LayerSpec, distinct_specs, layer_specs
 from mxla.config.model import ModelConfig
 from mxla.layers.cross_attention import CrossAttention
@@ -87,8 +87,8 @@ def with_encoder(architecture: Architecture, spec: EncoderSpec, layer: type[Enco
         return any(stack.name.endswith(f".{CrossAttentionSpec.name}") for stack in group)
 
     scan_groups = list(architecture.scan_groups)
-    place = next(number for number, group in enumerate(scan_groups) if has_cross_attention(group))
-    scan_groups[place:place] = [
+    position = next(number for number, group in enumerate(scan_groups) if has_cross_attention(group))
+    scan_groups[position:position] = [
         [BlockStack("encoder.layers.{}", functools.partial(layer, spec), range(spec.num_layers))],
         [BlockStack("encoder.end", functools.partial(EncoderEnd, EncoderEndSpec.of(spec)))],
     ]
