@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mxla.api.run import Run
-from mxla.checkpoint.run_folder import is_held
+from mxla.checkpoint.run_folder import is_locked
 from mxla.checkpoint.store import Store
 from mxla.monitoring.report import Report
 
@@ -11,4 +11,4 @@ from mxla.monitoring.report import Report
 def report_of(path: Path) -> Report:
     """Reads the run folder at `path`. The run may still be training."""
     run = Run(path)
-    return Report(run.path, run.config, live=is_held(run.path), checkpoints=Store(run.path).steps())
+    return Report(run.path, run.config, live=is_locked(run.path), checkpoints=Store(run.path).steps())

@@ -1,4 +1,4 @@
-"""`mxla.train`: a whole run in one call. It gathers the settings, builds a `Trainer` and runs the loop."""
+"""`mxla.train`: a whole run in one call. It collects the settings, builds a `Trainer` and runs the loop."""
 
 import time
 from collections.abc import Sequence
@@ -16,9 +16,8 @@ from mxla.monitoring.sinks import check_sinks
 from mxla.planning.auto_layout import memory_advice, with_planned_layout
 from mxla.planning.search import search_defaults
 from mxla.training.loop import run_to_end
-from mxla.training.paths import PathLike, run_folder_of, with_absolute_paths
 from mxla.training.resolving import resolve
-from mxla.training.setting_sources import gather_settings
+from mxla.training.run_settings import PathLike, collect_settings, run_folder_of, with_absolute_paths
 from mxla.training.trainer import Trainer
 
 
@@ -44,21 +43,21 @@ def train(
     claim_memory_share()
     began = time.monotonic()
     folder = run_folder_of(out)
-    layers = gather_settings(
+    unmerged = collect_settings(
         folder, config, model=model, start_from=start_from, data=data, tokenizer=tokenizer, overrides=overrides
     )
-    left_to_planner = search_defaults(layers.user_keys) if auto_layout else {}
-    settings = Config.from_settings(*layers.sources, left_to_planner, layers.overrides)
-    settings = with_absolute_paths(settings, layers.checkpoint)
+    left_to_planner = search_defaults(unmerged.user_keys) if auto_layout else {}
+    settings = Config.from_settings(*unmerged.base, left_to_planner, unmerged.overrides)
+    settings = with_absolute_paths(settings, unmerged.checkpoint)
     check_sinks(settings)
 
     job = init_distributed(settings.cluster)
     if auto_layout:
         start = settings.checkpoint.start_from
         # The layout depends on the sequence length, and a fine-tune's length on its data.
-        if start and not layers.checkpoint:
+        if start and not unmerged.checkpoint:
             settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
-        settings = with_planned_layout(settings, layers.user_keys)
+        settings = with_planned_layout(settings, unmerged.user_keys)
     with claim_run_folder(folder, job.group), memory_advice(settings):
         trainer = Trainer(settings, out=folder)
         try:

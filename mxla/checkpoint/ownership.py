@@ -17,7 +17,7 @@ import tensorstore
 
 from mxla.checkpoint.paths import entries, is_remote, make_folder, open_folder, removed_if_unused, resolved
 from mxla.checkpoint.pieces import cause_of, open_piece, write_pieces
-from mxla.checkpoint.run_folder import check_shared, is_held
+from mxla.checkpoint.run_folder import check_shared, is_locked
 from mxla.checkpoint.saved import Checkpoint
 from mxla.cluster.process_group import ProcessGroup
 from mxla.config.root import read_settings
@@ -101,7 +101,7 @@ def _remove_if_stale(marker: Any, run: Path, host: str) -> None:
     except (FileNotFoundError, ValueError):  # It is just being written or removed.
         return
     is_out_of_sight = owner_host != host and not Path(owner).exists()
-    if owner != resolved(run) and (is_out_of_sight or is_held(Path(owner))):
+    if owner != resolved(run) and (is_out_of_sight or is_locked(Path(owner))):
         raise InputError(
             f"{marker.parent} belongs to the run {owner} on {owner_host}: use another checkpoint.folder. "
             f"If that run is over, delete {marker}."

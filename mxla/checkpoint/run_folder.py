@@ -128,12 +128,12 @@ def _remove_lone_lock(folder: Path) -> None:
             (folder / ".lock").unlink()
 
 
-def is_held_here(folder: Path) -> bool:
+def is_locked_here(folder: Path) -> bool:
     """Whether this process holds the folder's lock."""
     return _lock(folder).is_locked
 
 
-def is_held(folder: Path) -> bool:
+def is_locked(folder: Path) -> bool:
     """Whether any job holds the folder's lock, this process included."""
     if not (folder / ".lock").exists():
         return False

@@ -11,7 +11,7 @@ import functools
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import tensorstore
@@ -22,6 +22,7 @@ from mxla.checkpoint.source import ExportMetadata, Progress, Weight, Weights, as
 from mxla.config import Config
 from mxla.config.migrations import migrated
 from mxla.config.root import flatten
+from mxla.data.sampling.datasets import DataRecord
 from mxla.errors import InputError
 from mxla.layers.lora import merged_weight
 from mxla.runtime.param_specs import ParamSpec
@@ -36,6 +37,27 @@ _NOT_DAMAGE = (
     "UNAUTHENTICATED",
     "RESOURCE_EXHAUSTED",
 )
+
+
+class StepRecord(TypedDict):
+    """What a trainer saves beside its arrays. Older checkpoints may lack the keys that are not required."""
+
+    step: int  # The steps done.
+    samples: int  # The samples consumed, which is also the index of the next one.
+    tokens: int  # The tokens consumed.
+    first_sample: NotRequired[int]  # Where the run began: above 0 if it took over another run's position.
+    config: dict[str, Any]  # All settings, by section, under the names of the release that saved them.
+    tokenizer: dict[str, Any] | None  # The tokenizer's description, from which `restore_tokenizer` rebuilds it.
+    published: NotRequired[dict[str, Any]]  # The fields of `ExportMetadata`.
+    data: DataRecord | None  # The training data's fingerprint and position. None if the user gave the batches.
+
+
+class CheckpointRecord(StepRecord):
+    """The JSON in `record/metadata`. The file has one more key, `checksum`, which covers all of these."""
+
+    format: int  # The version of the checkpoint's format.
+    run: NotRequired[str]  # The run folder that saved the checkpoint.
+    checksums: dict[str, dict[str, int]]  # Each piece's CRC-32, by its subfolder and then by its name.
 
 
 class DamagedError(InputError):
@@ -93,11 +115,8 @@ class Checkpoint:
         self._context = tensorstore.Context()
 
     @functools.cached_property
-    def record(self) -> dict[str, Any]:
-        """The JSON record: format, step, samples, tokens, config, tokenizer, export metadata and checksums.
-
-        It also holds the fingerprint of the training data.
-        """
+    def record(self) -> CheckpointRecord:
+        """All that the checkpoint holds besides its arrays. Reading it raises DamagedError if it is not whole."""
         try:
             record = json.loads((self.path / "record" / "metadata").read_bytes())
             version = int(record["format"])

@@ -53,7 +53,8 @@ class ExportMetadata:
     checkpoint's record.
     """
 
-    family: str | None = None  # The `model_type` of the Hugging Face model that was imported.
+    # The `model_type` of the Hugging Face model that was imported, such as `llama`. It is not a `ModelFamily`.
+    family: str | None = None
     context: int = 1  # The longest sequence that the model is meant for.
     dtype: str = "float32"
     token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)  # config.json's BOS, EOS and padding ids.

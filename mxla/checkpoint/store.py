@@ -24,8 +24,8 @@ from mxla.checkpoint.ownership import check_owner, checkpoint_folder, is_inside,
 from mxla.checkpoint.paths import entries, is_remote, make_folder, open_folder, resolved
 from mxla.checkpoint.pieces import cause_of, write_pieces
 from mxla.checkpoint.retention import RetentionSettings, removable
-from mxla.checkpoint.run_folder import is_held_here, run_lock
-from mxla.checkpoint.saved import Checkpoint, DamagedError, checksum, sealed_record
+from mxla.checkpoint.run_folder import is_locked_here, run_lock
+from mxla.checkpoint.saved import Checkpoint, DamagedError, StepRecord, checksum, sealed_record
 from mxla.cluster.process_group import ProcessGroup
 from mxla.config.run import CheckpointConfig
 from mxla.errors import InputError, JobError
@@ -145,7 +145,7 @@ class Store:
             check_owner(self.run, latest, earlier)
         else:
             self._origin = _origin_checkpoint(self._config.start_from)
-        if self._group.broadcast("the claiming of the checkpoints", lambda: not latest or is_held_here(self.run)):
+        if self._group.broadcast("the claiming of the checkpoints", lambda: not latest or is_locked_here(self.run)):
             self._probe()
 
     def _probe(self) -> None:
@@ -210,9 +210,10 @@ class Store:
             self._newest = max(self.steps(), default=None)
         return str(target)
 
-    def save(self, items: Mapping[str, Any], param_specs: Mapping[str, ParamSpec], record: Mapping[str, Any]) -> None:
+    def save(self, items: Mapping[str, Any], param_specs: Mapping[str, ParamSpec], record: StepRecord) -> None:
         """Copies `items` to the host, and starts writing them in the background as step `record["step"]`.
 
+        `items` holds the trees of arrays by the name of their subfolder: `weights`, `optimizer` and `scales`.
         All ranks call it. It first waits for the previous write, and does nothing if the step is saved already.
         """
         self._finish_write()
@@ -243,7 +244,7 @@ class Store:
         if writing:
             writing.result()
 
-    def _write(self, items: dict[str, dict[str, np.ndarray]], record: Mapping[str, Any]) -> None:
+    def _write(self, items: dict[str, dict[str, np.ndarray]], record: StepRecord) -> None:
         """Writes one step on the background thread of every rank. Rank 0 commits it once all have finished."""
         start = time.monotonic()
         group = self._group

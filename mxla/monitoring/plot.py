@@ -1,8 +1,10 @@
-"""Plots runs' metrics as a standalone SVG image, for `Run.plot` and for notebooks."""
+"""Plots runs' metrics as an SVG image: for `Run.plot`, and as a notebook's live plot of the loss during training."""
 
 import dataclasses
 import functools
+import importlib
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from mxla.errors import InputError
 from mxla.monitoring import charts
 
 type Rows = Sequence[Mapping[str, Any]]  # Rows of metrics.jsonl.
+
+_MIN_REDRAW_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,3 +57,31 @@ def plot(title: str, lines: Mapping[str, tuple[Rows, str]]) -> Plot | None:
 def losses(title: str, rows: Rows) -> Plot | None:
     """Plots one run's training and validation loss. Returns None if it has neither yet."""
     return plot(title, {"training": (rows, "loss"), "validation": (rows, "eval_loss")})
+
+
+class LivePlot:
+    """Collects rows of metrics, starting with a resumed run's `earlier` ones, and shows their losses in IPython."""
+
+    def __init__(self, earlier: Rows) -> None:
+        self._rows = list(earlier)
+        self._display_handle: Any = None
+        self._next_draw_time = 0.0
+
+    def add(self, row: dict[str, Any]) -> None:
+        self._rows.append(row)
+
+    def draw(self, status: str, *, last: bool = False) -> None:
+        """Redraws the plot with the title `status`, if a redraw is due or this is the `last`.
+
+        Redraws are spaced so that they take at most a hundredth of the time, however long the run.
+        """
+        start = time.monotonic()
+        if start < self._next_draw_time and not last:
+            return
+        if image := losses(status, self._rows):
+            if self._display_handle is None:
+                self._display_handle = importlib.import_module("IPython.display").display(image, display_id=True)
+            else:
+                self._display_handle.update(image)
+        draw_seconds = time.monotonic() - start
+        self._next_draw_time = start + max(_MIN_REDRAW_SECONDS, 100 * draw_seconds)

@@ -66,8 +66,8 @@ class ProgressLine:
         self._plot = None
         if console.is_jupyter:
             # Imported here, so that commands such as `mxla data prepare` need not wait for Jinja.
-            from mxla.monitoring.live import LivePlot
             from mxla.monitoring.metrics import read_metrics
+            from mxla.monitoring.plot import LivePlot
 
             self._plot = LivePlot(read_metrics(metrics))
         self._shows_bar = console.is_terminal and _log.isEnabledFor(logging.WARNING)  # Only rank 0 logs.

@@ -15,7 +15,7 @@ from mxla.models.table import sample_builder
 from mxla.monitoring.progress import showing_log
 from mxla.training import resume
 from mxla.training.inheritance import given_in, kept_on_resume
-from mxla.training.origin import follow_origin
+from mxla.training.origin import continue_origins_data
 
 
 def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
@@ -33,12 +33,12 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
 
     start = schedules.run_samples(train, step - 1)
     stop = schedules.run_samples(train, step)
-    datasets.origin(start)  # Refuses a step of the run that this one has taken over from.
+    datasets.source_name(start)  # Refuses a step of the run that this one has taken over from.
     yield f"Step {step}: samples {start:,} to {stop - 1:,}. {LEGEND}"
     for index in range(start, stop):
         batch = datasets.batch([index])
         heading = f"\n=== row {index - start}, {int(batch['loss_mask'].sum()):,} of {train.seq_len:,} tokens trained"
-        if source := datasets.origin(index):
+        if source := datasets.source_name(index):
             heading += f", from {printable(source)}"
         yield heading
         yield "\n--- next example\n".join(datasets.row_as_text(batch, 0))
@@ -56,5 +56,6 @@ def _datasets_of_run(config: Config, checkpoint: Checkpoint | None) -> Datasets:
     elif config.checkpoint.start_from:
         origin = open_model(config.checkpoint.start_from)
         taken_over = origin if config.checkpoint.take_over != "weights" else None
-        follow_origin(datasets, config, origin, tokenizer, resume.counters(taken_over, resumes=False).samples)
+        first_sample = resume.counters(taken_over, resumes=False).samples
+        continue_origins_data(datasets, config, origin, tokenizer, first_sample=first_sample)
     return datasets

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from mxla.checkpoint.saved import checksum
 from mxla.cluster.process_group import ProcessGroup
 from mxla.config import schedules
-from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.datasets import DataRecord, Datasets
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.runtime.blocks import Arrays
@@ -28,7 +28,7 @@ class BatchSource(Protocol):
     def skip(self) -> None:
         """Passes over the batch of a step that is not taken (`train.skip_steps`)."""
 
-    def state(self, counters: Counters) -> dict[str, Any] | None:
+    def data_record(self, counters: Counters) -> DataRecord | None:
         """Returns what a checkpoint must record about the data, as JSON."""
 
 
@@ -64,7 +64,7 @@ class FileBatches:
     def skip(self) -> None:
         """Files have no cursor to move, since the counters alone decide the next batch."""
 
-    def state(self, counters: Counters) -> dict[str, Any] | None:
+    def data_record(self, counters: Counters) -> DataRecord | None:
         return self._datasets.record_after(counters.samples)
 
     def _batch_size(self, first_sample: int) -> int:
@@ -74,7 +74,7 @@ class FileBatches:
         train_step = self._train_step
         rows = train_step.local_rows[train_step.local_rows < self._batch_size(first_sample)]
         batch = self._datasets.batch(first_sample + int(row) for row in rows)
-        return train_step.place_local(validate_and_fill_batch(batch, train_step.config, None))
+        return train_step.place_local(validate_and_fill_batch(batch, train_step.config, rows=None))
 
 
 class IteratorBatches:
@@ -103,7 +103,7 @@ class IteratorBatches:
     def skip(self) -> None:
         next(self._batches, None)
 
-    def state(self, counters: Counters) -> None:
+    def data_record(self, counters: Counters) -> None:
         """An iterator's position is not saved: after a resume, the user skips the batches that were consumed."""
 
 

@@ -24,7 +24,7 @@ from mxla.training.train_step import TrainStep
 
 def validation_batches(datasets: Datasets | None, step: int) -> Iterable[Batch]:
     """Returns the batches on which a run is evaluated after this step, and refuses a run that holds none out."""
-    if datasets is None or not datasets.validates:
+    if datasets is None or not datasets.has_validation:
         raise InputError("There is no validation data: pass batches, or set data.validation_fraction.")
     return datasets.validation(step)
 

@@ -1,4 +1,8 @@
-"""Decides where in its data sources a new run begins, if its origin, the run that it starts from, has read them too."""
+"""Keeps a new run from repeating the samples of its origin, the saved model that it starts from (`--from`).
+
+If the origin is a run that has read some of the same data sources, each of those goes on after the origin's last
+sample. That depends on `data.order`: the native order keeps a position for each source, and Megatron's does not.
+"""
 
 import logging
 import os
@@ -18,35 +22,39 @@ _RESTART_HINT = "data.keep_positions=false begins every source at its start"
 _log = logging.getLogger(__name__)
 
 
-def follow_origin(
-    datasets: Datasets, config: Config, origin: SavedModel, tokenizer: Tokenizer, first_sample: int
+def continue_origins_data(
+    datasets: Datasets, config: Config, origin: SavedModel, tokenizer: Tokenizer, *, first_sample: int
 ) -> None:
     """Makes the run continue each source that it shares with `origin` after the last sample that the origin read.
 
-    `first_sample` is the index of the run's own first sample: 0, unless it takes over the origin's position.
+    `first_sample` is the index of the run's own first sample: 0, unless it takes over the origin's step count.
     """
-    if not (isinstance(origin, Checkpoint) and origin.record["data"] and config.data.keep_positions):
-        if datasets.blends:
-            datasets.blends.follow(first_sample, [], 0, ())
+    blends = datasets.blends  # The native order, or None if the run reads in Megatron's.
+    # An imported model, or a run that was given its batches, has no record of its data.
+    origin_data = origin.record["data"] if isinstance(origin, Checkpoint) else None
+    if not (origin_data and config.data.keep_positions):
+        if blends:
+            blends.start_afresh(first_sample)
         return
+    assert isinstance(origin, Checkpoint)
     old = origin.config
-    saved = origin.record["data"]
-    same_tokens = saved["tokens"] == fingerprint(datasets.sources)
+    same_tokens = origin_data["tokens"] == fingerprint(datasets.sources)
     shares_sources = same_tokens or bool(_absolute_paths(config) & _absolute_paths(old))
-    if datasets.blends is None:  # The run reads in Megatron's order.
+    if blends is None:
         if shares_sources and old.data.order == "megatron":
             _require_megatrons_next_samples(datasets, config, origin)
         return
-    if "order" in saved:
-        positions = list(map(Position.restored, saved["order"]["positions"]))
+
+    positions = []  # How far the origin has read each of its sources.
+    generation = 0  # How often its order has begun anew. A source that needs a new shuffle gets its seed from this.
+    if saved_order := origin_data.get("order"):
+        positions = [Position.from_record(position) for position in saved_order["positions"]]
+        generation = saved_order["generation"]
     elif shares_sources and old.data.order == "native":
-        positions = _positions_of_format_1(origin, datasets, tokenizer, same_tokens=same_tokens)
-    else:
-        positions = []
-    datasets.blends.follow(first_sample, positions, saved.get("order", {}).get("generation", 0), old.data.paths)
-    for dataset, start in zip(datasets.blends.sets, datasets.blends.phases[-1].starts, strict=True):
-        if start.place or start.earlier:
-            _log.info("data: %s goes on from where %s has got to", dataset.sources[0].name, origin.path)
+        positions = _recomputed_positions(origin, datasets, tokenizer, same_tokens=same_tokens)
+    blends.continue_from(positions, first_sample=first_sample, generation=generation, source_names=old.data.paths)
+    for name in blends.continued_sources():
+        _log.info("data: %s goes on from where %s has got to", name, origin.path)
 
 
 def _absolute_paths(config: Config) -> set[str]:
@@ -70,18 +78,19 @@ def _require_megatrons_next_samples(datasets: Datasets, config: Config, origin: 
         )
 
 
-def _positions_of_format_1(
+def _recomputed_positions(
     origin: Checkpoint, datasets: Datasets, tokenizer: Tokenizer, *, same_tokens: bool
 ) -> list[Position]:
     """Works out the positions of a checkpoint of mxla 0.1, which holds only the count of samples.
 
-    They follow from that run's datasets, which are built again here.
+    They follow from that run's datasets, which are built again here. If its data has changed since, a lone source
+    counts as a new one, and a blend is refused. `same_tokens` says that both runs train on the very same tokens.
     """
     old = origin.config
     samples = origin.record["samples"]
     splits: DataSplits | None = None
     if same_tokens and len(datasets.sources) == len(old.data.paths):
-        splits = datasets.sources, []
+        splits = datasets.sources, []  # The training sources are open already, and validation ones are not needed.
     try:
         old_tokenizer = restore_tokenizer(origin.tokenizer) if origin.tokenizer else tokenizer
         old_datasets = Datasets(sample_builder(old), old_tokenizer, samples, splits)

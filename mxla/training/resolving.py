@@ -147,9 +147,11 @@ def _has_read_text(source: SavedModel) -> bool:
     """Whether `source` is a run whose `train.seq_len` was chosen for running text, and not fitted to examples."""
     if not isinstance(source, Checkpoint):
         return False
-    order = (source.record["data"] or {}).get("order")
+    data_record = source.record["data"]
+    order = data_record.get("order") if data_record else None
     if not (order and source.config.checkpoint.start_from):
-        return True
+        return True  # Only a fine-tune has its length fitted, and only the native order records what its rows were.
+    # A position has a `window` if its rows are packed text.
     return any(start["window"] for start in order["phases"][0]["starts"])
 
 

@@ -14,7 +14,7 @@ from mxla.config import Config, schedules
 from mxla.config.on_resume import OnResume
 from mxla.config.root import flatten, resume_rule
 from mxla.config.training import TrainConfig, includes_step
-from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.datasets import DataRecord, Datasets
 from mxla.errors import InputError
 from mxla.monitoring.event_log import EventLog, ended_before_saving
 from mxla.training.state import TrainState
@@ -27,7 +27,7 @@ class _PassedOver(NamedTuple):
     """A checkpoint that is newer than the one that is resumed."""
 
     checkpoint: Checkpoint
-    kind: str  # "abandoned" or "damaged": the kind of its event, and the start of its new name.
+    status: str  # "abandoned" or "damaged". This names its event, and starts its folder's new name.
     reason: str
 
 
@@ -61,11 +61,11 @@ def recover[T](
             result = None  # type: ignore[assignment]  # Frees the devices' memory.
             continue
         if group.rank == 0:
-            for newer, kind, reason in passed_over:
-                events.log(kind, int(newer.path.name), f"{reason}; it is now {store.set_aside(newer, kind)}")
-        group.gather("the moving of checkpoints")
+            for newer, status, reason in passed_over:
+                events.log(status, int(newer.path.name), f"{reason}; it is now {store.set_aside(newer, status)}")
+        group.gather("the moving of checkpoints")  # With no value to gather, this is a barrier.
         return result
-    reasons = ". ".join(passed.reason for passed in passed_over if passed.kind == "damaged")
+    reasons = ". ".join(passed.reason for passed in passed_over if passed.status == "damaged")
     raise DamagedError(f"{reasons}. There is no earlier one: restore it, or start again in another --out.")
 
 
@@ -130,7 +130,7 @@ def restore_data_position(datasets: Datasets, checkpoint: Checkpoint) -> None:
         datasets.blends.resume(saved.get("order"), checkpoint.config.data.weights, checkpoint.record["samples"])
 
 
-def data_change(checkpoint: Checkpoint, data_record: Mapping[str, Any] | None) -> str | None:
+def data_change(checkpoint: Checkpoint, data_record: DataRecord | None) -> str | None:
     """Says how the training samples differ from the checkpoint's. None if they do not, or either has no record."""
     saved = checkpoint.record["data"]
     if not (saved and data_record):
@@ -162,7 +162,7 @@ def _is_forbidden(name: str, old: Any, new: Any, config: Config) -> bool:
             return True
 
 
-def check_resume(checkpoint: Checkpoint, config: Config, data_record: Mapping[str, Any] | None) -> None:
+def check_resume(checkpoint: Checkpoint, config: Config, data_record: DataRecord | None) -> None:
     """Refuses a change to the model, or to which sample comes next. Other changes are logged, and take effect."""
     changes = _changes(checkpoint, config)
     forbidden = {name: (old, new) for name, (old, new) in changes.items() if _is_forbidden(name, old, new, config)}
@@ -215,7 +215,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     sharded_model = train_step.sharded_model
     abstract = train_step.abstract_state
     masters = place(as_weights(checkpoint.arrays("weights")), sharded_model, checkpoint.path)
-    state = train_step.state_manager.from_params(masters, None)
+    state = train_step.state_manager.from_params(masters, optimizer_state=None)
     state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 
     history_specs = sharded_model.fp8_meta(sharded_model.param_specs)

@@ -33,7 +33,7 @@ from mxla.training.extending import require_no_jump
 from mxla.training.fine_tuning import check_start, export_metadata
 from mxla.training.kernels import untried_kernels
 from mxla.training.memory_check import check_state_fits
-from mxla.training.origin import follow_origin
+from mxla.training.origin import continue_origins_data
 from mxla.training.resolving import resolve
 from mxla.training.resume import Counters
 from mxla.training.state import TrainState
@@ -140,7 +140,7 @@ def set_up(
             jax.block_until_ready(start.state)
     timer.end("restore" if resumed else "init")
 
-    saved_tokenizer = None if datasets and datasets.foreign else tokenizer
+    saved_tokenizer = None if datasets and datasets.has_foreign_tokens else tokenizer
     has_chats = bool(datasets and datasets.supervised)
     metadata = export_metadata(config, origin, saved_tokenizer, train_step.sharded_model.dtype.name, chats=has_chats)
     if isinstance(source, FileBatches):
@@ -201,7 +201,7 @@ def start_new_run(
     takes_position = config.checkpoint.take_over != "weights"
     counters = resume.counters(origin, resumes=False) if takes_position else Counters()
     if origin and datasets and tokenizer:
-        follow_origin(datasets, config, origin, tokenizer, counters.samples)
+        continue_origins_data(datasets, config, origin, tokenizer, first_sample=counters.samples)
     if origin is not None and takes_position:
         return Start(resume.warm_start(origin, train_step), counters)
     vit = open_vit(vision_from).weights(config.model) if vision_from else None

@@ -15,8 +15,13 @@ from mxla.errors import InputError
 from mxla.kernels.fp8.scaling import update_history
 from mxla.runtime.blocks import Arrays, Statistics
 from mxla.runtime.sharded_model import HOST, ShardedModel
-from mxla.training.optim import loss_scale
-from mxla.training.optim.master_weights import join_masters, split_masters
+from mxla.training.optim.mixed_precision import (
+    initial_loss_scale,
+    join_masters,
+    loss_scale_may_fall,
+    split_masters,
+    update_loss_scale,
+)
 from mxla.training.optim.optimizer import Optimizer, Rates
 
 
@@ -62,7 +67,7 @@ class TrainStateManager:
         self._split_keys: set[str] = set()  # The weights that are stored as bfloat16 and a remainder.
         if precision.master == "remainder":
             self._split_keys = {key for key, spec in trained_specs.items() if not spec.float32}
-        self._initial_scale = loss_scale.initial(precision.loss_scale) if sharded_model.dtype == jnp.float16 else {}
+        self._initial_scale = initial_loss_scale(precision.loss_scale) if sharded_model.dtype == jnp.float16 else {}
         self.abstract = self._abstract_state()
         self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
 
@@ -166,8 +171,8 @@ class TrainStateManager:
             )
         if scale := state.loss_scale:
             settings = config.precision.loss_scale
-            overflow = jnp.isfinite(loss) & ~jnp.isfinite(norm) & loss_scale.may_fall(settings, scale)
-            new_scale = loss_scale.update_loss_scale(settings, scale, overflow=overflow, taken=apply_update)
+            overflow = jnp.isfinite(loss) & ~jnp.isfinite(norm) & loss_scale_may_fall(settings, scale)
+            new_scale = update_loss_scale(settings, scale, overflow=overflow, taken=apply_update)
             new_state = new_state._replace(loss_scale=new_scale)
             metrics |= {"loss_scale": scale["scale"], "overflow": overflow}
         return new_state, metrics

@@ -18,6 +18,7 @@ import numpy as np
 import optax
 
 from mxla.checkpoint.run_folder import run_lock, write_config
+from mxla.checkpoint.saved import StepRecord
 from mxla.cluster.signals import uninterrupted
 from mxla.config import Config, schedules
 from mxla.config.training import includes_step
@@ -148,7 +149,7 @@ class Trainer:
         if self.job.rank == 0:
             with run_lock(self.out, self.job.group):
                 write_config(self.out, self.config)
-        record = {
+        record: StepRecord = {
             "step": self.counters.steps,
             "samples": self.counters.samples,
             "tokens": self.counters.tokens,
@@ -156,7 +157,7 @@ class Trainer:
             "config": self.config.model_dump(mode="json"),
             "tokenizer": self._saved_tokenizer.description if self._saved_tokenizer else None,
             "published": dataclasses.asdict(self._export_metadata),
-            "data": self.source.state(self.counters),
+            "data": self.source.data_record(self.counters),
         }
         with self._saving(f"the save of step {self.steps_done}"):
             self.store.save(

@@ -11,7 +11,7 @@ import pytest
 
 import mxla
 from mxla.checkpoint import store
-from mxla.checkpoint.run_folder import is_held_here
+from mxla.checkpoint.run_folder import is_locked_here
 from mxla.checkpoint.store import Store
 from mxla.errors import Stopped
 from mxla.monitoring.event_log import read_events
@@ -57,7 +57,7 @@ def test_a_signal_saves_and_exits_128_plus_its_number(number, tmp_path, monkeypa
 
 def test_the_programs_own_handler_finds_the_step_saved_and_the_folder_free(tmp_path, monkeypatch):
     def requeue(number, frame):
-        sys.exit((Store(tmp_path).steps(), is_held_here(tmp_path)))  # submitit's exits too.
+        sys.exit((Store(tmp_path).steps(), is_locked_here(tmp_path)))  # submitit's exits too.
 
     signal.signal(signal.SIGUSR2, requeue)
     in_step(monkeypatch, 3, signal.SIGUSR2)

@@ -30,7 +30,8 @@ def stage(paths, origin=None, samples=0, weights=None, **settings):
     data = datasets(paths, 10**6, weights=weights or [], **settings)
     if origin:
         record = json.loads(json.dumps(origin.blends.record(samples)))
-        data.blends.follow(0, list(map(Position.restored, record["positions"])), record["generation"], ())
+        saved = list(map(Position.from_record, record["positions"]))
+        data.blends.continue_from(saved, first_sample=0, generation=record["generation"])
     return data
 
 
@@ -108,7 +109,7 @@ def test_a_raw_folder_is_known_file_by_file(change, tmp_path):
     else:
         paths = [str(tmp_path / "d.jsonl"), str(tmp_path / "b.jsonl")]
     second = stage(paths, length=20)
-    second.blends.follow(0, list(map(Position.restored, record["positions"])), 0, ())
+    second.blends.continue_from(list(map(Position.from_record, record["positions"])), first_sample=0)
     read += documents(second, 30)
     assert len(set(read)) == len(read) > 150
 

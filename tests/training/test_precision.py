@@ -10,7 +10,7 @@ from mxla.checkpoint.saved import Checkpoint
 from mxla.config.precision import Fp8Config, LossScaleConfig
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.target import Target
-from mxla.training.optim import loss_scale
+from mxla.training.optim.mixed_precision import initial_loss_scale, update_loss_scale
 from tests.support import (
     assert_identical,
     exhaustive,
@@ -158,10 +158,8 @@ def test_the_loss_scale_saves_small_gradients_and_reaches_no_figure():
 
 def test_the_loss_scale_moves_as_megatrons_does():
     config, generator = LossScaleConfig(initial=16, window=3, hysteresis=2, min=2), np.random.default_rng(0)
-    state, (scale, growth, patience) = loss_scale.initial(config), (16, 0, 2)
-    move = jax.jit(
-        lambda state, overflow: loss_scale.update_loss_scale(config, state, overflow=overflow, taken=~overflow)
-    )
+    state, (scale, growth, patience) = initial_loss_scale(config), (16, 0, 2)
+    move = jax.jit(lambda state, overflow: update_loss_scale(config, state, overflow=overflow, taken=~overflow))
     for overflow in generator.random(200) < 0.3:
         state, growth, patience = move(state, overflow), 0 if overflow else growth + 1, patience - overflow
         if overflow and patience <= 0:

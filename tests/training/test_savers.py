@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla import InputError
-from mxla.training.optim.master_weights import join_masters, round_dithered, split_masters
+from mxla.training.optim.mixed_precision import join_masters, round_dithered, split_masters
 from mxla.training.train_step import TrainStep
 from tests.support import (
     assert_close,

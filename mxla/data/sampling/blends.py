@@ -6,13 +6,19 @@ A new blend begins when `data.weights` changes at a resume, or when a run starts
 import bisect
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
 
 from mxla.config import Config
 from mxla.data.sampling.builder import SampleBuilder
 from mxla.data.sampling.native_order import ConcatSamples, NativeOrder
-from mxla.data.sampling.positions import LostPositionError, Position, continued, remembered
+from mxla.data.sampling.positions import (
+    LostPositionError,
+    Position,
+    PositionRecord,
+    continue_positions,
+    with_unused_positions,
+)
 from mxla.data.sampling.rows import Sample, Samples, left_out_of
 from mxla.data.sampling.splits import DataSource
 from mxla.data.store.stream import Stream
@@ -35,6 +41,22 @@ class Phase(NamedTuple):
     starts: list[Position]  # Where each row set stands when the phase begins.
 
 
+class PhaseRecord(TypedDict):
+    """A `Phase` as a checkpoint stores it in JSON, with the same fields."""
+
+    first: int
+    weights: Sequence[float]
+    starts: list[PositionRecord]
+
+
+class OrderRecord(TypedDict):
+    """The state of the native order, as a checkpoint stores it in JSON."""
+
+    phases: list[PhaseRecord]  # This run's blends, oldest first. A resume rebuilds the order from them.
+    positions: list[PositionRecord]  # How far each source has been read. A run that starts from this one goes on there.
+    generation: int  # How often the order has begun anew: at a change of weights, or at a start from a saved model.
+
+
 def too_short(name: str, stream: Stream, config: Config) -> InputError:
     """Returns the error for a source that has fewer tokens than one sample needs."""
     return InputError(
@@ -44,7 +66,10 @@ def too_short(name: str, stream: Stream, config: Config) -> InputError:
 
 
 class Blends:
-    """Looks up a run's training rows by their index. Until `resume` or `follow`, every source is at its start."""
+    """Looks up a run's training rows by their index.
+
+    Every source is at its start, unless `resume` or `continue_from` moves it to where a checkpoint left it.
+    """
 
     size = NativeOrder.size
 
@@ -55,7 +80,9 @@ class Blends:
         self._sets_for = functools.cache(self._build_sets)
         self._order_of = functools.cache(self._build_order)
         self._earlier_positions: list[Position] = []  # In files that only earlier runs have read.
-        self._generation = 0  # The blends before this one, in this run and in those that it started from.
+        # The number of blends before this one, in this run and in those that it started from. It is added to the seed
+        # of a source that needs a new shuffle.
+        self._generation = 0
         self.phases = [self._first_phase(self._config.data.weights)]
 
     @property
@@ -81,15 +108,18 @@ class Blends:
     def positions(self, samples: int) -> list[Position]:
         """Returns the position, after `samples` samples, of every source that this run or an earlier one read."""
         now = self._order_of(len(self.phases) - 1).positions(samples - self.phases[-1].first)
-        return remembered(self._earlier_positions, now)
+        return with_unused_positions(self._earlier_positions, now)
 
-    def record(self, samples: int) -> dict[str, Any]:
-        """Returns the JSON that a checkpoint stores for `resume` and for a later run's `follow`."""
-        phases = [{**phase._asdict(), "starts": list(map(dataclasses.asdict, phase.starts))} for phase in self.phases]
-        positions = list(map(dataclasses.asdict, self.positions(samples)))
-        return {"phases": phases, "positions": positions, "generation": self._generation}
+    def record(self, samples: int) -> OrderRecord:
+        """Returns what a checkpoint stores after `samples` samples, for `resume` and a later run's `continue_from`."""
+        phases = [
+            PhaseRecord(first=phase.first, weights=phase.weights, starts=[start.to_record() for start in phase.starts])
+            for phase in self.phases
+        ]
+        positions = [position.to_record() for position in self.positions(samples)]
+        return OrderRecord(phases=phases, positions=positions, generation=self._generation)
 
-    def resume(self, record: Mapping[str, Any] | None, weights: tuple[float, ...], samples: int) -> None:
+    def resume(self, record: OrderRecord | None, weights: tuple[float, ...], samples: int) -> None:
         """Continues from a checkpoint that was saved after `samples` samples, under these `weights`.
 
         If the config has other weights, a new blend begins there. Checkpoints of mxla 0.1 have no `record`.
@@ -99,28 +129,47 @@ class Blends:
         self._generation = 0
         self.phases = [self._first_phase(weights)]
         if record:
-            self._earlier_positions = list(map(Position.restored, record["positions"]))
+            self._earlier_positions = list(map(Position.from_record, record["positions"]))
             self._generation = record["generation"]
             self.phases = [
-                Phase(phase["first"], tuple(phase["weights"]), list(map(Position.restored, phase["starts"])))
+                Phase(phase["first"], tuple(phase["weights"]), list(map(Position.from_record, phase["starts"])))
                 for phase in record["phases"]
             ]
         if weights != self._config.data.weights:
-            self._begin(samples, self.positions(samples), self._generation + 1, ())
+            self._add_phase(samples, self.positions(samples), generation=self._generation + 1)
 
-    def follow(self, first: int, before: Sequence[Position], generation: int, names: Sequence[str]) -> None:
-        """Begins at sample `first`, from the positions `before` of another run, whose sources had these `names`."""
+    def start_afresh(self, first_sample: int) -> None:
+        """Begins a run that starts from a saved model at the index `first_sample`, with every source at its start."""
+        self.continue_from(positions=(), first_sample=first_sample)
+
+    def continue_from(
+        self, positions: Sequence[Position], *, first_sample: int, generation: int = 0, source_names: Sequence[str] = ()
+    ) -> None:
+        """Begins a run at the index `first_sample`, with each source past what another run has read of it.
+
+        `positions` and `generation` are those in that run's `OrderRecord`, and `source_names` is its `data.paths`.
+        """
         self._order_of.cache_clear()
         self.phases = []
-        self._begin(first, before, generation + 1, names)
+        self._add_phase(first_sample, positions, generation=generation + 1, old_names=source_names)
 
-    def _begin(self, first: int, before: Sequence[Position], generation: int, names: Sequence[str]) -> None:
-        """Appends a phase that starts at sample `first`, with each row set moved past what `before` has read."""
+    def continued_sources(self) -> list[str]:
+        """Returns the names of the sources that the latest blend does not read from their start."""
+        starts = zip(self.sets, self.phases[-1].starts, strict=True)
+        return [row_set.sources[0].name for row_set, start in starts if start.is_past_start]
+
+    def _add_phase(
+        self, first: int, before: Sequence[Position], *, generation: int, old_names: Sequence[str] = ()
+    ) -> None:
+        """Appends a phase that starts at sample `first`, with each row set moved past what `before` has read.
+
+        `old_names` names the sources of the run that the positions `before` come from, if that is another run.
+        """
         weights = self._config.data.weights
-        salt = f"+{generation}"
+        salt = f"+{generation}"  # Appended to a shuffle's seed, to get one that no earlier blend had.
         fresh = self._first_phase(weights).starts
         try:
-            starts = continued(fresh, before, salt)
+            starts = continue_positions(fresh, before, salt)
         except LostPositionError as error:
             name = self._sets_for(weights)[error.number].sources[0].name
             raise InputError(
@@ -130,7 +179,7 @@ class Blends:
             ) from None
         for number, row_set in enumerate(self._sets_for(weights)):
             # A source that was edited is a new one, but the old shuffle would bring much the same rows again.
-            if starts[number] is fresh[number] and any(source.name in names for source in row_set.sources):
+            if starts[number] is fresh[number] and any(source.name in old_names for source in row_set.sources):
                 starts[number] = dataclasses.replace(fresh[number], key=fresh[number].key + salt)
         self._earlier_positions = list(before)
         self._generation = generation
@@ -143,6 +192,7 @@ class Blends:
         return bisect.bisect_right(self.phases, index, key=lambda phase: phase.first) - 1
 
     def _build_order(self, number: int) -> NativeOrder:
+        """Builds the sample order of the phase of this number."""
         _, weights, starts = self.phases[number]
         sets = self._sets_for(weights)
         return NativeOrder([row_set.rows for row_set in sets], [row_set.weight for row_set in sets], starts)
@@ -157,8 +207,9 @@ class Blends:
             cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
             if sources[-1].stream.supervised:
                 cut += f" {config.data.pack_tokens}"
-            starts.append(Position(files, cut, window, rows.size, f"{config.train.seed}:{number}"))
-        return Phase(0, weights, starts)
+            key = f"{config.train.seed}:{number}"
+            starts.append(Position(files=files, cut=cut, window=window, size=rows.size, key=key))
+        return Phase(first=0, weights=weights, starts=starts)
 
     def _build_sets(self, weights: tuple[float, ...]) -> list[RowSet]:
         """Cuts the sources into row sets. Without weights, each is weighted by its number of rows."""
@@ -169,7 +220,7 @@ class Blends:
                 RowSet([source], self._whole_rows(source.name, [source]), share)
                 for source, share in zip(sources, shares, strict=True)
             ]
-        if self._config.data.reader_version == 1:
+        if self._config.data.reader_version == 1:  # The run began under mxla 0.1, and keeps that release's samples.
             return [self._one_corpus()]
         # A padded last row, so that many small sources lose no more text than one large one.
         cut_sources = [(source, self._builder.cut_into_rows(source.stream, partial=True)) for source in sources]
@@ -181,8 +232,8 @@ class Blends:
         """Joins sources without weights as mxla 0.1 did: all the text, and then all the conversations."""
         text = [source for source in self._sources if not source.stream.supervised]
         conversations = [source for source in self._sources if source.stream.supervised]
-        rows = ConcatSamples([self._whole_rows("The data", kind) for kind in (text, conversations) if kind])
-        return RowSet(text + conversations, rows, 1)
+        rows = ConcatSamples([self._whole_rows("The data", group) for group in (text, conversations) if group])
+        return RowSet(text + conversations, rows, weight=1)
 
     def _whole_rows(self, name: str, sources: Sequence[DataSource]) -> Samples:
         """Cuts the joined sources into full rows, and raises `InputError` if there is none."""

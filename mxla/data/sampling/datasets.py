@@ -3,9 +3,9 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import NotRequired, TypedDict
 
-from mxla.data.sampling.blends import Blends, too_short
+from mxla.data.sampling.blends import Blends, OrderRecord, too_short
 from mxla.data.sampling.builder import SampleBuilder
 from mxla.data.sampling.megatron_order import GptDatasetOptions, MegatronOrder
 from mxla.data.sampling.native_order import ConcatSamples
@@ -17,6 +17,17 @@ from mxla.errors import InputError
 type DataSplits = tuple[list[DataSource], list[DataSource]]  # The training sources and the validation sources.
 
 _log = logging.getLogger(__name__)
+
+
+class DataRecord(TypedDict):
+    """What a checkpoint stores in JSON about the run's training data."""
+
+    tokens: str  # The fingerprint of the sources' tokens.
+    # In Megatron's order: the number of samples that it was shuffled for and, for each source, the resulting epochs and
+    # whether the last one is shuffled apart.
+    samples: NotRequired[int]
+    shuffles: NotRequired[list[list[int]]]
+    order: NotRequired[OrderRecord]  # In the native order: how far each source has been read. mxla 0.1 did not save it.
 
 
 class Datasets:
@@ -34,20 +45,21 @@ class Datasets:
         self._config = builder.config
         self._samples = samples
         self._tokenizer = tokenizer
-        self._asked = data.samples or samples  # Megatron's shuffle depends on this number.
+        self._shuffled_for = data.samples or samples  # Megatron's shuffle depends on this number.
         self.sources, self.validation_sources = splits or open_splits(builder, tokenizer)
         self._transform = builder.sample_transform(tokenizer)
+        # The native order, or None in Megatron's.
         self.blends = Blends(builder, self.sources) if data.order == "native" else None
         self._per_epoch: list[float] = [row_set.rows.size for row_set in self.blends.sets] if self.blends else []
         self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
         self._validation = [builder.cut_into_rows(source.stream, partial=True) for source in self.validation_sources]
-        self.validates = any(rows.size for rows in self._validation)
+        self.has_validation = any(rows.size for rows in self._validation)
         training = [row_set.rows for row_set in self.blends.sets] if self.blends else []
         for rows in training + self._validation:
             report_overlong(rows)
 
     @property
-    def foreign(self) -> bool:
+    def has_foreign_tokens(self) -> bool:
         """Whether some training tokens were made by another tokenizer than the run's."""
         return any(part.file.foreign for source in self.sources for part in source.stream.parts)
 
@@ -63,14 +75,16 @@ class Datasets:
                 raise InputError(f"{source.name} holds conversations, which need data.order=native.")
             if not len(source.stream):
                 raise too_short(source.name, source.stream, self._config)
-        order = self._megatron(self.sources, self._asked)
+        order = self._megatron_order(self.sources, self._shuffled_for)
         self._per_epoch = [
             self._builder.megatron_epoch_size(source.name, source.stream, dataset)
             for source, dataset in zip(self.sources, order.sets, strict=True)
         ]
         if order.size < self._samples:
             remedy = (
-                "raise data.samples" if self._asked < self._samples else "give data.weights, so that sources repeat"
+                "raise data.samples"
+                if self._shuffled_for < self._samples
+                else "give data.weights, so that sources repeat"
             )
             raise InputError(
                 f"The run needs {self._samples:,} samples, but Megatron's order has {order.size:,}: "
@@ -78,7 +92,7 @@ class Datasets:
             )
         return order
 
-    def _megatron(self, sources: Sequence[DataSource], samples: int) -> MegatronOrder:
+    def _megatron_order(self, sources: Sequence[DataSource], samples: int) -> MegatronOrder:
         """Builds Megatron's order over these sources, for this number of requested samples."""
         config = self._config
         weights = [source.weight for source in sources if source.weight]
@@ -103,7 +117,7 @@ class Datasets:
         """Decodes one row of a batch for a person to read: a text for each example, with its trained tokens marked."""
         return self._builder.row_as_text(batch, row, self._tokenizer)
 
-    def origin(self, index: int) -> str | None:
+    def source_name(self, index: int) -> str | None:
         """Returns the name of a training sample's source, or None if its row set joins several."""
         if isinstance(self._train, MegatronOrder):
             return self.sources[self._train.locate(index)[0]].name
@@ -114,10 +128,13 @@ class Datasets:
         """Returns the batches of the evaluation that follows this step."""
         config = self._config
         size = config.train.batch_size
-        rows, indices = self._next_in_turn(step) if config.data.order == "megatron" else self._spread()
+        if config.data.order == "megatron":
+            rows, indices = self._megatron_validation(step)
+        else:
+            rows, indices = self._evenly_spaced_validation()
         return (self._batch(rows, indices[first : first + size]) for first in range(0, len(indices), size))
 
-    def _spread(self) -> tuple[Samples, list[int]]:
+    def _evenly_spaced_validation(self) -> tuple[Samples, list[int]]:
         """Picks the same validation rows at every step: all or, if too many, evenly spaced ones of each source."""
         most = self._config.eval.batches * self._config.train.batch_size
         first = 0
@@ -130,7 +147,7 @@ class Datasets:
             first += size
         return ConcatSamples(self._validation), indices
 
-    def _next_in_turn(self, step: int) -> tuple[Samples, list[int]]:
+    def _megatron_validation(self, step: int) -> tuple[Samples, list[int]]:
         """Picks validation rows as Megatron does: each evaluation takes those after the previous one's."""
         config = self._config
         count = config.eval.batches * config.train.batch_size
@@ -139,20 +156,21 @@ class Datasets:
             source for source in self.validation_sources if source.weight or len(source.stream) > config.train.seq_len
         ]
         if not sources:
-            return self._spread()
-        order = self._megatron(sources, (config.train.steps // every + 1) * count)
+            return self._evenly_spaced_validation()
+        order = self._megatron_order(sources, (config.train.steps // every + 1) * count)
         first = max(step - 1, 0) // every * count
         return order, [index % order.size for index in range(first, first + count)]
 
     @property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> DataRecord:
         """The facts about the data that a resumed run must agree with."""
-        record: dict[str, Any] = {"tokens": fingerprint(self.sources)}
+        record = DataRecord(tokens=fingerprint(self.sources))
         if isinstance(self._train, MegatronOrder):
-            record |= {"samples": self._asked, "shuffles": list(map(list, self._train.shuffles))}
+            record["samples"] = self._shuffled_for
+            record["shuffles"] = [list(shuffle) for shuffle in self._train.shuffles]
         return record
 
-    def record_after(self, samples: int) -> dict[str, Any]:
+    def record_after(self, samples: int) -> DataRecord:
         """Returns `record` and, in the native order, each source's position after `samples` samples."""
         record = self.record
         if self.blends:
@@ -166,11 +184,12 @@ class Datasets:
             names = [", ".join(source.name for source in row_set.sources) for row_set in self.blends.sets]
             shares: Sequence[float] = [row_set.weight for row_set in self.blends.sets]
         else:
-            names, shares = [source.name for source in self.sources], counts
+            names = [source.name for source in self.sources]
+            shares = counts
         for name, share, count, size in zip(names, shares, counts, self._per_epoch, strict=True):
             _log.info("data: %s: %.4g%% of the run, %.3g epochs", name, 100 * share / sum(shares), count / size)
         data = self._config.data
         split = data.split_shares or (0, data.validation_fraction)
         wanted = data.validation_paths or (len(split) > 1 and split[1] > 0)
-        if wanted and self._config.eval.every and not self.validates:
+        if wanted and self._config.eval.every and not self.has_validation:
             _log.warning("there is no validation sample, so nothing is evaluated")

@@ -9,8 +9,8 @@ import bisect
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self, TypedDict, cast
 
 import numpy as np
 
@@ -19,68 +19,102 @@ from mxla.data.sampling.shuffles import permute, permute_many
 _BLOCK = 4096  # Places that are searched for unread rows at a time.
 
 
+class PositionRecord(TypedDict):
+    """A `Position` as a checkpoint stores it in JSON, with the same fields."""
+
+    files: Sequence[tuple[str, int, int]]
+    cut: str
+    window: int | None
+    size: int
+    key: str
+    place: int
+    earlier: Sequence["PositionRecord"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """A place in the shuffled epochs of a set of rows. Checkpoints store it."""
+    """How far a set of rows has been read. The field names are keys in checkpoints."""
 
     files: tuple[tuple[str, int, int], ...]  # In order: each raw file's fingerprint, and the range of its tokens.
     cut: str  # The settings that cut those tokens into rows.
-    window: int | None  # A row's length, if the rows are packed text.
-    size: int  # Rows in an epoch.
-    key: str  # Of the shuffle.
-    place: int = 0
-    earlier: tuple["Position", ...] = ()  # In other rows of these files. The first epoch leaves out what they read.
+    window: int | None  # A row's length, if the rows are packed text. None for examples, such as conversations.
+    size: int  # The number of rows in an epoch.
+    key: str  # The seed of the shuffle.
+    place: int = 0  # The index of the next row in the sequence of all epochs.
+    # Where earlier runs stopped that cut these files into other rows. The first epoch leaves out what they read.
+    earlier: tuple["Position", ...] = ()
 
     @classmethod
-    def restored(cls, stored: Mapping[str, Any]) -> Self:
-        """Rebuilds a position from the JSON of `dataclasses.asdict`."""
-        files = tuple(tuple(file) for file in stored["files"])
-        return cls(**{**stored, "files": files, "earlier": tuple(map(cls.restored, stored["earlier"]))})
+    def from_record(cls, record: PositionRecord) -> Self:
+        """Rebuilds a position from a checkpoint's JSON, in which its tuples have become lists."""
+        return cls(
+            files=tuple((fingerprint, start, stop) for fingerprint, start, stop in record["files"]),
+            cut=record["cut"],
+            window=record["window"],
+            size=record["size"],
+            key=record["key"],
+            place=record["place"],
+            earlier=tuple(map(cls.from_record, record["earlier"])),
+        )
+
+    def to_record(self) -> PositionRecord:
+        return cast(PositionRecord, dataclasses.asdict(self))
+
+    @property
+    def is_past_start(self) -> bool:
+        """Whether some of the tokens have been read, as these rows or as the differently cut rows of an earlier run."""
+        return self.place > 0 or bool(self.earlier)
 
     @property
     def fingerprints(self) -> set[str]:
+        """The fingerprints of the raw files that the rows are cut from."""
         return {fingerprint for fingerprint, _, _ in self.files}
 
     @property
-    def rows(self) -> tuple[Any, ...]:
-        """A key that is equal for two positions exactly when they count the same rows."""
+    def rows_id(self) -> tuple[Any, ...]:
+        """A value that is equal for two positions exactly when they count the same rows."""
         return self.files, self.cut, self.size
 
     def epoch_key(self, epoch: int) -> str:
+        """Returns the seed of one epoch's shuffle."""
         return f"{self.key}:{epoch}"
 
 
 class LostPositionError(Exception):
-    """The row set `number` is cut anew, and cannot skip the rows that the position `old` has read."""
+    """The row set of index `number` is cut anew, and cannot skip the rows that the position `old` has read."""
 
     def __init__(self, number: int, old: Position) -> None:
         self.number = number
         self.old = old
 
 
-def continued(fresh: Sequence[Position], before: Sequence[Position], salt: str) -> list[Position]:
+def continue_positions(fresh: Sequence[Position], before: Sequence[Position], salt: str) -> list[Position]:
     """Moves each `fresh` position past what the positions `before` (oldest first) have read of its files.
 
-    `salt` gives rows that are cut anew a shuffle that no earlier run had.
+    A position whose files nobody has read is returned as the same object. `salt` is appended to the seed of rows that
+    are cut anew, which gives them a shuffle that no earlier run had.
     """
     starts = []
-    taken: set[int] = set()  # A source may be named twice, and then has two positions.
-    wanted = {position.rows for position in fresh}
-    holders: dict[str, list[int]] = {}  # By a file's fingerprint: which of `before` have it.
-    for number, old in enumerate(before):
+    taken: set[int] = set()  # Indices into `before`. A source may be named twice, and then has two positions.
+    wanted = {position.rows_id for position in fresh}
+    readers: dict[str, list[int]] = {}  # By a file's fingerprint: the indices of the positions `before` that have it.
+    for index, old in enumerate(before):
         for fingerprint in old.fingerprints:
-            holders.setdefault(fingerprint, []).append(number)
+            readers.setdefault(fingerprint, []).append(index)
     for position in fresh:
-        related = sorted({number for file in position.fingerprints for number in holders.get(file, ())})
-        same = next((n for n in related if before[n].rows == position.rows and n not in taken), None)
+        related = sorted({index for file in position.fingerprints for index in readers.get(file, ())})
+        same = next((n for n in related if before[n].rows_id == position.rows_id and n not in taken), None)
         if not related:
             starts.append(position)
-        elif same is not None and all(before[n].rows in wanted for n in related if n > same):
+        elif same is not None and all(before[n].rows_id in wanted for n in related if n > same):
+            # These very rows were read before, and no cut that is now gone has read their files since.
             taken.add(same)
             starts.append(before[same])
         else:
             for old in (before[n] for n in related):
-                if 0 < old.place < old.size and not (old.window and position.window):
+                is_in_first_epoch = 0 < old.place < old.size
+                both_are_packed_text = old.window and position.window
+                if is_in_first_epoch and not both_are_packed_text:
                     raise LostPositionError(len(starts), old)
             earlier = _within_an_epoch([before[n] for n in related]) if position.window else ()
             starts.append(dataclasses.replace(position, key=position.key + salt, earlier=earlier))
@@ -95,7 +129,7 @@ def _within_an_epoch(positions: Sequence[Position]) -> tuple[Position, ...]:
     return tuple(dict.fromkeys(old for old in flattened if old.window and old.place % old.size))
 
 
-def remembered(before: Sequence[Position], now: Sequence[Position]) -> list[Position]:
+def with_unused_positions(before: Sequence[Position], now: Sequence[Position]) -> list[Position]:
     """Returns the positions `now`, after those of `before` in files that are not being read.
 
     A later stage of training may return to such files.
@@ -152,24 +186,24 @@ class RowOrder:
 
 
 def _was_read(rows: np.ndarray, new: Position, old: Position) -> np.ndarray:
-    """Whether each of these rows of `new` overlaps one that `old` has given in its present epoch."""
+    """Whether each of these rows of `new` shares a token with one that `old` has given in its present epoch."""
     assert new.window and old.window
     epoch, rows_read = divmod(old.place, old.size)
     read = np.zeros(len(rows), bool)
-    for begin, end, shift in _joined(_common_spans(new, old)):
+    for begin, end, shift in _merged_spans(_common_spans(new, old)):
+        # Each row's tokens in this span are `low` to `high`. They lie in the rows `old_rows` to `last` of `old`.
         low = np.maximum(rows * new.window, begin)
         high = np.minimum((rows + 1) * new.window, end)
         old_rows = (low + shift) // old.window
         last = np.minimum((high - 1 + shift) // old.window, old.size - 1)
         while (undecided := (low < high) & (old_rows <= last) & ~read).any():
-            read[undecided] = (
-                permute_many(old_rows[undecided], old.size, old.epoch_key(epoch), inverse=True) < rows_read
-            )
+            old_places = permute_many(old_rows[undecided], old.size, old.epoch_key(epoch), inverse=True)
+            read[undecided] = old_places < rows_read
             old_rows += 1
     return read
 
 
-def _joined(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+def _merged_spans(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
     """Merges the spans of files that follow each other in both row sets."""
     merged: list[tuple[int, int, int]] = []
     for begin, end, shift in spans:

@@ -24,7 +24,7 @@ class Evaluation(Callback):
     def after_step(self, step: Step) -> bool:
         every = self._trainer.config.eval.every
         datasets = self._trainer.datasets
-        if not (every > 0 and datasets and datasets.validates):
+        if not (every > 0 and datasets and datasets.has_validation):
             return False
         is_due = step.is_last or (step.is_due(every) and not step.stop_reason)
         if is_due:

@@ -161,7 +161,7 @@ def _show_first_example(trainer: Trainer) -> None:
     _log.info("the first example. %s\n%s", LEGEND, text)
     if config.checkpoint.start_from and batch["loss_mask"].any():
         validation = ""
-        if config.eval.every and datasets.validates:
+        if config.eval.every and datasets.has_validation:
             validation = f", {trainer.evaluate():.4f} on the validation data"
         _log.info("starting loss: %.4f on the first batch%s", trainer.evaluate([batch]), validation)
 

@@ -1,22 +1,36 @@
-"""The built-in optimizers, AdamW and Muon, with gradient clipping and weight decay by a weight's role.
+"""The built-in optimizers, AdamW and Muon, with gradient clipping, weight decay by a weight's role and CPU offloading.
 
 They are written as elementwise rules, `rule(inputs, state, numbers) -> (outputs, new state)`. So the same rule can run
-on all weights at once, or on one layer at a time when its state is offloaded to the host (see `offload.py`).
+on all weights at once, or on one layer at a time when its state is offloaded to the host (`apply_offloaded`).
+
+Muon orthogonalizes its updates (Jordan et al., 2024), and scales them to the size of AdamW's (Liu et al., 2025).
+In its shapes, N counts matrices, R their rows and C their columns.
 """
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from mxla.config import Config
+from mxla.config.training import MuonConfig
 from mxla.runtime.blocks import Arrays
 from mxla.runtime.param_specs import ParamSpec
-from mxla.training.optim.master_weights import join_masters, round_dithered, split_masters
-from mxla.training.optim.muon import orthogonalize
-from mxla.training.optim.offload import Rule, Trees, apply_offloaded
+from mxla.training.optim.mixed_precision import join_masters, round_dithered, split_masters
+
+# Several dictionaries of arrays by the weight's key, such as (weights, gradients) or (mu, nu, remainders).
+type Trees = tuple[Arrays, ...]
+# `rule(inputs, state, numbers) -> (outputs, new state)`. It acts on each element alone, `numbers` are scalars, and
+# the outputs are shaped like `inputs[0]`.
+type Rule = Callable[[Trees, Trees, Any], tuple[Arrays, Trees]]
+
+_QUINTIC = 3.4445, -4.7750, 2.0315  # The coefficients of Muon's Newton-Schulz iteration.
 
 
 class Rates(NamedTuple):
@@ -175,3 +189,104 @@ class Optimizer:
         if self._moment_dtype == "float32":
             return moments
         return {key: round_dithered(moment, numbers.step) for key, moment in moments.items()}
+
+
+def apply_offloaded(
+    rule: Rule, param_specs: Mapping[str, ParamSpec], apply_update: Array, inputs: Trees, state: Trees, numbers: Any
+) -> tuple[Arrays, Trees]:
+    """Computes `rule(inputs, state, numbers)` for a `state` in the host's memory, a piece at a time.
+
+    The new state is on the host too, and equals the old one unless `apply_update` is true.
+    """
+
+    def visit(inputs: Trees, state: Trees, numbers: Any, apply_update: Array) -> tuple[Arrays, Trees]:
+        """Fetches a piece of the state, applies the rule, and sends the piece back."""
+        state = jax.device_put(state, jax.memory.Space.Device)
+        outputs, new_state = rule(inputs, state, numbers)
+        return outputs, jax.device_put(optax.tree.where(apply_update, new_state, state), jax.memory.Space.Host)
+
+    def by_layer(inputs: Trees, state: Trees, numbers: Any, apply_update: Array) -> tuple[Arrays, Trees]:
+        """Visits a stack of layers one by one. The outputs overwrite `inputs[0]`, so no further stack is needed."""
+
+        def layer(index: Array, stacks: tuple[Arrays, Trees]) -> tuple[Arrays, Trees]:
+            output_stack, state_stack = stacks
+            layer_inputs, layer_state = jax.tree.map(
+                lambda stack: lax.dynamic_index_in_dim(stack, index), ((output_stack, *inputs[1:]), state_stack)
+            )
+            updated = visit(layer_inputs, layer_state, numbers, apply_update)
+            return jax.tree.map(
+                lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), stacks, updated
+            )
+
+        layers = len(jax.tree.leaves(inputs)[0])
+        return lax.fori_loop(0, layers, layer, (inputs[0], state))
+
+    outputs: Arrays = {}
+    new_state: Trees = tuple({} for _ in state)
+    latest_output: Arrays = {}
+    for key in inputs[0]:
+        # Ties this weight to the one before, or XLA could fetch every weight's state at the start of the step.
+        (key_inputs, key_state), latest_output = lax.optimization_barrier(
+            ((_of_key(inputs, key), _of_key(state, key)), latest_output)
+        )
+        outputs |= latest_output
+        spec = param_specs[key].spec
+        replicated = PartitionSpec()
+        update: Any = by_layer if param_specs[key].stacked else visit
+        run = jax.shard_map(update, in_specs=(spec, spec, replicated, replicated), out_specs=spec, check_vma=False)
+        latest_output, key_state = run(key_inputs, key_state, numbers, apply_update)
+        new_state = tuple(tree | part for tree, part in zip(new_state, key_state, strict=True))
+    return outputs | latest_output, new_state
+
+
+def _of_key(trees: Trees, key: str) -> Trees:
+    """Narrows each dictionary to one weight. One that lacks the weight becomes empty."""
+    return tuple({key: tree[key]} if key in tree else {} for tree in trees)
+
+
+def _newton_schulz(x_NRC: Array, config: MuonConfig) -> Array:
+    """Brings each matrix's singular values near 1, and scales it to entries with an RMS of about `config.rms`."""
+    if x_NRC.shape[1] > x_NRC.shape[2]:
+        return _newton_schulz(x_NRC.mT, config).mT
+    a, b, c = _QUINTIC
+
+    def iterate(_: Array, x_NRC: Array) -> Array:
+        gram_NRR = x_NRC @ x_NRC.mT
+        return a * x_NRC + (b * gram_NRR + c * (gram_NRR @ gram_NRR)) @ x_NRC
+
+    norm_N11 = jnp.linalg.vector_norm(x_NRC.astype(jnp.float32), axis=(1, 2), keepdims=True)
+    x_NRC = (x_NRC / jnp.maximum(norm_N11, 1e-15)).astype(x_NRC.dtype)
+    x_NRC = lax.fori_loop(0, config.iterations, iterate, x_NRC)
+    return x_NRC * (config.rms * math.sqrt(x_NRC.shape[2]))
+
+
+def orthogonalize(direction: Array, spec: ParamSpec, config: MuonConfig, dtype: DTypeLike) -> Array:
+    """Orthogonalizes a weight's update, matrix by matrix: each layer's, each expert's, and each part of a fused one.
+
+    The devices trade their shards of all matrices for some whole ones by all-to-all, so none repeats another's work.
+    """
+    # Below, the axes of layers and experts become one axis of matrices, and a matrix's own dimensions follow it.
+    expert_axes = int(spec.expert)
+    leading_axes = int(spec.stacked) + expert_axes
+    splits = {1 + dim - expert_axes: axes for dim, axes in spec.splits.items() if dim >= expert_axes}
+    devices = math.prod(spec.layout.mesh_axes[axis] for axes in splits.values() for axis in axes)
+    fused_dim = 1 + spec.fused[0] - expert_axes
+    part_boundaries = list(spec.fused[1])
+
+    @jax.shard_map(in_specs=spec.spec, out_specs=spec.spec, check_vma=False)
+    def run(shard: Array) -> Array:
+        matrices = shard.astype(dtype).reshape(-1, *shard.shape[leading_axes:])
+        count = len(matrices)
+        matrices = jnp.pad(matrices, [(0, -count % devices)] + [(0, 0)] * (matrices.ndim - 1))
+        for dim, axes in splits.items():
+            matrices = lax.all_to_all(matrices, axes, 0, dim, tiled=True)
+        parts = [
+            _newton_schulz(part.reshape(*part.shape[:2], -1), config).reshape(part.shape)
+            for part in jnp.split(matrices, part_boundaries, axis=fused_dim)
+        ]
+        matrices = jnp.concatenate(parts, axis=fused_dim)
+        for dim, axes in reversed(splits.items()):
+            matrices = lax.all_to_all(matrices, axes, dim, 0, tiled=True)
+        return matrices[:count].reshape(shard.shape).astype(shard.dtype)
+
+    return run(direction)

@@ -1,13 +1,16 @@
-"""Ways to store float32 numbers in 16 bits: master weights as bfloat16 plus a remainder, and moments by dithering.
+"""What the optimizer needs for training in 16 bits: split master weights, rounded moments and loss scaling.
 
 A bfloat16 is the upper half of a float32. So a master weight needs only its lower half, the remainder, beside the
-bfloat16 weight that the model computes with.
+bfloat16 weight that the model computes with. Moments are rounded to bfloat16 by dithering.
+
+Dynamic loss scaling keeps float16's gradients in range. The scale moves as Megatron's does.
 """
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from mxla.config.precision import LossScaleConfig
 from mxla.runtime.blocks import Arrays
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Its fraction times 2**32. The multiples of that spread evenly.
@@ -48,3 +51,36 @@ def round_dithered(x: Array, step: Array) -> Array:
     Rounded to the nearest, a moment would stand still under a decay such as 0.999.
     """
     return _upper_half(_bits(x) + (step.astype(jnp.uint32) * _GOLDEN_RATIO >> 16))
+
+
+def initial_loss_scale(config: LossScaleConfig) -> dict[str, np.ndarray]:
+    """Returns the loss scale's state at a run's start. Its three names are also those in a checkpoint.
+
+    `scale` multiplies the loss. `calm` counts the good steps since an overflow or a doubling, and `overflows` counts
+    the overflows since a doubling.
+    """
+    return {
+        "scale": np.array(config.initial, np.float32),
+        "calm": np.zeros((), np.int32),
+        "overflows": np.zeros((), np.int32),
+    }
+
+
+def loss_scale_may_fall(config: LossScaleConfig, state: Arrays) -> Array:
+    """Whether a lower scale is still allowed. If not, a gradient that is not finite counts as a bad step."""
+    return (state["scale"] > config.min) & config.dynamic
+
+
+def update_loss_scale(config: LossScaleConfig, state: Arrays, *, overflow: Array, taken: Array) -> Arrays:
+    """Returns the state after a step that overflowed, was `taken`, or was skipped for another reason.
+
+    The scale doubles after `window` good steps in a row, and halves on an overflow once there were `hysteresis`.
+    """
+    good_steps = jnp.where(overflow, 0, state["calm"] + taken)
+    overflows = state["overflows"] + overflow
+    grows = taken & (good_steps >= config.window) & config.dynamic
+    halved = jnp.maximum(state["scale"] / 2, config.min)
+    shrinks = overflow & (overflows >= config.hysteresis)
+    growth = 1 + grows  # 2 or 1. The flag is traced, so this cannot be an `if`.
+    scale = jnp.where(shrinks, halved, state["scale"] * growth)
+    return {"scale": scale, "calm": jnp.where(grows, 0, good_steps), "overflows": jnp.where(grows, 0, overflows)}
