@@ -21,7 +21,7 @@ _SETTINGS = (
     "parallel.",
     "precision.compute",
     "kernels.",
-    *(f"model.{family}.{name}" for family, names in INPUT_SETTINGS.items() for name in sorted(names)),
+    *(f"model.{section}.{name}" for section, names in INPUT_SETTINGS.items() for name in sorted(names)),
     "train.seq_len",
     "train.micro_batch_size",
     *READING_SETTINGS,

@@ -30,8 +30,8 @@ def readable_tokenizer(source: SavedModel | None) -> dict[str, Any] | None:
 def _was_read_by_older_rules(source: SavedModel, saved: dict[str, Any], tokenizer: Tokenizer, data: DataConfig) -> bool:
     """Whether the source was trained with the ids that mxla 0.1 made of the same tokenizer files.
 
-    `data.reader_version=1` selects that release's rules for reading them.
-    Such a model must keep the ids that it was trained with, so its saved copy of the tokenizer is used.
+    `data.reader_version=1` selects that release's rules for reading them. Such a model must keep the ids that it was
+    trained with, so its saved copy of the tokenizer is used.
     """
     if not isinstance(source, Checkpoint) or saved == tokenizer.description:
         return False
@@ -53,7 +53,7 @@ def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool
         tokenizer = load_tokenizer(data)
         if source and saved and _was_read_by_older_rules(source, saved, tokenizer, data):
             tokenizer = load_tokenizer(data, saved)
-        # Special tokens that the model needed, such as BERT's mask token, keep their ids. If any were added, `extends`
+        # Special tokens that the model needed, such as `<image>`, keep their ids. If any were added, `extends`
         # starts with the fingerprint that the tokenizer had before, with `added_before` of `data.added_tokens`.
         if saved and "extends" in saved:
             before_extension = data.model_copy(update={"added_tokens": data.added_tokens[: saved["added_before"]]})

@@ -151,9 +151,9 @@ def _fail_together(job: Job) -> None:
     group, watchdog, _ = job
     show_exception = sys.excepthook
 
-    def show_and_abort(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        show_exception(kind, error, traceback)
-        group.abort(f"{kind.__name__}: {error}", 1)
+    def show_and_abort(error_type: type[BaseException], error: BaseException, traceback: Any) -> None:
+        show_exception(error_type, error, traceback)
+        group.abort(f"{error_type.__name__}: {error}", 1)
 
     sys.excepthook = show_and_abort
     done = threading.Event()

@@ -69,24 +69,24 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[A-Z\d]+", name.upper())
 
 
-def row_of(kind: str) -> Gpu | None:
+def row_of(device_name: str) -> Gpu | None:
     """Finds the row for a device's name, such as `NVIDIA H100 80GB HBM3`. Of several that match, the longest wins."""
-    words = set(_words(kind))
+    words = set(_words(device_name))
     if words & _PARTS:
         return None
     rows = [gpu for gpu in GPUS.values() if words.issuperset(_words(gpu.name))]
     return max(rows, key=lambda gpu: len(gpu.name), default=None)
 
 
-def peak_tflops(kind: str, dtype: str) -> float | None:
+def peak_tflops(device_name: str, dtype: str) -> float | None:
     """Returns the peak against which MFU is measured, or None for float32 or an unknown device.
 
     With FP8 matmuls it is still the 16-bit peak.
     """
-    gpu = row_of(kind)
+    gpu = row_of(device_name)
     if gpu is None or dtype == "float32":
         return None
-    return next((peak for name, peak in _SLOWER_FORMS.items() if name in kind), gpu.tflops)
+    return next((peak for name, peak in _SLOWER_FORMS.items() if name in device_name), gpu.tflops)
 
 
 def parse_gpus(text: str) -> tuple[int, Gpu]:

@@ -168,7 +168,7 @@ def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "")
     job.group.gather(f"the compiling of {name}")
     with job.watchdog.deadline(f"the step of {name}", _SECONDS), job.timers("device"):
         state = train_step.state_manager.start(sharded_model.initialize(0))
-        state, _ = compiled(state, train_step.place(validate_and_fill_batch(batch, config, None)), scalars)
+        state, _ = compiled(state, train_step.place(validate_and_fill_batch(batch, config, rows=None)), scalars)
         replicated = jax.jit(lambda tree: tree, out_shardings=sharded_model.sharding(PartitionSpec()))(state.optimizer)
         return to_logical(
             {key: array.addressable_data(0) for key, array in replicated.items()}, sharded_model.param_specs

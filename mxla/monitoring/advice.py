@@ -5,7 +5,9 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-type _Records = Sequence[Mapping[str, Any]]  # Rows of metrics.jsonl or of events.jsonl.
+from mxla.monitoring.event_log import Event
+
+type _Rows = Sequence[Mapping[str, Any]]  # Rows of metrics.jsonl, or other tables of numbers by name.
 
 # The fields of metrics.jsonl into which a step's time is split, with their labels in the report.
 CAUSES = {
@@ -25,13 +27,13 @@ _REMEDIES = {
 _SMALL_MICROBATCH_TOKENS = 4096  # Below this, an H100's matmuls lose much of their speed.
 
 
-def mean(rows: _Records, name: str) -> float | None:
+def mean(rows: _Rows, name: str) -> float | None:
     """Returns the mean of the field `name` over the rows that have a value for it, or None if none has."""
     values = [row[name] for row in rows if row.get(name) is not None]
     return statistics.fmean(values) if values else None
 
 
-def seconds_by_cause(rows: _Records) -> dict[str, float]:
+def seconds_by_cause(rows: _Rows) -> dict[str, float]:
     """Splits the mean step's seconds by cause.
 
     A row is weighted by the steps since the row before it. The first row gets the weight of the second.
@@ -43,9 +45,9 @@ def seconds_by_cause(rows: _Records) -> dict[str, float]:
     return {label: statistics.fmean([row.get(name) or 0 for row in rows], weights) for name, label in CAUSES.items()}
 
 
-def advice(rows: _Records, events: _Records) -> Iterator[str]:
+def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
     """Yields a message for each cause of low speed that shows in recent `rows` and the `events` of the latest start."""
-    facts: dict[str, Any] = {}
+    facts: dict[str, Any] = {}  # The keys of the "start" event and of the latest "profile" event, together.
     for event in events:
         if event["kind"] in ("start", "profile"):
             facts.update(event)

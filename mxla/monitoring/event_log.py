@@ -1,13 +1,10 @@
-"""Writes and reads a run's `events.jsonl`: its starts, checkpoints, warnings and failures, over all restarts.
-
-Each line is a JSON object with `time`, `kind`, `step` and `text`, and any further fields that its kind needs.
-"""
+"""Writes and reads a run's `events.jsonl`: its starts, checkpoints, warnings and failures, over all restarts."""
 
 import json
 import logging
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from mxla.config import Config
 from mxla.monitoring.metrics import json_row, read_metrics
@@ -17,6 +14,29 @@ _INFO_KINDS = ("start", "start-up", "stop", "finish", "profile", "overflow")  # 
 _log = logging.getLogger(__name__)
 
 
+class Event(TypedDict):
+    """One line of `events.jsonl`. The keys that are not required belong to one kind of event each."""
+
+    time: float  # In seconds since the Unix epoch.
+    kind: str  # What has happened, such as "start", "save", "spike", "stop" or "fault".
+    step: int
+    text: str  # The message for a person to read.
+    # "start": a job has begun to train the run.
+    resumed: NotRequired[bool]  # Whether it began from the run's own checkpoint. mxla 0.1 did not record this.
+    devices: NotRequired[str]  # The devices and their parallel layout, in words.
+    gpu: NotRequired[bool]
+    microbatch_tokens: NotRequired[int]  # On one device.
+    bubble: NotRequired[float]  # The fraction of a step in which the pipeline idles.
+    kernels: NotRequired[dict[str, dict[str, Any]]]  # By operation: its `backend`, the `reason`, and if it is `slow`.
+    # "start-up": the first step has ended.
+    phases: NotRequired[dict[str, float]]  # The seconds of each phase until then.
+    # "profile": a trace was taken.
+    ranks: NotRequired[list[dict[str, float]]]  # For each rank, the seconds of each activity.
+    # "straggler": the others wait for one rank.
+    rank: NotRequired[int]
+    cause: NotRequired[str]  # "data", "host" or "device".
+
+
 class EventLog:
     """Appends events to `events.jsonl` in the run folder `run`. If `run` is None, no file is written."""
 
@@ -24,7 +44,7 @@ class EventLog:
         self._run = run
 
     def log(self, kind: str, step: int, text: str, **facts: Any) -> None:
-        """Prints an event's text through the logger, and appends the event to the file."""
+        """Prints an event's text through the logger, and appends it to the file. `facts` are `Event` keys."""
         _log.log(logging.INFO if kind in _INFO_KINDS else logging.WARNING, "%s", text)
         self.append(kind, step, text, **facts)
 
@@ -42,7 +62,7 @@ class EventLog:
             file.write(line)
 
 
-def read_events(run: Path) -> list[dict[str, Any]]:
+def read_events(run: Path) -> list[Event]:
     """Returns a run folder's events, oldest first. Lines that a kill or a full disk has cut short are skipped."""
     path = run / "events.jsonl"
     if not path.exists():
@@ -70,7 +90,7 @@ def ended_before_saving(run: Path) -> bool:
     return False
 
 
-def _may_have_saved(run: Path, start_step: int, earlier_events: list[dict[str, Any]]) -> bool:
+def _may_have_saved(run: Path, start_step: int, earlier_events: list[Event]) -> bool:
     """Infers from the settings and metrics whether a start at `start_step` may have had a checkpoint.
 
     This is for runs of mxla's first release, whose events record neither a resume nor a periodic save.

@@ -10,8 +10,12 @@ from typing import Any, NamedTuple
 from mxla.cluster.gpus import peak_tflops
 from mxla.errors import InputError
 
+# One line of metrics.jsonl: `step`, `tokens`, `loss`, `lr`, `grad_norm`, the fields of `Speedometer.report` and the
+# step's times. The set of keys is open, since a model's layers add statistics of their own, such as `balance_loss`.
+type MetricsRow = dict[str, Any]
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
+
+def read_metrics(path: Path) -> list[MetricsRow]:
     """Returns the file's rows, if it exists. A last row without a newline, which a killed run can leave, is skipped."""
     if not path.exists():
         return []
@@ -61,7 +65,7 @@ class MetricsFile:
         draft.write_text("".join(json.dumps(row) + "\n" for row in rows if row["step"] <= steps_done))
         draft.replace(path)
 
-    def append(self, row: dict[str, Any]) -> None:
+    def append(self, row: MetricsRow) -> None:
         with self._path.open("a") as stream:
             stream.write(json.dumps(row) + "\n")
 
@@ -75,12 +79,12 @@ class _TimedStep(NamedTuple):
 class Speedometer:
     """Measures throughput and MFU. A step's time runs from the previous step's completion to its own.
 
-    `kind` is the kind of the devices and `dtype` the type of the computation, which together give the peak FLOP/s.
+    `device_name`, such as `NVIDIA H100`, and the computation's `dtype` together give the peak FLOP/s.
     """
 
-    def __init__(self, flops_per_token: float, devices: int, kind: str, dtype: str) -> None:
+    def __init__(self, flops_per_token: float, devices: int, device_name: str, dtype: str) -> None:
         self._device_tflops_per_token = flops_per_token / devices / 1e12
-        self._peak_tflops = peak_tflops(kind, dtype)
+        self._peak_tflops = peak_tflops(device_name, dtype)
         self._step_start = time.perf_counter()
         self._unreported: list[_TimedStep] = []
         self._recent: collections.deque[_TimedStep] = collections.deque(maxlen=20)

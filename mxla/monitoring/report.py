@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -136,8 +137,8 @@ class Report:
             text += f", about {datetime.timedelta(seconds=round((total - step) * step_seconds))} to go"
         return text
 
-    def _latest_event(self, kind: str) -> dict[str, Any]:
-        """Returns the latest event of this kind, or an empty dictionary."""
+    def _latest_event(self, kind: str) -> Mapping[str, Any]:
+        """Returns the latest `Event` of this kind, or an empty dictionary."""
         return next((event for event in reversed(self._events) if event["kind"] == kind), {})
 
 

@@ -6,15 +6,23 @@ collectives.
 """
 
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypedDict
 
 _WINDOW = 10  # Steps that are averaged before any rank is judged.
 # A straggler loses more time than the other ranks: this fraction of a step, and also this many seconds.
 _MIN_STEP_FRACTION = 0.25
 _MIN_SECONDS = 0.01
 _MIN_DEVICE_SLOWDOWN = 1.3  # A slow device's time for the probe, over the median of the others.
-_MESSAGES = {"data": "waits {} for its data", "host": "spends {} on its host"}
+_MESSAGES: dict[Literal["data", "host"], str] = {"data": "waits {} for its data", "host": "spends {} on its host"}
+
+
+class StepSeconds(TypedDict):
+    """The seconds that one rank has spent on one step."""
+
+    step: float  # The whole step.
+    data: float  # Waiting for its batch.
+    host: float  # Working, or stalled, on its host.
 
 
 class Straggler(NamedTuple):
@@ -33,12 +41,12 @@ class StragglerDetector:
 
     def __init__(self, hosts: Sequence[tuple[str, str]]) -> None:
         self._hosts = hosts
-        self._window: list[Sequence[Mapping[str, float]]] = []
+        self._window: list[Sequence[StepSeconds]] = []
         self._reported: dict[str, int | None] = {}  # By cause, the rank or device that was slow at the last check.
         self._slow_in_last_probe: tuple[int, int] | None = None  # A rank, and the index of its device.
 
-    def after_step(self, ranks: Sequence[Mapping[str, float]]) -> Iterator[Straggler]:
-        """Takes each rank's seconds of `step`, `data` and `host`. After each window of steps, yields new stragglers."""
+    def after_step(self, ranks: Sequence[StepSeconds]) -> Iterator[Straggler]:
+        """Takes each rank's times for one step. After each window of steps, yields new stragglers."""
         self._window.append(ranks)
         if len(self._window) < _WINDOW:
             return

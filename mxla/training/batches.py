@@ -88,8 +88,8 @@ def as_microbatches(batch: Batch, rows_MB: np.ndarray, config: Config, objective
     dtypes = {**input_dtypes, **objective.token_fields, **objective.row_fields}
 
     def laid_out(name: str, array: np.ndarray) -> np.ndarray:
-        filler = 1 if name == "padding" else 0
-        padded = np.full((rows_MB.size, *array.shape[1:]), filler, dtypes.get(name, np.int32))
+        fill_value = 1 if name == "padding" else 0  # The added rows are marked as padding, and are otherwise zero.
+        padded = np.full((rows_MB.size, *array.shape[1:]), fill_value, dtypes.get(name, np.int32))
         padded[: len(array)] = array
         return padded.reshape(*rows_MB.shape, *array.shape[1:])
 

@@ -1,4 +1,4 @@
-"""Compiles the train and evaluation steps when they are first needed, with the kernels chosen for the run."""
+"""Turns a `TrainStep` into compiled programs: with the kernels chosen for the run, and only if they fit in memory."""
 
 import contextlib
 import functools
@@ -37,13 +37,13 @@ class Compiler:
         count = None if train_step.config.train.rampup and not needs_own_program else microbatches
         if count not in self.steps:
             kernels = self.kernels
-            self._startup_timer.end(None)
+            self._startup_timer.end(None)  # The time up to here counts for no phase of the start-up.
             with self._compiling("the compiling"):
                 compiled = train_step.lower_train(kernels, count).compile(train_step.compiler_options)
                 check_step_fits(train_step, compiled)
                 self.steps[count] = compiled
                 self._startup_timer.end("compile")
-                self._job.group.gather("the compiling of the train step")
+                self._job.group.gather("the compiling of the train step")  # A barrier.
             self._startup_timer.end(None)
         return self.steps[count]
 
@@ -53,7 +53,7 @@ class Compiler:
         kernels = self.kernels
         with self._compiling("the compiling"):
             compiled = self.train_step.lower_evaluate(kernels).compile(self.train_step.compiler_options)
-            self._job.group.gather("the compiling of the evaluation")
+            self._job.group.gather("the compiling of the evaluation")  # A barrier.
         return compiled
 
     @property

@@ -1,7 +1,8 @@
 """Guards the learning rate and the weight decay when a run is given another length.
 
 By default a schedule ends with the run. A new `train.steps` would stretch it, and so make its present value jump.
-That must not happen unasked.
+That must not happen unasked. The same holds for a new run that takes over the position (the step and sample count) of
+its origin, the checkpoint that it starts from.
 """
 
 import logging

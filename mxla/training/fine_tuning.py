@@ -21,30 +21,30 @@ _SAME_ROW = 0.06
 _log = logging.getLogger(__name__)
 
 
-def check_start(config: Config, source: SavedModel | None, tokenizer: Tokenizer | None) -> None:
-    """Refuses a new run in which LoRA would freeze untrained weights. Warns where the model differs from `source`."""
-    if source is None:
+def check_start(config: Config, saved_model: SavedModel | None, tokenizer: Tokenizer | None) -> None:
+    """Refuses a new run in which LoRA would freeze untrained weights, and warns where it differs from `saved_model`."""
+    if saved_model is None:
         if config.lora:
             raise InputError("LoRA would freeze random weights: give --from a model, or drop the lora settings.")
         return
-    old = source.config.model.architecture_fields()
+    old = saved_model.config.model.architecture_fields()
     new = config.model.architecture_fields()
     if config.lora and new["mtp_layers"] > old["mtp_layers"]:
         raise InputError(
             f"LoRA would freeze a new prediction layer's random weights: set model.mtp_layers={old['mtp_layers']}."
         )
     may_differ = {"vocab_size", "mtp_layers"}
-    if config.model.moe and not source.config.model.moe:  # A dense model is upcycled.
+    if config.model.moe and not saved_model.config.model.moe:  # A dense model is upcycled.
         may_differ |= {"mlp_width", "pattern"}
     for name in sorted((old.keys() & new.keys()) - may_differ):
         if old[name] != new[name]:
             _log.warning("model.%s is %s, but the weights were trained with %s", name, new[name], old[name])
 
     added_by_tokenizer = 0
-    if tokenizer and (saved := readable_tokenizer(source)) and saved != tokenizer.description:
+    if tokenizer and (saved := readable_tokenizer(saved_model)) and saved != tokenizer.description:
         added_by_tokenizer = tokenizer.size - restore_tokenizer(saved).size
     added_tokens = max(added_by_tokenizer, new["vocab_size"] - old["vocab_size"])
-    old_placeholders = model_family(source.config.model).placeholder_tokens
+    old_placeholders = model_family(saved_model.config.model).placeholder_tokens
     new_placeholders = model_family(config.model).placeholder_tokens
     added_tokens -= max(new_placeholders - old_placeholders, 0)  # The row of a token such as `<image>` is never read.
     if config.lora and "embedding" not in config.lora.unfrozen and added_tokens > 0:
@@ -52,7 +52,7 @@ def check_start(config: Config, source: SavedModel | None, tokenizer: Tokenizer 
 
 
 def learning_chat_tokens(
-    config: Config, source: SavedModel, tokenizer: Tokenizer, streams: Sequence[Stream], given: Collection[str]
+    config: Config, saved_model: SavedModel, tokenizer: Tokenizer, streams: Sequence[Stream], given: Collection[str]
 ) -> Config:
     """Under LoRA, unfreezes the embedding and the head if the replies have special tokens that were never trained.
 
@@ -67,23 +67,23 @@ def learning_chat_tokens(
             targets = stream.read(0, _SAMPLED_TOKENS)[stream.trained(0, _SAMPLED_TOKENS)]
             used.update(np.unique(targets).tolist())
     special = {token: name for name, token in tokenizer.special.items() if token in used}
-    untrained = ", ".join(special[token] for token in _untrained(source, sorted(special)))
+    untrained = ", ".join(special[token] for token in _untrained(saved_model, sorted(special)))
     if not untrained:
         return config
     if "lora.unfrozen" in given:
         raise InputError(
-            f"{source.path} has never learned {untrained}, and LoRA cannot while it freezes their rows: "
+            f"{saved_model.path} has never learned {untrained}, and LoRA cannot while it freezes their rows: "
             "add embedding to lora.unfrozen, or start from the instruction model."
         )
     _log.info("the model has never learned %s, so its embedding and head are trained too (lora.unfrozen)", untrained)
     return config.override({"lora.unfrozen": "embedding"})
 
 
-def _untrained(source: SavedModel, tokens: Sequence[int]) -> list[int]:
+def _untrained(saved_model: SavedModel, tokens: Sequence[int]) -> list[int]:
     """Returns those of `tokens` whose row in the LM head is nearly the same as another token's."""
     if not tokens:
         return []
-    weights = source.weights()
+    weights = saved_model.weights()
     table = weights.get("head.tokens.weight", weights["embedding.tokens.weight"]).read().astype(np.float32, copy=False)
     squared_norms = np.einsum("vd,vd->v", table, table)
     threshold = _SAME_ROW**2 * np.median(squared_norms)
@@ -96,13 +96,13 @@ def _untrained(source: SavedModel, tokens: Sequence[int]) -> list[int]:
 
 
 def export_metadata(
-    config: Config, source: SavedModel | None, tokenizer: Tokenizer | None, dtype: str, *, chats: bool
+    config: Config, saved_model: SavedModel | None, tokenizer: Tokenizer | None, dtype: str, *, chats: bool
 ) -> ExportMetadata:
-    """Returns what this run's exports say besides the weights: the source's metadata, brought up to date.
+    """Returns what this run's exports say besides the weights: the saved model's metadata, brought up to date.
 
     Generation must also stop at the tokens with which this run ends its documents and, with `chats`, its replies.
     """
-    inherited = source.published if source else ExportMetadata()
+    inherited = saved_model.published if saved_model else ExportMetadata()
     new_stops = model_family(config.model).stop_tokens(tokenizer, chats=chats) if tokenizer else []
     token_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | inherited.token_ids
     if tokenizer and tokenizer.start and token_ids["bos_token_id"] is None:

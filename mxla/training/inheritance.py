@@ -1,6 +1,7 @@
 """The settings that a run inherits from its own checkpoint, or from the model that it starts from.
 
 Throughout, `given` holds the settings that the user has set, by dotted name. Those are never overridden.
+A new run "takes over a position" if `checkpoint.take_over` makes it go on from another run's step and sample count.
 """
 
 import math
@@ -90,21 +91,23 @@ def kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str
     return _not_given(inherited, given)
 
 
-def kept_on_take_over(source: SavedModel, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the optimizer settings, schedules and batch size for a run that takes over the source's position."""
-    settings = flatten(source.config.model_dump())
+def kept_on_take_over(saved_model: SavedModel, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the optimizer settings, schedules and batch size for a run that takes over a saved position."""
+    settings = flatten(saved_model.config.model_dump())
     schedules = {name: value for name, value in settings.items() if name.startswith(_SCHEDULE_PREFIXES)}
     return _not_given(schedules, given)
 
 
-def fine_tuning_rates(config: Config, source: SavedModel, given: Collection[str], *, warms_up: bool) -> dict[str, Any]:
+def fine_tuning_rates(
+    config: Config, saved_model: SavedModel, given: Collection[str], *, warms_up: bool
+) -> dict[str, Any]:
     """Returns the default rate, weight decay and warm-up of a fine-tune. `train.steps` must be known.
 
     A model that gains an encoder or experts has those still to learn, and keeps the rate of pretraining.
     """
-    source_model = source.config.model
+    old_model = saved_model.config.model
     settings: dict[str, Any] = {}
-    if is_same_family(source_model, config.model) and bool(source_model.moe) == bool(config.model.moe):
+    if is_same_family(old_model, config.model) and bool(old_model.moe) == bool(config.model.moe):
         settings["optimizer.lr"] = LORA_LR if config.lora else FINE_TUNING_LR
         settings["optimizer.weight_decay"] = 0.0
     lr = config.optimizer.lr

@@ -11,33 +11,33 @@ from mxla.kernels.target import Kernels
 from mxla.training.train_step import TrainStep
 
 
-def untried_kernels(step: TrainStep) -> Kernels:
+def untried_kernels(train_step: TrainStep) -> Kernels:
     """Takes the first backend that can run each operation, and touches no device.
 
     Raises InputError if the settings name a backend that cannot run.
     """
-    return select_without_trial(step.kernel_shapes, dict(step.config.kernels), step.target)
+    return select_without_trial(train_step.kernel_shapes, dict(train_step.config.kernels), train_step.target)
 
 
-def choose_kernels(step: TrainStep, record: Path | None) -> Kernels:
+def choose_kernels(train_step: TrainStep, record: Path | None) -> Kernels:
     """Chooses the kernels by trial in this process alone. `record` is the kernels.json that keeps the choices."""
-    return kernels_of(step, kernel_choices(step, record))
+    return kernels_of(train_step, kernel_choices(train_step, record))
 
 
-def kernels_of(step: TrainStep, choices: Mapping[str, KernelChoice]) -> Kernels:
+def kernels_of(train_step: TrainStep, choices: Mapping[str, KernelChoice]) -> Kernels:
     """Returns the chosen backends in the form that layers read."""
-    return Kernels.chosen(step.target, {name: choice.backend for name, choice in choices.items()})
+    return Kernels.chosen(train_step.target, {name: choice.backend for name, choice in choices.items()})
 
 
 def kernel_choices(
-    step: TrainStep, record: Path | None, group: ProcessGroup = ProcessGroup(), watchdog: Watchdog | None = None
+    train_step: TrainStep, record: Path | None, group: ProcessGroup = ProcessGroup(), watchdog: Watchdog | None = None
 ) -> dict[str, KernelChoice]:
     """Returns each operation's backend with the reason for it. Rank 0 chooses for the whole group."""
-    precision = step.config.precision
+    precision = train_step.config.precision
     return select(
-        step.kernel_shapes,
-        dict(step.config.kernels),
-        step.target,
+        train_step.kernel_shapes,
+        dict(train_step.config.kernels),
+        train_step.target,
         record=record,
         group=group,
         watchdog=watchdog,

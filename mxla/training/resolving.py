@@ -41,24 +41,24 @@ class Resolved(NamedTuple):
     open_data: Callable[[], DataSplits] | None  # Opens the files once, and as late as the settings allow.
 
 
-def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
+def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
     """Fills in inherited settings, the vocabulary, a fine-tune's defaults and `train.steps`.
 
-    `source` is the checkpoint that the run `resumes`, or else the model that it starts from, if any.
+    `saved_model` is the checkpoint that the run `resumes`, or else the model that it starts from, if any.
     `reads_files` is false if the user gives the batches.
     """
     given = inheritance.given_in(config)
-    fine_tunes = source is not None and not resumes and config.checkpoint.take_over == "weights"
-    if isinstance(source, Checkpoint) and resumes:
-        config = config.override(inheritance.kept_on_resume(source, given))
-    elif source:
-        config = _with_source_defaults(config, source, given)
+    fine_tunes = saved_model is not None and not resumes and config.checkpoint.take_over == "weights"
+    if isinstance(saved_model, Checkpoint) and resumes:
+        config = config.override(inheritance.kept_on_resume(saved_model, given))
+    elif saved_model:
+        config = _with_starting_models_defaults(config, saved_model, given)
 
     # The starting model's tokenizer is passed on even if the user gives the batches.
-    inherits_tokenizer = bool(config.checkpoint.start_from and readable_tokenizer(source))
+    inherits_tokenizer = bool(config.checkpoint.start_from and readable_tokenizer(saved_model))
     tokenizer = None
     if reads_files or config.model.vocab_size is None or inherits_tokenizer:
-        tokenizer = tokenizer_for(config, source, may_extend=not resumes)
+        tokenizer = tokenizer_for(config, saved_model, may_extend=not resumes)
     if_larger: IfLarger = "grow" if inherits_tokenizer else "refuse"
     without_vocabulary = config
     config = resolve_with_tokenizer(config, tokenizer, if_larger=if_larger)
@@ -67,22 +67,22 @@ def resolve(config: Config, source: SavedModel | None, *, resumes: bool, reads_f
         raise InputError("train.epochs needs data files, since `batches` has no known end: set train.steps.")
     open_data = None
     if tokenizer and reads_files:
-        is_named = source is not None or "data.tokenizer" in given
+        is_named = saved_model is not None or "data.tokenizer" in given
         open_data = functools.cache(functools.partial(_open_data, config, tokenizer, is_named=is_named))
     splits = open_data() if open_data and (fine_tunes or config.train.epochs) else None
-    if source and fine_tunes and tokenizer and splits:
+    if saved_model and fine_tunes and tokenizer and splits:
         if "train.seq_len" not in given:
             # Resolving the vocabulary also fills in what depends on the length, so it is done again.
-            fitted = without_vocabulary.override(_fitted_length(config, source, splits))
+            fitted = without_vocabulary.override(_fitted_length(config, saved_model, splits))
             config = resolve_with_tokenizer(fitted, tokenizer, if_larger=if_larger)
-        config = _with_fine_tuning_defaults(config, source, tokenizer, splits, given)
+        config = _with_fine_tuning_defaults(config, saved_model, tokenizer, splits, given)
 
-    config = _with_steps(config, splits, resume.counters(None if fine_tunes else source, resumes=resumes))
-    if source and fine_tunes:
+    config = _with_steps(config, splits, resume.counters(None if fine_tunes else saved_model, resumes=resumes))
+    if saved_model and fine_tunes:
         has_end = reads_files or inheritance.has_length(given)
-        config = config.override(inheritance.fine_tuning_rates(config, source, given, warms_up=has_end))
-    elif isinstance(source, Checkpoint) and not resumes:
-        config = without_a_jump(source, config, given)
+        config = config.override(inheritance.fine_tuning_rates(config, saved_model, given, warms_up=has_end))
+    elif isinstance(saved_model, Checkpoint) and not resumes:
+        config = without_a_jump(saved_model, config, given)
     return Resolved(config, tokenizer, open_data)
 
 
@@ -92,7 +92,7 @@ def _training_streams(splits: DataSplits) -> list[Stream]:
 
 
 def _with_fine_tuning_defaults(
-    config: Config, source: SavedModel, tokenizer: Tokenizer, splits: DataSplits, given: Mapping[str, Any]
+    config: Config, saved_model: SavedModel, tokenizer: Tokenizer, splits: DataSplits, given: Mapping[str, Any]
 ) -> Config:
     """Fills in what a fine-tune's data decides: the number of epochs, the packing, and what LoRA must unfreeze."""
     streams = _training_streams(splits)
@@ -100,8 +100,8 @@ def _with_fine_tuning_defaults(
         is_supervised = all(stream.supervised for stream in streams)
         config = config.override({"train.epochs": 3 if is_supervised else 1})
     if "data.pack_tokens" not in given:
-        config = config.override(_lighter_packing(config, source, streams))
-    return learning_chat_tokens(config, source, tokenizer, streams, given)
+        config = config.override(_lighter_packing(config, saved_model, streams))
+    return learning_chat_tokens(config, saved_model, tokenizer, streams, given)
 
 
 def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> DataSplits:
@@ -119,37 +119,37 @@ def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> DataS
     )
 
 
-def _with_source_defaults(config: Config, source: SavedModel, given: Mapping[str, Any]) -> Config:
+def _with_starting_models_defaults(config: Config, saved_model: SavedModel, given: Mapping[str, Any]) -> Config:
     """Takes the starting model's sequence length and, if the run takes over its position, its schedules."""
     settings: dict[str, Any] = {}
     if "train.seq_len" not in given:
-        settings["train.seq_len"] = source.config.train.seq_len
-    if config.checkpoint.take_over != "weights" and isinstance(source, Checkpoint):
-        settings |= inheritance.kept_on_take_over(source, given)
+        settings["train.seq_len"] = saved_model.config.train.seq_len
+    if config.checkpoint.take_over != "weights" and isinstance(saved_model, Checkpoint):
+        settings |= inheritance.kept_on_take_over(saved_model, given)
     return config.override(settings)
 
 
-def length_for(needed: int, config: Config, source: SavedModel) -> int:
+def length_for(needed: int, config: Config, saved_model: SavedModel) -> int:
     """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's context if less."""
-    context = config.model.max_positions or source.published.context
+    context = config.model.max_positions or saved_model.published.context
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
     length = min(multiple * max(math.ceil(needed / multiple), 1), context)
     _log.info("train.seq_len is %d, to fit the data; the model's context is %d", length, context)
     return length
 
 
-def _shares_sources(config: Config, source: SavedModel) -> bool:
-    """Whether `source` is a run that has read one of this run's data paths."""
-    return isinstance(source, Checkpoint) and bool(set(config.data.paths) & set(source.config.data.paths))
+def _shares_sources(config: Config, saved_model: SavedModel) -> bool:
+    """Whether `saved_model` is a run that has read one of this run's data paths."""
+    return isinstance(saved_model, Checkpoint) and bool(set(config.data.paths) & set(saved_model.config.data.paths))
 
 
-def _has_read_text(source: SavedModel) -> bool:
-    """Whether `source` is a run whose `train.seq_len` was chosen for running text, and not fitted to examples."""
-    if not isinstance(source, Checkpoint):
+def _has_read_text(saved_model: SavedModel) -> bool:
+    """Whether `saved_model` is a run whose `train.seq_len` was chosen for running text, and not fitted to examples."""
+    if not isinstance(saved_model, Checkpoint):
         return False
-    data_record = source.record["data"]
+    data_record = saved_model.record["data"]
     order = data_record.get("order") if data_record else None
-    if not (order and source.config.checkpoint.start_from):
+    if not (order and saved_model.config.checkpoint.start_from):
         return True  # Only a fine-tune has its length fitted, and only the native order records what its rows were.
     # A position has a `window` if its rows are packed text.
     return any(start["window"] for start in order["phases"][0]["starts"])
@@ -169,7 +169,7 @@ def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
     return length - length % _LENGTH_STEP
 
 
-def _fitted_length(config: Config, source: SavedModel, splits: DataSplits) -> dict[str, int]:
+def _fitted_length(config: Config, saved_model: SavedModel, splits: DataSplits) -> dict[str, int]:
     """Returns the settings of a sequence length in which every example fits, up to the model's context.
 
     The starting run's length stays if it is enough, for text and for sources that this run has read.
@@ -177,25 +177,25 @@ def _fitted_length(config: Config, source: SavedModel, splits: DataSplits) -> di
     builder = sample_builder(config)
     needed = max(builder.longest_example(data_source.stream) for split in splits for data_source in split)
     text_sizes = [len(stream) for stream in _training_streams(splits) if not stream.supervised]
-    keeps_length = _shares_sources(config, source)
+    keeps_length = _shares_sources(config, saved_model)
     if text_sizes and not keeps_length:
-        keeps_length = _has_read_text(source) or not builder.fits_length_to_text
+        keeps_length = _has_read_text(saved_model) or not builder.fits_length_to_text
     if keeps_length and needed <= config.train.seq_len:
         return {}
     if text_sizes and not keeps_length:
         needed = max(needed, _text_length(config, text_sizes))
-    settings = {"train.seq_len": length_for(needed, config, source)}
+    settings = {"train.seq_len": length_for(needed, config, saved_model)}
     if settings["train.seq_len"] >= _ONE_ROW_AT_A_TIME and config.train.micro_batch_size is None:
         settings["train.micro_batch_size"] = 1
     return settings
 
 
-def _lighter_packing(config: Config, source: SavedModel, streams: Sequence[Stream]) -> dict[str, int | None]:
+def _lighter_packing(config: Config, saved_model: SavedModel, streams: Sequence[Stream]) -> dict[str, int | None]:
     """Returns a `data.pack_tokens` that fills rows less, if full rows would use up the examples in too few steps."""
     if not config.data.packing or not sample_builder(config).packs_all_examples:
         return {}
-    if _shares_sources(config, source):  # Only with the same rows does the position in the source still hold.
-        return {"data.pack_tokens": source.config.data.pack_tokens}
+    if _shares_sources(config, saved_model):  # Only with the same rows does the position in the source still hold.
+        return {"data.pack_tokens": saved_model.config.data.pack_tokens}
     if not config.train.epochs or not all(stream.supervised for stream in streams):
         return {}
     tokens = config.train.epochs * sum(len(stream) for stream in streams)

@@ -194,17 +194,17 @@ class Counters(NamedTuple):
         )
 
 
-def counters(source: SavedModel | None, *, resumes: bool) -> Counters:
-    """Returns the counters with which a run begins, when it `resumes` `source` or else takes over its position."""
-    if isinstance(source, Checkpoint):
-        record = source.record
+def counters(saved_model: SavedModel | None, *, resumes: bool) -> Counters:
+    """Returns the counters with which a run begins, if it `resumes` the saved model or takes over its position."""
+    if isinstance(saved_model, Checkpoint):
+        record = saved_model.record
         first_sample = record.get("first_sample", 0) if resumes else record["samples"]
         return Counters(record["step"], record["samples"], record["tokens"], first_sample)
-    if source is None or source.progress is None:
+    if saved_model is None or saved_model.progress is None:
         return Counters()
-    steps = source.progress.step
-    samples = source.progress.samples
-    return Counters(steps, samples, tokens=samples * source.config.train.seq_len, first_sample=samples)
+    steps = saved_model.progress.step
+    samples = saved_model.progress.samples
+    return Counters(steps, samples, tokens=samples * saved_model.config.train.seq_len, first_sample=samples)
 
 
 def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[TrainState, bool]:
@@ -232,16 +232,16 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     return state._replace(loss_scale=scales), True
 
 
-def warm_start(source: SavedModel, train_step: TrainStep) -> TrainState:
+def warm_start(saved_model: SavedModel, train_step: TrainStep) -> TrainState:
     """Returns the state of a new run that takes over another's position, and perhaps its optimizer state too."""
     config = train_step.config
     sharded_model = train_step.sharded_model
-    progress = source.progress
+    progress = saved_model.progress
     if progress is None:
-        raise InputError(f"{source.path} holds only weights: set checkpoint.take_over=weights.")
-    progress.require_fit(config.train, source.path)
+        raise InputError(f"{saved_model.path} holds only weights: set checkpoint.take_over=weights.")
+    progress.require_fit(config.train, saved_model.path)
     takes_optimizer = config.checkpoint.take_over == "optimizer"
-    masters = place(progress.masters() if takes_optimizer else source.weights(), sharded_model, source.path)
+    masters = place(progress.masters() if takes_optimizer else saved_model.weights(), sharded_model, saved_model.path)
     moments = progress.moments() if takes_optimizer else None
     going_on = f"going on after step {progress.step} and {progress.samples} samples"
     if not moments:

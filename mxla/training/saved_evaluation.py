@@ -33,22 +33,22 @@ from mxla.training.train_step import TrainStep
 _TOKENS_AT_ONCE = 8192  # On each data-parallel rank.
 
 
-def evaluate_saved_model(source: SavedModel, paths: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+def evaluate_saved_model(saved_model: SavedModel, paths: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the loss, perplexity and other figures of all data sources together, and under `sources` those of each.
 
-    Without `paths`, `source` must be a run's checkpoint. `given` holds the user's settings, by dotted name.
+    Without `paths`, `saved_model` must be a run's checkpoint. `given` holds the user's settings, by dotted name.
     """
-    config, tokenizer = _config_and_tokenizer(source, paths, given)
+    config, tokenizer = _config_and_tokenizer(saved_model, paths, given)
 
     builder = sample_builder(config)
     if paths:
         streams = streams_of_files(builder, tokenizer)
     else:
-        assert isinstance(source, Checkpoint)
-        streams = _validation(builder, tokenizer, source)
+        assert isinstance(saved_model, Checkpoint)
+        streams = _validation(builder, tokenizer, saved_model)
     longest = max(map(builder.longest_example, streams.values()), default=0)
     if paths and "train.seq_len" not in given and longest > config.train.seq_len:
-        config = config.override({"train.seq_len": length_for(longest, config, source)})
+        config = config.override({"train.seq_len": length_for(longest, config, saved_model)})
     samples_by_source = rows_of(streams, sample_builder(config), all_of_them=bool(paths))
     for samples in samples_by_source.values():
         report_overlong(samples)
@@ -56,14 +56,14 @@ def evaluate_saved_model(source: SavedModel, paths: Sequence[str], given: Mappin
 
     use_compilation_cache()
     train_step = TrainStep(_with_batch(config, given, max(sizes)), find_devices(local=True), trains=False)
-    weights = start_from(source, config.model, train_step.sharded_model)
-    compiled = train_step.lower_evaluate(choose_kernels(train_step, None), "accuracy").compile(
+    weights = start_from(saved_model, config.model, train_step.sharded_model)
+    compiled = train_step.lower_evaluate(choose_kernels(train_step, record=None), mode="accuracy").compile(
         train_step.compiler_options
     )
-    grade = functools.partial(compiled, weights)
+    evaluate_batch = functools.partial(compiled, weights)
     with progress_bar("evaluating", sum(sizes)) as advance:
         scores = {
-            name: score(samples, tokenizer, train_step, grade, advance, replies=streams[name].supervised)
+            name: score(samples, tokenizer, train_step, evaluate_batch, advance, replies=streams[name].supervised)
             for name, samples in samples_by_source.items()
         }
     total = functools.reduce(operator.add, scores.values())
@@ -72,15 +72,16 @@ def evaluate_saved_model(source: SavedModel, paths: Sequence[str], given: Mappin
 
 
 def _config_and_tokenizer(
-    source: SavedModel, paths: Sequence[str], given: Mapping[str, Any]
+    saved_model: SavedModel, paths: Sequence[str], given: Mapping[str, Any]
 ) -> tuple[Config, Tokenizer]:
     """Adapts the model's settings to this machine's devices and to the files, if any, which are read whole."""
     data = {"data": READ_WHOLE | AS_NEW_DATA["data"] | {"paths": paths}} if paths else {}
     has_layout = any(name.startswith("parallel.") for name in given)
-    layout = {} if has_layout else {"parallel": on_these_devices(source.config).parallel.model_dump()}
-    config = settings_of(source, layout, {"train.rampup": None}, data, given)
-    uses_saved_tokenizer = paths or source.tokenizer  # A run without a saved copy is scored with the one that it names.
-    tokenizer = tokenizer_of(source, config, given) if uses_saved_tokenizer else tokenizer_for(config, None)
+    layout = {} if has_layout else {"parallel": on_these_devices(saved_model.config).parallel.model_dump()}
+    config = settings_of(saved_model, layout, {"train.rampup": None}, data, given)
+    # A run without a saved copy of its tokenizer is scored with the one that it names.
+    uses_saved_tokenizer = paths or saved_model.tokenizer
+    tokenizer = tokenizer_of(saved_model, config, given) if uses_saved_tokenizer else tokenizer_for(config, None)
     return resolve_with_tokenizer(config, tokenizer, if_larger="keep"), tokenizer
 
 
@@ -91,7 +92,7 @@ def _validation(builder: SampleBuilder, tokenizer: Tokenizer, run: Checkpoint) -
     training, held_out = open_splits(builder, tokenizer)
     if not builder.config.data.validation_paths and fingerprint(training) != run.record["data"]["tokens"]:
         raise InputError("The run's data or its split has changed, so what was held out is not known: give --data.")
-    return {source.name: source.stream for source in held_out}
+    return {part.name: part.stream for part in held_out}
 
 
 def _with_batch(config: Config, given: Mapping[str, Any], rows: int) -> Config:

@@ -99,6 +99,7 @@ def set_up(
         resumed = store.latest_record()
         store.claim(resumed, reading=read_only)
 
+    # The saved model that the weights come from: the run's own checkpoint, or else the one that `--from` names.
     origin: SavedModel | None = resumed
     if not resumed and config.checkpoint.start_from is not None:
         origin = open_model(config.checkpoint.start_from)
@@ -121,7 +122,7 @@ def set_up(
         "the weights' fingerprint": origin.fingerprint if origin and group.size > 1 else None,
     }
     group.assert_same("the preparing of the data", fingerprints, "Give all the same files.")
-    timer.end(None)
+    timer.end(None)  # The wait for the other ranks counts for no phase.
     source: BatchSource
     if batches is None:
         assert datasets is not None

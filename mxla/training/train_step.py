@@ -99,9 +99,8 @@ class TrainStep:
         self.microbatches = train.batch_size // self.rows_per_microbatch  # Gradient accumulation steps, after a ramp.
         self.unstaged, self.sharded_model = networks(config, layout, mesh, self.target, architecture, trains=trains)
         dtype = self.sharded_model.dtype.name
-        self.grad_reduce_dtype = (
-            config.precision.reduce or dtype
-        )  # The dtype in which gradients travel between devices.
+        # The dtype in which gradients travel between devices.
+        self.grad_reduce_dtype = config.precision.reduce or dtype
         if trains and not self.sharded_model.trained(self.sharded_model.param_specs):
             raise InputError(
                 "No weight is trained: lora.targets names no projection of this model but routed experts'."
@@ -119,9 +118,8 @@ class TrainStep:
         self.has_builtin_optimizer = optimizer is None
         self.state_manager = TrainStateManager(config, self.sharded_model, optimizer)
         self.abstract_state = self.state_manager.abstract
-        self.has_fp8_histories = bool(
-            self.sharded_model.fp8_meta(self.sharded_model.param_specs)
-        )  # As delayed scaling has.
+        # Whether the state holds amax histories, as it does under FP8's delayed scaling.
+        self.has_fp8_histories = bool(self.sharded_model.fp8_meta(self.sharded_model.param_specs))
 
     @property
     def _global_rows(self) -> np.ndarray:
@@ -272,7 +270,7 @@ class TrainStep:
         """The shapes, dtypes and sharding of a step's inputs, found by sending a blank row the way of a real batch."""
         zeros = np.zeros((1, self.config.train.seq_len), np.int32)
         blank = model_family(self.config.model).blank_inputs(*zeros.shape)
-        batch = validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, None)
+        batch = validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, rows=None)
         return {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharded_model.sharding(self._input_spec))
             for name, array in as_microbatches(batch, self._global_rows, self.config, self.objective).items()

@@ -50,6 +50,7 @@ class Datasets:
         self._transform = builder.sample_transform(tokenizer)
         # The native order, or None in Megatron's.
         self.blends = Blends(builder, self.sources) if data.order == "native" else None
+        # The samples in one epoch of each source.
         self._per_epoch: list[float] = [row_set.rows.size for row_set in self.blends.sets] if self.blends else []
         self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
         self._validation = [builder.cut_into_rows(source.stream, partial=True) for source in self.validation_sources]

@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from mxla.cluster.timers import TimerDelta
 from mxla.errors import InputError
 from mxla.models.flops import flops_correction, flops_per_token
-from mxla.monitoring.metrics import MetricsFile, Speedometer, json_row
+from mxla.monitoring.metrics import MetricsFile, MetricsRow, Speedometer, json_row
 from mxla.monitoring.progress import ProgressLine
 from mxla.monitoring.sinks import open_sinks, scalars
 from mxla.monitoring.spikes import SpikeDetector
@@ -92,7 +91,7 @@ class Metrics(Callback):
             self._write(row | self.gauges)
             self._require_finite_steps()
 
-    def _wait_for(self, step: Step) -> dict[str, Any]:
+    def _wait_for(self, step: Step) -> MetricsRow:
         """Waits for a step, updates the progress line, and returns the fields of its row that the step itself gives."""
         result = step.result
         with self._trainer.job.timers("device"):
@@ -125,7 +124,7 @@ class Metrics(Callback):
                 events.log("spike", number, f"step {number}: the loss spikes to {loss:.3f}, from under {limit:.3f}")
         self._spikes.add(loss)
 
-    def _write(self, row: dict[str, Any]) -> None:
+    def _write(self, row: MetricsRow) -> None:
         """Adds the speed and the mean times since the last row, and sends the row to the file, sinks and log."""
         seconds = self._phase_times.take()
         times = {field: seconds[phase] / self._steps_since_row for phase, field in _TIME_FIELDS.items()}

@@ -3,17 +3,23 @@
 import contextlib
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from mxla.cluster.measures import bytes_outside_xla, matmul_seconds, peak_bytes
 from mxla.cluster.timers import TimerDelta
-from mxla.monitoring.stragglers import StragglerDetector
+from mxla.monitoring.stragglers import StepSeconds, StragglerDetector
 from mxla.training.callbacks import Callback, Step
 from mxla.training.callbacks.metrics import Metrics
 from mxla.training.trainer import Trainer
 
 _STEP_PHASES = ("data", "host", "device", "sync")  # The timers' phases that make up a step.
 _SAVE_SHARE = 0.05  # Of the time limit. It is kept free for saving until a write has been timed.
+
+
+class _RankReport(StepSeconds):
+    """What each rank sends to rank 0 after a step, as JSON."""
+
+    peak: int | None  # The most bytes that XLA has used on one of its devices, if that is known.
+    stop: str | None  # The name of the first signal that it got, if any.
 
 
 class Supervisor(Callback):
@@ -43,7 +49,7 @@ class Supervisor(Callback):
         longest_write = self._trainer.store.longest_write if self._trainer.store else 0
         report = self._report()
 
-        def decide(reports: list[dict[str, Any]]) -> str | None:
+        def decide(reports: list[_RankReport]) -> str | None:
             self._log_stragglers(step, self._stragglers.after_step(reports))
             self._gauges["peak_memory_gib"] = _largest_gib(of_rank["peak"] for of_rank in reports)
             for of_rank in reports:
@@ -63,13 +69,13 @@ class Supervisor(Callback):
         with self._job.timers("probe"):
             probe = {
                 "seconds": [matmul_seconds(device) for device in self._devices],
-                "outside": bytes_outside_xla(self._devices),
+                "outside": bytes_outside_xla(self._devices),  # Such as NCCL's buffers and the CUDA context.
             }
             if probes := self._job.group.gather("the probing of the devices", probe):
                 self._log_stragglers(step, self._stragglers.after_probe([of_rank["seconds"] for of_rank in probes]))
                 self._gauges["outside_xla_gib"] = _largest_gib(of_rank["outside"] for of_rank in probes)
 
-    def _report(self) -> dict[str, Any]:
+    def _report(self) -> _RankReport:
         """Returns this rank's times since the last step, its peak memory, and the first signal that it got."""
         seconds = self._phase_times.take()
         stalled_before = self._stalled_seconds
