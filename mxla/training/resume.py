@@ -14,7 +14,7 @@ from mxla.config import Config, schedules
 from mxla.config.on_resume import OnResume
 from mxla.config.root import flatten, resume_rule
 from mxla.config.training import TrainConfig, includes_step
-from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.datasets import DataRecord, Datasets
 from mxla.errors import InputError
 from mxla.monitoring.event_log import EventLog, ended_before_saving
 from mxla.training.state import TrainState
@@ -27,7 +27,7 @@ class _PassedOver(NamedTuple):
     """A checkpoint that is newer than the one that is resumed."""
 
     checkpoint: Checkpoint
-    kind: str  # "abandoned" or "damaged": the kind of its event, and the start of its new name.
+    status: str  # "abandoned" or "damaged". This names its event, and starts its folder's new name.
     reason: str
 
 
@@ -61,11 +61,11 @@ def recover[T](
             result = None  # type: ignore[assignment]  # Frees the devices' memory.
             continue
         if group.rank == 0:
-            for newer, kind, reason in passed_over:
-                events.log(kind, int(newer.path.name), f"{reason}; it is now {store.set_aside(newer, kind)}")
-        group.gather("the moving of checkpoints")
+            for newer, status, reason in passed_over:
+                events.log(status, int(newer.path.name), f"{reason}; it is now {store.set_aside(newer, status)}")
+        group.gather("the moving of checkpoints")  # With no value to gather, this is a barrier.
         return result
-    reasons = ". ".join(passed.reason for passed in passed_over if passed.kind == "damaged")
+    reasons = ". ".join(passed.reason for passed in passed_over if passed.status == "damaged")
     raise DamagedError(f"{reasons}. There is no earlier one: restore it, or start again in another --out.")
 
 
@@ -130,7 +130,7 @@ def restore_data_position(datasets: Datasets, checkpoint: Checkpoint) -> None:
         datasets.blends.resume(saved.get("order"), checkpoint.config.data.weights, checkpoint.record["samples"])
 
 
-def data_change(checkpoint: Checkpoint, data_record: Mapping[str, Any] | None) -> str | None:
+def data_change(checkpoint: Checkpoint, data_record: DataRecord | None) -> str | None:
     """Says how the training samples differ from the checkpoint's. None if they do not, or either has no record."""
     saved = checkpoint.record["data"]
     if not (saved and data_record):
@@ -162,7 +162,7 @@ def _is_forbidden(name: str, old: Any, new: Any, config: Config) -> bool:
             return True
 
 
-def check_resume(checkpoint: Checkpoint, config: Config, data_record: Mapping[str, Any] | None) -> None:
+def check_resume(checkpoint: Checkpoint, config: Config, data_record: DataRecord | None) -> None:
     """Refuses a change to the model, or to which sample comes next. Other changes are logged, and take effect."""
     changes = _changes(checkpoint, config)
     forbidden = {name: (old, new) for name, (old, new) in changes.items() if _is_forbidden(name, old, new, config)}
@@ -194,17 +194,17 @@ class Counters(NamedTuple):
         )
 
 
-def counters(source: SavedModel | None, *, resumes: bool) -> Counters:
-    """Returns the counters with which a run begins, when it `resumes` `source` or else takes over its position."""
-    if isinstance(source, Checkpoint):
-        record = source.record
+def counters(saved_model: SavedModel | None, *, resumes: bool) -> Counters:
+    """Returns the counters with which a run begins, if it `resumes` the saved model or takes over its position."""
+    if isinstance(saved_model, Checkpoint):
+        record = saved_model.record
         first_sample = record.get("first_sample", 0) if resumes else record["samples"]
         return Counters(record["step"], record["samples"], record["tokens"], first_sample)
-    if source is None or source.progress is None:
+    if saved_model is None or saved_model.progress is None:
         return Counters()
-    steps = source.progress.step
-    samples = source.progress.samples
-    return Counters(steps, samples, tokens=samples * source.config.train.seq_len, first_sample=samples)
+    steps = saved_model.progress.step
+    samples = saved_model.progress.samples
+    return Counters(steps, samples, tokens=samples * saved_model.config.train.seq_len, first_sample=samples)
 
 
 def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[TrainState, bool]:
@@ -215,7 +215,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     sharded_model = train_step.sharded_model
     abstract = train_step.abstract_state
     masters = place(as_weights(checkpoint.arrays("weights")), sharded_model, checkpoint.path)
-    state = train_step.state_manager.from_params(masters, None)
+    state = train_step.state_manager.from_params(masters, optimizer_state=None)
     state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 
     history_specs = sharded_model.fp8_meta(sharded_model.param_specs)
@@ -232,16 +232,16 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     return state._replace(loss_scale=scales), True
 
 
-def warm_start(source: SavedModel, train_step: TrainStep) -> TrainState:
+def warm_start(saved_model: SavedModel, train_step: TrainStep) -> TrainState:
     """Returns the state of a new run that takes over another's position, and perhaps its optimizer state too."""
     config = train_step.config
     sharded_model = train_step.sharded_model
-    progress = source.progress
+    progress = saved_model.progress
     if progress is None:
-        raise InputError(f"{source.path} holds only weights: set checkpoint.take_over=weights.")
-    progress.require_fit(config.train, source.path)
+        raise InputError(f"{saved_model.path} holds only weights: set checkpoint.take_over=weights.")
+    progress.require_fit(config.train, saved_model.path)
     takes_optimizer = config.checkpoint.take_over == "optimizer"
-    masters = place(progress.masters() if takes_optimizer else source.weights(), sharded_model, source.path)
+    masters = place(progress.masters() if takes_optimizer else saved_model.weights(), sharded_model, saved_model.path)
     moments = progress.moments() if takes_optimizer else None
     going_on = f"going on after step {progress.step} and {progress.samples} samples"
     if not moments:
