@@ -35,6 +35,8 @@ class ControlTokens:
     """
 
     def __init__(self, tokenizer: Tokenizer, templates: str, ends: Collection[str]) -> None:
+        # In a `TokenizerDescription`, `content_tokens` are the user's `data.added_tokens`, and `named_tokens` has the
+        # text of each special token by its role, such as `bos_token`.
         content_tokens = {name for name in tokenizer.description.get("content_tokens", ()) if name not in templates}
         mentioned = " ".join([templates, *tokenizer.description.get("named_tokens", {}).values()])
         markup = {name for name in tokenizer.whole_tokens if name[0] in "<[" and name[1:] and name in mentioned}

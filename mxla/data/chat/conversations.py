@@ -46,8 +46,8 @@ class ChatFormat:
                 f"The data holds conversations, but the tokenizer has no chat template{only}: use an instruction "
                 "model's tokenizer, or set --chat-template (data.chat_template) to a Jinja file or `plain`."
             )
-        description = tokenizer.description
-        tokens = {"eos_token": tokenizer.end_token, **description.get("named_tokens", {})}
+        # The template's variables such as `bos_token`: each special token's text by its role (`TokenizerDescription`).
+        tokens = {"eos_token": tokenizer.end_token, **tokenizer.description.get("named_tokens", {})}
         self._template = Template(self._sources[name], tokens, needs_tools=name == "tool_use")
         self._is_printed = functools.lru_cache(64)(self._prints)
         self._special = re.compile("|".join(map(re.escape, sorted({tokenizer.end_token, *tokenizer.special}))))
@@ -167,8 +167,8 @@ class ChatFormat:
     def replies(self, conversation: Conversation, first: int = 0) -> tuple[str, list[TextSpan]]:
         """Returns what `example` does for messages taken as they are, by several renderings for each reply.
 
-        A reply is where the text changes when a mark stands in for it. This serves `data.reader_version` 1, and the
-        templates that a `TemplateTrace` disturbs.
+        A reply is where the text changes when a mark stands in for it. This serves the runs that began under mxla 0.1
+        (`data.reader_version` 1), and the templates that a `TemplateTrace` disturbs.
         """
 
         def render(messages: list[Message], *, prompt: bool = False) -> str:

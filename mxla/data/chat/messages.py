@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+# A message in OpenAI's format: `role` and `content`, and optionally `tool_calls`, `reasoning_content` and `weight`.
+# Any other key of the dataset's is passed on, since a chat template may read it.
 type Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -100,7 +102,12 @@ def _has_role(turn: Any) -> bool:
 
 
 def as_messages(turns: Any, version: int = 2) -> list[Message]:
-    """Normalizes turns in OpenAI's or ShareGPT's format, also as JSON text. `version` is `data.reader_version`."""
+    """Normalizes turns in OpenAI's or ShareGPT's format, also as JSON text.
+
+    `version` is `data.reader_version`. 1 keeps the rules of mxla 0.1, for the runs that began under it: a turn cannot
+    itself be JSON text, and its reasoning, tool calls and loss weight are not normalized.
+    """
+    as_in_mxla_0_1 = version == 1
     if isinstance(turns, str):
         try:
             turns = json.loads(turns)
@@ -111,11 +118,12 @@ def as_messages(turns: Any, version: int = 2) -> list[Message]:
         raise wrong
     messages = []
     for turn in turns:
-        turn = parsed_or_kept(turn) if version > 1 else turn
+        if not as_in_mxla_0_1:
+            turn = parsed_or_kept(turn)
         if not isinstance(turn, dict):
             raise wrong
         turn = without_nulls(turn)  # Parquet fills in every key.
-        messages.append(_with_weight(_as_message(_normalized(turn))) if version > 1 else _as_message(turn))
+        messages.append(_as_message(turn) if as_in_mxla_0_1 else _with_weight(_as_message(_normalized(turn))))
     return messages
 
 
@@ -190,8 +198,10 @@ def _reasoning_in(blocks: Any, key: str, stated: Any) -> Any:
 
 def _are_parts(content: Any) -> bool:
     """Whether a content is a list of typed parts: texts, images or reasoning."""
-    kinds = ("text", "image", "image_url", *REASONING_KEYS)
-    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+    part_types = ("text", "image", "image_url", *REASONING_KEYS)
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") in part_types for part in content
+    )
 
 
 def _as_calls(calls: Any) -> list[dict[str, Any]]:

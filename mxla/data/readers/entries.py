@@ -215,9 +215,9 @@ def _json_values(text: TextIO, file: File, buffer: str, line: int, *, array: boo
         try:
             value, end = decoder.raw_decode(buffer, place)
         except (json.JSONDecodeError, RecursionError) as error:
-            held = len(buffer) - place
-            if more and held <= LIMIT:
-                block = text.read(min(max(held, 2**16), LIMIT + 1 - held))
+            buffered = len(buffer) - place
+            if more and buffered <= LIMIT:
+                block = text.read(min(max(buffered, 2**16), LIMIT + 1 - buffered))
                 buffer = buffer[place:] + block
                 place = 0
                 more = bool(block)

@@ -35,8 +35,8 @@ _FORMATS = {
     **dict.fromkeys(("csv", "tsv"), "table"),
 }
 _ARCHIVES = ("zip", "tar", "tgz", "7z", "xlsx", "xls", "docx", "pdf")
-# All that version 1 of the reader leaves out of a folder.
-_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "readme.md")
+# All that mxla 0.1 left out of a folder.
+_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "readme.md")
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class SourceFiles(NamedTuple):
         raw = [file for file in self.raw if file.identity not in identities]
         prefixes = [file for file in self.prefixes if file.identity not in identities]
         note = f"data: not training on {len(left_out)} validation files, such as {left_out[0]}"
-        return SourceFiles(raw, prefixes, None, [*self.part, *left_out], [*self.notes, (logging.INFO, note)])
+        return SourceFiles(raw, prefixes, part=[*self.part, *left_out], notes=[*self.notes, (logging.INFO, note)])
 
     def report(self) -> None:
         """Logs the notes on what was read and what was left out."""
@@ -149,7 +149,7 @@ def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training"
     """Finds the files of a path: a file, a prefix of token files, a glob, or a folder's split for `purpose`.
 
     A name that is both a folder and a prefix means the folder if it ends in a slash, or with `raw`. `version` is
-    `data.reader_version`.
+    `data.reader_version`: 1 keeps the rules of mxla 0.1, for the runs that began under it.
     """
     with reaching(pattern):
         if "://" in pattern:
@@ -167,8 +167,10 @@ def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training"
         validation = [file for file in _deduplicated(finder.validation) if file.identity not in taken]
     if not files:
         raise InputError(f"There is no data at {pattern!r} (looked from {os.getcwd()}). Check the path.")
-    source = _by_kind(files)._replace(part=sorted(finder.chosen), notes=finder.notes)
-    return source._replace(validation=_by_kind(validation)._replace(part=[VALIDATION])) if validation else source
+    source = _as_source_files(files)._replace(part=sorted(finder.chosen), notes=finder.notes)
+    return (
+        source._replace(validation=_as_source_files(validation)._replace(part=[VALIDATION])) if validation else source
+    )
 
 
 def refuse_pointer(file: File, size: int) -> None:
@@ -180,7 +182,7 @@ def refuse_pointer(file: File, size: int) -> None:
             raise InputError(f"{file} is only a Git LFS pointer to its data: fetch that with `git lfs pull`.")
 
 
-def _by_kind(files: list[File]) -> SourceFiles:
+def _as_source_files(files: list[File]) -> SourceFiles:
     """Sorts files into raw files and prefixes of token files, and refuses archives and office documents."""
     files = [
         File(file.system, file.path.removesuffix(RECORD) + ".idx") if file.path.endswith(RECORD) else file
@@ -202,7 +204,7 @@ class _Finder:
         self._system = system
         self._raw = raw
         self._purpose = purpose
-        self._version = version
+        self._as_in_mxla_0_1 = version == 1  # That release knew no splits, and read all of a folder's data files.
         self.files: list[File] = []
         self.validation: list[File] = []
         self.chosen: set[str] = set()  # The splits that `files` come from.
@@ -231,7 +233,7 @@ class _Finder:
                 continue
             if not self._system.isdir(match):
                 self.files.append(File(self._system, match))
-            elif self._version == 1 or not path.endswith(("**", "**/*")):  # Those match each of its files too.
+            elif self._as_in_mxla_0_1 or not path.endswith(("**", "**/*")):  # Those match its files too.
                 self.add_folder(match, matched=True)
         self.notes.append((logging.INFO, f"data: {path}: {_counted(_deduplicated(self.files), UNSPLIT)}"))
 
@@ -240,16 +242,16 @@ class _Finder:
         folder = folder.rstrip("/")
         visible, paths = _list_folder(self._system, folder)
         files = [file for file in visible if file.format or file.path.endswith(".idx") or _has_index(file, paths)]
-        if self._version > 1:
+        if not self._as_in_mxla_0_1:
             files = [file for file in files if is_document(file.path.removeprefix(f"{folder}/"))]
-        elif any(file.format != "text" and file.name not in _DESCRIPTIONS for file in files):
-            files = [file for file in files if file.name not in _DESCRIPTIONS]
+        elif any(file.format != "text" and file.name not in _METADATA_FILES for file in files):
+            files = [file for file in files if file.name not in _METADATA_FILES]
         if not files and not matched:
             raise InputError(
                 f"{folder} holds no .{', .'.join(_FORMATS)} or .idx file, besides cards and licences. "
                 "Name other text files with a glob."
             )
-        if self._version > 1 and files:
+        if not self._as_in_mxla_0_1 and files:
             files = self._add_split(folder, files, paths)
         else:
             self.files += files
@@ -298,15 +300,15 @@ class _Finder:
         for split in wanted:
             if split in splits:
                 return split
-        held = f"only a {' and a '.join(splits)} split" if splits else "no split"
-        raise InputError(f"By its files' names or its own list, {folder} has {held}, and no train split: {BY_NAME}.")
+        present = f"only a {' and a '.join(splits)} split" if splits else "no split"
+        raise InputError(f"By its files' names or its own list, {folder} has {present}, and no train split: {BY_NAME}.")
 
 
 def _counted(files: list[File], split: str) -> str:
     """Returns a phrase such as "3 train files", in which a pair of token files counts once."""
     count = sum(not file.path.endswith((".bin", RECORD)) for file in files)
-    kind = "file" if count == 1 else "files"
-    return f"{count:,} {kind}" if split == UNSPLIT else f"{count:,} {split} {kind}"
+    noun = "file" if count == 1 else "files"
+    return f"{count:,} {noun}" if split == UNSPLIT else f"{count:,} {split} {noun}"
 
 
 def _require_each_once(files: list[File], present: set[str], *, is_split: bool) -> None:

@@ -36,7 +36,8 @@ def streams_of_files(
     data = builder.config.data
     # A typing error must not wait for the sources before it to be tokenized.
     located = {path: find(path, data, purpose=purpose) for path in data.paths}
-    if purpose == "evaluating" and data.reader_version > 1:
+    as_in_mxla_0_1 = data.reader_version == 1  # That release allowed sources that share documents.
+    if purpose == "evaluating" and not as_in_mxla_0_1:
         refuse_overlaps([part for path, files in located.items() for part in source_parts(path, files, data)])
     for files in located.values():
         files.report()

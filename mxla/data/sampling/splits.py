@@ -41,7 +41,8 @@ def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[Data
     held_out = {file.identity for path, files in validation if path != "demo" for file in files.files}
     training = [(path, find(path, data).without(held_out)) for path in data.paths]
     validation_splits = [None if validation or data.split else files.validation for _, files in training]
-    if data.reader_version > 1:
+    as_in_mxla_0_1 = data.reader_version == 1  # That release allowed sources that share documents.
+    if not as_in_mxla_0_1:
         located_splits = [(path, files) for path, files in zip(data.paths, validation_splits, strict=True) if files]
         _refuse_overlaps(training, validation + located_splits, data)
     train = _open(training, data.weights, builder, tokenizer)

@@ -1,4 +1,8 @@
-"""Turns a file's entries into tokens. This is what the workers of `prepare` run."""
+"""Turns a file's entries (its lines or rows) into tokens. This is what the workers of `prepare` run.
+
+A run that began under mxla 0.1 must keep getting the tokens that it got then. The `as_in_mxla_0_1` branches serve those
+runs alone: that release read fewer keys, and took a conversation as it stood, without normalizing or checking it.
+"""
 
 import array
 import contextlib
@@ -33,7 +37,11 @@ from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer
 from mxla.errors import InputError
 
 _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion", "text")
-_LATER_KEYS = ("functions", "chat_template_kwargs", "documents", *row_parts.KEYS)  # From `data.reader_version` 2 on.
+_LATER_KEYS = ("functions", "chat_template_kwargs", "documents", *row_parts.KEYS)  # mxla 0.1 did not read these.
+
+# The mode that the .idx file stores for each sequence. An example's sequences are in turn 0, untrained, and 1, trained.
+_PLAIN_TEXT_MODE = 0
+_IMAGE_HEADER_MODE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +59,17 @@ class Reading:
     version: int = 2  # `data.reader_version`.
 
     @property
+    def as_in_mxla_0_1(self) -> bool:
+        """Whether files are read by mxla 0.1's rules, so that a run that began under it keeps its tokens."""
+        return self.version == 1
+
+    @property
     def keys(self) -> tuple[str, ...]:
         """The keys or columns that are read from an entry. The last is that of plain text."""
         if self.text_key is not None:
             return (self.text_key,)
         image_keys = IMAGE_KEYS if self.pictures else ()
-        later_keys = _LATER_KEYS if self.version > 1 else ()
+        later_keys = () if self.as_in_mxla_0_1 else _LATER_KEYS
         return (*image_keys, *later_keys, *_KEYS)
 
 
@@ -65,16 +78,16 @@ class Example(NamedTuple):
 
     ids: list[int]
     trained: list[TextSpan]
-    header: Sequence[int] = ()  # Lists the images. It goes before the ids, in a sequence of mode 2.
+    header: Sequence[int] = ()  # Lists the images. It goes before the ids, in a sequence of its own.
 
 
 class Encoded(NamedTuple):
     """Documents as `IndexedWriter.add` takes them. An example's sequences are in turn untrained and trained."""
 
     tokens: np.ndarray
-    lengths: np.ndarray
-    sequences: np.ndarray
-    modes: np.ndarray
+    lengths: np.ndarray  # Tokens in each sequence.
+    sequences: np.ndarray  # Sequences in each document.
+    modes: np.ndarray  # The mode of each sequence.
     empty: int  # Entries that gave no document.
     faults: list[str]  # A message for each entry that could not be read.
     first: dict[bool, str]  # Where the first example (True) and the first text (False) stand.
@@ -88,7 +101,7 @@ class DocumentEncoder:
         self._reading = reading
         self._start = list(tokenizer.start) if reading.add_start else []
         self._reply_keys = ["content", "tool_calls"]
-        if reading.version > 1:
+        if not reading.as_in_mxla_0_1:
             self._reply_keys += ["reasoning_content", "function_calls"]
 
     def __call__(self, entries: Sequence[tuple[str, Entry]]) -> Encoded:
@@ -124,7 +137,7 @@ class DocumentEncoder:
             if isinstance(document, Example):
                 tokens.extend([*document.header, *document.ids])
                 if document.header:
-                    runs.append((len(document.header), 2))
+                    runs.append((len(document.header), _IMAGE_HEADER_MODE))
                 edges = [0, *itertools.chain(*document.trained), len(document.ids)]
                 for index, (start, stop) in enumerate(itertools.pairwise(edges)):
                     if stop > start:
@@ -135,18 +148,18 @@ class DocumentEncoder:
                     continue
                 for index, ids in enumerate(sentences):
                     length = self._append(ids, tokens, first=index == 0, last=index == len(sentences) - 1)
-                    runs.append((length, 0))
+                    runs.append((length, _PLAIN_TEXT_MODE))
             lengths += [length for length, _ in runs]
             modes += [mode for _, mode in runs]
             sequences.append(len(runs))
         return Encoded(
-            np.frombuffer(tokens, np.intc).astype(storage_type(self._tokenizer.size)),
-            np.array(lengths, np.int32),
-            np.array(sequences, np.int32),
-            np.array(modes, np.int8),
-            len(entries) - len(faults) - len(sequences),
-            faults,
-            first,
+            tokens=np.frombuffer(tokens, np.intc).astype(storage_type(self._tokenizer.size)),
+            lengths=np.array(lengths, np.int32),
+            sequences=np.array(sequences, np.int32),
+            modes=np.array(modes, np.int8),
+            empty=len(entries) - len(faults) - len(sequences),
+            faults=faults,
+            first=first,
         )
 
     def _as_in_json(self, content: Any) -> Any:
@@ -154,7 +167,7 @@ class DocumentEncoder:
         reading = self._reading
         if not isinstance(content, dict) or reading.text_key is not None:
             return content
-        if reading.version == 1:
+        if reading.as_in_mxla_0_1:
             unread = IMAGE_KEYS if isinstance(content, ArrowRow) and not reading.pictures else ()
             return {name: value for name, value in content.items() if name not in unread}
         if isinstance(content, ArrowRow):
@@ -203,7 +216,7 @@ class DocumentEncoder:
             content = _parse_object(content)
         paths: list[str] = []
         if isinstance(content, dict):
-            if self._reading.version > 1:
+            if not self._reading.as_in_mxla_0_1:
                 content = {name: _with_lists(name, value) for name, value in content.items()}
             content, paths = without_images(content)
         document = self._document(content)
@@ -237,7 +250,7 @@ class DocumentEncoder:
         turns = values.get("messages") or values.get("conversations")
         row = values
         is_pair = "prompt" in values and values.get("completion") not in (None, "", [])
-        if (turns or is_pair) and self._reading.version > 1:
+        if (turns or is_pair) and not self._reading.as_in_mxla_0_1:
             row = row_parts.cleaned(values)
             if not row_parts.is_trained(row):
                 return None
@@ -245,9 +258,9 @@ class DocumentEncoder:
             if self._reading.pairs_apart:
                 raise BadEntryError("T5 takes a `prompt` and a `completion`, not a conversation.")
             messages = as_messages(turns, self._reading.version)
-            if self._reading.version > 1:
+            if not self._reading.as_in_mxla_0_1:
                 messages = row_parts.whole_conversation(messages, row)
-            return self._conversation(messages, row, 0)
+            return self._conversation(messages, row, first=0)
         if is_pair:
             return self._pair(values["prompt"], values["completion"], row)
         if (key := self._reading.keys[-1]) in values:
@@ -263,11 +276,10 @@ class DocumentEncoder:
     def _pair(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example | None:
         """Encodes a prompt and its completion: apart for T5, through the chat template if any, or else joined."""
         reading = self._reading
-        version = reading.version
-        has_template = self._tokenizer.description.get("chat_template")
-        if version > 1 and not reading.pairs_apart:
+        has_template = self._tokenizer.description.get("chat_template")  # See `TokenizerDescription`.
+        if not reading.as_in_mxla_0_1 and not reading.pairs_apart:
             prompt, completion = listed_turns(prompt), listed_turns(completion)
-        if version > 1 and (reading.pairs_apart or not has_template):
+        if not reading.as_in_mxla_0_1 and (reading.pairs_apart or not has_template):
             unused = Conversation.of([], *_tools_and_variables(row))
             if unused.tools or unused.variables:
                 raise BadEntryError("tools and template variables need a decoder with a chat template: remove them.")
@@ -280,14 +292,14 @@ class DocumentEncoder:
 
         def messages_of(part: Any, role: str, key: str) -> list[dict[str, Any]]:
             if isinstance(part, list):
-                return as_messages(part, version)
+                return as_messages(part, reading.version)
             return [{"role": role, "content": _as_text(part, key)}]
 
         asked = messages_of(prompt, "user", "prompt")
         answered = messages_of(completion, "assistant", "completion")
-        if version > 1:
+        if not reading.as_in_mxla_0_1:
             asked, answered = row_parts.whole_pair(asked, answered, row)
-        return self._conversation(asked + answered, row, len(asked))
+        return self._conversation(asked + answered, row, first=len(asked))
 
     def _pair_for_t5(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example:
         """Encodes the encoder's text and the decoder's, each closed by an end token."""
@@ -318,14 +330,14 @@ class DocumentEncoder:
         tools = row.get("tools")
         system = {"role": "system", "content": _as_text(row.get("system"), "system")}
         has_system = system in messages
-        if system["content"] and self._reading.version > 1:
+        if system["content"] and not self._reading.as_in_mxla_0_1:
             has_system = any(
                 message["role"] == "system" and message["content"].strip() == system["content"].strip()
                 for message in messages
             )
         if system["content"] and not has_system:
             if any(message["role"] == "system" for message in messages):
-                keys = "a `system` key" if self._reading.version == 1 else "a `system_prompt` or `system` key"
+                keys = "a `system` key" if self._reading.as_in_mxla_0_1 else "a `system_prompt` or `system` key"
                 raise BadEntryError(f"there is {keys} and another system message: keep one.")
             messages = [system, *messages]
             first += 1
@@ -335,7 +347,7 @@ class DocumentEncoder:
             raise BadEntryError(f"there is no `assistant` message to train on, only {roles}.")
         if not any(reply.get(key) for reply in replies for key in self._reply_keys):
             return None
-        if self._reading.version > 1:
+        if not self._reading.as_in_mxla_0_1:
             conversation = Conversation.of(messages, *_tools_and_variables(row))
             chat = self._chat.for_conversation(conversation)
             text, spans = chat.example(conversation, first)

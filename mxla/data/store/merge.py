@@ -60,7 +60,9 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
     if records and unrecorded:
         _log.warning("%s has no record of its tokenizer, so the output has none either", unrecorded[0])
     with locked(prefix):
-        require_replaceable(prefix, Provenance(made_from, contents, lambda old: (old.tokens, old.documents) == counts))
+        require_replaceable(
+            prefix, Provenance(made_from, contents, made_before=lambda old: (old.tokens, old.documents) == counts)
+        )
         for path, file in zip(inputs, files, strict=True):
             if path in records and zlib.crc32(file.tokens.data) != records[path].checksum:
                 raise InputError(f"{path}.bin fails its checksum: copy or prepare it again.")

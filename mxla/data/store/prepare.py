@@ -63,12 +63,12 @@ class _JournalEntry(NamedTuple):
     """The progress so far, as a line of the journal. It holds while the settings and files up to `file` do."""
 
     inputs: str = ""  # A digest of those settings and files.
-    file: int = 0
-    taken: int = 0
-    extent: Extent = Extent()
-    empty: int = 0
-    bad: int = 0
-    first: tuple[tuple[bool, str], ...] = ()  # The items of `Encoded.first`.
+    file: int = 0  # The number of the file that is being read.
+    taken: int = 0  # The entries of that file that are done.
+    extent: Extent = Extent()  # How much has been written.
+    empty: int = 0  # Entries without text.
+    bad: int = 0  # Entries that could not be read.
+    first: tuple[tuple[bool, str], ...] = ()  # Where the first example (True) and the first text (False) stand.
     file_ends: Sequence[int] = ()
 
 
@@ -91,6 +91,7 @@ def prepare(
     """
     _warn_of_unused_settings(files, reading)
     stamps = [file.stamp() for file in files]
+    # The description is the whole tokenizer as JSON (`TokenizerDescription`), so any change to it changes the digests.
     settings = json.dumps([_VERSION, tokenizer.description, dataclasses.asdict(reading)], sort_keys=True)
     # For each file, a digest of the settings and of the files up to it.
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
@@ -105,8 +106,10 @@ def prepare(
                 return record
         if made_from:
             digest = _legacy_digest(stamps, tokenizer, reading)
-            require_replaceable(prefix, Provenance(made_from, contents, lambda old: old.inputs == digest, places))
-        if reading.version > 1:
+            require_replaceable(
+                prefix, Provenance(made_from, contents, made_before=lambda old: old.inputs == digest, places=places)
+            )
+        if not reading.as_in_mxla_0_1:  # That release read a Git LFS pointer as data.
             for file, size in zip(files, sizes, strict=True):
                 refuse_pointer(file, size)
         draft = draft_folder(prefix)
@@ -243,7 +246,7 @@ def _jobs(
     """
     entries: list[tuple[str, Entry]] = []
     ends: list[int] = []
-    held = 0  # Characters in `entries`.
+    characters = 0  # The size of `entries`.
     read = sum(sizes[: start.file])
     for index, file in enumerate(files[start.file :], start.file):
         where = f"{file}, {unit(file)}"
@@ -253,19 +256,19 @@ def _jobs(
             for entry in itertools.islice(file_entries, taken, None):
                 _, size, content = entry
                 entries.append((where, entry))
-                held += size + 16  # So that empty entries fill a job too.
+                characters += size + 16  # So that empty entries fill a job too.
                 taken += 1
                 fatal = not skip_bad and isinstance(content, Fault)
-                if held >= _CHUNK or fatal:
-                    yield _Job(entries, index, taken, read + raw.tell(), ends)
+                if characters >= _CHUNK or fatal:
+                    yield _Job(entries, file=index, taken=taken, read=read + raw.tell(), file_ends=ends)
                     entries, ends = [], []
-                    held = 0
+                    characters = 0
                 if fatal:
                     return
         read += sizes[index]
         if len(files) <= _MOST_FILE_ENDS:
             ends.append(len(entries))
-    yield _Job(entries, len(files) - 1, taken, read, ends)
+    yield _Job(entries, file=len(files) - 1, taken=taken, read=read, file_ends=ends)
 
 
 @contextlib.contextmanager
@@ -292,7 +295,9 @@ def _encoding(
         while True:
             for job in itertools.islice(jobs, 4 * workers - len(in_flight)):
                 in_flight.append((job, pool.submit(_work, job)))
-                last_size = job.entries[-1][1][1] if job.entries else 0
+                last_size = 0
+                if job.entries:
+                    _, (_, last_size, _) = job.entries[-1]
                 if last_size > 16 * _CHUNK and len(in_flight) >= workers:
                     break  # Long documents need no queue.
             if not in_flight:

@@ -35,9 +35,9 @@ def find(
 ) -> SourceFiles:
     """Lists the files of one of `data.paths`, which may also be `demo` or `mock`."""
     if path == "mock":
-        return SourceFiles([], [])
+        return SourceFiles(raw=[], prefixes=[])
     if path == "demo":
-        return SourceFiles(_standard_library(), [])
+        return SourceFiles(raw=_standard_library(), prefixes=[])
     return find_files(path, raw=raw, purpose=purpose, version=(config or DataConfig()).reader_version)
 
 
@@ -63,15 +63,16 @@ def reading_of(config: DataConfig) -> Reading:
     )
 
 
-def open_source(path: str, found: SourceFiles, builder: SampleBuilder, tokenizer: Tokenizer) -> Stream:
-    """Opens the files that were `found` at `path` as one stream, which is empty if there are none."""
+def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, tokenizer: Tokenizer) -> Stream:
+    """Opens the files of `path` as one stream, which is empty if there are none."""
     data = builder.config.data
     vocabulary = builder.config.model.vocabulary
     if path == "mock":
+        # Ids are `foreign` if they are not the ids of the run's tokenizer, which checkpoints then do not store.
         foreign = data.tokenizer == "bytes" and vocabulary > tokenizer.size
         file = _mock(vocabulary, tokenizer.end, sentences=builder.reads_sentences)
         return Stream.of([builder.adapt_mock_file(dataclasses.replace(file, foreign=foreign))])
-    raw, prefixes = found.raw, found.prefixes
+    raw, prefixes = source_files.raw, source_files.prefixes
     if raw and prefixes:
         raise InputError(
             f"{path} holds both token files ({prefixes[0]}.idx) and raw text ({raw[0]}), which may be the same "
@@ -82,7 +83,8 @@ def open_source(path: str, found: SourceFiles, builder: SampleBuilder, tokenizer
     if raw:
         place = path if "://" in path or path == "demo" else str(Path(path).expanduser().absolute())
         # The splits of one folder, and the folder without some validation files, each have their own tokens.
-        key = _key(place, found.part, tokenizer.description, dataclasses.asdict(reading))
+        # So does each tokenizer: its description is all of it as JSON (`TokenizerDescription`).
+        key = _key(place, source_files.part, tokenizer.description, dataclasses.asdict(reading))
         prefix = cache_folder("tokens") / key
         named = [(path, prefix)]
         with preparing(path) as progress:
@@ -182,7 +184,17 @@ def _warn_of_missing_end_tokens(name: str, indexed: Indexed, record: TokenRecord
 
 def _record_of_counts(indexed: Indexed) -> TokenRecord:
     """Returns a record that holds only the counts, to summarize files that have none."""
-    return TokenRecord("", "", 0, False, len(indexed.documents) - 1, len(indexed.tokens), 0, 0, 0)
+    return TokenRecord(
+        tokenizer="",
+        fingerprint="",
+        end=0,
+        supervised=False,
+        documents=len(indexed.documents) - 1,
+        tokens=len(indexed.tokens),
+        checksum=0,
+        empty=0,
+        bad=0,
+    )
 
 
 def _end_token(name: str, indexed: Indexed, config: DataConfig, tokenizer: Tokenizer, highest: int) -> int | None:

@@ -1,20 +1,25 @@
-"""Chat templates in a tokenizer's files, in its description and in an export."""
+"""Chat templates in a tokenizer's files, in its description and in an export.
+
+A description is the JSON object that holds a whole tokenizer: `TokenizerDescription` lists its keys. Its
+`chat_template` is the default template's Jinja source, and `other_templates` has the further ones by name. `plain` is
+mxla's own minimal template.
+"""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from mxla.config.run import DataConfig
-from mxla.data.tokenizers.tokenizer import PLAIN_TEMPLATE, Tokenizer
+from mxla.data.tokenizers.tokenizer import PLAIN_TEMPLATE, Tokenizer, TokenizerDescription
 from mxla.errors import InputError
 
 _NAMED = "additional_chat_templates/*.jinja"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", _NAMED)
 
 
-def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the templates in a tokenizer's folder and settings, as entries of its description."""
-    configured = settings.get("chat_template")
+def read_templates(folder: Path, hf_config: dict[str, Any]) -> TokenizerDescription:
+    """Returns the templates in a tokenizer's folder and tokenizer_config.json, as entries of its description."""
+    configured = hf_config.get("chat_template")
     if isinstance(configured, list):
         configured = {entry["name"]: entry["template"] for entry in configured}
     templates = dict(configured) if isinstance(configured, dict) else {"default": configured}
@@ -24,28 +29,29 @@ def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     return {"chat_template": templates.pop("default", None), "other_templates": templates}
 
 
-def with_chosen_template(description: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+def with_chosen_template(description: TokenizerDescription, config: DataConfig) -> TokenizerDescription:
     """Returns the description with `data.chat_template` and the other chat settings applied.
 
     A chosen template replaces the tokenizer's named ones too.
     """
-    name = config.chat_template
+    chosen = config.chat_template
     description = dict(description)
-    if name and name != "plain" and not Path(name).expanduser().is_file():
-        raise InputError(f"There is no chat template at {name}: give a Jinja file, or `plain`.")
-    if name:
-        description["chat_template"] = PLAIN_TEMPLATE if name == "plain" else _read_text(Path(name).expanduser())
-    if config.reader_version == 1:
+    if chosen and chosen != "plain" and not Path(chosen).expanduser().is_file():
+        raise InputError(f"There is no chat template at {chosen}: give a Jinja file, or `plain`.")
+    if chosen:
+        description["chat_template"] = PLAIN_TEMPLATE if chosen == "plain" else _read_text(Path(chosen).expanduser())
+    if config.reader_version == 1:  # The run began under mxla 0.1, which had none of the rules below.
         return description
-    if name and description.get("other_templates"):
+    if chosen and description.get("other_templates"):
         description["other_templates"] = {}
     if config.added_tokens:
         description["content_tokens"] = list(config.added_tokens)
-    named = description.get("named_tokens", {})
-    lacks_name = "bos_token" in (description.get("chat_template") or "") and "bos_token" not in named
-    if name:
+    # `template_start` makes mxla supply the start token: to `plain`, or to a template whose `bos_token` no file names.
+    tokens_by_role = description.get("named_tokens", {})
+    lacks_bos = "bos_token" in (description.get("chat_template") or "") and "bos_token" not in tokens_by_role
+    if chosen:
         description.pop("template_start", None)
-    if description["kind"] != "bytes" and (config.add_start if name == "plain" else lacks_name):
+    if description["kind"] != "bytes" and (config.add_start if chosen == "plain" else lacks_bos):
         description["template_start"] = True
     return description
 

@@ -1,4 +1,9 @@
-"""Exports a tokenizer as the files that transformers reads."""
+"""Exports a tokenizer as the files that transformers reads.
+
+The files are made from the tokenizer's description, the JSON object that holds all of it: `TokenizerDescription` lists
+the keys. Its `kind` names the implementation, of which "tokenizers" is the Hugging Face library, with a tokenizer.json
+as the `definition`. `hf_config` is the content of tokenizer_config.json.
+"""
 
 import base64
 import itertools
@@ -11,7 +16,7 @@ from tokenizers import pre_tokenizers
 
 from mxla.data.tokenizers.chat_templates import with_templates
 from mxla.data.tokenizers.loading import PATTERNS
-from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer, TokenizerDescription
 from mxla.data.tokenizers.vocabularies import merges_of, sentencepiece_model
 
 
@@ -23,8 +28,8 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
     description = tokenizer.description
     if description["kind"] == "numbers":
         return {}
-    settings = {
-        # The generic class takes tokenizer.json as it is. A family's own rebuilds parts of it.
+    hf_config = {
+        # The generic class takes tokenizer.json as it is. A model's own class rebuilds parts of it.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
@@ -33,15 +38,15 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
         **description.get("options", {}),
     }
     if "eos_token" not in (description.get("chat_template") or ""):  # Else the template must print what it did here.
-        settings["eos_token"] = tokenizer.end_token
-    files: dict[str, Any] = {"tokenizer_config.json": settings}
+        hf_config["eos_token"] = tokenizer.end_token
+    files: dict[str, Any] = {"tokenizer_config.json": hf_config}
     if description["kind"] == "sentencepiece":
         files["tokenizer.model"] = base64.b64decode(description["model"])
-        settings["add_bos_token"] = bool(tokenizer.start) and add_start
+        hf_config["add_bos_token"] = bool(tokenizer.start) and add_start
         if _splits_as_llama(files["tokenizer.model"]):
-            settings["tokenizer_class"] = "LlamaTokenizer"
+            hf_config["tokenizer_class"] = "LlamaTokenizer"
         added = {index: {"content": text, "special": True} for text, index in description.get("added", {}).items()}
-        settings |= {"legacy": description.get("legacy", False), "added_tokens_decoder": added}
+        hf_config |= {"legacy": description.get("legacy", False), "added_tokens_decoder": added}
     elif description["kind"] == "tokenizers":
         dropped = ["truncation", "padding"]
         if tokenizer.start and not add_start:
@@ -70,14 +75,14 @@ def named_token(tokenizer: Tokenizer, token_id: int | None) -> tuple[str, int]:
 
 def with_post_processor(files: dict[str, Any], processor: PostProcessor) -> dict[str, Any]:
     """Returns those of `tokenizer_files`' files that change when the tokenizer gets this post-processor."""
-    settings = files["tokenizer_config.json"] | {role: text for role, (text, _) in processor.special.items()}
-    settings["model_input_names"] = processor.input_names
+    hf_config = files["tokenizer_config.json"] | {role: text for role, (text, _) in processor.special.items()}
+    hf_config["model_input_names"] = processor.input_names
     if "tokenizer.json" not in files:
-        return {"tokenizer_config.json": settings | dict(processor.class_settings)}
+        return {"tokenizer_config.json": hf_config | dict(processor.class_settings)}
     inner = tokenizers.Tokenizer.from_str(json.dumps(files["tokenizer.json"]))
     tokens = list(set(processor.special.values()))
     inner.post_processor = tokenizers.processors.TemplateProcessing(processor.single, processor.pair, tokens)
-    return {"tokenizer_config.json": settings, "tokenizer.json": json.loads(inner.to_str())}
+    return {"tokenizer_config.json": hf_config, "tokenizer.json": json.loads(inner.to_str())}
 
 
 def _splits_as_llama(content: bytes) -> bool:
@@ -90,7 +95,7 @@ def _splits_as_llama(content: bytes) -> bool:
     )
 
 
-def splits_as_qwen(description: dict[str, Any]) -> bool:
+def splits_as_qwen(description: TokenizerDescription) -> bool:
     """Whether the tokenizer splits text by Qwen's regular expression."""
     rules = [description.get("pattern"), description.get("definition", {}).get("pre_tokenizer")]
     return json.dumps(PATTERNS["qwen"]) in json.dumps(rules)

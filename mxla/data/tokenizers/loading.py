@@ -1,10 +1,22 @@
-"""Loads a tokenizer: finds its files by a path or a Hub name, and turns them into a description (a JSON value)."""
+"""Loads a tokenizer: finds its files by a path or a Hub name, and turns them into a description.
+
+A description is one JSON object that holds the whole tokenizer, and that checkpoints store. Its `kind` names the
+implementation: "bytes", "numbers", "tiktoken", "sentencepiece", or "tokenizers" for the Hugging Face library of that
+name, whose tokenizer.json is then the `definition`. `TokenizerDescription`, in tokenizer.py, lists all keys.
+
+In this file, `config` is mxla's `data` settings. `hf_config` is Hugging Face's tokenizer_config.json, merged with
+special_tokens_map.json and chat_template.json. `hf_class` is the transformers tokenizer class without its suffix:
+"Llama" for `LlamaTokenizer`.
+
+A run that began under mxla 0.1 has `data.reader_version` 1, and must keep getting the token ids that it got then. The
+`as_in_mxla_0_1` branches serve those runs alone.
+"""
 
 import base64
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -12,7 +24,7 @@ from mxla.config.run import DataConfig
 from mxla.data.hub import download
 from mxla.data.tokenizers import vocabularies
 from mxla.data.tokenizers.chat_templates import TEMPLATE_FILES, read_templates, with_chosen_template
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer, TokenizerDescription, restore_tokenizer
 from mxla.data.tokenizers.vocabularies import CONTRACTION, GENERIC, LEAD, QWEN, SPACES
 from mxla.errors import InputError
 
@@ -29,6 +41,10 @@ _COMPANIONS = (
 TOKENIZER_FILES = (*_FILES, *_COMPANIONS, *TEMPLATE_FILES)
 # The entries of tokenizer_config.json that are kept for an export.
 _OPTIONS = ("model_max_length", "padding_side", "truncation_side", "additional_special_tokens", "extra_special_tokens")
+_TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")  # A token in base64, and its rank.
+# Tokens by id, as in Hugging Face's `added_tokens_decoder`: each has its text as `content`, and flags like `special`.
+type _AddedTokens = dict[int, dict[str, Any]]
+# The regular expressions that split text for a tiktoken file, by the names that `data.token_pattern` takes.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 PATTERNS = {
     "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
@@ -37,16 +53,27 @@ PATTERNS = {
     "o200k": rf"{LEAD}{_UPPER}*{_LOWER}+{CONTRACTION}?|{LEAD}{_UPPER}+{_LOWER}*{CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}",
 }
-# A tiktoken file holds ranks alone. By their count: the pattern, the end token, its id and the vocabulary's size.
+
+
+class _TiktokenFacts(NamedTuple):
+    """What a tiktoken file does not say, since it holds only the tokens' ranks."""
+
+    pattern: str  # A key of `PATTERNS`.
+    end_token: str
+    end_id: int
+    vocabulary_size: int
+
+
+# The tiktoken files of published models, which are recognized by their number of tokens.
 _PUBLISHED = {
-    50256: ("gpt2", "<|endoftext|>", 50256, 50257),
-    50280: ("gpt2", "<|endoftext|>", 50256, 50281),
-    100256: ("cl100k", "<|endoftext|>", 100257, 100277),
-    128000: ("cl100k", "<|end_of_text|>", 128001, 128256),
-    151643: ("qwen", "<|endoftext|>", 151643, 151851),
-    199998: ("o200k", "<|endoftext|>", 199999, 200019),
+    50256: _TiktokenFacts("gpt2", "<|endoftext|>", end_id=50256, vocabulary_size=50257),
+    50280: _TiktokenFacts("gpt2", "<|endoftext|>", end_id=50256, vocabulary_size=50281),
+    100256: _TiktokenFacts("cl100k", "<|endoftext|>", end_id=100257, vocabulary_size=100277),
+    128000: _TiktokenFacts("cl100k", "<|end_of_text|>", end_id=128001, vocabulary_size=128256),
+    151643: _TiktokenFacts("qwen", "<|endoftext|>", end_id=151643, vocabulary_size=151851),
+    199998: _TiktokenFacts("o200k", "<|endoftext|>", end_id=199999, vocabulary_size=200019),
 }
-# By that count too: the further tokens that the model's conversations are made of.
+# By that number too: the further special tokens that the model's chat template uses.
 _CHAT_TOKENS = {
     128000: {
         "<|begin_of_text|>": 128000,
@@ -60,22 +87,22 @@ _CHAT_TOKENS = {
 }
 
 
-def load_tokenizer(config: DataConfig, copy: dict[str, Any] | None = None) -> Tokenizer:
+def load_tokenizer(config: DataConfig, saved: TokenizerDescription | None = None) -> Tokenizer:
     """Loads `data.tokenizer`, with the settings' end token, chat template and added tokens applied.
 
-    `copy` is a stored description that stands in for the tokenizer's files.
+    `saved` is a checkpoint's description, which stands in for the tokenizer's files.
     """
     name = config.tokenizer
     try:
-        if copy:
-            description = copy | ({"end_token": config.end_token} if config.end_token else {})
+        if saved:
+            description = saved | ({"end_token": config.end_token} if config.end_token else {})
         elif count := re.fullmatch(r"numbers:([1-9][0-9]{0,8})", name):
             description = {"kind": "numbers", "size": int(count[1])}
         elif name == "bytes":
             description = Tokenizer().description
         else:
             file, in_folder = _locate(name)
-            description = _describe(file, in_folder, config)
+            description = _describe(file, config, in_folder=in_folder)
         if description["kind"] in ("bytes", "numbers") and config.end_token is not None:
             raise InputError(f"The `{name}` tokenizer has an end token of its own: drop data.end_token.")
         if config.token_pattern and description["kind"] != "tiktoken":
@@ -98,7 +125,7 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _FILES)
 
 
-def _with_added_tokens(description: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+def _with_added_tokens(description: TokenizerDescription, config: DataConfig) -> dict[str, Any]:
     """Returns the description's tokenizer.json with `data.added_tokens` appended."""
     if description["kind"] != "tokenizers":
         raise InputError(
@@ -138,90 +165,98 @@ def _locate(name: str) -> tuple[Path, bool]:
     raise FileNotFoundError(f"it has none of {', '.join(_FILES)}")
 
 
-def _describe(file: Path, in_folder: bool, config: DataConfig) -> dict[str, Any]:
-    """Builds the description of the tokenizer whose main file this is, with the settings that lie beside it."""
-    settings: dict[str, Any] = {}
+def _describe(file: Path, config: DataConfig, *, in_folder: bool) -> TokenizerDescription:
+    """Builds the description of the tokenizer whose main file this is, with the config files that lie beside it.
+
+    `in_folder` says that the user named the file's folder, and not the file itself.
+    """
+    as_in_mxla_0_1 = config.reader_version == 1
+    hf_config: dict[str, Any] = {}
     for companion in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
         if file.with_name(companion).exists():
-            settings |= json.loads(_read_text(file.with_name(companion)))
-    named = {
+            hf_config |= json.loads(_read_text(file.with_name(companion)))
+    tokens_by_role = {
         key: value["content"] if isinstance(value, dict) else value
-        for key, value in settings.items()
+        for key, value in hf_config.items()
         if key.endswith("_token") and isinstance(value, dict | str)
     }
-    common: dict[str, Any] = {
-        "end_token": config.end_token or named.get("eos_token"),
-        "named_tokens": named,
-        **read_templates(file.parent, settings),
-        "options": {name: settings[name] for name in _OPTIONS if name in settings},
+    common: TokenizerDescription = {  # The keys that every kind of tokenizer has.
+        "end_token": config.end_token or tokens_by_role.get("eos_token"),
+        "named_tokens": tokens_by_role,
+        **read_templates(file.parent, hf_config),
+        "options": {key: hf_config[key] for key in _OPTIONS if key in hf_config},
     }
     content = file.read_bytes()
-    added = _added_tokens(file, settings, named)
-    if re.match(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n", content):
+    added = _added_tokens(file, hf_config, tokens_by_role)
+    if _TIKTOKEN_LINE.match(content):
         return common | _describe_tiktoken(file, config, common["end_token"], added)
     suffix = file.suffix.lower()
     definition = json.loads(content) if suffix == ".json" else {}
-    if isinstance(definition.get("model"), dict):
-        return common | {"kind": "tokenizers", "definition": _as_configured(definition, added, settings)}
-    # A SentencePiece file that is named by itself has its own rule, as in Megatron. A vocabulary has none.
-    has_class = config.reader_version > 1 and (in_folder or file.name in ("vocab.json", "vocab.txt"))
-    name = vocabularies.class_of(file.parent, settings) if has_class else None
-    class_entries: dict[str, Any] = {}
+    if isinstance(definition.get("model"), dict):  # The file is a tokenizer.json.
+        return common | {"kind": "tokenizers", "definition": _as_configured(definition, added, hf_config)}
+
+    # What is left is a bare vocabulary or a SentencePiece model, for which the class says how text is split. As in
+    # Megatron, a SentencePiece file that is named by itself splits by its own rule. mxla 0.1 never looked for a class.
+    hf_class = None
+    if not as_in_mxla_0_1 and (in_folder or file.name in ("vocab.json", "vocab.txt")):
+        hf_class = vocabularies.class_of(file.parent, hf_config)
+    class_entries: TokenizerDescription = {}
     if suffix == ".txt":
-        definition = _wordpiece_definition(file, name, settings, config.reader_version)
+        definition = _wordpiece_definition(file, hf_class, hf_config, as_in_mxla_0_1=as_in_mxla_0_1)
     elif suffix == ".json":
         merges = _read_merges(file)
-        if name is None and config.reader_version > 1:
-            name = vocabularies.class_by_vocabulary(file, len(definition), merges)
-        definition = _bpe_definition(file, definition, merges, name, settings)
+        if hf_class is None and not as_in_mxla_0_1:
+            hf_class = vocabularies.class_by_vocabulary(file, len(definition), merges)
+        definition = _bpe_definition(file, definition, merges, hf_class, hf_config)
     else:
-        plain = common | _describe_sentencepiece(content, added, settings, legacy=name == GENERIC)
-        if name is None or name == GENERIC:
-            return plain
-        inner = vocabularies.sentence_pieces(file, name, settings)
+        unconverted = common | _describe_sentencepiece(content, added, hf_config, legacy=hf_class == GENERIC)
+        if hf_class is None or hf_class == GENERIC:  # No class has a rule that overrides the model's own.
+            return unconverted
+        inner = vocabularies.sentence_pieces(file, hf_class, hf_config)
         if any(inner.token_to_id(token["content"]) not in (index, None) for index, token in added.items()):
-            return plain  # The class would give its added tokens other ids than the model knows them by.
+            return unconverted  # The class would give its added tokens other ids than the model knows them by.
         definition = json.loads(inner.to_str())
-        class_entries["converted_from"] = restore_tokenizer(plain).fingerprint
-    definition = _as_configured(definition, added, settings)
-    if name:
-        definition, usual = vocabularies.with_class_tokens(definition, name, settings)
-        class_entries |= {"named_tokens": usual | named, "end_token": common["end_token"] or usual.get("eos_token")}
+        class_entries["converted_from"] = restore_tokenizer(unconverted).fingerprint
+    definition = _as_configured(definition, added, hf_config)
+    if hf_class:
+        definition, class_tokens = vocabularies.with_class_tokens(definition, hf_class, hf_config)
+        class_entries["named_tokens"] = class_tokens | tokens_by_role
+        class_entries["end_token"] = common["end_token"] or class_tokens.get("eos_token")
     return common | class_entries | {"kind": "tokenizers", "definition": definition}
 
 
-def _added_tokens(file: Path, settings: dict[str, Any], named: dict[str, str]) -> dict[int, Any]:
-    """Returns the added tokens by id, from the settings and from an added_tokens.json beside `file`."""
-    added = {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
+def _added_tokens(file: Path, hf_config: dict[str, Any], tokens_by_role: dict[str, str]) -> _AddedTokens:
+    """Returns the added tokens by id, from `hf_config` and from an added_tokens.json beside `file`."""
+    added = {int(index): token for index, token in hf_config.get("added_tokens_decoder", {}).items()}
     path = file.with_name("added_tokens.json")
     if not path.exists():
         return added
-    special = json.dumps([named, settings.get("additional_special_tokens")], ensure_ascii=False)
+    special = json.dumps([tokens_by_role, hf_config.get("additional_special_tokens")], ensure_ascii=False)
     listed = json.loads(_read_text(path))
     return {index: {"content": text, "special": f'"{text}"' in special} for text, index in listed.items()} | added
 
 
 def _describe_sentencepiece(
-    content: bytes, added: dict[int, Any], settings: dict[str, Any], *, legacy: bool
-) -> dict[str, Any]:
-    """Describes a SentencePiece model. `legacy` is the default if the settings do not give it."""
+    content: bytes, added: _AddedTokens, hf_config: dict[str, Any], *, legacy: bool
+) -> TokenizerDescription:
+    """Describes a SentencePiece model. `legacy` is the default for `hf_config`'s option of that name."""
     return {
         "kind": "sentencepiece",
         "model": base64.b64encode(content).decode(),
         "added": {token["content"]: index for index, token in added.items()},
-        "adds_start": settings.get("add_bos_token", False),
-        "legacy": settings.get("legacy", legacy),
+        "adds_start": hf_config.get("add_bos_token", False),
+        "legacy": hf_config.get("legacy", legacy),
     }
 
 
-def _as_configured(definition: dict[str, Any], added: dict[int, Any], settings: dict[str, Any]) -> dict[str, Any]:
+def _as_configured(definition: dict[str, Any], added: _AddedTokens, hf_config: dict[str, Any]) -> dict[str, Any]:
     """Applies to a tokenizer.json what transformers takes from the files beside it.
 
     That is further added tokens, and where Llama 2's tokenizer puts its spaces.
     """
     steps = [step.get("type") for step in (definition.get("normalizer") or {}).get("normalizers", [])]
-    if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") and steps == ["Prepend", "Replace"]:
-        where = vocabularies.llamas_spaces(settings)
+    if str(hf_config.get("tokenizer_class")).startswith("LlamaTokenizer") and steps == ["Prepend", "Replace"]:
+        where = vocabularies.llamas_spaces(hf_config)
         spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": where, "split": False}
         definition = definition | {"normalizer": None, "pre_tokenizer": spaces}
     known = {token["content"] for token in definition.get("added_tokens", [])}
@@ -236,18 +271,20 @@ def _as_configured(definition: dict[str, Any], added: dict[int, Any], settings: 
     return json.loads(inner.to_str())
 
 
-def _wordpiece_definition(file: Path, name: str | None, settings: dict[str, Any], version: int) -> dict[str, Any]:
-    """Builds a tokenizer.json from BERT's vocab.txt. `name` is the transformers class, if known."""
-    if name not in (None, "Bert"):
-        raise vocabularies.unknown_class(file, str(name))
+def _wordpiece_definition(
+    file: Path, hf_class: str | None, hf_config: dict[str, Any], *, as_in_mxla_0_1: bool
+) -> dict[str, Any]:
+    """Builds a tokenizer.json from BERT's vocab.txt. mxla 0.1 took only `do_lower_case` from `hf_config`."""
+    if hf_class not in (None, "Bert"):
+        raise vocabularies.unknown_class(file, str(hf_class))
     words = _read_text(file).rstrip("\n").split("\n")
-    if (lowercase := settings.get("do_lower_case")) is None:
+    if (lowercase := hf_config.get("do_lower_case")) is None:
         capitals = (word.isascii() and word != word.lower() for word in words if word[:1] not in ("[", "<"))
-        lowercase = name == "Bert" or not any(capitals)
+        lowercase = hf_class == "Bert" or not any(capitals)
     inner = tokenizers.BertWordPieceTokenizer(
         {word: index for index, word in enumerate(words)},
         lowercase=lowercase,
-        **(vocabularies.word_piece_options(settings) if version > 1 else {}),
+        **({} if as_in_mxla_0_1 else vocabularies.word_piece_options(hf_config)),
     )
     return json.loads(inner.to_str()) | {"post_processor": None}  # [CLS] belongs to a sample, not to a document.
 
@@ -267,34 +304,41 @@ def _read_merges(file: Path) -> list[tuple[str, str]]:
 
 
 def _bpe_definition(
-    file: Path, vocabulary: dict[str, int], pairs: list[tuple[str, str]], name: str | None, settings: dict[str, Any]
+    file: Path,
+    vocabulary: dict[str, int],
+    merges: list[tuple[str, str]],
+    hf_class: str | None,
+    hf_config: dict[str, Any],
 ) -> dict[str, Any]:
-    """Builds a tokenizer.json from a vocabulary and its merges, by the rule of the class `name`.
+    """Builds a tokenizer.json from a vocabulary and its merges, by the rule of `hf_class`.
 
     Without a class the rule is GPT-2's, with the special tokens that such vocabularies usually have.
     """
-    if name:
-        return json.loads(vocabularies.byte_pairs(file, vocabulary, pairs, name, settings).to_str())
-    added = settings.get("added_tokens_decoder", {})
+    if hf_class:
+        return json.loads(vocabularies.byte_pairs(file, vocabulary, merges, hf_class, hf_config).to_str())
+    added = hf_config.get("added_tokens_decoder", {})
     vocabulary = vocabulary | {token["content"]: int(index) for index, token in added.items()}
     inner = tokenizers.ByteLevelBPETokenizer(
-        vocabulary, pairs, add_prefix_space=settings.get("add_prefix_space", False)
+        vocabulary, merges, add_prefix_space=hf_config.get("add_prefix_space", False)
     )
     usual = [token for token in ("<|endoftext|>", "<s>", "</s>", "<pad>") if token in vocabulary]
     inner.add_special_tokens(usual + [token["content"] for token in added.values()])
     return json.loads(inner.to_str())
 
 
-def _describe_tiktoken(file: Path, config: DataConfig, end_token: str | None, added: dict[int, Any]) -> dict[str, Any]:
-    """Describes a tiktoken file, whose pattern and special tokens come from the settings or `_PUBLISHED`."""
+def _describe_tiktoken(
+    file: Path, config: DataConfig, end_token: str | None, added: _AddedTokens
+) -> TokenizerDescription:
+    """Describes a tiktoken file, whose pattern and special tokens come from the arguments or from `_PUBLISHED`."""
     lines = [line for line in _read_text(file).splitlines() if line.strip()]
     next_id = max(int(line.split()[1]) for line in lines) + 1
-    usual_pattern, token, end, size = _PUBLISHED.get(
-        len(lines), ("cl100k", end_token or "<|endoftext|>", next_id, next_id + 1)
-    )
-    pattern = config.token_pattern or usual_pattern
-    special = {token: end}
-    if config.reader_version > 1:
+    guessed = _TiktokenFacts("cl100k", end_token or "<|endoftext|>", end_id=next_id, vocabulary_size=next_id + 1)
+    facts = _PUBLISHED.get(len(lines), guessed)
+    pattern = config.token_pattern or facts.pattern
+    special = {facts.end_token: facts.end_id}
+    size = facts.vocabulary_size
+    as_in_mxla_0_1 = config.reader_version == 1  # It accepted a guessed pattern, and knew only the end token.
+    if not as_in_mxla_0_1:
         merges_bytes = len(lines) > 256  # Otherwise every rule gives the same ids.
         if merges_bytes and len(lines) not in _PUBLISHED and not config.token_pattern:
             raise InputError(
@@ -302,11 +346,12 @@ def _describe_tiktoken(file: Path, config: DataConfig, end_token: str | None, ad
                 f"Give the model's regular expression, or one of {', '.join(PATTERNS)}, as --token-pattern "
                 "(data.token_pattern); or give its tokenizer.json."
             )
-        special = {entry["content"]: index for index, entry in added.items()} or special | _CHAT_TOKENS.get(
-            len(lines), {}
-        )
-        if token not in special and end_token not in special:
-            special[token] = max(end, max(special.values()) + 1)
+        if added:
+            special = {token["content"]: index for index, token in added.items()}
+        else:
+            special |= _CHAT_TOKENS.get(len(lines), {})
+        if facts.end_token not in special and end_token not in special:
+            special[facts.end_token] = max(facts.end_id, max(special.values()) + 1)
         size = max(size, max(special.values()) + 1)
     if pattern.isalnum() and pattern not in PATTERNS:
         raise InputError(f"data.token_pattern={pattern}: give a regular expression, or one of {', '.join(PATTERNS)}.")

@@ -1,4 +1,8 @@
-"""Looks up special tokens by their text or role, and appends to a tokenizer those that it lacks."""
+"""Looks up special tokens by their text or role, and appends to a tokenizer those that it lacks.
+
+Appending edits the tokenizer's description, the JSON object that holds all of it. `TokenizerDescription` lists the
+keys, which depend on its `kind`: the implementation, of which "tokenizers" is the Hugging Face library.
+"""
 
 import itertools
 import json
@@ -45,7 +49,8 @@ def with_tokens(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Token
 def _extended(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokenizer:
     """Returns a copy of the tokenizer with these special tokens appended.
 
-    Its description lists the tokenizers whose ids it keeps, and how many of `data.added_tokens` the first one had.
+    In its description, `extends` has the fingerprints of the tokenizers whose ids it keeps, and `added_before` how many
+    of `data.added_tokens` the first of them had.
     """
     description = dict(tokenizer.description)
     new_ids = dict(zip(names, itertools.count(tokenizer.size)))

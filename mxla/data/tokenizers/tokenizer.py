@@ -1,7 +1,7 @@
 """The tokenizers: bytes, Hugging Face `tokenizers`, SentencePiece, tiktoken, and plain numbers.
 
-Each is built from a description, a JSON value that a checkpoint stores and that `loading.py` makes from a model's
-files.
+Each is built from its description, a JSON object that holds the whole tokenizer, so that a checkpoint can store it and
+needs none of the original files. `TokenizerDescription` lists its keys.
 """
 
 import base64
@@ -32,6 +32,39 @@ _CONTEXT = 256  # Characters on either side that can change where a token begins
 
 type TextSpan = tuple[int, int]  # A start and a stop, in characters or in tokens.
 
+type TokenizerDescription = dict[str, Any]
+"""A whole tokenizer as one JSON object, which `loading.py` makes from a model's files.
+
+Checkpoints store it and the token cache's key includes it, so a key's name and its presence must not change.
+
+`kind` names the implementation, and decides which further keys there are:
+
+    "bytes"          added         Optional. The id of each special token after 256, by its text.
+    "numbers"        size          The vocabulary size.
+    "tokenizers"     definition    The content of a tokenizer.json, for the Hugging Face `tokenizers` library.
+    "sentencepiece"  model         The .model file, in base64.
+                     added         The id of each token that is added to the model's pieces, by its text.
+                     adds_start    Hugging Face's `add_bos_token`.
+                     legacy        Hugging Face's `legacy`: text after a special token gets a leading space too.
+    "tiktoken"       model         The file's text: a token in base64 and its rank on each line.
+                     pattern       The regular expression that splits text before merging.
+                     special       The id of each special token, by its text.
+                     size          The vocabulary size.
+
+These keys are optional:
+
+    end_token        The text of the token that ends a document (EOS). Without one, a usual token is looked for.
+    named_tokens     The text of each special token by its Hugging Face role, such as `bos_token`.
+    options          Entries of tokenizer_config.json that mxla only passes on to an export, such as `padding_side`.
+    chat_template    The Jinja source of the default chat template, or None.
+    other_templates  The Jinja source of each further chat template by its name, such as `tool_use`.
+    template_start   True if mxla must supply the start token (BOS) to the chat template.
+    content_tokens   `data.added_tokens`. A chat message may contain those that the template does not print.
+    converted_from   The fingerprint of the SentencePiece model from which `definition` was built.
+    extends          If a model family has appended special tokens: the fingerprints from before that, oldest first.
+    added_before     With `extends`: how many of `data.added_tokens` the oldest of those tokenizers had.
+"""
+
 
 def any_of(names: Collection[str]) -> str:
     """Returns a regular expression that matches the longest of the names, or nothing if there are none."""
@@ -59,7 +92,7 @@ class Tokenizer:
     start: tuple[int, ...] = ()  # The ids that the tokenizer itself puts before a text (BOS).
     vocabulary: Mapping[str, int] = {}  # Empty, or only the special tokens, where tokens are bytes.
 
-    def __init__(self, description: dict[str, Any] | None = None) -> None:
+    def __init__(self, description: TokenizerDescription | None = None) -> None:
         self.description = description or {"kind": "bytes", "chat_template": PLAIN_TEMPLATE}
         self._added: dict[str, int] = self.description.get("added", {})
         self.special = {"<|endoftext|>": self.end} | self._added
@@ -234,7 +267,7 @@ class _HuggingFace(Tokenizer):
     # The control tokens by id, and what `_with_secret_names` last made of them.
     _renamed: tuple[dict[int, str], Any, dict[int, str]] | None = None
 
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: TokenizerDescription) -> None:
         self.description = description
         self._inner = inner = tokenizers.Tokenizer.from_str(json.dumps(description["definition"]))
         inner.no_truncation()
@@ -323,7 +356,7 @@ class _HuggingFace(Tokenizer):
 class _SentencePiece(Tokenizer):
     """A SentencePiece model, with any added tokens after its pieces."""
 
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: TokenizerDescription) -> None:
         self.description = description
         library = _extra("sentencepiece")
         model = base64.b64decode(description["model"])
@@ -377,7 +410,7 @@ class _SentencePiece(Tokenizer):
 class _Tiktoken(Tokenizer):
     """A tiktoken file of byte-pair ranks, with the pattern that splits text and the special tokens."""
 
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: TokenizerDescription) -> None:
         self.description = description
         self.special = description["special"]
         lines = map(str.split, description["model"].splitlines())
@@ -402,7 +435,7 @@ class _Tiktoken(Tokenizer):
 class _Numbers(Tokenizer):
     """The `numbers:N` tokenizer, like Megatron's NullTokenizer: text is ids with spaces, and the last id is EOS."""
 
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: TokenizerDescription) -> None:
         self.description = description
         self.size = description["size"]
         self.end = self.size - 1
@@ -435,13 +468,13 @@ def _extra(name: str) -> Any:
     return import_extra(name, name, "This tokenizer")
 
 
-def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
-    """Builds the tokenizer that a description describes."""
-    kinds = {
+def restore_tokenizer(description: TokenizerDescription) -> Tokenizer:
+    """Builds a tokenizer from its description, with the class that the description's `kind` names."""
+    classes = {
         "bytes": Tokenizer,
         "tokenizers": _HuggingFace,
         "sentencepiece": _SentencePiece,
         "tiktoken": _Tiktoken,
         "numbers": _Numbers,
     }
-    return kinds[description["kind"]](description)
+    return classes[description["kind"]](description)

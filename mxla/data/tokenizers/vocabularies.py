@@ -1,6 +1,9 @@
 """Builds a tokenizer that has no tokenizer.json, by the rule that transformers has for its class.
 
 A vocabulary does not say how text is split. The class does, and one whose rule is not here is refused.
+
+`hf_class` is that class without its suffix: "Llama" for `LlamaTokenizer`. `hf_config` is the content of Hugging Face's
+tokenizer_config.json. A `definition` is the content of a tokenizer.json.
 """
 
 import json
@@ -20,11 +23,11 @@ LEAD = r"[^\r\n\p{L}\p{N}]?"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 QWEN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
 _QWEN_SIZE = 151643
-GENERIC = "generic"  # A SentencePiece model is then split by its own rule.
+GENERIC = "generic"  # An `hf_class` without a rule of its own. A SentencePiece model then splits text itself.
 _END = "<|endoftext|>"
 _SPACE = "\u2581"
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-# By class: the special tokens that it has unless the settings name others, in the order of `_ROLES`.
+# By class: the special tokens that it has unless `hf_config` names others, in the order of `_ROLES`.
 _CLASS_TOKENS: dict[str, tuple[str | None, ...]] = {
     "GPT2": (_END, _END, _END),
     "GPTNeoX": (_END, _END, _END, None, "<|padding|>"),
@@ -35,6 +38,7 @@ _CLASS_TOKENS: dict[str, tuple[str | None, ...]] = {
     "Gemma": ("<bos>", "<eos>", "<unk>", None, "<pad>", None, "<mask>"),
     "T5": (None, "</s>", "<unk>", None, "<pad>"),
 }
+# Classes that split text as another does.
 _SAME_AS = {
     **dict.fromkeys(("Bart", "Longformer"), "Roberta"),
     **dict.fromkeys(("DistilBert", "Electra", "MobileBert"), "Bert"),
@@ -62,33 +66,34 @@ _GPT2_PIECE = re.compile(r"\u0120?([A-Za-z]+|[0-9]+|[^A-Za-z0-9\u010a\u0120]+)|[
 _ASCII = re.compile(r"[!-~\u010a\u0120]+")
 
 
-def class_of(folder: Path, settings: Mapping[str, Any]) -> str | None:
+def class_of(folder: Path, hf_config: Mapping[str, Any]) -> str | None:
     """Returns the class that AutoTokenizer would take, without its `Tokenizer` suffix, or None if nothing names one."""
     model = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").exists() else {}
     model_type = model.get("model_type")
-    named = settings.get("tokenizer_class") or model.get("tokenizer_class")
-    if "auto_map" in settings and "AutoTokenizer" in str(settings["auto_map"]):
-        return f"{named or 'its own'} (with code of its own)"
+    stated = hf_config.get("tokenizer_class") or model.get("tokenizer_class")
+    if "auto_map" in hf_config and "AutoTokenizer" in str(hf_config["auto_map"]):
+        return f"{stated or 'its own'} (with code of its own)"
     if model_type in _FORCED_CLASS:
         return _FORCED_CLASS[model_type]
-    if not named:
+    if not stated:
         return _DEFAULT_CLASS.get(model_type, f"that of {model_type}") if model_type else None
-    name = named.removesuffix("Fast").removesuffix("Tokenizer")
-    return _SAME_AS.get(name, name)
+    hf_class = stated.removesuffix("Fast").removesuffix("Tokenizer")
+    return _SAME_AS.get(hf_class, hf_class)
 
 
 def accepts_tokens(tokenizer: Tokenizer, fingerprint: str) -> bool:
     """Whether the tokenizer may read token files that were made with this fingerprint.
 
-    A tokenizer that was converted from a SentencePiece model also accepts the files of that model itself.
+    A tokenizer that was converted from a SentencePiece model also accepts the files of that model itself, whose
+    fingerprint is the `converted_from` of its `TokenizerDescription`.
     """
     return tokenizer.accepts(fingerprint) or fingerprint == tokenizer.description.get("converted_from")
 
 
-def unknown_class(file: Path, name: str) -> InputError:
+def unknown_class(file: Path, hf_class: str) -> InputError:
     """Returns the error for a tokenizer class whose rule is not in this module."""
     return InputError(
-        f"{file} has no tokenizer.json beside it, and mxla does not know how its class, {name}, splits text. "
+        f"{file} has no tokenizer.json beside it, and mxla does not know how its class, {hf_class}, splits text. "
         "Open it with transformers' AutoTokenizer and call save_pretrained, which writes that file."
     )
 
@@ -108,40 +113,40 @@ def class_by_vocabulary(file: Path, size: int, merges: list[tuple[str, str]]) ->
 
 
 def byte_pairs(
-    file: Path, vocabulary: dict[str, int], merges: list[tuple[str, str]], name: str, settings: Mapping[str, Any]
+    file: Path, vocabulary: dict[str, int], merges: list[tuple[str, str]], hf_class: str, hf_config: Mapping[str, Any]
 ) -> tokenizers.Tokenizer:
-    """Builds a byte-level BPE tokenizer by the rule of the transformers class `name`."""
-    if name not in ("GPT2", "GPTNeoX", "Roberta", "Qwen2"):
-        raise unknown_class(file, name)
+    """Builds a byte-level BPE tokenizer by the rule of `hf_class`."""
+    if hf_class not in ("GPT2", "GPTNeoX", "Roberta", "Qwen2"):
+        raise unknown_class(file, hf_class)
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
-    spaced = bool(settings.get("add_prefix_space"))
+    spaced = bool(hf_config.get("add_prefix_space"))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
     inner.decoder = decoders.ByteLevel()
-    if name not in ("GPT2", "Roberta"):
+    if hf_class not in ("GPT2", "Roberta"):
         inner.normalizer = normalizers.NFC()
-    if name == "Qwen2":
+    if hf_class == "Qwen2":
         split = pre_tokenizers.Split(tokenizers.Regex(QWEN), "isolated")
         inner.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(spaced, use_regex=False)])
     return inner
 
 
-def word_piece_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the arguments of `BertWordPieceTokenizer` that the settings give, except `lowercase`."""
-    return {role: _spelling(settings[role]) for role in _ROLES[2:] if settings.get(role)} | {
-        "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-        "strip_accents": settings.get("strip_accents"),
+def word_piece_options(hf_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of `BertWordPieceTokenizer` that `hf_config` gives, except `lowercase`."""
+    return {role: _spelling(hf_config[role]) for role in _ROLES[2:] if hf_config.get(role)} | {
+        "handle_chinese_chars": hf_config.get("tokenize_chinese_chars", True),
+        "strip_accents": hf_config.get("strip_accents"),
     }
 
 
-def sentence_pieces(file: Path, name: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """Builds a tokenizer from a SentencePiece model's pieces, which the class `name` splits by its own rule."""
-    if name not in ("Llama", "Gemma", "T5"):
-        raise unknown_class(file, name)
+def sentence_pieces(file: Path, hf_class: str, hf_config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """Builds a tokenizer from a SentencePiece model's pieces, which `hf_class` splits by its own rule."""
+    if hf_class not in ("Llama", "Gemma", "T5"):
+        raise unknown_class(file, hf_class)
     model = sentencepiece_model(file.read_bytes())
-    if name == "T5":
-        extra = [f"<extra_id_{n}>" for n in reversed(range(settings.get("extra_ids", 100)))]
+    if hf_class == "T5":
+        extra = [f"<extra_id_{n}>" for n in reversed(range(hf_config.get("extra_ids", 100)))]
         scores = [(piece.piece, piece.score) for piece in model.pieces] + [(token, 0.0) for token in extra]
-        inner = tokenizers.Tokenizer(models.Unigram(scores, 2, False))
+        inner = tokenizers.Tokenizer(models.Unigram(scores, unk_id=2, byte_fallback=False))
         if table := model.normalizer_spec.precompiled_charsmap:
             inner.normalizer = normalizers.Precompiled(table)
         inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
@@ -149,17 +154,17 @@ def sentence_pieces(file: Path, name: str, settings: Mapping[str, Any]) -> token
         inner.add_special_tokens([piece.piece for piece in model.pieces if piece.type == piece.CONTROL] + extra)
         return inner
     vocabulary = {piece.piece: index for index, piece in enumerate(model.pieces)}
-    unknown = "<unk>" if name == "Gemma" else None
+    unknown = "<unk>" if hf_class == "Gemma" else None
     inner = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges_of(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if name == "Gemma":
+    if hf_class == "Gemma":
         inner.normalizer = normalizers.Replace(" ", _SPACE)
     else:
-        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=llamas_spaces(settings), split=False)
-        if llamas_spaces(settings) != "never":
-            steps.append(decoders.Strip(" ", 1))
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=llamas_spaces(hf_config), split=False)
+        if llamas_spaces(hf_config) != "never":
+            steps.append(decoders.Strip(" ", left=1))
     inner.decoder = decoders.Sequence(steps)
     symbols = [piece for piece in model.pieces if piece.type in (piece.CONTROL, piece.USER_DEFINED)]
     inner.add_tokens(
@@ -177,11 +182,11 @@ def sentencepiece_model(content: bytes) -> Any:
     return messages.ModelProto.FromString(content)
 
 
-def llamas_spaces(settings: Mapping[str, Any]) -> str:
+def llamas_spaces(hf_config: Mapping[str, Any]) -> str:
     """Returns Llama's `prepend_scheme`: which runs of text between special tokens get a space before them."""
-    if settings.get("add_prefix_space") is False:
+    if hf_config.get("add_prefix_space") is False:
         return "never"
-    return "always" if settings.get("legacy") else "first"
+    return "always" if hf_config.get("legacy") else "first"
 
 
 def merges_of(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
@@ -191,17 +196,17 @@ def merges_of(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
 
 
 def with_class_tokens(
-    definition: dict[str, Any], name: str, settings: Mapping[str, Any]
+    definition: dict[str, Any], hf_class: str, hf_config: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Makes single tokens of those that the class or the settings name, and puts the start token before a text.
+    """Makes single tokens of those that the class or `hf_config` names, and puts the start token before a text.
 
     Also returns those tokens by role. A default of the class counts only if the vocabulary has it.
     """
     inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
-    defaults = zip(_ROLES, _CLASS_TOKENS[name], strict=False)
+    defaults = zip(_ROLES, _CLASS_TOKENS[hf_class], strict=False)
     usual = {role: token for role, token in defaults if token and inner.token_to_id(token) is not None}
-    roles = {role: token for role in _ROLES if (token := settings.get(role, usual.get(role)))}
-    further: Iterable[Any] = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
+    roles = {role: token for role in _ROLES if (token := hf_config.get(role, usual.get(role)))}
+    further: Iterable[Any] = hf_config.get("extra_special_tokens") or hf_config.get("additional_special_tokens") or ()
     known = {token.content for token in inner.get_added_tokens_decoder().values()}
     for token in [*roles.values(), *(further.values() if isinstance(further, dict) else further)]:
         fields: dict[str, Any] = {"content": token} if isinstance(token, str) else token
@@ -209,8 +214,8 @@ def with_class_tokens(
             flags = {key: value for key, value in fields.items() if key not in ("__type", "special")}
             inner.add_tokens([tokenizers.AddedToken(**flags, special=True)])
     named = {role: _spelling(token) for role, token in roles.items()}
-    start = named.get("cls_token" if name == "Roberta" else "bos_token")
-    if start and (name == "Roberta" or settings.get("add_bos_token")):
+    start = named.get("cls_token" if hf_class == "Roberta" else "bos_token")
+    if start and (hf_class == "Roberta" or hf_config.get("add_bos_token")):
         inner.post_processor = processors.TemplateProcessing(
             [start, "$A"], [start, "$A", start, "$B:1"], [(start, inner.token_to_id(start))]
         )

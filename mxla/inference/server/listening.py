@@ -19,8 +19,8 @@ _log = logging.getLogger(__name__)
 def listen(host: str, port: int) -> socket.socket:
     """Returns a socket that listens on `host` and `port`. Clients wait in its backlog while the model loads."""
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family)
+        address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=address_family)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot listen on {host!r}, port {port}: {error}. Give another --host or --port.") from None
     # Connections inherit this option, so that each streamed token is sent at once.
