@@ -10,17 +10,9 @@ import typer
 
 import mxla
 from mxla.cli import data
-from mxla.cli.demo import demo
-from mxla.cli.doctor import doctor
-from mxla.cli.evaluate import evaluate
-from mxla.cli.export import export
-from mxla.cli.generate import generate
-from mxla.cli.launch import launch
 from mxla.cli.megatron import megatron
-from mxla.cli.plan import plan
-from mxla.cli.report import report
-from mxla.cli.serve import serve
-from mxla.cli.train import train
+from mxla.cli.saved_models import evaluate, export, generate, serve
+from mxla.cli.train import demo, doctor, launch, plan, report, train
 from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.output import say
 from mxla.cluster.signals import ignore_stop_signals, stopping, undisturbed

@@ -9,7 +9,7 @@ from mxla.cluster.devices import memory_limit
 from mxla.config import Config
 from mxla.config.blocks.layers import kv_cache_tokens
 from mxla.errors import InputError
-from mxla.inference.limits import Limits
+from mxla.inference.scheduler import Limits
 from mxla.inference.step import DecodeStep
 from mxla.kernels.select import select_for_decoding
 from mxla.kernels.target import Kernels, Target
@@ -43,7 +43,7 @@ def limits_for(
     slots = slots or (64 if target.gpu else 32)
     chunk = chunk or (512 if target.gpu else 128)
     growth = 4 if target.gpu else 2  # A GPU hardly feels a few rows of padding, so it compiles fewer batch shapes.
-    limits = Limits(slots, length, chunk, cached_tokens, growth=growth)
+    limits = Limits(slots, length, chunk, reach=cached_tokens, growth=growth)
     return dataclasses.replace(limits, pages=slots * limits.columns)
 
 
@@ -64,9 +64,10 @@ def build_decode_step(
         math.prod(weight.sharding.shard_shape(weight.shape)) * weight.dtype.itemsize
         for weight in model.abstract().values()
     )
-    logit_bytes = 16 * max(limits.chunk, limits.slots) * config.model.vocabulary + limits.slots * limits.penalized
-    fixed_bytes = weight_bytes + cache_bytes(limits.slots, 0) + logit_bytes + _SCRATCH_BYTES
-    page_bytes = cache_bytes(0, 1)
+    seen_token_bytes = limits.slots * limits.penalized  # A repetition penalty keeps a flag for each slot and token id.
+    logit_bytes = 16 * max(limits.chunk, limits.slots) * config.model.vocabulary + seen_token_bytes
+    fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES
+    page_bytes = cache_bytes(slots=0, pages=1)
     free_bytes = memory_limit(model.mesh.local_devices) - fixed_bytes
 
     if tokens is None:

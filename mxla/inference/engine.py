@@ -93,7 +93,7 @@ class RunningRequest(Sequence):
 
     def _special_token_text(self, token: int) -> str:
         """Returns a special token's name if the request keeps it in the text or a stop string contains it, else ""."""
-        if token in self.request.named and (name := self.tokenizer.decode([token], special=True)):
+        if token in self.request.visible_special_tokens and (name := self.tokenizer.decode([token], special=True)):
             return name
         return special_token_in_stops(self.tokenizer, token, self.request.stops)
 
@@ -217,7 +217,7 @@ class Engine:
                 continue
             if not output.finite_B[index]:
                 self.cancel(running)
-                yield running, OutputDelta("", [], [], "error")
+                yield running, OutputDelta(text="", tokens=[], prompt=[], finish="error")
                 continue
             if request.scores_prompt and output.prompt_scores:
                 # A preempted request is prefilled again, and has some of these scores already.

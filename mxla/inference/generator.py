@@ -20,10 +20,9 @@ from mxla.formats.loading import parse_allowed_overrides, require_families, scan
 from mxla.formats.opening import open_model, start_from
 from mxla.inference import uncached_decode
 from mxla.inference.building import build_decode_step, kernels_for, limits_for
-from mxla.inference.defaults import Sampling
 from mxla.inference.engine import Engine, RunningRequest
 from mxla.inference.prompts import Prompts
-from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
+from mxla.inference.requests import NOT_FINITE, OutputDelta, Request, Sampling
 from mxla.models.family import ExtraInputs, Prompt
 from mxla.models.model import prediction_kernels
 from mxla.models.table import model_family
@@ -86,7 +85,7 @@ class Generator:
         require_families(user_settings, source)
         config = settings_of(source, user_settings)
 
-        family = model_family(source.config.model)
+        family = model_family(source.config.model)  # Decoder, BERT, T5, RETRO or vision-language.
         family.require_generation()
         self.supports_kv_cache = family.supports_kv_cache and not config.model.has_custom_blocks
         if command == "serve" and not self.supports_kv_cache:
@@ -97,11 +96,12 @@ class Generator:
 
         tokenizer = tokenizer_of(source, config, user_settings)
         self.config = config = resolve_with_tokenizer(config, tokenizer, if_larger="keep")
+        # `source.published` is what the model states for its users, as in Hugging Face's generation_config.json.
         end_tokens = source.published.stops
         if not end_tokens or "data.end_token" in user_settings:
             end_tokens = [*end_tokens, tokenizer.end]
         start_tokens = tokenizer.start if config.data.add_start and family.prompt_has_start_token else ()
-        sampling = Sampling.published(source.published.generation) if generation_config else Sampling()
+        sampling = Sampling.from_generation_config(source.published.generation) if generation_config else Sampling()
         self.prompts = Prompts(tokenizer, config.model.vocabulary, start_tokens, end_tokens, sampling)
         self.context = config.model.max_positions or source.published.context
 
@@ -204,7 +204,15 @@ def generate(
     max_tokens = _fit_to_positions(max_new_tokens, len(prompt_ids), generator)
     visible = family.visible_special_tokens(prompts.tokenizer)
     sampling = requested.over(prompts.sampling, temperature=_DEFAULT_TEMPERATURE)
-    request = Request(prompt_ids, max_tokens, seed=seed, end_tokens=end_tokens, stops=stops, named=visible, **sampling)
+    request = Request(
+        prompt_ids,
+        max_tokens,
+        seed=seed,
+        end_tokens=end_tokens,
+        stops=stops,
+        visible_special_tokens=visible,
+        **sampling,
+    )
 
     if extra_inputs is None:
         output = _decode_with_kv_cache(generator, request)
@@ -220,7 +228,7 @@ def _encode_prompt(prompts: Prompts, prompt: str, num_images: int, chat: bool | 
 
     A prompt without an image placeholder gets one for each image, at its start.
     """
-    if chat is None:
+    if chat is None:  # The description is the tokenizer as JSON: see `TokenizerDescription`.
         chat = bool(num_images and prompts.tokenizer.description.get("chat_template"))
     if IMAGE not in prompt:
         prompt = f"{IMAGE}\n" * num_images + prompt

@@ -10,7 +10,7 @@ from mxla.data.chat.conversations import ChatFormat
 from mxla.data.chat.messages import BadEntryError, Conversation, as_messages
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
-from mxla.inference.defaults import Sampling
+from mxla.inference.requests import Sampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Prompts:
         is done: `check_length` gets numbers of characters, and `check_conversation` the parsed conversation.
         """
         try:
-            conversation = Conversation.of(as_messages(messages), None, variables)
+            conversation = Conversation.of(as_messages(messages), tools=None, variables=variables)
             check_conversation(conversation)
             check_length(len(json.dumps(vars(conversation), ensure_ascii=False)))
             chat = self._template.for_conversation(conversation)
@@ -75,7 +75,7 @@ class Prompts:
 
     @functools.cached_property
     def _template(self) -> ChatFormat:
-        if not self.tokenizer.description.get("chat_template"):
+        if not self.tokenizer.description.get("chat_template"):  # See `TokenizerDescription`.
             raise InputError("The model has no chat template: set data.chat_template to a Jinja file or `plain`.")
         return ChatFormat(self.tokenizer)
 

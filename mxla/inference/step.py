@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from mxla.inference.limits import Limits
 from mxla.inference.sampling import SamplingParams, Scores, apply_repetition_penalty, draw, score
+from mxla.inference.scheduler import Limits
 from mxla.kernels.target import Kernels
 from mxla.runtime.blocks import Arrays, Context, Statistics
 from mxla.runtime.scanned_model import ScannedModel
@@ -100,6 +100,7 @@ class DecodeStep:
         self._state_specs = DecodeState(self._per_device, PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
 
         def empty() -> DecodeState:
+            # `limits.penalized` is the vocabulary size if the engine supports a repetition penalty, and otherwise 0.
             seen_NV = jnp.zeros((limits.slots, limits.penalized), bool) if limits.penalized else None
             caches = sharded_model.empty_caches(limits.cache_spec, kernels)
             return DecodeState(caches, jnp.zeros(limits.slots, jnp.int32), seen_NV)
@@ -169,7 +170,7 @@ class DecodeStep:
             "slots": batch.slot_B,
             "table": batch.block_table_BP,
         }
-        context = Context(inputs, None, "decode", self._layout, self.kernels)
+        context = Context(inputs, key=None, mode="decode", layout=self._layout, kernels=self.kernels)
         carry, caches = model.forward(weights, context, state.caches, part=_BODY)
         hidden_BSD = carry["hidden"]
 

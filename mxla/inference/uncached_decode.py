@@ -51,7 +51,8 @@ def complete(
     per_device = model.layout.spec(AXES)  # The encoder's output: each device may hold different image tiles.
 
     def forward(weights: Arrays, inputs: Arrays, start: int, stop: int, carry: Arrays | None = None) -> Arrays:
-        context = Context(inputs, None, "predict", model.layout.unsplit, kernels)
+        """Runs the segments from `start` up to `stop` on the activations `carry`, and returns theirs by name."""
+        context = Context(inputs, key=None, mode="predict", layout=model.layout.unsplit, kernels=kernels)
         return model.forward(weights, context, part=slice(start, stop), carry=carry)[0]
 
     @jax.jit
@@ -59,7 +60,7 @@ def complete(
     def encode(weights: Arrays, inputs: Arrays) -> Arrays:
         if not encoder_segments:
             return {}
-        return {"encoded": forward(weights, inputs, 0, decoder_start)["encoded"]}
+        return {"encoded": forward(weights, inputs, start=0, stop=decoder_start)["encoded"]}
 
     @jax.jit
     @jax.shard_map(
@@ -72,10 +73,10 @@ def complete(
         weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, draws: SamplingParams
     ) -> tuple[Array, Array]:
         """Samples the token that follows the first `count_B` tokens, and returns it with its log probability."""
-        embedded = forward(weights, inputs, 0, 1)
-        hidden_BSD = forward(weights, inputs, decoder_start, head, embedded | encoded)["hidden"]
+        embedded = forward(weights, inputs, start=0, stop=1)
+        hidden_BSD = forward(weights, inputs, start=decoder_start, stop=head, carry=embedded | encoded)["hidden"]
         last_position = {"hidden": hidden_BSD[:, count_B - 1]}
-        logits_BW = forward(weights, inputs, head, head + 1, last_position)["logits"][:, 0]
+        logits_BW = forward(weights, inputs, start=head, stop=head + 1, carry=last_position)["logits"][:, 0]
         # Padding gets an id past the vocabulary, which the scatter drops.
         tokens_BS = jnp.where(inputs["padding"], logits_BW.shape[1], inputs["tokens"])
         seen_BW = jnp.zeros(logits_BW.shape, bool).at[0, tokens_BS[0]].set(True, mode="drop")
@@ -93,9 +94,9 @@ def complete(
                 encoded = encode(weights, inputs)
             token, logprob = jax.device_get(step(weights, encoded, inputs, np.array([len(running.tokens)]), draws))
         if np.isfinite(logprob):
-            deltas.append(running.append_token(Token(int(token), float(logprob), [])))
+            deltas.append(running.append_token(Token(int(token), float(logprob), alternatives=[])))
         else:
-            deltas.append(OutputDelta("", [], [], "error"))
+            deltas.append(OutputDelta(text="", tokens=[], prompt=[], finish="error"))
         if deltas[-1].finish:
             return OutputDelta.joined(deltas)
 

@@ -140,7 +140,7 @@ def _write_token_files(inputs: Sequence[str], out: str, tokenizer: str, text_key
     """
     sources = [find(path, raw=True, purpose="converting") for path in inputs]
     if any(source.raw for source in sources):
-        return prepare_files(inputs, out, {"tokenizer": tokenizer, "text_key": text_key}, None)[0]
+        return prepare_files(inputs, out, {"tokenizer": tokenizer, "text_key": text_key}, workers=None)[0]
     if text_key:
         raise InputError("--text-key has no effect on token files: leave it out.")
     input_prefixes = [Path(prefix.path).resolve() for source in sources for prefix in source.prefixes]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from mxla import InputError
 from mxla.data.sampling.datasets import Datasets
-from mxla.data.sampling.greedy_blend import greedy_blend
+from mxla.data.sampling.megatron_order import greedy_blend
 from mxla.data.sampling.native_order import NativeOrder
 from mxla.data.sampling.shuffles import permute
 from mxla.data.store.index_cache import cached

@@ -5,8 +5,7 @@ import dataclasses
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mxla.inference.limits import Limits
-from mxla.inference.scheduler import Scheduler, Sequence
+from mxla.inference.scheduler import Limits, Scheduler, Sequence
 
 ARRIVALS = st.tuples(st.integers(1, 20), st.integers(0, 20), st.integers(0, 30), st.none() | st.integers(0, 25))
 

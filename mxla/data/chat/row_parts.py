@@ -7,16 +7,25 @@ from typing import Any
 
 from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Message, as_messages, listed_turns, parsed_or_kept
 
-type RowFields = dict[str, Any]
+type RowFields = dict[str, Any]  # A dataset row's cells by column name. `KEYS` lists those that are read here.
 
 _TRAIN_KEYS = ("train", "training", "trainable")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask")
 _REPLY_KEYS = ("completion", "response")
 _POSSIBLE_REPLY_KEYS = ("answer", "output")
-_MARK_KEYS = (*_TRAIN_KEYS, *_WEIGHT_KEYS, "loss", "mask", "masked", "label")
-_LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high", "0", "1")
+_LOSS_FLAG_KEYS = (*_TRAIN_KEYS, *_WEIGHT_KEYS, "loss", "mask", "masked", "label")
+# Values with which `reasoning` or `thinking` states a mode or an effort, and is no text of reasoning.
+_REASONING_LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high", "0", "1")
 # The keys that are read besides those of every example.
-KEYS = (*_MARK_KEYS, *REASONING_KEYS, *_POSSIBLE_REPLY_KEYS, "response", "system_prompt", "history", "enable_thinking")
+KEYS = (
+    *_LOSS_FLAG_KEYS,
+    *REASONING_KEYS,
+    *_POSSIBLE_REPLY_KEYS,
+    "response",
+    "system_prompt",
+    "history",
+    "enable_thinking",
+)
 
 
 def cleaned(row: RowFields) -> RowFields:
@@ -31,7 +40,7 @@ def cleaned(row: RowFields) -> RowFields:
     if not parsed_or_kept(fields.get("history")):
         fields.pop("history", None)
     for key in ("reasoning", "thinking"):
-        if str(fields.get(key)).lower() in _LEVELS:
+        if str(fields.get(key)).lower() in _REASONING_LEVELS:
             fields.pop(key, None)
     return fields
 
@@ -43,7 +52,7 @@ def as_flag(cell: Any) -> Any:
 
 def is_trained(row: RowFields) -> bool:
     """Whether the row is trained on, by its flags. A `label` that is no boolean is only metadata."""
-    flags = {key: as_flag(row[key]) for key in _MARK_KEYS if key in row}
+    flags = {key: as_flag(row[key]) for key in _LOSS_FLAG_KEYS if key in row}
     if row.get("label") is False:
         raise BadEntryError(
             "its `label` is false, which in preference data marks a reply to avoid. Remove such rows, as "

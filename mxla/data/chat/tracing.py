@@ -81,7 +81,11 @@ class TemplateTrace:
         if isinstance(tool.get("function"), dict):
             return tool | {"function": self._marked_tool(tool["function"])}
         key = "name" if "name" in tool else "type"
-        return tool | {key: self._marked_values(tool[key], _MarkSource(-1, "the tools"))} if key in tool else tool
+        return (
+            tool | {key: self._marked_values(tool[key], _MarkSource(message=-1, required="the tools"))}
+            if key in tool
+            else tool
+        )
 
     def _marked_call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
         if "function" in call:

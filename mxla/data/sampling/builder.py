@@ -1,7 +1,7 @@
-"""`SampleBuilder`: the steps from a run's files to its batches that depend on the kind of model.
+"""`SampleBuilder`: the steps from a run's files to its batches that depend on the model family.
 
-The class itself makes a decoder's samples. Each other model family has a subclass in `mxla.models`, and whoever opens
-the data passes the right one in, so that nothing here imports a model.
+The class itself makes a decoder's samples. BERT, T5, RETRO and vision-language models each have a subclass in
+`mxla.models`, and whoever opens the data passes the right one in, so that nothing here imports a model.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +35,7 @@ class OpenedSource(NamedTuple):
 
     @property
     def has_conversations(self) -> bool:
-        """Whether the files hold supervised examples, and not plain text."""
+        """Whether the files hold supervised examples, and not plain text. Only those have `modes` in their .idx."""
         return any(file.indexed.modes is not None for file in self.files)
 
 
@@ -102,7 +102,7 @@ class SampleBuilder:
             return ConcatSamples(self.example_rows(stream.parts))
         if self.packs_text(stream):
             return PackedText(stream, seq_len, self.config.data.mask_end_loss, partial=partial)
-        return PackedExamples(stream, seq_len, fill=1)
+        return PackedExamples(stream, seq_len, fill=1)  # With `fill` 1, no two documents share a row.
 
     def packs_text(self, stream: Stream) -> bool:
         """Whether the stream's rows are windows of `train.seq_len` tokens."""
@@ -114,6 +114,7 @@ class SampleBuilder:
             return []
         data = self.config.data
         seq_len = self.config.train.seq_len
+        # Examples share a row until it has `fill` tokens, so with 1 each has a row of its own.
         fill = min(data.pack_tokens or seq_len, seq_len) if data.packing else 1
         return [PackedExamples(Stream(parts), seq_len, fill=fill, policy=data.overlong)]
 

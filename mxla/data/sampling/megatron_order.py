@@ -1,4 +1,10 @@
-"""Reproduces the samples of Megatron Core's GPTDataset and BlendedDataset, in their order."""
+"""Reproduces the samples of Megatron Core's GPTDataset and BlendedDataset, in their order.
+
+In Megatron's blend, sample j comes from the source that lags most behind its share, `w * max(j, 1) - count`.
+The rule is sequential, but it forgets: from counts that are slightly wrong it soon reaches the right ones. So the
+samples are cut into lanes that NumPy steps through together, each from guessed counts. A lane that did not start where
+the one before it ended is run again from there, until all join. The result is exact, whatever the guesses were.
+"""
 
 import dataclasses
 import functools
@@ -10,13 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from mxla.data.sampling.greedy_blend import greedy_blend
 from mxla.data.sampling.rows import Sample, window
 from mxla.data.store.index_cache import IndexArrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
 _SEPARATE_BELOW = 0.8  # A last epoch of which less is used gets a shuffle of its own.
+_LANE = 512  # Samples in a lane.
+_RUN_UP = 32  # Steps run before a lane's start, in which guessed counts settle.
+_CELLS = 2**15  # Sources times lanes at a time, to stay in the processor's cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +35,8 @@ class GptDatasetOptions:
     seed: int
     mask_end_loss: bool = False
     partial: bool = False  # Keeps a last sample that is not full.
-    extra: int = 1  # With 0, a sample's last token has no label.
-    surplus: float = 0.005  # Asked of a blend's sources beyond their share.
+    extra: int = 1  # Megatron's `add_extra_token_to_sequence`. With 0, a sample's last token has no label.
+    surplus: float = 0.005  # The fraction by which a blend asks its sources for more samples than their share.
 
 
 def split_bounds(shares: Sequence[float], count: int) -> list[tuple[int, int]]:
@@ -51,6 +59,7 @@ class ShuffledWindows:
         round_up = length - 1 if options.partial else 0
         self.size = (self.epochs * tokens - extra + round_up) // length
         self._before_last_epoch = ((self.epochs - 1) * tokens - extra) // length
+        # Megatron's `separate_final_epoch`: whether the last epoch is shuffled apart from the others.
         self.separate = self.epochs > 1 and (samples or 0) - self._before_last_epoch < int(
             _SEPARATE_BELOW * self.per_epoch
         )
@@ -62,7 +71,7 @@ class ShuffledWindows:
             self.size,
             self._before_last_epoch,
         ]
-        self._starts, self.order, self.edges, self.shuffle = cached([*key, options.seed], 4, self._build)
+        self._starts, self.order, self.edges, self.shuffle = cached([*key, options.seed], count=4, build=self._build)
 
     def _build(self) -> IndexArrays:
         """Builds the index that Megatron calls the document, sample and shuffle indices.
@@ -118,7 +127,7 @@ class MegatronOrder:
         options: GptDatasetOptions,
         order_source: Callable[[Stream, int | None], Any] | None = None,
     ) -> None:
-        self.sets: list[Any]
+        self.sets: list[Any]  # Each source's samples, as `order_source` returns them.
         order_source = order_source or functools.partial(ShuffledWindows, options=options)
         if weights is None and len(streams) == 1:
             self.sets = [order_source(streams[0], samples)]
@@ -141,7 +150,7 @@ class MegatronOrder:
                 targets = [math.ceil(samples * weight) for weight in _normalised(weights)]
                 asked = [math.ceil(target * (1 + options.surplus)) for target in targets]
                 self.size = sum(targets)
-                blend = pool.submit(_blend, _normalised(_normalised(weights)), self.size, None)
+                blend = pool.submit(_blend, _normalised(_normalised(weights)), self.size, limits=None)
                 self.sets = list(pool.map(order_source, streams, asked))
                 self._blend = blend.result()
 
@@ -183,4 +192,64 @@ def _blend(weights: np.ndarray, size: int, limits: np.ndarray | None) -> IndexAr
             totals += np.bincount(sources[start : start + 2**16], minlength=len(weights))
         return sources, numbers, totals
 
-    return cached(["blend", weights.tolist(), size, None if limits is None else limits.tolist()], 3, build)
+    return cached(["blend", weights.tolist(), size, None if limits is None else limits.tolist()], count=3, build=build)
+
+
+def greedy_blend(weights: np.ndarray, size: int, limits: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each sample's source and its number within that source. A source stops at its limit."""
+    firsts = np.arange(0, size, _LANE)
+    sources = np.empty((len(firsts), _LANE), np.min_scalar_type(len(weights)))
+    numbers = np.empty((len(firsts), _LANE), np.min_scalar_type(size + _LANE))
+    width = max(_CELLS // len(weights), 64)  # Lanes at a time.
+    carried = np.zeros(len(weights))  # The exact counts at the start of these lanes.
+    for group in range(0, len(firsts), width):
+        places = firsts[group : group + width]
+        early = np.maximum(places - _RUN_UP, 0)
+        starts = _run_lanes(weights, limits, _guess_counts(weights, early), early, _RUN_UP)[0]
+        starts[:, 0] = carried
+        ends = np.empty_like(starts)
+        lanes = np.arange(len(places))  # Those that have to be run.
+        while len(lanes):
+            ends[:, lanes], chosen, counted = _run_lanes(weights, limits, starts[:, lanes], places[lanes], _LANE)
+            sources[group + lanes], numbers[group + lanes] = chosen.T, counted.T
+            lanes = 1 + np.flatnonzero((starts[:, 1:] != ends[:, :-1]).any(axis=0))
+            starts[:, lanes] = ends[:, lanes - 1]
+        carried = ends[:, -1]
+    return sources.ravel()[:size], numbers.ravel()[:size]
+
+
+def _guess_counts(weights: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Guesses counts [source, lane] that sum to each place: the shares, with the largest remainders rounded up."""
+    remainders, counts = np.modf(weights[:, None] * places)
+    ranks = np.argsort(np.argsort(-remainders, axis=0), axis=0)
+    return counts + (ranks < places - counts.sum(axis=0))
+
+
+def _run_lanes(
+    weights: np.ndarray, limits: np.ndarray | None, counts: np.ndarray, places: np.ndarray, steps: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Applies the rule for `steps` samples in every lane, from `counts` [source, lane] at the samples `places`.
+
+    Returns the final counts, and each step's source and number within that source [step, lane].
+    """
+    source_count, lanes = counts.shape
+    counts = np.array(counts, order="C")
+    flat = counts.ravel()  # A view.
+    lags = np.empty(counts.shape)
+    tied = np.empty(counts.shape, bool)
+    source_dtype = np.min_scalar_type(source_count)
+    sources = np.empty((steps, lanes), source_dtype)
+    numbers = np.empty((steps, lanes))
+    priorities = np.arange(source_count, 0, -1, dtype=source_dtype)[:, None]
+    columns = np.arange(lanes)
+    for step in range(steps):
+        np.multiply(weights[:, None], np.maximum(places + float(step), 1), out=lags)
+        lags -= counts
+        if limits is not None:
+            np.putmask(lags, counts >= limits[:, None], -np.inf)
+        # The first of the largest, which `argmax` finds far more slowly along a short axis.
+        np.equal(lags, lags.max(axis=0), out=tied)
+        sources[step] = source_count - (tied * priorities).max(axis=0)
+        cells = sources[step].astype(np.intp) * lanes + columns
+        flat[cells] = flat.take(cells, out=numbers[step]) + 1
+    return counts, sources, numbers

@@ -13,6 +13,8 @@ from mxla.data.store.index_cache import IndexArrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
+# Arrays of shape [rows, sequence length]: `tokens`, `labels`, `loss_mask`, `positions`, `padding` (True past a row's
+# end) and, if documents are isolated, `documents` (each token's document within its row). `Sample.others` adds more.
 type Batch = dict[str, np.ndarray]
 
 _log = logging.getLogger(__name__)
@@ -158,10 +160,13 @@ class PackedExamples:
         self._stream = stream
         truncate = policy == "truncate"
         key = ["pieces by fill", stream.identity(by_content=False), length, fill, truncate]
-        self._spans, self._first_spans, long, kept = cached(key, 4, lambda: _pack(stream, length, fill, truncate))
+        packing = cached(key, count=4, build=lambda: _pack(stream, length, fill, truncate))
+        self._spans, self._first_spans, overlong_sizes, is_truncated = packing
         self.size = len(self._first_spans) - 1
         name = stream.parts[0].file.name if stream.parts else ""
-        self.left_out = overlong(name, "train.seq_len", length, long, policy, int(kept.sum()))
+        self.left_out = overlong(
+            name, "train.seq_len", length, overlong_sizes, policy, truncated=int(is_truncated.sum())
+        )
 
     def row(self, index: int) -> Sample:
         pieces = []

@@ -90,6 +90,7 @@ def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, to
         with preparing(path) as progress:
             prepare(raw, prefix, tokenizer, data.tokenizer, reading, skip_bad=data.skip_bad_lines, progress=progress)
     files = [_open(name, prefix, builder, tokenizer) for name, prefix in named]
+    # Only the .idx of conversations has `modes`, which say of each sequence whether it has a loss.
     conversations = [file.name for file in files if file.indexed.modes is not None]
     texts = [file.name for file in files if file.indexed.modes is None]
     if conversations and texts:
@@ -142,7 +143,7 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     if indexed.modes is not None and not (record and record.supervised):
         raise InputError(f"{name}.idx marks its sequences, but no {name}{RECORD} says what the marks mean: restore it.")
     stamp = File(LocalFileSystem(), f"{prefix}.idx").stamp()
-    file = TokenFile(name, indexed, None, vocabulary, stamp=str(stamp))
+    file = TokenFile(name, indexed, end=None, vocabulary=vocabulary, stamp=str(stamp))
     checksum = highest = 0
     for part in probes(len(indexed.tokens)):
         ids = file.read(part.start, part.stop)
@@ -159,7 +160,8 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     if record and needs_end_tokens:
         _warn_of_missing_end_tokens(name, indexed, record, config)
     counts = record or _record_of_counts(indexed)
-    header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())  # They list images.
+    # A sequence of mode 2 lists an example's images, and is no part of its text.
+    header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())
     _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - header_tokens).summary())
     whole_checksum = record.checksum if record and len(probes(len(indexed.tokens))) > 1 else None
     return dataclasses.replace(
@@ -259,4 +261,5 @@ def _mock(vocabulary: int, end: int, *, sentences: bool) -> TokenFile:
     lengths = np.diff(lengths[:, None] * np.arange(count + 1) // count).ravel().astype(np.int32)
     pointers = (lengths.cumsum(dtype=np.int64) - lengths) * tokens.itemsize
     indexed = Indexed(tokens, lengths, pointers, np.arange(0, len(lengths) + 1, count))
-    return TokenFile("mock", indexed, end, vocabulary, f"mock-{vocabulary}-{end}", f"mock-{zlib.crc32(lengths.data)}")
+    fingerprint = f"mock-{vocabulary}-{end}"
+    return TokenFile("mock", indexed, end, vocabulary, fingerprint, stamp=f"mock-{zlib.crc32(lengths.data)}")

@@ -198,7 +198,7 @@ class Stream:
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             indexed = part.file.indexed
-            if indexed.modes is None:
+            if indexed.modes is None:  # Plain text. In an example, a sequence of mode 0 has no loss.
                 return np.ones(last - first, bool)
             near = indexed.sequences_at(first, last)
             edges = indexed.offsets(np.arange(near.start, near.stop + 1)).clip(first, last)

@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Self
 
 import pydantic
 
-from mxla.inference.defaults import Sampling
 from mxla.inference.prompts import Prompts
-from mxla.inference.requests import OutputDelta, Request
+from mxla.inference.requests import OutputDelta, Request, Sampling
 from mxla.inference.server.refusals import RefusalError
 
 # A text with more characters than this for each position of the context is refused without being tokenized.

@@ -9,7 +9,7 @@ from mxla.errors import InputError, JobError
 from mxla.inference.engine import Engine
 from mxla.inference.server.app import make_app
 from mxla.inference.server.bodies import ServedModel
-from mxla.inference.server.local import is_loopback, local_only
+from mxla.inference.server.refusals import is_loopback, local_only
 from mxla.inference.server.service import Service
 
 _SHUTDOWN_SECONDS = 30  # How long requests in progress may go on after a signal.

@@ -5,8 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import FailFast, Field
 
-from mxla.inference.defaults import Sampling
-from mxla.inference.requests import OutputDelta, Request
+from mxla.inference.requests import OutputDelta, Request, Sampling
 from mxla.inference.server.bodies import Body, ServedModel, sequence_seed
 from mxla.inference.text import text_segments
 

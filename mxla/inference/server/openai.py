@@ -10,11 +10,10 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.inference.defaults import Sampling
-from mxla.inference.requests import OutputDelta, Request, Token
+from mxla.inference.requests import OutputDelta, Request, Sampling, Token
 from mxla.inference.sampling import MAX_TOP_LOGPROBS
 from mxla.inference.server.bodies import Body, ServedModel, StrictModel, sequence_seed
-from mxla.inference.server.chat_limits import check_conversation, check_request
+from mxla.inference.server.refusals import check_conversation, check_request
 from mxla.inference.text import REPLACEMENT_CHARACTER, text_segments, token_text
 
 type Json = dict[str, Any]
