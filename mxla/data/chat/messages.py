@@ -31,8 +31,8 @@ class Conversation:
     """All that a template is given. A message's reasoning is its `reasoning_content`; `weight` 0 keeps it untrained."""
 
     messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
-    variables: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tools: list[dict[str, Any]] | None = None  # Each tool's JSON schema, as in OpenAI's API.
+    variables: dict[str, Any] = dataclasses.field(default_factory=dict)  # Hugging Face's `chat_template_kwargs`.
 
     @classmethod
     def of(cls, messages: list[Message], tools: Any = None, variables: Any = None) -> "Conversation":

@@ -105,7 +105,7 @@ class TemplateTrace:
         role = message["role"][:40]
         text_source = _MarkSource(index, f"{'the text of ' if calls else ''}message {index + 1}, of the role `{role}`")
         if calls and content and (self._prompt or (not is_last and self._template.prints_text_of_last_call)):
-            text_source = _MarkSource(index, None)
+            text_source = _MarkSource(index, required=None)
         is_learnt = is_last and message.get("weight", 1) != 0
         thought_source = _MarkSource(index, f"the reasoning of message {index + 1}" if is_learnt else None)
         marked = dict(message)
@@ -131,7 +131,7 @@ class TemplateTrace:
             marked["tool_calls"] = [self._marked_call(call, index) for call in calls]
         elif is_reply and marked == message:
             end = len(content.rstrip())
-            marked["content"] = content[:end] + self._mark(_MarkSource(index, None)) + content[end:]
+            marked["content"] = content[:end] + self._mark(_MarkSource(index, required=None)) + content[end:]
         return marked
 
     @functools.cached_property

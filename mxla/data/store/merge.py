@@ -42,6 +42,7 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
                 f"{other} was made with the tokenizer {first.tokenizer}, but {path} with another, or with another "
                 f"end token ({record.tokenizer}). Prepare one of them again."
             )
+    # The .idx of conversations marks each sequence with a mode, which says whether it has a loss.
     # One input with marked sequences (True) and one without (False), where there are such.
     modes = {file.modes is not None: path for path, file in zip(inputs, files, strict=True) if len(file.lengths)}
     if len(modes) > 1:

@@ -22,8 +22,8 @@ _FORMAT = 1
 class Retrieval(NamedTuple):
     """The content of PREFIX.retrieval: how the neighbours were found. It is written after the other files."""
 
-    chunk: int
-    embedder: str
+    chunk: int  # Tokens in a chunk.
+    embedder: str  # The path or Hub name of the BERT model that embedded the chunks.
     embedder_fingerprint: int
     database: str | None  # The prefix that the neighbours come from, if it is another.
     checksums: list[int]  # Of this prefix's tokens, and of the database's.
