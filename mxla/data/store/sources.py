@@ -35,9 +35,9 @@ def find(
 ) -> SourceFiles:
     """Lists the files of one of `data.paths`, which may also be `demo` or `mock`."""
     if path == "mock":
-        return SourceFiles([], [])
+        return SourceFiles(raw=[], prefixes=[])
     if path == "demo":
-        return SourceFiles(_standard_library(), [])
+        return SourceFiles(raw=_standard_library(), prefixes=[])
     return find_files(path, raw=raw, purpose=purpose, version=(config or DataConfig()).reader_version)
 
 
@@ -63,15 +63,16 @@ def reading_of(config: DataConfig) -> Reading:
     )
 
 
-def open_source(path: str, found: SourceFiles, builder: SampleBuilder, tokenizer: Tokenizer) -> Stream:
-    """Opens the files that were `found` at `path` as one stream, which is empty if there are none."""
+def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, tokenizer: Tokenizer) -> Stream:
+    """Opens the files of `path` as one stream, which is empty if there are none."""
     data = builder.config.data
     vocabulary = builder.config.model.vocabulary
     if path == "mock":
+        # Ids are `foreign` if they are not the ids of the run's tokenizer, which checkpoints then do not store.
         foreign = data.tokenizer == "bytes" and vocabulary > tokenizer.size
         file = _mock(vocabulary, tokenizer.end, sentences=builder.reads_sentences)
         return Stream.of([builder.adapt_mock_file(dataclasses.replace(file, foreign=foreign))])
-    raw, prefixes = found.raw, found.prefixes
+    raw, prefixes = source_files.raw, source_files.prefixes
     if raw and prefixes:
         raise InputError(
             f"{path} holds both token files ({prefixes[0]}.idx) and raw text ({raw[0]}), which may be the same "
@@ -82,12 +83,14 @@ def open_source(path: str, found: SourceFiles, builder: SampleBuilder, tokenizer
     if raw:
         place = path if "://" in path or path == "demo" else str(Path(path).expanduser().absolute())
         # The splits of one folder, and the folder without some validation files, each have their own tokens.
-        key = _key(place, found.part, tokenizer.description, dataclasses.asdict(reading))
+        # So does each tokenizer: its description is all of it as JSON (`TokenizerDescription`).
+        key = _key(place, source_files.part, tokenizer.description, dataclasses.asdict(reading))
         prefix = cache_folder("tokens") / key
         named = [(path, prefix)]
         with preparing(path) as progress:
             prepare(raw, prefix, tokenizer, data.tokenizer, reading, skip_bad=data.skip_bad_lines, progress=progress)
     files = [_open(name, prefix, builder, tokenizer) for name, prefix in named]
+    # Only the .idx of conversations has `modes`, which say of each sequence whether it has a loss.
     conversations = [file.name for file in files if file.indexed.modes is not None]
     texts = [file.name for file in files if file.indexed.modes is None]
     if conversations and texts:
@@ -140,7 +143,7 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     if indexed.modes is not None and not (record and record.supervised):
         raise InputError(f"{name}.idx marks its sequences, but no {name}{RECORD} says what the marks mean: restore it.")
     stamp = File(LocalFileSystem(), f"{prefix}.idx").stamp()
-    file = TokenFile(name, indexed, None, vocabulary, stamp=str(stamp))
+    file = TokenFile(name, indexed, end=None, vocabulary=vocabulary, stamp=str(stamp))
     checksum = highest = 0
     for part in probes(len(indexed.tokens)):
         ids = file.read(part.start, part.stop)
@@ -157,7 +160,8 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     if record and needs_end_tokens:
         _warn_of_missing_end_tokens(name, indexed, record, config)
     counts = record or _record_of_counts(indexed)
-    header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())  # They list images.
+    # A sequence of mode 2 lists an example's images, and is no part of its text.
+    header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())
     _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - header_tokens).summary())
     whole_checksum = record.checksum if record and len(probes(len(indexed.tokens))) > 1 else None
     return dataclasses.replace(
@@ -182,7 +186,17 @@ def _warn_of_missing_end_tokens(name: str, indexed: Indexed, record: TokenRecord
 
 def _record_of_counts(indexed: Indexed) -> TokenRecord:
     """Returns a record that holds only the counts, to summarize files that have none."""
-    return TokenRecord("", "", 0, False, len(indexed.documents) - 1, len(indexed.tokens), 0, 0, 0)
+    return TokenRecord(
+        tokenizer="",
+        fingerprint="",
+        end=0,
+        supervised=False,
+        documents=len(indexed.documents) - 1,
+        tokens=len(indexed.tokens),
+        checksum=0,
+        empty=0,
+        bad=0,
+    )
 
 
 def _end_token(name: str, indexed: Indexed, config: DataConfig, tokenizer: Tokenizer, highest: int) -> int | None:
@@ -247,4 +261,5 @@ def _mock(vocabulary: int, end: int, *, sentences: bool) -> TokenFile:
     lengths = np.diff(lengths[:, None] * np.arange(count + 1) // count).ravel().astype(np.int32)
     pointers = (lengths.cumsum(dtype=np.int64) - lengths) * tokens.itemsize
     indexed = Indexed(tokens, lengths, pointers, np.arange(0, len(lengths) + 1, count))
-    return TokenFile("mock", indexed, end, vocabulary, f"mock-{vocabulary}-{end}", f"mock-{zlib.crc32(lengths.data)}")
+    fingerprint = f"mock-{vocabulary}-{end}"
+    return TokenFile("mock", indexed, end, vocabulary, fingerprint, stamp=f"mock-{zlib.crc32(lengths.data)}")
