@@ -40,7 +40,8 @@ class Row(NamedTuple):
         verdict = ""
         if self.target is not None:
             met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
-            verdict = f" (target {'at most ' * self.at_most}{self.target:g}x: {'met' if met else 'MISSED'})"
+            bound = "at most " if self.at_most else ""
+            verdict = f" (target {bound}{self.target:g}x: {'met' if met else 'MISSED'})"
         shown = {name: f"{x:.4g}" if isinstance(x, float) else x for name, x in (self.details or {}).items()}
         details = "".join(f", {name} {x}" for name, x in shown.items())
         sides = f"{self.ours:,.6g} {self.unit}; {self.peer_name}: {self.peer:,.6g}"
@@ -75,18 +76,18 @@ def median_seconds(
     else:
         one_round()
     with worker.alone(limit * (3 if worker.rehearsing() else 1)):
-        found = [one_round() for _ in range(rounds)]
-    return [statistics.median(times) for times in zip(*found, strict=True)]
+        times_by_round = [one_round() for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*times_by_round, strict=True)]
 
 
 def require_close(what: str, ours: float, peer: float, tolerance: float) -> None:
-    """No speed is reported for a wrong result."""
+    """Raises AssertionError if two numbers differ, so that no speed is reported for a wrong result."""
     if not abs(ours - peer) <= tolerance * abs(peer):
         raise AssertionError(f"{what} is {ours}, but the peer's is {peer}")
 
 
 def require_near(what: str, ours: Any, peer: Any) -> None:
-    """The same for arrays in bfloat16."""
+    """Raises AssertionError if two arrays differ by more than bfloat16's rounding explains."""
     if not (error := worst_error(*([np.asarray(x, np.float32)] for x in (ours, peer)))) < TOLERANCE:
         raise AssertionError(f"{what} differs from the peer's by {error}")
 

@@ -1,4 +1,9 @@
-"""How `kernels.*=auto` chooses for one operation: check each backend against the reference, and take the fastest."""
+"""How `kernels.*=auto` chooses for one operation: check each backend against the reference, and take the fastest.
+
+A backend is one implementation of an operation, such as `pallas`, `cudnn` or `xla`. Its trial runs it on random inputs
+of the run's shape, compares it with a float32 reference, and times it. The `target` is the device. A trial that hangs
+or crashes the process leaves a file behind (see trials.py), so the job's next launch goes on without that backend.
+"""
 
 import contextlib
 import dataclasses
@@ -8,7 +13,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +30,15 @@ TOLERANCE = 0.02  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.
 type Timer = Callable[[], float]  # Times a backend, and returns the seconds of one call.
 
 
+class StoredChoice(TypedDict):
+    """A KernelChoice as kernels.json stores it, and as rank 0 sends it to the other ranks."""
+
+    backend: str
+    reason: str
+    wrong: NotRequired[list[str]]
+    failed: NotRequired[list[str]]
+
+
 @dataclasses.dataclass(frozen=True)
 class KernelChoice:
     """The backend that an operation got, and why."""
@@ -32,15 +46,16 @@ class KernelChoice:
     backend: str
     reason: str  # For the log: each backend's time, or what ruled it out.
     wrong: tuple[str, ...] = ()  # The backends that gave wrong numbers in their trial.
-    failed: tuple[str, ...] = ()  # The backends that raised an error in their trial, or had ended an earlier start.
+    # The backends that raised an error in their trial, or got none because they hung or crashed a previous launch.
+    failed: tuple[str, ...] = ()
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+    def from_json(cls, fields: StoredChoice) -> Self:
         return cls(fields["backend"], fields["reason"], tuple(fields.get("wrong", ())), tuple(fields.get("failed", ())))
 
-    def to_json(self) -> dict[str, Any]:
-        """Returns the form that kernels.json stores. It has `wrong` and `failed` only if a backend was."""
-        fields: dict[str, Any] = {"backend": self.backend, "reason": self.reason}
+    def to_json(self) -> StoredChoice:
+        """Returns the form that kernels.json stores. It leaves out `wrong` and `failed` if they are empty."""
+        fields: StoredChoice = {"backend": self.backend, "reason": self.reason}
         if self.wrong:
             fields["wrong"] = list(self.wrong)
         if self.failed:
@@ -49,7 +64,7 @@ class KernelChoice:
 
     @property
     def is_final(self) -> bool:
-        """Whether a resumed run may keep this choice. A backend that failed, as for lack of memory, may work then."""
+        """Whether a resumed run may keep this choice. If a backend failed, as for lack of memory, it may not."""
         return not self.failed
 
     def is_slow(self, target: Target) -> bool:
@@ -92,7 +107,7 @@ class Operation[Shape]:
     name: str  # Its setting is `kernels.NAME`.
     table: tuple[Backend[Shape, Any], ...]  # The likeliest to be fastest comes first, and `xla` last.
     # Returns the named backend's error against the reference, and a way to time it. It must run the backend through
-    # `compile_and_run` and `median_seconds`, which give each launch a deadline.
+    # `compile_and_run` and `median_seconds`, which give each kernel launch a deadline.
     measure: Callable[[str, Shape, Target], tuple[float, Timer]]
     small: Shape  # The shape at which `mxla doctor` checks the installation.
 
@@ -123,7 +138,8 @@ class Operation[Shape]:
         """Resolves `asked`, the value of this operation's setting, to a backend.
 
         A backend that is named is not tried, and raises InputError if it cannot run. `auto` takes the fastest correct
-        one or, without a `trial`, the first that can run, and then touches no device.
+        one or, without a `trial`, the first that can run, and then touches no device. A trial records its progress in
+        `run_folder` for the next launch, and `watchdog` ends the job if it hangs.
         """
         if asked != "auto":
             if why := self.unsupported_reason(asked, shape, target):
@@ -174,7 +190,7 @@ class Operation[Shape]:
 
         def measure() -> Outcome:
             error, timer = self.measure(backend, shape, target)
-            return Outcome(error, timer() if timed and error < TOLERANCE else None)
+            return Outcome(error, seconds=timer() if timed and error < TOLERANCE else None)
 
         return run_trial(f"the {backend} {self.name} kernel", shape, target, measure, run_folder, watchdog)
 
@@ -193,7 +209,8 @@ def run_trial(
 ) -> Outcome:
     """Runs `measure` as the trial of the kernel that `what` names, guarded against hangs and crashes.
 
-    An exception becomes a failed outcome, unless it has cost the process its GPU. The interpreter gets no deadline.
+    An exception becomes a failed outcome, unless it has cost the process its GPU. So does a kernel that hung or
+    crashed a previous launch, which is not run again. On a CPU, where kernels are interpreted, there is no deadline.
     """
     case = {"problem": repr(shape), "target": repr(target)}
     try:
@@ -212,7 +229,7 @@ def worst_error(actual: Iterable[Array], expected: Iterable[Array]) -> Array:
 
 
 def compile_and_run(jitted: Any, *args: Any) -> Any:
-    """Calls a jitted function and waits for its result. It compiles first, so that the deadline is the launch's."""
+    """Calls a jitted function and waits for its result. It compiles first, so the deadline covers only the run."""
     compiled = jitted.lower(*args).compile()
     with trials.launching():
         return jax.block_until_ready(compiled(*args))

@@ -5,6 +5,16 @@ Each part also runs in the Mosaic GPU interpreter, so the code tested on a CPU i
 A warpgroup is 128 CUDA threads, and is what Pallas calls a "thread". A producer warpgroup loads tiles into shared
 memory by TMA (Hopper's asynchronous copy). Consumer warpgroups multiply them by wgmma (its asynchronous matmul). A
 persistent kernel launches one block for each streaming multiprocessor (SM), and each block loops over its tiles.
+
+| Here                | In CUTLASS                                                |
+| Ring                | PipelineTmaAsync, with its shared-memory stages           |
+| Accumulator.read    | warpgroup_wait<n>, then a read of the accumulator         |
+| mainloop            | The collective mainloop of a warp-specialized GEMM        |
+| store               | An epilogue's TMA store                                   |
+| specialize          | The producer and consumer branches, with their setmaxnreg |
+| persistent_loop     | A static persistent tile scheduler                        |
+
+`plgpu.commit_smem()` is the fence between a thread's own accesses to shared memory and those of TMA or wgmma.
 """
 
 import dataclasses
@@ -133,9 +143,9 @@ class Accumulator:
         """Starts `self += a @ b`. The operands must stay untouched until it is done."""
         plgpu.wgmma(self._ref, a, b)
 
-    def read(self, *, pending: int = 0) -> Array:
-        """Waits for all but the `pending` latest products of this warpgroup, then reads."""
-        return plgpu.wgmma_accumulator_load(self._ref, wait_n=pending)
+    def read(self, *, leave_in_flight: int = 0) -> Array:
+        """Waits for all but the `leave_in_flight` latest wgmmas of this warpgroup, then reads."""
+        return plgpu.wgmma_accumulator_load(self._ref, wait_n=leave_in_flight)
 
 
 class _InterpretedAccumulator(Accumulator):
@@ -153,9 +163,9 @@ class _InterpretedAccumulator(Accumulator):
         self._value += jnp.dot(a[...], b[...], preferred_element_type=jnp.float32)
         self._in_flight.append((self, a, b))
 
-    def read(self, *, pending: int = 0) -> Array:
-        if len(self._in_flight) > pending:
-            while len(self._in_flight) > pending:
+    def read(self, *, leave_in_flight: int = 0) -> Array:
+        if len(self._in_flight) > leave_in_flight:
+            while len(self._in_flight) > leave_in_flight:
                 _, a, b = self._in_flight.pop(0)
                 _ = a[...], b[...]
             plgpu.commit_smem()  # A plain read needs a fence before TMA may overwrite it.
@@ -191,7 +201,7 @@ def product(chip: Chip, a: Array | Ref, b: Ref, start: Array | None = None) -> A
     return accumulate(chip, body, (a.shape[0], b.shape[1]) if start is None else start)
 
 
-def contract(
+def mainloop(
     chip: Chip, ring: Ring, count: Array, steps: Array | int, operands: Callable[..., list[tuple[Ref, Ref]]]
 ) -> list[Array]:
     """Runs a matmul's main loop over the ring's next `steps` fills, after the `count` that came before.
@@ -201,10 +211,10 @@ def contract(
     """
     shapes = [(a.shape[0], b.shape[1]) for a, b in operands(*ring.tiles(count))]
 
-    def release(step: Array | int, pending: int) -> None:
-        """Waits for all but the `pending` latest products, then frees the slot of `step`, if there is one."""
+    def release(step: Array | int, leave_in_flight: int) -> None:
+        """Waits for all but the `leave_in_flight` latest products, then frees the slot of `step`, if there is one."""
         if not chip.interpreted:
-            plgpu.wgmma_wait(pending)
+            plgpu.wgmma_wait(leave_in_flight)
 
         @pl.when(step >= 0)
         def _() -> None:
@@ -216,7 +226,7 @@ def contract(
     def interpreted(step: Array, totals: list[Array]) -> list[Array]:
         pairs = operands(*ring.wait(count + step))
         products = [jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in pairs]
-        release(step - 1, len(pairs))
+        release(step - 1, leave_in_flight=len(pairs))
         return list(map(jnp.add, totals, products))
 
     def compiled(*totals: Ref) -> list[Array]:
@@ -224,15 +234,15 @@ def contract(
         def _(step: Array) -> None:
             for total, (a, b) in zip(totals, operands(*ring.wait(count + step)), strict=True):
                 plgpu.wgmma(total, a, b)
-            release(step - 1, len(totals))
+            release(step - 1, leave_in_flight=len(totals))
 
-        release(steps - 1, 0)
+        release(steps - 1, leave_in_flight=0)
         return [total[...] for total in totals]
 
     if not chip.interpreted:
         return pl.run_scoped(compiled, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
     totals = lax.fori_loop(0, steps, interpreted, [jnp.zeros(shape, jnp.float32) for shape in shapes])
-    release(steps - 1, 0)
+    release(steps - 1, leave_in_flight=0)
     return totals
 
 
@@ -257,7 +267,7 @@ def zeros(columns: int) -> Array:
     return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
-def span(index: Array | int, size: int) -> pl.Slice:
+def tile_slice(index: Array | int, size: int) -> pl.Slice:
     """Returns the slice of tile number `index`, among tiles of `size` elements."""
     return pl.ds(index * size, size)
 
@@ -306,12 +316,12 @@ def divide(x: Array, n: int) -> tuple[Array, Array]:
     return quotient(x, n), remainder(x, n)
 
 
-def persistent_loop[C](count: Array | int, chip: Chip, visit: Callable[[Array, C], C], carry: C) -> None:
-    """Deals `count` work items to the blocks in turn, and folds `visit(item, carry)` over this block's items."""
+def persistent_loop[C](count: Array | int, chip: Chip, process: Callable[[Array, C], C], carry: C) -> None:
+    """Deals `count` work items to the blocks in turn, and folds `process(item, carry)` over this block's items."""
     block = lax.axis_index("block")
     blocks = chip.multiprocessors
     rounds = quotient(count - block + blocks - 1, blocks)
-    lax.fori_loop(0, rounds, lambda n, carry: visit(block + n * blocks, carry), carry)
+    lax.fori_loop(0, rounds, lambda n, carry: process(block + n * blocks, carry), carry)
 
 
 def specialize(
@@ -323,7 +333,7 @@ def specialize(
     """
     warpgroup = lax.axis_index("warpgroup")
     producer_registers = 24  # For each CUDA thread.
-    consumer_registers = 480 // consumers
+    consumer_registers = 480 // consumers  # An SM has 512 for each of a warpgroup's 128 threads.
 
     def consumer() -> None:
         if consumers > 1:
@@ -331,7 +341,7 @@ def specialize(
         for ring in rings:
             ring.open()
         consume(warpgroup)
-        plgpu.wait_smem_to_gmem(0)
+        plgpu.wait_smem_to_gmem(0)  # Leaves no store in flight.
 
     def producer() -> None:
         if consumers > 1:

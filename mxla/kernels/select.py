@@ -15,7 +15,7 @@ from typing import Any
 from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.watchdog import Watchdog
 from mxla.errors import InputError
-from mxla.kernels.choice import KernelChoice, Operation, Outcome, run_trial
+from mxla.kernels.choice import KernelChoice, Operation, Outcome, StoredChoice, run_trial
 from mxla.kernels.fp8 import backends as fp8_backends
 from mxla.kernels.fp8 import check as fp8_check
 from mxla.kernels.operations import DECODE_OPERATIONS, OPERATIONS, expected_backends
@@ -40,7 +40,7 @@ def select(
     """
     run_folder = record.parent if record else None
 
-    def choose_on_rank_0() -> dict[str, dict[str, Any]]:
+    def choose_on_rank_0() -> dict[str, StoredChoice]:
         stored = _Record(record)
         choices = {}
         for name, shape in shapes.items():
@@ -97,7 +97,9 @@ def _choose_once(operation: Operation[Any], asked: str, shape: Any, target: Targ
 
 
 class _Record:
-    """A run's kernels.json: a list of entries `{"case": ..., OPERATION: choice}`. Without a path, nothing is written.
+    """A run's kernels.json: a list of entries `{"case": ..., OPERATION: StoredChoice}`.
+
+    OPERATION is a name such as "attention". Without a path, nothing is written.
 
     A case holds the setting, the software's versions, and the fields of the Target and of the shape. A stored choice
     holds only for an equal case, so renaming or adding one of those fields makes a resumed run repeat its trials.
@@ -139,7 +141,9 @@ def _check_fp8_kernel(target: Target, run_folder: Path | None, watchdog: Watchdo
     def measure() -> Outcome:
         return Outcome(fp8_check.error(fp8_backends.matmuls_of("pallas", target)))
 
-    outcome = run_trial("the FP8 kernel", None, target, measure, run_folder, watchdog)
+    outcome = run_trial(
+        "the FP8 kernel", shape=None, target=target, measure=measure, run_folder=run_folder, watchdog=watchdog
+    )
     if not outcome.is_right:
         raise InputError(
             f"The FP8 kernel does not work on this GPU ({outcome}). Use precision.compute=bfloat16, "

@@ -1,7 +1,8 @@
-"""Keeps a kernel that hangs or crashes from ending more than one start.
+"""Keeps a kernel that hangs or crashes in its trial from bringing down more than one launch of a job.
 
 Neither fault can be undone within a process: a hung kernel keeps the GPU, and an illegal address fails every later
-call. So a trial leaves a note on the disk while it runs, and a note that is still there tells the next start.
+call. So a trial keeps a small JSON file, its note, on the disk while it runs. A note that is still there tells the next
+launch that this kernel brought down the previous one. Messages call a launch of the job a "start".
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
@@ -38,7 +39,7 @@ _current: contextvars.ContextVar["_Trial | None"] = contextvars.ContextVar("tria
 
 
 class RuledOutError(RuntimeError):
-    """The kernel is not tried, because its trial has ended an earlier process."""
+    """The kernel is not tried, because it hung or crashed a previous launch of the job."""
 
 
 @functools.cache
@@ -54,9 +55,17 @@ def software() -> dict[str, str]:
     return versions | installed(r"nvidia-(cudnn|cuda-nvcc).*")
 
 
+class _Note(TypedDict):
+    """The content of a trial's note file."""
+
+    kernel: str  # In the words of a message, such as "the pallas attention kernel".
+    state: str  # What the trial was doing last: "compiling", "running" or "crashed".
+    deaths: int  # Processes that have died in this trial, counting the writer in case it does.
+
+
 @dataclasses.dataclass
 class _Trial:
-    """A trial in progress, and the note files that tell a later start how far it got."""
+    """A trial in progress, and the note files that tell a later launch how far it got."""
 
     what: str  # The kernel, in the words of a message.
     notes: list[Path]
@@ -65,7 +74,7 @@ class _Trial:
 
     def note(self, state: str) -> None:
         """Records the trial's state: "compiling", "running" or "crashed". It counts this process as dead already."""
-        text = json.dumps({"kernel": self.what, "state": state, "deaths": self.deaths + 1})
+        text = json.dumps(_Note(kernel=self.what, state=state, deaths=self.deaths + 1))
         for path in self.notes:
             with contextlib.suppress(OSError):  # A home folder that is full or read-only must not stop the run.
                 path.with_suffix(".tmp").write_text(text)
@@ -78,9 +87,9 @@ def trial(
 ) -> Iterator[None]:
     """Guards the trial of a kernel, such as `the pallas attention kernel`, on the GPU and shape in `case`.
 
-    Raises RuledOutError if the trial has ended a process before, and JobError if it costs this one its GPU. Any other
-    failure passes through, and is not remembered. The run folder gets a note too, since a restart may be on another
-    machine. A hang also ends the other processes of the job, whether or not the caller passes the job's watchdog.
+    Raises RuledOutError if it hung or crashed a previous launch, and JobError if it costs this process its GPU. Any
+    other failure passes through, and is not remembered. The run folder gets a note too, since a restart may be on
+    another machine. A hang also ends the job's other processes, whether or not the caller passes the job's watchdog.
     """
     key = hashlib.sha256(json.dumps([what, case, software()], sort_keys=True).encode()).hexdigest()[:16]
     folder = cache_folder("kernel-trials")
@@ -136,7 +145,7 @@ def _earlier_deaths(notes: Sequence[Path]) -> int:
 
     A note that was left in any other state rules the kernel out at once.
     """
-    stored = {path: json.loads(path.read_text()) for path in notes if path.exists()}
+    stored: dict[Path, _Note] = {path: json.loads(path.read_text()) for path in notes if path.exists()}
     how = {"running": "hung or ended", "crashed": "crashed", "compiling": "could not be compiled by"}
     for note in stored.values():
         if note["state"] != "compiling" or note["deaths"] >= _COMPILER_DEATHS:

@@ -42,7 +42,7 @@ class Operands(NamedTuple):
     mask: Mask
     scale: float
     dropout: xla.Dropout | None = None
-    known: tuple[Array, Array] | None = None
+    merged: tuple[Array, Array] | None = None
     bias_HN: Array | None = None
 
 
@@ -52,8 +52,8 @@ type Call = Callable[[Operands, Target], tuple[Array, Array | None]]
 
 def _call_hopper(operands: Operands, target: Target) -> tuple[Array, Array]:
     _refuse_dropout_and_bias("pallas", operands)
-    q, k, v, mask, scale, _, known, _ = operands
-    return hopper.attention(q, k, v, mask, scale, known, chip=chip_of(target), deterministic=target.deterministic)
+    q, k, v, mask, scale, _, merged, _ = operands
+    return hopper.attention(q, k, v, mask, scale, merged, chip=chip_of(target), deterministic=target.deterministic)
 
 
 def _call_cudnn(operands: Operands, target: Target, *, packed_form: bool = False) -> tuple[Array, None]:
@@ -156,17 +156,17 @@ def attention_with_lse(
     mask: Mask,
     scale: float,
     dropout: xla.Dropout | None,
-    known: tuple[Array, Array] | None = None,
+    merged: tuple[Array, Array] | None = None,
     *,
     backend: str,
     target: Target,
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S], for context parallelism to merge.
 
-    `known` is that pair over a longer run of keys, of which these are a part. The forward pass then computes nothing,
+    `merged` is that pair over a longer run of keys, of which these are a part. The forward pass then computes nothing,
     and the gradient is these keys' share of the whole.
     """
-    operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, known)
+    operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, merged)
     out_BSHV, lse_BHS = find_backend(BACKENDS, backend, target).call(operands, target)
     if lse_BHS is None:
         raise ValueError(f"{backend} attention cannot honour this mask or dropout")

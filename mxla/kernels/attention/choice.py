@@ -25,11 +25,13 @@ def _measure(backend: str, shape: AttentionShape, target: Target) -> tuple[float
     return error(attend, shape), lambda: _seconds(attend, shape)
 
 
-_SMALL = AttentionShape(1, 256, 2, 1, 64, 64, "bfloat16", packed=True)
-ATTENTION = choice.Operation("attention", BACKENDS, _measure, _SMALL)
+_SMALL = AttentionShape(
+    batch=1, length=256, heads=2, groups=1, key_size=64, value_size=64, dtype="bfloat16", packed=True
+)
+ATTENTION = choice.Operation("attention", BACKENDS, _measure, small=_SMALL)
 # Encoders and cross-attention are not causal, and cuDNN's packed form serves only causal attention.
 _ENCODER_BACKENDS = tuple(backend for backend in BACKENDS if backend.name != "cudnn_packed")
-ENCODER = choice.Operation("encoder", _ENCODER_BACKENDS, _measure, dataclasses.replace(_SMALL, causal=False))
+ENCODER = choice.Operation("encoder", _ENCODER_BACKENDS, _measure, small=dataclasses.replace(_SMALL, causal=False))
 
 
 def sample(shape: AttentionShape, *, mixed: bool = False) -> tuple[Array, Array, Array, Array, Mask]:

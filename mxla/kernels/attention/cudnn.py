@@ -5,6 +5,9 @@ between documents. From Hopper on it also has a packed form (THD), which takes e
 
 `jax.nn.dot_product_attention` offers neither the packed form nor unequal key and value sizes, so this module calls the
 private function behind it.
+
+A mask's `keys` are `Intervals`: for each query, the keys start <= p < stop that it sees. Array names end in their
+dimensions: B batch, S sequence, H query heads, G key/value heads, K key size, V value size, and N segments or blocks.
 """
 
 import functools
@@ -59,15 +62,15 @@ def attention(
     q, k, v = map(save_matmul_output, (q_BSHK, k_BSGK, v_BSGV))
     head_size = max(key_size, value_size)
     if head_size <= _WIDEST:
-        q, k, v = (_pad_to(x, 3, _round_up(head_size, 8)) for x in (q, k, v))
+        q, k, v = (_pad_to(x, axis=3, size=_round_up(head_size, 8)) for x in (q, k, v))
     window = mask.window if mask.window and mask.window < length else None
     if packs:
         out = _attend_packed(q, k, v, mask.keys, scale, window)
     elif mask.packed or (window and not mask.causal):
         out = _attend_masked_in_pieces(q, k, v, mask.keys, scale, causal=mask.causal, window=window)
     else:
-        kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
-        out = dot_product_attention(q, k, v, scale=scale, mask_type=kind, sliding_window_length=window)
+        mask_type = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
+        out = dot_product_attention(q, k, v, scale=scale, mask_type=mask_type, sliding_window_length=window)
     return out[..., :value_size]
 
 
@@ -83,7 +86,9 @@ def _attend_masked(
 ) -> Array:
     """Calls cuDNN once, with the intervals as a dense mask. `causal` and `window` only let it skip tiles."""
     length = q_BSHK.shape[1]
-    q, k, v, start_BS, stop_BS = (_pad_to(x, 1, _round_up(x.shape[1], _TILE)) for x in (q_BSHK, k_BSGK, v_BSGV, *keys))
+    q, k, v, start_BS, stop_BS = (
+        _pad_to(x, axis=1, size=_round_up(x.shape[1], _TILE)) for x in (q_BSHK, k_BSGK, v_BSGV, *keys)
+    )
     key_S = jnp.arange(k.shape[1])
     sees_BSS = (start_BS[..., None] <= key_S) & (key_S < stop_BS[..., None])
     # cuDNN masks by a large negative bias, under which a row with no key has no sound softmax. It sees all instead.
@@ -171,11 +176,10 @@ def _attend_packed(
     """
     length = q_BSHK.shape[1]
     block = _block_size(length)
-    q, k, v = (_pad_to(x, 1, _round_up(length, block)) for x in (q_BSHK, k_BSGK, v_BSGV))
+    q, k, v = (_pad_to(x, axis=1, size=_round_up(length, block)) for x in (q_BSHK, k_BSGK, v_BSGV))
     position_S = jnp.arange(q.shape[1], dtype=jnp.int32)
-    start_BS = jnp.where(
-        position_S < length, _pad_to(keys.start, 1, len(position_S)), position_S
-    )  # Padding sees only itself.
+    # Padding sees only itself.
+    start_BS = jnp.where(position_S < length, _pad_to(keys.start, axis=1, size=len(position_S)), position_S)
     far_BS = position_S - start_BS >= block
     far_BSHV = _by_long_documents(q, k, v, start_BS == position_S, far_BS, scale, window, block)
     near_BSHV = _by_blocks(q, k, v, start_BS, scale, block)
@@ -193,7 +197,7 @@ def _by_long_documents(
     batch, length = is_first_BS.shape
     position_S = jnp.arange(length, dtype=jnp.int32)
     count = length // block
-    starts_long_BS = is_first_BS & _pad_to(far_BS[:, block:], 1, length)
+    starts_long_BS = is_first_BS & _pad_to(far_BS[:, block:], axis=1, size=length)
     # A block holds the start of at most one long document, and the last block of none. The row's start is an edge too.
     starts_BN = (
         jnp.where(starts_long_BS & (position_S > 0), position_S, length).reshape(batch, count, block).min(axis=2)

@@ -1,4 +1,13 @@
-"""The Hopper attention kernels as one differentiable function, with their tile sizes."""
+"""The Hopper attention kernels as one differentiable function, with their tile sizes.
+
+This file pads the operands, joins the batch's rows into one sequence, and ties the kernels together by a custom VJP.
+Each kernel keeps one tile of tokens in shared memory (the held tile), and loops over the tiles of the other side of
+attention (the streamed tiles). A `Tiling` gives their sizes and pipeline stages. A mask is stored as `Intervals`: for
+each token, the positions start <= p < stop that it meets on the other side.
+
+Array names end in their dimensions: B batch, S sequence, T tokens of the flattened batch, H query heads, G key/value
+heads, K key size and V value size. `lse` is the log-sum-exp of a query's scores, and `do` the output's gradient.
+"""
 
 import dataclasses
 import math
@@ -30,21 +39,21 @@ class Tuning(NamedTuple):
 # The defaults, by key and value size. Other heads are padded with zeros to the next row that holds them.
 TUNINGS = {
     (64, 64): Tuning(
-        forward=Tiling(128, stages=3, held_stages=2),
-        queries=Tiling(128, stages=3, held_stages=2),
-        keys=Tiling(128, stages=3, held_stages=2),
+        forward=Tiling(streamed=128, stages=3, held_stages=2),
+        queries=Tiling(streamed=128, stages=3, held_stages=2),
+        keys=Tiling(streamed=128, stages=3, held_stages=2),
         fused=None,
     ),
     (128, 128): Tuning(
-        forward=Tiling(128, stages=2),
-        queries=Tiling(128, stages=2),
-        keys=Tiling(64, stages=3, order="early"),
-        fused=Tiling(64, stages=2, order="early", lag=1),
+        forward=Tiling(streamed=128, stages=2),
+        queries=Tiling(streamed=128, stages=2),
+        keys=Tiling(streamed=64, stages=3, order="early"),
+        fused=Tiling(streamed=64, stages=2, order="early", lag=1),
     ),
     (192, 128): Tuning(
-        forward=Tiling(64, stages=3),
-        queries=Tiling(64, stages=3),
-        keys=Tiling(64, stages=2, order="serial"),
+        forward=Tiling(streamed=64, stages=3),
+        queries=Tiling(streamed=64, stages=3),
+        keys=Tiling(streamed=64, stages=2, order="serial"),
         fused=None,
     ),
 }
@@ -79,15 +88,16 @@ def attention(
     v_BSGV: Array,
     mask: Mask,
     scale: float,
-    known: tuple[Array, Array] | None = None,
+    merged: tuple[Array, Array] | None = None,
     *,
     chip: Chip,
     deterministic: bool = False,
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S].
 
-    The batch runs as one long sequence, whose intervals keep the rows apart. `known` is the output and log-sum-exp over
-    a longer run of keys: they are returned as they are, and the gradient is these keys' share.
+    The batch runs as one long sequence, whose intervals keep the rows apart. Context parallelism passes `merged`, the
+    output and log-sum-exp over a longer run of keys. They are returned as they are, and the gradient is these keys'
+    share.
     """
     batch, length, heads, key_size = q_BSHK.shape
     value_size = v_BSGV.shape[-1]
@@ -116,17 +126,17 @@ def attention(
         start_T, stop_T = (jnp.pad((x + offset_B1).ravel(), padding, constant_values=end) for x in intervals)
         return Intervals(start_T, stop_T)
 
-    if known:
-        known_out_BSHV, known_lse_BHS = known
-        lse_HT = jnp.pad(known_lse_BHS.swapaxes(0, 1).reshape(heads, tokens), [(0, 0), (0, padded_tokens - tokens)])
-        known = flat(known_out_BSHV, padded_value_size), lse_HT * LOG2_E
+    if merged:
+        merged_out_BSHV, merged_lse_BHS = merged
+        lse_HT = jnp.pad(merged_lse_BHS.swapaxes(0, 1).reshape(heads, tokens), [(0, 0), (0, padded_tokens - tokens)])
+        merged = flat(merged_out_BSHV, padded_value_size), lse_HT * LOG2_E
     out_THV, lse_HT = _flash(
         flat(q_BSHK, padded_key_size),
         flat(k_BSGK, padded_key_size),
         flat(v_BSGV, padded_value_size),
-        flat_intervals(mask.keys, k_BSGK.shape[1]),
-        flat_intervals(mask.queries, length),
-        known,
+        flat_intervals(mask.keys, other_length=k_BSGK.shape[1]),
+        flat_intervals(mask.queries, other_length=length),
+        merged,
         _Options(scale, tuning, chip),
     )
     out_BSHV = out_THV[:tokens, :, :value_size].reshape(batch, length, heads, value_size)
@@ -142,11 +152,11 @@ class _Options(NamedTuple):
 
 
 def _forward(
-    q: Array, k: Array, v: Array, keys: Intervals, queries: Intervals, known: tuple | None, options: _Options
+    q: Array, k: Array, v: Array, keys: Intervals, queries: Intervals, merged: tuple | None, options: _Options
 ) -> tuple[tuple[Array, Array], tuple]:
     """Runs the forward kernel. The kernels keep the log-sum-exp in base 2, and the caller gets it in base e."""
     scale, tuning, chip = options
-    out, lse = known or hopper.call(forward, chip, q, k, v, keys, scale=scale, tiling=tuning.forward)
+    out, lse = merged or hopper.call(forward, chip, q, k, v, keys, scale=scale, tiling=tuning.forward)
     q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)
     return (out, lse / LOG2_E), (q, k, v, out, lse, keys, queries)
 
@@ -163,8 +173,8 @@ def _backward(options: _Options, residuals: tuple, cotangents: tuple[Array, Arra
     dq, dk, dv = hopper.call(key_gradients, chip, saved, queries, scale=scale, tiling=tiling, with_queries=fused)
     if dq is None:
         dq = hopper.call(query_gradients, chip, saved, keys, scale=scale, tiling=tuning.queries)
-    return dq, dk, dv, None, None, None
+    return dq, dk, dv, None, None, None  # The two intervals and `merged` have no gradient.
 
 
-_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(6,))
+_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(6,))  # `options`.
 _flash.defvjp(_forward, _backward)

@@ -1,7 +1,37 @@
 """Flash attention's forward kernel for Hopper, after FlashAttention-3 (Shah et al., 2024).
 
-One warpgroup loads. The others take turns on the tensor cores, and each works on a tile's
-softmax while its product with the previous tile's values is still in flight.
+It computes out = softmax(scale * q @ k.T) @ v by an online softmax in base 2. For each tile of keys:
+
+    s       = scale * log2(e) * q @ k.T, and -inf outside the mask
+    new_max = max(max, rowmax(s))
+    p       = exp2(s - new_max)
+    sum     = sum * exp2(max - new_max) + rowsum(p)
+    o       = o * exp2(max - new_max) + p @ v
+
+At the end, out = o / sum, and the log-sum-exp is lse = max + log2(sum).
+
+A block keeps one tile of q in shared memory (the held tile), and loops over the tiles of k and v that it sees (the
+streamed tiles). One producer warpgroup loads by TMA. The consumer warpgroups take turns on the tensor cores (ping-pong
+scheduling), and each works on a tile's softmax while its product with the previous tile's values is still in flight.
+
+Array names end in their dimensions: T tokens of the flattened batch, H query heads, G key/value heads, K key size,
+V value size, R a consumer's queries (ROWS = 64), C a streamed tile's keys.
+
+Shared parts, from kernels/hopper.py:
+    Ring: a TMA pipeline of shared-memory stages, like CUTLASS's PipelineTmaAsync. The producer calls `fill`, and each
+        consumer `wait` and then `release`. Their first argument counts the earlier fills, and so selects the stage.
+    accumulate, Accumulator: float32 registers that start as zeros of a shape, or as a value. `add(a, b)` issues an
+        asynchronous wgmma, and `read(leave_in_flight=n)` first waits for all but the n latest, like warpgroup_wait<n>.
+    product(chip, a, b, start): start + a @ b, as a wgmma that is waited for.
+    store(value, staging, target): an asynchronous TMA store, through the shared-memory buffer `staging`.
+    by_row: broadcasts a vector that has one value for each row over a tile.
+    Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
+From hopper_tiles.py:
+    Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
+    TiledMask: each held token's interval of visible positions, and each held tile's range of streamed tiles.
+        A range has `steps` tiles from `first` on, and its `masked` sets the entries outside the intervals to `fill`.
+    TileSchedule: the persistent tile scheduler. It passes the block's counts of finished held tiles (`tiles_done`) and
+        streamed tiles (`steps_done`), which index the rings. A callback returns how many tiles it has streamed.
 """
 
 import functools
@@ -13,11 +43,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Spans, TileSchedule, Tiling, tokens
+from mxla.kernels.attention.hopper_tiles import LOG2_E, TiledMask, TileSchedule, Tiling
 from mxla.kernels.attention.mask import Intervals
-from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row
+from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile_slice
 
-_NO_MAX = -1e30  # Finite, so that a row with no key yet gives exp2(-inf) and not NaN.
+_NO_MAX = -1e30  # The first running maximum. Finite, so that a row with no key yet gives exp2(-inf) and not NaN.
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "tiling", "chip"))
@@ -35,59 +65,64 @@ def forward(
     schedule = TileSchedule(heads, length // tiling.held, chip)
 
     def attention_forward(
-        q: Ref, k: Ref, v: Ref, spans: Spans, out: Ref, lse: Ref,
-        queries: Ring, keys: Ring, values: Ring, staging: Ref, turns: Ref,
+        q: Ref, k: Ref, v: Ref, mask: TiledMask, out: Ref, lse: Ref,
+        query_ring: Ring, key_ring: Ring, value_ring: Ring, staging: Ref, turns: Ref,
     ) -> None:  # fmt: skip
         def load(head: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
             """The producer's work for one tile of queries: load it, then each tile of keys and values that it sees."""
-            span = spans.span(tile)
+            key_tiles = mask.tile_range(tile)
             group = hopper.quotient(head, heads // groups)
-            rows = tokens(tile, tiling.held)
-            queries.fill(tiles_done, q.at[rows, head], *spans.intervals(rows))
+            rows = tile_slice(tile, tiling.held)
+            query_ring.fill(tiles_done, q.at[rows, head], *mask.intervals(rows))
 
-            @pl.loop(0, span.steps)
+            @pl.loop(0, key_tiles.steps)
             def _(step: Array) -> None:
-                streamed = tokens(span.first + step, tiling.streamed)
-                keys.fill(steps_done + step, k.at[streamed, group])
-                values.fill(steps_done + step, v.at[streamed, group])
+                columns = tile_slice(key_tiles.first + step, tiling.streamed)
+                key_ring.fill(steps_done + step, k.at[columns, group])
+                value_ring.fill(steps_done + step, v.at[columns, group])
 
-            return span.steps
+            return key_tiles.steps
 
-        def attend(warpgroup: Array, head: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def compute(warpgroup: Array, head: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
             """A consumer's work for its 64 rows of one tile of queries: an online softmax over the streamed tiles."""
-            rows = tokens(tile * consumers + warpgroup, ROWS)
-            span = spans.span(tile)
-            q_RK, *intervals = (x.at[tokens(warpgroup, ROWS)] for x in queries.wait(tiles_done))
+            rows = tile_slice(tile * consumers + warpgroup, ROWS)
+            key_tiles = mask.tile_range(tile)
+            # This consumer's rows of the held tile. `intervals` are the starts and stops of their visible keys.
+            q_RK, *intervals = (x.at[tile_slice(warpgroup, ROWS)] for x in query_ring.wait(tiles_done))
 
             def start_scores(scores: Accumulator, step: Array) -> None:
                 """Waits for this warpgroup's turn on the tensor cores, then starts q @ k."""
-                (k_CK,) = keys.tiles(steps_done + step)
+                (k_CK,) = key_ring.tiles(steps_done + step)
                 plgpu.barrier_wait(turns.at[warpgroup])
                 scores.add(q_RK, k_CK.transpose((1, 0)))
 
             def await_keys(step: Array) -> None:
-                @pl.when(step < span.steps)
+                """Waits for this step's tile of keys, unless the step lies past the last one."""
+
+                @pl.when(step < key_tiles.steps)
                 def _() -> None:
-                    keys.wait(steps_done + step)
+                    key_ring.wait(steps_done + step)
 
             def pass_turn() -> None:
+                """Lets the next consumer use the tensor cores."""
                 plgpu.barrier_arrive(turns.at[hopper.remainder(warpgroup + 1, consumers)])
 
             def softmax(s_RC: Array, step: Array, max_R: Array) -> tuple[Array, Array]:
                 """Returns the tile's unnormalized weights, and the rows' new running maximum."""
-                keys.release(steps_done + step)
-                s_RC = span.masked(s_RC, step, intervals, -jnp.inf)
+                key_ring.release(steps_done + step)
+                s_RC = key_tiles.masked(s_RC, step, intervals, fill=-jnp.inf)
                 max_R = jnp.maximum(max_R, s_RC.max(axis=1) * (scale * LOG2_E))
                 return jnp.exp2(s_RC * (scale * LOG2_E) - by_row(max_R, s_RC)), max_R
 
             def first_step(scores: Accumulator) -> tuple[Array, ...]:
-                keys.wait(steps_done)
-                start_scores(scores, jnp.int32(0))
+                """The prologue: returns the loop's first (o, p, max, sum), with p not yet multiplied by v."""
+                key_ring.wait(steps_done)
+                start_scores(scores, step=jnp.int32(0))
                 pass_turn()
                 max_R = plgpu.layout_cast(jnp.full(ROWS, _NO_MAX, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-                p_RC, max_R = softmax(scores.read(), jnp.int32(0), max_R)
-                await_keys(jnp.int32(1))
-                return hopper.zeros(value_size), p_RC.astype(dtype), max_R, p_RC.sum(axis=1)
+                p_RC, max_R = softmax(scores.read(), step=jnp.int32(0), max_R=max_R)
+                await_keys(step=jnp.int32(1))
+                return hopper.zeros(columns=value_size), p_RC.astype(dtype), max_R, p_RC.sum(axis=1)
 
             def next_step(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 """Computes this step's weights while the previous step's are multiplied by their values."""
@@ -95,9 +130,11 @@ def forward(
 
                 def overlapped(scores: Accumulator, output: Accumulator) -> tuple[Array, ...]:
                     start_scores(scores, step)
-                    output.add(previous_p_RC, values.wait(steps_done + step - 1)[0])
+                    (previous_v_CV,) = value_ring.wait(steps_done + step - 1)
+                    output.add(previous_p_RC, previous_v_CV)
                     pass_turn()
-                    p_RC, max_R = softmax(scores.read(pending=1), step, old_max_R)
+                    s_RC = scores.read(leave_in_flight=1)  # p @ v runs on during the softmax.
+                    p_RC, max_R = softmax(s_RC, step, old_max_R)
                     rescale_R = jnp.exp2(old_max_R - max_R)
                     new_sum_R = sum_R * rescale_R + p_RC.sum(axis=1)
                     # The barrier stops LLVM, and the branch after it ptxas, from moving the
@@ -105,29 +142,30 @@ def forward(
                     p_RC, new_sum_R = lax.optimization_barrier((p_RC, new_sum_R))
                     await_keys(step + 1)
                     o_RV = output.read()
-                    values.release(steps_done + step - 1)
+                    value_ring.release(steps_done + step - 1)
                     return o_RV * by_row(rescale_R, o_RV), p_RC.astype(dtype), max_R, new_sum_R
 
                 return hopper.accumulate(chip, overlapped, (ROWS, tiling.streamed), o_RV)
 
             carry = hopper.accumulate(chip, first_step, (ROWS, tiling.streamed))
-            o_RV, previous_p_RC, max_R, sum_R = lax.fori_loop(1, span.steps, next_step, carry)
+            o_RV, previous_p_RC, max_R, sum_R = lax.fori_loop(1, key_tiles.steps, next_step, carry)
             plgpu.commit_smem()  # Orders the reads of the intervals before their refill.
-            queries.release(tiles_done)
-            o_RV = hopper.product(chip, previous_p_RC, values.wait(steps_done + span.steps - 1)[0], o_RV)
-            values.release(steps_done + span.steps - 1)
+            query_ring.release(tiles_done)
+            (last_v_CV,) = value_ring.wait(steps_done + key_tiles.steps - 1)
+            o_RV = hopper.product(chip, previous_p_RC, last_v_CV, start=o_RV)
+            value_ring.release(steps_done + key_tiles.steps - 1)
             sum_R = jnp.maximum(sum_R, 1e-30)  # Padding rows meet no key.
             hopper.store(o_RV * by_row(1 / sum_R, o_RV), staging.at[warpgroup], out.at[rows, head])
             lse[head, rows] = max_R + jnp.log(sum_R) * LOG2_E
-            return span.steps
+            return key_tiles.steps
 
         def consume(warpgroup: Array) -> None:
             """Runs a consumer's tiles. The last consumer gives the first turn, and the first takes back the last."""
             pl.when(warpgroup == consumers - 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-            schedule.run(functools.partial(attend, warpgroup))
+            schedule.run(functools.partial(compute, warpgroup))
             pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
 
-        hopper.specialize(consumers, (queries, keys, values), lambda: schedule.run(load), consume)
+        hopper.specialize(consumers, (query_ring, key_ring, value_ring), lambda: schedule.run(load), consume)
 
     return hopper.launch(
         chip,
@@ -139,10 +177,10 @@ def forward(
             jax.ShapeDtypeStruct((heads, length), jnp.float32),
         ),
         scratch_types=(
-            tiling.held_ring(dtype, key_size),
-            tiling.streamed_ring(dtype, key_size),
-            tiling.streamed_ring(dtype, value_size),
-            plgpu.SMEM((consumers, ROWS, value_size), dtype),
-            plgpu.Barrier(num_barriers=consumers),
+            tiling.held_ring(dtype, key_size),  # query_ring: q and the intervals.
+            tiling.streamed_ring(dtype, key_size),  # key_ring.
+            tiling.streamed_ring(dtype, value_size),  # value_ring.
+            plgpu.SMEM((consumers, ROWS, value_size), dtype),  # staging, for the output.
+            plgpu.Barrier(num_barriers=consumers),  # turns: the ping-pong barrier of each consumer.
         ),
-    )(q_THK, k_TGK, v_TGV, Spans.of(visible, tiling))
+    )(q_THK, k_TGK, v_TGV, TiledMask.of(visible, tiling))

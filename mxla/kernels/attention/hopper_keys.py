@@ -1,7 +1,47 @@
-"""Flash attention's gradients for Hopper, from a held tile of keys and streamed queries.
+"""Flash attention's backward kernel for dk and dv on Hopper, which can give dq as well.
 
-The kernel gives dk and dv. It can also add each step's share of dq to global memory, which saves
-the two products that a separate kernel repeats, but sums in no fixed order.
+With do the output's gradient, lse the forward pass's log-sum-exp, and delta = rowsum(out * do) - dlse, and with all
+tiles of scores transposed, so that their rows are keys:
+
+    p  = exp(scale * k @ q.T - lse), and 0 outside the mask
+    dp = v @ do.T
+    ds = p * (dp - delta)
+    dv = p @ do
+    dk = scale * ds @ q
+    dq = scale * ds.T @ k
+
+The kernel takes the exponential in base 2, so it multiplies the scores by log2(e), and gets lse in base 2.
+
+A block keeps one tile of k and v in shared memory (the held tile), and loops over the tiles of q and do that see it
+(the streamed tiles), for each query head of a head split. A head split is all query heads of one key/value head, or
+fewer if SMs would stand idle; XLA then sums over the splits. One producer warpgroup loads by TMA, and each consumer
+warpgroup sums dk and dv for 64 keys in its registers.
+
+With `with_queries`, each step also adds its share of dq to global memory atomically. That saves the two matmuls that a
+separate kernel repeats, but sums in no fixed order.
+
+Array names end in their dimensions: T tokens of the flattened batch, H query heads, G key/value heads, K key size,
+V value size, R a consumer's keys (ROWS = 64), C a streamed tile's queries.
+
+Shared parts, from kernels/hopper.py:
+    Ring: a TMA pipeline of shared-memory stages, like CUTLASS's PipelineTmaAsync. The producer calls `fill`, and each
+        consumer `wait` and then `release`. Their first argument counts the earlier fills, and so selects the stage.
+    accumulate, Accumulator: float32 registers that start as zeros of a shape, or as a value. `add(a, b)` issues an
+        asynchronous wgmma, and `read(leave_in_flight=n)` first waits for all but the n latest, like warpgroup_wait<n>.
+    product(chip, a, b, start): start + a @ b, as a wgmma that is waited for.
+    store(value, staging, target): an asynchronous TMA store, through the shared-memory buffer `staging`.
+        `finish_stores` waits until that buffer may be written again.
+    by_column: broadcasts a vector that has one value for each column over a tile.
+    unhoisted(x, counter): x, in a form that stops the compiler from keeping derived addresses in registers.
+    Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
+From hopper_tiles.py:
+    Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
+        Its `order` trades the overlap of a step's matmuls for registers, and a `lag` of 1 delays dq by one step.
+    TiledMask: each held token's interval of visible positions, and each held tile's range of streamed tiles.
+        A range has `steps` tiles from `first` on, and its `masked` sets the entries outside the intervals to `fill`.
+    TileSchedule: the persistent tile scheduler. It passes the block's counts of finished held tiles (`tiles_done`) and
+        streamed tiles (`steps_done`), which index the rings. A callback returns how many tiles it has streamed.
+    Saved: what the backward pass reads, which is q, k, v, do, lse (in base 2) and delta.
 """
 
 import functools
@@ -14,23 +54,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, Spans, TileSchedule, Tiling, tokens
+from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, TiledMask, TileSchedule, Tiling
 from mxla.kernels.attention.mask import Intervals
-from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring
+from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, tile_slice
 
 
-class _Exchange(NamedTuple):
+class _DsExchange(NamedTuple):
     """The shared memory in which the two consumers swap score gradients, so that each computes half a tile of dq.
 
-    With a lag, a step's dq is computed a step later, so that neither consumer waits for the other.
+    With `Tiling.lag`, a step's dq is computed a step later, so that neither consumer waits for the other.
     """
 
-    ds_NRC: Ref  # Shared-memory slots, each for one step's score gradients.
+    ds_NRC: Ref  # N shared-memory slots, each for one step's ds of all held keys.
     ready: Ref  # A barrier for each slot, at which both consumers arrive.
-    staging: Ref
+    staging: Ref  # Each consumer's buffer for its TMA addition to dq.
 
     @classmethod
-    def of(cls, tiling: Tiling, dtype: jnp.dtype) -> "_Exchange":
+    def of(cls, tiling: Tiling, dtype: jnp.dtype) -> "_DsExchange":
         """Returns the scratch types of an exchange."""
         slots = 2 + tiling.lag
         return cls(
@@ -44,7 +84,7 @@ class _Exchange(NamedTuple):
 
     def publish(self, steps_done: Array, warpgroup: Array, ds_RC: Array) -> None:
         """Writes this consumer's rows of a step's score gradients, and signals that they are there."""
-        self.ds_NRC[self.slot(steps_done), tokens(warpgroup, ROWS)] = ds_RC
+        self.ds_NRC[self.slot(steps_done), tile_slice(warpgroup, ROWS)] = ds_RC
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.ready.at[self.slot(steps_done)])
 
@@ -57,78 +97,85 @@ class _Exchange(NamedTuple):
     ) -> None:
         """Computes this consumer's half of the columns of a 64 x 128 tile of dq, and adds it to `dq`."""
         ds = self.ds_NRC.at[self.slot(steps_done)]
-        half = tokens(warpgroup, ROWS)
+        half = tile_slice(warpgroup, ROWS)
         dq_RR = hopper.product(chip, ds.transpose((1, 0)), keys.at[:, half])
-        target = dq.at[tokens(tile, ROWS), head, half]
+        target = dq.at[tile_slice(tile, ROWS), head, half]
         hopper.store(dq_RR, self.staging.at[warpgroup], target, add=not chip.interpreted)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "tiling", "chip", "with_queries"))
 def key_gradients(
-    saved: Saved, queries: Intervals, *, scale: float, tiling: Tiling, chip: Chip, with_queries: bool
+    saved: Saved, visible_queries: Intervals, *, scale: float, tiling: Tiling, chip: Chip, with_queries: bool
 ) -> tuple[Array | None, Array, Array]:
     """Returns dq [T, H, K] if `with_queries` asks for it, dk [T, G, K] and dv [T, G, V].
 
-    `queries` has the queries that see each key. The tiles of scores are transposed: their rows are keys.
+    `visible_queries` has the interval of queries that see each key.
     """
     length, heads, key_size = saved.q_THK.shape
     _, groups, value_size = saved.v_TGV.shape
     dtype = saved.q_THK.dtype
     consumers = tiling.consumers
     tiles = length // tiling.held
-    # A block sums over one "part": all query heads of a group, or fewer of them if SMs would stand idle.
-    schedules = [TileSchedule(parts, tiles, chip) for parts in range(groups, heads + 1, groups) if heads % parts == 0]
+    # Takes the fewest head splits that keep the SMs 90% busy, or else those that keep them busiest.
+    # The schedule's `heads` are these splits.
+    schedules = [
+        TileSchedule(splits, tiles, chip) for splits in range(groups, heads + 1, groups) if heads % splits == 0
+    ]
     schedule = max(schedules, key=lambda schedule: min(schedule.occupancy, 0.9))
-    heads_per_part = heads // schedule.heads
+    heads_per_split = heads // schedule.heads
     scores_shape = (ROWS, tiling.streamed)
 
     def attention_key_gradients(
-        saved: Saved, spans: Spans, dk: Ref, dv: Ref, held: Ring, streamed: Ring, exchange: _Exchange | None
+        saved: Saved, mask: TiledMask, dk: Ref, dv: Ref, kv_ring: Ring, query_ring: Ring, exchange: _DsExchange | None
     ) -> None:
-        def position(part: Array, index: Array) -> tuple[Array, Array]:
-            """Returns the step within the span, and the query head, of a part's `index`-th step."""
-            step = hopper.quotient(index, heads_per_part)
-            head = part * heads_per_part + hopper.remainder(index, heads_per_part)
+        def position(split: Array, index: Array) -> tuple[Array, Array]:
+            """Returns the tile of queries (counted within its range) and the query head of iteration `index`."""
+            step = hopper.quotient(index, heads_per_split)
+            head = split * heads_per_split + hopper.remainder(index, heads_per_split)
             return step, head
 
-        def load(part: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def load(split: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
             """The producer's work for one tile of keys: load it, then each head's tiles of queries that see it."""
-            span = spans.span(tile)
-            group = hopper.quotient(part, schedule.heads // groups)
-            rows = tokens(tile, tiling.held)
-            held.fill(tiles_done, saved.k_TGK.at[rows, group], saved.v_TGV.at[rows, group], *spans.intervals(rows))
+            query_tiles = mask.tile_range(tile)
+            group = hopper.quotient(split, schedule.heads // groups)
+            rows = tile_slice(tile, tiling.held)
+            kv_ring.fill(tiles_done, saved.k_TGK.at[rows, group], saved.v_TGV.at[rows, group], *mask.intervals(rows))
 
-            @pl.loop(0, span.steps * heads_per_part)
+            @pl.loop(0, query_tiles.steps * heads_per_split)
             def _(index: Array) -> None:
-                step, head = position(part, index)
-                columns = tokens(span.first + step, tiling.streamed)
+                step, head = position(split, index)
+                columns = tile_slice(query_tiles.first + step, tiling.streamed)
                 matrices = (x.at[columns, head] for x in (saved.q_THK, saved.do_THV))
                 vectors = (x.at[head, columns] for x in (saved.lse_HT, saved.delta_HT))
-                streamed.fill(steps_done + index, *matrices, *vectors)
+                query_ring.fill(steps_done + index, *matrices, *vectors)
 
-            return span.steps * heads_per_part
+            return query_tiles.steps * heads_per_split
 
-        def visit(warpgroup: Array, part: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def compute(warpgroup: Array, split: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
             """A consumer's work for its 64 rows of one tile of keys: sum dk and dv over the streamed tiles."""
-            span = spans.span(tile)
-            steps = span.steps * heads_per_part
-            held.wait(tiles_done)
+            query_tiles = mask.tile_range(tile)
+            steps = query_tiles.steps * heads_per_split
+            kv_ring.wait(tiles_done)
 
-            def my_number(index: Array) -> Array:
+            def my_warpgroup(index: Array) -> Array:
                 """Returns this consumer's number, in a form that keeps its addresses out of the registers."""
                 return hopper.unhoisted(warpgroup, steps_done + index)
 
             def my_tiles(index: Array) -> list[Ref]:
-                return [x.at[tokens(my_number(index), ROWS)] for x in held.tiles(tiles_done)]
+                """Returns this consumer's rows of k and v, and the starts and stops of the queries that see them."""
+                return [x.at[tile_slice(my_warpgroup(index), ROWS)] for x in kv_ring.tiles(tiles_done)]
 
-            def add_query_gradient(exchange: _Exchange, index: Array) -> None:
-                step, head = position(part, index)
-                keys = held.tiles(hopper.unhoisted(tiles_done, index))[0]
+            def add_query_gradient(exchange: _DsExchange, index: Array) -> None:
+                """Adds this consumer's half of ds.T @ k, for iteration `index`, to dq in global memory."""
+                step, head = position(split, index)
+                keys, *_ = kv_ring.tiles(hopper.unhoisted(tiles_done, index))
                 dq = dq_total.at[tile] if chip.interpreted else dq_total
-                exchange.add_half(chip, steps_done + index, my_number(index), keys, dq, span.first + step, head)
+                exchange.add_half(
+                    chip, steps_done + index, my_warpgroup(index), keys, dq, query_tiles.first + step, head
+                )
 
             def next_step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                q_CK, do_CV, lse_C, delta_C = streamed.wait(steps_done + index)
+                q_CK, do_CV, lse_C, delta_C = query_ring.wait(steps_done + index)
                 k_RK, v_RV, *intervals = my_tiles(index)
 
                 def products(s: Accumulator, dp: Accumulator, dk: Accumulator, dv: Accumulator) -> tuple[Array, Array]:
@@ -138,9 +185,10 @@ def key_gradients(
                     s.add(k_RK, q_CK.transpose((1, 0)))
                     if not serial:
                         dp.add(v_RV, do_CV.transpose((1, 0)))
-                    s_RC = s.read(pending=0 if serial else 1)
+                    s_RC = s.read(leave_in_flight=0 if serial else 1)  # The matmul for dp may run on.
                     p_RC = jnp.exp2(s_RC * (scale * LOG2_E) - hopper.by_column(lse_C, s_RC))
-                    p_RC = span.masked(p_RC, position(part, index)[0], intervals, 0)
+                    step, _ = position(split, index)
+                    p_RC = query_tiles.masked(p_RC, step, intervals, fill=0)
                     if early:
                         dv.add(p_RC.astype(dtype), do_CV)
                     if serial:
@@ -148,41 +196,44 @@ def key_gradients(
                         dv.add(p_RC, do_CV)
                         dp_RC = hopper.product(chip, v_RV, do_CV.transpose((1, 0)))
                     else:
-                        dp_RC = dp.read(pending=1 if early else 0)
+                        dp_RC = dp.read(leave_in_flight=1 if early else 0)  # The matmul for dv may run on.
                     ds_RC = (p_RC * (dp_RC - hopper.by_column(delta_C, p_RC))).astype(dtype)
                     if tiling.order == "late":
                         dv.add(p_RC.astype(dtype), do_CV)
                     dk.add(ds_RC, q_CK)
                     if exchange is None:
-                        plgpu.commit_smem()  # Orders the reads of the vectors before their refill.
+                        plgpu.commit_smem()  # Orders the reads of lse and delta before their refill.
                     else:
-                        if tiling.lag:  # Then both are done with the slot that is written next.
+                        if tiling.lag:  # After this wait, both consumers are done with the slot that is written next.
                             pl.when(index > 0)(lambda: exchange.wait(steps_done + index - 1))
-                        exchange.publish(steps_done + index, my_number(index), ds_RC)
+                        exchange.publish(steps_done + index, my_warpgroup(index), ds_RC)
                     return dk.read(), dv.read()
 
                 carry = hopper.accumulate(chip, products, scores_shape, scores_shape, *carry)
-                streamed.release(steps_done + index)
+                query_ring.release(steps_done + index)
                 if exchange is not None:
                     if not tiling.lag:
                         exchange.wait(steps_done + index)
                     pl.when(index >= tiling.lag)(lambda: add_query_gradient(exchange, index - tiling.lag))
                 return carry
 
-            dk_RK, dv_RV = lax.fori_loop(0, steps, next_step, (hopper.zeros(key_size), hopper.zeros(value_size)))
+            dk_RK, dv_RV = lax.fori_loop(
+                0, steps, next_step, (hopper.zeros(columns=key_size), hopper.zeros(columns=value_size))
+            )
             if exchange is not None and tiling.lag:
                 exchange.wait(steps_done + steps - 1)
                 add_query_gradient(exchange, steps - 1)
-            rows = tokens(tile * consumers + my_number(steps), ROWS)
+            rows = tile_slice(tile * consumers + my_warpgroup(steps), ROWS)
             k_RK, v_RV, *_ = my_tiles(steps)
-            hopper.store(dv_RV, v_RV, dv.at[rows, part])
+            # The results go out through the held tile's shared memory.
+            hopper.store(dv_RV, staging=v_RV, target=dv.at[rows, split])
             # The other consumer may still be reading these keys for dq, so the values' buffer serves twice.
-            hopper.store(dk_RK * scale, k_RK if exchange is None else v_RV, dk.at[rows, part])
+            hopper.store(dk_RK * scale, staging=k_RK if exchange is None else v_RV, target=dk.at[rows, split])
             hopper.finish_stores()
-            held.release(tiles_done)
+            kv_ring.release(tiles_done)
             return steps
 
-        schedule.run_specialized(consumers, (held, streamed), load, visit)
+        schedule.run_specialized(consumers, (kv_ring, query_ring), load, compute)
 
     if with_queries:
         # The interpreter cannot add to global memory: there each tile of keys writes its own share.
@@ -196,11 +247,13 @@ def key_gradients(
         warpgroups=consumers + 1,
         out_type=tuple(jax.ShapeDtypeStruct((length, schedule.heads, n), dtype) for n in (key_size, value_size)),
         scratch_types=(
+            # kv_ring: k, v and the intervals.
             tiling.held_ring(dtype, key_size, value_size),
+            # query_ring: q and do, then the vectors lse and delta.
             tiling.streamed_ring(dtype, key_size, value_size, vectors=2),
-            _Exchange.of(tiling, dtype) if with_queries else None,
+            _DsExchange.of(tiling, dtype) if with_queries else None,
         ),
-    )(saved, Spans.of(queries, tiling))
+    )(saved, TiledMask.of(visible_queries, tiling))
     dk_TGK, dv_TGV = (x.reshape(length, groups, -1, x.shape[-1]).sum(axis=2) for x in partial_sums)
     if not with_queries:
         return None, dk_TGK, dv_TGV

@@ -1,7 +1,20 @@
 """How the Hopper attention kernels cut their work into tiles and share it among the SMs.
 
-The kernels see a batch as one long sequence of T tokens, whose intervals keep the rows apart.
-A block holds one tile of tokens and streams past it only the tiles that its intervals touch.
+The kernels see a batch as one long sequence of T tokens. The mask is one interval for each token: the positions
+start <= p < stop that it meets on the other side of attention. The intervals also keep the batch's rows apart.
+
+A block keeps one tile of tokens in shared memory, the held tile. Its main loop loads the tiles of the other side that
+those tokens' intervals touch, the streamed tiles, one in each step. The forward and dq kernels hold queries and stream
+keys. The dk and dv kernel holds keys and streams queries.
+
+Array names end in their dimensions: T tokens, H query heads, G key/value heads, K key size, V value size, N held tiles,
+and R and C the rows (held tokens) and columns (streamed tokens) of a tile of scores.
+
+Shared parts, from kernels/hopper.py:
+    Ring: a TMA pipeline of shared-memory stages (slots), like CUTLASS's PipelineTmaAsync.
+    ROWS: the 64 rows of one wgmma, which one consumer warpgroup computes.
+    load_rows, by_row: load a vector that has one value for each row of a tile, and broadcast it over the tile.
+    Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 """
 
 import dataclasses
@@ -20,7 +33,8 @@ from mxla.kernels import hopper
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring
 
-type Visit = Callable[[Array, Array, Array, Array], Array]  # See `TileSchedule.run`.
+# Takes (head, held tile, tiles done, steps done), and returns the number of tiles that it has streamed.
+type TileWork = Callable[[Array, Array, Array, Array], Array]
 
 LOG2_E = math.log2(math.e)
 
@@ -31,8 +45,8 @@ class Saved(NamedTuple):
     q_THK: Ref
     k_TGK: Ref
     v_TGV: Ref
-    do_THV: Ref
-    lse_HT: Ref  # In base 2.
+    do_THV: Ref  # The output's gradient.
+    lse_HT: Ref  # The log-sum-exp of each query's scores, in base 2.
     delta_HT: Ref  # The sum of output times output gradient, less the log-sum-exp's gradient.
 
 
@@ -44,8 +58,9 @@ class Tiling:
     stages: int  # Streamed tiles in shared memory.
     held_stages: int = 1  # 2 loads the next held tile while this one is in use.
     consumers: int = 2  # Warpgroups that multiply. Each takes 64 rows of the held tile.
-    # Key gradients only. `early` starts dv before dp is read; `serial` starts both after the
-    # scores are rounded. Each holds fewer registers and overlaps less than the one before.
+    # Key gradients only: when the matmul for dv starts. `late` starts it after ds is computed, and `early` before dp is
+    # read. `serial` starts both it and dp's after the softmax weights are rounded. In that order, each needs fewer
+    # registers and overlaps less than the one before.
     order: Literal["early", "late", "serial"] = "late"
     lag: int = 0  # Key gradients only: 1 adds a step's dq a step later.
 
@@ -67,16 +82,16 @@ class Tiling:
         return Ring.of(*matrices, *float_vectors, stages=self.stages, consumers=self.consumers)
 
 
-class Spans(NamedTuple):
+class TiledMask(NamedTuple):
     """The mask as a kernel reads it: each token's interval, and the streamed tiles that each held tile needs."""
 
     start_T: Ref
     stop_T: Ref
-    table_N4: Ref  # For each held tile, the fields of `Span`.
+    table_N4: Ref  # For each held tile, the fields of `TileRange`.
 
     @classmethod
-    def of(cls, intervals: Intervals, tiling: Tiling) -> "Spans":
-        """Works out each held tile's Span in XLA, before the kernel runs."""
+    def of(cls, intervals: Intervals, tiling: Tiling) -> "TiledMask":
+        """Works out each held tile's TileRange in XLA, before the kernel runs."""
         start_NR, stop_NR = (x.reshape(-1, tiling.held) for x in intervals)
         size = tiling.streamed
         # Every tile takes at least one step, also when it is all padding.
@@ -87,14 +102,16 @@ class Spans(NamedTuple):
         table_N4 = jnp.stack([first_N, steps_N, unmasked_start_N, unmasked_stop_N], axis=1)
         return cls(intervals.start, intervals.stop, table_N4)
 
-    def span(self, tile: Array) -> "Span":
-        return Span(*(self.table_N4[tile, field] for field in range(4)))
+    def tile_range(self, tile: Array) -> "TileRange":
+        """Returns the streamed tiles that this held tile needs."""
+        return TileRange(*(self.table_N4[tile, field] for field in range(4)))
 
     def intervals(self, rows: pl.Slice) -> tuple[Ref, Ref]:
+        """Returns the starts and the stops of these held tokens' intervals."""
         return self.start_T.at[rows], self.stop_T.at[rows]
 
 
-class Span(NamedTuple):
+class TileRange(NamedTuple):
     """The run of streamed tiles that one held tile needs."""
 
     first: Array
@@ -102,13 +119,13 @@ class Span(NamedTuple):
     unmasked_start: Array  # The tiles from here to `unmasked_stop` lie within every row's interval.
     unmasked_stop: Array
 
-    def masked(self, x_RC: Array, step: Array, intervals: Sequence[Ref], fill: float) -> Array:
+    def masked(self, x_RC: Array, step: Array, intervals: Sequence[Ref], *, fill: float) -> Array:
         """Replaces by `fill` the entries of this step's tile that lie outside their row's interval."""
         tile = self.first + step
 
         def apply() -> Array:
             rows = Intervals(*map(hopper.load_rows, intervals))
-            columns_RC = plgpu.broadcasted_iota(jnp.int32, x_RC.shape, 1, layout=plgpu.Layout.WGMMA)
+            columns_RC = plgpu.broadcasted_iota(jnp.int32, x_RC.shape, dimension=1, layout=plgpu.Layout.WGMMA)
             # Only a column's low three bits differ between threads. Split off, the rest become
             # immediates; whole, the columns would occupy 32 registers throughout the kernel.
             offset_RC = (columns_RC & 7) + hopper.by_row(tile * x_RC.shape[1] - rows.start, x_RC)
@@ -128,7 +145,7 @@ class TileSchedule:
     """
 
     heads: int
-    tiles: int
+    tiles: int  # Held tiles in the sequence: an even number.
     chip: Chip
 
     @property
@@ -145,8 +162,11 @@ class TileSchedule:
         rounds = -(-self.pairs // self.blocks)
         return self.pairs / (rounds * self.chip.multiprocessors)
 
-    def run(self, visit: Visit) -> None:
-        """Calls `visit(head, tile, tiles done, steps done)` on each of this block's tiles. It returns its own steps."""
+    def run(self, work: TileWork) -> None:
+        """Calls `work(head, tile, tiles done, steps done)` on each of this block's held tiles.
+
+        `work` returns how many tiles it has streamed, and "steps done" is the sum of those so far.
+        """
         block = lax.axis_index("block")
 
         def body(tiles_done: Array, steps: Array) -> Array:
@@ -154,21 +174,18 @@ class TileSchedule:
             head = hopper.quotient(pair, self.tiles // 2)
             early = hopper.remainder(pair, self.tiles // 2)
             tile = jnp.where(tiles_done & 1 == 1, early, self.tiles - 1 - early)
-            return steps + visit(head, tile, tiles_done, steps)
+            return steps + work(head, tile, tiles_done, steps)
 
         rounds = hopper.quotient(self.pairs - block + self.blocks - 1, self.blocks)
         lax.fori_loop(0, 2 * rounds, body, jnp.int32(0))
 
-    def run_specialized(self, consumers: int, rings: Sequence[Ring], load: Visit, visit: Callable[..., Array]) -> None:
-        """Runs the schedule with `load` in the producer warpgroup, and with `visit` in each consumer.
+    def run_specialized(
+        self, consumers: int, rings: Sequence[Ring], load: TileWork, compute: Callable[..., Array]
+    ) -> None:
+        """Runs the schedule with `load` in the producer warpgroup, and with `compute` in each consumer.
 
-        `visit` gets the consumer's number as its first argument.
+        `compute` gets the consumer's number as its first argument.
         """
         hopper.specialize(
-            consumers, rings, lambda: self.run(load), lambda warpgroup: self.run(functools.partial(visit, warpgroup))
+            consumers, rings, lambda: self.run(load), lambda warpgroup: self.run(functools.partial(compute, warpgroup))
         )
-
-
-def tokens(tile: Array, size: int) -> pl.Slice:
-    """Returns the slice of tokens in tile number `tile`, among tiles of `size` tokens."""
-    return pl.ds(tile * size, size)

@@ -1,4 +1,11 @@
-"""Flash attention in plain XLA, for any device. It holds one tile of scores at a time."""
+"""Flash attention in plain XLA, for any device. It holds one tile of scores at a time.
+
+A mask's `keys` are `Intervals`: for each query, the keys start <= p < stop that it sees. `lse` is the log-sum-exp of a
+query's scores, and `do` the output's gradient.
+
+Array names end in their dimensions: B batch, S sequence, H query heads, G key/value heads, Q query heads that share
+one, K key size, V value size, R a tile's queries, C a tile's keys, and N tiles (in a bias, distances).
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +31,7 @@ class Dropout(NamedTuple):
 
     rate: float
     keys_BH: Array  # A random key for each row and head.
-    places: tuple[Array, Array] | None = None  # The positions of the queries and of the keys. Default: 0, 1, ...
+    positions: tuple[Array, Array] | None = None  # The positions of the queries and of the keys. Default: 0, 1, ...
 
 
 class _TiledDropout(NamedTuple):
@@ -47,12 +54,12 @@ def attention(
     mask: Mask,
     scale: float,
     dropout: Dropout | None = None,
-    known: tuple[Array, Array] | None = None,
+    merged: tuple[Array, Array] | None = None,
     bias_HN: Array | None = None,
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S].
 
-    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1. `known` is the output and
+    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1. `merged` is the output and
     log-sum-exp over a longer run of keys: they are returned as they are, and the gradient is these keys' share.
     """
     batch, length, heads, _ = q_BSHK.shape
@@ -72,19 +79,19 @@ def attention(
     rate = 0.0
     seeds = None
     if dropout:
-        positions = dropout.places or (jnp.arange(length), jnp.arange(k_BSGK.shape[1]))
+        positions = dropout.positions or (jnp.arange(length), jnp.arange(k_BSGK.shape[1]))
         queries_NR, keys_NC = (tiled(positions_S[None])[:, 0] for positions_S in positions)
         rate = dropout.rate
         seeds = _TiledDropout(dropout.keys_BH, queries_NR, keys_NC)
     visible = Intervals(tiled(mask.keys.start), tiled(mask.keys.stop))
-    if known:
-        known_out_BSHV, known_lse_BHS = known
-        known = by_query(known_out_BSHV), by_query(known_lse_BHS.mT)
+    if merged:
+        merged_out_BSHV, merged_lse_BHS = merged
+        merged = by_query(merged_out_BSHV), by_query(merged_lse_BHS.mT)
     bias_GQN = None
     if bias_HN is not None:
         padding = -length % k_NBGCK.shape[3]
         bias_GQN = jnp.pad(bias_HN, [(0, 0), (padding, padding)]).reshape(groups, heads // groups, -1)
-    out_NBGQRV, lse_NBGQR = _flash(by_query(q_BSHK), k_NBGCK, v_NBGCV, bias_GQN, visible, seeds, known, scale, rate)
+    out_NBGQRV, lse_NBGQR = _flash(by_query(q_BSHK), k_NBGCK, v_NBGCV, bias_GQN, visible, seeds, merged, scale, rate)
     out_BSHV = out_NBGQRV.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, heads, v_BSGV.shape[-1])
     out_BSHV = out_BSHV[:, :length]
     lse_BHS = jnp.moveaxis(lse_NBGQR, 0, 3).reshape(batch, heads, -1)
@@ -142,7 +149,7 @@ def _forward(
     bias: Array | None,
     visible: Intervals,
     seeds: _TiledDropout | None,
-    known: tuple | None,
+    merged: tuple | None,
     scale: float,
     rate: float,
 ) -> tuple[tuple[Array, Array], tuple]:
@@ -167,7 +174,7 @@ def _forward(
         row_sum = jnp.maximum(row_sum, 1e-30)  # Padding rows meet no key.
         return (out / row_sum).astype(v.dtype), (row_max + jnp.log(row_sum))[..., 0]
 
-    out, lse = known or lax.map(attend, (jnp.arange(len(q)), q, visible))
+    out, lse = merged or lax.map(attend, (jnp.arange(len(q)), q, visible))
     q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)
     return (out, lse), (q, k, v, bias, out, lse, visible, seeds)
 

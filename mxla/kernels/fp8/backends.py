@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax import Array
 
 from mxla.kernels.fp8 import hopper, xla
-from mxla.kernels.fp8.scaling import BLOCK
+from mxla.kernels.fp8.scaling import BLOCK, Recipe
 from mxla.kernels.hopper import Chip, chip_of, needs_hopper
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
@@ -46,10 +46,22 @@ def _bind_xla(target: Target, tile: int, fast: bool) -> Matmuls:
     )
 
 
-BACKENDS: tuple[Backend[None, Callable[[Target, int, bool], Matmuls]], ...] = (
-    Backend("pallas", _bind_hopper, needs_hopper),
+def _xla_suffices(recipe: Recipe) -> str | None:
+    """With a scale for each block, XLA would widen the operands and lose a GPU's FP8 tensor cores."""
+    if recipe.name == "blockwise" and recipe.target.gpu:
+        return None
+    return "a dense matmul needs it only for the blockwise recipe on a GPU"
+
+
+BACKENDS: tuple[Backend[Recipe, Callable[[Target, int, bool], Matmuls]], ...] = (
+    Backend("pallas", _bind_hopper, needs_hopper, redundant_reason=_xla_suffices),
     Backend("xla", _bind_xla),
 )
+
+
+def dense_backend(recipe: Recipe) -> str:
+    """Returns the name of the backend for dense matmuls: the table's first that is not redundant under this recipe."""
+    return next(backend.name for backend in BACKENDS if backend.redundant_reason(recipe) is None)
 
 
 def matmuls_of(name: str, target: Target, *, tile: int = BLOCK, fast: bool = False) -> Matmuls:

@@ -1,20 +1,23 @@
 """`matmul(recipe, x, w, history)`: `x @ w` in FP8, with both of its gradients in FP8 too.
 
 `history` is the amax history of delayed scaling, or None. Its gradient reports the exponents that this step has seen.
+
+`recipe.operand` casts a matrix to FP8 in two forms. A product contracts the last dimension of both operands, so it
+takes the `plain` form to contract a matrix's columns, and the `transposed` form to contract its rows.
+
+Array names end in their dimensions: T tokens, D input features and F output features.
 """
 
 import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-from mxla.kernels.fp8.backends import matmuls_of
+from mxla.kernels.fp8.backends import dense_backend, matmuls_of
 from mxla.kernels.fp8.scaling import GRADIENT, INPUT, WEIGHT, Recipe, Scaled, counts
 
 
 def _product(recipe: Recipe, a: Scaled, b: Scaled, dtype: DTypeLike, *, fast: bool = False) -> Array:
-    # With a scale for each block, XLA would widen the operands and lose the FP8 tensor cores.
-    backend = "pallas" if recipe.name == "blockwise" and recipe.target.gpu else "xla"
-    return matmuls_of(backend, recipe.target, fast=fast).dense(a, b, dtype)
+    return matmuls_of(dense_backend(recipe), recipe.target, fast=fast).dense(a, b, dtype)
 
 
 def _forward(recipe: Recipe, x_TD: Array, w_DF: Array, history: Array | None) -> tuple[Array, tuple]:

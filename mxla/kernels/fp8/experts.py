@@ -1,4 +1,9 @@
-"""The forward and backward passes of MoE experts, with all six grouped matmuls in FP8."""
+"""The forward and backward passes of MoE experts, with all six grouped matmuls in FP8.
+
+`ExpertRows` holds the rows x, sorted by expert, their routing weights (`gates`), and the `edges` between the experts'
+tiles of rows. Array names end in their dimensions: R rows, E experts, D the model's width, F an expert's hidden size,
+and P parts of the up projection (2 for a GLU, or else 1).
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -31,15 +36,15 @@ class _Passes:
     tile: int
     matmuls: Matmuls
 
-    def _operand(self, x: Array, kind: int, projection: int, work: ExpertRows, experts: Fp8Experts) -> Operand:
+    def _operand(self, x: Array, role: int, projection: int, work: ExpertRows, experts: Fp8Experts) -> Operand:
         """Casts a projection's input, weight or output gradient to FP8."""
         history = None if experts.histories is None else experts.histories[projection]
-        if kind == WEIGHT:
-            return self.recipe.operand(x.reshape(*x.shape[:2], -1), kind, history)
+        if role == WEIGHT:
+            return self.recipe.operand(x.reshape(*x.shape[:2], -1), role, history)
         # No kernel has written the rows past the last expert's, and they must not affect the scales.
         used_R1 = jnp.arange(len(x))[:, None] < work.edges_E1[-1] * self.tile
         x = jnp.where(used_R1, x, 0).astype(work.x_RD.dtype)
-        return self.recipe.operand(x, kind, history, min(self.tile, BLOCK))
+        return self.recipe.operand(x, role, history, block=min(self.tile, BLOCK))
 
     def forward(self, work: ExpertRows, experts: Fp8Experts) -> tuple[Array, Array]:
         """Returns the output [R, D], and the up projection [R, P x F] for the backward pass."""

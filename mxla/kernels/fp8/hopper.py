@@ -1,7 +1,30 @@
-"""One persistent FP8 matmul for Hopper, grouped by rows or along the contraction.
+"""One persistent FP8 GEMM for Hopper, grouped by rows or along the contraction.
 
-After each block of 128, the tensor cores' partial sum is scaled by row and by column and added in float32. That serves
-every recipe, and keeps the bits that a long FP8 sum would lose. While one warpgroup adds, the other multiplies.
+An operand is `Scaled`: FP8 `values`, and float32 `scales`, here one for each row and each block of BLOCK = 128 values
+along the contraction. With j running over those blocks:
+
+    y[m, n] = sum_j a.scales[j, m] * b.scales[j, n] * (a.values[m, block j] . b.values[n, block j])
+
+The tensor cores compute each block's dot product, which is then scaled and added in float32. That serves every recipe,
+and keeps the bits that a long FP8 sum would lose. One producer warpgroup loads by TMA. While one consumer warpgroup
+adds, the other multiplies.
+
+Expert e owns the 128-row tiles of tokens from edges[e] to edges[e + 1]. `by_rows` multiplies each tile by its expert's
+weights, for outputs and input gradients. `by_experts` contracts over each expert's tiles, for weight gradients. A dense
+matmul is `by_rows` with one expert.
+
+Array names end in their dimensions: M, N and K as in a GEMM, E experts, E1 one more than E, G the matrices of b,
+R rows of tokens (in the kernel, a consumer's ROWS = 64), and C a tile's columns.
+
+Shared parts, from kernels/hopper.py:
+    Ring: a TMA pipeline of shared-memory stages, like CUTLASS's PipelineTmaAsync. The producer calls `fill`, and each
+        consumer `wait` and then `release`. Their first argument counts the earlier fills, and so selects the stage.
+    product(chip, a, b): a @ b, as a wgmma that is waited for.
+    store(value, staging, target): an asynchronous TMA store, through the shared-memory buffer `staging`.
+    by_row, by_column: broadcast a vector that has one value for each row, or for each column, over a tile.
+    specialize: runs its first function in the producer warpgroup, and its second in each consumer warpgroup.
+    persistent_loop: deals output tiles to the SMs in turn. `tile_coordinates` gives them a threadblock swizzle.
+    Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 """
 
 import functools
@@ -17,7 +40,7 @@ from jax.typing import DTypeLike
 
 from mxla.kernels import hopper
 from mxla.kernels.fp8.scaling import BLOCK, Scaled
-from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, span
+from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, tile_slice
 from mxla.kernels.moe.hopper_products import tile_coordinates
 from mxla.kernels.moe.rows import tile_experts
 
@@ -27,7 +50,7 @@ _CONSUMERS = BLOCK // ROWS
 class _Tile(NamedTuple):
     """One tile of the output, and the operands that it sums over."""
 
-    row: Array
+    row: Array  # Counted in tiles, as is the column.
     column: Array
     right: Array | int  # Which of the right operand's matrices.
     out: Array | int  # Which of the output's matrices.
@@ -52,8 +75,8 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
     tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=5 - blocks_per_tile, band=8)
 
     def fp8_product(a: Scaled, b: Scaled, edges: Ref, expert_of: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
-        def run(visit: Callable[[_Tile, Array], None]) -> None:
-            """Calls `visit(tile, steps done)` on each of this block's output tiles."""
+        def run(process: Callable[[_Tile, Array], None]) -> None:
+            """Calls `process(tile, steps done)` on each of this block's output tiles."""
 
             def body(number: Array, steps_done: Array) -> Array:
                 if by_rows:
@@ -65,23 +88,25 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
                     first = edges[expert]
                     steps = edges[expert + 1] - edges[expert]
                     tile = _Tile(row, column, right=0, out=expert, first=first, steps=steps)
-                visit(tile, steps_done)
+                process(tile, steps_done)
                 return steps_done + tile.steps
 
             all_rows = edges[experts] if by_rows else experts * rows
-            hopper.persistent_loop(all_rows * columns, chip, body, jnp.int32(0))
+            hopper.persistent_loop(all_rows * columns, chip, body, carry=jnp.int32(0))
 
         def load(tile: _Tile, steps_done: Array) -> None:
+            """The producer's work for one tile. `steps_done` counts the ring's fills for earlier tiles."""
+
             @pl.loop(0, tile.steps)
             def _(step: Array) -> None:
                 block = tile.first + step
-                spans = [span(tile.column * blocks_per_tile + n, BLOCK) for n in range(blocks_per_tile)]
+                b_slices = [tile_slice(tile.column * blocks_per_tile + n, BLOCK) for n in range(blocks_per_tile)]
                 ring.fill(
                     steps_done + step,
-                    a.values.at[span(tile.row, BLOCK), span(block, BLOCK)],
-                    a.scales.at[block, span(tile.row, BLOCK)],
-                    *(b.values.at[tile.right, part, span(block, BLOCK)] for part in spans),
-                    *(b.scales.at[tile.right, block, part] for part in spans),
+                    a.values.at[tile_slice(tile.row, BLOCK), tile_slice(block, BLOCK)],
+                    a.scales.at[block, tile_slice(tile.row, BLOCK)],
+                    *(b.values.at[tile.right, b_rows, tile_slice(block, BLOCK)] for b_rows in b_slices),
+                    *(b.scales.at[tile.right, block, b_rows] for b_rows in b_slices),
                 )
 
         def consume(warpgroup: Array, tile: _Tile, steps_done: Array) -> None:
@@ -89,23 +114,23 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
 
             def add(step: Array, totals: list[Array]) -> list[Array]:
                 left, left_scales, *right = ring.wait(steps_done + step)
-                scales_R = hopper.load_rows(left_scales.at[span(warpgroup, ROWS)])
+                scales_R = hopper.load_rows(left_scales.at[tile_slice(warpgroup, ROWS)])
                 sums = []
                 right_values = right[:blocks_per_tile]
                 right_scales = right[blocks_per_tile:]
                 for total_RC, values, scales in zip(totals, right_values, right_scales, strict=True):
-                    y_RC = hopper.product(chip, left.at[span(warpgroup, ROWS)], values.transpose((1, 0)))
+                    y_RC = hopper.product(chip, left.at[tile_slice(warpgroup, ROWS)], values.transpose((1, 0)))
                     sums.append(total_RC + y_RC * hopper.by_row(scales_R, y_RC) * hopper.by_column(scales, y_RC))
                 plgpu.commit_smem()  # Orders the scales' reads before the refill.
                 ring.release(steps_done + step)
                 return sums
 
-            results = lax.fori_loop(0, tile.steps, add, [hopper.zeros(BLOCK)] * blocks_per_tile)
+            results = lax.fori_loop(0, tile.steps, add, [hopper.zeros(columns=BLOCK)] * blocks_per_tile)
             for n, y_RC in enumerate(results):
                 target = out.at[
                     tile.out,
-                    span(tile.row * _CONSUMERS + warpgroup, ROWS),
-                    span(tile.column * blocks_per_tile + n, BLOCK),
+                    tile_slice(tile.row * _CONSUMERS + warpgroup, ROWS),
+                    tile_slice(tile.column * blocks_per_tile + n, BLOCK),
                 ]
                 hopper.store(y_RC, staging.at[warpgroup], target)
 
@@ -157,4 +182,6 @@ def by_experts(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, chip:
 
 def product(a: Scaled, b: Scaled, dtype: DTypeLike, *, chip: Chip) -> Array:
     """Multiplies a [M, K] by b [N, K], and returns [M, N]."""
-    return by_rows(a, _as_one_group(b), jnp.array([0, -(-len(a.values) // BLOCK)], jnp.int32), dtype, chip=chip)
+    one_expert = _as_one_group(b)
+    edges_E1 = jnp.array([0, -(-len(a.values) // BLOCK)], jnp.int32)  # That expert has all tiles of rows.
+    return by_rows(a, one_expert, edges_E1, dtype, chip=chip)

@@ -14,12 +14,12 @@ from mxla.kernels.target import Target
 BLOCK = 128  # Values that share a scale in the blockwise recipe.
 E4M3 = jnp.float8_e4m3fn
 E5M2 = jnp.float8_e5m2
-INPUT, WEIGHT, GRADIENT = range(3)  # The kinds of a matmul's operands.
-# The shape of delayed scaling's amax history. For each kind of operand and each float32 exponent, it holds the steps
+INPUT, WEIGHT, GRADIENT = range(3)  # The roles of a matmul's operands.
+# The shape of delayed scaling's amax history. For each role of an operand and each float32 exponent, it holds the steps
 # for which that exponent still counts as seen. The "gradient" of a history counts the tensors whose largest value had
 # each exponent: unlike a maximum, that adds up over microbatches and devices as gradients do.
 HISTORY = (3, 256)
-_GUESSES = (132, 127, 121)  # Exponents for an empty history.
+_GUESSES = (132, 127, 121)  # Each role's biased exponent while its history is empty.
 
 
 class Scaled(NamedTuple):
@@ -68,7 +68,7 @@ def by_block(x: Array, dtype: DTypeLike, *, square: bool = False, size: int = BL
     width = min(size, columns)
     x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, -rows % height), (0, -columns % width)])
     blocks = x.reshape(*leading, -1, height, x.shape[-1] // width, width)
-    scales = scale_for(exponent(blocks, (-3, -1)), dtype)
+    scales = scale_for(exponent(blocks, axis=(-3, -1)), dtype)
     values = cast(blocks, scales[..., None, :, None], dtype).reshape(x.shape)
     return Scaled(values[..., :rows, :], scales.repeat(height, axis=-2)[..., :rows, :])
 
@@ -117,21 +117,23 @@ class Recipe:
                 "The experts' xla kernel would widen blockwise FP8: use kernels.moe=pallas, or another recipe."
             )
 
-    def operand(self, x: Array, kind: int, history: Array | None, block: int = BLOCK) -> "Operand":
-        """Casts a matrix whose `kind` is INPUT, WEIGHT or GRADIENT.
+    def operand(self, x: Array, role: int, history: Array | None, block: int = BLOCK) -> "Operand":
+        """Casts a matrix whose `role` is INPUT, WEIGHT or GRADIENT.
 
         The scale follows `history` if there is one, and otherwise the matrix itself. Under the blockwise recipe,
         `block` is the block size of the transposed form.
         """
-        dtype = E5M2 if kind == GRADIENT and self.backward == "e5m2" else E4M3
+        dtype = E5M2 if role == GRADIENT and self.backward == "e5m2" else E4M3
         if self.name == "blockwise":
-            square = kind == WEIGHT
-            return Operand(by_block(x, dtype, square=square), by_block(x.mT, dtype, square=square, size=block), None)
+            square = role == WEIGHT
+            return Operand(
+                by_block(x, dtype, square=square), by_block(x.mT, dtype, square=square, size=block), exponent=None
+            )
         measured = exponent(x)
         scaled_for = measured
         if history is not None:
-            highest = jnp.where(history[kind] > 0, jnp.arange(HISTORY[1]), 0).max()
-            scaled_for = jnp.where(highest > 0, highest, _GUESSES[kind]) + self.margin
+            highest = jnp.where(history[role] > 0, jnp.arange(HISTORY[1]), 0).max()
+            scaled_for = jnp.where(highest > 0, highest, _GUESSES[role]) + self.margin
         scale = scale_for(scaled_for, dtype)
         values = cast(x, scale, dtype)
         return Operand(Scaled(values, scale), Scaled(values.mT, scale), measured)

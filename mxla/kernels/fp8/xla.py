@@ -1,4 +1,8 @@
-"""FP8 products through XLA: cuBLAS with a scale for each tensor, and a CPU's emulation of any recipe."""
+"""FP8 products through XLA: cuBLAS with a scale for each tensor, and a CPU's emulation of any recipe.
+
+An operand is `Scaled`: FP8 values and their scales. Expert e has the tiles of rows from edges[e] to edges[e + 1].
+Array names end in their dimensions: M, N and K as in a GEMM, E experts, and R rows of tokens.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax

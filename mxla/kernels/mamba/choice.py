@@ -24,7 +24,8 @@ def _measure(backend: str, shape: MambaShape, target: Target) -> tuple[float, ch
     return error(run, shape), lambda: choice.median_seconds(run, *sample(shape))
 
 
-MAMBA = choice.Operation("mamba", BACKENDS, _measure, MambaShape(1, 200, 1, 1, 64, 64, 128, "bfloat16"))
+_SMALL = MambaShape(batch=1, length=200, heads=1, groups=1, head_size=64, state=64, chunk=128, dtype="bfloat16")
+MAMBA = choice.Operation("mamba", BACKENDS, _measure, small=_SMALL)
 
 
 def scanner(backend: str, shape: MambaShape, target: Target) -> Scan:

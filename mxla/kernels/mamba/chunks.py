@@ -1,4 +1,7 @@
-"""How far the state decays within each chunk and across its edges, in float32."""
+"""How far the state of Mamba's scan decays within each chunk and across its edges, in float32.
+
+Array names end in their dimensions: B batch, S sequence, C chunks, Q a chunk's tokens, and H heads.
+"""
 
 from typing import NamedTuple
 
@@ -17,8 +20,8 @@ class Decays(NamedTuple):
     """
 
     sees_BCQQ: Array  # Whether j is at or before i, in the same document.
-    coarse_BCHQ: Array
-    fine_BCHQ: Array
+    coarse_BCHQ: Array  # The running sum of the log decays, each rounded to a sixteenth.
+    fine_BCHQ: Array  # The running sum of what that rounding left.
     entering_BCHQ: Array  # From before the chunk to a token. At the last token, that across the chunk.
     leaving_BCHQ: Array  # From a token to the chunk's end.
 

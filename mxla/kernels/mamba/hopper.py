@@ -1,4 +1,13 @@
-"""The Hopper kernels for Mamba-2's scan as one differentiable function."""
+"""The Hopper kernels for Mamba-2's scan as one differentiable function.
+
+The scan is state = exp(log_decay) * state + outer(x, b), and y = state @ c. It runs in chunks of 128 tokens: the
+`states` kernel carries the state from chunk to chunk, and `outputs` then computes all chunks in parallel, as linear
+attention with q = c, k = b and v = x. The backward pass is the same scan backward in time, with b and c swapped.
+
+Array names end in their dimensions: B batch, S sequence, T tokens of the flattened batch, C chunks, Q a chunk's tokens,
+H heads, G groups of heads that share b and c, P a head's channels, and N the state's size. `sees_CQQ` is 1 where token
+j is at or before token i in the same document. `rows` counts the runs of chunks that share no state.
+"""
 
 import functools
 import math
@@ -64,9 +73,21 @@ def _directions(operands: _Operands, sees_CQQ: Array, states: Array, d_states: A
     """Returns the chunk kernels' operands for the scan forward in time, and for its transpose, backward in time."""
     sums_HT = operands.sums_HT * math.log2(math.e)
     return [
-        Direction(operands.c_TGN, operands.b_TGN, sees_CQQ.reshape(-1, CHUNK), states, sums_HT, operands.entering_HT),
         Direction(
-            operands.b_TGN, operands.c_TGN, sees_CQQ.mT.reshape(-1, CHUNK), d_states, -sums_HT, operands.leaving_HT
+            q_TGN=operands.c_TGN,
+            k_TGN=operands.b_TGN,
+            sees_TQ=sees_CQQ.reshape(-1, CHUNK),
+            states_CHPN=states,
+            sums_HT=sums_HT,
+            edge_HT=operands.entering_HT,
+        ),
+        Direction(
+            q_TGN=operands.b_TGN,
+            k_TGN=operands.c_TGN,
+            sees_TQ=sees_CQQ.mT.reshape(-1, CHUNK),
+            states_CHPN=d_states,
+            sums_HT=-sums_HT,
+            edge_HT=operands.leaving_HT,
         ),
     ]
 
@@ -88,11 +109,14 @@ def _backward(chip: Chip, rows: int, saved: tuple, dy_THP: Array) -> tuple[_Oper
         states, chip, dy_THP, operands.c_TGN, operands.entering_HT, operands.across_HC, rows=rows, reverse=True
     )
     forward_in_time, backward_in_time = _directions(operands, sees_CQQ, states_CHPN, d_states_CHPN)
-    dc_TGN, d_entering_HT, at_i_HT = call(query_gradients, chip, forward_in_time, operands.x_THP, dy_THP)
-    db_TGN, d_leaving_HT, at_j_HT = call(query_gradients, chip, backward_in_time, dy_THP, operands.x_THP)
+    dc_TGN, d_entering_HT, d_sums_at_i_HT = call(query_gradients, chip, forward_in_time, operands.x_THP, dy_THP)
+    db_TGN, d_leaving_HT, d_sums_at_j_HT = call(query_gradients, chip, backward_in_time, dy_THP, operands.x_THP)
     d_across_HC = (states_CHPN.astype(jnp.float32) * d_states_CHPN).sum(axis=(2, 3)).T
     dx_THP = call(outputs, chip, backward_in_time, dy_THP)
-    return _Operands(dx_THP, db_TGN, dc_TGN, at_i_HT - at_j_HT, d_entering_HT, d_leaving_HT, d_across_HC), None
+    # The decay from j to i is exp(sums[i] - sums[j]), so the sums' gradient has a term for each.
+    return _Operands(
+        dx_THP, db_TGN, dc_TGN, d_sums_at_i_HT - d_sums_at_j_HT, d_entering_HT, d_leaving_HT, d_across_HC
+    ), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -1,6 +1,28 @@
-"""The Hopper kernel for the only sequential part of Mamba's scan: the state at each chunk's edge.
+"""The Hopper kernel for the only sequential part of Mamba-2's scan: the state at each chunk's edge.
 
-Run backward in time, it gives the state's gradient.
+For each head, starting from a state of zeros:
+
+    states[c + 1] = across[c] * states[c] + the sum over the tokens j of chunk c of weights[j] * outer(v[j], k[j])
+
+`across` is the decay over a whole chunk. Forward in time, v is Mamba's x, k is its b, and `weights` is the decay from a
+token to its chunk's end. Run backward in time, with v = dy, k = c and the decay from the chunk's start to a token, the
+same recurrence gives the states' gradients.
+
+A block takes one head of one row of the batch. Its producer warpgroup loads the chunks by TMA, and its one consumer
+warpgroup keeps the state in float32 registers.
+
+Array names end in their dimensions: T tokens of the flattened batch, C chunks, Q a chunk's tokens, R half of those
+(ROWS = 64), H heads, G groups of heads that share k, P a head's channels, and N the state's size.
+
+Shared parts, from kernels/hopper.py:
+    Ring: a TMA pipeline of shared-memory stages, like CUTLASS's PipelineTmaAsync. The producer calls `fill`, and each
+        consumer `wait` and then `release`. Their first argument counts the earlier fills, and so selects the stage.
+    product(chip, a, b, start): start + a @ b, as a wgmma that is waited for.
+    store(value, staging, target): an asynchronous TMA store, through the shared-memory buffer `staging`.
+    load_tile, load_rows: load a consumer's tile, or one value for each of its rows, into registers.
+    by_row: broadcasts a vector that has one value for each row over a tile.
+    specialize: runs its first function in the producer warpgroup, and its second in each consumer warpgroup.
+    Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 """
 
 import functools
@@ -12,7 +34,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, span
+from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, tile_slice
 
 CHUNK = 2 * ROWS  # Tokens in a chunk.
 CHANNELS = ROWS  # Channels of a head.
@@ -34,46 +56,48 @@ def states(
     steps = chunks // rows
 
     def mamba_states(
-        v: Ref, k: Ref, weights: Ref, across: Ref, out: Ref, ring: Ring, scaled: Ref, staging: Ref
+        v: Ref, k: Ref, weights: Ref, across: Ref, out: Ref, ring: Ring, weighted_v: Ref, staging: Ref
     ) -> None:
         row, head = hopper.divide(lax.axis_index("block"), heads)
 
         def chunk(step: Array) -> Array:
+            """Returns the number of the chunk that this block takes at this step."""
             return row * steps + (steps - 1 - step if reverse else step)
 
         def load(step: Array) -> None:
-            tokens = span(chunk(step), CHUNK)
+            tokens = tile_slice(chunk(step), CHUNK)
             group = hopper.quotient(head, heads // groups)
             ring.fill(step, v.at[tokens, head], k.at[tokens, group], weights.at[head, tokens])
 
         def advance(step: Array, state_PN: Array) -> Array:
             """Writes out the state before this step's chunk, and returns the state after it."""
             decay = across[head, chunk(step)]
-            hopper.store(state_PN, staging, out.at[chunk(step), head])  # Its fence also ends the reads of `scaled`.
+            # The store's fence also ends the previous step's reads of `weighted_v`.
+            hopper.store(state_PN, staging, out.at[chunk(step), head])
             v_QP, k_QN, weights_Q = ring.wait(step)
-            for half in (span(0, ROWS), span(1, ROWS)):
+            for half in (tile_slice(0, ROWS), tile_slice(1, ROWS)):
                 v_RP = hopper.load_tile(v_QP.at[half])
-                scaled[half] = (v_RP * hopper.by_row(hopper.load_rows(weights_Q.at[half]), v_RP)).astype(dtype)
+                weighted_v[half] = (v_RP * hopper.by_row(hopper.load_rows(weights_Q.at[half]), v_RP)).astype(dtype)
             plgpu.commit_smem()
-            state_PN = hopper.product(chip, scaled.transpose((1, 0)), k_QN, state_PN * decay)
+            state_PN = hopper.product(chip, weighted_v.transpose((1, 0)), k_QN, start=state_PN * decay)
             ring.release(step)
             return state_PN
 
         def consume(_: Array) -> None:
-            lax.fori_loop(0, steps, advance, hopper.zeros(state_size))
+            lax.fori_loop(0, steps, advance, hopper.zeros(columns=state_size))
 
-        hopper.specialize(1, [ring], lambda: pl.loop(0, steps)(load), consume)
+        hopper.specialize(consumers=1, rings=[ring], produce=lambda: pl.loop(0, steps)(load), consume=consume)
 
-    tiles = ((CHUNK, CHANNELS), dtype), ((CHUNK, state_size), dtype), ((CHUNK,), jnp.float32)
+    tiles = ((CHUNK, CHANNELS), dtype), ((CHUNK, state_size), dtype), ((CHUNK,), jnp.float32)  # v, k, weights.
     return hopper.launch(
         chip,
         mamba_states,
         blocks=rows * heads,
-        warpgroups=2,
+        warpgroups=2,  # The consumer and the producer.
         out_type=jax.ShapeDtypeStruct((chunks, heads, CHANNELS, state_size), dtype),
         scratch_types=(
             Ring.of(*tiles, **chip.tuned("mamba_states", stages=3), consumers=1),
-            plgpu.SMEM((CHUNK, CHANNELS), dtype),
-            plgpu.SMEM((CHANNELS, state_size), dtype),
+            plgpu.SMEM((CHUNK, CHANNELS), dtype),  # weighted_v.
+            plgpu.SMEM((CHANNELS, state_size), dtype),  # staging.
         ),
     )(v_THP, k_TGN, weights_HT, across_HC)

@@ -1,4 +1,12 @@
-"""Mamba-2's chunked scan (SSD) in plain XLA: matmuls within chunks, and a recurrence from chunk to chunk."""
+"""Mamba-2's chunked scan (SSD) in plain XLA: matmuls within chunks, and a recurrence from chunk to chunk.
+
+The scan is state = exp(log_decay) * state + outer(x, b), and y = state @ c. The state is zero before a token that
+`starts` a document. `decays` gives each chunk's causal mask (`sees`), the running sums of its log decays (`coarse` plus
+`fine`), and the decays from the chunk's start to a token (`entering`) and from a token to the chunk's end (`leaving`).
+
+Array names end in their dimensions: B batch, S sequence, C chunks, Q a chunk's tokens, H heads, G groups of heads that
+share b and c, R the heads of a group, P a head's channels, and N the state's size.
+"""
 
 import functools
 
@@ -42,7 +50,6 @@ def scan(
         return decay_BGR[..., None, None] * state_BGRPN + added_BGRPN, state_BGRPN.astype(dtype)
 
     # What each token gets from the state before its chunk.
-
     added_CBGRPN = _einsum("bcgrjp,bcjgn->cbgrpn", (x_BCGRQP * leaving[..., None]).astype(dtype), b_BCQGN)
     first = jnp.zeros_like(added_CBGRPN[0]) if state_BHPN is None else state_BHPN.reshape(added_CBGRPN.shape[1:])
     last, states_CBGRPN = lax.scan(advance, first, (entering[..., -1].swapaxes(0, 1), added_CBGRPN))

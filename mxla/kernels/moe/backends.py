@@ -32,9 +32,8 @@ class ExpertKernels(NamedTuple):
     tile: int  # Each expert's rows must begin at a multiple of this.
     gather_sum: Callable[[Array, Array], Array]  # Permutes tokens into rows, and sums rows back into tokens.
     forward: Callable[[ExpertRows, Experts], tuple[Array, Array]]  # Returns the output and the up projection.
-    backward: Callable[
-        [ExpertRows, Experts, Array, Array], Gradients
-    ]  # Takes the up projection and the output's gradient.
+    # Also takes the up projection and the output's gradient.
+    backward: Callable[[ExpertRows, Experts, Array, Array], Gradients]
 
 
 type Bind = Callable[[Target, str, int], ExpertKernels]  # Takes the target, activation and rows of `expert_kernels`.

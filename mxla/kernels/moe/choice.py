@@ -22,12 +22,12 @@ def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.
     backend = expert_kernels(name, target, shape.activation, max(counts))
     run = jax.jit(functools.partial(with_gradients, backend))
     inputs = sample(shape, backend.tile, counts)
-    return error(choice.compile_and_run(run, inputs), inputs, shape.activation), lambda: choice.median_seconds(
-        run, inputs
-    )
+    results = choice.compile_and_run(run, inputs)
+    return error(results, inputs, shape.activation), lambda: choice.median_seconds(run, inputs)
 
 
-MOE = choice.Operation("moe", BACKENDS, _measure, MoeShape(128, 128, 2, "swiglu", "bfloat16"))
+_SMALL = MoeShape(width=128, hidden=128, parts=2, activation="swiglu", dtype="bfloat16")
+MOE = choice.Operation("moe", BACKENDS, _measure, small=_SMALL)
 
 
 class TrialInputs(NamedTuple):

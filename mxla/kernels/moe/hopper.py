@@ -1,6 +1,14 @@
 """The experts' forward and backward passes on the Hopper kernels.
 
 Widths that are no multiple of 128 are padded with zeros.
+
+    up = x @ w_up[e],  hidden = gates * act(up),  y = hidden @ w_down[e]
+
+`ExpertRows` holds the rows x, sorted by expert, their routing weights (`gates`), and the `edges` between the experts'
+tiles of rows. `call` runs a kernel on the GPU or, for a CPU, in the interpreter.
+
+Array names end in their dimensions: R rows (a token's copy for one expert), E experts, E1 one more than E, D the
+model's width, F an expert's hidden size, and P parts of the up projection (2 for a GLU, or else 1).
 """
 
 import jax.numpy as jnp
@@ -12,27 +20,27 @@ from mxla.kernels.moe.hopper_products import COLUMNS, hidden_gradients, product,
 from mxla.kernels.moe.rows import ExpertRows, Experts, Gradients
 
 
-def _padded(x: Array, *dims: int) -> Array:
+def _padded(x: Array, *, dims: tuple[int, ...]) -> Array:
     """Pads these dimensions with zeros to a multiple of the kernels' 128 columns."""
     return jnp.pad(x, [(0, -size % COLUMNS if dim in dims else 0) for dim, size in enumerate(x.shape)])
 
 
 def _matrices(experts: Experts) -> tuple[Array, Array]:
     """Returns the padded weights as one matrix for each expert: up [E, D, P x F] and down [E, F, D]."""
-    up_EDPF = _padded(experts.up_EDPF, 1, 3)
-    return up_EDPF.reshape(*up_EDPF.shape[:2], -1), _padded(experts.down_EFD, 1, 2)
+    up_EDPF = _padded(experts.up_EDPF, dims=(1, 3))
+    return up_EDPF.reshape(*up_EDPF.shape[:2], -1), _padded(experts.down_EFD, dims=(1, 2))
 
 
 def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
     """Returns [M, D], whose row m is the float32 sum of the rows `x[index[m]]`. A negative index is left out."""
-    return call(hopper_gather.gather_sum, chip, _padded(x_ND, 1), index_MK)[:, : x_ND.shape[1]]
+    return call(hopper_gather.gather_sum, chip, _padded(x_ND, dims=(1,)), index_MK)[:, : x_ND.shape[1]]
 
 
 def forward(work: ExpertRows, experts: Experts, *, activation: str, chip: Chip) -> tuple[Array, Array]:
     """Returns the output [R, D], and the padded up projection [R, P x F] for the backward pass."""
     up_EDF, down_EFD = _matrices(experts)
     parts = experts.up_EDPF.shape[2]
-    padded = work._replace(x_RD=_padded(work.x_RD, 1))
+    padded = work._replace(x_RD=_padded(work.x_RD, dims=(1,)))
     hidden_RF, up_RF = call(up_projection, chip, padded, up_EDF, activation=activation, parts=parts)
     y_RD = call(product, chip, hidden_RF, down_EFD, work.edges_E1, transposed=False)
     return y_RD[:, : experts.down_EFD.shape[2]], up_RF
@@ -44,8 +52,8 @@ def backward(
     """Returns the gradients of the rows, the routing weights and the weights, from four grouped matmuls."""
     up_EDF, down_EFD = _matrices(experts)
     expert_count, width, parts, ffn_size = experts.up_EDPF.shape
-    x_RD = _padded(work.x_RD, 1)
-    dy_RD = _padded(dy_RD, 1)
+    x_RD = _padded(work.x_RD, dims=(1,))
+    dy_RD = _padded(dy_RD, dims=(1,))
     edges_E1 = work.edges_E1
     hidden_RF, d_up_RF, d_gates_R = call(
         hidden_gradients, chip, work._replace(x_RD=dy_RD), down_EFD, up_RF, activation=activation

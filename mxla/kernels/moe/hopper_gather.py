@@ -1,6 +1,14 @@
 """The Hopper kernel that permutes tokens into experts' rows, and sums the rows back into tokens.
 
 Both are gathers, and each is the other's gradient, so nothing is scattered.
+
+    out[m] = the sum over k of x[index[m, k]], leaving out negative indices
+
+To permute, `index` has one column: each row's token. To combine, it has a column for each of a token's top-k rows.
+A block is one warpgroup. It loops over output rows with the grid's stride, and uses no shared memory.
+
+Array names end in their dimensions: N input rows, M output rows, K terms of a sum, D the model's width, and C the
+columns that a block moves at once. A `Ref` points to global memory, and `Chip` gives the GPU's number of SMs.
 """
 
 import functools
@@ -14,7 +22,7 @@ from mxla.kernels import hopper
 from mxla.kernels.hopper import Chip, Ref
 
 _BLOCKS_PER_SM = 12
-_MOST_COLUMNS = 2048  # That a block moves at once: 16 for each CUDA thread.
+_MOST_COLUMNS = 2048  # The most that a block moves at once: 16 for each CUDA thread.
 
 
 @functools.partial(jax.jit, static_argnames="chip")
@@ -34,11 +42,12 @@ def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
             @pl.loop(0, width // chunk_size, unroll=terms == 1)
             def _(chunk: Array) -> None:
                 columns = pl.ds(chunk * chunk_size, chunk_size)
-                loads = [x[jnp.maximum(n, 0), columns].astype(jnp.float32) for n in sources]
-                parts = [
-                    jnp.where(jnp.full(chunk_size, n) < 0, 0.0, x_C) for n, x_C in zip(sources, loads, strict=True)
+                loads = [x[jnp.maximum(source, 0), columns].astype(jnp.float32) for source in sources]
+                summands = [
+                    jnp.where(jnp.full(chunk_size, source) < 0, 0.0, x_C)
+                    for source, x_C in zip(sources, loads, strict=True)
                 ]
-                out[row, columns] = sum(parts[1:], parts[0]).astype(out.dtype)
+                out[row, columns] = sum(summands[1:], summands[0]).astype(out.dtype)
 
     out_type = jax.ShapeDtypeStruct((rows, width), x_ND.dtype)
     return hopper.launch(chip, moe_gather_sum, blocks=blocks, warpgroups=1, out_type=out_type)(x_ND, index_MK)

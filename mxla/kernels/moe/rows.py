@@ -2,6 +2,9 @@
 
 An expert's rows are consecutive and begin at a multiple of the tile, so a tile has one expert and needs no mask. The
 rows that fill an expert's last tile are zero. Tiles after the last expert's are neither read nor written.
+
+A row is a token's copy for one expert. Array names end in their dimensions: R rows, E experts, E1 one more than E,
+D the model's width, F an expert's hidden size, and P parts of the up projection.
 """
 
 import math

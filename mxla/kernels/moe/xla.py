@@ -1,6 +1,10 @@
 """The experts in plain XLA, as a loop over the tiles in use.
 
 The loop costs what the rows cost. `lax.ragged_dot` costs that much for each expert.
+
+`ExpertRows` holds the rows x, sorted by expert, and their routing weights (`gates`). Expert e has the tiles from
+edges[e] to edges[e + 1]. Array names end in their dimensions: N tiles, R rows, E experts, D the model's width, F an
+expert's hidden size, and P parts of the up projection (2 for a GLU, or else 1).
 """
 
 import contextlib

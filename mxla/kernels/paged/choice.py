@@ -56,4 +56,5 @@ def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, ch
     return float(error), lambda: choice.median_seconds(attend, *decode)
 
 
-PAGED = choice.Operation("attention", BACKENDS, _measure, PagedShape(2, 1, 64, 64, "bfloat16"))
+_SMALL = PagedShape(heads=2, groups=1, key_size=64, value_size=64, dtype="bfloat16")
+PAGED = choice.Operation("attention", BACKENDS, _measure, small=_SMALL)

@@ -1,8 +1,30 @@
 """Paged attention for Hopper, after Flash-Decoding (Dao et al., 2023).
 
-The queries of a group's heads are the rows of one tile, so a page is read once for all of them. A block takes one tile
-and one split of its pages, and loads for itself: decoding waits for memory, so two small blocks on an SM do better than
-one with a loading warpgroup. XLA then merges the splits.
+The kernel runs an online softmax, in base 2, over one split of a sequence's pages. XLA merges the splits:
+
+    s      = scale * log2(e) * q @ k.T, and -inf outside the query's range start <= position < stop
+    out[n] = exp2(s - lse[n]) @ v  and  lse[n] = log2(rowsum(exp2(s))), over the keys of split n
+    out    = the sum over n of out[n] * exp2(lse[n]) / sum(exp2(lse))
+
+The queries of all heads that share a key/value head are the rows of one tile, so a page is read once for all of them.
+A block takes one tile and one split, and has no producer warpgroup: decoding waits for memory, so two small blocks on
+an SM do better. Its first warpgroup issues the loads.
+
+`Pages` is the KV cache, as keys and values or, for multi-head latent attention, as keys whose first channels are the
+values. `KVRange` has each sequence's page table, which is indexed modulo its length, and each query's start and stop.
+
+Array names end in their dimensions: B batch, S new tokens, H query heads, G key/value heads, Q query heads that share
+one, R the S x Q rows of queries (within a tile, ROWS = 64 of them), T tiles of rows, N splits (in the cache, pages),
+C a page's tokens, P the columns of a page table, K key size and V value size.
+
+Shared parts, from kernels/hopper.py:
+    Ring: a TMA pipeline of shared-memory stages, like CUTLASS's PipelineTmaAsync. `fill` starts a load, `wait` awaits
+        it and `release` frees its stage. Their first argument counts the earlier fills, and so selects the stage.
+        `open` and `close` are the pipeline's prologue and tail.
+    product(chip, a, b, start): start + a @ b, as a wgmma that is waited for.
+    load_rows, by_row: load a vector that has one value for each row of a tile, and broadcast it over the tile.
+    unhoisted(x, counter): x, in a form that stops the compiler from keeping derived addresses in registers.
+    Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 """
 
 import functools
@@ -19,7 +41,7 @@ from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels, page_span
 
 CHANNELS = 64  # The cache's channels are a multiple of this.
-WIDEST = 256  # Value channels that one warpgroup accumulates. Two divide wider values, and both compute the scores.
+WIDEST = 256  # Value channels that one warpgroup accumulates. Two share wider values, and both compute the scores.
 _NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp2(-inf) and not NaN.
 _MOST_SPLITS = 32
 
@@ -43,7 +65,7 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
     width_multiple = CHANNELS * pl.cdiv(value_size, WIDEST)  # Each warpgroup gets whole blocks of value channels.
     width = pl.cdiv(value_size, width_multiple) * width_multiple
     o_NBGRV, lse_NBGR = hopper.call(
-        shared_out,
+        attend_splits,
         chip,
         q_BGRK,
         pages,
@@ -60,7 +82,7 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "width", "chip"))
-def shared_out(
+def attend_splits(
     q_BGRK: Array, pages: Pages, kv_range: KVRange, edges_BTN: Array, *, scale: float, width: int, chip: Chip
 ) -> tuple[Array, Array]:
     """Returns each split's output [N, B, G, R, width] and base-2 log-sum-exp [N, B, G, R].
@@ -79,62 +101,69 @@ def shared_out(
     stages = chip.tuned(tuned_name, stages=2 if sum(sizes) > 128 else 4)["stages"]
 
     def paged_attention(
-        q: Ref, caches: list[Ref], kv_range: KVRange, edges: Ref, out: Ref, lse: Ref, queries: Ring, streamed: Ring
+        q: Ref, caches: list[Ref], kv_range: KVRange, edges: Ref, out: Ref, lse: Ref, query_ring: Ring, page_ring: Ring
     ) -> None:
-        rest, group = hopper.divide(lax.axis_index("block"), groups)
-        rest, split = hopper.divide(rest, splits)
-        row, tile = hopper.divide(rest, tiles)
+        # The block's number runs over (sequence, tile, split, key/value head), with the last fastest.
+        block, group = hopper.divide(lax.axis_index("block"), groups)
+        block, split = hopper.divide(block, splits)
+        row, tile = hopper.divide(block, tiles)
         warpgroup = lax.axis_index("warpgroup")
-        tile_rows = hopper.span(tile, ROWS)
+        tile_rows = hopper.tile_slice(tile, ROWS)
         first = edges[row, tile, split]
         steps = edges[row, tile, split + 1] - first
-        value_columns = hopper.span(warpgroup, width // consumers)
+        value_columns = hopper.tile_slice(warpgroup, width // consumers)
 
         def load(step: Array) -> None:
+            """Starts to load this step's page, if the split has one."""
+
             @pl.when((step < steps) & (warpgroup == 0))
             def _() -> None:
                 page = kv_range.table_BP[row, hopper.remainder(first + step, columns)]
-                streamed.fill(step, *(cache.at[page, group] for cache in caches))
+                page_ring.fill(step, *(cache.at[page, group] for cache in caches))
 
-        queries.open()
-        streamed.open()
-        pl.when(warpgroup == 0)(lambda: queries.fill(jnp.int32(0), q.at[row, group, tile_rows]))
+        query_ring.open()
+        page_ring.open()
+        # The prologue: the only fill of the query ring, then a page for each stage.
+        pl.when(warpgroup == 0)(lambda: query_ring.fill(jnp.int32(0), q.at[row, group, tile_rows]))
         pl.loop(0, stages)(load)
         start_R, stop_R = (hopper.load_rows(x.at[row, tile]) for x in (kv_range.start_BS, kv_range.stop_BS))
-        (held,) = queries.wait(jnp.int32(0))
+        (q_tile,) = query_ring.wait(count=jnp.int32(0))
 
         def advance(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             """Adds one page to the online softmax, and starts to load the page that takes its slot."""
             o_RV, old_max_R, sum_R = carry
-            page = streamed.wait(step)
-            q_RK = held.at[hopper.span(hopper.unhoisted(jnp.int32(0), step), ROWS)]
-            s_RC = hopper.product(chip, q_RK, page[0].transpose((1, 0))) * (scale * LOG2_E)
-            position_RC = plgpu.broadcasted_iota(jnp.int32, s_RC.shape, 1, layout=plgpu.Layout.WGMMA)
+            page = page_ring.wait(step)
+            k_CK = page[0]
+            values = page[-1]  # A latent cache has one tile, which serves as both.
+            # This is the whole tile. The slice only keeps its addresses out of the registers.
+            q_RK = q_tile.at[hopper.tile_slice(hopper.unhoisted(jnp.int32(0), counter=step), ROWS)]
+            s_RC = hopper.product(chip, q_RK, k_CK.transpose((1, 0))) * (scale * LOG2_E)
+            position_RC = plgpu.broadcasted_iota(jnp.int32, s_RC.shape, dimension=1, layout=plgpu.Layout.WGMMA)
             offset = (first + step) * PAGE
             seen_RC = (by_row(start_R - offset, s_RC) <= position_RC) & (position_RC < by_row(stop_R - offset, s_RC))
             s_RC = jnp.where(seen_RC, s_RC, -jnp.inf)
             max_R = jnp.maximum(old_max_R, s_RC.max(axis=1))
             p_RC = jnp.exp2(s_RC - by_row(max_R, s_RC))
             rescale_R = jnp.exp2(old_max_R - max_R)
-            v_CV = page[-1] if page[-1].shape[1] == value_columns.size else page[-1].at[:, value_columns]
-            o_RV = hopper.product(chip, p_RC.astype(dtype), v_CV, o_RV * by_row(rescale_R, o_RV))
-            streamed.release(step)
+            v_CV = values if values.shape[1] == value_columns.size else values.at[:, value_columns]
+            o_RV = hopper.product(chip, p_RC.astype(dtype), v_CV, start=o_RV * by_row(rescale_R, o_RV))
+            page_ring.release(step)
             load(step + stages)
             return o_RV, max_R, sum_R * rescale_R + p_RC.sum(axis=1)
 
         max_R = plgpu.layout_cast(jnp.full(ROWS, _NO_MAX, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
         sum_R = plgpu.layout_cast(jnp.full(ROWS, 0, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-        o_RV, max_R, sum_R = lax.fori_loop(0, steps, advance, (hopper.zeros(width // consumers), max_R, sum_R))
+        o_RV, max_R, sum_R = lax.fori_loop(0, steps, advance, (hopper.zeros(columns=width // consumers), max_R, sum_R))
         sum_R = jnp.maximum(sum_R, 1e-30)  # A padding row sees no key.
         # Straight from the registers, since a latent's tiles leave no shared memory to stage it in.
         out[split, row, group, tile_rows, value_columns] = o_RV * by_row(1 / sum_R, o_RV)
-        queries.release(jnp.int32(0))
+        query_ring.release(count=jnp.int32(0))
 
         @pl.when(warpgroup == 0)
         def _() -> None:
             lse[split, row, group, tile_rows] = max_R + jnp.log(sum_R) * LOG2_E
-            queries.close()
-            streamed.close()
+            query_ring.close()
+            page_ring.close()
 
     return hopper.launch(
         chip,

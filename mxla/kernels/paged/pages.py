@@ -1,4 +1,8 @@
-"""The layout of the paged KV cache, which all backends share."""
+"""The layout of the paged KV cache, which all backends share.
+
+Array names end in their dimensions: B batch, S new tokens, N pages, C a page's tokens, P the columns of a row's page
+table, G key/value heads, K key size and V value size.
+"""
 
 from typing import NamedTuple
 

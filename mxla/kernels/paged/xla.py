@@ -1,6 +1,9 @@
 """Paged attention in plain XLA: a loop over the pages in use, with an online softmax.
 
 Its work follows the rows' lengths, not the cache's size.
+
+Array names end in their dimensions: B batch, S new tokens, H query heads, G key/value heads, Q query heads that share
+one, R the S x Q rows of queries, N pages, C cached tokens, K key size and V value size.
 """
 
 import jax.numpy as jnp
@@ -22,7 +25,7 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
     )
     first_B, count_B = page_span(kv_range.start_BS, kv_range.stop_BS, page_size)
 
-    def visit(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add_pages(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         o_BGRV, old_max_BGR1, sum_BGR1 = carry
         number_B1 = first_B[:, None] + step * at_once
         page_BN = kv_range.pages(number_B1 + jnp.arange(at_once))
@@ -48,6 +51,6 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
 
     rows = q_BGRK.shape[:3]
     empty = jnp.zeros((*rows, value_size)), jnp.full((*rows, 1), _NO_MAX, jnp.float32), jnp.zeros((*rows, 1))
-    o_BGRV, _, sum_BGR1 = lax.fori_loop(0, -(-count_B.max() // at_once), visit, empty)
+    o_BGRV, _, sum_BGR1 = lax.fori_loop(0, -(-count_B.max() // at_once), add_pages, empty)
     o_BGSQV = (o_BGRV / jnp.maximum(sum_BGR1, 1e-30)).reshape(batch, groups, length, -1, value_size)
     return o_BGSQV.swapaxes(1, 2).reshape(batch, length, heads, value_size).astype(q_BSHK.dtype)
