@@ -21,7 +21,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 _FLOAT32 = ("router_bias", "dt_bias", "a_log", "skip")
 
 
-def as_stored(weights: Weights, dtype: str) -> Weights:
+def cast_weights(weights: Weights, dtype: str) -> Weights:
     """Returns the weights cast to the export's dtype. Reading one raises if it is not finite in that dtype."""
 
     def read(name: str) -> np.ndarray:

@@ -43,11 +43,11 @@ def type_name(dtype: DTypeLike | None) -> str | None:
     return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
-def settings_of(source: SavedModel, *layers: Overrides) -> Config:
-    """Returns the source's settings without those of its machine and its run, with `layers` applied in order."""
+def settings_of(source: SavedModel, *overrides: Overrides) -> Config:
+    """Returns the source's settings without those of its machine and its run, with `overrides` applied in order."""
     # Settings that an imported model does not state stay unset, so that fine-tuning can apply its own defaults.
     stated = source.config.model_dump(exclude=set(_NOT_KEPT), exclude_unset=True)
-    return Config.from_settings(stated, _RUN_ONLY_RESETS, *layers)
+    return Config.from_settings(stated, _RUN_ONLY_RESETS, *overrides)
 
 
 def inherited(source: SavedModel) -> dict[str, Any]:
@@ -71,13 +71,15 @@ def scanned_model_for(
 ) -> ScannedModel:
     """Builds the model, without weights, on this host's devices, for use outside a Trainer.
 
-    It takes one device unless `overrides` has a `parallel.*` setting. `trains` says whether gradients will be needed.
+    It takes one device unless `overrides` has a `parallel.*` setting, and never more than `most_devices`. `trains` says
+    whether gradients will be needed. With `scan`, equal layers are compiled once, as a loop.
     """
     devices = find_devices(local=True)[:most_devices]
     use_compilation_cache()
     is_parallel = any(name.startswith("parallel.") for name in overrides)
     layout, mesh = make_mesh(config, devices if is_parallel else devices[:1])
     target = Target.of(devices[0])
+    # Without a Trainer, nothing keeps the amax history of FP8's delayed scaling.
     blocks = as_configured(architecture_of(config.model, layout), config, target, trains=trains, history=False)
     dtype = config.precision.compute_type(target.default_dtype)
     return ScannedModel(blocks, layout, mesh, dtype=dtype, scan=scan, recompute=config.train.recompute)

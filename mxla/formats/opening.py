@@ -89,6 +89,7 @@ def start_from(
         """Whether the weight belongs to an MTP depth that only one of the two models has."""
         return name.startswith("mtp.") and not name.startswith(common_depths)
 
+    # `part_of` names the part of the model that a weight is in: the decoder, or what a family such as RETRO adds to it.
     def is_optional(name: str) -> bool:
         """Whether the weight belongs to a part that may be added to the source or dropped from it."""
         if model.bert:
@@ -101,6 +102,7 @@ def start_from(
         if not is_extra_mtp(name) and (name in specs or not is_optional(name))
     }
     weights |= vit or {}
+    # No source holds LoRA adapters or FP8's scaling state.
     missing = [
         name for name, spec in specs.items() if name not in weights and spec.role != "adapter" and not spec.fp8_meta
     ]

@@ -37,6 +37,7 @@ _PIPELINE_SPLIT = {
 _TRAINING_SETTINGS = (
     *("model.dropout", "model.attention_dropout", "model.mtp_loss"),
     *(f"model.moe.{name}" for name in TRAINING_ONLY_SETTINGS),
+    # Those of a model family, such as T5 or a vision-language model, that shape only its inputs.
     *(f"model.{family}.{name}" for family, names in INPUT_SETTINGS.items() for name in names),
 )
 _log = logging.getLogger(__name__)
@@ -122,24 +123,26 @@ def _tokenizer_arguments(tokenizer: str) -> dict[str, Any]:
     """Returns Megatron's arguments for a value of mxla's `data.tokenizer`."""
     if count := null_tokenizer_size(tokenizer):
         return {"tokenizer_type": NULL, "vocab_size": count}
-    # mxla opens any kind of tokenizer file under this type.
+    # mxla opens any tokenizer file under this type.
     return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tokenizer}
 
 
 def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
     """Copies the checkpoint's tokenizer into `args`, unless its files are missing and the flags name one."""
-    kind = saved.get("tokenizer_type")
+    saved_type = saved.get("tokenizer_type")
     tokenizer_model = saved.get("tokenizer_model")
-    if kind is None:
+    if saved_type is None:
         return
     file = tokenizer_model or saved.get("vocab_file")
     is_elsewhere = file is not None and not Path(file).expanduser().exists()
     if is_elsewhere and (args.tokenizer_model or args.vocab_file or args.tokenizer_type == NULL):
-        args.tokenizer_type = args.tokenizer_type or (kind if args.tokenizer_model else None)
+        args.tokenizer_type = args.tokenizer_type or (saved_type if args.tokenizer_model else None)
         return
-    if args.tokenizer_type not in (None, kind):
-        _log.info("--use-checkpoint-args overrules --tokenizer-type: the tokenizer is %s", tokenizer_model or kind)
-    args.tokenizer_type = kind
+    if args.tokenizer_type not in (None, saved_type):
+        _log.info(
+            "--use-checkpoint-args overrules --tokenizer-type: the tokenizer is %s", tokenizer_model or saved_type
+        )
+    args.tokenizer_type = saved_type
     args.tokenizer_model = tokenizer_model or args.tokenizer_model
     for name in ("vocab_file", "merge_file", "vocab_size"):
         setattr(args, name, getattr(args, name) or saved.get(name))

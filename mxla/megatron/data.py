@@ -82,10 +82,10 @@ def _blend(prefix: str, words: Any, *, per_split: bool = False) -> Settings:
 
 def tokenizer_name(args: Arguments) -> str:
     """Returns mxla's `data.tokenizer` for the flags. For NullTokenizer, call `resolve_size` first."""
-    kind = args.tokenizer_type or "GPT2BPETokenizer"
-    if kind == "NullTokenizer":
+    tokenizer_type = args.tokenizer_type or "GPT2BPETokenizer"
+    if tokenizer_type == "NullTokenizer":
         return f"numbers:{args.vocab_size}"
-    file = args.vocab_file if kind.startswith(("GPT2BPE", "BertWordPiece")) else args.tokenizer_model
+    file = args.vocab_file if tokenizer_type.startswith(("GPT2BPE", "BertWordPiece")) else args.tokenizer_model
     return file or DataConfig().tokenizer  # `--check` can do without the file.
 
 
@@ -94,21 +94,25 @@ def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None
 
     If `read` is false no file is opened, and --vocab-size is returned.
     """
-    kind = args.tokenizer_type or "GPT2BPETokenizer"
-    if not read and kind != "NullTokenizer":
+    tokenizer_type = args.tokenizer_type or "GPT2BPETokenizer"
+    if not read and tokenizer_type != "NullTokenizer":
         return args.vocab_size
-    if kind == "GPT2BPETokenizer":
-        require(args, "vocab_file", "merge_file", because=f"--tokenizer-type {kind}")
+    if tokenizer_type == "GPT2BPETokenizer":
+        require(args, "vocab_file", "merge_file", because=f"--tokenizer-type {tokenizer_type}")
         vocabulary = Path(args.vocab_file).expanduser()
         merges = Path(args.merge_file).expanduser()
         if vocabulary.exists() and (merges_beside(vocabulary) or vocabulary).resolve() != merges.resolve():
             raise InputError(f"--merge-file {merges} must lie beside --vocab-file {vocabulary}, as merges.txt.")
-    elif kind != "NullTokenizer":
-        require(args, "vocab_file" if "WordPiece" in kind else "tokenizer_model", because=f"--tokenizer-type {kind}")
+    elif tokenizer_type != "NullTokenizer":
+        require(
+            args,
+            "vocab_file" if "WordPiece" in tokenizer_type else "tokenizer_model",
+            because=f"--tokenizer-type {tokenizer_type}",
+        )
     tokenizer = load_tokenizer(DataConfig(tokenizer=tokenizer_name(args)))
-    if "WordPiece" in kind and _lowercases(tokenizer) != ("Lower" in kind):
+    if "WordPiece" in tokenizer_type and _lowercases(tokenizer) != ("Lower" in tokenizer_type):
         raise InputError(
-            f"--tokenizer-type {kind} contradicts the case of the words in --vocab-file {args.vocab_file}."
+            f"--tokenizer-type {tokenizer_type} contradicts the case of the words in --vocab-file {args.vocab_file}."
         )
     return with_special_tokens(tokenizer, config).size
 

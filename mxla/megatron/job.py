@@ -5,7 +5,7 @@ settings that simply equal their flags, and `within` prefixes a section to the n
 """
 
 import math
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 from mxla.config import Config, schedules
 from mxla.config.root import flatten
@@ -22,6 +22,25 @@ _POSITIVE = (
     *("expert_model_parallel_size", "expert_tensor_parallel_size", "global_batch_size", "train_iters", "train_samples"),
     *("num_layers_per_virtual_pipeline_stage", "make_vocab_size_divisible_by", "vocab_size", "moe_layer_freq"),
 )
+
+
+class SchedulerState(TypedDict):
+    """The schedules of learning rate and weight decay, as Megatron's OptimizerParamScheduler saves them.
+
+    All lengths count samples, although their names say steps.
+    """
+
+    max_lr: float
+    min_lr: float
+    lr_warmup_steps: float
+    lr_decay_steps: float
+    lr_decay_style: str  # As --lr-decay-style.
+    start_wd: float
+    end_wd: float
+    wd_incr_style: str  # As --weight-decay-incr-style.
+    wd_incr_steps: NotRequired[float]
+    num_steps: NotRequired[int]  # How far the schedule has come. Only Megatron's checkpoints have it.
+    wsd_decay_steps: NotRequired[float]  # The last phase of the WSD schedule. It always comes from the flags.
 
 
 def refusals(args: Arguments) -> dict[str, str]:
@@ -52,7 +71,7 @@ def fewest_gpus(args: Arguments) -> int:
     return math.lcm(tensor * args.context_parallel_size, expert_gpus) * args.pipeline_model_parallel_size
 
 
-def job_config(args: Arguments, gpus: int, scheduler: dict[str, Any] | None, *others: Settings) -> Config:
+def job_config(args: Arguments, gpus: int, scheduler: SchedulerState | None, *others: Settings) -> Config:
     """Returns the config of the run that the flags describe on `gpus` devices, with `others` applied on top.
 
     `scheduler` is the state of a checkpoint's scheduler, which the flags must match, override or defer to.
@@ -81,7 +100,9 @@ def job_config(args: Arguments, gpus: int, scheduler: dict[str, Any] | None, *ot
     length = {"train.steps": steps, "data.samples": args.train_samples or steps * batch}
     # Megatron names an iteration by the number of steps before it, and mxla counts steps from 1.
     skipped = {"train.skip_steps": [done + 1 for done in args.iterations_to_skip]}
-    return config.override(length | skipped | _optimizer_settings(args, _scheduler(args, batch, scheduler), batch))
+    return config.override(
+        length | skipped | _optimizer_settings(args, _scheduler_from_flags(args, batch, scheduler), batch)
+    )
 
 
 def _batch_settings(args: Arguments, data_parallel: int) -> Settings:
@@ -109,11 +130,10 @@ def _batch_settings(args: Arguments, data_parallel: int) -> Settings:
     return settings
 
 
-def _scheduler(args: Arguments, batch: int, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """Returns the learning-rate and weight-decay schedule as Megatron's OptimizerParamScheduler saves it.
+def _scheduler_from_flags(args: Arguments, batch: int, saved: SchedulerState | None) -> SchedulerState:
+    """Returns the learning-rate and weight-decay schedule that the flags give, for the global batch size `batch`.
 
-    Its lengths count samples, although their names say steps. `saved` is a checkpoint's schedule: if that differs, the
-    flags must say which of the two holds.
+    `saved` is a checkpoint's schedule: if that differs, the flags must say which of the two holds.
     """
     at_most_one(args, "train_iters", "train_samples")
     if args.train_iters:
@@ -140,7 +160,7 @@ def _scheduler(args: Arguments, batch: int, saved: dict[str, Any] | None) -> dic
         require(args, "start_weight_decay", "end_weight_decay", because="--weight-decay-incr-style")
     elif args.start_weight_decay is not None or args.end_weight_decay is not None:
         raise InputError("--start-weight-decay and --end-weight-decay contradict --weight-decay-incr-style constant.")
-    schedule = {
+    schedule: dict[str, Any] = {
         "max_lr": args.lr,
         "min_lr": args.min_lr,
         "lr_warmup_steps": warmup or (args.lr_warmup_fraction or 0) * (decay or total),
@@ -168,28 +188,29 @@ def _scheduler(args: Arguments, batch: int, saved: dict[str, Any] | None) -> dic
         raise InputError(
             f"The warm-up (--lr-warmup-{unit}) must be shorter than the decay (--lr-decay-{unit}, or --train-{unit})."
         )
-    return schedule | {"wsd_decay_steps": in_samples("lr_wsd_decay")}
+    return cast(SchedulerState, schedule | {"wsd_decay_steps": in_samples("lr_wsd_decay")})
 
 
 def _is_close(one: Any, other: Any) -> bool:
     return one == other or (isinstance(one, float) and math.isclose(one, other))
 
 
-def scheduler_of(config: Config) -> dict[str, Any]:
+def scheduler_of(config: Config) -> SchedulerState:
     """Returns an mxla run's schedule as Megatron's OptimizerParamScheduler would have saved it."""
     optimizer = config.optimizer
     batch = config.train.batch_size
     total = schedules.run_samples(config.train)
-    varies_weight_decay = optimizer.final_weight_decay is not None
+    final_weight_decay = optimizer.final_weight_decay
+    varies_weight_decay = final_weight_decay is not None
     megatron_styles = {schedule: style for style, schedule in _DECAY_STYLES.items()}
-    scheduler = {
+    scheduler: SchedulerState = {
         "max_lr": optimizer.lr,
-        "min_lr": optimizer.floor,
+        "min_lr": optimizer.floor,  # `optimizer.min_lr`, with its default filled in.
         "lr_warmup_steps": optimizer.warmup_steps * batch,
         "lr_decay_steps": (optimizer.decay_steps or 0) * batch or total,
         "lr_decay_style": translate_value(optimizer.schedule, megatron_styles),
         "start_wd": optimizer.weight_decay,
-        "end_wd": optimizer.final_weight_decay if varies_weight_decay else optimizer.weight_decay,
+        "end_wd": optimizer.weight_decay if final_weight_decay is None else final_weight_decay,
         "wd_incr_style": optimizer.weight_decay_shape if varies_weight_decay else "constant",
     }
     if varies_weight_decay:
@@ -202,11 +223,8 @@ def in_steps(samples: float, batch: int) -> float:
     return samples / batch if samples % batch else int(samples // batch)
 
 
-def _optimizer_settings(args: Arguments, scheduler: dict[str, Any], batch: int) -> Settings:
-    """Returns all `optimizer` settings, from the flags and the schedule that `_scheduler` returned."""
-
-    def steps(name: str) -> float:
-        return in_steps(scheduler[name], batch)
+def _optimizer_settings(args: Arguments, scheduler: SchedulerState, batch: int) -> Settings:
+    """Returns all `optimizer` settings, from the flags and the schedule that `_scheduler_from_flags` returned."""
 
     # Every setting is given, so that a run inherits none from the checkpoint that it starts from.
     settings = flatten({"optimizer": OptimizerConfig().model_dump()})
@@ -214,8 +232,8 @@ def _optimizer_settings(args: Arguments, scheduler: dict[str, Any], batch: int) 
         "optimizer",
         lr=scheduler["max_lr"],
         min_lr=scheduler["min_lr"],
-        warmup_steps=steps("lr_warmup_steps"),
-        decay_steps=steps("lr_decay_steps"),
+        warmup_steps=in_steps(scheduler["lr_warmup_steps"], batch),
+        decay_steps=in_steps(scheduler["lr_decay_steps"], batch),
         schedule=translate_value(scheduler["lr_decay_style"], _DECAY_STYLES),
         clip_norm=args.clip_grad or None,
         weight_decay=scheduler["start_wd"],
@@ -225,10 +243,15 @@ def _optimizer_settings(args: Arguments, scheduler: dict[str, Any], batch: int) 
     if scheduler["lr_warmup_steps"]:
         settings |= copy_settings(args, "optimizer", "initial_lr")
     if scheduler["lr_decay_style"] == "WSD":
-        settings |= copy_settings(args, "optimizer", "wsd_shape") | {"optimizer.wsd_steps": steps("wsd_decay_steps")}
+        settings |= copy_settings(args, "optimizer", "wsd_shape") | {
+            "optimizer.wsd_steps": in_steps(scheduler["wsd_decay_steps"], batch)
+        }
     shape = scheduler["wd_incr_style"]
     if shape != "constant":
-        ending = {"final_weight_decay": scheduler["end_wd"], "weight_decay_steps": steps("wd_incr_steps")}
+        ending = {
+            "final_weight_decay": scheduler["end_wd"],
+            "weight_decay_steps": in_steps(scheduler["wd_incr_steps"], batch),
+        }
         settings |= within("optimizer", weight_decay_shape=shape, **ending)
     return settings
 

@@ -7,7 +7,6 @@ import dataclasses
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 from mxla.checkpoint.megatron_folders import TRACKER, is_megatrons, megatrons_around
 from mxla.checkpoint.run_folder import check_run_folder
@@ -17,12 +16,12 @@ from mxla.checkpoint.store import Store
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, flag_of
-from mxla.formats.megatron.rules import SOURCES, Settings
+from mxla.formats.megatron.rules import ARGUMENT_OF_SETTING, Settings
 from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.formats.megatron.shards import latest
 from mxla.formats.opening import open_model
 from mxla.megatron.checkpoint_args import take_arguments
-from mxla.megatron.job import scheduler_of
+from mxla.megatron.job import SchedulerState, scheduler_of
 
 _NEED_A_CHECKPOINT = ("finetune", "moe_use_upcycling", "use_checkpoint_args", "ckpt_step")
 _log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ class JobStart:
     folder: Path | None  # The run folder, or None if nothing is to be saved.
     source: SavedModel | None = None  # None for a start from random weights.
     settings: Settings = dataclasses.field(default_factory=dict)
-    scheduler: dict[str, Any] | None = None  # The source's schedule in Megatron's form, if the job continues it.
+    scheduler: SchedulerState | None = None  # The source's schedule in Megatron's form, if the job continues it.
     schedule_start: int = 0  # The samples that had been consumed when the schedule began.
     weights_only: bool = False  # Only the source's weights are loaded, as with --finetune.
     resuming: bool = False  # The source is the run folder's own checkpoint.
@@ -54,7 +53,7 @@ def _local_path(text: str | None, flag: str) -> Path | None:
 
 def _holds_a_model(folder: Path) -> bool:
     """Whether the folder holds a model in Megatron's, Hugging Face's or mxla's format."""
-    markers = "config.json", "record"
+    markers = "config.json", "record"  # Of a Hugging Face folder, and of one step of an mxla run.
     return is_megatrons(folder) or any((folder / name).exists() for name in markers) or bool(Store(folder).steps())
 
 
@@ -67,7 +66,7 @@ def find_start(args: Arguments) -> JobStart:
     folder = _run_folder(args)
     weights_only = args.finetune or args.moe_use_upcycling
     if folder and (checkpoint := Store(folder).latest_record()):
-        return _resuming(args, folder, checkpoint, None if weights_only else _path(args.load))
+        return _resuming(args, folder, checkpoint, load=None if weights_only else _path(args.load))
     _local_path(args.save, "--save")
     path = _checkpoint_to_load(args)
     if path is None and args.pretrained_checkpoint:
@@ -84,13 +83,16 @@ def find_start(args: Arguments) -> JobStart:
     settings = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
     if progress is None:
         return JobStart(folder, source, settings, weights_only=weights_only)
+    # `take_over` says what is loaded besides the weights: the step and the data position, or Adam's state as well.
     if args.no_load_optim:  # Megatron keeps the iteration and the samples, but its scheduler is part of what it skips.
         return JobStart(
             folder, source, settings | {"checkpoint.take_over": "position"}, schedule_start=progress.samples
         )
     progress.moments()  # Raises now if Adam's state cannot be read.
     settings["checkpoint.take_over"] = "optimizer"
-    return JobStart(folder, source, settings, _scheduler(source), _schedule_start(source, progress))
+    return JobStart(
+        folder, source, settings, scheduler=_saved_scheduler(source), schedule_start=_schedule_start(source, progress)
+    )
 
 
 def _require_first_start(args: Arguments) -> None:
@@ -191,6 +193,7 @@ def _run_folder(args: Arguments) -> Path | None:
 
 
 def tensorboard_folder(args: Arguments) -> Path | None:
+    """Returns the path of --tensorboard-dir, if it is given."""
     return _local_path(args.tensorboard_dir, "--tensorboard-dir")
 
 
@@ -218,6 +221,7 @@ def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path 
         _log.info("%s has checkpoints of its own, so the job resumes from those, whatever --load is", folder)
     if args.use_checkpoint_args:
         take_arguments(args, checkpoint, resuming=True)
+    # No flag says by which rules the data is read, so the job keeps those of its checkpoint.
     settings = {
         "checkpoint.resume_step": resume_step,
         "data.reader_version": checkpoint.config.data.reader_version,
@@ -227,13 +231,13 @@ def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path 
         folder,
         checkpoint,
         settings,
-        _scheduler(checkpoint),
-        _schedule_start(checkpoint, checkpoint.progress),
+        scheduler=_saved_scheduler(checkpoint),
+        schedule_start=_schedule_start(checkpoint, checkpoint.progress),
         resuming=True,
     )
 
 
-def _scheduler(source: SavedModel) -> dict[str, Any] | None:
+def _saved_scheduler(source: SavedModel) -> SchedulerState | None:
     """Returns the source's schedule as Megatron's OptimizerParamScheduler saves it, if it has one."""
     if isinstance(source, MegatronCheckpoint):
         return source.common.get("opt_param_scheduler")
@@ -247,7 +251,8 @@ def _schedule_start(source: SavedModel, progress: Progress) -> int:
     """
     if not isinstance(source, MegatronCheckpoint):
         return round(source.config.optimizer.start_step * source.config.train.batch_size)
-    scheduled = (_scheduler(source) or {}).get("num_steps", progress.samples)
+    scheduler = _saved_scheduler(source)
+    scheduled = scheduler.get("num_steps", progress.samples) if scheduler else progress.samples
     if scheduled > progress.samples:
         raise InputError(
             f"The schedule of {source.path} stands at sample {scheduled:,}, ahead of the {progress.samples:,} that it "
@@ -256,7 +261,7 @@ def _schedule_start(source: SavedModel, progress: Progress) -> int:
     return progress.samples - scheduled
 
 
-def vocabulary(start: JobStart, padded: int | None, tokens: int | None) -> int | None:
+def embedding_rows(start: JobStart, *, padded: int | None, tokens: int | None) -> int | None:
     """Returns the embedding's rows: a checkpoint's, whatever layout padded them, or else `padded`.
 
     `padded` is the size that the flags give, and `tokens` is the tokenizer's size, which the rows must cover.
@@ -297,8 +302,8 @@ def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
         setting = f"model.{name}"
         if name == "activation":
             flags = " (--swiglu, --squared-relu, --no-bias-gelu-fusion)"
-        elif setting in SOURCES:
-            flags = f" ({flag_of(SOURCES[setting])})"
+        elif setting in ARGUMENT_OF_SETTING:
+            flags = f" ({flag_of(ARGUMENT_OF_SETTING[setting])})"
         else:
             flags = ""
         changes.append(

@@ -12,8 +12,7 @@ import torch
 import mxla
 from mxla import InputError
 from mxla.api.exporting import export_model
-from mxla.formats.megatron.pickles import Inert, unarchived, unpickled
-from mxla.formats.megatron.shards import Shards
+from mxla.formats.megatron.shards import Inert, Shards, unarchived, unpickled
 from mxla.formats.opening import open_model
 from tests.cli.test_commands import mxla_command
 from tests.megatron.jobs import config_of, contents, peer, saved

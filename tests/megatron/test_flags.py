@@ -11,8 +11,9 @@ import mxla
 from mxla import Config, InputError
 from mxla.config import schedules
 from mxla.config.root import flatten
-from mxla.formats.megatron import rules, verdicts
+from mxla.formats.megatron import rules
 from mxla.formats.megatron.flags import parse, table
+from mxla.formats.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
 from mxla.megatron.checking import parameters
 from mxla.megatron.translation import Translation
 from tests.cli.test_commands import mxla_command
@@ -177,10 +178,10 @@ def test_every_flag_parses_and_has_a_verdict():
     for flag in table().values():
         count = int(flag.values) if flag.values.isdigit() else 1
         words += [flag.flag, *[(flag.choices or [samples.get(flag.type, "x")])[0]] * count]
-        assert flag.kind in verdicts.HONOURED | verdicts.NO_EFFECT | verdicts.UNSUPPORTED
+        assert flag.kind in HONOURED | NO_EFFECT | UNSUPPORTED
     found = Translation(words).verdicts
     assert len(found) == len(table()) == 936
-    for kinds, verdict in ((verdicts.UNSUPPORTED, "unsupported"), (verdicts.NO_EFFECT, "no_effect")):
+    for kinds, verdict in ((UNSUPPORTED, "unsupported"), (NO_EFFECT, "no_effect")):
         assert {found[flag.flag][0] for flag in table().values() if flag.kind in kinds} == {verdict}
     assert parse(["--softmax-type", "vanilla"]).verdicts({})["--softmax-type"][0] == "no_effect"
 
@@ -188,9 +189,9 @@ def test_every_flag_parses_and_has_a_verdict():
 def test_the_translation_reads_every_flag_that_is_honoured():
     paths = Path(mxla.__file__).parent.glob("**/megatron/*.py")
     source = "".join(path.read_text() for path in paths if path.stem != "export")
-    read = set(re.findall(r"args\.(\w+)", source)) | set(rules.SOURCES.values())
+    read = set(re.findall(r"args\.(\w+)", source)) | set(rules.ARGUMENT_OF_SETTING.values())
     read |= {f"lr_{name}_{unit}" for name in ("decay", "warmup", "wsd_decay") for unit in ("iters", "samples")}
-    honoured = {flag.name for flag in table().values() if flag.kind in verdicts.HONOURED}
+    honoured = {flag.name for flag in table().values() if flag.kind in HONOURED}
     # These can only ask for what is done anyway.
     assert honoured - read == {"accumulate_allreduce_grads_in_fp32", "dataloader_type", "optimizer"}
 

@@ -12,7 +12,7 @@ from mxla.api.exporting import export_model
 from mxla.api.megatron import run
 from mxla.config import schedules
 from mxla.data.store.indexed import IndexedWriter
-from mxla.formats.megatron.pickles import Inert
+from mxla.formats.megatron.shards import Inert
 from mxla.formats.opening import open_model
 from mxla.megatron.translation import Translation
 from tests.cli.test_commands import mxla_command

@@ -7,36 +7,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from mxla.config.model import ModelConfig
-from mxla.formats.huggingface.weight_transforms import Same
+from mxla.formats.huggingface.weight_transforms import Transform
 
 type Kind = Literal["fp8", "int8"]
 
 LARGEST = {"fp8": 448, "int8": 127}  # The largest magnitude that each type holds.
 
 
-def quantize_values(x: Any, scale: Any, kind: Kind) -> Any:
+def quantize_values(values: Any, scale: Any, quantized_dtype: Kind) -> Any:
     """Quantizes a NumPy or JAX array: divides it by `scale`, clips it and casts it to FP8 (E4M3) or INT8."""
-    scaled = (x / scale).clip(-LARGEST[kind], LARGEST[kind])
-    return scaled.astype(jnp.float8_e4m3fn) if kind == "fp8" else scaled.round().astype(np.int8)
+    scaled = (values / scale).clip(-LARGEST[quantized_dtype], LARGEST[quantized_dtype])
+    return scaled.astype(jnp.float8_e4m3fn) if quantized_dtype == "fp8" else scaled.round().astype(np.int8)
 
 
 class Quantization(NamedTuple):
     """The type and the scales with which a model's weights are quantized."""
 
-    kind: Kind
+    quantized_dtype: Kind
     # By mxla's name of the weight. A scale has the weight's shape, but with size 1 along the input axis.
     # A weight's value is its quantized value times its scale.
     scales: Mapping[str, np.ndarray]
 
     def tensors(
-        self, name: str, array: np.ndarray, transform: Same, hf_names: Sequence[str], model: ModelConfig
+        self, name: str, array: np.ndarray, transform: Transform, hf_names: Sequence[str], model: ModelConfig
     ) -> dict[str, np.ndarray]:
         """Quantizes the weight `name`, and returns the values and scales to save for its `hf_names`."""
         scales = self.scales[name]
-        parts = transform.split(quantize_values(array.astype(np.float32), scales, self.kind), model)
+        parts = transform.split(quantize_values(array.astype(np.float32), scales, self.quantized_dtype), model)
         tensors: dict[str, np.ndarray] = {}
         for hf_name, part, scale in zip(hf_names, parts, transform.split(scales, model), strict=True):
-            if self.kind == "fp8":
+            if self.quantized_dtype == "fp8":
                 tensors[hf_name] = part
             else:  # Four inputs are packed into an int32, from the lowest byte on, each with an offset of 128.
                 unsigned = np.pad(part.view(np.uint8) ^ 128, [(0, 0), (0, -part.shape[1] % 4)])
@@ -47,7 +47,7 @@ class Quantization(NamedTuple):
 
     def config_field(self, unquantized: Sequence[str]) -> dict[str, Any]:
         """Returns config.json's `quantization_config`. `unquantized` names the layers that it ignores."""
-        is_fp8 = self.kind == "fp8"
+        is_fp8 = self.quantized_dtype == "fp8"
         format_name = "float-quantized" if is_fp8 else "pack-quantized"
         number_format = {"num_bits": 8, "type": "float" if is_fp8 else "int", "symmetric": True}
         group = {

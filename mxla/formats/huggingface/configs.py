@@ -1,8 +1,8 @@
 """Translates between transformers' config.json and mxla's `model` settings, in both directions.
 
-Throughout, a "field" is a key of config.json, a "setting" is one of mxla's by its dotted name, and a "family" is the
-`HfArchitecture` whose tables pair the two for one transformers class. This module handles what those tables cannot say:
-RoPE scaling, sliding windows, and which layers have experts.
+Throughout, a "field" is a key of config.json, a "setting" is one of mxla's by its dotted name, and an "architecture"
+is the `HfArchitecture` whose tables pair the two for one transformers class. This module handles what those tables
+cannot say: RoPE scaling, sliding windows, and which layers have experts.
 """
 
 import re
@@ -13,11 +13,11 @@ from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.config.root import flatten
 from mxla.errors import InputError
-from mxla.formats.huggingface.families import HF_ARCHITECTURES
-from mxla.formats.huggingface.family import NEUTRAL, REQUIRED, HfArchitecture
+from mxla.formats.huggingface.architecture import NEUTRAL_VALUES, REQUIRED, HfArchitecture
+from mxla.formats.huggingface.architecture_table import HF_ARCHITECTURES
 from mxla.formats.huggingface.hybrids import block_fields, with_blocks
 
-type Fields = dict[str, Any]
+type Fields = dict[str, Any]  # The contents of a config.json, or of one of its sections.
 
 _MAX_LAYERS = 4096  # The most that `model.layers` allows. It bounds the lists that a bad config.json can cause.
 # transformers' defaults.
@@ -41,17 +41,17 @@ _ROPE_TYPES = {
 }
 
 
-def family_of(fields: Mapping[str, Any]) -> HfArchitecture:
+def find_architecture(fields: Mapping[str, Any]) -> HfArchitecture:
     """Returns the architecture that config.json names. Refuses a `model_type` or a class that is not supported."""
     model_type = fields.get("model_type")
     classes = fields.get("architectures")
     if isinstance(model_type, str) and model_type in HF_ARCHITECTURES:
-        family = HF_ARCHITECTURES[model_type]
-        base_class = re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)  # Without an LM head.
-        accepted = [[name] for name in (family.architecture, base_class, *family.classes)]
+        architecture = HF_ARCHITECTURES[model_type]
+        base_class = re.sub("(ForCausalLM|LMHeadModel)$", "Model", architecture.class_name)  # Without an LM head.
+        accepted = [[name] for name in (architecture.class_name, base_class, *architecture.other_classes)]
         if classes in (None, []) or classes in accepted:
-            return family
-    supported = ", ".join(known.architecture for known in HF_ARCHITECTURES.values())
+            return architecture
+    supported = ", ".join(known.class_name for known in HF_ARCHITECTURES.values())
     raise InputError(
         f"the architecture {classes or 'of this model'} (model_type {model_type}) is not supported. "
         f"These are: {supported}, LlavaForConditionalGeneration."
@@ -63,62 +63,62 @@ def _unsupported(field: str, value: Any, detail: str = "") -> InputError:
     return InputError(f"{field}={str(value)[:80]} changes the mathematics, and is not supported{detail}.")
 
 
-def read_model(fields: Mapping[str, Any], family: HfArchitecture) -> ModelConfig:
+def read_model(fields: Mapping[str, Any], architecture: HfArchitecture) -> ModelConfig:
     """Returns the model that config.json describes. Refuses a field that would make mxla compute something else.
 
     Dropout is left off: it is a choice of training, and on attention it rules out the fused kernels.
     """
-    fields = _normalized(fields, family)
-    settings = dict(family.always)
-    if "positions" not in family.always:  # A class that does not fix the type of positions uses RoPE.
-        fields, rotary_settings = _read_rotary(fields, family)
+    fields = _normalized(fields, architecture)
+    settings = dict(architecture.fixed_settings)
+    if "positions" not in architecture.fixed_settings:  # A class that does not fix the type of positions uses RoPE.
+        fields, rotary_settings = _read_rotary(fields, architecture)
         settings |= rotary_settings
-    _require_neutral(fields, family)
-    for field, (setting, default) in family.fields.items():
+    _require_neutral(fields, architecture)
+    for field, (setting, default) in architecture.fields.items():
         if default is REQUIRED and fields.get(field) is None:
             raise InputError(f"{field} is missing.")
         settings[setting] = fields.get(field, default)
-    settings["activation"] = _read_activation(fields, family)
-    settings["window"] = _read_window(fields, family)
-    settings |= _read_moe(fields, family)
-    settings |= family.settings_from(fields)
-    if family.blocks != "pairs":
-        settings = with_blocks(settings, fields, family)
+    settings["activation"] = _read_activation(fields, architecture)
+    settings["window"] = _read_window(fields, architecture)
+    settings |= _read_moe(fields, architecture)
+    settings |= architecture.settings_from(fields)
+    if architecture.is_hybrid:
+        settings = with_blocks(settings, fields, architecture)
     try:
         return Config.from_settings({"model": settings}).model
     except InputError as error:
-        raise InputError(_with_field_names(str(error), family)) from None
+        raise InputError(_with_field_names(str(error), architecture)) from None
 
 
-def _fields_by_setting(family: HfArchitecture) -> dict[str, str]:
-    return {setting: field for field, (setting, _) in family.fields.items()}
+def _fields_by_setting(architecture: HfArchitecture) -> dict[str, str]:
+    return {setting: field for field, (setting, _) in architecture.fields.items()}
 
 
-def _normalized(fields: Mapping[str, Any], family: HfArchitecture) -> Fields:
-    """Returns the fields under the names that the family's table uses, with `family.defaults` filled in."""
+def _normalized(fields: Mapping[str, Any], architecture: HfArchitecture) -> Fields:
+    """Returns the fields under the names that the architecture's table uses, with `architecture.defaults` filled in."""
     # `_read_rotary` fills in rope_theta, because it must see whether config.json gives one.
-    normalized = {name: value for name, value in family.defaults.items() if name != "rope_theta"}
+    normalized = {name: value for name, value in architecture.defaults.items() if name != "rope_theta"}
     normalized.update(fields)
-    normalized |= {field: normalized[older] for older, field in family.aliases.items() if older in normalized}
-    if family.routed != "none":
+    normalized |= {field: normalized[older] for older, field in architecture.aliases.items() if older in normalized}
+    if architecture.moe_layers != "none":
         # Versions of transformers differ in their name for the number of experts.
         counts = [normalized.pop(name) for name in ("num_experts", "num_local_experts") if name in normalized]
-        experts_field = _fields_by_setting(family)["moe.experts"]
+        experts_field = _fields_by_setting(architecture)["moe.experts"]
         normalized.setdefault(experts_field, counts[0] if counts else None)
     return normalized
 
 
-def _require_neutral(fields: Mapping[str, Any], family: HfArchitecture) -> None:
+def _require_neutral(fields: Mapping[str, Any], architecture: HfArchitecture) -> None:
     """Refuses a field that changes the mathematics and has no setting, unless its value is one without effect."""
-    for field, neutral_value in {**NEUTRAL, **family.neutral}.items():
-        if field not in family.fields and fields.get(field) not in (None, neutral_value):
+    for field, neutral_value in {**NEUTRAL_VALUES, **architecture.neutral_values}.items():
+        if field not in architecture.fields and fields.get(field) not in (None, neutral_value):
             remedy = " (give the unquantized model)" if field.startswith("quant") else ""
             raise _unsupported(field, fields[field], remedy)
 
 
-def _with_field_names(message: str, family: HfArchitecture) -> str:
+def _with_field_names(message: str, architecture: HfArchitecture) -> str:
     """Rewrites each `setting=` in an error message as the `field=` of config.json that the setting came from."""
-    by_setting = _fields_by_setting(family)
+    by_setting = _fields_by_setting(architecture)
     # The checks of the `moe` section name its settings without the section.
     field_names = {setting.removeprefix("moe."): field for setting, field in by_setting.items()}
     field_names |= by_setting
@@ -126,16 +126,18 @@ def _with_field_names(message: str, family: HfArchitecture) -> str:
     return re.sub(r"(?:model\.)?([a-z_.]+)=", lambda match: f"{field_names.get(match[1], match[1])}=", message)
 
 
-def _read_activation(fields: Mapping[str, Any], family: HfArchitecture) -> str:
+def _read_activation(fields: Mapping[str, Any], architecture: HfArchitecture) -> str:
     """Returns mxla's name for the activation that config.json names."""
-    default = next(iter(family.activations))
-    activation = str(fields.get(family.activation, default))
-    if activation not in family.activations:
-        raise _unsupported(family.activation, activation, f" (these are: {', '.join(family.activations)})")
-    return family.activations[activation]
+    default = next(iter(architecture.activations))
+    activation = str(fields.get(architecture.activation_field, default))
+    if activation not in architecture.activations:
+        raise _unsupported(
+            architecture.activation_field, activation, f" (these are: {', '.join(architecture.activations)})"
+        )
+    return architecture.activations[activation]
 
 
-def _read_rotary(fields: Mapping[str, Any], family: HfArchitecture) -> tuple[Fields, Fields]:
+def _read_rotary(fields: Mapping[str, Any], architecture: HfArchitecture) -> tuple[Fields, dict[str, Any]]:
     """Reads RoPE from `rope_scaling`, or from its newer spelling `rope_parameters`.
 
     Returns a copy of the fields that has `rope_theta` and `partial_rotary_factor` at its top level if either spelling
@@ -162,11 +164,11 @@ def _read_rotary(fields: Mapping[str, Any], family: HfArchitecture) -> tuple[Fie
 
     setting_names = _ROPE_TYPES[rope_type]
     if _ORIGINAL_LENGTH in setting_names:
-        length_field, default_length = family.context
+        length_field, default_length = architecture.max_length_field
         max_length = top_level.get(length_field, default_length)
         rope[_ORIGINAL_LENGTH] = top_level.get(_ORIGINAL_LENGTH, rope.get(_ORIGINAL_LENGTH, max_length))
     if rope_type == "yarn":
-        rope = _effective_yarn_fields(rope, section, family)
+        rope = _effective_yarn_fields(rope, section, architecture)
     if unknown := list(rope.keys() - setting_names.keys()):
         raise _unsupported(f"{section}.{unknown[0]}", rope[unknown[0]], f" with rope_type {rope_type}")
     if missing := list(setting_names.keys() - rope.keys() - set(_OPTIONAL_YARN_FIELDS)):
@@ -174,16 +176,16 @@ def _read_rotary(fields: Mapping[str, Any], family: HfArchitecture) -> tuple[Fie
 
     settings = {setting_names[name]: value for name, value in rope.items()}
     settings["scaling"] = "none" if rope_type == "default" else rope_type
-    settings["base"] = top_level.get("rope_theta", family.defaults.get("rope_theta", _DEFAULT_ROPE_THETA))
+    settings["base"] = top_level.get("rope_theta", architecture.defaults.get("rope_theta", _DEFAULT_ROPE_THETA))
     return top_level, flatten(settings, "rotary.")
 
 
-def _effective_yarn_fields(rope: Fields, section: str, family: HfArchitecture) -> Fields:
+def _effective_yarn_fields(rope: Fields, section: str, architecture: HfArchitecture) -> Fields:
     """Returns YaRN's fields without those that have no effect. `section` is their place in config.json, for errors."""
     rope = {name: value for name, value in rope.items() if name != "finetuned"}
     if rope.get("truncate") is True:  # The default.
         del rope["truncate"]
-    has_mla = "kv_lora_rank" in family.fields
+    has_mla = "kv_lora_rank" in architecture.fields
     if has_mla and rope.get("mscale_all_dim") and not rope.get("mscale"):
         raise _unsupported(f"{section}.mscale_all_dim", rope["mscale_all_dim"], " without mscale")
     if rope.get("mscale") and rope.get("mscale_all_dim"):  # transformers uses both or neither.
@@ -195,17 +197,17 @@ def _without_mscale(rope: Fields) -> Fields:
     return {name: value for name, value in rope.items() if not name.startswith("mscale")}
 
 
-def _read_window(fields: Mapping[str, Any], family: HfArchitecture) -> Any:
+def _read_window(fields: Mapping[str, Any], architecture: HfArchitecture) -> Any:
     """Returns the size of the sliding window, or None. Refuses a window that only some of the layers have."""
-    if family.windows == "never":
+    if architecture.windows == "never":
         if fields.get("sliding_window") and fields.get("use_sliding_window", True):
-            raise _unsupported("sliding_window", fields["sliding_window"], f" in {family.architecture}")
+            raise _unsupported("sliding_window", fields["sliding_window"], f" in {architecture.class_name}")
         return None
     deciding_field = "layer_types"  # The field that says which layers have the window.
     layer_types = set(map(str, fields.get("layer_types") or ()))
-    if family.windows != "always" and not fields.get("use_sliding_window"):
+    if architecture.windows != "always" and not fields.get("use_sliding_window"):
         return None
-    if family.windows == "switched" and not layer_types:
+    if architecture.windows == "switched" and not layer_types:
         deciding_field = "max_window_layers"
         first_sliding_layer = fields.get("max_window_layers", _DEFAULT_MAX_WINDOW_LAYERS)
         # If the first and the last layer agree, all do.
@@ -219,17 +221,19 @@ def _read_window(fields: Mapping[str, Any], family: HfArchitecture) -> Any:
     return None if layer_types == {"full_attention"} else window
 
 
-def _read_moe(fields: Mapping[str, Any], family: HfArchitecture) -> Fields:
+def _read_moe(fields: Mapping[str, Any], architecture: HfArchitecture) -> dict[str, Any]:
     """Returns the MoE settings that are not simply one field each, such as which layers have experts."""
-    if family.routed == "stepped":  # Qwen: every `step`-th layer has experts, unless it is listed as dense.
+    if architecture.moe_layers == "stepped":  # Qwen: every `step`-th layer has experts, unless it is listed as dense.
         step = fields.get("decoder_sparse_step", 1)
         dense_layers = fields.get("mlp_only_layers") or ()
         # The pattern is repeated over the layers, so without exceptions one period is enough.
         length = min(fields["num_hidden_layers"], _MAX_LAYERS) if dense_layers else step
         return {"moe.pattern": [(layer + 1) % step == 0 and layer not in dense_layers for layer in range(length)]}
-    if family.routed == "after_dense":  # DeepSeek-V3: the first layers are dense, and all others have experts.
+    if (
+        architecture.moe_layers == "after_dense"
+    ):  # DeepSeek-V3: the first layers are dense, and all others have experts.
         if fields.get("attention_bias"):
-            raise _unsupported("attention_bias", True, f" in {family.architecture}")
+            raise _unsupported("attention_bias", True, f" in {architecture.class_name}")
         shared_width = (fields["n_shared_experts"] or 0) * fields["moe_intermediate_size"]
         return {
             "moe.dense_layers": fields["first_k_dense_replace"],
@@ -245,43 +249,47 @@ def write_model(model: ModelConfig, model_type: str) -> Fields:
 
     It need not describe the same model: to find out, read it back and compare.
     """
-    family = HF_ARCHITECTURES[model_type]
+    architecture = HF_ARCHITECTURES[model_type]
     settings = model.architecture_fields()
     # Unless the class knows a bias for the QKV projection alone, all of attention's projections must get one.
-    if "qkv_bias" in settings and "qkv_bias" not in family.always and "qkv_bias" not in family.fields:
+    if (
+        "qkv_bias" in settings
+        and "qkv_bias" not in architecture.fixed_settings
+        and "qkv_bias" not in architecture.fields
+    ):
         settings["bias"] = settings["qkv_bias"]
     settings["mlp_width"] = model.ffn_dim
     settings["mamba.chunk"] = model.mamba.chunk
 
-    fields: Fields = {"architectures": [family.architecture], "model_type": model_type}
-    for field, (setting, default) in family.fields.items():
+    fields: Fields = {"architectures": [architecture.class_name], "model_type": model_type}
+    for field, (setting, default) in architecture.fields.items():
         value = settings.get(setting)
         # A null q_lora_rank has a meaning of its own: the queries are not compressed.
         if value is None and setting != "latent.q_rank":
             value = default
         fields[field] = value
-    if family.blocks == "pairs":
-        fields |= _write_moe(model, family)
+    if architecture.is_hybrid:
+        fields |= block_fields(model, architecture)
     else:
-        fields |= block_fields(model, family)
-    fields[family.activation] = _write_activation(model, family)
-    fields |= {field: getattr(model, setting) for field, setting in family.dropouts.items()}
-    if family.windows != "never":
+        fields |= _write_moe(model, architecture)
+    fields[architecture.activation_field] = _write_activation(model, architecture)
+    fields |= {field: getattr(model, setting) for field, setting in architecture.dropouts.items()}
+    if architecture.windows != "never":
         fields["sliding_window"] = model.window
-    if family.windows in ("flagged", "switched"):
+    if architecture.windows in ("flagged", "switched"):
         fields["use_sliding_window"] = bool(model.window)
         fields["max_window_layers"] = 0 if model.window else model.layers
-    if "positions" not in family.always:
+    if "positions" not in architecture.fixed_settings:
         fields |= _write_rotary(model)
-    return fields | family.fields_for(model)
+    return fields | architecture.fields_for(model)
 
 
-def _write_activation(model: ModelConfig, family: HfArchitecture) -> str:
+def _write_activation(model: ModelConfig, architecture: HfArchitecture) -> str:
     """Returns transformers' name for the model's activation, or the class's default if it has no such activation."""
-    for hf_name, mxla_name in family.activations.items():
+    for hf_name, mxla_name in architecture.activations.items():
         if mxla_name == model.activation:
             return hf_name
-    return next(iter(family.activations))
+    return next(iter(architecture.activations))
 
 
 def _write_rotary(model: ModelConfig) -> Fields:
@@ -297,12 +305,12 @@ def _write_rotary(model: ModelConfig) -> Fields:
     }
 
 
-def _write_moe(model: ModelConfig, family: HfArchitecture) -> Fields:
+def _write_moe(model: ModelConfig, architecture: HfArchitecture) -> Fields:
     """Returns the MoE fields that are not simply one setting each, such as which layers have experts."""
-    if family.routed == "stepped":
+    if architecture.moe_layers == "stepped":
         dense_layers = [layer for layer, has_experts in enumerate(model.routed_layers) if not has_experts]
         return {"decoder_sparse_step": 1, "mlp_only_layers": dense_layers}
-    if family.routed == "after_dense" and model.moe:
+    if architecture.moe_layers == "after_dense" and model.moe:
         shared_width = model.moe.shared_width or 0
         return {
             "first_k_dense_replace": model.routed_layers.index(True),

@@ -21,14 +21,20 @@ from mxla.config.model import ModelConfig
 from mxla.data.hub import download
 from mxla.data.tokenizers.loading import TOKENIZER_FILES
 from mxla.errors import InputError
-from mxla.formats.huggingface.weight_transforms import Same
+from mxla.formats.huggingface.weight_transforms import Transform
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
 # The safetensors dtypes that can be imported, each with the dtype that an export of the model then has.
 DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_SMALL_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", INDEX)
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    INDEX_FILE,
+)
 
 
 class Tensor(NamedTuple):
@@ -57,6 +63,14 @@ class Tensor(NamedTuple):
         scales, (rows, columns) = self.scales
         element_scales = scales.read().astype(np.float32).repeat(rows, axis=0).repeat(columns, axis=1)
         return values.reshape(self.shape).astype(np.float32) * element_scales[: self.shape[0], : self.shape[1]]
+
+
+class WeightSource(NamedTuple):
+    """How one mxla weight is built from saved tensors."""
+
+    shape: tuple[int, ...]  # The weight's shape in mxla.
+    transform: Transform  # Joins the tensors into the weight.
+    tensor_names: list[str]
 
 
 def _pop_fp8_block(fields: dict[str, Any]) -> tuple[int, int] | None:
@@ -120,9 +134,9 @@ class Folder:
         self.path = path or download(name, [*_SMALL_FILES, ADAPTER, *TOKENIZER_FILES])
         refuse_adapter(name, self.path)
         self.fields = _read_json(self.path / "config.json")
-        self._block = _pop_fp8_block(self.fields)
+        self._fp8_block = _pop_fp8_block(self.fields)
 
-    def optional(self, name: str) -> dict[str, Any]:
+    def optional_json(self, name: str) -> dict[str, Any]:
         """Returns the contents of a JSON file in the folder, or an empty dictionary if there is none."""
         return _read_json(self.path / name) if (self.path / name).exists() else {}
 
@@ -137,23 +151,23 @@ class Folder:
     @functools.cached_property
     def index(self) -> dict[str, str]:
         """The file name of each tensor of a sharded model. It is empty if the weights are in a single file."""
-        if (self.path / SINGLE).exists() or not (self.path / INDEX).exists():
+        if (self.path / SINGLE_FILE).exists() or not (self.path / INDEX_FILE).exists():
             return {}
-        weight_map = _read_json(self.path / INDEX).get("weight_map")
+        weight_map = _read_json(self.path / INDEX_FILE).get("weight_map")
         is_table = isinstance(weight_map, dict) and all(Path(str(file)).name == file for file in weight_map.values())
         if not (weight_map and is_table):
-            raise InputError(f"{self.path / INDEX} needs a weight_map that names files in its own folder.")
+            raise InputError(f"{self.path / INDEX_FILE} needs a weight_map that names files in its own folder.")
         return weight_map
 
     def _files(self) -> list[str]:
         """Returns the names of the safetensors files, after downloading them if the model is on the Hub."""
-        names = sorted(set(self.index.values())) or [SINGLE]
+        names = sorted(set(self.index.values())) or [SINGLE_FILE]
         if self._remote:
             download(self.name, names, revision=self.path.name)
         for name in names:
             if not (self.path / name).exists():
                 message = f"{self.name} has no {name}."
-                if name == SINGLE:
+                if name == SINGLE_FILE:
                     message += (
                         " Pickled weights (.bin, .pt) are never loaded: save them with transformers' save_pretrained."
                     )
@@ -176,12 +190,12 @@ class Folder:
                     if key and 0 not in view.get_shape():
                         tensors[key] = Tensor(path, name, tuple(view.get_shape()), view.get_dtype())
         for name, tensor in list(tensors.items()):
-            if self._block and tensor.dtype == "F8_E4M3":
+            if self._fp8_block and tensor.dtype == "F8_E4M3":
                 scales = tensors.pop(f"{name}_scale_inv", None)
-                blocks = tuple(-(-size // block) for size, block in zip(tensor.shape, self._block, strict=False))
+                blocks = tuple(-(-size // block) for size, block in zip(tensor.shape, self._fp8_block, strict=False))
                 if scales is None or scales.shape != blocks or scales.dtype not in DTYPES:
                     raise InputError(f"{self.name} needs {name}_scale_inv, with the shape {blocks}.")
-                tensors[name] = tensor._replace(scales=(scales, self._block))
+                tensors[name] = tensor._replace(scales=(scales, self._fp8_block))
         return tensors
 
     @property
@@ -196,17 +210,17 @@ class Folder:
 
     def weights(
         self,
-        forms: Mapping[str, tuple[tuple[int, ...], Same, list[str]]],
+        sources: Mapping[str, WeightSource],
         tensors: Mapping[str, Tensor],
         model: ModelConfig,
     ) -> dict[str, Weight]:
         """Returns mxla's weights, each of which is joined from the saved tensors when it is read.
 
-        `forms` gives each weight's shape, its transform and the names of its tensors. Each of those must be in
-        `tensors` with the right shape, and none may be left over.
+        `sources` has an entry for each weight. Every tensor that it names must be in `tensors` with the right shape,
+        and none may be left over.
         """
         wanted = {}
-        for shape, transform, names in forms.values():
+        for shape, transform, names in sources.values():
             parts = transform.split(np.empty(shape, []), model)  # An empty dtype gives the shapes without any memory.
             for name, part in zip(names, parts, strict=True):
                 wanted[name] = part.shape
@@ -223,12 +237,12 @@ class Folder:
                     f"but its config.json means {wanted[name]}."
                 )
 
-        def read(transform: Same, names: Sequence[str]) -> np.ndarray:
+        def read(transform: Transform, names: Sequence[str]) -> np.ndarray:
             return transform.join([tensors[name].read() for name in names], model)
 
         return {
             name: Weight(shape, functools.partial(read, transform, names))
-            for name, (shape, transform, names) in forms.items()
+            for name, (shape, transform, names) in sources.items()
         }
 
     def _refuse_tensors(self, how: str, names: Sequence[str]) -> None:

@@ -12,22 +12,22 @@ from typing import Any
 from mxla.config.hybrid import letters_of, names_in
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.formats.huggingface.family import SIZES, UNGATED_ACTIVATIONS, HfArchitecture
+from mxla.formats.huggingface.architecture import SIZE_FIELDS, UNGATED_ACTIVATIONS, HfArchitecture, LengthField
 from mxla.formats.huggingface.weight_transforms import (
     ByGroup,
     Convolution,
     EachExpert,
     GateAndValue,
-    Linear,
     QueryKeyValue,
     Same,
+    Transposed,
 )
 
-_BLOCKS = ("mamba", "attention", "mlp", "moe")  # The kinds of block that these classes have.
+_BLOCKS = ("mamba", "attention", "mlp", "moe")  # The types of block that these classes have.
 _MIXER = "backbone.layers.{}.mixer."
 MAMBA2 = HfArchitecture(
     "Mamba2ForCausalLM",
-    trunk="backbone.",
+    base_prefix="backbone.",
     tensors={
         "embedding.tokens": Same("backbone.embeddings"),
         **{f"layers.{{}}.{block}.norm": Same("backbone.layers.{}.norm") for block in _BLOCKS},
@@ -38,11 +38,13 @@ MAMBA2 = HfArchitecture(
         "layers.{}.mamba.a_log": Same(_MIXER + "A_log"),
         "layers.{}.mamba.skip": Same(_MIXER + "D"),
         "layers.{}.mamba.gain": Same(_MIXER + "norm.weight"),
-        "layers.{}.mamba.down": Linear(_MIXER + "out_proj"),
+        "layers.{}.mamba.down": Transposed(_MIXER + "out_proj"),
         "head.norm": Same("backbone.norm_f"),
         "head.tokens": Same("lm_head"),
     },
-    fields={field: SIZES[field] for field in ("vocab_size", "num_hidden_layers", "hidden_size", "tie_word_embeddings")}
+    fields={
+        field: SIZE_FIELDS[field] for field in ("vocab_size", "num_hidden_layers", "hidden_size", "tie_word_embeddings")
+    }
     | {
         "layer_norm_epsilon": ("norm_epsilon", 1e-5),
         "num_heads": ("mamba.heads", 128),
@@ -54,29 +56,29 @@ MAMBA2 = HfArchitecture(
         "use_bias": ("mamba.bias", False),
         "chunk_size": ("mamba.chunk", 256),
     },
-    always={"positions": "none"},
+    fixed_settings={"positions": "none"},
     # The field names the convolution's activation. mxla's setting has no effect in a model without MLPs.
-    activation="hidden_act",
+    activation_field="hidden_act",
     activations={"silu": "swiglu", "swish": "swiglu"},
-    context=("max_position_embeddings", 2048),
+    max_length_field=LengthField("max_position_embeddings", default=2048),
     blocks="mamba",
     dropouts={},
 )
 NEMOTRON_H = dataclasses.replace(
     MAMBA2,
-    architecture="NemotronHForCausalLM",
+    class_name="NemotronHForCausalLM",
     tensors=dict(MAMBA2.tensors)
     | {
         "layers.{}.attention.qkv": QueryKeyValue(*(f"{_MIXER}{part}_proj" for part in "qkv")),
-        "layers.{}.attention.out": Linear(_MIXER + "o_proj"),
-        "layers.{}.mlp.up": Linear(_MIXER + "up_proj"),
-        "layers.{}.mlp.down": Linear(_MIXER + "down_proj"),
-        "layers.{}.moe.router": Linear(_MIXER + "gate.weight"),
+        "layers.{}.attention.out": Transposed(_MIXER + "o_proj"),
+        "layers.{}.mlp.up": Transposed(_MIXER + "up_proj"),
+        "layers.{}.mlp.down": Transposed(_MIXER + "down_proj"),
+        "layers.{}.moe.router": Transposed(_MIXER + "gate.weight"),
         "layers.{}.moe.router_bias": Same(_MIXER + "gate.e_score_correction_bias"),
         "layers.{}.moe.experts.up": EachExpert(GateAndValue(_MIXER + "experts.*.up_proj.weight")),
-        "layers.{}.moe.experts.down": EachExpert(Linear(_MIXER + "experts.*.down_proj.weight")),
-        "layers.{}.moe.shared.up": Linear(_MIXER + "shared_experts.up_proj"),
-        "layers.{}.moe.shared.down": Linear(_MIXER + "shared_experts.down_proj"),
+        "layers.{}.moe.experts.down": EachExpert(Transposed(_MIXER + "experts.*.down_proj.weight")),
+        "layers.{}.moe.shared.up": Transposed(_MIXER + "shared_experts.up_proj"),
+        "layers.{}.moe.shared.down": Transposed(_MIXER + "shared_experts.down_proj"),
     },
     fields={
         field: entry
@@ -102,10 +104,10 @@ NEMOTRON_H = dataclasses.replace(
         "n_group": ("moe.groups", 1),
         "topk_group": ("moe.top_groups", 1),
     },
-    always={"positions": "none", "qkv_bias": False, "moe.score": "sigmoid", "moe.bias": True},
-    activation="mlp_hidden_act",
+    fixed_settings={"positions": "none", "qkv_bias": False, "moe.score": "sigmoid", "moe.bias": True},
+    activation_field="mlp_hidden_act",
     activations={"relu2": "squared_relu"} | UNGATED_ACTIVATIONS,
-    context=("max_position_embeddings", 4096),
+    max_length_field=LengthField("max_position_embeddings", default=4096),
     blocks="listed",
     aliases={
         "layer_types": "layers_block_type",
@@ -131,7 +133,7 @@ _BLOCK_TYPES = {
 _NO_TIME_STEP_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])
 
 
-def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: HfArchitecture) -> dict[str, Any]:
+def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], architecture: HfArchitecture) -> dict[str, Any]:
     """Returns a hybrid's settings with the block pattern that config.json's `fields` describe.
 
     The `mamba` and `moe` settings are left out if the pattern has no such block.
@@ -139,7 +141,7 @@ def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], family: 
     time_step_limit = fields.get("time_step_limit")
     if time_step_limit and time_step_limit not in _NO_TIME_STEP_LIMIT:
         raise InputError(f"time_step_limit={time_step_limit} changes the mathematics, and is not supported.")
-    if family.blocks == "mamba":
+    if architecture.blocks == "mamba":
         return {**settings, "pattern": "M"}
 
     pattern = _read_pattern(fields)
@@ -167,29 +169,29 @@ def _read_pattern(fields: Mapping[str, Any]) -> str:
     return pattern
 
 
-def block_fields(model: ModelConfig, family: HfArchitecture) -> dict[str, Any]:
+def block_fields(model: ModelConfig, architecture: HfArchitecture) -> dict[str, Any]:
     """Returns the fields of an exported config.json that give a hybrid's blocks and Mamba's expansion factor."""
     fields: dict[str, Any] = {}
     inner_width = model.mamba.head_count(model.width) * model.mamba.head_size
     if inner_width % model.width == 0:
         fields["expand"] = inner_width // model.width
-    if family.blocks != "mamba":
+    if architecture.blocks != "mamba":
         fields["hybrid_override_pattern"] = model.blocks
         fields["num_hidden_layers"] = model.layers
     return fields
 
 
-def block_faults(model: ModelConfig, family: HfArchitecture) -> dict[str, Any]:
+def unsupported_blocks(model: ModelConfig, architecture: HfArchitecture) -> dict[str, Any]:
     """Returns a setting of the blocks that config.json can state, but that the class would refuse or could not run.
 
     The result maps the setting's name to its value and the reason. It is empty if there is no such setting.
     """
     heads = model.mamba.head_count(model.width)
     inner_width = heads * model.mamba.head_size
-    if family.blocks == "mamba" and inner_width % model.width != 0:
+    if architecture.blocks == "mamba" and inner_width % model.width != 0:
         return {"mamba.heads": f"{heads} (heads x head_size must be a multiple of the width)"}
     if unknown := [name for names in model.block_names for name in names if name not in _BLOCKS]:
         return {"pattern": f"{model.blocks} (it has no {unknown[0]} block)"}
-    if family.blocks == "listed" and not model.has_block("attention"):
+    if architecture.blocks == "listed" and not model.has_block("attention"):
         return {"pattern": f"{model.blocks} (it needs a *)"}
     return {}

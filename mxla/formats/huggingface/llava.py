@@ -10,14 +10,14 @@ from mxla.config import Config
 from mxla.config.families import RESAMPLES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.formats.huggingface.configs import Fields, family_of, read_model, write_model
-from mxla.formats.huggingface.families import HF_ARCHITECTURES
-from mxla.formats.huggingface.family import HfArchitecture
+from mxla.formats.huggingface.architecture import HfArchitecture
+from mxla.formats.huggingface.architecture_table import HF_ARCHITECTURES
+from mxla.formats.huggingface.configs import Fields, find_architecture, read_model, write_model
 from mxla.formats.huggingface.folder import Folder
 from mxla.formats.huggingface.towers import TOWERS, Tower, read_tower
-from mxla.formats.huggingface.weight_transforms import Linear, Same
+from mxla.formats.huggingface.weight_transforms import Transform, Transposed
 
-ARCHITECTURE = "LlavaForConditionalGeneration"
+_CLASS_NAME = "LlavaForConditionalGeneration"
 _TEXT = "language_model."
 _VIT = "vision_tower.vision_model."
 _PROJECTOR = "multi_modal_projector."
@@ -33,35 +33,39 @@ _TEXT_DEFAULTS = {
 class Llava(HfArchitecture):
     """LLaVA's mapping, which adds the projector and passes all other names on to the decoder's or the ViT's."""
 
-    text: HfArchitecture
-    tower: Tower
-    layers: int  # How many of the ViT's layers are used.
+    decoder: HfArchitecture
+    tower: Tower  # The ViT.
+    vit_layers: int  # How many of the ViT's layers are used.
 
     @classmethod
-    def around(cls, text: HfArchitecture, tower: Tower, layers: int) -> "Llava":
+    def around(cls, decoder: HfArchitecture, tower: Tower, vit_layers: int) -> "Llava":
         """Builds the mapping for LLaVA with this decoder and this vision tower."""
-        tensors = {"projector.up": Linear(_PROJECTOR + "linear_1"), "projector.down": Linear(_PROJECTOR + "linear_2")}
-        changes = {"architecture": ARCHITECTURE, "tensors": tensors, "of": "vision"}
-        return cls(**vars(text) | changes, text=text, tower=tower, layers=layers)  # type: ignore[arg-type]
+        tensors = {
+            "projector.up": Transposed(_PROJECTOR + "linear_1"),
+            "projector.down": Transposed(_PROJECTOR + "linear_2"),
+        }
+        changes = {"class_name": _CLASS_NAME, "tensors": tensors, "family": "vision"}
+        inherited = vars(decoder) | changes
+        return cls(**inherited, decoder=decoder, tower=tower, vit_layers=vit_layers)  # type: ignore[arg-type]
 
     def canonical_name(self, name: str) -> str | None:
         part, _, rest = name.removeprefix("model.").partition(".")
         if part == "vision_tower":
             inner = self.tower.canonical_name(rest)
-            return _VIT + inner if inner and not self.tower.is_past_layer(inner, self.layers) else None
+            return _VIT + inner if inner and not self.tower.is_past_layer(inner, self.vit_layers) else None
         if part in ("language_model", "lm_head"):
-            inner = self.text.canonical_name(name if part == "lm_head" else rest)
+            inner = self.decoder.canonical_name(name if part == "lm_head" else rest)
             return inner and _TEXT + inner
         return name.removeprefix("model.")
 
-    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+    def transform_and_names(self, weight: str, model: ModelConfig) -> tuple[Transform, list[str]]:
         if weight.startswith("projector."):
-            return super().form(weight, model)
-        family, prefix = (self.tower, _VIT) if weight.startswith("vision.") else (self.text, _TEXT)
-        transform, names = family.form(weight, model)
+            return super().transform_and_names(weight, model)
+        architecture, prefix = (self.tower, _VIT) if weight.startswith("vision.") else (self.decoder, _TEXT)
+        transform, names = architecture.transform_and_names(weight, model)
         return transform, [prefix + name for name in names]
 
-    def fillers(self, model: ModelConfig) -> dict[str, np.ndarray]:
+    def unused_tensors(self, model: ModelConfig) -> dict[str, np.ndarray]:
         """Returns the ViT's final norm, which the class has although LLaVA does not use its output."""
         width = model.encoder_model.width
         return {f"{_VIT}post_layernorm.weight": np.ones(width), f"{_VIT}post_layernorm.bias": np.zeros(width)}
@@ -82,10 +86,10 @@ def _decoder_fields(fields: Fields) -> Fields:
 def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
     """Reads a LLaVA folder's config. Returns its mapping, mxla's model settings and the decoder's own fields."""
     fields = folder.fields
-    if fields.get("architectures") not in (None, [], [ARCHITECTURE]):
-        raise InputError(f"the architecture {fields['architectures']} is not supported. Of LLaVA, {ARCHITECTURE} is.")
+    if fields.get("architectures") not in (None, [], [_CLASS_NAME]):
+        raise InputError(f"the architecture {fields['architectures']} is not supported. Of LLaVA, {_CLASS_NAME} is.")
     text = _decoder_fields(fields)
-    family = family_of(text)
+    architecture = find_architecture(text)
     tower, vision = read_tower({"model_type": "clip_vision_model"} | (fields.get("vision_config") or {}), folder)
     feature_layer = fields.get("vision_feature_layer", -2)
     strategy = fields.get("vision_feature_select_strategy", "default")
@@ -94,21 +98,21 @@ def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
     activation = fields.get("projector_hidden_act", "gelu")
     if activation != "gelu" or strategy not in ("default", "full"):
         raise InputError(f"projector_hidden_act={activation} with the strategy {strategy} is not supported.")
-    if family.trunk != "model." or vision["form"] == "radio":
-        raise InputError(f"LLaVA with {family.architecture} and {tower.architecture} is not supported.")
+    if architecture.base_prefix != "model." or vision["form"] == "radio":
+        raise InputError(f"LLaVA with {architecture.class_name} and {tower.class_name} is not supported.")
     vision |= {
         "layers": feature_layer % (vision["layers"] + 1),
         "dropped_tokens": int(strategy == "default"),
         "projector_bias": fields.get("multimodal_projector_bias", True),
         "image_token": fields.get("image_token_id", fields.get("image_token_index", 32000)),
     }
-    decoder = read_model(text, family).model_dump()
+    decoder = read_model(text, architecture).model_dump()
     model = Config.from_settings({"model": decoder | {"mtp_layers": 0}}, {"model.vision": vision}).model
-    return Llava.around(family, tower, vision["layers"]), model, text
+    return Llava.around(architecture, tower, vision["layers"]), model, text
 
 
-def faults(model: ModelConfig, kind: str) -> dict[str, Any]:
-    """Returns the model's settings that LLaVA cannot express with a decoder of the `model_type` `kind`."""
+def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
+    """Returns the model's settings that LLaVA cannot express with a decoder of this `model_type`."""
     vision = model.vision
     assert vision is not None
     is_unsupported = {
@@ -122,29 +126,31 @@ def faults(model: ModelConfig, kind: str) -> dict[str, Any]:
     unsupported = {
         name: getattr(vision, name.removeprefix("vision.")) for name, applies in is_unsupported.items() if applies
     }
-    if HF_ARCHITECTURES[kind].trunk != "model.":
+    if HF_ARCHITECTURES[model_type].base_prefix != "model.":
         unsupported |= {"pattern": model.blocks} if model.hybrid else {"positions": model.positions}
     return unsupported
 
 
-def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitecture, dict[str, Fields]]:
+def write_llava(model: ModelConfig, model_type: str, text: Fields) -> tuple[HfArchitecture, dict[str, Fields]]:
     """Returns LLaVA's mapping, and the contents of its config.json and its processor's files by name.
 
-    `kind` is the decoder's `model_type`, and `text` holds further fields for the decoder's config.
+    `model_type` is the decoder's, and `text` holds further fields for the decoder's `text_config`.
     """
     vision = model.vision
     assert vision is not None
-    tower = TOWERS[f"{vision.form}_vision_model"]
-    strategy = "default" if vision.dropped else "full"
+    tower = TOWERS[f"{vision.form}_vision_model"]  # `form` is the variant of ViT: "clip" or "siglip".
+    strategy = "default" if vision.dropped else "full"  # "default" drops the class token before the projector.
     sizes = dict(vision) | {"mlp_width": model.encoder_model.ffn_dim}
     vit = {field: sizes[setting] for field, (setting, _) in tower.fields.items()}
-    vit[tower.activation] = next(hf_name for hf_name, name in tower.activations.items() if name == vision.activation)
+    vit[tower.activation_field] = next(
+        hf_name for hf_name, name in tower.activations.items() if name == vision.activation
+    )
     square = {"height": vision.image_size, "width": vision.image_size}
     files: dict[str, Fields] = {
         "config.json": {
-            "architectures": [ARCHITECTURE],
+            "architectures": [_CLASS_NAME],
             "model_type": "llava",
-            "text_config": write_model(model, kind) | text,
+            "text_config": write_model(model, model_type) | text,
             "vision_config": vit | {"model_type": f"{vision.form}_vision_model", "vision_use_head": False},
             "vision_feature_layer": -1,
             "vision_feature_select_strategy": strategy,
@@ -157,7 +163,7 @@ def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitec
             "processor_class": "LlavaProcessor",
             "patch_size": vision.patch,
             "vision_feature_select_strategy": strategy,
-            "num_additional_image_tokens": vision.leading,
+            "num_additional_image_tokens": vision.leading,  # The class token, if the ViT has one.
         },
         "preprocessor_config.json": {
             "image_processor_type": "LlavaImageProcessor",
@@ -169,4 +175,4 @@ def write_llava(model: ModelConfig, kind: str, text: Fields) -> tuple[HfArchitec
             "image_std": vision.std,
         },
     }
-    return Llava.around(HF_ARCHITECTURES[kind], tower, vision.layers), files
+    return Llava.around(HF_ARCHITECTURES[model_type], tower, vision.layers), files

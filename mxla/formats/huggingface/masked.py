@@ -8,15 +8,29 @@ from typing import Any
 import numpy as np
 
 from mxla.config.model import ModelConfig
-from mxla.formats.huggingface.family import REQUIRED, SIZES, UNGATED_ACTIVATIONS, HfArchitecture
-from mxla.formats.huggingface.weight_transforms import ByHead, GateAndValue, Linear, QueryKeyValue, Repeated, Same
+from mxla.formats.huggingface.architecture import (
+    REQUIRED,
+    SIZE_FIELDS,
+    UNGATED_ACTIVATIONS,
+    HfArchitecture,
+    LengthField,
+)
+from mxla.formats.huggingface.weight_transforms import (
+    ByHead,
+    GateAndValue,
+    QueryKeyValue,
+    Repeated,
+    Same,
+    Transform,
+    Transposed,
+)
 
 _LAYER = "bert.encoder.layer.{}."
 _HEAD = "cls.predictions."
 
 
 class _Bert(HfArchitecture):
-    """BERT's mapping. The first of `classes` is the pretraining class, which has the sentence-order head too."""
+    """BERT's mapping. The first of `other_classes` is the pretraining class, which has the sentence-order head too."""
 
     def canonical_name(self, name: str) -> str | None:
         """Also accepts the names `gamma` and `beta`, which early files give to a norm's parameters."""
@@ -25,7 +39,7 @@ class _Bert(HfArchitecture):
             return None
         return name if name.startswith("cls.") else super().canonical_name(name)
 
-    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+    def transform_and_names(self, weight: str, model: ModelConfig) -> tuple[Transform, list[str]]:
         """Handles post-norm, where the norm that begins an mxla layer ends the previous layer in transformers."""
         norm = re.fullmatch(r"(?:layers\.(\d+)\.attention|head)\.norm\.(\w+)", weight)
         if norm and model.bert and model.bert.post_norm:
@@ -35,18 +49,18 @@ class _Bert(HfArchitecture):
         if weight == "head.bias" and not model.tied_head:
             names = [f"{_HEAD}bias", f"{_HEAD}decoder.bias"]
             return Repeated(*names), names
-        return super().form(weight, model)
+        return super().transform_and_names(weight, model)
 
-    def copies(self, model: ModelConfig) -> dict[str, str]:
-        return super().copies(model) | ({f"{_HEAD}decoder.bias": f"{_HEAD}bias"} if model.tied_head else {})
+    def tied_copies(self, model: ModelConfig) -> dict[str, str]:
+        return super().tied_copies(model) | ({f"{_HEAD}decoder.bias": f"{_HEAD}bias"} if model.tied_head else {})
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {"bert.sentence_order": fields.get("architectures") == [self.classes[0]]}
+        return {"bert.sentence_order": fields.get("architectures") == [self.other_classes[0]]}
 
     def fields_for(self, model: ModelConfig) -> dict[str, Any]:
         assert model.bert is not None
-        architecture = self.classes[0] if model.bert.sentence_order else self.architecture
-        return {"architectures": [architecture], "type_vocab_size": max(model.bert.token_types, 1)}
+        class_name = self.other_classes[0] if model.bert.sentence_order else self.class_name
+        return {"architectures": [class_name], "type_vocab_size": max(model.bert.token_types, 1)}
 
     def settings_from_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         return {"bert.sentence_order": "cls.seq_relationship.weight" in tensors}
@@ -54,7 +68,7 @@ class _Bert(HfArchitecture):
 
 BERT = _Bert(
     "BertForMaskedLM",
-    trunk="bert.",
+    base_prefix="bert.",
     tensors={
         "embedding.tokens": Same("bert.embeddings.word_embeddings"),
         "embedding.positions": Same("bert.embeddings.position_embeddings.weight"),
@@ -62,44 +76,46 @@ BERT = _Bert(
         "layers.{}.attention.qkv": QueryKeyValue(
             *(f"{_LAYER}attention.self.{part}" for part in ("query", "key", "value"))
         ),
-        "layers.{}.attention.out": Linear(_LAYER + "attention.output.dense"),
+        "layers.{}.attention.out": Transposed(_LAYER + "attention.output.dense"),
         "layers.{}.mlp.norm": Same(_LAYER + "attention.output.LayerNorm"),
-        "layers.{}.mlp.up": Linear(_LAYER + "intermediate.dense"),
-        "layers.{}.mlp.down": Linear(_LAYER + "output.dense"),
-        "head.dense": Linear(_HEAD + "transform.dense"),
+        "layers.{}.mlp.up": Transposed(_LAYER + "intermediate.dense"),
+        "layers.{}.mlp.down": Transposed(_LAYER + "output.dense"),
+        "head.dense": Transposed(_HEAD + "transform.dense"),
         "head.dense_norm": Same(_HEAD + "transform.LayerNorm"),
         "head.tokens": Same(_HEAD + "decoder"),
         "head.bias": Same(_HEAD + "bias"),
-        "head.pooler": Linear("bert.pooler.dense"),
-        "head.order": Linear("cls.seq_relationship"),
+        "head.pooler": Transposed("bert.pooler.dense"),
+        "head.order": Transposed("cls.seq_relationship"),
     },
-    fields={field: meaning for field, meaning in SIZES.items() if field not in ("num_key_value_heads", "head_dim")}
+    fields={
+        field: meaning for field, meaning in SIZE_FIELDS.items() if field not in ("num_key_value_heads", "head_dim")
+    }
     | {
         "tie_word_embeddings": ("tied_head", True),
         "layer_norm_eps": ("norm_epsilon", 1e-12),
         "max_position_embeddings": ("max_positions", 512),
         "type_vocab_size": ("bert.token_types", 2),
     },
-    always={"norm": "layer", "bias": True, "positions": "learned", "head_bias": True, "bert.post_norm": True},
-    activation="hidden_act",
+    fixed_settings={"norm": "layer", "bias": True, "positions": "learned", "head_bias": True, "bert.post_norm": True},
+    activation_field="hidden_act",
     activations={"gelu": "gelu"} | UNGATED_ACTIVATIONS | {"relu": "relu"},
-    context=("max_position_embeddings", 512),
+    max_length_field=LengthField("max_position_embeddings", default=512),
     dropouts={"hidden_dropout_prob": "dropout", "attention_probs_dropout_prob": "attention_dropout"},
-    of="bert",
-    classes=("BertForPreTraining", "BertModel"),
-    neutral={"is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"},
+    family="bert",
+    other_classes=("BertForPreTraining", "BertModel"),
+    neutral_values={"is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"},
 )
 MEGATRON_BERT = dataclasses.replace(
     BERT,
-    architecture="MegatronBertForMaskedLM",
+    class_name="MegatronBertForMaskedLM",
     tensors={
         **BERT.tensors,
         "layers.{}.attention.norm": Same(_LAYER + "attention.ln"),
         "layers.{}.mlp.norm": Same(_LAYER + "ln"),
         "head.norm": Same("bert.encoder.ln"),
     },
-    always={**BERT.always, "bert.post_norm": False},
-    classes=("MegatronBertForPreTraining", "MegatronBertModel"),
+    fixed_settings={**BERT.fixed_settings, "bert.post_norm": False},
+    other_classes=("MegatronBertForPreTraining", "MegatronBertModel"),
 )
 
 
@@ -109,15 +125,15 @@ class _T5(HfArchitecture):
     def canonical_name(self, name: str) -> str | None:
         return None if "EncDecAttention.relative_attention_bias" in name else name  # Early files have it, unused.
 
-    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
-        transform, names = super().form(weight, model)
+    def transform_and_names(self, weight: str, model: ModelConfig) -> tuple[Transform, list[str]]:
+        transform, names = super().transform_and_names(weight, model)
         if model.gated and weight.endswith("mlp.up.weight"):
             return GateAndValue(), [names[0].replace(".wi.", f".wi_{half}.") for half in (0, 1)]
         return transform, names
 
-    def copies(self, model: ModelConfig) -> dict[str, str]:
+    def tied_copies(self, model: ModelConfig) -> dict[str, str]:
         embeddings = {f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")}
-        return super().copies(model) | embeddings
+        return super().tied_copies(model) | embeddings
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         scaled = fields.get("scale_decoder_outputs", fields.get("tie_word_embeddings") is not False)
@@ -139,10 +155,10 @@ class _T5(HfArchitecture):
         return {"tied_head": not (head and embedding) or np.array_equal(head.read(), embedding.read())}
 
 
-def _stack_tensors(prefix: str, hf_prefix: str, mlp: int) -> dict[str, Same]:
+def _stack_tensors(prefix: str, hf_prefix: str, mlp_index: int) -> dict[str, Transform]:
     """Returns the table of tensors for T5's encoder or decoder, without cross-attention.
 
-    `prefix` and `hf_prefix` name the stack on each side, and `mlp` is the MLP's index within a transformers block.
+    `prefix` and `hf_prefix` name the stack on each side, and `mlp_index` is the MLP's place in a transformers block.
     """
     layer = hf_prefix + ".block.{}.layer."
     first_attention = f"{hf_prefix}.block.0.layer.0.SelfAttention."
@@ -150,26 +166,26 @@ def _stack_tensors(prefix: str, hf_prefix: str, mlp: int) -> dict[str, Same]:
         prefix + "distances": Same(first_attention + "relative_attention_bias"),
         prefix + "layers.{}.attention.norm": Same(layer + "0.layer_norm"),
         prefix + "layers.{}.attention.qkv": QueryKeyValue(*(f"{layer}0.SelfAttention.{part}" for part in "qkv")),
-        prefix + "layers.{}.attention.out": Linear(layer + "0.SelfAttention.o"),
-        prefix + "layers.{}.mlp.norm": Same(f"{layer}{mlp}.layer_norm"),
-        prefix + "layers.{}.mlp.up": Linear(f"{layer}{mlp}.DenseReluDense.wi"),
-        prefix + "layers.{}.mlp.down": Linear(f"{layer}{mlp}.DenseReluDense.wo"),
+        prefix + "layers.{}.attention.out": Transposed(layer + "0.SelfAttention.o"),
+        prefix + "layers.{}.mlp.norm": Same(f"{layer}{mlp_index}.layer_norm"),
+        prefix + "layers.{}.mlp.up": Transposed(f"{layer}{mlp_index}.DenseReluDense.wi"),
+        prefix + "layers.{}.mlp.down": Transposed(f"{layer}{mlp_index}.DenseReluDense.wo"),
     }
 
 
 _CROSS = "decoder.block.{}.layer.1."
 T5 = _T5(
     "T5ForConditionalGeneration",
-    trunk="",
+    base_prefix="",
     tensors={
         "embedding.tokens": Same("shared"),
-        **_stack_tensors("encoder.", "encoder", 1),
+        **_stack_tensors("encoder.", "encoder", mlp_index=1),
         "encoder.end.norm": Same("encoder.final_layer_norm"),
-        **_stack_tensors("", "decoder", 2),
+        **_stack_tensors("", "decoder", mlp_index=2),
         "layers.{}.cross.norm": Same(_CROSS + "layer_norm"),
         "layers.{}.cross.q": ByHead(_CROSS + "EncDecAttention.q"),
         "layers.{}.cross.kv": ByHead(_CROSS + "EncDecAttention.k", _CROSS + "EncDecAttention.v"),
-        "layers.{}.cross.out": Linear(_CROSS + "EncDecAttention.o"),
+        "layers.{}.cross.out": Transposed(_CROSS + "EncDecAttention.o"),
         "head.norm": Same("decoder.final_layer_norm"),
         "head.tokens": Same("lm_head"),
     },
@@ -186,12 +202,12 @@ T5 = _T5(
         "layer_norm_epsilon": ("norm_epsilon", 1e-6),
         "tie_word_embeddings": ("tied_head", True),
     },
-    always={"positions": "relative", "attention_scale": 1},
-    activation="feed_forward_proj",
+    fixed_settings={"positions": "relative", "attention_scale": 1},
+    activation_field="feed_forward_proj",
     activations={"relu": "relu", "gated-gelu": "geglu_tanh", "gated-silu": "swiglu"} | UNGATED_ACTIVATIONS,
-    context=("n_positions", 512),
+    max_length_field=LengthField("n_positions", default=512),
     dropouts={"dropout_rate": "dropout"},
-    of="encoder",
-    classes=("T5WithLMHeadModel",),
-    neutral={"is_encoder_decoder": True},
+    family="encoder",  # mxla's name for encoder-decoder models.
+    other_classes=("T5WithLMHeadModel",),
+    neutral_values={"is_encoder_decoder": True},
 )

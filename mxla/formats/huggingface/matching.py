@@ -1,7 +1,7 @@
 """Finds the transformers class that can express a model, and rewrites the weights for it.
 
 The class need not have the model's very settings. Some differences can be made up for by rewriting the weights so that
-they compute the same, such as a bias that only the class has. Any other difference is a "fault", which rules it out.
+they compute the same, such as a bias that only the class has. Any other difference rules the class out.
 """
 
 import functools
@@ -15,9 +15,9 @@ from mxla.config.families import FAMILY_NAMES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.huggingface import llava
+from mxla.formats.huggingface.architecture_table import HF_ARCHITECTURES
 from mxla.formats.huggingface.configs import read_model, write_model
-from mxla.formats.huggingface.families import HF_ARCHITECTURES
-from mxla.formats.huggingface.hybrids import block_faults
+from mxla.formats.huggingface.hybrids import unsupported_blocks
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class ArchitectureMatch(NamedTuple):
 
     kind: str  # The class's `model_type`.
     model: ModelConfig  # The model as that class has it.
-    faults: dict[str, Any]  # The model's settings that the class cannot have, with their values.
+    unsupported: dict[str, Any]  # The model's settings that the class cannot have, with their values.
     rewrites: int  # How many settings differ.
 
 
@@ -41,26 +41,26 @@ def match_architecture(model: ModelConfig, preferred: str | None, avoided: str |
 
     The `model_type` `avoided` is chosen only if no other fits, and `preferred` wins among those that fit equally well.
     """
-    model_family = "decoder" if model.vision else model.family  # LLaVA wraps the class of its language model.
-    model_types = [model_type for model_type, family in HF_ARCHITECTURES.items() if family.of == model_family]
+    family = "decoder" if model.vision else model.family  # LLaVA wraps the class of its language model.
+    model_types = [name for name, architecture in HF_ARCHITECTURES.items() if architecture.family == family]
     if not model_types:
         raise InputError(f"transformers has no class for {FAMILY_NAMES[model.family]}.")
     if model.has_custom_blocks:
         raise InputError("transformers has no class for a block of your own.")
 
     def rank(match: ArchitectureMatch) -> tuple[int, bool, int, bool]:
-        return len(match.faults), match.kind == avoided, match.rewrites, match.kind != preferred
+        return len(match.unsupported), match.kind == avoided, match.rewrites, match.kind != preferred
 
     try_class = _try_class_within_llava if model.vision else _try_class
     best = min((try_class(model, model_type) for model_type in model_types), key=rank)
-    if best.faults:
-        nearest = HF_ARCHITECTURES[best.kind].architecture
+    if best.unsupported:
+        nearest = HF_ARCHITECTURES[best.kind].class_name
         if model.vision:
             nearest += " within LLaVA"
-        faults = " and ".join(f"model.{name}={value}" for name, value in best.faults.items())
+        listed = " and ".join(f"model.{name}={value}" for name, value in best.unsupported.items())
         raise InputError(
             f"No transformers class among {', '.join(model_types)} can express this model. "
-            f"The nearest, {nearest}, cannot have {faults}."
+            f"The nearest, {nearest}, cannot have {listed}."
         )
     return best
 
@@ -70,30 +70,29 @@ def _try_class(model: ModelConfig, model_type: str) -> ArchitectureMatch:
 
     It writes config.json and reads it back, so that what is refused follows from the class's one table.
     """
-    family = HF_ARCHITECTURES[model_type]
-    no_match = ArchitectureMatch(model_type, model, faults=model.architecture_fields(), rewrites=0)
-    class_is_hybrid = family.blocks != "pairs"
-    class_has_experts = family.routed != "none"
-    if class_is_hybrid != model.hybrid:
+    architecture = HF_ARCHITECTURES[model_type]
+    no_match = ArchitectureMatch(model_type, model, unsupported=model.architecture_fields(), rewrites=0)
+    class_has_experts = architecture.moe_layers != "none"
+    if architecture.is_hybrid != model.hybrid:
         return no_match
     if not model.hybrid and class_has_experts != bool(model.moe):
         return no_match
     try:
-        exported = read_model(write_model(model, model_type), family)
+        exported = read_model(write_model(model, model_type), architecture)
     except InputError:
         return no_match
-    faults, rewrites = differences(model, exported)
-    faults |= block_faults(model, family)
+    unsupported, rewrites = differences(model, exported)
+    unsupported |= unsupported_blocks(model, architecture)
     if model_type == "llama" and model.width % model.heads != 0:  # LlamaConfig refuses this, even with a head_dim.
-        faults["heads"] = model.heads
-    return ArchitectureMatch(model_type, exported, faults, rewrites)
+        unsupported["heads"] = model.heads
+    return ArchitectureMatch(model_type, exported, unsupported, rewrites)
 
 
 def _try_class_within_llava(model: ModelConfig, model_type: str) -> ArchitectureMatch:
     """Returns how well LLaVA fits a vision-language model, with the class of this `model_type` as language model."""
     match = _try_class(model.model_copy(update={"vision": None}), model_type)
     exported = match.model.model_copy(update={"vision": model.vision, "mtp_layers": 0})
-    return match._replace(model=exported, faults=match.faults | llava.faults(model, model_type))
+    return match._replace(model=exported, unsupported=match.unsupported | llava.unsupported_settings(model, model_type))
 
 
 def differences(model: ModelConfig, exported: ModelConfig) -> tuple[dict[str, Any], int]:
@@ -110,10 +109,10 @@ def differences(model: ModelConfig, exported: ModelConfig) -> tuple[dict[str, An
         changed.append("latent.kv_rank")
     if "positions" in changed:
         changed = [name for name in changed if not name.startswith(("rotary.", "max_positions"))]
-    faults = {
+    unsupported = {
         name: settings.get(name) for name in changed if not _is_rewritable(model, name, exported_settings.get(name))
     }
-    return faults, len(changed)
+    return unsupported, len(changed)
 
 
 def _is_rewritable(model: ModelConfig, setting: str, exported_value: Any) -> bool:
@@ -129,7 +128,7 @@ def _is_rewritable(model: ModelConfig, setting: str, exported_value: Any) -> boo
     return False
 
 
-def rewritten(weights: Weights, model: ModelConfig, exported: ModelConfig) -> Weights:
+def equivalent_weights(weights: Weights, model: ModelConfig, exported: ModelConfig) -> Weights:
     """Returns the weights with which `exported` computes what `model` does. Each is rewritten when it is read.
 
     Missing biases are zero, a tied LM head is copied, norms change between `weight` and `1 + weight`, and RoPE's
@@ -171,7 +170,7 @@ def _softmax_scale(model: ModelConfig) -> float:
 def _with_other_rope_order(name: str, array: np.ndarray, model: ModelConfig) -> np.ndarray:
     """Converts an attention weight from the model's order of RoPE channels to the other one.
 
-    Interleaved RoPE pairs neighbouring channels, and the other kind pairs the first half with the second.
+    Interleaved RoPE pairs neighbouring channels, and the other order pairs the first half with the second.
     """
     rope_dim = model.rope_dim
     rotated = int(rope_dim * model.rotary.fraction)

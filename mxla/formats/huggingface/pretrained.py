@@ -12,8 +12,8 @@ from mxla.config import Config
 from mxla.config.training import TrainConfig
 from mxla.data.tokenizers.loading import has_tokenizer, load_tokenizer
 from mxla.errors import InputError
-from mxla.formats.huggingface.configs import family_of, read_model
-from mxla.formats.huggingface.folder import DTYPES, Folder, Tensor
+from mxla.formats.huggingface.configs import find_architecture, read_model
+from mxla.formats.huggingface.folder import DTYPES, Folder, Tensor, WeightSource
 from mxla.formats.huggingface.llava import read_llava
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -33,22 +33,25 @@ class Pretrained:
         self._fields = folder.fields
         with folder.reading_config():
             if self._fields.get("model_type") == "llava":
-                self._family, model, self._fields = read_llava(folder)
+                self._architecture, model, self._fields = read_llava(folder)
             else:
-                self._family = family_of(self._fields)
-                model = read_model(self._fields, self._family)
-            self._context = int(self._fields.get(*self._family.context))
+                self._architecture = find_architecture(self._fields)
+                model = read_model(self._fields, self._architecture)
+            length_field = self._architecture.max_length_field
+            self._max_length = int(self._fields.get(length_field.name, length_field.default))
         if model.mtp_layers and f"model.layers.{model.layers}.enorm.weight" not in (folder.index or self._tensors):
             # transformers keeps the field for multi-token prediction when it saves a model, but drops those weights.
             model = model.model_copy(update={"mtp_layers": 0})
         if self._fields.get("auto_map"):
             _log.warning(
-                "%s names code of its own, which is not run: it is read as %s", name, self._family.architecture
+                "%s names code of its own, which is not run: it is read as %s", name, self._architecture.class_name
             )
-        seq_len = min(self._context, 128 if model.encoder else TrainConfig().seq_len)
+        is_t5 = bool(model.encoder)
+        seq_len = min(self._max_length, 128 if is_t5 else TrainConfig().seq_len)
+        # `masked` models are BERT and T5. Only their tensors show which heads they have, and whether those are tied.
         self.config = Config.from_settings(
             {"model": model.model_dump(), "train.seq_len": seq_len},
-            {"model": self._family.settings_from_tensors(self._tensors)} if model.masked else {},
+            {"model": self._architecture.settings_from_tensors(self._tensors)} if model.masked else {},
             {"data.tokenizer": name} if has_tokenizer(self.path) else {},
         )
 
@@ -61,11 +64,11 @@ class Pretrained:
     def published(self) -> ExportMetadata:
         """What a later export keeps of this folder. The dtype is that of its largest tensor."""
         ids = {name: self._fields.get(name) for name in TOKEN_IDS}
-        generation = self._folder.optional("generation_config.json")
+        generation = self._folder.optional_json("generation_config.json")
         largest = max(self._tensors.values(), key=lambda tensor: np.prod(tensor.shape))
         return ExportMetadata(
-            family=self._fields["model_type"],
-            context=self._context,
+            family=self._fields["model_type"],  # Checkpoints store the `model_type` under this key.
+            context=self._max_length,
             dtype=DTYPES.get(largest.dtype, "bfloat16"),
             token_ids=ids,
             generation={name: value for name, value in (ids | generation).items() if value is not None},
@@ -73,7 +76,7 @@ class Pretrained:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        return self._folder.tensors(self._family.canonical_name)
+        return self._folder.tensors(self._architecture.canonical_name)
 
     @property
     def fingerprint(self) -> int:
@@ -84,21 +87,21 @@ class Pretrained:
         model = self.config.model
         tensors = self._without_copies(dict(self._tensors))
         lacks_head = model.bert and not any(name.startswith("cls.predictions.") for name in tensors)
-        forms = {}
+        sources = {}
         for name, shape in weight_shapes(model).items():
-            transform, hf_names = self._family.form(name, model)
+            transform, hf_names = self._architecture.transform_and_names(name, model)
             if not (lacks_head and hf_names[0].startswith("cls.predictions.")):
-                forms[name] = (shape, transform, hf_names)
+                sources[name] = WeightSource(shape, transform, hf_names)
         if model.bert and not model.bert.sentence_order:
             tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("bert.pooler.")}
-        return self._folder.weights(forms, tensors, model)
+        return self._folder.weights(sources, tensors, model)
 
     def _without_copies(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Keeps each tied tensor once, under its original's name, and refuses copies that differ.
 
         A file may hold a tied tensor under any or all of its names.
         """
-        for copy, original in self._family.copies(self.config.model).items():
+        for copy, original in self._architecture.tied_copies(self.config.model).items():
             if tensor := tensors.pop(copy, None):
                 first = tensors.setdefault(original, tensor)
                 if first is not tensor and not np.array_equal(first.read(), tensor.read()):

@@ -11,22 +11,27 @@ from mxla.checkpoint.source import Weights, weight_shapes
 from mxla.config.families import CLIP_MEAN, CLIP_STD, RESAMPLES
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.formats.huggingface.family import HfArchitecture
-from mxla.formats.huggingface.folder import Folder
+from mxla.formats.huggingface.architecture import HfArchitecture, LengthField
+from mxla.formats.huggingface.folder import Folder, WeightSource
 from mxla.formats.huggingface.weight_transforms import (
     InABatch,
-    Linear,
     OfEncoder,
     OneRow,
     Patches,
     QueryKeyValue,
     Same,
     Stacked,
+    Transform,
+    Transposed,
 )
 
 
 class Tower(HfArchitecture):
-    """The mapping for a vision encoder. Its `fields` and `always` name settings of `model.vision`."""
+    """The mapping for a vision encoder, which transformers calls a tower.
+
+    Its `fields` and `fixed_settings` name settings of `model.vision`. There, `form` is the variant of ViT, and `fit`
+    says how an image is made square. The weight `leading` holds the class and register tokens.
+    """
 
     def canonical_name(self, name: str) -> str | None:
         """Also drops the final norm, the pooling heads and the text tower, which serve contrastive training."""
@@ -42,19 +47,21 @@ class Tower(HfArchitecture):
         return match is not None and int(match[1]) >= layers
 
 
-def _layer_tensors(hf_prefix: str, attention_norm: str, mlp_norm: str, qkv: Same, out: str) -> dict[str, Same]:
+def _layer_tensors(
+    hf_prefix: str, attention_norm: str, mlp_norm: str, qkv: Transform, out: str
+) -> dict[str, Transform]:
     """Returns the table of tensors for a ViT layer, from transformers' names for its modules."""
     return {
         "vision.layers.{}.attention.norm": Same(hf_prefix + attention_norm),
         "vision.layers.{}.attention.qkv": OfEncoder(qkv),
-        "vision.layers.{}.attention.out": Linear(hf_prefix + out),
+        "vision.layers.{}.attention.out": Transposed(hf_prefix + out),
         "vision.layers.{}.mlp.norm": Same(hf_prefix + mlp_norm),
-        "vision.layers.{}.mlp.up": Linear(hf_prefix + "mlp.fc1"),
-        "vision.layers.{}.mlp.down": Linear(hf_prefix + "mlp.fc2"),
+        "vision.layers.{}.mlp.up": Transposed(hf_prefix + "mlp.fc1"),
+        "vision.layers.{}.mlp.down": Transposed(hf_prefix + "mlp.fc2"),
     }
 
 
-def _size_fields(width: int, layers: int, heads: int, patch: int, epsilon: float) -> dict[str, tuple[str, Any]]:
+def _size_fields(*, width: int, layers: int, heads: int, patch: int, epsilon: float) -> dict[str, tuple[str, Any]]:
     """Returns the config fields that all towers share, with these defaults."""
     return {
         "hidden_size": ("width", width),
@@ -71,7 +78,7 @@ _ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": 
 _QKV = QueryKeyValue(*(f"{_LAYER}self_attn.{part}_proj" for part in "qkv"))
 _CLIP = Tower(
     "CLIPVisionModel",
-    trunk="",
+    base_prefix="",
     tensors={
         "vision.embedding.patches": Patches("embeddings.patch_embedding"),
         "vision.embedding.leading": OneRow("embeddings.class_embedding"),
@@ -79,36 +86,39 @@ _CLIP = Tower(
         "vision.embedding.norm": Same("pre_layrnorm"),
         **_layer_tensors(_LAYER, "layer_norm1", "layer_norm2", _QKV, "self_attn.out_proj"),
     },
-    fields=_size_fields(768, 12, 12, 32, 1e-5) | {"intermediate_size": ("mlp_width", 3072)},
-    always={"form": "clip", "mean": CLIP_MEAN, "std": CLIP_STD},
-    activation="hidden_act",
+    fields=_size_fields(width=768, layers=12, heads=12, patch=32, epsilon=1e-5)
+    | {"intermediate_size": ("mlp_width", 3072)},
+    fixed_settings={"form": "clip", "mean": CLIP_MEAN, "std": CLIP_STD},
+    activation_field="hidden_act",
     activations={"quick_gelu": "quick_gelu"} | _ACTIVATIONS,
-    context=("image_size", 224),
-    neutral={"num_channels": 3},
+    max_length_field=LengthField("image_size", default=224),
+    neutral_values={"num_channels": 3},
 )
 # By `model_type`.
 TOWERS = {
     "clip_vision_model": _CLIP,
     "siglip_vision_model": dataclasses.replace(
         _CLIP,
-        architecture="SiglipVisionModel",
-        fields=_size_fields(768, 12, 12, 16, 1e-6) | {"intermediate_size": ("mlp_width", 3072)},
-        always={"form": "siglip", "mean": (0.5,) * 3, "std": (0.5,) * 3, "fit": "stretch"},
+        class_name="SiglipVisionModel",
+        fields=_size_fields(width=768, layers=12, heads=12, patch=16, epsilon=1e-6)
+        | {"intermediate_size": ("mlp_width", 3072)},
+        fixed_settings={"form": "siglip", "mean": (0.5,) * 3, "std": (0.5,) * 3, "fit": "stretch"},
         activations={"gelu_pytorch_tanh": "gelu_tanh"} | _ACTIVATIONS,
     ),
     "radio": dataclasses.replace(
         _CLIP,
-        architecture="RadioModel",
+        class_name="RadioModel",
         tensors={
-            "vision.embedding.patches": Linear("patch_generator.embedder"),
+            "vision.embedding.patches": Transposed("patch_generator.embedder"),
             "vision.embedding.leading": Same("patch_generator.cls_token.token"),
             "vision.embedding.positions": InABatch("patch_generator.pos_embed"),
             **_layer_tensors("blocks.{}.", "norm1", "norm2", Stacked("blocks.{}.attn.qkv"), "attn.proj"),
         },
-        fields=_size_fields(1280, 32, 16, 16, 1e-6) | {"norm_mean": ("mean", CLIP_MEAN), "norm_std": ("std", CLIP_STD)},
-        always={"form": "radio", "fit": "stretch"},
+        fields=_size_fields(width=1280, layers=32, heads=16, patch=16, epsilon=1e-6)
+        | {"norm_mean": ("mean", CLIP_MEAN), "norm_std": ("std", CLIP_STD)},
+        fixed_settings={"form": "radio", "fit": "stretch"},
         activations=_ACTIVATIONS,
-        neutral={"num_channels": 3, "use_swiglu_ffn": False, "qkv_bias": True, "layerscale_value": 1},
+        neutral_values={"num_channels": 3, "use_swiglu_ffn": False, "qkv_bias": True, "layerscale_value": 1},
     ),
 }
 
@@ -118,20 +128,20 @@ def read_tower(fields: Mapping[str, Any], folder: Folder) -> tuple[Tower, dict[s
 
     The settings count all of its layers, and include the image preprocessing of the folder's processor.
     """
-    kind = fields.get("model_type")
-    tower = TOWERS.get(str(kind))
+    model_type = fields.get("model_type")
+    tower = TOWERS.get(str(model_type))
     if tower is None:
-        raise InputError(f"the vision encoder {kind} is not supported. These are: {', '.join(TOWERS)}.")
-    activation = fields.get(tower.activation, next(iter(tower.activations)))
-    unsupported = [name for name, neutral in tower.neutral.items() if fields.get(name, neutral) != neutral]
+        raise InputError(f"the vision encoder {model_type} is not supported. These are: {', '.join(TOWERS)}.")
+    activation = fields.get(tower.activation_field, next(iter(tower.activations)))
+    unsupported = [name for name, neutral in tower.neutral_values.items() if fields.get(name, neutral) != neutral]
     if activation not in tower.activations:
-        unsupported.append(tower.activation)
+        unsupported.append(tower.activation_field)
     if unsupported:
         name = unsupported[0]
         raise InputError(f"the vision encoder's {name}={fields[name]} changes the mathematics, and is not supported.")
-    settings = {**tower.always, "activation": tower.activations[activation]}
+    settings = {**tower.fixed_settings, "activation": tower.activations[activation]}
     settings |= {setting: fields.get(field, default) for field, (setting, default) in tower.fields.items()}
-    if kind == "radio":
+    if model_type == "radio":
         return tower, settings | {
             "mlp_width": int(settings["width"] * fields.get("mlp_ratio", 4)),
             "registers": fields.get("num_cls_tokens", 3) + fields.get("num_registers", 7),
@@ -143,9 +153,9 @@ def read_tower(fields: Mapping[str, Any], folder: Folder) -> tuple[Tower, dict[s
 
 def _preprocessing_settings(folder: Folder) -> dict[str, Any]:
     """Returns the `model.vision` settings for normalizing and resizing that the folder's image processor states."""
-    processor = folder.optional("processor_config.json").get("image_processor")
+    processor = folder.optional_json("processor_config.json").get("image_processor")
     if not processor:
-        processor = folder.optional("preprocessor_config.json")
+        processor = folder.optional_json("preprocessor_config.json")
     settings = {name: processor[f"image_{name}"] for name in ("mean", "std") if processor.get(f"image_{name}")}
     if processor.get("do_normalize") is False:
         settings |= {"mean": (0,) * 3, "std": (1,) * 3}
@@ -191,5 +201,5 @@ class Vit:
             if not np.all(tensors.pop(name).read() == 1):
                 raise InputError(f"{self._folder.name} scales its layers' outputs ({name}), which is not supported.")
         shapes = {name: shape for name, shape in weight_shapes(model).items() if name.startswith("vision.")}
-        forms = {name: (shape, *tower.form(name, model)) for name, shape in shapes.items()}
-        return self._folder.weights(forms, tensors, model)
+        sources = {name: WeightSource(shape, *tower.transform_and_names(name, model)) for name, shape in shapes.items()}
+        return self._folder.weights(sources, tensors, model)

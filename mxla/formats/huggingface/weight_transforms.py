@@ -4,6 +4,7 @@ Each class is one layout, and serves a module's bias as well as its weight. `joi
 keeps a matrix as [inputs, outputs], and often splits the outputs into further axes, such as heads.
 """
 
+import abc
 import itertools
 import math
 
@@ -12,22 +13,32 @@ import numpy as np
 from mxla.config.model import ModelConfig
 
 
-class Same:
-    """The identity, and the base of all transforms. `names` are the transformers modules or tensors of the weight."""
+class Transform(abc.ABC):
+    """The conversion of one mxla weight. `names` are the transformers modules or tensors that hold the weight."""
 
     def __init__(self, *names: str) -> None:
         self.names = names
 
+    @abc.abstractmethod
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         """Builds mxla's weight from transformers' tensors, which are given in the order of `names`."""
+
+    @abc.abstractmethod
+    def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
+        """Returns transformers' tensors for mxla's weight, in the order of `names`."""
+
+
+class Same(Transform):
+    """A tensor that has the same layout on both sides."""
+
+    def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0]
 
     def split(self, weight: np.ndarray, model: ModelConfig) -> list[np.ndarray]:
-        """Returns transformers' tensors for mxla's weight, in the order of `names`."""
         return [weight]
 
 
-class Linear(Same):
+class Transposed(Transform):
     """A `torch.nn.Linear`, whose weight is transposed: [outputs, inputs]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -37,7 +48,7 @@ class Linear(Same):
         return [weight.T]
 
 
-class GateAndValue(Same):
+class GateAndValue(Transform):
     """A gated MLP's gate and up projections, which mxla fuses as [inputs, 2, outputs]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -47,7 +58,7 @@ class GateAndValue(Same):
         return [part.T for part in np.unstack(weight, axis=-2)]
 
 
-class QueryKeyValue(Same):
+class QueryKeyValue(Transform):
     """Separate Q, K and V projections, which mxla fuses as Megatron does.
 
     The fused shape is [inputs, KV heads, query heads per KV head + 2, head size], with K and V last in each group.
@@ -61,7 +72,7 @@ class QueryKeyValue(Same):
         return [part.reshape(*weight.shape[:-3], -1).T for part in np.split(weight, [-2, -1], axis=-2)]
 
 
-class SideBySide(Same):
+class SideBySide(Transform):
     """GPT-2's fused QKV projection, [inputs, outputs], with all queries first, then all keys, then all values."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -71,7 +82,7 @@ class SideBySide(Same):
         return [weight.swapaxes(-3, -2).reshape(*weight.shape[:-3], -1)]
 
 
-class Heads(Same):
+class Heads(Transform):
     """A linear layer that mxla keeps as [inputs, heads, head size]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -81,7 +92,7 @@ class Heads(Same):
         return [weight.reshape(len(weight), -1).T]
 
 
-class ByGroup(Same):
+class ByGroup(Transform):
     """Mamba's input projection. transformers orders the outputs z, x, B, C, dt, and mxla does so within each group."""
 
     def _sizes(self, model: ModelConfig) -> np.ndarray:
@@ -105,7 +116,7 @@ class Convolution(ByGroup):
     """Mamba's depthwise convolution over x, B and C: [channels, 1, taps] in torch, and by group in mxla."""
 
     def _sizes(self, model: ModelConfig) -> np.ndarray:
-        return super()._sizes(model)[1:4]
+        return super()._sizes(model)[1:4]  # x, B and C.
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return super().join([part[:, 0] if part.ndim > 1 else part for part in parts], model)
@@ -114,10 +125,10 @@ class Convolution(ByGroup):
         return [part[:, None] if part.ndim > 1 else part for part in super().split(weight, model)]
 
 
-class EachExpert(Same):
+class EachExpert(Transform):
     """One tensor for each expert, which mxla stacks along a first axis. `*` in a name is the expert's index."""
 
-    def __init__(self, inner: Same) -> None:
+    def __init__(self, inner: Transform) -> None:
         super().__init__(*inner.names)
         self._inner = inner
 
@@ -138,8 +149,8 @@ class Stacked(SideBySide):
         return [super().split(weight, model)[0].T]
 
 
-class ByHead(Same):
-    """Linear layers without biases, which mxla fuses as [inputs, heads, layers, head size]."""
+class ByHead(Transform):
+    """Projections without biases, which mxla fuses as [inputs, heads, projections, head size]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return np.stack([part.T.reshape(-1, model.heads, model.key_dim) for part in parts], axis=2)
@@ -148,7 +159,7 @@ class ByHead(Same):
         return [part.reshape(len(weight), -1).T for part in np.unstack(weight, axis=2)]
 
 
-class Repeated(Same):
+class Repeated(Transform):
     """A tensor that is saved under each of several names. An import reads the last."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -158,7 +169,7 @@ class Repeated(Same):
         return [weight] * len(self.names)
 
 
-class InABatch(Same):
+class InABatch(Transform):
     """A tensor that has an extra leading axis of size 1 in transformers."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -168,7 +179,7 @@ class InABatch(Same):
         return [weight[None]]
 
 
-class OneRow(Same):
+class OneRow(Transform):
     """A vector that mxla keeps as a table with one row."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -178,7 +189,7 @@ class OneRow(Same):
         return [weight[0]]
 
 
-class Patches(Same):
+class Patches(Transform):
     """A ViT's patch embedding: a convolution [outputs, 3, patch, patch] in torch, and a matrix in mxla."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
@@ -188,10 +199,10 @@ class Patches(Same):
         return [weight.T.reshape(weight.shape[1], 3, math.isqrt(len(weight) // 3), -1) if weight.ndim > 1 else weight]
 
 
-class OfEncoder(Same):
+class OfEncoder(Transform):
     """Applies another transform with the encoder's sizes in place of the decoder's."""
 
-    def __init__(self, inner: Same) -> None:
+    def __init__(self, inner: Transform) -> None:
         super().__init__(*inner.names)
         self._inner = inner
 

@@ -20,8 +20,8 @@ from mxla.config.model import ModelConfig
 from mxla.data.tokenizers.export import tokenizer_files
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
-from mxla.formats.exporting import as_stored, atomic_directory, write_files
-from mxla.formats.huggingface.matching import differences, rewritten
+from mxla.formats.exporting import atomic_directory, cast_weights, write_files
+from mxla.formats.huggingface.matching import differences, equivalent_weights
 from mxla.formats.megatron.flags import Arguments, as_list, parse, table
 from mxla.formats.megatron.model import flags_of, model_refusals, model_settings
 from mxla.formats.megatron.saved import TOKENIZER
@@ -50,14 +50,14 @@ def export(source: SavedModel, folder: Path, dtype: str | None = None, tokenizer
         raise InputError("Writing a Megatron checkpoint needs torch: pip install 'mxla[megatron]'.") from None
     tokenizer = tokenizer or (restore_tokenizer(source.tokenizer) if source.tokenizer else None)
     model = source.config.model
-    dtype = dtype or source.published.dtype
+    dtype = dtype or source.published.dtype  # The dtype that the model records for its exports.
     files = tokenizer_files(tokenizer, add_start=source.config.data.add_start) if tokenizer else {}
     tokens = tokenizer.size if tokenizer else model.vocabulary
     words = flags_of(model) + _vocabulary_and_dtype_flags(source, dtype, tokens)
     args = parse(words)
     megatron_model = _model_from_flags(model, args)
     with atomic_directory(folder, last=TRACKER) as draft:
-        weights = as_stored(rewritten(source.weights(), model, megatron_model), dtype)
+        weights = cast_weights(equivalent_weights(source.weights(), model, megatron_model), dtype)
         _write_checkpoint(draft / "release", weights, megatron_model, args)
         write_files(draft, {TRACKER: "release", "flags.txt": "".join(f"{shlex.quote(word)}\n" for word in words)})
         write_files(draft, {f"{TOKENIZER}/{name}": content for name, content in files.items()})
@@ -75,7 +75,8 @@ def _vocabulary_and_dtype_flags(source: SavedModel, dtype: str, tokens: int) -> 
     multiple = next((size for size in powers_of_two if tokens + -tokens % size == rows), rows)
     words = [f"--vocab-size={tokens}", f"--make-vocab-size-divisible-by={multiple}"]
     if model.positions != "learned":  # With learned positions, the model's own flags state this one.
-        words.append(f"--max-position-embeddings={source.published.context}")
+        max_length = source.published.context
+        words.append(f"--max-position-embeddings={max_length}")
     return words + {"bfloat16": ["--bf16"], "float16": ["--fp16"]}.get(dtype, [])
 
 
@@ -86,7 +87,8 @@ def _model_from_flags(model: ModelConfig, args: Arguments) -> ModelConfig:
     """
     reasons = "".join(f" {reason}" for reason in model_refusals(args).values())
     megatron_model = Config.from_settings(model_settings(args), {"model.vocab_size": model.vocabulary}).model
-    differing = " and ".join(f"model.{name}={value}" for name, value in differences(model, megatron_model)[0].items())
+    unsupported, _ = differences(model, megatron_model)
+    differing = " and ".join(f"model.{name}={value}" for name, value in unsupported.items())
     if reasons or differing:
         raise InputError(f"Megatron's flags cannot express {differing or 'this model'}.{reasons}")
     return megatron_model
@@ -114,20 +116,21 @@ def _write_checkpoint(folder: Path, weights: Weights, model: ModelConfig, args: 
     with (folder / _DATA_FILE).open("wb") as file:
         for name, weight in weights.items():
             tensor = MegatronTensor(name, weight.shape, model)
-            keys, layer = tensor.locations(stacked=stacked)[0]
-            stack = [] if layer is None else [(layer, model.layers)]  # The index and size along the axis of layers.
+            keys, layer = tensor.locations(stacked=stacked)[0]  # Other layer specs use the later ones.
+            # If the layers are stacked, this holds the index and the size along their axis.
+            layer_axis = [] if layer is None else [(layer, model.layers)]
             parts = dict(zip(keys, tensor.split(weight.read()), strict=True))
             if name.endswith(".router") and args.add_bias_linear:
                 parts[keys[0].replace("mlp.router.weight", ROUTER_BIAS)] = np.zeros_like(parts[keys[0]][:, 0])
             for key, part in parts.items():
                 chunk = torch.from_numpy(np.array(part, np.float32, order="C")).to(getattr(torch, part.dtype.name))
-                chunk = chunk[None] if stack else chunk
-                starts = torch.Size([index for index, _ in stack] + [0] * part.ndim)
-                size = torch.Size([count for _, count in stack] + list(part.shape))
+                chunk = chunk[None] if layer_axis else chunk
+                starts = torch.Size([index for index, _ in layer_axis] + [0] * part.ndim)
+                size = torch.Size([count for _, count in layer_axis] + list(part.shape))
                 entry = metadata.TensorStorageMetadata(metadata.TensorProperties(chunk.dtype), size, [])
                 entries.setdefault(key, entry).chunks.append(metadata.ChunkStorageMetadata(starts, chunk.shape))
                 store(chunk, key, starts)
-                for state in _extra_state_keys(key, stack, len(part)):
+                for state in _extra_state_keys(key, layer_axis, experts=len(part)):
                     entries[state] = metadata.BytesStorageMetadata()
                     store([None], state)
     index = metadata.Metadata(entries, {}, storage_infos, metadata.StorageMeta(save_id=str(uuid.uuid4())))
@@ -136,18 +139,18 @@ def _write_checkpoint(folder: Path, weights: Weights, model: ModelConfig, args: 
     torch.save({"args": _saved_arguments(args, model), "checkpoint_version": 3.0, "iteration": 0}, folder / COMMON)
 
 
-def _extra_state_keys(key: str, stack: list[tuple[int, int]], experts: int) -> list[str]:
+def _extra_state_keys(key: str, layer_axis: list[tuple[int, int]], experts: int) -> list[str]:
     """Returns the keys of the `_extra_state` entries that Megatron expects beside the tensor `key`.
 
-    Each ends in `shard_INDICES_SIZES`, which gives its position among the layers (`stack`) and the experts.
+    Each ends in `shard_INDICES_SIZES`, which gives its position among the layers (`layer_axis`) and the experts.
     """
     module = _HAS_EXTRA_STATE.fullmatch(key)
     if not module:
         return []
     if ".experts.experts." in key:
-        positions = [[*stack, (expert, experts)] for expert in range(experts)]
+        positions = [[*layer_axis, (expert, experts)] for expert in range(experts)]
     else:
-        positions = [stack or [(0, 1)]]
+        positions = [layer_axis or [(0, 1)]]
     keys = []
     for axes in positions:
         indices = ".".join(str(index) for index, _ in axes)

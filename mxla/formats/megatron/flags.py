@@ -27,7 +27,7 @@ class Flag(NamedTuple):
     flag: str  # As it is typed, such as "--num-layers".
     kind: str  # A key of one of the tables in verdicts.py.
     values: str  # How many values it takes, as argparse's `nargs`.
-    type: str
+    type: str  # A key of `_TYPES`, or "on" or "off" for a switch. Any other is read as text.
     default: Any
     name: str  # Its attribute in Megatron's `args`.
     choices: list[str]
@@ -101,7 +101,7 @@ class Arguments(argparse.Namespace):
         """Returns a checkpoint's saved `args` under the names of Megatron's current release."""
         return {_RENAMED.get(name, name): value for name, value in saved.items()}
 
-    def take(self, saved: Mapping[str, Any], *kinds: str) -> None:
+    def copy_from_checkpoint(self, saved: Mapping[str, Any], *, kinds: Sequence[str]) -> None:
         """Copies the values of all flags of these kinds from a checkpoint's saved `args`."""
         saved = self.renamed(saved)
         for flag in table().values():

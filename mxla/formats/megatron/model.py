@@ -1,6 +1,7 @@
 """Translates Megatron's arguments into mxla's `model` settings, and a model back into Megatron's flags.
 
-`copy_settings` takes the settings that simply equal an argument, by the table `SOURCES`. The rest is spelled out here.
+`copy_settings` takes the settings that simply equal an argument, by the table `ARGUMENT_OF_SETTING`. The rest is
+spelled out here, where `within` prefixes a section to the names of settings.
 """
 
 from typing import Any
@@ -9,10 +10,18 @@ from mxla.config.hybrid import names_in
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list, flag_of, table
-from mxla.formats.megatron.rules import SOURCES, Settings, at_most_one, copy_settings, require, translate_value, within
+from mxla.formats.megatron.rules import (
+    ARGUMENT_OF_SETTING,
+    Settings,
+    at_most_one,
+    copy_settings,
+    require,
+    translate_value,
+    within,
+)
 
 _MAMBA_SPECS = "mamba_stack_spec", "hybrid_stack_spec"  # The names in --spec that make a model a hybrid.
-_BLOCKS = {"mamba", "attention", "mlp", "moe"}  # The kinds of block in a pattern of Megatron's.
+_BLOCKS = {"mamba", "attention", "mlp", "moe"}  # The types of block in a pattern of Megatron's.
 # For each --moe-router-load-balancing-type that is a loss: the setting in `model.moe` that holds its weight.
 _BALANCE_LOSSES = {"aux_loss": "balance_loss", "seq_aux_loss": "sequence_balance_loss"}
 _MAX_LAYERS = 4096  # The most that `model.layers` allows. It bounds the list that --moe-layer-freq builds.
@@ -228,7 +237,7 @@ def flags_of(model: ModelConfig) -> list[str]:
     for name, value in _argument_values(model).items():
         flag = table()[flag_of(name)]
         if value is not None and value != flag.default:
-            is_switch = flag.values == "0"
+            is_switch = flag.values == "0"  # `values` is argparse's `nargs`.
             words.append(flag.flag if is_switch else f"{flag.flag}={value}")
     return words
 
@@ -238,7 +247,8 @@ def _argument_values(model: ModelConfig) -> dict[str, Any]:
     settings = model.architecture_fields()
     rotary = model.rotary
     # Every setting that has an argument is copied first. Those that Megatron spells differently are then replaced.
-    values = {SOURCES[f"model.{name}"]: value for name, value in settings.items() if f"model.{name}" in SOURCES}
+    dotted = within("model", **settings)
+    values = {ARGUMENT_OF_SETTING[name]: value for name, value in dotted.items() if name in ARGUMENT_OF_SETTING}
     rope_factor = values.pop("rotary_scaling_factor", 1)
     has_gqa = model.num_kv_heads != model.heads
     has_bias = bool(settings["bias"] or settings.get("mlp_bias"))

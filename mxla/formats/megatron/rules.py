@@ -11,7 +11,7 @@ from mxla.formats.megatron.flags import Arguments, flag_of
 type Settings = dict[str, Any]  # mxla's settings by dotted name, such as "model.width".
 
 # For each mxla setting, the attribute of Megatron's `args` that it comes from.
-SOURCES = {
+ARGUMENT_OF_SETTING = {
     "model.layers": "num_layers",
     "model.pattern": "hybrid_override_pattern",
     "model.attention_ratio": "hybrid_attention_ratio",
@@ -122,7 +122,7 @@ def copy_settings(args: Arguments, section: str, keys: str) -> Settings:
     A flag that Megatron leaves at None is left out, so that its setting keeps mxla's default.
     """
     names = [f"{section}.{key}" for key in keys.split()]
-    values = {name: getattr(args, SOURCES[name]) for name in names}
+    values = {name: getattr(args, ARGUMENT_OF_SETTING[name]) for name in names}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -160,7 +160,7 @@ def naming_flags() -> Iterator[None]:
         flags = {}
         for word in re.findall(r"(?<![\w.-])[a-z][\w.]*\w", message):
             for name in (word, *(f"{section}.{word}" for section in sections)):
-                if name in SOURCES:
-                    flags[word] = flag_of(SOURCES[name])
+                if name in ARGUMENT_OF_SETTING:
+                    flags[word] = flag_of(ARGUMENT_OF_SETTING[name])
         legend = ", ".join(f"{word} is {flag}" for word, flag in flags.items())
         raise InputError(f"{message}\n(Here {legend}.)" if flags else message) from None

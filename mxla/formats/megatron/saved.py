@@ -23,7 +23,7 @@ from mxla.formats.megatron.tensors import ROUTER_BIAS, MegatronTensor
 
 TOKENIZER = "tokenizer"  # The folder beside the checkpoints in which an export leaves the tokenizer.
 _EMBEDDING = "embedding.word_embeddings.weight"
-# The groups are the kind of state, such as `exp_avg`, and the key of its weight.
+# The groups are the name of the state, such as `exp_avg`, and the key of its weight.
 _OPTIMIZER_KEY = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.*)")
 
 
@@ -50,6 +50,7 @@ class MegatronCheckpoint:
         self.path = latest(folder)
         self._shards = Shards(self.path)
         self.common = self._shards.common()
+        # The unpickler builds no Namespace, but a stand-in whose `fields` are its attributes.
         self.saved_arguments: dict[str, Any] = getattr(self.common.get("args"), "fields", {})
         if not self.saved_arguments or _EMBEDDING not in self._shards.shapes:
             raise InputError(f"{self.path} lacks the arguments or the embedding that Megatron-LM saves with a decoder.")
@@ -57,11 +58,12 @@ class MegatronCheckpoint:
             raise InputError(f"{self.path} holds a BERT or a T5. Of Megatron's checkpoints, only a decoder's is read.")
         args = Arguments()
         self._args = args
-        args.take(self.saved_arguments, "model", "routing", "architecture")
+        # The kinds are those of flags.tsv. "architecture" holds the model flags that mxla refuses.
+        args.copy_from_checkpoint(self.saved_arguments, kinds=("model", "routing", "architecture"))
         if refused := args.refusals() | model_refusals(args):
             listed = "".join(f"\n  {flag}: {why}" for flag, why in refused.items())
             raise InputError(f"{self.path} was trained with flags that are unsupported:{listed}")
-        args.take(self.saved_arguments, "data", "precision")
+        args.copy_from_checkpoint(self.saved_arguments, kinds=("data", "precision"))
         args.is_hybrid_model = args.is_hybrid_model or "decoder.final_norm.weight" in self._shards.shapes
         sizes = {"model.vocab_size": self._shards.shapes[_EMBEDDING][0]}
         sizes["train.seq_len"] = args.seq_length or min(self.published.context, TrainConfig().seq_len)
@@ -79,6 +81,7 @@ class MegatronCheckpoint:
 
     @property
     def published(self) -> ExportMetadata:
+        """What a later export keeps of this checkpoint: its maximum sequence length (`context`) and its dtype."""
         args = self._args
         if args.bf16:
             dtype = "bfloat16"
@@ -145,14 +148,14 @@ class MegatronCheckpoint:
             refuse(f"holds {', '.join(unused[:3])}, for which the model of its arguments has no place")
         return weights
 
-    def _optimizer_state(self, *kinds: str) -> dict[str, Weight]:
-        """Returns the optimizer's tensors of these kinds, for the weights that have one."""
+    def _optimizer_state(self, *state_names: str) -> dict[str, Weight]:
+        """Returns the optimizer's tensors with these names, such as `exp_avg`, for the weights that have one."""
         stored = {}
         for key in self._shards.shapes:
             match = _OPTIMIZER_KEY.fullmatch(key)
-            if match and match[1] in kinds:
+            if match and match[1] in state_names:
                 stored[match[2]] = key
-        return self._match_weights(stored, set(), lambda _: None)
+        return self._match_weights(stored, used=set(), report=lambda _: None)
 
     def _master_weights(self) -> Weights:
         """Returns the optimizer's float32 copy of each weight that has one, and the others as they are."""
@@ -160,6 +163,7 @@ class MegatronCheckpoint:
 
     @property
     def progress(self) -> Progress | None:
+        """The training state, or None for a `release` checkpoint or one that has taken no step."""
         step = self.common.get("iteration")
         if self.path.name == "release" or not isinstance(step, int) or not step:
             return None
@@ -167,7 +171,10 @@ class MegatronCheckpoint:
         return Progress(step, samples, self._master_weights, self._moments)
 
     def _moments(self) -> dict[str, Any]:
-        """Returns Adam's step and moments as mxla's logical arrays, or refuses if they cannot be read."""
+        """Returns Adam's state under the names that mxla's checkpoints use, or refuses if it cannot be read.
+
+        `count` is the step, and `mu.NAME` and `nu.NAME` are the first and the second moment of the weight NAME.
+        """
         first = self._optimizer_state("exp_avg")
         second = self._optimizer_state("exp_avg_sq")
         trained = {name for name in self._tensors if not name.endswith("router_bias")}

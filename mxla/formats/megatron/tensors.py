@@ -80,10 +80,11 @@ class MegatronTensor:
         self._model = model
         match = re.fullmatch(r"(?:(layers|mtp)\.(\d+)\.)?(.*?)(?:\.(weight|bias))?", name)
         assert match
-        # `layers.3.mlp.up.weight` gives "layers", "3", "mlp.up" and "weight". The embedding and head have no stack.
-        self._stack, self._layer, self._module, self._leaf = match.groups()
+        # `layers.3.mlp.up.weight` gives "layers", "3", "mlp.up" and "weight". Outside layers, the first two are None.
+        self._layer_list, self._layer, self._module, self._leaf = match.groups()
         self._expert_axes = 1 if self._module.startswith("moe.experts.") else 0
-        self._is_matrix = bool(self._stack) and len(shape) > 1 + self._expert_axes and not name.endswith("bias")
+        is_in_layer = bool(self._layer_list)
+        self._is_matrix = is_in_layer and len(shape) > 1 + self._expert_axes and not name.endswith("bias")
 
     def locations(self, *, stacked: bool) -> list[Location]:
         """Returns the locations that Megatron's layer specs use for this weight. An export takes the first.
@@ -92,10 +93,10 @@ class MegatronTensor:
         """
         module = self._module
         layer = None
-        if not self._stack:
+        if not self._layer_list:
             prefixes = [""]
             keys = _EMBEDDING_AND_HEAD_KEYS[module]
-        elif self._stack == "layers":
+        elif self._layer_list == "layers":
             prefixes = ["decoder.layers." if stacked else f"decoder.layers.{self._layer}."]
             keys = _LAYER_KEYS[module]
             layer = int(self._layer) if stacked else None
@@ -105,7 +106,7 @@ class MegatronTensor:
             keys = (_LAYER_KEYS | _MTP_KEYS)[module]
         # MLA's first two norms and a hybrid's final norm usually have the table's second key.
         is_mla_norm = self._model.latent and module in ("attention.norm", "attention.q_norm")
-        if is_mla_norm or (self._model.hybrid and not self._stack):
+        if is_mla_norm or (self._model.hybrid and not self._layer_list):
             keys = keys[::-1]
         suffixes = [f".{part}" for part in _MAMBA_PARTS.get(module, ())] or [""]
         whole_keys = [prefix + key.format(self._leaf) for prefix in prefixes for key in keys]
@@ -124,7 +125,7 @@ class MegatronTensor:
             return np.split(transform.split(weight, self._model)[0], edges[:-1])
         if self._is_matrix:
             return [weight.reshape(*self.shape[: self._expert_axes + 1], -1).swapaxes(-1, -2)]
-        return [weight.reshape(*self.shape[: self._expert_axes], -1) if self._stack else weight]
+        return [weight.reshape(*self.shape[: self._expert_axes], -1) if self._layer_list else weight]
 
     def join(self, parts: list[np.ndarray]) -> np.ndarray:
         """Builds mxla's weight from Megatron's tensors, as the inverse of `split`."""

@@ -3,14 +3,21 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from mxla.config.model import ModelConfig
-from mxla.formats.huggingface.weight_transforms import EachExpert, Same
+from mxla.formats.huggingface.weight_transforms import EachExpert, Transform
 
 REQUIRED = object()  # In place of a default, for a field that config.json must have.
+
+
+class LengthField(NamedTuple):
+    """The field of config.json that holds the maximum sequence length, with transformers' default for it."""
+
+    name: str
+    default: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,38 +27,45 @@ class HfArchitecture:
     Most of it is tables. A subclass overrides the methods for what a table cannot say.
     """
 
-    architecture: str  # The class's name, such as "LlamaForCausalLM".
-    trunk: str  # The prefix of all tensors but the LM head. A file that was saved from the base class lacks it.
-    tensors: Mapping[str, Same]  # The transform and tensor names of each mxla module or weight. `{}` is the layer.
+    class_name: str  # Such as "LlamaForCausalLM".
+    base_prefix: str  # The prefix of all tensors but the LM head. A file that was saved from the base class lacks it.
+    tensors: Mapping[str, Transform]  # The transform and tensor names of each mxla module or weight. `{}` is the layer.
     fields: Mapping[str, tuple[str, Any]]  # For each field of config.json: mxla's setting, and transformers' default.
-    always: Mapping[str, Any]  # The mxla settings that the class fixes, and has no field for.
-    activation: str  # The field that names the activation.
+    fixed_settings: Mapping[str, Any]  # The mxla settings that the class fixes, and has no field for.
+    activation_field: str  # The field that names the activation.
     activations: Mapping[str, str]  # mxla's name for each of transformers' activations. The first is the default.
-    context: tuple[str, int]  # The field that holds the maximum sequence length, and its default.
+    max_length_field: LengthField
     # When sliding-window attention applies. `flagged`: in all layers if use_sliding_window is set.
     # `switched`: if that is set, in the layers that other fields name.
     windows: Literal["never", "always", "flagged", "switched"] = "never"
-    routed: Literal["none", "all", "stepped", "after_dense"] = "none"  # Which layers have experts.
-    # What a layer is: attention and an MLP, one Mamba block, or one block of the kind that the config lists.
-    blocks: Literal["pairs", "mamba", "listed"] = "pairs"
+    # Which layers have experts. `stepped`: every decoder_sparse_step-th. `after_dense`: all but the first few.
+    moe_layers: Literal["none", "all", "stepped", "after_dense"] = "none"
+    # What a layer is: attention and an MLP, one Mamba block, or one block of the type that config.json lists for it.
+    blocks: Literal["attention_and_mlp", "mamba", "listed"] = "attention_and_mlp"
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Older names of fields.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For fields that are not in `fields`.
     # mxla's setting for each dropout field.
     dropouts: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"attention_dropout": "attention_dropout"})
-    of: str = "decoder"  # mxla's model family.
-    classes: tuple[str, ...] = ()  # Other transformers classes whose files this one reads.
-    neutral: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Extends and overrides `NEUTRAL`.
+    family: str = "decoder"  # mxla's model family, as `ModelConfig.family` names it. T5's is "encoder".
+    other_classes: tuple[str, ...] = ()  # Other transformers classes whose files this one reads.
+    # Extends and overrides `NEUTRAL_VALUES`.
+    neutral_values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether a layer is a single block, as in Mamba, and not attention followed by an MLP."""
+        return self.blocks != "attention_and_mlp"
 
     def canonical_name(self, name: str) -> str | None:
-        """Returns a saved tensor's name as `form` spells it, or None if the tensor is not needed."""
+        """Returns a saved tensor's name as `transform_and_names` spells it, or None if the tensor is not needed."""
         if not name.startswith("lm_head."):
-            name = self.trunk + name.removeprefix(self.trunk).removeprefix("model.")
-        return None if IGNORED.fullmatch(name) else name
+            name = self.base_prefix + name.removeprefix(self.base_prefix).removeprefix("model.")
+        return None if _IGNORED_TENSORS.fullmatch(name) else name
 
-    def copies(self, model: ModelConfig) -> dict[str, str]:
+    def tied_copies(self, model: ModelConfig) -> dict[str, str]:
         """Maps each tensor that only repeats another, such as a tied LM head, to its original."""
-        _, (embedding,) = self.form("embedding.tokens.weight", model)
-        _, (head,) = self.form("head.tokens.weight", model)
+        _, (embedding,) = self.transform_and_names("embedding.tokens.weight", model)
+        _, (head,) = self.transform_and_names("head.tokens.weight", model)
         return {head: embedding} if model.tied_head else {}
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,15 +80,15 @@ class HfArchitecture:
         """Returns the settings that config.json does not state, and only the tensors show."""
         return {}
 
-    def fillers(self, model: ModelConfig) -> dict[str, np.ndarray]:
+    def unused_tensors(self, model: ModelConfig) -> dict[str, np.ndarray]:
         """Returns tensors that the class expects in an export, though no output depends on them."""
         return {}
 
-    def form(self, weight: str, model: ModelConfig) -> tuple[Same, list[str]]:
+    def transform_and_names(self, weight: str, model: ModelConfig) -> tuple[Transform, list[str]]:
         """Returns the transform of the mxla weight with this name, and the names of the tensors that hold it."""
         # transformers numbers the multi-token prediction layers after the ordinary ones.
         weight = re.sub(r"^mtp\.(\d+)", lambda match: f"layers.{model.layers + int(match[1])}", weight)
-        layers = re.findall(r"(?<=\.)\d+(?=\.)", weight)
+        layer_indices = re.findall(r"(?<=\.)\d+(?=\.)", weight)
         pattern = re.sub(r"\.\d+\.", ".{}.", weight)
         if pattern in self.tensors:
             transform = self.tensors[pattern]
@@ -84,7 +98,7 @@ class HfArchitecture:
             transform = self.tensors[module]
             suffix = f".{leaf}"
         experts = model.moe.experts if model.moe and isinstance(transform, EachExpert) else 1
-        names = [name.format(*layers) + suffix for name in transform.names]
+        names = [name.format(*layer_indices) + suffix for name in transform.names]
         return transform, [name.replace("*", str(expert)) for expert in range(experts) for name in names]
 
 
@@ -96,7 +110,7 @@ UNGATED_ACTIVATIONS = {
     "relu2": "squared_relu",
 }
 # The entries of `HfArchitecture.fields` that most classes share.
-SIZES = {
+SIZE_FIELDS = {
     "vocab_size": ("vocab_size", REQUIRED),
     "num_hidden_layers": ("layers", REQUIRED),
     "hidden_size": ("width", REQUIRED),
@@ -110,7 +124,7 @@ SIZES = {
 # Fields that change the mathematics in these classes, their relatives or a serving engine, each with the value at which
 # it has no effect. Null has none either, and any other value is refused. An architecture that supports one of these
 # fields lists it in its own `fields`.
-NEUTRAL: dict[str, Any] = {
+NEUTRAL_VALUES: dict[str, Any] = {
     "add_cross_attention": False,
     "alibi": False,
     "attention_chunk_size": None,
@@ -147,6 +161,8 @@ NEUTRAL: dict[str, Any] = {
     "use_mrope": False,
 }
 # Each multi-token prediction layer is saved with a copy of these mxla weights, under these names.
-COPIES = {"embedding.tokens.weight": "embed_tokens.weight", "head.tokens.weight": "shared_head.head.weight"}
+MTP_COPY_NAMES = {"embedding.tokens.weight": "embed_tokens.weight", "head.tokens.weight": "shared_head.head.weight"}
 # Tensors that an import skips: those copies, and buffers that older versions of transformers saved but all recompute.
-IGNORED = re.compile(rf".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq|layers\.\d+\.({'|'.join(COPIES.values())}))")
+_IGNORED_TENSORS = re.compile(
+    rf".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq|layers\.\d+\.({'|'.join(MTP_COPY_NAMES.values())}))"
+)
