@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.gpu import worker
 from benchmarks.measure import Row, median_seconds, require_near
 from mxla import Config
-from mxla.cluster.gpus import row_of
+from mxla.cluster.gpus import find_gpu
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.formats.loading import scanned_model_for
 from mxla.inference.building import build_decode_step, kernels_for, limits_for
@@ -76,7 +76,7 @@ def against_memory(
     wanted = np.asarray(jax.nn.log_softmax(logits))[range(16), ids]
     require_near("the log probabilities", [token.logprob for token in answer.tokens], wanted)
 
-    model, bandwidth = config.model, (row_of(device.device_kind) or row_of("H100")).memory_gbps * 1e9
+    model, bandwidth = config.model, (find_gpu(device.device_kind) or find_gpu("H100")).memory_gbps * 1e9
     a_token = model.layers * model.num_kv_heads * (model.key_dim + model.value_dim) * sharded_model.dtype.itemsize
     for batch in (1, slots):
         jobs = [engine.add(Request(prompt, 2 * steps + 256)) for prompt in prompts[:batch]]

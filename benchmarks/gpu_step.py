@@ -19,7 +19,7 @@ from benchmarks.step_sizes import OPTIONS_GIB, SIZES
 from mxla import Config, Trainer
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices
-from mxla.cluster.gpus import GPUS, peak_tflops, row_of
+from mxla.cluster.gpus import GPUS, find_gpu, peak_tflops
 from mxla.cluster.measures import peak_bytes
 from mxla.kernels import tuning
 from mxla.models.flops import flops_per_token
@@ -148,7 +148,9 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
         "TFLOP/s": tflops,
         "MFU": tflops / peak if peak else None,
         "attention": config.kernels.attention,
-        "planned GiB": sum(estimate_own_layout(config, 1, row_of(device.device_kind) or GPUS["H100"]).memory.values()),
+        "planned GiB": sum(
+            estimate_own_layout(config, 1, find_gpu(device.device_kind) or GPUS["H100"]).memory.values()
+        ),
         "compiled GiB": memory_bytes(run.compiled) / 2**30,
         "peak GiB": used and used / 2**30,
     }

@@ -8,7 +8,7 @@ from typing import Any
 from mxla.config.root import Overrides
 from mxla.data.sampling.evaluation_data import READING_SETTINGS, require_one_choice_of_data
 from mxla.errors import InputError
-from mxla.formats.huggingface.compressed import Kind
+from mxla.formats.huggingface.compressed import QuantizedDtype
 from mxla.formats.huggingface.export import export
 from mxla.formats.loading import parse_allowed_overrides, settings_of, tokenizer_of
 from mxla.formats.megatron.export import export as export_for_megatron
@@ -23,7 +23,7 @@ def export_model(
     *,
     form: str = "hf",
     dtype: str | None = None,
-    quantize: Kind | None = None,
+    quantize: QuantizedDtype | None = None,
     paths: Sequence[str] = (),
     samples: int | None = None,
     overrides: Overrides = (),

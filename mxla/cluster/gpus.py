@@ -69,7 +69,7 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[A-Z\d]+", name.upper())
 
 
-def row_of(device_name: str) -> Gpu | None:
+def find_gpu(device_name: str) -> Gpu | None:
     """Finds the row for a device's name, such as `NVIDIA H100 80GB HBM3`. Of several that match, the longest wins."""
     words = set(_words(device_name))
     if words & _PARTS:
@@ -83,7 +83,7 @@ def peak_tflops(device_name: str, dtype: str) -> float | None:
 
     With FP8 matmuls it is still the 16-bit peak.
     """
-    gpu = row_of(device_name)
+    gpu = find_gpu(device_name)
     if gpu is None or dtype == "float32":
         return None
     return next((peak for name, peak in _SLOWER_FORMS.items() if name in device_name), gpu.tflops)

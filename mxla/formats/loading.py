@@ -50,7 +50,7 @@ def settings_of(source: SavedModel, *overrides: Overrides) -> Config:
     return Config.from_settings(stated, _RUN_ONLY_RESETS, *overrides)
 
 
-def inherited(source: SavedModel) -> dict[str, Any]:
+def model_and_tokenizer_settings(source: SavedModel) -> dict[str, Any]:
     """Returns the settings that a new run takes from the model that it starts from: architecture and tokenizer."""
     config = source.config
     return {

@@ -21,7 +21,7 @@ from mxla.checkpoint.source import Weights
 from mxla.config.model import ModelConfig
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
-from mxla.formats.huggingface.compressed import LARGEST, Kind, Quantization, quantize_values
+from mxla.formats.huggingface.compressed import LARGEST, Quantization, QuantizedDtype, quantize_values
 from mxla.kernels.moe.rows import hidden_units
 from mxla.kernels.target import Kernels
 from mxla.layers.linear import Linear, Projection
@@ -78,7 +78,7 @@ def calibrate(
     model: ModelConfig,
     dtype: str,
     *,
-    kind: Kind,
+    kind: QuantizedDtype,
     spared: Sequence[str],
     samples: Sequence[Batch],
     held_out: Sequence[Batch],
@@ -146,13 +146,13 @@ def _read_arrays(weights: Weights, name: str, module: AbstractModule) -> Arrays:
     return arrays
 
 
-def _fake_quantize(array: Array, scale: Any, kind: Kind) -> Array:
+def _fake_quantize(array: Array, scale: Any, kind: QuantizedDtype) -> Array:
     """Quantizes an array and dequantizes it again, which leaves it in its own type with the rounding error."""
     return quantize_values(array, scale, kind).astype(array.dtype) * scale
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _scales(weight: Array, squares_D: Array, kind: Kind, dtype: str) -> Array:
+def _scales(weight: Array, squares_D: Array, kind: QuantizedDtype, dtype: str) -> Array:
     """Returns for each output channel the candidate scale that gives the least squared error in that output.
 
     The first axis of `weight` is its inputs, which are taken to be uncorrelated and to have the squares `squares_D`.

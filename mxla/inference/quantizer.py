@@ -17,7 +17,7 @@ from mxla.data.sampling.evaluation_data import READ_WHOLE, rows_of, streams_of_f
 from mxla.data.sampling.native_order import ConcatSamples
 from mxla.data.sampling.rows import Batch, Sample, as_batch
 from mxla.errors import InputError
-from mxla.formats.huggingface.compressed import Kind, Quantization
+from mxla.formats.huggingface.compressed import Quantization, QuantizedDtype
 from mxla.formats.loading import settings_of, tokenizer_of
 from mxla.inference.calibration import calibrate
 from mxla.models.table import sample_builder
@@ -35,7 +35,7 @@ class Quantizer:
     """The callback that the Hugging Face export asks for the quantization scales. The call fills in `report`."""
 
     source: SavedModel
-    number_format: Kind  # "fp8" or "int8".
+    number_format: QuantizedDtype  # "fp8" or "int8".
     paths: Sequence[str]  # The calibration data. If empty, the model's own training data.
     num_samples: int | None
     user_settings: Mapping[str, Any]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mxla.cluster.gpus import row_of
+from mxla.cluster.gpus import find_gpu
 from mxla.kernels.target import Target
 
 TABLES = Path(__file__).with_name("tuned")
@@ -27,7 +27,7 @@ class TuningTable(NamedTuple):
 
 def table_path(kind: str) -> Path:
     """Returns the table's file for a device kind. Variants of a model, such as H100 SXM and PCIe, share one."""
-    row = row_of(kind)
+    row = find_gpu(kind)
     name = row.name if row else "-".join(re.findall(r"\w+", kind.removeprefix("NVIDIA ")))
     return TABLES / f"{name}.json"
 

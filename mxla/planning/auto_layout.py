@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator
 
 from mxla.cluster.devices import find_devices, memory_limit
-from mxla.cluster.gpus import GPUS, HOST_GIB, row_of
+from mxla.cluster.gpus import GPUS, HOST_GIB, find_gpu
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.planning.planner import as_overrides, with_vocabulary
@@ -22,7 +22,7 @@ def _search_for_this_job(config: Config, fixed: Collection[str]) -> tuple[Search
     A CPU's devices are planned as H100s, so that a command can be tried without any.
     """
     devices = find_devices()
-    gpu = GPUS["H100"] if devices[0].platform == "cpu" else row_of(devices[0].device_kind)
+    gpu = GPUS["H100"] if devices[0].platform == "cpu" else find_gpu(devices[0].device_kind)
     if gpu is None:
         raise InputError(
             f"The planner knows {', '.join(GPUS)}, and not {devices[0].device_kind}: set the layout by hand."

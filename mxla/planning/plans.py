@@ -96,13 +96,13 @@ class Plan(dict[str, Any]):
 
     def shardings(self, layout: int = 0) -> HtmlTable:
         """Lists each stored array of one of `layouts`, and the axes of the mesh that split each of its dimensions."""
-        from mxla.training.train_step import networks  # An estimate must not wait for Flax.
+        from mxla.training.train_step import build_sharded_models  # An estimate must not wait for Flax.
 
         if not 0 <= layout < len(self["layouts"]):
             raise InputError(f"The plan has the layouts 0 to {len(self['layouts']) - 1}, and no {layout}.")
         config = self._config.override(self["layouts"][layout]["overrides"])
         mesh_layout = make_layout(config, self["gpus"], gpu=True)
-        model = networks(config, mesh_layout, None, Target(gpu=True, capability=9.0))[1]
+        model = build_sharded_models(config, mesh_layout, None, Target(gpu=True, capability=9.0))[1]
         return HtmlTable(_sharding_row(name, param, mesh_layout) for name, param in model.param_specs.items())
 
 

@@ -14,7 +14,7 @@ from mxla.formats.opening import open_model
 from mxla.models.table import sample_builder
 from mxla.monitoring.progress import showing_log
 from mxla.training import resume
-from mxla.training.inheritance import given_in, kept_on_resume
+from mxla.training.inheritance import given_in, settings_kept_on_resume
 from mxla.training.origin import continue_origins_data
 
 
@@ -25,7 +25,7 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
     """
     checkpoint = Store(folder).latest()
     if checkpoint:
-        config = config.override(kept_on_resume(checkpoint, given_in(config)))
+        config = config.override(settings_kept_on_resume(checkpoint, given_in(config)))
     train = config.train
     if step > train.steps:
         raise InputError(f"--step {step}: the run has {train.steps} steps.")

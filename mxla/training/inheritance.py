@@ -79,7 +79,7 @@ def _is_inherited(name: str, saved: Config, given: Collection[str]) -> bool:
             return False
 
 
-def kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
+def settings_kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the checkpoint's settings that a resume keeps, because the user has not given them again.
 
     Each setting's `OnResume` marker says whether it is one of them. That way neither a flag that is left out nor a
@@ -91,7 +91,7 @@ def kept_on_resume(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str
     return _not_given(inherited, given)
 
 
-def kept_on_take_over(saved_model: SavedModel, given: Mapping[str, Any]) -> dict[str, Any]:
+def settings_kept_on_take_over(saved_model: SavedModel, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the optimizer settings, schedules and batch size for a run that takes over a saved position."""
     settings = flatten(saved_model.config.model_dump())
     schedules = {name: value for name, value in settings.items() if name.startswith(_SCHEDULE_PREFIXES)}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 
 from mxla.cluster.devices import memory_limit
-from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, row_of
+from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, find_gpu
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.runtime.sharded_model import HOST
@@ -56,7 +56,7 @@ def _remedies(train_step: TrainStep, needed: int) -> Iterator[str]:
     """Yields the ways to gain memory that this run does not use yet."""
     config = train_step.config
     layout = train_step.layout
-    gpu = row_of(train_step.target.kind)
+    gpu = find_gpu(train_step.target.kind)
     if gpu and needed < gpu.budget_gib * 2**30:
         # The user has set a smaller share, or the program used JAX before it called mxla.
         yield f"{SHARE_VARIABLE}={XLA_SHARE} in the environment"

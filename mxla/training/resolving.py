@@ -50,7 +50,7 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
     given = inheritance.given_in(config)
     fine_tunes = saved_model is not None and not resumes and config.checkpoint.take_over == "weights"
     if isinstance(saved_model, Checkpoint) and resumes:
-        config = config.override(inheritance.kept_on_resume(saved_model, given))
+        config = config.override(inheritance.settings_kept_on_resume(saved_model, given))
     elif saved_model:
         config = _with_starting_models_defaults(config, saved_model, given)
 
@@ -125,7 +125,7 @@ def _with_starting_models_defaults(config: Config, saved_model: SavedModel, give
     if "train.seq_len" not in given:
         settings["train.seq_len"] = saved_model.config.train.seq_len
     if config.checkpoint.take_over != "weights" and isinstance(saved_model, Checkpoint):
-        settings |= inheritance.kept_on_take_over(saved_model, given)
+        settings |= inheritance.settings_kept_on_take_over(saved_model, given)
     return config.override(settings)
 
 

@@ -16,9 +16,9 @@ from mxla.config import Config
 from mxla.config.root import Overrides, parse_overrides, read_settings
 from mxla.config.sources import config_sources, user_set_keys
 from mxla.errors import InputError
-from mxla.formats.loading import inherited, require_tokenizer, vit_settings
+from mxla.formats.loading import model_and_tokenizer_settings, require_tokenizer, vit_settings
 from mxla.formats.opening import is_hub_name, open_model
-from mxla.training.inheritance import kept_on_resume
+from mxla.training.inheritance import settings_kept_on_resume
 
 type PathLike = str | os.PathLike[str]
 
@@ -76,7 +76,7 @@ def collect_settings(
     if base and checkpoint:
         # A flag that is left out of the resuming command must not change the schedules or the samples.
         set_by_user = {name: value for name, value in given.items() if name in user_keys}
-        base.append(kept_on_resume(checkpoint, given=set_by_user))
+        base.append(settings_kept_on_resume(checkpoint, given=set_by_user))
     if not base:
         if not (folder / "config.yaml").is_file():
             raise InputError("There is no model to train: give --model PRESET, --from MODEL or a YAML file.")
@@ -97,11 +97,11 @@ def _settings_of_starting_model(
     Once the run has a `checkpoint` they come from that, so the starting model may be deleted.
     """
     if checkpoint:
-        return inherited(checkpoint)
+        return model_and_tokenizer_settings(checkpoint)
     starting_model = open_model(str(given["checkpoint.start_from"]))
     if needs_tokenizer and not {"data.tokenizer", "data.token_pattern"} & given.keys():
         require_tokenizer(starting_model)
-    return inherited(starting_model)
+    return model_and_tokenizer_settings(starting_model)
 
 
 def run_folder_of(out: PathLike) -> Path:

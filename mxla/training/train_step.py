@@ -42,7 +42,7 @@ from mxla.training.state import Scalars, TrainState, TrainStateManager
 _REPLICATED = PartitionSpec()
 
 
-def networks(
+def build_sharded_models(
     config: Config,
     layout: Layout,
     mesh: Any,
@@ -97,7 +97,9 @@ class TrainStep:
         self.micro_batch_size = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
         self.rows_per_microbatch = self.micro_batch_size * self.data_parallel_size
         self.microbatches = train.batch_size // self.rows_per_microbatch  # Gradient accumulation steps, after a ramp.
-        self.unstaged, self.sharded_model = networks(config, layout, mesh, self.target, architecture, trains=trains)
+        self.unstaged, self.sharded_model = build_sharded_models(
+            config, layout, mesh, self.target, architecture, trains=trains
+        )
         dtype = self.sharded_model.dtype.name
         # The dtype in which gradients travel between devices.
         self.grad_reduce_dtype = config.precision.reduce or dtype

@@ -7,7 +7,7 @@ import pytest
 from mxla import Config, InputError
 from mxla.config.on_resume import OnResume
 from mxla.config.root import fields, resume_rule
-from mxla.training.inheritance import kept_on_resume
+from mxla.training.inheritance import settings_kept_on_resume
 from mxla.training.resume import check_resume
 
 # In these sections one rule is true by nature, so their settings need no marker of their own.
@@ -97,4 +97,4 @@ def test_any_other_change_is_logged(saved, name, value, caplog):
     ids=str,
 )
 def test_only_an_inherited_setting_that_is_left_out_keeps_its_value(saved, given, name, is_inherited):
-    assert (name in kept_on_resume(checkpoint_with(saved), given)) == is_inherited
+    assert (name in settings_kept_on_resume(checkpoint_with(saved), given)) == is_inherited

@@ -9,6 +9,7 @@ import pytest
 import mxla
 from mxla import Config, InputError
 from mxla.runtime.periods import periods
+from mxla.runtime.xla_options import compiler_options
 from mxla.training.kernels import untried_kernels
 from mxla.training.train_step import TrainStep
 from tests.support import (
@@ -53,7 +54,10 @@ def test_gradients_equal_one_devices(model, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "chunk"), [("xla", 8), ("pallas", 128)])
-def test_packed_documents_train_as_they_do_alone_wherever_the_boundary_is(backend, chunk):
+def test_packed_documents_train_as_they_do_alone_wherever_the_boundary_is(backend, chunk, monkeypatch):
+    # The gradient of `a_log` nearly cancels, and unoptimized code, which conftest.py asks for, rounds it more often.
+    optimized = {"xla_backend_optimization_level": 1}
+    monkeypatch.setattr("mxla.training.train_step.compiler_options", lambda *x: compiler_options(*x) | optimized)
     edges, length = np.array([chunk - 1, chunk, chunk + 1]), 2 * chunk
     model = {"layers": 1, "mamba": {"heads": 1, "groups": 1, "chunk": chunk}}
     config = small(MAMBA, {"model": model, "train.seq_len": length})

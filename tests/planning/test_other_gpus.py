@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import mxla
-from mxla.cluster.gpus import GPUS, parse_gpus, peak_tflops, row_of
+from mxla.cluster.gpus import GPUS, find_gpu, parse_gpus, peak_tflops
 from mxla.kernels.target import Target
 from mxla.training.train_step import TrainStep
 from tests.support import needs_cuda_wheels, small
@@ -36,7 +36,7 @@ def best(model, gpus, *overrides):
     ],
 )
 def test_a_device_finds_its_row_and_its_peak(kind, name, peak):
-    assert (row_of(kind), peak_tflops(kind, "bfloat16")) == (GPUS.get(name), peak)
+    assert (find_gpu(kind), peak_tflops(kind, "bfloat16")) == (GPUS.get(name), peak)
 
 
 def test_a_name_may_be_typed_as_people_do():

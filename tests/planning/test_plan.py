@@ -55,7 +55,7 @@ def test_parameters_are_those_of_transformers(preset):
 
     config = resolve_vocabulary(Config.load(preset), 257)
     found = match_architecture(config.model, None)
-    fields = write_model(found.model, found.kind)
+    fields = write_model(found.model, found.model_type)
     with torch.device("meta"):
         theirs = getattr(transformers, fields["architectures"][0])(transformers.AutoConfig.for_model(**fields))
     assert Shapes(config.model, 1).parameters == sum(x.numel() for x in theirs.parameters())

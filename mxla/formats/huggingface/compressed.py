@@ -9,12 +9,12 @@ import numpy as np
 from mxla.config.model import ModelConfig
 from mxla.formats.huggingface.weight_transforms import Transform
 
-type Kind = Literal["fp8", "int8"]
+type QuantizedDtype = Literal["fp8", "int8"]
 
 LARGEST = {"fp8": 448, "int8": 127}  # The largest magnitude that each type holds.
 
 
-def quantize_values(values: Any, scale: Any, quantized_dtype: Kind) -> Any:
+def quantize_values(values: Any, scale: Any, quantized_dtype: QuantizedDtype) -> Any:
     """Quantizes a NumPy or JAX array: divides it by `scale`, clips it and casts it to FP8 (E4M3) or INT8."""
     scaled = (values / scale).clip(-LARGEST[quantized_dtype], LARGEST[quantized_dtype])
     return scaled.astype(jnp.float8_e4m3fn) if quantized_dtype == "fp8" else scaled.round().astype(np.int8)
@@ -23,7 +23,7 @@ def quantize_values(values: Any, scale: Any, quantized_dtype: Kind) -> Any:
 class Quantization(NamedTuple):
     """The type and the scales with which a model's weights are quantized."""
 
-    quantized_dtype: Kind
+    quantized_dtype: QuantizedDtype
     # By mxla's name of the weight. A scale has the weight's shape, but with size 1 along the input axis.
     # A weight's value is its quantized value times its scale.
     scales: Mapping[str, np.ndarray]

@@ -61,9 +61,9 @@ def export(
     # The class's version of the model may differ in ways that change no output, such as biases that are all zero.
     exported_model = match.model
     dtype = dtype or metadata.dtype
-    if avoids_qwen2 and match.kind == "qwen2":
+    if avoids_qwen2 and match.model_type == "qwen2":
         _log.warning("AutoTokenizer would take this tokenizer for Qwen's: open it with PreTrainedTokenizerFast")
-    if quantize and match.kind == "gpt2":
+    if quantize and match.model_type == "gpt2":
         raise InputError("GPT-2's class has no linear layers that a quantized format could name: leave out --quantize.")
     architecture, files = _config_files(source, match, dtype)
     if tokenizer_description:
@@ -71,7 +71,7 @@ def export(
 
     with atomic_directory(folder, last="config.json") as draft:
         weights = cast_weights(equivalent_weights(source.weights(), model, exported_model), dtype)
-        quantization = quantize(weights, exported_model, match.kind, dtype) if quantize else None
+        quantization = quantize(weights, exported_model, match.model_type, dtype) if quantize else None
         if quantization:
             unquantized = _unquantized_layers(weights, architecture, exported_model, quantization)
             files["config.json"]["quantization_config"] = quantization.config_field(unquantized)
@@ -92,7 +92,7 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
     """Returns the architecture that names the tensors, and the contents of the JSON configs by file name."""
     model = source.config.model
     metadata = source.published
-    architecture = HF_ARCHITECTURES[match.kind]
+    architecture = HF_ARCHITECTURES[match.model_type]
     max_length = metadata.context
     # RoPE scaling extends the length beyond that of the original training.
     if model.rotary.scaling in ("llama3", "yarn") and max_length <= model.rotary.original_positions:
@@ -106,9 +106,11 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
         token_ids = token_ids | decoder_ids
         generation = generation | decoder_ids
     length_field = architecture.max_length_field.name
-    files: dict[str, Any] = {"config.json": {length_field: max_length, **write_model(model, match.kind), **token_ids}}
+    files: dict[str, Any] = {
+        "config.json": {length_field: max_length, **write_model(model, match.model_type), **token_ids}
+    }
     if model.vision:
-        architecture, files = write_llava(match.model, match.kind, {length_field: max_length, **token_ids})
+        architecture, files = write_llava(match.model, match.model_type, {length_field: max_length, **token_ids})
     files["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}
     # transformers' own bookkeeping, such as `_from_model_config`, describes the imported file and not this one.
     generation = {key: value for key, value in generation.items() if key[0] != "_" and key != "transformers_version"}

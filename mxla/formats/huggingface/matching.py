@@ -30,7 +30,7 @@ _REWRITABLE_IN_T5 = ("attention_scale", "head_scale", "encoder.start_token")
 class ArchitectureMatch(NamedTuple):
     """How well one transformers class fits a model."""
 
-    kind: str  # The class's `model_type`.
+    model_type: str  # The class's, as config.json names it.
     model: ModelConfig  # The model as that class has it.
     unsupported: dict[str, Any]  # The model's settings that the class cannot have, with their values.
     rewrites: int  # How many settings differ.
@@ -49,12 +49,12 @@ def match_architecture(model: ModelConfig, preferred: str | None, avoided: str |
         raise InputError("transformers has no class for a block of your own.")
 
     def rank(match: ArchitectureMatch) -> tuple[int, bool, int, bool]:
-        return len(match.unsupported), match.kind == avoided, match.rewrites, match.kind != preferred
+        return len(match.unsupported), match.model_type == avoided, match.rewrites, match.model_type != preferred
 
     try_class = _try_class_within_llava if model.vision else _try_class
     best = min((try_class(model, model_type) for model_type in model_types), key=rank)
     if best.unsupported:
-        nearest = HF_ARCHITECTURES[best.kind].class_name
+        nearest = HF_ARCHITECTURES[best.model_type].class_name
         if model.vision:
             nearest += " within LLaVA"
         listed = " and ".join(f"model.{name}={value}" for name, value in best.unsupported.items())
