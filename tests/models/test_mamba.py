@@ -55,7 +55,7 @@ def test_gradients_equal_one_devices(model, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "chunk"), [("xla", 8), ("pallas", 128)])
 def test_packed_documents_train_as_they_do_alone_wherever_the_boundary_is(backend, chunk, monkeypatch):
-    # The gradient of `a_log` nearly cancels, and unoptimized code, which conftest.py asks for, rounds it more often.
+    # The gradient of `a_log` nearly cancels, and unoptimized code, which conftest.py asks for, rounds it differently.
     optimized = {"xla_backend_optimization_level": 1}
     monkeypatch.setattr("mxla.training.train_step.compiler_options", lambda *x: compiler_options(*x) | optimized)
     edges, length = np.array([chunk - 1, chunk, chunk + 1]), 2 * chunk
