@@ -91,7 +91,8 @@ def test_the_gate_reads_spills_serialized_matmuls_and_too_few_registers(register
 @pytest.mark.slow
 @needs_cuda_wheels
 def test_the_gate_catches_a_real_spill():
-    _, faults = compile_report.faults("swept", [("attention_key_gradients/192x128", {"order": "late"})])
+    twice_the_tile = {"streamed": 128, "stages": 1}  # Its accumulators cannot fit in the registers.
+    _, faults = compile_report.faults("swept", [("attention_key_gradients/128x128", twice_the_tile)])
     assert "spills" in str(faults)
 
 

@@ -81,6 +81,7 @@ def test_an_interrupt_within_a_step_leaves_the_trainer_whole(monkeypatch):
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_its_cells_run_again(path, tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=1")  # They train for longer than they compile.
     book = nbformat.read(path, 4)
     code = [cell for cell in book.cells if cell.cell_type == "code"]
     assert not any(cell.outputs for cell in code)
