@@ -1,4 +1,9 @@
-"""The settings of rotary position embeddings (RoPE) and multi-head latent attention (MLA)."""
+"""The settings of rotary position embeddings (RoPE) and multi-head latent attention (MLA).
+
+They are the sections `model.rotary` and `model.latent`. `OnResume.FIXED` means that a resumed run may not change a
+setting. `_only_with(condition, needs, *names)` refuses the named settings if they differ from their defaults while
+`condition` is false.
+"""
 
 from typing import Annotated, Literal, Self
 

@@ -1,4 +1,13 @@
-"""The `model` section: the network's architecture and initialisation, and the sizes that follow from them."""
+"""The `model` section: the network's architecture and initialisation, and the sizes that follow from them.
+
+It corresponds to the architecture fields of Megatron's `TransformerConfig`. A *block* is one residual sublayer:
+attention, an MLP, an MoE or Mamba. A model's *family* is a plain decoder, unless one of the sections `bert`, `encoder`
+(T5), `retro` and `vision` is set.
+
+Each setting's `OnResume` marker says whether a resumed run may change it (`FREE`) or not (`FIXED`). In the validators,
+`_only_with(condition, needs, *names)` refuses the named settings if they differ from their defaults while `condition`
+is false. `needs` describes the condition in the error.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -41,7 +50,7 @@ _ATTENTION_SETTINGS = (
     "latent",
 )
 _MLP_SETTINGS = ("mlp_width", "activation", "mlp_bias")
-_DENSE_ONLY_ACTIVATIONS = ("geglu_tanh", "quick_gelu", "relu")
+_DENSE_ONLY_ACTIVATIONS = ("geglu_tanh", "quick_gelu", "relu")  # Experts do not support these.
 _DECODER_ONLY_SETTINGS = ("pattern", "attention_ratio", "mlp_ratio", "latent", "mtp_layers")
 # The settings that a family cannot have.
 _UNSUPPORTED_BY_FAMILY = {
@@ -324,10 +333,10 @@ class ModelConfig(Section):
     def _family_architecture(self) -> dict[str, Any]:
         """Returns the part of `architecture_fields` that comes from the section of BERT, T5, RETRO or the ViT."""
         settings: dict[str, Any] = getattr(self, self.family).model_dump(exclude=INPUT_SETTINGS.get(self.family))
-        if vision := self.vision:
+        if vision := self.vision:  # These three get their defaults filled in.
             settings["mlp_width"] = self.encoder_model.ffn_dim
-            settings["dropped_tokens"] = vision.dropped
-            settings["grid"] = vision.grid or vision.side
+            settings["dropped_tokens"] = vision.dropped  # By default, the class and register tokens.
+            settings["grid"] = vision.grid or vision.side  # `side` is the number of patches along an image tile.
         if self.retro:
             settings["layers"] = self.cross_attention_layers
         return settings
@@ -362,7 +371,7 @@ class ModelConfig(Section):
     def _blocks_fit(self) -> Self:
         """Checks that each kind of block has its settings, and that none are set for a kind that is absent."""
         self._only_with(self.pattern is None, "pattern=null", "attention_ratio", "mlp_ratio")
-        blocks = self.blocks
+        blocks = self.blocks  # One letter per block: `M` Mamba, `*` attention, `-` MLP and `E` MoE.
         self._only_with(self.has_custom_blocks, "a registered block in the pattern", "plugins")
         if "M" in blocks:
             self.mamba.check_sizes(self.width)
@@ -371,6 +380,7 @@ class ModelConfig(Section):
         if self.hybrid and self.moe:
             if "E" not in blocks:
                 raise ValueError("moe has no effect in a hybrid without an E in its pattern: add one, or set moe=null")
+            # With a false condition, any change to these two settings is refused.
             self.moe._only_with(False, "pattern=null (a hybrid's experts are at its Es)", "pattern", "dense_layers")
         if self.hybrid and self.mtp_layers:
             raise ValueError("a hybrid has no multi-token prediction: set mtp_layers=0")

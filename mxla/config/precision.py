@@ -1,4 +1,9 @@
-"""The `precision` and `offload` sections: data types, FP8, loss scaling, and what is kept in host memory."""
+"""The `precision` and `offload` sections: data types, FP8, loss scaling, and what is kept in host memory.
+
+Each setting's `OnResume` marker says what a resumed run does with it. A `FREE` one may change. An `INHERITED` one may
+too, but keeps the checkpoint's value if it is left out. In the validators, `_only_with(condition, needs, *names)`
+refuses the named settings if they differ from their defaults while `condition` is false.
+"""
 
 from typing import Annotated, Literal, Self
 

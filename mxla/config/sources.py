@@ -1,4 +1,7 @@
-"""Turns the `model` and `config` arguments of a command into layers of settings for `Config.from_settings`."""
+"""Turns the `model` and `config` arguments of a command into a list of settings for `Config.from_settings`.
+
+Each entry of the list overrides those before it. A preset is a built-in YAML file of settings, such as `llama3-8b`.
+"""
 
 import os
 from collections.abc import Collection
@@ -17,14 +20,14 @@ def config_sources(model: str | None, config: ConfigSource) -> list[Overrides]:
     """
     if model is not None and (isinstance(config, Config) or config in presets()):
         raise InputError(f"The config is a whole model already, and would replace {model}: give one of the two.")
-    layers: list[Overrides] = []
+    sources: list[Overrides] = []
     if model is not None:
-        layers.append(read_settings(model))
+        sources.append(read_settings(model))
     if isinstance(config, Config):
-        layers.append(_settings_of(config))
+        sources.append(_settings_of(config))
     elif config is not None:
-        layers.append(read_settings(config))
-    return layers
+        sources.append(read_settings(config))
+    return sources
 
 
 def _settings_of(config: Config) -> dict[str, Any]:

@@ -19,6 +19,7 @@ def resolve_vocabulary(config: Config, tokenizer_size: int | None, *, grow: bool
         )
     sizes = {"model.vocab_size": max(model.vocab_size or 0, needed), "model.max_positions": _max_positions(config)}
     if vision := model.vision:
+        # The ViT's learned positions form a square grid. By default its side is the number of patches along a tile.
         sizes["model.vision.grid"] = vision.grid or vision.side
     return config.override(sizes)
 
@@ -30,7 +31,8 @@ def _max_positions(config: Config) -> int | None:
     if model.encoder:
         lengths["model.encoder.seq_len"] = model.encoder.seq_len
     if model.retro:
-        lengths["2 x model.retro.chunk"] = 2 * model.retro.chunk  # A neighbour comes with the chunk after it.
+        # RETRO's encoder reads each retrieved chunk of text together with the chunk that follows it.
+        lengths["2 x model.retro.chunk"] = 2 * model.retro.chunk
     name, longest = max(lengths.items(), key=lambda item: item[1])
     if model.max_positions and model.max_positions < longest:
         raise InputError(f"{name}={longest} exceeds model.max_positions={model.max_positions}: change one.")

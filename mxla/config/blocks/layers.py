@@ -1,4 +1,8 @@
-"""Lowers a model's settings into the specs of each layer's blocks."""
+"""Turns a model's settings into the specs of each layer's blocks.
+
+A block is one residual sublayer, such as attention or an MLP. Its spec is a frozen description of its sizes, from which
+the module is built and its parameters, FLOPs and memory are counted.
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,9 +26,9 @@ SPECS: dict[str, Callable[[ModelConfig], ResidualSpec]] = {
 }
 
 
-@functools.lru_cache(maxsize=64)  # The planner asks again for each layout that it tries.
+@functools.lru_cache(maxsize=64)  # The planner asks again for each choice of parallel sizes that it tries.
 def layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
-    """Returns the blocks of each layer of the main stack. An encoder's are in `encoder_spec`."""
+    """Returns the blocks of each of the `model.layers` layers. A separate encoder's are in `encoder_spec`."""
 
     @functools.cache
     def spec_of(name: str) -> ResidualSpec:
@@ -34,13 +38,16 @@ def layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
     if model.cross_attention_layers:
         cross = CrossAttentionSpec.of(model)
         for index in model.cross_attention_layers:
-            layers[index].insert(1, cross)
+            layers[index].insert(1, cross)  # Between self-attention and the MLP.
     return tuple(tuple(blocks) for blocks in layers)
 
 
 @functools.lru_cache(maxsize=64)
 def distinct_specs(model: ModelConfig) -> tuple[ResidualSpec, ...]:
-    """Returns each spec of the layers once, in the order of `SPECS`, so that no pattern changes the order of errors."""
+    """Returns each distinct spec of the layers once.
+
+    They come in the order of `SPECS`, so that checks report the same error first whatever the order of the layers.
+    """
     order = {name: index for index, name in enumerate(SPECS)}
     specs = dict.fromkeys(spec for layer in layer_specs(model) for spec in layer)
     return tuple(sorted(specs, key=lambda spec: order.get(spec.name, len(order))))

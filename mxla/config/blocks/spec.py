@@ -1,8 +1,12 @@
-"""What every block spec states, and the small types in which it states it.
+"""The base classes of block specs, and the small types that they use.
 
-A spec holds all that is known of a block without building it. The layer is built from the spec alone, and the FLOP
-count, the layout checks and the planner read the same spec. Specs are frozen and hashable, and blocks with equal specs
-are scanned together. `docs/extending.md` shows how to add one.
+A block is one module in a model's sequence, such as attention, an MLP or the embedding. Its spec holds all that is
+known of it without building it: sizes, parameter shapes, FLOPs and activation memory. Unlike Megatron's `ModuleSpec`,
+it names no class. The module is built from the spec alone. The FLOP count, the checks of the parallel sizes (the
+layout) and the planner, which estimates memory and speed, read the same spec.
+
+Specs are frozen and hashable, and blocks with equal specs are compiled as one loop (`lax.scan`). `docs/extending.md`
+shows how to add one.
 """
 
 import abc
@@ -46,7 +50,10 @@ def linear_params(name: str, inputs: int, outputs: int, *, bias: bool = False) -
 
 
 def column_params(name: str, width: int, features: tuple[int, ...], *, split: int, bias: bool) -> Params:
-    """Returns the parameters of a `ColumnLinear`, which tensor parallelism splits along `features[split]`."""
+    """Returns the parameters of a `ColumnLinear`, which tensor parallelism splits along `features[split]`.
+
+    It is Megatron's `ColumnParallelLinear`, with an output of the shape `features`, such as (heads, head size).
+    """
     params = {f"{name}.weight": ParamShape((width, *features), tensor_dim=1 + split, matmul=True)}
     if bias:
         params[f"{name}.bias"] = ParamShape(features, tensor_dim=split)
@@ -83,7 +90,7 @@ class Microbatch(NamedTuple):
     context: int
     expert: int
     expert_tensor: int
-    expert_buffer: float
+    expert_buffer: float  # The size of a device's MoE dispatch buffer, as a multiple of a balanced load.
 
     @property
     def tokens(self) -> float:
@@ -91,7 +98,7 @@ class Microbatch(NamedTuple):
         return self.sequences * self.seq_len / self.context
 
     def bytes_of(self, channels: float) -> float:
-        """Returns one device's bytes of an activation with so many channels a token, split by tensor parallelism."""
+        """Returns one device's bytes of an activation with `channels` per token, split by tensor parallelism."""
         return self.tokens / self.tensor * self.itemsize * channels
 
 
@@ -160,7 +167,10 @@ class BlockSpec(abc.ABC):
         return []
 
     def fsdp_sizes(self) -> list[int]:
-        """Returns sizes such that each of the block's matrices has one as a dimension. FSDP may use their divisors."""
+        """Returns sizes such that each of the block's matrices has one of them as a dimension.
+
+        An FSDP degree that divides them all can therefore shard every matrix.
+        """
         return [self.width]
 
     def saved_bytes(self, batch: Microbatch) -> SavedBytes:
@@ -176,7 +186,7 @@ class BlockSpec(abc.ABC):
         return 0
 
     def dispatched_rows(self, batch: Microbatch) -> float:
-        """Counts the rows that expert parallelism brings to one device, if the load is even."""
+        """Counts the token copies that expert parallelism dispatches to one device, if the load is even."""
         return 0
 
     def kv_cache_tokens(self, seq_len: int) -> int:
@@ -189,7 +199,7 @@ class ResidualSpec(BlockSpec):
     """A block of a layer, which computes `x + dropout(branch(norm(x)))`."""
 
     name: ClassVar[str]  # Names the block in checkpoints, as in `layers.3.attention`, and in `model.pattern`.
-    # Whether the layer is right when a device holds only two chunks of each sequence. That is so if it treats each
+    # Whether the block is right when a device holds only two chunks of each sequence. That is so if it treats each
     # token alone, or fetches what it needs from the other chunks. Without this, `parallel.context` > 1 is refused.
     supports_context_parallel: ClassVar[bool] = False
 
