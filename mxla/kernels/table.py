@@ -1,4 +1,8 @@
-"""The entries of an operation's table of backends, and how a name in `kernels.*` finds its entry.
+"""`Backend`, one implementation of an operation, and how a `kernels.*` setting finds it in that operation's table.
+
+An *operation* is a computation with a choice of kernels, such as attention, whose table lists `cudnn`, `pallas` and
+`xla`. A `Target` is the device, and a `Shape` describes the sizes of one call. With `auto`, a *trial* checks and times
+the candidates.
 
 Several entries may share a name, one for each GPU generation. So `pallas` means the kernel that suits the chip.
 """
@@ -37,7 +41,7 @@ def find_backend[Shape, Call](table: Sequence[Backend[Shape, Call]], name: str, 
     If none does, it returns the first entry of this name, whose `unsupported_reason` says why. The shape plays no
     part, so the entry that passed a trial is the one that runs.
     """
-    if name == NOT_CHOSEN:
+    if name == NOT_CHOSEN:  # The model was not expected to have this operation.
         raise LookupError("no kernel was chosen for this operation: add its shape to those that select.py is given")
     entries = [backend for backend in table if backend.name == name]
     if not entries:

@@ -1,4 +1,4 @@
-"""cuDNN's fused attention under any of our masks.
+"""cuDNN's fused attention, under any combination of a causal mask, a sliding window and document boundaries.
 
 cuDNN knows causality and a left window by itself. Any other mask becomes a bias on the scores, which skips no tile
 between documents. From Hopper on it also has a packed form (THD), which takes each document as a sequence of its own.
@@ -6,8 +6,12 @@ between documents. From Hopper on it also has a packed form (THD), which takes e
 `jax.nn.dot_product_attention` offers neither the packed form nor unequal key and value sizes, so this module calls the
 private function behind it.
 
-A mask's `keys` are `Intervals`: for each query, the keys start <= p < stop that it sees. Array names end in their
-dimensions: B batch, S sequence, H query heads, G key/value heads, K key size, V value size, and N segments or blocks.
+A mask's `keys` are `Intervals`: for each query, the keys start <= p < stop that it sees. `mask.packed` says that the
+intervals hold more than causality and a window, such as document boundaries. A row is one sequence of the batch, and
+the `Target` is the GPU. The `save_*` functions mark values that activation recomputation may keep.
+
+Array names end in their dimensions: B batch, S sequence, H query heads, G key/value heads, K key size, V value size,
+and N segments or blocks.
 """
 
 import functools
@@ -24,9 +28,10 @@ from mxla.kernels.remat import save_matmul_output, save_mixer_output
 from mxla.kernels.target import Target
 
 MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.
-_TILE = 128  # With a bias, other lengths are refused if odd, and some give NaN gradients.
-_WIDEST = 128  # Channels of a head.
-_SEGMENTS = 16  # The most in a row of the packed form. cuDNN's statistics and workspace grow with them.
+# With a bias, lengths are padded to a multiple of this. cuDNN refuses odd ones, and some others give NaN gradients.
+_TILE = 128
+_MAX_HEAD_SIZE = 128
+_MAX_SEGMENTS = 16  # In one row of the packed form. cuDNN's softmax statistics and workspace grow with their number.
 
 
 def has_packed_form(target: Target) -> bool:
@@ -36,7 +41,8 @@ def has_packed_form(target: Target) -> bool:
 
 def takes_heads(key_size: int, value_size: int, target: Target) -> bool:
     """Whether cuDNN has a kernel for heads of these sizes on this GPU."""
-    return max(key_size, value_size) <= _WIDEST or ((key_size, value_size) == (192, 128) and has_packed_form(target))
+    is_mla = (key_size, value_size) == (192, 128)  # The heads of DeepSeek's multi-head latent attention.
+    return max(key_size, value_size) <= _MAX_HEAD_SIZE or (is_mla and has_packed_form(target))
 
 
 def can_pack(batch: int, length: int, heads: int, key_size: int, value_size: int) -> bool:
@@ -46,7 +52,7 @@ def can_pack(batch: int, length: int, heads: int, key_size: int, value_size: int
     """
     head_size = max(key_size, value_size)
     elements = batch * (length + _block_size(length)) * heads * _round_up(head_size, 8)
-    return length >= 8 * _TILE and head_size <= _WIDEST and elements < 2**31
+    return length >= 8 * _TILE and head_size <= _MAX_HEAD_SIZE and elements < 2**31
 
 
 def attention(
@@ -61,7 +67,7 @@ def attention(
     packs = packed_form and mask.packed and mask.causal and can_pack(batch, length, heads, key_size, value_size)
     q, k, v = map(save_matmul_output, (q_BSHK, k_BSGK, v_BSGV))
     head_size = max(key_size, value_size)
-    if head_size <= _WIDEST:
+    if head_size <= _MAX_HEAD_SIZE:  # cuDNN needs a multiple of 8 channels.
         q, k, v = (_pad_to(x, axis=3, size=_round_up(head_size, 8)) for x in (q, k, v))
     window = mask.window if mask.window and mask.window < length else None
     if packs:
@@ -111,10 +117,10 @@ def _attend_masked_in_pieces(
 ) -> Array:
     """Attends under a dense mask, a piece of the queries at a time if the whole mask would be too large."""
     batch, length = q_BSHK.shape[:2]
-    rows = max(MOST_MASK_ENTRIES // (batch * k_BSGK.shape[1] * _TILE), 1) * _TILE
-    if rows >= length:
+    queries_per_piece = max(MOST_MASK_ENTRIES // (batch * k_BSGK.shape[1] * _TILE), 1) * _TILE
+    if queries_per_piece >= length:
         return _attend_masked(q_BSHK, k_BSGK, v_BSGV, keys, scale, causal=causal, window=window)
-    return save_mixer_output(_in_pieces(_Pieces(rows, causal, scale), q_BSHK, k_BSGK, v_BSGV, keys))
+    return save_mixer_output(_in_pieces(_Pieces(queries_per_piece, causal, scale), q_BSHK, k_BSGK, v_BSGV, keys))
 
 
 class _Pieces(NamedTuple):
@@ -123,17 +129,18 @@ class _Pieces(NamedTuple):
     In both passes a barrier makes each piece wait for the one before, or XLA would hold all their masks at once.
     """
 
-    rows: int  # Queries in a piece.
+    num_queries: int  # In one piece.
     causal: bool
     scale: float
 
     def spans(self, length: int) -> Iterator[tuple[slice, slice]]:
         """Yields each piece's queries, and the keys that they may see."""
-        for first in range(0, length, self.rows):
-            stop = first + self.rows
+        for first in range(0, length, self.num_queries):
+            stop = first + self.num_queries
             yield slice(first, stop), slice(stop if self.causal else None)
 
     def attend(self, keys: Intervals, q: Array, k: Array, v: Array) -> Array:
+        """Attends for one piece. Its queries do not start at position 0, so the intervals alone make it causal."""
         return _attend_masked(q, k, v, keys, self.scale, causal=False)
 
 
@@ -147,7 +154,10 @@ def _forward(pieces: _Pieces, q: Array, k: Array, v: Array, keys: Intervals) -> 
 
 
 def _backward(pieces: _Pieces, saved: tuple, do: Array) -> tuple:
-    """Computes each piece's forward pass again, since cuDNN's own residuals hold its mask."""
+    """Returns the gradients of q, k and v, and None for the intervals.
+
+    It computes each piece's forward pass again, since what cuDNN would save for its own backward pass holds the mask.
+    """
     q, k, v, keys = saved
     dq: list[Array] = []
     dk = jnp.zeros(k.shape, jnp.float32)
@@ -175,7 +185,7 @@ def _attend_packed(
     looks back a block or more goes through the packed form, and any other through a mask over two blocks of keys.
     """
     length = q_BSHK.shape[1]
-    block = _block_size(length)
+    block = _block_size(length)  # In tokens. A document is long if it is longer than this.
     q, k, v = (_pad_to(x, axis=1, size=_round_up(length, block)) for x in (q_BSHK, k_BSGK, v_BSGV))
     position_S = jnp.arange(q.shape[1], dtype=jnp.int32)
     # Padding sees only itself.
@@ -193,6 +203,8 @@ def _by_long_documents(
 
     Each long document opens a segment, and the short ones behind it stay in that segment, where causality hides them
     from it. So the segments cover the row, and cuDNN leaves no output or gradient unwritten.
+
+    `is_first_BS` marks each document's first token, and `far_BS` the queries that look back `block` tokens or more.
     """
     batch, length = is_first_BS.shape
     position_S = jnp.arange(length, dtype=jnp.int32)
@@ -204,7 +216,7 @@ def _by_long_documents(
     )
     edges_BN = jnp.pad(jnp.sort(starts_BN, axis=1), [(0, 0), (1, 0)])
     used_BN = edges_BN < length
-    offsets_BN = jnp.where(used_BN, edges_BN, -1)
+    offsets_BN = jnp.where(used_BN, edges_BN, -1)  # -1 marks an unused segment.
     lengths_BN = jnp.where(used_BN[:, :-1], jnp.diff(edges_BN, axis=1), -1)
     return dot_product_attention(
         q,
@@ -241,7 +253,7 @@ def _by_blocks(q: Array, k: Array, v: Array, start_BS: Array, scale: float, bloc
 
 def _block_size(length: int) -> int:
     """Returns the length that separates long documents from short: a sixteenth of the row, in whole tiles."""
-    return _round_up(-(-length // _SEGMENTS), _TILE)
+    return _round_up(-(-length // _MAX_SEGMENTS), _TILE)
 
 
 def _round_up(size: int, multiple: int) -> int:

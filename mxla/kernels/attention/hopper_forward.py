@@ -10,9 +10,10 @@ It computes out = softmax(scale * q @ k.T) @ v by an online softmax in base 2. F
 
 At the end, out = o / sum, and the log-sum-exp is lse = max + log2(sum).
 
-A block keeps one tile of q in shared memory (the held tile), and loops over the tiles of k and v that it sees (the
-streamed tiles). One producer warpgroup loads by TMA. The consumer warpgroups take turns on the tensor cores (ping-pong
-scheduling), and each works on a tile's softmax while its product with the previous tile's values is still in flight.
+A thread block keeps one tile of q in shared memory (the held tile), and loops over the tiles of k and v that it sees
+(the streamed tiles). One producer warpgroup loads by TMA. The consumer warpgroups take turns on the tensor cores
+(ping-pong scheduling), and each works on a tile's softmax while its product with the previous tile's values is still in
+flight.
 
 Array names end in their dimensions: T tokens of the flattened batch, H query heads, G key/value heads, K key size,
 V value size, R a consumer's queries (ROWS = 64), C a streamed tile's keys.
@@ -25,6 +26,7 @@ Shared parts, from kernels/hopper.py:
     product(chip, a, b, start): start + a @ b, as a wgmma that is waited for.
     store(value, staging, target): an asynchronous TMA store, through the shared-memory buffer `staging`.
     by_row: broadcasts a vector that has one value for each row over a tile.
+    specialize: runs its first function in the producer warpgroup, and its second in each consumer warpgroup.
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 From hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
@@ -56,7 +58,7 @@ def forward(
 ) -> tuple[Array, Array]:
     """Returns the output [T, H, V] and the log-sum-exp of the scores [H, T], in base 2.
 
-    `visible` has the keys that each query sees. A block holds a tile of queries, and streams keys and values past it.
+    `visible` is the mask: for each query, the interval `start <= p < stop` of the key positions that it sees.
     """
     length, heads, key_size = q_THK.shape
     _, groups, value_size = v_TGV.shape

@@ -1,6 +1,8 @@
 """`matmul(recipe, x, w, history)`: `x @ w` in FP8, with both of its gradients in FP8 too.
 
-`history` is the amax history of delayed scaling, or None. Its gradient reports the exponents that this step has seen.
+It is the GEMM of Transformer Engine's `Linear` under FP8, with a custom VJP in place of a `torch.autograd.Function`.
+`recipe` says how the operands are scaled. `history` is the amax history of delayed scaling, or None. JAX cannot update
+it in place, so the backward pass returns the exponents of this step's amaxes as the "gradient" of `history`.
 
 `recipe.operand` casts a matrix to FP8 in two forms. A product contracts the last dimension of both operands, so it
 takes the `plain` form to contract a matrix's columns, and the `transposed` form to contract its rows.
@@ -17,10 +19,12 @@ from mxla.kernels.fp8.scaling import GRADIENT, INPUT, WEIGHT, Recipe, Scaled, co
 
 
 def _product(recipe: Recipe, a: Scaled, b: Scaled, dtype: DTypeLike, *, fast: bool = False) -> Array:
+    """Returns a @ b.T. `fast` allows cuBLAS's fast accumulation, which is less exact and serves the forward pass."""
     return matmuls_of(dense_backend(recipe), recipe.target, fast=fast).dense(a, b, dtype)
 
 
 def _forward(recipe: Recipe, x_TD: Array, w_DF: Array, history: Array | None) -> tuple[Array, tuple]:
+    """Returns x @ w, and what the backward pass needs: the operands before their cast to FP8."""
     x = recipe.operand(x_TD, INPUT, history)
     w = recipe.operand(w_DF, WEIGHT, history)
     y_TF = _product(recipe, x.plain, w.transposed, x_TD.dtype, fast=True)
@@ -28,6 +32,7 @@ def _forward(recipe: Recipe, x_TD: Array, w_DF: Array, history: Array | None) ->
 
 
 def _backward(recipe: Recipe, saved: tuple, dy_TF: Array) -> tuple[Array, Array, Array | None]:
+    """Returns the gradients of x and w, and the amax exponents of x, w and dy as the gradient of the history."""
     x_TD, w_DF, history = saved
     x = recipe.operand(x_TD, INPUT, history)
     w = recipe.operand(w_DF, WEIGHT, history)

@@ -1,4 +1,4 @@
-"""One persistent FP8 GEMM for Hopper, grouped by rows or along the contraction.
+"""A persistent FP8 GEMM kernel for Hopper, which serves both dense matmuls and an MoE's grouped matmuls.
 
 An operand is `Scaled`: FP8 `values`, and float32 `scales`, here one for each row and each block of BLOCK = 128 values
 along the contraction. With j running over those blocks:
@@ -68,15 +68,17 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
     height, depth = a.values.shape
     width = b.values.shape[1]
     experts = len(edges_E1) - 1
-    # On jax 0.11.2 two sums spill from the registers in a loop of unknown length.
+    # An output tile is one or two blocks wide. Two need two accumulators, which on jax 0.11.2 spill from the registers
+    # in a loop of unknown length, such as that over an expert's tokens.
     blocks_per_tile = 2 if by_rows and width % (2 * BLOCK) == 0 else 1
     rows = height // BLOCK
     columns = width // (blocks_per_tile * BLOCK)
+    # `stages` is the ring's depth, and `band` the size of the threadblock swizzle.
     tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=5 - blocks_per_tile, band=8)
 
     def fp8_product(a: Scaled, b: Scaled, edges: Ref, expert_of: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
         def run(process: Callable[[_Tile, Array], None]) -> None:
-            """Calls `process(tile, steps done)` on each of this block's output tiles."""
+            """Calls `process(tile, steps done)` on each of this thread block's output tiles."""
 
             def body(number: Array, steps_done: Array) -> Array:
                 if by_rows:
@@ -141,8 +143,8 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
     left = ((BLOCK, BLOCK), a.values.dtype)
     right = ((BLOCK, BLOCK), b.values.dtype)
     scales = ((BLOCK,), jnp.float32)
-    slot = [left, scales] + [right] * blocks_per_tile + [scales] * blocks_per_tile
-    ring = Ring.of(*slot, stages=tuned["stages"], consumers=_CONSUMERS)
+    stage_tiles = [left, scales] + [right] * blocks_per_tile + [scales] * blocks_per_tile
+    ring = Ring.of(*stage_tiles, stages=tuned["stages"], consumers=_CONSUMERS)
     kernel = hopper.launch(
         chip,
         fp8_product,

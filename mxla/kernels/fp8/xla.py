@@ -1,7 +1,11 @@
-"""FP8 products through XLA: cuBLAS with a scale for each tensor, and a CPU's emulation of any recipe.
+"""FP8 matmuls through XLA: cuBLAS on a GPU, with one scale per tensor, and an emulation of any recipe on a CPU.
 
-An operand is `Scaled`: FP8 values and their scales. Expert e has the tiles of rows from edges[e] to edges[e + 1].
-Array names end in their dimensions: M, N and K as in a GEMM, E experts, and R rows of tokens.
+An operand is `Scaled`: FP8 values and their scales. `product` is a dense GEMM. The other two are an MoE's grouped
+GEMMs: `by_rows` for outputs and input gradients, and `by_experts` for weight gradients. Their tokens are sorted by
+expert and cut into tiles of `tile` rows. Expert e has the tiles from edges[e] to edges[e + 1].
+
+Array names end in their dimensions: M, N and K as in a GEMM, E experts, E1 one more than E, R rows of tokens, and T
+tiles.
 """
 
 import jax.numpy as jnp
@@ -34,23 +38,23 @@ def product(a: Scaled, b: Scaled, dtype: DTypeLike, *, fast: bool = False) -> Ar
 def by_rows(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, tile: int) -> Array:
     """Multiplies each row of a [R, K] by its expert's matrix in b [E, N, K], and returns [R, N]."""
     a_RK, b_ENK, scale = _operands(a, b)
-    a_NRK = a_RK.reshape(-1, tile, a_RK.shape[1])
-    expert_N = tile_experts(edges_E1, len(a_RK) // tile)
+    a_TRK = a_RK.reshape(-1, tile, a_RK.shape[1])
+    expert_T = tile_experts(edges_E1, len(a_RK) // tile)
 
-    def step(n: Array, out_NRF: Array) -> Array:
-        y_RF = _dot(a_NRK[n], b_ENK[expert_N[n]], dtype) * jnp.asarray(scale, dtype)
-        return lax.dynamic_update_index_in_dim(out_NRF, y_RF, n, 0)
+    def step(tile_index: Array, out_TRN: Array) -> Array:
+        y_RN = _dot(a_TRK[tile_index], b_ENK[expert_T[tile_index]], dtype) * jnp.asarray(scale, dtype)
+        return lax.dynamic_update_index_in_dim(out_TRN, y_RN, tile_index, 0)
 
-    empty_NRF = jnp.zeros((len(a_NRK), tile, b_ENK.shape[1]), dtype)
-    return lax.fori_loop(0, edges_E1[-1], step, empty_NRF).reshape(len(a_RK), -1)
+    empty_TRN = jnp.zeros((len(a_TRK), tile, b_ENK.shape[1]), dtype)
+    return lax.fori_loop(0, edges_E1[-1], step, empty_TRN).reshape(len(a_RK), -1)
 
 
 def by_experts(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, tile: int) -> Array:
     """Contracts a [M, R] with b [N, R] over each expert's rows, and returns [E, M, N]."""
     a_MR, b_NR, scale = _operands(a, b)
 
-    def step(n: Array, total_MN: Array) -> Array:
-        a_MK, b_NK = (lax.dynamic_slice_in_dim(x, n * tile, tile, axis=1) for x in (a_MR, b_NR))
+    def step(tile_index: Array, total_MN: Array) -> Array:
+        a_MK, b_NK = (lax.dynamic_slice_in_dim(x, tile_index * tile, tile, axis=1) for x in (a_MR, b_NR))
         return total_MN + _dot(a_MK, b_NK, jnp.float32)
 
     def expert(edges: tuple[Array, Array]) -> Array:

@@ -6,6 +6,7 @@ tokens i and j of one chunk, and one head, with `state` the [P, N] state that en
     decay[i, j] = exp2(sums[i] - sums[j]) where i sees j, and otherwise 0
     y[i]        = edge[i] * state @ q[i] + sum_j decay[i, j] * (q[i] . k[j]) * v[j]
 
+`sums` is the running sum of the log decay, `edge` the decay from the entering state to a token, and v is Mamba's x.
 `outputs` computes y. For its gradient dy, `query_gradients` computes:
 
     carried[i] = dy[i] @ state
@@ -14,7 +15,7 @@ tokens i and j of one chunk, and one head, with `state` the [P, N] state that en
     d_edge[i]  = carried[i] . q[i]
     d_sums[i]  = within[i] . q[i]
 
-A block keeps one chunk's q, k and mask in shared memory (`chunk_ring`), and loops over the heads that share them
+A thread block keeps a chunk's q, k and mask in shared memory (`chunk_ring`), and loops over the heads that share them
 (`head_ring`). One producer warpgroup loads by TMA, and two consumer warpgroups each take half of the chunk's tokens.
 
 Array names end in their dimensions: T tokens of the flattened batch, C chunks, Q a chunk's tokens, R a consumer's half
@@ -79,7 +80,8 @@ class _Schedule:
         self.chunks, heads, _, self.state_size = direction.states_CHPN.shape
         split_counts = (splits for splits in range(self.groups, heads + 1, self.groups) if heads % splits == 0)
 
-        def duration(splits: int) -> int:  # Loading a chunk's q, k and mask takes as long as two heads.
+        def duration(splits: int) -> int:
+            """Estimates the kernel's time in heads. Loading a chunk's q, k and mask takes as long as two heads."""
             return -(-self.chunks * splits // chip.multiprocessors) * (heads // splits + 2)
 
         self.splits = min(split_counts, key=duration)
@@ -88,8 +90,8 @@ class _Schedule:
     def launch(self, body: Callable[..., None], outputs: Any, *more_scratch: Any, values: int, stages: int) -> Any:
         """Wraps `body` as a kernel whose scratch is the chunk ring, the head ring, and `more_scratch`.
 
-        `values` counts the [T, H, P] operands that are loaded for each head. `stages` is the head ring's default,
-        which a tuned table may override under the name of `body`.
+        `values` counts the [T, H, P] operands that are loaded for each head. `stages` is the head ring's default
+        depth, which a table of tuned sizes may override under the name of `body`.
         """
         stages = self.chip.tuned(body.__name__, stages=stages)["stages"]
         q_or_k = ((CHUNK, self.state_size), self.dtype)
@@ -110,7 +112,11 @@ class _Schedule:
     def run(
         self, refs: Direction, values: list[Ref], chunk_ring: Ring, head_ring: Ring, compute: Callable[..., None]
     ) -> None:
-        """The producer loads each work item, and each consumer calls `compute(warpgroup, chunk, split, items done)`."""
+        """Runs the kernel's warpgroups over this block's work items.
+
+        The producer loads each item, with a tile of each of `values` for each head. Each consumer calls
+        `compute(warpgroup, chunk, split, items_done)`.
+        """
 
         def for_each_item(work: Callable[..., None]) -> None:
             def body(number: Array, items_done: Array) -> Array:
@@ -194,9 +200,10 @@ def outputs(direction: Direction, v_THP: Array, *, chip: Chip) -> Array:
 
 @functools.partial(jax.jit, static_argnames="chip")
 def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: Chip) -> tuple[Array, Array, Array]:
-    """Returns the gradients of `outputs` for q [T, G, N], the edge decay [H, T], and the sums at i in base e [H, T].
+    """Returns the gradients of `outputs` with respect to q [T, G, N], `edge` [H, T] and `sums` [H, T].
 
-    `sums` appears in the decay twice, at i and at j. The call for the other direction of time gives the gradient at j.
+    The last is taken as if `sums` were in base e, and is only one of two terms: decay[i, j] has both sums[i] and
+    sums[j]. This call gives the term for i, and the call for the other direction of time gives the term for j.
     Both calls round the same weights alike, so the two terms cancel as they should. If they were taken from the rounded
     outputs, the error would add up along the sequence.
     """

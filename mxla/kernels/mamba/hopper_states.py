@@ -8,7 +8,7 @@ For each head, starting from a state of zeros:
 token to its chunk's end. Run backward in time, with v = dy, k = c and the decay from the chunk's start to a token, the
 same recurrence gives the states' gradients.
 
-A block takes one head of one row of the batch. Its producer warpgroup loads the chunks by TMA, and its one consumer
+A thread block takes one head of one sequence. Its producer warpgroup loads the chunks by TMA, and its one consumer
 warpgroup keeps the state in float32 registers.
 
 Array names end in their dimensions: T tokens of the flattened batch, C chunks, Q a chunk's tokens, R half of those
@@ -46,9 +46,9 @@ def states(
 ) -> Array:
     """Returns the state before each chunk, as [C, H, P, N].
 
-    A chunk multiplies the state by its `across`, and adds outer(weight * v, k) for each of its tokens. The chunks form
-    `rows` equal, independent runs, and a block takes one head of one run. `reverse` goes from the last chunk to the
-    first.
+    A chunk multiplies the state by its `across`, and adds outer(weight * v, k) for each of its tokens. `rows` is the
+    batch size: the chunks form so many independent sequences of equal length, and a thread block takes one head of one
+    sequence. `reverse` goes from a sequence's last chunk to its first.
     """
     heads, chunks = across_HC.shape
     _, groups, state_size = k_TGN.shape
@@ -78,7 +78,7 @@ def states(
             for half in (tile_slice(0, ROWS), tile_slice(1, ROWS)):
                 v_RP = hopper.load_tile(v_QP.at[half])
                 weighted_v[half] = (v_RP * hopper.by_row(hopper.load_rows(weights_Q.at[half]), v_RP)).astype(dtype)
-            plgpu.commit_smem()
+            plgpu.commit_smem()  # Makes the writes to `weighted_v` visible to the wgmma.
             state_PN = hopper.product(chip, weighted_v.transpose((1, 0)), k_QN, start=state_PN * decay)
             ring.release(step)
             return state_PN

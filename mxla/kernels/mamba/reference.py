@@ -1,4 +1,11 @@
-"""Mamba-2's recurrence itself, a token at a time in float32: the check for the other backends."""
+"""The reference for Mamba-2's scan, against which the kernels are checked: one token at a time, in float32.
+
+The recurrence is state = exp(log_decay) * state + outer(x, b), and y = state @ c. In the paper's terms, `log_decay` is
+dt * A, and `x` is already multiplied by dt.
+
+Array names end in their dimensions: B batch, S sequence, H heads, P a head's channels, N the state's size, and G the
+groups of heads that share b and c.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax

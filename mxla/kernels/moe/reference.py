@@ -1,4 +1,8 @@
-"""Every expert on every token, in float32: the check for the other backends."""
+"""The reference for the MoE kernels, against which they are checked: every expert runs on every token, in float32.
+
+Array names end in their dimensions: T tokens, D width, E experts, F an expert's hidden size, and P the parts of the up
+projection, which are a gate and a value in a GLU, and otherwise one.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +20,10 @@ _ACTIVATIONS = {
 
 
 def mixture(x_TD: Array, weights_TE: Array, experts: Experts, activation: str) -> Array:
-    """Returns the sum of the experts' outputs, each times its routing weight for that token."""
+    """Returns the sum of the experts' outputs, each times its routing weight for that token.
+
+    `weights_TE` holds the routing weights, and is 0 where a token does not go to an expert.
+    """
     x_TD, up_EDPF, down_EFD = (x.astype(jnp.float32) for x in (x_TD, *experts))
     first_TEF, *value = jnp.einsum("td,edpf->ptef", x_TD, up_EDPF, precision="highest")  # Only a GLU has a value.
     hidden_TEF = _ACTIVATIONS[activation](first_TEF) * (value[0] if value else 1)

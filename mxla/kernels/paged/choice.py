@@ -1,4 +1,10 @@
-"""The trial of paged attention's backends under `kernels.attention=auto` in the inference engine."""
+"""Checks and times the backends of paged attention, so that `kernels.attention=auto` can choose one for inference.
+
+Each backend runs on random inputs, and is compared with `reference.py`. A `Target` is the device that it runs on.
+
+Array names end in their dimensions: B batch, S new tokens, H query heads, G key/value heads, K key size, V value size,
+N pages, C tokens in a page, and P entries in a sequence's page table.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -14,16 +20,21 @@ from mxla.kernels.paged.backends import BACKENDS, PagedShape, attention
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels
 from mxla.kernels.target import Target
 
-_LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300  # Cached tokens of the checked rows.
+_LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300  # The cached tokens of each sequence in the checked batch.
 
 
 def sample(
     shape: PagedShape, backend: str, lengths: Sequence[int], queries: int = 1, window: int | None = None
 ) -> tuple[Array, Pages, KVRange]:
-    """Returns random queries for the last positions of rows of these lengths, a shuffled cache, and their ranges."""
+    """Returns random inputs for paged attention: the queries, a KV cache with shuffled pages, and what each query sees.
+
+    There is one sequence for each of `lengths`, whose last `queries` positions attend under a causal mask and any
+    sliding `window`. The cache's channels are padded as `backend` needs.
+    """
     generator = np.random.default_rng(0)
     longest = max(lengths)
-    columns = -(-min(longest, (window or longest) + queries + PAGE) // PAGE)
+    # Under a sliding window, a sequence's pages are a ring buffer that holds only the recent tokens.
+    pages_per_sequence = -(-min(longest, (window or longest) + queries + PAGE) // PAGE)
 
     def draw(*sizes: int) -> Array:
         return jnp.asarray(generator.standard_normal(sizes, np.float32).astype(shape.dtype))
@@ -31,10 +42,10 @@ def sample(
     def filled(empty_NGCK: Array, channels: int) -> Array:
         return pad_channels(draw(*empty_NGCK.shape[:3], channels), empty_NGCK.shape[3])
 
-    empty = jax.eval_shape(lambda: shape.empty(len(lengths) * columns, PAGE, backend))
+    empty = jax.eval_shape(lambda: shape.empty(len(lengths) * pages_per_sequence, PAGE, backend))
     keys_NGCK = filled(empty.keys_NGCK, shape.key_size)
     values_NGCV = None if shape.latent else filled(empty.values_NGCV, shape.value_size)
-    table_BP = generator.permutation(len(lengths) * columns).reshape(-1, columns)
+    table_BP = generator.permutation(len(lengths) * pages_per_sequence).reshape(-1, pages_per_sequence)
     stop_BS = np.maximum(np.array(lengths)[:, None] + np.arange(1 - queries, 1), 0)
     start_BS = np.maximum(stop_BS - (window or longest), 0)
     q_BSHK = draw(len(lengths), queries, shape.heads, shape.key_size)
@@ -43,7 +54,10 @@ def sample(
 
 
 def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, choice.Timer]:
-    """Checks a decode step and a chunk of prefill under a sliding window. The decode step is the one timed."""
+    """Returns the backend's error against the reference, and a function that times a decode step.
+
+    Two cases are checked: a decode step, and a chunk of prefill under a sliding window. The larger error counts.
+    """
     sizes = {"scale": shape.key_size**-0.5, "value_size": shape.value_size}
     attend = jax.jit(functools.partial(attention, **sizes, backend=backend, target=target))
     exact = jax.jit(functools.partial(reference.attention, **sizes, length=max(_LENGTHS)))
@@ -56,5 +70,6 @@ def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, ch
     return float(error), lambda: choice.median_seconds(attend, *decode)
 
 
+# The shape at which `mxla doctor` checks the installation.
 _SMALL = PagedShape(heads=2, groups=1, key_size=64, value_size=64, dtype="bfloat16")
 PAGED = choice.Operation("attention", BACKENDS, _measure, small=_SMALL)

@@ -1,4 +1,10 @@
-"""Paged attention with each row's cache gathered and its whole score matrix held: the check for the backends."""
+"""The reference for paged attention, against which the fast backends are checked.
+
+It gathers each sequence's keys and values from the paged KV cache, and computes the whole score matrix in float32.
+
+Array names end in their dimensions: B batch, S new tokens, T cached positions, H query heads, G key/value heads, Q
+query heads per key/value head, K key size, V value size, N pages and C tokens in a page.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +14,16 @@ from mxla.kernels.paged.pages import KVRange, Pages
 
 
 def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, length: int) -> Array:
-    """Returns the output [B, S, H, V] in float32. No query may see a position from `length` on."""
+    """Returns the output [B, S, H, V] in float32.
+
+    `kv_range` has each sequence's page table, and the cached positions `start <= p < stop` that each query sees. Only
+    the first `length` positions are gathered, so no `stop` may exceed it.
+    """
     _, groups, page_size, _ = pages.keys_NGCK.shape
     batch, _, heads, key_size = q_BSHK.shape
     position_T = jnp.arange(length)
     page_BT = kv_range.pages(jnp.broadcast_to(position_T // page_size, (batch, length)))
+    # In multi-head latent attention (MLA), the values are the keys' first channels.
     values_NGCV = pages.keys_NGCK if pages.values_NGCV is None else pages.values_NGCV
     k_BTGK = pages.keys_NGCK[page_BT, :, position_T % page_size, :key_size].astype(jnp.float32)
     v_BTGV = values_NGCV[page_BT, :, position_T % page_size, :value_size].astype(jnp.float32)
