@@ -1,4 +1,12 @@
-"""Cross-attention from the carry's `hidden` stream to its `encoded` stream, as in T5 and RETRO."""
+"""Cross-attention from the carry's `hidden` stream to its `encoded` stream, as in T5 and RETRO.
+
+The *carry* is the dictionary of activations that passes from block to block. `hidden` gives the queries, and `encoded`
+the keys and values. Both are cut into equally many *groups* of tokens, and a group attends only to its counterpart. In
+T5 a group is a whole sequence, and in RETRO it is a chunk of text or that chunk's retrieved neighbours.
+
+Array names end in their dimensions: B batch, S sequence, D width, H query heads, G key/value heads, Q query heads per
+key/value head, K key size and V value size.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -36,25 +44,29 @@ class CrossAttention(Residual):
         super().__init__(spec)
         self.q = ColumnLinear(spec.width, spec.q_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs)
         self.kv = ColumnLinear(spec.width, spec.kv_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs)
-        self.kv.weight.set_metadata(fused=(2, range(1, 2)))  # Where the value begins.
+        # Along dimension 2, the value's matrix begins at index 1. Muon orthogonalizes it apart from the key's.
+        self.kv.weight.set_metadata(fused=(2, range(1, 2)))
         self.q_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
         self.k_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
+        # A norm on the other stream, from which the keys and values come.
         self.other_norm = Norm(spec.width, spec.norm) if spec.other_norm else None
         self.out = output_projection(spec, rngs)
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
-        """Returns the groups of both streams and their mask, which depend on the model's inputs."""
+        """Returns the groups of both streams and their mask. `__call__` gets the result as `context.prepared`."""
         raise NotImplementedError
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Adds the attention's output to the carry's `hidden`. `encoded` stays as it is."""
         spec = self.spec
         layout, kernels = context.layout, context.kernels
         mask, rows = context.prepared
         other_BSD = carry["encoded"] if self.other_norm is None else self.other_norm(carry["encoded"])
 
-        # From here on, B counts groups, and S the tokens of a group.
         q_BSGQK = save_matmul_output(self.q(self.norm(carry["hidden"]), layout))
         batch, length = q_BSGQK.shape[:2]
+        # From here on, B counts groups, and S the tokens of a group. The first group of queries begins after
+        # `spec.shift` tokens, which keeps RETRO causal. `mask.keys` has an entry per query, and `mask.queries` per key.
         q_BSHK = jnp.roll(q_BSGQK, -spec.shift, axis=1).reshape(*mask.keys.start.shape, -1, spec.key_dim)
         kv_BSG2K = save_matmul_output(self.kv(other_BSD, layout))
         kv_BSG2K = kv_BSG2K.reshape(*mask.queries.start.shape, -1, 2, spec.key_dim)
@@ -69,7 +81,7 @@ class CrossAttention(Residual):
             k_BSGK,
             v_BSGV,
             mask,
-            backend=kernels.encoder,
+            backend=kernels.encoder,  # Cross-attention uses the same attention kernel as the encoder.
             target=kernels.target,
             dropout=attention_dropout(q_BSHK.shape[2], spec.attention_dropout, group_context),
             scale=spec.scale,

@@ -1,4 +1,9 @@
-"""An encoder's layers: ordinary attention and MLP blocks that run on the carry's `encoded` stream."""
+"""An encoder's layers: ordinary attention and MLP blocks that run on the carry's `encoded` stream.
+
+The *carry* is the dictionary of activations that passes from block to block: `hidden` is the decoder's residual stream,
+and `encoded` the encoder's. T5, RETRO and the ViT each subclass `EncoderLayer`. A *spec* is a block's frozen settings,
+and the *layout* is the parallel sizes.
+"""
 
 import dataclasses
 from typing import Any
@@ -18,29 +23,35 @@ from mxla.sharding.layout import Layout
 class EncoderLayer(Block):
     """Self-attention, optional cross-attention and an MLP. A subclass says in `view` what the encoder reads."""
 
-    cross: CrossAttention | None = None  # To the decoder's stream.
+    cross: CrossAttention | None = None  # Attends to the decoder's stream. Only RETRO's encoder has it.
 
     def __init__(self, spec: EncoderSpec, rngs: nnx.Rngs) -> None:
         self.spec = spec
         self.attention = Attention(spec.attention, rngs)
         self.mlp = Mlp(spec.mlp, rngs)
-        self.shares = self.attention.shares
+        self.shares = self.attention.shares  # The modules that it shares with other layers: T5's relative bias.
 
     def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
         """Returns the inputs and the layout as the encoder's blocks see them.
 
-        The inputs are the encoder's `tokens` and `positions`, with any `padding` and `rows`.
+        The inputs are the encoder's `tokens` and `positions`, with any `padding` and `rows`. The latter numbers each
+        sequence in the global batch, which seeds its dropout.
         """
         raise NotImplementedError
 
     def prepare(self, inputs: Arrays, layout: Layout) -> tuple[Any, Any, None]:
-        """Returns what the attention, the cross-attention and the MLP have each prepared."""
+        """Computes what all layers share in a microbatch, such as masks. `__call__` gets it as `context.prepared`.
+
+        There is one entry each for the attention, the cross-attention and the MLP, which needs none.
+        """
         pairing = None if self.cross is None else self.cross.prepare(inputs, layout)
         encoder_inputs, encoder_layout = self.view(inputs, layout)
         return self.attention.prepare(encoder_inputs, encoder_layout), pairing, None
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Runs the layer on the carry's `encoded`. `hidden` stays as it is."""
         inputs, layout = self.view(context.inputs, context.layout)
+        # The encoder has its own choice of attention kernel.
         kernels = dataclasses.replace(context.kernels, attention=context.kernels.encoder)
         swapped = {"hidden": carry["encoded"], "encoded": carry["hidden"]}  # The blocks always update `hidden`.
         blocks = (self.attention, self.cross, self.mlp)

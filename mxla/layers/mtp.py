@@ -1,4 +1,10 @@
-"""Multi-token prediction (MTP), from DeepSeek-V3: each depth adds a layer that predicts one token further ahead."""
+"""Multi-token prediction (MTP), from DeepSeek-V3: each depth adds a layer that predicts one token further ahead.
+
+It corresponds to Megatron's `MultiTokenPredictionLayer`. One depth is an `MtpInput`, an ordinary transformer layer and
+an `MtpHead`. Each block maps the *carry*, a dictionary whose `hidden` is the residual stream, to the next carry.
+`context.inputs` is the microbatch. A block's `shares` names the modules that it borrows through `context.shared`: here
+the token embedding or the LM head's table.
+"""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -17,11 +23,11 @@ def shift_left(name: str, inputs: Arrays, depth: int) -> Array:
         padding = [(0, 0)] * (array.ndim - 1) + [(0, depth)]
         return jnp.pad(array, padding, constant_values=fill)[..., depth:]
 
-    documents = inputs.get("documents")
-    later = shifted(inputs[name], 0)
+    documents = inputs.get("documents")  # Each token's document id, if documents may not attend to each other.
+    later = shifted(inputs[name], fill=0)
     if documents is None:
         return later
-    return jnp.where(shifted(documents, -1) == documents, later, 0)
+    return jnp.where(shifted(documents, fill=-1) == documents, later, 0)
 
 
 class MtpInput(Block):
@@ -40,14 +46,14 @@ class MtpInput(Block):
     def __call__(self, carry: Arrays, context: Context) -> Output:
         table = context.shared[self.shares[0]]
         embedded_BSD = table.embed(shift_left("tokens", context.inputs, self.depth), context.layout)
-        both_BSN = jnp.concatenate([self.token_norm(embedded_BSD), self.hidden_norm(carry["hidden"])], axis=-1)
-        return Output(carry | {"hidden": self.join(both_BSN)})
+        both_BS2D = jnp.concatenate([self.token_norm(embedded_BSD), self.hidden_norm(carry["hidden"])], axis=-1)
+        return Output(carry | {"hidden": self.join(both_BS2D)})
 
 
 class MtpHead(Block):
     """Adds one depth's cross-entropy to the objective, through the LM head's table. `depth` counts from 1."""
 
-    recomputable = False
+    recomputable = False  # Activation recomputation never runs this block again.
 
     def __init__(self, spec: MtpHeadSpec, depth: int, rngs: nnx.Rngs) -> None:
         self.depth = depth
@@ -59,6 +65,7 @@ class MtpHead(Block):
         table = context.shared[self.shares[0]]
         x_BSD = self.norm(carry["hidden"])
         labels_BS = shift_left("labels", context.inputs, self.depth)
-        weights_BS = context.inputs["further_weights"][..., self.depth - 1]
-        loss, _, _ = table.loss(x_BSD, labels_BS, weights_BS, context.layout)
+        # `further_weights` [B, S, depths] is each depth's shifted loss mask, normalised so that the sum is a mean.
+        loss_weights_BS = context.inputs["further_weights"][..., self.depth - 1]
+        loss, _, _ = table.loss(x_BSD, labels_BS, loss_weights_BS, context.layout)
         return Output(carry | {"hidden": x_BSD}, self.loss_weight * loss, {"mtp_loss": loss})

@@ -1,4 +1,9 @@
-"""The base class of every block in a layer: the input norm, dropout and the residual sum."""
+"""The base class of every block in a layer: the input norm, dropout and the residual sum.
+
+A block is one sublayer, such as attention or an MLP. It maps the *carry*, a dictionary whose `hidden` is the residual
+stream, to the next carry. Its *spec* is its frozen settings. The `Context` holds all else that a call needs: the
+microbatch, the mode, the random key, the parallel layout and any KV cache.
+"""
 
 import functools
 from collections.abc import Callable
@@ -17,8 +22,8 @@ from mxla.runtime.blocks import Arrays, Block, Context, Output
 class Residual(Block):
     """Computes `x + dropout(branch(norm(x)))`. A subclass takes `(spec, rngs)` and defines `branch`.
 
-    With `spec.post_norm` the first x is norm(x) too. Each norm then follows the sum of the block before it, and the
-    first norm follows the embedding.
+    With `spec.post_norm` it computes `norm(x) + dropout(branch(norm(x)))`. That is BERT's post-norm: each norm acts on
+    the sum of the block before it, and the first norm on the embedding.
     """
 
     def __init__(self, spec: ResidualSpec) -> None:
@@ -41,9 +46,11 @@ class Residual(Block):
     def add_residual(self, carry: Arrays, y_BSD: Array, context: Context) -> Arrays:
         """Returns the carry with the branch's output added to its hidden states, after dropout."""
         hidden_BSD = carry["hidden"] + stream_dropout(y_BSD, self.spec.dropout, context)
+        # The mark lets activation recomputation keep the sum, which it would take a matmul to compute again.
         return carry | {"hidden": save_matmul_output(hidden_BSD)}
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Runs the block on the carry's `hidden`. In decoding, the output also holds the updated cache."""
         x_BSD = self.norm(carry["hidden"])
         if self.spec.post_norm:
             carry = carry | {"hidden": x_BSD}

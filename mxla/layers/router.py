@@ -1,4 +1,8 @@
-"""From a router's logits to each token's experts and their weights, as Megatron Core's `TopKRouter` does it."""
+"""Routes tokens: turns a router's logits into each token's experts and routing weights, as Megatron's `TopKRouter`.
+
+`layers/moe.py` computes the logits and calls `route`. Array names end in their dimensions: B batch, S sequence, E
+experts, K the top k, G groups of experts, and N a group's experts or, in a flat array, all of a microbatch's choices.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,13 +18,17 @@ from mxla.kernels.remat import save_routing_choice
 class Routing(NamedTuple):
     """Each token's top-k experts and their weights, and the router's auxiliary losses."""
 
-    choices_BSK: Array  # -1 for padding, and where a token is dropped.
-    gates_BSK: Array
-    losses: dict[str, Array]  # By the name of their setting, and not yet multiplied by it.
+    choices_BSK: Array  # The experts' indices. -1 for padding, and where a token is dropped.
+    gates_BSK: Array  # The routing weights (Megatron's `probs`). 0 where the choice is -1.
+    losses: dict[str, Array]  # By the name of their coefficient in `MoeConfig`, and not yet multiplied by it.
 
 
 def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeConfig, *, training: bool) -> Routing:
-    """Routes one microbatch. Padding, where `real` is false, goes to no expert and counts in no loss."""
+    """Routes one microbatch. Padding, where `real_BS` is false, goes to no expert and counts in no loss.
+
+    `bias_E` is the expert bias of auxiliary-loss-free balancing. It affects which experts are chosen, but not their
+    weights. Sinkhorn balancing, the capacity limit and the losses apply only in `training`.
+    """
     uses_sigmoid = config.score == "sigmoid" or (config.score == "sinkhorn" and config.top_k == 1)
     scores_BSE = jax.nn.sigmoid(logits_BSE) if uses_sigmoid else jax.nn.softmax(logits_BSE)
     softmax_after_top_k = config.normalizes and not uses_sigmoid
@@ -32,6 +40,7 @@ def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeCo
         ranking_BSE = _sinkhorn(lax.stop_gradient(logits_BSE), real_BS)
     if bias_E is not None:
         ranking_BSE += bias_E
+    # Activation recomputation keeps what is marked so, since a second pass could round its way to other experts.
     choices_BSK = save_routing_choice(_top_k(ranking_BSE, config))
 
     one_hot_BSKE = choices_BSK[..., None] == jnp.arange(config.experts)
@@ -75,6 +84,7 @@ def _sinkhorn(logits_BSE: Array, real_BS: Array) -> Array:
     cost_BSE = jnp.exp(logits_BSE) * real_BS[..., None]
     tokens = jnp.maximum(real_BS.sum(), 1)
 
+    # The tolerance and the epsilon are those of Megatron's `sinkhorn`.
     def is_unfinished(state: tuple[Array, Array, int]) -> Array:
         _, change, iterations = state
         return (change > 1e-4) & (iterations < 1000)
@@ -118,6 +128,7 @@ def _auxiliary_losses(logits_BSE: Array, probs_BSE: Array, real_BS: Array, confi
     tokens_B = real_BS.sum(axis=1).astype(probs_BSE.dtype)
 
     def balance(counts: Array, mass: Array, tokens: Array) -> Array:
+        """Returns the Switch Transformer's loss, from each expert's token count and summed probability."""
         return config.experts / config.top_k * (counts * mass).sum(axis=-1) / jnp.maximum(tokens, 1) ** 2
 
     losses = {

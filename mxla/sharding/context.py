@@ -3,6 +3,7 @@
 As in Megatron, a sequence is cut into twice as many chunks as there are ranks. Rank r holds chunk r and the r-th from
 the end, so that under a causal mask all ranks have the same work. With two ranks, they hold chunks 0, 3 and 1, 2.
 
+`cp_shard` is Megatron's `get_batch_on_this_cp_rank`. The `Layout` holds the parallel sizes, and runs the collectives.
 B is the batch and S the sequence. An array `x_BS` may have further dimensions after those.
 """
 

@@ -2,6 +2,17 @@
 
 An image is cut into square tiles, and each tile is one sequence of the ViT. The ViT has a tensor parallelism of its
 own, `parallel.vision_tensor`. The rest of the tensor- and context-parallel ranks divide a microbatch's tiles.
+
+It corresponds to Megatron's `LLaVAModel`. Each block maps the *carry*, a dictionary of activations, to the next:
+`encoded` is the ViT's residual stream, and `hidden` the decoder's. A block with `of_vision` is sharded by the ViT's
+tensor parallelism, and `layout.of_vision` is the parallel layout as it sees it.
+
+The input `images` is [batch, slots, height, width, 3]. A *slot* is room for one tile in a sample, and the input `tiles`
+counts the slots that each sample uses. `vision.side` is the number of patches along one side of a tile, and
+`vision.tile_tokens` the number of decoder tokens that a tile becomes.
+
+Array names end in their dimensions: B batch (in the ViT, tiles), S sequence, D width, F the projector's hidden size,
+and T all image tokens of the microbatch.
 """
 
 import functools
@@ -55,7 +66,11 @@ def all_tiles(x_BSD: Array, inputs: Arrays, layout: Layout) -> Array:
 
 
 def resizing(old: int, new: int, *, cubic: bool) -> np.ndarray:
-    """Returns the matrix [new, old] of torch's `interpolate` without `align_corners`, with which ViTs are trained."""
+    """Returns the matrix [new, old] that resizes one axis, as torch's `interpolate` does without `align_corners`.
+
+    That is how ViTs resize their position embeddings in training. N counts new positions, and T the four old ones that
+    each is interpolated from.
+    """
     centres_N1 = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps_NT = np.floor(centres_N1).astype(int) + np.arange(-1, 3)
     distance = np.abs(taps_NT - centres_N1)
@@ -80,12 +95,13 @@ class PatchEmbedding(Block):
             return nnx.Param(normal(rngs, (rows, spec.width), spec.init_std), role="embedding")
 
         self.patches = Linear(spec.patch_dim, spec.width, std=spec.init_std, rngs=rngs, bias=spec.bias)
-        self.leading = table(spec.vision.leading) if spec.vision.leading else None  # Class and register tokens.
+        # The class and register tokens, which come before the patches.
+        self.leading = table(spec.vision.leading) if spec.vision.leading else None
         self.positions = table(spec.num_positions)
         self.norm = Norm(spec.width, spec.norm) if spec.norm else None
 
     def _position_embeddings(self) -> Array:
-        """Returns a position embedding for each token of a tile, with the learned grid resized to the patches'."""
+        """Returns a position embedding for each token of a tile, with the learned grid resized to the patch grid."""
         vision, grid = self.spec.vision, self.spec.grid
         table_SD = self.positions[...]
         class_SD, grid_SD = jnp.split(table_SD, [len(table_SD) - grid**2])
@@ -108,13 +124,15 @@ class PatchEmbedding(Block):
         return patches.transpose(0, 1, 3, 5, 2, 4).reshape(count, side**2, -1)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Starts the carry: the patch embeddings are `encoded`, and `hidden` is zeros."""
         inputs, layout = context.inputs, context.layout
         x_BSD = self.patches(self._local_patches(inputs, layout))
         if self.leading is not None:
             leading_BSD = jnp.broadcast_to(self.leading[...], (len(x_BSD), *self.leading.shape))
             x_BSD = jnp.concatenate([leading_BSD, x_BSD], axis=1)
         x_BSD += self._position_embeddings()
-        # The carry has the same shape in every block, so the decoder's stream is already there.
+        # The carry has the same shapes in every block, so the decoder's stream must exist already. `sp_shard` takes
+        # this device's tokens under sequence and context parallelism.
         hidden_shape = (*sp_shard(inputs["tokens"], layout).shape, self.spec.decoder_width)
         hidden_BSD = jnp.zeros(hidden_shape, self.positions.dtype)
         if self.norm is not None:
@@ -128,6 +146,7 @@ class VitLayer(EncoderLayer):
     of_vision = True
 
     def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
+        """Returns the inputs and the layout as the ViT's blocks see them. The inputs only give a shape."""
         zeros_BS = jnp.zeros((_local_tile_count(inputs, layout), self.spec.seq_len), jnp.int32)
         return {"tokens": zeros_BS, "positions": zeros_BS}, layout.of_vision
 
@@ -138,7 +157,10 @@ class VitLayer(EncoderLayer):
 
 
 def _image_places(vision: VisionConfig, inputs: Arrays) -> tuple[Array, Array]:
-    """Returns whether each token stands for an output of the projector, and for which of its row's outputs."""
+    """Returns whether each token is an image token, and its index among the image tokens of its sample.
+
+    A placeholder beyond those that the sample's tiles fill counts as text.
+    """
     is_placeholder_BS = jnp.equal(inputs["tokens"], vision.image_token or 0)
     number_BS = is_placeholder_BS.cumsum(axis=1) - 1
     return is_placeholder_BS & (number_BS < inputs["tiles"][:, None] * vision.tile_tokens), number_BS
@@ -161,8 +183,8 @@ class Projector(Block):
     def __call__(self, carry: Arrays, context: Context) -> Output:
         vision = self.spec.vision
         inputs, layout = context.inputs, context.layout
-        x_BSD = carry["encoded"][:, vision.dropped :]
-        if vision.pixel_shuffle:
+        x_BSD = carry["encoded"][:, vision.dropped :]  # By default this drops the class and register tokens.
+        if vision.pixel_shuffle:  # Each 2 x 2 square of patches becomes one token.
             squares = x_BSD.reshape(len(x_BSD), vision.side // 2, 2, vision.side // 2, -1).swapaxes(2, 3)
             x_BSD = squares.reshape(len(x_BSD), vision.tile_tokens, -1)
         y_BSF = ACTIVATIONS["gelu"](self.up(x_BSD, layout.of_vision).astype(jnp.float32)).astype(x_BSD.dtype)
@@ -181,6 +203,7 @@ class MultimodalEmbedding(Embedding):
         self.vision = vision
 
     def token_vectors(self, carry: Arrays, context: Context) -> Array:
+        """Returns each token's input vector: the projector's output in `hidden`, or else the token's embedding."""
         is_image_BS, _ = _image_places(self.vision, context.inputs)
         is_image_BS = sp_shard(is_image_BS, context.layout)
         return jnp.where(is_image_BS[..., None], carry["hidden"], super().token_vectors(carry, context))

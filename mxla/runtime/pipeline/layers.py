@@ -1,7 +1,12 @@
-"""The forward and backward pass of a pipeline's layer, where only the running program knows which layer it is.
+"""The forward and backward pass of one layer under pipeline parallelism. `pipeline/run.py` schedules them.
 
-All ranks run one program, so a pass is traced for a *kind* of layer, and takes the layer's number as an array. It looks
-up that layer's rows in the stacked weights, gradients and statistics.
+All ranks run one compiled program, so a rank cannot build only its own layers as in Megatron. A pass is traced once for
+each *kind* of layer, and takes the layer's number as an array. A kind is the definitions of the layer's blocks, such as
+attention and an MLP. The embedding and the LM head are layers too.
+
+The arrays of all blocks with one definition are stacked along a first dimension, and a block's *row* is its index in
+that stack. The *carry* is the dictionary of activations that passes from layer to layer. *Statistics* are what blocks
+report besides, such as losses. A *pullback* is JAX's backward function, and a *cotangent* is an activation's gradient.
 """
 
 import dataclasses
@@ -21,8 +26,8 @@ from mxla.sharding.layout import FSDP
 class LayerInputs(NamedTuple):
     """What both passes of a layer need besides activations. Each pass makes it anew, so that it is never stored."""
 
-    weights: Arrays  # Gathered over `fsdp`.
-    context: Context  # With what the blocks' `prepare` returned.
+    weights: Arrays  # All-gathered over the `fsdp` axis.
+    context: Context  # The microbatch, with what the blocks' `prepare` has computed from it, such as masks.
 
 
 class LayerOutputs(NamedTuple):
@@ -48,7 +53,8 @@ def _add_to_row(stack: Array, row: Array | None, addend: Array) -> Array:
 class LayerPasses:
     """The passes of one kind of layer. The argument `layer` is always an index into the whole model's layers.
 
-    `resident` holds this rank's weights, gathered over all axes but `fsdp`.
+    `resident` holds this rank's weights for the whole step. They are still sharded over `fsdp`, and each pass
+    all-gathers those of its own layer.
     """
 
     def __init__(self, model: PipelinedModel, kind: LayerKind, resident: Arrays) -> None:
@@ -56,6 +62,7 @@ class LayerPasses:
         self._kind = kind
         self._resident = resident
         self._modules = [model.module_of[definition] for definition in kind]
+        # The modules that these blocks share with others, such as a tied embedding.
         self._shared = {name: model.shared[name] for definition in kind for name in definition.abstract.shares}
         self._starts_model = kind == model.layers[0].kind
         self._restore_pullback: RestorePullback  # It is set when the forward pass is traced.
@@ -86,6 +93,7 @@ class LayerPasses:
     def apply(self, layer: Array | int, carry: Arrays, inputs: LayerInputs) -> tuple[tuple[Arrays, Array], Statistics]:
         """Runs the layer's blocks. Returns the carry and the loss, and then the statistics."""
         rows = self._global_rows(layer)
+        # Each block's id seeds its dropout.
         ids = [_row_of(jnp.asarray(module.ids), row) for module, row in zip(self._modules, rows, strict=True)]
         block_arrays = [module.pick(inputs.weights) for module in self._modules]
         shared = {name: module.pick(inputs.weights) for name, module in self._shared.items()}
@@ -97,6 +105,8 @@ class LayerPasses:
         return carry_and_loss, {module.label: statistics for module, statistics in labelled if statistics}
 
     def _forward_with_residuals(self, layer: Array, carry: Arrays, inputs: LayerInputs) -> LayerOutputs:
+        """Runs the forward pass, and keeps the residuals of its pullback, except the weights and the microbatch."""
+
         def apply(weights: Arrays, carry: Arrays) -> Any:
             return self.apply(layer, carry, inputs._replace(weights=inputs.weights | weights))
 
@@ -114,7 +124,7 @@ class LayerPasses:
         return LayerOutputs(carry, statistics, [])
 
     def backward(self, residuals: list[Array], inputs: LayerInputs, cotangent: Arrays) -> tuple[Arrays, Arrays]:
-        """Takes the gradient of the layer's output. Returns those of its input and of its gathered weights."""
+        """Returns the gradients of the layer's input and of its gathered weights, given that of its output."""
         pullback = self._restore_pullback(residuals, inputs)
         gradients, cotangent = pullback((cotangent, jnp.float32(1)))  # The 1 is for the layer's loss.
         return cotangent, gradients
