@@ -1,4 +1,7 @@
-"""`Run`: reads a run folder, and evaluates, samples from or exports its latest checkpoint."""
+"""`Run`: reads a run folder, and evaluates, samples from or exports its latest checkpoint.
+
+A run folder is the `--out` of a training run. It holds config.yaml, metrics.jsonl and, by default, the checkpoints.
+"""
 
 import os
 from collections.abc import Sequence
@@ -58,7 +61,10 @@ class Run:
         return HtmlTable.of(facts, "Run", self.path.name)._repr_html_()
 
     def plot(self, *others: "Run", metric: str = "loss") -> Plot:
-        """A field of `metrics` by step, for this run and any others. One run's loss comes with that of validation."""
+        """Plots a field of `metrics` against the step, for this run and any others.
+
+        The loss of a single run is plotted together with its validation loss.
+        """
         if not_runs := [other for other in others if not isinstance(other, Run)]:
             raise InputError(f"{not_runs[0]!r} is no Run. To choose a field, write plot(metric=...).")
         runs = (self, *others)
@@ -74,7 +80,7 @@ class Run:
         return chart
 
     def evaluate(self) -> float:
-        """The latest checkpoint's loss on the run's validation data."""
+        """Computes the latest checkpoint's mean loss on the run's validation data, on this machine's devices."""
         config = latest_checkpoint(self.path).config
         parts = set_up(on_these_devices(config), out=self.path, read_only=True)
         batches = validation_batches(parts.datasets, parts.start.counters.steps)
@@ -96,7 +102,7 @@ class Run:
         repetition_penalty: float | None = None,
         generation_config: bool = True,
     ) -> str:
-        """The text that the latest checkpoint writes after the prompt, up to any `stop`. Temperature 0 is greedy.
+        """Returns the latest checkpoint's continuation of the prompt, up to any `stop`. Temperature 0 is greedy.
 
         A sampling value that is None is that of the model's generation config. Without one, the temperature is 0.8.
         """
@@ -121,7 +127,10 @@ class Run:
         ).text
 
     def export(self, path: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> Path:
-        """Writes the latest checkpoint as a Hugging Face folder, with any adapters merged. Only rank 0 does."""
+        """Writes the latest checkpoint as a Hugging Face folder, with any LoRA adapters merged.
+
+        Only rank 0 writes. Every rank returns the folder's path.
+        """
         folder = Path(path).expanduser().absolute()
         if process_rank() == 0:
             export(latest_checkpoint(self.path), folder, type_name(dtype))

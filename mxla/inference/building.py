@@ -1,4 +1,8 @@
-"""Prepares an inference engine: its kernels, its batch limits and the size of its KV cache."""
+"""Prepares an inference engine: its kernels, its batch limits and the size of its KV cache.
+
+`generator.py` calls the three functions in order. A *slot* is the place of one running request, a *page* is a block of
+the KV cache, and the `Target` is the device. `ScannedModel` is the sharded model without pipeline parallelism.
+"""
 
 import dataclasses
 import math
@@ -19,12 +23,16 @@ from mxla.runtime.scanned_model import ScannedModel
 
 _CPU_CACHE_BYTES = 2**31  # The KV cache on a CPU, unless a larger one is asked for.
 _SCRATCH_BYTES = 2**31  # What a GPU keeps free, besides the room for logits.
+_BYTES_PER_LOGIT = 16  # Room for four float32 arrays of the logits' shape.
 
 
 def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> Kernels:
-    """Chooses the kernels of the engine's decode step. Without a `trial`, no device is touched."""
+    """Chooses the kernels of the engine's decode step.
+
+    With `trial`, the candidates for `auto` are checked and timed on the device. Without it, no device is touched.
+    """
     target = Target.of(model.mesh.devices.flat[0])
-    layout = model.layout.unsplit
+    layout = model.layout.unsplit  # Decoding uses neither sequence nor context parallelism.
     dtype = model.dtype.name
     shapes = model_kernel_shapes(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
     if "attention" in shapes:
@@ -42,9 +50,11 @@ def limits_for(
     cached_tokens = kv_cache_tokens(config.model, length)
     slots = slots or (64 if target.gpu else 32)
     chunk = chunk or (512 if target.gpu else 128)
-    growth = 4 if target.gpu else 2  # A GPU hardly feels a few rows of padding, so it compiles fewer batch shapes.
+    # The ratio between compiled batch sizes. A GPU hardly feels a few rows of padding, so it compiles fewer shapes.
+    growth = 4 if target.gpu else 2
     limits = Limits(slots, length, chunk, reach=cached_tokens, growth=growth)
-    return dataclasses.replace(limits, pages=slots * limits.columns)
+    pages_per_sequence = limits.columns
+    return dataclasses.replace(limits, pages=slots * pages_per_sequence)
 
 
 def build_decode_step(
@@ -64,8 +74,9 @@ def build_decode_step(
         math.prod(weight.sharding.shard_shape(weight.shape)) * weight.dtype.itemsize
         for weight in model.abstract().values()
     )
-    seen_token_bytes = limits.slots * limits.penalized  # A repetition penalty keeps a flag for each slot and token id.
-    logit_bytes = 16 * max(limits.chunk, limits.slots) * config.model.vocabulary + seen_token_bytes
+    # A repetition penalty keeps a flag for each slot and token id. `penalized` is the vocabulary size, or 0 without it.
+    seen_token_bytes = limits.slots * limits.penalized
+    logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * config.model.vocabulary + seen_token_bytes
     fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES
     page_bytes = cache_bytes(slots=0, pages=1)
     free_bytes = memory_limit(model.mesh.local_devices) - fixed_bytes

@@ -2,6 +2,12 @@
 
 In each step the scheduler picks the tokens to run, the engine packs them into batches for the compiled `DecodeStep`,
 and the sampled tokens are read back and turned into text.
+
+The design is vLLM's. A running request holds a *slot*, which indexes its state of a fixed size on the device, and
+*pages* of the KV cache. A *row* of a batch is the tokens of one request. `limits` are the sizes that the engine was
+built for.
+
+Array names end in their dimensions: B rows, S tokens in a row, P entries of a block table, and N top log probabilities.
 """
 
 import dataclasses
@@ -29,7 +35,7 @@ class RunningRequest(Sequence):
 
     request: Request
     tokenizer: Tokenizer
-    key: np.ndarray  # The data of its random key.
+    key: np.ndarray  # Its JAX random key, as two uint32 values.
     detokenizer: IncrementalDetokenizer
     stop_matcher: StopStringMatcher
     prompt_logprobs: list[Token] = dataclasses.field(default_factory=list)  # The prompt's tokens scored so far.
@@ -101,15 +107,15 @@ class RunningRequest(Sequence):
 class Engine:
     """Runs many requests at once on one model. It is not thread-safe.
 
-    `add` requests, then call `step` while `busy`; `complete` does both. The engine empties the dictionary `weights`.
-    With `ahead` (asynchronous scheduling), each step is launched before the previous one's results are read, so that a
-    GPU never waits for the host.
+    `add` requests, then call `step` while `busy`; `complete` does both. The engine empties the dictionary `weights`
+    as it rearranges them, so that the model is not held twice. With `ahead` (asynchronous scheduling), each step is
+    launched before the previous one's results are read, so that a GPU never waits for the host.
     """
 
     def __init__(self, decode_step: DecodeStep, weights: Arrays, tokenizer: Tokenizer, *, ahead: bool) -> None:
         self.limits = decode_step.limits
         self.scheduler = Scheduler[RunningRequest](decode_step.limits)
-        self.compiled: dict[tuple[int, int], jax.stages.Compiled] = {}  # By batch shape: rows, and tokens a row.
+        self.compiled: dict[tuple[int, int], jax.stages.Compiled] = {}  # By batch shape: rows, and tokens per row.
         self._decode_step = decode_step
         self._tokenizer = tokenizer
         self._ahead = ahead
@@ -134,6 +140,7 @@ class Engine:
         running = RunningRequest.of(request, self._tokenizer)
         if not len(request.prompt) or running.end > self.limits.length:
             raise ValueError(f"a request for {running.end} positions needs a prompt, and at most {self.limits.length}")
+        # `limits.penalized` is 0 if the engine keeps no record of the tokens that a request has seen.
         if request.repetition_penalty != 1 and not self.limits.penalized:
             raise ValueError("a repetition penalty needs an engine whose limits are `penalized`")
         self.scheduler.waiting.append(running)
@@ -181,8 +188,9 @@ class Engine:
         for index, row in enumerate(rows):
             running = row.sequence
             stop = row.start + row.size
-            # The slice is empty if the token to feed is still on the device.
+            # The slice is empty if the token to feed is still on the device. `LAST_SAMPLED` then stands for it.
             batch.tokens_BS[index, : row.size] = running.tokens[row.start : stop] or LAST_SAMPLED
+            # These are the labels with which a prompt is scored.
             next_tokens = running.tokens[row.start + 1 : stop + 1]
             batch.next_tokens_BS[index, : len(next_tokens)] = next_tokens
             batch.start_B[index] = row.start
@@ -225,7 +233,7 @@ class Engine:
                 for position in range(len(running.prompt_logprobs), stop):
                     token = _token_at(output.prompt_scores, position - row.start, request.alternatives)
                     running.prompt_logprobs.append(token)
-            if row.samples:
+            if row.samples:  # A new token follows every row but an unfinished prefill's.
                 running.num_unread -= 1
                 delta = running.append_token(_token_at(output.sampled, index, request.alternatives))
                 if delta.finish:

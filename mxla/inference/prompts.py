@@ -20,11 +20,14 @@ class Prompts:
     tokenizer: Tokenizer
     vocabulary: int  # The size of the model's vocabulary.
     start: Sequence[int]  # The tokens that precede every text, such as BOS.
-    end_tokens: Sequence[int]
+    end_tokens: Sequence[int]  # The tokens that end generation, such as EOS.
     sampling: Sampling = Sampling()  # From the model's generation config.
 
     def of_text(self, text: str) -> list[int]:
-        """Encodes plain text, and adds the start tokens unless it has them. An empty prompt becomes the end token."""
+        """Encodes plain text, and adds the start tokens unless it has them.
+
+        A prompt that would have no token at all becomes the tokenizer's end-of-document token.
+        """
         ids = list(self.tokenizer.encode([_require_utf8(text)])[0])
         start = list(self.start)
         if ids[: len(start)] != start:
@@ -44,8 +47,9 @@ class Prompts:
     ) -> tuple[list[int], list[int]]:
         """Applies the chat template. Returns the ids up to where the reply begins, and the tokens that end a reply.
 
-        `variables` go to the template. The two checks let a server refuse an oversized request before the work on it
-        is done: `check_length` gets numbers of characters, and `check_conversation` the parsed conversation.
+        `variables` go to the template, as Hugging Face's `chat_template_kwargs` do. The two checks let a server refuse
+        an oversized request before the work on it is done. `check_conversation` gets the parsed conversation.
+        `check_length` gets its length in characters, first as JSON and then as rendered text.
         """
         try:
             conversation = Conversation.of(as_messages(messages), tools=None, variables=variables)
@@ -60,7 +64,7 @@ class Prompts:
         check_length(len(text))
         ids = self.checked(chat.encode(text)[0])
         end_tokens = list(self.end_tokens)
-        if chat.stop is not None:
+        if chat.stop is not None:  # The token with which the template ends a reply.
             end_tokens.append(chat.stop)
         return ids, end_tokens
 

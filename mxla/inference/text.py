@@ -1,4 +1,7 @@
-"""Turns a stream of tokens into a stream of text that never has half a character or any part of a stop string."""
+"""Turns a stream of tokens into a stream of text that never has half a character or any part of a stop string.
+
+The inference engine keeps one `IncrementalDetokenizer` and one `StopStringMatcher` for each request.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -105,6 +108,7 @@ class StopStringMatcher:
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
     """Decodes one token as it reads in the middle of a text, with any leading space."""
+    # Some tokenizers drop the space at the start of a text, so the token is decoded behind an arbitrary letter.
     anchor = list(tokenizer.encode(["a"])[0])
     return tokenizer.decode([*anchor, token], special=True).removeprefix(tokenizer.decode(anchor, special=True))
 

@@ -1,7 +1,10 @@
 """Generation without a KV cache, for models with an encoder or a custom block.
 
-The decoder runs over the whole text again for each new token. Array names end in their dimensions: B batch (always 1),
-S sequence, D width, W vocabulary.
+The decoder runs over the whole text again for each new token. `generator.py` calls this in place of the engine. A
+custom block is a user's own module, which has no cache. Activations pass from block to block in a dictionary, the
+carry: `hidden` is the decoder's residual stream, and `encoded` the encoder's output.
+
+Array names end in their dimensions: B batch (always 1), S sequence, D width, W vocabulary.
 """
 
 import math
@@ -37,27 +40,31 @@ def complete(
 ) -> OutputDelta:
     """Generates tokens until the request finishes, and returns its whole output.
 
-    An encoder runs only once. RETRO's is the exception: its input depends on the text, so it runs for every token.
+    `extra_inputs(tokens, padded_length)` returns the model's inputs besides the text, such as images or T5's encoder
+    tokens. An encoder runs only once. RETRO's is the exception: its input depends on the text, so it runs for every
+    token, as a part of the decoder.
     """
     # The model is a list of segments: the embedding, any encoder, the decoder's layers and the LM head.
-    labels = [segment.modules[0].label for segment in model.segments]
+    segment_names = [segment.modules[0].label for segment in model.segments]
     family = model_family(config)
     encoder_segments = []
     if not family.retrieves:
-        encoder_segments = [index for index, label in enumerate(labels) if part_of(label) == "encoder"]
+        encoder_segments = [index for index, label in enumerate(segment_names) if part_of(label) == "encoder"]
     decoder_start = 1 + max(encoder_segments, default=0)
-    head = labels.index("head")
+    head = segment_names.index("head")
     replicated = PartitionSpec()
     per_device = model.layout.spec(AXES)  # The encoder's output: each device may hold different image tiles.
 
     def forward(weights: Arrays, inputs: Arrays, start: int, stop: int, carry: Arrays | None = None) -> Arrays:
         """Runs the segments from `start` up to `stop` on the activations `carry`, and returns theirs by name."""
+        # No key means no dropout. `unsplit` turns off sequence and context parallelism, so any length will do.
         context = Context(inputs, key=None, mode="predict", layout=model.layout.unsplit, kernels=kernels)
         return model.forward(weights, context, part=slice(start, stop), carry=carry)[0]
 
     @jax.jit
     @jax.shard_map(mesh=model.mesh, in_specs=(model.specs, replicated), out_specs=per_device, check_vma=False)
     def encode(weights: Arrays, inputs: Arrays) -> Arrays:
+        """Returns the encoder's output as the carry's `encoded`, or nothing if no encoder runs ahead of the decoder."""
         if not encoder_segments:
             return {}
         return {"encoded": forward(weights, inputs, start=0, stop=decoder_start)["encoded"]}
@@ -83,6 +90,7 @@ def complete(
         token_B = draw(apply_repetition_penalty(logits_BW, seen_BW, draws.penalty_B), draws, count_B)
         return token_B[0], jax.nn.log_softmax(logits_BW)[0, token_B[0]]
 
+    # The request's sampling parameters, as a batch of one.
     draws = jax.tree.map(lambda value: np.asarray(value)[None], running.draws)
     deltas: list[OutputDelta] = []
     encoded = None
@@ -102,7 +110,11 @@ def complete(
 
 
 def _padded_inputs(running: RunningRequest, extra_inputs: ExtraInputs, length_multiple: int) -> dict[str, Any]:
-    """Returns the model's inputs for the text so far, padded to one of a few lengths so that few shapes compile."""
+    """Returns the model's inputs for the text so far, padded to one of a few lengths so that few shapes compile.
+
+    The length is a power of two, and then rounded up to `length_multiple`. A short text is padded at once to 128, or to
+    `running.end`, the most positions that the request can reach, if that is less.
+    """
     count = len(running.tokens)
     length = max(next_power_of_2(count), min(running.end, 128))
     length = math.ceil(length / length_multiple) * length_multiple

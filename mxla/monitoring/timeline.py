@@ -1,4 +1,8 @@
-"""Reads a JAX profile as spans of time, sums them up by activity, and writes one timeline for several ranks."""
+"""Reads a JAX profile as spans of time, sums them up by activity, and writes one timeline for several ranks.
+
+`monitoring/profile.py` calls it after the profiled steps. In a JAX profile, a *plane* is a device or the host, and each
+of its *lines* is a stream or a thread. An *annotation* is a named range of host time, like an NVTX range.
+"""
 
 import gzip
 import json
@@ -91,6 +95,7 @@ def summary(spans: Sequence[TraceSpan]) -> dict[str, float]:
 
     Each moment counts for the first of those four that applies, so communication under compute counts as compute.
     """
+    # The annotation `data` covers the time in which the host waits for a batch.
     data_waits = [span for span in spans if span.kind == "host" and span.name == "data"]
     total = _covered_seconds(spans)
 
@@ -116,6 +121,7 @@ def write_timeline(path: Path, ranks: Mapping[int, Iterable[TraceSpan]]) -> None
 
     A rank appears as a process, and each of its streams as a thread.
     """
+    # In Chrome's format, the phase "X" is an event with a duration, and "M" is metadata.
     events: list[dict[str, Any]] = []
     for rank, spans in ranks.items():
         pid = rank + 1

@@ -1,4 +1,9 @@
-"""The server's FastAPI application: its routes, authentication, error replies and streaming."""
+"""The server's FastAPI application: its routes, authentication, error replies and streaming.
+
+It serves OpenAI's completions and chat API, and the `PUT /api` of Megatron's text generation server. A route parses its
+`Body` into the engine's `Request`s, one per sequence to generate, and hands them to the `Service`, which runs the
+engine. `http` is always the HTTP request. A `RefusalError` is an error reply with its status.
+"""
 
 import asyncio
 import contextlib
@@ -105,6 +110,7 @@ def make_app(served: ServedModel, service: Service, api_key: str | None) -> fast
         app.add_api_route(path, endpoint, methods=[method], dependencies=dependencies)
     for error_type in (RefusalError, InputError, HTTPException):
         app.add_exception_handler(error_type, error_response)
+    # 499 is nginx's status for a client that has closed the connection.
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
     return app
 
@@ -147,7 +153,7 @@ async def _unless_disconnected[T](http: fastapi.Request, work: Awaitable[T]) -> 
 async def _collect_outputs(
     requests: Sequence[Request], deltas: AsyncIterator[tuple[int, OutputDelta]]
 ) -> list[OutputDelta]:
-    """Waits for all deltas, and returns each request's whole output."""
+    """Returns each request's whole output. `deltas` yields pieces of output, each with the index of its request."""
     by_request: list[list[OutputDelta]] = [[] for _ in requests]
     async for index, delta in deltas:
         by_request[index].append(delta)
