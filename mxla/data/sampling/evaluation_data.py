@@ -1,4 +1,8 @@
-"""The data that a saved model is evaluated or calibrated on."""
+"""Opens the data on which a saved model is evaluated, or calibrated for quantization, and cuts it into rows.
+
+A *source* is one entry of `data.paths`, a `Stream` is its tokens, and a *row* is one sequence of a batch. The
+`SampleBuilder` holds the settings and the model's rules for cutting rows.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,10 +17,12 @@ from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
+# The `data` settings whose names start with one of these apply only to training.
 _TRAINING_ONLY = ("weights", "validation", "split", "order", "samples", "added_tokens")
 # The settings that say how files are read, which an evaluation may override.
 READING_SETTINGS = tuple(f"data.{name}" for name in DataConfig.model_fields if not name.startswith(_TRAINING_ONLY))
-# Overrides under which the user's files are read whole, whichever way the run drew its samples.
+# Overrides of the `data` section under which the user's files are read whole, whichever way the run drew its samples.
+# `native` is mxla's own sample order, as opposed to Megatron's.
 READ_WHOLE: dict[str, Any] = {"weights": [], "order": "native", "samples": None, "mask_end_loss": False}
 
 
@@ -40,16 +46,17 @@ def streams_of_files(
     if purpose == "evaluating" and not as_in_mxla_0_1:
         refuse_overlaps([part for path, files in located.items() for part in source_parts(path, files, data)])
     for files in located.values():
-        files.report()
+        files.report()  # Logs which files are read and which are left out.
     return {path: open_source(path, files, builder, tokenizer) for path, files in located.items()}
 
 
 def rows_of(streams: Mapping[str, Stream], builder: SampleBuilder, *, all_of_them: bool = True) -> dict[str, Samples]:
     """Cuts each stream into rows. A source without rows is an error if `all_of_them`, and else is left out."""
+    # `partial` keeps a last row that is not full.
     rows_by_source = {name: builder.cut_into_rows(stream, partial=True) for name, stream in streams.items()}
     for name, rows in rows_by_source.items():
         if all_of_them and not rows.size:
-            limits = [f"no example fits in {facts.setting}={facts.limit}" for facts in left_out_of(rows)]
+            limits = [f"no example fits in {left_out.setting}={left_out.limit}" for left_out in left_out_of(rows)]
             raise InputError(f"{name} has no token to score: {limits[0] if limits else 'it is too short'}.")
     if not any(rows.size for rows in rows_by_source.values()):
         raise InputError("The run held out no validation data: give --data.")

@@ -1,4 +1,10 @@
-"""Opens a run's sources, and tells which of their tokens are for training and which for validation."""
+"""Opens a run's data sources, and divides their tokens into training and validation data.
+
+A *source* is one entry of `data.paths` or `data.validation_paths`: raw files, which are tokenized here if need be, or
+Megatron's .bin and .idx files, or the built-in `demo` or `mock` data. A `Stream` is a source's tokens, and a weight is
+its weight in the blend. `data.split` is Megatron's `--split`. The `SampleBuilder` holds the run's settings and the
+model's rules for cutting samples.
+"""
 
 import hashlib
 import itertools
@@ -15,7 +21,7 @@ from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-type _Located = Sequence[tuple[str, SourceFiles]]  # Each of some paths, with its files.
+type _Located = Sequence[tuple[str, SourceFiles]]  # Each source's path, with the files that were found there.
 
 
 class DataSource(NamedTuple):
@@ -38,6 +44,7 @@ def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[Data
 
     # All files are found and compared first, since a mistake must not wait for other sources to be tokenized.
     validation = [(path, find(path, data, purpose="evaluating")) for path in data.validation_paths]
+    # Validation files are left out of training, except for `demo`, which may serve as both.
     held_out = {file.identity for path, files in validation if path != "demo" for file in files.files}
     training = [(path, find(path, data).without(held_out)) for path in data.paths]
     validation_splits = [None if validation or data.split else files.validation for _, files in training]
@@ -48,7 +55,7 @@ def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[Data
     train = _open(training, data.weights, builder, tokenizer)
     if validation:
         return train, _open(validation, data.validation_weights, builder, tokenizer)
-    shares = data.split_shares or (1 - data.validation_fraction, data.validation_fraction)
+    fractions = data.split_shares or (1 - data.validation_fraction, data.validation_fraction)
     train_sources = []
     validation_sources = []
     for source, files in zip(train, validation_splits, strict=True):
@@ -56,9 +63,9 @@ def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[Data
             train_stream = source.stream
             validation_stream = open_source(source.name, files, builder, tokenizer)
         else:
-            train_stream, validation_stream = builder.split(source.stream, shares)
+            train_stream, validation_stream = builder.split(source.stream, fractions)
         train_sources.append(source._replace(stream=train_stream))
-        if len(validation_stream) > 1:
+        if len(validation_stream) > 1:  # One label needs two tokens.
             validation_sources.append(source._replace(stream=validation_stream))
     return train_sources, validation_sources
 
@@ -66,9 +73,13 @@ def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[Data
 def _open(
     located: _Located, weights: Sequence[float], builder: SampleBuilder, tokenizer: Tokenizer
 ) -> list[DataSource]:
-    """Opens each path as a source. One that validation took whole is dropped, if unweighted and others remain."""
+    """Opens each path as a source, and refuses one without tokens.
+
+    The exception is a source whose files all went to validation. It is dropped, provided that no blend weights are set
+    and another source has tokens.
+    """
     for _, files in located:
-        files.report()
+        files.report()  # Logs which files are read and which are left out.
     streams = [open_source(path, files, builder, tokenizer) for path, files in located]
     sources = list(map(DataSource, (path for path, _ in located), streams, weights or itertools.repeat(None)))
     for source in sources:
@@ -79,7 +90,10 @@ def _open(
 
 
 def _refuse_overlaps(training: _Located, validation: _Located, data: DataConfig) -> None:
-    """Refuses sources that share documents. As in Megatron, a blend in its order may repeat a prefix."""
+    """Refuses sources that share documents.
+
+    Under `data.order=megatron`, the training or the validation blend may repeat a pair of token files, as in Megatron.
+    """
     for path, files in training:
         if path != "mock" and not files.files:
             raise InputError(f"{path} is wholly in data.validation_paths: give other files.")

@@ -1,6 +1,7 @@
 """The record PREFIX.mxla.json, which says how a pair of token files was made, and the safe writing of all three files.
 
-They are written in a draft folder under a lock, and then published.
+The token files are Megatron's indexed dataset, PREFIX.bin and PREFIX.idx, which `Indexed` opens. They are made from
+*raw* files of text. All three are written under a lock in the draft folder PREFIX.partial, and then moved into place.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ class TokenRecord:
     tokenizer: str
     fingerprint: str  # The tokenizer's fingerprint.
     end: int  # The id that ends a document.
-    supervised: bool  # Then the mode of a sequence says whether it is trained on.
+    supervised: bool  # The documents are fine-tuning examples: a sequence's mode in the .idx is its loss mask.
     documents: int
     tokens: int
     checksum: int  # CRC-32 of the .bin.
@@ -39,8 +40,8 @@ class TokenRecord:
     bad: int  # Entries that were skipped because they could not be read.
     inputs: str | None = None  # A digest of the files and options.
     made_from: Sequence[str] = ()  # The inputs of the command that wrote it, as absolute paths.
-    contents: Sequence[str] = ()  # A key of each raw file and each merged part that it holds. See `overlaps.py`.
-    places: Sequence[str] = ()  # A key of each raw file's path, which stays when the file is mended.
+    contents: Sequence[str] = ()  # A key to the content of each raw file and merged part, by which overlaps are found.
+    places: Sequence[str] = ()  # A key of each raw file's path, which stays the same when the file is edited.
     file_ends: Sequence[int] = ()  # Where each raw file's tokens end, unless the files are too many.
 
     def summary(self) -> str:
@@ -58,12 +59,15 @@ class Provenance(NamedTuple):
 
     made_from: Sequence[str]
     contents: Sequence[str]
-    made_before: Callable[[TokenRecord], bool]  # Whether a record without those fields is of the same inputs.
+    made_before: Callable[[TokenRecord], bool]  # Whether an older record, without `made_from`, has the same inputs.
     places: Sequence[str] = ()
 
 
 def read_record(prefix: str | Path, indexed: Indexed | None) -> TokenRecord | None:
-    """Reads a prefix's record and checks it against `indexed`. Returns None if there is none, as for Megatron's."""
+    """Reads a prefix's record, and checks its counts against the token files `indexed`, if they are given.
+
+    Returns None if there is no record, as for files that Megatron wrote.
+    """
     path = Path(f"{prefix}{RECORD}")
     if not path.exists():
         return None
@@ -89,7 +93,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
     try:
-        lock.acquire(timeout=2 if wait else 0)
+        lock.acquire(timeout=2 if wait else 0)  # A wait of under two seconds is not worth a message.
     except filelock.Timeout:
         if not wait:
             raise
@@ -116,7 +120,7 @@ def output_prefix(out: str) -> Path:
 
 
 def require_replaceable(prefix: Path, new: Provenance) -> None:
-    """Refuses to replace token files, unless mxla made them of inputs that the new ones have too."""
+    """Refuses to overwrite token files, unless mxla made them and all their inputs are among the `new` inputs."""
     if not any(os.path.exists(f"{prefix}{suffix}") for suffix in (".bin", ".idx")):
         return
     remedy = f"Choose another --out, or first remove {prefix}.bin, .idx and {RECORD}."
@@ -159,7 +163,10 @@ def draft_folder(prefix: Path) -> Path:
 
 
 def publish(prefix: Path, record: TokenRecord | None) -> None:
-    """Moves a finished draft into place. There is no .idx while its companions change."""
+    """Moves a finished draft into place, with its record if it has one.
+
+    The .idx is removed first and put back last, so that no reader opens a mixture of old and new files.
+    """
     draft = draft_folder(prefix)
     for suffix in (".idx", ".bin"):
         Path(f"{prefix}{suffix}").unlink(missing_ok=True)

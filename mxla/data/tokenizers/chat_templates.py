@@ -1,8 +1,8 @@
-"""Chat templates in a tokenizer's files, in its description and in an export.
+"""Reads chat templates from a Hugging Face tokenizer's files, applies the user's choice, and adds them to an export.
 
 A description is the JSON object that holds a whole tokenizer: `TokenizerDescription` lists its keys. Its
 `chat_template` is the default template's Jinja source, and `other_templates` has the further ones by name. `plain` is
-mxla's own minimal template.
+mxla's own minimal template. The start token is BOS.
 """
 
 import json
@@ -13,7 +13,7 @@ from mxla.config.run import DataConfig
 from mxla.data.tokenizers.tokenizer import PLAIN_TEMPLATE, Tokenizer, TokenizerDescription
 from mxla.errors import InputError
 
-_NAMED = "additional_chat_templates/*.jinja"
+_NAMED = "additional_chat_templates/*.jinja"  # Where transformers saves the templates other than the default.
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", _NAMED)
 
 
@@ -45,6 +45,7 @@ def with_chosen_template(description: TokenizerDescription, config: DataConfig) 
     if chosen and description.get("other_templates"):
         description["other_templates"] = {}
     if config.added_tokens:
+        # A message may contain these tokens, unless the template itself prints them.
         description["content_tokens"] = list(config.added_tokens)
     # `template_start` makes mxla supply the start token: to `plain`, or to a template whose `bos_token` no file names.
     tokens_by_role = description.get("named_tokens", {})
@@ -66,7 +67,10 @@ def templates_of(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _start_for(template: str, tokenizer: Tokenizer) -> str:
-    """Returns Jinja that gives the start token to `plain`, or to a template whose `bos_token` no file names."""
+    """Returns the Jinja to put before a template so that it has the start token, or "" if it needs none.
+
+    For `plain` this prints the token. For any other template it defines the variable `bos_token`.
+    """
     if not (tokenizer.start and tokenizer.description.get("template_start")):
         return ""
     start = json.dumps(tokenizer.decode(tokenizer.start, special=True), ensure_ascii=False)
@@ -77,7 +81,10 @@ def _start_for(template: str, tokenizer: Tokenizer) -> str:
 
 
 def with_templates(files: dict[str, Any], tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
-    """Returns an export's files with the tokenizer's templates added where transformers looks for them."""
+    """Returns an export's files with the tokenizer's templates added where transformers looks for them.
+
+    `files` maps each file's name to its content. `add_start` is not read: the description's `template_start` decides.
+    """
     templates = templates_of(tokenizer)
     if templates.keys() - {"default"}:
         listed = [{"name": name, "template": text} for name, text in templates.items()]

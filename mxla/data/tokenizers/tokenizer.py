@@ -2,6 +2,10 @@
 
 Each is built from its description, a JSON object that holds the whole tokenizer, so that a checkpoint can store it and
 needs none of the original files. `TokenizerDescription` lists its keys.
+
+A *place* is the index of a character in a text, and a *run* is the text between two special tokens. *Control* tokens
+are those with which a chat template marks turns, such as `<|im_start|>`. One is *real* if the template printed it, and
+*quoted* if a message only spells it out, in which case it must stay ordinary text.
 """
 
 import base64
@@ -95,7 +99,7 @@ class Tokenizer:
     def __init__(self, description: TokenizerDescription | None = None) -> None:
         self.description = description or {"kind": "bytes", "chat_template": PLAIN_TEMPLATE}
         self._added: dict[str, int] = self.description.get("added", {})
-        self.special = {"<|endoftext|>": self.end} | self._added
+        self.special = {"<|endoftext|>": self.end} | self._added  # The id of each special token, by its text.
         self.size += len(self._added)
         self.end_token = "<|endoftext|>"
 
@@ -109,8 +113,8 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         """Returns the text of these ids.
 
-        Special tokens, and ids that the tokenizer lacks, are left out. With `special` they are shown, the latter as
-        numbers.
+        Special tokens, and ids that the tokenizer lacks, are left out. With `special`, the former appear as their text
+        and the latter as `<ID>`.
         """
         names = {index: name for name, index in self.special.items()}
         parts = []
@@ -122,6 +126,7 @@ class Tokenizer:
         return "".join(parts)
 
     def _decode(self, ids: list[int]) -> str:
+        """Returns the text of ids that are all in the vocabulary and not special."""
         return bytes(ids).decode(errors="replace")
 
     def encode_spans(self, text: str, spans: Sequence[TextSpan]) -> tuple[list[int], list[TextSpan]]:
@@ -147,16 +152,16 @@ class Tokenizer:
         """Encodes a rendered chat like `encode_spans`, keeping as text the control tokens that users wrote.
 
         A `control` token is encoded as ordinary text if it covers one of the `quoted` character places, which are in
-        ascending order, or if the text spells it otherwise than its name.
+        ascending order, or if the text spells it otherwise than its name. `control` maps each token's text to its id.
         """
         whole = {**self.special, **control}
         forbidden = set(control.values())
         places = sorted({place for span in spans for place in span})
-        tokens_before: dict[int, int] = {}  # By place.
+        tokens_before: dict[int, int] = {}  # For each edge of a span, the number of tokens before it.
         matches = re.finditer(any_of(whole), text)
         real = [match for match in matches if not (match[0] in control and _any_within(quoted, *match.span()))]
         ids: list[int] = []
-        done = 0
+        done = 0  # The characters that are encoded so far.
         # Each turn encodes a run of text and the real token after it. The last run has none.
         for token in [*real, None]:
             stop, after = token.span() if token else (len(text), len(text) + 1)
@@ -177,7 +182,10 @@ class Tokenizer:
         return ids, [(tokens_before[start], tokens_before[stop]) for start, stop in spans]
 
     def _encode_without(self, text: str, forbidden: Collection[int], *, first: bool) -> Sequence[int]:
-        """Encodes a run of text between special tokens, without using the `forbidden` ids."""
+        """Encodes a run of text between special tokens, without using the `forbidden` ids.
+
+        Only SentencePiece overrides this, since it alone finds control tokens in ordinary text.
+        """
         return self._encode_run(text, first=first)
 
     def _count_tokens(self, run: str, start: int, stop: int, forbidden: Collection[int], *, first: bool) -> int:
@@ -276,9 +284,10 @@ class _HuggingFace(Tokenizer):
         self.special = {
             token.content: index for index, token in inner.get_added_tokens_decoder().items() if token.special
         }
+        # The start tokens are whatever the post-processor puts before a text.
         sample = inner.encode(self.end_token)
         self.start = tuple(sample.ids[: sample.sequence_ids.index(0)]) if 0 in sample.sequence_ids else ()
-        inner.post_processor = None  # It would trim offsets.
+        inner.post_processor = None  # It would trim spaces off the tokens' character offsets.
         if getattr(inner.model, "dropout", None):  # The same text must give the same tokens.
             inner.model.dropout = None
 
@@ -304,7 +313,11 @@ class _HuggingFace(Tokenizer):
     def encode_chat(
         self, text: str, spans: Sequence[TextSpan], quoted: Sequence[int], control: Mapping[str, int]
     ) -> tuple[list[int], list[TextSpan]]:
-        """Encodes a chat as `Tokenizer.encode_chat` says, and again if a user's text gave a control token."""
+        """Encodes a chat as `Tokenizer.encode_chat` says.
+
+        The library matches control tokens anywhere in a text. If it has matched a quoted one, the text is encoded a
+        second time, by a copy of the tokenizer in which only the real ones can match.
+        """
         encoding = self._inner.encode(text, add_special_tokens=False)
         names = {index: name for name, index in control.items()}
         encoded = []  # Each control token of the encoding, and where the text spells its name, or -1.
@@ -383,6 +396,7 @@ class _SentencePiece(Tokenizer):
         for piece, index in self.vocabulary.items():
             if piece in self._added or not bracketed.fullmatch(piece):
                 continue
+            # A user-defined symbol has the score 0, and is matched whole.
             if index in self._inner.encode(piece) and not self._inner.get_score(index):
                 symbols[piece] = index
         return symbols | self.special
@@ -400,6 +414,7 @@ class _SentencePiece(Tokenizer):
 
     @functools.cached_property
     def _unspaced(self) -> Any:
+        """The same model, but without the space that it puts before a text."""
         model = base64.b64decode(self.description["model"])
         return _extra("sentencepiece").SentencePieceProcessor(model_proto=model + _NO_DUMMY_PREFIX)
 
@@ -461,10 +476,12 @@ class _Numbers(Tokenizer):
         return "numbers"
 
     def accepts(self, fingerprint: str) -> bool:
+        """Accepts the token files of any tokenizer, since this one gives ids no meaning."""
         return True
 
 
 def _extra(name: str) -> Any:
+    """Imports an optional library, or raises an error that says how to install it."""
     return import_extra(name, name, "This tokenizer")
 
 
