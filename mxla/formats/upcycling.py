@@ -1,4 +1,7 @@
-"""Turns a dense model's MLPs into experts (Komatsuzaki et al., 2022; He et al., 2024)."""
+"""Turns a dense model's MLPs into experts (Komatsuzaki et al., 2022; He et al., 2024).
+
+It is the counterpart of Megatron's `--moe-use-upcycling`, and is applied when an MoE run starts from a dense model.
+"""
 
 import functools
 import logging
@@ -19,7 +22,8 @@ def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int
 
     Both compute the same function if a token's routing weights sum to 1. Each MLP is cut into shards of an expert's
     width, and the set of shards is copied to fill all experts. The shards of one copy start with equal router columns,
-    so a token chooses whole copies. A shared expert starts with no output.
+    so a token chooses whole copies. A shared expert starts with no output. A shard here is a slice of the MLP's hidden
+    units, and has nothing to do with devices.
     """
     assert model.moe is not None
     moe = model.moe
@@ -40,6 +44,7 @@ def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int
         _log.warning("a token's routing weights do not sum to 1, so the model does not start at its parent's loss")
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Computes the MoE weight of this name, such as `layers.3.moe.experts.up`."""
         layer, _, part = name.partition(".moe.")
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
 

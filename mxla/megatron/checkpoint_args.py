@@ -1,4 +1,8 @@
-"""Implements Megatron's --use-checkpoint-args: which arguments a checkpoint supplies, and which it overrules."""
+"""Implements Megatron's --use-checkpoint-args: which arguments a checkpoint supplies, and which it overrules.
+
+It corresponds to Megatron's `load_args_from_checkpoint`, but the checkpoint (`source`) may also be mxla's or Hugging
+Face's. A *typed* flag is one that stands on the command line. `table()` has a row for each of Megatron's flags.
+"""
 
 import logging
 from pathlib import Path
@@ -56,8 +60,9 @@ def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> No
         saved = _as_arguments(source.config)
         trained_by_megatron = False
     saved = {name: value for name, value in Arguments.renamed(saved).items() if value is not None}
-    typed = {table()[flag].name: flag for flag in args.given}
+    typed = {table()[flag].name: flag for flag in args.given}  # Each typed flag, by its name in `args`.
 
+    # The checkpoint's value wins for the arguments in `forced`, and only replaces a default for `unless_typed`.
     model_names = {flag.name for flag in table().values() if flag.kind == "model"} - {"init_method_std"}
     forced = set(_FORCED)
     unless_typed = set(model_names)
@@ -134,6 +139,7 @@ def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
     if saved_type is None:
         return
     file = tokenizer_model or saved.get("vocab_file")
+    # The saved path may be another machine's.
     is_elsewhere = file is not None and not Path(file).expanduser().exists()
     if is_elsewhere and (args.tokenizer_model or args.vocab_file or args.tokenizer_type == NULL):
         args.tokenizer_type = args.tokenizer_type or (saved_type if args.tokenizer_model else None)

@@ -2,6 +2,10 @@
 
 `entry` is the value of `--entry`, which says which of Megatron's scripts the command line was written for. The flags of
 pretrain_bert.py and pretrain_t5.py are translated at the end of this module.
+
+`mxla megatron` is the caller. `table()` has a row for each of Megatron's flags, and `args.given` holds the flags that
+were typed. The module `job` translates the training flags, `data` those of the data and the tokenizer, and `starting`
+those that say which checkpoint to load.
 """
 
 from collections.abc import Sequence
@@ -69,18 +73,22 @@ class Translation:
         job.check_counts(args)
         start = starting.find_start(args)
         gpus = gpus or job.fewest_gpus(args)
-        with naming_flags():
+        with naming_flags():  # An error about a setting also names Megatron's flag for it.
             settings = data.data_settings(args) | start.settings
         prefixes = [*settings["data.paths"], *settings.get("data.validation_paths", ())]
+        # `start.source` is the checkpoint that the job loads, or None for random weights.
         null_tokenizer.resolve_size(args, start.source, prefixes, resuming=start.resuming)
         with naming_flags():
             settings["data.tokenizer"] = data.tokenizer_name(args)
             settings |= _bert_or_t5_settings(args, self._entry)
             config = job.job_config(args, gpus, start.scheduler, settings)
+        # Megatron counts a schedule's start in samples, and mxla in steps.
         config = config.override({"optimizer.start_step": job.in_steps(start.schedule_start, config.train.batch_size)})
-        tokens = data.tokenizer_size(args, config, read=read_tokenizer)
-        rows = starting.embedding_rows(start, padded=data.padded_vocab_size(args, tokens), tokens=tokens)
-        config = config.override({"model.vocab_size": rows})
+        tokenizer_size = data.tokenizer_size(args, config, read=read_tokenizer)
+        embedding_rows = starting.embedding_rows(
+            start, padded=data.padded_vocab_size(args, tokenizer_size), tokens=tokenizer_size
+        )
+        config = config.override({"model.vocab_size": embedding_rows})
         starting.check_agreement(start, config, args)
         if start.source and start.resuming:
             config = with_saved_model_settings(start.source.config, config)
@@ -119,6 +127,7 @@ def _bert_or_t5_settings(args: Arguments, entry: str | None) -> Settings:
     """Returns the settings for a BERT or a T5, which override those derived for a decoder. Other scripts add none."""
     if entry not in ("bert", "t5"):
         return {}
+    # `within(section, name=value)` is the setting `{"section.name": value}`.
     settings = within("data", isolate_documents=True, reset_positions=None, mask_end_loss=False)
     settings |= within("data.masking", probability=args.mask_prob, short_probability=args.short_seq_prob)
     if entry == "bert":

@@ -1,4 +1,9 @@
-"""Opens a Hugging Face folder or Hub name as a model."""
+"""Opens a Hugging Face folder or Hub name as a `SavedModel`: mxla's counterpart of `from_pretrained`.
+
+`SavedModel` is the interface through which every command reads a model, whatever its format. config.json becomes mxla's
+settings at once, and each weight is read and converted only on demand. An *architecture* here is the table that maps
+one transformers class to mxla's settings and weight names.
+"""
 
 import functools
 import logging
@@ -30,7 +35,7 @@ class Pretrained:
         self.name = name
         self.path = folder.path
         self._folder = folder
-        self._fields = folder.fields
+        self._fields = folder.fields  # The content of config.json.
         with folder.reading_config():
             if self._fields.get("model_type") == "llava":
                 self._architecture, model, self._fields = read_llava(folder)
@@ -47,6 +52,7 @@ class Pretrained:
                 "%s names code of its own, which is not run: it is read as %s", name, self._architecture.class_name
             )
         is_t5 = bool(model.encoder)
+        # The default `train.seq_len`. In a T5 it is the length of the decoder's sequence.
         seq_len = min(self._max_length, 128 if is_t5 else TrainConfig().seq_len)
         # `masked` models are BERT and T5. Only their tensors show which heads they have, and whether those are tied.
         self.config = Config.from_settings(
@@ -57,6 +63,7 @@ class Pretrained:
 
     @functools.cached_property
     def tokenizer(self) -> dict[str, Any] | None:
+        """The tokenizer's description, a JSON object from which it is rebuilt, or None if the folder has none."""
         data = self.config.override({"data.tokenizer": self.path}).data
         return load_tokenizer(data).description if has_tokenizer(self.path) else None
 
@@ -80,10 +87,14 @@ class Pretrained:
 
     @property
     def fingerprint(self) -> int:
+        """A number that tells two saved models apart without reading all their weights."""
         return self._folder.fingerprint
 
     def weights(self) -> Weights:
-        """Returns the weights under mxla's names. A BERT that was saved without its head has none here."""
+        """Returns the weights under mxla's names, to be read on demand.
+
+        If a BERT was saved without its masked-LM head, the head's weights are left out.
+        """
         model = self.config.model
         tensors = self._without_copies(dict(self._tensors))
         lacks_head = model.bert and not any(name.startswith("cls.predictions.") for name in tensors)

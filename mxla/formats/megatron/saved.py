@@ -1,4 +1,9 @@
-"""Opens a Megatron `torch_dist` checkpoint as a `SavedModel`: its settings, its weights and Adam's state."""
+"""Opens a Megatron `torch_dist` checkpoint as a `SavedModel`: its settings, its weights and Adam's state.
+
+`SavedModel` is the interface through which every command reads a model, whatever its format. The saved `args` become
+mxla's settings, and each tensor is read and converted only on demand. A *key* is Megatron's name of a tensor, and a
+weight's *name* is mxla's.
+"""
 
 import functools
 import re
@@ -64,19 +69,24 @@ class MegatronCheckpoint:
             listed = "".join(f"\n  {flag}: {why}" for flag, why in refused.items())
             raise InputError(f"{self.path} was trained with flags that are unsupported:{listed}")
         args.copy_from_checkpoint(self.saved_arguments, kinds=("data", "precision"))
+        # A Mamba model names its last norm `final_norm`, where a GPT has `final_layernorm`.
         args.is_hybrid_model = args.is_hybrid_model or "decoder.final_norm.weight" in self._shards.shapes
         sizes = {"model.vocab_size": self._shards.shapes[_EMBEDDING][0]}
         sizes["train.seq_len"] = args.seq_length or min(self.published.context, TrainConfig().seq_len)
-        with naming_flags():
+        with naming_flags():  # An error about a setting also names Megatron's flag for it.
             self.config = Config.from_settings(model_settings(args), sizes, self._tokenizer_settings())
 
     def _tokenizer_settings(self) -> dict[str, Any]:
-        """Names the tokenizer beside the checkpoint, if any. The saved paths are another machine's."""
+        """Returns `data.tokenizer` for the tokenizer beside the checkpoint, or nothing if there is none.
+
+        The tokenizer paths in the saved `args` are not used, since they are another machine's.
+        """
         folder = self.path.parent / TOKENIZER
         return {"data.tokenizer": folder} if has_tokenizer(folder) else {}
 
     @functools.cached_property
     def tokenizer(self) -> dict[str, Any] | None:
+        """The tokenizer's description, a JSON object from which it is rebuilt, or None without a tokenizer."""
         return load_tokenizer(self.config.data).description if self._tokenizer_settings() else None
 
     @property
@@ -98,6 +108,7 @@ class MegatronCheckpoint:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, MegatronTensor]:
+        """For each of mxla's weight names, where Megatron stores that weight and how it is converted."""
         model = self.config.model
         return {name: MegatronTensor(name, shape, model) for name, shape in weight_shapes(model).items()}
 
@@ -112,6 +123,7 @@ class MegatronCheckpoint:
         """
         weights = {}
         for name, tensor in self._tensors.items():
+            # Megatron stores a tensor for each layer or, if all layers are alike, one that is stacked over them.
             candidates = [*tensor.locations(stacked=False), *tensor.locations(stacked=True)]
             location = next((candidate for candidate in candidates if stored.keys() >= set(candidate.keys)), None)
             if location is None:
@@ -177,6 +189,7 @@ class MegatronCheckpoint:
         """
         first = self._optimizer_state("exp_avg")
         second = self._optimizer_state("exp_avg_sq")
+        # The expert bias of an MoE router is updated without gradients, so Adam has no state for it.
         trained = {name for name in self._tensors if not name.endswith("router_bias")}
         if first.keys() != trained or second.keys() != trained:
             if any("optimizer." in key for key in self._shards.shapes):
