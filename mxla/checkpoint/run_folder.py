@@ -1,4 +1,8 @@
-"""Guards a run folder (`--out`): mxla overwrites no file of the user's, and only one job writes there at a time."""
+"""Guards a run folder (`--out`): mxla overwrites no file of the user's, and only one job writes there at a time.
+
+A run folder holds a training run's config.yaml, its logs (metrics.jsonl and events.jsonl), its choice of kernels
+(kernels.json) and, by default, its checkpoints. A *job* is one launch of the run, with all its ranks.
+"""
 
 import contextlib
 import re
@@ -21,6 +25,7 @@ _BEGINNINGS = {
     "events.jsonl": rb'\{"time": [\d.]+, "kind": "[^"]+", "step": \d+, "text": ',
     "kernels.json": rb'\[\s*\{\s*"case": ',
 }
+# Sections that every config.yaml of mxla's has.
 _SECTIONS = (b"model", b"data", b"train", b"optimizer", b"parallel", b"checkpoint", b"eval", b"log", b"cluster")
 
 
@@ -59,7 +64,7 @@ def check_run_folder(folder: Path) -> None:
     """Refuses a folder in which a trainer would overwrite a file of the user's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file: give --out a folder.")
-    require_outside(folder)
+    require_outside(folder)  # It may not lie in a folder of Megatron's checkpoints.
     if has_own_config(folder):
         return
     if (folder / "config.yaml").exists():
@@ -77,6 +82,7 @@ def _check_metrics(folder: Path) -> None:
     may keep its own file under that name.
     """
     text = _start_of(folder / "metrics.jsonl")
+    # A job may have died while it wrote the first row.
     is_cut_short = b"\n" not in text and has_own_config(folder)
     if text and not is_cut_short and not has_own_metrics(folder):
         raise _in_the_way(folder / "metrics.jsonl")
@@ -140,7 +146,7 @@ def is_locked(folder: Path) -> bool:
     lock = _lock(folder)
     try:
         with lock.acquire(timeout=0):
-            return lock.lock_counter > 1
+            return lock.lock_counter > 1  # The lock is reentrant, so this process held it already.
     except filelock.Timeout:
         return True
     except OSError:  # The lock file is another user's.

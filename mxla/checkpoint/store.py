@@ -1,7 +1,12 @@
 """Saves a run's checkpoints asynchronously and atomically, and deletes old ones only once a newer one is whole.
 
 Each step is a folder named by its number. A single process writes `weights` and `optimizer` into it. Several processes
-each write their own pieces, into `weights.RANK` and so on.
+each write their own pieces, into `weights.RANK` and so on. Beside them, `record/metadata` is the step's *record*: JSON
+with the settings, the counters and the checksums. A step is *committed* once it is complete and may be resumed from.
+
+It corresponds to Megatron's `save_checkpoint` with `--async-save`. A *run* is one training history, which lives in the
+run folder (`--out`), and a *job* is one launch of it. The checkpoints are on a disk or, if `is_remote`, in an object
+store such as S3.
 """
 
 import contextlib
@@ -70,7 +75,7 @@ class Store:
         self._earlier_folder = checkpoint_folder(run)  # The folder that the run has used so far.
         self.folder = open_folder(config.folder or run / "checkpoints") if config else self._earlier_folder
         self.run = run
-        self.resumed = False
+        self.resumed = False  # Whether this job goes on from a checkpoint. `claim` sets it.
         self.longest_write = 0.0  # In seconds.
         self.last_written: int | None = None
         self._config = config or CheckpointConfig()
@@ -79,11 +84,12 @@ class Store:
         self._writing: Future[None] | None = None
         self._buffers: dict[str, dict[Any, np.ndarray]] = {}  # Host memory for each item, reused from save to save.
         self._retention: dict[int, RetentionSettings] = {}  # By step, so that each record is read only once.
-        self._newest: int | None = None  # The last step that this run knows of. A later one is another job's.
+        self._newest: int | None = None  # The last step that this job knows of. A later one is another job's.
         self._origin: Checkpoint | None = None  # The checkpoint of another run that this one starts from.
         self._has_begun = False
         self._has_probed = False
-        self._lock = contextlib.ExitStack()
+        self._lock = contextlib.ExitStack()  # Holds the run folder's lock from `begin` until `wait`.
+        # Holds a marker file that keeps other runs out of an external folder, until the first checkpoint is there.
         self._reservation = contextlib.ExitStack()
         weakref.finalize(self, self._lock.close)
         weakref.finalize(self, self._reservation.close)
@@ -213,7 +219,10 @@ class Store:
     def save(self, items: Mapping[str, Any], param_specs: Mapping[str, ParamSpec], record: StepRecord) -> None:
         """Copies `items` to the host, and starts writing them in the background as step `record["step"]`.
 
-        `items` holds the trees of arrays by the name of their subfolder: `weights`, `optimizer` and `scales`.
+        `items` holds the trees of arrays by the name of their subfolder: `weights`, `optimizer` and `scales` (FP8's
+        amax histories and the loss scale). `param_specs` says how each weight is stacked and sharded, so that it can be
+        saved in a form that is independent of the parallel sizes.
+
         All ranks call it. It first waits for the previous write, and does nothing if the step is saved already.
         """
         self._finish_write()
@@ -250,8 +259,8 @@ class Store:
         group = self._group
         final = self.folder / str(record["step"])
         # An object store cannot rename a folder, so there a marker file says that the step is incomplete.
-        in_place = is_remote(final)
-        draft = final if in_place else final.with_name(final.name + _UNFINISHED)
+        is_object_store = is_remote(final)
+        draft = final if is_object_store else final.with_name(final.name + _UNFINISHED)
         token = uuid.uuid4().hex  # Written into the marker, to notice another job that writes the same step.
         suffix = f".{group.rank}" if group.size > 1 else ""
         items = {item + suffix: arrays for item, arrays in items.items() if arrays}
@@ -260,12 +269,12 @@ class Store:
         def prepare() -> None:
             self._clear_unfinished()
             make_folder(draft)
-            if in_place:
+            if is_object_store:
                 (draft / _UNFINISHED).write_text(token)
             make_folder(draft / "record")
 
         def commit(checksums_by_rank: list[dict[str, dict[str, int]]]) -> None:
-            if in_place and (draft / _UNFINISHED).read_text() != token:
+            if is_object_store and (draft / _UNFINISHED).read_text() != token:
                 raise OSError(errno.EEXIST, "another job is writing the same step")
             all_checksums: dict[str, dict[str, int]] = {}
             for rank_checksums in checksums_by_rank:
@@ -273,10 +282,10 @@ class Store:
             text = json.dumps(sealed_record({**record, "run": str(self.run)}, all_checksums))
             with (draft / "record" / "metadata").open("w") as file:
                 file.write(text)
-                if not in_place:
+                if not is_object_store:
                     file.flush()
                     os.fsync(file.fileno())
-            if in_place:
+            if is_object_store:
                 (draft / _UNFINISHED).unlink()
             else:
                 draft.rename(final)
@@ -317,7 +326,7 @@ class Store:
     def _remove_old(self) -> None:
         """Deletes the steps that the retention policy no longer keeps, by uncommitting them first.
 
-        A step stays if its record cannot be read, or if it holds any other file, such as the marker of a branch.
+        A step stays if its record cannot be read, or if it holds any other file, such as the `_BRANCHED` marker.
         """
         saved = {}
         for step in self.steps():
@@ -332,6 +341,7 @@ class Store:
     def _uncommit_removable(self, saved: Mapping[int, RetentionSettings]) -> None:
         """Marks as unfinished each step that may be deleted, so that no reader sees it half deleted."""
         policies = [settings.policy for settings in saved.values()]
+        # A step that a run in this folder was started from (`--from`) is kept.
         sources = {resolved(policy.start_from) for policy in policies if policy.start_from}
         for step in removable(saved):
             path = self.folder / str(step)

@@ -1,4 +1,8 @@
-"""`mxla launch`: starts a job's processes on this machine, and starts them again after a fault."""
+"""`mxla launch`: starts a job's processes on this machine, and starts them again after a fault.
+
+It is the counterpart of `torchrun --standalone --max-restarts`. `requests` is a list to which a signal handler appends
+the name of each stop signal that the launcher receives. `progress` is the file in which rank 0 notes its step.
+"""
 
 import os
 import signal
@@ -14,8 +18,9 @@ from mxla.cluster.signals import INTERRUPTED, STOP_SIGNALS, status_after, stop_r
 from mxla.cluster.watchdog import LAUNCHER
 
 _PROGRESS = "MXLA_LAUNCHER_PROGRESS"  # The variable that names the file in which rank 0 notes its step.
-_GRACE_SECONDS = 5  # For the others to say what they know, once one has failed.
-_STOPPING_SECONDS = 300  # For the others to end, once one has stopped. The first does so only after the save.
+_GRACE_SECONDS = 5  # Once a process has failed, the others get this long to print their errors.
+# Once a process has stopped on a signal, which it does only after the save, the others get this long to end.
+_STOPPING_SECONDS = 300
 _MISTAKE = 2  # The exit status after a user's mistake, which no restart mends.
 _REPEATS = 3  # After so many failures in a row at the same step, the launcher gives up.
 _STOPS = {status_after(request): request for request in STOP_SIGNALS}  # A stop signal's name, by its exit status.
@@ -25,7 +30,7 @@ def tell_launcher(step: int) -> None:
     """Tells the launcher, if there is one, which step is starting, so that it can spot a repeating failure."""
     if path := os.environ.get(_PROGRESS):
         with open(path, "r+") as file:
-            file.write(f"{step:20}")
+            file.write(f"{step:20}")  # A fixed width overwrites the old number, so the file is never empty.
 
 
 def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
@@ -60,8 +65,10 @@ def _attempt(command: Sequence[str], count: int, progress: Path, requests: list[
     """Starts the processes once, on a free loopback port, and returns the job's status. None outlives the call."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    # With torchrun's variable set, the ranks would take MASTER_PORT to be torchrun's own, and use the next port.
     environment = {name: value for name, value in os.environ.items() if name != "TORCHELASTIC_RUN_ID"}
     environment |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    # A rank's watchdog ends it if its parent is no longer the process that `LAUNCHER` names.
     environment |= {LAUNCHER: str(os.getpid()), _PROGRESS: str(progress)}
     environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
     processes: list[subprocess.Popen] = []

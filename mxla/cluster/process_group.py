@@ -1,7 +1,8 @@
 """`ProcessGroup`: collectives between the hosts of a job, for small values and without any device.
 
 They run over the key-value store of JAX's coordination service, which lives in rank 0. Every wait has a timeout,
-and one process's failure ends them all.
+and one process's failure ends them all. The nearest in PyTorch are the object collectives of `torch.distributed`, such
+as `gather_object`, and its `TCPStore`. A rank here is a process, which may drive several GPUs.
 """
 
 import collections
@@ -41,7 +42,7 @@ class ProcessGroup:
 
     rank: int = 0
     size: int = 1
-    client: Any = None  # Of JAX's coordination service.
+    client: Any = None  # The client of JAX's coordination service, or None in a lone process.
     hosts: tuple[tuple[str, str], ...] = ()  # The site and the host of each rank, if known.
     seconds: float = 3600  # The timeout of each collective.
     rendezvous_seconds: float = 0  # How long it took the processes to meet.
@@ -75,7 +76,10 @@ class ProcessGroup:
         return {int(key.rpartition("/")[2]): text for key, text in self.client.key_value_dir_get(folder)}
 
     def gather(self, what: str, value: Any = None) -> list[Any]:
-        """Waits for all processes. Returns their values in rank order on rank 0, and an empty list elsewhere."""
+        """Waits for all processes. Returns their values in rank order on rank 0, and an empty list elsewhere.
+
+        Called without a value, it serves as a barrier.
+        """
         if self.size == 1:
             return [value]
         key = self._next_key(what)
@@ -126,11 +130,14 @@ class ProcessGroup:
         self.gather(what)
 
     def abort(self, reason: str, status: int) -> NoReturn:
-        """Ends this process and tells the others why. A plain exit would wait for them, and they for it."""
+        """Ends this process with the exit `status`, and tells the other ranks why, so that they end too.
+
+        It uses `os._exit`, since a normal exit would wait for the other ranks while they wait for this one.
+        """
 
         def tell_others() -> None:
             self.client.key_value_set(_FAILURE, json.dumps([self.rank, reason, status]))
-            time.sleep(2 * _POLL_SECONDS)  # Or a broken collective would give the others another reason.
+            time.sleep(2 * _POLL_SECONDS)  # Lets the others read it before a broken collective hides the cause.
 
         for hook in self.on_abort:
             _try_briefly(functools.partial(hook, reason))
@@ -185,6 +192,7 @@ class ProcessGroup:
                     last_heartbeat = heartbeat
 
     def _fail_if_another_has_left(self, alarms: Mapping[str, str]) -> None:
+        """Ends this process if another rank has failed, or has exited after fewer calls than this one has made."""
         if _FAILURE in alarms:
             rank, reason, status = json.loads(alarms[_FAILURE])
             if rank != self.rank:
@@ -198,7 +206,7 @@ class ProcessGroup:
     def failing_together(self) -> Iterator[None]:
         """Ends the whole job if the body raises. In a lone process the exception just propagates.
 
-        This is for a background thread that other processes wait for, while the main thread may never ask how it did.
+        This is for a background thread that other processes wait for, and whose result the main thread may never read.
         """
         try:
             yield
@@ -211,7 +219,7 @@ class ProcessGroup:
 def _try_briefly[T](call: Callable[[], T]) -> T | None:
     """Returns the call's result, or None if it fails or takes more than five seconds.
 
-    It can block on a frozen service or disk, and fail because another process has failed first.
+    The call may block on a frozen service or disk, or fail because another process has failed first.
     """
     results: list[T] = []
 

@@ -1,4 +1,8 @@
-"""Checks and adjustments for a run that starts from a saved model, and the metadata that its exports inherit."""
+"""Checks and adjustments for a run that starts from a saved model, and the metadata that its exports inherit.
+
+The saved model is the one that `--from` names, in any format. `lora.unfrozen` lists the parts that a LoRA run trains in
+full besides its adapters. A model's *family* is its kind: decoder, BERT, T5, RETRO or vision-language.
+"""
 
 import dataclasses
 import logging
@@ -15,14 +19,17 @@ from mxla.errors import InputError
 from mxla.models.table import model_family
 
 _SAMPLED_TOKENS = 2**20  # How much of each source is searched for special tokens.
-# Two rows of the LM head count as the same if their distance is under this share of a typical row's length.
-# SmolLM2's `<|im_end|>` is at 0.015 from its nearest in the base model, and at 0.145 in the instruction model.
+# Two rows of the LM head count as the same if their distance is under this fraction of a typical row's length.
+# SmolLM2's `<|im_end|>` is 0.015 from the nearest other row in the base model, and 0.145 in the instruction model.
 _SAME_ROW = 0.06
 _log = logging.getLogger(__name__)
 
 
 def check_start(config: Config, saved_model: SavedModel | None, tokenizer: Tokenizer | None) -> None:
-    """Refuses a new run in which LoRA would freeze untrained weights, and warns where it differs from `saved_model`."""
+    """Checks a new run's settings against the saved model that it starts from, if any.
+
+    It refuses a run in which LoRA would freeze untrained weights, and warns of each change to the architecture.
+    """
     if saved_model is None:
         if config.lora:
             raise InputError("LoRA would freeze random weights: give --from a model, or drop the lora settings.")
@@ -58,14 +65,17 @@ def learning_chat_tokens(
 
     Base models often have their chat tokens as rows that equal those of other unused tokens. No adapter can tell
     such rows apart, so the model could never learn to end its turn.
+
+    It returns the config to use. `streams` are the tokens of the training sources, and `given` names the settings that
+    the user has set. If `lora.unfrozen` is among them, it raises instead of changing it.
     """
     if not config.lora or "embedding" in config.lora.unfrozen:
         return config
     used: set[int] = set()
     for stream in streams:
-        if stream.supervised:
-            targets = stream.read(0, _SAMPLED_TOKENS)[stream.trained(0, _SAMPLED_TOKENS)]
-            used.update(np.unique(targets).tolist())
+        if stream.supervised:  # It holds fine-tuning examples, and `trained` is their loss mask.
+            labels = stream.read(0, _SAMPLED_TOKENS)[stream.trained(0, _SAMPLED_TOKENS)]
+            used.update(np.unique(labels).tolist())
     special = {token: name for name, token in tokenizer.special.items() if token in used}
     untrained = ", ".join(special[token] for token in _untrained(saved_model, sorted(special)))
     if not untrained:
@@ -84,6 +94,7 @@ def _untrained(saved_model: SavedModel, tokens: Sequence[int]) -> list[int]:
     if not tokens:
         return []
     weights = saved_model.weights()
+    # A tied LM head has no weight of its own.
     table = weights.get("head.tokens.weight", weights["embedding.tokens.weight"]).read().astype(np.float32, copy=False)
     squared_norms = np.einsum("vd,vd->v", table, table)
     threshold = _SAME_ROW**2 * np.median(squared_norms)
@@ -100,7 +111,8 @@ def export_metadata(
 ) -> ExportMetadata:
     """Returns what this run's exports say besides the weights: the saved model's metadata, brought up to date.
 
-    Generation must also stop at the tokens with which this run ends its documents and, with `chats`, its replies.
+    That is the context length, the dtype, the special token ids and generation_config.json. Generation must also stop
+    at the tokens with which this run ends its documents and, if it trains on `chats`, its replies.
     """
     inherited = saved_model.published if saved_model else ExportMetadata()
     new_stops = model_family(config.model).stop_tokens(tokenizer, chats=chats) if tokenizer else []

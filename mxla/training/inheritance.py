@@ -50,7 +50,11 @@ def _not_given(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
 
 
 def _turned_off(given: Mapping[str, Any]) -> tuple[str, ...]:
-    """Returns the prefixes of the settings that the given ones leave without effect. A value may still be text."""
+    """Returns the prefixes of the settings that the given ones leave without effect.
+
+    For example, `optimizer.name=adamw` turns off `optimizer.muon.`. A given value may still be unparsed text. Each
+    default of `given.get` is one under which nothing is turned off.
+    """
     off = {
         "optimizer.initial_lr": str(given.get("optimizer.warmup_steps")) in ("0", "0.0"),
         "optimizer.wsd_": given.get("optimizer.schedule", "wsd") != "wsd",
@@ -74,6 +78,7 @@ def _is_inherited(name: str, saved: Config, given: Collection[str]) -> bool:
         case OnResume.FIXED_AND_INHERITED_WITH_LORA:
             return any(key.startswith("lora.") for key in given)
         case OnResume.INHERITED_IF_FINE_TUNING_DEFAULT:
+            # This marks `train.micro_batch_size`, for which 1 is a fine-tune's default with long sequences.
             return bool(saved.checkpoint.start_from) and saved.train.micro_batch_size == 1
         case OnResume.FREE | OnResume.SAME_DATA | OnResume.FIXED | OnResume.FIXED_IF_GIVEN | None:
             return False
@@ -101,9 +106,10 @@ def settings_kept_on_take_over(saved_model: SavedModel, given: Mapping[str, Any]
 def fine_tuning_rates(
     config: Config, saved_model: SavedModel, given: Collection[str], *, warms_up: bool
 ) -> dict[str, Any]:
-    """Returns the default rate, weight decay and warm-up of a fine-tune. `train.steps` must be known.
+    """Returns the default learning rate, weight decay and warm-up of a fine-tune. `train.steps` must be known.
 
-    A model that gains an encoder or experts has those still to learn, and keeps the rate of pretraining.
+    A model that gains an encoder or experts has those still to learn, and keeps the learning rate and weight decay of
+    pretraining. `warms_up` is false if the run has no set length, of which the warm-up would be a fraction.
     """
     old_model = saved_model.config.model
     settings: dict[str, Any] = {}

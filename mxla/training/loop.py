@@ -1,4 +1,9 @@
-"""The training loop of `mxla.train`, and how a run begins and ends around it."""
+"""The training loop of `mxla.train`, and how a run begins and ends around it.
+
+It corresponds to `train` in Megatron's training.py. Logging, evaluation and saving are callbacks. JAX launches a step
+asynchronously, so a callback that needs idle devices asks for a *pause* after the step. `signals.requests` lists the
+names of the stop signals that have come, such as SIGTERM, and `events` is the run's events.jsonl.
+"""
 
 import contextlib
 import logging
@@ -20,9 +25,10 @@ _log = logging.getLogger(__name__)
 
 
 def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]) -> str | None:
-    """Trains until the last step or until a callback stops the run, and returns the reason for the stop.
+    """Trains until the last step or until a callback stops the run. Returns the reason for an early stop, or None.
 
-    The devices run each step while the host records the one before. Only a pause leaves them idle.
+    The devices run each step while the host records the one before. Only a pause leaves them idle. `metrics` is one of
+    the `callbacks`, and its `finish_step` waits for the step in flight and records it.
     """
     config = trainer.config
     start = trainer.steps_done
@@ -44,7 +50,7 @@ def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]
                     for callback in callbacks:
                         callback.on_pause(step)
                     if not step.ends_loop:
-                        trainer.compiled_step()
+                        trainer.compiled_step()  # Compiles the next step, if its batch size is new.
                 metrics.restart_clock()
             elif step.result["loss"].is_ready():
                 # A step with host callbacks has ended by now, and must not be charged the next step's time.
@@ -54,7 +60,7 @@ def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]
 
 
 def _next_step(trainer: Trainer, start: int) -> Step:
-    """Passes over any skipped steps, and describes the one that comes next. The loop began after step `start`."""
+    """Passes over any `train.skip_steps`, and describes the one that comes next. The loop began after step `start`."""
     previous = trainer.steps_done
     trainer.pass_skipped_steps()
     number = trainer.steps_done + 1
@@ -68,9 +74,10 @@ def _next_step(trainer: Trainer, start: int) -> Step:
 
 
 def run_to_end(trainer: Trainer, began: float) -> None:
-    """Trains a trainer that has a run folder to its last step. The time limit counts from `began`, a monotonic time.
+    """Trains to the last step, with the standard callbacks. The trainer must have a run folder.
 
-    After a signal it saves, and then ends the program: with 128 plus the signal, unless the run is complete.
+    The time limit counts from `began`, a value of `time.monotonic()`. After a signal it saves, and then ends the
+    program with the status 128 plus the signal's number, or 0 if the run is complete.
     """
     assert trainer.store is not None
     with stopping() as signals:
@@ -81,9 +88,10 @@ def run_to_end(trainer: Trainer, began: float) -> None:
                 warn_of_unused_changes(saved, trainer.config)
             return
         with _recording_events(trainer, signals):
-            trainer.compiled_step()
-            with signals.deferring():  # From here on there is work to save.
-                # If a signal has interrupted already, a finalizer swallowed the exception. The first step will stop.
+            trainer.compiled_step()  # Compiles while a signal still ends the program at once.
+            with signals.deferring():  # From here on there is work to save, so a signal is only noted.
+                # If this flag is set, a signal has raised an exception that a finalizer swallowed. The signal is still
+                # in `requests`, so the run stops after its first step.
                 signals.interrupted = False
                 stop_reason = _train_with_callbacks(trainer, signals.requests, began)
                 _record_end(trainer, signals, stop_reason)

@@ -1,4 +1,9 @@
-"""Resuming a run: chooses the checkpoint, checks that the settings allow it, and reads its state and counters."""
+"""Resuming a run: chooses the checkpoint, checks that the settings allow it, and reads its state and counters.
+
+It corresponds to Megatron's `load_checkpoint`. A run *resumes* from its own checkpoint. A new run may instead *take
+over* another's position, which is its step and its count of consumed samples: see `warm_start`. The `Store` holds the
+run's checkpoints, and a checkpoint's `record` is its JSON metadata.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -36,8 +41,8 @@ def recover[T](
 ) -> T:
     """Calls `read` on the run's checkpoints, newest first, and returns the first result that is whole on every rank.
 
-    Newer checkpoints are then renamed. Nothing is moved until one has been read, so a run never falls back to its
-    beginning.
+    Newer checkpoints, which are damaged or lie past `checkpoint.resume_step`, are then renamed. Nothing is moved until
+    one has been read, so a run never falls back to its beginning.
     """
     checkpoints = list(store.checkpoints())
     wanted_step = _step_to_go_back_to(store, config)
@@ -70,7 +75,7 @@ def recover[T](
 
 
 def require_checkpoint_if_expected(store: Store | None, config: Config) -> None:
-    """Refuses to start from the beginning a run that was meant to go on."""
+    """Raises if the run has no checkpoint, although `checkpoint.resume_step` or its metrics say that it should."""
     if store and store.steps():
         return
     if config.checkpoint.resume_step:
@@ -85,7 +90,8 @@ def require_checkpoint_if_expected(store: Store | None, config: Config) -> None:
 def _step_to_go_back_to(store: Store, config: Config) -> int | None:
     """Returns `checkpoint.resume_step`, or None if the latest checkpoint should be resumed.
 
-    The setting is ignored once the run has saved under the same request, or each restart would undo its work.
+    The setting is ignored once the run has saved a checkpoint with the same `resume_step`, or each restart would undo
+    its work. It applies again if `train.skip_steps` has changed for the steps since.
     """
     wanted = config.checkpoint.resume_step
     latest = store.latest_record()
@@ -125,7 +131,7 @@ def warn_of_unused_changes(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def restore_data_position(datasets: Datasets, checkpoint: Checkpoint) -> None:
-    """Makes the samples after the checkpoint's continue from its position in each source."""
+    """Makes the blend of data sources go on reading each source from where the checkpoint left it."""
     if datasets.blends and (saved := checkpoint.record["data"]):
         datasets.blends.resume(saved.get("order"), checkpoint.config.data.weights, checkpoint.record["samples"])
 
@@ -135,8 +141,9 @@ def data_change(checkpoint: Checkpoint, data_record: DataRecord | None) -> str |
     saved = checkpoint.record["data"]
     if not (saved and data_record):
         return None
-    if saved["tokens"] != data_record["tokens"]:
+    if saved["tokens"] != data_record["tokens"]:  # A fingerprint of the sources' tokens.
         return "the training data has changed"
+    # Megatron's sample order depends on how many epochs it shuffles, and so on the number of samples asked for.
     if saved.get("shuffles") != data_record.get("shuffles"):
         return (
             f"Megatron's order was shuffled for {saved.get('samples')} samples (data.samples), "
@@ -195,7 +202,10 @@ class Counters(NamedTuple):
 
 
 def counters(saved_model: SavedModel | None, *, resumes: bool) -> Counters:
-    """Returns the counters with which a run begins, if it `resumes` the saved model or takes over its position."""
+    """Returns the counters with which a run begins: the saved model's, or zeros if it has no training state.
+
+    `resumes` is true if the saved model is the run's own checkpoint, and false if the run takes over its position.
+    """
     if isinstance(saved_model, Checkpoint):
         record = saved_model.record
         first_sample = record.get("first_sample", 0) if resumes else record["samples"]
@@ -213,9 +223,9 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     The scales are FP8's amax histories and float16's loss scale. They start afresh if the settings call for others.
     """
     sharded_model = train_step.sharded_model
-    abstract = train_step.abstract_state
-    masters = place(as_weights(checkpoint.arrays("weights")), sharded_model, checkpoint.path)
-    state = train_step.state_manager.from_params(masters, optimizer_state=None)
+    abstract = train_step.abstract_state  # Shapes and shardings, without values.
+    master_weights = place(as_weights(checkpoint.arrays("weights")), sharded_model, checkpoint.path)
+    state = train_step.state_manager.from_params(master_weights, optimizer_state=None)
     state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 
     history_specs = sharded_model.fp8_meta(sharded_model.param_specs)
@@ -228,6 +238,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     scales = checkpoint.read(
         "scales", sharded_model.fp8_meta(abstract.weights) | abstract.loss_scale, sharded_model.param_specs
     )
+    # The amax histories are kept among the weights. What remains of `scales` is the loss scale's state.
     state.weights.update({key: scales.pop(key) for key in history_specs})
     return state._replace(loss_scale=scales), True
 

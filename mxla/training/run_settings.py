@@ -2,6 +2,9 @@
 
 The settings come from a preset or a starting model, a YAML file, the run's checkpoint and the user's overrides. Paths
 in them are made absolute. What depends on the tokenizer or the data is filled in later, by `resolving.py`.
+
+A preset is a built-in YAML file of settings, such as `llama3-8b`. The run folder is `--out`, which holds the run's
+config.yaml, its metrics and, by default, its checkpoints.
 """
 
 import os
@@ -66,6 +69,7 @@ def collect_settings(
         given |= parse_overrides(settings)
     checkpoint = Store(folder).latest_record()
     if model is None and given.get("checkpoint.start_from") is not None:
+        # `mock` data is random token ids, which need no tokenizer.
         needs_tokenizer = tokenizer is None and data not in ("mock", ["mock"])
         base.insert(0, _settings_of_starting_model(given, checkpoint, needs_tokenizer=needs_tokenizer))
     if base and given.get("checkpoint.vision_from") is not None:
@@ -94,7 +98,8 @@ def _settings_of_starting_model(
 ) -> dict[str, Any]:
     """Returns the settings of the architecture and the tokenizer of the model in `checkpoint.start_from`.
 
-    Once the run has a `checkpoint` they come from that, so the starting model may be deleted.
+    Once the run has a `checkpoint` they come from that, so the starting model may be deleted. With `needs_tokenizer`,
+    a starting model without a tokenizer is refused, unless the `given` settings name one.
     """
     if checkpoint:
         return model_and_tokenizer_settings(checkpoint)
@@ -125,8 +130,10 @@ def with_absolute_paths(config: Config, checkpoint: Checkpoint | None) -> Config
     for name in ("start_from", "vision_from"):
         saved_path = getattr(checkpoint.config.checkpoint, name) if checkpoint else None
         settings[f"checkpoint.{name}"] = _absolute_model(getattr(config.checkpoint, name), saved_path)
-    store = config.checkpoint.folder
-    settings["checkpoint.folder"] = store if store is None or "://" in store else _absolute(store)
+    checkpoint_folder = config.checkpoint.folder
+    settings["checkpoint.folder"] = (
+        checkpoint_folder if checkpoint_folder is None or "://" in checkpoint_folder else _absolute(checkpoint_folder)
+    )
     settings["data.paths"] = [_absolute_data(path) for path in data.paths]
     settings["data.validation_paths"] = [_absolute_data(path) for path in data.validation_paths]
     settings["data.image_folder"] = data.image_folder and _absolute_data(data.image_folder)
@@ -142,14 +149,21 @@ def _absolute(path: str) -> str:
 
 
 def _absolute_data(path: str) -> str:
-    """Leaves built-in names and URLs as they are, and keeps a final slash, which means a folder."""
+    """Makes a data path absolute, and keeps a final slash, which means a folder.
+
+    URLs and the names of the built-in data sets stay as they are.
+    """
     if path in ("demo", "mock", "") or "://" in path:
         return path
     return f"{_absolute(path)}/" if path.endswith("/") else _absolute(path)
 
 
 def _absolute_model(path: str | None, saved_path: str | None) -> str | None:
-    """Leaves URLs and Hub names as they are. A name that the run has saved as a local path is one, even if deleted."""
+    """Makes a model's path absolute, but leaves URLs and Hugging Face Hub names as they are.
+
+    `saved_path` is the same setting in the run's checkpoint. If it shows that the name was a local folder, the name
+    stays one, even though the folder has been deleted and the name now looks like the Hub's.
+    """
     if not path or "://" in path:
         return path
     if is_hub_name(path) and saved_path != os.path.abspath(path):
