@@ -1,4 +1,9 @@
-"""Turns the settings into an `Architecture`: the family's blocks, then freezing, LoRA and FP8 on top of them."""
+"""Turns the settings into an `Architecture`: the family's blocks, then freezing, LoRA and FP8 on top of them.
+
+An `Architecture` lists a model's blocks (embedding, attention, MLP, head) as functions that build them, so it holds no
+weights yet. A family is a kind of model: decoder, BERT, T5, RETRO or vision-language. Training and the loading of saved
+models both build their model here, where Megatron would call a `model_provider`.
+"""
 
 from mxla.config import Config
 from mxla.config.model import ModelConfig
@@ -17,14 +22,16 @@ def architecture_of(config: ModelConfig, layout: Layout) -> Architecture:
 
 
 def as_configured(blocks: Architecture, config: Config, target: Target, *, trains: bool, history: bool) -> Architecture:
-    """Applies the config's frozen parts, LoRA and FP8 to an architecture.
+    """Returns the architecture with the config's frozen parts, LoRA adapters and FP8 matmuls applied.
 
-    If the caller never `trains`, all weights are frozen, and so are stored in the type of the computation. `history`
-    says whether a trainer keeps the amax history of delayed FP8 scaling.
+    `target` describes the device to compile for. With `trains=False` all weights are frozen, and so are stored in the
+    compute dtype. `history` says whether the caller keeps the amax history of delayed FP8 scaling. If it does not,
+    current scaling is used instead.
     """
     precision = config.precision
     if config.lora or config.train.frozen or not trains:
-        frozen_parts = config.train.frozen if trains or config.lora else None  # None is all of them.
+        # None freezes every part. LoRA needs the list even outside training, since only the other parts get adapters.
+        frozen_parts = config.train.frozen if trains or config.lora else None
         blocks = freeze_and_adapt(blocks, precision.compute_type(target.default_dtype), config.lora, frozen_parts)
     if precision.compute == "fp8":
         recipe = Recipe.of(precision.fp8, target, history=history)

@@ -1,4 +1,8 @@
-"""The table of model families. It imports no Flax, so it may be read where no model is built."""
+"""The table of model families, which are mxla's kinds of model: decoder, BERT, T5, RETRO and vision-language.
+
+Where Megatron has a `pretrain_*.py` script for each, mxla has a `ModelFamily`, which tells training, generation and
+export how to build the model and what inputs it takes. This module imports no Flax, so it is cheap to import.
+"""
 
 from mxla.config import Config
 from mxla.config.families import Family
@@ -27,7 +31,10 @@ def model_family(model: ModelConfig) -> ModelFamily:
 
 
 def sample_builder(config: Config) -> SampleBuilder:
-    """Returns what turns a run's data into samples for its model. `mxla.data` takes it as an argument."""
+    """Returns the object that turns a run's data into samples for its family of model.
+
+    Callers pass it to `mxla.data`, which does not import the models.
+    """
     return model_family(config.model).samples(config)
 
 

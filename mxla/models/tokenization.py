@@ -1,4 +1,8 @@
-"""Makes a model's settings and its tokenizer agree: on the special tokens, their ids and the vocabulary's size."""
+"""Makes a model's settings and its tokenizer agree: on the special tokens, their ids and the vocabulary's size.
+
+This is the part of Megatron's `build_tokenizer` that adds BERT's and T5's tokens and sets the vocabulary size. The
+model's family (decoder, BERT, T5, RETRO or vision-language) names the special tokens that it needs.
+"""
 
 from typing import Literal
 
@@ -12,9 +16,9 @@ type IfLarger = Literal["refuse", "grow", "keep"]
 
 
 def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
-    """Returns the tokenizer with the special tokens that the model needs.
+    """Returns the tokenizer with the special tokens that the model needs, appending those that it lacks.
 
-    In Megatron's order they are those that Megatron adds, so that they get the same ids.
+    With `data.order=megatron` they are the ones that Megatron adds, so that they get the same ids.
     """
     names = model_family(config.model).special_tokens(config, tokenizer)
     return with_tokens(tokenizer, names, len(config.data.added_tokens))
@@ -23,9 +27,9 @@ def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
 def resolve_with_tokenizer(config: Config, tokenizer: Tokenizer | None, *, if_larger: IfLarger = "refuse") -> Config:
     """Fills in the model's settings that default to the tokenizer's size, a special token's id or the sequence length.
 
-    `tokenizer` has the model's special tokens, as `tokenizer_for` and `tokenizer_of` return it, or is None if there is
-    none. `if_larger` says what to do if it has more ids than `model.vocab_size`: refuse it, grow the vocabulary, or
-    keep the vocabulary, as a command must that runs saved weights.
+    `tokenizer` has been through `with_special_tokens`, or is None if there is none. `if_larger` says what to do if it
+    has more ids than `model.vocab_size`: refuse it, grow the vocabulary, or keep the vocabulary, which is necessary for
+    running saved weights.
     """
     if tokenizer is None:
         return resolve_vocabulary(config, None)

@@ -1,7 +1,10 @@
 """Separates Flax modules from their arrays, so that the arrays can be stacked over layers and sharded.
 
 The runtime keeps all arrays in one flat dictionary, like a `state_dict`. It puts a module together from one layer's
-arrays only to call it, much as `torch.func.functional_call` does.
+arrays only to call it, much as `torch.func.functional_call` does. Stacking equal layers lets one `lax.scan` run them.
+
+A *block* is one module of a model, such as a layer's attention or its MLP. A *shared module*, such as a tied embedding,
+is used by several blocks. A `ParamSpec` describes one stored array: its shape, dtype, sharding and checkpoint names.
 """
 
 import dataclasses
@@ -19,14 +22,16 @@ from mxla.errors import InputError
 from mxla.runtime.param_specs import ParamSpec
 from mxla.sharding.layout import Layout
 
-# The metadata of a Flax variable that is copied into the `ParamSpec` field of the same name.
+# The metadata of a Flax variable that is copied into the `ParamSpec` field of the same name. These say how the array is
+# sharded, cast and trained, and are only passed on here.
 _SPEC_METADATA = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "fp8_gather", "fp8_meta", "any_shape")
 
 
 def _role_of(variable: nnx.Variable, name: str) -> Role | None:
-    """Returns a parameter's role, which defaults by its number of dimensions, or None for state without gradients.
+    """Returns a parameter's role for the optimizer, such as "matrix" or "bias", or None for a buffer.
 
-    An unknown role is refused, since the optimizer would silently give that weight neither decay nor Muon.
+    The default follows from the number of dimensions. An unknown role is refused, since the optimizer would silently
+    give that weight neither decay nor Muon.
     """
     if not isinstance(variable, nnx.Param):
         return None
@@ -63,7 +68,7 @@ class StackedModule:
     """Blocks of one definition whose arrays are stored stacked, or a single block or shared module."""
 
     label: str  # The prefix of its keys in the flat dictionary, and the key of its statistics and caches.
-    names: tuple[str, ...]  # Each block's name in checkpoints. An empty name pads a pipeline stage.
+    names: tuple[str, ...]  # Each block's name in checkpoints. An empty name is padding for a short pipeline stage.
     definition: AbstractModule
     param_specs: dict[str, ParamSpec]  # By key in the flat dictionary, in the order of the definition's variables.
 
@@ -89,6 +94,7 @@ class StackedModule:
                 layout=layout,
                 role=_role_of(variable, f"{label}.{path}"),
                 staged=staged,
+                # A block of the vision encoder follows that encoder's own tensor parallelism.
                 vision=getattr(definition.abstract, "of_vision", False),
                 **{field: metadata[field] for field in _SPEC_METADATA if field in metadata},
             )

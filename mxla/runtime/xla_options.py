@@ -1,7 +1,10 @@
 """The options that XLA compiles each step with, by device, layout and JAX version.
 
 They are passed to each compilation as `compiler_options`, and not through `XLA_FLAGS`, where an unknown flag aborts the
-process.
+process. They do the work of Megatron's flags for overlapping communication, bucket sizes and CUDA graphs.
+
+A `Target` describes the device, and a `Layout` has the parallel sizes. `REPLICAS` are the data, FSDP and context axes,
+along which weights are gathered. `EXPERTS` are the axes along which an MoE exchanges tokens. `NODE` is 8 GPUs.
 """
 
 from collections.abc import Sequence
@@ -34,7 +37,7 @@ def compiler_options(config: Config, layout: Layout, target: Target, host_gpus: 
         "xla_disable_hlo_passes": "rematerialization",
         "xla_gpu_enable_command_buffer": _CUDA_GRAPH_OPERATIONS if config.train.cuda_graphs else "",
     }
-    options |= table_for(target).xla_options
+    options |= table_for(target).xla_options  # Those that were tuned for this kind of GPU, if any.
     if layout.size() > 1:
         shards = layout.fsdp if layout.fsdp > 1 else layout.size(REPLICAS)
         options |= {
@@ -60,7 +63,7 @@ def compiler_options(config: Config, layout: Layout, target: Target, host_gpus: 
     if layout.tensor_overlap > 1:
         # The matmuls are cut into pieces that overlap with their collectives. This pass would join them again.
         options["xla_gpu_dot_merger_threshold_mb"] = 0
-    if parallel.pipeline_overlap:
+    if parallel.pipeline_overlap:  # Pipeline sends are to overlap with the pass in the opposite direction.
         options["xla_disable_hlo_passes"] += ",collective-permute-motion"
         options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 8
     options |= exchange_options(layout, target, host_gpus)

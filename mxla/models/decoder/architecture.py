@@ -1,4 +1,10 @@
-"""Builds the stack that every family has: an embedding, the layers, the LM head and any multi-token prediction."""
+"""Builds the decoder stack: an embedding, the layers, the LM head and any multi-token prediction (MTP).
+
+It is the counterpart of Megatron's `GPTModel`, and BERT, T5, RETRO and the vision-language model build on it too. No
+weights are made here. A *block* is one module, such as attention or an MLP, and its *spec* is a frozen record of its
+sizes. A `BlockStack` has a block's checkpoint name, the function that builds it, and the indices of the layers that
+have it. A *scan group* is a list of stacks whose layers repeat one pattern, and so compile as one loop.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -37,8 +43,8 @@ def decoder(
 ) -> Architecture:
     """Returns a model's blocks, with layers that repeat joined into scan groups.
 
-    A family may bring its own `embedding` and `head`. One with cross-attention must bring that class too, and a scan
-    group then begins at the first layer that has it, so that `with_encoder` can put the encoder there.
+    Another kind of model may pass its own `embedding` and `head` classes. One with cross-attention must pass that class
+    too. A scan group then begins at the first layer that has it, so that `with_encoder` can put the encoder there.
     """
     check_model(model, layout)
     layers = layer_specs(model)
@@ -49,34 +55,38 @@ def decoder(
     builders = {spec: classes[type(spec)].builder(spec) for spec in distinct_specs(model)}
 
     def stacks(prefix: str, layer: LayerSpec, indices: Sequence[int] = (0,)) -> ScanGroup:
+        """Returns a stack for each block of a layer. A `{}` in `prefix` stands for the index of the layer."""
         return [BlockStack(f"{prefix}.{spec.label}", builders[spec], indices) for spec in layer]
 
     def scan_groups(start: int, stop: int) -> Iterator[ScanGroup]:
+        """Yields the scan groups of the layers from `start` to `stop`. A period is one repeat of a pattern."""
         part = layers[start:stop]
-        for runs in periods(part, _LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part):
+        for layers_by_position in periods(part, _LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part):
             group = []
-            for run in runs:
-                indices = range(start + run.start, start + run.stop, run.step)
+            for repeats in layers_by_position:
+                indices = range(start + repeats.start, start + repeats.stop, repeats.step)
                 group += stacks("layers.{}", layers[indices[0]], indices)
             yield group
 
     def mtp_groups() -> Iterator[ScanGroup]:
+        """Yields three groups for each MTP depth: its input block, a layer like the last one, and its head."""
         for depth in range(1, model.mtp_layers + 1):
             name = f"mtp.{depth - 1}"
             yield [BlockStack(f"{name}.input", functools.partial(MtpInput, MtpInputSpec.of(model), depth))]
             yield stacks(name, layers[-1])
             yield [BlockStack(f"{name}.head", functools.partial(MtpHead, MtpHeadSpec.of(model), depth))]
 
-    first_crossed = min(model.cross_attention_layers, default=0)
+    first_cross_attention_layer = min(model.cross_attention_layers, default=0)
     return Architecture(
         scan_groups=[
             [BlockStack("embedding", functools.partial(embedding, EmbeddingSpec.of(model), layout))],
-            *scan_groups(0, first_crossed),
-            *scan_groups(first_crossed, model.layers),
+            *scan_groups(0, first_cross_attention_layer),
+            *scan_groups(first_cross_attention_layer, model.layers),
             [BlockStack("head", functools.partial(head, head_spec(model), layout))],
         ],
+        # The vocabulary tables are held outside the blocks, so that a tied embedding and head can use the same one.
         shared=[BlockStack(table.name, functools.partial(Vocabulary, table, layout)) for table in shared_tables(model)],
-        in_training=list(mtp_groups()),
+        in_training=list(mtp_groups()),  # These only add to the training objective.
     )
 
 

@@ -1,4 +1,8 @@
-"""Chooses the spans to mask in a run of sentences, with the random draws of Megatron's masked WordPiece datasets."""
+"""Chooses the spans to mask in a run of sentences, with the random draws of Megatron's masked WordPiece datasets.
+
+`Masker` is the base class of BERT's and T5's maskers, like Megatron's `MaskedWordPieceDataset`. Here `room` is the most
+tokens of text that a sample can hold, and `target` is the length that one sample aims for, never a label.
+"""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -15,11 +19,11 @@ from mxla.errors import InputError
 
 def room_for_text(config: Config, setting: str, length: int, *, reserved: int) -> int:
     """Returns how many tokens of text fit in the `length` that `setting` gives, beside `reserved` special tokens."""
-    share = config.data.masking.probability
-    if (length - reserved) * share < 1:
+    probability = config.data.masking.probability
+    if (length - reserved) * probability < 1:
         raise InputError(
             f"{setting}={length} leaves no room for text: beside {reserved} special tokens, "
-            f"data.masking.probability={share} would mask none. Raise either."
+            f"data.masking.probability={probability} would mask none. Raise either."
         )
     return length - reserved
 
@@ -55,18 +59,22 @@ class Masker(abc.ABC):
         """Draws the number of words in a span."""
 
     def of_passage(self, row: Sample, index: int) -> Sample:
-        """Masks a row of the native order. The seed is the sample's index, so each epoch has other masks."""
-        rng = RandomState([self._config.train.seed, *divmod(index, 2**32)])
+        """Turns an unmasked passage into a masked sample, under `data.order=native` (mxla's own shuffle).
+
+        `row.ends` marks the last token of each sentence. `index` numbers the sample and seeds its masks, so each epoch
+        has other masks.
+        """
+        rng = RandomState([self._config.train.seed, *divmod(index, 2**32)])  # A seed is made of 32-bit words.
         parts = np.split(row.tokens, np.flatnonzero(row.ends) + 1)
         texts = (part[~np.isin(part, self._not_text)].tolist() for part in parts)
         sentences = [text for text in texts if text] or [[]]
         half = len(sentences[0]) // 2
-        if self.pairs and len(sentences) == 1 and half:
+        if self.pairs and len(sentences) == 1 and half:  # A single sentence is cut into the two segments.
             sentences = [sentences[0][:half], sentences[0][half:]]
         short = rng.random() < self._masking.short_probability
         return self(sentences, rng.randint(2, self.room + 1) if short else self.room, rng)
 
-    def _spans(self, text: Sequence[int | None], target: int, rng: RandomState) -> Iterator[list[int]]:
+    def _spans(self, text: Sequence[int | None], target_length: int, rng: RandomState) -> Iterator[list[int]]:
         """Yields the positions of each span to mask, lazily: BERT draws from `rng` between two spans."""
         words: list[list[int]] = []
         for position, token in enumerate(text):
@@ -74,9 +82,10 @@ class Masker(abc.ABC):
                 words[-1].append(position)
             elif token not in (self._cls, self._sep):
                 words.append([position])
-        share = self._masking.probability
+        probability = self._masking.probability
         masked: set[int] = set()
-        budget = min(share * target, max(1, round(share * len(text))))
+        # The most tokens to mask.
+        budget = min(probability * target_length, max(1, round(probability * len(text))))
         for first in rng.permutation(len(words)).tolist():
             if len(masked) >= budget:
                 return

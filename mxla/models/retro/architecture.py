@@ -1,7 +1,12 @@
 """RETRO (Borgeaud et al., 2022): a decoder that attends to the encoded neighbours of its latest whole chunk.
 
 A chunk's neighbours serve its last token and all but the last token of the next chunk, as far as its document goes.
-The input `neighbours` has the shape [batch, chunks, neighbours, 2 x chunk length].
+A chunk is a fixed number of consecutive tokens, and its neighbours are the passages that were retrieved for it. The
+input `neighbours` has the shape [batch, chunks, neighbours, 2 x chunk length]. In training, the input `rows` has each
+sequence's index in the global batch.
+
+Cross-attention treats each chunk as a batch entry of its own. A `Pairing` has the mask of each chunk, and its number,
+which seeds its dropout. In array names B is the batch, S the positions and N the chunks.
 """
 
 import functools
@@ -34,6 +39,7 @@ class ChunkedCrossAttention(CrossAttention):
     """The decoder's cross-attention, from the tokens that a chunk's neighbours serve to those neighbours."""
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
+        """Pairs the tokens from each chunk's last one on with all tokens of its neighbours, once a microbatch."""
         _, chunks, _, neighbour_length = inputs["neighbours"].shape
         last_of_chunk = neighbour_length // 2 - 1
         mask = cross_attention_mask(_in_chunks_document(inputs, last_of_chunk), _all_neighbour_tokens(inputs))
@@ -44,8 +50,9 @@ class NeighbourCrossAttention(CrossAttention):
     """The encoder's cross-attention, from a chunk's neighbours to the chunk that they were retrieved for."""
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
+        """Pairs all tokens of each chunk's neighbours with the chunk's own tokens, once a microbatch."""
         chunks = inputs["neighbours"].shape[1]
-        mask = cross_attention_mask(_all_neighbour_tokens(inputs), _in_chunks_document(inputs, 0))
+        mask = cross_attention_mask(_all_neighbour_tokens(inputs), _in_chunks_document(inputs, offset=0))
         return Pairing(mask, _global_numbers(inputs, chunks))
 
 
@@ -55,9 +62,11 @@ class NeighbourLayer(EncoderLayer):
     def __init__(self, spec: EncoderSpec, rngs: nnx.Rngs) -> None:
         super().__init__(spec, rngs)
         assert spec.cross is not None
+        # `EncoderLayer` runs `cross`, if it is set. `nnx.data` marks the attribute as one that holds weights.
         self.cross = nnx.data(NeighbourCrossAttention(spec.cross, rngs))
 
     def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
+        """Returns the inputs and the layout as this layer's attention and MLP see them: a batch of neighbours."""
         return _encoder_inputs(inputs), layout
 
 
@@ -73,7 +82,10 @@ def _encoder_inputs(inputs: Arrays) -> Arrays:
 
 
 def _global_numbers(inputs: Arrays, parts: int) -> Array | None:
-    """Numbers the `parts` of each row across the global batch, which seeds their dropout. None outside training."""
+    """Numbers the chunks or neighbours across the global batch, given that each sequence has `parts` of them.
+
+    The numbers seed their dropout. Returns None if the inputs have no `rows`, as outside training.
+    """
     if "rows" not in inputs:
         return None
     return (inputs["rows"][:, None] * parts + jnp.arange(parts)).ravel()
@@ -86,6 +98,7 @@ def _in_chunks_document(inputs: Arrays, offset: int) -> Array:
     """
     batch, length = inputs["tokens"].shape
     chunks = inputs["neighbours"].shape[1]
+    # Without a causal mask, the keys that a token sees are its document, given as (start, stop).
     document = make_mask(batch, length, causal=False, documents_BS=inputs.get("documents")).keys
     start_BN1, stop_BN1 = (edge_BS.reshape(batch, chunks, -1)[..., -1:] for edge_BS in document)
     places_NS = offset + jnp.arange(length).reshape(chunks, -1)

@@ -2,6 +2,9 @@
 
 In a tick a rank runs at most one stage's forward pass, at most one stage's backward pass, and any weight gradients that
 were deferred. What a rank sends in one tick is used in the next, so no queue is needed between ranks.
+
+The tables take the place of Megatron's `schedules.py`, and `pipeline/run.py` executes them. A *chunk* is one of a
+rank's virtual stages, and stage s runs on rank `s % ranks`. A *job* is one pass of one microbatch through one stage.
 """
 
 import collections
@@ -16,9 +19,9 @@ IDLE = (-1, 0)  # The entry of a table that is no job.
 
 
 class Schedule(NamedTuple):
-    """Three tables of jobs, each indexed as [tick, rank, n]. A job is a pair (microbatch, stage), or `IDLE`.
+    """Three tables of jobs, each of shape [tick, rank, jobs in the tick, 2]. A job is (microbatch, stage), or `IDLE`.
 
-    `forward` and `backward` have one entry for each tick and rank. `weights` has the deferred weight gradients of the
+    `forward` and `backward` have one job for each tick and rank. `weights` has the deferred weight gradients of the
     zero-bubble schedule, of which a tick can have several. In 1F1B it is empty, and the backward pass computes them.
     """
 
@@ -43,7 +46,7 @@ def schedule(ranks: int, chunks: int, microbatches: int, name: str = "1f1b") -> 
     microbatch advances one stage a tick, and turns back in the tick in which it reaches the last stage.
     """
     stages = ranks * chunks
-    max_ticks = (microbatches + ranks) * chunks + stages + ranks
+    max_ticks = (microbatches + ranks) * chunks + stages + ranks  # An upper bound. The tables are cut to size below.
     forward = np.full((max_ticks, ranks, 1, 2), IDLE, np.int32)
     backward = forward.copy()
     for microbatch, stage in itertools.product(range(microbatches), range(stages)):
@@ -54,8 +57,9 @@ def schedule(ranks: int, chunks: int, microbatches: int, name: str = "1f1b") -> 
     ticks = ticks_needed(backward, microbatches)
     forward = forward[:ticks]
     backward = backward[:ticks]
-    weights = _defer_wgrads(forward, backward) if name == "zero_bubble" else backward[:, :, :0]
-    return Schedule(forward, backward, weights)
+    no_jobs = backward[:, :, :0]
+    wgrads = _defer_wgrads(forward, backward) if name == "zero_bubble" else no_jobs
+    return Schedule(forward, backward, wgrads)
 
 
 def ticks_needed(table: np.ndarray, microbatches: int) -> int:
@@ -104,11 +108,13 @@ def _defer_wgrads(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:
 def assign_pool_rows(
     fills: np.ndarray, frees: np.ndarray, stages: Sequence[Sequence[int]], kinds: Sequence[Hashable]
 ) -> tuple[np.ndarray, dict[Hashable, int]]:
-    """Allocates rows of a pool, in which a layer keeps arrays from its job in `fills` until its job in `frees`.
+    """Plans the buffers in which layers keep arrays between two passes, such as activations for the backward pass.
 
-    `stages` lists each stage's layers, and `kinds` has each layer's kind. Layers of one kind save arrays of the same
-    shapes, and share a pool on each rank. Returns the row of each [microbatch, layer], and for each kind the most rows
-    that any rank needs.
+    `fills` and `frees` are tables of a `Schedule`: a layer takes a row of a pool at its job in the first, and gives it
+    back after its job in the second. `stages` lists each stage's layers, and `kinds` has each layer's kind. Layers of
+    one kind save arrays of the same shapes, and share a pool on each rank.
+
+    Returns a table [microbatch, layer] of row numbers, and for each kind the most rows that any rank needs.
     """
     microbatches = fills[..., 0].max() + 1
     rows = np.zeros((microbatches, len(kinds)), np.int32)

@@ -1,4 +1,9 @@
-"""Decides how many layers each pipeline stage gets."""
+"""Decides how many layers each pipeline stage gets.
+
+It is the counterpart of Megatron's `get_num_layers_to_build`, but by default it balances the stages' FLOPs. A *rank* is
+a position in the pipeline, and has `parallel.pipeline_chunks` *chunks* (virtual stages). Stages are listed in the order
+of their layers, and stage s runs on rank `s % parallel.pipeline`.
+"""
 
 import itertools
 import math
@@ -29,7 +34,8 @@ def split_layers(parallel: ParallelConfig, costs: Sequence[float], head: float) 
         raise InputError(
             f"{layers} layers and the head are too few for {_describe_stages(stages)}: use at most {layers + 1}."
         )
-    # A user's block has no count of FLOPs. It is taken to cost as much as the dearest layer, or else as the head.
+    # A layer from `mxla.register_block` has a cost of 0, since its FLOPs are not known. It is taken to cost as much as
+    # the most expensive layer, or else as the head.
     known_costs = [cost or max(costs) or head for cost in costs]
     return _balanced_split([*known_costs, head], stages)
 
@@ -57,13 +63,13 @@ def _split_between_ends(parallel: ParallelConfig, layers: int) -> list[int]:
     chunks = parallel.pipeline_chunks
     first = parallel.first_stage_layers
     last = parallel.last_stage_layers
-    fixed = [count for count in (first, last) if count]
-    share = (layers - sum(fixed)) // max(ranks - len(fixed), 1)
+    given_counts = [count for count in (first, last) if count]
+    share = (layers - sum(given_counts)) // max(ranks - len(given_counts), 1)
     by_rank = [first or share] + [share] * (ranks - 2) + [last or share]
     counts = [count // chunks for count in by_rank] * chunks
     if sum(counts) != layers or min(counts) < 1:
         raise InputError(
-            f"parallel.first_stage_layers and last_stage_layers take {sum(fixed)} of the {layers} layers. The "
+            f"parallel.first_stage_layers and last_stage_layers take {sum(given_counts)} of the {layers} layers. The "
             "other ranks must share the rest equally, and each rank needs layers for all its chunks alike. "
             "parallel.stage_layers takes any split."
         )
