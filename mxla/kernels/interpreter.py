@@ -1,7 +1,8 @@
-"""Runs interpreted kernels in a process of their own.
+"""Runs mxla's Hopper kernels on a CPU, in Pallas's Mosaic GPU interpreter and in a process of their own.
 
-The Mosaic GPU interpreter has global state, and each warpgroup blocks a thread of XLA's pool while
-it waits. Called from a step that occupies the same pool, it deadlocks on a machine with few cores.
+This is how the kernels are tested without a GPU, much as with `TRITON_INTERPRET=1`. `kernels/hopper.py` calls
+`interpret` from a host callback. The interpreter has global state, and each warpgroup blocks a thread of XLA's pool
+while it waits. Called from a step that occupies the same pool, it would deadlock on a machine with few cores.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ _LOCK = threading.Lock()
 @functools.cache
 def _worker() -> subprocess.Popen[bytes]:
     """Starts the interpreter's process. It exits when its input closes, and so when this process ends."""
-    # XLA's pool has a thread for each device.
+    # XLA's pool has a thread for each device, so 16 simulated devices provide the threads that the warpgroups block.
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "16", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", __name__]
     # In a session of its own, the worker does not get Ctrl-C.
@@ -35,7 +36,10 @@ def _worker() -> subprocess.Popen[bytes]:
 
 
 def interpret(kernel: functools.partial, *args: Any) -> Any:
-    """Calls a module-level function in the interpreter's process, on NumPy arrays. A data race is an error."""
+    """Returns `kernel(*args)`, computed in the interpreter's process on NumPy arrays. A data race is an error.
+
+    `kernel` must wrap a module-level function and bind only keywords, since it is sent by its name.
+    """
     request = kernel.func.__module__, kernel.func.__name__, kernel.keywords, jax.tree.map(np.asarray, args)
     with _LOCK:
         worker = _worker()

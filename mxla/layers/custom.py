@@ -1,4 +1,9 @@
-"""Blocks that users register: plain Flax modules, which get whole sequences and whole weights."""
+"""Runs the blocks that users add with `mxla.register_block`: plain Flax modules, with whole sequences and weights.
+
+A block is one entry of `model.pattern`, like attention or an MLP. The user's module stands in the usual residual
+form, `x + dropout(module(norm(x)))`, and need not know of any parallelism. In array names B is the batch, S the
+sequence and D the hidden size.
+"""
 
 import difflib
 import functools
@@ -87,7 +92,7 @@ def _registered_factory(name: str, plugins: Sequence[str]) -> Factory:
     if name not in _factories:
         _import_plugins(plugins)
     if name not in _factories:
-        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, _factories, 1))
+        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, _factories, n=1))
         raise InputError(
             f"model.pattern has the block {name}, which is not registered.{hint} "
             "Call mxla.register_block first, or name the module that does in model.plugins."
@@ -120,7 +125,10 @@ class CustomBlock(Residual):
 
     @classmethod
     def builder(cls, spec: CustomSpec) -> Callable[[nnx.Rngs], Residual]:
-        """Looks the factory up at once, so that a later `register_block` does not change a model that exists."""
+        """Returns a function that builds the block with fresh weights.
+
+        The factory is looked up at once, so that a later `register_block` does not change a model that exists.
+        """
         return functools.partial(cls, spec, _registered_factory(spec.registered_name, spec.model.plugins))
 
     def __init__(self, spec: CustomSpec, factory: Factory, rngs: nnx.Rngs) -> None:
@@ -133,22 +141,24 @@ class CustomBlock(Residual):
         _convert_attributes(module, (Array, np.ndarray), lambda array: _Constant(jnp.asarray(array)))
         graph, state = nnx.split(module)
         leaves, tree = jax.tree.flatten(state)
+        # The variables are stored under flat names. `structure` and `leaf_names` let `_merged` rebuild the module.
         self.structure = nnx.static((graph, tree))
         self.module: nnx.Dict[nnx.Variable] = nnx.Dict({})
         leaf_names = []
         for (path, variable), value in zip(nnx.to_flat_state(state), leaves, strict=True):
-            key = ".".join(map(str, path))
+            leaf_name = ".".join(map(str, path))
             if isinstance(variable, nnx.BatchStat):
                 raise InputError(
-                    f"The block {name} keeps statistics of its batches ({key}), which depend on the layout."
+                    f"The block {name} keeps statistics of its batches ({leaf_name}), which depend on the layout."
                 )
             if isinstance(variable, nnx.RngState):
-                key = _RNG_KEY if isinstance(variable, nnx.RngKey) else _RNG_COUNT
+                leaf_name = _RNG_KEY if isinstance(variable, nnx.RngKey) else _RNG_COUNT
             elif isinstance(variable, nnx.Param):
-                self.module[key] = nnx.Param(value, any_shape=True)
+                # `any_shape` lets FSDP replicate a matrix that it cannot divide, instead of refusing it.
+                self.module[leaf_name] = nnx.Param(value, any_shape=True)
             else:
-                self.module[key] = nnx.Variable(value)
-            leaf_names.append(key)
+                self.module[leaf_name] = nnx.Variable(value)
+            leaf_names.append(leaf_name)
         self.leaf_names = tuple(leaf_names)
 
     def _merged(self, arrays: Arrays, key: Array) -> Any:
@@ -161,13 +171,18 @@ class CustomBlock(Residual):
         return nnx.merge(graph, jax.tree.unflatten(tree, leaves))
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
+        """Applies the user's module to the normalised hidden states, and returns this device's part of the result.
+
+        The module also gets `positions` and `documents` (each token's document within its sequence) if its `__call__`
+        has parameters of those names.
+        """
         inputs, layout = context.inputs, context.layout
         arrays = {name: variable[...] for name, variable in self.module.items()}
         extras = {"positions": inputs["positions"], "documents": inputs.get("documents", 0 * inputs["tokens"])}
 
         def run_sequence(x_SD: Array, extras: Arrays, key: Array) -> Array:
             module = self._merged(arrays, key)
-            if context.key is None:
+            if context.key is None:  # Only training has a random key.
                 module.eval()
             else:
                 module.train()
@@ -182,6 +197,8 @@ class CustomBlock(Residual):
                 )
             return y_1SD[0].astype(x_SD.dtype)
 
+        # Every tensor- and context-parallel rank runs the whole sequences, and keeps its own part of the output.
         whole_BSD = cp_all_gather(sp_all_gather(x_BSD, layout), layout)
         y_BSD = jax.vmap(run_sequence)(whole_BSD, extras, row_keys(len(x_BSD), context))
+        # Activation checkpointing keeps this output wherever it keeps those of matmuls.
         return save_matmul_output(sp_shard(y_BSD, layout))

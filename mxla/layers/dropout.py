@@ -1,6 +1,9 @@
-"""Dropout and other noise. Each draw follows a token's place in the global batch, so no layout changes it.
+"""Dropout and other noise, whose random numbers are the same under every parallel layout.
 
-Outside training `context.key` is None, and there is no noise.
+Megatron tracks an RNG state for each rank. Here each draw has a key that is derived from the block's key for the step
+(`context.key`), the sequence's index in the global batch (`context.inputs["rows"]`), and the position or head. Outside
+training `context.key` is None, and there is no noise. In array names B is the batch, S this device's positions, D the
+hidden size, H its heads, and N its positions or heads.
 """
 
 import functools
@@ -13,28 +16,31 @@ from mxla.kernels.attention.xla import Dropout
 from mxla.runtime.blocks import Context
 from mxla.sharding.tensor import head_numbers, sp_shard
 
-# Each use of a block's key has its own stream. Changing a number would change what a resumed run draws.
-_STREAM_DROPOUT = 0
+# Each use of a block's key has its own number. Changing a number would change what a resumed run draws.
+_RESIDUAL_DROPOUT = 0
 _ATTENTION_DROPOUT = 1
 _JITTER = 2
 _NOISE = 3
 _CUSTOM_BLOCK = 4
 
 
-def _keys(key: Array, stream: int, rows_B: Array, numbers_N: Array) -> Array:
-    """Returns a key [B, N] for each row of the global batch and each number, which is a position or a head."""
-    keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, stream), rows_B)
+def _keys(key: Array, use: int, rows_B: Array, numbers_N: Array) -> Array:
+    """Returns keys [B, N]: one for each of these rows of the global batch and each position or head in `numbers_N`.
+
+    `use` is one of the numbers above.
+    """
+    keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, use), rows_B)
     return jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys_B, numbers_N)
 
 
-def _token_keys(key: Array, stream: int, context: Context) -> Array:
+def _token_keys(key: Array, use: int, context: Context) -> Array:
     """Returns a key [B, S] for each token of this device's part of the residual stream."""
-    places_S = sp_shard(jnp.arange(context.inputs["tokens"].shape[1])[None], context.layout)[0]
-    return _keys(key, stream, context.inputs["rows"], places_S)
+    positions_S = sp_shard(jnp.arange(context.inputs["tokens"].shape[1])[None], context.layout)[0]
+    return _keys(key, use, context.inputs["rows"], positions_S)
 
 
 def row_keys(rows: int, context: Context) -> Array:
-    """Returns a key for each sequence of the microbatch. Outside training all keys are equal."""
+    """Returns a key for each of the `rows` sequences that a user's block runs. Outside training all are equal."""
     if context.key is None:
         return jnp.broadcast_to(jax.random.key(0), rows)
     return _keys(context.key, _CUSTOM_BLOCK, context.inputs["rows"], jnp.arange(1))[:, 0]
@@ -58,10 +64,10 @@ def noise(size: int, context: Context) -> Array | None:
 
 
 def stream_dropout(x_BSD: Array, rate: float, context: Context) -> Array:
-    """Drops channels of the residual stream, which may be split along the sequence."""
+    """Applies hidden dropout to this device's part of the residual stream, which may be split along the sequence."""
     if context.key is None or rate == 0:
         return x_BSD
-    keys_BS = _token_keys(context.key, _STREAM_DROPOUT, context)
+    keys_BS = _token_keys(context.key, _RESIDUAL_DROPOUT, context)
     keep_BSD = jax.vmap(jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x_BSD.shape[-1:])))(keys_BS)
     return jnp.where(keep_BSD, x_BSD.astype(jnp.float32) / (1 - rate), 0).astype(x_BSD.dtype)
 

@@ -1,4 +1,10 @@
-"""Linear layers: replicated, column-parallel and row-parallel, each with optional LoRA and FP8."""
+"""Linear layers: replicated, column-parallel and row-parallel, each with optional LoRA and FP8.
+
+They are the counterparts of Megatron's `tensor_parallel/layers.py`. `__init__` makes whole weights, stored as [inputs,
+outputs], but a call sees only this rank's shard. A parameter's `tensor_dim` is the dimension that tensor parallelism
+splits, and its `role` decides how the optimizer treats it. `param[...]` reads the array. In array names B is the batch,
+S the sequence, T the flattened tokens, D the input or hidden size, F the features, and R LoRA's rank.
+"""
 
 import math
 
@@ -28,7 +34,7 @@ class LoraAdapter(nnx.Module):
     def __init__(self, weight: nnx.Param, rank: int, scale: float, rngs: nnx.Rngs) -> None:
         inputs, *outputs = weight.shape
         tensor_dim = weight.get_metadata()["tensor_dim"]
-        is_column_parallel = bool(tensor_dim)
+        is_column_parallel = bool(tensor_dim)  # A row-parallel weight has 0, and a replicated one None.
         a_DR = jax.random.uniform(rngs.params(), (inputs, rank), jnp.float32, -1, 1) / math.sqrt(inputs)
         self.a = nnx.Param(a_DR, role="adapter", tensor_dim=None if is_column_parallel else 0)
         b_RF = jnp.zeros((rank, *outputs), jnp.float32)
@@ -37,7 +43,11 @@ class LoraAdapter(nnx.Module):
 
 
 class Fp8Scaling(nnx.Module):
-    """Makes its owner's matmuls run in FP8. With delayed scaling it holds an amax history for each of `weights`."""
+    """Makes the matmuls of the module that holds it run in FP8.
+
+    `weights` is the number of that module's matrices. With delayed scaling each has an amax history, which is a buffer
+    that the train step updates (`fp8_meta`).
+    """
 
     def __init__(self, recipe: Recipe, weights: int) -> None:
         self.recipe = recipe
@@ -58,6 +68,7 @@ def weight_first(x_TD: Array, w_FD: Array, dtype: DTypeLike) -> Array:
 
 
 def _matmul(x_TD: Array, w_DF: Array, scaling: Fp8Scaling | None) -> Array:
+    """Returns `x @ w`, computed in FP8 if there is a `scaling`."""
     if scaling is None:
         return x_TD @ w_DF
     history = None if scaling.histories is None else scaling.histories[0]
@@ -74,7 +85,7 @@ class Projection(nnx.Module):
     def multiply(self, x_TD: Array, layout: Layout) -> Array:
         """Multiplies by this device's shard of the weight, and adds any LoRA update. It does not communicate."""
         w_DF = self.weight[...].reshape(x_TD.shape[1], -1)
-        if layout.weights_first and self.scaling is None:
+        if layout.weights_first and self.scaling is None:  # Set for decoding on a CPU.
             y_TF = weight_first(x_TD, w_DF.T, x_TD.dtype)
         else:
             y_TF = _matmul(x_TD, w_DF, self.scaling)
@@ -105,7 +116,8 @@ class Linear(nnx.Module):
 class ColumnLinear(Projection):
     """Megatron's `ColumnParallelLinear`: all-gathers the sequence, and gives this rank's shard of the `features`.
 
-    Tensor parallelism splits `features[split]`. With `parallel.tensor_overlap`, the sequence is gathered in pieces.
+    `features` is the shape of one token's output, such as (2, ffn_dim), and tensor parallelism splits its dimension
+    `split`. With `parallel.tensor_overlap`, the sequence is gathered in pieces.
     """
 
     def __init__(
@@ -145,6 +157,7 @@ class RowLinear(Projection):
     def __call__(self, x_BSF: Array, layout: Layout) -> Array:
         batch, _, features = x_BSF.shape
         pieces = layout.tensor_overlap
+        # Each piece must have a part of every rank's tokens, since its reduce-scatter deals them out.
         by_rank = x_BSF.reshape(batch * layout.tensor, -1, features) if pieces > 1 else x_BSF
         sums: list[Array] = []
         for piece in jnp.split(by_rank, pieces, axis=1):

@@ -1,4 +1,11 @@
-"""The weights of an MoE block's routed experts, applied through expert parallelism."""
+"""The weights of an MoE block's routed experts, applied through expert parallelism.
+
+With `mix_experts`, which moves the tokens, this is Megatron's `GroupedMLP` and its token dispatcher. The router gives
+each token its *choices* (expert numbers) and *gates* (routing probabilities).
+
+In array names B is the batch, S the sequence, T the flattened tokens, D the hidden size, K a token's choices, E the
+experts, F an expert's hidden units, P the parts of the up projection (2 in SwiGLU), and N either D or K.
+"""
 
 import functools
 import math
@@ -21,13 +28,15 @@ from mxla.sharding.tensor import sp_shard
 class RoutedExperts(nnx.Module):
     """Sends each token to its chosen experts, and sums their outputs weighted by the gates."""
 
-    scaling: Fp8Scaling | None = None
+    scaling: Fp8Scaling | None = None  # Set when the model is converted to FP8.
 
     def __init__(self, spec: MoeSpec, rngs: nnx.Rngs) -> None:
         self.activation = spec.activation
         self.float64 = spec.moe.precision == "float64"
         self.num_experts = experts = spec.moe.experts
         parts = spec.up_parts
+        # `expert` shards dimension 0 by expert parallelism, `tensor_dim` is split by expert tensor parallelism, and
+        # `fused` has the dimension along which the parts are joined and where each further part begins.
         expert_param = functools.partial(nnx.Param, expert=True)
         up_EDPF = normal(rngs, (experts, spec.width, parts, spec.ffn_dim), spec.init_std)
         self.up = expert_param(up_EDPF, role="matrix", tensor_dim=3, fused=(2, range(1, parts)))
@@ -36,12 +45,14 @@ class RoutedExperts(nnx.Module):
         self.up_bias = (
             expert_param(jnp.zeros((experts, parts, spec.ffn_dim)), role="bias", tensor_dim=2) if spec.bias else None
         )
+        # This is no expert parameter: it is added on the token's own device, which needs it for all experts.
         self.down_bias = nnx.Param(jnp.zeros((experts, spec.width)), role="bias") if spec.bias else None
 
     def __call__(self, x_BSD: Array, choices_BSK: Array, gates_BSK: Array, layout: Layout, kernels: Kernels) -> Array:
-        """Takes this device's part of the residual stream, and the choices and gates of whole sequences.
+        """Returns the experts' weighted sum for `x_BSD`, which is this device's part of the residual stream.
 
-        A choice of -1 sends the token to no expert.
+        The choices and gates are those of whole sequences, from which `sp_shard` and `cp_shard` take this device's
+        tokens. A choice of -1 sends the token to no expert.
         """
         if layout.sequence or layout.tensor == 1:
             local = (x_BSD, sp_shard(choices_BSK, layout), sp_shard(gates_BSK, layout))
@@ -54,12 +65,13 @@ class RoutedExperts(nnx.Module):
         gates_BSK = cp_shard(gates_BSK, layout)
 
         def local_slice(x_BSN: Array, fill: int) -> Array:
+            """Returns this tensor-parallel rank's share of the tokens, after padding them with `fill`."""
             x_TN = jnp.pad(x_BSN.reshape(tokens, -1), [(0, -tokens % layout.tensor), (0, 0)], constant_values=fill)
             return x_TN.reshape(layout.tensor, -1, x_TN.shape[1])[layout.index(TENSOR)]
 
-        x_TD = local_slice(x_BSD, 0)
-        y_TD = self._apply(x_TD, local_slice(choices_BSK, -1), local_slice(gates_BSK, 0), layout, kernels)
-        return layout.all_gather(y_TD, TENSOR, 0)[:tokens].reshape(x_BSD.shape)
+        x_TD = local_slice(x_BSD, fill=0)
+        y_TD = self._apply(x_TD, local_slice(choices_BSK, fill=-1), local_slice(gates_BSK, fill=0), layout, kernels)
+        return layout.all_gather(y_TD, TENSOR, dim=0)[:tokens].reshape(x_BSD.shape)
 
     def _apply(self, x_TD: Array, choices_TK: Array, gates_TK: Array, layout: Layout, kernels: Kernels) -> Array:
         """Dispatches this device's tokens, runs the experts and combines their outputs."""
@@ -70,8 +82,8 @@ class RoutedExperts(nnx.Module):
         if self.up_bias is None or self.down_bias is None:
             return mix_experts(x_TD, choices_TK, gates_TK, experts, self.activation, layout, kernels, **options)
 
-        # The kernels have no biases. The first becomes the weight of an input channel that is always 1, and the second
-        # depends only on the gates, so it is added here.
+        # The kernels have no biases. The up bias becomes the weight of an input channel that is always 1. What the down
+        # bias adds depends only on the gates, so it is added here.
         up_EDPF = jnp.concatenate([experts.up_EDPF, self.up_bias[...][:, None]], axis=1)
         experts = Experts(up_EDPF, jnp.pad(experts.down_EFD, [(0, 0), (0, 0), (0, 1)]))
         x_TD = jnp.pad(x_TD, [(0, 0), (0, 1)], constant_values=1)

@@ -4,8 +4,12 @@ XLA needs fixed shapes, but how many tokens a device's experts get is known only
 their experts through a buffer of fixed size, in as many *rounds* as the busiest device needs. The first round saves
 what its backward pass needs. Further rounds, which only an uneven load brings, are recomputed in the backward pass.
 
-T is this device's tokens, K a token's chosen experts, R the rows of a round's buffer, D the model's width and F an
-expert's hidden units.
+`mix_experts` is the dispatch, the grouped matmuls and the combine of Megatron's `MoELayer`, after the router. `EXPERTS`
+names the expert-parallel and expert-tensor-parallel axes together.
+
+In array names T is this device's tokens, K a token's chosen experts, R the rows of a round's buffer, D the model's
+width, F an expert's hidden units, E this device's experts, P the parts of the up projection (gate and value), and N an
+expert's tensor-parallel shards.
 """
 
 import dataclasses
@@ -44,7 +48,8 @@ def mix_experts(
     """Returns for each token the sum of its chosen experts' outputs, each times its gate (routing probability).
 
     `choices_TK` numbers the experts of the whole model, and a negative entry is no choice. `experts` are this device's
-    weights. With `float64`, each token's outputs are summed in that type. With `fp8`, the matmuls follow that recipe.
+    weights. With `float64`, each token's outputs are summed in that type. With `fp8`, the matmuls follow that recipe,
+    and delayed scaling reads `amax_histories`. `kernels` has the chosen backends and describes the device.
     """
     tokens, top_k = choices_TK.shape
     local_experts = len(experts.up_EDPF)
@@ -61,18 +66,20 @@ def mix_experts(
         backend = in_fp8(backend, kernels.moe, fp8, activation)
         weights = Fp8Experts(*experts, amax_histories)
 
+    # The buffer holds `parallel.expert_buffer` times the even load. With `expert` at 1 it holds the worst load.
     worst_load = devices * tokens * min(top_k, local_experts)
     rows = worst_load if layout.expert == 1 else min(math.ceil(layout.expert_buffer * even_load), worst_load)
     # Each expert's rows begin at a multiple of the tile, so each may need almost a tile of padding.
     max_padding = min(local_experts, rows) * (backend.tile - 1)
     capacity = (rows + max_padding) // backend.tile * backend.tile
-    native = kernels.target.gpu and kernels.ragged_all_to_all
+    has_ragged_all_to_all = kernels.target.gpu and kernels.ragged_all_to_all
     rounds = _Rounds(
-        exchange=Exchange(layout, backend.tile, capacity, backend.gather_sum, native),
+        exchange=Exchange(layout, backend.tile, capacity, backend.gather_sum, has_ragged_all_to_all),
         backend=backend,
         dispatcher_type=DISPATCHERS[layout.dispatcher if devices > 1 else "all_gather"],
         one_is_enough=rows == worst_load,
     )
+    # The plan says on which device, and in which row there, each choice is computed.
     plan = make_dispatch_plan(choices_TK, local_experts, backend.tile, layout)
     return _mix_in_rounds(rounds, x_TD, gates_TK, weights, plan)
 
@@ -109,6 +116,7 @@ class _Rounds:
 
         Returns the outputs, not yet combined, and for `backward` the experts' inputs and their up projections.
         """
+        # The rows sorted by expert, their gates, and the tile at which each expert's rows begin.
         work = ExpertRows(dispatcher.dispatch(x_TD), dispatcher.dispatch_gates(gates_TK), dispatcher.edges_L1)
         y_RD, up_RF = self.backend.forward(work, experts)
         return y_RD, work, up_RF
@@ -129,7 +137,7 @@ class _Rounds:
         def add_round(number: Array, total: T) -> T:
             return jax.tree.map(jnp.add, total, run_round(self.dispatcher(plan, number)))
 
-        max_tiles = plan.edges_GL1[:, -1].max()
+        max_tiles = plan.edges_GL1[:, -1].max()  # The last column has the tiles of rows that each device computes.
         round_count = -(-max_tiles * self.exchange.tile // self.exchange.capacity)  # Rounded up.
         with jax.named_scope("further_rounds"):  # The planner finds the loop by this name in the HLO.
             return lax.fori_loop(1, round_count, add_round, first_result)

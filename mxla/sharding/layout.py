@@ -4,6 +4,8 @@ Code names *logical* axes, such as `tensor` or `expert`. Experts and the vision 
 ways than the dense layers do, as in Megatron's MoE parallel folding. So the *mesh* axes are the factors that all these
 groupings have in common, and a logical axis is a tuple of them. With `data=4` and `expert=2`, for example, the mesh has
 the axes "data" and "data/expert", both of size 2. The logical `data` is both, and `expert` is the second.
+
+A *site* is a data centre. The collectives run inside `shard_map`, where code sees one device's shards, as in Megatron.
 """
 
 import dataclasses
@@ -30,14 +32,14 @@ AXES = (SITE, PIPELINE, DATA, FSDP, CONTEXT, TENSOR)  # All devices, from the fa
 BATCH = (SITE, DATA, FSDP)  # The batch is split along these.
 REPLICAS = (DATA, FSDP, CONTEXT)  # Weights are gathered along these, and gradients scattered.
 
-# Experts see the devices of a stage and site along four other axes, each made of factors of the folded ones.
+# The experts regroup the devices of the `FOLDED` axes into the four expert axes below.
 FOLDED = (DATA, FSDP, CONTEXT, TENSOR)
 EXPERT = "expert"
 EXPERT_TENSOR = "expert_tensor"
 EXPERTS = (EXPERT, EXPERT_TENSOR)  # The devices that together hold one copy of the experts, and exchange tokens.
 EXPERT_DATA = "expert_data"
 EXPERT_FSDP = "expert_fsdp"
-# The last two are what `EXPERTS` leave over of these axes.
+# `EXPERT_DATA` and `EXPERT_FSDP` are the factors of these dense axes that `EXPERTS` do not take.
 _LEFT_OVER_FROM = {EXPERT_DATA: (DATA, CONTEXT, TENSOR), EXPERT_FSDP: (FSDP,)}
 
 VISION = "vision"  # The factor of `tensor` that splits the vision encoder's weights.
@@ -62,7 +64,7 @@ class Layout:
     expert_tensor: int = 1
     dispatcher: str = "all_to_all"  # How tokens reach their experts.
     expert_buffer: float = 1.25  # The size of the buffer that they arrive in, as a multiple of an even load.
-    site: int = 1
+    site: int = 1  # The data centres that data parallelism spans. The full data-parallel size is `site * data`.
     pipeline: int = 1
     context: int = 1
     cp_comm_type: str | None = None  # How attention communicates. With None, all `context` ranks hold whole sequences.
@@ -94,6 +96,7 @@ class Layout:
         """
         if self.outer:
             return self.outer.mesh_axes
+        # The vision encoder's tensor parallelism is factored out of the axes that make up `tensor`.
         innermost_first = {}
         vision_left = self.vision
         for name, size in self._expert_factors().items():
@@ -141,7 +144,10 @@ class Layout:
 
     @property
     def has_resident_weights(self) -> bool:
-        """Whether some weights are sharded over data-parallel ranks, and so are gathered once a step and then kept."""
+        """Whether some weights are gathered once a step and then kept, as by Megatron's distributed optimizer.
+
+        That is so if they are sharded over the `data` or `context` ranks. FSDP instead gathers at each use.
+        """
         return self.size((DATA, CONTEXT)) > 1 or (self.has_experts and self.size(EXPERT_DATA) > 1)
 
     def spec(self, *dimensions: Axes) -> PartitionSpec:
@@ -170,7 +176,10 @@ class Layout:
 
 
 def make_mesh(config: Config, devices: Sequence[Any]) -> tuple[Layout, Mesh]:
-    """Returns the layout that the settings give on these devices, and its mesh, whose axes are explicit."""
+    """Returns the layout that the settings give on these devices, and its mesh.
+
+    The mesh's axes are explicit: an array's sharding is part of its type, and not left to XLA to infer.
+    """
     kinds = {device.device_kind for device in devices}
     if len(kinds) > 1:
         raise InputError(f"The devices are of several kinds ({', '.join(sorted(kinds))}): use one kind.")
@@ -222,6 +231,7 @@ def make_layout(config: Config, count: int, *, gpu: bool = False, simulated: boo
 def _with_experts(layout: Layout, config: Config, experts: int) -> Layout:
     """Adds expert parallelism to a dense layout, on the same devices."""
     parallel = config.parallel
+    # By default, experts are split like the dense layers, unless there is expert parallelism.
     expert_tensor = parallel.expert_tensor or (parallel.tensor if parallel.expert == 1 else 1)
     devices = layout.size(FOLDED)
     if devices % (parallel.expert * expert_tensor):

@@ -1,5 +1,10 @@
 """The token dispatchers of expert parallelism: three ways to take tokens to their experts, and the results back.
 
+They are the counterparts of Megatron's `MoETokenDispatcher`s, and `sharding/experts.py` runs one for each round. XLA
+needs fixed shapes, so the routing is done with arrays of indices. `EXPERTS` names the expert-parallel and
+expert-tensor-parallel axes together. A *gate* is a routing probability, and a *tile* is the number of rows that the
+grouped matmul takes at once.
+
 A *choice* is one token's visit to one expert. The choices that a device's experts receive form that device's *stream*,
 ordered by expert and then by sender. In it each expert's rows begin at a multiple of the kernel's tile. A stream has no
 fixed length, so it is processed in *rounds*, each of which moves the next `capacity` rows of every device's stream.
@@ -44,7 +49,7 @@ def make_dispatch_plan(choices_TK: Array, local_experts: int, tile: int, layout:
     sort_keys_N = jnp.where(no_choice_TK, all_experts, choices_TK).ravel()
     sorted_index_TK = _invert(jnp.argsort(sort_keys_N, stable=True), len(sort_keys_N)).reshape(choices_TK.shape)
     counts_E = (sort_keys_N[:, None] == jnp.arange(all_experts)).sum(axis=0, dtype=jnp.int32)
-    counts_GGL = layout.all_gather(counts_E.reshape(1, devices, local_experts), EXPERTS, 0)
+    counts_GGL = layout.all_gather(counts_E.reshape(1, devices, local_experts), EXPERTS, dim=0)
     tiles_GL = -(-counts_GGL.sum(axis=0) // tile)  # Rounded up.
     edges_GL1 = jnp.pad(tiles_GL.cumsum(axis=1), [(0, 0), (1, 0)])
 
@@ -53,7 +58,7 @@ def make_dispatch_plan(choices_TK: Array, local_experts: int, tile: int, layout:
     positions_TK = jnp.where(no_choice_TK, -1, sorted_index_TK + shifts_E[choices_TK])
     devices_TK = jnp.where(no_choice_TK, -1, choices_TK // local_experts)
 
-    devices_GTK, positions_GTK = layout.all_gather(jnp.stack([devices_TK, positions_TK])[:, None], EXPERTS, 1)
+    devices_GTK, positions_GTK = layout.all_gather(jnp.stack([devices_TK, positions_TK])[:, None], EXPERTS, dim=1)
     arrivals_GTK = jnp.where(devices_GTK == my_device, positions_GTK, -1)
     return DispatchPlan(devices_TK, positions_TK, sorted_index_TK, arrivals_GTK, counts_GGL, edges_GL1)
 
@@ -65,11 +70,11 @@ def _exclusive_cumsum(counts: Array, axis: int = -1) -> Array:
 
 def _stream_starts(counts_GGL: Array, edges_GL1: Array, tile: int) -> Array:
     """Returns by sender, receiver and expert the row of the receiver's stream at which those choices begin."""
-    return edges_GL1[:, :-1] * tile + _exclusive_cumsum(counts_GGL, 0)
+    return edges_GL1[:, :-1] * tile + _exclusive_cumsum(counts_GGL, axis=0)
 
 
 def _invert(indices: Array, size: int) -> Array:
-    """Returns for each number below `size` where it stands in the flattened `indices`, or -1. None may stand twice."""
+    """Returns for each number below `size` its position in the flattened `indices`, or -1. No number may repeat."""
     # Each -1 gets a target of its own past the end, where it is dropped, so that the scatter's indices are unique.
     targets_N = jnp.where(indices.ravel() < 0, size + jnp.arange(indices.size), indices.ravel())
     return jnp.full(size, -1, jnp.int32).at[targets_N].set(jnp.arange(indices.size), mode="drop", unique_indices=True)
@@ -91,7 +96,7 @@ class RaggedSlices(NamedTuple):
 
     starts: Array  # The run's first row in the sender's array.
     sizes: Array
-    targets: Array  # Its first row in the receiver's array.
+    targets: Array  # The run's first row in the receiver's array.
 
     def reversed(self) -> "RaggedSlices":
         """Returns the slices that copy every row back to where it came from."""
@@ -108,7 +113,7 @@ class Exchange:
     tile: int  # The rows of a tile of the grouped matmul.
     capacity: int  # The rows of a round, which are a multiple of the tile.
     gather_sum: GatherSum
-    native: bool  # Whether to use XLA's ragged all-to-all. A CPU has none.
+    native: bool  # Whether to use XLA's ragged all-to-all. If not, as on a CPU, an all-gather emulates it.
 
     def ragged_all_to_all(self, rows_ND: Array, slices: RaggedSlices, size: int) -> Array:
         """Sends runs of rows, like `all_to_all_single` with split sizes. Returns `size` rows, zero where none came."""
@@ -123,14 +128,14 @@ class Exchange:
                 rows_ND, out_MD, starts, sizes, targets, incoming_sizes.ravel(), axis_name=layout.active_axes(EXPERTS)
             )
 
-        # Without it, gather all devices' rows, and find for each output row which of the P incoming runs covers it.
+        # The emulation: gather all devices' rows, and find for each output row which of the P incoming runs covers it.
         starts_P, sizes_P, targets_P = (table[:, my_device].ravel() for table in slices)
         senders_P = jnp.arange(layout.size(EXPERTS)).repeat(slices.sizes.shape[2])
         starts_P += senders_P * len(rows_ND)
         offsets_MP = jnp.arange(size)[:, None] - targets_P
         covers_MP = (offsets_MP >= 0) & (offsets_MP < sizes_P)
         sources_M = jnp.where(covers_MP, starts_P + offsets_MP, -1).max(axis=1)
-        return _take(layout.all_gather(rows_ND, EXPERTS, 0), sources_M, 0)
+        return _take(layout.all_gather(rows_ND, EXPERTS, dim=0), sources_M, fill=0)
 
 
 class Dispatcher:
@@ -149,8 +154,9 @@ class Dispatcher:
         tiles = self.capacity // exchange.tile
         # The tile at which each of this device's experts begins in the round's buffer.
         self.edges_L1 = (plan.edges_GL1[self.layout.index(*EXPERTS)] - number * tiles).clip(0, tiles)
-        # The row of that buffer for each sender's choices, and for each row its choice and its token over all senders.
+        # The row of that buffer for each sender's choices.
         self.rows_GTK = self.row_in_round(plan.arrivals_GTK)
+        # For each row of the buffer: its choice in the flattened [G, T, K], and its token in the flattened [G, T].
         self.choices_R = _invert(self.rows_GTK, self.capacity)
         self.tokens_R = self.choices_R // plan.positions_TK.shape[1]
 
@@ -161,11 +167,11 @@ class Dispatcher:
 
     def dispatch_gates(self, gates_TK: Array) -> Array:
         """Returns the gate of each row of this round's buffer, or 0 for padding."""
-        return _take(self.layout.all_gather(gates_TK, EXPERTS, 0).ravel(), self.choices_R, 0)
+        return _take(self.layout.all_gather(gates_TK, EXPERTS, dim=0).ravel(), self.choices_R, fill=0)
 
     def combine_gates(self, gates_R: Array) -> Array:
         """Returns each row's value to the choice that it came from, as [T, K]. Choices of other rounds get 0."""
-        return self.layout.reduce_scatter(_take(gates_R, self.rows_GTK, 0), EXPERTS, 0)[0]
+        return self.layout.reduce_scatter(_take(gates_R, self.rows_GTK, fill=0), EXPERTS, dim=0)[0]
 
     def dispatch(self, x_TD: Array) -> Array:
         """Takes this device's tokens. Returns this round's buffer [R, D] for its experts, with zeros as padding."""
@@ -180,11 +186,11 @@ class AllGatherDispatcher(Dispatcher):
     """Gives every device all tokens, from which it picks those of its experts. A single device only picks."""
 
     def dispatch(self, x_TD: Array) -> Array:
-        return self.gather_sum(self.layout.all_gather(x_TD, EXPERTS, 0), self.tokens_R[:, None])
+        return self.gather_sum(self.layout.all_gather(x_TD, EXPERTS, dim=0), self.tokens_R[:, None])
 
     def combine(self, y_RD: Array) -> Array:
         rows_NK = self.rows_GTK.reshape(-1, self.rows_GTK.shape[2])
-        return self.layout.reduce_scatter(self.gather_sum(y_RD, rows_NK), EXPERTS, 0)
+        return self.layout.reduce_scatter(self.gather_sum(y_RD, rows_NK), EXPERTS, dim=0)
 
 
 class AllToAllDispatcher(Dispatcher):
@@ -232,8 +238,10 @@ class OncePerDeviceDispatcher(Dispatcher):
         receivers_TK = jnp.where(self.row_in_round(plan.positions_TK) < 0, -1, plan.devices_TK)
         is_sent_GT = (receivers_TK == jnp.arange(devices)[:, None, None]).any(axis=2)  # By receiver.
         is_received_GT = (self.rows_GTK >= 0).any(axis=2)  # By sender.
-        sizes_GG1 = self.layout.all_gather(is_sent_GT.sum(axis=1, dtype=jnp.int32)[None, :, None], EXPERTS, 0)
-        self.slices = RaggedSlices(_exclusive_cumsum(sizes_GG1, 1), sizes_GG1, _exclusive_cumsum(sizes_GG1, 0))
+        sizes_GG1 = self.layout.all_gather(is_sent_GT.sum(axis=1, dtype=jnp.int32)[None, :, None], EXPERTS, dim=0)
+        self.slices = RaggedSlices(
+            _exclusive_cumsum(sizes_GG1, axis=1), sizes_GG1, _exclusive_cumsum(sizes_GG1, axis=0)
+        )
 
         # Each token's row in the two buffers, or -1, with [G, T] flattened.
         send_rows_N = _number_marked(is_sent_GT)
@@ -248,12 +256,12 @@ class OncePerDeviceDispatcher(Dispatcher):
         tokens_N = _invert(self.send_rows_TK, self.send_size) // self.send_rows_TK.shape[1]
         sent_ND = self.gather_sum(x_TD, tokens_N[:, None])
         received_MD = self.exchange.ragged_all_to_all(sent_ND, self.slices, self.receive_size)
-        return self.gather_sum(received_MD, _take(self.receive_rows_N, self.tokens_R, -1)[:, None])
+        return self.gather_sum(received_MD, _take(self.receive_rows_N, self.tokens_R, fill=-1)[:, None])
 
     def combine(self, y_RD: Array) -> Array:
         rows_NK = self.rows_GTK.reshape(len(self.receive_rows_N), -1)
         received_tokens_M = _invert(self.receive_rows_N, self.receive_size)
-        sums_MD = self.gather_sum(y_RD, _take(rows_NK, received_tokens_M, -1))
+        sums_MD = self.gather_sum(y_RD, _take(rows_NK, received_tokens_M, fill=-1))
         replies_ND = self.exchange.ragged_all_to_all(sums_MD, self.slices.reversed(), self.send_size)
         return self.gather_sum(replies_ND, self.send_rows_TK)
 

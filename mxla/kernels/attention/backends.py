@@ -1,4 +1,12 @@
-"""Attention's table of backends, what each of them cannot do, and the calls that layers make."""
+"""Attention's table of backends, what each of them cannot do, and the calls that layers make.
+
+`attention` is the counterpart of `scaled_dot_product_attention`. The caller names the backend, which was chosen
+beforehand with the checks here: each returns the reason why a backend cannot be used, or None. A `Target` describes the
+device. "pallas" is mxla's own Hopper kernel, and "cudnn_packed" is cuDNN's form for packed sequences.
+
+In array names B is the batch, S the sequence, H the query heads, G the key/value heads, K the key size, V the value
+size, and N the distances from a query to a key.
+"""
 
 import dataclasses
 import functools
@@ -73,7 +81,7 @@ def _refuse_dropout_and_bias(backend: str, operands: Operands) -> None:
 
 
 def _dropout_or_bias_reason(shape: AttentionShape) -> str | None:
-    """No fused kernel has attention dropout or a bias on the scores."""
+    """Returns why no fused kernel can take this shape, if it has attention dropout or a bias on the scores."""
     if shape.dropout:
         return "it has no attention dropout"
     if shape.biased:
@@ -112,13 +120,14 @@ def _cudnn_limits(shape: AttentionShape, target: Target) -> str | None:
 
 
 def _same_as_cudnn(shape: AttentionShape) -> str | None:
-    """Where the packed form does not apply, `cudnn_packed` makes the same calls as `cudnn`."""
+    """Returns a reason not to try `cudnn_packed` if it would make the same calls as `cudnn` for this shape."""
     can_pack = cudnn.can_pack(shape.batch, shape.length, shape.heads, shape.key_size, shape.value_size)
     return None if shape.packed and shape.causal and can_pack else "the same as cudnn here"
 
 
 _call_cudnn_packed = functools.partial(_call_cudnn, packed_form=True)
 
+# Each has its name, its call, and its checks of the device, of the shape, and of whether trying it is redundant.
 BACKENDS: tuple[Backend[AttentionShape, Call], ...] = (
     Backend("pallas", _call_hopper, needs_hopper, _hopper_limits),
     Backend("cudnn", _call_cudnn, _needs_ampere, _cudnn_limits),
@@ -163,8 +172,8 @@ def attention_with_lse(
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S], for context parallelism to merge.
 
-    `merged` is that pair over a longer run of keys, of which these are a part. The forward pass then computes nothing,
-    and the gradient is these keys' share of the whole.
+    `merged` serves the backward pass. It is the output and the log-sum-exp over all keys, of which `k_BSGK` are a part.
+    With it the forward pass computes nothing, and the gradient is these keys' share of the whole.
     """
     operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, merged)
     out_BSHV, lse_BHS = find_backend(BACKENDS, backend, target).call(operands, target)

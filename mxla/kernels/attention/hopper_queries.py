@@ -1,6 +1,10 @@
-"""Flash attention's backward kernel for dq on Hopper.
+"""Flash attention's backward kernel for dq on Hopper, written in Pallas (Mosaic GPU).
 
-With do the output's gradient, lse the forward pass's log-sum-exp, and delta = rowsum(out * do) - dlse:
+`hopper_keys.py` has the kernel for dk and dv, and `hopper.py` in this folder calls this one unless that kernel is
+tuned to compute dq as well.
+
+With do the output's gradient, lse the forward pass's log-sum-exp, and delta = rowsum(out * do) - dlse, where dlse is
+the gradient of lse:
 
     p  = exp(scale * q @ k.T - lse), and 0 outside the mask
     dp = do @ v.T
@@ -9,8 +13,8 @@ With do the output's gradient, lse the forward pass's log-sum-exp, and delta = r
 
 The kernel takes the exponential in base 2, so it multiplies the scores by log2(e), and gets lse in base 2.
 
-A block keeps one tile of q and do in shared memory (the held tile), and loops over the tiles of k and v that it sees
-(the streamed tiles). One producer warpgroup loads by TMA. Each consumer warpgroup sums dq for 64 queries in its
+A thread block keeps one tile of q and do in shared memory (the held tile), and loops over the tiles of k and v that it
+sees (the streamed tiles). One producer warpgroup loads by TMA. Each consumer warpgroup sums dq for 64 queries in its
 registers, so nothing is added atomically.
 
 Array names end in their dimensions: T tokens of the flattened batch, H query heads, G key/value heads, K key size,
