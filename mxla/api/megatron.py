@@ -1,4 +1,8 @@
-"""`mxla megatron`: trains the job that a Megatron-LM command line describes."""
+"""`mxla megatron`: trains the job that a Megatron-LM command line describes.
+
+A `Translation` holds the parsed flags, says of each whether it is supported, and turns them into mxla's settings. This
+module joins the other processes, and passes those settings to `mxla.train`.
+"""
 
 import logging
 import tempfile
@@ -21,16 +25,17 @@ _log = logging.getLogger(__name__)
 def run(translation: Translation) -> None:
     """Trains a translated command line. A job without `--save` runs in a temporary folder."""
     translation.require_supported()
-    job = init_distributed(ClusterConfig())
+    process_job = init_distributed(ClusterConfig())
     config, folder, _, tensorboard_dir = checked(translation, len(find_devices()), read_tokenizer=True)
     if ignored := [flag for flag, (support, _) in translation.verdicts.items() if support == "no_effect"]:
         _log.info("these have no effect here (--check says why): %s", " ".join(ignored))
     if folder is None:
-        if job.group.size > 1:
+        if process_job.group.size > 1:
             raise InputError("A job of several processes needs a folder to save in, on a disk that they share.")
         _run_without_saving(config, tensorboard_dir)
         return
-    for name, module in missing_sinks(config).items():  # Megatron's jobs name them by habit.
+    # Launch scripts often ask for TensorBoard or W&B by habit, so one that is not installed is only turned off.
+    for name, module in missing_sinks(config).items():
         _log.warning("the run goes on without log.%s, which needs %s: pip install 'mxla[%s]'", name, module, name)
         config = config.override({f"log.{name}": getattr(LogConfig(), name)})
     train(config, out=folder)

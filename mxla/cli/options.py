@@ -1,4 +1,8 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share.
+
+Each alias below is a type for a parameter of a Typer command, and carries its help text. The two functions turn the
+parsed values into overrides, which are `section.key=value` strings that change single settings of a `Config`.
+"""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,8 @@
-"""The settings of Mamba-2 blocks, and the patterns that lay out a hybrid model's blocks."""
+"""The settings of Mamba-2 blocks, and the patterns that lay out a hybrid model's blocks.
+
+A block is one Mamba, attention, MLP or MoE layer, and `model.pattern` has a letter for each, like Megatron's
+`--hybrid-override-pattern`. A setting marked `OnResume.FIXED` may not change when a run resumes, and a `FREE` one may.
+"""
 
 import re
 from collections.abc import Iterable
@@ -9,9 +13,9 @@ from pydantic import Field, model_validator
 from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Positive, Section
 
-# The letter of each kind of block in `model.pattern`. Outside `config/`, a kind goes by its name or its spec.
+# The letter of each kind of block in `model.pattern`. Code outside `config/` does not use the letters.
 BLOCK_NAMES = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
-_CUSTOM_LETTER = "U"  # Stands for every block that a user has registered.
+_CUSTOM_LETTER = "U"  # Stands for every block that a user has added with `mxla.register_block`.
 # The Mamba settings that affect only speed or initialisation, and not what given weights compute.
 NON_ARCHITECTURAL = ("chunk", "min_step", "max_step")
 

@@ -1,4 +1,9 @@
-"""`Config`, which holds every section, and how it is read from presets, YAML files and overrides."""
+"""`Config`, which holds every section, and how it is read from presets, YAML files and overrides.
+
+It takes the place of Megatron's `args` and `validate_args`. A section is a frozen pydantic model that checks its own
+fields, and the checks here are those that span sections. A preset is a built-in YAML file, such as `llama3-8b`. A
+section marked `OnResume.FREE` may change when a run resumes. In the other sections each setting has its own marker.
+"""
 
 import difflib
 import functools
@@ -70,7 +75,7 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _fits_blocks(self) -> Self:
-        """Refuses parallelism and kernels for a kind of block that the model does not have."""
+        """Refuses parallelism and kernels for a kind of block (MoE, Mamba or attention) that the model lacks."""
         has_experts = bool(self.model.moe)
         has_mamba = self.model.has_block("mamba")
         has_attention = self.model.has_block("attention")
@@ -87,10 +92,14 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _fits_family(self) -> Self:
-        """Refuses settings that the model's family does not use or does not support."""
+        """Refuses settings that the model's family does not use or does not support.
+
+        The family is "decoder", "bert", "encoder" (T5), "retro" or "vision" (a vision-language model).
+        """
         model = self.model
         family = model.family
         packing_settings = ["packing", "pack_tokens", "isolate_documents", "reset_positions", "mask_end_loss"]
+        # `model.masked` is true of BERT and T5, which learn to fill in masked tokens.
         can_pack = family in ("decoder", "vision")
         requirements = [
             _Requirement("data", packing_settings, can_pack, "a decoder or a vision-language model"),
@@ -111,7 +120,10 @@ class Config(Section):
         return self
 
     def _refuse_unmet(self, requirements: Sequence[_Requirement], remedy: str) -> None:
-        """Raises for the first setting that differs from its default although its requirement is not met."""
+        """Raises for the first setting that differs from its default although its requirement is not met.
+
+        `remedy` begins the advice in the error, which goes on with the setting's name and its default.
+        """
         for requirement in requirements:
             section: Section = operator.attrgetter(requirement.section)(self)
             if not requirement.is_met and (name := section._first_changed(requirement.names)):
@@ -130,7 +142,7 @@ class Config(Section):
         if self.model.family in ("decoder", "bert"):
             raise ValueError(f"{problem} none: it has one part")
         parts = {"decoder", "encoder", "projector" if self.model.vision else "cross_attention"}
-        if not set(frozen) < parts:
+        if not set(frozen) < parts:  # A proper subset.
             raise ValueError(f"{problem} some of {', '.join(sorted(parts))}, and leave one to train")
         return self
 
@@ -167,10 +179,10 @@ class Config(Section):
 
     @classmethod
     def from_settings(cls, *layers: Overrides) -> Self:
-        """Builds a config from layers of settings; later ones win."""
+        """Builds a config from several sets of overrides, laid over each other so that later ones win."""
         tree: dict[str, Any] = {}
-        for layer in map(parse_overrides, layers):
-            _merge_layer(tree, layer)
+        for overrides in map(parse_overrides, layers):
+            _merge_overrides(tree, overrides)
         try:
             return cls.model_validate(tree)
         except pydantic.ValidationError as error:
@@ -190,13 +202,13 @@ class Config(Section):
         return f"{changed_html}<details><summary>Defaults</summary>{defaults_html}</details>"
 
 
-def _merge_layer(tree: dict[str, Any], layer: Mapping[str, Any]) -> None:
+def _merge_overrides(tree: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """Writes settings, given by dotted name, into the nested `tree`. Refuses a name that is no setting."""
     # A length in steps, epochs or tokens replaces an earlier length of any kind.
-    if any(layer.get(name) is not None for name in LENGTH_SETTINGS) and tree.get("train"):
+    if any(overrides.get(name) is not None for name in LENGTH_SETTINGS) and tree.get("train"):
         for name in LENGTH_SETTINGS:
             tree["train"].pop(name.removeprefix("train."), None)
-    for name, value in layer.items():
+    for name, value in overrides.items():
         check_name(name)
         if value is not None and _is_section(name):
             hint = f" A preset is named with `preset: {value}` or --model." if name == "model" else ""

@@ -1,4 +1,12 @@
-"""The `data`, `checkpoint`, `eval` and `log` sections, which say what a run reads and writes."""
+"""The `data`, `checkpoint`, `eval` and `log` sections, which say what a run reads and writes.
+
+The docstring under each setting is its entry in the manual. Its `OnResume` marker says what happens when a run resumes:
+a `FREE` setting may change, a `FIXED` one may not, an `INHERITED` one defaults to the checkpoint's value, and a
+`SAME_DATA` one may change if the training data stays the same. `eval` and `log` are free as a whole.
+
+`Count` is a positive integer, `Natural` may be 0, and `OneOrMany` takes a single value for a list. The call
+`_only_with(condition, needs, *names)` refuses the named settings if they are changed while the condition is false.
+"""
 
 import re
 from typing import Annotated, Any, Literal, Self

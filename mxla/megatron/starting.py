@@ -1,5 +1,10 @@
 """Decides from Megatron's --save, --load and related flags where a job's run folder is, and what it starts from.
 
+It is the part of `mxla megatron` that mirrors the choices of Megatron's `load_checkpoint`. The *run folder* is where
+mxla writes a job's checkpoints and logs, and a `Store` lists the checkpoints in one. The *source* is the saved model
+that the job loads, in mxla's, Megatron's or Hugging Face's format. Its `progress` is its training state (step, samples
+and optimizer), or None if it has only weights.
+
 mxla never writes among Megatron's checkpoints. If --save holds any, the run folder is its sibling `SAVE-mxla`.
 """
 
@@ -33,7 +38,7 @@ class JobStart:
 
     folder: Path | None  # The run folder, or None if nothing is to be saved.
     source: SavedModel | None = None  # None for a start from random weights.
-    settings: Settings = dataclasses.field(default_factory=dict)
+    settings: Settings = dataclasses.field(default_factory=dict)  # mxla's settings by dotted name.
     scheduler: SchedulerState | None = None  # The source's schedule in Megatron's form, if the job continues it.
     schedule_start: int = 0  # The samples that had been consumed when the schedule began.
     weights_only: bool = False  # Only the source's weights are loaded, as with --finetune.
@@ -67,7 +72,7 @@ def find_start(args: Arguments) -> JobStart:
     weights_only = args.finetune or args.moe_use_upcycling
     if folder and (checkpoint := Store(folder).latest_record()):
         return _resuming(args, folder, checkpoint, load=None if weights_only else _path(args.load))
-    _local_path(args.save, "--save")
+    _local_path(args.save, "--save")  # Called only to refuse a URL.
     path = _checkpoint_to_load(args)
     if path is None and args.pretrained_checkpoint:
         path = _pretrained(args)
@@ -79,7 +84,8 @@ def find_start(args: Arguments) -> JobStart:
     if args.use_checkpoint_args:
         take_arguments(args, source, resuming=False)
     progress = None if weights_only else source.progress
-    # In Megatron the count of samples alone says where the data goes on, and --finetune sets that to 0.
+    # In Megatron the count of samples alone says where the data goes on, and --finetune sets that to 0. So mxla must
+    # not continue each dataset from the position that the source had reached in it (`data.keep_positions`).
     settings = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
     if progress is None:
         return JobStart(folder, source, settings, weights_only=weights_only)
@@ -200,7 +206,8 @@ def tensorboard_folder(args: Arguments) -> Path | None:
 def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path | None) -> JobStart:
     """Returns the start of a job whose run folder has a checkpoint of its own.
 
-    It refuses a --load that is further along than that checkpoint, and a --ckpt-step that the run folder lacks.
+    It refuses a --load that is further along than that checkpoint, and a --ckpt-step that the run folder lacks. `load`
+    is the path of --load, or None if that is not given or gives only weights.
     """
     step = checkpoint.record["step"]
     resume_step = None
@@ -240,6 +247,7 @@ def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path 
 def _saved_scheduler(source: SavedModel) -> SchedulerState | None:
     """Returns the source's schedule as Megatron's OptimizerParamScheduler saves it, if it has one."""
     if isinstance(source, MegatronCheckpoint):
+        # `common` is the part of Megatron's state dict that is not sharded.
         return source.common.get("opt_param_scheduler")
     return scheduler_of(source.config)
 
@@ -262,9 +270,10 @@ def _schedule_start(source: SavedModel, progress: Progress) -> int:
 
 
 def embedding_rows(start: JobStart, *, padded: int | None, tokens: int | None) -> int | None:
-    """Returns the embedding's rows: a checkpoint's, whatever layout padded them, or else `padded`.
+    """Returns the number of rows of the embedding: the source's if the job loads one, or else `padded`.
 
-    `padded` is the size that the flags give, and `tokens` is the tokenizer's size, which the rows must cover.
+    `padded` is the padded vocabulary size that the flags give, and `tokens` is the tokenizer's size, which the source's
+    rows must cover.
     """
     if not start.source:
         return padded
@@ -312,4 +321,5 @@ def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
     if changes:
         raise InputError(f"{start.source.path} disagrees with the flags:{''.join(changes)}")
     if config.checkpoint.take_over != "weights" and start.source.progress:
+        # The source's steps, at this job's batch size, must give the samples that it has consumed.
         start.source.progress.require_fit(config.train, start.source.path)

@@ -69,7 +69,7 @@ def read_model(fields: Mapping[str, Any], architecture: HfArchitecture) -> Model
     Dropout is left off: it is a choice of training, and on attention it rules out the fused kernels.
     """
     fields = _normalized(fields, architecture)
-    settings = dict(architecture.fixed_settings)
+    settings = dict(architecture.fixed_settings)  # Those that the class implies, and has no field for.
     if "positions" not in architecture.fixed_settings:  # A class that does not fix the type of positions uses RoPE.
         fields, rotary_settings = _read_rotary(fields, architecture)
         settings |= rotary_settings
@@ -82,7 +82,7 @@ def read_model(fields: Mapping[str, Any], architecture: HfArchitecture) -> Model
     settings["window"] = _read_window(fields, architecture)
     settings |= _read_moe(fields, architecture)
     settings |= architecture.settings_from(fields)
-    if architecture.is_hybrid:
+    if architecture.is_hybrid:  # A layer is a single block, such as Mamba or attention, and not attention and an MLP.
         settings = with_blocks(settings, fields, architecture)
     try:
         return Config.from_settings({"model": settings}).model
@@ -198,7 +198,11 @@ def _without_mscale(rope: Fields) -> Fields:
 
 
 def _read_window(fields: Mapping[str, Any], architecture: HfArchitecture) -> Any:
-    """Returns the size of the sliding window, or None. Refuses a window that only some of the layers have."""
+    """Returns the size of the sliding window, or None. Refuses a window that only some of the layers have.
+
+    `architecture.windows` says when the class has a window: "never", "always", "flagged" (if `use_sliding_window` is
+    set) or "switched" (if that is set, in the layers that `layer_types` or `max_window_layers` names).
+    """
     if architecture.windows == "never":
         if fields.get("sliding_window") and fields.get("use_sliding_window", True):
             raise _unsupported("sliding_window", fields["sliding_window"], f" in {architecture.class_name}")
@@ -229,9 +233,7 @@ def _read_moe(fields: Mapping[str, Any], architecture: HfArchitecture) -> dict[s
         # The pattern is repeated over the layers, so without exceptions one period is enough.
         length = min(fields["num_hidden_layers"], _MAX_LAYERS) if dense_layers else step
         return {"moe.pattern": [(layer + 1) % step == 0 and layer not in dense_layers for layer in range(length)]}
-    if (
-        architecture.moe_layers == "after_dense"
-    ):  # DeepSeek-V3: the first layers are dense, and all others have experts.
+    if architecture.moe_layers == "after_dense":  # DeepSeek-V3: only the first layers are dense.
         if fields.get("attention_bias"):
             raise _unsupported("attention_bias", True, f" in {architecture.class_name}")
         shared_width = (fields["n_shared_experts"] or 0) * fields["moe_intermediate_size"]
@@ -250,7 +252,7 @@ def write_model(model: ModelConfig, model_type: str) -> Fields:
     It need not describe the same model: to find out, read it back and compare.
     """
     architecture = HF_ARCHITECTURES[model_type]
-    settings = model.architecture_fields()
+    settings = model.architecture_fields()  # Despite the name, these are mxla's settings, with defaults filled in.
     # Unless the class knows a bias for the QKV projection alone, all of attention's projections must get one.
     if (
         "qkv_bias" in settings
@@ -258,6 +260,7 @@ def write_model(model: ModelConfig, model_type: str) -> Fields:
         and "qkv_bias" not in architecture.fields
     ):
         settings["bias"] = settings["qkv_bias"]
+    # `architecture_fields` has no MLP width for a model without a dense MLP, and no chunk size, but config.json does.
     settings["mlp_width"] = model.ffn_dim
     settings["mamba.chunk"] = model.mamba.chunk
 

@@ -1,4 +1,9 @@
-"""Imports and exports LlavaForConditionalGeneration: a decoder and a ViT, each under a prefix, and a projector."""
+"""Imports and exports LlavaForConditionalGeneration: a decoder and a ViT, each under a prefix, and a projector.
+
+A *mapping* (`HfArchitecture`) pairs one transformers class's tensor names and config fields with mxla's weights and
+settings. `Fields` is the contents of a config.json, or of a section of it. The importer calls `read_llava`, and the
+exporter `write_llava`.
+"""
 
 import dataclasses
 import re
@@ -49,6 +54,10 @@ class Llava(HfArchitecture):
         return cls(**inherited, decoder=decoder, tower=tower, vit_layers=vit_layers)  # type: ignore[arg-type]
 
     def canonical_name(self, name: str) -> str | None:
+        """Returns a saved tensor's name as `transform_and_names` spells it, or None if the tensor is not needed.
+
+        It accepts the names with and without a leading `model.`, and drops the ViT's layers that are not used.
+        """
         part, _, rest = name.removeprefix("model.").partition(".")
         if part == "vision_tower":
             inner = self.tower.canonical_name(rest)
@@ -59,6 +68,7 @@ class Llava(HfArchitecture):
         return name.removeprefix("model.")
 
     def transform_and_names(self, weight: str, model: ModelConfig) -> tuple[Transform, list[str]]:
+        """Returns how the mxla weight of this name is converted, and the names of the LLaVA tensors that hold it."""
         if weight.startswith("projector."):
             return super().transform_and_names(weight, model)
         architecture, prefix = (self.tower, _VIT) if weight.startswith("vision.") else (self.decoder, _TEXT)
@@ -98,11 +108,13 @@ def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
     activation = fields.get("projector_hidden_act", "gelu")
     if activation != "gelu" or strategy not in ("default", "full"):
         raise InputError(f"projector_hidden_act={activation} with the strategy {strategy} is not supported.")
+    # Only a decoder whose tensors lie under `model.`, as Llama's do, is supported.
     if architecture.base_prefix != "model." or vision["form"] == "radio":
         raise InputError(f"LLaVA with {architecture.class_name} and {tower.class_name} is not supported.")
     vision |= {
+        # The feature layer indexes transformers' `hidden_states`, whose entry 0 is the input of the first layer.
         "layers": feature_layer % (vision["layers"] + 1),
-        "dropped_tokens": int(strategy == "default"),
+        "dropped_tokens": int(strategy == "default"),  # "default" drops the class token before the projector.
         "projector_bias": fields.get("multimodal_projector_bias", True),
         "image_token": fields.get("image_token_id", fields.get("image_token_index", 32000)),
     }
@@ -120,8 +132,8 @@ def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
         "vision.pixel_shuffle": vision.pixel_shuffle,
         "vision.tiles": vision.tiles > 1,
         "vision.tile_tags": vision.tile_tags,
-        "vision.dropped_tokens": vision.dropped > 1,
-        "vision.grid": vision.grid not in (None, vision.side),
+        "vision.dropped_tokens": vision.dropped > 1,  # LLaVA drops at most the ViT's first output token.
+        "vision.grid": vision.grid not in (None, vision.side),  # The position grid must equal the grid of patches.
     }
     unsupported = {
         name: getattr(vision, name.removeprefix("vision.")) for name, applies in is_unsupported.items() if applies
@@ -152,11 +164,11 @@ def write_llava(model: ModelConfig, model_type: str, text: Fields) -> tuple[HfAr
             "model_type": "llava",
             "text_config": write_model(model, model_type) | text,
             "vision_config": vit | {"model_type": f"{vision.form}_vision_model", "vision_use_head": False},
-            "vision_feature_layer": -1,
+            "vision_feature_layer": -1,  # The model has only the ViT layers that it uses.
             "vision_feature_select_strategy": strategy,
             "multimodal_projector_bias": vision.projector_bias,
             "image_token_index": vision.image_token,
-            "image_seq_length": vision.tile_tokens,
+            "image_seq_length": vision.tile_tokens,  # The tokens that an image takes in the decoder's sequence.
             "tie_word_embeddings": model.tied_head,
         },
         "processor_config.json": {

@@ -27,7 +27,7 @@ class Flag(NamedTuple):
     flag: str  # As it is typed, such as "--num-layers".
     kind: str  # A key of one of the tables in verdicts.py.
     values: str  # How many values it takes, as argparse's `nargs`.
-    type: str  # A key of `_TYPES`, or "on" or "off" for a switch. Any other is read as text.
+    type: str  # A key of `_TYPES`, "on" for store_true or "off" for store_false. Any other is read as text.
     default: Any
     name: str  # Its attribute in Megatron's `args`.
     choices: list[str]
@@ -109,7 +109,10 @@ class Arguments(argparse.Namespace):
                 setattr(self, flag.name, saved[flag.name])
 
     def refusals(self) -> dict[str, str]:
-        """Returns the flags whose present values mxla does not support, each with the reason."""
+        """Returns the flags whose present values mxla does not support, each with the reason.
+
+        An unsupported flag is refused unless it has its default. Any other is refused for a choice in its `refused`.
+        """
         reasons = {}
         for flag in table().values():
             value = getattr(self, flag.name, None)
@@ -174,7 +177,7 @@ def parse(words: Sequence[str]) -> Arguments:
     arguments, unparsed = parser.parse_known_args(words, Arguments())
     unknown = [word.partition("=")[0] for word in unparsed if word.startswith("--")]
     if unknown:
-        nearest = (difflib.get_close_matches(word[:100], table(), 1, 0)[0] for word in unknown)
+        nearest = (difflib.get_close_matches(word[:100], table(), n=1, cutoff=0)[0] for word in unknown)
         pairs = zip(unknown, nearest, strict=True)
         raise InputError("\n".join(f"Megatron has no flag {word}. Did you mean {near}?" for word, near in pairs))
     if unparsed:

@@ -1,4 +1,8 @@
-"""What mxla does with each kind of Megatron flag. The keys are the values of the column `kind` in flags.tsv."""
+"""What mxla does with each kind of Megatron flag: honour it, refuse it or ignore it.
+
+flags.tsv, beside this file, lists all of Megatron's flags, and its column `kind` holds the keys of these tables.
+`flags.py` uses them to judge a command line for `mxla megatron`, and the reasons are shown to the user.
+"""
 
 # Flags that mxla follows. Each kind has its heading in the docs.
 HONOURED = {
