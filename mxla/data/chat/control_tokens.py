@@ -1,7 +1,8 @@
-"""Keeps the control tokens that a message spells out as text, so that only a template makes real ones.
+"""Makes sure that only the chat template produces control tokens, and never the text of a message.
 
-Before rendering, a tag goes behind the first character of each. `untagged` takes the tags out of the rendered text,
-and tells the tokenizer where they were.
+If a message spells out `<|im_end|>`, that must be encoded as ordinary text, and not end the turn. So before rendering,
+`ControlTokens.tagged` inserts `TAG`, a string of random digits, after the first character of each such token. After
+rendering, `untagged` removes the tags and reports where they were, so that the tokenizer can tell the two kinds apart.
 """
 
 import bisect
@@ -13,8 +14,9 @@ from typing import Any
 from mxla.data.chat.messages import Conversation
 from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer, any_of
 
-# What templates look for in a text, and may cut out of it.
+# The keywords that templates look for in a message's text, and may cut out of it.
 KEYWORDS = re.compile(r"(<image>|</?(?:think|tool_call|tool_response)>|/(?:no_?)?think)")
+# The tokens that any message may contain, and those that an assistant's reply may contain as well.
 _IN_ANY_MESSAGE = re.compile(r"<image>|</?(think|thinking|tools|tool_calls?|tool_response)>")
 _IN_A_REPLY = re.compile(r"think|tool.?(call|sep)|python_tag|\[(ARGS|CALL_ID)\]", re.IGNORECASE)
 
@@ -39,10 +41,11 @@ class ControlTokens:
         # text of each special token by its role, such as `bos_token`.
         content_tokens = {name for name in tokenizer.description.get("content_tokens", ()) if name not in templates}
         mentioned = " ".join([templates, *tokenizer.description.get("named_tokens", {}).values()])
+        # `whole_tokens` are the special and other added tokens, which are matched before a text is split.
         markup = {name for name in tokenizer.whole_tokens if name[0] in "<[" and name[1:] and name in mentioned}
         names = {name for name in {*tokenizer.special, *markup} - content_tokens if not _IN_ANY_MESSAGE.fullmatch(name)}
         ids = {**tokenizer.whole_tokens, tokenizer.end_token: tokenizer.end}
-        if not tokenizer.special and not tokenizer.vocabulary:  # Text is numbers.
+        if not tokenizer.special and not tokenizer.vocabulary:  # The tokenizer `numbers:N`, whose text is bare ids.
             ends = ()
         self.ids = {name: ids[name] for name in {*names, *ends} if name in ids}
         self._anywhere = _Tagger(self.ids)
@@ -66,7 +69,8 @@ class _Tagger:
     """Puts `TAG` behind the first character of each of these token names in a text."""
 
     def __init__(self, names: Collection[str]) -> None:
-        initials = any_of({name[0] for name in names})  # They spare most characters the whole list.
+        # This matches the first character of a name. Testing the initial first spares most characters the whole list.
+        initials = any_of({name[0] for name in names})
         self._whole = re.compile(f"(?:{initials})(?<=(?={any_of(names)}).)", re.DOTALL)
         self._beginnings = {name[:size] for name in names for size in range(1, len(name)) if not name[0].isalnum()}
         self._longest = max(map(len, self._beginnings), default=0)
@@ -80,12 +84,16 @@ class _Tagger:
         return self._tagged(value) if isinstance(value, str) else value
 
     def _tagged(self, text: str) -> str:
+        """Tags each whole name in a text, and each incomplete one at its end or before one of `KEYWORDS`.
+
+        A template may cut a keyword out, which would join the texts on its two sides.
+        """
         pieces = KEYWORDS.split(self._whole.sub(rf"\g<0>{TAG}", text))
         pieces[::2] = map(self._with_tagged_end, pieces[::2])
         return "".join(pieces)
 
     def _with_tagged_end(self, text: str) -> str:
-        """Tags a text that ends as a control token begins, since the template could complete it."""
+        """Tags the beginning of a control token at the end of a text, since what follows could complete the token."""
         end = len(text.rstrip())
         for start in range(max(end - self._longest, 0), end):
             if text[start:end] in self._beginnings:

@@ -1,4 +1,10 @@
-"""Turns a conversation into the tokens that a model is trained on or prompted with."""
+"""Turns a conversation into the tokens that a model is trained on or prompted with.
+
+`ChatFormat` is like transformers' `apply_chat_template`, but also finds the *spans* (start, stop) of the assistant's
+replies, which make the loss mask, and refuses a template that loses a part of the conversation. A template is an
+arbitrary Jinja program, so its habits are found by rendering trial conversations, in which `STAND_IN` is a reply's
+recognizable text. Throughout, `prompt=True` is transformers' `add_generation_prompt`.
+"""
 
 import contextlib
 import dataclasses
@@ -26,6 +32,7 @@ _JOIN_PARTS = (
     "{% set joined.messages = joined.messages + [dict(message, content=text)] %}{% endfor %}"
     "{% set messages = joined.messages %}"
 )
+# A reply and a tool call for trial conversations.
 _REPLY: Message = {"role": "assistant", "content": "Yes"}
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "add", "arguments": {}}}
 
@@ -51,6 +58,7 @@ class ChatFormat:
         self._template = Template(self._sources[name], tokens, needs_tools=name == "tool_use")
         self._is_printed = functools.lru_cache(64)(self._prints)
         self._special = re.compile("|".join(map(re.escape, sorted({tokenizer.end_token, *tokenizer.special}))))
+        # `sample_text` is a rendered user's turn and a reply of `STAND_IN`.
         tail = self._template.sample_text.rpartition(STAND_IN)[2]
         match = self._special.search(tail)
         # What ends a reply: the text after it, up to its first special token.
@@ -70,7 +78,10 @@ class ChatFormat:
 
     @functools.cached_property
     def _control(self) -> ControlTokens:
-        """The control tokens of the templates, as far as their sources and some trial renderings show them."""
+        """The tokens that only a template may produce, such as `<|im_end|>`.
+
+        They are found in the templates' sources and in some trial renderings.
+        """
         ends = [self._tokenizer.end_token, *self._special.findall(self.closing)]
         # A template may build its tags from the roles, so that its source does not spell them.
         calling = _REPLY | {"content": "", "tool_calls": [_CALL]}
@@ -117,12 +128,13 @@ class ChatFormat:
         return text
 
     def example(self, conversation: Conversation, first: int = 0) -> tuple[str, list[TextSpan]]:
-        """Returns the text for `encode`, and the span of each trained reply from message `first` on.
+        """Returns a training example's text for `encode`, and the span of each trained reply from message `first` on.
 
-        A span includes what ends the reply's turn.
+        A span counts characters, and includes what ends the reply's turn.
         """
         conversation = self._prepared(conversation, prompt=False)
         text = self._template.render(conversation)
+        # The trace renders again with marks around each text. Its spans hold only if the marks changed nothing else.
         trace = TemplateTrace(self._template, conversation, prompt=False)
         indices = _trained_replies(conversation.messages, first)
         if conversation.variables and indices:
@@ -132,11 +144,15 @@ class ChatFormat:
 
     def encode(self, text: str, spans: Sequence[TextSpan] = ()) -> tuple[list[int], list[TextSpan]]:
         """Returns the ids and token spans of a `prompt` or `example`. Only the template makes control tokens."""
+        # `quoted` has the places of the control tokens that messages spell out, which stay ordinary text.
         text, spans, quoted = untagged(text, spans)
         return self._tokenizer.encode_chat(text, spans, quoted, self._control.ids)
 
     def _prepared(self, conversation: Conversation, *, prompt: bool) -> Conversation:
-        """Checks a conversation against the template, tags its control tokens and adapts it to its form."""
+        """Checks a conversation against the template, and returns it in the form that the template takes.
+
+        Each control token that a message spells out gets a tag of random digits, which `encode` removes again.
+        """
         conversation = with_tool_keys_moved(conversation, self._is_printed)
         self._template.require_variables(conversation.variables)
         for number, message in enumerate(conversation.messages, 1):
@@ -149,7 +165,10 @@ class ChatFormat:
         return self._template.adapted(self._control.tagged(conversation), prompt=prompt)
 
     def _require_served_prompt(self, conversation: Conversation, index: int, text: str) -> None:
-        """Refuses a variable that changes the prompt before the last reply when it is served, but not in training."""
+        """Refuses a template variable that changes the prompt before a reply when serving, but not in training.
+
+        `index` is the message of that reply, and `text` is the whole conversation as it is rendered for training.
+        """
         earlier = conversation.messages[:index] or [USER_TURN]
         served = self._template.render(dataclasses.replace(conversation, messages=earlier), prompt=True)
         if text.startswith(served):
@@ -165,10 +184,10 @@ class ChatFormat:
                 )
 
     def replies(self, conversation: Conversation, first: int = 0) -> tuple[str, list[TextSpan]]:
-        """Returns what `example` does for messages taken as they are, by several renderings for each reply.
+        """Returns the text and the spans of the trained replies, as `example` does, but takes the messages as they are.
 
-        A reply is where the text changes when a mark stands in for it. This serves the runs that began under mxla 0.1
-        (`data.reader_version` 1), and the templates that a `TemplateTrace` disturbs.
+        Each reply is found by rendering again with `STAND_IN` in its place, and seeing where the text changes. This is
+        for `data.reader_version=1`, and for templates whose output the marks of a `TemplateTrace` would change.
         """
 
         def render(messages: list[Message], *, prompt: bool = False) -> str:
@@ -202,12 +221,15 @@ class ChatFormat:
         return text, spans
 
     def _special_around(self, text: str, place: int) -> re.Match[str] | None:
-        """Finds a special token that this place cuts, as when a call ends otherwise than a reply."""
+        """Returns the special token that lies across this place in the text, if any.
+
+        A reply's span can stop inside one if the template ends a tool call with another token than a plain reply.
+        """
         nearby = self._special.finditer(text, max(place - 64, 0), place + 64)
         return next((match for match in nearby if match.start() < place < match.end()), None)
 
 
 def _trained_replies(messages: list[Message], first: int) -> list[int]:
-    """Returns the indices of the replies from message `first` on that have a loss."""
+    """Returns the indices of the replies from message `first` on that have a loss, which `"weight": 0` turns off."""
     replies = (index for index in range(first, len(messages)) if messages[index]["role"] == "assistant")
     return [index for index in replies if messages[index].get("weight", 1) != 0]

@@ -1,7 +1,9 @@
-"""Follows the texts of a conversation through a template: which of them it prints, and where the replies stand.
+"""Follows the texts of a conversation through a chat template: which of them it prints, and where the replies stand.
 
-The conversation is rendered once more, with numbered marks around each text. What lies between two messages' marks is
-the template's own, and few such gaps differ, so the cost is linear in the messages.
+`ChatFormat` uses this to build the loss mask, and to refuse a template that drops a message. The conversation is
+rendered once more, with *marks* (unique strings of digits) around each text. A *gap* is the template's own text between
+two messages' marks, such as `<|im_end|><|im_start|>assistant`. Few gaps differ, and each kind is examined once, so the
+cost is linear in the messages. A *place* is a character offset in the text without marks.
 """
 
 import bisect
@@ -16,8 +18,9 @@ from mxla.data.chat.control_tokens import KEYWORDS, new_tag
 from mxla.data.chat.messages import REASONING_KEYS, TOOL_KEYS, BadEntryError, Conversation, Message
 from mxla.data.chat.template import STAND_IN, USER_TURN, Template
 
-_PREFIX = new_tag()
+_PREFIX = new_tag()  # Random digits that no text has.
 _MARK = re.compile(rf"{_PREFIX}([0-9]{{8}})")
+# Matches the beginning of a tag such as `<tool_call>` or `[INST]` at the end of a text.
 _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _REMEDY = "Remove it, or set --chat-template (data.chat_template) to one that prints it."
 
@@ -37,7 +40,8 @@ class _MarkSource(NamedTuple):
 class TemplateTrace:
     """Renders a conversation with marks, and raises `BadEntryError` if the template loses a part of it.
 
-    The conversation must be in the template's form (`Template.adapted`). `prompt` adds the generation prompt.
+    The conversation must have its calls, tools and reasoning in the form that the template takes (`Template.adapted`).
+    `prompt` adds the generation prompt. The attribute `text` is the rendering with the marks removed again.
     """
 
     def __init__(self, template: Template, conversation: Conversation, *, prompt: bool) -> None:
@@ -62,7 +66,7 @@ class TemplateTrace:
         return f"{_PREFIX}{len(self._sources) - 1:08}"
 
     def _marked_text(self, text: str, source: _MarkSource) -> str:
-        """Puts marks around a text, inside the keywords that a template may look for at its ends."""
+        """Puts marks around each piece of a text between keywords such as `<think>`, which the template looks for."""
         pieces = KEYWORDS.split(text)
         for n in range(0, len(pieces), 2):
             if core := pieces[n].strip():
@@ -71,6 +75,7 @@ class TemplateTrace:
         return "".join(pieces)
 
     def _marked_values(self, value: Any, source: _MarkSource) -> Any:
+        """Marks every string in a JSON value, but not the keys."""
         if isinstance(value, dict):
             return {key: self._marked_values(inner, source) for key, inner in value.items()}
         if isinstance(value, list):
@@ -78,6 +83,7 @@ class TemplateTrace:
         return self._marked_text(value, source) if isinstance(value, str) else value
 
     def _marked_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """Marks a tool's name, or its type if it has no name."""
         if isinstance(tool.get("function"), dict):
             return tool | {"function": self._marked_tool(tool["function"])}
         key = "name" if "name" in tool else "type"
@@ -88,6 +94,7 @@ class TemplateTrace:
         )
 
     def _marked_call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
+        """Marks the name and the arguments of a tool call in message `index`."""
         if "function" in call:
             return call | {"function": self._marked_call(call["function"], index)}
         source = _MarkSource(index, f"the tool_calls of message {index + 1}")
@@ -104,10 +111,12 @@ class TemplateTrace:
         is_last = index == self._last_reply and not self._prompt
         role = message["role"][:40]
         text_source = _MarkSource(index, f"{'the text of ' if calls else ''}message {index + 1}, of the role `{role}`")
+        # The text beside a tool call may be dropped from a prompt, and from an earlier reply if the template takes it
+        # for reasoning.
         if calls and content and (self._prompt or (not is_last and self._template.prints_text_of_last_call)):
             text_source = _MarkSource(index, required=None)
-        is_learnt = is_last and message.get("weight", 1) != 0
-        thought_source = _MarkSource(index, f"the reasoning of message {index + 1}" if is_learnt else None)
+        is_last_and_trained = is_last and message.get("weight", 1) != 0
+        thought_source = _MarkSource(index, f"the reasoning of message {index + 1}" if is_last_and_trained else None)
         marked = dict(message)
         thoughts: dict[str, str] = {}
         for key in REASONING_KEYS:
@@ -129,7 +138,7 @@ class TemplateTrace:
                 marked[key] = self._marked_text(message[key], _MarkSource(index, f"the `{key}` of message {index + 1}"))
         if calls:
             marked["tool_calls"] = [self._marked_call(call, index) for call in calls]
-        elif is_reply and marked == message:
+        elif is_reply and marked == message:  # A reply with no text to mark still needs a mark to be found by.
             end = len(content.rstrip())
             marked["content"] = content[:end] + self._mark(_MarkSource(index, required=None)) + content[end:]
         return marked
@@ -158,31 +167,32 @@ class TemplateTrace:
         `closing` is the text that usually ends a reply, and `special` matches the special tokens.
         """
         marks, places = list(self._places), list(self._places.values())
-        ranks_by_message: dict[int, list[int]] = {}
-        for rank, mark in enumerate(marks):
-            ranks_by_message.setdefault(self._sources[mark].message, []).append(rank)
-        if not all(index in ranks_by_message for index in indices):
+        orders_by_message: dict[int, list[int]] = {}  # Each message's marks, as indices into `marks`.
+        for order, mark in enumerate(marks):
+            orders_by_message.setdefault(self._sources[mark].message, []).append(order)
+        if not all(index in orders_by_message for index in indices):
             return None
-        shape = self._gap_normalizer()
-        known: dict[tuple[str, str], int] = {}  # By a gap's side and shape: how far into it the reply's edge lies.
+        normalized = self._gap_normalizer()
+        # How far into a gap the reply begins or ends, by "before" or "after" and the gap's normalized text.
+        lengths_by_gap: dict[tuple[str, str], int] = {}
         spans = []
         for index in indices:
-            first, last = ranks_by_message[index][0], ranks_by_message[index][-1]
+            first, last = orders_by_message[index][0], orders_by_message[index][-1]
             anchor = marks[first - 1] if first else None
             start = places[first - 1] if first else 0
             gap = self.text[start : places[first]]
-            if (key := ("before", shape(gap))) not in known:
-                known[key] = self._header_length(index, anchor, gap)
-            start += known[key]
+            if (key := ("before", normalized(gap))) not in lengths_by_gap:
+                lengths_by_gap[key] = self._header_length(index, anchor, gap)
+            start += lengths_by_gap[key]
             stop = places[last]
             following = bisect.bisect_right(places, stop)
             gap = self.text[stop : places[following] if following < len(places) else None]
             if closing and gap.startswith(closing):
                 stop += len(closing)
             else:
-                if (key := ("after", shape(gap))) not in known:
-                    known[key] = self._ending_length(index, marks[last], gap, closing, special)
-                stop += known[key]
+                if (key := ("after", normalized(gap))) not in lengths_by_gap:
+                    lengths_by_gap[key] = self._ending_length(index, marks[last], gap, closing, special)
+                stop += lengths_by_gap[key]
             spans.append((start, stop))
         return spans
 
@@ -196,7 +206,10 @@ class TemplateTrace:
         return lambda gap: re.sub(r"[\w-]+", blanked, gap)
 
     def _text_after(self, mark: int | None, messages: list[Message], *, prompt: bool = False) -> str | None:
-        """Returns the text after the mark when only these messages are rendered, or None if that fails."""
+        """Returns the text after the mark when only these messages are rendered, or None if that fails.
+
+        With `mark=None` it returns the whole text.
+        """
         try:
             text, places = self._rendered(messages, prompt=prompt)
         except BadEntryError:
@@ -206,11 +219,13 @@ class TemplateTrace:
         return text[places[mark] :] if mark in places else None
 
     def _header_length(self, index: int, anchor: int | None, gap: str) -> int:
-        """Returns how much of the gap before a reply the model is given.
+        """Returns how many characters of the gap before reply `index` are its header, which has no loss.
 
-        The model must learn the rest, such as the tags of a tool call.
+        The model must learn the rest, such as the tags of a tool call. `anchor` is the mark at which the gap begins,
+        or None at the start of the text.
         """
         earlier = self._marked.messages[:index]
+        # First, the header is what the gap shares with the gap before a plain reply.
         usual = self._text_after(anchor, [*earlier, {"role": "assistant", "content": STAND_IN}])
         size = len(gap)
         if usual is not None:
@@ -218,6 +233,7 @@ class TemplateTrace:
             size = common_prefix_length(usual, gap)
             if size < len(usual) and (cut := _UNFINISHED_TAG.search(gap, 0, size)):
                 size = cut.start()
+        # A generation prompt is what the model gets when it is served, so where the template has one, that decides.
         prompt = self._text_after(anchor, earlier, prompt=True) if earlier else None
         if prompt is None or not gap.startswith(prompt) or len(prompt) == size:
             return size
@@ -226,7 +242,10 @@ class TemplateTrace:
         return size if prompt == self._text_after(anchor, earlier) else len(prompt)
 
     def _ending_length(self, index: int, mark: int, gap: str, closing: str, special: re.Pattern[str]) -> int:
-        """Returns how much of the gap after a reply the model writes: what also follows a last reply."""
+        """Returns how many characters of the gap after reply `index` the model must write to end its turn.
+
+        They are those that also follow the reply when it is the last message. `mark` is the reply's last mark.
+        """
         message = self._messages[index]
         is_final = index == len(self._messages) - 1
         ending = gap if is_final else self._text_after(mark, self._marked.messages[: index + 1]) or ""

@@ -1,4 +1,8 @@
-"""Renders the rows of a batch as text, with the tokens that have a loss marked."""
+"""Renders the rows of a batch as text, with the tokens that have a loss marked.
+
+It lets a user see what the model is trained on, as in `mxla data show`. A *row* is one sequence of a batch, which may
+hold several packed examples.
+"""
 
 import itertools
 import re
@@ -23,7 +27,11 @@ def marked_documents(batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
 
 
 def marked_runs(tokens: np.ndarray, labels: np.ndarray, loss_mask: np.ndarray, tokenizer: Tokenizer) -> list[str]:
-    """Decodes a row into one text for each run in which every label is the next token, without padding."""
+    """Decodes a row into one text for each run of tokens in which every label is the next token.
+
+    Where a label is not the next token, a new packed example begins. The padding at the row's end is left out.
+    """
+    # Padding is 0 in all three arrays.
     used = int(np.flatnonzero((tokens != 0) | (labels != 0) | (loss_mask != 0)).max(initial=-1)) + 1
     breaks = 1 + np.flatnonzero(labels[:used][:-1] != tokens[1:used])
     texts = []
@@ -43,13 +51,16 @@ def _marked(ids: list[int], trained: list[bool], tokenizer: Tokenizer) -> str:
     whole = tokenizer.decode(ids, special=True)
     parts = []
     done = 0  # Characters of `whole` that `parts` covers.
-    previous = start = end = length = 0
+    previous_start = run_start = run_end = decoded_length = 0
     for is_trained, run in itertools.groupby(trained):
-        previous, start = start, end
-        end += len(list(run))
-        before, after = (len(tokenizer.decode(ids[previous:place], special=True)) for place in (start, end))
-        length += after - before
-        stop = len(whole) if end == len(ids) else max(length, done)
+        previous_start, run_start = run_start, run_end
+        run_end += len(list(run))
+        # The run adds as many characters as the decoded text grows by when the run is included.
+        before, after = (
+            len(tokenizer.decode(ids[previous_start:place], special=True)) for place in (run_start, run_end)
+        )
+        decoded_length += after - before
+        stop = len(whole) if run_end == len(ids) else max(decoded_length, done)
         parts.append(f"⟦{whole[done:stop]}⟧" if is_trained else whole[done:stop])
         done = stop
     return printable("".join(parts))

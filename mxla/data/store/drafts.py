@@ -1,4 +1,8 @@
-"""Hidden scratch folders, in which an output is written until it is complete."""
+"""Hidden scratch folders, in which an output is written until it is complete.
+
+Exports and retrieval databases are written this way, so that a crash leaves no half-written output. The caller moves
+the finished files out of the folder. `locked(path)` is a file lock, which the system frees if its process dies.
+"""
 
 import contextlib
 import shutil
@@ -20,8 +24,9 @@ def scratch_folder(output: Path) -> Iterator[Path]:
     with locked(output):
         shutil.rmtree(scratch, ignore_errors=True)
         for other in output.parent.glob(f".?*{_SUFFIX}"):
-            # Its lock is held if its process lives, and out of reach if it is another user's.
-            with contextlib.suppress(OSError), locked(other.with_name(other.name[1 : -len(_SUFFIX)]), wait=False):
+            other_output = other.with_name(other.name[1 : -len(_SUFFIX)])
+            # Locking fails, and the draft stays, if its process is still running or it belongs to another user.
+            with contextlib.suppress(OSError), locked(other_output, wait=False):
                 shutil.rmtree(other)
         scratch.mkdir()
         try:

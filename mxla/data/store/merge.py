@@ -1,4 +1,8 @@
-"""Joins token files into one pair, like Megatron's `merge_datasets.py`."""
+"""Joins token files (.bin and .idx pairs) into one pair for `mxla data merge`, like Megatron's `merge_datasets.py`.
+
+A pair is named by its prefix. One that mxla wrote also has a *record*, PREFIX.mxla.json, with its tokenizer, counts,
+checksum and origin. The output is written in a draft folder, and moved into place (published) once it is complete.
+"""
 
 import dataclasses
 import logging
@@ -27,23 +31,24 @@ _log = logging.getLogger(__name__)
 
 
 def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -> Extent:
-    """Concatenates the token files `inputs` into `prefix`, and returns its size.
+    """Concatenates the token files `inputs` into `prefix`, and returns the output's counts and checksum.
 
-    `made_from` are the inputs as the command names them. The output has a record only if every input has one.
+    `made_from` lists the inputs as the command named them, and is recorded so that the same command may later replace
+    the output. The output has a record only if every input has one.
     """
     files = [open_indexed(path) for path in inputs]
     records = {path: record for path, file in zip(inputs, files, strict=True) if (record := read_record(path, file))}
     if prefix.resolve() in [path.resolve() for path in inputs]:
         raise InputError(f"{prefix} is one of the inputs: choose another --out.")
     for path, record in records.items():
-        other, first = next(iter(records.items()))
+        first_path, first = next(iter(records.items()))
         if (record.fingerprint, record.end) != (first.fingerprint, first.end):
             raise InputError(
-                f"{other} was made with the tokenizer {first.tokenizer}, but {path} with another, or with another "
+                f"{first_path} was made with the tokenizer {first.tokenizer}, but {path} with another, or with another "
                 f"end token ({record.tokenizer}). Prepare one of them again."
             )
     # The .idx of conversations marks each sequence with a mode, which says whether it has a loss.
-    # One input with marked sequences (True) and one without (False), where there are such.
+    # This holds one input that has modes under True, and one that has none under False, if there are such.
     modes = {file.modes is not None: path for path, file in zip(inputs, files, strict=True) if len(file.lengths)}
     if len(modes) > 1:
         raise InputError(
@@ -54,20 +59,22 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
         SourcePart.of_tokens(str(path), str(path), path, file, records.get(path))
         for path, file in zip(inputs, files, strict=True)
     ]
-    refuse_overlaps(parts)
+    refuse_overlaps(parts)  # No document may come twice, as it would from a file beside an earlier merge of it.
+    # These keys identify what the output holds, so that later commands can find overlaps with it.
     contents = [key for record in records.values() for key in content_keys(record)]
     counts = sum(len(file.tokens) for file in files), sum(len(file.documents) - 1 for file in files)
     unrecorded = [path for path in inputs if path not in records]
     if records and unrecorded:
         _log.warning("%s has no record of its tokenizer, so the output has none either", unrecorded[0])
     with locked(prefix):
+        # An existing output may be replaced only if mxla made it of these inputs, or of some of them.
         require_replaceable(
             prefix, Provenance(made_from, contents, made_before=lambda old: (old.tokens, old.documents) == counts)
         )
         for path, file in zip(inputs, files, strict=True):
             if path in records and zlib.crc32(file.tokens.data) != records[path].checksum:
                 raise InputError(f"{path}.bin fails its checksum: copy or prepare it again.")
-        shutil.rmtree(draft_folder(prefix))
+        shutil.rmtree(draft_folder(prefix))  # Clears what an interrupted command left. The next call makes it anew.
         try:
             with IndexedWriter(draft_folder(prefix), np.result_type(*(file.tokens for file in files))) as writer:
                 for file in files:
@@ -100,6 +107,7 @@ def _joined(records: Sequence[TokenRecord], extent: Extent) -> TokenRecord:
         documents=extent.documents,
         tokens=extent.tokens,
         checksum=extent.checksum,
+        # The documents that were skipped as empty or unreadable when the inputs were prepared.
         empty=sum(record.empty for record in records),
         bad=sum(record.bad for record in records),
     )

@@ -1,4 +1,8 @@
-"""The base class of the generation routes' request bodies, and the served model that they are checked against."""
+"""The base class of the generation routes' request bodies, and the served model that they are checked against.
+
+The OpenAI and Megatron routes each subclass `Body`. A body is what the client sends over HTTP. A `Request` is one
+sequence for the inference engine to generate, so one body may give several. A `RefusalError` becomes an HTTP error.
+"""
 
 import dataclasses
 import json
@@ -21,7 +25,7 @@ class ServedModel:
     """The model that a server offers. Its methods raise `RefusalError` for a request that the model cannot take."""
 
     name: str
-    prompts: Prompts
+    prompts: Prompts  # Encodes prompts, and has the model's end tokens and default sampling parameters.
     context: int  # The most tokens of a prompt and its output together.
 
     def encode(self, text: str) -> list[int]:
@@ -41,13 +45,17 @@ class ServedModel:
 
     def sampling(self, requested: Sampling) -> dict[str, Any]:
         """Returns the sampling arguments of a `Request`, with the model's defaults for those that are not set."""
+        # The engine is built with support for a penalty only if the model's generation config has one.
         if requested.penalizes and not self.prompts.sampling.penalizes:
             message = "repetition_penalty is not supported, as the model's generation config has none: leave it out."
             raise RefusalError(400, message, param="repetition_penalty")
         return requested.over(self.prompts.sampling, temperature=1.0)
 
     def max_tokens(self, prompt: Sequence[int], requested: int | None, default: int) -> int:
-        """Returns the most new tokens for a prompt. Only the default is lowered to fit the context."""
+        """Returns the most new tokens for a prompt: `requested`, or else `default`.
+
+        A default that exceeds the context is lowered to fit, but such a `requested` count is refused.
+        """
         count = requested
         if count is None:
             count = max(min(default, self.context - len(prompt)), 1)

@@ -1,4 +1,9 @@
-"""The request bodies and replies of the OpenAI-compatible routes, `/v1/completions` and `/v1/chat/completions`."""
+"""The request bodies and replies of the OpenAI-compatible routes, `/v1/completions` and `/v1/chat/completions`.
+
+The server parses a body, gives its `requests` to the inference engine, and answers with `reply` or, when streaming,
+with `chunks`. A `Request` is one sequence to generate, so a body has `n` of them for each prompt. An `OutputDelta` is
+what a sequence has produced since its previous delta or, without streaming, its whole output.
+"""
 
 import contextlib
 import itertools
@@ -56,6 +61,7 @@ class _StreamOptions(StrictModel):
 class OpenAiBody(Body):
     """The fields and the reply format that completions and chat completions share."""
 
+    # These fields are accepted with any value, and dropped.
     ignored = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]  # The field `object` of a whole reply.
@@ -82,6 +88,7 @@ class OpenAiBody(Body):
         raise NotImplementedError
 
     def reply(self, served: ServedModel, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> Json:
+        """Returns the reply without streaming, given the whole output of each request."""
         choices = [
             self.choice(served, index, requests[index], output, first=True) for index, output in enumerate(outputs)
         ]
@@ -114,7 +121,11 @@ class OpenAiBody(Body):
         alternatives: int,
         scores_prompt: bool = False,
     ) -> list[Request]:
-        """Returns `n` engine requests for one prompt, which differ only in their seeds."""
+        """Returns `n` engine requests for one prompt, which differ only in their seeds.
+
+        `alternatives` is how many of the likeliest tokens to list beside each token. `scores_prompt` asks for the log
+        probabilities of the prompt's own tokens too.
+        """
         top_k = 0 if self.top_k == -1 else self.top_k
         sampling = served.sampling(Sampling(self.temperature, top_k, self.top_p, self.min_p, self.repetition_penalty))
         return [
@@ -166,6 +177,7 @@ class CompletionBody(OpenAiBody):
         return len(self.prompt) * self.n
 
     def requests(self, served: ServedModel) -> list[Request]:
+        """Tokenizes or checks each prompt, and returns the engine's requests, `n` in a row for each prompt."""
         requests: list[Request] = []
         for prompt in self.prompt:
             ids = served.encode(prompt) if isinstance(prompt, str) else served.prompts.checked(prompt)
@@ -180,6 +192,7 @@ class CompletionBody(OpenAiBody):
         return requests
 
     def choice(self, served: ServedModel, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+        """Formats a delta as a completion's choice. With `echo`, the first one begins with the prompt."""
         tokenizer = served.prompts.tokenizer
         prompt = self.prompt[index // self.n]
         echoes = self.echo and first
@@ -219,6 +232,7 @@ def _top_logprobs(tokenizer: Tokenizer, token: Token) -> dict[str, float]:
 
 def _prompt_offsets(served: ServedModel, prompt: str | list[int], ids: Sequence[int]) -> list[int]:
     """Returns where each of the tokens `ids` starts in the text of the prompt that the client sent."""
+    # Tokens that were put before the text, such as BOS, take up none of its characters.
     num_prepended = served.prompts.num_prepended(prompt, ids) if isinstance(prompt, str) else 0
     segments = text_segments(served.prompts.tokenizer, ids, num_prepended)
     return list(itertools.accumulate((len(segment) for segment in segments[:-1]), initial=0))
@@ -258,6 +272,7 @@ class ChatBody(OpenAiBody):
         return self.n
 
     def requests(self, served: ServedModel) -> list[Request]:
+        """Checks the conversation's size, applies the chat template, and returns `n` engine requests."""
         variables = self.chat_template_kwargs
         served.check_messages(len(self.messages))
         check_request(self.messages, variables)
@@ -267,8 +282,11 @@ class ChatBody(OpenAiBody):
         return self._requests_for_prompt(served, ids, max_tokens, end_tokens, alternatives=self.top_logprobs)
 
     def choice(self, served: ServedModel, index: int, request: Request, delta: OutputDelta, *, first: bool) -> Json:
+        """Formats a delta as a chat's choice. Only the first one names the role."""
+
         def logprob_entry(token_id: int, logprob: float) -> Json:
             text = token_text(served.prompts.tokenizer, token_id)
+            # A token that is only a part of a character decodes to U+FFFD, which does not give its bytes.
             utf8 = None if REPLACEMENT_CHARACTER in text else list(text.encode())
             return {"token": text, "logprob": logprob, "bytes": utf8}
 

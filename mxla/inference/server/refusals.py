@@ -43,7 +43,7 @@ class RefusalError(Exception):
 
 
 def check_request(messages: list[Any], variables: dict[str, Any] | None) -> None:
-    """Refuses messages and template variables that are too large as the client sent them."""
+    """Refuses a chat's messages and `chat_template_kwargs` (`variables`) if they are too large as they were sent."""
     _require_at_most(_MAX_ENTRIES, len(messages), "messages")
     _check_json_values([messages, variables])
     size = len(json.dumps(variables, ensure_ascii=False))
@@ -82,7 +82,10 @@ def is_loopback(host: str) -> bool:
 
 
 def local_only(app: ASGIApp, name: str, count_refusal: Callable[[], object]) -> ASGIApp:
-    """Wraps `app` so that a request gets a 403 if its `Host` or `Origin` is neither loopback nor `name`."""
+    """Wraps `app` so that a request gets a 403 if its `Host` or `Origin` is neither loopback nor `name`.
+
+    `name` is the host that the server was told to listen on. `count_refusal` is called for each refused request.
+    """
 
     def is_local(header: str, value: str) -> bool:
         match = _HEADER_PATTERNS[header].fullmatch(value.lower())
@@ -97,7 +100,7 @@ def local_only(app: ASGIApp, name: str, count_refusal: Callable[[], object]) -> 
             if not all(is_local(header, value) for value in headers.getlist(header)):
                 count_refusal()
                 message = f"The {header} header names another site. Only a server with --api-key answers such requests."
-                await JSONResponse(RefusalError(403, message).body, 403)(scope, receive, send)
+                await JSONResponse(RefusalError(403, message).body, status_code=403)(scope, receive, send)
                 return
         await app(scope, receive, send)
 
