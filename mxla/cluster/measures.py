@@ -1,4 +1,8 @@
-"""Measures the network, and the devices' speed and memory."""
+"""Measures the network's bandwidth, and the devices' speed and memory.
+
+`mxla doctor --cluster` times the collectives, much as nccl-tests does. Training times a chain of matmuls to find slow
+devices, and logs the memory figures.
+"""
 
 import contextlib
 import functools
@@ -23,7 +27,7 @@ class _Collective(NamedTuple):
     """A collective whose bandwidth is measured."""
 
     run: Callable[[Array], Array]
-    input_rows: int  # On each device. The full buffer has a row for each device of the group.
+    input_rows: int  # The rows of one device's input. The full buffer has a row for each device of the group.
     sent_share: float  # The part of the full buffer that each device sends.
 
 
@@ -35,13 +39,15 @@ def bandwidths(devices: Sequence[Any], group_size: int) -> Iterator[tuple[str, f
     axis = "group"
     mesh = Mesh(np.reshape(devices, (-1, group_size)), ("groups", axis))
     buffer_bytes = 2**22 if devices[0].platform == "cpu" else 2**28
-    columns = buffer_bytes // 4 // group_size  # Of float32.
+    columns = buffer_bytes // 4 // group_size  # A float32 has 4 bytes.
     to_others = (group_size - 1) / group_size
     ring = [(rank, (rank + 1) % group_size) for rank in range(group_size)]
     collectives = {
         "all-gather": _Collective(lambda x: lax.all_gather(x, axis, tiled=True), 1, to_others),
         "reduce-scatter": _Collective(lambda x: lax.psum_scatter(x, axis, tiled=True), group_size, to_others),
-        "all-to-all": _Collective(lambda x: lax.all_to_all(x, axis, 0, 0, tiled=True), group_size, to_others),
+        "all-to-all": _Collective(
+            lambda x: lax.all_to_all(x, axis, split_axis=0, concat_axis=0, tiled=True), group_size, to_others
+        ),
         "send": _Collective(lambda x: lax.ppermute(x, axis, ring), group_size, 1),
     }
 
@@ -87,7 +93,8 @@ def bytes_outside_xla(devices: Sequence[Any]) -> int | None:
     if devices[0].platform == "cpu" or not (names := visible_gpus(os.environ)):
         return None
 
-    with contextlib.suppress(OSError, subprocess.SubprocessError, LookupError, ValueError):  # MIG, for one, hides it.
+    # nvidia-smi may not report the memory in use, for example under MIG.
+    with contextlib.suppress(OSError, subprocess.SubprocessError, LookupError, ValueError):
         used_mib = {uuid: mib for uuid, mib in query_gpus("uuid", "memory.used")}
         return max(
             int(used_mib[names[gpu.local_hardware_id]]) * 2**20 - gpu.memory_stats()["pool_bytes"] for gpu in devices

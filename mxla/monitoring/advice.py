@@ -1,4 +1,8 @@
-"""Reads a run's metrics and events, and suggests what to change if the run is slower than it could be."""
+"""Reads a run's metrics and events, and suggests what to change if the run is slower than it could be.
+
+The report of a run (`mxla report`) shows the advice. A *row* is one line of the run's metrics.jsonl, and an *event* is
+one line of its events.jsonl, such as a start, a profile or a slow rank.
+"""
 
 import itertools
 import statistics
@@ -34,7 +38,7 @@ def mean(rows: _Rows, name: str) -> float | None:
 
 
 def seconds_by_cause(rows: _Rows) -> dict[str, float]:
-    """Splits the mean step's seconds by cause.
+    """Returns the mean seconds of a step that go to each of `CAUSES`, by its label.
 
     A row is weighted by the steps since the row before it. The first row gets the weight of the second.
     """
@@ -52,6 +56,7 @@ def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
         if event["kind"] in ("start", "profile"):
             facts.update(event)
 
+    # For each operation, such as attention: the backend that was chosen, why, and whether it is a slow one.
     for operation, kernel in facts.get("kernels", {}).items():
         if kernel["slow"]:
             yield f"The {operation} kernel is {kernel['backend']}, a fallback ({kernel['reason']})."
@@ -62,7 +67,7 @@ def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
             "with train.recompute if memory is short."
         )
 
-    trained_fraction = mean(rows, "live_fraction")
+    trained_fraction = mean(rows, "live_fraction")  # The fraction of a batch's tokens that count in the loss.
     if trained_fraction is not None and trained_fraction < 0.8:
         yield (
             f"Only {trained_fraction:.0%} of the tokens are trained on. If the rest is padding, try a shorter "
@@ -83,7 +88,7 @@ def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
         if share > 0.1:
             yield f"{share:.0%} of the time goes on {label}. {remedy}"
 
-    if profiles := facts.get("ranks"):
+    if profiles := facts.get("ranks"):  # For each rank, the profile's seconds by activity.
         exposed = statistics.fmean(profile["exposed communication"] / sum(profile.values()) for profile in profiles)
         if exposed > 0.2:
             yield (

@@ -1,4 +1,8 @@
-"""Profiles a range of training steps on every rank, and merges the traces into one timeline."""
+"""Profiles a range of training steps on every rank, and merges the traces into one timeline.
+
+`log.profile_steps` turns it on, as `--profile` does in Megatron. A *span* is one timed event of a trace, such as a
+kernel. `group.gather(what, value)` is a barrier that also collects the values on rank 0.
+"""
 
 import contextlib
 import json
@@ -22,7 +26,8 @@ def profiling(folder: Path, group: ProcessGroup) -> Iterator[list[dict[str, floa
     """Traces the body of a `with` block, which every rank must enter.
 
     Each rank's trace goes to `folder/rank-N`, and the merged timeline to `folder/timeline.json.gz`. The list that is
-    yielded starts empty. After the block, on rank 0, it holds each rank's seconds by activity (see `timeline.summary`).
+    yielded starts empty. After the block, on rank 0, it holds each rank's seconds by activity: compute, exposed
+    communication, data wait and idle.
     """
     rank_folder = folder / f"rank-{group.rank}"
     shutil.rmtree(rank_folder, ignore_errors=True)  # A resumed run may profile the same steps again.
@@ -31,7 +36,7 @@ def profiling(folder: Path, group: ProcessGroup) -> Iterator[list[dict[str, floa
     summaries: list[dict[str, float]] = []
     with jax.profiler.trace(rank_folder, profiler_options=options):
         group.gather("the start of the profile")  # Hosts' clocks differ, so each counts its times from here.
-        with jax.profiler.TraceAnnotation(ANNOTATION + WINDOW):
+        with jax.profiler.TraceAnnotation(ANNOTATION + WINDOW):  # Marks the part of the trace that is read.
             yield summaries
 
     trace_file = next(rank_folder.rglob("*.xplane.pb"))

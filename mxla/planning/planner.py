@@ -1,4 +1,8 @@
-"""`mxla plan`: ranks the layouts of a run, adds its duration and cost, and compiles the best layout on request."""
+"""`mxla plan`: ranks the layouts of a run, adds its duration and cost, and compiles the best layout on request.
+
+A *layout* is a choice of parallel sizes, microbatch size and recomputation. `Search` estimates the memory and the speed
+of each from formulas, so no GPU and no data is needed. A *row* is one layout's figures in the resulting `Plan`.
+"""
 
 import math
 import os
@@ -48,21 +52,24 @@ def plan(
     hlo: str | os.PathLike[str] | None = None,
     overrides: Overrides = (),
 ) -> Plan:
-    """Ranks the layouts of these GPUs, such as `64xH100`. Settings that are given, but not a preset's, stay fixed.
+    """Ranks the parallel layouts of a run on these GPUs, such as `64xH100`, and estimates its memory, time and cost.
 
-    `tokens` is the length of the run, and `price` the dollars for an hour of one GPU. `compile` compiles the best
-    layout's real step, and `hlo` also writes it to that file.
+    `config` is a `Config`, a YAML file or a preset's name, and `model` is a preset's name. The search keeps the
+    settings that you give, but may change a preset's. `tokens` is the length of the run, and `price` the dollars for an
+    hour of one GPU. `compile` compiles the best layout's real step, and `hlo` also writes it to that file.
     """
-    count, gpu = parse_gpus(gpus)
+    gpu_count, gpu = parse_gpus(gpus)
     if config is None and model is None:
         raise InputError("There is no model to plan for: give --model PRESET or a YAML file.")
     if hlo is not None and not Path(hlo).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {hlo}: its folder does not exist.")
-    fixed = user_set_keys(overrides, model, config)
-    settings = with_vocabulary(Config.from_settings(*config_sources(model, config), search_defaults(fixed), overrides))
-    if settings.precision.compute == "fp8":
+    fixed_settings = user_set_keys(overrides, model, config)
+    settings = with_vocabulary(
+        Config.from_settings(*config_sources(model, config), search_defaults(fixed_settings), overrides)
+    )
+    if settings.precision.compute == "fp8":  # Refuses an FP8 recipe that this GPU or the experts' kernel cannot run.
         Recipe.of(settings.precision.fp8, Target.planned(gpu), history=True).check_experts(settings.kernels.moe)
-    search = Search(settings, gpu, fixed)
+    search = Search(settings, gpu, fixed_settings)
 
     train = settings.train
     command_settings = dict(parse_overrides(overrides))  # What the printed `mxla train` command repeats.
@@ -75,20 +82,20 @@ def plan(
     if not 0 <= price < math.inf:
         raise InputError(f"The price is {price}: give the dollars for an hour of one GPU.")
     flops = flops_per_token(settings.model, train.seq_len)
-    workload = _Workload(count, price, total_tokens, train.batch_size * train.seq_len, flops)
+    workload = _Workload(gpu_count, price, total_tokens, train.batch_size * train.seq_len, flops)
 
     rows = []
-    for estimate in search.ranked(count)[:_LAYOUTS_SHOWN]:
+    for estimate in search.ranked(gpu_count)[:_LAYOUTS_SHOWN]:
         others = {name: value for name, value in command_settings.items() if name not in estimate.settings}
         command = _train_command(config, model, as_overrides(others | estimate.settings))
         rows.append(_estimated_row(estimate, workload, command))
     if compile or hlo is not None:
-        _compile_until_one_fits(rows, settings, count, gpu, hlo)
+        _compile_until_one_fits(rows, settings, gpu_count, gpu, hlo)
 
     counted = ("parameters", "active_parameters", "mtp_parameters", "flops_per_token", "flops")
     figures: PlanFigures = {
         "gpu": gpu.name,
-        "gpus": count,
+        "gpus": gpu_count,
         "budget_gib": gpu.budget_gib,
         "tokens": total_tokens,
         "price": price,
@@ -97,7 +104,8 @@ def plan(
         "mtp_parameters": search.shapes.mtp_parameters,
         "flops_per_token": flops,
         "flops": flops * total_tokens,
-        "fewest_gpus": None if rows[0]["fits"] else search.fewest_gpus(count),
+        "fewest_gpus": None if rows[0]["fits"] else search.fewest_gpus(gpu_count),
+        # Says of each figure how it was found.
         "basis": dict.fromkeys(counted, "counted") | {"fewest_gpus": "estimated"},
         "layouts": rows,
     }
@@ -175,19 +183,20 @@ def _estimated_row(estimate: Estimate, workload: _Workload, command: str) -> Lay
 
 
 def _compile_until_one_fits(
-    rows: list[LayoutRow], config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
+    rows: list[LayoutRow], config: Config, gpu_count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
 ) -> None:
     """Adds compiled figures to the first rows, in place, and moves the rows that do not fit to the end."""
+    # If even the best layout is estimated not to fit, the others are larger still, so only that one is compiled.
     attempts = _MAX_LAYOUTS_COMPILED if rows[0]["fits"] else 1
     for row in rows[:attempts]:
-        _add_compiled_figures(row, config.override(row["overrides"]), count, gpu, hlo)
+        _add_compiled_figures(row, config.override(row["overrides"]), gpu_count, gpu, hlo)
         if row["fits"]:
             break
     rows.sort(key=lambda row: not row["fits"])
 
 
 def _add_compiled_figures(
-    row: LayoutRow, config: Config, count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
+    row: LayoutRow, config: Config, gpu_count: int, gpu: Gpu, hlo: str | os.PathLike[str] | None
 ) -> None:
     """Compiles the config's train step, writes its text to any file `hlo`, and adds its figures to `row`."""
     # Flax and the kernels take seconds to import, which an estimate must not wait for.
@@ -197,7 +206,7 @@ def _add_compiled_figures(
     from mxla.training.memory_check import memory_bytes
 
     find_devices(local=True)
-    train_step, compiled = compile_for(config, count, gpu)
+    train_step, compiled = compile_for(config, gpu_count, gpu)
     text = compiled.as_text() or ""
     memory_gib = memory_bytes(compiled) / 2**30
     analysis = compiled.memory_analysis()
@@ -206,13 +215,13 @@ def _add_compiled_figures(
     if hlo is not None:
         Path(hlo).expanduser().write_text(text)
     stats = hlo_stats(train_step, text)
-    kernels = untried_kernels(train_step)
+    kernels = untried_kernels(train_step)  # The first backend that can run each operation, without a trial on a GPU.
     row["compiled_memory_gib"] = memory_gib
     row["compiled_host_gib"] = host_gib
     row["fits"] = memory_gib <= gpu.budget_gib and host_gib <= HOST_GIB
     row["collectives"] = _totals_by_collective(stats)
     row["kernels"] = {name: getattr(kernels, name) for name in train_step.kernel_shapes}
-    row["stand_ins"] = stand_ins(train_step)
+    row["stand_ins"] = stand_ins(train_step)  # The backends that replace cuDNN's, which only a GPU can compile.
     # The calls of libraries such as cuBLAS, and of Pallas kernels.
     row["calls"] = {name: float(times) for name, times in stats.calls.items() if name.startswith(("__", "mosaic"))}
     compiled_keys = ("compiled_memory_gib", "compiled_host_gib", "fits", "collectives", "kernels", "stand_ins", "calls")

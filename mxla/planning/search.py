@@ -1,4 +1,9 @@
-"""Tries the parallel layouts of a number of GPUs, and ranks them by their estimated memory and speed."""
+"""Tries the parallel layouts of a number of GPUs, and ranks them by their estimated memory and speed.
+
+`mxla plan` and a run that chooses its own layout both use this. Nothing is built or compiled. A *layout* is a choice of
+the parallel sizes, and a `PerDeviceShapes` is one GPU's part of the model under one layout: its weights, pipeline
+stages, tokens and kernels. A setting is *fixed* if the user gave it, and the search then leaves it alone.
+"""
 
 import contextlib
 import functools
@@ -29,8 +34,8 @@ from mxla.sharding.sizes import check_model, micro_batch_size
 _MEMORY_MARGIN = 1.05  # An estimate fits only with this much to spare.
 _MAX_STAGES = 64  # Virtual stages included.
 _MAX_PIPELINED_LAYERS = 256  # No pipeline is tried for a deeper model.
-_MIN_CONTEXT_TOKENS = 4096  # Of a sequence, on one context-parallel rank.
-_MAX_MICROBATCH_TOKENS = 2**16  # On one context-parallel rank.
+_MIN_CONTEXT_TOKENS = 4096  # The fewest tokens of a sequence that a context-parallel rank is given.
+_MAX_MICROBATCH_TOKENS = 2**16  # The most tokens of a microbatch on one context-parallel rank.
 
 _AXES = ("data", "fsdp", "tensor", "context", "pipeline", "pipeline_chunks", "expert")
 SEARCHED_SETTINGS = (*(f"parallel.{name}" for name in _AXES), "train.micro_batch_size", "train.recompute")
@@ -49,9 +54,9 @@ class Estimate(NamedTuple):
     """One layout, and what a step would cost on each of its GPUs."""
 
     settings: dict[str, Any]  # The overrides that choose the layout.
-    memory: dict[str, float]  # GiB of the GPU, by part.
+    memory: dict[str, float]  # GiB on the GPU, by part, such as weights or activations.
     host_gib: float
-    time: StepTime
+    time: StepTime  # Seconds of compute, exposed communication and pipeline bubble.
     fits: bool
     kernels: dict[str, str]  # The backend of each operation.
 
@@ -69,9 +74,9 @@ class _Footprint(NamedTuple):
 
 
 def search_defaults(fixed: Collection[str]) -> dict[str, Any]:
-    """Returns settings to lay over a preset before a search, since its own recomputation could rule out offloading.
+    """Returns settings to lay over a preset before a search: no recomputation, unless `fixed` names that setting.
 
-    `fixed` names the settings that the user gave.
+    Only activations that are kept can be offloaded, so the preset's recomputation could make the config invalid.
     """
     return {} if "train.recompute" in fixed else {"train.recompute": "none"}
 
@@ -105,9 +110,9 @@ class Search:
         """
         estimates = []
         errors: list[InputError] = []
-        for device in self._valid_layouts(gpus, errors):
+        for per_device in self._valid_layouts(gpus, errors):
             with _collecting(errors):
-                estimates.append(min(self._estimates(device), key=_sort_key))
+                estimates.append(min(self._estimates(per_device), key=_sort_key))
         if not estimates:
             why = errors[0] if errors else "no product of the axes is that number"
             raise InputError(f"No layout suits {gpus} x {self.gpu.name} with these settings. For the plainest: {why}")
@@ -127,15 +132,16 @@ class Search:
 
     def _any_layout_fits(self, gpus: int) -> bool:
         """Returns whether some layout fits with its smallest microbatch and the most recomputation."""
-        for device in self._valid_layouts(gpus, errors=[]):
+        for per_device in self._valid_layouts(gpus, errors=[]):
             with _collecting(errors=[]):
-                if self._footprint(device, self._micro_batch_sizes(device)[0], self._recompute_options()[-1]).fits:
+                smallest = self._micro_batch_sizes(per_device)[0]
+                if self._footprint(per_device, smallest, self._recompute_options()[-1]).fits:
                     return True
         return False
 
-    def _footprint(self, device: PerDeviceShapes, micro_batch_size: int, recompute: str) -> _Footprint:
-        memory = memory_by_part(device, micro_batch_size, recompute)
-        host_gib = host_memory(device, micro_batch_size, recompute)
+    def _footprint(self, per_device: PerDeviceShapes, micro_batch_size: int, recompute: str) -> _Footprint:
+        memory = memory_by_part(per_device, micro_batch_size, recompute)
+        host_gib = host_memory(per_device, micro_batch_size, recompute)
         fits = sum(memory.values()) * _MEMORY_MARGIN <= self.gpu.budget_gib and host_gib <= HOST_GIB
         return _Footprint(memory, host_gib, fits)
 
@@ -155,7 +161,8 @@ class Search:
             options = {max(replicas // data, 1)}
         elif pipeline > 1:  # In a pipeline, FSDP's gathers would overlap with nothing.
             options = {1}
-        else:  # None, within one node or eight, the most that the hidden size allows, and over all replicas.
+        else:
+            # Try no FSDP, and FSDP within one node, within eight, as far as the hidden size allows, and over all.
             limits = (self.gpu.node // tensor or 1, 8 * NODE, model.width)
             options = {1, replicas} | {math.gcd(replicas, limit) for limit in limits}
         # FSDP must divide a dimension of every matrix.
@@ -212,7 +219,7 @@ class Search:
         parallel = ParallelConfig(**dict(zip(_SPLIT_FIELDS, values, strict=True)))
         if parallel.pipeline == 1:
             return (len(self.shapes.layers),)
-        return tuple(split_layers(parallel, *self.shapes.costs))
+        return tuple(split_layers(parallel, *self.shapes.costs))  # The FLOPs of each layer, and of the head.
 
     def _smallest_microbatch(self) -> int | None:
         """Returns the smallest `train.micro_batch_size` to try. With None the layout decides, as in a run."""
@@ -227,16 +234,16 @@ class Search:
         train = config.train.model_copy(update={"micro_batch_size": self._smallest_microbatch()})
         return config.model_copy(update={"train": train})
 
-    def _micro_batch_sizes(self, device: PerDeviceShapes) -> list[int]:
+    def _micro_batch_sizes(self, per_device: PerDeviceShapes) -> list[int]:
         """Returns the microbatch sizes to try, in rising order: the powers of two, and the largest that is possible."""
-        smallest = micro_batch_size(self._with_smallest_microbatch(device.config), device.layout)
+        smallest = micro_batch_size(self._with_smallest_microbatch(per_device.config), per_device.layout)
         if "train.micro_batch_size" in self.fixed or self._loss_depends_on_microbatch:
             return [smallest]
         train = self.config.train
         batch = train.batch_size
         if train.rampup:  # The microbatch must divide every batch of the ramp.
             batch = math.gcd(batch, train.rampup.start, train.rampup.increment)
-        sizes = _divisors(batch // device.data_parallel_size, max(_MAX_MICROBATCH_TOKENS / device.tokens(1), 1))
+        sizes = _divisors(batch // per_device.data_parallel_size, max(_MAX_MICROBATCH_TOKENS / per_device.tokens(1), 1))
         return [size for size in sizes if size.bit_count() == 1 or size == sizes[-1]]
 
     def _recompute_options(self) -> list[str]:
@@ -246,35 +253,38 @@ class Search:
         offloaded = set(self.config.offload.activations)  # Only what is kept can be offloaded.
         return [name for name, kept in SAVED_ACTIVATIONS.items() if offloaded <= set(kept)]
 
-    def _parallel_settings(self, device: PerDeviceShapes) -> dict[str, Any]:
+    def _parallel_settings(self, per_device: PerDeviceShapes) -> dict[str, Any]:
         """Returns the overrides that replace the config's own layout with this one."""
-        parallel = device.config.parallel
+        parallel = per_device.config.parallel
         names = ["data", "fsdp", "tensor", "context", "pipeline"]
         if parallel.pipeline_chunks > 1 or self.config.parallel.pipeline_chunks > 1:
             names.append("pipeline_chunks")
-        if device.layout.has_experts:
+        if per_device.layout.has_experts:
             names.append("expert")
         return {f"parallel.{name}": getattr(parallel, name) for name in names}
 
-    def _estimates(self, device: PerDeviceShapes) -> Iterator[Estimate]:
-        """Yields each microbatch size with the least recomputation that fits, up to the first that never fits."""
-        for size in self._micro_batch_sizes(device):
+    def _estimates(self, per_device: PerDeviceShapes) -> Iterator[Estimate]:
+        """Yields an estimate for each microbatch size, with the least recomputation that fits.
+
+        It stops after the first size that does not fit even with the most recomputation.
+        """
+        for size in self._micro_batch_sizes(per_device):
             for recompute in self._recompute_options():
-                footprint = self._footprint(device, size, recompute)
+                footprint = self._footprint(per_device, size, recompute)
                 if footprint.fits:
                     break
-            settings = self._parallel_settings(device)
+            settings = self._parallel_settings(per_device)
             settings["train.micro_batch_size"] = None if self._smallest_microbatch() is None else size
             settings["train.recompute"] = recompute
-            time = step_time(device, self.gpu, size, recompute)
-            yield Estimate(settings, footprint.memory, footprint.host_gib, time, footprint.fits, device.kernels)
+            time = step_time(per_device, self.gpu, size, recompute)
+            yield Estimate(settings, footprint.memory, footprint.host_gib, time, footprint.fits, per_device.kernels)
             if not footprint.fits:
                 return
 
 
 def estimate_own_layout(config: Config, gpus: int, gpu: Gpu) -> Estimate:
     """Estimates the layout that the config has, without searching for a better one."""
-    return Search(config, gpu, SEARCHED_SETTINGS).ranked(gpus)[0]
+    return Search(config, gpu, fixed=SEARCHED_SETTINGS).ranked(gpus)[0]
 
 
 def _divisors(number: int, at_most: float = math.inf) -> list[int]:

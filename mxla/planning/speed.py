@@ -2,6 +2,11 @@
 
 A block's time is the sum of its matmuls, its attention or scan, its memory traffic, and the communication that no
 compute hides. Times are in seconds, and cover the forward and the backward pass. No constant was measured with mxla.
+
+The layout search of `mxla plan` calls `step_time`. A *block* is one module of a layer, such as attention or an MLP, and
+its `spec` gives its sizes and FLOPs. `shapes.table` is the block that stands for the embedding and the LM head.
+`device` is no JAX device, but one GPU's part of the model under the layout: its weights, stages, tokens and kernel
+backends. `gpu` has the data sheet's rates. A transfer is *exposed* as far as no compute hides it.
 """
 
 import math
@@ -83,7 +88,7 @@ class _CostModel:
         self.recompute = recompute
         self.extra_forward_passes = 0 if recompute == "none" else 1
         self.peak_flops = gpu.tflops * 1e12 / (_FLOAT32_SLOWDOWN if precision.compute == "float32" else 1)
-        self.fp8_fraction = 0.0  # Of the layers.
+        self.fp8_fraction = 0.0  # The fraction of the layers that run in FP8.
         if precision.compute == "fp8":
             self.fp8_fraction = 1 - (precision.fp8.first_layers + precision.fp8.last_layers) / config.model.layers
         self.gather_itemsize = 1 if precision.fp8.gather else device.itemsize
@@ -131,6 +136,7 @@ class _CostModel:
         passes = 3.0 if device.trains(block) else 2.0  # Forward, the input's gradient and the weight's gradient.
         if self.extra_forward_passes and not is_table:
             passes += 0.75  # A layer's last matmul is never needed again.
+        # The rows that an MoE block's experts get on this GPU under an even load. Other blocks have 0.
         dispatched_rows = block.spec.dispatched_rows(device.microbatch(self.micro_batch_size))
         total = 0.0
         for weight in block.matrices:
@@ -198,6 +204,7 @@ class _CostModel:
     def _elementwise_bytes(self, block: PlannedBlock) -> float:
         """Returns the memory traffic of a block's norms, activation functions, casts and gradient accumulation."""
         device = self.device
+        # `params.whole` counts the block's weights on one GPU while it runs, and `params.resident` its FSDP shard.
         params = device.block_params[block]
         if block is device.shapes.table:
             logits = _LOGIT_PASSES * device.itemsize * self.tokens * params.whole / device.shapes.model.width
@@ -219,7 +226,7 @@ class _CostModel:
         layout = device.layout
         width = device.shapes.model.width
         seconds = 0.0
-        if block.spec.gathers_stream():
+        if block.spec.gathers_stream():  # Tensor parallelism all-gathers its input and reduce-scatters its output.
             # A gather and a scatter in each pass, and one more gather of the input for the weight's gradient.
             collectives = 5 + self.extra_forward_passes
             ring = self._ring_seconds(self.tokens * width * device.itemsize, layout.tensor, stride=1)
@@ -228,6 +235,7 @@ class _CostModel:
             exchanges = 4 + self.extra_forward_passes  # A dispatch and a combine in each pass.
             group = layout.expert * layout.expert_tensor
             seconds += exchanges * self._all_to_all_seconds(rows * width * device.itemsize, group)
+        # `context_channels` counts the key and value channels of a token, which context parallelism sends.
         if block.spec.context_channels() and layout.context > 1:
             rounds = 3 + self.extra_forward_passes  # Keys and values travel in both passes, and their gradients once.
             keys_and_values = layout.context * self.tokens * block.spec.context_channels() / layout.tensor
@@ -284,12 +292,12 @@ class _CostModel:
         layers = {layer: self._layer(layer, block_costs) for layer in set().union(*device.stages)}
         send = self._pipeline_send_seconds()
         costs = []
-        for stage in device.stages:
+        for stage in device.stages:  # Each counts how often it has each distinct layer.
             compute = sum(layers[layer].compute * count for layer, count in stage.items())
             communication = sum(layers[layer].communication * count for layer, count in stage.items())
             if stage is device.stages[-1]:
                 head = block_costs[device.shapes.table]
-                compute += head.compute * (1 + device.config.model.mtp_layers)
+                compute += head.compute * (1 + device.config.model.mtp_layers)  # MTP runs the head again.
                 communication += head.communication
             costs.append(_Cost(compute, communication + send))
         return costs
@@ -319,10 +327,10 @@ class _CostModel:
         config = self.device.config
         if config.lora:  # The adapters are too small to count.
             return _Cost(compute=0, communication=0)
-        params = self.device.stored_params
+        params = self.device.stored_params  # This GPU's shard of the optimizer's parameters.
         state_itemsize = 4 if config.precision.moments == "bfloat16" else 8  # Both moments.
         if config.precision.master == "remainder":
-            state_itemsize += 2
+            state_itemsize += 2  # The low 16 bits of the master weight.
         compute = self._memory_seconds(params * (2 * state_itemsize + _UPDATE_BYTES))
         if config.optimizer.name == "muon":
             newton_schulz_flops = params * 5 * config.optimizer.muon.iterations * config.model.width
@@ -343,7 +351,7 @@ def _schedule_ticks(device: PerDeviceShapes, microbatches: int) -> float:
 
 
 def step_time(device: PerDeviceShapes, gpu: Gpu, micro_batch_size: int, recompute: str) -> StepTime:
-    """Estimates a step on the mean GPU.
+    """Estimates the time of a step, with its parts averaged over the GPUs.
 
     In a pipeline all ranks keep the slowest stage's pace, and what they lose by that counts as bubble.
     """

@@ -1,4 +1,9 @@
-"""Where a trainer's batches come from: the data files of its settings, or an iterator of the user's."""
+"""Where a trainer's batches come from: the data files of its settings, or an iterator of the user's.
+
+The trainer asks its source for one global batch per step, as Megatron's loop does its data iterator. `Counters` has the
+steps and samples that the run has consumed, and a *row* is one sequence of a batch. `TrainStep` knows which rows belong
+to this process, and puts them on its devices.
+"""
 
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,7 +57,10 @@ class FileBatches:
             first_sample += self._batch_size(first_sample)
 
     def next_inputs(self, counters: Counters) -> Arrays:
-        """An error in a prefetched batch is raised here, at the step that needs the batch."""
+        """Returns the batch that begins at sample `counters.samples`, and starts to read those after it.
+
+        An error in a prefetched batch is raised here, at the step that needs the batch.
+        """
         samples = counters.samples
         self.prefetch(samples)
         # Drops the batches of skipped steps.
@@ -62,16 +70,19 @@ class FileBatches:
         return inputs
 
     def skip(self) -> None:
-        """Files have no cursor to move, since the counters alone decide the next batch."""
+        """Does nothing, since the counters alone decide the next batch."""
 
     def data_record(self, counters: Counters) -> DataRecord | None:
         return self._datasets.record_after(counters.samples)
 
     def _batch_size(self, first_sample: int) -> int:
+        """Returns the size of the global batch that begins at this sample, which varies during a ramp-up."""
         return schedules.batch_size(self._train_step.config.train, first_sample)
 
     def _read(self, first_sample: int) -> Arrays:
+        """Reads this process's rows of the batch that begins at this sample, and puts them on its devices."""
         train_step = self._train_step
+        # `local_rows` are those of a full batch, and one in a ramp-up has fewer.
         rows = train_step.local_rows[train_step.local_rows < self._batch_size(first_sample)]
         batch = self._datasets.batch(first_sample + int(row) for row in rows)
         return train_step.place_local(validate_and_fill_batch(batch, train_step.config, rows=None))
@@ -87,6 +98,7 @@ class IteratorBatches:
         self._has_compared = False
 
     def next_inputs(self, counters: Counters) -> Arrays:
+        """Takes and checks the user's next global batch, and puts this process's rows on its devices."""
         config = self._train_step.config
         rows = schedules.batch_size(config.train, counters.samples)
         try:
@@ -104,7 +116,7 @@ class IteratorBatches:
         next(self._batches, None)
 
     def data_record(self, counters: Counters) -> None:
-        """An iterator's position is not saved: after a resume, the user skips the batches that were consumed."""
+        """Records nothing: after a resume, the user must skip the batches that were consumed."""
 
 
 def assert_same_batch(batch: Batch, group: ProcessGroup) -> None:

@@ -1,4 +1,8 @@
-"""Refuses a run that its devices' memory cannot hold, before XLA fails with a list of buffers."""
+"""Refuses a run that its devices' memory cannot hold, before XLA fails with a list of buffers.
+
+XLA plans a step's memory when it compiles, so the need is known before anything runs. The trainer checks twice: the
+weights and the optimizer's state while it is set up, and the whole step once that is compiled.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,13 +22,14 @@ class DoesNotFitError(InputError):
 
     def __init__(self, text: str, config: Config) -> None:
         super().__init__(text)
-        self.config = config  # With all that the trainer has filled in.
+        self.config = config  # The run's settings, with the defaults that the trainer has filled in.
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:
     """Returns the bytes that a compiled program needs on one device, without NCCL's buffers and the CUDA context."""
     sizes = compiled.memory_analysis()
     assert sizes is not None
+    # An aliased output reuses the buffer of an argument, so it must not count twice.
     return (
         sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
     )
@@ -43,6 +48,7 @@ def check_step_fits(train_step: TrainStep, step: jax.stages.Compiled) -> None:
 
 
 def _require_fit(train_step: TrainStep, what: str, needed: int) -> None:
+    """Raises `DoesNotFitError` if `needed` bytes exceed what XLA has on a device. `what` begins the message."""
     limit = memory_limit(train_step.mesh.local_devices)
     if needed > limit:
         raise DoesNotFitError(
@@ -58,7 +64,8 @@ def _remedies(train_step: TrainStep, needed: int) -> Iterator[str]:
     layout = train_step.layout
     gpu = find_gpu(train_step.target.kind)
     if gpu and needed < gpu.budget_gib * 2**30:
-        # The user has set a smaller share, or the program used JAX before it called mxla.
+        # It would fit in the share of the GPU's memory that mxla normally gives XLA. So the user has set a smaller
+        # share, or the program used JAX before it called mxla.
         yield f"{SHARE_VARIABLE}={XLA_SHARE} in the environment"
     if train_step.micro_batch_size > 1:
         yield f"a train.micro_batch_size under {train_step.micro_batch_size}"

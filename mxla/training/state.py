@@ -1,4 +1,9 @@
-"""The train state: its form on the devices and in a checkpoint, and its update from the gradients."""
+"""The train state: its form on the devices and in a checkpoint, and its update from the gradients.
+
+`update` is the counterpart of `step` in Megatron's mixed-precision optimizer, but returns a new state. Weights are held
+in flat dictionaries by name, like a `state_dict`. The *masters* are the float32 master weights. Normally they are what
+is stored. Under `precision.master=remainder` each is stored as a bfloat16 weight and a 16-bit *remainder*.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -29,7 +34,7 @@ class TrainState(NamedTuple):
     """All that a train step changes."""
 
     weights: dict[str, Any]  # With the buffers that have no gradient, such as router biases and FP8's amax histories.
-    optimizer: Any
+    optimizer: Any  # The optimizer's state, such as Adam's moments.
     remainders: dict[str, Any]  # The low 16 bits of the float32 master weights, under `precision.master=remainder`.
     loss_scale: dict[str, Any]  # Empty unless the run computes in float16.
 
@@ -38,9 +43,10 @@ class Scalars(NamedTuple):
     """What changes from step to step besides the batch. As arguments, these need no new compilation."""
 
     step: Any  # The steps done so far.
-    microbatches: Any
+    microbatches: Any  # The number of gradient accumulation steps.
     lr: Any
     weight_decay: Any
+    # The rest are None unless the run uses their feature.
     loss_limit: Any = None  # A step with a higher loss changes nothing.
     fp8_warmup: Any = None  # If true, the step changes only FP8's amax histories.
     embedding_lr: Any = None
@@ -49,7 +55,8 @@ class Scalars(NamedTuple):
 class TrainStateManager:
     """Builds, updates and exports the `TrainState` of one sharded model and optimizer. It holds no state itself.
 
-    `abstract` has the state's shapes, dtypes and shardings, and `shardings` has the shardings alone.
+    `abstract` has the state's shapes, dtypes and shardings, and `shardings` has the shardings alone. `optimizer` is
+    a user's Optax optimizer, or None for the built-in `Optimizer`.
     """
 
     def __init__(
@@ -66,13 +73,17 @@ class TrainStateManager:
         self._optimizer: Any = optimizer or Optimizer(config, trained_specs, sharded_model.dtype.name)
         self._split_keys: set[str] = set()  # The weights that are stored as bfloat16 and a remainder.
         if precision.master == "remainder":
+            # A weight with `float32` set is never cast to the compute dtype, so it is not split.
             self._split_keys = {key for key, spec in trained_specs.items() if not spec.float32}
         self._initial_scale = initial_loss_scale(precision.loss_scale) if sharded_model.dtype == jnp.float16 else {}
         self.abstract = self._abstract_state()
         self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
 
     def _abstract_state(self) -> TrainState:
-        """A leaf that belongs to a weight is sharded like it, and any other is replicated."""
+        """Returns the state with a shape, a dtype and a sharding in place of each array.
+
+        An array that belongs to a weight, such as an Adam moment, is sharded like it, and any other is replicated.
+        """
         sharded_model = self._sharded_model
 
         def with_sharding(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
@@ -117,7 +128,10 @@ class TrainStateManager:
         return state.weights | joined
 
     def to_save(self, state: TrainState) -> dict[str, Any]:
-        """Returns a checkpoint's three items. `weights` alone makes the model, whatever precision trains it."""
+        """Returns a checkpoint's three items: the master weights, the optimizer's state, and the FP8 and loss scales.
+
+        `weights` alone makes the model, whatever precision trains it.
+        """
         masters = self.masters(state)
         histories = self._sharded_model.fp8_meta(state.weights)
         weights = {key: weight for key, weight in masters.items() if key not in histories}
@@ -129,10 +143,11 @@ class TrainStateManager:
         """Returns the state after one optimizer step, and the update's metrics. It is traced into the train step.
 
         If the loss or the gradient is not finite, the step is skipped: only the loss scale can then change.
+        `statistics` are what the blocks counted in the step, such as the experts' loads, and update the buffers.
         """
         sharded_model = self._sharded_model
         config = self._config
-        # What FP8 matmuls have observed travels back in the place of their histories' gradients.
+        # The backward pass returns the amaxes that FP8 matmuls have seen as the "gradients" of their amax histories.
         observations = sharded_model.fp8_meta(gradients)
         gradients = sharded_model.trained(gradients)
         if state.loss_scale:
@@ -196,10 +211,12 @@ def _placed(value: Any, sharding: Any) -> Array:
 
 @jax.jit
 def _split(master: Array) -> tuple[Array, Array]:
+    """Splits one float32 master weight into its bfloat16 weight and its remainder."""
     weights, remainders = split_masters({"": master}, {""})
     return weights[""], remainders[""]
 
 
 @jax.jit
 def _joined(weight: Array, remainder: Array) -> Array:
+    """Rebuilds one float32 master weight. The remainder may have been offloaded to the host."""
     return join_masters({"": weight}, {"": jax.device_put(remainder, jax.memory.Space.Device)})[""]

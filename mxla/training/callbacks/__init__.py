@@ -1,4 +1,9 @@
-"""The training loop's side jobs: metrics, stopping, evaluation, checkpoints, profiles and the start-up log."""
+"""The interface of the training loop's callbacks, much like those of PyTorch Lightning.
+
+`training/loop.py` calls the hooks. This package's modules use them for metrics, stopping, evaluation, checkpoints,
+profiles and the start-up log. JAX dispatches a step without waiting for it, so most hooks run while the devices work.
+In a *pause* the loop waits for the step to finish, so that a callback can evaluate or save its weights.
+"""
 
 import contextlib
 import dataclasses
@@ -9,12 +14,12 @@ from typing import Any
 class Step:
     """One turn of the training loop, as the callbacks see it."""
 
-    number: int  # From 1, over all the run's starts.
-    previous: int  # The steps done before this turn: `number - 1`, unless steps were skipped in between.
-    batch_size: int  # Rows in the global batch.
-    is_first: bool  # Since this process started.
-    is_last: bool  # Of the whole run.
-    # What `Trainer.step` returned. Reading one of its arrays waits for the devices.
+    number: int  # The step's number, from 1. A resumed run counts on.
+    previous: int  # The steps done before this turn: `number - 1`, unless `train.skip_steps` lay between.
+    batch_size: int  # Sequences in the global batch.
+    is_first: bool  # Whether it is the first step since this process started or resumed the run.
+    is_last: bool  # Whether it is the last step of the whole run.
+    # The metrics that `Trainer.step` returned, such as `loss`. Reading one of its arrays waits for the devices.
     result: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Set in `after_step` to end the loop after this step. It must be the same on every rank.
     stop_reason: str | None = None

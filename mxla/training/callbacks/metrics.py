@@ -1,4 +1,8 @@
-"""Turns each finished step into a row of `metrics.jsonl`, the progress line and any warning."""
+"""Turns each finished step into a row of `metrics.jsonl`, the progress line and any warning.
+
+This callback of the training loop is the counterpart of Megatron's `training_log`. JAX dispatches a step without
+waiting for it, so the latest step is *in flight* until its results are read. A *sink* is TensorBoard or W&B.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -37,11 +41,12 @@ class Metrics(Callback):
         self._extra_fields: dict[str, Callable[[], float]] = {}  # For the row of the step in flight.
         self._spikes = SpikeDetector()
         self._steps_since_row = 0
-        self._non_finite_steps: list[int] = []  # The latest steps, for as long as each has been skipped.
+        self._non_finite_steps: list[int] = []  # The steps that were not finite since the last good one.
         self._file: MetricsFile | None = None
         self._sinks: Sequence[Callable[..., None]] = []
 
     def on_start(self, cleanup: contextlib.ExitStack) -> None:
+        """Opens the progress line and, on rank 0, the metrics file and the sinks, and starts the clocks."""
         trainer = self._trainer
         config = trainer.config
         assert trainer.out is not None
@@ -53,11 +58,13 @@ class Metrics(Callback):
         train_step = trainer.train_step
         sharded_model = train_step.sharded_model
         flops = flops_per_token(config.model, config.train.seq_len)
+        # The correction is for LoRA adapters, frozen weights and users' blocks, which only the built model shows.
         flops += flops_correction(sharded_model, config.model, config.train.seq_len)
         self._speed = Speedometer(flops, train_step.layout.size(), train_step.target.kind, sharded_model.dtype.name)
         self._phase_times = TimerDelta(trainer.job.timers)
 
     def after_step(self, step: Step) -> bool:
+        """Records the previous step, and makes this one the step in flight. It never asks the loop to pause."""
         self.finish_step()
         self._in_flight = step
         return False
@@ -65,7 +72,8 @@ class Metrics(Callback):
     def add_to_row(self, name: str, compute: Callable[[], float]) -> None:
         """Gives the step in flight a row with one more field, which is computed once the step has finished.
 
-        A caller that needs the weights as that step leaves them must also ask for a pause.
+        If `compute` needs the weights as that step leaves them, the caller must also ask the loop for a pause, by
+        returning True from its `after_step`.
         """
         self._extra_fields[name] = compute
 
@@ -98,6 +106,7 @@ class Metrics(Callback):
             loss = float(result["loss"])
             skipped = bool(result["skipped"])
         speed = self._speed
+        # `live_fraction` is the fraction of the batch's tokens that count in the loss.
         speed.step_done(step.batch_size * self._trainer.config.train.seq_len, float(result["live_fraction"]))
         self._steps_since_row += 1
         self._progress_line.update(step.number, loss, speed.recent_tokens_per_second, speed.recent_step_seconds)
@@ -108,7 +117,7 @@ class Metrics(Callback):
         return row
 
     def _warn_if_unusual(self, step: Step, loss: float, skipped: bool) -> None:
-        """Logs a float16 overflow, a step that is not finite or a loss spike, and counts non-finite steps in a row."""
+        """Logs a float16 overflow, a step that is not finite or a loss spike, and counts consecutive bad steps."""
         events = self._trainer.events
         number = step.number
         if step.result.get("overflow", False):  # Normal under loss scaling, so the count stays as it is.
@@ -137,6 +146,7 @@ class Metrics(Callback):
         self._progress_line.log(row)
 
     def _require_finite_steps(self) -> None:
+        """Ends the run with an error once `train.max_skipped` consecutive steps were not finite."""
         if len(self._non_finite_steps) >= self._trainer.config.train.max_skipped:
             first, last = self._non_finite_steps[0], self._non_finite_steps[-1]
             raise InputError(
