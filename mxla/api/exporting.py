@@ -30,8 +30,11 @@ def export_model(
 ) -> dict[str, Any]:
     """Writes `model` to `folder` in the format `form`, which is "hf" or "megatron".
 
-    With `quantize`, the scales are calibrated on `samples` samples of the data at `paths`. Returns a report with the
-    folder and, after quantizing, the perplexity before and after.
+    `model` is a run folder, a Hugging Face or Megatron folder, or a Hub name. `dtype` is the type of the written
+    weights. With `quantize` ("fp8" or "int8"), the scales are calibrated on `samples` samples of the data at `paths`.
+    `overrides` may replace the tokenizer and, with `quantize`, say how that data is read.
+
+    Returns a report with the folder and, after quantizing, the perplexity before and after.
     """
     if not quantize and (paths or samples):
         raise InputError("--data and --samples are for calibration, and need --quantize.")
@@ -45,7 +48,7 @@ def export_model(
     source = open_model(model)
     if source.config.model.has_custom_blocks:
         raise InputError("No other library has a block of your own, so this model has no export.")
-    family = model_family(source.config.model)
+    family = model_family(source.config.model)  # The kind of model: decoder, BERT, T5, RETRO or vision-language.
     if (quantize and not family.supports_quantization) or (form != "hf" and not family.supports_megatron_export):
         raise InputError(f"Only a decoder can be quantized or written for Megatron, and this is {family.title}.")
     require_one_choice_of_data(paths, user_settings)

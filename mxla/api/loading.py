@@ -12,16 +12,18 @@ from mxla.models.model import Model
 
 
 def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None, overrides: Overrides = ()) -> Model:
-    """Loads a model from a run folder, a Hugging Face folder or a Hub name.
+    """Loads a model from a run folder, a Hugging Face or Megatron folder, or a Hub name, like `from_pretrained`.
 
     The model is placed on one device, unless `overrides` set `parallel.*`. `dtype` is the type of the computation;
-    the weights stay float32.
+    the weights stay float32. The result is a Flax NNX module that maps tokens to logits, and can be differentiated.
     """
-    claim_memory_share()
+    claim_memory_share()  # Sets XLA's share of GPU memory, which must happen before JAX opens the devices.
     saved = open_model(source)
     user_settings = parse_overrides(overrides)
     defaults = {"precision.compute": type_name(dtype), "checkpoint.start_from": saved.path}
+    # Later arguments override earlier ones. `AS_NEW_DATA` resets the settings by which the saved run read its files.
     config = settings_of(saved, defaults, AS_NEW_DATA, user_settings)
+    # This is the model without weights, with its equal layers compiled as one loop. `trains` allows for gradients.
     scanned_model = scanned_model_for(config, user_settings, trains=True)
     weights = start_from(saved, config.model, scanned_model, config.train.seed)
     return Model(config, scanned_model, weights)

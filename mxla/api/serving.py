@@ -1,4 +1,8 @@
-"""`mxla serve`: loads a model, compiles its steps and starts the HTTP server."""
+"""`mxla serve`: loads a model, compiles its prefill and decode steps, and starts the HTTP server.
+
+A `Generator` holds the model's settings and tokenizer, and builds the `Engine`, which does continuous batching over a
+paged KV cache. The server offers OpenAI's API and that of Megatron-LM's text generation server.
+"""
 
 import logging
 
@@ -29,7 +33,8 @@ def serve(
 
     `context` is the most tokens of a prompt and its output together, `slots` the most sequences that run at once,
     `chunk` the prefill chunk size and `cache_tokens` the size of the KV cache. None picks what suits the model and
-    the device. At most `queued` further sequences wait for a slot.
+    the device. At most `queued` further sequences wait for a slot. With `generation_config`, the default sampling
+    parameters come from the model's generation_config.json. If there is an `api_key`, clients must send it.
     """
     try:
         from mxla.inference.server.bodies import ServedModel
@@ -40,7 +45,7 @@ def serve(
         raise InputError("The API key must be printable ASCII without spaces, and not empty.")
 
     with listen(host, port) as listener:  # Bound first, so that a busy port is reported before the model loads.
-        generator = Generator(model, overrides, "serve", generation_config=generation_config)
+        generator = Generator(model, overrides, command="serve", generation_config=generation_config)
         engine = _build_engine(generator, context, slots, chunk, cache_tokens)
         _warm_up(engine)
         served = ServedModel(model, generator.prompts, engine.limits.length)
@@ -50,12 +55,16 @@ def serve(
 def _build_engine(
     generator: Generator, context: int | None, slots: int | None, chunk: int | None, cache_tokens: int | None
 ) -> Engine:
-    """Builds the engine. A context that the KV cache cannot hold is an error if the user asked for it, or shrinks."""
+    """Loads the weights and builds the engine. The sizes are those of `serve`.
+
+    If the KV cache cannot hold one whole context, a given `context` is an error, and the model's default is shortened.
+    """
     length = context or generator.context
     max_positions = generator.config.model.max_positions
     if max_positions and length > max_positions:
         raise InputError(f"--context {length} is more than the model's {generator.context:,} positions.")
     generator.warn_past_context(length)
+    # The engine supports a repetition penalty only if the model's generation config has one.
     penalizes = generator.prompts.sampling.penalizes
     engine = generator.engine(length, slots=slots, chunk=chunk, cache_tokens=cache_tokens, penalizes=penalizes)
     if engine.limits.length < length:

@@ -36,20 +36,24 @@ def train(
 ) -> Run:
     """Trains to the end of the run, resuming `out` if it holds a checkpoint.
 
-    Settings come from the preset `model` or the saved model `start_from`, then `config`, then `data` and
-    `tokenizer`, then `overrides`. Given none of the first three, they come from `out`. A resume keeps the schedules
-    that are not given again. With `auto_layout`, the planner chooses the layout's settings that are not given.
+    `out` is the run folder, which gets the settings, metrics and checkpoints. The returned `Run` reads them from it.
+
+    Settings come from the preset `model` or the saved model `start_from`, then `config` (a `Config` or a YAML file),
+    then `data` and `tokenizer`, then `overrides` (such as `["train.steps=100"]`). Later ones win. Given none of the
+    first three, they come from `out`. A resume keeps the schedules that are not given again. With `auto_layout`, mxla
+    estimates memory and speed, and chooses the settings of the parallel layout that are not given.
     """
-    claim_memory_share()
+    claim_memory_share()  # Sets XLA's share of GPU memory, which must happen before JAX opens the devices.
     began = time.monotonic()
     folder = run_folder_of(out)
     unmerged = collect_settings(
         folder, config, model=model, start_from=start_from, data=data, tokenizer=tokenizer, overrides=overrides
     )
+    # The search for a layout also chooses the recomputation, so a preset's is reset unless the user has set one.
     left_to_planner = search_defaults(unmerged.user_keys) if auto_layout else {}
     settings = Config.from_settings(*unmerged.base, left_to_planner, unmerged.overrides)
     settings = with_absolute_paths(settings, unmerged.checkpoint)
-    check_sinks(settings)
+    check_sinks(settings)  # Fails early if a logger that the settings ask for, such as wandb, is not installed.
 
     job = init_distributed(settings.cluster)
     if auto_layout:
@@ -58,6 +62,7 @@ def train(
         if start and not unmerged.checkpoint:
             settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
         settings = with_planned_layout(settings, unmerged.user_keys)
+    # Locks the run folder. If the model does not fit in memory, `memory_advice` adds a better layout to the error.
     with claim_run_folder(folder, job.group), memory_advice(settings):
         trainer = Trainer(settings, out=folder)
         try:

@@ -3,6 +3,10 @@
 On the devices, the layers of a scan are stacked into one array, and the vocabulary and the pipeline stages are padded.
 A logical array is one layer's weight without padding, so it is the same under every parallel layout. A box is a tuple
 of slices, one for each axis.
+
+Saving calls `to_logical`, and loading calls `from_logical` or `assemble`. They do the job of `sharded_state_dict` in
+Megatron's distributed checkpoints. `param_specs` has a `ParamSpec` for each key of the model's dictionary of device
+arrays, which gives the names of that array's layers and their shape without padding.
 """
 
 import functools
@@ -23,7 +27,10 @@ from mxla.runtime.param_specs import ParamSpec
 
 
 def param_spec_of(path: Any, leaf: Any, param_specs: Mapping[str, ParamSpec]) -> ParamSpec | None:
-    """Returns the spec of the parameter whose key and shape a leaf has, as a weight or an Adam moment does."""
+    """Returns the spec of the parameter that the leaf at this pytree `path` belongs to, or None if there is none.
+
+    A leaf belongs to a parameter if it has its dictionary key and shape, as a weight and its Adam moments do.
+    """
     spec = param_specs.get(getattr(path[-1], "key", "")) if path else None
     return spec if spec and spec.stored.shape == leaf.shape else None
 
@@ -64,7 +71,7 @@ def _leaves(tree: Any, param_specs: Mapping[str, ParamSpec]) -> Iterator[Leaf]:
             names = [".".join([*parts[:-1], name]) if name else "" for name in spec.names]
             yield Leaf(array, names, spec.logical_shape, spec.stacked)
         else:
-            yield Leaf(array, [".".join(parts) or "state"], array.shape, False)
+            yield Leaf(array, [".".join(parts) or "state"], array.shape, stacked=False)
 
 
 def to_logical(
@@ -72,9 +79,10 @@ def to_logical(
 ) -> dict[str, np.ndarray]:
     """Copies a tree of sharded arrays to the host as logical arrays, by name.
 
-    With several processes, each gets only the pieces that its devices hold. The copies stay valid after the device
-    arrays are donated. `buffers` is host memory to reuse from call to call: the results are then read-only, and valid
-    only until the next call with the same `buffers`.
+    With several processes, each gets only the pieces that its devices hold, under names such as `name@0:32,64:128`.
+    The copies stay valid after the device arrays are donated, which lets the next step overwrite them. `buffers` is
+    host memory to reuse from call to call: the results are then read-only, and valid only until the next call with the
+    same `buffers`.
     """
 
     def to_host(data: Array, buffer_key: tuple[Any, ...]) -> np.ndarray:
@@ -89,6 +97,7 @@ def to_logical(
         return buffer
 
     def pieces_of(leaf_index: int, leaf: Leaf) -> dict[str, np.ndarray]:
+        """Returns this process's pieces of the leaf's logical arrays. Only the first replica of a shard is taken."""
         array = leaf.array
         if array.is_fully_addressable:
             shards = [(whole(array.shape), array)]
@@ -135,7 +144,10 @@ def assemble(leaf: Leaf, read: Callable[[str, Box], np.ndarray], readers: int = 
         shape = like.shape
 
     def load_layers(position: int) -> Array:
-        """Loads the layer at this position of each pipeline rank's stack."""
+        """Loads the layer at this position of each pipeline rank's stack. A "row" below is an index along the layers.
+
+        Each layer is read once, as the box that bounds all local devices' shards, and is then cut into those shards.
+        """
         part = Leaf(like.update(shape=shape), leaf.names[position::layers_per_rank], leaf.logical_shape, leaf.stacked)
         located = set(map(part.locate, like.sharding.addressable_devices_indices_map(shape).values()))
         shards: dict[tuple[range, Box], np.ndarray] = {}
@@ -176,6 +188,7 @@ def from_logical(arrays: Mapping[str, Any], like: Any, param_specs: Mapping[str,
     """
 
     def without_keys(array: Any) -> Any:
+        """Replaces an array of random keys by the abstract array of the integers that it is stored as."""
         if _is_key(array):
             return jax.eval_shape(jax.random.key_data, array).update(sharding=array.sharding)
         return array

@@ -1,4 +1,9 @@
-"""Loads the tokenizer that goes with a saved model, and refuses one that would give other token ids."""
+"""Loads the tokenizer that goes with a saved model, and refuses one that would give other token ids.
+
+The `source` is the saved model: a run's checkpoint, or an imported Hugging Face or Megatron model. It keeps a copy of
+its tokenizer as a *description*, which is the whole tokenizer as one JSON object and is called `saved` here. A
+tokenizer `accepts` another's `fingerprint` if that one's ids mean the same in it.
+"""
 
 import logging
 from typing import Any
@@ -13,6 +18,7 @@ from mxla.errors import InputError
 from mxla.models.tokenization import with_special_tokens
 
 _log = logging.getLogger(__name__)
+# The settings of the `data` section that define the tokenizer.
 TOKENIZER_SETTINGS = ("tokenizer", "end_token", "added_tokens", "chat_template", "token_pattern")
 
 
@@ -43,7 +49,10 @@ def _was_read_by_older_rules(source: SavedModel, saved: dict[str, Any], tokenize
 
 
 def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool = False) -> Tokenizer:
-    """Loads the tokenizer that the settings name or, if its file is gone, the source's saved copy.
+    """Loads the tokenizer that the settings name, and adds the special tokens that the model needs.
+
+    If loading raises any `InputError`, as for a deleted file, and the source names the same tokenizer, the source's
+    saved copy is used.
 
     Refuses a tokenizer whose ids differ from the source's. With `may_extend`, one that only appends tokens is allowed.
     """
@@ -53,8 +62,9 @@ def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool
         tokenizer = load_tokenizer(data)
         if source and saved and _was_read_by_older_rules(source, saved, tokenizer, data):
             tokenizer = load_tokenizer(data, saved)
-        # Special tokens that the model needed, such as `<image>`, keep their ids. If any were added, `extends`
-        # starts with the fingerprint that the tokenizer had before, with `added_before` of `data.added_tokens`.
+        # Special tokens that were added for the model, such as `<image>`, must keep their ids. `extends[0]` is the
+        # fingerprint from before they were added, when the tokenizer had only the first `added_before` entries of
+        # `data.added_tokens`. If the files still give that fingerprint, the saved copy is used.
         if saved and "extends" in saved:
             before_extension = data.model_copy(update={"added_tokens": data.added_tokens[: saved["added_before"]]})
             if load_tokenizer(before_extension).fingerprint == saved["extends"][0]:

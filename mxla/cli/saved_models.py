@@ -1,7 +1,10 @@
 """The commands that take a saved model: `mxla eval`, `generate`, `serve` and `export`.
 
 A command's docstring and the `help` of its options are what `--help` shows. A command imports the library inside its
-function, so that `--help` does not wait for JAX.
+function, so that `--help` does not wait for JAX. `main.py` registers the functions with Typer.
+
+`model` is a run folder, a Hugging Face or Megatron folder, or a Hub name. `settings` are the `section.key=value`
+arguments, and `overrides` adds any `--tokenizer` to them.
 """
 
 import json
@@ -151,7 +154,7 @@ def generate(
 
 
 def _size(minimum: int, maximum: int, description: str) -> Any:
-    """Returns an integer option whose description states its default."""
+    """Returns an integer option with these bounds. Typer shows no default for it, so `description` must state one."""
     return Option(min=minimum, max=maximum, metavar="N", help=description, show_default=False)
 
 

@@ -1,4 +1,7 @@
-"""Finds the devices, and never lets a GPU job drop to the CPU unannounced."""
+"""Finds the devices, and never lets a GPU job drop to the CPU unannounced.
+
+JAX falls back to the CPU if its CUDA packages are missing, so mxla calls `find_devices` in place of `jax.devices()`.
+"""
 
 import importlib.metadata
 import math
@@ -17,7 +20,7 @@ _DEVICE_FILES = Path("/dev")
 
 
 def nvidia_gpus() -> int:
-    """Counts the GPUs that the driver offers to this process, without opening any."""
+    """Counts the NVIDIA GPUs in /dev without opening any, or returns 0 if CUDA_VISIBLE_DEVICES hides them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
     return len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
@@ -32,8 +35,11 @@ def installed(pattern: str) -> dict[str, str]:
 
 
 def find_devices(*, local: bool = False) -> list[Any]:
-    """Returns the devices of the whole job or, if `local`, of this process. Refuses to overlook an NVIDIA GPU."""
-    claim_memory_share()
+    """Returns the devices of all the job's processes or, if `local`, of this one.
+
+    Raises `InputError` if the machine has an NVIDIA GPU that JAX cannot see, unless JAX_PLATFORMS chose the platform.
+    """
+    claim_memory_share()  # Sets XLA's share of GPU memory, which must happen before JAX opens the devices.
     platform_is_chosen = bool(jax.config.jax_platforms)  # type: ignore[attr-defined]
     has_driver = (_DEVICE_FILES / "nvidiactl").exists() or (_DEVICE_FILES / "dxg").exists()  # dxg: WSL.
     if not platform_is_chosen and not has_driver and installed(r"jax-cuda\d+-plugin"):

@@ -1,4 +1,10 @@
-"""The `parallel`, `cluster` and `kernels` sections, which say how a run uses its devices."""
+"""The `parallel`, `cluster` and `kernels` sections, which say how a run uses its devices.
+
+Each class is a section of the run's `Config`: a frozen pydantic model whose fields are set as in `parallel.tensor=2`.
+`ParallelConfig` corresponds to Megatron's `ModelParallelConfig`. A `Count` is an integer above 0, a `Natural` may be 0
+too, and `Positive` is a float above 0. The docstring under a field is its entry in the manual. A `pallas` kernel is
+mxla's own for Hopper GPUs, and an `xla` kernel is plain JAX.
+"""
 
 from typing import Annotated, Literal, Self
 
@@ -73,6 +79,7 @@ class ParallelConfig(Section):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         """Refuses settings that have no effect or contradict each other, whatever the model and the devices."""
+        # `_only_with(condition, needs, *names)` refuses a change to any of `names` unless the condition holds.
         self._only_with(self.pipeline > 1, "pipeline", *_PIPELINE_SETTINGS)
         self._only_with(self.context > 1, "context", "context_exchange")
         self._only_with(self.tensor > 1 and self.sequence, "tensor and sequence", "tensor_overlap")

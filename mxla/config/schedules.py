@@ -1,7 +1,8 @@
 """Learning rate, weight decay and batch size, as functions of the samples consumed.
 
-As in Megatron, a schedule's step is `train.batch_size` samples, also while the batch ramps up,
-and an update uses the value from before its own batch.
+They replace Megatron's `OptimizerParamScheduler` and its batch size ramp-up, but keep no state: the trainer evaluates
+them on the host for each step. As in Megatron, a schedule's step is `train.batch_size` samples, also while the batch
+ramps up, and an update uses the value from before its own batch.
 """
 
 import math
@@ -30,7 +31,7 @@ def learning_rate(config: OptimizerConfig, samples: int, batch_size: int, total_
     step = samples / batch_size
     warmup = config.warmup_steps
     decay_end = config.decay_steps or total_samples / batch_size
-    min_lr = config.floor
+    min_lr = config.floor  # `optimizer.min_lr`, which defaults to a tenth of `lr`.
     if warmup and step <= warmup:
         return config.initial_lr + (config.lr - config.initial_lr) * step / warmup
     if config.schedule == "constant":
@@ -39,7 +40,7 @@ def learning_rate(config: OptimizerConfig, samples: int, batch_size: int, total_
         return min_lr
     if config.schedule == "inverse_sqrt":
         return max(min_lr, config.lr * math.sqrt(max(warmup * batch_size, 1) / max(samples, 1)))
-    if config.schedule == "wsd":
+    if config.schedule == "wsd":  # Warmup-stable-decay. By default the decay takes the last fifth.
         remaining = _REMAINING[config.wsd_shape]
         decay_start = decay_end - (config.wsd_steps or decay_end / 5)
     else:

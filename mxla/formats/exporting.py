@@ -1,4 +1,8 @@
-"""What the exports to all formats share: casting the weights, and writing the output folder atomically."""
+"""What the exports to all formats share: casting the weights, and writing the output folder atomically.
+
+The Hugging Face and the Megatron export both use it. `Weights` maps names to `Weight`s, each of which has a shape and
+reads its values on demand, so that the whole model need not be in memory.
+"""
 
 import contextlib
 import functools
@@ -17,7 +21,8 @@ from mxla.data.store.drafts import scratch_folder
 from mxla.errors import InputError
 
 DTYPES = ("float32", "bfloat16", "float16")
-# Weights with these name endings stay in float32, whatever the dtype of the export.
+# Weights with these name endings stay in float32, whatever the dtype of the export: the MoE router's expert bias,
+# and Mamba's dt_bias, A_log and D.
 _FLOAT32 = ("router_bias", "dt_bias", "a_log", "skip")
 
 
@@ -46,8 +51,8 @@ def atomic_directory(folder: Path, *, last: str) -> Iterator[Path]:
     """
     folder = folder.resolve()
     _require_empty(folder)
-    require_outside(folder)
-    with scratch_folder(folder) as draft:
+    require_outside(folder)  # Refuses a path within a folder of Megatron's checkpoints.
+    with scratch_folder(folder) as draft:  # This also locks `folder` against other processes.
         _require_empty(folder)  # Another export may have held the lock.
         _remove_unlocked_drafts(folder)
         yield draft

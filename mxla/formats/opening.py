@@ -1,4 +1,8 @@
-"""Opens a model in any format by the name that the user gives, and loads its weights as a run's first ones."""
+"""Opens a saved model in any format by the name that the user gives, and loads its weights onto the devices.
+
+Training, evaluation, generation and export all begin with `open_model`, whose `SavedModel` has the model's settings
+and reads its weights on demand. `start_from` then does what `load_state_dict` does in PyTorch.
+"""
 
 import functools
 import logging
@@ -43,7 +47,7 @@ def open_model(model: str | os.PathLike[str]) -> SavedModel:
     if "://" in name:
         return latest_checkpoint(name)
     if is_hub_name(name):
-        return Pretrained(name, None)
+        return Pretrained(name, path=None)
     if not name or not path.is_dir():
         what = "is a file: give its folder" if name and path.exists() else "does not exist"
         raise InputError(f"The model {name!r} {what}. A model is a run folder, a Hugging Face folder or a Hub name.")
@@ -74,6 +78,9 @@ def start_from(
 ) -> Arrays:
     """Loads the source's weights as the parameters of `model`, which may have parts that the source lacks.
 
+    `model` holds the settings of the model to load into, and `sharded_model` is that model built without weights.
+    Returns its sharded arrays. Without a `source`, all but the weights in `vit` are initialized from `seed`.
+
     A dense source is upcycled if `model` has experts. LoRA adapters and added multi-token prediction (MTP) depths are
     initialized from `seed`. With `completes`, so are missing BERT heads and the parts that RETRO or a vision-language
     model adds to a decoder; without it, those are refused. `vit` replaces the source's vision encoder.
@@ -82,6 +89,7 @@ def start_from(
     saved = source.config.model if source else model
     if source and model.moe and not saved.moe:
         weights = upcycled(weights, saved, model, seed)
+    # Each weight's `ParamSpec`, by its name in checkpoints. An empty name is a layer that only pads a pipeline stage.
     specs = {name: spec for spec in sharded_model.param_specs.values() for name in spec.names if name}
     common_depths = tuple(f"mtp.{depth}." for depth in range(min(model.mtp_layers, saved.mtp_layers)))
 
@@ -112,7 +120,7 @@ def start_from(
         parts = ", ".join(dict.fromkeys(part_names))
         if not completes:
             raise InputError(f"{source.path} has no {parts}: `mxla train --from` can start those afresh.")
-        if sharded_model.trained(sharded_model.param_specs):
+        if sharded_model.trained(sharded_model.param_specs):  # The model has weights to train.
             if frozen := [name for name in added if specs[name].frozen]:
                 raise InputError(
                     f"{frozen[0]} would stay random: the source lacks it, and train.frozen or LoRA holds it."

@@ -1,7 +1,8 @@
 """Works out how many ids NullTokenizer has: --vocab-size + 1 before Megatron 0.18, and --vocab-size since.
 
 In both cases the last id ends a document. A command line does not say which release it was written for, so the count is
-inferred from the flags, a checkpoint or the token files.
+inferred from the flags, a checkpoint or the token files. This is a step in translating a Megatron command line, whose
+parsed flags are `args`. Below, `size` is the value of --vocab-size, and `count` the number of ids.
 """
 
 import logging
@@ -33,8 +34,11 @@ def null_tokenizer_size(tokenizer: str) -> int | None:
 def resolve_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[str], *, resuming: bool) -> None:
     """Sets `args.vocab_size` to NullTokenizer's number of ids, if that is the tokenizer.
 
-    `prefixes` are the paths of the job's token files. If nothing tells the count and it would change the job, this
-    refuses to guess. `resuming` says that `source` is the run's own checkpoint, which then overrules the flags.
+    `source` is the saved model that the job loads, if any. `resuming` says that it is the run's own checkpoint, which
+    then overrules the flags. `prefixes` are the paths of the job's token files.
+
+    If nothing tells the count, it is --vocab-size + 1. But if the choice would change the embedding's padded size or
+    the handling of document ends, this raises `InputError` rather than guess.
     """
     if args.tokenizer_type != NULL:
         return
@@ -66,7 +70,11 @@ def resolve_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[
 
 
 def _size_from_flags(args: Arguments) -> int | None:
-    """Returns the number of ids if the flags tell it, as one does that only some releases have."""
+    """Returns the number of ids if the flags tell it, and otherwise None.
+
+    They tell it by naming the end id, by a padded size that has no room for one more id, or by including a flag that
+    exists only before 0.18 or only from 0.18 on.
+    """
     if args.null_tokenizer_eod_id is not None or args.padded_vocab_size == args.vocab_size:
         return args.vocab_size
     releases = {table()[flag].releases for flag in args.given} - {""}
@@ -84,6 +92,7 @@ def _size_from_checkpoint(source: SavedModel, size: int) -> int | None:
         return size
     if isinstance(source, MegatronCheckpoint) and source.saved_arguments.get("tokenizer_type") == NULL:
         saved = source.saved_arguments
+        # Only the later releases save the argument `null_tokenizer_eod_id`.
         count = (saved.get("vocab_size") or 0) + (0 if "null_tokenizer_eod_id" in saved else 1)
         return count if count in (size, size + 1) else None
     return None

@@ -1,4 +1,9 @@
-"""Embeds RETRO's chunks with a BERT model, and finds their nearest neighbours with FAISS."""
+"""Embeds RETRO's chunks with a BERT model, and finds their nearest neighbours with FAISS.
+
+`mxla data retrieve` (`database.py`) uses it to prepare training data, as Megatron's Retro preprocessing does, and
+generation searches a `Database`. A chunk is a fixed number of tokens of one document, and its continuation is the next
+chunk. A `prefix` is the path of token files without .bin and .idx, beside which the FAISS index lies.
+"""
 
 import itertools
 import logging
@@ -39,9 +44,11 @@ class Embedder:
         source = open_model(model)
         if model_family(source.config.model).causal:
             raise InputError(f"The embedder must be a BERT model, and {model} is none.")
+        # Only the hidden states are needed. So the sentence-order head is dropped, and `completes` lets a model that
+        # was saved without its masked-LM head load with a random one.
         config = settings_of(source, {"model.bert.sentence_order": False})
-        self._tokenizer = tokenizer_of(source, config, {})
-        bert = scanned_model_for(config, {}, trains=False)
+        self._tokenizer = tokenizer_of(source, config, overrides={})
+        bert = scanned_model_for(config, overrides={}, trains=False)
         self._model = Model(config, bert, start_from(source, config.model, bert, completes=True))
         self.fingerprint = source.fingerprint
         self.width = config.model.width
@@ -82,7 +89,10 @@ class Embedder:
 
 
 def empty_index(spec: str | None, num_chunks: int, width: int) -> Any:
-    """Creates an inner-product index from a FAISS factory string. The default is exact for a small database."""
+    """Creates an inner-product index from a FAISS factory string. The default is exact for a small database.
+
+    For a large one it has 2 * sqrt(num_chunks) inverted lists of 8-bit vectors.
+    """
     if not spec:
         spec = "Flat" if num_chunks <= _MAX_EXACT_CHUNKS else f"IVF{round(2 * math.sqrt(num_chunks))},SQ8"
     _log.info("indexing %s chunks as %s", f"{num_chunks:,}", spec)

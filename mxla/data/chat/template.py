@@ -1,4 +1,12 @@
-"""Renders a Jinja chat template as transformers does, and finds its form of calls, tools and reasoning."""
+"""Renders a Jinja chat template as transformers' `apply_chat_template` does.
+
+Templates differ in the form that they expect of tool calls, tool definitions and reasoning. `Template` finds that form
+by rendering small trial conversations, and converts real ones to it. `conversations.py` uses it to render chats.
+A reply is a message of the assistant.
+
+`TAG` is a string of random digits. Put inside a control token such as `</think>`, it hides that token from the
+template. It is taken out of the rendered text before tokenizing.
+"""
 
 import datetime
 import functools
@@ -15,11 +23,12 @@ from mxla.data.chat.control_tokens import TAG
 from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Conversation, Message
 from mxla.errors import InputError
 
-STAND_IN = "\ue000reply\ue001"  # Private-use characters, which no filter of a template changes.
+# Stands for a reply's content in a trial. It is framed by private-use characters, which no template's filter changes.
+STAND_IN = "\ue000reply\ue001"
 USER_TURN: Message = {"role": "user", "content": "Hi"}
 _DATE = datetime.date(2024, 7, 26)  # For templates that print today's: the tokens must not change overnight.
 _PROBE, _VALUE = "probe4711", "value4711"  # Words that show whether a trial's text was printed.
-_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\n*(.*)", re.DOTALL)
+_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\n*(.*)", re.DOTALL)  # Captures the reasoning and the answer.
 _TOOL = {
     "name": _PROBE,
     "description": "Adds.",
@@ -53,7 +62,8 @@ def _reply(content: str | None, **fields: Any) -> Message:
 class Template:
     """A compiled chat template. Its conventions are found by rendering small trial conversations.
 
-    `tokens` are the variables `eos_token`, `bos_token` and their like. With `needs_tools`, every trial has a tool.
+    `tokens` are the variables `eos_token`, `bos_token` and their like. `needs_tools` is for a template that renders
+    only if it is given tools: every trial then has one.
     """
 
     def __init__(self, source: str, tokens: dict[str, str], *, needs_tools: bool = False) -> None:
@@ -63,13 +73,14 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = _to_json
+        # `{% generation %}` is transformers' own tag. It prints its body unchanged, and so does `{% if true %}`.
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
         source = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
         self._functions = {"raise_exception": _refuse, "strftime_now": _DATE.strftime}
         try:
             self._tree = sandbox.parse(source)
             self._compiled = sandbox.from_string(source, tokens | self._functions)
-            self.takes_parts = False
+            self.takes_parts = False  # For the trials below, which call `render`.
             self._tools = [self._as_tool(_TOOL)] if needs_tools else None
             trial = Conversation([USER_TURN, _reply(STAND_IN)], self._tools)
             # Some templates, such as LLaVA's, read a content only as a list of parts.
@@ -106,7 +117,11 @@ class Template:
         return jinja2.meta.find_undeclared_variables(self._tree) - standard
 
     def adapted(self, conversation: Conversation, *, prompt: bool) -> Conversation:
-        """Returns the conversation with its calls, tools and reasoning in the form that this template takes."""
+        """Returns the conversation with its tool calls, tools and reasoning in the form that this template takes.
+
+        With `prompt`, a generation prompt will follow it. Otherwise it is a training example, whose last reply keeps
+        its reasoning. Variables that the template never reads are dropped.
+        """
         messages = [self._with_calls(self._with_reasoning(message)) for message in conversation.messages]
         if not prompt and messages[-1]["role"] == "assistant" and "</think>" in (messages[-1]["content"] or ""):
             messages[-1] = self._with_reasoning_kept(messages[-1])
@@ -141,9 +156,10 @@ class Template:
 
     @functools.cached_property
     def _call_spelling(self) -> tuple[str | None, Callable[[dict[str, Any]], dict[str, Any]]]:
-        """The content of a reply that only calls, and the function that gives a call its form.
+        """The `content` ("" or None) for a reply with only tool calls, and the function that converts a tool call.
 
-        They are the first combination under which the template prints a call whole.
+        They are the first combination under which the template prints both a call's name and its arguments. If there
+        is none, the content is "" and calls stay as they are.
         """
         for empty, bare, as_text in itertools.product(("", None), (False, True), (False, True)):
             respell = functools.partial(_call_in_form, bare=bare, as_text=as_text)
@@ -174,7 +190,7 @@ class Template:
 
     @functools.cached_property
     def _needs_reasoning_apart(self) -> bool:
-        """Whether the template has a key for reasoning, and takes `<think>` tags for the answer."""
+        """Whether reasoning must move to the template's key, since it would take a `<think>` block for the answer."""
         closings = self._trial([_reply(f"<think>{_PROBE}</think>Yes")]).count("</think>")
         return bool(self.reasoning_key) and ("think>" not in self.source or closings > 1)
 
@@ -200,7 +216,7 @@ class Template:
     def _with_reasoning_kept(self, reply: Message) -> Message:
         """Protects the last reply's reasoning from a template that cuts it, as DeepSeek-R1's does.
 
-        A tag hides `</think>` from the template, so the reply is printed as the model writes it.
+        `TAG` hides `</think>` from the template, so the reply is printed as the model writes it.
         """
         opening = self._opening_of_cut_reasoning
         match = _THOUGHT.fullmatch(reply["content"])

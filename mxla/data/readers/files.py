@@ -1,4 +1,10 @@
-"""Finds users' files, on a local disk or at any fsspec address, and tells their formats by their names."""
+"""Finds users' files, on a local disk or at any fsspec address, and tells their formats by their names.
+
+`find_files` turns a *source*, which is one of `data.paths`, into its files. They are *raw* files (JSON lines, Parquet,
+text and so on) that are yet to be tokenized, or *token files*: Megatron's PREFIX.bin and PREFIX.idx, beside which mxla
+writes a `RECORD` of how they were made. A folder may have train, validation and test splits, by the conventions of
+Hugging Face's `datasets`. One without splits has the single entry `UNSPLIT`.
+"""
 
 import contextlib
 import dataclasses
@@ -35,7 +41,7 @@ _FORMATS = {
     **dict.fromkeys(("csv", "tsv"), "table"),
 }
 _ARCHIVES = ("zip", "tar", "tgz", "7z", "xlsx", "xls", "docx", "pdf")
-# All that mxla 0.1 left out of a folder.
+# The only files that are left out of a folder under the rules of mxla 0.1 (`data.reader_version=1`).
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "readme.md")
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _log = logging.getLogger(__name__)
@@ -65,7 +71,10 @@ class File:
 
     @property
     def suffixes(self) -> list[str]:
-        """The name's suffixes from the last on, without the numbers that `split` appends, padded with two ""."""
+        """The name's suffixes, last first, without purely numeric ones such as the Unix `split` command appends.
+
+        Two empty strings follow, so that the first two entries always exist: a.jsonl.gz gives gz, jsonl, "", "".
+        """
         return [part for part in reversed(self.name.split(".")[1:]) if not part.isdecimal()] + ["", ""]
 
     @property
@@ -175,7 +184,7 @@ def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training"
 
 def refuse_pointer(file: File, size: int) -> None:
     """Refuses a Git LFS pointer: the three lines that a clone without LFS has in place of a large file."""
-    if not 100 < size < 1024:
+    if not 100 < size < 1024:  # No pointer has another size in bytes, so other files need not be opened.
         return
     with reaching(file), file.open() as stream:
         if stream.read(len(_POINTER)) == _POINTER:
@@ -260,7 +269,11 @@ class _Finder:
             self.notes.append((logging.WARNING, note))
 
     def _add_split(self, folder: str, files: list[File], paths: set[str]) -> list[File]:
-        """Adds the folder's split that suits the purpose, and returns the files of all its splits."""
+        """Adds the folder's split that suits the purpose, and returns the files of all its splits.
+
+        `files` are the folder's data files, and `paths` are those of all its files. For training, a validation split
+        beside the train split goes to `self.validation`.
+        """
         if self._raw:  # An earlier output may lie among the inputs.
             files = [file for file in files if not file.holds_tokens] or files
         start = len(folder) + 1
@@ -312,7 +325,10 @@ def _counted(files: list[File], split: str) -> str:
 
 
 def _require_each_once(files: list[File], present: set[str], *, is_split: bool) -> None:
-    """Refuses a listed file that is missing, a file beside its compressed copy, and a split in two formats."""
+    """Refuses a listed file that is missing, a file beside its compressed copy, and a split in two formats.
+
+    `present` holds the paths that exist. `is_split` is false for the files of a folder without splits.
+    """
     first: dict[str, File] = {}
     for file in files:
         if file.path not in present:
@@ -339,7 +355,11 @@ def _visible(relative: str) -> bool:
 
 
 def _list_folder(system: fsspec.AbstractFileSystem, folder: str) -> tuple[list[File], set[str]]:
-    """Returns a folder's files in sorted order, without hidden ones and run folders, and the paths of all."""
+    """Returns a folder's visible files in sorted order, and the paths of all its files, at any depth.
+
+    Hidden files and records are not visible. Nor is a training run's folder within it, which is known by having both
+    metrics.jsonl and config.yaml.
+    """
     if isinstance(system, LocalFileSystem):  # Unlike `find`, this follows links to folders.
         paths = {path for path in glob.glob(f"{glob.escape(folder)}/**", recursive=True) if not os.path.isdir(path)}
     else:

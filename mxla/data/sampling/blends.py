@@ -1,6 +1,11 @@
 """The native sample order over a whole run: a sequence of blends, each continuing where the one before stopped.
 
-A new blend begins when `data.weights` changes at a resume, or when a run starts from another run's checkpoint.
+The native order is mxla's own (`data.order=native`), as opposed to Megatron's, and `Datasets` reads its samples from
+here. A blend mixes the sources (`data.paths`) by their weights, like Megatron's BlendedDataset. A row is one sample,
+and a `Position` says how far a source's endless sequence of shuffled epochs has been read.
+
+A new blend, here also called a phase, begins when `data.weights` changes at a resume, or when a run starts from another
+run's checkpoint.
 """
 
 import bisect
@@ -71,7 +76,7 @@ class Blends:
     Every source is at its start, unless `resume` or `continue_from` moves it to where a checkpoint left it.
     """
 
-    size = NativeOrder.size
+    size = NativeOrder.size  # The order is endless, so this is only a bound on the index.
 
     def __init__(self, builder: SampleBuilder, sources: Sequence[DataSource]) -> None:
         self._builder = builder
@@ -91,6 +96,7 @@ class Blends:
         return self._sets_for(self.phases[-1].weights)
 
     def row(self, index: int) -> Sample:
+        """Returns the run's sample of this index, from the blend that was in force there."""
         number = self._phase_of(index)
         return self._order_of(number).row(index - self.phases[number].first)
 
@@ -120,7 +126,7 @@ class Blends:
         return OrderRecord(phases=phases, positions=positions, generation=self._generation)
 
     def resume(self, record: OrderRecord | None, weights: tuple[float, ...], samples: int) -> None:
-        """Continues from a checkpoint that was saved after `samples` samples, under these `weights`.
+        """Continues from a checkpoint that was saved after `samples` samples, when `data.weights` was `weights`.
 
         If the config has other weights, a new blend begins there. Checkpoints of mxla 0.1 have no `record`.
         """
@@ -203,6 +209,8 @@ class Blends:
         starts = []
         for number, (sources, rows, _) in enumerate(self._sets_for(weights)):
             files = Stream.joined(source.stream for source in sources).inputs()
+            # `window` is a row's length if rows are windows of packed text. `cut` sums up the settings that decide the
+            # rows, so that a later run can tell whether it has the same ones. `key` seeds the shuffle.
             window = config.train.seq_len if self._builder.packs_text(sources[0].stream) else None
             cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
             if sources[-1].stream.supervised:
@@ -222,7 +230,7 @@ class Blends:
             ]
         if self._config.data.reader_version == 1:  # The run began under mxla 0.1, and keeps that release's samples.
             return [self._one_corpus()]
-        # A padded last row, so that many small sources lose no more text than one large one.
+        # `partial` keeps each source's last row, padded, so that many small sources lose no more text than a large one.
         cut_sources = [(source, self._builder.cut_into_rows(source.stream, partial=True)) for source in sources]
         if not any(rows.size for _, rows in cut_sources):
             self._whole_rows(sources[0].name, sources[:1])  # Raises an error that says why.

@@ -1,4 +1,12 @@
-"""A run's training and validation batches, built from its config."""
+"""A run's training and validation batches, built from its config.
+
+It takes the place of Megatron's `BlendedMegatronDatasetBuilder`. A source is one of `data.paths`, and its `stream` is
+its tokens. A row is one sample of a batch. `data.order` chooses between two sample orders:
+
+- The *native* order (`Blends`) is mxla's own. It is endless, and does not depend on the run's length. It blends *row
+  sets*, which are rows that are shuffled together, usually those of one source.
+- *Megatron's* order (`MegatronOrder`) reproduces its samples. It is shuffled for a fixed number of them.
+"""
 
 import logging
 import math
@@ -33,8 +41,8 @@ class DataRecord(TypedDict):
 class Datasets:
     """Gives a run's batches by sample index, in the native order or in Megatron's.
 
-    `builder` is that of the model's family, and holds the run's config. `samples` is the number of samples that the
-    run consumes. Pass `splits` if the config's sources are open already.
+    `builder` makes the samples for the kind of model (decoder, BERT, T5 and so on), and holds the run's config.
+    `samples` is the number of samples that the run consumes. Pass `splits` if the config's sources are open already.
     """
 
     def __init__(
@@ -53,6 +61,7 @@ class Datasets:
         # The samples in one epoch of each source.
         self._per_epoch: list[float] = [row_set.rows.size for row_set in self.blends.sets] if self.blends else []
         self._train: Blends | MegatronOrder = self.blends or self._megatron_training()
+        # With `partial`, a source's last row is kept even if it is not full.
         self._validation = [builder.cut_into_rows(source.stream, partial=True) for source in self.validation_sources]
         self.has_validation = any(rows.size for rows in self._validation)
         training = [row_set.rows for row_set in self.blends.sets] if self.blends else []
@@ -109,6 +118,7 @@ class Datasets:
         return self._batch(self._train, indices)
 
     def _batch(self, rows: Samples, indices: Iterable[int]) -> Batch:
+        """Returns these samples of `rows` as a batch. Only Megatron's order can end before an index."""
         indices = list(indices)
         if max(indices, default=0) >= rows.size:
             raise InputError(f"Megatron's order ends after {rows.size:,} samples: raise train.steps or data.samples.")
@@ -143,6 +153,7 @@ class Datasets:
         sizes = [rows.size for rows in self._validation]
         weights = [source.weight or size for source, size in zip(self.validation_sources, sizes, strict=True)]
         for size, weight in zip(sizes, weights, strict=True):
+            # Rounding first keeps a floating-point error from lifting a whole number to the next.
             count = min(size, math.ceil(round(most * weight / sum(weights), 6)))
             indices += [first + index * size // count for index in range(count)]
             first += size
@@ -153,6 +164,7 @@ class Datasets:
         config = self._config
         count = config.eval.batches * config.train.batch_size
         every = config.eval.every or config.train.steps + 1
+        # A source without a weight is read for one epoch, so it is left out if it is too short for one sample.
         sources = [
             source for source in self.validation_sources if source.weight or len(source.stream) > config.train.seq_len
         ]
@@ -179,7 +191,7 @@ class Datasets:
         return record
 
     def report(self) -> None:
-        """Logs each source's share and epochs under the present weights."""
+        """Logs each source's share of the samples and its number of epochs, under the present blend weights."""
         counts = self._train.counts(self._samples)
         if self.blends:
             names = [", ".join(source.name for source in row_set.sources) for row_set in self.blends.sets]

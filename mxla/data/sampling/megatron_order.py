@@ -1,9 +1,14 @@
 """Reproduces the samples of Megatron Core's GPTDataset and BlendedDataset, in their order.
 
-In Megatron's blend, sample j comes from the source that lags most behind its share, `w * max(j, 1) - count`.
-The rule is sequential, but it forgets: from counts that are slightly wrong it soon reaches the right ones. So the
-samples are cut into lanes that NumPy steps through together, each from guessed counts. A lane that did not start where
-the one before it ended is run again from there, until all join. The result is exact, whatever the guesses were.
+`Datasets` uses it under `data.order=megatron`. A source is one dataset of the blend, and its `Stream` is its token
+files, read as one run of tokens. As in Megatron's IndexedDataset, a sequence is an entry of the .idx file, which is
+usually a document. A window is the tokens of one sample.
+
+In Megatron's blend, sample j comes from the source that lags most behind its share, `weight * max(j, 1) - count`, where
+`count` is the number of samples that the source has given. The rule is sequential, but it corrects itself: from counts
+that are slightly wrong it soon reaches the right ones. So the samples are cut into lanes (runs of consecutive samples)
+that NumPy steps through together, each from guessed counts. A lane that did not start with the counts that the one
+before it ended with is run again from those, until all agree. The result is exact, whatever the guesses were.
 """
 
 import dataclasses
@@ -21,10 +26,10 @@ from mxla.data.store.index_cache import IndexArrays, cached
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
-_SEPARATE_BELOW = 0.8  # A last epoch of which less is used gets a shuffle of its own.
+_SEPARATE_BELOW = 0.8  # As in Megatron, a last epoch of which less than this fraction is used is shuffled apart.
 _LANE = 512  # Samples in a lane.
 _RUN_UP = 32  # Steps run before a lane's start, in which guessed counts settle.
-_CELLS = 2**15  # Sources times lanes at a time, to stay in the processor's cache.
+_CELLS = 2**15  # The limit on sources x lanes that are stepped together, to stay in the processor's cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +52,10 @@ def split_bounds(shares: Sequence[float], count: int) -> list[tuple[int, int]]:
 
 
 class ShuffledWindows:
-    """One source as a GPTDataset: its sequences in shuffled epochs, joined, cut into windows, and shuffled."""
+    """One source as a GPTDataset: its sequences in shuffled epochs, joined, cut into windows, and shuffled.
+
+    It has as many epochs as give `samples` samples, or one if that is None. `size` is the number that result.
+    """
 
     def __init__(self, stream: Stream, samples: int | None, options: GptDatasetOptions) -> None:
         self._stream = stream
@@ -74,10 +82,10 @@ class ShuffledWindows:
         self._starts, self.order, self.edges, self.shuffle = cached([*key, options.seed], count=4, build=self._build)
 
     def _build(self) -> IndexArrays:
-        """Builds the index that Megatron calls the document, sample and shuffle indices.
+        """Builds the arrays that do the work of Megatron's document, sample and shuffle indices.
 
-        Returns the token offset of each sequence; the sequences in their shuffled order; the edges of those once they
-        are joined; and the windows in their shuffled order.
+        Returns each sequence's token offset in the stream; the sequences in their shuffled order; the token offsets of
+        their boundaries once they are joined in that order; and the windows in their shuffled order.
         """
         generator = np.random.RandomState(self._options.seed)
         lengths = self._stream.sequence_lengths()
@@ -99,6 +107,7 @@ class ShuffledWindows:
         )
 
     def row(self, index: int) -> Sample:
+        """Returns the sample of this index, like `GPTDataset.__getitem__`."""
         options = self._options
         start = int(self.shuffle[index]) * options.length
         stop = min(start + options.length + options.extra, int(self.edges[-1]))
@@ -108,6 +117,7 @@ class ShuffledWindows:
         kept = edges.clip(start, stop)
         spans = list(zip((kept[:-1] + shifts).tolist(), (kept[1:] + shifts).tolist(), strict=True))
         ids = np.concatenate([self._stream.read(*span) for span in spans])
+        # As in Megatron, only an end-of-document token ends a document, whatever the .idx file says.
         ends = np.concatenate([self._stream.ends(*span, by_index=False) for span in spans])
         return window(ids, ends, options.length, options.mask_end_loss)
 
@@ -115,8 +125,10 @@ class ShuffledWindows:
 class MegatronOrder:
     """A blend of sources in the order of Megatron's BlendedDataset.
 
-    `samples` is the number asked for, which decides the shuffle; None is one epoch. `size` may differ from it.
-    `order_source` orders one source, given the samples that are asked of it, and by default is `ShuffledWindows`.
+    `weights` are the blend weights. With None, each source gives one epoch, or a lone source as many as are needed.
+    `samples` is the number of samples asked for, which decides the shuffle; None is one epoch. `size` is the number
+    that the blend has, and may differ. `order_source(stream, samples)` builds one source's dataset, and by default is
+    `ShuffledWindows`.
     """
 
     def __init__(
@@ -150,13 +162,14 @@ class MegatronOrder:
                 targets = [math.ceil(samples * weight) for weight in _normalised(weights)]
                 asked = [math.ceil(target * (1 + options.surplus)) for target in targets]
                 self.size = sum(targets)
+                # Megatron normalises in its builder and again in BlendedDataset, which can change the last bits.
                 blend = pool.submit(_blend, _normalised(_normalised(weights)), self.size, limits=None)
                 self.sets = list(pool.map(order_source, streams, asked))
                 self._blend = blend.result()
 
     @property
     def shuffles(self) -> list[tuple[int, bool]]:
-        """Each source's epochs and whether the last is shuffled apart: all that `samples` has decided."""
+        """Each source's number of epochs, and whether the last is shuffled apart. `samples` decides just these two."""
         return [(rows.epochs, rows.separate) for rows in self.sets]
 
     def locate(self, index: int) -> tuple[int, int]:
@@ -174,8 +187,9 @@ class MegatronOrder:
         return (totals - np.bincount(sources[samples:], minlength=len(totals))).tolist()
 
     def row(self, index: int) -> Sample:
+        """Returns the blend's sample of this index. A source that runs short starts over, where Megatron would fail."""
         source, taken = self.locate(index)
-        return self.sets[source].row(taken % self.sets[source].size)  # Where a source runs short, Megatron stops.
+        return self.sets[source].row(taken % self.sets[source].size)
 
 
 def _normalised(weights: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -196,14 +210,17 @@ def _blend(weights: np.ndarray, size: int, limits: np.ndarray | None) -> IndexAr
 
 
 def greedy_blend(weights: np.ndarray, size: int, limits: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each sample's source and its number within that source. A source stops at its limit."""
+    """Blends `size` samples by Megatron's rule. Returns each sample's source and its number within that source.
+
+    `weights` sum to 1. `limits`, if given, holds the most samples that each source may give.
+    """
     firsts = np.arange(0, size, _LANE)
     sources = np.empty((len(firsts), _LANE), np.min_scalar_type(len(weights)))
     numbers = np.empty((len(firsts), _LANE), np.min_scalar_type(size + _LANE))
     width = max(_CELLS // len(weights), 64)  # Lanes at a time.
     carried = np.zeros(len(weights))  # The exact counts at the start of these lanes.
     for group in range(0, len(firsts), width):
-        places = firsts[group : group + width]
+        places = firsts[group : group + width]  # The index of each lane's first sample.
         early = np.maximum(places - _RUN_UP, 0)
         starts = _run_lanes(weights, limits, _guess_counts(weights, early), early, _RUN_UP)[0]
         starts[:, 0] = carried
@@ -219,7 +236,10 @@ def greedy_blend(weights: np.ndarray, size: int, limits: np.ndarray | None = Non
 
 
 def _guess_counts(weights: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Guesses counts [source, lane] that sum to each place: the shares, with the largest remainders rounded up."""
+    """Guesses how many samples each source has given before the sample indices `places`, as [source, lane].
+
+    Each count is the source's exact share, rounded down. The largest remainders are rounded up to make the sum right.
+    """
     remainders, counts = np.modf(weights[:, None] * places)
     ranks = np.argsort(np.argsort(-remainders, axis=0), axis=0)
     return counts + (ranks < places - counts.sum(axis=0))

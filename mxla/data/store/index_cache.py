@@ -1,4 +1,8 @@
-"""Caches sample indices on disk, for later runs and for the other processes of this one."""
+"""Caches sample indices on disk, for later runs and for the other processes of this one.
+
+A sample index is a few NumPy arrays that say which tokens make up each sample. Megatron keeps its document, sample and
+shuffle indices under `--data-cache-path` in the same way.
+"""
 
 import contextlib
 import hashlib
@@ -18,7 +22,8 @@ type IndexArrays = tuple[np.ndarray, ...]
 def cached(key: object, count: int, build: Callable[[], IndexArrays]) -> IndexArrays:
     """Returns the `count` arrays that `build` gives, memory-mapped from the cache entry of the JSON value `key`.
 
-    When several processes start at once, one builds and the others wait for it.
+    `key` must hold all that the arrays depend on. A missing or unreadable entry is built anew. When several processes
+    start at once, one builds and the others wait for it.
     """
     stem = cache_folder("indices") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     paths = [f"{stem}.{index}.npy" for index in range(count)]
@@ -29,6 +34,7 @@ def cached(key: object, count: int, build: Callable[[], IndexArrays]) -> IndexAr
     with contextlib.suppress(OSError, ValueError, EOFError):
         return load()
     with locked(stem):
+        # Another process may have built the entry while this one waited for the lock.
         with contextlib.suppress(OSError, ValueError, EOFError):
             return load()
         for path, array in zip(paths, build(), strict=True):

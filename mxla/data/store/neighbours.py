@@ -1,4 +1,9 @@
-"""The files that `mxla data retrieve` puts beside a pair of token files, which hold RETRO's neighbours."""
+"""The files that `mxla data retrieve` puts beside a pair of token files, which hold RETRO's neighbours.
+
+The token files are Megatron's PREFIX.bin and PREFIX.idx, opened as an `Indexed`. Their documents are cut into chunks,
+and a chunk's neighbours are the most similar chunks of a database, which is the same token files or another pair. The
+"record" is PREFIX.mxla.json, which says how mxla made the token files. Megatron's own files have none.
+"""
 
 import json
 import zlib
@@ -15,8 +20,9 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.data.tokenizers.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
+# The files' suffixes: the `Retrieval` as JSON, each neighbour's token range [chunk, neighbour, 2], and the FAISS index.
 RETRIEVAL, SPANS, INDEX = ".retrieval", ".neighbours.npy", ".faiss"
-_FORMAT = 1
+_FORMAT = 1  # The version of PREFIX.retrieval's format.
 
 
 class Retrieval(NamedTuple):
@@ -24,8 +30,8 @@ class Retrieval(NamedTuple):
 
     chunk: int  # Tokens in a chunk.
     embedder: str  # The path or Hub name of the BERT model that embedded the chunks.
-    embedder_fingerprint: int
-    database: str | None  # The prefix that the neighbours come from, if it is another.
+    embedder_fingerprint: int  # Shows whether that model's weights have changed since.
+    database: str | None  # The prefix that the neighbours come from, or None if it is this one.
     checksums: list[int]  # Of this prefix's tokens, and of the database's.
 
     def write(self, prefix: Path) -> None:
@@ -77,7 +83,10 @@ def chunks_of(indexed: Indexed, size: int) -> Chunks:
 
 
 def require_tokenizer(prefix: Path, tokenizer: Tokenizer, name: str) -> None:
-    """Checks that the token files hold plain text in the ids of this tokenizer, which `name` names."""
+    """Checks that the token files hold plain text in the ids of this tokenizer. `name` is for messages.
+
+    Files without a record cannot be checked, and pass.
+    """
     record = read_record(prefix, open_indexed(prefix))
     if record and (record.supervised or not accepts_tokens(tokenizer, record.fingerprint)):
         why = "holds conversations" if record.supervised else f"was prepared with the tokenizer {record.tokenizer}"

@@ -1,4 +1,10 @@
-"""Opens one of `data.paths` as a token stream. Raw text is tokenized once, into the cache."""
+"""Opens one of `data.paths` as a token stream. Raw text is tokenized once, into the cache.
+
+Such a path is a *source*. It names *raw* files (JSON lines, Parquet, text and so on), which Megatron would first pass
+through `preprocess_data.py`, or *token files*: Megatron's PREFIX.bin and PREFIX.idx. Token files that mxla made also
+have a *record*, PREFIX.mxla.json, with their tokenizer and counts. A `Stream` reads token files as one run of tokens.
+The `builder` holds the run's config, and adapts the reading to the kind of model, such as BERT or RETRO.
+"""
 
 import dataclasses
 import hashlib
@@ -33,7 +39,10 @@ _log = logging.getLogger(__name__)
 def find(
     path: str, config: DataConfig | None = None, *, raw: bool = False, purpose: Purpose = "training"
 ) -> SourceFiles:
-    """Lists the files of one of `data.paths`, which may also be `demo` or `mock`."""
+    """Lists the files of one of `data.paths`. It may also be `demo` (Python's own source) or `mock` (random tokens).
+
+    With `raw`, a name that is both a folder and a prefix means the folder. `purpose` chooses among a folder's splits.
+    """
     if path == "mock":
         return SourceFiles(raw=[], prefixes=[])
     if path == "demo":
@@ -42,7 +51,10 @@ def find(
 
 
 def source_parts(source: str, files: SourceFiles, config: DataConfig) -> list[SourcePart]:
-    """Describes a source's files for `refuse_overlaps`. `source` is its name in a message."""
+    """Describes a source's files for `refuse_overlaps`, which finds the same documents in two sources.
+
+    `source` is the source's name in a message.
+    """
     parts = [SourcePart.of_raw(source, file, config.text_key) for file in files.raw]
     for prefix in files.prefixes:
         place = on_disk(prefix)
@@ -145,6 +157,7 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     stamp = File(LocalFileSystem(), f"{prefix}.idx").stamp()
     file = TokenFile(name, indexed, end=None, vocabulary=vocabulary, stamp=str(stamp))
     checksum = highest = 0
+    # `probes` gives evenly spread slices, so that a large corpus is not read whole.
     for part in probes(len(indexed.tokens)):
         ids = file.read(part.start, part.stop)
         checksum = zlib.crc32(ids.astype("<i4").data, checksum)
@@ -163,6 +176,7 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     # A sequence of mode 2 lists an example's images, and is no part of its text.
     header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())
     _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - header_tokens).summary())
+    # Where the probes have skipped tokens, the record's checksum of the whole file enters the fingerprint too.
     whole_checksum = record.checksum if record and len(probes(len(indexed.tokens))) > 1 else None
     return dataclasses.replace(
         file,
@@ -250,12 +264,15 @@ def _standard_library() -> list[File]:
 
 
 def _mock(vocabulary: int, end: int, *, sentences: bool) -> TokenFile:
-    """Makes the `mock` data: four million random tokens in documents of 500 to 1,500, each of 32 `sentences` or one."""
+    """Makes the `mock` data: about four million random tokens, in documents of 500 to 1,500 that close with `end`.
+
+    Each document is one sequence or, with `sentences`, 32.
+    """
     generator = np.random.default_rng(0)
     lengths = generator.integers(500, 1500, size=2**12, dtype=np.int32)
     edges = lengths.cumsum(dtype=np.int64)
     tokens = generator.integers(vocabulary - 1, size=edges[-1], dtype=np.int32)
-    tokens[tokens >= end] += 1
+    tokens[tokens >= end] += 1  # So that `end` occurs nowhere within a document.
     tokens[edges - 1] = end
     count = 32 if sentences else 1
     lengths = np.diff(lengths[:, None] * np.arange(count + 1) // count).ravel().astype(np.int32)

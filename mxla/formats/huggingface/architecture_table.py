@@ -4,6 +4,16 @@ An entry maps mxla's weights to the class's tensors (`tensors`, where `{}` is th
 fields to mxla's `model` settings (`fields`, each with transformers' default). `fixed_settings` holds those that the
 class has no field for. Each value in `tensors` is a transform of weight_transforms.py, which converts the layout. The
 attention-only decoders are defined here; hybrids.py and masked.py define the others.
+
+An entry may list weights that a given model lacks, such as `q_norm` for Llama. Its other fields are:
+
+- `base_prefix`: the prefix of all tensors but the LM head, which a file that was saved from the base class lacks.
+- `activations`: mxla's name for each value of the field `activation_field`. The first is the default.
+- `defaults`: transformers' defaults for fields that are not in `fields`.
+- `windows`: when sliding-window attention applies. "flagged" is in all layers if `use_sliding_window` is set, and
+  "switched" is then only in the layers that other fields name.
+- `moe_layers`: which layers have experts. "stepped" is every `decoder_sparse_step`-th, and "after_dense" is all but the
+  first few.
 """
 
 import dataclasses
@@ -58,9 +68,12 @@ _LLAMA = HfArchitecture(
 
 
 def _moe_tensors(block: str, gate: str, value: str, down: str, shared: str = "") -> dict[str, Transform]:
-    """Returns Llama's table of tensors plus those of an MoE block, from transformers' names for its modules."""
+    """Returns Llama's table of tensors plus those of an MoE block, from transformers' names for its modules.
+
+    `gate`, `value` and `down` name an expert's three projections, and `shared` the shared expert, if there is one.
+    """
     block = f"{_LAYER}{block}."
-    expert = f"{block}experts.*."
+    expert = f"{block}experts.*."  # `*` is the expert's index.
     return dict(_LLAMA.tensors) | {
         "layers.{}.moe.norm": Same(_LAYER + "post_attention_layernorm"),
         "layers.{}.moe.router": Transposed(block + "gate.weight"),
@@ -136,6 +149,7 @@ _MOE_ARCHITECTURES = {
             "layers.{}.attention.kv_down": Transposed(_LAYER + "self_attn.kv_a_proj_with_mqa"),
             "layers.{}.attention.kv_norm": Same(_LAYER + "self_attn.kv_a_layernorm"),
             "layers.{}.attention.kv_up": Heads(_LAYER + "self_attn.kv_b_proj"),
+            # These four belong to multi-token prediction layers, which transformers numbers after the ordinary ones.
             "layers.{}.input.token_norm": Same(_LAYER + "enorm"),
             "layers.{}.input.hidden_norm": Same(_LAYER + "hnorm"),
             "layers.{}.input.join": Transposed(_LAYER + "eh_proj"),

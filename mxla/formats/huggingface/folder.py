@@ -1,5 +1,9 @@
 """Reads the files of a Hugging Face folder or Hub model.
 
+This is the part of transformers' `from_pretrained` that handles files. `pretrained.py` and `towers.py` say how the
+contents map to an mxla model. Here a *tensor* is what the files hold, and a *weight* is an mxla parameter, which is
+joined from one or more tensors.
+
 Only JSON and safetensors are read. No pickle is loaded, and none of the model's own code is run.
 """
 
@@ -163,6 +167,7 @@ class Folder:
         """Returns the names of the safetensors files, after downloading them if the model is on the Hub."""
         names = sorted(set(self.index.values())) or [SINGLE_FILE]
         if self._remote:
+            # The Hub's cache names a snapshot's folder by its commit, so the weights match the files fetched before.
             download(self.name, names, revision=self.path.name)
         for name in names:
             if not (self.path / name).exists():
@@ -177,7 +182,8 @@ class Folder:
     def tensors(self, canonical_name: Callable[[str], str | None]) -> dict[str, Tensor]:
         """Lists the saved tensors under the names that `canonical_name` gives, without reading their values.
 
-        Empty tensors are left out, and so are those for which it returns None. An FP8 tensor comes with its scales.
+        `canonical_name` maps a name in the file to the one that the architecture's table uses, or to None for a tensor
+        that is not needed. Those are left out, as are empty tensors. An FP8 tensor comes with its scales.
         """
         tensors: dict[str, Tensor] = {}
         for path in map(self.path.joinpath, self._files()):
@@ -200,7 +206,7 @@ class Folder:
 
     @property
     def fingerprint(self) -> int:
-        """A checksum of 64 evenly spaced pages of each weight file."""
+        """A checksum that tells models apart without reading them whole: of 64 evenly spaced 4 KiB pages per file."""
         pages = []
         for name in self._files():
             content = np.memmap(self.path / name, np.uint8, "r")
@@ -246,7 +252,7 @@ class Folder:
         }
 
     def _refuse_tensors(self, how: str, names: Sequence[str]) -> None:
-        """Raises an error that lists the first few of these tensors, if there are any."""
+        """Raises an error that lists the first few of these tensors, if there are any. `how` is the message's verb."""
         if names:
             noun = "tensors" if len(names) > 1 else "tensor"
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""

@@ -1,4 +1,11 @@
-"""The mappings between mxla and transformers' classes for BERT, Megatron-BERT and T5."""
+"""The mappings between mxla and transformers' classes for BERT, Megatron-BERT and T5.
+
+These are the models that train on masked text. Import and export both read them from `architecture_table.py`.
+An entry maps mxla's weights to the class's tensors (`tensors`, where `{}` is the layer's index and each value converts
+the layout), and config.json's fields to mxla's `model` settings (`fields`, each with transformers' default).
+`fixed_settings` are those that the class has no field for. `neutral_values` are fields that mxla accepts only with
+that value. The subclasses override methods for what the tables cannot say.
+"""
 
 import dataclasses
 import re
@@ -33,14 +40,20 @@ class _Bert(HfArchitecture):
     """BERT's mapping. The first of `other_classes` is the pretraining class, which has the sentence-order head too."""
 
     def canonical_name(self, name: str) -> str | None:
-        """Also accepts the names `gamma` and `beta`, which early files give to a norm's parameters."""
+        """Returns a saved tensor's name as the table spells it, or None if the tensor is not needed.
+
+        Early files call a norm's parameters `gamma` and `beta`.
+        """
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
         if name.endswith(".position_ids"):
             return None
         return name if name.startswith("cls.") else super().canonical_name(name)
 
     def transform_and_names(self, weight: str, model: ModelConfig) -> tuple[Transform, list[str]]:
-        """Handles post-norm, where the norm that begins an mxla layer ends the previous layer in transformers."""
+        """Returns the transform of the mxla weight with this name, and the names of the tensors that hold it.
+
+        With post-norm, the norm that begins an mxla layer is the one that ends the previous layer in transformers.
+        """
         norm = re.fullmatch(r"(?:layers\.(\d+)\.attention|head)\.norm\.(\w+)", weight)
         if norm and model.bert and model.bert.post_norm:
             previous = int(norm[1] or model.layers) - 1
@@ -52,17 +65,21 @@ class _Bert(HfArchitecture):
         return super().transform_and_names(weight, model)
 
     def tied_copies(self, model: ModelConfig) -> dict[str, str]:
+        """Maps each tensor that only repeats another, here a tied head's weight and bias, to its original."""
         return super().tied_copies(model) | ({f"{_HEAD}decoder.bias": f"{_HEAD}bias"} if model.tied_head else {})
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the setting that config.json implies: only the pretraining class has the sentence-order head."""
         return {"bert.sentence_order": fields.get("architectures") == [self.other_classes[0]]}
 
     def fields_for(self, model: ModelConfig) -> dict[str, Any]:
+        """Returns the fields of an exported config.json that the table does not give."""
         assert model.bert is not None
         class_name = self.other_classes[0] if model.bert.sentence_order else self.class_name
         return {"architectures": [class_name], "type_vocab_size": max(model.bert.token_types, 1)}
 
     def settings_from_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Tells from the saved tensors whether the model has the sentence-order head."""
         return {"bert.sentence_order": "cls.seq_relationship.weight" in tensors}
 
 
@@ -123,19 +140,26 @@ class _T5(HfArchitecture):
     """T5's mapping, for both the original MLP and the gated one of T5 1.1."""
 
     def canonical_name(self, name: str) -> str | None:
+        """Returns a saved tensor's name unchanged, or None for the cross-attention's relative position bias."""
         return None if "EncDecAttention.relative_attention_bias" in name else name  # Early files have it, unused.
 
     def transform_and_names(self, weight: str, model: ModelConfig) -> tuple[Transform, list[str]]:
+        """Returns an mxla weight's transform and tensor names. A gated MLP has `wi_0` and `wi_1` in place of `wi`."""
         transform, names = super().transform_and_names(weight, model)
         if model.gated and weight.endswith("mlp.up.weight"):
             return GateAndValue(), [names[0].replace(".wi.", f".wi_{half}.") for half in (0, 1)]
         return transform, names
 
     def tied_copies(self, model: ModelConfig) -> dict[str, str]:
+        """Maps each tensor that only repeats another to its original. Both stacks' embeddings repeat `shared`."""
         embeddings = {f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")}
         return super().tied_copies(model) | embeddings
 
     def settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the decoder's depth and the factor on the LM head's input, which the table cannot give.
+
+        The original T5, whose head is tied, scales by 1 / sqrt(d_model). T5 1.1 does not scale.
+        """
         scaled = fields.get("scale_decoder_outputs", fields.get("tie_word_embeddings") is not False)
         return {
             "layers": fields.get("num_decoder_layers") or fields["num_layers"],
@@ -143,6 +167,7 @@ class _T5(HfArchitecture):
         }
 
     def fields_for(self, model: ModelConfig) -> dict[str, Any]:
+        """Returns the fields of an exported config.json that the table does not give."""
         return {"num_decoder_layers": model.layers, "is_encoder_decoder": True}
 
     def settings_from_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Any]:

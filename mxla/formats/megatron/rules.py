@@ -1,4 +1,8 @@
-"""Pairs mxla's settings with Megatron's arguments, and holds the helpers that translate the one into the other."""
+"""Pairs mxla's settings with Megatron's arguments, and holds the helpers that translate the one into the other.
+
+They serve the code that reads a Megatron command line (`mxla.megatron`) or a Megatron checkpoint's saved `args`. A
+setting is a field of mxla's config, and `args` is the namespace that Megatron's `parse_args` returns.
+"""
 
 import contextlib
 import re
@@ -10,7 +14,8 @@ from mxla.formats.megatron.flags import Arguments, flag_of
 
 type Settings = dict[str, Any]  # mxla's settings by dotted name, such as "model.width".
 
-# For each mxla setting, the attribute of Megatron's `args` that it comes from.
+# For each mxla setting, the attribute of Megatron's `args` that it comes from. The two need not have the same value:
+# `tied_head` is the opposite of its argument, for example. Such pairs are listed so that errors can name the flag.
 ARGUMENT_OF_SETTING = {
     "model.layers": "num_layers",
     "model.pattern": "hybrid_override_pattern",
@@ -117,8 +122,9 @@ ARGUMENT_OF_SETTING = {
 
 
 def copy_settings(args: Arguments, section: str, keys: str) -> Settings:
-    """Returns settings that simply equal their flags' values. `keys` lists their names in `section`, with spaces.
+    """Returns settings that simply equal their flags' values.
 
+    `keys` holds their names within `section`, separated by spaces, as in `copy_settings(args, "model", "width heads")`.
     A flag that Megatron leaves at None is left out, so that its setting keeps mxla's default.
     """
     names = [f"{section}.{key}" for key in keys.split()]
@@ -132,13 +138,13 @@ def within(section: str, **settings: Any) -> Settings:
 
 
 def require(args: Arguments, *names: str, because: str = "The job") -> None:
-    """Refuses if any of these attributes of `args` is unset. `because` is what needs them, for the message."""
+    """Raises `InputError` if any of these attributes of `args` is None. `because` names what needs them."""
     if missing := [flag_of(name) for name in names if getattr(args, name) is None]:
         raise InputError(f"{because} needs {' and '.join(missing)}.")
 
 
 def at_most_one(args: Arguments, *names: str) -> None:
-    """Refuses if more than one of these attributes of `args` is set."""
+    """Raises `InputError` if more than one of these attributes of `args` is set to a truthy value."""
     flags = [flag_of(name) for name in names if getattr(args, name)]
     if len(flags) > 1:
         raise InputError(f"{' and '.join(flags)} contradict each other: leave one out.")
@@ -151,11 +157,12 @@ def translate_value(value: Any, meanings: Mapping[Any, Any]) -> Any:
 
 @contextlib.contextmanager
 def naming_flags() -> Iterator[None]:
-    """Appends to an InputError from the block the Megatron flag of each mxla setting that it mentions."""
+    """Extends an `InputError` from the `with` block by the Megatron flag of each mxla setting that it mentions."""
     try:
         yield
     except InputError as error:
         message = str(error)
+        # A line such as "model: heads must ..." begins with a section, and names its settings without that prefix.
         sections = re.findall(r"^([\w.]+): ", message, re.MULTILINE)
         flags = {}
         for word in re.findall(r"(?<![\w.-])[a-z][\w.]*\w", message):

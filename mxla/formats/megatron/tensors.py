@@ -1,4 +1,9 @@
-"""Maps each mxla weight to its keys in a Megatron checkpoint, and converts between the two layouts."""
+"""Maps each mxla weight to its keys in a Megatron checkpoint, and converts between the two layouts.
+
+The import (`saved.py`) and the export (`export.py`) both use it. An mxla weight has a name such as
+`layers.3.mlp.up.weight`, and a matrix is [inputs, outputs], with the outputs often split into further axes. A key is a
+name in Megatron's sharded state dict, and a layer spec is Megatron's `ModuleSpec` for a layer.
+"""
 
 import re
 from typing import NamedTuple
@@ -8,7 +13,7 @@ import numpy as np
 from mxla.config.model import ModelConfig
 from mxla.formats.huggingface.weight_transforms import ByGroup, Convolution
 
-ROUTER_BIAS = "mlp.router.bias"  # In releases after 0.12, a model with biases has this one too.
+ROUTER_BIAS = "mlp.router.bias"  # In Megatron after 0.12, the router of a model with biases has one too.
 _ATTENTION = "self_attention.linear_"
 _EXPERTS = "mlp.experts.experts.linear_"
 _FUSED_NORM = "layer_norm_{}"  # Transformer Engine keeps a norm within the linear layer that follows it.
@@ -82,8 +87,10 @@ class MegatronTensor:
         assert match
         # `layers.3.mlp.up.weight` gives "layers", "3", "mlp.up" and "weight". Outside layers, the first two are None.
         self._layer_list, self._layer, self._module, self._leaf = match.groups()
+        # The routed experts' weights have one leading axis that runs over the experts, on both sides.
         self._expert_axes = 1 if self._module.startswith("moe.experts.") else 0
         is_in_layer = bool(self._layer_list)
+        # Only matrices are transposed. The embedding and the LM head are [vocabulary, width] on both sides.
         self._is_matrix = is_in_layer and len(shape) > 1 + self._expert_axes and not name.endswith("bias")
 
     def locations(self, *, stacked: bool) -> list[Location]:
@@ -101,10 +108,12 @@ class MegatronTensor:
             keys = _LAYER_KEYS[module]
             layer = int(self._layer) if stacked else None
         else:
+            # A multi-token prediction layer holds a transformer layer, under either of two names.
             inner_names = [""] if module in _MTP_KEYS else ["transformer_layer.", "mtp_model_layer."]
             prefixes = [f"mtp.layers.{self._layer}.{inner}" for inner in inner_names]
             keys = (_LAYER_KEYS | _MTP_KEYS)[module]
-        # MLA's first two norms and a hybrid's final norm usually have the table's second key.
+        # The input and query norms of multi-head latent attention, and the final norm of a Mamba hybrid, usually have
+        # the table's second key. So that one comes first.
         is_mla_norm = self._model.latent and module in ("attention.norm", "attention.q_norm")
         if is_mla_norm or (self._model.hybrid and not self._layer_list):
             keys = keys[::-1]
