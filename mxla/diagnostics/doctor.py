@@ -1,4 +1,8 @@
-"""The checks of `mxla doctor`: the installation, every kernel backend and, if asked, the cluster."""
+"""The checks of `mxla doctor`: the installation, every kernel backend and, if asked, the cluster.
+
+An operation is a computation with a choice of kernels, such as attention, and a backend is one implementation of it,
+such as `pallas`, `cudnn` or `xla`. The `target` is the device. The command line prints each check's `Finding`.
+"""
 
 import dataclasses
 import itertools
@@ -35,7 +39,8 @@ def _local_findings() -> Iterator[Finding]:
     target = Target.of(find_devices()[0])
     for name, operation in (OPERATIONS | {"paged attention": PAGED}).items():
         for backend in operation.backends:
-            if operation is PAGED and backend == "cudnn_packed":  # The line for `cudnn` already says why not.
+            # cuDNN cannot read a paged KV cache in either form, and the finding for `cudnn` says so already.
+            if operation is PAGED and backend == "cudnn_packed":
                 continue
             yield _check_kernel(f"{backend} {name}", operation, backend, target)
 
@@ -44,12 +49,12 @@ def _check_kernel(subject: str, operation: Operation, backend: str, target: Targ
     """Checks one backend against its reference at a small shape. One that this device cannot run is no failure."""
     shape = operation.small
     if why := operation.unsupported_reason(backend, shape, target):
-        return Finding(subject, True, f"not used here: {why}")
-    if backend == "cudnn_packed":  # It uses the packed form only for long rows.
+        return Finding(subject, ok=True, detail=f"not used here: {why}")
+    if backend == "cudnn_packed":  # It uses cuDNN's packed (THD) form only for sequences of at least this length.
         shape = dataclasses.replace(shape, length=1024)
     outcome = operation.attempt(backend, shape, target)
     if outcome.failure:
-        return Finding(subject, False, str(outcome))
+        return Finding(subject, ok=False, detail=str(outcome))
     detail = f"values and gradients within {outcome.error:.2%} of the reference in bfloat16"
     if backend == "pallas" and not target.gpu:
         detail += " (interpreted)"

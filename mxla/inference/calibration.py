@@ -1,7 +1,10 @@
 """Post-training quantization: finds the weights' scales, and measures the held-out loss before and after.
 
-All samples go through one block before the next block is read, so one device can quantize a model of any depth. What a
-block hands to the next, such as the hidden states, is its "carry".
+`Quantizer` calls it for `mxla export --quantize`. A block is one step of the model: the embedding, one layer's
+attention or MLP, or the LM head. Its definition is an `AbstractModule`, the module without weights. What a block hands
+to the next, such as the hidden states, is its "carry".
+
+All samples go through one block before the next block is read, so one device can quantize a model of any depth.
 
 Array names end in their dimensions: B batch, S sequence, D a matrix's inputs, F an expert's hidden size, K the experts
 that a token chooses, E all experts, and P the parts of an up projection (gate and value, or only one).
@@ -86,14 +89,17 @@ def calibrate(
 ) -> Calibrated:
     """Finds a scale for each output channel of the blocks' matrices, from their inputs on `samples`.
 
-    The scales are numbers that `dtype` holds exactly, since a loader may cast them to it. The LM head is not quantized,
-    nor is a weight whose name ends in one of `spared`. `advance(1)` reports progress after each block.
+    `kind` is the quantized type, "fp8" or "int8", and `dtype` the export's floating-point type. The scales are numbers
+    that `dtype` holds exactly, since a loader may cast them to it. The LM head is not quantized, nor is a weight whose
+    name ends in one of `spared`. The loss is measured on `held_out`. `advance(1)` reports progress after each block.
     """
-    architecture = decoder(model, Layout())
+    architecture = decoder(model, Layout())  # The default layout is one device.
     define = functools.cache(AbstractModule)  # Equal blocks share a definition, so that they share a compiled program.
+    # Shared modules are those that several blocks use, such as a tied embedding.
     shared_modules = {name: define(build) for name, build, _ in architecture.shared}
     shared_arrays = {name: _read_arrays(weights, name, module) for name, module in shared_modules.items()}
     blocks = []  # Each block's name and definition, in the order in which they run.
+    # A group is a pattern of blocks that repeats. Each stack in it is one block, with the layer `indices` that have it.
     for group in architecture.scan_groups:
         for repeat in range(len(group[0].indices)):
             for stack in group:
@@ -227,7 +233,8 @@ def _run_block(
         input_squares[f"{path}.down"] = down_squares_EF
         return y_BSD
 
-    # Replace each layer that is to be quantized by a function that observes its inputs.
+    # Replace each layer that is to be quantized by a function that observes its inputs. The shared expert's gate is
+    # not quantized.
     for path, module in list(nnx.iter_graph(block)):
         if isinstance(module, Projection | Linear | RoutedExperts) and path[-1] != "shared_gate":
             names = [str(part) for part in path]
@@ -239,7 +246,13 @@ def _run_block(
     inputs = batch | {"loss_weights": batch["loss_mask"]}
     layout = Layout()
     context = Context(
-        inputs, None, "evaluate", layout, Kernels(), prepared=block.prepare(inputs, layout), shared=shared
+        inputs,
+        key=None,  # No dropout.
+        mode="evaluate",
+        layout=layout,
+        kernels=Kernels(),
+        prepared=block.prepare(inputs, layout),
+        shared=shared,
     )
     output = block(carry, context)
     return output.carry, output.loss, input_squares

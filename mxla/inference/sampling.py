@@ -1,6 +1,7 @@
 """Samples tokens from logits and computes their log probabilities, on the device.
 
-Each row has its own sampling parameters, and work that no row asks for is skipped. Array names end in their
+The inference engine's compiled step calls it, and so does generation without a KV cache. Each row of the batch is a
+sequence with its own sampling parameters, and work that no row asks for is skipped. Array names end in their
 dimensions: B rows, V vocabulary, W padded vocabulary, N likeliest tokens.
 """
 
@@ -19,9 +20,9 @@ class SamplingParams(NamedTuple):
 
     temperature_B: Any  # 0 is greedy.
     top_k_B: Any  # 0 keeps all tokens.
-    top_p_B: Any
+    top_p_B: Any  # 1 keeps all tokens.
     key_B2: Any  # The data of a Threefry random key.
-    min_p_B: Any
+    min_p_B: Any  # Keeps the tokens that are at least this many times as likely as the likeliest. 0 keeps all.
     penalty_B: Any  # The repetition penalty. 1 is none.
 
 
@@ -37,7 +38,8 @@ class Scores(NamedTuple):
 def draw(logits_BW: Array, draws: SamplingParams, position_B: Array) -> Array:
     """Samples a token for each row. It depends only on the row's logits, parameters and position, not on the batch.
 
-    Top-k is applied first, then top-p, then min-p. Tokens that tie at a threshold all stay.
+    Top-k is applied first, then top-p, then min-p. Tokens that tie at a threshold all stay. `position_B` counts along
+    each row's sequence, and is folded into its random key, so that every step has new noise.
     """
 
     def sample() -> Array:
@@ -85,6 +87,7 @@ def _keep_top(logits_BW: Array, mass_of: Callable[[Array], Array], min_mass_B: A
             is_enough_B = jnp.where(distance_BW < trial_B[:, None], mass_BW, 0).sum(axis=1) >= min_mass_B
             return jnp.where(is_enough_B, threshold_B, trial_B)
 
+        # One iteration for each of a float32's 31 bits below the sign, from the highest.
         threshold_B = lax.fori_loop(0, 31, decide_bit, jnp.zeros(len(logits_BW), jnp.int32))
         return jnp.where(enabled_B[:, None] & (distance_BW > threshold_B[:, None]), -jnp.inf, logits_BW)
 
@@ -92,7 +95,10 @@ def _keep_top(logits_BW: Array, mass_of: Callable[[Array], Array], min_mass_B: A
 
 
 def score(logits_BW: Array, token_B: Array, wants_top_logprobs: Array) -> Scores:
-    """Returns the log probability of each row's token. The likeliest tokens are meaningful only if they are wanted."""
+    """Returns the log probability of each row's token, and the row's likeliest tokens with theirs.
+
+    `wants_top_logprobs` is one flag for the whole batch. If it is false, the `top_` fields hold no meaningful values.
+    """
     rows = len(logits_BW)
     count = min(MAX_TOP_LOGPROBS, logits_BW.shape[1])
     top_logits_BN, top_tokens_BN = lax.cond(

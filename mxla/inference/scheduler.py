@@ -3,7 +3,9 @@
 A running sequence holds one slot and some pages. A slot is a place in the batch, with any state of a fixed size, such
 as Mamba's. A page is a block of the KV cache, and a sequence's list of pages is its block table.
 
-`Limits` holds the fixed sizes within which the scheduler works, and for which the engine compiles its step.
+`Limits` holds the fixed sizes within which the scheduler works, and for which the engine compiles its step. The engine
+(`engine.py`) calls `Scheduler.schedule` and runs the batches, as in vLLM. It may schedule the next ones before it has
+read the sampled tokens back from the device, so a sequence can have tokens that are still *unread*.
 """
 
 import collections
@@ -53,7 +55,7 @@ class Limits:
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        """The batch shapes that are compiled, as (rows, tokens a row): decode, then prefill, each smallest first."""
+        """The batch shapes that are compiled, as (rows, tokens per row): decode, then prefill, smallest first."""
         longest_prefill = max(min(self.chunk, self.length), _MIN_PREFILL_TOKENS)
         decode = [(rows, 1) for rows in self._buckets(1, self.slots)]
         prefill = [(1, tokens) for tokens in self._buckets(_MIN_PREFILL_TOKENS, longest_prefill)]

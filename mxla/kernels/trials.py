@@ -1,5 +1,9 @@
 """Keeps a kernel that hangs or crashes in its trial from bringing down more than one launch of a job.
 
+Before a job uses a kernel, `choice.py` gives it a trial: it compiles it, runs it on random inputs and compares the
+result with a reference. On a GPU that happens inside this module's `trial`. The watchdog ends a process that misses a
+deadline.
+
 Neither fault can be undone within a process: a hung kernel keeps the GPU, and an illegal address fails every later
 call. So a trial keeps a small JSON file, its note, on the disk while it runs. A note that is still there tells the next
 launch that this kernel brought down the previous one. Messages call a launch of the job a "start".
@@ -28,9 +32,10 @@ from mxla.cluster.environment import query_gpus
 from mxla.cluster.watchdog import Watchdog
 from mxla.errors import JobError
 
-LAUNCH_SECONDS = 30
+LAUNCH_SECONDS = 30  # The deadline for one call of a compiled program on the GPU.
 COMPILE_SECONDS = 600
-# So many deaths while compiling rule a kernel out. Compiling takes long enough that one may be a scheduler's doing.
+# A kernel is ruled out once this many processes have died while compiling it. One is not enough: compiling takes long,
+# so the cluster's scheduler may have killed the job for another reason.
 _COMPILER_DEATHS = 2
 # The errors after which CUDA refuses all work of the process.
 _FATAL = re.compile(r"illegal[ _]|misaligned[ _]address|invalid_pc|stack_error|launch[ _](fail|time)", re.IGNORECASE)
@@ -97,7 +102,7 @@ def trial(
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            # A living process's note is no leftover, so wait for its trial to end.
+            # Wait for any other process in the same trial, whose note would be mistaken for that of a dead one.
             stack.enter_context(FileLock(folder / f"{key}.lock", timeout=COMPILE_SECONDS))
             notes.append(folder / f"{key}.json")
         current = _Trial(what, notes, _earlier_deaths(notes), watchdog or process_watchdog())
@@ -121,9 +126,9 @@ def trial(
 
 @contextlib.contextmanager
 def launching(count: int = 1) -> Iterator[None]:
-    """Gives `count` launches of compiled programs a deadline, past which the watchdog ends the process.
+    """Gives the block's `count` calls of compiled programs a deadline, past which the watchdog ends the process.
 
-    Outside a trial it does nothing.
+    Meanwhile the trial's note says "running". Outside a trial it does nothing.
     """
     if (current := _current.get()) is None:
         yield

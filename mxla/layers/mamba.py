@@ -1,6 +1,10 @@
 """The Mamba-2 block (Dao and Gu, 2024).
 
-In array names, G is groups, F a group's features, H heads, P a head's channels and N the size of the state.
+It corresponds to Megatron's `MambaLayer` with its `MambaMixer`. The base class `Residual` applies the input norm and
+adds the residual, around `branch` for whole sequences or around `decode` in generation with a cache.
+
+In array names, G is groups, F a group's features, H heads, R the heads of a group, P a head's channels and N the size
+of the state.
 """
 
 import math
@@ -64,6 +68,7 @@ class Mamba(Residual):
             return jax.random.uniform(rngs.params(), shape, jnp.float32, low, high)
 
         def per_head(values_H: Array) -> nnx.Param:
+            # `role` decides weight decay, tensor parallelism splits `tensor_dim`, and `float32` prevents any cast.
             return nnx.Param(values_H, role="bias", tensor_dim=0, float32=True)
 
         self.up = ColumnLinear(spec.width, spec.up_features, split=0, bias=spec.bias, std=spec.init_std, rngs=rngs)
@@ -75,21 +80,29 @@ class Mamba(Residual):
         )
         dt_H = jnp.exp(uniform(math.log(spec.dt_min), math.log(spec.dt_max), heads))
         self.dt_bias = per_head(dt_H + jnp.log(-jnp.expm1(-dt_H)))  # The inverse of softplus.
-        self.a_log = per_head(jnp.log(uniform(1, 16, heads)))
+        self.a_log = per_head(jnp.log(uniform(1, 16, heads)))  # Megatron's `A_init_range`.
         self.skip = per_head(jnp.ones(heads, jnp.float32))  # The paper's D.
         self.gain = nnx.Param(jnp.ones(spec.inner_dim, jnp.float32), role="norm", tensor_dim=0)
+        # The output projection starts uniform, not normal, so its first weights are replaced at once.
         self.down = RowLinear(spec.inner_dim, spec.width, bias=spec.bias, std=0, rngs=rngs)
         down_FD = uniform(-1, 1, spec.inner_dim, spec.width) * spec.output_scale / math.sqrt(spec.inner_dim)
         self.down.weight.set_value(down_FD)
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Array:
-        """Returns each token's offset in its document, with each context-parallel chunk as a row."""
+        """Returns each token's offset in its document, which `branch` gets as `context.prepared`.
+
+        Under context parallelism a rank holds two chunks of each sequence, and `as_chunks` makes each a batch row.
+        """
         batch, length = inputs["tokens"].shape
         starts_BS = make_mask(batch, length, documents_BS=inputs.get("documents")).keys.start
         return as_chunks(cp_shard(jnp.arange(length) - starts_BS, layout), layout)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
-        """With context parallelism, each chunk is scanned alone and then gets what the earlier chunks' state adds."""
+        """Applies the mixer to whole sequences. The convolution and the state start anew in each document.
+
+        With context parallelism, each of a rank's chunks is scanned from a zero state, and then gets what the earlier
+        chunks' state adds. `spec.chunk` is unrelated to those: it is the chunk size within the scan.
+        """
         layout, kernels = context.layout, context.kernels
         offsets_BS = context.prepared
         starts_BS = offsets_BS == 0
@@ -102,7 +115,10 @@ class Mamba(Residual):
         return self._gate_and_project(y_BSHP, x_BSHP, z_BSGF, layout)
 
     def empty_cache(self, cache_spec: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
-        """Returns, for each slot, the convolution's `recent` inputs and the SSM `state`."""
+        """Returns zeros for the convolution's `recent` inputs and for the SSM `state`, with one entry per slot.
+
+        A slot is the place in the cache that one running sequence holds.
+        """
         spec = self.spec
         recent_shape = (cache_spec.slots, spec.conv_width - 1, spec.num_groups // layout.tensor, spec.conv_dim)
         state_shape = (cache_spec.slots, spec.num_heads // layout.tensor, spec.head_dim, spec.state_dim)
@@ -111,7 +127,8 @@ class Mamba(Residual):
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
         """Continues each row from its slot's cache, or from zeros if the row starts at position 0.
 
-        Padding follows a row's real tokens, and changes neither part of the cache.
+        Returns the output and the updated cache. Padding follows a row's real tokens, and changes neither part of the
+        cache.
         """
         z_BSGF, xbc_BSGF, dt_BSH = self._project(x_BSD, context.layout)
         real_BS = ~context.inputs["padding"]
@@ -124,7 +141,8 @@ class Mamba(Residual):
         recent_BSGF = read("recent")
         state_BHPN = read("state")
         window_BSGF = jnp.concatenate([recent_BSGF, xbc_BSGF], axis=1)
-        x_BSHP, operands = self._convolve(window_BSGF, dt_BSH * real_BS[..., None], None)
+        # Padding gets a time step of 0, with which the state neither decays nor takes anything in.
+        x_BSHP, operands = self._convolve(window_BSGF, dt_BSH * real_BS[..., None], offsets_BS=None)
         if x_BSHP.shape[1] == 1:
             state_BHPN, y_BHP = reference.step(state_BHPN, *(operand[:, 0] for operand in operands))
             y_BSHP = y_BHP[:, None]

@@ -1,6 +1,10 @@
 """Multi-head latent attention (MLA), from DeepSeek-V2.
 
-In array names, L is a latent's channels, N a head's channels without RoPE, and P those with RoPE.
+It corresponds to Megatron's `MLASelfAttention`. The base class `SelfAttention` calls `project_qkv` for whole sequences,
+and does the attention itself and the output projection. `decode` is for generation with a KV cache.
+
+In array names, H is heads, L a latent's channels, N a head's channels without RoPE, P those with RoPE, K all channels
+of a query or key, and V those of a value.
 """
 
 from typing import NamedTuple
@@ -37,6 +41,7 @@ class LatentAttention(SelfAttention):
     def __init__(self, spec: MlaSpec, rngs: nnx.Rngs) -> None:
         super().__init__(spec)
         assert spec.rotary is not None, "the settings allow MLA only with RoPE"
+        # With YaRN, DeepSeek multiplies the softmax scale by the square of its `mscale`.
         self.scale *= yarn_gain(spec.rotary, spec.rotary.mscale_all_dim) ** 2
 
         def down(rank: int) -> Linear:
@@ -48,6 +53,7 @@ class LatentAttention(SelfAttention):
         def norm(rank: int) -> Norm | None:
             return Norm(rank, spec.latent_norm) if spec.latent_norm else None
 
+        # Without `q_rank` (`q_lora_rank`), the queries have one projection and no latent.
         self.q = None if spec.q_rank else up(spec.width, spec.key_dim)
         if spec.q_rank:
             self.q_down = down(spec.q_rank)
@@ -59,6 +65,11 @@ class LatentAttention(SelfAttention):
         self.out = output_projection(spec, rngs)
 
     def _project(self, x_BSD: Array, context: Context) -> _Projected:
+        """Projects to the queries, the normalised key/value latent and the shared RoPE key, and applies RoPE.
+
+        Under sequence parallelism the latent has only this rank's tokens, until `kv_up` all-gathers it. The RoPE key
+        passes through no such layer, so it is all-gathered here.
+        """
         layout = context.layout
         if self.q is None:
             q_latent_BSL = save_matmul_output(self.q_down(x_BSD))
@@ -77,6 +88,7 @@ class LatentAttention(SelfAttention):
         return _Projected(q_nope_BSHN, q_rope_BSHP, latent_BSL, k_rope_BS1P)
 
     def project_qkv(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
+        """Returns the queries, keys and values of this device's heads after RoPE, with the latent expanded."""
         q_nope_BSHN, q_rope_BSHP, latent_BSL, k_rope_BS1P = self._project(x_BSD, context)
         k_nope_BSHN, v_BSHV = jnp.split(self.kv_up(latent_BSL, context.layout), [self.spec.nope_dim], axis=-1)
         k_BSHK = jnp.concatenate([k_nope_BSHN, jnp.broadcast_to(k_rope_BS1P, q_rope_BSHP.shape)], axis=-1)
@@ -84,7 +96,11 @@ class LatentAttention(SelfAttention):
         return q_BSHK, k_BSHK, v_BSHV
 
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
-        """Attends to a cache of latents. Their up projection is absorbed into the queries and into the output."""
+        """Attends to a KV cache of latents, and returns the output and the updated cache.
+
+        The up projection is absorbed into the queries and into the output. So there is one key head, of the latent and
+        the RoPE key, and its latent channels are the values too.
+        """
         q_nope_BSHN, q_rope_BSHP, latent_BSL, k_rope_BS1P = self._project(x_BSD, context)
         key_up_LHN, value_up_LHV = jnp.split(self.kv_up.weight[...], [self.spec.nope_dim], axis=-1)
         q_BSHK = jnp.concatenate([jnp.einsum("bshn,lhn->bshl", q_nope_BSHN, key_up_LHN), q_rope_BSHP], axis=-1)

@@ -1,4 +1,8 @@
-"""The dense MLP block, plain or gated, and the table of activation functions."""
+"""The dense MLP block, plain or gated, and the table of activation functions.
+
+`FeedForward` corresponds to Megatron's `MLP`, with `up` as `linear_fc1` and `down` as `linear_fc2`. `Mlp` adds the
+input norm and the residual sum. A spec holds a module's sizes and settings. In array names, F is the hidden size.
+"""
 
 import functools
 from collections.abc import Callable
@@ -42,7 +46,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": _GELU,
     "gelu_tanh": _GELU_TANH,
     "geglu_tanh": _GELU_TANH,
-    "quick_gelu": lambda x: silu(1.702 * x) / 1.702,
+    "quick_gelu": lambda x: silu(1.702 * x) / 1.702,  # CLIP's x * sigmoid(1.702 * x).
     "relu": jax.nn.relu,
     "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
 }
@@ -55,17 +59,19 @@ class FeedForward(nnx.Module):
         self.activation = spec.activation
         self.gated = spec.gated
         # Gate and value share one matmul, so the sequence is gathered once.
-        features = spec.up_features(ffn_dim)
+        features = spec.up_features(ffn_dim)  # (2, F) if gated, and otherwise (F,). Tensor parallelism splits F.
         self.up = ColumnLinear(
             spec.width, features, split=len(features) - 1, bias=spec.bias, std=spec.init_std, rngs=rngs
         )
         if spec.gated:
-            self.up.weight.set_metadata(fused=(1, range(1, 2)))  # Where the value begins.
+            # Tells the Muon optimizer that this is two matrices: along dimension 1, the value begins at index 1.
+            self.up.weight.set_metadata(fused=(1, range(1, 2)))
         self.down = RowLinear(ffn_dim, spec.width, bias=spec.bias, std=spec.output_std, rngs=rngs)
 
     def feed(self, x_BSD: Array, layout: Layout) -> Array:
         """Applies the MLP, with the activation in float32."""
         activation = ACTIVATIONS[self.activation]
+        # `save_matmul_output` only marks the value, so that activation recomputation can keep it.
         up = save_matmul_output(self.up(x_BSD, layout)).astype(jnp.float32)
         if self.gated:
             gate_BSF, value_BSF = jnp.unstack(up, axis=2)
@@ -83,4 +89,5 @@ class Mlp(Residual, FeedForward):
         FeedForward.__init__(self, spec, spec.ffn_dim, rngs)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
+        """Returns what `Residual` adds to the residual stream, given the stream after the input norm."""
         return self.feed(x_BSD, context.layout)

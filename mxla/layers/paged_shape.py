@@ -1,4 +1,8 @@
-"""The shape of an attention block's paged KV cache. Choosing a kernel needs it too, so Flax is not imported."""
+"""The sizes of an attention block's paged KV cache on one device.
+
+The attention layer needs them in decoding, and `models/kernel_shapes.py` needs them to choose a kernel. They have a
+module of their own so that the latter need not import Flax.
+"""
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -9,7 +13,11 @@ from mxla.sharding.layout import Layout
 
 
 def paged_shape(spec: SelfAttentionSpec, layout: Layout, dtype: DTypeLike) -> PagedShape:
-    """Returns the query heads that one device attends with in decoding, and the heads that it caches."""
+    """Returns one tensor-parallel rank's query heads, its key/value heads (`groups`), and their sizes in the cache.
+
+    `spec` holds the block's settings, and `layout.tensor` is the tensor-parallel size. `latent` is true for multi-head
+    latent attention, whose values are the keys' first channels and are not stored apart.
+    """
     cached = spec.cached_token(layout.tensor)
     return PagedShape(
         heads=spec.num_heads // layout.tensor,

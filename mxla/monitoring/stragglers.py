@@ -3,6 +3,9 @@
 Collectives make every rank's step equally long, so each rank reports the time that it spent by itself: waiting for
 data, and on its host. A device's speed cannot be read from a step, so it comes from a probe: a timed matmul with no
 collectives.
+
+It serves the purpose of Megatron's `StragglerDetector`. The `Supervisor` callback feeds it all ranks' times on rank 0.
+A rank is a process, which may have several devices.
 """
 
 import statistics
@@ -36,7 +39,7 @@ class Straggler(NamedTuple):
 class StragglerDetector:
     """Finds stragglers in all ranks' timings. Each is reported once, and again only if it has recovered in between.
 
-    `hosts` has a pair for each rank, whose second item is the host's name. It may be empty.
+    `hosts` has each rank's site (data centre) and host name, for messages. It is empty if they are not known.
     """
 
     def __init__(self, hosts: Sequence[tuple[str, str]]) -> None:

@@ -1,4 +1,8 @@
-"""A model as the planner sees it: its blocks and parameter counts, read from the specs without building anything."""
+"""A model as the planner sees it: its blocks and parameter counts, read from the specs without building anything.
+
+The planner estimates memory and speed in order to choose a parallel layout. A block is a part of a layer, such as
+attention or an MLP. Its spec holds its sizes, and counts its parameters and FLOPs.
+"""
 
 import collections
 import functools
@@ -20,6 +24,7 @@ class PlannedBlock:
 
     def __init__(self, spec: BlockSpec) -> None:
         self.spec = spec
+        # The shapes of the matmuls' weights. Norms and biases are small, and the planner neglects them.
         self.matrices = [param for param in spec.params().values() if param.matmul]
 
 
@@ -40,13 +45,17 @@ class Shapes:
             self.mtp_layers += [(block_of(MtpInputSpec.of(model)),), self.layers[-1]]
         # This stands for the embedding's table and for the LM head's, which have the same shape.
         self.table = block_of(VocabularySpec.of_head(model))
+        # How many times each block occurs in the model.
         self.counts = collections.Counter(blocks_of([*self.layers, *self.mtp_layers]))
         self.counts[self.table] = 1 if model.tied_head else 2
-        # The blocks of each period of layers that is scanned as one, and whose weights FSDP gathers at once.
+        # A period is a pattern of layers that repeats, and runs as the body of one `lax.scan`. This has the blocks of
+        # each, whose weights FSDP gathers at once. `runs` has a range of layer numbers for each place in the pattern.
         self.periods = {blocks_of(self.layers[run[0]] for run in runs) for runs in periods(self.layers, longest=32)}
+        # The FLOPs per token of each layer, and of all that follows the last one. They balance a pipeline's stages.
         self.costs = flops_by_layer(model, length)
 
     def _specs_without_mtp(self) -> list[BlockSpec]:
+        """Returns the specs of the token tables, the embedding, the layers' blocks and the head."""
         layers = [block.spec for block in blocks_of(self.layers)]
         return [*shared_tables(self.model), EmbeddingSpec.of(self.model), *layers, head_spec(self.model)]
 

@@ -12,7 +12,14 @@ Written out like this, the step can:
   under the layers' matmuls, like Megatron's `--overlap-param-gather` and `--overlap-grad-reduce`.
 
 A weight is *stored* as the optimizer shards it, *resident* once gathered over `data`, and *whole* once gathered over
-`fsdp` too. The `optimization_barrier`s change no value. Each keeps XLA from a schedule that costs memory or overlap.
+`fsdp` too. `data` is the mesh axis of Megatron's distributed optimizer (ZeRO-1), and `fsdp` that of ZeRO-3. The
+`optimization_barrier`s change no value. Each keeps XLA from a schedule that costs memory or overlap.
+
+The model is a list of *segments*. A segment is `repeats` equal layers, whose weights are stacked and which run as one
+`lax.scan`; it may also be a single layer, the embedding or the head. The *carry* is the dictionary of activations that
+passes from layer to layer. A `Context` holds a microbatch's inputs and random key. *Statistics* are the sums that the
+layers report, such as losses. The train step calls `batch_gradients`, where Megatron calls
+`forward_backward_no_pipelining`.
 """
 
 import dataclasses
@@ -48,7 +55,8 @@ def batch_gradients(
     """Returns the float32 gradients, sharded as the weights are stored, and the statistics, summed over the batch.
 
     It runs inside a `shard_map`, on a device's stored `arrays`. `microbatch(index)` gives each of the `count`
-    microbatches. `count` may be traced, but must then be at least 2 if the `data` axis is in use.
+    microbatches. `count` may be traced, but must then be at least 2 if the `data` axis is in use. Gradients are
+    reduce-scattered in `reduce_dtype`.
     """
     arrays = model.cast_and_quantize(arrays)
 
@@ -136,6 +144,7 @@ class _MicrobatchPass:
                 segment, tape, shared, segment_context, cotangent, shared_gradients, old_gradients
             )
             gradients |= segment_gradients
+        # `differentiated` selects the arrays that get a gradient, and so leaves out frozen weights.
         gradients |= self._reduce_and_add(model.differentiated(shared_gradients), old_gradients)
         if totals is not None:
             statistics = jax.tree.map(jnp.add, totals.statistics, statistics)
@@ -172,7 +181,7 @@ class _MicrobatchPass:
         restore_functions = []
 
         def forward_layer(carry: Arrays, layer: Any) -> tuple[Arrays, Any]:
-            shards, ids = layer
+            shards, ids = layer  # `ids` number the layer's random streams, as for dropout.
             if gathered_experts:
                 # XLA would prefetch the experts at the end of the layer before, where only the token exchange is left
                 # to run beside them. Tied to this layer's input, they are gathered under its attention.

@@ -1,4 +1,8 @@
-"""Checks that a layout suits the model, the sequence length and the batch, and chooses the microbatch size."""
+"""Checks that a layout suits the model, the sequence length and the batch, and chooses the microbatch size.
+
+These are the divisibility checks of Megatron's `validate_args` and `TransformerConfig`. A `Layout` holds the size of
+each kind of parallelism. A block is a part of a layer, such as attention or an MLP, and its spec holds its sizes.
+"""
 
 import math
 
@@ -30,6 +34,7 @@ def check_model(config: ModelConfig, layout: Layout) -> None:
     specs: list[BlockSpec] = list(distinct_specs(config))
     if encoder := encoder_spec(config):
         specs += [encoder, *image_specs(config)]
+    # All-to-all context parallelism (Ulysses) splits the heads further, on top of tensor parallelism.
     head_ranks = layout.tensor * layout.cp_size if layout.cp_comm_type == "all_to_all" else 1
     # Each parallelism's name in a message and its degree, in the order in which they are checked.
     degrees: dict[Parallelism, tuple[str, int]] = {
@@ -46,7 +51,10 @@ def check_model(config: ModelConfig, layout: Layout) -> None:
 
 
 def _check_context_parallel(config: ModelConfig, layout: Layout) -> None:
-    """Refuses to split sequences for a block that would take a device's two chunks for a whole sequence."""
+    """Refuses context parallelism if a block does not support it.
+
+    Such a block would mistake the two chunks that a rank holds of a sequence for the whole sequence.
+    """
     if layout.cp_size == 1:
         return
     for spec in distinct_specs(config):
@@ -65,7 +73,7 @@ def micro_batch_size(config: Config, layout: Layout) -> int:
     """
     _check_sequence_lengths(config, layout)
     train = config.train
-    ranks = layout.size(BATCH)
+    ranks = layout.size(BATCH)  # The data-parallel size, FSDP included.
     batch_sizes = {"train.batch_size": train.batch_size}
     if train.rampup:
         batch_sizes |= {"train.rampup.start": train.rampup.start, "train.rampup.increment": train.rampup.increment}
@@ -85,7 +93,11 @@ def micro_batch_size(config: Config, layout: Layout) -> int:
 
 
 def _check_sequence_lengths(config: Config, layout: Layout) -> None:
-    """Refuses sequences that sequence parallelism, its overlap and context parallelism cannot cut evenly."""
+    """Refuses a sequence length, the decoder's or an encoder's, that the layout cannot cut evenly.
+
+    It is cut by context parallelism, by sequence parallelism, and into the `tensor_overlap` pieces in which
+    tensor-parallel communication overlaps the matmuls.
+    """
     sequence_ranks = layout.tensor if layout.sequence else 1
     factors = {
         "parallel.tensor": sequence_ranks,
@@ -93,7 +105,7 @@ def _check_sequence_lengths(config: Config, layout: Layout) -> None:
         "parallel.context": layout.cp_size,
     }
     if layout.cp_size > 1 and (sequence_ranks * layout.tensor_overlap) % 2:
-        factors["2"] = 2  # A context-parallel rank has two chunks.
+        factors["2"] = 2  # A context-parallel rank has two chunks, so its tokens must be even in number.
     names = [name for name, factor in factors.items() if factor > 1]
     if not names:
         return

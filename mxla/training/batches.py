@@ -1,4 +1,10 @@
-"""Checks a batch on the host, fills in its optional fields, and lays it out as microbatches."""
+"""Checks a batch on the host, fills in its optional fields, and lays it out as microbatches.
+
+Training and evaluation pass their batches through here before the compiled step, much as in Megatron's `get_batch`.
+A batch is a dictionary of NumPy arrays (its fields), with one row per sample. The *objective* is the loss, and owns
+fields such as `labels` and `loss_mask`. A *target* is a label that the loss mask counts. The *family* is the kind of
+model, such as BERT or T5, which may take further inputs. In array names, M is microbatches.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,14 +17,14 @@ from mxla.errors import InputError
 from mxla.models.table import model_family
 from mxla.training.objectives import Objective, objective_of
 
-_SEQUENCE_FIELDS = ("positions", "documents", "padding")  # Every model reads them. Each has a value for each token.
+_SEQUENCE_FIELDS = ("positions", "documents", "padding")  # Every model reads them. Each has one value per token.
 
 
 def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) -> Batch:
     """Returns a batch with every field that the step reads, or raises an `InputError` that says what is wrong.
 
-    `raw_batch` maps field names to arrays, or is a bare array with `seq_len + 1` tokens a row.
-    With `rows=None`, any number of rows will do.
+    `raw_batch` maps field names to arrays, or is a bare array with `seq_len + 1` tokens per row.
+    `rows` is the number of rows that it must have. With None, any number will do.
     """
     objective = objective_of(config)
     family = model_family(config.model)
@@ -28,12 +34,13 @@ def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) ->
     batch = objective.fill_targets(batch)
     batch["padding"] = _padding(batch, config)
     batch |= _documents_and_positions(batch, config)
-    batch |= family.extra_inputs(batch, fixed=True)
+    batch |= family.extra_inputs(batch, fixed=True)  # `fixed` demands the shapes that training is compiled for.
     family.check_values(batch)
     return batch
 
 
 def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, rows: int | None) -> None:
+    """Refuses a batch without `tokens`, with an unknown field, or with a per-token field of the wrong shape."""
     seq_len = config.train.seq_len
     token_fields = ("tokens", *objective.token_fields, *_SEQUENCE_FIELDS)
     known = (*token_fields, *model_family(config.model).input_specs(seq_len), *objective.row_fields)
@@ -50,7 +57,11 @@ def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, 
 
 
 def _padding(batch: Batch, config: Config) -> np.ndarray:
-    """Marks the padding. By default that is all after a row's last target, if no target can see it."""
+    """Returns a mask [B, S] that is true at padding: the batch's own, if it has one.
+
+    Otherwise, in a causal model, all that follows a row's last target is padding, since no target can see it. A
+    bidirectional model then has none.
+    """
     if "padding" in batch:
         return batch["padding"] != 0
     if not model_family(config.model).causal:
@@ -60,7 +71,10 @@ def _padding(batch: Batch, config: Config) -> np.ndarray:
 
 
 def _documents_and_positions(batch: Batch, config: Config) -> Batch:
-    """Numbers each row's documents in rising order, and gives default positions that restart with each document."""
+    """Returns the field `positions` and, with `data.isolate_documents`, `documents`, renumbered in rising order.
+
+    Default positions count from 0. They restart with each isolated document, unless `data.reset_positions` is false.
+    """
     shape = batch["tokens"].shape
     positions_BS = np.broadcast_to(np.arange(config.train.seq_len), shape)
     fields = {}

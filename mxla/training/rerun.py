@@ -1,4 +1,7 @@
-"""Runs a suspect step twice. Bad data gives the same result again, and bad hardware seldom does."""
+"""Runs a suspect step twice. Bad data gives the same result again, and bad hardware seldom does.
+
+It corresponds to Megatron's `RerunStateMachine`. The `Trainer` passes each step through `Rerun` if reruns are on.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,8 +16,12 @@ from mxla.runtime.blocks import Arrays
 class Rerun:
     """Runs the steps of `train.rerun_steps` twice and, with `train.rerun_suspects`, those that spike or are not finite.
 
-    A step whose loss is above the limit that it is given changes nothing. So the first run of such a step is a dry
-    run, and no copy of the state is needed. With `exact`, the two results must be equal to the bit.
+    The compiled step takes a `loss_limit`. If its loss is above that, or the loss or the gradient norm is not finite,
+    it skips the update and reports `skipped`. So the first attempt at such a step is a dry run, and no copy of the
+    state is needed.
+
+    With `exact`, the two results must be equal to the bit. Otherwise they may differ by a relative tolerance, since
+    GPU kernels need not be deterministic.
     """
 
     def __init__(self, config: TrainConfig, events: EventLog, *, exact: bool) -> None:
@@ -28,9 +35,9 @@ class Rerun:
         is_listed = includes_step(self._config.rerun_steps, step)
         reruns_suspects = self._config.rerun_suspects
         if is_listed:
-            loss_limit = -math.inf
+            loss_limit = -math.inf  # Every loss is above it, so the first attempt is always a dry run.
         elif reruns_suspects:
-            loss_limit = self._spikes.limit
+            loss_limit = self._spikes.limit  # The loss that would be a spike, judged by the recent steps.
         else:
             loss_limit = math.inf
         metrics = run(loss_limit)

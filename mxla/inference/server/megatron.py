@@ -1,4 +1,8 @@
-"""The route `PUT /api`, which is compatible with Megatron-LM's text generation server."""
+"""The route `PUT /api`, which is compatible with Megatron-LM's text generation server.
+
+`app.py` parses the JSON into a `MegatronBody`, runs its `requests` (one for each prompt) on the inference engine, and
+sends its `reply`. `served` is the model on offer: its tokenizer, context length and default sampling parameters.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
@@ -15,7 +19,8 @@ _DEFAULT_MAX_TOKENS = 64
 class MegatronBody(Body):
     """The body of `PUT /api`, with Megatron-LM's field names."""
 
-    ignored = ("no_log",)  # No prompt is ever logged.
+    ignored = ("no_log",)  # It is accepted with any value, since no prompt is ever logged.
+    # Fields that are not implemented, each with the values that are accepted because they ask for nothing.
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {
         "top_p_decay": [0],
         "top_p_bound": [0],
@@ -38,6 +43,7 @@ class MegatronBody(Body):
         return len(self.prompts)
 
     def requests(self, served: ServedModel) -> list[Request]:
+        """Tokenizes the prompts, and returns an engine request for each."""
         stops = []
         if self.stop_on_eol:
             stops.append("\n")
@@ -65,7 +71,11 @@ class MegatronBody(Body):
         return requests
 
     def reply(self, served: ServedModel, requests: Sequence[Request], outputs: Sequence[OutputDelta]) -> dict[str, Any]:
-        """Returns Megatron's reply, in which each text includes its prompt and the token that ended it."""
+        """Returns Megatron's reply, given each request's whole output.
+
+        Each text includes its prompt and the token that ended it. `segments` has the same text token by token, with ""
+        for any token that was put before the prompt.
+        """
         segments = []
         for text, request, output in zip(self.prompts, requests, outputs, strict=True):
             ids = [*request.prompt, *(token.id for token in output.tokens)]

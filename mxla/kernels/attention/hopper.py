@@ -1,9 +1,13 @@
 """The Hopper attention kernels as one differentiable function, with their tile sizes.
 
+These are flash attention kernels for H100 and H200, written in Pallas, and the `pallas` backend of `kernels.attention`.
+A `Chip` is the GPU that they are built for, with its table of tuned tile sizes.
+
 This file pads the operands, joins the batch's rows into one sequence, and ties the kernels together by a custom VJP.
 Each kernel keeps one tile of tokens in shared memory (the held tile), and loops over the tiles of the other side of
 attention (the streamed tiles). A `Tiling` gives their sizes and pipeline stages. A mask is stored as `Intervals`: for
-each token, the positions start <= p < stop that it meets on the other side.
+each token, the positions start <= p < stop that it meets on the other side. `mask.keys` has the keys that each query
+sees, and `mask.queries` the queries that see each key.
 
 Array names end in their dimensions: B batch, S sequence, T tokens of the flattened batch, H query heads, G key/value
 heads, K key size and V value size. `lse` is the log-sum-exp of a query's scores, and `do` the output's gradient.
@@ -36,7 +40,9 @@ class Tuning(NamedTuple):
     fused: Tiling | None  # All three gradients in one kernel, where the registers allow it.
 
 
-# The defaults, by key and value size. Other heads are padded with zeros to the next row that holds them.
+# The defaults, by key and value size. Other heads are padded with zeros to the first entry that is large enough.
+# `stages` and `held_stages` count the streamed and the held tiles in shared memory. `order` says when the matmul for dv
+# starts, which trades overlap for registers. With `lag=1`, a step's dq is added one step later.
 TUNINGS = {
     (64, 64): Tuning(
         forward=Tiling(streamed=128, stages=3, held_stages=2),
@@ -95,9 +101,11 @@ def attention(
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S].
 
-    The batch runs as one long sequence, whose intervals keep the rows apart. Context parallelism passes `merged`, the
-    output and log-sum-exp over a longer run of keys. They are returned as they are, and the gradient is these keys'
-    share.
+    The batch runs as one long sequence, whose intervals keep the rows apart.
+
+    Context parallelism passes `merged` in its backward pass: the output and log-sum-exp over all ranks' keys. The
+    forward kernel is then skipped and they are returned as they are. The gradient is the part that is due to the keys
+    given here.
     """
     batch, length, heads, key_size = q_BSHK.shape
     value_size = v_BSGV.shape[-1]
@@ -154,7 +162,10 @@ class _Options(NamedTuple):
 def _forward(
     q: Array, k: Array, v: Array, keys: Intervals, queries: Intervals, merged: tuple | None, options: _Options
 ) -> tuple[tuple[Array, Array], tuple]:
-    """Runs the forward kernel. The kernels keep the log-sum-exp in base 2, and the caller gets it in base e."""
+    """Runs the forward kernel, unless `merged` has its results. Returns them and what the backward pass needs.
+
+    The kernels keep the log-sum-exp in base 2, and the caller gets it in base e.
+    """
     scale, tuning, chip = options
     out, lse = merged or hopper.call(forward, chip, q, k, v, keys, scale=scale, tiling=tuning.forward)
     q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)

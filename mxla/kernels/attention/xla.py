@@ -1,5 +1,9 @@
 """Flash attention in plain XLA, for any device. It holds one tile of scores at a time.
 
+It is the `xla` backend of `kernels.attention`, and supports dropout and a relative position bias. The scores form a
+grid of tiles: `row` is the number of a tile of queries, and `column` that of a tile of keys. "Weights" are the softmax
+probabilities.
+
 A mask's `keys` are `Intervals`: for each query, the keys start <= p < stop that it sees. `lse` is the log-sum-exp of a
 query's scores, and `do` the output's gradient.
 
@@ -25,21 +29,21 @@ _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 class Dropout(NamedTuple):
     """Attention dropout that does not depend on tiling or on the parallel layout.
 
-    Whether a weight is dropped follows from the key of its row and head, and from the positions of its two tokens in
-    the whole sequence.
+    Whether a weight is dropped follows from the random key of its sequence and head, and from the positions of its two
+    tokens in the whole sequence.
     """
 
     rate: float
-    keys_BH: Array  # A random key for each row and head.
+    keys_BH: Array  # A random key for each sequence and head.
     positions: tuple[Array, Array] | None = None  # The positions of the queries and of the keys. Default: 0, 1, ...
 
 
 class _TiledDropout(NamedTuple):
     """Dropout's random keys, with the positions of the queries and of the keys cut into tiles."""
 
-    keys_BH: Array
-    queries_NR: Array
-    keys_NC: Array
+    random_keys_BH: Array
+    query_positions_NR: Array
+    key_positions_NC: Array
 
 
 def tile_size(length: int) -> int:
@@ -59,8 +63,10 @@ def attention(
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S].
 
-    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1. `merged` is the output and
-    log-sum-exp over a longer run of keys: they are returned as they are, and the gradient is these keys' share.
+    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1.
+
+    Context parallelism passes `merged` in its backward pass: the output and log-sum-exp over all ranks' keys. They are
+    returned as they are, and the gradient is the part that is due to the keys given here.
     """
     batch, length, heads, _ = q_BSHK.shape
     groups = k_BSGK.shape[2]
@@ -80,9 +86,9 @@ def attention(
     seeds = None
     if dropout:
         positions = dropout.positions or (jnp.arange(length), jnp.arange(k_BSGK.shape[1]))
-        queries_NR, keys_NC = (tiled(positions_S[None])[:, 0] for positions_S in positions)
+        query_positions_NR, key_positions_NC = (tiled(positions_S[None])[:, 0] for positions_S in positions)
         rate = dropout.rate
-        seeds = _TiledDropout(dropout.keys_BH, queries_NR, keys_NC)
+        seeds = _TiledDropout(dropout.keys_BH, query_positions_NR, key_positions_NC)
     visible = Intervals(tiled(mask.keys.start), tiled(mask.keys.stop))
     if merged:
         merged_out_BSHV, merged_lse_BHS = merged
@@ -99,7 +105,10 @@ def attention(
 
 
 def _fold_key_tiles[T](rows: Intervals, k_NBGCK: Array, step: Callable[[Array, T], T], start: T) -> T:
-    """Folds `step` over the tiles of keys that any of these queries sees."""
+    """Runs `state = step(column, state)` from `start` over the key tiles that any query of one tile sees.
+
+    `rows` holds those queries' intervals of keys. Returns the last state.
+    """
     tiles = len(k_NBGCK)
     size = k_NBGCK.shape[3]
     if tiles == 1:
@@ -135,9 +144,10 @@ def _drop(x_BGQRC: Array, seeds: _TiledDropout | None, row: Array, column: Array
     """Applies dropout to the tile of weights, or of their gradients, at this row and column of tiles."""
     if seeds is None:
         return x_BGQRC
-    keys = seeds.keys_BH.ravel()
-    for positions in (seeds.queries_NR[row], seeds.keys_NC[column]):
+    keys = seeds.random_keys_BH.ravel()
+    for positions in (seeds.query_positions_NR[row], seeds.key_positions_NC[column]):
         keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys, positions).ravel()
+    # There is now a random key for each weight. Its first 32 bits serve as the uniform random number.
     kept_BGQRC = jax.random.key_data(keys)[:, 0].reshape(x_BGQRC.shape) >= jnp.uint32(int(rate * 2**32))
     return jnp.where(kept_BGQRC, x_BGQRC / (1 - rate), 0)
 
@@ -210,12 +220,12 @@ def _backward(scale: float, rate: float, saved: tuple, cotangents: tuple[Array, 
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v, bias))
     (dk, dv, d_bias), dq = lax.scan(query_tile, zeros, (jnp.arange(len(q)), q, do, lse, delta, visible))
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype), d_bias, None, None, None
+    return dq, dk.astype(k.dtype), dv.astype(v.dtype), d_bias, None, None, None  # None: `visible`, `seeds`, `merged`.
 
 
 def _add_to_tile(tiles: Array, index: Array, tile: Array) -> Array:
     return lax.dynamic_update_index_in_dim(tiles, tiles[index] + tile, index, 0)
 
 
-_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(7, 8))
+_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(7, 8))  # `scale` and `rate`.
 _flash.defvjp(_forward, _backward)

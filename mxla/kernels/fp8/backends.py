@@ -1,7 +1,11 @@
 """The table of backends for FP8 matmuls.
 
-It has no setting of its own. The experts use the entry that is named like their `kernels.moe` backend, and dense
-matmuls the one that their recipe needs.
+A backend is one implementation: `pallas` is mxla's kernel for Hopper GPUs, and `xla` is plain JAX. No setting chooses
+between them. MoE experts use the entry that is named like their `kernels.moe` backend, and dense matmuls the one that
+their scaling recipe (current, delayed or blockwise, as in Transformer Engine) needs. A `Target` is the device.
+
+A `Scaled` operand is FP8 values with their scales. In the grouped matmuls, R counts rows (tokens sorted by expert), E
+experts, and `edges` holds the boundaries between the experts, counted in tiles of rows.
 """
 
 import functools
@@ -26,7 +30,7 @@ class Matmuls(NamedTuple):
 
 
 def hopper_matmuls(chip: Chip) -> Matmuls:
-    """Binds the Hopper kernel to a GPU or to the interpreter."""
+    """Returns the Hopper kernel's matmuls for `chip`, which is a GPU or Pallas's interpreter on a CPU."""
     return Matmuls(
         dense=functools.partial(hopper.product, chip=chip),
         by_rows=functools.partial(hopper.by_rows, chip=chip),
@@ -47,12 +51,16 @@ def _bind_xla(target: Target, tile: int, fast: bool) -> Matmuls:
 
 
 def _xla_suffices(recipe: Recipe) -> str | None:
-    """With a scale for each block, XLA would widen the operands and lose a GPU's FP8 tensor cores."""
+    """Returns why dense matmuls do not need the Hopper kernel under this recipe, or None if they do.
+
+    They need it for blockwise scales on a GPU, where XLA would upcast the operands and lose the FP8 tensor cores.
+    """
     if recipe.name == "blockwise" and recipe.target.gpu:
         return None
     return "a dense matmul needs it only for the blockwise recipe on a GPU"
 
 
+# An entry's call takes the `target`, `tile` and `fast` of `matmuls_of`, and returns the matmuls bound to them.
 BACKENDS: tuple[Backend[Recipe, Callable[[Target, int, bool], Matmuls]], ...] = (
     Backend("pallas", _bind_hopper, needs_hopper, redundant_reason=_xla_suffices),
     Backend("xla", _bind_xla),

@@ -1,8 +1,15 @@
 """The forward and backward passes of MoE experts, with all six grouped matmuls in FP8.
 
-`ExpertRows` holds the rows x, sorted by expert, their routing weights (`gates`), and the `edges` between the experts'
-tiles of rows. Array names end in their dimensions: R rows, E experts, D the model's width, F an expert's hidden size,
-and P parts of the up projection (2 for a GLU, or else 1).
+They are the forward, dgrad and wgrad matmuls of the up and the down projection, as in Transformer Engine's
+`GroupedLinear`. `sharding/experts.py` switches to them with `in_fp8`.
+
+A row is a token's copy for one expert, and each expert's rows fill whole tiles of `tile` rows. `ExpertRows` holds the
+rows x, sorted by expert, their routing weights (`gates`), and the `edges` between the experts, counted in tiles.
+An FP8 `Operand` has a `plain` and a `transposed` form, since every matmul contracts the last dimension of both sides.
+The matmul `by_rows` multiplies each row by its expert's matrix, and `by_experts` sums over each expert's rows.
+
+Array names end in their dimensions: R rows, E experts, E1 one more than E, D the model's width, F an expert's hidden
+size, and P parts of the up projection (2 for a GLU, or else 1).
 """
 
 import dataclasses
@@ -24,12 +31,12 @@ class Fp8Experts(NamedTuple):
 
     up_EDPF: Array
     down_EFD: Array
-    histories: Array | None
+    histories: Array | None  # None under the current and the blockwise scaling recipe.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Passes:
-    """The two passes of an experts' backend. XLA does the casts and the activation between the FP8 matmuls."""
+    """The experts' forward and backward pass. XLA does the casts and the activation between the FP8 matmuls."""
 
     recipe: Recipe
     activation: str
@@ -37,7 +44,7 @@ class _Passes:
     matmuls: Matmuls
 
     def _operand(self, x: Array, role: int, projection: int, work: ExpertRows, experts: Fp8Experts) -> Operand:
-        """Casts a projection's input, weight or output gradient to FP8."""
+        """Casts `x` to FP8. `role` is INPUT, WEIGHT or GRADIENT (of the output), and `projection` is _UP or _DOWN."""
         history = None if experts.histories is None else experts.histories[projection]
         if role == WEIGHT:
             return self.recipe.operand(x.reshape(*x.shape[:2], -1), role, history)
@@ -59,7 +66,10 @@ class _Passes:
         return project(hidden_RF * work.gates_R[:, None], experts.down_EFD, _DOWN), up_RF
 
     def backward(self, work: ExpertRows, experts: Fp8Experts, up_RF: Array, dy_RD: Array) -> Gradients:
-        """Returns the gradients of the rows, the routing weights, the experts' weights and their histories."""
+        """Returns the gradients of the rows, the routing weights, the experts' weights and their amax histories.
+
+        A history's "gradient" is its update: `counts` marks the exponent of each operand's amax in this call.
+        """
 
         def gradients(x: Array, w: Array, dy: Array, projection: int) -> tuple[Array, Array, Any]:
             x_fp8 = self._operand(x, INPUT, projection, work, experts)
@@ -82,7 +92,10 @@ class _Passes:
 
 
 def in_fp8(backend: ExpertKernels, name: str, recipe: Recipe, activation: str) -> ExpertKernels:
-    """Replaces the two passes of the experts' backend called `name` by FP8 ones. Its permutation stays as it is."""
+    """Returns `backend` with FP8 forward and backward passes. Its token permutation stays as it is.
+
+    `name` is the backend's name in `kernels.moe`, such as "pallas" or "xla", and selects the FP8 matmuls.
+    """
     recipe.check_experts(name)
     matmuls = matmuls_of(name, recipe.target, tile=backend.tile)
     passes: Any = _Passes(recipe, activation, backend.tile, matmuls)

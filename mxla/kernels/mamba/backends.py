@@ -1,4 +1,9 @@
-"""The table of backends for Mamba's scan, what each of them cannot do, and the call that layers make."""
+"""The table of backends for Mamba's scan, what each of them cannot do, and the call that layers make.
+
+A backend is one implementation, and `kernels.mamba` chooses among them: `pallas` is mxla's kernel for Hopper GPUs, and
+`xla` is plain JAX for any device. They do the job of mamba_ssm's `mamba_chunk_scan_combined`. A `Target` is the device
+that the program is compiled for. In shapes, H is heads, P a head's channels, G groups and N the state's size.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -39,11 +44,13 @@ def _call_xla(operands: Sequence[Array], chunk: int, target: Target) -> Array:
 
 
 def _hopper_limits(shape: MambaShape, target: Target) -> str | None:
+    """Returns why the Hopper kernel cannot take this shape, or None if it can."""
     if shape.state > hopper.LARGEST_STATE:
         return f"model.mamba.state must be at most {hopper.LARGEST_STATE}"
     return needs_bfloat16(shape.dtype, target)
 
 
+# Each entry has a name, the call, and any checks that say why it cannot run: first on a device, then at a shape.
 BACKENDS: tuple[Backend[MambaShape, Call], ...] = (
     Backend("pallas", _call_hopper, needs_hopper, _hopper_limits),
     Backend("xla", _call_xla),
@@ -54,6 +61,7 @@ def scan(*operands: Array, backend: str, target: Target, chunk: int) -> Array:
     """Runs the selective scan, and returns y [B, S, H, P].
 
     The operands are x [B, S, H, P], the log decay [B, S, H], b and c [B, S, G, N], and whether each token starts a
-    document [B, S]. The Pallas kernels have a chunk size of their own, and ignore `chunk`.
+    document [B, S]. The Pallas kernels have a chunk size of their own, and ignore `chunk`. The result is marked so that
+    activation recomputation can keep it.
     """
     return save_mixer_output(find_backend(BACKENDS, backend, target).call(operands, chunk, target))

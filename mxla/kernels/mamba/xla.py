@@ -1,5 +1,8 @@
 """Mamba-2's chunked scan (SSD) in plain XLA: matmuls within chunks, and a recurrence from chunk to chunk.
 
+It is the `xla` backend of `kernels.mamba`, which runs on any device, and the Mamba layer also calls it for prefill.
+It does the job of mamba_ssm's `mamba_chunk_scan_combined`, with x already multiplied by dt, and log_decay = A * dt.
+
 The scan is state = exp(log_decay) * state + outer(x, b), and y = state @ c. The state is zero before a token that
 `starts` a document. `decays` gives each chunk's causal mask (`sees`), the running sums of its log decays (`coarse` plus
 `fine`), and the decays from the chunk's start to a token (`entering`) and from a token to the chunk's end (`leaving`).
@@ -28,7 +31,10 @@ def scan(
     chunk: int,
     state_BHPN: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Returns y [B, S, H, P], and the float32 state after the last token. `state_BHPN` is the initial state."""
+    """Returns y [B, S, H, P], and the float32 state after the last token. `state_BHPN` is the initial state.
+
+    `chunk` is the number of tokens in a chunk.
+    """
     batch, length, heads, channels = x_BSHP.shape
     groups, state_size = b_BSGN.shape[2:]
     dtype = x_BSHP.dtype
@@ -40,12 +46,15 @@ def scan(
     c_BCQGN = chunked(c_BSGN, chunk)
 
     # What each token gets from the earlier tokens of its own chunk.
+    # `between` is the log decay from token j to token i. The sums are in two parts so that subtracting them stays
+    # precise: `coarse` is made of multiples of 1/16, which add up exactly, and `fine` is the small rest.
     between = (coarse[..., None] - coarse[..., None, :]) + (fine[..., None] - fine[..., None, :])
     scores_BCG1QQ = _einsum("bcign,bcjgn->bcgij", c_BCQGN, b_BCQGN)[:, :, :, None]
     weights_BCGRQQ = (scores_BCG1QQ * exp_where(sees_BCQQ[:, :, None, None], between)).astype(dtype)
     y_BCGRQP = _einsum("bcgrij,bcgrjp->bcgrip", weights_BCGRQQ, x_BCGRQP)
 
     def advance(state_BGRPN: Array, one_chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Returns the state after one chunk, and the state before it as the scan's output."""
         decay_BGR, added_BGRPN = one_chunk
         return decay_BGR[..., None, None] * state_BGRPN + added_BGRPN, state_BGRPN.astype(dtype)
 

@@ -1,7 +1,11 @@
 """The layout of the paged KV cache, which all backends share.
 
-Array names end in their dimensions: B batch, S new tokens, N pages, C a page's tokens, P the columns of a row's page
-table, G key/value heads, K key size and V value size.
+As in vLLM's PagedAttention, the cache is a pool of pages (blocks). Each row of the batch is a sequence, whose page
+table (block table) maps its logical pages to physical ones. The attention layer writes to the cache with
+`write_tokens`, and the backends of paged attention read it.
+
+Array names end in their dimensions: B batch, S new tokens, T = B x S x G, N pages, C a page's tokens, P the columns of
+a row's page table, G key/value heads, K key size and V value size.
 """
 
 from typing import NamedTuple
@@ -9,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-PAGE = 64  # Tokens. One tile of the Hopper kernel.
+PAGE = 64  # The tokens in a page, which is one tile of the Hopper kernel.
 
 
 class Pages(NamedTuple):
@@ -39,8 +43,12 @@ class KVRange(NamedTuple):
 
 
 def page_span(start: Array, stop: Array, size: int) -> tuple[Array, Array]:
-    """Returns the first logical page that the queries along the last dimension see, and how many pages they see."""
+    """Returns the first logical page that the queries along the last dimension see, and how many pages they see.
+
+    `start` and `stop` are as in `KVRange`, and `size` is the tokens in a page.
+    """
     end = -(-stop.max(axis=-1) // size)
+    # A padding query's start becomes larger than any position, so that the minimum ignores it.
     first = jnp.minimum(jnp.where(stop > 0, start, 2**30).min(axis=-1) // size, end)
     return first, end - first
 
@@ -51,14 +59,15 @@ def pad_channels(x: Array, channels: int) -> Array:
 
 
 def write_tokens(pages_NGCK: Array, new_BSGK: Array, kv_range: KVRange) -> Array:
-    """Returns the pages with each new token's key or value at the last position that the token sees.
+    """Returns the pages with each new token's key or value written at its own position, which is `stop - 1`.
 
     Padding is dropped. Values that are not finite are replaced, since other sequences get these pages next.
     """
     count, groups, size, channels = pages_NGCK.shape
     position_BS = kv_range.stop_BS - 1
+    # Padding gets a page past the last, which `mode="drop"` does not write.
     page_BS = jnp.where(position_BS < 0, count, kv_range.pages(position_BS // size))
-    # As whole rows of a matrix: for any other scatter, XLA transposes the cache.
+    # The cache is written as whole rows of an [N x G x C, K] matrix. For any other scatter, XLA would transpose it.
     row_BSG = (page_BS[..., None] * groups + jnp.arange(groups)) * size + (position_BS % size)[..., None]
     rows = pages_NGCK.reshape(-1, channels).at[row_BSG.ravel()]
     new_TK = pad_channels(jnp.nan_to_num(new_BSGK), channels).reshape(-1, channels)

@@ -1,4 +1,8 @@
-"""BERT's entry in the table of families: its token types, its sentence-order targets and its special tokens."""
+"""BERT's entry in the table of families: its token types, its sentence-order targets and its special tokens.
+
+A family is a kind of model. Its class tells training, evaluation and export all that differs from a GPT decoder. The
+sentence-order head is Megatron's binary head. Its targets are *row targets*: one per sample, and not one per token.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -26,7 +30,7 @@ class Bert(ModelFamily):
 
     samples = BertSampleBuilder
     causal = False
-    evaluation_settings = ("train.seed",)  # It decides which tokens are masked.
+    evaluation_settings = ("train.seed",)  # `mxla eval` accepts this too, since it decides which tokens are masked.
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
@@ -34,32 +38,40 @@ class Bert(ModelFamily):
         self._bert = model.bert
 
     def architecture(self, layout: "Layout") -> "Architecture":
+        """Returns BERT's blocks. They are imported only here, so that the rest of the class works without Flax."""
         from mxla.models.bert.architecture import bert
 
         return bert(self.model, layout)
 
     def input_specs(self, length: int) -> dict[str, InputSpec]:
+        """Returns the shape of one sample of each input beside `tokens`, for sequences of `length` tokens."""
         return {"token_types": InputSpec((length,))}
 
     def check_values(self, inputs: Mapping[str, np.ndarray]) -> None:
+        """Refuses ids and token types that are out of range, and padding between a sample's real tokens."""
         super().check_values(inputs)
         check_ids(inputs, "token_types", "model.bert.token_types", max(self._bert.token_types, 1))
         check_padding(inputs, "padding")
 
     def special_tokens(self, config: Config, tokenizer: Tokenizer) -> list[str]:
+        """Names the special tokens that BERT needs. Those that the tokenizer lacks are added in this order."""
         return [*BERT_TOKENS, *megatron_special_tokens(config)]
 
     @property
     def row_targets(self) -> tuple[str, ...]:
-        """Whether a row's two segments were swapped, and whether that target counts."""
+        """The batch's fields with one value per sample: the label `swapped`, and its loss mask `order_mask`."""
         return ("swapped", "order_mask") if self._bert.sentence_order else ()
 
     @property
     def row_loss_masks(self) -> dict[str, str]:
+        """Maps the model input that weights the sentence-order loss to the batch's field that masks it."""
         return {"order_weights": "order_mask"} if self._bert.sentence_order else {}
 
     def fill_row_targets(self, batch: Batch) -> Batch:
-        """By default the sentence order counts in every row if the batch has `swapped`, and else in none."""
+        """Returns the fields of `row_targets`, checked and with their defaults.
+
+        By default the sentence order counts in every row if the batch has `swapped`, and else in none.
+        """
         rows = len(batch["tokens"])
         defaults = {"swapped": False, "order_mask": "swapped" in batch}
         targets = {}
@@ -74,15 +86,19 @@ class Bert(ModelFamily):
         raise InputError("BERT fills gaps, and writes no text: call it through mxla.load_model, or use mxla eval.")
 
     def changed_tokenizer_files(self, files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
-        """Makes the tokenizer encode a text as `[CLS] A [SEP]`, and a pair as `[CLS] A [SEP] B [SEP]`."""
+        """Returns those of an exported tokenizer's `files` that must change for BERT, with their new contents.
+
+        They make it encode a text as `[CLS] A [SEP]`, and a pair as `[CLS] A [SEP] B [SEP]`.
+        """
         special = {role: named_token(tokenizer, id_of(tokenizer, role)) for role in BERT_TOKENS}
+        # The padding token is the first of these three that the tokenizer has.
         special["pad_token"] = named_token(tokenizer, id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))
         cls, _ = special["cls_token"]
         sep, _ = special["sep_token"]
         processor = PostProcessor(
             special,
             single=[cls, "$A", sep],
-            pair=[cls, "$A", sep, "$B:1", f"{sep}:1"],
+            pair=[cls, "$A", sep, "$B:1", f"{sep}:1"],  # `:1` gives the token type 1.
             input_names=["input_ids", "token_type_ids", "attention_mask"],
         )
         return with_post_processor(files, processor)

@@ -1,4 +1,10 @@
-"""Chooses the text of each BERT or T5 sample, in the native order and in Megatron's."""
+"""Chooses the text of each BERT or T5 sample, in the native order and in Megatron's.
+
+`MaskedSampleBuilder` uses `Passages` for mxla's own (native) sample order, and `Sentences` for `data.order=megatron`.
+Both are map-style datasets, with `size` and `row(index)` in place of `__len__` and `__getitem__`. The `stream` is the
+token files, in which each sequence is a sentence. `room` is the most tokens of text that fit in a sample beside the
+special tokens, and a "target" is the number of tokens that a sample aims for.
+"""
 
 import array
 import bisect
@@ -14,7 +20,7 @@ from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 from mxla.models.masking.masker import Masker
 
-_LONGEST_SENTENCE = 512
+_LONGEST_SENTENCE = 512  # In tokens. Megatron leaves out a document of several sentences if one is longer.
 
 
 class Passages:
@@ -30,13 +36,17 @@ class Passages:
         self.size = self._chunks.count
 
     def row(self, index: int) -> Sample:
+        """Returns one passage. Its labels and its empty loss mask are placeholders until it is masked."""
         start, stop = map(int, self._chunks.spans(index, self._room))
         tokens = self._stream.read(start, stop)
         return Sample(tokens, tokens, np.zeros(len(tokens), bool), self._stream.sequence_ends(start, stop))
 
 
 class Sentences:
-    """Megatron's masked samples: shuffled runs of whole sentences, over as many epochs as give `samples`."""
+    """Megatron's masked samples: shuffled runs of whole sentences, over as many epochs as give `samples`.
+
+    With `samples=None` there is one epoch. `unused` counts the documents that Megatron's rules leave out.
+    """
 
     separate = False  # Unlike in GPT's order, the last epoch never has a shuffle of its own.
 
@@ -54,7 +64,7 @@ class Sentences:
             masker.pairs,
             self._short_probability,
         ]
-        self._edges, self.index, counts = cached([*key, self._seed], 3, self._build)
+        self._edges, self.index, counts = cached([*key, self._seed], count=3, build=self._build)
         self.size = len(self.index)
         self.epochs, self.unused = counts.tolist()
 
@@ -66,7 +76,7 @@ class Sentences:
         """
         lengths = self._stream.sequence_lengths()
         documents = self._stream.document_sequences()
-        least = 2 if self._masker.pairs else 1
+        least = 2 if self._masker.pairs else 1  # A sample of two segments needs two sentences.
         counts = np.diff(documents)  # Sentences in each document.
         has_long_sentence = np.diff(np.append(0, (lengths > _LONGEST_SENTENCE).cumsum())[documents]) > 0
         usable = (counts >= least) & ~(has_long_sentence & (counts > 1))
@@ -78,7 +88,7 @@ class Sentences:
         edges = np.append(0, lengths.cumsum(dtype=np.int64))
         offsets = memoryview(edges)
         targets = self._target_lengths()
-        rows = array.array("q")  # Three numbers a sample.
+        rows = array.array("q")  # Three numbers per sample: its first sentence, stop sentence and target length.
         epochs = 0
         while len(rows) < 3 * self._samples:
             epochs += 1
@@ -105,11 +115,13 @@ class Sentences:
         generator = np.random.RandomState(self._seed)
         if not self._short_probability:
             yield from itertools.repeat(room)
+        # As in Megatron, one 32-bit draw decides both whether a sample is short and, if so, its length of 2 to `room`.
         while True:
             draws = generator.randint(2**32, size=4096, dtype=np.uint32).astype(np.int64)
             yield from np.where(draws % int(1 / self._short_probability + 0.5), room, 2 + draws % (room - 1)).tolist()
 
     def row(self, index: int) -> Sample:
+        """Returns the masked sample of this index, with Megatron's seed for it."""
         first, stop, target = self.index[index].tolist()
         edges = self._edges[first : stop + 1]
         sentences = np.split(self._stream.read(int(edges[0]), int(edges[-1])), edges[1:-1] - edges[0])

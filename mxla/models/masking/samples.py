@@ -1,4 +1,12 @@
-"""The part of BERT's and T5's `SampleBuilder` that they share: how sentences are read, split and ordered."""
+"""The part of BERT's and T5's `SampleBuilder` that they share: how sentences are read, split and ordered.
+
+It corresponds to Megatron's `MaskedWordPieceDataset`. `Datasets` calls the builder's methods as it opens, splits and
+batches the data. A `Stream` is token files read as one run of tokens. It is `supervised` if it holds fine-tuning
+examples, which are not masked.
+
+There are two sample orders. mxla's own, the native order, cuts documents into `Passages` and masks each as it is read.
+Megatron's order (`data.order=megatron`) takes finished samples from `Sentences`.
+"""
 
 import abc
 import dataclasses
@@ -29,11 +37,11 @@ def megatron_special_tokens(config: Config) -> list[str]:
 class MaskedSampleBuilder(SampleBuilder, abc.ABC):
     """Makes samples by masking runs of sentences. A sample never holds text of two documents."""
 
-    reads_sentences = True
-    masks_text = True
-    scores_running_text = False
-    fits_length_to_text = False
-    packs_all_examples = False
+    reads_sentences = True  # Each sequence of a token file is a sentence, and documents need no end token.
+    masks_text = True  # A sample differs from its text, so the run's log shows the first one.
+    scores_running_text = False  # The loss is not that of the whole text, so there are no bits per byte.
+    fits_length_to_text = False  # A fine-tune on text keeps the starting model's `train.seq_len`.
+    packs_all_examples = False  # `data.pack_tokens` does not decide the number of rows.
 
     @abc.abstractmethod
     def room(self) -> int:
@@ -41,13 +49,17 @@ class MaskedSampleBuilder(SampleBuilder, abc.ABC):
 
     @abc.abstractmethod
     def masker(self, tokenizer: Tokenizer) -> Masker:
-        """Returns what makes a sample of sentences."""
+        """Returns the model's `Masker`, which turns a list of sentences into a masked sample."""
 
     def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:
+        """Returns the options for tokenizing raw text: sentence by sentence, and without start or end tokens."""
         return dataclasses.replace(reading, add_start=False, add_end=False, split_sentences=True)
 
     def split(self, stream: Stream, shares: Sequence[float]) -> list[Stream]:
-        """A sequence is a sentence here, so Megatron's split is between documents."""
+        """Splits the stream into a training and a validation part, by the first two `shares`.
+
+        For these models Megatron splits between documents, and not between sequences, which here are sentences.
+        """
         if stream.supervised or not self.splits_as_megatron:
             return super().split(stream, shares)
         first_sentences = stream.document_sequences().tolist()
@@ -55,23 +67,30 @@ class MaskedSampleBuilder(SampleBuilder, abc.ABC):
         return [stream.cut_at_sequences(first_sentences[first], first_sentences[stop]) for first, stop in bounds]
 
     def cut_into_rows(self, stream: Stream, *, partial: bool) -> Samples:
+        """Returns the native order's unshuffled, unmasked rows. A short last passage is kept even without `partial`."""
         if stream.supervised:
             return super().cut_into_rows(stream, partial=partial)
         return Passages(stream, self.room())
 
     def packs_text(self, stream: Stream) -> bool:
+        """Returns False: rows are not windows of `train.seq_len` tokens that run across documents."""
         return False
 
     def megatron_dataset(self, tokenizer: Tokenizer) -> Callable[..., Sentences]:
+        """Returns the function `(stream, samples)` that builds one source's dataset in Megatron's order."""
         return functools.partial(Sentences, config=self.config, masker=self.masker(tokenizer))
 
     def megatron_epoch_size(self, name: str, stream: Stream, dataset: Sentences) -> float:
+        """Returns the mean number of samples in an epoch of the source `name`, and warns of unused documents."""
         if dataset.unused:
             text = "%s: Megatron's order leaves out %d documents, for too few sentences or one of over 512 tokens"
             _log.warning(text, name, dataset.unused)
         return dataset.size / dataset.epochs
 
     def sample_transform(self, tokenizer: Tokenizer) -> SampleTransform:
-        """Masks a passage of the native order. Any other row is finished already, and has the family's inputs."""
+        """Returns the function that masks a passage of the native order, given the row and its sample index.
+
+        Any other row is finished already. It is known by its `others`, the model's extra inputs such as token types.
+        """
         masker = self.masker(tokenizer)
         return lambda row, index: row if row.others else masker.of_passage(row, index)

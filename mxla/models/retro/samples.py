@@ -1,4 +1,10 @@
-"""RETRO's training samples: consecutive chunks of text, each with the neighbours that were retrieved for it."""
+"""RETRO's training samples: consecutive chunks of text, each with the neighbours that were retrieved for it.
+
+`Datasets` calls the builder's methods as it opens, splits and batches the data. A chunk is `model.retro.chunk` tokens
+of one document. A neighbour is a similar chunk of the database, followed by its continuation (the next chunk). It is
+stored as a span: its start and stop among the database's tokens. A `Stream` is token files read as one run of tokens,
+and a `StreamPart` is its range within one file.
+"""
 
 import dataclasses
 import math
@@ -26,8 +32,8 @@ from mxla.errors import InputError
 class RetroSampleBuilder(SampleBuilder):
     """Makes samples from token files of plain text for which `mxla data retrieve` has found neighbours."""
 
-    fits_length_to_text = False
-    packs_all_examples = False
+    fits_length_to_text = False  # A fine-tune on text keeps the starting model's `train.seq_len`.
+    packs_all_examples = False  # There are no supervised examples to pack into rows.
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -35,6 +41,7 @@ class RetroSampleBuilder(SampleBuilder):
         self._retro = config.model.retro
 
     def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:
+        """Refuses `raw` files, which are text that is not yet tokenized. The tokenizing options stay as they are."""
         if raw:
             raise InputError(
                 f"{path} is text without neighbours: find them with `mxla data retrieve`, and give its --out."
@@ -42,12 +49,13 @@ class RetroSampleBuilder(SampleBuilder):
         return reading
 
     def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
+        """Returns the source's token files, each with its neighbours attached."""
         self.refuse_conversations(source, "give it plain text")
         files_and_prefixes = zip(source.files, source.prefixes, strict=True)
         return [_with_neighbours(file, prefix, self._retro) for file, prefix in files_and_prefixes]
 
     def adapt_mock_file(self, file: TokenFile) -> TokenFile:
-        """Gives each chunk random chunks of the same file as its neighbours."""
+        """Returns the file of the `mock` data, in which each chunk gets random chunks of the file as its neighbours."""
         retro = self._retro
         chunks = chunks_of(file.indexed, retro.chunk)
         numbers = np.random.default_rng(0).integers(chunks.count, size=(chunks.count, retro.neighbours))
@@ -55,19 +63,24 @@ class RetroSampleBuilder(SampleBuilder):
         return dataclasses.replace(file, neighbours=Neighbours(spans, file))
 
     def split(self, stream: Stream, shares: Sequence[float]) -> list[Stream]:
-        """Chunks are counted from a document's start, so a document is never cut in two."""
+        """Splits the stream into a training and a validation part, which get these `shares` of its documents.
+
+        Chunks are counted from a document's start, so a document is never cut in two.
+        """
         return split_between_documents(stream, shares)
 
     def cut_into_rows(self, stream: Stream, *, partial: bool) -> Samples:
+        """Returns the unshuffled samples. Each file's last row is padded and kept, whatever `partial` says."""
         seq_len = self.config.train.seq_len
-        hides = self.config.data.reader_version > 1
+        hides = self.config.data.reader_version > 1  # A run that began under mxla 0.1 keeps that release's samples.
         return ConcatSamples([RetroSamples(part, self._retro, seq_len, hides_held_out=hides) for part in stream.parts])
 
     def packs_text(self, stream: Stream) -> bool:
+        """Returns False: rows are made of chunks, and are not plain windows of `train.seq_len` tokens."""
         return False
 
     def row_as_text(self, batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
-        """Leaves out the padding first, which stands within the row, after each document's last token."""
+        """Decodes one row for a person to read, without the padding that follows each document within the row."""
         is_target_S = batch["loss_mask"][row] > 0
         unpadded = {name: batch[name][row][is_target_S][None] for name in ("tokens", "labels", "loss_mask")}
         return super().row_as_text(unpadded, 0, tokenizer)
@@ -98,6 +111,7 @@ def _with_neighbours(file: TokenFile, prefix: Path, retro: RetroConfig) -> Token
     database = file
     if retrieval.database:
         database = dataclasses.replace(file, name=retrieval.database, indexed=open_indexed(retrieval.database))
+    # It covers evenly spread samples of the spans, and continues from the checksum of the database's tokens.
     checksum = zlib.crc32(b"".join(spans[part].tobytes() for part in probes(len(spans))), retrieval.checksums[1])
     return dataclasses.replace(
         file, neighbours=Neighbours(spans, database), fingerprint=f"{file.fingerprint}:{checksum}"
@@ -134,17 +148,22 @@ class RetroSamples:
         self.size = -(-(self._stop - self._first) // self._chunks_per_row)
 
     def _nearest(self, spans: np.ndarray) -> np.ndarray:
-        """Picks each chunk's first neighbours that do not lie in the held-out text after this part."""
+        """Picks each chunk's first neighbours that do not lie in the held-out text after this part.
+
+        `spans` is [chunk, neighbour, 2], nearest first. If too few are left, the rest are the empty span (0, 0).
+        """
         hidden = spans[..., :1] >= self._hidden_from
         ranked = np.take_along_axis(np.where(hidden, 0, spans), np.argsort(hidden, axis=1, kind="stable"), axis=1)
         return ranked[:, : self._retro.neighbours]
 
     def row(self, index: int) -> Sample:
+        """Returns the sample of this index. Its `neighbours` are tokens [chunk, neighbour, 2 * chunk length]."""
         size = self._retro.chunk
         first = self._first + index * self._chunks_per_row
         neighbours = self._file.neighbours
         assert neighbours is not None
         numbers = np.arange(first, min(first + self._chunks_per_row, self._stop))
+        # Each chunk is read with one more token, the label of its last. `sizes` counts those that the document has.
         ids = np.zeros((self._chunks_per_row, size + 1), np.int32)
         sizes = np.zeros((self._chunks_per_row, 1), np.int32)
         starts, stops = self._chunks.spans(numbers, size + 1)

@@ -1,4 +1,9 @@
-"""T5 (Raffel et al., 2020): an encoder, and cross-attention to it in every layer of the decoder."""
+"""T5 (Raffel et al., 2020): an encoder, and cross-attention to it in every layer of the decoder.
+
+It corresponds to Megatron's `T5Model`. The model is described as an `Architecture`: the list of its blocks (embedding,
+attention, MLP and so on), from which the runtime builds and shards the weights. `model` holds the model's settings,
+and `layout` the sizes of the parallelisms. A batch's `tokens` are the decoder's, and `encoder_tokens` the encoder's.
+"""
 
 import functools
 
@@ -24,7 +29,7 @@ def t5(model: ModelConfig, layout: Layout) -> Architecture:
     architecture = decoder(model, layout, embedding=embedding, cross_attention=T5CrossAttention)
     shared = list(architecture.shared)
     if model.positions == "relative":
-        for causal in (False, True):
+        for causal in (False, True):  # The encoder's table, then the decoder's.
             build = functools.partial(RelativePositionBias, RelativeBiasSpec.of(model, causal=causal))
             shared.append(BlockStack(relative_bias_name(causal), build))
     return with_encoder(architecture._replace(shared=shared), encoder, T5EncoderLayer)
@@ -35,7 +40,7 @@ def _encoder_inputs(inputs: Arrays) -> Arrays:
     tokens_BS = inputs["encoder_tokens"]
     positions_BS = jnp.broadcast_to(jnp.arange(tokens_BS.shape[1]), tokens_BS.shape)
     encoder_inputs = {"tokens": tokens_BS, "positions": positions_BS, "padding": inputs["encoder_padding"]}
-    if "rows" in inputs:
+    if "rows" in inputs:  # Each sample's index in the global batch, which seeds its dropout.
         encoder_inputs["rows"] = inputs["rows"]
     return encoder_inputs
 
@@ -44,6 +49,7 @@ class T5EncoderLayer(EncoderLayer):
     """An encoder layer on each sample's `encoder_tokens`."""
 
     def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
+        """Returns the inputs and the layout that the encoder's blocks get. The layout is the same as the decoder's."""
         return _encoder_inputs(inputs), layout
 
 
@@ -51,5 +57,6 @@ class T5CrossAttention(CrossAttention):
     """Lets each of the decoder's tokens see all of its sample's encoder tokens that are not padding."""
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
+        """Returns the mask and the samples' indices, which are computed once per microbatch for all layers."""
         mask = cross_attention_mask(jnp.ones_like(inputs["tokens"], bool), inputs["encoder_padding"] == 0)
         return Pairing(mask, inputs.get("rows"))

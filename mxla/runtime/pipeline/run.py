@@ -1,5 +1,10 @@
 """Runs a batch through the pipeline, as one loop over the ticks of a schedule.
 
+The train step calls it where Megatron calls `forward_backward_pipelining_with_interleaving` or its plain counterpart.
+All ranks run the same program. A tick is one time step of the `Schedule`, whose tables `forward`, `backward` and
+`weights` (the deferred weight gradients) list the work by tick and rank. A stage is one of Megatron's model chunks, and
+*statistics* are the sums that the layers report, such as losses.
+
 In each tick a rank looks up its *jobs*, each a microbatch and a stage: at most one forward pass, at most one backward
 pass and, with zero bubble, some deferred weight gradients. It then sends the *carry* (the activations) to the next rank
 and the *cotangent* (their gradient) to the previous one. A job runs under a `lax.cond`, which an idle rank skips. The
@@ -38,9 +43,9 @@ type Buffers = dict[int, list[Array]]
 class _State(NamedTuple):
     """What a rank carries from tick to tick. Without gradients, only the first two fields are filled."""
 
-    carry: Arrays  # The input of the next forward pass, or the output of the last one.
+    carry: Arrays  # The input of the next forward pass, or the output of the latest one.
     statistics: Statistics  # The totals so far.
-    cotangent: Arrays  # The input of the next backward pass, or the output of the last one.
+    cotangent: Arrays  # The input of the next backward pass, or the output of the latest one.
     gradients: Arrays  # The float32 totals so far.
     residuals: Buffers
     wgrad_operands: Buffers  # With zero bubble: what the deferred weight gradients need.
@@ -93,7 +98,8 @@ class Pipeline:
     """One batch's way through the pipeline, inside a `shard_map`, on a device's stored shards of the weights.
 
     `microbatch(index)` gives each of the `count` microbatches. `count` may be traced, and may then be less than the
-    number that the schedule was made for.
+    number that the schedule was made for. `arrays` are the weights as the optimizer shards them. They are all-gathered
+    once here over `pipeline` and `data`, and are then called *resident*.
     """
 
     def __init__(
@@ -113,7 +119,8 @@ class Pipeline:
         self._resident = self._map_layers(gather, model.cast_and_quantize(arrays))
         self._example_context = context = microbatch(0)
         self._training = context.mode == "train"
-        # All layers of a kind have the same shapes, so one of them stands for all in tracing.
+        # All layers of a kind have the same shapes, so one of them stands for all in tracing. A layer that is marked
+        # `in_training`, such as multi-token prediction, runs only in training.
         self._example_layers = {
             layer.kind: number for number, layer in enumerate(model.layers) if self._training or not layer.in_training
         }
@@ -215,6 +222,7 @@ class Pipeline:
             return state._replace(carry=carry, cotangent=self._send(cotangent, backward=True))
 
         def reduce(param: ParamSpec, gradient: Array) -> Array:
+            """Reduce-scatters a gradient to the weight's stored shard, and all-reduces it over that shard's copies."""
             gradient = param.scatter(gradient, DATA, reduce_dtype)
             gradient = param.scatter(gradient, PIPELINE, reduce_dtype)
             return param.sum_copies(gradient, reduce_dtype)
@@ -276,7 +284,9 @@ class Pipeline:
     def _run_job(self, job: Array, visit: LayerVisitor, state: _State, *, reverse: bool = False) -> _State:
         """Calls `visit` on each layer of the job's stage, in order or in reverse. Does nothing if it is no job.
 
-        The program holds the loops of all stages, each under a condition that says whether this stage has it.
+        The program holds the loops of all stages, each under a condition that says whether this stage has it. A loop
+        repeats a `period`, which is a pattern of layer kinds. `layers_SRP` gives the layer's number by stage (S),
+        repeat (R) and position in the period (P), and is -1 for a stage that skips the loop.
         """
         microbatch, stage = job
         direction = -1 if reverse else 1
@@ -308,7 +318,7 @@ class Pipeline:
     def _send(self, arrays: Arrays, *, backward: bool = False) -> Arrays:
         """Sends arrays to the next rank, or to the previous one, and returns those that this rank receives."""
         ranks = self._model.layout.pipeline
-        # Only with several chunks does the last rank send to the first.
+        # The last rank sends to the first only if each rank has several stages, as in the interleaved schedule.
         senders = min(ranks, len(self._model.stages) - 1)
         pairs = [(rank, (rank + 1) % ranks) for rank in range(senders)]
         if backward:

@@ -1,7 +1,12 @@
 """The built-in optimizers, AdamW and Muon, with gradient clipping, weight decay by a weight's role and CPU offloading.
 
-They are written as elementwise rules, `rule(inputs, state, numbers) -> (outputs, new state)`. So the same rule can run
-on all weights at once, or on one layer at a time when its state is offloaded to the host (`apply_offloaded`).
+The train step calls `Optimizer.update` on sharded arrays, where Megatron calls its `DistributedOptimizer`. `mu` and
+`nu` are Adam's `exp_avg` and `exp_avg_sq`. A weight's `ParamSpec` gives its sharding and its role, such as "matrix",
+"bias" or "norm". A float32 master weight may be kept in two halves: the bfloat16 weight, and a *remainder* of the low
+16 bits. `remainders` has an entry for each such weight.
+
+The optimizers are written as elementwise rules, `rule(inputs, state, numbers) -> (outputs, new state)`. So the same
+rule can run on all weights at once, or layer by layer when its state is offloaded to the host (`apply_offloaded`).
 
 Muon orthogonalizes its updates (Jordan et al., 2024), and scales them to the size of AdamW's (Liu et al., 2025).
 In its shapes, N counts matrices, R their rows and C their columns.
@@ -103,9 +108,11 @@ class Optimizer:
     ) -> tuple[Arrays, Arrays, Any]:
         """Returns the new weights, their remainders and the new optimizer state.
 
-        Offloaded arrays change only if `apply_update` is true. For all others, the caller makes that choice.
+        `grad_norm` is the global norm of `gradients`, for clipping. `apply_update` is false for a step that is to be
+        skipped. Offloaded arrays then stay as they were. All others are updated anyway, and the caller discards them.
         """
         config = self._config
+        # The 1e-6 is that of Megatron's and PyTorch's gradient clipping.
         clip = 1.0 if config.clip_norm is None else jnp.minimum(1, config.clip_norm / (grad_norm + 1e-6))
         count = optax.safe_increment(state.count)
         numbers = _Numbers(
@@ -119,6 +126,7 @@ class Optimizer:
         )
 
         def apply(rule: Rule, keys: Collection[str], inputs: Trees, rule_state: Trees) -> tuple[Arrays, Trees]:
+            """Runs a rule on the weights of these keys, a piece at a time if its state is on the host."""
             inputs = _only(keys, inputs)
             rule_state = _only(keys, rule_state)
             if self._is_offloaded and any(rule_state):
@@ -131,6 +139,7 @@ class Optimizer:
             for key, direction in directions.items()
         }
         muon_weights, (muon_remainders,) = apply(self._descend, self._muon_keys, (weights, directions), (remainders,))
+        # The keys of `nu` are exactly the weights that AdamW updates.
         adam_weights, (mu, nu, adam_remainders) = apply(
             self._adamw, state.nu, (weights, gradients), (state.mu, state.nu, remainders)
         )
@@ -178,6 +187,7 @@ class Optimizer:
             if spec.role in self._config.decayed:
                 direction = direction + _times(numbers.weight_decay, masters[key])
             lr = numbers.lr
+            # The token embedding and the LM head have this name. It is Megatron's `--decoupled-lr`.
             if numbers.embedding_lr is not None and spec.names[0].endswith(".tokens.weight"):
                 lr = numbers.embedding_lr
             masters[key] -= _times(lr, direction)
@@ -185,7 +195,7 @@ class Optimizer:
         return weights, (remainders,)
 
     def _rounded(self, moments: Arrays, numbers: _Numbers) -> Arrays:
-        """Converts float32 moments to the dtype in which they are stored."""
+        """Converts float32 moments to the dtype in which they are stored. Rounding to bfloat16 is dithered by step."""
         if self._moment_dtype == "float32":
             return moments
         return {key: round_dithered(moment, numbers.step) for key, moment in moments.items()}
@@ -268,8 +278,10 @@ def orthogonalize(direction: Array, spec: ParamSpec, config: MuonConfig, dtype: 
     # Below, the axes of layers and experts become one axis of matrices, and a matrix's own dimensions follow it.
     expert_axes = int(spec.expert)
     leading_axes = int(spec.stacked) + expert_axes
+    # The mesh axes that shard each dimension of a matrix.
     splits = {1 + dim - expert_axes: axes for dim, axes in spec.splits.items() if dim >= expert_axes}
     devices = math.prod(spec.layout.mesh_axes[axis] for axes in splits.values() for axis in axes)
+    # A fused weight, such as QKV, is several matrices side by side: `fused` has the dimension and their boundaries.
     fused_dim = 1 + spec.fused[0] - expert_axes
     part_boundaries = list(spec.fused[1])
 
