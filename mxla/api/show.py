@@ -8,6 +8,9 @@ from mxla.training.batch_display import step_as_text
 
 
 def batch_as_text(path: Path, step: int) -> Iterator[str]:
-    """Yields the lines that show this step's rows, with their sources and the tokens that are trained on."""
+    """Yields the lines that show the batch of `step` in the run folder `path`.
+
+    Each sequence is decoded, with its data source and with the tokens that count in the loss marked.
+    """
     run = Run(path)
     yield from step_as_text(run.path, run.config, step)

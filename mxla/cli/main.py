@@ -29,10 +29,11 @@ def _stoppable(command: Callable[..., None]) -> Callable[..., None]:
                 with undisturbed():  # An exception during the import of an extension module can abort the process.
                     importlib.import_module("mxla.api.training")
                 command(**arguments)
-        except StoppedProgram as stop:  # Typer would give every interrupt 130, also that of a complete run.
+        except StoppedProgram as stop:  # Typer would exit with 130 after any interrupt, even if the run completed.
             raise SystemExit(stop.code) from None
         finally:
-            atexit.register(ignore_stop_signals)  # The last to be registered runs first.
+            # Exit handlers run in reverse order, so this one keeps a late signal from interrupting all the others.
+            atexit.register(ignore_stop_signals)
 
     return run
 
@@ -44,6 +45,7 @@ app.command()(_stoppable(train))
 app.command("eval")(evaluate)
 for command in (generate, serve, export, plan, launch, report, doctor):
     app.command()(command)
+# Megatron's own flags are unknown to Typer, and are passed through to the command.
 app.command(context_settings={"ignore_unknown_options": True})(_stoppable(megatron))
 app.add_typer(data.app, name="data")
 
@@ -65,11 +67,11 @@ def _options(
 
 def main() -> None:
     """Runs the command line. After a user's mistake or a fault of the job, it prints one error and ends every rank."""
-    claim_memory_share()
+    claim_memory_share()  # Sets XLA's share of GPU memory, which must happen before JAX opens the devices.
     try:
         app(prog_name="mxla")
     except (InputError, OSError, JobError) as error:
-        from mxla.cluster.distributed import abort  # Here, so that --help need not wait for the settings.
+        from mxla.cluster.distributed import abort  # Imported late, so that --help does not load mxla.config.
 
         say(f"error: {error}")
         abort(str(error), exit_status(error))

@@ -1,4 +1,9 @@
-"""Ends a job that hangs, with every rank's stacks and the name of the rank that the others wait for."""
+"""Ends a job that hangs, with every rank's stacks and the name of the rank that the others wait for.
+
+A *job* is all the processes that train together, and a rank is one of them. Code that could hang runs within
+`with watchdog.deadline(...)`, which does for it what the timeout of a `torch.distributed` process group does for a
+collective. `Timers` knows the *phase* that the main thread is in, such as "data" or "save".
+"""
 
 import contextlib
 import dataclasses
@@ -16,8 +21,9 @@ from mxla.cluster.timers import Timers
 LAUNCHER = "MXLA_LAUNCHER"  # The environment variable with the launcher's process id.
 _TICK_SECONDS = 0.1
 _STALL_SECONDS = 0.03  # A tick that is later than this counts as a stall of the process.
-_SILENCE_SECONDS = 30  # Without a heartbeat of the next rank.
-_ACTIVITIES = {"data": "waiting for data", "host": "busy on the host", "save": "saving"}  # By the timers' phase.
+_SILENCE_SECONDS = 30  # Each rank listens for the next rank's heartbeat, and gives up after this long without one.
+# The phases in which a rank keeps the others waiting, each with the words for it in an error.
+_ACTIVITIES = {"data": "waiting for data", "host": "busy on the host", "save": "saving"}
 
 
 @dataclasses.dataclass
@@ -66,6 +72,7 @@ class WatchdogThread:
         self._last_heartbeat = self.clock
 
     def _watch(self) -> None:
+        """The thread's loop: while there is a deadline, advances the clock and checks the innermost deadline."""
         launcher = os.environ.get(LAUNCHER)
         while self._has_deadline.wait():
             start = time.monotonic()
@@ -78,9 +85,10 @@ class WatchdogThread:
                 self._check(deadline, launcher)
 
     def _check(self, deadline: _Deadline, launcher: str | None) -> None:
+        """Ends the job if the launcher has exited, the deadline has passed, or a watched heartbeat has stopped."""
         watchdog = deadline.watchdog
         if launcher and launcher != str(os.getppid()):
-            watchdog.group.fail("its launcher has ended", 1)
+            watchdog.group.fail("its launcher has ended", status=1)
         if self.clock - deadline.started > deadline.seconds:
             watchdog.end_job(f"{deadline.what} has not ended within {deadline.seconds:g} s ({deadline.setting})")
         silence = self.clock - max(deadline.started, self._last_heartbeat)
@@ -106,6 +114,7 @@ class Watchdog:
     ) -> Iterator[None]:
         """Ends the job unless the body finishes within `seconds`.
 
+        The error calls the work `what`, and names `setting` as the way to allow more time.
         Deadlines nest: only the innermost counts, and the one around it then starts afresh.
         With `check_heartbeat`, a silent rank ends the job too. Leave that off around compilation, during which a
         healthy rank can be silent for long.
@@ -123,7 +132,7 @@ class Watchdog:
         message = f"{reason}: {blame(activities, self.group.size)}."
         if self.folder:
             message += f" The stacks are in {self.folder / 'stacks'}."
-        self.group.fail(message, 1)
+        self.group.fail(message, status=1)
 
     def answer_inquiry(self, asking_folder: str) -> str:
         """Dumps this process's stacks because a rank has missed a deadline, and returns what this one is doing.

@@ -1,4 +1,8 @@
-"""The report of `mxla report`, as text and as one HTML page. It only reads files, so the run may still be training."""
+"""The report of `mxla report`, as text and as one HTML page. It only reads files, so the run may still be training.
+
+It reads the run folder's metrics.jsonl, which has a *row* for each logged step, and events.jsonl, which has *events*
+such as checkpoints and failures. A *start* is one launch of training: a run that was resumed twice has three.
+"""
 
 import collections
 import datetime
@@ -27,7 +31,7 @@ _CHARTS = {
     "Expert load": {"expert_load": "busiest expert of any layer, over the mean"},
     "Memory, GiB": {"peak_memory_gib": "XLA's peak", "outside_xla_gib": "outside XLA"},
 }
-_MAX_RECENT_ROWS = 100  # The speed and the advice are based on these.
+_MAX_RECENT_ROWS = 100  # The speed and the advice are based on at most this many of the latest rows.
 _MAX_LISTED_EVENTS = 200
 
 
@@ -105,7 +109,7 @@ class Report:
 
     def page(self) -> str:
         """Returns the whole report as an HTML page that needs no other file."""
-        profiles = self._latest_event("profile").get("ranks", [])
+        profiles = self._latest_event("profile").get("ranks", [])  # For each rank, the seconds by activity.
         mean_profile = {activity: mean(profiles, activity) for activity in profiles[0]} if profiles else {}
         bars = {
             "Seconds of a recent step": seconds_by_cause(self._recent_rows),

@@ -1,4 +1,9 @@
-"""The planner's part in `mxla train`: it chooses for `--auto-layout`, and advises a run that does not fit."""
+"""The planner's part in `mxla train`: it chooses for `--auto-layout`, and advises a run that does not fit.
+
+A *layout* here is the parallel sizes, the microbatch size and the activation recomputation (`SEARCHED_SETTINGS`). The
+planner's `Search` estimates each layout's memory and speed. Its `ranked` lists those that fit, fastest first, and then
+the others, smallest first. `fixed` holds the dotted names of the settings that the search must not change.
+"""
 
 import contextlib
 import logging
@@ -17,9 +22,9 @@ _log = logging.getLogger(__name__)
 
 
 def _search_for_this_job(config: Config, fixed: Collection[str]) -> tuple[Search, int]:
-    """Returns a search for the job's type of device, and the number of its devices.
+    """Returns a search for the type of device that this command runs on, and the number of devices in all processes.
 
-    A CPU's devices are planned as H100s, so that a command can be tried without any.
+    CPU devices are planned as H100s, so that a command can be tried without a GPU.
     """
     devices = find_devices()
     gpu = GPUS["H100"] if devices[0].platform == "cpu" else find_gpu(devices[0].device_kind)
@@ -48,7 +53,7 @@ def _nothing_fits_message(search: Search, gpus: int, smallest: Estimate) -> str:
     if smallest.host_gib:
         message += f", and {smallest.host_gib:.0f} of the host's {HOST_GIB} for each GPU"
     message += ". "
-    if fewest := search.fewest_gpus(gpus):
+    if fewest := search.fewest_gpus(above=gpus):
         message += f"Use {fewest} GPUs. "
     return message + "`mxla plan` shows what other settings would save."
 
@@ -72,7 +77,8 @@ def memory_advice(config: Config) -> Iterator[None]:
 
 def _warn_if_too_large(config: Config) -> None:
     """Logs a warning if the estimate for the config's own layout exceeds the devices' memory."""
-    search, gpus = _search_for_this_job(config, SEARCHED_SETTINGS)
+    # With every setting fixed, the search estimates only the config's own layout.
+    search, gpus = _search_for_this_job(config, fixed=SEARCHED_SETTINGS)
     needed_gib = search.ranked(gpus)[0].memory_gib
     if needed_gib > search.gpu.budget_gib:
         text = f"the step needs an estimated {needed_gib:.3g} GiB of {search.gpu.budget_gib:.3g}"
@@ -87,6 +93,6 @@ def _advice(config: Config) -> str:
         if best.fits:
             settings = " ".join(as_overrides(best.settings))
             return f" The planner's choice, at an estimated {best.memory_gib:.3g} GiB, is: {settings}"
-        if fewest := search.fewest_gpus(gpus):
+        if fewest := search.fewest_gpus(above=gpus):
             return f" The planner finds no layout for fewer than {fewest} of these GPUs."
     return ""

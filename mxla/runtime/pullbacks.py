@@ -2,6 +2,8 @@
 
 `jax.vjp` returns a *pullback*: the backward function, which is also a pytree whose leaves are the *residuals*, the
 values that PyTorch would save for the backward pass. A *cotangent* is the gradient of an activation.
+
+Gradient accumulation and the pipeline use `extract_residuals`. The zero-bubble pipeline schedule uses `SplitBackward`.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -17,7 +19,7 @@ type RestorePullback = Callable[[list[Array], Any], Any]
 
 
 def extract_residuals(pullback: Any, *, without: Any) -> tuple[list[Array], RestorePullback]:
-    """Returns a pullback's residuals but for the arrays in `without`, and a function that makes the pullback again.
+    """Returns a pullback's residuals, except the arrays in `without`, and a function that rebuilds the pullback.
 
     That function takes the residuals and a pytree like `without`. So what the caller can provide again, such as
     gathered weights, need not be stored. Arrays are recognised by identity.
@@ -51,6 +53,7 @@ class SplitBackward:
     """
 
     def __init__(self, backward: Callable[..., tuple[Any, dict[str, Array]]], *arguments: Any) -> None:
+        # A "name" in this class is a unique `object()` that identifies one value of the traced program.
         traced, shapes = jax.make_jaxpr(backward, return_shape=True)(*arguments)
         self._operations: list[_Operation] = []
         self._constants: dict[Hashable, Any] = {}
@@ -92,7 +95,8 @@ class SplitBackward:
     def _inline(self, traced: Any, inputs: Sequence[Hashable]) -> list[Hashable]:
         """Appends a jaxpr's equations to the operations, and returns the names of its results.
 
-        The calls of `run_blocks` and of `jax.checkpoint` are replaced by their bodies, since the matmuls are in there.
+        The calls of `jax.checkpoint` and of `run_blocks`, which runs a layer's attention and MLP, are replaced by their
+        bodies, since the matmuls are in there.
         """
         # A closed jaxpr comes with the values of its constants. An open one has none.
         jaxpr = getattr(traced, "jaxpr", traced)

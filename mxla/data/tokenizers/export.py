@@ -1,8 +1,13 @@
-"""Exports a tokenizer as the files that transformers reads.
+"""Exports a tokenizer as the files that transformers reads, for the Hugging Face and Megatron exports of a model.
 
-The files are made from the tokenizer's description, the JSON object that holds all of it: `TokenizerDescription` lists
-the keys. Its `kind` names the implementation, of which "tokenizers" is the Hugging Face library, with a tokenizer.json
-as the `definition`. `hf_config` is the content of tokenizer_config.json.
+The files are made from the tokenizer's description, a JSON object that holds the whole tokenizer. Its `kind` is one of:
+
+- "tokenizers": the Hugging Face library, with the content of a tokenizer.json as the `definition`.
+- "sentencepiece" or "tiktoken": that library, with the content of its file as the `model`.
+- "bytes": one token per byte.
+- "numbers": the text is the ids themselves, as in Megatron's `NullTokenizer`, so there are no files.
+
+`hf_config` is the content of tokenizer_config.json. The start token is BOS, and the end token is EOS.
 """
 
 import base64
@@ -37,7 +42,9 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
         **description.get("named_tokens", {}),
         **description.get("options", {}),
     }
-    if "eos_token" not in (description.get("chat_template") or ""):  # Else the template must print what it did here.
+    # A chat template that prints `eos_token` must print what it did in training, so it keeps the one from above.
+    # Otherwise `eos_token` is the token that ended the documents in training.
+    if "eos_token" not in (description.get("chat_template") or ""):
         hf_config["eos_token"] = tokenizer.end_token
     files: dict[str, Any] = {"tokenizer_config.json": hf_config}
     if description["kind"] == "sentencepiece":
@@ -50,7 +57,7 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
     elif description["kind"] == "tokenizers":
         dropped = ["truncation", "padding"]
         if tokenizer.start and not add_start:
-            dropped.append("post_processor")
+            dropped.append("post_processor")  # This is what adds the start token.
         files["tokenizer.json"] = description["definition"] | dict.fromkeys(dropped)
     else:
         files["tokenizer.json"] = _as_tokenizer_json(tokenizer)
@@ -64,7 +71,8 @@ class PostProcessor(NamedTuple):
     single: list[str]  # The template for one text, which is `$A`.
     pair: list[str]  # The template for two texts, `$A` and `$B`.
     input_names: list[str]  # transformers' `model_input_names`.
-    class_settings: Mapping[str, Any] = {}  # What has the same effect if the files have no tokenizer.json.
+    # The fields of `hf_config` that have the templates' effect, for a tokenizer that has no tokenizer.json.
+    class_settings: Mapping[str, Any] = {}
 
 
 def named_token(tokenizer: Tokenizer, token_id: int | None) -> tuple[str, int]:
@@ -104,7 +112,7 @@ def splits_as_qwen(description: TokenizerDescription) -> bool:
 def _as_tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     """Converts the `bytes` tokenizer or a tiktoken file into a byte-level BPE tokenizer.json.
 
-    Any two tokens that make up a third merge, at that one's rank.
+    Neither lists merges, so they are derived: two tokens merge if they spell a third, with that token's rank.
     """
     description = tokenizer.description
     ranks = {bytes([byte]): byte for byte in range(256)}

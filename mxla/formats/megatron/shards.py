@@ -1,7 +1,8 @@
 """Reads the files of one `torch_dist` checkpoint, joining each tensor's chunks whatever layout wrote them.
 
 The files are pickles and `torch.save` archives. They are read without torch, and without running any code that they
-name.
+name. `Shards` is the counterpart of `torch.distributed.checkpoint`'s `FileSystemReader`, for the import of a Megatron
+checkpoint. `TRACKER`, `METADATA` and `COMMON` name latest_checkpointed_iteration.txt, .metadata and common.pt.
 """
 
 import collections
@@ -87,6 +88,7 @@ class _Unpickler(pickle.Unpickler):
         return _ALLOWED.get(f"{module}.{name}", Inert)
 
     def persistent_load(self, identity: Any) -> Any:
+        """Returns the storage that a `torch.save` pickle refers to as a flat array, or `Inert` if it is unreadable."""
         _, dtype, key, *_ = identity
         return np.frombuffer(self._storage(key), dtype) if self._storage and isinstance(dtype, np.dtype) else Inert()
 
@@ -168,12 +170,13 @@ class Shards:
             return dict(unarchived((self.folder / COMMON).read_bytes()))
 
     def read(self, key: str, layer: int | None = None) -> np.ndarray:
-        """Reads a tensor as float32: all of it, or only the index `layer` of its first axis."""
+        """Reads a tensor as float32: all of it, or one `layer` of a tensor that stacks layers on its first axis."""
         shape = self.shapes[key]
         first = layer or 0
         filled = 0
         result = np.zeros(shape if layer is None else (1, *shape[1:]), np.float32)
         for starts, sizes, location in self._chunks[key]:
+            # Only the chunks that overlap the wanted range of the first axis are read.
             if starts[0] < first + len(result) and first < starts[0] + sizes[0]:
                 with self._reading(location["relative_path"]):
                     chunk = self._load(location).reshape(sizes)

@@ -1,6 +1,10 @@
 """Connects the server's asyncio event loop to the engine, which runs in a thread of its own, and keeps its metrics.
 
 The event loop sends that thread commands through a queue, and gets each request's output back through another.
+
+The engine does continuous batching. A `Request` is one sequence to generate, so one HTTP request can bring several, and
+an `OutputDelta` is a sequence's new output. A running sequence holds a *slot*, its place in the batch, and *pages* of
+the KV cache. A `RefusalError` becomes an HTTP error with its status.
 """
 
 import asyncio
@@ -100,7 +104,7 @@ class Service:
         metrics = self.metrics
         arrival = time.monotonic()
         inbox: asyncio.Queue[tuple[int, OutputDelta | RefusalError]] = asyncio.Queue()
-        handles: list[RunningRequest] = []
+        handles: list[RunningRequest] = []  # The engine's handle for each of the requests.
 
         # These three functions run in the engine's thread.
         def deliver(index: int, delta: OutputDelta | RefusalError) -> None:
@@ -153,7 +157,8 @@ class Service:
                 return
             try:
                 command()
-            except Exception as failure:  # The KV cache was donated to the step that failed, so no request can go on.
+            except Exception as failure:
+                # A step updates the KV cache in place (JAX's buffer donation), so a failure loses it for all requests.
                 _log.exception("the engine has failed")
                 self.failure = failure
                 while self._clients:
