@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mxla.errors import InputError
 
-TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER = "latest_checkpointed_iteration.txt"  # In a `--save` folder. It names the latest checkpoint.
 METADATA = ".metadata"  # The index of a torch_dist checkpoint.
 COMMON = "common.pt"  # The arguments, the iteration and all else that is not sharded.
 
@@ -16,7 +16,7 @@ def is_megatrons(folder: Path) -> bool:
 
 
 def megatrons_around(path: Path) -> Path | None:
-    """Returns the outermost Megatron folder among the path, its parent and its grandparent, if any is one."""
+    """Returns the outermost Megatron folder among the path, its parent and its grandparent, or None if none is."""
     path = path.resolve()
     outermost_first = reversed([path, *path.parents[:2]])
     return next((folder for folder in outermost_first if is_megatrons(folder)), None)

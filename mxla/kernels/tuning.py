@@ -1,6 +1,7 @@
 """The tables that `make gpu-tune` measures: one JSON file for each GPU model, in `tuned/`.
 
-A table holds only what beat the defaults in the kernels' source. Without one, those defaults apply.
+A table holds the kernel parameters and XLA options that beat the defaults in the source. Without one, those defaults
+apply. The Hopper kernels and the choice of compiler options read it for their `Target`, the device to compile for.
 """
 
 import functools
@@ -26,9 +27,9 @@ class TuningTable(NamedTuple):
 
 
 def table_path(kind: str) -> Path:
-    """Returns the table's file for a device kind. Variants of a model, such as H100 SXM and PCIe, share one."""
-    row = find_gpu(kind)
-    name = row.name if row else "-".join(re.findall(r"\w+", kind.removeprefix("NVIDIA ")))
+    """Returns the table's file for JAX's `device_kind`. Variants such as H100 SXM and PCIe share one."""
+    known_gpu = find_gpu(kind)
+    name = known_gpu.name if known_gpu else "-".join(re.findall(r"\w+", kind.removeprefix("NVIDIA ")))
     return TABLES / f"{name}.json"
 
 

@@ -1,4 +1,13 @@
-"""Self-attention: what all its kinds have in common, and multi-head or grouped-query attention (GQA)."""
+"""Self-attention: what all its kinds have in common, and multi-head or grouped-query attention (GQA).
+
+It is the counterpart of Megatron's `SelfAttention`, and the code sees one device's shard of the heads. A *spec* holds a
+block's sizes and options. The `Context` holds the rest of a call: the microbatch's `inputs`, the parallel `layout`, the
+chosen `kernels`, what `prepare` returned (`prepared`) and, in decoding, this layer's KV `cache`.
+
+Array names end in their dimensions: B batch, S sequence, D hidden size, H query heads, G key/value heads, Q one such
+head's queries plus its key and value, K key size, V value size, and N either size. In `bias_HN`, N is relative
+positions.
+"""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -43,7 +52,11 @@ def _propagate_nan(x_BSHN: Array, new_BSGN: Array | None) -> Array:
 
 
 class SelfAttention(Residual):
-    """The mask, the attention kernel and the KV cache. A subclass makes the queries, keys and values, and `out`."""
+    """The base of self-attention blocks, which handles the mask, the attention kernel and the KV cache.
+
+    A subclass defines `project_qkv`, `decode` and the output projection `out`. `Residual` adds the input norm, dropout
+    and the residual sum around `branch`.
+    """
 
     spec: SelfAttentionSpec
     out: RowLinear
@@ -51,6 +64,7 @@ class SelfAttention(Residual):
     def __init__(self, spec: SelfAttentionSpec) -> None:
         super().__init__(spec)
         self.scale = spec.scale or spec.key_dim**-0.5
+        # `shares` names the modules that several layers use, here T5's bias table. They arrive in `context.shared`.
         self.shares = (relative_bias_name(spec.causal),) if spec.relative_bias else ()
 
     def project_qkv(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
@@ -61,11 +75,11 @@ class SelfAttention(Residual):
         """Returns the attention mask and RoPE's tables, which all layers with this spec share."""
         spec = self.spec
         batch, length = inputs["tokens"].shape
-        documents_BS = inputs.get("documents")
+        documents_BS = inputs.get("documents")  # Each token's document id. A token sees only its own document.
         if not spec.causal and "padding" in inputs:
             documents_BS = jnp.where(inputs["padding"], _PADDING_DOCUMENT, 0 if documents_BS is None else documents_BS)
         mask = make_mask(batch, length, causal=spec.causal, window=spec.window, documents_BS=documents_BS)
-        positions_BS = cp_shard(inputs["positions"], layout)
+        positions_BS = cp_shard(inputs["positions"], layout)  # Those of this context-parallel rank's tokens.
         if spec.rotary is None:
             return mask, None
         return mask, rotation(positions_BS, spec.rope_dim, spec.rotary)
@@ -82,6 +96,7 @@ class SelfAttention(Residual):
         return self.out(out_BSHV.reshape(*out_BSHV.shape[:2], -1), layout)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
+        """Returns attention's output over whole sequences, given the normalised hidden states. It uses no KV cache."""
         mask, _ = context.prepared
         q_BSHK, k_BSGK, v_BSGV = self.project_qkv(x_BSD, context)
         dropout = attention_dropout(q_BSHK.shape[2], self.spec.attention_dropout, context)
@@ -90,6 +105,7 @@ class SelfAttention(Residual):
         return self.project_out(out_BSHV, context.layout)
 
     def empty_cache(self, cache_spec: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
+        """Returns this layer's zeroed KV cache, by the field names of `Pages`. MLA's has no separate values."""
         pages = paged_shape(self.spec, layout, dtype).empty(cache_spec.pages, cache_spec.page, kernels.attention)
         return {name: array for name, array in pages._asdict().items() if array is not None}
 
@@ -100,6 +116,7 @@ class SelfAttention(Residual):
         """
         inputs, kernels = context.inputs, context.kernels
         window = self.spec.window
+        # Each query sees the cached positions from start to stop. `table` is each sequence's page table.
         stop_BS = jnp.where(inputs["padding"], 0, inputs["positions"] + 1)
         start_BS = jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS)
         kv_range = KVRange(inputs["table"], start_BS, stop_BS)
@@ -128,13 +145,16 @@ class Attention(SelfAttention):
             spec.width, spec.qkv_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs
         )
         queries = spec.queries_per_kv_head
-        self.qkv.weight.set_metadata(fused=(2, range(queries, queries + 2)))  # Where the key and the value begin.
+        # The weight is [D, G, Q, K]. `fused` says that along dimension 2, the key and the value begin at these indices.
+        self.qkv.weight.set_metadata(fused=(2, range(queries, queries + 2)))
         self.q_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
         self.k_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
         self.out = output_projection(spec, rngs)
 
     def project_qkv(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
+        """Splits the fused projection into queries, keys and values, and applies any QK norm and RoPE."""
         queries = self.spec.queries_per_kv_head
+        # `save_matmul_output` only marks the value, so that activation checkpointing may keep it.
         qkv_BSGQK = save_matmul_output(self.qkv(x_BSD, context.layout))
         batch, length, _, _, head_dim = qkv_BSGQK.shape
         parts = jnp.split(qkv_BSGQK, [queries, queries + 1], axis=3)
@@ -145,6 +165,7 @@ class Attention(SelfAttention):
         return self.apply_rope(q_BSHK, context), self.apply_rope(k_BSGK, context), v_BSGV
 
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
+        """Returns attention's output for the new tokens, and the KV cache with their keys and values added."""
         q_BSHK, k_BSGK, v_BSGV = self.project_qkv(x_BSD, context)
         out_BSHV, cache = self.attend_with_kv_cache(q_BSHK, Pages(k_BSGK, v_BSGV), context)
         return self.project_out(out_BSHV, context.layout), cache

@@ -1,4 +1,7 @@
-"""Writes and reads a run's `metrics.jsonl`, with a row for each logged step, and measures the throughput for it."""
+"""Writes and reads a run's `metrics.jsonl`, with a row for each logged step, and measures the throughput for it.
+
+The trainer's metrics callback writes the file, and `mxla report` and `mxla.Run` read it.
+"""
 
 import collections
 import json
@@ -13,6 +16,8 @@ from mxla.errors import InputError
 # One line of metrics.jsonl: `step`, `tokens`, `loss`, `lr`, `grad_norm`, the fields of `Speedometer.report` and the
 # step's times. The set of keys is open, since a model's layers add statistics of their own, such as `balance_loss`.
 type MetricsRow = dict[str, Any]
+
+_RECENT_STEPS = 20
 
 
 def read_metrics(path: Path) -> list[MetricsRow]:
@@ -87,14 +92,17 @@ class Speedometer:
         self._peak_tflops = peak_tflops(device_name, dtype)
         self._step_start = time.perf_counter()
         self._unreported: list[_TimedStep] = []
-        self._recent: collections.deque[_TimedStep] = collections.deque(maxlen=20)
+        self._recent: collections.deque[_TimedStep] = collections.deque(maxlen=_RECENT_STEPS)
 
     def restart(self) -> None:
         """Starts the next step's time now, so that a pause such as an evaluation does not count."""
         self._step_start = time.perf_counter()
 
     def step_done(self, tokens: int, live_fraction: float) -> None:
-        """Records that a step of `tokens` tokens has finished, of which `live_fraction` count in the loss."""
+        """Records that a step of `tokens` tokens has finished, of which `live_fraction` count in the loss.
+
+        For a bidirectional model such as BERT, every token that is not padding counts.
+        """
         now = time.perf_counter()
         step = _TimedStep(now - self._step_start, tokens, live_fraction * tokens)
         self._step_start = now
@@ -103,12 +111,12 @@ class Speedometer:
 
     @property
     def recent_step_seconds(self) -> float:
-        """The mean time of the last 20 steps."""
+        """The mean time of the last `_RECENT_STEPS` steps."""
         return sum(step.seconds for step in self._recent) / len(self._recent)
 
     @property
     def recent_tokens_per_second(self) -> float:
-        """The throughput over the last 20 steps."""
+        """The throughput over the last `_RECENT_STEPS` steps."""
         return sum(step.tokens for step in self._recent) / len(self._recent) / self.recent_step_seconds
 
     def report(self) -> dict[str, float | None]:

@@ -1,4 +1,7 @@
-"""Detects spikes of the training loss, as opposed to its usual noise."""
+"""Detects spikes of the training loss, as opposed to its usual noise.
+
+The metrics callback logs a step whose loss exceeds `SpikeDetector.limit`, and `train.rerun_suspects` runs it again.
+"""
 
 import collections
 import math

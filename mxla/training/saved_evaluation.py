@@ -1,4 +1,8 @@
-"""Scores a saved model on every token of some files, or of the validation data that its run held out."""
+"""Scores a saved model on every token of some files, or of the validation data that its run held out.
+
+This is the work of `mxla eval`. A *source* is one data path, a `Stream` is a source's tokens, and the model's
+`SampleBuilder` cuts a stream into rows. `given` holds the settings from the command line, by dotted name.
+"""
 
 import functools
 import math
@@ -30,13 +34,13 @@ from mxla.training.kernels import choose_kernels
 from mxla.training.resolving import length_for
 from mxla.training.train_step import TrainStep
 
-_TOKENS_AT_ONCE = 8192  # On each data-parallel rank.
+_MICROBATCH_TOKENS = 8192  # The default size of a microbatch, on each data-parallel rank.
 
 
 def evaluate_saved_model(saved_model: SavedModel, paths: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the loss, perplexity and other figures of all data sources together, and under `sources` those of each.
 
-    Without `paths`, `saved_model` must be a run's checkpoint. `given` holds the user's settings, by dotted name.
+    Without `paths`, `saved_model` must be a run's checkpoint.
     """
     config, tokenizer = _config_and_tokenizer(saved_model, paths, given)
 
@@ -46,9 +50,11 @@ def evaluate_saved_model(saved_model: SavedModel, paths: Sequence[str], given: M
     else:
         assert isinstance(saved_model, Checkpoint)
         streams = _validation(builder, tokenizer, saved_model)
+    # The sequence length grows to fit the longest example of new files. Held-out data keeps the run's length.
     longest = max(map(builder.longest_example, streams.values()), default=0)
     if paths and "train.seq_len" not in given and longest > config.train.seq_len:
         config = config.override({"train.seq_len": length_for(longest, config, saved_model)})
+    # A source without rows is an error if the user named it. One that the run held out is skipped.
     samples_by_source = rows_of(streams, sample_builder(config), all_of_them=bool(paths))
     for samples in samples_by_source.values():
         report_overlong(samples)
@@ -75,18 +81,20 @@ def _config_and_tokenizer(
     saved_model: SavedModel, paths: Sequence[str], given: Mapping[str, Any]
 ) -> tuple[Config, Tokenizer]:
     """Adapts the model's settings to this machine's devices and to the files, if any, which are read whole."""
+    # New files are tokenized by the current rules, even if the model's run read its own by older ones.
     data = {"data": READ_WHOLE | AS_NEW_DATA["data"] | {"paths": paths}} if paths else {}
     has_layout = any(name.startswith("parallel.") for name in given)
     layout = {} if has_layout else {"parallel": on_these_devices(saved_model.config).parallel.model_dump()}
     config = settings_of(saved_model, layout, {"train.rampup": None}, data, given)
-    # A run without a saved copy of its tokenizer is scored with the one that it names.
+    # If a run saved no copy of its tokenizer, its held-out data is scored with the one that its settings name.
     uses_saved_tokenizer = paths or saved_model.tokenizer
     tokenizer = tokenizer_of(saved_model, config, given) if uses_saved_tokenizer else tokenizer_for(config, None)
     return resolve_with_tokenizer(config, tokenizer, if_larger="keep"), tokenizer
 
 
 def _validation(builder: SampleBuilder, tokenizer: Tokenizer, run: Checkpoint) -> dict[str, Stream]:
-    """Opens the data that a run held out, by source. Refuses if that can no longer be told from its training data."""
+    """Opens the data that a run held out, by source. Refuses if the data or its split has changed since."""
+    # The checkpoint records the run's data, with a fingerprint of its training tokens under "tokens".
     if run.record["data"] is None:
         raise InputError("The run was given its batches, so it has no validation data: give --data.")
     training, held_out = open_splits(builder, tokenizer)
@@ -96,11 +104,14 @@ def _validation(builder: SampleBuilder, tokenizer: Tokenizer, run: Checkpoint) -
 
 
 def _with_batch(config: Config, given: Mapping[str, Any], rows: int) -> Config:
-    """Sets the batch to one microbatch on each data-parallel rank, by default no larger than `rows` need."""
+    """Sets the global batch to one microbatch on each data-parallel rank.
+
+    Unless the user gives its size, a microbatch is no larger than needed for `rows`, the rows of the largest source.
+    """
     layout, _ = make_mesh(config, find_devices(local=True))
     ranks = layout.size(BATCH)
     if "train.micro_batch_size" in given and config.train.micro_batch_size:
         micro_batch_size = config.train.micro_batch_size
     else:
-        micro_batch_size = min(max(_TOKENS_AT_ONCE // config.train.seq_len, 1), math.ceil(rows / ranks))
+        micro_batch_size = min(max(_MICROBATCH_TOKENS // config.train.seq_len, 1), math.ceil(rows / ranks))
     return config.override({"train.micro_batch_size": micro_batch_size, "train.batch_size": micro_batch_size * ranks})

@@ -1,4 +1,9 @@
-"""Cuts an image file into the vision encoder's tiles, and gives the tokens that stand for them."""
+"""Cuts an image file into the vision encoder's tiles, and gives the tokens that stand for them.
+
+A *tile* is one square input of the ViT, and `VisionConfig` is the `model.vision` section. In the text, each tile is a
+run of *placeholder* tokens, whose embeddings the model replaces with the tile's features. `ImageTiling` counts them
+when the data is tokenized, and `tiles_of` reads the pixels when a batch is made. `BadEntryError` rejects one example.
+"""
 
 import contextlib
 import dataclasses
@@ -15,8 +20,8 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import import_extra
 
 MOST_PIXELS = 2**26
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # None of these starts another program.
-_ORIENTATION = 274  # EXIF's tag. From 5 on, it swaps the sides.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow runs no other program for these.
+_ORIENTATION = 274  # The EXIF tag for orientation. Its values 5 to 8 swap the width and the height.
 
 type Grid = tuple[int, int]  # Columns and rows of tiles.
 
@@ -56,7 +61,7 @@ def as_shown(image: Any) -> Any:
     pil = _pillow()
     image = _pillow("ImageOps").exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip 16-bit and floating greys.
-        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
+        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)  # 65535 / 257 is 255.
         image = pil.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -65,7 +70,7 @@ def as_shown(image: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class ImageTiling:
-    """The part of `model.vision` that decides an image's tokens. The fields are part of the token cache's key."""
+    """The part of `model.vision` that decides an image's tokens. A change of a field tokenizes the data again."""
 
     size: int  # Pixels along a tile's side.
     most: int  # The most tiles in an image's grid.
@@ -93,6 +98,7 @@ class ImageTiling:
         grids = [(columns, rows) for columns in range(1, self.most + 1) for rows in range(1, self.most // columns + 1)]
 
         def badness(grid: Grid) -> tuple[float, bool, int]:
+            """Orders by aspect ratio. Ties go to the largest grid that is over half filled, or else the smallest."""
             count = grid[0] * grid[1]
             too_large = 2 * width * height <= count * self.size**2
             return abs(width / height - grid[0] / grid[1]), too_large, count if too_large else -count
@@ -113,15 +119,22 @@ class ImageTiling:
         return ids
 
     def expanded(self, ids: Sequence[int], mark: int, grids: Sequence[Grid], tokenizer: Tokenizer) -> list[list[int]]:
-        """Returns, for each id, the ids that it becomes: an image's placeholders for `mark`, and else itself."""
+        """Returns a list of ids for each of `ids`: an image's placeholder tokens for each `mark`, and else the id.
+
+        `mark` is the id of `<image>`, and `grids` has the grid of each image, in the order of the text.
+        """
         if (marks := list(ids).count(mark)) != len(grids):
             raise BadEntryError(f"<image> stands {marks} times in the text, but there are {len(grids)} images.")
-        coming = iter(grids)
-        return [self.ids(next(coming), tokenizer) if token == mark else [token] for token in ids]
+        remaining_grids = iter(grids)
+        return [self.ids(next(remaining_grids), tokenizer) if token == mark else [token] for token in ids]
 
 
 def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray:
-    """Reads an image as uint8 [tiles, height, width, 3]: the grid's tiles row by row, and then the thumbnail."""
+    """Reads an image as uint8 [tiles, height, width, 3]: the grid's tiles row by row, and then the thumbnail.
+
+    A grid of one tile has no thumbnail. The image is then stretched, padded or cropped to a square by `vision.fit`,
+    except that it is always stretched if the model allows several tiles.
+    """
     pil = _pillow()
     size = vision.image_size
     columns, rows = grid
@@ -140,10 +153,11 @@ def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray
     if vision.tiles > 1 or vision.fit == "stretch":
         return resized(image, size, size)[None]
     if vision.fit == "pad":
-        image = image.reduce(longer // 8192 + 1)  # Or a long strip would make a huge square.
+        image = image.reduce(longer // 8192 + 1)  # Otherwise a long strip would make a huge square.
         square = pil.new("RGB", (max(image.size),) * 2, tuple(int(255 * channel) for channel in vision.mean))
         square.paste(image, [(square.width - side) // 2 for side in image.size])
         return resized(square, size, size)[None]
+    # The remaining case is `crop`: the shorter side is scaled to the tile, and the centre is kept.
     if longer > 64 * shorter:  # A long strip would grow huge, and only its middle is kept.
         image = _middle(image, *(min(side, 2 * shorter) for side in image.size))
     scaled = image.resize([size * side // shorter for side in image.size], resample)

@@ -1,7 +1,10 @@
 """Rows of one supervised example each, where the example's first sequence is a prefix that the decoder does not read.
 
 For T5 the prefix is the encoder's text. For a vision-language model it is a header that lists the example's image
-files, so that the token cache holds all of an example.
+files, so that the tokenized files hold all of an example.
+
+The files are Megatron's .bin and .idx, in which an example is a document of several *sequences*, or runs of tokens. A
+`StreamPart` is a range of one such file's tokens.
 """
 
 import abc
@@ -23,7 +26,7 @@ class LengthLimit(NamedTuple):
 
 
 def example_edges(part: StreamPart) -> np.ndarray:
-    """Returns token offsets [example, 3]: each example's start, its prefix's stop, and its own stop."""
+    """Returns token offsets [example, 3] in the part's file: each example's start, its prefix's stop, and its stop."""
     indexed = part.file.indexed
     firsts = indexed.documents[:-1]
     edges = np.stack([indexed.offsets(sequences) for sequences in (firsts, firsts + 1, indexed.documents[1:])], axis=1)
@@ -31,28 +34,34 @@ def example_edges(part: StreamPart) -> np.ndarray:
 
 
 class PrefixedExamples(abc.ABC):
-    """One row for each example of the part. `data.overlong` decides about those that do not fit."""
+    """A map-style dataset with `size` rows, one for each example of the part.
+
+    `data.overlong` says whether an example that exceeds a limit is refused, dropped or truncated. `left_out` summarizes
+    the dropped and the truncated ones, for the log.
+    """
 
     def __init__(self, part: StreamPart, config: Config) -> None:
         self._file = part.file
         self._config = config
-        self._whole = Stream.of([part.file])
+        self._whole = Stream.of([part.file])  # The whole file, which subclasses read at the offsets in `_edges`.
         policy = config.data.overlong
         edges = example_edges(part)
         self.left_out = []
         kept = np.ones(len(edges), bool)
         for setting, limit, sizes in self._limits(edges):
-            long = kept & (sizes > limit)
-            kept[long] = [
-                policy == "truncate" and self._can_truncate(start, stop) for start, stop in edges[long, 1:].tolist()
+            too_long = kept & (sizes > limit)
+            kept[too_long] = [
+                policy == "truncate" and self._can_truncate(start, stop) for start, stop in edges[too_long, 1:].tolist()
             ]
-            self.left_out += overlong(part.file.name, setting, limit, sizes[long], policy, int(kept[long].sum()))
+            self.left_out += overlong(
+                part.file.name, setting, limit, sizes[too_long], policy, int(kept[too_long].sum())
+            )
         self._edges = edges[kept]
         self.size = len(self._edges)
 
     @abc.abstractmethod
     def _limits(self, edges: np.ndarray) -> list[LengthLimit]:
-        """Returns the limits that the examples at these `example_edges` must keep."""
+        """Returns the limits that the examples at these `example_edges` must stay within."""
 
     def _can_truncate(self, start: int, stop: int) -> bool:
         """Whether an example may be truncated, given the token offsets of what follows its prefix."""

@@ -1,6 +1,8 @@
 """Builds a tokenizer that has no tokenizer.json, by the rule that transformers has for its class.
 
-A vocabulary does not say how text is split. The class does, and one whose rule is not here is refused.
+A vocabulary file, such as vocab.json or tokenizer.model, does not say how text is normalized and split. The tokenizer
+class in transformers does, and that is its *rule*. `loading.py` calls these builders, and a class whose rule is not
+here is refused.
 
 `hf_class` is that class without its suffix: "Llama" for `LlamaTokenizer`. `hf_config` is the content of Hugging Face's
 tokenizer_config.json. A `definition` is the content of a tokenizer.json.
@@ -18,14 +20,15 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError, import_extra
 
+# Pieces of the regular expressions that split text before BPE. `LEAD` is the one symbol or space allowed before a word.
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 QWEN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
-_QWEN_SIZE = 151643
+_QWEN_SIZE = 151643  # The tokens in Qwen's vocab.json.
 GENERIC = "generic"  # An `hf_class` without a rule of its own. A SentencePiece model then splits text itself.
 _END = "<|endoftext|>"
-_SPACE = "\u2581"
+_SPACE = "\u2581"  # SentencePiece's symbol for a space.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # By class: the special tokens that it has unless `hf_config` names others, in the order of `_ROLES`.
 _CLASS_TOKENS: dict[str, tuple[str | None, ...]] = {
@@ -45,7 +48,7 @@ _SAME_AS = {
     **dict.fromkeys(("PreTrained", "TokenizersBackend"), GENERIC),
     "MT5": "T5",
 }
-# By `model_type`: the class where the files name none, and the class that counts whichever they name.
+# By config.json's `model_type`: the class to use if the files name none.
 _DEFAULT_CLASS = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2"), "GPT2"),
     **dict.fromkeys(("gpt_neox", "mamba", "mamba2", "mpt"), "GPTNeoX"),
@@ -56,18 +59,22 @@ _DEFAULT_CLASS = {
     **dict.fromkeys(("t5", "mt5"), "T5"),
     **dict.fromkeys(("llama", "nemotron_h", "deepseek_v3"), GENERIC),
 }
+# By `model_type`: the class that AutoTokenizer uses even if the files name another.
 _FORCED_CLASS = {
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "Qwen3_5"),
     **dict.fromkeys(("mistral", "mixtral", "llava", "nemotron", "phi3", "jamba"), GENERIC),
 }
-# What GPT-2's rule can leave in one piece, of ASCII text in the byte-level alphabet.
+# The ASCII tokens that GPT-2's rule can produce. In the byte-level alphabet, U+0120 is a space and U+010A a newline.
 _GPT2_PIECE = re.compile(r"\u0120?([A-Za-z]+|[0-9]+|[^A-Za-z0-9\u010a\u0120]+)|[\u0109-\u010d\u0120]+|'[a-z]{1,2}")
 _ASCII = re.compile(r"[!-~\u010a\u0120]+")
 
 
 def class_of(folder: Path, hf_config: Mapping[str, Any]) -> str | None:
-    """Returns the class that AutoTokenizer would take, without its `Tokenizer` suffix, or None if nothing names one."""
+    """Returns the class that AutoTokenizer would take, without its `Tokenizer` suffix, or None if nothing names one.
+
+    For custom code or an unknown `model_type`, it returns a phrase that matches no rule and reads well in an error.
+    """
     model = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").exists() else {}
     model_type = model.get("model_type")
     stated = hf_config.get("tokenizer_class") or model.get("tokenizer_class")
@@ -119,19 +126,22 @@ def byte_pairs(
     if hf_class not in ("GPT2", "GPTNeoX", "Roberta", "Qwen2"):
         raise unknown_class(file, hf_class)
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
-    spaced = bool(hf_config.get("add_prefix_space"))
-    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
+    add_prefix_space = bool(hf_config.get("add_prefix_space"))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     inner.decoder = decoders.ByteLevel()
     if hf_class not in ("GPT2", "Roberta"):
         inner.normalizer = normalizers.NFC()
     if hf_class == "Qwen2":
         split = pre_tokenizers.Split(tokenizers.Regex(QWEN), "isolated")
-        inner.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(spaced, use_regex=False)])
+        inner.pre_tokenizer = pre_tokenizers.Sequence(
+            [split, pre_tokenizers.ByteLevel(add_prefix_space, use_regex=False)]
+        )
     return inner
 
 
 def word_piece_options(hf_config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments of `BertWordPieceTokenizer` that `hf_config` gives, except `lowercase`."""
+    # BERT has no BOS and no EOS, which are the first two roles.
     return {role: _spelling(hf_config[role]) for role in _ROLES[2:] if hf_config.get(role)} | {
         "handle_chinese_chars": hf_config.get("tokenize_chinese_chars", True),
         "strip_accents": hf_config.get("strip_accents"),
@@ -190,7 +200,7 @@ def llamas_spaces(hf_config: Mapping[str, Any]) -> str:
 
 
 def merges_of(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Derives BPE merges from ranks: any two tokens that make up a third merge, at that one's rank."""
+    """Derives BPE merges from ranks: two tokens merge if they spell a third, with that token's rank."""
     halves = ((word[:cut], word[cut:]) for word in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(word)))
     return [(left, right) for left, right in halves if left in ranks and right in ranks]
 
@@ -198,17 +208,20 @@ def merges_of(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
 def with_class_tokens(
     definition: dict[str, Any], hf_class: str, hf_config: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Makes single tokens of those that the class or `hf_config` names, and puts the start token before a text.
+    """Adds to a definition the special tokens that the class or `hf_config` names, so that they are never split.
 
-    Also returns those tokens by role. A default of the class counts only if the vocabulary has it.
+    Returns the new definition, and the text of those tokens by role. A default of the class counts only if the
+    vocabulary has it. The definition puts a start token before each text for RoBERTa, or if `add_bos_token` is set.
     """
     inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
     defaults = zip(_ROLES, _CLASS_TOKENS[hf_class], strict=False)
-    usual = {role: token for role, token in defaults if token and inner.token_to_id(token) is not None}
-    roles = {role: token for role in _ROLES if (token := hf_config.get(role, usual.get(role)))}
-    further: Iterable[Any] = hf_config.get("extra_special_tokens") or hf_config.get("additional_special_tokens") or ()
+    class_defaults = {role: token for role, token in defaults if token and inner.token_to_id(token) is not None}
+    roles = {role: token for role in _ROLES if (token := hf_config.get(role, class_defaults.get(role)))}
+    extra_tokens: Iterable[Any] = (
+        hf_config.get("extra_special_tokens") or hf_config.get("additional_special_tokens") or ()
+    )
     known = {token.content for token in inner.get_added_tokens_decoder().values()}
-    for token in [*roles.values(), *(further.values() if isinstance(further, dict) else further)]:
+    for token in [*roles.values(), *(extra_tokens.values() if isinstance(extra_tokens, dict) else extra_tokens)]:
         fields: dict[str, Any] = {"content": token} if isinstance(token, str) else token
         if fields["content"] not in known:
             flags = {key: value for key, value in fields.items() if key not in ("__type", "special")}
@@ -223,4 +236,5 @@ def with_class_tokens(
 
 
 def _spelling(token: str | dict[str, Any]) -> str:
+    """Returns the text of a token, which `hf_config` gives as a string or as the fields of an `AddedToken`."""
     return token["content"] if isinstance(token, dict) else token

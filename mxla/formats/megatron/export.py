@@ -1,4 +1,9 @@
-"""Writes a model as a Megatron checkpoint in the `torch_dist` format, with the flags that describe it."""
+"""Writes a model as a Megatron checkpoint in the `torch_dist` format, with the flags that describe it.
+
+`mxla export` calls `export`. The `source` is a saved model of any format, and `source.published` holds what it records
+for its exports, such as its dtype and context length. `TRACKER`, `METADATA` and `COMMON` name Megatron's files
+latest_checkpointed_iteration.txt, .metadata and common.pt.
+"""
 
 import argparse
 import io
@@ -52,32 +57,34 @@ def export(source: SavedModel, folder: Path, dtype: str | None = None, tokenizer
     model = source.config.model
     dtype = dtype or source.published.dtype  # The dtype that the model records for its exports.
     files = tokenizer_files(tokenizer, add_start=source.config.data.add_start) if tokenizer else {}
-    tokens = tokenizer.size if tokenizer else model.vocabulary
-    words = flags_of(model) + _vocabulary_and_dtype_flags(source, dtype, tokens)
-    args = parse(words)
+    tokenizer_size = tokenizer.size if tokenizer else model.vocabulary
+    flags = flags_of(model) + _vocabulary_and_dtype_flags(source, dtype, tokenizer_size)
+    args = parse(flags)
     megatron_model = _model_from_flags(model, args)
+    # The files are written into `draft`, and appear in `folder` when all are whole, the tracker file last.
     with atomic_directory(folder, last=TRACKER) as draft:
         weights = cast_weights(equivalent_weights(source.weights(), model, megatron_model), dtype)
         _write_checkpoint(draft / "release", weights, megatron_model, args)
-        write_files(draft, {TRACKER: "release", "flags.txt": "".join(f"{shlex.quote(word)}\n" for word in words)})
+        write_files(draft, {TRACKER: "release", "flags.txt": "".join(f"{shlex.quote(flag)}\n" for flag in flags)})
         write_files(draft, {f"{TOKENIZER}/{name}": content for name, content in files.items()})
     _log.info("wrote %s in %s: its flags.txt describes the model to Megatron", folder, dtype)
 
 
-def _vocabulary_and_dtype_flags(source: SavedModel, dtype: str, tokens: int) -> list[str]:
+def _vocabulary_and_dtype_flags(source: SavedModel, dtype: str, tokenizer_size: int) -> list[str]:
     """Returns the flags for the vocabulary, the context length and the dtype.
 
-    Megatron must pad the tokenizer's size, `tokens`, to exactly the model's rows: an extra row would join the softmax.
+    Megatron must pad `tokenizer_size` to exactly the rows of the embedding: an extra row would join the softmax.
     """
     model = source.config.model
     rows = model.vocabulary
     powers_of_two = [2**power for power in range(13)]
-    multiple = next((size for size in powers_of_two if tokens + -tokens % size == rows), rows)
-    words = [f"--vocab-size={tokens}", f"--make-vocab-size-divisible-by={multiple}"]
+    # This is the smallest power of two that pads the size up to `rows`, or else `rows` itself.
+    multiple = next((size for size in powers_of_two if tokenizer_size + -tokenizer_size % size == rows), rows)
+    flags = [f"--vocab-size={tokenizer_size}", f"--make-vocab-size-divisible-by={multiple}"]
     if model.positions != "learned":  # With learned positions, the model's own flags state this one.
         max_length = source.published.context
-        words.append(f"--max-position-embeddings={max_length}")
-    return words + {"bfloat16": ["--bf16"], "float16": ["--fp16"]}.get(dtype, [])
+        flags.append(f"--max-position-embeddings={max_length}")
+    return flags + {"bfloat16": ["--bf16"], "float16": ["--fp16"]}.get(dtype, [])
 
 
 def _model_from_flags(model: ModelConfig, args: Arguments) -> ModelConfig:
@@ -105,7 +112,7 @@ def _write_checkpoint(folder: Path, weights: Weights, model: ModelConfig, args: 
     folder.mkdir()
 
     def store(value: Any, key: str, starts: Any = None) -> None:
-        """Appends one object to the data file, and records where it is."""
+        """Appends one object to the data file, and records where. `starts` are a chunk's offsets in its tensor."""
         content = io.BytesIO()
         torch.save(value, content)
         storage_infos[metadata.MetadataIndex(key, starts)] = filesystem._StorageInfo(
@@ -116,10 +123,11 @@ def _write_checkpoint(folder: Path, weights: Weights, model: ModelConfig, args: 
     with (folder / _DATA_FILE).open("wb") as file:
         for name, weight in weights.items():
             tensor = MegatronTensor(name, weight.shape, model)
-            keys, layer = tensor.locations(stacked=stacked)[0]  # Other layer specs use the later ones.
-            # If the layers are stacked, this holds the index and the size along their axis.
+            keys, layer = tensor.locations(stacked=stacked)[0]  # Megatron's other layer specs use other keys.
+            # If the layers are stacked, this holds one pair: this layer's index and the number of layers.
             layer_axis = [] if layer is None else [(layer, model.layers)]
             parts = dict(zip(keys, tensor.split(weight.read()), strict=True))
+            # With biases, Megatron expects one in the router too. mxla's router has none, so it is zero.
             if name.endswith(".router") and args.add_bias_linear:
                 parts[keys[0].replace("mlp.router.weight", ROUTER_BIAS)] = np.zeros_like(parts[keys[0]][:, 0])
             for key, part in parts.items():
@@ -143,6 +151,7 @@ def _extra_state_keys(key: str, layer_axis: list[tuple[int, int]], experts: int)
     """Returns the keys of the `_extra_state` entries that Megatron expects beside the tensor `key`.
 
     Each ends in `shard_INDICES_SIZES`, which gives its position among the layers (`layer_axis`) and the experts.
+    `experts` is their number, and is used only if `key` is an experts' tensor.
     """
     module = _HAS_EXTRA_STATE.fullmatch(key)
     if not module:

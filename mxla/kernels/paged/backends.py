@@ -1,4 +1,10 @@
-"""The table of backends for paged attention, what each of them cannot do, and the call that layers make."""
+"""The table of backends for paged attention, what each of them cannot do, and the call that layers make.
+
+Paged attention is the attention of decoding, over a KV cache that is stored in pages, as in vLLM. `Pages` is one
+layer's cache. `KVRange` has each sequence's page table, and the range of cached positions that each query sees. A
+`Target` is the device to compile for. Array names end in their dimensions: B batch, S new tokens, H query heads, K key
+size and V value size.
+"""
 
 import dataclasses
 import math
@@ -68,6 +74,7 @@ def _call_cudnn(*_: object) -> NoReturn:
 
 
 def _hopper_limits(shape: PagedShape, target: Target) -> str | None:
+    """Returns why the Hopper kernel cannot compute this shape, or None if it can."""
     if reason := needs_bfloat16(shape.dtype, target):
         return reason
     heads_fit = max(shape.key_size, shape.value_size) <= hopper.WIDEST
@@ -81,7 +88,8 @@ def _cannot_read_pages(target: Target) -> str:
     return "it cannot read a paged cache"
 
 
-# `kernels.attention` chooses from this table too, so cuDNN has entries that say why it cannot be used.
+# An entry has a name, a kernel, and functions that give the reason, if any, why it cannot run on a device or a shape.
+# The setting `kernels.attention` serves both training and decoding, so cuDNN has entries that only say why it cannot.
 BACKENDS: tuple[Backend[PagedShape, PagedKernel], ...] = (
     Backend("pallas", PagedKernel(_call_hopper, hopper.CHANNELS), needs_hopper, _hopper_limits),
     Backend("cudnn", PagedKernel(_call_cudnn), _cannot_read_pages),
@@ -93,6 +101,9 @@ BACKENDS: tuple[Backend[PagedShape, PagedKernel], ...] = (
 def attention(
     q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, *, backend: str, target: Target
 ) -> Array:
-    """Returns softmax(scale q k) v over each query's range of cached positions, as [B, S, H, V]."""
+    """Returns softmax(scale q k) v over each query's range of cached positions, as [B, S, H, V].
+
+    `value_size` is V. The cache cannot tell it, since its channels may be padded or, with MLA, shared with the keys.
+    """
     kernel = find_backend(BACKENDS, backend, target).call
     return kernel.attend(q_BSHK, pages, kv_range, scale, value_size, target)
