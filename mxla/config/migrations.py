@@ -1,4 +1,4 @@
-"""Reads the settings that an earlier release stored."""
+"""Brings the settings that are read from an earlier release's checkpoint up to date, in memory."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,10 @@
-"""The `train`, `lora` and `optimizer` sections."""
+"""The `train`, `lora` and `optimizer` sections.
+
+Each section is a frozen pydantic model. `OnResume` says what a resumed run does with a setting: `FREE` may change,
+`FIXED` may not, and `INHERITED` takes the checkpoint's value if the user leaves it out. `Count` is a positive integer,
+`Span` is a number of steps that may be fractional, and `OneOrMany` accepts a single value in place of a list. Flags in
+parentheses, such as `--clip-grad`, are Megatron's. `--from` is mxla's option to fine-tune a saved model.
+"""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -13,7 +19,8 @@ from mxla.errors import InputError
 # What a weight is, as in `nnx.Param(value, role="norm")`. `optimizer.decayed` lists the roles that decay.
 Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
 
-# The activations that a layer saves for its backward pass, by `train.recompute`. Mixers are attention and Mamba's scan.
+# The activations that a layer saves for its backward pass, by `train.recompute`. `inputs` is the layer's input,
+# `projections` are the outputs of its matmuls, and `mixers` are the outputs of attention and of Mamba's scan.
 SAVED_ACTIVATIONS = {
     "none": ("inputs", "projections", "mixers"),
     "selective": ("inputs", "mixers"),
@@ -261,6 +268,7 @@ class OptimizerConfig(Section):
             raise ValueError(
                 f"the embeddings' rate would rise from {embeddings.lr} to {embeddings.floor}: lower embedding_min_lr"
             )
+        # `_only_with(condition, its text, *names)` refuses a change to the named settings unless the condition holds.
         self._only_with(embeddings is not None, "embedding_lr", "embedding_min_lr")
         self._only_with(self.name == "muon", "name=muon", "muon")
         self._only_with(self.schedule == "wsd", "schedule=wsd", "wsd_steps", "wsd_shape")

@@ -1,4 +1,9 @@
-"""The shapes with which a model calls each kernel on one device. The planner reads them, so Flax is not imported."""
+"""The shapes with which a model calls each kernel on one device. The planner reads them, so Flax is not imported.
+
+A kernel's backend, such as cuDNN or XLA, is chosen for these shapes. They are derived from the *specs*, which hold the
+sizes of each block (attention, MoE, Mamba), and from the `Layout`, which holds the parallel sizes. In attention's
+shapes, `groups` is the number of key/value heads.
+"""
 
 import dataclasses
 import math
@@ -32,12 +37,14 @@ class _Batch(NamedTuple):
 
 
 def _attention_shape(spec: SelfAttentionSpec, layout: Layout, batch: _Batch) -> AttentionShape:
+    """Returns the shape of one attention call, after the tensor- and context-parallel splits."""
     # Context parallelism by all-to-all gives a rank whole sequences of fewer heads.
     head_ranks = layout.cp_size if layout.cp_comm_type == "all_to_all" else 1
     return AttentionShape(
         batch=batch.sequences,
         length=batch.seq_len * head_ranks // layout.cp_size,
         heads=spec.num_heads // layout.tensor // head_ranks,
+        # Key/value heads that do not divide among those ranks are repeated until they do.
         groups=math.lcm(spec.num_kv_heads // layout.tensor, head_ranks) // head_ranks,
         key_size=spec.key_dim,
         value_size=spec.value_dim,
@@ -45,21 +52,27 @@ def _attention_shape(spec: SelfAttentionSpec, layout: Layout, batch: _Batch) -> 
         window=spec.window,
         packed=batch.packed or not spec.causal,  # Without a causal mask, padding is a document of its own.
         dropout=batch.training and spec.attention_dropout > 0,
-        in_parts=layout.cp_size > head_ranks,
+        in_parts=layout.cp_size > head_ranks,  # The keys come from one context-parallel rank at a time.
         causal=spec.causal,
         biased=spec.relative_bias,
     )
 
 
 def _moe_shape(spec: MoeSpec, layout: Layout, batch: _Batch) -> MoeShape:
-    return MoeShape(spec.width, spec.ffn_dim // layout.expert_tensor, spec.up_parts, spec.activation, batch.dtype)
+    return MoeShape(
+        width=spec.width,
+        hidden=spec.ffn_dim // layout.expert_tensor,
+        parts=spec.up_parts,  # 2 for a gated activation, and else 1.
+        activation=spec.activation,
+        dtype=batch.dtype,
+    )
 
 
 def _mamba_shape(spec: MambaSpec, layout: Layout, batch: _Batch) -> MambaShape:
-    chunks = 2 if layout.cp_size > 1 else 1  # A context-parallel rank has two chunks, and scans each as a row.
+    parts = 2 if layout.cp_size > 1 else 1  # A context-parallel rank scans its two parts of a sequence as two rows.
     return MambaShape(
-        batch=batch.sequences * chunks,
-        length=batch.seq_len // layout.cp_size // chunks,
+        batch=batch.sequences * parts,
+        length=batch.seq_len // layout.cp_size // parts,
         heads=spec.num_heads // layout.tensor,
         groups=spec.num_groups // layout.tensor,
         head_size=spec.head_dim,
@@ -70,8 +83,14 @@ def _mamba_shape(spec: MambaSpec, layout: Layout, batch: _Batch) -> MambaShape:
 
 
 def _encoder_shape(spec: EncoderSpec, layout: Layout, batch: _Batch) -> AttentionShape:
+    """Returns the shape of the attention in T5's or RETRO's encoder, or in a ViT.
+
+    `batch.seq_len` is the decoder's sequence length, and `spec.seq_len` is the encoder's.
+    """
     tokens = batch.sequences * spec.tokens(batch.seq_len)
     if spec.uses_vision_tensor:
+        # A ViT's sequences are image tiles. `layout.vision` of the tensor-parallel ranks split its heads. The rest of
+        # that axis (`TILES`) and the context-parallel ranks divide the tiles among them.
         tiles = -(-(tokens // spec.seq_len) // layout.size((CONTEXT, TILES)))  # Rounded up.
         heads = spec.attention.num_heads // layout.vision
         head_dim = spec.attention.key_dim
@@ -102,6 +121,7 @@ def model_kernel_shapes(
 ) -> dict[str, Any]:
     """Returns the shape for each kernel that the model calls, by the name of its `kernels.*` setting.
 
+    `batch` and `length` are the size of a microbatch, and `packed` says whether a sequence holds several documents.
     One backend serves all blocks that call a kernel, so it is chosen for the first of them.
     """
     microbatch = _Batch(sequences=batch, seq_len=length, dtype=dtype, packed=packed, training=training)

@@ -1,4 +1,9 @@
-"""`Model`: a sharded model with its weights, as a Flax module that users call and differentiate."""
+"""`Model`: a sharded model with its weights, as a Flax module that users call and differentiate.
+
+Loading a saved model and a trainer both hand one out. A `ScannedModel` holds the model's blocks and their sharding, but
+no weights, and `Model` pairs it with the arrays. A *block* is the embedding, one attention or MLP, or the head. Blocks
+pass on a *carry*, the dictionary that holds the hidden states. A *family* is a kind of model, such as BERT or T5.
+"""
 
 import fnmatch
 import functools
@@ -25,7 +30,8 @@ from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import BATCH, with_auto_axes
 
-_BY_TOKEN = ("tokens", "positions", "documents", "padding")  # The inputs of every family, each [batch, sequence].
+# The inputs that every family takes, each [batch, sequence].
+_BY_TOKEN = ("tokens", "positions", "documents", "padding")
 
 
 class Model(nnx.Module):
@@ -51,10 +57,11 @@ class Model(nnx.Module):
         padding: ArrayLike | None = None,
         **others: ArrayLike,
     ) -> Array:
-        """Returns the logits. A run of equal `documents` ids attends only to itself.
+        """Returns the logits of `tokens` [batch, sequence].
 
-        `positions` default to 0, 1, ... `padding` is true where BERT is not to look. `others` are the inputs of the
-        model's family.
+        `positions` default to 0, 1, ... `documents` has an id for each token, and a run of equal ids attends only to
+        itself. `padding` is true at the tokens that a bidirectional model such as BERT must not attend to. `others` are
+        the family's further inputs, such as T5's `encoder_tokens`.
         """
         inputs = {"tokens": tokens, "positions": positions, "documents": documents, "padding": padding}
         return self._outputs(("logits",), inputs | others)["logits"]
@@ -85,11 +92,13 @@ class Model(nnx.Module):
         shapes = [x.shape for name, x in inputs.items() if name in _BY_TOKEN]
         if len(shape) != 2 or 0 in shape or set(shapes) != {shape}:
             raise InputError(f"Inputs must share one shape [batch, sequence], but are {shapes}.")
+        # Without `fixed`, an input such as the encoder's tokens need not have the size that it has in training.
         extra_inputs = family.extra_inputs(inputs, fixed=False)
         accepted = [*_BY_TOKEN, *extra_inputs]
         if unknown := inputs.keys() - set(accepted):
             raise InputError(f"This model takes {', '.join(accepted)}, and no {', '.join(unknown)}.")
         inputs = {"positions": np.broadcast_to(np.arange(shape[1]), shape)} | inputs | extra_inputs
+        # Under the caller's `jax.jit`, an input is a tracer, which has no values to check.
         concrete = {name: np.asarray(x) for name, x in inputs.items() if not isinstance(x, jax.core.Tracer)}
         family.check_values(concrete)
         arrays = {key: self.weights[key][...] for key in self._sharded_model.param_specs}
@@ -105,7 +114,7 @@ def prediction_kernels(config: Config, sharded_model: ScannedModel, *, packed: b
         config.model,
         sharded_model.layout.unsplit,
         batch=1,
-        length=1024,  # One trial serves every input's shape.
+        length=1024,  # The backends are compared once at this length, and the choice serves all inputs.
         dtype=sharded_model.dtype.name,
         packed=packed,
         training=False,
@@ -118,12 +127,13 @@ def _predicted(
     config: Config, sharded_model: ScannedModel, names: tuple[str, ...], arrays: Arrays, inputs: Arrays
 ) -> Arrays:
     """Runs the forward pass on all devices of the model's mesh, and returns the named outputs."""
-    layout = sharded_model.layout.unsplit
+    layout = sharded_model.layout.unsplit  # Without sequence and context parallelism, so that any length will do.
     batch = len(inputs["tokens"])
     kernels = prediction_kernels(config, sharded_model, packed="documents" in inputs)
     by_rows = layout.spec(BATCH)
     # Layers that are scanned together share a stacked module, in which each has an index.
     locations = {name: (module, index) for module in sharded_model.blocks for index, name in enumerate(module.names)}
+    # With `captures`, the forward pass also returns every block's carry.
     captures = any(name in locations for name in names)
 
     @jax.shard_map(
@@ -133,10 +143,11 @@ def _predicted(
         check_vma=False,
     )
     def run(arrays: Arrays, inputs: Arrays) -> Arrays:
-        context = Context(inputs, None, "predict", layout, kernels, captures=captures)
+        context = Context(inputs, key=None, mode="predict", layout=layout, kernels=kernels, captures=captures)
         last_carry, carries = sharded_model.forward(arrays, context)
 
         def output_of(name: str) -> Array:
+            """Returns a block's hidden states. A ViT's image tiles are spread over devices, and are all-gathered."""
             module, index = locations[name]
             stack = carries[module.label]["encoded" if part_of(name) == "encoder" else "hidden"]
             x_BSD = stack[index] if len(module.names) > 1 else stack

@@ -1,4 +1,8 @@
-"""Evaluation: the validation loss of a run in progress, and the score of every token of a source for `mxla eval`."""
+"""Evaluation: the validation loss of a run in progress, and the score of every token of a source for `mxla eval`.
+
+A *target* is a label that counts in the loss, and a *source* is one data path. `weights` are the model's parameters.
+The `Job` holds this process's process group, its watchdog against hangs and its timers.
+"""
 
 import dataclasses
 import itertools
@@ -42,13 +46,13 @@ def mean_loss(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: 
     targets = 0.0
     with job.timers("evaluate"):
         for index, raw_batch in enumerate(batches):
-            batch = validate_and_fill_batch(raw_batch, config, None)
+            batch = validate_and_fill_batch(raw_batch, config, rows=None)
             if index == 0:
                 assert_same_batch(batch, job.group)
             for first in range(0, len(batch["tokens"]), batch_size):
                 part = {name: array[first : first + batch_size] for name, array in batch.items()}
                 with job.watchdog.deadline("the evaluation", config.cluster.wait_seconds, check_heartbeat=True):
-                    job.group.count_program()
+                    job.group.count_program()  # The group counts the device programs that span its processes.
                     loss_sum += float(evaluate_step(weights, train_step.place(part)))
             targets += float(batch["loss_mask"].sum(dtype=np.float64))
     if not targets:
@@ -62,10 +66,10 @@ class Score:
 
     nats: float  # The summed loss.
     tokens: int
-    bytes: int | None  # Of their text in UTF-8. None if the tokenizer cannot decode every token.
-    left_out: int  # Conversations that are longer than a sequence.
-    answers: int = 0  # Replies, where the data has them.
-    right: int = 0  # Replies in which the model predicts every token.
+    bytes: int | None  # Of their text in UTF-8. None if it cannot be decoded, or the loss is not that of running text.
+    left_out: int  # Examples that were dropped for being longer than a sequence.
+    answers: int = 0  # The number of replies, if the data is conversations or completions.
+    right: int = 0  # The number of replies in which the model predicts every token.
 
     def __add__(self, other: "Score") -> "Score":
         return Score(
@@ -82,7 +86,7 @@ class Score:
         loss = self.nats / self.tokens if self.tokens else math.nan
         figures = {
             "loss": loss,
-            "perplexity": math.exp(loss) if loss < 700 else math.inf,
+            "perplexity": math.exp(loss) if loss < 700 else math.inf,  # `math.exp` overflows above 709.
             "bits_per_byte": self.nats / math.log(2) / self.bytes if self.bytes else math.nan,
         }
         report: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in figures.items()}
@@ -111,12 +115,13 @@ def score(
     transform = builder.sample_transform(tokenizer)
     tokens = 0
     answers = 0
-    totals: Any = np.zeros(2)
+    totals: Any = np.zeros(2)  # The summed loss, and the number of right replies.
     in_flight: Any = np.zeros(2)
     for indices in itertools.batched(range(samples.size), config.train.batch_size):
-        batch = validate_and_fill_batch(builder.batch(samples, indices, transform), config, None)
+        batch = validate_and_fill_batch(builder.batch(samples, indices, transform), config, rows=None)
         is_target = batch["loss_mask"] > 0
         tokens += int(is_target.sum())
+        # A reply begins at each target that does not follow another.
         answers += int((np.diff(is_target, prepend=False) & is_target).sum())
         # Each result is read one batch late, so that the devices work while the host prepares the next.
         previous = in_flight
@@ -145,6 +150,7 @@ def _passages(samples: Iterable[Sample], end_token: int) -> Iterator[np.ndarray]
     """Yields each run of scored tokens within a document. Runs cross rows, since a character can span two tokens."""
     parts = [np.empty(0, np.int32)]
     for sample in samples:
+        # `live` is the loss mask. A masked label becomes an end token, so that it also ends a run.
         ids = np.where(sample.live[: len(sample.labels)], sample.labels, end_token)
         first, *others = np.split(ids, np.flatnonzero(ids == end_token))
         parts.append(first)

@@ -1,6 +1,12 @@
 """Resolves a run's config: fills in the settings that its checkpoint, starting model, tokenizer and data decide.
 
-Throughout, `given` holds the settings that the user has set, and `splits` is (training sources, validation sources).
+The trainer's set-up calls `resolve` before it builds the model. Throughout, `given` holds the settings that the user
+has set, and `splits` is (training sources, validation sources). A *source* is one data path, and its `Stream` is its
+tokens: plain text or, if `supervised`, SFT examples. A *row* is one sequence of a batch.
+
+`checkpoint.take_over` says what a new run takes from its starting model. With "weights" it is a *fine-tune*, as with
+Megatron's `--finetune`. Otherwise it also takes the *position*, which is the step and the place in the data.
+`data.order` is "native" for mxla's own shuffle, or "megatron" for exactly Megatron's order of samples.
 """
 
 import functools
@@ -25,20 +31,21 @@ from mxla.training import inheritance, resume
 from mxla.training.extending import without_a_jump
 from mxla.training.fine_tuning import learning_chat_tokens
 
+# These bound the `train.seq_len` that is fitted to a fine-tune's data.
 _LENGTH_STEP = 64  # A fitted length is a multiple of this.
 _LONGEST_FOR_TEXT = 8192  # Text can be cut anywhere, and so need not pay for a context of millions.
 _USUAL_FOR_TEXT = 1024
-_ENOUGH_STEPS = 100  # A fine-tune's rows are made no larger than leaves it so many.
-_ONE_ROW_AT_A_TIME = 4096  # From this fitted length on.
+_ENOUGH_STEPS = 100  # Rows are kept small enough for the data to last this many steps.
+_ONE_ROW_AT_A_TIME = 4096  # From this fitted length on, the default microbatch is one row.
 _log = logging.getLogger(__name__)
 
 
 class Resolved(NamedTuple):
     """A config with nothing left to fill in, and what had to be opened on the way."""
 
-    config: Config  # With `train.steps` as its length.
+    config: Config  # The run's length is in `train.steps`, even if it was given in epochs or tokens.
     tokenizer: Tokenizer | None
-    open_data: Callable[[], DataSplits] | None  # Opens the files once, and as late as the settings allow.
+    open_data: Callable[[], DataSplits] | None  # Opens the data on its first call. None if the user gives the batches.
 
 
 def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
@@ -59,6 +66,7 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
     tokenizer = None
     if reads_files or config.model.vocab_size is None or inherits_tokenizer:
         tokenizer = tokenizer_for(config, saved_model, may_extend=not resumes)
+    # If the tokenizer has more ids than the model, only a starting model's vocabulary may grow to fit.
     if_larger: IfLarger = "grow" if inherits_tokenizer else "refuse"
     without_vocabulary = config
     config = resolve_with_tokenizer(config, tokenizer, if_larger=if_larger)
@@ -82,6 +90,7 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
         has_end = reads_files or inheritance.has_length(given)
         config = config.override(inheritance.fine_tuning_rates(config, saved_model, given, warms_up=has_end))
     elif isinstance(saved_model, Checkpoint) and not resumes:
+        # The schedules keep the starting run's ends, if the learning rate or the weight decay would otherwise jump.
         config = without_a_jump(saved_model, config, given)
     return Resolved(config, tokenizer, open_data)
 
@@ -105,10 +114,15 @@ def _with_fine_tuning_defaults(
 
 
 def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> DataSplits:
-    """Opens the data files. Refuses to train a model with a real vocabulary on bytes, unless that was asked for."""
+    """Opens the data files. Refuses to train a model with a real vocabulary on bytes, unless that was asked for.
+
+    `is_named` says whether the user or a saved model chose the tokenizer. If not, it is the default one of bytes, and a
+    vocabulary of over ten times its size counts as real.
+    """
     builder = sample_builder(config)
     if is_named or 10 * tokenizer.size >= config.model.vocabulary:
         return open_splits(builder, tokenizer)
+    # `raw` files still need tokenizing, and `prepared` ones were tokenized by mxla. Both would hold bytes.
     if not any(find(path).raw for path in config.data.paths):
         splits = open_splits(builder, tokenizer)
         if not any(part.file.prepared for stream in _training_streams(splits) for part in stream.parts):
@@ -132,6 +146,7 @@ def _with_starting_models_defaults(config: Config, saved_model: SavedModel, give
 def length_for(needed: int, config: Config, saved_model: SavedModel) -> int:
     """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's context if less."""
     context = config.model.max_positions or saved_model.published.context
+    # Context parallelism cuts a sequence into two chunks per rank, and sequence parallelism splits it further.
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
     length = min(multiple * max(math.ceil(needed / multiple), 1), context)
     _log.info("train.seq_len is %d, to fit the data; the model's context is %d", length, context)
@@ -151,15 +166,15 @@ def _has_read_text(saved_model: SavedModel) -> bool:
     order = data_record.get("order") if data_record else None
     if not (order and saved_model.config.checkpoint.start_from):
         return True  # Only a fine-tune has its length fitted, and only the native order records what its rows were.
-    # A position has a `window` if its rows are packed text.
+    # `starts` has each source's position when that run began. Its `window` is a row's length, or None for examples.
     return any(start["window"] for start in order["phases"][0]["starts"])
 
 
 def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
-    """Chooses a fine-tune's sequence length for text sources of so many tokens.
+    """Chooses a fine-tune's sequence length for plain text, given each source's number of tokens.
 
-    It is the longest that leaves an epoch enough steps, but at least the usual length if the text fills one batch of
-    that. Each source of a weighted blend must fill a row.
+    It is the longest with which an epoch lasts `_ENOUGH_STEPS`, up to `_LONGEST_FOR_TEXT`. It is at least
+    `_USUAL_FOR_TEXT`, unless the text is too short for one such batch. Each source of a weighted blend must fill a row.
     """
     length_for_one_step = sum(source_tokens) // config.train.batch_size
     length = max(length_for_one_step // _ENOUGH_STEPS, min(length_for_one_step, _USUAL_FOR_TEXT))
@@ -172,7 +187,8 @@ def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
 def _fitted_length(config: Config, saved_model: SavedModel, splits: DataSplits) -> dict[str, int]:
     """Returns the settings of a sequence length in which every example fits, up to the model's context.
 
-    The starting run's length stays if it is enough, for text and for sources that this run has read.
+    The result is empty if the starting model's length stays. That is so if the length is enough, and either the
+    starting run read one of these sources, or there is plain text for which the length need not be fitted again.
     """
     builder = sample_builder(config)
     needed = max(builder.longest_example(data_source.stream) for split in splits for data_source in split)
@@ -192,6 +208,7 @@ def _fitted_length(config: Config, saved_model: SavedModel, splits: DataSplits) 
 
 def _lighter_packing(config: Config, saved_model: SavedModel, streams: Sequence[Stream]) -> dict[str, int | None]:
     """Returns a `data.pack_tokens` that fills rows less, if full rows would use up the examples in too few steps."""
+    # `data.pack_tokens` is the most tokens of examples that are packed into one row.
     if not config.data.packing or not sample_builder(config).packs_all_examples:
         return {}
     if _shares_sources(config, saved_model):  # Only with the same rows does the position in the source still hold.
@@ -204,7 +221,10 @@ def _lighter_packing(config: Config, saved_model: SavedModel, streams: Sequence[
 
 
 def _with_steps(config: Config, splits: DataSplits | None, counters: resume.Counters) -> Config:
-    """Replaces `train.epochs` or `train.tokens` by the fewest steps that consume so much."""
+    """Sets `train.steps` to the fewest steps that consume `train.epochs` or `train.tokens`, if either is set.
+
+    `counters` holds the samples and tokens consumed so far, and the index of the run's own first sample.
+    """
     train = config.train
     if train.tokens:
         # The floor of the negated remainder rounds the samples that are left up, in exact integers.
@@ -212,12 +232,13 @@ def _with_steps(config: Config, splits: DataSplits | None, counters: resume.Coun
     elif train.epochs and splits:
         streams = _training_streams(splits)
         is_blend = len(streams) > 1
+        # In the native order, a source of a blend keeps its last row even if that is not full.
         partial = is_blend and config.data.order == "native"
         builder = sample_builder(config)
         rows = sum(builder.cut_into_rows(stream, partial=partial).size for stream in streams)
         samples = counters.first_sample + math.ceil(train.epochs * rows)
         if config.data.order == "megatron" and is_blend and not config.data.weights:
-            samples -= samples % train.batch_size  # That blend ends with its first epoch.
+            samples -= samples % train.batch_size  # Megatron's unweighted blend has only one epoch, so round down.
     else:
         return config
     return config.override({"train.steps": max(schedules.steps_for(train, samples), 1)})

@@ -1,4 +1,10 @@
-"""Megatron's token files: PREFIX.bin holds the tokens back to back, and PREFIX.idx says where sequences lie."""
+"""Megatron's token files: PREFIX.bin holds the tokens back to back, and PREFIX.idx says where sequences lie.
+
+`open_indexed` reads such a pair, and `IndexedWriter` is the counterpart of Megatron's `IndexedDatasetBuilder`. A
+*sequence* is a run of tokens of any length, such as a sentence, and is not a row of a batch. After its header, an .idx
+has each sequence's length (int32) and byte pointer (int64), each document's first sequence (int64) and, optionally,
+each sequence's mode (int8).
+"""
 
 import bisect
 import contextlib
@@ -19,8 +25,9 @@ from mxla.errors import InputError
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.
+# The tokens' dtype by the header's type code, as in Megatron's `DType`.
 _TYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2")), 1))
-_BLOCK = 2**20
+_BLOCK = 2**20  # Entries that are written at a time.
 
 
 def storage_type(vocabulary: int) -> np.dtype:
@@ -44,14 +51,14 @@ def probes(size: int) -> list[slice]:
 class Indexed:
     """The memory-mapped arrays of a .bin and .idx pair, like Megatron's `IndexedDataset`.
 
-    A document is a run of sequences. Most files have one sequence a document.
+    A document is a run of sequences. Most files have one sequence per document.
     """
 
     tokens: np.ndarray
     lengths: np.ndarray  # Each sequence's number of tokens.
     pointers: np.ndarray  # Each sequence's byte offset in the .bin.
     documents: np.ndarray  # Each document's first sequence, and then the number of sequences.
-    modes: np.ndarray | None = None  # By sequence, in mxla's examples: 0 untrained, 1 trained, 2 an image header.
+    modes: np.ndarray | None = None  # Per sequence, in SFT data: 0 has no loss, 1 has a loss, 2 lists image files.
 
     def offsets(self, sequences: np.ndarray) -> np.ndarray:
         """Returns each sequence's token offset. The sequence after the last starts where the tokens end."""
@@ -61,7 +68,7 @@ class Indexed:
         return offsets
 
     def sequences_at(self, start: int, stop: int) -> range:
-        """Returns the sequences that hold these tokens, and any that begin right after them."""
+        """Returns the sequences that hold the tokens from `start` to `stop`, and any that begin right after them."""
         # The arrays of an .idx are not aligned, so `np.searchsorted` would copy them whole.
         first, last = (bisect.bisect_right(self.pointers, token * self.tokens.itemsize) for token in (start, stop))
         return range(max(first - 1, 0), last)
@@ -96,7 +103,7 @@ def open_indexed(prefix: str | Path) -> Indexed:
     if version != 1 or code not in _TYPES:
         raise InputError(f"{idx} has version {version} and type code {code}; mxla reads version 1 and codes 1 to 8.")
     size = _HEADER.size + 12 * count + 8 * entries
-    if len(raw) not in (size, size + count):
+    if len(raw) not in (size, size + count):  # Without or with the modes.
         fault = "truncated" if len(raw) < size else "damaged"
         raise InputError(f"{idx} is {fault}: its header asks for {size:,} bytes, but it has {len(raw):,}. {again}")
     _, lengths, pointers, documents, modes = np.split(raw, np.cumsum([_HEADER.size, 4 * count, 8 * count, 8 * entries]))
@@ -135,7 +142,10 @@ class Extent(NamedTuple):
 
 
 class IndexedWriter(contextlib.ExitStack):
-    """Writes a .bin and the parts of its .idx in a folder. Given an `extent`, it resumes an earlier writer."""
+    """Writes a .bin and the parts of its .idx in a folder. Given an `extent`, it resumes an earlier writer.
+
+    Use it in a `with` block, which closes its files. `finish` joins the parts into the .idx.
+    """
 
     def __init__(self, folder: Path, dtype: DTypeLike, extent: Extent = Extent()) -> None:  # noqa: B008
         super().__init__()
@@ -164,7 +174,10 @@ class IndexedWriter(contextlib.ExitStack):
         return all((folder / name).exists() and (folder / name).stat().st_size >= size for name, size in sizes)
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray, sequences: np.ndarray, modes: np.ndarray | None) -> None:
-        """Appends documents. `lengths` and `modes` are by sequence; `sequences` counts each document's."""
+        """Appends documents, whose `tokens` are back to back.
+
+        `lengths` and `modes` have one value per sequence. `sequences` has each document's number of sequences.
+        """
         done = self.extent
         checksum = done.checksum
         for start in range(0, len(tokens), _BLOCK):

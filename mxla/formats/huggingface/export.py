@@ -2,7 +2,8 @@
 
 An export first finds the transformers class that can express the model. That class's `HfArchitecture` then gives the
 fields of config.json, and the names and layouts of the tensors. `source.published` holds what a model carries along for
-its exports besides its weights: its dtype, maximum length, special token ids and generation settings.
+its exports besides its weights: its dtype, maximum length, special token ids and generation settings. `mxla export`
+and `mxla.Run` call `export`. It does the work of transformers' `save_pretrained`, without transformers.
 """
 
 import logging
@@ -69,6 +70,7 @@ def export(
     if tokenizer_description:
         files |= _tokenizer_files(tokenizer_description, source.config)
 
+    # The files are written into `draft`, and then moved to `folder`.
     with atomic_directory(folder, last="config.json") as draft:
         weights = cast_weights(equivalent_weights(source.weights(), model, exported_model), dtype)
         quantization = quantize(weights, exported_model, match.model_type, dtype) if quantize else None
@@ -100,7 +102,7 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
     token_ids = metadata.token_ids
     generation = metadata.generation
     if model.encoder:
-        # This is a T5. transformers starts its decoder with the first id, and needs the second to shift the labels.
+        # This is a T5. transformers needs the decoder's start token, and also a padding token to shift the labels.
         start = model.encoder.start_token or 0
         decoder_ids = {"decoder_start_token_id": start, "pad_token_id": token_ids.get("pad_token_id") or start}
         token_ids = token_ids | decoder_ids
@@ -167,6 +169,7 @@ def _write_shards(
         if number == 1:  # The first shard also takes the tensors that the class expects, though they affect no output.
             tensors = {name: array.astype(dtype) for name, array in architecture.unused_tensors(model).items()}
         for name in names:
+            # One mxla weight can be several tensors in transformers, as the fused QKV is. The transform splits it.
             transform, hf_names = architecture.transform_and_names(name, model)
             if quantization and name in quantization.scales:
                 parts = quantization.tensors(name, weights[name].read(), transform, hf_names, model)

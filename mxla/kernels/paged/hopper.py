@@ -7,8 +7,8 @@ The kernel runs an online softmax, in base 2, over one split of a sequence's pag
     out    = the sum over n of out[n] * exp2(lse[n]) / sum(exp2(lse))
 
 The queries of all heads that share a key/value head are the rows of one tile, so a page is read once for all of them.
-A block takes one tile and one split, and has no producer warpgroup: decoding waits for memory, so two small blocks on
-an SM do better. Its first warpgroup issues the loads.
+A thread block takes one tile and one split, and its first warpgroup issues the loads. It has no producer warpgroup:
+decoding waits for memory, so two small blocks on an SM do better. `backends.py` calls `attention`.
 
 `Pages` is the KV cache, as keys and values or, for multi-head latent attention, as keys whose first channels are the
 values. `KVRange` has each sequence's page table, which is indexed modulo its length, and each query's start and stop.
@@ -41,13 +41,16 @@ from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels, page_span
 
 CHANNELS = 64  # The cache's channels are a multiple of this.
-WIDEST = 256  # Value channels that one warpgroup accumulates. Two share wider values, and both compute the scores.
+WIDEST = 256  # The most value channels per warpgroup. Two warpgroups split wider values, and both compute the scores.
 _NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp2(-inf) and not NaN.
 _MOST_SPLITS = 32
 
 
 def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, *, chip: Chip) -> Array:
-    """Returns the output [B, S, H, V]. A small batch splits each row's pages among blocks, to fill the GPU."""
+    """Returns the output [B, S, H, V].
+
+    A small batch splits each sequence's pages among blocks, to fill the GPU.
+    """
     batch, length, heads, _ = q_BSHK.shape
     _, groups, _, channels = pages.keys_NGCK.shape
     rows = length * heads // groups
@@ -58,8 +61,10 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
         pad_channels(x.repeat(heads // groups, axis=1), tiles * ROWS).reshape(batch, tiles, ROWS)
         for x in (kv_range.start_BS, kv_range.stop_BS)
     )
+    # The GPU is full with two blocks on each SM.
     splits_to_fill_gpu = max(2 * chip.multiprocessors // (batch * groups * tiles), 1)
     splits = min(splits_to_fill_gpu, kv_range.table_BP.shape[1], _MOST_SPLITS)
+    # Each tile's queries see `count` pages from `first` on, which are divided evenly among the splits.
     first_BT, count_BT = page_span(start_BTR, stop_BTR, PAGE)
     edges_BTN = first_BT[..., None] + count_BT[..., None] * jnp.arange(splits + 1) // splits
     width_multiple = CHANNELS * pl.cdiv(value_size, WIDEST)  # Each warpgroup gets whole blocks of value channels.
@@ -95,7 +100,7 @@ def attend_splits(
     splits = edges_BTN.shape[2] - 1
     columns = kv_range.table_BP.shape[1]
     caches = [x for x in pages if x is not None]
-    consumers = pl.cdiv(width, WIDEST)
+    consumers = pl.cdiv(width, WIDEST)  # The warpgroups of a block.
     sizes = [x.shape[3] for x in caches]
     tuned_name = f"paged_attention/{'x'.join(map(str, sizes))}"
     stages = chip.tuned(tuned_name, stages=2 if sum(sizes) > 128 else 4)["stages"]
@@ -103,14 +108,15 @@ def attend_splits(
     def paged_attention(
         q: Ref, caches: list[Ref], kv_range: KVRange, edges: Ref, out: Ref, lse: Ref, query_ring: Ring, page_ring: Ring
     ) -> None:
+        """The kernel of one thread block, which attends from one tile of queries to the pages of one split."""
         # The block's number runs over (sequence, tile, split, key/value head), with the last fastest.
         block, group = hopper.divide(lax.axis_index("block"), groups)
         block, split = hopper.divide(block, splits)
-        row, tile = hopper.divide(block, tiles)
+        sequence, tile = hopper.divide(block, tiles)
         warpgroup = lax.axis_index("warpgroup")
         tile_rows = hopper.tile_slice(tile, ROWS)
-        first = edges[row, tile, split]
-        steps = edges[row, tile, split + 1] - first
+        first = edges[sequence, tile, split]
+        steps = edges[sequence, tile, split + 1] - first
         value_columns = hopper.tile_slice(warpgroup, width // consumers)
 
         def load(step: Array) -> None:
@@ -118,15 +124,15 @@ def attend_splits(
 
             @pl.when((step < steps) & (warpgroup == 0))
             def _() -> None:
-                page = kv_range.table_BP[row, hopper.remainder(first + step, columns)]
+                page = kv_range.table_BP[sequence, hopper.remainder(first + step, columns)]
                 page_ring.fill(step, *(cache.at[page, group] for cache in caches))
 
         query_ring.open()
         page_ring.open()
         # The prologue: the only fill of the query ring, then a page for each stage.
-        pl.when(warpgroup == 0)(lambda: query_ring.fill(jnp.int32(0), q.at[row, group, tile_rows]))
+        pl.when(warpgroup == 0)(lambda: query_ring.fill(jnp.int32(0), q.at[sequence, group, tile_rows]))
         pl.loop(0, stages)(load)
-        start_R, stop_R = (hopper.load_rows(x.at[row, tile]) for x in (kv_range.start_BS, kv_range.stop_BS))
+        start_R, stop_R = (hopper.load_rows(x.at[sequence, tile]) for x in (kv_range.start_BS, kv_range.stop_BS))
         (q_tile,) = query_ring.wait(count=jnp.int32(0))
 
         def advance(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -156,12 +162,12 @@ def attend_splits(
         o_RV, max_R, sum_R = lax.fori_loop(0, steps, advance, (hopper.zeros(columns=width // consumers), max_R, sum_R))
         sum_R = jnp.maximum(sum_R, 1e-30)  # A padding row sees no key.
         # Straight from the registers, since a latent's tiles leave no shared memory to stage it in.
-        out[split, row, group, tile_rows, value_columns] = o_RV * by_row(1 / sum_R, o_RV)
+        out[split, sequence, group, tile_rows, value_columns] = o_RV * by_row(1 / sum_R, o_RV)
         query_ring.release(count=jnp.int32(0))
 
         @pl.when(warpgroup == 0)
         def _() -> None:
-            lse[split, row, group, tile_rows] = max_R + jnp.log(sum_R) * LOG2_E
+            lse[split, sequence, group, tile_rows] = max_R + jnp.log(sum_R) * LOG2_E
             query_ring.close()
             page_ring.close()
 
