@@ -7,7 +7,10 @@ from mxla.errors import InputError
 
 
 def download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """Downloads the repository's files that match `patterns`, and returns their folder, named after the revision."""
+    """Downloads the files of the repository `name` that match the glob `patterns`, and returns their folder.
+
+    The folder is named after the revision. Callers try `name` as a local path first, so the error mentions both.
+    """
     import huggingface_hub
 
     try:

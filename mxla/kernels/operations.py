@@ -1,4 +1,8 @@
-"""The operations that have a choice of kernels, keyed by the name of their `kernels.*` setting."""
+"""The operations that have a choice of kernels, keyed by the name of their `kernels.*` setting.
+
+An `Operation`, such as attention, has a table of *backends*, such as cuDNN and XLA. Its setting names one of
+them, or is `auto`. The choice of kernels, the planner and `mxla doctor` go through these dictionaries.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +14,7 @@ from mxla.kernels.moe.choice import MOE
 from mxla.kernels.paged.choice import PAGED
 from mxla.kernels.target import Target
 
-# In training, evaluation and any other pass over whole sequences.
+# In training, evaluation and any other pass over whole sequences. `ENCODER` is the attention of an encoder or a ViT.
 OPERATIONS: dict[str, Operation[Any]] = {operation.name: operation for operation in (ATTENTION, ENCODER, MOE, MAMBA)}
 # In the inference engine, where `kernels.attention` chooses the kernel that reads the paged KV cache.
 DECODE_OPERATIONS: dict[str, Operation[Any]] = {operation.name: operation for operation in (PAGED, MOE)}
@@ -19,7 +23,8 @@ DECODE_OPERATIONS: dict[str, Operation[Any]] = {operation.name: operation for op
 def expected_backends(settings: Mapping[str, str], shapes: Mapping[str, Any], target: Target) -> dict[str, str]:
     """Returns the backend that each operation will probably get, without touching a device.
 
-    Under `auto` that is the first in the table that can run. Raises InputError if one that is named cannot run.
+    `settings` is the `kernels` section, `shapes` has the shape of each operation's call, and `target` is the device.
+    Under `auto` the result is the first backend that can run. Raises InputError if a named backend cannot run.
     """
     return {
         name: OPERATIONS[name].choose(settings[name], shape, target, trial=False).backend

@@ -1,4 +1,9 @@
-"""Freezing and LoRA (Hu et al., 2021) as transforms of any architecture."""
+"""Freezing and LoRA (Hu et al., 2021) as transforms of any architecture, like PEFT's `get_peft_model`.
+
+An `Architecture` is a recipe for a model, and has no weights yet. It lists `BlockStack`s, each with a name and a
+function that builds one block, such as a layer's attention. The transforms wrap those functions. A *part* of a model is
+its "encoder", "projector", "cross_attention" or "decoder".
+"""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -14,8 +19,9 @@ from mxla.runtime.blocks import Architecture, BlockStack
 
 type Builder = Callable[[nnx.Rngs], nnx.Module]
 
-# `lora.targets` calls all input projections of attention `qkv`, also those of MLA and of cross-attention.
-_TARGETS: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up"), "qkv")
+# In `lora.targets`, `qkv` also stands for these projections of MLA and of cross-attention. MLA's down projections are
+# plain `Linear` layers, and get no adapter.
+_TARGET_BY_PROJECTION: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up"), "qkv")
 
 
 def freeze_and_adapt(
@@ -23,8 +29,10 @@ def freeze_and_adapt(
 ) -> Architecture:
     """Freezes these `parts` of a model, by default all of them.
 
-    With `lora`, the other parts are frozen too but get adapters. A projector is the exception, and is trained whole.
-    A frozen weight has no master copy: it is stored in `dtype`, the type of the computation.
+    With `lora`, the other parts are frozen too but get adapters. The projector of a vision-language model is the
+    exception, and is trained in full.
+
+    A frozen weight has no float32 master copy: it is stored in `dtype`, the type of the computation.
     """
 
     @functools.cache  # Blocks with the same builder must keep the same builder, or they would be traced apart.
@@ -34,11 +42,13 @@ def freeze_and_adapt(
     def convert(stack: BlockStack) -> BlockStack:
         part = part_of(stack.name)
         if parts is None or part in parts:
-            return stack._replace(build=frozen_builder(stack.build, None))
+            return stack._replace(build=frozen_builder(stack.build, lora=None))
         if lora and part != "projector":
             return stack._replace(build=frozen_builder(stack.build, lora))
         return stack
 
+    # `scan_groups` are the model's blocks in order, `shared` are modules such as a tied embedding, and `in_training`
+    # are blocks that only training runs, such as multi-token prediction.
     return Architecture(
         scan_groups=[[convert(stack) for stack in group] for group in architecture.scan_groups],
         shared=[convert(stack) for stack in architecture.shared],
@@ -47,17 +57,18 @@ def freeze_and_adapt(
 
 
 def _build_frozen(build: Builder, dtype: str, lora: LoraConfig | None, rngs: nnx.Rngs) -> nnx.Module:
-    """Builds a block with frozen weights. With `lora` it gets adapters, and `lora.unfrozen` still trains."""
+    """Builds a block with frozen weights. With `lora` it gets adapters, and the roles in `lora.unfrozen` train."""
     block: Any = build(rngs)
-    block.frozen = lora is None
+    block.frozen = lora is None  # True only if nothing in the block is trained.
     for path, node in list(nnx.iter_graph(block)):
         if isinstance(node, nnx.Param):
             metadata = node.get_metadata()
             if lora and metadata.get("role") in lora.unfrozen:
                 continue
+            # A weight that is marked `float32` is never cast to the compute dtype.
             node.set_value(node[...].astype("float32" if metadata.get("float32") else dtype))
             node.set_metadata(frozen=True)
-        elif isinstance(node, Projection) and lora and _TARGETS.get(path[-1], path[-1]) in lora.targets:
+        elif isinstance(node, Projection) and lora and _TARGET_BY_PROJECTION.get(path[-1], path[-1]) in lora.targets:
             node.adapter = nnx.data(LoraAdapter(node.weight, lora.rank, lora.scale, rngs))
     return block
 

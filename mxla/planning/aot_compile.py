@@ -1,4 +1,8 @@
-"""Compiles the train step ahead of time for GPUs that are not there. It needs JAX's CUDA wheels, but no driver."""
+"""Compiles the train step ahead of time for GPUs that are not there. It needs JAX's CUDA wheels, but no driver.
+
+`mxla plan --compile` uses it to read a layout's real memory use and collectives from XLA's compiled program (HLO). A
+`Gpu` is one GPU model's figures from its data sheet.
+"""
 
 import math
 from pathlib import Path
@@ -46,7 +50,7 @@ def described_gpus(count: int, gpu: Gpu = GPUS["H100"]) -> list[Any]:
         "shared_per_core": shared_bytes + _RESERVED_SHARED_BYTES,
     }
     nodes = math.ceil(count / gpu.node)
-    topology = f"{nodes}x1x{min(count, gpu.node)}"
+    topology = f"{nodes}x1x{min(count, gpu.node)}"  # `gpu.node` is the number of GPUs in one node.
     return topologies.get_topology_desc(platform="cuda", target_config=description, topology=topology).devices[:count]
 
 
@@ -56,6 +60,7 @@ def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[Tr
     XLA's attention stands in for cuDNN's, which cannot be compiled without a GPU.
     """
     train_step = TrainStep(config, described_gpus(count, gpu))
+    # `untried_kernels` takes the first backend that suits each operation, since none can be timed without a GPU.
     kernels = untried_kernels(train_step).using(stand_ins(train_step))
     lowered = train_step.lower_train(kernels, train_step.microbatches)
     return train_step, lowered.compile(train_step.compiler_options | _DEVICELESS_OPTIONS)
@@ -68,13 +73,18 @@ def stand_ins(train_step: TrainStep) -> dict[str, str]:
 
 
 def hlo_stats(train_step: TrainStep, hlo: str) -> HloStats:
-    """Counts what the mean device does in one step, from the text of the compiled `train_step`."""
+    """Counts what the average device does in one step, from `hlo`, the text of the compiled `train_step`.
+
+    The text has each loop's body once, so this works out how often the loops run.
+    """
     microbatches = train_step.microbatches
     layout = train_step.layout
     stage_loop_runs = []
     for loop in getattr(train_step.sharded_model, "loops", ()):  # Only a pipeline has these.
+        # `layers_SRP` has a layer index by stage, repeat and position. It is -1 in a stage that skips the loop.
         stages_that_run_it = (loop.layers_SRP[:, 0, 0] >= 0).sum()
         stage_loop_runs.append(microbatches * stages_that_run_it / layout.pipeline)
-    # With resident weights, the first and the last microbatch are outside the loop, to overlap with the collectives.
+    # Resident weights are all-gathered once per step, as by Megatron's distributed optimizer. The first and the last
+    # microbatch are then outside the loop, to overlap with that all-gather and with the gradients' reduce-scatter.
     looped_microbatches = microbatches - 2 if layout.has_resident_weights else microbatches
     return read_hlo(hlo, looped_microbatches, stage_loop_runs)

@@ -5,7 +5,13 @@ and merge the partial results by their log-sum-exps. Neither keeps another rank'
 `all_to_all` (Ulysses: Jacobs et al., 2023) trades a part of the sequence for a part of the heads, so that each rank
 runs ordinary attention on whole sequences.
 
-B is the batch, S the sequence, H the query heads, G the key-value heads, K the key size and V the value size.
+Self-attention layers call `attend`, on one device's shards. As in Megatron, each rank holds two chunks of a sequence:
+`cp_shard` takes them, and `to_sequence_order` and `to_rank_order` convert between the natural order and rank by rank.
+`lax.optimization_barrier` returns its arguments unchanged, but makes all of them ready before any is used. That is how
+this file orders communication and computation. `lse` is the log-sum-exp of a query's scores.
+
+B is the batch, S the sequence, H the query heads, G the key-value heads, K the key size, V the value size, C the
+context-parallel ranks and N the relative positions.
 """
 
 import dataclasses
@@ -69,12 +75,15 @@ def attend(
         dropout = dropout._replace(keys_BH=keys_BCH[:, layout.index(CONTEXT)])
     out_BSHV = local_attention(split_heads(q_BSHK), split_heads(k_BSGK), split_heads(v_BSGV), mask, dropout=dropout)
     out_BSHV = lax.all_to_all(to_rank_order(out_BSHV, layout), context_axes, split_axis=1, concat_axis=2, tiled=True)
-    return save_matmul_output(out_BSHV)
+    return save_matmul_output(out_BSHV)  # Marks it, so that activation checkpointing may keep it.
 
 
 @dataclasses.dataclass(frozen=True)
 class _KvExchange:
-    """Brings the keys and values of one rank at a time to the queries, by `ring` or `all_gather`. It is static."""
+    """Brings the keys and values of one rank at a time to the queries, by `ring` or `all_gather`.
+
+    It holds no arrays, so that it can be a static argument of `jax.custom_vjp`.
+    """
 
     layout: Layout
     kernels: Kernels
@@ -97,7 +106,7 @@ class _KvExchange:
         """Gathers all keys and values during the visit to the local ones, and reduce-scatters the gradients."""
         # The barriers let the gather run beside the first visit, and keep the other visits one after another.
         first_visit = visit(state, ranks[0], local_kv)
-        all_kv = self.layout.all_gather(local_kv[None], CONTEXT, 0)
+        all_kv = self.layout.all_gather(local_kv[None], CONTEXT, dim=0)
         (state, local_gradient), all_kv = lax.optimization_barrier((first_visit, all_kv))
         gradients = [local_gradient]
         for rank in ranks[1:]:
@@ -107,10 +116,10 @@ class _KvExchange:
             return state, None
         # The visits went downwards from this rank. Reversed and rolled, the gradients are in the order of the ranks.
         gradients_by_rank = jnp.roll(jnp.stack(gradients[::-1]), ranks[0] + 1, axis=0)
-        return state, self.layout.reduce_scatter(gradients_by_rank, CONTEXT, 0)[0]
+        return state, self.layout.reduce_scatter(gradients_by_rank, CONTEXT, dim=0)[0]
 
     def _visit_in_ring(self, ranks: list[Array], local_kv: Array, visit: Visitor, state: Any) -> tuple[Any, Any]:
-        """Passes the keys and values around the ring, with one send running under each visit.
+        """Passes the keys and values around the ring, and overlaps one send with each visit.
 
         Their gradient follows one step behind in the same sends, and each rank adds its part on the way. A last send
         brings it to the rank that owns them.
@@ -155,7 +164,8 @@ class _KvExchange:
     ) -> OutputAndLse:
         """Attends from this rank's queries to the keys and values of `rank`.
 
-        Given the `merged` result over all ranks, it computes nothing, and its gradient is that rank's share.
+        The backward pass gives `merged`, the result over all ranks. The call then computes nothing in its forward
+        direction, and differentiating it gives the part of the gradients that comes from the keys of `rank`.
         """
         layout = self.layout
         length = mask.keys.start.shape[1]
@@ -170,6 +180,7 @@ class _KvExchange:
             stop = tokens_before(cp_shard(intervals.stop, layout, of_rank), length, layout, within_rank)
             return Intervals(start, stop)
 
+        # `mask.keys` has the interval of keys that each query sees, and `mask.queries` the queries that see each key.
         mask = dataclasses.replace(
             mask, keys=localize(mask.keys, my_rank, rank), queries=localize(mask.queries, rank, my_rank)
         )
@@ -218,7 +229,7 @@ def _forward(
         return (out_BSHV, jnp.logaddexp(lse_BHS, new_lse_BHS)), None
 
     k_BSGK, v_BSGV = keys_and_values
-    (out_BSHV, lse_BHS), _ = exchange.visit_ranks(jnp.concatenate(keys_and_values, axis=-1), merge, None)
+    (out_BSHV, lse_BHS), _ = exchange.visit_ranks(jnp.concatenate(keys_and_values, axis=-1), merge, state=None)
     # The names let the policy of activation checkpointing keep these values.
     q_BSHK, k_BSGK, v_BSGV, out_BSHV, lse_BHS = save_attention_residuals(
         q_BSHK, k_BSGK, v_BSGV, out_BSHV.astype(q_BSHK.dtype), lse_BHS

@@ -2,6 +2,12 @@
 
 A train step has two parts. Forward and backward run in one `shard_map`, in which each device sees its own shard and
 every collective is written out. The optimizer update then runs on whole arrays, which XLA partitions.
+
+`TrainStep` is the counterpart of `train_step` and `evaluate` in Megatron's training.py. To *lower* a step is to trace
+it into a program that XLA can compile, which the trainer and the planner then do. A *row* is one sequence of the batch.
+The `Layout` has the parallel sizes, and the `Target` is the device to compile for. `num_targets` is the number of
+labels that count in the loss. The *objective* defines the loss, and *statistics* are the sums that the model's
+blocks report, such as the loss itself.
 """
 
 import functools
@@ -57,9 +63,11 @@ def build_sharded_models(
     """
     train = config.train
     dtype = config.precision.compute_type(target.default_dtype)
-    # Unrolled layers run faster and compile slower. XLA prefetches sharded weights in a loop.
+    # Unrolled layers run faster but compile slower. Several devices keep the loop over the layers (the scan), in which
+    # XLA prefetches sharded weights.
     unroll = layout.size() == 1 and (target.gpu or config.model.layers <= 4) and not config.offload.activations
     scan = not unroll if train.scan_layers is None else train.scan_layers
+    # This applies frozen parts, LoRA and FP8. `history` is the amax history of FP8's delayed scaling.
     blocks = as_configured(architecture(config.model, layout), config, target, trains=trains, history=trains)
     options: dict[str, Any] = {"dtype": dtype, "recompute": train.recompute, "offload": config.offload.activations}
     unstaged = ScannedModel(blocks, layout, mesh, scan=scan, **options)
@@ -72,7 +80,7 @@ def build_sharded_models(
 class TrainStep:
     """Lowers the train and evaluation steps of one model, parallel layout and optimizer. It holds no weights.
 
-    `optimizer` replaces the built-in one. With `trains=False`, only evaluation is meant.
+    `optimizer` replaces the built-in one. With `trains=False`, only the evaluation step may be used.
     """
 
     def __init__(
@@ -92,11 +100,13 @@ class TrainStep:
         self.mesh = mesh
         self.target = Target.of(devices[0], deterministic=train.deterministic)
         self.compiler_options = compiler_options(config, layout, self.target, gpus_per_host(devices))
-        self._input_spec = layout.spec((), BATCH)  # Of [microbatch, row, ...]: the rows are split.
+        self._input_spec = layout.spec((), BATCH)  # Inputs are [microbatch, row, ...], and are sharded by row.
         self.data_parallel_size = layout.size(BATCH)  # The data-parallel size, FSDP included.
         self.micro_batch_size = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
         self.rows_per_microbatch = self.micro_batch_size * self.data_parallel_size
-        self.microbatches = train.batch_size // self.rows_per_microbatch  # Gradient accumulation steps, after a ramp.
+        # The number of gradient accumulation steps, once any batch size ramp-up is over.
+        self.microbatches = train.batch_size // self.rows_per_microbatch
+        # The steps run `sharded_model`. `unstaged` is the same model without pipeline stages.
         self.unstaged, self.sharded_model = build_sharded_models(
             config, layout, mesh, self.target, architecture, trains=trains
         )
@@ -119,7 +129,7 @@ class TrainStep:
         )
         self.has_builtin_optimizer = optimizer is None
         self.state_manager = TrainStateManager(config, self.sharded_model, optimizer)
-        self.abstract_state = self.state_manager.abstract
+        self.abstract_state = self.state_manager.abstract  # The state's shapes and shardings, without values.
         # Whether the state holds amax histories, as it does under FP8's delayed scaling.
         self.has_fp8_histories = bool(self.sharded_model.fp8_meta(self.sharded_model.param_specs))
 
@@ -153,8 +163,9 @@ class TrainStep:
         }
 
     def lower_train(self, kernels: Kernels, microbatches: int | None) -> jax.stages.Lowered:
-        """Lowers `(state, inputs, scalars) -> (state, metrics)`, which consumes the state that it is given.
+        """Lowers `(state, inputs, scalars) -> (state, metrics)`, which overwrites the given state's buffers.
 
+        `scalars` are the values that change each step, such as the learning rate.
         With `microbatches=None` the program reads the count from the scalars, and so serves a batch size ramp.
         """
         step = jax.jit(
@@ -165,7 +176,7 @@ class TrainStep:
         return self._lower(step, self.abstract_state, self._abstract_inputs(), self._abstract_scalars())
 
     def lower_evaluate(self, kernels: Kernels, mode: Mode = "evaluate") -> jax.stages.Lowered:
-        """Lowers `(weights, inputs) -> the sum of the targets' losses`.
+        """Lowers `(weights, inputs) -> the loss, summed over the labels that count`.
 
         In the mode "accuracy", the result is a pair: that sum, and the number of replies that are predicted right.
         """
@@ -181,10 +192,10 @@ class TrainStep:
             mesh=self.mesh, in_specs=(sharded_model.specs, self._input_spec), out_specs=_REPLICATED, check_vma=False
         )
         def evaluate_step(weights: Arrays, inputs: Arrays) -> Array:
-            inputs = inputs | self.objective.evaluation_weights(inputs)
+            inputs = inputs | self.objective.evaluation_weights(inputs)  # These are loss weights, not parameters.
 
             def microbatch(index: Any) -> Context:
-                return Context(_select(inputs, index), None, mode, self.layout, kernels)
+                return Context(_select(inputs, index), key=None, mode=mode, layout=self.layout, kernels=kernels)
 
             if isinstance(sharded_model, PipelinedModel):
                 return totals(self._pipeline(sharded_model, weights, microbatch, count).statistics())
@@ -208,10 +219,12 @@ class TrainStep:
             check_vma=False,
         )
         def differentiate(
-            weights: Arrays, inputs: Arrays, scalars: Scalars, targets: Array, loss_scale: Array | None
+            weights: Arrays, inputs: Arrays, scalars: Scalars, num_targets: Array, loss_scale: Array | None
         ) -> tuple[Arrays, Statistics]:
+            """Runs all microbatches forward and backward, and returns this device's shards of the gradients."""
+            # These are loss weights: each label's factor in the loss, so that gradients need only be summed.
             inputs = inputs | objective.training_weights(
-                inputs, self.layout, targets=targets, microbatches=scalars.microbatches, loss_scale=loss_scale
+                inputs, self.layout, targets=num_targets, microbatches=scalars.microbatches, loss_scale=loss_scale
             )
             # Dropout depends on the seed and the step alone, so a resumed run repeats it.
             run_key = jax.random.split(jax.random.key(np.uint32(train.seed)))[1]
@@ -235,30 +248,37 @@ class TrainStep:
             gradients: Arrays,
             statistics: Statistics,
             scalars: Scalars,
-            targets: Array,
+            num_targets: Array,
             useful_tokens: Array,
         ) -> tuple[TrainState, Arrays]:
-            loss = objective.loss(statistics, targets)
+            """Applies the optimizer, and returns the new state and the step's metrics."""
+            loss = objective.loss(statistics, num_targets)
             new_state, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars)
             live_fraction = useful_tokens / scalars.microbatches / (self.rows_per_microbatch * train.seq_len)
             metrics |= {"loss": loss, "live_fraction": live_fraction}
             for name, value in sharded_model.by_layer(statistics).items():
                 if name == "loss_sum":
                     continue
-                # Auxiliary losses are computed with the targets' weights, which hold float16's loss scale.
+                # Auxiliary losses are computed with the loss weights, which hold float16's loss scale.
                 is_scaled = state.loss_scale and name.endswith("_loss")
                 metrics[name] = value / metrics["loss_scale"] if is_scaled else value
             return new_state, metrics
 
-        targets = objective.count_targets(inputs)
-        useful_tokens = objective.count_useful_tokens(inputs, targets)
-        gradients, statistics = differentiate(state.weights, inputs, scalars, targets, state.loss_scale.get("scale"))
-        return update(state, gradients, statistics, scalars, targets, useful_tokens)
+        num_targets = objective.count_targets(inputs)
+        # The metric `live_fraction` is the batch's share of useful tokens: the targets or, for BERT, all but padding.
+        useful_tokens = objective.count_useful_tokens(inputs, num_targets)
+        gradients, statistics = differentiate(
+            state.weights, inputs, scalars, num_targets, state.loss_scale.get("scale")
+        )
+        return update(state, gradients, statistics, scalars, num_targets, useful_tokens)
 
     def _pipeline(
         self, sharded_model: PipelinedModel, weights: Arrays, microbatch: Callable[[Any], Context], count: Any
     ) -> Pipeline:
-        """Sets up the pipeline for `count` microbatches. A traced count gets the schedule of a whole batch."""
+        """Sets up the pipeline for `count` microbatches.
+
+        During a batch size ramp-up, `count` is known only at run time. The schedule is then that of the full batch.
+        """
         parallel = self.config.parallel
         most = count if isinstance(count, int) else len(self._global_rows)
         table = schedule(parallel.pipeline, parallel.pipeline_chunks, most, parallel.pipeline_schedule)
@@ -269,7 +289,7 @@ class TrainStep:
             return step.lower(*arguments)
 
     def _abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shapes, dtypes and sharding of a step's inputs, found by sending a blank row the way of a real batch."""
+        """The shapes, dtypes and sharding of a step's inputs, found by preparing a blank row like a real batch."""
         zeros = np.zeros((1, self.config.train.seq_len), np.int32)
         blank = model_family(self.config.model).blank_inputs(*zeros.shape)
         batch = validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, rows=None)

@@ -1,4 +1,10 @@
-"""Specs of the encoders that feed a decoder: T5's, RETRO's, and the ViT of a vision-language model."""
+"""Specs of the encoders that feed a decoder: T5's, RETRO's, and the ViT of a vision-language model.
+
+A *spec* holds all that is known of a block without building it. The layers are built from it, and the FLOP count and
+the layout checks read it. Its `params` gives the weights' shapes by name, `flops` the FLOPs per token (forward and
+backward), and `sharded_sizes` the sizes that a parallel size must divide. `width` is the hidden size. A *tile* is one
+square image that the ViT reads, and `vision.slots` is the number of tiles that a sample has room for.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -24,7 +30,7 @@ from mxla.config.model import ModelConfig
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec(BlockSpec):
-    """One of an encoder's equal layers, and the sequences that the encoder reads.
+    """One of an encoder's identical layers, and the sequences that the encoder reads.
 
     The parameters are those of one layer, and the FLOPs those of one of the encoder's tokens in one layer.
     """
@@ -34,13 +40,14 @@ class EncoderSpec(BlockSpec):
 
     num_layers: int
     attention: AttentionSpec
-    cross: CrossAttentionSpec | None = None  # To the decoder's stream.
+    cross: CrossAttentionSpec | None = None  # RETRO's cross-attention to the decoder's hidden states.
     mlp: MlpSpec
-    seq_len: int
+    seq_len: int  # The encoder's own sequence length.
     # The setting behind `seq_len`, which sequence parallelism must divide. None if the sequences are never split.
     seq_len_setting: str | None
-    sequences: int = 1  # For each of the decoder's sequences or, with `chunk`, for each chunk of so many tokens.
-    chunk: int | None = None
+    # The number of encoder sequences per decoder sequence or, if `chunk` is set, per chunk of the decoder's tokens.
+    sequences: int = 1
+    chunk: int | None = None  # RETRO's chunk length, in tokens.
 
     @property
     def blocks(self) -> list[ResidualSpec]:
@@ -116,7 +123,7 @@ class PatchEmbeddingSpec(BlockSpec):
 
     @property
     def grid(self) -> int:
-        """The side of the grid of learned positions."""
+        """The side of the square grid of learned positions. It defaults to a tile's side in patches."""
         return self.vision.grid or self.vision.side
 
     @property
@@ -126,7 +133,7 @@ class PatchEmbeddingSpec(BlockSpec):
 
     def params(self) -> Params:
         params = linear_params("patches", self.patch_dim, self.width, bias=self.bias)
-        if self.vision.leading:
+        if self.vision.leading:  # The number of class and register tokens, which come before the patches.
             params["leading"] = ParamShape((self.vision.leading, self.width))
         params["positions"] = ParamShape((self.num_positions, self.width))
         if self.norm:
@@ -135,7 +142,7 @@ class PatchEmbeddingSpec(BlockSpec):
 
     def flops(self, seq_len: int) -> float:
         """Counts the FLOPs of a sample's patches, spread over the decoder's `seq_len` tokens."""
-        return self.matmul_flops() * self.vision.slots * self.vision.side**2 / seq_len
+        return self.matmul_flops() * self.vision.slots * self.vision.side**2 / seq_len  # A tile has side**2 patches.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +158,7 @@ class ProjectorSpec(BlockSpec):
 
     @property
     def input_dim(self) -> int:
+        """The projector's input size. With pixel shuffle, four patches are concatenated into one token."""
         return self.vision.merged_patches * self.vision.width
 
     def params(self) -> Params:
@@ -176,13 +184,14 @@ def encoder_spec(model: ModelConfig) -> EncoderSpec | None:
     if retro := model.retro:
         fields = _text_encoder_fields(model, retro.encoder_layers)
         seq_len = 2 * retro.chunk  # A neighbour comes with the chunk that follows it.
+        # The tokens of all of a chunk's neighbours (the queries) attend to that chunk of the decoder (the keys).
         cross = dataclasses.replace(
             CrossAttentionSpec.of(model),
             output_scale=fields["mlp"].output_scale,
             group_keys=retro.chunk,
             group_queries=retro.neighbours * seq_len,
-            shift=0,
-            other_norm=True,
+            shift=0,  # Only the decoder's cross-attention shifts its queries, to stay causal.
+            other_norm=True,  # The block also normalises the decoder's hidden states.
         )
         return EncoderSpec(
             **fields,
@@ -202,6 +211,7 @@ def image_specs(model: ModelConfig) -> list[BlockSpec]:
 
 def _text_encoder_fields(model: ModelConfig, num_layers: int) -> dict[str, Any]:
     """Returns the fields of an encoder with the decoder's sizes, but with no mask, window or experts."""
+    # Megatron's scaled initialization of the output projections.
     output_scale = (2 * num_layers) ** -0.5 if model.scaled_init else 1
     return {
         "width": model.width,
@@ -217,6 +227,7 @@ def _vit_norm(vision: VisionConfig) -> NormSpec:
 
 
 def _vit(model: ModelConfig, vision: VisionConfig) -> VitSpec:
+    """Returns the spec of the ViT's layers, each of whose sequences is one tile."""
     residual: dict[str, Any] = {
         "width": vision.width,
         "init_std": model.init_std,
@@ -240,7 +251,7 @@ def _vit(model: ModelConfig, vision: VisionConfig) -> VitSpec:
         num_layers=vision.layers,
         attention=attention,
         mlp=MlpSpec(**residual, ffn_dim=vision.mlp_width or 4 * vision.width, activation=vision.activation, bias=True),
-        seq_len=vision.length,
+        seq_len=vision.length,  # The class and register tokens, and the patches.
         seq_len_setting=None,
         sequences=vision.slots,
     )
@@ -248,7 +259,7 @@ def _vit(model: ModelConfig, vision: VisionConfig) -> VitSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class RelativeBiasSpec(BlockSpec):
-    """T5's table of a bias for each bucket of distances and each head, which all layers of one stack share."""
+    """T5's table of a bias for each bucket of distances and each head, shared by the encoder's or decoder's layers."""
 
     num_heads: int
     buckets: int

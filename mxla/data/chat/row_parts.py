@@ -1,6 +1,8 @@
 """Merges into a conversation what a dataset's row holds beside its messages: history, reasoning, a reply, loss flags.
 
-Each such key is either followed or refused by name, so that nothing is silently lost.
+SFT datasets spell these extras in many ways. Each known key is either applied or refused by name, so that nothing is
+silently lost. `store/documents.py` calls this for each row before the chat template, and a `BadEntryError` rejects that
+row. `parsed_or_kept` and `listed_turns` parse a cell that holds JSON text, and return any other cell unchanged.
 """
 
 from typing import Any
@@ -12,11 +14,11 @@ type RowFields = dict[str, Any]  # A dataset row's cells by column name. `KEYS` 
 _TRAIN_KEYS = ("train", "training", "trainable")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask")
 _REPLY_KEYS = ("completion", "response")
-_POSSIBLE_REPLY_KEYS = ("answer", "output")
+_POSSIBLE_REPLY_KEYS = ("answer", "output")  # These may mean something else, so they are never taken as the reply.
 _LOSS_FLAG_KEYS = (*_TRAIN_KEYS, *_WEIGHT_KEYS, "loss", "mask", "masked", "label")
-# Values with which `reasoning` or `thinking` states a mode or an effort, and is no text of reasoning.
+# Values with which `reasoning` or `thinking` states a mode or an effort, rather than the reasoning itself.
 _REASONING_LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high", "0", "1")
-# The keys that are read besides those of every example.
+# The keys that are read for this module, besides the usual ones such as `messages` and `prompt`.
 KEYS = (
     *_LOSS_FLAG_KEYS,
     *REASONING_KEYS,
@@ -33,6 +35,7 @@ def cleaned(row: RowFields) -> RowFields:
 
     A `reasoning` such as `on` is only metadata, and is dropped.
     """
+    # `value == value` is false for NaN, which is how pandas writes an empty cell.
     fields = {key: value for key, value in row.items() if value not in (None, "", []) and value == value}
     system = fields.pop("system_prompt", None)
     if system and fields.setdefault("system", system) != system:
@@ -51,7 +54,10 @@ def as_flag(cell: Any) -> Any:
 
 
 def is_trained(row: RowFields) -> bool:
-    """Whether the row is trained on, by its flags. A `label` that is no boolean is only metadata."""
+    """Whether the row's loss flags allow training on it. Refuses a `label` of false, and a weight other than 0 or 1.
+
+    A `label` that is not a boolean is only metadata.
+    """
     flags = {key: as_flag(row[key]) for key in _LOSS_FLAG_KEYS if key in row}
     if row.get("label") is False:
         raise BadEntryError(
@@ -66,14 +72,20 @@ def is_trained(row: RowFields) -> bool:
 
 
 def refuse_turns(row: RowFields) -> None:
-    """Refuses a history or reasoning beside a prompt and completion that no chat template renders."""
+    """Refuses a row's history or reasoning, unless its prompt or completion already contains that text.
+
+    It is called where no chat template applies, so there is no way to render them.
+    """
     for key in ("history", *REASONING_KEYS):
         if key in row and not _is_repeated_in(row[key], [row.get("prompt", ""), row.get("completion", "")]):
             raise BadEntryError(f"`{key}` needs a decoder with a chat template: set --chat-template, or remove it.")
 
 
 def whole_conversation(messages: list[Message], row: RowFields) -> list[Message]:
-    """Returns the messages with the last reply and its reasoning, where the row has those beside them."""
+    """Returns the messages, completed by the last reply and its reasoning if the row has those in separate keys.
+
+    Refuses other text beside the messages that they do not contain, since its place among them is unknown.
+    """
     if not messages:
         return messages
     if not _is_repeated_in(_history(row), messages):
@@ -94,7 +106,11 @@ def whole_conversation(messages: list[Message], row: RowFields) -> list[Message]
 
 
 def whole_pair(asked: list[Message], answered: list[Message], row: RowFields) -> tuple[list[Message], list[Message]]:
-    """Returns the prompt's messages after the row's history, and the completion's with the row's reasoning."""
+    """Completes the messages of a prompt (`asked`) and of its completion (`answered`), and returns both.
+
+    The row's history goes after the prompt's system messages, unless the prompt already has it. The row's reasoning
+    goes into the completion's last reply.
+    """
     history = _history(row)
     start = next((n for n, message in enumerate(asked) if message["role"] != "system"), len(asked))
     if not (len(asked) - start > len(history) and _is_repeated_in(history, asked)):
@@ -142,6 +158,7 @@ def _with_reasoning(messages: list[Message], key: str, row: RowFields) -> list[M
     written, tag, _ = last.get("content", "").rpartition("</think>")
     if last.get("role") == "assistant" and isinstance(thought, str):
         if not (tag or last.get("reasoning_content")):
+            # A single word could occur in the reply by chance.
             is_repeated = _is_repeated_in(thought, [last]) and len(thought.split()) > 1
             return messages if is_repeated else [*messages[:-1], last | {"reasoning_content": thought}]
         if _is_repeated_in(thought, [written, last.get("reasoning_content", "")]):
@@ -150,7 +167,7 @@ def _with_reasoning(messages: list[Message], key: str, row: RowFields) -> list[M
 
 
 def _is_repeated_in(part: Any, others: list[Any]) -> bool:
-    """Whether each text of the part stands in one of the others, whatever its case and spaces."""
+    """Whether each text in `part` is a substring of a text in `others`, ignoring case and whitespace."""
     texts = _texts(others)
     return all(any(text in other for other in texts) for text in _texts(part) if text)
 

@@ -2,6 +2,11 @@
 
 The class itself makes a decoder's samples. BERT, T5, RETRO and vision-language models each have a subclass in
 `mxla.models`, and whoever opens the data passes the right one in, so that nothing here imports a model.
+
+The steps are: open each *source* (one of `data.paths`), split its tokens (a `Stream`) into training and validation, cut
+those into *rows* of a batch, and make a finished sample of each row, as by masking. A stream is plain text or, if
+`supervised`, SFT *examples*. A stream's *sequences* are the entries of Megatron's .idx file, and not rows. `data.order`
+is "native" for mxla's own shuffle of the rows, or "megatron" for exactly the samples of Megatron's datasets.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -54,15 +59,18 @@ class SampleBuilder:
     # Opening a source.
 
     def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:
-        """Returns how the `raw` files at `path` become tokens, given what the data settings alone say."""
+        """Returns the settings with which the `raw` files at `path` are tokenized.
+
+        `reading` is what the `data` section alone gives. A subclass changes it, as BERT does to split sentences.
+        """
         return reading
 
     def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
-        """Returns a source's token files with all that the rows need of them, or refuses files that do not suit."""
+        """Returns a source's token files with what the family adds, such as RETRO's neighbours, or refuses them."""
         return source.files
 
     def adapt_mock_file(self, file: TokenFile) -> TokenFile:
-        """Returns the token file of the `mock` data with all that the rows need of it."""
+        """Does what `adapt_files` does, for the generated token file of the `mock` data."""
         return file
 
     def refuse_conversations(self, source: OpenedSource, remedy: str) -> None:
@@ -72,11 +80,12 @@ class SampleBuilder:
             model = FAMILY_NAMES[self.config.model.family]
             raise InputError(f"{name} holds conversations, which {model} cannot learn from: {remedy}.")
 
-    # Splitting it.
+    # Splitting a source.
 
     def split(self, stream: Stream, shares: Sequence[float]) -> list[Stream]:
-        """Splits a stream into its training part and its validation part, by the first two `shares`.
+        """Splits a stream into its training part and its validation part.
 
+        `shares` are the fractions for training, validation and perhaps test, as in Megatron's `--split`.
         Examples are split between documents. Under `data.split` or Megatron's order, text is split as in Megatron,
         between sequences. Other text holds out its last tokens.
         """
@@ -93,7 +102,7 @@ class SampleBuilder:
         """Whether text must be split into training and validation where Megatron would split it."""
         return bool(self.config.data.split) or self.config.data.order == "megatron"
 
-    # Cutting it into rows, for the native order and for evaluation.
+    # Cutting a stream into rows, for the native order and for evaluation.
 
     def cut_into_rows(self, stream: Stream, *, partial: bool) -> Samples:
         """Cuts the stream into unshuffled rows. Packed text drops a last row that is not full, unless `partial`."""
@@ -109,7 +118,7 @@ class SampleBuilder:
         return self.config.data.packing and not stream.supervised
 
     def example_rows(self, parts: Sequence[StreamPart]) -> list[Samples]:
-        """Returns the rows of these supervised examples, as sets that follow each other."""
+        """Returns the rows of the supervised examples in these parts of files, as datasets to be concatenated."""
         if not parts:
             return []
         data = self.config.data
@@ -120,6 +129,7 @@ class SampleBuilder:
 
     def example_sizes(self, part: StreamPart) -> np.ndarray:
         """Returns the `train.seq_len` that each of the part's supervised examples needs."""
+        # The inputs and the labels are each one token shorter than the example.
         return np.diff(Stream([part]).document_edges()) - 1
 
     def longest_example(self, stream: Stream) -> int:
@@ -131,11 +141,14 @@ class SampleBuilder:
     # Megatron's order.
 
     def megatron_dataset(self, tokenizer: Tokenizer) -> Callable[..., Any] | None:
-        """Returns what builds one source's samples in Megatron's order, or None for those of its `GPTDataset`."""
+        """Returns a constructor of one source's dataset in Megatron's order, or None to sample as `GPTDataset` does."""
         return None
 
     def megatron_epoch_size(self, name: str, stream: Stream, dataset: Any) -> float:
-        """Returns the samples in one epoch of a source's `dataset` in Megatron's order, and warns of unused text."""
+        """Returns the number of samples in one epoch of the source `name` in Megatron's order.
+
+        A subclass may count them from its own `dataset`, and warn of text that the dataset leaves unused.
+        """
         return len(stream) / self.config.train.seq_len
 
     # Batches.
@@ -150,7 +163,7 @@ class SampleBuilder:
         return as_batch(samples, self.config.train.seq_len, self.config.data)
 
     def read_samples(self, read: Callable[[int], Sample], indices: Iterable[int]) -> list[Sample]:
-        """Returns the result of `read` for each index, in order."""
+        """Returns the result of `read` for each index, in order. A subclass may read them in parallel."""
         return [read(index) for index in indices]
 
     def row_as_text(self, batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:

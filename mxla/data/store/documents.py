@@ -1,4 +1,8 @@
-"""Turns a file's entries (its lines or rows) into tokens. This is what the workers of `prepare` run.
+"""Turns a file's entries (its lines or rows) into tokens. The workers of `prepare.py` run it.
+
+It is the counterpart of `Encoder` in Megatron's tools/preprocess_data.py. Each entry becomes a *document*: plain text,
+or an *example* for fine-tuning, which is a conversation or a prompt with its completion. As in Megatron's .idx files, a
+document is stored as one or more *sequences*, or runs of tokens. *Trained* tokens are those that count in the loss.
 
 A run that began under mxla 0.1 must keep getting the tokens that it got then. The `as_in_mxla_0_1` branches serve those
 runs alone: that release read fewer keys, and took a conversation as it stood, without normalizing or checking it.
@@ -39,23 +43,23 @@ from mxla.errors import InputError
 _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion", "text")
 _LATER_KEYS = ("functions", "chat_template_kwargs", "documents", *row_parts.KEYS)  # mxla 0.1 did not read these.
 
-# The mode that the .idx file stores for each sequence. An example's sequences are in turn 0, untrained, and 1, trained.
+# The .idx file stores a mode for each sequence. An example's sequences alternate between 0 (untrained) and 1 (trained).
 _PLAIN_TEXT_MODE = 0
 _IMAGE_HEADER_MODE = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The settings that decide the tokens, besides the tokenizer. The fields are part of the token cache's key."""
+    """The settings that decide the tokens, besides the tokenizer. A change of a field tokenizes the data again."""
 
-    text_key: str | None = None
-    text_unit: str = "file"
-    add_start: bool = True
-    add_end: bool = True
-    quoted_fields: bool = True
+    text_key: str | None = None  # If set, only this key or column is read, and as plain text.
+    text_unit: str = "file"  # What one document of a plain text file is: the "file", a "paragraph" or a "line".
+    add_start: bool = True  # A document begins with BOS, if the tokenizer adds one by default.
+    add_end: bool = True  # A document ends with the end token, as with Megatron's `--append-eod`.
+    quoted_fields: bool = True  # CSV and TSV files may quote their fields.
     split_sentences: bool = False  # Each sentence is then a sequence of its own.
     pairs_apart: bool = False  # A prompt and its completion are two texts, as T5 reads them.
-    pictures: ImagePlaceholders | None = None
+    pictures: ImagePlaceholders | None = None  # For a vision-language model: turns images into placeholder tokens.
     version: int = 2  # `data.reader_version`.
 
     @property
@@ -82,7 +86,7 @@ class Example(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """Documents as `IndexedWriter.add` takes them. An example's sequences are in turn untrained and trained."""
+    """Documents as `IndexedWriter.add` takes them. An example alternates untrained and trained sequences."""
 
     tokens: np.ndarray
     lengths: np.ndarray  # Tokens in each sequence.
@@ -90,7 +94,7 @@ class Encoded(NamedTuple):
     modes: np.ndarray  # The mode of each sequence.
     empty: int  # Entries that gave no document.
     faults: list[str]  # A message for each entry that could not be read.
-    first: dict[bool, str]  # Where the first example (True) and the first text (False) stand.
+    first: dict[bool, str]  # The file and line of the first example (key True) and of the first text (key False).
 
 
 class DocumentEncoder:
@@ -105,7 +109,11 @@ class DocumentEncoder:
             self._reply_keys += ["reasoning_content", "function_calls"]
 
     def __call__(self, entries: Sequence[tuple[str, Entry]]) -> Encoded:
-        """Encodes the entries. Each comes with the words that precede its line number in a message."""
+        """Tokenizes the entries, and collects a message for each one that cannot be read.
+
+        Each item is `(where, (line or row number, size, content))`. `where` names the file in a message, and the
+        number follows it.
+        """
         documents: list[str | Example] = []
         faults: list[str] = []
         first: dict[bool, str] = {}
@@ -126,6 +134,7 @@ class DocumentEncoder:
                 documents.append(document)
                 if isinstance(document, Example) not in first:
                     first[isinstance(document, Example)] = f"{where} {number}"
+        # Examples are tokens already. All plain texts are tokenized here, in one batch.
         texts = [self._sentences(document) if isinstance(document, str) else [] for document in documents]
         encoded = iter(self._tokenizer.encode(list(itertools.chain.from_iterable(texts))))
         tokens = array.array("i")
@@ -141,7 +150,7 @@ class DocumentEncoder:
                 edges = [0, *itertools.chain(*document.trained), len(document.ids)]
                 for index, (start, stop) in enumerate(itertools.pairwise(edges)):
                     if stop > start:
-                        runs.append((stop - start, index % 2))
+                        runs.append((stop - start, index % 2))  # Every second run is a trained span.
             else:
                 sentences = [ids for ids in itertools.islice(encoded, len(parts)) if ids]
                 if not sentences:
@@ -179,7 +188,7 @@ class DocumentEncoder:
     def _sentences(self, text: str) -> list[str]:
         """Splits a text into sentences, if the settings ask for that.
 
-        The space between two sentences goes with the second, as tokenizers have it.
+        The space between two sentences goes with the second, since tokenizers attach it to the next word.
         """
         if not self._reading.split_sentences:
             return [text]
@@ -248,7 +257,7 @@ class DocumentEncoder:
             )
         values = {key: content[name] for key, name in _keys_among(tuple(names), self._reading.keys)}
         turns = values.get("messages") or values.get("conversations")
-        row = values
+        row = values  # `row_parts` reads its other keys, such as a history, reasoning and loss flags.
         is_pair = "prompt" in values and values.get("completion") not in (None, "", [])
         if (turns or is_pair) and not self._reading.as_in_mxla_0_1:
             row = row_parts.cleaned(values)
@@ -260,7 +269,7 @@ class DocumentEncoder:
             messages = as_messages(turns, self._reading.version)
             if not self._reading.as_in_mxla_0_1:
                 messages = row_parts.whole_conversation(messages, row)
-            return self._conversation(messages, row, first=0)
+            return self._conversation(messages, row, first_trained=0)
         if is_pair:
             return self._pair(values["prompt"], values["completion"], row)
         if (key := self._reading.keys[-1]) in values:
@@ -299,7 +308,7 @@ class DocumentEncoder:
         answered = messages_of(completion, "assistant", "completion")
         if not reading.as_in_mxla_0_1:
             asked, answered = row_parts.whole_pair(asked, answered, row)
-        return self._conversation(asked + answered, row, first=len(asked))
+        return self._conversation(asked + answered, row, first_trained=len(asked))
 
     def _pair_for_t5(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example:
         """Encodes the encoder's text and the decoder's, each closed by an end token."""
@@ -325,8 +334,8 @@ class DocumentEncoder:
         shift = len(self._start)
         return Example(self._start + example.ids, [(start + shift, stop + shift) for start, stop in example.trained])
 
-    def _conversation(self, messages: list[dict[str, Any]], row: dict[str, Any], first: int) -> Example | None:
-        """Encodes messages through the chat template, with a loss on the replies from message `first` on."""
+    def _conversation(self, messages: list[dict[str, Any]], row: dict[str, Any], first_trained: int) -> Example | None:
+        """Encodes messages through the chat template, with a loss on the replies from index `first_trained` on."""
         tools = row.get("tools")
         system = {"role": "system", "content": _as_text(row.get("system"), "system")}
         has_system = system in messages
@@ -340,23 +349,24 @@ class DocumentEncoder:
                 keys = "a `system` key" if self._reading.as_in_mxla_0_1 else "a `system_prompt` or `system` key"
                 raise BadEntryError(f"there is {keys} and another system message: keep one.")
             messages = [system, *messages]
-            first += 1
-        replies = [message for message in messages[first:] if message["role"] == "assistant"]
+            first_trained += 1
+        replies = [message for message in messages[first_trained:] if message["role"] == "assistant"]
         if messages and not replies:
-            roles = sorted({message["role"] for message in messages[first:]})
+            roles = sorted({message["role"] for message in messages[first_trained:]})
             raise BadEntryError(f"there is no `assistant` message to train on, only {roles}.")
         if not any(reply.get(key) for reply in replies for key in self._reply_keys):
             return None
+        # `closing` is the text with which the template ends a reply. If it has none, the end token is added.
         if not self._reading.as_in_mxla_0_1:
             conversation = Conversation.of(messages, *_tools_and_variables(row))
             chat = self._chat.for_conversation(conversation)
-            text, spans = chat.example(conversation, first)
+            text, spans = chat.example(conversation, first_trained)
             return self._example(_as_text(text, "messages"), spans, chat.encode, close=not chat.closing)
         if tools and isinstance(tools, str):
             tools = _parse_object(f'{{"tools": {tools}}}')["tools"]
         elif not tools:
             tools = None
-        text, spans = self._chat.replies(Conversation(messages, tools), first)
+        text, spans = self._chat.replies(Conversation(messages, tools), first_trained)
         encode = self._tokenizer.encode_spans
         return self._example(_as_text(text, "messages"), spans, encode, close=not self._chat.closing)
 
@@ -370,7 +380,8 @@ class DocumentEncoder:
     ) -> Example | None:
         """Encodes a text whose character `spans` have a loss. Returns None if no token would have one.
 
-        With `close`, nothing else would teach the model to stop, so the end token follows the last reply.
+        `encode` tokenizes the text, and converts the spans from characters to tokens. `close` is for a text in which
+        nothing would teach the model to stop: it is cut after the last reply, and the end token follows.
         """
         if not spans:
             return None
@@ -387,7 +398,7 @@ class DocumentEncoder:
 def _tools_and_variables(row: dict[str, Any]) -> tuple[Any, Any]:
     """Returns a row's tools and its variables for the chat template.
 
-    As in transformers, `documents` to answer from are objects, and a variable of the template.
+    As in transformers, a `documents` list of objects, such as retrieved passages, is passed as a template variable.
     """
     variables = from_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     documents = _with_lists("documents", row.get("documents"))
@@ -406,7 +417,10 @@ def _tools_and_variables(row: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _with_lists(name: str, cell: Any) -> Any:
-    """Returns the list that a cell holds as JSON text, or else the cell."""
+    """Returns the list that a cell of the column `name` holds as JSON text, or else the cell.
+
+    Only lists of images, of `documents` and of chat turns are parsed. The `text` column is never parsed.
+    """
     if name in (*IMAGE_KEYS, "documents") and isinstance(cell, str) and cell.startswith("["):
         with contextlib.suppress(ValueError):
             return json.loads(cell)

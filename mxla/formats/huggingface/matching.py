@@ -2,6 +2,10 @@
 
 The class need not have the model's very settings. Some differences can be made up for by rewriting the weights so that
 they compute the same, such as a bias that only the class has. Any other difference rules the class out.
+
+The Hugging Face export calls this, and the Megatron export shares `differences` and `equivalent_weights`. Throughout,
+`model` and `exported` are settings (`ModelConfig`), not modules: the model's own, and those that the export will have.
+Among them, `encoder` is set for T5, `latent` for MLA and `vision` for a vision-language model.
 """
 
 import functools
@@ -24,14 +28,15 @@ _log = logging.getLogger(__name__)
 # The settings that may differ in any way between a model and its export: the weights can be rewritten for them, or
 # they do not change the logits.
 _REWRITABLE = ("rotary.interleaved", "zero_centered_norm", "mtp_layers", "bert.token_types")
+# More such settings, for T5 only.
 _REWRITABLE_IN_T5 = ("attention_scale", "head_scale", "encoder.start_token")
 
 
 class ArchitectureMatch(NamedTuple):
     """How well one transformers class fits a model."""
 
-    model_type: str  # The class's, as config.json names it.
-    model: ModelConfig  # The model as that class has it.
+    model_type: str  # The class's `model_type` in config.json.
+    model: ModelConfig  # The settings that the model has when it is exported as that class.
     unsupported: dict[str, Any]  # The model's settings that the class cannot have, with their values.
     rewrites: int  # How many settings differ.
 
@@ -68,11 +73,12 @@ def match_architecture(model: ModelConfig, preferred: str | None, avoided: str |
 def _try_class(model: ModelConfig, model_type: str) -> ArchitectureMatch:
     """Returns how well the class of this `model_type` fits the model.
 
-    It writes config.json and reads it back, so that what is refused follows from the class's one table.
+    It writes the fields of config.json and reads them back. A setting that does not survive is one the class lacks.
     """
     architecture = HF_ARCHITECTURES[model_type]
     no_match = ArchitectureMatch(model_type, model, unsupported=model.architecture_fields(), rewrites=0)
     class_has_experts = architecture.moe_layers != "none"
+    # In a hybrid, such as Mamba, a layer is a single block and not attention followed by an MLP.
     if architecture.is_hybrid != model.hybrid:
         return no_match
     if not model.hybrid and class_has_experts != bool(model.moe):
@@ -182,6 +188,7 @@ def _with_other_rope_order(name: str, array: np.ndarray, model: ModelConfig) -> 
         return np.concatenate([heads[..., :-rope_dim], heads[..., -rope_dim:][..., order]], axis=-1)
 
     if ".qkv." in name:
+        # The last two axes are one KV head's (queries, key, value) and the channels. Values are not rotated.
         queries_and_key = array[..., :-1, :]
         value = array[..., -1:, :]
         return np.concatenate([reordered(queries_and_key), value], axis=-2)

@@ -1,4 +1,11 @@
-"""Imports the vision encoders (ViTs) of CLIP, SigLIP and RADIO, for use in a vision-language model."""
+"""Imports the vision encoders (ViTs) of CLIP, SigLIP and RADIO, for use in a vision-language model.
+
+`TOWERS` has a table for each transformers class. Its `tensors` maps each mxla weight or module (`{}` is the layer)
+to a `Transform` that names transformers' tensors and converts their layout: `Same` copies, `Transposed` transposes an
+`nn.Linear`, `QueryKeyValue` and `Stacked` make the fused QKV, `Patches` flattens a convolution, `OneRow` adds an axis,
+`InABatch` drops one, and `OfEncoder` applies another transform with the ViT's sizes. Its `fields` maps each field of
+config.json to mxla's setting and transformers' default. `neutral_values` lists fields that must have the given value.
+"""
 
 import dataclasses
 import re
@@ -34,7 +41,10 @@ class Tower(HfArchitecture):
     """
 
     def canonical_name(self, name: str) -> str | None:
-        """Also drops the final norm, the pooling heads and the text tower, which serve contrastive training."""
+        """Returns a saved tensor's name without its prefixes, or None for a tensor that is not imported.
+
+        Those include the final norm, the pooling heads and the text tower, which serve contrastive training.
+        """
         name = name.removeprefix("vision_model.").removeprefix("radio_model.").removeprefix("model.")
         unused = (
             r"(post_layernorm|head|text_model|(text|visual)_projection|input_conditioner)\..*|logit_.*|summary_idxs"
@@ -83,14 +93,14 @@ _CLIP = Tower(
         "vision.embedding.patches": Patches("embeddings.patch_embedding"),
         "vision.embedding.leading": OneRow("embeddings.class_embedding"),
         "vision.embedding.positions": Same("embeddings.position_embedding.weight"),
-        "vision.embedding.norm": Same("pre_layrnorm"),
+        "vision.embedding.norm": Same("pre_layrnorm"),  # The misspelling is transformers'.
         **_layer_tensors(_LAYER, "layer_norm1", "layer_norm2", _QKV, "self_attn.out_proj"),
     },
     fields=_size_fields(width=768, layers=12, heads=12, patch=32, epsilon=1e-5)
     | {"intermediate_size": ("mlp_width", 3072)},
     fixed_settings={"form": "clip", "mean": CLIP_MEAN, "std": CLIP_STD},
     activation_field="hidden_act",
-    activations={"quick_gelu": "quick_gelu"} | _ACTIVATIONS,
+    activations={"quick_gelu": "quick_gelu"} | _ACTIVATIONS,  # The first is the class's default.
     max_length_field=LengthField("image_size", default=224),
     neutral_values={"num_channels": 3},
 )
@@ -141,6 +151,7 @@ def read_tower(fields: Mapping[str, Any], folder: Folder) -> tuple[Tower, dict[s
         raise InputError(f"the vision encoder's {name}={fields[name]} changes the mathematics, and is not supported.")
     settings = {**tower.fixed_settings, "activation": tower.activations[activation]}
     settings |= {setting: fields.get(field, default) for field, (setting, default) in tower.fields.items()}
+    # `grid` is the side of the square of learned positions. RADIO learns them for its largest image.
     if model_type == "radio":
         return tower, settings | {
             "mlp_width": int(settings["width"] * fields.get("mlp_ratio", 4)),
@@ -197,6 +208,7 @@ class Vit:
         layers = model.encoder_model.layers
         saved = self._folder.tensors(tower.canonical_name)
         tensors = {name: tensor for name, tensor in saved.items() if not tower.is_past_layer(name, layers)}
+        # These are LayerScale's factors. mxla's ViT has none, so they must all be 1.
         for name in [name for name in tensors if name.endswith(".lambda1")]:
             if not np.all(tensors.pop(name).read() == 1):
                 raise InputError(f"{self._folder.name} scales its layers' outputs ({name}), which is not supported.")

@@ -1,4 +1,12 @@
-"""The trial of the MoE experts' backends under `kernels.moe=auto`."""
+"""Checks and times the backends of the MoE experts (grouped GEMMs), so that `kernels.moe=auto` can choose one.
+
+`MOE` is the entry that the choice of kernels reads. Its *trial* runs a backend forward and backward on random inputs,
+and compares it with a float32 reference. A *row* is one token's copy for one expert. Rows are sorted by expert, and
+each expert's are padded to whole *tiles* of `backend.tile` rows. *Gates* are the router's weights.
+
+Array names end in their dimensions: T tokens, R rows, E experts, E1 one more than E, D the model's width, F an
+expert's hidden size, and P the parts of the up projection (2 with a gated activation).
+"""
 
 import functools
 from typing import NamedTuple
@@ -18,7 +26,8 @@ _COUNTS = (300, 0, 129)  # Tokens of the checked experts: several tiles, none, a
 
 
 def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.Timer]:
-    counts = _COUNTS if target.gpu else (3, 0)  # The interpreter is slow.
+    """Returns the named backend's error against the reference, and a function that times it."""
+    counts = _COUNTS if target.gpu else (3, 0)  # On a CPU, Pallas kernels run in a slow interpreter.
     backend = expert_kernels(name, target, shape.activation, max(counts))
     run = jax.jit(functools.partial(with_gradients, backend))
     inputs = sample(shape, backend.tile, counts)
@@ -26,7 +35,7 @@ def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.
     return error(results, inputs, shape.activation), lambda: choice.median_seconds(run, inputs)
 
 
-_SMALL = MoeShape(width=128, hidden=128, parts=2, activation="swiglu", dtype="bfloat16")
+_SMALL = MoeShape(width=128, hidden=128, parts=2, activation="swiglu", dtype="bfloat16")  # For `mxla doctor`.
 MOE = choice.Operation("moe", BACKENDS, _measure, small=_SMALL)
 
 
@@ -34,12 +43,12 @@ class TrialInputs(NamedTuple):
     """Random tokens and experts, with a routing of the tokens to rows that are sorted by expert."""
 
     x_TD: Array
-    dy_TD: Array
+    dy_TD: Array  # The gradient of the output.
     gates_TE: Array  # Zero where a token does not go to an expert.
     experts: Experts
-    rows_TE: Array  # The row of each choice, or -1.
-    sources_R2: Array  # The token and expert of each row, or -1.
-    edges_E1: Array
+    rows_TE: Array  # The row of each token for each expert, or -1 if it does not go there.
+    sources_R2: Array  # The token and expert of each row, or -1 for padding.
+    edges_E1: Array  # Expert e has the tiles from edges[e] to edges[e + 1].
 
 
 def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> TrialInputs:
@@ -81,6 +90,7 @@ def with_gradients(backend: ExpertKernels, inputs: TrialInputs) -> list[Array]:
     tokens_R1 = inputs.sources_R2[:, :1]
     rows_TE = inputs.rows_TE
     gates_R = jnp.where(tokens_R1[:, 0] < 0, 0, inputs.gates_TE[*inputs.sources_R2.T])
+    # `gather_sum(x, indices)` sums the indexed rows of x, skipping -1. It both permutes the tokens and combines them.
     work = ExpertRows(backend.gather_sum(inputs.x_TD, tokens_R1), gates_R, inputs.edges_E1)
     y_RD, up_RF = backend.forward(work, inputs.experts)
     dy_RD = backend.gather_sum(inputs.dy_TD, tokens_R1)

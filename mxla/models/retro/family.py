@@ -1,4 +1,9 @@
-"""RETRO's entry in the table of families: its neighbours as an input, and their retrieval during generation."""
+"""RETRO's entry in the table of families: its neighbours as an input, and their retrieval during generation.
+
+RETRO (Borgeaud et al., 2022) cuts its text into *chunks* of `model.retro.chunk` tokens, and cross-attends to each
+chunk's *neighbours*, which are similar chunks from a database. A `ModelFamily` tells training and generation what
+differs from a plain decoder.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -23,9 +28,9 @@ if TYPE_CHECKING:
 class Retro(ModelFamily):
     """A decoder that is given `neighbours`: for each chunk of its tokens, similar chunks from a database."""
 
-    samples = RetroSampleBuilder
-    retrieves = True
-    token_inputs = ("neighbours",)
+    samples = RetroSampleBuilder  # Makes the training samples.
+    retrieves = True  # Generation searches the database.
+    token_inputs = ("neighbours",)  # The extra inputs that hold ids of the vocabulary.
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
@@ -33,28 +38,42 @@ class Retro(ModelFamily):
         self._retro = model.retro
 
     def architecture(self, layout: "Layout") -> "Architecture":
+        """Returns the model's blocks. They are imported here, so that the rest of the class does not need Flax."""
         from mxla.models.retro.architecture import retro
 
         return retro(self.model, layout)
 
     @property
     def length_multiple(self) -> int:
+        """The number by which the sequence length must divide."""
         return self._retro.chunk
 
     def input_specs(self, length: int) -> dict[str, InputSpec]:
-        """A neighbour comes with the chunk that follows it. Outside training, there may be any number of them."""
+        """Describes `neighbours` for a row of `length` tokens, as [chunk, neighbour, token].
+
+        A neighbour is two chunks long, since it comes with the chunk that follows it. Outside training the number of
+        neighbours may vary. That is `free_dimension`, which counts the batch as dimension 0.
+        """
         chunk = self._retro.chunk
         shape = (length // chunk, self._retro.neighbours, 2 * chunk)
         return {"neighbours": InputSpec(shape, required=True, free_dimension=2)}
 
     def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
+        """Returns the batch's `neighbours`, after checking their shape and that its rows are whole chunks.
+
+        With `fixed`, the number of neighbours must be that of training.
+        """
         length = batch["tokens"].shape[1]
         if length % self._retro.chunk:
             raise InputError(f"The {length} tokens of a row must be whole chunks of {self._retro.chunk}: pad them.")
         return super().extra_inputs(batch, fixed=fixed)
 
     def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:
-        """Opens the database at `data.paths`, from which each complete chunk of the text then gets its neighbours."""
+        """Prepares generation: returns the prompt's ids, and a function that retrieves the neighbours of the text.
+
+        The function takes the tokens so far and their padded length. It searches the database at `data.paths` for each
+        complete chunk.
+        """
         retro = self._retro
         if len(config.data.paths) != 1:
             raise InputError("RETRO retrieves from one database: name it as data.paths=PREFIX.")
@@ -69,6 +88,7 @@ class Retro(ModelFamily):
             return database.search([tokenizer.decode(chunk)], retro.neighbours)[0]
 
         def neighbours_of(tokens: list[int], length: int) -> dict[str, np.ndarray]:
+            # A span is a neighbour's (start, stop) in the database's tokens. An incomplete chunk keeps empty ones.
             spans = np.zeros((1, length // retro.chunk, retro.neighbours, 2), np.int64)
             for index in range(len(tokens) // retro.chunk):
                 start = index * retro.chunk

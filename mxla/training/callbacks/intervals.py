@@ -1,4 +1,9 @@
-"""The callbacks that pause training at the steps that the settings name: evaluation, checkpoints and profiles."""
+"""The callbacks that pause training at the steps that the settings name: evaluation, checkpoints and profiles.
+
+The training loop calls each callback's hooks on every rank. `after_step` runs while the devices still work on the step,
+and returns whether the loop should pause. `on_pause` runs with idle devices in every pause, whichever callback asked
+for it. `step.is_last` marks the run's final step, and `step.ends_loop` also covers an early stop.
+"""
 
 import contextlib
 
@@ -12,7 +17,7 @@ from mxla.training.trainer import Trainer
 
 
 class Evaluation(Callback):
-    """Adds the validation loss to a step's row every `eval.every` steps, and at the run's last step.
+    """Adds the validation loss to a step's row of metrics every `eval.every` steps, and at the run's last step.
 
     A run that is stopping early does not evaluate, since it may have little time left to save.
     """
@@ -33,7 +38,7 @@ class Evaluation(Callback):
 
 
 class Checkpoints(Callback):
-    """Saves at the configured intervals, where a WSD schedule starts to decay, and when the loop ends.
+    """Saves at the configured intervals, where a warmup-stable-decay schedule starts to decay, and at the end.
 
     Only the last save is waited for. The others are written while training goes on.
     """
@@ -44,7 +49,7 @@ class Checkpoints(Callback):
         self._has_recorded_save = False
 
     def after_step(self, step: Step) -> bool:
-        self._trainer.wait_for_save(if_done=True)  # Raises the error of a write that has failed.
+        self._trainer.wait_for_save(if_done=True)  # Does not block. It raises the error of a write that has failed.
         self._record_first_save()
         return self._is_due(step)
 
@@ -60,7 +65,7 @@ class Checkpoints(Callback):
         return step.ends_loop or at_interval or step.number == self._decay_start
 
     def _record_first_save(self) -> None:
-        """Leaves an event by which a later start that finds no checkpoint can tell that there was one."""
+        """Logs this process's first finished save, so that a restart that finds no checkpoint knows there was one."""
         store = self._trainer.store
         if store and store.last_written is not None and not self._has_recorded_save:
             self._has_recorded_save = True
@@ -75,12 +80,14 @@ class Profiler(Callback):
         self._metrics = metrics
         self._trace = contextlib.ExitStack()
         self._name: str | None = None  # The folder of the profile that is being taken.
-        self._summaries: list[dict[str, float]] = []  # Each rank's, on rank 0, once the trace is closed.
+        # Each rank's seconds by activity. The list is filled on rank 0 when the trace is closed.
+        self._summaries: list[dict[str, float]] = []
 
     def on_start(self, cleanup: contextlib.ExitStack) -> None:
         cleanup.enter_context(self._trace)
 
     def before_step(self, step: Step) -> None:
+        """Starts a trace if this step is to be profiled and none is running."""
         trainer = self._trainer
         if self._name or not includes_step(trainer.config.log.profile_steps, step.number):
             return
@@ -95,22 +102,24 @@ class Profiler(Callback):
         return self._ends_with(step)
 
     def on_pause(self, step: Step) -> None:
+        """Closes the trace after its last step, and logs where the time went."""
         if not self._ends_with(step):
             return
         with self._trainer.job.timers("profile"):
             self._trace.close()
         if self._summaries:
-            text = f"profile in profiles/{self._name}: {_shares(self._summaries)}"
+            text = f"profile in profiles/{self._name}: {_format_time_shares(self._summaries)}"
             self._trainer.events.log("profile", step.number, text, ranks=self._summaries)
         self._name = None
 
     def _ends_with(self, step: Step) -> bool:
+        """Whether a trace is running, and this is its last step."""
         if not self._name:
             return False
         return step.ends_loop or not includes_step(self._trainer.config.log.profile_steps, step.number + 1)
 
 
-def _shares(summaries: list[dict[str, float]]) -> str:
+def _format_time_shares(summaries: list[dict[str, float]]) -> str:
     """Formats each activity's share of the time, over all ranks."""
     total = sum(sum(summary.values()) for summary in summaries)
     return ", ".join(f"{name} {sum(summary[name] for summary in summaries) / total:.0%}" for name in summaries[0])
