@@ -1,4 +1,4 @@
-"""The exceptions that end a command without a traceback."""
+"""The exceptions that end a command without a traceback, their exit statuses, and the import of optional packages."""
 
 import errno
 import importlib

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mxla.errors import InputError
 
 NODE = 8  # The GPUs in a usual node.
-XLA_SHARE = 0.91  # Of a GPU's memory. The rest is for NCCL's buffers and the CUDA context.
+XLA_SHARE = 0.91  # The fraction of a GPU's memory that XLA preallocates. The rest is for NCCL and the CUDA context.
 HOST_GIB = 200  # The host memory that one GPU may pin, out of a DGX node's 2 TB.
 SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
@@ -19,12 +19,13 @@ class Gpu(NamedTuple):
     capability: float  # CUDA's compute capability.
     multiprocessors: int
     memory_gib: float
-    tflops: float  # Dense, in 16 bits with float32 sums. FP8 has twice as many.
+    tflops: float  # The dense peak in 16 bits with float32 accumulation. FP8 has twice as many.
     memory_gbps: float
-    peer_gbps: float  # Within a node, by NVLink or PCIe. Each way, as are the next two.
-    network_gbps: float
-    host_gbps: float
-    dollars: float  # An hour's rent: a round figure, and no quote.
+    # The next three are for one GPU, in each direction.
+    peer_gbps: float  # To the other GPUs of its node, by NVLink or PCIe.
+    network_gbps: float  # To other nodes.
+    host_gbps: float  # To the host's memory.
+    dollars: float  # A rough price of one GPU for an hour.
     node: int = NODE  # The GPUs in one node.
 
     @property
@@ -40,6 +41,7 @@ class Gpu(NamedTuple):
 GPUS = {
     gpu.name: gpu
     for gpu in (
+        # name, capability, SMs, GiB, TFLOP/s, then GB/s of memory, peers, network and host, and dollars per hour
         Gpu("H100", 9.0, 132, 79.12, 989, 3350, 450, 50, 64, 3.0),
         Gpu("H200", 9.0, 132, 139.8, 989, 4800, 450, 50, 64, 3.5),
         Gpu("A100", 8.0, 108, 79.2, 312, 2039, 300, 25, 32, 1.5),
@@ -51,15 +53,16 @@ GPUS = {
         Gpu("RTX-5090", 12.0, 170, 31.4, 209.5, 1792, 64, 1.25, 64, 0.8),
     )
 }
-# The TFLOP/s of the variants that are slower than their row, by a part of the device's name.
+# The TFLOP/s of the variants that are slower than their entry in `GPUS`, by a part of the device's name.
 _SLOWER_FORMS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "4090 D": 147}
-_PARTS = {"LAPTOP", "MIG"}  # Devices with these words bear a GPU's name, and have only a part of it.
+# A device with one of these words in its name has only a part of the named GPU, so no entry describes it.
+_PARTIAL_GPU_WORDS = {"LAPTOP", "MIG"}
 
 
 def claim_memory_share() -> None:
     """Raises XLA's share of GPU memory, unless the user has set one. JAX would leave a quarter unused.
 
-    JAX reads the share once, when it first opens the devices, so this must come before.
+    JAX reads the share once, when it first opens the devices, so this must be called before that.
     """
     if not {SHARE_VARIABLE, "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ[SHARE_VARIABLE] = str(XLA_SHARE)
@@ -70,9 +73,9 @@ def _words(name: str) -> list[str]:
 
 
 def find_gpu(device_name: str) -> Gpu | None:
-    """Finds the row for a device's name, such as `NVIDIA H100 80GB HBM3`. Of several that match, the longest wins."""
+    """Finds the entry for a device's name, such as `NVIDIA H100 80GB HBM3`. Of several that match, the longest wins."""
     words = set(_words(device_name))
-    if words & _PARTS:
+    if words & _PARTIAL_GPU_WORDS:
         return None
     rows = [gpu for gpu in GPUS.values() if words.issuperset(_words(gpu.name))]
     return max(rows, key=lambda gpu: len(gpu.name), default=None)

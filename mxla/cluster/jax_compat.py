@@ -1,5 +1,6 @@
 """The private names of JAX that a job of several processes needs. Check these first when JAX is upgraded.
 
+`cluster/distributed.py` uses them when it joins the processes, as `torch.distributed.init_process_group` would.
 JAX is imported inside the functions, so that the launcher and `mxla --help` need not wait for it.
 """
 
@@ -11,7 +12,7 @@ class RuntimeState(NamedTuple):
     """This process's place in JAX's distributed runtime."""
 
     rank: int
-    size: int
+    size: int  # The number of processes.
     client: Any  # The connection to the coordination service: a key-value store with barriers.
 
 

@@ -1,6 +1,9 @@
 """The processes of a job meet over TCP before JAX starts, which would abort without saying who is missing.
 
 Every rank sends its `RankInfo` to rank 0, which checks that they fit together and tells each which GPUs to open.
+
+It is like the rendezvous of `torch.distributed`, and `DistributedEnv` holds the same rank, world size, MASTER_ADDR and
+MASTER_PORT. A rank is a process, and may drive several GPUs.
 """
 
 import collections
@@ -19,18 +22,18 @@ class RankInfo(NamedTuple):
     """What one process tells rank 0 about itself."""
 
     rank: int
-    size: int
+    size: int  # The number of processes that it expects.
     host: str
-    site: str
-    gpus: list[str]  # The names of those that it can see.
-    allotted: int  # The GPUs that the scheduler gave this host, if it says.
-    versions: dict[str, str]  # Of the packages that must be the same everywhere.
+    site: str  # Its data centre, from MXLA_SITE. It is empty if that is not set.
+    gpus: list[str]  # The identifiers of the GPUs that it can see.
+    allotted: int  # The number of GPUs that Slurm gave this host, or 0 if that is unknown.
+    versions: dict[str, str]  # The versions of the packages that must be the same everywhere.
 
 
 class DeviceAssignment(NamedTuple):
     """What rank 0 answers to one process."""
 
-    gpus: list[int]  # The ones that this process opens, as indices into those that it can see.
+    gpus: list[int]  # The GPUs that this process opens, as indices into those that it can see.
     hosts: list[tuple[str, str]]  # The site and the host of each rank.
 
 
@@ -131,7 +134,7 @@ def _serve(env: DistributedEnv, this_rank: RankInfo, seconds: float) -> Any:
             server.settimeout(seconds_left)
             with contextlib.suppress(OSError, ValueError, TypeError):  # The deadline, or a stranger's probe.
                 connection, _ = server.accept()
-                present.append(RankInfo(*_receive(connection, 5)))
+                present.append(RankInfo(*_receive(connection, seconds=5)))
                 connections.append(connection)
     try:
         assignments = assign_devices(_require_complete(present, seconds))
@@ -169,6 +172,7 @@ def _connect(env: DistributedEnv, this_rank: RankInfo, seconds: float) -> Any:
         try:
             with socket.create_connection((env.host, env.port), timeout=min(seconds, 10)) as connection:
                 _send(connection, this_rank)
+                # This outlasts rank 0's own wait, so that its list of the missing ranks still arrives.
                 return _receive(connection, seconds + 10)
         except (OSError, ValueError) as error:
             if time.monotonic() > deadline:

@@ -1,4 +1,9 @@
-"""`mxla doctor --cluster`: checks on a job's devices that each kind of parallelism gives one device's gradients."""
+"""`mxla doctor --cluster`: checks on a job's devices that each kind of parallelism gives one device's gradients.
+
+Each check runs one train step of a tiny model on all devices, and again on one. The `Job` holds this process's process
+group and its watchdog, which ends all processes if a `deadline` passes. A *site* is a data centre, and a `Finding` is
+one line of the report: a subject, whether it passed, and the details.
+"""
 
 import functools
 import math
@@ -25,8 +30,10 @@ from mxla.training.kernels import untried_kernels
 from mxla.training.state import Scalars
 from mxla.training.train_step import TrainStep
 
-_SECONDS = 600  # The deadline of each check.
-_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}  # On the distance from one device's gradient, relative to its norm.
+_DEADLINE_SECONDS = 600  # For each check.
+# The largest allowed distance from one device's gradient, relative to its norm.
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+_MAX_STAGES = 5  # The model's four layers and its head fill at most this many pipeline stages.
 
 
 class Case(NamedTuple):
@@ -39,7 +46,7 @@ class Case(NamedTuple):
 
 def join_for_checks() -> Job:
     """Joins the other processes of the job, with the checks' own timeout."""
-    return init_distributed(ClusterConfig(wait_seconds=_SECONDS))
+    return init_distributed(ClusterConfig(wait_seconds=_DEADLINE_SECONDS))
 
 
 def cluster_findings(job: Job) -> Iterator[Finding]:
@@ -49,14 +56,14 @@ def cluster_findings(job: Job) -> Iterator[Finding]:
     devices = open_devices(group, sites)
     count = len(devices)
     hosts = max(len(set(group.hosts)), 1)
-    yield Finding("cluster", True, f"{count} devices, {group.size} processes, {hosts} hosts")
+    yield Finding("cluster", ok=True, detail=f"{count} devices, {group.size} processes, {hosts} hosts")
 
     # Within a host, within a site, and across the whole job.
     for size in sorted({count // hosts, count // max(sites, 1), count} - {1}):
         if count % size == 0:
-            with job.watchdog.deadline("the measuring of bandwidth", _SECONDS):
+            with job.watchdog.deadline("the measuring of bandwidth", _DEADLINE_SECONDS):
                 speeds = ", ".join(f"{name} {speed:.3g}" for name, speed in bandwidths(devices, size))
-            yield Finding(f"GB/s among {size}", True, speeds)
+            yield Finding(f"GB/s among {size}", ok=True, detail=speeds)
 
     @functools.cache
     def on_one_device(config: Config) -> dict[str, np.ndarray]:
@@ -65,11 +72,15 @@ def cluster_findings(job: Job) -> Iterator[Finding]:
 
     for name, config, reference in cases(count, Target.of(devices[0])):
         expected = on_one_device(reference)
-        yield _compare(name, _gradients(config, devices, job, name), expected, _LIMITS[config.precision.compute or ""])
+        yield _compare(
+            name, _gradients(config, devices, job, name), expected, _TOLERANCES[config.precision.compute or ""]
+        )
 
     by_rank = group.gather("the measuring of memory", bytes_outside_xla(jax.local_devices()))
     known = [size for size in by_rank if size is not None]
-    yield Finding("outside XLA", True, f"up to {max(known) / 2**30:.1f} GiB a GPU" if known else "needs NVIDIA GPUs")
+    yield Finding(
+        "outside XLA", ok=True, detail=f"up to {max(known) / 2**30:.1f} GiB a GPU" if known else "needs NVIDIA GPUs"
+    )
 
 
 def _compare(name: str, actual: dict[str, np.ndarray], expected: dict[str, np.ndarray], limit: float) -> Finding:
@@ -78,8 +89,8 @@ def _compare(name: str, actual: dict[str, np.ndarray], expected: dict[str, np.nd
     worst = max(errors, key=lambda key: np.nan_to_num(errors[key], nan=np.inf))
     detail = f"gradients within {errors[worst]:.1e} of one device's"
     if errors[worst] < limit:
-        return Finding(name, True, detail)
-    return Finding(name, False, f"{detail}, in {worst}")
+        return Finding(name, ok=True, detail=detail)
+    return Finding(name, ok=False, detail=f"{detail}, in {worst}")
 
 
 def cases(count: int, target: Target) -> Iterator[Case]:
@@ -92,7 +103,8 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     wide_size = max(size, math.gcd(count, 16))  # For FSDP and experts, which go beyond a host.
     # The encoder's operation has attention's kernels.
     operations = {name: operation for name, operation in OPERATIONS.items() if name != "encoder"}
-    exact = Config.from_settings(
+    # The pattern gives one layer of each kind: Mamba (M), attention (*), MLP (-) and MoE (E).
+    in_float32 = Config.from_settings(
         {
             "model": {"layers": 4, "pattern": "M*-E", "width": 16 * wide_size, "heads": 2 * size, "head_size": 64},
             "model.mamba": {"heads": size, "groups": size, "state": 16},
@@ -105,10 +117,10 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     layouts = _layouts(count, size, wide_size)
     if count > 1:
         for name, layout in layouts.items():
-            yield Case(name, exact.override({"parallel": layout}), exact)
+            yield Case(name, in_float32.override({"parallel": layout}), in_float32)
 
     # In bfloat16, rounding could send a token to another expert, so every token visits all of them.
-    all_experts = exact.override({"model.moe.top_k": 2 * wide_size})
+    all_experts = in_float32.override({"model.moe.top_k": 2 * wide_size})
     for name, operation in operations.items():
         for backend in operation.backends:
             if (not target.gpu and backend != "xla") or operation.skip_reason(backend, operation.small, target):
@@ -119,9 +131,9 @@ def cases(count: int, target: Target) -> Iterator[Case]:
             settings = {f"kernels.{name}": backend, "precision.compute": "bfloat16", "parallel": parallel}
             yield Case(f"{backend} {name}", all_experts.override(settings), all_experts)
 
-    if 1 < size <= 5:  # Last, since it is the one that could hang.
+    if 1 < size <= _MAX_STAGES:  # Last, since it is the one that could hang.
         overlapped = layouts["pipeline"] | {"pipeline_overlap": True}
-        yield Case("pipeline_overlap", exact.override({"parallel": overlapped}), exact)
+        yield Case("pipeline_overlap", in_float32.override({"parallel": overlapped}), in_float32)
 
 
 def _layouts(count: int, size: int, wide_size: int) -> dict[str, dict[str, Any]]:
@@ -136,7 +148,7 @@ def _layouts(count: int, size: int, wide_size: int) -> dict[str, dict[str, Any]]
         layouts[f"context {exchange}"] = {"context": size, "context_exchange": exchange}
     for dispatcher in ("all_to_all", "all_gather", "once_per_device"):
         layouts[f"expert {dispatcher}"] = {"expert": wide_size, "dispatcher": dispatcher, "expert_buffer": 0.5}
-    if size <= 5:
+    if size <= _MAX_STAGES:
         layouts["pipeline"] = {"pipeline": size, "expert": math.gcd(count // size, wide_size)}
         layouts["zero_bubble"] = layouts["pipeline"] | {"pipeline_schedule": "zero_bubble"}
     if count % 2 == 0:
@@ -163,13 +175,17 @@ def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "")
     tokens, labels = generator.integers(config.model.vocabulary, size=(2, *shape))
     batch = {"tokens": tokens, "labels": labels, "loss_mask": generator.random(shape) < 0.8}
     batch["documents"] = (generator.random(shape) < 0.03).cumsum(axis=1)
-    scalars = Scalars(np.uint32(0), np.int32(microbatches), lr=np.float32(0), weight_decay=np.float32(0))
+    scalars = Scalars(
+        step=np.uint32(0), microbatches=np.int32(microbatches), lr=np.float32(0), weight_decay=np.float32(0)
+    )
 
+    # This is a barrier, so that a rank that compiles slowly does not count against the step's deadline.
     job.group.gather(f"the compiling of {name}")
-    with job.watchdog.deadline(f"the step of {name}", _SECONDS), job.timers("device"):
+    with job.watchdog.deadline(f"the step of {name}", _DEADLINE_SECONDS), job.timers("device"):
         state = train_step.state_manager.start(sharded_model.initialize(0))
         state, _ = compiled(state, train_step.place(validate_and_fill_batch(batch, config, rows=None)), scalars)
         replicated = jax.jit(lambda tree: tree, out_shardings=sharded_model.sharding(PartitionSpec()))(state.optimizer)
+        # `to_logical` names the arrays as checkpoints do, so that they can be compared across layouts.
         return to_logical(
             {key: array.addressable_data(0) for key, array in replicated.items()}, sharded_model.param_specs
         )

@@ -1,4 +1,9 @@
-"""Activation checkpointing: names for the values that a backward pass may keep, and the policy that picks them."""
+"""Activation checkpointing: names for the values that a backward pass may keep, and the policy that picks them.
+
+It is the counterpart of Megatron's `--recompute-granularity`, but works by value and not by module. Layers wrap values
+in the `save_*` functions, which only attach a name. The runtime runs each layer under `jax.checkpoint` with `policy`,
+which keeps or offloads the values with certain names. The backward pass recomputes all others.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,7 +17,7 @@ from mxla.config.training import SAVED_ACTIVATIONS
 # The first three are the kinds of activation that `offload.activations` can name.
 _INPUT = "inputs"
 _PROJECTION = "projections"
-_MIXED = "mixers"
+_MIXER = "mixers"
 _CHOICE = "choices"
 
 
@@ -27,13 +32,13 @@ def save_matmul_output(x: Array) -> Array:
 
 
 def save_routing_choice(x: Array) -> Array:
-    """Marks a discrete decision, such as routing. It is always kept, since other rounding could tip it."""
+    """Marks a discrete decision, such as routing. It is always kept, since recomputing might round differently."""
     return checkpoint_name(x, _CHOICE)
 
 
 def save_mixer_output(x: Array) -> Array:
     """Marks the output of a kernel that mixes positions, such as attention or Mamba's scan."""
-    return checkpoint_name(x, _MIXED)
+    return checkpoint_name(x, _MIXER)
 
 
 def save_attention_residuals(q: Array, k: Array, v: Array, out: Array, lse: Array) -> tuple[Array, ...]:
@@ -58,8 +63,9 @@ def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any
     )
 
     def keep(primitive: Any, *args: Any, **params: Any) -> Any:
-        # JAX's own rule for cuDNN makes residuals that cannot be named.
+        """Says whether the result of one JAX operation is kept, offloaded or recomputed."""
+        # What JAX's cuDNN attention saves for its backward pass cannot be named, so its operation is matched instead.
         from_cudnn = primitive.name.startswith("dot_product_attention_fwd")
-        return (from_cudnn and _MIXED in kept_names) or by_name(primitive, *args, **params)
+        return (from_cudnn and _MIXER in kept_names) or by_name(primitive, *args, **params)
 
     return keep

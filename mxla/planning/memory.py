@@ -1,7 +1,15 @@
 """Estimates the memory that the compiled train step needs on one GPU, and what it offloads to the host.
 
-The formulas and their factors were derived from the buffers of steps compiled for H100s. `docs/planning.md` compares
-the two. A *table* is the embedding's or the LM head's matrix, and `recompute` is a value of `train.recompute`.
+The planner calls it for each layout that it tries. The formulas and their factors were derived from the buffers of
+steps compiled for H100s. `docs/planning.md` compares the estimates with those buffers.
+
+`device` describes one GPU's part of the model under a layout, and its `itemsize` is the bytes of the compute dtype. A
+*block* is one attention, MLP or Mamba module, and a `Layer` is a tuple of blocks. A *table* is the embedding's or the
+LM head's matrix, and `recompute` is a value of `train.recompute`. Parameters are counted in three forms:
+
+- *Whole*, while their block runs: split only by tensor and expert parallelism.
+- *Resident*, throughout a step: also sharded by FSDP.
+- *Stored*, as the optimizer holds them: also sharded over data-parallel ranks, as by Megatron's distributed optimizer.
 """
 
 import collections
@@ -44,7 +52,7 @@ def host_memory(device: PerDeviceShapes, micro_batch_size: int, recompute: str) 
 
 
 def _adapter_params(device: PerDeviceShapes) -> int:
-    """Roughly counts LoRA's parameters, as if a target's inputs and outputs added up to four hidden sizes."""
+    """Roughly counts LoRA's parameters, as if each adapted matrix's inputs and outputs were four hidden sizes."""
     lora = device.config.lora
     if not lora:
         return 0
@@ -104,14 +112,19 @@ def _gradient_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
     sums = _FLOAT32 * device.resident_params
     if device.layout.pipeline > 1 or device.microbatches(micro_batch_size) <= 1:
         return sums
-    # With gradient accumulation, these two go into buffers of their own.
+    # Gradient accumulation needs one more buffer: for a microbatch's gradient under FSDP, or for the result of the
+    # final reduce-scatter. The larger one counts.
     fsdp_microbatch_gradient = device.itemsize * device.resident_params if device.layout.fsdp > 1 else 0
     last_reduction = _FLOAT32 * device.stored_params if _gathers_every_step(device) else 0
     return sums + max(fsdp_microbatch_gradient, last_reduction)
 
 
 def layer_saved_bytes(device: PerDeviceShapes, layer: Layer, micro_batch_size: int, recompute: str) -> dict[str, float]:
-    """Returns what a layer keeps for one microbatch's backward pass, by the names of `offload.activations`."""
+    """Returns the bytes that a layer keeps for one microbatch's backward pass, by kind of activation.
+
+    The kinds are those of `offload.activations`: the layer's `inputs`, the outputs of its matmuls (`projections`), and
+    the outputs of attention and of Mamba's scan (`mixers`).
+    """
     saved_by_block = [device.saved_bytes(block, micro_batch_size) for block in layer]
     hidden_states = device.hidden_state_bytes(micro_batch_size)
     between_blocks = hidden_states * (len(layer) - 1)
@@ -125,9 +138,10 @@ def layer_saved_bytes(device: PerDeviceShapes, layer: Layer, micro_batch_size: i
 
 def _microbatches_in_flight(device: PerDeviceShapes, stage: int, micro_batch_size: int) -> float:
     """Counts the most microbatches that have passed a stage and await its backward pass. Without a pipeline it is 1."""
-    chunks = len(device.stages) // device.layout.pipeline
+    chunks = len(device.stages) // device.layout.pipeline  # The virtual pipeline size: stages per rank.
     later_stages = len(device.stages) - 1 - stage
-    round_trip = 2 * later_stages + 1  # Ticks to the last stage and back. A stage runs in one of every `chunks`.
+    # The schedule's time steps to the last stage and back. A stage takes a new microbatch in one of every `chunks`.
+    round_trip = 2 * later_stages + 1
     return min(round_trip / chunks, device.microbatches(micro_batch_size))
 
 
@@ -150,7 +164,7 @@ def _activation_bytes(device: PerDeviceShapes, micro_batch_size: int, recompute:
     total = 0.0
     if device.layout.pipeline > 1:
         embedding = _EMBEDDING_FACTOR * device.hidden_state_bytes(micro_batch_size) * device.layout.tensor
-        total = embedding * _microbatches_in_flight(device, 0, micro_batch_size)
+        total = embedding * _microbatches_in_flight(device, stage=0, micro_batch_size=micro_batch_size)
     for layer, count in _layers_in_flight(device, micro_batch_size).items():
         saved = layer_saved_bytes(device, layer, micro_batch_size, recompute)
         on_gpu = sum(size for name, size in saved.items() if name not in offloaded)
@@ -164,7 +178,7 @@ def _activation_bytes(device: PerDeviceShapes, micro_batch_size: int, recompute:
 
 def _all_saved_bytes(device: PerDeviceShapes, layer: Layer, micro_batch_size: int) -> float:
     """Returns all that a layer's backward pass needs of its forward pass, whether it was kept or recomputed."""
-    return sum(layer_saved_bytes(device, layer, micro_batch_size, "none").values())
+    return sum(layer_saved_bytes(device, layer, micro_batch_size, recompute="none").values())
 
 
 def _scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
@@ -197,7 +211,8 @@ def _layer_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> floa
     total = 2 * max(_all_saved_bytes(device, layer, micro_batch_size) for layer in layers)
     total += _attention_scratch_bytes(device, micro_batch_size)
     if device.layout.fsdp > 1 and device.layout.pipeline == 1:
-        # FSDP gathers a whole period of the scan at once, and prefetches the next. Both have gradients too.
+        # A period is the repeating pattern of layers that one iteration of the loop over the layers runs. FSDP gathers
+        # a whole period at once, and prefetches the next. Both have gradients too, which makes four copies.
         return total + 4 * device.itemsize * _most_params(device, device.shapes.periods)
     return total + device.itemsize * _most_params(device, layers)
 

@@ -1,7 +1,8 @@
 """How each array is sharded, how it is gathered for its block, and how its gradient is reduced.
 
 Besides its tensor- and expert-parallel split, a float32 master weight is sharded along one of its dimensions over the
-axes `fsdp`, `data` (with `context`) and `pipeline`, but never over sites. On the way to its block it has three forms:
+axes `fsdp`, `data` (with `context`) and `pipeline`, but never over sites (data centres). On the way to its
+block, which is the module that uses it, it has three forms:
 
 - *Stored* is the shard that the optimizer updates.
 - *Resident* is gathered over `pipeline` and `data`. That happens once a step, as in Megatron's distributed optimizer.
@@ -9,6 +10,9 @@ axes `fsdp`, `data` (with `context`) and `pipeline`, but never over sites. On th
 
 Gradients go the same way back, by reduce-scatters. A *staged* stack of layers is the exception: each pipeline rank
 holds its own layers of it, so it is never gathered over `pipeline`.
+
+A mesh axis plays the part of a Megatron process group, and the `Layout` has each one's size. The runtime makes one
+`ParamSpec` for each array, from the metadata of its `nnx.Param`, and calls its methods within `shard_map`.
 """
 
 import dataclasses
@@ -59,18 +63,20 @@ class _StorageSplit(NamedTuple):
 class ParamSpec:
     """Describes one stored array: a block's weight or state, or a stack of them with the layers as first dimension."""
 
-    names: tuple[str, ...]  # Each layer's name in checkpoints. An empty name pads a stage, and its values stay zero.
+    names: tuple[str, ...]  # The array's checkpoint name in each layer. "" is a layer of zeros that pads a stage.
     shape: tuple[int, ...]  # The global shape of one layer's array, with any padding.
     dtype: DTypeLike
     layout: Layout
-    role: Role | None  # It decides weight decay, and Muon takes each "matrix". None for state without gradients.
+    # The kind of weight, such as "matrix" or "norm". It decides weight decay, and Muon updates each "matrix".
+    role: Role | None  # None for state without gradients, like a PyTorch buffer.
     tensor_dim: int | None = None  # The dimension that tensor parallelism splits.
     rows: int | None = None  # How many leading rows are real, if the rest are padding for the layout.
     frozen: bool = False
     expert: bool = False  # The first dimension counts experts, and the array is sharded along the experts' axes.
     float32: bool = False  # The array is never cast to the compute dtype.
     staged: bool = False  # The stack is split over `pipeline` by layer.
-    fused: tuple[int, Sequence[int]] = (0, ())  # For fused matrices: a dimension, and where along it the next begin.
+    # For a fusion of matrices, such as QKV: the dimension that joins them, and where all but the first begin along it.
+    fused: tuple[int, Sequence[int]] = (0, ())
     fp8_gather: bool = False  # In training the weight is gathered in FP8.
     fp8_meta: bool = False  # State of FP8's delayed scaling, whose update the backward pass returns as its gradient.
     any_shape: bool = False  # If `fsdp` divides none of its dimensions, the matrix is replicated rather than refused.
@@ -126,7 +132,10 @@ class ParamSpec:
         return {dim: axes for dim, axes in enumerate(mesh_axes) if axes}
 
     def gather(self, shard: Array, axis: str) -> Array:
-        """All-gathers one layer's array over `axis`, if it is sharded there. The order is pipeline, data, fsdp."""
+        """All-gathers one layer's array over `axis`, if it is sharded there.
+
+        Callers must gather in the order `pipeline`, `data`, `fsdp`.
+        """
         dim, axes = self._storage_split
         if axis not in axes:
             return shard
@@ -159,7 +168,7 @@ class ParamSpec:
         return gradient
 
     def _resolve(self, *axes: str) -> tuple[str, ...]:
-        """Translates axes into those that stand for them for this kind of weight."""
+        """Translates axes for this kind of weight. For an expert's, for example, `tensor` becomes `expert_tensor`."""
         if self.expert:
             meanings = _EXPERT_AXES
         elif self.vision:
@@ -192,7 +201,11 @@ class ParamSpec:
 
     @functools.cached_property
     def _storage_split(self) -> _StorageSplit:
-        """The first candidate whose size divides a dimension, with the first such dimension. No axes if none does."""
+        """The dimension and the axes of the storage sharding.
+
+        It takes the first candidate set of axes whose size divides a dimension, and the first such dimension. If there
+        is none, the result has no axes and the array is replicated.
+        """
         local_shape = [size // self.layout.size(self._model_parallel_axes(dim)) for dim, size in enumerate(self.shape)]
         for axes in self._storage_candidates():
             shards = self.layout.size(self._resolve(*axes))

@@ -1,6 +1,10 @@
 """Builds the parts of a trainer: joins the job, resolves the settings, opens the data and makes the first state.
 
 The cheap checks come first, so that a mistake is refused before the data is indexed or a weight is read.
+
+`set_up` covers what Megatron's `initialize_megatron`, `setup_model_and_optimizer` and dataset building do. A *job* is
+the processes that train together now, and a *run* is a training run with its folder, which several jobs may continue.
+The *origin* is the saved model that the weights come from. `timer.end(name)` closes a phase of the start-up's timing.
 """
 
 import functools
@@ -46,7 +50,7 @@ class Start(NamedTuple):
     """The point from which a trainer takes its first step."""
 
     state: TrainState
-    counters: Counters
+    counters: Counters  # The steps, samples and tokens consumed so far.
     has_scales: bool = False  # Whether the FP8 histories and the loss scale were restored from a checkpoint.
 
 
@@ -60,13 +64,13 @@ class Parts(NamedTuple):
     events: EventLog
     startup_timer: StartupTimer
     train_step: TrainStep
-    compiler: Compiler
+    compiler: Compiler  # Compiles `train_step`'s programs.
     tokenizer: Tokenizer | None
     datasets: Datasets | None  # None if the user gives the batches.
-    source: BatchSource
+    source: BatchSource  # Gives each step its batch.
     start: Start
-    saved_tokenizer: Tokenizer | None  # For checkpoints. None if the data's token ids came from another.
-    export_metadata: ExportMetadata
+    saved_tokenizer: Tokenizer | None  # The one to save in checkpoints. None if another tokenizer made the data's ids.
+    export_metadata: ExportMetadata  # What an export needs besides the weights, such as the dtype and the stop tokens.
 
 
 def set_up(
@@ -79,7 +83,8 @@ def set_up(
 ) -> Parts:
     """Builds a trainer's parts, resuming the run in `out` if it has a checkpoint. Every process must call it.
 
-    With `read_only`, the run is not claimed, and a damaged latest checkpoint is an error instead of being set aside.
+    `optimizer` replaces the built-in one, and `batches` replaces the data files. With `read_only`, the folder is not
+    checked for being this run's to write, and a damaged latest checkpoint is an error instead of being set aside.
     """
     job = init_distributed(config.cluster)
     timer = StartupTimer()
@@ -96,7 +101,7 @@ def set_up(
     resume.require_checkpoint_if_expected(store, config)
     resumed = None
     if store:
-        resumed = store.latest_record()
+        resumed = store.latest_record()  # The checkpoint to resume from, or None.
         store.claim(resumed, reading=read_only)
 
     # The saved model that the weights come from: the run's own checkpoint, or else the one that `--from` names.
@@ -135,6 +140,7 @@ def set_up(
         if store and resumed and read_only:
             start = restore(next(store.checkpoints()))
         elif store and resumed:
+            # This falls back to an older checkpoint if the latest is damaged.
             start = resume.recover(store, config, group, events, restore)
         else:
             start = start_new_run(origin, train_step, datasets, tokenizer)
@@ -179,6 +185,7 @@ def _restore(checkpoint: Checkpoint, train_step: TrainStep, datasets: Datasets |
     """Reads the run's own checkpoint, and moves the datasets to its position. Refuses settings that may not change."""
     resume.check_resume(checkpoint, train_step.config, datasets.record if datasets else None)
     if train_step.has_builtin_optimizer:
+        # A new length of the run must not move the present learning rate or weight decay.
         require_no_jump(checkpoint, train_step.config)
     counters = resume.counters(checkpoint, resumes=True)
     if datasets:
@@ -191,7 +198,11 @@ def _restore(checkpoint: Checkpoint, train_step: TrainStep, datasets: Datasets |
 def start_new_run(
     origin: SavedModel | None, train_step: TrainStep, datasets: Datasets | None, tokenizer: Tokenizer | None
 ) -> Start:
-    """Makes a new run's state: random weights, or as much of `origin` as `checkpoint.take_over` asks for."""
+    """Makes a new run's state: random weights, or as much of `origin` as `checkpoint.take_over` asks for.
+
+    That is its "weights" (Megatron's `--finetune`), also its "position" (the step and the place in the data), or also
+    its "optimizer" state. `checkpoint.vision_from` names a pretrained ViT for a vision-language model.
+    """
     config = train_step.config
     sharded_model = train_step.sharded_model
     vision_from = config.checkpoint.vision_from
@@ -202,9 +213,11 @@ def start_new_run(
     takes_position = config.checkpoint.take_over != "weights"
     counters = resume.counters(origin, resumes=False) if takes_position else Counters()
     if origin and datasets and tokenizer:
+        # A data source that the origin also read continues after the last sample that it read.
         continue_origins_data(datasets, config, origin, tokenizer, first_sample=counters.samples)
     if origin is not None and takes_position:
         return Start(resume.warm_start(origin, train_step), counters)
     vit = open_vit(vision_from).weights(config.model) if vision_from else None
+    # With `completes`, the parts that the origin lacks, such as a projector, are initialized from the seed.
     weights = start_from(origin, config.model, sharded_model, config.train.seed, completes=True, vit=vit)
     return Start(train_step.state_manager.start(weights), counters)
