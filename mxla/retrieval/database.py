@@ -2,7 +2,10 @@
 
 The documents are cut into chunks, each chunk is embedded, and its nearest chunks in other documents are stored. Three
 files appear beside the token files at PREFIX: the neighbours (.neighbours.npy), the FAISS index (.faiss) and a record
-of how they were made (.retrieval).
+of how they were made (.retrieval). This is the preprocessing of Megatron's `tools/retro`.
+
+A chunk is a fixed number of consecutive tokens of one document. A neighbour is stored as a span: the token offsets at
+which that chunk starts and at which the chunk after it stops. The embedder is the BERT model that embeds chunks.
 """
 
 import logging
@@ -53,7 +56,8 @@ def find_neighbours(
     """Writes `inputs` as token files at `out`, with each chunk's neighbours. Returns the prefix and the chunk count.
 
     The neighbours come from the inputs' own other documents or, with `database`, from the output of an earlier call,
-    whose embedder, chunk size and index are then used. `index` is a string for FAISS's index factory.
+    whose embedder, chunk size and index are then used. `chunk` is the tokens per chunk, `neighbours` the number to find
+    for each, and `index` a string for FAISS's index factory. `text_key` is the JSON key or column that holds the text.
     """
     faiss()  # Fails before any work if FAISS is not installed.
     if database and (embedder or chunk or index):
@@ -74,7 +78,7 @@ def find_neighbours(
 
     loaded_tokenizer = load_tokenizer(DataConfig(tokenizer=tokenizer))
     prefix = _write_token_files(inputs, out, tokenizer, text_key)
-    require_tokenizer(prefix, loaded_tokenizer, tokenizer)
+    require_tokenizer(prefix, loaded_tokenizer, tokenizer)  # Refuses token files that another tokenizer made.
     if external:
         require_tokenizer(external.prefix, loaded_tokenizer, tokenizer)
     indexed = open_indexed(prefix)
@@ -95,14 +99,14 @@ def find_neighbours(
         else:
             faiss_index = empty_index(index, chunks.count, embed.width)
             _index_and_search(spans, texts, chunks, chunk_size, embed, faiss_index, draft)
-        num_short = np.count_nonzero(spans[:, -1, 1] == 0)
+        num_short = np.count_nonzero(spans[:, -1, 1] == 0)  # A neighbour that was not found has the span (0, 0).
         if num_short:
             _log.warning(
                 "%d chunks have fewer than %d neighbours, and get end tokens in their place", num_short, neighbours
             )
         spans.flush()
 
-        # The record goes first and comes back last, so that an interrupted update is never taken for a database.
+        # The record is removed first and written last, so that an interrupted update is never taken for a database.
         record_path.unlink(missing_ok=True)
         os.replace(f"{draft}{SPANS}", f"{prefix}{SPANS}")
         if not external:
@@ -192,7 +196,7 @@ def _index_and_search(
 
     num_neighbours = spans.shape[1]
     for chunk_ids in _chunk_batches(chunks.count, "searching"):
-        # For each chunk, the first chunk of its own document and the first of the next.
+        # For each chunk, the range of chunk ids in its own document: that document's first, and the next one's first.
         same_document = chunks.firsts[chunks.documents(chunk_ids)[:, None] + np.arange(2)]
         neighbour_ids = nearest(index, vectors[chunk_ids], num_neighbours, excluded=same_document)
         spans[chunk_ids] = spans_of(neighbour_ids, chunks, chunk_size)

@@ -1,4 +1,10 @@
-"""Normalizes the many dataset formats of messages, tools and calls into one form: OpenAI's."""
+"""Normalizes the many dataset formats of messages, tools and calls into one form: OpenAI's.
+
+Tokenizing fine-tuning data and answering chat requests both use it, before the chat template renders a conversation. A
+row is one example of a dataset, and a cell is one of its values, which CSV or Parquet may hold as JSON text. A turn is
+a message as the dataset spells it: with `role` and `content`, or with ShareGPT's `from` and `value`. A reply is a
+message of the assistant, and only replies are trained on.
+"""
 
 import dataclasses
 import json
@@ -11,11 +17,14 @@ type Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TOOL_KEYS = ("tools", "functions", "function_calls")  # Keys of a message. Some templates print them from there.
+# Other names for the standard roles. Those in `_FURTHER_ROLES` are not translated under mxla 0.1's rules.
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"
 )
 _FURTHER_ROLES = {"developer": "system", "function": "tool", "function_response": "tool"}
-_BLOCK_KEYS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's.
+_BLOCK_KEYS = ("reasoning_details", "thinking_blocks")  # Reasoning as lists of blocks: OpenRouter's and LiteLLM's.
+# The flags by which datasets say whether a message is trained on. A loss weight of 1 is also accepted on a message that
+# is no reply, a true mask means not trained, and the partial keys, which select parts of a message, are refused.
 _LOSS_KEYS = ("weight", "loss_weight", "loss_scale")
 _TRAIN_KEYS = ("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "label")
 _MASK_KEYS = ("mask", "masked")
@@ -28,7 +37,10 @@ class BadEntryError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Conversation:
-    """All that a template is given. A message's reasoning is its `reasoning_content`; `weight` 0 keeps it untrained."""
+    """All that a chat template is given.
+
+    A message's reasoning is its `reasoning_content`, and a reply with `weight` 0 is left out of the loss.
+    """
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None  # Each tool's JSON schema, as in OpenAI's API.
@@ -139,6 +151,7 @@ def _as_message(turn: Message) -> Message:
         keys = [key[:40] for key in list(turn)[:30]]
         raise BadEntryError(f"a message needs a role and a text as its content, but has {keys}.")
     role = _ROLES.get(role.lower(), role.lower())
+    # A `role` may be anything that the template knows. A speaker under ShareGPT's `from` must be a standard one.
     if role == "function_call" or ("role" not in turn and role not in ("system", *_ROLES.values())):
         raise BadEntryError(
             f"it is not known whether to train on the speaker {role[:40]!r}: use system, human, gpt or tool, "
@@ -220,8 +233,8 @@ def _as_call(call: Any) -> dict[str, Any]:
     if isinstance(parsed, dict) or arguments in (None, "", []):
         arguments = parsed or {}
     others = {key: value for key, value in outer.items() if key not in ("type", "name", "arguments", "parameters")}
-    first = {"id": outer["id"]} if "id" in outer else {}
-    return first | {"type": "function"} | others | {"function": {"name": function["name"], "arguments": arguments}}
+    id_field = {"id": outer["id"]} if "id" in outer else {}  # It comes first, as in OpenAI's order of keys.
+    return id_field | {"type": "function"} | others | {"function": {"name": function["name"], "arguments": arguments}}
 
 
 def _as_tools(tools: Any) -> list[dict[str, Any]] | None:
@@ -239,7 +252,7 @@ def _as_tools(tools: Any) -> list[dict[str, Any]] | None:
 
 
 def _as_schema(value: Any) -> Any:
-    """Drops the nulls that a table has filled in. In a JSON schema, only a default or a constant can be null."""
+    """Drops the nulls that Parquet has filled in. In a JSON schema, only a default or a constant can be null."""
     if isinstance(value, list):
         return list(map(_as_schema, value))
     if not isinstance(value, dict):
@@ -250,10 +263,12 @@ def _as_schema(value: Any) -> Any:
 def _with_weight(message: Message) -> Message:
     """Replaces a message's flags, such as `train` or `mask`, with `weight` 0 on a reply that has no loss.
 
-    A flag that cannot be followed is refused.
+    It refuses a flag that is ambiguous, fractional or contradicted, or that asks to train on anything but a whole
+    reply.
     """
     decisions = set()
     for key in (*_LOSS_KEYS, *_TRAIN_KEYS, *_MASK_KEYS):
+        # A `label` that is no boolean is something else, such as a class.
         if key not in message or (key == "label" and not isinstance(message[key], bool)):
             continue
         flag = message.pop(key)

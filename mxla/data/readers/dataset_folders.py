@@ -1,6 +1,8 @@
-"""Tells which files of a folder make up which split, by the conventions of the `datasets` library.
+"""Tells which files of a folder make up which split, by the conventions of Hugging Face's `datasets` library.
 
-A dataset that lists its own files is read by that list. In any other folder the names of the files decide.
+`files.py` calls it when a data path names a folder. A dataset that lists its own files is read by that list: the JSON
+that `save_to_disk` or `load_dataset` leaves, or the YAML header of its card (README.md). In any other folder the names
+of the files decide. An argument `folder` or `base` is relative to the root, and is empty or ends in a slash.
 """
 
 import collections
@@ -17,17 +19,18 @@ from fsspec.utils import glob_translate
 from mxla.errors import InputError
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
-UNSPLIT = "whole"  # The one entry of a source that has no splits.
+UNSPLIT = "whole"  # The only key of a `FilesBySplit` if the dataset has no splits.
 BY_NAME = "name the files that you want, or a glob of them"  # The remedy that most errors here end with.
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("validation", "valid", "dev", "val"), VALIDATION),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
 }
-_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
-_CARD = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
-_LISTS = ("dataset_dict.json", "state.json", "dataset_info.json", "README.md")
+_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")  # The Hub's data/train-00000-of-00004.parquet.
+_CARD = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)  # The YAML header of a README.md.
+_LISTS = ("dataset_dict.json", "state.json", "dataset_info.json", "README.md")  # They may list a dataset's files.
 _METADATA = (*_LISTS, "dataset_infos.json", "config.json", "croissant.json")
+# The names, without their suffix, of licences, READMEs and other text files that are not data.
 _NOTICE = re.compile(
     r"""
     (?i:
@@ -42,6 +45,7 @@ _NOTICE = re.compile(
     """,
     re.VERBOSE,
 )
+# Files that likely describe the data, so that leaving them out of all splits is no reason to refuse.
 _SUMMARY = re.compile(r"(meta(data)?|stat(istic)?s|manifest|schema|info)\.json", re.IGNORECASE)
 
 type FilesBySplit = dict[str, list[str]]  # Paths relative to the folder.
@@ -78,7 +82,7 @@ class DatasetFolder:
     def splits(self) -> FilesBySplit:
         """Returns the files of each split. A file that is in no split is not to be read."""
         splits: FilesBySplit = collections.defaultdict(list)
-        listing_folders: list[str] = []
+        listing_folders: list[str] = []  # The subfolders that are datasets with a list of their own files.
         folders = {posixpath.dirname(path) for path in self._paths if posixpath.basename(path) in _LISTS}
         for folder in sorted(posixpath.join(folder, "") for folder in folders):
             if folder.startswith(tuple(listing_folders)):
@@ -89,6 +93,7 @@ class DatasetFolder:
             if not folder:
                 return folder_splits
             listing_folders.append(folder)
+            # A dataset inside a folder such as test/ is held out whole, whatever it calls its own splits.
             enclosing_split = _split_of_folder(folder)
             for split, paths in folder_splits.items():
                 if enclosing_split in (VALIDATION, TEST):
@@ -189,7 +194,7 @@ class DatasetFolder:
         return [config for config in configs or () if isinstance(config, dict)]  # Old cards list only names.
 
     def _matching(self, base: str, patterns: str | list[str]) -> list[str]:
-        """Expands a card's globs. A path without wildcards counts even if missing, so reading fails."""
+        """Expands a card's globs. A path without wildcards is kept even if missing, so that reading it fails."""
         paths = []
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             pattern = posixpath.normpath(pattern)
@@ -201,7 +206,10 @@ class DatasetFolder:
         return paths
 
     def _as_standard_splits(self, named: Mapping[str, list[str]], folder: str) -> FilesBySplit:
-        """Maps a dataset's split names, such as `train_sft` and `dev`, to the usual three."""
+        """Maps a dataset's split names, such as `train_sft` and `dev`, to the usual three.
+
+        If no name stands for the train split, the splits whose names stand for nothing are trained on.
+        """
         splits: FilesBySplit = {}
         for split in (TRAIN, VALIDATION, TEST):
             names = [split] if split in named else [name for name in named if splits_in(name) == {split}]
@@ -268,7 +276,10 @@ class DatasetFolder:
         return _only(splits)
 
     def _require_most(self, train: list[str], others: list[str]) -> None:
-        """Refuses to leave out more bytes than are read, as when one of many books is called `basic training.txt`."""
+        """Refuses a `train` split that has fewer bytes than the `others`, the files that it would leave unread.
+
+        That happens when a name misleads, as when one of many books is called `basic training.txt`.
+        """
         others = [path for path in others if not _SUMMARY.fullmatch(posixpath.basename(path))]
         if not (train and others):
             return
@@ -286,11 +297,13 @@ class DatasetFolder:
         return sum(self._system.sizes([f"{self._root}/{path}" for path in paths]))
 
     def _text(self, path: str) -> str:
+        """Returns a file's text, or "" if there is no such file."""
         if path not in self._paths:
             return ""
         return self._system.read_text(f"{self._root}/{path}", encoding="utf-8-sig", errors="replace")
 
     def _json(self, path: str) -> dict[str, Any]:
+        """Returns the object in a JSON file. It is empty if the file is missing or holds another type."""
         try:
             value = json.loads(self._text(path)) if path in self._paths else {}
         except ValueError as error:
@@ -305,7 +318,10 @@ class DatasetFolder:
 
 
 def _split_of_folder(folder: str) -> str | None:
-    """Returns the split that the outermost folder naming exactly one stands for; train_test_split names two."""
+    """Returns the split that a path's outermost folder with a split's name stands for, or None.
+
+    A name that stands for two splits, such as train_test_split, is passed over.
+    """
     return next((split for name in folder.split("/") if (split := _only(splits_in(name)))), None)
 
 

@@ -1,4 +1,9 @@
-"""Cuts a file of any format into entries (lines, rows or texts), in constant memory, for `store/documents.py`."""
+"""Cuts a raw data file into entries, in constant memory: plain text, JSON, CSV or TSV, Parquet or Arrow.
+
+An entry is what may become one document or one fine-tuning example: a line, a table's row or a text. `prepare`, in
+`store/prepare.py`, reads the entries, and its workers tokenize them. Throughout, `keys` are the JSON keys or columns
+that are wanted, of which the last holds plain text, and `names` are those that a file actually has.
+"""
 
 import bz2
 import csv
@@ -27,8 +32,9 @@ _NOT_UTF8 = "this is not UTF-8 text, or it holds a zero byte. Save the file as U
 _QUOTES = "Double the quotes inside it or, if quotes are just text here, set --no-quoted-fields (data.quoted_fields)"
 _SEPARATORS = re.compile(r"[\s,]*")
 _HEADER_WITHIN = 10  # Lines of titles that may stand above a table's header.
+_ARROW_BATCH_ROWS = 64  # Rows that are converted to Python objects at a time.
 IMAGE_KEYS = ("image", "images")
-EXAMPLE_KEYS = ("messages", "conversations", "prompt")
+EXAMPLE_KEYS = ("messages", "conversations", "prompt")  # The keys that mark a fine-tuning example.
 _log = logging.getLogger(__name__)
 
 
@@ -45,14 +51,15 @@ class Text(NamedTuple):
 
 
 class ArrowRow(dict[str, Any]):
-    """A row of Parquet or Arrow. Its objects have the keys of all others in their column, with null for a value."""
+    """A row of Parquet or Arrow. A nested object has every key that occurs in its column, with null where unused."""
 
 
 class CsvRow(dict[str, Any]):
     """A row of CSV, in which every value is text."""
 
 
-# The line or row, the size in characters, and the content: a string is a line of JSON, which a worker parses.
+# The number of the line or row (from 1), the size in characters, and the content. A plain string is JSON text, which is
+# left for a worker to parse.
 type Entry = tuple[int, int, str | Text | Fault | dict[str, Any]]
 
 
@@ -84,8 +91,12 @@ def not_utf8(text: str) -> int | None:
 
 
 def read_entries(file: File, raw: BinaryIO, keys: Sequence[str], text_unit: str, quoted: bool) -> Iterator[Entry]:
-    """Yields the entries of `file` from its open bytes `raw`. `keys` are the columns of interest."""
-    with reaching(file):
+    """Yields the entries of `file` from its open, possibly compressed bytes `raw`.
+
+    `text_unit` says what one document of a plain text file is: "file", "paragraph" or "line". `quoted` allows quoted
+    fields in CSV. A bad entry that can be skipped is yielded as a `Fault`, and any other error raises InputError.
+    """
+    with reaching(file):  # Turns an error of the file system or the decompressor into an InputError.
         stream = _decompressed(raw, file.compression)
         if unit(file) == "row":
             yield from _arrow_entries(stream, file, keys)
@@ -94,7 +105,7 @@ def read_entries(file: File, raw: BinaryIO, keys: Sequence[str], text_unit: str,
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
         if file.format == "json":
             yield from _json_entries(text, file)
-        elif file.format == "table":
+        elif file.format == "table":  # CSV or TSV.
             yield from _csv_entries(text, file, keys, quoted)
         else:
             yield from _text_entries(text, text_unit, check_start=file if file.format is None else None)
@@ -114,7 +125,7 @@ def _length_without_newline(text: str) -> int:
 
 def _lines(text: TextIO, number: int = 1) -> Iterator[tuple[int, str | Fault]]:
     """Yields numbered lines, with a `Fault` for each that is too long or not UTF-8."""
-    while line := text.readline(LIMIT + 2):
+    while line := text.readline(LIMIT + 2):  # Room for the newline, and for one character too many.
         if _length_without_newline(line) > LIMIT:
             yield number, Fault(f"{_TOO_LONG}.")
             while line and not line.endswith("\n"):
@@ -140,14 +151,14 @@ def _text_entries(text: TextIO, text_unit: str, check_start: File | None) -> Ite
         else:
             yield 1, len(content), Text(content.strip("\n") if content.strip() else "")
         return
-    for blank, run in itertools.groupby(_lines(text), lambda item: isinstance(item[1], str) and item[1].isspace()):
+    for blank, lines in itertools.groupby(_lines(text), lambda item: isinstance(item[1], str) and item[1].isspace()):
         if blank:
             continue
         if text_unit == "line":
-            for line in run:
+            for line in lines:
                 yield _paragraph([line])
         else:
-            yield _paragraph(run)
+            yield _paragraph(lines)
 
 
 def _paragraph(lines: Any) -> Entry:
@@ -195,9 +206,10 @@ def _lines_after(text: TextIO, first: str, number: int) -> Iterator[tuple[int, s
 
 
 def _json_values(text: TextIO, file: File, buffer: str, line: int, *, array: bool) -> Iterator[Entry]:
-    """Yields the objects of an array, or of a plain succession, whose beginning is in `buffer`.
+    """Yields the objects of a JSON array or, without `array`, objects that simply follow each other.
 
-    A broken object ends the file with an error, since the next cannot be found.
+    `buffer` is the text that has been read already, and `line` is the number of the line on which it starts. A broken
+    object ends the file with an error, since the next cannot be found.
     """
     decoder = json.JSONDecoder()
     place = 0  # In `buffer`.
@@ -224,6 +236,7 @@ def _json_values(text: TextIO, file: File, buffer: str, line: int, *, array: boo
                 continue
             why = getattr(error, "msg", "nested too deeply")
             at = getattr(error, "pos", place)
+            # An error in an open string or at the buffer's very end means that the value was cut off, not malformed.
             too_long = more and (why.startswith("Unterminated") or at > len(buffer) - 8)
             if not too_long:
                 line += buffer.count("\n", place, at)
@@ -271,6 +284,7 @@ def _csv_entries(text: TextIO, file: File, keys: Sequence[str], quoted: bool) ->
             continue
         joined = "".join(cells)
         spanned = delimiter.join(cells).split("\n")  # The lines of the file that the row spans.
+        # If each of those lines has all its tabs, a stray quotation mark has most likely swallowed whole rows.
         if delimiter == "\t" and spanned[1:] and all(line.count("\t") == len(header) - 1 for line in spanned):
             raise InputError(f"{file}, line {number}: a quote joins what look like {len(spanned)} rows. {_QUOTES}.")
         if (place := not_utf8(joined)) is not None:
@@ -288,20 +302,22 @@ def _find_header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple
     Returns its line number, the delimiter with which it names the column, and the names. The number is 0 for an empty
     file.
     """
-    above: list[list[str]] = []
+    above: list[list[str]] = []  # The cells of each line before the header.
     for number, line in enumerate(lines, 1):
         if not_utf8(line) is not None:
             raise InputError(f"{file}, line {number}: {_NOT_UTF8}")
         delimiter, names = _split_header(line, keys)
         if has_content(list(dict.fromkeys(names)), keys):
             below = _split_header(next((line for line in lines[number:] if line.strip()), ""), keys)[1]
+            # A lone word such as "text" is only a title if the next line is a wider header with the text's key.
             if len(names) > 1 or not (len(below) > 1 and any(find_key(below, key) for key in keys[-1:])):
                 break
-        if names and not line.startswith("sep="):
+        if names and not line.startswith("sep="):  # Excel's hint at the delimiter is no title.
             above.append(names)
     else:
         number = 0
-    rows_above = len(above) > 1 and 1 < len(names) <= len(above[-1]) == len(above[0])  # Rows, and not titles.
+    # If the lines above are as wide as the supposed header, they are the table, and a cell merely equals a key.
+    rows_above = len(above) > 1 and 1 < len(names) <= len(above[-1]) == len(above[0])
     if above and (not number or rows_above):
         raise InputError(f"{file}, line 1: {no_key(above[0], keys)}")
     if not number:
@@ -346,15 +362,17 @@ def _arrow_entries(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterato
 
     if file.format == "parquet":
         table = pa.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        batches = table.iter_batches(64, columns=wanted(table.schema_arrow.names), use_threads=False)
+        batches = table.iter_batches(_ARROW_BATCH_ROWS, columns=wanted(table.schema_arrow.names), use_threads=False)
     else:
-        seekable = stream.read(6) == b"ARROW1"
+        seekable = stream.read(6) == b"ARROW1"  # Arrow's file format begins so, and its stream format does not.
         stream.seek(0)
         reader = pa.ipc.open_file(stream) if seekable else pa.ipc.open_stream(stream)
         stored_batches = map(reader.get_batch, range(reader.num_record_batches)) if seekable else reader
         names = reader.schema.names
         batches = (
-            batch.select(wanted(names)).slice(n, 64) for batch in stored_batches for n in range(0, len(batch), 64)
+            batch.select(wanted(names)).slice(n, _ARROW_BATCH_ROWS)
+            for batch in stored_batches
+            for n in range(0, len(batch), _ARROW_BATCH_ROWS)
         )
     number = 1
     for batch in batches:

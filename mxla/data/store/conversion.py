@@ -1,4 +1,9 @@
-"""Makes token files from the paths given to `mxla data prepare` and `mxla data merge`. Imports no JAX."""
+"""Makes token files from the paths given to `mxla data prepare` and `mxla data merge`. Imports no JAX.
+
+These are Megatron's `preprocess_data.py` and `merge_datasets.py`. Token files are PREFIX.bin and PREFIX.idx, with a
+record of how they were made in PREFIX.mxla.json. `find` lists what a path holds: `raw` files, which are not yet
+tokenized, and the `prefixes` of token files. Its result's `report` logs what was read and what was left out.
+"""
 
 import dataclasses
 import logging
@@ -24,7 +29,10 @@ _log = logging.getLogger(__name__)
 def prepare_files(
     inputs: Sequence[str], out: str, settings: Mapping[str, Any], workers: int | None, *, split_sentences: bool = False
 ) -> tuple[Path, TokenRecord]:
-    """Tokenizes the raw files at `inputs` into the prefix `out`. `settings` are those of the `data` section."""
+    """Tokenizes the raw files at `inputs` into the prefix `out`, and returns that prefix and its record.
+
+    `settings` are those of the `data` section. `workers` is the number of processes, or None for one per core.
+    """
     config = DataConfig(**settings)
     prefix = output_prefix(out)
     files: list[File] = []
@@ -38,18 +46,18 @@ def prepare_files(
             _log.warning("%s: left out %d token files, such as %s.bin", path, len(others), others[0])
         files += source.raw
         parts += [SourcePart.of_raw(path, file) for file in source.raw]
-    refuse_overlaps(parts)
+    refuse_overlaps(parts)  # No file may be reached through two of the inputs.
     tokenizer = load_tokenizer(config)
-    name = config.tokenizer
-    if name != "bytes" and Path(name).expanduser().exists():
-        name = str(Path(name).expanduser().absolute())
+    tokenizer_name = config.tokenizer  # For the record, where a local path must be absolute.
+    if tokenizer_name != "bytes" and Path(tokenizer_name).expanduser().exists():
+        tokenizer_name = str(Path(tokenizer_name).expanduser().absolute())
     reading = dataclasses.replace(reading_of(config), split_sentences=split_sentences)
     with preparing(inputs[0] if len(inputs) == 1 else f"{len(files)} files") as progress:
         record = prepare(
             files,
             prefix,
             tokenizer,
-            name,
+            tokenizer_name,
             reading,
             made_from=list(map(absolute_input, inputs)),
             skip_bad=config.skip_bad_lines,
@@ -60,7 +68,10 @@ def prepare_files(
 
 
 def merge_files(inputs: Sequence[str], out: str) -> tuple[Path, Extent]:
-    """Merges the token files at `inputs`, which may be folders or globs, into the prefix `out`."""
+    """Merges the token files at `inputs`, which may be folders or globs, into the prefix `out`.
+
+    Returns that prefix, and the counts of tokens and documents that were written.
+    """
     prefix = output_prefix(out)
     parts: list[Path] = []
     made_from = [absolute_input(re.sub(r"\.(bin|idx|mxla\.json)$", "", path)) for path in inputs]
@@ -69,10 +80,10 @@ def merge_files(inputs: Sequence[str], out: str) -> tuple[Path, Extent]:
         if not source.prefixes:
             raise InputError(f"{path} holds no token files: make them with `mxla data prepare`.")
         source.report()
-        places = list(map(on_disk, source.prefixes))
+        found = list(map(on_disk, source.prefixes))  # Remote files are copied into the local cache.
         if name != absolute_input(str(prefix)):  # A folder or glob also finds what the same command wrote before.
-            places = [place for place in places if place.resolve() != prefix.resolve()] or places
-        # A shell's `part*` names each pair twice or three times.
-        if not (path.endswith((".bin", ".idx", ".json")) and places == parts[-1:]):
-            parts += places
+            found = [other for other in found if other.resolve() != prefix.resolve()] or found
+        # A shell expands `part*` to the .bin, the .idx and the .json of each prefix, which must count only once.
+        if not (path.endswith((".bin", ".idx", ".json")) and found == parts[-1:]):
+            parts += found
     return prefix, merge(parts, prefix, list(dict.fromkeys(made_from)))

@@ -1,4 +1,10 @@
-"""Tokenizes files on all cores into PREFIX.bin and PREFIX.idx, and resumes from a journal after an interruption."""
+"""Tokenizes files on all cores into PREFIX.bin and PREFIX.idx, and resumes from a journal after an interruption.
+
+This is the work of Megatron's `preprocess_data.py`. `mxla data prepare` calls it, and so does training, to fill its
+token cache. The main process cuts the files into entries (lines, rows or texts), workers tokenize them in jobs, and the
+main process writes the results in order. Output and journal grow in a draft folder until `publish` moves the files into
+place, with their record PREFIX.mxla.json. A `Reading` holds the settings that decide the tokens.
+"""
 
 import collections
 import contextlib
@@ -41,18 +47,18 @@ from mxla.errors import InputError
 
 _VERSION = 1  # Raise it when the same files and settings come to give other tokens.
 _CHUNK = 2**18  # Characters that a worker takes at a time.
-_WORTH_WORKERS = 2**21  # Bytes of input.
-_JOURNAL_SECONDS = 1.0
+_WORTH_WORKERS = 2**21  # With fewer bytes of input, no worker processes are started.
+_JOURNAL_SECONDS = 1.0  # Between two lines of the journal.
 _QUIET_SECONDS = 10  # Between two progress lines of the log.
-_FAULTS_SHOWN = 5
-_MOST_FILE_ENDS = 1024  # Up to so many, the record says where each file's tokens end.
+_FAULTS_SHOWN = 5  # Skipped entries that get a warning each.
+_MOST_FILE_ENDS = 1024  # With up to so many input files, the record says where each file's tokens end.
 _log = logging.getLogger(__name__)
 
 
 class _Job(NamedTuple):
-    """A run of entries that one worker tokenizes at a time, and how far into the input it reaches."""
+    """Consecutive entries that one worker tokenizes at a time, and how far into the input they reach."""
 
-    entries: list[tuple[str, Entry]]
+    entries: list[tuple[str, Entry]]  # Each with the prefix of its error messages, such as "a.jsonl, line".
     file: int  # The number of the file in which the job ends.
     taken: int  # The entries of that file that are read by then.
     read: int  # About how many bytes of the input are read by then.
@@ -60,7 +66,10 @@ class _Job(NamedTuple):
 
 
 class _JournalEntry(NamedTuple):
-    """The progress so far, as a line of the journal. It holds while the settings and files up to `file` do."""
+    """The progress so far, as a line of the journal.
+
+    It stays valid while the settings, and the files up to number `file`, are unchanged.
+    """
 
     inputs: str = ""  # A digest of those settings and files.
     file: int = 0  # The number of the file that is being read.
@@ -68,8 +77,10 @@ class _JournalEntry(NamedTuple):
     extent: Extent = Extent()  # How much has been written.
     empty: int = 0  # Entries without text.
     bad: int = 0  # Entries that could not be read.
-    first: tuple[tuple[bool, str], ...] = ()  # Where the first example (True) and the first text (False) stand.
-    file_ends: Sequence[int] = ()
+    # The file and line of the first fine-tuning example (under True) and of the first plain text (under False). An
+    # input must not have both.
+    first: tuple[tuple[bool, str], ...] = ()
+    file_ends: Sequence[int] = ()  # The token offset at which each finished file ends.
 
 
 def prepare(
@@ -86,17 +97,19 @@ def prepare(
 ) -> TokenRecord:
     """Tokenizes `files` into `prefix`, unless the output is there already and its inputs are unchanged.
 
-    `name` is the tokenizer's name for the record. `made_from` are the inputs of a user's command, whose output must not
-    replace that of other inputs; the cache has none.
+    `name` is the tokenizer's name for the record. `made_from` are the paths that the user gave to a command. With them,
+    token files that came from other inputs are never replaced. The token cache gives none. `skip_bad` skips unreadable
+    entries. `progress` gets the bytes read, the bytes in all, and the tokens written.
     """
     _warn_of_unused_settings(files, reading)
-    stamps = [file.stamp() for file in files]
+    stamps = [file.stamp() for file in files]  # Each is (identity, size, a text that changes with the content).
     # The description is the whole tokenizer as JSON (`TokenizerDescription`), so any change to it changes the digests.
     settings = json.dumps([_VERSION, tokenizer.description, dataclasses.asdict(reading)], sort_keys=True)
     # For each file, a digest of the settings and of the files up to it.
     digests = list(itertools.accumulate(stamps, _digest, initial=_digest("", settings)))[1:]
     sizes = [size for _, size, _ in stamps]
     dtype = storage_type(tokenizer.size)
+    # Keys of each file's content and of its path. They let a later command tell that it has the same inputs.
     contents = [raw_key(stamp, reading.text_key) for stamp in stamps] if made_from else []
     places = [_digest("", absolute_input(str(file)))[:16] for file in files] if made_from else []
     with locked(prefix):
@@ -113,6 +126,7 @@ def prepare(
             for file, size in zip(files, sizes, strict=True):
                 refuse_pointer(file, size)
         draft = draft_folder(prefix)
+        # Resumes from the last journal line that still fits the inputs, and whose output has reached the disk.
         states = [
             state
             for state in _read_journal(draft)
@@ -132,6 +146,7 @@ def prepare(
                 _encoding(tokenizer, reading, worker_count, draft) as encode,
             ):
                 journalled_at = time.monotonic()
+                # A job's result has one part for each file that ends within it, and then the rest.
                 for job, (*ended, rest) in encode(jobs):
                     for encoded in ended:
                         state = _add(writer, state, encoded, skip_bad)
@@ -148,7 +163,7 @@ def prepare(
                     others = f" and {len(files) - 1} more files" if len(files) > 1 else ""
                     raise InputError(f"There is no text in {files[0]}{others}: {state.empty} empty, {state.bad} bad.")
                 supervised = dict(state.first).keys() == {True}
-                writer.finish(modes=supervised)
+                writer.finish(modes=supervised)  # A sequence's mode in the .idx says whether it is trained on.
         except BaseException:
             if not _read_journal(draft):
                 shutil.rmtree(draft)

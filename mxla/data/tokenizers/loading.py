@@ -1,12 +1,13 @@
 """Loads a tokenizer: finds its files by a path or a Hub name, and turns them into a description.
 
 A description is one JSON object that holds the whole tokenizer, and that checkpoints store. Its `kind` names the
-implementation: "bytes", "numbers", "tiktoken", "sentencepiece", or "tokenizers" for the Hugging Face library of that
-name, whose tokenizer.json is then the `definition`. `TokenizerDescription`, in tokenizer.py, lists all keys.
+implementation: "bytes", "numbers" (Megatron's NullTokenizer), "tiktoken", "sentencepiece", or "tokenizers" for the
+Hugging Face library of that name, whose tokenizer.json is then the `definition`. `TokenizerDescription`, in
+tokenizer.py, lists all keys. `load_tokenizer` is the counterpart of Megatron's `build_tokenizer`.
 
 In this file, `config` is mxla's `data` settings. `hf_config` is Hugging Face's tokenizer_config.json, merged with
 special_tokens_map.json and chat_template.json. `hf_class` is the transformers tokenizer class without its suffix:
-"Llama" for `LlamaTokenizer`.
+"Llama" for `LlamaTokenizer`. It is `GENERIC` for a class without a rule of its own for splitting text.
 
 A run that began under mxla 0.1 has `data.reader_version` 1, and must keep getting the token ids that it got then. The
 `as_in_mxla_0_1` branches serve those runs alone.
@@ -30,6 +31,7 @@ from mxla.errors import InputError
 
 # A tokenizer's main files. In a folder, the first that is there counts.
 _FILES = ("tokenizer.json", "vocab.json", "encoder.json", "vocab.txt", "*.model", "*.tiktoken")
+# The files beside the main one that are read too.
 _COMPANIONS = (
     "merges.txt",
     "vocab.bpe",
@@ -45,6 +47,7 @@ _TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")  # A t
 # Tokens by id, as in Hugging Face's `added_tokens_decoder`: each has its text as `content`, and flags like `special`.
 type _AddedTokens = dict[int, dict[str, Any]]
 # The regular expressions that split text for a tiktoken file, by the names that `data.token_pattern` takes.
+# `CONTRACTION` matches 's, 'll and so on, `LEAD` an optional space or mark before a word, and `SPACES` white space.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 PATTERNS = {
     "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
@@ -66,14 +69,14 @@ class _TiktokenFacts(NamedTuple):
 
 # The tiktoken files of published models, which are recognized by their number of tokens.
 _PUBLISHED = {
-    50256: _TiktokenFacts("gpt2", "<|endoftext|>", end_id=50256, vocabulary_size=50257),
-    50280: _TiktokenFacts("gpt2", "<|endoftext|>", end_id=50256, vocabulary_size=50281),
+    50256: _TiktokenFacts("gpt2", "<|endoftext|>", end_id=50256, vocabulary_size=50257),  # GPT-2.
+    50280: _TiktokenFacts("gpt2", "<|endoftext|>", end_id=50256, vocabulary_size=50281),  # p50k_base.
     100256: _TiktokenFacts("cl100k", "<|endoftext|>", end_id=100257, vocabulary_size=100277),
-    128000: _TiktokenFacts("cl100k", "<|end_of_text|>", end_id=128001, vocabulary_size=128256),
+    128000: _TiktokenFacts("cl100k", "<|end_of_text|>", end_id=128001, vocabulary_size=128256),  # Llama 3.
     151643: _TiktokenFacts("qwen", "<|endoftext|>", end_id=151643, vocabulary_size=151851),
     199998: _TiktokenFacts("o200k", "<|endoftext|>", end_id=199999, vocabulary_size=200019),
 }
-# By that number too: the further special tokens that the model's chat template uses.
+# The further special tokens that a model's chat template uses, by the same key: Llama 3's, then Qwen's.
 _CHAT_TOKENS = {
     128000: {
         "<|begin_of_text|>": 128000,
@@ -99,7 +102,7 @@ def load_tokenizer(config: DataConfig, saved: TokenizerDescription | None = None
         elif count := re.fullmatch(r"numbers:([1-9][0-9]{0,8})", name):
             description = {"kind": "numbers", "size": int(count[1])}
         elif name == "bytes":
-            description = Tokenizer().description
+            description = Tokenizer().description  # The base class is the byte tokenizer.
         else:
             file, in_folder = _locate(name)
             description = _describe(file, config, in_folder=in_folder)
@@ -139,7 +142,7 @@ def _with_added_tokens(description: TokenizerDescription, config: DataConfig) ->
     for text in new:
         is_special = any(text in source for source in structure)
         inner.add_tokens([tokenizers.AddedToken(text, special=is_special, normalized=False)])
-        if "\ufffd" in inner.decode([inner.token_to_id(text) or 0], False):
+        if "\ufffd" in inner.decode([inner.token_to_id(text) or 0], skip_special_tokens=False):
             raise InputError(
                 f"data.added_tokens: a byte-level tokenizer cannot spell {text!r} again. Use ASCII letters."
             )
@@ -175,7 +178,7 @@ def _describe(file: Path, config: DataConfig, *, in_folder: bool) -> TokenizerDe
     for companion in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
         if file.with_name(companion).exists():
             hf_config |= json.loads(_read_text(file.with_name(companion)))
-    tokens_by_role = {
+    tokens_by_role = {  # Such as {"eos_token": "</s>"}.
         key: value["content"] if isinstance(value, dict) else value
         for key, value in hf_config.items()
         if key.endswith("_token") and isinstance(value, dict | str)
@@ -216,6 +219,7 @@ def _describe(file: Path, config: DataConfig, *, in_folder: bool) -> TokenizerDe
         if any(inner.token_to_id(token["content"]) not in (index, None) for index, token in added.items()):
             return unconverted  # The class would give its added tokens other ids than the model knows them by.
         definition = json.loads(inner.to_str())
+        # The fingerprint identifies the SentencePiece model from which this definition was built.
         class_entries["converted_from"] = restore_tokenizer(unconverted).fingerprint
     definition = _as_configured(definition, added, hf_config)
     if hf_class:
@@ -239,7 +243,11 @@ def _added_tokens(file: Path, hf_config: dict[str, Any], tokens_by_role: dict[st
 def _describe_sentencepiece(
     content: bytes, added: _AddedTokens, hf_config: dict[str, Any], *, legacy: bool
 ) -> TokenizerDescription:
-    """Describes a SentencePiece model. `legacy` is the default for `hf_config`'s option of that name."""
+    """Describes a SentencePiece model from its file's `content`.
+
+    `legacy` is the default for `hf_config`'s option of that name, under which text after a special token gets a leading
+    space too.
+    """
     return {
         "kind": "sentencepiece",
         "model": base64.b64encode(content).decode(),
@@ -252,7 +260,7 @@ def _describe_sentencepiece(
 def _as_configured(definition: dict[str, Any], added: _AddedTokens, hf_config: dict[str, Any]) -> dict[str, Any]:
     """Applies to a tokenizer.json what transformers takes from the files beside it.
 
-    That is further added tokens, and where Llama 2's tokenizer puts its spaces.
+    These are further added tokens and, for Llama 2's tokenizer, the rule for where a leading space is put.
     """
     steps = [step.get("type") for step in (definition.get("normalizer") or {}).get("normalizers", [])]
     if str(hf_config.get("tokenizer_class")).startswith("LlamaTokenizer") and steps == ["Prepend", "Replace"]:
@@ -279,6 +287,7 @@ def _wordpiece_definition(
         raise vocabularies.unknown_class(file, str(hf_class))
     words = _read_text(file).rstrip("\n").split("\n")
     if (lowercase := hf_config.get("do_lower_case")) is None:
+        # Without the option, BERT's class lowercases. With no class, a vocabulary without capitals is taken as uncased.
         capitals = (word.isascii() and word != word.lower() for word in words if word[:1] not in ("[", "<"))
         lowercase = hf_class == "Bert" or not any(capitals)
     inner = tokenizers.BertWordPieceTokenizer(
@@ -337,10 +346,10 @@ def _describe_tiktoken(
     pattern = config.token_pattern or facts.pattern
     special = {facts.end_token: facts.end_id}
     size = facts.vocabulary_size
-    as_in_mxla_0_1 = config.reader_version == 1  # It accepted a guessed pattern, and knew only the end token.
+    as_in_mxla_0_1 = config.reader_version == 1  # That release guessed the pattern, and knew only the end token.
     if not as_in_mxla_0_1:
-        merges_bytes = len(lines) > 256  # Otherwise every rule gives the same ids.
-        if merges_bytes and len(lines) not in _PUBLISHED and not config.token_pattern:
+        has_merges = len(lines) > 256  # With single bytes alone, every pattern gives the same ids.
+        if has_merges and len(lines) not in _PUBLISHED and not config.token_pattern:
             raise InputError(
                 f"{file} does not say how text is split, and mxla knows no tiktoken file of {len(lines):,} tokens. "
                 f"Give the model's regular expression, or one of {', '.join(PATTERNS)}, as --token-pattern "
