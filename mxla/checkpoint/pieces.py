@@ -2,7 +2,10 @@
 
 When several processes save, each writes only the slices that it holds. A box is a tuple of slices, one for each axis,
 and a piece is the part of an array within a box. `name@0:32,64:128` names such a piece, and `name` alone the whole
-array.
+array. A piece is much like a `ShardedTensor` of Megatron's distributed checkpoints.
+
+Orbax is JAX's checkpoint library, and TensorStore the array storage beneath it. Each piece is a Zarr array, and OCDBT
+is the key-value store that packs a folder's arrays into a few files. `store.py` writes with this, and `saved.py` reads.
 """
 
 import errno
@@ -70,7 +73,10 @@ def cause_of(error: Exception) -> tuple[int, str]:
 
 
 def _spec(base: Any, piece: str, **database: Any) -> dict[str, Any]:
-    """Returns TensorStore's spec for a piece: a Zarr array in the folder's OCDBT store, as Orbax keeps it."""
+    """Returns TensorStore's spec for a piece: a Zarr array in the folder's OCDBT store, as Orbax keeps it.
+
+    `base` is the spec of the folder itself, and `database` holds further options of the OCDBT store.
+    """
     return {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": f"{piece}/", **database}}
 
 
@@ -118,6 +124,7 @@ def _chunks(array: np.ndarray) -> tuple[int, ...]:
 def _orbax_metadata(pieces: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Returns the contents of Orbax's `_METADATA` file for a flat dictionary of NumPy arrays."""
     value = {"value_type": "np.ndarray", "skip_deserialize": False}
+    # Orbax's `key_type` 2 means the key of a dictionary, as opposed to the index of a list.
     leaves = {
         str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value} for name in pieces
     }

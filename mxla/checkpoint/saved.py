@@ -1,8 +1,9 @@
 """Reads one checkpoint of mxla's own format, and verifies each array against its checksum.
 
 A checkpoint is a folder with a JSON record (`record/metadata`) and up to three items: `weights`, `optimizer` and
-`scales`. An item holds logical arrays, one for each layer and without padding. When several processes save, each writes
-its pieces (slices) of those arrays into its own subfolder, such as `weights.3`.
+`scales` (float16's loss scale and FP8's amax histories). An item holds logical arrays: one whole, unpadded tensor per
+layer, whatever the parallel layout. When several processes save, each writes its pieces (slices) of those arrays into
+its own subfolder, such as `weights.3` for rank 3. A `Box` is the tuple of slices that a piece covers.
 """
 
 import contextlib
@@ -45,10 +46,10 @@ class StepRecord(TypedDict):
     step: int  # The steps done.
     samples: int  # The samples consumed, which is also the index of the next one.
     tokens: int  # The tokens consumed.
-    first_sample: NotRequired[int]  # Where the run began: above 0 if it took over another run's position.
+    first_sample: NotRequired[int]  # The run's first sample: above 0 if it continued another run's count.
     config: dict[str, Any]  # All settings, by section, under the names of the release that saved them.
     tokenizer: dict[str, Any] | None  # The tokenizer's description, from which `restore_tokenizer` rebuilds it.
-    published: NotRequired[dict[str, Any]]  # The fields of `ExportMetadata`.
+    published: NotRequired[dict[str, Any]]  # The fields of `ExportMetadata`, such as the context length.
     data: DataRecord | None  # The training data's fingerprint and position. None if the user gave the batches.
 
 
@@ -140,14 +141,17 @@ class Checkpoint:
 
     @property
     def published(self) -> ExportMetadata:
+        """What an export states besides architecture and weights. An older record gives only the context length."""
         return ExportMetadata(**self.record.get("published", {"context": self.config.train.seq_len}))
 
     @property
     def fingerprint(self) -> int:
+        """A number that tells two checkpoints apart. The record has every array's checksum, so it covers them too."""
         return _record_checksum(self.record)
 
     @property
     def progress(self) -> Progress:
+        """The training state: the counters, and functions that open the master weights and the optimizer's state."""
         return Progress(
             step=self.record["step"],
             samples=self.record["samples"],
@@ -203,7 +207,10 @@ class Checkpoint:
             raise self._damaged(f"its {folder} cannot be read ({str(error)[:200]})") from None
 
     def read(self, item: str, like: Any, param_specs: Mapping[str, ParamSpec]) -> Any:
-        """Loads an item onto the devices, as a tree with the shapes, dtypes and shardings of `like`."""
+        """Loads an item onto the devices, as a tree with the shapes, dtypes and shardings of `like`.
+
+        `param_specs` tell which layers' logical arrays are stacked in each array of that tree.
+        """
         return from_logical(self.arrays(item), like, param_specs)
 
     def _damaged(self, how: str) -> DamagedError:

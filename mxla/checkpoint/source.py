@@ -1,4 +1,9 @@
-"""The interface of a saved model in any format (`SavedModel`), and the loading of its weights onto a mesh."""
+"""The interface of a saved model in any format (`SavedModel`), and the loading of its weights onto a mesh.
+
+A weight's logical name and shape are those of one layer's whole, unpadded tensor, as in an unsharded `state_dict`. On
+the devices, equal layers are stacked into one array, which has a key and a `ParamSpec`. The spec's `names` are the
+logical names of its layers, with "" for a layer that only pads a pipeline stage. A `Box` is a tuple of slices.
+"""
 
 import dataclasses
 import functools
@@ -53,7 +58,7 @@ class ExportMetadata:
     checkpoint's record.
     """
 
-    # The `model_type` of the Hugging Face model that was imported, such as `llama`. It is not a `ModelFamily`.
+    # The `model_type` of the Hugging Face model that was imported, such as `llama`. Not mxla's own model family.
     family: str | None = None
     context: int = 1  # The longest sequence that the model is meant for.
     dtype: str = "float32"
@@ -73,10 +78,13 @@ class Progress(NamedTuple):
     step: int
     samples: int
     masters: Callable[[], Weights]  # Returns the master weights, as the optimizer holds them.
-    moments: Callable[[], Mapping[str, Any] | None]  # Returns the optimizer's logical arrays, if they can be read.
+    moments: Callable[[], Mapping[str, Any] | None]  # Returns the optimizer's state by name, or None if unreadable.
 
     def require_fit(self, config: TrainConfig, origin: Path) -> None:
-        """Refuses batch sizes with which `step` steps would have consumed another number of samples."""
+        """Refuses batch sizes with which `step` steps would have consumed another number of samples.
+
+        `origin` is the saved model's path, for the error message.
+        """
         expected = schedules.run_samples(config, self.step)
         if self.samples != expected:
             raise InputError(
@@ -99,7 +107,8 @@ class SavedModel(Protocol):
         """The tokenizer's description, from which `restore_tokenizer` rebuilds it, or None without one."""
 
     @property
-    def published(self) -> ExportMetadata: ...
+    def published(self) -> ExportMetadata:
+        """What an export of this model states besides its architecture and weights, such as its context length."""
 
     @property
     def fingerprint(self) -> int:
@@ -116,6 +125,7 @@ class SavedModel(Protocol):
 def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Returns the logical name and shape of each of the model's weights, without allocating any."""
     architecture = architecture_of(model, Layout())
+    # All modules: the shared ones (a tied embedding), the layers, and those that only training runs (MTP).
     blocks = list(architecture.shared)
     for group in (*architecture.scan_groups, *architecture.in_training):
         blocks.extend(group)
@@ -147,12 +157,13 @@ def place(weights: Weights, model: ShardedModel, origin: Path, fresh: Collection
         return weight.read_box(box) if weight.read_box else weight.read()[box]
 
     arrays = model.initialize(seed, [key for key, spec in model.param_specs.items() if set(spec.names) & set(fresh)])
-    for key, like in model.abstract().items():
+    for key, abstract_array in model.abstract().items():
         spec = model.param_specs[key]
         names = [name if name in wanted else "" for name in spec.names]
         if not any(names):
             continue
-        loaded = assemble(Leaf(like, names, spec.logical_shape, spec.stacked), read)
+        # `assemble` builds the sharded array, and calls `read` for the slices that this process's devices hold.
+        loaded = assemble(Leaf(abstract_array, names, spec.logical_shape, spec.stacked), read)
         if key in arrays:  # Some layers of this stack are loaded, and the others are fresh.
             is_loaded = np.reshape([bool(name) for name in names], [-1] + [1] * len(spec.shape))
             arrays[key] = jnp.where(is_loaded, loaded, arrays[key])
@@ -166,6 +177,7 @@ def _require_same_shapes(weights: Weights, wanted: Mapping[str, ParamSpec], orig
     for name in {**wanted, **weights}:
         saved_shape = weights[name].shape if name in weights else None
         spec = wanted.get(name)
+        # `rows` is the unpadded vocabulary size of a table over the vocabulary, and None for other weights.
         grows = saved_shape and spec and spec.rows and saved_shape[0] < spec.rows and saved_shape[1:] == spec.shape[1:]
         if saved_shape != (spec.logical_shape if spec else None) and not grows:
             raise InputError(

@@ -1,4 +1,8 @@
-"""Sends a run's metrics to TensorBoard and to Weights & Biases."""
+"""Sends a run's metrics to TensorBoard and to Weights & Biases.
+
+A sink is one such destination. The metrics callback of the training loop opens them, and passes them each row: the
+dictionary of metrics that is logged for a step. An argument named `run` is the run's folder.
+"""
 
 import contextlib
 import importlib
@@ -36,7 +40,7 @@ def check_sinks(config: Config) -> None:
 
 
 def scalars(row: dict[str, Any]) -> dict[str, float]:
-    """Returns a row's numbers, without the step. A list with a value a layer becomes `name/0`, `name/1` and so on."""
+    """Returns a row's numbers, without the step. A list with one value per layer becomes `name/0`, `name/1`..."""
     flat = {}
     for name, values in row.items():
         if isinstance(values, list):

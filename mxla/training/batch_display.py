@@ -1,4 +1,7 @@
-"""Shows the batch of any step of a run as text, by opening the run's data as its trainer does."""
+"""Shows the batch of any step of a run as text, by opening the run's data as its trainer does.
+
+This is `mxla data show`. A row is one sample of the batch, and its source is the one of `data.paths` that it is from.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +28,7 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
     """
     checkpoint = Store(folder).latest()
     if checkpoint:
+        # As on a resume, some settings that `config` does not state take the checkpoint's values.
         config = config.override(settings_kept_on_resume(checkpoint, given_in(config)))
     train = config.train
     if step > train.steps:
@@ -33,7 +37,8 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
 
     start = schedules.run_samples(train, step - 1)
     stop = schedules.run_samples(train, step)
-    datasets.source_name(start)  # Refuses a step of the run that this one has taken over from.
+    # Called only for its error: a run that continues another's step count cannot show the steps before its own first.
+    datasets.source_name(start)
     yield f"Step {step}: samples {start:,} to {stop - 1:,}. {LEGEND}"
     for index in range(start, stop):
         batch = datasets.batch([index])
@@ -54,6 +59,8 @@ def _datasets_of_run(config: Config, checkpoint: Checkpoint | None) -> Datasets:
             raise InputError(f"The run's batches cannot be shown: {change}.")
         resume.restore_data_position(datasets, checkpoint)
     elif config.checkpoint.start_from:
+        # The run has saved nothing yet, so its start follows from the model that it was started `--from`. Unless it
+        # takes only that model's weights, it also continues that model's count of samples.
         origin = open_model(config.checkpoint.start_from)
         taken_over = origin if config.checkpoint.take_over != "weights" else None
         first_sample = resume.counters(taken_over, resumes=False).samples

@@ -1,4 +1,9 @@
-"""Chooses a train step's kernels, by handing its shapes, settings and target to `mxla.kernels.select`."""
+"""Chooses the kernels of a train step, by handing its shapes, its settings and its device to `mxla.kernels.select`.
+
+An operation, such as attention or the experts' grouped GEMM, has several backends, such as `pallas`, `cudnn` and `xla`.
+With `kernels.*=auto`, a trial checks each on the device and takes the fastest, much like `cudnn.benchmark`. The train
+step's `target` is the kind of device that it is compiled for.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +17,9 @@ from mxla.training.train_step import TrainStep
 
 
 def untried_kernels(train_step: TrainStep) -> Kernels:
-    """Takes the first backend that can run each operation, and touches no device.
+    """Returns each operation's backend without a trial: the one that is set, or else the first that can run.
 
-    Raises InputError if the settings name a backend that cannot run.
+    It touches no device, and raises InputError if the settings name a backend that cannot run.
     """
     return select_without_trial(train_step.kernel_shapes, dict(train_step.config.kernels), train_step.target)
 
@@ -32,7 +37,10 @@ def kernels_of(train_step: TrainStep, choices: Mapping[str, KernelChoice]) -> Ke
 def kernel_choices(
     train_step: TrainStep, record: Path | None, group: ProcessGroup = ProcessGroup(), watchdog: Watchdog | None = None
 ) -> dict[str, KernelChoice]:
-    """Returns each operation's backend with the reason for it. Rank 0 chooses for the whole group."""
+    """Returns each operation's backend with the reason for it. Rank 0 chooses for the whole `group`.
+
+    `record` is the kernels.json that keeps the choices for a resume, if any. `watchdog` ends the job if a trial hangs.
+    """
     precision = train_step.config.precision
     return select(
         train_step.kernel_shapes,

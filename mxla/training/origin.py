@@ -1,7 +1,8 @@
 """Keeps a new run from repeating the samples of its origin, the saved model that it starts from (`--from`).
 
-If the origin is a run that has read some of the same data sources, each of those goes on after the origin's last
-sample. That depends on `data.order`: the native order keeps a position for each source, and Megatron's does not.
+A source is one of `data.paths`. If the origin is a run that has read some of the same sources, each of those goes on
+after the origin's last sample. How depends on `data.order`. The `native` order, mxla's own shuffle, keeps a position
+for each source. The `megatron` order does not, so there a run that would repeat samples can only be refused.
 """
 
 import logging
@@ -29,7 +30,7 @@ def continue_origins_data(
 
     `first_sample` is the index of the run's own first sample: 0, unless it takes over the origin's step count.
     """
-    blends = datasets.blends  # The native order, or None if the run reads in Megatron's.
+    blends = datasets.blends  # The sampler of the native order, or None if the run reads in Megatron's order.
     # An imported model, or a run that was given its batches, has no record of its data.
     origin_data = origin.record["data"] if isinstance(origin, Checkpoint) else None
     if not (origin_data and config.data.keep_positions):
@@ -38,6 +39,7 @@ def continue_origins_data(
         return
     assert isinstance(origin, Checkpoint)
     old = origin.config
+    # The record's `tokens` is a digest of the origin's training data, not a count.
     same_tokens = origin_data["tokens"] == fingerprint(datasets.sources)
     shares_sources = same_tokens or bool(_absolute_paths(config) & _absolute_paths(old))
     if blends is None:
@@ -70,6 +72,7 @@ def _require_megatrons_next_samples(datasets: Datasets, config: Config, origin: 
     old = origin.config
     if (old.train.seed, old.train.seq_len) != (config.train.seed, config.train.seq_len):
         return
+    # `data.weights` are the blend's. With `take_over=weights`, only parameters are loaded, and samples count from 0.
     same_order = old.data.weights == config.data.weights and not data_change(origin, datasets.record)
     if not same_order or config.checkpoint.take_over == "weights":
         raise InputError(

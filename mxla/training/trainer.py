@@ -1,6 +1,8 @@
 """`Trainer`: holds a run's state, and takes one step, evaluates or saves when it is told to.
 
-`setup.py` builds its parts. `loop.py` decides when each of these happens in `mxla.train`.
+`step` is Megatron's `train_step`: forward, backward and optimizer update for one global batch, as one compiled program.
+`setup.py` builds the trainer's parts, and `loop.py` is the loop that drives it in `mxla.train`. A run is a whole
+training, over all its restarts, and a job is the processes that work on it now.
 """
 
 import contextlib
@@ -57,18 +59,19 @@ class Trainer:
             raise InputError(f"Trainer takes a Config: use Trainer(Config.load({config!r})).")
         parts = set_up(config, optimizer=optimizer, batches=batches, out=out)
         self.config = parts.config
-        self.job = parts.job
-        self.out = parts.out
-        self.store = parts.store
+        self.job = parts.job  # This process's rank, process group, hang watchdog and timers.
+        self.out = parts.out  # The run folder, or None.
+        self.store = parts.store  # Writes the run's checkpoints. None without a run folder.
         self.events = parts.events
         self.startup_timer = parts.startup_timer
-        self.train_step = parts.train_step
+        self.train_step = parts.train_step  # Defines the step, which `compiler` compiles for each batch size.
         self.compiler = parts.compiler
         self.tokenizer = parts.tokenizer
-        self.datasets = parts.datasets
-        self.source = parts.source
-        self.state = parts.start.state
-        self.counters = parts.start.counters
+        self.datasets = parts.datasets  # None if the user gives the batches.
+        self.source = parts.source  # Gives each step's batch, on the devices.
+        self.state = parts.start.state  # The weights, the optimizer's state and the loss scale.
+        self.counters = parts.start.counters  # The steps, samples and tokens so far.
+        # `has_scales` says that a checkpoint has restored the amax histories.
         needs_warmup = self.train_step.has_fp8_histories and not parts.start.has_scales
         self.fp8_warmup_passes_left = _FP8_WARMUP_PASSES if needs_warmup else 0
 
@@ -78,8 +81,9 @@ class Trainer:
         self._in_flight: Arrays | None = None  # The metrics of the step that the devices may still be running.
         self._last_step_time: float | None = None
         self._longest_step_seconds = 0.0
-        self._rerun = None
+        self._rerun = None  # Runs some steps twice to detect faulty hardware, like Megatron's rerun state machine.
         if self.config.train.reruns:
+            # Whether both results must be equal to the bit, as they are on a CPU or with deterministic kernels.
             is_exact = self.config.train.deterministic or not self.train_step.target.gpu
             self._rerun = Rerun(self.config.train, self.events, exact=is_exact)
 
@@ -92,28 +96,31 @@ class Trainer:
     def model(self) -> Model:
         """The model with a copy of the current weights."""
         sharded_model = self.train_step.sharded_model
-        unstaged = self.train_step.unstaged
+        unstaged = self.train_step.unstaged  # The same model without pipeline stages, which stacks layers differently.
         weights = self.train_step.state_manager.masters(self.state)
         if sharded_model is unstaged:
             return Model(self.config, unstaged, jax.tree.map(jnp.copy, weights))
         return Model(self.config, unstaged, sharded_model.restacked(weights, unstaged))
 
     def step(self) -> dict[str, Any]:
-        """Starts a step. All its results but `step`, `lr` and `tokens` are JAX arrays: reading them waits for it."""
+        """Starts one training step on the next batch, and returns its metrics without waiting for the devices.
+
+        All but `step`, `lr` and `tokens` are JAX arrays, and reading one waits for the step.
+        """
         if self.store:
-            self.store.begin()
+            self.store.begin()  # Locks other jobs out of the run folder.
         self.pass_skipped_steps()
         lr, scalars = self._scheduled_values()
         with self.step_deadline():
             with self.job.timers("data"):
                 inputs = self.source.next_inputs(self.counters)
-            run = functools.partial(self._run, self.compiled_step(), inputs, scalars)
+            dispatch = functools.partial(self._run, self.compiled_step(), inputs, scalars)
             # The step consumes the state that it is given, so Ctrl-C must wait until the new one is stored.
             with self.job.timers("device"), uninterrupted():
                 while self.fp8_warmup_passes_left:
-                    jax.block_until_ready(run(fp8_warmup=True))
+                    jax.block_until_ready(dispatch(fp8_warmup=True))
                     self.fp8_warmup_passes_left -= 1
-                metrics = self._rerun(self.steps_done + 1, run) if self._rerun else run()
+                metrics = self._rerun(self.steps_done + 1, dispatch) if self._rerun else dispatch()
                 self.counters = self.counters.after_step(self.config.train)
                 # One step runs while the next is prepared. An unbounded queue can deadlock simulated devices.
                 previous = self._in_flight
@@ -128,7 +135,7 @@ class Trainer:
         }
 
     def evaluate(self, batches: Iterable[Any] | None = None) -> float:
-        """The mean loss of the live targets, in these batches or in the validation data."""
+        """Returns the mean loss of the tokens that `loss_mask` keeps, in these batches or in the validation data."""
         if batches is None:
             batches = validation_batches(self.datasets, self.steps_done)
         return mean_loss(batches, self.state.weights, self.compiler, self.job)
@@ -165,7 +172,7 @@ class Trainer:
             )
 
     def wait_for_save(self, *, if_done: bool = False) -> None:
-        """Waits for the write in progress, and raises its error. With `if_done`, it looks but does not wait."""
+        """Waits for the write in progress, and raises its error. With `if_done`, an unfinished one is not awaited."""
         if self.store:
             with self._saving("the save"):
                 self.store.wait(if_done=if_done)
@@ -190,9 +197,10 @@ class Trainer:
         return self.compiler.train(self._next_microbatches())
 
     def step_deadline(self) -> contextlib.AbstractContextManager[None]:
-        """Returns the watchdog's deadline for the next step.
+        """Returns a context in which the watchdog ends the job if the next step hangs.
 
-        Dispatch runs one step ahead of the devices, so the first two steps get the longer start-up timeout.
+        Dispatch runs one step ahead of the devices, so the first two steps get the longer start-up timeout. Later ones
+        get `cluster.step_seconds`, by default ten times the longest step so far and at least five minutes.
         """
         what = f"step {self.steps_done + 1}"
         cluster = self.config.cluster
@@ -232,12 +240,16 @@ class Trainer:
         *,
         fp8_warmup: bool = False,
     ) -> Arrays:
-        """Dispatches the compiled step once, stores the new state, and returns the metrics without waiting."""
+        """Dispatches the compiled step once, stores the new state, and returns the metrics without waiting.
+
+        A step whose loss exceeds `loss_limit` leaves the state unchanged, so that it can be rerun. With `fp8_warmup`,
+        the step changes only the amax histories.
+        """
         if self._rerun:
             scalars = scalars._replace(loss_limit=np.float32(loss_limit))
         if self.train_step.has_fp8_histories:
             scalars = scalars._replace(fp8_warmup=np.bool_(fp8_warmup))
-        self.job.group.count_program()
+        self.job.group.count_program()  # Notes a call that would hang if another process had exited.
         self.state, metrics = step(self.state, inputs, scalars)
         return metrics
 
@@ -250,6 +262,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _saving(self, what: str) -> Iterator[None]:
+        """Times the enclosed part of a save, under a watchdog deadline whose message names `what`."""
         deadline = self.job.watchdog.deadline(what, self.config.cluster.wait_seconds, check_heartbeat=True)
         with deadline, self.job.timers("save"):
             yield

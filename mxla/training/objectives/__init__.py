@@ -1,4 +1,10 @@
-"""What a run minimises. An objective owns a batch's targets, their weights in the gradient, and the logged loss."""
+"""`Objective`: what a run minimises, like the `loss_func` of a Megatron training script.
+
+The model's heads compute each token's loss themselves. An objective supplies their targets (the labels that count), the
+weight of each target's loss in the gradient, and the loss that is logged. The train step calls it. An argument named
+`targets` is the result of `count_targets`, and `statistics` are the named sums, such as `loss_sum`, that the model's
+blocks report.
+"""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -27,18 +33,25 @@ class Objective(Protocol):
         """Returns the length that the rows of `batch["tokens"]` must have, given the fields that came with them."""
 
     def fill_targets(self, batch: Batch) -> Batch:
-        """Checks the objective's fields, and returns the batch with all of them and `train.seq_len` tokens a row."""
+        """Checks the objective's fields, and returns the batch with missing ones filled in.
+
+        Each of the returned rows has `train.seq_len` tokens.
+        """
 
     def count_targets(self, inputs: Arrays) -> Array:
         """Returns the number by which the global batch's summed loss is divided."""
 
     def count_useful_tokens(self, inputs: Arrays, targets: Array) -> Array:
-        """Returns the numerator of the `live_fraction` metric, given the result of `count_targets`."""
+        """Counts the tokens that are not wasted, as padding is. Their share is logged as `live_fraction`."""
 
     def training_weights(
         self, inputs: Arrays, layout: Layout, *, targets: Array, microbatches: Array, loss_scale: Array | None
     ) -> Arrays:
-        """Returns further inputs for the heads: each target's factor in the gradient. Sees one rank's rows."""
+        """Returns further inputs for the heads: the factor by which each target's loss counts in the gradient.
+
+        Here `inputs` has only this data-parallel rank's rows, while `targets` counts the global batch. `microbatches`
+        is the number of gradient accumulation steps, and `loss_scale` is float16's, or None.
+        """
 
     def evaluation_weights(self, inputs: Arrays) -> Arrays:
         """Returns further inputs for the heads in evaluation, where losses are summed and not averaged."""

@@ -1,4 +1,9 @@
-"""Cross-entropy on each token's label: the objective of pretraining and of supervised fine-tuning (SFT)."""
+"""Cross-entropy on each token's label: the objective of pretraining and of supervised fine-tuning (SFT).
+
+It implements `Objective`, which the train step calls. A target is a label that `loss_mask` keeps, and an argument named
+`targets` is the mask's sum over the global batch. "Weights" are loss weights, never parameters. A `batch` holds NumPy
+arrays [B, S], and `inputs` is the same on the devices as [M, B, S]: microbatches, rows and sequence.
+"""
 
 from collections.abc import Mapping
 
@@ -24,12 +29,16 @@ class CrossEntropy:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._family = model_family(config.model)
+        self._family = model_family(config.model)  # The kind of model: a decoder, BERT, T5 and so on.
+        # The batch's fields with one value per token, and those with one per row, such as BERT's sentence order.
         self.token_fields: Mapping[str, DTypeLike] = {"labels": np.int32, "loss_mask": np.float32}
         self.row_fields: Mapping[str, DTypeLike] = dict.fromkeys(self._family.row_targets, np.int32)
 
     def tokens_per_row(self, batch: Batch) -> int:
-        """A row without labels has one token more than the sequence, since each token labels the one before."""
+        """Returns the length that the batch's rows must have.
+
+        A row without labels has one token more than the sequence, since each token is the label of the one before.
+        """
         if "labels" in batch:
             return self._config.train.seq_len
         if not self._family.causal:
@@ -37,7 +46,7 @@ class CrossEntropy:
         return self._config.train.seq_len + 1
 
     def fill_targets(self, batch: Batch) -> Batch:
-        """By default, the labels are the next tokens and every target counts."""
+        """Returns the batch with `labels` (by default the next tokens), `loss_mask` (ones) and the per-row fields."""
         batch = dict(batch)
         if "labels" not in batch:
             batch |= {"tokens": batch["tokens"][:, :-1], "labels": batch["tokens"][:, 1:]}
@@ -52,7 +61,10 @@ class CrossEntropy:
         return inputs["loss_mask"].sum()
 
     def count_useful_tokens(self, inputs: Arrays, targets: Array) -> Array:
-        """A bidirectional model predicts few of its tokens but needs them all, so there only padding is waste."""
+        """Counts the tokens that are not wasted, for the `live_fraction` metric. In a causal model, the targets.
+
+        A bidirectional model predicts few of its tokens but needs them all, so there only padding is waste.
+        """
         if not self._family.causal:
             return (inputs["padding"] == 0).sum()
         return targets
@@ -60,10 +72,10 @@ class CrossEntropy:
     def training_weights(
         self, inputs: Arrays, layout: Layout, *, targets: Array, microbatches: Array, loss_scale: Array | None
     ) -> Arrays:
-        """Returns the weights of the LM head, of the multi-token prediction heads and of the family's other heads.
+        """Returns the loss weights of the LM head, the multi-token prediction (MTP) heads and any per-row heads.
 
         Each is its mask over that mask's total, times float16's loss scale. So the gradients of all microbatches
-        and ranks only need adding up.
+        and ranks only need adding up. `inputs` has only this rank's rows, and `BATCH` names the data-parallel axes.
         """
 
         def normalized(mask_MBS: Array, total: Array | None = None) -> Array:
@@ -78,22 +90,24 @@ class CrossEntropy:
         weights = {"loss_weights": normalized(inputs["loss_mask"], targets)}
         if mtp_layers := self._config.model.mtp_layers:
             by_depth = [normalized(shift_left("loss_mask", inputs, depth + 1)) for depth in range(mtp_layers)]
-            weights["further_weights"] = jnp.stack(by_depth, axis=-1)
+            weights["further_weights"] = jnp.stack(by_depth, axis=-1)  # The MTP heads read this: [M, B, S, depth].
         for name, mask in self._family.row_loss_masks.items():
+            # A per-row mask [M, B] is normalized as if each row had one token.
             weights[name] = normalized(inputs[mask][..., None].astype(jnp.float32))[..., 0]
         return weights
 
     def evaluation_weights(self, inputs: Arrays) -> Arrays:
+        """Returns the bare mask as the loss weights, since evaluation sums losses and does not average them."""
         return {"loss_weights": inputs["loss_mask"]}
 
     def loss_sum(self, statistics: Statistics) -> Array:
         return sum_statistic(statistics, "loss_sum")
 
     def loss(self, statistics: Statistics, targets: Array) -> Array:
-        """The logged loss is the mean over the global batch's targets, whatever `train.loss_average` is."""
+        """Returns the logged loss: the mean over the global batch's targets, whatever `train.loss_average` is."""
         return self.loss_sum(statistics) / jnp.where(targets == 0, 1, targets)
 
 
 def sum_statistic(statistics: Statistics, name: str) -> Array:
-    """Adds up one statistic over all the blocks that report it."""
+    """Adds up one named statistic over all the model's blocks (such as its heads) that report it."""
     return jnp.stack([of_block[name].sum() for of_block in statistics.values() if name in of_block]).sum()

@@ -1,9 +1,10 @@
 """What the optimizer needs for training in 16 bits: split master weights, rounded moments and loss scaling.
 
 A bfloat16 is the upper half of a float32. So a master weight needs only its lower half, the remainder, beside the
-bfloat16 weight that the model computes with. Moments are rounded to bfloat16 by dithering.
+bfloat16 weight that the model computes with, like `store_param_remainders` in Transformer Engine's FusedAdam. Adam's
+moments, if stored in bfloat16, are rounded by dithering.
 
-Dynamic loss scaling keeps float16's gradients in range. The scale moves as Megatron's does.
+Dynamic loss scaling keeps float16's gradients in range. The scale moves as in Megatron's `DynamicGradScaler`.
 """
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax import Array, lax
 from mxla.config.precision import LossScaleConfig
 from mxla.runtime.blocks import Arrays
 
-_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Its fraction times 2**32. The multiples of that spread evenly.
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # 0.618... x 2**32, whose multiples spread evenly modulo 2**32.
 
 
 def _bits(x: Array) -> Array:
@@ -25,10 +26,11 @@ def _upper_half(bits: Array) -> Array:
 
 
 def split_masters(masters: Arrays, keys: set[str]) -> tuple[Arrays, Arrays]:
-    """Returns the weights and the remainders. Only the masters of these keys are split, and the others stay whole.
+    """Splits the float32 masters named in `keys` into bfloat16 weights and remainders. The others stay whole.
 
     A weight is the nearest bfloat16 (a tie goes away from zero), and its remainder is the master's lower 16 bits.
     """
+    # Adding half of the lower half's range, 0x8000, turns the truncation into rounding.
     weights = {key: _upper_half(_bits(master) + 0x8000) if key in keys else master for key, master in masters.items()}
     remainders = {key: _bits(master).astype(jnp.uint16) for key, master in masters.items() if key in keys}
     return weights, remainders
@@ -67,14 +69,15 @@ def initial_loss_scale(config: LossScaleConfig) -> dict[str, np.ndarray]:
 
 
 def loss_scale_may_fall(config: LossScaleConfig, state: Arrays) -> Array:
-    """Whether a lower scale is still allowed. If not, a gradient that is not finite counts as a bad step."""
+    """Whether a lower scale is still allowed. If not, a gradient that is not finite is divergence, not overflow."""
     return (state["scale"] > config.min) & config.dynamic
 
 
 def update_loss_scale(config: LossScaleConfig, state: Arrays, *, overflow: Array, taken: Array) -> Arrays:
-    """Returns the state after a step that overflowed, was `taken`, or was skipped for another reason.
+    """Returns the loss scale's state after a step. `taken` says that the step updated the weights.
 
-    The scale doubles after `window` good steps in a row, and halves on an overflow once there were `hysteresis`.
+    A step with neither `overflow` nor `taken` was skipped for another reason, and changes nothing. The scale doubles
+    after `window` good steps in a row. It halves on each overflow from the `hysteresis`-th since the last doubling.
     """
     good_steps = jnp.where(overflow, 0, state["calm"] + taken)
     overflows = state["overflows"] + overflow
