@@ -2,7 +2,10 @@
 
 A backend is one implementation of an operation, such as `pallas`, `cudnn` or `xla`. Its trial runs it on random inputs
 of the run's shape, compares it with a float32 reference, and times it. The `target` is the device. A trial that hangs
-or crashes the process leaves a file behind (see trials.py), so the job's next launch goes on without that backend.
+or crashes the process leaves a file behind (see trials.py), so a restarted job goes on without that backend.
+
+`select.py` calls this for each of a model's operations, and keeps the choices in the run folder's kernels.json.
+`pallas` is mxla's own kernels, and `xla` is plain JAX code, the fallback that runs everywhere.
 """
 
 import contextlib
@@ -46,7 +49,7 @@ class KernelChoice:
     backend: str
     reason: str  # For the log: each backend's time, or what ruled it out.
     wrong: tuple[str, ...] = ()  # The backends that gave wrong numbers in their trial.
-    # The backends that raised an error in their trial, or got none because they hung or crashed a previous launch.
+    # The backends that raised an error in their trial, or got none because they hung or crashed the job earlier.
     failed: tuple[str, ...] = ()
 
     @classmethod
@@ -105,7 +108,7 @@ class Operation[Shape]:
     """A computation that has a choice of kernels, such as attention. `Shape` describes one call of it."""
 
     name: str  # Its setting is `kernels.NAME`.
-    table: tuple[Backend[Shape, Any], ...]  # The likeliest to be fastest comes first, and `xla` last.
+    table: tuple[Backend[Shape, Any], ...]  # Its backends. The likeliest to be fastest comes first, and `xla` last.
     # Returns the named backend's error against the reference, and a way to time it. It must run the backend through
     # `compile_and_run` and `median_seconds`, which give each kernel launch a deadline.
     measure: Callable[[str, Shape, Target], tuple[float, Timer]]
@@ -137,9 +140,10 @@ class Operation[Shape]:
     ) -> KernelChoice:
         """Resolves `asked`, the value of this operation's setting, to a backend.
 
-        A backend that is named is not tried, and raises InputError if it cannot run. `auto` takes the fastest correct
-        one or, without a `trial`, the first that can run, and then touches no device. A trial records its progress in
-        `run_folder` for the next launch, and `watchdog` ends the job if it hangs.
+        A backend that is named gets no trial, and raises InputError if it cannot run. On a GPU, `auto` takes the
+        fastest correct one, with `xla` only as a last resort. Without `trial`, it takes the first that can run, and
+        touches no device. A trial records its progress in `run_folder` for a restart, and `watchdog` ends the job if
+        it hangs.
         """
         if asked != "auto":
             if why := self.unsupported_reason(asked, shape, target):
@@ -209,8 +213,8 @@ def run_trial(
 ) -> Outcome:
     """Runs `measure` as the trial of the kernel that `what` names, guarded against hangs and crashes.
 
-    An exception becomes a failed outcome, unless it has cost the process its GPU. So does a kernel that hung or
-    crashed a previous launch, which is not run again. On a CPU, where kernels are interpreted, there is no deadline.
+    An exception becomes a failed outcome, unless the GPU is unusable after it: that raises JobError. A kernel that hung
+    or crashed the job before a restart also fails, without being run again. On a CPU there is no deadline.
     """
     case = {"problem": repr(shape), "target": repr(target)}
     try:
@@ -231,7 +235,7 @@ def worst_error(actual: Iterable[Array], expected: Iterable[Array]) -> Array:
 def compile_and_run(jitted: Any, *args: Any) -> Any:
     """Calls a jitted function and waits for its result. It compiles first, so the deadline covers only the run."""
     compiled = jitted.lower(*args).compile()
-    with trials.launching():
+    with trials.launching():  # Within a trial, a kernel that hangs here ends the job.
         return jax.block_until_ready(compiled(*args))
 
 

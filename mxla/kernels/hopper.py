@@ -1,6 +1,7 @@
 """The parts that Hopper kernels are made of: ring buffers, tensor-core accumulators, warp specialization, launch.
 
-Each part also runs in the Mosaic GPU interpreter, so the code tested on a CPU is the code that runs on a GPU.
+The attention, MoE, Mamba and FP8 kernels use them. They are written in Pallas, JAX's kernel language, for its Mosaic
+GPU backend. Each part also runs in that backend's interpreter, so a CPU tests the code that runs on a GPU.
 
 A warpgroup is 128 CUDA threads, and is what Pallas calls a "thread". A producer warpgroup loads tiles into shared
 memory by TMA (Hopper's asynchronous copy). Consumer warpgroups multiply them by wgmma (its asynchronous matmul). A
@@ -41,13 +42,13 @@ ROWS = 64  # Rows of one wgmma, and so of one warpgroup's tile.
 class Chip:
     """Where a kernel runs: on a Hopper GPU with this many SMs, or in the interpreter."""
 
-    multiprocessors: int = 132
+    multiprocessors: int = 132  # As in an H100 SXM.
     interpreted: bool = False
     detect_races: bool = False  # In the interpreter only.
     tuning: tuple[tuple[str, str, Any], ...] = ()  # A kernel's name, one of its parameters, and the value.
 
     def with_tuning(self, kernels: Mapping[str, Mapping[str, Any]]) -> Self:
-        """Returns a copy whose tuned table is `kernels`: parameters by the name of their kernel."""
+        """Returns a copy with this tuned table, which maps a kernel's name to parameters such as its tile sizes."""
         entries = []
         for kernel, parameters in kernels.items():
             entries += [(kernel, name, value) for name, value in parameters.items()]
@@ -65,7 +66,7 @@ INTERPRETER = Chip(multiprocessors=2, interpreted=True)
 
 
 def chip_of(target: Target) -> Chip:
-    """Returns the target GPU with its tuned table or, for a CPU, the interpreter."""
+    """Returns the chip for the device that is compiled for: a GPU with its tuned table, or a CPU's interpreter."""
     return Chip(target.multiprocessors).with_tuning(table_for(target).kernels) if target.gpu else INTERPRETER
 
 
@@ -91,7 +92,10 @@ class Ring(NamedTuple):
 
     @classmethod
     def of(cls, *tiles: tuple[Sequence[int], Any], stages: int, consumers: int) -> "Ring":
-        """Returns the scratch types of a ring with `stages` slots, each holding one tile of each (shape, dtype)."""
+        """Declares a ring with `stages` slots, each holding one tile of each (shape, dtype).
+
+        Passed among a kernel's `scratch_types`, it is allocated in shared memory and reaches the body as a `Ring`.
+        """
         return cls(
             tuple(plgpu.SMEM((stages, *shape), dtype) for shape, dtype in tiles),
             plgpu.Barrier(num_arrivals=len(tiles), num_barriers=stages),
@@ -108,7 +112,7 @@ class Ring(NamedTuple):
             plgpu.barrier_arrive(self.free.at[slot])
 
     def close(self) -> None:
-        """Waits until all slots are free. The producer calls this last, so that no barrier keeps an unseen phase."""
+        """Waits until all slots are free. The producer calls this last, so that every arrival has been waited for."""
         for slot in range(self.stages):
             plgpu.barrier_wait(self.free.at[slot])
 
@@ -247,7 +251,7 @@ def mainloop(
 
 
 def store(value: Array, staging: Ref, target: Ref, *, add: bool = False) -> None:
-    """Writes registers to global memory through the shared-memory buffer `staging`, without waiting for the write.
+    """Writes `value` to `target` in global memory, through the shared-memory buffer `staging`, without waiting.
 
     With `add`, the value is added atomically to what is there.
     """
@@ -317,7 +321,10 @@ def divide(x: Array, n: int) -> tuple[Array, Array]:
 
 
 def persistent_loop[C](count: Array | int, chip: Chip, process: Callable[[Array, C], C], carry: C) -> None:
-    """Deals `count` work items to the blocks in turn, and folds `process(item, carry)` over this block's items."""
+    """Deals `count` work items to the blocks in turn, and calls `process(item, carry)` on this block's items.
+
+    `carry` is the loop's state: each call returns the value that the next one gets.
+    """
     block = lax.axis_index("block")
     blocks = chip.multiprocessors
     rounds = quotient(count - block + blocks - 1, blocks)
@@ -333,7 +340,8 @@ def specialize(
     """
     warpgroup = lax.axis_index("warpgroup")
     producer_registers = 24  # For each CUDA thread.
-    consumer_registers = 480 // consumers  # An SM has 512 for each of a warpgroup's 128 threads.
+    # An SM has 65,536 registers, or 512 per thread of a warpgroup. The consumers share 480, beside the producer's.
+    consumer_registers = 480 // consumers
 
     def consumer() -> None:
         if consumers > 1:
@@ -354,7 +362,11 @@ def specialize(
 
 
 def launch(chip: Chip, body: Callable[..., None], *, blocks: int, warpgroups: int, **types: Any) -> Callable[..., Any]:
-    """Wraps `body` as a kernel on a grid named "block", whose threads are named "warpgroup"."""
+    """Returns a function that launches `body` as a kernel of `blocks` thread blocks with `warpgroups` each.
+
+    `types` are `out_type` and `scratch_types`. `body` gets references to the inputs, then the outputs, then the
+    scratch. It finds its place with `lax.axis_index("block")` and `lax.axis_index("warpgroup")`.
+    """
     return plgpu.kernel(
         body,
         grid=(blocks,),

@@ -1,8 +1,11 @@
 """Reads the HLO text of a step compiled for GPUs, and counts its matmuls, kernels and collectives.
 
 HLO is XLA's form of a program. Its text is a list of *computations*, which are like functions, and each has one
-instruction a line: `%name = f32[8,128] opcode(%operand, ...), attributes`. In a compiled program the instructions
+instruction per line: `%name = f32[8,128] opcode(%operand, ...), attributes`. In a compiled program the instructions
 stand in the order in which they are launched. An instruction inside a loop counts once for each iteration.
+
+`mxla plan --compile` gets its counts from here, by way of `aot_compile.py`. Pallas is JAX's language for custom
+kernels, like Triton, and a fusion is a kernel that XLA has generated from several instructions.
 """
 
 import collections
@@ -41,14 +44,14 @@ class Collective(NamedTuple):
     """One collective instruction."""
 
     kind: str  # Its opcode, such as `all-gather`.
-    buffers: list[Buffer]  # Whole: after a gather, or before a scatter.
+    buffers: list[Buffer]  # At their full size: an all-gather's outputs, or a reduce-scatter's inputs.
     times: float  # How often it runs in one step.
     overlapped: bool  # A matmul or attention lies between its start and its end.
     text: str  # Its operands and attributes.
 
     @property
     def bytes(self) -> float:
-        """The traffic of one step. A ring of n devices moves (n - 1) / n of this through each."""
+        """The traffic of one step. In a ring of n devices, each sends (n - 1) / n of this."""
         trips = 2 if self.kind == "all-reduce" else 1  # An all-reduce is a reduce-scatter and an all-gather.
         return self.times * sum(buffer.bytes for buffer in self.buffers) * trips
 
@@ -58,7 +61,7 @@ class HloStats:
     """What one device does in one step."""
 
     matmul_flops: float = 0  # Of the calls to cuBLAS.
-    expert_flops: float = 0  # Of the grouped matmuls, for each row that the device's experts get.
+    expert_flops: float = 0  # Of the experts' grouped matmuls, per token that is routed to this device.
     # How often each library routine or kernel is called, by its `custom_call_target`. Those in FP8 end in `$f8`.
     calls: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(int))
     collectives: list[Collective] = dataclasses.field(default_factory=list)
@@ -66,10 +69,11 @@ class HloStats:
 
 
 def read_hlo(hlo: str, looped_microbatches: int = 1, stage_loop_runs: Sequence[float] = ()) -> HloStats:
-    """Counts the work of one step, if the experts' load is even enough for one round of their exchange.
+    """Counts one device's work in one step. It assumes that all routed tokens fit the experts' dispatch buffer.
 
-    Two things are not in the text. `looped_microbatches` is the length of the loop over microbatches, and
-    `stage_loop_runs` says how often a step runs each of a pipeline's conditional loops over layers.
+    Two things are not in the text. `looped_microbatches` is the trip count of the loop over microbatches, and is used
+    for any loop whose count XLA does not state. `stage_loop_runs` says how often a step runs each of a pipeline's
+    conditional loops over layers.
     """
     counter = _Counter(_parse(hlo), looped_microbatches, stage_loop_runs)
     counter.visit("ENTRY", times=1, fused=False)

@@ -1,5 +1,8 @@
 """Flash attention's backward kernel for dk and dv on Hopper, which can give dq as well.
 
+It is written in Pallas, JAX's kernel language, and `attention/hopper.py` calls it. A warpgroup is 128 CUDA threads, TMA
+is Hopper's asynchronous copy, and wgmma its asynchronous matmul. A block is a CUDA thread block.
+
 With do the output's gradient, lse the forward pass's log-sum-exp, and delta = rowsum(out * do) - dlse, and with all
 tiles of scores transposed, so that their rows are keys:
 
@@ -109,10 +112,11 @@ def key_gradients(
 ) -> tuple[Array | None, Array, Array]:
     """Returns dq [T, H, K] if `with_queries` asks for it, dk [T, G, K] and dv [T, G, V].
 
-    `visible_queries` has the interval of queries that see each key.
+    `visible_queries` has the interval of queries that see each key, and `scale` is the softmax scale. `with_queries`
+    needs two consumers, streamed tiles of 64 queries and a key size of 128.
     """
     length, heads, key_size = saved.q_THK.shape
-    _, groups, value_size = saved.v_TGV.shape
+    _, groups, value_size = saved.v_TGV.shape  # A group is one key/value head with its query heads.
     dtype = saved.q_THK.dtype
     consumers = tiling.consumers
     tiles = length // tiling.held
@@ -128,6 +132,8 @@ def key_gradients(
     def attention_key_gradients(
         saved: Saved, mask: TiledMask, dk: Ref, dv: Ref, kv_ring: Ring, query_ring: Ring, exchange: _DsExchange | None
     ) -> None:
+        """The kernel's body. Its arguments are the two inputs, the two outputs, and then shared memory."""
+
         def position(split: Array, index: Array) -> tuple[Array, Array]:
             """Returns the tile of queries (counted within its range) and the query head of iteration `index`."""
             step = hopper.quotient(index, heads_per_split)
@@ -169,12 +175,14 @@ def key_gradients(
                 """Adds this consumer's half of ds.T @ k, for iteration `index`, to dq in global memory."""
                 step, head = position(split, index)
                 keys, *_ = kv_ring.tiles(hopper.unhoisted(tiles_done, index))
+                # `dq_total`, the float32 sum in global memory, is made below, before the launch.
                 dq = dq_total.at[tile] if chip.interpreted else dq_total
                 exchange.add_half(
                     chip, steps_done + index, my_warpgroup(index), keys, dq, query_tiles.first + step, head
                 )
 
             def next_step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                """Adds one streamed tile of one query head to the running sums `carry`, which are dk and dv."""
                 q_CK, do_CV, lse_C, delta_C = query_ring.wait(steps_done + index)
                 k_RK, v_RV, *intervals = my_tiles(index)
 
@@ -237,9 +245,9 @@ def key_gradients(
 
     if with_queries:
         # The interpreter cannot add to global memory: there each tile of keys writes its own share.
-        shares = (tiles,) if chip.interpreted else ()
-        # Made from an operand, the zeros are written just in time and not for all layers at once.
-        dq_total = jax.new_ref(jnp.broadcast_to(0 * saved.delta_HT[0, 0], (*shares, *saved.q_THK.shape)))
+        per_tile_axis = (tiles,) if chip.interpreted else ()
+        # The zeros depend on an operand, so that XLA writes them just before this kernel, not for all layers at once.
+        dq_total = jax.new_ref(jnp.broadcast_to(0 * saved.delta_HT[0, 0], (*per_tile_axis, *saved.q_THK.shape)))
     partial_sums = hopper.launch(
         chip,
         attention_key_gradients,
@@ -257,5 +265,6 @@ def key_gradients(
     dk_TGK, dv_TGV = (x.reshape(length, groups, -1, x.shape[-1]).sum(axis=2) for x in partial_sums)
     if not with_queries:
         return None, dk_TGK, dv_TGV
+    # `jax.freeze` turns the mutable buffer back into an array.
     dq_THK = jax.freeze(dq_total).reshape(-1, *saved.q_THK.shape).sum(axis=0)
     return (dq_THK * scale).astype(dtype), dk_TGK, dv_TGV

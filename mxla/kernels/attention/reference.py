@@ -1,4 +1,8 @@
-"""Attention as it is defined, with the whole score matrix: the check for the other backends."""
+"""Attention as it is defined, with the whole score matrix: the check for the other backends.
+
+It is the float32 reference against which the fused kernels are tried and tested. Array names end in their dimensions: B
+batch, S sequence, H query heads, G key/value heads, K the size of a query or key, and V that of a value.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +12,14 @@ from mxla.kernels.attention.mask import Mask
 
 
 def attention(q_BSHK: Array, k_BSGK: Array, v_BSGV: Array, mask: Mask, scale: float) -> tuple[Array, Array]:
-    """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S], in float32."""
+    """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S], in float32.
+
+    `mask.keys` holds two arrays [B, S]: each query sees the keys at the positions start <= p < stop. `scale` multiplies
+    the scores before the softmax.
+    """
     heads_per_group = q_BSHK.shape[2] // k_BSGK.shape[2]
     k_BSHK, v_BSHV = (jnp.repeat(x.astype(jnp.float32), heads_per_group, axis=2) for x in (k_BSGK, v_BSGV))
+    # In the einsums, q is a query's position and c a key's.
     s_BHSS = scale * jnp.einsum("bqhk,bchk->bhqc", q_BSHK.astype(jnp.float32), k_BSHK, precision="highest")
     start, stop = (x[:, None, :, None] for x in mask.keys)
     key_S = jnp.arange(k_BSHK.shape[1])

@@ -1,4 +1,10 @@
-"""Checks an FP8 kernel against the same matmuls in float32."""
+"""Checks the FP8 grouped matmuls of the MoE experts against the same matmuls in float32, before training uses them.
+
+`kernels/select.py` calls it. Both sides get the same FP8 operands, so the error is the kernel's and not the cast's.
+Rows (tokens) are sorted by expert in tiles of `BLOCK` = 128, and expert e has the tiles from edges[e] to edges[e + 1].
+Array names end in their dimensions: R rows, E experts, E1 one more than E, D the model's width, F an expert's hidden
+size.
+"""
 
 import functools
 
@@ -31,14 +37,16 @@ def _error(matmuls: Matmuls, width: int, hidden: int) -> Array:
     x_RD = uneven(4 * BLOCK, width)
     w_EFD = uneven(3, hidden, width)
     dy_RF = uneven(4 * BLOCK, hidden)
+    # `by_block` casts to FP8, with one scale for each 128 values of a row or, if `square`, for each 128 x 128 block.
     x = by_block(x_RD, E4M3)
     w = by_block(w_EFD, E4M3, square=True)
     x_transposed = by_block(x_RD.T, E4M3)
     dy_transposed = by_block(dy_RF.T, E5M2)
 
+    # `by_rows` is the forward pass, x @ w[expert].T. `by_experts` is the weights' gradient, x.T @ dy for each expert.
     y_RF = matmuls.by_rows(x, w, edges_E1, jnp.bfloat16)
     dw_EDF = matmuls.by_experts(x_transposed, dy_transposed, edges_E1, jnp.bfloat16)
     exact_y_RF = xla.by_rows(x, w, edges_E1, jnp.float32, tile=BLOCK)
     exact_dw_EDF = xla.by_experts(x_transposed, dy_transposed, edges_E1, jnp.float32, tile=BLOCK)
-    used = 3 * BLOCK
+    used = 3 * BLOCK  # The kernel does not write the unused tile.
     return worst_error((y_RF[:used], dw_EDF), (exact_y_RF[:used], exact_dw_EDF))

@@ -1,4 +1,9 @@
-"""Casts to FP8, and the recipes that choose their scales: current, delayed and blockwise scaling."""
+"""Casts to FP8, and the recipes that choose their scales: current, delayed and blockwise scaling.
+
+The recipes are those of Transformer Engine. Here every scale is a power of two, so an amax (a tensor's largest absolute
+value) is kept only as its float32 exponent, which is biased by 127. A scale multiplies the FP8 values to restore the
+tensor, like Transformer Engine's `scale_inv`. The FP8 dense and expert matmuls cast their operands with a `Recipe`.
+"""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -15,18 +20,19 @@ BLOCK = 128  # Values that share a scale in the blockwise recipe.
 E4M3 = jnp.float8_e4m3fn
 E5M2 = jnp.float8_e5m2
 INPUT, WEIGHT, GRADIENT = range(3)  # The roles of a matmul's operands.
-# The shape of delayed scaling's amax history. For each role of an operand and each float32 exponent, it holds the steps
-# for which that exponent still counts as seen. The "gradient" of a history counts the tensors whose largest value had
-# each exponent: unlike a maximum, that adds up over microbatches and devices as gradients do.
+# The shape of one matmul's amax history under delayed scaling: [role, float32 exponent]. An entry is the number of
+# steps for which an amax with that exponent is still remembered, so the last nonzero entry gives the window's maximum.
+# New amaxes leave the backward pass disguised as the history's gradient, which counts the tensors that had each
+# exponent. Unlike a maximum, such counts add up over microbatches and devices as real gradients do.
 HISTORY = (3, 256)
-_GUESSES = (132, 127, 121)  # Each role's biased exponent while its history is empty.
+_GUESSES = (132, 127, 121)  # Each role's biased exponent while its history is empty: 2**5, 2**0 and 2**-6.
 
 
 class Scaled(NamedTuple):
     """An operand whose last dimension is contracted. It stands for `values` times `scales`."""
 
     values: Array
-    scales: Array  # One, or [..., rows, blocks] with the last dimension padded to whole blocks.
+    scales: Array  # A scalar, or [..., rows, blocks] with the last dimension padded to whole blocks.
 
     @property
     def restored(self) -> Array:
@@ -46,13 +52,14 @@ def exponent(x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
 
 def scale_for(exponents: Array, dtype: DTypeLike) -> Array:
     """Returns the scale that puts values with this biased exponent just under the type's highest power of two."""
+    # Shifted into float32's exponent field, which starts at bit 23. The clip keeps the scale and its inverse normal.
     return lax.bitcast_convert_type(jnp.clip(exponents + 2 - jnp.finfo(dtype).maxexp, 1, 253) << 23, jnp.float32)
 
 
 def cast(x: Array, scales: Array, dtype: DTypeLike) -> Array:
     """Returns `x / scales` in an FP8 type, saturating at the type's largest value.
 
-    What was not finite stays so, or a fault would pass for a large value.
+    `scales` must be powers of two. Infinity becomes NaN, since saturating it would hide a fault.
     """
     x = x.astype(jnp.float32)
     largest = float(jnp.finfo(dtype).max)
@@ -76,7 +83,8 @@ def by_block(x: Array, dtype: DTypeLike, *, square: bool = False, size: int = BL
 def update_history(history: Array, counts: Array, steps: int) -> Array:
     """Returns the history one step later. Each exponent in `counts` is remembered for `steps` steps from now.
 
-    A tensor of zeros is ignored, since it says nothing of the next.
+    `counts` is the history's summed "gradient". Exponent 0, that of an all-zero tensor, is ignored, since it says
+    nothing about the next tensor's range.
     """
     return jnp.where((counts > 0) & (jnp.arange(HISTORY[1]) > 0), steps, jnp.maximum(history - 1, 0))
 
@@ -88,13 +96,14 @@ class Recipe:
     name: str = "current"  # Or "delayed" or "blockwise".
     backward: str = "e5m2"  # The format of output gradients.
     margin: int = 0  # Powers of two that delayed scaling leaves free above its history.
-    target: Target = Target()
+    target: Target = Target()  # The device that the matmul is compiled for.
 
     @classmethod
     def of(cls, config: Fp8Config, target: Target, *, history: bool) -> Self:
         """Returns the recipe that the settings ask for, or raises InputError if the target cannot run it.
 
-        Where no `history` is kept, `delayed` becomes `current`.
+        `history` says whether the caller keeps amax histories, as only training does. If not, `delayed` becomes
+        `current`.
         """
         if target.gpu and target.capability < 8.9:
             raise InputError(
@@ -111,7 +120,7 @@ class Recipe:
         return cls(name, config.backward or ("e4m3" if blockwise else "e5m2"), config.margin, target)
 
     def check_experts(self, backend: str) -> None:
-        """Raises InputError if the experts' backend of this name would lose the FP8 tensor cores under this recipe."""
+        """Raises InputError if this `kernels.moe` backend would not use the FP8 tensor cores under this recipe."""
         if backend == "xla" and self.name == "blockwise" and self.target.gpu:
             raise InputError(
                 "The experts' xla kernel would widen blockwise FP8: use kernels.moe=pallas, or another recipe."

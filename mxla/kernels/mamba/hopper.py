@@ -1,4 +1,4 @@
-"""The Hopper kernels for Mamba-2's scan as one differentiable function.
+"""The Hopper kernels for Mamba-2's scan as one differentiable function, like `mamba_chunk_scan_combined`.
 
 The scan is state = exp(log_decay) * state + outer(x, b), and y = state @ c. It runs in chunks of 128 tokens: the
 `states` kernel carries the state from chunk to chunk, and `outputs` then computes all chunks in parallel, as linear
@@ -6,7 +6,9 @@ attention with q = c, k = b and v = x. The backward pass is the same scan backwa
 
 Array names end in their dimensions: B batch, S sequence, T tokens of the flattened batch, C chunks, Q a chunk's tokens,
 H heads, G groups of heads that share b and c, P a head's channels, and N the state's size. `sees_CQQ` is 1 where token
-j is at or before token i in the same document. `rows` counts the runs of chunks that share no state.
+j is at or before token i in the same document. `rows` is the number of equal parts of the T tokens that share no
+state, and so are scanned in parallel. A `Chip` is the GPU with its tuned sizes, or the CPU interpreter, and
+`call(kernel, chip, ...)` launches a kernel on it.
 """
 
 import functools
@@ -23,7 +25,7 @@ from mxla.kernels.mamba.hopper_chunks import Direction, outputs, query_gradients
 from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK, states
 from mxla.kernels.remat import save_matmul_output
 
-LARGEST_STATE = 128
+LARGEST_STATE = 128  # The largest N that the kernels take.
 
 
 class _Operands(NamedTuple):
@@ -39,7 +41,7 @@ class _Operands(NamedTuple):
 
 
 def scan(x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, starts_BS: Array, *, chip: Chip) -> Array:
-    """Returns y [B, S, H, P].
+    """Runs the scan over a batch, and returns y [B, S, H, P]. The state is reset where `starts_BS` is true.
 
     The batch runs as one sequence, in which each row starts a document. A head is padded, or cut into several pieces,
     to have 64 channels.
@@ -55,13 +57,15 @@ def scan(x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, star
 
     starts_1T = (starts_BS | (jnp.arange(length) == 0)).reshape(1, tokens)
     decay = decays(log_decay_BSH.reshape(1, tokens, heads).repeat(pieces, axis=2), starts_1T, CHUNK)
-    # Only differences of the sums matter, and around zero float32 keeps more of them.
+    # The running sums of the log decay come in two parts: an exact coarse one, and the fine rest. Only their
+    # differences matter, so they are centred on zero, where float32 is most precise.
     sums_BCHQ = (decay.coarse_BCHQ - decay.coarse_BCHQ.min(axis=-1, keepdims=True) / 2) + decay.fine_BCHQ
     vectors = sums_BCHQ, decay.entering_BCHQ, decay.leaving_BCHQ, decay.entering_BCHQ[..., -1]
     operands = _Operands(
         flat(x_BSHP).reshape(-1, heads * pieces, CHANNELS),
         flat(b_BSGN),
         flat(c_BSGN),
+        # Each of `vectors` drops its batch of one, and becomes [H, T] or, for the last, [H, C].
         *(x[0].swapaxes(0, 1).reshape(heads * pieces, -1) for x in vectors),
     )
     rows = 1 if length % CHUNK else batch  # Rows of whole chunks can carry their states in parallel.
@@ -70,7 +74,10 @@ def scan(x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, star
 
 
 def _directions(operands: _Operands, sees_CQQ: Array, states: Array, d_states: Array | None = None) -> list[Direction]:
-    """Returns the chunk kernels' operands for the scan forward in time, and for its transpose, backward in time."""
+    """Returns the chunk kernels' operands for the scan forward in time, and for its transpose, backward in time.
+
+    The latter carries `d_states`, the states' gradients. The sums are converted to base 2, in which the kernels work.
+    """
     sums_HT = operands.sums_HT * math.log2(math.e)
     return [
         Direction(
@@ -93,11 +100,14 @@ def _directions(operands: _Operands, sees_CQQ: Array, states: Array, d_states: A
 
 
 def _forward(chip: Chip, rows: int, operands: _Operands, sees_CQQ: Array) -> tuple[Array, tuple]:
-    """Computes the state at each chunk's edge, and from those all chunks' outputs in parallel."""
+    """Computes the state at each chunk's edge, and from those all chunks' outputs in parallel.
+
+    Returns y, and what `_backward` needs, as the `forward` of a `torch.autograd.Function` would save it.
+    """
     states_CHPN = call(
         states, chip, operands.x_THP, operands.b_TGN, operands.leaving_HT, operands.across_HC, rows=rows, reverse=False
     )
-    states_CHPN = save_matmul_output(states_CHPN)
+    states_CHPN = save_matmul_output(states_CHPN)  # Selective activation recomputation keeps these.
     forward_in_time, _ = _directions(operands, sees_CQQ, states_CHPN)
     return call(outputs, chip, forward_in_time, operands.x_THP), (operands, sees_CQQ, states_CHPN)
 

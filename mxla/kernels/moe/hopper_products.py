@@ -1,5 +1,9 @@
 """Persistent grouped GEMMs for the experts of an MoE layer on Hopper, with the activation in their epilogues.
 
+They are written in Pallas, JAX's kernel language, and do the work of Megatron's `TEGroupedMLP`. `moe/hopper.py` calls
+them. A row is a token's copy for one expert. A warpgroup is 128 CUDA threads, TMA is Hopper's asynchronous copy, and
+wgmma its asynchronous matmul.
+
 For rows x of expert e, with routing weights `gates` and the output's gradient dy, the four kernels compute:
 
     up_projection:     up = x @ w_up[e],  hidden = gates * act(up)
@@ -59,18 +63,20 @@ class Blocking(NamedTuple):
 
 
 def _blocking(chip: Chip, kernel: str, *, stages: int) -> Blocking:
+    """Returns the named kernel's blocking: these defaults, unless the chip's tuned table overrides them."""
     return Blocking(**chip.tuned(f"moe_{kernel}", stages=stages, depth=64, band=8))
 
 
 def _panels_per_tile(columns: int) -> int:
-    """Returns how many panels of 128 columns a tile takes: two if they divide the width, else one."""
+    """Returns how many panels a tile takes, in an output of so many columns: two if 256 divides them, else one."""
     return 2 if columns % (2 * COLUMNS) == 0 else 1
 
 
 def tile_coordinates(number: Array, rows: Array | int, columns: int, band: int) -> tuple[Array, Array]:
     """Returns the row and column of the output tile with this number (a threadblock swizzle).
 
-    Tiles are numbered down bands of `band` rows, so that those in flight share their operands in L2.
+    `rows` and `columns` count tiles. Tiles are numbered down bands of `band` rows, so that those in flight share their
+    operands in L2.
     """
     top = hopper.quotient(number, band * columns) * band
     within = hopper.remainder(number, band * columns)
@@ -122,7 +128,10 @@ class _GroupedMatmul:
         hopper.persistent_loop(used * self.columns, self.chip, body, carry=jnp.int32(0))
 
     def load(self, ring: Ring, a: Ref, w: Ref, expert_of: Ref, row: Array, column: Array, tiles_done: Array) -> None:
-        """The producer's work for one output tile: load its operands along the whole contraction."""
+        """The producer's work for one output tile: load its operands along the whole contraction.
+
+        `expert_of` has the expert of each row of tiles.
+        """
         expert = expert_of[row]
 
         @pl.loop(0, self.steps)
@@ -196,7 +205,8 @@ def product(a_RF: Array, w_EFD: Array, edges_E1: Array, *, transposed: bool, chi
 def up_projection(work: ExpertRows, w_EDF: Array, *, activation: str, parts: int, chip: Chip) -> tuple[Array, Array]:
     """Returns the activated hidden units times their routing weights [R, F], and the up projection [R, P x F].
 
-    A tile takes the same columns of each part, so that its epilogue has both the gate and the value.
+    `w_EDF` is [E, D, P x F], with the `parts` side by side. A tile takes the same columns of each part, so that its
+    epilogue has both the GLU's gate and its value.
     """
     x_RD = work.x_RD
     ffn_size = w_EDF.shape[2] // parts
@@ -238,8 +248,8 @@ def hidden_gradients(
 ) -> tuple[Array, ...]:
     """Runs the backward pass through the down projection and the activation. `work.x_RD` is the output's gradient.
 
-    Returns the hidden units times their routing weights [R, F], the up projection's gradient [R, P x F], and the
-    routing weights' gradient [R].
+    `up_RF` is the up projection [R, P x F] that the forward pass saved. Returns the hidden units times their routing
+    weights [R, F], the up projection's gradient [R, P x F], and the routing weights' gradient [R].
     """
     dy_RD = work.x_RD
     ffn_size = down_EFD.shape[1]
@@ -306,7 +316,8 @@ def hidden_gradients(
 def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -> Array:
     """Returns [E, F, D]: each expert's rows of `a`, transposed, times its rows of `b`.
 
-    An expert without rows gets zeros.
+    An expert without rows gets zeros. The tokens are the contracted dimension here, so in the kernel `row` and `column`
+    number the tiles of one expert's F x D matrix, and a step takes `blocking.depth` of that expert's tokens.
     """
     experts = len(edges_E1) - 1
     height = a_RF.shape[1]

@@ -1,10 +1,11 @@
-"""The layout of rows, and the activations, that all of the experts' backends share.
+"""The layout of tokens, and the activations, that all backends of the MoE experts' grouped GEMMs share.
 
-An expert's rows are consecutive and begin at a multiple of the tile, so a tile has one expert and needs no mask. The
-rows that fill an expert's last tile are zero. Tiles after the last expert's are neither read nor written.
+A row is a token's copy for one expert, as in Megatron's permuted tokens. A tile is a fixed number of rows: 128 in the
+Hopper kernels. An expert's rows are consecutive and begin at a tile's start, so a tile has one expert and needs no
+mask. The rows that pad an expert's last tile are zero. Tiles after the last expert's are neither read nor written.
 
-A row is a token's copy for one expert. Array names end in their dimensions: R rows, E experts, E1 one more than E,
-D the model's width, F an expert's hidden size, and P parts of the up projection.
+Array names end in their dimensions: R rows, E experts, E1 one more than E, D the model's width, F an expert's hidden
+size, and P parts of the up projection. `gates` are the router's probabilities, and not the gate of a GLU.
 """
 
 import math
@@ -40,7 +41,7 @@ class Gradients(NamedTuple):
 
 
 def tile_experts(edges_E1: Array, tiles: int) -> Array:
-    """Returns the expert of each tile. An unused tile gets the last expert."""
+    """Returns the expert of each of the first `tiles` tiles. An unused tile gets the last expert."""
     return (jnp.arange(tiles)[:, None] >= edges_E1[1:-1]).sum(axis=1, dtype=jnp.int32)
 
 
@@ -64,8 +65,9 @@ def _normal(x: Array) -> tuple[Array, Array]:
     return jnp.where(x < 0, tail, 1 - tail), density
 
 
+# GELU's tanh form uses (1 + tanh(u)) / 2, which is sigmoid(2u). So this is twice its usual sqrt(2 / pi).
 _TANH = math.sqrt(8 / math.pi)
-# Each activation is x s(x). These give s and its derivative, since a kernel cannot differentiate by itself.
+# Each activation is x times a factor s(x). These return s and its derivative, since there is no autodiff in a kernel.
 _FACTORS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
     "swiglu": _sigmoid,
     "geglu": _normal,
