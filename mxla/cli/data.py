@@ -1,4 +1,8 @@
-"""`mxla data`: the subcommands `prepare`, `merge`, `retrieve` and `show`."""
+"""`mxla data`: the subcommands `prepare`, `merge`, `retrieve` and `show`.
+
+`prepare` and `merge` are Megatron's `preprocess_data.py` and `merge_datasets.py`. A command's docstring and the `help`
+of its options are what `--help` shows. A command imports the library inside its function, so that `--help` is quick.
+"""
 
 import time
 from pathlib import Path

@@ -1,7 +1,10 @@
 """The commands around a training run: `mxla train`, `demo`, `launch`, `plan`, `report` and `doctor`.
 
 A command's docstring and the `help` of its options are what `--help` shows. A command imports the library inside its
-function, so that `--help` does not wait for JAX.
+function, so that `--help` does not wait for JAX. `main.py` registers the commands with Typer.
+
+A `settings` argument holds the positional words: an optional YAML config, and overrides such as `train.steps=100`.
+`model` is the name of a preset, a config that comes with mxla.
 """
 
 import json
@@ -75,6 +78,7 @@ def demo(
 
     max_new_tokens = run.config.train.seq_len - len(_DEMO_PROMPT)  # The demo's tokens are bytes.
     text = _DEMO_PROMPT + run.generate(_DEMO_PROMPT, max_new_tokens=max_new_tokens, temperature=0.7)
+    # 5.549 is ln(257): a uniform guess among the 256 bytes and the end token.
     print(f"\nValidation loss: {run.metrics[-1]['eval_loss']:.3f} nats a byte (guessing scores 5.549)\n\nSample:\n")
     print("".join(character for character in text if character.isprintable() or character in "\n\t"))
 

@@ -1,6 +1,8 @@
 """Reads a process's rank, its coordinator and its GPUs from the variables of torchrun, mpirun or Slurm.
 
-Nothing is asked of the network.
+This is the `env://` half of `init_process_group`: `distributed.py` then connects the processes, and nothing here uses
+the network. The coordinator is rank 0's host and port. In Slurm, a job is an allocation of nodes, a step is one `srun`
+within it, and a task is one of that step's processes.
 """
 
 import os
@@ -13,7 +15,8 @@ from typing import NamedTuple
 
 from mxla.errors import InputError
 
-# The innermost launcher first: torchrun or mpirun may itself run under Slurm.
+# The variables that hold the rank and the world size. The innermost launcher comes first, since torchrun or mpirun
+# may itself run under Slurm.
 _RANK_AND_SIZE = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -21,12 +24,12 @@ _RANK_AND_SIZE = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")  # From the mpirun of Open MPI and of MPICH.
+_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")  # Ranks on this host, from Open MPI and from MPICH.
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class DistributedEnv(NamedTuple):
-    """A process's rank, the job's size, and the address at which the processes meet."""
+    """A process's rank, the world size, and the address at which the processes meet."""
 
     rank: int
     size: int
@@ -84,6 +87,7 @@ def _coordinator(variables: Mapping[str, str], size: int, *, in_slurm_step: bool
     host = variables.get("MASTER_ADDR") or (nodes and first_host(nodes))
     if not host:
         raise InputError(f"This is one of {size} processes, but MASTER_ADDR is not set: set it to rank 0's host.")
+    # All ranks derive the same port, from 20000 to 29999, and other jobs or launches on the host likely get another.
     default_port = 20000 + (31 * _number(variables, "SLURM_JOB_ID") + launch_id) % 10000
     port = _number(variables, "MASTER_PORT", default_port)
     if "TORCHELASTIC_RUN_ID" in variables:
@@ -101,7 +105,7 @@ def _is_task_of_srun(rank: int, size: int, variables: Mapping[str, str]) -> bool
 
 
 def require_all_nodes(used: int, variables: Mapping[str, str] = os.environ) -> None:
-    """Refuses a job that runs on fewer nodes than Slurm has allotted, as one started without srun does."""
+    """Refuses a job whose `used` nodes are fewer than Slurm has allotted, as when it is started without srun."""
     allotted = int(variables.get("SLURM_STEP_NUM_NODES") or variables.get("SLURM_JOB_NUM_NODES") or 0)
     if used < allotted:
         raise InputError(f"Slurm has allotted {allotted} nodes, but the job runs on {used}: start it with srun.")
@@ -123,7 +127,7 @@ def query_gpus(*fields: str) -> list[list[str]]:
 
 def visible_gpus(variables: Mapping[str, str] = os.environ) -> list[str]:
     """Returns a name for each GPU that this process sees. Processes of one host use the same name for the same GPU."""
-    # nvidia-smi honours Slurm's cgroups, under which every process counts from 0.
+    # UUIDs, not indices: under Slurm's cgroups, which nvidia-smi honours, every process numbers its own GPUs from 0.
     names = [uuid for (uuid,) in query_gpus("uuid")]
     listed = next((variables[name] for name in _VISIBLE if name in variables), None)
     if listed is None:

@@ -1,6 +1,8 @@
 """Derives the settings, the tokenizer and the sharded model with which a command runs a saved model.
 
-`overrides` are the settings that the user passed to the command, by dotted name.
+`mxla.load`, evaluation, generation and retrieval call it. A `source` is the saved model: an mxla checkpoint, a Hugging
+Face folder or a Megatron checkpoint. `overrides` are the settings that the user passed to the command, by dotted name,
+such as `parallel.tensor`.
 """
 
 import itertools
@@ -34,7 +36,8 @@ _RUN_ONLY_RESETS = {
     "checkpoint": {"folder": None, "resume_step": None, "take_over": "weights", "vision_from": None},
     "train": {"skip_steps": (), "frozen": ()},
 }
-# Resets how data is read: a run may have read its own files by older rules, but new files follow the current ones.
+# Overrides that reset how data is read to the defaults. A run may have read its own files by an older release's rules,
+# but new files follow the current ones.
 AS_NEW_DATA = {"data": DataConfig().model_dump(include={"reader_version", "overlong", "keep_positions", "pack_tokens"})}
 
 
@@ -60,7 +63,10 @@ def model_and_tokenizer_settings(source: SavedModel) -> dict[str, Any]:
 
 
 def vit_settings(vit: str, checkpoint: SavedModel | None) -> dict[str, Any]:
-    """Returns the settings of the pretrained vision encoder `vit`, from the run's own checkpoint if that has them."""
+    """Returns the `model.vision` settings for the pretrained vision encoder at the path or Hub name `vit`.
+
+    If the run's own `checkpoint` has such settings, they are returned, and `vit` is not opened.
+    """
     if checkpoint and checkpoint.config.model.vision:
         return {"model.vision": checkpoint.config.model.vision.model_dump()}
     return {"model.vision": open_vit(vit).settings}
@@ -78,15 +84,18 @@ def scanned_model_for(
     use_compilation_cache()
     is_parallel = any(name.startswith("parallel.") for name in overrides)
     layout, mesh = make_mesh(config, devices if is_parallel else devices[:1])
-    target = Target.of(devices[0])
-    # Without a Trainer, nothing keeps the amax history of FP8's delayed scaling.
-    blocks = as_configured(architecture_of(config.model, layout), config, target, trains=trains, history=False)
+    target = Target.of(devices[0])  # The kind of device that the model is compiled for.
+    # `as_configured` applies freezing, LoRA and FP8. Only a Trainer keeps the amax history of FP8's delayed scaling.
+    architecture = as_configured(architecture_of(config.model, layout), config, target, trains=trains, history=False)
     dtype = config.precision.compute_type(target.default_dtype)
-    return ScannedModel(blocks, layout, mesh, dtype=dtype, scan=scan, recompute=config.train.recompute)
+    return ScannedModel(architecture, layout, mesh, dtype=dtype, scan=scan, recompute=config.train.recompute)
 
 
 def on_these_devices(config: Config) -> Config:
-    """Returns the config with its own parallel layout if that fits these devices, else data-parallel."""
+    """Returns the config unchanged if its parallel layout fits the devices that are present.
+
+    Otherwise all `parallel` settings and the microbatch size are reset, which gives plain data parallelism.
+    """
     try:
         make_mesh(config, find_devices())
     except InputError:
@@ -122,6 +131,7 @@ def require_tokenizer(source: SavedModel) -> None:
 
 def tokenizer_of(source: SavedModel, config: Config, overrides: Mapping[str, Any]) -> Tokenizer:
     """Returns the source's saved tokenizer or, if the overrides change it, the one that `config` names."""
+    # Either of these overrides may supply a tokenizer that the source lacks: a file, or a tiktoken file's pattern.
     if not {"data.tokenizer", "data.token_pattern"} & overrides.keys():
         require_tokenizer(source)
     if any(f"data.{name}" in overrides for name in TOKENIZER_SETTINGS):

@@ -1,4 +1,10 @@
-"""Translates Megatron's arguments for the data, the tokenizer and the padded vocabulary."""
+"""Translates Megatron's arguments for the data, the tokenizer and the padded vocabulary, for `mxla megatron`.
+
+`args` is Megatron's parsed `args`, and `Settings` are mxla's settings by dotted name.
+`copy_settings(args, section, "a b")` returns `section.a` and `section.b` from the flags that they simply equal, without
+those that are None. `within(section, a=1)` returns `{"section.a": 1}`. `require` refuses missing flags, and
+`at_most_one` flags that contradict each other.
+"""
 
 import json
 import re
@@ -38,7 +44,7 @@ def data_settings(args: Arguments) -> Settings:
         settings |= _blend("", train, per_split=True)
         if valid:
             return settings | _blend("validation_", valid, per_split=True)
-        return settings | {"data.split": "1,0,0"}
+        return settings | {"data.split": "1,0,0"}  # Without a validation blend, nothing is held out.
     if args.valid_data_path:
         require(args, "train_data_path", because="--valid-data-path")
     words = Path(args.data_args_path).read_text("utf-8-sig").split() if args.data_args_path else args.data_path
@@ -81,18 +87,21 @@ def _blend(prefix: str, words: Any, *, per_split: bool = False) -> Settings:
 
 
 def tokenizer_name(args: Arguments) -> str:
-    """Returns mxla's `data.tokenizer` for the flags. For NullTokenizer, call `resolve_size` first."""
+    """Returns mxla's `data.tokenizer` for the flags: a file, or `numbers:N` for a NullTokenizer of N ids.
+
+    For that one, `null_tokenizer.resolve_size` must have settled `args.vocab_size` first.
+    """
     tokenizer_type = args.tokenizer_type or "GPT2BPETokenizer"
     if tokenizer_type == "NullTokenizer":
         return f"numbers:{args.vocab_size}"
     file = args.vocab_file if tokenizer_type.startswith(("GPT2BPE", "BertWordPiece")) else args.tokenizer_model
-    return file or DataConfig().tokenizer  # `--check` can do without the file.
+    return file or DataConfig().tokenizer  # Only `mxla megatron --check` can do without the file.
 
 
 def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None:
     """Checks the tokenizer's flags, and returns its number of tokens, with the model's special tokens.
 
-    If `read` is false no file is opened, and --vocab-size is returned.
+    If `read` is false no file is opened, and --vocab-size is returned. NullTokenizer has no file, and is always built.
     """
     tokenizer_type = args.tokenizer_type or "GPT2BPETokenizer"
     if not read and tokenizer_type != "NullTokenizer":
@@ -118,13 +127,15 @@ def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None
 
 
 def _lowercases(tokenizer: Tokenizer) -> bool:
+    """Whether the normalizer in the tokenizer's tokenizer.json turns text into lower case."""
     return bool((tokenizer.description.get("definition", {}).get("normalizer") or {}).get("lowercase"))
 
 
 def padded_vocab_size(args: Arguments, size: int | None) -> int | None:
     """Returns the embedding's rows after Megatron has padded a vocabulary of `size` tokens.
 
-    The extra rows are ordinary weights there, and take part in the softmax.
+    In Megatron the extra rows are ordinary weights, and take part in the softmax. Returns None if `size` is unknown and
+    --padded-vocab-size is not given.
     """
     if args.padded_vocab_size and args.padded_vocab_size < (size or 0):
         raise InputError(f"--padded-vocab-size {args.padded_vocab_size} is less than the tokenizer's {size} tokens.")

@@ -1,7 +1,12 @@
 """Translates Megatron's arguments for batches, schedules, the optimizer, parallelism, precision and logging.
 
-`job_config` joins these with the model's and the data's settings into the config of a run. `copy_settings` takes
-settings that simply equal their flags, and `within` prefixes a section to the names of others.
+`mxla megatron` calls `job_config`, which joins these with the model's and the data's settings into a run's config.
+
+`args` is Megatron's parsed `args`, and `Settings` are mxla's settings by dotted name.
+`copy_settings(args, section, "a b")` returns `section.a` and `section.b` from the flags that they simply equal, without
+those that are None. `within(section, a=1)` returns `{"section.a": 1}`. `require` refuses missing flags, and
+`at_most_one` flags that contradict each other. `translate_value` looks a value up in a table, and keeps one that is not
+listed.
 """
 
 import math
@@ -17,6 +22,7 @@ from mxla.formats.megatron.rules import Settings, at_most_one, copy_settings, re
 
 # mxla's `optimizer.schedule` for each --lr-decay-style that is spelled differently.
 _DECAY_STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
+# The arguments that must be at least 1.
 _POSITIVE = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size", "micro_batch_size"),
     *("expert_model_parallel_size", "expert_tensor_parallel_size", "global_batch_size", "train_iters", "train_samples"),
@@ -64,7 +70,7 @@ def check_counts(args: Arguments) -> None:
 
 
 def fewest_gpus(args: Arguments) -> int:
-    """Returns the smallest world size that the parallel sizes allow. Every other is a multiple of it."""
+    """Returns the smallest world size that the parallel sizes allow. Any valid world size is a multiple of it."""
     tensor = args.tensor_model_parallel_size
     experts = args.expert_model_parallel_size
     expert_gpus = experts * (args.expert_tensor_parallel_size or tensor) if args.num_experts else 1
@@ -92,11 +98,13 @@ def job_config(args: Arguments, gpus: int, scheduler: SchedulerState | None, *ot
     )
     batch = config.train.batch_size
     if args.train_samples:
+        # The most whole steps within --train-samples: one fewer than it takes to exceed them.
         steps = schedules.steps_for(config.train, args.train_samples + 1) - 1
         if not steps:
             raise InputError(f"--train-samples {args.train_samples} is less than one --global-batch-size of {batch}.")
     else:
         steps = args.train_iters
+    # `data.samples` is the size for which Megatron builds its datasets, and so decides their shuffle.
     length = {"train.steps": steps, "data.samples": args.train_samples or steps * batch}
     # Megatron names an iteration by the number of steps before it, and mxla counts steps from 1.
     skipped = {"train.skip_steps": [done + 1 for done in args.iterations_to_skip]}
@@ -126,7 +134,7 @@ def _batch_settings(args: Arguments, data_parallel: int) -> Settings:
     else:
         settings["train.rampup"] = None
     if args.check_for_nan_in_loss_and_grad and not args.fp16:
-        settings["train.max_skipped"] = 1
+        settings["train.max_skipped"] = 1  # Stops at the first step that is not finite.
     return settings
 
 
@@ -264,9 +272,11 @@ def _parallel_settings(args: Arguments, data_parallel: int) -> Settings:
         settings["parallel.fsdp"] = data_parallel
     if args.tensor_model_parallel_size > 1:
         settings["parallel.sequence"] = args.sequence_parallel
+        # The number of chunks in which a projection overlaps its communication. 1 is no overlap.
         settings["parallel.tensor_overlap"] = 2 if args.tp_comm_overlap and args.sequence_parallel else 1
     if args.context_parallel_size > 1:
         exchanges = {"a2a": "all_to_all", "allgather": "all_gather", "all_gather": "all_gather"}
+        # Any other type, such as p2p, gives None: mxla's default, which is a ring, or all-gather in a pipeline.
         settings["parallel.context_exchange"] = exchanges.get(args.cp_comm_type[0])
     if args.num_experts:
         dispatchers = {"allgather": "all_gather", "flex": "once_per_device"}
@@ -287,6 +297,8 @@ def _pipeline_settings(args: Arguments) -> Settings:
     settings = copy_settings(args, "parallel", "first_stage_layers last_stage_layers")
     # How many of the embedding and the loss count as a layer in the split.
     ends = sum([args.account_for_embedding_in_pipeline_split, args.account_for_loss_in_pipeline_split])
+    # Stages follow Megatron's even split unless their sizes are given or the model is a T5. mxla can count both ends as
+    # layers or neither, so with just one it balances the stages by FLOPs, which is also its default.
     if not settings and not args.decoder_seq_length:
         divides_evenly = (args.num_layers + ends) % args.pipeline_model_parallel_size == 0
         if divides_evenly:
@@ -298,7 +310,7 @@ def _pipeline_settings(args: Arguments) -> Settings:
                 f"--num-layers {args.num_layers} does not divide by --num-layers-per-virtual-pipeline-stage {size} "
                 f"times --pipeline-model-parallel-size {args.pipeline_model_parallel_size}."
             )
-        settings["parallel.pipeline_chunks"] = chunks
+        settings["parallel.pipeline_chunks"] = chunks  # Virtual stages per pipeline rank.
     return settings | copy_settings(args, "parallel", "pipeline_chunks")
 
 
@@ -360,6 +372,7 @@ def _interval_settings(args: Arguments) -> Settings:
     # Megatron keeps every checkpoint, unless --save-retain-interval says otherwise.
     keep_every = args.save_retain_interval or args.save_interval
     every = args.non_persistent_save_interval or args.save_interval or 0
+    # `keep_every` marks checkpoints that are never removed, and `keep` counts the recent ones that stay (by default 3).
     settings = within("checkpoint", every=every, keep_every=keep_every or None, keep=1 if keep_every else 3)
     settings |= copy_settings(args, "eval", "every batches") if args.eval_iters else {"eval.every": 0}
     settings |= copy_settings(args, "log", "every") | copy_settings(args, "train", "time_limit_minutes stop_every")

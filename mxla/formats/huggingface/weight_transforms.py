@@ -2,6 +2,9 @@
 
 Each class is one layout, and serves a module's bias as well as its weight. `join` imports and `split` exports. mxla
 keeps a matrix as [inputs, outputs], and often splits the outputs into further axes, such as heads.
+
+Each supported architecture has a table from mxla's weight names to these transforms, as in `architecture_table.py`. In
+the model's config, `width` is the hidden size and `key_dim` the size of a query or key head.
 """
 
 import abc
@@ -73,7 +76,10 @@ class QueryKeyValue(Transform):
 
 
 class SideBySide(Transform):
-    """GPT-2's fused QKV projection, [inputs, outputs], with all queries first, then all keys, then all values."""
+    """GPT-2's fused QKV projection, [inputs, outputs], with all queries first, then all keys, then all values.
+
+    mxla keeps it as [inputs, heads, 3, head size].
+    """
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0].reshape(*parts[0].shape[:-1], 3, model.heads, model.key_dim).swapaxes(-3, -2)
@@ -83,7 +89,7 @@ class SideBySide(Transform):
 
 
 class Heads(Transform):
-    """A linear layer that mxla keeps as [inputs, heads, head size]."""
+    """A `torch.nn.Linear` that mxla keeps as [inputs, heads, head size], such as latent attention's up projections."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0].T.reshape(parts[0].shape[1], model.heads, -1)
@@ -93,7 +99,10 @@ class Heads(Transform):
 
 
 class ByGroup(Transform):
-    """Mamba's input projection. transformers orders the outputs z, x, B, C, dt, and mxla does so within each group."""
+    """Mamba's input projection. transformers orders the outputs z, x, B, C, dt, and mxla does so within each group.
+
+    A group is the heads that share one B and C (`n_groups`). mxla's shape is [inputs, groups, a group's channels].
+    """
 
     def _sizes(self, model: ModelConfig) -> np.ndarray:
         """Returns how many channels of z, x, B, C and dt one group has."""
@@ -126,7 +135,10 @@ class Convolution(ByGroup):
 
 
 class EachExpert(Transform):
-    """One tensor for each expert, which mxla stacks along a first axis. `*` in a name is the expert's index."""
+    """One tensor for each expert, which mxla stacks along a first axis. `*` in a name is the expert's index.
+
+    `inner` converts one expert. The parts are all of the first expert's tensors, then all of the second's, and so on.
+    """
 
     def __init__(self, inner: Transform) -> None:
         super().__init__(*inner.names)
@@ -150,7 +162,7 @@ class Stacked(SideBySide):
 
 
 class ByHead(Transform):
-    """Projections without biases, which mxla fuses as [inputs, heads, projections, head size]."""
+    """Projections without biases, such as T5's K and V, which mxla fuses as [inputs, heads, projections, head size]."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return np.stack([part.T.reshape(-1, model.heads, model.key_dim) for part in parts], axis=2)
@@ -170,7 +182,7 @@ class Repeated(Transform):
 
 
 class InABatch(Transform):
-    """A tensor that has an extra leading axis of size 1 in transformers."""
+    """A tensor that has an extra leading axis of size 1 in transformers, such as RADIO's position embeddings."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0][0]
@@ -180,7 +192,7 @@ class InABatch(Transform):
 
 
 class OneRow(Transform):
-    """A vector that mxla keeps as a table with one row."""
+    """A vector that mxla keeps as a table with one row, such as CLIP's class token."""
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0][None]
@@ -200,7 +212,7 @@ class Patches(Transform):
 
 
 class OfEncoder(Transform):
-    """Applies another transform with the encoder's sizes in place of the decoder's."""
+    """Applies another transform with the encoder's sizes, such as a ViT's heads, in place of the decoder's."""
 
     def __init__(self, inner: Transform) -> None:
         super().__init__(*inner.names)

@@ -1,7 +1,12 @@
 """Translates Megatron's arguments into mxla's `model` settings, and a model back into Megatron's flags.
 
-`copy_settings` takes the settings that simply equal an argument, by the table `ARGUMENT_OF_SETTING`. The rest is
-spelled out here, where `within` prefixes a section to the names of settings.
+`mxla megatron` and the import of a Megatron checkpoint call `model_settings`, and the export calls `flags_of`.
+
+`args` is Megatron's parsed `args`, and `Settings` are mxla's settings by dotted name.
+`copy_settings(args, section, "a b")` returns `section.a` and `section.b` from the flags that they simply equal, without
+those that are None. `within(section, a=1)` returns `{"section.a": 1}`. `require` refuses missing flags, and
+`at_most_one` flags that contradict each other. `translate_value` looks a value up in a table, and keeps one that is not
+listed.
 """
 
 from typing import Any
@@ -21,7 +26,7 @@ from mxla.formats.megatron.rules import (
 )
 
 _MAMBA_SPECS = "mamba_stack_spec", "hybrid_stack_spec"  # The names in --spec that make a model a hybrid.
-_BLOCKS = {"mamba", "attention", "mlp", "moe"}  # The types of block in a pattern of Megatron's.
+_BLOCKS = {"mamba", "attention", "mlp", "moe"}  # mxla's names for M, *, - and E in Megatron's hybrid pattern.
 # For each --moe-router-load-balancing-type that is a loss: the setting in `model.moe` that holds its weight.
 _BALANCE_LOSSES = {"aux_loss": "balance_loss", "seq_aux_loss": "sequence_balance_loss"}
 _MAX_LAYERS = 4096  # The most that `model.layers` allows. It bounds the list that --moe-layer-freq builds.
@@ -48,7 +53,7 @@ def _has_mamba(args: Arguments) -> bool:
 
 
 def model_refusals(args: Arguments) -> dict[str, str]:
-    """Returns the model flags that mxla supports, but not with these values or beside these others, with reasons."""
+    """Returns each model flag whose value, or combination with other flags, mxla does not support, and the reason."""
     refusals = {}
     spec = as_list(args.spec)
     if spec and spec[-1] not in (*_MAMBA_SPECS, "local"):
@@ -149,7 +154,7 @@ def _position_settings(args: Arguments) -> Settings:
     if factor := args.rotary_seq_len_interpolation_factor:
         settings |= within("model.rotary", scaling="linear", factor=factor)
     if args.use_rope_scaling:
-        settings |= within("model.rotary", scaling="llama3", factor=8)
+        settings |= within("model.rotary", scaling="llama3", factor=8)  # --rope-scaling-factor is not read.
     return settings
 
 
@@ -161,10 +166,11 @@ def _mla_settings(args: Arguments) -> Settings:
         raise InputError("--multi-latent-attention needs --disable-bias-linear.")
     settings = copy_settings(args, "model.latent", "kv_rank q_rank rotary_size value_size")
     settings["model.head_size"] = args.qk_head_dim
+    # Megatron's MLA always pairs adjacent channels, although it does not accept --rotary-interleaved.
     settings |= within("model.rotary", base=args.rotary_base, interleaved=True)
     if args.rope_type != "rope" and args.rotary_scaling_factor != 1:
         settings |= copy_settings(args, "model.rotary", "factor mscale mscale_all_dim")
-        settings |= within("model.rotary", scaling="yarn", original_positions=4096)
+        settings |= within("model.rotary", scaling="yarn", original_positions=4096)  # Megatron's default for MLA.
     return settings
 
 
@@ -235,7 +241,7 @@ def flags_of(model: ModelConfig) -> list[str]:
     if model.hybrid:
         words += ["--spec", "megatron.core.models.mamba.mamba_layer_specs", _MAMBA_SPECS[0]]
     for name, value in _argument_values(model).items():
-        flag = table()[flag_of(name)]
+        flag = table()[flag_of(name)]  # Its row in the table of all Megatron's flags.
         if value is not None and value != flag.default:
             is_switch = flag.values == "0"  # `values` is argparse's `nargs`.
             words.append(flag.flag if is_switch else f"{flag.flag}={value}")
@@ -253,7 +259,7 @@ def _argument_values(model: ModelConfig) -> dict[str, Any]:
     has_gqa = model.num_kv_heads != model.heads
     has_bias = bool(settings["bias"] or settings.get("mlp_bias"))
     values |= {
-        "num_attention_heads": model.heads or 1,
+        "num_attention_heads": model.heads or 1,  # The flag is required even of a model without attention.
         "group_query_attention": has_gqa,
         "num_query_groups": model.num_kv_heads if has_gqa else None,
         "ffn_hidden_size": model.ffn_dim,
@@ -276,7 +282,7 @@ def _argument_values(model: ModelConfig) -> dict[str, Any]:
         "hidden_dropout": model.dropout,
         "attention_dropout": model.attention_dropout,
     }
-    if model.latent:
+    if model.latent:  # MLA. `nope_dim` is the channels of a query or key head that RoPE does not rotate.
         values |= {"multi_latent_attention": True, "qk_head_dim": model.nope_dim, "rotary_interleaved": False}
         if rotary.scaling == "yarn":
             values |= {"rope_type": "yarn", "rotary_scaling_factor": rope_factor}

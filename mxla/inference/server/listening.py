@@ -1,4 +1,8 @@
-"""Opens the server's socket, and runs uvicorn on it."""
+"""Opens the socket of `mxla serve`, and runs the HTTP server, uvicorn, on it.
+
+The `Engine` generates text with continuous batching, and has a slot for each sequence that it decodes at once. A
+`Service` runs it in a thread, `make_app` defines the routes, and `ServedModel` turns requests into token ids.
+"""
 
 import logging
 import socket
@@ -45,7 +49,10 @@ class Server(uvicorn.Server):
         host, port = listener.getsockname()[:2]
         if not self._has_api_key:
             if is_loopback(host):
-                self.config.app = local_only(self._app, name, self.service.metrics.refusals.labels(403).inc)
+                # Without a key, a web page in a local browser could reach the server. So a request whose Host or
+                # Origin header names another site gets a 403.
+                count_refusal = self.service.metrics.refusals.labels(403).inc
+                self.config.app = local_only(self._app, name, count_refusal)
             else:
                 _log.warning("anyone who can reach this machine can use the model: set MXLA_API_KEY")
         url_host = f"[{host}]" if ":" in host else host
