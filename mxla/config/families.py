@@ -1,4 +1,9 @@
-"""The sections that make a model a BERT, a T5, a RETRO or a vision-language model instead of a plain decoder."""
+"""The sections that make a model a BERT, a T5, a RETRO or a vision-language model instead of a plain decoder.
+
+A family is one of these kinds of model, and a section is a group of settings, such as `model.bert`. The docstring under
+a setting is its entry in the manual. `OnResume.FIXED` means that a resumed run may not change it. `Count` is an integer
+from 1, `Natural` one from 0, and `OneOrMany` lets a single value stand for a list of one.
+"""
 
 from typing import Annotated, Literal, Self, get_args
 
@@ -7,9 +12,9 @@ from pydantic import Field, model_validator
 from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, Natural, OneOrMany, Positive, Section
 
-# Each family but `decoder` has the name of its section in `model`, so `encoder` is T5.
+# Each family but `decoder` is named after its section in `model`. T5 is `encoder`, since it is set by `model.encoder`.
 type Family = Literal["decoder", "bert", "encoder", "retro", "vision"]
-# The parts of a model that can be frozen separately.
+# The parts of a model that can be frozen separately. Here `encoder` is any encoder: T5's, RETRO's or the ViT.
 Part = Literal["encoder", "projector", "cross_attention", "decoder"]
 
 # What messages call each family.
@@ -25,6 +30,7 @@ INPUT_SETTINGS = {
     "retro": {"neighbours"},
     "vision": {"images", "tiles", "tile_tags", "fit", "resample"},
 }
+# The statistics of red, green and blue with which OpenAI's CLIP normalizes images.
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
@@ -199,5 +205,6 @@ class VisionConfig(Section):
             raise ValueError(
                 f"pixel_shuffle needs dropped_tokens=null and an even count of patches a side, not {self.side}"
             )
+        # `_only_with(condition, its description, setting)` refuses a changed setting unless the condition holds.
         self._only_with(self.form == "radio", "form=radio", "registers")
         return self._only_with(self.tiles == 1 or self.fit == "stretch", "tiles=1", "fit")

@@ -1,4 +1,8 @@
-"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN (Peng et al., 2023) scaling."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN (Peng et al., 2023) scaling.
+
+`rotation` is Megatron's `RotaryEmbedding`, and `rotate` its `apply_rotary_pos_emb`. Array names end in their
+dimensions: B batch, S sequence, H heads, K a head's channels, and P pairs of rotated channels.
+"""
 
 import math
 from typing import NamedTuple
@@ -20,6 +24,7 @@ class Rotation(NamedTuple):
 def rotation(positions_BS: Array, head_size: int, config: RotaryConfig) -> Rotation:
     """Returns RoPE's tables for these positions. They cover `config.fraction` of a head's channels."""
     angles_BSP = positions_BS[..., None].astype(jnp.float32) * _frequencies(head_size, config).astype(np.float32)
+    # DeepSeek's form of YaRN. Its latent attention makes up for the divisor by scaling all scores by its square.
     gain = yarn_gain(config, config.mscale) / yarn_gain(config, config.mscale_all_dim)
     return Rotation(gain * jnp.cos(angles_BSP), gain * jnp.sin(angles_BSP))
 
@@ -48,7 +53,11 @@ def rotate(x_BSHK: Array, tables: Rotation, *, interleaved: bool) -> Array:
 
 
 def _frequencies(head_size: int, config: RotaryConfig) -> np.ndarray:
-    """Returns each pair's angle for one position: a blend of the plain frequency and that divided by the factor."""
+    """Returns each pair's frequency, in radians per position.
+
+    It is a blend of the plain frequency and that divided by `config.factor`, where `scaled_share_P` is the weight of
+    the latter. Linear scaling divides all frequencies. Llama 3 and YaRN divide the low ones and keep the high ones.
+    """
     channels = int(head_size * config.fraction)
     pair_P = np.arange(channels // 2)
     frequency_P = config.base ** (-2 * pair_P / channels)
@@ -59,7 +68,7 @@ def _frequencies(head_size: int, config: RotaryConfig) -> np.ndarray:
     elif config.scaling == "yarn":
 
         def pair_with(rotations: float) -> float:
-            """Returns the pair that makes so many rotations in the original context."""
+            """Returns the fractional index of the pair that makes so many rotations over the original context."""
             return channels / 2 * math.log(config.original_positions / (2 * math.pi * rotations), config.base)
 
         low = max(math.floor(pair_with(config.beta_fast)), 0)

@@ -1,4 +1,9 @@
-"""Specs of the embedding, the LM head, and the input block and head of each multi-token prediction (MTP) layer."""
+"""Specs of the embedding, the LM head, and the input block and head of each multi-token prediction (MTP) layer.
+
+A spec states a block's sizes, parameter shapes (`params`), FLOPs and activation memory without building it. The layer
+is built from it, and the planner and the FLOP count read it. `width` is the hidden size. FLOPs are per token, forward
+and backward, so `FLOPS_PER_WEIGHT` is 6. `tensor_dim` is the dimension that tensor parallelism splits.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,7 +30,7 @@ _HEAD_TABLE = "head.tokens"
 class VocabularySpec(BlockSpec):
     """A table with a vector for each token: the embedding's, or the LM head's weight."""
 
-    name: str
+    name: str  # The table's name in a checkpoint.
     vocab_size: int
     shared: bool  # Several blocks use the table, so it is a module of its own and no block's parameter.
 
@@ -35,15 +40,16 @@ class VocabularySpec(BlockSpec):
 
     @classmethod
     def of_head(cls, model: ModelConfig) -> Self:
+        """Returns the LM head's table, which is the embedding's if the two are tied."""
         return cls._named(_EMBEDDING_TABLE if model.tied_head else _HEAD_TABLE, model)
 
     @classmethod
     def _named(cls, name: str, model: ModelConfig) -> Self:
-        shared = model.tied_head or model.mtp_layers > 0
+        shared = model.tied_head or model.mtp_layers > 0  # MTP layers use both the embedding and the LM head.
         return cls(width=model.width, init_std=model.init_std, name=name, vocab_size=model.vocabulary, shared=shared)
 
     def params(self) -> Params:
-        """Returns the table's shape, without the rows that pad it for a layout."""
+        """Returns the table's shape, without the rows that pad it for tensor parallelism."""
         return {"weight": ParamShape((self.vocab_size, self.width), tensor_dim=0, matmul=True)}
 
     def params_in_block(self) -> Params:
@@ -63,7 +69,7 @@ class EmbeddingSpec(BlockSpec):
 
     table: VocabularySpec
     max_positions: int  # 0 without learned positions.
-    token_types: int
+    token_types: int  # 0 for any model but BERT.
     dropout: float
 
     @classmethod
@@ -86,6 +92,7 @@ class EmbeddingSpec(BlockSpec):
         return params
 
     def matmul_flops(self) -> int:
+        """Counts nothing: the embedding looks its table up, and does not multiply by it."""
         return 0
 
 
@@ -105,6 +112,7 @@ class LmHeadSpec(BlockSpec):
         return params
 
     def matmul_flops(self) -> int:
+        """Counts the projection to logits, also if the table is shared and so is not among `params`."""
         return self.table.matmul_flops()
 
 
@@ -165,6 +173,7 @@ class MtpInputSpec(BlockSpec):
         return super().matmul_flops() + FLOPS_PER_WEIGHT * 2 * self.width
 
     def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        """Estimates what one device keeps for the backward pass of a microbatch: the projection's output."""
         return SavedBytes(batch.bytes_of(self.width))
 
 
@@ -174,7 +183,7 @@ class MtpHeadSpec(BlockSpec):
 
     table: VocabularySpec
     norm: NormSpec
-    loss_weight: float  # Of one depth.
+    loss_weight: float  # The factor of this head's loss: `model.mtp_loss`, divided among the MTP layers.
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:

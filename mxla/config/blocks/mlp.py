@@ -1,4 +1,11 @@
-"""Specs of the feed-forward blocks: the dense MLP and the mixture of experts (MoE)."""
+"""Specs of the feed-forward blocks: the dense MLP and the mixture of experts (MoE).
+
+A spec states a block's sizes, parameter shapes (`params`), FLOPs and activation memory without building it. The layer
+is built from it, and the planner and the FLOP count read it. `width` is the hidden size. FLOPs are per token, forward
+and backward, so `FLOPS_PER_WEIGHT` is 6. `tensor_dim` is the dimension that tensor parallelism splits.
+
+These blocks compute `x + dropout(branch(norm(x)))`. The base class adds the norm to the `branch_params`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -54,7 +61,7 @@ class FeedForwardSpec(ResidualSpec):
 class MlpSpec(FeedForwardSpec):
     """A dense MLP, plain or gated."""
 
-    name = "mlp"
+    name = "mlp"  # In checkpoints, as in `layers.3.mlp`, and in `model.pattern`.
     supports_context_parallel = True
 
     @classmethod
@@ -65,9 +72,11 @@ class MlpSpec(FeedForwardSpec):
         return self.dense_params(self.ffn_dim)
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns the size that the tensor-parallel degree must divide, with the setting that it comes from."""
         return [ShardedSize("model.mlp_width", self.ffn_dim)]
 
     def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        """Estimates what one device keeps for the backward pass of a microbatch: the up projection's output."""
         return SavedBytes(batch.bytes_of(math.prod(self.up_features(self.ffn_dim))))
 
 
@@ -76,7 +85,7 @@ class MoeSpec(FeedForwardSpec):
     """A router, routed experts of the hidden size `ffn_dim`, and optionally a shared expert."""
 
     name = "moe"
-    kernel = "moe"
+    kernel = "moe"  # The setting `kernels.moe` chooses its grouped GEMM.
     supports_context_parallel = True
 
     moe: MoeConfig
@@ -101,11 +110,14 @@ class MoeSpec(FeedForwardSpec):
         """Returns the parameters of the routed experts, each stacked along a first dimension of experts."""
         experts = self.moe.experts
         params = {
-            "up": ParamShape((experts, self.width, self.up_parts, self.ffn_dim), 3, matmul=True, expert=True),
-            "down": ParamShape((experts, self.ffn_dim, self.width), 1, matmul=True, expert=True),
+            "up": ParamShape(
+                (experts, self.width, self.up_parts, self.ffn_dim), tensor_dim=3, matmul=True, expert=True
+            ),
+            "down": ParamShape((experts, self.ffn_dim, self.width), tensor_dim=1, matmul=True, expert=True),
         }
         if self.bias:
-            params["up_bias"] = ParamShape((experts, self.up_parts, self.ffn_dim), 2, expert=True)
+            params["up_bias"] = ParamShape((experts, self.up_parts, self.ffn_dim), tensor_dim=2, expert=True)
+            # It is added after the experts' outputs are combined, so expert parallelism does not split it.
             params["down_bias"] = ParamShape((experts, self.width))
         return params
 
@@ -119,6 +131,7 @@ class MoeSpec(FeedForwardSpec):
         return params
 
     def active_parameters(self) -> int:
+        """Counts the parameters that one token uses: all but those of the experts that it does not visit."""
         one_expert = sum(param.size for param in self.expert_params().values()) // self.moe.experts
         return self.parameters() - one_expert * (self.moe.experts - self.moe.top_k)
 
@@ -128,6 +141,7 @@ class MoeSpec(FeedForwardSpec):
         return FLOPS_PER_WEIGHT * (self.up_parts + 1) * self.width * active_dim
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns each size with its setting and the parallelism that must divide it, by default tensor parallelism."""
         return [
             ShardedSize("model.moe.experts", self.moe.experts, "expert"),
             ShardedSize("model.moe.width", self.ffn_dim, "expert_tensor"),
@@ -135,14 +149,24 @@ class MoeSpec(FeedForwardSpec):
         ]
 
     def gathers_stream(self) -> bool:
+        """Whether tensor parallelism all-gathers the input and reduce-scatters the output, as a shared expert needs."""
         return self.shared_dim > 0
 
     def dispatched_rows(self, batch: Microbatch) -> float:
+        """Counts the rows (a token's copies, one per chosen expert) that one device's experts get at an even load.
+
+        `batch.tensor`, `batch.expert` and `batch.expert_tensor` are the degrees of those parallelisms.
+        """
         return batch.tokens / batch.tensor * self.moe.top_k * batch.expert_tensor
 
     def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        """Estimates what one device keeps for the backward pass of a microbatch.
+
+        That is the dispatched rows, the up projections of the routed and the shared experts, and the router's logits.
+        """
         local_experts = self.moe.experts // batch.expert
         even_rows = self.dispatched_rows(batch)
+        # The worst case: every token of the expert-parallel group picks as many of this device's experts as it can.
         most_rows = even_rows * batch.expert * min(1, local_experts / self.moe.top_k)
         # The buffer has room for an uneven load, and each expert's rows are padded to whole tiles.
         rows = min(even_rows * batch.expert_buffer, most_rows) + local_experts * KERNEL_TILE

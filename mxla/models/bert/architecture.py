@@ -1,4 +1,9 @@
-"""BERT (Devlin et al., 2019): the decoder's layers without a causal mask, followed by BERT's two heads."""
+"""BERT (Devlin et al., 2019): the decoder's layers without a causal mask, followed by BERT's two heads.
+
+This is Megatron's `BertModel`. A model is a list of blocks, each built from a spec that holds its sizes. Blocks pass on
+a carry, a dictionary whose `hidden` is the hidden states, and read the microbatch from `context.inputs`. Array names
+end in their dimensions: B batch, S sequence, D hidden size, or a literal size.
+"""
 
 import functools
 
@@ -38,10 +43,16 @@ class BertHeads(LmHead):
         self.order = linear(2) if spec.sentence_order else None
 
     def features(self, x_BSD: Array) -> Array:
+        """Returns the input of the projection to logits: a dense layer, activation and norm, as in `BertLMHead`."""
         y_BSD = ACTIVATIONS[self.spec.activation](self.dense(x_BSD).astype(jnp.float32)).astype(x_BSD.dtype)
         return super().features(self.dense_norm(y_BSD))
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Runs the masked-LM head, then adds the sentence-order loss in training, or its logits in prediction.
+
+        Evaluation reports the masked-LM loss alone. The input `swapped` is each row's label, and `order_weights` is the
+        weight of its loss, already divided by the number of rows that count.
+        """
         output = super().__call__(carry, context)
         if self.pooler is None or self.order is None or context.mode not in ("train", "predict"):
             return output
@@ -51,5 +62,7 @@ class BertHeads(LmHead):
             return Output(output.carry | {"order_logits": logits_B2})
         label_logit_B = jnp.where(context.inputs["swapped"], logits_B2[:, 1], logits_B2[:, 0])
         loss = jnp.sum((jax.nn.logsumexp(logits_B2, axis=1) - label_logit_B) * context.inputs["order_weights"])
-        loss = jnp.where(is_first_sequence_rank(context.layout), loss, 0)  # Only that rank has the first token.
+        # Losses are summed over ranks. Of the tensor- and context-parallel ones, only the first must count: it alone is
+        # sure to hold the first token.
+        loss = jnp.where(is_first_sequence_rank(context.layout), loss, 0)
         return Output(output.carry, output.loss + loss, {**output.statistics, "sentence_order_loss": loss})

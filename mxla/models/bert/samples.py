@@ -1,4 +1,8 @@
-"""BERT's training samples: one or two segments of text in which some tokens are masked."""
+"""BERT's training samples: one or two segments of text in which some tokens are masked.
+
+This is Megatron's `BERTMaskedWordPieceDataset`, with its random draws in the same order. The base classes, which T5
+shares, read the sentences and choose the spans of words to mask.
+"""
 
 import bisect
 import itertools
@@ -22,23 +26,25 @@ class BertSampleBuilder(MaskedSampleBuilder):
     """Makes samples for masked language modelling, from plain text only."""
 
     def room(self) -> int:
+        """Returns how many tokens of text fit in a sample, beside one `[CLS]` and two `[SEP]`."""
         return room_for_text(self.config, "train.seq_len", self.config.train.seq_len, reserved=3)
 
     def masker(self, tokenizer: Tokenizer) -> Masker:
         return BertMasker(self.config, tokenizer, self.room())
 
     def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
+        """Returns the token files of one of `data.paths`, and refuses them if they hold conversations."""
         self.refuse_conversations(source, "give it plain text")
         return source.files
 
     def row_as_text(self, batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
-        """Shows each masked run as the model sees it, followed by what it hides."""
+        """Decodes one row for a person to read, with the original tokens in ⟦ ⟧ after each masked span."""
         tokens = batch["tokens"][row][~batch["padding"][row]]
         labels = batch["labels"][row]
         loss_mask = batch["loss_mask"][row]
         parts = []
-        for masked, run in itertools.groupby(range(len(tokens)), lambda position: loss_mask[position] > 0):
-            positions = list(run)
+        for masked, group in itertools.groupby(range(len(tokens)), lambda position: loss_mask[position] > 0):
+            positions = list(group)
             seen = tokenizer.decode([int(tokens[position]) for position in positions], special=True)
             hidden = tokenizer.decode([int(labels[position]) for position in positions], special=True)
             parts.append(f"{seen}⟦{hidden}⟧" if masked else seen)
@@ -47,7 +53,10 @@ class BertSampleBuilder(MaskedSampleBuilder):
 
 
 class BertMasker(Masker):
-    """Masks tokens where they stand. With `model.bert.sentence_order`, it swaps the two segments half of the time."""
+    """Masks tokens where they stand. With `model.bert.sentence_order`, it swaps the two segments half of the time.
+
+    `room` is the most tokens of text in a sample. A masked span has up to three words by default.
+    """
 
     def __init__(self, config: Config, tokenizer: Tokenizer, room: int) -> None:
         super().__init__(config, tokenizer, room, longest_span=3)
@@ -55,14 +64,18 @@ class BertMasker(Masker):
         self.pairs = config.model.bert.sentence_order
         self._vocab_size = tokenizer.size
         self._mask = id_of(tokenizer, "mask_token")
-        shares = 1 / np.arange(1, self._longest_span + 1)  # A span of n words has a share in proportion to 1 / n.
-        self._span_length_cdf = (shares.cumsum() / shares.sum()).tolist()[:-1]
+        odds = 1 / np.arange(1, self._longest_span + 1)  # A span of n words is drawn in proportion to 1 / n.
+        self._span_length_cdf = (odds.cumsum() / odds.sum()).tolist()[:-1]
 
     def _draw_span_length(self, rng: RandomState) -> int:
         return 1 + bisect.bisect(self._span_length_cdf, rng.random())
 
     def __call__(self, sentences: Sequence[list[int]], target: int, rng: RandomState) -> Sample:
-        """Builds `[CLS] A [SEP] B [SEP]`. Of the chosen tokens 80% become `[MASK]`, 10% random, and 10% stay."""
+        """Builds the sample `[CLS] A [SEP] B [SEP]` from these sentences, cut to at most `target` tokens of text.
+
+        Of the tokens chosen for prediction, 80% become `[MASK]`, 10% become random and 10% stay. `order_mask` says
+        whether the sample has two segments, and so counts in the sentence-order loss.
+        """
         paired = self.pairs and len(sentences) > 1
         cut = len(sentences)
         if paired:
@@ -86,7 +99,8 @@ class BertMasker(Masker):
             elif rng.random() >= 0.5:
                 tokens[position] = rng.randint(self._vocab_size)
         positions = np.arange(self._config.train.seq_len)
+        # The second segment has type 1. It begins after `[CLS]`, the first segment and `[SEP]`.
         others = {"token_types": ((positions >= len(first) + 2) & (positions < len(text))).astype(np.int32)}
         if self.pairs:
             others |= {"swapped": np.array(swapped), "order_mask": np.array(paired)}
-        return Sample(tokens, np.array(text), loss_mask, np.zeros_like(loss_mask), others)
+        return Sample(tokens, np.array(text), loss_mask, ends=np.zeros_like(loss_mask), others=others)

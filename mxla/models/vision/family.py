@@ -1,4 +1,9 @@
-"""The vision-language model's entry in the table of families: its image inputs and its `<image>` token."""
+"""What training, generation and export need to know about a LLaVA-style model: its image inputs and `<image>` token.
+
+Each kind of model has one such `ModelFamily`. A tile is one square input of the vision encoder, and an image is cut
+into one or more. A tile takes `tile_tokens` positions in the decoder's sequence. `slots` is the number of tiles that a
+row of the batch has room for.
+"""
 
 import os
 from collections.abc import Mapping
@@ -30,7 +35,7 @@ class VisionLanguage(ModelFamily):
 
     samples = VisionSampleBuilder
     takes_images = True
-    placeholder_tokens = 1
+    placeholder_tokens = 1  # `<image>` only marks a place, so its embedding is never read.
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
@@ -38,17 +43,22 @@ class VisionLanguage(ModelFamily):
         self._vision = model.vision
 
     def architecture(self, layout: "Layout") -> "Architecture":
+        """Returns the model's blocks. They are imported here, so that all else can be used without Flax."""
         from mxla.models.vision.architecture import vision_language
 
         return vision_language(self.model, layout)
 
     def input_specs(self, length: int) -> dict[str, InputSpec]:
+        """Describes one row of `images` and of `tiles`. Outside training, the batch's dimension 1 (slots) may vary."""
         vision = self._vision
         shape = (vision.slots, vision.image_size, vision.image_size, 3)
         return {"images": InputSpec(shape, np.uint8, required=True, free_dimension=1), "tiles": InputSpec(())}
 
     def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
-        """Outside training, the model may be given text alone."""
+        """Picks `images` and `tiles` from a batch, fills in their defaults and checks them.
+
+        `fixed` demands the shapes of training. Without it, a row may have any number of slots, or be text alone.
+        """
         if "images" not in batch and not fixed:
             rows = len(batch["tokens"])
             no_images = np.stack([blank_tiles(self._vision, 1)] * rows)
@@ -73,7 +83,7 @@ class VisionLanguage(ModelFamily):
             return tiles
         slots = images.shape[1]
         _check_tiles(np.asarray(image_tokens), np.asarray(tiles), slots, vision.tile_tokens)
-        if not fixed and "tiles" not in batch:
+        if not fixed and "tiles" not in batch:  # Training pads rows with blank tiles. Elsewhere a spare is a mistake.
             most = int(tiles.max())
             if most < slots:
                 raise InputError(
@@ -83,15 +93,20 @@ class VisionLanguage(ModelFamily):
         return tiles
 
     def special_tokens(self, config: Config, tokenizer: Tokenizer) -> list[str]:
+        """Names the special tokens that are added to the tokenizer if it lacks them."""
         return [IMAGE]
 
     def special_token_settings(self, tokenizer: Tokenizer) -> dict[str, int | None]:
+        """Returns the tokenizer's id of `<image>` as `model.vision.image_token`, unless that is set."""
         if self._vision.image_token is not None:
             return {}
         return {"model.vision.image_token": id_of(tokenizer, IMAGE)}
 
     def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:
-        """Cuts the prompt's images into tiles, and expands each `<image>` to the tokens of that image's tiles."""
+        """Cuts the prompt's images into tiles, and expands each `<image>` to the tokens of that image's tiles.
+
+        Returns the expanded ids, and a function that gives the image inputs, which are the same at each decoding step.
+        """
         vision = self._vision
         image_token = id_of(tokenizer, IMAGE)
         assert image_token is not None
@@ -108,7 +123,7 @@ class VisionLanguage(ModelFamily):
         return ids, lambda tokens, length: inputs
 
     def changed_tokenizer_files(self, files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
-        """Makes the chat template accept a message whose content is a list of text and image parts."""
+        """Returns the tokenizer files that an export replaces: a chat template that takes text and image parts."""
         if "chat_template.jinja" not in files:
             return {}
         return {"chat_template.jinja": ChatFormat(tokenizer).taking_parts()}
