@@ -1,5 +1,9 @@
 """The block protocol and what runs it: parameter sharding, scans, recomputation, the backward pass and pipelines.
 
+A *block* is one step of a model, such as the embedding, attention or an MLP. A *scan* is a compiled loop over equal
+layers. This package does the work of Megatron's `TransformerBlock`, its data-parallel wrappers and its pipeline
+schedules.
+
 A good order to read it in:
 
 - `blocks` is what a model must provide.

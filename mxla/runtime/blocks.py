@@ -7,13 +7,21 @@ Blocks run inside one fully manual `shard_map`. As in Megatron, the code therefo
 its collectives itself. Every device differentiates its own share of the objective, and gradients and statistics are
 then summed over all devices. A term that several devices compute alike must be divided by their number.
 
-Weights are `nnx.Param`s. Optional metadata says how they are sharded and trained: `role`, `tensor_dim`, `rows`,
-`expert`, `fused`, `frozen`, `float32`, `fp8_gather` and `any_shape`. Each sets the field of that name in `ParamSpec`,
-which describes it. Other variables are state without gradients, like PyTorch's buffers, except that one with the
-metadata `fp8_meta` is differentiated too.
+Weights are `nnx.Param`s. Optional metadata, which sets the `ParamSpec` field of the same name, says how they are
+sharded and trained:
 
-A block weighs its loss by `inputs["loss_weights"]`, which include float16's loss scale. The train step divides the
-statistics whose names end in `_loss` by that scale again.
+- `role` is the kind of weight, such as "matrix", "bias" or "norm". It decides weight decay and the use of Muon.
+- `tensor_dim` is the dimension that tensor parallelism splits. With `expert`, the first dimension counts experts.
+- `rows` is the number of real rows of a padded table, and `fused` says where the parts of a fused matrix begin.
+- A `frozen` weight is not trained, a `float32` one is never cast, and an `fp8_gather` one is all-gathered in FP8.
+- With `any_shape`, a matrix that FSDP cannot shard evenly is replicated instead of refused.
+
+Other variables are state without gradients, like PyTorch's buffers. The exception is the amax history of FP8's delayed
+scaling, marked `fp8_meta`, whose update the backward pass returns as its gradient.
+
+A block multiplies each token's loss by `inputs["loss_weights"]`: the normalised loss mask, times float16's loss scale.
+*Statistics* are the other values that a block reports, such as the tokens per expert. The train step divides those
+whose names end in `_loss` by the loss scale again.
 """
 
 import dataclasses
@@ -29,7 +37,8 @@ from mxla.kernels.target import Kernels
 from mxla.sharding.layout import Layout
 
 type Arrays = dict[str, Array]
-# By the block's label, and then by name. The statistics of a block are stacked over layers as its weights are.
+# Keyed by the label of a stack of blocks, such as "layers.0-11.mlp", and then by the statistic's name. Each array is
+# stacked over layers as the block's weights are.
 type Statistics = dict[str, Arrays]
 # "evaluate" computes the loss without gradients, and "accuracy" also counts correct predictions.
 # "predict" computes logits for whole sequences, and "decode" does so for new tokens, with the caches.
@@ -37,7 +46,11 @@ type Mode = Literal["train", "evaluate", "accuracy", "predict", "decode"]
 
 
 class CacheSpec(NamedTuple):
-    """The size of the caches for decoding. The inputs `slots` and `table` say which parts belong to each sequence."""
+    """The size of the caches for decoding.
+
+    In decoding, `inputs["slots"]` gives each sequence's index into the fixed-size states, and `inputs["table"]` is the
+    block table, which lists each sequence's pages of the KV cache.
+    """
 
     slots: int  # Sequences that can hold state of a fixed size, such as Mamba's, at once.
     pages: int  # Pages in the KV cache.
@@ -52,11 +65,12 @@ class Context:
     inputs: Arrays  # The microbatch: whole sequences, batch first.
     key: Array | None  # The random key, which differs by step and block. None turns dropout off.
     mode: Mode = jax.tree.static()
-    layout: Layout = jax.tree.static()
-    kernels: Kernels = jax.tree.static()
+    layout: Layout = jax.tree.static()  # The parallel sizes and their collectives, like Megatron's `parallel_state`.
+    kernels: Kernels = jax.tree.static()  # The backend of each operation, such as cuDNN for attention.
     # How many consecutive sequences one auxiliary loss is computed over.
     aux_loss_group: int = jax.tree.static(default=1)
-    captures: bool = jax.tree.static(default=False)  # Whether each block's carry is returned in place of statistics.
+    # Whether the runtime returns each block's output carry in place of its statistics, to inspect activations.
+    captures: bool = jax.tree.static(default=False)
     prepared: Any = None  # What the block's `prepare` returned.
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The modules that `Block.shares` names.
     cache: Any = None  # In decoding: the block's cache, for all sequences.
@@ -88,6 +102,7 @@ class Block(nnx.Module):
         return {}
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Runs the block's forward pass on this device's shards. The hidden states are `carry["hidden"]`."""
         raise NotImplementedError
 
     def after_step(self, statistics: Mapping[str, Array]) -> None:
@@ -95,10 +110,10 @@ class Block(nnx.Module):
 
 
 class BlockStack(NamedTuple):
-    """A module that is built once for each index, with weights of its own each time.
+    """Repeats of one module, such as the MLPs of all layers. It is built once per index, each time with new weights.
 
-    `name` is its name in checkpoints, with a `{}` for the index if it is part of a numbered layer. Stacks that share
-    one `build` object are traced once.
+    `name` is the module's name in checkpoints, with a `{}` for the index if it is part of a numbered layer, as in
+    "layers.{}.mlp". Stacks that share one `build` object are traced once.
     """
 
     name: str
@@ -115,4 +130,4 @@ class Architecture(NamedTuple):
 
     scan_groups: Sequence[Sequence[BlockStack]]
     shared: Sequence[BlockStack] = ()  # Modules that several blocks use.
-    in_training: Sequence[Sequence[BlockStack]] = ()  # Further groups, such as MTP, that only add to the objective.
+    in_training: Sequence[Sequence[BlockStack]] = ()  # Groups that run only in training, such as the MTP layers.

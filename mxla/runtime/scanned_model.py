@@ -1,6 +1,12 @@
 """A model without pipeline stages, in which every device runs every block, and its forward pass.
 
 Repeated layers have their weights stacked and run as one `lax.scan`, so that XLA compiles the layer only once.
+
+A *block* is one step of the model, such as attention or an MLP. It maps the *carry*, a dictionary that holds the hidden
+states, to the next carry, and may report *statistics*, such as the tokens per expert. A *scan group* is a pattern of
+blocks that repeats, typically one layer. A `StackedModule` describes one block of the pattern over all repeats: its
+`definition` is the module without values, and its `label`, such as "layers.0-11.mlp", keys its statistics and caches.
+Weights are *stored* sharded, and are all-gathered (*whole*) just before their layer runs, as in FSDP.
 """
 
 import dataclasses
@@ -22,7 +28,10 @@ from mxla.sharding.layout import DATA, FSDP, PIPELINE, Layout
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """Blocks that run in order, `repeats` times over stacked arrays: a scan group, or one repeat of an unrolled one."""
+    """Blocks that run in order, `repeats` times over stacked arrays.
+
+    A scanned group is one segment. An unrolled group has a segment of one repeat for each of its layers.
+    """
 
     modules: tuple[StackedModule, ...]  # One for each block of a repeat.
     run: BlockRunner  # Runs one repeat. Unrolled layers share this function, so it is traced once.
@@ -38,13 +47,16 @@ class Segment:
 
     @property
     def ids(self) -> list[Any]:
-        """The numbers of each block's random streams, stacked over the repeats."""
+        """Each block's id, which is folded into the random key for its dropout, stacked over the repeats."""
         return [module.ids for module in self.modules]
 
     def loop[C](
         self, body: Callable[[C, Any], tuple[C, Any]], carry: C, stacks: Any, *, reverse: bool = False
     ) -> tuple[C, Any]:
-        """Scans `body` over the repeats. A single repeat has no stacked dimension, so `body` is just called."""
+        """Runs `body(carry, one repeat's slice of stacks)` for each repeat, and returns what `lax.scan` does.
+
+        A single repeat has no stacked dimension, so `body` is just called.
+        """
         if self.repeats == 1:
             return body(carry, stacks)
         return lax.scan(body, carry, stacks, reverse=reverse)
@@ -52,7 +64,10 @@ class Segment:
     def __call__(
         self, arrays: Arrays, shared: SharedArrays, carry: Arrays, ids: Any, context: Context
     ) -> tuple[tuple[Arrays, Array], Statistics]:
-        """Runs one repeat on gathered arrays. Returns the carry and the loss, then the statistics or new caches."""
+        """Runs one repeat on gathered arrays. Returns the carry and the loss, then the statistics or new caches.
+
+        `shared` has the arrays of the modules that several blocks use, such as a tied embedding.
+        """
         block_arrays = [module.pick(arrays) for module in self.modules]
         carry_and_loss, by_block = self.run(block_arrays, shared, carry, ids, context)
         labelled = zip(self.modules, by_block, strict=True)
@@ -106,7 +121,10 @@ class ScannedModel(ShardedModel):
         return names
 
     def contexts(self, context: Context) -> list[Context]:
-        """Returns a context for each segment, which holds what its blocks' `prepare` computes for this microbatch."""
+        """Returns a copy of `context` for each segment, with what its blocks' `prepare` computes, such as their masks.
+
+        `context` holds the microbatch. `prepare` runs once per definition, so all layers share its result.
+        """
 
         @functools.cache
         def prepare(definition: AbstractModule) -> Any:
@@ -159,6 +177,7 @@ class ScannedModel(ShardedModel):
         carry = carry or {}
         caches = caches or {}
         statistics: Statistics = {}
+        # The contexts of the training-only segments come last, and are dropped.
         with_contexts = list(zip(self._forward_segments, self.contexts(context), strict=False))
         for segment, segment_context in with_contexts[part]:
             stored = {key: arrays[key] for key in segment.param_specs}

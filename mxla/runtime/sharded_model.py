@@ -1,7 +1,17 @@
 """A model's arrays on a device mesh: their sharding, initial values, casts and gathers, and how blocks run on them.
 
-This is what `ScannedModel` and `PipelinedModel` have in common. An array is *stored* as the optimizer shards it, and is
-*whole* once it is gathered over `pipeline`, `data` and `fsdp`, which leaves only its model-parallel split.
+This is what `ScannedModel` and `PipelinedModel` have in common. It does the work of Megatron's mixed-precision and FSDP
+wrappers and of activation checkpointing. The terms are these:
+
+- A *block* is one step of the model, such as attention or an MLP. It maps the *carry*, a dictionary that holds the
+  hidden states, to the next carry. It also returns a loss term, and *statistics* such as the tokens per expert.
+- A block's *definition* (`AbstractModule`) is its module without values, as on PyTorch's meta device. `filled` makes
+  a callable module of it. A *shared* module, such as a tied embedding, is used by the blocks that list it in `shares`.
+- A *stack* (`StackedModule`) is the blocks of one definition, whose arrays are stacked along a first axis of layers.
+- An array is *stored* as the optimizer shards it, and is *whole* once it is gathered over `pipeline`, `data` and
+  `fsdp`, which leaves only its model-parallel split.
+- A `ParamSpec` (`param`) describes a stored array, and its `spec` is JAX's `PartitionSpec`. Its `role` is the kind of
+  weight, such as "matrix", or None for state without gradients, like a PyTorch buffer.
 """
 
 import dataclasses
@@ -51,6 +61,7 @@ class Fp8Weight:
         """Quantizes a device's stored shard. All shards of a layer get the scale of its largest value."""
         layer_dims = tuple(range(1 if param.stacked else 0, shard.ndim))
         exponents = scaling.exponent(shard, layer_dims)
+        # `FOLDED` is all devices of a pipeline stage. Of a `staged` stack, other pipeline ranks hold other layers.
         axes = param.layout.active_axes(FOLDED if param.staged else (*FOLDED, PIPELINE))
         if axes:
             exponents = lax.pmax(exponents, axes)
@@ -94,7 +105,7 @@ def run_blocks(
     """Runs blocks in order, two at a time. `checkpointed` gives the runner for a slice of them.
 
     Each pair, typically attention and an MLP, is recomputed on its own, however many blocks there are.
-    This function's name appears in traced programs, where `SplitBackward` looks for it.
+    Do not rename this function: `SplitBackward` looks for its name in traced programs.
     """
     loss = jnp.float32(0)
     statistics: list[Arrays] = []
@@ -118,6 +129,11 @@ class ShardedModel:
     def __init__(
         self, architecture: Architecture, layout: Layout, mesh: Mesh, dtype: str, recompute: str, offload: Sequence[str]
     ) -> None:
+        """Sets up the shared modules.
+
+        `recompute` is the setting `train.recompute`, and `offload` names the kinds of saved activation that go to the
+        host.
+        """
         self.layout = layout
         self.mesh = mesh
         self.dtype = jnp.dtype(dtype)  # The compute dtype.
@@ -132,7 +148,7 @@ class ShardedModel:
         self.runner = functools.cache(self._make_runner)
 
     def _register(self, blocks: Iterable[StackedModule]) -> None:
-        """Completes the model with its stacks of blocks."""
+        """Completes the model with its stacks of blocks, and lists all their arrays in `param_specs` and `specs`."""
         self.blocks = list(blocks)
         self._modules = [*self.shared.values(), *self.blocks]
         self.param_specs = {key: param for module in self._modules for key, param in module.param_specs.items()}
@@ -171,6 +187,7 @@ class ShardedModel:
                     output = block(carry, block_context)
                 carry = output.carry
                 loss = loss + output.loss
+                # In place of statistics, a block's entry holds its output if that is captured, or its new cache.
                 if context.captures:
                     statistics.append(dict(carry))
                 elif context.mode == "decode":
@@ -288,7 +305,10 @@ class ShardedModel:
         return gathered
 
     def after_step(self, arrays: Arrays, statistics: Statistics) -> Arrays:
-        """Calls each block's `after_step`, and returns the new values of the blocks' state without gradients."""
+        """Calls each block's `after_step`, and returns the new values of the blocks' state without gradients.
+
+        An MoE block, for example, moves its router's expert bias by the step's `statistics`.
+        """
 
         def update(definition: AbstractModule, state: list[Array | None], statistics: Arrays) -> list[Array]:
             block = definition.filled(state)
@@ -308,7 +328,10 @@ class ShardedModel:
         return updated
 
     def restacked(self, arrays: Arrays, other: "ShardedModel") -> Arrays:
-        """Copies the arrays into the stacks of `other`, a model with the same architecture on the same mesh."""
+        """Returns the arrays regrouped into the stacks of `other`, a model with the same architecture and mesh.
+
+        The two may stack their layers differently, for example if one has pipeline stages.
+        """
         locations = {
             name: (key, row) for key, param in self.param_specs.items() for row, name in enumerate(param.names)
         }

@@ -1,11 +1,15 @@
 """Mamba under context parallelism: what each chunk of a split sequence needs from the chunks before it.
 
-A rank holds two chunks of each sequence, and treats each as a row of its batch. Two things cross a chunk's start: the
-last few tokens, for the causal convolution, and the scan's state. The scan is linear in its state, so each chunk is
-scanned from a state of zero, and the effect of the true state is added afterwards.
+As in Megatron, a sequence is cut into 2 x `cp_size` chunks, and rank r holds chunk r and the r-th from the end. The
+Mamba block treats each chunk as a row of its batch. Two things cross a chunk's start: the last few tokens (the *edge*),
+for the causal convolution, and the scan's state. The scan is linear in its state, so each chunk is scanned from a state
+of zero, and the effect of the true state is added afterwards.
+
+`cp_all_gather` joins the ranks' chunks in sequence order, and `cp_shard` picks this rank's two. `save_mixer_output`
+marks a value for activation checkpointing to keep, as it keeps attention's output.
 
 B is the rows, S a chunk's tokens, C all chunks of a sequence, and E the tokens of the convolution's edge. H is the
-heads, in G groups of R heads each, P a head's channels and N the state's size.
+heads, in G groups of R heads each, P a head's channels and N the state's size. A digit is a dimension of that size.
 """
 
 import functools
@@ -42,8 +46,9 @@ def initial_state_output(
 ) -> Array:
     """Returns what the state at each chunk's start adds to the output of a scan that started from zero.
 
-    `starts_BS` marks each document's first token, which resets the state. Only one state and one decay for each chunk
-    are gathered. Every rank then runs the short recurrence over the chunks itself.
+    The first four arguments are the scan's: its input, each token's log decay (dt x A), and Mamba's projections B and
+    C. `starts_BS` marks each document's first token, which resets the state. Only one state and one decay per chunk are
+    all-gathered. Every rank then runs the short recurrence over the chunks itself.
     """
     rows, length, _, channels = x_BSHP.shape
     groups = b_BSGN.shape[2]
@@ -62,7 +67,7 @@ def initial_state_output(
     decay_BGR11 = from_start_BSH[:, -1].reshape(rows, groups, -1, 1, 1)
 
     def gather_chunks(x_B: Array) -> Array:
-        """Takes a value for each of this rank's chunks. Returns those of all chunks, as [chunk, sequence]."""
+        """All-gathers one value per chunk, and returns the values of all chunks as [chunk, sequence, ...]."""
         return save_mixer_output(cp_all_gather(x_B.reshape(-1, 2, *x_B.shape[1:]), layout)).swapaxes(0, 1)
 
     def advance(state: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -3,7 +3,10 @@
 With sequence parallelism (`layout.sequence`), each `tensor` rank holds a slice of the residual stream's tokens. Without
 it, each holds all of them. Either way these are only the tokens of the device's `context` rank.
 
-B is the batch, S the sequence and D the model's width.
+These functions run inside a `shard_map`, on one device's shards. A `Layout` has the parallel sizes, and collectives
+along the mesh axes `TENSOR` and `CONTEXT`, which stand for Megatron's process groups.
+
+B is the batch, S the sequence and D the model's hidden size.
 """
 
 import jax.numpy as jnp
@@ -15,13 +18,13 @@ from mxla.sharding.layout import CONTEXT, TENSOR, Layout
 
 def sp_all_gather(x_BSD: Array, layout: Layout) -> Array:
     """Gives every `tensor` rank all tokens of the residual stream, as a column-parallel matmul needs them."""
-    return layout.all_gather(x_BSD, TENSOR, 1) if layout.sequence else x_BSD
+    return layout.all_gather(x_BSD, TENSOR, dim=1) if layout.sequence else x_BSD
 
 
 def sp_reduce_scatter(x_BSD: Array, layout: Layout) -> Array:
     """Sums the partial results of a row-parallel matmul, and returns them sharded as the residual stream is."""
     if layout.sequence:
-        return layout.reduce_scatter(x_BSD, TENSOR, 1)
+        return layout.reduce_scatter(x_BSD, TENSOR, dim=1)
     return layout.all_reduce(x_BSD, TENSOR)
 
 
@@ -43,7 +46,7 @@ def sequence_ranks(layout: Layout) -> int:
     """Returns the number of devices that work on the same sequences.
 
     Losses and statistics are summed over all devices. A block that computes one from whole sequences would count it
-    once for each such rank, so it either divides by their number or keeps that of `is_first_sequence_rank`.
+    once for each such rank. So it either divides by their number, or reports it only on `is_first_sequence_rank`.
     """
     return layout.size((CONTEXT, TENSOR))
 

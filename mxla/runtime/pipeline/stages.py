@@ -2,6 +2,11 @@
 
 All ranks run one program, on arrays of the same shapes. A rank therefore cannot build only its own layers, as it would
 in Megatron. Blocks of one kind are stacked, the stack is sharded over the ranks, and tables say which row is whose.
+
+A *block* is one step of the model, such as attention or an MLP, and its *definition* (`AbstractModule`) is its module
+without values, as on PyTorch's meta device. A *stack* (`StackedModule`) holds the arrays of all blocks of one
+definition, with one *row* per block. The model arrives as *scan groups*: patterns of blocks, each a `BlockStack` with
+the `indices` of the layers that repeat it. Stages include virtual ones, and stage s is on rank s % `layout.pipeline`.
 """
 
 import dataclasses
@@ -29,21 +34,21 @@ class Layer(NamedTuple):
     kind: LayerKind
     names: tuple[str, ...]  # The blocks' names in checkpoints.
     counted: bool  # Whether it is a numbered layer, which the split counts. The embedding and the head are not.
-    in_training: bool  # Whether it runs in training only.
+    in_training: bool  # Whether it runs in training only, as multi-token prediction does.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StageLoop:
     """A loop over a fixed number of repeats of a pattern of layers, which each stage either runs or skips.
 
-    On a GPU each condition makes the host wait, so a stage meets one for each loop rather than one for each layer.
+    On a GPU every conditional makes the host wait for the device. So a stage decides once per loop whether to run it,
+    rather than once per layer.
     """
 
     period: tuple[LayerKind, ...]  # The pattern.
     in_training: tuple[bool, ...]  # For each position of the pattern: whether it runs in training only.
-    layers_SRP: (
-        np.ndarray
-    )  # The layer's index, by stage, repeat and position. It is -1 for a stage that skips the loop.
+    # Indices into `PipelinedModel.layers`, by stage (S), repeat (R) and position (P). -1 if the stage skips the loop.
+    layers_SRP: np.ndarray
 
 
 class PipelinedModel(ShardedModel):
@@ -79,7 +84,7 @@ class PipelinedModel(ShardedModel):
         self.loops = self._make_loops()
 
     def _make_layers(self, scan_groups: Sequence[Sequence[BlockStack]], *, in_training: bool) -> Iterator[Layer]:
-        """Unrolls scan groups into layers. Neighbouring blocks with the same indices make up one."""
+        """Unrolls scan groups into layers. Neighbouring blocks with the same indices make up one layer."""
         for group in scan_groups:
             stacks_by_layer = [list(stacks) for _, stacks in itertools.groupby(group, lambda x: list(x.indices))]
             for repeat in range(len(group[0].indices)):
@@ -87,19 +92,27 @@ class PipelinedModel(ShardedModel):
                     yield Layer(
                         kind=tuple(self.definition_of(stack.build) for stack in stacks),
                         names=tuple(stack.name.format(stack.indices[repeat]) for stack in stacks),
-                        counted="{}" in stacks[0].name,
+                        counted="{}" in stacks[0].name,  # As in "layers.{}.mlp".
                         in_training=in_training,
                     )
 
     def _cut_stages(self) -> list[range]:
-        """Returns each stage's layers. What precedes the numbered ones is on the first, what follows on the last."""
+        """Returns each stage's range of indices into `layers`.
+
+        The first stage also gets what precedes the numbered layers, such as the embedding, and the last what follows
+        them.
+        """
         counted = [index for index, layer in enumerate(self.layers) if layer.counted]
         starts = [*counted, counted[-1] + 1]  # Where a stage starts, by the numbered layers before it.
         cuts = [starts[layers_before] for layers_before in itertools.accumulate(self.split[:-1])]
         return [range(start, stop) for start, stop in itertools.pairwise([0, *cuts, len(self.layers)])]
 
     def _stack_blocks(self, definition: AbstractModule) -> StackedModule:
-        """Stacks all blocks of one definition, ordered by rank."""
+        """Stacks all blocks of one definition, ordered by rank.
+
+        If several ranks have such blocks, the stack is `staged`: it is split over the ranks by rows, so each rank's
+        rows are padded to the same number. A padding row has an empty name.
+        """
         names_by_rank: list[list[str]] = [[] for _ in range(self.layout.pipeline)]
         for stage, indices in enumerate(self.stages):
             rank = stage % self.layout.pipeline
@@ -129,11 +142,15 @@ class PipelinedModel(ShardedModel):
         return rows
 
     def _make_loops(self) -> list[StageLoop]:
-        """Returns one list of loops in which each stage finds its own in order. Stages that are alike share theirs."""
+        """Returns the list of loops that all ranks step through. Each stage's own loops appear in it in their order.
+
+        Stages share a loop if they repeat the same pattern equally often, so that it is compiled once.
+        """
         loops: list[StageLoop] = []
         for stage, indices in enumerate(self.stages):
             kinds = [(self.layers[index].kind, self.layers[index].in_training) for index in indices]
             cursor = 0  # The stage's next loop must come at or after this place in the list.
+            # `periods` finds the repeating patterns. For each position in one, it gives the layers at that position.
             for layers_by_position in periods(kinds):
                 period, in_training = zip(*(kinds[layers[0]] for layers in layers_by_position), strict=True)
                 repeats = len(layers_by_position[0])
@@ -149,7 +166,10 @@ class PipelinedModel(ShardedModel):
         return loops
 
     def by_layer(self, statistics: Statistics) -> Arrays:
-        """Returns each statistic stacked over the blocks that report it, in the order in which they run."""
+        """Returns each statistic stacked over the blocks that report it, in the order in which they run.
+
+        A statistic is a value such as the tokens per expert. `statistics` has them by stack, in the order of its rows.
+        """
         parts: dict[str, list[Array]] = {}
         for index, layer in enumerate(self.layers):
             for definition in layer.kind:
