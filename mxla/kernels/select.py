@@ -1,5 +1,9 @@
 """Chooses the kernels of a training job, of a model called on its own, and of the inference engine.
 
+An *operation*, such as attention, has several *backends*, such as `cudnn`, `pallas` and `xla`. If its setting is
+`auto`, a *trial* checks each backend against a reference on the GPU and times it. The fastest correct one wins, as with
+`torch.backends.cudnn.benchmark`. The `target` is the device, and a `watchdog` ends the job if a trial hangs.
+
 Throughout, `shapes` holds what one device computes in each of the model's operations, and `settings` the `kernels.*`
 settings. Both are keyed by the operation's name.
 """
@@ -46,7 +50,7 @@ def select(
         for name, shape in shapes.items():
             case = {"asked": settings[name]} | software() | dataclasses.asdict(target) | dataclasses.asdict(shape)
             choice = stored.find(name, case)
-            if choice is None or not choice.is_final:
+            if choice is None or not choice.is_final:  # A choice is not final if a backend failed in its trial.
                 operation = OPERATIONS[name]
                 choice = operation.choose(settings[name], shape, target, run_folder=run_folder, watchdog=watchdog)
                 stored.save(name, case, choice)
@@ -78,7 +82,10 @@ def select_for_prediction(shapes: Mapping[str, Any], settings: Mapping[str, str]
 def select_for_decoding(
     shapes: Mapping[str, Any], settings: Mapping[str, str], target: Target, *, trial: bool = True
 ) -> Kernels:
-    """Chooses the inference engine's kernels. Attention's shape is a PagedShape. Only a `trial` touches a device."""
+    """Chooses the inference engine's kernels, whose attention reads a paged KV cache and so has a `PagedShape`.
+
+    With `trial=False`, it takes the first backend that can run, and touches no device.
+    """
     # The engine has no fused kernel for the other operations, such as Mamba's scan from a cached state.
     backends = dict.fromkeys(shapes, "xla")
     for name, operation in DECODE_OPERATIONS.items():
@@ -89,7 +96,7 @@ def select_for_decoding(
 
 @functools.cache
 def _choose_once(operation: Operation[Any], asked: str, shape: Any, target: Target, *, trial: bool) -> str:
-    """Chooses and logs a backend, and remembers it for the life of the process."""
+    """Chooses and logs a backend, and remembers it for the life of the process. `asked` is the setting's value."""
     with ThreadPoolExecutor(1) as pool:  # Another thread is outside the caller's JAX trace.
         choice = pool.submit(operation.choose, asked, shape, target, trial=trial).result()
     choice.log(operation.name, target)
@@ -129,7 +136,10 @@ class _Record:
 
 
 def _uses_fp8_kernel(recipe: str | None, choices: Mapping[str, KernelChoice], target: Target) -> bool:
-    """On a GPU, the Pallas FP8 matmul serves the blockwise recipe, and the Pallas experts under any recipe."""
+    """Returns whether the job will run the Pallas FP8 matmul.
+
+    On a GPU, that kernel serves the blockwise recipe, and the Pallas experts under any recipe.
+    """
     if recipe is None or not target.gpu:
         return False
     return recipe == "blockwise" or ("moe" in choices and choices["moe"].backend == "pallas")

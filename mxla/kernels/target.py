@@ -1,4 +1,9 @@
-"""The device that kernels are built for, and the kernels chosen for it."""
+"""The device that kernels are built for, and the kernels chosen for it.
+
+An *operation* is a computation with several implementations, such as attention. A *backend* is one of them: `xla`
+(plain JAX, which runs anywhere), `cudnn`, or `pallas` (mxla's own GPU kernels). `kernels/select.py` makes the choice,
+and a run records it in its kernels.json.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -26,6 +31,7 @@ class Target:
             return cls(deterministic=deterministic)
         # The name does not tell the maker: a T4 is a "Tesla T4". AMD's capabilities begin with "gfx".
         nvidia = getattr(device, "compute_capability", "")[:1].isdecimal()
+        # A suffix, as in "9.0a", marks architecture-specific features.
         capability = float(device.compute_capability.rstrip("af")) if nvidia else 0.0
         return cls(device.device_kind, True, capability, getattr(device, "core_count", 0), deterministic)
 
@@ -55,7 +61,7 @@ class Target:
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The backend of each operation, which layers read from their context.
+    """The backend of each operation, which a layer reads as `context.kernels`.
 
     A model's kernels are built by `Kernels.chosen`. The bare constructor is for running a layer on its own in plain
     XLA.
@@ -65,12 +71,16 @@ class Kernels:
     attention: str = "xla"
     moe: str = "xla"
     mamba: str = "xla"
-    encoder: str = "xla"
-    ragged_all_to_all: bool = True  # Whether GPUs dispatch tokens to their experts with it, or all-gather them.
+    encoder: str = "xla"  # For attention in an encoder, and for cross-attention.
+    # Whether GPUs send tokens to their experts by an all-to-all with uneven splits. If not, they all-gather the tokens.
+    ragged_all_to_all: bool = True
 
     @classmethod
     def chosen(cls, target: Target, backends: Mapping[str, str]) -> Self:
-        """Holds exactly these backends, keyed by operation. Running any other operation is an error, and not `xla`."""
+        """Returns kernels with exactly these backends, keyed by operation.
+
+        Every other operation gets `NOT_CHOSEN`, so that running it is an error instead of a silent fallback to `xla`.
+        """
         operations = [field.name for field in dataclasses.fields(cls) if field.type is str]
         return cls(target).using(dict.fromkeys(operations, NOT_CHOSEN) | dict(backends))
 

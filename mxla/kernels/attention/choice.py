@@ -1,4 +1,9 @@
-"""The trial of attention's backends under `kernels.attention=auto` and `kernels.encoder=auto`."""
+"""Checks and times attention's backends, so that `kernels.attention=auto` and `kernels.encoder=auto` can choose one.
+
+A backend is one implementation, such as `cudnn`, `pallas` or `xla`. Each runs forward and backward on random inputs,
+and is compared with a float32 reference. `kernels/choice.py` then takes the fastest correct one. In a shape, `groups`
+is the number of key/value heads, and `packed` means that a row holds several documents. The `target` is the device.
+"""
 
 import dataclasses
 import functools
@@ -15,16 +20,18 @@ from mxla.kernels.attention.backends import BACKENDS, AttentionShape, attention
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.target import Target
 
-_CHECKED_LENGTH = 4096  # The reference holds the whole score matrix, so it gets a slice.
+_CHECKED_LENGTH = 4096  # The most tokens in a checked row, since the reference holds the whole score matrix.
 
 type Attend = Callable[[Array, Array, Array, Mask], Array]
 
 
 def _measure(backend: str, shape: AttentionShape, target: Target) -> tuple[float, choice.Timer]:
+    """Returns the backend's relative error against the reference, and a function that times the backend."""
     attend = functools.partial(attention, backend=backend, target=target)
     return error(attend, shape), lambda: _seconds(attend, shape)
 
 
+# The shape at which `mxla doctor` checks the installation.
 _SMALL = AttentionShape(
     batch=1, length=256, heads=2, groups=1, key_size=64, value_size=64, dtype="bfloat16", packed=True
 )
@@ -73,6 +80,7 @@ def error(attend: Attend, shape: AttentionShape) -> float:
     *arrays, mask = sample(shape, mixed=True)
 
     def last_group(x: Array) -> Array:
+        """Takes from [batch, sequence, heads, size] the last row, and the heads that use the last key/value head."""
         return x[-1:, :, -(x.shape[2] // shape.groups) :].astype(jnp.float32)
 
     def exact(q: Array, k: Array, v: Array, mask: Mask) -> Array:

@@ -1,11 +1,13 @@
 """How the Hopper attention kernels cut their work into tiles and share it among the SMs.
 
-The kernels see a batch as one long sequence of T tokens. The mask is one interval for each token: the positions
-start <= p < stop that it meets on the other side of attention. The intervals also keep the batch's rows apart.
+The kernels are FlashAttention-style, and written in Pallas, JAX's counterpart of Triton. They see a batch as one long
+sequence of T tokens. The mask is one interval start <= p < stop for each token: the keys that a query sees, or the
+queries that see a key. The intervals also keep the batch's sequences apart.
 
-A block keeps one tile of tokens in shared memory, the held tile. Its main loop loads the tiles of the other side that
-those tokens' intervals touch, the streamed tiles, one in each step. The forward and dq kernels hold queries and stream
-keys. The dk and dv kernel holds keys and streams queries.
+A thread block keeps one tile of tokens in shared memory, the *held* tile. Its main loop loads the tiles that those
+tokens' intervals touch, the *streamed* tiles, one in each step. The forward and dq kernels hold queries and stream
+keys. The dk and dv kernel holds keys and streams queries. Within a block, a *producer* warpgroup loads the tiles, and
+the *consumer* warpgroups multiply them.
 
 Array names end in their dimensions: T tokens, H query heads, G key/value heads, K key size, V value size, N held tiles,
 and R and C the rows (held tokens) and columns (streamed tokens) of a tile of scores.
@@ -58,11 +60,12 @@ class Tiling:
     stages: int  # Streamed tiles in shared memory.
     held_stages: int = 1  # 2 loads the next held tile while this one is in use.
     consumers: int = 2  # Warpgroups that multiply. Each takes 64 rows of the held tile.
-    # Key gradients only: when the matmul for dv starts. `late` starts it after ds is computed, and `early` before dp is
-    # read. `serial` starts both it and dp's after the softmax weights are rounded. In that order, each needs fewer
-    # registers and overlaps less than the one before.
+    # For the dk and dv kernel only: when the matmul for dv starts. dp is the gradient of the softmax weights, and ds
+    # that of the scores. `early` starts it before dp is read, and `late` after ds is computed. `serial` starts both it
+    # and dp's matmul after the softmax weights are rounded. Each of the three needs fewer registers, and overlaps less,
+    # than the one before.
     order: Literal["early", "late", "serial"] = "late"
-    lag: int = 0  # Key gradients only: 1 adds a step's dq a step later.
+    lag: int = 0  # For the dk and dv kernel only, if it also sums dq: with 1, a step's dq is added one step later.
 
     @property
     def held(self) -> int:
@@ -76,7 +79,7 @@ class Tiling:
         return Ring.of(*matrices, bounds, bounds, stages=self.held_stages, consumers=self.consumers)
 
     def streamed_ring(self, dtype: DTypeLike, *widths: int, vectors: int = 0) -> Ring:
-        """Returns a ring whose slots hold a streamed tile of each width, then so many float32 vectors."""
+        """Returns a ring whose slots hold a streamed tile of each width, then `vectors` float32 vectors."""
         matrices = [((self.streamed, width), dtype) for width in widths]
         float_vectors = [((self.streamed,), jnp.float32)] * vectors
         return Ring.of(*matrices, *float_vectors, stages=self.stages, consumers=self.consumers)
@@ -120,7 +123,10 @@ class TileRange(NamedTuple):
     unmasked_stop: Array
 
     def masked(self, x_RC: Array, step: Array, intervals: Sequence[Ref], *, fill: float) -> Array:
-        """Replaces by `fill` the entries of this step's tile that lie outside their row's interval."""
+        """Replaces by `fill` the entries of this step's tile that lie outside their row's interval.
+
+        `intervals` holds the held rows' starts and stops. A tile that lies within all of them is returned as it is.
+        """
         tile = self.first + step
 
         def apply() -> Array:
@@ -139,9 +145,10 @@ class TileRange(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TileSchedule:
-    """Deals (head, tile) work to persistent blocks, in pairs of a late and an early tile.
+    """Deals (head, held tile) work to persistent thread blocks, of which there is at most one per SM.
 
-    Under a causal mask all pairs cost the same, and neighbouring blocks share a head's keys in L2.
+    The work goes out in pairs: the n-th tile from the sequence's end, and the n-th from its start. Under a causal mask
+    all pairs cost the same, and neighbouring blocks share a head's keys in L2.
     """
 
     heads: int

@@ -1,4 +1,9 @@
-"""Attention masks as intervals: causality, windows and documents in one form."""
+"""Attention masks as intervals: causality, windows and documents in one form.
+
+In place of a dense [queries, keys] mask or FlashAttention's `cu_seqlens`, each query has one range of key positions
+that it sees. The attention layers build a `Mask`, and every attention kernel reads it. B is the batch and S the
+sequence.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,7 +14,10 @@ from jax import Array, lax
 
 
 class Intervals(NamedTuple):
-    """For each token, the range of positions `start <= p < stop` on the other side of attention. Both are [B, S]."""
+    """For each query the range of keys that it sees, or for each key the range of queries that see it.
+
+    The range is the positions `start <= p < stop`. Both arrays are [B, S].
+    """
 
     start: Array
     stop: Array
@@ -25,7 +33,7 @@ class Mask:
     # The intervals already hold these three. They tell cuDNN which of its built-in masks applies.
     causal: bool = jax.tree.static()
     window: int | None = jax.tree.static()
-    packed: bool = jax.tree.static()
+    packed: bool = jax.tree.static()  # Whether a row may hold several documents, or padding.
 
 
 def make_mask(
@@ -62,9 +70,9 @@ def make_mask(
 
 
 def cross_attention_mask(queries_BS: Array, keys_BS: Array) -> Mask:
-    """Returns a mask in which every true query sees every true key, as in cross-attention with padding.
+    """Returns a mask in which every real query sees every real key, as in cross-attention with padding.
 
-    On each side the true positions must be contiguous.
+    The arguments are true at the real tokens and false at padding. In each row, the real tokens must be contiguous.
     """
 
     def intervals(active_BS: Array, others_BS: Array) -> Intervals:

@@ -1,4 +1,11 @@
-"""The trial of the backends of Mamba's scan under `kernels.mamba=auto`."""
+"""Checks and times the backends of Mamba's scan, so that `kernels.mamba=auto` can choose one.
+
+A backend is one implementation, `pallas` or `xla`. Each runs forward and backward on random inputs, and is compared
+with a float32 reference. `kernels/choice.py` then takes the fastest correct one. The `target` is the device.
+
+The scan has five operands: the input x, each token's log decay (dt x A), Mamba's projections b and c, which the heads
+of a group share, and `starts`, which is true at each document's first token.
+"""
 
 import dataclasses
 import functools
@@ -14,16 +21,18 @@ from mxla.kernels.mamba import reference
 from mxla.kernels.mamba.backends import BACKENDS, MambaShape, scan
 from mxla.kernels.target import Target
 
-_CHECKED_LENGTH = 640  # The reference keeps a state for each token, so it gets a slice.
+_CHECKED_LENGTH = 640  # The most tokens in a checked row, since the reference keeps a state for each token.
 
 type Scan = Callable[..., Array]
 
 
 def _measure(backend: str, shape: MambaShape, target: Target) -> tuple[float, choice.Timer]:
+    """Returns the backend's relative error against the reference, and a function that times the backend."""
     run = jax.jit(functools.partial(with_gradients, scanner(backend, shape, target)))
     return error(run, shape), lambda: choice.median_seconds(run, *sample(shape))
 
 
+# The shape at which `mxla doctor` checks the installation.
 _SMALL = MambaShape(batch=1, length=200, heads=1, groups=1, head_size=64, state=64, chunk=128, dtype="bfloat16")
 MAMBA = choice.Operation("mamba", BACKENDS, _measure, small=_SMALL)
 
@@ -66,6 +75,7 @@ def error(run: Callable[..., list[Array]], shape: MambaShape) -> float:
     inputs = sample(dataclasses.replace(shape, length=min(shape.length, _CHECKED_LENGTH)))
 
     def last_group(x: Array) -> Array:
+        """Takes from [batch, sequence, heads or groups, ...] the last row, and what belongs to the last group."""
         if x.ndim == 2:  # The documents' starts, which have no heads.
             return x[-1:]
         return x[-1:, :, -(x.shape[2] // shape.groups) :].astype(jnp.float32)

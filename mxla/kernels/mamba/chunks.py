@@ -1,5 +1,8 @@
 """How far the state of Mamba's scan decays within each chunk and across its edges, in float32.
 
+The chunked scan (Mamba-2's SSD algorithm) cuts a sequence into chunks, computes within each chunk by matmuls, and
+passes a state from chunk to chunk. Its backends take their decay factors from here. A token's log decay is dt x A.
+
 Array names end in their dimensions: B batch, S sequence, C chunks, Q a chunk's tokens, and H heads.
 """
 
@@ -19,11 +22,11 @@ class Decays(NamedTuple):
     sum is kept in two parts. The coarse one is exact, so a large sum does not drown a small difference.
     """
 
-    sees_BCQQ: Array  # Whether j is at or before i, in the same document.
+    sees_BCQQ: Array  # At [i, j]: whether token j is at or before token i, in the same document.
     coarse_BCHQ: Array  # The running sum of the log decays, each rounded to a sixteenth.
     fine_BCHQ: Array  # The running sum of what that rounding left.
-    entering_BCHQ: Array  # From before the chunk to a token. At the last token, that across the chunk.
-    leaving_BCHQ: Array  # From a token to the chunk's end.
+    entering_BCHQ: Array  # The decay from before the chunk to each token. The last token's spans the whole chunk.
+    leaving_BCHQ: Array  # The decay from each token to the chunk's end.
 
 
 def chunked(x_BS: Array, size: int) -> Array:
@@ -35,7 +38,8 @@ def chunked(x_BS: Array, size: int) -> Array:
 def decays(log_decay_BSH: Array, starts_BS: Array, size: int) -> Decays:
     """Returns the decays for chunks of `size` tokens.
 
-    The sums begin afresh in each document, so not even their rounding depends on another document.
+    `starts_BS` is true at each document's first token. The decay from one document to another is zero. The sums begin
+    afresh in each document, so not even their rounding depends on another document.
     """
     documents_BCQ = chunked(starts_BS, size).cumsum(axis=-1)
     sees_BCQQ = jnp.tril(documents_BCQ[..., None] == documents_BCQ[..., None, :])

@@ -1,4 +1,9 @@
-"""The table of backends for the experts of an MoE layer, and what each of them cannot do."""
+"""The table of backends for the experts of an MoE layer, and what each of them cannot do.
+
+A backend is one implementation of the experts' grouped matmuls, as Megatron's `GroupedMLP` is: `pallas` has kernels for
+Hopper GPUs, and `xla` runs anywhere. A *row* is a token's copy for one expert. `ExpertRows` holds the rows, sorted by
+expert, and `Experts` the weights. The `target` is the device that the program is compiled for.
+"""
 
 import dataclasses
 import functools
@@ -30,9 +35,10 @@ class ExpertKernels(NamedTuple):
     """The kernels of one backend, bound to an activation and a device."""
 
     tile: int  # Each expert's rows must begin at a multiple of this.
-    gather_sum: Callable[[Array, Array], Array]  # Permutes tokens into rows, and sums rows back into tokens.
+    # Row m of `gather_sum(x, index)` is the sum of `x[index[m]]`. It permutes tokens into rows, and sums rows back.
+    gather_sum: Callable[[Array, Array], Array]
     forward: Callable[[ExpertRows, Experts], tuple[Array, Array]]  # Returns the output and the up projection.
-    # Also takes the up projection and the output's gradient.
+    # Takes the arguments of `forward`, the up projection that it returned, and the output's gradient.
     backward: Callable[[ExpertRows, Experts, Array, Array], Gradients]
 
 
@@ -60,11 +66,12 @@ def _bind_xla(target: Target, activation: str, rows: int) -> ExpertKernels:
 
 
 def _hopper_limits(shape: MoeShape, target: Target) -> str | None:
+    """Returns why the Hopper kernels cannot take this shape, or None if they can."""
     return needs_bfloat16(shape.dtype, target)
 
 
 BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
-    table.Backend("pallas", _bind_hopper, needs_hopper, _hopper_limits),
+    table.Backend("pallas", _bind_hopper, unsupported_device=needs_hopper, unsupported_shape=_hopper_limits),
     table.Backend("xla", _bind_xla),
 )
 
@@ -72,7 +79,8 @@ BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
 def expert_kernels(name: str, target: Target, activation: str, rows: int, *, float64: bool = False) -> ExpertKernels:
     """Returns the kernels of the named backend.
 
-    `rows` is how many one expert can expect. With `float64`, XLA sums each token's rows in that type on any backend.
+    `rows` is the number of rows that one expert can expect, from which `xla` derives its tile size. With `float64`,
+    each token's expert outputs are summed in that type, in plain XLA whatever the backend.
     """
     kernels = table.find_backend(BACKENDS, name, target).call(target, activation, rows)
     if float64:

@@ -1,11 +1,12 @@
-"""The experts' forward and backward passes on the Hopper kernels.
+"""The MoE experts' forward and backward passes as grouped matmuls, on mxla's Pallas kernels for Hopper GPUs.
 
-Widths that are no multiple of 128 are padded with zeros.
+This is the `pallas` backend of `kernels.moe`, whose counterpart is Megatron's `GroupedMLP`. Widths that are no multiple
+of 128 are padded with zeros. For the rows of expert e, it computes:
 
     up = x @ w_up[e],  hidden = gates * act(up),  y = hidden @ w_down[e]
 
 `ExpertRows` holds the rows x, sorted by expert, their routing weights (`gates`), and the `edges` between the experts'
-tiles of rows. `call` runs a kernel on the GPU or, for a CPU, in the interpreter.
+tiles of rows. `Chip` describes the GPU. `call` runs a kernel on it or, for a CPU, in Pallas's interpreter.
 
 Array names end in their dimensions: R rows (a token's copy for one expert), E experts, E1 one more than E, D the
 model's width, F an expert's hidden size, and P parts of the up projection (2 for a GLU, or else 1).
@@ -32,7 +33,10 @@ def _matrices(experts: Experts) -> tuple[Array, Array]:
 
 
 def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
-    """Returns [M, D], whose row m is the float32 sum of the rows `x[index[m]]`. A negative index is left out."""
+    """Returns [M, D], whose row m is the float32 sum of the K rows `x[index[m]]`. A negative index is left out.
+
+    It permutes tokens into rows, and sums rows back into tokens.
+    """
     return call(hopper_gather.gather_sum, chip, _padded(x_ND, dims=(1,)), index_MK)[:, : x_ND.shape[1]]
 
 
@@ -49,12 +53,16 @@ def forward(work: ExpertRows, experts: Experts, *, activation: str, chip: Chip) 
 def backward(
     work: ExpertRows, experts: Experts, up_RF: Array, dy_RD: Array, *, activation: str, chip: Chip
 ) -> Gradients:
-    """Returns the gradients of the rows, the routing weights and the weights, from four grouped matmuls."""
+    """Returns the gradients of the rows, the routing weights and the experts' weights, from four grouped matmuls.
+
+    `up_RF` is the second result of `forward`, and `dy_RD` the output's gradient.
+    """
     up_EDF, down_EFD = _matrices(experts)
     expert_count, width, parts, ffn_size = experts.up_EDPF.shape
     x_RD = _padded(work.x_RD, dims=(1,))
     dy_RD = _padded(dy_RD, dims=(1,))
     edges_E1 = work.edges_E1
+    # This kernel multiplies the output's gradient by w_down, so that gradient takes the place of the rows x.
     hidden_RF, d_up_RF, d_gates_R = call(
         hidden_gradients, chip, work._replace(x_RD=dy_RD), down_EFD, up_RF, activation=activation
     )

@@ -1,10 +1,15 @@
-"""The experts in plain XLA, as a loop over the tiles in use.
+"""The MoE experts' forward and backward passes in plain XLA, which is the backend that runs on any device.
 
-The loop costs what the rows cost. `lax.ragged_dot` costs that much for each expert.
+    up = x @ w_up[e],  hidden = gates * act(up),  y = hidden @ w_down[e]
 
-`ExpertRows` holds the rows x, sorted by expert, and their routing weights (`gates`). Expert e has the tiles from
-edges[e] to edges[e + 1]. Array names end in their dimensions: N tiles, R rows, E experts, D the model's width, F an
-expert's hidden size, and P parts of the up projection (2 for a GLU, or else 1).
+A *row* is a token's copy for one expert. `ExpertRows` holds the rows x, sorted by expert, and their routing weights
+(`gates`). Each expert's rows are padded to whole *tiles* of `tile` rows, and expert e has the tiles from edges[e] to
+edges[e + 1]. The code loops over the tiles in use, so its cost is proportional to the rows. `lax.ragged_dot`, JAX's
+grouped matmul, would cost that much for each expert.
+
+Array names end in their dimensions: N tiles, R rows (of one tile, after N or inside a loop), E experts, E1 one more
+than E, D the model's width, F an expert's hidden size, and P parts of the up projection (2 for a GLU, or else 1). In
+the up projection's output and flattened weights, F spans all P parts.
 """
 
 import contextlib
@@ -17,16 +22,21 @@ from mxla.kernels.moe.rows import ExpertRows, Experts, Gradients, hidden_units, 
 
 
 def gather_sum(x_ND: Array, index_MK: Array, *, float64: bool = False) -> Array:
-    """Returns [M, D], whose row m is the sum of the rows `x[index[m]]`. A negative index is left out."""
+    """Returns [M, D], whose row m is the sum of the K rows `x[index[m]]`. A negative index is left out.
+
+    It permutes tokens into rows, and sums rows back into tokens. Here N counts the rows of `x`. The sum is in float32,
+    or with `float64` in that type.
+    """
     with jax.enable_x64() if float64 else contextlib.nullcontext():
         rows_MKD = jnp.where(index_MK[..., None] < 0, 0, jnp.take(x_ND, index_MK, axis=0, mode="clip"))
         return rows_MKD.sum(axis=1, dtype=jnp.float64 if float64 else jnp.float32).astype(x_ND.dtype)
 
 
 def tile_size(rows: int) -> int:
-    """Returns a power of two up to half the `rows` that an expert can expect, between 8 and 512.
+    """Returns the rows in a tile: the largest power of two up to half of `rows`, but from 8 to 512.
 
-    So a quarter of the rows at most is lost to padding on average.
+    `rows` is how many one expert can expect. Half a tile is padding on average, which is then at most a quarter of
+    `rows`.
     """
     return min(max(1 << max(rows.bit_length() - 2, 0), 8), 512)
 
@@ -58,7 +68,11 @@ def forward(work: ExpertRows, experts: Experts, *, activation: str, tile: int) -
 def backward(
     work: ExpertRows, experts: Experts, up_RF: Array, dy_RD: Array, *, activation: str, tile: int
 ) -> Gradients:
-    """Returns the gradients, one expert at a time. Each weight's gradient is summed over its tiles in float32."""
+    """Returns the gradients of the rows, the routing weights and the experts' weights, one expert at a time.
+
+    `up_RF` is the second result of `forward`, and `dy_RD` the output's gradient. Each weight's gradient is summed over
+    its expert's tiles in float32.
+    """
     x_NRD, gates_NR, up_NRF, dy_NRD = (_tiled(x, tile) for x in (work.x_RD, work.gates_R, up_RF, dy_RD))
     _, width, parts, ffn_size = experts.up_EDPF.shape
     dtype = x_NRD.dtype
