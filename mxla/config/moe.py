@@ -1,4 +1,9 @@
-"""The `model.moe` section: the experts of a mixture of experts, and their router."""
+"""The `model.moe` section: the experts of a mixture of experts, and their router.
+
+These are the counterparts of Megatron's `--moe-*` flags. The docstring under each field is its text in the manual. Its
+`OnResume` marker says whether it may change when a run resumes from its checkpoint (`FREE`) or not (`FIXED`). `Count`
+is an integer above 0, `Natural` one from 0, and `Fraction` a number from 0 to below 1.
+"""
 
 import math
 from typing import Annotated, Literal, Self
@@ -97,6 +102,7 @@ class MoeConfig(Section):
             raise ValueError(
                 f"group_score={self.group_score} exceeds a group's {group_size} experts: use 1 to {group_size}"
             )
+        # `_only_with(condition, its description, *names)` refuses non-default values of `names` without the condition.
         self._only_with(self.groups > 1, "groups", "group_score")
         self._only_with(self.score != "sinkhorn", "score=softmax or sigmoid", "normalize", "groups")
         self._only_with(self.score == "sigmoid", "score=sigmoid", "bias")

@@ -2,6 +2,8 @@
 
 It goes into the setting's type, as in `seed: Annotated[Natural, OnResume.FIXED]`. There is no default: a test fails
 for a setting without one. A marker on a section holds for all of that section's settings.
+
+A *resume* is a run's restart from its own checkpoint, which also stores the settings that it was saved with.
 """
 
 from enum import Enum

@@ -1,4 +1,8 @@
-"""The base class of every section of settings, and the constrained types that the settings share."""
+"""The base class of every section of settings, and the constrained types that the settings share.
+
+A section is one top-level key of the YAML config, such as `train` or `model`, or a group within one, such as
+`model.moe`. Sections are pydantic models, and take the place of Megatron's argparse groups and config dataclasses.
+"""
 
 import os
 from collections.abc import Iterable
@@ -26,7 +30,8 @@ OneOrMany = BeforeValidator(_as_list)
 Number = BeforeValidator(_refuse_bool)
 Count = Annotated[int, Field(gt=0), Number]
 Natural = Annotated[int, Field(ge=0), Number]
-Span = Annotated[int | float, Field(ge=0), Number]  # In steps. A length in samples may end within a step.
+# A duration in steps. It may be fractional, since one that was given in samples may end within a step.
+Span = Annotated[int | float, Field(ge=0), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), Number]
@@ -35,7 +40,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1), Number]
 class Section(BaseModel):
     """A frozen group of settings that refuses unknown keys.
 
-    The docstring under a field is the setting's description, and its type holds an `OnResume` marker.
+    The docstring under a field is the setting's description in the manual. The field's type holds an `OnResume` marker,
+    which says whether the setting may change when a run resumes.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
@@ -43,7 +49,8 @@ class Section(BaseModel):
     def _only_with(self, condition: bool, needs: str, *names: str) -> Self:
         """Refuses settings that differ from their defaults, but have no effect because `condition` is false.
 
-        `needs` describes the condition in the error message.
+        `names` are the settings that depend on the condition, and `needs` describes it in the error message. It returns
+        the section, so that a pydantic validator can end with this call.
         """
         if not condition and (name := self._first_changed(names)):
             raise ValueError(

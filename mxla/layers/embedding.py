@@ -1,4 +1,10 @@
-"""The first block of a model, which looks tokens up in the embedding table."""
+"""The first block of a model, which looks tokens up in the embedding table.
+
+Its counterpart is Megatron's `LanguageModelEmbedding`. A block takes and returns the *carry*, a dictionary whose
+`hidden` is the residual stream. Its `context` has the microbatch's `inputs`, the random `key`, and the `layout` of
+parallel sizes. A spec holds a block's sizes and options. `sp_shard` takes this device's tokens from whole sequences,
+under context and sequence parallelism.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,9 +23,13 @@ from mxla.sharding.tensor import sp_shard
 
 
 class VocabularyBlock(Block):
-    """A block with a vocabulary table, which it either holds as `tokens` or shares with other blocks."""
+    """The base of the embedding and the LM head: a block with a vocabulary table.
 
-    recomputable = False
+    It either owns the table as `tokens`, or shares it with other blocks, as with tied embeddings. It then names the
+    table in `shares`, and the runtime passes it in `context.shared`.
+    """
+
+    recomputable = False  # Activation checkpointing never runs it again.
 
     def __init__(self, table: VocabularySpec, layout: Layout, rngs: nnx.Rngs) -> None:
         self.shares = (table.name,) if table.shared else ()
@@ -37,13 +47,14 @@ class Embedding(VocabularyBlock):
         self.spec = spec
 
         def small_table(rows: int) -> nnx.Param | None:
+            """Returns an embedding table that tensor parallelism does not split, or None if it has no rows."""
             return nnx.Param(normal(rngs, (rows, spec.width), spec.init_std), role="embedding") if rows else None
 
         self.positions = small_table(spec.max_positions)
         self.types = small_table(spec.token_types)
 
     def token_vectors(self, carry: Arrays, context: Context) -> Array:
-        """Returns the tokens' embeddings, before positions and dropout."""
+        """Returns the tokens' embeddings plus those of any token types, before positions and dropout."""
         x_BSD = self.table(context).embed(context.inputs["tokens"], context.layout)
         if self.types is not None:
             x_BSD += look_up(self.types[...], sp_shard(context.inputs["token_types"], context.layout))
@@ -73,6 +84,7 @@ class EncoderDecoderEmbedding(Embedding):
         self.encoder_inputs = encoder_inputs
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        # The encoder gets a key of its own, so that its dropout mask differs from the decoder's.
         key = None if context.key is None else jax.random.fold_in(context.key, 1)
         encoder_context = dataclasses.replace(context, inputs=self.encoder_inputs(context.inputs), key=key)
         hidden_BSD = self.hidden_states(carry, context)

@@ -1,4 +1,10 @@
-"""FP8 training as a transform of any architecture: the layers' projections and experts each get an `Fp8Scaling`."""
+"""Switches a model to FP8 training, where Megatron would wrap its layers in Transformer Engine's `fp8_autocast`.
+
+It rewrites the model's `Architecture`, the list of its blocks, before they are built. A `BlockStack` is one block, such
+as the MLP, with its builder and the `indices` of the layers that repeat it. A *scan group* is a list of stacks that
+compile as one loop over their repeats. The new builders give each projection and each set of experts an `Fp8Scaling`,
+which makes its matmuls run in FP8 under the scaling `recipe`.
+"""
 
 import functools
 import itertools
@@ -16,9 +22,11 @@ type Builder = Callable[[nnx.Rngs], nnx.Module]
 
 
 def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers: int) -> Architecture:
-    """Returns the architecture with FP8 matmuls in its `layers` layers, except those that the config spares.
+    """Returns the architecture with FP8 matmuls in its layers, except the first and last ones that `config` spares.
 
-    Embeddings, heads, routers, gates and a ViT stay as they are. A scan group is cut where FP8 begins or ends.
+    `layers` is the model's depth, without an encoder. All layers of a text encoder get FP8. Embeddings, heads, routers,
+    gates and a ViT stay as they are. A scan group is cut where FP8 begins or ends, since a loop's repeats must be
+    alike.
     """
     fp8_layers = range(config.first_layers, layers - config.last_layers)
 
@@ -35,6 +43,8 @@ def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers
         return stack.name.startswith("encoder.layers.")
 
     def cut(group: Sequence[BlockStack]) -> Iterator[list[BlockStack]]:
+        """Splits a scan group into consecutive groups, within each of which a stack is in FP8 always or never."""
+
         def flags_at(repeat: int) -> list[bool]:
             return [is_fp8(stack, repeat) for stack in group]
 
@@ -56,6 +66,7 @@ def _build_in_fp8(build: Builder, recipe: Recipe, gather: bool, rngs: nnx.Rngs) 
     for _, node in list(nnx.iter_graph(block)):
         if isinstance(node, RoutedExperts):
             weights = [node.up, node.down]
+        # A `Projection` is a tensor-parallel linear layer. A `Linear` with one output is the shared expert's gate.
         elif isinstance(node, Projection) or (isinstance(node, Linear) and node.weight.shape[1] > 1):
             weights = [node.weight]
         else:

@@ -1,4 +1,10 @@
-"""The last block of a model, which turns the residual stream into logits or into the cross-entropy loss."""
+"""The last block of a model, which turns the residual stream into logits or into the cross-entropy loss.
+
+A block takes and returns the *carry*, a dictionary whose `hidden` is the residual stream. Its `context` has the mode,
+the microbatch's `inputs` and the `layout` of parallel sizes. The vocabulary table is the head's own or, with tied
+embeddings, the embedding's. In array names, W is the padded vocabulary, of which each tensor-parallel rank holds a
+part.
+"""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -23,6 +29,7 @@ class LmHead(VocabularyBlock):
         self.norm = Norm(spec.width, spec.norm)
         vocab_size = spec.table.vocab_size
         zeros_W = jnp.zeros(padded_rows(vocab_size, layout), jnp.float32)
+        # Tensor parallelism splits `tensor_dim`, and `rows` tells checkpoints how many entries are not padding.
         self.bias = nnx.Param(zeros_W, role="bias", tensor_dim=0, rows=vocab_size) if spec.bias else None
 
     def features(self, x_BSD: Array) -> Array:
@@ -30,6 +37,12 @@ class LmHead(VocabularyBlock):
         return x_BSD if self.spec.scale == 1 else x_BSD * self.spec.scale
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Adds `logits` to the carry in prediction and decoding. Otherwise returns this device's share of the loss.
+
+        That loss, which is differentiated, weights each token by `loss_weights`: the normalised loss mask, times any
+        loss scale. The statistic `loss_sum`, which is logged, uses the plain mask. The runtime sums both over all
+        devices.
+        """
         inputs, layout = context.inputs, context.layout
         table = self.table(context)
         carry = carry | {"hidden": self.norm(carry["hidden"])}
@@ -41,16 +54,21 @@ class LmHead(VocabularyBlock):
         statistics = {"loss_sum": jnp.sum(losses_BS * cp_shard(inputs["loss_mask"], layout))}
         if context.mode == "accuracy":
             answers = _count_correct_answers(cp_all_gather(correct_BS, layout), inputs["loss_mask"] > 0)
+            # All tensor- and context-parallel ranks have counted the same sequences, so only one reports them.
             statistics["right_answers"] = jnp.where(is_first_sequence_rank(layout), answers, 0)
         return Output(carry, loss, statistics)
 
 
 def _count_correct_answers(correct_BS: Array, is_target_BS: Array) -> Array:
-    """Counts the answers in which every token is predicted correctly. An answer is a run of unmasked targets."""
+    """Counts the answers in which every token is predicted correctly.
+
+    An answer is a stretch of consecutive tokens that have a loss, which `is_target_BS` marks.
+    """
     places_S = jnp.arange(is_target_BS.shape[1])
     is_masked_BS = ~is_target_BS
     is_wrong_BS = ~correct_BS
     last_masked_BS = lax.cummax(jnp.where(is_masked_BS, places_S, -1), axis=1)
     last_wrong_BS = lax.cummax(jnp.where(is_wrong_BS, places_S, -1), axis=1)
     ends_answer_BS = is_target_BS & ~jnp.pad(is_target_BS[:, 1:], [(0, 0), (0, 1)])
+    # An answer is right if, at its last token, the latest wrong prediction lies before its start.
     return (ends_answer_BS & (last_wrong_BS <= last_masked_BS)).sum(dtype=jnp.float32)

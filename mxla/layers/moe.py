@@ -1,4 +1,13 @@
-"""The mixture-of-experts (MoE) block: the router, the routed experts and an optional shared expert."""
+"""The mixture-of-experts (MoE) block: the router, the routed experts and an optional shared expert.
+
+Its counterpart is Megatron's `MoELayer`, with the input norm and the residual sum. A block takes and returns the
+*carry*, a dictionary whose `hidden` is the residual stream. Its `context` has the mode, the microbatch's `inputs` and
+the `layout` of parallel sizes. *Gates* are the routing weights, and *choices* the chosen experts, with -1 for padding
+and dropped tokens. `save_matmul_output` marks a value that activation checkpointing may keep.
+
+Array names end in their dimensions: B batch, S sequence, D hidden size, E experts, K a token's top-k choices, and N
+groups of sequences, each of which has its own auxiliary losses.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -24,7 +33,11 @@ from mxla.sharding.tensor import is_first_sequence_rank, sequence_ranks, sp_all_
 
 
 class Moe(Residual):
-    """An MoE block. Every device routes whole sequences, so no layout changes a choice, a loss or a dropped token."""
+    """An MoE block.
+
+    The router's logits are all-gathered over the tensor- and context-parallel ranks, so every device routes whole
+    sequences. The parallel layout therefore changes no choice, no loss and no dropped token.
+    """
 
     spec: MoeSpec
 
@@ -38,10 +51,12 @@ class Moe(Residual):
         self.shared_gate = Linear(spec.width, 1, std=spec.init_std, rngs=rngs) if moe.shared_gate else None
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Adds the experts' output to the residual stream. Training also gets the auxiliary loss and statistics."""
         moe = self.spec.moe
         layout = context.layout
         x_BSD = self.norm(carry["hidden"])
         bias_E = None if self.router_bias is None else self.router_bias[...]
+        # True at the tokens that are not padding.
         real_BS = context.inputs.get("padding", jnp.zeros_like(context.inputs["tokens"])) == 0
 
         route: Any = functools.partial(self._route, layout, context.aux_loss_group, context.mode == "train")
@@ -69,7 +84,8 @@ class Moe(Residual):
     ) -> tuple[tuple[Array, Arrays], Array]:
         """Routes whole sequences, in groups of `group_size` that each have their own losses and capacity.
 
-        Returns the gates and each group's losses, and then the chosen experts. Only `floats` get gradients.
+        Returns the gates and each group's losses, and then the chosen experts. The arguments are split as `_in_float64`
+        needs them: `floats`, the input and the router's weight, get gradients, and `constants` get none.
         """
         x_BSD, weight_DE = floats
         real_BS, bias_E, noise_BSE = constants
@@ -95,10 +111,12 @@ class Moe(Residual):
     ) -> tuple[Array | float, Arrays]:
         """Returns this device's share of the auxiliary loss and of the routing statistics."""
         moe = self.spec.moe
-        # A group's auxiliary losses weigh as much as its targets do in the cross-entropy.
-        weights_N = context.inputs["loss_weights"].reshape(len(real_BS) // context.aux_loss_group, -1).sum(axis=1)
-        weights_N /= sequence_ranks(context.layout)
-        statistics = {name: (losses_N * weights_N).sum() for name, losses_N in losses.items()}
+        # A group's auxiliary losses get the total weight that its tokens have in the cross-entropy. The runtime sums
+        # over all devices, so that is divided among the tensor- and context-parallel ranks, which have equal losses.
+        loss_weights_N = context.inputs["loss_weights"].reshape(len(real_BS) // context.aux_loss_group, -1).sum(axis=1)
+        loss_weights_N /= sequence_ranks(context.layout)
+        statistics = {name: (losses_N * loss_weights_N).sum() for name, losses_N in losses.items()}
+        # Each loss is named after the setting that holds its coefficient, such as `balance_loss` or `z_loss`.
         loss = sum(getattr(moe, name) * term for name, term in statistics.items())
         once = jnp.int32(is_first_sequence_rank(context.layout))  # 1 or 0, since all those ranks count the same.
         statistics["expert_tokens"] = router.tokens_per_expert(choices_BSK, moe.experts).sum(axis=0) * once

@@ -13,6 +13,7 @@ class Norm(nnx.Module):
     def __init__(self, channels: int, spec: NormSpec) -> None:
         self.epsilon = spec.epsilon
         self.offset = 1.0 if spec.zero_centered else 0.0  # Added to the weight, so that the scale starts at 1.
+        # `role` tells the optimizer what kind of weight this is, which decides its weight decay.
         self.weight = nnx.Param(jnp.full(channels, 1 - self.offset, jnp.float32), role="norm")
         self.bias = nnx.Param(jnp.zeros(channels, jnp.float32), role="norm") if spec.kind == "layer" else None
 

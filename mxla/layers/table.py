@@ -1,4 +1,9 @@
-"""The table from each type of spec to the block that is built from it."""
+"""The table from each type of spec to the block that is built from it.
+
+A block is one residual branch of a layer, such as attention or an MLP. Its spec is a frozen dataclass of its sizes and
+options, which is derived from the model's settings. `models/decoder/architecture.py` looks each spec up here to build
+the layers.
+"""
 
 from mxla.config.blocks.attention import AttentionSpec, MlaSpec
 from mxla.config.blocks.custom import CustomSpec
@@ -13,7 +18,7 @@ from mxla.layers.mlp import Mlp
 from mxla.layers.moe import Moe
 from mxla.layers.residual import Residual
 
-# Cross-attention is not here: each family that has it brings its own subclass, which makes the mask.
+# Cross-attention is not here: T5 and RETRO each bring a subclass of their own, since their masks differ.
 BLOCKS: dict[type[ResidualSpec], type[Residual]] = {
     AttentionSpec: Attention,
     MlaSpec: LatentAttention,

@@ -1,7 +1,11 @@
-"""The vocabulary-parallel embedding, logits and cross-entropy. In array names, W is this rank's part of the vocabulary.
+"""The vocabulary-parallel embedding, logits and cross-entropy.
 
-The cross-entropy never holds all logits. It works through the tokens in chunks, and computes each chunk's gradients
-in the forward pass, while it has that chunk's logits.
+They correspond to Megatron's `VocabParallelEmbedding`, its output layer and `vocab_parallel_cross_entropy`. The
+cross-entropy never holds all logits. It works through the tokens in chunks, and computes each chunk's gradients in the
+forward pass, while it has that chunk's logits.
+
+A `Layout` has the parallel sizes and their collectives. Array names end in their dimensions: B batch, S sequence, T
+tokens (B x S, or those of a chunk), N chunks, D hidden size, and W this tensor-parallel rank's part of the vocabulary.
 """
 
 import functools
@@ -31,6 +35,7 @@ class Vocabulary(nnx.Module):
         # A row's random values do not depend on how many rows follow, so the padding changes no initial weight.
         weight_WD = normal(rngs, (padded_rows(self.size, layout), spec.width), spec.init_std)
         real_W1 = jnp.arange(len(weight_WD))[:, None] < self.size
+        # Tensor parallelism splits `tensor_dim`, and `rows` tells checkpoints how many rows are not padding.
         self.weight = nnx.Param(jnp.where(real_W1, weight_WD, 0), role="embedding", tensor_dim=0, rows=self.size)
 
     def embed(self, tokens_BS: Array, layout: Layout) -> Array:
@@ -49,7 +54,8 @@ class Vocabulary(nnx.Module):
     def _operands(self, x_BSD: Array, bias_W: Array | None, layout: Layout) -> tuple[Array, Array]:
         """Returns the gathered hidden states and the table, whose product is the logits.
 
-        A bias becomes one more channel of the table. Eight are added, which keeps the rows aligned.
+        A bias becomes one more channel of the table, which meets a channel of ones in the hidden states. Seven more
+        channels of zeros keep the table's rows aligned.
         """
         x_BSD = sp_all_gather(x_BSD, layout)
         table_WD = self.weight[...]
@@ -61,12 +67,12 @@ class Vocabulary(nnx.Module):
     def logits(self, x_BSD: Array, layout: Layout, bias_W: Array | None = None) -> Array:
         """Returns float32 logits over the whole vocabulary, without its padding."""
         x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
-        if layout.weights_first:
+        if layout.weights_first:  # For decoding on a CPU, the matmul is faster with the table as its left operand.
             logits_TW = weight_first(x_BSD.reshape(-1, x_BSD.shape[2]), table_WD, jnp.float32)
             logits_BSW = logits_TW.reshape(*x_BSD.shape[:2], -1)
         else:
             logits_BSW = jnp.einsum("bsd,wd->bsw", x_BSD, table_WD, preferred_element_type=jnp.float32)
-        return layout.all_gather(logits_BSW, TENSOR, 2)[..., : self.size]
+        return layout.all_gather(logits_BSW, TENSOR, dim=2)[..., : self.size]
 
     def loss(
         self, x_BSD: Array, labels_BS: Array, weights_BS: Array, layout: Layout, bias_W: Array | None = None
@@ -74,15 +80,16 @@ class Vocabulary(nnx.Module):
         """Computes the cross-entropy, given the labels and the loss weights of whole sequences.
 
         Returns this device's share of the weighted sum, its share of each token's loss, and whether each label is the
-        single likeliest token. Only the first has a gradient. The shares add up over the tensor-parallel ranks.
+        single likeliest token. Only the first has a gradient. The shares add up over the tensor-parallel ranks. The
+        third result is all false when the call is differentiated.
         """
         labels_BS = cp_shard(labels_BS, layout)
         weights_BS = cp_shard(weights_BS, layout)
         x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
         x_TD = x_BSD.reshape(labels_BS.size, -1)
         total, per_token = _cross_entropy(x_TD, table_WD, labels_BS.ravel(), weights_BS.ravel(), self.size, layout)
-        losses_BS, ranks_BS = (lax.stop_gradient(values_T).reshape(labels_BS.shape) for values_T in per_token)
-        return total, losses_BS, ranks_BS == 1
+        losses_BS, label_places_BS = (lax.stop_gradient(values_T).reshape(labels_BS.shape) for values_T in per_token)
+        return total, losses_BS, label_places_BS == 1
 
 
 def padded_rows(size: int, layout: Layout) -> int:
@@ -122,14 +129,18 @@ def _look_up_backward(saved: tuple[Array, Array], d_BSD: Array) -> tuple[Array, 
 look_up.defvjp(_look_up_forward, _look_up_backward)
 
 
-def _chunk_losses(x_TD: Array, table_WD: Array, labels_T: Array, size: int, layout: Layout) -> tuple[Array, ...]:
-    """Returns each token's loss, its gradient by this device's logits, and its label's rank among all logits."""
+def _chunk_losses(x_TD: Array, table_WD: Array, labels_T: Array, vocab_size: int, layout: Layout) -> tuple[Array, ...]:
+    """Returns each token's loss, the loss's gradient by this device's logits, and the label's place.
+
+    A label's place is the number of logits that are at least as large as its own, so 1 means the single likeliest
+    token.
+    """
     rows = table_WD.shape[0]
     first = layout.index(TENSOR) * rows
     ids_W = first + jnp.arange(rows)
     local_T = labels_T - first
     raw_TW = jnp.einsum("td,wd->tw", x_TD, table_WD)
-    logits_TW = jnp.where(ids_W < size, raw_TW.astype(jnp.float32), -jnp.inf)
+    logits_TW = jnp.where(ids_W < vocab_size, raw_TW.astype(jnp.float32), -jnp.inf)
     max_T = logits_TW.max(axis=1)
     if layout.tensor > 1:
         max_T = lax.pmax(max_T, layout.active_axes(TENSOR))
@@ -138,56 +149,67 @@ def _chunk_losses(x_TD: Array, table_WD: Array, labels_T: Array, size: int, layo
     sum_exp_T = jnp.exp(logits_TW - max_T[:, None]).sum(axis=1)
     sum_exp_T, label_logit_T = layout.all_reduce((sum_exp_T, label_logit_T), [TENSOR])
     lse_T = max_T + jnp.log(sum_exp_T)
-    ranks_T = layout.all_reduce((logits_TW >= label_logit_T[:, None]).sum(axis=1, dtype=jnp.float32), [TENSOR])
+    label_places_T = layout.all_reduce((logits_TW >= label_logit_T[:, None]).sum(axis=1, dtype=jnp.float32), [TENSOR])
     losses_T = lse_T - label_logit_T
     d_logits_TW = jnp.exp(logits_TW - lse_T[:, None]) - (ids_W == labels_T[:, None])
-    return losses_T, d_logits_TW, ranks_T
+    return losses_T, d_logits_TW, label_places_T
 
 
 def _forward(
-    x_TD: Array, table_WD: Array, labels_T: Array, weights_T: Array, size: int, layout: Layout, gradients: bool = True
+    x_TD: Array,
+    table_WD: Array,
+    labels_T: Array,
+    loss_weights_T: Array,
+    vocab_size: int,
+    layout: Layout,
+    gradients: bool = True,
 ) -> tuple[tuple[Array, tuple[Array, Array]], tuple[Array, Array]]:
-    """Returns `_cross_entropy`'s results, and its gradients by the hidden states and by the table.
+    """Returns `_cross_entropy`'s results, and then its gradients by the hidden states and by the table.
 
-    With `gradients`, the labels' ranks are left at zero, since training does not need them.
+    With `gradients`, the labels' places are left at zero, since training does not need them. Without, the second pair
+    is only a placeholder.
     """
     count = len(x_TD)
     chunks = -(-count * len(table_WD) // LOGITS_AT_ONCE)
-    chunk = count if chunks == 1 else -(-count // (chunks * 8)) * 8
+    chunk = count if chunks == 1 else -(-count // (chunks * 8)) * 8  # Tokens per chunk, rounded up to a multiple of 8.
 
     def chunked(x: Array) -> Array:
         return jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, chunk, *x.shape[1:])
 
     def step(d_table_WD: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
-        x_TD, labels_T, weights_T = inputs
-        losses_T, d_logits_TW, ranks_T = _chunk_losses(x_TD, table_WD, labels_T, size, layout)
+        x_TD, labels_T, loss_weights_T = inputs
+        losses_T, d_logits_TW, label_places_T = _chunk_losses(x_TD, table_WD, labels_T, vocab_size, layout)
         if not gradients:
-            return d_table_WD, (losses_T, ranks_T, x_TD)
-        d_logits_TW = (d_logits_TW * weights_T[:, None]).astype(x_TD.dtype)
+            return d_table_WD, (losses_T, label_places_T, x_TD)
+        d_logits_TW = (d_logits_TW * loss_weights_T[:, None]).astype(x_TD.dtype)
         d_table_WD += jnp.einsum("tw,td->wd", d_logits_TW, x_TD, preferred_element_type=jnp.float32)
         return d_table_WD, (losses_T, jnp.zeros_like(losses_T), d_logits_TW @ table_WD)
 
-    inputs = tuple(map(chunked, (x_TD, labels_T, weights_T)))
+    inputs = tuple(map(chunked, (x_TD, labels_T, loss_weights_T)))
     d_table_WD, stacks = lax.scan(step, jnp.zeros(table_WD.shape, jnp.float32), inputs)
-    losses_NT, ranks_NT, dx_NTD = stacks
-    losses_T = losses_NT.ravel()[:count] / layout.tensor
-    ranks_T = ranks_NT.ravel()[:count]
-    total = jnp.sum(losses_T * weights_T)
+    losses_NT, label_places_NT, dx_NTD = stacks
+    losses_T = losses_NT.ravel()[:count] / layout.tensor  # Every tensor-parallel rank has the same losses.
+    label_places_T = label_places_NT.ravel()[:count]
+    total = jnp.sum(losses_T * loss_weights_T)
     dx_TD = dx_NTD.reshape(-1, x_TD.shape[1])[:count]
-    return (total, (losses_T, ranks_T)), (dx_TD, d_table_WD)
+    return (total, (losses_T, label_places_T)), (dx_TD, d_table_WD)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _cross_entropy(
-    x_TD: Array, table_WD: Array, labels_T: Array, weights_T: Array, size: int, layout: Layout
+    x_TD: Array, table_WD: Array, labels_T: Array, loss_weights_T: Array, vocab_size: int, layout: Layout
 ) -> tuple[Array, tuple[Array, Array]]:
-    """Returns this rank's share of the weighted loss, and each token's share of its loss with its label's rank."""
-    return _forward(x_TD, table_WD, labels_T, weights_T, size, layout, gradients=False)[0]
+    """Returns this device's share of the weighted loss, and then per token its share of the loss and the label's place.
+
+    This body runs only when no gradient is taken. Under differentiation, JAX calls `_forward` and `_backward` instead.
+    """
+    return _forward(x_TD, table_WD, labels_T, loss_weights_T, vocab_size, layout, gradients=False)[0]
 
 
-def _backward(size: int, layout: Layout, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
+def _backward(vocab_size: int, layout: Layout, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
     """Scales the gradients that the forward pass has already computed."""
     dx_TD, d_table_WD = saved
+    # The saved gradients are those of the whole loss, of which each tensor-parallel rank returned an equal share.
     factor = layout.all_reduce(cotangents[0], [TENSOR]) / layout.tensor
     return (factor * dx_TD).astype(dx_TD.dtype), (factor * d_table_WD).astype(dx_TD.dtype), None, None
 

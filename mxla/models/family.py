@@ -1,6 +1,11 @@
 """`ModelFamily`: all that training, evaluation, generation and export need to know about a kind of model.
 
-A family lists the inputs that it takes beside its tokens as `InputSpec`s. The functions at the end check them.
+The families are the plain decoder, BERT, T5, RETRO and vision-language models. Each has a subclass, which holds what
+Megatron spreads over `pretrain_gpt.py`, `pretrain_bert.py` and so on. `models.table.model_family` returns the right
+one.
+
+A *row* is one sequence of a batch. *Extra inputs* are those that a model takes beside its tokens, such as T5's encoder
+tokens. A family describes them as `InputSpec`s, and the functions at the end check them.
 """
 
 import abc
@@ -23,7 +28,7 @@ if TYPE_CHECKING:
     from mxla.runtime.blocks import Architecture
     from mxla.sharding.layout import Layout
 
-# (the tokens so far, their padded length) -> the model's other inputs, such as encoder tokens, neighbours or images.
+# In generation: takes the tokens so far and their padded length, and returns the model's extra inputs.
 type ExtraInputs = Callable[[list[int], int], Mapping[str, np.ndarray]]
 
 
@@ -33,7 +38,9 @@ class InputSpec(NamedTuple):
     shape: tuple[int, ...]  # The shape of one row, without the batch dimension.
     dtype: type[np.generic] = np.int32
     required: bool = False  # An input that is not required defaults to zeros.
-    free_dimension: int | None = None  # No weight fixes this one, so it may vary outside training. 0 is the batch.
+    # A dimension that may have any size outside training, since no weight depends on it, such as the length of T5's
+    # encoder input. The index counts the batch dimension as 0.
+    free_dimension: int | None = None
 
 
 class Prompt(NamedTuple):
@@ -50,7 +57,7 @@ class ModelFamily(abc.ABC):
     A subclass imports its layers inside `architecture`, so that all else can be used without Flax.
     """
 
-    samples: ClassVar[type[SampleBuilder]] = SampleBuilder
+    samples: ClassVar[type[SampleBuilder]] = SampleBuilder  # Makes this family's training samples from token files.
 
     causal = True  # A token sees only those before it, and by default its label is the next token.
     supports_kv_cache = False  # The inference engine, and so the server, can run it.
@@ -62,7 +69,7 @@ class ModelFamily(abc.ABC):
 
     token_inputs: tuple[str, ...] = ()  # The extra inputs that hold ids of the vocabulary.
     placeholder_tokens = 0  # How many of its special tokens only mark a place, so that their embedding is never read.
-    evaluation_settings: tuple[str, ...] = ()  # What `mxla eval` accepts for this family, beyond the usual settings.
+    evaluation_settings: tuple[str, ...] = ()  # Further settings that `mxla eval` lets the user override.
 
     def __init__(self, model: ModelConfig) -> None:
         self.model = model
@@ -74,7 +81,10 @@ class ModelFamily(abc.ABC):
 
     @abc.abstractmethod
     def architecture(self, layout: "Layout") -> "Architecture":
-        """Returns the model's blocks. It refuses a layout that does not divide the model's sizes."""
+        """Returns the model's blocks (embedding, attention, MLP, head, ...) in the order in which they run.
+
+        `layout` has the parallel sizes. It is refused if they do not divide the model's sizes.
+        """
 
     # Inputs.
 
@@ -112,27 +122,31 @@ class ModelFamily(abc.ABC):
         return []
 
     def special_token_settings(self, tokenizer: Tokenizer) -> dict[str, int | None]:
-        """Returns the values of the model's unset settings that default to a special token's id."""
+        """Returns values, by setting name, for those of the model's unset settings that default to a token's id."""
         return {}
 
     # Training.
 
     @property
     def row_targets(self) -> tuple[str, ...]:
-        """The batch's fields that hold a target or a mask for each row, for a head beside the LM head."""
+        """The batch's fields with one label or mask value per row, for a head such as BERT's sentence-order head."""
         return ()
 
     @property
     def row_loss_masks(self) -> dict[str, str]:
-        """Maps the input that weights each such head's loss to the field of `row_targets` that masks it."""
+        """For each such head, maps the input with its loss weights to the mask in `row_targets` that they come from."""
         return {}
 
     def fill_row_targets(self, batch: Batch) -> Batch:
-        """Returns the fields of `row_targets`, checked and with their defaults."""
+        """Returns the batch's arrays that `row_targets` names, checked, and with defaults for those that it lacks."""
         return {}
 
     def config_warnings(self, config: Config, *, reads_plain_text: bool) -> Iterator[str]:
-        """Yields a warning for the start-up log about each setting that is probably not what was meant."""
+        """Yields a warning for the start-up log about each setting that is probably not what was meant.
+
+        `reads_plain_text` says that the run trains on raw text, as opposed to fine-tuning examples or a caller's
+        batches.
+        """
         yield from ()
 
     # Generation.
@@ -154,7 +168,7 @@ class ModelFamily(abc.ABC):
     # Export.
 
     def stop_tokens(self, tokenizer: Tokenizer, *, chats: bool) -> list[int]:
-        """Returns the tokens with which a run teaches the model to stop. `chats` says if it has conversations."""
+        """Returns the tokens with which a run teaches the model to stop. `chats` says if it trains on conversations."""
         tokens = [tokenizer.end]
         if chats and tokenizer.description.get("chat_template"):
             tokens.append(ChatFormat(tokenizer).stop)  # type: ignore[arg-type]
@@ -166,7 +180,10 @@ class ModelFamily(abc.ABC):
 
 
 def take_input(batch: Mapping[str, Any], name: str, spec: InputSpec, *, fixed: bool) -> Any:
-    """Returns the batch's input of this name, or its default. If `fixed`, even its free dimension must fit `spec`."""
+    """Returns the batch's input of this name, or zeros if it is absent and not required. It checks the shape.
+
+    With `fixed`, the shape must be exactly that of `spec`. Otherwise `spec.free_dimension` may have any size.
+    """
     expected = [len(batch["tokens"]), *spec.shape]
     if spec.required and name not in batch:
         raise InputError(f"This model needs `{name}` beside its tokens, of a shape such as {tuple(expected)}.")
@@ -202,7 +219,10 @@ def check_ids(inputs: Mapping[str, np.ndarray], name: str, setting: str, limit: 
 
 
 def check_padding(inputs: Mapping[str, np.ndarray], name: str) -> None:
-    """Refuses the padding mask `name`, if present, if it splits a row's real tokens. No attention mask can say that."""
+    """Refuses the padding mask `name`, if present, if it has padding between a row's real tokens.
+
+    Attention masks are one interval of keys per query, and so cannot express such a gap.
+    """
     if name not in inputs:
         return
     edges = np.diff(inputs[name] == 0, axis=1, prepend=False, append=False).sum(axis=1)  # Two for each real run.

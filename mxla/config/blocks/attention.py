@@ -1,4 +1,11 @@
-"""Specs of grouped-query attention (GQA), multi-head latent attention (MLA) and cross-attention."""
+"""Specs of grouped-query attention (GQA), multi-head latent attention (MLA) and cross-attention.
+
+A spec states a block's sizes, parameter shapes, FLOPs and activation memory without building it. The layer is built
+from its spec, and the planner, the FLOP count and the checks of the parallel sizes read the same spec. `width` is the
+hidden size. FLOPs are per token, forward and backward. `column_params` and `row_params` give the shapes of a column- or
+row-parallel linear layer, and `linear_params` those of a replicated one. `split` is the dimension of the output
+features that tensor parallelism splits.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -45,6 +52,7 @@ class MultiHeadSpec(ResidualSpec):
         return FLOPS_PER_WEIGHT * self.num_heads * (self.key_dim + self.value_dim)
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns the sizes that the tensor-parallel size must divide, each with the setting that an error names."""
         return [ShardedSize(self.kv_heads_setting, self.num_kv_heads)]
 
     def _out_params(self) -> Params:
@@ -57,6 +65,7 @@ class MultiHeadSpec(ResidualSpec):
 
 
 def _multi_head_fields(model: ModelConfig) -> dict[str, Any]:
+    """Returns the fields of `MultiHeadSpec` and of its base class, from the model's settings."""
     return residual_fields(model) | {
         "num_heads": model.heads,
         "num_kv_heads": model.num_kv_heads,
@@ -77,45 +86,54 @@ class CachedToken(NamedTuple):
     kv_heads: int
     key_dim: int
     value_dim: int
-    latent: bool = False  # The values are the keys' first channels, and are not stored apart.
+    latent: bool = False  # For MLA: the values are the keys' first channels, and are not stored separately.
 
 
 @dataclass(frozen=True, kw_only=True)
 class SelfAttentionSpec(MultiHeadSpec):
     """The mask and the positions, which GQA and MLA have in common."""
 
-    name = "attention"
-    kernel = "attention"
+    name = "attention"  # The block's name in checkpoints.
+    kernel = "attention"  # The `kernels.*` setting that chooses its implementation.
 
     causal: bool = True
     window: int | None = None  # Keys that a query sees, itself included.
     rotary: RotaryConfig | None = None
-    rope_dim: int = 0  # The channels of a head of which RoPE rotates `rotary.fraction`.
+    rope_dim: int = 0  # The channels of a head that RoPE applies to. It rotates the share `rotary.fraction` of them.
     relative_bias: bool = False  # T5's bias on the scores.
 
     def mixing_flops(self, seq_len: int) -> float:
-        """Counts the scores' FLOPs. The causal mask and a window lower them; documents, as in Megatron, do not."""
+        """Counts the FLOPs of the scores and the weighted sum of values, per token.
+
+        The causal mask and a window lower the count. As in Megatron, the masks between packed documents do not.
+        """
         if not self.causal:
             return self.flops_per_score() * seq_len
         window = min(self.window or seq_len, seq_len)
         return self.flops_per_score() * (window - window**2 / (2 * seq_len))
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Adds the query heads, which tensor and all-to-all (Ulysses) context parallelism together must divide."""
         return [*super().sharded_sizes(), ShardedSize("model.heads", self.num_heads, "all_to_all")]
 
     def saved_bytes(self, batch: Microbatch) -> SavedBytes:
+        """Estimates the bytes that one device saves for the backward pass: of the projections, and of the kernel."""
         qkv = self.num_heads * self.key_dim + self.num_kv_heads * (self.key_dim + self.value_dim)
         outputs = self.num_heads * (self.value_dim + 2)  # Each head's float32 log-sum-exp takes two channels.
-        return SavedBytes(batch.bytes_of(qkv + self._other_saved_channels()), batch.bytes_of(outputs))
+        return SavedBytes(
+            projections=batch.bytes_of(qkv + self._other_saved_channels()), mixers=batch.bytes_of(outputs)
+        )
 
     def _other_saved_channels(self) -> int:
         """Counts the saved channels of a token besides the kernel's queries, keys, values and outputs."""
         return 0
 
     def context_channels(self) -> int:
+        """Counts the channels per token that context parallelism sends to the other ranks: the keys and values."""
         return self.num_kv_heads * (self.key_dim + self.value_dim)
 
     def kv_cache_tokens(self, seq_len: int) -> int:
+        """Counts the tokens of a sequence that decoding keeps in the KV cache."""
         return min(self.window or seq_len, seq_len)
 
     def cached_token(self, tensor: int) -> CachedToken:
@@ -145,10 +163,15 @@ class AttentionSpec(SelfAttentionSpec):
 
     @property
     def qkv_features(self) -> tuple[int, int, int]:
-        """Each KV head has its query heads, then its key, then its value, so any split keeps them together."""
+        """The output shape of the QKV projection: [KV heads, query heads per KV head + 2, head size].
+
+        Each KV head has its query heads, then its key, then its value, so any tensor-parallel split keeps them
+        together.
+        """
         return self.num_kv_heads, self.queries_per_kv_head + 2, self.key_dim
 
     def branch_params(self) -> Params:
+        """Returns the shapes of all parameters but the input norm's."""
         qkv = column_params("qkv", self.width, self.qkv_features, split=0, bias=self.qkv_bias)
         return qkv | self._head_norm_params() | self._out_params()
 
@@ -160,13 +183,16 @@ class AttentionSpec(SelfAttentionSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class MlaSpec(SelfAttentionSpec):
-    """Multi-head latent attention (DeepSeek-V2). A key is `nope_dim` channels of its own and `rope_dim` shared ones."""
+    """Multi-head latent attention (DeepSeek-V2).
+
+    A head's key has `nope_dim` channels of its own, without RoPE, and `rope_dim` channels that all heads share.
+    """
 
     supports_context_parallel = True
 
-    kv_rank: int
-    q_rank: int | None  # None if the queries are projected straight from the hidden states.
-    latent_norm: NormSpec | None
+    kv_rank: int  # The size of the latent that keys and values are projected from (`kv_lora_rank`).
+    q_rank: int | None  # The same for queries, or None if they are projected straight from the hidden states.
+    latent_norm: NormSpec | None  # The norm of both latents.
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
@@ -185,6 +211,8 @@ class MlaSpec(SelfAttentionSpec):
         return self.key_dim - self.rope_dim
 
     def branch_params(self) -> Params:
+        """Returns the shapes of all parameters but the input norm's. Tensor parallelism splits no down projection."""
+
         def up(name: str, inputs: int, head_dim: int) -> Params:
             return column_params(name, inputs, (self.num_heads, head_dim), split=0, bias=False)
 
@@ -207,14 +235,17 @@ class MlaSpec(SelfAttentionSpec):
         return super().matmul_flops() + FLOPS_PER_WEIGHT * (self.kv_rank + (self.q_rank or 0))
 
     def fsdp_sizes(self) -> list[int]:
-        """Adds the latents' ranks, since the up projections do not have the hidden size as a dimension."""
+        """Returns sizes such that each matrix has one of them as a dimension, along which FSDP can shard it.
+
+        These include the latents' ranks, since the up projections do not have the hidden size as a dimension.
+        """
         sizes = [self.width, self.kv_rank]
         if self.q_rank:
             sizes.append(self.q_rank)
         return sizes
 
     def cached_token(self, tensor: int) -> CachedToken:
-        """Every device caches the whole latent and the shared RoPE channels, as a single head."""
+        """Returns what each rank caches of a token: the whole latent and the shared RoPE channels, as a single head."""
         return CachedToken(kv_heads=1, key_dim=self.kv_rank + self.rope_dim, value_dim=self.kv_rank, latent=True)
 
     def _other_saved_channels(self) -> int:
@@ -228,20 +259,27 @@ def attention_spec(model: ModelConfig) -> SelfAttentionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class CrossAttentionSpec(MultiHeadSpec):
-    """Attention to another stream. Both streams are cut into as many groups, and a group attends to its counterpart."""
+    """Attention from one stack's hidden states to another's, such as from a decoder's to its encoder's.
+
+    The *other stream* is the hidden states that give the keys and values. Queries and keys are cut into equally many
+    groups of tokens, and each group of queries attends only to its own group of keys. In T5 a group is a whole
+    sequence. In RETRO's decoder it is a chunk of tokens, whose keys are that chunk's retrieved neighbours.
+    """
 
     name = "cross"
     supports_context_parallel = True
 
-    group_keys: int  # Tokens of the other stream in a group.
-    group_queries: int | None = None  # Tokens of its own stream in a group. None means a whole sequence.
+    group_keys: int  # The number of keys in a group.
+    group_queries: int | None = None  # The number of queries in a group. None means a whole sequence.
     shift: int = 0  # The first group of queries begins after so many tokens.
-    other_norm: bool = False  # The block also normalises the other stream.
+    other_norm: bool = False  # Whether the block has a norm for the other stream too, as in RETRO's encoder.
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
         """Returns the cross-attention of T5's decoder or of RETRO's."""
         if retro := model.retro:
+            # Each neighbour is a chunk and its continuation. To stay causal, they are first seen by the last token of
+            # the chunk that they were retrieved for.
             keys = retro.neighbours * 2 * retro.chunk
             return cls(**_multi_head_fields(model), group_keys=keys, group_queries=retro.chunk, shift=retro.chunk - 1)
         assert model.encoder is not None
@@ -256,6 +294,7 @@ class CrossAttentionSpec(MultiHeadSpec):
         return self.num_kv_heads, 2, self.key_dim
 
     def branch_params(self) -> Params:
+        """Returns the shapes of all parameters but the input norm's."""
         params = column_params("q", self.width, self.q_features, split=0, bias=self.qkv_bias)
         params |= column_params("kv", self.width, self.kv_features, split=0, bias=self.qkv_bias)
         if self.other_norm:
@@ -263,6 +302,7 @@ class CrossAttentionSpec(MultiHeadSpec):
         return params | self._head_norm_params() | self._out_params()
 
     def mixing_flops(self, seq_len: int) -> float:
+        """Counts the FLOPs of the scores and the weighted sum of values, per query token."""
         return self.flops_per_score() * self.group_keys
 
     def flops(self, seq_len: int) -> float:

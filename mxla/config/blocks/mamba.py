@@ -1,4 +1,9 @@
-"""The spec of a Mamba-2 block."""
+"""The spec of a Mamba-2 block: its sizes, parameter shapes, FLOPs and activation memory, known without building it.
+
+`layers/mamba.py` builds the block from it, and the planner and the FLOP count read it. Megatron's counterpart of the
+block is `MambaMixer`. The names are the paper's: x is the scan's input, z the output gate, B and C the projections into
+and out of the state, and dt the time step. `width` is the model's hidden size.
+"""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +28,7 @@ _SCAN_FLOPS = 21  # For each token and each element of the state, in Megatron's 
 
 @dataclass(frozen=True, kw_only=True)
 class MambaSpec(ResidualSpec):
-    """A Mamba-2 block. All weights are laid out by group, which tensor parallelism splits."""
+    """A Mamba-2 block. A group is the heads that share one B and one C, and tensor parallelism splits by group."""
 
     name = "mamba"
     kernel = "mamba"
@@ -35,9 +40,9 @@ class MambaSpec(ResidualSpec):
     state_dim: int
     conv_width: int
     conv_bias: bool
-    bias: bool  # Of the input and output projections.
-    chunk: int  # Tokens in a chunk of the `xla` scan.
-    dt_min: float
+    bias: bool  # Whether the input and output projections have biases.
+    chunk: int  # Tokens in a chunk of the scan, if it runs on the `xla` backend.
+    dt_min: float  # The initial time steps are drawn between these two.
     dt_max: float
 
     @classmethod
@@ -77,6 +82,12 @@ class MambaSpec(ResidualSpec):
         return self.num_groups, self.group_dim + self.conv_dim + self.num_heads // self.num_groups
 
     def branch_params(self) -> Params:
+        """Returns the shapes of all parameters but the input norm's.
+
+        `up` and `down` are the input and output projections, `skip` is the paper's D, and `gain` the gated RMSNorm's
+        weight. `split` and `tensor_dim` name the dimension that tensor parallelism splits, which counts groups or
+        heads.
+        """
         params = column_params("up", self.width, self.up_features, split=0, bias=self.bias)
         params["conv"] = ParamShape((self.conv_width, self.num_groups, self.conv_dim), tensor_dim=1)
         if self.conv_bias:
@@ -86,11 +97,15 @@ class MambaSpec(ResidualSpec):
         return params | row_params("down", self.inner_dim, self.width, bias=self.bias)
 
     def mixing_flops(self, seq_len: int) -> float:
+        """Counts the scan's FLOPs per token, forward and backward."""
         return _SCAN_FLOPS * self.inner_dim * self.state_dim
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns the sizes that the tensor-parallel size must divide."""
         return [ShardedSize("model.mamba.groups", self.num_groups)]
 
     def saved_bytes(self, batch: Microbatch) -> SavedBytes:
-        scan_channels = self.inner_dim * (1 + self.state_dim / KERNEL_TILE)  # The output, and a state for each chunk.
-        return SavedBytes(batch.bytes_of(math.prod(self.up_features)), batch.bytes_of(scan_channels))
+        """Estimates the bytes that one device saves for the backward pass: of the input projection, and of the scan."""
+        # The scan saves its output, and one state per chunk of `KERNEL_TILE` tokens.
+        scan_channels = self.inner_dim * (1 + self.state_dim / KERNEL_TILE)
+        return SavedBytes(projections=batch.bytes_of(math.prod(self.up_features)), mixers=batch.bytes_of(scan_channels))

@@ -1,4 +1,9 @@
-"""T5's entry in the table of families: its encoder's inputs, its sentinels, and how a prompt reaches its encoder."""
+"""What training, evaluation, generation and export need to know about T5, as a subclass of `ModelFamily`.
+
+Megatron's counterpart is `pretrain_t5.py`. `tokens` and `train.seq_len` are the decoder's, and `encoder_tokens` and
+`model.encoder.seq_len` the encoder's. *Sentinels* are the tokens `<extra_id_N>` that stand for the masked spans.
+`data.order` says how the samples are made: in mxla's own way (`native`), or exactly as by Megatron (`megatron`).
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,8 +30,8 @@ class T5(ModelFamily):
 
     samples = T5SampleBuilder
     prompt_has_start_token = False  # The prompt goes to the encoder.
-    token_inputs = ("encoder_tokens",)
-    evaluation_settings = ("train.seed",)  # It decides which tokens are masked.
+    token_inputs = ("encoder_tokens",)  # Its ids are checked against the vocabulary.
+    evaluation_settings = ("train.seed",)  # `mxla eval` accepts the seed, which decides which tokens are masked.
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
@@ -34,11 +39,16 @@ class T5(ModelFamily):
         self._encoder = model.encoder
 
     def architecture(self, layout: "Layout") -> "Architecture":
+        """Returns T5's blocks. The layers are imported here, so that the rest of the class works without Flax."""
         from mxla.models.t5.architecture import t5
 
         return t5(self.model, layout)
 
     def input_specs(self, length: int) -> dict[str, InputSpec]:
+        """Describes one row of each encoder input. The decoder's `length` plays no part.
+
+        `free_dimension=1` lets the encoder's input have any length outside training.
+        """
         shape = (self._encoder.seq_len,)
         return {
             "encoder_tokens": InputSpec(shape, required=True, free_dimension=1),
@@ -46,13 +56,18 @@ class T5(ModelFamily):
         }
 
     def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
-        """The encoder's padding must have the shape of its tokens, whatever their length."""
+        """Picks the encoder's tokens and padding mask from a batch, and checks their shapes.
+
+        With `fixed`, the tokens must have the length of training. The padding must have their shape, and defaults to
+        none.
+        """
         specs = self.input_specs(batch["tokens"].shape[1])
         tokens_BS = take_input(batch, "encoder_tokens", specs["encoder_tokens"], fixed=fixed)
         padding_BS = take_input(batch, "encoder_padding", InputSpec(tokens_BS.shape[1:]), fixed=fixed)
         return {"encoder_tokens": tokens_BS, "encoder_padding": padding_BS}
 
     def check_values(self, inputs: Mapping[str, np.ndarray]) -> None:
+        """Refuses ids out of range, more encoder tokens than learned positions, and padding between encoder tokens."""
         super().check_values(inputs)
         positions = self.model.max_positions
         if "encoder_tokens" in inputs and positions:
@@ -62,7 +77,10 @@ class T5(ModelFamily):
         check_padding(inputs, "encoder_padding")
 
     def special_tokens(self, config: Config, tokenizer: Tokenizer) -> list[str]:
-        """T5 needs a token that starts its decoder, and sentinels that stand for the masked spans."""
+        """Names the special tokens that T5 needs, so that those the tokenizer lacks are added to it.
+
+        They are the sentinels, a token that starts the decoder and, under `data.order=megatron`, `[BOS]` and `[EOS]`.
+        """
         names = megatron_special_tokens(config)
         start = self._encoder.start_token
         lacks_start = id_of(tokenizer, "<pad>") is None if start is None else start >= tokenizer.size
@@ -73,11 +91,13 @@ class T5(ModelFamily):
         return names
 
     def special_token_settings(self, tokenizer: Tokenizer) -> dict[str, int | None]:
+        """Returns the default of `model.encoder.start_token`, the decoder's first token, if that is not set."""
         if self._encoder.start_token is not None:
             return {}
         return {"model.encoder.start_token": id_of(tokenizer, START, "<pad>")}
 
     def config_warnings(self, config: Config, *, reads_plain_text: bool) -> Iterator[str]:
+        """Yields a warning if the decoder's sequence is too short for the spans that are masked in plain text."""
         needed = 1.25 * config.data.masking.probability * self._encoder.seq_len  # The spans and their sentinels.
         if reads_plain_text and config.train.seq_len < needed:
             yield "train.seq_len is too short for T5's masked spans, so the last ones stay unmasked"
@@ -86,7 +106,10 @@ class T5(ModelFamily):
         raise InputError("T5 has no conversations: leave out --chat.")
 
     def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:
-        """The encoder reads the prompt, which under `data.order=native` is closed by an end token."""
+        """Returns the decoder's first token, and a function that gives the encoder's inputs at each generation step.
+
+        The encoder reads the prompt, which under `data.order=native` is closed by an end token, as in training.
+        """
         ids = prompt.ids
         end_token = target_end(tokenizer)
         if config.data.order == "native" and ids[-1] != end_token:
@@ -97,14 +120,19 @@ class T5(ModelFamily):
         return [self._encoder.start_token or 0], lambda tokens, length: inputs
 
     def visible_special_tokens(self, tokenizer: Tokenizer) -> Sequence[int]:
-        """T5's output names each span that it fills by that span's sentinel."""
+        """Returns the sentinels, which generated text shows, since each says which span the following tokens fill."""
         return sentinels(tokenizer)
 
     def stop_tokens(self, tokenizer: Tokenizer, *, chats: bool) -> list[int]:
+        """Returns the token that ends T5's targets. T5 has no conversations, so `chats` plays no part."""
         return [target_end(tokenizer)]
 
     def changed_tokenizer_files(self, files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
-        """Makes the tokenizer close a text with the end token, unless the model was trained in Megatron's order."""
+        """Returns the exported tokenizer's files that must change for it to encode text as training did.
+
+        Under `data.order=native`, that closes each text with the end token. In the Hugging Face templates, `$A` and
+        `$B` stand for the texts.
+        """
         end_text, end_id = named_token(tokenizer, target_end(tokenizer))
         ending = [end_text] if config.data.order == "native" else []
         processor = PostProcessor(
