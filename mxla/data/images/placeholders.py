@@ -1,4 +1,10 @@
-"""Finds the images that a dataset entry names, and expands each `<image>` into its placeholder tokens."""
+"""Finds the images that a dataset entry names, and expands each `<image>` into its placeholder tokens.
+
+This is part of tokenizing a vision-language dataset. An *entry* is one record of a raw file, such as a line of a
+.jsonl, and an *example* is its tokenized form. An image is cut into a *grid* (columns, rows) of tiles, and each tile
+takes a fixed number of placeholder tokens, whose embeddings the vision encoder's output replaces. Token files hold no
+pixels: an example has a *header* that names its image files, which are read during training.
+"""
 
 import dataclasses
 import itertools
@@ -15,11 +21,14 @@ from mxla.data.readers.entries import IMAGE_KEYS, find_key
 from mxla.data.tokenizers.special_tokens import IMAGE, id_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 
-type TokenSpans = list[tuple[int, int]]
+type TokenSpans = list[tuple[int, int]]  # The start and stop of each range of tokens.
 
 
 def without_images(entry: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Returns the entry with `<image>` in place of each image part of a message, and the image paths in order."""
+    """Returns the entry with `<image>` in place of each image part of a message, and the image paths in order.
+
+    An entry may name its images in its messages' content parts, or beside them under `image` or `images`.
+    """
     beside_messages: list[Any] = []
     in_messages: list[Any] = []
     for key in IMAGE_KEYS:
@@ -49,9 +58,10 @@ def without_images(entry: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def image_header(file: int, line: int, images: Sequence[Any]) -> list[int]:
-    """Encodes an example's raw file, line and images as token ids. An image is its path and its grid.
+    """Encodes as token ids where an example comes from, and its images.
 
-    The ids are the half bytes of a JSON text, since every vocabulary has the ids 0 to 15.
+    `file` is the raw file's index, `line` the entry's line in it, and each image is its path and its grid. The ids are
+    the half bytes of a JSON text, since every vocabulary has the ids 0 to 15.
     """
     return [int(digit, 16) for digit in json.dumps([file, line, images], separators=(",", ":")).encode().hex()]
 
@@ -66,15 +76,16 @@ class ImagePlaceholders:
     """Expands the images of an example into tokens. The fields are part of the token cache's key."""
 
     tiling: ImageTiling
-    most: int  # Images in an example.
-    origins: Sequence[tuple[str, str]]  # Each raw file as a message names it, and the folder of its images.
+    most: int  # The most images that an example may have.
+    origins: Sequence[tuple[str, str]]  # Each raw file's name, as in error messages, and the folder of its images.
 
     def placed(
         self, ids: list[int], trained: TokenSpans, paths: Sequence[str], where: str, line: int, tokenizer: Tokenizer
     ) -> tuple[list[int], TokenSpans, list[int]]:
-        """Replaces each `<image>` with its tiles' tokens.
+        """Replaces each `<image>` in an example's `ids` with its tiles' tokens.
 
-        Returns the new ids, the `trained` spans moved to match, and the header that lists the image files.
+        `trained` has the spans of `ids` that have a loss, and `paths` the image files. `where` is the raw file's name
+        in `origins`, and `line` the entry's line in it. Returns the new ids, the spans moved to match, and the header.
         """
         image_id = id_of(tokenizer, IMAGE)
         file = next(number for number, (name, _) in enumerate(self.origins) if name == where)

@@ -1,4 +1,9 @@
-"""The native sample order. A sample is computed from its index, so no table grows with the run's length."""
+"""mxla's own order of training samples (`data.order=native`): a weighted blend of shuffled datasets.
+
+It takes the place of Megatron's `BlendedDataset`. A sample is computed from its index, so no table grows with the run's
+length. A *row* is one training sequence, and a *set* is a map-style dataset of rows. A `Position` says how far a set
+has been read, and a `RowOrder` is the set's shuffled order from there on, over all epochs.
+"""
 
 import bisect
 import fractions
@@ -17,6 +22,7 @@ class ConcatSamples:
         self._sets = sets
         self._starts = [0, *itertools.accumulate(rows.size for rows in sets)]
         self.size = self._starts[-1]
+        # Summaries of the examples that were too long for a row, for the log.
         self.left_out = [facts for rows in sets for facts in left_out_of(rows)]
 
     def row(self, index: int) -> Sample:
@@ -27,26 +33,28 @@ class ConcatSamples:
 class NativeOrder:
     """An endless weighted blend of row sets, each continuing from its position in `starts`.
 
-    The sets are the leaves of a binary tree, and each node deals its samples to its two halves by their weights.
+    `weights` are the blend weights. The sets are the leaves of a binary tree, in which a node is a range of sets,
+    `low <= set < high`. Each node deals its samples out to its two halves in proportion to their weights.
     """
 
-    size = 2**63
+    size = 2**63  # In effect endless.
 
     def __init__(self, sets: Sequence[Samples], weights: Sequence[float], starts: Sequence[Position]) -> None:
         self._sets = sets
         self._row_orders = list(map(RowOrder, starts))
+        # The weights become integers, so that the counts are exact at any index.
         exact = [fractions.Fraction(weight) for weight in weights]
         scale = math.lcm(*(weight.denominator for weight in exact))
         self._weight_sums = [0, *itertools.accumulate(int(weight * scale) for weight in exact)]
 
     def _in_first_half(self, count: int, low: int, high: int) -> int:
-        """Counts how many of the first `count` samples of sets `low` to `high` their first half gives."""
+        """Counts how many of a node's first `count` samples come from its first half: its share, rounded to nearest."""
         left = self._weight_sums[(low + high) // 2] - self._weight_sums[low]
         whole = self._weight_sums[high] - self._weight_sums[low]
         return (2 * count * left + whole) // (2 * whole)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """Returns the set of this sample, and how many samples that set has given before."""
+        """Returns which set the sample at `index` comes from, and how many samples that set has given before it."""
         low, high = 0, len(self._sets)
         while high - low > 1:
             middle = (low + high) // 2

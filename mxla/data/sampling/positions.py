@@ -1,8 +1,13 @@
-"""How far a run has read each source, and how a later run or blend goes on from there.
+"""How far a run has read each data source, and how a later run or blend goes on from there.
 
-A source's rows are shuffled anew for each epoch, so a position is a place in that endless sequence. A later run that
-cuts the source into the same rows takes over the position. One that cuts packed text otherwise, as for another
-`train.seq_len`, shuffles its own rows, and in their first epoch passes over those that hold a token read before.
+Checkpoints store these positions, where Megatron stores only `consumed_train_samples`. `blends.py` uses them, so that a
+run whose blend or sequence length changes does not read the same data again.
+
+A *row* is one training sequence, and a *row set* is all rows that are cut from some files. *Packed text* is cut into
+windows of equal length, whatever its documents. A set's rows are shuffled anew for each epoch, and a *place* is an
+index into that endless order. A later run that cuts the files into the same rows takes over the position. A run that
+cuts packed text otherwise, as for another `train.seq_len`, shuffles its own rows, and in their first epoch skips those
+that hold a token read before.
 """
 
 import bisect
@@ -81,7 +86,10 @@ class Position:
 
 
 class LostPositionError(Exception):
-    """The row set of index `number` is cut anew, and cannot skip the rows that the position `old` has read."""
+    """A row set is now cut in another way, and the rows that were read before cannot be told from the others.
+
+    `number` is the set's index, and `old` the earlier position in its files.
+    """
 
     def __init__(self, number: int, old: Position) -> None:
         self.number = number
@@ -89,10 +97,14 @@ class LostPositionError(Exception):
 
 
 def continue_positions(fresh: Sequence[Position], before: Sequence[Position], salt: str) -> list[Position]:
-    """Moves each `fresh` position past what the positions `before` (oldest first) have read of its files.
+    """Returns the position from which each row set goes on, given what was read before.
 
-    A position whose files nobody has read is returned as the same object. `salt` is appended to the seed of rows that
-    are cut anew, which gives them a shuffle that no earlier run had.
+    `fresh` has each set's position at place 0, and `before` the positions of earlier runs or blends, oldest first. A
+    position whose files nobody has read is returned as the same object. `salt` is appended to the seed of rows that are
+    cut anew, which gives them a shuffle that no earlier run had.
+
+    Raises `LostPositionError` if a set that was left within its first epoch is cut anew, unless both cuts are packed
+    text.
     """
     starts = []
     taken: set[int] = set()  # Indices into `before`. A source may be named twice, and then has two positions.
@@ -107,7 +119,7 @@ def continue_positions(fresh: Sequence[Position], before: Sequence[Position], sa
         if not related:
             starts.append(position)
         elif same is not None and all(before[n].rows_id in wanted for n in related if n > same):
-            # These very rows were read before, and no cut that is now gone has read their files since.
+            # These very rows were read before. Any later reader of their files is a row set that is still in use.
             taken.add(same)
             starts.append(before[same])
         else:
@@ -122,7 +134,7 @@ def continue_positions(fresh: Sequence[Position], before: Sequence[Position], sa
 
 
 def _within_an_epoch(positions: Sequence[Position]) -> tuple[Position, ...]:
-    """Returns the positions in packed text that are in mid-epoch, among these and their `earlier` ones."""
+    """Returns those of these positions, and of their `earlier` ones, that stopped in mid-epoch in packed text."""
     flattened = []
     for position in positions:
         flattened += [dataclasses.replace(old, earlier=()) for old in (*position.earlier, position)]
@@ -130,7 +142,7 @@ def _within_an_epoch(positions: Sequence[Position]) -> tuple[Position, ...]:
 
 
 def with_unused_positions(before: Sequence[Position], now: Sequence[Position]) -> list[Position]:
-    """Returns the positions `now`, after those of `before` in files that are not being read.
+    """Returns the positions to save: those of `before` that have a file which is not being read now, and then `now`.
 
     A later stage of training may return to such files.
     """
@@ -148,7 +160,7 @@ class RowOrder:
         self._lock = threading.Lock()  # The loader reads ahead while the trainer saves.
 
     def row(self, taken: int) -> int:
-        """Returns the row that comes once `taken` samples have been taken."""
+        """Returns the index of the next row, once `taken` samples have been drawn since `start`."""
         start = self._start
         epoch, place = divmod(self._place(taken), start.size)
         return permute(place, start.size, start.epoch_key(epoch))
@@ -168,7 +180,7 @@ class RowOrder:
         with self._lock:
             while counts[-1] <= taken and start.place + (len(counts) - 1) * _BLOCK < start.size:
                 counts.append(counts[-1] + len(self._unread_in(len(counts) - 1)))
-            if taken >= counts[-1]:
+            if taken >= counts[-1]:  # The first epoch is used up, and later epochs skip nothing.
                 return start.size + taken - counts[-1]
             block = bisect.bisect_right(counts, taken) - 1
             return int(self._unread_in(block)[taken - counts[block]])
@@ -186,7 +198,7 @@ class RowOrder:
 
 
 def _was_read(rows: np.ndarray, new: Position, old: Position) -> np.ndarray:
-    """Whether each of these rows of `new` shares a token with one that `old` has given in its present epoch."""
+    """Returns for each of these rows of `new` whether it shares a token with a row read in `old`'s latest epoch."""
     assert new.window and old.window
     epoch, rows_read = divmod(old.place, old.size)
     read = np.zeros(len(rows), bool)
@@ -204,7 +216,7 @@ def _was_read(rows: np.ndarray, new: Position, old: Position) -> np.ndarray:
 
 
 def _merged_spans(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Merges the spans of files that follow each other in both row sets."""
+    """Merges the spans `(begin, end, shift)` of files that follow each other in both row sets."""
     merged: list[tuple[int, int, int]] = []
     for begin, end, shift in spans:
         if merged and merged[-1][1:] == (begin, shift):
@@ -214,7 +226,10 @@ def _merged_spans(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int,
 
 
 def _common_spans(new: Position, old: Position) -> Iterator[tuple[int, int, int]]:
-    """Yields each range of `new`'s tokens that `old` has too, and the shift from `new`'s offsets to `old`'s."""
+    """Yields `(begin, end, shift)` for each range of `new`'s tokens that `old` has too.
+
+    `begin` and `end` are offsets into `new`'s concatenated files. Adding `shift` turns them into offsets into `old`'s.
+    """
     in_old = {}
     offset = 0
     for fingerprint, start, stop in old.files:

@@ -1,4 +1,9 @@
-"""Cuts a token stream into rows of at most `seq_len` labels, and stacks rows into a batch."""
+"""Cuts a token stream into rows of at most `seq_len` labels, and stacks rows into a batch.
+
+A *row* is one training sequence, and a `Stream` is the concatenated tokens of some .bin/.idx files. Plain text is cut
+into windows, as by Megatron's `GPTDataset`. An *example* is a fine-tuning document with a loss mask of its own, such as
+a conversation, and is never spread over rows. Shuffling comes later.
+"""
 
 import bisect
 import collections
@@ -27,7 +32,7 @@ class Sample(NamedTuple):
     labels: np.ndarray
     live: np.ndarray  # The loss mask: whether a label counts.
     ends: np.ndarray  # Whether a token is the last of its document.
-    others: Mapping[str, Any] = {}  # Further batch entries of the model's family, at their full size.
+    others: Mapping[str, Any] = {}  # Further inputs, such as T5's encoder tokens or images, already padded.
 
 
 class Samples(Protocol):
@@ -40,11 +45,14 @@ class Samples(Protocol):
 
 
 def as_batch(rows: Sequence[Sample], length: int, config: DataConfig) -> Batch:
-    """Stacks rows into a batch of this sequence length. Short rows get zeros, which `padding` marks."""
+    """Stacks rows into a batch of this sequence length. Short rows get zeros, which `padding` marks.
+
+    Positions restart in each document under `reset_positions`, which defaults to `isolate_documents`.
+    """
     tokens, labels = np.zeros((2, len(rows), length), np.int32)
-    live, ends = np.zeros((2, len(rows), length), bool)
+    loss_mask, ends = np.zeros((2, len(rows), length), bool)
     for index, row in enumerate(rows):
-        for stacked, part in zip((tokens, labels, live, ends), row[:4], strict=True):
+        for stacked, part in zip((tokens, labels, loss_mask, ends), row[:4], strict=True):
             stacked[index, : len(part)] = part
     starts_document = np.pad(ends[:, :-1], [(0, 0), (1, 0)])
     columns = np.arange(length, dtype=np.int32)
@@ -53,7 +61,12 @@ def as_batch(rows: Sequence[Sample], length: int, config: DataConfig) -> Batch:
         positions = columns - np.maximum.accumulate(np.where(starts_document, columns, 0), axis=1)
     else:
         positions = np.tile(columns, (len(rows), 1))
-    batch: Batch = {"tokens": tokens, "labels": labels, "loss_mask": live.astype(np.float32), "positions": positions}
+    batch: Batch = {
+        "tokens": tokens,
+        "labels": labels,
+        "loss_mask": loss_mask.astype(np.float32),
+        "positions": positions,
+    }
     batch["padding"] = columns >= np.array([len(row.tokens) for row in rows], np.int32)[:, None]
     if rows:
         for name in rows[0].others:
@@ -64,14 +77,21 @@ def as_batch(rows: Sequence[Sample], length: int, config: DataConfig) -> Batch:
 
 
 def window(ids: np.ndarray, ends: np.ndarray, length: int, mask_end_loss: bool) -> Sample:
-    """Makes a sample of up to `length + 1` ids. Each token's label is the next token, also across documents."""
+    """Makes a sample of up to `length + 1` ids. Each token's label is the next token, also across documents.
+
+    `ends` marks each document's last token. With `mask_end_loss` (Megatron's `--eod-mask-loss`), the label that follows
+    such a token has no loss.
+    """
     tokens, ends = ids[:length], ends[:length]
-    live = np.arange(len(tokens)) < len(ids) - 1
-    return Sample(tokens, ids[1:], live & ~ends if mask_end_loss else live, ends)
+    has_label = np.arange(len(tokens)) < len(ids) - 1
+    return Sample(tokens, ids[1:], has_label & ~ends if mask_end_loss else has_label, ends)
 
 
 class PackedText:
-    """Text packed without gaps: the stream cut into windows of `length + 1` tokens that overlap by one."""
+    """Text packed without gaps: the stream cut into windows of `length + 1` tokens that overlap by one.
+
+    A last window that is not full is dropped, unless `partial` is true.
+    """
 
     def __init__(self, stream: Stream, length: int, mask_end_loss: bool, *, partial: bool) -> None:
         self._stream = stream
@@ -84,23 +104,26 @@ class PackedText:
         start = index * self._length
         stop = start + self._length + 1
         ids = self._stream.read(start, stop)
-        ends = self._stream.ends(start, stop, by_index=True)
+        ends = self._stream.ends(start, stop, by_index=True)  # The .idx file's document boundaries count too.
         return window(ids, ends, self._length, self._mask_end_loss)
 
 
 class Overlong(NamedTuple):
     """A summary of one source's examples that are longer than a setting allows."""
 
-    name: str
-    examples: int
-    setting: str
-    limit: int
-    longest: int
+    name: str  # The source's name.
+    examples: int  # How many examples are too long.
+    setting: str  # The setting that they exceed, such as `train.seq_len`.
+    limit: int  # That setting's value.
+    longest: int  # The value that the longest example needs.
     truncated: int  # How many of the examples are truncated. The others are left out.
 
 
 def overlong(name: str, setting: str, limit: int, sizes: np.ndarray, policy: str, truncated: int = 0) -> list[Overlong]:
-    """Summarizes the too long examples of these `sizes`, if any. Raises if `policy` (`data.overlong`) is "refuse"."""
+    """Returns a list of one `Overlong` for too long examples of these `sizes`, or an empty list if there are none.
+
+    `policy` is the setting `data.overlong`. If it is "refuse", any such example raises an `InputError`.
+    """
     if not len(sizes):
         return []
     if policy == "refuse":
@@ -130,7 +153,11 @@ def report_overlong(rows: Samples) -> None:
 
 
 class Chunks:
-    """Documents, given by their token `edges`, cut into chunks of `size` tokens. A document's last may be shorter."""
+    """Documents cut into chunks of `size` tokens, for BERT, T5 and RETRO. A document's last chunk may be shorter.
+
+    `edges` holds the token offset at which each document starts, and then the end of the last. The methods take chunk
+    `numbers`, which count over all documents, as an integer or an array.
+    """
 
     def __init__(self, edges: np.ndarray, size: int) -> None:
         self.edges = edges
@@ -151,15 +178,18 @@ class Chunks:
 
 
 class PackedExamples:
-    """Rows of whole examples or documents. A long document takes several rows; an example cannot.
+    """Rows of whole examples or plain-text documents. A long document takes several rows, but an example cannot.
 
-    Examples share a row up to `fill` tokens, so with 1 each has its own. `policy` is `data.overlong`.
+    Examples share a row up to a total of `fill` tokens, so with `fill=1` each has a row of its own. `policy` is the
+    setting `data.overlong`, which refuses, drops or truncates an example of more than `length` labels. `left_out`
+    summarizes those.
     """
 
     def __init__(self, stream: Stream, length: int, *, fill: int, policy: str = "refuse") -> None:
         self._stream = stream
         truncate = policy == "truncate"
         key = ["pieces by fill", stream.identity(by_content=False), length, fill, truncate]
+        # The four arrays of `_pack` are cached on disk.
         packing = cached(key, count=4, build=lambda: _pack(stream, length, fill, truncate))
         self._spans, self._first_spans, overlong_sizes, is_truncated = packing
         self.size = len(self._first_spans) - 1
@@ -169,40 +199,48 @@ class PackedExamples:
         )
 
     def row(self, index: int) -> Sample:
+        """Concatenates the row's token spans. Each is shifted on its own, so no label comes from the next span."""
         pieces = []
         for start, stop in self._spans[self._first_spans[index] : self._first_spans[index + 1]].tolist():
             ids = self._stream.read(start, stop)
             loss_mask = self._stream.trained(start + 1, stop)
             is_last = np.arange(start + 2, stop + 1) == stop
             pieces.append((ids[:-1], ids[1:], loss_mask, is_last))
-        tokens, labels, live, ends = map(np.concatenate, zip(*pieces, strict=True))
-        return Sample(tokens, labels, live, ends)
+        tokens, labels, row_loss_mask, ends = map(np.concatenate, zip(*pieces, strict=True))
+        return Sample(tokens, labels, row_loss_mask, ends)
 
 
 def _pack(stream: Stream, length: int, fill: int, truncate: bool) -> IndexArrays:
-    """Packs the stream's documents into rows.
+    """Cuts the stream's documents into spans of at most `length` labels, and packs the spans into rows.
 
-    Returns the token spans in row order, each row's first span, the sizes of the examples that are too long, and which
-    of those are kept by truncation.
+    Returns four arrays: each span's start and stop in row order, the index of each row's first span (and then the
+    number of spans), the sizes of the examples that are too long, and for each of those 1 if it is kept by truncation
+    or else 0.
     """
     edges = stream.document_edges()
     starts = edges[:-1]
-    targets = np.diff(edges) - 1  # Labels in each document.
-    long = (targets > length) & stream.supervised
-    counts = np.where(long, 0, -(-targets // length))
+    label_counts = np.diff(edges) - 1  # By document, as are the next two.
+    is_overlong = (label_counts > length) & stream.supervised
+    span_counts = np.where(is_overlong, 0, -(-label_counts // length))
     if truncate:  # An example is still left out if its first trained token lies past the cut.
-        counts[long] = [stream.trained(start + 1, start + 1 + length).any() for start in starts[long].tolist()]
-    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    starts = np.repeat(starts, counts) + within * length
-    spans = np.stack([starts, np.minimum(starts + length + 1, np.repeat(edges[1:], counts))], axis=1)
+        span_counts[is_overlong] = [
+            stream.trained(start + 1, start + 1 + length).any() for start in starts[is_overlong].tolist()
+        ]
+    index_in_document = np.arange(span_counts.sum()) - np.repeat(span_counts.cumsum() - span_counts, span_counts)
+    starts = np.repeat(starts, span_counts) + index_in_document * length
+    spans = np.stack([starts, np.minimum(starts + length + 1, np.repeat(edges[1:], span_counts))], axis=1)
+    # A span of more than `fill` labels counts as exactly full, and so gets a row of its own.
     sizes = np.minimum(spans[:, 1] - spans[:, 0] - 1, fill)
     rows = best_fit(sizes, fill) if fill > 1 else np.arange(len(spans))
     firsts = np.append(0, np.bincount(rows).cumsum())
-    return spans[np.argsort(rows, kind="stable")], firsts, targets[long], counts[long]
+    return spans[np.argsort(rows, kind="stable")], firsts, label_counts[is_overlong], span_counts[is_overlong]
 
 
 def best_fit(sizes: np.ndarray, length: int) -> np.ndarray:
-    """Assigns each size a row of `length` by best-fit decreasing: largest first, into the fullest row with room."""
+    """Packs items of these `sizes` into rows of capacity `length`, and returns each item's row.
+
+    The method is best-fit decreasing: the largest item goes first, into the fullest row that has room for it.
+    """
     shuffled = np.random.RandomState(0).permutation(len(sizes))  # So that adjacent examples do not share rows.
     order = shuffled[np.argsort(-sizes[shuffled], kind="stable")]
     rooms: list[int] = []  # The amounts of room that some row has, sorted.

@@ -1,4 +1,9 @@
-"""Keyed permutations in constant memory: a Feistel network, walked until it lands inside the range."""
+"""Shuffles of `range(size)` in constant memory, from which any one entry can be computed on its own.
+
+The data loader shuffles each epoch's rows with these, where Megatron stores a shuffle index. The string `key` is the
+seed. A Feistel network permutes all numbers of an even bit width. If a result is not below `size`, the network is
+applied to it again until it is (cycle walking), which gives a permutation of the smaller range.
+"""
 
 import functools
 import hashlib
@@ -9,13 +14,13 @@ _ROUNDS = 4
 
 
 def _half_bits(size: int) -> int:
-    """Returns the width of each Feistel half for a range of this size."""
+    """Returns the number of bits in each of the two halves into which the network splits a number below `size`."""
     return max(((size - 1).bit_length() + 1) // 2, 2)
 
 
-def _scrambled(key: str, turn: int, value: int, half: int) -> int:
-    """The round function: hashes `value` into `half` bits."""
-    digest = hashlib.blake2s(f"{key}:{turn}:{value}".encode(), digest_size=8).digest()
+def _scrambled(key: str, round_number: int, value: int, half: int) -> int:
+    """The Feistel round function: hashes `value` into a number of `half` bits."""
+    digest = hashlib.blake2s(f"{key}:{round_number}:{value}".encode(), digest_size=8).digest()
     return int.from_bytes(digest) & ((1 << half) - 1)
 
 
@@ -24,8 +29,8 @@ def permute(index: int, size: int, key: str) -> int:
     half = _half_bits(size)
     while True:
         left, right = divmod(index, 1 << half)
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ _scrambled(key, turn, right, half)
+        for round_number in range(_ROUNDS):
+            left, right = right, left ^ _scrambled(key, round_number, right, half)
         index = left << half | right
         if index < size:
             return index

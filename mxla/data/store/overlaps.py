@@ -1,4 +1,10 @@
-"""Finds the same documents in two places among a command's sources, without reading their files whole."""
+"""Finds the same documents in two places among a command's sources, without reading their files whole.
+
+Such data would be trained on twice, or leak from training into validation, so it is refused. A *source* is one entry of
+the data paths. It consists of *raw files* of text, such as .jsonl, and of *token files*, which are .bin/.idx pairs. A
+*merge* is a token file that concatenates others. A token file that mxla wrote has a JSON *record* beside it, which says
+what it was made from.
+"""
 
 import collections
 import hashlib
@@ -15,19 +21,20 @@ from mxla.data.store.indexed import Indexed, probes
 from mxla.data.store.record import TokenRecord
 from mxla.errors import InputError
 
-_EDGE = 16  # Tokens at either end of a file, by which the candidates for its merge are found.
+_EDGE = 16  # Token files that share so many first or last tokens are compared further, as one may be a merge.
 
 
 class SourcePart(NamedTuple):
     """One raw file or one pair of token files of a source, described for `refuse_overlaps`."""
 
-    source: str
-    name: str
+    source: str  # The source, as messages name it.
+    name: str  # The file, as messages name it.
     keys: Sequence[str]  # Two parts with a key in common hold the same documents.
     raw: tuple[File, str | None] | None = None  # The raw file, and the key or column that holds its text.
-    tokens: np.ndarray | None = None
+    tokens: np.ndarray | None = None  # A token file's memory-mapped ids.
     may_be_merge: bool = False  # No record says what these tokens were made from, so they may be a merge.
-    blend: str | None = None  # The parts of one blend may overlap each other.
+    # Parts with the same value here may overlap. As in Megatron, a blend under `data.order=megatron` may repeat a file.
+    blend: str | None = None
 
     @classmethod
     def of_raw(cls, source: str, file: File, text_key: str | None = None) -> "SourcePart":
@@ -42,12 +49,15 @@ class SourcePart(NamedTuple):
 
 
 def raw_key(stamp: tuple[str, int, str], text_key: str | None) -> str:
-    """Returns a key for the documents under one `text_key` of a raw file, as the file is now."""
+    """Returns a key for the documents that a raw file holds under the JSON key or column `text_key`.
+
+    `stamp` is the file's resolved path, its size and its version, so the key changes when the file does.
+    """
     return hashlib.sha256(json.dumps([stamp, text_key]).encode()).hexdigest()[:16]
 
 
 def content_keys(record: TokenRecord) -> list[str]:
-    """Returns the keys of a token file's raw files and merged parts, and one that its copies share."""
+    """Returns the keys of the raw files and merged parts that a token file holds, and one that its copies share."""
     return [*record.contents, f"{record.checksum:08x}-{record.tokens}-{record.inputs}"]
 
 
@@ -67,8 +77,9 @@ def refuse_overlaps(parts: Sequence[SourcePart]) -> None:
 
 def _overlaps(parts: Sequence[SourcePart]) -> Iterator[tuple[SourcePart, SourcePart]]:
     """Yields pairs of parts that hold the same documents."""
+    # A raw file's `raw_key` can only match a token file whose record lists what it was made from.
     any_prepared = any(part.tokens is not None and not part.may_be_merge for part in parts)
-    owners: dict[str, int] = {}
+    owners: dict[str, int] = {}  # The index of the first part that has each key.
     for index, part in enumerate(parts):
         keys = list(part.keys)
         if part.raw and any_prepared:
@@ -81,9 +92,9 @@ def _overlaps(parts: Sequence[SourcePart]) -> Iterator[tuple[SourcePart, SourceP
 
 
 def _merges(parts: Sequence[SourcePart], step: int) -> Iterator[tuple[SourcePart, SourcePart]]:
-    """Yields each part with a merge that begins with it or, for `step` -1, ends with it.
+    """Yields `(part, merge)` for each token file that a longer one begins with or, for `step=-1`, ends with.
 
-    This finds the merges that have no record of their parts.
+    This finds the merges that have no record of their parts. It compares only `probes`, some evenly spread slices.
     """
     by_first_tokens = collections.defaultdict(list)
     for part in parts:

@@ -1,4 +1,10 @@
-"""Token files, or parts of several, read in place as one run of tokens."""
+"""Reads Megatron's .bin/.idx token files, or parts of several, in place as one stream of tokens.
+
+Training and evaluation cut their samples from a `Stream`. As in Megatron's `IndexedDataset`, a *sequence* is an entry
+of the .idx file (not a training sequence), and a *document* is one or more consecutive sequences. In a file of
+fine-tuning examples, each sequence also has a *mode*: 0 if it has no loss, 1 if it is trained on, and 2 if it lists
+images. A *raw file* is one of the text files, such as a .jsonl, that a token file was made from.
+"""
 
 import bisect
 import dataclasses
@@ -21,15 +27,15 @@ class TokenFile:
     """An open .bin and .idx pair, with what the run knows about it."""
 
     name: str
-    indexed: Indexed
+    indexed: Indexed  # The memory-mapped arrays of the two files.
     end: int | None  # The token that ends a document, where it is known.
     vocabulary: int  # The model's vocabulary size, against which ids are checked.
     fingerprint: str = ""  # Digests the content, so moving the file does not change it.
     stamp: str = ""  # Changes whenever the file does.
-    foreign: bool = False  # The run's tokenizer is not the one that its ids belong to.
+    foreign: bool = False  # Whether the file was made with another tokenizer than the run's.
     prepared: bool = False  # Made by mxla, so an end token within a document, as in a rendered chat, does not end it.
-    origins: Sequence[tuple[str, str]] = ()  # If its examples name images: each raw file, and the folder of those.
-    neighbours: "Neighbours | None" = None
+    origins: Sequence[tuple[str, str]] = ()  # If the examples have images: each raw file and its images' folder.
+    neighbours: "Neighbours | None" = None  # For RETRO only.
     input_ends: Sequence[int] = ()  # Where the tokens of each raw file end, if that is known.
 
     @functools.cached_property
@@ -74,7 +80,7 @@ class StreamPart(NamedTuple):
     file: TokenFile
     start: int
     stop: int
-    sequences: range  # The sequences that the tokens make up, unless the part was cut by tokens.
+    sequences: range  # The file's sequences that hold these tokens. `cut_at_tokens` leaves it as it was.
 
 
 class Stream:
@@ -99,6 +105,7 @@ class Stream:
 
     @property
     def sequences(self) -> int:
+        """The number of .idx sequences in all parts."""
         return sum(len(part.sequences) for part in self.parts)
 
     @property
@@ -107,7 +114,11 @@ class Stream:
         return any(part.file.indexed.modes is not None for part in self.parts)
 
     def identity(self, *, by_content: bool) -> list[tuple[str, int, int, int, int]]:
-        """Returns a JSON key of these tokens: by the files' fingerprints, or else by their paths and times."""
+        """Returns a value, fit for JSON, that identifies these tokens, for use in a cache key.
+
+        With `by_content`, a file is identified by its fingerprint, and otherwise by its stamp (its path and time of
+        change).
+        """
         return [
             (file.fingerprint if by_content else file.stamp, start, stop, sequences.start, sequences.stop)
             for file, start, stop, sequences in self.parts
@@ -169,7 +180,12 @@ class Stream:
         return _concatenated((part.file.read(first, last) for part, first, last in self._spans(start, stop)), np.int32)
 
     def ends(self, start: int, stop: int, *, by_index: bool) -> np.ndarray:
-        """Marks the last token of each document: the end tokens and, with `by_index`, where the .idx ends one."""
+        """Returns a mask of this range that is true at the last token of each document.
+
+        Without `by_index`, a document ends at each end-of-document token, as in Megatron. With it, a document also ends
+        where the .idx file says so, and where a part ends. In a file that mxla has `prepared`, only those last two
+        count.
+        """
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             file = part.file
@@ -198,7 +214,7 @@ class Stream:
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             indexed = part.file.indexed
-            if indexed.modes is None:  # Plain text. In an example, a sequence of mode 0 has no loss.
+            if indexed.modes is None:  # Plain text, in which every token is trained on.
                 return np.ones(last - first, bool)
             near = indexed.sequences_at(first, last)
             edges = indexed.offsets(np.arange(near.start, near.stop + 1)).clip(first, last)

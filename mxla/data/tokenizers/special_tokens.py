@@ -1,7 +1,10 @@
 """Looks up special tokens by their text or role, and appends to a tokenizer those that it lacks.
 
 Appending edits the tokenizer's description, the JSON object that holds all of it. `TokenizerDescription` lists the
-keys, which depend on its `kind`: the implementation, of which "tokenizers" is the Hugging Face library.
+keys. They depend on the description's `kind`, which names the implementation: "tokenizers" is the Hugging Face library,
+and "numbers" reads text that consists of the ids themselves, like Megatron's `NullTokenizer`.
+
+BERT, T5 and vision-language models use this to get the tokens that they need, such as `[MASK]` or `<image>`.
 """
 
 import itertools
@@ -32,15 +35,15 @@ def id_of(tokenizer: Tokenizer, *names: str) -> int | None:
 
 
 def target_end(tokenizer: Tokenizer) -> int:
-    """Returns the id that ends the text of T5's encoder and decoder."""
+    """Returns the id that ends T5's input and its target: `[EOS]` if there is one, else the end-of-document token."""
     end = id_of(tokenizer, END)
     return tokenizer.end if end is None else end
 
 
 def with_tokens(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokenizer:
-    """Returns the tokenizer with those of these tokens or roles appended that it lacks.
+    """Returns the tokenizer, extended by those of these tokens or roles that it lacks.
 
-    `added` is the number of `data.added_tokens`, which the tokenizer has already.
+    `added` is the number of tokens that the setting `data.added_tokens` has already added to it. It is only recorded.
     """
     lacking = [BERT_TOKENS.get(name, name) for name in dict.fromkeys(names) if id_of(tokenizer, name) is None]
     return _extended(tokenizer, lacking, added) if lacking else tokenizer
@@ -49,8 +52,8 @@ def with_tokens(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Token
 def _extended(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokenizer:
     """Returns a copy of the tokenizer with these special tokens appended.
 
-    In its description, `extends` has the fingerprints of the tokenizers whose ids it keeps, and `added_before` how many
-    of `data.added_tokens` the first of them had.
+    All existing ids keep their meaning. To record that, the description's `extends` lists the fingerprints (digests) of
+    the tokenizers that the copy grew from, oldest first. `added_before` keeps the value of `added` for the oldest.
     """
     description = dict(tokenizer.description)
     new_ids = dict(zip(names, itertools.count(tokenizer.size)))
