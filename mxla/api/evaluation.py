@@ -21,26 +21,30 @@ _SETTINGS = (
     "parallel.",
     "precision.compute",
     "kernels.",
+    # Those that shape a model's inputs but not its weights, such as the length of T5's encoder.
     *(f"model.{section}.{name}" for section, names in INPUT_SETTINGS.items() for name in sorted(names)),
     "train.seq_len",
     "train.micro_batch_size",
-    *READING_SETTINGS,
+    *READING_SETTINGS,  # The `data.*` settings that are not for training only.
 )
 
 
 def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Overrides = ()) -> dict[str, Any]:
     """Returns the loss, perplexity and other figures of all data sources together, and under `sources` those of each.
 
-    Without `paths`, the model must be a run, and is scored on the data that it held out.
+    `model` names a saved model, such as a run folder or a Hugging Face folder. `paths` are the data files, and
+    `overrides` are `section.key=value` settings. Without `paths` or a `data.paths` override, the model must be the
+    checkpoint of an mxla run, and is scored on the validation data that the run held out.
     """
-    source = open_model(model)
-    accepted = [*_SETTINGS, *model_family(source.config.model).evaluation_settings]
-    given = parse_allowed_overrides(overrides, "eval", *accepted)
-    require_one_choice_of_data(paths, given)
-    require_families(given, source)
+    saved_model = open_model(model)
+    # The model's family (decoder, BERT, T5, ...) may accept further settings. Those of another family are refused.
+    accepted = [*_SETTINGS, *model_family(saved_model.config.model).evaluation_settings]
+    user_settings = parse_allowed_overrides(overrides, "eval", *accepted)
+    require_one_choice_of_data(paths, user_settings)
+    require_families(user_settings, saved_model)
     if not paths:
-        configured_paths = settings_of(source, given).data.paths  # This also refuses a bad setting.
-        paths = configured_paths if "data.paths" in given else ()
-    if not paths and not isinstance(source, Checkpoint):
+        configured_paths = settings_of(saved_model, user_settings).data.paths  # This also refuses a bad setting.
+        paths = configured_paths if "data.paths" in user_settings else ()
+    if not paths and not isinstance(saved_model, Checkpoint):
         raise InputError(f"{model} is no run, so it has no validation data: give --data.")
-    return evaluate_saved_model(source, paths, given)
+    return evaluate_saved_model(saved_model, paths, user_settings)

@@ -9,6 +9,9 @@ from mxla.monitoring.report import Report
 
 
 def report_of(path: Path) -> Report:
-    """Reads the run folder at `path`. The run may still be training."""
+    """Reads the run folder at `path`: its settings, metrics, events and the steps of its checkpoints.
+
+    The run may still be training. It then holds the folder's lock, and the report is marked as `live`.
+    """
     run = Run(path)
     return Report(run.path, run.config, live=is_locked(run.path), checkpoints=Store(run.path).steps())

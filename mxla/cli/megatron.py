@@ -1,4 +1,9 @@
-"""`mxla megatron`: runs or checks a Megatron-LM command line."""
+"""`mxla megatron`: runs or checks a Megatron-LM command line.
+
+It translates the flags into an mxla config, so that an existing launch script needs only another program name. A
+`Translation` is the parsed command line. Its `verdicts` say of each flag whether it is "honoured", has "no_effect" or
+is "unsupported", and why. A `MegatronJob` is the resulting config on some number of GPUs.
+"""
 
 import collections
 import json
@@ -41,6 +46,7 @@ def megatron(
     ] = None,
 ) -> None:
     """Train with the flags of Megatron's pretrain_gpt.py, pretrain_mamba.py, pretrain_bert.py or pretrain_t5.py."""
+    # Imported here, so that `mxla --help` and the other commands start quickly.
     from mxla.api.megatron import run
     from mxla.megatron import checking
     from mxla.megatron.translation import Translation

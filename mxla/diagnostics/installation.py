@@ -36,7 +36,10 @@ def installation() -> Iterator[Finding]:
 
 
 def _cuda_wheels(wheels: dict[str, str], jaxlib: str | None) -> Finding:
-    """Checks that the wheels are for one CUDA version, and that JAX's plugin has jaxlib's version."""
+    """Checks that the wheels are for one CUDA version, and that JAX's plugin has jaxlib's version.
+
+    `wheels` maps the name of each installed CUDA package, such as `nvidia-cudnn-cu12`, to its version.
+    """
     if any("12" in name for name in wheels) and any("13" in name for name in wheels):
         return Finding(
             "CUDA wheels",

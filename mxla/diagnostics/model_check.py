@@ -1,4 +1,9 @@
-"""`mxla.check`: finds before any training what a new block most often gets wrong."""
+"""`mxla.check`: tests, before any training, the three things that a new block most often gets wrong.
+
+A block is one residual branch of a layer, such as attention, an MLP or a user's own module. The check builds a shallow
+copy of the model, changes some input tokens, and looks at which positions of each block's output change. That shows
+whether information leaks from the future or from another packed document. It also checks the gradients for NaN.
+"""
 
 import dataclasses
 import itertools
@@ -22,8 +27,10 @@ from mxla.models.model import Model
 from mxla.models.table import model_family
 from mxla.planning.planner import with_vocabulary
 
-_MOST_TOKENS = 512  # In the checked sequence, unless a user's block may depend on their count.
-# Relative to a block's largest output. A transform over the whole sequence leaves some rounding everywhere.
+# The longest checked sequence. A model with a custom block keeps `train.seq_len`, on which that block may depend.
+_MOST_TOKENS = 512
+# A change below this fraction of a block's largest output is rounding, which a transform over the whole sequence, such
+# as an FFT, leaves at every position.
 _TOLERANCE = 1e-5
 
 
@@ -52,14 +59,15 @@ class Check:
 def check(config: Config | str | os.PathLike[str]) -> Check:
     """Checks that a decoder is causal, keeps packed documents apart, and has finite gradients.
 
-    It runs one period of the model's layer pattern, on one device and in float32.
+    It runs a copy with fewer layers that still has each kind of block, on one device and in float32. `config` is a
+    `Config`, or what `Config.load` takes.
     """
     config = _shrunk(config if isinstance(config, Config) else Config.load(config))
     sharded_model = scanned_model_for(config, {}, trains=True)
     generator = np.random.default_rng(0)
     arrays = sharded_model.initialize(config.train.seed)
     initial = Model(config, sharded_model, arrays)
-    # A weight that starts at zero would hide all that lies behind it.
+    # A weight that starts at zero, such as an output projection, would hide a leak. So the weights get some noise.
     noise = {
         key: 0.05 * generator.standard_normal(x.shape, np.float32) for key, x in sharded_model.trained(arrays).items()
     }
@@ -68,6 +76,7 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
     tokens = generator.integers(config.model.vocabulary, size=(1, length))
     other_tokens = (tokens + 1) % config.model.vocabulary
     positions = np.arange(length)[None]
+    # The positions at which the sequence is split into a changed and an unchanged part.
     boundaries = sorted({1, 2, length // 3, length // 2, length // 2 + 1, length - 1} & set(range(1, length)))
 
     def leaks(changed: np.ndarray, documents: np.ndarray, what: str) -> Iterator[str]:
@@ -108,6 +117,7 @@ def _first(trials: Iterable[Iterator[str]]) -> list[str]:
 @nnx.jit
 @nnx.grad
 def _gradients(model: Model, inputs: Mapping[str, jax.Array]) -> jax.Array:
+    """Returns the gradients of the next-token loss by the model's weights. The body is the loss, under `nnx.grad`."""
     labels = jnp.roll(inputs["tokens"], -1, axis=1)
     return optax.softmax_cross_entropy_with_integer_labels(model(**inputs), labels).mean()
 
@@ -119,7 +129,7 @@ def _not_finite(model: Model, inputs: Mapping[str, np.ndarray], blocks: list[str
     """
     is_finite: dict[str, bool] = {}
     for key, gradient in nnx.to_pure_dict(_gradients(model, inputs))["weights"].items():
-        names = model._sharded_model.param_specs[key].names
+        names = model._sharded_model.param_specs[key].names  # The weight's name in each layer that the array holds.
         by_layer = np.isfinite(np.asarray(gradient)).reshape(len(names), -1).all(axis=1)  # Scanned layers are stacked.
         is_finite |= dict(zip(names, by_layer, strict=True))
     prefixes = [f"{block}." for block in reversed(blocks)]
@@ -141,7 +151,7 @@ def _shrunk(config: Config) -> Config:
         names = expand_pattern(model.pattern, model.layers)
         period = next(n for n in range(1, model.layers + 1) if names == names[:n] * (model.layers // n))
         depth = {"layers": period, "pattern": ",".join(names[:period])}
-    elif model.hybrid:
+    elif model.hybrid:  # Its blocks are placed by ratios of the depth, so the depth must stay.
         depth = {"layers": model.layers}
     elif model.moe:
         depth = {"layers": model.routed_layers.index(True) + 1}  # Up to the first MoE layer.

@@ -1,7 +1,9 @@
 """Opens a saved model for text generation, and runs `mxla generate`.
 
 A decoder runs on the continuous-batching engine, with a paged KV cache. T5, RETRO, vision-language models and models
-with a custom block have no KV cache, and go through `uncached_decode`.
+with a custom block have no KV cache, and go through `uncached_decode`. A model's *family* is the object that knows what
+differs between these kinds. `mxla serve` opens its model here too. Overrides are the user's `section.key=value`
+settings.
 """
 
 import dataclasses
@@ -59,6 +61,10 @@ _GENERATE_SETTINGS = (
     "model.vision.image_size",
 )
 _MAX_NEW_TOKENS = 2**18
+# For a single request, the KV cache holds a multiple of this many tokens, and the prefill chunk is within these sizes.
+_CACHE_MULTIPLE = 512
+_MIN_CHUNK = 16
+_MAX_CHUNK = 256
 _DEFAULT_TEMPERATURE = 0.8  # Used if neither the caller nor the model's generation config has one.
 _log = logging.getLogger(__name__)
 
@@ -82,7 +88,7 @@ class Generator:
         allowed = _SERVE_SETTINGS if command == "serve" else _GENERATE_SETTINGS
         self._overrides = user_settings = parse_allowed_overrides(overrides, command, *allowed)
         self._source = source = open_model(model)
-        require_families(user_settings, source)
+        require_families(user_settings, source)  # Refuses the settings of another family, such as RETRO's for T5.
         config = settings_of(source, user_settings)
 
         family = model_family(source.config.model)  # Decoder, BERT, T5, RETRO or vision-language.
@@ -95,6 +101,7 @@ class Generator:
             raise InputError("data.paths has no effect on mxla generate, but as RETRO's database.")
 
         tokenizer = tokenizer_of(source, config, user_settings)
+        # The saved weights fix the vocabulary's size, so it is kept even if the tokenizer has more ids.
         self.config = config = resolve_with_tokenizer(config, tokenizer, if_larger="keep")
         # `source.published` is what the model states for its users, as in Hugging Face's generation_config.json.
         end_tokens = source.published.stops
@@ -123,14 +130,18 @@ class Generator:
         model = self._build_model(scan=False)
         kernels = kernels_for(self.config, model)
         limits = limits_for(self.config, kernels.target, length, slots, chunk)
-        if penalizes:
+        if penalizes:  # `penalized` is the number of token ids that the engine tracks for each sequence.
             limits = dataclasses.replace(limits, penalized=self.config.model.vocabulary)
         decode_step = build_decode_step(self.config, model, kernels, limits, cache_tokens)
-        weights = start_from(self._source, self.config.model, model)
+        weights = start_from(self._source, self.config.model, model)  # Reads the saved weights onto the devices.
+        # With `ahead`, each step is launched before the previous one's results are read, so a GPU never waits.
         return Engine(decode_step, weights, self.prompts.tokenizer, ahead=kernels.target.gpu)
 
     def decode_uncached(self, request: Request, extra_inputs: ExtraInputs) -> OutputDelta:
-        """Loads the weights and completes one request without a KV cache."""
+        """Loads the weights and completes one request without a KV cache. The result holds the whole output.
+
+        `extra_inputs` is a function that gives the model's inputs besides its tokens, such as encoder tokens or images.
+        """
         model = self._build_model(scan=True)
         running = RunningRequest.of(request, self.prompts.tokenizer)
         kernels = prediction_kernels(self.config, model, packed=False)
@@ -143,7 +154,11 @@ class Generator:
             _log.warning("the model is trained on up to %d tokens, and text beyond them may be poor", self.context)
 
     def _build_model(self, *, scan: bool) -> ScannedModel:
-        """Builds the model on the devices that tensor and expert parallelism need. More would repeat the same work."""
+        """Builds the model, without weights, on only as many devices as tensor and expert parallelism need.
+
+        More devices would repeat the same work. With `scan`, equal layers are compiled once, as a loop. The engine
+        cannot use that, since the loop would copy each layer's weights and KV cache.
+        """
         parallel = self.config.parallel
         num_devices = math.lcm(parallel.tensor, parallel.expert * (parallel.expert_tensor or 1))
         return scanned_model_for(self.config, self._overrides, trains=False, scan=scan, most_devices=num_devices)
@@ -199,6 +214,7 @@ def generate(
     prompt_ids, end_tokens = _encode_prompt(prompts, prompt, len(images), chat)
     extra_inputs = None
     if not generator.supports_kv_cache:
+        # The family decides what the decoder starts from. T5, for example, gives the prompt to its encoder.
         whole_prompt = Prompt(prompt_ids, images, open_database)
         prompt_ids, extra_inputs = family.condition_on(whole_prompt, generator.config, prompts.tokenizer)
     max_tokens = _fit_to_positions(max_new_tokens, len(prompt_ids), generator)
@@ -260,8 +276,8 @@ def _decode_with_kv_cache(generator: Generator, request: Request) -> OutputDelta
 
     The sizes are rounded up, so that a later call finds its programs in the compilation cache.
     """
-    length = math.ceil((len(request.prompt) + request.max_tokens) / 512) * 512
-    chunk = min(max(next_power_of_2(len(request.prompt)), 16), 256)
+    length = math.ceil((len(request.prompt) + request.max_tokens) / _CACHE_MULTIPLE) * _CACHE_MULTIPLE
+    chunk = min(max(next_power_of_2(len(request.prompt)), _MIN_CHUNK), _MAX_CHUNK)
     penalizes = request.repetition_penalty != 1
     engine = generator.engine(length, slots=1, chunk=chunk, cache_tokens=length, penalizes=penalizes)
     (output,) = engine.complete([request])

@@ -1,4 +1,8 @@
-"""Post-training quantization for `mxla export --quantize`: reads the data, calibrates and reports the perplexity."""
+"""Post-training quantization for `mxla export --quantize`: reads the data, calibrates and reports the perplexity.
+
+`calibrate` fits one scale per output channel of each matrix to some samples, and measures the loss on held-out samples
+before and after quantization. This file prepares those samples and checks the result.
+"""
 
 import dataclasses
 import itertools
@@ -25,7 +29,7 @@ from mxla.monitoring.progress import progress_bar
 
 DEFAULT_SAMPLES = 48
 _MAX_LOSS = 700  # A little above this, the perplexity overflows a float.
-_MAX_SEQ_LEN = 512  # Unless the user sets train.seq_len.
+_MAX_SEQ_LEN = 512  # The longest calibration sample, unless the user sets train.seq_len.
 _BATCH_SIZE = 4
 _log = logging.getLogger(__name__)
 
@@ -34,23 +38,27 @@ _log = logging.getLogger(__name__)
 class Quantizer:
     """The callback that the Hugging Face export asks for the quantization scales. The call fills in `report`."""
 
-    source: SavedModel
+    source: SavedModel  # The checkpoint or Hugging Face folder that is exported.
     number_format: QuantizedDtype  # "fp8" or "int8".
     paths: Sequence[str]  # The calibration data. If empty, the model's own training data.
-    num_samples: int | None
-    user_settings: Mapping[str, Any]
+    num_samples: int | None  # Calibration and held-out samples together. None means `DEFAULT_SAMPLES`.
+    user_settings: Mapping[str, Any]  # The `section.key=value` overrides from the command line.
     # What `mxla export --json` prints: `quantization`, `perplexity_before`, `perplexity_after` and `tokens`.
     report: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __call__(self, weights: Weights, model: ModelConfig, hf_model_type: str, dtype: str) -> Quantization:
-        """Calibrates scales for the weights as they would be exported without quantization, in the type `dtype`."""
+        """Calibrates and returns the quantization scales.
+
+        `dtype` is the type in which the weights would be exported without quantization, and `hf_model_type` is
+        config.json's `model_type`. The layers run one block (attention, an MLP, ...) at a time.
+        """
         unquantized = []
         if hf_model_type == "mamba2" and self.number_format == "int8":
             unquantized.append("mamba.down.weight")  # transformers cannot build its Mamba-2 class with this one packed.
         num_samples = self.num_samples or DEFAULT_SAMPLES
         calibration, held_out = _calibration_batches(self.source, self.paths, num_samples, self.user_settings)
 
-        find_devices(local=True)
+        find_devices(local=True)  # Opens this host's devices, or raises an error that says why it cannot.
         use_compilation_cache()
         num_blocks = len(model.blocks) + 2  # With the embedding and the LM head.
         with progress_bar("calibrating", num_blocks) as advance:
@@ -95,6 +103,7 @@ def _calibration_batches(
     as_in_mxla_0_1 = data.reader_version == 1  # A run that began under that release keeps its own `data.overlong`.
     if not as_in_mxla_0_1:
         defaults["data.overlong"] = "truncate"
+    # `READ_WHOLE` turns off the run's blend weights and sampling, so that every token of the files is read.
     config = settings_of(source, defaults, {"data": READ_WHOLE | {"paths": paths or ["demo"]}}, user_settings)
 
     builder = sample_builder(config)

@@ -1,5 +1,6 @@
 """The requests that the inference engine takes, and the output that it returns.
 
+The server and `mxla generate` make a `Request` for each prompt, and the engine answers with a series of `OutputDelta`s.
 `Sampling` checks a caller's sampling parameters, and fills in the rest from the model's generation_config.json.
 """
 
@@ -52,7 +53,7 @@ class Request:
     scores_prompt: bool = False  # Whether to return the log probabilities of the prompt's tokens.
     visible_special_tokens: Collection[int] = ()  # Their names appear in the text. Other special tokens are skipped.
     min_p: float = 0.0
-    repetition_penalty: float = 1.0  # Any other value needs an engine with `Limits.penalized`.
+    repetition_penalty: float = 1.0  # Any other value needs an engine that was built to support the penalty.
 
 
 class Token(NamedTuple):
@@ -125,8 +126,8 @@ class Sampling:
     def over(self, defaults: "Sampling", *, temperature: float) -> dict[str, Any]:
         """Merges these parameters over `defaults`, and returns them as keyword arguments for a `Request`.
 
-        `temperature` is used if neither has one. Greedy defaults give way if these set a temperature, or set top-k,
-        top-p or min-p, which only make sense when sampling.
+        `temperature` is used if neither has one. If `defaults` is greedy, the temperature becomes 0, unless `self`
+        asks for sampling: by a temperature of its own, or by a top-k, top-p or min-p that filters tokens.
         """
         merged = {"temperature": temperature} | defaults._set_values()
         filters_tokens = self.top_k or self.min_p or self.top_p not in (None, 1)

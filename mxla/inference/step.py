@@ -1,7 +1,11 @@
-"""The engine's compiled step, for both prefill and decode.
+"""The inference engine's compiled step, for both prefill and decode.
 
-It runs the model on a batch, updates the KV cache in place and samples each row's next token. Array names end in
-their dimensions: B rows, S tokens a row, D width, P pages a sequence, N slots, V vocabulary, W padded vocabulary.
+It runs the model on a batch, updates the KV cache in place and samples each row's next token. A *slot* is the index
+that a sequence holds while it runs, into the state that is kept per sequence. `Limits` has the engine's sizes, such as
+the number of slots. A spec is JAX's `PartitionSpec`, which says how an array is sharded over the devices.
+
+Array names end in their dimensions: B rows, S tokens per row, D hidden size, P pages per sequence, N slots, V
+vocabulary, W padded vocabulary.
 """
 
 import dataclasses
@@ -34,7 +38,7 @@ class DecodeBatch(NamedTuple):
     """The step's input. A row holds `count_B` tokens of one sequence, from the position `start_B` on."""
 
     tokens_BS: Any
-    next_tokens_BS: Any  # The token that follows each, as the target for the prompt's log probabilities.
+    next_tokens_BS: Any  # Each token's successor, which is the label for the prompt's log probabilities.
     start_B: Any
     count_B: Any
     slot_B: Any  # An unused row has a slot past the last, so that its writes are dropped.
@@ -60,7 +64,7 @@ class DecodeBatch(NamedTuple):
             start_B=np.zeros(rows, np.int32),
             count_B=np.zeros(rows, np.int32),
             slot_B=np.full(rows, limits.slots, np.int32),
-            block_table_BP=np.zeros((rows, limits.columns), np.int32),
+            block_table_BP=np.zeros((rows, limits.columns), np.int32),  # `columns` is the most pages per sequence.
             draws=draws,
             wants_top_logprobs=np.array(False),
             wants_prompt_logprobs=np.array(False),
@@ -70,7 +74,7 @@ class DecodeBatch(NamedTuple):
 class StepOutput(NamedTuple):
     """What the host reads back from a step."""
 
-    sampled: Scores  # Each row's next token.
+    sampled: Scores  # Each row's next token, with its log probability and the likeliest alternatives.
     finite_B: Any  # False for a row whose activations or log probability are not finite.
     prompt_scores: Scores | None  # The scores of `next_tokens_BS`, flattened. None for a decode batch.
 
@@ -107,8 +111,10 @@ class DecodeStep:
 
         self.init_state = jax.jit(self._shard_map(empty, in_specs=(), out_specs=self._state_specs))
 
-        # On a CPU the projections are stored transposed, as [outputs, inputs]. This maps each to its shard's shape.
+        # `unsplit` turns sequence and context parallelism off, so that a row may have any length. `weights_first` makes
+        # the weight a matmul's left operand, which on a CPU is faster for a few tokens.
         self._layout = dataclasses.replace(sharded_model.layout.unsplit, weights_first=not kernels.target.gpu)
+        # The projections are then stored transposed, as [outputs, inputs]. This maps each to its shard's usual shape.
         self._transposed: dict[str, tuple[int, ...]] = {}
         if self._layout.weights_first:
             for name, param in sharded_model.param_specs.items():
@@ -117,7 +123,10 @@ class DecodeStep:
         self._weight_specs = sharded_model.specs | dict.fromkeys(self._transposed, self._per_device)
 
     def arrange_weights(self, weights: Arrays) -> Arrays:
-        """Returns the weights in the layout that the step takes. Empties `weights`, so at most one is held twice."""
+        """Returns the weights as the step takes them, which on a CPU is with the projections transposed.
+
+        It empties the dictionary `weights` as it goes, so that at most one weight is held twice.
+        """
 
         @functools.cache
         def transposer(spec: PartitionSpec) -> Callable[[Array], Array]:
@@ -135,7 +144,10 @@ class DecodeStep:
         return arranged
 
     def compile(self, weights: Any, rows: int, tokens: int) -> jax.stages.Compiled:
-        """Compiles `(weights, state, batch) -> (output, state)` for one batch shape. A call donates its state."""
+        """Compiles `(weights, state, batch) -> (output, state)` for batches of `rows` rows of `tokens` tokens.
+
+        A call donates its state: the arrays are updated in place, and the caller must not use the old ones again.
+        """
         model = self.sharded_model
         replicated = PartitionSpec()
         step = self._shard_map(
@@ -155,7 +167,7 @@ class DecodeStep:
             return lowered.compile(decoding_options(target) | exchange_options(model.layout, target))
 
     def _step(self, weights: Arrays, state: DecodeState, batch: DecodeBatch) -> tuple[StepOutput, DecodeState]:
-        """The step, as each device runs it."""
+        """Runs the model, samples and scores each row's next token, and updates the state, on one device's shards."""
         model = self.sharded_model
         rows, length = batch.tokens_BS.shape
         # XLA folds these transposes into the matmuls.
@@ -171,8 +183,8 @@ class DecodeStep:
             "table": batch.block_table_BP,
         }
         context = Context(inputs, key=None, mode="decode", layout=self._layout, kernels=self.kernels)
-        carry, caches = model.forward(weights, context, state.caches, part=_BODY)
-        hidden_BSD = carry["hidden"]
+        activations, caches = model.forward(weights, context, state.caches, part=_BODY)
+        hidden_BSD = activations["hidden"]
 
         def lm_head(x_BSD: Array) -> Array:
             """Returns a row of logits for each token. The barrier keeps one copy of them for all their uses."""
@@ -194,6 +206,7 @@ class DecodeStep:
             seen_BV = seen_BV.at[jnp.arange(rows)[:, None], tokens_BS].set(True, mode="drop")
             seen_NV = seen_NV.at[batch.slot_B].set(seen_BV, mode="drop")
             sampling_logits_BW = apply_repetition_penalty(logits_BW, seen_BV, batch.draws.penalty_B)
+        # The last argument is the new token's position, which seeds its random draw together with the row's key.
         token_B = draw(sampling_logits_BW, batch.draws, batch.start_B + batch.count_B)
         sampled = score(logits_BW, token_B, batch.wants_top_logprobs)
         finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1) & jnp.isfinite(sampled.logprob_B)

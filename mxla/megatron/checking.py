@@ -1,4 +1,8 @@
-"""Checks a translated Megatron job without touching a device, and writes it as YAML."""
+"""Checks a translated Megatron job without touching a device, and writes it as YAML.
+
+This serves `mxla megatron --check` and `--write-config`. A `Translation` is a parsed Megatron-LM command line, and a
+`MegatronJob` the mxla config that it gives on some number of GPUs. A layout is the size of each kind of parallelism.
+"""
 
 import math
 from pathlib import Path
@@ -22,11 +26,11 @@ def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool 
     """Builds the job for `gpus` devices, and checks that its model and batch fit its layout. No device is touched.
 
     With `gpus=None`, the job gets the fewest devices that its parallel sizes allow. An error names the Megatron flag of
-    each mxla setting that it mentions.
+    each mxla setting that it mentions. With `read_tokenizer`, the tokenizer's files are opened to learn its size.
     """
     job = translation.job(gpus, read_tokenizer=read_tokenizer)
     with naming_flags():
-        config = resolve_with_tokenizer(job.config, None)
+        config = resolve_with_tokenizer(job.config, tokenizer=None)
         layout = make_layout(config, job.gpus)
         micro_batch_size(config, layout)  # Called for its checks, as is `split_layers` below.
         check_model(config.model, layout)

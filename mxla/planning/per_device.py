@@ -1,4 +1,10 @@
-"""What one parallel layout gives each GPU: its weights, its pipeline stages, its tokens and its kernels."""
+"""What one parallel layout gives each GPU: its weights, its pipeline stages, its tokens and its kernels.
+
+The planner's estimates of memory and speed read these counts, and nothing is built for them. A `Layout` has the size of
+each kind of parallelism. `Shapes` lists the model's layers, each a tuple of blocks such as attention and an MLP. Equal
+blocks are one `PlannedBlock`, which *repeats* once per layer that has it. Its `spec` has its sizes, and its `matrices`
+are its matmul weights. `shapes.table` stands for the embedding and the LM head. The `target` is the kind of GPU.
+"""
 
 import collections
 import functools
@@ -43,10 +49,12 @@ class PerDeviceShapes:
             training=True,
         )
         self.kernels = expected_backends(dict(config.kernels), self.kernel_shapes, target)  # By operation.
-        self.data_parallel_size = layout.site * layout.data * layout.fsdp
+        self.data_parallel_size = layout.site * layout.data * layout.fsdp  # `site` counts data centres.
+        # The FSDP and data-parallel sizes for the experts' weights: what expert parallelism leaves of the devices.
         self.expert_fsdp = layout.size(EXPERT_FSDP) if layout.has_experts else 1
         self.expert_data = layout.size(EXPERT_DATA) if layout.has_experts else 1
         self.itemsize = 4 if config.precision.compute == "float32" else 2  # Of activations, and of weights in use.
+        # The bytes per element in which gradients are reduced.
         self.reduce_itemsize = {"float32": 4, "bfloat16": 2, None: self.itemsize}[config.precision.reduce]
 
         placement = _place_layers(shapes, layout.pipeline, split)
@@ -76,18 +84,22 @@ class PerDeviceShapes:
         )
 
     def _count_weight(self, weight: ParamShape, block: PlannedBlock) -> ParamCounts:
-        """Shards a weight as the runtime does: over the most axes whose product divides one of its dimensions."""
+        """Counts one GPU's parameters of a weight, in each of its three forms.
+
+        As in the runtime, a weight is stored sharded over the most axes whose product divides one of its dimensions.
+        These include the pipeline ranks, unless the block's repeats are already spread over them.
+        """
         layout = self.layout
         shape = self.local_shape(weight)
         fsdp = self.expert_fsdp if weight.expert else layout.fsdp
         data = self.expert_data if weight.expert else layout.data * layout.context
         if not self.trains(block):
-            candidates = []  # A frozen weight has no optimizer state to spread.
+            shard_counts = []  # A frozen weight has no optimizer state to spread.
         elif block in self._staged_blocks:
-            candidates = [fsdp * data]
+            shard_counts = [fsdp * data]
         else:
-            candidates = [fsdp * data * layout.pipeline, fsdp * data]
-        shards = next((count for count in candidates if any(dim % count == 0 for dim in shape)), fsdp)
+            shard_counts = [fsdp * data * layout.pipeline, fsdp * data]
+        shards = next((count for count in shard_counts if any(dim % count == 0 for dim in shape)), fsdp)
         size = math.prod(shape)
         return ParamCounts(whole=size, resident=size / fsdp, stored=size / shards)
 
@@ -109,7 +121,7 @@ class PerDeviceShapes:
         return self.tokens(micro_batch_size) / shards * self.shapes.model.width * self.itemsize
 
     def microbatch(self, micro_batch_size: int) -> Microbatch:
-        """Describes a microbatch in the form that a block's spec takes."""
+        """Returns a microbatch's size and parallel sizes, from which a block's spec estimates its activations."""
         layout = self.layout
         return Microbatch(
             sequences=micro_batch_size,

@@ -1,4 +1,9 @@
-"""The result of `mxla.plan`, and how it is shown in a terminal and in a notebook."""
+"""The result of `mxla.plan`, and how it is shown in a terminal and in a notebook.
+
+`mxla.plan` estimates memory, speed and cost for a model on some GPUs, without running it. A *layout* is one candidate:
+a choice of parallel sizes, microbatch size and recomputation. The planner fills in the figures, and this file only
+defines and formats them.
+"""
 
 import html
 import math
@@ -33,12 +38,13 @@ class CollectiveTotals(TypedDict):
 
 
 class CompiledFigures(TypedDict, total=False):
-    """What compiling a layout's step shows of the mean GPU. A layout has all of these keys or none."""
+    """Figures from a layout's compiled train step, averaged over the GPUs. A layout has all of these keys or none."""
 
     compiled_memory_gib: float
     compiled_host_gib: float
     collectives: dict[str, CollectiveTotals]  # By XLA's opcode.
-    stand_ins: dict[str, str]  # By operation: the backend that was compiled because cuDNN's needs a GPU.
+    # For each operation that would use cuDNN, which cannot be compiled without a GPU: the backend compiled instead.
+    stand_ins: dict[str, str]
     calls: dict[str, float]  # How often a step calls each library, such as cuBLAS, and Pallas kernels.
 
 
@@ -51,7 +57,7 @@ class LayoutRow(CompiledFigures):
     memory_parts_gib: dict[str, float]  # Weights, optimizer, gradients, activations and scratch.
     host_gib: float
     fits: bool
-    kernels: dict[str, str]  # The backend of each operation.
+    kernels: dict[str, str]  # The implementation of each operation, such as {"attention": "cudnn"}.
     step_seconds: float
     communication: float  # The fraction of a step that goes to exposed communication.
     bubble: float  # The fraction of a step that goes to the pipeline bubble.
@@ -102,12 +108,13 @@ class Plan(dict[str, Any]):
             raise InputError(f"The plan has the layouts 0 to {len(self['layouts']) - 1}, and no {layout}.")
         config = self._config.override(self["layouts"][layout]["overrides"])
         mesh_layout = make_layout(config, self["gpus"], gpu=True)
-        model = build_sharded_models(config, mesh_layout, None, Target(gpu=True, capability=9.0))[1]
+        # Only shapes are needed, so there is no mesh. The second model is the one with pipeline stages, if any.
+        _, model = build_sharded_models(config, mesh_layout, mesh=None, target=Target(gpu=True, capability=9.0))
         return HtmlTable(_sharding_row(name, param, mesh_layout) for name, param in model.param_specs.items())
 
 
 def _sharding_row(name: str, param: "ParamSpec", layout: Layout) -> dict[str, Any]:
-    """Describes a stored array, and the shard of it that one GPU holds."""
+    """Describes a weight array as it is stored between steps, and the shard of it that one GPU holds."""
     shard = []
     for size, axes in zip(param.stored.shape, param.spec, strict=True):
         if isinstance(axes, str):  # An entry of a `PartitionSpec` is an axis, a tuple of axes, or None.
@@ -200,7 +207,7 @@ def _footer(plan: Plan) -> list[str]:
 
 
 def _kernel_lines(layouts: list[LayoutRow]) -> list[str]:
-    """Names the kernels that the rows are priced with, in one line for each set of kernels."""
+    """Names the kernels that the layouts' estimates assume, in one line for each set of kernels."""
     rows_by_kernels: dict[str, list[str]] = {}
     for number, layout in enumerate(layouts, 1):
         names = [

@@ -1,4 +1,10 @@
-"""Describes how a transformers model class maps to mxla's settings and weights, and holds what all classes share."""
+"""Describes how a transformers model class maps to mxla's settings and weights, and holds what all classes share.
+
+Import from and export to Hugging Face both read these descriptions. A *field* is a key of transformers' config.json,
+and a *setting* is one of mxla's `model.*` settings. A *weight* is an mxla parameter, and a *tensor* is an entry of
+transformers' state dict. A `Transform` converts between one weight and the tensors that hold it, for example by
+transposing or by fusing Q, K and V, and lists those tensors' `names`.
+"""
 
 import dataclasses
 import re
@@ -35,18 +41,20 @@ class HfArchitecture:
     activation_field: str  # The field that names the activation.
     activations: Mapping[str, str]  # mxla's name for each of transformers' activations. The first is the default.
     max_length_field: LengthField
-    # When sliding-window attention applies. `flagged`: in all layers if use_sliding_window is set.
-    # `switched`: if that is set, in the layers that other fields name.
+    # When sliding-window attention applies. With `flagged`, it applies in all layers if use_sliding_window is set.
+    # With `switched`, it also needs that field, and applies only in the layers that other fields name.
     windows: Literal["never", "always", "flagged", "switched"] = "never"
     # Which layers have experts. `stepped`: every decoder_sparse_step-th. `after_dense`: all but the first few.
     moe_layers: Literal["none", "all", "stepped", "after_dense"] = "none"
     # What a layer is: attention and an MLP, one Mamba block, or one block of the type that config.json lists for it.
     blocks: Literal["attention_and_mlp", "mamba", "listed"] = "attention_and_mlp"
-    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Older names of fields.
-    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For fields that are not in `fields`.
+    # Maps a field's older name to its current one.
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # transformers' defaults for the fields that are not in `fields`.
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # mxla's setting for each dropout field.
     dropouts: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"attention_dropout": "attention_dropout"})
-    family: str = "decoder"  # mxla's model family, as `ModelConfig.family` names it. T5's is "encoder".
+    family: str = "decoder"  # The kind of model: "decoder", "bert", "vision", or "encoder", which means T5.
     other_classes: tuple[str, ...] = ()  # Other transformers classes whose files this one reads.
     # Extends and overrides `NEUTRAL_VALUES`.
     neutral_values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -99,6 +107,7 @@ class HfArchitecture:
             suffix = f".{leaf}"
         experts = model.moe.experts if model.moe and isinstance(transform, EachExpert) else 1
         names = [name.format(*layer_indices) + suffix for name in transform.names]
+        # In the name of an expert's tensor, `*` stands for the expert's index.
         return transform, [name.replace("*", str(expert)) for expert in range(experts) for name in names]
 
 
@@ -122,8 +131,8 @@ SIZE_FIELDS = {
 }
 
 # Fields that change the mathematics in these classes, their relatives or a serving engine, each with the value at which
-# it has no effect. Null has none either, and any other value is refused. An architecture that supports one of these
-# fields lists it in its own `fields`.
+# it has no effect. An import accepts that value or null, and refuses any other. An architecture that supports one of
+# these fields lists it in its own `fields`.
 NEUTRAL_VALUES: dict[str, Any] = {
     "add_cross_attention": False,
     "alibi": False,

@@ -1,4 +1,8 @@
-"""Writes FP8 and INT8 weights in the compressed-tensors format, with one scale for each output channel."""
+"""Writes FP8 and INT8 weights in the compressed-tensors format, with one scale for each output channel.
+
+This is the format that vLLM and transformers load. The Hugging Face export uses it for `mxla export --quantize`, once
+calibration has found the scales.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -31,7 +35,11 @@ class Quantization(NamedTuple):
     def tensors(
         self, name: str, array: np.ndarray, transform: Transform, hf_names: Sequence[str], model: ModelConfig
     ) -> dict[str, np.ndarray]:
-        """Quantizes the weight `name`, and returns the values and scales to save for its `hf_names`."""
+        """Quantizes one weight, and returns the values and scales to save, by their names in the safetensors file.
+
+        `name` and `array` are the weight as mxla holds it. `transform.split` cuts and transposes it into transformers'
+        tensors, each of the shape [outputs, inputs], and `hf_names` has their names.
+        """
         scales = self.scales[name]
         parts = transform.split(quantize_values(array.astype(np.float32), scales, self.quantized_dtype), model)
         tensors: dict[str, np.ndarray] = {}
@@ -49,6 +57,7 @@ class Quantization(NamedTuple):
         """Returns config.json's `quantization_config`. `unquantized` names the layers that it ignores."""
         is_fp8 = self.quantized_dtype == "fp8"
         format_name = "float-quantized" if is_fp8 else "pack-quantized"
+        # FP8 also has the serving engine quantize the activations, token by token. INT8 is for the weights only.
         number_format = {"num_bits": 8, "type": "float" if is_fp8 else "int", "symmetric": True}
         group = {
             "targets": ["Linear"],

@@ -1,7 +1,13 @@
 """Maps transformers' Mamba-2 and Nemotron-H classes to mxla's settings and weights.
 
-In these hybrid models a layer is a single block. The functions at the end translate between mxla's `model.pattern`,
-which has a letter for each block, and the fields of config.json that list the blocks.
+In these hybrid models a layer is a single block. The functions at the end translate between mxla's `model.pattern` and
+the fields of config.json that list the blocks. As in Megatron's hybrid pattern, each block is a letter: M for Mamba, *
+for attention, - for an MLP and E for MoE.
+
+In an `HfArchitecture`, `tensors` maps each mxla weight to a transform, such as `Transposed`, which holds the names of
+transformers' tensors. In a name, `{}` is the layer and `*` the expert. `fields` maps each field of config.json to
+mxla's setting and transformers' default. `fixed_settings` are those that the class has no field for, and `aliases` maps
+a field's other name to the one used here.
 """
 
 import dataclasses
@@ -61,7 +67,7 @@ MAMBA2 = HfArchitecture(
     activation_field="hidden_act",
     activations={"silu": "swiglu", "swish": "swiglu"},
     max_length_field=LengthField("max_position_embeddings", default=2048),
-    blocks="mamba",
+    blocks="mamba",  # Every layer is a Mamba block.
     dropouts={},
 )
 NEMOTRON_H = dataclasses.replace(
@@ -108,7 +114,7 @@ NEMOTRON_H = dataclasses.replace(
     activation_field="mlp_hidden_act",
     activations={"relu2": "squared_relu"} | UNGATED_ACTIVATIONS,
     max_length_field=LengthField("max_position_embeddings", default=4096),
-    blocks="listed",
+    blocks="listed",  # config.json lists each layer's type.
     aliases={
         "layer_types": "layers_block_type",
         "mamba_n_groups": "n_groups",
