@@ -2,6 +2,9 @@
 
 `run` is always the run folder (`--out`). The checkpoint folder is `run/checkpoints`, unless the setting
 `checkpoint.folder` names another disk or an object store, where two runs could meet.
+
+The checkpoint store calls these checks before training. A checkpoint's `record` is its JSON metadata, whose `run` names
+the run folder that saved it. A folder typed `Any` is an `epath.Path`: a local path, or a gs:// or s3:// address.
 """
 
 import contextlib
@@ -49,16 +52,19 @@ def is_saved_by(checkpoint: Checkpoint, run: Path) -> bool:
 def check_owner(run: Path, latest: Checkpoint, earlier: Checkpoint | None) -> None:
     """Refuses another run's checkpoints, which this run would resume from and later delete.
 
-    A run whose folder was moved may go on. `latest` is the newest checkpoint in the folder. If `checkpoint.folder` has
-    just been changed, `earlier` is the newest in the folder that this run used before.
+    `latest` is the newest checkpoint in the checkpoint folder. If `checkpoint.folder` has just been changed, `earlier`
+    is the newest in the folder that this run used before.
+
+    A run whose folder was moved may go on. A run counts as moved if it has been started before, has saved no `earlier`
+    checkpoint under its present path, and the run at the recorded path no longer uses the checkpoint folder.
     """
     folder = latest.path.parent
     owner = Path(latest.record.get("run", run))
     if is_inside(folder, run) or is_saved_by(latest, run):
         return
     is_new = not (run / "config.yaml").is_file()
-    has_its_own = earlier and is_saved_by(earlier, run)
-    if is_new or has_its_own or _uses(owner, folder):
+    saved_elsewhere = earlier and is_saved_by(earlier, run)
+    if is_new or saved_elsewhere or _uses(owner, folder):
         raise InputError(
             f"{folder} belongs to the run {owner}: use that as --out. To branch off, start a new run --from it, "
             "or copy its checkpoints and name the copy in checkpoint.folder."
@@ -95,7 +101,11 @@ def reserving(folder: Any, run: Path) -> Iterator[None]:
 
 
 def _remove_if_stale(marker: Any, run: Path, host: str) -> None:
-    """Deletes a marker that an ended job has left, and raises if its job may still be running."""
+    """Deletes a marker that an ended job has left, and raises if its job may still be running.
+
+    A running job holds a lock on its run folder. If that folder is on another host's disk, the lock cannot be seen, and
+    the job is assumed to be running. A marker of this same run is always deleted.
+    """
     try:
         owner, owner_host = json.loads(marker.read_text())
     except (FileNotFoundError, ValueError):  # It is just being written or removed.
@@ -116,6 +126,7 @@ def probe(folder: Any, group: ProcessGroup, *, is_shared: bool) -> None:
     that this is known already, it also checks that all processes see the same folder.
     """
     with contextlib.ExitStack() as stack:
+        # Rank 0 alone runs the lambda, while the others wait. On exit it removes the folder, if the probe created it.
         group.broadcast("the start of the probe", lambda: stack.enter_context(removed_if_unused(folder)))
         try:
             _write_and_read(folder / f".probe-{uuid.uuid4().hex}")
@@ -126,7 +137,7 @@ def probe(folder: Any, group: ProcessGroup, *, is_shared: bool) -> None:
             ) from None
         if not is_shared and not is_remote(folder):
             check_shared(Path(folder), group, "checkpoint.folder")
-        group.gather("the probe of the checkpoints' folder")
+        group.gather("the probe of the checkpoints' folder")  # A barrier.
 
 
 def _write_and_read(draft: Any) -> None:

@@ -1,4 +1,9 @@
-"""Folder operations that work alike on a local disk and in an object store (gs://, s3://)."""
+"""Folder operations that work alike on a local disk and in an object store (gs://, s3://).
+
+The checkpoint code uses these in place of `pathlib`. A folder typed `Any` is an `epath.Path` from `open_folder`, which
+has `pathlib`'s interface and reaches object stores through fsspec. TensorStore is the library that reads and writes the
+arrays.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -43,7 +48,7 @@ def entries(folder: Any) -> list[Any]:
         system.invalidate_cache()
     try:
         return list(folder.iterdir()) if folder.is_dir() else []
-    except FileNotFoundError:  # Its run has just removed it.
+    except FileNotFoundError:  # A running job has just removed the folder.
         return []
 
 

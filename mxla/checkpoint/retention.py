@@ -1,4 +1,8 @@
-"""Decides which checkpoints may be deleted: only old ones that the run's own settings could reproduce."""
+"""Decides which checkpoints may be deleted: only old ones that the run's own settings could reproduce.
+
+The checkpoint store calls `removable` after a save, and deletes what it returns. Each checkpoint stores the settings
+that it was saved with, and these may differ within a run, since a resume can change them.
+"""
 
 import dataclasses
 import itertools
@@ -20,7 +24,7 @@ _INCIDENTAL = (
 
 
 def decay_start(config: Config) -> int | None:
-    """Returns the last step before a WSD schedule decays, or None for other schedules.
+    """Returns the last step before a warmup-stable-decay (WSD) schedule decays, or None for other schedules.
 
     That step's checkpoint is kept, because a longer run branches off there.
     """
@@ -29,10 +33,12 @@ def decay_start(config: Config) -> int | None:
     if optimizer.schedule != "wsd":
         return None
     length = optimizer.decay_steps or schedules.run_samples(train) / train.batch_size - optimizer.start_step
+    # By default the decay takes the last fifth. Schedules count steps of the full batch size, so under a batch size
+    # ramp the real step must be found from the number of samples.
     start = optimizer.start_step + length - (optimizer.wsd_steps or length / 5)
     samples = math.floor(round(start * train.batch_size, 6))
     step = schedules.steps_for(train, samples + 1) - 1
-    while includes_step(train.skip_steps, step):
+    while includes_step(train.skip_steps, step):  # A skipped step saves no checkpoint.
         step -= 1
     return step
 
@@ -41,8 +47,8 @@ def decay_start(config: Config) -> int | None:
 class RetentionSettings:
     """The part of a checkpoint's settings that decides whether it is kept."""
 
-    policy: CheckpointConfig
-    last_step: int
+    policy: CheckpointConfig  # The `checkpoint.*` settings.
+    last_step: int  # The step at which the run was to end.
     decay_start: int | None
     recipe: dict[str, Any]  # All settings that bear on the weights.
 

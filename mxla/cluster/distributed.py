@@ -1,4 +1,11 @@
-"""`init_distributed`: joins the other processes of the job, if there are any, and returns the `Job`."""
+"""`init_distributed`: joins the other processes of the job, if there are any, and returns the `Job`.
+
+It is the counterpart of `torch.distributed.init_process_group`. A *job* is all processes of one launch, and a rank is a
+process, which may drive several GPUs. The `ProcessGroup` here exchanges small values between hosts, through the
+`client` of JAX's coordination service, which is None in a lone process. The collectives between GPUs are compiled by
+XLA instead. A *site* is a data centre, which a process names in MXLA_SITE, and `hosts` lists each rank's (site, host
+name).
+"""
 
 import atexit
 import collections
@@ -34,8 +41,8 @@ class Job(NamedTuple):
     """What code needs to run as one process of a job. `init_distributed` makes it, and callers pass it down."""
 
     group: ProcessGroup
-    watchdog: Watchdog
-    timers: Timers
+    watchdog: Watchdog  # Ends the job if some work misses its deadline.
+    timers: Timers  # The wall time of each phase, such as data loading or compiling.
 
     @property
     def rank(self) -> int:
@@ -59,7 +66,7 @@ def init_distributed(config: ClusterConfig) -> Job:
     A distributed runtime that the program has started itself is taken as it is.
     """
     global _job
-    claim_memory_share()
+    claim_memory_share()  # Raises XLA's share of GPU memory, which JAX reads when it first opens the devices.
     if _job is None:
         watchdog = Watchdog()
         _job = Job(watchdog.group, watchdog, watchdog.timers)
@@ -81,12 +88,12 @@ def _join_other_processes(config: ClusterConfig) -> None:
     start = time.perf_counter()
     on_cpu = jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
     allotted_gpus = 0 if on_cpu else int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
-    if jax.distributed.is_initialized():
-        _form_group([], start)
+    if jax.distributed.is_initialized():  # The program has started the runtime itself, so the hosts are not known.
+        _form_group(hosts=[], start=start)
         return
-    env = find_distributed_env()
+    env = find_distributed_env()  # The rank, world size and address, from the launcher's environment variables.
     if env is None:
-        if allotted_gpus:
+        if allotted_gpus:  # Refuses to leave idle any of the nodes or GPUs that Slurm has allotted.
             require_all_nodes(1)
             require_all_used(len(visible_gpus()), allotted_gpus, socket.gethostname())
         return
@@ -99,10 +106,11 @@ def _join_other_processes(config: ClusterConfig) -> None:
         allotted=allotted_gpus,
         versions=installed(_COMPARED_PACKAGES),
     )
-    gpus, hosts = rendezvous(env, this_rank, config.join_seconds)
+    gpus, hosts = rendezvous(env, this_rank, config.join_seconds)  # `gpus` are the local ids that this rank is to use.
     if allotted_gpus:
         require_all_nodes(len(set(hosts)))
-    with undisturbed():  # Until there is a group, a process cannot tell the others that it leaves.
+    # Stop signals are put off, since until there is a group a process cannot tell the others that it leaves.
+    with undisturbed():
         _start_runtime(env, gpus, config)
         _form_group(hosts, start)
     shares_host = hosts.count(hosts[env.rank]) > 1
@@ -117,6 +125,7 @@ def _start_runtime(env: DistributedEnv, gpus: list[int], config: ClusterConfig) 
     address = f"{env.host}:{env.port}"
     if env.loopback:
         jax_compat.bind_gloo_to_loopback()
+    # An HTTP proxy must not be used to reach the coordinator. With that settled, JAX need not warn about proxies.
     os.environ["no_grpc_proxy"] = env.host  # noqa: SIM112
     jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
@@ -137,7 +146,10 @@ def _start_runtime(env: DistributedEnv, gpus: list[int], config: ClusterConfig) 
 
 
 def _form_group(hosts: list[tuple[str, str]], start: float) -> None:
-    """Gives this process's job the process group of JAX's runtime, which must be running."""
+    """Gives this process's job the process group of JAX's runtime, which must be running.
+
+    `start` is the `time.perf_counter()` at which the joining began.
+    """
     global _job
     assert _job is not None
     rank, size, client = jax_compat.runtime_state()
@@ -156,13 +168,15 @@ def _fail_together(job: Job) -> None:
         group.abort(f"{error_type.__name__}: {error}", 1)
 
     sys.excepthook = show_and_abort
+    # Until `done`, a thread watches for another rank's failure or exit.
     done = threading.Event()
     watcher = threading.Thread(
         target=group.watch, args=(done, watchdog.answer_inquiry, watchdog.thread.note_heartbeat), daemon=True
     )
     watcher.start()
-    # These run in reverse, and before JAX's own. A rank that fails then also ends the wait in JAX's.
-    atexit.register(watcher.join, 5)
+    # Exit handlers run in reverse order, so these run before JAX's own, which waits for all ranks. A rank that fails
+    # then also ends that wait.
+    atexit.register(watcher.join, 5)  # It waits at most 5 seconds.
     atexit.register(done.set)
     atexit.register(group.announce_exit)
 
@@ -194,7 +208,10 @@ def process_watchdog() -> Watchdog:
 
 
 def open_devices(group: ProcessGroup, sites: int) -> list[Any]:
-    """Returns the devices of the whole job in network order, and turns on the compilation cache."""
+    """Returns the devices of the whole job, sorted by site and host, and turns on the compilation cache.
+
+    `sites` is the number of data centres, `parallel.sites`.
+    """
     import jax
 
     from mxla.cluster.devices import find_devices
@@ -212,7 +229,7 @@ def open_devices(group: ProcessGroup, sites: int) -> list[Any]:
 def in_network_order(devices: list[Any], group: ProcessGroup, sites: int) -> list[Any]:
     """Sorts devices site by site and host by host, however the launcher numbered the processes."""
     ranks_per_site = collections.Counter(site for site, _ in group.hosts)
-    names_sites = any(ranks_per_site)
+    names_sites = any(ranks_per_site)  # Without MXLA_SITE, every site's name is empty.
     if names_sites and (len(ranks_per_site) != sites or len(set(ranks_per_site.values())) > 1):
         raise InputError(
             f"MXLA_SITE puts the processes in the sites {dict(ranks_per_site)}, but parallel.sites={sites} "

@@ -1,4 +1,7 @@
-"""Writes to a terminal or pipe that may have gone, which must neither end a run nor change its exit status."""
+"""Writes to a terminal or pipe that may have been closed, as after a lost SSH session.
+
+Such a failed write must neither end a run nor change its exit status. The code that stops or aborts a job uses these.
+"""
 
 import contextlib
 import os
@@ -12,7 +15,10 @@ def say(text: str) -> None:
 
 
 def flush_output() -> None:
-    """Flushes both streams, and points a broken one at the null device. Python would otherwise exit with 120."""
+    """Flushes standard output and standard error, and points a broken one at the null device.
+
+    Python's own flush at exit would otherwise fail, and change the exit status to 120.
+    """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

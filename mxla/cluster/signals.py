@@ -1,7 +1,11 @@
 """Turns a scheduler's or a terminal's signal into a request to stop, and that into an exit status.
 
 Under `stopping`, a signal ends the program at once while there is nothing to save. During training it is only noted,
-so that the loop can finish its step and save first.
+so that the loop can finish its step and save first, as with Megatron's `--exit-signal-handler`. A *request* is the name
+of such a signal, which is a key of `STOP_SIGNALS`.
+
+Two context managers protect a short critical section. `undisturbed` works inside `stopping`, for all stop signals.
+`uninterrupted` works outside it, for Ctrl-C alone.
 """
 
 import contextlib
@@ -41,9 +45,10 @@ class StopHandler:
         self.requests: list[str] = []
         self.at_once = at_once
         self.interrupted = False  # Whether it has raised an exception.
-        self.run_is_complete = False  # Then a signal leaves the exit status at 0.
-        self.earlier: dict[int, Any] = {}  # The handlers that this one stands in for.
-        self._received: list[int] = []  # By this process. A request may also be another rank's.
+        self.run_is_complete = False  # Set by the training loop after its last step. A signal then exits with 0.
+        self.earlier: dict[int, Any] = {}  # The handlers that this one has replaced, by signal number.
+        # The signals that this process has received itself. `requests` may also have one that another rank received.
+        self._received: list[int] = []
 
     def __call__(self, number: int, _: Any) -> None:
         self._received.append(number)
@@ -72,7 +77,7 @@ class StopHandler:
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
-        """Makes signals only be noted while the body runs."""
+        """Defers signals while the body runs: they are noted, but only a second Ctrl-C raises an exception."""
         before = self.at_once
         self.at_once = False
         try:
@@ -89,6 +94,7 @@ class StopHandler:
         """Returns the exception that ends a script with `status`. Ctrl-C leaves a notebook or a prompt running."""
         if self.requests[0] != INTERRUPTED:
             return SystemExit(self.status)
+        # Both are KeyboardInterrupts, and the second is a SystemExit too. Only an interactive session has `sys.ps1`.
         return Stopped() if hasattr(sys, "ps1") else StoppedProgram(self.status)
 
 
@@ -143,7 +149,7 @@ def stopping() -> Iterator[StopHandler]:
         except BaseException:
             if not handler.interrupted:
                 raise
-            # Whatever the exception is now: an import or a library may have replaced it.
+            # The handler has raised, so this is a stop whatever its type: a library may have replaced the exception.
             from mxla.cluster.distributed import abort_if_distributed  # Here, since that module needs this one.
 
             reason = f"stopped at once by {handler.requests[0]}"

@@ -1,4 +1,8 @@
-"""Times the start-up and the steps, phase by phase."""
+"""Times the start-up and the steps, phase by phase.
+
+These are host-side wall clocks, like Megatron's `Timers`, but they never synchronize with the devices. Time spent
+waiting for a device counts for whichever phase waits.
+"""
 
 import collections
 import contextlib
@@ -7,7 +11,7 @@ from collections.abc import Iterator
 
 from mxla.cluster.process_group import ProcessGroup
 
-ANNOTATION = "mxla/"  # Starts a phase's name in a profile.
+ANNOTATION = "mxla/"  # The prefix of a phase's name in a profiler trace.
 
 
 class Timers:
@@ -71,7 +75,7 @@ class StartupTimer:
         self._last_end = time.perf_counter()
 
     def end(self, name: str | None) -> None:
-        """Adds the time since the last call to this phase. With None, that time is dropped."""
+        """Ends the phase `name`, and adds to it the time since the last call. With None, that time is dropped."""
         now = time.perf_counter()
         if name:
             self.seconds[name] = self.seconds.get(name, 0) + now - self._last_end

@@ -9,7 +9,7 @@ import numpy as np
 # The plotting area, in pixels.
 WIDTH = 440
 HEIGHT = 170
-_MAX_BUCKETS = 300  # A line is thinned to at most two points in each.
+_MAX_BUCKETS = 300  # A line's points are cut into at most this many buckets, of which two points each are drawn.
 
 
 class Chart(NamedTuple):
@@ -30,8 +30,7 @@ def short(value: float) -> str:
 
 
 def chart(title: str, rows: Sequence[Mapping[str, Any]], fields: Mapping[str, str]) -> Chart | None:
-    """Charts fields of `rows` against the step. `fields` maps each field's name to its label.
-
+    """Charts metrics against the step. `rows` are lines of `metrics.jsonl`, and `fields` maps a metric to its label.
     A field without values gets no line, and if none has values the result is None.
     """
     series = {}
@@ -62,7 +61,7 @@ def chart(title: str, rows: Sequence[Mapping[str, Any]], fields: Mapping[str, st
 
 
 def _points(rows: Sequence[Mapping[str, Any]], name: str) -> list[tuple[int, float]]:
-    """Returns (step, value) for each row that has the field. Of a list with a value a layer, the largest is taken."""
+    """Returns (step, value) for each row that has the metric. If it has one value per layer, the largest is taken."""
     points = []
     for row in rows:
         value: Any = row.get(name)

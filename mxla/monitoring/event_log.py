@@ -1,4 +1,8 @@
-"""Writes and reads a run's `events.jsonl`: its starts, checkpoints, warnings and failures, over all restarts."""
+"""Writes and reads a run's `events.jsonl`: its starts, checkpoints, warnings and failures, over all restarts.
+
+A *run* is one training in one folder. It may take several *jobs*, each of which logs a "start" event. `mxla report`
+reads the events, and so does a restart that finds no checkpoint.
+"""
 
 import json
 import logging
@@ -27,7 +31,7 @@ class Event(TypedDict):
     gpu: NotRequired[bool]
     microbatch_tokens: NotRequired[int]  # On one device.
     bubble: NotRequired[float]  # The fraction of a step in which the pipeline idles.
-    kernels: NotRequired[dict[str, dict[str, Any]]]  # By operation: its `backend`, the `reason`, and if it is `slow`.
+    kernels: NotRequired[dict[str, dict[str, Any]]]  # Each operation's `backend`, `reason` and `slow` flag.
     # "start-up": the first step has ended.
     phases: NotRequired[dict[str, float]]  # The seconds of each phase until then.
     # "profile": a trace was taken.
@@ -77,7 +81,10 @@ def read_events(run: Path) -> list[Event]:
 
 
 def ended_before_saving(run: Path) -> bool:
-    """Returns whether the events show that the latest start began a new run, and saved no checkpoint."""
+    """Returns whether the events show that the latest job began without a checkpoint to resume from, and saved none.
+
+    Such a run may begin again from the start, since no checkpoint of it can have been lost.
+    """
     events = read_events(run)
     while events:
         event = events.pop()
@@ -102,6 +109,7 @@ def _may_have_saved(run: Path, start_step: int, earlier_events: list[Event]) -> 
         event["text"].startswith(SAVED) or (event["kind"] == "start" and event["step"] < start_step)
         for event in earlier_events
     )
+    # Unless `take_over` is "weights", a new run inherits the step of the checkpoint that it starts from.
     was_resume = start_step > 0 and (had_advanced or config.checkpoint.take_over == "weights")
     if was_resume:
         return True

@@ -1,4 +1,9 @@
-"""Turns a `TrainStep` into compiled programs: with the kernels chosen for the run, and only if they fit in memory."""
+"""Turns a `TrainStep` into compiled programs: with the kernels chosen for the run, and only if they fit in memory.
+
+JAX traces ("lowers") a whole step and XLA compiles it ahead of its first call, so there is one program per batch shape.
+`TrainStep` holds the functions to trace, and the `Trainer` asks here for the programs. Kernels are the implementations
+of attention, the experts and the like, such as cuDNN's or a Pallas kernel.
+"""
 
 import contextlib
 import functools
@@ -17,7 +22,11 @@ from mxla.training.train_step import TrainStep
 
 
 class Compiler:
-    """A cache of a run's compiled programs. Compiling ends in a barrier, so every process must ask for the same."""
+    """A cache of a run's compiled programs.
+
+    Compiling ends in a barrier, so every process must ask for the same programs in the same order. `job` has this
+    process's process group, watchdog and timers. `out` is the run folder, or None if the run has none.
+    """
 
     def __init__(self, train_step: TrainStep, job: Job, startup_timer: StartupTimer, out: Path | None) -> None:
         self.train_step = train_step
@@ -30,9 +39,11 @@ class Compiler:
     def train(self, microbatches: int) -> jax.stages.Compiled:
         """Returns the train step for so many microbatches, and refuses one that does not fit the devices' memory.
 
-        A batch size ramp shares one program. Under data parallelism, a lone microbatch needs another.
+        All steps of a batch size ramp share one program, which takes the number of microbatches as an argument. The
+        exception is a step of one microbatch under data parallelism, which gets a program of its own.
         """
         train_step = self.train_step
+        # Resident weights are those sharded over data-parallel ranks, which are all-gathered once a step and then kept.
         needs_own_program = microbatches == 1 and train_step.layout.has_resident_weights
         count = None if train_step.config.train.rampup and not needs_own_program else microbatches
         if count not in self.steps:
@@ -75,6 +86,10 @@ class Compiler:
 
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:
+        """Times the body as the phase `compile`, and ends the job if it outlasts `cluster.wait_seconds`.
+
+        `what` names the work in the watchdog's message.
+        """
         seconds = self.train_step.config.cluster.wait_seconds
         with self._job.watchdog.deadline(what, seconds), self._job.timers("compile"):
             yield

@@ -1,8 +1,11 @@
 """Guards the learning rate and the weight decay when a run is given another length.
 
 By default a schedule ends with the run. A new `train.steps` would stretch it, and so make its present value jump.
-That must not happen unasked. The same holds for a new run that takes over the position (the step and sample count) of
-its origin, the checkpoint that it starts from.
+A resume is therefore refused until the user says where the schedule is to end, much as Megatron refuses one without
+`--override-opt_param-scheduler`. A new run can also take over the position (the step and sample count) of its *origin*,
+the checkpoint that it starts from. That run keeps the origin's schedule ends instead.
+
+A checkpoint's `record` is its JSON metadata, and its `config` the settings that it was saved with.
 """
 
 import logging
@@ -36,7 +39,8 @@ def require_no_jump(checkpoint: Checkpoint, config: Config) -> None:
 def without_a_jump(origin: Checkpoint, config: Config, given: Collection[str]) -> Config:
     """Pins the schedules' ends to the origin's, for a run that takes over its position and would otherwise jump.
 
-    A run that is `given` a rate or a schedule of its own follows that to its own end.
+    Returns the config with those ends set. `given` names the settings that the user has set. If they include the
+    learning rate or the schedule, the config is returned unchanged, and the schedule ends with the new run.
     """
     step = origin.record["step"]
     if config.train.steps <= step:
@@ -53,7 +57,7 @@ def without_a_jump(origin: Checkpoint, config: Config, given: Collection[str]) -
 
 
 def _jumps(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[float, float]]:
-    """Returns each scheduled value that the new length moves: the next step's value before and after the change."""
+    """Returns the scheduled values that the new length moves, by name, each at the next step before and after."""
     optimizer = config.optimizer
     samples = checkpoint.record["samples"]
     batch_size = config.train.batch_size
@@ -73,7 +77,10 @@ def _jumps(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[float, flo
 
 
 def _end_settings(names: Iterable[str], config: Config, train: TrainConfig) -> dict[str, float]:
-    """Returns the settings that end the named schedules at the step where a run of `train`'s length ends."""
+    """Returns the settings that end the named schedules at the step where a run of `train`'s length ends.
+
+    `names` are keys of `_jumps`' result. A schedule's length counts from `optimizer.start_step`.
+    """
     end = schedules.run_samples(train) / train.batch_size - config.optimizer.start_step
     settings = {"optimizer.weight_decay_steps" if name == "weight decay" else "optimizer.decay_steps" for name in names}
     return dict.fromkeys(sorted(settings), int(end) if end.is_integer() else end)

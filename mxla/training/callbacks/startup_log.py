@@ -1,4 +1,9 @@
-"""What a run logs as it starts: its model, layout and data, doubtful settings, and the time that start-up took."""
+"""What a run logs as it starts: its model, layout and data, doubtful settings, and the time that start-up took.
+
+It corresponds to the arguments and sizes that Megatron prints before training. A `trainer` holds the run's state and
+data, and its `train_step` the model and the `layout`, which is the size of each kind of parallelism. `layout.size()` is
+the number of devices, and `layout.size(AXIS)` the size along one axis.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -27,6 +32,7 @@ class StartupTimes(Callback):
         self._trainer = trainer
 
     def after_step(self, step: Step) -> bool:
+        """Logs the start-up times after this process's first step. Returns False, so the loop does not pause."""
         if step.is_first:
             trainer = self._trainer
             with trainer.job.timers("device"):
@@ -68,6 +74,7 @@ def describe(trainer: Trainer) -> None:
 
 
 def _describe_model(train_step: TrainStep) -> None:
+    """Logs the parameter count and the precision and, where they apply, the FP8 layers, hybrid pattern and LoRA."""
     config = train_step.config
     sharded_model = train_step.sharded_model
     _log.info("model: %s parameters, computed in %s", f"{sharded_model.parameters:,}", sharded_model.dtype.name)
@@ -107,6 +114,7 @@ def _describe_parallelism(train_step: TrainStep) -> None:
 def _devices(trainer: Trainer) -> str:
     """Describes the devices and their mesh, such as `8 x cpu (data 2, fsdp 2, tensor 2) in 2 processes`."""
     layout = trainer.train_step.layout
+    # A site is a data centre. `layout.data` is the data-parallel size within one.
     sizes = {"data": layout.site * layout.data, FSDP: layout.size(FSDP), TENSOR: layout.size(TENSOR)}
     sizes |= {axis: layout.size(axis) for axis in (CONTEXT, PIPELINE) if layout.size(axis) > 1}
     axes = ", ".join(f"{axis} {size}" for axis, size in sizes.items())
@@ -128,7 +136,10 @@ def _bubble(train_step: TrainStep) -> float:
 
 
 def speed_facts(trainer: Trainer) -> dict[str, Any]:
-    """Returns the facts of the `start` event, from which `mxla report` explains the speed. It chooses the kernels."""
+    """Returns the fields of the `start` event, from which `mxla report` explains the run's speed.
+
+    If the kernels have not been chosen yet, this call chooses them, so every process must make it.
+    """
     train_step = trainer.train_step
     return {
         "devices": _devices(trainer),
@@ -151,6 +162,7 @@ def _show_first_example(trainer: Trainer) -> None:
     datasets = trainer.datasets
     if not (datasets and trainer.tokenizer):
         return
+    # `start_from` is `--from`, supervised data has its own loss masks, and BERT and T5 mask their text.
     if not (config.checkpoint.start_from or datasets.supervised or sample_builder(config).masks_text):
         return
     batch = datasets.batch(range(schedules.batch_size(config.train, 0)))
@@ -176,6 +188,7 @@ def config_warnings(trainer: Trainer) -> Iterator[str]:
 
 
 def _model_warnings(trainer: Trainer) -> Iterator[str]:
+    """Yields warnings about the model's settings and its tokenizer, and those that its kind (such as T5) adds."""
     config = trainer.config
     model = config.model
     if unused := [f"model.{name}" for name in model.model_dump(exclude_defaults=True) if name in model.unused_fields]:
@@ -226,11 +239,13 @@ def _moe_warnings(train_step: TrainStep) -> Iterator[str]:
 
 
 def _frozen_weight_warnings(train_step: TrainStep) -> Iterator[str]:
+    """Yields warnings about what is frozen. A weight's role is its kind, such as "embedding" or "norm"."""
     config = train_step.config
     if config.lora and set(config.lora.unfrozen) - {
         spec.role for spec in train_step.sharded_model.param_specs.values()
     }:
         yield "lora.unfrozen names a role that no weight of this model has"
+    # `vision_from` loads a pretrained ViT, which `train.frozen` calls "encoder".
     pretrained = {"encoder"} if config.checkpoint.vision_from else set()
     if set(config.train.frozen) - pretrained and not config.checkpoint.start_from:
         yield "train.frozen holds weights that are random: give --from, or checkpoint.vision_from"

@@ -1,4 +1,9 @@
-"""What the processes settle between two steps: whether to stop, and which rank is a straggler."""
+"""A callback of the training loop, in which the processes agree whether to stop, and find slow ranks (stragglers).
+
+It does the work of Megatron's `--exit-signal-handler`, `--exit-duration-in-mins`, `--exit-interval` and straggler
+detector. JAX runs a step asynchronously, so `after_step` is called while the devices still work on it. If any
+callback's `after_step` returns True, the loop *pauses*: it waits for the devices, and then calls every `on_pause`.
+"""
 
 import contextlib
 import time
@@ -12,11 +17,11 @@ from mxla.training.callbacks.metrics import Metrics
 from mxla.training.trainer import Trainer
 
 _STEP_PHASES = ("data", "host", "device", "sync")  # The timers' phases that make up a step.
-_SAVE_SHARE = 0.05  # Of the time limit. It is kept free for saving until a write has been timed.
+_SAVE_SHARE = 0.05  # The fraction of the time limit that is kept free for saving, until a write has been timed.
 
 
 class _RankReport(StepSeconds):
-    """What each rank sends to rank 0 after a step, as JSON."""
+    """What each rank sends to rank 0 after a step, as JSON. It inherits the times `step`, `data` and `host`."""
 
     peak: int | None  # The most bytes that XLA has used on one of its devices, if that is known.
     stop: str | None  # The name of the first signal that it got, if any.
@@ -30,22 +35,24 @@ class Supervisor(Callback):
     """
 
     def __init__(self, trainer: Trainer, metrics: Metrics, signal_requests: list[str], began: float) -> None:
-        """`signal_requests` gains the name of each signal that arrives. The time limit counts from `began`."""
+        """The signal handler appends to `signal_requests`. The time limit counts from `began`, in `time.monotonic`."""
         self._trainer = trainer
         self._job = trainer.job
         self._devices = trainer.train_step.mesh.local_devices
         self._signal_requests = signal_requests
         self._began = began
         self._stragglers = StragglerDetector(trainer.job.group.hosts)
-        self._longest_save_seconds = 0.0
-        self._gauges = metrics.gauges
+        self._longest_save_seconds = 0.0  # The longest that a save has held up the loop.
+        self._gauges = metrics.gauges  # Values that go into every logged row of metrics.
         self._gauges.update(peak_memory_gib=None, outside_xla_gib=None)
 
     def on_start(self, cleanup: contextlib.ExitStack) -> None:
         self._phase_times = TimerDelta(self._job.timers)
+        # How late the watchdog thread's ticks have been in all, which shows an overloaded host.
         self._stalled_seconds = self._job.watchdog.thread.stalled_seconds
 
     def after_step(self, step: Step) -> bool:
+        """Sets `step.stop_reason` alike on all ranks if the run is to stop. Returns whether to pause for a probe."""
         longest_write = self._trainer.store.longest_write if self._trainer.store else 0
         report = self._report()
 
@@ -64,6 +71,7 @@ class Supervisor(Callback):
         return self._is_probe_due(step)
 
     def on_pause(self, step: Step) -> None:
+        """If a probe is due, times a matmul on each device to find slow ones, and measures the memory outside XLA."""
         if not self._is_probe_due(step):
             return
         with self._job.timers("probe"):
@@ -71,7 +79,7 @@ class Supervisor(Callback):
                 "seconds": [matmul_seconds(device) for device in self._devices],
                 "outside": bytes_outside_xla(self._devices),  # Such as NCCL's buffers and the CUDA context.
             }
-            if probes := self._job.group.gather("the probing of the devices", probe):
+            if probes := self._job.group.gather("the probing of the devices", probe):  # Only rank 0 gets them.
                 self._log_stragglers(step, self._stragglers.after_probe([of_rank["seconds"] for of_rank in probes]))
                 self._gauges["outside_xla_gib"] = _largest_gib(of_rank["outside"] for of_rank in probes)
 
@@ -90,7 +98,11 @@ class Supervisor(Callback):
         }
 
     def _is_out_of_time(self, step_seconds: float, longest_write: float) -> bool:
-        """Whether this step, the next, a write in progress and a last save would overrun the time limit."""
+        """Whether this step, the next, a write in progress and a last save would overrun the time limit.
+
+        `longest_write` is the longest that a checkpoint has taken to write in the background, in seconds, or 0 before
+        the first.
+        """
         minutes = self._trainer.config.train.time_limit_minutes
         if not minutes:
             return False
@@ -99,7 +111,10 @@ class Supervisor(Callback):
         return time.monotonic() - self._began + 2 * step_seconds + saving > limit
 
     def _is_probe_due(self, step: Step) -> bool:
-        """GPUs are also probed after the first step. A run that is stopping early is not probed."""
+        """Whether to probe the devices now: every `cluster.probe_every` steps and, on GPUs, after the first step too.
+
+        A run that is stopping early is not probed.
+        """
         every = self._trainer.config.cluster.probe_every
         if not every or step.stop_reason:
             return False
