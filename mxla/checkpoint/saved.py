@@ -140,7 +140,7 @@ class Checkpoint:
         return self.record["tokenizer"]
 
     @property
-    def published(self) -> ExportMetadata:
+    def export_metadata(self) -> ExportMetadata:
         """What an export states besides architecture and weights. An older record gives only the context length."""
         return ExportMetadata(**self.record.get("published", {"context": self.config.train.seq_len}))
 

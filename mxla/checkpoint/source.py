@@ -107,7 +107,7 @@ class SavedModel(Protocol):
         """The tokenizer's description, from which `restore_tokenizer` rebuilds it, or None without one."""
 
     @property
-    def published(self) -> ExportMetadata:
+    def export_metadata(self) -> ExportMetadata:
         """What an export of this model states besides its architecture and weights, such as its context length."""
 
     @property

@@ -15,7 +15,7 @@ from mxla.cli.saved_models import evaluate, export, generate, serve
 from mxla.cli.train import demo, doctor, launch, plan, report, train
 from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.output import say
-from mxla.cluster.signals import ignore_stop_signals, stopping, undisturbed
+from mxla.cluster.signals import deferring_stop_signals, ignore_stop_signals, stopping
 from mxla.errors import InputError, JobError, StoppedProgram, exit_status
 
 
@@ -26,7 +26,8 @@ def _stoppable(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         try:
             with stopping():
-                with undisturbed():  # An exception during the import of an extension module can abort the process.
+                # An exception during the import of an extension module can abort the process.
+                with deferring_stop_signals():
                     importlib.import_module("mxla.api.training")
                 command(**arguments)
         except StoppedProgram as stop:  # Typer would exit with 130 after any interrupt, even if the run completed.

@@ -26,7 +26,7 @@ from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.output import flush_output
 from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.rendezvous import RankInfo, rendezvous, require_all_used
-from mxla.cluster.signals import undisturbed
+from mxla.cluster.signals import deferring_stop_signals
 from mxla.cluster.timers import Timers
 from mxla.cluster.watchdog import Watchdog
 from mxla.config.machine import ClusterConfig
@@ -110,7 +110,7 @@ def _join_other_processes(config: ClusterConfig) -> None:
     if allotted_gpus:
         require_all_nodes(len(set(hosts)))
     # Stop signals are put off, since until there is a group a process cannot tell the others that it leaves.
-    with undisturbed():
+    with deferring_stop_signals():
         _start_runtime(env, gpus, config)
         _form_group(hosts, start)
     shares_host = hosts.count(hosts[env.rank]) > 1

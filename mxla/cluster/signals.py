@@ -4,8 +4,9 @@ Under `stopping`, a signal ends the program at once while there is nothing to sa
 so that the loop can finish its step and save first, as with Megatron's `--exit-signal-handler`. A *request* is the name
 of such a signal, which is a key of `STOP_SIGNALS`.
 
-Two context managers protect a short critical section. `undisturbed` works inside `stopping`, for all stop signals.
-`uninterrupted` works outside it, for Ctrl-C alone.
+Two context managers protect a short critical section. `deferring_stop_signals` works inside `stopping`, for all stop
+signals.
+`deferring_ctrl_c` works outside it, for Ctrl-C alone.
 """
 
 import contextlib
@@ -165,7 +166,7 @@ def stopping() -> Iterator[StopHandler]:
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def deferring_stop_signals() -> Iterator[None]:
     """Puts off the effect of a stop signal until the body has ended. Outside `stopping`, it does nothing."""
     handler = _installed() or StopHandler(at_once=False)
     with handler.deferring():
@@ -180,7 +181,7 @@ def ignore_stop_signals() -> None:
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+def deferring_ctrl_c() -> Iterator[None]:
     """Puts off a KeyboardInterrupt until the body has ended, unless Ctrl-C has a handler other than Python's."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

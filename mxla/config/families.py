@@ -159,24 +159,24 @@ class VisionConfig(Section):
     """Id of the placeholder token that image features replace (`image_token_index`). Default: that of `<image>`."""
 
     @property
-    def side(self) -> int:
+    def patches_per_side(self) -> int:
         """The number of patches along one side of a tile. Pixels past the last whole patch are not seen."""
         return self.image_size // self.patch
 
     @property
-    def leading(self) -> int:
+    def num_prefix_tokens(self) -> int:
         """The number of class and register tokens, which come before the patches in the ViT."""
         return {"clip": 1, "siglip": 0, "radio": self.registers}[self.form]
 
     @property
     def dropped(self) -> int:
         """The number of leading ViT outputs that the projector leaves out."""
-        return self.leading if self.dropped_tokens is None else self.dropped_tokens
+        return self.num_prefix_tokens if self.dropped_tokens is None else self.dropped_tokens
 
     @property
     def length(self) -> int:
         """The ViT's sequence length: the leading tokens and the patches of one tile."""
-        return self.leading + self.side**2
+        return self.num_prefix_tokens + self.patches_per_side**2
 
     @property
     def merged_patches(self) -> int:
@@ -189,7 +189,7 @@ class VisionConfig(Section):
         return (self.length - self.dropped) // self.merged_patches
 
     @property
-    def slots(self) -> int:
+    def tiles_per_sample(self) -> int:
         """The number of tiles that a training sample has room for, thumbnails included."""
         thumbnails = 1 if self.tiles > 1 else 0
         return self.images * (self.tiles + thumbnails)
@@ -201,9 +201,10 @@ class VisionConfig(Section):
             raise ValueError(f"width={self.width} does not divide by heads={self.heads}: change one")
         if self.patch > self.image_size or self.dropped >= self.length:
             raise ValueError("image_size, patch and dropped_tokens leave no token of a tile")
-        if self.pixel_shuffle and (self.side % 2 or self.dropped != self.leading):
+        if self.pixel_shuffle and (self.patches_per_side % 2 or self.dropped != self.num_prefix_tokens):
             raise ValueError(
-                f"pixel_shuffle needs dropped_tokens=null and an even count of patches a side, not {self.side}"
+                "pixel_shuffle needs dropped_tokens=null and an even count of patches a side, "
+                f"not {self.patches_per_side}"
             )
         # `_only_with(condition, its description, setting)` refuses a changed setting unless the condition holds.
         self._only_with(self.form == "radio", "form=radio", "registers")

@@ -280,7 +280,7 @@ class ModelConfig(Section):
         """Whether the MLP's linear layers have biases."""
         return self.bias if self.mlp_bias is None else self.mlp_bias
 
-    def architecture_fields(self) -> dict[str, Any]:
+    def architecture_settings(self) -> dict[str, Any]:
         """Returns the settings that decide what given weights compute, with their defaults filled in.
 
         The names are dotted, and relative to `model`. Two ways to write the same architecture give the same result.
@@ -315,14 +315,14 @@ class ModelConfig(Section):
         return {name: value for name, value in settings.items() if name.partition(".")[0] not in unused}
 
     def _mamba_architecture(self) -> dict[str, Any]:
-        """Returns the `mamba` section's part of `architecture_fields`."""
+        """Returns the `mamba` section's part of `architecture_settings`."""
         settings = self.mamba.model_dump(exclude=set(NON_ARCHITECTURAL))
         settings["heads"] = self.mamba.head_count(self.width)
         settings["bias"] = self.biased_mamba
         return settings
 
     def _moe_architecture(self, moe: MoeConfig) -> dict[str, Any]:
-        """Returns the `moe` section's part of `architecture_fields`."""
+        """Returns the `moe` section's part of `architecture_settings`."""
         settings = moe.model_dump(exclude={*TRAINING_ONLY_SETTINGS, "dense_layers"})
         settings["width"] = self.expert_width
         settings["normalize"] = moe.normalizes
@@ -331,12 +331,12 @@ class ModelConfig(Section):
         return settings
 
     def _family_architecture(self) -> dict[str, Any]:
-        """Returns the part of `architecture_fields` that comes from the section of BERT, T5, RETRO or the ViT."""
+        """Returns the part of `architecture_settings` that comes from the section of BERT, T5, RETRO or the ViT."""
         settings: dict[str, Any] = getattr(self, self.family).model_dump(exclude=INPUT_SETTINGS.get(self.family))
         if vision := self.vision:  # These three get their defaults filled in.
             settings["mlp_width"] = self.encoder_model.ffn_dim
             settings["dropped_tokens"] = vision.dropped  # By default, the class and register tokens.
-            settings["grid"] = vision.grid or vision.side  # `side` is the number of patches along an image tile.
+            settings["grid"] = vision.grid or vision.patches_per_side
         if self.retro:
             settings["layers"] = self.cross_attention_layers
         return settings

@@ -20,7 +20,7 @@ def resolve_vocabulary(config: Config, tokenizer_size: int | None, *, grow: bool
     sizes = {"model.vocab_size": max(model.vocab_size or 0, needed), "model.max_positions": _max_positions(config)}
     if vision := model.vision:
         # The ViT's learned positions form a square grid. By default its side is the number of patches along a tile.
-        sizes["model.vision.grid"] = vision.grid or vision.side
+        sizes["model.vision.grid"] = vision.grid or vision.patches_per_side
     return config.override(sizes)
 
 

@@ -24,7 +24,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 from mxla.formats.opening import open_vit
 from mxla.kernels.target import Target
-from mxla.models.building import architecture_of, as_configured
+from mxla.models.building import architecture_of, with_freezing_lora_and_fp8
 from mxla.models.tokenization import with_special_tokens
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import make_mesh
@@ -85,8 +85,10 @@ def scanned_model_for(
     is_parallel = any(name.startswith("parallel.") for name in overrides)
     layout, mesh = make_mesh(config, devices if is_parallel else devices[:1])
     target = Target.of(devices[0])  # The kind of device that the model is compiled for.
-    # `as_configured` applies freezing, LoRA and FP8. Only a Trainer keeps the amax history of FP8's delayed scaling.
-    architecture = as_configured(architecture_of(config.model, layout), config, target, trains=trains, history=False)
+    # Only a Trainer keeps the amax history of FP8's delayed scaling.
+    architecture = with_freezing_lora_and_fp8(
+        architecture_of(config.model, layout), config, target, trains=trains, keeps_amax_history=False
+    )
     dtype = config.precision.compute_type(target.default_dtype)
     return ScannedModel(architecture, layout, mesh, dtype=dtype, scan=scan, recompute=config.train.recompute)
 

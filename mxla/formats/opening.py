@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mxla.checkpoint.megatron_folders import is_megatrons
+from mxla.checkpoint.megatron_folders import is_megatron_folder
 from mxla.checkpoint.source import SavedModel, Weight, Weights, place
 from mxla.checkpoint.store import latest_checkpoint
 from mxla.config.families import part_of
@@ -51,7 +51,7 @@ def open_model(model: str | os.PathLike[str]) -> SavedModel:
     if not name or not path.is_dir():
         what = "is a file: give its folder" if name and path.exists() else "does not exist"
         raise InputError(f"The model {name!r} {what}. A model is a run folder, a Hugging Face folder or a Hub name.")
-    if is_megatrons(path):
+    if is_megatron_folder(path):
         return MegatronCheckpoint(path)
     if (path / "config.json").exists():
         return Pretrained(str(path), path)

@@ -52,8 +52,8 @@ def limits_for(
     chunk = chunk or (512 if target.gpu else 128)
     # The ratio between compiled batch sizes. A GPU hardly feels a few rows of padding, so it compiles fewer shapes.
     growth = 4 if target.gpu else 2
-    limits = Limits(slots, length, chunk, reach=cached_tokens, growth=growth)
-    pages_per_sequence = limits.columns
+    limits = Limits(slots, length, chunk, attention_span=cached_tokens, growth=growth)
+    pages_per_sequence = limits.max_pages_per_sequence
     return dataclasses.replace(limits, pages=slots * pages_per_sequence)
 
 
@@ -74,8 +74,8 @@ def build_decode_step(
         math.prod(weight.sharding.shard_shape(weight.shape)) * weight.dtype.itemsize
         for weight in model.abstract().values()
     )
-    # A repetition penalty keeps a flag for each slot and token id. `penalized` is the vocabulary size, or 0 without it.
-    seen_token_bytes = limits.slots * limits.penalized
+    # A repetition penalty keeps a flag for each slot and token id. Without one, the size is 0.
+    seen_token_bytes = limits.slots * limits.penalty_vocab_size
     logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * config.model.vocabulary + seen_token_bytes
     fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES
     page_bytes = cache_bytes(slots=0, pages=1)
@@ -93,5 +93,5 @@ def build_decode_step(
             f"{pages * limits.page:,} cached tokens {pages * page_bytes / 2**30:.3g} more, but a device has "
             f"{(free_bytes + fixed_bytes) / 2**30:.3g}. Raise parallel.tensor, or ask for fewer tokens or slots."
         )
-    length = limits.length if pages >= limits.columns else pages * limits.page
+    length = limits.length if pages >= limits.max_pages_per_sequence else pages * limits.page
     return DecodeStep(model, kernels, dataclasses.replace(limits, pages=pages, length=length))

@@ -56,7 +56,7 @@ class RunningRequest(Sequence):
         )
 
     @property
-    def draws(self) -> SamplingParams:
+    def sampling_params(self) -> SamplingParams:
         """The request's sampling parameters as scalars, clamped to what the device's types hold."""
         request = self.request
         return SamplingParams(
@@ -140,9 +140,9 @@ class Engine:
         running = RunningRequest.of(request, self._tokenizer)
         if not len(request.prompt) or running.end > self.limits.length:
             raise ValueError(f"a request for {running.end} positions needs a prompt, and at most {self.limits.length}")
-        # `limits.penalized` is 0 if the engine keeps no record of the tokens that a request has seen.
-        if request.repetition_penalty != 1 and not self.limits.penalized:
-            raise ValueError("a repetition penalty needs an engine whose limits are `penalized`")
+        # `limits.penalty_vocab_size` is 0 if the engine keeps no record of the tokens that a request has seen.
+        if request.repetition_penalty != 1 and not self.limits.penalty_vocab_size:
+            raise ValueError("a repetition penalty needs an engine whose limits have a `penalty_vocab_size`")
         self.scheduler.waiting.append(running)
         return running
 
@@ -197,7 +197,7 @@ class Engine:
             batch.count_B[index] = row.size
             batch.slot_B[index] = row.slot
             batch.block_table_BP[index, : len(row.pages)] = row.pages
-            for column_B, value in zip(batch.draws, running.draws, strict=True):
+            for column_B, value in zip(batch.sampling_params, running.sampling_params, strict=True):
                 column_B[index] = value
             if running.request.alternatives > 0:
                 batch.wants_top_logprobs[...] = True

@@ -103,14 +103,16 @@ class Generator:
         tokenizer = tokenizer_of(source, config, user_settings)
         # The saved weights fix the vocabulary's size, so it is kept even if the tokenizer has more ids.
         self.config = config = resolve_with_tokenizer(config, tokenizer, if_larger="keep")
-        # `source.published` is what the model states for its users, as in Hugging Face's generation_config.json.
-        end_tokens = source.published.stops
+        # `source.export_metadata` is what the model states for its users, as in Hugging Face's generation_config.json.
+        end_tokens = source.export_metadata.stops
         if not end_tokens or "data.end_token" in user_settings:
             end_tokens = [*end_tokens, tokenizer.end]
         start_tokens = tokenizer.start if config.data.add_start and family.prompt_has_start_token else ()
-        sampling = Sampling.from_generation_config(source.published.generation) if generation_config else Sampling()
+        sampling = (
+            Sampling.from_generation_config(source.export_metadata.generation) if generation_config else Sampling()
+        )
         self.prompts = Prompts(tokenizer, config.model.vocabulary, start_tokens, end_tokens, sampling)
-        self.context = config.model.max_positions or source.published.context
+        self.context = config.model.max_positions or source.export_metadata.context
 
     def engine(
         self,
@@ -130,8 +132,8 @@ class Generator:
         model = self._build_model(scan=False)
         kernels = kernels_for(self.config, model)
         limits = limits_for(self.config, kernels.target, length, slots, chunk)
-        if penalizes:  # `penalized` is the number of token ids that the engine tracks for each sequence.
-            limits = dataclasses.replace(limits, penalized=self.config.model.vocabulary)
+        if penalizes:  # `penalty_vocab_size` is the number of token ids that the engine tracks for each sequence.
+            limits = dataclasses.replace(limits, penalty_vocab_size=self.config.model.vocabulary)
         decode_step = build_decode_step(self.config, model, kernels, limits, cache_tokens)
         weights = start_from(self._source, self.config.model, model)  # Reads the saved weights onto the devices.
         # With `ahead`, each step is launched before the previous one's results are read, so a GPU never waits.

@@ -35,7 +35,7 @@ class Scores(NamedTuple):
     top_logprobs_BN: Any
 
 
-def draw(logits_BW: Array, draws: SamplingParams, position_B: Array) -> Array:
+def sample_tokens(logits_BW: Array, params: SamplingParams, position_B: Array) -> Array:
     """Samples a token for each row. It depends only on the row's logits, parameters and position, not on the batch.
 
     Top-k is applied first, then top-p, then min-p. Tokens that tie at a threshold all stay. `position_B` counts along
@@ -43,23 +43,23 @@ def draw(logits_BW: Array, draws: SamplingParams, position_B: Array) -> Array:
     """
 
     def sample() -> Array:
-        is_random_B = draws.temperature_B > 0
+        is_random_B = params.temperature_B > 0
         kept_BW = logits_BW - logits_BW.max(axis=1, keepdims=True)
-        temperature_B1 = jnp.where(is_random_B, draws.temperature_B, 1)[:, None]
+        temperature_B1 = jnp.where(is_random_B, params.temperature_B, 1)[:, None]
 
         def probabilities(x_BW: Array) -> Array:
             return jax.nn.softmax(x_BW / temperature_B1)
 
-        kept_BW = _keep_top(kept_BW, jnp.ones_like, draws.top_k_B, is_random_B & (draws.top_k_B > 0))
-        kept_BW = _keep_top(kept_BW, probabilities, draws.top_p_B, is_random_B & (draws.top_p_B < 1))
-        kept_BW = jnp.where(kept_BW / temperature_B1 < jnp.log(draws.min_p_B)[:, None], -jnp.inf, kept_BW)
+        kept_BW = _keep_top(kept_BW, jnp.ones_like, params.top_k_B, is_random_B & (params.top_k_B > 0))
+        kept_BW = _keep_top(kept_BW, probabilities, params.top_p_B, is_random_B & (params.top_p_B < 1))
+        kept_BW = jnp.where(kept_BW / temperature_B1 < jnp.log(params.min_p_B)[:, None], -jnp.inf, kept_BW)
 
         # The Gumbel-max trick: the argmax of logits plus Gumbel noise is a sample from their softmax.
-        keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(draws.key_B2, impl="threefry2x32"), position_B)
+        keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(params.key_B2, impl="threefry2x32"), position_B)
         noise_BW = jax.vmap(lambda key: jax.random.gumbel(key, kept_BW.shape[1:]))(keys_B)
         return jnp.where(is_random_B[:, None], kept_BW / temperature_B1 + noise_BW, logits_BW).argmax(axis=1)
 
-    return lax.cond((draws.temperature_B > 0).any(), sample, lambda: logits_BW.argmax(axis=1))
+    return lax.cond((params.temperature_B > 0).any(), sample, lambda: logits_BW.argmax(axis=1))
 
 
 def apply_repetition_penalty(logits_BW: Array, seen_BV: Array, penalty_B: Array) -> Array:

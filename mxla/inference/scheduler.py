@@ -26,14 +26,15 @@ class Limits:
     slots: int  # The most sequences that run at once (vLLM's `max_num_seqs`).
     length: int  # The most positions that one sequence may feed to the model.
     chunk: int  # The most prompt tokens that are prefilled between two decode steps. At least 2.
-    reach: int  # The most positions that a token attends to: the sliding window, or `length`. 0 without attention.
+    # The most positions that a token attends to: the sliding window, or `length`. It is 0 without attention.
+    attention_span: int
     pages: int = 0  # Pages that the scheduler can allocate.
     page: int = PAGE  # Tokens in a page.
     growth: int = 2  # The ratio of one compiled batch size to the one before.
-    penalized: int = 0  # The vocabulary size if the engine supports a repetition penalty, and otherwise 0.
+    penalty_vocab_size: int = 0  # The vocabulary size if the engine supports a repetition penalty, and otherwise 0.
 
     @property
-    def columns(self) -> int:
+    def max_pages_per_sequence(self) -> int:
         """The width of the block table: the most pages that one sequence holds."""
         return self.pages_for(self.length)
 
@@ -42,10 +43,10 @@ class Limits:
 
         Under a sliding window the pages are a ring buffer, which holds the window and one prefill chunk.
         """
-        if not self.reach:
+        if not self.attention_span:
             return 0
         # A chunk sees `reach + chunk - 1` positions, and the first of them may be the last of its page.
-        ring_size = (self.reach + self.chunk - 1) + (self.page - 1)
+        ring_size = (self.attention_span + self.chunk - 1) + (self.page - 1)
         return math.ceil(min(positions, ring_size) / self.page)
 
     @property

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from mxla.inference.sampling import SamplingParams, Scores, apply_repetition_penalty, draw, score
+from mxla.inference.sampling import SamplingParams, Scores, apply_repetition_penalty, sample_tokens, score
 from mxla.inference.scheduler import Limits
 from mxla.kernels.target import Kernels
 from mxla.runtime.blocks import Arrays, Context, Statistics
@@ -43,14 +43,14 @@ class DecodeBatch(NamedTuple):
     count_B: Any
     slot_B: Any  # An unused row has a slot past the last, so that its writes are dropped.
     block_table_BP: Any  # The pages of the KV cache that each row's sequence holds.
-    draws: SamplingParams  # Each row's sampling parameters.
+    sampling_params: SamplingParams  # One value per row in each field.
     wants_top_logprobs: Any  # A scalar: whether any row asks for the likeliest tokens.
     wants_prompt_logprobs: Any  # A scalar: whether any row asks for its prompt's log probabilities.
 
     @classmethod
     def empty(cls, rows: int, tokens: int, limits: Limits) -> "DecodeBatch":
         """Returns NumPy arrays for `rows` unused rows of `tokens` tokens, for the caller to fill in."""
-        draws = SamplingParams(
+        sampling_params = SamplingParams(
             temperature_B=np.zeros(rows, np.float32),
             top_k_B=np.zeros(rows, np.int32),
             top_p_B=np.zeros(rows, np.float32),
@@ -64,8 +64,8 @@ class DecodeBatch(NamedTuple):
             start_B=np.zeros(rows, np.int32),
             count_B=np.zeros(rows, np.int32),
             slot_B=np.full(rows, limits.slots, np.int32),
-            block_table_BP=np.zeros((rows, limits.columns), np.int32),  # `columns` is the most pages per sequence.
-            draws=draws,
+            block_table_BP=np.zeros((rows, limits.max_pages_per_sequence), np.int32),
+            sampling_params=sampling_params,
             wants_top_logprobs=np.array(False),
             wants_prompt_logprobs=np.array(False),
         )
@@ -104,8 +104,8 @@ class DecodeStep:
         self._state_specs = DecodeState(self._per_device, PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
 
         def empty() -> DecodeState:
-            # `limits.penalized` is the vocabulary size if the engine supports a repetition penalty, and otherwise 0.
-            seen_NV = jnp.zeros((limits.slots, limits.penalized), bool) if limits.penalized else None
+            # The size is 0 if the engine supports no repetition penalty.
+            seen_NV = jnp.zeros((limits.slots, limits.penalty_vocab_size), bool) if limits.penalty_vocab_size else None
             caches = sharded_model.empty_caches(limits.cache_spec, kernels)
             return DecodeState(caches, jnp.zeros(limits.slots, jnp.int32), seen_NV)
 
@@ -202,12 +202,12 @@ class DecodeStep:
             # A row that starts at position 0 forgets the tokens of the slot's previous sequence.
             seen_BV = jnp.take(seen_NV, batch.slot_B, axis=0, mode="clip") & (batch.start_B > 0)[:, None]
             # Padding gets an id past the vocabulary, which the scatter drops.
-            tokens_BS = jnp.where(padding_BS, self.limits.penalized, inputs["tokens"])
+            tokens_BS = jnp.where(padding_BS, self.limits.penalty_vocab_size, inputs["tokens"])
             seen_BV = seen_BV.at[jnp.arange(rows)[:, None], tokens_BS].set(True, mode="drop")
             seen_NV = seen_NV.at[batch.slot_B].set(seen_BV, mode="drop")
-            sampling_logits_BW = apply_repetition_penalty(logits_BW, seen_BV, batch.draws.penalty_B)
+            sampling_logits_BW = apply_repetition_penalty(logits_BW, seen_BV, batch.sampling_params.penalty_B)
         # The last argument is the new token's position, which seeds its random draw together with the row's key.
-        token_B = draw(sampling_logits_BW, batch.draws, batch.start_B + batch.count_B)
+        token_B = sample_tokens(sampling_logits_BW, batch.sampling_params, batch.start_B + batch.count_B)
         sampled = score(logits_BW, token_B, batch.wants_top_logprobs)
         finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1) & jnp.isfinite(sampled.logprob_B)
 

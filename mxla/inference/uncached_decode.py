@@ -21,7 +21,7 @@ from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
 from mxla.inference.engine import RunningRequest
 from mxla.inference.requests import OutputDelta, Token
-from mxla.inference.sampling import SamplingParams, apply_repetition_penalty, draw
+from mxla.inference.sampling import SamplingParams, apply_repetition_penalty, sample_tokens
 from mxla.kernels.target import Kernels
 from mxla.models.family import ExtraInputs
 from mxla.models.table import model_family
@@ -77,7 +77,7 @@ def complete(
         check_vma=False,
     )
     def step(
-        weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, draws: SamplingParams
+        weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, sampling_params: SamplingParams
     ) -> tuple[Array, Array]:
         """Samples the token that follows the first `count_B` tokens, and returns it with its log probability."""
         embedded = forward(weights, inputs, start=0, stop=1)
@@ -87,11 +87,12 @@ def complete(
         # Padding gets an id past the vocabulary, which the scatter drops.
         tokens_BS = jnp.where(inputs["padding"], logits_BW.shape[1], inputs["tokens"])
         seen_BW = jnp.zeros(logits_BW.shape, bool).at[0, tokens_BS[0]].set(True, mode="drop")
-        token_B = draw(apply_repetition_penalty(logits_BW, seen_BW, draws.penalty_B), draws, count_B)
+        penalized_BW = apply_repetition_penalty(logits_BW, seen_BW, sampling_params.penalty_B)
+        token_B = sample_tokens(penalized_BW, sampling_params, count_B)
         return token_B[0], jax.nn.log_softmax(logits_BW)[0, token_B[0]]
 
     # The request's sampling parameters, as a batch of one.
-    draws = jax.tree.map(lambda value: np.asarray(value)[None], running.draws)
+    sampling_params = jax.tree.map(lambda value: np.asarray(value)[None], running.sampling_params)
     deltas: list[OutputDelta] = []
     encoded = None
     while True:
@@ -100,7 +101,9 @@ def complete(
         with jax.set_mesh(model.mesh), model.matmul_precision():
             if encoded is None:
                 encoded = encode(weights, inputs)
-            token, logprob = jax.device_get(step(weights, encoded, inputs, np.array([len(running.tokens)]), draws))
+            token, logprob = jax.device_get(
+                step(weights, encoded, inputs, np.array([len(running.tokens)]), sampling_params)
+            )
         if np.isfinite(logprob):
             deltas.append(running.append_token(Token(int(token), float(logprob), alternatives=[])))
         else:

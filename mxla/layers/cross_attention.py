@@ -49,7 +49,7 @@ class CrossAttention(Residual):
         self.q_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
         self.k_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
         # A norm on the other stream, from which the keys and values come.
-        self.other_norm = Norm(spec.width, spec.norm) if spec.other_norm else None
+        self.other_norm = Norm(spec.width, spec.norm) if spec.normalizes_kv_input else None
         self.out = output_projection(spec, rngs)
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:

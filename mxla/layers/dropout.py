@@ -63,7 +63,7 @@ def noise(size: int, context: Context) -> Array | None:
     return jax.vmap(jax.vmap(draw))(_token_keys(context.key, _NOISE, context))
 
 
-def stream_dropout(x_BSD: Array, rate: float, context: Context) -> Array:
+def hidden_dropout(x_BSD: Array, rate: float, context: Context) -> Array:
     """Applies hidden dropout to this device's part of the residual stream, which may be split along the sequence."""
     if context.key is None or rate == 0:
         return x_BSD

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import Array
 
 from mxla.config.blocks.embedding_and_heads import EmbeddingSpec, VocabularySpec
-from mxla.layers.dropout import stream_dropout
+from mxla.layers.dropout import hidden_dropout
 from mxla.layers.linear import normal
 from mxla.layers.vocabulary import Vocabulary, look_up
 from mxla.runtime.blocks import Arrays, Block, Context, Output
@@ -65,7 +65,7 @@ class Embedding(VocabularyBlock):
         x_BSD = self.token_vectors(carry, context)
         if self.positions is not None:
             x_BSD += look_up(self.positions[...], sp_shard(context.inputs["positions"], context.layout))
-        return stream_dropout(x_BSD, self.spec.dropout, context)
+        return hidden_dropout(x_BSD, self.spec.dropout, context)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         return Output(carry | {"hidden": self.hidden_states(carry, context)})

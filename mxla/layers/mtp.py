@@ -65,7 +65,7 @@ class MtpHead(Block):
         table = context.shared[self.shares[0]]
         x_BSD = self.norm(carry["hidden"])
         labels_BS = shift_left("labels", context.inputs, self.depth)
-        # `further_weights` [B, S, depths] is each depth's shifted loss mask, normalised so that the sum is a mean.
-        loss_weights_BS = context.inputs["further_weights"][..., self.depth - 1]
+        # `mtp_loss_weights` [B, S, depths] is each depth's shifted loss mask, normalised so that the sum is a mean.
+        loss_weights_BS = context.inputs["mtp_loss_weights"][..., self.depth - 1]
         loss, _, _ = table.loss(x_BSD, labels_BS, loss_weights_BS, context.layout)
         return Output(carry | {"hidden": x_BSD}, self.loss_weight * loss, {"mtp_loss": loss})

@@ -14,7 +14,7 @@ from jax import Array
 
 from mxla.config.blocks.spec import ResidualSpec
 from mxla.kernels.remat import save_matmul_output
-from mxla.layers.dropout import stream_dropout
+from mxla.layers.dropout import hidden_dropout
 from mxla.layers.norms import Norm
 from mxla.runtime.blocks import Arrays, Block, Context, Output
 
@@ -45,7 +45,7 @@ class Residual(Block):
 
     def add_residual(self, carry: Arrays, y_BSD: Array, context: Context) -> Arrays:
         """Returns the carry with the branch's output added to its hidden states, after dropout."""
-        hidden_BSD = carry["hidden"] + stream_dropout(y_BSD, self.spec.dropout, context)
+        hidden_BSD = carry["hidden"] + hidden_dropout(y_BSD, self.spec.dropout, context)
         # The mark lets activation recomputation keep the sum, which it would take a matmul to compute again.
         return carry | {"hidden": save_matmul_output(hidden_BSD)}
 

@@ -98,7 +98,7 @@ def with_saved_model_settings(saved: Config, config: Config) -> Config:
 
     Flags spell out values that a run may have left to their defaults, which a resume would take for a change.
     """
-    if saved.model.architecture_fields() != config.model.architecture_fields():
+    if saved.model.architecture_settings() != config.model.architecture_settings():
         return config
     old = flatten(saved.model_dump())
     new = flatten(config.model_dump())

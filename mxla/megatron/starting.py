@@ -13,7 +13,7 @@ import logging
 import re
 from pathlib import Path
 
-from mxla.checkpoint.megatron_folders import TRACKER, is_megatrons, megatrons_around
+from mxla.checkpoint.megatron_folders import TRACKER, enclosing_megatron_folder, is_megatron_folder
 from mxla.checkpoint.run_folder import check_run_folder
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import Progress, SavedModel
@@ -59,7 +59,9 @@ def _local_path(text: str | None, flag: str) -> Path | None:
 def _holds_a_model(folder: Path) -> bool:
     """Whether the folder holds a model in Megatron's, Hugging Face's or mxla's format."""
     markers = "config.json", "record"  # Of a Hugging Face folder, and of one step of an mxla run.
-    return is_megatrons(folder) or any((folder / name).exists() for name in markers) or bool(Store(folder).steps())
+    return (
+        is_megatron_folder(folder) or any((folder / name).exists() for name in markers) or bool(Store(folder).steps())
+    )
 
 
 def find_start(args: Arguments) -> JobStart:
@@ -171,8 +173,8 @@ def _chosen_step(folder: Path, step: int | None) -> Path:
     Without a step, it refuses a Megatron folder whose job mxla has continued, since the later steps lie beside it.
     """
     if step:
-        return folder / (f"iter_{step:07d}" if is_megatrons(folder) else f"checkpoints/{step}")
-    if is_megatrons(folder) and (later := Store(_mxla_sibling(folder)).steps()):
+        return folder / (f"iter_{step:07d}" if is_megatron_folder(folder) else f"checkpoints/{step}")
+    if is_megatron_folder(folder) and (later := Store(_mxla_sibling(folder)).steps()):
         raise InputError(
             f"The job of {folder} has gone on to step {later[-1]} in {_mxla_sibling(folder)}: "
             f"load that folder, or name Megatron's checkpoint itself, {latest(folder)}."
@@ -188,7 +190,7 @@ def _mxla_sibling(folder: Path) -> Path:
 def _run_folder(args: Arguments) -> Path | None:
     """Returns the run folder for --save, after checking that the job would overwrite nothing there."""
     folder = _path(args.save)
-    if folder and (megatron_folder := megatrons_around(folder)):
+    if folder and (megatron_folder := enclosing_megatron_folder(folder)):
         folder = _mxla_sibling(megatron_folder) / folder.relative_to(megatron_folder)
         _log.info(
             "%s holds Megatron's checkpoints, which stay as they are: the run folder is %s", megatron_folder, folder
@@ -302,8 +304,8 @@ def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
         may_differ += ("rotary.", "window", "mtp_layers")
     if args.moe_use_upcycling:
         may_differ += ("moe.", "mlp_width")
-    saved = start.source.config.model.architecture_fields()
-    asked = config.model.architecture_fields()
+    saved = start.source.config.model.architecture_settings()
+    asked = config.model.architecture_settings()
     changes = []
     for name in saved | asked:
         if saved.get(name) == asked.get(name) or name.startswith(may_differ):

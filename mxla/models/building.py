@@ -21,12 +21,14 @@ def architecture_of(config: ModelConfig, layout: Layout) -> Architecture:
     return model_family(config).architecture(layout)
 
 
-def as_configured(blocks: Architecture, config: Config, target: Target, *, trains: bool, history: bool) -> Architecture:
+def with_freezing_lora_and_fp8(
+    blocks: Architecture, config: Config, target: Target, *, trains: bool, keeps_amax_history: bool
+) -> Architecture:
     """Returns the architecture with the config's frozen parts, LoRA adapters and FP8 matmuls applied.
 
     `target` describes the device to compile for. With `trains=False` all weights are frozen, and so are stored in the
-    compute dtype. `history` says whether the caller keeps the amax history of delayed FP8 scaling. If it does not,
-    current scaling is used instead.
+    compute dtype. `keeps_amax_history` says whether the caller keeps the amax history of delayed FP8 scaling. If it
+    does not, current scaling is used instead.
     """
     precision = config.precision
     if config.lora or config.train.frozen or not trains:
@@ -34,6 +36,6 @@ def as_configured(blocks: Architecture, config: Config, target: Target, *, train
         frozen_parts = config.train.frozen if trains or config.lora else None
         blocks = freeze_and_adapt(blocks, precision.compute_type(target.default_dtype), config.lora, frozen_parts)
     if precision.compute == "fp8":
-        recipe = Recipe.of(precision.fp8, target, history=history)
+        recipe = Recipe.of(precision.fp8, target, keeps_amax_history=keeps_amax_history)
         blocks = in_fp8(blocks, precision.fp8, recipe, config.model.layers)
     return blocks

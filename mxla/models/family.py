@@ -101,13 +101,14 @@ class ModelFamily(abc.ABC):
         """Returns zeros for each of the extra inputs, with the shapes and types of training."""
         return {name: np.zeros((rows, *spec.shape), spec.dtype) for name, spec in self.input_specs(length).items()}
 
-    def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
+    def extra_inputs(self, batch: Mapping[str, Any], *, training_shapes: bool) -> dict[str, Any]:
         """Picks the extra inputs from a batch, fills in their defaults and checks their shapes. They may be traced.
 
-        If `fixed`, they must have the shapes of training. Otherwise each one's free dimension may have any size.
+        If `training_shapes`, they must have the shapes of training. Otherwise each one's free dimension may have any
+        size.
         """
         specs = self.input_specs(batch["tokens"].shape[1])
-        return {name: take_input(batch, name, spec, fixed=fixed) for name, spec in specs.items()}
+        return {name: take_input(batch, name, spec, training_shapes=training_shapes) for name, spec in specs.items()}
 
     def check_values(self, inputs: Mapping[str, np.ndarray]) -> None:
         """Refuses values that would silently give a wrong result, such as ids that JAX would clamp to a table."""
@@ -179,16 +180,16 @@ class ModelFamily(abc.ABC):
         return {}
 
 
-def take_input(batch: Mapping[str, Any], name: str, spec: InputSpec, *, fixed: bool) -> Any:
+def take_input(batch: Mapping[str, Any], name: str, spec: InputSpec, *, training_shapes: bool) -> Any:
     """Returns the batch's input of this name, or zeros if it is absent and not required. It checks the shape.
 
-    With `fixed`, the shape must be exactly that of `spec`. Otherwise `spec.free_dimension` may have any size.
+    With `training_shapes`, the shape must be exactly that of `spec`. Otherwise `spec.free_dimension` may have any size.
     """
     expected = [len(batch["tokens"]), *spec.shape]
     if spec.required and name not in batch:
         raise InputError(f"This model needs `{name}` beside its tokens, of a shape such as {tuple(expected)}.")
     array = batch[name] if name in batch else np.zeros(expected, spec.dtype)
-    if not fixed and spec.free_dimension is not None and array.ndim == len(expected):
+    if not training_shapes and spec.free_dimension is not None and array.ndim == len(expected):
         expected[spec.free_dimension] = max(array.shape[spec.free_dimension], 1)
     if array.shape != tuple(expected):
         raise InputError(f"The {name} have the shape {array.shape}, but the model needs {tuple(expected)}.")

@@ -92,8 +92,9 @@ class Model(nnx.Module):
         shapes = [x.shape for name, x in inputs.items() if name in _BY_TOKEN]
         if len(shape) != 2 or 0 in shape or set(shapes) != {shape}:
             raise InputError(f"Inputs must share one shape [batch, sequence], but are {shapes}.")
-        # Without `fixed`, an input such as the encoder's tokens need not have the size that it has in training.
-        extra_inputs = family.extra_inputs(inputs, fixed=False)
+        # Without `training_shapes`, an input such as the encoder's tokens need not have the size that it has in
+        # training.
+        extra_inputs = family.extra_inputs(inputs, training_shapes=False)
         accepted = [*_BY_TOKEN, *extra_inputs]
         if unknown := inputs.keys() - set(accepted):
             raise InputError(f"This model takes {', '.join(accepted)}, and no {', '.join(unknown)}.")

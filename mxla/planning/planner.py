@@ -68,7 +68,9 @@ def plan(
         Config.from_settings(*config_sources(model, config), search_defaults(fixed_settings), overrides)
     )
     if settings.precision.compute == "fp8":  # Refuses an FP8 recipe that this GPU or the experts' kernel cannot run.
-        Recipe.of(settings.precision.fp8, Target.planned(gpu), history=True).check_experts(settings.kernels.moe)
+        Recipe.of(settings.precision.fp8, Target.planned(gpu), keeps_amax_history=True).check_experts(
+            settings.kernels.moe
+        )
     search = Search(settings, gpu, fixed_settings)
 
     train = settings.train

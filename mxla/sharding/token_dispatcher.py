@@ -113,14 +113,14 @@ class Exchange:
     tile: int  # The rows of a tile of the grouped matmul.
     capacity: int  # The rows of a round, which are a multiple of the tile.
     gather_sum: GatherSum
-    native: bool  # Whether to use XLA's ragged all-to-all. If not, as on a CPU, an all-gather emulates it.
+    has_ragged_all_to_all: bool  # Without XLA's ragged all-to-all, as on a CPU, an all-gather emulates it.
 
     def ragged_all_to_all(self, rows_ND: Array, slices: RaggedSlices, size: int) -> Array:
         """Sends runs of rows, like `all_to_all_single` with split sizes. Returns `size` rows, zero where none came."""
         layout = self.layout
         out_MD = jnp.zeros((size, rows_ND.shape[1]), rows_ND.dtype)
         my_device = layout.index(*EXPERTS)
-        if self.native:
+        if self.has_ragged_all_to_all:
             outgoing = [table[my_device] for table in slices]
             incoming_sizes = slices.sizes[:, my_device]
             starts, sizes, targets = (table.ravel() for table in outgoing)

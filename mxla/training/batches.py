@@ -34,7 +34,7 @@ def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) ->
     batch = objective.fill_targets(batch)
     batch["padding"] = _padding(batch, config)
     batch |= _documents_and_positions(batch, config)
-    batch |= family.extra_inputs(batch, fixed=True)  # `fixed` demands the shapes that training is compiled for.
+    batch |= family.extra_inputs(batch, training_shapes=True)
     family.check_values(batch)
     return batch
 

@@ -150,8 +150,8 @@ def _passages(samples: Iterable[Sample], end_token: int) -> Iterator[np.ndarray]
     """Yields each run of scored tokens within a document. Runs cross rows, since a character can span two tokens."""
     parts = [np.empty(0, np.int32)]
     for sample in samples:
-        # `live` is the loss mask. A masked label becomes an end token, so that it also ends a run.
-        ids = np.where(sample.live[: len(sample.labels)], sample.labels, end_token)
+        # A masked label becomes an end token, so that it also ends a run.
+        ids = np.where(sample.loss_mask[: len(sample.labels)], sample.labels, end_token)
         first, *others = np.split(ids, np.flatnonzero(ids == end_token))
         parts.append(first)
         for part in others:

@@ -34,8 +34,8 @@ def check_start(config: Config, saved_model: SavedModel | None, tokenizer: Token
         if config.lora:
             raise InputError("LoRA would freeze random weights: give --from a model, or drop the lora settings.")
         return
-    old = saved_model.config.model.architecture_fields()
-    new = config.model.architecture_fields()
+    old = saved_model.config.model.architecture_settings()
+    new = config.model.architecture_settings()
     if config.lora and new["mtp_layers"] > old["mtp_layers"]:
         raise InputError(
             f"LoRA would freeze a new prediction layer's random weights: set model.mtp_layers={old['mtp_layers']}."
@@ -114,7 +114,7 @@ def export_metadata(
     That is the context length, the dtype, the special token ids and generation_config.json. Generation must also stop
     at the tokens with which this run ends its documents and, if it trains on `chats`, its replies.
     """
-    inherited = saved_model.published if saved_model else ExportMetadata()
+    inherited = saved_model.export_metadata if saved_model else ExportMetadata()
     new_stops = model_family(config.model).stop_tokens(tokenizer, chats=chats) if tokenizer else []
     token_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | inherited.token_ids
     if tokenizer and tokenizer.start and token_ids["bos_token_id"] is None:

@@ -145,7 +145,7 @@ def _with_starting_models_defaults(config: Config, saved_model: SavedModel, give
 
 def length_for(needed: int, config: Config, saved_model: SavedModel) -> int:
     """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's context if less."""
-    context = config.model.max_positions or saved_model.published.context
+    context = config.model.max_positions or saved_model.export_metadata.context
     # Context parallelism cuts a sequence into two chunks per rank, and sequence parallelism splits it further.
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
     length = min(multiple * max(math.ceil(needed / multiple), 1), context)

@@ -26,7 +26,7 @@ from mxla.config.model import ModelConfig
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
-from mxla.models.building import architecture_of, as_configured
+from mxla.models.building import architecture_of, with_freezing_lora_and_fp8
 from mxla.models.flops import flops_by_layer
 from mxla.models.kernel_shapes import model_kernel_shapes
 from mxla.models.table import model_family
@@ -67,8 +67,9 @@ def build_sharded_models(
     # XLA prefetches sharded weights.
     unroll = layout.size() == 1 and (target.gpu or config.model.layers <= 4) and not config.offload.activations
     scan = not unroll if train.scan_layers is None else train.scan_layers
-    # This applies frozen parts, LoRA and FP8. `history` is the amax history of FP8's delayed scaling.
-    blocks = as_configured(architecture(config.model, layout), config, target, trains=trains, history=trains)
+    blocks = with_freezing_lora_and_fp8(
+        architecture(config.model, layout), config, target, trains=trains, keeps_amax_history=trains
+    )
     options: dict[str, Any] = {"dtype": dtype, "recompute": train.recompute, "offload": config.offload.activations}
     unstaged = ScannedModel(blocks, layout, mesh, scan=scan, **options)
     if layout.pipeline == 1:
@@ -192,7 +193,7 @@ class TrainStep:
             mesh=self.mesh, in_specs=(sharded_model.specs, self._input_spec), out_specs=_REPLICATED, check_vma=False
         )
         def evaluate_step(weights: Arrays, inputs: Arrays) -> Array:
-            inputs = inputs | self.objective.evaluation_weights(inputs)  # These are loss weights, not parameters.
+            inputs = inputs | self.objective.evaluation_loss_weights(inputs)  # These are loss weights, not parameters.
 
             def microbatch(index: Any) -> Context:
                 return Context(_select(inputs, index), key=None, mode=mode, layout=self.layout, kernels=kernels)
@@ -223,8 +224,8 @@ class TrainStep:
         ) -> tuple[Arrays, Statistics]:
             """Runs all microbatches forward and backward, and returns this device's shards of the gradients."""
             # These are loss weights: each label's factor in the loss, so that gradients need only be summed.
-            inputs = inputs | objective.training_weights(
-                inputs, self.layout, targets=num_targets, microbatches=scalars.microbatches, loss_scale=loss_scale
+            inputs = inputs | objective.training_loss_weights(
+                inputs, self.layout, num_targets=num_targets, microbatches=scalars.microbatches, loss_scale=loss_scale
             )
             # Dropout depends on the seed and the step alone, so a resumed run repeats it.
             run_key = jax.random.split(jax.random.key(np.uint32(train.seed)))[1]

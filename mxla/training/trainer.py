@@ -21,7 +21,7 @@ import optax
 
 from mxla.checkpoint.run_folder import run_lock, write_config
 from mxla.checkpoint.saved import StepRecord
-from mxla.cluster.signals import uninterrupted
+from mxla.cluster.signals import deferring_ctrl_c
 from mxla.config import Config, schedules
 from mxla.config.training import includes_step
 from mxla.errors import InputError
@@ -116,7 +116,7 @@ class Trainer:
                 inputs = self.source.next_inputs(self.counters)
             dispatch = functools.partial(self._run, self.compiled_step(), inputs, scalars)
             # The step consumes the state that it is given, so Ctrl-C must wait until the new one is stored.
-            with self.job.timers("device"), uninterrupted():
+            with self.job.timers("device"), deferring_ctrl_c():
                 while self.fp8_warmup_passes_left:
                     jax.block_until_ready(dispatch(fp8_warmup=True))
                     self.fp8_warmup_passes_left -= 1

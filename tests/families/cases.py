@@ -50,10 +50,10 @@ def batch_of(config, seed=0):
     vision = model.vision
     batch["tokens"] %= vision.image_token
     for row, tokens in enumerate(batch["tokens"]):
-        tokens[generator.choice(length, row % (vision.slots + 1) * vision.tile_tokens, replace=False)] = (
+        tokens[generator.choice(length, row % (vision.tiles_per_sample + 1) * vision.tile_tokens, replace=False)] = (
             vision.image_token
         )
-    shape = rows, vision.slots, vision.image_size, vision.image_size, 3
+    shape = rows, vision.tiles_per_sample, vision.image_size, vision.image_size, 3
     return batch | {"images": generator.integers(256, size=shape, dtype=np.uint8)}
 
 

@@ -47,7 +47,8 @@ def test_an_import_and_its_export_give_transformers_logits(case, tmp_path):
     export_model(tmp_path / "in", tmp_path / "out")
     assert_same(ours, opened(CASES[case][0], tmp_path / "out"))
     assert (
-        mxla.load_model(tmp_path / "out").config.model.architecture_fields() == ours.config.model.architecture_fields()
+        mxla.load_model(tmp_path / "out").config.model.architecture_settings()
+        == ours.config.model.architecture_settings()
     )
 
 

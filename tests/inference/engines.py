@@ -19,7 +19,7 @@ def engine_for(config, weights_of, *, length=48, page=4, pages=None, slots=4, ch
     )
     kernels = kernels_for(config, sharded_model)
     limits = dataclasses.replace(limits_for(config, kernels.target, length, slots, chunk), page=page, growth=4)
-    limits = dataclasses.replace(limits, pages=min(pages or 10**6, slots * limits.columns))
+    limits = dataclasses.replace(limits, pages=min(pages or 10**6, slots * limits.max_pages_per_sequence))
     return Engine(
         DecodeStep(sharded_model, kernels, limits),
         dict(weights_of(sharded_model)),

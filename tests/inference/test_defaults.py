@@ -11,7 +11,7 @@ import transformers
 
 from mxla import InputError
 from mxla.inference.generator import Generator, generate
-from mxla.inference.sampling import SamplingParams, draw
+from mxla.inference.sampling import SamplingParams, sample_tokens
 from mxla.inference.server.bodies import ServedModel
 from mxla.inference.server.openai import ChatBody
 from mxla.inference.server.refusals import RefusalError
@@ -80,7 +80,7 @@ def test_min_p_keeps_the_tokens_that_transformers_keeps():
     temperature, top_p, min_p, penalty = (np.full(rows, x, "f") for x in (2, 1, 0.3, 1))
     draws = SamplingParams(temperature, np.zeros(rows, "i"), top_p, keys, min_p, penalty)
     kept = transformers.MinPLogitsWarper(0.3)(None, torch.tensor(logits / 2))[0].isfinite().nonzero()[:, 0].tolist()
-    assert np.unique(draw(logits.repeat(rows, 0), draws, np.zeros(rows, "i"))).tolist() == kept == [0, 1, 2]
+    assert np.unique(sample_tokens(logits.repeat(rows, 0), draws, np.zeros(rows, "i"))).tolist() == kept == [0, 1, 2]
 
 
 def test_a_message_cannot_forge_a_turn_and_variables_reach_the_template(model, running):

@@ -82,7 +82,7 @@ def test_a_batch_gives_transformers_logits(case, layout, tmp_path):
     for answer, wanted in zip(answers, logits(theirs, padded(asked, answers)), strict=True):
         assert_scored_as(answer, wanted)
     assert_all_free(engine)
-    assert engine.limits.columns == {"qwen3": 3, "mistral": 4, "mixtral": 4, "mamba2": 0}.get(case, 12)
+    assert engine.limits.max_pages_per_sequence == {"qwen3": 3, "mistral": 4, "mixtral": 4, "mamba2": 0}.get(case, 12)
 
 
 @pytest.mark.parametrize(

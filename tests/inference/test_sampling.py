@@ -8,7 +8,7 @@ import scipy.stats
 import torch
 import transformers
 
-from mxla.inference.sampling import SamplingParams, draw
+from mxla.inference.sampling import SamplingParams, sample_tokens
 
 ROWS = 4000
 LOGITS = np.random.default_rng(0).normal(size=11).astype(np.float32) * 1.5 - 100
@@ -21,7 +21,9 @@ def drawn(temperature, top_k=0, top_p=1.0, logits=LOGITS, by_position=False):
     settings = ([x] * ROWS + others for x, others in ((temperature, [0, 5]), (top_k, [3, 1]), (top_p, [0.5, 1])))
     unused = np.zeros(ROWS + 2, "f"), np.ones(ROWS + 2, "f")
     draws = SamplingParams(*(np.array(x, dtype) for x, dtype in zip(settings, "fif", strict=True)), keys, *unused)
-    *tokens, greedy, single = jax.jit(draw)(np.tile(logits, (ROWS + 2, 1)), draws, numbers * by_position).tolist()
+    *tokens, greedy, single = jax.jit(sample_tokens)(
+        np.tile(logits, (ROWS + 2, 1)), draws, numbers * by_position
+    ).tolist()
     assert logits[greedy] == logits[single] == logits.max()
     return np.bincount(tokens, minlength=len(logits))
 

@@ -18,7 +18,7 @@ ARRIVALS = st.tuples(st.integers(1, 20), st.integers(0, 20), st.integers(0, 30),
     st.booleans(),
 )
 def test_every_sequence_sees_its_own_positions_and_ends(limits, spare, arrivals, ahead):
-    limits = dataclasses.replace(limits, pages=limits.columns + spare)
+    limits = dataclasses.replace(limits, pages=limits.max_pages_per_sequence + spare)
     scheduler, cells, states, unread, over = Scheduler(limits), {}, {}, [], set()
     sequences = {Sequence([0] * size, size + more): (size, more, *times) for size, more, *times in arrivals}
 
@@ -28,13 +28,13 @@ def test_every_sequence_sees_its_own_positions_and_ends(limits, spare, arrivals,
 
     def run(row):
         def cell(place):
-            return row.pages[place // limits.page % limits.columns], place % limits.page
+            return row.pages[place // limits.page % limits.max_pages_per_sequence], place % limits.page
 
         assert row.start == 0 or states[row.slot] == (row.sequence, row.start)
         states[row.slot] = row.sequence, row.start + row.size
-        if limits.reach:
+        if limits.attention_span:
             cells.update({cell(place): (row.sequence, place) for place in range(row.start, row.start + row.size)})
-            for place in range(max(row.start + 1 - limits.reach, 0), row.start + row.size):
+            for place in range(max(row.start + 1 - limits.attention_span, 0), row.start + row.size):
                 assert cells[cell(place)] == (row.sequence, place)
 
     for now in range(1000):

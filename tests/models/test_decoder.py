@@ -13,7 +13,7 @@ from mxla import InputError
 from mxla.config.attention import RotaryConfig
 from mxla.config.model import ModelConfig
 from mxla.kernels.target import Kernels
-from mxla.layers.dropout import stream_dropout
+from mxla.layers.dropout import hidden_dropout
 from mxla.layers.rotary import rotate, rotation
 from mxla.models.flops import flops_per_token
 from mxla.runtime.blocks import Context
@@ -77,7 +77,7 @@ def test_dropout_keeps_its_share_independently_for_each_token():
     context = Context(
         {"tokens": jnp.zeros((4, 50)), "rows": jnp.arange(4)}, jax.random.key(0), "train", Layout(), Kernels()
     )
-    y = np.asarray(stream_dropout(jnp.ones((4, 50, 200)), 0.2, context))
+    y = np.asarray(hidden_dropout(jnp.ones((4, 50, 200)), 0.2, context))
     assert set(np.unique(y)) == {0, 1.25} and y.mean() == pytest.approx(1, abs=0.01)
     assert np.abs(np.corrcoef(y.reshape(200, 200)) - np.eye(200)).max() < 0.4
 

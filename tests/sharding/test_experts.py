@@ -96,7 +96,9 @@ def ragged_all_to_all(rows, out, starts, sizes, targets, arriving, *, axis_name)
 def test_no_load_loses_a_token_or_a_gradient(dispatcher, sizes, monkeypatch):
     if "expert_tensor" in sizes:  # As on a GPU.
         monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_all_to_all)
-        monkeypatch.setattr("mxla.sharding.experts.Exchange", lambda *given: Exchange(*given[:-1], native=True))
+        monkeypatch.setattr(
+            "mxla.sharding.experts.Exchange", lambda *given: Exchange(*given[:-1], has_ragged_all_to_all=True)
+        )
     layout, devices = make_mesh(small(MOE, mesh(**sizes, dispatcher=dispatcher, expert_buffer=0.4)), jax.devices())
     generator = np.random.default_rng(0)
     x, dy, up, down = (generator.standard_normal(s, np.float32) for s in ((92, 5), (92, 5), (8, 5, 2, 6), (8, 6, 5)))

@@ -139,7 +139,7 @@ def test_what_cannot_work_is_refused(settings, message):
 )
 def test_a_gpu_that_would_widen_the_matmuls_is_named(recipe, kind, capability):
     with pytest.raises(InputError, match=kind):
-        Recipe.of(Fp8Config(recipe=recipe), Target(kind, True, capability), history=True)
+        Recipe.of(Fp8Config(recipe=recipe), Target(kind, True, capability), keeps_amax_history=True)
 
 
 @pytest.mark.slow

@@ -269,10 +269,10 @@ class CrossAttentionSpec(MultiHeadSpec):
     name = "cross"
     supports_context_parallel = True
 
-    group_keys: int  # The number of keys in a group.
-    group_queries: int | None = None  # The number of queries in a group. None means a whole sequence.
+    keys_per_group: int  # The number of keys in a group.
+    queries_per_group: int | None = None  # The number of queries in a group. None means a whole sequence.
     shift: int = 0  # The first group of queries begins after so many tokens.
-    other_norm: bool = False  # Whether the block has a norm for the other stream too, as in RETRO's encoder.
+    normalizes_kv_input: bool = False  # Whether the block has a norm for the other stream too, as in RETRO's encoder.
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
@@ -281,9 +281,11 @@ class CrossAttentionSpec(MultiHeadSpec):
             # Each neighbour is a chunk and its continuation. To stay causal, they are first seen by the last token of
             # the chunk that they were retrieved for.
             keys = retro.neighbours * 2 * retro.chunk
-            return cls(**_multi_head_fields(model), group_keys=keys, group_queries=retro.chunk, shift=retro.chunk - 1)
+            return cls(
+                **_multi_head_fields(model), keys_per_group=keys, queries_per_group=retro.chunk, shift=retro.chunk - 1
+            )
         assert model.encoder is not None
-        return cls(**_multi_head_fields(model), group_keys=model.encoder.seq_len)
+        return cls(**_multi_head_fields(model), keys_per_group=model.encoder.seq_len)
 
     @property
     def q_features(self) -> tuple[int, int, int]:
@@ -297,16 +299,16 @@ class CrossAttentionSpec(MultiHeadSpec):
         """Returns the shapes of all parameters but the input norm's."""
         params = column_params("q", self.width, self.q_features, split=0, bias=self.qkv_bias)
         params |= column_params("kv", self.width, self.kv_features, split=0, bias=self.qkv_bias)
-        if self.other_norm:
+        if self.normalizes_kv_input:
             params |= self.norm.params("other_norm", self.width)
         return params | self._head_norm_params() | self._out_params()
 
     def mixing_flops(self, seq_len: int) -> float:
         """Counts the FLOPs of the scores and the weighted sum of values, per query token."""
-        return self.flops_per_score() * self.group_keys
+        return self.flops_per_score() * self.keys_per_group
 
     def flops(self, seq_len: int) -> float:
         """Counts the FLOPs of one query token. The KV projection runs on the other stream, which has its own length."""
         kv_flops = FLOPS_PER_WEIGHT * self.params()["kv.weight"].size
-        keys_per_query = self.group_keys / (self.group_queries or seq_len)
+        keys_per_query = self.keys_per_group / (self.queries_per_group or seq_len)
         return self.matmul_flops() - kv_flops + keys_per_query * kv_flops + self.mixing_flops(seq_len)

@@ -3,7 +3,7 @@
 A *spec* holds all that is known of a block without building it. The layers are built from it, and the FLOP count and
 the layout checks read it. Its `params` gives the weights' shapes by name, `flops` the FLOPs per token (forward and
 backward), and `sharded_sizes` the sizes that a parallel size must divide. `width` is the hidden size. A *tile* is one
-square image that the ViT reads, and `vision.slots` is the number of tiles that a sample has room for.
+square image that the ViT reads, and `vision.tiles_per_sample` is the number of tiles that a sample has room for.
 """
 
 import dataclasses
@@ -124,7 +124,7 @@ class PatchEmbeddingSpec(BlockSpec):
     @property
     def grid(self) -> int:
         """The side of the square grid of learned positions. It defaults to a tile's side in patches."""
-        return self.vision.grid or self.vision.side
+        return self.vision.grid or self.vision.patches_per_side
 
     @property
     def num_positions(self) -> int:
@@ -133,8 +133,8 @@ class PatchEmbeddingSpec(BlockSpec):
 
     def params(self) -> Params:
         params = linear_params("patches", self.patch_dim, self.width, bias=self.bias)
-        if self.vision.leading:  # The number of class and register tokens, which come before the patches.
-            params["leading"] = ParamShape((self.vision.leading, self.width))
+        if self.vision.num_prefix_tokens:  # The number of class and register tokens, which come before the patches.
+            params["leading"] = ParamShape((self.vision.num_prefix_tokens, self.width))
         params["positions"] = ParamShape((self.num_positions, self.width))
         if self.norm:
             params |= self.norm.params("norm", self.width)
@@ -142,7 +142,7 @@ class PatchEmbeddingSpec(BlockSpec):
 
     def flops(self, seq_len: int) -> float:
         """Counts the FLOPs of a sample's patches, spread over the decoder's `seq_len` tokens."""
-        return self.matmul_flops() * self.vision.slots * self.vision.side**2 / seq_len  # A tile has side**2 patches.
+        return self.matmul_flops() * self.vision.tiles_per_sample * self.vision.patches_per_side**2 / seq_len
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +168,7 @@ class ProjectorSpec(BlockSpec):
 
     def flops(self, seq_len: int) -> float:
         """Counts the FLOPs of a sample's image tokens, spread over the decoder's `seq_len` tokens."""
-        return self.matmul_flops() * self.vision.slots * self.vision.tile_tokens / seq_len
+        return self.matmul_flops() * self.vision.tiles_per_sample * self.vision.tile_tokens / seq_len
 
     def sharded_sizes(self) -> list[ShardedSize]:
         return [ShardedSize("model.width", self.width, "vision_tensor")]
@@ -188,10 +188,10 @@ def encoder_spec(model: ModelConfig) -> EncoderSpec | None:
         cross = dataclasses.replace(
             CrossAttentionSpec.of(model),
             output_scale=fields["mlp"].output_scale,
-            group_keys=retro.chunk,
-            group_queries=retro.neighbours * seq_len,
+            keys_per_group=retro.chunk,
+            queries_per_group=retro.neighbours * seq_len,
             shift=0,  # Only the decoder's cross-attention shifts its queries, to stay causal.
-            other_norm=True,  # The block also normalises the decoder's hidden states.
+            normalizes_kv_input=True,  # The block also normalises the decoder's hidden states.
         )
         return EncoderSpec(
             **fields,
@@ -253,7 +253,7 @@ def _vit(model: ModelConfig, vision: VisionConfig) -> VitSpec:
         mlp=MlpSpec(**residual, ffn_dim=vision.mlp_width or 4 * vision.width, activation=vision.activation, bias=True),
         seq_len=vision.length,  # The class and register tokens, and the patches.
         seq_len_setting=None,
-        sequences=vision.slots,
+        sequences=vision.tiles_per_sample,
     )
 
 

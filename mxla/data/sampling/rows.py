@@ -19,7 +19,8 @@ from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
 # Arrays of shape [rows, sequence length]: `tokens`, `labels`, `loss_mask`, `positions`, `padding` (True past a row's
-# end) and, if documents are isolated, `documents` (each token's document within its row). `Sample.others` adds more.
+# end) and, if documents are isolated, `documents` (each token's document within its row). `Sample.extra_inputs` adds
+# more.
 type Batch = dict[str, np.ndarray]
 
 _log = logging.getLogger(__name__)
@@ -30,9 +31,9 @@ class Sample(NamedTuple):
 
     tokens: np.ndarray
     labels: np.ndarray
-    live: np.ndarray  # The loss mask: whether a label counts.
+    loss_mask: np.ndarray  # Whether each label counts in the loss.
     ends: np.ndarray  # Whether a token is the last of its document.
-    others: Mapping[str, Any] = {}  # Further inputs, such as T5's encoder tokens or images, already padded.
+    extra_inputs: Mapping[str, Any] = {}  # Further inputs, such as T5's encoder tokens or images, already padded.
 
 
 class Samples(Protocol):
@@ -69,8 +70,8 @@ def as_batch(rows: Sequence[Sample], length: int, config: DataConfig) -> Batch:
     }
     batch["padding"] = columns >= np.array([len(row.tokens) for row in rows], np.int32)[:, None]
     if rows:
-        for name in rows[0].others:
-            batch[name] = np.stack([row.others[name] for row in rows])
+        for name in rows[0].extra_inputs:
+            batch[name] = np.stack([row.extra_inputs[name] for row in rows])
     if config.isolate_documents:
         batch["documents"] = starts_document.cumsum(axis=1, dtype=np.int32)
     return batch

@@ -80,10 +80,10 @@ def _start_for(template: str, tokenizer: Tokenizer) -> str:
     return "" if setting in template else setting
 
 
-def with_templates(files: dict[str, Any], tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
+def with_templates(files: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     """Returns an export's files with the tokenizer's templates added where transformers looks for them.
 
-    `files` maps each file's name to its content. `add_start` is not read: the description's `template_start` decides.
+    `files` maps each file's name to its content.
     """
     templates = templates_of(tokenizer)
     if templates.keys() - {"default"}:

@@ -61,7 +61,7 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
         files["tokenizer.json"] = description["definition"] | dict.fromkeys(dropped)
     else:
         files["tokenizer.json"] = _as_tokenizer_json(tokenizer)
-    return with_templates(files, tokenizer, add_start=add_start)
+    return with_templates(files, tokenizer)
 
 
 class PostProcessor(NamedTuple):

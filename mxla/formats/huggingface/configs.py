@@ -252,7 +252,7 @@ def write_model(model: ModelConfig, model_type: str) -> Fields:
     It need not describe the same model: to find out, read it back and compare.
     """
     architecture = HF_ARCHITECTURES[model_type]
-    settings = model.architecture_fields()  # Despite the name, these are mxla's settings, with defaults filled in.
+    settings = model.architecture_settings()  # Despite the name, these are mxla's settings, with defaults filled in.
     # Unless the class knows a bias for the QKV projection alone, all of attention's projections must get one.
     if (
         "qkv_bias" in settings
@@ -260,7 +260,7 @@ def write_model(model: ModelConfig, model_type: str) -> Fields:
         and "qkv_bias" not in architecture.fields
     ):
         settings["bias"] = settings["qkv_bias"]
-    # `architecture_fields` has no MLP width for a model without a dense MLP, and no chunk size, but config.json does.
+    # `architecture_settings` has no MLP width for a model without a dense MLP, and no chunk size, but config.json does.
     settings["mlp_width"] = model.ffn_dim
     settings["mamba.chunk"] = model.mamba.chunk
 

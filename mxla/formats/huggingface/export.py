@@ -1,9 +1,9 @@
 """Writes a model as a Hugging Face folder: config.json, safetensors shards and the tokenizer's files.
 
 An export first finds the transformers class that can express the model. That class's `HfArchitecture` then gives the
-fields of config.json, and the names and layouts of the tensors. `source.published` holds what a model carries along for
-its exports besides its weights: its dtype, maximum length, special token ids and generation settings. `mxla export`
-and `mxla.Run` call `export`. It does the work of transformers' `save_pretrained`, without transformers.
+fields of config.json, and the names and layouts of the tensors. `source.export_metadata` holds what a model carries
+along for its exports besides its weights: its dtype, maximum length, special token ids and generation settings. `mxla
+export` and `mxla.Run` call `export`. It does the work of transformers' `save_pretrained`, without transformers.
 """
 
 import logging
@@ -51,7 +51,7 @@ def export(
     """
     tokenizer_description = tokenizer.description if tokenizer else source.tokenizer
     model = source.config.model
-    metadata = source.published
+    metadata = source.export_metadata
     # The stored key `family` holds the `model_type` of the Hugging Face model that this one descends from, if any.
     imported_model_type = metadata.family
     # Beside a Qwen2 model, transformers splits text by Qwen's rule, whatever the tokenizer's files say.
@@ -93,7 +93,7 @@ def export(
 def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> tuple[HfArchitecture, dict[str, Any]]:
     """Returns the architecture that names the tensors, and the contents of the JSON configs by file name."""
     model = source.config.model
-    metadata = source.published
+    metadata = source.export_metadata
     architecture = HF_ARCHITECTURES[match.model_type]
     max_length = metadata.context
     # RoPE scaling extends the length beyond that of the original training.

@@ -133,7 +133,8 @@ def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
         "vision.tiles": vision.tiles > 1,
         "vision.tile_tags": vision.tile_tags,
         "vision.dropped_tokens": vision.dropped > 1,  # LLaVA drops at most the ViT's first output token.
-        "vision.grid": vision.grid not in (None, vision.side),  # The position grid must equal the grid of patches.
+        # The position grid must equal the grid of patches.
+        "vision.grid": vision.grid not in (None, vision.patches_per_side),
     }
     unsupported = {
         name: getattr(vision, name.removeprefix("vision.")) for name, applies in is_unsupported.items() if applies
@@ -175,7 +176,7 @@ def write_llava(model: ModelConfig, model_type: str, text: Fields) -> tuple[HfAr
             "processor_class": "LlavaProcessor",
             "patch_size": vision.patch,
             "vision_feature_select_strategy": strategy,
-            "num_additional_image_tokens": vision.leading,  # The class token, if the ViT has one.
+            "num_additional_image_tokens": vision.num_prefix_tokens,  # The class token, if the ViT has one.
         },
         "preprocessor_config.json": {
             "image_processor_type": "LlavaImageProcessor",

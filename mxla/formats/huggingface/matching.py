@@ -76,7 +76,7 @@ def _try_class(model: ModelConfig, model_type: str) -> ArchitectureMatch:
     It writes the fields of config.json and reads them back. A setting that does not survive is one the class lacks.
     """
     architecture = HF_ARCHITECTURES[model_type]
-    no_match = ArchitectureMatch(model_type, model, unsupported=model.architecture_fields(), rewrites=0)
+    no_match = ArchitectureMatch(model_type, model, unsupported=model.architecture_settings(), rewrites=0)
     class_has_experts = architecture.moe_layers != "none"
     # In a hybrid, such as Mamba, a layer is a single block and not attention followed by an MLP.
     if architecture.is_hybrid != model.hybrid:
@@ -106,8 +106,8 @@ def differences(model: ModelConfig, exported: ModelConfig) -> tuple[dict[str, An
 
     Returns the model's settings that no rewrite of the weights makes up for, and the number of all that differ.
     """
-    settings = model.architecture_fields()
-    exported_settings = exported.architecture_fields()
+    settings = model.architecture_settings()
+    exported_settings = exported.architecture_settings()
     changed = [name for name in settings | exported_settings if exported_settings.get(name) != settings.get(name)]
     # MLA on one side only, or another type of positions, counts as one difference and not as one for each detail.
     if bool(model.latent) != bool(exported.latent):

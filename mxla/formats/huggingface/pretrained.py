@@ -68,7 +68,7 @@ class Pretrained:
         return load_tokenizer(data).description if has_tokenizer(self.path) else None
 
     @functools.cached_property
-    def published(self) -> ExportMetadata:
+    def export_metadata(self) -> ExportMetadata:
         """What a later export keeps of this folder. The dtype is that of its largest tensor."""
         ids = {name: self._fields.get(name) for name in TOKEN_IDS}
         generation = self._folder.optional_json("generation_config.json")

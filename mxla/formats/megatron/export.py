@@ -1,7 +1,7 @@
 """Writes a model as a Megatron checkpoint in the `torch_dist` format, with the flags that describe it.
 
-`mxla export` calls `export`. The `source` is a saved model of any format, and `source.published` holds what it records
-for its exports, such as its dtype and context length. `TRACKER`, `METADATA` and `COMMON` name Megatron's files
+`mxla export` calls `export`. The `source` is a saved model of any format, and `source.export_metadata` holds what it
+records for its exports, such as its dtype and context length. `TRACKER`, `METADATA` and `COMMON` name Megatron's files
 latest_checkpointed_iteration.txt, .metadata and common.pt.
 """
 
@@ -55,7 +55,7 @@ def export(source: SavedModel, folder: Path, dtype: str | None = None, tokenizer
         raise InputError("Writing a Megatron checkpoint needs torch: pip install 'mxla[megatron]'.") from None
     tokenizer = tokenizer or (restore_tokenizer(source.tokenizer) if source.tokenizer else None)
     model = source.config.model
-    dtype = dtype or source.published.dtype  # The dtype that the model records for its exports.
+    dtype = dtype or source.export_metadata.dtype  # The dtype that the model records for its exports.
     files = tokenizer_files(tokenizer, add_start=source.config.data.add_start) if tokenizer else {}
     tokenizer_size = tokenizer.size if tokenizer else model.vocabulary
     flags = flags_of(model) + _vocabulary_and_dtype_flags(source, dtype, tokenizer_size)
@@ -82,7 +82,7 @@ def _vocabulary_and_dtype_flags(source: SavedModel, dtype: str, tokenizer_size: 
     multiple = next((size for size in powers_of_two if tokenizer_size + -tokenizer_size % size == rows), rows)
     flags = [f"--vocab-size={tokenizer_size}", f"--make-vocab-size-divisible-by={multiple}"]
     if model.positions != "learned":  # With learned positions, the model's own flags state this one.
-        max_length = source.published.context
+        max_length = source.export_metadata.context
         flags.append(f"--max-position-embeddings={max_length}")
     return flags + {"bfloat16": ["--bf16"], "float16": ["--fp16"]}.get(dtype, [])
 

@@ -250,7 +250,7 @@ def flags_of(model: ModelConfig) -> list[str]:
 
 def _argument_values(model: ModelConfig) -> dict[str, Any]:
     """Returns the model's values for the attributes of Megatron's `args`. None leaves one at its default."""
-    settings = model.architecture_fields()
+    settings = model.architecture_settings()
     rotary = model.rotary
     # Every setting that has an argument is copied first. Those that Megatron spells differently are then replaced.
     dotted = within("model", **settings)

@@ -72,7 +72,7 @@ class MegatronCheckpoint:
         # A Mamba model names its last norm `final_norm`, where a GPT has `final_layernorm`.
         args.is_hybrid_model = args.is_hybrid_model or "decoder.final_norm.weight" in self._shards.shapes
         sizes = {"model.vocab_size": self._shards.shapes[_EMBEDDING][0]}
-        sizes["train.seq_len"] = args.seq_length or min(self.published.context, TrainConfig().seq_len)
+        sizes["train.seq_len"] = args.seq_length or min(self.export_metadata.context, TrainConfig().seq_len)
         with naming_flags():  # An error about a setting also names Megatron's flag for it.
             self.config = Config.from_settings(model_settings(args), sizes, self._tokenizer_settings())
 
@@ -90,7 +90,7 @@ class MegatronCheckpoint:
         return load_tokenizer(self.config.data).description if self._tokenizer_settings() else None
 
     @property
-    def published(self) -> ExportMetadata:
+    def export_metadata(self) -> ExportMetadata:
         """What a later export keeps of this checkpoint: its maximum sequence length (`context`) and its dtype."""
         args = self._args
         if args.bf16:

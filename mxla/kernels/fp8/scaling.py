@@ -99,11 +99,11 @@ class Recipe:
     target: Target = Target()  # The device that the matmul is compiled for.
 
     @classmethod
-    def of(cls, config: Fp8Config, target: Target, *, history: bool) -> Self:
+    def of(cls, config: Fp8Config, target: Target, *, keeps_amax_history: bool) -> Self:
         """Returns the recipe that the settings ask for, or raises InputError if the target cannot run it.
 
-        `history` says whether the caller keeps amax histories, as only training does. If not, `delayed` becomes
-        `current`.
+        `keeps_amax_history` says whether the caller keeps amax histories, as only training does. If not, `delayed`
+        becomes `current`.
         """
         if target.gpu and target.capability < 8.9:
             raise InputError(
@@ -116,7 +116,7 @@ class Recipe:
                 f"precision.fp8.recipe=blockwise has a kernel only for Hopper (H100, H200), not for {target.kind}. "
                 "Use precision.fp8.recipe=current."
             )
-        name = "current" if config.recipe == "delayed" and not history else config.recipe
+        name = "current" if config.recipe == "delayed" and not keeps_amax_history else config.recipe
         return cls(name, config.backward or ("e4m3" if blockwise else "e5m2"), config.margin, target)
 
     def check_experts(self, backend: str) -> None:

@@ -100,7 +100,7 @@ class BertMasker(Masker):
                 tokens[position] = rng.randint(self._vocab_size)
         positions = np.arange(self._config.train.seq_len)
         # The second segment has type 1. It begins after `[CLS]`, the first segment and `[SEP]`.
-        others = {"token_types": ((positions >= len(first) + 2) & (positions < len(text))).astype(np.int32)}
+        extra_inputs = {"token_types": ((positions >= len(first) + 2) & (positions < len(text))).astype(np.int32)}
         if self.pairs:
-            others |= {"swapped": np.array(swapped), "order_mask": np.array(paired)}
-        return Sample(tokens, np.array(text), loss_mask, ends=np.zeros_like(loss_mask), others=others)
+            extra_inputs |= {"swapped": np.array(swapped), "order_mask": np.array(paired)}
+        return Sample(tokens, np.array(text), loss_mask, ends=np.zeros_like(loss_mask), extra_inputs=extra_inputs)

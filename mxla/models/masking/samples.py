@@ -90,7 +90,7 @@ class MaskedSampleBuilder(SampleBuilder, abc.ABC):
     def sample_transform(self, tokenizer: Tokenizer) -> SampleTransform:
         """Returns the function that masks a passage of the native order, given the row and its sample index.
 
-        Any other row is finished already. It is known by its `others`, the model's extra inputs such as token types.
+        Any other row is finished already. It is known by having `extra_inputs`, such as token types.
         """
         masker = self.masker(tokenizer)
-        return lambda row, index: row if row.others else masker.of_passage(row, index)
+        return lambda row, index: row if row.extra_inputs else masker.of_passage(row, index)

@@ -58,15 +58,15 @@ class Retro(ModelFamily):
         shape = (length // chunk, self._retro.neighbours, 2 * chunk)
         return {"neighbours": InputSpec(shape, required=True, free_dimension=2)}
 
-    def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
+    def extra_inputs(self, batch: Mapping[str, Any], *, training_shapes: bool) -> dict[str, Any]:
         """Returns the batch's `neighbours`, after checking their shape and that its rows are whole chunks.
 
-        With `fixed`, the number of neighbours must be that of training.
+        With `training_shapes`, the number of neighbours must be that of training.
         """
         length = batch["tokens"].shape[1]
         if length % self._retro.chunk:
             raise InputError(f"The {length} tokens of a row must be whole chunks of {self._retro.chunk}: pad them.")
-        return super().extra_inputs(batch, fixed=fixed)
+        return super().extra_inputs(batch, training_shapes=training_shapes)
 
     def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:
         """Prepares generation: returns the prompt's ids, and a function that retrieves the neighbours of the text.

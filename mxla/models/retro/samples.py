@@ -173,10 +173,10 @@ class RetroSamples:
         spans = np.zeros((self._chunks_per_row, self._retro.neighbours, 2), np.int64)
         spans[: len(numbers)] = self._nearest(neighbours.spans[numbers])
         positions = np.arange(size)
-        others = {
+        extra_inputs = {
             "neighbours": neighbour_tokens(neighbours.database, spans, size),
             "padding": (positions >= sizes).ravel(),
         }
         loss_mask = positions + 1 < sizes
         ends = (positions == size - 1) & (sizes <= size)
-        return Sample(ids[:, :-1].ravel(), ids[:, 1:].ravel(), loss_mask.ravel(), ends.ravel(), others)
+        return Sample(ids[:, :-1].ravel(), ids[:, 1:].ravel(), loss_mask.ravel(), ends.ravel(), extra_inputs)

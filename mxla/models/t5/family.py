@@ -55,15 +55,17 @@ class T5(ModelFamily):
             "encoder_padding": InputSpec(shape),
         }
 
-    def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
+    def extra_inputs(self, batch: Mapping[str, Any], *, training_shapes: bool) -> dict[str, Any]:
         """Picks the encoder's tokens and padding mask from a batch, and checks their shapes.
 
-        With `fixed`, the tokens must have the length of training. The padding must have their shape, and defaults to
-        none.
+        With `training_shapes`, the tokens must have the length of training. The padding must have their shape, and
+        defaults to none.
         """
         specs = self.input_specs(batch["tokens"].shape[1])
-        tokens_BS = take_input(batch, "encoder_tokens", specs["encoder_tokens"], fixed=fixed)
-        padding_BS = take_input(batch, "encoder_padding", InputSpec(tokens_BS.shape[1:]), fixed=fixed)
+        tokens_BS = take_input(batch, "encoder_tokens", specs["encoder_tokens"], training_shapes=training_shapes)
+        padding_BS = take_input(
+            batch, "encoder_padding", InputSpec(tokens_BS.shape[1:]), training_shapes=training_shapes
+        )
         return {"encoder_tokens": tokens_BS, "encoder_padding": padding_BS}
 
     def check_values(self, inputs: Mapping[str, np.ndarray]) -> None:

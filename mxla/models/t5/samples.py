@@ -142,9 +142,9 @@ def _sample(encoder_ids: Sequence[int], labels: Sequence[int], config: Config) -
     encoder = _encoder_of(config)
     tokens = np.array([encoder.start_token, *labels[:-1]])
     everywhere = np.ones(len(labels), bool)
-    others = {
+    extra_inputs = {
         "encoder_tokens": np.pad(np.array(encoder_ids, np.int32), (0, encoder.seq_len - len(encoder_ids))),
         "encoder_padding": np.arange(encoder.seq_len) >= len(encoder_ids),
     }
-    # Every label counts in the loss (`live`), and no document ends within the row (`ends`).
-    return Sample(tokens, np.array(labels), live=everywhere, ends=~everywhere, others=others)
+    # Every label counts in the loss, and no document ends within the row (`ends`).
+    return Sample(tokens, np.array(labels), loss_mask=everywhere, ends=~everywhere, extra_inputs=extra_inputs)

@@ -8,7 +8,7 @@ It corresponds to Megatron's `LLaVAModel`. Each block maps the *carry*, a dictio
 tensor parallelism, and `layout.of_vision` is the parallel layout as it sees it.
 
 The input `images` is [batch, slots, height, width, 3]. A *slot* is room for one tile in a sample, and the input `tiles`
-counts the slots that each sample uses. `vision.side` is the number of patches along one side of a tile, and
+counts the slots that each sample uses. `vision.patches_per_side` is the number of patches along one side of a tile, and
 `vision.tile_tokens` the number of decoder tokens that a tile becomes.
 
 Array names end in their dimensions: B batch (in the ViT, tiles), S sequence, D width, F the projector's hidden size,
@@ -96,7 +96,7 @@ class PatchEmbedding(Block):
 
         self.patches = Linear(spec.patch_dim, spec.width, std=spec.init_std, rngs=rngs, bias=spec.bias)
         # The class and register tokens, which come before the patches.
-        self.leading = table(spec.vision.leading) if spec.vision.leading else None
+        self.leading = table(spec.vision.num_prefix_tokens) if spec.vision.num_prefix_tokens else None
         self.positions = table(spec.num_positions)
         self.norm = Norm(spec.width, spec.norm) if spec.norm else None
 
@@ -105,8 +105,8 @@ class PatchEmbedding(Block):
         vision, grid = self.spec.vision, self.spec.grid
         table_SD = self.positions[...]
         class_SD, grid_SD = jnp.split(table_SD, [len(table_SD) - grid**2])
-        if grid != vision.side:
-            matrix = resizing(grid, vision.side, cubic=vision.form != "radio")
+        if grid != vision.patches_per_side:
+            matrix = resizing(grid, vision.patches_per_side, cubic=vision.form != "radio")
             grid_SD = jnp.einsum("ar,bc,rcd->abd", matrix, matrix, grid_SD.reshape(grid, grid, -1), precision="highest")
         both_SD = jnp.concatenate([class_SD, grid_SD.reshape(-1, vision.width).astype(table_SD.dtype)])
         return jnp.pad(both_SD, [(vision.length - len(both_SD), 0), (0, 0)])  # Registers have no position.
@@ -114,7 +114,7 @@ class PatchEmbedding(Block):
     def _local_patches(self, inputs: Arrays, layout: Layout) -> Array:
         """Returns the normalised pixels [tiles, patches, 3 x patch x patch] of this device's tiles."""
         vision = self.spec.vision
-        side, patch = vision.side, vision.patch
+        side, patch = vision.patches_per_side, vision.patch
         count = _local_tile_count(inputs, layout)
         tiles = inputs["images"].reshape(-1, *inputs["images"].shape[2:])[:, : side * patch, : side * patch]
         tiles = jnp.pad(tiles, [(0, count * layout.size(_TILE_AXES) - len(tiles)), (0, 0), (0, 0), (0, 0)])
@@ -185,7 +185,9 @@ class Projector(Block):
         inputs, layout = context.inputs, context.layout
         x_BSD = carry["encoded"][:, vision.dropped :]  # By default this drops the class and register tokens.
         if vision.pixel_shuffle:  # Each 2 x 2 square of patches becomes one token.
-            squares = x_BSD.reshape(len(x_BSD), vision.side // 2, 2, vision.side // 2, -1).swapaxes(2, 3)
+            squares_per_side = vision.patches_per_side // 2
+            squares = x_BSD.reshape(len(x_BSD), squares_per_side, 2, squares_per_side, -1)
+            squares = squares.swapaxes(2, 3)
             x_BSD = squares.reshape(len(x_BSD), vision.tile_tokens, -1)
         y_BSF = ACTIVATIONS["gelu"](self.up(x_BSD, layout.of_vision).astype(jnp.float32)).astype(x_BSD.dtype)
         features_TD = all_tiles(self.down(y_BSF, layout.of_vision), inputs, layout).reshape(-1, self.spec.width)

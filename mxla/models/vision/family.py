@@ -1,8 +1,8 @@
 """What training, generation and export need to know about a LLaVA-style model: its image inputs and `<image>` token.
 
 Each kind of model has one such `ModelFamily`. A tile is one square input of the vision encoder, and an image is cut
-into one or more. A tile takes `tile_tokens` positions in the decoder's sequence. `slots` is the number of tiles that a
-row of the batch has room for.
+into one or more. A tile takes `tile_tokens` positions in the decoder's sequence. `tiles_per_sample` is the number of
+tiles that a row of the batch has room for.
 """
 
 import os
@@ -51,23 +51,24 @@ class VisionLanguage(ModelFamily):
     def input_specs(self, length: int) -> dict[str, InputSpec]:
         """Describes one row of `images` and of `tiles`. Outside training, the batch's dimension 1 (slots) may vary."""
         vision = self._vision
-        shape = (vision.slots, vision.image_size, vision.image_size, 3)
+        shape = (vision.tiles_per_sample, vision.image_size, vision.image_size, 3)
         return {"images": InputSpec(shape, np.uint8, required=True, free_dimension=1), "tiles": InputSpec(())}
 
-    def extra_inputs(self, batch: Mapping[str, Any], *, fixed: bool) -> dict[str, Any]:
+    def extra_inputs(self, batch: Mapping[str, Any], *, training_shapes: bool) -> dict[str, Any]:
         """Picks `images` and `tiles` from a batch, fills in their defaults and checks them.
 
-        `fixed` demands the shapes of training. Without it, a row may have any number of slots, or be text alone.
+        `training_shapes` demands the shapes of training. Without it, a row may have any number of slots, or be text
+        alone.
         """
-        if "images" not in batch and not fixed:
+        if "images" not in batch and not training_shapes:
             rows = len(batch["tokens"])
             no_images = np.stack([blank_tiles(self._vision, 1)] * rows)
             batch = {"images": no_images, "tiles": np.zeros(rows, np.int32), **batch}
-        inputs = super().extra_inputs(batch, fixed=fixed)
-        inputs["tiles"] = self._tile_counts(batch, inputs["images"], fixed=fixed)
+        inputs = super().extra_inputs(batch, training_shapes=training_shapes)
+        inputs["tiles"] = self._tile_counts(batch, inputs["images"], training_shapes=training_shapes)
         return inputs
 
-    def _tile_counts(self, batch: Mapping[str, Any], images: Any, *, fixed: bool) -> Any:
+    def _tile_counts(self, batch: Mapping[str, Any], images: Any, *, training_shapes: bool) -> Any:
         """Returns how many tiles of each row are used, by default as many as the row has image tokens for.
 
         Unless the inputs are being traced, it checks that the image tokens and the images agree.
@@ -83,7 +84,8 @@ class VisionLanguage(ModelFamily):
             return tiles
         slots = images.shape[1]
         _check_tiles(np.asarray(image_tokens), np.asarray(tiles), slots, vision.tile_tokens)
-        if not fixed and "tiles" not in batch:  # Training pads rows with blank tiles. Elsewhere a spare is a mistake.
+        # Training pads rows with blank tiles. Elsewhere an unused tile is a mistake.
+        if not training_shapes and "tiles" not in batch:
             most = int(tiles.max())
             if most < slots:
                 raise InputError(

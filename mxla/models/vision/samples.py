@@ -1,9 +1,9 @@
 """A vision-language model's training samples: conversations with the tiles of their images, or text without any.
 
 A tile is one square input of the vision encoder, and an image is cut into one or more. A row (one sample) has room for
-`vision.slots` tiles. Raw files are the user's JSON or Parquet files, and token files are the .bin and .idx made from
-them. There each example begins with a header that lists its image files, whose pixels are read only with the row. A
-`StreamPart` is a range of tokens in one token file, which has `origins` only if its examples have such headers.
+`vision.tiles_per_sample` tiles. Raw files are the user's JSON or Parquet files, and token files are the .bin and .idx
+made from them. There each example begins with a header that lists its image files, whose pixels are read only with the
+row. A `StreamPart` is a range of tokens in one token file, which has `origins` only if its examples have such headers.
 """
 
 import dataclasses
@@ -74,8 +74,8 @@ class VisionSampleBuilder(SampleBuilder):
 
     def sample_transform(self, tokenizer: Tokenizer) -> SampleTransform:
         """Returns a function that gives a text-only row blank tiles, so that all rows have the same fields."""
-        no_images = {"images": blank_tiles(self._vision, self._vision.slots), "tiles": np.array(0)}
-        return lambda row, index: row._replace(others=row.others or no_images)
+        no_images = {"images": blank_tiles(self._vision, self._vision.tiles_per_sample), "tiles": np.array(0)}
+        return lambda row, index: row._replace(extra_inputs=row.extra_inputs or no_images)
 
     def read_samples(self, read: Callable[[int], Sample], indices: Iterable[int]) -> list[Sample]:
         """Returns `read(index)` for each index, in order. It uses threads, which speed up the decoding of images."""
@@ -110,7 +110,7 @@ class ImageExamples(PrefixedExamples):
         file_number, line, images = read_image_header(header)
         where, folder = self._file.origins[file_number]
         loss_mask = self._whole.trained(header_stop + 1, stop)
-        pixels = blank_tiles(vision, vision.slots)
+        pixels = blank_tiles(vision, vision.tiles_per_sample)
         count = 0
         try:
             for path, grid in images:
@@ -122,8 +122,8 @@ class ImageExamples(PrefixedExamples):
                 raise InputError(f"{where} {line}: {error} Mend the file, and the same command goes on.") from None
             _log.warning("skipped %s %d: %s", where, line, error)
             loss_mask[:] = False
-        others = {"images": pixels, "tiles": np.array(count)}
-        return Sample(ids[:-1], ids[1:], loss_mask, ends=np.zeros_like(loss_mask), others=others)
+        extra_inputs = {"images": pixels, "tiles": np.array(count)}
+        return Sample(ids[:-1], ids[1:], loss_mask, ends=np.zeros_like(loss_mask), extra_inputs=extra_inputs)
 
 
 def blank_tiles(vision: VisionConfig, count: int) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 The model's heads compute each token's loss themselves. An objective supplies their targets (the labels that count), the
 weight of each target's loss in the gradient, and the loss that is logged. The train step calls it. An argument named
-`targets` is the result of `count_targets`, and `statistics` are the named sums, such as `loss_sum`, that the model's
-blocks report.
+`num_targets` is the result of `count_targets`, and `statistics` are the named sums, such as `loss_sum`, that the
+model's blocks report.
 """
 
 from collections.abc import Mapping
@@ -41,25 +41,25 @@ class Objective(Protocol):
     def count_targets(self, inputs: Arrays) -> Array:
         """Returns the number by which the global batch's summed loss is divided."""
 
-    def count_useful_tokens(self, inputs: Arrays, targets: Array) -> Array:
+    def count_useful_tokens(self, inputs: Arrays, num_targets: Array) -> Array:
         """Counts the tokens that are not wasted, as padding is. Their share is logged as `live_fraction`."""
 
-    def training_weights(
-        self, inputs: Arrays, layout: Layout, *, targets: Array, microbatches: Array, loss_scale: Array | None
+    def training_loss_weights(
+        self, inputs: Arrays, layout: Layout, *, num_targets: Array, microbatches: Array, loss_scale: Array | None
     ) -> Arrays:
         """Returns further inputs for the heads: the factor by which each target's loss counts in the gradient.
 
-        Here `inputs` has only this data-parallel rank's rows, while `targets` counts the global batch. `microbatches`
-        is the number of gradient accumulation steps, and `loss_scale` is float16's, or None.
+        Here `inputs` has only this data-parallel rank's rows, while `num_targets` counts the global batch.
+        `microbatches` is the number of gradient accumulation steps, and `loss_scale` is float16's, or None.
         """
 
-    def evaluation_weights(self, inputs: Arrays) -> Arrays:
+    def evaluation_loss_weights(self, inputs: Arrays) -> Arrays:
         """Returns further inputs for the heads in evaluation, where losses are summed and not averaged."""
 
     def loss_sum(self, statistics: Statistics) -> Array:
         """Returns the summed loss, from the statistics that the blocks report."""
 
-    def loss(self, statistics: Statistics, targets: Array) -> Array:
+    def loss(self, statistics: Statistics, num_targets: Array) -> Array:
         """Returns the loss that is logged, and that must be finite for the step to count."""
 
 

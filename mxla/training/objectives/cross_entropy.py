@@ -1,8 +1,8 @@
 """Cross-entropy on each token's label: the objective of pretraining and of supervised fine-tuning (SFT).
 
 It implements `Objective`, which the train step calls. A target is a label that `loss_mask` keeps, and an argument named
-`targets` is the mask's sum over the global batch. "Weights" are loss weights, never parameters. A `batch` holds NumPy
-arrays [B, S], and `inputs` is the same on the devices as [M, B, S]: microbatches, rows and sequence.
+`num_targets` is the mask's sum over the global batch. "Weights" are loss weights, never parameters. A `batch` holds
+NumPy arrays [B, S], and `inputs` is the same on the devices as [M, B, S]: microbatches, rows and sequence.
 """
 
 from collections.abc import Mapping
@@ -60,17 +60,17 @@ class CrossEntropy:
     def count_targets(self, inputs: Arrays) -> Array:
         return inputs["loss_mask"].sum()
 
-    def count_useful_tokens(self, inputs: Arrays, targets: Array) -> Array:
+    def count_useful_tokens(self, inputs: Arrays, num_targets: Array) -> Array:
         """Counts the tokens that are not wasted, for the `live_fraction` metric. In a causal model, the targets.
 
         A bidirectional model predicts few of its tokens but needs them all, so there only padding is waste.
         """
         if not self._family.causal:
             return (inputs["padding"] == 0).sum()
-        return targets
+        return num_targets
 
-    def training_weights(
-        self, inputs: Arrays, layout: Layout, *, targets: Array, microbatches: Array, loss_scale: Array | None
+    def training_loss_weights(
+        self, inputs: Arrays, layout: Layout, *, num_targets: Array, microbatches: Array, loss_scale: Array | None
     ) -> Arrays:
         """Returns the loss weights of the LM head, the multi-token prediction (MTP) heads and any per-row heads.
 
@@ -87,25 +87,25 @@ class CrossEntropy:
                 mask_MBS = loss_scale * mask_MBS
             return mask_MBS / jnp.where(total == 0, 1, total)
 
-        weights = {"loss_weights": normalized(inputs["loss_mask"], targets)}
+        weights = {"loss_weights": normalized(inputs["loss_mask"], num_targets)}
         if mtp_layers := self._config.model.mtp_layers:
             by_depth = [normalized(shift_left("loss_mask", inputs, depth + 1)) for depth in range(mtp_layers)]
-            weights["further_weights"] = jnp.stack(by_depth, axis=-1)  # The MTP heads read this: [M, B, S, depth].
+            weights["mtp_loss_weights"] = jnp.stack(by_depth, axis=-1)  # The MTP heads read this: [M, B, S, depth].
         for name, mask in self._family.row_loss_masks.items():
             # A per-row mask [M, B] is normalized as if each row had one token.
             weights[name] = normalized(inputs[mask][..., None].astype(jnp.float32))[..., 0]
         return weights
 
-    def evaluation_weights(self, inputs: Arrays) -> Arrays:
+    def evaluation_loss_weights(self, inputs: Arrays) -> Arrays:
         """Returns the bare mask as the loss weights, since evaluation sums losses and does not average them."""
         return {"loss_weights": inputs["loss_mask"]}
 
     def loss_sum(self, statistics: Statistics) -> Array:
         return sum_statistic(statistics, "loss_sum")
 
-    def loss(self, statistics: Statistics, targets: Array) -> Array:
+    def loss(self, statistics: Statistics, num_targets: Array) -> Array:
         """Returns the logged loss: the mean over the global batch's targets, whatever `train.loss_average` is."""
-        return self.loss_sum(statistics) / jnp.where(targets == 0, 1, targets)
+        return self.loss_sum(statistics) / jnp.where(num_targets == 0, 1, num_targets)
 
 
 def sum_statistic(statistics: Statistics, name: str) -> Array:
