@@ -40,6 +40,7 @@ def export_model(
         raise InputError("--data and --samples are for calibration, and need --quantize.")
     if quantize and form != "hf":
         raise InputError("--quantize writes a Hugging Face folder: leave out --format megatron.")
+    # After the command's name, for its error message, come the only settings that may be overridden.
     if quantize:
         user_settings = parse_allowed_overrides(overrides, "export --quantize", *READING_SETTINGS, "train.seq_len")
     else:

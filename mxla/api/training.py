@@ -59,7 +59,7 @@ def train(
     if auto_layout:
         start = settings.checkpoint.start_from
         # The layout depends on the sequence length, and a fine-tune's length on its data.
-        if start and not unmerged.checkpoint:
+        if start and not unmerged.checkpoint:  # `checkpoint` is the run folder's latest, so this is no resume.
             settings = resolve(settings, open_model(start), resumes=False, reads_files=True).config
         settings = with_planned_layout(settings, unmerged.user_keys)
     # Locks the run folder. If the model does not fit in memory, `memory_advice` adds a better layout to the error.

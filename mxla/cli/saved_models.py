@@ -5,6 +5,9 @@ function, so that `--help` does not wait for JAX. `main.py` registers the functi
 
 `model` is a run folder, a Hugging Face or Megatron folder, or a Hub name. `settings` are the `section.key=value`
 arguments, and `overrides` adds any `--tokenizer` to them.
+
+Where an option defaults to None, the library chooses the value, and the `[default: ...]` in its help only repeats that
+choice: see `inference/building.py` for the sizes of `serve`, and `inference/quantizer.py` for those of `export`.
 """
 
 import json

@@ -100,7 +100,7 @@ def _coordinator(variables: Mapping[str, str], size: int, *, in_slurm_step: bool
 def _is_task_of_srun(rank: int, size: int, variables: Mapping[str, str]) -> bool:
     """Whether the ranks are the tasks of one step under other names, as `srun --mpi=pmi2` or a wrapper gives them."""
     if any(name in variables for name in ("OMPI_COMM_WORLD_RANK", *_LOCAL_SIZES)):
-        return False
+        return False  # mpirun has started the ranks, so any step's variables are only inherited from it.
     return (variables.get("SLURM_PROCID"), variables.get("SLURM_STEP_NUM_TASKS")) == (str(rank), str(size))
 
 

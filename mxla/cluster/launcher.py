@@ -21,7 +21,7 @@ _PROGRESS = "MXLA_LAUNCHER_PROGRESS"  # The variable that names the file in whic
 _GRACE_SECONDS = 5  # Once a process has failed, the others get this long to print their errors.
 # Once a process has stopped on a signal, which it does only after the save, the others get this long to end.
 _STOPPING_SECONDS = 300
-_MISTAKE = 2  # The exit status after a user's mistake, which no restart mends.
+_MISTAKE = 2  # What `mxla.errors.exit_status` gives for a user's mistake, which no restart mends.
 _REPEATS = 3  # After so many failures in a row at the same step, the launcher gives up.
 _STOPS = {status_after(request): request for request in STOP_SIGNALS}  # A stop signal's name, by its exit status.
 
@@ -48,11 +48,13 @@ def _attempts(command: Sequence[str], count: int, restarts: int, progress: Path,
     """Runs the job until it succeeds, is stopped or is not worth restarting, and returns its last status."""
     last_steps: list[int] = []
     while True:
-        progress.write_text("0")
+        progress.write_text("0")  # Steps count from 1, so a 0 that stays means a failure while starting.
         status = _attempt(command, count, progress, requests)
         step = int(progress.read_text())
         last_steps.append(step)
-        if status in (0, _MISTAKE, *_STOPS) or requests or len(last_steps) > restarts:
+        is_fault = status not in (0, _MISTAKE, *_STOPS) and not requests
+        has_restart_left = len(last_steps) <= restarts
+        if not (is_fault and has_restart_left):
             return status
         if step and last_steps[-_REPEATS:] == [step] * _REPEATS:
             say(f"error: giving up, since the job has failed {_REPEATS} times at step {step}")

@@ -36,7 +36,10 @@ CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 def part_of(name: str) -> Part:
-    """Returns the part of the model to which the block or weight of this name belongs."""
+    """Returns the part of the model to which the block or weight of this name belongs.
+
+    It goes by the name alone, so the architectures in `mxla/models` must name their blocks by these rules.
+    """
     if name.startswith(("encoder.", "vision.")):
         return "encoder"
     if name.startswith("projector"):

@@ -99,8 +99,8 @@ class Config(Section):
         model = self.model
         family = model.family
         packing_settings = ["packing", "pack_tokens", "isolate_documents", "reset_positions", "mask_end_loss"]
-        # `model.masked` is true of BERT and T5, which learn to fill in masked tokens.
         can_pack = family in ("decoder", "vision")
+        # `model.masked` is true of BERT and T5, which learn to fill in masked tokens.
         requirements = [
             _Requirement("data", packing_settings, can_pack, "a decoder or a vision-language model"),
             _Requirement("data", ["add_start", "add_end"], not model.masked, "a model that reads from left to right"),
@@ -160,7 +160,7 @@ class Config(Section):
         if self.lora and fp8.gather:
             raise ValueError("precision.fp8.gather has no effect on LoRA's frozen weights: reset it to false")
         recompute = self.train.recompute
-        saved = SAVED_ACTIVATIONS[recompute]
+        saved = SAVED_ACTIVATIONS[recompute]  # What is kept for the backward pass. Nothing else can be offloaded.
         for name in self.offload.activations:
             if name not in saved:
                 raise ValueError(
@@ -174,7 +174,7 @@ class Config(Section):
         return cls.from_settings(read_settings(source), overrides)
 
     def override(self, overrides: Overrides) -> Self:
-        """Returns a copy with these settings changed."""
+        """Returns a copy with these settings changed. Those that were never set still count as unset in it."""
         return self.from_settings(flatten(self.model_dump(exclude_unset=True)), overrides)
 
     @classmethod
@@ -282,7 +282,10 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 
 def _holds_many(name: str) -> bool:
-    """Whether this name is a section or takes a list. For any other setting, a text such as `[SEP]` is no list."""
+    """Whether this name is a section or takes a list. For any other setting, a text such as `[SEP]` is no list.
+
+    A setting that takes a list is known by its default, which must therefore be a tuple.
+    """
     field = dict(fields()).get(name)
     return _is_section(name) or (field is not None and isinstance(field.default, tuple))
 

@@ -1,6 +1,10 @@
 """Turns a dense model's MLPs into experts (Komatsuzaki et al., 2022; He et al., 2024).
 
 It is the counterpart of Megatron's `--moe-use-upcycling`, and is applied when an MoE run starts from a dense model.
+
+`Weights` maps each weight's name to its shape and a function that reads it. Matrices are stored as [inputs, outputs],
+so an MLP's hidden units are the last dimension of `up` and the first of `down`. The experts' weights are stacked along
+a new first dimension, and the router has a column for each expert.
 """
 
 import functools
@@ -46,6 +50,7 @@ def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Computes the MoE weight of this name, such as `layers.3.moe.experts.up`."""
         layer, _, part = name.partition(".moe.")
+        # Seeded by the name, so that every process draws the same values, in whatever order it reads the weights.
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
 
         def dense_weight(weight: str) -> np.ndarray:
@@ -62,7 +67,7 @@ def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int
             copy = shards * np.stack(np.split(dense_weight("down.weight").astype(np.float32), shards))
         elif part == "experts.down_bias":
             copy = np.stack([dense_weight("down.bias")] * shards)
-        else:  # The shared expert: random input projections, and zeros for the rest.
+        else:  # Any other weight starts as zeros, except for the shared expert's input projections.
             std = model.init_std if part in ("shared.up.weight", "shared_gate.weight") else 0.0
             return std * generator.standard_normal(shape)
         return np.concatenate([copy] * (moe.experts // shards)).reshape(shape)

@@ -35,7 +35,7 @@ def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> K
     layout = model.layout.unsplit  # Decoding uses neither sequence nor context parallelism.
     dtype = model.dtype.name
     shapes = model_kernel_shapes(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
-    if "attention" in shapes:
+    if "attention" in shapes:  # In decoding, attention is another operation, which reads the paged KV cache.
         shapes["attention"] = cached_heads(config.model, layout, dtype)
     return select_for_decoding(shapes, dict(config.kernels), target, trial=trial)
 
@@ -48,6 +48,7 @@ def limits_for(
     `slots` is the number of requests that run at once, and `chunk` the tokens in a step of chunked prefill.
     """
     cached_tokens = kv_cache_tokens(config.model, length)
+    # `mxla serve --help` repeats these defaults (`cli/saved_models.py`).
     slots = slots or (64 if target.gpu else 32)
     chunk = chunk or (512 if target.gpu else 128)
     # The ratio between compiled batch sizes. A GPU hardly feels a few rows of padding, so it compiles fewer shapes.
@@ -62,8 +63,9 @@ def build_decode_step(
 ) -> DecodeStep:
     """Builds the decode step with a KV cache of `tokens` tokens or, with None, as many as the memory allows.
 
-    If the cache holds less than one whole sequence, the step's `limits.length` is lowered to match. Raises InputError
-    if the weights and the cache do not fit a device.
+    The cache never gets more than `limits.pages`, which is all that the slots can use. If it holds less than one whole
+    sequence, the step's `limits.length` is lowered to match. Raises InputError if the weights and the cache do not fit
+    a device.
     """
 
     def cache_bytes(slots: int, pages: int) -> int:
@@ -79,7 +81,7 @@ def build_decode_step(
     logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * config.model.vocabulary + seen_token_bytes
     fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES
     page_bytes = cache_bytes(slots=0, pages=1)
-    free_bytes = memory_limit(model.mesh.local_devices) - fixed_bytes
+    free_bytes = memory_limit(model.mesh.local_devices) - fixed_bytes  # Infinite on a CPU.
 
     if tokens is None:
         budget = free_bytes if free_bytes < math.inf else _CPU_CACHE_BYTES

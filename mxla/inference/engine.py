@@ -4,8 +4,8 @@ In each step the scheduler picks the tokens to run, the engine packs them into b
 and the sampled tokens are read back and turned into text.
 
 The design is vLLM's. A running request holds a *slot*, which indexes its state of a fixed size on the device, and
-*pages* of the KV cache. A *row* of a batch is the tokens of one request. `limits` are the sizes that the engine was
-built for.
+*pages* of the KV cache. A *row* of a batch is the tokens of one request. A decode batch has many rows of one token, and
+a prefill batch has a single row. `limits` are the sizes that the engine was built for.
 
 Array names end in their dimensions: B rows, S tokens in a row, P entries of a block table, and N top log probabilities.
 """
@@ -47,7 +47,8 @@ class RunningRequest(Sequence):
         """Creates the state of a request that has not started."""
         return cls(
             tokens=list(request.prompt),
-            end=len(request.prompt) + max(request.max_tokens - 1, 0),  # The last new token is not fed back.
+            # `end` is the most positions that are fed to the model. The last new token is not fed back.
+            end=len(request.prompt) + max(request.max_tokens - 1, 0),
             request=request,
             tokenizer=tokenizer,
             key=np.random.SeedSequence(request.seed).generate_state(2),
@@ -231,6 +232,7 @@ class Engine:
                 # A preempted request is prefilled again, and has some of these scores already.
                 stop = min(row.start + row.size, len(request.prompt) - 1)
                 for position in range(len(running.prompt_logprobs), stop):
+                    # `prompt_scores` has an entry for each token of the prefill batch, whose only row is this one.
                     token = _token_at(output.prompt_scores, position - row.start, request.alternatives)
                     running.prompt_logprobs.append(token)
             if row.samples:  # A new token follows every row but an unfinished prefill's.
@@ -241,9 +243,9 @@ class Engine:
                 yield running, delta
 
 
-def _token_at(scores: Scores, row: int, num_alternatives: int) -> Token:
-    """Returns one row of `scores` as a `Token`, with the likeliest `num_alternatives` tokens beside it."""
-    top_tokens = scores.top_tokens_BN[row, :num_alternatives].tolist()
-    top_logprobs = scores.top_logprobs_BN[row, :num_alternatives].tolist()
+def _token_at(scores: Scores, index: int, num_alternatives: int) -> Token:
+    """Returns one entry of `scores` as a `Token`, with the likeliest `num_alternatives` tokens beside it."""
+    top_tokens = scores.top_tokens_BN[index, :num_alternatives].tolist()
+    top_logprobs = scores.top_logprobs_BN[index, :num_alternatives].tolist()
     alternatives = list(zip(top_tokens, top_logprobs, strict=True))
-    return Token(int(scores.token_B[row]), float(scores.logprob_B[row]), alternatives)
+    return Token(int(scores.token_B[index]), float(scores.logprob_B[index]), alternatives)

@@ -2,7 +2,8 @@
 
 The inference engine's compiled step calls it, and so does generation without a KV cache. Each row of the batch is a
 sequence with its own sampling parameters, and work that no row asks for is skipped. Array names end in their
-dimensions: B rows, V vocabulary, W padded vocabulary, N likeliest tokens.
+dimensions: B rows, V token ids that the repetition penalty tracks, W logits of a row (at least V), N likeliest tokens.
+The logits must be float32.
 """
 
 from collections.abc import Callable

@@ -4,8 +4,8 @@ It runs the model on a batch, updates the KV cache in place and samples each row
 that a sequence holds while it runs, into the state that is kept per sequence. `Limits` has the engine's sizes, such as
 the number of slots. A spec is JAX's `PartitionSpec`, which says how an array is sharded over the devices.
 
-Array names end in their dimensions: B rows, S tokens per row, D hidden size, P pages per sequence, N slots, V
-vocabulary, W padded vocabulary.
+Array names end in their dimensions: B rows, S tokens per row, D hidden size, P pages per sequence, N slots,
+V token ids that the repetition penalty tracks, W logits of a token.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ from mxla.sharding.layout import AXES
 
 # An input token that stands for the one last sampled in the row's slot, which the host has not read back yet.
 LAST_SAMPLED = -1
-# The parts of the model: all that comes before the LM head, and the head.
+# Slices of a `ScannedModel`'s segments (its runs of blocks). The LM head must be the last, in a segment of its own.
 _BODY = slice(None, -1)
 _LM_HEAD = slice(-1, None)
 
@@ -175,6 +175,7 @@ class DecodeStep:
 
         last_sampled_B1 = jnp.take(state.last_sampled_N, batch.slot_B, mode="clip")[:, None]
         padding_BS = jnp.arange(length) >= batch.count_B[:, None]
+        # The blocks read these by name. `CacheSpec` in runtime/blocks.py describes `slots` and `table`.
         inputs = {
             "tokens": jnp.where(batch.tokens_BS == LAST_SAMPLED, last_sampled_B1, batch.tokens_BS),
             "positions": batch.start_B[:, None] + jnp.arange(length),
@@ -188,7 +189,8 @@ class DecodeStep:
 
         def lm_head(x_BSD: Array) -> Array:
             """Returns a row of logits for each token. The barrier keeps one copy of them for all their uses."""
-            logits_BSW = model.forward(weights, context, part=_LM_HEAD, carry={"hidden": x_BSD})[0]["logits"]
+            carry, _ = model.forward(weights, context, part=_LM_HEAD, carry={"hidden": x_BSD})
+            logits_BSW = carry["logits"]
             return lax.optimization_barrier(logits_BSW.reshape(-1, logits_BSW.shape[2]))
 
         def score_prompts() -> Scores:
@@ -212,7 +214,7 @@ class DecodeStep:
         finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1) & jnp.isfinite(sampled.logprob_B)
 
         prompt_scores = None
-        if length > 1:
+        if length > 1:  # A prefill batch.
             placeholder = jax.tree.map(lambda x: x.repeat(length, axis=0), sampled)  # Only its shapes matter.
             prompt_scores = lax.cond(batch.wants_prompt_logprobs, score_prompts, lambda: placeholder)
         last_sampled_N = state.last_sampled_N.at[batch.slot_B].set(sampled.token_B, mode="drop")

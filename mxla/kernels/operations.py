@@ -2,6 +2,8 @@
 
 An `Operation`, such as attention, has a table of *backends*, such as cuDNN and XLA. Its setting names one of
 them, or is `auto`. The choice of kernels, the planner and `mxla doctor` go through these dictionaries.
+
+An operation's name must also be a field of the `kernels` settings (`config/machine.py`) and of `Kernels` (`target.py`).
 """
 
 from collections.abc import Mapping

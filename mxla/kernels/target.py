@@ -64,7 +64,7 @@ class Kernels:
     """The backend of each operation, which a layer reads as `context.kernels`.
 
     A model's kernels are built by `Kernels.chosen`. The bare constructor is for running a layer on its own in plain
-    XLA.
+    XLA. Every field of type `str` counts as an operation, and must have that operation's name in `operations.py`.
     """
 
     target: Target = Target()

@@ -1,4 +1,4 @@
-"""Keeps a kernel that hangs or crashes in its trial from bringing down more than one launch of a job.
+"""Keeps a kernel that hangs or crashes in its trial from bringing down more than one start of a job.
 
 Before a job uses a kernel, `choice.py` gives it a trial: it compiles it, runs it on random inputs and compares the
 result with a reference. On a GPU that happens inside this module's `trial`. The watchdog ends a process that misses a
@@ -6,7 +6,7 @@ deadline.
 
 Neither fault can be undone within a process: a hung kernel keeps the GPU, and an illegal address fails every later
 call. So a trial keeps a small JSON file, its note, on the disk while it runs. A note that is still there tells the next
-launch that this kernel brought down the previous one. Messages call a launch of the job a "start".
+start of the job that this kernel brought down the previous one. A *launch* is one call of a program on the GPU.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ _current: contextvars.ContextVar["_Trial | None"] = contextvars.ContextVar("tria
 
 
 class RuledOutError(RuntimeError):
-    """The kernel is not tried, because it hung or crashed a previous launch of the job."""
+    """The kernel is not tried, because it hung or crashed a previous start of the job."""
 
 
 @functools.cache
@@ -70,7 +70,7 @@ class _Note(TypedDict):
 
 @dataclasses.dataclass
 class _Trial:
-    """A trial in progress, and the note files that tell a later launch how far it got."""
+    """A trial in progress, and the note files that tell a later start how far it got."""
 
     what: str  # The kernel, in the words of a message.
     notes: list[Path]
@@ -92,7 +92,7 @@ def trial(
 ) -> Iterator[None]:
     """Guards the trial of a kernel, such as `the pallas attention kernel`, on the GPU and shape in `case`.
 
-    Raises RuledOutError if it hung or crashed a previous launch, and JobError if it costs this process its GPU. Any
+    Raises RuledOutError if it hung or crashed a previous start, and JobError if it costs this process its GPU. Any
     other failure passes through, and is not remembered. The run folder gets a note too, since a restart may be on
     another machine. A hang also ends the job's other processes, whether or not the caller passes the job's watchdog.
     """
@@ -137,7 +137,7 @@ def launching(count: int = 1) -> Iterator[None]:
     remedy = "start again: the next start goes on without that kernel"
     with current.watchdog.deadline(current.what, count * LAUNCH_SECONDS, remedy), current.watchdog.timers("device"):
         yield
-    current.note("compiling")
+    current.note("compiling")  # This state covers all of a trial but its launches.
 
 
 def first_line(failure: BaseException) -> str:

@@ -41,7 +41,7 @@ def output_projection(spec: MultiHeadSpec, rngs: nnx.Rngs) -> RowLinear:
 
 
 def _propagate_nan(x_BSHN: Array, new_BSGN: Array | None) -> Array:
-    """Sets a head to NaN where its new key or value is not finite.
+    """Sets a query's or an output's channels to NaN where the same token's new key or value is not finite.
 
     The KV cache does not store such values, so the request would otherwise not fail.
     """

@@ -34,7 +34,7 @@ class EncoderLayer(Block):
     def view(self, inputs: Arrays, layout: Layout) -> tuple[Arrays, Layout]:
         """Returns the inputs and the layout as the encoder's blocks see them.
 
-        The inputs are the encoder's `tokens` and `positions`, with any `padding` and `rows`. The latter numbers each
+        The inputs are the encoder's `tokens` and `positions`, with any `padding` and `rows`. `rows` numbers each
         sequence in the global batch, which seeds its dropout.
         """
         raise NotImplementedError
@@ -42,7 +42,8 @@ class EncoderLayer(Block):
     def prepare(self, inputs: Arrays, layout: Layout) -> tuple[Any, Any, None]:
         """Computes what all layers share in a microbatch, such as masks. `__call__` gets it as `context.prepared`.
 
-        There is one entry each for the attention, the cross-attention and the MLP, which needs none.
+        There is one entry for each of `__call__`'s `blocks`, in their order: the attention, the cross-attention and the
+        MLP, which needs none.
         """
         pairing = None if self.cross is None else self.cross.prepare(inputs, layout)
         encoder_inputs, encoder_layout = self.view(inputs, layout)

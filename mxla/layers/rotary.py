@@ -57,6 +57,7 @@ def _frequencies(head_size: int, config: RotaryConfig) -> np.ndarray:
 
     It is a blend of the plain frequency and that divided by `config.factor`, where `scaled_share_P` is the weight of
     the latter. Linear scaling divides all frequencies. Llama 3 and YaRN divide the low ones and keep the high ones.
+    Without scaling, `RotaryConfig` ensures that the factor is 1.
     """
     channels = int(head_size * config.fraction)
     pair_P = np.arange(channels // 2)

@@ -1,7 +1,8 @@
 """Implements Megatron's --use-checkpoint-args: which arguments a checkpoint supplies, and which it overrules.
 
 It corresponds to Megatron's `load_args_from_checkpoint`, but the checkpoint (`source`) may also be mxla's or Hugging
-Face's. A *typed* flag is one that stands on the command line. `table()` has a row for each of Megatron's flags.
+Face's. A *typed* flag is one that stands on the command line. `table()` has a row for each of Megatron's flags,
+with its `kind`: "model" marks those that describe the model. The sets below hold attribute names of Megatron's `args`.
 """
 
 import logging
@@ -55,7 +56,7 @@ def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> No
     """
     if isinstance(source, MegatronCheckpoint):
         saved = source.saved_arguments
-        trained_by_megatron = "train_iters" in saved
+        trained_by_megatron = "train_iters" in saved  # As opposed to written by a converter.
     else:
         saved = _as_arguments(source.config)
         trained_by_megatron = False
@@ -70,7 +71,7 @@ def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> No
         forced |= _DROPOUTS
     if resuming:
         forced |= model_names - {"max_position_embeddings", "mtp_loss_scaling_factor"}
-    if not typed.keys() & _BALANCING:
+    if not typed.keys() & _BALANCING:  # The types and their coefficients go together, so both are taken or neither.
         unless_typed |= _BALANCING
     if args.use_mp_args_from_checkpoint_args:
         forced |= _PARALLEL_SIZES
@@ -133,7 +134,10 @@ def _tokenizer_arguments(tokenizer: str) -> dict[str, Any]:
 
 
 def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
-    """Copies the checkpoint's tokenizer into `args`, unless its files are missing and the flags name one."""
+    """Copies the checkpoint's tokenizer into `args`, unless its files are missing and the flags name another.
+
+    In that case, a `--tokenizer-model` that is typed without a `--tokenizer-type` still gets the checkpoint's type.
+    """
     saved_type = saved.get("tokenizer_type")
     tokenizer_model = saved.get("tokenizer_model")
     if saved_type is None:
@@ -141,7 +145,8 @@ def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
     file = tokenizer_model or saved.get("vocab_file")
     # The saved path may be another machine's.
     is_elsewhere = file is not None and not Path(file).expanduser().exists()
-    if is_elsewhere and (args.tokenizer_model or args.vocab_file or args.tokenizer_type == NULL):
+    flags_name_one = args.tokenizer_model or args.vocab_file or args.tokenizer_type == NULL
+    if is_elsewhere and flags_name_one:
         args.tokenizer_type = args.tokenizer_type or (saved_type if args.tokenizer_model else None)
         return
     if args.tokenizer_type not in (None, saved_type):

@@ -105,7 +105,7 @@ class ProgressLine:
 
     def log(self, row: dict[str, Any]) -> None:
         """Shows a row of metrics. Call it after `update`, on the steps that are logged."""
-        # `live_fraction` is the fraction of the batch's tokens that count in the loss.
+        # `live_fraction` is the fraction of the batch's tokens that count in the loss or, for BERT, are not padding.
         self._details = f"  live {row['live_fraction']:.0%}"
         if row["mfu"]:
             self._details += f"  MFU {row['mfu']:.1%}"

@@ -60,6 +60,7 @@ def build_sharded_models(
     """Builds the sharded model twice: without pipeline stages, and in the form that the steps run.
 
     Without pipeline parallelism the two are the same object. Their shapes are known even if `mesh` is None.
+    `architecture` returns the model's list of blocks. `trains=False` builds a model that is only evaluated.
     """
     train = config.train
     dtype = config.precision.compute_type(target.default_dtype)
@@ -102,7 +103,7 @@ class TrainStep:
         self.target = Target.of(devices[0], deterministic=train.deterministic)
         self.compiler_options = compiler_options(config, layout, self.target, gpus_per_host(devices))
         self._input_spec = layout.spec((), BATCH)  # Inputs are [microbatch, row, ...], and are sharded by row.
-        self.data_parallel_size = layout.size(BATCH)  # The data-parallel size, FSDP included.
+        self.data_parallel_size = layout.size(BATCH)  # `BATCH` names the data-parallel axes, FSDP included.
         self.micro_batch_size = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
         self.rows_per_microbatch = self.micro_batch_size * self.data_parallel_size
         # The number of gradient accumulation steps, once any batch size ramp-up is over.
@@ -167,7 +168,8 @@ class TrainStep:
         """Lowers `(state, inputs, scalars) -> (state, metrics)`, which overwrites the given state's buffers.
 
         `scalars` are the values that change each step, such as the learning rate.
-        With `microbatches=None` the program reads the count from the scalars, and so serves a batch size ramp.
+        With `microbatches=None` the program reads their number from the scalars, so that one program can run every
+        step of a batch size ramp-up.
         """
         step = jax.jit(
             functools.partial(self._train_step, kernels, microbatches),
@@ -198,9 +200,14 @@ class TrainStep:
             def microbatch(index: Any) -> Context:
                 return Context(_select(inputs, index), key=None, mode=mode, layout=self.layout, kernels=kernels)
 
-            if isinstance(sharded_model, PipelinedModel):
+            if isinstance(sharded_model, PipelinedModel):  # A pipeline sums its statistics over the devices itself.
                 return totals(self._pipeline(sharded_model, weights, microbatch, count).statistics())
-            sums = lax.map(lambda index: totals(sharded_model.forward(weights, microbatch(index))[1]), np.arange(count))
+
+            def microbatch_totals(index: Array) -> Array:
+                _, statistics = sharded_model.forward(weights, microbatch(index))
+                return totals(statistics)
+
+            sums = lax.map(microbatch_totals, np.arange(count))
             return self.layout.all_reduce(sums.sum(axis=0), AXES)
 
         return self._lower(evaluate_step, self.abstract_state.weights, self._abstract_inputs())
@@ -227,13 +234,14 @@ class TrainStep:
             inputs = inputs | objective.training_loss_weights(
                 inputs, self.layout, num_targets=num_targets, microbatches=scalars.microbatches, loss_scale=loss_scale
             )
-            # Dropout depends on the seed and the step alone, so a resumed run repeats it.
+            # Dropout depends on the seed and the step alone, so a resumed run repeats it. It starts from a split of the
+            # seed's key, since the initial weights are drawn from that key itself (`runtime/sharded_model.py`).
             run_key = jax.random.split(jax.random.key(np.uint32(train.seed)))[1]
             key = jax.random.fold_in(run_key, scalars.step)
             aux_loss_rows = train.micro_batch_size or 1  # The rows over which an auxiliary loss is taken.
 
             def microbatch(index: Any) -> Context:
-                return Context(_select(inputs, index), key, "train", self.layout, kernels, aux_loss_rows)
+                return Context(_select(inputs, index), key, "train", self.layout, kernels, aux_loss_group=aux_loss_rows)
 
             count = microbatches or scalars.microbatches
             if isinstance(sharded_model, PipelinedModel):
@@ -243,6 +251,7 @@ class TrainStep:
 
         state_specs = jax.tree.map(lambda sharding: sharding.spec, self.state_manager.shardings)
 
+        # Within `auto_axes`, XLA chooses the shardings and inserts the collectives.
         @jax.sharding.auto_axes(out_sharding=(state_specs, _REPLICATED))
         def update(
             state: TrainState,
@@ -258,9 +267,10 @@ class TrainStep:
             live_fraction = useful_tokens / scalars.microbatches / (self.rows_per_microbatch * train.seq_len)
             metrics |= {"loss": loss, "live_fraction": live_fraction}
             for name, value in sharded_model.by_layer(statistics).items():
-                if name == "loss_sum":
+                if name == "loss_sum":  # The LM head's, which is reported as `loss` above.
                     continue
-                # Auxiliary losses are computed with the loss weights, which hold float16's loss scale.
+                # A statistic whose name ends in `_loss` is an auxiliary loss (see `runtime/blocks.py`). It is computed
+                # with the loss weights, which hold float16's loss scale.
                 is_scaled = state.loss_scale and name.endswith("_loss")
                 metrics[name] = value / metrics["loss_scale"] if is_scaled else value
             return new_state, metrics

@@ -3,6 +3,9 @@
 A spec states a block's sizes, parameter shapes (`params`), FLOPs and activation memory without building it. The layer
 is built from it, and the planner and the FLOP count read it. `width` is the hidden size. FLOPs are per token, forward
 and backward, so `FLOPS_PER_WEIGHT` is 6. `tensor_dim` is the dimension that tensor parallelism splits.
+
+`params` must give the names, shapes and `tensor_dim` of the built layer's weights, which tests/models/test_specs.py
+checks. By default, `matmul_flops` counts the parameters that have `matmul=True`.
 """
 
 from dataclasses import dataclass

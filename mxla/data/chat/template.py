@@ -2,7 +2,10 @@
 
 Templates differ in the form that they expect of tool calls, tool definitions and reasoning. `Template` finds that form
 by rendering small trial conversations, and converts real ones to it. `conversations.py` uses it to render chats.
-A reply is a message of the assistant.
+
+A reply is a message of the assistant. Its reasoning stands either in its content, between `<think>` and `</think>`, or
+under one of the `REASONING_KEYS`. The generation prompt is the text that opens a reply which the model is to write.
+A *bare* tool or tool call is one without OpenAI's wrapper, `{"type": "function", "function": ...}`.
 
 `TAG` is a string of random digits. Put inside a control token such as `</think>`, it hides that token from the
 template. It is taken out of the rendered text before tokenizing.
@@ -165,9 +168,10 @@ class Template:
             respell = functools.partial(_call_in_form, bare=bare, as_text=as_text)
             message = _reply(empty, tool_calls=[respell(_probe_call(_VALUE))])
             for text in (self._trial([message]), self._trial([message], [self._as_tool(_TOOL)])):
-                if _PROBE in text and _VALUE in text and "{'a':" not in text:  # Python's repr is no JSON.
+                prints_python_repr = "{'a':" in text  # Of the arguments of `_probe_call`, where JSON is wanted.
+                if _PROBE in text and _VALUE in text and not prints_python_repr:
                     return empty, respell
-        return "", dict
+        return "", dict  # `dict` merely copies a call.
 
     @functools.cached_property
     def drops_arguments(self) -> bool:
@@ -190,7 +194,11 @@ class Template:
 
     @functools.cached_property
     def _needs_reasoning_apart(self) -> bool:
-        """Whether reasoning must move to the template's key, since it would take a `<think>` block for the answer."""
+        """Whether a `<think>` block must move from a reply's content to `reasoning_key`.
+
+        It must if the template would take the block for part of the answer: it never mentions the tags, or it prints a
+        second `</think>` of its own.
+        """
         closings = self._trial([_reply(f"<think>{_PROBE}</think>Yes")]).count("</think>")
         return bool(self.reasoning_key) and ("think>" not in self.source or closings > 1)
 
@@ -222,7 +230,9 @@ class Template:
         match = _THOUGHT.fullmatch(reply["content"])
         if opening is None or match is None:
             return reply
-        content = opening + reply["content"][match.start(1) :].lstrip("\n") if opening else reply["content"]
+        content = reply["content"]
+        if opening:  # The reply must begin exactly as the generation prompt ends, in place of its own `<think>`.
+            content = opening + content[match.start(1) :].lstrip("\n")
         return reply | {"content": content.replace("</think>", f"<{TAG}/think>")}
 
     @functools.cached_property
@@ -240,6 +250,7 @@ class Template:
 
 
 def _probe_call(value: str) -> dict[str, Any]:
+    """Returns a tool call for a trial. Its id has nine letters and digits, as Mistral's templates demand."""
     return {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"a": value}}}
 
 

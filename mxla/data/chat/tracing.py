@@ -1,9 +1,13 @@
 """Follows the texts of a conversation through a chat template: which of them it prints, and where the replies stand.
 
 `ChatFormat` uses this to build the loss mask, and to refuse a template that drops a message. The conversation is
-rendered once more, with *marks* (unique strings of digits) around each text. A *gap* is the template's own text between
-two messages' marks, such as `<|im_end|><|im_start|>assistant`. Few gaps differ, and each kind is examined once, so the
-cost is linear in the messages. A *place* is a character offset in the text without marks.
+rendered once more, with *marks* (unique strings of digits) around each text. A mark is known by its number, and a
+*place* is a character offset in the text without marks.
+
+A *reply* is a message of the assistant, and the *generation prompt* is the text that opens one which the model is to
+write. A *gap* is the template's own text between two messages' marks, such as `<|im_end|><|im_start|>assistant`. The
+gap before a reply begins with its *header*, which has no loss, and the gap after it with its *ending*, which has. Few
+gaps differ, and each kind is examined once, so the cost is linear in the messages.
 """
 
 import bisect
@@ -19,7 +23,7 @@ from mxla.data.chat.messages import REASONING_KEYS, TOOL_KEYS, BadEntryError, Co
 from mxla.data.chat.template import STAND_IN, USER_TURN, Template
 
 _PREFIX = new_tag()  # Random digits that no text has.
-_MARK = re.compile(rf"{_PREFIX}([0-9]{{8}})")
+_MARK = re.compile(rf"{_PREFIX}([0-9]{{8}})")  # Captures the mark's number, which `_mark` writes with eight digits.
 # Matches the beginning of a tag such as `<tool_call>` or `[INST]` at the end of a text.
 _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _REMEDY = "Remove it, or set --chat-template (data.chat_template) to one that prints it."
@@ -68,7 +72,7 @@ class TemplateTrace:
     def _marked_text(self, text: str, source: _MarkSource) -> str:
         """Puts marks around each piece of a text between keywords such as `<think>`, which the template looks for."""
         pieces = KEYWORDS.split(text)
-        for n in range(0, len(pieces), 2):
+        for n in range(0, len(pieces), 2):  # The odd pieces are the keywords.
             if core := pieces[n].strip():
                 before, _, after = pieces[n].partition(core)
                 pieces[n] = f"{before}{self._mark(source)}{core}{self._mark(source)}{after}"
@@ -103,7 +107,7 @@ class TemplateTrace:
     def _marked_message(self, index: int, message: Message) -> Message:
         """Marks a message's texts, each with whether the template must print it.
 
-        A template may drop the reasoning of all replies but the last, and a server's client need not know.
+        Reasoning must be printed only in the last reply of a training example, and only if that reply is trained on.
         """
         content = message["content"] or ""
         calls = message.get("tool_calls")
@@ -118,6 +122,7 @@ class TemplateTrace:
         is_last_and_trained = is_last and message.get("weight", 1) != 0
         thought_source = _MarkSource(index, f"the reasoning of message {index + 1}" if is_last_and_trained else None)
         marked = dict(message)
+        # The same reasoning may stand under several keys, of which a template prints one. So they share their marks.
         thoughts: dict[str, str] = {}
         for key in REASONING_KEYS:
             if thought := message.get(key):
@@ -231,6 +236,7 @@ class TemplateTrace:
         if usual is not None:
             usual = usual.partition(STAND_IN)[0]
             size = common_prefix_length(usual, gap)
+            # The two may part within a tag, as `<tool_call>` and `<think>` do. The header must not take half of it.
             if size < len(usual) and (cut := _UNFINISHED_TAG.search(gap, 0, size)):
                 size = cut.start()
         # A generation prompt is what the model gets when it is served, so where the template has one, that decides.
@@ -238,8 +244,9 @@ class TemplateTrace:
         if prompt is None or not gap.startswith(prompt) or len(prompt) == size:
             return size
         if len(prompt) < size and gap[len(prompt) : size].isspace():
-            return size
-        return size if prompt == self._text_after(anchor, earlier) else len(prompt)
+            return size  # White space between the generation prompt and the reply stays in the header.
+        has_generation_prompt = prompt != self._text_after(anchor, earlier)
+        return len(prompt) if has_generation_prompt else size
 
     def _ending_length(self, index: int, mark: int, gap: str, closing: str, special: re.Pattern[str]) -> int:
         """Returns how many characters of the gap after reply `index` the model must write to end its turn.
@@ -257,6 +264,8 @@ class TemplateTrace:
                 if token.start() <= size < token.end():
                     return token.end()
         size = len(gap[:size].rstrip())
+        # The last mark stands before the content's trailing white space, so that lies in the gap. Where no text closes
+        # a reply, it is counted too, if the template has printed it.
         content = "" if message.get("tool_calls") else message["content"]
         spaces = content[len(content.rstrip()) :]
         return size + len(spaces) if not closing and gap.startswith(spaces, size) else size

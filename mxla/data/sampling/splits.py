@@ -2,8 +2,10 @@
 
 A *source* is one entry of `data.paths` or `data.validation_paths`: raw files, which are tokenized here if need be, or
 Megatron's .bin and .idx files, or the built-in `demo` or `mock` data. A `Stream` is a source's tokens, and a weight is
-its weight in the blend. `data.split` is Megatron's `--split`. The `SampleBuilder` holds the run's settings and the
-model's rules for cutting samples.
+its weight in the blend. The `SampleBuilder` holds the run's settings and the model's rules for cutting samples.
+
+Validation data come from the first of these that exists: `data.validation_paths`; the shares in `data.split`, which is
+Megatron's `--split`; a dataset folder's own validation files; or `data.validation_fraction` of the source's tokens.
 """
 
 import hashlib
@@ -33,32 +35,30 @@ class DataSource(NamedTuple):
 
 
 def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
-    """Opens the training sources and the validation sources.
-
-    Without `data.validation_paths` and `data.split`, each source is validated on its own validation split or, if it has
-    none, on the fraction that it holds out.
-    """
+    """Opens the training sources and the validation sources."""
     data = builder.config.data
     if not data.paths:
         raise InputError("There is no data to train on: give --data (data.paths) files, a folder, `demo` or `mock`.")
 
     # All files are found and compared first, since a mistake must not wait for other sources to be tokenized.
+    # With `purpose="evaluating"`, a dataset folder gives its validation or test files rather than its training files.
     validation = [(path, find(path, data, purpose="evaluating")) for path in data.validation_paths]
     # Validation files are left out of training, except for `demo`, which may serve as both.
     held_out = {file.identity for path, files in validation if path != "demo" for file in files.files}
     training = [(path, find(path, data).without(held_out)) for path in data.paths]
-    validation_splits = [None if validation or data.split else files.validation for _, files in training]
+    # For each training source, the validation files that came with it, if they are to be used.
+    own_validation = [None if validation or data.split else files.validation for _, files in training]
     as_in_mxla_0_1 = data.reader_version == 1  # That release allowed sources that share documents.
     if not as_in_mxla_0_1:
-        located_splits = [(path, files) for path, files in zip(data.paths, validation_splits, strict=True) if files]
-        _refuse_overlaps(training, validation + located_splits, data)
+        located_own = [(path, files) for path, files in zip(data.paths, own_validation, strict=True) if files]
+        _refuse_overlaps(training, validation + located_own, data)
     train = _open(training, data.weights, builder, tokenizer)
     if validation:
         return train, _open(validation, data.validation_weights, builder, tokenizer)
     fractions = data.split_shares or (1 - data.validation_fraction, data.validation_fraction)
     train_sources = []
     validation_sources = []
-    for source, files in zip(train, validation_splits, strict=True):
+    for source, files in zip(train, own_validation, strict=True):
         if files:
             train_stream = source.stream
             validation_stream = open_source(source.name, files, builder, tokenizer)
@@ -83,14 +83,16 @@ def _open(
     streams = [open_source(path, files, builder, tokenizer) for path, files in located]
     sources = list(map(DataSource, (path for path, _ in located), streams, weights or itertools.repeat(None)))
     for source in sources:
-        if not len(source.stream) and (source.stream.parts or weights or not any(map(len, streams))):
-            why = "holds no token" if source.stream.parts else "is wholly in data.validation_paths"
+        has_files = bool(source.stream.parts)
+        may_be_dropped = not has_files and not weights and any(map(len, streams))
+        if not len(source.stream) and not may_be_dropped:
+            why = "holds no token" if has_files else "is wholly in data.validation_paths"
             raise InputError(f"{source.name} {why}: give other files.")
     return [source for source in sources if len(source.stream)]
 
 
 def _refuse_overlaps(training: _Located, validation: _Located, data: DataConfig) -> None:
-    """Refuses sources that share documents.
+    """Refuses sources that share documents, and a training source whose files all went to validation.
 
     Under `data.order=megatron`, the training or the validation blend may repeat a pair of token files, as in Megatron.
     """
@@ -104,6 +106,7 @@ def _refuse_overlaps(training: _Located, validation: _Located, data: DataConfig)
                 continue
             blended = data.order == "megatron" and len(files.prefixes) == 1
             source_files = source_parts(f"{path} ({role})", files, data)
+            # Parts with the same `blend` are allowed to overlap.
             parts += [part._replace(blend=role) for part in source_files] if blended else source_files
     refuse_overlaps(parts)
 

@@ -49,10 +49,13 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
             )
     # The .idx of conversations marks each sequence with a mode, which says whether it has a loss.
     # This holds one input that has modes under True, and one that has none under False, if there are such.
-    modes = {file.modes is not None: path for path, file in zip(inputs, files, strict=True) if len(file.lengths)}
-    if len(modes) > 1:
+    example_by_has_modes = {
+        file.modes is not None: path for path, file in zip(inputs, files, strict=True) if len(file.lengths)
+    }
+    if len(example_by_has_modes) > 1:
+        marked, plain = example_by_has_modes[True], example_by_has_modes[False]
         raise InputError(
-            f"{modes[True]} holds conversations or other marked sequences, but {modes[False]} plain text. "
+            f"{marked} holds conversations or other marked sequences, but {plain} plain text. "
             "Give them to `mxla train` as two sources instead."
         )
     parts = [
@@ -67,7 +70,8 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
     if records and unrecorded:
         _log.warning("%s has no record of its tokenizer, so the output has none either", unrecorded[0])
     with locked(prefix):
-        # An existing output may be replaced only if mxla made it of these inputs, or of some of them.
+        # An existing output may be replaced only if mxla made it of these inputs, or of some of them. `made_before`
+        # judges an older record, which does not name its inputs, by its numbers of tokens and documents.
         require_replaceable(
             prefix, Provenance(made_from, contents, made_before=lambda old: (old.tokens, old.documents) == counts)
         )
@@ -79,12 +83,13 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
             with IndexedWriter(draft_folder(prefix), np.result_type(*(file.tokens for file in files))) as writer:
                 for file in files:
                     for start in range(0, len(file.documents) - 1, _DOCUMENTS_AT_ONCE):
+                        # `documents` has each document's first sequence, and then the number of sequences.
                         edges = file.documents[start : start + _DOCUMENTS_AT_ONCE + 1]
                         sequences = slice(edges[0], edges[-1])
                         tokens = slice(*file.offsets(edges[[0, -1]]))
                         marks = None if file.modes is None else file.modes[sequences]
                         writer.add(file.tokens[tokens], file.lengths[sequences], np.diff(edges), marks)
-                writer.finish(modes=True in modes)
+                writer.finish(modes=True in example_by_has_modes)
         except BaseException:
             shutil.rmtree(draft_folder(prefix))
             raise

@@ -1,8 +1,8 @@
 """Imports and exports LlavaForConditionalGeneration: a decoder and a ViT, each under a prefix, and a projector.
 
 A *mapping* (`HfArchitecture`) pairs one transformers class's tensor names and config fields with mxla's weights and
-settings. `Fields` is the contents of a config.json, or of a section of it. The importer calls `read_llava`, and the
-exporter `write_llava`.
+settings. `Fields` is the contents of a config.json, or of a section of it: `text` is always the decoder's section,
+`text_config`. The importer calls `read_llava`, and the exporter `write_llava`.
 """
 
 import dataclasses
@@ -45,12 +45,12 @@ class Llava(HfArchitecture):
     @classmethod
     def around(cls, decoder: HfArchitecture, tower: Tower, vit_layers: int) -> "Llava":
         """Builds the mapping for LLaVA with this decoder and this vision tower."""
-        tensors = {
+        tensors = {  # These name modules: `.weight` or `.bias` is appended on both sides.
             "projector.up": Transposed(_PROJECTOR + "linear_1"),
             "projector.down": Transposed(_PROJECTOR + "linear_2"),
         }
         changes = {"class_name": _CLASS_NAME, "tensors": tensors, "family": "vision"}
-        inherited = vars(decoder) | changes
+        inherited = vars(decoder) | changes  # All other tables, such as the config's fields, are the decoder's.
         return cls(**inherited, decoder=decoder, tower=tower, vit_layers=vit_layers)  # type: ignore[arg-type]
 
     def canonical_name(self, name: str) -> str | None:
@@ -139,6 +139,7 @@ def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
     unsupported = {
         name: getattr(vision, name.removeprefix("vision.")) for name, applies in is_unsupported.items() if applies
     }
+    # As in `read_llava`, the decoder's tensors must lie under `model.`. If not, a setting typical of it is named.
     if HF_ARCHITECTURES[model_type].base_prefix != "model.":
         unsupported |= {"pattern": model.blocks} if model.hybrid else {"positions": model.positions}
     return unsupported

@@ -1,10 +1,15 @@
 """Imports the vision encoders (ViTs) of CLIP, SigLIP and RADIO, for use in a vision-language model.
 
-`TOWERS` has a table for each transformers class. Its `tensors` maps each mxla weight or module (`{}` is the layer)
-to a `Transform` that names transformers' tensors and converts their layout: `Same` copies, `Transposed` transposes an
-`nn.Linear`, `QueryKeyValue` and `Stacked` make the fused QKV, `Patches` flattens a convolution, `OneRow` adds an axis,
-`InABatch` drops one, and `OfEncoder` applies another transform with the ViT's sizes. Its `fields` maps each field of
-config.json to mxla's setting and transformers' default. `neutral_values` lists fields that must have the given value.
+`TOWERS` has a `Tower` for each transformers class, which consists of tables. `fields` maps each field of config.json to
+mxla's setting and transformers' default. `neutral_values` lists fields that must have the given value.
+
+`tensors` maps each mxla weight or module (`{}` is the layer) to a `Transform` that names transformers' tensors and
+converts their layout. For a module, `.weight` or `.bias` is appended to the names on both sides. An entry for which the
+model has no weight is ignored, so SigLIP can share CLIP's table.
+
+Of the transforms, `Same` copies, `Transposed` transposes an `nn.Linear`, `QueryKeyValue` and `Stacked` make the fused
+QKV, `Patches` flattens a convolution, `OneRow` adds an axis, `InABatch` drops one, and `OfEncoder` applies another
+transform with the ViT's sizes.
 """
 
 import dataclasses
@@ -104,7 +109,7 @@ _CLIP = Tower(
     max_length_field=LengthField("image_size", default=224),
     neutral_values={"num_channels": 3},
 )
-# By `model_type`.
+# By `model_type`. On export, `llava.py` finds a tower by the key FORM_vision_model, where FORM is its `form`.
 TOWERS = {
     "clip_vision_model": _CLIP,
     "siglip_vision_model": dataclasses.replace(

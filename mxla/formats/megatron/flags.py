@@ -1,6 +1,7 @@
 """Parses a Megatron command line without Megatron, from the table of all its flags in flags.tsv.
 
-Each flag has a kind, and verdicts.py says for each kind whether mxla honours it, refuses it or ignores it.
+Each flag has a kind, and verdicts.py says for each kind whether mxla honours it, refuses it or ignores it. A *typed*
+flag is one that stands on the command line, as opposed to one that has its default or a checkpoint's value.
 """
 
 import argparse
@@ -145,9 +146,9 @@ def as_list(value: Any) -> list[Any]:
 class _RecordFlag(argparse.Action):
     """Records a flag in `given` and, unless it has no effect, sets its attribute."""
 
-    def __call__(self, parser: Any, arguments: Any, values: Any, typed: str | None = None) -> None:
+    def __call__(self, parser: Any, arguments: Any, values: Any, option_string: str | None = None) -> None:
         flag = table()[self.option_strings[0]]
-        value = {"on": True, "off": False}.get(flag.type, values)  # `on` and `off` are store_true and store_false.
+        value = {"on": True, "off": False}.get(flag.type, values)
         arguments.given[flag.flag] = value
         if flag.kind not in NO_EFFECT:
             setattr(arguments, flag.name, value)

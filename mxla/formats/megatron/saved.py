@@ -68,6 +68,7 @@ class MegatronCheckpoint:
         if refused := args.refusals() | model_refusals(args):
             listed = "".join(f"\n  {flag}: {why}" for flag, why in refused.items())
             raise InputError(f"{self.path} was trained with flags that are unsupported:{listed}")
+        # These are copied after the refusals, so that an unsupported data or precision flag does not bar the weights.
         args.copy_from_checkpoint(self.saved_arguments, kinds=("data", "precision"))
         # A Mamba model names its last norm `final_norm`, where a GPT has `final_layernorm`.
         args.is_hybrid_model = args.is_hybrid_model or "decoder.final_norm.weight" in self._shards.shapes
@@ -149,9 +150,11 @@ class MegatronCheckpoint:
         def refuse(why: str) -> None:
             raise InputError(f"{self.path} {why}.")
 
+        # The optimizer's state and Transformer Engine's `_extra_state` entries are no weights.
         keys = {key for key in self._shards.shapes if not re.match(r"(chained_\d+\.)*optimizer\.|.*_extra_state", key)}
         used: set[str] = set()
         weights = self._match_weights({key: key for key in keys}, used, refuse)
+        # `ROUTER_BIAS` is the bias of the router's linear layer, not the expert bias that mxla calls `router_bias`.
         for key in (key for key in keys if key.endswith(ROUTER_BIAS)):
             if self._shards.read(key).any():
                 refuse(f"holds {key}, a trained bias of the router's logits, which mxla's router lacks")
@@ -175,7 +178,10 @@ class MegatronCheckpoint:
 
     @property
     def progress(self) -> Progress | None:
-        """The training state, or None for a `release` checkpoint or one that has taken no step."""
+        """The training state, or None for a `release` checkpoint or one that has taken no step.
+
+        It holds the functions that read the master weights and Adam's moments, and reads neither yet.
+        """
         step = self.common.get("iteration")
         if self.path.name == "release" or not isinstance(step, int) or not step:
             return None

@@ -59,6 +59,9 @@ def forward(
     """Returns the output [T, H, V] and the log-sum-exp of the scores [H, T], in base 2.
 
     `visible` is the mask: for each query, the interval `start <= p < stop` of the key positions that it sees.
+
+    T must be a multiple of the streamed tile and of two held tiles, to which `attention` in this folder's hopper.py
+    pads it. `scale` must be positive, since a row's maximum is taken before the scores are scaled.
     """
     length, heads, key_size = q_THK.shape
     _, groups, value_size = v_TGV.shape
@@ -178,6 +181,7 @@ def forward(
             jax.ShapeDtypeStruct((length, heads, value_size), dtype),
             jax.ShapeDtypeStruct((heads, length), jnp.float32),
         ),
+        # The kernel's parameters are its inputs, then its outputs, then these, in this order.
         scratch_types=(
             tiling.held_ring(dtype, key_size),  # query_ring: q and the intervals.
             tiling.streamed_ring(dtype, key_size),  # key_ring.

@@ -54,7 +54,11 @@ from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile
 
 @functools.partial(jax.jit, static_argnames=("scale", "tiling", "chip"))
 def query_gradients(saved: Saved, visible_keys: Intervals, *, scale: float, tiling: Tiling, chip: Chip) -> Array:
-    """Returns dq [T, H, K]. `visible_keys` has the interval of keys that each query sees."""
+    """Returns dq [T, H, K]. `visible_keys` has the interval of keys that each query sees.
+
+    T must be a multiple of the streamed tile and of two held tiles, to which `attention` in this folder's hopper.py
+    pads it.
+    """
     length, heads, key_size = saved.q_THK.shape
     _, groups, value_size = saved.v_TGV.shape
     dtype = saved.q_THK.dtype

@@ -2,7 +2,8 @@
 
 The kernels are FlashAttention-style, and written in Pallas, JAX's counterpart of Triton. They see a batch as one long
 sequence of T tokens. The mask is one interval start <= p < stop for each token: the keys that a query sees, or the
-queries that see a key. The intervals also keep the batch's sequences apart.
+queries that see a key. The intervals also keep the batch's sequences apart. T must be a multiple of the streamed tile
+and of two held tiles, to which `attention` in this folder's hopper.py pads it.
 
 A thread block keeps one tile of tokens in shared memory, the *held* tile. Its main loop loads the tiles that those
 tokens' intervals touch, the *streamed* tiles, one in each step. The forward and dq kernels hold queries and stream

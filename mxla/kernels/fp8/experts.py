@@ -9,7 +9,7 @@ An FP8 `Operand` has a `plain` and a `transposed` form, since every matmul contr
 The matmul `by_rows` multiplies each row by its expert's matrix, and `by_experts` sums over each expert's rows.
 
 Array names end in their dimensions: R rows, E experts, E1 one more than E, D the model's width, F an expert's hidden
-size, and P parts of the up projection (2 for a GLU, or else 1).
+size, and P parts of the up projection (2 for a GLU, or else 1). In `up_RF` and its gradient, F stands for P x F.
 """
 
 import dataclasses
@@ -68,7 +68,8 @@ class _Passes:
     def backward(self, work: ExpertRows, experts: Fp8Experts, up_RF: Array, dy_RD: Array) -> Gradients:
         """Returns the gradients of the rows, the routing weights, the experts' weights and their amax histories.
 
-        A history's "gradient" is its update: `counts` marks the exponent of each operand's amax in this call.
+        A history's "gradient" is its update: `counts` marks the exponent of each operand's amax in this call. It takes
+        the operands in the order of a history's rows: INPUT, WEIGHT, GRADIENT.
         """
 
         def gradients(x: Array, w: Array, dy: Array, projection: int) -> tuple[Array, Array, Any]:

@@ -70,6 +70,8 @@ def _hopper_limits(shape: MoeShape, target: Target) -> str | None:
     return needs_bfloat16(shape.dtype, target)
 
 
+# The likeliest to be fastest comes first, and `xla` last. Each name must also be a value of `kernels.moe`
+# (`config/machine.py`) and, for FP8 experts, a backend in `kernels/fp8/backends.py`.
 BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
     table.Backend("pallas", _bind_hopper, unsupported_device=needs_hopper, unsupported_shape=_hopper_limits),
     table.Backend("xla", _bind_xla),

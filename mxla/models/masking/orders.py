@@ -56,6 +56,7 @@ class Sentences:
         self._seed = config.train.seed
         self._samples = samples or 1
         self._short_probability = config.data.masking.short_probability
+        # The index is cached on disk under this key, which must hold everything that `_build` depends on.
         key = [
             "sentences",
             stream.identity(by_content=False),
@@ -64,9 +65,9 @@ class Sentences:
             masker.pairs,
             self._short_probability,
         ]
-        self._edges, self.index, counts = cached([*key, self._seed], count=3, build=self._build)
+        self._edges, self.index, totals = cached([*key, self._seed], count=3, build=self._build)
         self.size = len(self.index)
-        self.epochs, self.unused = counts.tolist()
+        self.epochs, self.unused = totals.tolist()
 
     def _build(self) -> IndexArrays:
         """Builds the index as Megatron's `build_mapping` does.
@@ -88,25 +89,27 @@ class Sentences:
         edges = np.append(0, lengths.cumsum(dtype=np.int64))
         offsets = memoryview(edges)
         targets = self._target_lengths()
-        rows = array.array("q")  # Three numbers per sample: its first sentence, stop sentence and target length.
+        triples = array.array("q")  # Three numbers per sample: its first sentence, stop sentence and target length.
         epochs = 0
-        while len(rows) < 3 * self._samples:
+        while len(triples) < 3 * self._samples:
             epochs += 1
             for first, end in zip(documents[:-1][usable].tolist(), documents[1:][usable].tolist(), strict=True):
                 while first < end:
                     target = next(targets)
+                    # The fewest sentences that reach the target, but no fewer than `least`.
                     stop = max(bisect.bisect_left(offsets, offsets[first] + target, first, end), first + least)
                     if end - stop <= 1:  # A single last sentence joins this sample.
                         stop = end
-                    rows.extend((first, stop, target))
+                    triples.extend((first, stop, target))
                     first = stop
                 next(targets)  # Megatron draws once more at a document's end.
         # Fisher-Yates, with the generator of Megatron's C++ helper.
-        order = array.array("q", range(len(rows) // 3))
+        order = array.array("q", range(len(triples) // 3))
         for last, draw in zip(range(len(order) - 1, 0, -1), _twister(self._seed + 1), strict=False):
             other = draw % (last + 1)
             order[last], order[other] = order[other], order[last]
-        index = np.frombuffer(rows, np.int64).reshape(-1, 3).astype(np.min_scalar_type(max(len(lengths), 2**16)))
+        dtype = np.min_scalar_type(max(len(lengths), 2**16))  # uint32, unless the sentences' numbers need more.
+        index = np.frombuffer(triples, np.int64).reshape(-1, 3).astype(dtype)
         return edges, index[order], np.array([epochs, np.count_nonzero(~usable & (counts > 0))])
 
     def _target_lengths(self) -> Iterator[int]:

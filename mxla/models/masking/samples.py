@@ -63,7 +63,8 @@ class MaskedSampleBuilder(SampleBuilder, abc.ABC):
         if stream.supervised or not self.splits_as_megatron:
             return super().split(stream, shares)
         first_sentences = stream.document_sequences().tolist()
-        bounds = split_bounds(shares, len(first_sentences) - 1)[:2]
+        training, validation, _test = split_bounds(shares, len(first_sentences) - 1)  # Ranges of documents.
+        bounds = (training, validation)
         return [stream.cut_at_sequences(first_sentences[first], first_sentences[stop]) for first, stop in bounds]
 
     def cut_into_rows(self, stream: Stream, *, partial: bool) -> Samples:
@@ -83,6 +84,7 @@ class MaskedSampleBuilder(SampleBuilder, abc.ABC):
     def megatron_epoch_size(self, name: str, stream: Stream, dataset: Sentences) -> float:
         """Returns the mean number of samples in an epoch of the source `name`, and warns of unused documents."""
         if dataset.unused:
+            # The 512 is `_LONGEST_SENTENCE` in orders.py.
             text = "%s: Megatron's order leaves out %d documents, for too few sentences or one of over 512 tokens"
             _log.warning(text, name, dataset.unused)
         return dataset.size / dataset.epochs

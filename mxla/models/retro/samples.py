@@ -111,8 +111,9 @@ def _with_neighbours(file: TokenFile, prefix: Path, retro: RetroConfig) -> Token
     database = file
     if retrieval.database:
         database = dataclasses.replace(file, name=retrieval.database, indexed=open_indexed(retrieval.database))
-    # It covers evenly spread samples of the spans, and continues from the checksum of the database's tokens.
-    checksum = zlib.crc32(b"".join(spans[part].tobytes() for part in probes(len(spans))), retrieval.checksums[1])
+    _, database_checksum = retrieval.checksums
+    # `probes` gives evenly spread slices, so that the spans are not read whole.
+    checksum = zlib.crc32(b"".join(spans[part].tobytes() for part in probes(len(spans))), database_checksum)
     return dataclasses.replace(
         file, neighbours=Neighbours(spans, database), fingerprint=f"{file.fingerprint}:{checksum}"
     )
@@ -144,6 +145,7 @@ class RetroSamples:
         self._hidden_from = part.stop if hides_held_out and own_database else math.inf
         self._whole = Stream.of([part.file])
         self._chunks = chunks_of(part.file.indexed, retro.chunk)
+        # The part's range of chunk numbers. It begins and ends at documents' edges, which `split` sees to.
         self._first, self._stop = self._chunks.firsts[self._chunks.edges.searchsorted([part.start, part.stop])].tolist()
         self.size = -(-(self._stop - self._first) // self._chunks_per_row)
 
@@ -158,25 +160,26 @@ class RetroSamples:
 
     def row(self, index: int) -> Sample:
         """Returns the sample of this index. Its `neighbours` are tokens [chunk, neighbour, 2 * chunk length]."""
-        size = self._retro.chunk
+        chunk_length = self._retro.chunk
         first = self._first + index * self._chunks_per_row
         neighbours = self._file.neighbours
         assert neighbours is not None
         numbers = np.arange(first, min(first + self._chunks_per_row, self._stop))
         # Each chunk is read with one more token, the label of its last. `sizes` counts those that the document has.
-        ids = np.zeros((self._chunks_per_row, size + 1), np.int32)
+        ids = np.zeros((self._chunks_per_row, chunk_length + 1), np.int32)
         sizes = np.zeros((self._chunks_per_row, 1), np.int32)
-        starts, stops = self._chunks.spans(numbers, size + 1)
-        for chunk, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-            ids[chunk, : stop - start] = self._whole.read(int(start), int(stop))
-            sizes[chunk] = stop - start
+        starts, stops = self._chunks.spans(numbers, chunk_length + 1)
+        for place, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            ids[place, : stop - start] = self._whole.read(int(start), int(stop))
+            sizes[place] = stop - start
         spans = np.zeros((self._chunks_per_row, self._retro.neighbours, 2), np.int64)
         spans[: len(numbers)] = self._nearest(neighbours.spans[numbers])
-        positions = np.arange(size)
+        positions = np.arange(chunk_length)
         extra_inputs = {
-            "neighbours": neighbour_tokens(neighbours.database, spans, size),
+            "neighbours": neighbour_tokens(neighbours.database, spans, chunk_length),
             "padding": (positions >= sizes).ravel(),
         }
         loss_mask = positions + 1 < sizes
-        ends = (positions == size - 1) & (sizes <= size)
+        # A chunk without the one more token is its document's last. The document ends after that chunk's padding.
+        ends = (positions == chunk_length - 1) & (sizes <= chunk_length)
         return Sample(ids[:, :-1].ravel(), ids[:, 1:].ravel(), loss_mask.ravel(), ends.ravel(), extra_inputs)

@@ -32,7 +32,7 @@ class Evaluation(Callback):
         if not (every > 0 and datasets and datasets.has_validation):
             return False
         is_due = step.is_last or (step.is_due(every) and not step.stop_reason)
-        if is_due:
+        if is_due:  # `Metrics` calls `evaluate` in the pause that the result asks for, so there is no `on_pause` here.
             self._metrics.add_to_row("eval_loss", self._trainer.evaluate)
         return is_due
 
@@ -69,6 +69,7 @@ class Checkpoints(Callback):
         store = self._trainer.store
         if store and store.last_written is not None and not self._has_recorded_save:
             self._has_recorded_save = True
+            # `monitoring/event_log.py` recognizes a save by a text that starts with `SAVED`.
             self._trainer.events.append("save", store.last_written, f"{SAVED} {store.last_written}")
 
 
