@@ -37,11 +37,11 @@ def evaluate(model: str | os.PathLike[str], paths: Sequence[str], overrides: Ove
     checkpoint of an mxla run, and is scored on the validation data that the run held out.
     """
     saved_model = open_model(model)
-    # The model's family (decoder, BERT, T5, ...) may accept further settings. Those of another family are refused.
+    # The model's family (decoder, BERT, T5, ...) may accept further settings.
     accepted = [*_SETTINGS, *model_family(saved_model.config.model).evaluation_settings]
-    user_settings = parse_allowed_overrides(overrides, "eval", *accepted)
+    user_settings = parse_allowed_overrides(overrides, "eval", *accepted)  # An error names the command, `mxla eval`.
     require_one_choice_of_data(paths, user_settings)
-    require_families(user_settings, saved_model)
+    require_families(user_settings, saved_model)  # Refuses another family's settings, such as `model.bert.*` for T5.
     if not paths:
         configured_paths = settings_of(saved_model, user_settings).data.paths  # This also refuses a bad setting.
         paths = configured_paths if "data.paths" in user_settings else ()

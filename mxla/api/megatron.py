@@ -26,6 +26,7 @@ def run(translation: Translation) -> None:
     """Trains a translated command line. A job without `--save` runs in a temporary folder."""
     translation.require_supported()
     process_job = init_distributed(ClusterConfig())
+    # `folder` is the run folder, or None if nothing is to be saved. Only then is `tensorboard_dir` used.
     config, folder, _, tensorboard_dir = checked(translation, len(find_devices()), read_tokenizer=True)
     if ignored := [flag for flag, (support, _) in translation.verdicts.items() if support == "no_effect"]:
         _log.info("these have no effect here (--check says why): %s", " ".join(ignored))
@@ -37,7 +38,7 @@ def run(translation: Translation) -> None:
     # Launch scripts often ask for TensorBoard or W&B by habit, so one that is not installed is only turned off.
     for name, module in missing_sinks(config).items():
         _log.warning("the run goes on without log.%s, which needs %s: pip install 'mxla[%s]'", name, module, name)
-        config = config.override({f"log.{name}": getattr(LogConfig(), name)})
+        config = config.override({f"log.{name}": getattr(LogConfig(), name)})  # The default, which is off.
     train(config, out=folder)
 
 
@@ -46,7 +47,7 @@ def _run_without_saving(config: Config, tensorboard_dir: Path | None) -> None:
     check_sinks(config)  # TensorBoard or W&B would be the job's only record, so a missing one is an error.
     if config.log.profile_steps and tensorboard_dir is None:
         raise InputError("--profile needs a folder for its results: give --save or --tensorboard-dir.")
-    links = {}
+    links = {}  # By the name of the subfolder that the run, or W&B, writes into its run folder.
     if tensorboard_dir:
         links["tensorboard"] = tensorboard_dir
         if config.log.profile_steps:

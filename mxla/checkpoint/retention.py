@@ -15,7 +15,8 @@ from mxla.config.root import flatten
 from mxla.config.run import CheckpointConfig
 from mxla.config.training import includes_step
 
-# These settings change how a run is executed or monitored, and its weights at most by rounding.
+# These settings change how a run is executed or monitored, and its weights at most by rounding. Each entry
+# is a prefix of dotted names. A change of any other setting keeps the checkpoint before it.
 _INCIDENTAL = (
     *(f"{section}." for section in ("checkpoint", "cluster", "eval", "kernels", "log", "offload", "parallel")),
     *(f"train.{name}" for name in ("micro_batch_size", "recompute", "scan_layers", "cuda_graphs", "deterministic")),
@@ -33,10 +34,10 @@ def decay_start(config: Config) -> int | None:
     if optimizer.schedule != "wsd":
         return None
     length = optimizer.decay_steps or schedules.run_samples(train) / train.batch_size - optimizer.start_step
-    # By default the decay takes the last fifth. Schedules count steps of the full batch size, so under a batch size
-    # ramp the real step must be found from the number of samples.
+    # This must match `schedules.learning_rate`, whose decay takes the last fifth by default. Schedules count
+    # steps of the full batch size, so under a batch size ramp the real step must be found from the number of samples.
     start = optimizer.start_step + length - (optimizer.wsd_steps or length / 5)
-    samples = math.floor(round(start * train.batch_size, 6))
+    samples = math.floor(round(start * train.batch_size, 6))  # Rounded first, so that 99.9999999 counts as 100.
     step = schedules.steps_for(train, samples + 1) - 1
     while includes_step(train.skip_steps, step):  # A skipped step saves no checkpoint.
         step -= 1
@@ -74,7 +75,7 @@ def removable(saved: Mapping[int, RetentionSettings]) -> list[int]:
         is_milestone = any(every and step % every == 0 for every in (policy.keep_every, current.policy.keep_every))
         decay_starts = (current.decay_start, later.decay_start)
         precedes_decay = any(start is not None and step <= start < following for start in decay_starts)
-        ends_a_stage = step == current.last_step or current.recipe != later.recipe
-        if is_milestone or precedes_decay or ends_a_stage:
+        ends_a_recipe = step == current.last_step or current.recipe != later.recipe
+        if is_milestone or precedes_decay or ends_a_recipe:
             kept.add(step)
     return [step for step in steps if step not in kept]

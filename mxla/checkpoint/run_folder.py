@@ -19,8 +19,9 @@ from mxla.cluster.process_group import ProcessGroup
 from mxla.config import Config
 from mxla.errors import InputError
 
-_HEADER = "# Written by mxla each time this run starts.\n"
-# Patterns for the start of the files that a Trainer writes before it writes config.yaml.
+_HEADER = "# Written by mxla each time this run starts.\n"  # Existing runs are recognized by this very text.
+# Patterns for the start of the files that a Trainer writes before it writes config.yaml. They rely on the order of
+# the keys in `EventLog.append` (monitoring/event_log.py) and in the entries of kernels/select.py.
 _BEGINNINGS = {
     "events.jsonl": rb'\{"time": [\d.]+, "kind": "[^"]+", "step": \d+, "text": ',
     "kernels.json": rb'\[\s*\{\s*"case": ',
@@ -55,7 +56,7 @@ def has_own_config(folder: Path) -> bool:
 
 
 def has_own_metrics(folder: Path) -> bool:
-    """Whether mxla wrote the folder's metrics.jsonl, judging by fields that only its rows have."""
+    """Whether mxla wrote the folder's metrics.jsonl, judging by two fields of its rows (monitoring/metrics.py)."""
     text = _start_of(folder / "metrics.jsonl")
     return all(field in text for field in (b'"live_fraction": ', b'"tflops_per_device": '))
 
@@ -123,7 +124,7 @@ def claim_run_folder(folder: Path, group: ProcessGroup) -> Iterator[None]:
             stack.enter_context(run_lock(folder, group))
             stack.callback(_remove_lone_lock, folder)
 
-        group.broadcast("the claiming of the run folder", claim)
+        group.broadcast("the claiming of the run folder", claim)  # Rank 0 calls `claim`, and the others wait for it.
         yield
 
 
@@ -165,7 +166,8 @@ def check_shared(folder: Path, group: ProcessGroup, setting: str = "--out") -> N
         return marker.name
 
     def marker_appears() -> bool:
-        deadline = time.monotonic() + min(90, group.seconds / 2)  # NFS remembers a missing folder for up to a minute.
+        # NFS remembers a missing folder for up to a minute. The other ranks wait only `group.seconds` for this one.
+        deadline = time.monotonic() + min(90, group.seconds / 2)
         while not marker.exists():
             if time.monotonic() >= deadline:
                 return False

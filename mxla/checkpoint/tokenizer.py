@@ -2,7 +2,8 @@
 
 The `source` is the saved model: a run's checkpoint, or an imported Hugging Face or Megatron model. It keeps a copy of
 its tokenizer as a *description*, which is the whole tokenizer as one JSON object and is called `saved` here. A
-tokenizer `accepts` another's `fingerprint` if that one's ids mean the same in it.
+tokenizer `accepts` another's `fingerprint` if that one's ids mean the same in it. Given a description as its second
+argument, `load_tokenizer` builds from that and does not read the tokenizer's files.
 """
 
 import logging
@@ -86,8 +87,8 @@ def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool
 def _require_same_ids(tokenizer: Tokenizer, source: SavedModel, saved: dict[str, Any], *, may_extend: bool) -> None:
     """Refuses a tokenizer with other ids than the saved one, and warns of another chat template or end token."""
     original = restore_tokenizer(saved)
-    extends = may_extend and original.vocabulary and original.vocabulary.items() < tokenizer.vocabulary.items()
-    if not tokenizer.accepts(original.fingerprint) and not extends:
+    only_adds = may_extend and original.vocabulary and original.vocabulary.items() < tokenizer.vocabulary.items()
+    if not tokenizer.accepts(original.fingerprint) and not only_adds:
         saved_data = source.config.data
         added = f" and data.added_tokens={list(saved_data.added_tokens)}" if saved_data.added_tokens else ""
         alternative = ", or one that adds tokens after those." if may_extend else ""

@@ -44,7 +44,7 @@ def open_model(model: str | os.PathLike[str]) -> SavedModel:
     path = Path(name).expanduser().absolute()
     if name in presets() and not path.exists():
         raise InputError(f"{name} is a preset, which has no weights: train it with --model, or name a saved model.")
-    if "://" in name:
+    if "://" in name:  # A remote address can only be an mxla run.
         return latest_checkpoint(name)
     if is_hub_name(name):
         return Pretrained(name, path=None)
@@ -55,7 +55,7 @@ def open_model(model: str | os.PathLike[str]) -> SavedModel:
         return MegatronCheckpoint(path)
     if (path / "config.json").exists():
         return Pretrained(str(path), path)
-    refuse_adapter(str(path), path)
+    refuse_adapter(str(path), path)  # Raises if the folder holds only a LoRA adapter.
     return latest_checkpoint(path)
 
 
@@ -97,12 +97,14 @@ def start_from(
         """Whether the weight belongs to an MTP depth that only one of the two models has."""
         return name.startswith("mtp.") and not name.startswith(common_depths)
 
-    # `part_of` names the part of the model that a weight is in: the decoder, or what a family such as RETRO adds to it.
     def is_optional(name: str) -> bool:
         """Whether the weight belongs to a part that may be added to the source or dropped from it."""
         if model.bert:
             return name.startswith(("head.dense", "head.bias", "head.pooler", "head.order"))
-        return part_of(name) != "decoder" and "decoder" in (saved.family, model.family) and not model.encoder
+        # `part_of` gives "decoder", or what another family adds to one: "encoder", "projector" or "cross_attention".
+        is_addition = part_of(name) != "decoder"
+        # RETRO and a vision-language model are a decoder plus additions. T5, which has `model.encoder`, is not.
+        return is_addition and "decoder" in (saved.family, model.family) and not model.encoder
 
     weights = {
         name: weight
@@ -131,7 +133,8 @@ def start_from(
             if name.startswith("layers.") and ".cross.out." in name:
                 shape = specs[name].logical_shape
                 weights[name] = Weight(shape, functools.partial(np.zeros, shape, np.float32))
+    # `place` initializes the `fresh` weights from the seed, and refuses any other that is missing.
     fresh = {name for name, spec in specs.items() if spec.role == "adapter" or is_extra_mtp(name)}
     fresh |= set(added) - set(weights)
-    origin = source.path if source else Path("checkpoint.vision_from")
+    origin = source.path if source else Path("checkpoint.vision_from")  # Only for error messages.
     return place(weights, sharded_model, origin, fresh, seed)

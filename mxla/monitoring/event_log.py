@@ -13,7 +13,8 @@ from typing import Any, NotRequired, TypedDict
 from mxla.config import Config
 from mxla.monitoring.metrics import json_row, read_metrics
 
-SAVED = "saved step"  # The text of every event that reports a checkpoint starts with this.
+# The text of every event that reports a checkpoint starts with this. Existing logs are read by it, so it must stay.
+SAVED = "saved step"
 _INFO_KINDS = ("start", "start-up", "stop", "finish", "profile", "overflow")  # Other kinds are logged as warnings.
 _log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class EventLog:
         if not self._run:
             return
         with (self._run / "events.jsonl").open("ab+") as file:
+            # `checkpoint/run_folder.py` recognizes the file by these four keys, in this order.
             event = json_row({"time": time.time(), "kind": kind, "step": step, "text": text, **facts})
             line = json.dumps(event).encode() + b"\n"
             file.seek(max(file.tell() - 1, 0))

@@ -89,13 +89,14 @@ class ImagePlaceholders:
         """
         image_id = id_of(tokenizer, IMAGE)
         file = next(number for number, (name, _) in enumerate(self.origins) if name == where)
+        _, image_folder = self.origins[file]
         assert image_id is not None
         if len(paths) > self.most:
             raise BadEntryError(f"it has {len(paths)} images, but model.vision.images={self.most}: raise that.")
         if any(image_id in ids[start:stop] for start, stop in trained):
             raise BadEntryError("<image> stands in a reply, but the model cannot write images.")
-        grids = [self.tiling.grid(os.path.join(self.origins[file][1], path)) for path in paths]
-        parts = self.tiling.expanded(ids, image_id, grids, tokenizer)
+        grids = [self.tiling.grid(os.path.join(image_folder, path)) for path in paths]
+        parts = self.tiling.expanded(ids, image_id, grids, tokenizer)  # For each of `ids`, the ids that replace it.
         offsets = [0, *itertools.accumulate(map(len, parts))]
         header = image_header(file, line, list(zip(paths, grids, strict=True)))
         return list(itertools.chain(*parts)), [(offsets[start], offsets[stop]) for start, stop in trained], header

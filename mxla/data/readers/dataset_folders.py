@@ -90,7 +90,7 @@ class DatasetFolder:
             folder_splits = self._listed_splits(folder)
             if folder_splits is None:
                 continue
-            if not folder:
+            if not folder:  # The root's own list is the whole answer.
                 return folder_splits
             listing_folders.append(folder)
             # A dataset inside a folder such as test/ is held out whole, whatever it calls its own splits.
@@ -201,6 +201,7 @@ class DatasetFolder:
             if not re.search(r"[*?\[]", pattern):
                 paths.append(base + pattern)
                 continue
+            # `glob_translate` takes `**` only as a whole part of a path, so `**.json` becomes `**/*.json`.
             wanted = re.compile(re.escape(base) + glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
             paths += filter(wanted.match, self._documents)
         return paths
@@ -236,13 +237,14 @@ class DatasetFolder:
             names = [path.removeprefix(base) for path in paths]
             rest = [name for name in names if not _SHARD.fullmatch(name)]
             others = [base + name for name in rest if _split_of_folder(name) not in (VALIDATION, TEST)]
-            self._require_most(splits.get(TRAIN) or splits.get(UNSPLIT, []), others)
+            self._require_train_outweighs(splits.get(TRAIN) or splits.get(UNSPLIT, []), others)
             return splits
         by_folder = _grouped(paths, lambda path: _split_of_folder(posixpath.dirname(path.removeprefix(base))))
         by_file = _grouped(by_folder.pop(None, []), self._split_of_file)
-        others = by_file.pop(None, [])
+        others = by_file.pop(None, [])  # They are trained on only if no name stands for the train split.
         self._refuse_merges_beside_parts(by_file.get(TRAIN, []), by_folder.get(TRAIN, []))
         # A folder such as training_data/ may hold a train.jsonl and a test.jsonl.
+        # Without a train file in it, all its files are trained on, whatever their names.
         inner = _grouped(by_folder.get(TRAIN, []), lambda path: _only(splits_in(posixpath.basename(path))))
         if TRAIN in inner:
             by_folder[TRAIN] = inner.pop(TRAIN) + inner.pop(None, [])
@@ -252,7 +254,7 @@ class DatasetFolder:
         for split, split_paths in (*by_folder.items(), *inner.items(), *by_file.items()):
             splits.setdefault(str(split), []).extend(split_paths)
         if TRAIN in splits:
-            self._require_most(splits[TRAIN], others)
+            self._require_train_outweighs(splits[TRAIN], others)
         elif others:
             splits[TRAIN if splits else UNSPLIT] = others
         return splits
@@ -275,7 +277,7 @@ class DatasetFolder:
             )
         return _only(splits)
 
-    def _require_most(self, train: list[str], others: list[str]) -> None:
+    def _require_train_outweighs(self, train: list[str], others: list[str]) -> None:
         """Refuses a `train` split that has fewer bytes than the `others`, the files that it would leave unread.
 
         That happens when a name misleads, as when one of many books is called `basic training.txt`.

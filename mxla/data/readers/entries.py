@@ -2,7 +2,8 @@
 
 An entry is what may become one document or one fine-tuning example: a line, a table's row or a text. `prepare`, in
 `store/prepare.py`, reads the entries, and its workers tokenize them. Throughout, `keys` are the JSON keys or columns
-that are wanted, of which the last holds plain text, and `names` are those that a file actually has.
+that are wanted (`Reading.keys` in `store/documents.py`), and `names` are those that a file actually has. The last key
+is that of plain text. With `data.text_key` it is the only one, and otherwise those of fine-tuning examples precede it.
 """
 
 import bz2
@@ -34,7 +35,7 @@ _SEPARATORS = re.compile(r"[\s,]*")
 _HEADER_WITHIN = 10  # Lines of titles that may stand above a table's header.
 _ARROW_BATCH_ROWS = 64  # Rows that are converted to Python objects at a time.
 IMAGE_KEYS = ("image", "images")
-EXAMPLE_KEYS = ("messages", "conversations", "prompt")  # The keys that mark a fine-tuning example.
+EXAMPLE_KEYS = ("messages", "conversations", "prompt")  # They mark a fine-tuning example, as in `has_content`.
 _log = logging.getLogger(__name__)
 
 
@@ -138,10 +139,12 @@ def _lines(text: TextIO, number: int = 1) -> Iterator[tuple[int, str | Fault]]:
 def _text_entries(text: TextIO, text_unit: str, check_start: File | None) -> Iterator[Entry]:
     """Yields a text file whole, by paragraph or by line, without the blank lines around a document.
 
-    `check_start` is the file if its name gives no format: it is then refused if it looks like JSON.
+    `check_start` is the file if its name gives no format, and else None. When such a file is read whole, it is refused
+    if it looks like JSON.
     """
     if text_unit == "file":
         content = text.read(LIMIT + 2)
+        # The pattern is the start of an array of objects, or a line with one object and the start of a second.
         if check_start and re.match(r'\s*(\{\s*".*\}\s*\n|\[)\s*\{\s*"', content):
             raise InputError(f"{check_start} looks like JSON: end its name with .jsonl, or with .txt if it is not.")
         if _length_without_newline(content) > LIMIT:
@@ -308,7 +311,7 @@ def _find_header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple
             raise InputError(f"{file}, line {number}: {_NOT_UTF8}")
         delimiter, names = _split_header(line, keys)
         if has_content(list(dict.fromkeys(names)), keys):
-            below = _split_header(next((line for line in lines[number:] if line.strip()), ""), keys)[1]
+            _, below = _split_header(next((line for line in lines[number:] if line.strip()), ""), keys)
             # A lone word such as "text" is only a title if the next line is a wider header with the text's key.
             if len(names) > 1 or not (len(below) > 1 and any(find_key(below, key) for key in keys[-1:])):
                 break
@@ -356,7 +359,8 @@ def _arrow_entries(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterato
             raise InputError(f"{file}: {no_key(names, keys)}")
         name_of_key = {key: name for key in keys if (name := find_key(names, key))}
         columns = list(name_of_key.values())
-        if name_of_key.keys() & {*EXAMPLE_KEYS} and len(keys) > 1:  # So that images are refused, and not silently lost.
+        # Unless `data.text_key` is set, an example's images are read too, to be refused and not silently lost.
+        if name_of_key.keys() & {*EXAMPLE_KEYS} and len(keys) > 1:
             columns += [key for key in IMAGE_KEYS if key in names and key not in name_of_key.values()]
         return columns
 

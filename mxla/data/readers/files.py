@@ -3,7 +3,7 @@
 `find_files` turns a *source*, which is one of `data.paths`, into its files. They are *raw* files (JSON lines, Parquet,
 text and so on) that are yet to be tokenized, or *token files*: Megatron's PREFIX.bin and PREFIX.idx, beside which mxla
 writes a `RECORD` of how they were made. A folder may have train, validation and test splits, by the conventions of
-Hugging Face's `datasets`. One without splits has the single entry `UNSPLIT`.
+Hugging Face's `datasets`. In one without splits, all files count as the split `UNSPLIT`.
 """
 
 import contextlib
@@ -46,7 +46,9 @@ _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _log = logging.getLogger(__name__)
 
-# What a folder is wanted for. `converting` is what `mxla data` and calibration do.
+# What a folder is wanted for, which decides the split to read. `training` takes the train split, with any validation
+# split beside it. `evaluating` takes the first there is of validation, test and train. `converting`, which `mxla data`
+# and calibration do, takes the train split, or the only one.
 type Purpose = Literal["training", "evaluating", "converting"]
 
 
@@ -193,17 +195,17 @@ def refuse_pointer(file: File, size: int) -> None:
 
 def _as_source_files(files: list[File]) -> SourceFiles:
     """Sorts files into raw files and prefixes of token files, and refuses archives and office documents."""
-    files = [
+    files = [  # A record stands for its token files.
         File(file.system, file.path.removesuffix(RECORD) + ".idx") if file.path.endswith(RECORD) else file
         for file in files
     ]
-    texts = [file for file in files if not file.holds_tokens]
-    for file in texts:
+    raw = [file for file in files if not file.holds_tokens]
+    for file in raw:
         suffix = file.suffixes[1 if file.compression else 0]
         if file.format is None and suffix in _ARCHIVES:
             raise InputError(f"{file}: mxla does not read .{suffix} files. Unpack it, or save it as CSV or text.")
-    prefixes = (File(file.system, file.path[:-4]) for file in files if file.holds_tokens)
-    return SourceFiles(texts, list(dict.fromkeys(prefixes)))
+    prefixes = (File(file.system, file.path[:-4]) for file in files if file.holds_tokens)  # Without .bin or .idx.
+    return SourceFiles(raw, list(dict.fromkeys(prefixes)))
 
 
 class _Finder:
@@ -261,7 +263,7 @@ class _Finder:
                 "Name other text files with a glob."
             )
         if not self._as_in_mxla_0_1 and files:
-            files = self._add_split(folder, files, paths)
+            files = self._add_split(folder, files, paths)  # Only files in no split get the warning below.
         else:
             self.files += files
         if others := sorted({file.path for file in visible} - {file.path for file in files}):
@@ -309,7 +311,7 @@ class _Finder:
         """Chooses, among a folder's splits, the one to read for the purpose."""
         wanted = [VALIDATION, TEST, TRAIN, UNSPLIT] if self._purpose == "evaluating" else [TRAIN, UNSPLIT]
         if len(splits) == 1 and (self._purpose == "converting" or splits[0] in splits_in(posixpath.basename(folder))):
-            wanted = splits  # The folder is that split, and so it was asked for by name.
+            wanted = splits  # Converting takes any lone split. A folder such as test/ was asked for by name.
         for split in wanted:
             if split in splits:
                 return split
@@ -336,7 +338,7 @@ def _require_each_once(files: list[File], present: set[str], *, is_split: bool) 
         stem = posixpath.splitext(file.path)[0] if file.compression else file.path
         bare, suffix = posixpath.splitext(stem)
         if is_split and suffix[1:].lower() in _FORMATS and splits_in(posixpath.basename(bare)):
-            stem = bare
+            stem = bare  # So train.jsonl and train.parquet clash, but a.jsonl and a.parquet do not.
         if (other := first.setdefault(stem, file)) != file:
             raise InputError(f"{other} and {file} seem to be the same documents in two forms: {BY_NAME}.")
 
@@ -375,4 +377,5 @@ def _list_folder(system: fsspec.AbstractFileSystem, folder: str) -> tuple[list[F
 
 
 def _has_index(file: File, paths: set[str]) -> bool:
+    """Whether the file is a .bin whose .idx is among the paths."""
     return file.path.endswith(".bin") and f"{file.path[:-4]}.idx" in paths

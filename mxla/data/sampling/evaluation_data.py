@@ -37,7 +37,8 @@ def streams_of_files(
 ) -> dict[str, Stream]:
     """Opens each of `data.paths` as a token stream, tokenizing raw text if needed.
 
-    Of a folder with splits, evaluating takes the validation split, or else the test split.
+    Of a folder with splits, the purpose "evaluating" takes the first there is of validation, test and train.
+    "converting", which calibration gives, takes the train split or the only one.
     """
     data = builder.config.data
     # A typing error must not wait for the sources before it to be tokenized.
@@ -59,5 +60,6 @@ def rows_of(streams: Mapping[str, Stream], builder: SampleBuilder, *, all_of_the
             limits = [f"no example fits in {left_out.setting}={left_out.limit}" for left_out in left_out_of(rows)]
             raise InputError(f"{name} has no token to score: {limits[0] if limits else 'it is too short'}.")
     if not any(rows.size for rows in rows_by_source.values()):
+        # Only a run's own validation data comes without `all_of_them`.
         raise InputError("The run held out no validation data: give --data.")
     return {name: rows for name, rows in rows_by_source.items() if rows.size}

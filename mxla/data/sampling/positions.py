@@ -41,7 +41,9 @@ class Position:
     """How far a set of rows has been read. The field names are keys in checkpoints."""
 
     files: tuple[tuple[str, int, int], ...]  # In order: each raw file's fingerprint, and the range of its tokens.
-    cut: str  # The settings that cut those tokens into rows.
+    # The settings that cut those tokens into rows, as `blends.py` spells them. It is compared with saved positions, so
+    # the spelling must not change.
+    cut: str
     window: int | None  # A row's length, if the rows are packed text. None for examples, such as conversations.
     size: int  # The number of rows in an epoch.
     key: str  # The seed of the shuffle.
@@ -114,6 +116,7 @@ def continue_positions(fresh: Sequence[Position], before: Sequence[Position], sa
         for fingerprint in old.fingerprints:
             readers.setdefault(fingerprint, []).append(index)
     for position in fresh:
+        # Indices into `before`: of all positions that share a file, and of the first free one with the very same rows.
         related = sorted({index for file in position.fingerprints for index in readers.get(file, ())})
         same = next((n for n in related if before[n].rows_id == position.rows_id and n not in taken), None)
         if not related:
@@ -122,7 +125,7 @@ def continue_positions(fresh: Sequence[Position], before: Sequence[Position], sa
             # These very rows were read before. Any later reader of their files is a row set that is still in use.
             taken.add(same)
             starts.append(before[same])
-        else:
+        else:  # The files are cut anew.
             for old in (before[n] for n in related):
                 is_in_first_epoch = 0 < old.place < old.size
                 both_are_packed_text = old.window and position.window

@@ -32,7 +32,7 @@ class Retrieval(NamedTuple):
     embedder: str  # The path or Hub name of the BERT model that embedded the chunks.
     embedder_fingerprint: int  # Shows whether that model's weights have changed since.
     database: str | None  # The prefix that the neighbours come from, or None if it is this one.
-    checksums: list[int]  # Of this prefix's tokens, and of the database's.
+    checksums: list[int]  # `checksum_of` this prefix, and then of the database (this prefix again if that is None).
 
     def write(self, prefix: Path) -> None:
         Path(f"{prefix}{RETRIEVAL}").write_text(json.dumps({"format": _FORMAT, **self._asdict()}, indent=1) + "\n")
@@ -53,6 +53,7 @@ def checksum_of(prefix: Path) -> int:
     """Returns a checksum of the token files at this prefix, from samples of them and from their record."""
     indexed = open_indexed(prefix)
     record = read_record(prefix, indexed)
+    # `probes` gives evenly spread slices, so that a large corpus is not read whole.
     sampled = b"".join(
         array[part].tobytes() for array in (indexed.tokens, indexed.documents) for part in probes(len(array))
     )

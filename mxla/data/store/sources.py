@@ -32,6 +32,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.data.tokenizers.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
+# The `data.*` settings that act only while raw files are tokenized. Setting one for token files gives a warning.
 _RAW_FILE_SETTINGS = {"text_key", "text_unit", "quoted_fields", "add_end", "skip_bad_lines", "chat_template"}
 _log = logging.getLogger(__name__)
 
@@ -66,11 +67,11 @@ def source_parts(source: str, files: SourceFiles, config: DataConfig) -> list[So
 def reading_of(config: DataConfig) -> Reading:
     """Returns the settings that decide how raw text becomes tokens."""
     return Reading(
-        config.text_key,
-        config.text_unit,
-        config.add_start,
-        config.add_end,
-        config.quoted_fields,
+        text_key=config.text_key,
+        text_unit=config.text_unit,
+        add_start=config.add_start,
+        add_end=config.add_end,
+        quoted_fields=config.quoted_fields,
         version=config.reader_version,
     )
 
@@ -90,6 +91,7 @@ def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, to
             f"{path} holds both token files ({prefixes[0]}.idx) and raw text ({raw[0]}), which may be the same "
             "documents twice. Name one kind, with a prefix or a glob."
         )
+    # Each pair of token files, as its name in messages and its local prefix.
     named = [(str(prefix), on_disk(prefix)) for prefix in prefixes]
     reading = builder.adapt_reading(reading_of(data), path, raw)
     if raw:
@@ -156,7 +158,7 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
         raise InputError(f"{name}.idx marks its sequences, but no {name}{RECORD} says what the marks mean: restore it.")
     stamp = File(LocalFileSystem(), f"{prefix}.idx").stamp()
     file = TokenFile(name, indexed, end=None, vocabulary=vocabulary, stamp=str(stamp))
-    checksum = highest = 0
+    checksum = highest = 0  # Of the probed tokens: their CRC-32, and their largest id.
     # `probes` gives evenly spread slices, so that a large corpus is not read whole.
     for part in probes(len(indexed.tokens)):
         ids = file.read(part.start, part.stop)
@@ -173,7 +175,7 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     if record and needs_end_tokens:
         _warn_of_missing_end_tokens(name, indexed, record, config)
     counts = record or _record_of_counts(indexed)
-    # A sequence of mode 2 lists an example's images, and is no part of its text.
+    # A sequence of mode 2 (`_IMAGE_HEADER_MODE` in `documents.py`) lists an example's images, and is no text.
     header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())
     _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - header_tokens).summary())
     # Where the probes have skipped tokens, the record's checksum of the whole file enters the fingerprint too.
@@ -219,7 +221,7 @@ def _end_token(name: str, indexed: Indexed, config: DataConfig, tokenizer: Token
     Megatron's files do not name their tokenizer, so only its plausibility can be checked. `highest` is the largest id
     seen.
     """
-    edges = np.unique(indexed.offsets(indexed.documents[:1000]))
+    edges = np.unique(indexed.offsets(indexed.documents[:1000]))  # The first documents stand for all.
     last_tokens = indexed.tokens[edges[edges > 0] - 1]
     if highest < tokenizer.size:
         if not (last_tokens == tokenizer.end).any():

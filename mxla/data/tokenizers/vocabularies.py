@@ -5,7 +5,8 @@ class in transformers does, and that is its *rule*. `loading.py` calls these bui
 here is refused.
 
 `hf_class` is that class without its suffix: "Llama" for `LlamaTokenizer`. `hf_config` is the content of Hugging Face's
-tokenizer_config.json. A `definition` is the content of a tokenizer.json.
+tokenizer_config.json. A `definition` is the content of a tokenizer.json. A *role* is the purpose of a special token,
+such as `eos_token`. A *fingerprint* is a digest of a tokenizer, which mxla stores beside the token files that it makes.
 """
 
 import json
@@ -30,7 +31,8 @@ GENERIC = "generic"  # An `hf_class` without a rule of its own. A SentencePiece 
 _END = "<|endoftext|>"
 _SPACE = "\u2581"  # SentencePiece's symbol for a space.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-# By class: the special tokens that it has unless `hf_config` names others, in the order of `_ROLES`.
+# By class: the special tokens that it has unless `hf_config` names others, in the order of `_ROLES`. Every class
+# that `byte_pairs` or `sentence_pieces` accepts needs an entry.
 _CLASS_TOKENS: dict[str, tuple[str | None, ...]] = {
     "GPT2": (_END, _END, _END),
     "GPTNeoX": (_END, _END, _END, None, "<|padding|>"),
@@ -229,6 +231,7 @@ def with_class_tokens(
     named = {role: _spelling(token) for role, token in roles.items()}
     start = named.get("cls_token" if hf_class == "Roberta" else "bos_token")
     if start and (hf_class == "Roberta" or hf_config.get("add_bos_token")):
+        # The templates for one text ($A) and for a pair ($A and $B, whose token type is 1).
         inner.post_processor = processors.TemplateProcessing(
             [start, "$A"], [start, "$A", start, "$B:1"], [(start, inner.token_to_id(start))]
         )

@@ -35,7 +35,9 @@ class HfArchitecture:
 
     class_name: str  # Such as "LlamaForCausalLM".
     base_prefix: str  # The prefix of all tensors but the LM head. A file that was saved from the base class lacks it.
-    tensors: Mapping[str, Transform]  # The transform and tensor names of each mxla module or weight. `{}` is the layer.
+    # The transform and tensor names of each mxla module or weight. `{}` is the layer, and `*` the expert. For a module,
+    # `.weight` or `.bias` is appended on both sides. For a weight, the tensors' names are given in full.
+    tensors: Mapping[str, Transform]
     fields: Mapping[str, tuple[str, Any]]  # For each field of config.json: mxla's setting, and transformers' default.
     fixed_settings: Mapping[str, Any]  # The mxla settings that the class fixes, and has no field for.
     activation_field: str  # The field that names the activation.
@@ -52,7 +54,7 @@ class HfArchitecture:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # transformers' defaults for the fields that are not in `fields`.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # mxla's setting for each dropout field.
+    # mxla's setting for each dropout field. Only an export reads this: an import leaves dropout off.
     dropouts: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"attention_dropout": "attention_dropout"})
     family: str = "decoder"  # The kind of model: "decoder", "bert", "vision", or "encoder", which means T5.
     other_classes: tuple[str, ...] = ()  # Other transformers classes whose files this one reads.

@@ -2,7 +2,8 @@
 
 Throughout, a "field" is a key of config.json, a "setting" is one of mxla's by its dotted name, and an "architecture"
 is the `HfArchitecture` whose tables pair the two for one transformers class. This module handles what those tables
-cannot say: RoPE scaling, sliding windows, and which layers have experts.
+cannot say: RoPE scaling, sliding windows, and which layers have experts. Each `_read_*` function has its inverse in
+`write_model`, and the two must change together.
 """
 
 import re
@@ -128,7 +129,7 @@ def _with_field_names(message: str, architecture: HfArchitecture) -> str:
 
 def _read_activation(fields: Mapping[str, Any], architecture: HfArchitecture) -> str:
     """Returns mxla's name for the activation that config.json names."""
-    default = next(iter(architecture.activations))
+    default = next(iter(architecture.activations))  # The table begins with the class's default.
     activation = str(fields.get(architecture.activation_field, default))
     if activation not in architecture.activations:
         raise _unsupported(
@@ -241,7 +242,7 @@ def _read_moe(fields: Mapping[str, Any], architecture: HfArchitecture) -> dict[s
             "moe.dense_layers": fields["first_k_dense_replace"],
             "moe.shared_width": shared_width or None,
             # With group-limited routing, a group of experts is ranked by the sum of its two best scores.
-            "moe.group_score": 2 if fields.get("n_group", 8) != 1 else None,
+            "moe.group_score": 2 if fields.get("n_group", 8) != 1 else None,  # 8 is transformers' default.
         }
     return {}
 
@@ -254,11 +255,8 @@ def write_model(model: ModelConfig, model_type: str) -> Fields:
     architecture = HF_ARCHITECTURES[model_type]
     settings = model.architecture_settings()  # Despite the name, these are mxla's settings, with defaults filled in.
     # Unless the class knows a bias for the QKV projection alone, all of attention's projections must get one.
-    if (
-        "qkv_bias" in settings
-        and "qkv_bias" not in architecture.fixed_settings
-        and "qkv_bias" not in architecture.fields
-    ):
+    knows_qkv_bias = "qkv_bias" in architecture.fixed_settings or "qkv_bias" in architecture.fields
+    if "qkv_bias" in settings and not knows_qkv_bias:
         settings["bias"] = settings["qkv_bias"]
     # `architecture_settings` has no MLP width for a model without a dense MLP, and no chunk size, but config.json does.
     settings["mlp_width"] = model.ffn_dim
@@ -277,7 +275,7 @@ def write_model(model: ModelConfig, model_type: str) -> Fields:
         fields |= _write_moe(model, architecture)
     fields[architecture.activation_field] = _write_activation(model, architecture)
     fields |= {field: getattr(model, setting) for field, setting in architecture.dropouts.items()}
-    if architecture.windows != "never":
+    if architecture.windows != "never":  # `_read_window` explains these modes.
         fields["sliding_window"] = model.window
     if architecture.windows in ("flagged", "switched"):
         fields["use_sliding_window"] = bool(model.window)

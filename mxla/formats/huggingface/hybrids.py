@@ -5,9 +5,14 @@ the fields of config.json that list the blocks. As in Megatron's hybrid pattern,
 for attention, - for an MLP and E for MoE.
 
 In an `HfArchitecture`, `tensors` maps each mxla weight to a transform, such as `Transposed`, which holds the names of
-transformers' tensors. In a name, `{}` is the layer and `*` the expert. `fields` maps each field of config.json to
-mxla's setting and transformers' default. `fixed_settings` are those that the class has no field for, and `aliases` maps
-a field's other name to the one used here.
+transformers' tensors. In a name, `{}` is the layer and `*` the expert. If a key is a module and not a weight, `.weight`
+or `.bias` is appended on both sides. If it is a weight, the tensor's name is given in full.
+
+`fields` maps each field of config.json to mxla's setting and transformers' default. `fixed_settings` are those that the
+class has no field for, and `aliases` maps a field's other name to the one used here.
+
+`architecture.blocks` is a mode: "mamba" if every layer is a Mamba block, or "listed" if config.json lists their types.
+`model.blocks` is the string of all blocks' letters, and `model.block_names` has for each layer its blocks' names.
 """
 
 import dataclasses
@@ -29,14 +34,17 @@ from mxla.formats.huggingface.weight_transforms import (
     Transposed,
 )
 
-_BLOCKS = ("mamba", "attention", "mlp", "moe")  # The types of block that these classes have.
+_BLOCK_NAMES = ("mamba", "attention", "mlp", "moe")  # The types of block that these classes have.
 _MIXER = "backbone.layers.{}.mixer."
 MAMBA2 = HfArchitecture(
     "Mamba2ForCausalLM",
     base_prefix="backbone.",
     tensors={
         "embedding.tokens": Same("backbone.embeddings"),
-        **{f"layers.{{}}.{block}.norm": Same("backbone.layers.{}.norm") for block in _BLOCKS},
+        # A layer is only one of these blocks, so they can all name the same tensor.
+        **{f"layers.{{}}.{block}.norm": Same("backbone.layers.{}.norm") for block in _BLOCK_NAMES},
+        # transformers orders the channels z, x, B, C, dt. `ByGroup` and `Convolution` keep that order within each group
+        # of heads (`n_groups`), so that tensor parallelism can split by group.
         "layers.{}.mamba.up": ByGroup(_MIXER + "in_proj"),
         "layers.{}.mamba.conv": Convolution(_MIXER + "conv1d.weight"),
         "layers.{}.mamba.conv_bias": Convolution(_MIXER + "conv1d.bias"),
@@ -81,6 +89,7 @@ NEMOTRON_H = dataclasses.replace(
         "layers.{}.mlp.down": Transposed(_MIXER + "down_proj"),
         "layers.{}.moe.router": Transposed(_MIXER + "gate.weight"),
         "layers.{}.moe.router_bias": Same(_MIXER + "gate.e_score_correction_bias"),
+        # The experts have no gate, but mxla keeps the axis for gate and value, with size 1. `GateAndValue` adds it.
         "layers.{}.moe.experts.up": EachExpert(GateAndValue(_MIXER + "experts.*.up_proj.weight")),
         "layers.{}.moe.experts.down": EachExpert(Transposed(_MIXER + "experts.*.down_proj.weight")),
         "layers.{}.moe.shared.up": Transposed(_MIXER + "shared_experts.up_proj"),
@@ -148,7 +157,7 @@ def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], architec
     if time_step_limit and time_step_limit not in _NO_TIME_STEP_LIMIT:
         raise InputError(f"time_step_limit={time_step_limit} changes the mathematics, and is not supported.")
     if architecture.blocks == "mamba":
-        return {**settings, "pattern": "M"}
+        return {**settings, "pattern": "M"}  # A pattern is repeated to fill `model.layers`.
 
     pattern = _read_pattern(fields)
     block_names = names_in(pattern)
@@ -196,7 +205,7 @@ def unsupported_blocks(model: ModelConfig, architecture: HfArchitecture) -> dict
     inner_width = heads * model.mamba.head_size
     if architecture.blocks == "mamba" and inner_width % model.width != 0:
         return {"mamba.heads": f"{heads} (heads x head_size must be a multiple of the width)"}
-    if unknown := [name for names in model.block_names for name in names if name not in _BLOCKS]:
+    if unknown := [name for names in model.block_names for name in names if name not in _BLOCK_NAMES]:
         return {"pattern": f"{model.blocks} (it has no {unknown[0]} block)"}
     if architecture.blocks == "listed" and not model.has_block("attention"):
         return {"pattern": f"{model.blocks} (it needs a *)"}
