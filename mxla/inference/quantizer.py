@@ -52,7 +52,7 @@ class Quantizer:
         `dtype` is the type in which the weights would be exported without quantization, and `hf_model_type` is
         config.json's `model_type`. The layers run one block (attention, an MLP, ...) at a time.
         """
-        unquantized = []
+        unquantized = []  # Endings of the names of the weights that stay as they are.
         if hf_model_type == "mamba2" and self.number_format == "int8":
             unquantized.append("mamba.down.weight")  # transformers cannot build its Mamba-2 class with this one packed.
         num_samples = self.num_samples or DEFAULT_SAMPLES
@@ -60,7 +60,7 @@ class Quantizer:
 
         find_devices(local=True)  # Opens this host's devices, or raises an error that says why it cannot.
         use_compilation_cache()
-        num_blocks = len(model.blocks) + 2  # With the embedding and the LM head.
+        num_blocks = len(model.blocks) + 2  # `model.blocks` has a letter for each, but none for embedding and head.
         with progress_bar("calibrating", num_blocks) as advance:
             result = calibrate(
                 weights,
@@ -107,7 +107,8 @@ def _calibration_batches(
     config = settings_of(source, defaults, {"data": READ_WHOLE | {"paths": paths or ["demo"]}}, user_settings)
 
     builder = sample_builder(config)
-    streams = streams_of_files(builder, tokenizer_of(source, config, user_settings), "converting")
+    # Of a folder with splits, this purpose reads the train split, or the only one.
+    streams = streams_of_files(builder, tokenizer_of(source, config, user_settings), purpose="converting")
     dataset = ConcatSamples(list(rows_of(streams, builder).values()))
     indices = np.linspace(0, dataset.size, min(num_samples, dataset.size), endpoint=False, dtype=np.int64)
     samples = [dataset.row(index) for index in indices.tolist()]

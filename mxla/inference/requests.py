@@ -16,6 +16,7 @@ from mxla.errors import InputError
 type Finish = Literal["stop", "length", "error"]
 
 NOT_FINITE = "The model's activations are not finite: its weights are damaged, or too large for float16."
+# Each has the same name in a generation config, in `Sampling` and in `Request`.
 _PARAMETERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Fields of a generation config that the engine does not implement, each with the values at which it has no effect.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {

@@ -5,7 +5,8 @@ as Mamba's. A page is a block of the KV cache, and a sequence's list of pages is
 
 `Limits` holds the fixed sizes within which the scheduler works, and for which the engine compiles its step. The engine
 (`engine.py`) calls `Scheduler.schedule` and runs the batches, as in vLLM. It may schedule the next ones before it has
-read the sampled tokens back from the device, so a sequence can have tokens that are still *unread*.
+read the sampled tokens back from the device, so a sequence can have tokens that are still *unread*. The scheduler
+raises `num_unread`, and the engine lowers it as it appends each token to `tokens`.
 """
 
 import collections
@@ -29,7 +30,7 @@ class Limits:
     # The most positions that a token attends to: the sliding window, or `length`. It is 0 without attention.
     attention_span: int
     pages: int = 0  # Pages that the scheduler can allocate.
-    page: int = PAGE  # Tokens in a page.
+    page: int = PAGE  # Tokens in a page. The Hopper kernel of paged attention works only with `PAGE`.
     growth: int = 2  # The ratio of one compiled batch size to the one before.
     penalty_vocab_size: int = 0  # The vocabulary size if the engine supports a repetition penalty, and otherwise 0.
 
@@ -45,7 +46,7 @@ class Limits:
         """
         if not self.attention_span:
             return 0
-        # A chunk sees `reach + chunk - 1` positions, and the first of them may be the last of its page.
+        # A chunk sees `attention_span + chunk - 1` positions, and the first of them may be the last of its page.
         ring_size = (self.attention_span + self.chunk - 1) + (self.page - 1)
         return math.ceil(min(positions, ring_size) / self.page)
 
@@ -74,7 +75,7 @@ class Sequence:
     """What the scheduler knows of a request."""
 
     tokens: list[int]  # The prompt, and the new tokens that the host has read back.
-    end: int  # The most positions that will be fed to the model.
+    end: int  # The most positions that will be fed to the model: the prompt, and all new tokens but the last.
     num_unread: int = 0  # New tokens that are sampled, or scheduled to be, but that the host has not read back.
     num_computed: int = 0  # Positions that are in the KV cache, or scheduled to be.
     slot: int | None = None  # None while it waits.

@@ -48,9 +48,9 @@ def complete(
     segment_names = [segment.modules[0].label for segment in model.segments]
     family = model_family(config)
     encoder_segments = []
-    if not family.retrieves:
+    if not family.retrieves:  # Only RETRO retrieves.
         encoder_segments = [index for index, label in enumerate(segment_names) if part_of(label) == "encoder"]
-    decoder_start = 1 + max(encoder_segments, default=0)
+    decoder_start = 1 + max(encoder_segments, default=0)  # Segment 0 is the embedding.
     head = segment_names.index("head")
     replicated = PartitionSpec()
     per_device = model.layout.spec(AXES)  # The encoder's output: each device may hold different image tiles.
@@ -59,7 +59,8 @@ def complete(
         """Runs the segments from `start` up to `stop` on the activations `carry`, and returns theirs by name."""
         # No key means no dropout. `unsplit` turns off sequence and context parallelism, so any length will do.
         context = Context(inputs, key=None, mode="predict", layout=model.layout.unsplit, kernels=kernels)
-        return model.forward(weights, context, part=slice(start, stop), carry=carry)[0]
+        carry, _ = model.forward(weights, context, part=slice(start, stop), carry=carry)
+        return carry
 
     @jax.jit
     @jax.shard_map(mesh=model.mesh, in_specs=(model.specs, replicated), out_specs=per_device, check_vma=False)

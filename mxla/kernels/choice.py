@@ -5,7 +5,8 @@ of the run's shape, compares it with a float32 reference, and times it. The `tar
 or crashes the process leaves a file behind (see trials.py), so a restarted job goes on without that backend.
 
 `select.py` calls this for each of a model's operations, and keeps the choices in the run folder's kernels.json.
-`pallas` is mxla's own kernels, and `xla` is plain JAX code, the fallback that runs everywhere.
+`pallas` is mxla's own kernels, and `xla` is plain JAX code, the fallback that runs everywhere. Every operation's table
+must have a backend of the name `xla`.
 """
 
 import contextlib
@@ -216,7 +217,7 @@ def run_trial(
     An exception becomes a failed outcome, unless the GPU is unusable after it: that raises JobError. A kernel that hung
     or crashed the job before a restart also fails, without being run again. On a CPU there is no deadline.
     """
-    case = {"problem": repr(shape), "target": repr(target)}
+    case = {"problem": repr(shape), "target": repr(target)}  # A hang or crash is remembered for this case alone.
     try:
         with trials.trial(what, case, run_folder, watchdog) if target.gpu else contextlib.nullcontext():
             return measure()
@@ -227,7 +228,10 @@ def run_trial(
 
 
 def worst_error(actual: Iterable[Array], expected: Iterable[Array]) -> Array:
-    """Returns the largest relative error, in the 2-norm, of any array against its counterpart."""
+    """Returns the largest relative error, in the 2-norm, of any array against its counterpart.
+
+    The constant in the divisor is for an expected array that is all zeros.
+    """
     norm = jnp.linalg.vector_norm
     return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-3) for x, y in zip(actual, expected, strict=True)]))
 

@@ -54,7 +54,10 @@ class Embedding(VocabularyBlock):
         self.types = small_table(spec.token_types)
 
     def token_vectors(self, carry: Arrays, context: Context) -> Array:
-        """Returns the tokens' embeddings plus those of any token types, before positions and dropout."""
+        """Returns the tokens' embeddings plus those of any token types, before positions and dropout.
+
+        `carry` is for the vision-language subclass, which takes the images' embeddings from it.
+        """
         x_BSD = self.table(context).embed(context.inputs["tokens"], context.layout)
         if self.types is not None:
             x_BSD += look_up(self.types[...], sp_shard(context.inputs["token_types"], context.layout))

@@ -1,7 +1,8 @@
 """The weights of an MoE block's routed experts, applied through expert parallelism.
 
 With `mix_experts`, which moves the tokens, this is Megatron's `GroupedMLP` and its token dispatcher. The router gives
-each token its *choices* (expert numbers) and *gates* (routing probabilities).
+each token its *choices* (expert numbers) and *gates* (routing probabilities). `MoeSpec` in `config/blocks/mlp.py` lists
+the same parameter names and shapes, and must change with them.
 
 In array names B is the batch, S the sequence, T the flattened tokens, D the hidden size, K a token's choices, E the
 experts, F an expert's hidden units, P the parts of the up projection (2 in SwiGLU), and N either D or K.
@@ -36,7 +37,8 @@ class RoutedExperts(nnx.Module):
         self.num_experts = experts = spec.moe.experts
         parts = spec.up_parts
         # `expert` shards dimension 0 by expert parallelism, `tensor_dim` is split by expert tensor parallelism, and
-        # `fused` has the dimension along which the parts are joined and where each further part begins.
+        # `fused` has the dimension along which the parts are joined and where each further part begins, so that the
+        # Muon optimizer can treat each as a matrix of its own.
         expert_param = functools.partial(nnx.Param, expert=True)
         up_EDPF = normal(rngs, (experts, spec.width, parts, spec.ffn_dim), spec.init_std)
         self.up = expert_param(up_EDPF, role="matrix", tensor_dim=3, fused=(2, range(1, parts)))
@@ -51,10 +53,11 @@ class RoutedExperts(nnx.Module):
     def __call__(self, x_BSD: Array, choices_BSK: Array, gates_BSK: Array, layout: Layout, kernels: Kernels) -> Array:
         """Returns the experts' weighted sum for `x_BSD`, which is this device's part of the residual stream.
 
-        The choices and gates are those of whole sequences, from which `sp_shard` and `cp_shard` take this device's
-        tokens. A choice of -1 sends the token to no expert.
+        The choices and gates are those of whole sequences, from which `cp_shard` takes this context-parallel rank's
+        tokens, and `sp_shard` this device's share of those. A choice of -1 sends the token to no expert.
         """
-        if layout.sequence or layout.tensor == 1:
+        tensor_ranks_have_own_tokens = layout.sequence or layout.tensor == 1
+        if tensor_ranks_have_own_tokens:
             local = (x_BSD, sp_shard(choices_BSK, layout), sp_shard(gates_BSK, layout))
             x_TD, choices_TK, gates_TK = (array.reshape(-1, array.shape[2]) for array in local)
             return self._apply(x_TD, choices_TK, gates_TK, layout, kernels).reshape(x_BSD.shape)

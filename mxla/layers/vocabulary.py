@@ -4,8 +4,11 @@ They correspond to Megatron's `VocabParallelEmbedding`, its output layer and `vo
 cross-entropy never holds all logits. It works through the tokens in chunks, and computes each chunk's gradients in the
 forward pass, while it has that chunk's logits.
 
-A `Layout` has the parallel sizes and their collectives. Array names end in their dimensions: B batch, S sequence, T
-tokens (B x S, or those of a chunk), N chunks, D hidden size, and W this tensor-parallel rank's part of the vocabulary.
+A `Layout` has the parallel sizes and their collectives. `cp_shard` takes this context-parallel rank's tokens from whole
+sequences, and `sp_all_gather` and `sp_reduce_scatter` are the collectives of sequence parallelism.
+
+Array names end in their dimensions: B batch, S sequence, T tokens (B x S, or those of a chunk), N chunks, D hidden
+size, and W this tensor-parallel rank's part of the vocabulary.
 """
 
 import functools
@@ -21,7 +24,8 @@ from mxla.sharding.context import cp_shard
 from mxla.sharding.layout import TENSOR, Layout
 from mxla.sharding.tensor import sp_all_gather, sp_reduce_scatter
 
-LOGITS_AT_ONCE = 2**29  # The most logits in one chunk, which is a gibibyte in bfloat16.
+# The most logits in one chunk, which is a gibibyte in bfloat16. `planning/memory.py` has a copy that must match.
+LOGITS_AT_ONCE = 2**29
 
 
 class Vocabulary(nnx.Module):
@@ -170,11 +174,11 @@ def _forward(
     is only a placeholder.
     """
     count = len(x_TD)
-    chunks = -(-count * len(table_WD) // LOGITS_AT_ONCE)
-    chunk = count if chunks == 1 else -(-count // (chunks * 8)) * 8  # Tokens per chunk, rounded up to a multiple of 8.
+    num_chunks = -(-count * len(table_WD) // LOGITS_AT_ONCE)  # Rounded up.
+    chunk_size = count if num_chunks == 1 else -(-count // (num_chunks * 8)) * 8  # Rounded up to a multiple of 8.
 
     def chunked(x: Array) -> Array:
-        return jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, chunk, *x.shape[1:])
+        return jnp.pad(x, [(0, -count % chunk_size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, chunk_size, *x.shape[1:])
 
     def step(d_table_WD: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
         x_TD, labels_T, loss_weights_T = inputs
@@ -203,14 +207,16 @@ def _cross_entropy(
 
     This body runs only when no gradient is taken. Under differentiation, JAX calls `_forward` and `_backward` instead.
     """
-    return _forward(x_TD, table_WD, labels_T, loss_weights_T, vocab_size, layout, gradients=False)[0]
+    results, _ = _forward(x_TD, table_WD, labels_T, loss_weights_T, vocab_size, layout, gradients=False)
+    return results
 
 
 def _backward(vocab_size: int, layout: Layout, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
     """Scales the gradients that the forward pass has already computed."""
     dx_TD, d_table_WD = saved
+    d_total, _ = cotangents
     # The saved gradients are those of the whole loss, of which each tensor-parallel rank returned an equal share.
-    factor = layout.all_reduce(cotangents[0], [TENSOR]) / layout.tensor
+    factor = layout.all_reduce(d_total, [TENSOR]) / layout.tensor
     return (factor * dx_TD).astype(dx_TD.dtype), (factor * d_table_WD).astype(dx_TD.dtype), None, None
 
 

@@ -3,6 +3,8 @@
 A kernel's backend, such as cuDNN or XLA, is chosen for these shapes. They are derived from the *specs*, which hold the
 sizes of each block (attention, MoE, Mamba), and from the `Layout`, which holds the parallel sizes. In attention's
 shapes, `groups` is the number of key/value heads.
+
+These functions repeat the splits that `layers/` and `sharding/` make of the arrays, and must follow a change in them.
 """
 
 import dataclasses
@@ -122,7 +124,8 @@ def model_kernel_shapes(
     """Returns the shape for each kernel that the model calls, by the name of its `kernels.*` setting.
 
     `batch` and `length` are the size of a microbatch, and `packed` says whether a sequence holds several documents.
-    One backend serves all blocks that call a kernel, so it is chosen for the first of them.
+    One backend serves all blocks that call a kernel, so it is chosen for the first of them. Only the attention of an
+    encoder beside the decoder has a shape of its own, under the key "encoder".
     """
     microbatch = _Batch(sequences=batch, seq_len=length, dtype=dtype, packed=packed, training=training)
     shapes = {}

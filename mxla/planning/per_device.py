@@ -86,8 +86,8 @@ class PerDeviceShapes:
     def _count_weight(self, weight: ParamShape, block: PlannedBlock) -> ParamCounts:
         """Counts one GPU's parameters of a weight, in each of its three forms.
 
-        As in the runtime, a weight is stored sharded over the most axes whose product divides one of its dimensions.
-        These include the pipeline ranks, unless the block's repeats are already spread over them.
+        This must follow `runtime/param_specs.py`: a weight is stored sharded over the most axes whose product divides
+        one of its dimensions. These include the pipeline ranks, unless the block's repeats are spread over them.
         """
         layout = self.layout
         shape = self.local_shape(weight)

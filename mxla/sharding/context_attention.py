@@ -9,6 +9,7 @@ Self-attention layers call `attend`, on one device's shards. As in Megatron, eac
 `cp_shard` takes them, and `to_sequence_order` and `to_rank_order` convert between the natural order and rank by rank.
 `lax.optimization_barrier` returns its arguments unchanged, but makes all of them ready before any is used. That is how
 this file orders communication and computation. `lse` is the log-sum-exp of a query's scores.
+`dropout_keys_BH`, and a `Dropout`'s `keys_BH`, are random keys (seeds), and not attention's keys.
 
 B is the batch, S the sequence, H the query heads, G the key-value heads, K the key size, V the value size, C the
 context-parallel ranks and N the relative positions.
@@ -116,6 +117,7 @@ class _KvExchange:
             return state, None
         # The visits went downwards from this rank. Reversed and rolled, the gradients are in the order of the ranks.
         gradients_by_rank = jnp.roll(jnp.stack(gradients[::-1]), ranks[0] + 1, axis=0)
+        # The scatter leaves a leading dimension of size 1.
         return state, self.layout.reduce_scatter(gradients_by_rank, CONTEXT, dim=0)[0]
 
     def _visit_in_ring(self, ranks: list[Array], local_kv: Array, visit: Visitor, state: Any) -> tuple[Any, Any]:
@@ -253,7 +255,7 @@ def _backward(exchange: _KvExchange, residuals: _Residuals, d_out_BSHV: Array) -
         return dq_BSHK + rank_dq_BSHK, d_kv
 
     local_kv = jnp.concatenate(keys_and_values, axis=-1)
-    dq_BSHK, d_kv = exchange.visit_ranks(local_kv, add_gradients, jnp.zeros((), jnp.float32))
+    dq_BSHK, d_kv = exchange.visit_ranks(local_kv, add_gradients, state=jnp.zeros((), jnp.float32))
     dq_BSHK = dq_BSHK.astype(q_BSHK.dtype)
     dk_BSGK, dv_BSGV = jnp.split(d_kv, [q_BSHK.shape[-1]], axis=-1)
     return dq_BSHK, (dk_BSGK, dv_BSGV), None, None  # The mask and the random keys have no gradient.

@@ -5,11 +5,12 @@ their experts through a buffer of fixed size, in as many *rounds* as the busiest
 what its backward pass needs. Further rounds, which only an uneven load brings, are recomputed in the backward pass.
 
 `mix_experts` is the dispatch, the grouped matmuls and the combine of Megatron's `MoELayer`, after the router. `EXPERTS`
-names the expert-parallel and expert-tensor-parallel axes together.
+names the expert-parallel and expert-tensor-parallel axes together. A *tile* is the rows that the grouped matmul takes
+at once, and a `Dispatcher` (`token_dispatcher.py`) moves one round's tokens to their experts and back.
 
 In array names T is this device's tokens, K a token's chosen experts, R the rows of a round's buffer, D the model's
-width, F an expert's hidden units, E this device's experts, P the parts of the up projection (gate and value), and N an
-expert's tensor-parallel shards.
+width, F an expert's hidden units, E or L this device's experts, G the devices of `EXPERTS`, P the parts of the up
+projection (gate and value), and N an expert's tensor-parallel shards. L1 is L + 1.
 """
 
 import dataclasses
@@ -60,13 +61,15 @@ def mix_experts(
         choices_TK, _ = lax.optimization_barrier((choices_TK, lax.stop_gradient(experts)))
 
     even_load = choices_TK.size  # The rows that each device gets if all get equally many.
-    backend = expert_kernels(kernels.moe, kernels.target, activation, even_load // local_experts, float64=float64)
+    rows_per_expert = even_load // local_experts  # The `xla` backend derives its tile size from this.
+    backend = expert_kernels(kernels.moe, kernels.target, activation, rows_per_expert, float64=float64)
     weights: Any = experts
     if fp8 is not None:
         backend = in_fp8(backend, kernels.moe, fp8, activation)
         weights = Fp8Experts(*experts, amax_histories)
 
     # The buffer holds `parallel.expert_buffer` times the even load. With `expert` at 1 it holds the worst load.
+    # The planner's estimate, `MoeSpec.saved_bytes`, repeats this sizing.
     worst_load = devices * tokens * min(top_k, local_experts)
     rows = worst_load if layout.expert == 1 else min(math.ceil(layout.expert_buffer * even_load), worst_load)
     # Each expert's rows begin at a multiple of the tile, so each may need almost a tile of padding.

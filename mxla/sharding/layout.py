@@ -5,6 +5,9 @@ ways than the dense layers do, as in Megatron's MoE parallel folding. So the *me
 groupings have in common, and a logical axis is a tuple of them. With `data=4` and `expert=2`, for example, the mesh has
 the axes "data" and "data/expert", both of size 2. The logical `data` is both, and `expert` is the second.
 
+The strings in `AXES` must stay equal to the names of `Layout`'s fields and, except for `SITE`, of the `parallel.*`
+settings, since both are looked up by them.
+
 A *site* is a data centre. The collectives run inside `shard_map`, where code sees one device's shards, as in Megatron.
 """
 
@@ -124,6 +127,7 @@ class Layout:
 
     def _is_factor(self, mesh_axis: str, logical_axis: str) -> bool:
         """Whether a mesh axis is one of those that make up a logical axis."""
+        # `TILES` and the left-over axes appear in no mesh axis's name: they are what the named factors leave.
         if logical_axis == TILES:
             return mesh_axis.startswith(TENSOR) and not mesh_axis.endswith(VISION)
         if logical_axis in _LEFT_OVER_FROM:

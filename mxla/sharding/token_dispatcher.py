@@ -11,6 +11,7 @@ fixed length, so it is processed in *rounds*, each of which moves the next `capa
 
 Throughout, an index of -1 means "none". T is a device's tokens, K a token's choices, D the model's width and R the rows
 of a round. G is the devices that share the experts, L the experts on each, and E all of them. M and N are any counts.
+L1 is L + 1, for the edges around L experts. Any other 1 is a dimension of size 1.
 """
 
 import dataclasses
@@ -158,7 +159,8 @@ class Dispatcher:
         self.rows_GTK = self.row_in_round(plan.arrivals_GTK)
         # For each row of the buffer: its choice in the flattened [G, T, K], and its token in the flattened [G, T].
         self.choices_R = _invert(self.rows_GTK, self.capacity)
-        self.tokens_R = self.choices_R // plan.positions_TK.shape[1]
+        _, top_k = plan.positions_TK.shape
+        self.tokens_R = self.choices_R // top_k  # Division rounds down, so -1 stays -1.
 
     def row_in_round(self, positions: Array) -> Array:
         """Turns rows of a stream into rows of this round's buffer, or -1 if they belong to another round."""
@@ -240,7 +242,7 @@ class OncePerDeviceDispatcher(Dispatcher):
         is_received_GT = (self.rows_GTK >= 0).any(axis=2)  # By sender.
         sizes_GG1 = self.layout.all_gather(is_sent_GT.sum(axis=1, dtype=jnp.int32)[None, :, None], EXPERTS, dim=0)
         self.slices = RaggedSlices(
-            _exclusive_cumsum(sizes_GG1, axis=1), sizes_GG1, _exclusive_cumsum(sizes_GG1, axis=0)
+            starts=_exclusive_cumsum(sizes_GG1, axis=1), sizes=sizes_GG1, targets=_exclusive_cumsum(sizes_GG1, axis=0)
         )
 
         # Each token's row in the two buffers, or -1, with [G, T] flattened.

@@ -32,7 +32,7 @@ from mxla.training.rerun import Rerun
 from mxla.training.setup import set_up
 from mxla.training.state import Scalars
 
-# Passes that fill the amax histories of FP8's delayed scaling before the first step.
+# Passes that fill the amax histories (recent absolute maxima) of FP8's delayed scaling before the first step.
 # A gradient may go through three matmuls of a block, each of which needs its scale.
 _FP8_WARMUP_PASSES = 3
 
@@ -120,6 +120,7 @@ class Trainer:
                 while self.fp8_warmup_passes_left:
                     jax.block_until_ready(dispatch(fp8_warmup=True))
                     self.fp8_warmup_passes_left -= 1
+                # `_rerun` calls `dispatch(loss_limit)` once or twice.
                 metrics = self._rerun(self.steps_done + 1, dispatch) if self._rerun else dispatch()
                 self.counters = self.counters.after_step(self.config.train)
                 # One step runs while the next is prepared. An unbounded queue can deadlock simulated devices.
@@ -156,7 +157,7 @@ class Trainer:
         if self.job.rank == 0:
             with run_lock(self.out, self.job.group):
                 write_config(self.out, self.config)
-        record: StepRecord = {
+        record: StepRecord = {  # The checkpoint's JSON metadata.
             "step": self.counters.steps,
             "samples": self.counters.samples,
             "tokens": self.counters.tokens,

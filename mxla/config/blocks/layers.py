@@ -17,7 +17,8 @@ from mxla.config.model import ModelConfig
 
 type LayerSpec = tuple[ResidualSpec, ...]  # A layer's blocks, in the order in which they run.
 
-# For each name in `config.hybrid.BLOCK_NAMES`, the function that makes its spec from the settings.
+# For each name in `config.hybrid.BLOCK_NAMES`, the function that makes its spec from the settings. A new type of
+# spec also needs its module in `BLOCKS` of `layers/table.py`.
 SPECS: dict[str, Callable[[ModelConfig], ResidualSpec]] = {
     "attention": attention_spec,
     "mlp": MlpSpec.of,

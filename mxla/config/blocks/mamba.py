@@ -78,7 +78,10 @@ class MambaSpec(ResidualSpec):
 
     @property
     def up_features(self) -> tuple[int, int]:
-        """The output shape of the input projection. A group's features are z, x, B, C and dt."""
+        """The output shape of the input projection. A group's features are z, x, B, C and dt.
+
+        `layers/mamba.py` splits them in this order, and `ByGroup` in `formats/huggingface` relies on it too.
+        """
         return self.num_groups, self.group_dim + self.conv_dim + self.num_heads // self.num_groups
 
     def branch_params(self) -> Params:

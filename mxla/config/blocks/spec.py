@@ -16,7 +16,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from mxla.config.model import ModelConfig
 
-KERNEL_TILE = 128  # Rows of an expert's tile, and tokens of a scan's chunk, in the Pallas kernels.
+# Rows of an expert's tile, and tokens of a scan's chunk, for the estimates. The kernels do not read it: it must equal
+# `TILE` in kernels/moe/hopper_products.py and `CHUNK` in kernels/mamba/hopper_states.py.
+KERNEL_TILE = 128
 FLOPS_PER_WEIGHT = 6  # A multiplication and an addition, once in the forward pass and twice in the backward pass.
 
 
@@ -132,7 +134,8 @@ class NormSpec:
 class BlockSpec(abc.ABC):
     """The facts of one block. FLOPs are those of one token, forward and backward, in Megatron's convention."""
 
-    # The operation in `mxla.kernels` that the block calls, by the name of its `kernels.*` setting.
+    # The operation in `mxla.kernels` that the block calls, by the name of its `kernels.*` setting. It needs an entry
+    # in `models/kernel_shapes.py`.
     kernel: ClassVar[str | None] = None
 
     width: int  # The hidden size.
@@ -228,12 +231,12 @@ class ResidualSpec(BlockSpec):
 
 def residual_fields(model: ModelConfig) -> dict[str, Any]:
     """Returns the fields that all `ResidualSpec`s of a model's layers have in common."""
-    blocks = sum(len(names) for names in model.block_names)
+    num_blocks = sum(len(names) for names in model.block_names)
     return {
         "width": model.width,
         "init_std": model.init_std,
         "norm": NormSpec.of(model),
         "dropout": model.dropout,
         "post_norm": model.bert is not None and model.bert.post_norm,
-        "output_scale": blocks**-0.5 if model.scaled_init else 1,
+        "output_scale": num_blocks**-0.5 if model.scaled_init else 1,
     }

@@ -18,7 +18,8 @@ The kernel takes the exponential in base 2, so it multiplies the scores by log2(
 A block keeps one tile of k and v in shared memory (the held tile), and loops over the tiles of q and do that see it
 (the streamed tiles), for each query head of a head split. A head split is all query heads of one key/value head, or
 fewer if SMs would stand idle; XLA then sums over the splits. One producer warpgroup loads by TMA, and each consumer
-warpgroup sums dk and dv for 64 keys in its registers.
+warpgroup sums dk and dv for 64 keys in its registers. A step is one streamed tile of one query head, and `index` counts
+the steps of one held tile. A range's `steps`, below, counts only its streamed tiles.
 
 With `with_queries`, each step also adds its share of dq to global memory atomically. That saves the two matmuls that a
 separate kernel repeats, but sums in no fixed order.
@@ -113,7 +114,8 @@ def key_gradients(
     """Returns dq [T, H, K] if `with_queries` asks for it, dk [T, G, K] and dv [T, G, V].
 
     `visible_queries` has the interval of queries that see each key, and `scale` is the softmax scale. `with_queries`
-    needs two consumers, streamed tiles of 64 queries and a key size of 128.
+    needs two consumers, streamed tiles of 64 queries and a key size of 128, which each `fused` entry of `TUNINGS` in
+    `attention/hopper.py` must respect. T must be a multiple of both tile sizes.
     """
     length, heads, key_size = saved.q_THK.shape
     _, groups, value_size = saved.v_TGV.shape  # A group is one key/value head with its query heads.
@@ -135,10 +137,10 @@ def key_gradients(
         """The kernel's body. Its arguments are the two inputs, the two outputs, and then shared memory."""
 
         def position(split: Array, index: Array) -> tuple[Array, Array]:
-            """Returns the tile of queries (counted within its range) and the query head of iteration `index`."""
-            step = hopper.quotient(index, heads_per_split)
+            """Returns the tile of queries (counted within its range) and the query head of step `index`."""
+            tile_in_range = hopper.quotient(index, heads_per_split)
             head = split * heads_per_split + hopper.remainder(index, heads_per_split)
-            return step, head
+            return tile_in_range, head
 
         def load(split: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
             """The producer's work for one tile of keys: load it, then each head's tiles of queries that see it."""
@@ -149,8 +151,8 @@ def key_gradients(
 
             @pl.loop(0, query_tiles.steps * heads_per_split)
             def _(index: Array) -> None:
-                step, head = position(split, index)
-                columns = tile_slice(query_tiles.first + step, tiling.streamed)
+                tile_in_range, head = position(split, index)
+                columns = tile_slice(query_tiles.first + tile_in_range, tiling.streamed)
                 matrices = (x.at[columns, head] for x in (saved.q_THK, saved.do_THV))
                 vectors = (x.at[head, columns] for x in (saved.lse_HT, saved.delta_HT))
                 query_ring.fill(steps_done + index, *matrices, *vectors)
@@ -172,13 +174,13 @@ def key_gradients(
                 return [x.at[tile_slice(my_warpgroup(index), ROWS)] for x in kv_ring.tiles(tiles_done)]
 
             def add_query_gradient(exchange: _DsExchange, index: Array) -> None:
-                """Adds this consumer's half of ds.T @ k, for iteration `index`, to dq in global memory."""
-                step, head = position(split, index)
+                """Adds this consumer's half of ds.T @ k, for step `index`, to dq in global memory."""
+                tile_in_range, head = position(split, index)
                 keys, *_ = kv_ring.tiles(hopper.unhoisted(tiles_done, index))
                 # `dq_total`, the float32 sum in global memory, is made below, before the launch.
                 dq = dq_total.at[tile] if chip.interpreted else dq_total
                 exchange.add_half(
-                    chip, steps_done + index, my_warpgroup(index), keys, dq, query_tiles.first + step, head
+                    chip, steps_done + index, my_warpgroup(index), keys, dq, query_tiles.first + tile_in_range, head
                 )
 
             def next_step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -195,8 +197,8 @@ def key_gradients(
                         dp.add(v_RV, do_CV.transpose((1, 0)))
                     s_RC = s.read(leave_in_flight=0 if serial else 1)  # The matmul for dp may run on.
                     p_RC = jnp.exp2(s_RC * (scale * LOG2_E) - hopper.by_column(lse_C, s_RC))
-                    step, _ = position(split, index)
-                    p_RC = query_tiles.masked(p_RC, step, intervals, fill=0)
+                    tile_in_range, _ = position(split, index)
+                    p_RC = query_tiles.masked(p_RC, tile_in_range, intervals, fill=0)
                     if early:
                         dv.add(p_RC.astype(dtype), do_CV)
                     if serial:

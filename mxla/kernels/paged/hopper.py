@@ -12,6 +12,7 @@ decoding waits for memory, so two small blocks on an SM do better. `backends.py`
 
 `Pages` is the KV cache, as keys and values or, for multi-head latent attention, as keys whose first channels are the
 values. `KVRange` has each sequence's page table, which is indexed modulo its length, and each query's start and stop.
+A page must hold `PAGE` tokens. `_hopper_limits` in `backends.py` refuses the head sizes that this kernel cannot take.
 
 Array names end in their dimensions: B batch, S new tokens, H query heads, G key/value heads, Q query heads that share
 one, R the S x Q rows of queries (within a tile, ROWS = 64 of them), T tiles of rows, N splits (in the cache, pages),
@@ -40,7 +41,7 @@ from mxla.kernels.attention.hopper_tiles import LOG2_E
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels, page_span
 
-CHANNELS = 64  # The cache's channels are a multiple of this.
+CHANNELS = 64  # The cache's channels are a multiple of this, to which `PagedShape.empty` pads them.
 WIDEST = 256  # The most value channels per warpgroup. Two warpgroups split wider values, and both compute the scores.
 _NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp2(-inf) and not NaN.
 _MOST_SPLITS = 32
@@ -57,6 +58,7 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
     tiles = pl.cdiv(rows, ROWS)
     q_BGRK = q_BSHK.reshape(batch, length, groups, heads // groups, -1).swapaxes(1, 2).reshape(batch, groups, rows, -1)
     q_BGRK = jnp.pad(pad_channels(q_BGRK, channels), [(0, 0), (0, 0), (0, tiles * ROWS - rows), (0, 0)])
+    # `pad_channels` pads the last dimension, here the rows. A padding row gets a stop of 0, and so sees no key.
     start_BTR, stop_BTR = (
         pad_channels(x.repeat(heads // groups, axis=1), tiles * ROWS).reshape(batch, tiles, ROWS)
         for x in (kv_range.start_BS, kv_range.stop_BS)
@@ -93,6 +95,7 @@ def attend_splits(
     """Returns each split's output [N, B, G, R, width] and base-2 log-sum-exp [N, B, G, R].
 
     Split n of a tile of queries has the pages from `edges[n]` to `edges[n + 1]`. `width` is the padded value size.
+    The starts and stops in `kv_range` are [B, T, R] here, whatever their fields' names say.
     """
     batch, groups, rows, channels = q_BGRK.shape
     dtype = q_BGRK.dtype
@@ -101,6 +104,7 @@ def attend_splits(
     columns = kv_range.table_BP.shape[1]
     caches = [x for x in pages if x is not None]
     consumers = pl.cdiv(width, WIDEST)  # The warpgroups of a block.
+    # The chip's tuned table may override the number of pages in flight, under a name such as `paged_attention/128x128`.
     sizes = [x.shape[3] for x in caches]
     tuned_name = f"paged_attention/{'x'.join(map(str, sizes))}"
     stages = chip.tuned(tuned_name, stages=2 if sum(sizes) > 128 else 4)["stages"]
@@ -136,7 +140,7 @@ def attend_splits(
         (q_tile,) = query_ring.wait(count=jnp.int32(0))
 
         def advance(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            """Adds one page to the online softmax, and starts to load the page that takes its slot."""
+            """Adds one page to the online softmax, and starts to load the page that takes its stage."""
             o_RV, old_max_R, sum_R = carry
             page = page_ring.wait(step)
             k_CK = page[0]

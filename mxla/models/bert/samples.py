@@ -1,7 +1,8 @@
 """BERT's training samples: one or two segments of text in which some tokens are masked.
 
 This is Megatron's `BERTMaskedWordPieceDataset`, with its random draws in the same order. The base classes, which T5
-shares, read the sentences and choose the spans of words to mask.
+shares, read the sentences and choose the spans of words to mask. `target` is the length that a sample aims for, never
+a label. The names of a sample's `extra_inputs` must match those in `family.py`, which declares them.
 """
 
 import bisect
@@ -77,7 +78,7 @@ class BertMasker(Masker):
         whether the sample has two segments, and so counts in the sentence-order loss.
         """
         paired = self.pairs and len(sentences) > 1
-        cut = len(sentences)
+        cut = len(sentences)  # The number of sentences in the first segment.
         if paired:
             cut = rng.randint(1, cut) if cut > 2 else 1
         first, second = (list(itertools.chain(*part)) for part in (sentences[:cut], sentences[cut:]))
@@ -96,7 +97,7 @@ class BertMasker(Masker):
             loss_mask[position] = True
             if rng.random() < 0.8:
                 tokens[position] = self._mask
-            elif rng.random() >= 0.5:
+            elif rng.random() >= 0.5:  # Half of the other 20%.
                 tokens[position] = rng.randint(self._vocab_size)
         positions = np.arange(self._config.train.seq_len)
         # The second segment has type 1. It begins after `[CLS]`, the first segment and `[SEP]`.

@@ -46,6 +46,7 @@ class Masker(abc.ABC):
         self._not_text = [
             token for token in (self._cls, self._sep, tokenizer.end, *tokenizer.start) if token is not None
         ]
+        # In WordPiece, a token that continues a word begins with ##. Without `whole_words`, each token is a word.
         pieces = tokenizer.vocabulary.items() if self._masking.whole_words else ()
         self._word_continuations = frozenset(index for piece, index in pieces if piece.startswith("##"))
         self._longest_span = self._masking.longest_span or longest_span
@@ -75,7 +76,10 @@ class Masker(abc.ABC):
         return self(sentences, rng.randint(2, self.room + 1) if short else self.room, rng)
 
     def _spans(self, text: Sequence[int | None], target_length: int, rng: RandomState) -> Iterator[list[int]]:
-        """Yields the positions of each span to mask, lazily: BERT draws from `rng` between two spans."""
+        """Yields the positions of each span to mask, lazily: BERT draws from `rng` between two spans.
+
+        `text` is the sample's tokens, and `target_length` its `target`.
+        """
         words: list[list[int]] = []
         for position, token in enumerate(text):
             if token in self._word_continuations and words:

@@ -4,6 +4,9 @@ A tile is one square input of the vision encoder, and an image is cut into one o
 `vision.tiles_per_sample` tiles. Raw files are the user's JSON or Parquet files, and token files are the .bin and .idx
 made from them. There each example begins with a header that lists its image files, whose pixels are read only with the
 row. A `StreamPart` is a range of tokens in one token file, which has `origins` only if its examples have such headers.
+
+A row's extra inputs are `images`, its tiles filled up with black ones, and `tiles`, the number of real ones.
+`family.py` declares both names, and `architecture.py` reads them.
 """
 
 import dataclasses
@@ -57,7 +60,11 @@ class VisionSampleBuilder(SampleBuilder):
         return source.files
 
     def _origins(self, raw: Sequence[File]) -> list[tuple[str, str]]:
-        """Returns for each raw file the prefix of its error messages ("a.jsonl, line") and the folder of its images."""
+        """Returns for each raw file the prefix of its error messages ("a.jsonl, line") and the folder of its images.
+
+        `ImagePlaceholders.placed` finds a file by that prefix, so it must be spelled as in `store/prepare.py`. A header
+        stores the file's index in this list.
+        """
         folder = self.config.data.image_folder and os.path.expanduser(self.config.data.image_folder)
         return [
             (f"{file}, {unit(file)}", folder or os.path.dirname(file.path if file.local else str(file))) for file in raw

@@ -5,6 +5,7 @@ were deferred. What a rank sends in one tick is used in the next, so no queue is
 
 The tables take the place of Megatron's `schedules.py`, and `pipeline/run.py` executes them. A *chunk* is one of a
 rank's virtual stages, and stage s runs on rank `s % ranks`. A *job* is one pass of one microbatch through one stage.
+A backward pass has two halves: the *dgrad* computes the input's gradient, and the *wgrad* those of the weights.
 """
 
 import collections
@@ -51,7 +52,7 @@ def schedule(ranks: int, chunks: int, microbatches: int, name: str = "1f1b") -> 
     backward = forward.copy()
     for microbatch, stage in itertools.product(range(microbatches), range(stages)):
         group, position = divmod(microbatch, ranks)
-        start = group * stages + position
+        start = group * stages + position  # The tick in which the microbatch enters stage 0.
         forward[start + stage, stage % ranks] = microbatch, stage
         backward[start + 2 * (stages - 1) - stage, stage % ranks] = microbatch, stage
     ticks = ticks_needed(backward, microbatches)
@@ -78,21 +79,22 @@ def _defer_wgrads(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:
     has_forward = forward[:, :, 0, 0] >= 0  # By tick and rank.
     has_backward = backward[:, :, 0, 0] >= 0
     ticks, ranks = has_forward.shape
+    # The peak of 1F1B over all ranks. A job still counts in the tick of its backward pass.
     max_in_flight = (has_forward.cumsum(axis=0) - has_backward.cumsum(axis=0) + has_backward).max()
 
     queues: list[collections.deque[np.ndarray]] = [collections.deque() for _ in range(ranks)]
     in_flight = np.zeros(ranks, int)  # Jobs whose forward pass has run, and whose weight gradients have not.
-    jobs = {}
+    jobs = {}  # By (tick, rank, index within the tick).
     for tick in range(ticks):
         in_flight += has_forward[tick]
         for rank in np.flatnonzero(has_backward[tick]).tolist():
             queues[rank].append(backward[tick, rank, 0])
         # Each rank must make room for its next forward pass. After the last tick, it must hold nothing at all.
         room_needed = has_forward[tick + 1] if tick + 1 < ticks else max_in_flight
-        forced = np.maximum(in_flight + room_needed - max_in_flight, 0)
+        forced_wgrads = np.maximum(in_flight + room_needed - max_in_flight, 0)
         load = has_forward[tick].astype(int) + has_backward[tick]
         # The busiest rank sets the length of the tick, and the others fill it with weight gradients.
-        tick_length = (load + forced).max()
+        tick_length = (load + forced_wgrads).max()
         for rank, queue in enumerate(queues):
             for index in range(min(len(queue), tick_length - load[rank])):
                 jobs[tick, rank, index] = queue.popleft()

@@ -76,9 +76,11 @@ class CrossEntropy:
 
         Each is its mask over that mask's total, times float16's loss scale. So the gradients of all microbatches
         and ranks only need adding up. `inputs` has only this rank's rows, and `BATCH` names the data-parallel axes.
+        `microbatches` is how many this step has. The heads find the results among their inputs, by these keys.
         """
 
         def normalized(mask_MBS: Array, total: Array | None = None) -> Array:
+            """`total` is the mask's sum over the global batch, if known. Averaging by microbatch ignores it."""
             if self._config.train.loss_average == "microbatch":  # Megatron's mean of the microbatches' means.
                 total = mask_MBS.sum(axis=(1, 2), keepdims=True) * (microbatches * layout.size(BATCH))
             elif total is None:
@@ -101,6 +103,7 @@ class CrossEntropy:
         return {"loss_weights": inputs["loss_mask"]}
 
     def loss_sum(self, statistics: Statistics) -> Array:
+        """Returns the sum of the losses under the plain `loss_mask`, which `layers/lm_head.py` reports."""
         return sum_statistic(statistics, "loss_sum")
 
     def loss(self, statistics: Statistics, num_targets: Array) -> Array:
