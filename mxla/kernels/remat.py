@@ -14,7 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from mxla.config.training import SAVED_ACTIVATIONS
 
-# The first three are the kinds of activation that `offload.activations` can name.
+# The first three must be spelt as in `SAVED_ACTIVATIONS`, which lists the kinds that each `train.recompute` keeps, and
+# as in the setting `offload.activations`. `runtime/sharded_model.py` also tests for "inputs".
 _INPUT = "inputs"
 _PROJECTION = "projections"
 _MIXER = "mixers"
@@ -65,6 +66,7 @@ def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any
     def keep(primitive: Any, *args: Any, **params: Any) -> Any:
         """Says whether the result of one JAX operation is kept, offloaded or recomputed."""
         # What JAX's cuDNN attention saves for its backward pass cannot be named, so its operation is matched instead.
+        # Those results stay on the device, even if the mixers are offloaded.
         from_cudnn = primitive.name.startswith("dot_product_attention_fwd")
         return (from_cudnn and _MIXER in kept_names) or by_name(primitive, *args, **params)
 

@@ -35,6 +35,7 @@ def _keys(key: Array, use: int, rows_B: Array, numbers_N: Array) -> Array:
 
 def _token_keys(key: Array, use: int, context: Context) -> Array:
     """Returns a key [B, S] for each token of this device's part of the residual stream."""
+    # `inputs` holds whole sequences. `sp_shard` cuts out this rank's part, of an array that has a batch axis.
     positions_S = sp_shard(jnp.arange(context.inputs["tokens"].shape[1])[None], context.layout)[0]
     return _keys(key, use, context.inputs["rows"], positions_S)
 
@@ -43,7 +44,8 @@ def row_keys(rows: int, context: Context) -> Array:
     """Returns a key for each of the `rows` sequences that a user's block runs. Outside training all are equal."""
     if context.key is None:
         return jnp.broadcast_to(jax.random.key(0), rows)
-    return _keys(context.key, _CUSTOM_BLOCK, context.inputs["rows"], jnp.arange(1))[:, 0]
+    keys_B1 = _keys(context.key, _CUSTOM_BLOCK, context.inputs["rows"], numbers_N=jnp.arange(1))
+    return keys_B1[:, 0]
 
 
 def jitter(x_BSD: Array, amount: float, context: Context) -> Array:

@@ -38,6 +38,7 @@ def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers
         return stack._replace(build=fp8_builder(stack.build)) if uses_fp8 else stack
 
     def is_fp8(stack: BlockStack, repeat: int) -> bool:
+        """Whether this repeat of the stack gets FP8. The names are those given in `models/decoder/architecture.py`."""
         if stack.name.startswith("layers."):
             return stack.indices[repeat] in fp8_layers
         return stack.name.startswith("encoder.layers.")
@@ -71,7 +72,8 @@ def _build_in_fp8(build: Builder, recipe: Recipe, gather: bool, rngs: nnx.Rngs) 
             weights = [node.weight]
         else:
             continue
-        node.scaling = nnx.data(Fp8Scaling(recipe, len(weights)))
+        # Each of these classes multiplies in FP8 if `scaling` is set. `nnx.data` lets the attribute hold arrays.
+        node.scaling = nnx.data(Fp8Scaling(recipe, weights=len(weights)))
         for weight in weights:
             weight.set_metadata(fp8_gather=gather)
     return block

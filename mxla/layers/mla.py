@@ -4,7 +4,9 @@ It corresponds to Megatron's `MLASelfAttention`. The base class `SelfAttention` 
 and does the attention itself and the output projection. `decode` is for generation with a KV cache.
 
 In array names, H is heads, L a latent's channels, N a head's channels without RoPE, P those with RoPE, K all channels
-of a query or key, and V those of a value.
+of a query or key, and V those of a value. B, S and D are the batch, the sequence and the hidden size.
+
+The attributes' names, such as `kv_down`, are the weights' names in checkpoints and in the tables of `formats/`.
 """
 
 from typing import NamedTuple
@@ -48,6 +50,7 @@ class LatentAttention(SelfAttention):
             return Linear(spec.width, rank, std=spec.init_std, rngs=rngs)
 
         def up(inputs: int, head_dim: int) -> ColumnLinear:
+            """Returns a projection to all heads, which tensor parallelism splits by head (`split=0`)."""
             return ColumnLinear(inputs, (spec.num_heads, head_dim), split=0, bias=False, std=spec.init_std, rngs=rngs)
 
         def norm(rank: int) -> Norm | None:
@@ -105,6 +108,7 @@ class LatentAttention(SelfAttention):
         key_up_LHN, value_up_LHV = jnp.split(self.kv_up.weight[...], [self.spec.nope_dim], axis=-1)
         q_BSHK = jnp.concatenate([jnp.einsum("bshn,lhn->bshl", q_nope_BSHN, key_up_LHN), q_rope_BSHP], axis=-1)
         k_BS1K = jnp.concatenate([latent_BSL[:, :, None], k_rope_BS1P], axis=-1)
+        # `Pages` without values makes the kernel take the keys' first L channels as the values, so the latent is first.
         out_BSHL, cache = self.attend_with_kv_cache(q_BSHK, Pages(k_BS1K), context)
         out_BSHV = jnp.einsum("bshl,lhv->bshv", out_BSHL, value_up_LHV)
         return self.project_out(out_BSHV, context.layout), cache

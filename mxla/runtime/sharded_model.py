@@ -8,10 +8,12 @@ wrappers and of activation checkpointing. The terms are these:
 - A block's *definition* (`AbstractModule`) is its module without values, as on PyTorch's meta device. `filled` makes
   a callable module of it. A *shared* module, such as a tied embedding, is used by the blocks that list it in `shares`.
 - A *stack* (`StackedModule`) is the blocks of one definition, whose arrays are stacked along a first axis of layers.
-- An array is *stored* as the optimizer shards it, and is *whole* once it is gathered over `pipeline`, `data` and
-  `fsdp`, which leaves only its model-parallel split.
+- The *mesh* is the grid of devices, whose named axes are like Megatron's process groups. The `Layout` has their sizes.
+- An array is *stored* as the optimizer shards it, and is *whole* once it is gathered over the axes `pipeline`, `data`
+  and `fsdp`, which leaves only its model-parallel split.
 - A `ParamSpec` (`param`) describes a stored array, and its `spec` is JAX's `PartitionSpec`. Its `role` is the kind of
   weight, such as "matrix", or None for state without gradients, like a PyTorch buffer.
+- A block's *id* is a checksum of its name, which seeds its initial weights and its dropout.
 """
 
 import dataclasses
@@ -149,7 +151,7 @@ class ShardedModel:
 
     def _register(self, blocks: Iterable[StackedModule]) -> None:
         """Completes the model with its stacks of blocks, and lists all their arrays in `param_specs` and `specs`."""
-        self.blocks = list(blocks)
+        self.blocks = list(blocks)  # Each entry is a whole stack, and not one block.
         self._modules = [*self.shared.values(), *self.blocks]
         self.param_specs = {key: param for module in self._modules for key, param in module.param_specs.items()}
         self.specs = {key: param.spec for key, param in self.param_specs.items()}
@@ -161,8 +163,8 @@ class ShardedModel:
     def _make_runner(self, definitions: Sequence[AbstractModule], in_loop: bool) -> BlockRunner:
         """Returns the jitted function that runs these blocks. `in_loop` says whether a scan will call it."""
 
-        def checkpointed(blocks: slice) -> BlockRunner:
-            return self._checkpointed_runner(definitions[blocks], in_loop)
+        def checkpointed(pair: slice) -> BlockRunner:
+            return self._checkpointed_runner(definitions[pair], in_loop)
 
         return jax.jit(functools.partial(run_blocks, checkpointed))
 
@@ -222,7 +224,7 @@ class ShardedModel:
         sharding = NamedSharding(self.mesh, spec, memory_kind=HOST)
         if sharding.memory_kind:
             return sharding
-        # Devices that are only described for compiling have no memories, and JAX then drops the kind.
+        # Devices that are only described, to compile without a GPU, have no memories, and JAX then drops the kind.
         return NamedSharding(self.mesh.abstract_mesh, spec, memory_kind=HOST)
 
     def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -292,7 +294,7 @@ class ShardedModel:
         return weights
 
     def gather(self, arrays: Arrays, *axes: str) -> Arrays:
-        """All-gathers one layer's arrays over these axes, in the order pipeline, data, fsdp.
+        """All-gathers one layer's arrays over these axes, which the caller must give in the order pipeline, data, fsdp.
 
         The gather over `fsdp` makes them whole and ready for use, so it also widens the FP8 weights.
         """

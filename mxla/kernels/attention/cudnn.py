@@ -10,6 +10,9 @@ A mask's `keys` are `Intervals`: for each query, the keys start <= p < stop that
 intervals hold more than causality and a window, such as document boundaries. A row is one sequence of the batch, and
 the `Target` is the GPU. The `save_*` functions mark values that activation recomputation may keep.
 
+A *tile* is 128 tokens. Where a dense mask would be too large, the queries are cut into *pieces*. The packed form cuts
+a row into at most 16 *blocks* of whole tiles, and a *segment* is what cuDNN takes as one sequence.
+
 Array names end in their dimensions: B batch, S sequence, H query heads, G key/value heads, K key size, V value size,
 and N segments or blocks.
 """
@@ -27,7 +30,7 @@ from mxla.kernels.attention.mask import Intervals, Mask
 from mxla.kernels.remat import save_matmul_output, save_mixer_output
 from mxla.kernels.target import Target
 
-MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias.
+MOST_MASK_ENTRIES = 2**30  # In one call: 2 GiB of bias. The planner's estimates use it too.
 # With a bias, lengths are padded to a multiple of this. cuDNN refuses odd ones, and some others give NaN gradients.
 _TILE = 128
 _MAX_HEAD_SIZE = 128
@@ -120,6 +123,7 @@ def _attend_masked_in_pieces(
     queries_per_piece = max(MOST_MASK_ENTRIES // (batch * k_BSGK.shape[1] * _TILE), 1) * _TILE
     if queries_per_piece >= length:
         return _attend_masked(q_BSHK, k_BSGK, v_BSGV, keys, scale, causal=causal, window=window)
+    # `remat.policy` keeps a plain call's output by matching cuDNN's operation. Here the joined output needs a mark.
     return save_mixer_output(_in_pieces(_Pieces(queries_per_piece, causal, scale), q_BSHK, k_BSGK, v_BSGV, keys))
 
 
@@ -172,6 +176,7 @@ def _backward(pieces: _Pieces, saved: tuple, do: Array) -> tuple:
     return jnp.concatenate(dq, axis=1), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
+# Like a `torch.autograd.Function`. It takes the arguments of `_forward`, and returns the output alone.
 _in_pieces = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
 _in_pieces.defvjp(_forward, _backward)
 
@@ -208,12 +213,12 @@ def _by_long_documents(
     """
     batch, length = is_first_BS.shape
     position_S = jnp.arange(length, dtype=jnp.int32)
-    count = length // block
+    num_blocks = length // block
+    # A document is long if the token one block after its first still looks back that far.
     starts_long_BS = is_first_BS & _pad_to(far_BS[:, block:], axis=1, size=length)
     # A block holds the start of at most one long document, and the last block of none. The row's start is an edge too.
-    starts_BN = (
-        jnp.where(starts_long_BS & (position_S > 0), position_S, length).reshape(batch, count, block).min(axis=2)
-    )
+    starts_BS = jnp.where(starts_long_BS & (position_S > 0), position_S, length)
+    starts_BN = starts_BS.reshape(batch, num_blocks, block).min(axis=2)
     edges_BN = jnp.pad(jnp.sort(starts_BN, axis=1), [(0, 0), (1, 0)])
     used_BN = edges_BN < length
     offsets_BN = jnp.where(used_BN, edges_BN, -1)  # -1 marks an unused segment.
@@ -245,9 +250,9 @@ def _by_blocks(q: Array, k: Array, v: Array, start_BS: Array, scale: float, bloc
         return jnp.concatenate([blocks(jnp.roll(x_BS, block, axis=1)), blocks(x_BS)], axis=1)
 
     position_S = jnp.arange(q.shape[1], dtype=jnp.int32)
-    origin_S = (position_S // block - 1) * block
-    start_NS, stop_NS = jnp.broadcast_arrays(start_BS - origin_S, position_S + 1 - origin_S)
-    keys = Intervals(blocks(start_NS), blocks(stop_NS))
+    origin_S = (position_S // block - 1) * block  # Where each query's two blocks of keys begin.
+    local_start_BS, local_stop_BS = jnp.broadcast_arrays(start_BS - origin_S, position_S + 1 - origin_S)
+    keys = Intervals(blocks(local_start_BS), blocks(local_stop_BS))
     return _attend_masked(blocks(q), with_previous(k), with_previous(v), keys, scale, causal=False).reshape(q.shape)
 
 

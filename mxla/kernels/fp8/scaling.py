@@ -47,11 +47,12 @@ class Scaled(NamedTuple):
 def exponent(x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     """Returns the exponent of the largest absolute value (the amax), with float32's bias."""
     amax = jnp.abs(x).max(axis=axis).astype(jnp.float32)
-    return lax.bitcast_convert_type(amax, jnp.int32) >> 23 & 255
+    return lax.bitcast_convert_type(amax, jnp.int32) >> 23 & 255  # The 8 bits above float32's mantissa.
 
 
 def scale_for(exponents: Array, dtype: DTypeLike) -> Array:
     """Returns the scale that puts values with this biased exponent just under the type's highest power of two."""
+    # Such values are under 2**(exponent + 1), and the type's highest power of two is 2**(maxexp - 1): hence the 2.
     # Shifted into float32's exponent field, which starts at bit 23. The clip keeps the scale and its inverse normal.
     return lax.bitcast_convert_type(jnp.clip(exponents + 2 - jnp.finfo(dtype).maxexp, 1, 253) << 23, jnp.float32)
 
@@ -69,7 +70,10 @@ def cast(x: Array, scales: Array, dtype: DTypeLike) -> Array:
 
 
 def by_block(x: Array, dtype: DTypeLike, *, square: bool = False, size: int = BLOCK) -> Scaled:
-    """Casts `x` with one scale for each run of `size` values in a row or, if `square`, for each size x size block."""
+    """Casts `x` with one scale for each run of `size` values in a row or, if `square`, for each size x size block.
+
+    Either way the result has scales for every row, and its last dimension is padded with zeros to whole blocks.
+    """
     *leading, rows, columns = x.shape
     height = min(size, rows) if square else 1
     width = min(size, columns)
@@ -130,7 +134,7 @@ class Recipe:
         """Casts a matrix whose `role` is INPUT, WEIGHT or GRADIENT.
 
         The scale follows `history` if there is one, and otherwise the matrix itself. Under the blockwise recipe,
-        `block` is the block size of the transposed form.
+        `block` is the block size of the transposed form. The experts lower it so that no block spans two tiles of rows.
         """
         dtype = E5M2 if role == GRADIENT and self.backward == "e5m2" else E4M3
         if self.name == "blockwise":
@@ -157,7 +161,10 @@ class Operand(NamedTuple):
 
 
 def counts(history: Array | None, *operands: Operand) -> Array | None:
-    """Returns the gradient of a history: the one-hot exponents of the input, the weight and the output's gradient."""
+    """Returns the gradient of a history: the one-hot exponents of the input, the weight and the output's gradient.
+
+    The `operands` must come in that order, which is that of the roles.
+    """
     if history is None:
         return None
     return jnp.stack([jnp.arange(HISTORY[1]) == x.exponent for x in operands]).astype(history.dtype)

@@ -4,8 +4,8 @@ An operand is `Scaled`: FP8 values and their scales. `product` is a dense GEMM. 
 GEMMs: `by_rows` for outputs and input gradients, and `by_experts` for weight gradients. Their tokens are sorted by
 expert and cut into tiles of `tile` rows. Expert e has the tiles from edges[e] to edges[e + 1].
 
-Array names end in their dimensions: M, N and K as in a GEMM, E experts, E1 one more than E, R rows of tokens, and T
-tiles.
+Array names end in their dimensions: M, N and K as in a GEMM, E experts, E1 one more than E, T tiles, and R rows of
+tokens (of one tile, after T or inside a loop).
 """
 
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from mxla.kernels.moe.rows import tile_experts
 
 def _operands(a: Scaled, b: Scaled) -> tuple[Array, Array, Array | float]:
     """Returns two matrices and the scale of their product. Operands with block scales are widened to float32."""
-    if a.scales.ndim:
+    if a.scales.ndim:  # One recipe has cast both, so `b` has block scales if `a` has.
         return a.restored, b.restored, 1.0
     return a.values, b.values, a.scales * b.scales
 
@@ -30,7 +30,7 @@ def _dot(a_MK: Array, b_NK: Array, dtype: DTypeLike, *, fast: bool = False) -> A
 
 
 def product(a: Scaled, b: Scaled, dtype: DTypeLike, *, fast: bool = False) -> Array:
-    """Multiplies a [M, K] by b [N, K], and returns [M, N]."""
+    """Multiplies a [M, K] by b [N, K], and returns [M, N]. `fast` is as for `_dot`, and suits the forward pass."""
     a_MK, b_NK, scale = _operands(a, b)
     return _dot(a_MK, b_NK, dtype, fast=fast) * jnp.asarray(scale, dtype)
 

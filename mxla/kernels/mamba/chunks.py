@@ -41,8 +41,10 @@ def decays(log_decay_BSH: Array, starts_BS: Array, size: int) -> Decays:
     `starts_BS` is true at each document's first token. The decay from one document to another is zero. The sums begin
     afresh in each document, so not even their rounding depends on another document.
     """
+    # Each token's document, counted within its chunk. Document 0 is the one that goes on from the previous chunk.
     documents_BCQ = chunked(starts_BS, size).cumsum(axis=-1)
     sees_BCQQ = jnp.tril(documents_BCQ[..., None] == documents_BCQ[..., None, :])
+    # A document's first token has no state to decay.
     log_BCQH = chunked(jnp.where(starts_BS[..., None], 0, jnp.maximum(log_decay_BSH, _MIN_LOG_DECAY)), size)
     coarse_BCQH = lax.stop_gradient(jnp.round(16 * log_BCQH) / 16)
     coarse_BCHQ, fine_BCHQ = (

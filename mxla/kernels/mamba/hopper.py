@@ -43,15 +43,15 @@ class _Operands(NamedTuple):
 def scan(x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, starts_BS: Array, *, chip: Chip) -> Array:
     """Runs the scan over a batch, and returns y [B, S, H, P]. The state is reset where `starts_BS` is true.
 
-    The batch runs as one sequence, in which each row starts a document. A head is padded, or cut into several pieces,
-    to have 64 channels.
+    The batch runs as one sequence, in which each of its sequences starts a document. A head is padded, or cut into
+    several pieces, to have 64 channels.
     """
     batch, length, heads, channels = x_BSHP.shape
     tokens = batch * length
-    pieces = -(-channels // CHANNELS)
+    pieces = -(-channels // CHANNELS)  # Of one head. The kernels take each piece as a head of its own.
 
     def flat(x_BS: Array) -> Array:
-        """Joins the batch's rows into one sequence of whole chunks, and pads the last dimension to a multiple of 64."""
+        """Joins the batch into one sequence of whole chunks, and pads the last dimension to a multiple of 64."""
         x_1CQ = chunked(x_BS.reshape(1, tokens, *x_BS.shape[2:]), CHUNK)
         return jnp.pad(x_1CQ.reshape(-1, *x_BS.shape[2:]), [(0, 0), (0, 0), (0, -x_BS.shape[3] % CHANNELS)])
 
@@ -68,7 +68,7 @@ def scan(x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, star
         # Each of `vectors` drops its batch of one, and becomes [H, T] or, for the last, [H, C].
         *(x[0].swapaxes(0, 1).reshape(heads * pieces, -1) for x in vectors),
     )
-    rows = 1 if length % CHUNK else batch  # Rows of whole chunks can carry their states in parallel.
+    rows = 1 if length % CHUNK else batch  # Sequences of whole chunks can carry their states in parallel.
     y_THP = _scan(chip, rows, operands, decay.sees_BCQQ[0].astype(x_BSHP.dtype))
     return y_THP[:tokens].reshape(batch, length, heads, -1)[..., :channels]
 
@@ -131,7 +131,8 @@ def _backward(chip: Chip, rows: int, saved: tuple, dy_THP: Array) -> tuple[_Oper
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _scan(chip: Chip, rows: int, operands: _Operands, sees_CQQ: Array) -> Array:
-    return _forward(chip, rows, operands, sees_CQQ)[0]
+    y_THP, _ = _forward(chip, rows, operands, sees_CQQ)
+    return y_THP
 
 
 _scan.defvjp(_forward, _backward)

@@ -40,6 +40,7 @@ def scan(
     dtype = x_BSHP.dtype
     chunk = min(chunk, length)
     sees_BCQQ, *vectors = decays(log_decay_BSH, starts_BS, chunk)
+    # Each is [B, C, G, R, Q]. They come in the order of the fields of `Decays`.
     coarse, fine, entering, leaving = (x.reshape(batch, -1, groups, heads // groups, chunk) for x in vectors)
     x_BCGRQP = jnp.moveaxis(chunked(x_BSHP.reshape(batch, length, groups, -1, channels), chunk), 2, 4)
     b_BCQGN = chunked(b_BSGN, chunk)
@@ -61,7 +62,8 @@ def scan(
     # What each token gets from the state before its chunk.
     added_CBGRPN = _einsum("bcgrjp,bcjgn->cbgrpn", (x_BCGRQP * leaving[..., None]).astype(dtype), b_BCQGN)
     first = jnp.zeros_like(added_CBGRPN[0]) if state_BHPN is None else state_BHPN.reshape(added_CBGRPN.shape[1:])
-    last, states_CBGRPN = lax.scan(advance, first, (entering[..., -1].swapaxes(0, 1), added_CBGRPN))
+    across_CBGR = entering[..., -1].swapaxes(0, 1)  # The decay over each whole chunk.
+    last, states_CBGRPN = lax.scan(advance, first, (across_CBGR, added_CBGRPN))
     y_BCGRQP += entering[..., None] * _einsum("cbgrpn,bcign->bcgrip", states_CBGRPN, c_BCQGN)
     y_BSHP = jnp.moveaxis(y_BCGRQP.astype(dtype), 4, 2).reshape(batch, -1, heads, channels)[:, :length]
     return y_BSHP, last.reshape(batch, heads, channels, state_size)

@@ -46,7 +46,7 @@ def tile_experts(edges_E1: Array, tiles: int) -> Array:
 
 
 def _sigmoid(x: Array, slope: Array | float = 1.0) -> tuple[Array, Array]:
-    """Returns sigmoid(x), and its derivative times `slope`.
+    """Returns sigmoid(x), and its derivative times `slope`, which is the inner derivative for the chain rule.
 
     Through tanh, it takes one special-function instruction and no division.
     """
@@ -68,6 +68,8 @@ def _normal(x: Array) -> tuple[Array, Array]:
 # GELU's tanh form uses (1 + tanh(u)) / 2, which is sigmoid(2u). So this is twice its usual sqrt(2 / pi).
 _TANH = math.sqrt(8 / math.pi)
 # Each activation is x times a factor s(x). These return s and its derivative, since there is no autodiff in a kernel.
+# The keys are the values of `model.activation`, except those in `_DENSE_ONLY_ACTIVATIONS` of `config/model.py`.
+# Each must compute what `ACTIVATIONS` in `layers/mlp.py` does for a dense MLP.
 _FACTORS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
     "swiglu": _sigmoid,
     "geglu": _normal,

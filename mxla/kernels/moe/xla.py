@@ -78,6 +78,7 @@ def backward(
     dtype = x_NRD.dtype
 
     def expert(row_gradients: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Experts]:
+        """Fills in one expert's tiles of the gradients of x and the gates. Returns those, and its weights' ones."""
         first, stop, up_DF, down_FD = inputs
 
         def step(n: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -112,4 +113,5 @@ def _dot(subscripts: str, a: Array, b: Array) -> Array:
 
 
 def _put(stack: Array, x: Array, n: Array) -> Array:
+    """Returns `stack` with `stack[n] = x`."""
     return lax.dynamic_update_index_in_dim(stack, x, n, 0)

@@ -35,6 +35,7 @@ class PagedShape:
 
     def empty(self, count: int, size: int, backend: str) -> Pages:
         """Returns a zeroed cache of `count` pages of `size` tokens, with the channels padded as the backend needs."""
+        # Entries for different devices may share a name, and the cache must suit whichever of them runs.
         multiple = math.lcm(*(entry.call.channel_multiple for entry in BACKENDS if entry.name == backend))
 
         def zeros(channels: int) -> Array:
@@ -78,6 +79,7 @@ def _hopper_limits(shape: PagedShape, target: Target) -> str | None:
     if reason := needs_bfloat16(shape.dtype, target):
         return reason
     heads_fit = max(shape.key_size, shape.value_size) <= hopper.WIDEST
+    # Two warpgroups split a wider latent, in whole blocks of channels. 576 is DeepSeek's 512 and its 64 of RoPE.
     latent_fits = shape.latent and shape.value_size in (384, 512) and shape.key_size <= 576
     if heads_fit or latent_fits:
         return None

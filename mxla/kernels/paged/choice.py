@@ -3,7 +3,7 @@
 Each backend runs on random inputs, and is compared with `reference.py`. A `Target` is the device that it runs on.
 
 Array names end in their dimensions: B batch, S new tokens, H query heads, G key/value heads, K key size, V value size,
-N pages, C tokens in a page, and P entries in a sequence's page table.
+N pages, C tokens in a page (`PAGE`), and P entries in a sequence's page table.
 """
 
 import functools
@@ -20,7 +20,8 @@ from mxla.kernels.paged.backends import BACKENDS, PagedShape, attention
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels
 from mxla.kernels.target import Target
 
-_LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300  # The cached tokens of each sequence in the checked batch.
+# The cached tokens of each sequence in the checked batch. The first is also the sequence of the prefill case.
+_LENGTHS = 1000, 1, 0, 129, 640, 64, 777, 300
 
 
 def sample(
@@ -72,4 +73,5 @@ def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, ch
 
 # The shape at which `mxla doctor` checks the installation.
 _SMALL = PagedShape(heads=2, groups=1, key_size=64, value_size=64, dtype="bfloat16")
+# "attention" names the setting, `kernels.attention`, which decoding shares with training.
 PAGED = choice.Operation("attention", BACKENDS, _measure, small=_SMALL)

@@ -51,11 +51,12 @@ class BertHeads(LmHead):
         """Runs the masked-LM head, then adds the sentence-order loss in training, or its logits in prediction.
 
         Evaluation reports the masked-LM loss alone. The input `swapped` is each row's label, and `order_weights` is the
-        weight of its loss, already divided by the number of rows that count.
+        weight of its loss, already divided by the number of rows that count. `family.py` declares both.
         """
         output = super().__call__(carry, context)
         if self.pooler is None or self.order is None or context.mode not in ("train", "predict"):
             return output
+        # The masked-LM head has passed on the hidden states after the final norm, and before `features`.
         pooled_B1D = jnp.tanh(self.pooler(output.carry["hidden"][:, :1]))
         logits_B2 = self.order(pooled_B1D)[:, 0].astype(jnp.float32)
         if context.mode == "predict":
@@ -65,4 +66,5 @@ class BertHeads(LmHead):
         # Losses are summed over ranks. Of the tensor- and context-parallel ones, only the first must count: it alone is
         # sure to hold the first token.
         loss = jnp.where(is_first_sequence_rank(context.layout), loss, 0)
+        # The weights include float16's loss scale, which the train step takes out of statistics that end in `_loss`.
         return Output(output.carry, output.loss + loss, {**output.statistics, "sentence_order_loss": loss})

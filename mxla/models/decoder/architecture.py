@@ -4,6 +4,9 @@ It is the counterpart of Megatron's `GPTModel`, and BERT, T5, RETRO and the visi
 weights are made here. A *block* is one module, such as attention or an MLP, and its *spec* is a frozen record of its
 sizes. A `BlockStack` has a block's checkpoint name, the function that builds it, and the indices of the layers that
 have it. A *scan group* is a list of stacks whose layers repeat one pattern, and so compile as one loop.
+
+Other code reads the names: the tables of weights in `formats/` spell them out, and `layers/fp8.py` tells layers by the
+prefixes "layers." and "encoder.layers.". A name also seeds its block's initial weights and dropout.
 """
 
 import functools
@@ -46,7 +49,7 @@ def decoder(
     Another kind of model may pass its own `embedding` and `head` classes. One with cross-attention must pass that class
     too. A scan group then begins at the first layer that has it, so that `with_encoder` can put the encoder there.
     """
-    check_model(model, layout)
+    check_model(model, layout)  # Raises if the parallel sizes do not suit the model.
     layers = layer_specs(model)
     classes = dict(BLOCKS)
     if cross_attention is not None:
@@ -61,7 +64,9 @@ def decoder(
     def scan_groups(start: int, stop: int) -> Iterator[ScanGroup]:
         """Yields the scan groups of the layers from `start` to `stop`. A period is one repeat of a pattern."""
         part = layers[start:stop]
-        for layers_by_position in periods(part, _LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part):
+        groups = periods(part, longest=_LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part)
+        # For layers ABAB, the one group has a range for each position in the pattern: layers 0 and 2, then 1 and 3.
+        for layers_by_position in groups:
             group = []
             for repeats in layers_by_position:
                 indices = range(start + repeats.start, start + repeats.stop, repeats.step)

@@ -1,9 +1,11 @@
 """RETRO (Borgeaud et al., 2022): a decoder that attends to the encoded neighbours of its latest whole chunk.
 
-A chunk's neighbours serve its last token and all but the last token of the next chunk, as far as its document goes.
-A chunk is a fixed number of consecutive tokens, and its neighbours are the passages that were retrieved for it. The
-input `neighbours` has the shape [batch, chunks, neighbours, 2 x chunk length]. In training, the input `rows` has each
-sequence's index in the global batch.
+A chunk is a fixed number of consecutive tokens, and its neighbours are the passages that were retrieved for it. They
+are seen by the chunk's last token and by all but the last token of the next chunk, as far as the document goes. An
+earlier token must not see them, since they were retrieved with the whole chunk.
+
+The input `neighbours` has the shape [batch, chunks, neighbours, 2 x chunk length]: a neighbour is a chunk and its
+continuation. In training, the input `rows` has each sequence's index in the global batch.
 
 Cross-attention treats each chunk as a batch entry of its own. A `Pairing` has the mask of each chunk, and its number,
 which seeds its dropout. In array names B is the batch, S the positions and N the chunks.
@@ -30,19 +32,21 @@ def retro(model: ModelConfig, layout: Layout) -> Architecture:
     """Returns RETRO's blocks. The encoder runs right before the first decoder layer with cross-attention."""
     encoder = encoder_spec(model)
     assert encoder is not None
+    # This embedding also embeds the encoder's input, which `_encoder_inputs` takes from the microbatch.
     embedding = functools.partial(EncoderDecoderEmbedding, _encoder_inputs)
     architecture = decoder(model, layout, embedding=embedding, cross_attention=ChunkedCrossAttention)
     return with_encoder(architecture, encoder, NeighbourLayer)
 
 
 class ChunkedCrossAttention(CrossAttention):
-    """The decoder's cross-attention, from the tokens that a chunk's neighbours serve to those neighbours."""
+    """The decoder's cross-attention, from the tokens that may see a chunk's neighbours to those neighbours."""
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
         """Pairs the tokens from each chunk's last one on with all tokens of its neighbours, once a microbatch."""
         _, chunks, _, neighbour_length = inputs["neighbours"].shape
+        # This must equal `spec.shift` (`config/blocks/attention.py`), by which `CrossAttention` rolls the queries.
         last_of_chunk = neighbour_length // 2 - 1
-        mask = cross_attention_mask(_in_chunks_document(inputs, last_of_chunk), _all_neighbour_tokens(inputs))
+        mask = cross_attention_mask(_in_chunks_document(inputs, offset=last_of_chunk), _all_neighbour_tokens(inputs))
         return Pairing(mask, _global_numbers(inputs, chunks))
 
 
