@@ -3,7 +3,10 @@
 A checkpoint is a folder with a JSON record (`record/metadata`) and up to three items: `weights`, `optimizer` and
 `scales` (float16's loss scale and FP8's amax histories). An item holds logical arrays: one whole, unpadded tensor per
 layer, whatever the parallel layout. When several processes save, each writes its pieces (slices) of those arrays into
-its own subfolder, such as `weights.3` for rank 3. A `Box` is the tuple of slices that a piece covers.
+its own subfolder, such as `weights.3` for rank 3. A `Box` is the tuple of slices that a piece covers:
+`whole` gives that of a shape, `overlap` intersects two, and `within(a, b)` gives `a` as an index into the array of `b`.
+
+The record's keys, such as `published`, are part of the format: existing checkpoints have them under these names.
 """
 
 import contextlib
@@ -165,6 +168,7 @@ class Checkpoint:
         lora = self.config.lora
         if lora is None:
             return as_weights(arrays)
+        # LoRA's own matrices have ".adapter." in their names (`layers/lora.py`).
         base_shapes = {name: array.shape for name, array in arrays.items() if ".adapter." not in name}
         return {
             name: Weight(shape, functools.partial(merged_weight, arrays, name, lora.scale))
@@ -202,7 +206,10 @@ class Checkpoint:
             yield
         except ValueError as error:  # TensorStore raises nothing more specific.
             error_number, cause = cause_of(error)
-            if str(error).startswith(_NOT_DAMAGE) or ("os_error_code" in str(error) and error_number != errno.ENOENT):
+            is_unreachable = str(error).startswith(_NOT_DAMAGE)
+            # A missing file is damage. Any other error of the operating system says nothing about the checkpoint.
+            is_os_failure = "os_error_code" in str(error) and error_number != errno.ENOENT
+            if is_unreachable or is_os_failure:
                 raise OSError(error_number, f"Cannot read {self.path / folder}: {cause}") from None
             raise self._damaged(f"its {folder} cannot be read ({str(error)[:200]})") from None
 

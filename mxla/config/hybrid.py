@@ -46,7 +46,7 @@ class MambaConfig(Section):
 
     def head_count(self, width: int) -> int:
         """Returns the number of Mamba heads in a model of this hidden size."""
-        return self.heads or 2 * width // self.head_size
+        return self.heads or 2 * width // self.head_size  # 2 is Mamba's expansion factor (`expand`).
 
     def check_sizes(self, width: int) -> None:
         """Checks that the heads and groups divide evenly in a model of this hidden size."""
@@ -121,21 +121,21 @@ def from_ratios(layers: int, attention: float, mlp: float) -> str:
     mlp_count = round(layers * mlp)
     if attention + mlp > 1:
         raise ValueError(f"attention_ratio={attention} and mlp_ratio={mlp} add up to more than 1: lower one")
-    blocks = ["M"] * layers
-    _spread(blocks, "*", gap=(layers - attention_count) / (attention_count + 1))
+    letters = ["M"] * layers
+    _spread(letters, "*", gap=(layers - attention_count) / (attention_count + 1))
     if mlp_count:
-        _spread(blocks, "-", gap=(layers - attention_count - mlp_count) / mlp_count)
-    return "".join(blocks)
+        _spread(letters, "-", gap=(layers - attention_count - mlp_count) / mlp_count)
+    return "".join(letters)
 
 
-def _spread(blocks: list[str], letter: str, gap: float) -> None:
-    """Replaces Mamba blocks by `letter` in place, so that on average `gap` Mamba blocks come before each."""
+def _spread(letters: list[str], new_letter: str, gap: float) -> None:
+    """Replaces Mamba's letters by `new_letter` in place, so that on average `gap` Mamba blocks come before each."""
     until_next = gap
-    for index, block in enumerate(blocks):
-        if block != "M":
+    for index, letter in enumerate(letters):
+        if letter != "M":
             continue
         if until_next < 0.5:
-            blocks[index] = letter
+            letters[index] = new_letter
             until_next += gap
         else:
             until_next -= 1

@@ -26,6 +26,7 @@ def _as_list(value: Any) -> list[Any]:
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
 
 
+# The first two are validators, which go into a field's `Annotated[...]`. The others are complete types.
 OneOrMany = BeforeValidator(_as_list)
 Number = BeforeValidator(_refuse_bool)
 Count = Annotated[int, Field(gt=0), Number]

@@ -32,7 +32,7 @@ def null_tokenizer_size(tokenizer: str) -> int | None:
 
 
 def resolve_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[str], *, resuming: bool) -> None:
-    """Sets `args.vocab_size` to NullTokenizer's number of ids, if that is the tokenizer.
+    """If the tokenizer is NullTokenizer, sets `args.vocab_size` to its number of ids, and its end id to the last.
 
     `source` is the saved model that the job loads, if any. `resuming` says that it is the run's own checkpoint, which
     then overrules the flags. `prefixes` are the paths of the job's token files.
@@ -55,9 +55,9 @@ def resolve_size(args: Arguments, source: SavedModel | None, prefixes: Sequence[
         paths = [Path(prefix).expanduser() for prefix in prefixes]
         files = [open_indexed(path) for path in paths if Path(f"{path}.idx").is_file()]
         count = _size_from_token_files(files, size)
-        changes_rows = not source and padded_vocab_size(args, size) != padded_vocab_size(args, size + 1)
+        changes_embedding = not source and padded_vocab_size(args, size) != padded_vocab_size(args, size + 1)
         uses_document_ends = args.eod_mask_loss or args.reset_attention_mask or args.reset_position_ids
-        if count is None and (changes_rows or (files and uses_document_ends)):
+        if count is None and (changes_embedding or (files and uses_document_ends)):
             raise InputError(
                 f"{NULL} with --vocab-size {size} has {size} ids from Megatron 0.18 on, and {size + 1} before. "
                 "That changes this job, and neither its flags, a checkpoint nor its token files tell which is meant. "
@@ -77,6 +77,7 @@ def _size_from_flags(args: Arguments) -> int | None:
     """
     if args.null_tokenizer_eod_id is not None or args.padded_vocab_size == args.vocab_size:
         return args.vocab_size
+    # `args.given` is the flags on the command line. `releases`, from flags.tsv, is "before 0.18", "from 0.18" or empty.
     releases = {table()[flag].releases for flag in args.given} - {""}
     if len(releases) != 1:
         return None
@@ -104,6 +105,7 @@ def _size_from_token_files(files: Sequence[Indexed], size: int) -> int | None:
     The id `size` exists only in the earlier releases, and `size - 1` ends all documents only in the later ones.
     """
     ends = [_last_tokens(file) for file in files]
+    # `probes` gives slices that are spread over a file, so that not all of it is read.
     samples = [file.tokens[part] for file in files for part in probes(len(file.tokens))]
     if any((tokens == size).any() for tokens in (*ends, *samples)):
         return size + 1
@@ -114,5 +116,6 @@ def _size_from_token_files(files: Sequence[Indexed], size: int) -> int | None:
 
 def _last_tokens(file: Indexed) -> np.ndarray:
     """Returns the last token of each of the file's first documents."""
+    # The token offsets between documents. An empty document repeats one, which `unique` drops.
     edges = np.unique(file.offsets(file.documents[: _DOCUMENTS_READ + 1]))
     return file.tokens[edges[edges > 0] - 1]

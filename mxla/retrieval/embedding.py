@@ -26,7 +26,7 @@ from mxla.models.model import Model
 from mxla.models.table import model_family
 
 _TOKENS_PER_BATCH = 8192
-_MAX_EXACT_CHUNKS = 200_000  # Above this, the default index is approximate.
+_MAX_EXACT_CHUNKS = 200_000  # Above this, the default index is approximate. The help of `--index` repeats the number.
 _NPROBE = 32  # Inverted lists that an approximate search visits.
 _MAX_RESULTS_PER_SEARCH = 2**24  # Queries times candidates, which bounds the memory of one call to FAISS.
 _log = logging.getLogger(__name__)
@@ -84,7 +84,9 @@ class Embedder:
         for index, row in enumerate(rows):
             tokens_BS[index, : len(row)] = row
             is_token_BS[index, : len(row)] = True
-        hidden_BSD = np.asarray(self._model.activations(tokens_BS, "head", padding=~is_token_BS)["head"], np.float32)
+        # The output of the block "head" is the hidden states after the final norm, and not the logits.
+        outputs = self._model.activations(tokens_BS, names="head", padding=~is_token_BS)
+        hidden_BSD = np.asarray(outputs["head"], np.float32)
         return np.einsum("bsd,bs->bd", hidden_BSD, is_token_BS)[: len(rows)]
 
 
@@ -113,6 +115,7 @@ def nearest(index: Any, queries: np.ndarray, count: int, excluded: np.ndarray | 
     """
     neighbour_ids = np.full((len(queries), count), -1)
     pending = np.arange(len(queries))
+    # Some candidates will be excluded, so more are fetched. The factor affects only the number of searches.
     num_candidates = count if excluded is None else 4 * count
     while len(pending):
         unfinished = []
@@ -148,7 +151,7 @@ class Database:
     """
 
     def __init__(self, prefix: Path, name: str) -> None:
-        self.retrieval = read_retrieval(prefix, name)
+        self.retrieval = read_retrieval(prefix, name)  # How the data was made. Its `chunk` is the chunk size.
         self.prefix = Path(self.retrieval.database or prefix)
         try:
             self.index = faiss().read_index(f"{self.prefix}{INDEX}")

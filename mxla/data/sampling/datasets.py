@@ -109,9 +109,9 @@ class Datasets:
         if len(sources) == 1 and config.data.validation_paths:
             weights = []  # Megatron then ignores the source's weight.
         options = GptDatasetOptions(config.train.seq_len, config.train.seed, config.data.mask_end_loss)
-        order_source = self._builder.megatron_dataset(self._tokenizer)
+        make_dataset = self._builder.megatron_dataset(self._tokenizer)  # None means Megatron's `GPTDataset`.
         streams = [source.stream for source in sources]
-        return MegatronOrder(streams, weights or None, samples, options, order_source)
+        return MegatronOrder(streams, weights or None, samples, options, make_dataset)
 
     def batch(self, indices: Iterable[int]) -> Batch:
         """Returns the training samples of these indices as a batch."""
@@ -131,7 +131,8 @@ class Datasets:
     def source_name(self, index: int) -> str | None:
         """Returns the name of a training sample's source, or None if its row set joins several."""
         if isinstance(self._train, MegatronOrder):
-            return self.sources[self._train.locate(index)[0]].name
+            source_index, _ = self._train.locate(index)
+            return self.sources[source_index].name
         sources = self._train.sources_of(index)
         return sources[0].name if len(sources) == 1 else None
 
@@ -163,14 +164,15 @@ class Datasets:
         """Picks validation rows as Megatron does: each evaluation takes those after the previous one's."""
         config = self._config
         count = config.eval.batches * config.train.batch_size
-        every = config.eval.every or config.train.steps + 1
+        every = config.eval.every or config.train.steps + 1  # Without an interval, every step gets the first rows.
         # A source without a weight is read for one epoch, so it is left out if it is too short for one sample.
         sources = [
             source for source in self.validation_sources if source.weight or len(source.stream) > config.train.seq_len
         ]
         if not sources:
             return self._evenly_spaced_validation()
-        order = self._megatron_order(sources, (config.train.steps // every + 1) * count)
+        evaluations = config.train.steps // every + 1  # As Megatron counts them, on which its shuffle depends.
+        order = self._megatron_order(sources, samples=evaluations * count)
         first = max(step - 1, 0) // every * count
         return order, [index % order.size for index in range(first, first + count)]
 
@@ -191,7 +193,10 @@ class Datasets:
         return record
 
     def report(self) -> None:
-        """Logs each source's share of the samples and its number of epochs, under the present blend weights."""
+        """Logs each source's share of the samples and its number of epochs, under the present blend weights.
+
+        It also warns if the settings ask for evaluation, but the data has no validation sample.
+        """
         counts = self._train.counts(self._samples)
         if self.blends:
             names = [", ".join(source.name for source in row_set.sources) for row_set in self.blends.sets]
@@ -202,7 +207,7 @@ class Datasets:
         for name, share, count, size in zip(names, shares, counts, self._per_epoch, strict=True):
             _log.info("data: %s: %.4g%% of the run, %.3g epochs", name, 100 * share / sum(shares), count / size)
         data = self._config.data
-        split = data.split_shares or (0, data.validation_fraction)
-        wanted = data.validation_paths or (len(split) > 1 and split[1] > 0)
-        if wanted and self._config.eval.every and not self.has_validation:
+        split = data.split_shares or (0, data.validation_fraction)  # Training's share, and then validation's.
+        wants_validation = data.validation_paths or (len(split) > 1 and split[1] > 0)
+        if wants_validation and self._config.eval.every and not self.has_validation:
             _log.warning("there is no validation sample, so nothing is evaluated")

@@ -53,7 +53,8 @@ def as_batch(rows: Sequence[Sample], length: int, config: DataConfig) -> Batch:
     tokens, labels = np.zeros((2, len(rows), length), np.int32)
     loss_mask, ends = np.zeros((2, len(rows), length), bool)
     for index, row in enumerate(rows):
-        for stacked, part in zip((tokens, labels, loss_mask, ends), row[:4], strict=True):
+        parts = row.tokens, row.labels, row.loss_mask, row.ends
+        for stacked, part in zip((tokens, labels, loss_mask, ends), parts, strict=True):
             stacked[index, : len(part)] = part
     starts_document = np.pad(ends[:, :-1], [(0, 0), (1, 0)])
     columns = np.arange(length, dtype=np.int32)
@@ -136,7 +137,7 @@ def overlong(name: str, setting: str, limit: int, sizes: np.ndarray, policy: str
 
 
 def left_out_of(rows: Samples) -> list[Overlong]:
-    """Returns the summaries of the examples that did not fit. Only rows of whole examples can have any."""
+    """Returns the summaries of the examples that did not fit, which any `Samples` may keep as `left_out`."""
     return getattr(rows, "left_out", [])
 
 
@@ -189,8 +190,9 @@ class PackedExamples:
     def __init__(self, stream: Stream, length: int, *, fill: int, policy: str = "refuse") -> None:
         self._stream = stream
         truncate = policy == "truncate"
+        # The four arrays of `_pack` are cached on disk. The key must hold all that they depend on, so a change to the
+        # results of `_pack` needs another string in it.
         key = ["pieces by fill", stream.identity(by_content=False), length, fill, truncate]
-        # The four arrays of `_pack` are cached on disk.
         packing = cached(key, count=4, build=lambda: _pack(stream, length, fill, truncate))
         self._spans, self._first_spans, overlong_sizes, is_truncated = packing
         self.size = len(self._first_spans) - 1
@@ -204,8 +206,8 @@ class PackedExamples:
         pieces = []
         for start, stop in self._spans[self._first_spans[index] : self._first_spans[index + 1]].tolist():
             ids = self._stream.read(start, stop)
-            loss_mask = self._stream.trained(start + 1, stop)
-            is_last = np.arange(start + 2, stop + 1) == stop
+            loss_mask = self._stream.trained(start + 1, stop)  # Whether each label is a token to train on.
+            is_last = np.arange(start + 2, stop + 1) == stop  # True at the last of the span's inputs.
             pieces.append((ids[:-1], ids[1:], loss_mask, is_last))
         tokens, labels, row_loss_mask, ends = map(np.concatenate, zip(*pieces, strict=True))
         return Sample(tokens, labels, row_loss_mask, ends)
@@ -221,7 +223,7 @@ def _pack(stream: Stream, length: int, fill: int, truncate: bool) -> IndexArrays
     edges = stream.document_edges()
     starts = edges[:-1]
     label_counts = np.diff(edges) - 1  # By document, as are the next two.
-    is_overlong = (label_counts > length) & stream.supervised
+    is_overlong = (label_counts > length) & stream.supervised  # A `supervised` stream holds examples.
     span_counts = np.where(is_overlong, 0, -(-label_counts // length))
     if truncate:  # An example is still left out if its first trained token lies past the cut.
         span_counts[is_overlong] = [

@@ -3,6 +3,9 @@
 The data loader shuffles each epoch's rows with these, where Megatron stores a shuffle index. The string `key` is the
 seed. A Feistel network permutes all numbers of an even bit width. If a result is not below `size`, the network is
 applied to it again until it is (cycle walking), which gives a permutation of the smaller range.
+
+No shuffle is saved: a resumed run computes it again. So any change to the results, even of `_ROUNDS`, changes the
+samples of runs in progress. `permute` and `permute_many` must also agree, since `positions.py` uses both.
 """
 
 import functools
@@ -39,7 +42,8 @@ def permute(index: int, size: int, key: str) -> int:
 @functools.lru_cache(maxsize=256)
 def _round_tables(key: str, half: int) -> np.ndarray:
     """Tabulates the round function as [round, value]."""
-    tables = [[_scrambled(key, turn, value, half) for value in range(1 << half)] for turn in range(_ROUNDS)]
+    values = range(1 << half)
+    tables = [[_scrambled(key, round_number, value, half) for value in values] for round_number in range(_ROUNDS)]
     return np.array(tables, np.uint32)
 
 

@@ -52,7 +52,8 @@ def with_chosen_template(description: TokenizerDescription, config: DataConfig) 
     lacks_bos = "bos_token" in (description.get("chat_template") or "") and "bos_token" not in tokens_by_role
     if chosen:
         description.pop("template_start", None)
-    if description["kind"] != "bytes" and (config.add_start if chosen == "plain" else lacks_bos):
+    wants_start = config.add_start if chosen == "plain" else lacks_bos
+    if description["kind"] != "bytes" and wants_start:  # The `bytes` tokenizer has no start token.
         description["template_start"] = True
     return description
 

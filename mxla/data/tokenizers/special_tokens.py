@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 def id_of(tokenizer: Tokenizer, *names: str) -> int | None:
     """Returns the id of the first of these tokens that the tokenizer has, or None.
 
-    A role such as `cls_token` means the token that the tokenizer's files give that role.
+    A role such as `cls_token` means the token that the tokenizer's files give that role, or else that of `BERT_TOKENS`.
     """
     for name in names:
         name = tokenizer.description.get("named_tokens", {}).get(name, BERT_TOKENS.get(name, name))
@@ -43,7 +43,8 @@ def target_end(tokenizer: Tokenizer) -> int:
 def with_tokens(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokenizer:
     """Returns the tokenizer, extended by those of these tokens or roles that it lacks.
 
-    `added` is the number of tokens that the setting `data.added_tokens` has already added to it. It is only recorded.
+    `added` is the number of tokens that the setting `data.added_tokens` has already added to it. It adds no token, and
+    is only kept in the description as `added_before`.
     """
     lacking = [BERT_TOKENS.get(name, name) for name in dict.fromkeys(names) if id_of(tokenizer, name) is None]
     return _extended(tokenizer, lacking, added) if lacking else tokenizer
@@ -68,7 +69,7 @@ def _extended(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokeniz
         description["definition"] = json.loads(inner.to_str())
     elif kind == "tiktoken":
         description |= {"special": description["special"] | new_ids, "size": tokenizer.size + len(new_ids)}
-    else:
+    else:  # "bytes" or "sentencepiece".
         description["added"] = description.get("added", {}) | new_ids
     earlier = [*description.get("extends", ()), tokenizer.fingerprint]
     _log.info("the tokenizer gets %s, from the id %d on", shown, tokenizer.size)

@@ -89,7 +89,11 @@ def _common_prefix_length(prefix_ids: Sequence[int], ids: Sequence[int]) -> int:
 
 
 class Tokenizer:
-    """The `bytes` tokenizer, and the base class of all others. Ids are UTF-8 bytes, and 256 ends a document."""
+    """The `bytes` tokenizer, and the base class of all others. Ids are UTF-8 bytes, and 256 ends a document.
+
+    No subclass calls this `__init__`. Each sets `description`, `special`, `size`, `end` and `end_token` itself, the
+    last three mostly by `_choose_end`. One that keeps the `encode` of this class must also set `_added`.
+    """
 
     size = 257  # The vocabulary size.
     end = 256  # The id that ends a document (EOS).
@@ -164,10 +168,11 @@ class Tokenizer:
         done = 0  # The characters that are encoded so far.
         # Each turn encodes a run of text and the real token after it. The last run has none.
         for token in [*real, None]:
+            # The run ends at `stop`, and the token at `after`. The + 1 takes in a span's edge at the text's very end.
             stop, after = token.span() if token else (len(text), len(text) + 1)
             run = text[done:stop]
             run_ids = self._encode_without(run, forbidden, first=not done)
-            previous = count = 0
+            previous = count = 0  # The last edge's place within the run, and the run's tokens before that edge.
             for place in places[bisect.bisect_left(places, done) : bisect.bisect_left(places, after)]:
                 if place < stop:
                     count += self._count_tokens(run, previous, place - done, forbidden, first=not done)
@@ -201,6 +206,7 @@ class Tokenizer:
     def _encode_with_special(self, text: str, special: Mapping[str, int]) -> list[int]:
         """Encodes a text in which each name of `special` becomes its id."""
         parts = re.split(f"({any_of(special)})", text)
+        # `re.split` puts the matches of its group at the odd indices.
         runs = ([special[part]] if n % 2 else self._encode_run(part, first=not n) for n, part in enumerate(parts))
         return list(itertools.chain.from_iterable(runs))
 
@@ -209,7 +215,7 @@ class Tokenizer:
         return memoryview(text.encode())
 
     def _tables(self) -> Any:
-        """Returns the JSON value that stands for the vocabulary in the fingerprint."""
+        """Returns the JSON value that stands for the vocabulary in the fingerprint, which must stay as it was saved."""
         model = self.description.get("model")
         return [model, sorted(self.special.items())] if "extends" in self.description else model
 
@@ -253,7 +259,7 @@ def _with_secret_names(inner: tokenizers.Tokenizer, names: dict[int, str]) -> tu
     renamed = {names[index]: name for index, name in secret.items()}
     definition = json.loads(inner.to_str())
     model = definition["model"]
-    if isinstance(model["vocab"], list):
+    if isinstance(model["vocab"], list):  # A Unigram model.
         model["vocab"] = [[renamed.get(piece, piece), score] for piece, score in model["vocab"]]
     else:
         model["vocab"] = {renamed.get(piece, piece): index for piece, index in model["vocab"].items()}
@@ -373,7 +379,8 @@ class _SentencePiece(Tokenizer):
         self.description = description
         library = _extra("sentencepiece")
         model = base64.b64decode(description["model"])
-        # As in transformers, only the beginning of a text gets a space. A field added to a protobuf overrides it.
+        # As in transformers, only the beginning of a text gets a space. A protobuf takes a field's last value, so
+        # appending `_NO_DUMMY_PREFIX` gives a model that adds none, for the runs after a special token.
         unspaced = b"" if description.get("legacy") else _NO_DUMMY_PREFIX
         self._inner = inner = library.SentencePieceProcessor(model_proto=model)
         self._after_special = library.SentencePieceProcessor(model_proto=model + unspaced)

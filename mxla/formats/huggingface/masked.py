@@ -5,6 +5,10 @@ An entry maps mxla's weights to the class's tensors (`tensors`, where `{}` is th
 the layout), and config.json's fields to mxla's `model` settings (`fields`, each with transformers' default).
 `fixed_settings` are those that the class has no field for. `neutral_values` are fields that mxla accepts only with
 that value. The subclasses override methods for what the tables cannot say.
+
+A key of `tensors` that is a whole weight's name, such as "embedding.positions", maps to a whole tensor's name. Any
+other key names a module, and `.weight` or `.bias` is appended on both sides. `activations` gives mxla's name for each
+value of the field `activation_field`, and its first entry is the default.
 """
 
 import dataclasses
@@ -56,9 +60,10 @@ class _Bert(HfArchitecture):
         """
         norm = re.fullmatch(r"(?:layers\.(\d+)\.attention|head)\.norm\.(\w+)", weight)
         if norm and model.bert and model.bert.post_norm:
-            previous = int(norm[1] or model.layers) - 1
+            layer, weight_or_bias = norm.groups()  # `layer` is None for the head, which follows the last layer.
+            previous = int(layer or model.layers) - 1
             owner = _LAYER.format(previous) + "output." if previous >= 0 else "bert.embeddings."
-            return Same(), [f"{owner}LayerNorm.{norm[2]}"]
+            return Same(), [f"{owner}LayerNorm.{weight_or_bias}"]
         if weight == "head.bias" and not model.tied_head:
             names = [f"{_HEAD}bias", f"{_HEAD}decoder.bias"]
             return Repeated(*names), names
@@ -94,6 +99,7 @@ BERT = _Bert(
             *(f"{_LAYER}attention.self.{part}" for part in ("query", "key", "value"))
         ),
         "layers.{}.attention.out": Transposed(_LAYER + "attention.output.dense"),
+        # With post-norm, the norm after attention begins the MLP. `transform_and_names` has the other such norms.
         "layers.{}.mlp.norm": Same(_LAYER + "attention.output.LayerNorm"),
         "layers.{}.mlp.up": Transposed(_LAYER + "intermediate.dense"),
         "layers.{}.mlp.down": Transposed(_LAYER + "output.dense"),
@@ -188,6 +194,7 @@ def _stack_tensors(prefix: str, hf_prefix: str, mlp_index: int) -> dict[str, Tra
     layer = hf_prefix + ".block.{}.layer."
     first_attention = f"{hf_prefix}.block.0.layer.0.SelfAttention."
     return {
+        # The relative position bias, which all layers of a stack share. transformers keeps it in the first.
         prefix + "distances": Same(first_attention + "relative_attention_bias"),
         prefix + "layers.{}.attention.norm": Same(layer + "0.layer_norm"),
         prefix + "layers.{}.attention.qkv": QueryKeyValue(*(f"{layer}0.SelfAttention.{part}" for part in "qkv")),

@@ -1,10 +1,12 @@
 """Converts between the layout of an mxla weight and that of the transformers tensors that hold it.
 
-Each class is one layout, and serves a module's bias as well as its weight. `join` imports and `split` exports. mxla
-keeps a matrix as [inputs, outputs], and often splits the outputs into further axes, such as heads.
+Each class is one layout. `join` imports and `split` exports. mxla keeps a matrix as [inputs, outputs], and often splits
+the outputs into further axes, such as heads. In the model's config, `width` is the hidden size and `key_dim` the size
+of a query or key head.
 
-Each supported architecture has a table from mxla's weight names to these transforms, as in `architecture_table.py`. In
-the model's config, `width` is the hidden size and `key_dim` the size of a query or key head.
+Each supported architecture has a table from mxla's weight names to these transforms, as in `architecture_table.py`. If
+a key names a module, its one transform converts both `.weight` and `.bias`, so it also gets arrays without the input
+axis. A quantized export (`compressed.py`) also passes a matrix's scales to `split`, with an input axis of size 1.
 """
 
 import abc
@@ -52,7 +54,10 @@ class Transposed(Transform):
 
 
 class GateAndValue(Transform):
-    """A gated MLP's gate and up projections, which mxla fuses as [inputs, 2, outputs]."""
+    """A gated MLP's gate and up projections, which mxla fuses as [inputs, 2, outputs].
+
+    Ungated experts use it too, with one name, since they keep the middle axis: [inputs, 1, outputs].
+    """
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return np.stack([part.T for part in parts], axis=-2)
@@ -127,6 +132,7 @@ class Convolution(ByGroup):
     def _sizes(self, model: ModelConfig) -> np.ndarray:
         return super()._sizes(model)[1:4]  # x, B and C.
 
+    # A part with one dimension is the bias.
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return super().join([part[:, 0] if part.ndim > 1 else part for part in parts], model)
 
@@ -202,7 +208,10 @@ class OneRow(Transform):
 
 
 class Patches(Transform):
-    """A ViT's patch embedding: a convolution [outputs, 3, patch, patch] in torch, and a matrix in mxla."""
+    """A ViT's patch embedding: a convolution [outputs, 3, patch, patch] in torch, and a matrix in mxla.
+
+    The matrix is [3 x patch x patch, outputs]. The bias, which has one dimension, is the same on both sides.
+    """
 
     def join(self, parts: list[np.ndarray], model: ModelConfig) -> np.ndarray:
         return parts[0].reshape(len(parts[0]), -1).T if parts[0].ndim > 1 else parts[0]

@@ -4,9 +4,9 @@
 
 `args` is Megatron's parsed `args`, and `Settings` are mxla's settings by dotted name.
 `copy_settings(args, section, "a b")` returns `section.a` and `section.b` from the flags that they simply equal, without
-those that are None. `within(section, a=1)` returns `{"section.a": 1}`. `require` refuses missing flags, and
-`at_most_one` flags that contradict each other. `translate_value` looks a value up in a table, and keeps one that is not
-listed.
+those that are None. `ARGUMENT_OF_SETTING` in `rules.py` says which flag that is, so a copied setting needs an entry
+there. `within(section, a=1)` returns `{"section.a": 1}`. `require` refuses missing flags, and `at_most_one` flags that
+contradict each other. `translate_value` looks a value up in a table, and keeps one that is not listed.
 """
 
 from typing import Any
@@ -62,7 +62,7 @@ def model_refusals(args: Arguments) -> dict[str, str]:
     if pattern_blocks - _BLOCKS:
         flag = "--hybrid-layer-pattern" if args.hybrid_layer_pattern else "--hybrid-override-pattern"
         refusals[flag] = "A pattern can have only M, *, - and E."
-    if args.window_size and args.window_size[1]:
+    if args.window_size and args.window_size[1]:  # The window is (keys before the query, keys after it).
         refusals["--window-size"] = "A window cannot reach ahead."
     if args.multi_latent_attention and args.rotary_percent != 1:
         refusals["--rotary-percent"] = "Latent attention turns all its rotary channels."
@@ -225,7 +225,7 @@ def _moe_settings(args: Arguments) -> Settings:
 def _moe_layer_pattern(args: Arguments) -> list[int]:
     """Returns --moe-layer-freq as a list that repeats over the layers, with 1 for experts and 0 for a dense MLP."""
     frequency = args.moe_layer_freq
-    if not isinstance(frequency, list):
+    if not isinstance(frequency, list):  # A number N gives experts to every Nth layer, from the first on.
         return [1] + [0] * min(frequency - 1, _MAX_LAYERS)
     if len(frequency) != args.num_layers:
         raise InputError(f"--moe-layer-freq lists {len(frequency)} layers, but --num-layers is {args.num_layers}.")
@@ -255,6 +255,7 @@ def _argument_values(model: ModelConfig) -> dict[str, Any]:
     # Every setting that has an argument is copied first. Those that Megatron spells differently are then replaced.
     dotted = within("model", **settings)
     values = {ARGUMENT_OF_SETTING[name]: value for name, value in dotted.items() if name in ARGUMENT_OF_SETTING}
+    # Only MLA's YaRN takes this flag. Linear scaling has another, so the value is set aside for both.
     rope_factor = values.pop("rotary_scaling_factor", 1)
     has_gqa = model.num_kv_heads != model.heads
     has_bias = bool(settings["bias"] or settings.get("mlp_bias"))

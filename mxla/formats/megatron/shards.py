@@ -53,6 +53,7 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.fields = state if isinstance(state, dict) else {}
 
+    # What pickle does to an object that it takes for a callable, a dictionary or a list.
     def _ignore(self, *_: Any, **__: Any) -> None:
         pass
 
@@ -180,8 +181,8 @@ class Shards:
             if starts[0] < first + len(result) and first < starts[0] + sizes[0]:
                 with self._reading(location["relative_path"]):
                     chunk = self._load(location).reshape(sizes)
-                    part = chunk[max(first - starts[0], 0) :][: len(result)]
-                    corner = (max(starts[0] - first, 0), *starts[1:])
+                    part = chunk[max(first - starts[0], 0) :][: len(result)]  # What lies in that range.
+                    corner = (max(starts[0] - first, 0), *starts[1:])  # Where `part` begins in `result`.
                     box = tuple(slice(start, start + size) for start, size in zip(corner, part.shape, strict=True))
                     result[box] = part
                 filled += part.size
