@@ -82,6 +82,7 @@ class Run:
     def evaluate(self) -> float:
         """Computes the latest checkpoint's mean loss on the run's validation data, on this machine's devices."""
         config = latest_checkpoint(self.path).config
+        # The parts of a resumed trainer, in which `start` has the checkpoint's state. Nothing is written to the folder.
         parts = set_up(on_these_devices(config), out=self.path, read_only=True)
         batches = validation_batches(parts.datasets, parts.start.counters.steps)
         return mean_loss(batches, parts.start.state.weights, parts.compiler, parts.job)

@@ -45,6 +45,7 @@ def serve(
         raise InputError("The API key must be printable ASCII without spaces, and not empty.")
 
     with listen(host, port) as listener:  # Bound first, so that a busy port is reported before the model loads.
+        # With command="serve", it refuses the overrides that a server does not take, and a model without a KV cache.
         generator = Generator(model, overrides, command="serve", generation_config=generation_config)
         engine = _build_engine(generator, context, slots, chunk, cache_tokens)
         _warm_up(engine)
@@ -77,7 +78,7 @@ def _build_engine(
 
 def _warm_up(engine: Engine) -> None:
     """Compiles every batch shape, so that no request waits for the compiler."""
-    limits = engine.limits
+    limits = engine.limits  # `pages` counts the KV cache's pages, and `page` the tokens in one.
     _log.info(
         "context %d, %d slots, %d cached tokens; compiling %d shapes",
         limits.length,

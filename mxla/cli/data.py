@@ -71,6 +71,7 @@ def prepare(
     from mxla.data.store.conversion import prepare_files
     from mxla.monitoring.progress import showing_log
 
+    # The keys are fields of `DataConfig`, the `data` section of a run's settings.
     settings = {
         "tokenizer": tokenizer,
         "text_key": text_key,

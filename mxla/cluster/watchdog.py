@@ -2,7 +2,8 @@
 
 A *job* is all the processes that train together, and a rank is one of them. Code that could hang runs within
 `with watchdog.deadline(...)`, which does for it what the timeout of a `torch.distributed` process group does for a
-collective. `Timers` knows the *phase* that the main thread is in, such as "data" or "save".
+collective. `Timers` knows the *phase* that the main thread is in, such as "data" or "save". A thread that
+`distributed.py` starts calls `note_heartbeat` and `answer_inquiry` when another rank's heartbeat or question arrives.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ LAUNCHER = "MXLA_LAUNCHER"  # The environment variable with the launcher's proce
 _TICK_SECONDS = 0.1
 _STALL_SECONDS = 0.03  # A tick that is later than this counts as a stall of the process.
 _SILENCE_SECONDS = 30  # Each rank listens for the next rank's heartbeat, and gives up after this long without one.
-# The phases in which a rank keeps the others waiting, each with the words for it in an error.
+# The phases in which a rank keeps the others waiting, each with the words for it in an error. A key must match
+# the name in a `with timers(...)`, and "host" is the phase outside all of those.
 _ACTIVITIES = {"data": "waiting for data", "host": "busy on the host", "save": "saving"}
 
 
@@ -128,7 +130,7 @@ class Watchdog:
     def end_job(self, reason: str) -> None:
         """Collects every rank's stacks and activity, and ends the job with an error that names the culprit."""
         self._dump_stacks(self.folder)
-        activities = self.group.inquire(self.timers.doing, str(self.folder or ""))
+        activities = self.group.inquire(self.timers.doing, question=str(self.folder or ""))  # See `answer_inquiry`.
         message = f"{reason}: {blame(activities, self.group.size)}."
         if self.folder:
             message += f" The stacks are in {self.folder / 'stacks'}."

@@ -63,14 +63,13 @@ def plan(
         raise InputError("There is no model to plan for: give --model PRESET or a YAML file.")
     if hlo is not None and not Path(hlo).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {hlo}: its folder does not exist.")
-    fixed_settings = user_set_keys(overrides, model, config)
+    fixed_settings = user_set_keys(overrides, model, config)  # The names of those that the search must not change.
     settings = with_vocabulary(
         Config.from_settings(*config_sources(model, config), search_defaults(fixed_settings), overrides)
     )
     if settings.precision.compute == "fp8":  # Refuses an FP8 recipe that this GPU or the experts' kernel cannot run.
-        Recipe.of(settings.precision.fp8, Target.planned(gpu), keeps_amax_history=True).check_experts(
-            settings.kernels.moe
-        )
+        recipe = Recipe.of(settings.precision.fp8, Target.planned(gpu), keeps_amax_history=True)
+        recipe.check_experts(settings.kernels.moe)
     search = Search(settings, gpu, fixed_settings)
 
     train = settings.train
@@ -160,7 +159,7 @@ def _train_command(config: Config | str | os.PathLike[str] | None, model: str | 
 
 def _estimated_row(estimate: Estimate, workload: _Workload, command: str) -> LayoutRow:
     """Returns a layout's figures. Its `basis` says of each figure how it was found."""
-    seconds = sum(estimate.time)
+    seconds = sum(estimate.time)  # `time` is a named tuple of the parts of one step.
     hours = workload.tokens / workload.tokens_per_step * seconds / 3600
     tokens_per_second_per_gpu = workload.tokens_per_step / seconds / workload.gpus
     row: LayoutRow = {
@@ -224,7 +223,7 @@ def _add_compiled_figures(
     row["collectives"] = _totals_by_collective(stats)
     row["kernels"] = {name: getattr(kernels, name) for name in train_step.kernel_shapes}
     row["stand_ins"] = stand_ins(train_step)  # The backends that replace cuDNN's, which only a GPU can compile.
-    # The calls of libraries such as cuBLAS, and of Pallas kernels.
+    # The calls of libraries such as cuBLAS, whose names XLA starts with "__", and of Pallas (Mosaic) kernels.
     row["calls"] = {name: float(times) for name, times in stats.calls.items() if name.startswith(("__", "mosaic"))}
     compiled_keys = ("compiled_memory_gib", "compiled_host_gib", "fits", "collectives", "kernels", "stand_ins", "calls")
     row["basis"] |= dict.fromkeys(compiled_keys, "compiled")

@@ -44,10 +44,11 @@ class Compiler:
         """
         train_step = self.train_step
         # Resident weights are those sharded over data-parallel ranks, which are all-gathered once a step and then kept.
+        # With them, the shared program runs a first and a last microbatch, so it needs two (`runtime/gradients.py`).
         needs_own_program = microbatches == 1 and train_step.layout.has_resident_weights
         count = None if train_step.config.train.rampup and not needs_own_program else microbatches
         if count not in self.steps:
-            kernels = self.kernels
+            kernels = self.kernels  # The first use chooses them, under a deadline and a timer of its own.
             self._startup_timer.end(None)  # The time up to here counts for no phase of the start-up.
             with self._compiling("the compiling"):
                 compiled = train_step.lower_train(kernels, count).compile(train_step.compiler_options)
@@ -74,13 +75,13 @@ class Compiler:
     @functools.cached_property
     def kernel_choices(self) -> dict[str, KernelChoice]:
         """Each operation's backend. Rank 0 chooses for all, and keeps the choices in the run's `kernels.json`."""
-        record = None
+        choices_file = None
         if self._out:
             self._out.mkdir(parents=True, exist_ok=True)
-            record = self._out / "kernels.json"
+            choices_file = self._out / "kernels.json"
         self._startup_timer.end(None)
         with self._compiling("the choice of kernels"):
-            choices = kernel_choices(self.train_step, record, self._job.group, self._job.watchdog)
+            choices = kernel_choices(self.train_step, choices_file, self._job.group, self._job.watchdog)
         self._startup_timer.end("compile")
         return choices
 

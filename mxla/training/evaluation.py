@@ -46,13 +46,13 @@ def mean_loss(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: 
     targets = 0.0
     with job.timers("evaluate"):
         for index, raw_batch in enumerate(batches):
-            batch = validate_and_fill_batch(raw_batch, config, rows=None)
+            batch = validate_and_fill_batch(raw_batch, config, rows=None)  # None allows any number of rows.
             if index == 0:
                 assert_same_batch(batch, job.group)
             for first in range(0, len(batch["tokens"]), batch_size):
                 part = {name: array[first : first + batch_size] for name, array in batch.items()}
                 with job.watchdog.deadline("the evaluation", config.cluster.wait_seconds, check_heartbeat=True):
-                    job.group.count_program()  # The group counts the device programs that span its processes.
+                    job.group.count_program()  # Notes a program that would hang if another process had exited.
                     loss_sum += float(evaluate_step(weights, train_step.place(part)))
             targets += float(batch["loss_mask"].sum(dtype=np.float64))
     if not targets:
@@ -121,7 +121,7 @@ def score(
         batch = validate_and_fill_batch(builder.batch(samples, indices, transform), config, rows=None)
         is_target = batch["loss_mask"] > 0
         tokens += int(is_target.sum())
-        # A reply begins at each target that does not follow another.
+        # A reply begins at each target that does not follow another. `layers/lm_head.py` counts the right ones alike.
         answers += int((np.diff(is_target, prepend=False) & is_target).sum())
         # Each result is read one batch late, so that the devices work while the host prepares the next.
         previous = in_flight
@@ -130,6 +130,7 @@ def score(
         advance(len(indices))
     nats, right = (totals + np.asarray(in_flight)).tolist()
     text_bytes = _count_bytes(samples, tokenizer) if builder.scores_running_text else None
+    # Of the examples that are too long, those that were truncated have been scored.
     left_out = sum(overlong.examples - overlong.truncated for overlong in left_out_of(samples))
     if not replies:
         return Score(nats, tokens, text_bytes, left_out)

@@ -47,6 +47,7 @@ def check_start(config: Config, saved_model: SavedModel | None, tokenizer: Token
         if old[name] != new[name]:
             _log.warning("model.%s is %s, but the weights were trained with %s", name, new[name], old[name])
 
+    # Tokens may be added by a larger tokenizer or by a larger `vocab_size`. Either way their rows are untrained.
     added_by_tokenizer = 0
     if tokenizer and (saved := readable_tokenizer(saved_model)) and saved != tokenizer.description:
         added_by_tokenizer = tokenizer.size - restore_tokenizer(saved).size
@@ -101,7 +102,7 @@ def _untrained(saved_model: SavedModel, tokens: Sequence[int]) -> list[int]:
 
     def count_twins(token: int) -> int:
         squared_distances = squared_norms - 2 * (table @ table[token]) + squared_norms[token]
-        return int((squared_distances < threshold).sum()) - 1
+        return int((squared_distances < threshold).sum()) - 1  # Without the token itself.
 
     return [token for token in tokens if token < len(table) and count_twins(token) > 0]
 
@@ -116,8 +117,9 @@ def export_metadata(
     """
     inherited = saved_model.export_metadata if saved_model else ExportMetadata()
     new_stops = model_family(config.model).stop_tokens(tokenizer, chats=chats) if tokenizer else []
+    # `token_ids` goes into config.json, with null for an unknown id, and `generation` into generation_config.json.
     token_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | inherited.token_ids
-    if tokenizer and tokenizer.start and token_ids["bos_token_id"] is None:
+    if tokenizer and tokenizer.start and token_ids["bos_token_id"] is None:  # `start` is the ids before a text.
         token_ids["bos_token_id"] = tokenizer.start[0]
     generation = {name: value for name, value in token_ids.items() if value is not None} | inherited.generation
     stops = list(dict.fromkeys(token for token in inherited.stops + new_stops if token is not None))

@@ -1,6 +1,8 @@
 """The settings that a run inherits from its own checkpoint, or from the model that it starts from.
 
 Throughout, `given` holds the settings that the user has set, by dotted name. Those are never overridden.
+A *resume* is a run's restart from its own checkpoint. A setting's *marker* is the `OnResume` value in its type, which
+`resume_rule` looks up: "inherited" means that a resume takes the checkpoint's value if the user gives none.
 A new run "takes over a position" if `checkpoint.take_over` makes it go on from another run's step and sample count.
 """
 
@@ -52,6 +54,7 @@ def _not_given(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
 def _turned_off(given: Mapping[str, Any]) -> tuple[str, ...]:
     """Returns the prefixes of the settings that the given ones leave without effect.
 
+    Inheriting those would fail validation, which refuses a setting that differs from its default but has no effect.
     For example, `optimizer.name=adamw` turns off `optimizer.muon.`. A given value may still be unparsed text. Each
     default of `given.get` is one under which nothing is turned off.
     """
@@ -75,7 +78,7 @@ def _is_inherited(name: str, saved: Config, given: Collection[str]) -> bool:
             | OnResume.INHERITED_AND_FIXED_IF_TRUNCATING
         ):
             return True
-        case OnResume.FIXED_AND_INHERITED_WITH_LORA:
+        case OnResume.FIXED_AND_INHERITED_WITH_LORA:  # Inheritance alone must never turn LoRA on.
             return any(key.startswith("lora.") for key in given)
         case OnResume.INHERITED_IF_FINE_TUNING_DEFAULT:
             # This marks `train.micro_batch_size`, for which 1 is a fine-tune's default with long sequences.

@@ -39,7 +39,7 @@ def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]
             for callback in callbacks:
                 callback.before_step(step)
             if trainer.job.rank == 0:
-                tell_launcher(step.number)
+                tell_launcher(step.number)  # So that it can tell if restarts keep failing at one step.
             step.result = trainer.step()
             pause_requests = [callback.after_step(step) for callback in callbacks]
 
@@ -53,7 +53,8 @@ def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]
                         trainer.compiled_step()  # Compiles the next step, if its batch size is new.
                 metrics.restart_clock()
             elif step.result["loss"].is_ready():
-                # A step with host callbacks has ended by now, and must not be charged the next step's time.
+                # A step whose program calls back into Python (JAX's host callbacks, not this loop's) has ended by now,
+                # and must not be charged the next step's time.
                 metrics.finish_step()
             stop_reason = step.stop_reason
     return stop_reason
@@ -125,8 +126,8 @@ def _recording_events(trainer: Trainer, signals: StopHandler) -> Iterator[None]:
     group = trainer.job.group
     group.on_abort.append(lambda reason: events.append("fault", trainer.steps_done, reason))
     try:
-        trainer.store.begin()
-        describe(trainer)
+        trainer.store.begin()  # Takes the lock, which `wait_for_save` frees.
+        describe(trainer)  # Logs what is about to be trained. It may evaluate the model, so every rank calls it.
         if group.rank == 0:
             write_config(trainer.out, trainer.config)
         facts = speed_facts(trainer) | {"resumed": trainer.store.resumed}
@@ -152,6 +153,7 @@ def _record_end(trainer: Trainer, signals: StopHandler, stop_reason: str | None)
     """Records why the loop ended, and gives all processes the same first signal, and so the same exit status."""
     step = trainer.steps_done
     signals.run_is_complete = step == trainer.config.train.steps
+    # The `Checkpoints` callback has saved this step. `event_log.py` finds saves by a text that starts with `SAVED`.
     if signals.run_is_complete:
         trainer.events.log("finish", step, f"{SAVED} {step} in {trainer.out}")
     else:

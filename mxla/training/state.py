@@ -89,6 +89,7 @@ class TrainStateManager:
         def with_sharding(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
             param_spec = param_spec_of(path, leaf, sharded_model.param_specs)
             partition = param_spec.spec if param_spec else PartitionSpec()
+            # `path[0]` is the field of `TrainState`, so the remainders are offloaded with the optimizer's state.
             is_offloaded = param_spec and self._config.offload.optimizer and path[0].name != "weights"
             sharding = sharded_model.on_host(partition) if is_offloaded else sharded_model.sharding(partition)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
@@ -142,7 +143,8 @@ class TrainStateManager:
     ) -> tuple[TrainState, Arrays]:
         """Returns the state after one optimizer step, and the update's metrics. It is traced into the train step.
 
-        If the loss or the gradient is not finite, the step is skipped: only the loss scale can then change.
+        If the loss or the gradient is not finite, or the loss is over `scalars.loss_limit`, the step is skipped: only
+        the loss scale can then change. `gradients` come multiplied by any loss scale.
         `statistics` are what the blocks counted in the step, such as the experts' loads, and update the buffers.
         """
         sharded_model = self._sharded_model
@@ -169,8 +171,9 @@ class TrainStateManager:
             weights, remainders = split_masters(new_masters, self._split_keys)
             # The built-in optimizer's update is finite whenever the gradient is. A user's need not be.
             apply_update &= jnp.isfinite(optax.tree.norm(updates))
+        # Buffers, such as the router biases, must not move while the layers that have them are frozen.
         is_frozen = config.lora or "decoder" in config.train.frozen
-        buffers = {} if is_frozen else sharded_model.after_step(state.weights, statistics)  # Such as router biases.
+        buffers = {} if is_frozen else sharded_model.after_step(state.weights, statistics)
         new_state = TrainState(state.weights | weights | buffers, optimizer_state, remainders, state.loss_scale)
         metrics = {"grad_norm": norm, "skipped": ~apply_update}
 
@@ -179,13 +182,14 @@ class TrainStateManager:
             return new if sharding.memory_kind == HOST else jnp.where(apply_update, new, old)
 
         new_state = jax.tree.map(new_or_old, self.shardings, new_state, state)
-        for key, observed in observations.items():
+        for key, observed in observations.items():  # These follow `is_valid`, so that an FP8 warm-up updates them.
             history = state.weights[key]
             new_state.weights[key] = jnp.where(
                 is_valid, update_history(history, observed, config.precision.fp8.history), history
             )
         if scale := state.loss_scale:
             settings = config.precision.loss_scale
+            # Only the gradient is scaled. A bad loss, or a bad gradient at the lowest scale, is divergence instead.
             overflow = jnp.isfinite(loss) & ~jnp.isfinite(norm) & loss_scale_may_fall(settings, scale)
             new_scale = update_loss_scale(settings, scale, overflow=overflow, taken=apply_update)
             new_state = new_state._replace(loss_scale=new_scale)

@@ -47,6 +47,7 @@ def make_app(served: ServedModel, service: Service, api_key: str | None) -> fast
         if not api_key:
             return
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        # Starlette decodes headers as Latin-1, so this gives back the client's bytes. The comparison's time is fixed.
         if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), api_key.encode()):
             raise RefusalError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
@@ -56,7 +57,7 @@ def make_app(served: ServedModel, service: Service, api_key: str | None) -> fast
             refusal = error
         elif isinstance(error, HTTPException):  # An unknown route or method.
             refusal = RefusalError(error.status_code, f"{error.detail}. The routes are: {', '.join(routes)}.")
-        else:
+        else:  # An `InputError`.
             refusal = RefusalError(400, str(error))
         service.metrics.refusals.labels(refusal.status).inc()
         return _json_response(refusal.body, refusal.status)
@@ -66,7 +67,7 @@ def make_app(served: ServedModel, service: Service, api_key: str | None) -> fast
 
         async def route(http: fastapi.Request) -> Response:
             body = await run_in_threadpool(body_type.parse, await _read_body(http))
-            service.check_capacity(body.num_sequences())  # Before the work of tokenizing.
+            service.check_capacity(body.num_sequences())  # Refuses too many, before the work of tokenizing.
             requests = await run_in_threadpool(body.requests, served)
             deltas = service.generate(requests)
             if isinstance(body, OpenAiBody) and body.stream:

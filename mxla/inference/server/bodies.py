@@ -49,6 +49,7 @@ class ServedModel:
         if requested.penalizes and not self.prompts.sampling.penalizes:
             message = "repetition_penalty is not supported, as the model's generation config has none: leave it out."
             raise RefusalError(400, message, param="repetition_penalty")
+        # The temperature is 1 only if neither the request nor the model has one.
         return requested.over(self.prompts.sampling, temperature=1.0)
 
     def max_tokens(self, prompt: Sequence[int], requested: int | None, default: int) -> int:
@@ -136,4 +137,6 @@ def sequence_seed(seed: int | None, index: int) -> list[int]:
     Sequence 0 samples as `mxla generate --seed` does.
     """
     base = secrets.randbits(64) if seed is None else seed % 2**64
+    # The list goes to NumPy's `SeedSequence`, as 32-bit words. Without the 0, [base, index] could equal the two words
+    # of another 64-bit seed.
     return [base] if index == 0 else [base, 0, index]

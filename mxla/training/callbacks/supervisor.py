@@ -16,7 +16,8 @@ from mxla.training.callbacks import Callback, Step
 from mxla.training.callbacks.metrics import Metrics
 from mxla.training.trainer import Trainer
 
-_STEP_PHASES = ("data", "host", "device", "sync")  # The timers' phases that make up a step.
+# The phases that make up a step, by their names in `with job.timers(...)`. "host" is the time outside all phases.
+_STEP_PHASES = ("data", "host", "device", "sync")
 _SAVE_SHARE = 0.05  # The fraction of the time limit that is kept free for saving, until a write has been timed.
 
 
@@ -57,6 +58,7 @@ class Supervisor(Callback):
         report = self._report()
 
         def decide(reports: list[_RankReport]) -> str | None:
+            """Runs on rank 0 alone. It logs stragglers, notes the peak memory, and returns any reason to stop."""
             self._log_stragglers(step, self._stragglers.after_step(reports))
             self._gauges["peak_memory_gib"] = _largest_gib(of_rank["peak"] for of_rank in reports)
             for of_rank in reports:
@@ -107,7 +109,7 @@ class Supervisor(Callback):
         if not minutes:
             return False
         limit = 60 * minutes
-        saving = self._longest_save_seconds + 2 * longest_write if longest_write else _SAVE_SHARE * limit
+        saving = (self._longest_save_seconds + 2 * longest_write) if longest_write else _SAVE_SHARE * limit
         return time.monotonic() - self._began + 2 * step_seconds + saving > limit
 
     def _is_probe_due(self, step: Step) -> bool:
