@@ -23,12 +23,12 @@ _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
 )
 _FURTHER_ROLES = {"developer": "system", "function": "tool", "function_response": "tool"}
 _BLOCK_KEYS = ("reasoning_details", "thinking_blocks")  # Reasoning as lists of blocks: OpenRouter's and LiteLLM's.
-# The flags by which datasets say whether a message is trained on. A loss weight of 1 is also accepted on a message that
-# is no reply, a true mask means not trained, and the partial keys, which select parts of a message, are refused.
-_LOSS_KEYS = ("weight", "loss_weight", "loss_scale")
+# The flags by which datasets say whether one message is trained on. `row_parts.py` reads those of a whole row.
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")  # 1 means trained. On a message that is no reply, it is ignored.
+# True means trained, which is refused on a message that is no reply.
 _TRAIN_KEYS = ("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "label")
-_MASK_KEYS = ("mask", "masked")
-_PARTIAL_KEYS = ("train_detail", "training_detail")
+_MASK_KEYS = ("mask", "masked")  # True means not trained.
+_PARTIAL_KEYS = ("train_detail", "training_detail")  # They select parts of a message, and are refused.
 
 
 class BadEntryError(ValueError):
@@ -70,7 +70,9 @@ def with_tool_keys_moved(conversation: Conversation, is_printed: Callable[[str, 
             value = parsed_or_kept(message.pop(key))
             if not value:
                 continue
-            if isinstance(value, str) or message["role"] != ("assistant" if key == "function_calls" else "system"):
+            is_not_json = isinstance(value, str)
+            expected_role = "assistant" if key == "function_calls" else "system"
+            if is_not_json or message["role"] != expected_role:
                 raise BadEntryError(
                     f"the chat template leaves out the `{key}` of message {number}. Give tools as the row's `tools` "
                     "and calls as a reply's `tool_calls`, both in JSON."
@@ -169,27 +171,28 @@ def _normalized(turn: Message) -> Message:
     content = turn.get(text_key)
     calls = from_json(turn.pop("tool_calls", None) or turn.pop("function_call", None), "tool_calls")
     thoughts = [turn.pop(key) for key in REASONING_KEYS if key in turn]
-    if role == "function_call":
+    if role == "function_call":  # ShareGPT writes a call as a turn of its own, whose text is the call's JSON.
         calls = from_json(turn.pop(text_key, None), "a function_call")
         turn[role_key] = "assistant"
     elif role in _FURTHER_ROLES:
         role = turn[role_key] = _FURTHER_ROLES[role]
     if role in ("tool", "observation") and isinstance(content, dict | list | int | float) and not _are_parts(content):
+        # A tool's result is data here, and a chat template needs text.
         turn[text_key] = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list) and _are_parts(content):
-        hidden = [part for part in content if part["type"] in REASONING_KEYS]
-        thoughts.append("".join(str(part.get(part["type"]) or part.get("text") or "") for part in hidden))
+        reasoning_parts = [part for part in content if part["type"] in REASONING_KEYS]
+        thoughts.append("".join(str(part.get(part["type"]) or part.get("text") or "") for part in reasoning_parts))
         turn[text_key] = [part for part in content if part["type"] not in REASONING_KEYS]
     if not content and turn.get("refusal"):
         turn[text_key] = turn.pop("refusal")
     if calls:
         turn["tool_calls"] = _as_calls(calls)
     if any(turn.get(key) for key in TOOL_KEYS):
-        turn.setdefault(text_key, "")
+        turn.setdefault(text_key, "")  # Otherwise `_as_message` would refuse the turn for having no content.
     for key in _BLOCK_KEYS:
         if blocks := from_json(turn.pop(key, None), key):
-            thoughts.append(_reasoning_in(blocks, key, next(filter(None, thoughts), None)))
-    if thoughts := [thought for thought in thoughts if thought]:
+            thoughts.append(_reasoning_in(blocks, key, stated=next(filter(None, thoughts), None)))
+    if thoughts := [thought for thought in thoughts if thought]:  # A turn may give the same text in several ways.
         if not isinstance(thoughts[0], str) or thoughts.count(thoughts[0]) < len(thoughts):
             raise BadEntryError(f"a message's reasoning is one text, under one of {', '.join(REASONING_KEYS)}.")
         turn["reasoning_content"] = thoughts[0]
@@ -267,7 +270,7 @@ def _with_weight(message: Message) -> Message:
     reply.
     """
     decisions = set()
-    for key in (*_LOSS_KEYS, *_TRAIN_KEYS, *_MASK_KEYS):
+    for key in (*_WEIGHT_KEYS, *_TRAIN_KEYS, *_MASK_KEYS):
         # A `label` that is no boolean is something else, such as a class.
         if key not in message or (key == "label" and not isinstance(message[key], bool)):
             continue
@@ -278,7 +281,7 @@ def _with_weight(message: Message) -> Message:
         if value not in (0, 1):
             raise BadEntryError(f"a message is trained or not, so its `{key}` is 0, 1, true or false.")
         trained = bool(value) != (key in _MASK_KEYS)
-        if trained and message["role"] != "assistant" and key not in _LOSS_KEYS:
+        if trained and message["role"] != "assistant" and key not in _WEIGHT_KEYS:
             raise BadEntryError(f"`{key}` asks to train on a {message['role'][:40]} message, but only replies are.")
         decisions.add(trained)
     if key_of_parts := next((key for key in _PARTIAL_KEYS if message.get(key)), None):

@@ -11,6 +11,7 @@ from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Message, as_m
 
 type RowFields = dict[str, Any]  # A dataset row's cells by column name. `KEYS` lists those that are read here.
 
+# A loss flag here is a cell of the row, and decides about the whole row. `messages.py` reads those of single messages.
 _TRAIN_KEYS = ("train", "training", "trainable")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask")
 _REPLY_KEYS = ("completion", "response")
@@ -112,9 +113,11 @@ def whole_pair(asked: list[Message], answered: list[Message], row: RowFields) ->
     goes into the completion's last reply.
     """
     history = _history(row)
-    start = next((n for n, message in enumerate(asked) if message["role"] != "system"), len(asked))
-    if not (len(asked) - start > len(history) and _is_repeated_in(history, asked)):
-        asked = [*asked[:start], *history, *asked[start:]]
+    first_turn = next((n for n, message in enumerate(asked) if message["role"] != "system"), len(asked))
+    # A prompt that includes the history has at least one turn more: its own question.
+    includes_history = len(asked) - first_turn > len(history) and _is_repeated_in(history, asked)
+    if not includes_history:
+        asked = [*asked[:first_turn], *history, *asked[first_turn:]]
     for key in REASONING_KEYS:
         answered = _with_reasoning(answered, key, row)
     return asked, answered
@@ -140,7 +143,7 @@ def _with_reply(messages: list[Message], key: str, row: RowFields) -> list[Messa
         reply = [reply]
     is_repeated = _is_repeated_in(reply, [message for message in messages if message["role"] == "assistant"])
     if last["role"] == "assistant":
-        if is_repeated or not isinstance(reply, str | list):
+        if is_repeated or not isinstance(reply, str | list):  # Any other cell, such as a number, is metadata.
             return messages
     elif is_repeated and "prompt" in row and not _is_repeated_in(last, [listed_turns(row["prompt"])]):
         return messages  # The row's prompt and reply are an earlier exchange.
@@ -155,13 +158,13 @@ def _with_reasoning(messages: list[Message], key: str, row: RowFields) -> list[M
         return messages
     thought = row[key]
     last = messages[-1] if messages else {}
-    written, tag, _ = last.get("content", "").rpartition("</think>")
+    inline_reasoning, end_tag, _ = last.get("content", "").rpartition("</think>")
     if last.get("role") == "assistant" and isinstance(thought, str):
-        if not (tag or last.get("reasoning_content")):
+        if not (end_tag or last.get("reasoning_content")):
             # A single word could occur in the reply by chance.
             is_repeated = _is_repeated_in(thought, [last]) and len(thought.split()) > 1
             return messages if is_repeated else [*messages[:-1], last | {"reasoning_content": thought}]
-        if _is_repeated_in(thought, [written, last.get("reasoning_content", "")]):
+        if _is_repeated_in(thought, [inline_reasoning, last.get("reasoning_content", "")]):
             return messages
     raise BadEntryError(f"the row's `{key}` is not the one text of its last reply's reasoning: put it into its reply.")
 

@@ -183,10 +183,12 @@ class Blends:
                 "other rows, so samples would repeat. Keep train.seq_len, the packing, the validation split and its "
                 "files as they were, or start a run with data.keep_positions=false, which accepts that."
             ) from None
-        for number, row_set in enumerate(self._sets_for(weights)):
-            # A source that was edited is a new one, but the old shuffle would bring much the same rows again.
-            if starts[number] is fresh[number] and any(source.name in old_names for source in row_set.sources):
-                starts[number] = dataclasses.replace(fresh[number], key=fresh[number].key + salt)
+        for set_index, row_set in enumerate(self._sets_for(weights)):
+            # `continue_positions` returns the very object from `fresh` if nobody has read the set's files.
+            is_unread = starts[set_index] is fresh[set_index]
+            # Unread files under an old name were edited. The old shuffle would bring much the same rows again.
+            if is_unread and any(source.name in old_names for source in row_set.sources):
+                starts[set_index] = dataclasses.replace(fresh[set_index], key=fresh[set_index].key + salt)
         self._earlier_positions = list(before)
         self._generation = generation
         self.phases.append(Phase(first, weights, starts))
@@ -207,15 +209,16 @@ class Blends:
         """Returns the phase in which every row set is at its start."""
         config = self._config
         starts = []
-        for number, (sources, rows, _) in enumerate(self._sets_for(weights)):
+        for set_index, (sources, rows, _) in enumerate(self._sets_for(weights)):
             files = Stream.joined(source.stream for source in sources).inputs()
             # `window` is a row's length if rows are windows of packed text. `cut` sums up the settings that decide the
-            # rows, so that a later run can tell whether it has the same ones. `key` seeds the shuffle.
+            # rows, so that a later run can tell whether it has the same ones. `key` seeds the shuffle. Checkpoints
+            # store both strings, so their formats must not change.
             window = config.train.seq_len if self._builder.packs_text(sources[0].stream) else None
             cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
             if sources[-1].stream.supervised:
                 cut += f" {config.data.pack_tokens}"
-            key = f"{config.train.seed}:{number}"
+            key = f"{config.train.seed}:{set_index}"
             starts.append(Position(files=files, cut=cut, window=window, size=rows.size, key=key))
         return Phase(first=0, weights=weights, starts=starts)
 

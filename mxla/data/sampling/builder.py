@@ -92,7 +92,8 @@ class SampleBuilder:
         if stream.supervised:
             return split_between_documents(stream, shares)
         if self.splits_as_megatron:
-            return [stream.cut_at_sequences(*bounds) for bounds in split_bounds(shares, stream.sequences)[:2]]
+            training, validation, _ = split_bounds(shares, stream.sequences)
+            return [stream.cut_at_sequences(*training), stream.cut_at_sequences(*validation)]
         held_out = max(round(len(stream) * shares[1]), 2) if shares[1] else 0  # One label needs two tokens.
         cut = max(len(stream) - held_out, 0)
         return [stream.cut_at_tokens(0, cut), stream.cut_at_tokens(cut, len(stream))]
@@ -141,7 +142,10 @@ class SampleBuilder:
     # Megatron's order.
 
     def megatron_dataset(self, tokenizer: Tokenizer) -> Callable[..., Any] | None:
-        """Returns a constructor of one source's dataset in Megatron's order, or None to sample as `GPTDataset` does."""
+        """Returns a constructor of one source's dataset in Megatron's order, or None to sample as `GPTDataset` does.
+
+        It becomes the `order_source` of `MegatronOrder`, which says how it is called and what the dataset must have.
+        """
         return None
 
     def megatron_epoch_size(self, name: str, stream: Stream, dataset: Any) -> float:
@@ -174,5 +178,5 @@ class SampleBuilder:
 def split_between_documents(stream: Stream, shares: Sequence[float]) -> list[Stream]:
     """Splits a stream into a training part and a validation part, which get these shares of its documents."""
     edges = stream.document_edges().tolist()
-    bounds = split_bounds(shares, len(edges) - 1)[:2]
-    return [stream.cut_at_tokens(edges[first], edges[stop]) for first, stop in bounds]
+    training, validation, _ = split_bounds(shares, len(edges) - 1)
+    return [stream.cut_at_tokens(edges[first], edges[stop]) for first, stop in (training, validation)]

@@ -28,7 +28,7 @@ class LengthLimit(NamedTuple):
 def example_edges(part: StreamPart) -> np.ndarray:
     """Returns token offsets [example, 3] in the part's file: each example's start, its prefix's stop, and its stop."""
     indexed = part.file.indexed
-    firsts = indexed.documents[:-1]
+    firsts = indexed.documents[:-1]  # The index of each document's first sequence.
     edges = np.stack([indexed.offsets(sequences) for sequences in (firsts, firsts + 1, indexed.documents[1:])], axis=1)
     return edges[(edges[:, 0] >= part.start) & (edges[:, 0] < part.stop)]
 
@@ -53,9 +53,9 @@ class PrefixedExamples(abc.ABC):
             kept[too_long] = [
                 policy == "truncate" and self._can_truncate(start, stop) for start, stop in edges[too_long, 1:].tolist()
             ]
-            self.left_out += overlong(
-                part.file.name, setting, limit, sizes[too_long], policy, int(kept[too_long].sum())
-            )
+            truncated = int(kept[too_long].sum())
+            # Under the policy "refuse", `overlong` raises an error if any example is too long.
+            self.left_out += overlong(part.file.name, setting, limit, sizes[too_long], policy, truncated)
         self._edges = edges[kept]
         self.size = len(self._edges)
 

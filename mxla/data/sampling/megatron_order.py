@@ -66,11 +66,11 @@ class ShuffledWindows:
         self.epochs = 1 if samples is None else max(-(-(samples * length + extra) // tokens), 1)
         round_up = length - 1 if options.partial else 0
         self.size = (self.epochs * tokens - extra + round_up) // length
-        self._before_last_epoch = ((self.epochs - 1) * tokens - extra) // length
+        self._before_last_epoch = ((self.epochs - 1) * tokens - extra) // length  # The samples of the other epochs.
         # Megatron's `separate_final_epoch`: whether the last epoch is shuffled apart from the others.
-        self.separate = self.epochs > 1 and (samples or 0) - self._before_last_epoch < int(
-            _SEPARATE_BELOW * self.per_epoch
-        )
+        used_of_last_epoch = (samples or 0) - self._before_last_epoch
+        self.separate = self.epochs > 1 and used_of_last_epoch < int(_SEPARATE_BELOW * self.per_epoch)
+        # The arrays are cached on disk under this key and the seed, so it must hold all else that `_build` depends on.
         key = [
             "shuffled",
             stream.identity(by_content=False),
@@ -128,7 +128,7 @@ class MegatronOrder:
     `weights` are the blend weights. With None, each source gives one epoch, or a lone source as many as are needed.
     `samples` is the number of samples asked for, which decides the shuffle; None is one epoch. `size` is the number
     that the blend has, and may differ. `order_source(stream, samples)` builds one source's dataset, and by default is
-    `ShuffledWindows`.
+    `ShuffledWindows`. Any other must also have its `size`, `row`, `epochs` and `separate`.
     """
 
     def __init__(
@@ -156,7 +156,7 @@ class MegatronOrder:
                         f"{options.length} tokens: leave it out, or give data.weights."
                     )
                 self.size = int(sizes.sum() if samples is None else min(sizes.sum(), samples))
-                self._blend = _blend(_normalised(sizes), self.size, sizes if samples is None else None)
+                self._blend = _blend(_normalised(sizes), self.size, limits=sizes if samples is None else None)
             else:
                 assert samples is not None
                 targets = [math.ceil(samples * weight) for weight in _normalised(weights)]
@@ -222,7 +222,8 @@ def greedy_blend(weights: np.ndarray, size: int, limits: np.ndarray | None = Non
     for group in range(0, len(firsts), width):
         places = firsts[group : group + width]  # The index of each lane's first sample.
         early = np.maximum(places - _RUN_UP, 0)
-        starts = _run_lanes(weights, limits, _guess_counts(weights, early), early, _RUN_UP)[0]
+        # `starts` and `ends` are the counts [source, lane] before each lane's first sample and after its last.
+        starts, _, _ = _run_lanes(weights, limits, _guess_counts(weights, early), early, _RUN_UP)
         starts[:, 0] = carried
         ends = np.empty_like(starts)
         lanes = np.arange(len(places))  # Those that have to be run.

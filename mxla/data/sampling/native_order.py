@@ -3,6 +3,9 @@
 It takes the place of Megatron's `BlendedDataset`. A sample is computed from its index, so no table grows with the run's
 length. A *row* is one training sequence, and a *set* is a map-style dataset of rows. A `Position` says how far a set
 has been read, and a `RowOrder` is the set's shuffled order from there on, over all epochs.
+
+A resume rebuilds the order from the weights and the starting positions, so any change to how samples are dealt out
+changes the data of runs that are under way.
 """
 
 import bisect
@@ -49,9 +52,9 @@ class NativeOrder:
 
     def _in_first_half(self, count: int, low: int, high: int) -> int:
         """Counts how many of a node's first `count` samples come from its first half: its share, rounded to nearest."""
-        left = self._weight_sums[(low + high) // 2] - self._weight_sums[low]
-        whole = self._weight_sums[high] - self._weight_sums[low]
-        return (2 * count * left + whole) // (2 * whole)
+        half_weight = self._weight_sums[(low + high) // 2] - self._weight_sums[low]
+        node_weight = self._weight_sums[high] - self._weight_sums[low]
+        return (2 * count * half_weight + node_weight) // (2 * node_weight)
 
     def locate(self, index: int) -> tuple[int, int]:
         """Returns which set the sample at `index` comes from, and how many samples that set has given before it."""
@@ -81,7 +84,8 @@ class NativeOrder:
 
     def row(self, index: int) -> Sample:
         set_index, taken = self.locate(index)
-        return self._sets[set_index].row(self._row_orders[set_index].row(taken))
+        row_index = self._row_orders[set_index].row(taken)
+        return self._sets[set_index].row(row_index)
 
     def positions(self, samples: int) -> list[Position]:
         """Returns each set's position after `samples` samples."""

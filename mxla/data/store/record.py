@@ -19,15 +19,16 @@ import filelock
 from mxla.data.store.indexed import Indexed, open_indexed
 from mxla.errors import InputError
 
-RECORD, DRAFT = ".mxla.json", ".partial"
+RECORD, DRAFT = ".mxla.json", ".partial"  # Suffixes of a prefix.
 _FORMAT = 1
+# All files that this module, `indexed.py` and `prepare.py` write into a draft folder. `draft_folder` refuses others.
 _DRAFT_FILES = ("bin", "idx", "lengths", "documents", "modes", "journal", "record", "tokenizer")
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenRecord:
-    """The content of PREFIX.mxla.json. The field names are its keys."""
+    """The content of PREFIX.mxla.json. The field names are its keys, so a new field needs a default for old files."""
 
     tokenizer: str
     fingerprint: str  # The tokenizer's fingerprint.
@@ -134,8 +135,10 @@ def require_replaceable(prefix: Path, new: Provenance) -> None:
         old = None
     if old is None:
         raise InputError(f"{prefix}.bin exists, and mxla has no record that describes it. {remedy}")
+    # The new command names the same inputs and finds the same files in them, which may have been edited since.
     if old.made_from and set(old.made_from) <= set(new.made_from) and set(old.places) <= set(new.places):
         return
+    # The same content is among the new inputs, perhaps under other paths.
     if old.contents and set(old.contents) <= set(new.contents):
         return
     if not old.made_from and new.made_before(old):

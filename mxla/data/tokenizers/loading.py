@@ -235,6 +235,7 @@ def _added_tokens(file: Path, hf_config: dict[str, Any], tokens_by_role: dict[st
     path = file.with_name("added_tokens.json")
     if not path.exists():
         return added
+    # A token is special if it is named in either of these. They are searched as JSON text, whatever their nesting.
     special = json.dumps([tokens_by_role, hf_config.get("additional_special_tokens")], ensure_ascii=False)
     listed = json.loads(_read_text(path))
     return {index: {"content": text, "special": f'"{text}"' in special} for text, index in listed.items()} | added
@@ -263,6 +264,7 @@ def _as_configured(definition: dict[str, Any], added: _AddedTokens, hf_config: d
     These are further added tokens and, for Llama 2's tokenizer, the rule for where a leading space is put.
     """
     steps = [step.get("type") for step in (definition.get("normalizer") or {}).get("normalizers", [])]
+    # These two normalizers are Llama 2's old way to mark spaces, which transformers replaces with a pre-tokenizer.
     if str(hf_config.get("tokenizer_class")).startswith("LlamaTokenizer") and steps == ["Prepend", "Replace"]:
         where = vocabularies.llamas_spaces(hf_config)
         spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": where, "split": False}
@@ -342,7 +344,7 @@ def _describe_tiktoken(
     lines = [line for line in _read_text(file).splitlines() if line.strip()]
     next_id = max(int(line.split()[1]) for line in lines) + 1
     guessed = _TiktokenFacts("cl100k", end_token or "<|endoftext|>", end_id=next_id, vocabulary_size=next_id + 1)
-    facts = _PUBLISHED.get(len(lines), guessed)
+    facts = _PUBLISHED.get(len(lines), guessed)  # Each line is one token.
     pattern = config.token_pattern or facts.pattern
     special = {facts.end_token: facts.end_id}
     size = facts.vocabulary_size
@@ -359,10 +361,10 @@ def _describe_tiktoken(
             special = {token["content"]: index for index, token in added.items()}
         else:
             special |= _CHAT_TOKENS.get(len(lines), {})
-        if facts.end_token not in special and end_token not in special:
+        if facts.end_token not in special and end_token not in special:  # The added tokens lack an end token.
             special[facts.end_token] = max(facts.end_id, max(special.values()) + 1)
         size = max(size, max(special.values()) + 1)
-    if pattern.isalnum() and pattern not in PATTERNS:
+    if pattern.isalnum() and pattern not in PATTERNS:  # A bare word is a misspelt name, and no regular expression.
         raise InputError(f"data.token_pattern={pattern}: give a regular expression, or one of {', '.join(PATTERNS)}.")
     return {
         "kind": "tiktoken",
