@@ -34,7 +34,7 @@ class LoraAdapter(nnx.Module):
     def __init__(self, weight: nnx.Param, rank: int, scale: float, rngs: nnx.Rngs) -> None:
         inputs, *outputs = weight.shape
         tensor_dim = weight.get_metadata()["tensor_dim"]
-        is_column_parallel = bool(tensor_dim)  # A row-parallel weight has 0, and a replicated one None.
+        is_column_parallel = bool(tensor_dim)  # A row-parallel weight has 0, its input dimension.
         a_DR = jax.random.uniform(rngs.params(), (inputs, rank), jnp.float32, -1, 1) / math.sqrt(inputs)
         self.a = nnx.Param(a_DR, role="adapter", tensor_dim=None if is_column_parallel else 0)
         b_RF = jnp.zeros((rank, *outputs), jnp.float32)
@@ -71,12 +71,15 @@ def _matmul(x_TD: Array, w_DF: Array, scaling: Fp8Scaling | None) -> Array:
     """Returns `x @ w`, computed in FP8 if there is a `scaling`."""
     if scaling is None:
         return x_TD @ w_DF
-    history = None if scaling.histories is None else scaling.histories[0]
+    history = None if scaling.histories is None else scaling.histories[0]  # A linear layer has one matrix.
     return dense.matmul(scaling.recipe, x_TD, w_DF, history)
 
 
 class Projection(nnx.Module):
-    """The base of the tensor-parallel linear layers. The FP8 and LoRA transforms set `scaling` and `adapter`."""
+    """The base of the tensor-parallel linear layers.
+
+    Once a block is built, `layers/fp8.py` and `layers/lora.py` find its projections, and set `scaling` and `adapter`.
+    """
 
     weight: nnx.Param
     scaling: Fp8Scaling | None = None

@@ -3,8 +3,8 @@
 It corresponds to Megatron's `MambaLayer` with its `MambaMixer`. The base class `Residual` applies the input norm and
 adds the residual, around `branch` for whole sequences or around `decode` in generation with a cache.
 
-In array names, G is groups, F a group's features, H heads, R the heads of a group, P a head's channels and N the size
-of the state.
+In array names, B is the batch, S the sequence, D the hidden size, H heads, G groups of heads that share the scan's B
+and C, F a group's features, R the heads of a group, P a head's channels and N the size of the state.
 """
 
 import math
@@ -55,7 +55,8 @@ def _round_through(x: Array, dtype: DTypeLike) -> Array:
 class Mamba(Residual):
     """The input projection, a causal convolution, the selective scan, a gated RMSNorm and the output projection.
 
-    All weights are laid out by group, which tensor parallelism splits. A group's features are z, x, B, C and dt.
+    All weights are laid out by group, which tensor parallelism splits. A group's features are z, x, B, C and dt, in
+    that order. Imports and exports rely on it: see `ByGroup` in `formats/huggingface/weight_transforms.py`.
     """
 
     spec: MambaSpec
@@ -94,8 +95,9 @@ class Mamba(Residual):
         Under context parallelism a rank holds two chunks of each sequence, and `as_chunks` makes each a batch row.
         """
         batch, length = inputs["tokens"].shape
-        starts_BS = make_mask(batch, length, documents_BS=inputs.get("documents")).keys.start
-        return as_chunks(cp_shard(jnp.arange(length) - starts_BS, layout), layout)
+        # The first key that a token could attend to is the start of its document.
+        document_start_BS = make_mask(batch, length, documents_BS=inputs.get("documents")).keys.start
+        return as_chunks(cp_shard(jnp.arange(length) - document_start_BS, layout), layout)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
         """Applies the mixer to whole sequences. The convolution and the state start anew in each document.
@@ -132,6 +134,7 @@ class Mamba(Residual):
         """
         z_BSGF, xbc_BSGF, dt_BSH = self._project(x_BSD, context.layout)
         real_BS = ~context.inputs["padding"]
+        # An unused row has a slot past the last one, so its read is clipped and its write is dropped.
         slot_B = context.inputs["slots"]
         continues_B111 = context.inputs["positions"][:, :1, None, None] > 0
 
@@ -149,6 +152,7 @@ class Mamba(Residual):
         else:
             starts_BS = jnp.zeros_like(real_BS)
             y_BSHP, state_BHPN = xla.scan(*operands, starts_BS, chunk=self.spec.chunk, state_BHPN=state_BHPN)
+        # In a window with `count` real new tokens, the last `conv_width - 1` real inputs begin at index `count`.
         last_inputs = jax.vmap(lambda window, count: lax.dynamic_slice_in_dim(window, count, self.spec.conv_width - 1))
         updates = {"recent": last_inputs(window_BSGF, real_BS.sum(axis=1)), "state": state_BHPN}
         cache = {name: context.cache[name].at[slot_B].set(rows, mode="drop") for name, rows in updates.items()}

@@ -6,7 +6,7 @@ the `layout` of parallel sizes. *Gates* are the routing weights, and *choices* t
 and dropped tokens. `save_matmul_output` marks a value that activation checkpointing may keep.
 
 Array names end in their dimensions: B batch, S sequence, D hidden size, E experts, K a token's top-k choices, and N
-groups of sequences, each of which has its own auxiliary losses.
+groups of `context.aux_loss_group` consecutive sequences, each of which has its own auxiliary losses.
 """
 
 import functools
@@ -62,6 +62,7 @@ class Moe(Residual):
         route: Any = functools.partial(self._route, layout, context.aux_loss_group, context.mode == "train")
         if moe.precision == "float64":
             route = _in_float64(route)
+        # Only the router sees the jitter. The noise is for `random_routing`, and takes the place of the logits.
         noisy_BSD = jitter(x_BSD, moe.jitter, context)
         noise_BSE = noise(moe.experts, context) if moe.random_routing else None
         (gates_BSK, losses), choices_BSK = route((noisy_BSD, self.router[...]), (real_BS, bias_E, noise_BSE))
@@ -125,7 +126,10 @@ class Moe(Residual):
         return loss, statistics
 
     def after_step(self, statistics: Mapping[str, Array]) -> None:
-        """Moves the expert bias of auxiliary-loss-free balancing, from the whole step's load."""
+        """Moves the expert bias of auxiliary-loss-free balancing, from the whole step's load.
+
+        `statistics` are those of `_loss_and_statistics`, summed over the microbatches and the devices.
+        """
         if self.router_bias is not None:
             bias_E = self.router_bias[...]
             self.router_bias[...] = router.moved_bias(bias_E, statistics["expert_tokens"], self.spec.moe.bias_rate)
@@ -145,6 +149,7 @@ def _in_float64(function: Callable[[Any, Any], tuple]) -> Callable[[Any, Any], t
     def backward(arguments: tuple, d_results: Any) -> tuple:
         floats, constants = arguments
         with jax.enable_x64():
+            # Only `results`, the first of the pair, has a gradient.
             _, pullback = jax.vjp(lambda floats: wide(floats, constants)[0], floats)
             (d_floats,) = pullback(d_results)
         return d_floats, None

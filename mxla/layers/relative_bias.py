@@ -14,7 +14,11 @@ from mxla.layers.linear import normal
 
 
 def relative_bias_name(causal: bool) -> str:
-    """Returns the name of the table that all of the decoder's layers share or, if not `causal`, the encoder's."""
+    """Returns the name of the table that all of the decoder's layers share or, if not `causal`, the encoder's.
+
+    `models/t5/architecture.py` registers the table under this name, and an attention block finds it by the same name
+    in `context.shared`. It is also part of the weight's name in checkpoints.
+    """
     return "distances" if causal else "encoder.distances"
 
 

@@ -32,7 +32,7 @@ def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeCo
     uses_sigmoid = config.score == "sigmoid" or (config.score == "sinkhorn" and config.top_k == 1)
     scores_BSE = jax.nn.sigmoid(logits_BSE) if uses_sigmoid else jax.nn.softmax(logits_BSE)
     softmax_after_top_k = config.normalizes and not uses_sigmoid
-    if softmax_after_top_k:
+    if softmax_after_top_k:  # The logits rank the experts as their softmax would.
         scores_BSE = logits_BSE
 
     ranking_BSE = lax.stop_gradient(scores_BSE)
@@ -53,6 +53,7 @@ def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeCo
         choices_BSK = save_routing_choice(_drop_over_capacity(choices_BSK, lax.stop_gradient(gates_BSK), config))
     gates_BSK = jnp.where(choices_BSK < 0, 0, config.scale * gates_BSK)
 
+    # The balance losses need each token's distribution over all experts, whatever the routing weights are.
     probs_BSE = _normalized(jax.nn.sigmoid(logits_BSE)) if config.score == "sigmoid" else jax.nn.softmax(logits_BSE)
     losses = _auxiliary_losses(logits_BSE, probs_BSE, real_BS, config) if training else {}
     return Routing(choices_BSK, gates_BSK, losses)
@@ -72,8 +73,8 @@ def _top_k(ranking_BSE: Array, config: MoeConfig) -> Array:
     if config.top_groups < config.groups:
         grouped_BSGN = ranking_BSE.reshape(*ranking_BSE.shape[:2], config.groups, -1)
         best_in_group_BSGN, _ = lax.top_k(grouped_BSGN, config.scores_per_group)
-        _, best_groups_BSK = lax.top_k(best_in_group_BSGN.sum(axis=-1), config.top_groups)
-        allowed_BSG = (best_groups_BSK[..., None] == jnp.arange(config.groups)).any(axis=2)
+        _, best_groups = lax.top_k(best_in_group_BSGN.sum(axis=-1), config.top_groups)
+        allowed_BSG = (best_groups[..., None] == jnp.arange(config.groups)).any(axis=2)
         ranking_BSE = jnp.where(allowed_BSG[..., None], grouped_BSGN, -jnp.inf).reshape(ranking_BSE.shape)
     _, choices_BSK = lax.top_k(ranking_BSE, config.top_k)
     return choices_BSK
@@ -107,7 +108,9 @@ def _drop_over_capacity(choices_BSK: Array, gates_BSK: Array, config: MoeConfig)
     """
     choices_N = choices_BSK.swapaxes(0, 1).ravel()
     gates_N = gates_BSK.swapaxes(0, 1).ravel()
-    capacity = math.ceil(len(choices_N) / config.experts * min(config.capacity or 0, config.experts))
+    capacity_factor = min(config.capacity or 0, config.experts)  # At `experts`, one expert can take every choice.
+    capacity = math.ceil(len(choices_N) / config.experts * capacity_factor)
+    # Sorts by expert, and within an expert by falling weight or else by position. `lexsort`'s last key counts first.
     order_N = jnp.lexsort([-gates_N, choices_N] if config.drop == "weight" else [choices_N])
     sorted_N = choices_N[order_N]
     # A choice is over capacity if the one `capacity` places before it is of the same expert.

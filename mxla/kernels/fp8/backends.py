@@ -76,5 +76,6 @@ def matmuls_of(name: str, target: Target, *, tile: int = BLOCK, fast: bool = Fal
     """Returns the matmuls of the named backend.
 
     Each expert's rows begin at a multiple of `tile`. `fast` allows a dense matmul to use cuBLAS's fast accumulation.
+    Only `xla` reads those two. The `pallas` kernel always has tiles of 128 rows, as the `pallas` MoE backend does.
     """
     return find_backend(BACKENDS, name, target).call(target, tile, fast)

@@ -1,6 +1,8 @@
 """Checks the FP8 grouped matmuls of the MoE experts against the same matmuls in float32, before training uses them.
 
-`kernels/select.py` calls it. Both sides get the same FP8 operands, so the error is the kernel's and not the cast's.
+`kernels/select.py` calls it for the `pallas` backend, and judges the error. Both sides get the same FP8 operands, so
+the error is the kernel's and not the cast's.
+
 Rows (tokens) are sorted by expert in tiles of `BLOCK` = 128, and expert e has the tiles from edges[e] to edges[e + 1].
 Array names end in their dimensions: R rows, E experts, E1 one more than E, D the model's width, F an expert's hidden
 size.
@@ -19,7 +21,10 @@ from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
 
 
 def error(matmuls: Matmuls, width: int = 384, hidden: int = 512) -> float:
-    """Returns the larger relative error of the two grouped matmuls, for experts of `width` x `hidden`."""
+    """Returns the larger relative error of the two grouped matmuls, for experts of `width` x `hidden`.
+
+    Both sizes must be multiples of `BLOCK`.
+    """
     return float(compile_and_run(jax.jit(functools.partial(_error, matmuls, width, hidden))))
 
 

@@ -46,23 +46,25 @@ def states(
 ) -> Array:
     """Returns the state before each chunk, as [C, H, P, N].
 
-    A chunk multiplies the state by its `across`, and adds outer(weight * v, k) for each of its tokens. `rows` is the
-    batch size: the chunks form so many independent sequences of equal length, and a thread block takes one head of one
-    sequence. `reverse` goes from a sequence's last chunk to its first.
+    A chunk multiplies the state by its `across`, and adds outer(weight * v, k) for each of its tokens. The chunks form
+    `rows` independent sequences of equal length. `reverse` goes from a sequence's last chunk to its first.
+
+    T must be a multiple of `CHUNK`, and P must be `CHANNELS`. The caller, `mamba/hopper.py`, pads and cuts to get
+    that. It passes the batch size as `rows` if each sample is whole chunks, and else 1.
     """
     heads, chunks = across_HC.shape
     _, groups, state_size = k_TGN.shape
     dtype = v_THP.dtype
-    steps = chunks // rows
+    steps = chunks // rows  # The chunks of one sequence.
 
     def mamba_states(
         v: Ref, k: Ref, weights: Ref, across: Ref, out: Ref, ring: Ring, weighted_v: Ref, staging: Ref
     ) -> None:
-        row, head = hopper.divide(lax.axis_index("block"), heads)
+        sequence, head = hopper.divide(lax.axis_index("block"), heads)
 
         def chunk(step: Array) -> Array:
             """Returns the number of the chunk that this block takes at this step."""
-            return row * steps + (steps - 1 - step if reverse else step)
+            return sequence * steps + (steps - 1 - step if reverse else step)
 
         def load(step: Array) -> None:
             tokens = tile_slice(chunk(step), CHUNK)

@@ -28,7 +28,7 @@ _COUNTS = (300, 0, 129)  # Tokens of the checked experts: several tiles, none, a
 def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.Timer]:
     """Returns the named backend's error against the reference, and a function that times it."""
     counts = _COUNTS if target.gpu else (3, 0)  # On a CPU, Pallas kernels run in a slow interpreter.
-    backend = expert_kernels(name, target, shape.activation, max(counts))
+    backend = expert_kernels(name, target, shape.activation, rows=max(counts))
     run = jax.jit(functools.partial(with_gradients, backend))
     inputs = sample(shape, backend.tile, counts)
     results = choice.compile_and_run(run, inputs)
@@ -54,7 +54,7 @@ class TrialInputs(NamedTuple):
 def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> TrialInputs:
     """Returns inputs in which expert e gets `counts[e]` tokens. One unused tile follows the experts' tiles."""
     generator = np.random.default_rng(0)
-    tokens = max(counts) + 20
+    tokens = max(counts) + 20  # Any surplus will do, so that no expert gets every token.
     edges = np.cumsum([0, *(-(-count // tile) for count in counts)], dtype=np.int32)
     rows_TE = np.full((tokens, len(counts)), -1, np.int32)
     sources_R2 = np.full(((edges[-1] + 1) * tile, 2), -1, np.int32)
@@ -86,13 +86,16 @@ def sample(shape: MoeShape, tile: int, counts: tuple[int, ...]) -> TrialInputs:
 
 
 def with_gradients(backend: ExpertKernels, inputs: TrialInputs) -> list[Array]:
-    """Returns the experts' output, then the gradients of the tokens, the routing weights and both projections."""
-    tokens_R1 = inputs.sources_R2[:, :1]
+    """Returns the experts' output, then the gradients of the tokens, the routing weights and both projections.
+
+    `_errors` pairs these with the reference's by position, so the gradients follow the order of `exact`'s arguments.
+    """
+    tokens_R1 = inputs.sources_R2[:, :1]  # The index of each row's token.
     rows_TE = inputs.rows_TE
     gates_R = jnp.where(tokens_R1[:, 0] < 0, 0, inputs.gates_TE[*inputs.sources_R2.T])
     # `gather_sum(x, indices)` sums the indexed rows of x, skipping -1. It both permutes the tokens and combines them.
     work = ExpertRows(backend.gather_sum(inputs.x_TD, tokens_R1), gates_R, inputs.edges_E1)
-    y_RD, up_RF = backend.forward(work, inputs.experts)
+    y_RD, up_RF = backend.forward(work, inputs.experts)  # The up projection is kept for the backward pass.
     dy_RD = backend.gather_sum(inputs.dy_TD, tokens_R1)
     dx_RD, d_gates_R, d_experts = backend.backward(work, inputs.experts, up_RF, dy_RD)
     y_TD = backend.gather_sum(y_RD, rows_TE)

@@ -21,7 +21,8 @@ is 128 columns of the right operand. While they finish a tile, the loads of the 
 number an output tile. `tiles_done` and `steps_done` count what a block has finished, and index the rings.
 
 Array names end in their dimensions: R rows (in a kernel, a consumer's 64), C a panel's columns, E experts, E1 one more
-than E, D the model's width, F an expert's hidden size, and N the columns of output tiles.
+than E, D the model's width, F an expert's hidden size, and N the columns of output tiles. R, D and F must be
+multiples of 128: `moe/hopper.py` pads D and F. The rows after the last expert's tiles are neither read nor written.
 
 Shared parts, from kernels/hopper.py:
     Ring: a TMA pipeline of shared-memory stages, like CUTLASS's PipelineTmaAsync. The producer calls `fill`, and each
@@ -57,8 +58,8 @@ type TileWork = Callable[[Array, Array, Array], None]  # Takes an output tile's 
 class Blocking(NamedTuple):
     """What can be tuned in a grouped matmul. The field names are keys in the tuned tables."""
 
-    stages: int  # Slots in shared memory.
-    depth: int  # The part of the contraction that a slot holds: a GEMM's tile K.
+    stages: int  # The length of the ring in shared memory.
+    depth: int  # The part of the contraction that a stage holds: a GEMM's tile K. It must divide 128.
     band: int  # Rows of tiles in a band: see `tile_coordinates`.
 
 
@@ -110,7 +111,7 @@ class _GroupedMatmul:
         self.dtype = a.dtype
 
     def ring(self) -> Ring:
-        """Returns a ring whose slots hold a tile of `a` and each of its panels of `w`."""
+        """Returns a ring whose stages each hold a tile of `a` and each of its panels of `w`."""
         stages, depth, _ = self.blocking
         panel = (COLUMNS, depth) if self.transposed else (depth, COLUMNS)
         shapes = [(TILE, depth)] + [panel for _ in self.panels(0)]
@@ -365,7 +366,8 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
             _CONSUMERS, [ring], lambda: run(load), lambda warpgroup: run(functools.partial(consume, warpgroup))
         )
 
-    slot = [((blocking.depth, COLUMNS), dtype)] * (1 + panels_per_tile)  # One panel of `a`, then those of `b`.
-    ring = Ring.of(*slot, stages=blocking.stages, consumers=_CONSUMERS)
+    # A stage holds a tile of `a`, then the panels of `b`. All have one shape, since `TILE` equals `COLUMNS`.
+    stage = [((blocking.depth, COLUMNS), dtype)] * (1 + panels_per_tile)
+    ring = Ring.of(*stage, stages=blocking.stages, consumers=_CONSUMERS)
     output = jax.ShapeDtypeStruct((experts, height, width), dtype)
     return _launch(chip, moe_weight_gradients, output, ring, staging_columns=COLUMNS, dtype=dtype)(a_RF, b_RD, edges_E1)

@@ -10,6 +10,8 @@ from jax import Array
 
 from mxla.kernels.moe.rows import Experts
 
+# These are JAX's own functions, against which the kernels' hand-written ones (`_FACTORS` in rows.py) are checked. Both
+# tables need the same keys.
 _ACTIVATIONS = {
     "swiglu": jax.nn.silu,
     "geglu": lambda x: jax.nn.gelu(x, approximate=False),

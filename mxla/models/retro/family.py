@@ -54,8 +54,8 @@ class Retro(ModelFamily):
         A neighbour is two chunks long, since it comes with the chunk that follows it. Outside training the number of
         neighbours may vary. That is `free_dimension`, which counts the batch as dimension 0.
         """
-        chunk = self._retro.chunk
-        shape = (length // chunk, self._retro.neighbours, 2 * chunk)
+        chunk_size = self._retro.chunk
+        shape = (length // chunk_size, self._retro.neighbours, 2 * chunk_size)
         return {"neighbours": InputSpec(shape, required=True, free_dimension=2)}
 
     def extra_inputs(self, batch: Mapping[str, Any], *, training_shapes: bool) -> dict[str, Any]:
@@ -79,16 +79,19 @@ class Retro(ModelFamily):
             raise InputError("RETRO retrieves from one database: name it as data.paths=PREFIX.")
         path = config.data.paths[0]
         database = prompt.open_database(path)
+        # The database must have been built with the model's chunk size and tokenizer.
         require_chunk(database.retrieval, retro, path)
         require_tokenizer(database.prefix, tokenizer, config.data.tokenizer)
         token_file = TokenFile(path, database.indexed, tokenizer.end, self.model.vocabulary)
 
         @functools.cache
-        def neighbour_spans(chunk: tuple[int, ...]) -> np.ndarray:
-            return database.search([tokenizer.decode(chunk)], retro.neighbours)[0]
+        def neighbour_spans(chunk_ids: tuple[int, ...]) -> np.ndarray:
+            """Returns each neighbour's span: its (start, stop) in the database's tokens."""
+            spans_by_query = database.search([tokenizer.decode(chunk_ids)], retro.neighbours)
+            return spans_by_query[0]
 
         def neighbours_of(tokens: list[int], length: int) -> dict[str, np.ndarray]:
-            # A span is a neighbour's (start, stop) in the database's tokens. An incomplete chunk keeps empty ones.
+            # A chunk that is not complete yet keeps empty spans.
             spans = np.zeros((1, length // retro.chunk, retro.neighbours, 2), np.int64)
             for index in range(len(tokens) // retro.chunk):
                 start = index * retro.chunk

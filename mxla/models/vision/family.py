@@ -1,8 +1,8 @@
 """What training, generation and export need to know about a LLaVA-style model: its image inputs and `<image>` token.
 
 Each kind of model has one such `ModelFamily`. A tile is one square input of the vision encoder, and an image is cut
-into one or more. A tile takes `tile_tokens` positions in the decoder's sequence. `tiles_per_sample` is the number of
-tiles that a row of the batch has room for.
+into one or more. A tile takes `tile_tokens` positions in the decoder's sequence. A *slot* is the room for one tile in
+a row of the batch, and in training a row has `tiles_per_sample` of them.
 """
 
 import os
@@ -84,7 +84,8 @@ class VisionLanguage(ModelFamily):
             return tiles
         slots = images.shape[1]
         _check_tiles(np.asarray(image_tokens), np.asarray(tiles), slots, vision.tile_tokens)
-        # Training pads rows with blank tiles. Elsewhere an unused tile is a mistake.
+        # Training pads rows with blank tiles. Elsewhere, unless the caller gave `tiles`, a slot that no row uses means
+        # that an image would be ignored.
         if not training_shapes and "tiles" not in batch:
             most = int(tiles.max())
             if most < slots:
@@ -115,7 +116,7 @@ class VisionLanguage(ModelFamily):
         tiling = ImageTiling.of(vision)
         paths = [os.path.expanduser(path) for path in prompt.images]
         try:
-            grids = [tiling.grid(path) for path in paths]
+            grids = [tiling.grid(path) for path in paths]  # How each image is cut into tiles.
             ids = [token for part in tiling.expanded(prompt.ids, image_token, grids, tokenizer) for token in part]
             tiles = [tile for path, grid in zip(paths, grids, strict=True) for tile in tiles_of(path, grid, vision)]
         except BadEntryError as error:
