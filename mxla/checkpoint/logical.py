@@ -35,7 +35,7 @@ def param_spec_of(path: Any, leaf: Any, param_specs: Mapping[str, ParamSpec]) ->
     return spec if spec and spec.stored.shape == leaf.shape else None
 
 
-def _is_key(array: Any) -> bool:
+def _is_random_key(array: Any) -> bool:
     """Whether the array holds JAX random keys, which are stored as their raw integers."""
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
@@ -64,7 +64,11 @@ class Leaf(NamedTuple):
 
 
 def _leaves(tree: Any, param_specs: Mapping[str, ParamSpec]) -> Iterator[Leaf]:
-    """Yields each array of the tree with its logical names, which follow from its path in the tree."""
+    """Yields each array of the tree with its logical names, under which checkpoints store it.
+
+    A name is the array's path in the tree, joined by dots. For a parameter or its moment, each layer's name takes the
+    place of the path's last part. So renaming a field of the optimizer's state makes old checkpoints unreadable.
+    """
     for path, array in jax.tree.leaves_with_path(tree):
         parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
         if spec := param_spec_of(path, array, param_specs):
@@ -114,7 +118,7 @@ def to_logical(
                     pieces[name] = np.asarray(layer[whole(lengths(unpadded))])
         return pieces
 
-    plain = jax.tree.map(lambda array: jax.random.key_data(array) if _is_key(array) else array, tree)
+    plain = jax.tree.map(lambda array: jax.random.key_data(array) if _is_random_key(array) else array, tree)
     logical: dict[str, np.ndarray] = {}
     with ThreadPoolExecutor() as pool:
         for pieces in pool.map(pieces_of, itertools.count(), _leaves(plain, param_specs)):
@@ -135,10 +139,10 @@ def assemble(leaf: Leaf, read: Callable[[str, Box], np.ndarray], readers: int = 
     layer for each of the `readers` threads and each pipeline rank.
     """
     like = leaf.array
-    on_device = like.sharding.with_memory_kind("device")
+    on_device = like.sharding.with_memory_kind("device")  # An offloaded array moves to host memory only at the end.
     if leaf.stacked:
         layers_per_rank = like.sharding.shard_shape(like.shape)[0]
-        shape = (len(leaf.names) // layers_per_rank, *like.shape[1:])
+        shape = (len(leaf.names) // layers_per_rank, *like.shape[1:])  # One layer of each pipeline rank.
     else:
         layers_per_rank = 1
         shape = like.shape
@@ -148,28 +152,29 @@ def assemble(leaf: Leaf, read: Callable[[str, Box], np.ndarray], readers: int = 
 
         Each layer is read once, as the box that bounds all local devices' shards, and is then cut into those shards.
         """
-        part = Leaf(like.update(shape=shape), leaf.names[position::layers_per_rank], leaf.logical_shape, leaf.stacked)
-        located = set(map(part.locate, like.sharding.addressable_devices_indices_map(shape).values()))
+        names = leaf.names[position::layers_per_rank]
+        thin_leaf = Leaf(like.update(shape=shape), names, leaf.logical_shape, leaf.stacked)
+        located = set(map(thin_leaf.locate, like.sharding.addressable_devices_indices_map(shape).values()))
         shards: dict[tuple[range, Box], np.ndarray] = {}
         for rank_rows in {rows for rows, _ in located}:
             boxes = [box for rows, box in located if rows == rank_rows]
             bounds = _bounding_box(boxes)
             layer: Any = np.zeros(lengths(bounds), like.dtype)
-            if name := part.names[rank_rows.start]:
+            if name := thin_leaf.names[rank_rows.start]:
                 unpadded = leaf.unpadded(bounds)
                 layer[whole(lengths(unpadded))] = read(name, unpadded)
             for box in boxes:
                 shards[rank_rows, box] = layer[(*within(box, bounds), ...)]
 
         def shard_at(index: Box | None) -> np.ndarray:
-            shard = shards[part.locate(index or ())]
+            shard = shards[thin_leaf.locate(index or ())]
             return shard[None] if leaf.stacked else shard[()]
 
         return jax.make_array_from_callback(shape, on_device, shard_at).block_until_ready()
 
     with ThreadPoolExecutor(readers) as pool:
-        parts = list(pool.map(load_layers, range(layers_per_rank)))
-    stack = _stacker(on_device)(*parts) if layers_per_rank > 1 else parts[0]
+        by_position = list(pool.map(load_layers, range(layers_per_rank)))
+    stack = _stacker(on_device)(*by_position) if layers_per_rank > 1 else by_position[0]
     return jax.device_put(stack, like.sharding).block_until_ready()
 
 
@@ -189,7 +194,7 @@ def from_logical(arrays: Mapping[str, Any], like: Any, param_specs: Mapping[str,
 
     def without_keys(array: Any) -> Any:
         """Replaces an array of random keys by the abstract array of the integers that it is stored as."""
-        if _is_key(array):
+        if _is_random_key(array):
             return jax.eval_shape(jax.random.key_data, array).update(sharding=array.sharding)
         return array
 
@@ -207,4 +212,6 @@ def from_logical(arrays: Mapping[str, Any], like: Any, param_specs: Mapping[str,
             )
     placed = [assemble(leaf, lambda name, box: arrays[name][box], readers=8) for leaf in leaves]
     tree = jax.tree.unflatten(jax.tree.structure(like), placed)
-    return jax.tree.map(lambda array, wanted: jax.random.wrap_key_data(array) if _is_key(wanted) else array, tree, like)
+    return jax.tree.map(
+        lambda array, wanted: jax.random.wrap_key_data(array) if _is_random_key(wanted) else array, tree, like
+    )

@@ -125,12 +125,13 @@ class SavedModel(Protocol):
 def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Returns the logical name and shape of each of the model's weights, without allocating any."""
     architecture = architecture_of(model, Layout())
-    # All modules: the shared ones (a tied embedding), the layers, and those that only training runs (MTP).
-    blocks = list(architecture.shared)
+    # All modules: the shared ones (a tied embedding), the layers, and those that only training runs (MTP). Each entry
+    # is a stack of equal modules: their name, the function that builds one, and their layers' indices.
+    stacks = list(architecture.shared)
     for group in (*architecture.scan_groups, *architecture.in_training):
-        blocks.extend(group)
+        stacks.extend(group)
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, build, indices in blocks:
+    for name, build, indices in stacks:
         module = StackedModule.of(name, indices, AbstractModule(build), Layout())
         for spec in module.param_specs.values():
             shapes |= dict.fromkeys(spec.names, spec.logical_shape)
@@ -152,14 +153,15 @@ def place(weights: Weights, model: ShardedModel, origin: Path, fresh: Collection
     def read(name: str, box: Box) -> np.ndarray:
         weight = weights[name]
         shape = wanted[name].logical_shape
-        if weight.shape != shape:
+        if weight.shape != shape:  # After the check above, this can only be a table over a smaller vocabulary.
             return _grown(weight.read(), shape[0], name)[box]
         return weight.read_box(box) if weight.read_box else weight.read()[box]
 
-    arrays = model.initialize(seed, [key for key, spec in model.param_specs.items() if set(spec.names) & set(fresh)])
+    fresh_keys = [key for key, spec in model.param_specs.items() if set(spec.names) & set(fresh)]
+    arrays = model.initialize(seed, only=fresh_keys)
     for key, abstract_array in model.abstract().items():
         spec = model.param_specs[key]
-        names = [name if name in wanted else "" for name in spec.names]
+        names = [name if name in wanted else "" for name in spec.names]  # `assemble` fills a "" with zeros.
         if not any(names):
             continue
         # `assemble` builds the sharded array, and calls `read` for the slices that this process's devices hold.

@@ -3,6 +3,8 @@
 These are the counterparts of Megatron's `--moe-*` flags. The docstring under each field is its text in the manual. Its
 `OnResume` marker says whether it may change when a run resumes from its checkpoint (`FREE`) or not (`FIXED`). `Count`
 is an integer above 0, `Natural` one from 0, and `Fraction` a number from 0 to below 1.
+
+The three fields whose names end in `_loss` are looked up by name: `layers/router.py` keys its losses by them.
 """
 
 import math
@@ -90,7 +92,7 @@ class MoeConfig(Section):
         if experts % self.groups:
             divisors = [n for n in range(1, experts + 1) if experts % n == 0]
             raise ValueError(f"experts={experts} does not divide by groups={self.groups}: use one of {divisors}")
-        fewest = math.ceil(self.top_k / group_size)
+        fewest = math.ceil(self.top_k / group_size)  # So many groups hold `top_k` experts.
         # By default a group is scored by its `top_k // top_groups` best experts, which must be at least one.
         most = self.groups if self.group_score else min(self.groups, self.top_k)
         if not fewest <= self.top_groups <= most:

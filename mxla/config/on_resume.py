@@ -4,6 +4,9 @@ It goes into the setting's type, as in `seed: Annotated[Natural, OnResume.FIXED]
 for a setting without one. A marker on a section holds for all of that section's settings.
 
 A *resume* is a run's restart from its own checkpoint, which also stores the settings that it was saved with.
+
+This module only names the rules. `_is_forbidden` in `training/resume.py` refuses changes, and `_is_inherited` in
+`training/inheritance.py` says what is inherited. A new rule needs a case in both.
 """
 
 from enum import Enum

@@ -80,6 +80,7 @@ def _documents_and_positions(batch: Batch, config: Config) -> Batch:
     fields = {}
     if config.data.isolate_documents:
         ids_BS = batch.get("documents", np.zeros(shape))
+        # Column 0 is compared with the last column. Either result will do, since only equality of the new ids matters.
         starts_BS = ids_BS != np.roll(ids_BS, 1, axis=1)
         fields["documents"] = starts_BS.cumsum(axis=1)
         if "positions" not in batch and config.data.reset_positions is not False:
@@ -95,7 +96,8 @@ def _documents_and_positions(batch: Batch, config: Config) -> Batch:
 def as_microbatches(batch: Batch, rows_MB: np.ndarray, config: Config, objective: Objective) -> Batch:
     """Reshapes each field to [microbatch, row, ...] in the step's dtype, and adds the row numbers as `rows`.
 
-    `rows_MB` holds each row's index in the global batch. A short batch is filled up with rows of padding.
+    `rows_MB` holds each row's index in the global batch. Dropout is seeded with it, so that its masks do not depend on
+    the parallel layout. A short batch is filled up with rows of padding.
     """
     input_specs = model_family(config.model).input_specs(config.train.seq_len)
     input_dtypes = {name: spec.dtype for name, spec in input_specs.items()}

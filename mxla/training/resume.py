@@ -44,7 +44,7 @@ def recover[T](
     Newer checkpoints, which are damaged or lie past `checkpoint.resume_step`, are then renamed. Nothing is moved until
     one has been read, so a run never falls back to its beginning.
     """
-    checkpoints = list(store.checkpoints())
+    checkpoints = list(store.checkpoints())  # Each one's folder is named after its step.
     wanted_step = _step_to_go_back_to(store, config)
     passed_over = [
         _PassedOver(checkpoint, "abandoned", f"going back from step {checkpoint.path.name}")
@@ -101,9 +101,10 @@ def _step_to_go_back_to(store: Store, config: Config) -> int | None:
         old_skips = latest.config.train.skip_steps
         new_skips = config.train.skip_steps
         steps_since = range(wanted + 1, latest.record["step"] + 1)
-        if old_skips == new_skips or all(
+        skips_same_steps = old_skips == new_skips or all(
             includes_step(old_skips, step) == includes_step(new_skips, step) for step in steps_since
-        ):
+        )
+        if skips_same_steps:
             _log.warning(
                 "the run has already gone back to step %d: to do so again, move the later checkpoints away", wanted
             )
@@ -221,6 +222,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     """Reads a checkpoint's train state onto this run's mesh. Also returns whether its scales were restored.
 
     The scales are FP8's amax histories and float16's loss scale. They start afresh if the settings call for others.
+    The checkpoint's three parts, "weights", "optimizer" and "scales", are named where they are saved, in `state.py`.
     """
     sharded_model = train_step.sharded_model
     abstract = train_step.abstract_state  # Shapes and shardings, without values.
@@ -238,7 +240,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     scales = checkpoint.read(
         "scales", sharded_model.fp8_meta(abstract.weights) | abstract.loss_scale, sharded_model.param_specs
     )
-    # The amax histories are kept among the weights. What remains of `scales` is the loss scale's state.
+    # In a train state, the amax histories are among the weights. What remains of `scales` is the loss scale's state.
     state.weights.update({key: scales.pop(key) for key in history_specs})
     return state._replace(loss_scale=scales), True
 

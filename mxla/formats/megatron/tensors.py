@@ -13,12 +13,16 @@ import numpy as np
 from mxla.config.model import ModelConfig
 from mxla.formats.huggingface.weight_transforms import ByGroup, Convolution
 
-ROUTER_BIAS = "mlp.router.bias"  # In Megatron after 0.12, the router of a model with biases has one too.
+# In Megatron after 0.12, the router's linear layer has a bias if the model has biases. mxla has no such weight: its
+# `moe.router_bias` is Megatron's `expert_bias`.
+ROUTER_BIAS = "mlp.router.bias"
 _ATTENTION = "self_attention.linear_"
 _EXPERTS = "mlp.experts.experts.linear_"
 _FUSED_NORM = "layer_norm_{}"  # Transformer Engine keeps a norm within the linear layer that follows it.
-# Megatron's keys for each mxla module or weight: first the key with Transformer Engine's layers, then any that other
-# layer specs use. `{}` is `weight` or `bias`.
+# The tables are indexed by a weight's name without `layers.N.` or `mtp.N.`, and without a final `.weight` or `.bias`.
+# That last word fills the `{}` in a key, so one entry covers a module's weight and its bias. A key without `{}` is for
+# a single array, such as `moe.router`. An entry lists first the key with Transformer Engine's layers, and then any
+# that other layer specs use.
 _EMBEDDING_AND_HEAD_KEYS = {
     "embedding.tokens": ["embedding.word_embeddings.{}"],
     "embedding.positions": ["embedding.position_embeddings.weight"],
@@ -62,7 +66,8 @@ _LAYER_KEYS = {
     "mamba.gain": ["mixer.norm.weight"],
     "mamba.down": ["mixer.out_proj.{}"],
 }
-# Megatron saves each of these Mamba weights as several tensors, whose keys end in these names.
+# Megatron saves each of these Mamba weights as several tensors, whose keys end in these names. They are the gate z,
+# the scan's inputs x, B and C, and the time step dt.
 _MAMBA_PARTS = {
     "mamba.up": ("z", "x", "B", "C", "dt"),
     "mamba.conv": ("x", "B", "C"),
@@ -129,9 +134,12 @@ class MegatronTensor:
         if transform := self._mamba_transform():
             mamba = self._model.mamba
             heads = mamba.head_count(self._model.width)
-            sizes = {"z": heads * mamba.head_size, "x": heads * mamba.head_size, "dt": heads}
-            edges = np.cumsum([sizes.get(part, mamba.groups * mamba.state) for part in _MAMBA_PARTS[self._module]])
-            return np.split(transform.split(weight, self._model)[0], edges[:-1])
+            inner_size = heads * mamba.head_size
+            state_size = mamba.groups * mamba.state
+            sizes = {"z": inner_size, "x": inner_size, "B": state_size, "C": state_size, "dt": heads}
+            edges = np.cumsum([sizes[part] for part in _MAMBA_PARTS[self._module]])
+            (fused,) = transform.split(weight, self._model)
+            return np.split(fused, edges[:-1])
         if self._is_matrix:
             return [weight.reshape(*self.shape[: self._expert_axes + 1], -1).swapaxes(-1, -2)]
         return [weight.reshape(*self.shape[: self._expert_axes], -1) if self._layer_list else weight]
@@ -148,7 +156,12 @@ class MegatronTensor:
         return [part.shape for part in self.split(np.empty(self.shape, []))]  # An empty dtype takes no memory.
 
     def _mamba_transform(self) -> ByGroup | None:
-        """Returns the transform that reorders a Mamba weight's channels, or None for any other weight."""
+        """Returns the transform that reorders a Mamba weight's channels, or None for any other weight.
+
+        mxla has z, x, B, C and dt within each group of heads. The transform's `split` gives one tensor with all groups'
+        z, then all their x, and so on, and `join` undoes that. It is the Hugging Face converter's, since that tensor
+        is both transformers' weight and Megatron's parts concatenated.
+        """
         if self._module not in _MAMBA_PARTS:
             return None
         return ByGroup() if self._module == "mamba.up" else Convolution()
