@@ -62,6 +62,7 @@ def megatron(
             return
         job = None
         try:
+            # --check must work without the tokenizer's files, but --write-config alone reads them to learn its size.
             job = checking.checked(translation, gpus, read_tokenizer=not check)
         finally:
             if check:  # The flags are listed even if the job is refused.

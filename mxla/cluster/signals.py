@@ -5,8 +5,7 @@ so that the loop can finish its step and save first, as with Megatron's `--exit-
 of such a signal, which is a key of `STOP_SIGNALS`.
 
 Two context managers protect a short critical section. `deferring_stop_signals` works inside `stopping`, for all stop
-signals.
-`deferring_ctrl_c` works outside it, for Ctrl-C alone.
+signals. `deferring_ctrl_c` works outside it, for Ctrl-C alone.
 """
 
 import contextlib

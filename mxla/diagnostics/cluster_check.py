@@ -72,9 +72,8 @@ def cluster_findings(job: Job) -> Iterator[Finding]:
 
     for name, config, reference in cases(count, Target.of(devices[0])):
         expected = on_one_device(reference)
-        yield _compare(
-            name, _gradients(config, devices, job, name), expected, _TOLERANCES[config.precision.compute or ""]
-        )
+        actual = _gradients(config, devices, job, name)
+        yield _compare(name, actual, expected, limit=_TOLERANCES[config.precision.compute or ""])
 
     by_rank = group.gather("the measuring of memory", bytes_outside_xla(jax.local_devices()))
     known = [size for size in by_rank if size is not None]
@@ -103,7 +102,8 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     wide_size = max(size, math.gcd(count, 16))  # For FSDP and experts, which go beyond a host.
     # The encoder's operation has attention's kernels.
     operations = {name: operation for name, operation in OPERATIONS.items() if name != "encoder"}
-    # The pattern gives one layer of each kind: Mamba (M), attention (*), MLP (-) and MoE (E).
+    # The pattern gives one layer of each kind: Mamba (M), attention (*), MLP (-) and MoE (E). The sizes grow with the
+    # axes that must divide them. The vocabulary is odd, so that tensor parallelism has to pad it.
     in_float32 = Config.from_settings(
         {
             "model": {"layers": 4, "pattern": "M*-E", "width": 16 * wide_size, "heads": 2 * size, "head_size": 64},
@@ -126,7 +126,7 @@ def cases(count: int, target: Target) -> Iterator[Case]:
             if (not target.gpu and backend != "xla") or operation.skip_reason(backend, operation.small, target):
                 continue
             parallel: dict[str, Any] = {"expert": wide_size} if name == "moe" else {"context": size}
-            if name != "moe" and backend == "cudnn" and size > 1:
+            if name != "moe" and backend == "cudnn" and size > 1:  # cuDNN cannot take the keys in parts, as in a ring.
                 parallel["context_exchange"] = "all_to_all"
             settings = {f"kernels.{name}": backend, "precision.compute": "bfloat16", "parallel": parallel}
             yield Case(f"{backend} {name}", all_experts.override(settings), all_experts)
@@ -137,7 +137,10 @@ def cases(count: int, target: Target) -> Iterator[Case]:
 
 
 def _layouts(count: int, size: int, wide_size: int) -> dict[str, dict[str, Any]]:
-    """Returns the `parallel` settings of each layout that `count` devices allow, by its name."""
+    """Returns the `parallel` settings of each layout that `count` devices allow, by its name.
+
+    `size` is the size of the axis under test, and `wide_size` takes its place for FSDP and expert parallelism.
+    """
     layouts: dict[str, dict[str, Any]] = {
         "data": {},
         "fsdp": {"fsdp": wide_size},
@@ -146,6 +149,7 @@ def _layouts(count: int, size: int, wide_size: int) -> dict[str, dict[str, Any]]
     }
     for exchange in ("ring", "all_gather", "all_to_all"):
         layouts[f"context {exchange}"] = {"context": size, "context_exchange": exchange}
+    # A buffer of half the balanced load is meant to overflow, so that the dispatchers' further rounds are checked too.
     for dispatcher in ("all_to_all", "all_gather", "once_per_device"):
         layouts[f"expert {dispatcher}"] = {"expert": wide_size, "dispatcher": dispatcher, "expert_buffer": 0.5}
     if size <= _MAX_STAGES:
@@ -161,7 +165,10 @@ def _layouts(count: int, size: int, wide_size: int) -> dict[str, dict[str, Any]]
 
 
 def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "") -> dict[str, np.ndarray]:
-    """Runs one real train step on a fixed random batch, and returns every weight's whole gradient."""
+    """Runs one real train step on a fixed random batch, and returns every weight's whole gradient.
+
+    `config` must have a `train.micro_batch_size` of 1. `name` is the case's, for the message if a deadline passes.
+    """
     zeros = functools.partial(jax.tree.map, jnp.zeros_like)
     # An optimizer that changes no weight, and keeps the gradients as its state.
     recorder = optax.GradientTransformation(zeros, lambda gradients, state, params=None: (zeros(gradients), gradients))
@@ -182,7 +189,7 @@ def _gradients(config: Config, devices: Sequence[Any], job: Job, name: str = "")
     # This is a barrier, so that a rank that compiles slowly does not count against the step's deadline.
     job.group.gather(f"the compiling of {name}")
     with job.watchdog.deadline(f"the step of {name}", _DEADLINE_SECONDS), job.timers("device"):
-        state = train_step.state_manager.start(sharded_model.initialize(0))
+        state = train_step.state_manager.start(sharded_model.initialize(seed=0))
         state, _ = compiled(state, train_step.place(validate_and_fill_batch(batch, config, rows=None)), scalars)
         replicated = jax.jit(lambda tree: tree, out_shardings=sharded_model.sharding(PartitionSpec()))(state.optimizer)
         # `to_logical` names the arrays as checkpoints do, so that they can be compared across layouts.

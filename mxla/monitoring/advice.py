@@ -1,7 +1,8 @@
 """Reads a run's metrics and events, and suggests what to change if the run is slower than it could be.
 
 The report of a run (`mxla report`) shows the advice. A *row* is one line of the run's metrics.jsonl, and an *event* is
-one line of its events.jsonl, such as a start, a profile or a slow rank.
+one line of its events.jsonl, such as a start, a profile or a slow rank. `Event` lists the keys of each kind. The
+thresholds at which advice is given are rules of thumb.
 """
 
 import itertools
@@ -13,7 +14,8 @@ from mxla.monitoring.event_log import Event
 
 type _Rows = Sequence[Mapping[str, Any]]  # Rows of metrics.jsonl, or other tables of numbers by name.
 
-# The fields of metrics.jsonl into which a step's time is split, with their labels in the report.
+# The fields of metrics.jsonl into which a step's time is split, with their labels in the report. They must match
+# `_TIME_FIELDS` in training/callbacks/metrics.py, which writes them: a field that is not found counts as 0.
 CAUSES = {
     "device_seconds": "devices",
     "data_wait_seconds": "waiting for data",
@@ -22,7 +24,7 @@ CAUSES = {
     "eval_seconds": "evaluation",
     "save_seconds": "checkpoints",
 }
-# What to do if one of those causes takes more than a tenth of the time.
+# By its label, what to do if one of those causes takes more than a tenth of the time.
 _REMEDIES = {
     "waiting for data": "The loader is slow: put the token files on a local or faster disk.",
     "evaluation": "Raise eval.every, or lower eval.batches.",
@@ -88,7 +90,7 @@ def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
         if share > 0.1:
             yield f"{share:.0%} of the time goes on {label}. {remedy}"
 
-    if profiles := facts.get("ranks"):  # For each rank, the profile's seconds by activity.
+    if profiles := facts.get("ranks"):  # For each rank, the seconds by activity from `timeline.summary`.
         exposed = statistics.fmean(profile["exposed communication"] / sum(profile.values()) for profile in profiles)
         if exposed > 0.2:
             yield (

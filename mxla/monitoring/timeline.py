@@ -1,7 +1,8 @@
 """Reads a JAX profile as spans of time, sums them up by activity, and writes one timeline for several ranks.
 
 `monitoring/profile.py` calls it after the profiled steps. In a JAX profile, a *plane* is a device or the host, and each
-of its *lines* is a stream or a thread. An *annotation* is a named range of host time, like an NVTX range.
+of its *lines* is a stream or a thread. An *annotation* is a named range of host time, like an NVTX range. mxla's
+own have the prefix `ANNOTATION`, and are `WINDOW` and the phases of `cluster/timers.py`.
 """
 
 import gzip
@@ -94,10 +95,11 @@ def summary(spans: Sequence[TraceSpan]) -> dict[str, float]:
     """Splits the window's seconds into compute, exposed communication, data wait and idle, as a mean over devices.
 
     Each moment counts for the first of those four that applies, so communication under compute counts as compute.
+    The result is stored in the run's "profile" event, in which `advice.py` looks up "exposed communication".
     """
     # The annotation `data` covers the time in which the host waits for a batch.
     data_waits = [span for span in spans if span.kind == "host" and span.name == "data"]
-    total = _covered_seconds(spans)
+    total = _covered_seconds(spans)  # The window's length, since its own annotation is one of the spans.
 
     def seconds_on(device: str) -> dict[str, float]:
         device_spans = [span for span in spans if span.device == device]

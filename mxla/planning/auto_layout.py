@@ -32,6 +32,7 @@ def _search_for_this_job(config: Config, fixed: Collection[str]) -> tuple[Search
         raise InputError(
             f"The planner knows {', '.join(GPUS)}, and not {devices[0].device_kind}: set the layout by hand."
         )
+    # `within` lowers the GPU's memory budget to what XLA may really use of these devices.
     return Search(with_vocabulary(config), gpu.within(memory_limit(find_devices(local=True))), fixed), len(devices)
 
 
@@ -79,7 +80,8 @@ def _warn_if_too_large(config: Config) -> None:
     """Logs a warning if the estimate for the config's own layout exceeds the devices' memory."""
     # With every setting fixed, the search estimates only the config's own layout.
     search, gpus = _search_for_this_job(config, fixed=SEARCHED_SETTINGS)
-    needed_gib = search.ranked(gpus)[0].memory_gib
+    own_layout = search.ranked(gpus)[0]
+    needed_gib = own_layout.memory_gib
     if needed_gib > search.gpu.budget_gib:
         text = f"the step needs an estimated {needed_gib:.3g} GiB of {search.gpu.budget_gib:.3g}"
         _log.warning("%s, and may not fit.%s", text, _advice(config))

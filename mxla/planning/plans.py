@@ -51,10 +51,11 @@ class CompiledFigures(TypedDict, total=False):
 class LayoutRow(CompiledFigures):
     """One entry of a plan's `layouts`. Memory is that of one GPU."""
 
-    overrides: list[str]  # The layout's settings, as `section.key=value`.
+    overrides: list[str]  # The layout's settings, as `section.key=value`. The table's first columns come from these.
     command: str  # The `mxla train` command that uses them.
     memory_gib: float
-    memory_parts_gib: dict[str, float]  # Weights, optimizer, gradients, activations and scratch.
+    # Weights, optimizer, gradients, activations and scratch, from `memory.py`. The table relies on that order.
+    memory_parts_gib: dict[str, float]
     host_gib: float
     fits: bool
     kernels: dict[str, str]  # The implementation of each operation, such as {"attention": "cudnn"}.
@@ -197,6 +198,7 @@ def _footer(plan: Plan) -> list[str]:
             lines += ["", *_compiled_lines(number, layout)]
     if layouts[0]["fits"]:
         return [*lines, "", layouts[0]["command"]]
+    # 16,384 is the most GPUs that `Search.fewest_gpus` tries.
     remedy = f"The fewest GPUs that do: {plan['fewest_gpus']} (estimated)" if plan["fewest_gpus"] else "Nor on 16,384"
     return [
         *lines,

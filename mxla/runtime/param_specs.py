@@ -12,7 +12,8 @@ Gradients go the same way back, by reduce-scatters. A *staged* stack of layers i
 holds its own layers of it, so it is never gathered over `pipeline`.
 
 A mesh axis plays the part of a Megatron process group, and the `Layout` has each one's size. The runtime makes one
-`ParamSpec` for each array, from the metadata of its `nnx.Param`, and calls its methods within `shard_map`.
+`ParamSpec` for each array, from the metadata of its `nnx.Param`, and calls its methods within `shard_map`. A new
+field that layers are to set through that metadata must be added to `_SPEC_METADATA` in `stacked_modules.py`.
 """
 
 import dataclasses
@@ -45,7 +46,8 @@ from mxla.sharding.layout import (
     Layout,
 )
 
-# What `data`, `fsdp` and `tensor` stand for, for each kind of weight. An axis that is not listed stands for itself.
+# The axes over which each kind of weight is sharded, where this file says `data`, `fsdp` or `tensor`. Experts and the
+# vision encoder regroup the same devices, and so have axes of their own. An axis that is not listed stands for itself.
 type _Meanings = dict[str, tuple[str, ...]]
 _DENSE_AXES: _Meanings = {DATA: (DATA, CONTEXT)}
 _EXPERT_AXES: _Meanings = {DATA: (EXPERT_DATA,), FSDP: (EXPERT_FSDP,), TENSOR: (EXPERT_TENSOR,)}

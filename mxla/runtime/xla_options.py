@@ -39,6 +39,7 @@ def compiler_options(config: Config, layout: Layout, target: Target, host_gpus: 
     }
     options |= table_for(target).xla_options  # Those that were tuned for this kind of GPU, if any.
     if layout.size() > 1:
+        # The number of shards that a typical reduce-scatter cuts a gradient into.
         shards = layout.fsdp if layout.fsdp > 1 else layout.size(REPLICAS)
         options |= {
             "xla_gpu_enable_latency_hiding_scheduler": True,
@@ -58,19 +59,21 @@ def compiler_options(config: Config, layout: Layout, target: Target, host_gpus: 
             "xla_gpu_pipeline_reduce_scatter": _PIPELINING_ON,
             "xla_gpu_enable_while_loop_double_buffering": True,
         }
-    if config.offload.optimizer or config.offload.activations:
+    if config.offload.optimizer or config.offload.activations:  # To overlap the copies to and from the host.
         options["xla_gpu_enable_latency_hiding_scheduler"] = True
     if layout.tensor_overlap > 1:
-        # The matmuls are cut into pieces that overlap with their collectives. This pass would join them again.
+        # The matmuls are cut into pieces to overlap with their collectives. XLA's dot merger would rejoin them.
         options["xla_gpu_dot_merger_threshold_mb"] = 0
-    if parallel.pipeline_overlap:  # Pipeline sends are to overlap with the pass in the opposite direction.
+    if parallel.pipeline_overlap:
+        # XLA needs both options to run the forward sends under the backward computation, and the reverse. The second
+        # limits the collectives in flight: 8 is enough in the compiled schedule, and is not tuned.
         options["xla_disable_hlo_passes"] += ",collective-permute-motion"
         options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 8
     options |= exchange_options(layout, target, host_gpus)
     if config.train.deterministic:
         options["xla_gpu_deterministic_ops"] = True
     if jax.__version_info__ < (0, 12):
-        # This pass clones each call whose output is saved for the backward pass.
+        # XLA's dynamic-slice fusion clones each call whose output is saved for the backward pass.
         options["xla_gpu_enable_dynamic_slice_fusion"] = False
     return options
 

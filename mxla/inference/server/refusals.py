@@ -85,6 +85,7 @@ def local_only(app: ASGIApp, name: str, count_refusal: Callable[[], object]) -> 
     """Wraps `app` so that a request gets a 403 if its `Host` or `Origin` is neither loopback nor `name`.
 
     `name` is the host that the server was told to listen on. `count_refusal` is called for each refused request.
+    The wrapper cannot take ASGI's lifespan events, which have no headers, so `listening.py` turns those off.
     """
 
     def is_local(header: str, value: str) -> bool:
