@@ -1,12 +1,16 @@
 """Saves a run's checkpoints asynchronously and atomically, and deletes old ones only once a newer one is whole.
 
-Each step is a folder named by its number. A single process writes `weights` and `optimizer` into it. Several processes
-each write their own pieces, into `weights.RANK` and so on. Beside them, `record/metadata` is the step's *record*: JSON
-with the settings, the counters and the checksums. A step is *committed* once it is complete and may be resumed from.
-
 It corresponds to Megatron's `save_checkpoint` with `--async-save`. A *run* is one training history, which lives in the
 run folder (`--out`), and a *job* is one launch of it. The checkpoints are on a disk or, if `is_remote`, in an object
-store such as S3.
+store such as S3. A path that is typed `Any` is an `epath.Path`, which can be either.
+
+Each step is a folder named by its number. A single process writes the *items* `weights`, `optimizer` and `scales` into
+it. Several processes each write their own pieces, into `weights.RANK` and so on. Beside them, `record/metadata` is the
+step's *record*: JSON with the settings, the counters and the checksums. A step is *committed* once it is complete and
+may be resumed from.
+
+`group.broadcast(what, function)` calls the function on rank 0 alone, while the other ranks wait for its result.
+`group.reduce_and_broadcast(what, value, function)` does the same, and passes the function the values of all ranks.
 """
 
 import contextlib
@@ -39,6 +43,8 @@ from mxla.runtime.param_specs import ParamSpec
 _UNFINISHED = ".unfinished"  # Marks an incomplete step: its folder's suffix on a disk, a file in it in an object store.
 _BRANCHED = "branched"  # A marker file in a step that another run has started from, which protects it from deletion.
 _STEP = re.compile(r"0|[1-9][0-9]*")
+# All that a save writes into a step. A step that holds anything else is never deleted, so each item that
+# `training/state.py` saves must be here, and `_BRANCHED` must not.
 _PART = re.compile(r"(weights|optimizer|scales)(\.[0-9]+)?|record|\.unfinished")
 
 
@@ -121,7 +127,7 @@ class Store:
         """Returns the newest checkpoint whose record can be read, or the newest of all if none can."""
         for checkpoint in self.checkpoints():
             with contextlib.suppress(DamagedError):
-                return checkpoint if checkpoint.record else None
+                return checkpoint if checkpoint.record else None  # Reading `record` raises if it is damaged.
         self._refuse_foreign_steps()
         return self.latest()
 
@@ -136,9 +142,9 @@ class Store:
     def claim(self, latest: Checkpoint | None, *, reading: bool = False) -> None:
         """Refuses a folder with another run's checkpoints, or one that cannot be written.
 
-        `latest` is the checkpoint that the job resumes from. With `reading`, nothing is checked. A Trainer on an
-        existing run may be meant only to read it, so unless the run folder is locked already, the test write is left to
-        `begin`.
+        It also notes the newest step, by which `begin` and `save` notice another job. With `reading`, it does only
+        that. `latest` is the checkpoint that the job resumes from. A Trainer on an existing run may be meant only to
+        read it, so unless the run folder is locked already, the test write is left to `begin`.
         """
         self.resumed = latest is not None
         self._newest = max(self.steps(), default=None)
@@ -328,22 +334,22 @@ class Store:
 
         A step stays if its record cannot be read, or if it holds any other file, such as the `_BRANCHED` marker.
         """
-        saved = {}
+        retention = {}  # The settings under which each step was saved.
         for step in self.steps():
             with contextlib.suppress(InputError):
                 checkpoint = Checkpoint(self.folder / str(step))
-                saved[step] = self._retention.get(step) or RetentionSettings.of(checkpoint.config)
-        self._retention = saved
-        if self._newest in saved:
-            self._uncommit_removable(saved)
+                retention[step] = self._retention.get(step) or RetentionSettings.of(checkpoint.config)
+        self._retention = retention
+        if self._newest in retention:  # Nothing is deleted unless the newest step's record reads back.
+            self._uncommit_removable(retention)
         self._clear_unfinished()
 
-    def _uncommit_removable(self, saved: Mapping[int, RetentionSettings]) -> None:
+    def _uncommit_removable(self, retention: Mapping[int, RetentionSettings]) -> None:
         """Marks as unfinished each step that may be deleted, so that no reader sees it half deleted."""
-        policies = [settings.policy for settings in saved.values()]
+        policies = [settings.policy for settings in retention.values()]
         # A step that a run in this folder was started from (`--from`) is kept.
         sources = {resolved(policy.start_from) for policy in policies if policy.start_from}
-        for step in removable(saved):
+        for step in removable(retention):
             path = self.folder / str(step)
             if resolved(path) in sources or not _holds_only_our_parts(path):
                 continue

@@ -62,7 +62,8 @@ class Prompts:
         except RecursionError:
             raise InputError("The conversation is nested too deeply.") from None
         check_length(len(text))
-        ids = self.checked(chat.encode(text)[0])
+        ids, _ = chat.encode(text)  # The second result is the spans with a loss, of which a prompt has none.
+        ids = self.checked(ids)
         end_tokens = list(self.end_tokens)
         if chat.stop is not None:  # The token with which the template ends a reply.
             end_tokens.append(chat.stop)

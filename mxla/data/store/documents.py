@@ -2,10 +2,15 @@
 
 It is the counterpart of `Encoder` in Megatron's tools/preprocess_data.py. Each entry becomes a *document*: plain text,
 or an *example* for fine-tuning, which is a conversation or a prompt with its completion. As in Megatron's .idx files, a
-document is stored as one or more *sequences*, or runs of tokens. *Trained* tokens are those that count in the loss.
+document is stored as one or more *sequences* of consecutive tokens. *Trained* tokens are those that count in the loss.
 
-A run that began under mxla 0.1 must keep getting the tokens that it got then. The `as_in_mxla_0_1` branches serve those
-runs alone: that release read fewer keys, and took a conversation as it stood, without normalizing or checking it.
+An entry's `content` is a line of JSON that is not yet parsed, a dictionary (such as an `ArrowRow` or a `CsvRow`), a
+`Text` from a plain text file, or a `Fault` that says why it could not be read. A `row` holds the values that are read
+from it, under the spellings of `Reading.keys`. A `TextSpan` is a (start, stop) of characters or, once encoded, tokens.
+
+Tokens are cached, so a change here that gives other tokens must raise `_VERSION` in `prepare.py`. A run that began
+under mxla 0.1 must keep getting the tokens that it got then. The `as_in_mxla_0_1` branches are for those runs alone:
+that release read fewer keys, and took a conversation as it stood, without normalizing or checking it.
 """
 
 import array
@@ -40,10 +45,12 @@ from mxla.data.tokenizers.special_tokens import target_end
 from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer
 from mxla.errors import InputError
 
+# "text" must stay last: `_document` and `readers/entries.py` take the last key for that of plain text.
 _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion", "text")
 _LATER_KEYS = ("functions", "chat_template_kwargs", "documents", *row_parts.KEYS)  # mxla 0.1 did not read these.
 
 # The .idx file stores a mode for each sequence. An example's sequences alternate between 0 (untrained) and 1 (trained).
+# `stream.py` and `sources.py` read these numbers as literals.
 _PLAIN_TEXT_MODE = 0
 _IMAGE_HEADER_MODE = 2
 
@@ -116,7 +123,7 @@ class DocumentEncoder:
         """
         documents: list[str | Example] = []
         faults: list[str] = []
-        first: dict[bool, str] = {}
+        first_places: dict[bool, str] = {}
         for where, (number, _, content) in entries:
             try:
                 content = self._as_in_json(content)
@@ -132,43 +139,44 @@ class DocumentEncoder:
                 continue
             if document:
                 documents.append(document)
-                if isinstance(document, Example) not in first:
-                    first[isinstance(document, Example)] = f"{where} {number}"
+                is_example = isinstance(document, Example)
+                if is_example not in first_places:
+                    first_places[is_example] = f"{where} {number}"
         # Examples are tokens already. All plain texts are tokenized here, in one batch.
         texts = [self._sentences(document) if isinstance(document, str) else [] for document in documents]
         encoded = iter(self._tokenizer.encode(list(itertools.chain.from_iterable(texts))))
         tokens = array.array("i")
         lengths: list[int] = []
         modes: list[int] = []
-        sequences: list[int] = []
+        sequence_counts: list[int] = []
         for document, parts in zip(documents, texts, strict=True):
-            runs = []  # The length and the mode of each of the document's sequences.
+            sequences = []  # The length and the mode of each of the document's sequences.
             if isinstance(document, Example):
                 tokens.extend([*document.header, *document.ids])
                 if document.header:
-                    runs.append((len(document.header), _IMAGE_HEADER_MODE))
+                    sequences.append((len(document.header), _IMAGE_HEADER_MODE))
                 edges = [0, *itertools.chain(*document.trained), len(document.ids)]
                 for index, (start, stop) in enumerate(itertools.pairwise(edges)):
                     if stop > start:
-                        runs.append((stop - start, index % 2))  # Every second run is a trained span.
+                        sequences.append((stop - start, index % 2))  # Every second stretch is a trained span.
             else:
                 sentences = [ids for ids in itertools.islice(encoded, len(parts)) if ids]
                 if not sentences:
                     continue
                 for index, ids in enumerate(sentences):
                     length = self._append(ids, tokens, first=index == 0, last=index == len(sentences) - 1)
-                    runs.append((length, _PLAIN_TEXT_MODE))
-            lengths += [length for length, _ in runs]
-            modes += [mode for _, mode in runs]
-            sequences.append(len(runs))
+                    sequences.append((length, _PLAIN_TEXT_MODE))
+            lengths += [length for length, _ in sequences]
+            modes += [mode for _, mode in sequences]
+            sequence_counts.append(len(sequences))
         return Encoded(
             tokens=np.frombuffer(tokens, np.intc).astype(storage_type(self._tokenizer.size)),
             lengths=np.array(lengths, np.int32),
-            sequences=np.array(sequences, np.int32),
+            sequences=np.array(sequence_counts, np.int32),
             modes=np.array(modes, np.int8),
-            empty=len(entries) - len(faults) - len(sequences),
+            empty=len(entries) - len(faults) - len(sequence_counts),
             faults=faults,
-            first=first,
+            first=first_places,
         )
 
     def _as_in_json(self, content: Any) -> Any:
@@ -274,7 +282,7 @@ class DocumentEncoder:
             return self._pair(values["prompt"], values["completion"], row)
         if (key := self._reading.keys[-1]) in values:
             return _as_text(values[key], key)
-        if has_content(names, self._reading.keys):
+        if has_content(names, self._reading.keys):  # It has an example's keys, but their values are empty.
             return None
         raise BadEntryError(no_key(names, self._reading.keys))
 
@@ -289,9 +297,10 @@ class DocumentEncoder:
         if not reading.as_in_mxla_0_1 and not reading.pairs_apart:
             prompt, completion = listed_turns(prompt), listed_turns(completion)
         if not reading.as_in_mxla_0_1 and (reading.pairs_apart or not has_template):
-            unused = Conversation.of([], *_tools_and_variables(row))
-            if unused.tools or unused.variables:
+            template_inputs = Conversation.of([], *_tools_and_variables(row))
+            if template_inputs.tools or template_inputs.variables:
                 raise BadEntryError("tools and template variables need a decoder with a chat template: remove them.")
+        # Without a chat template, a row's history or reasoning would be lost, so `refuse_turns` refuses it.
         if reading.pairs_apart:
             row_parts.refuse_turns(row)
             return self._pair_for_t5(prompt, completion, row)

@@ -4,6 +4,9 @@ Such data would be trained on twice, or leak from training into validation, so i
 the data paths. It consists of *raw files* of text, such as .jsonl, and of *token files*, which are .bin/.idx pairs. A
 *merge* is a token file that concatenates others. A token file that mxla wrote has a JSON *record* beside it, which says
 what it was made from.
+
+A file's *keys* are strings that identify its documents, and two files with a key in common overlap. They have nothing
+to do with `text_key`, which is the JSON key or the column that holds a raw file's text.
 """
 
 import collections
@@ -29,8 +32,8 @@ class SourcePart(NamedTuple):
 
     source: str  # The source, as messages name it.
     name: str  # The file, as messages name it.
-    keys: Sequence[str]  # Two parts with a key in common hold the same documents.
-    raw: tuple[File, str | None] | None = None  # The raw file, and the key or column that holds its text.
+    keys: Sequence[str]
+    raw: tuple[File, str | None] | None = None  # The raw file, and its `text_key`.
     tokens: np.ndarray | None = None  # A token file's memory-mapped ids.
     may_be_merge: bool = False  # No record says what these tokens were made from, so they may be a merge.
     # Parts with the same value here may overlap. As in Megatron, a blend under `data.order=megatron` may repeat a file.
@@ -49,9 +52,10 @@ class SourcePart(NamedTuple):
 
 
 def raw_key(stamp: tuple[str, int, str], text_key: str | None) -> str:
-    """Returns a key for the documents that a raw file holds under the JSON key or column `text_key`.
+    """Returns a key for the documents that a raw file holds under `text_key`.
 
-    `stamp` is the file's resolved path, its size and its version, so the key changes when the file does.
+    `stamp` is the file's resolved path, its size and its version, so the key changes when the file does. `prepare.py`
+    stores these keys in a record's `contents`, so a change of the formula hides overlaps with existing token files.
     """
     return hashlib.sha256(json.dumps([stamp, text_key]).encode()).hexdigest()[:16]
 
@@ -83,23 +87,26 @@ def _overlaps(parts: Sequence[SourcePart]) -> Iterator[tuple[SourcePart, SourceP
     for index, part in enumerate(parts):
         keys = list(part.keys)
         if part.raw and any_prepared:
-            keys.append(raw_key(part.raw[0].stamp(), part.raw[1]))
+            file, text_key = part.raw
+            keys.append(raw_key(file.stamp(), text_key))
         for key in keys:
             if (owner := owners.setdefault(key, index)) != index:
                 yield parts[owner], part
-    for step in (1, -1):
-        yield from _merges(parts, step)
+    for direction in (1, -1):
+        yield from _merges(parts, direction)
 
 
-def _merges(parts: Sequence[SourcePart], step: int) -> Iterator[tuple[SourcePart, SourcePart]]:
-    """Yields `(part, merge)` for each token file that a longer one begins with or, for `step=-1`, ends with.
+def _merges(parts: Sequence[SourcePart], direction: int) -> Iterator[tuple[SourcePart, SourcePart]]:
+    """Yields `(part, merge)` for token files that a longer one begins with or, for `direction=-1`, ends with.
 
-    This finds the merges that have no record of their parts. It compares only `probes`, some evenly spread slices.
+    This finds the merges that have no record of their parts. Among files with the same first tokens, only the longest
+    that may be a merge is taken for one. Only `probes`, some evenly spread slices, are compared.
     """
     by_first_tokens = collections.defaultdict(list)
     for part in parts:
         if part.tokens is not None and len(part.tokens) >= _EDGE:
-            by_first_tokens[tuple(part.tokens[::step][:_EDGE].tolist())].append((part, part.tokens[::step]))
+            tokens = part.tokens[::direction]
+            by_first_tokens[tuple(tokens[:_EDGE].tolist())].append((part, tokens))
     for group in by_first_tokens.values():
         merged, merged_tokens = max(group, key=lambda entry: (entry[0].may_be_merge, len(entry[1])))
         if not merged.may_be_merge:

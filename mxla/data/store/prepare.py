@@ -4,6 +4,9 @@ This is the work of Megatron's `preprocess_data.py`. `mxla data prepare` calls i
 token cache. The main process cuts the files into entries (lines, rows or texts), workers tokenize them in jobs, and the
 main process writes the results in order. Output and journal grow in a draft folder until `publish` moves the files into
 place, with their record PREFIX.mxla.json. A `Reading` holds the settings that decide the tokens.
+
+Each file that is written to the draft folder must be listed in `_DRAFT_FILES` in `record.py`, or the folder is refused
+as someone else's.
 """
 
 import collections
@@ -46,7 +49,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
 _VERSION = 1  # Raise it when the same files and settings come to give other tokens.
-_CHUNK = 2**18  # Characters that a worker takes at a time.
+_CHUNK = 2**18  # Characters in one job.
 _WORTH_WORKERS = 2**21  # With fewer bytes of input, no worker processes are started.
 _JOURNAL_SECONDS = 1.0  # Between two lines of the journal.
 _QUIET_SECONDS = 10  # Between two progress lines of the log.
@@ -65,10 +68,11 @@ class _Job(NamedTuple):
     file_ends: list[int]  # The counts of the job's entries after which a file has ended.
 
 
-class _JournalEntry(NamedTuple):
+class _JournalLine(NamedTuple):
     """The progress so far, as a line of the journal.
 
-    It stays valid while the settings, and the files up to number `file`, are unchanged.
+    It stays valid while the settings, and the files up to number `file`, are unchanged. It is stored as a JSON list, so
+    the order of the fields is the journal's format.
     """
 
     inputs: str = ""  # A digest of those settings and files.
@@ -118,15 +122,17 @@ def prepare(
             if record and record.inputs == digests[-1] and (skip_bad or not record.bad):
                 return record
         if made_from:
-            digest = _legacy_digest(stamps, tokenizer, reading)
-            require_replaceable(
-                prefix, Provenance(made_from, contents, made_before=lambda old: old.inputs == digest, places=places)
+            legacy_digest = _legacy_digest(stamps, tokenizer, reading)
+            provenance = Provenance(
+                made_from, contents, made_before=lambda old: old.inputs == legacy_digest, places=places
             )
+            require_replaceable(prefix, provenance)
         if not reading.as_in_mxla_0_1:  # That release read a Git LFS pointer as data.
             for file, size in zip(files, sizes, strict=True):
                 refuse_pointer(file, size)
         draft = draft_folder(prefix)
         # Resumes from the last journal line that still fits the inputs, and whose output has reached the disk.
+        # `digests` is sliced, and not indexed, since a line may be from an attempt with more files.
         states = [
             state
             for state in _read_journal(draft)
@@ -134,7 +140,7 @@ def prepare(
         ]
         while states and not IndexedWriter.reached(draft, dtype, states[-1].extent):
             states.pop()
-        state = states[-1] if states else _JournalEntry()
+        state = states[-1] if states else _JournalLine()
         if states:
             _log.info("going on from %s documents, in %s", f"{state.extent.documents:,}", files[state.file])
         (draft / "journal").write_text("".join(json.dumps(state) + "\n" for state in states))
@@ -162,7 +168,7 @@ def prepare(
                 if not state.extent.tokens:
                     others = f" and {len(files) - 1} more files" if len(files) > 1 else ""
                     raise InputError(f"There is no text in {files[0]}{others}: {state.empty} empty, {state.bad} bad.")
-                supervised = dict(state.first).keys() == {True}
+                supervised = dict(state.first).keys() == {True}  # There were examples, and no plain text.
                 writer.finish(modes=supervised)  # A sequence's mode in the .idx says whether it is trained on.
         except BaseException:
             if not _read_journal(draft):
@@ -229,17 +235,17 @@ def _legacy_digest(stamps: Sequence[object], tokenizer: Tokenizer, reading: Read
     return functools.reduce(_digest, stamps, _digest("", settings))
 
 
-def _read_journal(draft: Path) -> list[_JournalEntry]:
-    """Reads the journal's entries, up to a line that a crash left unfinished."""
+def _read_journal(draft: Path) -> list[_JournalLine]:
+    """Reads the journal's lines, up to one that a crash left unfinished."""
     states = []
     with contextlib.suppress(OSError, ValueError, TypeError):
         for line in (draft / "journal").read_text().splitlines():
-            state = _JournalEntry(*json.loads(line))
+            state = _JournalLine(*json.loads(line))
             states.append(state._replace(extent=Extent(*state.extent)))
     return states
 
 
-def _add(writer: IndexedWriter, state: _JournalEntry, encoded: Encoded, skip_bad: bool) -> _JournalEntry:
+def _add(writer: IndexedWriter, state: _JournalLine, encoded: Encoded, skip_bad: bool) -> _JournalLine:
     """Writes encoded documents, and returns the progress after them. A bad entry is an error unless `skip_bad`."""
     if encoded.faults and not skip_bad:
         raise InputError(f"{encoded.faults[0]} --skip-bad-lines (data.skip_bad_lines) skips such lines.")
@@ -253,11 +259,12 @@ def _add(writer: IndexedWriter, state: _JournalEntry, encoded: Encoded, skip_bad
 
 
 def _jobs(
-    files: Sequence[File], sizes: Sequence[int], reading: Reading, start: _JournalEntry, skip_bad: bool
+    files: Sequence[File], sizes: Sequence[int], reading: Reading, start: _JournalLine, skip_bad: bool
 ) -> Iterator[_Job]:
     """Groups the files' entries from `start` on into jobs of about `_CHUNK` characters.
 
-    Entries that an earlier attempt took are read again, which is quick, but not tokenized.
+    Entries that an earlier attempt took are read again, which is quick, but not tokenized. Unless `skip_bad`, the jobs
+    end with the first `Fault`, an entry that cannot be read, for which `_add` then raises.
     """
     entries: list[tuple[str, Entry]] = []
     ends: list[int] = []
@@ -314,7 +321,7 @@ def _encoding(
                 if job.entries:
                     _, (_, last_size, _) = job.entries[-1]
                 if last_size > 16 * _CHUNK and len(in_flight) >= workers:
-                    break  # Long documents need no queue.
+                    break  # After a very long document, one job for each worker is enough, and not four.
             if not in_flight:
                 return
             job, future = in_flight.popleft()

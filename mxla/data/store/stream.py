@@ -40,7 +40,10 @@ class TokenFile:
 
     @functools.cached_property
     def inputs(self) -> list[tuple[str, int, int]]:
-        """Each raw file's fingerprint and token range. The fingerprint does not depend on the other files."""
+        """Each raw file's fingerprint and token range. The fingerprint does not depend on the other files.
+
+        Without `input_ends`, the whole token file counts as one raw file.
+        """
         edges = sorted({0, *self.input_ends, len(self.indexed.tokens)})
         inputs = []
         for start, stop in itertools.pairwise(edges):
@@ -138,7 +141,7 @@ class Stream:
         return Stream(part._replace(start=first, stop=last) for part, first, last in self._spans(start, stop))
 
     def cut_at_sequences(self, start: int, stop: int) -> "Stream":
-        """Returns the stream of the sequences `start` to `stop`."""
+        """Returns the stream of the sequences `start` to `stop`, each whole even after `cut_at_tokens`."""
         parts = []
         for file, _, _, sequences in self.parts:
             if kept := sequences[max(start, 0) : max(stop, 0)]:
@@ -199,7 +202,7 @@ class Stream:
         return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 
     def sequence_ends(self, start: int, stop: int) -> np.ndarray:
-        """Marks the last token of each sequence in this range."""
+        """Returns a mask of this range that is true at the last token of each sequence."""
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             near = part.file.indexed.sequences_at(first, last)
@@ -210,7 +213,10 @@ class Stream:
         return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 
     def trained(self, start: int, stop: int) -> np.ndarray:
-        """Returns the loss mask of this range: True at the tokens that the model is to predict."""
+        """Returns the loss mask of this range: True at the tokens that the model is to predict.
+
+        It is also true in a sequence that lists images (mode 2), so a caller that wants labels must start after that.
+        """
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             indexed = part.file.indexed
