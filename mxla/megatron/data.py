@@ -27,12 +27,14 @@ def data_settings(args: Arguments) -> Settings:
     """Returns all `data` settings but the tokenizer."""
     at_most_one(args, "mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path")
     # Megatron's rotary embeddings ignore the position ids, and count on through the whole sequence.
-    learned = args.position_embedding_type == "learned_absolute" and not args.use_rotary_position_embeddings
+    has_learned_positions = (
+        args.position_embedding_type == "learned_absolute" and not args.use_rotary_position_embeddings
+    )
     settings = copy_settings(args, "data", "mask_end_loss") | within(
         "data",
         order="megatron",
         isolate_documents=args.reset_attention_mask and args.create_attention_mask_in_dataloader,
-        reset_positions=args.reset_position_ids and learned and not args.multi_latent_attention,
+        reset_positions=args.reset_position_ids and has_learned_positions and not args.multi_latent_attention,
     )
     if args.train_data_path or args.per_split_data_args_path:
         at_most_one(args, "split", "train_data_path", "per_split_data_args_path")
@@ -41,11 +43,11 @@ def data_settings(args: Arguments) -> Settings:
         else:
             train = args.train_data_path
             valid = args.valid_data_path
-        settings |= _blend("", train, per_split=True)
+        settings |= _blend(train, per_split=True)
         if valid:
-            return settings | _blend("validation_", valid, per_split=True)
+            return settings | _blend(valid, prefix="validation_", per_split=True)
         return settings | {"data.split": "1,0,0"}  # Without a validation blend, nothing is held out.
-    if args.valid_data_path:
+    if args.valid_data_path:  # There is no --train-data-path here, so this raises.
         require(args, "train_data_path", because="--valid-data-path")
     words = Path(args.data_args_path).read_text("utf-8-sig").split() if args.data_args_path else args.data_path
     if not (words or args.mock_data):
@@ -53,7 +55,7 @@ def data_settings(args: Arguments) -> Settings:
     split = "969,30,1"  # Megatron's default.
     if args.split:
         split = ",".join(re.findall(r"[\d.]+", args.split)) or args.split
-    return settings | _blend("", words or ["mock"]) | {"data.split": split}
+    return settings | _blend(words or ["mock"]) | {"data.split": split}
 
 
 def _read_per_split_file(file: str) -> tuple[Any, Any]:
@@ -71,7 +73,7 @@ def _read_per_split_file(file: str) -> tuple[Any, Any]:
     return train, valid
 
 
-def _blend(prefix: str, words: Any, *, per_split: bool = False) -> Settings:
+def _blend(words: Any, *, prefix: str = "", per_split: bool = False) -> Settings:
     """Returns the settings `data.{prefix}paths` and `data.{prefix}weights` for one of Megatron's blends.
 
     `words` are paths, or weights and paths in turn. In a `per_split` blend, Megatron ignores the weight of a single
@@ -110,6 +112,7 @@ def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None
         require(args, "vocab_file", "merge_file", because=f"--tokenizer-type {tokenizer_type}")
         vocabulary = Path(args.vocab_file).expanduser()
         merges = Path(args.merge_file).expanduser()
+        # mxla has no setting for the merges. Its loader finds them with `merges_beside`, so they must be that file.
         if vocabulary.exists() and (merges_beside(vocabulary) or vocabulary).resolve() != merges.resolve():
             raise InputError(f"--merge-file {merges} must lie beside --vocab-file {vocabulary}, as merges.txt.")
     elif tokenizer_type != "NullTokenizer":
@@ -140,4 +143,8 @@ def padded_vocab_size(args: Arguments, size: int | None) -> int | None:
     if args.padded_vocab_size and args.padded_vocab_size < (size or 0):
         raise InputError(f"--padded-vocab-size {args.padded_vocab_size} is less than the tokenizer's {size} tokens.")
     multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size if args.pad_vocab_size else 1
-    return args.padded_vocab_size or (size and size + -size % multiple)
+    if args.padded_vocab_size:
+        return args.padded_vocab_size
+    if not size:
+        return size
+    return size + -size % multiple  # Rounds up to a multiple.

@@ -2,11 +2,13 @@
 
 `mxla megatron` calls `job_config`, which joins these with the model's and the data's settings into a run's config.
 
-`args` is Megatron's parsed `args`, and `Settings` are mxla's settings by dotted name.
+`args` is Megatron's parsed `args`, and `args.given` has the flags that were typed. A flag that `flags.tsv` lists as
+without effect is no attribute of `args`. `Settings` are mxla's settings by dotted name.
+
 `copy_settings(args, section, "a b")` returns `section.a` and `section.b` from the flags that they simply equal, without
-those that are None. `within(section, a=1)` returns `{"section.a": 1}`. `require` refuses missing flags, and
-`at_most_one` flags that contradict each other. `translate_value` looks a value up in a table, and keeps one that is not
-listed.
+those that are None. It finds those flags in `ARGUMENT_OF_SETTING` in `formats/megatron/rules.py`, so a new setting must
+be added there. `within(section, a=1)` returns `{"section.a": 1}`. `require` refuses missing flags, and `at_most_one`
+flags that contradict each other. `translate_value` looks a value up in a table, and keeps one that is not listed.
 """
 
 import math
@@ -114,7 +116,10 @@ def job_config(args: Arguments, gpus: int, scheduler: SchedulerState | None, *ot
 
 
 def _batch_settings(args: Arguments, data_parallel: int) -> Settings:
-    """Returns the `train` settings for the sequence length, the batch sizes and their ramp-up."""
+    """Returns the `train` settings for the sequence length, the batches, the seed and the checks of each step.
+
+    It also refuses a job without a length or a learning rate, and fills in `args.seq_length` if that is not set.
+    """
     args.seq_length = args.seq_length or args.encoder_seq_length
     require(args, "seq_length", "micro_batch_size", "lr")
     if args.seq_length > (args.max_position_embeddings or args.seq_length):
@@ -150,7 +155,7 @@ def _scheduler_from_flags(args: Arguments, batch: int, saved: SchedulerState | N
     else:
         unit, other_unit = "samples", "iters"
         samples_per_unit = 1
-    for name in ("lr_decay", "lr_warmup", "lr_wsd_decay"):
+    for name in ("lr_decay", "lr_warmup", "lr_wsd_decay"):  # All lengths must be in the unit of the run's own.
         at_most_one(args, f"train_{unit}", f"{name}_{other_unit}")
     at_most_one(args, "lr_warmup_fraction", f"lr_warmup_{unit}")
     at_most_one(args, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
@@ -277,6 +282,7 @@ def _parallel_settings(args: Arguments, data_parallel: int) -> Settings:
     if args.context_parallel_size > 1:
         exchanges = {"a2a": "all_to_all", "allgather": "all_gather", "all_gather": "all_gather"}
         # Any other type, such as p2p, gives None: mxla's default, which is a ring, or all-gather in a pipeline.
+        # Megatron takes a type for each layer. The first one holds for all layers here.
         settings["parallel.context_exchange"] = exchanges.get(args.cp_comm_type[0])
     if args.num_experts:
         dispatchers = {"allgather": "all_gather", "flex": "once_per_device"}
@@ -372,7 +378,8 @@ def _interval_settings(args: Arguments) -> Settings:
     # Megatron keeps every checkpoint, unless --save-retain-interval says otherwise.
     keep_every = args.save_retain_interval or args.save_interval
     every = args.non_persistent_save_interval or args.save_interval or 0
-    # `keep_every` marks checkpoints that are never removed, and `keep` counts the recent ones that stay (by default 3).
+    # `keep_every` marks checkpoints that are never removed, and `keep` counts the recent ones that stay. The 3 repeats
+    # the default of `checkpoint.keep` in `config/run.py`.
     settings = within("checkpoint", every=every, keep_every=keep_every or None, keep=1 if keep_every else 3)
     settings |= copy_settings(args, "eval", "every batches") if args.eval_iters else {"eval.every": 0}
     settings |= copy_settings(args, "log", "every") | copy_settings(args, "train", "time_limit_minutes stop_every")

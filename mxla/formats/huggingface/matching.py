@@ -5,7 +5,8 @@ they compute the same, such as a bias that only the class has. Any other differe
 
 The Hugging Face export calls this, and the Megatron export shares `differences` and `equivalent_weights`. Throughout,
 `model` and `exported` are settings (`ModelConfig`), not modules: the model's own, and those that the export will have.
-Among them, `encoder` is set for T5, `latent` for MLA and `vision` for a vision-language model.
+Among them, `encoder` is set for T5, `latent` for MLA and `vision` for a vision-language model. An `architecture` is the
+table that maps one transformers class to mxla. Weights keep mxla's names and shapes here, before and after a rewrite.
 """
 
 import functools
@@ -26,7 +27,8 @@ from mxla.formats.huggingface.hybrids import unsupported_blocks
 _log = logging.getLogger(__name__)
 
 # The settings that may differ in any way between a model and its export: the weights can be rewritten for them, or
-# they do not change the logits.
+# they do not change the logits. Nothing checks that: a setting that is listed here and changes the logits needs its
+# rewrite in `equivalent_weights`, or the export is silently wrong.
 _REWRITABLE = ("rotary.interleaved", "zero_centered_norm", "mtp_layers", "bert.token_types")
 # More such settings, for T5 only.
 _REWRITABLE_IN_T5 = ("attention_scale", "head_scale", "encoder.start_token")
@@ -38,7 +40,7 @@ class ArchitectureMatch(NamedTuple):
     model_type: str  # The class's `model_type` in config.json.
     model: ModelConfig  # The settings that the model has when it is exported as that class.
     unsupported: dict[str, Any]  # The model's settings that the class cannot have, with their values.
-    rewrites: int  # How many settings differ.
+    rewrites: int  # How many settings differ, the unsupported ones included.
 
 
 def match_architecture(model: ModelConfig, preferred: str | None, avoided: str | None = None) -> ArchitectureMatch:
@@ -137,8 +139,9 @@ def _is_rewritable(model: ModelConfig, setting: str, exported_value: Any) -> boo
 def equivalent_weights(weights: Weights, model: ModelConfig, exported: ModelConfig) -> Weights:
     """Returns the weights with which `exported` computes what `model` does. Each is rewritten when it is read.
 
-    Missing biases are zero, a tied LM head is copied, norms change between `weight` and `1 + weight`, and RoPE's
-    channels change order. T5's softmax scale goes into its queries, and the scale of its LM head into its last norm.
+    A weight that only `exported` has, such as a bias, is zero. A tied LM head is copied, norms change between `weight`
+    and `1 + weight`, and RoPE's channels change order. T5's softmax scale goes into its queries, and the scale of its
+    LM head into its last norm. Each rewrite finds its weights by their names, which are those of `weight_shapes`.
     """
     query_scale = _softmax_scale(model) / _softmax_scale(exported)
     norm_shift = 0
@@ -149,7 +152,7 @@ def equivalent_weights(weights: Weights, model: ModelConfig, exported: ModelConf
         if model.tied_head and name == "head.tokens.weight":
             name = "embedding.tokens.weight"
         array = weights[name].read() if name in weights else np.zeros(shape, np.float32)
-        if name.startswith("vision."):
+        if name.startswith("vision."):  # The rewrites below are for the language model's settings.
             return array
         if norm_shift and name.endswith("norm.weight"):
             array = array.astype(np.float32) + norm_shift

@@ -103,6 +103,7 @@ class Pretrained:
             transform, hf_names = self._architecture.transform_and_names(name, model)
             if not (lacks_head and hf_names[0].startswith("cls.predictions.")):
                 sources[name] = WeightSource(shape, transform, hf_names)
+        # `Folder.weights` refuses a tensor that no weight uses, and only the sentence-order head uses BERT's pooler.
         if model.bert and not model.bert.sentence_order:
             tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("bert.pooler.")}
         return self._folder.weights(sources, tensors, model)

@@ -2,7 +2,8 @@
 
 `mxla export` calls `export`. The `source` is a saved model of any format, and `source.export_metadata` holds what it
 records for its exports, such as its dtype and context length. `TRACKER`, `METADATA` and `COMMON` name Megatron's files
-latest_checkpointed_iteration.txt, .metadata and common.pt.
+latest_checkpointed_iteration.txt, .metadata and common.pt. `table()` lists all of Megatron's flags, each with its
+`kind`, and `MegatronTensor` gives a weight's keys and form in Megatron. A *key* is a name in Megatron's state dict.
 """
 
 import argparse
@@ -40,6 +41,7 @@ _FORMAT = {
     "common_backend_version": 1,
 }
 # Megatron expects an `_extra_state` entry for each of these modules. Transformer Engine gives its norms one too.
+# Mamba's input projection is saved in parts, and `.z`, the first, stands for them all.
 _HAS_EXTRA_STATE = re.compile(r"(.*\.(?:linear_\w+|\w+_proj|\w*layernorm|final_norm|[eh]norm))\.weight(?:\.z)?")
 _log = logging.getLogger(__name__)
 
@@ -123,7 +125,8 @@ def _write_checkpoint(folder: Path, weights: Weights, model: ModelConfig, args: 
     with (folder / _DATA_FILE).open("wb") as file:
         for name, weight in weights.items():
             tensor = MegatronTensor(name, weight.shape, model)
-            keys, layer = tensor.locations(stacked=stacked)[0]  # Megatron's other layer specs use other keys.
+            # The later locations are those of Megatron's other layer specs. Only a Mamba weight has several keys.
+            keys, layer = tensor.locations(stacked=stacked)[0]
             # If the layers are stacked, this holds one pair: this layer's index and the number of layers.
             layer_axis = [] if layer is None else [(layer, model.layers)]
             parts = dict(zip(keys, tensor.split(weight.read()), strict=True))
@@ -138,9 +141,9 @@ def _write_checkpoint(folder: Path, weights: Weights, model: ModelConfig, args: 
                 entry = metadata.TensorStorageMetadata(metadata.TensorProperties(chunk.dtype), size, [])
                 entries.setdefault(key, entry).chunks.append(metadata.ChunkStorageMetadata(starts, chunk.shape))
                 store(chunk, key, starts)
-                for state in _extra_state_keys(key, layer_axis, experts=len(part)):
-                    entries[state] = metadata.BytesStorageMetadata()
-                    store([None], state)
+                for state_key in _extra_state_keys(key, layer_axis, experts=len(part)):
+                    entries[state_key] = metadata.BytesStorageMetadata()
+                    store([None], state_key)
     index = metadata.Metadata(entries, {}, storage_infos, metadata.StorageMeta(save_id=str(uuid.uuid4())))
     (folder / METADATA).write_bytes(pickle.dumps(index))
     (folder / "metadata.json").write_text(json.dumps(_FORMAT))

@@ -1,7 +1,8 @@
 """What mxla does with each kind of Megatron flag: honour it, refuse it or ignore it.
 
 flags.tsv, beside this file, lists all of Megatron's flags, and its column `kind` holds the keys of these tables.
-`flags.py` uses them to judge a command line for `mxla megatron`, and the reasons are shown to the user.
+`flags.py` uses them to judge a command line for `mxla megatron`, and the reasons are shown to the user. Other code
+names some kinds as strings: `saved.py`, for one, chooses by kind which flags it takes from a checkpoint's `args`.
 """
 
 # Flags that mxla follows. Each kind has its heading in the docs.
@@ -24,7 +25,8 @@ UNSUPPORTED = {
     "task": "This asks for another task than pretraining a language model.",
     "retired": "Megatron itself has retired this flag.",
 }
-# Flags that are accepted and ignored. Each kind has its reason.
+# Flags that are accepted and ignored. Each kind has its reason. They are no attributes of the parsed `args`, so a flag
+# needs another kind before code can read it.
 NO_EFFECT = {
     "idle": "It has none in Megatron either, without another script or a flag that is unsupported here.",
     "graphs": "XLA launches the whole step as CUDA graphs.",
