@@ -6,7 +6,7 @@ attention, an MLP, an MoE or Mamba. A model's *family* is a plain decoder, unles
 
 Each setting's `OnResume` marker says whether a resumed run may change it (`FREE`) or not (`FIXED`). In the validators,
 `_only_with(condition, needs, *names)` refuses the named settings if they differ from their defaults while `condition`
-is false. `needs` describes the condition in the error.
+is false. `needs` describes the condition in the error. The string under a setting is its text in the manual.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -50,7 +50,9 @@ _ATTENTION_SETTINGS = (
     "latent",
 )
 _MLP_SETTINGS = ("mlp_width", "activation", "mlp_bias")
-_DENSE_ONLY_ACTIVATIONS = ("geglu_tanh", "quick_gelu", "relu")  # Experts do not support these.
+# Each choice of `activation` needs an entry in `ACTIVATIONS` in `layers/mlp.py`. It must also be in the experts' tables
+# (`rows.py` and `reference.py` in `kernels/moe`), or else be listed here.
+_DENSE_ONLY_ACTIVATIONS = ("geglu_tanh", "quick_gelu", "relu")
 _DECODER_ONLY_SETTINGS = ("pattern", "attention_ratio", "mlp_ratio", "latent", "mtp_layers")
 # The settings that a family cannot have.
 _UNSUPPORTED_BY_FAMILY = {
@@ -58,7 +60,8 @@ _UNSUPPORTED_BY_FAMILY = {
     "encoder": (*_DECODER_ONLY_SETTINGS, "moe", "window"),
     "retro": _DECODER_ONLY_SETTINGS,
 }
-# The settings that do not change what given weights compute outside training.
+# The settings that do not change what given weights compute outside training. Any other setting, a new one included,
+# goes into `architecture_settings`, and an export is refused if the other format cannot express its value.
 _NON_ARCHITECTURAL = {"dropout", "attention_dropout", "init_std", "scaled_init", "mtp_loss", "plugins"}
 
 
@@ -371,23 +374,23 @@ class ModelConfig(Section):
     def _blocks_fit(self) -> Self:
         """Checks that each kind of block has its settings, and that none are set for a kind that is absent."""
         self._only_with(self.pattern is None, "pattern=null", "attention_ratio", "mlp_ratio")
-        blocks = self.blocks  # One letter per block: `M` Mamba, `*` attention, `-` MLP and `E` MoE.
+        letters = self.blocks  # One letter per block: `M` Mamba, `*` attention, `-` MLP and `E` MoE.
         self._only_with(self.has_custom_blocks, "a registered block in the pattern", "plugins")
-        if "M" in blocks:
+        if "M" in letters:
             self.mamba.check_sizes(self.width)
-        if "E" in blocks and not self.moe:
+        if "E" in letters and not self.moe:
             raise ValueError("the pattern's E needs experts: set moe.experts")
         if self.hybrid and self.moe:
-            if "E" not in blocks:
+            if "E" not in letters:
                 raise ValueError("moe has no effect in a hybrid without an E in its pattern: add one, or set moe=null")
             # With a false condition, any change to these two settings is refused.
             self.moe._only_with(False, "pattern=null (a hybrid's experts are at its Es)", "pattern", "dense_layers")
         if self.hybrid and self.mtp_layers:
             raise ValueError("a hybrid has no multi-token prediction: set mtp_layers=0")
-        if "*" in blocks and not self.heads:
+        if "*" in letters and not self.heads:
             raise ValueError("heads is missing: set it, or start from a preset")
-        if "M" not in blocks and self.mamba != MambaConfig():
-            pattern = f"the pattern, which is {blocks[:64]}" if self.hybrid else "the pattern"
+        if "M" not in letters and self.mamba != MambaConfig():
+            pattern = f"the pattern, which is {letters[:64]}" if self.hybrid else "the pattern"
             raise ValueError(f"mamba has no effect without an M in {pattern}: add one, or set model.mamba=null")
         return self
 

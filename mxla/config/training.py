@@ -1,9 +1,13 @@
 """The `train`, `lora` and `optimizer` sections.
 
-Each section is a frozen pydantic model. `OnResume` says what a resumed run does with a setting: `FREE` may change,
-`FIXED` may not, and `INHERITED` takes the checkpoint's value if the user leaves it out. `Count` is a positive integer,
-`Span` is a number of steps that may be fractional, and `OneOrMany` accepts a single value in place of a list. Flags in
-parentheses, such as `--clip-grad`, are Megatron's. `--from` is mxla's option to fine-tune a saved model.
+Each section is a frozen pydantic model, and the string under a setting is its text in the manual. Flags in parentheses,
+such as `--clip-grad`, are Megatron's. `--from` is mxla's option to fine-tune a saved model. The defaults "with
+`--from`" are not in this file: `training/resolving.py` and `training/inheritance.py` fill them in.
+
+Every setting needs an `OnResume` marker, which says what a resumed run does with it. `FREE` may change, `FIXED` may
+not, and `INHERITED` takes the checkpoint's value if the user leaves it out. The longer markers join these rules, or add
+a condition. `Count` is an integer from 1 and `Natural` one from 0, `Fraction` is in [0, 1), and `Span` is a number of
+steps that may be fractional. `OneOrMany` accepts a single value in place of a list.
 """
 
 import re
@@ -21,6 +25,7 @@ Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
 
 # The activations that a layer saves for its backward pass, by `train.recompute`. `inputs` is the layer's input,
 # `projections` are the outputs of its matmuls, and `mixers` are the outputs of attention and of Mamba's scan.
+# `kernels/remat.py` marks activations with these three names, and `planning/memory.py` estimates their sizes.
 SAVED_ACTIVATIONS = {
     "none": ("inputs", "projections", "mixers"),
     "selective": ("inputs", "mixers"),

@@ -1,7 +1,8 @@
 """The dense MLP block, plain or gated, and the table of activation functions.
 
 `FeedForward` corresponds to Megatron's `MLP`, with `up` as `linear_fc1` and `down` as `linear_fc2`. `Mlp` adds the
-input norm and the residual sum. A spec holds a module's sizes and settings. In array names, F is the hidden size.
+input norm and the residual sum. A spec holds a module's sizes and settings. It also states the shapes of the weights
+that are built here, so change both together. In array names, D is the model's width and F the MLP's hidden size.
 """
 
 import functools
@@ -39,7 +40,8 @@ def _mirrored(activation: Callable[[Array], Array]) -> Callable[[Array], Array]:
 silu = _mirrored(jax.nn.silu)
 _GELU = _mirrored(functools.partial(jax.nn.gelu, approximate=False))
 _GELU_TANH = _mirrored(functools.partial(jax.nn.gelu, approximate=True))
-# By the value of `model.activation`. A gated MLP applies the function to its gate.
+# By the value of `model.activation`, whose choices are in `config/model.py`. A name with "glu" in it makes the MLP
+# gated, and the function is then applied to the gate. Routed experts have tables of their own, in `kernels/moe`.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "swiglu": silu,
     "geglu": _GELU,

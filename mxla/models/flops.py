@@ -65,6 +65,9 @@ def flops_correction(sharded_model: "ShardedModel", config: ModelConfig, length:
 
     LoRA adapters and the matrices of a user's custom block add FLOPs. A frozen weight saves the matmul for its
     gradient, so the result may be negative.
+
+    Weights are told apart by their names in checkpoints, as `part_of` tells "encoder" (a ViT too), "projector",
+    "cross_attention" and "decoder". Renaming a module, such as `cross` or `kv`, silently changes the count.
     """
     params = sharded_model.param_specs
     encoder_share = _encoder_tokens_per_token(config, length)

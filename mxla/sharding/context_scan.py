@@ -1,9 +1,10 @@
 """Mamba under context parallelism: what each chunk of a split sequence needs from the chunks before it.
 
 As in Megatron, a sequence is cut into 2 x `cp_size` chunks, and rank r holds chunk r and the r-th from the end. The
-Mamba block treats each chunk as a row of its batch. Two things cross a chunk's start: the last few tokens (the *edge*),
-for the causal convolution, and the scan's state. The scan is linear in its state, so each chunk is scanned from a state
-of zero, and the effect of the true state is added afterwards.
+Mamba block treats each chunk as a row of its batch: rows 2i and 2i + 1 must be this rank's two chunks of sequence i.
+Two things cross a chunk's start: the last few tokens (the *edge*), for the causal convolution, and the scan's state.
+The scan is linear in its state, so each chunk is scanned from a state of zero, and the effect of the true state is
+added afterwards.
 
 `cp_all_gather` joins the ranks' chunks in sequence order, and `cp_shard` picks this rank's two. `save_mixer_output`
 marks a value for activation checkpointing to keep, as it keeps attention's output.
@@ -54,7 +55,8 @@ def initial_state_output(
     groups = b_BSGN.shape[2]
     dtype = x_BSHP.dtype
 
-    # The decay from the chunk's start to each token, and from each token to its end. Across documents it is zero.
+    # The decay from the chunk's start to each token, and from each token to its end. Across documents it is zero:
+    # `exp_where(condition, x)` is exp(x) where the condition holds, and 0 elsewhere.
     documents_BS1 = starts_BS.cumsum(axis=1)[..., None]
     next_log_decay_BSH = jnp.pad(log_decay_BSH[:, 1:], [(0, 0), (0, 1), (0, 0)])
     from_start_BSH = exp_where(documents_BS1 == 0, log_decay_BSH.cumsum(axis=1))

@@ -1,8 +1,12 @@
 """Specs of the feed-forward blocks: the dense MLP and the mixture of experts (MoE).
 
 A spec states a block's sizes, parameter shapes (`params`), FLOPs and activation memory without building it. The layer
-is built from it, and the planner and the FLOP count read it. `width` is the hidden size. FLOPs are per token, forward
-and backward, so `FLOPS_PER_WEIGHT` is 6. `tensor_dim` is the dimension that tensor parallelism splits.
+is built from it, and the planner and the FLOP count read it. The layer declares its weights again, and
+`tests/models/test_specs.py` checks that their names, shapes and splits are those stated here.
+
+`width` is the size of the residual stream, and `ffn_dim` the *hidden size* between an MLP's two projections. FLOPs are
+per token, forward and backward, so `FLOPS_PER_WEIGHT` is 6. `tensor_dim` is the dimension that tensor parallelism
+splits. `batch.bytes_of(n)` is one device's bytes of an activation of n channels, which tensor parallelism splits.
 
 These blocks compute `x + dropout(branch(norm(x)))`. The base class adds the norm to the `branch_params`.
 """
@@ -168,7 +172,8 @@ class MoeSpec(FeedForwardSpec):
         even_rows = self.dispatched_rows(batch)
         # The worst case: every token of the expert-parallel group picks as many of this device's experts as it can.
         most_rows = even_rows * batch.expert * min(1, local_experts / self.moe.top_k)
-        # The buffer has room for an uneven load, and each expert's rows are padded to whole tiles.
+        # The buffer has room for an uneven load, and each expert's rows are padded to whole tiles of the Pallas
+        # kernels. `expert_buffer` is the buffer's size as a multiple of an even load.
         rows = min(even_rows * batch.expert_buffer, most_rows) + local_experts * KERNEL_TILE
         routed = rows * (self.width + self.up_parts * self.ffn_dim / batch.expert_tensor) * batch.itemsize
         shared = batch.bytes_of(self.up_parts * self.shared_dim)

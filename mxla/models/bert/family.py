@@ -2,6 +2,9 @@
 
 A family is a kind of model. Its class tells training, evaluation and export all that differs from a GPT decoder. The
 sentence-order head is Megatron's binary head. Its targets are *row targets*: one per sample, and not one per token.
+
+`samples.py` makes the batch's fields, and the blocks in `architecture.py` read the inputs, by the names that are given
+here: `token_types`, `swapped` and so on.
 """
 
 from collections.abc import Mapping
@@ -50,7 +53,8 @@ class Bert(ModelFamily):
     def check_values(self, inputs: Mapping[str, np.ndarray]) -> None:
         """Refuses ids and token types that are out of range, and padding between a sample's real tokens."""
         super().check_values(inputs)
-        check_ids(inputs, "token_types", "model.bert.token_types", max(self._bert.token_types, 1))
+        # A model without token types allows only type 0. A limit of 0 would allow any.
+        check_ids(inputs, "token_types", setting="model.bert.token_types", limit=max(self._bert.token_types, 1))
         check_padding(inputs, "padding")
 
     def special_tokens(self, config: Config, tokenizer: Tokenizer) -> list[str]:
@@ -90,6 +94,7 @@ class Bert(ModelFamily):
 
         They make it encode a text as `[CLS] A [SEP]`, and a pair as `[CLS] A [SEP] B [SEP]`.
         """
+        # The text and the id of each special token, by its role, such as "cls_token".
         special = {role: named_token(tokenizer, id_of(tokenizer, role)) for role in BERT_TOKENS}
         # The padding token is the first of these three that the tokenizer has.
         special["pad_token"] = named_token(tokenizer, id_of(tokenizer, "pad_token", "[PAD]", tokenizer.end_token))

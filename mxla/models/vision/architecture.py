@@ -5,11 +5,13 @@ own, `parallel.vision_tensor`. The rest of the tensor- and context-parallel rank
 
 It corresponds to Megatron's `LLaVAModel`. Each block maps the *carry*, a dictionary of activations, to the next:
 `encoded` is the ViT's residual stream, and `hidden` the decoder's. A block with `of_vision` is sharded by the ViT's
-tensor parallelism, and `layout.of_vision` is the parallel layout as it sees it.
+tensor parallelism, and `layout.of_vision` is the parallel layout as it sees it. `TILES` is the mesh axis of the
+tensor-parallel ranks that the ViT's own tensor parallelism leaves over.
 
 The input `images` is [batch, slots, height, width, 3]. A *slot* is room for one tile in a sample, and the input `tiles`
 counts the slots that each sample uses. `vision.patches_per_side` is the number of patches along one side of a tile, and
-`vision.tile_tokens` the number of decoder tokens that a tile becomes.
+`vision.tile_tokens` the number of decoder tokens that a tile becomes. `vision.length` is the ViT's sequence length: its
+class and register tokens, and then the patches. `vision.form` is the kind of ViT: "clip", "siglip" or "radio".
 
 Array names end in their dimensions: B batch (in the ViT, tiles), S sequence, D width, F the projector's hidden size,
 and T all image tokens of the microbatch.
@@ -45,6 +47,7 @@ def vision_language(model: ModelConfig, layout: Layout) -> Architecture:
     vit = encoder_spec(model)
     assert vit is not None and model.vision is not None
     language = decoder(model, layout, embedding=functools.partial(MultimodalEmbedding, model.vision))
+    # `part_of` in `config/families.py` tells a weight's part, as for `train.frozen`, by "vision." and "projector".
     vision = [
         [BlockStack("vision.embedding", functools.partial(PatchEmbedding, PatchEmbeddingSpec.of(model)))],
         [BlockStack("vision.layers.{}", functools.partial(VitLayer, vit), range(vit.num_layers))],
@@ -68,8 +71,8 @@ def all_tiles(x_BSD: Array, inputs: Arrays, layout: Layout) -> Array:
 def resizing(old: int, new: int, *, cubic: bool) -> np.ndarray:
     """Returns the matrix [new, old] that resizes one axis, as torch's `interpolate` does without `align_corners`.
 
-    That is how ViTs resize their position embeddings in training. N counts new positions, and T the four old ones that
-    each is interpolated from.
+    That is how ViTs resize their position embeddings in training. Only here, N counts new positions, and T the four old
+    ones that each is interpolated from.
     """
     centres_N1 = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps_NT = np.floor(centres_N1).astype(int) + np.arange(-1, 3)
@@ -112,7 +115,10 @@ class PatchEmbedding(Block):
         return jnp.pad(both_SD, [(vision.length - len(both_SD), 0), (0, 0)])  # Registers have no position.
 
     def _local_patches(self, inputs: Arrays, layout: Layout) -> Array:
-        """Returns the normalised pixels [tiles, patches, 3 x patch x patch] of this device's tiles."""
+        """Returns the normalised pixels [tiles, patches, 3 x patch x patch] of this device's tiles.
+
+        A patch is flattened channel first, like the kernel of the `Conv2d` that imported weights come from.
+        """
         vision = self.spec.vision
         side, patch = vision.patches_per_side, vision.patch
         count = _local_tile_count(inputs, layout)
@@ -193,6 +199,7 @@ class Projector(Block):
         features_TD = all_tiles(self.down(y_BSF, layout.of_vision), inputs, layout).reshape(-1, self.spec.width)
         batch, slots = inputs["images"].shape[:2]
         is_image_BS, number_BS = (sp_shard(whole_BS, layout) for whole_BS in _image_places(vision, inputs))
+        # Each sample owns the features of all its slots, used or not. What is looked up for text tokens is discarded.
         placed_BSD = look_up(features_TD, number_BS + jnp.arange(batch)[:, None] * slots * vision.tile_tokens)
         return Output(carry | {"hidden": jnp.where(is_image_BS[..., None], placed_BSD, 0)})
 
