@@ -44,7 +44,7 @@ class ProcessGroup:
     size: int = 1
     client: Any = None  # The client of JAX's coordination service, or None in a lone process.
     hosts: tuple[tuple[str, str], ...] = ()  # The site and the host of each rank, if known.
-    seconds: float = 3600  # The timeout of each collective.
+    seconds: float = 3600  # The timeout of each collective, from `cluster.wait_seconds`.
     rendezvous_seconds: float = 0  # How long it took the processes to meet.
     # Called with the reason before this process aborts.
     on_abort: list[Callable[[str], None]] = dataclasses.field(default_factory=list, compare=False)
@@ -57,7 +57,10 @@ class ProcessGroup:
         return f"mxla/{what}/{self._calls[what]}"
 
     def count_program(self) -> None:
-        """Counts a call of a device program that spans the processes, and would hang if one of them had exited."""
+        """Counts a call of a device program that spans the processes, and would hang if one of them had exited.
+
+        As with a collective, `watch` then ends this process if another has exited after fewer calls.
+        """
         self._calls["programs"] += 1
 
     def _calls_made(self) -> int:
@@ -115,6 +118,7 @@ class ProcessGroup:
         values = self.gather(what, value)
         name = f"the answer to {what}"
         if self.size > 1 and self.rank == 0:  # After the gather, every rank has read the previous answer.
+            # This is the key that `_next_key` gave to the previous `broadcast` under this name.
             self.client.key_value_delete(f"mxla/{name}/{self._calls[name]}")
         return self.broadcast(name, lambda: choose(values))
 
@@ -156,13 +160,13 @@ class ProcessGroup:
     def inquire(self, doing: str, question: str) -> dict[int, str] | None:
         """Asks every rank what it is doing, and returns the answers that come within a few seconds.
 
-        Each rank's `watch` is handed `question`. A lone process answers with `doing`. The result is None if the
-        coordination service itself does not respond.
+        On each rank, this one included, `watch` answers with `answer(question)`, and does so only once. A lone process
+        has no `watch`, and `doing` is its answer. The result is None if the coordination service does not respond.
         """
 
         def ask() -> dict[int, str]:
             self.client.key_value_set(_INQUIRY, question, allow_overwrite=True)
-            time.sleep(6 * _POLL_SECONDS)
+            time.sleep(6 * _POLL_SECONDS)  # This must stay under the five seconds of `_try_briefly`.
             return self._read_by_rank(_ANSWERS)
 
         return _try_briefly(ask) if self.size > 1 else {0: doing}
@@ -171,7 +175,7 @@ class ProcessGroup:
         """Polls the store until `done` is set. Each process runs this in a background thread.
 
         It replies to an inquiry with `answer(question)`, ends this process once another has failed or exited too
-        early, and calls `on_heartbeat` whenever the next rank in the ring shows a sign of life.
+        early, and calls `on_heartbeat` whenever the next rank (after the last, rank 0) shows a sign of life.
         """
         has_answered = False
         polls = itertools.count()

@@ -50,7 +50,8 @@ def _check_kernel(subject: str, operation: Operation, backend: str, target: Targ
     shape = operation.small
     if why := operation.unsupported_reason(backend, shape, target):
         return Finding(subject, ok=True, detail=f"not used here: {why}")
-    if backend == "cudnn_packed":  # It uses cuDNN's packed (THD) form only for sequences of at least this length.
+    if backend == "cudnn_packed":
+        # It uses cuDNN's packed (THD) form only from this length on: see `can_pack` in `kernels/attention/cudnn.py`.
         shape = dataclasses.replace(shape, length=1024)
     outcome = operation.attempt(backend, shape, target)
     if outcome.failure:
@@ -58,4 +59,4 @@ def _check_kernel(subject: str, operation: Operation, backend: str, target: Targ
     detail = f"values and gradients within {outcome.error:.2%} of the reference in bfloat16"
     if backend == "pallas" and not target.gpu:
         detail += " (interpreted)"
-    return Finding(subject, outcome.is_right, detail)
+    return Finding(subject, ok=outcome.is_right, detail=detail)

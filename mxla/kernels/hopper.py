@@ -323,7 +323,8 @@ def divide(x: Array, n: int) -> tuple[Array, Array]:
 def persistent_loop[C](count: Array | int, chip: Chip, process: Callable[[Array, C], C], carry: C) -> None:
     """Deals `count` work items to the blocks in turn, and calls `process(item, carry)` on this block's items.
 
-    `carry` is the loop's state: each call returns the value that the next one gets.
+    `carry` is the loop's state: each call returns the value that the next one gets. The kernel must be launched with
+    `blocks=chip.multiprocessors`, which is the stride of this loop.
     """
     block = lax.axis_index("block")
     blocks = chip.multiprocessors
@@ -336,7 +337,9 @@ def specialize(
 ) -> None:
     """Warp specialization: the last warpgroup runs `produce()`, and each other one `consume(its number)`.
 
-    The producer gives most of its registers to the consumers, unless there is only one, which has enough.
+    The producer gives most of its registers to the consumers, unless there is only one, which has enough. The kernel
+    must be launched with `warpgroups=consumers + 1`. Each consumer opens all `rings`, so each must have been declared
+    with this number of `consumers`.
     """
     warpgroup = lax.axis_index("warpgroup")
     producer_registers = 24  # For each CUDA thread.
@@ -366,6 +369,9 @@ def launch(chip: Chip, body: Callable[..., None], *, blocks: int, warpgroups: in
 
     `types` are `out_type` and `scratch_types`. `body` gets references to the inputs, then the outputs, then the
     scratch. It finds its place with `lax.axis_index("block")` and `lax.axis_index("warpgroup")`.
+
+    The compiler inserts no barriers of its own, so `body` must order its accesses to shared memory itself. Functions
+    such as exp are the hardware's approximate ones.
     """
     return plgpu.kernel(
         body,
@@ -382,10 +388,11 @@ def launch(chip: Chip, body: Callable[..., None], *, blocks: int, warpgroups: in
 def call[T](kernel: Callable[..., T], chip: Chip, *args: Any, **options: Any) -> T:
     """Calls `kernel(*args, chip=chip, **options)`.
 
-    An interpreted kernel runs in a host callback, because `jax.checkpoint` and `shard_map` accept that.
+    An interpreted kernel runs in a host callback, because `jax.checkpoint` and `shard_map` accept that. `interpret`
+    sends it to another process by its name, so `kernel` must be a module-level function.
     """
-    jitted = functools.partial(kernel, chip=chip, **options)
+    bound = functools.partial(kernel, chip=chip, **options)
     if not chip.interpreted:
-        return jitted(*args)
-    results = jax.eval_shape(jitted, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args))
-    return jax.pure_callback(functools.partial(interpret, jitted), results, *args, vmap_method="sequential")
+        return bound(*args)
+    results = jax.eval_shape(bound, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args))
+    return jax.pure_callback(functools.partial(interpret, bound), results, *args, vmap_method="sequential")

@@ -138,7 +138,7 @@ class _Record:
 def _uses_fp8_kernel(recipe: str | None, choices: Mapping[str, KernelChoice], target: Target) -> bool:
     """Returns whether the job will run the Pallas FP8 matmul.
 
-    On a GPU, that kernel serves the blockwise recipe, and the Pallas experts under any recipe.
+    On a GPU, the blockwise recipe uses it, and the Pallas experts use it under any recipe.
     """
     if recipe is None or not target.gpu:
         return False

@@ -4,16 +4,19 @@ One `jax.grad` over the model would leave no place for what Megatron and FSDP do
 differentiated on its own with `jax.vjp`, and the backward pass is a loop over the layers' pullbacks. A *pullback* is a
 layer's backward function, its *residuals* are its saved activations, and a *cotangent* is an activation's gradient.
 
-Written out like this, the step can:
+Weights are gathered over two mesh axes. `data` is that of Megatron's distributed optimizer (ZeRO-1), and here includes
+the context-parallel ranks. `fsdp` is that of ZeRO-3. For an expert's weights, `gather` and `scatter` put `EXPERT_DATA`
+and `EXPERT_FSDP` in their places. A weight is *stored* as the optimizer shards it, *resident* once gathered over
+`data`, and *whole* once gathered over `fsdp` too.
 
-- gather fully sharded weights again for the backward pass, rather than keep them;
+Written out layer by layer, the step can:
+
+- gather the weights over `fsdp` again for the backward pass, rather than keep them;
 - add each layer's gradient to the float32 totals in place;
 - gather the weights over `data` during the first microbatch, and reduce the gradients over `data` during the last, both
   under the layers' matmuls, like Megatron's `--overlap-param-gather` and `--overlap-grad-reduce`.
 
-A weight is *stored* as the optimizer shards it, *resident* once gathered over `data`, and *whole* once gathered over
-`fsdp` too. `data` is the mesh axis of Megatron's distributed optimizer (ZeRO-1), and `fsdp` that of ZeRO-3. The
-`optimization_barrier`s change no value. Each keeps XLA from a schedule that costs memory or overlap.
+The `optimization_barrier`s change no value. Each keeps XLA from a schedule that costs memory or overlap.
 
 The model is a list of *segments*. A segment is `repeats` equal layers, whose weights are stacked and which run as one
 `lax.scan`; it may also be a single layer, the embedding or the head. The *carry* is the dictionary of activations that
@@ -55,8 +58,8 @@ def batch_gradients(
     """Returns the float32 gradients, sharded as the weights are stored, and the statistics, summed over the batch.
 
     It runs inside a `shard_map`, on a device's stored `arrays`. `microbatch(index)` gives each of the `count`
-    microbatches. `count` may be traced, but must then be at least 2 if the `data` axis is in use. Gradients are
-    reduce-scattered in `reduce_dtype`.
+    microbatches. `count` may be traced, but must then be at least 2 if the `data` axis is in use, which is
+    what `has_resident_weights` says. Gradients are reduce-scattered in `reduce_dtype`.
     """
     arrays = model.cast_and_quantize(arrays)
 
@@ -65,6 +68,10 @@ def batch_gradients(
     ) -> tuple[Arrays, _Totals]:
         return _MicrobatchPass(model, reduce_dtype, first, last).run(arrays, microbatch(index), totals)
 
+    def add_microbatch(index: Any, resident: Arrays, totals: _Totals | None) -> _Totals:
+        _, totals = run_microbatch(index, resident, totals)
+        return totals
+
     def accumulate(start: int, stop: int | Array, resident: Arrays, totals: _Totals) -> _Totals:
         """Adds microbatches that do not communicate over `data`, in one loop."""
         if isinstance(stop, int) and stop <= start:
@@ -72,13 +79,13 @@ def batch_gradients(
         if model.layout.size(REPLICAS) > 1:
             # If it knew the count, XLA would pipeline this loop's gathers too, and compile its body twice.
             stop = lax.optimization_barrier(jnp.int32(stop))
-        return lax.fori_loop(start, stop, lambda index, totals: run_microbatch(index, resident, totals)[1], totals)
+        return lax.fori_loop(start, stop, lambda index, totals: add_microbatch(index, resident, totals), totals)
 
     if isinstance(count, int) and count == 1:
         _, totals = run_microbatch(0, arrays, totals=None, first=True, last=True)
     elif not model.layout.has_resident_weights:
         # Nothing is sharded over `data`, so the first and the last microbatch are like the others.
-        shapes = jax.eval_shape(lambda: run_microbatch(0, arrays, totals=None)[1])
+        shapes = jax.eval_shape(lambda: add_microbatch(0, arrays, totals=None))
         zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
         totals = accumulate(0, count, arrays, zeros)
     else:
@@ -87,6 +94,7 @@ def batch_gradients(
         # XLA would run the last forward pass before the other backward passes, and hold the activations of both.
         resident, totals = lax.optimization_barrier((resident, totals))
         _, totals = run_microbatch(count - 1, resident, totals, last=True)
+    # `sum_copies` all-reduces over the axes that do not shard a weight, which the reduce-scatters left out.
     gradients = {key: model.param_specs[key].sum_copies(total, reduce_dtype) for key, total in totals.gradients.items()}
     return gradients, model.layout.all_reduce(totals.statistics, AXES)
 
@@ -194,7 +202,7 @@ class _MicrobatchPass:
                 return segment(whole | weights, shared, carry, ids, context)
 
             weights = model.differentiated(whole)
-            (carry, _), pullback, statistics = jax.vjp(apply, weights, shared, carry, has_aux=True)
+            (carry, _loss), pullback, statistics = jax.vjp(apply, weights, shared, carry, has_aux=True)
             # The whole weights are not saved: the backward pass gathers them again.
             residuals, restore_pullback = extract_residuals(pullback, without=(whole, shared, context))
             restore_functions.append(restore_pullback)

@@ -23,7 +23,8 @@ from mxla.runtime.param_specs import ParamSpec
 from mxla.sharding.layout import Layout
 
 # The metadata of a Flax variable that is copied into the `ParamSpec` field of the same name. These say how the array is
-# sharded, cast and trained, and are only passed on here.
+# sharded, cast and trained, and `runtime/blocks.py` explains each. `role` has a default, and is read by `_role_of`.
+# Metadata under any other name does not reach the `ParamSpec`, and gives no error.
 _SPEC_METADATA = ("tensor_dim", "rows", "frozen", "expert", "float32", "fused", "fp8_gather", "fp8_meta", "any_shape")
 
 
@@ -82,7 +83,7 @@ class StackedModule:
     def named(
         cls, label: str, names: tuple[str, ...], definition: AbstractModule, layout: Layout, *, staged: bool = False
     ) -> "StackedModule":
-        """Stacks the blocks with these names. If `staged`, each pipeline rank holds an equal run of them."""
+        """Stacks the blocks with these names. If `staged`, the stack is cut into equal parts, one per pipeline rank."""
         param_specs = {}
         for path, variable in definition.variables.items():
             value = variable.get_value()

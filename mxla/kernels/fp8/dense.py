@@ -2,7 +2,8 @@
 
 It is the GEMM of Transformer Engine's `Linear` under FP8, with a custom VJP in place of a `torch.autograd.Function`.
 `recipe` says how the operands are scaled. `history` is the amax history of delayed scaling, or None. JAX cannot update
-it in place, so the backward pass returns the exponents of this step's amaxes as the "gradient" of `history`.
+it in place, so the backward pass returns the exponents of this step's amaxes as the "gradient" of `history`. `counts`
+encodes them as one-hot rows, in the order input, weight and output gradient.
 
 `recipe.operand` casts a matrix to FP8 in two forms. A product contracts the last dimension of both operands, so it
 takes the `plain` form to contract a matrix's columns, and the `transposed` form to contract its rows.
@@ -19,7 +20,7 @@ from mxla.kernels.fp8.scaling import GRADIENT, INPUT, WEIGHT, Recipe, Scaled, co
 
 
 def _product(recipe: Recipe, a: Scaled, b: Scaled, dtype: DTypeLike, *, fast: bool = False) -> Array:
-    """Returns a @ b.T. `fast` allows cuBLAS's fast accumulation, which is less exact and serves the forward pass."""
+    """Returns a @ b.T. `fast` allows cuBLAS's fast accumulation, which is less exact."""
     return matmuls_of(dense_backend(recipe), recipe.target, fast=fast).dense(a, b, dtype)
 
 
@@ -42,5 +43,10 @@ def _backward(recipe: Recipe, saved: tuple, dy_TF: Array) -> tuple[Array, Array,
     return dx_TD, dw_DF, counts(history, x, w, dy)
 
 
-matmul = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
+def _matmul(recipe: Recipe, x_TD: Array, w_DF: Array, history: Array | None) -> Array:
+    y_TF, _ = _forward(recipe, x_TD, w_DF, history)
+    return y_TF
+
+
+matmul = jax.custom_vjp(_matmul, nondiff_argnums=(0,))
 matmul.defvjp(_forward, _backward)

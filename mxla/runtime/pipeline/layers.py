@@ -1,12 +1,16 @@
 """The forward and backward pass of one layer under pipeline parallelism. `pipeline/run.py` schedules them.
 
 All ranks run one compiled program, so a rank cannot build only its own layers as in Megatron. A pass is traced once for
-each *kind* of layer, and takes the layer's number as an array. A kind is the definitions of the layer's blocks, such as
-attention and an MLP. The embedding and the LM head are layers too.
+each kind of layer, and takes the layer's number as an array. A layer consists of *blocks*, such as attention and an
+MLP. A block's *definition* is its module without values, like one on the meta device, and a layer's *kind* is the tuple
+of its blocks' definitions. The embedding and the LM head are layers too.
 
 The arrays of all blocks with one definition are stacked along a first dimension, and a block's *row* is its index in
-that stack. The *carry* is the dictionary of activations that passes from layer to layer. *Statistics* are what blocks
-report besides, such as losses. A *pullback* is JAX's backward function, and a *cotangent* is an activation's gradient.
+that stack. If several ranks have such blocks, `stages.py` orders the stack by rank and pads each rank's part to the
+same length.
+
+The *carry* is the dictionary of activations that passes from layer to layer. *Statistics* are what blocks report
+besides, such as losses. A *pullback* is JAX's backward function, and a *cotangent* is an activation's gradient.
 """
 
 import dataclasses
@@ -111,7 +115,7 @@ class LayerPasses:
             return self.apply(layer, carry, inputs._replace(weights=inputs.weights | weights))
 
         weights = self._model.differentiated(inputs.weights)
-        (carry, _), pullback, statistics = jax.vjp(apply, weights, carry, has_aux=True)
+        (carry, _loss), pullback, statistics = jax.vjp(apply, weights, carry, has_aux=True)
         residuals, self._restore_pullback = extract_residuals(pullback, without=inputs)
         return LayerOutputs(carry, statistics, residuals)
 
@@ -120,11 +124,14 @@ class LayerPasses:
         inputs = self.inputs(layer, context)
         if context.mode == "train":
             return self._training_forward(jnp.int32(layer), carry, inputs)
-        (carry, _), statistics = self.apply(layer, carry, inputs)
+        (carry, _loss), statistics = self.apply(layer, carry, inputs)
         return LayerOutputs(carry, statistics, [])
 
     def backward(self, residuals: list[Array], inputs: LayerInputs, cotangent: Arrays) -> tuple[Arrays, Arrays]:
-        """Returns the gradients of the layer's input and of its gathered weights, given that of its output."""
+        """Returns the gradients of the layer's input and of its gathered weights, given that of its output.
+
+        `forward` must have been traced in training first, since that sets the function that restores the pullback.
+        """
         pullback = self._restore_pullback(residuals, inputs)
         gradients, cotangent = pullback((cotangent, jnp.float32(1)))  # The 1 is for the layer's loss.
         return cotangent, gradients
