@@ -38,6 +38,7 @@ def described_gpus(count: int, gpu: Gpu = GPUS["H100"]) -> list[Any]:
         )
     shared_bytes = _SHARED_MEMORY_BYTES[gpu.capability]
     major, minor = divmod(round(10 * gpu.capability), 10)
+    # The template is XLA's description of a device. Its `%(name)s` places are the fields of `Gpu` and the keys below.
     template = Path(__file__).with_name("gpu.textproto").read_text()
     description = template % {
         **gpu._asdict(),
@@ -86,5 +87,6 @@ def hlo_stats(train_step: TrainStep, hlo: str) -> HloStats:
         stage_loop_runs.append(microbatches * stages_that_run_it / layout.pipeline)
     # Resident weights are all-gathered once per step, as by Megatron's distributed optimizer. The first and the last
     # microbatch are then outside the loop, to overlap with that all-gather and with the gradients' reduce-scatter.
+    # This must match `batch_gradients` in `runtime/gradients.py`.
     looped_microbatches = microbatches - 2 if layout.has_resident_weights else microbatches
     return read_hlo(hlo, looped_microbatches, stage_loop_runs)

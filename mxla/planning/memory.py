@@ -5,7 +5,8 @@ steps compiled for H100s. `docs/planning.md` compares the estimates with those b
 
 `device` describes one GPU's part of the model under a layout, and its `itemsize` is the bytes of the compute dtype. A
 *block* is one attention, MLP or Mamba module, and a `Layer` is a tuple of blocks. A *table* is the embedding's or the
-LM head's matrix, and `recompute` is a value of `train.recompute`. Parameters are counted in three forms:
+LM head's matrix, and `recompute` is a value of `train.recompute`. `device.block_params[block]` counts the parameters of
+one such block, and `device.block_counts[block]` how many such blocks the GPU has. Parameters have three forms:
 
 - *Whole*, while their block runs: split only by tensor and expert parallelism.
 - *Resident*, throughout a step: also sharded by FSDP.
@@ -62,8 +63,8 @@ def _adapter_params(device: PerDeviceShapes) -> int:
 def _trained_tables(device: PerDeviceShapes) -> ParamCounts:
     """Counts the parameters of the tables together, or none if they are frozen."""
     table = device.shapes.table
-    tables = device.block_counts[table] if device.trains(table) else 0
-    return ParamCounts(*(tables * count for count in device.block_params[table]))
+    num_tables = device.block_counts[table] if device.trains(table) else 0
+    return ParamCounts(*(num_tables * count for count in device.block_params[table]))
 
 
 def _gathers_every_step(device: PerDeviceShapes) -> bool:
@@ -149,7 +150,7 @@ def _layers_in_flight(device: PerDeviceShapes, micro_batch_size: int) -> dict[La
     """Counts, for each distinct layer, the most forward passes on one rank that await their backward pass."""
     ranks = device.layout.pipeline
     by_rank = collections.defaultdict[Layer, list[float]](lambda: [0.0] * ranks)
-    for stage, layers in enumerate(device.stages):
+    for stage, layers in enumerate(device.stages):  # A stage holds the count of each distinct layer.
         microbatches = _microbatches_in_flight(device, stage, micro_batch_size)
         for layer, count in layers.items():
             by_rank[layer][stage % ranks] += count * microbatches
@@ -160,6 +161,7 @@ def _activation_bytes(device: PerDeviceShapes, micro_batch_size: int, recompute:
     """Returns the bytes of the activations that wait on the GPU for the backward pass."""
     config = device.config
     offloaded = config.offload.activations
+    # With `not offloaded` below, this mirrors the default of `train.scan_layers` on GPUs in `training/train_step.py`.
     unrolled = config.train.scan_layers is False or (config.train.scan_layers is None and device.layout.size() == 1)
     total = 0.0
     if device.layout.pipeline > 1:

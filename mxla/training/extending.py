@@ -40,7 +40,8 @@ def without_a_jump(origin: Checkpoint, config: Config, given: Collection[str]) -
     """Pins the schedules' ends to the origin's, for a run that takes over its position and would otherwise jump.
 
     Returns the config with those ends set. `given` names the settings that the user has set. If they include the
-    learning rate or the schedule, the config is returned unchanged, and the schedule ends with the new run.
+    learning rate or the schedule, the config is returned unchanged, and the schedule ends with the new run. A run whose
+    `train.steps` the origin has already reached is refused.
     """
     step = origin.record["step"]
     if config.train.steps <= step:

@@ -2,7 +2,8 @@
 
 The trainer's set-up calls `resolve` before it builds the model. Throughout, `given` holds the settings that the user
 has set, and `splits` is (training sources, validation sources). A *source* is one data path, and its `Stream` is its
-tokens: plain text or, if `supervised`, SFT examples. A *row* is one sequence of a batch.
+tokens: plain text or, if `supervised`, SFT examples. A *row* is one sequence of a batch. `sample_builder(config)` is
+the object that cuts streams into rows for this kind of model.
 
 `checkpoint.take_over` says what a new run takes from its starting model. With "weights" it is a *fine-tune*, as with
 Megatron's `--finetune`. Otherwise it also takes the *position*, which is the step and the place in the data.
@@ -36,7 +37,8 @@ _LENGTH_STEP = 64  # A fitted length is a multiple of this.
 _LONGEST_FOR_TEXT = 8192  # Text can be cut anywhere, and so need not pay for a context of millions.
 _USUAL_FOR_TEXT = 1024
 _ENOUGH_STEPS = 100  # Rows are kept small enough for the data to last this many steps.
-_ONE_ROW_AT_A_TIME = 4096  # From this fitted length on, the default microbatch is one row.
+# From this fitted length on, the default microbatch is one row. `inheritance.py` keeps exactly that 1 on a resume.
+_ONE_ROW_AT_A_TIME = 4096
 _log = logging.getLogger(__name__)
 
 
@@ -144,12 +146,12 @@ def _with_starting_models_defaults(config: Config, saved_model: SavedModel, give
 
 
 def length_for(needed: int, config: Config, saved_model: SavedModel) -> int:
-    """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's context if less."""
-    context = config.model.max_positions or saved_model.export_metadata.context
+    """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's longest if less."""
+    max_length = config.model.max_positions or saved_model.export_metadata.context
     # Context parallelism cuts a sequence into two chunks per rank, and sequence parallelism splits it further.
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
-    length = min(multiple * max(math.ceil(needed / multiple), 1), context)
-    _log.info("train.seq_len is %d, to fit the data; the model's context is %d", length, context)
+    length = min(multiple * max(math.ceil(needed / multiple), 1), max_length)
+    _log.info("train.seq_len is %d, to fit the data; the model's context is %d", length, max_length)
     return length
 
 
@@ -180,7 +182,7 @@ def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
     length = max(length_for_one_step // _ENOUGH_STEPS, min(length_for_one_step, _USUAL_FOR_TEXT))
     length = min(length, _LONGEST_FOR_TEXT)
     if config.data.weights:
-        length = min(length, min(source_tokens) - 1)
+        length = min(length, min(source_tokens) - 1)  # A row takes one more token, for its last label.
     return length - length % _LENGTH_STEP
 
 
@@ -193,8 +195,9 @@ def _fitted_length(config: Config, saved_model: SavedModel, splits: DataSplits) 
     builder = sample_builder(config)
     needed = max(builder.longest_example(data_source.stream) for split in splits for data_source in split)
     text_sizes = [len(stream) for stream in _training_streams(splits) if not stream.supervised]
-    keeps_length = _shares_sources(config, saved_model)
+    keeps_length = _shares_sources(config, saved_model)  # A position in a source holds only for the same rows.
     if text_sizes and not keeps_length:
+        # The length suits text already, or the model is a BERT, a T5 or a RETRO, which keep theirs for text.
         keeps_length = _has_read_text(saved_model) or not builder.fits_length_to_text
     if keeps_length and needed <= config.train.seq_len:
         return {}

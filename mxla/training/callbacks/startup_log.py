@@ -2,7 +2,8 @@
 
 It corresponds to the arguments and sizes that Megatron prints before training. A `trainer` holds the run's state and
 data, and its `train_step` the model and the `layout`, which is the size of each kind of parallelism. `layout.size()` is
-the number of devices, and `layout.size(AXIS)` the size along one axis.
+the number of devices, and `layout.size(AXIS)` the size along one axis. In the warnings, `changed` names the `parallel`
+settings that differ from their defaults.
 """
 
 import logging
@@ -138,7 +139,8 @@ def _bubble(train_step: TrainStep) -> float:
 def speed_facts(trainer: Trainer) -> dict[str, Any]:
     """Returns the fields of the `start` event, from which `mxla report` explains the run's speed.
 
-    If the kernels have not been chosen yet, this call chooses them, so every process must make it.
+    `Event` in `monitoring/event_log.py` declares these keys, and `monitoring/advice.py` reads them. If the kernels have
+    not been chosen yet, this call chooses them, so every process must make it.
     """
     train_step = trainer.train_step
     return {
@@ -166,7 +168,8 @@ def _show_first_example(trainer: Trainer) -> None:
     if not (config.checkpoint.start_from or datasets.supervised or sample_builder(config).masks_text):
         return
     batch = datasets.batch(range(schedules.batch_size(config.train, 0)))
-    text = datasets.row_as_text(batch, 0)[0]
+    examples = datasets.row_as_text(batch, row=0)  # A packed row holds several.
+    text = examples[0]
     if len(text) > _EXAMPLE_CHARACTERS:
         half = _EXAMPLE_CHARACTERS // 2
         text = f"{text[:half]} [...] {text[-half:]}"
@@ -193,7 +196,7 @@ def _model_warnings(trainer: Trainer) -> Iterator[str]:
     model = config.model
     if unused := [f"model.{name}" for name in model.model_dump(exclude_defaults=True) if name in model.unused_fields]:
         yield f"no block of the pattern uses {', '.join(unused)}"
-    if config.kernels.mamba == "pallas" and model.mamba.chunk != 128:
+    if config.kernels.mamba == "pallas" and model.mamba.chunk != 128:  # `CHUNK` in kernels/mamba/hopper_states.py.
         yield "model.mamba.chunk has no effect on the pallas scan, whose chunk is 128"
     if trainer.tokenizer and config.data.paths != ("mock",) and 2 * trainer.tokenizer.size < model.vocabulary:
         ids = trainer.tokenizer.size
@@ -241,9 +244,8 @@ def _moe_warnings(train_step: TrainStep) -> Iterator[str]:
 def _frozen_weight_warnings(train_step: TrainStep) -> Iterator[str]:
     """Yields warnings about what is frozen. A weight's role is its kind, such as "embedding" or "norm"."""
     config = train_step.config
-    if config.lora and set(config.lora.unfrozen) - {
-        spec.role for spec in train_step.sharded_model.param_specs.values()
-    }:
+    roles = {spec.role for spec in train_step.sharded_model.param_specs.values()}
+    if config.lora and set(config.lora.unfrozen) - roles:
         yield "lora.unfrozen names a role that no weight of this model has"
     # `vision_from` loads a pretrained ViT, which `train.frozen` calls "encoder".
     pretrained = {"encoder"} if config.checkpoint.vision_from else set()

@@ -3,7 +3,8 @@
 The train step calls `Optimizer.update` on sharded arrays, where Megatron calls its `DistributedOptimizer`. `mu` and
 `nu` are Adam's `exp_avg` and `exp_avg_sq`. A weight's `ParamSpec` gives its sharding and its role, such as "matrix",
 "bias" or "norm". A float32 master weight may be kept in two halves: the bfloat16 weight, and a *remainder* of the low
-16 bits. `remainders` has an entry for each such weight.
+16 bits. `remainders` has an entry for each such weight. The weights of equal layers are one *stacked* array, with a
+first dimension of layers, and have one key.
 
 The optimizers are written as elementwise rules, `rule(inputs, state, numbers) -> (outputs, new state)`. So the same
 rule can run on all weights at once, or layer by layer when its state is offloaded to the host (`apply_offloaded`).
@@ -133,6 +134,7 @@ class Optimizer:
                 return apply_offloaded(rule, self._param_specs, apply_update, inputs, rule_state, numbers)
             return rule(inputs, rule_state, numbers)
 
+        # Muon is two elementwise rules around the orthogonalization. Under plain AdamW they get no weights.
         directions, (momenta,) = apply(self._muon_momentum, self._muon_keys, (gradients,), (state.mu,))
         directions = {
             key: orthogonalize(direction, self._param_specs[key], config.muon, self._muon_dtype)
@@ -240,10 +242,11 @@ def apply_offloaded(
             ((_of_key(inputs, key), _of_key(state, key)), latest_output)
         )
         outputs |= latest_output
-        spec = param_specs[key].spec
+        sharded = param_specs[key].spec  # The weight's `PartitionSpec`, which its gradient and its state share.
         replicated = PartitionSpec()
         update: Any = by_layer if param_specs[key].stacked else visit
-        run = jax.shard_map(update, in_specs=(spec, spec, replicated, replicated), out_specs=spec, check_vma=False)
+        in_specs = sharded, sharded, replicated, replicated
+        run = jax.shard_map(update, in_specs=in_specs, out_specs=sharded, check_vma=False)
         latest_output, key_state = run(key_inputs, key_state, numbers, apply_update)
         new_state = tuple(tree | part for tree, part in zip(new_state, key_state, strict=True))
     return outputs | latest_output, new_state
@@ -274,11 +277,13 @@ def orthogonalize(direction: Array, spec: ParamSpec, config: MuonConfig, dtype: 
     """Orthogonalizes a weight's update, matrix by matrix: each layer's, each expert's, and each part of a fused one.
 
     The devices trade their shards of all matrices for some whole ones by all-to-all, so none repeats another's work.
+    A matrix's rows are the weight's first dimension after those of layers and experts, and all others are its columns.
     """
     # Below, the axes of layers and experts become one axis of matrices, and a matrix's own dimensions follow it.
     expert_axes = int(spec.expert)
     leading_axes = int(spec.stacked) + expert_axes
-    # The mesh axes that shard each dimension of a matrix.
+    # The mesh axes that shard each dimension of a matrix. `spec.splits` and `spec.fused` number the dimensions of one
+    # layer's weight, so they count the axis of experts, but not that of layers.
     splits = {1 + dim - expert_axes: axes for dim, axes in spec.splits.items() if dim >= expert_axes}
     devices = math.prod(spec.layout.mesh_axes[axis] for axes in splits.values() for axis in axes)
     # A fused weight, such as QKV, is several matrices side by side: `fused` has the dimension and their boundaries.
