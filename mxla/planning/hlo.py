@@ -21,10 +21,12 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
 _ARRAY = re.compile(r"\b([a-z]+\d+\w*|pred)\[([\d,]*)\]")
 _FP8_ARRAY = re.compile(r"\bf8e\dm\d\w*\[")
 _COLLECTIVE = re.compile(r"(all-gather|reduce-scatter|all-reduce|(?:ragged-)?all-to-all|collective-permute)(-start)?")
-# The Pallas kernels are recognised by the names of the jitted functions in `mxla.kernels` that launch them.
+# The Pallas kernels are recognised by the names of the jitted functions that launch them, which are in
+# kernels/moe/hopper_products.py, and in hopper_forward.py and hopper_keys.py of kernels/attention.
 _GROUPED_MATMUL = re.compile(r'op_name="[^"]*jit\((product|up_projection|hidden_gradients|weight_gradients)\)')
 _ATTENTION = re.compile(r'op_name="[^"]*jit\((forward|key_gradients)\)')
 # The loop in which the experts take the tokens that did not fit into their buffer. With an even load it never runs.
+# The name is that of a `jax.named_scope` in sharding/experts.py.
 _EXPERT_OVERFLOW_LOOP = "further_rounds/while"
 
 
@@ -160,7 +162,9 @@ class _Counter:
             known = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.text)
             iterations = int(known[1] if known else self._looped_microbatches)
             self.visit(_callee("body", instruction), times * iterations, fused=fused)
-        elif opcode == "conditional":  # A pipeline stage runs or skips a loop, whose number is in its scope's name.
+        elif opcode == "conditional":
+            # Every conditional is taken to be a pipeline stage that runs or skips a loop. runtime/pipeline/run.py puts
+            # the loop's number in the scope's name. No other kind of conditional is handled.
             loop = int(re.findall(r"stage_loop_(\d+)", instruction.text)[0])
             self.visit(_callee("true_computation", instruction), self._stage_loop_runs[loop], fused=fused)
         elif opcode in ("fusion", "call", "async-start"):

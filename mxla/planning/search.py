@@ -3,6 +3,9 @@
 `mxla plan` and a run that chooses its own layout both use this. Nothing is built or compiled. A *layout* is a choice of
 the parallel sizes, and a `PerDeviceShapes` is one GPU's part of the model under one layout: its weights, pipeline
 stages, tokens and kernels. A setting is *fixed* if the user gave it, and the search then leaves it alone.
+
+`parallel.pipeline_chunks` is the number of virtual stages on each pipeline rank. The data-parallel *replicas* are
+`parallel.data` x `parallel.fsdp`, and `parallel.expert` regroups the same GPUs, so it adds none.
 """
 
 import contextlib
@@ -32,6 +35,7 @@ from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import check_model, micro_batch_size
 
 _MEMORY_MARGIN = 1.05  # An estimate fits only with this much to spare.
+# The next four bound only what the search tries. A fixed setting may exceed them.
 _MAX_STAGES = 64  # Virtual stages included.
 _MAX_PIPELINED_LAYERS = 256  # No pipeline is tried for a deeper model.
 _MIN_CONTEXT_TOKENS = 4096  # The fewest tokens of a sequence that a context-parallel rank is given.
@@ -39,7 +43,8 @@ _MAX_MICROBATCH_TOKENS = 2**16  # The most tokens of a microbatch on one context
 
 _AXES = ("data", "fsdp", "tensor", "context", "pipeline", "pipeline_chunks", "expert")
 SEARCHED_SETTINGS = (*(f"parallel.{name}" for name in _AXES), "train.micro_batch_size", "train.recompute")
-# The fields of `parallel` that decide how many layers each stage gets.
+# The fields of `parallel` that decide how many layers each stage gets. It must list all that `split_layers` reads,
+# since `Search._split` leaves the others at their defaults.
 _SPLIT_FIELDS = (
     "pipeline",
     "pipeline_chunks",
@@ -162,7 +167,8 @@ class Search:
         elif pipeline > 1:  # In a pipeline, FSDP's gathers would overlap with nothing.
             options = {1}
         else:
-            # Try no FSDP, and FSDP within one node, within eight, as far as the hidden size allows, and over all.
+            # Try no FSDP, and FSDP over all replicas. Between them, try the largest size within one node, the largest
+            # that divides the GPUs of eight usual nodes, and the largest that divides the hidden size.
             limits = (self.gpu.node // tensor or 1, 8 * NODE, model.width)
             options = {1, replicas} | {math.gcd(replicas, limit) for limit in limits}
         # FSDP must divide a dimension of every matrix.
@@ -219,7 +225,8 @@ class Search:
         parallel = ParallelConfig(**dict(zip(_SPLIT_FIELDS, values, strict=True)))
         if parallel.pipeline == 1:
             return (len(self.shapes.layers),)
-        return tuple(split_layers(parallel, *self.shapes.costs))  # The FLOPs of each layer, and of the head.
+        layer_flops, head_flops = self.shapes.costs
+        return tuple(split_layers(parallel, layer_flops, head_flops))
 
     def _smallest_microbatch(self) -> int | None:
         """Returns the smallest `train.micro_batch_size` to try. With None the layout decides, as in a run."""
@@ -243,14 +250,16 @@ class Search:
         batch = train.batch_size
         if train.rampup:  # The microbatch must divide every batch of the ramp.
             batch = math.gcd(batch, train.rampup.start, train.rampup.increment)
-        sizes = _divisors(batch // per_device.data_parallel_size, max(_MAX_MICROBATCH_TOKENS / per_device.tokens(1), 1))
+        largest = max(_MAX_MICROBATCH_TOKENS / per_device.tokens(1), 1)  # `tokens(1)` is a GPU's part of one sequence.
+        sizes = _divisors(batch // per_device.data_parallel_size, at_most=largest)
         return [size for size in sizes if size.bit_count() == 1 or size == sizes[-1]]
 
     def _recompute_options(self) -> list[str]:
         """Returns the values of `train.recompute` to try, from the least recomputation to the most."""
         if "train.recompute" in self.fixed:
             return [self.config.train.recompute]
-        offloaded = set(self.config.offload.activations)  # Only what is kept can be offloaded.
+        # `SAVED_ACTIVATIONS` maps each value to what it keeps, the most first. Only what is kept can be offloaded.
+        offloaded = set(self.config.offload.activations)
         return [name for name, kept in SAVED_ACTIVATIONS.items() if offloaded <= set(kept)]
 
     def _parallel_settings(self, per_device: PerDeviceShapes) -> dict[str, Any]:

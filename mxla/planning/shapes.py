@@ -48,10 +48,13 @@ class Shapes:
         # How many times each block occurs in the model.
         self.counts = collections.Counter(blocks_of([*self.layers, *self.mtp_layers]))
         self.counts[self.table] = 1 if model.tied_head else 2
-        # A period is a pattern of layers that repeats, and runs as the body of one `lax.scan`. This has the blocks of
-        # each, whose weights FSDP gathers at once. `runs` has a range of layer numbers for each place in the pattern.
-        self.periods = {blocks_of(self.layers[run[0]] for run in runs) for runs in periods(self.layers, longest=32)}
-        # The FLOPs per token of each layer, and of all that follows the last one. They balance a pipeline's stages.
+        # A period is a pattern of layers that repeats, and runs as the body of one `lax.scan`. FSDP gathers the weights
+        # of all its blocks at once. The 32 must equal `_LONGEST_FSDP_PERIOD` in models/decoder/architecture.py.
+        self.periods = {
+            blocks_of(self.layers[numbers[0]] for numbers in layers_by_position)
+            for layers_by_position in periods(self.layers, longest=32)
+        }
+        # A pair: each layer's FLOPs per token, and those of all that follows the last. They balance pipeline stages.
         self.costs = flops_by_layer(model, length)
 
     def _specs_without_mtp(self) -> list[BlockSpec]:

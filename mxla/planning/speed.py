@@ -6,7 +6,11 @@ compute hides. Times are in seconds, and cover the forward and the backward pass
 The layout search of `mxla plan` calls `step_time`. A *block* is one module of a layer, such as attention or an MLP, and
 its `spec` gives its sizes and FLOPs. `shapes.table` is the block that stands for the embedding and the LM head.
 `device` is no JAX device, but one GPU's part of the model under the layout: its weights, stages, tokens and kernel
-backends. `gpu` has the data sheet's rates. A transfer is *exposed* as far as no compute hides it.
+backends. `gpu` has the data sheet's rates, in GB/s: `peer_gbps` to the GPUs of its node, and `network_gbps` to others.
+A transfer is *exposed* as far as no compute hides it.
+
+A group's *stride* is the distance between its ranks. The strides assume the order of `AXES` in sharding/layout.py:
+tensor-parallel ranks are neighbours, and then come context, FSDP, data, pipeline and site (the data centre).
 """
 
 import math
@@ -40,11 +44,11 @@ _CHANNEL_BYTES = 118  # For each channel of a tile's queries.
 _EXPERT_BYTES = 12  # For each expert weight and tile of rows: two reads, and a sum into the float32 gradient.
 _SCAN_BYTES = 20  # For each of the chunk x chunk weights within a chunk of Mamba's scan.
 
-# Memory traffic outside the matmuls and kernels.
-_ACTIVATION_PASSES = 6  # Of norms, activation functions and casts, over the activations that a block saves.
-_FP8_PASSES = 3  # Further ones, to quantize.
-_LOGIT_PASSES = 5  # Of the cross-entropy, over the logits.
-_GRADIENT_PASSES = 5  # To accumulate a 16-bit gradient: it is read, and its float32 sum is read and written.
+# Memory traffic outside the matmuls and kernels. A sweep reads or writes as many bytes as the array has.
+_ACTIVATION_SWEEPS = 6  # Of norms, activation functions and casts, over the activations that a block saves.
+_FP8_SWEEPS = 3  # Further ones, to quantize.
+_LOGIT_SWEEPS = 5  # Of the cross-entropy, over the logits.
+_GRADIENT_SWEEPS = 5  # To accumulate a 16-bit gradient: it is read, and its float32 sum is read and written.
 _TABLE_BYTES = 14  # For each parameter of the vocabulary table, to accumulate its gradient.
 _FP8_WEIGHT_BYTES = 8  # For each weight, to quantize it.
 _UPDATE_BYTES = 20  # For each parameter in the optimizer's update, besides its moments: the weight and its gradient.
@@ -86,13 +90,15 @@ class _CostModel:
         self.micro_batch_size = micro_batch_size
         self.tokens = device.tokens(micro_batch_size)
         self.recompute = recompute
+        # "selective" runs the matmuls again too. Only "full" also repeats attention or the scan, which `_block` adds.
         self.extra_forward_passes = 0 if recompute == "none" else 1
         self.peak_flops = gpu.tflops * 1e12 / (_FLOAT32_SLOWDOWN if precision.compute == "float32" else 1)
         self.fp8_fraction = 0.0  # The fraction of the layers that run in FP8.
         if precision.compute == "fp8":
             self.fp8_fraction = 1 - (precision.fp8.first_layers + precision.fp8.last_layers) / config.model.layers
+        # An itemsize is the bytes of one element. This is a weight's as it is all-gathered.
         self.gather_itemsize = 1 if precision.fp8.gather else device.itemsize
-        # The bytes of a weight's gradient as its matmul writes it, and as it is sent. LoRA's weights have none.
+        # The bytes of a weight's gradient as its matmul writes it, and as it is sent. LoRA freezes the weights.
         self.gradient_itemsize = 0 if config.lora else device.itemsize
         self.reduce_itemsize = 0 if config.lora else device.reduce_itemsize
 
@@ -135,7 +141,7 @@ class _CostModel:
         dense_rate = self.peak_flops / (fp8 / (2 * _FP8_MATMUL_EFFICIENCY) + (1 - fp8) / _MATMUL_EFFICIENCY)
         passes = 3.0 if device.trains(block) else 2.0  # Forward, the input's gradient and the weight's gradient.
         if self.extra_forward_passes and not is_table:
-            passes += 0.75  # A layer's last matmul is never needed again.
+            passes += 0.75  # Not a whole forward pass, since a layer's last matmul is not recomputed.
         # The rows that an MoE block's experts get on this GPU under an even load. Other blocks have 0.
         dispatched_rows = block.spec.dispatched_rows(device.microbatch(self.micro_batch_size))
         total = 0.0
@@ -199,7 +205,7 @@ class _CostModel:
         bytes_per_query = _SCORE_BYTES * tile + _CHANNEL_BYTES * shape.key_size
         traffic = tiles * self.micro_batch_size * shape.heads * tile * bytes_per_query
         seconds = max(self._memory_seconds(traffic), flops / (self.peak_flops * _ATTENTION_EFFICIENCY))
-        return seconds + 2 * tiles * _HOST_SYNC_SECONDS
+        return seconds + 2 * tiles * _HOST_SYNC_SECONDS  # Both passes loop over the tiles.
 
     def _elementwise_bytes(self, block: PlannedBlock) -> float:
         """Returns the memory traffic of a block's norms, activation functions, casts and gradient accumulation."""
@@ -207,15 +213,15 @@ class _CostModel:
         # `params.whole` counts the block's weights on one GPU while it runs, and `params.resident` its FSDP shard.
         params = device.block_params[block]
         if block is device.shapes.table:
-            logits = _LOGIT_PASSES * device.itemsize * self.tokens * params.whole / device.shapes.model.width
+            logits = _LOGIT_SWEEPS * device.itemsize * self.tokens * params.whole / device.shapes.model.width
             traffic = logits + _TABLE_BYTES * params.whole
         else:
             activations = sum(device.saved_bytes(block, self.micro_batch_size))
             activations += device.hidden_state_bytes(self.micro_batch_size)
-            passes = _ACTIVATION_PASSES + self.extra_forward_passes + _FP8_PASSES * self.fp8_fraction
-            accumulation = _GRADIENT_PASSES * self.gradient_itemsize * params.resident
+            sweeps = _ACTIVATION_SWEEPS + self.extra_forward_passes + _FP8_SWEEPS * self.fp8_fraction
+            accumulation = _GRADIENT_SWEEPS * self.gradient_itemsize * params.resident
             quantization = _FP8_WEIGHT_BYTES * self.fp8_fraction * params.whole
-            traffic = passes * activations + accumulation + quantization
+            traffic = sweeps * activations + accumulation + quantization
         if device.layout.fsdp > 1 and self.reduce_itemsize > self.gradient_itemsize:
             traffic += (self.gradient_itemsize + self.reduce_itemsize) * params.whole  # Widened before it is sent.
         return traffic
