@@ -42,7 +42,10 @@ class AttentionShape:
 
 
 class Operands(NamedTuple):
-    """What every backend is called with. `attention` and `attention_with_lse` describe the fields."""
+    """What every backend is called with. `attention` and `attention_with_lse` describe the fields.
+
+    They are passed on by position, and must be in the order of the parameters of `xla.attention`.
+    """
 
     q_BSHK: Array
     k_BSGK: Array
@@ -93,7 +96,7 @@ def _hopper_limits(shape: AttentionShape, target: Target) -> str | None:
     if reason := needs_bfloat16(shape.dtype, target) or _dropout_or_bias_reason(shape):
         return reason
     if hopper.padded_sizes(shape.key_size, shape.value_size) is None:
-        return "its heads have at most 192 key and 128 value channels"
+        return "its heads have at most 192 key and 128 value channels"  # The last entry of `hopper.TUNINGS`.
     return None
 
 
@@ -172,7 +175,7 @@ def attention_with_lse(
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S], for context parallelism to merge.
 
-    `merged` serves the backward pass. It is the output and the log-sum-exp over all keys, of which `k_BSGK` are a part.
+    Only a backward pass gives `merged`: the output and the log-sum-exp over all keys, of which `k_BSGK` are a part.
     With it the forward pass computes nothing, and the gradient is these keys' share of the whole.
     """
     operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, merged)

@@ -36,7 +36,7 @@ _SMALL = AttentionShape(
     batch=1, length=256, heads=2, groups=1, key_size=64, value_size=64, dtype="bfloat16", packed=True
 )
 ATTENTION = choice.Operation("attention", BACKENDS, _measure, small=_SMALL)
-# Encoders and cross-attention are not causal, and cuDNN's packed form serves only causal attention.
+# Encoders and cross-attention are not causal, and `cudnn_packed` is only for causal attention.
 _ENCODER_BACKENDS = tuple(backend for backend in BACKENDS if backend.name != "cudnn_packed")
 ENCODER = choice.Operation("encoder", _ENCODER_BACKENDS, _measure, small=dataclasses.replace(_SMALL, causal=False))
 
@@ -63,6 +63,7 @@ def sample(shape: AttentionShape, *, mixed: bool = False) -> tuple[Array, Array,
     documents = None
     if shape.packed:
         count = shape.batch * shape.length
+        # One length is drawn for each token, which is always enough. The mixed ones are log-uniform.
         lengths = (shape.length / 2) ** generator.random(count) if mixed else generator.integers(500, 1500, count)
         documents = np.searchsorted(np.ceil(lengths).cumsum(), np.arange(count), "right").reshape(rows)
     return q, k, v, do, mask_of(documents)
@@ -84,7 +85,9 @@ def error(attend: Attend, shape: AttentionShape) -> float:
         return x[-1:, :, -(x.shape[2] // shape.groups) :].astype(jnp.float32)
 
     def exact(q: Array, k: Array, v: Array, mask: Mask) -> Array:
-        return reference.attention(q, k, v, mask, shape.key_size**-0.5)[0]
+        # This is the default scale of `backends.attention`, which `attend` is left to use.
+        out, _ = reference.attention(q, k, v, mask, scale=shape.key_size**-0.5)
+        return out
 
     @jax.jit
     def compare(results: tuple[Array, ...], arrays: list[Array], mask: Mask) -> Array:
@@ -92,7 +95,8 @@ def error(attend: Attend, shape: AttentionShape) -> float:
         expected = with_gradients(exact, q, k, v, do, jax.tree.map(lambda x: x[-1:], mask))
         return choice.worst_error(map(last_group, results), expected)
 
-    return float(compare(choice.compile_and_run(_compiled(attend), *arrays, mask), arrays, mask))
+    results = choice.compile_and_run(_compiled(attend), *arrays, mask)  # It gives the kernel's launch a deadline.
+    return float(compare(results, arrays, mask))
 
 
 @functools.lru_cache(maxsize=1)

@@ -40,7 +40,8 @@ class Tuning(NamedTuple):
     fused: Tiling | None  # All three gradients in one kernel, where the registers allow it.
 
 
-# The defaults, by key and value size. Other heads are padded with zeros to the first entry that is large enough.
+# The defaults, by key and value size. Other heads are padded with zeros to the first entry that is large enough, so
+# the entries must be in rising order. A message of `_hopper_limits` in backends.py spells out the largest.
 # `stages` and `held_stages` count the streamed and the held tiles in shared memory. `order` says when the matmul for dv
 # starts, which trades overlap for registers. With `lag=1`, a step's dq is added one step later.
 TUNINGS = {
@@ -168,7 +169,7 @@ def _forward(
     """
     scale, tuning, chip = options
     out, lse = merged or hopper.call(forward, chip, q, k, v, keys, scale=scale, tiling=tuning.forward)
-    q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)
+    q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)  # Marks them, so that recomputation can keep them.
     return (out, lse / LOG2_E), (q, k, v, out, lse, keys, queries)
 
 
@@ -177,6 +178,7 @@ def _backward(options: _Options, residuals: tuple, cotangents: tuple[Array, Arra
     scale, tuning, chip = options
     q, k, v, out, lse, keys, queries = residuals
     do, dlse = cotangents
+    # A score's gradient is p * (dp - delta). The gradient of `lse` adds p * dlse to that, so it folds into delta.
     delta_HT = jnp.sum(out.astype(jnp.float32) * do, axis=-1).T - dlse
     saved = Saved(q, k, v, do, lse, delta_HT)
     tiling = tuning.fused or tuning.keys
@@ -187,5 +189,6 @@ def _backward(options: _Options, residuals: tuple, cotangents: tuple[Array, Arra
     return dq, dk, dv, None, None, None  # The two intervals and `merged` have no gradient.
 
 
-_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(6,))  # `options`.
+# Like a `torch.autograd.Function`, which returns `_forward`'s (out, lse). Argument 6 is `options`.
+_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(6,))
 _flash.defvjp(_forward, _backward)

@@ -5,10 +5,11 @@ grid of tiles: `row` is the number of a tile of queries, and `column` that of a 
 probabilities.
 
 A mask's `keys` are `Intervals`: for each query, the keys start <= p < stop that it sees. `lse` is the log-sum-exp of a
-query's scores, and `do` the output's gradient.
+query's scores, and `do` the output's gradient. `s` is a tile's scores and `p` its weights.
 
 Array names end in their dimensions: B batch, S sequence, H query heads, G key/value heads, Q query heads that share
-one, K key size, V value size, R a tile's queries, C a tile's keys, and N tiles (in a bias, distances).
+one, K key size, V value size, R a tile's queries, C a tile's keys, and N tiles (in a bias, distances). In `_forward`
+and `_backward`, q is [N, B, G, Q, R, K], k is [N, B, G, C, K], v is [N, B, G, C, V], and the bias is [G, Q, N].
 """
 
 import functools
@@ -47,7 +48,7 @@ class _TiledDropout(NamedTuple):
 
 
 def tile_size(length: int) -> int:
-    """Returns the tokens in a tile of queries or keys, for a sequence of this length."""
+    """Returns the tokens in a tile of queries or keys, for a sequence of this length. The planner calls it too."""
     return min(length, 128 if length <= 1024 else 1024)
 
 
@@ -63,7 +64,7 @@ def attention(
 ) -> tuple[Array, Array]:
     """Returns the output [B, S, H, V] and the scores' log-sum-exp [B, H, S].
 
-    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1.
+    A bias has an entry for each distance from a query to a key, from 1 - S to S - 1. It needs as many keys as queries.
 
     Context parallelism passes `merged` in its backward pass: the output and log-sum-exp over all ranks' keys. They are
     returned as they are, and the gradient is the part that is due to the keys given here.
@@ -104,17 +105,17 @@ def attention(
     return out_BSHV, lse_BHS[..., :length]
 
 
-def _fold_key_tiles[T](rows: Intervals, k_NBGCK: Array, step: Callable[[Array, T], T], start: T) -> T:
+def _fold_key_tiles[T](tile_visible: Intervals, k_NBGCK: Array, step: Callable[[Array, T], T], start: T) -> T:
     """Runs `state = step(column, state)` from `start` over the key tiles that any query of one tile sees.
 
-    `rows` holds those queries' intervals of keys. Returns the last state.
+    `tile_visible` holds those queries' intervals of keys. Returns the last state.
     """
     tiles = len(k_NBGCK)
     size = k_NBGCK.shape[3]
     if tiles == 1:
         return step(jnp.int32(0), start)
-    first = jnp.min(rows.start, where=rows.stop > 0, initial=tiles * size) // size
-    return lax.fori_loop(first, -(-rows.stop.max() // size), step, start)
+    first = jnp.min(tile_visible.start, where=tile_visible.stop > 0, initial=tiles * size) // size
+    return lax.fori_loop(first, -(-tile_visible.stop.max() // size), step, start)
 
 
 def _tile_of_bias(bias_GQN: Array, ahead: Array, size: int) -> Array:
@@ -129,11 +130,17 @@ def _tile_of_bias(bias_GQN: Array, ahead: Array, size: int) -> Array:
 
 
 def _scores(
-    q_BGQRK: Array, k_BGCK: Array, bias_GQN: Array | None, rows: Intervals, row: Array, column: Array, scale: float
+    q_BGQRK: Array,
+    k_BGCK: Array,
+    bias_GQN: Array | None,
+    tile_visible: Intervals,
+    row: Array,
+    column: Array,
+    scale: float,
 ) -> Array:
     """Returns the scaled, biased and masked scores of query tile number `row` against key tile number `column`."""
     key_C = column * k_BGCK.shape[2] + jnp.arange(k_BGCK.shape[2])
-    start, stop = (x[:, None, None, :, None] for x in rows)
+    start, stop = (x[:, None, None, :, None] for x in tile_visible)
     s_BGQRC = scale * _dot("bgqrk,bgck->bgqrc", q_BGQRK, k_BGCK)
     if bias_GQN is not None:
         s_BGQRC += _tile_of_bias(bias_GQN, column - row, len(key_C))
@@ -166,11 +173,11 @@ def _forward(
     """Flash attention's forward pass on tiled operands: an online softmax over the key tiles of each query tile."""
 
     def attend(inputs: tuple[Array, Array, Intervals]) -> tuple[Array, Array]:
-        row, q_BGQRK, rows = inputs
+        row, q_BGQRK, tile_visible = inputs
 
         def step(column: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             out, old_max, row_sum = carry
-            s = _scores(q_BGQRK, k[column], bias, rows, row, column, scale)
+            s = _scores(q_BGQRK, k[column], bias, tile_visible, row, column, scale)
             row_max = jnp.maximum(old_max, s.max(-1, keepdims=True))
             p = jnp.exp(s - row_max)
             rescale = jnp.exp(old_max - row_max)
@@ -180,12 +187,12 @@ def _forward(
 
         zeros = jnp.zeros((*q_BGQRK.shape[:-1], 1), jnp.float32)
         start: tuple[Array, ...] = (zeros.repeat(v.shape[-1], axis=-1), zeros + _NO_MAX, zeros)
-        out, row_max, row_sum = _fold_key_tiles(rows, k, step, start)
+        out, row_max, row_sum = _fold_key_tiles(tile_visible, k, step, start)
         row_sum = jnp.maximum(row_sum, 1e-30)  # Padding rows meet no key.
         return (out / row_sum).astype(v.dtype), (row_max + jnp.log(row_sum))[..., 0]
 
     out, lse = merged or lax.map(attend, (jnp.arange(len(q)), q, visible))
-    q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)
+    q, k, v, out, lse = save_attention_residuals(q, k, v, out, lse)  # Marks them, so that recomputation can keep them.
     return (out, lse), (q, k, v, bias, out, lse, visible, seeds)
 
 
@@ -193,19 +200,21 @@ def _backward(scale: float, rate: float, saved: tuple, cotangents: tuple[Array, 
     """Flash attention's backward pass, which recomputes each tile's weights from the saved log-sum-exp."""
     q, k, v, bias, out, lse, visible, seeds = saved
     do, dlse = cotangents
+    # A score's gradient is p * (dp - delta). The gradient of `lse` adds p * dlse to that, so it folds into delta.
     delta = jnp.sum(out.astype(jnp.float32) * do, axis=-1) - dlse
 
     def query_tile(totals: tuple, inputs: tuple) -> tuple[tuple, Array]:
-        row, q_BGQRK, do_BGQRV, lse_BGQR, delta_BGQR, rows = inputs
+        row, q_BGQRK, do_BGQRV, lse_BGQR, delta_BGQR, tile_visible = inputs
 
         def step(column: Array, carry: tuple) -> tuple:
             dq, dk, dv, d_bias = carry
-            p = jnp.exp(_scores(q_BGQRK, k[column], bias, rows, row, column, scale) - lse_BGQR[..., None])
+            p = jnp.exp(_scores(q_BGQRK, k[column], bias, tile_visible, row, column, scale) - lse_BGQR[..., None])
             dp = _drop(_dot("bgqrv,bgcv->bgqrc", do_BGQRV, v[column]), seeds, row, column, rate)
             ds = (scale * p * (dp - delta_BGQR[..., None])).astype(q.dtype)
             if bias is not None:
                 _, pullback = jax.vjp(functools.partial(_tile_of_bias, ahead=column - row, size=k.shape[3]), bias)
-                d_bias += pullback((p * (dp - delta_BGQR[..., None])).sum(axis=0))[0]
+                (d_bias_of_tile,) = pullback((p * (dp - delta_BGQR[..., None])).sum(axis=0))
+                d_bias += d_bias_of_tile
             kept = _drop(p, seeds, row, column, rate).astype(v.dtype)
             return (
                 dq + _dot("bgqrc,bgck->bgqrk", ds, k[column]),
@@ -215,7 +224,7 @@ def _backward(scale: float, rate: float, saved: tuple, cotangents: tuple[Array, 
             )
 
         start: tuple[Array, ...] = (jnp.zeros(q_BGQRK.shape, jnp.float32), *totals)
-        dq, dk, dv, d_bias = _fold_key_tiles(rows, k, step, start)
+        dq, dk, dv, d_bias = _fold_key_tiles(tile_visible, k, step, start)
         return (dk, dv, d_bias), dq.astype(q.dtype)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v, bias))
@@ -227,5 +236,6 @@ def _add_to_tile(tiles: Array, index: Array, tile: Array) -> Array:
     return lax.dynamic_update_index_in_dim(tiles, tiles[index] + tile, index, 0)
 
 
-_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(7, 8))  # `scale` and `rate`.
+# Like a `torch.autograd.Function`, which returns `_forward`'s (out, lse). Arguments 7 and 8 are `scale` and `rate`.
+_flash = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(7, 8))
 _flash.defvjp(_forward, _backward)

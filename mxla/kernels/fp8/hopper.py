@@ -5,13 +5,14 @@ along the contraction. With j running over those blocks:
 
     y[m, n] = sum_j a.scales[j, m] * b.scales[j, n] * (a.values[m, block j] . b.values[n, block j])
 
-The tensor cores compute each block's dot product, which is then scaled and added in float32. That serves every recipe,
-and keeps the bits that a long FP8 sum would lose. One producer warpgroup loads by TMA. While one consumer warpgroup
-adds, the other multiplies.
+The tensor cores compute each block's dot product, which is then scaled and added in float32. That keeps the bits that
+a long FP8 sum would lose. A coarser scale, such as one for the whole tensor, is repeated for each block. One producer
+warpgroup loads by TMA. While one consumer warpgroup adds, the other multiplies.
 
 Expert e owns the 128-row tiles of tokens from edges[e] to edges[e + 1]. `by_rows` multiplies each tile by its expert's
 weights, for outputs and input gradients. `by_experts` contracts over each expert's tiles, for weight gradients. A dense
-matmul is `by_rows` with one expert.
+matmul is `by_rows` with one expert. The MoE layer counts its edges in tiles of `TILE` rows
+(kernels/moe/hopper_products.py), so `TILE` must equal BLOCK.
 
 Array names end in their dimensions: M, N and K as in a GEMM, E experts, E1 one more than E, G the matrices of b,
 R rows of tokens (in the kernel, a consumer's ROWS = 64), and C a tile's columns.
@@ -73,7 +74,8 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
     blocks_per_tile = 2 if by_rows and width % (2 * BLOCK) == 0 else 1
     rows = height // BLOCK
     columns = width // (blocks_per_tile * BLOCK)
-    # `stages` is the ring's depth, and `band` the size of the threadblock swizzle.
+    # `stages` is the ring's depth: 4, or 3 if each stage holds two blocks of b. `band` is the size of the threadblock
+    # swizzle. Both are defaults, which the chip's tuned table may override under this name.
     tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=5 - blocks_per_tile, band=8)
 
     def fp8_product(a: Scaled, b: Scaled, edges: Ref, expert_of: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
@@ -93,6 +95,7 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
                 process(tile, steps_done)
                 return steps_done + tile.steps
 
+            # By rows, the tiles after the last expert's are skipped, and their part of the output stays unwritten.
             all_rows = edges[experts] if by_rows else experts * rows
             hopper.persistent_loop(all_rows * columns, chip, body, carry=jnp.int32(0))
 

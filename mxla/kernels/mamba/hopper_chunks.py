@@ -63,7 +63,7 @@ class Direction(NamedTuple):
     sees_TQ: Ref  # The mask within each chunk, as 1 or 0.
     states_CHPN: Ref  # The state that enters each chunk.
     sums_HT: Ref  # Running sums of the log decay in base 2: the decay from j to i is exp2(sum at i - sum at j).
-    edge_HT: Ref  # The decay from the state to a token.
+    edge_HT: Ref  # The decay from the entering state to a token.
 
 
 class _Schedule:
@@ -71,6 +71,9 @@ class _Schedule:
 
     A head split is the heads of one group, or fewer of them if SMs would stand idle. `items_done` counts the items that
     a block has finished, and indexes the rings.
+
+    A consumer's `wait` returns a ring's tiles in the order in which `launch` declares them and `run` fills them: q, k
+    and the mask from the chunk ring, and the state, `sums`, `edge` and then the `values` from the head ring.
     """
 
     def __init__(self, direction: Direction, chip: Chip) -> None:
@@ -166,6 +169,7 @@ def outputs(direction: Direction, v_THP: Array, *, chip: Chip) -> Array:
     """Returns y [T, H, P], where y_i = edge_i (state @ q_i) + the sum over j of decay_ij (q_i . k_j) v_j."""
     schedule = _Schedule(direction, chip)
 
+    # This function's name is the kernel's key in the tables of tuned sizes, as is that of `mamba_query_gradients`.
     def mamba_outputs(refs: Direction, v: Ref, out: Ref, chunk_ring: Ring, head_ring: Ring, staging: Ref) -> None:
         def compute(warpgroup: Array, chunk: Array, split: Array, items_done: Array) -> None:
             q_QN, k_QN, sees_QQ = chunk_ring.wait(items_done)

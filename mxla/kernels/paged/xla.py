@@ -21,7 +21,8 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
 
     `pages` is one layer's KV cache, which may be padded with channels of zeros. `kv_range` has each sequence's page
     table, and the positions from `start` to `stop` that each query sees. Each iteration of the loop takes `at_once`
-    pages of every sequence.
+    pages of every sequence, and the loop runs until the sequence with the most pages is done. What the others read
+    beyond their own pages is masked, but must be finite, since it is multiplied by zero.
     """
     batch, length, heads, _ = q_BSHK.shape
     _, groups, page_size, channels = pages.keys_NGCK.shape
