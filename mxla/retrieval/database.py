@@ -90,8 +90,7 @@ def find_neighbours(
 
     record_path = Path(f"{prefix}{RETRIEVAL}")
     with scratch_folder(record_path) as scratch:
-        draft = scratch / "draft"
-        # A neighbour is stored as the start and stop of its tokens in the database.
+        draft = scratch / "draft"  # The prefix of the new files, until they are whole.
         spans = np.lib.format.open_memmap(f"{draft}{SPANS}", "w+", np.int64, (chunks.count, neighbours, 2))
         if external:
             for chunk_ids in _chunk_batches(chunks.count, "searching"):
@@ -124,7 +123,7 @@ def find_neighbours(
 
 def open_database(path: str) -> Database:
     """Opens the database that `mxla data retrieve --out PATH` wrote."""
-    prefixes = find(path, purpose="converting").prefixes
+    prefixes = find(path, purpose="converting").prefixes  # This purpose accepts a folder whose only split is not train.
     if len(prefixes) != 1:
         raise InputError(f"{path} is no database of neighbours: give the --out of one `mxla data retrieve`.")
     return Database(on_disk(prefixes[0]), path)
@@ -143,14 +142,16 @@ def _write_token_files(inputs: Sequence[str], out: str, tokenizer: str, text_key
     Token files that are named as both input and output are left as they are.
     """
     sources = [find(path, raw=True, purpose="converting") for path in inputs]
-    if any(source.raw for source in sources):
-        return prepare_files(inputs, out, {"tokenizer": tokenizer, "text_key": text_key}, workers=None)[0]
+    if any(source.raw for source in sources):  # Raw files are text that is not yet tokenized.
+        out_prefix, _ = prepare_files(inputs, out, {"tokenizer": tokenizer, "text_key": text_key}, workers=None)
+        return out_prefix
     if text_key:
         raise InputError("--text-key has no effect on token files: leave it out.")
     input_prefixes = [Path(prefix.path).resolve() for source in sources for prefix in source.prefixes]
     if input_prefixes == [Path(out).expanduser().resolve()]:
         return input_prefixes[0]
-    return merge_files(inputs, out)[0]
+    out_prefix, _ = merge_files(inputs, out)
+    return out_prefix
 
 
 def _chunk_texts(indexed: Indexed, chunks: Chunks, chunk_size: int, tokenizer: Tokenizer) -> _ChunkTexts:

@@ -2,7 +2,8 @@
 
 If a message spells out `<|im_end|>`, that must be encoded as ordinary text, and not end the turn. So before rendering,
 `ControlTokens.tagged` inserts `TAG`, a string of random digits, after the first character of each such token. After
-rendering, `untagged` removes the tags and reports where they were, so that the tokenizer can tell the two kinds apart.
+rendering, `untagged` removes the tags and reports where they were, so that the tokenizer can tell a message's
+`<|im_end|>` from the template's. A token's *name* is its text.
 """
 
 import bisect
@@ -32,8 +33,9 @@ TAG = new_tag()
 class ControlTokens:
     """The tokens that only a template may produce: special tokens, and added ones that are its markup.
 
-    Tokens that messages may contain, such as `<think>` and `<image>`, are not among them. `templates` is all the text
-    that the templates print. The tokens in `ends` close a turn or a document.
+    Tokens that messages may contain, such as `<think>` and `<image>`, are not among them. `templates` is the templates'
+    sources and trial renderings, as one text. The tokens in `ends` close a turn or a document. `ids` maps each
+    control token's name to its id.
     """
 
     def __init__(self, tokenizer: Tokenizer, templates: str, ends: Collection[str]) -> None:
@@ -41,7 +43,8 @@ class ControlTokens:
         # text of each special token by its role, such as `bos_token`.
         content_tokens = {name for name in tokenizer.description.get("content_tokens", ()) if name not in templates}
         mentioned = " ".join([templates, *tokenizer.description.get("named_tokens", {}).values()])
-        # `whole_tokens` are the special and other added tokens, which are matched before a text is split.
+        # `whole_tokens` are the special and other added tokens, which are matched before a text is split. One is
+        # markup if it starts like `<|user|>` or `[INST]`, and a template or a role mentions it.
         markup = {name for name in tokenizer.whole_tokens if name[0] in "<[" and name[1:] and name in mentioned}
         names = {name for name in {*tokenizer.special, *markup} - content_tokens if not _IN_ANY_MESSAGE.fullmatch(name)}
         ids = {**tokenizer.whole_tokens, tokenizer.end_token: tokenizer.end}
@@ -69,9 +72,11 @@ class _Tagger:
     """Puts `TAG` behind the first character of each of these token names in a text."""
 
     def __init__(self, names: Collection[str]) -> None:
-        # This matches the first character of a name. Testing the initial first spares most characters the whole list.
+        # This matches one character, and looks back to check that a whole name starts at it. Testing for an initial
+        # first spares most characters the comparison with every name.
         initials = any_of({name[0] for name in names})
-        self._whole = re.compile(f"(?:{initials})(?<=(?={any_of(names)}).)", re.DOTALL)
+        self._initial_of_name = re.compile(f"(?:{initials})(?<=(?={any_of(names)}).)", re.DOTALL)
+        # The incomplete names, such as `<|im`. Names that start with a letter or a digit have none.
         self._beginnings = {name[:size] for name in names for size in range(1, len(name)) if not name[0].isalnum()}
         self._longest = max(map(len, self._beginnings), default=0)
 
@@ -88,8 +93,8 @@ class _Tagger:
 
         A template may cut a keyword out, which would join the texts on its two sides.
         """
-        pieces = KEYWORDS.split(self._whole.sub(rf"\g<0>{TAG}", text))
-        pieces[::2] = map(self._with_tagged_end, pieces[::2])
+        pieces = KEYWORDS.split(self._initial_of_name.sub(rf"\g<0>{TAG}", text))
+        pieces[::2] = map(self._with_tagged_end, pieces[::2])  # The odd pieces are the keywords themselves.
         return "".join(pieces)
 
     def _with_tagged_end(self, text: str) -> str:
@@ -102,7 +107,10 @@ class _Tagger:
 
 
 def untagged(text: str, spans: Sequence[TextSpan]) -> tuple[str, list[TextSpan], list[int]]:
-    """Returns the text and its spans without the tags, and the place of the character before each tag."""
+    """Returns the text and its spans without the tags, and the place of the character before each tag.
+
+    A span is a (start, stop) in characters. The places count in the returned text.
+    """
     tags = [match.start() for match in re.finditer(TAG, text)]
 
     def moved(place: int) -> int:

@@ -4,6 +4,10 @@
 replies, which make the loss mask, and refuses a template that loses a part of the conversation. A template is an
 arbitrary Jinja program, so its habits are found by rendering trial conversations, in which `STAND_IN` is a reply's
 recognizable text. Throughout, `prompt=True` is transformers' `add_generation_prompt`.
+
+A conversation's `variables` are its `chat_template_kwargs`. A *control token*, such as `<|im_end|>`, may come only from
+the template. Where a message spells one out, the text from `prompt` and `example` has a tag of random digits in it, so
+that text must go through `encode`, which removes the tags, and not straight to the tokenizer.
 """
 
 import contextlib
@@ -61,10 +65,11 @@ class ChatFormat:
         # `sample_text` is a rendered user's turn and a reply of `STAND_IN`.
         tail = self._template.sample_text.rpartition(STAND_IN)[2]
         match = self._special.search(tail)
-        # What ends a reply: the text after it, up to its first special token.
+        # What ends a reply: the text after it, up to and including its first special token.
         self.closing = tail[: match.end()] if match else tail.rstrip()
-        ids = tokenizer.encode_spans(self.closing, [])[0]
-        self.stop = ids[-1] if match or len(ids) == 1 else None  # The token with which a model ends its reply.
+        ids, _ = tokenizer.encode_spans(self.closing, [])
+        # The token with which a model ends its reply. Ordinary text counts as one only if it is a single token.
+        self.stop = ids[-1] if match or len(ids) == 1 else None
 
     def for_conversation(self, conversation: Conversation) -> "ChatFormat":
         """Returns the format that renders this conversation: `tool_use` if it has tools, or else this one."""
@@ -107,7 +112,7 @@ class ChatFormat:
 
     def _prints(self, role: str, key: str) -> bool:
         """Whether the template prints this key of a message, as Phi-4-mini's does a system message's `tools`."""
-        message = {"role": role, "content": "Hi", key: "probe4711"}
+        message = {"role": role, "content": "Hi", key: "probe4711"}  # Any text that a template does not print itself.
         around = {"system": [message, USER_TURN], "user": [message], "assistant": [USER_TURN, message]}
         return message[key] in self._trial(around.get(role, [USER_TURN, _REPLY, message]))
 
@@ -149,10 +154,7 @@ class ChatFormat:
         return self._tokenizer.encode_chat(text, spans, quoted, self._control.ids)
 
     def _prepared(self, conversation: Conversation, *, prompt: bool) -> Conversation:
-        """Checks a conversation against the template, and returns it in the form that the template takes.
-
-        Each control token that a message spells out gets a tag of random digits, which `encode` removes again.
-        """
+        """Checks a conversation against the template, and returns it tagged and in the form that the template takes."""
         conversation = with_tool_keys_moved(conversation, self._is_printed)
         self._template.require_variables(conversation.variables)
         for number, message in enumerate(conversation.messages, 1):
@@ -165,7 +167,7 @@ class ChatFormat:
         return self._template.adapted(self._control.tagged(conversation), prompt=prompt)
 
     def _require_served_prompt(self, conversation: Conversation, index: int, text: str) -> None:
-        """Refuses a template variable that changes the prompt before a reply when serving, but not in training.
+        """Refuses a template variable that changes the generation prompt, but not the text that is trained on.
 
         `index` is the message of that reply, and `text` is the whole conversation as it is rendered for training.
         """
@@ -210,8 +212,9 @@ class ChatFormat:
             stop = len(text) - common_prefix_length(after[::-1], text[start:][::-1])
             if earlier:  # The model must also learn what stands between the generation prompt and the reply.
                 prompt = render(earlier, prompt=True)
-                opens = len(prompt) < start and text.startswith(prompt) and prompt != render(earlier)
-                if prompt and opens and text[len(prompt) : start].strip():
+                # The last condition is false for a template that has no generation prompt.
+                ends_before_reply = len(prompt) < start and text.startswith(prompt) and prompt != render(earlier)
+                if prompt and ends_before_reply and text[len(prompt) : start].strip():
                     start = len(prompt)
             if text.startswith(self.closing, stop):
                 stop += len(self.closing)
@@ -225,7 +228,7 @@ class ChatFormat:
 
         A reply's span can stop inside one if the template ends a tool call with another token than a plain reply.
         """
-        nearby = self._special.finditer(text, max(place - 64, 0), place + 64)
+        nearby = self._special.finditer(text, max(place - 64, 0), place + 64)  # No token is expected to be longer.
         return next((match for match in nearby if match.start() < place < match.end()), None)
 
 

@@ -2,7 +2,8 @@
 
 A *tile* is one square input of the ViT, and `VisionConfig` is the `model.vision` section. In the text, each tile is a
 run of *placeholder* tokens, whose embeddings the model replaces with the tile's features. `ImageTiling` counts them
-when the data is tokenized, and `tiles_of` reads the pixels when a batch is made. `BadEntryError` rejects one example.
+when the data is tokenized, and `tiles_of` reads the pixels when a batch is made. Nothing but their order pairs the two,
+so `ImageTiling.ids` and `tiles_of` must agree on it, and on the thumbnail. `BadEntryError` rejects one example.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from mxla.data.chat.conversations import BadEntryError
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import import_extra
 
-MOST_PIXELS = 2**26
+MOST_PIXELS = 2**26  # A guard against a small file that decodes to a huge image.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow runs no other program for these.
 _ORIENTATION = 274  # The EXIF tag for orientation. Its values 5 to 8 swap the width and the height.
 
@@ -90,6 +91,7 @@ class ImageTiling:
         """
         with _opened(path) as image:
             # Pillow gives a TIFF's size as it is shown, and the others' as they are stored.
+            # With one tile there is only one grid, so the orientation does not matter.
             turned = self.most > 1 and image.format != "TIFF" and image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
             width, height = image.size
             if turned:
@@ -99,9 +101,10 @@ class ImageTiling:
 
         def badness(grid: Grid) -> tuple[float, bool, int]:
             """Orders by aspect ratio. Ties go to the largest grid that is over half filled, or else the smallest."""
-            count = grid[0] * grid[1]
+            columns, rows = grid
+            count = columns * rows
             too_large = 2 * width * height <= count * self.size**2
-            return abs(width / height - grid[0] / grid[1]), too_large, count if too_large else -count
+            return abs(width / height - columns / rows), too_large, count if too_large else -count
 
         return min(grids, key=badness)
 

@@ -3,6 +3,9 @@
 These are Megatron's `preprocess_data.py` and `merge_datasets.py`. Token files are PREFIX.bin and PREFIX.idx, with a
 record of how they were made in PREFIX.mxla.json. `find` lists what a path holds: `raw` files, which are not yet
 tokenized, and the `prefixes` of token files. Its result's `report` logs what was read and what was left out.
+
+Of a dataset folder with several splits, `find` lists the train split. With `purpose="converting"` it also accepts a
+folder whose only split is another one. With `raw=True` it prefers text to token files, which may be an earlier output.
 """
 
 import dataclasses
@@ -42,6 +45,7 @@ def prepare_files(
         if not source.raw:
             raise InputError(f"{path} holds tokens already, not text. `mxla data merge` joins token files.")
         source.report()
+        # Token files among the inputs are worth a warning, unless they are this command's own earlier output.
         if others := [other for other in source.prefixes if other.identity != str(prefix.resolve())]:
             _log.warning("%s: left out %d token files, such as %s.bin", path, len(others), others[0])
         files += source.raw
@@ -81,9 +85,11 @@ def merge_files(inputs: Sequence[str], out: str) -> tuple[Path, Extent]:
             raise InputError(f"{path} holds no token files: make them with `mxla data prepare`.")
         source.report()
         found = list(map(on_disk, source.prefixes))  # Remote files are copied into the local cache.
-        if name != absolute_input(str(prefix)):  # A folder or glob also finds what the same command wrote before.
+        # A folder or glob also finds what the same command wrote before. That is left out, unless it is all there is.
+        if name != absolute_input(str(prefix)):
             found = [other for other in found if other.resolve() != prefix.resolve()] or found
         # A shell expands `part*` to the .bin, the .idx and the .json of each prefix, which must count only once.
-        if not (path.endswith((".bin", ".idx", ".json")) and found == parts[-1:]):
+        repeats_last_prefix = path.endswith((".bin", ".idx", ".json")) and found == parts[-1:]
+        if not repeats_last_prefix:
             parts += found
     return prefix, merge(parts, prefix, list(dict.fromkeys(made_from)))

@@ -22,8 +22,9 @@ type IndexArrays = tuple[np.ndarray, ...]
 def cached(key: object, count: int, build: Callable[[], IndexArrays]) -> IndexArrays:
     """Returns the `count` arrays that `build` gives, memory-mapped from the cache entry of the JSON value `key`.
 
-    `key` must hold all that the arrays depend on. A missing or unreadable entry is built anew. When several processes
-    start at once, one builds and the others wait for it.
+    `key` must hold all that the arrays depend on. No version of mxla is added to it, so a `build` that is changed to
+    give other arrays needs another key. A missing or unreadable entry is built anew. When several processes start at
+    once, one builds and the others wait for it.
     """
     stem = cache_folder("indices") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     paths = [f"{stem}.{index}.npy" for index in range(count)]

@@ -99,10 +99,11 @@ def open_indexed(prefix: str | Path) -> Indexed:
         raise InputError(f"{idx} is not a Megatron index: it does not begin with MMIDIDX. Is it a Git LFS pointer?")
     if len(raw) < _HEADER.size:
         raise InputError(f"{idx} is truncated: it has only {len(raw)} bytes. {again}")
+    # `count` is the number of sequences, and `entries` the length of `documents`, which is the documents plus one.
     _, version, code, count, entries = _HEADER.unpack_from(raw.data)
     if version != 1 or code not in _TYPES:
         raise InputError(f"{idx} has version {version} and type code {code}; mxla reads version 1 and codes 1 to 8.")
-    size = _HEADER.size + 12 * count + 8 * entries
+    size = _HEADER.size + 12 * count + 8 * entries  # A sequence has a 4-byte length and an 8-byte pointer.
     if len(raw) not in (size, size + count):  # Without or with the modes.
         fault = "truncated" if len(raw) < size else "damaged"
         raise InputError(f"{idx} is {fault}: its header asks for {size:,} bytes, but it has {len(raw):,}. {again}")
@@ -176,7 +177,8 @@ class IndexedWriter(contextlib.ExitStack):
     def add(self, tokens: np.ndarray, lengths: np.ndarray, sequences: np.ndarray, modes: np.ndarray | None) -> None:
         """Appends documents, whose `tokens` are back to back.
 
-        `lengths` and `modes` have one value per sequence. `sequences` has each document's number of sequences.
+        `lengths` and `modes` have one value per sequence. `sequences` has each document's number of sequences. Without
+        `modes`, zeros are written, which reach the .idx only if `finish` is asked for the modes.
         """
         done = self.extent
         checksum = done.checksum

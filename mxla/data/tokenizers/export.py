@@ -7,7 +7,9 @@ The files are made from the tokenizer's description, a JSON object that holds th
 - "bytes": one token per byte.
 - "numbers": the text is the ids themselves, as in Megatron's `NullTokenizer`, so there are no files.
 
-`hf_config` is the content of tokenizer_config.json. The start token is BOS, and the end token is EOS.
+A description's `named_tokens` has the text of each special token by its role, such as `bos_token`. `hf_config` is the
+content of tokenizer_config.json. The end token is EOS. `tokenizer.start` is the ids that the tokenizer puts before a
+text: BOS, or none.
 """
 
 import base64
@@ -58,7 +60,7 @@ def tokenizer_files(tokenizer: Tokenizer, *, add_start: bool) -> dict[str, Any]:
         dropped = ["truncation", "padding"]
         if tokenizer.start and not add_start:
             dropped.append("post_processor")  # This is what adds the start token.
-        files["tokenizer.json"] = description["definition"] | dict.fromkeys(dropped)
+        files["tokenizer.json"] = description["definition"] | dict.fromkeys(dropped)  # Sets those fields to null.
     else:
         files["tokenizer.json"] = _as_tokenizer_json(tokenizer)
     return with_templates(files, tokenizer)

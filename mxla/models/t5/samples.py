@@ -2,7 +2,8 @@
 
 Span corruption is the counterpart of Megatron's `T5MaskedWordPieceDataset`. In this file `train.seq_len` is the
 decoder's sequence length, and `model.encoder.seq_len` is the encoder's. The *edges* of a supervised example are three
-token offsets: where it starts, where its prompt stops, and where its completion stops.
+token offsets: where it starts, where its prompt stops, and where its completion stops. A `StreamPart` is a range of
+one token file. A *sentinel* is one of the tokens `<extra_id_N>`, which stands for a masked span.
 """
 
 import dataclasses
@@ -46,7 +47,7 @@ class T5SampleBuilder(MaskedSampleBuilder):
 
         Such files do not keep a prompt apart from its completion.
         """
-        if not source.raw:
+        if not source.raw:  # The source was given as token files, and not as text.
             self.refuse_conversations(source, "give the prompts and completions themselves")
         return source.files
 
@@ -88,19 +89,24 @@ class SpanCorrupter(Masker):
         encoder_ids: list[int] = []
         labels: list[int] = []
         done = 0  # Tokens of the text that `encoder_ids` covers.
+        # `_spans` draws the spans, each as the list of its positions in the text.
         for sentinel, span in zip(self._sentinels, sorted(self._spans(text, target, rng)), strict=False):
             if len(labels) + len(span) + 2 > self._config.train.seq_len:  # The 2 are the sentinel and the end token.
                 break
             encoder_ids += [*text[done : span[0]], sentinel]
             done = span[-1] + 1
             labels += [sentinel, *(text[position] for position in span)]
-        # With `data.order=megatron` the samples must equal Megatron's, whose encoder text has no end token.
+        # "native" is mxla's own order of samples. With `data.order=megatron` the samples must equal Megatron's, whose
+        # encoder text has no end token.
         ending = [self._end] if self._config.data.order == "native" else []
         return _sample([*encoder_ids, *text[done:], *ending], [*labels, self._end], self._config)
 
 
 class TextPairs(PrefixedExamples):
-    """One row for each supervised example. The encoder reads its prompt, and the decoder predicts its completion."""
+    """One row for each supervised example. The encoder reads its prompt, and the decoder predicts its completion.
+
+    The base class keeps the edges of the examples in `_edges`, and the token file that they point into in `_whole`.
+    """
 
     def _limits(self, edges: np.ndarray) -> list[LengthLimit]:
         """Returns the limits on the examples' lengths: the decoder's for completions, and the encoder's for prompts."""
