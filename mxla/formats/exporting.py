@@ -22,7 +22,7 @@ from mxla.errors import InputError
 
 DTYPES = ("float32", "bfloat16", "float16")
 # Weights with these name endings stay in float32, whatever the dtype of the export: the MoE router's expert bias,
-# and Mamba's dt_bias, A_log and D.
+# and Mamba's dt_bias, A_log and D. The endings are attribute names in layers/moe.py and layers/mamba.py.
 _FLOAT32 = ("router_bias", "dt_bias", "a_log", "skip")
 
 

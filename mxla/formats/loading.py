@@ -36,8 +36,8 @@ _RUN_ONLY_RESETS = {
     "checkpoint": {"folder": None, "resume_step": None, "take_over": "weights", "vision_from": None},
     "train": {"skip_steps": (), "frozen": ()},
 }
-# Overrides that reset how data is read to the defaults. A run may have read its own files by an older release's rules,
-# but new files follow the current ones.
+# Overrides that reset to their defaults the settings that say how files are parsed and packed into rows. A run may
+# have kept an older release's values for its own files, but other files are read with the current ones.
 AS_NEW_DATA = {"data": DataConfig().model_dump(include={"reader_version", "overlong", "keep_positions", "pack_tokens"})}
 
 
@@ -99,7 +99,7 @@ def on_these_devices(config: Config) -> Config:
     Otherwise all `parallel` settings and the microbatch size are reset, which gives plain data parallelism.
     """
     try:
-        make_mesh(config, find_devices())
+        make_mesh(config, find_devices())  # Called only to see whether it raises.
     except InputError:
         return config.override({"parallel": ParallelConfig().model_dump(), "train.micro_batch_size": None})
     return config
@@ -108,11 +108,12 @@ def on_these_devices(config: Config) -> Config:
 def parse_allowed_overrides(overrides: Overrides, command: str, *allowed: str) -> dict[str, Any]:
     """Parses the overrides, and refuses those that would have no effect on this command.
 
-    `allowed` holds the names of settings, and prefixes such as "parallel.".
+    `command`, such as "eval", is only for the error message. `allowed` holds the names of settings, and prefixes such
+    as "parallel.". Either is matched against the start of an override's name.
     """
     parsed = parse_overrides(overrides)
     for name in parsed:
-        check_name(name)
+        check_name(name)  # Raises if there is no such setting.
         if not name.startswith(allowed):
             names = ", ".join(f"{prefix}*" if prefix.endswith(".") else prefix for prefix in allowed)
             raise InputError(f"{name} has no effect on mxla {command}, which takes {names}.")

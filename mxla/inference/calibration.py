@@ -63,7 +63,10 @@ class _Stream:
     def pass_through(
         self, block: AbstractModule, arrays: Arrays, shared_arrays: Mapping[str, Arrays]
     ) -> tuple[Any, list[Arrays]]:
-        """Runs the next block on all batches. Returns the sum of its losses, and each batch's squared inputs."""
+        """Runs the next block on all batches, through `run_block`, which is the jitted `_run_block`.
+
+        Returns the sum of the block's losses, and for each batch the summed squares of each matrix's inputs, by path.
+        """
         total_loss = 0
         squares_by_batch = []
         for index, batch in enumerate(self._batches):
@@ -124,6 +127,7 @@ def calibrate(
             weight_name = f"{name}.{path}"
             if weight_name.endswith(tuple(spared)):
                 continue
+            # Only the ratios between the input channels affect the scales, so this need not be a mean per token.
             mean_squares = np.mean([input_squares[path] for input_squares in squares_by_batch], axis=0)
             if not np.isfinite(mean_squares).all():
                 raise InputError(f"The inputs of {weight_name} are not finite: the model's weights are damaged.")
@@ -195,7 +199,8 @@ def _run_block(
 ) -> tuple[Arrays, Array, Arrays]:
     """Runs one block on one batch, and observes the inputs of its matrices as forward pre-hooks would.
 
-    Returns the new carry, the summed loss and, by each matrix's path, its squared inputs summed over the tokens.
+    Returns the new carry, the summed loss and, by each matrix's path, its squared inputs summed over the tokens. Those
+    paths, such as "qkv.weight", are keys of `arrays`, and `calibrate` quantizes only the matrices that have one.
     With `quantize_inputs`, the matrices get their inputs rounded to FP8, with a scale for each token.
     """
     block = _with_arrays(definition, arrays)
@@ -209,6 +214,7 @@ def _run_block(
             x_BSD = _fake_quantize(x_BSD, scale_BS1, "fp8")
         return x_BSD, squares_D
 
+    # These two stand in for a module, so after `path` and the module they must take the arguments of its `__call__`.
     def observed_linear(path: str, linear: Callable[..., Array], x_BSD: Array, *other_args: Any) -> Array:
         x_BSD, input_squares[f"{path}.weight"] = observe(x_BSD)
         return linear(x_BSD, *other_args)

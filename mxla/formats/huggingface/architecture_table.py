@@ -2,18 +2,27 @@
 
 An entry maps mxla's weights to the class's tensors (`tensors`, where `{}` is the layer's index) and config.json's
 fields to mxla's `model` settings (`fields`, each with transformers' default). `fixed_settings` holds those that the
-class has no field for. Each value in `tensors` is a transform of weight_transforms.py, which converts the layout. The
-attention-only decoders are defined here; hybrids.py and masked.py define the others.
+class has no field for. The attention-only decoders are defined here; hybrids.py and masked.py define the others.
 
-An entry may list weights that a given model lacks, such as `q_norm` for Llama. Its other fields are:
+A key of `tensors` usually names a module, and `.weight` or `.bias` is then appended on both sides. If it names a bare
+parameter, such as `moe.router`, nothing is appended, so the tensor's name is written in full. An entry may list weights
+that a given model lacks, such as `q_norm` for Llama.
+
+Each value in `tensors` is a transform of weight_transforms.py. mxla keeps a matrix as [inputs, outputs], so an
+`nn.Linear` is `Transposed`, while norms, embeddings, the LM head and GPT-2's `Conv1D` are the `Same`. `Heads` also
+splits the outputs by head. `QueryKeyValue` fuses three projections in Megatron's order, and `SideBySide` reorders
+GPT-2's fused one. `GateAndValue` fuses a gated MLP's gate and up projections, and `EachExpert` stacks the experts.
+
+An entry's other fields are:
 
 - `base_prefix`: the prefix of all tensors but the LM head, which a file that was saved from the base class lacks.
 - `activations`: mxla's name for each value of the field `activation_field`. The first is the default.
 - `defaults`: transformers' defaults for fields that are not in `fields`.
-- `windows`: when sliding-window attention applies. "flagged" is in all layers if `use_sliding_window` is set, and
-  "switched" is then only in the layers that other fields name.
-- `moe_layers`: which layers have experts. "stepped" is every `decoder_sparse_step`-th, and "after_dense" is all but the
-  first few.
+- `dropouts`: mxla's setting for each dropout field.
+- `windows`: when sliding-window attention applies. The default is "never". "flagged" is in all layers if
+  `use_sliding_window` is set, and "switched" is then only in those that `layer_types` or `max_window_layers` names.
+- `moe_layers`: which layers have experts. The default is "none". "stepped" is every `decoder_sparse_step`-th, and
+  "after_dense" is all but the first `first_k_dense_replace`.
 """
 
 import dataclasses

@@ -47,7 +47,8 @@ def export(
     """Writes the model into `folder`, as the transformers class that computes the same function.
 
     The files appear only when all are whole, config.json last. `tokenizer` replaces the source's. `quantize` is called
-    with the weights as they would otherwise be written, their model config, the `model_type` and the dtype.
+    with the weights as they would otherwise be written, their model config, the `model_type` and the dtype. The
+    `model_type` is the field of config.json that identifies the class, such as "llama".
     """
     tokenizer_description = tokenizer.description if tokenizer else source.tokenizer
     model = source.config.model
@@ -95,7 +96,7 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
     model = source.config.model
     metadata = source.export_metadata
     architecture = HF_ARCHITECTURES[match.model_type]
-    max_length = metadata.context
+    max_length = metadata.context  # The longest sequence that the model is meant for.
     # RoPE scaling extends the length beyond that of the original training.
     if model.rotary.scaling in ("llama3", "yarn") and max_length <= model.rotary.original_positions:
         max_length = max(max_length, int(model.rotary.original_positions * model.rotary.factor))
@@ -111,9 +112,9 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
     files: dict[str, Any] = {
         "config.json": {length_field: max_length, **write_model(model, match.model_type), **token_ids}
     }
-    if model.vision:
+    if model.vision:  # LLaVA's class wraps the decoder's, so its files replace the config.json from above.
         architecture, files = write_llava(match.model, match.model_type, {length_field: max_length, **token_ids})
-    files["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}
+    files["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}  # Older versions of transformers read the second.
     # transformers' own bookkeeping, such as `_from_model_config`, describes the imported file and not this one.
     generation = {key: value for key, value in generation.items() if key[0] != "_" and key != "transformers_version"}
     if generation:
@@ -192,7 +193,7 @@ def _mtp_copies(name: str, model: ModelConfig) -> list[str]:
 
     Each multi-token prediction (MTP) layer is saved with a copy of both, under the names in `MTP_COPY_NAMES`.
     """
-    serves_as = [name]
+    serves_as = [name]  # A tied embedding is also the LM head.
     if model.tied_head and name.startswith("embedding.tokens"):
         serves_as.append("head.tokens.weight")
     mtp_layers = range(model.layers, model.layers + model.mtp_layers)

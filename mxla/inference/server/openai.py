@@ -2,7 +2,11 @@
 
 The server parses a body, gives its `requests` to the inference engine, and answers with `reply` or, when streaming,
 with `chunks`. A `Request` is one sequence to generate, so a body has `n` of them for each prompt. An `OutputDelta` is
-what a sequence has produced since its previous delta or, without streaming, its whole output.
+what a sequence has produced since its previous delta or, without streaming, its whole output. `served` is the model
+that the server runs, with its tokenizer, its limits and its default sampling settings.
+
+`Body.parse` in bodies.py refuses a field that a class does not declare, unless it is in `ignored`, or is in
+`unsupported` and has one of the values listed there. A null counts as a missing field.
 """
 
 import contextlib
@@ -26,7 +30,7 @@ type Json = dict[str, Any]
 _TokenCount = Annotated[int, Field(ge=0)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _StopString = Annotated[str, Field(min_length=1, max_length=256)]
-_DEFAULT_COMPLETION_TOKENS = 16
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for `max_tokens` in `/v1/completions`.
 # Fields that neither route implements, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, Sequence[Any]] = {
     "frequency_penalty": [0],
@@ -127,6 +131,7 @@ class OpenAiBody(Body):
         probabilities of the prompt's own tokens too.
         """
         top_k = 0 if self.top_k == -1 else self.top_k
+        # A field that is None takes the model's default.
         sampling = served.sampling(Sampling(self.temperature, top_k, self.top_p, self.min_p, self.repetition_penalty))
         return [
             Request(
