@@ -36,7 +36,10 @@ class Pairing(NamedTuple):
 
 
 class CrossAttention(Residual):
-    """Attends from each group of queries to its group of the other stream. A subclass defines `prepare`."""
+    """Attends from each group of queries to its group of the other stream. A subclass defines `prepare`.
+
+    It overrides `Residual.__call__` rather than `branch`, since it needs the whole carry. So it has no post-norm.
+    """
 
     spec: CrossAttentionSpec
 
@@ -44,7 +47,8 @@ class CrossAttention(Residual):
         super().__init__(spec)
         self.q = ColumnLinear(spec.width, spec.q_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs)
         self.kv = ColumnLinear(spec.width, spec.kv_features, split=0, bias=spec.qkv_bias, std=spec.init_std, rngs=rngs)
-        # Along dimension 2, the value's matrix begins at index 1. Muon orthogonalizes it apart from the key's.
+        # `fused` is a dimension of the weight [D, G, 2, K], and the indices along it at which a further matrix begins.
+        # The Muon optimizer thus orthogonalizes the key's matrix and the value's separately.
         self.kv.weight.set_metadata(fused=(2, range(1, 2)))
         self.q_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
         self.k_norm = Norm(spec.key_dim, spec.norm) if spec.qk_norm else None
@@ -53,7 +57,11 @@ class CrossAttention(Residual):
         self.out = output_projection(spec, rngs)
 
     def prepare(self, inputs: Arrays, layout: Layout) -> Pairing:
-        """Returns the groups of both streams and their mask. `__call__` gets the result as `context.prepared`."""
+        """Returns the groups of both streams and their mask. `__call__` gets the result as `context.prepared`.
+
+        The mask must count the queries from token `spec.shift` on, as `__call__` does. Nothing checks that. In RETRO's
+        decoder the shift is a chunk's length minus one: `last_of_chunk` in models/retro/architecture.py.
+        """
         raise NotImplementedError
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
@@ -63,6 +71,7 @@ class CrossAttention(Residual):
         mask, rows = context.prepared
         other_BSD = carry["encoded"] if self.other_norm is None else self.other_norm(carry["encoded"])
 
+        # `save_matmul_output` changes no value. It marks one that activation recomputation may keep.
         q_BSGQK = save_matmul_output(self.q(self.norm(carry["hidden"]), layout))
         batch, length = q_BSGQK.shape[:2]
         # From here on, B counts groups, and S the tokens of a group. The first group of queries begins after
@@ -75,6 +84,7 @@ class CrossAttention(Residual):
             q_BSHK = self.q_norm(q_BSHK)
             k_BSGK = self.k_norm(k_BSGK)
 
+        # `attention_dropout` seeds each row of the batch by `inputs["rows"]`, and here a row is a group.
         group_context = dataclasses.replace(context, inputs={"rows": rows})
         out_BSHV = attention(
             q_BSHK,

@@ -57,9 +57,13 @@ def freeze_and_adapt(
 
 
 def _build_frozen(build: Builder, dtype: str, lora: LoraConfig | None, rngs: nnx.Rngs) -> nnx.Module:
-    """Builds a block with frozen weights. With `lora` it gets adapters, and the roles in `lora.unfrozen` train."""
+    """Builds a block with frozen weights. With `lora` it gets adapters, and the roles in `lora.unfrozen` train.
+
+    A weight's role, such as "matrix" or "bias", is metadata that its layer gives it. `lora.targets` names projections
+    by the attribute that holds them in their module, such as `qkv` or `down`.
+    """
     block: Any = build(rngs)
-    block.frozen = lora is None  # True only if nothing in the block is trained.
+    block.frozen = lora is None  # Tells the block that nothing in it is trained. A ViT then skips its backward pass.
     for path, node in list(nnx.iter_graph(block)):
         if isinstance(node, nnx.Param):
             metadata = node.get_metadata()
@@ -74,7 +78,10 @@ def _build_frozen(build: Builder, dtype: str, lora: LoraConfig | None, rngs: nnx
 
 
 def merged_weight(arrays: Mapping[str, Any], name: str, scale: float) -> np.ndarray:
-    """Returns the checkpoint's array `name`, with its LoRA update added in float32 if it has an adapter."""
+    """Returns the checkpoint's array `name`, with its LoRA update added in float32 if it has an adapter.
+
+    The adapter of `X.weight` is saved as `X.adapter.a` and `X.adapter.b`, after the attributes of `LoraAdapter`.
+    """
     prefix = name.removesuffix("weight")
     down = arrays.get(f"{prefix}adapter.a")
     up = arrays.get(f"{prefix}adapter.b")

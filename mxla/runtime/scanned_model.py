@@ -4,9 +4,12 @@ Repeated layers have their weights stacked and run as one `lax.scan`, so that XL
 
 A *block* is one step of the model, such as attention or an MLP. It maps the *carry*, a dictionary that holds the hidden
 states, to the next carry, and may report *statistics*, such as the tokens per expert. A *scan group* is a pattern of
-blocks that repeats, typically one layer. A `StackedModule` describes one block of the pattern over all repeats: its
+blocks that repeats, typically one layer. It arrives as one `BlockStack` per block: a function that builds the block,
+and the `indices` of the layers that have it. A `StackedModule` describes one block of the pattern over all repeats: its
 `definition` is the module without values, and its `label`, such as "layers.0-11.mlp", keys its statistics and caches.
-Weights are *stored* sharded, and are all-gathered (*whole*) just before their layer runs, as in FSDP.
+
+Weights are *stored* sharded, and are all-gathered (*whole*) just before their layer runs, as in FSDP. They are passed
+in as `arrays`, one flat dictionary with the keys of `param_specs`, from which `module.pick` takes one module's.
 """
 
 import dataclasses
@@ -78,6 +81,9 @@ class ScannedModel(ShardedModel):
     """A model as a list of segments, with a stack of arrays for each block of each segment.
 
     With `scan=False` every layer is a segment of its own. A `pipeline` axis only shards the stored weights further.
+
+    The base class provides `definition_of` and `runner`, which are cached so that equal blocks are traced once, and
+    `_register`, which fills `param_specs`.
     """
 
     def __init__(

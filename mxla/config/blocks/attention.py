@@ -5,6 +5,10 @@ from its spec, and the planner, the FLOP count and the checks of the parallel si
 hidden size. FLOPs are per token, forward and backward. `column_params` and `row_params` give the shapes of a column- or
 row-parallel linear layer, and `linear_params` those of a replicated one. `split` is the dimension of the output
 features that tensor parallelism splits.
+
+The names and shapes in `branch_params` must be those of the parameters that the built layer has. `FLOPS_PER_WEIGHT` is
+6: a multiply-add, once forward and twice backward. *Mixing* is the work between tokens, as opposed to the matmuls with
+weights, and a *mixer* is the kernel that does it. *Channels* are the values that one token has.
 """
 
 import dataclasses
@@ -110,7 +114,8 @@ class SelfAttentionSpec(MultiHeadSpec):
         if not self.causal:
             return self.flops_per_score() * seq_len
         window = min(self.window or seq_len, seq_len)
-        return self.flops_per_score() * (window - window**2 / (2 * seq_len))
+        keys_per_query = window - window**2 / (2 * seq_len)  # The first `window` queries see half a window on average.
+        return self.flops_per_score() * keys_per_query
 
     def sharded_sizes(self) -> list[ShardedSize]:
         """Adds the query heads, which tensor and all-to-all (Ulysses) context parallelism together must divide."""
@@ -279,7 +284,8 @@ class CrossAttentionSpec(MultiHeadSpec):
         """Returns the cross-attention of T5's decoder or of RETRO's."""
         if retro := model.retro:
             # Each neighbour is a chunk and its continuation. To stay causal, they are first seen by the last token of
-            # the chunk that they were retrieved for.
+            # the chunk that they were retrieved for. `shift` must equal `last_of_chunk`, by which
+            # models/retro/architecture.py moves the mask.
             keys = retro.neighbours * 2 * retro.chunk
             return cls(
                 **_multi_head_fields(model), keys_per_group=keys, queries_per_group=retro.chunk, shift=retro.chunk - 1

@@ -14,7 +14,8 @@ Between its forward and its backward pass, a layer's *residuals* (saved activati
 schedule bounds its size, whatever the number of microbatches.
 
 Layers are of one *kind* if they are built from the same blocks, as all dense or all MoE layers are. The code of a pass
-is traced once for each kind, and takes the layer's number as an array.
+is traced once for each kind, in a `LayerPasses`, and takes the layer's number as an array. That number indexes
+`model.layers`, in which the embedding and the head are layers too.
 """
 
 import functools
@@ -145,7 +146,7 @@ class Pipeline:
             return state
 
         def tick(number: Array, state: _State) -> _State:
-            job = self._jobs(self._schedule.forward, number)[0]
+            job = self._jobs(self._schedule.forward, number)[0]  # A tick has only one.
             state = self._run_job(job, forward_layer, state)
             return state._replace(carry=self._send(state.carry))
 
@@ -204,12 +205,13 @@ class Pipeline:
             if overlap:
                 carry = self._send(carry)
 
-            # The last stage starts from its loss alone. What its rank received is not meant for it.
+            # The last stage starts from its loss alone, and ignores the cotangent that its rank has received. A job is
+            # (microbatch, stage).
             last_stage = len(model.stages) - 1
             cotangent = jax.tree.map(lambda x: jnp.where(backward_job[1] == last_stage, 0, x), cotangent)
             state = self._run_job(backward_job, backward_layer, state._replace(cotangent=cotangent), reverse=True)
             if defers_wgrad:
-                job_count = (wgrad_jobs[:, 0] >= 0).sum()
+                job_count = (wgrad_jobs[:, 0] >= 0).sum()  # This relies on the tick's idle slots coming last.
                 state = lax.fori_loop(
                     0, job_count, lambda index, state: self._run_job(wgrad_jobs[index], wgrad_layer, state), state
                 )
@@ -311,7 +313,7 @@ class Pipeline:
             layers_RP = jnp.asarray(loop.layers_SRP)[stage]
             is_job = (microbatch >= 0) & (microbatch < self._count)
             runs = is_job & (layers_RP[0, 0] >= 0)
-            with jax.named_scope(f"stage_loop_{number}"):  # The planner finds the loop by this name in the HLO.
+            with jax.named_scope(f"stage_loop_{number}"):  # planning/hlo.py finds the loop by this name.
                 state = lax.cond(runs, functools.partial(run_loop, period, layers_RP), lambda state: state, state)
         return state
 

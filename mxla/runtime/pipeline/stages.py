@@ -119,9 +119,11 @@ class PipelinedModel(ShardedModel):
             for index in indices:
                 layer = self.layers[index]
                 if definition in layer.kind:
+                    # This assumes that no definition occurs twice in one layer.
                     names_by_rank[rank].append(layer.names[layer.kind.index(definition)])
 
         names = list(itertools.chain.from_iterable(names_by_rank))
+        # The label keys the stack's statistics, and reads like "layers.0.mlp+11": its first block and how many more.
         label = f"{names[0]}+{len(names) - 1}" if len(names) > 1 else names[0]
         rows_per_rank = max(map(len, names_by_rank))
         staged = len(names) > rows_per_rank  # More than one rank has such blocks.
