@@ -32,7 +32,10 @@ class StoppedProgram(Stopped, SystemExit):
 
 
 def exit_status(error: Exception) -> int:
-    """Returns a command's exit status: 2 if the same command would fail again, and 1 if a restart may help."""
+    """Returns a command's exit status: 2 if the same command would fail again, and 1 if a restart may help.
+
+    `mxla launch` never restarts a job after a 2, which must equal `_MISTAKE` in cluster/launcher.py.
+    """
     if isinstance(error, InputError):
         return 2
     if isinstance(error, OSError) and error.errno not in _TRANSIENT_ERRNOS:

@@ -24,7 +24,8 @@ from mxla.cluster.gpus import GPUS
 from mxla.errors import InputError
 
 _DEMO_PROMPT = "    def __init__(self"
-_REPORT_MARKER = b": mxla report</title>"  # `mxla report` overwrites only a file that has this, or is empty.
+# The end of the title in monitoring/report.html. `mxla report` overwrites only a file that has this, or is empty.
+_REPORT_MARKER = b": mxla report</title>"
 
 
 def train(

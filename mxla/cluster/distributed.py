@@ -72,7 +72,7 @@ def init_distributed(config: ClusterConfig) -> Job:
         _job = Job(watchdog.group, watchdog, watchdog.timers)
     if _job.group.client is None:
         _join_other_processes(config)
-    if _job.rank:
+    if _job.rank:  # Only rank 0 logs anything short of an error.
         logging.getLogger("mxla").setLevel(logging.ERROR)
     if _job.group.client is None:  # A lone process shares no counters or abort hooks between its trainers.
         return _job.with_group(ProcessGroup(seconds=config.wait_seconds))
@@ -114,6 +114,7 @@ def _join_other_processes(config: ClusterConfig) -> None:
         _start_runtime(env, gpus, config)
         _form_group(hosts, start)
     shares_host = hosts.count(hosts[env.rank]) > 1
+    # Without `gpus`, each process has opened every GPU of its host.
     if not gpus and shares_host and find_devices()[0].platform != "cpu":
         raise InputError("Without nvidia-smi, processes that share a host need CUDA_ or ROCR_VISIBLE_DEVICES.")
 
@@ -168,7 +169,8 @@ def _fail_together(job: Job) -> None:
         group.abort(f"{error_type.__name__}: {error}", 1)
 
     sys.excepthook = show_and_abort
-    # Until `done`, a thread watches for another rank's failure or exit.
+    # Until `done`, a thread watches for another rank's failure or exit. It also answers a rank whose watchdog asks what
+    # this one is doing.
     done = threading.Event()
     watcher = threading.Thread(
         target=group.watch, args=(done, watchdog.answer_inquiry, watchdog.thread.note_heartbeat), daemon=True

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from mxla.cluster.process_group import ProcessGroup
 
-ANNOTATION = "mxla/"  # The prefix of a phase's name in a profiler trace.
+ANNOTATION = "mxla/"  # The prefix of a phase's name in a profiler trace, by which monitoring/timeline.py finds it.
 
 
 class Timers:
@@ -21,7 +21,7 @@ class Timers:
     """
 
     def __init__(self) -> None:
-        self.doing = "host"  # The phase for which time counts now.
+        self.doing = "host"  # The phase for which time counts now. The watchdog reads it to say where a rank hangs.
         self._last_reading = time.perf_counter()
         self._seconds: dict[str, float] = collections.defaultdict(float)
 

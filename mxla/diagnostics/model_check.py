@@ -68,6 +68,7 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
     arrays = sharded_model.initialize(config.train.seed)
     initial = Model(config, sharded_model, arrays)
     # A weight that starts at zero, such as an output projection, would hide a leak. So the weights get some noise.
+    # Its size is arbitrary, as long as a leak shows above `_TOLERANCE`.
     noise = {
         key: 0.05 * generator.standard_normal(x.shape, np.float32) for key, x in sharded_model.trained(arrays).items()
     }
@@ -76,11 +77,14 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
     tokens = generator.integers(config.model.vocabulary, size=(1, length))
     other_tokens = (tokens + 1) % config.model.vocabulary
     positions = np.arange(length)[None]
-    # The positions at which the sequence is split into a changed and an unchanged part.
+    # The positions at which the sequence is split into a changed and an unchanged part. Only these few are tried.
     boundaries = sorted({1, 2, length // 3, length // 2, length // 2 + 1, length - 1} & set(range(1, length)))
 
     def leaks(changed: np.ndarray, documents: np.ndarray, what: str) -> Iterator[str]:
-        """Replaces the `changed` tokens, and yields a message for each block output that changes elsewhere."""
+        """Replaces the `changed` tokens, and yields a message for each block output that changes elsewhere.
+
+        Both arrays are [1, length], and `documents` has each token's document. `what` names the change in messages.
+        """
         before = perturbed.activations(tokens, documents=documents)
         after = perturbed.activations(np.where(changed, other_tokens, tokens), documents=documents)
         for name in before:
@@ -99,7 +103,7 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
         for n in boundaries
         for changed, how in ((positions < n, "ends"), (positions >= n, "begins"))
     )
-    inputs = {"tokens": tokens, "documents": positions // max(length // 3, 1)}
+    inputs = {"tokens": tokens, "documents": positions // max(length // 3, 1)}  # About three packed documents.
     not_finite = _first(_not_finite(model, inputs, sharded_model.block_names) for model in (initial, perturbed))
     return Check(
         causal=not acausal,

@@ -48,18 +48,18 @@ class StragglerDetector:
         self._reported: dict[str, int | None] = {}  # By cause, the rank or device that was slow at the last check.
         self._slow_in_last_probe: tuple[int, int] | None = None  # A rank, and the index of its device.
 
-    def after_step(self, ranks: Sequence[StepSeconds]) -> Iterator[Straggler]:
+    def after_step(self, times_by_rank: Sequence[StepSeconds]) -> Iterator[Straggler]:
         """Takes each rank's times for one step. After each window of steps, yields new stragglers."""
-        self._window.append(ranks)
+        self._window.append(times_by_rank)
         if len(self._window) < _WINDOW:
             return
         window = self._window
         self._window = []
         step_seconds = statistics.fmean(step[0]["step"] for step in window)
-        has_other_ranks = len(ranks) > 1
+        has_other_ranks = len(times_by_rank) > 1
 
         for cause, template in _MESSAGES.items():
-            means = [_mean_without_largest(step[rank][cause] for step in window) for rank in range(len(ranks))]
+            means = [_mean_without_largest(step[rank][cause] for step in window) for rank in range(len(times_by_rank))]
             seconds, rank, usual_seconds = _slowest(means)
             is_slow = seconds - usual_seconds > max(_MIN_STEP_FRACTION * step_seconds, _MIN_SECONDS)
             if cause == "host" and not has_other_ranks:  # A lone process is only checked for its data.
@@ -71,10 +71,10 @@ class StragglerDetector:
                     message += f", where the others take {usual_seconds:.3f} s"
                 yield Straggler(rank, cause, message)
 
-    def after_probe(self, ranks: Sequence[Sequence[float]]) -> Iterator[Straggler]:
+    def after_probe(self, seconds_by_rank: Sequence[Sequence[float]]) -> Iterator[Straggler]:
         """Takes the probe's seconds on each device of each rank. Yields a device that was slow twice in a row."""
-        devices = [(rank, device) for rank, times in enumerate(ranks) for device in range(len(times))]
-        seconds, slowest, usual_seconds = _slowest([ranks[rank][device] for rank, device in devices])
+        devices = [(rank, device) for rank, times in enumerate(seconds_by_rank) for device in range(len(times))]
+        seconds, slowest, usual_seconds = _slowest([seconds_by_rank[rank][device] for rank, device in devices])
         is_slow = len(devices) > 1 and seconds > _MIN_DEVICE_SLOWDOWN * usual_seconds
         is_slow_again = is_slow and devices[slowest] == self._slow_in_last_probe
         self._slow_in_last_probe = devices[slowest] if is_slow else None
@@ -92,7 +92,8 @@ class StragglerDetector:
     def _describe(self, rank: int) -> str:
         if not self._hosts:
             return f"rank {rank}"
-        return f"rank {rank} on {self._hosts[rank][1]}"
+        _, host_name = self._hosts[rank]
+        return f"rank {rank} on {host_name}"
 
 
 def _mean_without_largest(values: Iterable[float]) -> float:

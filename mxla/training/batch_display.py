@@ -35,7 +35,7 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
         raise InputError(f"--step {step}: the run has {train.steps} steps.")
     datasets = _datasets_of_run(config, checkpoint)
 
-    start = schedules.run_samples(train, step - 1)
+    start = schedules.run_samples(train, step - 1)  # The samples that the steps before this one have used.
     stop = schedules.run_samples(train, step)
     # Called only for its error: a run that continues another's step count cannot show the steps before its own first.
     datasets.source_name(start)

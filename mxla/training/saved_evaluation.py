@@ -63,9 +63,9 @@ def evaluate_saved_model(saved_model: SavedModel, paths: Sequence[str], given: M
     use_compilation_cache()
     train_step = TrainStep(_with_batch(config, given, max(sizes)), find_devices(local=True), trains=False)
     weights = start_from(saved_model, config.model, train_step.sharded_model)
-    compiled = train_step.lower_evaluate(choose_kernels(train_step, record=None), mode="accuracy").compile(
-        train_step.compiler_options
-    )
+    kernels = choose_kernels(train_step, record=None)  # No kernels.json keeps the choices.
+    # In this mode the step returns a batch's summed loss and its number of right replies, as `score` expects.
+    compiled = train_step.lower_evaluate(kernels, mode="accuracy").compile(train_step.compiler_options)
     evaluate_batch = functools.partial(compiled, weights)
     with progress_bar("evaluating", sum(sizes)) as advance:
         scores = {
@@ -85,10 +85,12 @@ def _config_and_tokenizer(
     data = {"data": READ_WHOLE | AS_NEW_DATA["data"] | {"paths": paths}} if paths else {}
     has_layout = any(name.startswith("parallel.") for name in given)
     layout = {} if has_layout else {"parallel": on_these_devices(saved_model.config).parallel.model_dump()}
+    # A ramp-up is dropped, since `_with_batch` replaces the batch size that it leads to.
     config = settings_of(saved_model, layout, {"train.rampup": None}, data, given)
     # If a run saved no copy of its tokenizer, its held-out data is scored with the one that its settings name.
     uses_saved_tokenizer = paths or saved_model.tokenizer
     tokenizer = tokenizer_of(saved_model, config, given) if uses_saved_tokenizer else tokenizer_for(config, None)
+    # The saved weights fix the vocabulary, so it is kept even if the tokenizer has more ids.
     return resolve_with_tokenizer(config, tokenizer, if_larger="keep"), tokenizer
 
 

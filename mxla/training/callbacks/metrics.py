@@ -17,7 +17,8 @@ from mxla.monitoring.spikes import SpikeDetector
 from mxla.training.callbacks import Callback, Step
 from mxla.training.trainer import Trainer
 
-# The field of a row that gets the time of each of the timers' phases.
+# The field of a row that gets the time of each phase. A phase is opened elsewhere by `job.timers("data")`, and "host"
+# is the time outside all phases. One that is not listed here, such as "compile", shows in no field.
 _TIME_FIELDS = {
     "device": "device_seconds",
     "data": "data_wait_seconds",
@@ -97,7 +98,7 @@ class Metrics(Callback):
             row[name] = compute()
         if step.is_last or step.is_due(self._trainer.config.log.every) or extra_fields or "skipped" in row:
             self._write(row | self.gauges)
-            self._require_finite_steps()
+            self._require_finite_steps()  # Every skipped step has a row, so this misses none.
 
     def _wait_for(self, step: Step) -> MetricsRow:
         """Waits for a step, updates the progress line, and returns the fields of its row that the step itself gives."""
@@ -106,11 +107,12 @@ class Metrics(Callback):
             loss = float(result["loss"])
             skipped = bool(result["skipped"])
         speed = self._speed
-        # `live_fraction` is the fraction of the batch's tokens that count in the loss.
+        # `live_fraction` is the fraction of the batch's tokens that count in the loss or, for BERT, are not padding.
         speed.step_done(step.batch_size * self._trainer.config.train.seq_len, float(result["live_fraction"]))
         self._steps_since_row += 1
         self._progress_line.update(step.number, loss, speed.recent_tokens_per_second, speed.recent_step_seconds)
         self._warn_if_unusual(step, loss, skipped)
+        # `_write` adds `live_fraction` again, from the speedometer, which averages it over several steps.
         row = {name: value for name, value in result.items() if name not in ("skipped", "live_fraction", "overflow")}
         if skipped:
             row["skipped"] = True

@@ -78,6 +78,8 @@ def update_loss_scale(config: LossScaleConfig, state: Arrays, *, overflow: Array
 
     A step with neither `overflow` nor `taken` was skipped for another reason, and changes nothing. The scale doubles
     after `window` good steps in a row. It halves on each overflow from the `hysteresis`-th since the last doubling.
+
+    The caller must set `overflow` only if `loss_scale_may_fall`, since nothing here keeps a static scale from halving.
     """
     good_steps = jnp.where(overflow, 0, state["calm"] + taken)
     overflows = state["overflows"] + overflow
