@@ -1,4 +1,4 @@
-"""Decides from Megatron's --save, --load and related flags where a job's run folder is, and what it starts from.
+"""Decides from Megatron's --save, --load and related flags where a job writes, and what it starts from.
 
 It is the part of `mxla megatron` that mirrors the choices of Megatron's `load_checkpoint`. The *run folder* is where
 mxla writes a job's checkpoints and logs, and a `Store` lists the checkpoints in one. The *source* is the saved model
@@ -18,10 +18,9 @@ from mxla.checkpoint.run_folder import check_run_folder
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import Progress, SavedModel
 from mxla.checkpoint.store import Store
-from mxla.config import Config
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, flag_of
-from mxla.formats.megatron.rules import ARGUMENT_OF_SETTING, Settings
+from mxla.formats.megatron.rules import Settings
 from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.formats.megatron.shards import latest
 from mxla.formats.opening import open_model
@@ -73,7 +72,7 @@ def find_start(args: Arguments) -> JobStart:
     folder = _run_folder(args)
     weights_only = args.finetune or args.moe_use_upcycling
     if folder and (checkpoint := Store(folder).latest_record()):
-        return _resuming(args, folder, checkpoint, load=None if weights_only else _path(args.load))
+        return _resuming(args, folder, checkpoint, weights_only=weights_only)
     _local_path(args.save, "--save")  # Called only to refuse a URL.
     path = _checkpoint_to_load(args)
     if path is None and args.pretrained_checkpoint:
@@ -205,34 +204,27 @@ def tensorboard_folder(args: Arguments) -> Path | None:
     return _local_path(args.tensorboard_dir, "--tensorboard-dir")
 
 
-def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path | None) -> JobStart:
-    """Returns the start of a job whose run folder has a checkpoint of its own.
+def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, *, weights_only: bool) -> JobStart:
+    """Returns the start of a job whose run folder has a checkpoint of its own, the latest of which is `checkpoint`.
 
-    It refuses a --load that is further along than that checkpoint, and a --ckpt-step that the run folder lacks. `load`
-    is the path of --load, or None if that is not given or gives only weights.
+    With `weights_only`, --load and --ckpt-step only name the job's first weights, so they play no part here.
     """
-    step = checkpoint.record["step"]
     resume_step = None
-    if load and load != folder and _holds_a_model(load) and not args.ckpt_step:
-        iteration = _step_of(load)
-        if iteration > step:
-            raise InputError(
-                f"--load {args.load} is at iteration {iteration}, past the step {step} that {folder} would resume "
-                "from: give another --save."
-            )
-    elif load:
-        resume_step = args.ckpt_step
-    if resume_step and resume_step not in Store(folder).steps():
-        raise InputError(
-            f"{folder} has gone on to step {step}, and has no --ckpt-step {resume_step}: give another --save."
-        )
+    if args.load and not weights_only:
+        if args.ckpt_step:
+            resume_step = _rollback_step(args, folder, checkpoint)
+        else:
+            _refuse_later_load(args, folder, checkpoint)
     if _path(args.load) != folder:
         _log.info("%s has checkpoints of its own, so the job resumes from those, whatever --load is", folder)
     if args.use_checkpoint_args:
         take_arguments(args, checkpoint, resuming=True)
-    # No flag says by which rules the data is read, so the job keeps those of its checkpoint.
     settings = {
         "checkpoint.resume_step": resume_step,
+        # Later checkpoints go on recording where the run began, which `_rollback_step` relies on.
+        "checkpoint.start_from": checkpoint.config.checkpoint.start_from,
+        # These two decide which samples come next, and no flag sets them. One is the version of the data readers'
+        # rules. The other says whether each dataset went on from where the starting model had left it.
         "data.reader_version": checkpoint.config.data.reader_version,
         "data.keep_positions": checkpoint.config.data.keep_positions,
     }
@@ -244,6 +236,36 @@ def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, load: Path 
         schedule_start=_schedule_start(checkpoint, checkpoint.progress),
         resuming=True,
     )
+
+
+def _rollback_step(args: Arguments, folder: Path, checkpoint: Checkpoint) -> int | None:
+    """Returns the step of the run folder that --ckpt-step goes back to, and refuses one that the folder lacks.
+
+    Returns None if the flag names the checkpoint that the run began from, as when a scheduler requeues the command.
+    """
+    named = _chosen_step(Path(args.load).expanduser().resolve(), args.ckpt_step)
+    if named == _path(checkpoint.config.checkpoint.start_from):
+        return None
+    if args.ckpt_step not in Store(folder).steps():
+        raise InputError(
+            f"{folder} has gone on to step {checkpoint.record['step']}, and has no --ckpt-step {args.ckpt_step}: "
+            "give another --save."
+        )
+    return args.ckpt_step
+
+
+def _refuse_later_load(args: Arguments, folder: Path, checkpoint: Checkpoint) -> None:
+    """Refuses a --load that is further along than the run folder's `checkpoint`, since a resume would pass it over."""
+    load = _path(args.load)
+    if not load or load == folder or not _holds_a_model(load):
+        return
+    iteration = _step_of(load)
+    step = checkpoint.record["step"]
+    if iteration > step:
+        raise InputError(
+            f"--load {args.load} is at iteration {iteration}, past the step {step} that {folder} would resume "
+            "from: give another --save."
+        )
 
 
 def _saved_scheduler(source: SavedModel) -> SchedulerState | None:
@@ -269,59 +291,3 @@ def _schedule_start(source: SavedModel, progress: Progress) -> int:
             "has consumed. mxla cannot go on from there: start the schedule again with --no-load-optim."
         )
     return progress.samples - scheduled
-
-
-def embedding_rows(start: JobStart, *, padded: int | None, tokens: int | None) -> int | None:
-    """Returns the number of rows of the embedding: the source's if the job loads one, or else `padded`.
-
-    `padded` is the padded vocabulary size that the flags give, and `tokens` is the tokenizer's size, which the source's
-    rows must cover.
-    """
-    if not start.source:
-        return padded
-    rows = start.source.config.model.vocabulary
-    if rows < (tokens or 0):
-        raise InputError(
-            f"{start.source.path} has {rows:,} rows of embedding, but the tokenizer has {tokens:,} tokens."
-        )
-    if padded and padded != rows:
-        _log.warning(
-            "the vocabulary keeps the checkpoint's %d rows, where these flags would pad it to %d", rows, padded
-        )
-    return rows
-
-
-def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
-    """Refuses flags that describe another architecture than the checkpoint's, or another batch size.
-
-    A job that loads only the weights may change the rotary embeddings, the attention window and the number of
-    multi-token prediction layers. Upcycling may add experts.
-    """
-    if not start.source:
-        return
-    may_differ: tuple[str, ...] = ()
-    if start.weights_only:
-        may_differ += ("rotary.", "window", "mtp_layers")
-    if args.moe_use_upcycling:
-        may_differ += ("moe.", "mlp_width")
-    saved = start.source.config.model.architecture_settings()
-    asked = config.model.architecture_settings()
-    changes = []
-    for name in saved | asked:
-        if saved.get(name) == asked.get(name) or name.startswith(may_differ):
-            continue
-        setting = f"model.{name}"
-        if name == "activation":
-            flags = " (--swiglu, --squared-relu, --no-bias-gelu-fusion)"
-        elif setting in ARGUMENT_OF_SETTING:
-            flags = f" ({flag_of(ARGUMENT_OF_SETTING[setting])})"
-        else:
-            flags = ""
-        changes.append(
-            f"\n  {setting}{flags} is {saved.get(name)} in the checkpoint, and {asked.get(name)} by the flags"
-        )
-    if changes:
-        raise InputError(f"{start.source.path} disagrees with the flags:{''.join(changes)}")
-    if config.checkpoint.take_over != "weights" and start.source.progress:
-        # The source's steps, at this job's batch size, must give the samples that it has consumed.
-        start.source.progress.require_fit(config.train, start.source.path)

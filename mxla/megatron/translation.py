@@ -18,7 +18,7 @@ from mxla.formats.megatron.flags import Arguments, parse, table
 from mxla.formats.megatron.model import is_hybrid
 from mxla.formats.megatron.rules import Settings, naming_flags, require, within
 from mxla.formats.megatron.verdicts import NO_EFFECT
-from mxla.megatron import data, job, null_tokenizer, starting
+from mxla.megatron import agreement, data, job, null_tokenizer, starting
 from mxla.megatron.checkpoint_args import with_saved_model_settings
 
 _MASKING_FLAGS = {"--mask-prob", "--short-seq-prob"}
@@ -85,11 +85,11 @@ class Translation:
         # Megatron counts a schedule's start in samples, and mxla in steps.
         config = config.override({"optimizer.start_step": job.in_steps(start.schedule_start, config.train.batch_size)})
         tokenizer_size = data.tokenizer_size(args, config, read=read_tokenizer)
-        embedding_rows = starting.embedding_rows(
+        embedding_rows = agreement.embedding_rows(
             start, padded=data.padded_vocab_size(args, tokenizer_size), tokens=tokenizer_size
         )
         config = config.override({"model.vocab_size": embedding_rows})
-        starting.check_agreement(start, config, args)
+        agreement.check_agreement(start, config, args)
         if start.source and start.resuming:
             config = with_saved_model_settings(start.source.config, config)
         tensorboard_folder = None if start.folder else starting.tensorboard_folder(args)

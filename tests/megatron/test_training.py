@@ -147,6 +147,30 @@ def test_a_run_takes_over_from_one_of_ours(tmp_path):
             config_of(*again, more)
 
 
+@pytest.mark.parametrize("origin", ["megatron", "mxla"])
+def test_a_requeued_command_resumes_although_it_names_the_step_that_it_began_from(origin, tmp_path):
+    load = shutil.copytree(saved("llama_tp1"), tmp_path / "megatron")
+    began = 20
+
+    def trainer_of(*more, out):
+        config = config_of(flags("llama_tp1"), ["--load", load, "--save", out], *more)
+        return trainer_on(config.override({"parallel.data": 1}), out=out)
+
+    def train_one_step(*more, out):
+        trainer = trainer_of(*more, out=out)
+        step = trainer.step()["step"]
+        trainer.save()
+        return step
+
+    if origin == "mxla":
+        began = train_one_step(out=tmp_path / "first")
+        load = tmp_path / "first"
+    steps = [train_one_step(f"--ckpt-step {began}", out=tmp_path / "run") for _ in range(3)]
+    assert steps == [began + 1, began + 2, began + 3]
+    with pytest.raises(InputError, match="no --ckpt-step 10"):
+        trainer_of("--ckpt-step 10", out=tmp_path / "run")
+
+
 def test_random_routing_spreads_the_load_of_a_router_that_would_not():
     trainer = trainer_on(small({"model": {"layers": 1, "moe": {"experts": 4, "top_k": 1, "random_routing": True}}}))
     arrays = weights(trainer)

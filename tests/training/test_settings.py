@@ -14,6 +14,7 @@ import pytest
 
 import mxla
 from mxla.config import schedules
+from mxla.config.blocks.encoder import encoder_spec
 from mxla.config.root import fields
 from mxla.data.sampling.datasets import Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
@@ -464,6 +465,14 @@ def test_initial_weights_have_the_standard_deviation_that_was_asked(settings, in
         expected = output_std if name.endswith(("out.weight", "down.weight")) else input_std
         # The smallest matrix has 960 entries, so 10% is over four standard errors.
         assert matrix.std() == pytest.approx(expected, rel=0.1), name
+
+
+@pytest.mark.parametrize("preset", ["tiny-t5", "tiny-retro", "tiny-llava"])
+@pytest.mark.parametrize("scaled", [True, False])
+def test_scaled_init_reaches_every_encoder(preset, scaled):
+    encoder = encoder_spec(mxla.Config.preset(preset).override({"model.scaled_init": scaled}).model)
+    expected = (2 * encoder.num_layers) ** -0.5 if scaled else 1
+    assert {block.output_scale for block in encoder.blocks} == {expected}
 
 
 @covers("model.mamba.min_step", "model.mamba.max_step")

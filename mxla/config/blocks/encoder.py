@@ -232,7 +232,7 @@ def _vit(model: ModelConfig, vision: VisionConfig) -> VitSpec:
         "width": vision.width,
         "init_std": model.init_std,
         "norm": _vit_norm(vision),
-        "output_scale": (2 * vision.layers) ** -0.5,
+        "output_scale": (2 * vision.layers) ** -0.5 if model.scaled_init else 1,
     }
     head_dim = vision.width // vision.heads
     attention = AttentionSpec(
