@@ -71,7 +71,8 @@ def run(name: str, seconds: float) -> dict[str, Any]:
         memory if CASES[name].device == "gpu" else {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     )
     with tempfile.TemporaryDirectory() as folder:
-        report, start = Path(folder, "report.json"), time.monotonic()
+        report = Path(folder, "report.json")
+        start = time.monotonic()
         command = [sys.executable, "-m", "benchmarks", name, "--in-process", "--out", report]
         try:
             status = subprocess.run(command, env=environment, timeout=seconds, check=False).returncode

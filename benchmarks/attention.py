@@ -48,7 +48,8 @@ def against_cudnn(**sizes: int) -> Iterator[Row]:
         theirs, ours = median_seconds(plain[1], _passes("pallas", problem, deterministic=True)[1], calls=20)
         yield Row(f"{name}, deterministic backward", "TFLOP/s", 2.5 * tflop / ours, peer, 2.5 * tflop / theirs)
 
-    name, kernels = f"heads of {problem.key_size}, documents of about 1,000, both passes", _passes("pallas", packed)
+    name = f"heads of {problem.key_size}, documents of about 1,000, both passes"
+    kernels = _passes("pallas", packed)
 
     def against(rival: str, passes: list[Callable[[], Any]], target: float | None = None) -> Row:
         times = median_seconds(*kernels, *passes, calls=20)

@@ -20,7 +20,9 @@ def _x(ratio: float, at_most: bool) -> float:
 
 def _bar(row: Mapping[str, Any], note: str) -> Iterator[str]:
     """Yields the SVG elements of one result, which is a `Row.as_json()`."""
-    ratio, target, at_most = row["ratio"], row["target"], row["at_most"]
+    ratio = row["ratio"]
+    target = row["target"]
+    at_most = row["at_most"]
     met = None if target is None else ratio <= target if at_most else ratio >= target
     low, high = sorted([_x(1, at_most), _x(ratio, at_most)])
     bound = "at most " if at_most else ""

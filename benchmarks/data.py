@@ -28,7 +28,10 @@ from mxla.data.store.indexed import IndexedWriter, open_indexed
 from mxla.data.store.sources import find
 from mxla.data.store.stream import Stream, TokenFile
 
-_END, _LENGTH, _SEED, _WEIGHTS = "<|endoftext|>", 2048, 1234, [float(n) for n in range(6, 16)]
+_END = "<|endoftext|>"
+_LENGTH = 2048
+_SEED = 1234
+_WEIGHTS = [float(n) for n in range(6, 16)]
 
 
 def _texts() -> list[str]:
@@ -39,7 +42,8 @@ def _texts() -> list[str]:
 
 def _command(*arguments: object) -> tuple[float, float]:
     """The seconds of an mxla command, and the peak of its processes' memory together, in MiB."""
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     process = psutil.Popen([sys.executable, "-m", "mxla", *map(str, arguments)], stdout=subprocess.DEVNULL)
     while True:
         with contextlib.suppress(psutil.Error):
@@ -50,14 +54,17 @@ def _command(*arguments: object) -> tuple[float, float]:
 
 
 def prepare() -> Iterator[Row]:
-    base, pairs = _texts(), tokenizers.ByteLevelBPETokenizer()
+    base = _texts()
+    pairs = tokenizers.ByteLevelBPETokenizer()
     pairs.train_from_iterator(base, 32768, special_tokens=[_END], show_progress=False)
     peer = tokenizers.Tokenizer.from_str(pairs.to_str())
     once = np.array([token for text in peer.encode_batch_fast(base) for token in (*text.ids, peer.token_to_id(_END))])
     for copies, rounds in ((4, 3), (40, 1)):
-        ours, theirs = [], []
+        ours = []
+        theirs = []
         with tempfile.TemporaryDirectory() as name:
-            folder, texts = Path(name), base * copies
+            folder = Path(name)
+            texts = base * copies
             peer.save(f"{folder}/tokenizer.json")
             with (folder / "a.jsonl").open("w") as file:
                 file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
@@ -133,7 +140,8 @@ def _megatrons_builder(prefixes: list[str], samples: int, cache: str) -> Builder
 
 def _build(builder: Callable[..., Builder], *arguments: Any) -> tuple[float, float, list[int]]:
     """The seconds, the peak memory above that after the imports in MiB, and checksums of the indices."""
-    build, before = builder(*arguments), psutil.Process().memory_info().rss
+    build = builder(*arguments)
+    before = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     start = time.perf_counter()
     arrays = build()

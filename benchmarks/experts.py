@@ -32,10 +32,12 @@ def grouped_matmul(experts: int = 8, width: int = 4096, hidden: int = 14336, row
     edges = np.cumsum([0, *-(-counts // TILE)], dtype=np.int32)
     places = np.concatenate([edge * TILE + np.arange(count) for edge, count in zip(edges, counts, strict=False)])
     x_TD, w_EDF = random_arrays((rows, width), (experts, width, hidden))
-    x_RD, w_DF = jnp.zeros((edges[-1] * TILE, width), x_TD.dtype).at[places].set(x_TD), w_EDF[0]
+    x_RD = jnp.zeros((edges[-1] * TILE, width), x_TD.dtype).at[places].set(x_TD)
+    w_DF = w_EDF[0]
     chip = hopper.chip_of(Target.of(jax.devices()[0]))
     ours = jax.jit(functools.partial(hopper.call, product, chip, transposed=False))
-    ends, edges_E1 = jnp.asarray(counts.cumsum(), jnp.int32), jnp.asarray(edges)
+    ends = jnp.asarray(counts.cumsum(), jnp.int32)
+    edges_E1 = jnp.asarray(edges)
     peer = functools.partial(torch._grouped_mm, *map(to_torch, (x_TD, w_EDF, ends)))
     require_near("the product", ours(x_RD, w_EDF, edges_E1)[places], peer().float().cpu())
     sides = lambda: ours(x_RD, w_EDF, edges_E1), lambda: jnp.dot(x_TD, w_DF), peer
@@ -65,7 +67,8 @@ def layer(
 
     from benchmarks.torch_peer import to_torch, wait
 
-    config, kernels = MoeConfig(experts=experts, top_k=top_k), Kernels(Target.of(jax.devices()[0]), moe="pallas")
+    config = MoeConfig(experts=experts, top_k=top_k)
+    kernels = Kernels(Target.of(jax.devices()[0]), moe="pallas")
     shapes = (tokens // 8, width), (width, experts), (experts, width, 2, hidden), (experts, hidden, width)
     (x_TD, *weights), (dy_TD,) = random_arrays(*shapes), random_arrays((tokens, width))
     # Each token comes 8 times, since the gradient of PyTorch's grouped matmul needs groups of a multiple of 16 bytes.
@@ -85,7 +88,8 @@ def layer(
         y_TD, pullback = jax.vjp(forward, *given)
         return [y_TD, *pullback(dy_TD)]
 
-    theirs, their_dy = [to_torch(x).requires_grad_() for x in given], to_torch(dy_TD)
+    theirs = [to_torch(x).requires_grad_() for x in given]
+    their_dy = to_torch(dy_TD)
     compiled = torch.compile(_torch_layer, disable=not kernels.target.gpu)
 
     def peer() -> list[Any]:

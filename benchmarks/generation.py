@@ -27,11 +27,13 @@ def against_transformers() -> Iterator[Row]:
     import torch
     import transformers
 
-    generator, writer = np.random.default_rng(0), Generator(_GPT2, {"precision.compute": "float32"}, "generate")
+    generator = np.random.default_rng(0)
+    writer = Generator(_GPT2, {"precision.compute": "float32"}, "generate")
     text = writer.prompts.of_text(np.random.Generator.__doc__ * 4)
     sizes = generator.integers([0, 8, 8], [len(text) - 128, 129, 129], (32, 3)).tolist()
     requests = [Request(text[start : start + size], count) for start, size, count in sizes]
-    engine, peer = writer.engine(256), transformers.AutoModelForCausalLM.from_pretrained(_GPT2, dtype="float32").eval()
+    engine = writer.engine(256)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(_GPT2, dtype="float32").eval()
     peer.generation_config.update(eos_token_id=None, pad_token_id=0)
     found: dict[int, list[list[int]]] = {}
 
@@ -61,9 +63,11 @@ def against_memory(
     preset: str = "llama3.2-1b", length: int = 1024, steps: int = 128, slots: int = 64, **settings: Any
 ) -> Iterator[Row]:
     """Through the whole engine, with random weights, after prompts of `length` tokens."""
-    config, device = Config.load(preset, settings), jax.devices()[0]
+    config = Config.load(preset, settings)
+    device = jax.devices()[0]
     sharded_model = scanned_model_for(config, {}, trains=False, scan=False)
-    kernels, weights = kernels_for(config, sharded_model), sharded_model.initialize(0)
+    kernels = kernels_for(config, sharded_model)
+    weights = sharded_model.initialize(0)
     limits = limits_for(config, kernels.target, length + 2 * steps + 256, slots=slots, chunk=length)
     engine = Engine(
         build_decode_step(config, sharded_model, kernels, limits, None), dict(weights), Tokenizer(), ahead=True
@@ -76,7 +80,8 @@ def against_memory(
     wanted = np.asarray(jax.nn.log_softmax(logits))[range(16), ids]
     require_near("the log probabilities", [token.logprob for token in answer.tokens], wanted)
 
-    model, bandwidth = config.model, (find_gpu(device.device_kind) or find_gpu("H100")).memory_gbps * 1e9
+    model = config.model
+    bandwidth = (find_gpu(device.device_kind) or find_gpu("H100")).memory_gbps * 1e9
     a_token = model.layers * model.num_kv_heads * (model.key_dim + model.value_dim) * sharded_model.dtype.itemsize
     for batch in (1, slots):
         jobs = [engine.add(Request(prompt, 2 * steps + 256)) for prompt in prompts[:batch]]

@@ -22,7 +22,8 @@ def against_xla(**sizes: int) -> Iterator[Row]:
     problem = dataclasses.replace(SCAN, **sizes)
     backends = "pallas", "xla"
     scans = (choice.scanner(backend, problem, Target.of(jax.devices()[0])) for backend in backends)
-    runs, given = [jax.jit(functools.partial(choice.with_gradients, scan)) for scan in scans], choice.sample(problem)
+    runs = [jax.jit(functools.partial(choice.with_gradients, scan)) for scan in scans]
+    given = choice.sample(problem)
     for backend, run in zip(backends, runs, strict=True):
         if not (wrong := choice.error(run, problem)) < TOLERANCE:
             raise AssertionError(f"the {backend} scan is wrong by {wrong}")
@@ -34,7 +35,8 @@ def against_xla(**sizes: int) -> Iterator[Row]:
 
 def lengths() -> Iterator[Row]:
     """On a CPU: each token's share of a pure Mamba model's step."""
-    trainers, sizes = [], (1024, 4096, 16384)
+    trainers = []
+    sizes = (1024, 4096, 16384)
     for length in sizes:
         model = {"layers": 2, "width": 128, "vocab_size": 257, "mamba": {"state": 64, "chunk": 64}}
         train = {"seq_len": length, "batch_size": 1, "micro_batch_size": 1}

@@ -59,7 +59,9 @@ def orders_of(table: Schedule) -> list[list[str]]:
 def main() -> None:
     """Prints the rows of the table in `docs/pipelines.md`."""
     for case in json.loads(_RECORDED.read_text()):
-        ranks, chunks, microbatches = case["stages"], case["chunks"], case["num_microbatches"]
+        ranks = case["stages"]
+        chunks = case["chunks"]
+        microbatches = case["num_microbatches"]
         their_bubble, their_held = bubble_and_held(case["ranks"], chunks)
         ours = schedule(ranks, chunks, microbatches)
         zero_bubble = schedule(ranks, chunks, microbatches, "zero_bubble")

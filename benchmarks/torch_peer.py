@@ -50,7 +50,8 @@ def from_mxla(name: str, array: Any, groups: int) -> Tensor:
 
 def train_step(config: Config, weights: Weights, batch: Mapping[str, np.ndarray]) -> Step:
     """A step on this batch that returns its loss and gradient norm."""
-    model, micro = config.model, config.train.micro_batch_size or config.train.batch_size
+    model = config.model
+    micro = config.train.micro_batch_size or config.train.batch_size
     device = weights["embedding.tokens.weight"].device
     on_gpu = device.type == "cuda"
     compiled = functools.partial(

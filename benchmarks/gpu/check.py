@@ -14,7 +14,8 @@ from benchmarks.step_sizes import SIZES
 
 _REHEARSAL_SECONDS = 600
 _SHOWN_KERNELS = 4  # Of a profile.
-_ATTENTION, _SMALL_HEADS = ("kernels/attention_*",), ("kernels/attention_*/64x64",)
+_ATTENTION = ("kernels/attention_*",)
+_SMALL_HEADS = ("kernels/attention_*/64x64",)
 _MOE, _MAMBA, _FP8, _PAGED = (("kernels/" + name + "_*",) for name in ("moe", "mamba", "fp8", "paged"))
 _NEEDS_OF_TESTS = {"attention": _ATTENTION, "moe": _MOE, "mamba": _MAMBA, "fp8": _FP8, "paged": _PAGED}
 
@@ -135,13 +136,15 @@ def _test(test: str) -> Job:
     subject = re.findall(r"test_(\w+)\.py|$", test)[0]
     needs = _NEEDS_OF_TESTS.get(subject, (*_ATTENTION, *_MOE, *_MAMBA, *_FP8))
     name = f"tests/{test.removeprefix(tests_job.FOLDER).replace('.py::', '/').replace('test_', '', 2) or 'all'}"
-    function, environment = "benchmarks.gpu.tests_job:run", tests_job.ENVIRONMENT
+    function = "benchmarks.gpu.tests_job:run"
+    environment = tests_job.ENVIRONMENT
     return Job(name, function, {"test": test}, seconds=240, gib=1.5, gpu="real", needs=needs, environment=environment)
 
 
 def figures(chosen: Sequence[Job], results: Results, *, real: bool) -> list[str]:
     """The training runs, then each ratio against a peer, then the kernels' own rates. A rehearsal meets no target."""
-    lines, rates = [], []
+    lines = []
+    rates = []
     for job in chosen:
         for row in results[job.name].rows:
             if "validation" in row:
@@ -172,7 +175,8 @@ def _ratio(row: dict[str, Any]) -> str:
     if kernels := details.get("kernels"):
         shown = list(kernels.items())[:_SHOWN_KERNELS]
         return "  " + ", ".join(f"{name[:22]} {ms / row['ours']:.0%}" for name, ms in shown)
-    ratio, ours = f"{row['ratio']:.2f}x", f"{_number(row['ours'])} {row['unit']}"
+    ratio = f"{row['ratio']:.2f}x"
+    ours = f"{_number(row['ours'])} {row['unit']}"
     if target := row["target"]:
         ratio += f" ({'met' if row['ratio'] >= target else 'MISSED'} {target:g}x)"
     if mfu := details.get("MFU"):

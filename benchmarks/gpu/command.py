@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace, began: float) -> int:
 
 
 def _run(arguments: argparse.Namespace, out: Path, began: float) -> int:
-    command, patterns = arguments.command, [x.rstrip("/") for x in arguments.only.replace(",", " ").split()]
+    command = arguments.command
+    patterns = [x.rstrip("/") for x in arguments.only.replace(",", " ").split()]
     environment = os.environ | machine.first_gpu()
     with ThreadPoolExecutor(1) as pool:
         others_only = patterns and all(
@@ -90,7 +91,8 @@ def _chosen(jobs: Sequence[Job], patterns: Sequence[str]) -> list[Job]:
 
 
 def _open_results(path: Path, earlier: Path | None, here: Machine, command: str) -> Results:
-    results, carried = Results(path, here.setup(command)), []
+    results = Results(path, here.setup(command))
+    carried = []
     if earlier:
         source = earlier.expanduser()
         source = source / path.name if source.is_dir() else source
@@ -115,7 +117,7 @@ def _left_to_run(jobs: Sequence[Job], results: Results, here: Machine, *, again:
     for job in jobs:
         if not again and results[job.name].status in (PASSED, *BROKEN):
             continue
-        reason = here.obstacle(job)
+        reason = here.skip_reason(job)
         if reason or job.name in results:
             status = SKIPPED if reason else NOT_REACHED
             results.write({"event": "end", "job": job.name, "status": status, "detail": reason or "", "seconds": 0})

@@ -56,8 +56,12 @@ class Driver:
         gib: float,
         environment: Mapping[str, str],
     ) -> None:
-        self._unfinished, self._results, self._log = list(jobs), results, log
-        self._slots, self._gib, self._environment = slots, gib, environment
+        self._unfinished = list(jobs)
+        self._results = results
+        self._log = log
+        self._slots = slots
+        self._gib = gib
+        self._environment = environment
         self._running: dict[str, _Running] = {}
 
     def run(self, seconds: float, stop_requests: Sequence[str] = ()) -> None:
@@ -143,7 +147,8 @@ class Driver:
             running.gib = gib
         else:
             self._signal_others(running, signal.SIGSTOP)
-            running.alone_until, running.alone_seconds = running.seconds + value, value
+            running.alone_until = running.seconds + value
+            running.alone_seconds = value
         running.request = None
         self._answer(running)
 

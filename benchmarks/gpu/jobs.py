@@ -9,7 +9,11 @@ from typing import Any, Literal
 
 from mxla.errors import InputError
 
-PASSED, FAILED, TIMED_OUT, SKIPPED, NOT_REACHED = "passed", "failed", "timed out", "skipped", "not reached"
+PASSED = "passed"
+FAILED = "failed"
+TIMED_OUT = "timed out"
+SKIPPED = "skipped"
+NOT_REACHED = "not reached"
 BROKEN = (FAILED, TIMED_OUT)
 
 
@@ -56,7 +60,8 @@ class Results(dict[str, Result]):
 
     def __init__(self, path: Path, setup: Mapping[str, Any]) -> None:
         super().__init__()
-        self._path, self._setup = path, setup
+        self._path = path
+        self._setup = setup
         self.outdated = False  # Whether results of another setup were left aside.
 
     def __missing__(self, name: str) -> Result:
@@ -64,7 +69,8 @@ class Results(dict[str, Result]):
 
     def read(self, path: Path) -> list[dict[str, Any]]:
         """Takes in an earlier file, and returns its events that count."""
-        events, counts = [], False
+        events = []
+        counts = False
         *lines, _ = path.read_text("utf-8-sig", errors="replace").split(
             "\n"
         )  # A killed call may have left half a line.

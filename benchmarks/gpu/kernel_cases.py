@@ -63,7 +63,8 @@ def _attention(which: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Cas
     batch, length, heads, groups = (2, 128, 2, 1) if toy else real
     documents = (np.random.default_rng(0).random((batch, length)) < 8 / length).cumsum(axis=1)
     documents[::2] = 0
-    scale, tuning = key_size**-0.5, tuning_of((key_size, value_size), chip)
+    scale = key_size**-0.5
+    tuning = tuning_of((key_size, value_size), chip)
 
     def run(saved: Saved, keys: Intervals, queries: Intervals) -> Any:
         if which == "forward":
@@ -123,7 +124,8 @@ def _edges(tiles: int, experts: int) -> np.ndarray:
 
 def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
     tiles, experts, width, hidden = (2, 3, 128, 128) if toy else (256, 16, 4096, 2048)
-    rows, edges = tiles * TILE, _edges(tiles, experts)
+    rows = tiles * TILE
+    edges = _edges(tiles, experts)
     owner_N = np.repeat(np.arange(experts), np.diff(edges))
     shapes = {
         "x": (rows, width),
@@ -156,7 +158,8 @@ def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
         if which == "hidden_gradients":
             units, pullback = jax.vjp(gated, up.astype(jnp.float32), work.gates_R)
             return (work, w_down, up), (units, *pullback(grouped("rd,fd->rf", x, w_down)))
-        owner_R1, a = jnp.asarray(owner_N).repeat(TILE)[:, None], up[:, :hidden]
+        owner_R1 = jnp.asarray(owner_N).repeat(TILE)[:, None]
+        a = up[:, :hidden]
         sums = lax.map(lambda n: _einsum("rf,rd->fd", a * (owner_R1 == n), x), jnp.arange(experts))
         return (a, x, work.edges_E1), sums
 
@@ -217,7 +220,8 @@ def _scan(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
 def _fp8(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
     """Tiles of 256 columns serve the products by rows, and those of 128 the weights' gradients."""
     tiles, experts, width, hidden = (2, 3, 256, 256) if toy else (128, 4, 7168, 2048)
-    name, rows = "by_rows" if sizes == (256,) else "by_experts", tiles * BLOCK
+    name = "by_rows" if sizes == (256,) else "by_experts"
+    rows = tiles * BLOCK
 
     @jax.jit
     def draw() -> tuple[tuple, Any]:
@@ -237,13 +241,15 @@ def _paged(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
     heads, groups = ((4, 1) if toy else (128, 1)) if len(sizes) == 1 else ((2, 1) if toy else (32, 8))
     options = {"scale": sizes[0] ** -0.5, "value_size": 512 if len(sizes) == 1 else sizes[1]}
     lengths = np.array([130, 7]) if toy else np.linspace(3072, 5120, 2**17 // (groups * sum(sizes)), dtype=np.int32)
-    rows, columns = len(lengths), -(-lengths.max() // PAGE)
+    rows = len(lengths)
+    columns = -(-lengths.max() // PAGE)
 
     @jax.jit
     def draw() -> tuple[tuple, Any]:
         q, *caches = _normal((rows, 1, heads, sizes[0]), *((rows * columns, groups, PAGE, size) for size in sizes))
         table_BP = np.random.default_rng(0).permutation(rows * columns).reshape(rows, columns)
-        pages, stop_B1 = Pages(*caches), lengths[:, None]
+        pages = Pages(*caches)
+        stop_B1 = lengths[:, None]
         reach = KVRange(*(jnp.asarray(x, jnp.int32) for x in (table_BP, 0 * stop_B1, stop_B1)))
         exact = functools.partial(paged_reference.attention, **options, length=lengths.max())
         by_row = jax.tree.map(lambda x: x[:, None], (q, reach))

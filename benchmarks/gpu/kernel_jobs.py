@@ -17,7 +17,8 @@ from mxla.kernels.hopper import chip_of
 from mxla.kernels.target import Target
 
 TOLERANCE = 0.01  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.004.
-_LAUNCH_SECONDS, _INTERPRETER_SECONDS = 10, 40
+_LAUNCH_SECONDS = 10
+_INTERPRETER_SECONDS = 40
 
 
 def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[dict[str, Any]]:

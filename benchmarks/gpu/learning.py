@@ -20,7 +20,8 @@ _TOY = ("model.layers=1", "train.seq_len=32", "train.batch_size=4", "optimizer.w
 def against_the_cpu(settings: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """The `demo` preset, on Python's standard library. Only the device's run gets `settings`."""
     with tempfile.TemporaryDirectory() as folder:
-        ours, theirs = Path(folder, "device"), Path(folder, "cpu")
+        ours = Path(folder, "device")
+        theirs = Path(folder, "cpu")
         toy = [*_TOY, "train.steps=2", "log.every=1"] if worker.rehearsing() else []
         if worker.rehearsing():
             settings = [*settings, "precision.compute=bfloat16"]

@@ -32,7 +32,7 @@ class Machine:
     free_gib: float = math.inf
     utilization: float = 0  # By other programs.
 
-    def obstacle(self, job: Job) -> str | None:
+    def skip_reason(self, job: Job) -> str | None:
         """Why the job cannot run here, or None if it can."""
         if missing := [name for name in job.modules if importlib.util.find_spec(name) is None]:
             return f"{missing[0]} is not installed"

@@ -7,8 +7,10 @@ from pathlib import Path
 from benchmarks.gpu.jobs import BROKEN, NOT_REACHED, SKIPPED, Job, Results
 from benchmarks.gpu.machine import Machine
 
-LINES, COLUMNS = 48, 120
-_MOST_BROKEN, _MOST_REASONS = 12, 4
+LINES = 48
+COLUMNS = 120
+_MOST_BROKEN = 12
+_MOST_REASONS = 4
 
 
 def summary(

@@ -47,7 +47,8 @@ def write_table(results: Results, here: Machine, out: Path) -> list[str]:
     """Into `out` and, from a real GPU, into the package. What was not measured stays as it was. Returns the changes."""
     path = table_path(here.kind)
     table = json.loads(path.read_text()) if here.gpu and path.exists() else {"kernels": {}, "xla_options": {}}
-    lines, gains = [], table.get("gains", {})
+    lines = []
+    gains = table.get("gains", {})
     choices = [(table["kernels"], name, name, _best_parameters(name, results)) for name in SWEEPS]
     choices.append((table["xla_options"], here.versions["jax"], "xla", _best_options(results)))
     for section, key, name, choice in choices:
@@ -56,7 +57,8 @@ def write_table(results: Results, here: Machine, out: Path) -> list[str]:
             section.pop(key, None)
             gains.pop(name, None)
             if parameters:
-                section[key], gains[name] = parameters, round(gain, 3)
+                section[key] = parameters
+                gains[name] = round(gain, 3)
             lines.append(
                 f"{name}: {label(parameters)}" + (f", {gain:.2f}x the speed of the defaults" if parameters else "")
             )
@@ -91,7 +93,8 @@ def _best_parameters(name: str, results: Results) -> tuple[dict[str, Any], float
 
 def _best_options(results: Results) -> tuple[dict[str, Any], float] | None:
     """A candidate counts with the lesser of its gains, and only if its losses and gradient norms are the defaults'."""
-    defaults, gains = _rows(f"xla/{DEFAULTS}", results), []
+    defaults = _rows(f"xla/{DEFAULTS}", results)
+    gains = []
     for options in XLA_OPTIONS if defaults else ():
         pairs = list(zip(_rows(f"xla/{label(options)}", results), defaults, strict=False))
         if pairs and all(_agree(*pair) for pair in pairs):

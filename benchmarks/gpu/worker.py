@@ -18,7 +18,8 @@ from typing import Any
 
 from benchmarks.gpu.jobs import FAILED, PASSED, SKIPPED
 
-CONNECTION, REHEARSAL = "MXLA_GPU_CONNECTION", "MXLA_GPU_REHEARSAL"
+CONNECTION = "MXLA_GPU_CONNECTION"
+REHEARSAL = "MXLA_GPU_REHEARSAL"
 
 _driver: Connection | None = None
 

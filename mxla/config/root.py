@@ -17,6 +17,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import pydantic
 import yaml
 
+from mxla.config.blocks.layers import distinct_specs
 from mxla.config.families import FAMILY_NAMES
 from mxla.config.machine import ClusterConfig, KernelsConfig, ParallelConfig
 from mxla.config.model import ModelConfig
@@ -77,8 +78,9 @@ class Config(Section):
     def _fits_blocks(self) -> Self:
         """Refuses parallelism and kernels for a kind of block (MoE, Mamba or attention) that the model lacks."""
         has_experts = bool(self.model.moe)
-        has_mamba = self.model.has_block("mamba")
-        has_attention = self.model.has_block("attention")
+        kernels = {spec.kernel for spec in distinct_specs(self.model)}
+        has_mamba = "mamba" in kernels
+        has_attention = "attention" in kernels
         expert_settings = ["expert", "expert_tensor", "dispatcher", "expert_buffer"]
         requirements = [
             _Requirement("parallel", expert_settings, has_experts, "model.moe.experts"),

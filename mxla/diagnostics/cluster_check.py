@@ -123,7 +123,7 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     all_experts = in_float32.override({"model.moe.top_k": 2 * wide_size})
     for name, operation in operations.items():
         for backend in operation.backends:
-            if (not target.gpu and backend != "xla") or operation.skip_reason(backend, operation.small, target):
+            if (not target.gpu and backend != "xla") or operation.skip_reason(backend, [operation.small], target):
                 continue
             parallel: dict[str, Any] = {"expert": wide_size} if name == "moe" else {"context": size}
             if name != "moe" and backend == "cudnn" and size > 1:  # cuDNN cannot take the keys in parts, as in a ring.

@@ -149,7 +149,7 @@ def _shrunk(config: Config) -> Config:
     family = model_family(model)
     needs_other_inputs = bool(family.input_specs(config.train.seq_len))
     if needs_other_inputs or not family.causal:
-        raise InputError(f"mxla.check takes a decoder, and this is {family.title}: set model.{model.family}=null.")
+        raise InputError(f"mxla.check takes a decoder, and this is {family.title}: check your block in a decoder.")
     depth: dict[str, Any]
     if model.pattern:
         names = expand_pattern(model.pattern, model.layers)

@@ -17,7 +17,7 @@ from mxla.inference.scheduler import Limits
 from mxla.inference.step import DecodeStep
 from mxla.kernels.select import select_for_decoding
 from mxla.kernels.target import Kernels, Target
-from mxla.models.kernel_shapes import cached_heads, model_kernel_shapes
+from mxla.models.kernel_shapes import CallInput, model_kernel_shapes, paged_shapes
 from mxla.runtime.blocks import CacheSpec
 from mxla.runtime.scanned_model import ScannedModel
 
@@ -34,9 +34,11 @@ def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> K
     target = Target.of(model.mesh.devices.flat[0])
     layout = model.layout.unsplit  # Decoding uses neither sequence nor context parallelism.
     dtype = model.dtype.name
-    shapes = model_kernel_shapes(config.model, layout, batch=1, length=1, dtype=dtype, packed=False, training=False)
+    shapes = model_kernel_shapes(
+        config.model, layout, CallInput(sequences=1, seq_len=1, dtype=dtype, packed=False, training=False)
+    )
     if "attention" in shapes:  # In decoding, attention is another operation, which reads the paged KV cache.
-        shapes["attention"] = cached_heads(config.model, layout, dtype)
+        shapes["attention"] = paged_shapes(config.model, layout, dtype)
     return select_for_decoding(shapes, dict(config.kernels), target, trial=trial)
 
 

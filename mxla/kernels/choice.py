@@ -15,7 +15,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
@@ -124,22 +124,26 @@ class Operation[Shape]:
         """Returns why the named backend cannot compute the shape on the target, or None if it can."""
         return find_backend(self.table, backend, target).unsupported_reason(shape, target)
 
-    def skip_reason(self, backend: str, shape: Shape, target: Target) -> str | None:
-        """Returns why `auto` leaves the named backend out, or None if it is a candidate."""
+    def skip_reason(self, backend: str, shapes: Sequence[Shape], target: Target) -> str | None:
+        """Returns why `auto` leaves the named backend out: it cannot run one of the shapes, or is redundant at all."""
         entry = find_backend(self.table, backend, target)
-        return entry.unsupported_reason(shape, target) or entry.redundant_reason(shape)
+        for shape in shapes:
+            if why := entry.unsupported_reason(shape, target):
+                return why
+        redundant = [entry.redundant_reason(shape) for shape in shapes]
+        return redundant[0] if all(redundant) else None
 
     def choose(
         self,
         asked: str,
-        shape: Shape,
+        shapes: Sequence[Shape],
         target: Target,
         *,
         trial: bool = True,
         run_folder: Path | None = None,
         watchdog: Watchdog | None = None,
     ) -> KernelChoice:
-        """Resolves `asked`, the value of this operation's setting, to a backend.
+        """Resolves `asked`, the value of this operation's setting, to one backend for all of the model's `shapes`.
 
         A backend that is named gets no trial, and raises InputError if it cannot run. On a GPU, `auto` takes the
         fastest correct one, with `xla` only as a last resort. Without `trial`, it takes the first that can run, and
@@ -147,13 +151,15 @@ class Operation[Shape]:
         it hangs.
         """
         if asked != "auto":
-            if why := self.unsupported_reason(asked, shape, target):
-                raise InputError(f"kernels.{self.name}={asked} cannot run here: {why}. Use kernels.{self.name}=auto.")
+            for shape in shapes:
+                if why := self.unsupported_reason(asked, shape, target):
+                    setting = f"kernels.{self.name}"
+                    raise InputError(f"{setting}={asked} cannot run here: {why}. Use {setting}=auto.")
             interpreted = asked == "pallas" and not target.gpu
             return KernelChoice(asked, "as asked, interpreted" if interpreted else "as asked")
         if not target.gpu:
             return KernelChoice("xla", "no GPU")
-        notes = {backend: self.skip_reason(backend, shape, target) for backend in self.backends}
+        notes = {backend: self.skip_reason(backend, shapes, target) for backend in self.backends}
         candidates = [backend for backend, why in notes.items() if why is None]
         if not trial or len(candidates) == 1:
             return KernelChoice(candidates[0], _format_notes(notes))
@@ -165,8 +171,9 @@ class Operation[Shape]:
             if is_fallback and times:
                 notes[backend] = "not needed"
                 continue
-            outcome = self.attempt(
-                backend, shape, target, timed=not is_fallback, run_folder=run_folder, watchdog=watchdog
+            outcome = _over_all_shapes(
+                self.attempt(backend, shape, target, timed=not is_fallback, run_folder=run_folder, watchdog=watchdog)
+                for shape in shapes
             )
             outcomes[backend] = outcome
             notes[backend] = str(outcome)
@@ -202,6 +209,17 @@ class Operation[Shape]:
 
 def _format_notes(notes: Mapping[str, str | None]) -> str:
     return "; ".join(f"{backend}: {note or 'untried'}" for backend, note in notes.items())
+
+
+def _over_all_shapes(outcomes: Iterable[Outcome]) -> Outcome:
+    """Joins one backend's trials at several shapes: the first that is not right, or else the sum of their times."""
+    right = []
+    for outcome in outcomes:
+        if not outcome.is_right:
+            return outcome
+        right.append(outcome)
+    times = [outcome.seconds for outcome in right if outcome.seconds is not None]
+    return Outcome(max(outcome.error for outcome in right), seconds=sum(times) if times else None)
 
 
 def run_trial(

@@ -4,14 +4,14 @@ An *operation*, such as attention, has several *backends*, such as `cudnn`, `pal
 `auto`, a *trial* checks each backend against a reference on the GPU and times it. The fastest correct one wins, as with
 `torch.backends.cudnn.benchmark`. The `target` is the device, and a `watchdog` ends the job if a trial hangs.
 
-Throughout, `shapes` holds what one device computes in each of the model's operations, and `settings` the `kernels.*`
+Throughout, `shapes` lists the sizes at which one device calls each operation, and `settings` holds the `kernels.*`
 settings. Both are keyed by the operation's name.
 """
 
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,13 @@ from mxla.errors import InputError
 from mxla.kernels.choice import KernelChoice, Operation, Outcome, StoredChoice, run_trial
 from mxla.kernels.fp8 import backends as fp8_backends
 from mxla.kernels.fp8 import check as fp8_check
-from mxla.kernels.operations import DECODE_OPERATIONS, OPERATIONS, expected_backends
+from mxla.kernels.operations import DECODE_OPERATIONS, OPERATIONS, ShapesByOperation, expected_backends
 from mxla.kernels.target import Kernels, Target
 from mxla.kernels.trials import software
 
 
 def select(
-    shapes: Mapping[str, Any],
+    shapes: ShapesByOperation,
     settings: Mapping[str, str],
     target: Target,
     *,
@@ -47,12 +47,12 @@ def select(
     def choose_on_rank_0() -> dict[str, StoredChoice]:
         stored = _Record(record)
         choices = {}
-        for name, shape in shapes.items():
-            case = {"asked": settings[name]} | software() | dataclasses.asdict(target) | dataclasses.asdict(shape)
+        for name, calls in shapes.items():
+            case = _case(settings[name], calls, target)
             choice = stored.find(name, case)
             if choice is None or not choice.is_final:  # A choice is not final if a backend failed in its trial.
                 operation = OPERATIONS[name]
-                choice = operation.choose(settings[name], shape, target, run_folder=run_folder, watchdog=watchdog)
+                choice = operation.choose(settings[name], calls, target, run_folder=run_folder, watchdog=watchdog)
                 stored.save(name, case, choice)
             choice.log(name, target)
             choices[name] = choice
@@ -64,23 +64,23 @@ def select(
     return {name: KernelChoice.from_json(fields) for name, fields in received.items()}
 
 
-def select_without_trial(shapes: Mapping[str, Any], settings: Mapping[str, str], target: Target) -> Kernels:
+def select_without_trial(shapes: ShapesByOperation, settings: Mapping[str, str], target: Target) -> Kernels:
     """Takes the first backend that can run each operation. It touches no device, so the GPU may be absent."""
     return Kernels.chosen(target, expected_backends(settings, shapes, target))
 
 
-def select_for_prediction(shapes: Mapping[str, Any], settings: Mapping[str, str], target: Target) -> Kernels:
+def select_for_prediction(shapes: ShapesByOperation, settings: Mapping[str, str], target: Target) -> Kernels:
     """Chooses the kernels of a model that is called outside a job. It may be called under `jax.jit`."""
     backends = {
-        name: _choose_once(OPERATIONS[name], settings[name], shape, target, trial=True)
-        for name, shape in shapes.items()
+        name: _choose_once(OPERATIONS[name], settings[name], tuple(calls), target, trial=True)
+        for name, calls in shapes.items()
     }
     # Without NVLink the ragged all-to-all needs compiler options, which a function under the caller's jit cannot set.
     return dataclasses.replace(Kernels.chosen(target, backends), ragged_all_to_all=target.has_nvlink)
 
 
 def select_for_decoding(
-    shapes: Mapping[str, Any], settings: Mapping[str, str], target: Target, *, trial: bool = True
+    shapes: ShapesByOperation, settings: Mapping[str, str], target: Target, *, trial: bool = True
 ) -> Kernels:
     """Chooses the inference engine's kernels, whose attention reads a paged KV cache and so has a `PagedShape`.
 
@@ -90,17 +90,26 @@ def select_for_decoding(
     backends = dict.fromkeys(shapes, "xla")
     for name, operation in DECODE_OPERATIONS.items():
         if name in shapes:
-            backends[name] = _choose_once(operation, settings[name], shapes[name], target, trial=trial)
+            backends[name] = _choose_once(operation, settings[name], tuple(shapes[name]), target, trial=trial)
     return Kernels.chosen(target, backends)
 
 
 @functools.cache
-def _choose_once(operation: Operation[Any], asked: str, shape: Any, target: Target, *, trial: bool) -> str:
+def _choose_once(operation: Operation[Any], asked: str, shapes: tuple[Any, ...], target: Target, *, trial: bool) -> str:
     """Chooses and logs a backend, and remembers it for the life of the process. `asked` is the setting's value."""
     with ThreadPoolExecutor(1) as pool:  # Another thread is outside the caller's JAX trace.
-        choice = pool.submit(operation.choose, asked, shape, target, trial=trial).result()
+        choice = pool.submit(operation.choose, asked, shapes, target, trial=trial).result()
     choice.log(operation.name, target)
     return choice.backend
+
+
+def _case(asked: str, shapes: Sequence[Any], target: Target) -> dict[str, Any]:
+    """Returns all that an operation's choice depends on, in the form that kernels.json stores."""
+    first, *others = map(dataclasses.asdict, shapes)
+    case = {"asked": asked} | software() | dataclasses.asdict(target) | first
+    if others:
+        case["other_shapes"] = others
+    return case
 
 
 class _Record:

@@ -114,7 +114,8 @@ class SelfAttention(Residual):
 
         Returns the heads' outputs and the updated cache.
         """
-        inputs, kernels = context.inputs, context.kernels
+        inputs = context.inputs
+        kernels = context.kernels
         window = self.spec.window
         # Each query sees the cached positions from start to stop. `table` is each sequence's page table.
         stop_BS = jnp.where(inputs["padding"], 0, inputs["positions"] + 1)

@@ -67,7 +67,8 @@ class CrossAttention(Residual):
     def __call__(self, carry: Arrays, context: Context) -> Output:
         """Adds the attention's output to the carry's `hidden`. `encoded` stays as it is."""
         spec = self.spec
-        layout, kernels = context.layout, context.kernels
+        layout = context.layout
+        kernels = context.kernels
         mask, rows = context.prepared
         other_BSD = carry["encoded"] if self.other_norm is None else self.other_norm(carry["encoded"])
 

@@ -34,7 +34,8 @@ type Factory = Callable[..., nnx.Module]  # A module's class, or a function that
 _RESERVED_NAMES = (*BLOCK_NAMES.values(), CrossAttentionSpec.name)
 _FACTORY_ARGUMENTS = ("width", "config", "rngs")
 # These stand for the state of a module's `nnx.Rngs`, which is not stored but made afresh for each sequence.
-_RNG_KEY, _RNG_COUNT = "<key>", "<count>"
+_RNG_KEY = "<key>"
+_RNG_COUNT = "<count>"
 _factories: dict[str, Factory] = {}
 
 
@@ -176,7 +177,8 @@ class CustomBlock(Residual):
         The module also gets `positions` and `documents` (each token's document within its sequence) if its `__call__`
         has parameters of those names.
         """
-        inputs, layout = context.inputs, context.layout
+        inputs = context.inputs
+        layout = context.layout
         arrays = {name: variable[...] for name, variable in self.module.items()}
         extras = {"positions": inputs["positions"], "documents": inputs.get("documents", 0 * inputs["tokens"])}
 

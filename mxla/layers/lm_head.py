@@ -46,7 +46,8 @@ class LmHead(VocabularyBlock):
         loss scale. The statistic `loss_sum`, which is logged, uses the plain mask. The runtime sums both over all
         devices.
         """
-        inputs, layout = context.inputs, context.layout
+        inputs = context.inputs
+        layout = context.layout
         table = self.table(context)
         carry = carry | {"hidden": self.norm(carry["hidden"])}
         bias_W = None if self.bias is None else self.bias[...]

@@ -105,7 +105,8 @@ class Mamba(Residual):
         With context parallelism, each of a rank's chunks is scanned from a zero state, and then gets what the earlier
         chunks' state adds. `spec.chunk` is unrelated to those: it is the chunk size within the scan.
         """
-        layout, kernels = context.layout, context.kernels
+        layout = context.layout
+        kernels = context.kernels
         offsets_BS = context.prepared
         starts_BS = offsets_BS == 0
         z_BSGF, xbc_BSGF, dt_BSH = self._project(x_BSD, layout)

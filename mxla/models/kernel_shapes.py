@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from jax.typing import DTypeLike
 
-from mxla.config.blocks.attention import SelfAttentionSpec, attention_spec
+from mxla.config.blocks.attention import SelfAttentionSpec
 from mxla.config.blocks.encoder import EncoderSpec, encoder_spec
 from mxla.config.blocks.layers import distinct_specs
 from mxla.config.blocks.mamba import MambaSpec
 from mxla.config.blocks.mlp import MoeSpec
+from mxla.config.blocks.spec import ResidualSpec
 from mxla.config.model import ModelConfig
 from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.mamba.backends import MambaShape
@@ -28,7 +29,7 @@ from mxla.layers.paged_shape import paged_shape
 from mxla.sharding.layout import CONTEXT, TILES, Layout
 
 
-class _Batch(NamedTuple):
+class CallInput(NamedTuple):
     """One device's microbatch, before any split of its sequences."""
 
     sequences: int
@@ -38,7 +39,7 @@ class _Batch(NamedTuple):
     training: bool
 
 
-def _attention_shape(spec: SelfAttentionSpec, layout: Layout, batch: _Batch) -> AttentionShape:
+def _attention_shape(spec: SelfAttentionSpec, layout: Layout, batch: CallInput) -> AttentionShape:
     """Returns the shape of one attention call, after the tensor- and context-parallel splits."""
     # Context parallelism by all-to-all gives a rank whole sequences of fewer heads.
     head_ranks = layout.cp_size if layout.cp_comm_type == "all_to_all" else 1
@@ -60,7 +61,7 @@ def _attention_shape(spec: SelfAttentionSpec, layout: Layout, batch: _Batch) -> 
     )
 
 
-def _moe_shape(spec: MoeSpec, layout: Layout, batch: _Batch) -> MoeShape:
+def _moe_shape(spec: MoeSpec, layout: Layout, batch: CallInput) -> MoeShape:
     return MoeShape(
         width=spec.width,
         hidden=spec.ffn_dim // layout.expert_tensor,
@@ -70,7 +71,7 @@ def _moe_shape(spec: MoeSpec, layout: Layout, batch: _Batch) -> MoeShape:
     )
 
 
-def _mamba_shape(spec: MambaSpec, layout: Layout, batch: _Batch) -> MambaShape:
+def _mamba_shape(spec: MambaSpec, layout: Layout, batch: CallInput) -> MambaShape:
     parts = 2 if layout.cp_size > 1 else 1  # A context-parallel rank scans its two parts of a sequence as two rows.
     return MambaShape(
         batch=batch.sequences * parts,
@@ -84,7 +85,7 @@ def _mamba_shape(spec: MambaSpec, layout: Layout, batch: _Batch) -> MambaShape:
     )
 
 
-def _encoder_shape(spec: EncoderSpec, layout: Layout, batch: _Batch) -> AttentionShape:
+def _encoder_shape(spec: EncoderSpec, layout: Layout, batch: CallInput) -> AttentionShape:
     """Returns the shape of the attention in T5's or RETRO's encoder, or in a ViT.
 
     `batch.seq_len` is the decoder's sequence length, and `spec.seq_len` is the encoder's.
@@ -111,33 +112,36 @@ def _encoder_shape(spec: EncoderSpec, layout: Layout, batch: _Batch) -> Attentio
 
 
 # By a spec's `kernel`, in the order in which the kernels are chosen and logged.
-_SHAPES: dict[str, Callable[[Any, Layout, _Batch], Any]] = {
+_SHAPES: dict[str, Callable[[Any, Layout, CallInput], Any]] = {
     "attention": _attention_shape,
     "moe": _moe_shape,
     "mamba": _mamba_shape,
 }
 
 
-def model_kernel_shapes(
-    config: ModelConfig, layout: Layout, *, batch: int, length: int, dtype: str, packed: bool, training: bool
-) -> dict[str, Any]:
-    """Returns the shape for each kernel that the model calls, by the name of its `kernels.*` setting.
+def block_kernel_shape(spec: ResidualSpec, layout: Layout, batch: CallInput) -> Any:
+    """Returns the shape with which a block calls the operation that its `spec.kernel` names."""
+    assert spec.kernel is not None
+    return _SHAPES[spec.kernel](spec, layout, batch)
 
-    `batch` and `length` are the size of a microbatch, and `packed` says whether a sequence holds several documents.
-    One backend serves all blocks that call a kernel, so it is chosen for the first of them. Only the attention of an
-    encoder beside the decoder has a shape of its own, under the key "encoder".
+
+def model_kernel_shapes(config: ModelConfig, layout: Layout, batch: CallInput) -> dict[str, list[Any]]:
+    """Returns the distinct shapes with which the model calls each operation, by the name of its `kernels.*` setting.
+
+    One backend serves all blocks that call an operation, so it must suit all of that operation's shapes. Only the
+    attention of an encoder beside the decoder is chosen apart, under the key "encoder".
     """
-    microbatch = _Batch(sequences=batch, seq_len=length, dtype=dtype, packed=packed, training=training)
     shapes = {}
-    for spec in distinct_specs(config):
-        if spec.kernel is not None and spec.kernel not in shapes:
-            shapes[spec.kernel] = _SHAPES[spec.kernel](spec, layout, microbatch)
-    shapes = {kernel: shapes[kernel] for kernel in _SHAPES if kernel in shapes}
+    for kernel in _SHAPES:
+        specs = [spec for spec in distinct_specs(config) if spec.kernel == kernel]
+        if specs:
+            shapes[kernel] = list(dict.fromkeys(block_kernel_shape(spec, layout, batch) for spec in specs))
     if encoder := encoder_spec(config):
-        shapes["encoder"] = _encoder_shape(encoder, layout, microbatch)
+        shapes["encoder"] = [_encoder_shape(encoder, layout, batch)]
     return shapes
 
 
-def cached_heads(model: ModelConfig, layout: Layout, dtype: DTypeLike) -> PagedShape:
-    """Returns the shape for which a model's paged attention kernel is chosen."""
-    return paged_shape(attention_spec(model), layout, dtype)
+def paged_shapes(model: ModelConfig, layout: Layout, dtype: DTypeLike) -> list[PagedShape]:
+    """Returns the distinct shapes with which a model's attention blocks read the paged KV cache in decoding."""
+    specs = [spec for spec in distinct_specs(model) if isinstance(spec, SelfAttentionSpec)]
+    return list(dict.fromkeys(paged_shape(spec, layout, dtype) for spec in specs))

@@ -23,7 +23,7 @@ from mxla.config.families import part_of
 from mxla.errors import InputError
 from mxla.kernels.select import select_for_prediction
 from mxla.kernels.target import Kernels, Target
-from mxla.models.kernel_shapes import model_kernel_shapes
+from mxla.models.kernel_shapes import CallInput, model_kernel_shapes
 from mxla.models.table import model_family
 from mxla.models.vision.architecture import all_tiles
 from mxla.runtime.blocks import Arrays, Context
@@ -114,11 +114,13 @@ def prediction_kernels(config: Config, sharded_model: ScannedModel, *, packed: b
     shapes = model_kernel_shapes(
         config.model,
         sharded_model.layout.unsplit,
-        batch=1,
-        length=1024,  # The backends are compared once at this length, and the choice serves all inputs.
-        dtype=sharded_model.dtype.name,
-        packed=packed,
-        training=False,
+        CallInput(
+            sequences=1,
+            seq_len=1024,  # The backends are compared once at this length, and the choice serves all inputs.
+            dtype=sharded_model.dtype.name,
+            packed=packed,
+            training=False,
+        ),
     )
     return select_for_prediction(shapes, dict(config.kernels), target)
 

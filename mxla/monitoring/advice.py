@@ -69,7 +69,7 @@ def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
             "with train.recompute if memory is short."
         )
 
-    trained_fraction = mean(rows, "live_fraction")  # The fraction of a batch's tokens that count in the loss.
+    trained_fraction = mean(rows, "live_fraction")  # The fraction of a batch's tokens that are not wasted.
     if trained_fraction is not None and trained_fraction < 0.8:
         yield (
             f"Only {trained_fraction:.0%} of the tokens are trained on. If the rest is padding, try a shorter "

@@ -16,6 +16,7 @@ one such block, and `device.block_counts[block]` how many such blocks the GPU ha
 import collections
 
 from mxla.config.training import SAVED_ACTIVATIONS
+from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.attention.xla import tile_size
 from mxla.planning.per_device import ParamCounts, PerDeviceShapes
@@ -162,7 +163,8 @@ def _activation_bytes(device: PerDeviceShapes, micro_batch_size: int, recompute:
     config = device.config
     offloaded = config.offload.activations
     # With `not offloaded` below, this mirrors the default of `train.scan_layers` on GPUs in `training/train_step.py`.
-    unrolled = config.train.scan_layers is False or (config.train.scan_layers is None and device.layout.size() == 1)
+    scans = device.layout.size() > 1 if config.train.scan_layers is None else config.train.scan_layers
+    unrolled = not scans and device.layout.pipeline == 1  # A pipeline stage always scans its layers.
     total = 0.0
     if device.layout.pipeline > 1:
         embedding = _EMBEDDING_FACTOR * device.hidden_state_bytes(micro_batch_size) * device.layout.tensor
@@ -227,9 +229,12 @@ def _most_params(device: PerDeviceShapes, groups: set[Layer]) -> float:
 def _attention_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
     """Returns the bytes of three float32 tiles of XLA's scores, or of cuDNN's mask for packed documents."""
     backend = device.kernels.get("attention")
-    shape = device.kernel_shapes.get("attention")
-    if shape and backend == "xla":
-        return 3 * _FLOAT32 * micro_batch_size * shape.heads * tile_size(shape.length) ** 2
-    if shape and backend == "cudnn" and shape.packed:
-        return _BFLOAT16 * min(micro_batch_size * shape.length**2, MOST_MASK_ENTRIES)
-    return 0
+
+    def scratch_bytes(shape: AttentionShape) -> float:
+        if backend == "xla":
+            return 3 * _FLOAT32 * micro_batch_size * shape.heads * tile_size(shape.length) ** 2
+        if backend == "cudnn" and shape.packed:
+            return _BFLOAT16 * min(micro_batch_size * shape.length**2, MOST_MASK_ENTRIES)
+        return 0
+
+    return max(map(scratch_bytes, device.kernel_shapes.get("attention", ())), default=0)

@@ -13,10 +13,10 @@ import math
 from typing import Any, NamedTuple
 
 from mxla.config import Config
-from mxla.config.blocks.spec import Microbatch, ParamShape, SavedBytes
+from mxla.config.blocks.spec import Microbatch, ParamShape, ResidualSpec, SavedBytes
 from mxla.kernels.operations import expected_backends
 from mxla.kernels.target import Target
-from mxla.models.kernel_shapes import model_kernel_shapes
+from mxla.models.kernel_shapes import CallInput, block_kernel_shape, model_kernel_shapes
 from mxla.planning.shapes import Layer, PlannedBlock, Shapes, blocks_of
 from mxla.sharding.layout import EXPERT_DATA, EXPERT_FSDP, Layout
 
@@ -39,15 +39,14 @@ class PerDeviceShapes:
         self.config = config
         self.shapes = shapes
         self.layout = layout
-        self.kernel_shapes: dict[str, Any] = model_kernel_shapes(
-            config.model,
-            layout,
-            batch=1,
-            length=shapes.length,
+        self._one_sequence = CallInput(
+            sequences=1,
+            seq_len=shapes.length,
             dtype=config.precision.compute_type(target.default_dtype),
             packed=config.data.isolate_documents,
             training=True,
         )
+        self.kernel_shapes = model_kernel_shapes(config.model, layout, self._one_sequence)
         self.kernels = expected_backends(dict(config.kernels), self.kernel_shapes, target)  # By operation.
         self.data_parallel_size = layout.site * layout.data * layout.fsdp  # `site` counts data centres.
         # The FSDP and data-parallel sizes for the experts' weights: what expert parallelism leaves of the devices.
@@ -64,6 +63,11 @@ class PerDeviceShapes:
         self.block_params = {block: self._count_block(block) for block in shapes.counts}  # Of one repeat.
         self.resident_params = sum(n * self.block_params[block].resident for block, n in self.block_counts.items())
         self.stored_params = sum(n * self.block_params[block].stored for block, n in self.block_counts.items())
+
+    def kernel_shape(self, block: PlannedBlock) -> Any:
+        """Returns the shape with which the block calls its kernel on one sequence."""
+        assert isinstance(block.spec, ResidualSpec)
+        return block_kernel_shape(block.spec, self.layout, self._one_sequence)
 
     def local_shape(self, weight: ParamShape) -> list[float]:
         """Returns a weight's shape while its block runs, after the tensor- and expert-parallel splits."""

@@ -13,7 +13,7 @@ from mxla.config.blocks.layers import layer_specs, mtp_specs
 from mxla.config.blocks.spec import BlockSpec
 from mxla.config.model import ModelConfig
 from mxla.models.flops import flops_by_layer
-from mxla.runtime.periods import periods
+from mxla.runtime.periods import LONGEST_FSDP_PERIOD, periods
 
 
 class PlannedBlock:
@@ -49,10 +49,10 @@ class Shapes:
         self.counts = collections.Counter(blocks_of([*self.layers, *self.mtp_layers]))
         self.counts[self.table] = 1 if model.tied_head else 2
         # A period is a pattern of layers that repeats, and runs as the body of one `lax.scan`. FSDP gathers the weights
-        # of all its blocks at once. The 32 must equal `_LONGEST_FSDP_PERIOD` in models/decoder/architecture.py.
+        # of all its blocks at once.
         self.periods = {
             blocks_of(self.layers[numbers[0]] for numbers in layers_by_position)
-            for layers_by_position in periods(self.layers, longest=32)
+            for layers_by_position in periods(self.layers, longest=LONGEST_FSDP_PERIOD)
         }
         # A pair: each layer's FLOPs per token, and those of all that follows the last. They balance pipeline stages.
         self.costs = flops_by_layer(model, length)

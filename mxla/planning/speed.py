@@ -20,6 +20,7 @@ from typing import NamedTuple
 from mxla.cluster.gpus import Gpu
 from mxla.config.blocks.spec import KERNEL_TILE, ParamShape
 from mxla.kernels.attention import xla as xla_attention
+from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
 from mxla.planning.memory import layer_saved_bytes
@@ -175,27 +176,25 @@ class _CostModel:
         flops = block.spec.mixing_flops(device.shapes.length) * self.tokens / device.layout.tensor
         if block.spec.kernel == "attention":
             if device.kernels["attention"] == "xla":
-                return self._xla_attention_seconds(flops)
-            return self._fused_attention_seconds(flops)
+                return self._xla_attention_seconds(device.kernel_shape(block), flops)
+            return self._fused_attention_seconds(device.kernel_shape(block), flops)
         # Any other mixer is bound by memory as the scan is, and is priced at the scan's rate.
         seconds = flops / (self.peak_flops * _SCAN_EFFICIENCY)
         if block.spec.kernel == "mamba" and device.kernels["mamba"] == "xla":
-            scan = device.kernel_shapes["mamba"]
+            scan = device.kernel_shape(block)
             seconds += self._memory_seconds(_SCAN_BYTES * self.tokens * scan.heads * scan.chunk)
         return seconds
 
-    def _fused_attention_seconds(self, flops: float) -> float:
+    def _fused_attention_seconds(self, shape: AttentionShape, flops: float) -> float:
         """Returns the time of the Pallas or cuDNN kernel, which is bound by compute."""
-        shape = self.device.kernel_shapes["attention"]
         if self.device.kernels["attention"] != "cudnn" or not shape.packed:
             return flops / (self.peak_flops * _ATTENTION_EFFICIENCY)
         if self.micro_batch_size * shape.length**2 > MOST_MASK_ENTRIES:
             flops *= 4 / 3  # A mask this large is made in pieces, and then the forward pass runs twice.
         return flops / (self.peak_flops * _MASKED_ATTENTION_EFFICIENCY)
 
-    def _xla_attention_seconds(self, flops: float) -> float:
+    def _xla_attention_seconds(self, shape: AttentionShape, flops: float) -> float:
         """Returns the time of XLA's loop over tiles of scores, each of which passes through the GPU's memory."""
-        shape = self.device.kernel_shapes["attention"]
         seq_len = self.device.shapes.length
         tile = xla_attention.tile_size(shape.length)
         keys_per_query = (seq_len + tile) / 2 if shape.causal else seq_len

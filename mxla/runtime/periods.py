@@ -7,6 +7,8 @@ repeat. Such a run of repeats is a *scan group*, and the length of its pattern i
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+LONGEST_FSDP_PERIOD = 32  # In layers. FSDP all-gathers the weights of a whole period at once.
+
 
 class _Grouping(NamedTuple):
     """A way to group the layers from some start to the end. As a tuple, the smaller one is the better."""

@@ -16,7 +16,7 @@ from mxla.checkpoint.run_folder import check_run_folder
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.store import Store
 from mxla.config import Config
-from mxla.config.root import Overrides, parse_overrides, read_settings
+from mxla.config.root import Overrides, parse_overrides, presets, read_settings
 from mxla.config.sources import config_sources, user_set_keys
 from mxla.errors import InputError
 from mxla.formats.loading import model_and_tokenizer_settings, require_tokenizer, vit_settings
@@ -68,14 +68,16 @@ def collect_settings(
     for settings in (*base, overrides):
         given |= parse_overrides(settings)
     checkpoint = Store(folder).latest_record()
+    has_preset = model is not None or (isinstance(config, str) and config in presets())
+    num_model_sources = 1 if has_preset else 0  # The entries at the front of `base` that describe a whole model.
     if model is None and given.get("checkpoint.start_from") is not None:
+        num_model_sources += 1
         # `mock` data is random token ids, which need no tokenizer.
         needs_tokenizer = tokenizer is None and data not in ("mock", ["mock"])
         base.insert(0, _settings_of_starting_model(given, checkpoint, needs_tokenizer=needs_tokenizer))
     if base and given.get("checkpoint.vision_from") is not None:
         # The encoder's settings override a preset's or a starting model's, and nothing else.
-        has_model = model is not None or "checkpoint.start_from" in given
-        base.insert(1 if has_model else 0, vit_settings(str(given["checkpoint.vision_from"]), checkpoint))
+        base.insert(num_model_sources, vit_settings(str(given["checkpoint.vision_from"]), checkpoint))
     user_keys = user_set_keys(overrides, model, config)
     if base and checkpoint:
         # A flag that is left out of the resuming command must not change the schedules or the samples.

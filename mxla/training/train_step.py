@@ -28,7 +28,7 @@ from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
 from mxla.models.building import architecture_of, with_freezing_lora_and_fp8
 from mxla.models.flops import flops_by_layer
-from mxla.models.kernel_shapes import model_kernel_shapes
+from mxla.models.kernel_shapes import CallInput, model_kernel_shapes
 from mxla.models.table import model_family
 from mxla.runtime.blocks import Architecture, Arrays, Context, Mode, Statistics
 from mxla.runtime.gradients import batch_gradients
@@ -123,11 +123,13 @@ class TrainStep:
         self.kernel_shapes = model_kernel_shapes(
             config.model,
             layout,
-            batch=self.micro_batch_size,
-            length=train.seq_len,
-            dtype=dtype,
-            packed=config.data.isolate_documents,
-            training=trains,
+            CallInput(
+                sequences=self.micro_batch_size,
+                seq_len=train.seq_len,
+                dtype=dtype,
+                packed=config.data.isolate_documents,
+                training=trains,
+            ),
         )
         self.has_builtin_optimizer = optimizer is None
         self.state_manager = TrainStateManager(config, self.sharded_model, optimizer)

@@ -132,7 +132,7 @@ def test_jobs_share_the_memory_without_a_deadlock(call):
 def test_a_gpu_that_is_busy_small_or_old_skips_a_case_with_the_reason(changes, runs, skipped, reason):
     here = dataclasses.replace(H100, **changes)
     jobs = {job.name: job for job in check.jobs(here, [])}
-    assert here.obstacle(jobs[runs]) is None and reason in here.obstacle(jobs[skipped])
+    assert here.skip_reason(jobs[runs]) is None and reason in here.skip_reason(jobs[skipped])
     assert jobs["steps/gpt2"].arguments["attention"] == ("pallas" if here.capability == 9 else "cudnn")
 
 
@@ -161,7 +161,7 @@ def test_the_real_jobs_are_in_the_order_of_their_value_and_their_summary_fits_a_
     tests = [f"tests/gpu/test_moe.py::test_a[{n}]" for n in range(70)]
     jobs = check.jobs(H100, tests)
     assert list(dict.fromkeys(job.part for job in jobs)) == ["kernels", "train", "steps", "benchmarks", "tests"]
-    assert len({job.name for job in jobs}) == len(jobs) and not any(map(H100.obstacle, jobs))
+    assert len({job.name for job in jobs}) == len(jobs) and not any(map(H100.skip_reason, jobs))
     results = Results(tmp_path / "unused", {})
     for job, status in zip(jobs, itertools.cycle((FAILED, SKIPPED, TIMED_OUT, NOT_REACHED))):
         results[job.name] = Result(status, job.name * 20)

@@ -1,7 +1,6 @@
 """The commands as a user starts them, and the public names."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -11,11 +10,7 @@ import mxla
 from mxla import InputError
 from mxla.cluster import devices
 from mxla.diagnostics import installation
-
-
-def mxla_command(*arguments, **environment):
-    command = [sys.executable, "-m", "mxla", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+from tests.commands import mxla_command
 
 
 def test_importing_the_public_names_touches_no_device():

@@ -19,6 +19,7 @@ from mxla import InputError
 from mxla.data.sampling.evaluation_data import streams_of_files
 from mxla.data.sampling.splits import open_splits
 from mxla.data.store.conversion import merge_files, prepare_files
+from mxla.data.store.sources import find
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.models.table import sample_builder
 from tests.data.files import as_lines, documents, prepared, token_file, write
@@ -261,11 +262,17 @@ def test_sources_that_overlap_are_refused():
 
 MANY = """
 import resource, sys
+from mxla.data.store.sources import find
 from mxla.data.store.conversion import merge_files
+from mxla.data.store.sources import find
 from mxla.config import Config
+from mxla.data.store.sources import find
 from mxla.data.store import memory_maps
+from mxla.data.store.sources import find
 from mxla.data.sampling.datasets import Datasets
+from mxla.data.store.sources import find
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.data.store.sources import find
 from mxla.models.table import sample_builder
 memory_maps._WORTH_A_MAP = 1  # As with files of a real size.
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -284,3 +291,9 @@ def test_more_sources_than_a_process_may_have_open_files(tmp_path):
         token_file(tmp_path / str(n), [[n] * 9 + [256]] * 4)
     done = subprocess.run([sys.executable, "-c", MANY, tmp_path], capture_output=True, text=True, check=False)
     assert done.stdout.split() == ["100", "100", "400"], done.stderr
+
+
+def test_only_a_folder_of_its_own_is_taken_for_a_run(tmp_path):
+    names = ["a_00.jsonl", "a_metrics.jsonl", "b_00.jsonl"]
+    folder = folder_of(tmp_path, [*names, "run/metrics.jsonl"], {"a_config.yaml": "a: 1", "run/config.yaml": "a: 1"})
+    assert [file.name for file in find(folder, raw=True).raw] == names

@@ -14,11 +14,13 @@ import mxla
 from mxla.api.exporting import export_model
 from mxla.config.blocks.attention import attention_spec
 from mxla.config.blocks.encoder import RelativeBiasSpec
+from mxla.config.root import parse_overrides
 from mxla.errors import InputError
 from mxla.formats.huggingface.matching import match_architecture
 from mxla.formats.opening import open_model, open_vit
 from mxla.layers.relative_bias import RelativePositionBias
 from mxla.models.flops import flops_by_layer, flops_per_token
+from mxla.training.run_settings import collect_settings
 from tests.families.cases import batch_of, config_of
 from tests.families.oracles import (
     CASES,
@@ -195,3 +197,24 @@ def test_what_cannot_be_imported_is_named(case, fields, message, tmp_path):
 def test_what_cannot_be_exported_is_named(family, changes, message):
     with pytest.raises(InputError, match=message):
         match_architecture(config_of(family, {"model": changes}).model, None)
+
+
+@pytest.mark.parametrize("source", ["model", "preset as config", "file"])
+def test_a_vits_settings_override_a_preset_and_not_the_users_file(source, tmp_path):
+    vit = tmp_path / "vit"
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**CLIP)).save_pretrained(vit)
+    theirs = open_vit(str(vit)).settings["image_size"]
+    preset = mxla.Config.load("tiny-llava")
+    assert theirs != preset.model.vision.image_size
+    (tmp_path / "all.yaml").write_text(preset.to_yaml())  # It has `start_from: null`.
+    model, config, wanted = {
+        "model": ("tiny-llava", None, theirs),
+        "preset as config": (None, "tiny-llava", theirs),
+        "file": (None, tmp_path / "all.yaml", preset.model.vision.image_size),
+    }[source]
+    overrides = {"checkpoint.vision_from": str(vit)}
+    found = collect_settings(
+        tmp_path / "run", config, model=model, start_from=None, data=None, tokenizer=None, overrides=overrides
+    )
+    sizes = [parse_overrides(settings).get("model.vision.image_size") for settings in found.base]
+    assert [size for size in sizes if size][-1] == wanted

@@ -7,7 +7,7 @@ import scipy.special
 
 from mxla import InputError
 from mxla.inference.generator import Generator, generate
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.data.files import byte_pairs, write
 from tests.pretrained import greedy, logits, make
 

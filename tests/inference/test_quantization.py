@@ -14,7 +14,7 @@ import mxla
 from mxla import InputError
 from mxla.api.exporting import export_model
 from mxla.inference.calibration import _scales
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.data.files import as_lines, byte_pairs, write
 from tests.pretrained import make, opened
 from tests.support import mesh

@@ -23,7 +23,7 @@ from mxla.formats.opening import start_from
 from mxla.inference.generator import Generator
 from mxla.inference.server.bodies import ServedModel
 from mxla.inference.server.listening import Server, listen
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.data.files import byte_pairs
 from tests.inference.engines import engine_for
 from tests.pretrained import greedy, logits, make

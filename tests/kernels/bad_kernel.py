@@ -44,6 +44,6 @@ def flawed(flaw, tried):
 if __name__ == "__main__":
     trials.LAUNCH_SECONDS, choice.attention = 2, flawed(sys.argv[1], [])
     try:
-        print(choice.ATTENTION.choose("auto", PROBLEM, H100, run_folder=Path(sys.argv[2])))
+        print(choice.ATTENTION.choose("auto", [PROBLEM], H100, run_folder=Path(sys.argv[2])))
     except JobError as error:
         sys.exit(str(error))

@@ -9,7 +9,7 @@ from mxla import Config
 from mxla.config.root import presets
 from mxla.config.vocabulary import resolve_vocabulary
 from mxla.kernels.moe.hopper_products import TILE
-from mxla.models.kernel_shapes import cached_heads, model_kernel_shapes
+from mxla.models.kernel_shapes import CallInput, model_kernel_shapes, paged_shapes
 from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import micro_batch_size
 
@@ -25,7 +25,9 @@ def _runs():
         layout = make_layout(config, gpus, gpu=True)
         micro, length = micro_batch_size(config, layout), config.train.seq_len
         problems = model_kernel_shapes(
-            config.model, layout, batch=micro, length=length, dtype="bfloat16", packed=True, training=True
+            config.model,
+            layout,
+            CallInput(sequences=micro, seq_len=length, dtype="bfloat16", packed=True, training=True),
         )
         yield config.model, layout, micro * length, problems
 
@@ -39,7 +41,7 @@ def _distinct(shapes):
 
 
 def attention():
-    problems = [x for *_, own in _runs() for name, x in own.items() if name in ("attention", "encoder")]
+    problems = [x for *_, own in _runs() for name in ("attention", "encoder") for x in own.get(name, ())]
     problems = [x for x in (*problems, attention_benchmark.LLAMA3_8B) if not x.biased]
     # The kernels see the batch as one sequence, and heads padded to 64 channels or more.
     return _distinct(
@@ -51,7 +53,7 @@ def _experts():
     return [
         (tokens, model.moe.top_k, model.moe.experts // layout.expert, x.width, x.hidden, x.activation)
         for model, layout, tokens, problems in _runs()
-        if (x := problems.get("moe"))
+        for x in problems.get("moe", ())
     ]
 
 
@@ -65,7 +67,7 @@ def moe():
 
 
 def scan():
-    problems = [*(own["mamba"] for *_, own in _runs() if "mamba" in own), mamba.SCAN]
+    problems = [*(x for *_, own in _runs() for x in own.get("mamba", ())), mamba.SCAN]
     return _distinct((x.batch, x.length, x.heads, x.groups, x.head_size, x.state) for x in problems)
 
 
@@ -84,8 +86,9 @@ def fp8():
 def paged():
     """A step of decoding for 64 sequences, for each decoder with attention."""
     problems = [
-        cached_heads(model, layout, "bfloat16")
+        x
         for model, layout, _, own in _runs()
         if "attention" in own and model.family == "decoder" and layout.size() == 1
+        for x in paged_shapes(model, layout, "bfloat16")
     ]
     return _distinct((64, 1, x.heads, x.groups, x.key_size, x.value_size) for x in problems)

@@ -6,6 +6,7 @@ import json
 import jax
 import pytest
 
+from mxla.errors import InputError
 from mxla.kernels import trials
 from mxla.kernels.attention import backends, choice
 from mxla.kernels.attention.backends import AttentionShape
@@ -43,7 +44,7 @@ def stand_in(monkeypatch, flaws, seconds):
 )
 def test_the_fastest_correct_backend_wins_and_the_rest_are_explained(monkeypatch, flaws, winner, said):
     stand_in(monkeypatch, flaws, {"pallas": 2, "cudnn": 1, "xla": 9})
-    verdict = choice.ATTENTION.choose("auto", PROBLEM, H100)
+    verdict = choice.ATTENTION.choose("auto", [PROBLEM], H100)
     assert verdict.backend == winner and said in verdict.reason
     assert verdict.failed == tuple(backend for backend, flaw in flaws.items() if flaw == "crash")
     assert verdict.wrong == tuple(backend for backend, flaw in flaws.items() if flaw != "crash")
@@ -51,12 +52,37 @@ def test_the_fastest_correct_backend_wins_and_the_rest_are_explained(monkeypatch
     assert KernelChoice.from_json(json.loads(json.dumps(verdict.to_json()))) == verdict
 
 
+WIDE = dataclasses.replace(PROBLEM, key_size=256, value_size=256)
+
+
+@pytest.mark.parametrize("shapes", [[PROBLEM, WIDE], [WIDE, PROBLEM]])
+def test_a_backend_must_take_the_shape_of_every_layer(shapes):
+    assert choice.ATTENTION.choose("auto", [PROBLEM], H100, trial=False).backend == "pallas"
+    assert choice.ATTENTION.choose("auto", shapes, H100, trial=False).backend != "pallas"
+    with pytest.raises(InputError, match="pallas cannot run here"):
+        choice.ATTENTION.choose("pallas", shapes, H100)
+
+
+@pytest.mark.parametrize(("cudnns_second_error", "winner"), [(0.001, "cudnn"), (0.5, "pallas")])
+def test_each_shape_has_a_trial_and_the_times_add_up(cudnns_second_error, winner):
+    shapes = [PROBLEM, dataclasses.replace(PROBLEM, heads=4)]
+    seconds = {"pallas": [1, 5], "cudnn": [2, 2]}
+
+    def measure(backend, shape, target):
+        index = shapes.index(shape)
+        error = cudnns_second_error if (backend, index) == ("cudnn", 1) else 0.001
+        return error, lambda: seconds[backend][index]
+
+    verdict = dataclasses.replace(choice.ATTENTION, measure=measure).choose("auto", shapes, H100)
+    assert verdict.backend == winner and "pallas: 6000.00 ms" in verdict.reason
+
+
 def test_with_documents_both_forms_of_cudnn_are_held_against_our_kernel(monkeypatch):
     stand_in(monkeypatch, {}, {"pallas": 3, "cudnn": 2, "cudnn_packed": 1})
     packed = dataclasses.replace(PROBLEM, length=1024, packed=True)
-    assert choice.ATTENTION.choose("auto", packed, H100).backend == "cudnn_packed"
-    assert choice.ATTENTION.choose("auto", packed, dataclasses.replace(H100, capability=8.0)).backend == "cudnn"
-    assert "cudnn_packed: the same as cudnn" in choice.ATTENTION.choose("auto", PROBLEM, H100).reason
+    assert choice.ATTENTION.choose("auto", [packed], H100).backend == "cudnn_packed"
+    assert choice.ATTENTION.choose("auto", [packed], dataclasses.replace(H100, capability=8.0)).backend == "cudnn"
+    assert "cudnn_packed: the same as cudnn" in choice.ATTENTION.choose("auto", [PROBLEM], H100).reason
 
 
 def test_the_check_sees_a_backend_that_ignores_documents_even_in_short_rows():
@@ -84,7 +110,7 @@ def test_the_check_sees_a_backend_that_ignores_documents_even_in_short_rows():
 def test_a_backend_that_cannot_honour_the_problem_is_never_chosen(problem, target, winner):
     assert (
         choice.ATTENTION.choose(
-            "auto", dataclasses.replace(PROBLEM, **problem), dataclasses.replace(H100, **target), trial=False
+            "auto", [dataclasses.replace(PROBLEM, **problem)], dataclasses.replace(H100, **target), trial=False
         ).backend
         == winner
     )

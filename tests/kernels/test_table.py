@@ -34,7 +34,7 @@ def test_a_table_has_exactly_the_choices_of_its_setting_and_ends_in_xla(operatio
     choices = typing.get_args(KernelsConfig.model_fields[operation.name].annotation)
     assert set(choices) == {"auto", *operation.backends}
     assert operation.backends[-1] == "xla"
-    assert [operation.skip_reason("xla", operation.small, target) for target in (Target(), A100, H100)] == [None] * 3
+    assert [operation.skip_reason("xla", [operation.small], target) for target in (Target(), A100, H100)] == [None] * 3
 
 
 def test_every_backend_of_the_experts_has_fp8_matmuls():
@@ -52,15 +52,15 @@ def test_one_more_entry_gives_pallas_to_another_gpu_generation(monkeypatch):
     monkeypatch.setattr(mamba_backends, "BACKENDS", (hopper, blackwell, xla))
     operation = dataclasses.replace(OPERATIONS["mamba"], table=mamba_backends.BACKENDS)
 
-    chosen = [operation.choose("auto", operation.small, gpu, trial=False).backend for gpu in (H100, B200, A100)]
+    chosen = [operation.choose("auto", [operation.small], gpu, trial=False).backend for gpu in (H100, B200, A100)]
     assert chosen == ["pallas", "pallas", "xla"]
     assert [mamba_backends.scan(backend="pallas", target=gpu, chunk=1) for gpu in (H100, B200)] == [100, 200]
     with pytest.raises(InputError, match="it needs a Hopper GPU"):
-        operation.choose("pallas", operation.small, A100)
+        operation.choose("pallas", [operation.small], A100)
 
 
 def test_an_operation_without_a_shape_is_an_error_and_not_xla():
-    kernels = select.select_without_trial({"moe": OPERATIONS["moe"].small}, AUTO, H100)
+    kernels = select.select_without_trial({"moe": [OPERATIONS["moe"].small]}, AUTO, H100)
     assert kernels.moe == "pallas"
     with pytest.raises(LookupError, match="no kernel was chosen"):
         mamba_backends.scan(backend=kernels.mamba, target=H100, chunk=1)
@@ -68,7 +68,7 @@ def test_an_operation_without_a_shape_is_an_error_and_not_xla():
 
 @pytest.mark.parametrize("backend", ["cudnn", "cudnn_packed"])
 def test_the_engine_refuses_cudnn(backend):
-    shapes = {"attention": DECODE_OPERATIONS["attention"].small}
+    shapes = {"attention": [DECODE_OPERATIONS["attention"].small]}
     with pytest.raises(InputError, match="it cannot read a paged cache"):
         select.select_for_decoding(shapes, AUTO | {"attention": backend}, H100, trial=False)
 
@@ -77,7 +77,7 @@ def test_a_record_is_matched_and_written_by_these_keys(tmp_path):
     target = {"kind": "cpu", "gpu": False, "capability": 0.0, "multiprocessors": 0, "deterministic": False}
     shape = {"width": 128, "hidden": 128, "parts": 2, "activation": "swiglu", "dtype": "bfloat16"}
     case = {"asked": "auto"} | trials.software() | target | shape
-    shapes = {"moe": OPERATIONS["moe"].small}
+    shapes = {"moe": [OPERATIONS["moe"].small]}
     record = tmp_path / "kernels.json"
 
     select.select(shapes, AUTO, Target(), record=record)
@@ -94,7 +94,7 @@ def test_a_wrong_fp8_kernel_stops_only_a_job_that_uses_it(recipe, experts, is_ch
     monkeypatch.setattr(select.fp8_check, "error", lambda matmuls: 0.5)
 
     def choose():
-        return select.select({"moe": OPERATIONS["moe"].small}, {"moe": experts}, H100, fp8_recipe=recipe)
+        return select.select({"moe": [OPERATIONS["moe"].small]}, {"moe": experts}, H100, fp8_recipe=recipe)
 
     if is_checked:
         with pytest.raises(InputError, match=r"The FP8 kernel does not work on this GPU \(WRONG by 0.5\)"):

@@ -26,7 +26,7 @@ def start(monkeypatch):
     def start(flaw=None, run_folder=None):
         monkeypatch.setattr(choice, "attention", flawed(flaw, tried := []))
         monkeypatch.setattr(choice, "_seconds", lambda attend, _: 1 + (attend.keywords["backend"] != "pallas"))
-        return choice.ATTENTION.choose("auto", PROBLEM, H100, run_folder=run_folder), set(tried)
+        return choice.ATTENTION.choose("auto", [PROBLEM], H100, run_folder=run_folder), set(tried)
 
     return start
 

@@ -14,7 +14,7 @@ from mxla import InputError
 from mxla.api.exporting import export_model
 from mxla.formats.megatron.shards import Inert, Shards, unarchived, unpickled
 from mxla.formats.opening import open_model
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.megatron.jobs import config_of, contents, peer, saved
 from tests.pretrained import logits, make
 from tests.support import GPT, mesh, set_weights, small, trainer_on, weights

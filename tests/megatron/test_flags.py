@@ -16,7 +16,7 @@ from mxla.formats.megatron.flags import parse, table
 from mxla.formats.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
 from mxla.megatron.checking import parameters
 from mxla.megatron.translation import Translation
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.megatron.jobs import TINY, config_of
 from tests.reference.cases import ROOT
 

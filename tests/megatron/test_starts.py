@@ -15,7 +15,7 @@ from mxla.data.store.indexed import IndexedWriter
 from mxla.formats.megatron.shards import Inert
 from mxla.formats.opening import open_model
 from mxla.megatron.translation import Translation
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.megatron.jobs import TINY, config_of, flags, saved
 from tests.support import trainer_on
 

@@ -11,7 +11,7 @@ from mxla import InputError
 from mxla.api.megatron import run
 from mxla.data.store.indexed import IndexedWriter
 from mxla.megatron.translation import Translation
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.megatron.jobs import config_of, contents, flags, peer, saved
 from tests.megatron.test_flags import job
 from tests.support import assert_identical, exhaustive_except, set_weights, small, trainer_on, weights

@@ -1,5 +1,6 @@
 """The new kind of block that docs/extending.md shows is planned, sharded and cached as that page says."""
 
+import dataclasses
 import re
 import sys
 import types
@@ -18,6 +19,7 @@ from mxla.formats.loading import scanned_model_for
 from mxla.inference.requests import Request
 from mxla.layers import table
 from mxla.models.building import architecture_of
+from mxla.models.kernel_shapes import paged_shapes
 from mxla.models.model import Model
 from mxla.planning.search import Search
 from mxla.sharding.layout import Layout
@@ -58,6 +60,25 @@ def test_an_uneven_split_and_an_export_are_refused():
         check_model(small(MODEL).model, Layout(tensor=5))
     with pytest.raises(InputError, match=r"model\.pattern"):
         match_architecture(small({"model": {"pattern": "C*", "positions": "none"}}).model, None)
+
+
+@pytest.mark.parametrize("pattern", ["W-*-", "*-W-", "W-W-"])
+def test_a_second_kind_of_attention_counts_in_the_choice_of_kernels(pattern, monkeypatch):
+    def wide(model):
+        return dataclasses.replace(layers.SPECS["attention"](model), key_dim=256, value_dim=256)
+
+    monkeypatch.setitem(hybrid.BLOCK_NAMES, "W", "wide")
+    monkeypatch.setitem(layers.SPECS, "wide", wide)
+    config = mxla.Config.load("llama3-8b", {"model": {"pattern": pattern, "layers": 4}, "kernels.attention": "pallas"})
+    assert 256 in {shape.key_size for shape in paged_shapes(config.model, Layout(), "bfloat16")}
+    with pytest.raises(InputError, match="pallas cannot run here: its heads have at most 192"):
+        mxla.plan(config, gpus="8xH100")
+
+
+def test_a_spec_without_a_layer_names_the_table(short_conv, monkeypatch):
+    monkeypatch.delitem(table.BLOCKS, short_conv.ShortConvSpec)
+    with pytest.raises(LookupError, match=r"ShortConvSpec .* layers/table\.py"):
+        architecture_of(small(MODEL).model, Layout())
 
 
 def test_its_name_stands_for_its_letter_in_a_pattern():

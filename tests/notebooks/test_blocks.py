@@ -10,7 +10,7 @@ from flax import nnx
 
 import mxla
 from mxla import InputError
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.families.cases import batch_of, config_of
 from tests.support import assert_close, exhaustive, mesh, raw_gradients, small, trainer_on, uneven_batch, weights
 

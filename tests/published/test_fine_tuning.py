@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.data.files import as_lines, write
 from tests.pretrained import opened
 from tests.published.fetch import INSTRUCT

@@ -10,7 +10,7 @@ import torch
 import mxla
 from mxla import InputError
 from mxla.api.evaluation import evaluate
-from tests.cli.test_commands import mxla_command
+from tests.commands import mxla_command
 from tests.data.files import as_lines, byte_pairs, write
 from tests.pretrained import logits, make
 from tests.support import mesh, small

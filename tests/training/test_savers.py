@@ -145,25 +145,34 @@ def test_muon_takes_optaxs_step_for_each_matrix_and_adamws_for_the_rest(layout):
             assert np.linalg.norm(change - wanted) < 2e-3 * np.linalg.norm(wanted), name
 
 
-def test_muon_follows_pytorch_over_several_steps():
+@pytest.mark.parametrize(
+    ("ours", "pytorchs"),
+    [
+        ({}, {}),
+        (
+            {"optimizer.muon": {"momentum": 0.5, "nesterov": False, "iterations": 3, "rms": 0.4}},
+            {"momentum": 0.5, "nesterov": False, "ns_steps": 3, "lr": 0.02, "weight_decay": 0.05},  # Its RMS is 0.2.
+        ),
+    ],
+    ids=["defaults", "changed"],
+)
+def test_muon_follows_pytorch_over_several_steps(ours, pytorchs):
     import torch
 
-    config, name = (
-        small(MUON, {"optimizer": {"clip_norm": None, "schedule": "constant", "decay_steps": None}}),
-        "layers.1.mlp.down.weight",
-    )
+    config = small(MUON, {"optimizer": {"clip_norm": None, "schedule": "constant", "decay_steps": None}}, ours)
+    name = "layers.1.mlp.down.weight"
     trainer, probe = trainer_on(config), trainer_on(small(), optimizer=recorder())
     theirs = torch.nn.Parameter(torch.tensor(start := weights(trainer)[name]))
-    optimizer = torch.optim.Muon([theirs], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    options = {"lr": 0.01, "weight_decay": 0.1} | pytorchs
+    optimizer = torch.optim.Muon([theirs], **options, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
         probe.state.weights.update({key: jnp.copy(x) for key, x in trainer.state.weights.items()})
         probe.step(), trainer.step()
         theirs.grad = torch.tensor(logical(probe, probe.state.optimizer)[name])
         optimizer.step()
     wanted = theirs.detach().numpy()
-    assert np.linalg.norm(weights(trainer)[name] - wanted) < 0.03 * np.linalg.norm(
-        wanted - start
-    )  # Theirs is bfloat16.
+    # Theirs is bfloat16.
+    assert np.linalg.norm(weights(trainer)[name] - wanted) < 0.03 * np.linalg.norm(wanted - start)
 
 
 @pytest.mark.parametrize(

@@ -235,6 +235,8 @@ IN_THE_PROGRAM = {
         "optimizer.decayed": (["norm"], {}),
     },
     "training/test_step.py::test_the_builtin_optimizer_is_optax_adamw": {
+        "optimizer.beta1": (0.8, {}),
+        "optimizer.beta2": (0.8, {}),
         "optimizer.epsilon": (1e-3, {}),
     },
     "training/test_step.py::test_the_pallas_kernel_trains_with_the_losses_of_xla": {
@@ -277,6 +279,10 @@ IN_THE_PROGRAM = {
         "offload.activations": ("inputs", {}),
     },
     "training/test_savers.py::test_muon_follows_pytorch_over_several_steps": {
+        "optimizer.muon.momentum": (0.5, MUON),
+        "optimizer.muon.nesterov": (False, MUON),
+        "optimizer.muon.iterations": (2, MUON),
+        "optimizer.muon.rms": (1, MUON),
         "optimizer.name": ("muon", ONE),
     },
     None: {
@@ -297,12 +303,6 @@ IN_THE_PROGRAM = {
         "precision.fp8.first_layers": (1, FP8),
         "precision.fp8.last_layers": (1, FP8),
         "precision.loss_scale.dynamic": (False, FLOAT16),
-        "optimizer.beta1": (0.8, {}),
-        "optimizer.beta2": (0.8, {}),
-        "optimizer.muon.momentum": (0.5, MUON),
-        "optimizer.muon.nesterov": (False, MUON),
-        "optimizer.muon.iterations": (2, MUON),
-        "optimizer.muon.rms": (1, MUON),
     },
 }
 PROGRAM_CASES = {name: case for cases in IN_THE_PROGRAM.values() for name, case in cases.items()}
@@ -470,7 +470,7 @@ def test_initial_weights_have_the_standard_deviation_that_was_asked(settings, in
 @pytest.mark.parametrize("preset", ["tiny-t5", "tiny-retro", "tiny-llava"])
 @pytest.mark.parametrize("scaled", [True, False])
 def test_scaled_init_reaches_every_encoder(preset, scaled):
-    encoder = encoder_spec(mxla.Config.preset(preset).override({"model.scaled_init": scaled}).model)
+    encoder = encoder_spec(mxla.Config.load(preset, {"model.scaled_init": scaled}).model)
     expected = (2 * encoder.num_layers) ** -0.5 if scaled else 1
     assert {block.output_scale for block in encoder.blocks} == {expected}
 

@@ -73,11 +73,13 @@ def test_the_builtin_optimizer_is_optax_adamw():
                 "schedule": "constant",
                 "clip_norm": 0.5,
                 "decayed": ["matrix", "embedding", "norm"],
+                "beta1": 0.6,
+                "beta2": 0.7,
                 "epsilon": 1e-4,
             }
         }
     )
-    plain = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, 0.9, 0.95, 1e-4, weight_decay=0.1))
+    plain = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, 0.6, 0.7, 1e-4, weight_decay=0.1))
     trainers = trainer_on(config), trainer_on(config, optimizer=plain)
     for trainer in trainers * 3:
         trainer.step()

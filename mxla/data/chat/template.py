@@ -212,7 +212,8 @@ class Template:
         has_tags = "think>" in self.source
         match = _THOUGHT.fullmatch(content) if "</think>" in content else None
         if match and thought is None and content.lstrip().startswith("<think>") and self._needs_reasoning_apart:
-            thought, content = match[1].strip("\n"), match[2]
+            thought = match[1].strip("\n")
+            content = match[2]
         if thought is None:
             return message
         if self.reasoning_key:

@@ -171,7 +171,8 @@ class TemplateTrace:
 
         `closing` is the text that usually ends a reply, and `special` matches the special tokens.
         """
-        marks, places = list(self._places), list(self._places.values())
+        marks = list(self._places)
+        places = list(self._places.values())
         orders_by_message: dict[int, list[int]] = {}  # Each message's marks, as indices into `marks`.
         for order, mark in enumerate(marks):
             orders_by_message.setdefault(self._sources[mark].message, []).append(order)

@@ -169,5 +169,6 @@ def tiles_of(path: str, grid: Sequence[int], vision: VisionConfig) -> np.ndarray
 
 def _middle(image: Any, width: int, height: int) -> Any:
     """Crops the image's centre."""
-    left, top = (image.width - width) // 2, (image.height - height) // 2
+    left = (image.width - width) // 2
+    top = (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))

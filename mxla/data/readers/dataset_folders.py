@@ -18,7 +18,9 @@ from fsspec.utils import glob_translate
 
 from mxla.errors import InputError
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
+TRAIN = "train"
+VALIDATION = "validation"
+TEST = "test"
 UNSPLIT = "whole"  # The only key of a `FilesBySplit` if the dataset has no splits.
 BY_NAME = "name the files that you want, or a glob of them"  # The remedy that most errors here end with.
 _SPLIT_OF_WORD = {

@@ -251,7 +251,7 @@ class _Finder:
     def add_folder(self, folder: str, *, matched: bool = False) -> None:
         """Adds a folder's data files. A folder without any is an error, unless a glob `matched` it."""
         folder = folder.rstrip("/")
-        visible, paths = _list_folder(self._system, folder)
+        visible, paths = _list_folder(self._system, folder, as_in_mxla_0_1=self._as_in_mxla_0_1)
         files = [file for file in visible if file.format or file.path.endswith(".idx") or _has_index(file, paths)]
         if not self._as_in_mxla_0_1:
             files = [file for file in files if is_document(file.path.removeprefix(f"{folder}/"))]
@@ -356,7 +356,9 @@ def _visible(relative: str) -> bool:
     return not any(part.startswith(".") or part.endswith(DRAFT) or part == "__MACOSX" for part in relative.split("/"))
 
 
-def _list_folder(system: fsspec.AbstractFileSystem, folder: str) -> tuple[list[File], set[str]]:
+def _list_folder(
+    system: fsspec.AbstractFileSystem, folder: str, *, as_in_mxla_0_1: bool
+) -> tuple[list[File], set[str]]:
     """Returns a folder's visible files in sorted order, and the paths of all its files, at any depth.
 
     Hidden files and records are not visible. Nor is a training run's folder within it, which is known by having both
@@ -367,6 +369,8 @@ def _list_folder(system: fsspec.AbstractFileSystem, folder: str) -> tuple[list[F
     else:
         paths = set(system.find(folder))
     candidates = (path.removesuffix("metrics.jsonl") for path in paths if path.endswith("metrics.jsonl"))
+    if not as_in_mxla_0_1:  # It took X_metrics.jsonl beside X_config.yaml for a run too, and left out all of X_*.
+        candidates = (run for run in candidates if run.endswith("/"))
     runs = tuple(run for run in candidates if f"{run}config.yaml" in paths and run != f"{folder}/")
     visible = [
         File(system, path)

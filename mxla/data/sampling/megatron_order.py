@@ -61,7 +61,8 @@ class ShuffledWindows:
         self._stream = stream
         self._options = options
         tokens = len(stream)
-        length, extra = options.length, options.extra
+        length = options.length
+        extra = options.extra
         self.per_epoch = (tokens - extra) // length
         self.epochs = 1 if samples is None else max(-(-(samples * length + extra) // tokens), 1)
         round_up = length - 1 if options.partial else 0
@@ -229,7 +230,8 @@ def greedy_blend(weights: np.ndarray, size: int, limits: np.ndarray | None = Non
         lanes = np.arange(len(places))  # Those that have to be run.
         while len(lanes):
             ends[:, lanes], chosen, counted = _run_lanes(weights, limits, starts[:, lanes], places[lanes], _LANE)
-            sources[group + lanes], numbers[group + lanes] = chosen.T, counted.T
+            sources[group + lanes] = chosen.T
+            numbers[group + lanes] = counted.T
             lanes = 1 + np.flatnonzero((starts[:, 1:] != ends[:, :-1]).any(axis=0))
             starts[:, lanes] = ends[:, lanes - 1]
         carried = ends[:, -1]

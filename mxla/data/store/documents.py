@@ -40,7 +40,7 @@ from mxla.data.readers.entries import (
     has_content,
     no_key,
 )
-from mxla.data.store.indexed import storage_type
+from mxla.data.store.indexed import IMAGE_HEADER_MODE, storage_type
 from mxla.data.tokenizers.special_tokens import target_end
 from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer
 from mxla.errors import InputError
@@ -50,9 +50,7 @@ _KEYS = ("system", "tools", "messages", "conversations", "prompt", "completion",
 _LATER_KEYS = ("functions", "chat_template_kwargs", "documents", *row_parts.KEYS)  # mxla 0.1 did not read these.
 
 # The .idx file stores a mode for each sequence. An example's sequences alternate between 0 (untrained) and 1 (trained).
-# `stream.py` and `sources.py` read these numbers as literals.
 _PLAIN_TEXT_MODE = 0
-_IMAGE_HEADER_MODE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +152,7 @@ class DocumentEncoder:
             if isinstance(document, Example):
                 tokens.extend([*document.header, *document.ids])
                 if document.header:
-                    sequences.append((len(document.header), _IMAGE_HEADER_MODE))
+                    sequences.append((len(document.header), IMAGE_HEADER_MODE))
                 edges = [0, *itertools.chain(*document.trained), len(document.ids)]
                 for index, (start, stop) in enumerate(itertools.pairwise(edges)):
                     if stop > start:

@@ -28,6 +28,9 @@ _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, docu
 # The tokens' dtype by the header's type code, as in Megatron's `DType`.
 _TYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2")), 1))
 _BLOCK = 2**20  # Entries that are written at a time.
+# In fine-tuning data each sequence has a mode: 0 if it has no loss, or one of these.
+TRAINED_MODE = 1
+IMAGE_HEADER_MODE = 2  # The sequence lists an example's image files, and is no text.
 
 
 def storage_type(vocabulary: int) -> np.dtype:
@@ -92,7 +95,8 @@ def _mapped(path: str) -> np.ndarray:
 
 def open_indexed(prefix: str | Path) -> Indexed:
     """Maps PREFIX.bin and PREFIX.idx into memory, and checks that they are whole and belong together."""
-    idx, bin_ = f"{prefix}.idx", f"{prefix}.bin"
+    idx = f"{prefix}.idx"
+    bin_ = f"{prefix}.bin"
     raw = _mapped(idx)
     again = "Copy or prepare the pair again."
     if not _MAGIC.startswith(raw[: len(_MAGIC)].tobytes()):

@@ -21,7 +21,9 @@ from mxla.data.tokenizers.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
 # The files' suffixes: the `Retrieval` as JSON, each neighbour's token range [chunk, neighbour, 2], and the FAISS index.
-RETRIEVAL, SPANS, INDEX = ".retrieval", ".neighbours.npy", ".faiss"
+RETRIEVAL = ".retrieval"
+SPANS = ".neighbours.npy"
+INDEX = ".faiss"
 _FORMAT = 1  # The version of PREFIX.retrieval's format.
 
 

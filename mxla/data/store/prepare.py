@@ -254,7 +254,8 @@ def _add(writer: IndexedWriter, state: _JournalLine, encoded: Encoded, skip_bad:
     first = encoded.first | dict(state.first)
     refuse_mixture(first)
     writer.add(encoded.tokens, encoded.lengths, encoded.sequences, encoded.modes)
-    empty, bad = state.empty + encoded.empty, state.bad + len(encoded.faults)
+    empty = state.empty + encoded.empty
+    bad = state.bad + len(encoded.faults)
     return state._replace(extent=writer.extent, empty=empty, bad=bad, first=tuple(first.items()))
 
 
@@ -283,7 +284,8 @@ def _jobs(
                 fatal = not skip_bad and isinstance(content, Fault)
                 if characters >= _CHUNK or fatal:
                     yield _Job(entries, file=index, taken=taken, read=read + raw.tell(), file_ends=ends)
-                    entries, ends = [], []
+                    entries = []
+                    ends = []
                     characters = 0
                 if fatal:
                     return

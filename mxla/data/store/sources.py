@@ -23,7 +23,7 @@ from mxla.config.run import DataConfig
 from mxla.data.readers.files import File, Purpose, SourceFiles, find_files, reaching
 from mxla.data.sampling.builder import OpenedSource, SampleBuilder
 from mxla.data.store.documents import Reading
-from mxla.data.store.indexed import Indexed, open_indexed, probes
+from mxla.data.store.indexed import IMAGE_HEADER_MODE, Indexed, open_indexed, probes
 from mxla.data.store.overlaps import SourcePart
 from mxla.data.store.prepare import prepare, preparing
 from mxla.data.store.record import RECORD, TokenRecord, locked, read_record
@@ -85,7 +85,8 @@ def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, to
         foreign = data.tokenizer == "bytes" and vocabulary > tokenizer.size
         file = _mock(vocabulary, tokenizer.end, sentences=builder.reads_sentences)
         return Stream.of([builder.adapt_mock_file(dataclasses.replace(file, foreign=foreign))])
-    raw, prefixes = source_files.raw, source_files.prefixes
+    raw = source_files.raw
+    prefixes = source_files.prefixes
     if raw and prefixes:
         raise InputError(
             f"{path} holds both token files ({prefixes[0]}.idx) and raw text ({raw[0]}), which may be the same "
@@ -175,8 +176,8 @@ def _open(name: str, prefix: Path, builder: SampleBuilder, tokenizer: Tokenizer)
     if record and needs_end_tokens:
         _warn_of_missing_end_tokens(name, indexed, record, config)
     counts = record or _record_of_counts(indexed)
-    # A sequence of mode 2 (`_IMAGE_HEADER_MODE` in `documents.py`) lists an example's images, and is no text.
-    header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == 2].sum())
+    # An image header lists an example's images, and is no text.
+    header_tokens = 0 if indexed.modes is None else int(indexed.lengths[indexed.modes == IMAGE_HEADER_MODE].sum())
     _log.info("data: %s: %s", name, dataclasses.replace(counts, tokens=counts.tokens - header_tokens).summary())
     # Where the probes have skipped tokens, the record's checksum of the whole file enters the fingerprint too.
     whole_checksum = record.checksum if record and len(probes(len(indexed.tokens))) > 1 else None

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mxla.data.store.indexed import Indexed
+from mxla.data.store.indexed import TRAINED_MODE, Indexed
 from mxla.errors import InputError
 
 _SAMPLED = 1024  # Tokens that a raw file's fingerprint takes, at each of four places.
@@ -213,10 +213,7 @@ class Stream:
         return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 
     def trained(self, start: int, stop: int) -> np.ndarray:
-        """Returns the loss mask of this range: True at the tokens that the model is to predict.
-
-        It is also true in a sequence that lists images (mode 2), so a caller that wants labels must start after that.
-        """
+        """Returns the loss mask of this range: True at the tokens that the model is to predict."""
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             indexed = part.file.indexed
@@ -224,7 +221,7 @@ class Stream:
                 return np.ones(last - first, bool)
             near = indexed.sequences_at(first, last)
             edges = indexed.offsets(np.arange(near.start, near.stop + 1)).clip(first, last)
-            return np.repeat(indexed.modes[near.start : near.stop] != 0, np.diff(edges))
+            return np.repeat(indexed.modes[near.start : near.stop] == TRAINED_MODE, np.diff(edges))
 
         return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 

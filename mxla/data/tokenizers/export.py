@@ -98,7 +98,8 @@ def with_post_processor(files: dict[str, Any], processor: PostProcessor) -> dict
 def _splits_as_llama(content: bytes) -> bool:
     """Whether LlamaTokenizer, which takes only a SentencePiece model's pieces, splits as this model does."""
     model = sentencepiece_model(content)
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    trainer = model.trainer_spec
+    normalizer = model.normalizer_spec
     changes_text = normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces
     return (
         trainer.model_type == trainer.BPE and trainer.byte_fallback and normalizer.add_dummy_prefix and not changes_text

@@ -17,7 +17,9 @@ import tokenizers
 from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
 from mxla.errors import InputError
 
-IMAGE, START, END = "<image>", "[BOS]", "[EOS]"
+IMAGE = "<image>"
+START = "[BOS]"
+END = "[EOS]"
 BERT_TOKENS = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 _log = logging.getLogger(__name__)
 

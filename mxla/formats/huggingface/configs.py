@@ -232,7 +232,7 @@ def _read_moe(fields: Mapping[str, Any], architecture: HfArchitecture) -> dict[s
         step = fields.get("decoder_sparse_step", 1)
         dense_layers = fields.get("mlp_only_layers") or ()
         # The pattern is repeated over the layers, so without exceptions one period is enough.
-        length = min(fields["num_hidden_layers"], _MAX_LAYERS) if dense_layers else step
+        length = min(fields["num_hidden_layers"] if dense_layers else step, _MAX_LAYERS)
         return {"moe.pattern": [(layer + 1) % step == 0 and layer not in dense_layers for layer in range(length)]}
     if architecture.moe_layers == "after_dense":  # DeepSeek-V3: only the first layers are dense.
         if fields.get("attention_bias"):

@@ -27,13 +27,11 @@ from mxla.layers.mtp import MtpHead, MtpInput
 from mxla.layers.table import BLOCKS
 from mxla.layers.vocabulary import Vocabulary
 from mxla.runtime.blocks import Architecture, BlockStack
-from mxla.runtime.periods import periods
+from mxla.runtime.periods import LONGEST_FSDP_PERIOD, periods
 from mxla.sharding.layout import Layout
 from mxla.sharding.sizes import check_model
 
 type ScanGroup = list[BlockStack]
-
-_LONGEST_FSDP_PERIOD = 32  # In layers. FSDP all-gathers the weights of a whole period at once.
 
 
 def decoder(
@@ -54,6 +52,9 @@ def decoder(
     classes = dict(BLOCKS)
     if cross_attention is not None:
         classes[CrossAttentionSpec] = cross_attention
+    for spec in distinct_specs(model):
+        if type(spec) not in classes:
+            raise LookupError(f"{type(spec).__name__} has no layer: add it to BLOCKS in layers/table.py")
     # The runtime traces a builder once, so equal specs must have the same builder.
     builders = {spec: classes[type(spec)].builder(spec) for spec in distinct_specs(model)}
 
@@ -64,7 +65,7 @@ def decoder(
     def scan_groups(start: int, stop: int) -> Iterator[ScanGroup]:
         """Yields the scan groups of the layers from `start` to `stop`. A period is one repeat of a pattern."""
         part = layers[start:stop]
-        groups = periods(part, longest=_LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part)
+        groups = periods(part, longest=LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part)
         # For layers ABAB, the one group has a range for each position in the pattern: layers 0 and 2, then 1 and 3.
         for layers_by_position in groups:
             group = []

@@ -105,7 +105,8 @@ class PatchEmbedding(Block):
 
     def _position_embeddings(self) -> Array:
         """Returns a position embedding for each token of a tile, with the learned grid resized to the patch grid."""
-        vision, grid = self.spec.vision, self.spec.grid
+        vision = self.spec.vision
+        grid = self.spec.grid
         table_SD = self.positions[...]
         class_SD, grid_SD = jnp.split(table_SD, [len(table_SD) - grid**2])
         if grid != vision.patches_per_side:
@@ -120,7 +121,8 @@ class PatchEmbedding(Block):
         A patch is flattened channel first, like the kernel of the `Conv2d` that imported weights come from.
         """
         vision = self.spec.vision
-        side, patch = vision.patches_per_side, vision.patch
+        side = vision.patches_per_side
+        patch = vision.patch
         count = _local_tile_count(inputs, layout)
         tiles = inputs["images"].reshape(-1, *inputs["images"].shape[2:])[:, : side * patch, : side * patch]
         tiles = jnp.pad(tiles, [(0, count * layout.size(_TILE_AXES) - len(tiles)), (0, 0), (0, 0), (0, 0)])
@@ -131,7 +133,8 @@ class PatchEmbedding(Block):
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         """Starts the carry: the patch embeddings are `encoded`, and `hidden` is zeros."""
-        inputs, layout = context.inputs, context.layout
+        inputs = context.inputs
+        layout = context.layout
         x_BSD = self.patches(self._local_patches(inputs, layout))
         if self.leading is not None:
             leading_BSD = jnp.broadcast_to(self.leading[...], (len(x_BSD), *self.leading.shape))
@@ -188,7 +191,8 @@ class Projector(Block):
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         vision = self.spec.vision
-        inputs, layout = context.inputs, context.layout
+        inputs = context.inputs
+        layout = context.layout
         x_BSD = carry["encoded"][:, vision.dropped :]  # By default this drops the class and register tokens.
         if vision.pixel_shuffle:  # Each 2 x 2 square of patches becomes one token.
             squares_per_side = vision.patches_per_side // 2
