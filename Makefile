@@ -5,6 +5,8 @@ TEST_EXTRA := $(if $(filter Linux,$(shell uname -s)),[cuda13])
 PYTEST := python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --timeout 900
 # What `make test`, `test-slow` and `test-exhaustive` are limited to, as in `make test T=tests/kernels`.
 T :=
+# `make test SLOW=1` adds the tests of `make test-slow`, which then share processes and compiled programs with the rest.
+SLOW :=
 
 .PHONY: demo quick test lint test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel verify bench
 .PHONY: gpu-pack gpu-check gpu-tune
@@ -19,7 +21,7 @@ quick: .venv-quick/installed
 	.venv-quick/bin/$(PYTEST) --no-loadscope-reorder @.venv-quick/arguments
 
 test: .venv-test/installed
-	.venv-test/bin/$(PYTEST) $(T)
+	.venv-test/bin/$(PYTEST) $(if $(SLOW),-m 'slow or not slow') $(T)
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
@@ -50,7 +52,9 @@ test-exhaustive: .venv-test/installed
 test-wheel:
 	scripts/try-wheel
 
-verify: lint test test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel
+verify:
+	.ci/run
+	$(MAKE) test-exhaustive test-wheel
 
 bench: .venv-test/installed
 	scripts/environment .venv-test -c constraints.txt --group benchmarks

@@ -100,6 +100,14 @@ def test_truncation_never_cuts_an_image(tmp_path):
     assert data._per_epoch == [1] and batch["tiles"] == 1 and batch["labels"][0, -1] == ord("y")
 
 
+def test_only_the_reply_of_an_example_with_an_image_is_trained_on(tmp_path):
+    noise(tmp_path / "a.png", 12, 12)
+    data, tokenizer = data_at(tmp_path, [asked("<image>?", "yes", image="a.png")])
+    stream = data.sources[0].stream
+    labels = stream.read(0, len(stream))[stream.trained(0, len(stream))]
+    assert labels.tolist() == [*b"yes", tokenizer.end]
+
+
 def test_tiles_and_their_tags_come_in_order(tmp_path):
     Image.fromarray(np.hstack([COLOURS, GREYS])).save(tmp_path / "wide.png")
     Image.fromarray(COLOURS).save(tmp_path / "small.png")

@@ -15,7 +15,7 @@ from mxla.models.table import FAMILIES
 SOURCE = Path(mxla.__file__).parent
 FAMILY_ATTRIBUTES = {*FAMILY_NAMES, "masked"}  # Of `ModelConfig`. Each is true only for some families.
 # These have attributes of the same names: the encoder's kernel, the ViT's mesh axis, a tile's attention mask.
-NOT_MODELS = {"kernels", "layout", "span", "self"}
+NOT_MODELS = {"kernels", "layout", "key_tiles", "query_tiles", "self"}
 
 
 def last_name(node):

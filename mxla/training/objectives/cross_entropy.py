@@ -92,7 +92,7 @@ class CrossEntropy:
         weights = {"loss_weights": normalized(inputs["loss_mask"], num_targets)}
         if mtp_layers := self._config.model.mtp_layers:
             by_depth = [normalized(shift_left("loss_mask", inputs, depth + 1)) for depth in range(mtp_layers)]
-            weights["mtp_loss_weights"] = jnp.stack(by_depth, axis=-1)  # The MTP heads read this: [M, B, S, depth].
+            weights["future_loss_weights"] = jnp.stack(by_depth, axis=-1)  # The MTP heads read this: [M, B, S, depth].
         for name, mask in self._family.row_loss_masks.items():
             # A per-row mask [M, B] is normalized as if each row had one token.
             weights[name] = normalized(inputs[mask][..., None].astype(jnp.float32))[..., 0]
