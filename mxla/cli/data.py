@@ -106,17 +106,22 @@ def merge(
 @app.command()
 def retrieve(
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Text in any form that `prepare` reads, or token files.")
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Documents in a form that `prepare` reads, or token files. A text file is one document.",
+        ),
     ],
     out: Annotated[str, Option(metavar="PREFIX", help="Where to write the token files and their neighbours.")],
     tokenizer: Annotated[
         str, Option(metavar="T", help="The RETRO model's tokenizer: `bytes`, a Hub name, a folder or a file.")
     ],
     embedder: Annotated[
-        str | None, Option(metavar="MODEL", help="The BERT model that embeds the chunks.  [default: the database's]")
+        str | None,
+        Option(metavar="MODEL", help="The BERT model that embeds the chunks. Required, except with --database."),
     ] = None,
     chunk: Annotated[
-        int | None, Option(min=1, metavar="N", help="Tokens per chunk.  [default: 64, or the database's]")
+        int | None, Option(min=1, metavar="N", help="Tokens per chunk. Not with --database.  [default: 64]")
     ] = None,
     neighbours: Annotated[int, Option(min=1, max=1024, metavar="K", help="Neighbours to find for each chunk.")] = 2,
     index: Annotated[
@@ -125,7 +130,7 @@ def retrieve(
     ] = None,
     database: Annotated[
         str | None,
-        Option(metavar="PREFIX", help="Search the --out of an earlier call instead of the inputs, as for a test set."),
+        Option(metavar="PREFIX", help="Take the neighbours from an earlier call's --out, as for a test set."),
     ] = None,
     text_key: Annotated[
         str | None, Option(metavar="KEY", help="The JSON key or the column that holds the text.")

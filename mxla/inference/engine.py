@@ -171,7 +171,7 @@ class Engine:
         return outputs
 
     def complete(self, requests: Iterable[Request]) -> list[OutputDelta]:
-        """Runs the requests to their ends, and returns each one's whole output, in order."""
+        """Runs the requests to their ends, and returns each one's whole output, in order. The engine must be idle."""
         deltas: dict[RunningRequest, list[OutputDelta]] = {self.add(request): [] for request in requests}
         while self.busy:
             for running, delta in self.step():
@@ -236,7 +236,7 @@ class Engine:
                     token = _token_at(output.prompt_scores, position - row.start, request.alternatives)
                     running.prompt_logprobs.append(token)
             if row.samples:  # A new token follows every row but an unfinished prefill's.
-                running.num_unread -= 1
+                running.num_unread -= 1  # The scheduler counted this token as on its way when it planned the step.
                 delta = running.append_token(_token_at(output.sampled, index, request.alternatives))
                 if delta.finish:
                     self.cancel(running)

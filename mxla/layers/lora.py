@@ -27,15 +27,15 @@ _TARGET_BY_PROJECTION: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up
 def freeze_and_adapt(
     architecture: Architecture, dtype: str, lora: LoraConfig | None = None, parts: Collection[str] | None = None
 ) -> Architecture:
-    """Freezes these `parts` of a model, by default all of them.
+    """Freezes a model's `parts`, by default all of them. These get no adapters.
 
-    With `lora`, the other parts are frozen too but get adapters. The projector of a vision-language model is the
+    With `lora`, each other part is frozen too, but gets adapters. The projector of a vision-language model is the
     exception, and is trained in full.
 
     A frozen weight has no float32 master copy: it is stored in `dtype`, the type of the computation.
     """
 
-    @functools.cache  # Blocks with the same builder must keep the same builder, or they would be traced apart.
+    @functools.cache  # Blocks with the same builder must keep the same builder, so that JAX traces it only once.
     def frozen_builder(build: Builder, lora: LoraConfig | None) -> Builder:
         return functools.partial(_build_frozen, build, dtype, lora)
 

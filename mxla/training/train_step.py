@@ -8,6 +8,10 @@ it into a program that XLA can compile, which the trainer and the planner then d
 The `Layout` has the parallel sizes, and the `Target` is the device to compile for. `num_targets` is the number of
 labels that count in the loss. The *objective* defines the loss, and *statistics* are the sums that the model's
 blocks report, such as the loss itself.
+
+The model's `specs` give each weight's `PartitionSpec` by name, and its `param_specs` describe each weight whole: shape,
+dtype and role. Its methods `trained`, `fp8_meta` and `differentiated` filter any such dictionary. They keep the weights
+that the optimizer updates, the amax histories of FP8's delayed scaling, and both of these.
 """
 
 import functools
@@ -117,7 +121,8 @@ class TrainStep:
         self.grad_reduce_dtype = config.precision.reduce or dtype
         if trains and not self.sharded_model.trained(self.sharded_model.param_specs):
             raise InputError(
-                "No weight is trained: lora.targets names no projection of this model but routed experts'."
+                "No weight is trained: lora.targets matches no projection of this model. "
+                "Routed experts get no adapters."
             )
         # The shapes at which each operation's kernel is called.
         self.kernel_shapes = model_kernel_shapes(
@@ -166,15 +171,15 @@ class TrainStep:
             for name, array in as_microbatches(batch, self.local_rows, self.config, self.objective).items()
         }
 
-    def lower_train(self, kernels: Kernels, microbatches: int | None) -> jax.stages.Lowered:
+    def lower_train(self, kernels: Kernels, static_microbatches: int | None) -> jax.stages.Lowered:
         """Lowers `(state, inputs, scalars) -> (state, metrics)`, which overwrites the given state's buffers.
 
         `scalars` are the values that change each step, such as the learning rate.
-        With `microbatches=None` the program reads their number from the scalars, so that one program can run every
-        step of a batch size ramp-up.
+        `static_microbatches` is the number of gradient accumulation steps to compile in, normally `self.microbatches`.
+        With None, the program reads it from `scalars.microbatches`, and so can run every step of a batch size ramp-up.
         """
         step = jax.jit(
-            functools.partial(self._train_step, kernels, microbatches),
+            functools.partial(self._train_step, kernels, static_microbatches),
             donate_argnums=0,
             out_shardings=(self.state_manager.shardings, None),
         )
@@ -183,10 +188,11 @@ class TrainStep:
     def lower_evaluate(self, kernels: Kernels, mode: Mode = "evaluate") -> jax.stages.Lowered:
         """Lowers `(weights, inputs) -> the loss, summed over the labels that count`.
 
-        In the mode "accuracy", the result is a pair: that sum, and the number of replies that are predicted right.
+        In the mode "accuracy", the result is a pair: that sum, and the number of fine-tuning examples for which the
+        likeliest token is the label throughout the reply.
         """
         sharded_model = self.sharded_model
-        count = len(self._global_rows)
+        count = self.microbatches
 
         def totals(statistics: Statistics) -> Array:
             loss = self.objective.loss_sum(statistics)
@@ -215,7 +221,7 @@ class TrainStep:
         return self._lower(evaluate_step, self.abstract_state.weights, self._abstract_inputs())
 
     def _train_step(
-        self, kernels: Kernels, microbatches: int | None, state: TrainState, inputs: Arrays, scalars: Scalars
+        self, kernels: Kernels, static_microbatches: int | None, state: TrainState, inputs: Arrays, scalars: Scalars
     ) -> tuple[TrainState, Arrays]:
         """One optimizer step: the gradients of all microbatches, then the update."""
         sharded_model = self.sharded_model
@@ -240,17 +246,20 @@ class TrainStep:
             # seed's key, since the initial weights are drawn from that key itself (`runtime/sharded_model.py`).
             run_key = jax.random.split(jax.random.key(np.uint32(train.seed)))[1]
             key = jax.random.fold_in(run_key, scalars.step)
-            aux_loss_rows = train.micro_batch_size or 1  # The rows over which an auxiliary loss is taken.
+            # An auxiliary loss, such as MoE's load balancing, is taken over this many rows. It is not
+            # `self.micro_batch_size`, whose default depends on the layout and would make the loss depend on it too.
+            aux_loss_rows = train.micro_batch_size or 1
 
             def microbatch(index: Any) -> Context:
                 return Context(_select(inputs, index), key, "train", self.layout, kernels, aux_loss_group=aux_loss_rows)
 
-            count = microbatches or scalars.microbatches
+            count = static_microbatches or scalars.microbatches
             if isinstance(sharded_model, PipelinedModel):
                 pipeline = self._pipeline(sharded_model, weights, microbatch, count)
                 return pipeline.gradients(self.grad_reduce_dtype, overlap=self.config.parallel.pipeline_overlap)
             return batch_gradients(sharded_model, weights, microbatch, count, self.grad_reduce_dtype)
 
+        loss_scale = state.loss_scale.get("scale")  # The scaler's state is an empty dictionary except under float16.
         state_specs = jax.tree.map(lambda sharding: sharding.spec, self.state_manager.shardings)
 
         # Within `auto_axes`, XLA chooses the shardings and inserts the collectives.
@@ -273,16 +282,14 @@ class TrainStep:
                     continue
                 # A statistic whose name ends in `_loss` is an auxiliary loss (see `runtime/blocks.py`). It is computed
                 # with the loss weights, which hold float16's loss scale.
-                is_scaled = state.loss_scale and name.endswith("_loss")
+                is_scaled = loss_scale is not None and name.endswith("_loss")
                 metrics[name] = value / metrics["loss_scale"] if is_scaled else value
             return new_state, metrics
 
         num_targets = objective.count_targets(inputs)
         # The metric `live_fraction` is the batch's share of useful tokens: the targets or, for BERT, all but padding.
         useful_tokens = objective.count_useful_tokens(inputs, num_targets)
-        gradients, statistics = differentiate(
-            state.weights, inputs, scalars, num_targets, state.loss_scale.get("scale")
-        )
+        gradients, statistics = differentiate(state.weights, inputs, scalars, num_targets, loss_scale)
         return update(state, gradients, statistics, scalars, num_targets, useful_tokens)
 
     def _pipeline(
@@ -293,7 +300,7 @@ class TrainStep:
         During a batch size ramp-up, `count` is known only at run time. The schedule is then that of the full batch.
         """
         parallel = self.config.parallel
-        most = count if isinstance(count, int) else len(self._global_rows)
+        most = count if isinstance(count, int) else self.microbatches
         table = schedule(parallel.pipeline, parallel.pipeline_chunks, most, parallel.pipeline_schedule)
         return Pipeline(sharded_model, table, weights, microbatch, count)
 
@@ -319,7 +326,9 @@ class TrainStep:
             microbatches=jax.ShapeDtypeStruct((), np.int32),
             lr=float32,
             weight_decay=float32,
+            # If suspect steps are run twice, a step whose loss is above this limit leaves the state as it was.
             loss_limit=float32 if self.config.train.reruns else None,
+            # If true, the step only fills FP8's amax histories.
             fp8_warmup=jax.ShapeDtypeStruct((), bool) if self.has_fp8_histories else None,
             embedding_lr=float32 if self.config.optimizer.embedding_schedule else None,
         )

@@ -1,6 +1,7 @@
 """`auto` takes the fastest backend that is right, with stand-ins for a GPU's backends."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -50,6 +51,16 @@ def test_the_fastest_correct_backend_wins_and_the_rest_are_explained(monkeypatch
     assert verdict.wrong == tuple(backend for backend, flaw in flaws.items() if flaw != "crash")
     assert verdict.is_slow(H100) == bool(flaws)
     assert KernelChoice.from_json(json.loads(json.dumps(verdict.to_json()))) == verdict
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_check_finds_a_backend_that_ignores_a_long_window(packed, monkeypatch):
+    monkeypatch.setattr(choice, "_CHECKED_LENGTH", 256)
+    shape = dataclasses.replace(PROBLEM, length=512, window=256, packed=packed)
+    attend = functools.partial(backends.attention, backend="xla", target=H100)
+    *_, without_window = choice.sample(dataclasses.replace(shape, length=256, window=None), mixed=True)
+    assert choice.error(attend, shape) < 0.01
+    assert choice.error(lambda q, k, v, mask: attend(q, k, v, without_window), shape) > 0.05
 
 
 WIDE = dataclasses.replace(PROBLEM, key_size=256, value_size=256)

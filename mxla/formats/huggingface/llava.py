@@ -3,6 +3,11 @@
 A *mapping* (`HfArchitecture`) pairs one transformers class's tensor names and config fields with mxla's weights and
 settings. `Fields` is the contents of a config.json, or of a section of it: `text` is always the decoder's section,
 `text_config`. The importer calls `read_llava`, and the exporter `write_llava`.
+
+A `Tower` is the mapping of a ViT class. mxla's settings for the ViT are `model.vision`, whose `form` is "clip",
+"siglip" or "radio" (NVIDIA's RADIO). `model.encoder_model` presents the ViT's sizes as a model of their own.
+`vision.dropped` is the setting `dropped_tokens` with its default filled in: how many of the ViT's first outputs the
+projector leaves out.
 """
 
 import dataclasses
@@ -85,7 +90,7 @@ def _decoder_fields(fields: Fields) -> Fields:
     """Returns LLaVA's `text_config` as a decoder's whole config, with the defaults and the outer fields that apply."""
     text = {"model_type": "llama"} | (fields.get("text_config") or {})
     text = _TEXT_DEFAULTS.get(text["model_type"], {}) | text
-    text["quantization_config"] = fields.get("quantization_config")
+    text["quantization_config"] = fields.get("quantization_config") or text.get("quantization_config")
     text["tie_word_embeddings"] = bool(fields.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
     for name, value in fields.items():
         if re.fullmatch("(bos|eos|pad)_token_id", name) and value is not None:
@@ -100,27 +105,28 @@ def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
         raise InputError(f"the architecture {fields['architectures']} is not supported. Of LLaVA, {_CLASS_NAME} is.")
     text = _decoder_fields(fields)
     architecture = find_architecture(text)
-    tower, vision = read_tower({"model_type": "clip_vision_model"} | (fields.get("vision_config") or {}), folder)
+    tower, vit_settings = read_tower({"model_type": "clip_vision_model"} | (fields.get("vision_config") or {}), folder)
     feature_layer = fields.get("vision_feature_layer", -2)
     strategy = fields.get("vision_feature_select_strategy", "default")
-    if not (isinstance(feature_layer, int) and feature_layer and abs(feature_layer) <= vision["layers"]):
+    if not (isinstance(feature_layer, int) and feature_layer and abs(feature_layer) <= vit_settings["layers"]):
         raise InputError(f"vision_feature_layer={feature_layer} is not supported: the output of one layer is.")
     activation = fields.get("projector_hidden_act", "gelu")
     if activation != "gelu" or strategy not in ("default", "full"):
         raise InputError(f"projector_hidden_act={activation} with the strategy {strategy} is not supported.")
     # Only a decoder whose tensors lie under `model.`, as Llama's do, is supported.
-    if architecture.base_prefix != "model." or vision["form"] == "radio":
+    if architecture.base_prefix != "model." or vit_settings["form"] == "radio":
         raise InputError(f"LLaVA with {architecture.class_name} and {tower.class_name} is not supported.")
-    vision |= {
+    vit_settings |= {
         # The feature layer indexes transformers' `hidden_states`, whose entry 0 is the input of the first layer.
-        "layers": feature_layer % (vision["layers"] + 1),
+        "layers": feature_layer % (vit_settings["layers"] + 1),
         "dropped_tokens": int(strategy == "default"),  # "default" drops the class token before the projector.
         "projector_bias": fields.get("multimodal_projector_bias", True),
         "image_token": fields.get("image_token_id", fields.get("image_token_index", 32000)),
     }
     decoder = read_model(text, architecture).model_dump()
-    model = Config.from_settings({"model": decoder | {"mtp_layers": 0}}, {"model.vision": vision}).model
-    return Llava.around(architecture, tower, vision["layers"]), model, text
+    decoder["mtp_layers"] = 0  # A decoder's config may list multi-token prediction layers, but LLaVA has none.
+    model = Config.from_settings({"model": decoder}, {"model.vision": vit_settings}).model
+    return Llava.around(architecture, tower, vit_settings["layers"]), model, text
 
 
 def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
@@ -131,7 +137,7 @@ def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
         "vision.form": vision.form == "radio",
         "vision.pixel_shuffle": vision.pixel_shuffle,
         "vision.tiles": vision.tiles > 1,
-        "vision.tile_tags": vision.tile_tags,
+        "vision.tile_tags": vision.tile_tags,  # NVLM's tokens, such as <tile_1>, before each tile of an image.
         "vision.dropped_tokens": vision.dropped > 1,  # LLaVA drops at most the ViT's first output token.
         # The position grid must equal the grid of patches.
         "vision.grid": vision.grid not in (None, vision.patches_per_side),
@@ -139,7 +145,8 @@ def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
     unsupported = {
         name: getattr(vision, name.removeprefix("vision.")) for name, applies in is_unsupported.items() if applies
     }
-    # As in `read_llava`, the decoder's tensors must lie under `model.`. If not, a setting typical of it is named.
+    # As in `read_llava`, the decoder's tensors must lie under `model.`, which rules out the Mamba hybrids and GPT-2.
+    # The error must name a setting, so it gets the one that made the model need such a class.
     if HF_ARCHITECTURES[model_type].base_prefix != "model.":
         unsupported |= {"pattern": model.blocks} if model.hybrid else {"positions": model.positions}
     return unsupported
@@ -155,6 +162,7 @@ def write_llava(model: ModelConfig, model_type: str, text: Fields) -> tuple[HfAr
     tower = TOWERS[f"{vision.form}_vision_model"]  # `form` is the variant of ViT: "clip" or "siglip".
     strategy = "default" if vision.dropped else "full"  # "default" drops the class token before the projector.
     sizes = dict(vision) | {"mlp_width": model.encoder_model.ffn_dim}
+    # `tower.fields` maps each field of `vision_config` to mxla's setting and transformers' default.
     vit = {field: sizes[setting] for field, (setting, _) in tower.fields.items()}
     vit[tower.activation_field] = next(
         hf_name for hf_name, name in tower.activations.items() if name == vision.activation
@@ -184,7 +192,7 @@ def write_llava(model: ModelConfig, model_type: str, text: Fields) -> tuple[HfAr
             "size": square if vision.fit == "stretch" else {"shortest_edge": vision.image_size},
             "crop_size": square,
             "do_pad": vision.fit == "pad",
-            "resample": RESAMPLES.index(vision.resample),
+            "resample": RESAMPLES.index(vision.resample),  # The filters are listed in the order of Pillow's numbers.
             "image_mean": vision.mean,
             "image_std": vision.std,
         },

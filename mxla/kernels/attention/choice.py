@@ -77,7 +77,10 @@ def with_gradients(attend: Attend, q: Array, k: Array, v: Array, do: Array, mask
 
 def error(attend: Attend, shape: AttentionShape) -> float:
     """Returns the largest relative error of the output and the gradients, on the last row's last key/value head."""
-    shape = dataclasses.replace(shape, length=min(shape.length, _CHECKED_LENGTH))
+    length = min(shape.length, _CHECKED_LENGTH)
+    # A window that is as long as the checked sequence, or as its documents, would hide no key and so go unchecked.
+    window = shape.window and min(shape.window, max(length // 8, 1))
+    shape = dataclasses.replace(shape, length=length, window=window)
     *arrays, mask = sample(shape, mixed=True)
 
     def last_group(x: Array) -> Array:
@@ -95,7 +98,7 @@ def error(attend: Attend, shape: AttentionShape) -> float:
         expected = with_gradients(exact, q, k, v, do, jax.tree.map(lambda x: x[-1:], mask))
         return choice.worst_error(map(last_group, results), expected)
 
-    results = choice.compile_and_run(_compiled(attend), *arrays, mask)  # It gives the kernel's launch a deadline.
+    results = choice.compile_and_run(_compiled(attend), *arrays, mask)  # A kernel that hangs ends the process.
     return float(compare(results, arrays, mask))
 
 
