@@ -2,6 +2,9 @@
 
 `mxla doctor --cluster` times the collectives, much as nccl-tests does. Training times a chain of matmuls to find slow
 devices, and logs the memory figures.
+
+`check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the collectives are
+written by hand.
 """
 
 import contextlib

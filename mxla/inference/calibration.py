@@ -8,6 +8,9 @@ All samples go through one block before the next block is read, so one device ca
 
 Array names end in their dimensions: B batch, S sequence, D a matrix's inputs, F an expert's hidden size, K the experts
 that a token chooses, E all experts, and P the parts of an up projection (gate and value, or only one).
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 import functools

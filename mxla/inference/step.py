@@ -6,6 +6,10 @@ the number of slots. A spec is JAX's `PartitionSpec`, which says how an array is
 
 Array names end in their dimensions: B rows, S tokens per row, D hidden size, P pages per sequence, N slots,
 V token ids that the repetition penalty tracks, W logits of a token.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels. `check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the
+collectives are written by hand.
 """
 
 import dataclasses

@@ -5,6 +5,10 @@ custom block is a user's own module, which has no cache. Activations pass from b
 carry: `hidden` is the decoder's residual stream, and `encoded` the encoder's output.
 
 Array names end in their dimensions: B batch (always 1), S sequence, D width, W vocabulary.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels. `check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the
+collectives are written by hand.
 """
 
 import math

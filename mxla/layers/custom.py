@@ -3,6 +3,9 @@
 A block is one entry of `model.pattern`, like attention or an MLP. The user's module stands in the usual residual
 form, `x + dropout(module(norm(x)))`, and need not know of any parallelism. In array names B is the batch, S the
 sequence and D the hidden size.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 import difflib

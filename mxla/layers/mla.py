@@ -7,6 +7,9 @@ In array names, H is heads, L a latent's channels, N a head's channels without R
 of a query or key, and V those of a value. B, S and D are the batch, the sequence and the hidden size.
 
 The attributes' names, such as `kv_down`, are the weights' names in checkpoints and in the tables of `formats/`.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 from typing import NamedTuple

@@ -3,6 +3,9 @@
 `FeedForward` corresponds to Megatron's `MLP`, with `up` as `linear_fc1` and `down` as `linear_fc2`. `Mlp` adds the
 input norm and the residual sum. A spec holds a module's sizes and settings. It also states the shapes of the weights
 that are built here, so change both together. In array names, D is the model's width and F the MLP's hidden size.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 import functools

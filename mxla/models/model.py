@@ -3,6 +3,10 @@
 Loading a saved model and a trainer both hand one out. A `ScannedModel` holds the model's blocks and their sharding, but
 no weights, and `Model` pairs it with the arrays. A *block* is the embedding, one attention or MLP, or the head. Blocks
 pass on a *carry*, the dictionary that holds the hidden states. A *family* is a kind of model, such as BERT or T5.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels. `check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the
+collectives are written by hand.
 """
 
 import fnmatch

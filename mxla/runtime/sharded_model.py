@@ -14,6 +14,9 @@ wrappers and of activation checkpointing. The terms are these:
 - A `ParamSpec` (`param`) describes a stored array, and its `spec` is JAX's `PartitionSpec`. Its `role` is the kind of
   weight, such as "matrix", or None for state without gradients, like a PyTorch buffer.
 - A block's *id* is a checksum of its name, which seeds its initial weights and its dropout.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 import dataclasses

@@ -12,6 +12,10 @@ blocks report, such as the loss itself.
 The model's `specs` give each weight's `PartitionSpec` by name, and its `param_specs` describe each weight whole: shape,
 dtype and role. Its methods `trained`, `fp8_meta` and `differentiated` filter any such dictionary. They keep the weights
 that the optimizer updates, the amax histories of FP8's delayed scaling, and both of these.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels. `check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the
+collectives are written by hand.
 """
 
 import functools
@@ -106,13 +110,13 @@ class TrainStep:
         self.mesh = mesh
         self.target = Target.of(devices[0], deterministic=train.deterministic)
         self.compiler_options = compiler_options(config, layout, self.target, gpus_per_host(devices))
-        self._input_spec = layout.spec((), BATCH)  # Inputs are [microbatch, row, ...], and are sharded by row.
+        self._input_spec = layout.spec((), BATCH)  # Inputs are [microbatch, row, ...]. Only the rows are sharded.
         self.data_parallel_size = layout.size(BATCH)  # `BATCH` names the data-parallel axes, FSDP included.
         self.micro_batch_size = micro_batch_size(config, layout)  # The rows that one of those ranks takes at a time.
         self.rows_per_microbatch = self.micro_batch_size * self.data_parallel_size
         # The number of gradient accumulation steps, once any batch size ramp-up is over.
         self.microbatches = train.batch_size // self.rows_per_microbatch
-        # The steps run `sharded_model`. `unstaged` is the same model without pipeline stages.
+        # The steps run `sharded_model`. `unstaged` is the same model without pipeline stages, for `Trainer.model`.
         self.unstaged, self.sharded_model = build_sharded_models(
             config, layout, mesh, self.target, architecture, trains=trains
         )
@@ -174,6 +178,7 @@ class TrainStep:
     def lower_train(self, kernels: Kernels, static_microbatches: int | None) -> jax.stages.Lowered:
         """Lowers `(state, inputs, scalars) -> (state, metrics)`, which overwrites the given state's buffers.
 
+        `kernels` names each operation's backend, which the caller has chosen for `self.kernel_shapes`.
         `scalars` are the values that change each step, such as the learning rate.
         `static_microbatches` is the number of gradient accumulation steps to compile in, normally `self.microbatches`.
         With None, the program reads it from `scalars.microbatches`, and so can run every step of a batch size ramp-up.
@@ -188,8 +193,8 @@ class TrainStep:
     def lower_evaluate(self, kernels: Kernels, mode: Mode = "evaluate") -> jax.stages.Lowered:
         """Lowers `(weights, inputs) -> the loss, summed over the labels that count`.
 
-        In the mode "accuracy", the result is a pair: that sum, and the number of fine-tuning examples for which the
-        likeliest token is the label throughout the reply.
+        `mode` is "evaluate" or "accuracy". With the latter, the result is a pair: that sum, and the number of
+        fine-tuning examples for which the likeliest token is the label throughout the reply.
         """
         sharded_model = self.sharded_model
         count = self.microbatches
@@ -245,6 +250,7 @@ class TrainStep:
             # Dropout depends on the seed and the step alone, so a resumed run repeats it. It starts from a split of the
             # seed's key, since the initial weights are drawn from that key itself (`runtime/sharded_model.py`).
             run_key = jax.random.split(jax.random.key(np.uint32(train.seed)))[1]
+            # All microbatches get this key. Dropout folds in each row's number in the global batch.
             key = jax.random.fold_in(run_key, scalars.step)
             # An auxiliary loss, such as MoE's load balancing, is taken over this many rows. It is not
             # `self.micro_batch_size`, whose default depends on the layout and would make the loss depend on it too.
@@ -326,7 +332,8 @@ class TrainStep:
             microbatches=jax.ShapeDtypeStruct((), np.int32),
             lr=float32,
             weight_decay=float32,
-            # If suspect steps are run twice, a step whose loss is above this limit leaves the state as it was.
+            # A step whose loss is above this limit leaves the state as it was, so that it can be run again and
+            # compared, as by Megatron's rerun state machine.
             loss_limit=float32 if self.config.train.reruns else None,
             # If true, the step only fills FP8's amax histories.
             fp8_warmup=jax.ShapeDtypeStruct((), bool) if self.has_fp8_histories else None,

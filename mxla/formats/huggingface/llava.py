@@ -81,7 +81,7 @@ class Llava(HfArchitecture):
         return transform, [prefix + name for name in names]
 
     def unused_tensors(self, model: ModelConfig) -> dict[str, np.ndarray]:
-        """Returns the ViT's final norm, which the class has although LLaVA does not use its output."""
+        """Returns placeholder weights for the ViT's final norm, which an export needs although LLaVA skips it."""
         width = model.encoder_model.width
         return {f"{_VIT}post_layernorm.weight": np.ones(width), f"{_VIT}post_layernorm.bias": np.zeros(width)}
 

@@ -15,6 +15,9 @@ class and register tokens, and then the patches. `vision.form` is the kind of Vi
 
 Array names end in their dimensions: B batch (in the ViT, tiles), S sequence, D width, F the projector's hidden size,
 and T all image tokens of the microbatch.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 import functools

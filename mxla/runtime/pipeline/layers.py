@@ -11,6 +11,9 @@ same length.
 
 The *carry* is the dictionary of activations that passes from layer to layer. *Statistics* are what blocks report
 besides, such as losses. A *pullback* is JAX's backward function, and a *cotangent* is an activation's gradient.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 import dataclasses

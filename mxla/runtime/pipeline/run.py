@@ -16,6 +16,9 @@ schedule bounds its size, whatever the number of microbatches.
 Layers are of one *kind* if they are built from the same blocks, as all dense or all MoE layers are. The code of a pass
 is traced once for each kind, in a `LayerPasses`, and takes the layer's number as an array. That number indexes
 `model.layers`, in which the embedding and the head are layers too.
+
+A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
+chosen kernels.
 """
 
 import functools

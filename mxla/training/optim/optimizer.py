@@ -11,6 +11,9 @@ rule can run on all weights at once, or layer by layer when its state is offload
 
 Muon orthogonalizes its updates (Jordan et al., 2024), and scales them to the size of AdamW's (Liu et al., 2025).
 In its shapes, N counts matrices, R their rows and C their columns.
+
+`check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the collectives are
+written by hand.
 """
 
 import math
