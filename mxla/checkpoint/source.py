@@ -80,7 +80,7 @@ class Progress(NamedTuple):
     masters: Callable[[], Weights]  # Returns the master weights, as the optimizer holds them.
     moments: Callable[[], Mapping[str, Any] | None]  # Returns the optimizer's state by name, or None if unreadable.
 
-    def require_fit(self, config: TrainConfig, origin: Path) -> None:
+    def require_same_batch_sizes(self, config: TrainConfig, origin: Path) -> None:
         """Refuses batch sizes with which `step` steps would have consumed another number of samples.
 
         `origin` is the saved model's path, for the error message.

@@ -14,7 +14,8 @@ from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.models.tokenization import with_special_tokens
 
@@ -23,7 +24,7 @@ _log = logging.getLogger(__name__)
 TOKENIZER_SETTINGS = ("tokenizer", "end_token", "added_tokens", "chat_template", "token_pattern")
 
 
-def readable_tokenizer(source: SavedModel | None) -> dict[str, Any] | None:
+def saved_tokenizer_if_readable(source: SavedModel | None) -> dict[str, Any] | None:
     """Returns the description of the source's tokenizer, or None if it has none that mxla can read.
 
     A tokenizer of an unsupported kind is no error here, because `--tokenizer` can replace it.
@@ -58,7 +59,7 @@ def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool
     Refuses a tokenizer whose ids differ from the source's. With `may_extend`, one that only appends tokens is allowed.
     """
     data = config.data
-    saved = readable_tokenizer(source)
+    saved = saved_tokenizer_if_readable(source)
     try:
         tokenizer = load_tokenizer(data)
         if source and saved and _was_read_by_older_rules(source, saved, tokenizer, data):

@@ -4,7 +4,7 @@ from mxla.config.root import Config
 from mxla.errors import InputError
 
 
-def resolve_vocabulary(config: Config, tokenizer_size: int | None, *, grow: bool = False) -> Config:
+def resolve_model_sizes(config: Config, tokenizer_size: int | None, *, grow: bool = False) -> Config:
     """Fills in `model.vocab_size`, `model.max_positions` and `model.vision.grid`, where they are left to default.
 
     `tokenizer_size` is None if there is no tokenizer. `model.vocab_size` then stays as it is, or becomes 1 if unset.

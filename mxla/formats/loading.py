@@ -20,7 +20,8 @@ from mxla.config.families import FAMILY_NAMES
 from mxla.config.machine import ParallelConfig
 from mxla.config.root import Overrides, check_name, parse_overrides
 from mxla.config.run import DataConfig
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.opening import open_vit
 from mxla.kernels.target import Target

@@ -25,9 +25,9 @@ _TARGET_BY_PROJECTION: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up
 
 
 def freeze_and_adapt(
-    architecture: Architecture, dtype: str, lora: LoraConfig | None = None, parts: Collection[str] | None = None
+    architecture: Architecture, dtype: str, lora: LoraConfig | None = None, frozen_parts: Collection[str] | None = None
 ) -> Architecture:
-    """Freezes a model's `parts`, by default all of them. These get no adapters.
+    """Freezes a model's `frozen_parts`, by default all of them. These get no adapters.
 
     With `lora`, each other part is frozen too, but gets adapters. The projector of a vision-language model is the
     exception, and is trained in full.
@@ -41,7 +41,7 @@ def freeze_and_adapt(
 
     def convert(stack: BlockStack) -> BlockStack:
         part = part_of(stack.name)
-        if parts is None or part in parts:
+        if frozen_parts is None or part in frozen_parts:
             return stack._replace(build=frozen_builder(stack.build, lora=None))
         if lora and part != "projector":
             return stack._replace(build=frozen_builder(stack.build, lora))

@@ -69,4 +69,4 @@ def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
     continues_steps = config.checkpoint.take_over != "weights"  # By default, a job takes over only the weights.
     if continues_steps and start.source.progress:
         # The source's steps, at this job's batch size, must give the samples that it has consumed.
-        start.source.progress.require_fit(config.train, start.source.path)
+        start.source.progress.require_same_batch_sizes(config.train, start.source.path)

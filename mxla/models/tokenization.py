@@ -7,7 +7,7 @@ model's family (decoder, BERT, T5, RETRO or vision-language) names the special t
 from typing import Literal
 
 from mxla.config import Config
-from mxla.config.vocabulary import resolve_vocabulary
+from mxla.config.vocabulary import resolve_model_sizes
 from mxla.data.tokenizers.special_tokens import with_tokens
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.models.table import model_family
@@ -32,7 +32,7 @@ def resolve_with_tokenizer(config: Config, tokenizer: Tokenizer | None, *, if_la
     running saved weights.
     """
     if tokenizer is None:
-        return resolve_vocabulary(config, None)
+        return resolve_model_sizes(config, None)
     config = config.override(model_family(config.model).special_token_settings(tokenizer))
     size = None if if_larger == "keep" else tokenizer.size
-    return resolve_vocabulary(config, size, grow=if_larger == "grow")
+    return resolve_model_sizes(config, size, grow=if_larger == "grow")

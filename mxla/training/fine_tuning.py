@@ -11,10 +11,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from mxla.checkpoint.source import ExportMetadata, SavedModel
-from mxla.checkpoint.tokenizer import readable_tokenizer
+from mxla.checkpoint.tokenizer import saved_tokenizer_if_readable
 from mxla.config import Config
 from mxla.data.store.stream import Stream
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.models.table import model_family
 
@@ -49,7 +50,7 @@ def check_start(config: Config, saved_model: SavedModel | None, tokenizer: Token
 
     # Tokens may be added by a larger tokenizer or by a larger `vocab_size`. Either way their rows are untrained.
     added_by_tokenizer = 0
-    if tokenizer and (saved := readable_tokenizer(saved_model)) and saved != tokenizer.description:
+    if tokenizer and (saved := saved_tokenizer_if_readable(saved_model)) and saved != tokenizer.description:
         added_by_tokenizer = tokenizer.size - restore_tokenizer(saved).size
     added_tokens = max(added_by_tokenizer, new["vocab_size"] - old["vocab_size"])
     old_placeholders = model_family(saved_model.config.model).placeholder_tokens
@@ -59,7 +60,7 @@ def check_start(config: Config, saved_model: SavedModel | None, tokenizer: Token
         raise InputError("Added tokens cannot be learnt while LoRA freezes the embedding: set lora.unfrozen=embedding.")
 
 
-def learning_chat_tokens(
+def unfreeze_untrained_tokens(
     config: Config, saved_model: SavedModel, tokenizer: Tokenizer, streams: Sequence[Stream], given: Collection[str]
 ) -> Config:
     """Under LoRA, unfreezes the embedding and the head if the replies have special tokens that were never trained.

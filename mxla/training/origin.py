@@ -14,7 +14,8 @@ from mxla.config import Config
 from mxla.data.sampling.datasets import Datasets, DataSplits
 from mxla.data.sampling.positions import Position
 from mxla.data.sampling.splits import fingerprint
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.models.table import sample_builder
 from mxla.training.resume import data_change

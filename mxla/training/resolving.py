@@ -5,6 +5,9 @@ has set, and `splits` is (training sources, validation sources). A *source* is o
 tokens: plain text or, if `supervised`, SFT examples. A *row* is one sequence of a batch. `sample_builder(config)` is
 the object that cuts streams into rows for this kind of model.
 
+A `SavedModel` is a model on disk in any format: Hugging Face's, Megatron's or mxla's. Only mxla's is also a
+`Checkpoint`, which alone records a run's settings and its place in the data.
+
 `checkpoint.take_over` says what a new run takes from its starting model. With "weights" it is a *fine-tune*, as with
 Megatron's `--finetune`. Otherwise it also takes the *position*, which is the step and the place in the data.
 `data.order` is "native" for mxla's own shuffle, or "megatron" for exactly Megatron's order of samples.
@@ -18,7 +21,7 @@ from typing import Any, NamedTuple
 
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel
-from mxla.checkpoint.tokenizer import readable_tokenizer, tokenizer_for
+from mxla.checkpoint.tokenizer import saved_tokenizer_if_readable, tokenizer_for
 from mxla.config import Config, schedules
 from mxla.data.sampling.datasets import DataSplits
 from mxla.data.sampling.splits import open_splits
@@ -30,14 +33,14 @@ from mxla.models.table import sample_builder
 from mxla.models.tokenization import IfLarger, resolve_with_tokenizer
 from mxla.training import inheritance, resume
 from mxla.training.extending import without_a_jump
-from mxla.training.fine_tuning import learning_chat_tokens
+from mxla.training.fine_tuning import unfreeze_untrained_tokens
 
 # These bound the `train.seq_len` that is fitted to a fine-tune's data.
 _LENGTH_STEP = 64  # A fitted length is a multiple of this.
 _LONGEST_FOR_TEXT = 8192  # Text can be cut anywhere, and so need not pay for a context of millions.
 _USUAL_FOR_TEXT = 1024
 _ENOUGH_STEPS = 100  # Rows are kept small enough for the data to last this many steps.
-# From this fitted length on, the default microbatch is one row. `inheritance.py` keeps exactly that 1 on a resume.
+# From this fitted length on, the default microbatch is one row, to save memory.
 _ONE_ROW_AT_A_TIME = 4096
 _log = logging.getLogger(__name__)
 
@@ -51,7 +54,14 @@ class Resolved(NamedTuple):
 
 
 def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
-    """Fills in inherited settings, the vocabulary, a fine-tune's defaults and `train.steps`.
+    """Fills in the settings that the user has not given. In order, they are:
+
+    1. From the saved model: for a resume, its length, schedules and data settings. For a new run, its `train.seq_len`
+       and, with its position, its `optimizer.*`, batch size and length.
+    2. From the tokenizer: `model.vocab_size` and the ids of special tokens.
+    3. From a fine-tune's data: `train.seq_len`, `train.epochs`, `data.pack_tokens` and `lora.unfrozen`.
+    4. `train.steps`, from `train.epochs` or `train.tokens`.
+    5. From `train.steps`: a fine-tune's learning rate, weight decay and warm-up.
 
     `saved_model` is the checkpoint that the run `resumes`, or else the model that it starts from, if any.
     `reads_files` is false if the user gives the batches.
@@ -64,7 +74,7 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
         config = _with_starting_models_defaults(config, saved_model, given)
 
     # The starting model's tokenizer is passed on even if the user gives the batches.
-    inherits_tokenizer = bool(config.checkpoint.start_from and readable_tokenizer(saved_model))
+    inherits_tokenizer = bool(config.checkpoint.start_from and saved_tokenizer_if_readable(saved_model))
     tokenizer = None
     if reads_files or config.model.vocab_size is None or inherits_tokenizer:
         tokenizer = tokenizer_for(config, saved_model, may_extend=not resumes)
@@ -82,17 +92,17 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
     splits = open_data() if open_data and (fine_tunes or config.train.epochs) else None
     if saved_model and fine_tunes and tokenizer and splits:
         if "train.seq_len" not in given:
-            # Resolving the vocabulary also fills in what depends on the length, so it is done again.
+            # This is resolved again, because `model.max_positions` defaults to the sequence length.
             fitted = without_vocabulary.override(_fitted_length(config, saved_model, splits))
             config = resolve_with_tokenizer(fitted, tokenizer, if_larger=if_larger)
         config = _with_fine_tuning_defaults(config, saved_model, tokenizer, splits, given)
 
     config = _with_steps(config, splits, resume.counters(None if fine_tunes else saved_model, resumes=resumes))
     if saved_model and fine_tunes:
-        has_end = reads_files or inheritance.has_length(given)
+        has_end = reads_files or inheritance.has_length(given)  # A warm-up is a share of the run's length.
         config = config.override(inheritance.fine_tuning_rates(config, saved_model, given, warms_up=has_end))
     elif isinstance(saved_model, Checkpoint) and not resumes:
-        # The schedules keep the starting run's ends, if the learning rate or the weight decay would otherwise jump.
+        # If a new length would make the learning rate or the weight decay jump, they keep the starting run's schedule.
         config = without_a_jump(saved_model, config, given)
     return Resolved(config, tokenizer, open_data)
 
@@ -105,14 +115,17 @@ def _training_streams(splits: DataSplits) -> list[Stream]:
 def _with_fine_tuning_defaults(
     config: Config, saved_model: SavedModel, tokenizer: Tokenizer, splits: DataSplits, given: Mapping[str, Any]
 ) -> Config:
-    """Fills in what a fine-tune's data decides: the number of epochs, the packing, and what LoRA must unfreeze."""
+    """Fills in `train.epochs`, `data.pack_tokens` and `lora.unfrozen` from a fine-tune's data.
+
+    The last makes LoRA train the embedding too, if the replies have special tokens that the model has never learned.
+    """
     streams = _training_streams(splits)
     if not inheritance.has_length(given):
         is_supervised = all(stream.supervised for stream in streams)
         config = config.override({"train.epochs": 3 if is_supervised else 1})
     if "data.pack_tokens" not in given:
         config = config.override(_lighter_packing(config, saved_model, streams))
-    return learning_chat_tokens(config, saved_model, tokenizer, streams, given)
+    return unfreeze_untrained_tokens(config, saved_model, tokenizer, streams, given)
 
 
 def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> DataSplits:
@@ -147,6 +160,7 @@ def _with_starting_models_defaults(config: Config, saved_model: SavedModel, give
 
 def length_for(needed: int, config: Config, saved_model: SavedModel) -> int:
     """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's longest if less."""
+    # A model with learned positions has a hard limit. Any other only has the context length that its maker states.
     max_length = config.model.max_positions or saved_model.export_metadata.context
     # Context parallelism cuts a sequence into two chunks per rank, and sequence parallelism splits it further.
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
@@ -160,16 +174,22 @@ def _shares_sources(config: Config, saved_model: SavedModel) -> bool:
     return isinstance(saved_model, Checkpoint) and bool(set(config.data.paths) & set(saved_model.config.data.paths))
 
 
-def _has_read_text(saved_model: SavedModel) -> bool:
-    """Whether `saved_model` is a run whose `train.seq_len` was chosen for running text, and not fitted to examples."""
+def _length_suits_text(saved_model: SavedModel) -> bool:
+    """Whether the saved model's `train.seq_len` may be kept for running text.
+
+    That holds for any mxla run but one that is known to be a fine-tune on examples alone, whose length was fitted to
+    those. It does not hold for an imported model, whose length is only a default.
+    """
     if not isinstance(saved_model, Checkpoint):
         return False
     data_record = saved_model.record["data"]
     order = data_record.get("order") if data_record else None
     if not (order and saved_model.config.checkpoint.start_from):
         return True  # Only a fine-tune has its length fitted, and only the native order records what its rows were.
-    # `starts` has each source's position when that run began. Its `window` is a row's length, or None for examples.
-    return any(start["window"] for start in order["phases"][0]["starts"])
+    # The record has a "phase" for each blend of sources that the run used, with each source's position at its start.
+    first_positions = order["phases"][0]["starts"]
+    # A position's "window" is the length into which its source's text was cut, or None if the source has examples.
+    return any(position["window"] for position in first_positions)
 
 
 def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
@@ -189,16 +209,18 @@ def _text_length(config: Config, source_tokens: Sequence[int]) -> int:
 def _fitted_length(config: Config, saved_model: SavedModel, splits: DataSplits) -> dict[str, int]:
     """Returns the settings of a sequence length in which every example fits, up to the model's context.
 
-    The result is empty if the starting model's length stays. That is so if the length is enough, and either the
-    starting run read one of these sources, or there is plain text for which the length need not be fitted again.
+    The result is empty if every example fits the starting model's length and there is a reason to keep it:
+
+    - the starting run read one of these sources, and its place in them holds only for rows of the same length; or
+    - there is plain text, and the length already suits text.
     """
     builder = sample_builder(config)
     needed = max(builder.longest_example(data_source.stream) for split in splits for data_source in split)
     text_sizes = [len(stream) for stream in _training_streams(splits) if not stream.supervised]
-    keeps_length = _shares_sources(config, saved_model)  # A position in a source holds only for the same rows.
+    keeps_length = _shares_sources(config, saved_model)
     if text_sizes and not keeps_length:
         # The length suits text already, or the model is a BERT, a T5 or a RETRO, which keep theirs for text.
-        keeps_length = _has_read_text(saved_model) or not builder.fits_length_to_text
+        keeps_length = _length_suits_text(saved_model) or not builder.fits_length_to_text
     if keeps_length and needed <= config.train.seq_len:
         return {}
     if text_sizes and not keeps_length:
@@ -212,6 +234,7 @@ def _fitted_length(config: Config, saved_model: SavedModel, splits: DataSplits) 
 def _lighter_packing(config: Config, saved_model: SavedModel, streams: Sequence[Stream]) -> dict[str, int | None]:
     """Returns a `data.pack_tokens` that fills rows less, if full rows would use up the examples in too few steps."""
     # `data.pack_tokens` is the most tokens of examples that are packed into one row.
+    # Some kinds of model, such as one that reads images, have examples that cannot share a row.
     if not config.data.packing or not sample_builder(config).packs_all_examples:
         return {}
     if _shares_sources(config, saved_model):  # Only with the same rows does the position in the source still hold.

@@ -3,6 +3,8 @@
 It corresponds to Megatron's `load_checkpoint`. A run *resumes* from its own checkpoint. A new run may instead *take
 over* another's position, which is its step and its count of consumed samples: see `warm_start`. The `Store` holds the
 run's checkpoints, and a checkpoint's `record` is its JSON metadata.
+
+A `SavedModel` is a model on disk in any format. Only one in mxla's own format is also a `Checkpoint`.
 """
 
 import logging
@@ -133,6 +135,7 @@ def warn_of_unused_changes(checkpoint: Checkpoint, config: Config) -> None:
 
 def restore_data_position(datasets: Datasets, checkpoint: Checkpoint) -> None:
     """Makes the blend of data sources go on reading each source from where the checkpoint left it."""
+    # Only mxla's native order has `blends`, whose saved state is "order". Megatron's follows from the sample count.
     if datasets.blends and (saved := checkpoint.record["data"]):
         datasets.blends.resume(saved.get("order"), checkpoint.config.data.weights, checkpoint.record["samples"])
 
@@ -154,7 +157,11 @@ def data_change(checkpoint: Checkpoint, data_record: DataRecord | None) -> str |
 
 
 def _is_forbidden(name: str, old: Any, new: Any, config: Config) -> bool:
-    """Whether a resume must refuse this change of one setting, according to the setting's `OnResume` marker."""
+    """Whether a resume must refuse this change of one setting, according to the setting's `OnResume` marker.
+
+    Each setting declares its marker in its type. "Fixed" forbids a change. "Inherited" only says that a resume takes
+    the checkpoint's value if the user gives none.
+    """
     match resume_rule(name):
         case OnResume.FREE | OnResume.INHERITED | OnResume.INHERITED_IF_FINE_TUNING_DEFAULT:
             return False
@@ -165,7 +172,7 @@ def _is_forbidden(name: str, old: Any, new: Any, config: Config) -> bool:
         case OnResume.INHERITED_AND_FIXED_IN_MEGATRON_ORDER:
             return config.data.order == "megatron"
         case OnResume.INHERITED_AND_FIXED_IF_TRUNCATING:
-            return "truncate" in (old, new)
+            return "truncate" in (old, new)  # `data.overlong`, which decides whether a long example is cut.
         case OnResume.FIXED | OnResume.INHERITED_AND_FIXED | OnResume.FIXED_AND_INHERITED_WITH_LORA | None:
             return True
 
@@ -230,6 +237,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     state = train_step.state_manager.from_params(master_weights, optimizer_state=None)
     state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 
+    # A `ParamSpec` describes one array of stacked layers, and its `names` are those layers' names in a checkpoint.
     history_specs = sharded_model.fp8_meta(sharded_model.param_specs)
     scale_names = {name for spec in history_specs.values() for name in spec.names if name} | abstract.loss_scale.keys()
     old_scaling = checkpoint.config.precision.loss_scale
@@ -246,13 +254,16 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
 
 
 def warm_start(saved_model: SavedModel, train_step: TrainStep) -> TrainState:
-    """Returns the state of a new run that takes over another's position, and perhaps its optimizer state too."""
+    """Returns the weights, and perhaps the optimizer state, of a new run that takes over another's position.
+
+    The position itself comes from `counters`.
+    """
     config = train_step.config
     sharded_model = train_step.sharded_model
     progress = saved_model.progress
     if progress is None:
         raise InputError(f"{saved_model.path} holds only weights: set checkpoint.take_over=weights.")
-    progress.require_fit(config.train, saved_model.path)
+    progress.require_same_batch_sizes(config.train, saved_model.path)
     takes_optimizer = config.checkpoint.take_over == "optimizer"
     masters = place(progress.masters() if takes_optimizer else saved_model.weights(), sharded_model, saved_model.path)
     moments = progress.moments() if takes_optimizer else None

@@ -7,7 +7,7 @@ import pytest
 from mxla import Config, InputError
 from mxla.config.blocks.spec import BlockSpec
 from mxla.config.root import presets
-from mxla.config.vocabulary import resolve_vocabulary
+from mxla.config.vocabulary import resolve_model_sizes
 from mxla.models.building import architecture_of
 from mxla.training.train_step import TrainStep
 
@@ -33,13 +33,13 @@ PARAMETERS = {
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_a_preset_builds_with_the_published_size(name):
-    config = resolve_vocabulary(Config.load(name), 257)
+    config = resolve_model_sizes(Config.load(name), 257)
     assert TrainStep(config, jax.devices()).sharded_model.parameters == PARAMETERS[name]
 
 
 @pytest.mark.parametrize("name", [name for name in presets() if name not in PARAMETERS])
 def test_any_other_preset_builds_with_the_size_that_its_specs_count(name):
-    config = resolve_vocabulary(Config.load(name), 257)
+    config = resolve_model_sizes(Config.load(name), 257)
     step = TrainStep(config, jax.devices())
     assert step.sharded_model.parameters == counted_parameters(architecture_of(config.model, step.layout))
 
@@ -55,7 +55,7 @@ def counted_parameters(architecture):
 
 @pytest.mark.parametrize("name", presets())
 def test_a_preset_survives_yaml(name, tmp_path):
-    config = resolve_vocabulary(Config.load(name), 257)
+    config = resolve_model_sizes(Config.load(name), 257)
     (tmp_path / "c.yaml").write_text(config.to_yaml())
     assert Config.load(tmp_path / "c.yaml") == config
 

@@ -14,7 +14,7 @@ import mxla
 from mxla import InputError
 from mxla.config.run import DataConfig
 from mxla.data.tokenizers.loading import load_tokenizer
-from mxla.data.tokenizers.tokenizer import restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
 from tests.data.files import TEXTS, as_lines, byte_pairs, prepared, save, save_words, write
 from tests.support import small
 

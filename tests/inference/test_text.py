@@ -8,7 +8,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, token_text
 from tests.data.files import byte_pairs
 

@@ -7,7 +7,7 @@ from benchmarks import experts, mamba, scaled
 from benchmarks.step_sizes import SIZES
 from mxla import Config
 from mxla.config.root import presets
-from mxla.config.vocabulary import resolve_vocabulary
+from mxla.config.vocabulary import resolve_model_sizes
 from mxla.kernels.moe.hopper_products import TILE
 from mxla.models.kernel_shapes import CallInput, model_kernel_shapes, paged_shapes
 from mxla.sharding.layout import make_layout
@@ -21,7 +21,7 @@ def _runs():
     runs += [(preset, *case) for preset, case in scaled.CASES.items()]
     runs.append(("mixtral-8x7b", 32, {"parallel": {"fsdp": 32, "expert": 8}}))
     for preset, gpus, overrides in runs:
-        config = resolve_vocabulary(Config.load(preset, overrides), 257)
+        config = resolve_model_sizes(Config.load(preset, overrides), 257)
         layout = make_layout(config, gpus, gpu=True)
         micro, length = micro_batch_size(config, layout), config.train.seq_len
         problems = model_kernel_shapes(

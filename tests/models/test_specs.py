@@ -13,7 +13,7 @@ from mxla.config.blocks.layers import SPECS, distinct_specs, kv_cache_tokens, la
 from mxla.config.blocks.spec import BlockSpec
 from mxla.config.hybrid import BLOCK_NAMES
 from mxla.config.root import presets
-from mxla.config.vocabulary import resolve_vocabulary
+from mxla.config.vocabulary import resolve_model_sizes
 from mxla.layers.table import BLOCKS
 from mxla.models.building import architecture_of
 from mxla.sharding.layout import Layout
@@ -59,7 +59,7 @@ def stated_params(build: functools.partial):
 @pytest.mark.parametrize("case", CASES)
 def test_a_spec_has_the_parameters_of_its_module(case):
     preset, settings = CASES[case]
-    model = resolve_vocabulary(Config.load(preset, {"model": settings}), 257).model
+    model = resolve_model_sizes(Config.load(preset, {"model": settings}), 257).model
     for build in builders_of(model):
         assert stated_params(build) == built_params(build), build.func
 

@@ -18,7 +18,7 @@ from mxla.checkpoint.source import weight_shapes
 from mxla.cluster.gpus import GPUS
 from mxla.config.root import presets
 from mxla.config.schedules import run_samples
-from mxla.config.vocabulary import resolve_vocabulary
+from mxla.config.vocabulary import resolve_model_sizes
 from mxla.formats.huggingface.configs import write_model
 from mxla.formats.huggingface.matching import match_architecture
 from mxla.planning import auto_layout
@@ -53,7 +53,7 @@ def test_parameters_are_those_of_transformers(preset):
     import torch
     import transformers
 
-    config = resolve_vocabulary(Config.load(preset), 257)
+    config = resolve_model_sizes(Config.load(preset), 257)
     found = match_architecture(config.model, None)
     fields = write_model(found.model, found.model_type)
     with torch.device("meta"):
@@ -74,7 +74,7 @@ def test_parameters_are_those_of_the_built_model(switches, data):
         {"moe": {"shared_width": 6, "shared_gate": True, "width": 10}},
     ]
     layers = [{"model": x} for x in ({"moe.experts": 3}, switches, *(x for x in parts if data.draw(st.booleans())))]
-    model = resolve_vocabulary(small(*layers), 257).model
+    model = resolve_model_sizes(small(*layers), 257).model
     assert Shapes(model, 1).parameters == built_parameters(model)
 
 

@@ -45,7 +45,8 @@ from mxla.data.store.record import (
     read_record,
     require_replaceable,
 )
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
 _VERSION = 1  # Raise it when the same files and settings come to give other tokens.

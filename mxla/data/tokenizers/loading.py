@@ -25,7 +25,8 @@ from mxla.config.run import DataConfig
 from mxla.data.hub import download
 from mxla.data.tokenizers import vocabularies
 from mxla.data.tokenizers.chat_templates import TEMPLATE_FILES, read_templates, with_chosen_template
-from mxla.data.tokenizers.tokenizer import Tokenizer, TokenizerDescription, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer, TokenizerDescription
 from mxla.data.tokenizers.vocabularies import CONTRACTION, GENERIC, LEAD, QWEN, SPACES
 from mxla.errors import InputError
 

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
 IMAGE = "<image>"

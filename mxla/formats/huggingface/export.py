@@ -20,7 +20,8 @@ from mxla.checkpoint.source import SavedModel, Weights
 from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.data.tokenizers.export import splits_as_qwen, tokenizer_files
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.exporting import atomic_directory, cast_weights, write_files
 from mxla.formats.huggingface.architecture import MTP_COPY_NAMES, HfArchitecture

@@ -24,7 +24,8 @@ from mxla.checkpoint.source import SavedModel, Weights
 from mxla.config import Config
 from mxla.config.model import ModelConfig
 from mxla.data.tokenizers.export import tokenizer_files
-from mxla.data.tokenizers.tokenizer import Tokenizer, restore_tokenizer
+from mxla.data.tokenizers.restoring import restore_tokenizer
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.exporting import atomic_directory, cast_weights, write_files
 from mxla.formats.huggingface.matching import differences, equivalent_weights

@@ -22,7 +22,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.requests import OutputDelta, Request, Sampling, Token
 from mxla.inference.sampling import MAX_TOP_LOGPROBS
 from mxla.inference.server.bodies import Body, ServedModel, StrictModel, sequence_seed
-from mxla.inference.server.refusals import check_conversation, check_request
+from mxla.inference.server.refusals import check_chat_size, check_conversation
 from mxla.inference.text import REPLACEMENT_CHARACTER, text_segments, token_text
 
 type Json = dict[str, Any]
@@ -280,7 +280,7 @@ class ChatBody(OpenAiBody):
         """Checks the conversation's size, applies the chat template, and returns `n` engine requests."""
         variables = self.chat_template_kwargs
         served.check_messages(len(self.messages))
-        check_request(self.messages, variables)
+        check_chat_size(self.messages, variables)
         ids, end_tokens = served.prompts.of_chat(self.messages, variables, served.check_length, check_conversation)
         requested = self.max_completion_tokens if self.max_tokens is None else self.max_tokens
         max_tokens = served.max_tokens(ids, requested, default=served.context)

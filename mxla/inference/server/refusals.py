@@ -42,7 +42,7 @@ class RefusalError(Exception):
         self.body: dict[str, Any] = {"error": {"message": message, "type": error_type, "param": param, "code": code}}
 
 
-def check_request(messages: list[Any], variables: dict[str, Any] | None) -> None:
+def check_chat_size(messages: list[Any], variables: dict[str, Any] | None) -> None:
     """Refuses a chat's messages and `chat_template_kwargs` (`variables`) if they are too large as they were sent."""
     _require_at_most(_MAX_ENTRIES, len(messages), "messages")
     _check_json_values([messages, variables])

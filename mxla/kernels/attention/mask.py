@@ -46,6 +46,7 @@ def make_mask(
 ) -> Mask:
     """Returns the mask in which a query sees the keys of its own document that are fewer than `window` places away.
 
+    If `causal`, it sees no later key.
     A document is a run of equal ids: an id that comes back later starts another document.
     """
     position_BS = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length))
