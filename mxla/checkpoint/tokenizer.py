@@ -4,6 +4,8 @@ The `source` is the saved model: a run's checkpoint, or an imported Hugging Face
 its tokenizer as a *description*, which is the whole tokenizer as one JSON object and is called `saved` here. A
 tokenizer `accepts` another's `fingerprint` if that one's ids mean the same in it. Given a description as its second
 argument, `load_tokenizer` builds from that and does not read the tokenizer's files.
+
+A `SavedModel` is a model on disk in any format. Only one in mxla's own format is also a `Checkpoint`.
 """
 
 import logging

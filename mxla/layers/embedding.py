@@ -4,6 +4,9 @@ Its counterpart is Megatron's `LanguageModelEmbedding`. A block takes and return
 `hidden` is the residual stream. Its `context` has the microbatch's `inputs`, the random `key`, and the `layout` of
 parallel sizes. A spec holds a block's sizes and options. `sp_shard` takes this device's tokens from whole sequences,
 under context and sequence parallelism.
+
+Array names end in their dimensions: B batch, S sequence and D the model's width. Between blocks, S is only this
+device's part of the sequence.
 """
 
 import dataclasses

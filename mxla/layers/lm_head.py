@@ -2,8 +2,8 @@
 
 A block takes and returns the *carry*, a dictionary whose `hidden` is the residual stream. Its `context` has the mode,
 the microbatch's `inputs` and the `layout` of parallel sizes. The vocabulary table is the head's own or, with tied
-embeddings, the embedding's. In array names, W is the padded vocabulary, of which each tensor-parallel rank holds a
-part.
+embeddings, the embedding's. In array names, B is batch, S sequence, D the model's width, and W the padded
+vocabulary, of which each tensor-parallel rank holds a part.
 
 `LmHeadSpec.params` must list this block's weights. The objective and the train step read the statistics `loss_sum` and
 `right_answers` by those names.

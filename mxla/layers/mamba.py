@@ -5,6 +5,8 @@ adds the residual, around `branch` for whole sequences or around `decode` in gen
 
 In array names, B is the batch, S the sequence, D the hidden size, H heads, G groups of heads that share the scan's B
 and C, F a group's features, R the heads of a group, P a head's channels and N the size of the state.
+
+`save_matmul_output` only marks a value, so that selective activation recomputation keeps it.
 """
 
 import math

@@ -10,6 +10,8 @@ The attributes' names, such as `kv_down`, are the weights' names in checkpoints 
 
 A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
 chosen kernels.
+
+`save_matmul_output` only marks a value, so that selective activation recomputation keeps it.
 """
 
 from typing import NamedTuple
@@ -109,6 +111,7 @@ class LatentAttention(SelfAttention):
         """
         q_nope_BSHN, q_rope_BSHP, latent_BSL, k_rope_BS1P = self._project(x_BSD, context)
         key_up_LHN, value_up_LHV = jnp.split(self.kv_up.weight[...], [self.spec.nope_dim], axis=-1)
+        # Here K is L + P.
         q_BSHK = jnp.concatenate([jnp.einsum("bshn,lhn->bshl", q_nope_BSHN, key_up_LHN), q_rope_BSHP], axis=-1)
         k_BS1K = jnp.concatenate([latent_BSL[:, :, None], k_rope_BS1P], axis=-1)
         # `Pages` without values makes the kernel take the keys' first L channels as the values, so the latent is first.

@@ -1,8 +1,9 @@
 """The dense MLP block, plain or gated, and the table of activation functions.
 
 `FeedForward` corresponds to Megatron's `MLP`, with `up` as `linear_fc1` and `down` as `linear_fc2`. `Mlp` adds the
-input norm and the residual sum. A spec holds a module's sizes and settings. It also states the shapes of the weights
-that are built here, so change both together. In array names, D is the model's width and F the MLP's hidden size.
+input norm and the residual sum. A spec holds a module's sizes and settings. The spec also states the shapes of the
+weights that are built here, so change both together. In array names, B is batch, S sequence, D the model's width and F
+the MLP's hidden size.
 
 A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
 chosen kernels.
@@ -69,7 +70,7 @@ class FeedForward(nnx.Module):
             spec.width, features, split=len(features) - 1, bias=spec.bias, std=spec.init_std, rngs=rngs
         )
         if spec.gated:
-            # Tells the Muon optimizer that this is two matrices: along dimension 1, the value begins at index 1.
+            # Tells the Muon optimizer that this is two matrices. `fused` is a dimension, and the indices that cut it.
             self.up.weight.set_metadata(fused=(1, range(1, 2)))
         self.down = RowLinear(ffn_dim, spec.width, bias=spec.bias, std=spec.output_std, rngs=rngs)
 

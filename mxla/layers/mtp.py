@@ -4,6 +4,8 @@ It corresponds to Megatron's `MultiTokenPredictionLayer`. One depth is an `MtpIn
 an `MtpHead`. Each block maps the *carry*, a dictionary whose `hidden` is the residual stream, to the next carry.
 `context.inputs` is the microbatch. A block's `shares` names the modules that it borrows through `context.shared`: here
 the token embedding or the LM head's table.
+
+Array names end in their dimensions: B batch, S sequence and D the model's width.
 """
 
 import jax.numpy as jnp

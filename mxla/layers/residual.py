@@ -3,6 +3,9 @@
 A block is one sublayer, such as attention or an MLP. It maps the *carry*, a dictionary whose `hidden` is the residual
 stream, to the next carry. Its *spec* is its frozen settings. The `Context` holds all else that a call needs: the
 microbatch, the mode, the random key, the parallel layout and any KV cache.
+
+Array names end in their dimensions: B batch, S sequence and D the model's width. Between blocks, S is only this
+device's part of the sequence.
 """
 
 import functools

@@ -6,6 +6,8 @@ that the job loads, in mxla's, Megatron's or Hugging Face's format. Its `progres
 and optimizer), or None if it has only weights.
 
 mxla never writes among Megatron's checkpoints. If --save holds any, the run folder is its sibling `SAVE-mxla`.
+
+A `SavedModel` is a model on disk in any format. Only one in mxla's own format is also a `Checkpoint`.
 """
 
 import dataclasses

@@ -7,6 +7,8 @@ pass on a *carry*, the dictionary that holds the hidden states. A *family* is a 
 A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
 chosen kernels. `check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the
 collectives are written by hand.
+
+Array names end in their dimensions: B batch, S sequence and D the model's width.
 """
 
 import fnmatch

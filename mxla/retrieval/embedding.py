@@ -3,6 +3,8 @@
 `mxla data retrieve` (`database.py`) uses it to prepare training data, as Megatron's Retro preprocessing does, and
 generation searches a `Database`. A chunk is a fixed number of tokens of one document, and its continuation is the next
 chunk. A `prefix` is the path of token files without .bin and .idx, beside which the FAISS index lies.
+
+Array names end in their dimensions: B batch, S sequence and D the model's width.
 """
 
 import itertools

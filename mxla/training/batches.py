@@ -3,7 +3,8 @@
 Training and evaluation pass their batches through here before the compiled step, much as in Megatron's `get_batch`.
 A batch is a dictionary of NumPy arrays (its fields), with one row per sample. The *objective* is the loss, and owns
 fields such as `labels` and `loss_mask`. A *target* is a label that the loss mask counts. The *family* is the kind of
-model, such as BERT or T5, which may take further inputs. In array names, M is microbatches.
+model, such as BERT or T5, which may take further inputs. In array names, M is microbatches, B rows and S
+sequence.
 """
 
 from collections.abc import Mapping

@@ -4,6 +4,8 @@ Throughout, `given` holds the settings that the user has set, by dotted name. Th
 A *resume* is a run's restart from its own checkpoint. A setting's *marker* is the `OnResume` value in its type, which
 `resume_rule` looks up: "inherited" means that a resume takes the checkpoint's value if the user gives none.
 A new run "takes over a position" if `checkpoint.take_over` makes it go on from another run's step and sample count.
+
+A `SavedModel` is a model on disk in any format. Only one in mxla's own format is also a `Checkpoint`.
 """
 
 import math

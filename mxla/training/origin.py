@@ -3,6 +3,8 @@
 A source is one of `data.paths`. If the origin is a run that has read some of the same sources, each of those goes on
 after the origin's last sample. How depends on `data.order`. The `native` order, mxla's own shuffle, keeps a position
 for each source. The `megatron` order does not, so there a run that would repeat samples can only be refused.
+
+A `SavedModel` is a model on disk in any format. Only one in mxla's own format is also a `Checkpoint`.
 """
 
 import logging

@@ -2,6 +2,8 @@
 
 This is the work of `mxla eval`. A *source* is one data path, a `Stream` is a source's tokens, and the model's
 `SampleBuilder` cuts a stream into rows. `given` holds the settings from the command line, by dotted name.
+
+A `SavedModel` is a model on disk in any format. Only one in mxla's own format is also a `Checkpoint`.
 """
 
 import functools

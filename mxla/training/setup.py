@@ -5,6 +5,8 @@ The cheap checks come first, so that a mistake is refused before the data is ind
 `set_up` covers what Megatron's `initialize_megatron`, `setup_model_and_optimizer` and dataset building do. A *job* is
 the processes that train together now, and a *run* is a training run with its folder, which several jobs may continue.
 The *origin* is the saved model that the weights come from. `timer.end(name)` closes a phase of the start-up's timing.
+
+A `SavedModel` is a model on disk in any format. Only one in mxla's own format is also a `Checkpoint`.
 """
 
 import functools

@@ -31,6 +31,7 @@ class BertSampleBuilder(MaskedSampleBuilder):
         return room_for_text(self.config, "train.seq_len", self.config.train.seq_len, reserved=3)
 
     def masker(self, tokenizer: Tokenizer) -> Masker:
+        """Returns the function that turns a sample's sentences into its masked tokens and labels."""
         return BertMasker(self.config, tokenizer, self.room())
 
     def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
@@ -49,7 +50,7 @@ class BertSampleBuilder(MaskedSampleBuilder):
             seen = tokenizer.decode([int(tokens[position]) for position in positions], special=True)
             hidden = tokenizer.decode([int(labels[position]) for position in positions], special=True)
             parts.append(f"{seen}⟦{hidden}⟧" if masked else seen)
-        separator = " " if tokenizer.vocabulary else ""
+        separator = " " if tokenizer.vocabulary else ""  # Only a tokenizer of bytes, which has none, keeps spaces.
         return [printable(separator.join(parts))]
 
 
@@ -93,6 +94,7 @@ class BertMasker(Masker):
             text += [*second, self._sep]
         tokens = np.array(text)
         loss_mask = np.zeros(len(text), bool)
+        # `_spans` draws the positions to predict, in whole words. Their number is at most a share of `target`.
         for position in itertools.chain.from_iterable(self._spans(text, target, rng)):
             loss_mask[position] = True
             if rng.random() < 0.8:
@@ -104,4 +106,5 @@ class BertMasker(Masker):
         extra_inputs = {"token_types": ((positions >= len(first) + 2) & (positions < len(text))).astype(np.int32)}
         if self.pairs:
             extra_inputs |= {"swapped": np.array(swapped), "order_mask": np.array(paired)}
+        # The loader pads the tokens to `train.seq_len`. `ends` marks the ends of documents, of which there are none.
         return Sample(tokens, np.array(text), loss_mask, ends=np.zeros_like(loss_mask), extra_inputs=extra_inputs)

@@ -3,6 +3,8 @@
 It corresponds to Megatron's `T5Model`. The model is described as an `Architecture`: the list of its blocks (embedding,
 attention, MLP and so on), from which the runtime builds and shards the weights. `model` holds the model's settings,
 and `layout` the sizes of the parallelisms. A batch's `tokens` are the decoder's, and `encoder_tokens` the encoder's.
+
+Array names end in their dimensions: B batch and S sequence.
 """
 
 import functools

@@ -3,6 +3,8 @@
 Megatron's counterpart is `pretrain_t5.py`. `tokens` and `train.seq_len` are the decoder's, and `encoder_tokens` and
 `model.encoder.seq_len` the encoder's. *Sentinels* are the tokens `<extra_id_N>` that stand for the masked spans.
 `data.order` says how the samples are made: in mxla's own way (`native`), or exactly as by Megatron (`megatron`).
+
+Array names end in their dimensions: B batch and S sequence.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
