@@ -89,7 +89,8 @@ def is_block_name(word: str) -> bool:
 def expand_pattern(pattern: str, layers: int) -> list[str]:
     """Returns the name of each block, with the pattern repeated to fill `layers`.
 
-    Commas or spaces set a registered block's name apart from the letters, as in `M*,mine,-`.
+    Commas or spaces set a registered block's name apart from the letters, as in `M*,mine,-`. Whether it is
+    registered is not checked. An unknown letter, or a pattern whose length does not divide `layers`, is a `ValueError`.
     """
     words: list[str] = []  # One for each block: a letter or a name.
     for token in re.findall(r"[^,\s]+", pattern):

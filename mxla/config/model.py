@@ -286,7 +286,9 @@ class ModelConfig(Section):
     def architecture_settings(self) -> dict[str, Any]:
         """Returns the settings that decide what given weights compute, with their defaults filled in.
 
-        The names are dotted, and relative to `model`. Two ways to write the same architecture give the same result.
+        The names are dotted, and relative to `model`. Settings of a kind of block that the model lacks are left out.
+        Two ways to write the same architecture give the same result, except that an unset `attention_scale` stays None,
+        as do the settings that come from the tokenizer or the sequence length, such as `vocab_size`.
         """
         sections = {"rotary", "latent", "moe", "mamba", *FAMILY_NAMES}
         ratios = {"attention_ratio", "mlp_ratio"}  # `pattern` stands for them below.

@@ -181,7 +181,11 @@ class Config(Section):
 
     @classmethod
     def from_settings(cls, *layers: Overrides) -> Self:
-        """Builds a config from several sets of overrides, laid over each other so that later ones win."""
+        """Builds a config from several sets of overrides, laid over each other so that later ones win.
+
+        A later `train.steps`, `train.epochs` or `train.tokens` replaces an earlier one of any of the three. An unknown
+        name or an invalid value raises `InputError`.
+        """
         tree: dict[str, Any] = {}
         for overrides in map(parse_overrides, layers):
             _merge_overrides(tree, overrides)
@@ -268,7 +272,11 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    """Returns overrides by dotted name. Text stays text until its setting's type converts it."""
+    """Returns overrides by dotted name, without checking that the names are settings.
+
+    In `key=value`, only `null`, a list or a section's mapping is parsed, as YAML. Any other value stays text until its
+    setting's type converts it.
+    """
     if isinstance(overrides, Mapping):
         return flatten(overrides)
     if isinstance(overrides, str):

@@ -72,7 +72,10 @@ def batch_size(config: TrainConfig, samples: int) -> int:
 
 
 def run_samples(config: TrainConfig, steps: int | None = None) -> int:
-    """Returns the number of samples that the first `steps` steps consume. By default, that is the whole run."""
+    """Returns the number of samples that the first `steps` steps consume, with any batch size ramp-up.
+
+    The default is `train.steps`, so a run's length in epochs or tokens must have been converted to steps already.
+    """
     if steps is None:
         steps = config.steps
     ramp_steps = 0

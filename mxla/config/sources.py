@@ -36,7 +36,11 @@ def _settings_of(config: Config) -> dict[str, Any]:
 
 
 def user_set_keys(overrides: Overrides, *sources: ConfigSource) -> Collection[str]:
-    """Returns the dotted names of the settings that the user chose, as opposed to a preset or a default."""
+    """Returns the dotted names of the settings that the user chose, as opposed to a preset or a default.
+
+    They are those in `overrides` and in the `sources` that are YAML files. Of a `Config` object, all that was set in it
+    counts, even if it was loaded from a preset.
+    """
     keys = set(parse_overrides(overrides))
     for source in sources:
         if isinstance(source, Config):

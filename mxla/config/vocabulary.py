@@ -9,6 +9,8 @@ def resolve_model_sizes(config: Config, tokenizer_size: int | None, *, grow: boo
 
     `tokenizer_size` is None if there is no tokenizer. `model.vocab_size` then stays as it is, or becomes 1 if unset.
     A tokenizer that is larger than `model.vocab_size` is refused, unless the embedding may `grow` to fit it.
+    With learned positions, `model.max_positions` defaults to the longest sequence of the decoder or a text encoder,
+    and a smaller value is refused. Both refusals are an `InputError`.
     """
     model = config.model
     needed = 1 if tokenizer_size is None else tokenizer_size

@@ -27,8 +27,8 @@ def with_freezing_lora_and_fp8(
     """Returns the architecture with the config's frozen parts, LoRA adapters and FP8 matmuls applied.
 
     `target` describes the device to compile for. With `trains=False` all weights are frozen, and so are stored in the
-    compute dtype. `keeps_amax_history` says whether the caller keeps the amax history of delayed FP8 scaling. If it
-    does not, current scaling is used instead.
+    compute dtype. A model with LoRA ignores `trains`, and is built as for training. `keeps_amax_history` says whether
+    the caller keeps the amax history of delayed FP8 scaling. If it does not, current scaling is used instead.
     """
     precision = config.precision
     if config.lora or config.train.frozen or not trains:

@@ -43,6 +43,7 @@ def flops_by_layer(config: ModelConfig, length: int) -> tuple[list[float], float
     """Returns the FLOPs of each layer, an encoder's included, in the order in which they run.
 
     The second result is the FLOPs of all that follows the last layer. A pipeline's stages are balanced by the two.
+    Neither includes a ViT's patch embedding or its projector.
     """
     layers = [sum(spec.flops(length) for spec in layer) for layer in layer_specs(config)]
     if encoder := encoder_spec(config):
@@ -54,7 +55,7 @@ def flops_by_layer(config: ModelConfig, length: int) -> tuple[list[float], float
 
 
 def flops_per_token(config: ModelConfig, length: int) -> float:
-    """Counts all FLOPs of training on one token."""
+    """Counts the FLOPs of training all weights on one token. See `flops_correction` for LoRA and frozen weights."""
     layers, output = flops_by_layer(config, length)
     # `image_specs` are a vision-language model's blocks around the ViT's layers, such as the projector.
     return sum(layers) + output + sum(spec.flops(length) for spec in image_specs(config))

@@ -73,7 +73,11 @@ class Model(nnx.Module):
         return self._outputs(("logits",), inputs | others)["logits"]
 
     def activations(self, tokens: ArrayLike, names: str | Sequence[str] = "*", **inputs: ArrayLike) -> Arrays:
-        """Returns the output of each block whose name matches, such as `layers.*.mlp`, in order of execution."""
+        """Returns the output of each block whose name matches, such as `layers.*.mlp`, in order of execution.
+
+        An output is the residual stream after the block: the encoder's for an encoder's block, and for `head` the
+        hidden states after the final norm. `inputs` are those of `__call__`. A name with no match raises `InputError`.
+        """
         patterns = [names] if isinstance(names, str) else names
         known = self._sharded_model.block_names
         for pattern in patterns:

@@ -39,5 +39,5 @@ def sample_builder(config: Config) -> SampleBuilder:
 
 
 def is_same_family(first: ModelConfig, second: ModelConfig) -> bool:
-    """Whether two models have the same parts, so that neither has an encoder or a head that the other lacks."""
+    """Whether two models are of one family, such as both T5. Their sizes, blocks and optional heads may differ."""
     return first.family == second.family

@@ -18,7 +18,8 @@ type IfLarger = Literal["refuse", "grow", "keep"]
 def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """Returns the tokenizer with the special tokens that the model needs, appending those that it lacks.
 
-    With `data.order=megatron` they are the ones that Megatron adds, so that they get the same ids.
+    With `data.order=megatron`, BERT and T5 get the ones that Megatron adds, so that they have the same ids. A tokenizer
+    of bare ids (`numbers:N`) cannot take new tokens, so it raises `InputError` if any is needed.
     """
     names = model_family(config.model).special_tokens(config, tokenizer)
     return with_tokens(tokenizer, names, len(config.data.added_tokens))
@@ -26,6 +27,9 @@ def with_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
 
 def resolve_with_tokenizer(config: Config, tokenizer: Tokenizer | None, *, if_larger: IfLarger = "refuse") -> Config:
     """Fills in the model's settings that default to the tokenizer's size, a special token's id or the sequence length.
+
+    They are `vocab_size`, `max_positions`, T5's `encoder.start_token`, and `vision.image_token`. It also fills in
+    `vision.grid`, and raises `InputError` for a sequence that is longer than a given `max_positions`.
 
     `tokenizer` has been through `with_special_tokens`, or is None if there is none. `if_larger` says what to do if it
     has more ids than `model.vocab_size`: refuse it, grow the vocabulary, or keep the vocabulary, which is necessary for

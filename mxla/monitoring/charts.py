@@ -31,7 +31,9 @@ def short(value: float) -> str:
 
 def chart(title: str, rows: Sequence[Mapping[str, Any]], fields: Mapping[str, str]) -> Chart | None:
     """Charts metrics against the step. `rows` are lines of `metrics.jsonl`, and `fields` maps a metric to its label.
-    A field without values gets no line, and if none has values the result is None.
+
+    A field without values gets no line, and if none has values the result is None. A metric with a value for each
+    layer is drawn as its largest. A long line is thinned out, without losing its spikes.
     """
     series = {}
     for name, label in fields.items():

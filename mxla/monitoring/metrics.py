@@ -21,7 +21,11 @@ _RECENT_STEPS = 20
 
 
 def read_metrics(path: Path) -> list[MetricsRow]:
-    """Returns the file's rows, if it exists. A last row without a newline, which a killed run can leave, is skipped."""
+    """Returns the file's rows, or an empty list if it does not exist.
+
+    A last row without a newline, which a killed run can leave, is skipped. Any other line that is not JSON raises
+    `InputError`.
+    """
     if not path.exists():
         return []
     lines = path.read_text().split("\n")[:-1]
@@ -120,7 +124,10 @@ class Speedometer:
         return sum(step.tokens for step in self._recent) / len(self._recent) / self.recent_step_seconds
 
     def report(self) -> dict[str, float | None]:
-        """Returns the speed fields of a row of metrics, as means over the steps since the previous report."""
+        """Returns the speed fields of a row of metrics, as means over the steps since the previous report.
+
+        There must be at least one such step. `mfu` is None in float32, or on a device whose peak is not known.
+        """
         steps = self._unreported
         self._unreported = []
         seconds = sum(step.seconds for step in steps)

@@ -28,6 +28,8 @@ def profiling(folder: Path, group: ProcessGroup) -> Iterator[list[dict[str, floa
     Each rank's trace goes to `folder/rank-N`, and the merged timeline to `folder/timeline.json.gz`. The list that is
     yielded starts empty. After the block, on rank 0, it holds each rank's seconds by activity: compute, exposed
     communication, data wait and idle. All ranks must see the same `folder`, since rank 0 reads their spans from it.
+
+    An earlier trace in `folder/rank-N` is deleted. If the block raises, the list stays empty and nothing is merged.
     """
     rank_folder = folder / f"rank-{group.rank}"
     shutil.rmtree(rank_folder, ignore_errors=True)  # A resumed run may profile the same steps again.

@@ -51,7 +51,11 @@ def scalars(row: dict[str, Any]) -> dict[str, float]:
 
 @contextlib.contextmanager
 def open_sinks(config: Config, run: Path, steps_done: int) -> Iterator[list[Sink]]:
-    """Opens the sinks that the settings ask for. A resumed run continues its earlier charts from `steps_done`."""
+    """Opens the sinks that the settings ask for, and closes them after the `with` block.
+
+    A resumed run continues its earlier charts from `steps_done`. If Weights & Biases cannot start, it raises
+    `InputError`.
+    """
     sinks: list[Sink] = []
     with contextlib.ExitStack() as stack:
         if config.log.tensorboard:

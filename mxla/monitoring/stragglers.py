@@ -39,6 +39,7 @@ class Straggler(NamedTuple):
 class StragglerDetector:
     """Finds stragglers in all ranks' timings. Each is reported once, and again only if it has recovered in between.
 
+    `after_step` and `after_probe` are generators, which record their timings only if the caller iterates over them.
     `hosts` has each rank's site (data centre) and host name, for messages. It is empty if they are not known.
     """
 

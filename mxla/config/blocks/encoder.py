@@ -65,6 +65,7 @@ class EncoderSpec(BlockSpec):
         return params
 
     def flops(self, seq_len: int) -> float:
+        """Counts the FLOPs of one encoder token in one layer. `seq_len` is the encoder's own sequence length."""
         return sum(block.flops(seq_len) for block in self.blocks)
 
     def sharded_sizes(self) -> list[ShardedSize]:

@@ -63,7 +63,10 @@ def mtp_specs(model: ModelConfig) -> list[BlockSpec]:
 
 
 def trained_blocks(model: ModelConfig) -> list[ResidualSpec]:
-    """Returns the blocks of all layers that a training step runs, those of multi-token prediction included."""
+    """Returns the blocks of the `model.layers` layers and of the multi-token prediction layers, frozen or not.
+
+    The embedding, the heads and a separate encoder's layers are left out.
+    """
     layers = layer_specs(model)
     mtp_layers = [layers[-1]] * model.mtp_layers
     return [spec for layer in [*layers, *mtp_layers] for spec in layer]

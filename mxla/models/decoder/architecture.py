@@ -65,6 +65,7 @@ def decoder(
     def scan_groups(start: int, stop: int) -> Iterator[ScanGroup]:
         """Yields the scan groups of the layers from `start` to `stop`. A period is one repeat of a pattern."""
         part = layers[start:stop]
+        # FSDP all-gathers the weights of a whole period at once, so its periods have a lower cap.
         groups = periods(part, longest=LONGEST_FSDP_PERIOD) if layout.fsdp > 1 else periods(part)
         # For layers ABAB, the one group has a range for each position in the pattern: layers 0 and 2, then 1 and 3.
         for layers_by_position in groups:

@@ -18,7 +18,10 @@ from mxla.errors import InputError
 
 
 def room_for_text(config: Config, setting: str, length: int, *, reserved: int) -> int:
-    """Returns how many tokens of text fit in the `length` that `setting` gives, beside `reserved` special tokens."""
+    """Returns how many tokens of text fit in the `length` that `setting` gives, beside `reserved` special tokens.
+
+    It raises `InputError` if they are so few that `data.masking.probability` would mask none.
+    """
     probability = config.data.masking.probability
     if (length - reserved) * probability < 1:
         raise InputError(

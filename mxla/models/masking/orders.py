@@ -45,7 +45,8 @@ class Passages:
 class Sentences:
     """Megatron's masked samples: shuffled runs of whole sentences, over as many epochs as give `samples`.
 
-    With `samples=None` there is one epoch. `unused` counts the documents that Megatron's rules leave out.
+    With `samples=None` there is one epoch. `unused` counts the documents that Megatron's rules leave out: those
+    with too few sentences, and those with several of which one is too long. If none is left, it raises `InputError`.
     """
 
     separate = False  # Unlike in GPT's order, the last epoch never has a shuffle of its own.

@@ -58,7 +58,8 @@ class MaskedSampleBuilder(SampleBuilder, abc.ABC):
     def split(self, stream: Stream, shares: Sequence[float]) -> list[Stream]:
         """Splits the stream into a training and a validation part, by the first two `shares`.
 
-        For these models Megatron splits between documents, and not between sequences, which here are sentences.
+        Under `data.split` or Megatron's order, text is split between documents, as Megatron does for these models.
+        Other text holds out its last tokens. Fine-tuning examples are always kept whole.
         """
         if stream.supervised or not self.splits_as_megatron:
             return super().split(stream, shares)

@@ -72,7 +72,7 @@ class Retro(ModelFamily):
         """Prepares generation: returns the prompt's ids, and a function that retrieves the neighbours of the text.
 
         The function takes the tokens so far and their padded length. It searches the database at `data.paths` for each
-        complete chunk.
+        complete chunk. Anything but one database with the model's chunk length and tokenizer raises `InputError`.
         """
         retro = self._retro
         if len(config.data.paths) != 1:

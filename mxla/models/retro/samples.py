@@ -49,7 +49,11 @@ class RetroSampleBuilder(SampleBuilder):
         return reading
 
     def adapt_files(self, source: OpenedSource) -> list[TokenFile]:
-        """Returns the source's token files, each with its neighbours attached."""
+        """Returns the source's token files, each with its neighbours attached.
+
+        It raises `InputError` for conversations, and for neighbours that are unreadable, too few, or retrieved for
+        another chunk length.
+        """
         self.refuse_conversations(source, "give it plain text")
         files_and_prefixes = zip(source.files, source.prefixes, strict=True)
         return [_with_neighbours(file, prefix, self._retro) for file, prefix in files_and_prefixes]

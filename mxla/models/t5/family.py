@@ -112,7 +112,8 @@ class T5(ModelFamily):
     def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:
         """Returns the decoder's first token, and a function that gives the encoder's inputs at each generation step.
 
-        The encoder reads the prompt, which under `data.order=native` is closed by an end token, as in training.
+        The encoder reads the prompt, which under `data.order=native` is closed by an end token, as in training. A
+        prompt with more tokens than there are learned positions raises `InputError`.
         """
         ids = prompt.ids
         end_token = target_end(tokenizer)

@@ -109,6 +109,7 @@ class VisionLanguage(ModelFamily):
         """Cuts the prompt's images into tiles, and expands each `<image>` to the tokens of that image's tiles.
 
         Returns the expanded ids, and a function that gives the image inputs, which are the same at each decoding step.
+        It raises `InputError` for an unreadable image, or unless the prompt has one `<image>` for each image.
         """
         vision = self._vision
         image_token = id_of(tokenizer, IMAGE)
