@@ -44,8 +44,11 @@ _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "add", "arg
 class ChatFormat:
     """Renders and encodes conversations with the tokenizer's chat template of this `name`.
 
-    As in transformers, a conversation with tools takes the template named `tool_use`, if there is one: see
-    `for_conversation`.
+    As in transformers, a conversation with tools takes the template named `tool_use`, if there is one. The caller must
+    switch to it with `for_conversation`.
+
+    The constructor raises `InputError` if the tokenizer has no usable template of this name. `prompt` and `example`
+    raise `BadEntryError` for a conversation that the template refuses, or of which it would lose a part.
     """
 
     def __init__(self, tokenizer: Tokenizer, name: str = "default") -> None:

@@ -59,7 +59,9 @@ class Conversation:
 def with_tool_keys_moved(conversation: Conversation, is_printed: Callable[[str, str], bool]) -> Conversation:
     """Moves a message's `TOOL_KEYS` to where most templates look: `tools` and `tool_calls`.
 
-    A key stays if `is_printed(role, key)` says that the template prints it from the message.
+    A key stays if `is_printed(role, key)` says that the template prints it from the message. Returns a new
+    conversation. Raises `BadEntryError` if a key that must move is not JSON, is on a message of the wrong role, or
+    contradicts the tools or calls that are already there.
     """
     messages = [dict(message) for message in conversation.messages]
     tools = conversation.tools
@@ -117,6 +119,10 @@ def _has_role(turn: Any) -> bool:
 
 def as_messages(turns: Any, version: int = 2) -> list[Message]:
     """Normalizes turns in OpenAI's or ShareGPT's format, also as JSON text.
+
+    Each message gets a lower-case `role` and a string as its `content`. Reasoning goes to `reasoning_content`, calls go
+    to `tool_calls`, and a reply that is flagged as not trained gets `weight` 0. A malformed or ambiguous turn raises
+    `BadEntryError`, and so does a content with an image part.
 
     `version` is `data.reader_version`. 1 keeps the rules of mxla 0.1, for the runs that began under it: a turn cannot
     itself be JSON text, and its reasoning, tool calls and loss weight are not normalized.

@@ -95,7 +95,11 @@ class Template:
             raise InputError("The chat template does not print an assistant's `content`: give another.")
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
-        """Renders the conversation. `prompt` is transformers' `add_generation_prompt`."""
+        """Renders the conversation. `prompt` is transformers' `add_generation_prompt`.
+
+        Tool calls, tools and reasoning are passed on as they are, so call `adapted` first to convert them. Any error in
+        the template becomes a `BadEntryError`.
+        """
         messages = conversation.messages
         if self.takes_parts:
             messages = [message | {"content": _as_parts(message["content"] or "")} for message in messages]

@@ -27,7 +27,8 @@ type TokenSpans = list[tuple[int, int]]  # The start and stop of each range of t
 def without_images(entry: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Returns the entry with `<image>` in place of each image part of a message, and the image paths in order.
 
-    An entry may name its images in its messages' content parts, or beside them under `image` or `images`.
+    An entry may name its images in its messages' content parts, or beside them under `image` or `images`. Raises
+    `BadEntryError` if it does both and the lists differ, or if an image is not a path, such as a URL or inline data.
     """
     beside_messages: list[Any] = []
     in_messages: list[Any] = []
@@ -86,6 +87,9 @@ class ImagePlaceholders:
 
         `trained` has the spans of `ids` that have a loss, and `paths` the image files. `where` is the raw file's name
         in `origins`, and `line` the entry's line in it. Returns the new ids, the spans moved to match, and the header.
+
+        Each image file is opened to choose its grid. Raises `BadEntryError` if one cannot be read, if there are more
+        than `most` or not one for each `<image>`, or if an `<image>` lies in a trained span.
         """
         image_id = id_of(tokenizer, IMAGE)
         file = next(number for number, (name, _) in enumerate(self.origins) if name == where)

@@ -82,7 +82,11 @@ class DatasetFolder:
         self._documents = list(documents)
 
     def splits(self) -> FilesBySplit:
-        """Returns the files of each split. A file that is in no split is not to be read."""
+        """Returns the files of each split there is, under `TRAIN`, `VALIDATION` and `TEST`, or all under `UNSPLIT`.
+
+        A file that is in no split is not to be read. One that the dataset lists may be missing, which the caller must
+        check. Raises `InputError` if the dataset's list is damaged, or if the list or the names are ambiguous.
+        """
         splits: FilesBySplit = collections.defaultdict(list)
         listing_folders: list[str] = []  # The subfolders that are datasets with a list of their own files.
         folders = {posixpath.dirname(path) for path in self._paths if posixpath.basename(path) in _LISTS}

@@ -159,8 +159,11 @@ def reaching(place: object) -> Iterator[None]:
 def find_files(pattern: str, *, raw: bool = False, purpose: Purpose = "training", version: int = 2) -> SourceFiles:
     """Finds the files of a path: a file, a prefix of token files, a glob, or a folder's split for `purpose`.
 
-    A name that is both a folder and a prefix means the folder if it ends in a slash, or with `raw`. `version` is
-    `data.reader_version`: 1 keeps the rules of mxla 0.1, for the runs that began under it.
+    A name that is both a folder and a prefix means the folder if it ends in a slash, or with `raw`. `raw` also leaves
+    out the token files of a folder that has raw files. `version` is `data.reader_version`: 1 keeps the rules of
+    mxla 0.1, for the runs that began under it.
+
+    Raises `InputError` if there is no file. What was read and left out is logged only by the result's `report`.
     """
     with reaching(pattern):
         if "://" in pattern:

@@ -154,6 +154,8 @@ class Blends:
         """Begins a run at the index `first_sample`, with each source past what another run has read of it.
 
         `positions` and `generation` are those in that run's `OrderRecord`, and `source_names` is its `data.paths`.
+        Raises `InputError` if a source that was left within its first epoch is now cut into other rows, unless both
+        the old rows and the new are packed text.
         """
         self._order_of.cache_clear()
         self.phases = []

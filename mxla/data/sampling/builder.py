@@ -106,7 +106,11 @@ class SampleBuilder:
     # Cutting a stream into rows, for the native order and for evaluation.
 
     def cut_into_rows(self, stream: Stream, *, partial: bool) -> Samples:
-        """Cuts the stream into unshuffled rows. Packed text drops a last row that is not full, unless `partial`."""
+        """Cuts the stream into unshuffled rows. Packed text drops a last row that is not full, unless `partial`.
+
+        Without `data.packing`, each document has rows of its own. An example is never spread over rows: one that is too
+        long raises `InputError`, or is dropped or truncated, as `data.overlong` says.
+        """
         seq_len = self.config.train.seq_len
         if stream.supervised:
             return ConcatSamples(self.example_rows(stream.parts))

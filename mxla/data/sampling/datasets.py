@@ -43,6 +43,7 @@ class Datasets:
 
     `builder` makes the samples for the kind of model (decoder, BERT, T5 and so on), and holds the run's config.
     `samples` is the number of samples that the run consumes. Pass `splits` if the config's sources are open already.
+    Otherwise they are opened here, which tokenizes any raw files that are not yet in the token cache.
     """
 
     def __init__(
@@ -70,7 +71,10 @@ class Datasets:
 
     @property
     def has_foreign_tokens(self) -> bool:
-        """Whether some training tokens were made by another tokenizer than the run's."""
+        """Whether some training file was seen to hold ids that the run's tokenizer lacks.
+
+        False does not prove that the run's tokenizer made the files: another one's ids may be in its range.
+        """
         return any(part.file.foreign for source in self.sources for part in source.stream.parts)
 
     @property
@@ -137,7 +141,11 @@ class Datasets:
         return sources[0].name if len(sources) == 1 else None
 
     def validation(self, step: int) -> Iterator[Batch]:
-        """Returns the batches of the evaluation that follows this step."""
+        """Returns the batches of the evaluation that follows this step. Call it only if `has_validation`.
+
+        The native order gives the same rows at every step, in about `eval.batches` batches or fewer, and the last batch
+        may be short. In Megatron's order, each evaluation takes the rows after those of the one before.
+        """
         config = self._config
         size = config.train.batch_size
         if config.data.order == "megatron":

@@ -52,7 +52,10 @@ def streams_of_files(
 
 
 def rows_of(streams: Mapping[str, Stream], builder: SampleBuilder, *, all_of_them: bool = True) -> dict[str, Samples]:
-    """Cuts each stream into rows. A source without rows is an error if `all_of_them`, and else is left out."""
+    """Cuts each stream into rows. A source without rows is an error if `all_of_them`, and else is left out.
+
+    The result is never empty: if no source has a row, that is an `InputError` either way.
+    """
     # `partial` keeps a last row that is not full.
     rows_by_source = {name: builder.cut_into_rows(stream, partial=True) for name, stream in streams.items()}
     for name, rows in rows_by_source.items():

@@ -35,7 +35,12 @@ class DataSource(NamedTuple):
 
 
 def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
-    """Opens the training sources and the validation sources."""
+    """Returns the training sources, without what is held out of them, and the validation sources, which may be none.
+
+    Validation data that come from a training source have its name and weight. The test share of `data.split` is in
+    neither list. Raises `InputError` if there is no data, a source has no token, or `_refuse_overlaps` finds the same
+    documents twice.
+    """
     data = builder.config.data
     if not data.paths:
         raise InputError("There is no data to train on: give --data (data.paths) files, a folder, `demo` or `mock`.")
@@ -112,6 +117,9 @@ def _refuse_overlaps(training: _Located, validation: _Located, data: DataConfig)
 
 
 def fingerprint(sources: Iterable[DataSource]) -> str:
-    """Returns a digest of the sources' tokens, which stays the same when their files are moved."""
+    """Returns a digest of the sources' tokens, which stays the same when their files are moved.
+
+    Of a large token file that mxla did not make, it covers only evenly spread slices, so an edit can go unnoticed.
+    """
     tokens = json.dumps([source.stream.identity(by_content=True) for source in sources])
     return hashlib.sha256(tokens.encode()).hexdigest()[:32]

@@ -35,6 +35,9 @@ def prepare_files(
     """Tokenizes the raw files at `inputs` into the prefix `out`, and returns that prefix and its record.
 
     `settings` are those of the `data` section. `workers` is the number of processes, or None for one per core.
+
+    An output that is up to date is kept, and an interrupted one is resumed. Other token files at `out` are replaced
+    only if mxla made them from these inputs or some of them, and otherwise raise `InputError`.
     """
     config = DataConfig(**settings)
     prefix = output_prefix(out)

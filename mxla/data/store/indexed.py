@@ -149,7 +149,8 @@ class Extent(NamedTuple):
 class IndexedWriter(contextlib.ExitStack):
     """Writes a .bin and the parts of its .idx in a folder. Given an `extent`, it resumes an earlier writer.
 
-    Use it in a `with` block, which closes its files. `finish` joins the parts into the .idx.
+    Use it in a `with` block, which closes its files. `finish` joins the parts into the .idx. Files that an earlier
+    writer left are truncated to `extent`, which by default empties them. Before resuming, check it with `reached`.
     """
 
     def __init__(self, folder: Path, dtype: DTypeLike, extent: Extent = Extent()) -> None:  # noqa: B008

@@ -35,6 +35,9 @@ def merge(inputs: Sequence[Path], prefix: Path, made_from: Sequence[str] = ()) -
 
     `made_from` lists the inputs as the command named them, and is recorded so that the same command may later replace
     the output. The output has a record only if every input has one.
+
+    Raises `InputError` if the inputs are damaged, share documents, mix conversations with text or have records of
+    different tokenizers, or if `prefix` is one of them or holds tokens from other inputs.
     """
     files = [open_indexed(path) for path in inputs]
     records = {path: record for path, file in zip(inputs, files, strict=True) if (record := read_record(path, file))}

@@ -104,7 +104,11 @@ def prepare(
 
     `name` is the tokenizer's name for the record. `made_from` are the paths that the user gave to a command. With them,
     token files that came from other inputs are never replaced. The token cache gives none. `skip_bad` skips unreadable
-    entries. `progress` gets the bytes read, the bytes in all, and the tokens written.
+    entries. `progress` gets the bytes read, the bytes in all, and the tokens written. `workers` is the number of
+    processes, by default one per core. A small input is tokenized in this process, whatever `workers` says.
+
+    Returns the output's record. Raises `InputError` for an unreadable entry that is not skipped, for files without any
+    text, and for a mixture of plain text and fine-tuning examples.
     """
     _warn_of_unused_settings(files, reading)
     stamps = [file.stamp() for file in files]  # Each is (identity, size, a text that changes with the content).

@@ -42,7 +42,9 @@ def find(
 ) -> SourceFiles:
     """Lists the files of one of `data.paths`. It may also be `demo` (Python's own source) or `mock` (random tokens).
 
-    With `raw`, a name that is both a folder and a prefix means the folder. `purpose` chooses among a folder's splits.
+    With `raw`, a name that is both a folder and a prefix means the folder, and a folder's raw files are preferred to
+    its token files. `purpose` chooses among a folder's splits. `mock` has no files, and any other path without files
+    raises `InputError`.
     """
     if path == "mock":
         return SourceFiles(raw=[], prefixes=[])
@@ -54,7 +56,7 @@ def find(
 def source_parts(source: str, files: SourceFiles, config: DataConfig) -> list[SourcePart]:
     """Describes a source's files for `refuse_overlaps`, which finds the same documents in two sources.
 
-    `source` is the source's name in a message.
+    `source` is the source's name in a message. Token files are opened, so remote ones are copied into the cache.
     """
     parts = [SourcePart.of_raw(source, file, config.text_key) for file in files.raw]
     for prefix in files.prefixes:
@@ -77,7 +79,12 @@ def reading_of(config: DataConfig) -> Reading:
 
 
 def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, tokenizer: Tokenizer) -> Stream:
-    """Opens the files of `path` as one stream, which is empty if there are none."""
+    """Opens `source_files`, which `find` gave for `path`, as one stream. It is empty if there are none, except `mock`.
+
+    Raw files are tokenized into the cache, unless their tokens are there already, and remote token files are copied
+    there. Raises `InputError` if the source mixes raw files with token files or conversations with text, or if a record
+    shows that its tokens were made by a tokenizer with other ids.
+    """
     data = builder.config.data
     vocabulary = builder.config.model.vocabulary
     if path == "mock":

@@ -32,7 +32,7 @@ class TokenFile:
     vocabulary: int  # The model's vocabulary size, against which ids are checked.
     fingerprint: str = ""  # Digests the content, so moving the file does not change it.
     stamp: str = ""  # Changes whenever the file does.
-    foreign: bool = False  # Whether the file was made with another tokenizer than the run's.
+    foreign: bool = False  # Whether the file was seen to hold ids that the run's tokenizer lacks.
     prepared: bool = False  # Made by mxla, so an end token within a document, as in a rendered chat, does not end it.
     origins: Sequence[tuple[str, str]] = ()  # If the examples have images: each raw file and its images' folder.
     neighbours: "Neighbours | None" = None  # For RETRO only.
@@ -179,15 +179,17 @@ class Stream:
                 yield part, first, last
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Returns these tokens as int32. A range past the end is cut short."""
+        """Returns these tokens as int32. A range past the end is cut short.
+
+        An id outside the model's vocabulary raises `InputError`.
+        """
         return _concatenated((part.file.read(first, last) for part, first, last in self._spans(start, stop)), np.int32)
 
     def ends(self, start: int, stop: int, *, by_index: bool) -> np.ndarray:
         """Returns a mask of this range that is true at the last token of each document.
 
-        Without `by_index`, a document ends at each end-of-document token, as in Megatron. With it, a document also ends
-        where the .idx file says so, and where a part ends. In a file that mxla has `prepared`, only those last two
-        count.
+        Without `by_index`, a document ends at each end-of-document token, as in Megatron. With it, a document ends
+        where the .idx file says so and where a part ends, and at such a token only if the file is not `prepared`.
         """
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
@@ -226,6 +228,7 @@ class Stream:
         return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
 
     def sequence_lengths(self) -> np.ndarray:
+        """Returns each sequence's number of tokens. `cut_at_tokens` does not shorten them."""
         parts = (file.indexed.lengths[sequences.start : sequences.stop] for file, _, _, sequences in self.parts)
         return _concatenated(parts, np.int32)
 

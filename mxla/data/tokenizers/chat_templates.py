@@ -30,9 +30,10 @@ def read_templates(folder: Path, hf_config: dict[str, Any]) -> TokenizerDescript
 
 
 def with_chosen_template(description: TokenizerDescription, config: DataConfig) -> TokenizerDescription:
-    """Returns the description with `data.chat_template` and the other chat settings applied.
+    """Returns a copy of the description in which `data.chat_template`, if it is set, is the only template.
 
-    A chosen template replaces the tokenizer's named ones too.
+    The copy also notes that messages may contain `data.added_tokens`, and whether mxla must supply the start token.
+    Under `data.reader_version=1`, only the default template changes. A missing template file raises `InputError`.
     """
     chosen = config.chat_template
     description = dict(description)

@@ -95,7 +95,8 @@ _CHAT_TOKENS = {
 def load_tokenizer(config: DataConfig, saved: TokenizerDescription | None = None) -> Tokenizer:
     """Loads `data.tokenizer`, with the settings' end token, chat template and added tokens applied.
 
-    `saved` is a checkpoint's description, which stands in for the tokenizer's files.
+    `saved` is a checkpoint's description, which stands in for the tokenizer's files. Without it, a name that is neither
+    built in nor a local path is downloaded from the Hugging Face Hub. Every failure is raised as an `InputError`.
     """
     name = config.tokenizer
     try:

@@ -46,6 +46,9 @@ def target_end(tokenizer: Tokenizer) -> int:
 def with_tokens(tokenizer: Tokenizer, names: Sequence[str], added: int) -> Tokenizer:
     """Returns the tokenizer, extended by those of these tokens or roles that it lacks.
 
+    If it lacks any, the result is a copy in which they follow the existing ids. A "numbers" tokenizer cannot be
+    extended, and raises `InputError`.
+
     `added` is the number of tokens that the setting `data.added_tokens` has already added to it. It adds no token, and
     is only kept in the description as `added_before`.
     """

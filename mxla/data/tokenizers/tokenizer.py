@@ -102,7 +102,11 @@ class Tokenizer:
         self.end_token = "<|endoftext|>"
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
-        """Returns the ids of each text, without adding a start or end token."""
+        """Returns the ids of each text, without adding a start or end token.
+
+        A special token that a text spells out becomes its id. The exceptions are the end token of `bytes` and a
+        SentencePiece model's own control pieces, such as `</s>`, which stay ordinary text.
+        """
         return [
             self._encode_with_special(text, self._added) if self._added else self._encode_run(text, first=True)
             for text in texts
