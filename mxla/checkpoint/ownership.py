@@ -45,7 +45,7 @@ def is_inside(folder: Any, run: Path) -> bool:
 
 
 def is_saved_by(checkpoint: Checkpoint, run: Path) -> bool:
-    """Whether the checkpoint's record names this run folder, by any spelling of the path."""
+    """Whether the checkpoint's record names this run folder, by any spelling of the path, or names no run at all."""
     return resolved(checkpoint.record.get("run", run)) == resolved(run)
 
 
@@ -84,7 +84,8 @@ def reserving(folder: Any, run: Path) -> Iterator[None]:
     """Keeps other runs out of a folder that holds no checkpoint yet, with a marker file in place of a lock.
 
     An object store has no locks. Each run writes its marker before it looks for others, so of two runs that start
-    together at least one sees the other.
+    together at least one sees the other. It raises `InputError` if another marker's job may still be running, and
+    deletes the markers of jobs that have ended.
     """
     marker = folder / f"{_RESERVED}{uuid.uuid4().hex}"
     host = socket.gethostname()
@@ -123,7 +124,8 @@ def probe(folder: Any, group: ProcessGroup, *, is_shared: bool) -> None:
     """Tests the checkpoint folder before training, so that the first save does not fail hours into a run.
 
     Each process writes an array and a file as a save does, reads them back and removes them. Unless `is_shared` says
-    that this is known already, it also checks that all processes see the same folder.
+    that this is known already, it also checks that all processes see the same folder. All ranks must call it, and a
+    failed test raises `InputError`.
     """
     with contextlib.ExitStack() as stack:
         # Rank 0 alone runs the lambda, while the others wait. On exit it removes the folder, if the probe created it.

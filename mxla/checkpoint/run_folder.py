@@ -96,7 +96,10 @@ def _lock(folder: Path) -> filelock.BaseFileLock:
 
 @contextlib.contextmanager
 def run_lock(folder: Path, group: ProcessGroup) -> Iterator[None]:
-    """Locks the run folder against other jobs. Rank 0 holds the lock for all ranks, and it is reentrant."""
+    """Locks the run folder against other jobs. Rank 0 holds the lock for all ranks, and it is reentrant.
+
+    Rank 0 raises `InputError` if another job still holds the lock after three seconds. The other ranks do not wait.
+    """
     with contextlib.ExitStack() as stack:
         if group.rank == 0:
             try:
@@ -113,6 +116,7 @@ def run_lock(folder: Path, group: ProcessGroup) -> Iterator[None]:
 def claim_run_folder(folder: Path, group: ProcessGroup) -> Iterator[None]:
     """Creates and locks the run folder for a whole job, from before the job reads it.
 
+    All ranks must call it. It refuses a folder that another job has locked, or whose metrics.jsonl mxla did not write.
     If the job writes nothing, the lock file and any folders created here are removed again.
     """
     with contextlib.ExitStack() as stack:
@@ -141,7 +145,7 @@ def is_locked_here(folder: Path) -> bool:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether any job holds the folder's lock, this process included."""
+    """Whether any job holds the folder's lock, this process included. False if the lock file cannot be opened."""
     if not (folder / ".lock").exists():
         return False
     lock = _lock(folder)

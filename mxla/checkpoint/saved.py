@@ -216,7 +216,9 @@ class Checkpoint:
     def read(self, item: str, like: Any, param_specs: Mapping[str, ParamSpec]) -> Any:
         """Loads an item onto the devices, as a tree with the shapes, dtypes and shardings of `like`.
 
-        `param_specs` tell which layers' logical arrays are stacked in each array of that tree.
+        `param_specs` tell which layers' logical arrays are stacked in each array of that tree. Raises `InputError` if
+        the item's names, shapes or dtypes differ from the tree's, but converts between float32 and bfloat16. Only the
+        pieces that this process needs are read, so one rank may raise `DamagedError` while the others succeed.
         """
         return from_logical(self.arrays(item), like, param_specs)
 

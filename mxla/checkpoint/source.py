@@ -78,7 +78,8 @@ class Progress(NamedTuple):
     step: int
     samples: int
     masters: Callable[[], Weights]  # Returns the master weights, as the optimizer holds them.
-    moments: Callable[[], Mapping[str, Any] | None]  # Returns the optimizer's state by name, or None if unreadable.
+    # Returns the optimizer's state by name. It raises `InputError` if that state cannot be read.
+    moments: Callable[[], Mapping[str, Any] | None]
 
     def require_same_batch_sizes(self, config: TrainConfig, origin: Path) -> None:
         """Refuses batch sizes with which `step` steps would have consumed another number of samples.
@@ -139,11 +140,12 @@ def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def place(weights: Weights, model: ShardedModel, origin: Path, fresh: Collection[str] = (), seed: int = 0) -> Arrays:
-    """Loads saved weights as the parameters of a sharded model. Each device gets only its shard.
+    """Returns saved weights as a sharded model's arrays, one for each key of `model.param_specs`.
 
-    The weights named in `fresh` are initialized from `seed` instead, and so are FP8's amax histories, which are no part
-    of a saved model. All others must be in `weights` with the model's shapes, except that a table over the vocabulary
-    may grow. `origin` names the source in errors.
+    Each device gets only its shard. The weights named in `fresh` are initialized from `seed` instead, and so are FP8's
+    amax histories, which are no part of a saved model. `weights` must hold exactly the others, with the model's shapes,
+    or this raises an `InputError` that names the path `origin`. Only a table over the vocabulary may have fewer rows:
+    each new row is then the mean of the saved ones.
     """
     fp8_names = [name for spec in model.fp8_meta(model.param_specs).values() for name in spec.names if name]
     fresh = {*fresh, *fp8_names}

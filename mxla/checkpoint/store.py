@@ -75,6 +75,8 @@ class Store:
 
     A job that trains calls `claim` when it starts, and `begin` before each step. From `begin` until `wait`, while it
     has unsaved work, other jobs are locked out. `save` returns as soon as the arrays are on the host.
+
+    The constructor refuses a `config` that changes the folder to one that lacks the run's newest step.
     """
 
     def __init__(self, run: Path, config: CheckpointConfig | None = None, group: ProcessGroup = ProcessGroup()) -> None:
@@ -124,7 +126,10 @@ class Store:
         return next(self.checkpoints(), None)
 
     def latest_record(self) -> Checkpoint | None:
-        """Returns the newest checkpoint whose record can be read, or the newest of all if none can."""
+        """Returns the newest checkpoint whose record can be read, or None if there are no checkpoints.
+
+        If no record can be read, it refuses a numbered folder that mxla did not write, or else returns the newest step.
+        """
         for checkpoint in self.checkpoints():
             with contextlib.suppress(DamagedError):
                 return checkpoint if checkpoint.record else None  # Reading `record` raises if it is damaged.
@@ -140,10 +145,10 @@ class Store:
                 )
 
     def claim(self, latest: Checkpoint | None, *, reading: bool = False) -> None:
-        """Refuses a folder with another run's checkpoints, or one that cannot be written.
+        """Refuses a folder with another run's checkpoints, or one that cannot be written. All ranks call it.
 
-        It also notes the newest step, by which `begin` and `save` notice another job. With `reading`, it does only
-        that. `latest` is the checkpoint that the job resumes from. A Trainer on an existing run may be meant only to
+        It also notes the newest step, by which `begin` and `save` notice another job. With `reading`, it skips the
+        checks. `latest` is the checkpoint that the job resumes from. A Trainer on an existing run may be meant only to
         read it, so unless the run folder is locked already, the test write is left to `begin`.
         """
         self.resumed = latest is not None
@@ -230,6 +235,8 @@ class Store:
         saved in a form that is independent of the parallel sizes.
 
         All ranks call it. It first waits for the previous write, and does nothing if the step is saved already.
+        It raises that earlier write's failure, and refuses to save if another job has saved a newer step. Once the new
+        step is committed, the old ones that the retention policy no longer keeps are deleted.
         """
         self._finish_write()
         self.begin()
@@ -369,7 +376,10 @@ def _origin_checkpoint(source: str | None) -> Checkpoint | None:
 
 
 def latest_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Returns the newest checkpoint of a run folder or a folder of checkpoints, or the step that is named."""
+    """Returns the newest checkpoint of a run folder or a folder of checkpoints, or the step that is named.
+
+    Raises `InputError` if there is none. The checkpoint is not read yet, so it may turn out to be damaged.
+    """
     path = open_folder(str(source) if is_remote(source) else Path(source).expanduser().absolute())
     if steps := _steps_in(path):
         return Checkpoint(path / str(steps[-1]))

@@ -56,9 +56,11 @@ def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool
     """Loads the tokenizer that the settings name, and adds the special tokens that the model needs.
 
     If loading raises any `InputError`, as for a deleted file, and the source names the same tokenizer, the source's
-    saved copy is used.
+    saved copy is used. It is also used if the files are unchanged, but the source had special tokens added or was
+    trained under older rules for reading them.
 
     Refuses a tokenizer whose ids differ from the source's. With `may_extend`, one that only appends tokens is allowed.
+    Nothing is compared if the source has no tokenizer that mxla can read.
     """
     data = config.data
     saved = saved_tokenizer_if_readable(source)

@@ -63,7 +63,9 @@ _job: Job | None = None  # JAX's distributed runtime starts once in a process, s
 def init_distributed(config: ClusterConfig) -> Job:
     """Returns this process's job, and joins the other processes on the first call. Call it before any use of a device.
 
-    A distributed runtime that the program has started itself is taken as it is.
+    A distributed runtime that the program has started itself is taken as it is. Otherwise this raises `InputError` if a
+    rank does not join, the ranks differ in their packages or number of GPUs, or GPUs that Slurm allotted would be idle.
+    Once joined, an uncaught exception in any process ends them all, and ranks other than 0 log only errors.
     """
     global _job
     claim_memory_share()  # Raises XLA's share of GPU memory, which JAX reads when it first opens the devices.
@@ -212,7 +214,8 @@ def process_watchdog() -> Watchdog:
 def open_devices(group: ProcessGroup, sites: int) -> list[Any]:
     """Returns the devices of the whole job, sorted by site and host, and turns on the compilation cache.
 
-    `sites` is the number of data centres, `parallel.sites`.
+    `sites` is the number of data centres, `parallel.sites`. If MXLA_SITE is set, it must name that many, of equal size.
+    Raises `InputError` if it does not, if JAX cannot open the devices, or for several CPU processes before jax 0.12.
     """
     import jax
 

@@ -42,7 +42,10 @@ class DistributedEnv(NamedTuple):
 
 
 def find_distributed_env(variables: Mapping[str, str] = os.environ) -> DistributedEnv | None:
-    """Returns this process's place in a job of several, or None if it is alone."""
+    """Returns this process's place in a job of several, or None if it is alone.
+
+    Raises `InputError` if the variables are incomplete or invalid. Under torchrun, the port is MASTER_PORT + 1.
+    """
     names = next((pair for pair in _RANK_AND_SIZE if all(name in variables for name in pair)), None)
     if names is None:
         if _number(variables, "WORLD_SIZE") > 1:
@@ -117,7 +120,10 @@ def first_host(nodes: str) -> str:
 
 
 def query_gpus(*fields: str) -> list[list[str]]:
-    """Returns these fields of nvidia-smi for each GPU, without units. Empty if the tool is missing or fails."""
+    """Returns these fields of nvidia-smi for each GPU, without units. Empty if the tool is missing or fails.
+
+    If the tool hangs for two minutes, this raises `subprocess.TimeoutExpired`.
+    """
     if not shutil.which("nvidia-smi"):
         return []
     command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]

@@ -36,6 +36,7 @@ def tell_launcher(step: int) -> None:
 def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
     """Runs `count` processes of a command as one job, and starts them again up to `restarts` times after a fault.
 
+    There is no restart after a stop signal, a user's mistake (status 2), or three failures in a row at the same step.
     Returns 0, 128 plus the signal that stopped the job, or the status of the last attempt's first failure.
     """
     with tempfile.TemporaryDirectory() as folder, stop_requests() as requests:

@@ -37,7 +37,8 @@ class ProcessGroup:
     """The processes of a job. `ProcessGroup()` is a lone process, whose collectives return at once.
 
     All processes must make the same calls in the same order. `what` names a call in error messages, and keeps its keys
-    apart from those of other calls. Values travel as JSON.
+    apart from those of other calls. Values travel as JSON. A collective that has waited for `seconds` raises
+    `JobError`, which names the missing ranks.
     """
 
     rank: int = 0
@@ -102,7 +103,10 @@ class ProcessGroup:
         return values
 
     def broadcast(self, what: str, compute: Callable[[], Any]) -> Any:
-        """Calls `compute` on rank 0 alone, and returns its result on every rank."""
+        """Calls `compute` on rank 0 alone, and returns its result on every rank.
+
+        An exception from `compute` is raised only on rank 0. The other ranks wait until they time out or the job ends.
+        """
         if self.size == 1:
             return compute()
         key = self._next_key(what)

@@ -127,7 +127,10 @@ def _handling(handler: StopHandler, numbers: Collection[int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stop_requests(*numbers: int) -> Iterator[list[str]]:
-    """Yields a list that gains the name of each of these signals as it comes. By default, all of `STOP_SIGNALS`."""
+    """Yields a list that gains the name of each of these signals as it comes. By default, all of `STOP_SIGNALS`.
+
+    The signals do not interrupt the body, except that a second Ctrl-C raises KeyboardInterrupt.
+    """
     handler = StopHandler(at_once=False)
     with _handling(handler, numbers or _NAMES):
         yield handler.requests
@@ -137,6 +140,7 @@ def stop_requests(*numbers: int) -> Iterator[list[str]]:
 def stopping() -> Iterator[StopHandler]:
     """Makes a stop signal end the whole job at once, unless the handler that is yielded defers it.
 
+    A lone process raises SystemExit, or a KeyboardInterrupt for Ctrl-C. In a job of several, all ranks exit outright.
     Nested calls share one handler. The program's own handlers get their signals at the end, after any save.
     """
     if handler := _installed():

@@ -116,6 +116,7 @@ class Watchdog:
     ) -> Iterator[None]:
         """Ends the job unless the body finishes within `seconds`.
 
+        A missed deadline raises no exception: the watchdog's thread exits the process with status 1, even a lone one.
         The error calls the work `what`, and names `setting` as the way to allow more time.
         Deadlines nest: only the innermost counts, and the one around it then starts afresh.
         With `check_heartbeat`, a silent rank ends the job too. Leave that off around compilation, during which a

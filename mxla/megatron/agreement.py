@@ -39,7 +39,8 @@ def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
     """Refuses flags that describe another architecture than the checkpoint's, or another batch size.
 
     A job that loads only the weights may change the rotary embeddings, the attention window and the number of
-    multi-token prediction layers. Upcycling may add experts.
+    multi-token prediction layers. Upcycling may add experts. The batch size is checked only if the job goes on from the
+    source's step, not for a job that takes just its weights or resumes its own run.
     """
     if not start.source:
         return

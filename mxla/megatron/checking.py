@@ -30,6 +30,7 @@ def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool 
     """
     job = translation.job(gpus, read_tokenizer=read_tokenizer)
     with naming_flags():
+        # Fills in unset sizes, such as the vocabulary's, for the checks alone. The returned job leaves them unset.
         config = resolve_with_tokenizer(job.config, tokenizer=None)
         layout = make_layout(config, job.gpus)
         micro_batch_size(config, layout)  # Called for its checks, as is `split_layers` below.

@@ -52,7 +52,9 @@ def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> No
     """Copies the checkpoint's model into `args`, and its tokenizer and parallel sizes if the flags ask for it.
 
     An argument that the checkpoint leaves unset stays as it is, and so does a typed flag that Megatron does not force.
-    `resuming` says that the checkpoint is the run's own.
+    `resuming` says that the checkpoint is the run's own. It then overrules the other typed model flags as well, except
+    --init-method-std, --max-position-embeddings and --mtp-loss-scaling-factor. An unset sequence length or padded
+    vocabulary size is also taken from the checkpoint.
     """
     if isinstance(source, MegatronCheckpoint):
         saved = source.saved_arguments
@@ -64,6 +66,7 @@ def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> No
     typed = {table()[flag].name: flag for flag in args.given}  # Each typed flag, by its name in `args`.
 
     # The checkpoint's value wins for the arguments in `forced`, and only replaces a default for `unless_typed`.
+    # `init_method_std` is never taken: it only scales fresh weights, and does not describe the saved ones.
     model_names = {flag.name for flag in table().values() if flag.kind == "model"} - {"init_method_std"}
     forced = set(_FORCED)
     unless_typed = set(model_names)
@@ -98,6 +101,7 @@ def with_saved_model_settings(saved: Config, config: Config) -> Config:
     """Returns `config` with the `model` section as `saved` has it, if both describe the same model.
 
     Flags spell out values that a run may have left to their defaults, which a resume would take for a change.
+    The settings that only affect training, such as dropout, keep their values from `config`.
     """
     if saved.model.architecture_settings() != config.model.architecture_settings():
         return config

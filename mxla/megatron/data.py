@@ -24,7 +24,10 @@ _NUMBER = re.compile(r"[-+]?[\d.]*\d\.?([eE][-+]?\d+)?")
 
 
 def data_settings(args: Arguments) -> Settings:
-    """Returns all `data` settings but the tokenizer."""
+    """Returns the `data` settings for the blends, the split, the order of samples and the handling of document ends.
+
+    It reads the file of --data-args-path or --per-split-data-args-path, and refuses missing or contradictory flags.
+    """
     at_most_one(args, "mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path")
     # Megatron's rotary embeddings ignore the position ids, and count on through the whole sequence.
     has_learned_positions = (
@@ -137,8 +140,8 @@ def _lowercases(tokenizer: Tokenizer) -> bool:
 def padded_vocab_size(args: Arguments, size: int | None) -> int | None:
     """Returns the embedding's rows after Megatron has padded a vocabulary of `size` tokens.
 
-    In Megatron the extra rows are ordinary weights, and take part in the softmax. Returns None if `size` is unknown and
-    --padded-vocab-size is not given.
+    In Megatron the extra rows are ordinary weights, and take part in the softmax. A given --padded-vocab-size is
+    returned as it is, and refused if it is below `size`. Without that flag, an unknown `size` gives None.
     """
     if args.padded_vocab_size and args.padded_vocab_size < (size or 0):
         raise InputError(f"--padded-vocab-size {args.padded_vocab_size} is less than the tokenizer's {size} tokens.")

@@ -80,9 +80,12 @@ def fewest_gpus(args: Arguments) -> int:
 
 
 def job_config(args: Arguments, gpus: int, scheduler: SchedulerState | None, *others: Settings) -> Config:
-    """Returns the config of the run that the flags describe on `gpus` devices, with `others` applied on top.
+    """Returns the config of the run that the flags describe on `gpus` devices, without the vocabulary's size.
 
-    `scheduler` is the state of a checkpoint's scheduler, which the flags must match, override or defer to.
+    `others` are further settings, such as the data's. They win over the flags, except for the run's length, its skipped
+    steps and the optimizer. `scheduler` is the state of a checkpoint's scheduler, which the flags must match, override
+    or defer to. Missing or contradictory flags raise `InputError`. An unset `args.num_layers` or `args.seq_length` is
+    filled in from other flags.
     """
     if gpus % fewest_gpus(args):
         sizes = (f"{flag} {size}" for flag, size in args.given.items() if flag.endswith("-parallel-size") and size > 1)

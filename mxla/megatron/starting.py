@@ -69,7 +69,8 @@ def find_start(args: Arguments) -> JobStart:
     """Decides what the job starts from. With --use-checkpoint-args, it also updates `args` from the checkpoint.
 
     The first of these that exists is taken: the run folder's own checkpoint, --load, --pretrained-checkpoint, and
-    random weights.
+    random weights. It refuses random weights if --load is given and differs from --save, or if a flag such as
+    --finetune needs a checkpoint. It also refuses a --save in which a file of the user's would be overwritten.
     """
     folder = _run_folder(args)
     weights_only = args.finetune or args.moe_use_upcycling

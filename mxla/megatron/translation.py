@@ -61,7 +61,9 @@ class Translation:
     def job(self, gpus: int | None, *, read_tokenizer: bool) -> MegatronJob:
         """Builds the run for `gpus` devices, or for the fewest that its parallel sizes allow.
 
-        Unless `read_tokenizer` is set, the tokenizer's files are not opened, and --vocab-size gives its size.
+        Unless `read_tokenizer` is set, the tokenizer's files are not opened, and --vocab-size gives its size. The
+        checkpoint that the job would load is opened either way. Raises `InputError` for flags that are unsupported,
+        missing or contradictory, or that disagree with that checkpoint.
         """
         args = self._args
         self.require_supported()
