@@ -28,7 +28,7 @@ def export_model(
     samples: int | None = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
-    """Writes `model` to `folder` in the format `form`, which is "hf" or "megatron".
+    """Writes `model` to `folder`, which must be new or empty, in the format `form`: "hf" or "megatron".
 
     `model` is a run folder, a Hugging Face or Megatron folder, or a Hub name. `dtype` is the type of the written
     weights. With `quantize` ("fp8" or "int8"), the scales are calibrated on `samples` samples of the data at `paths`.

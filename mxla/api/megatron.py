@@ -23,9 +23,13 @@ _log = logging.getLogger(__name__)
 
 
 def run(translation: Translation) -> None:
-    """Trains a translated command line. A job without `--save` runs in a temporary folder."""
+    """Trains a translated command line, and refuses one with unsupported flags.
+
+    A job without `--save` must have a single process. It runs in a temporary folder, so its weights are lost.
+    """
     translation.require_supported()
     process_job = init_distributed(ClusterConfig())
+    # `checked` builds the settings for these devices, and refuses a model or batch that the layout cannot split.
     # `folder` is the run folder, or None if nothing is to be saved. Only then is `tensorboard_dir` used.
     config, folder, _, tensorboard_dir = checked(translation, len(find_devices()), read_tokenizer=True)
     if ignored := [flag for flag, (support, _) in translation.verdicts.items() if support == "no_effect"]:

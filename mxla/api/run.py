@@ -83,6 +83,7 @@ class Run:
         """Computes the latest checkpoint's mean loss on the run's validation data, on this machine's devices."""
         config = latest_checkpoint(self.path).config
         # The parts of a resumed trainer, in which `start` has the checkpoint's state. Nothing is written to the folder.
+        # `on_these_devices` falls back to plain data parallelism if the run's layout does not fit the devices.
         parts = set_up(on_these_devices(config), out=self.path, read_only=True)
         batches = validation_batches(parts.datasets, parts.start.counters.steps)
         return mean_loss(batches, parts.start.state.weights, parts.compiler, parts.job)
@@ -106,6 +107,8 @@ class Run:
         """Returns the latest checkpoint's continuation of the prompt, up to any `stop`. Temperature 0 is greedy.
 
         A sampling value that is None is that of the model's generation config. Without one, the temperature is 0.8.
+        `generation_config=False` ignores that config. `images` are files for a vision-language model. With `chat`, the
+        prompt is a user's turn in the chat template, which is the default if there are images and a template.
         """
         if not isinstance(prompt, str):
             raise InputError(f"The prompt is one string, not a {type(prompt).__name__}: make a call for each.")
@@ -130,7 +133,8 @@ class Run:
     def export(self, path: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> Path:
         """Writes the latest checkpoint as a Hugging Face folder, with any LoRA adapters merged.
 
-        Only rank 0 writes. Every rank returns the folder's path.
+        The folder must be new or empty, and `dtype` defaults to the run's compute type. Only rank 0 writes. Every rank
+        returns the folder's path, and the others do not wait for the files.
         """
         folder = Path(path).expanduser().absolute()
         if process_rank() == 0:

@@ -37,6 +37,8 @@ def train(
     """Trains to the end of the run, resuming `out` if it holds a checkpoint.
 
     `out` is the run folder, which gets the settings, metrics and checkpoints. The returned `Run` reads them from it.
+    At `train.stop_every` or the time limit, it saves and returns early. On a stop signal such as SIGTERM, it saves the
+    steps taken and then raises `SystemExit`, or `KeyboardInterrupt` for Ctrl-C.
 
     Settings come from the preset `model` or the saved model `start_from`, then `config` (a `Config` or a YAML file),
     then `data` and `tokenizer`, then `overrides` (such as `["train.steps=100"]`). Later ones win. Given none of the

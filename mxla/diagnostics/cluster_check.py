@@ -100,7 +100,7 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     # The size of the axis under test: 4 if that divides the devices, and else their smallest factor.
     size = next((factor for factor in (4, *range(2, count + 1)) if count % factor == 0), 1)
     wide_size = max(size, math.gcd(count, 16))  # For FSDP and experts, which go beyond a host.
-    # The encoder's operation has attention's kernels.
+    # The encoder's operation is left out, since its kernels are attention's.
     operations = {name: operation for name, operation in OPERATIONS.items() if name != "encoder"}
     # The pattern gives one layer of each kind: Mamba (M), attention (*), MLP (-) and MoE (E). The sizes grow with the
     # axes that must divide them. The vocabulary is odd, so that tensor parallelism has to pad it.

@@ -60,7 +60,8 @@ def check(config: Config | str | os.PathLike[str]) -> Check:
     """Checks that a decoder is causal, keeps packed documents apart, and has finite gradients.
 
     It runs a copy with fewer layers that still has each kind of block, on one device and in float32. `config` is a
-    `Config`, or what `Config.load` takes.
+    `Config`, or what `Config.load` takes. A failed check is reported in the result, and is not raised. A model that is
+    no plain decoder, such as BERT, T5 or a vision-language model, is refused with an `InputError`.
     """
     config = _shrunk(config if isinstance(config, Config) else Config.load(config))
     sharded_model = scanned_model_for(config, {}, trains=True)

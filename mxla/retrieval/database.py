@@ -58,6 +58,9 @@ def find_neighbours(
     The neighbours come from the inputs' own other documents or, with `database`, from the output of an earlier call,
     whose embedder, chunk size and index are then used. `chunk` is the tokens per chunk, `neighbours` the number to find
     for each, and `index` a string for FAISS's index factory. `text_key` is the JSON key or column that holds the text.
+
+    It needs either `embedder` or `database`, and with the latter writes no index. Earlier neighbours at `out` are
+    replaced.
     """
     faiss()  # Fails before any work if FAISS is not installed.
     if database and (embedder or chunk or index):

@@ -169,6 +169,10 @@ class Database:
             )
 
     def search(self, texts: Sequence[str], count: int) -> np.ndarray:
-        """Returns the token offsets of each text's `count` nearest neighbours, with the shape [texts, count, 2]."""
+        """Returns the token offsets of each text's `count` nearest neighbours, with the shape [texts, count, 2].
+
+        Each pair is the start and stop, in `self.indexed.tokens`, of a chunk with its continuation. A neighbour that
+        was not found is (0, 0).
+        """
         neighbour_ids = nearest(self.index, self.embedder(texts), count)
         return spans_of(neighbour_ids, self.chunks, self.retrieval.chunk)

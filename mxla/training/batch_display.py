@@ -24,7 +24,8 @@ from mxla.training.origin import continue_origins_data
 def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
     """Yields the lines that show this step's rows, with their sources and the tokens that are trained on.
 
-    `config` holds the settings that are saved in the run's `folder`.
+    `config` holds the settings that are saved in the run's `folder`, and `step` counts from 1. It raises an
+    `InputError` for a step outside the run, or if the data has changed since the latest checkpoint.
     """
     checkpoint = Store(folder).latest()
     if checkpoint:

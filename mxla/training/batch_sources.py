@@ -120,7 +120,10 @@ class IteratorBatches:
 
 
 def assert_same_batch(batch: Batch, group: ProcessGroup) -> None:
-    """Checks that all processes got the same batch. If not, pipeline stages would pair inputs with the wrong labels."""
+    """Raises an `InputError` on a process whose batch differs from rank 0's. Every process must call it.
+
+    With different batches, pipeline stages would pair inputs with the wrong labels.
+    """
     if group.size > 1:
         checksums = {f"the checksum of the batch's {name}": checksum(array) for name, array in batch.items()}
         group.assert_same("the reading of a batch", checksums, "Give every process the same whole batches.")

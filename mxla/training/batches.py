@@ -26,6 +26,10 @@ def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) ->
 
     `raw_batch` maps field names to arrays, or is a bare array with `seq_len + 1` tokens per row.
     `rows` is the number of rows that it must have. With None, any number will do.
+
+    The result has `tokens`, `labels`, `loss_mask`, `padding` and `positions`, each [rows, seq_len], and the family's
+    own fields. With `data.isolate_documents` it also has `documents`. By default the labels are the next tokens, and
+    all of them count. A masked label is replaced by 0.
     """
     objective = objective_of(config)
     family = model_family(config.model)

@@ -36,7 +36,8 @@ def validation_batches(datasets: Datasets | None, step: int) -> Iterable[Batch]:
 def mean_loss(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: Job) -> float:
     """Returns the mean loss over all targets of these batches, which may have any number of rows.
 
-    Every process must call it, with the same batches.
+    Each target is weighted by its `loss_mask`, and it is an `InputError` if the batches have none. Every process must
+    call it, with the same batches.
     """
     train_step = compiler.train_step
     config = train_step.config

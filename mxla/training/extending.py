@@ -21,7 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 def require_no_jump(checkpoint: Checkpoint, config: Config) -> None:
-    """Refuses a resume whose new length would move the present learning rate or weight decay."""
+    """Refuses a resume whose new length would move the present learning rate or weight decay.
+
+    A run that has no step left passes, since it will use neither.
+    """
     jumps = _jumps(checkpoint, config)
     if not jumps or config.train.steps <= checkpoint.record["step"]:
         return

@@ -29,7 +29,9 @@ _log = logging.getLogger(__name__)
 def check_start(config: Config, saved_model: SavedModel | None, tokenizer: Tokenizer | None) -> None:
     """Checks a new run's settings against the saved model that it starts from, if any.
 
-    It refuses a run in which LoRA would freeze untrained weights, and warns of each change to the architecture.
+    It refuses a run in which LoRA would freeze untrained weights, and warns of changes to the architecture. It is
+    silent on those that loading provides for: the vocabulary size, the number of multi-token prediction layers, and
+    upcycling to MoE.
     """
     if saved_model is None:
         if config.lora:
@@ -113,8 +115,9 @@ def export_metadata(
 ) -> ExportMetadata:
     """Returns what this run's exports say besides the weights: the saved model's metadata, brought up to date.
 
-    That is the context length, the dtype, the special token ids and generation_config.json. Generation must also stop
-    at the tokens with which this run ends its documents and, if it trains on `chats`, its replies.
+    The context length is raised to at least `train.seq_len`, and the dtype becomes `dtype`. The special token ids and
+    generation_config.json gain, as stop tokens, those with which this run ends its documents and, if it trains on
+    `chats`, its replies.
     """
     inherited = saved_model.export_metadata if saved_model else ExportMetadata()
     new_stops = model_family(config.model).stop_tokens(tokenizer, chats=chats) if tokenizer else []

@@ -77,8 +77,9 @@ def _next_step(trainer: Trainer, start: int) -> Step:
 def run_to_end(trainer: Trainer, began: float) -> None:
     """Trains to the last step, with the standard callbacks. The trainer must have a run folder.
 
-    The time limit counts from `began`, a value of `time.monotonic()`. After a signal it saves, and then ends the
-    program with the status 128 plus the signal's number, or 0 if the run is complete.
+    It saves and returns early at `train.stop_every` or at the time limit, which counts from `began`, a value of
+    `time.monotonic()`. After a signal it saves, and then ends the program with the status 128 plus the signal's number,
+    or 0 if the run is complete.
     """
     assert trainer.store is not None
     with stopping() as signals:

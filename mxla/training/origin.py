@@ -31,6 +31,10 @@ def continue_origins_data(
 ) -> None:
     """Makes the run continue each source that it shares with `origin` after the last sample that the origin read.
 
+    It changes `datasets` in place. It raises an `InputError` if Megatron's order would repeat samples, or if the
+    origin's place in a blend cannot be worked out. It neither continues nor checks anything if `data.keep_positions` is
+    false, or if the origin has no record of its data.
+
     `first_sample` is the index of the run's own first sample: 0, unless it takes over the origin's step count.
     """
     blends = datasets.blends  # The sampler of the native order, or None if the run reads in Megatron's order.

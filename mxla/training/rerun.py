@@ -31,7 +31,10 @@ class Rerun:
         self._tolerances = {"loss": 0.0 if exact else 1e-3, "grad_norm": 0.0 if exact else 2e-2}
 
     def __call__(self, step: int, run: Callable[[float], Arrays]) -> Arrays:
-        """Takes a step by calling `run(loss_limit)` once or twice, and returns the metrics of the call that counts."""
+        """Takes a step by calling `run(loss_limit)` once or twice, and returns the metrics of the last call.
+
+        It raises a `JobError` if two calls differ in their loss or gradient norm.
+        """
         is_listed = includes_step(self._config.rerun_steps, step)
         reruns_suspects = self._config.rerun_suspects
         if is_listed:

@@ -61,7 +61,8 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
     2. From the tokenizer: `model.vocab_size` and the ids of special tokens.
     3. From a fine-tune's data: `train.seq_len`, `train.epochs`, `data.pack_tokens` and `lora.unfrozen`.
     4. `train.steps`, from `train.epochs` or `train.tokens`.
-    5. From `train.steps`: a fine-tune's learning rate, weight decay and warm-up.
+    5. From `train.steps`: a fine-tune's learning rate, weight decay and warm-up. A run that takes over a checkpoint's
+       position instead keeps that run's schedule ends, if the new length would make those rates jump.
 
     `saved_model` is the checkpoint that the run `resumes`, or else the model that it starts from, if any.
     `reads_files` is false if the user gives the batches.

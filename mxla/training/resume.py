@@ -44,7 +44,8 @@ def recover[T](
     """Calls `read` on the run's checkpoints, newest first, and returns the first result that is whole on every rank.
 
     Newer checkpoints, which are damaged or lie past `checkpoint.resume_step`, are then renamed. Nothing is moved until
-    one has been read, so a run never falls back to its beginning.
+    one has been read, so a run never falls back to its beginning: if none is whole, it raises a `DamagedError`.
+    Every rank must call it, and `read` must raise that error for a damaged checkpoint.
     """
     checkpoints = list(store.checkpoints())  # Each one's folder is named after its step.
     wanted_step = _step_to_go_back_to(store, config)
@@ -254,9 +255,10 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
 
 
 def warm_start(saved_model: SavedModel, train_step: TrainStep) -> TrainState:
-    """Returns the weights, and perhaps the optimizer state, of a new run that takes over another's position.
+    """Returns the train state of a new run that takes over another's position, which itself comes from `counters`.
 
-    The position itself comes from `counters`.
+    The optimizer starts afresh, unless `checkpoint.take_over` is "optimizer" and its saved state can be read. It
+    refuses a model that holds only weights, and batch sizes that do not give the saved count of samples.
     """
     config = train_step.config
     sharded_model = train_step.sharded_model

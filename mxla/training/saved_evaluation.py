@@ -42,7 +42,8 @@ _MICROBATCH_TOKENS = 8192  # The default size of a microbatch, on each data-para
 def evaluate_saved_model(saved_model: SavedModel, paths: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the loss, perplexity and other figures of all data sources together, and under `sources` those of each.
 
-    Without `paths`, `saved_model` must be a run's checkpoint.
+    It scores the files at `paths`. Without any, `saved_model` must be a run's checkpoint, and is scored on the data
+    that the run held out. The result's `seq_len` is the length used, which for `paths` may have grown to fit them.
     """
     config, tokenizer = _config_and_tokenizer(saved_model, paths, given)
 
@@ -97,7 +98,11 @@ def _config_and_tokenizer(
 
 
 def _validation(builder: SampleBuilder, tokenizer: Tokenizer, run: Checkpoint) -> dict[str, Stream]:
-    """Opens the data that a run held out, by source. Refuses if the data or its split has changed since."""
+    """Opens the data that a run held out, by source.
+
+    If it was split off the training files, a change to those or to the split is refused. Files of its own
+    (`data.validation_paths`) are read as they are now.
+    """
     # The checkpoint records the run's data, with a fingerprint of its training tokens under "tokens".
     if run.record["data"] is None:
         raise InputError("The run was given its batches, so it has no validation data: give --data.")

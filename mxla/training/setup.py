@@ -95,8 +95,8 @@ def set_up(
 
     folder = None if out is None else Path(out).expanduser().absolute()
     if folder:
-        check_run_folder(folder)
-        check_shared(folder, group)
+        check_run_folder(folder)  # Refuses a folder in which the run would overwrite a file of the user's.
+        check_shared(folder, group)  # Refuses a folder that some rank cannot see.
     job = job.with_run_folder(folder)
     events = EventLog(folder if group.rank == 0 else None)
     store = Store(folder, config.checkpoint, group) if folder else None
@@ -112,6 +112,7 @@ def set_up(
         origin = open_model(config.checkpoint.start_from)
     config, tokenizer, open_data = resolve(config, origin, resumes=bool(resumed), reads_files=batches is None)
     if not resumed:
+        # Refuses LoRA on untrained weights, and warns if the architecture differs from the origin's.
         check_start(config, origin, tokenizer)
     train_step = TrainStep(config, devices, optimizer)
     untried_kernels(train_step)  # Refuses a kernel that was asked for and cannot run.

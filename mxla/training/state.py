@@ -146,6 +146,9 @@ class TrainStateManager:
         If the loss or the gradient is not finite, or the loss is over `scalars.loss_limit`, the step is skipped: only
         the loss scale can then change. `gradients` come multiplied by any loss scale.
         `statistics` are what the blocks counted in the step, such as the experts' loads, and update the buffers.
+
+        The metrics are `grad_norm` (unscaled, and before clipping) and `skipped`. Under float16 they also have
+        `overflow` and the `loss_scale` that this step used.
         """
         sharded_model = self._sharded_model
         config = self._config

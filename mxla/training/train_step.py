@@ -182,6 +182,9 @@ class TrainStep:
         `scalars` are the values that change each step, such as the learning rate.
         `static_microbatches` is the number of gradient accumulation steps to compile in, normally `self.microbatches`.
         With None, the program reads it from `scalars.microbatches`, and so can run every step of a batch size ramp-up.
+
+        `inputs` come from `place` or `place_local`. The metrics include the mean `loss`, `grad_norm`, each layer's
+        statistics, and `skipped`, which is true if no update was made, as after a loss or gradient that is not finite.
         """
         step = jax.jit(
             functools.partial(self._train_step, kernels, static_microbatches),

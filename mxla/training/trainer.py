@@ -105,7 +105,9 @@ class Trainer:
     def step(self) -> dict[str, Any]:
         """Starts one training step on the next batch, and returns its metrics without waiting for the devices.
 
-        All but `step`, `lr` and `tokens` are JAX arrays, and reading one waits for the step.
+        `step` and `tokens` are the run's totals, and `lr` is None with an optimizer of your own. The others, such as
+        `loss`, `grad_norm` and `skipped`, are JAX arrays, and reading one waits for the step. A step whose loss or
+        gradient is not finite is `skipped`: it uses up its batch, but updates no weight.
         """
         if self.store:
             self.store.begin()  # Locks other jobs out of the run folder.
@@ -142,7 +144,7 @@ class Trainer:
         return mean_loss(batches, self.state.weights, self.compiler, self.job)
 
     def save(self) -> None:
-        """Writes a checkpoint to `out`."""
+        """Writes a checkpoint to `out` and waits until it is whole. A step that has one already is not saved again."""
         self.start_save()
         self.wait_for_save()
 
@@ -173,13 +175,16 @@ class Trainer:
             )
 
     def wait_for_save(self, *, if_done: bool = False) -> None:
-        """Waits for the write in progress, and raises its error. With `if_done`, an unfinished one is not awaited."""
+        """Waits for the write in progress, raises its error, and frees the lock that `step` and `start_save` take.
+
+        With `if_done` it neither waits nor unlocks, and only raises the error of a write that has ended.
+        """
         if self.store:
             with self._saving("the save"):
                 self.store.wait(if_done=if_done)
 
     def release(self) -> None:
-        """Frees the devices' memory, which a traceback that a notebook keeps would otherwise hold."""
+        """Drops the state, whose device memory a notebook's traceback would hold. The trainer is then unusable."""
         del self.state
 
     def pass_skipped_steps(self) -> None:

@@ -85,7 +85,8 @@ class Metrics(Callback):
     def finish_step(self) -> None:
         """Waits for the step in flight, if there is one, and records it.
 
-        A step gets a row every `log.every` steps, and if it is the last, was skipped or has extra fields.
+        A step gets a row every `log.every` steps, and if it is the last, was skipped or has extra fields. It raises an
+        `InputError` once `train.max_skipped` consecutive steps were not finite.
         """
         step = self._in_flight
         if step is None:

@@ -112,6 +112,7 @@ class Optimizer:
     ) -> tuple[Arrays, Arrays, Any]:
         """Returns the new weights, their remainders and the new optimizer state.
 
+        `gradients` and `weights` hold only the trained weights, and any loss scale has been divided out.
         `grad_norm` is the global norm of `gradients`, for clipping. `apply_update` is false for a step that is to be
         skipped. Offloaded arrays then stay as they were. All others are updated anyway, and the caller discards them.
         """
