@@ -27,7 +27,10 @@ _FLOAT32 = ("router_bias", "dt_bias", "a_log", "skip")
 
 
 def cast_weights(weights: Weights, dtype: str) -> Weights:
-    """Returns the weights cast to the export's dtype. Reading one raises if it is not finite in that dtype."""
+    """Returns the weights cast to the export's dtype, except that those in `_FLOAT32` stay in float32.
+
+    A dtype outside `DTYPES` raises `InputError`, and so does reading a weight that is not finite after the cast.
+    """
 
     def read(name: str) -> np.ndarray:
         with np.errstate(over="ignore"):

@@ -48,7 +48,11 @@ def type_name(dtype: DTypeLike | None) -> str | None:
 
 
 def settings_of(source: SavedModel, *overrides: Overrides) -> Config:
-    """Returns the source's settings without those of its machine and its run, with `overrides` applied in order."""
+    """Returns the source's settings, with `overrides` applied in order.
+
+    The sections in `_NOT_KEPT` and the settings in `_RUN_ONLY_RESETS` are reset first. All others are kept, including
+    those of the data and the optimizer.
+    """
     # Settings that an imported model does not state stay unset, so that fine-tuning can apply its own defaults.
     stated = source.config.model_dump(exclude=set(_NOT_KEPT), exclude_unset=True)
     return Config.from_settings(stated, _RUN_ONLY_RESETS, *overrides)
@@ -79,7 +83,8 @@ def scanned_model_for(
     """Builds the model, without weights, on this host's devices, for use outside a Trainer.
 
     It takes one device unless `overrides` has a `parallel.*` setting, and never more than `most_devices`. `trains` says
-    whether gradients will be needed. With `scan`, equal layers are compiled once, as a loop.
+    whether gradients will be needed: if not, all weights are frozen, and are stored in the compute dtype. With `scan`,
+    equal layers are compiled once, as a loop. The call also turns on JAX's compilation cache for the process.
     """
     devices = find_devices(local=True)[:most_devices]
     use_compilation_cache()
@@ -134,7 +139,11 @@ def require_tokenizer(source: SavedModel) -> None:
 
 
 def tokenizer_of(source: SavedModel, config: Config, overrides: Mapping[str, Any]) -> Tokenizer:
-    """Returns the source's saved tokenizer or, if the overrides change it, the one that `config` names."""
+    """Returns the source's saved tokenizer or, if the overrides change it, the one that `config` names.
+
+    Any special tokens that the model needs are added. Raises `InputError` if neither the source nor the overrides give
+    a tokenizer, or if the new one's ids differ from those of the saved one.
+    """
     # Either of these overrides may supply a tokenizer that the source lacks: a file, or a tiktoken file's pattern.
     if not {"data.tokenizer", "data.token_pattern"} & overrides.keys():
         require_tokenizer(source)

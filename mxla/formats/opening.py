@@ -39,7 +39,10 @@ def is_hub_name(name: str) -> bool:
 
 
 def open_model(model: str | os.PathLike[str]) -> SavedModel:
-    """Opens a run folder, one of its steps, a Hugging Face or Megatron folder, or a Hub name."""
+    """Opens a run folder, one of its steps, a Hugging Face or Megatron folder, or a Hub name.
+
+    A folder with several checkpoints gives its latest. Raises `InputError` if no saved model is there.
+    """
     name = os.fspath(model)
     path = Path(name).expanduser().absolute()
     if name in presets() and not path.exists():
@@ -83,7 +86,11 @@ def start_from(
 
     A dense source is upcycled if `model` has experts. LoRA adapters and added multi-token prediction (MTP) depths are
     initialized from `seed`. With `completes`, so are missing BERT heads and the parts that RETRO or a vision-language
-    model adds to a decoder; without it, those are refused. `vit` replaces the source's vision encoder.
+    model adds to a decoder; without it, those are refused. If only the source has such a part or an MTP depth, it is
+    dropped. `vit` replaces the source's vision encoder.
+
+    A source's smaller vocabulary is extended. Any other weight that is missing, left over or of another shape raises
+    `InputError`.
     """
     weights = source.weights() if source else {}
     saved = source.config.model if source else model

@@ -28,6 +28,9 @@ def upcycled(weights: Weights, dense: ModelConfig, model: ModelConfig, seed: int
     width, and the set of shards is copied to fill all experts. The shards of one copy start with equal router columns,
     so a token chooses whole copies. A shared expert starts with no output. A shard here is a slice of the MLP's hidden
     units, and has nothing to do with devices.
+
+    `seed` draws the new weights, such as the routers. Raises `InputError` unless an MLP divides into whole shards whose
+    number divides both `top_k` and the number of experts (of one group, with group-limited routing).
     """
     assert model.moe is not None
     moe = model.moe

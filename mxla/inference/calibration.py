@@ -96,8 +96,11 @@ def calibrate(
     """Finds a scale for each output channel of the blocks' matrices, from their inputs on `samples`.
 
     `kind` is the quantized type, "fp8" or "int8", and `dtype` the export's floating-point type. The scales are numbers
-    that `dtype` holds exactly, since a loader may cast them to it. The LM head is not quantized, nor is a weight whose
-    name ends in one of `spared`. The loss is measured on `held_out`. `advance(1)` reports progress after each block.
+    that `dtype` holds exactly, since a loader may cast them to it. The loss is measured on `held_out`. `advance(1)`
+    reports progress after each block.
+
+    The embedding, the LM head, routers, multi-token prediction layers and weights whose names end in one of `spared`
+    get no scales, and so are not quantized. Raises `InputError` if a matrix's inputs are not finite.
     """
     architecture = decoder(model, Layout())  # The default layout is one device.
     define = functools.cache(AbstractModule)  # Equal blocks share a definition, so that they share a compiled program.

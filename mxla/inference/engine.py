@@ -137,7 +137,11 @@ class Engine:
             yield
 
     def add(self, request: Request) -> RunningRequest:
-        """Queues a request, and returns its handle. The caller must check that its ids are in the vocabulary."""
+        """Queues a request, and returns its handle. The caller must check that its ids are in the vocabulary.
+
+        Raises `ValueError` if the prompt is empty, if the request may need more than `limits.length` positions, or if
+        it has a repetition penalty that the engine was not built for.
+        """
         running = RunningRequest.of(request, self._tokenizer)
         if not len(request.prompt) or running.end > self.limits.length:
             raise ValueError(f"a request for {running.end} positions needs a prompt, and at most {self.limits.length}")
@@ -156,7 +160,8 @@ class Engine:
     def step(self) -> list[tuple[RunningRequest, OutputDelta]]:
         """Runs one scheduling round of prefill and decode, and returns the new output of each request that has some.
 
-        With `ahead`, the output is that of the previous round.
+        With `ahead`, the output is that of the previous round. A request whose delta has a `finish` has left the
+        engine. Activations that are not finite raise nothing, and end their request with `finish="error"`.
         """
         launched = [(rows, self._run(self._make_batch(rows))) for rows in self.scheduler.schedule()]
         if self._ahead:

@@ -127,7 +127,8 @@ class Generator:
 
         `slots` is the most sequences that run at once, `chunk` the prefill chunk size and `cache_tokens` the size of
         the KV cache. Each defaults to what suits the device. `penalizes` enables the repetition penalty. If the cache
-        cannot hold one whole sequence, the engine's `limits.length` is less than `length`.
+        cannot hold one whole sequence, the engine's `limits.length` is less than `length`. Raises `InputError` if the
+        weights and the cache do not fit a device.
         """
         model = self._build_model(scan=False)
         kernels = kernels_for(self.config, model)
@@ -195,6 +196,9 @@ def generate(
 
     A sampling parameter that is None takes its value from the model's generation config, if that has one. With `chat`,
     the prompt is a user's turn in the chat template. That is the default if there are images and a template.
+
+    `images` are paths of files. `max_new_tokens` is lowered, with a warning, if the model's learned positions would run
+    out. Invalid arguments, and activations that are not finite, raise `InputError`.
     """
     stops = [stop] if isinstance(stop, str) else list(stop or ())
     requested = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)

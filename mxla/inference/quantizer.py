@@ -50,7 +50,8 @@ class Quantizer:
         """Calibrates and returns the quantization scales.
 
         `dtype` is the type in which the weights would be exported without quantization, and `hf_model_type` is
-        config.json's `model_type`. The layers run one block (attention, an MLP, ...) at a time.
+        config.json's `model_type`. The layers run one block (attention, an MLP, ...) at a time. A loss that is NaN or
+        at least `_MAX_LOSS` raises `InputError`, while a perplexity that rises by over 5% only logs a warning.
         """
         unquantized = []  # Endings of the names of the weights that stay as they are.
         if hf_model_type == "mamba2" and self.number_format == "int8":

@@ -133,6 +133,9 @@ class Scheduler[S: Sequence]:
 
         Prefill comes first: a batch for each sequence, with at most `limits.chunk` tokens among them all. One decode
         batch follows, with a token of every sequence that has exactly one ready.
+
+        The call admits and preempts sequences, and counts the returned rows as computed, so the caller must run them
+        all. A finished sequence keeps its slot and pages until the caller calls `remove`.
         """
         self._admit()
         batches = []

@@ -82,7 +82,10 @@ class StopStringMatcher:
         self._held_back = ""
 
     def add(self, text: str, *, last: bool) -> str:
-        """Adds text, and returns what is safe to release. With `last`, nothing is held back."""
+        """Adds text, and returns what is safe to release. With `last`, nothing is held back.
+
+        At a stop string, it returns the text before it and sets `stopped`. The caller must then add no more.
+        """
         text = self._held_back + text
         matches = []
         for stop in self._stops:

@@ -47,6 +47,9 @@ def complete(
     `extra_inputs(tokens, padded_length)` returns the model's inputs besides the text, such as images or T5's encoder
     tokens. An encoder runs only once. RETRO's is the exception: its input depends on the text, so it runs for every
     token, as a part of the decoder.
+
+    The new tokens are also appended to `running`. The request's `alternatives` and `scores_prompt` are ignored. If a
+    log probability is not finite, nothing is raised, and the output ends with `finish="error"`.
     """
     # The model is a list of segments: the embedding, any encoder, the decoder's layers and the LM head.
     segment_names = [segment.modules[0].label for segment in model.segments]

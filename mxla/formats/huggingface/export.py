@@ -49,7 +49,11 @@ def export(
 
     The files appear only when all are whole, config.json last. `tokenizer` replaces the source's. `quantize` is called
     with the weights as they would otherwise be written, their model config, the `model_type` and the dtype. The
-    `model_type` is the field of config.json that identifies the class, such as "llama".
+    `model_type` is the field of config.json that identifies the class, such as "llama". It returns the scales with
+    which the weights are then quantized.
+
+    `dtype` defaults to the source's. Raises `InputError` unless `folder` is missing or empty and some class can express
+    the model. Multi-token prediction layers are left out if that class has none.
     """
     tokenizer_description = tokenizer.description if tokenizer else source.tokenizer
     model = source.config.model

@@ -129,7 +129,8 @@ class Folder:
     """The files of a Hugging Face model. `fields` holds its config.json.
 
     With `path=None`, `name` is a Hub id. Its small files are fetched at once, and its weights only when they are
-    needed.
+    needed. A folder with a PEFT adapter is refused. A block-wise FP8 `quantization_config` is left out of `fields`,
+    since such tensors are dequantized as they are read.
     """
 
     def __init__(self, name: str, path: Path | None) -> None:

@@ -151,7 +151,8 @@ _NO_TIME_STEP_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])
 def with_blocks(settings: Mapping[str, Any], fields: Mapping[str, Any], architecture: HfArchitecture) -> dict[str, Any]:
     """Returns a hybrid's settings with the block pattern that config.json's `fields` describe.
 
-    The `mamba` and `moe` settings are left out if the pattern has no such block.
+    If config.json lists the blocks, their number becomes `layers`, and the `mamba` and `moe` settings are left out if
+    there is no such block. An unsupported field, such as a limit on Mamba's time step, raises `InputError`.
     """
     time_step_limit = fields.get("time_step_limit")
     if time_step_limit and time_step_limit not in _NO_TIME_STEP_LIMIT:

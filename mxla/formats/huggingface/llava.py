@@ -99,7 +99,10 @@ def _decoder_fields(fields: Fields) -> Fields:
 
 
 def read_llava(folder: Folder) -> tuple[HfArchitecture, ModelConfig, Fields]:
-    """Reads a LLaVA folder's config. Returns its mapping, mxla's model settings and the decoder's own fields."""
+    """Reads a LLaVA folder's config. Returns its mapping, mxla's model settings and the decoder's own fields.
+
+    The model keeps the ViT's layers only up to `vision_feature_layer`. An unsupported variant raises `InputError`.
+    """
     fields = folder.fields
     if fields.get("architectures") not in (None, [], [_CLASS_NAME]):
         raise InputError(f"the architecture {fields['architectures']} is not supported. Of LLaVA, {_CLASS_NAME} is.")
@@ -155,7 +158,8 @@ def unsupported_settings(model: ModelConfig, model_type: str) -> dict[str, Any]:
 def write_llava(model: ModelConfig, model_type: str, text: Fields) -> tuple[HfArchitecture, dict[str, Fields]]:
     """Returns LLaVA's mapping, and the contents of its config.json and its processor's files by name.
 
-    `model_type` is the decoder's, and `text` holds further fields for the decoder's `text_config`.
+    `model_type` is the decoder's, and `text` holds further fields for the decoder's `text_config`. The caller must have
+    checked that the model has no `unsupported_settings`.
     """
     vision = model.vision
     assert vision is not None

@@ -142,6 +142,9 @@ def equivalent_weights(weights: Weights, model: ModelConfig, exported: ModelConf
     A weight that only `exported` has, such as a bias, is zero. A tied LM head is copied, norms change between `weight`
     and `1 + weight`, and RoPE's channels change order. T5's softmax scale goes into its queries, and the scale of its
     LM head into its last norm. Each rewrite finds its weights by their names, which are those of `weight_shapes`.
+
+    A weight that only `model` has, such as a multi-token prediction layer's, is dropped. The caller must have checked
+    that `differences` finds no unsupported setting.
     """
     query_scale = _softmax_scale(model) / _softmax_scale(exported)
     norm_shift = 0

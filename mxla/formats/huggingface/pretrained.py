@@ -26,7 +26,11 @@ _log = logging.getLogger(__name__)
 
 
 class Pretrained:
-    """A Hugging Face model as a `SavedModel`. With `path=None`, `name` is a Hub id."""
+    """A Hugging Face model as a `SavedModel`. With `path=None`, `name` is a Hub id.
+
+    `config` states only the model's settings, a default `train.seq_len` and the tokenizer, if the folder has one.
+    Opening raises `InputError` if config.json names a class or a feature that mxla does not support.
+    """
 
     progress = None  # The format holds no training state.
 
@@ -93,7 +97,8 @@ class Pretrained:
     def weights(self) -> Weights:
         """Returns the weights under mxla's names, to be read on demand.
 
-        If a BERT was saved without its masked-LM head, the head's weights are left out.
+        If a BERT was saved without its masked-LM head, the head's weights are left out. Any other tensor that is
+        missing, left over or of the wrong shape raises `InputError`.
         """
         model = self.config.model
         tensors = self._without_copies(dict(self._tensors))

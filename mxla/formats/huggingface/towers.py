@@ -141,7 +141,8 @@ TOWERS = {
 def read_tower(fields: Mapping[str, Any], folder: Folder) -> tuple[Tower, dict[str, Any]]:
     """Returns a vision encoder's mapping and its `model.vision` settings, from its config's fields.
 
-    The settings count all of its layers, and include the image preprocessing of the folder's processor.
+    The settings count all of its layers. They include the image preprocessing, which comes from the folder's processor
+    or, for RADIO, from `fields`. An unsupported class or field raises `InputError`.
     """
     model_type = fields.get("model_type")
     tower = TOWERS.get(str(model_type))
@@ -193,7 +194,7 @@ def _preprocessing_settings(folder: Folder) -> dict[str, Any]:
 class Vit:
     """A pretrained vision encoder, from its own folder or from that of a whole CLIP or SigLIP model.
 
-    `settings` holds its `model.vision` settings.
+    `settings` holds its `model.vision` settings, which leave out the last layer of a CLIP or SigLIP.
     """
 
     def __init__(self, folder: Folder) -> None:

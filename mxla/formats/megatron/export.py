@@ -50,7 +50,9 @@ _log = logging.getLogger(__name__)
 def export(source: SavedModel, folder: Path, dtype: str | None = None, tokenizer: Tokenizer | None = None) -> None:
     """Writes the weights into `folder` as a `release` checkpoint, which has no optimizer state.
 
-    Beside it go flags.txt, with the model's Megatron flags, and the tokenizer. `tokenizer` replaces the source's.
+    Beside it go flags.txt, with the model's Megatron flags, and the tokenizer. `tokenizer` and `dtype` replace the
+    source's. Raises `InputError` unless `folder` is missing or empty, torch is installed, and Megatron's flags can
+    express the model.
     """
     try:
         import torch  # noqa: F401
@@ -66,6 +68,7 @@ def export(source: SavedModel, folder: Path, dtype: str | None = None, tokenizer
     megatron_model = _model_from_flags(model, args)
     # The files are written into `draft`, and appear in `folder` when all are whole, the tracker file last.
     with atomic_directory(folder, last=TRACKER) as draft:
+        # `equivalent_weights` makes up for settings that differ in Megatron's model, as by adding biases of zero.
         weights = cast_weights(equivalent_weights(source.weights(), model, megatron_model), dtype)
         _write_checkpoint(draft / "release", weights, megatron_model, args)
         write_files(draft, {TRACKER: "release", "flags.txt": "".join(f"{shlex.quote(flag)}\n" for flag in flags)})

@@ -127,7 +127,10 @@ class Arguments(argparse.Namespace):
         return reasons
 
     def verdicts(self, refusals: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-        """Returns "honoured", "no_effect" or "unsupported", with a reason, for each typed or refused flag."""
+        """Returns "honoured", "no_effect" or "unsupported", with a reason, for each typed or refused flag.
+
+        `refusals` maps each refused flag to its reason. Only those are "unsupported": no value is checked here.
+        """
         verdicts = {}
         for flag in self.given:
             kind = table()[flag].kind
@@ -164,7 +167,8 @@ class _Parser(argparse.ArgumentParser):
 def parse(words: Sequence[str]) -> Arguments:
     """Parses the words that follow the name of Megatron's script.
 
-    As in Megatron, a flag cannot be abbreviated, and a repeated one keeps its last value.
+    As in Megatron, a flag cannot be abbreviated, and a repeated one keeps its last value. An unknown flag or a
+    malformed value raises `InputError`. A flag that mxla does not support is accepted: `Arguments.refusals` finds it.
     """
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for flag in table().values():

@@ -43,7 +43,11 @@ def unread_flags(args: Arguments, entry: str | None) -> set[str]:
 
 
 def bert_or_t5_settings(args: Arguments, entry: str | None) -> Settings:
-    """Returns the settings for a BERT or a T5, which override those derived for a decoder. Other scripts add none."""
+    """Returns the settings for a BERT or a T5, which override those derived for a decoder. Other scripts add none.
+
+    For a T5, `model.layers` and `train.seq_len` become the decoder's, and the encoder's go into `model.encoder`.
+    Raises `InputError` if a T5 lacks --decoder-seq-length or --vocab-extra-ids.
+    """
     if entry not in ("bert", "t5"):
         return {}
     # `within(section, name=value)` is the setting `{"section.name": value}`.

@@ -77,7 +77,8 @@ def model_refusals(args: Arguments) -> dict[str, str]:
 def model_settings(args: Arguments) -> Settings:
     """Returns all `model` settings that the arguments give, except the size of the vocabulary.
 
-    If `args.num_layers` is unset, this fills it in from --encoder-num-layers or from the hybrid pattern.
+    If `args.num_layers` is unset, this fills it in from --encoder-num-layers or from the hybrid pattern. Missing or
+    contradictory flags raise `InputError`. Unsupported ones do not, so the caller must check `model_refusals`.
     """
     pattern = _hybrid_pattern(args)
     if not args.num_layers:

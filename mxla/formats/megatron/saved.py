@@ -48,7 +48,9 @@ class _LazyArray:
 class MegatronCheckpoint:
     """A decoder's checkpoint. `folder` is one iteration, or a `--save` folder whose latest one is taken.
 
-    `common` holds all that is not sharded, and `saved_arguments` the `args` that Megatron saved.
+    `common` holds all that is not sharded, and `saved_arguments` the `args` that Megatron saved. `config` takes only
+    the model's settings and the sequence length from those, and names the tokenizer beside the checkpoint, if any.
+    Opening raises `InputError` for a BERT, a T5, or a model with flags that mxla does not support.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -180,7 +182,8 @@ class MegatronCheckpoint:
     def progress(self) -> Progress | None:
         """The training state, or None for a `release` checkpoint or one that has taken no step.
 
-        It holds the functions that read the master weights and Adam's moments, and reads neither yet.
+        It holds the functions that read the master weights and Adam's moments, and reads neither yet. The one for the
+        moments raises `InputError` unless the checkpoint holds them by parameter.
         """
         step = self.common.get("iteration")
         if self.path.name == "release" or not isinstance(step, int) or not step:

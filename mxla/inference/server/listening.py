@@ -45,7 +45,10 @@ class Server(uvicorn.Server):
         )
 
     def serve_on(self, listener: socket.socket, name: str = "localhost") -> None:
-        """Serves until a signal arrives or `should_exit` is set. `name` is the host name that `listener` was given."""
+        """Serves until a signal arrives or `should_exit` is set. `name` is the host name that `listener` was given.
+
+        It then stops the engine's thread, so a server can serve only once. Raises `JobError` if the engine has failed.
+        """
         host, port = listener.getsockname()[:2]
         if not self._has_api_key:
             if is_loopback(host):

@@ -74,7 +74,8 @@ class MegatronBody(Body):
         """Returns Megatron's reply, given each request's whole output.
 
         Each text includes its prompt and the token that ended it. `segments` has the same text token by token, with ""
-        for any token that was put before the prompt.
+        for any token that was put before the prompt. `logprobs`, if asked for, has a value for each of those tokens but
+        the first, which nothing predicts.
         """
         segments = []
         for text, request, output in zip(self.prompts, requests, outputs, strict=True):

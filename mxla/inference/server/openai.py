@@ -102,7 +102,11 @@ class OpenAiBody(Body):
     async def chunks(
         self, served: ServedModel, requests: Sequence[Request], deltas: AsyncGenerator[tuple[int, OutputDelta]]
     ) -> AsyncGenerator[Json]:
-        """Yields a streamed reply: a chunk for each delta, and then one with the usage if that is asked for."""
+        """Yields a streamed reply: a chunk for each delta, and then one with the usage if that is asked for.
+
+        `deltas` pairs each delta with its index in `requests`. Closing this generator closes `deltas`, which cancels
+        the unfinished sequences.
+        """
         header = self._header(served)
         started: set[int] = set()
         completion_tokens = 0

@@ -82,7 +82,7 @@ class Service:
         self._thread.start()
 
     def close(self) -> None:
-        """Stops the engine's thread, and waits for it."""
+        """Stops the engine's thread, and waits for it. Unfinished sequences get no more output, and no error."""
         self._commands.put(None)
         self._thread.join()
 
@@ -98,7 +98,11 @@ class Service:
             )
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, OutputDelta]]:
-        """Runs the requests, and yields each delta with its request's index. Closing it cancels the unfinished ones."""
+        """Runs the requests, and yields each delta with its request's index.
+
+        Iterating raises `RefusalError` if the requests do not fit the queue, if a sequence's activations are not finite
+        or if the engine has failed. An error, or closing the generator, cancels the unfinished requests.
+        """
         self.check_capacity(len(requests))
         loop = asyncio.get_running_loop()
         metrics = self.metrics
