@@ -125,7 +125,7 @@ class Operation[Shape]:
         return find_backend(self.table, backend, target).unsupported_reason(shape, target)
 
     def skip_reason(self, backend: str, shapes: Sequence[Shape], target: Target) -> str | None:
-        """Returns why `auto` leaves the named backend out: it cannot run one of the shapes, or is redundant at all."""
+        """Returns why `auto` skips the backend, or None: it cannot run some shape, or is redundant at every one."""
         entry = find_backend(self.table, backend, target)
         for shape in shapes:
             if why := entry.unsupported_reason(shape, target):
@@ -145,10 +145,10 @@ class Operation[Shape]:
     ) -> KernelChoice:
         """Resolves `asked`, the value of this operation's setting, to one backend for all of the model's `shapes`.
 
-        A backend that is named gets no trial, and raises InputError if it cannot run. On a GPU, `auto` takes the
-        fastest correct one, with `xla` only as a last resort. Without `trial`, it takes the first that can run, and
-        touches no device. A trial records its progress in `run_folder` for a restart, and `watchdog` ends the job if
-        it hangs.
+        A backend that is named gets no trial, and raises InputError if it cannot run. On a CPU, `auto` is `xla`. On a
+        GPU it takes the fastest correct one, with `xla` only as a last resort, and raises JobError if none is correct.
+        Without `trial`, or with only one candidate, it takes the first that can run, and touches no device. A trial
+        records its progress in `run_folder` for a restart, and `watchdog` ends the job if it hangs.
         """
         if asked != "auto":
             for shape in shapes:
@@ -198,7 +198,10 @@ class Operation[Shape]:
         run_folder: Path | None = None,
         watchdog: Watchdog | None = None,
     ) -> Outcome:
-        """Checks one backend against the reference. With `timed`, it also times a backend that is right."""
+        """Checks one backend against the reference. With `timed`, it also times a backend that is right.
+
+        A backend's exception becomes a failed outcome, unless it leaves the GPU unusable: that raises JobError.
+        """
 
         def measure() -> Outcome:
             error, timer = self.measure(backend, shape, target)

@@ -211,7 +211,8 @@ def mainloop(
     """Runs a matmul's main loop over the ring's next `steps` fills, after the `count` that came before.
 
     `operands` picks pairs (a, b) from a slot's tiles, and the result has the sum of `a @ b` for each pair. A step's
-    products start before those of the step before are waited for, so the tensor cores never idle.
+    products start before those of the step before are waited for, so the tensor cores never idle. It waits for and
+    releases each slot itself.
     """
     shapes = [(a.shape[0], b.shape[1]) for a, b in operands(*ring.tiles(count))]
 

@@ -36,9 +36,10 @@ def _worker() -> subprocess.Popen[bytes]:
 
 
 def interpret(kernel: functools.partial, *args: Any) -> Any:
-    """Returns `kernel(*args)`, computed in the interpreter's process on NumPy arrays. A data race is an error.
+    """Returns `kernel(*args)`, computed in the interpreter's process on NumPy arrays.
 
-    `kernel` must wrap a module-level function and bind only keywords, since it is sent by its name.
+    `kernel` must wrap a module-level function and bind only keywords, since it is sent by its name. If the kernel
+    raises, or has race detection on and races, this raises RuntimeError. The next call then starts a new process.
     """
     request = kernel.func.__module__, kernel.func.__name__, kernel.keywords, jax.tree.map(np.asarray, args)
     with _LOCK:

@@ -54,7 +54,11 @@ def save_attention_residuals(q: Array, k: Array, v: Array, out: Array, lse: Arra
 
 
 def policy(recompute: str, offloaded: Collection[str] = ()) -> Callable[..., Any]:
-    """Returns the `jax.checkpoint` policy for the settings `train.recompute` and `offload.activations`."""
+    """Returns the `jax.checkpoint` policy for the settings `train.recompute` and `offload.activations`.
+
+    "full" keeps only the layers' inputs and the routing choices. "selective" also keeps the mixers' outputs, and "none"
+    the matmuls' outputs as well. The kinds of value named in `offloaded` are kept in the host's pinned memory.
+    """
     kept_names = SAVED_ACTIVATIONS[recompute]
     by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[_CHOICE, *(name for name in kept_names if name not in offloaded)],

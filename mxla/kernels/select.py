@@ -39,8 +39,9 @@ def select(
 ) -> dict[str, KernelChoice]:
     """Chooses and logs a job's kernels. Rank 0 holds the trials, and every process of the group gets its choices.
 
-    `record` is the run's kernels.json, through which a resumed run gets the same kernels. With an `fp8_recipe`, the
-    FP8 kernel is checked too if the job will use it.
+    `record` is the run's kernels.json, which it reads and writes so that a resumed run gets the same kernels. With an
+    `fp8_recipe`, it also checks the FP8 kernel if the job will use it. Rank 0 raises InputError if that check fails or
+    a named backend cannot run, and JobError if no backend is correct or a trial leaves the GPU unusable.
     """
     run_folder = record.parent if record else None
 
@@ -70,7 +71,10 @@ def select_without_trial(shapes: ShapesByOperation, settings: Mapping[str, str],
 
 
 def select_for_prediction(shapes: ShapesByOperation, settings: Mapping[str, str], target: Target) -> Kernels:
-    """Chooses the kernels of a model that is called outside a job. It may be called under `jax.jit`."""
+    """Chooses the kernels of a model that is called outside a job. It may be called under `jax.jit`.
+
+    Under `auto` it runs trials on the GPU, once per process for each set of shapes, and writes no kernels.json.
+    """
     backends = {
         name: _choose_once(OPERATIONS[name], settings[name], tuple(calls), target, trial=True)
         for name, calls in shapes.items()

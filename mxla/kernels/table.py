@@ -39,7 +39,7 @@ def find_backend[Shape, Call](table: Sequence[Backend[Shape, Call]], name: str, 
     """Returns the first entry of this name that supports the target's device.
 
     If none does, it returns the first entry of this name, whose `unsupported_reason` says why. The shape plays no
-    part, so the entry that passed a trial is the one that runs.
+    part, so the entry that passed a trial is the one that runs. Raises LookupError if no entry has this name.
     """
     if name == NOT_CHOSEN:  # The model was not expected to have this operation.
         raise LookupError("no kernel was chosen for this operation: add its shape to those that select.py is given")

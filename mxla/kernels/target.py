@@ -46,7 +46,7 @@ class Target:
 
     @property
     def has_nvlink(self) -> bool:
-        """Whether NVLink joins the GPUs of a host, as it does for data-centre GPUs other than PCIe cards."""
+        """Whether NVLink joins a host's GPUs, judged by the model alone: any data-centre GPU but a PCIe or NVL card."""
         is_data_centre_gpu = self.capability in (8.0, 9.0) or int(self.capability) == 10
         words = self.kind.upper().replace("-", " ").split()
         return is_data_centre_gpu and "PCIE" not in words and "NVL" not in words

@@ -22,11 +22,11 @@ type Builder = Callable[[nnx.Rngs], nnx.Module]
 
 
 def in_fp8(architecture: Architecture, config: Fp8Config, recipe: Recipe, layers: int) -> Architecture:
-    """Returns the architecture with FP8 matmuls in its layers, except the first and last ones that `config` spares.
+    """Returns the architecture with FP8 matmuls in its layers, except `config.first_layers` and `last_layers` of them.
 
-    `layers` is the model's depth, without an encoder. All layers of a text encoder get FP8. Embeddings, heads, routers,
-    gates and a ViT stay as they are. A scan group is cut where FP8 begins or ends, since a loop's repeats must be
-    alike.
+    `layers` is the model's depth, without an encoder. All layers of a text encoder get FP8, and so does multi-token
+    prediction unless `last_layers` is set. Embeddings, heads, routers, gates and a ViT stay as they are. A scan group
+    is cut where FP8 begins or ends, since a loop's repeats must be alike.
     """
     fp8_layers = range(config.first_layers, layers - config.last_layers)
 

@@ -150,7 +150,7 @@ class ColumnLinear(Projection):
 class RowLinear(Projection):
     """Megatron's `RowParallelLinear`: takes this rank's shard of the features, and reduce-scatters the sequence.
 
-    With `parallel.tensor_overlap`, the sequence is reduced in pieces.
+    Without sequence parallelism it all-reduces instead. With `parallel.tensor_overlap`, it reduces in pieces.
     """
 
     def __init__(self, features: int, width: int, *, bias: bool, std: float, rngs: nnx.Rngs) -> None:

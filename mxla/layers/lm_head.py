@@ -44,7 +44,7 @@ class LmHead(VocabularyBlock):
 
         That loss, which is differentiated, weights each token by `loss_weights`: the normalised loss mask, times any
         loss scale. The statistic `loss_sum`, which is logged, uses the plain mask. The runtime sums both over all
-        devices.
+        devices. In every mode, the carry's `hidden` becomes the final norm's output.
         """
         inputs = context.inputs
         layout = context.layout

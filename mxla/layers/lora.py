@@ -27,12 +27,12 @@ _TARGET_BY_PROJECTION: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up
 def freeze_and_adapt(
     architecture: Architecture, dtype: str, lora: LoraConfig | None = None, frozen_parts: Collection[str] | None = None
 ) -> Architecture:
-    """Freezes a model's `frozen_parts`, by default all of them. These get no adapters.
+    """Returns the architecture with its `frozen_parts` frozen, by default all of them. These get no adapters.
 
-    With `lora`, each other part is frozen too, but gets adapters. The projector of a vision-language model is the
-    exception, and is trained in full.
+    With `lora`, each other part gets adapters, and is frozen except for the kinds of weight in `lora.unfrozen`. The
+    projector of a vision-language model instead stays as it is, and is trained in full.
 
-    A frozen weight has no float32 master copy: it is stored in `dtype`, the type of the computation.
+    A frozen weight has no float32 master copy: it is stored in the compute `dtype`, unless it is marked `float32`.
     """
 
     @functools.cache  # Blocks with the same builder must keep the same builder, so that JAX traces it only once.

@@ -75,7 +75,7 @@ class FeedForward(nnx.Module):
         self.down = RowLinear(ffn_dim, spec.width, bias=spec.bias, std=spec.output_std, rngs=rngs)
 
     def feed(self, x_BSD: Array, layout: Layout) -> Array:
-        """Applies the MLP, with the activation in float32."""
+        """Applies the MLP to this device's tokens, tensor-parallel collectives included. The activation is float32."""
         activation = ACTIVATIONS[self.activation]
         # `save_matmul_output` only marks the value, so that activation recomputation can keep it.
         up = save_matmul_output(self.up(x_BSD, layout)).astype(jnp.float32)

@@ -53,9 +53,14 @@ class MtpInput(Block):
 
 
 class MtpHead(Block):
-    """Adds one depth's cross-entropy to the objective, through the LM head's table. `depth` counts from 1."""
+    """Adds one depth's cross-entropy to the objective, through the LM head's table. `depth` counts from 1.
 
-    recomputable = False  # Activation recomputation never runs this block again.
+    The objective gets the loss times `spec.loss_weight`, and the statistic `mtp_loss` gets it without that factor. The
+    next depth gets the hidden states after this block's norm.
+    """
+
+    # Activation recomputation never runs it again: the cross-entropy computes its gradients in the forward pass.
+    recomputable = False
 
     def __init__(self, spec: MtpHeadSpec, depth: int, rngs: nnx.Rngs) -> None:
         self.depth = depth

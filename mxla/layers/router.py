@@ -26,6 +26,7 @@ class Routing(NamedTuple):
 def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeConfig, *, training: bool) -> Routing:
     """Routes one microbatch. Padding, where `real_BS` is false, goes to no expert and counts in no loss.
 
+    A token's weights are its chosen experts' scores, made to sum to 1 if `config.normalizes`, times `config.scale`.
     `bias_E` is the expert bias of auxiliary-loss-free balancing. It affects which experts are chosen, but not their
     weights. Sinkhorn balancing, the capacity limit and the losses apply only in `training`.
     """

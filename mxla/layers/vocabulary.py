@@ -69,7 +69,7 @@ class Vocabulary(nnx.Module):
         return jnp.pad(x_BSD, [(0, 0), (0, 0), (0, 8)], constant_values=1), table_WD
 
     def logits(self, x_BSD: Array, layout: Layout, bias_W: Array | None = None) -> Array:
-        """Returns float32 logits over the whole vocabulary, without its padding."""
+        """Returns float32 logits over the whole unpadded vocabulary, for all tokens of this context-parallel rank."""
         x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
         if layout.weights_first:  # For decoding on a CPU, the matmul is faster with the table as its left operand.
             logits_TW = weight_first(x_BSD.reshape(-1, x_BSD.shape[2]), table_WD, jnp.float32)
@@ -85,7 +85,8 @@ class Vocabulary(nnx.Module):
 
         Returns this device's share of the weighted sum, its share of each token's loss, and whether each label is the
         single likeliest token. Only the first has a gradient. The shares add up over the tensor-parallel ranks. The
-        third result is all false when the call is differentiated.
+        last two results are unweighted, and cover this context-parallel rank's tokens. The third is all false when the
+        call is differentiated.
         """
         labels_BS = cp_shard(labels_BS, layout)
         weights_BS = cp_shard(weights_BS, layout)
@@ -104,7 +105,7 @@ def padded_rows(size: int, layout: Layout) -> int:
 
 @jax.custom_vjp
 def look_up(table_WD: Array, ids_BS: Array) -> Array:
-    """Returns the table's rows for these ids. The backward pass sums each row's gradient in float32."""
+    """Returns the table's rows for these ids, clipped into range. Each row's gradient is summed in float32."""
     return jnp.take(table_WD, ids_BS, axis=0, mode="clip")
 
 

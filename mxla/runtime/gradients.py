@@ -4,10 +4,14 @@ One `jax.grad` over the model would leave no place for what Megatron and FSDP do
 differentiated on its own with `jax.vjp`, and the backward pass is a loop over the layers' pullbacks. A *pullback* is a
 layer's backward function, its *residuals* are its saved activations, and a *cotangent* is an activation's gradient.
 
-Weights are gathered over two mesh axes. `data` is that of Megatron's distributed optimizer (ZeRO-1), and here includes
-the context-parallel ranks. `fsdp` is that of ZeRO-3. For an expert's weights, `gather` and `scatter` put `EXPERT_DATA`
-and `EXPERT_FSDP` in their places. A weight is *stored* as the optimizer shards it, *resident* once gathered over
-`data`, and *whole* once gathered over `fsdp` too.
+Weights are sharded over two mesh axes, which are like process groups. `data` is that of Megatron's distributed
+optimizer (ZeRO-1), and here includes the context-parallel ranks. `fsdp` is that of ZeRO-3. A weight is *stored* as the
+optimizer shards it, *resident* once gathered over `data`, and *whole* once gathered over `fsdp` too.
+
+`model.gather(arrays, axis)` all-gathers one layer's weights over an axis, and `param.scatter(gradient, axis, dtype)`
+reduce-scatters a gradient over it. Both skip a weight that the axis does not shard. For an MoE expert's weights they
+use the axes `EXPERT_DATA` and `EXPERT_FSDP` instead, whose devices hold the same experts, like Megatron's expert
+data-parallel group.
 
 Written out layer by layer, the step can:
 
@@ -55,12 +59,19 @@ def batch_gradients(
     count: int | Array,
     reduce_dtype: DTypeLike,
 ) -> tuple[Arrays, Statistics]:
-    """Returns the float32 gradients, sharded as the weights are stored, and the statistics, summed over the batch.
+    """Returns the gradients of the sum of all layers' losses, and the statistics, summed over microbatches and devices.
 
-    It runs inside a `shard_map`, on a device's stored `arrays`. `microbatch(index)` gives each of the `count`
-    microbatches. `count` may be traced, but must then be at least 2 if the `data` axis is in use, which is
-    what `has_resident_weights` says. Gradients are reduce-scattered in `reduce_dtype`.
+    Nothing is averaged here. The caller normalises the loss, and applies any loss scale, through each microbatch's
+    `inputs["loss_weights"]`. The gradients are float32, have the keys of `arrays`, and are sharded as the weights are
+    stored. Frozen weights and buffers get none, except that an FP8 amax history gets its update as its "gradient".
+
+    It runs inside a `shard_map`, on a device's stored `arrays`, a flat dictionary like a `state_dict`.
+    `microbatch(index)` gives each of the `count` microbatches. `count` may be traced, but must then be at least 2 if
+    weights are sharded over `data`, which is what `layout.has_resident_weights` says. Gradients are reduce-scattered in
+    `reduce_dtype`.
     """
+    # Casts the weights to the compute dtype, or to FP8 if they are gathered in FP8. The gather over `fsdp` widens those
+    # again. Gradients are taken by the whole weights, and so do not pass through this cast.
     arrays = model.cast_and_quantize(arrays)
 
     def run_microbatch(
@@ -76,7 +87,7 @@ def batch_gradients(
         """Adds microbatches that do not communicate over `data`, in one loop."""
         if isinstance(stop, int) and stop <= start:
             return totals
-        if model.layout.size(REPLICAS) > 1:
+        if model.layout.size(REPLICAS) > 1:  # `REPLICAS` is the `data` and `fsdp` axes together.
             # If it knew the count, XLA would pipeline this loop's gathers too, and compile its body twice.
             stop = lax.optimization_barrier(jnp.int32(stop))
         return lax.fori_loop(start, stop, lambda index, totals: add_microbatch(index, resident, totals), totals)
@@ -124,11 +135,13 @@ class _MicrobatchPass:
             {key: arrays[key] for module in model.shared.values() for key in module.param_specs}
         )
         whole = model.gather(resident, FSDP)
+        # `pick` lists one module's arrays, in the order of its `param_specs`.
         shared = {name: module.pick(whole) for name, module in model.shared.items()}
 
         carry: Arrays = {}
         statistics: Statistics = {}
         forward_passes = []
+        # `contexts` gives each segment a copy of the context, with what all its layers share, such as attention masks.
         for segment, segment_context in zip(model.segments, model.contexts(context), strict=True):
             carry, tape, segment_statistics = self._forward(segment, arrays, shared, carry, segment_context)
             forward_passes.append((segment, segment_context, tape))
@@ -183,9 +196,10 @@ class _MicrobatchPass:
         gathers_over_data = self.first and model.layout.has_resident_weights
         expert_axes = (EXPERT_FSDP, EXPERT_DATA) if self.first else (EXPERT_FSDP,)
         gathered_experts = []
-        if model.layout.active_axes(expert_axes):
+        if model.layout.active_axes(expert_axes):  # Whether any of these axes has more than one device.
             gathered_experts = [key for key, param in segment.param_specs.items() if param.expert]
         # A scan can return only arrays, so the function that restores the pullback leaves its body through this list.
+        # It gets an entry each time the body is traced, not one per layer. The scan runs the last trace.
         restore_functions = []
 
         def forward_layer(carry: Arrays, layer: Any) -> tuple[Arrays, Any]:

@@ -144,7 +144,11 @@ class ParamSpec:
         return self.layout.all_gather(shard, self._resolve(axis), dim)
 
     def scatter(self, gradient: Array, axis: str, reduce_dtype: DTypeLike) -> Array:
-        """Reduce-scatters one layer's gradient over `axis`, which is the transpose of `gather`. Returns float32."""
+        """Reduce-scatters one layer's gradient over `axis`, in `reduce_dtype`, and returns it as float32.
+
+        It is the transpose of `gather`, so callers must scatter in the order `fsdp`, `data`, `pipeline`. If the array
+        is not sharded over `axis`, nothing is summed here, and `sum_copies` must do it.
+        """
         dim, axes = self._storage_split
         if axis in axes and self.layout.active_axes(self._resolve(axis)):
             gradient = self.layout.reduce_scatter(gradient.astype(reduce_dtype), self._resolve(axis), dim)

@@ -164,8 +164,9 @@ class ScannedModel(ShardedModel):
     ) -> tuple[Arrays, Statistics]:
         """Runs the model on a device's stored shards, inside a `shard_map`. JAX can differentiate it.
 
-        Returns the last carry and the statistics or, in decoding, the new caches. `part` selects the segments to run,
-        and `carry` is then what the segments before them returned.
+        Returns the last carry and this device's statistics or, in decoding, the new caches. It casts the weights to the
+        compute dtype, skips the blocks that only training runs (multi-token prediction), and drops the blocks' loss
+        terms. `part` selects the segments to run, and `carry` is then what the segments before them returned.
         """
         arrays = self.cast(arrays)
         shared = {}

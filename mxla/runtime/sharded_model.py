@@ -172,7 +172,10 @@ class ShardedModel:
         return jax.jit(functools.partial(run_blocks, checkpointed))
 
     def _checkpointed_runner(self, definitions: Sequence[AbstractModule], in_loop: bool) -> BlockRunner:
-        """Returns a function that runs these blocks as one unit of activation checkpointing and offloading."""
+        """Returns a function that runs these blocks as one unit of activation checkpointing and offloading.
+
+        If any of them is not `recomputable`, such as the LM head, none of them is recomputed or offloaded.
+        """
 
         def run(
             arrays: list[list[Array]], shared: SharedArrays, carry: Arrays, ids: Any, context: Context
@@ -243,7 +246,7 @@ class ShardedModel:
         return {key: array for key, array in arrays.items() if self.param_specs[key].fp8_meta}
 
     def differentiated[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
-        """Selects the entries for which the backward pass returns a gradient."""
+        """Selects the entries that get a gradient: trained weights, and FP8 amax histories, whose update it is."""
         return self.trained(arrays) | self.fp8_meta(arrays)
 
     def initialize(self, seed: int, only: Collection[str] | None = None) -> Arrays:
@@ -286,7 +289,7 @@ class ShardedModel:
         return {key: array if key in kept else array.astype(self.dtype) for key, array in arrays.items()}
 
     def cast_and_quantize(self, arrays: Arrays) -> dict[str, Any]:
-        """Casts the stored shards, and turns those that are gathered in FP8 into `Fp8Weight`s.
+        """Casts the stored shards as `cast` does, and turns trained weights marked `fp8_gather` into `Fp8Weight`s.
 
         No gradient passes through the quantization, so the caller must differentiate by the gathered weights.
         """

@@ -52,7 +52,8 @@ def attend(
 ) -> Array:
     """Returns attention's output for this rank's tokens, given their queries, keys and values.
 
-    `mask` describes whole sequences. A bias by relative position can be used only where the sequence is not split.
+    `mask` describes whole sequences. `bias_HN`, T5's bias by relative position, is ignored if the sequence is split,
+    so the settings refuse context parallelism for T5.
     """
     local_attention = functools.partial(attention, backend=kernels.attention, target=kernels.target, scale=scale)
     if layout.cp_size == 1:

@@ -68,8 +68,8 @@ def mix_experts(
         backend = in_fp8(backend, kernels.moe, fp8, activation)
         weights = Fp8Experts(*experts, amax_histories)
 
-    # The buffer holds `parallel.expert_buffer` times the even load. With `expert` at 1 it holds the worst load.
-    # The planner's estimate, `MoeSpec.saved_bytes`, repeats this sizing.
+    # The buffer holds `parallel.expert_buffer` times the even load. With `expert` at 1 every device gets every choice,
+    # so the even load is also the worst. The planner's estimate, `MoeSpec.saved_bytes`, repeats this sizing.
     worst_load = devices * tokens * min(top_k, local_experts)
     rows = worst_load if layout.expert == 1 else min(math.ceil(layout.expert_buffer * even_load), worst_load)
     # Each expert's rows begin at a multiple of the tile, so each may need almost a tile of padding.
@@ -79,6 +79,7 @@ def mix_experts(
     rounds = _Rounds(
         exchange=Exchange(layout, backend.tile, capacity, backend.gather_sum, has_ragged_all_to_all),
         backend=backend,
+        # A single device exchanges nothing, and the all-gather dispatcher then only permutes its tokens.
         dispatcher_type=DISPATCHERS[layout.dispatcher if devices > 1 else "all_gather"],
         one_is_enough=rows == worst_load,
     )

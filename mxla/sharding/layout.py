@@ -182,6 +182,7 @@ class Layout:
 def make_mesh(config: Config, devices: Sequence[Any]) -> tuple[Layout, Mesh]:
     """Returns the layout that the settings give on these devices, and its mesh.
 
+    Raises InputError if the devices are of several kinds, or do not fit the settings as `make_layout` requires.
     The mesh's axes are explicit: an array's sharding is part of its type, and not left to XLA to infer.
     """
     kinds = {device.device_kind for device in devices}
@@ -199,12 +200,13 @@ def make_layout(config: Config, count: int, *, gpu: bool = False, simulated: boo
     """Returns the layout that the settings give on `count` devices, or raises an `InputError` if they do not fit.
 
     If `parallel.data` is not set, it takes the devices that the other axes leave. All devices must be used, unless they
-    are `simulated` by one CPU process and `parallel.data` is set.
+    are `simulated` by one CPU process and `parallel.data` is set. `gpu` only changes the error's advice.
     """
     parallel = config.parallel
     sizes = parallel.model_dump(include={PIPELINE, FSDP, CONTEXT, TENSOR})
     sites = parallel.sites if parallel.across_sites == DATA else 1
     data = parallel.data or max(count // math.prod(sizes.values()) // sites, 1) * sites
+    # A ring needs all ranks in step, and pipeline stages are not.
     cp_comm_type = parallel.context_exchange or ("ring" if parallel.pipeline == 1 else "all_gather")
     layout = Layout(
         data=data // sites,

@@ -66,10 +66,10 @@ def _check_context_parallel(config: ModelConfig, layout: Layout) -> None:
 
 
 def micro_batch_size(config: Config, layout: Layout) -> int:
-    """Returns the sequences in one rank's microbatch, after checking that the layout divides sequence and batch.
+    """Returns the sequences in one rank's microbatch, or raises InputError if a length or batch does not divide.
 
-    Without `train.micro_batch_size`, it is the largest size that divides every batch of the run and, in a pipeline,
-    leaves enough microbatches.
+    Without `train.micro_batch_size`, it is the largest size that divides a rank's share of every batch of the run and,
+    in a pipeline, leaves four microbatches for each pipeline rank if it can.
     """
     _check_sequence_lengths(config, layout)
     train = config.train

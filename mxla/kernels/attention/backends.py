@@ -153,7 +153,8 @@ def attention(
 ) -> Array:
     """Returns softmax(scale q k + bias) v under the mask, as [B, S, H, V].
 
-    The default scale is 1 / sqrt(K). The bias has an entry for each distance from a query to a key.
+    The default scale is 1 / sqrt(K). The bias has an entry for each distance from a query to a key. Only `xla` takes
+    dropout or a bias: the other backends raise an error, and do not fall back to it.
     """
     scale = scale or q_BSHK.shape[-1] ** -0.5
     operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, bias_HN=bias_HN)
@@ -177,6 +178,8 @@ def attention_with_lse(
 
     Only a backward pass gives `merged`: the output and the log-sum-exp over all keys, of which `k_BSGK` are a part.
     With it the forward pass computes nothing, and the gradient is these keys' share of the whole.
+
+    Raises ValueError for the cuDNN backends, which give no log-sum-exp, and for dropout with any backend but `xla`.
     """
     operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, merged)
     out_BSHV, lse_BHS = find_backend(BACKENDS, backend, target).call(operands, target)

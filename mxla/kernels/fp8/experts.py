@@ -95,7 +95,9 @@ class _Passes:
 def in_fp8(backend: ExpertKernels, name: str, recipe: Recipe, activation: str) -> ExpertKernels:
     """Returns `backend` with FP8 forward and backward passes. Its token permutation stays as it is.
 
-    `name` is the backend's name in `kernels.moe`, such as "pallas" or "xla", and selects the FP8 matmuls.
+    `name` is the backend's name in `kernels.moe`, such as "pallas" or "xla", and selects the FP8 matmuls. The new
+    passes take their weights as `Fp8Experts`. Raises InputError for "xla" with the blockwise recipe on a GPU, where XLA
+    would not use the FP8 tensor cores.
     """
     recipe.check_experts(name)
     matmuls = matmuls_of(name, recipe.target, tile=backend.tile)

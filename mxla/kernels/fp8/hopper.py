@@ -172,7 +172,10 @@ def _as_one_group(x: Scaled) -> Scaled:
 
 
 def by_rows(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, chip: Chip) -> Array:
-    """Multiplies each row of a [R, K] by its expert's matrix in b [E, N, K], and returns [R, N]."""
+    """Multiplies each row of a [R, K] by its expert's matrix in b [E, N, K], and returns [R, N].
+
+    The result's rows after the last expert's tiles are uninitialised.
+    """
     y_1RN = hopper.call(_grouped, chip, _in_blocks(a), _in_blocks(b), edges_E1, dtype=dtype, by_rows=True)
     return y_1RN[0, : len(a.values), : b.values.shape[1]]
 

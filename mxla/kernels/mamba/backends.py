@@ -58,10 +58,10 @@ BACKENDS: tuple[Backend[MambaShape, Call], ...] = (
 
 
 def scan(*operands: Array, backend: str, target: Target, chunk: int) -> Array:
-    """Runs the selective scan, and returns y [B, S, H, P].
+    """Returns y [B, S, H, P] of the selective scan: state = exp(log_decay) * state + outer(x, b), and y = state @ c.
 
-    The operands are x [B, S, H, P], the log decay [B, S, H], b and c [B, S, G, N], and whether each token starts a
-    document [B, S]. The Pallas kernels have a chunk size of their own, and ignore `chunk`. The result is marked so that
-    activation recomputation can keep it.
+    The operands are x [B, S, H, P], already multiplied by dt, the log decay dt * A [B, S, H], b and c [B, S, G, N], and
+    whether each token starts a document [B, S], before which the state is zero. The Pallas kernels have a chunk size of
+    their own, and ignore `chunk`. The result is marked so that activation recomputation can keep it.
     """
     return save_mixer_output(find_backend(BACKENDS, backend, target).call(operands, chunk, target))

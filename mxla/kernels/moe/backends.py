@@ -32,7 +32,10 @@ class MoeShape:
 
 
 class ExpertKernels(NamedTuple):
-    """The kernels of one backend, bound to an activation and a device."""
+    """The kernels of one backend, bound to an activation and a device.
+
+    The output is already multiplied by the routing weights. Result rows after the last expert's may be uninitialised.
+    """
 
     tile: int  # Each expert's rows must begin at a multiple of this.
     # Row m of `gather_sum(x, index)` is the sum of `x[index[m]]`. It permutes tokens into rows, and sums rows back.

@@ -33,15 +33,18 @@ def _matrices(experts: Experts) -> tuple[Array, Array]:
 
 
 def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
-    """Returns [M, D], whose row m is the float32 sum of the K rows `x[index[m]]`. A negative index is left out.
+    """Returns [M, D], whose row m is the sum of the K rows `x[index[m]]`. A negative index is left out.
 
-    It permutes tokens into rows, and sums rows back into tokens.
+    It permutes tokens into rows, and sums rows back into tokens. It adds in float32, and returns the dtype of `x`.
     """
     return call(hopper_gather.gather_sum, chip, _padded(x_ND, dims=(1,)), index_MK)[:, : x_ND.shape[1]]
 
 
 def forward(work: ExpertRows, experts: Experts, *, activation: str, chip: Chip) -> tuple[Array, Array]:
-    """Returns the output [R, D], and the padded up projection [R, P x F] for the backward pass."""
+    """Returns the output [R, D], and the padded up projection [R, P x F] for the backward pass.
+
+    In both, and in the rows' gradients from `backward`, the rows after the last expert's tiles are uninitialised.
+    """
     up_EDF, down_EFD = _matrices(experts)
     parts = experts.up_EDPF.shape[2]
     padded = work._replace(x_RD=_padded(work.x_RD, dims=(1,)))

@@ -61,7 +61,8 @@ def pad_channels(x: Array, channels: int) -> Array:
 def write_tokens(pages_NGCK: Array, new_BSGK: Array, kv_range: KVRange) -> Array:
     """Returns the pages with each new token's key or value written at its own position, which is `stop - 1`.
 
-    Padding is dropped. Values that are not finite are replaced, since other sequences get these pages next.
+    Padding is dropped. NaN is stored as 0 and infinity as the largest finite value, since other sequences get these
+    pages next and mask what is left in them by multiplying it by zero.
     """
     count, groups, size, channels = pages_NGCK.shape
     position_BS = kv_range.stop_BS - 1

@@ -133,6 +133,7 @@ class LayerPasses:
     def backward(self, residuals: list[Array], inputs: LayerInputs, cotangent: Arrays) -> tuple[Arrays, Arrays]:
         """Returns the gradients of the layer's input and of its gathered weights, given that of its output.
 
+        They include those of the layer's own loss. Frozen weights get none, and nothing is reduced over devices yet.
         `forward` must have been traced in training first, since that sets the function that restores the pullback.
         """
         pullback = self._restore_pullback(residuals, inputs)

@@ -102,8 +102,8 @@ class Pipeline:
     """One batch's way through the pipeline, inside a `shard_map`, on a device's stored shards of the weights.
 
     `microbatch(index)` gives each of the `count` microbatches. `count` may be traced, and may then be less than the
-    number that the schedule was made for. `arrays` are the weights as the optimizer shards them. They are all-gathered
-    once here over `pipeline` and `data`, and are then called *resident*.
+    number that the schedule was made for. `arrays` are the weights as the optimizer shards them. They are cast to the
+    compute dtype or FP8, all-gathered once here over `pipeline` and `data`, and are then called *resident*.
     """
 
     def __init__(
@@ -157,7 +157,11 @@ class Pipeline:
         return self._model.layout.all_reduce(state.statistics, AXES)
 
     def gradients(self, reduce_dtype: DTypeLike, *, overlap: bool) -> tuple[Arrays, Statistics]:
-        """Returns the float32 gradients, sharded as the weights are stored, and the statistics of the whole batch.
+        """Returns the gradients of the sum of all layers' losses, and the statistics, summed over the whole batch.
+
+        The microbatches must have the mode "train". Nothing is averaged here: their `inputs["loss_weights"]` normalise
+        the loss. The gradients are float32, are reduce-scattered in `reduce_dtype`, and end up sharded as the weights
+        are stored. Frozen weights and buffers get none, except that an FP8 amax history gets its update as one.
 
         With `overlap`, the sends run under computation, like Megatron's `overlap_p2p_comm`: the cotangent is sent
         during the next forward pass, and the carry during the backward pass. Without it, both end the tick.

@@ -19,8 +19,9 @@ _EVEN_SPLIT_TOLERANCE = 1.02
 def split_layers(parallel: ParallelConfig, costs: Sequence[float], head: float) -> list[int]:
     """Returns the number of layers of each stage. The first stage also has the embedding, and the last the head.
 
-    `costs` has the FLOPs of each layer, and `head` those of the output head. Settings that give a split are followed,
-    and otherwise the FLOPs are balanced.
+    `costs` has the FLOPs of each layer, and `head` those of the output head. They are balanced, unless
+    `stage_layers`, `first_stage_layers`, `last_stage_layers` or an even `pipeline_split` gives the split. Raises
+    InputError if the layers cannot be split in that way.
     """
     layers = len(costs)
     stages = parallel.pipeline * parallel.pipeline_chunks
