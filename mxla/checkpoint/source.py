@@ -79,7 +79,7 @@ class Progress(NamedTuple):
     samples: int
     masters: Callable[[], Weights]  # Returns the master weights, as the optimizer holds them.
     # Returns the optimizer's state by name. It raises `InputError` if that state cannot be read.
-    moments: Callable[[], Mapping[str, Any] | None]
+    moments: Callable[[], Mapping[str, Any]]
 
     def require_same_batch_sizes(self, config: TrainConfig, origin: Path) -> None:
         """Refuses batch sizes with which `step` steps would have consumed another number of samples.

@@ -106,7 +106,8 @@ def _supervise(processes: Sequence[subprocess.Popen], requests: list[str]) -> in
             _signal_all(processes, _STOPS[status])
     elif code < 0:
         seconds = 0
-        say(f"error: rank {rank} was ended by {signal.Signals(-code).name}")
+        name = signal.Signals(-code).name if -code in signal.Signals else f"signal {-code}"  # A real-time one has none.
+        say(f"error: rank {rank} was ended by {name}")
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and any(process.poll() is None for process in processes):
         time.sleep(0.05)

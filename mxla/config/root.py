@@ -208,10 +208,14 @@ class Config(Section):
         return f"{changed_html}<details><summary>Defaults</summary>{defaults_html}</details>"
 
 
+def _sets_length(settings: Mapping[str, Any]) -> bool:
+    """Whether these settings give a length in steps, epochs or tokens, which replaces an earlier one of any kind."""
+    return any(settings.get(name) is not None for name in LENGTH_SETTINGS)
+
+
 def _merge_overrides(tree: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """Writes settings, given by dotted name, into the nested `tree`. Refuses a name that is no setting."""
-    # A length in steps, epochs or tokens replaces an earlier length of any kind.
-    if any(overrides.get(name) is not None for name in LENGTH_SETTINGS) and tree.get("train"):
+    if _sets_length(overrides) and tree.get("train"):
         for name in LENGTH_SETTINGS:
             tree["train"].pop(name.removeprefix("train."), None)
     for name, value in overrides.items():
@@ -320,7 +324,10 @@ def read_settings(source: str | os.PathLike[str], *, preset: bool = True) -> dic
     if base is not None and base not in presets():
         raise InputError(f"{path}: there is no preset {base}.{_did_you_mean(str(base), presets())}")
     base_settings = read_settings(base) if base and preset else {}
-    return base_settings | flatten(tree)
+    own_settings = flatten(tree)
+    if _sets_length(own_settings):
+        base_settings = {name: value for name, value in base_settings.items() if name not in LENGTH_SETTINGS}
+    return base_settings | own_settings
 
 
 class _Loader(yaml.SafeLoader):

@@ -52,12 +52,12 @@ def attend(
 ) -> Array:
     """Returns attention's output for this rank's tokens, given their queries, keys and values.
 
-    `mask` describes whole sequences. `bias_HN`, T5's bias by relative position, is ignored if the sequence is split,
-    so the settings refuse context parallelism for T5.
+    `mask` describes whole sequences. `bias_HN`, T5's bias by relative position, needs an unsplit sequence.
     """
     local_attention = functools.partial(attention, backend=kernels.attention, target=kernels.target, scale=scale)
     if layout.cp_size == 1:
         return local_attention(q_BSHK, k_BSGK, v_BSGV, mask, dropout=dropout, bias_HN=bias_HN)
+    assert bias_HN is None, "the settings refuse context parallelism for T5"
     if layout.cp_comm_type != "all_to_all":
         exchange = _KvExchange(layout, kernels, scale, dropout.rate if dropout else 0.0)
         return _attend_rank_by_rank(exchange, q_BSHK, (k_BSGK, v_BSGV), mask, dropout.keys_BH if dropout else None)

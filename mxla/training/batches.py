@@ -53,11 +53,12 @@ def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, 
         raise InputError(f"A batch has `tokens` and may have {', '.join(known[1:])}, but this one has {list(batch)}.")
     for name in token_fields:
         columns = objective.tokens_per_row(batch) if name == "tokens" else seq_len
-        if name in batch and batch[name].shape != (rows or len(batch["tokens"]), columns):
+        shape = rows or len(batch["tokens"]), columns
+        if name in batch and batch[name].shape != shape:
             hint = " (one more token than train.seq_len, since there are no labels)" if columns > seq_len else ""
             raise InputError(
                 f"The batch's {name} have the shape {batch[name].shape}, "
-                f"but the settings ask for {(rows, columns)}{hint}."
+                f"but the settings ask for {shape}{hint}."
             )
 
 

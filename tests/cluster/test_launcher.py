@@ -19,6 +19,11 @@ def test_the_others_end_when_one_is_killed(tmp_path):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs real-time signals")
+def test_a_signal_without_a_name_is_a_status_too():
+    assert launch(["sh", "-c", "kill -40 $$"], 1) == 128 + 40
+
+
 @pytest.mark.parametrize(
     ("step", "ending", "status", "attempts"),
     [

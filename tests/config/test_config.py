@@ -73,6 +73,12 @@ def test_yaml_as_people_write_it_equals_overrides(text, tmp_path):
     assert Config.load(tmp_path / "c.yaml") == Config.load("tiny", ["train.steps=5000", "optimizer.lr=3e-4"])
 
 
+@pytest.mark.parametrize(("name", "value"), [("tokens", "300B"), ("epochs", "2")])
+def test_a_files_length_replaces_its_presets(name, value, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"preset: llama3-8b\ntrain:\n  {name}: {value}\n")
+    assert Config.load(tmp_path / "c.yaml") == Config.load("llama3-8b", [f"train.{name}={value}"])
+
+
 def test_text_stays_text_and_lists_and_null_are_read():
     config = Config.load(
         "tiny", ["data.text_key=no", "data.paths=[a, b]", "data.tokenizer=1: 2", "optimizer.clip_norm=null"]

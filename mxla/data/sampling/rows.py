@@ -197,6 +197,8 @@ class PackedExamples:
         self._spans, self._first_spans, overlong_sizes, is_truncated = packing
         self.size = len(self._first_spans) - 1
         name = stream.parts[0].file.name if stream.parts else ""
+        if len(stream.parts) > 1:
+            name = f"The source of {name} and {len(stream.parts) - 1} more files"
         self.left_out = overlong(
             name, "train.seq_len", length, overlong_sizes, policy, truncated=int(is_truncated.sum())
         )

@@ -227,6 +227,8 @@ def _moe_layer_pattern(args: Arguments) -> list[int]:
     """Returns --moe-layer-freq as a list that repeats over the layers, with 1 for experts and 0 for a dense MLP."""
     frequency = args.moe_layer_freq
     if not isinstance(frequency, list):  # A number N gives experts to every Nth layer, from the first on.
+        if frequency < 1:
+            raise InputError(f"--moe-layer-freq {frequency} must be at least 1.")
         return [1] + [0] * min(frequency - 1, _MAX_LAYERS)
     if len(frequency) != args.num_layers:
         raise InputError(f"--moe-layer-freq lists {len(frequency)} layers, but --num-layers is {args.num_layers}.")

@@ -184,5 +184,5 @@ def attention_with_lse(
     operands = Operands(q_BSHK, k_BSGK, v_BSGV, mask, scale, dropout, merged)
     out_BSHV, lse_BHS = find_backend(BACKENDS, backend, target).call(operands, target)
     if lse_BHS is None:
-        raise ValueError(f"{backend} attention cannot honour this mask or dropout")
+        raise ValueError(f"{backend} attention gives no log-sum-exp")
     return out_BSHV, lse_BHS
