@@ -31,6 +31,7 @@ def serve(
 ) -> None:
     """Serves `model` over HTTP until a signal arrives.
 
+    `model` is a run folder, a saved model or a name on the Hugging Face Hub, and `overrides` change its settings.
     `context` is the most tokens of a prompt and its output together, `slots` the most sequences that run at once,
     `chunk` the prefill chunk size and `cache_tokens` the size of the KV cache. None picks what suits the model and
     the device. At most `queued` further sequences wait for a slot. With `generation_config`, the default sampling

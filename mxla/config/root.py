@@ -136,7 +136,7 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _frozen_parts_exist(self) -> Self:
-        """Checks that `train.frozen` names parts that the model has, and leaves one of them to train."""
+        """Checks that `train.frozen` names parts that the model has, such as its encoder, and leaves one to train."""
         frozen = self.train.frozen
         if not frozen:
             return self

@@ -6,6 +6,8 @@ T5 a group is a whole sequence, and in RETRO it is a chunk of text or that chunk
 
 Array names end in their dimensions: B batch, S sequence, D width, H query heads, G key/value heads, Q query heads per
 key/value head, K key size and V value size.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import dataclasses

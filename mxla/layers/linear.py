@@ -4,6 +4,8 @@ They are the counterparts of Megatron's `tensor_parallel/layers.py`. `__init__` 
 outputs], but a call sees only this rank's shard. A parameter's `tensor_dim` is the dimension that tensor parallelism
 splits, and its `role` decides how the optimizer treats it. `param[...]` reads the array. In array names B is the batch,
 S the sequence, T the flattened tokens, D the input or hidden size, F the features, and R LoRA's rank.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import math

@@ -7,6 +7,8 @@ In array names, B is the batch, S the sequence, D the hidden size, H heads, G gr
 and C, F a group's features, R the heads of a group, P a head's channels and N the size of the state.
 
 `save_matmul_output` only marks a value, so that selective activation recomputation keeps it.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import math

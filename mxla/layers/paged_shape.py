@@ -2,6 +2,8 @@
 
 The attention layer needs them in decoding, and `models/kernel_shapes.py` needs them to choose a kernel. They have a
 module of their own so that the latter need not import Flax.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import jax.numpy as jnp

@@ -6,6 +6,8 @@ the same parameter names and shapes, and must change with them.
 
 In array names B is the batch, S the sequence, T the flattened tokens, D the hidden size, K a token's choices, E the
 experts, F an expert's hidden units, P the parts of the up projection (2 in SwiGLU), and N either D or K.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import functools

@@ -3,6 +3,8 @@
 An `Architecture` lists a model's blocks (embedding, attention, MLP, head) as functions that build them, so it holds no
 weights yet. A family is a kind of model: decoder, BERT, T5, RETRO or vision-language. Training and the loading of saved
 models both build their model here, where Megatron would call a `model_provider`.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 from mxla.config import Config
@@ -26,6 +28,10 @@ def with_freezing_lora_and_fp8(
 ) -> Architecture:
     """Returns the architecture with the config's frozen parts, LoRA adapters and FP8 matmuls applied.
 
+    A *part* is a model's "encoder", "projector", "cross_attention" or "decoder". Nothing trains in the parts that
+    `train.frozen` lists. Without LoRA, the other parts train in full. With it, their weights are frozen too, and only
+    their adapters and the kinds of weight in `lora.unfrozen` train. A projector gets no adapters, and trains in full.
+
     `target` describes the device to compile for. With `trains=False` all weights are frozen, and so are stored in the
     compute dtype. A model with LoRA ignores `trains`, and is built as for training. `keeps_amax_history` says whether
     the caller keeps the amax history of delayed FP8 scaling. If it does not, current scaling is used instead.
@@ -37,5 +43,6 @@ def with_freezing_lora_and_fp8(
         blocks = freeze_and_adapt(blocks, precision.compute_type(target.default_dtype), config.lora, frozen_parts)
     if precision.compute == "fp8":
         recipe = Recipe.of(precision.fp8, target, keeps_amax_history=keeps_amax_history)
+        # It needs the number of layers, since the settings may keep the first and the last ones out of FP8.
         blocks = in_fp8(blocks, precision.fp8, recipe, config.model.layers)
     return blocks

@@ -10,6 +10,8 @@ and the `indices` of the layers that have it. A `StackedModule` describes one bl
 
 Weights are *stored* sharded, and are all-gathered (*whole*) just before their layer runs, as in FSDP. They are passed
 in as `arrays`, one flat dictionary with the keys of `param_specs`, from which `module.pick` takes one module's.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import dataclasses

@@ -5,6 +5,9 @@ arrays only to call it, much as `torch.func.functional_call` does. Stacking equa
 
 A *block* is one module of a model, such as a layer's attention or its MLP. A *shared module*, such as a tied embedding,
 is used by several blocks. A `ParamSpec` describes one stored array: its shape, dtype, sharding and checkpoint names.
+*Statistics* are the sums that a block reports, such as its tokens per expert.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import dataclasses

@@ -11,6 +11,8 @@ marks a value for activation checkpointing to keep, as it keeps attention's outp
 
 B is the rows, S a chunk's tokens, C all chunks of a sequence, and E the tokens of the convolution's edge. H is the
 heads, in G groups of R heads each, P a head's channels and N the state's size. A digit is a dimension of that size.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import functools

@@ -11,6 +11,8 @@ at once, and a `Dispatcher` (`token_dispatcher.py`) moves one round's tokens to 
 In array names T is this device's tokens, K a token's chosen experts, R the rows of a round's buffer, D the model's
 width, F an expert's hidden units, E or L this device's experts, G the devices of `EXPERTS`, P the parts of the up
 projection (gate and value), and N an expert's tensor-parallel shards. L1 is L + 1.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import dataclasses

@@ -12,6 +12,8 @@ fixed length, so it is processed in *rounds*, each of which moves the next `capa
 Throughout, an index of -1 means "none". T is a device's tokens, K a token's choices, D the model's width and R the rows
 of a round. G is the devices that share the experts, L the experts on each, and E all of them. M and N are any counts.
 L1 is L + 1, for the edges around L experts. Any other 1 is a dimension of size 1.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import dataclasses

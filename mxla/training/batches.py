@@ -57,8 +57,7 @@ def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, 
         if name in batch and batch[name].shape != shape:
             hint = " (one more token than train.seq_len, since there are no labels)" if columns > seq_len else ""
             raise InputError(
-                f"The batch's {name} have the shape {batch[name].shape}, "
-                f"but the settings ask for {shape}{hint}."
+                f"The batch's {name} have the shape {batch[name].shape}, but the settings ask for {shape}{hint}."
             )
 
 

@@ -163,7 +163,7 @@ def test_data_may_be_weighted_split_or_listed_in_a_file(tmp_path):
         (MOE + "--moe-router-topk 1", "needs --moe-router-pre-softmax"),
         ("--rampup-batch-size 2 0 10 --global-batch-size 4", "--rampup-batch-size"),
         ("--hybrid-override-pattern MMM", "--num-layers is 2, but .* 3"),
-        (MOE + "--moe-layer-freq 0", "--moe-layer-freq 0 must be at least 1"),
+        (MOE + "--moe-layer-freq 0", "--moe-layer-freq must be at least 1"),
         (MOE + "--moe-layer-freq [1]", "lists 1 layers, but --num-layers is 2"),
         ("--optimizer sgd --qk-clip --window-size 1,1", "(?s)--optimizer: sgd.*--qk-clip.*--window-size"),
     ],

@@ -1,7 +1,8 @@
 """Parses a Megatron command line without Megatron, from the table of all its flags in flags.tsv.
 
-Each flag has a kind, and verdicts.py says for each kind whether mxla honours it, refuses it or ignores it. A *typed*
-flag is one that stands on the command line, as opposed to one that has its default or a checkpoint's value.
+Each flag has a *kind*, which groups it by subject, such as "model" for --num-layers. verdicts.py says for each kind
+whether mxla honours it, refuses it or ignores it. A *typed* flag is one that stands on the command line, as opposed to
+one that has its default or a checkpoint's value.
 """
 
 import argparse

@@ -155,7 +155,7 @@ def _position_settings(args: Arguments) -> Settings:
     if factor := args.rotary_seq_len_interpolation_factor:
         settings |= within("model.rotary", scaling="linear", factor=factor)
     if args.use_rope_scaling:
-        settings |= within("model.rotary", scaling="llama3", factor=8)  # --rope-scaling-factor is not read.
+        settings |= within("model.rotary", scaling="llama3", factor=8)  # Megatron ignores --rope-scaling-factor.
     return settings
 
 
@@ -227,8 +227,6 @@ def _moe_layer_pattern(args: Arguments) -> list[int]:
     """Returns --moe-layer-freq as a list that repeats over the layers, with 1 for experts and 0 for a dense MLP."""
     frequency = args.moe_layer_freq
     if not isinstance(frequency, list):  # A number N gives experts to every Nth layer, from the first on.
-        if frequency < 1:
-            raise InputError(f"--moe-layer-freq {frequency} must be at least 1.")
         return [1] + [0] * min(frequency - 1, _MAX_LAYERS)
     if len(frequency) != args.num_layers:
         raise InputError(f"--moe-layer-freq lists {len(frequency)} layers, but --num-layers is {args.num_layers}.")
@@ -253,6 +251,7 @@ def flags_of(model: ModelConfig) -> list[str]:
 
 def _argument_values(model: ModelConfig) -> dict[str, Any]:
     """Returns the model's values for the attributes of Megatron's `args`. None leaves one at its default."""
+    # These are the settings that decide what the weights compute, with their defaults filled in. Dropout is not one.
     settings = model.architecture_settings()
     rotary = model.rotary
     # Every setting that has an argument is copied first. Those that Megatron spells differently are then replaced.

@@ -3,6 +3,8 @@
 This is Megatron's `BertModel`. A model is a list of blocks, each built from a spec that holds its sizes. Blocks pass on
 a carry, a dictionary whose `hidden` is the hidden states, and read the microbatch from `context.inputs`. Array names
 end in their dimensions: B batch, S sequence, D hidden size, or a literal size.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import functools

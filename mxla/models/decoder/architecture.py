@@ -7,6 +7,8 @@ have it. A *scan group* is a list of stacks whose layers repeat one pattern, and
 
 Other code reads the names: the tables of weights in `formats/` spell them out, and `layers/fp8.py` tells layers by the
 prefixes "layers." and "encoder.layers.". A name also seeds its block's initial weights and dropout.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import functools

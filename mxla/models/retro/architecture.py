@@ -9,6 +9,8 @@ continuation. In training, the input `rows` has each sequence's index in the glo
 
 Cross-attention treats each chunk as a batch entry of its own. A `Pairing` has the mask of each chunk, and its number,
 which seeds its dropout. In array names B is the batch, S the positions and N the chunks.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import functools

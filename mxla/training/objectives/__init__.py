@@ -4,6 +4,8 @@ The model's heads compute each token's loss themselves. An objective supplies th
 weight of each target's loss in the gradient, and the loss that is logged. The train step calls it. An argument named
 `num_targets` is the result of `count_targets`, and `statistics` are the named sums, such as `loss_sum`, that the
 model's blocks report.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 from collections.abc import Mapping

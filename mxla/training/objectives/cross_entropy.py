@@ -3,6 +3,8 @@
 It implements `Objective`, which the train step calls. A target is a label that `loss_mask` keeps, and an argument named
 `num_targets` is the mask's sum over the global batch. "Weights" are loss weights, never parameters. A `batch` holds
 NumPy arrays [B, S], and `inputs` is the same on the devices as [M, B, S]: microbatches, rows and sequence.
+
+A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 from collections.abc import Mapping
