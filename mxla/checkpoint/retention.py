@@ -55,6 +55,7 @@ class RetentionSettings:
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        """Extracts them from the settings that a checkpoint was saved with."""
         settings = flatten(config.model_dump(mode="json"))
         recipe = {name: value for name, value in settings.items() if not name.startswith(_INCIDENTAL)}
         return cls(config.checkpoint, config.train.steps, decay_start(config), recipe)

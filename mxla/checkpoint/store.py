@@ -123,6 +123,7 @@ class Store:
         return (Checkpoint(self.folder / str(step)) for step in reversed(self.steps()))
 
     def latest(self) -> Checkpoint | None:
+        """Returns the newest committed checkpoint, which is not yet read and may be damaged, or None without any."""
         return next(self.checkpoints(), None)
 
     def latest_record(self) -> Checkpoint | None:
@@ -232,7 +233,8 @@ class Store:
 
         `items` holds the trees of arrays by the name of their subfolder: `weights`, `optimizer` and `scales` (FP8's
         amax histories and the loss scale). `param_specs` says how each weight is stacked and sharded, so that it can be
-        saved in a form that is independent of the parallel sizes.
+        saved in a form that is independent of the parallel sizes. The arrays are global, and each process copies and
+        writes only the shards that it holds.
 
         All ranks call it. It first waits for the previous write, and does nothing if the step is saved already.
         It raises that earlier write's failure, and refuses to save if another job has saved a newer step. Once the new

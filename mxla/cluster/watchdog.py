@@ -55,10 +55,12 @@ class WatchdogThread:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def innermost(self) -> _Deadline | None:
+        """Returns the deadline that counts now, or None. Any thread may call it."""
         # A slice cannot fail if the main thread empties the list meanwhile.
         return next(iter(self._deadlines[-1:]), None)
 
     def push(self, deadline: _Deadline) -> None:
+        """Adds a deadline, which suspends those around it until it is popped."""
         self._deadlines.append(deadline)
         self._has_deadline.set()
 
@@ -71,6 +73,7 @@ class WatchdogThread:
             self._has_deadline.clear()
 
     def note_heartbeat(self) -> None:
+        """Records a sign of life from the next rank, whose silence is then counted afresh."""
         self._last_heartbeat = self.clock
 
     def _watch(self) -> None:

@@ -63,7 +63,7 @@ class Model(nnx.Module):
         padding: ArrayLike | None = None,
         **others: ArrayLike,
     ) -> Array:
-        """Returns the logits of `tokens` [batch, sequence].
+        """Returns the logits of `tokens` [batch, sequence], as one global array with all rows and the whole vocabulary.
 
         `positions` default to 0, 1, ... `documents` has an id for each token, and a run of equal ids attends only to
         itself. `padding` is true at the tokens that a bidirectional model such as BERT must not attend to. `others` are

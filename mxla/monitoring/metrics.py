@@ -75,6 +75,7 @@ class MetricsFile:
         draft.replace(path)
 
     def append(self, row: MetricsRow) -> None:
+        """Writes one row, which must hold only JSON values, as `json_row` returns them."""
         with self._path.open("a") as stream:
             stream.write(json.dumps(row) + "\n")
 
@@ -89,6 +90,7 @@ class Speedometer:
     """Measures throughput and MFU. A step's time runs from the previous step's completion to its own.
 
     `device_name`, such as `NVIDIA H100`, and the computation's `dtype` together give the peak FLOP/s.
+    Tokens are those of the global batch, and `devices` counts the whole job's.
     """
 
     def __init__(self, flops_per_token: float, devices: int, device_name: str, dtype: str) -> None:

@@ -68,6 +68,7 @@ class LivePlot:
         self._next_draw_time = 0.0
 
     def add(self, row: dict[str, Any]) -> None:
+        """Keeps a row of metrics for the next `draw`."""
         self._rows.append(row)
 
     def draw(self, status: str, *, last: bool = False) -> None:

@@ -22,6 +22,7 @@ class _StderrHandler(logging.Handler):
     """Prints each message as it is, and marks warnings."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Prints a record on standard error, with the prefix "warning: " at that level or above."""
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         say(prefix + record.getMessage())
 

@@ -92,9 +92,10 @@ def _covered_seconds(spans: Iterable[TraceSpan]) -> float:
 
 
 def summary(spans: Sequence[TraceSpan]) -> dict[str, float]:
-    """Splits the window's seconds into compute, exposed communication, data wait and idle, as a mean over devices.
+    """Splits one rank's window into seconds of compute, exposed communication, data wait and idle.
 
     Each moment counts for the first of those four that applies, so communication under compute counts as compute.
+    The seconds are means over that rank's devices.
     The result is stored in the run's "profile" event, in which `advice.py` looks up "exposed communication".
     """
     # The annotation `data` covers the time in which the host waits for a batch.

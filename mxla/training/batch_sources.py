@@ -73,6 +73,7 @@ class FileBatches:
         """Does nothing, since the counters alone decide the next batch."""
 
     def data_record(self, counters: Counters) -> DataRecord | None:
+        """Returns what a checkpoint records about the data: its fingerprint and, in mxla's own order, its position."""
         return self._datasets.record_after(counters.samples)
 
     def _batch_size(self, first_sample: int) -> int:
@@ -113,6 +114,7 @@ class IteratorBatches:
         return self._train_step.place(batch)
 
     def skip(self) -> None:
+        """Discards the user's next batch, if there is one, for a step that is not taken (`train.skip_steps`)."""
         next(self._batches, None)
 
     def data_record(self, counters: Counters) -> None:

@@ -102,7 +102,7 @@ def as_microbatches(batch: Batch, rows_MB: np.ndarray, config: Config, objective
     """Reshapes each field to [microbatch, row, ...] in the step's dtype, and adds the row numbers as `rows`.
 
     `rows_MB` holds each row's index in the global batch. Dropout is seeded with it, so that its masks do not depend on
-    the parallel layout. A short batch is filled up with rows of padding.
+    the parallel layout. `batch` has just those rows, such as one process's, and if short is filled up with padding.
     """
     input_specs = model_family(config.model).input_specs(config.train.seq_len)
     input_dtypes = {name: spec.dtype for name, spec in input_specs.items()}

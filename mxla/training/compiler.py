@@ -61,7 +61,7 @@ class Compiler:
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
-        """The evaluation step: `(weights, inputs) -> the summed loss`."""
+        """The evaluation step: `(weights, inputs) -> the loss, summed over the global batch`."""
         kernels = self.kernels
         with self._compiling("the compiling"):
             compiled = self.train_step.lower_evaluate(kernels).compile(self.train_step.compiler_options)

@@ -37,7 +37,7 @@ def mean_loss(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: 
     """Returns the mean loss over all targets of these batches, which may have any number of rows.
 
     Each target is weighted by its `loss_mask`, and it is an `InputError` if the batches have none. Every process must
-    call it, with the same batches.
+    call it, with the same global batches, and each gets the same result.
     """
     train_step = compiler.train_step
     config = train_step.config
@@ -108,8 +108,9 @@ def score(
 ) -> Score:
     """Scores every sample of a source once.
 
-    `grade` maps a batch on the devices to its summed loss and its number of right replies. `advance` gets the number
-    of rows after each batch, for a progress bar. With `replies`, each unbroken run of targets counts as one answer.
+    `grade` maps a global batch on the devices to its loss and its number of right replies, both summed over devices.
+    `advance` gets the number of rows after each batch, for a progress bar. With `replies`, each unbroken run of targets
+    counts as one answer.
     """
     config = train_step.config
     builder = sample_builder(config)

@@ -33,7 +33,8 @@ class Rerun:
     def __call__(self, step: int, run: Callable[[float], Arrays]) -> Arrays:
         """Takes a step by calling `run(loss_limit)` once or twice, and returns the metrics of the last call.
 
-        It raises a `JobError` if two calls differ in their loss or gradient norm.
+        It raises a `JobError` if two calls differ in their loss or gradient norm. Both are global, so all ranks decide
+        alike.
         """
         is_listed = includes_step(self._config.rerun_steps, step)
         reruns_suspects = self._config.rerun_suspects

@@ -195,7 +195,10 @@ def check_resume(checkpoint: Checkpoint, config: Config, data_record: DataRecord
 
 
 class Counters(NamedTuple):
-    """What a run has consumed. `samples` is also the index of its next sample, and the clock of its schedules."""
+    """What a run has consumed, on all ranks together. `samples` is also the index of its next sample.
+
+    The schedules use `samples` as their clock.
+    """
 
     steps: int = 0
     samples: int = 0

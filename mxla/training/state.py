@@ -31,7 +31,7 @@ from mxla.training.optim.optimizer import Optimizer, Rates
 
 
 class TrainState(NamedTuple):
-    """All that a train step changes."""
+    """All that a train step changes. The arrays are global, like DTensors: whole in shape, and sharded over devices."""
 
     weights: dict[str, Any]  # With the buffers that have no gradient, such as router biases and FP8's amax histories.
     optimizer: Any  # The optimizer's state, such as Adam's moments.
@@ -146,6 +146,7 @@ class TrainStateManager:
         If the loss or the gradient is not finite, or the loss is over `scalars.loss_limit`, the step is skipped: only
         the loss scale can then change. `gradients` come multiplied by any loss scale.
         `statistics` are what the blocks counted in the step, such as the experts' loads, and update the buffers.
+        They, `gradients` and `loss` are global, and already reduced over all microbatches and devices.
 
         The metrics are `grad_norm` (unscaled, and before clipping) and `skipped`. Under float16 they also have
         `overflow` and the `loss_scale` that this step used.

@@ -185,6 +185,7 @@ class TrainStep:
 
         `inputs` come from `place` or `place_local`. The metrics include the mean `loss`, `grad_norm`, each layer's
         statistics, and `skipped`, which is true if no update was made, as after a loss or gradient that is not finite.
+        They cover the global batch, and are the same on every rank.
         """
         step = jax.jit(
             functools.partial(self._train_step, kernels, static_microbatches),
@@ -194,7 +195,7 @@ class TrainStep:
         return self._lower(step, self.abstract_state, self._abstract_inputs(), self._abstract_scalars())
 
     def lower_evaluate(self, kernels: Kernels, mode: Mode = "evaluate") -> jax.stages.Lowered:
-        """Lowers `(weights, inputs) -> the loss, summed over the labels that count`.
+        """Lowers `(weights, inputs) -> the loss, summed over the global batch's labels that count`.
 
         `mode` is "evaluate" or "accuracy". With the latter, the result is a pair: that sum, and the number of
         fine-tuning examples for which the likeliest token is the label throughout the reply.
@@ -245,7 +246,10 @@ class TrainStep:
         def differentiate(
             weights: Arrays, inputs: Arrays, scalars: Scalars, num_targets: Array, loss_scale: Array | None
         ) -> tuple[Arrays, Statistics]:
-            """Runs all microbatches forward and backward, and returns this device's shards of the gradients."""
+            """Runs all microbatches forward and backward, and returns this device's shards of the gradients.
+
+            `weights` and `inputs` are local shards. The gradients and the statistics are already summed over devices.
+            """
             # These are loss weights: each label's factor in the loss, so that gradients need only be summed.
             inputs = inputs | objective.training_loss_weights(
                 inputs, self.layout, num_targets=num_targets, microbatches=scalars.microbatches, loss_scale=loss_scale

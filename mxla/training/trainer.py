@@ -107,7 +107,8 @@ class Trainer:
 
         `step` and `tokens` are the run's totals, and `lr` is None with an optimizer of your own. The others, such as
         `loss`, `grad_norm` and `skipped`, are JAX arrays, and reading one waits for the step. A step whose loss or
-        gradient is not finite is `skipped`: it uses up its batch, but updates no weight.
+        gradient is not finite is `skipped`: it uses up its batch, but updates no weight. The metrics cover the global
+        batch, and are the same in every process.
         """
         if self.store:
             self.store.begin()  # Locks other jobs out of the run folder.
@@ -138,7 +139,10 @@ class Trainer:
         }
 
     def evaluate(self, batches: Iterable[Any] | None = None) -> float:
-        """Returns the mean loss of the tokens that `loss_mask` keeps, in these batches or in the validation data."""
+        """Returns the mean loss of the tokens that `loss_mask` keeps, in these batches or in the validation data.
+
+        The mean is over all ranks' rows, and every process gets it.
+        """
         if batches is None:
             batches = validation_batches(self.datasets, self.steps_done)
         return mean_loss(batches, self.state.weights, self.compiler, self.job)

@@ -54,6 +54,7 @@ class BertHeads(LmHead):
 
         Evaluation reports the masked-LM loss alone. The input `swapped` is each row's label, and `order_weights` is the
         weight of its loss, already divided by the number of rows that count. `family.py` declares both.
+        The loss and the statistics are this device's share, which the runtime sums over all devices.
         """
         output = super().__call__(carry, context)
         if self.pooler is None or self.order is None or context.mode not in ("train", "predict"):

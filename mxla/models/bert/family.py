@@ -87,6 +87,7 @@ class Bert(ModelFamily):
         return targets
 
     def require_generation(self) -> None:
+        """Always raises an `InputError`, since BERT cannot generate text."""
         raise InputError("BERT fills gaps, and writes no text: call it through mxla.load_model, or use mxla eval.")
 
     def changed_tokenizer_files(self, files: dict[str, Any], tokenizer: Tokenizer, config: Config) -> dict[str, Any]:

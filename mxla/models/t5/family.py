@@ -107,6 +107,7 @@ class T5(ModelFamily):
             yield "train.seq_len is too short for T5's masked spans, so the last ones stay unmasked"
 
     def require_chat(self) -> None:
+        """Always raises an `InputError`, since T5 cannot take a prompt as a turn of a conversation."""
         raise InputError("T5 has no conversations: leave out --chat.")
 
     def condition_on(self, prompt: Prompt, config: Config, tokenizer: Tokenizer) -> tuple[list[int], ExtraInputs]:

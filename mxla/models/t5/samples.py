@@ -36,6 +36,7 @@ class T5SampleBuilder(MaskedSampleBuilder):
         return room_for_text(self.config, "model.encoder.seq_len", _encoder_of(self.config).seq_len, reserved=2)
 
     def masker(self, tokenizer: Tokenizer) -> Masker:
+        """Returns the function that turns a sample's sentences into the encoder's input and the decoder's labels."""
         return SpanCorrupter(self.config, tokenizer, self.room())
 
     def adapt_reading(self, reading: Reading, path: str, raw: Sequence[File]) -> Reading:

@@ -163,6 +163,7 @@ class VitLayer(EncoderLayer):
         return {"tokens": zeros_BS, "positions": zeros_BS}, layout.of_vision
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Runs the layer on this device's tiles, which are the carry's `encoded`."""
         if self.frozen:  # Nothing before a frozen layer is trained, so it needs no backward pass.
             carry = lax.stop_gradient(carry)
         return super().__call__(carry, context)
@@ -193,6 +194,7 @@ class Projector(Block):
         self.down = RowLinear(spec.width, spec.width, bias=bias, std=spec.init_std, rngs=rngs)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Projects this device's tiles, all-gathers them, and fills `hidden` for this device's part of the sequence."""
         vision = self.spec.vision
         inputs = context.inputs
         layout = context.layout

@@ -27,6 +27,7 @@ class Evaluation(Callback):
         self._metrics = metrics
 
     def after_step(self, step: Step) -> bool:
+        """Returns whether an evaluation is due and, if so, schedules it for the pause after this step."""
         every = self._trainer.config.eval.every
         datasets = self._trainer.datasets
         if not (every > 0 and datasets and datasets.has_validation):
@@ -49,11 +50,13 @@ class Checkpoints(Callback):
         self._has_recorded_save = False
 
     def after_step(self, step: Step) -> bool:
+        """Returns whether to pause for a save, and raises the error of an earlier write that has failed."""
         self._trainer.wait_for_save(if_done=True)  # Does not block. It raises the error of a write that has failed.
         self._record_first_save()
         return self._is_due(step)
 
     def on_pause(self, step: Step) -> None:
+        """Starts a save if one is due and, if the loop ends here, waits until it is written."""
         if self._is_due(step):
             self._trainer.start_save()
         if step.ends_loop:
@@ -85,6 +88,7 @@ class Profiler(Callback):
         self._summaries: list[dict[str, float]] = []
 
     def on_start(self, cleanup: contextlib.ExitStack) -> None:
+        """Makes sure that a running trace is closed when the loop ends, also by an error."""
         cleanup.enter_context(self._trace)
 
     def before_step(self, step: Step) -> None:
@@ -100,6 +104,7 @@ class Profiler(Callback):
         self._metrics.restart_clock()
 
     def after_step(self, step: Step) -> bool:
+        """Returns whether to pause, which it asks for after a trace's last step."""
         return self._ends_with(step)
 
     def on_pause(self, step: Step) -> None:

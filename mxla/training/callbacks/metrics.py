@@ -32,7 +32,8 @@ _TIME_FIELDS = {
 class Metrics(Callback):
     """Records each step once the next has been dispatched, so that reading its loss never leaves the devices idle.
 
-    It also ends a run whose last `train.max_skipped` steps were all not finite.
+    It also ends a run whose last `train.max_skipped` steps were all not finite. A row's loss and throughput are the
+    whole job's, while its times are those of rank 0, which writes it.
     """
 
     def __init__(self, trainer: Trainer) -> None:

@@ -48,6 +48,7 @@ class Supervisor(Callback):
         self._gauges.update(peak_memory_gib=None, outside_xla_gib=None)
 
     def on_start(self, cleanup: contextlib.ExitStack) -> None:
+        """Takes the first readings of this rank's clocks, so that the start-up counts for no step."""
         self._phase_times = TimerDelta(self._job.timers)
         # How late the watchdog thread's ticks have been in all, which shows an overloaded host.
         self._stalled_seconds = self._job.watchdog.thread.stalled_seconds

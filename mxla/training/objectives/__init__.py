@@ -41,10 +41,10 @@ class Objective(Protocol):
         """
 
     def count_targets(self, inputs: Arrays) -> Array:
-        """Returns the number by which the global batch's summed loss is divided."""
+        """Returns the number by which the global batch's summed loss is divided. `inputs` has all ranks' rows."""
 
     def count_useful_tokens(self, inputs: Arrays, num_targets: Array) -> Array:
-        """Counts the tokens that are not wasted, as padding is. Their share is logged as `live_fraction`."""
+        """Counts the global batch's tokens that are not wasted, as padding is. Their share is `live_fraction`."""
 
     def training_loss_weights(
         self, inputs: Arrays, layout: Layout, *, num_targets: Array, microbatches: Array, loss_scale: Array | None
@@ -56,13 +56,16 @@ class Objective(Protocol):
         """
 
     def evaluation_loss_weights(self, inputs: Arrays) -> Arrays:
-        """Returns further inputs for the heads in evaluation, where losses are summed and not averaged."""
+        """Returns further inputs for the heads, for this rank's rows, in evaluation, where losses are not averaged."""
 
     def loss_sum(self, statistics: Statistics) -> Array:
-        """Returns the summed loss, from the statistics that the blocks report."""
+        """Returns the summed loss from the statistics: this device's share, unless they are reduced already."""
 
     def loss(self, statistics: Statistics, num_targets: Array) -> Array:
-        """Returns the loss that is logged, and that must be finite for the step to count."""
+        """Returns the loss that is logged, and that must be finite for the step to count.
+
+        `statistics` have been summed over all microbatches and devices.
+        """
 
 
 def objective_of(config: Config) -> Objective:

@@ -2,7 +2,8 @@
 
 It implements `Objective`, which the train step calls. A target is a label that `loss_mask` keeps, and an argument named
 `num_targets` is the mask's sum over the global batch. "Weights" are loss weights, never parameters. A `batch` holds
-NumPy arrays [B, S], and `inputs` is the same on the devices as [M, B, S]: microbatches, rows and sequence.
+NumPy arrays [B, S], and `inputs` is the same on the devices as [M, B, S]: microbatches, rows and sequence. `Statistics`
+are the named sums that the model's blocks report, by block and then by name. Nothing here reduces them over devices.
 
 A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
@@ -60,10 +61,11 @@ class CrossEntropy:
         return batch | self._family.fill_row_targets(batch)
 
     def count_targets(self, inputs: Arrays) -> Array:
+        """Returns the sum of `loss_mask` over the global batch. `inputs` has all ranks' rows, so nothing is reduced."""
         return inputs["loss_mask"].sum()
 
     def count_useful_tokens(self, inputs: Arrays, num_targets: Array) -> Array:
-        """Counts the tokens that are not wasted, for the `live_fraction` metric. In a causal model, the targets.
+        """Counts the global batch's tokens that are not wasted, for `live_fraction`. In a causal model, the targets.
 
         A bidirectional model predicts few of its tokens but needs them all, so there only padding is waste.
         """
@@ -101,18 +103,24 @@ class CrossEntropy:
         return weights
 
     def evaluation_loss_weights(self, inputs: Arrays) -> Arrays:
-        """Returns the bare mask as the loss weights, since evaluation sums losses and does not average them."""
+        """Returns the bare mask of this rank's rows as the loss weights, since evaluation sums and does not average."""
         return {"loss_weights": inputs["loss_mask"]}
 
     def loss_sum(self, statistics: Statistics) -> Array:
-        """Returns the sum of the losses under the plain `loss_mask`, which `layers/lm_head.py` reports."""
+        """Returns the sum of the losses under the plain `loss_mask`, which `layers/lm_head.py` reports.
+
+        It is this device's share, unless `statistics` have been summed over the devices already.
+        """
         return sum_statistic(statistics, "loss_sum")
 
     def loss(self, statistics: Statistics, num_targets: Array) -> Array:
-        """Returns the logged loss: the mean over the global batch's targets, whatever `train.loss_average` is."""
+        """Returns the logged loss: the mean over the global batch's targets, whatever `train.loss_average` is.
+
+        `statistics` must have been summed over all microbatches and devices.
+        """
         return self.loss_sum(statistics) / jnp.where(num_targets == 0, 1, num_targets)
 
 
 def sum_statistic(statistics: Statistics, name: str) -> Array:
-    """Adds up one named statistic over all the model's blocks (such as its heads) that report it."""
+    """Adds up one named statistic over all the model's blocks (such as its heads) that report it, not over devices."""
     return jnp.stack([of_block[name].sum() for of_block in statistics.values() if name in of_block]).sum()

@@ -112,7 +112,8 @@ class Optimizer:
     ) -> tuple[Arrays, Arrays, Any]:
         """Returns the new weights, their remainders and the new optimizer state.
 
-        `gradients` and `weights` hold only the trained weights, and any loss scale has been divided out.
+        `gradients` and `weights` hold only the trained weights, as global arrays that are sharded over the devices.
+        The gradients are already summed over the ranks, and any loss scale has been divided out.
         `grad_norm` is the global norm of `gradients`, for clipping. `apply_update` is false for a step that is to be
         skipped. Offloaded arrays then stay as they were. All others are updated anyway, and the caller discards them.
         """
@@ -282,6 +283,7 @@ def orthogonalize(direction: Array, spec: ParamSpec, config: MuonConfig, dtype: 
 
     The devices trade their shards of all matrices for some whole ones by all-to-all, so none repeats another's work.
     A matrix's rows are the weight's first dimension after those of layers and experts, and all others are its columns.
+    `direction` and the result are global arrays, sharded like the weight.
     """
     # Below, the axes of layers and experts become one axis of matrices, and a matrix's own dimensions follow it.
     expert_axes = int(spec.expert)
