@@ -334,6 +334,7 @@ class _Loader(yaml.SafeLoader):
     """A YAML loader that refuses a repeated key, of which PyYAML would silently drop the first."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Returns a YAML mapping as a dictionary, or raises `yaml.MarkedYAMLError` at a repeated key."""
         names = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in names[:index]:

@@ -134,6 +134,7 @@ def require_families(overrides: Mapping[str, Any], source: SavedModel) -> None:
 
 
 def require_tokenizer(source: SavedModel) -> None:
+    """Raises `InputError` if the model was saved without a tokenizer."""
     if source.tokenizer is None:
         raise InputError(f"{source.path} has no tokenizer: give the model's own as --tokenizer.")
 

@@ -55,6 +55,7 @@ class KernelChoice:
 
     @classmethod
     def from_json(cls, fields: StoredChoice) -> Self:
+        """Rebuilds a choice from the form that `to_json` gives."""
         return cls(fields["backend"], fields["reason"], tuple(fields.get("wrong", ())), tuple(fields.get("failed", ())))
 
     def to_json(self) -> StoredChoice:
@@ -76,6 +77,7 @@ class KernelChoice:
         return target.gpu and (self.backend == "xla" or bool(self.wrong or self.failed))
 
     def log(self, operation: str, target: Target) -> None:
+        """Logs the operation's backend and the reason, as a warning if the choice `is_slow`."""
         level = logging.WARNING if self.is_slow(target) else logging.INFO
         logging.getLogger(__name__).log(level, "%s kernel: %s (%s)", operation, self.backend, self.reason)
 

@@ -130,6 +130,7 @@ class _Record:
         self._entries: list[dict[str, Any]] = json.loads(path.read_text()) if path and path.exists() else []
 
     def find(self, operation: str, case: Mapping[str, Any]) -> KernelChoice | None:
+        """Returns the stored choice for this operation and an equal case, or None."""
         entry = self._entry(operation, case)
         return None if entry is None else KernelChoice.from_json(entry[operation])
 

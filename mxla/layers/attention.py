@@ -68,11 +68,14 @@ class SelfAttention(Residual):
         self.shares = (relative_bias_name(spec.causal),) if spec.relative_bias else ()
 
     def project_qkv(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
-        """Returns the queries, keys and values of this device's heads, after RoPE."""
+        """Returns the queries, keys and values after RoPE, of this device's heads and context-parallel tokens."""
         raise NotImplementedError
 
     def prepare(self, inputs: Arrays, layout: Layout) -> tuple[Mask, Rotation | None]:
-        """Returns the attention mask and RoPE's tables, which all layers with this spec share."""
+        """Returns the attention mask and RoPE's tables, which all layers with this spec share.
+
+        The mask describes whole sequences, and the tables cover only this context-parallel rank's tokens.
+        """
         spec = self.spec
         batch, length = inputs["tokens"].shape
         documents_BS = inputs.get("documents")  # Each token's document id. A token sees only its own document.
@@ -92,11 +95,14 @@ class SelfAttention(Residual):
         return rotate(x_BSHK, tables, interleaved=self.spec.rotary.interleaved)
 
     def project_out(self, out_BSHV: Array, layout: Layout) -> Array:
-        """Joins the heads' outputs and projects them back to the residual stream."""
+        """Projects this device's heads' outputs to its part of the residual stream, summed over all ranks' heads."""
         return self.out(out_BSHV.reshape(*out_BSHV.shape[:2], -1), layout)
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
-        """Returns attention's output over whole sequences, given the normalised hidden states. It uses no KV cache."""
+        """Attends over whole sequences, without a KV cache.
+
+        The normalised hidden states and the result are both only this device's part of the residual stream.
+        """
         mask, _ = context.prepared
         q_BSHK, k_BSGK, v_BSGV = self.project_qkv(x_BSD, context)
         dropout = attention_dropout(q_BSHK.shape[2], self.spec.attention_dropout, context)
@@ -105,7 +111,7 @@ class SelfAttention(Residual):
         return self.project_out(out_BSHV, context.layout)
 
     def empty_cache(self, cache_spec: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
-        """Returns this layer's zeroed KV cache, by the field names of `Pages`. MLA's has no separate values."""
+        """Returns this device's zeroed KV cache, by the field names of `Pages`. MLA's has no separate values."""
         pages = paged_shape(self.spec, layout, dtype).empty(cache_spec.pages, cache_spec.page, kernels.attention)
         return {name: array for name, array in pages._asdict().items() if array is not None}
 

@@ -67,7 +67,10 @@ class CrossAttention(Residual):
         raise NotImplementedError
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        """Adds the attention's output to the carry's `hidden`. `encoded` stays as it is."""
+        """Adds the attention's output to the carry's `hidden`. `encoded` stays as it is.
+
+        Both are this device's part of their stream. The projections gather and reduce over the tensor-parallel ranks.
+        """
         spec = self.spec
         layout = context.layout
         kernels = context.kernels

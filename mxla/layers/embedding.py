@@ -39,6 +39,7 @@ class VocabularyBlock(Block):
         self.tokens = None if table.shared else Vocabulary(table, layout, rngs)
 
     def table(self, context: Context) -> Vocabulary:
+        """Returns the block's own or shared table, which holds only this tensor-parallel rank's rows."""
         return context.shared[self.shares[0]] if self.tokens is None else self.tokens
 
 
@@ -74,6 +75,7 @@ class Embedding(VocabularyBlock):
         return hidden_dropout(x_BSD, self.spec.dropout, context)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Sets the carry's `hidden` to this device's part of the residual stream."""
         return Output(carry | {"hidden": self.hidden_states(carry, context)})
 
 
@@ -90,6 +92,7 @@ class EncoderDecoderEmbedding(Embedding):
         self.encoder_inputs = encoder_inputs
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Returns a new carry with this device's part of both streams."""
         # The encoder gets a key of its own, so that its dropout mask differs from the decoder's.
         key = None if context.key is None else jax.random.fold_in(context.key, 1)
         encoder_context = dataclasses.replace(context, inputs=self.encoder_inputs(context.inputs), key=key)

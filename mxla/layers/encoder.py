@@ -74,4 +74,5 @@ class EncoderEnd(Block):
         self.norm = Norm(spec.width, spec.norm)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Normalises the carry's `encoded`. `hidden` stays as it is."""
         return Output(carry | {"encoded": self.norm(carry["encoded"])})

@@ -42,9 +42,13 @@ class LmHead(VocabularyBlock):
     def __call__(self, carry: Arrays, context: Context) -> Output:
         """Adds `logits` to the carry in prediction and decoding. Otherwise returns this device's share of the loss.
 
-        That loss, which is differentiated, weights each token by `loss_weights`: the normalised loss mask, times any
-        loss scale. The statistic `loss_sum`, which is logged, uses the plain mask. The runtime sums both over all
-        devices. In every mode, the carry's `hidden` becomes the final norm's output.
+        The logits are float32, and are all-gathered over the tensor-parallel ranks: they cover the whole unpadded
+        vocabulary, for all tokens of this data- and context-parallel rank.
+
+        The loss, which is differentiated, weights each token by `loss_weights`: the normalised loss mask, times any
+        loss scale. The statistic `loss_sum`, which is logged, uses the plain mask. It and `right_answers` are also
+        only this device's shares, still to be summed over all devices. In every mode, the carry's `hidden` becomes the
+        final norm's output.
         """
         inputs = context.inputs
         layout = context.layout
@@ -64,7 +68,7 @@ class LmHead(VocabularyBlock):
 
 
 def _count_correct_answers(correct_BS: Array, is_target_BS: Array) -> Array:
-    """Counts the answers in which every token is predicted correctly.
+    """Counts the answers in which every token is predicted correctly, in this data-parallel rank's whole sequences.
 
     An answer is a stretch of consecutive tokens that have a loss, which `is_target_BS` marks.
     """

@@ -106,8 +106,9 @@ class Mamba(Residual):
     def branch(self, x_BSD: Array, context: Context) -> Array:
         """Applies the mixer to whole sequences. The convolution and the state start anew in each document.
 
-        With context parallelism, each of a rank's chunks is scanned from a zero state, and then gets what the earlier
-        chunks' state adds. `spec.chunk` is unrelated to those: it is the chunk size within the scan.
+        It takes and returns only this device's part of the residual stream. With context parallelism, each of a rank's
+        chunks is scanned from a zero state, and then gets what the earlier chunks' state adds. `spec.chunk` is
+        unrelated to those: it is the chunk size within the scan.
         """
         layout = context.layout
         kernels = context.kernels
@@ -124,7 +125,7 @@ class Mamba(Residual):
     def empty_cache(self, cache_spec: CacheSpec, layout: Layout, kernels: Kernels, dtype: DTypeLike) -> Arrays:
         """Returns zeros for the convolution's `recent` inputs and for the SSM `state`, with one entry per slot.
 
-        A slot is the place in the cache that one running sequence holds.
+        A slot is the place in the cache that one running sequence holds. A device has only its own groups and heads.
         """
         spec = self.spec
         recent_shape = (cache_spec.slots, spec.conv_width - 1, spec.num_groups // layout.tensor, spec.conv_dim)

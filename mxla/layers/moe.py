@@ -51,7 +51,10 @@ class Moe(Residual):
         self.shared_gate = Linear(spec.width, 1, std=spec.init_std, rngs=rngs) if moe.shared_gate else None
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        """Adds the experts' output to the residual stream. Training also gets the auxiliary loss and statistics."""
+        """Adds the experts' output to this device's part of the residual stream.
+
+        In training it also returns this device's share of the auxiliary loss and statistics, not yet summed.
+        """
         moe = self.spec.moe
         layout = context.layout
         x_BSD = self.norm(carry["hidden"])
@@ -85,8 +88,9 @@ class Moe(Residual):
     ) -> tuple[tuple[Array, Arrays], Array]:
         """Routes whole sequences, in groups of `group_size` that each have their own losses and capacity.
 
-        Returns the gates and each group's losses, and then the chosen experts. The arguments are split as `_in_float64`
-        needs them: `floats`, the input and the router's weight, get gradients, and `constants` get none.
+        Returns the gates and each group's losses, and then the chosen experts. All are those of whole sequences, though
+        the input has only this device's tokens. The arguments are split as `_in_float64` needs them: `floats`, the
+        input and the router's weight, get gradients, and `constants` get none.
         """
         x_BSD, weight_DE = floats
         real_BS, bias_E, noise_BSE = constants

@@ -2,8 +2,8 @@
 
 It corresponds to Megatron's `MultiTokenPredictionLayer`. One depth is an `MtpInput`, an ordinary transformer layer and
 an `MtpHead`. Each block maps the *carry*, a dictionary whose `hidden` is the residual stream, to the next carry.
-`context.inputs` is the microbatch. A block's `shares` names the modules that it borrows through `context.shared`: here
-the token embedding or the LM head's table.
+`context.inputs` is this data-parallel rank's microbatch, in whole sequences. A block's `shares` names the modules that
+it borrows through `context.shared`: here the token embedding or the LM head's table.
 
 Array names end in their dimensions: B batch, S sequence and D the model's width.
 """
@@ -46,6 +46,7 @@ class MtpInput(Block):
         self.join = Linear(2 * spec.width, spec.width, std=spec.init_std, rngs=rngs)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Replaces the carry's `hidden`, this device's part of the residual stream, by the joined states."""
         table = context.shared[self.shares[0]]
         embedded_BSD = table.embed(shift_left("tokens", context.inputs, self.depth), context.layout)
         both_BS2D = jnp.concatenate([self.token_norm(embedded_BSD), self.hidden_norm(carry["hidden"])], axis=-1)
@@ -69,6 +70,7 @@ class MtpHead(Block):
         self.norm = Norm(spec.width, spec.norm)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Returns this device's share of the loss and of `mtp_loss`, both still to be summed over devices."""
         table = context.shared[self.shares[0]]
         x_BSD = self.norm(carry["hidden"])
         labels_BS = shift_left("labels", context.inputs, self.depth)

@@ -34,7 +34,8 @@ class RelativePositionBias(nnx.Module):
     def __call__(self, length: int) -> Array:
         """Returns the bias [heads, 2 x length - 1] for each offset of a key from its query.
 
-        The offset is the key's position minus the query's, and runs from 1 - length to length - 1.
+        The heads are this tensor-parallel rank's. The offset is the key's position minus the query's, and runs from
+        1 - length to length - 1.
         """
         return self.weight[...].astype(jnp.float32)[self._buckets(np.arange(1 - length, length))].T
 

@@ -29,6 +29,9 @@ def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeCo
     A token's weights are its chosen experts' scores, made to sum to 1 if `config.normalizes`, times `config.scale`.
     `bias_E` is the expert bias of auxiliary-loss-free balancing. It affects which experts are chosen, but not their
     weights. Sinkhorn balancing, the capacity limit and the losses apply only in `training`.
+
+    It takes whole sequences, and does not communicate. The capacity and the losses are those of these sequences alone,
+    and not of the global batch.
     """
     uses_sigmoid = config.score == "sigmoid" or (config.score == "sinkhorn" and config.top_k == 1)
     scores_BSE = jax.nn.sigmoid(logits_BSE) if uses_sigmoid else jax.nn.softmax(logits_BSE)
@@ -148,7 +151,7 @@ def _auxiliary_losses(logits_BSE: Array, probs_BSE: Array, real_BS: Array, confi
 def moved_bias(bias_E: Array, counts_E: Array, rate: float) -> Array:
     """Raises the bias of each expert with fewer tokens than the mean by `rate`, and lowers it for those with more.
 
-    The comparison is made in integers, which stay exact in a large batch.
+    `counts_E` must already be summed over the global batch. It is compared in integers, which stay exact when large.
     """
     floor_of_mean, remainder = jnp.divmod(counts_E.sum(), len(counts_E))
     direction_E = jnp.where(counts_E == floor_of_mean, remainder > 0, jnp.sign(floor_of_mean - counts_E))

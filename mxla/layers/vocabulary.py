@@ -69,7 +69,10 @@ class Vocabulary(nnx.Module):
         return jnp.pad(x_BSD, [(0, 0), (0, 0), (0, 8)], constant_values=1), table_WD
 
     def logits(self, x_BSD: Array, layout: Layout, bias_W: Array | None = None) -> Array:
-        """Returns float32 logits over the whole unpadded vocabulary, for all tokens of this context-parallel rank."""
+        """Returns float32 logits over the whole unpadded vocabulary, for all tokens of this context-parallel rank.
+
+        `x_BSD` is this device's part of the residual stream, and `bias_W` this tensor-parallel rank's part of the bias.
+        """
         x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
         if layout.weights_first:  # For decoding on a CPU, the matmul is faster with the table as its left operand.
             logits_TW = weight_first(x_BSD.reshape(-1, x_BSD.shape[2]), table_WD, jnp.float32)
@@ -81,12 +84,12 @@ class Vocabulary(nnx.Module):
     def loss(
         self, x_BSD: Array, labels_BS: Array, weights_BS: Array, layout: Layout, bias_W: Array | None = None
     ) -> tuple[Array, Array, Array]:
-        """Computes the cross-entropy, given the labels and the loss weights of whole sequences.
+        """Computes the cross-entropy of this device's hidden states, given whole sequences' labels and loss weights.
 
         Returns this device's share of the weighted sum, its share of each token's loss, and whether each label is the
-        single likeliest token. Only the first has a gradient. The shares add up over the tensor-parallel ranks. The
-        last two results are unweighted, and cover this context-parallel rank's tokens. The third is all false when the
-        call is differentiated.
+        single likeliest token. Only the first has a gradient. All three cover only this context-parallel rank's tokens,
+        and the shares are still to be summed over the tensor-parallel ranks. The last two results are unweighted. The
+        third is all false when the call is differentiated.
         """
         labels_BS = cp_shard(labels_BS, layout)
         weights_BS = cp_shard(weights_BS, layout)

@@ -40,7 +40,7 @@ from mxla.sharding.layout import Layout
 
 type Arrays = dict[str, Array]
 # Keyed by the label of a stack of blocks, such as "layers.0-11.mlp", and then by the statistic's name. Each array is
-# stacked over layers as the block's weights are.
+# stacked over layers as the block's weights are. A block reports this device's share, which the runtime then sums.
 type Statistics = dict[str, Arrays]
 # "evaluate" computes the loss without gradients, and "accuracy" also counts correct predictions.
 # "predict" computes logits for whole sequences, and "decode" does so for new tokens, with the caches.
@@ -64,7 +64,7 @@ class CacheSpec(NamedTuple):
 class Context:
     """What a block is called with, besides its weights and the carry."""
 
-    inputs: Arrays  # The microbatch: whole sequences, batch first.
+    inputs: Arrays  # This data-parallel rank's microbatch: whole sequences, batch first.
     key: Array | None  # The random key, which differs by step and block. None turns dropout off.
     mode: Mode = jax.tree.static()
     layout: Layout = jax.tree.static()  # The parallel sizes and their collectives, like Megatron's `parallel_state`.
@@ -83,7 +83,7 @@ class Output(NamedTuple):
 
     carry: Arrays
     loss: Array | float = 0.0  # This device's share of the block's term in the objective.
-    statistics: Mapping[str, Array] = {}  # The runtime sums them over devices and microbatches.
+    statistics: Mapping[str, Array] = {}  # This device's share. The runtime sums them over devices and microbatches.
     cache: Mapping[str, Array] = {}  # In decoding: the cache, with the new tokens added.
 
 
@@ -108,7 +108,10 @@ class Block(nnx.Module):
         raise NotImplementedError
 
     def after_step(self, statistics: Mapping[str, Array]) -> None:
-        """Updates the state without gradients, in place, from the whole step's statistics. It may use no weights."""
+        """Updates the state without gradients, in place. It may use no weights.
+
+        `statistics` are this block's, already summed over the step's microbatches and all devices.
+        """
 
 
 class BlockStack(NamedTuple):

@@ -66,9 +66,9 @@ def batch_gradients(
     stored. Frozen weights and buffers get none, except that an FP8 amax history gets its update as its "gradient".
 
     It runs inside a `shard_map`, on a device's stored `arrays`, a flat dictionary like a `state_dict`.
-    `microbatch(index)` gives each of the `count` microbatches. `count` may be traced, but must then be at least 2 if
-    weights are sharded over `data`, which is what `layout.has_resident_weights` says. Gradients are reduce-scattered in
-    `reduce_dtype`.
+    `microbatch(index)` gives each of this data-parallel rank's `count` microbatches. `count` may be traced, but must
+    then be at least 2 if weights are sharded over `data`, which is what `layout.has_resident_weights` says. Gradients
+    are reduce-scattered in `reduce_dtype`.
     """
     # Casts the weights to the compute dtype, or to FP8 if they are gathered in FP8. The gather over `fsdp` widens those
     # again. Gradients are taken by the whole weights, and so do not pass through this cast.
@@ -191,7 +191,7 @@ class _MicrobatchPass:
     def _forward(
         self, segment: Segment, arrays: Arrays, shared: SharedArrays, carry: Arrays, context: Context
     ) -> tuple[Arrays, _Tape, Statistics]:
-        """Runs a segment's layers. Returns the carry, what the backward pass needs, and the statistics."""
+        """Runs a segment's layers. Returns the carry, what the backward pass needs, and this device's statistics."""
         model = self.model
         gathers_over_data = self.first and model.layout.has_resident_weights
         expert_axes = (EXPERT_FSDP, EXPERT_DATA) if self.first else (EXPERT_FSDP,)

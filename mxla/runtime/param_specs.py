@@ -109,7 +109,7 @@ class ParamSpec:
 
     @property
     def parameters(self) -> int:
-        """The number of values in all layers, without padding."""
+        """The number of values in all layers and all shards together, without padding."""
         layers = sum(1 for name in self.names if name)
         return layers * math.prod(self.logical_shape)
 

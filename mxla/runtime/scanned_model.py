@@ -71,7 +71,8 @@ class Segment:
     ) -> tuple[tuple[Arrays, Array], Statistics]:
         """Runs one repeat on gathered arrays. Returns the carry and the loss, then the statistics or new caches.
 
-        `shared` has the arrays of the modules that several blocks use, such as a tied embedding.
+        The loss and the statistics are this device's shares, not yet summed over devices. `shared` has the arrays of
+        the modules that several blocks use, such as a tied embedding.
         """
         block_arrays = [module.pick(arrays) for module in self.modules]
         carry_and_loss, by_block = self.run(block_arrays, shared, carry, ids, context)

@@ -43,7 +43,8 @@ from mxla.sharding.layout import FOLDED, FSDP, PIPELINE, Layout, with_auto_axes
 HOST = "pinned_host"  # JAX's name for the memory that arrays are offloaded to.
 
 type SharedArrays = dict[str, list[Array]]  # The whole arrays of each shared module, by its name.
-# The carry and the loss, and then each block's statistics: the form that `jax.vjp(has_aux=True)` takes.
+# The carry and the loss, and then each block's statistics: the form that `jax.vjp(has_aux=True)` takes. The loss and
+# the statistics are this device's shares, not yet summed over devices.
 type BlockResults = tuple[tuple[Arrays, Array], list[Arrays]]
 # Runs some blocks in order, as `runner(arrays, shared, carry, ids, context)`. The whole `arrays`, the `ids` of the
 # random streams, and the context's prepared inputs and caches are lists with an entry for each block.
@@ -214,7 +215,7 @@ class ShardedModel:
 
     @property
     def parameters(self) -> int:
-        """The number of parameters, frozen ones included and padding left out."""
+        """The number of parameters of the whole model, frozen ones included and padding left out."""
         return sum(param.parameters for param in self.param_specs.values() if param.role)
 
     def matmul_precision(self) -> AbstractContextManager[None]:
@@ -234,7 +235,7 @@ class ShardedModel:
         return NamedSharding(self.mesh.abstract_mesh, spec, memory_kind=HOST)
 
     def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """Returns the shape, dtype and sharding of every stored array."""
+        """Returns the global shape, the dtype and the sharding of every stored array."""
         return {key: param.stored.update(sharding=self.sharding(param.spec)) for key, param in self.param_specs.items()}
 
     def trained[T](self, arrays: Mapping[str, T]) -> dict[str, T]:
@@ -252,7 +253,7 @@ class ShardedModel:
     def initialize(self, seed: int, only: Collection[str] | None = None) -> Arrays:
         """Draws the initial stored arrays, or `only` those with these keys.
 
-        Each device draws only its own shards, and the values do not depend on the layout.
+        They are global arrays, of which each device draws only its own shards. The values do not depend on the layout.
         """
         # On an explicit mesh every device would draw whole weights and then drop most of them.
         mesh = with_auto_axes(self.mesh)
@@ -315,7 +316,8 @@ class ShardedModel:
     def after_step(self, arrays: Arrays, statistics: Statistics) -> Arrays:
         """Calls each block's `after_step`, and returns the new values of the blocks' state without gradients.
 
-        An MoE block, for example, moves its router's expert bias by the step's `statistics`.
+        It runs outside `shard_map`, on global arrays and on the step's `statistics` summed over microbatches and
+        devices. An MoE block, for example, moves its router's expert bias by them.
         """
 
         def update(definition: AbstractModule, state: list[Array | None], statistics: Arrays) -> list[Array]:
@@ -336,7 +338,7 @@ class ShardedModel:
         return updated
 
     def restacked(self, arrays: Arrays, other: "ShardedModel") -> Arrays:
-        """Returns the arrays regrouped into the stacks of `other`, a model with the same architecture and mesh.
+        """Returns the global arrays regrouped into the stacks of `other`, a model with the same architecture and mesh.
 
         The two may stack their layers differently, for example if one has pipeline stages.
         """

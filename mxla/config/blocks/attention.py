@@ -164,6 +164,7 @@ class AttentionSpec(SelfAttentionSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec of the model's self-attention, which is causal except in BERT."""
         return cls(**_self_attention_fields(model))
 
     @property
@@ -201,6 +202,7 @@ class MlaSpec(SelfAttentionSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec of the model's self-attention. The model must have a `latent` section."""
         latent = model.latent
         assert latent is not None
         norm = dataclasses.replace(NormSpec.of(model), epsilon=latent.norm_epsilon or model.norm_epsilon)

@@ -39,6 +39,7 @@ class VocabularySpec(BlockSpec):
 
     @classmethod
     def of_embedding(cls, model: ModelConfig) -> Self:
+        """Returns the embedding's table, which is shared if the LM head is tied or there are MTP layers."""
         return cls._named(_EMBEDDING_TABLE, model)
 
     @classmethod
@@ -77,6 +78,7 @@ class EmbeddingSpec(BlockSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec of the model's embedding."""
         return cls(
             width=model.width,
             init_std=model.init_std,
@@ -87,6 +89,7 @@ class EmbeddingSpec(BlockSpec):
         )
 
     def params(self) -> Params:
+        """Returns the shapes of the position and token-type tables, and of the vocabulary table unless it is shared."""
         params = self.table.params_in_block()
         if self.max_positions:
             params["positions"] = ParamShape((self.max_positions, self.width))
@@ -109,6 +112,7 @@ class LmHeadSpec(BlockSpec):
     scale: float  # Multiplies the hidden states before the projection.
 
     def params(self) -> Params:
+        """Returns the shapes of the norm's weights, of any bias, and of the vocabulary table unless it is shared."""
         params = self.table.params_in_block() | self.norm.params("norm", self.width)
         if self.bias:
             params["bias"] = ParamShape((self.table.vocab_size,), tensor_dim=0)
@@ -127,6 +131,7 @@ class BertHeadSpec(LmHeadSpec):
     sentence_order: bool
 
     def params(self) -> Params:
+        """Returns the LM head's shapes, and those of the dense layer, its norm and any sentence-order head."""
         params = super().params()
         params |= linear_params("dense", self.width, self.width, bias=True)
         params |= self.norm.params("dense_norm", self.width)
@@ -164,10 +169,12 @@ class MtpInputSpec(BlockSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec that the input blocks of all the model's MTP layers have."""
         table = VocabularySpec.of_embedding(model)
         return cls(width=model.width, init_std=model.init_std, table=table, norm=NormSpec.of(model))
 
     def params(self) -> Params:
+        """Returns the shapes of the two norms and the projection. The embedding's table is shared, and is left out."""
         norms = self.norm.params("token_norm", self.width) | self.norm.params("hidden_norm", self.width)
         return norms | linear_params("join", 2 * self.width, self.width)
 
@@ -190,6 +197,7 @@ class MtpHeadSpec(BlockSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec that the heads of all the model's MTP layers have. The model must have at least one."""
         return cls(
             width=model.width,
             init_std=model.init_std,
@@ -199,6 +207,7 @@ class MtpHeadSpec(BlockSpec):
         )
 
     def params(self) -> Params:
+        """Returns the shapes of the norm's weights. The LM head's table is shared, and is left out."""
         return self.norm.params("norm", self.width)
 
     def matmul_flops(self) -> int:

@@ -59,6 +59,7 @@ class EncoderSpec(BlockSpec):
         return tokens if self.chunk is None else tokens // self.chunk * decoder_seq_len
 
     def params(self) -> Params:
+        """Returns the shapes of one layer's parameters, each under its block's name, as in `mlp.up.weight`."""
         params: Params = {}
         for block in self.blocks:
             params |= prefixed(block.name, block.params())
@@ -69,6 +70,7 @@ class EncoderSpec(BlockSpec):
         return sum(block.flops(seq_len) for block in self.blocks)
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns the sizes of all the layer's blocks that a parallel size must divide."""
         return [size for block in self.blocks for size in block.sharded_sizes()]
 
 
@@ -80,9 +82,11 @@ class EncoderEndSpec(BlockSpec):
 
     @classmethod
     def of(cls, encoder: EncoderSpec) -> Self:
+        """Returns the spec of this encoder's final norm, which is of the same kind as its layers' norms."""
         return cls(width=encoder.width, init_std=encoder.init_std, norm=encoder.mlp.norm)
 
     def params(self) -> Params:
+        """Returns the shapes of the norm's weights."""
         return self.norm.params("norm", self.width)
 
 
@@ -93,6 +97,7 @@ class VitSpec(EncoderSpec):
     uses_vision_tensor = True
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns the number of heads and the MLP's hidden size, which `parallel.vision_tensor` must divide."""
         return [
             ShardedSize("model.vision.heads", self.attention.num_heads, "vision_tensor"),
             ShardedSize("model.vision.mlp_width", self.mlp.ffn_dim, "vision_tensor"),
@@ -109,6 +114,7 @@ class PatchEmbeddingSpec(BlockSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec of the model's patch embedding. The model must have a `vision` section."""
         vision = model.vision
         assert vision is not None
         norm = _vit_norm(vision) if vision.form == "clip" else None
@@ -133,6 +139,7 @@ class PatchEmbeddingSpec(BlockSpec):
         return self.grid**2 + 1 if self.vision.form == "clip" else self.grid**2
 
     def params(self) -> Params:
+        """Returns the shapes of the projection, the positions, and any class or register tokens and norm."""
         params = linear_params("patches", self.patch_dim, self.width, bias=self.bias)
         if self.vision.num_prefix_tokens:  # The number of class and register tokens, which come before the patches.
             params["leading"] = ParamShape((self.vision.num_prefix_tokens, self.width))
@@ -154,6 +161,7 @@ class ProjectorSpec(BlockSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec of the model's projector. The model must have a `vision` section."""
         assert model.vision is not None
         return cls(width=model.width, init_std=model.init_std, vision=model.vision)
 
@@ -163,6 +171,7 @@ class ProjectorSpec(BlockSpec):
         return self.vision.merged_patches * self.vision.width
 
     def params(self) -> Params:
+        """Returns the shapes of the column-parallel `up` and the row-parallel `down` projection."""
         bias = self.vision.projector_bias
         up = column_params("up", self.input_dim, (self.width,), split=0, bias=bias)
         return up | row_params("down", self.width, self.width, bias=bias)
@@ -172,6 +181,7 @@ class ProjectorSpec(BlockSpec):
         return self.matmul_flops() * self.vision.tiles_per_sample * self.vision.tile_tokens / seq_len
 
     def sharded_sizes(self) -> list[ShardedSize]:
+        """Returns the size between the two projections, which `parallel.vision_tensor` must divide."""
         return [ShardedSize("model.width", self.width, "vision_tensor")]
 
 
@@ -269,6 +279,7 @@ class RelativeBiasSpec(BlockSpec):
 
     @classmethod
     def of(cls, model: ModelConfig, *, causal: bool) -> Self:
+        """Returns the decoder's table if `causal`, and otherwise the encoder's. The model must be a T5."""
         assert model.encoder is not None
         return cls(
             width=model.width,
@@ -280,4 +291,5 @@ class RelativeBiasSpec(BlockSpec):
         )
 
     def params(self) -> Params:
+        """Returns the shape of the table, which tensor parallelism splits by head."""
         return {"weight": ParamShape((self.buckets, self.num_heads), tensor_dim=1)}

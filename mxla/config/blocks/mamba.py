@@ -47,6 +47,7 @@ class MambaSpec(ResidualSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec that all the model's Mamba blocks have."""
         mamba = model.mamba
         return cls(
             **residual_fields(model),

@@ -70,9 +70,11 @@ class MlpSpec(FeedForwardSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec of the model's dense MLPs."""
         return cls(**residual_fields(model), ffn_dim=model.ffn_dim, activation=model.activation, bias=model.biased_mlp)
 
     def branch_params(self) -> Params:
+        """Returns the shapes of all parameters but the input norm's: those of the `up` and `down` projections."""
         return self.dense_params(self.ffn_dim)
 
     def sharded_sizes(self) -> list[ShardedSize]:
@@ -96,6 +98,7 @@ class MoeSpec(FeedForwardSpec):
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the spec of the model's MoE blocks. The model must have a `moe` section."""
         assert model.moe is not None
         return cls(
             **residual_fields(model),
@@ -126,6 +129,7 @@ class MoeSpec(FeedForwardSpec):
         return params
 
     def branch_params(self) -> Params:
+        """Returns the shapes of all parameters but the input norm's: those of the router and all experts."""
         params = prefixed("experts", self.expert_params())
         if self.shared_dim:
             params |= prefixed("shared", self.dense_params(self.shared_dim))

@@ -121,9 +121,11 @@ class NormSpec:
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Returns the norm that the model's layers use."""
         return cls(kind=model.norm, epsilon=model.norm_epsilon, zero_centered=model.zero_centered_norm)
 
     def params(self, name: str, channels: int) -> Params:
+        """Returns the shapes of `name.weight` and, for a LayerNorm, of `name.bias`."""
         params = {f"{name}.weight": ParamShape((channels,))}
         if self.kind == "layer":
             params[f"{name}.bias"] = ParamShape((channels,))

@@ -101,6 +101,7 @@ def from_json(value: Any, key: str) -> Any:
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy without the fields that are None. Nested values stay as they are."""
     return {key: value for key, value in fields.items() if value is not None}
 
 

@@ -81,6 +81,7 @@ class ImageTiling:
 
     @classmethod
     def of(cls, vision: VisionConfig) -> "ImageTiling":
+        """Returns the tiling that these settings give. `vision.image_token` must already be set."""
         assert vision.image_token is not None
         return cls(vision.image_size, vision.tiles, vision.tile_tokens, vision.tile_tags, vision.image_token)
 

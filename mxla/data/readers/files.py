@@ -109,6 +109,7 @@ class File:
         return self.path.endswith((".bin", ".idx"))
 
     def open(self) -> BinaryIO:
+        """Opens the file, local or remote, for reading bytes. The caller closes it."""
         return open(self.path, "rb") if self.local else self.system.open(self.path, "rb")
 
     def beside(self, suffix: str) -> "File":

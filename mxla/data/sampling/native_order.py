@@ -29,6 +29,7 @@ class ConcatSamples:
         self.left_out = [facts for rows in sets for facts in left_out_of(rows)]
 
     def row(self, index: int) -> Sample:
+        """Returns the row at `index`, which counts through the sets in their order."""
         set_index = bisect.bisect_right(self._starts, index) - 1
         return self._sets[set_index].row(index - self._starts[set_index])
 
@@ -83,6 +84,7 @@ class NativeOrder:
         return within(samples, 0, len(self._sets))
 
     def row(self, index: int) -> Sample:
+        """Returns the blend's sample at `index`, where 0 is the first after the starting positions."""
         set_index, taken = self.locate(index)
         row_index = self._row_orders[set_index].row(taken)
         return self._sets[set_index].row(row_index)

@@ -65,6 +65,7 @@ class Position:
         )
 
     def to_record(self) -> PositionRecord:
+        """Returns the position as a checkpoint stores it in JSON. `from_record` reads it back."""
         return cast(PositionRecord, dataclasses.asdict(self))
 
     @property

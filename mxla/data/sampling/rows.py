@@ -103,6 +103,7 @@ class PackedText:
         self.size = (max(len(stream) - 1, 0) + round_up) // length
 
     def row(self, index: int) -> Sample:
+        """Returns the sample of the window that starts at token `index * length`."""
         start = index * self._length
         stop = start + self._length + 1
         ids = self._stream.read(start, stop)

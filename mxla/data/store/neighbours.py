@@ -37,6 +37,7 @@ class Retrieval(NamedTuple):
     checksums: list[int]  # `checksum_of` this prefix, and then of the database (this prefix again if that is None).
 
     def write(self, prefix: Path) -> None:
+        """Writes the fields and the format's version as JSON to PREFIX.retrieval, replacing any such file."""
         Path(f"{prefix}{RETRIEVAL}").write_text(json.dumps({"format": _FORMAT, **self._asdict()}, indent=1) + "\n")
 
 

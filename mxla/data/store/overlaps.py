@@ -41,12 +41,14 @@ class SourcePart(NamedTuple):
 
     @classmethod
     def of_raw(cls, source: str, file: File, text_key: str | None = None) -> "SourcePart":
+        """Describes a raw file, whose only key is its resolved path."""
         return cls(source, str(file), [file.identity], raw=(file, text_key))
 
     @classmethod
     def of_tokens(
         cls, source: str, name: str, prefix: Path, indexed: Indexed, record: TokenRecord | None
     ) -> "SourcePart":
+        """Describes token files, whose keys are the .bin file's resolved path and those that their record gives."""
         keys = [os.path.realpath(f"{prefix}.bin"), *(content_keys(record) if record else ())]
         return cls(source, name, keys, tokens=indexed.tokens, may_be_merge=not (record and record.contents))
 

@@ -75,9 +75,11 @@ class HuggingFaceTokenizer(Tokenizer):
             inner.model.dropout = None
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
+        """Returns each text's ids, adding no start or end token. A special token that it spells out becomes its id."""
         return [row.ids for row in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """Returns the text of these ids. Special tokens, and unknown ids as `<ID>`, appear only with `special`."""
         parts = []
         for known, run in itertools.groupby(map(int, ids), lambda index: index < self.size):
             if known:
@@ -87,6 +89,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return "".join(parts)
 
     def encode_spans(self, text: str, spans: Sequence[TextSpan]) -> tuple[list[int], list[TextSpan]]:
+        """Encodes a text as `encode` does, and turns each span of characters into that of the tokens that touch it."""
         return _with_spans(self._inner.encode(text, add_special_tokens=False), spans)
 
     @functools.cached_property

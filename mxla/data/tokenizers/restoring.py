@@ -30,6 +30,7 @@ class _Tiktoken(Tokenizer):
         self._known = set(ranks.values())
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
+        """Returns each text's ids, adding no start or end token. A special token that it spells out becomes its id."""
         return [self._inner.encode(text, allowed_special="all") for text in texts]
 
     def _encode_run(self, text: str, *, first: bool) -> Sequence[int]:
@@ -50,6 +51,7 @@ class _Numbers(Tokenizer):
         self.special = {}
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
+        """Returns the ids that each text lists, or raises `InputError` for a word that is no id of the vocabulary."""
         for word in (word for text in texts for word in text.split()):
             if not (word.isdecimal() and len(word) < 12 and int(word) < self.size):
                 raise InputError(

@@ -162,6 +162,7 @@ class _Parser(argparse.ArgumentParser):
     """An argument parser that raises InputError where argparse would print its usage and exit."""
 
     def error(self, message: str) -> NoReturn:
+        """Raises `InputError` with the message of argparse, which calls this for a bad command line."""
         raise InputError(message.removeprefix("argument ").replace("invalid _", "invalid "))
 
 

@@ -86,6 +86,7 @@ class _Unpickler(pickle.Unpickler):
         self._storage = storage
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns what `_ALLOWED` has for a name in the pickle, or else `Inert`. It never imports anything."""
         return _ALLOWED.get(f"{module}.{name}", Inert)
 
     def persistent_load(self, identity: Any) -> Any:

@@ -40,6 +40,7 @@ class MegatronBody(Body):
     stop_on_double_eol: bool = False
 
     def num_sequences(self) -> int:
+        """Returns how many sequences the body asks for: one for each prompt."""
         return len(self.prompts)
 
     def requests(self, served: ServedModel) -> list[Request]:

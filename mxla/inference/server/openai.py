@@ -183,6 +183,7 @@ class CompletionBody(OpenAiBody):
     logprobs: _TopLogprobs | None = None
 
     def num_sequences(self) -> int:
+        """Returns how many sequences the body asks for: `n` for each prompt."""
         return len(self.prompt) * self.n
 
     def requests(self, served: ServedModel) -> list[Request]:
@@ -278,6 +279,7 @@ class ChatBody(OpenAiBody):
         return self
 
     def num_sequences(self) -> int:
+        """Returns how many sequences the body asks for: `n` replies to its one conversation."""
         return self.n
 
     def requests(self, served: ServedModel) -> list[Request]:

@@ -41,7 +41,7 @@ class LayerOutputs(NamedTuple):
     """The results of a layer's forward pass."""
 
     carry: Arrays
-    statistics: Statistics
+    statistics: Statistics  # This device's share, not yet summed over devices.
     residuals: list[Array]  # The activations that the backward pass needs. Empty outside training.
 
 
@@ -98,7 +98,7 @@ class LayerPasses:
         return LayerInputs(self._model.gather(shards, FSDP), dataclasses.replace(context, prepared=prepared))
 
     def apply(self, layer: Array | int, carry: Arrays, inputs: LayerInputs) -> tuple[tuple[Arrays, Array], Statistics]:
-        """Runs the layer's blocks. Returns the carry and the loss, and then the statistics."""
+        """Runs the layer's blocks. Returns the carry and this device's share of the loss, then of the statistics."""
         rows = self._global_rows(layer)
         # Each block's id seeds its dropout.
         ids = [_row_of(jnp.asarray(module.ids), row) for module, row in zip(self._modules, rows, strict=True)]
@@ -141,7 +141,7 @@ class LayerPasses:
         return cotangent, gradients
 
     def add_statistics(self, totals: Statistics, layer: Array, statistics: Statistics) -> Statistics:
-        """Adds one layer's statistics to its rows of the totals, which every rank holds for all layers."""
+        """Adds one layer's statistics to this device's own totals, which have rows for the layers of all ranks."""
         totals = dict(totals)
         rows = {module.label: row for module, row in zip(self._modules, self._global_rows(layer), strict=True)}
         for label, values in statistics.items():

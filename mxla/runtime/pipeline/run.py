@@ -48,9 +48,9 @@ class _State(NamedTuple):
     """What a rank carries from tick to tick. Without gradients, only the first two fields are filled."""
 
     carry: Arrays  # The input of the next forward pass, or the output of the latest one.
-    statistics: Statistics  # The totals so far.
+    statistics: Statistics  # This device's totals so far.
     cotangent: Arrays  # The input of the next backward pass, or the output of the latest one.
-    gradients: Arrays  # The float32 totals so far.
+    gradients: Arrays  # This device's float32 totals so far, reduce-scattered only over `fsdp`.
     residuals: Buffers
     wgrad_operands: Buffers  # With zero bubble: what the deferred weight gradients need.
 
@@ -101,9 +101,10 @@ class _Pool:
 class Pipeline:
     """One batch's way through the pipeline, inside a `shard_map`, on a device's stored shards of the weights.
 
-    `microbatch(index)` gives each of the `count` microbatches. `count` may be traced, and may then be less than the
-    number that the schedule was made for. `arrays` are the weights as the optimizer shards them. They are cast to the
-    compute dtype or FP8, all-gathered once here over `pipeline` and `data`, and are then called *resident*.
+    `microbatch(index)` gives each of this data-parallel rank's `count` microbatches. `count` may be traced, and may
+    then be less than the number that the schedule was made for. `arrays` are the weights as the optimizer shards them.
+    They are cast to the compute dtype or FP8, all-gathered once here over `pipeline` and `data`, and are then called
+    *resident*.
     """
 
     def __init__(
@@ -157,7 +158,7 @@ class Pipeline:
         return self._model.layout.all_reduce(state.statistics, AXES)
 
     def gradients(self, reduce_dtype: DTypeLike, *, overlap: bool) -> tuple[Arrays, Statistics]:
-        """Returns the gradients of the sum of all layers' losses, and the statistics, summed over the whole batch.
+        """Returns the gradients of all layers' losses, and the statistics, both summed over microbatches and devices.
 
         The microbatches must have the mode "train". Nothing is averaged here: their `inputs["loss_weights"]` normalise
         the loss. The gradients are float32, are reduce-scattered in `reduce_dtype`, and end up sharded as the weights
