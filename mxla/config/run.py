@@ -3,8 +3,11 @@
 The docstring under each setting is its entry in the manual. Its `OnResume` marker says what happens when a run resumes:
 a `FREE` setting may change, a `FIXED` one may not, an `INHERITED` one defaults to the checkpoint's value, and a
 `SAME_DATA` one may change if the training data stays the same. `eval` and `log` are free as a whole.
+An `INHERITED_AND_FIXED` setting is both, or fixed only under the condition that ends its marker's name. A resume may
+leave out a `FIXED_IF_GIVEN` setting, but may not give it another value.
 
-`Count` is a positive integer, `Natural` may be 0, and `OneOrMany` takes a single value for a list. The call
+`Count` is a positive integer, `Natural` may be 0, `Positive` is a float above 0, and `Fraction` one in [0, 1). `Number`
+refuses a boolean, `Steps` lists steps or ranges of them, and `OneOrMany` takes a single value for a list. The call
 `_only_with(condition, needs, *names)` refuses the named settings if they are changed while the condition is false.
 """
 
@@ -72,7 +75,7 @@ class DataConfig(Section):
     packing: Annotated[bool, OnResume.FIXED] = True
     """Use sequence packing: fill each sequence with several documents, instead of one document and padding."""
     pack_tokens: Annotated[Count | None, OnResume.INHERITED_AND_FIXED] = None
-    """Most tokens of SFT examples packed into one sequence. Default: `train.seq_len`, or less in a small fine-tune."""
+    """Most SFT tokens packed into a sequence. Default: `train.seq_len`, lowered so that a fine-tune lasts 100 steps."""
     isolate_documents: Annotated[bool, OnResume.INHERITED] = True
     """Mask attention between the documents of a packed sequence (Megatron's `--reset-attention-mask`)."""
     reset_positions: Annotated[bool | None, OnResume.INHERITED] = None
@@ -134,7 +137,7 @@ class CheckpointConfig(Section):
     every: Annotated[Natural, OnResume.INHERITED] = 1000
     """Steps between checkpoints. The last step and the start of a WSD decay are always saved; 0 saves only those."""
     keep: Annotated[Count, OnResume.INHERITED] = 3
-    """Number of recent checkpoints to keep, in addition to milestones and those that cannot be reproduced."""
+    """Recent checkpoints to keep, besides milestones, a WSD decay's start, and the last before the training changed."""
     keep_every: Annotated[Count | None, OnResume.INHERITED] = None
     """Save a milestone checkpoint, which is never removed, at each multiple of this step."""
     folder: Annotated[str | None, OnResume.FREE] = Field(default=None, min_length=1)

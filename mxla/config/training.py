@@ -5,9 +5,12 @@ such as `--clip-grad`, are Megatron's. `--from` is mxla's option to fine-tune a 
 `--from`" are not in this file: `training/resolving.py` and `training/inheritance.py` fill them in.
 
 Every setting needs an `OnResume` marker, which says what a resumed run does with it. `FREE` may change, `FIXED` may
-not, and `INHERITED` takes the checkpoint's value if the user leaves it out. The longer markers join these rules, or add
-a condition. `Count` is an integer from 1 and `Natural` one from 0, `Fraction` is in [0, 1), and `Span` is a number of
-steps that may be fractional. `OneOrMany` accepts a single value in place of a list.
+not, and `INHERITED` takes the checkpoint's value if the user leaves it out. `INHERITED_AND_FIXED` does both.
+`FIXED_AND_INHERITED_WITH_LORA` is inherited only if the user gives some `lora` setting again.
+`INHERITED_IF_FINE_TUNING_DEFAULT` may change, and is inherited only where it is 1 in a run that has `--from`.
+
+`Count` is an integer from 1 and `Natural` one from 0, `Fraction` is in [0, 1), and `Span` is a number of steps that may
+be fractional. `OneOrMany` accepts a single value in place of a list.
 """
 
 import re

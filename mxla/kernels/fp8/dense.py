@@ -1,9 +1,13 @@
 """`matmul(recipe, x, w, history)`: `x @ w` in FP8, with both of its gradients in FP8 too.
 
 It is the GEMM of Transformer Engine's `Linear` under FP8, with a custom VJP in place of a `torch.autograd.Function`.
-`recipe` says how the operands are scaled. `history` is the amax history of delayed scaling, or None. JAX cannot update
-it in place, so the backward pass returns the exponents of this step's amaxes as the "gradient" of `history`. `counts`
-encodes them as one-hot rows, in the order input, weight and output gradient.
+`recipe` says how the operands are scaled, and its `target` is the device. A `Scaled` is FP8 values with their scales.
+
+`history` is the state of delayed scaling, or None. In place of Transformer Engine's list of recent amaxes it is a table
+[3, 256], with a row each for the input, the weight and the output's gradient, and a column for each float32 exponent.
+An entry is positive if a recent amax had that exponent. JAX cannot update it in place, so the backward pass returns
+this call's three exponents, one-hot, as the "gradient" of `history` (`counts`). Unlike maxima, those add up over
+microbatches and devices as real gradients do. The train step then updates the history from their sum.
 
 `recipe.operand` casts a matrix to FP8 in two forms. A product contracts the last dimension of both operands, so it
 takes the `plain` form to contract a matrix's columns, and the `transposed` form to contract its rows.

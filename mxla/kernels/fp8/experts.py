@@ -7,6 +7,8 @@ A row is a token's copy for one expert, and each expert's rows fill whole tiles 
 rows x, sorted by expert, their routing weights (`gates`), and the `edges` between the experts, counted in tiles.
 An FP8 `Operand` has a `plain` and a `transposed` form, since every matmul contracts the last dimension of both sides.
 The matmul `by_rows` multiplies each row by its expert's matrix, and `by_experts` sums over each expert's rows.
+Under delayed scaling, a matmul's amax history is a table [3, 256] by operand and float32 exponent. Its "gradient"
+(`counts`) marks this call's three exponents, and the train step updates the history from the sum of those marks.
 
 Array names end in their dimensions: R rows, E experts, E1 one more than E, D the model's width, F an expert's hidden
 size, and P parts of the up projection (2 for a GLU, or else 1). In `up_RF` and its gradient, F stands for P x F.
