@@ -2,14 +2,15 @@
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda12]')
 # The tests compile for H100s without one. CUDA 13, because torch's wheels clash with CUDA 12's.
 TEST_EXTRA := $(if $(filter Linux,$(shell uname -s)),[cuda13])
-PYTEST := python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --timeout 900
+# Files run in their own order. Sorted by their number of tests, those with a few long ones would leave a core idle last.
+PYTEST := python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --timeout 900
 # What `make test`, `test-slow` and `test-exhaustive` are limited to, as in `make test T=tests/kernels`.
 T :=
 # `make test SLOW=1` adds the tests of `make test-slow`, which then share processes and compiled programs with the rest.
 SLOW :=
 
 .PHONY: demo quick test lint test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel verify bench
-.PHONY: gpu-pack gpu-check gpu-tune
+.PHONY: test-oldest-shapes gpu-pack gpu-check gpu-tune
 
 demo: .venv/installed
 	.venv/bin/mxla demo
@@ -18,7 +19,7 @@ quick: .venv-quick/installed
 	.venv-quick/bin/ruff check .
 	.venv-quick/bin/ruff format --check .
 	grep '^[^#]' tests/quick.txt > .venv-quick/arguments
-	.venv-quick/bin/$(PYTEST) --no-loadscope-reorder @.venv-quick/arguments
+	.venv-quick/bin/$(PYTEST) @.venv-quick/arguments
 
 test: .venv-test/installed
 	.venv-test/bin/$(PYTEST) $(if $(SLOW),-m 'slow or not slow') $(T)
@@ -30,7 +31,7 @@ lint: .venv-test/installed
 	.venv-test/bin/lint-imports
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' tests/kernels \
+	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' -k 'not other_shapes' tests/kernels \
 		tests/planning/test_compiled.py::test_llama3_8b_meets_its_targets \
 		tests/sharding/test_exchange_options.py::test_xla_accepts_the_options_and_keeps_the_ragged_exchange \
 		tests/cli/test_commands.py::test_a_sharded_run_from_yaml_resumes_with_the_same_command
@@ -49,12 +50,15 @@ test-exhaustive: .venv-test/installed
 	.venv-test/bin/python -m tests.published.fetch
 	.venv-test/bin/$(PYTEST) --dist load -m exhaustive $(T)
 
+test-oldest-shapes: .venv-oldest/installed
+	.venv-oldest/bin/$(PYTEST) -m slow -k other_shapes tests/kernels
+
 test-wheel:
 	scripts/try-wheel
 
 verify:
 	.ci/run
-	$(MAKE) test-exhaustive test-wheel
+	$(MAKE) test-exhaustive test-oldest-shapes test-wheel
 
 bench: .venv-test/installed
 	scripts/environment .venv-test -c constraints.txt --group benchmarks

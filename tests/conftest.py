@@ -1,5 +1,6 @@
 """The environment of the tests, the selection of their tiers, and the fixtures that all folders share."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".test_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile mxla again.
+gc.set_threshold(50_000)  # As in the `mxla` command.
 
 
 def pytest_configure(config):

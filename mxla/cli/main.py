@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import importlib
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -69,6 +70,7 @@ def _options(
 def main() -> None:
     """Runs the command line. After a user's mistake or a fault of the job, it prints one error and ends every rank."""
     claim_memory_share()  # Sets XLA's share of GPU memory, which must happen before JAX opens the devices.
+    gc.set_threshold(50_000)  # Importing and tracing make millions of lasting objects, not worth rescanning.
     try:
         app(prog_name="mxla")
     except (InputError, OSError, JobError) as error:

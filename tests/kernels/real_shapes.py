@@ -13,6 +13,16 @@ from mxla.models.kernel_shapes import CallInput, model_kernel_shapes, paged_shap
 from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import micro_batch_size
 
+# A gate compiles one shape of each variant of its kernels, and then the others. CI repeats only the first part with the
+# oldest compiler, and `make verify` the second.
+PARTS = ["each_variant", "other_shapes"]
+
+
+def part(name, shapes, variant):
+    """One of `PARTS`. Shapes for which `variant(*shape)` is equal differ only in the kernels' counts and strides."""
+    largest = {variant(*shape): shape for shape in sorted(shapes, key=lambda shape: shape[:2])}
+    return [shape for shape in shapes if (shape in largest.values()) == (name == "each_variant")]
+
 
 def _runs():
     """Each preset on one GPU, and the layouts of the benchmarks."""

@@ -29,5 +29,10 @@ def test_the_kernels_lower_for_cuda(case):
 
 @pytest.mark.slow
 @needs_cuda_wheels
-def test_the_kernels_compile_without_spills_or_serialized_matmuls():
-    assert_clean("attention", [*real_shapes.attention(), QWEN_7B], ["forward", "key_gradients", "query_gradients"])
+@pytest.mark.parametrize("part", real_shapes.PARTS)
+def test_the_kernels_compile_without_spills_or_serialized_matmuls(part):
+    def variant(batch, length, heads, groups, key_size, value_size):
+        return heads == groups, key_size, value_size
+
+    shapes = real_shapes.part(part, [*real_shapes.attention(), QWEN_7B], variant)
+    assert_clean("attention", shapes, ["forward", "key_gradients", "query_gradients"])

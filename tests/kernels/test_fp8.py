@@ -104,5 +104,10 @@ def test_the_kernel_lowers_for_cuda():
 
 @pytest.mark.slow
 @needs_cuda_wheels
-def test_the_kernel_compiles_without_spills_or_serialized_matmuls():
-    compile_report.assert_clean("fp8", [*real_shapes.fp8(), (32768, 4, 7168, 1408)], ["product"])
+@pytest.mark.parametrize("part", real_shapes.PARTS)
+def test_the_kernel_compiles_without_spills_or_serialized_matmuls(part):
+    def variant(rows, experts, width, hidden):
+        return width % 256 == 0, hidden % 256 == 0
+
+    shapes = real_shapes.part(part, [*real_shapes.fp8(), (32768, 4, 7168, 1408)], variant)
+    compile_report.assert_clean("fp8", shapes, ["product"])

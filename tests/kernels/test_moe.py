@@ -58,5 +58,10 @@ def test_the_kernels_lower_for_cuda(activation):
 
 @pytest.mark.slow
 @needs_cuda_wheels
-def test_the_kernels_compile_without_spills_or_serialized_matmuls():
-    compile_report.assert_clean("moe", [*real_shapes.moe(), *OTHER_ACTIVATIONS], KERNELS)
+@pytest.mark.parametrize("part", real_shapes.PARTS)
+def test_the_kernels_compile_without_spills_or_serialized_matmuls(part):
+    def variant(tokens, top_k, experts, width, hidden, activation):
+        return width % 256 == 0, hidden % 256 == 0, activation
+
+    shapes = real_shapes.part(part, [*real_shapes.moe(), *OTHER_ACTIVATIONS], variant)
+    compile_report.assert_clean("moe", shapes, KERNELS)
