@@ -49,7 +49,7 @@ TUNINGS = {
         forward=Tiling(streamed=128, stages=3, held_stages=2),
         queries=Tiling(streamed=128, stages=3, held_stages=2),
         keys=Tiling(streamed=128, stages=3, held_stages=2),
-        fused=None,
+        fused=Tiling(streamed=128, stages=2),  # Shared memory has no room for more stages, or for a lag.
     ),
     (128, 128): Tuning(
         forward=Tiling(streamed=128, stages=2),
