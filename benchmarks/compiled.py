@@ -11,7 +11,7 @@ from benchmarks.planner import estimate_row
 from mxla import Config
 from mxla.config.blocks.layers import trained_blocks
 from mxla.config.blocks.mlp import MoeSpec
-from mxla.kernels.moe.hopper_products import TILE
+from mxla.kernels.moe.grouped import TILE
 from mxla.models.flops import matmul_flops
 from mxla.planning.aot_compile import compile_for, hlo_stats
 from mxla.planning.hlo import HloStats

@@ -14,7 +14,8 @@ from benchmarks.measure import Row, median_seconds, mock_run, random_arrays, req
 from mxla import Trainer
 from mxla.config.moe import MoeConfig
 from mxla.kernels import hopper
-from mxla.kernels.moe.hopper_products import TILE, product
+from mxla.kernels.moe.grouped import TILE
+from mxla.kernels.moe.hopper_products import product
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels, Target
 from mxla.layers import router

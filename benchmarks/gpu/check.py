@@ -28,7 +28,8 @@ def jobs(here: Machine, tests: Sequence[str]) -> list[Job]:
 def kernel_job(name: str, kernel: str, parameters: dict[str, Any] | None = None) -> Job:
     arguments = {"name": kernel, "parameters": parameters}
     environment = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}  # The reference needs no speed.
-    return Job(name, "benchmarks.gpu.kernel_jobs:pallas", arguments, gib=5, gpu="hopper", environment=environment)
+    gpu = "ampere" if kernel.startswith("ampere_") else "hopper"
+    return Job(name, "benchmarks.gpu.kernel_jobs:pallas", arguments, gib=5, gpu=gpu, environment=environment)
 
 
 def _kernels(here: Machine) -> Iterator[Job]:

@@ -23,8 +23,8 @@ from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
 from mxla.kernels.hopper import Chip, call
 from mxla.kernels.mamba import hopper_chunks, hopper_states
 from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK
-from mxla.kernels.moe import hopper_gather, hopper_products
-from mxla.kernels.moe.hopper_products import TILE
+from mxla.kernels.moe import ampere, hopper_gather, hopper_products
+from mxla.kernels.moe.grouped import TILE
 from mxla.kernels.moe.rows import ExpertRows
 from mxla.kernels.paged import hopper as paged_kernel
 from mxla.kernels.paged import reference as paged_reference
@@ -44,6 +44,7 @@ def build(name: str, chip: Chip, *, toy: bool) -> Case:
     operation, _, which = kernel.partition("_")
     sizes = tuple(map(int, variant.split("x"))) if variant else ()
     builders = {"attention": _attention, "moe": _experts, "mamba": _scan, "fp8": _fp8, "paged": _paged}
+    builders["ampere"] = functools.partial(_experts, on_ampere=True)
     return builders[operation](which, sizes, chip, toy)
 
 
@@ -122,7 +123,7 @@ def _edges(tiles: int, experts: int) -> np.ndarray:
     return np.cumsum([0, *np.random.default_rng(0).multinomial(tiles, shares / shares.sum())], dtype=np.int32)
 
 
-def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
+def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere: bool = False) -> Case:
     tiles, experts, width, hidden = (2, 3, 128, 128) if toy else (256, 16, 4096, 2048)
     rows = tiles * TILE
     edges = _edges(tiles, experts)
@@ -171,7 +172,10 @@ def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
         "hidden_gradients": {"activation": "swiglu"},
         "weight_gradients": {},
     }
-    run = functools.partial(call, getattr(hopper_products, which), chip, **options[which])
+    if on_ampere:
+        run = functools.partial(getattr(ampere, which), chip=chip, **options[which])
+    else:
+        run = functools.partial(call, getattr(hopper_products, which), chip, **options[which])
     return Case(run, draw, 2 * rows * width * hidden * (2 if which == "up_projection" else 1))
 
 

@@ -30,6 +30,8 @@ def label(parameters: Mapping[str, Any]) -> str:
 def jobs(here: Machine) -> list[Job]:
     """A kernel's candidates wait for its defaults, and are skipped if those are broken. A rehearsal tries only two."""
     sweeps = {name: candidates for name, candidates in SWEEPS.items() if candidates}
+    if here.capability == 9:  # A Hopper GPU has kernels of its own.
+        sweeps = {name: candidates for name, candidates in sweeps.items() if not name.startswith("ampere_")}
     if not here.gpu:
         sweeps = {"moe_product": sweeps["moe_product"][:1]}
     found = [kernel_job(f"kernels/{name}/{DEFAULTS}", name, {}) for name in sweeps]

@@ -3,7 +3,7 @@
 Each class is a section of the run's `Config`: a frozen pydantic model whose fields are set as in `parallel.tensor=2`.
 `ParallelConfig` corresponds to Megatron's `ModelParallelConfig`. A `Count` is an integer above 0, a `Natural` may be 0
 too, and `Positive` is a float above 0. The docstring under a field is its entry in the manual. A `pallas` kernel is
-mxla's own for Hopper GPUs, and an `xla` kernel is plain JAX. The choices of a `kernels` setting, other than `auto`,
+mxla's own for the GPU, and an `xla` kernel is plain JAX. The choices of a `kernels` setting, other than `auto`,
 must be the names in that operation's table of backends: see `kernels/operations.py`.
 
 `config/root.py` marks these sections as free to change when a run resumes, so their fields need no `OnResume` marker.

@@ -34,9 +34,9 @@ def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> K
     target = Target.of(model.mesh.devices.flat[0])
     layout = model.layout.unsplit  # Decoding uses neither sequence nor context parallelism.
     dtype = model.dtype.name
-    shapes = model_kernel_shapes(
-        config.model, layout, CallInput(sequences=1, seq_len=1, dtype=dtype, packed=False, training=False)
-    )
+    fp8 = config.precision.compute == "fp8"
+    one_token = CallInput(sequences=1, seq_len=1, dtype=dtype, packed=False, training=False, fp8=fp8)
+    shapes = model_kernel_shapes(config.model, layout, one_token)
     if "attention" in shapes:  # In decoding, attention is another operation, which reads the paged KV cache.
         shapes["attention"] = paged_shapes(config.model, layout, dtype)
     return select_for_decoding(shapes, dict(config.kernels), target, trial=trial)

@@ -38,7 +38,7 @@ class Backend[Shape, Call]:
 def find_backend[Shape, Call](table: Sequence[Backend[Shape, Call]], name: str, target: Target) -> Backend[Shape, Call]:
     """Returns the first entry of this name that supports the target's device.
 
-    If none does, it returns the first entry of this name, whose `unsupported_reason` says why. The shape plays no
+    If none does, it returns the last entry of this name, whose `unsupported_reason` says why. The shape plays no
     part, so the entry that passed a trial is the one that runs. Raises LookupError if no entry has this name.
     """
     if name == NOT_CHOSEN:  # The model was not expected to have this operation.
@@ -49,7 +49,7 @@ def find_backend[Shape, Call](table: Sequence[Backend[Shape, Call]], name: str, 
     for backend in entries:
         if backend.unsupported_device(target) is None:
             return backend
-    return entries[0]
+    return entries[-1]
 
 
 def backend_names[Shape, Call](table: Sequence[Backend[Shape, Call]]) -> tuple[str, ...]:

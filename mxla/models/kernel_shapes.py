@@ -37,6 +37,7 @@ class CallInput(NamedTuple):
     dtype: str
     packed: bool  # A sequence holds several documents that must not see each other.
     training: bool
+    fp8: bool = False  # The matmuls of the layers run in FP8.
 
 
 def _attention_shape(spec: SelfAttentionSpec, layout: Layout, batch: CallInput) -> AttentionShape:
@@ -68,6 +69,7 @@ def _moe_shape(spec: MoeSpec, layout: Layout, batch: CallInput) -> MoeShape:
         parts=spec.up_parts,  # 2 for a gated activation, and else 1.
         activation=spec.activation,
         dtype=batch.dtype,
+        fp8=batch.fp8,
     )
 
 

@@ -130,6 +130,7 @@ def prediction_kernels(config: Config, sharded_model: ScannedModel, *, packed: b
             dtype=sharded_model.dtype.name,
             packed=packed,
             training=False,
+            fp8=config.precision.compute == "fp8",
         ),
     )
     return select_for_prediction(shapes, dict(config.kernels), target)

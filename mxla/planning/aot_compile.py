@@ -21,6 +21,8 @@ from mxla.training.train_step import TrainStep
 
 # The most bytes of shared memory that a thread block can have, by compute capability.
 _SHARED_MEMORY_BYTES = {8.0: 166912, 8.9: 101376, 9.0: 232448, 10.0: 232448, 12.0: 101376}
+# Pallas's Triton backend finds an absent GPU's compute capability by a name in its description. It knows these.
+_NAME_FOR_TRITON = {8.9: "NVIDIA L40", 12.0: "NVIDIA RTX PRO 6000"}
 _RESERVED_SHARED_BYTES = 1024  # What CUDA keeps of a multiprocessor's shared memory.
 _DEVICELESS_OPTIONS = {
     # Sorts would otherwise ask a device for the size of their scratch space.
@@ -38,10 +40,12 @@ def described_gpus(count: int, gpu: Gpu = GPUS["H100"]) -> list[Any]:
         )
     shared_bytes = _SHARED_MEMORY_BYTES[gpu.capability]
     major, minor = divmod(round(10 * gpu.capability), 10)
+    name = f"{gpu.name} (as {_NAME_FOR_TRITON[gpu.capability]})" if gpu.capability in _NAME_FOR_TRITON else gpu.name
     # The template is XLA's description of a device. Its `%(name)s` places are the fields of `Gpu` and the keys below.
     template = Path(__file__).with_name("gpu.textproto").read_text()
     description = template % {
         **gpu._asdict(),
+        "name": name,
         "major": major,
         "minor": minor,
         "features": "ACCELERATED_FEATURES" if major > 8 else "NONE",

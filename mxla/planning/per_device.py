@@ -45,6 +45,7 @@ class PerDeviceShapes:
             dtype=config.precision.compute_type(target.default_dtype),
             packed=config.data.isolate_documents,
             training=True,
+            fp8=config.precision.compute == "fp8",
         )
         self.kernel_shapes = model_kernel_shapes(config.model, layout, self._one_sequence)
         self.kernels = expected_backends(dict(config.kernels), self.kernel_shapes, target)  # By operation.

@@ -138,6 +138,7 @@ class TrainStep:
                 dtype=dtype,
                 packed=config.data.isolate_documents,
                 training=trains,
+                fp8=config.precision.compute == "fp8",
             ),
         )
         self.has_builtin_optimizer = optimizer is None

@@ -9,7 +9,7 @@ import pytest
 
 from mxla.kernels import hopper
 from mxla.kernels.hopper import Chip
-from mxla.kernels.moe import choice, hopper_products
+from mxla.kernels.moe import choice, grouped
 from mxla.kernels.moe.backends import MoeShape, expert_kernels
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
@@ -46,7 +46,7 @@ def test_the_kernels_match_the_reference_without_a_race(problem, counts, toleran
 
 @pytest.mark.parametrize(("rows", "columns", "band"), [(1, 1, 8), (8, 3, 8), (9, 2, 8), (21, 5, 8), (21, 5, 2)])
 def test_every_tile_is_visited_once(rows, columns, band):
-    places = np.stack(hopper_products.tile_coordinates(jnp.arange(rows * columns), rows, columns, band), axis=1)
+    places = np.stack(grouped.tile_coordinates(jnp.arange(rows * columns), rows, columns, band), axis=1)
     assert sorted(map(tuple, places.tolist())) == [(row, column) for row in range(rows) for column in range(columns)]
 
 

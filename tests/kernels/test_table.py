@@ -55,7 +55,7 @@ def test_one_more_entry_gives_pallas_to_another_gpu_generation(monkeypatch):
     chosen = [operation.choose("auto", [operation.small], gpu, trial=False).backend for gpu in (H100, B200, A100)]
     assert chosen == ["pallas", "pallas", "xla"]
     assert [mamba_backends.scan(backend="pallas", target=gpu, chunk=1) for gpu in (H100, B200)] == [100, 200]
-    with pytest.raises(InputError, match="it needs a Hopper GPU"):
+    with pytest.raises(InputError, match="it needs a B200"):
         operation.choose("pallas", [operation.small], A100)
 
 
@@ -75,7 +75,7 @@ def test_the_engine_refuses_cudnn(backend):
 
 def test_a_record_is_matched_and_written_by_these_keys(tmp_path):
     target = {"kind": "cpu", "gpu": False, "capability": 0.0, "multiprocessors": 0, "deterministic": False}
-    shape = {"width": 128, "hidden": 128, "parts": 2, "activation": "swiglu", "dtype": "bfloat16"}
+    shape = {"width": 128, "hidden": 128, "parts": 2, "activation": "swiglu", "dtype": "bfloat16", "fp8": False}
     case = {"asked": "auto"} | trials.software() | target | shape
     shapes = {"moe": [OPERATIONS["moe"].small]}
     record = tmp_path / "kernels.json"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import jax
 import pytest
@@ -37,7 +38,7 @@ def traced(name, chip):
 @pytest.mark.parametrize("name", {x.partition("/")[0]: x for x in SWEPT}.values())
 def test_a_kernel_reads_its_gpus_table(name, table):
     table(kernels={name: {"stages": 7}})
-    assert "{7," in traced(name, chip_of(H100)).replace("[7,", "{7,")
+    assert re.search(r"[{[]7,|num_stages=7", traced(name, chip_of(H100)))
     assert chip_of(dataclasses.replace(H100, kind="NVIDIA H200")) == Chip(132)
 
 
@@ -101,7 +102,8 @@ def test_the_gate_catches_a_real_spill():
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_candidate_of_the_sweep_passes_the_three_gates(name):
     candidates = [{}, *SWEEPS[name]]
-    assert compile_report.faults("swept", [(name, x) for x in candidates])[1] == {}
+    if not name.startswith("ampere_"):  # test_moe_ampere.py compiles those, for their own GPUs.
+        assert compile_report.faults("swept", [(name, x) for x in candidates])[1] == {}
     for parameters in candidates:
         chip = dataclasses.replace(INTERPRETER, detect_races=True).with_tuning({name: parameters})
         case = kernel_cases.build(name, chip, toy=True)

@@ -42,7 +42,7 @@ from jax.typing import DTypeLike
 from mxla.kernels import hopper
 from mxla.kernels.fp8.scaling import BLOCK, Scaled
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, tile_slice
-from mxla.kernels.moe.hopper_products import tile_coordinates
+from mxla.kernels.moe.grouped import tile_coordinates
 from mxla.kernels.moe.rows import tile_experts
 
 _CONSUMERS = BLOCK // ROWS

@@ -1,8 +1,9 @@
 """The table of backends for the experts of an MoE layer, and what each of them cannot do.
 
 A backend is one implementation of the experts' grouped matmuls, as Megatron's `GroupedMLP` is: `pallas` has kernels for
-Hopper GPUs, and `xla` runs anywhere. A *row* is a token's copy for one expert. `ExpertRows` holds the rows, sorted by
-expert, and `Experts` the weights. The `target` is the device that the program is compiled for.
+Hopper and for NVIDIA's other GPUs from Ampere on, and `xla` runs anywhere. A *row* is a token's copy for one expert.
+`ExpertRows` holds the rows, sorted by expert, and `Experts` the weights. The `target` is the device that the program is
+compiled for, and a `Chip` adds its tuned tile sizes.
 """
 
 import dataclasses
@@ -13,9 +14,8 @@ from typing import NamedTuple
 from jax import Array
 
 from mxla.kernels import table
-from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
-from mxla.kernels.moe import hopper, xla
-from mxla.kernels.moe.hopper_products import TILE
+from mxla.kernels.hopper import Chip, call, chip_of, needs_bfloat16, needs_hopper
+from mxla.kernels.moe import ampere, grouped, hopper_gather, hopper_products, xla
 from mxla.kernels.moe.rows import ExpertRows, Experts, Gradients
 from mxla.kernels.target import Target
 
@@ -29,6 +29,7 @@ class MoeShape:
     parts: int  # Outputs of the up projection: 2 for a gated activation, else 1.
     activation: str
     dtype: str
+    fp8: bool = False  # Whether the matmuls' operands are cast to FP8.
 
 
 class ExpertKernels(NamedTuple):
@@ -48,14 +49,33 @@ class ExpertKernels(NamedTuple):
 type Bind = Callable[[Target, str, int], ExpertKernels]  # Takes the target, activation and rows of `expert_kernels`.
 
 
+def _grouped_kernels(products: grouped.Products, gather_sum: Callable[..., Array], activation: str) -> ExpertKernels:
+    return ExpertKernels(
+        tile=grouped.TILE,
+        gather_sum=gather_sum,
+        forward=functools.partial(grouped.forward, activation=activation, products=products),
+        backward=functools.partial(grouped.backward, activation=activation, products=products),
+    )
+
+
 def _bind_hopper(target: Target, activation: str, rows: int) -> ExpertKernels:
     chip = chip_of(target)
-    return ExpertKernels(
-        tile=TILE,
-        gather_sum=functools.partial(hopper.gather_sum, chip=chip),
-        forward=functools.partial(hopper.forward, activation=activation, chip=chip),
-        backward=functools.partial(hopper.backward, activation=activation, chip=chip),
-    )
+
+    def gather_sum(x_ND: Array, index_MK: Array) -> Array:
+        return call(hopper_gather.gather_sum, chip, grouped.padded(x_ND, dims=(1,)), index_MK)[:, : x_ND.shape[1]]
+
+    kernels = (functools.partial(call, getattr(hopper_products, name), chip) for name in grouped.Products._fields)
+    return _grouped_kernels(grouped.Products(*kernels), gather_sum, activation)
+
+
+def ampere_kernels(chip: Chip, activation: str) -> ExpertKernels:
+    """Returns the kernels for Ampere, Ada and Blackwell, on a GPU or interpreted. XLA permutes the tokens."""
+    kernels = (functools.partial(getattr(ampere, name), chip=chip) for name in grouped.Products._fields)
+    return _grouped_kernels(grouped.Products(*kernels), xla.gather_sum, activation)
+
+
+def _bind_ampere(target: Target, activation: str, rows: int) -> ExpertKernels:
+    return ampere_kernels(chip_of(target), activation)
 
 
 def _bind_xla(target: Target, activation: str, rows: int) -> ExpertKernels:
@@ -73,10 +93,23 @@ def _hopper_limits(shape: MoeShape, target: Target) -> str | None:
     return needs_bfloat16(shape.dtype, target)
 
 
+def _needs_ampere(target: Target) -> str | None:
+    """Returns why the kernels for Ampere and later GPUs do not run on this device, or None if they do."""
+    return None if target.capability >= 8 else "it needs an NVIDIA GPU from Ampere on"
+
+
+def _ampere_limits(shape: MoeShape, target: Target) -> str | None:
+    """Returns why those kernels cannot take this shape, or None if they can."""
+    if shape.fp8:
+        return "in FP8 it needs a Hopper GPU (H100, H200)"
+    return "it needs precision.compute=bfloat16 or float16" if shape.dtype == "float32" else None
+
+
 # The likeliest to be fastest comes first, and `xla` last. Each name must also be a value of `kernels.moe`
 # (`config/machine.py`) and, for FP8 experts, a backend in `kernels/fp8/backends.py`.
 BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
     table.Backend("pallas", _bind_hopper, unsupported_device=needs_hopper, unsupported_shape=_hopper_limits),
+    table.Backend("pallas", _bind_ampere, unsupported_device=_needs_ampere, unsupported_shape=_ampere_limits),
     table.Backend("xla", _bind_xla),
 )
 

@@ -31,7 +31,7 @@ def gather_sum(x_ND: Array, index_MK: Array, *, chip: Chip) -> Array:
     """Returns [M, D], whose row m is the sum of the rows `x[index[m]]`. A negative index is left out.
 
     The sum is taken in float32, and stored in the dtype of `x`. D must be a multiple of 128, a warpgroup's threads.
-    The caller in `moe/hopper.py` pads it.
+    The caller in `moe/backends.py` pads it.
     """
     rows, terms = index_MK.shape
     width = x_ND.shape[1]

@@ -1,6 +1,6 @@
 """Persistent grouped GEMMs for the experts of an MoE layer on Hopper, with the activation in their epilogues.
 
-They are written in Pallas, JAX's kernel language, and do the work of Megatron's `TEGroupedMLP`. `moe/hopper.py` calls
+They are written in Pallas, JAX's kernel language, and do the work of Megatron's `TEGroupedMLP`. `moe/grouped.py` calls
 them. A row is a token's copy for one expert. A warpgroup is 128 CUDA threads, TMA is Hopper's asynchronous copy, and
 wgmma its asynchronous matmul.
 
@@ -22,7 +22,7 @@ number an output tile. `tiles_done` and `steps_done` count what a block has fini
 
 Array names end in their dimensions: R rows (in a kernel, a consumer's 64), C a panel's columns, E experts, E1 one more
 than E, D the model's width, F an expert's hidden size, and N the columns of output tiles. R, D and F must be
-multiples of 128: `moe/hopper.py` pads D and F. The rows after the last expert's tiles are neither read nor written.
+multiples of 128: `moe/grouped.py` pads D and F. The rows after the last expert's tiles are neither read nor written.
 
 Shared parts, from kernels/hopper.py:
     Ring: a TMA pipeline of shared-memory stages, like CUTLASS's PipelineTmaAsync. The producer calls `fill`, and each
@@ -40,16 +40,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row, tile_slice
+from mxla.kernels.moe.grouped import TILE, tile_coordinates
 from mxla.kernels.moe.rows import ExpertRows, hidden_units, tile_experts, with_gradients
 
-_CONSUMERS = 2
-TILE = _CONSUMERS * ROWS  # Rows of an output tile.
+_CONSUMERS = TILE // ROWS  # An output tile has 128 rows, and a consumer 64.
 COLUMNS = TILE  # Columns of a panel.
 
 type TileWork = Callable[[Array, Array, Array], None]  # Takes an output tile's row and column, and the tiles done.
@@ -60,7 +60,7 @@ class Blocking(NamedTuple):
 
     stages: int  # The length of the ring in shared memory.
     depth: int  # The part of the contraction that a stage holds: a GEMM's tile K. It must divide 128.
-    band: int  # Rows of tiles in a band: see `tile_coordinates`.
+    band: int  # Output tiles are numbered down bands of so many rows of tiles, to share their operands in L2.
 
 
 def _blocking(chip: Chip, kernel: str, *, stages: int) -> Blocking:
@@ -71,18 +71,6 @@ def _blocking(chip: Chip, kernel: str, *, stages: int) -> Blocking:
 def _panels_per_tile(columns: int) -> int:
     """Returns how many panels a tile takes, in an output of so many columns: two if 256 divides them, else one."""
     return 2 if columns % (2 * COLUMNS) == 0 else 1
-
-
-def tile_coordinates(number: Array, rows: Array | int, columns: int, band: int) -> tuple[Array, Array]:
-    """Returns the row and column of the output tile with this number (a threadblock swizzle).
-
-    `rows` and `columns` count tiles. Tiles are numbered down bands of `band` rows, so that those in flight share their
-    operands in L2.
-    """
-    top = hopper.quotient(number, band * columns) * band
-    within = hopper.remainder(number, band * columns)
-    height = jnp.minimum(band, rows - top)
-    return top + lax.rem(within, height), lax.div(within, height)
 
 
 class _GroupedMatmul:

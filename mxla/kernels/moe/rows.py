@@ -1,7 +1,7 @@
 """The layout of tokens, and the activations, that all backends of the MoE experts' grouped GEMMs share.
 
 A row is a token's copy for one expert, as in Megatron's permuted tokens. A tile is a fixed number of rows: 128 in the
-Hopper kernels. An expert's rows are consecutive and begin at a tile's start, so a tile has one expert and needs no
+Pallas kernels. An expert's rows are consecutive and begin at a tile's start, so a tile has one expert and needs no
 mask. The rows that pad an expert's last tile are zero. Tiles after the last expert's are neither read nor written.
 
 Array names end in their dimensions: R rows, E experts, E1 one more than E, D the model's width, F an expert's hidden

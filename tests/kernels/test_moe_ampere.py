@@ -1,0 +1,102 @@
+"""The three gates of the experts' kernels for Ampere, Ada and Blackwell."""
+
+import functools
+
+import jax
+import pytest
+
+from benchmarks.gpu import kernel_cases
+from benchmarks.gpu.kernel_list import SWEEPS
+from mxla.cluster.gpus import GPUS
+from mxla.kernels.hopper import INTERPRETER, Chip
+from mxla.kernels.moe import choice
+from mxla.kernels.moe.backends import MoeShape, ampere_kernels
+from mxla.kernels.target import Target
+from mxla.planning.aot_compile import described_gpus
+from tests.kernels import compile_report, real_shapes
+from tests.support import exhaustive, needs_cuda_wheels
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+
+OTHER_GPUS = ["A100", "L40S", "B200", "RTX-5090"]
+QWEN3 = 4096, 8, 128, 2048, 768, "swiglu"
+
+
+def compiled(function, arrays, gpu):
+    """Raises if a kernel spills registers, or needs more shared memory than the GPU has."""
+    mesh = jax.sharding.Mesh(described_gpus(1, GPUS[gpu]), ("device",))
+    sharding = jax.NamedSharding(mesh, jax.P())
+    arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
+    on_device = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    # The tests lower LLVM's effort, which a real run does not.
+    options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    options["xla_gpu_fail_ptx_compilation_on_register_spilling"] = True
+    with jax.set_mesh(mesh):
+        return jax.jit(on_device).lower(*arrays).compile(options)
+
+
+def compiled_experts(shape, gpu, **tuning):
+    _, arrays = compile_report.moe(*shape)
+    backend = ampere_kernels(Chip().with_tuning(tuning), shape[-1])
+    return compiled(functools.partial(choice.with_gradients, backend), arrays, gpu).as_text()
+
+
+@pytest.mark.parametrize(
+    ("shape", "counts", "tolerance"),
+    [
+        (MoeShape(256, 256, 2, "swiglu", "bfloat16"), (130, 0, 1), 0.008),
+        (MoeShape(128, 128, 2, "geglu", "float16"), (1100, 3), 0.001),  # More rows of tiles than a band has.
+        (MoeShape(70, 300, 1, "gelu_tanh", "float32"), (0, 128, 5, 0), 2e-6),
+    ],
+)
+def test_the_kernels_match_the_reference(shape, counts, tolerance):
+    backend = ampere_kernels(INTERPRETER, shape.activation)
+    inputs = choice.sample(shape, backend.tile, counts)
+    results = jax.jit(functools.partial(choice.with_gradients, backend))(inputs)
+    assert choice.error(results, inputs, shape.activation) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "fp8", "backend"),
+    [
+        (8.0, "bfloat16", False, "pallas"),
+        (12.0, "float16", False, "pallas"),
+        (8.0, "float32", False, "xla"),
+        (8.9, "bfloat16", True, "xla"),
+        (9.0, "bfloat16", True, "pallas"),
+        (7.5, "float16", False, "xla"),
+    ],
+)
+def test_what_the_kernels_cannot_take_gets_the_next_backend(capability, dtype, fp8, backend):
+    target = Target("NVIDIA", gpu=True, capability=capability)
+    chosen = choice.MOE.choose("auto", [MoeShape(128, 128, 2, "swiglu", dtype, fp8)], target, trial=False)
+    assert chosen.backend == backend and (backend == "pallas" or "it needs" in chosen.reason)
+
+
+@needs_cuda_wheels
+@pytest.mark.parametrize("gpu", OTHER_GPUS)
+def test_the_kernels_compile_without_spills_or_a_loop(gpu):
+    text = compiled_experts(QWEN3, gpu)
+    assert text.count("/pallas_call") >= 6 and " while(" not in text
+
+
+@needs_cuda_wheels
+@pytest.mark.parametrize(
+    ("tuning", "fault"),
+    [exhaustive({"columns": 128, "warps": 2}, "spilling"), ({"depth": 128, "stages": 5}, "(?i)shared memory")],
+)
+def test_the_gate_catches_a_spill_and_too_much_shared_memory(tuning, fault):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=fault):
+        compiled_experts(QWEN3, "L40S", ampere_hidden_gradients=tuning)
+
+
+@pytest.mark.exhaustive
+@needs_cuda_wheels
+@pytest.mark.parametrize("gpu", OTHER_GPUS)
+def test_every_real_shape_and_every_candidate_compiles_without_spills(gpu):
+    for shape in [*real_shapes.moe(), (4096, 4, 60, 2048, 1408, "geglu"), (4096, 1, 16, 1024, 4096, "squared_relu")]:
+        assert "/pallas_call" in compiled_experts(shape, gpu)
+    for name in (name for name in SWEEPS if name.startswith("ampere_")):
+        for parameters in SWEEPS[name]:
+            case = kernel_cases.build(name, Chip().with_tuning({name: parameters}), toy=False)
+            assert "/pallas_call" in compiled(case.run, jax.eval_shape(case.draw)[0], gpu).as_text()
