@@ -14,16 +14,30 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import attention, chart, compiled, cpu, data, experts, generation, gpu_step, mamba, planner, scaled
+from benchmarks import (
+    attention,
+    chart,
+    compiled,
+    cpu,
+    data,
+    experts,
+    generation,
+    gpu_step,
+    mamba,
+    planner,
+    roofline,
+    scaled,
+)
 from benchmarks.measure import Row
 from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices, installed, nvidia_gpus
+from mxla.cluster.gpus import GPUS
 
 
 class Case(NamedTuple):
     device: str
     seconds: int  # The time limit.
-    rows: Callable[[], Iterator[Row]]
+    rows: Callable[..., Iterator[Row]]
 
 
 CASES = {
@@ -48,22 +62,23 @@ CASES = {
     "packing": Case("cpu", 600, data.packing),
     "compiled": Case("cpu", 900, compiled.for_h100s),
     "scaled": Case("cpu", 900, scaled.for_many_h100s),
+    "roofline": Case("cpu", 900, roofline.against_targets),
     "plan-memory": Case("cpu", 2400, planner.memory),
     "plan-speed": Case("cpu", 60, planner.speed),
 }
 
 
-def measure(name: str, report: Path) -> None:
+def measure(name: str, report: Path, gpu: str | None) -> None:
     device = find_devices()[0]
     use_compilation_cache()
     rows = []
-    for row in CASES[name].rows():
+    for row in CASES[name].rows(GPUS[gpu]) if gpu else CASES[name].rows():
         print(row, flush=True)
         rows.append(row.as_json())
         report.write_text(json.dumps({"device": device.device_kind, "rows": rows}))
 
 
-def run(name: str, seconds: float) -> dict[str, Any]:
+def run(name: str, seconds: float, gpu: str | None = None) -> dict[str, Any]:
     """A case that fails or hangs keeps the rows that it has finished."""
     # PyTorch shares the GPU, so JAX takes memory as it needs it.
     memory = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"}
@@ -74,6 +89,8 @@ def run(name: str, seconds: float) -> dict[str, Any]:
         report = Path(folder, "report.json")
         start = time.monotonic()
         command = [sys.executable, "-m", "benchmarks", name, "--in-process", "--out", report]
+        if gpu:
+            command += ["--gpu", gpu]
         try:
             status = subprocess.run(command, env=environment, timeout=seconds, check=False).returncode
             error = f"exit status {status}" if status else None
@@ -90,12 +107,15 @@ def main() -> int:
     )
     parser.add_argument("--out", type=Path, default=Path("results/benchmarks.json"))
     parser.add_argument("--seconds", type=float, default=float("inf"), help="time limit of all cases together")
+    parser.add_argument("--gpu", choices=GPUS, help="the GPU that `roofline` compiles for; default: H100")
     parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no case {', '.join(unknown)}: choose from {', '.join(CASES)}")
+    if arguments.gpu and arguments.cases != ["roofline"]:
+        parser.error("--gpu is only for the case roofline, named alone")
     if arguments.in_process:
-        measure(arguments.cases[0], arguments.out)
+        measure(arguments.cases[0], arguments.out, arguments.gpu)
         return 0
     names = arguments.cases or [name for name, case in CASES.items() if (case.device == "gpu") == bool(nvidia_gpus())]
     if not nvidia_gpus() and (impossible := [name for name in names if CASES[name].device == "gpu"]):
@@ -110,7 +130,7 @@ def main() -> int:
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + arguments.seconds
     for name in names:
-        results["cases"][name] = run(name, max(min(CASES[name].seconds, deadline - time.monotonic()), 0))
+        results["cases"][name] = run(name, max(min(CASES[name].seconds, deadline - time.monotonic()), 0), arguments.gpu)
         arguments.out.write_text(json.dumps(results, indent=1) + "\n")
         arguments.out.with_suffix(".svg").write_text(chart.draw(results), encoding="utf-8")
     return int(any(case["error"] for case in results["cases"].values()))

@@ -21,10 +21,9 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
 _ARRAY = re.compile(r"\b([a-z]+\d+\w*|pred)\[([\d,]*)\]")
 _FP8_ARRAY = re.compile(r"\bf8e\dm\d\w*\[")
 _COLLECTIVE = re.compile(r"(all-gather|reduce-scatter|all-reduce|(?:ragged-)?all-to-all|collective-permute)(-start)?")
-# The Pallas kernels are recognised by the names of the jitted functions that launch them, which are in
-# kernels/moe/hopper_products.py, and in hopper_forward.py and hopper_keys.py of kernels/attention.
-_GROUPED_MATMUL = re.compile(r'op_name="[^"]*jit\((product|up_projection|hidden_gradients|weight_gradients)\)')
-_ATTENTION = re.compile(r'op_name="[^"]*jit\((forward|key_gradients)\)')
+_PALLAS_TARGET = re.compile(r'custom_call_target="[^"]*(mosaic|triton)')
+# A Pallas kernel has the name of its body's function, which begins with that of its folder in `kernels/`.
+_PALLAS_KERNEL = re.compile(r'op_name="[^"]*/((?:attention|moe|mamba|fp8|paged)_\w+)/')
 # The loop in which the experts take the tokens that did not fit into their buffer. With an even load it never runs.
 # The name is that of a `jax.named_scope` in sharding/experts.py.
 _EXPERT_OVERFLOW_LOOP = "further_rounds/while"
@@ -77,12 +76,12 @@ def read_hlo(hlo: str, looped_microbatches: int = 1, stage_loop_runs: Sequence[f
     for any loop whose count XLA does not state. `stage_loop_runs` says how often a step runs each of a pipeline's
     conditional loops over layers.
     """
-    counter = _Counter(_parse(hlo), looped_microbatches, stage_loop_runs)
+    counter = _Counter(parse_hlo(hlo), looped_microbatches, stage_loop_runs)
     counter.visit("ENTRY", times=1, fused=False)
     return counter.stats
 
 
-class _Instruction(NamedTuple):
+class Instruction(NamedTuple):
     """One line of a computation."""
 
     results: list[Buffer]
@@ -91,13 +90,13 @@ class _Instruction(NamedTuple):
     text: str  # All that follows the opcode.
 
 
-type _Computation = dict[str, _Instruction]  # By name, in the order of execution.
+type Computation = dict[str, Instruction]  # By name, in the order of execution.
 
 
-def _parse(hlo: str) -> dict[str, _Computation]:
+def parse_hlo(hlo: str) -> dict[str, Computation]:
     """Returns the computations by name. The main one is named "ENTRY"."""
-    computations: dict[str, _Computation] = {}
-    current: _Computation = {}
+    computations: dict[str, Computation] = {}
+    current: Computation = {}
     for line in hlo.splitlines():
         if header := _COMPUTATION.match(line):
             is_entry, name = header.groups()
@@ -107,7 +106,7 @@ def _parse(hlo: str) -> dict[str, _Computation]:
             name, types, opcode, text = instruction.groups()
             results = [Buffer(dtype, _parse_shape(sizes)) for dtype, sizes in _ARRAY.findall(types)]
             operands = re.findall(r"%([^\s,]+)", text.partition(")")[0])
-            current[name] = _Instruction(results, opcode, operands, text)
+            current[name] = Instruction(results, opcode, operands, text)
     return computations
 
 
@@ -115,20 +114,41 @@ def _parse_shape(sizes: str) -> tuple[int, ...]:
     return tuple(int(size) for size in sizes.split(",") if size)
 
 
-def _callee(attribute: str, instruction: _Instruction) -> str:
+def callee(attribute: str, instruction: Instruction) -> str:
     """Returns the name of the computation that an instruction's attribute, given as a pattern, refers to."""
     return re.findall(rf"(?:{attribute})=%([^\s,]+)", instruction.text)[0]
 
 
-def _inputs(instruction: _Instruction, computation: _Computation) -> list[Buffer]:
+def operand_buffers(instruction: Instruction, computation: Computation) -> list[Buffer]:
+    """Returns the arrays that an instruction of this computation reads."""
     return [computation[operand].results[0] for operand in instruction.operands]
+
+
+def trip_count(loop: Instruction) -> int | None:
+    """Returns the iterations of a `while`, or None if XLA does not know them when it compiles."""
+    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.text)
+    return int(known[1]) if known else None
+
+
+def pallas_kernel(call: Instruction) -> str | None:
+    """Returns the name of the mxla kernel that a `custom-call` launches, such as `attention_forward`, or None."""
+    found = _PALLAS_KERNEL.search(call.text)
+    return found[1] if found and _PALLAS_TARGET.search(call.text) else None
+
+
+def cublas_flops(call: Instruction, computation: Computation) -> int:
+    """Returns the FLOPs of a `custom-call` to cuBLAS, which stands in this computation."""
+    config = json.loads(call.text.partition("backend_config=")[2])["gemm_backend_config"]
+    dims = config["dot_dimension_numbers"]["lhs_contracting_dimensions"]
+    left, *_ = operand_buffers(call, computation)
+    return 2 * math.prod(call.results[0].shape) * math.prod(left.shape[int(dim)] for dim in dims)
 
 
 class _Counter:
     """Walks a program in the order of its execution, and adds up its `stats`."""
 
     def __init__(
-        self, computations: dict[str, _Computation], looped_microbatches: int, stage_loop_runs: Sequence[float]
+        self, computations: dict[str, Computation], looped_microbatches: int, stage_loop_runs: Sequence[float]
     ) -> None:
         self.stats = HloStats()
         self._computations = computations
@@ -153,22 +173,22 @@ class _Counter:
                 for index in indices:
                     collectives[index] = collectives[index]._replace(overlapped=overlapped)
 
-    def _count(self, instruction: _Instruction, computation: _Computation, times: float, *, fused: bool) -> None:
+    def _count(self, instruction: Instruction, computation: Computation, times: float, *, fused: bool) -> None:
         """Counts one instruction, and any computation that it calls."""
         opcode = instruction.opcode
         if not fused:
             self.stats.buffers.update(instruction.results)
         if opcode == "while" and _EXPERT_OVERFLOW_LOOP not in instruction.text:
-            known = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.text)
-            iterations = int(known[1] if known else self._looped_microbatches)
-            self.visit(_callee("body", instruction), times * iterations, fused=fused)
+            known = trip_count(instruction)
+            iterations = self._looped_microbatches if known is None else known
+            self.visit(callee("body", instruction), times * iterations, fused=fused)
         elif opcode == "conditional":
             # Every conditional is taken to be a pipeline stage that runs or skips a loop. runtime/pipeline/run.py puts
             # the loop's number in the scope's name. No other kind of conditional is handled.
             loop = int(re.findall(r"stage_loop_(\d+)", instruction.text)[0])
-            self.visit(_callee("true_computation", instruction), self._stage_loop_runs[loop], fused=fused)
+            self.visit(callee("true_computation", instruction), self._stage_loop_runs[loop], fused=fused)
         elif opcode in ("fusion", "call", "async-start"):
-            self.visit(_callee("calls|to_apply", instruction), times, fused=fused or opcode == "fusion")
+            self.visit(callee("calls|to_apply", instruction), times, fused=fused or opcode == "fusion")
         elif opcode == "custom-call":
             self._count_custom_call(instruction, computation, times)
         elif collective := _COLLECTIVE.fullmatch(opcode):
@@ -176,32 +196,29 @@ class _Counter:
             buffers = _buffers_sent(kind, instruction, computation)
             self.stats.collectives.append(Collective(kind, buffers, times, overlapped=False, text=instruction.text))
 
-    def _count_custom_call(self, instruction: _Instruction, computation: _Computation, times: float) -> None:
-        """Counts a call to a library such as cuBLAS, or to a Pallas kernel, whose target begins with `mosaic`."""
+    def _count_custom_call(self, instruction: Instruction, computation: Computation, times: float) -> None:
+        """Counts a call to a library such as cuBLAS, or to a Pallas kernel."""
         text = instruction.text
         target = re.findall(r'custom_call_target="([^"]+)"', text)[0]
         if target.startswith("mosaic") and _FP8_ARRAY.search(text):
             target += "$f8"  # As cuBLAS's FP8 matmul is named.
         self.stats.calls[target] += times
         is_cublas = target.startswith("__cublas")
-        is_grouped = _GROUPED_MATMUL.search(text) is not None
-        if is_cublas or is_grouped or target.endswith("$f8") or _ATTENTION.search(text):
+        kernel = pallas_kernel(instruction) or ""
+        is_grouped = kernel.startswith("moe_") and kernel != "moe_gather_sum"
+        if is_cublas or is_grouped or kernel.startswith(("attention_", "fp8_")):
             self._heavy_calls += 1
         if is_cublas:
-            config = json.loads(text.partition("backend_config=")[2])["gemm_backend_config"]
-            dims = config["dot_dimension_numbers"]["lhs_contracting_dimensions"]
-            left = computation[instruction.operands[0]].results[0]
-            contracted = math.prod(left.shape[int(dim)] for dim in dims)
-            self.stats.matmul_flops += times * 2 * math.prod(instruction.results[0].shape) * contracted
+            self.stats.matmul_flops += times * cublas_flops(instruction, computation)
         elif is_grouped:  # The experts' weights, or their gradients, are [expert, input, output].
-            arrays = [*instruction.results, *_inputs(instruction, computation)]
+            arrays = [*instruction.results, *operand_buffers(instruction, computation)]
             expert_size = max(math.prod(array.shape[1:]) for array in arrays if len(array.shape) == 3)
             self.stats.expert_flops += times * 2 * expert_size
 
 
-def _buffers_sent(kind: str, instruction: _Instruction, computation: _Computation) -> list[Buffer]:
+def _buffers_sent(kind: str, instruction: Instruction, computation: Computation) -> list[Buffer]:
     """Returns the whole arrays that a collective moves."""
-    inputs = _inputs(instruction, computation)
+    inputs = operand_buffers(instruction, computation)
     if kind == "ragged-all-to-all":  # What travels is at most the smaller of the send and the receive buffer.
         return [min(inputs[:2], key=lambda buffer: buffer.bytes)]
     if kind == "all-gather":  # An asynchronous one lists its inputs before its outputs.

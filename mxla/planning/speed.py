@@ -23,18 +23,14 @@ from mxla.kernels.attention import xla as xla_attention
 from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
+from mxla.planning import rates
 from mxla.planning.memory import layer_saved_bytes
 from mxla.planning.per_device import PerDeviceShapes
 from mxla.planning.shapes import Layer, PlannedBlock
 
-# The fractions of the hardware's peak rates that are reached.
-_MATMUL_EFFICIENCY = 0.75
-_FP8_MATMUL_EFFICIENCY = 0.65  # Of the FP8 peak, which is twice the 16-bit one.
-_GROUPED_EFFICIENCY = 0.85  # Of a grouped matmul, relative to a dense one.
-_ATTENTION_EFFICIENCY = 0.42
+# The fractions of the hardware's peak rates that are reached, beside those in `rates.py`.
 _MASKED_ATTENTION_EFFICIENCY = 0.35  # cuDNN's for packed documents, where it reads the mask as a bias.
 _SCAN_EFFICIENCY = 0.05
-_MEMORY_EFFICIENCY = 0.8
 _LINK_EFFICIENCY = 0.75
 _FLOAT32_SLOWDOWN = 15  # Against the 16-bit peak of the tensor cores.
 _HALF_SPEED_SIZE = 200  # A matmul with so few rows or columns runs at half its speed.
@@ -57,7 +53,6 @@ _UPDATE_BYTES = 20  # For each parameter in the optimizer's update, besides its 
 _MIN_EXPOSED = 0.15  # The fraction of a transfer's time that counts even when there is enough compute to hide it.
 _COLLECTIVE_LATENCY = 2e-5
 _BLOCK_LAUNCH_SECONDS = 1e-4  # To launch all kernels of a block.
-_HOST_SYNC_SECONDS = 2e-5  # For each iteration of a loop whose length only the device knows.
 
 
 class StepTime(NamedTuple):
@@ -105,7 +100,7 @@ class _CostModel:
 
     def _memory_seconds(self, size: float) -> float:
         """Returns the time to read or write so many bytes of the GPU's memory."""
-        return size / (_MEMORY_EFFICIENCY * self.gpu.memory_gbps * 1e9)
+        return size / (rates.MEMORY * self.gpu.memory_gbps * 1e9)
 
     def _host_seconds(self, size: float) -> float:
         """Returns the time to copy so many bytes to or from the host."""
@@ -139,7 +134,7 @@ class _CostModel:
         device = self.device
         is_table = block is device.shapes.table
         fp8 = 0 if is_table else self.fp8_fraction
-        dense_rate = self.peak_flops / (fp8 / (2 * _FP8_MATMUL_EFFICIENCY) + (1 - fp8) / _MATMUL_EFFICIENCY)
+        dense_rate = self.peak_flops * rates.MATMUL / (fp8 / rates.FP8_SPEEDUP + 1 - fp8)
         passes = 3.0 if device.trains(block) else 2.0  # Forward, the input's gradient and the weight's gradient.
         if self.extra_forward_passes and not is_table:
             passes += 0.75  # Not a whole forward pass, since a layer's last matmul is not recomputed.
@@ -158,12 +153,12 @@ class _CostModel:
                 experts = shape[0]
                 rows_at_once = xla_experts.tile_size(round(dispatched_rows / experts))
                 rows = dispatched_rows / experts + rows_at_once / 2
-                tile_overhead = experts * _HOST_SYNC_SECONDS + self._memory_seconds(_EXPERT_BYTES * params)
+                tile_overhead = experts * rates.HOST_WAIT_SECONDS + self._memory_seconds(_EXPERT_BYTES * params)
                 total += rows / rows_at_once * tile_overhead
             else:  # One grouped matmul, with the same padding.
                 rows = dispatched_rows / shape[0] + KERNEL_TILE / 2
                 rows_at_once = rows
-                rate *= _GROUPED_EFFICIENCY
+                rate *= rates.GROUPED_MATMUL / rates.MATMUL
             matrix_shape = shape[1:] if weight.expert else shape
             narrowest = min(matrix_shape[0], math.prod(matrix_shape) / matrix_shape[0])
             slowdown = 1 + _HALF_SPEED_SIZE / rows_at_once + _HALF_SPEED_SIZE / narrowest
@@ -185,10 +180,14 @@ class _CostModel:
             seconds += self._memory_seconds(_SCAN_BYTES * self.tokens * scan.heads * scan.chunk)
         return seconds
 
+    def _attention_compute_seconds(self, shape: AttentionShape, flops: float) -> float:
+        """Returns the time of attention's matmuls. The model's `flops` count six, and the backward pass repeats one."""
+        return 7 / 6 * flops / (self.peak_flops * rates.attention(shape.key_size))
+
     def _fused_attention_seconds(self, shape: AttentionShape, flops: float) -> float:
         """Returns the time of the Pallas or cuDNN kernel, which is bound by compute."""
         if self.device.kernels["attention"] != "cudnn" or not shape.packed:
-            return flops / (self.peak_flops * _ATTENTION_EFFICIENCY)
+            return self._attention_compute_seconds(shape, flops)
         if self.micro_batch_size * shape.length**2 > MOST_MASK_ENTRIES:
             flops *= 4 / 3  # A mask this large is made in pieces, and then the forward pass runs twice.
         return flops / (self.peak_flops * _MASKED_ATTENTION_EFFICIENCY)
@@ -203,8 +202,8 @@ class _CostModel:
         tiles = shape.length * max(keys_per_query / tile, 1) / tile
         bytes_per_query = _SCORE_BYTES * tile + _CHANNEL_BYTES * shape.key_size
         traffic = tiles * self.micro_batch_size * shape.heads * tile * bytes_per_query
-        seconds = max(self._memory_seconds(traffic), flops / (self.peak_flops * _ATTENTION_EFFICIENCY))
-        return seconds + 2 * tiles * _HOST_SYNC_SECONDS  # Both passes loop over the tiles.
+        seconds = max(self._memory_seconds(traffic), self._attention_compute_seconds(shape, flops))
+        return seconds + 2 * tiles * rates.HOST_WAIT_SECONDS  # Both passes loop over the tiles.
 
     def _elementwise_bytes(self, block: PlannedBlock) -> float:
         """Returns the memory traffic of a block's norms, activation functions, casts and gradient accumulation."""
@@ -339,7 +338,7 @@ class _CostModel:
         compute = self._memory_seconds(params * (2 * state_itemsize + _UPDATE_BYTES))
         if config.optimizer.name == "muon":
             newton_schulz_flops = params * 5 * config.optimizer.muon.iterations * config.model.width
-            compute += newton_schulz_flops / (self.peak_flops * _MATMUL_EFFICIENCY)
+            compute += newton_schulz_flops / (self.peak_flops * rates.MATMUL)
         communication = self._exposed_weight_transfer(self._data_parallel_seconds(), microbatch_seconds)
         if config.offload.optimizer:
             communication += self._host_seconds(2 * state_itemsize * params)

@@ -9,10 +9,12 @@ import jax
 import pytest
 
 import mxla
+from benchmarks.roofline import model_step
+from mxla import Config
 from mxla.cluster.gpus import GPUS, find_gpu, parse_gpus, peak_tflops
 from mxla.kernels.target import Target
 from mxla.training.train_step import TrainStep
-from tests.support import needs_cuda_wheels, small
+from tests.support import exhaustive, exhaustive_except, needs_cuda_wheels, small
 
 
 def best(model, gpus, *overrides):
@@ -101,13 +103,27 @@ def test_a_compiled_plan_names_the_fused_kernel_and_any_stand_in(gpu, backend):
     assert plan["layouts"][0]["stand_ins"] == ({"attention": "xla"} if backend == "cudnn" else {})
 
 
+@needs_cuda_wheels
+@pytest.mark.parametrize("gpu", exhaustive_except(["A100", "L40S", "B200"], "L40S"))
+@pytest.mark.parametrize(("preset", "pattern"), [("tiny-moe", "E"), exhaustive("tiny-hybrid", "ME")])
+def test_experts_and_the_scan_compile_without_a_loop_that_makes_the_host_wait(preset, pattern, gpu):
+    """The models have no attention, for which XLA's loop would stand in for cuDNN."""
+    settings = {"model": {"layers": len(pattern), "pattern": pattern, "moe.experts": 8, "vocab_size": 256}}
+    step = model_step(Config.load(preset, settings), GPUS[gpu])
+    assert step.host_loops == 0
+    assert sum(launch.count for launch in step.launches if launch.category == "grouped matmuls") == 6
+
+
 def test_a_plan_prices_the_kernels_that_the_gpu_gets():
     held = "train.micro_batch_size=4", "train.recompute=none"
     fused, plain = (best("llama3.2-1b", "1xA100", *held, f"kernels.attention={x}") for x in ("auto", "xla"))
-    assert 1.6 < plain["step_seconds"] / fused["step_seconds"] < 2  # By the bytes of the step compiled for an A100.
-    for model, gpus, name in (("mixtral-8x7b", "64x", "moe"), ("mamba2-370m", "8x", "mamba")):
+    # Compiled for an A100, XLA's attention moves 61 GB in each of 16 layers. A fused kernel has 15.9 TFLOP in all.
+    microbatches = Config.load("llama3.2-1b").train.batch_size / 4
+    extra_seconds = microbatches * (16 * 61 / 1826 - 15.9 / 142)
+    assert plain["step_seconds"] - fused["step_seconds"] == pytest.approx(extra_seconds, rel=0.1)
+    for model, gpus, name, on_b200 in (("mixtral-8x7b", "64x", "moe", "pallas"), ("mamba2-370m", "8x", "mamba", "xla")):
         fused, plain = (best(model, gpus + "H100", f"kernels.{name}={x}") for x in ("auto", "xla"))
-        assert (fused["kernels"][name], best(model, gpus + "B200")["kernels"][name]) == ("pallas", "xla")
+        assert (fused["kernels"][name], best(model, gpus + "B200")["kernels"][name]) == ("pallas", on_b200)
         assert plain["step_seconds"] > 1.1 * fused["step_seconds"]
     assert best("llama3-8b", "8xA100", "model.attention_dropout=0.1")["kernels"] == {"attention": "xla"}
 
