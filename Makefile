@@ -31,7 +31,7 @@ lint: .venv-test/installed
 	.venv-test/bin/lint-imports
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' -k 'not other_shapes' tests/kernels \
+	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' tests/kernels \
 		tests/planning/test_compiled.py::test_llama3_8b_meets_its_targets \
 		tests/sharding/test_exchange_options.py::test_xla_accepts_the_options_and_keeps_the_ragged_exchange \
 		tests/cli/test_commands.py::test_a_sharded_run_from_yaml_resumes_with_the_same_command
@@ -51,7 +51,7 @@ test-exhaustive: .venv-test/installed
 	.venv-test/bin/$(PYTEST) --dist load -m exhaustive $(T)
 
 test-oldest-shapes: .venv-oldest/installed
-	.venv-oldest/bin/$(PYTEST) -m slow -k other_shapes tests/kernels
+	.venv-oldest/bin/$(PYTEST) -m exhaustive -k 'other_shapes or every_real_shape' tests/kernels
 
 test-wheel:
 	scripts/try-wheel

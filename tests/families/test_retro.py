@@ -94,7 +94,7 @@ def facts(folder, embedder, count):
     ], texts
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_neighbours_that_hold_the_answer_beat_shuffled_ones(embedder, tmp_path):
     prefix, texts = facts(tmp_path, embedder, 3000)
     settings = {

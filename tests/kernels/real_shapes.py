@@ -8,14 +8,14 @@ from benchmarks.step_sizes import SIZES
 from mxla import Config
 from mxla.config.root import presets
 from mxla.config.vocabulary import resolve_model_sizes
-from mxla.kernels.moe.hopper_products import TILE
+from mxla.kernels.moe.grouped import TILE
 from mxla.models.kernel_shapes import CallInput, model_kernel_shapes, paged_shapes
 from mxla.sharding.layout import make_layout
 from mxla.sharding.sizes import micro_batch_size
+from tests.support import exhaustive
 
-# A gate compiles one shape of each variant of its kernels, and then the others. CI repeats only the first part with the
-# oldest compiler, and `make verify` the second.
-PARTS = ["each_variant", "other_shapes"]
+# A gate compiles one shape of each variant of its kernels, and then the others. CI runs only the first part.
+PARTS = ["each_variant", exhaustive("other_shapes")]
 
 
 def part(name, shapes, variant):

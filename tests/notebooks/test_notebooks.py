@@ -13,7 +13,7 @@ import pytest
 
 import mxla
 from mxla.errors import Stopped
-from tests.support import assert_identical, small, trainer_on, whole_state
+from tests.support import assert_identical, exhaustive, small, trainer_on, whole_state
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
@@ -78,7 +78,9 @@ def test_an_interrupt_within_a_step_leaves_the_trainer_whole(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [exhaustive(path) if "moe-and-hybrid" in path.stem else path for path in NOTEBOOKS], ids=lambda x: x.stem
+)
 def test_a_notebook_runs_and_its_cells_run_again(path, tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=1")  # They train for longer than they compile.

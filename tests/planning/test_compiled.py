@@ -78,8 +78,8 @@ def test_scratch_does_not_grow_with_the_experts_at_equal_active_work():
     assert many - few < 18 * 2 * 28 * 3 * 1024 * 128 + 0.05 * few  # The new weights take 18 bytes each.
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("scan", [True, exhaustive(False)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("scan", [True, False])
 def test_recomputation_trades_matmuls_and_kernels_for_memory(scan):
     settings = {"train": {"batch_size": 4, "micro_batch_size": 4, "scan_layers": scan}}
     steps = [compiled(1, settings, {"train.recompute": policy}) for policy in ("none", "selective", "full")]
