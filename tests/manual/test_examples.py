@@ -28,8 +28,6 @@ NEEDS_MORE = (
     rf"{NEEDS_GPUS}|^pip |^make |^\.ci/run|^python -m |TEXT_MODEL|runs/align|resume_step|examples/shapes|runs/shapes"
 )
 # CI runs the tutorial, and those of the README's commands that do not repeat it. The other pages are exhaustive.
-IN_CI = ("tutorial.md", "README.md")
-REPEATS_TUTORIAL = r"^mxla train --model tiny |^mxla serve |^curl "
 BEFORE = {
     "api.md": "mxla train --model tiny --out runs/a",
     "monitoring.md": "mxla train --model tiny --out runs/a",
@@ -126,10 +124,7 @@ def runnable_examples():
         ]
         if all(re.search(NEEDS_MORE, step) for _, step in runnable):
             continue
-        if page == "README.md":
-            yield pytest.param(page, runnable, id="README.md-whole", marks=pytest.mark.exhaustive)
-            runnable = [(language, step) for language, step in runnable if not re.search(REPEATS_TUTORIAL, step)]
-        yield pytest.param(page, runnable, id=page, marks=() if page in IN_CI else pytest.mark.exhaustive)
+        yield pytest.param(page, runnable, id=page, marks=() if page == "README.md" else pytest.mark.exhaustive)
 
 
 @pytest.mark.published

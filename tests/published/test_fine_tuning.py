@@ -7,6 +7,7 @@ from tests.commands import mxla_command
 from tests.data.files import as_lines, write
 from tests.pretrained import opened
 from tests.published.fetch import INSTRUCT
+from tests.support import exhaustive
 
 pytestmark = pytest.mark.published
 FACTS = {
@@ -15,7 +16,9 @@ FACTS = {
 }
 
 
-@pytest.mark.parametrize("method", [["optimizer.lr=1e-4"], ["lora.rank=8", "optimizer.lr=1e-3"]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "method", [exhaustive(["optimizer.lr=1e-4"]), ["lora.rank=8", "optimizer.lr=1e-3"]], ids=["full", "lora"]
+)
 def test_a_fine_tuned_export_answers_with_what_it_was_taught(method, tmp_path):
     (data,) = write(tmp_path, {"chat.jsonl": as_lines([{"prompt": q, "completion": a} for q, a in FACTS.items()])})
     settings = ["train.steps=15", "train.seq_len=128", "train.batch_size=1", "data.validation_fraction=0", *method]

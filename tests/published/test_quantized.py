@@ -10,11 +10,12 @@ from tests.data.files import write
 from tests.inference.test_quantization import perplexity, windows
 from tests.pretrained import opened
 from tests.published.fetch import SMOLLM2
+from tests.support import exhaustive
 
 pytestmark = pytest.mark.published
 
 
-@pytest.mark.parametrize("kind", ["fp8", "int8"])
+@pytest.mark.parametrize("kind", [exhaustive("fp8"), "int8"])
 def test_the_perplexity_stays_within_3_percent(kind, tmp_path):
     text = " ".join(pydoc_data.topics.topics["specialnames"].split())[:7000]
     settings = {"train.seq_len": 256, "data.add_end": False}
