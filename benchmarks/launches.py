@@ -21,8 +21,12 @@ from mxla.planning.hlo import Buffer, Computation, Instruction
 _LANES = 128  # Float32 operations of one SM in a cycle.
 _CLOCK = 1.75e9
 _SORT_SECONDS = 3e-5  # A sort's passes, beyond reading and writing its arrays once.
-_ATTENTION_TILE = 128
-_ATTENTION_MATMULS = {"attention_forward": 2, "attention_key_gradients": 4, "attention_query_gradients": 3}
+# Each attention kernel's matmuls over a key's channels, and those over a value's.
+_ATTENTION_MATMULS = {
+    "attention_forward": (1, 1),
+    "attention_key_gradients": (2, 2),
+    "attention_query_gradients": (2, 1),
+}
 _NO_KERNEL = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("after-all", "opt-barrier", "add-dependency"),
@@ -48,9 +52,9 @@ _SOURCES = {
 
 
 class Workload(NamedTuple):
-    """What the Pallas kernels' work depends on, beside their shapes. Attention counts as causal over whole rows."""
+    """What the Pallas kernels' work depends on, beside their shapes."""
 
-    seq_len: int
+    keys_per_query: float  # The mean number of scores that attention computes for a query, masked ones included.
     expert_rows: int  # The rows of a grouped matmul, with their padding.
 
 
@@ -143,11 +147,12 @@ class Step:
         moved = _bytes([*operands, *call.results])
         if name in _ATTENTION_MATMULS:
             tokens, heads, key_size = operands[0].shape
-            matmuls = _ATTENTION_MATMULS[name]
+            value_size = operands[2].shape[2]
+            key_matmuls, value_matmuls = _ATTENTION_MATMULS[name]
             if name == "attention_key_gradients" and "output_to_operand_aliasing" in call.text:
-                matmuls += 1  # It also adds dq to a buffer.
-            keys_per_query = (self._workload.seq_len + _ATTENTION_TILE) / 2  # A tile on the diagonal is computed whole.
-            flops = 2 * matmuls * tokens * heads * key_size * keys_per_query
+                key_matmuls += 1  # It also adds dq to a buffer.
+            channels = key_matmuls * key_size + value_matmuls * value_size
+            flops = 2 * tokens * heads * channels * self._workload.keys_per_query
             return self._on_tensor_cores("attention", moved, flops, rates.attention(key_size))
         if name == "moe_gather_sum":
             rows, index = operands[:2]
@@ -158,6 +163,10 @@ class Step:
             _, *matrix = next(array.shape for array in [*operands, *call.results] if len(array.shape) == 3)
             flops = 2 * self._workload.expert_rows * math.prod(matrix)
             return self._on_tensor_cores("grouped matmuls", moved, flops, rates.GROUPED_MATMUL)
+        if name == "fp8_product":  # Both operands end in the contracted dimension.
+            left, right = (array for array in operands if array.dtype.startswith("f8"))
+            flops = 2 * math.prod(left.shape) * right.shape[-2]
+            return self._on_tensor_cores("FP8 kernel's matmuls", moved, flops, rates.GROUPED_MATMUL * rates.FP8_SPEEDUP)
         return _Cost(f"{name}, by its bytes alone", moved)
 
     def _fusion(self, body: Computation) -> _Cost:

@@ -34,6 +34,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama3.2-1b", {"train.batch_size": 4}),
     "moe": ("qwen3-30b-a3b", _SMALL_MOE | {"train": {"batch_size": 16, "micro_batch_size": 4}}),
 }
+_ATTENTION_TILE = 128
 _H100_TARGET_MS = {"gpt2": 205, "llama": 242, "moe": 435}
 
 
@@ -50,7 +51,16 @@ def model_step(config: Config, gpu: Gpu = GPUS["H100"]) -> Step:
     if moe := config.model.moe:
         tokens = train_step.micro_batch_size * config.train.seq_len
         expert_rows = tokens * moe.top_k + moe.experts * TILE // 2  # An expert's last tile is half empty on average.
-    return Step(compiled.as_text(), gpu, Workload(config.train.seq_len, expert_rows))
+    return Step(compiled.as_text(), gpu, Workload(_keys_per_query(config), expert_rows))
+
+
+def _keys_per_query(config: Config) -> float:
+    """Returns the mean scores of a query in whole rows. An encoder's attention is priced like its decoder's."""
+    length = config.train.seq_len
+    if config.model.bert:
+        return length
+    seen_S = np.minimum(np.arange(length), config.model.window or length)
+    return float(seen_S.mean()) + (_ATTENTION_TILE + 1) / 2  # A tile on the mask's edge is computed whole.
 
 
 def summed(launches: Iterable[Launch], by: Callable[[Launch], str]) -> dict[str, Launch]:
@@ -116,19 +126,24 @@ def attention_balance(batch: int, length: int, key_size: int) -> float:
 
 
 def against_targets(gpu: Gpu = GPUS["H100"]) -> Iterator[Row]:
-    """Yields each case's time, and Llama's with scanned layers and in FP8. Only an H100 has targets for the times."""
+    """Yields each case's time, and Llama's with scanned layers and in FP8. Only an H100 has targets."""
     is_h100 = gpu.name == "H100"
+
+    def target(ratio: float) -> float | None:
+        return ratio if is_h100 else None
+
     times = {}
     for case, target_ms in _H100_TARGET_MS.items():
         times[case], details = report(case, config_of(case), gpu)
-        target = 1 if is_h100 else None
-        yield Row(f"{case}, modelled", "ms", times[case], "an H100's target", target_ms, target, True, details)
+        yield Row(f"{case}, modelled", "ms", times[case], "an H100's target", target_ms, target(1), True, details)
     scanned, details = report("scanned llama", config_of("llama", ["train.scan_layers=true"]), gpu)
-    yield Row("llama with scanned layers, modelled", "ms", scanned, "unrolled", times["llama"], 1.03, True, details)
+    yield Row(
+        "llama with scanned layers, modelled", "ms", scanned, "unrolled", times["llama"], target(1.03), True, details
+    )
     if gpu.capability >= 8.9:
         fp8, details = report("llama in FP8", config_of("llama", ["precision.compute=fp8"]), gpu)
         speeds = 1e3 / fp8, 1e3 / times["llama"]
-        yield Row("llama in FP8, modelled", "steps/s", speeds[0], "bfloat16", speeds[1], 1.25, details=details)
+        yield Row("llama in FP8, modelled", "steps/s", speeds[0], "bfloat16", speeds[1], target(1.25), details=details)
     if is_h100:
         for name, shape in {"Llama-3.2-1B": (4, 4096, 64), "Llama-3-8B": (1, 8192, 128)}.items():
             balance = attention_balance(*shape)

@@ -17,7 +17,8 @@ _SHOWN_KERNELS = 4  # Of a profile.
 _ATTENTION = ("kernels/attention_*",)
 _SMALL_HEADS = ("kernels/attention_*/64x64",)
 _MOE, _MAMBA, _FP8, _PAGED = (("kernels/" + name + "_*",) for name in ("moe", "mamba", "fp8", "paged"))
-_NEEDS_OF_TESTS = {"attention": _ATTENTION, "moe": _MOE, "mamba": _MAMBA, "fp8": _FP8, "paged": _PAGED}
+_ALL_MOE = (*_MOE, "kernels/ampere_*")
+_NEEDS_OF_TESTS = {"attention": _ATTENTION, "moe": _ALL_MOE, "mamba": _MAMBA, "fp8": _FP8, "paged": _PAGED}
 
 
 def jobs(here: Machine, tests: Sequence[str]) -> list[Job]:
@@ -135,7 +136,7 @@ def _benchmarks(here: Machine) -> Iterator[Job]:
 def _test(test: str) -> Job:
     """A test waits for the kernels of its file, and one of whole steps for all that training uses."""
     subject = re.findall(r"test_(\w+)\.py|$", test)[0]
-    needs = _NEEDS_OF_TESTS.get(subject, (*_ATTENTION, *_MOE, *_MAMBA, *_FP8))
+    needs = _NEEDS_OF_TESTS.get(subject, (*_ATTENTION, *_ALL_MOE, *_MAMBA, *_FP8))
     name = f"tests/{test.removeprefix(tests_job.FOLDER).replace('.py::', '/').replace('test_', '', 2) or 'all'}"
     function = "benchmarks.gpu.tests_job:run"
     environment = tests_job.ENVIRONMENT

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+
 
 class Report(NamedTuple):
     kernel: str
@@ -66,6 +68,19 @@ def ptxas_reports() -> Iterator[list[Report]]:
                 del os.environ[name]
         dump.seek(0)
         reports += read_reports(dump.read())
+
+
+def triton_spills(lowered: jax.stages.Lowered) -> bool:
+    """Whether a program's Triton kernel spills registers. XLA compiles those, and keeps ptxas's report to itself."""
+    # The tests lower LLVM's effort, which a real run does not.
+    options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    try:
+        lowered.compile(options | {"xla_gpu_fail_ptx_compilation_on_register_spilling": True})
+    except jax.errors.JaxRuntimeError as error:
+        if "register spilling" in str(error):
+            return True
+        raise
+    return False
 
 
 def read_reports(dump: str) -> Iterator[Report]:

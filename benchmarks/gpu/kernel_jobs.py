@@ -31,9 +31,13 @@ def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[d
     chip = chip_of(target) if parameters is None else chip_of(target).with_tuning({name: parameters})
     case = kernel_cases.build(name, chip, toy=not target.gpu)
     inputs, wanted = jax.block_until_ready(case.draw())
+    lowered = jax.jit(case.run).lower(*inputs)
     with gate.ptxas_reports() as reports:
-        programs = [jax.jit(case.run).lower(*inputs).compile()]
+        programs = [lowered.compile()]
     faults = [fault for report in reports for fault in report.faults]
+    is_triton = target.gpu and name.startswith("ampere_")
+    if is_triton and gate.triton_spills(lowered):
+        faults.append(f"{name} spills registers")
     if faults and parameters:
         raise worker.Skipped(f"it fails the gate with this compiler ({faults[0]})")
     if any(report.would_hang for report in reports):
@@ -43,7 +47,14 @@ def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[d
         programs.append(jax.jit(default.run).lower(*inputs).compile())
     error, (seconds, *others) = _measured(wanted, *(functools.partial(program, *inputs) for program in programs))
     rate = {"TFLOP/s": case.flops / seconds / 1e12} if case.flops else {"GB/s": case.bytes / seconds / 1e9}
-    row = {"kernel": name, "error": error, "seconds": seconds, **rate, "faults": faults, "gated": bool(reports)}
+    row = {
+        "kernel": name,
+        "error": error,
+        "seconds": seconds,
+        **rate,
+        "faults": faults,
+        "gated": bool(reports) or is_triton,
+    }
     yield row | ({"gain": others[0] / seconds} if others else {})
 
 

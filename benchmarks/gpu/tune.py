@@ -73,7 +73,7 @@ def write_table(results: Results, here: Machine, out: Path) -> list[str]:
         return [*lines, f"The table is {path.name} in the folder below. A rehearsal's does not go into the package."]
     path.parent.mkdir(exist_ok=True)
     path.write_text(text)
-    return [f"Wrote mxla/kernels/tuned/{path.name}, and a copy below. Run `make test-slow` and commit it.", *lines]
+    return [f"Wrote mxla/kernels/tuned/{path.name}, and a copy below. docs/gpu-check.md says how to check it.", *lines]
 
 
 def _rows(name: str, results: Results) -> list[dict[str, Any]]:

@@ -39,7 +39,7 @@ ENTRY %main (x: f32[1000]) -> f32[1000] {{
 
 @pytest.mark.parametrize(("gpu", "tflops", "gbps"), [("H100", 700, 3000), ("A100", 220.8, 1826)])
 def test_a_small_program_costs_what_a_count_by_hand_gives(gpu, tflops, gbps):
-    step = Step(PROGRAM, GPUS[gpu], Workload(seq_len=1, expert_rows=0))
+    step = Step(PROGRAM, GPUS[gpu], Workload(keys_per_query=1, expert_rows=0))
     matmul, update, copy = step.launches
     assert (matmul.count, matmul.flops) == (8, 8 * 2 * 4096 * 2048 * 4096)
     assert matmul.bytes == 8 * 2 * (2 * 4096 * 2048 + 4096 * 4096)

@@ -6,25 +6,36 @@ import jax
 import numpy as np
 import pytest
 
+from mxla.kernels.hopper import chip_of
 from mxla.kernels.moe import choice
-from mxla.kernels.moe.backends import MoeShape, expert_kernels
+from mxla.kernels.moe.backends import MoeShape, ampere_kernels, expert_kernels
 from mxla.kernels.target import Target
 
 pytestmark = pytest.mark.gpu
 
 
+CASES = [
+    (MoeShape(2048, 1024, 2, "swiglu", "bfloat16"), (0, 4000, 1, 0, 128, 2500, 0)),  # Many tiles a block.
+    (MoeShape(384, 1408, 2, "geglu", "bfloat16"), (130, 0, 900)),
+    (MoeShape(70, 300, 1, "squared_relu", "bfloat16"), (0, 0, 5)),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "problem", "counts"),
     [
-        ("pallas", MoeShape(2048, 1024, 2, "swiglu", "bfloat16"), (0, 4000, 1, 0, 128, 2500, 0)),  # Many tiles a block.
-        ("pallas", MoeShape(384, 1408, 2, "geglu", "bfloat16"), (130, 0, 900)),
-        ("pallas", MoeShape(70, 300, 1, "squared_relu", "bfloat16"), (0, 0, 5)),
+        *((name, *case) for name in ("pallas", "ampere") for case in CASES),
+        ("ampere", MoeShape(256, 512, 2, "swiglu", "float16"), (300, 0, 129)),
         ("xla", MoeShape(256, 512, 2, "swiglu", "bfloat16"), (300, 0, 129)),
     ],
     ids=str,
 )
 def test_the_experts_match_the_reference_and_repeat_bit_for_bit(name, problem, counts):
-    backend = expert_kernels(name, Target.of(jax.devices()[0]), problem.activation, max(counts))
+    target = Target.of(jax.devices()[0])
+    if name == "ampere":  # These run on Hopper too, where `pallas` means Hopper's own.
+        backend = ampere_kernels(chip_of(target), problem.activation)
+    else:
+        backend = expert_kernels(name, target, problem.activation, max(counts))
     run, given = (
         jax.jit(functools.partial(choice.with_gradients, backend)),
         choice.sample(problem, backend.tile, counts),

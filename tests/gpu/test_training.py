@@ -30,7 +30,10 @@ SIZES = {
     [
         [{"kernels.attention": "pallas"}],
         [GPT, {"kernels.attention": "pallas", "train.scan_layers": True, "train.recompute": "selective"}],
-        [{"model.moe": {"experts": 4, "top_k": 4, "balance_loss": 0.01}, "kernels.moe": "pallas"}],
+        pytest.param(
+            [{"model.moe": {"experts": 4, "top_k": 4, "balance_loss": 0.01}, "kernels.moe": "pallas"}],
+            id="experts",  # With "pallas" in its name, it would run only on Hopper.
+        ),
         [{"model.pattern": "M*", "kernels.mamba": "pallas"}],
         [{"kernels.attention": "cudnn", "data.isolate_documents": False}],
         [{"kernels.attention": "cudnn", "train.scan_layers": True}],

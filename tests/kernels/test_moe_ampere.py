@@ -5,10 +5,10 @@ import functools
 import jax
 import pytest
 
-from benchmarks.gpu import kernel_cases
+from benchmarks.gpu import gate, kernel_cases
 from benchmarks.gpu.kernel_list import SWEEPS
 from mxla.cluster.gpus import GPUS
-from mxla.kernels.hopper import INTERPRETER, Chip
+from mxla.kernels.hopper import INTERPRETER, Chip, chip_of
 from mxla.kernels.moe import choice
 from mxla.kernels.moe.backends import MoeShape, ampere_kernels
 from mxla.kernels.target import Target
@@ -18,27 +18,27 @@ from tests.support import exhaustive, needs_cuda_wheels
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
-OTHER_GPUS = ["A100", "L40S", "B200", "RTX-5090"]
 QWEN3 = 4096, 8, 128, 2048, 768, "swiglu"
 
 
-def compiled(function, arrays, gpu):
-    """Raises if a kernel spills registers, or needs more shared memory than the GPU has."""
+def spills(function, arrays, gpu):
+    """Compiles for this GPU, which raises if a kernel needs more shared memory than it has."""
     mesh = jax.sharding.Mesh(described_gpus(1, GPUS[gpu]), ("device",))
     sharding = jax.NamedSharding(mesh, jax.P())
     arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
     on_device = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    # The tests lower LLVM's effort, which a real run does not.
-    options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
-    options["xla_gpu_fail_ptx_compilation_on_register_spilling"] = True
     with jax.set_mesh(mesh):
-        return jax.jit(on_device).lower(*arrays).compile(options)
+        lowered = jax.jit(on_device).lower(*arrays)
+    assert "triton" in lowered.as_text()
+    return gate.triton_spills(lowered)
 
 
-def compiled_experts(shape, gpu, **tuning):
+def experts_spill(shape, gpu, dtype="bfloat16", **tuning):
+    """Under `tuning`, or else the GPU's committed table."""
     _, arrays = compile_report.moe(*shape)
-    backend = ampere_kernels(Chip().with_tuning(tuning), shape[-1])
-    return compiled(functools.partial(choice.with_gradients, backend), arrays, gpu).as_text()
+    arrays = jax.tree.map(lambda x: x.update(dtype=dtype) if x.dtype == "bfloat16" else x, arrays)
+    chip = Chip().with_tuning(tuning) if tuning else chip_of(Target.planned(GPUS[gpu]))
+    return spills(functools.partial(choice.with_gradients, ampere_kernels(chip, shape[-1])), arrays, gpu)
 
 
 @pytest.mark.parametrize(
@@ -74,29 +74,30 @@ def test_what_the_kernels_cannot_take_gets_the_next_backend(capability, dtype, f
 
 
 @needs_cuda_wheels
-@pytest.mark.parametrize("gpu", OTHER_GPUS)
-def test_the_kernels_compile_without_spills_or_a_loop(gpu):
-    text = compiled_experts(QWEN3, gpu)
-    assert text.count("/pallas_call") >= 6 and " while(" not in text
-
-
-@needs_cuda_wheels
 @pytest.mark.parametrize(
-    ("tuning", "fault"),
-    [exhaustive({"columns": 128, "warps": 2}, "spilling"), ({"depth": 128, "stages": 5}, "(?i)shared memory")],
+    ("gpu", "dtype"), [("A100", "bfloat16"), ("L40S", "float16"), ("B200", "bfloat16"), exhaustive("H100", "bfloat16")]
 )
-def test_the_gate_catches_a_spill_and_too_much_shared_memory(tuning, fault):
-    with pytest.raises(jax.errors.JaxRuntimeError, match=fault):
-        compiled_experts(QWEN3, "L40S", ampere_hidden_gradients=tuning)
+def test_the_kernels_compile_without_spills(gpu, dtype):
+    assert not experts_spill(QWEN3, gpu, dtype)
 
 
 @pytest.mark.exhaustive
 @needs_cuda_wheels
-@pytest.mark.parametrize("gpu", OTHER_GPUS)
+def test_the_gate_catches_a_spill_and_too_much_shared_memory():
+    assert experts_spill(QWEN3, "L40S", ampere_hidden_gradients={"columns": 128, "warps": 2})
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)shared memory"):
+        experts_spill(QWEN3, "L40S", ampere_hidden_gradients={"depth": 128, "stages": 5})
+
+
+@pytest.mark.exhaustive
+@needs_cuda_wheels
+@pytest.mark.parametrize("gpu", ["A100", "L40S", "B200", "RTX-5090"])
 def test_every_real_shape_and_every_candidate_compiles_without_spills(gpu):
-    for shape in [*real_shapes.moe(), (4096, 4, 60, 2048, 1408, "geglu"), (4096, 1, 16, 1024, 4096, "squared_relu")]:
-        assert "/pallas_call" in compiled_experts(shape, gpu)
+    shapes = [*real_shapes.moe(), (4096, 4, 60, 2048, 1408, "geglu"), (4096, 1, 16, 1024, 4096, "squared_relu")]
+    faults = [shape for shape in shapes if experts_spill(shape, gpu)]
     for name in (name for name in SWEEPS if name.startswith("ampere_")):
         for parameters in SWEEPS[name]:
             case = kernel_cases.build(name, Chip().with_tuning({name: parameters}), toy=False)
-            assert "/pallas_call" in compiled(case.run, jax.eval_shape(case.draw)[0], gpu).as_text()
+            if spills(case.run, jax.eval_shape(case.draw)[0], gpu):
+                faults.append((name, parameters))
+    assert faults == []

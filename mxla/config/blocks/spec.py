@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from mxla.config.model import ModelConfig
 
 # Rows of an expert's tile, and tokens of a scan's chunk, for the estimates. The kernels do not read it: it must equal
-# `TILE` in kernels/moe/hopper_products.py and `CHUNK` in kernels/mamba/hopper_states.py.
+# `TILE` in kernels/moe/grouped.py and `CHUNK` in kernels/mamba/hopper_states.py.
 KERNEL_TILE = 128
 FLOPS_PER_WEIGHT = 6  # A multiplication and an addition, once in the forward pass and twice in the backward pass.
 

@@ -12,7 +12,7 @@ warpgroup loads by TMA. While one consumer warpgroup adds, the other multiplies.
 Expert e owns the 128-row tiles of tokens from edges[e] to edges[e + 1]. `by_rows` multiplies each tile by its expert's
 weights, for outputs and input gradients. `by_experts` contracts over each expert's tiles, for weight gradients. A dense
 matmul is `by_rows` with one expert. The MoE layer counts its edges in tiles of `TILE` rows
-(kernels/moe/hopper_products.py), so `TILE` must equal BLOCK.
+(kernels/moe/grouped.py), so `TILE` must equal BLOCK.
 
 Array names end in their dimensions: M, N and K as in a GEMM, E experts, E1 one more than E, G the matrices of b,
 R rows of tokens (in the kernel, a consumer's ROWS = 64), and C a tile's columns.

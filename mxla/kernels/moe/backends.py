@@ -106,7 +106,7 @@ def _ampere_limits(shape: MoeShape, target: Target) -> str | None:
 
 
 # The likeliest to be fastest comes first, and `xla` last. Each name must also be a value of `kernels.moe`
-# (`config/machine.py`) and, for FP8 experts, a backend in `kernels/fp8/backends.py`.
+# (`config/machine.py`) and a backend in `kernels/fp8/backends.py`. An entry without FP8 matmuls there refuses `fp8`.
 BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
     table.Backend("pallas", _bind_hopper, unsupported_device=needs_hopper, unsupported_shape=_hopper_limits),
     table.Backend("pallas", _bind_ampere, unsupported_device=_needs_ampere, unsupported_shape=_ampere_limits),
