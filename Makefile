@@ -10,7 +10,7 @@ T :=
 SLOW :=
 
 .PHONY: demo quick test lint test-oldest test-published test-slow test-rehearsal test-exhaustive test-wheel verify bench
-.PHONY: test-oldest-shapes gpu-pack gpu-check gpu-tune
+.PHONY: test-oldest-kernels gpu-pack gpu-check gpu-tune
 
 demo: .venv/installed
 	.venv/bin/mxla demo
@@ -31,7 +31,7 @@ lint: .venv-test/installed
 	.venv-test/bin/lint-imports
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' tests/kernels \
+	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' -k 'compile or lower or cudnn or not kernels' tests/kernels \
 		tests/planning/test_compiled.py::test_llama3_8b_meets_its_targets \
 		tests/sharding/test_exchange_options.py::test_xla_accepts_the_options_and_keeps_the_ragged_exchange \
 		tests/cli/test_commands.py::test_a_sharded_run_from_yaml_resumes_with_the_same_command
@@ -50,7 +50,8 @@ test-exhaustive: .venv-test/installed
 	.venv-test/bin/python -m tests.published.fetch
 	.venv-test/bin/$(PYTEST) --dist load -m exhaustive $(T)
 
-test-oldest-shapes: .venv-oldest/installed
+test-oldest-kernels: .venv-oldest/installed
+	.venv-oldest/bin/$(PYTEST) -m 'slow or not slow' -k 'not (compile or lower or cudnn)' tests/kernels
 	.venv-oldest/bin/$(PYTEST) -m exhaustive -k 'other_shapes or every_real_shape' tests/kernels
 
 test-wheel:
@@ -58,7 +59,7 @@ test-wheel:
 
 verify:
 	.ci/run
-	$(MAKE) test-exhaustive test-oldest-shapes test-wheel
+	$(MAKE) test-exhaustive test-oldest-kernels test-wheel
 
 bench: .venv-test/installed
 	scripts/environment .venv-test -c constraints.txt --group benchmarks

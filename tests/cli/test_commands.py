@@ -20,7 +20,7 @@ def test_importing_the_public_names_touches_no_device():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_demo_learns_saves_and_prints_a_sample(tmp_path):
     result = mxla_command("demo", "--out", tmp_path, JAX_NUM_CPU_DEVICES="1", XLA_FLAGS="")
     assert result.returncode == 0, result.stderr

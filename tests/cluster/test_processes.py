@@ -9,7 +9,7 @@ import pytest
 
 import mxla
 from mxla.checkpoint.store import latest_checkpoint
-from tests.support import assert_close, mesh, small, trainer_on, whole_state
+from tests.support import assert_close, exhaustive, mesh, small, trainer_on, whole_state
 
 MODEL = {
     "model": {"vocab_size": None, "tied_head": True, "moe": {"experts": 4, "dense_layers": 1, "balance_loss": 0.1}}
@@ -89,10 +89,12 @@ OWN_WEIGHTS = SMALL + "os.chdir(f'TMP/{rank}'); trainer_on(config.override({'che
 @pytest.mark.parametrize(
     ("ranks", "size", "script", "message"),
     [
-        ([0, 2], 3, JOIN.format({"join_seconds": 10}), "rank 1 did not join within 10 s"),
+        exhaustive([0, 2], 3, JOIN.format({"join_seconds": 10}), "rank 1 did not join within 10 s"),
         ([1], 2, JOIN.format({"join_seconds": 1}), "Rank 0 did not answer at 127.0.0.1"),
         ([0, 1], 2, TRAINER.format("{'train.seed': rank}", None), "train.seed is 1 here and 0 there"),
-        ([0, 1], 2, TRAINER.format({"cluster.wait_seconds": 16}, "f'TMP/{rank}'"), "Rank 1 does not see rank 0's"),
+        exhaustive(
+            [0, 1], 2, TRAINER.format({"cluster.wait_seconds": 16}, "f'TMP/{rank}'"), "Rank 1 does not see rank 0's"
+        ),
         ([0, 1], 2, JOIN.format({}) + "time.sleep(1000 * (1 - rank)); raise ValueError('no data')", "no data"),
         (
             [0, 1],
@@ -101,7 +103,7 @@ OWN_WEIGHTS = SMALL + "os.chdir(f'TMP/{rank}'); trainer_on(config.override({'che
             "Rank 1 did not finish its nap within 5 s",
         ),
         ([0, 1], 2, OWN_BATCHES, "Give every process the same whole batches"),
-        ([0, 1], 2, OWN_WEIGHTS, "the weights' fingerprint is"),
+        exhaustive([0, 1], 2, OWN_WEIGHTS, "the weights' fingerprint is"),
         ([0, 1], 2, OLD_JAX + TRAINER.format({}, None), "Install jax 0.12 or later"),
     ],
     ids=["missing", "first missing", "settings", "folder", "exception", "asleep", "batches", "weights", "old jax"],

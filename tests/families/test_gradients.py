@@ -18,7 +18,7 @@ INTERLEAVED = {"pipeline": 2, "pipeline_chunks": 2, "pipeline_schedule": "zero_b
 CASES = [
     ("bert", ALL_THREE, False),
     ("t5", STAGED, False),
-    ("retro", {"fsdp": 2, "tensor": 2}, False),
+    exhaustive("retro", {"fsdp": 2, "tensor": 2}, False),
     ("vision", STAGED | {"vision_tensor": 1}, False),
     *(exhaustive(family, ALL_THREE, True) for family in FAMILIES),
     *(exhaustive(family, layout, False) for family in FAMILIES for layout in LAYOUTS),

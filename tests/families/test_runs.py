@@ -1,5 +1,6 @@
 """Each family through the one trainer, checkpoint format and command line."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -39,7 +40,8 @@ OF_PARTS = (
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "dropout"), [(family, False) for family in FAMILIES] + [exhaustive(family, True) for family in FAMILIES]
+    ("family", "dropout"),
+    [case if case == ("bert", False) else exhaustive(*case) for case in itertools.product(FAMILIES, (False, True))],
 )
 def test_a_run_resumes_exactly(family, dropout, embedder, tmp_path):
     data = pictures(tmp_path) if family == "vision" else prose(tmp_path, 8)

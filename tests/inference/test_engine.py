@@ -34,7 +34,7 @@ def random_weights(sharded_model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["tiny", "tiny-moe", "tiny-hybrid", "tiny-deepseek"])
+@pytest.mark.parametrize("preset", [exhaustive("tiny"), exhaustive("tiny-moe"), "tiny-hybrid", "tiny-deepseek"])
 def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_and_cache(preset, monkeypatch):
     monkeypatch.setattr(sampling, "MAX_TOP_LOGPROBS", 257)
     config = Config.load(preset, {"model.vocab_size": 257, "model.init_std": 0.15})
@@ -68,7 +68,7 @@ def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_a
         ("mistral", mesh(data=2)),
         ("mixtral", mesh(data=2, expert=2)),
         exhaustive("deepseek_v3", mesh(tensor=2)),
-        ("nemotron_h-experts", mesh(tensor=2)),
+        exhaustive("nemotron_h-experts", mesh(tensor=2)),
         exhaustive("mamba2", {}),
     ],
 )

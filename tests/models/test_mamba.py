@@ -44,7 +44,7 @@ def alone(config):
         exhaustive(MAMBA, mesh(data=2, tensor=4) | {"train.micro_batch_size": 4}),
         (MAMBA, mesh(fsdp=2, tensor=2, sequence=False) | {"train.recompute": "full"}),
         exhaustive(MAMBA, mesh(data=2, fsdp=4) | {"train.recompute": "selective", "model.mamba.chunk": 3}),
-        (HYBRID | {"model.bias": True}, mesh(data=2, fsdp=2, tensor=2, expert=4)),
+        exhaustive(HYBRID | {"model.bias": True}, mesh(data=2, fsdp=2, tensor=2, expert=4)),
     ],
     ids=lambda x: str(x.get("parallel", "")),
 )

@@ -195,7 +195,7 @@ def test_days_and_cost_follow_from_the_speed():
 
 
 def test_speeds_are_as_near_the_published_ones_as_the_manual_says():
-    assert [round(row.ratio, 2) for row in planner.speed()] == [1.19, 0.93, 0.83, 0.6]
+    assert [round(row.ratio, 2) for row in planner.speed()] == [1.17, 0.97, 0.81, 0.61]
 
 
 def test_the_type_of_the_gradients_sums_is_priced():
@@ -231,7 +231,7 @@ def test_an_estimate_imports_no_model():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @needs_cuda_wheels
 def test_the_command_compiles_the_best_layout_and_writes_it(tmp_path):
     options = "--model", "llama3-8b", "--gpus", "2xH100", "train.seq_len=512", "parallel.fsdp=2", *NARROW

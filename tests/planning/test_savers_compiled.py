@@ -48,7 +48,7 @@ def test_latent_attention_mamba_and_experts_are_fp8_too(recipe):
 @pytest.mark.parametrize(
     ("saver", "bytes_a_weight"),
     [
-        ("precision.moments=bfloat16 precision.master=remainder", 4 + 2),
+        exhaustive("precision.moments=bfloat16 precision.master=remainder", 4 + 2),
         ("offload.optimizer=true", 8),
         exhaustive("offload.activations=[inputs,projections,mixers]", 6),
     ],

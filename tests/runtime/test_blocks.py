@@ -12,7 +12,7 @@ from mxla.runtime.blocks import Block, BlockStack, Output
 from mxla.sharding.tensor import sp_shard
 from mxla.training import setup
 from mxla.training.train_step import TrainStep
-from tests.support import assert_close, mesh, small, trainer_on, uneven_batch, weights
+from tests.support import assert_close, exhaustive, mesh, small, trainer_on, uneven_batch, weights
 
 
 class Router(Block):
@@ -40,7 +40,7 @@ def with_routers(config, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"train.recompute": "full"}, {"train.scan_layers": False}], ids=str)
+@pytest.mark.parametrize("settings", [{"train.recompute": "full"}, exhaustive({"train.scan_layers": False})], ids=str)
 def test_loss_terms_statistics_and_state_do_not_depend_on_the_layout(settings, monkeypatch):
     monkeypatch.setattr(setup, "TrainStep", functools.partial(TrainStep, architecture=with_routers))
     results = []

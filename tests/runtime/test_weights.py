@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mxla
-from tests.support import GPT, assert_identical, mesh, set_weights, small, trainer_on, weights
+from tests.support import GPT, assert_identical, exhaustive, mesh, set_weights, small, trainer_on, weights
 
 ALL_AXES = mesh(data=2, fsdp=2, tensor=2)
 
@@ -85,7 +85,7 @@ def test_layers_and_fused_parts_keep_their_places_between_layouts(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tensor", [1, 2, 4])
+@pytest.mark.parametrize("tensor", [1, 2, exhaustive(4)])
 def test_padding_rows_reach_no_softmax_logits_or_checkpoint(tensor, tmp_path):
     trainer = trainer_on(small(mesh(tensor=tensor)), out=tmp_path)
     assert trainer.state.weights["head.tokens.weight"].shape[0] > 257

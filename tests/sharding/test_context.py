@@ -42,7 +42,7 @@ def on_one_device(model):
         exhaustive("gpt", {"context": 3, "fsdp": 2, "context_exchange": "all_gather"}),
         ("gpt", {"context": 4, "tensor": 2, "context_exchange": "all_to_all"}),
         exhaustive("gpt", {"context": 2, "tensor": 2, "tensor_overlap": 3}),
-        ("deepseek", {"context": 2, "tensor": 2, "expert": 4}),
+        exhaustive("deepseek", {"context": 2, "tensor": 2, "expert": 4}),
         ("mamba", {"context": 2, "tensor": 2, "fsdp": 2}),
         exhaustive("wide_convolution", {"context": 4}),
     ],

@@ -62,7 +62,7 @@ def test_gradients_do_not_depend_on_the_layout(model, layout):
     "settings",
     [
         exhaustive([mesh(tensor=8), {"model.kv_heads": 8, "train.seq_len": 24}]),
-        [mesh(data=3)],
+        exhaustive([mesh(data=3)]),
         exhaustive([mesh(data=2, fsdp=2, tensor=2)]),
         exhaustive([mesh(data=2, fsdp=2, tensor=2), {"train.micro_batch_size": 3}]),
         [mesh(data=2, tensor=2, sequence=False), {"train.seq_len": 19}],

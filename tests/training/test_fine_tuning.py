@@ -21,6 +21,7 @@ from tests.pretrained import TOKENS, assert_same_logits, logits, make, opened, r
 from tests.support import (
     assert_close,
     assert_identical,
+    exhaustive,
     logical,
     mesh,
     recorder,
@@ -83,10 +84,13 @@ def gradients_of(trainer):
 @pytest.mark.parametrize(
     ("case", "settings"),
     [
-        ("llama", {}),
+        exhaustive("llama", {}),
         ("llama-tied", mesh(data=2, tensor=2) | {"train.micro_batch_size": 1}),
         ("gpt2", mesh(fsdp=2, tensor=2) | {"train.micro_batch_size": 2, "lora.unfrozen": ["embedding", "norm"]}),
-        ("qwen3", mesh(data=2, fsdp=2) | {"train": {"recompute": "full", "scan_layers": False}, "lora.targets": "out"}),
+        exhaustive(
+            "qwen3",
+            mesh(data=2, fsdp=2) | {"train": {"recompute": "full", "scan_layers": False}, "lora.targets": "out"},
+        ),
     ],
 )
 def test_adapters_get_the_gradient_that_the_merged_weights_pass_on(case, settings, tmp_path):

@@ -54,14 +54,12 @@ def test_the_first_gradient_is_near_that_of_float32(recipe):
     assert min(found.values()) > 0.03 and max(found.values()) < 0.3, found
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "layout",
     [
         {"fsdp": 2, "tensor": 2, "data": 2, "expert": 2},
-        pytest.param(
-            {"pipeline": 2, "data": 2, "context": 2, "pipeline_schedule": "zero_bubble"}, marks=pytest.mark.exhaustive
-        ),
+        {"pipeline": 2, "data": 2, "context": 2, "pipeline_schedule": "zero_bubble"},
     ],
     ids=str,
 )
