@@ -28,7 +28,7 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "attention_query_gradients/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}],
     "attention_forward/128x128": [{"held_stages": 2}, *_grid(streamed=(64,), stages=(3, 4), held_stages=(1, 2))],
     "attention_fused_gradients/128x128": [{"lag": 0}, *_grid(order=("late", "serial"), lag=(0, 1)), *_SORTING],
-    "attention_fused_gradients/64x64": [{"order": "serial"}, *_SORTING],
+    "attention_fused_gradients/64x64": [{"order": "late"}, *_SORTING],
     "moe_gather_sum": [],
     "moe_up_projection": _GROUPED,
     "moe_product": _GROUPED,
