@@ -44,7 +44,7 @@ def against_cudnn(**sizes: int) -> Iterator[Row]:
     name = f"causal attention, {problem.batch} x {problem.length:,} tokens, heads of {problem.key_size}"
     yield Row(f"{name}, forward", "TFLOP/s", tflop / forward, peer, tflop / peer_forward, 1)
     yield Row(f"{name}, backward", "TFLOP/s", 2.5 * tflop / backward, peer, 2.5 * tflop / peer_backward, 0.95)
-    if problem.key_size == 128:  # Other heads have only the repeatable kernels.
+    if problem.key_size <= 128:  # Larger heads have only the repeatable kernels.
         theirs, ours = median_seconds(plain[1], _passes("pallas", problem, deterministic=True)[1], calls=20)
         yield Row(f"{name}, deterministic backward", "TFLOP/s", 2.5 * tflop / ours, peer, 2.5 * tflop / theirs)
 

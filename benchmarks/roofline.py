@@ -18,6 +18,11 @@ from mxla import Config
 from mxla.cluster.gpus import GPUS, Gpu
 from mxla.config.vocabulary import resolve_model_sizes
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.kernels.attention.hopper import TUNINGS
+from mxla.kernels.attention.hopper_keys import split_schedule
+from mxla.kernels.attention.hopper_tiles import TileRange
+from mxla.kernels.attention.mask import make_mask
+from mxla.kernels.hopper import Chip
 from mxla.kernels.moe.grouped import TILE
 from mxla.models.flops import flops_per_token
 from mxla.planning.aot_compile import compile_for
@@ -95,6 +100,31 @@ def report(name: str, config: Config, gpu: Gpu, top: int = 0) -> tuple[float, di
     return total.seconds * 1e3, details
 
 
+def attention_balance(batch: int, length: int, key_size: int) -> float:
+    """Returns the busiest SM's work over the mean in attention's backward kernel, for 32 heads in 8 groups on an H100.
+
+    It is the mean over 20 batches of documents whose lengths are log-normal, with a mean of 1,000 tokens.
+    """
+    tiling = TUNINGS[key_size, key_size].fused
+    assert tiling is not None
+    tokens = batch * length
+    schedule = split_schedule(heads=32, groups=8, tiles=tokens // tiling.held, chip=Chip())
+
+    @jax.jit
+    def ratio(documents_T: jax.Array) -> jax.Array:
+        mask = make_mask(1, tokens, documents_BS=documents_T[None])
+        steps_N = TileRange.of(mask.queries, tiling).steps
+        loads = schedule.deal(steps_N, tiling.sort_gain).loads(steps_N)
+        return loads.max() / loads.mean()
+
+    ratios = []
+    for seed in range(20):
+        lengths = np.random.default_rng(seed).lognormal(6.3, 1.1, 4000).astype(int) + 1
+        documents_T = np.repeat(np.arange(len(lengths)), lengths)[:tokens]
+        ratios.append(ratio(documents_T + np.arange(tokens) // length))  # A row's end also ends its document.
+    return float(np.mean(ratios))
+
+
 def against_targets(gpu: Gpu = GPUS["H100"]) -> Iterator[Row]:
     """Yields each case's time, and Llama's with scanned layers and in FP8. Only an H100 has targets."""
     is_h100 = gpu.name == "H100"
@@ -114,6 +144,10 @@ def against_targets(gpu: Gpu = GPUS["H100"]) -> Iterator[Row]:
         fp8, details = report("llama in FP8", config_of("llama", ["precision.compute=fp8"]), gpu)
         speeds = 1e3 / fp8, 1e3 / times["llama"]
         yield Row("llama in FP8, modelled", "steps/s", speeds[0], "bfloat16", speeds[1], target(1.25), details=details)
+    if is_h100:
+        for name, shape in {"Llama-3.2-1B": (4, 4096, 64), "Llama-3-8B": (1, 8192, 128)}.items():
+            balance = attention_balance(*shape)
+            yield Row(f"{name}'s attention backward, busiest SM", "x", balance, "the mean", 1, 1.12, at_most=True)
 
 
 def main() -> None:

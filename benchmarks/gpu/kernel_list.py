@@ -12,12 +12,13 @@ def _grid(**values: tuple[Any, ...]) -> list[dict[str, Any]]:
     return [dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values())]
 
 
+_SORTING = _grid(sort_gain=(1.0, 2.0))  # Tiles go out longest first whenever that balances them better, or hardly ever.
 _BANDS = _grid(band=(4, 16))
 _GROUPED = [*_BANDS, {"stages": 3}, {"stages": 2, "depth": 128}]
 _TRITON = [{"warps": 8}, {"stages": 3}, *_grid(depth=(64,), stages=(3,), warps=(4, 8))]
 
 SWEEPS: dict[str, list[dict[str, Any]]] = {
-    "attention_forward/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}],
+    "attention_forward/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}, *_SORTING],
     "attention_key_gradients/64x64": [
         *_grid(stages=(2, 4), order=("early", "late")),
         *_grid(order=("early", "serial")),
@@ -26,7 +27,8 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     ],
     "attention_query_gradients/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}],
     "attention_forward/128x128": [{"held_stages": 2}, *_grid(streamed=(64,), stages=(3, 4), held_stages=(1, 2))],
-    "attention_fused_gradients/128x128": [{"lag": 0}, *_grid(order=("late", "serial"), lag=(0, 1))],
+    "attention_fused_gradients/128x128": [{"lag": 0}, *_grid(order=("late", "serial"), lag=(0, 1)), *_SORTING],
+    "attention_fused_gradients/64x64": [{"order": "late"}, *_SORTING],
     "moe_gather_sum": [],
     "moe_up_projection": _GROUPED,
     "moe_product": _GROUPED,

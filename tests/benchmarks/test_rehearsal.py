@@ -13,13 +13,13 @@ pytestmark = pytest.mark.rehearsal
 ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".venv-image/bin/python"
 HUNG, WRONG = "kernels/mamba_states", "kernels/attention_fused_gradients/128x128"
-# A consumer that waits for a slot which nothing fills, and a gradient that lacks its scale.
+# A consumer that waits for a slot which nothing fills, and a gradient that lacks its scale for heads of 128.
 PLANTED = {
     "mxla/kernels/mamba/hopper_states.py": (
         "lambda: pl.loop(0, steps)(load)",
         "lambda: pl.loop(0, steps - (steps == 2))(load)",
     ),
-    "mxla/kernels/attention/hopper_keys.py": ("(dq_THK * scale)", "(dq_THK)"),
+    "mxla/kernels/attention/hopper_keys.py": ("(dq_THK * scale)", "(dq_THK * (1 if key_size == 128 else scale))"),
 }
 
 

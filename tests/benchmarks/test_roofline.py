@@ -55,7 +55,10 @@ def test_a_small_program_costs_what_a_count_by_hand_gives(gpu, tflops, gbps):
 @pytest.mark.parametrize(
     ("case", "overrides", "most_gb"),
     [
-        ("llama", "model.layers=2", 42.3),
+        exhaustive("gpt2", "model.layers=2", 94.0),
+        ("llama", "model.layers=2", 42.6),
+        exhaustive("llama", "precision.compute=fp8", 213.9),
+        exhaustive("llama", "train.scan_layers=true", 202.2),
         exhaustive("moe", "", 379.5),
     ],
 )
@@ -69,5 +72,4 @@ def test_a_step_moves_no_more_bytes_than_it_did(case, overrides, most_gb):
     flops = sum(row.flops for name, row in categories.items() if "matmuls" in name)
     assert 1 <= flops / (matmul_flops(config.model) * config.train.batch_size * config.train.seq_len) < 1.05
     microbatches = config.train.batch_size // config.train.micro_batch_size
-    kernels = 2 if config.model.key_dim == 128 else 3  # Only heads of 128 have a fused backward pass.
-    assert categories["attention"].count == kernels * config.model.layers * microbatches
+    assert categories["attention"].count == 2 * config.model.layers * microbatches  # The backward pass is one kernel.

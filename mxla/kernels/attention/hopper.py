@@ -49,7 +49,8 @@ TUNINGS = {
         forward=Tiling(streamed=128, stages=3, held_stages=2),
         queries=Tiling(streamed=128, stages=3, held_stages=2),
         keys=Tiling(streamed=128, stages=3, held_stages=2),
-        fused=None,
+        # Shared memory has no room for more stages or a lag, and CUDA 12 spills registers with any other order.
+        fused=Tiling(streamed=128, stages=2, order="serial"),
     ),
     (128, 128): Tuning(
         forward=Tiling(streamed=128, stages=2),

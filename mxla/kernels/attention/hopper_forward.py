@@ -30,10 +30,12 @@ Shared parts, from kernels/hopper.py:
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 From hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
-    TiledMask: each held token's interval of visible positions, and each held tile's range of streamed tiles.
-        A range has `steps` tiles from `first` on, and its `masked` sets the entries outside the intervals to `fill`.
-    TileSchedule: the persistent tile scheduler. It passes the block's counts of finished held tiles (`tiles_done`) and
-        streamed tiles (`steps_done`), which index the rings. A callback returns how many tiles it has streamed.
+    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. Its `masked` sets the entries
+        outside the held tokens' intervals of visible positions to `fill`.
+From hopper_schedule.py:
+    TileSchedule, WorkTable: the persistent tile scheduler, and its table of each block's held tiles and of the mask.
+        A callback gets the block's counts of finished held tiles (`tiles_done`) and streamed tiles (`steps_done`),
+        which index the rings. It returns how many tiles it has streamed.
 """
 
 import functools
@@ -45,7 +47,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, TiledMask, TileSchedule, Tiling
+from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
+from mxla.kernels.attention.hopper_tiles import LOG2_E, TileRange, Tiling
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile_slice
 
@@ -70,28 +73,34 @@ def forward(
     schedule = TileSchedule(heads, length // tiling.held, chip)
 
     def attention_forward(
-        q: Ref, k: Ref, v: Ref, mask: TiledMask, out: Ref, lse: Ref,
+        q: Ref, k: Ref, v: Ref, work: WorkTable, out: Ref, lse: Ref,
         query_ring: Ring, key_ring: Ring, value_ring: Ring, staging: Ref, turns: Ref,
     ) -> None:  # fmt: skip
-        def load(head: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def load(head: Array, tile: Array, key_tiles: TileRange, tiles_done: Array, steps_done: Array) -> Array:
             """The producer's work for one tile of queries: load it, then each tile of keys and values that it sees."""
-            key_tiles = mask.tile_range(tile)
             group = hopper.quotient(head, heads // groups)
             rows = tile_slice(tile, tiling.held)
-            query_ring.fill(tiles_done, q.at[rows, head], *mask.intervals(rows))
+            query_ring.fill(tiles_done, q.at[rows, head], *work.intervals(rows))
 
-            @pl.loop(0, key_tiles.steps)
+            def fill(ring: Ring, source: Ref, step: Array) -> None:
+                ring.fill(steps_done + step, source.at[tile_slice(key_tiles.first + step, tiling.streamed), group])
+
+            # The keys go a step ahead, as they are used. Otherwise they would wait for a slot of values to come free.
+            fill(key_ring, k, jnp.int32(0))
+
+            @pl.loop(1, key_tiles.steps)
             def _(step: Array) -> None:
-                columns = tile_slice(key_tiles.first + step, tiling.streamed)
-                key_ring.fill(steps_done + step, k.at[columns, group])
-                value_ring.fill(steps_done + step, v.at[columns, group])
+                fill(key_ring, k, step)
+                fill(value_ring, v, step - 1)
 
+            fill(value_ring, v, key_tiles.steps - 1)
             return key_tiles.steps
 
-        def compute(warpgroup: Array, head: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def compute(
+            warpgroup: Array, head: Array, tile: Array, key_tiles: TileRange, tiles_done: Array, steps_done: Array
+        ) -> Array:
             """A consumer's work for its 64 rows of one tile of queries: an online softmax over the streamed tiles."""
             rows = tile_slice(tile * consumers + warpgroup, ROWS)
-            key_tiles = mask.tile_range(tile)
             # This consumer's rows of the held tile. `intervals` are the starts and stops of their visible keys.
             q_RK, *intervals = (x.at[tile_slice(warpgroup, ROWS)] for x in query_ring.wait(tiles_done))
 
@@ -167,10 +176,10 @@ def forward(
         def consume(warpgroup: Array) -> None:
             """Runs a consumer's tiles. The last consumer gives the first turn, and the first takes back the last."""
             pl.when(warpgroup == consumers - 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-            schedule.run(functools.partial(compute, warpgroup))
+            work.run(functools.partial(compute, warpgroup))
             pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
 
-        hopper.specialize(consumers, (query_ring, key_ring, value_ring), lambda: schedule.run(load), consume)
+        hopper.specialize(consumers, (query_ring, key_ring, value_ring), lambda: work.run(load), consume)
 
     return hopper.launch(
         chip,
@@ -189,4 +198,4 @@ def forward(
             plgpu.SMEM((consumers, ROWS, value_size), dtype),  # staging, for the output.
             plgpu.Barrier(num_barriers=consumers),  # turns: the ping-pong barrier of each consumer.
         ),
-    )(q_THK, k_TGK, v_TGV, TiledMask.of(visible, tiling))
+    )(q_THK, k_TGK, v_TGV, schedule.table(visible, tiling))

@@ -41,11 +41,13 @@ Shared parts, from kernels/hopper.py:
 From hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
         Its `order` trades the overlap of a step's matmuls for registers, and a `lag` of 1 delays dq by one step.
-    TiledMask: each held token's interval of visible positions, and each held tile's range of streamed tiles.
-        A range has `steps` tiles from `first` on, and its `masked` sets the entries outside the intervals to `fill`.
-    TileSchedule: the persistent tile scheduler. It passes the block's counts of finished held tiles (`tiles_done`) and
-        streamed tiles (`steps_done`), which index the rings. A callback returns how many tiles it has streamed.
+    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. Its `masked` sets the entries
+        outside the held tokens' intervals of visible positions to `fill`.
     Saved: what the backward pass reads, which is q, k, v, do, lse (in base 2) and delta.
+From hopper_schedule.py:
+    TileSchedule, WorkTable: the persistent tile scheduler, and its table of each block's held tiles and of the mask.
+        A callback gets the block's counts of finished held tiles (`tiles_done`) and streamed tiles (`steps_done`),
+        which index the rings. It returns how many tiles it has streamed.
 """
 
 import functools
@@ -58,7 +60,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, TiledMask, TileSchedule, Tiling
+from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
+from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, TileRange, Tiling
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, tile_slice
 
@@ -99,12 +102,27 @@ class _DsExchange(NamedTuple):
     def add_half(
         self, chip: Chip, steps_done: Array, warpgroup: Array, keys: Ref, dq: Ref, tile: Array, head: Array
     ) -> None:
-        """Computes this consumer's half of the columns of a 64 x 128 tile of dq, and adds it to `dq`."""
+        """Computes this consumer's 64 x 64 half of the streamed `tile`'s dq, and adds it to `dq`."""
         ds = self.ds_NRC.at[self.slot(steps_done)]
         half = tile_slice(warpgroup, ROWS)
-        dq_RR = hopper.product(chip, ds.transpose((1, 0)), keys.at[:, half])
-        target = dq.at[tile_slice(tile, ROWS), head, half]
+        if keys.shape[1] == ROWS:  # The tile has 128 queries of 64 channels, and the consumers split the queries.
+            dq_RR = hopper.product(chip, ds.at[:, half].transpose((1, 0)), keys)
+            target = dq.at[tile_slice(2 * tile + warpgroup, ROWS), head]
+        else:  # It has 64 queries of 128 channels, and they split the channels.
+            dq_RR = hopper.product(chip, ds.transpose((1, 0)), keys.at[:, half])
+            target = dq.at[tile_slice(tile, ROWS), head, half]
         hopper.store(dq_RR, self.staging.at[warpgroup], target, add=not chip.interpreted)
+
+
+def split_schedule(heads: int, groups: int, tiles: int, chip: Chip) -> TileSchedule:
+    """Returns the schedule of `tiles` held tiles whose `heads` are head splits, for `groups` key/value heads.
+
+    It has the fewest splits that keep the SMs 90% busy, or else those that keep them busiest.
+    """
+    schedules = [
+        TileSchedule(splits, tiles, chip) for splits in range(groups, heads + 1, groups) if heads % splits == 0
+    ]
+    return max(schedules, key=lambda schedule: min(schedule.occupancy, 0.9))
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "tiling", "chip", "with_queries"))
@@ -114,25 +132,20 @@ def key_gradients(
     """Returns dq [T, H, K] if `with_queries` asks for it, dk [T, G, K] and dv [T, G, V].
 
     `visible_queries` has the interval of queries that see each key, and `scale` is the softmax scale. `with_queries`
-    needs two consumers, streamed tiles of 64 queries and a key size of 128, which each `fused` entry of `TUNINGS` in
-    `attention/hopper.py` must respect. T must be a multiple of both tile sizes.
+    needs two consumers, and streamed tiles of 64 queries with a key size of 128 or of 128 queries with a key size of
+    64. T must be a multiple of the streamed tile and of two held tiles.
     """
     length, heads, key_size = saved.q_THK.shape
     _, groups, value_size = saved.v_TGV.shape  # A group is one key/value head with its query heads.
     dtype = saved.q_THK.dtype
     consumers = tiling.consumers
     tiles = length // tiling.held
-    # Takes the fewest head splits that keep the SMs 90% busy, or else those that keep them busiest.
-    # The schedule's `heads` are these splits.
-    schedules = [
-        TileSchedule(splits, tiles, chip) for splits in range(groups, heads + 1, groups) if heads % splits == 0
-    ]
-    schedule = max(schedules, key=lambda schedule: min(schedule.occupancy, 0.9))
+    schedule = split_schedule(heads, groups, tiles, chip)
     heads_per_split = heads // schedule.heads
     scores_shape = (ROWS, tiling.streamed)
 
     def attention_key_gradients(
-        saved: Saved, mask: TiledMask, dk: Ref, dv: Ref, kv_ring: Ring, query_ring: Ring, exchange: _DsExchange | None
+        saved: Saved, work: WorkTable, dk: Ref, dv: Ref, kv_ring: Ring, query_ring: Ring, exchange: _DsExchange | None
     ) -> None:
         """The kernel's body. Its arguments are the two inputs, the two outputs, and then shared memory."""
 
@@ -142,12 +155,11 @@ def key_gradients(
             head = split * heads_per_split + hopper.remainder(index, heads_per_split)
             return tile_in_range, head
 
-        def load(split: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def load(split: Array, tile: Array, query_tiles: TileRange, tiles_done: Array, steps_done: Array) -> Array:
             """The producer's work for one tile of keys: load it, then each head's tiles of queries that see it."""
-            query_tiles = mask.tile_range(tile)
             group = hopper.quotient(split, schedule.heads // groups)
             rows = tile_slice(tile, tiling.held)
-            kv_ring.fill(tiles_done, saved.k_TGK.at[rows, group], saved.v_TGV.at[rows, group], *mask.intervals(rows))
+            kv_ring.fill(tiles_done, saved.k_TGK.at[rows, group], saved.v_TGV.at[rows, group], *work.intervals(rows))
 
             @pl.loop(0, query_tiles.steps * heads_per_split)
             def _(index: Array) -> None:
@@ -159,9 +171,10 @@ def key_gradients(
 
             return query_tiles.steps * heads_per_split
 
-        def compute(warpgroup: Array, split: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def compute(
+            warpgroup: Array, split: Array, tile: Array, query_tiles: TileRange, tiles_done: Array, steps_done: Array
+        ) -> Array:
             """A consumer's work for its 64 rows of one tile of keys: sum dk and dv over the streamed tiles."""
-            query_tiles = mask.tile_range(tile)
             steps = query_tiles.steps * heads_per_split
             kv_ring.wait(tiles_done)
 
@@ -233,17 +246,18 @@ def key_gradients(
             if exchange is not None and tiling.lag:
                 exchange.wait(steps_done + steps - 1)
                 add_query_gradient(exchange, steps - 1)
-            rows = tile_slice(tile * consumers + my_warpgroup(steps), ROWS)
+            out_split, out_tile = work.reload(tiles_done, steps)
+            rows = tile_slice(out_tile * consumers + my_warpgroup(steps), ROWS)
             k_RK, v_RV, *_ = my_tiles(steps)
             # The results go out through the held tile's shared memory.
-            hopper.store(dv_RV, staging=v_RV, target=dv.at[rows, split])
+            hopper.store(dv_RV, staging=v_RV, target=dv.at[rows, out_split])
             # The other consumer may still be reading these keys for dq, so the values' buffer serves twice.
-            hopper.store(dk_RK * scale, staging=k_RK if exchange is None else v_RV, target=dk.at[rows, split])
+            hopper.store(dk_RK * scale, staging=k_RK if exchange is None else v_RV, target=dk.at[rows, out_split])
             hopper.finish_stores()
             kv_ring.release(tiles_done)
             return steps
 
-        schedule.run_specialized(consumers, (kv_ring, query_ring), load, compute)
+        work.run_specialized(consumers, (kv_ring, query_ring), load, compute)
 
     if with_queries:
         # The interpreter cannot add to global memory: there each tile of keys writes its own share.
@@ -263,7 +277,7 @@ def key_gradients(
             tiling.streamed_ring(dtype, key_size, value_size, vectors=2),
             _DsExchange.of(tiling, dtype) if with_queries else None,
         ),
-    )(saved, TiledMask.of(visible_queries, tiling))
+    )(saved, schedule.table(visible_queries, tiling))
     dk_TGK, dv_TGV = (x.reshape(length, groups, -1, x.shape[-1]).sum(axis=2) for x in partial_sums)
     if not with_queries:
         return None, dk_TGK, dv_TGV

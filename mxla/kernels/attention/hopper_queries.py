@@ -32,11 +32,13 @@ Shared parts, from kernels/hopper.py:
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 From hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
-    TiledMask: each held token's interval of visible positions, and each held tile's range of streamed tiles.
-        A range has `steps` tiles from `first` on, and its `masked` sets the entries outside the intervals to `fill`.
-    TileSchedule: the persistent tile scheduler. It passes the block's counts of finished held tiles (`tiles_done`) and
-        streamed tiles (`steps_done`), which index the rings. A callback returns how many tiles it has streamed.
+    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. Its `masked` sets the entries
+        outside the held tokens' intervals of visible positions to `fill`.
     Saved: what the backward pass reads, which is q, k, v, do, lse (in base 2) and delta.
+From hopper_schedule.py:
+    TileSchedule, WorkTable: the persistent tile scheduler, and its table of each block's held tiles and of the mask.
+        A callback gets the block's counts of finished held tiles (`tiles_done`) and streamed tiles (`steps_done`),
+        which index the rings. It returns how many tiles it has streamed.
 """
 
 import functools
@@ -47,7 +49,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, TiledMask, TileSchedule, Tiling
+from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
+from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, TileRange, Tiling
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile_slice
 
@@ -66,13 +69,12 @@ def query_gradients(saved: Saved, visible_keys: Intervals, *, scale: float, tili
     schedule = TileSchedule(heads, length // tiling.held, chip)
     scores_shape = (ROWS, tiling.streamed)
 
-    def attention_query_gradients(saved: Saved, mask: TiledMask, dq: Ref, query_ring: Ring, kv_ring: Ring) -> None:
-        def load(head: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+    def attention_query_gradients(saved: Saved, work: WorkTable, dq: Ref, query_ring: Ring, kv_ring: Ring) -> None:
+        def load(head: Array, tile: Array, key_tiles: TileRange, tiles_done: Array, steps_done: Array) -> Array:
             """The producer's work for one tile of queries: load it, then each tile of keys and values that it sees."""
-            key_tiles = mask.tile_range(tile)
             group = hopper.quotient(head, heads // groups)  # This query head's key/value head.
             rows = tile_slice(tile, tiling.held)
-            query_ring.fill(tiles_done, saved.q_THK.at[rows, head], saved.do_THV.at[rows, head], *mask.intervals(rows))
+            query_ring.fill(tiles_done, saved.q_THK.at[rows, head], saved.do_THV.at[rows, head], *work.intervals(rows))
 
             @pl.loop(0, key_tiles.steps)
             def _(step: Array) -> None:
@@ -81,10 +83,11 @@ def query_gradients(saved: Saved, visible_keys: Intervals, *, scale: float, tili
 
             return key_tiles.steps
 
-        def compute(warpgroup: Array, head: Array, tile: Array, tiles_done: Array, steps_done: Array) -> Array:
+        def compute(
+            warpgroup: Array, head: Array, tile: Array, key_tiles: TileRange, tiles_done: Array, steps_done: Array
+        ) -> Array:
             """A consumer's work for its 64 rows of one tile of queries: sum ds @ k over the streamed tiles."""
             rows = tile_slice(tile * consumers + warpgroup, ROWS)
-            key_tiles = mask.tile_range(tile)
             lse_R, delta_R = (hopper.load_rows(x.at[head, rows]) for x in (saved.lse_HT, saved.delta_HT))
             # This consumer's rows of the held tile. `intervals` are the starts and stops of their visible keys.
             q_RK, do_RV, *intervals = (x.at[tile_slice(warpgroup, ROWS)] for x in query_ring.wait(tiles_done))
@@ -107,13 +110,15 @@ def query_gradients(saved: Saved, visible_keys: Intervals, *, scale: float, tili
                 return dq_RK
 
             dq_RK = lax.fori_loop(0, key_tiles.steps, next_step, hopper.zeros(columns=key_size))
+            head, tile = work.reload(tiles_done, key_tiles.steps)
+            rows = tile_slice(tile * consumers + warpgroup, ROWS)
             # q is no longer needed, so dq goes out through its shared memory.
             hopper.store(dq_RK * scale, staging=q_RK, target=dq.at[rows, head])
             hopper.finish_stores()
             query_ring.release(tiles_done)
             return key_tiles.steps
 
-        schedule.run_specialized(consumers, (query_ring, kv_ring), load, compute)
+        work.run_specialized(consumers, (query_ring, kv_ring), load, compute)
 
     return hopper.launch(
         chip,
@@ -127,4 +132,4 @@ def query_gradients(saved: Saved, visible_keys: Intervals, *, scale: float, tili
             # kv_ring: k and v.
             tiling.streamed_ring(dtype, key_size, value_size),
         ),
-    )(saved, TiledMask.of(visible_keys, tiling))
+    )(saved, schedule.table(visible_keys, tiling))

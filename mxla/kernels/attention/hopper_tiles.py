@@ -1,4 +1,4 @@
-"""How the Hopper attention kernels cut their work into tiles and share it among the SMs.
+"""How the Hopper attention kernels cut their work into tiles, and mask them.
 
 The kernels are FlashAttention-style, and written in Pallas, JAX's counterpart of Triton. They see a batch as one long
 sequence of T tokens. The mask is one interval start <= p < stop for each token: the keys that a query sees, or the
@@ -17,13 +17,12 @@ Shared parts, from kernels/hopper.py:
     Ring: a TMA pipeline of shared-memory stages (slots), like CUTLASS's PipelineTmaAsync.
     ROWS: the 64 rows of one wgmma, which one consumer warpgroup computes.
     load_rows, by_row: load a vector that has one value for each row of a tile, and broadcast it over the tile.
-    Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
+    Ref: a pointer to global or shared memory.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -34,10 +33,7 @@ from jax.typing import DTypeLike
 
 from mxla.kernels import hopper
 from mxla.kernels.attention.mask import Intervals
-from mxla.kernels.hopper import ROWS, Chip, Ref, Ring
-
-# Takes (head, held tile, tiles done, steps done), and returns the number of tiles that it has streamed.
-type TileWork = Callable[[Array, Array, Array, Array], Array]
+from mxla.kernels.hopper import ROWS, Ref, Ring
 
 LOG2_E = math.log2(math.e)
 
@@ -67,6 +63,9 @@ class Tiling:
     # than the one before.
     order: Literal["early", "late", "serial"] = "late"
     lag: int = 0  # For the dk and dv kernel only, if it also sums dq: with 1, a step's dq is added one step later.
+    # The held tiles go out longest first if that shortens the busiest SM's work by this factor. The margin is for the
+    # L2 hits that are lost when neighbouring tiles no longer run together.
+    sort_gain: float = 1.08
 
     @property
     def held(self) -> int:
@@ -86,35 +85,6 @@ class Tiling:
         return Ring.of(*matrices, *float_vectors, stages=self.stages, consumers=self.consumers)
 
 
-class TiledMask(NamedTuple):
-    """The mask as a kernel reads it: each token's interval, and the streamed tiles that each held tile needs."""
-
-    start_T: Ref
-    stop_T: Ref
-    table_N4: Ref  # For each held tile, the fields of `TileRange`.
-
-    @classmethod
-    def of(cls, intervals: Intervals, tiling: Tiling) -> "TiledMask":
-        """Works out each held tile's TileRange in XLA, before the kernel runs."""
-        start_NR, stop_NR = (x.reshape(-1, tiling.held) for x in intervals)
-        size = tiling.streamed
-        # Every tile takes at least one step, also when it is all padding.
-        first_N = jnp.minimum(start_NR.min(1) // size, intervals.start.size // size - 1)
-        steps_N = jnp.maximum(pl.cdiv(stop_NR.max(1), size) - first_N, 1)
-        unmasked_start_N = pl.cdiv(start_NR.max(1), size)
-        unmasked_stop_N = stop_NR.min(1) // size
-        table_N4 = jnp.stack([first_N, steps_N, unmasked_start_N, unmasked_stop_N], axis=1)
-        return cls(intervals.start, intervals.stop, table_N4)
-
-    def tile_range(self, tile: Array) -> "TileRange":
-        """Returns the streamed tiles that this held tile needs."""
-        return TileRange(*(self.table_N4[tile, field] for field in range(4)))
-
-    def intervals(self, rows: pl.Slice) -> tuple[Ref, Ref]:
-        """Returns the starts and the stops of these held tokens' intervals."""
-        return self.start_T.at[rows], self.stop_T.at[rows]
-
-
 class TileRange(NamedTuple):
     """The run of streamed tiles that one held tile needs."""
 
@@ -122,6 +92,16 @@ class TileRange(NamedTuple):
     steps: Array  # How many, from the first on.
     unmasked_start: Array  # The tiles from here to `unmasked_stop` lie within every row's interval.
     unmasked_stop: Array
+
+    @classmethod
+    def of(cls, intervals: Intervals, tiling: Tiling) -> "TileRange":
+        """Returns the ranges of all held tiles, as fields of the shape [N]. It runs in XLA, before the kernel."""
+        start_NR, stop_NR = (x.reshape(-1, tiling.held) for x in intervals)
+        size = tiling.streamed
+        # Every tile takes at least one step, also when it is all padding.
+        first_N = jnp.minimum(start_NR.min(1) // size, intervals.start.size // size - 1)
+        steps_N = jnp.maximum(pl.cdiv(stop_NR.max(1), size) - first_N, 1)
+        return cls(first_N, steps_N, pl.cdiv(start_NR.max(1), size), stop_NR.min(1) // size)
 
     def masked(self, x_RC: Array, step: Array, intervals: Sequence[Ref], *, fill: float) -> Array:
         """Replaces by `fill` the entries of this step's tile that lie outside their row's interval.
@@ -142,58 +122,3 @@ class TileRange(NamedTuple):
             return jnp.where(offset_RC.astype(jnp.uint32) < width_RC, x_RC, fill)
 
         return lax.cond((tile < self.unmasked_start) | (tile >= self.unmasked_stop), apply, lambda: x_RC)
-
-
-@dataclasses.dataclass(frozen=True)
-class TileSchedule:
-    """Deals (head, held tile) work to persistent thread blocks, of which there is at most one per SM.
-
-    The work goes out in pairs: the n-th tile from the sequence's end, and the n-th from its start. Under a causal mask
-    all pairs cost the same, and neighbouring blocks share a head's keys in L2.
-    """
-
-    heads: int
-    tiles: int  # Held tiles in the sequence: an even number.
-    chip: Chip
-
-    @property
-    def pairs(self) -> int:
-        return self.heads * self.tiles // 2
-
-    @property
-    def blocks(self) -> int:
-        return min(self.pairs, self.chip.multiprocessors)
-
-    @property
-    def occupancy(self) -> float:
-        """The fraction of the SMs' time that has work."""
-        rounds = -(-self.pairs // self.blocks)
-        return self.pairs / (rounds * self.chip.multiprocessors)
-
-    def run(self, work: TileWork) -> None:
-        """Calls `work(head, tile, tiles done, steps done)` on each of this block's held tiles.
-
-        `work` returns how many tiles it has streamed, and "steps done" is the sum of those so far.
-        """
-        block = lax.axis_index("block")
-
-        def body(tiles_done: Array, steps: Array) -> Array:
-            pair = block + (tiles_done >> 1) * self.blocks
-            head = hopper.quotient(pair, self.tiles // 2)
-            early = hopper.remainder(pair, self.tiles // 2)
-            tile = jnp.where(tiles_done & 1 == 1, early, self.tiles - 1 - early)
-            return steps + work(head, tile, tiles_done, steps)
-
-        rounds = hopper.quotient(self.pairs - block + self.blocks - 1, self.blocks)
-        lax.fori_loop(0, 2 * rounds, body, jnp.int32(0))
-
-    def run_specialized(
-        self, consumers: int, rings: Sequence[Ring], load: TileWork, compute: Callable[..., Array]
-    ) -> None:
-        """Runs the schedule with `load` in the producer warpgroup, and with `compute` in each consumer.
-
-        `compute` gets the consumer's number as its first argument.
-        """
-        hopper.specialize(
-            consumers, rings, lambda: self.run(load), lambda warpgroup: self.run(functools.partial(compute, warpgroup))
-        )
