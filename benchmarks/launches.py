@@ -27,6 +27,8 @@ _ATTENTION_MATMULS = {
     "attention_key_gradients": (2, 2),
     "attention_query_gradients": (2, 1),
 }
+# The category of a fusion's Pallas kernels, by the first word of their names.
+_FUSION_KERNELS = {"norm": "norms and residuals", "qknorm": "qkv split and rotary", "loss": "loss"}
 _NO_KERNEL = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("after-all", "opt-barrier", "add-dependency"),
@@ -40,11 +42,11 @@ _OPERATIONS = {"tanh": 16, "log": 16, "exponential": 6, "divide": 6, "sqrt": 6, 
 # A fusion has the first category whose source files any of its large instructions comes from.
 _SOURCES = {
     "optimizer": ("training/optim/", "optax/"),
-    "loss": ("layers/vocabulary.py",),
-    "activation": ("layers/mlp.py",),
-    "qkv split and rotary": ("layers/rotary.py", "layers/attention.py"),
+    "loss": ("layers/vocabulary.py", "fusions/loss"),
+    "activation": ("kernels/activations.py", "fusions/mlp.py"),
+    "qkv split and rotary": ("layers/rotary.py", "layers/attention.py", "kernels/rope.py", "fusions/qk_norm"),
     "routing": ("layers/router.py", "layers/moe.py", "sharding/experts.py", "token_dispatcher.py", "kernels/moe/"),
-    "norms and residuals": ("layers/norms.py", "layers/residual.py"),
+    "norms and residuals": ("fusions/norm", "layers/residual.py"),
     "around attention": ("kernels/attention/",),
     "weight casts and gradient sums": ("mxla/runtime/",),
     "biases and FP8 casts": ("layers/linear.py", "kernels/fp8/"),
@@ -118,6 +120,8 @@ class Step:
         moved = _bytes([*operands, *instruction.results])
         if "__cublas" in instruction.text:
             return self._cublas(instruction, computation)
+        if flops := hlo.dense_mlp_flops(instruction, computation):
+            return self._on_tensor_cores("matmuls with an activation", moved, flops, rates.GROUPED_MATMUL)
         if instruction.opcode == "custom-call":
             return self._pallas(instruction, operands)
         if instruction.opcode == "sort":
@@ -167,7 +171,7 @@ class Step:
             left, right = (array for array in operands if array.dtype.startswith("f8"))
             flops = 2 * math.prod(left.shape) * right.shape[-2]
             return self._on_tensor_cores("FP8 kernel's matmuls", moved, flops, rates.GROUPED_MATMUL * rates.FP8_SPEEDUP)
-        return _Cost(f"{name}, by its bytes alone", moved)
+        return _Cost(_FUSION_KERNELS.get(name.partition("_")[0], f"{name}, by its bytes alone"), moved)
 
     def _fusion(self, body: Computation) -> _Cost:
         operations = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.gpu import tests_job
 from benchmarks.gpu.jobs import Job, Results
-from benchmarks.gpu.kernel_list import SWEEPS
+from benchmarks.gpu.kernel_list import SWEEPS, is_triton
 from benchmarks.gpu.machine import Machine
 from benchmarks.step_sizes import SIZES
 
@@ -29,7 +29,7 @@ def jobs(here: Machine, tests: Sequence[str]) -> list[Job]:
 def kernel_job(name: str, kernel: str, parameters: dict[str, Any] | None = None) -> Job:
     arguments = {"name": kernel, "parameters": parameters}
     environment = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}  # The reference needs no speed.
-    gpu = "ampere" if kernel.startswith("ampere_") else "hopper"
+    gpu = "ampere" if is_triton(kernel) else "hopper"
     return Job(name, "benchmarks.gpu.kernel_jobs:pallas", arguments, gib=5, gpu=gpu, environment=environment)
 
 

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from benchmarks.gpu import fusion_cases
+from benchmarks.gpu.case import Case, normal
 from mxla.kernels.attention import reference as attention_reference
 from mxla.kernels.attention.hopper import tuning_of
 from mxla.kernels.attention.hopper_forward import forward
@@ -31,13 +32,6 @@ from mxla.kernels.paged import reference as paged_reference
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages
 
 
-class Case(NamedTuple):
-    run: Callable[..., Any]  # Launches the kernel on the inputs.
-    draw: Callable[[], tuple[tuple, Any]]  # Gives the inputs, and the results that are wanted.
-    flops: float = 0
-    bytes: float = 0  # Of a kernel that waits for memory.
-
-
 def build(name: str, chip: Chip, *, toy: bool) -> Case:
     """By a name of `kernel_list.SWEEPS`. The sizes are a real model's, or with `toy` about the least possible."""
     kernel, _, variant = name.partition("/")
@@ -45,16 +39,12 @@ def build(name: str, chip: Chip, *, toy: bool) -> Case:
     sizes = tuple(map(int, variant.split("x"))) if variant else ()
     builders = {"attention": _attention, "moe": _experts, "mamba": _scan, "fp8": _fp8, "paged": _paged}
     builders["ampere"] = functools.partial(_experts, on_ampere=True)
+    builders |= {"norm": fusion_cases.norm, "qknorm": fusion_cases.qk_norm, "loss": fusion_cases.loss}
     return builders[operation](which, sizes, chip, toy)
 
 
 def _einsum(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *(x.astype(jnp.float32) for x in operands), precision="highest")
-
-
-def _normal(*shapes: tuple[int, ...]) -> list[Array]:
-    keys = jax.random.split(jax.random.key(0, impl="rbg"), len(shapes))
-    return [jax.random.normal(key, shape, jnp.bfloat16) for key, shape in zip(keys, shapes, strict=True)]
 
 
 def _attention(which: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
@@ -80,7 +70,7 @@ def _attention(which: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Cas
     def draw() -> tuple[tuple, Any]:
         mask = make_mask(batch, length, documents_BS=documents)
         widths = (heads, key_size), (groups, key_size), (groups, value_size), (heads, value_size)
-        q, k, v, do = _normal(*((batch, length, *width) for width in widths))
+        q, k, v, do = normal(*((batch, length, *width) for width in widths))
         out, lse, dq, dk, dv = (x.reshape(-1, *x.shape[2:]) for x in _exact_attention(q, k, v, do, mask, scale))
         q, k, v, do = (x.reshape(-1, *x.shape[2:]) for x in (q, k, v, do))
         saved = Saved(q, k, v, do, lse.T * LOG2_E, (out * do).sum(axis=-1).T)
@@ -146,7 +136,7 @@ def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere
 
     @jax.jit
     def draw() -> tuple[tuple, Any]:
-        x, gates, up, w_up, w_down = _normal(*shapes.values())
+        x, gates, up, w_up, w_down = normal(*shapes.values())
         work, w_up = ExpertRows(x, gates.astype(jnp.float32), jnp.asarray(edges)), w_up * width**-0.5
         if which == "gather_sum":
             index = jax.random.randint(jax.random.key(1), (rows // 4, 4), -rows // 16, rows)
@@ -199,7 +189,7 @@ def _scan(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
     @jax.jit
     def draw() -> tuple[tuple, Any]:
         shapes = [(length, groups, size)] * 2 + [(length, heads, CHANNELS)] * 2 + [(chunks, heads, CHANNELS, size)]
-        q, k, v, dy, states = _normal(*shapes)
+        q, k, v, dy, states = normal(*shapes)
         edge_HT, steps_HT = jax.random.uniform(jax.random.key(1), (2, heads, length))
         if which == "states":
             across_HC = steps_HT[:, :chunks]
@@ -229,7 +219,7 @@ def _fp8(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
 
     @jax.jit
     def draw() -> tuple[tuple, Any]:
-        x, w, dy = _normal((rows, width), (experts, hidden, width), (rows, hidden))
+        x, w, dy = normal((rows, width), (experts, hidden, width), (rows, hidden))
         if name == "by_rows":
             operands = by_block(x, E4M3), by_block(w, E4M3, square=True)
         else:
@@ -250,7 +240,7 @@ def _paged(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
 
     @jax.jit
     def draw() -> tuple[tuple, Any]:
-        q, *caches = _normal((rows, 1, heads, sizes[0]), *((rows * columns, groups, PAGE, size) for size in sizes))
+        q, *caches = normal((rows, 1, heads, sizes[0]), *((rows * columns, groups, PAGE, size) for size in sizes))
         table_BP = np.random.default_rng(0).permutation(rows * columns).reshape(rows, columns)
         pages = Pages(*caches)
         stop_B1 = lengths[:, None]

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from benchmarks.gpu import gate, kernel_cases, worker
+from benchmarks.gpu.kernel_list import is_triton
 from benchmarks.measure import median_seconds
 from mxla.cluster.devices import find_devices
 from mxla.kernels.attention import backends
@@ -35,8 +36,8 @@ def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[d
     with gate.ptxas_reports() as reports:
         programs = [lowered.compile()]
     faults = [fault for report in reports for fault in report.faults]
-    is_triton = target.gpu and name.startswith("ampere_")
-    if is_triton and gate.triton_spills(lowered):
+    by_triton = target.gpu and is_triton(name)
+    if by_triton and gate.triton_spills(lowered):
         faults.append(f"{name} spills registers")
     if faults and parameters:
         raise worker.Skipped(f"it fails the gate with this compiler ({faults[0]})")
@@ -53,7 +54,7 @@ def pallas(name: str, parameters: Mapping[str, Any] | None = None) -> Iterator[d
         "seconds": seconds,
         **rate,
         "faults": faults,
-        "gated": bool(reports) or is_triton,
+        "gated": bool(reports) or by_triton,
     }
     yield row | ({"gain": others[0] / seconds} if others else {})
 

@@ -50,8 +50,18 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "attention_key_gradients/192x128": [{"stages": 3}],
     "attention_query_gradients/192x128": [{"stages": 2}],
     "paged_attention/576": [],
+    "norm_forward": _grid(elements=(1024, 4096)),
+    "norm_gradients": [*_grid(elements=(1024, 4096)), *_grid(warps_per_sm=(8, 32))],
+    "qknorm_forward": _grid(elements=(512, 2048)),
+    "qknorm_gradients": _grid(elements=(512, 2048)),
+    "loss_cross_entropy": [{"columns": 8192}, {"columns": 8192, "warps": 16}, {"columns": 4096, "warps": 8}],
     "ampere_up_projection": _TRITON,
     "ampere_product": _TRITON,
     "ampere_hidden_gradients": [{"stages": 3}, {"depth": 64, "stages": 3}],
     "ampere_weight_gradients": _TRITON,
 }
+
+
+def is_triton(name: str) -> bool:
+    """Whether the kernel is written for Pallas's Triton backend, and so runs on every NVIDIA GPU from Ampere on."""
+    return name.startswith(("ampere_", "norm_", "qknorm_", "loss_"))

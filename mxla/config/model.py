@@ -50,7 +50,7 @@ _ATTENTION_SETTINGS = (
     "latent",
 )
 _MLP_SETTINGS = ("mlp_width", "activation", "mlp_bias")
-# Each choice of `activation` needs an entry in `ACTIVATIONS` in `layers/mlp.py`. It must also be in the experts' tables
+# Each choice of `activation` needs an entry in `kernels/activations.py`. It must also be in the experts' tables
 # (`rows.py` and `reference.py` in `kernels/moe`), or else be listed here.
 _DENSE_ONLY_ACTIVATIONS = ("geglu_tanh", "quick_gelu", "relu")
 _DECODER_ONLY_SETTINGS = ("pattern", "attention_ratio", "mlp_ratio", "latent", "mtp_layers")

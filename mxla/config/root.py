@@ -17,7 +17,10 @@ from typing import Annotated, Any, NamedTuple, Self
 import pydantic
 import yaml
 
+from mxla.config.blocks.attention import AttentionSpec
+from mxla.config.blocks.encoder import encoder_spec
 from mxla.config.blocks.layers import distinct_specs
+from mxla.config.blocks.mlp import MlpSpec
 from mxla.config.families import FAMILY_NAMES
 from mxla.config.machine import ClusterConfig, KernelsConfig, ParallelConfig
 from mxla.config.model import ModelConfig
@@ -76,17 +79,23 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _fits_blocks(self) -> Self:
-        """Refuses parallelism and kernels for a kind of block (MoE, Mamba or attention) that the model lacks."""
+        """Refuses parallelism and kernels for a kind of block (such as MoE or Mamba) that the model lacks."""
         has_experts = bool(self.model.moe)
         kernels = {spec.kernel for spec in distinct_specs(self.model)}
         has_mamba = "mamba" in kernels
         has_attention = "attention" in kernels
+        encoder = encoder_spec(self.model)
+        specs = [*distinct_specs(self.model), *(encoder.blocks if encoder else ())]
+        has_mlp = any(isinstance(spec, MlpSpec) for spec in specs)
+        has_qk_norm = any(isinstance(spec, AttentionSpec) and spec.qk_norm for spec in specs)
         expert_settings = ["expert", "expert_tensor", "dispatcher", "expert_buffer"]
         requirements = [
             _Requirement("parallel", expert_settings, has_experts, "model.moe.experts"),
             _Requirement("kernels", ["moe"], has_experts, "model.moe.experts"),
             _Requirement("kernels", ["mamba"], has_mamba, "an M in model.pattern"),
             _Requirement("kernels", ["attention"], has_attention, "a * in model.pattern"),
+            _Requirement("kernels", ["mlp"], has_mlp, "a dense MLP"),
+            _Requirement("kernels", ["qk_norm"], has_qk_norm, "model.qk_norm in multi-head or grouped-query attention"),
             _Requirement("parallel", ["context_exchange"], has_attention, "a * in model.pattern"),
         ]
         self._refuse_unmet(requirements, remedy="set that too, or reset")

@@ -24,7 +24,7 @@ from mxla.config import Config
 from mxla.config.machine import ClusterConfig
 from mxla.diagnostics.installation import Finding
 from mxla.kernels.operations import OPERATIONS
-from mxla.kernels.target import Target
+from mxla.kernels.target import FUSIONS, Target
 from mxla.training.batches import validate_and_fill_batch
 from mxla.training.kernels import untried_kernels
 from mxla.training.state import Scalars
@@ -100,8 +100,8 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     # The size of the axis under test: 4 if that divides the devices, and else their smallest factor.
     size = next((factor for factor in (4, *range(2, count + 1)) if count % factor == 0), 1)
     wide_size = max(size, math.gcd(count, 16))  # For FSDP and experts, which go beyond a host.
-    # The encoder's operation is left out, since its kernels are attention's.
-    operations = {name: operation for name, operation in OPERATIONS.items() if name != "encoder"}
+    # The encoder's kernels are attention's, and the fusions have no part in any communication.
+    operations = {name: operation for name, operation in OPERATIONS.items() if name not in ("encoder", *FUSIONS)}
     # The pattern gives one layer of each kind: Mamba (M), attention (*), MLP (-) and MoE (E). The sizes grow with the
     # axes that must divide them. The vocabulary is odd, so that tensor parallelism has to pad it.
     in_float32 = Config.from_settings(
@@ -112,7 +112,7 @@ def cases(count: int, target: Target) -> Iterator[Case]:
         },
         {"model": {"mlp_width": 32 * wide_size, "vocab_size": 257}, "precision.compute": "float32"},
         {"train": {"seq_len": 32 * size, "batch_size": 2 * count, "micro_batch_size": 1, "scan_layers": True}},
-        {"kernels": dict.fromkeys(operations, "xla")},
+        {"kernels": dict.fromkeys([*operations, "norm", "mlp", "loss"], "xla")},
     )
     layouts = _layouts(count, size, wide_size)
     if count > 1:

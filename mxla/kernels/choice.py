@@ -27,11 +27,16 @@ from mxla.cluster.watchdog import Watchdog
 from mxla.errors import InputError, JobError
 from mxla.kernels import trials
 from mxla.kernels.table import Backend, backend_names, find_backend
-from mxla.kernels.target import Target
+from mxla.kernels.target import FUSIONS, Target
 
 TOLERANCE = 0.02  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.004.
 
 type Timer = Callable[[], float]  # Times a backend, and returns the seconds of one call.
+
+
+def is_fallback(operation: str, backend: str) -> bool:
+    """Returns whether this backend is the named operation's slow path on a GPU. A fusion has none."""
+    return backend == "xla" and operation not in FUSIONS
 
 
 class StoredChoice(TypedDict):
@@ -72,13 +77,13 @@ class KernelChoice:
         """Whether a resumed run may keep this choice. If a backend failed, as for lack of memory, it may not."""
         return not self.failed
 
-    def is_slow(self, target: Target) -> bool:
-        """Whether a GPU got no fused kernel, or lost a candidate that might have been faster."""
-        return target.gpu and (self.backend == "xla" or bool(self.wrong or self.failed))
+    def is_slow(self, operation: str, target: Target) -> bool:
+        """Whether a GPU got the slow path of the named operation, or lost a candidate that might have been faster."""
+        return target.gpu and (is_fallback(operation, self.backend) or bool(self.wrong or self.failed))
 
     def log(self, operation: str, target: Target) -> None:
         """Logs the operation's backend and the reason, as a warning if the choice `is_slow`."""
-        level = logging.WARNING if self.is_slow(target) else logging.INFO
+        level = logging.WARNING if self.is_slow(operation, target) else logging.INFO
         logging.getLogger(__name__).log(level, "%s kernel: %s (%s)", operation, self.backend, self.reason)
 
 
@@ -148,7 +153,9 @@ class Operation[Shape]:
         """Resolves `asked`, the value of this operation's setting, to one backend for all of the model's `shapes`.
 
         A backend that is named gets no trial, and raises InputError if it cannot run. On a CPU, `auto` is `xla`. On a
-        GPU it takes the fastest correct one, with `xla` only as a last resort, and raises JobError if none is correct.
+        GPU it takes the fastest correct one, and raises JobError if none is correct. `xla` is only a last resort,
+        except for a fusion, where it is timed like the others.
+
         Without `trial`, or with only one candidate, it takes the first that can run, and touches no device. A trial
         records its progress in `run_folder` for a restart, and `watchdog` ends the job if it hangs.
         """
@@ -169,12 +176,13 @@ class Operation[Shape]:
         outcomes: dict[str, Outcome] = {}
         times: dict[str, float] = {}  # Of the correct backends.
         for backend in candidates:
-            is_fallback = backend == "xla"
-            if is_fallback and times:
+            is_last_resort = is_fallback(self.name, backend)
+            if is_last_resort and times:
                 notes[backend] = "not needed"
                 continue
+            timed = not is_last_resort
             outcome = _over_all_shapes(
-                self.attempt(backend, shape, target, timed=not is_fallback, run_folder=run_folder, watchdog=watchdog)
+                self.attempt(backend, shape, target, timed=timed, run_folder=run_folder, watchdog=watchdog)
                 for shape in shapes
             )
             outcomes[backend] = outcome

@@ -11,6 +11,10 @@ from typing import Any
 
 from mxla.kernels.attention.choice import ATTENTION, ENCODER
 from mxla.kernels.choice import Operation
+from mxla.kernels.fusions.loss import LOSS
+from mxla.kernels.fusions.mlp import MLP
+from mxla.kernels.fusions.norm import NORM
+from mxla.kernels.fusions.qk_norm import QK_NORM
 from mxla.kernels.mamba.choice import MAMBA
 from mxla.kernels.moe.choice import MOE
 from mxla.kernels.paged.choice import PAGED
@@ -20,7 +24,9 @@ from mxla.kernels.target import Target
 type ShapesByOperation = Mapping[str, Sequence[Any]]
 
 # In training, evaluation and any other pass over whole sequences. `ENCODER` is the attention of an encoder or a ViT.
-OPERATIONS: dict[str, Operation[Any]] = {operation.name: operation for operation in (ATTENTION, ENCODER, MOE, MAMBA)}
+OPERATIONS: dict[str, Operation[Any]] = {
+    operation.name: operation for operation in (ATTENTION, ENCODER, MOE, MAMBA, NORM, QK_NORM, MLP, LOSS)
+}
 # In the inference engine, where `kernels.attention` chooses the kernel that reads the paged KV cache.
 DECODE_OPERATIONS: dict[str, Operation[Any]] = {operation.name: operation for operation in (PAGED, MOE)}
 

@@ -12,6 +12,8 @@ from typing import Any, Self
 from mxla.cluster.gpus import Gpu
 
 NOT_CHOSEN = "not chosen"  # Stands in `Kernels` for an operation that the model was not expected to have.
+# The operations between the matmuls, whose kernels save passes over memory. For these, `xla` is no slow path.
+FUSIONS = ("norm", "qk_norm", "mlp", "loss")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Kernels:
     moe: str = "xla"
     mamba: str = "xla"
     encoder: str = "xla"  # For attention in an encoder, and for cross-attention.
+    norm: str = "xla"
+    qk_norm: str = "xla"
+    mlp: str = "xla"
+    loss: str = "xla"
     # Whether GPUs send tokens to their experts by an all-to-all with uneven splits. If not, they all-gather the tokens.
     ragged_all_to_all: bool = True
 
@@ -79,10 +85,12 @@ class Kernels:
     def chosen(cls, target: Target, backends: Mapping[str, str]) -> Self:
         """Returns kernels with exactly these backends, keyed by operation.
 
-        Every other operation gets `NOT_CHOSEN`, so that running it is an error instead of a silent fallback to `xla`.
+        Any other of the `FUSIONS` runs as plain JAX. Every other operation gets `NOT_CHOSEN`, so that running it is an
+        error instead of a silent fallback to a slow path.
         """
         operations = [field.name for field in dataclasses.fields(cls) if field.type is str]
-        return cls(target).using(dict.fromkeys(operations, NOT_CHOSEN) | dict(backends))
+        unchosen = {name: NOT_CHOSEN for name in operations if name not in FUSIONS}
+        return cls(target).using(unchosen | dict(backends))
 
     def using(self, backends: Mapping[str, Any]) -> Self:
         """Returns a copy with these backends, keyed by operation, in place of the present ones."""

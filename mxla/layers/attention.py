@@ -16,9 +16,11 @@ from jax.typing import DTypeLike
 
 from mxla.config.blocks.attention import AttentionSpec, MultiHeadSpec, SelfAttentionSpec
 from mxla.kernels.attention.mask import Mask, make_mask
+from mxla.kernels.fusions.qk_norm import normalise_and_rotate, split_heads
 from mxla.kernels.paged import backends as paged
 from mxla.kernels.paged.pages import KVRange, Pages, write_tokens
 from mxla.kernels.remat import save_matmul_output
+from mxla.kernels.rope import Rotation, rotate
 from mxla.kernels.target import Kernels
 from mxla.layers.dropout import attention_dropout
 from mxla.layers.linear import ColumnLinear, RowLinear
@@ -26,7 +28,7 @@ from mxla.layers.norms import Norm
 from mxla.layers.paged_shape import paged_shape
 from mxla.layers.relative_bias import relative_bias_name
 from mxla.layers.residual import Residual
-from mxla.layers.rotary import Rotation, rotate, rotation
+from mxla.layers.rotary import rotation
 from mxla.runtime.blocks import Arrays, CacheSpec, Context
 from mxla.sharding.context import cp_shard
 from mxla.sharding.context_attention import attend
@@ -160,16 +162,18 @@ class Attention(SelfAttention):
 
     def project_qkv(self, x_BSD: Array, context: Context) -> tuple[Array, Array, Array]:
         """Splits the fused projection into queries, keys and values, and applies any QK norm and RoPE."""
-        queries = self.spec.queries_per_kv_head
+        kernels = context.kernels
         # `save_matmul_output` only marks the value, so that activation checkpointing may keep it.
         qkv_BSGQK = save_matmul_output(self.qkv(x_BSD, context.layout))
-        batch, length, _, _, head_dim = qkv_BSGQK.shape
-        parts = jnp.split(qkv_BSGQK, [queries, queries + 1], axis=3)
-        q_BSHK, k_BSGK, v_BSGV = (part.reshape(batch, length, -1, head_dim) for part in parts)
-        if self.q_norm is not None and self.k_norm is not None:
-            q_BSHK = self.q_norm(q_BSHK)
-            k_BSGK = self.k_norm(k_BSGK)
-        return self.apply_rope(q_BSHK, context), self.apply_rope(k_BSGK, context), v_BSGV
+        if self.q_norm is None or self.k_norm is None:
+            q_BSHK, k_BSGK, v_BSGV = split_heads(qkv_BSGQK)
+            return self.apply_rope(q_BSHK, context), self.apply_rope(k_BSGK, context), v_BSGV
+        _, tables = context.prepared
+        norms = self.q_norm.weights(), self.k_norm.weights()
+        interleaved = self.spec.rotary is not None and self.spec.rotary.interleaved
+        return normalise_and_rotate(
+            qkv_BSGQK, norms, tables, interleaved=interleaved, backend=kernels.qk_norm, target=kernels.target
+        )
 
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
         """Returns attention's output for the new tokens, and the KV cache with their keys and values added."""

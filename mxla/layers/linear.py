@@ -9,6 +9,7 @@ A `Layout` has the parallel sizes and their collectives, like Megatron's `parall
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -159,14 +160,16 @@ class RowLinear(Projection):
         self.weight = nnx.Param(normal(rngs, (features, width), std), role="matrix", tensor_dim=0)
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32), role="bias") if bias else None
 
-    def __call__(self, x_BSF: Array, layout: Layout) -> Array:
+    def __call__(self, x_BSF: Array, layout: Layout, multiply: Callable[[Array, Layout], Array] | None = None) -> Array:
+        """Projects and reduces. `multiply` takes the place of the method of that name, for a fused kernel."""
+        multiply = multiply or self.multiply
         batch, _, features = x_BSF.shape
         pieces = layout.tensor_overlap
         # Each piece must have a part of every rank's tokens, since its reduce-scatter deals them out.
         by_rank = x_BSF.reshape(batch * layout.tensor, -1, features) if pieces > 1 else x_BSF
         sums: list[Array] = []
         for piece in jnp.split(by_rank, pieces, axis=1):
-            y_TD = self.multiply(piece.reshape(-1, features), layout)
+            y_TD = multiply(piece.reshape(-1, features), layout)
             if sums:  # The barrier lets the previous piece's reduction run under this piece's matmul.
                 y_TD, sums[-1] = lax.optimization_barrier((y_TD, sums[-1]))
             sums.append(sp_reduce_scatter(y_TD.reshape(batch, -1, y_TD.shape[1]), layout))

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from mxla.config.blocks.embedding_and_heads import LmHeadSpec
+from mxla.config.blocks.embedding_and_heads import LmHeadSpec, padded_vocabulary
 from mxla.layers.embedding import VocabularyBlock
 from mxla.layers.norms import Norm
-from mxla.layers.vocabulary import padded_rows
 from mxla.runtime.blocks import Arrays, Context, Output
 from mxla.sharding.context import cp_all_gather, cp_shard
 from mxla.sharding.layout import Layout
@@ -31,7 +30,7 @@ class LmHead(VocabularyBlock):
         self.spec = spec
         self.norm = Norm(spec.width, spec.norm)
         vocab_size = spec.table.vocab_size
-        zeros_W = jnp.zeros(padded_rows(vocab_size, layout), jnp.float32)
+        zeros_W = jnp.zeros(padded_vocabulary(vocab_size, layout.tensor), jnp.float32)
         # Tensor parallelism splits `tensor_dim`, and `rows` tells checkpoints how many entries are not padding.
         self.bias = nnx.Param(zeros_W, role="bias", tensor_dim=0, rows=vocab_size) if spec.bias else None
 
@@ -53,12 +52,13 @@ class LmHead(VocabularyBlock):
         inputs = context.inputs
         layout = context.layout
         table = self.table(context)
-        carry = carry | {"hidden": self.norm(carry["hidden"])}
+        normed_BSD, _ = self.norm.with_residual(carry["hidden"], context.kernels)
+        carry = carry | {"hidden": normed_BSD}
         bias_W = None if self.bias is None else self.bias[...]
         x_BSD = self.features(carry["hidden"])
         if context.mode in ("predict", "decode"):
             return Output(carry | {"logits": table.logits(x_BSD, layout, bias_W)})
-        loss, losses_BS, correct_BS = table.loss(x_BSD, inputs["labels"], inputs["loss_weights"], layout, bias_W)
+        loss, losses_BS, correct_BS = table.loss(x_BSD, inputs["labels"], inputs["loss_weights"], context, bias_W)
         statistics = {"loss_sum": jnp.sum(losses_BS * cp_shard(inputs["loss_mask"], layout))}
         if context.mode == "accuracy":
             answers = _count_correct_answers(cp_all_gather(correct_BS, layout), inputs["loss_mask"] > 0)

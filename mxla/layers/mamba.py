@@ -21,13 +21,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.config.blocks.mamba import MambaSpec
+from mxla.kernels.activations import silu
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.mamba import reference, xla
 from mxla.kernels.mamba.backends import scan
 from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.target import Kernels
 from mxla.layers.linear import ColumnLinear, RowLinear
-from mxla.layers.mlp import silu
 from mxla.layers.residual import Residual
 from mxla.runtime.blocks import Arrays, CacheSpec, Context
 from mxla.sharding.context import as_chunks, cp_shard

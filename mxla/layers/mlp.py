@@ -1,4 +1,4 @@
-"""The dense MLP block, plain or gated, and the table of activation functions.
+"""The dense MLP block, plain or gated.
 
 `FeedForward` corresponds to Megatron's `MLP`, with `up` as `linear_fc1` and `down` as `linear_fc2`. `Mlp` adds the
 input norm and the residual sum. A spec holds a module's sizes and settings. The spec also states the shapes of the
@@ -9,15 +9,12 @@ A `Context` is what each block is called with: the microbatch, the dropout key, 
 chosen kernels.
 """
 
-import functools
-from collections.abc import Callable
-
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from mxla.config.blocks.mlp import FeedForwardSpec, MlpSpec
+from mxla.kernels.activations import activate
+from mxla.kernels.fusions.mlp import activate_and_project
 from mxla.kernels.remat import save_matmul_output
 from mxla.layers.linear import ColumnLinear, RowLinear
 from mxla.layers.residual import Residual
@@ -25,45 +22,11 @@ from mxla.runtime.blocks import Context
 from mxla.sharding.layout import Layout
 
 
-def _mirrored(activation: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """Returns the activation f, differentiated as x + f(-x), which equals f(x) for SiLU and GELU.
-
-    With the ordinary derivative, XLA shares the sigmoid between both passes and keeps it in memory as float32.
-    """
-
-    def jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        value = activation(*primals)
-        _, tangent = jax.jvp(lambda x: x + activation(-x), primals, tangents)
-        return value, tangent
-
-    mirrored = jax.custom_jvp(lambda x: activation(x))
-    mirrored.defjvp(jvp)
-    return mirrored
-
-
-silu = _mirrored(jax.nn.silu)
-_GELU = _mirrored(functools.partial(jax.nn.gelu, approximate=False))
-_GELU_TANH = _mirrored(functools.partial(jax.nn.gelu, approximate=True))
-# By the value of `model.activation`, whose choices are in `config/model.py`. A name with "glu" in it makes the MLP
-# gated, and the function is then applied to the gate. Routed experts have tables of their own, in `kernels/moe`.
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "swiglu": silu,
-    "geglu": _GELU,
-    "gelu": _GELU,
-    "gelu_tanh": _GELU_TANH,
-    "geglu_tanh": _GELU_TANH,
-    "quick_gelu": lambda x: silu(1.702 * x) / 1.702,  # CLIP's x * sigmoid(1.702 * x).
-    "relu": jax.nn.relu,
-    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
-}
-
-
 class FeedForward(nnx.Module):
     """The two projections of an MLP with the hidden size `ffn_dim`, without a norm or a residual sum."""
 
     def __init__(self, spec: FeedForwardSpec, ffn_dim: int, rngs: nnx.Rngs) -> None:
         self.activation = spec.activation
-        self.gated = spec.gated
         # Gate and value share one matmul, so the sequence is gathered once.
         features = spec.up_features(ffn_dim)  # (2, F) if gated, and otherwise (F,). Tensor parallelism splits F.
         self.up = ColumnLinear(
@@ -76,15 +39,9 @@ class FeedForward(nnx.Module):
 
     def feed(self, x_BSD: Array, layout: Layout) -> Array:
         """Applies the MLP to this device's tokens, tensor-parallel collectives included. The activation is float32."""
-        activation = ACTIVATIONS[self.activation]
         # `save_matmul_output` only marks the value, so that activation recomputation can keep it.
-        up = save_matmul_output(self.up(x_BSD, layout)).astype(jnp.float32)
-        if self.gated:
-            gate_BSF, value_BSF = jnp.unstack(up, axis=2)
-            hidden_BSF = activation(gate_BSF) * value_BSF
-        else:
-            hidden_BSF = activation(up)
-        return self.down(hidden_BSF.astype(x_BSD.dtype), layout)
+        up = save_matmul_output(self.up(x_BSD, layout))
+        return self.down(activate(self.activation, up), layout)
 
 
 class Mlp(Residual, FeedForward):
@@ -96,4 +53,15 @@ class Mlp(Residual, FeedForward):
 
     def branch(self, x_BSD: Array, context: Context) -> Array:
         """Returns what `Residual` adds to the residual stream, given the stream after the input norm."""
-        return self.feed(x_BSD, context.layout)
+        layout = context.layout
+        kernels = context.kernels
+        if kernels.mlp == "xla":  # Only this path has LoRA and FP8.
+            return self.feed(x_BSD, layout)
+
+        def multiply(up_TF: Array, _: Layout) -> Array:
+            """Takes the place of the down projection's matmul, and applies the activation first."""
+            down_FD = self.down.weight[...]
+            return activate_and_project(up_TF, down_FD, self.activation, backend=kernels.mlp, target=kernels.target)
+
+        up = save_matmul_output(self.up(x_BSD, layout))
+        return self.down(up.reshape(*up.shape[:2], -1), layout, multiply)

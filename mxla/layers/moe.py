@@ -57,7 +57,7 @@ class Moe(Residual):
         """
         moe = self.spec.moe
         layout = context.layout
-        x_BSD = self.norm(carry["hidden"])
+        x_BSD, carry = self.normalise(carry, context)
         bias_E = None if self.router_bias is None else self.router_bias[...]
         # True at the tokens that are not padding.
         real_BS = context.inputs.get("padding", jnp.zeros_like(context.inputs["tokens"])) == 0

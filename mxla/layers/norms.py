@@ -2,9 +2,11 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from mxla.config.blocks.spec import NormSpec
+from mxla.kernels.fusions.norm import NormWeights, norm_with_residual, plain_norm
+from mxla.kernels.target import Kernels
 
 
 class Norm(nnx.Module):
@@ -17,12 +19,13 @@ class Norm(nnx.Module):
         self.weight = nnx.Param(jnp.full(channels, 1 - self.offset, jnp.float32), role="norm")
         self.bias = nnx.Param(jnp.zeros(channels, jnp.float32), role="norm") if spec.kind == "layer" else None
 
+    def weights(self) -> NormWeights:
+        """Returns the parameters and settings in the form that the norm's kernels take."""
+        return NormWeights(self.weight[...], None if self.bias is None else self.bias[...], self.epsilon, self.offset)
+
     def __call__(self, x: Array) -> Array:
-        y = x.astype(jnp.float32)
-        if self.bias is not None:
-            y -= y.mean(axis=-1, keepdims=True)
-        y *= lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.epsilon)
-        y *= self.weight[...].astype(jnp.float32) + self.offset
-        if self.bias is not None:
-            y += self.bias[...]
-        return y.astype(x.dtype)
+        return plain_norm(x, self.weights())
+
+    def with_residual(self, x: Array, kernels: Kernels) -> tuple[Array, Array]:
+        """Returns the norm of the residual stream x, by the chosen kernel, and the x that the block must add to."""
+        return norm_with_residual(x, self.weights(), backend=kernels.norm, target=kernels.target)

@@ -46,6 +46,11 @@ class Residual(Block):
         """Returns the branch's output and the updated cache. A block that mixes positions must override this."""
         return self.branch(x_BSD, context), {}
 
+    def normalise(self, carry: Arrays, context: Context) -> tuple[Array, Arrays]:
+        """Returns the branch's input, and the carry that `add_residual` must be given."""
+        x_BSD, residual_BSD = self.norm.with_residual(carry["hidden"], context.kernels)
+        return x_BSD, carry | {"hidden": x_BSD if self.spec.post_norm else residual_BSD}
+
     def add_residual(self, carry: Arrays, y_BSD: Array, context: Context) -> Arrays:
         """Returns the carry with the branch's output added to its hidden states, after dropout."""
         hidden_BSD = carry["hidden"] + hidden_dropout(y_BSD, self.spec.dropout, context)
@@ -54,9 +59,7 @@ class Residual(Block):
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
         """Runs the block on the carry's `hidden`. In decoding, the output also holds the updated cache."""
-        x_BSD = self.norm(carry["hidden"])
-        if self.spec.post_norm:
-            carry = carry | {"hidden": x_BSD}
+        x_BSD, carry = self.normalise(carry, context)
         cache: Arrays = {}
         if context.mode == "decode":
             y_BSD, cache = self.decode(x_BSD, context)

@@ -5,21 +5,26 @@ cross-entropy never holds all logits. It works through the tokens in chunks, and
 forward pass, while it has that chunk's logits.
 
 A `Layout` has the parallel sizes and their collectives. `cp_shard` takes this context-parallel rank's tokens from whole
-sequences, and `sp_all_gather` and `sp_reduce_scatter` are the collectives of sequence parallelism.
+sequences, and `sp_all_gather` and `sp_reduce_scatter` are the collectives of sequence parallelism. A
+`Context` holds the layout and the chosen kernels.
 
 Array names end in their dimensions: B batch, S sequence, T tokens (B x S, or those of a chunk), N chunks, D hidden
 size, and W this tensor-parallel rank's part of the vocabulary.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from mxla.config.blocks.embedding_and_heads import VocabularySpec
+from mxla.config.blocks.embedding_and_heads import VocabularySpec, padded_vocabulary
+from mxla.kernels.fusions.loss import Chunk, VocabularyShard, loss_and_gradient, plain_cross_entropy
+from mxla.kernels.target import Kernels
 from mxla.layers.linear import normal, weight_first
+from mxla.runtime.blocks import Context
 from mxla.sharding.context import cp_shard
 from mxla.sharding.layout import TENSOR, Layout
 from mxla.sharding.tensor import sp_all_gather, sp_reduce_scatter
@@ -37,7 +42,7 @@ class Vocabulary(nnx.Module):
     def __init__(self, spec: VocabularySpec, layout: Layout, rngs: nnx.Rngs) -> None:
         self.size = spec.vocab_size
         # A row's random values do not depend on how many rows follow, so the padding changes no initial weight.
-        weight_WD = normal(rngs, (padded_rows(self.size, layout), spec.width), spec.init_std)
+        weight_WD = normal(rngs, (padded_vocabulary(self.size, layout.tensor), spec.width), spec.init_std)
         real_W1 = jnp.arange(len(weight_WD))[:, None] < self.size
         # Tensor parallelism splits `tensor_dim`, and `rows` tells checkpoints how many rows are not padding.
         self.weight = nnx.Param(jnp.where(real_W1, weight_WD, 0), role="embedding", tensor_dim=0, rows=self.size)
@@ -82,7 +87,7 @@ class Vocabulary(nnx.Module):
         return layout.all_gather(logits_BSW, TENSOR, dim=2)[..., : self.size]
 
     def loss(
-        self, x_BSD: Array, labels_BS: Array, weights_BS: Array, layout: Layout, bias_W: Array | None = None
+        self, x_BSD: Array, labels_BS: Array, weights_BS: Array, context: Context, bias_W: Array | None = None
     ) -> tuple[Array, Array, Array]:
         """Computes the cross-entropy of this device's hidden states, given whole sequences' labels and loss weights.
 
@@ -91,19 +96,15 @@ class Vocabulary(nnx.Module):
         and the shares are still to be summed over the tensor-parallel ranks. The last two results are unweighted. The
         third is all false when the call is differentiated.
         """
+        layout = context.layout
         labels_BS = cp_shard(labels_BS, layout)
         weights_BS = cp_shard(weights_BS, layout)
         x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
         x_TD = x_BSD.reshape(labels_BS.size, -1)
-        total, per_token = _cross_entropy(x_TD, table_WD, labels_BS.ravel(), weights_BS.ravel(), self.size, layout)
+        options = _Options(self.size, layout, context.kernels)
+        total, per_token = _cross_entropy(x_TD, table_WD, labels_BS.ravel(), weights_BS.ravel(), options)
         losses_BS, label_places_BS = (lax.stop_gradient(values_T).reshape(labels_BS.shape) for values_T in per_token)
         return total, losses_BS, label_places_BS == 1
-
-
-def padded_rows(size: int, layout: Layout) -> int:
-    """Rounds a vocabulary's size up, so that each tensor-parallel rank gets an aligned number of rows."""
-    alignment = 64 if size >= 4096 else 8  # Matmuls are fastest on aligned rows.
-    return size + -size % (alignment * layout.tensor)
 
 
 @jax.custom_vjp
@@ -137,30 +138,12 @@ def _look_up_backward(saved: tuple[Array, Array], d_BSD: Array) -> tuple[Array, 
 look_up.defvjp(_look_up_forward, _look_up_backward)
 
 
-def _chunk_losses(x_TD: Array, table_WD: Array, labels_T: Array, vocab_size: int, layout: Layout) -> tuple[Array, ...]:
-    """Returns each token's loss, the loss's gradient by this device's logits, and the label's place.
+class _Options(NamedTuple):
+    """The static arguments of the cross-entropy."""
 
-    A label's place is the number of logits that are at least as large as its own, so 1 means the single likeliest
-    token.
-    """
-    rows = table_WD.shape[0]
-    first = layout.index(TENSOR) * rows
-    ids_W = first + jnp.arange(rows)
-    local_T = labels_T - first
-    raw_TW = jnp.einsum("td,wd->tw", x_TD, table_WD)
-    logits_TW = jnp.where(ids_W < vocab_size, raw_TW.astype(jnp.float32), -jnp.inf)
-    max_T = logits_TW.max(axis=1)
-    if layout.tensor > 1:
-        max_T = lax.pmax(max_T, layout.active_axes(TENSOR))
-    label_logit_T = jnp.take_along_axis(raw_TW, local_T[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
-    label_logit_T = jnp.where((local_T >= 0) & (local_T < rows), label_logit_T, 0)
-    sum_exp_T = jnp.exp(logits_TW - max_T[:, None]).sum(axis=1)
-    sum_exp_T, label_logit_T = layout.all_reduce((sum_exp_T, label_logit_T), [TENSOR])
-    lse_T = max_T + jnp.log(sum_exp_T)
-    label_places_T = layout.all_reduce((logits_TW >= label_logit_T[:, None]).sum(axis=1, dtype=jnp.float32), [TENSOR])
-    losses_T = lse_T - label_logit_T
-    d_logits_TW = jnp.exp(logits_TW - lse_T[:, None]) - (ids_W == labels_T[:, None])
-    return losses_T, d_logits_TW, label_places_T
+    vocab_size: int
+    layout: Layout
+    kernels: Kernels  # The backend of each operation, of which it reads that of the loss.
 
 
 def _forward(
@@ -168,8 +151,7 @@ def _forward(
     table_WD: Array,
     labels_T: Array,
     loss_weights_T: Array,
-    vocab_size: int,
-    layout: Layout,
+    options: _Options,
     gradients: bool = True,
 ) -> tuple[tuple[Array, tuple[Array, Array]], tuple[Array, Array]]:
     """Returns `_cross_entropy`'s results, and then its gradients by the hidden states and by the table.
@@ -177,6 +159,7 @@ def _forward(
     With `gradients`, the labels' places are left at zero, since training does not need them. Without, the second pair
     is only a placeholder.
     """
+    vocab_size, layout, kernels = options
     count = len(x_TD)
     num_chunks = -(-count * len(table_WD) // LOGITS_AT_ONCE)  # Rounded up.
     chunk_size = count if num_chunks == 1 else -(-count // (num_chunks * 8)) * 8  # Rounded up to a multiple of 8.
@@ -186,10 +169,12 @@ def _forward(
 
     def step(d_table_WD: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
         x_TD, labels_T, loss_weights_T = inputs
-        losses_T, d_logits_TW, label_places_T = _chunk_losses(x_TD, table_WD, labels_T, vocab_size, layout)
+        shard = VocabularyShard(vocab_size, layout.index(TENSOR) * len(table_WD), layout.active_axes(TENSOR))
         if not gradients:
+            losses_T, _, label_places_T = plain_cross_entropy(x_TD, table_WD, labels_T, shard)
             return d_table_WD, (losses_T, label_places_T, x_TD)
-        d_logits_TW = (d_logits_TW * loss_weights_T[:, None]).astype(x_TD.dtype)
+        chunk = Chunk(x_TD, table_WD, labels_T, loss_weights_T)
+        losses_T, d_logits_TW = loss_and_gradient(chunk, shard, backend=kernels.loss, target=kernels.target)
         d_table_WD += jnp.einsum("tw,td->wd", d_logits_TW, x_TD, preferred_element_type=jnp.float32)
         return d_table_WD, (losses_T, jnp.zeros_like(losses_T), d_logits_TW @ table_WD)
 
@@ -203,22 +188,25 @@ def _forward(
     return (total, (losses_T, label_places_T)), (dx_TD, d_table_WD)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _cross_entropy(
-    x_TD: Array, table_WD: Array, labels_T: Array, loss_weights_T: Array, vocab_size: int, layout: Layout
+    x_TD: Array, table_WD: Array, labels_T: Array, loss_weights_T: Array, options: _Options
 ) -> tuple[Array, tuple[Array, Array]]:
     """Returns this device's share of the weighted loss, and then per token its share of the loss and the label's place.
 
+    A label's place is 1 if it is the single likeliest token.
+
     This body runs only when no gradient is taken. Under differentiation, JAX calls `_forward` and `_backward` instead.
     """
-    results, _ = _forward(x_TD, table_WD, labels_T, loss_weights_T, vocab_size, layout, gradients=False)
+    results, _ = _forward(x_TD, table_WD, labels_T, loss_weights_T, options, gradients=False)
     return results
 
 
-def _backward(vocab_size: int, layout: Layout, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
+def _backward(options: _Options, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
     """Scales the gradients that the forward pass has already computed."""
     dx_TD, d_table_WD = saved
     d_total, _ = cotangents
+    layout = options.layout
     # The saved gradients are those of the whole loss, of which each tensor-parallel rank returned an equal share.
     factor = layout.all_reduce(d_total, [TENSOR]) / layout.tensor
     return (factor * dx_TD).astype(dx_TD.dtype), (factor * d_table_WD).astype(dx_TD.dtype), None, None

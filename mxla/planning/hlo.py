@@ -22,11 +22,12 @@ _ARRAY = re.compile(r"\b([a-z]+\d+\w*|pred)\[([\d,]*)\]")
 _FP8_ARRAY = re.compile(r"\bf8e\dm\d\w*\[")
 _COLLECTIVE = re.compile(r"(all-gather|reduce-scatter|all-reduce|(?:ragged-)?all-to-all|collective-permute)(-start)?")
 _PALLAS_TARGET = re.compile(r'custom_call_target="[^"]*(mosaic|triton)')
-# A Pallas kernel has the name of its body's function, which begins with that of its folder in `kernels/`.
-_PALLAS_KERNEL = re.compile(r'op_name="[^"]*/((?:attention|moe|mamba|fp8|paged)_\w+)/')
+# A Pallas kernel has the name of its body's function, which begins with that of its operation.
+_PALLAS_KERNEL = re.compile(r'op_name="[^"]*/((?:attention|moe|mamba|fp8|paged|norm|qknorm|loss)_\w+)/')
 # The loop in which the experts take the tokens that did not fit into their buffer. With an even load it never runs.
 # The name is that of a `jax.named_scope` in sharding/experts.py.
 _EXPERT_OVERFLOW_LOOP = "further_rounds/while"
+_DENSE_MLP = "dense_mlp/"  # The `jax.named_scope` in which kernels/fusions/mlp.py calls one of the experts' kernels.
 
 
 class Buffer(NamedTuple):
@@ -61,7 +62,7 @@ class Collective(NamedTuple):
 class HloStats:
     """What one device does in one step."""
 
-    matmul_flops: float = 0  # Of the calls to cuBLAS.
+    matmul_flops: float = 0  # Of the dense matmuls.
     expert_flops: float = 0  # Of the experts' grouped matmuls, per token that is routed to this device.
     # How often each library routine or kernel is called, by its `custom_call_target`. Those in FP8 end in `$f8`.
     calls: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(int))
@@ -134,6 +135,15 @@ def pallas_kernel(call: Instruction) -> str | None:
     """Returns the name of the mxla kernel that a `custom-call` launches, such as `attention_forward`, or None."""
     found = _PALLAS_KERNEL.search(call.text)
     return found[1] if found and _PALLAS_TARGET.search(call.text) else None
+
+
+def dense_mlp_flops(call: Instruction, computation: Computation) -> int:
+    """Returns the FLOPs of a `custom-call` to an experts' kernel that serves a dense MLP, or 0 for any other call."""
+    if _DENSE_MLP not in call.text or not pallas_kernel(call):
+        return 0
+    tokens, _ = call.results[0].shape
+    weight = next(array for array in operand_buffers(call, computation) if len(array.shape) == 3)
+    return 2 * tokens * math.prod(weight.shape)
 
 
 def cublas_flops(call: Instruction, computation: Computation) -> int:
@@ -210,6 +220,8 @@ class _Counter:
             self._heavy_calls += 1
         if is_cublas:
             self.stats.matmul_flops += times * cublas_flops(instruction, computation)
+        elif flops := dense_mlp_flops(instruction, computation):
+            self.stats.matmul_flops += times * flops
         elif is_grouped:  # The experts' weights, or their gradients, are [expert, input, output].
             arrays = [*instruction.results, *operand_buffers(instruction, computation)]
             expert_size = max(math.prod(array.shape[1:]) for array in arrays if len(array.shape) == 3)

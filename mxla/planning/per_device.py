@@ -16,6 +16,7 @@ from mxla.config import Config
 from mxla.config.blocks.spec import Microbatch, ParamShape, ResidualSpec, SavedBytes
 from mxla.kernels.operations import expected_backends
 from mxla.kernels.target import Target
+from mxla.models.fusion_shapes import fusion_shapes
 from mxla.models.kernel_shapes import CallInput, block_kernel_shape, model_kernel_shapes
 from mxla.planning.shapes import Layer, PlannedBlock, Shapes, blocks_of
 from mxla.sharding.layout import EXPERT_DATA, EXPERT_FSDP, Layout
@@ -48,6 +49,7 @@ class PerDeviceShapes:
             fp8=config.precision.compute == "fp8",
         )
         self.kernel_shapes = model_kernel_shapes(config.model, layout, self._one_sequence)
+        self.kernel_shapes |= fusion_shapes(config, layout, target)
         self.kernels = expected_backends(dict(config.kernels), self.kernel_shapes, target)  # By operation.
         self.data_parallel_size = layout.site * layout.data * layout.fsdp  # `site` counts data centres.
         # The FSDP and data-parallel sizes for the experts' weights: what expert parallelism leaves of the devices.

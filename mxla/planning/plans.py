@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from mxla.config import Config
 from mxla.config.tables import HtmlTable
 from mxla.errors import InputError
+from mxla.kernels.choice import is_fallback
 from mxla.kernels.target import Target
 from mxla.sharding.layout import Layout, make_layout
 
@@ -213,7 +214,7 @@ def _kernel_lines(layouts: list[LayoutRow]) -> list[str]:
     rows_by_kernels: dict[str, list[str]] = {}
     for number, layout in enumerate(layouts, 1):
         names = [
-            f"{operation} xla (slow)" if backend == "xla" else f"{operation} {backend}"
+            f"{operation} xla (slow)" if is_fallback(operation, backend) else f"{operation} {backend}"
             for operation, backend in layout["kernels"].items()
         ]
         rows_by_kernels.setdefault(", ".join(names) or "none", []).append(str(number))

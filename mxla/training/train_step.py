@@ -36,6 +36,7 @@ from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
 from mxla.models.building import architecture_of, with_freezing_lora_and_fp8
 from mxla.models.flops import flops_by_layer
+from mxla.models.fusion_shapes import fusion_shapes
 from mxla.models.kernel_shapes import CallInput, model_kernel_shapes
 from mxla.models.table import model_family
 from mxla.runtime.blocks import Architecture, Arrays, Context, Mode, Statistics
@@ -141,6 +142,7 @@ class TrainStep:
                 fp8=config.precision.compute == "fp8",
             ),
         )
+        self.kernel_shapes |= fusion_shapes(config, layout, self.target, training=trains)
         self.has_builtin_optimizer = optimizer is None
         self.state_manager = TrainStateManager(config, self.sharded_model, optimizer)
         self.abstract_state = self.state_manager.abstract  # The state's shapes and shardings, without values.

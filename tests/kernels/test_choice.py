@@ -49,7 +49,7 @@ def test_the_fastest_correct_backend_wins_and_the_rest_are_explained(monkeypatch
     assert verdict.backend == winner and said in verdict.reason
     assert verdict.failed == tuple(backend for backend, flaw in flaws.items() if flaw == "crash")
     assert verdict.wrong == tuple(backend for backend, flaw in flaws.items() if flaw != "crash")
-    assert verdict.is_slow(H100) == bool(flaws)
+    assert verdict.is_slow("attention", H100) == bool(flaws)
     assert KernelChoice.from_json(json.loads(json.dumps(verdict.to_json()))) == verdict
 
 

@@ -5,32 +5,20 @@ import functools
 import jax
 import pytest
 
-from benchmarks.gpu import gate, kernel_cases
+from benchmarks.gpu import kernel_cases
 from benchmarks.gpu.kernel_list import SWEEPS
 from mxla.cluster.gpus import GPUS
 from mxla.kernels.hopper import INTERPRETER, Chip, chip_of
 from mxla.kernels.moe import choice
 from mxla.kernels.moe.backends import MoeShape, ampere_kernels
 from mxla.kernels.target import Target
-from mxla.planning.aot_compile import described_gpus
 from tests.kernels import compile_report, real_shapes
+from tests.kernels.triton_gate import spills
 from tests.support import exhaustive, needs_cuda_wheels
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 QWEN3 = 4096, 8, 128, 2048, 768, "swiglu"
-
-
-def spills(function, arrays, gpu):
-    """Compiles for this GPU, which raises if a kernel needs more shared memory than it has."""
-    mesh = jax.sharding.Mesh(described_gpus(1, GPUS[gpu]), ("device",))
-    sharding = jax.NamedSharding(mesh, jax.P())
-    arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
-    on_device = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    with jax.set_mesh(mesh):
-        lowered = jax.jit(on_device).lower(*arrays)
-    assert "triton" in lowered.as_text()
-    return gate.triton_spills(lowered)
 
 
 def experts_spill(shape, gpu, dtype="bfloat16", **tuning):

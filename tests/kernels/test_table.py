@@ -15,7 +15,7 @@ from mxla.kernels.fp8 import backends as fp8_backends
 from mxla.kernels.mamba import backends as mamba_backends
 from mxla.kernels.operations import DECODE_OPERATIONS, OPERATIONS
 from mxla.kernels.table import Backend, backend_names
-from mxla.kernels.target import NOT_CHOSEN, Kernels, Target
+from mxla.kernels.target import FUSIONS, NOT_CHOSEN, Kernels, Target
 
 H100 = Target("NVIDIA H100", gpu=True, capability=9.0, multiprocessors=132)
 B200 = Target("NVIDIA B200", gpu=True, capability=10.0, multiprocessors=148)
@@ -26,7 +26,8 @@ AUTO = dict(KernelsConfig())
 def test_every_setting_has_an_operation_and_a_field_of_kernels():
     unchosen = dataclasses.asdict(Kernels.chosen(Target(), {}))
     fields = {name for name, backend in unchosen.items() if backend == NOT_CHOSEN}
-    assert KernelsConfig.model_fields.keys() == OPERATIONS.keys() == fields
+    assert KernelsConfig.model_fields.keys() == OPERATIONS.keys() == fields | set(FUSIONS)
+    assert {unchosen[name] for name in FUSIONS} == {"xla"}
 
 
 @pytest.mark.parametrize("operation", [*OPERATIONS.values(), *DECODE_OPERATIONS.values()], ids=lambda x: x.name)

@@ -42,7 +42,7 @@ def test_a_hang_ends_the_start_in_seconds_and_the_next_goes_on_without_it(start,
     assert "the pallas attention kernel has not ended within 2 s" in first.stderr and "next start" in first.stderr
     for run_folder in (None, tmp_path):  # Another run on this machine; then this run on another machine.
         verdict, tried = start("hang", run_folder)
-        assert (verdict.backend, tried) == ("cudnn", {"cudnn"}) and verdict.is_slow(H100)
+        assert (verdict.backend, tried) == ("cudnn", {"cudnn"}) and verdict.is_slow("attention", H100)
         assert "pallas: FAILED: it hung or ended an earlier start" in verdict.reason
         shutil.rmtree(cache)
     for part in ("mxla", "driver"):

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from benchmarks.gpu import gate, kernel_cases
-from benchmarks.gpu.kernel_list import SWEEPS
+from benchmarks.gpu.kernel_list import SWEEPS, is_triton
 from mxla.kernels import tuning
 from mxla.kernels.choice import worst_error
 from mxla.kernels.hopper import INTERPRETER, Chip, chip_of
@@ -37,8 +37,12 @@ def traced(name, chip):
 
 @pytest.mark.parametrize("name", {x.partition("/")[0]: x for x in SWEPT}.values())
 def test_a_kernel_reads_its_gpus_table(name, table):
-    table(kernels={name: {"stages": 7}})
-    assert re.search(r"[{[]7,|num_stages=7", traced(name, chip_of(H100)))
+    if name.startswith(("norm_", "qknorm_", "loss_")):  # These have no pipeline stages.
+        table(kernels={name: {"columns": 64} if name.startswith("loss_") else SWEEPS[name][0]})
+        assert traced(name, chip_of(H100)) != traced(name, Chip())
+    else:
+        table(kernels={name: {"stages": 7}})
+        assert re.search(r"[{[]7,|num_stages=7", traced(name, chip_of(H100)))
     assert chip_of(dataclasses.replace(H100, kind="NVIDIA H200")) == Chip(132)
 
 
@@ -102,7 +106,7 @@ def test_the_gate_catches_a_real_spill():
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_candidate_of_the_sweep_passes_the_three_gates(name):
     candidates = [{}, *SWEEPS[name]]
-    if not name.startswith("ampere_"):  # test_moe_ampere.py compiles those, for their own GPUs.
+    if not is_triton(name):  # test_moe_ampere.py and test_fusions_compile.py compile those, for their own GPUs.
         assert compile_report.faults("swept", [(name, x) for x in candidates])[1] == {}
     for parameters in candidates:
         chip = dataclasses.replace(INTERPRETER, detect_races=True).with_tuning({name: parameters})

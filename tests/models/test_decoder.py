@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from mxla import InputError
 from mxla.config.attention import RotaryConfig
 from mxla.config.model import ModelConfig
+from mxla.kernels.rope import rotate
 from mxla.kernels.target import Kernels
 from mxla.layers.dropout import hidden_dropout
-from mxla.layers.rotary import rotate, rotation
+from mxla.layers.rotary import rotation
 from mxla.models.flops import flops_per_token
 from mxla.runtime.blocks import Context
 from mxla.runtime.periods import periods

@@ -9,7 +9,8 @@ from mxla.config import schedules
 from mxla.config.attention import RotaryConfig
 from mxla.config.model import ModelConfig
 from mxla.config.training import OptimizerConfig, TrainConfig
-from mxla.layers.rotary import rotate, rotation
+from mxla.kernels.rope import rotate
+from mxla.layers.rotary import rotation
 from mxla.models.flops import flops_per_token
 from tests.reference.cases import (
     ROOT,

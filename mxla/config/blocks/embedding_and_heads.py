@@ -29,6 +29,12 @@ _EMBEDDING_TABLE = "embedding.tokens"
 _HEAD_TABLE = "head.tokens"
 
 
+def padded_vocabulary(size: int, tensor_ranks: int) -> int:
+    """Rounds a vocabulary's size up, so that each tensor-parallel rank gets an aligned number of rows."""
+    alignment = 64 if size >= 4096 else 8  # Matmuls are fastest on aligned rows.
+    return size + -size % (alignment * tensor_ranks)
+
+
 @dataclass(frozen=True, kw_only=True)
 class VocabularySpec(BlockSpec):
     """A table with a vector for each token: the embedding's, or the LM head's weight."""

@@ -69,7 +69,7 @@ def _normal(x: Array) -> tuple[Array, Array]:
 _TANH = math.sqrt(8 / math.pi)
 # Each activation is x times a factor s(x). These return s and its derivative, since there is no autodiff in a kernel.
 # The keys are the values of `model.activation`, except those in `_DENSE_ONLY_ACTIVATIONS` of `config/model.py`.
-# Each must compute what `ACTIVATIONS` in `layers/mlp.py` does for a dense MLP.
+# Each must compute what `kernels/activations.py` does for a dense MLP.
 _FACTORS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
     "swiglu": _sigmoid,
     "geglu": _normal,
@@ -77,6 +77,7 @@ _FACTORS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
     "gelu_tanh": lambda x: _sigmoid(_TANH * x * (1 + 0.044715 * x * x), _TANH * (1 + 3 * 0.044715 * x * x)),
     "squared_relu": lambda x: (jnp.maximum(x, 0), (x > 0).astype(x.dtype)),
 }
+EXPERT_ACTIVATIONS = tuple(_FACTORS)
 
 
 def hidden_units(activation: str, parts: list[Array]) -> Array:

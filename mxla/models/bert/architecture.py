@@ -16,9 +16,9 @@ from jax import Array
 
 from mxla.config.blocks.embedding_and_heads import BertHeadSpec
 from mxla.config.model import ModelConfig
+from mxla.kernels.activations import ACTIVATIONS
 from mxla.layers.linear import Linear
 from mxla.layers.lm_head import LmHead
-from mxla.layers.mlp import ACTIVATIONS
 from mxla.layers.norms import Norm
 from mxla.models.decoder.architecture import decoder
 from mxla.runtime.blocks import Architecture, Arrays, Context, Output

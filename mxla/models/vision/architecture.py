@@ -31,10 +31,10 @@ from mxla.config.blocks.embedding_and_heads import EmbeddingSpec
 from mxla.config.blocks.encoder import PatchEmbeddingSpec, ProjectorSpec, encoder_spec
 from mxla.config.families import VisionConfig
 from mxla.config.model import ModelConfig
+from mxla.kernels.activations import ACTIVATIONS
 from mxla.layers.embedding import Embedding
 from mxla.layers.encoder import EncoderLayer
 from mxla.layers.linear import ColumnLinear, Linear, RowLinear, normal
-from mxla.layers.mlp import ACTIVATIONS
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import look_up
 from mxla.models.decoder.architecture import decoder

@@ -149,7 +149,7 @@ def speed_facts(trainer: Trainer) -> dict[str, Any]:
         "microbatch_tokens": train_step.micro_batch_size * trainer.config.train.seq_len // train_step.layout.cp_size,
         "bubble": _bubble(train_step),
         "kernels": {
-            name: choice.to_json() | {"slow": choice.is_slow(train_step.target)}
+            name: choice.to_json() | {"slow": choice.is_slow(name, train_step.target)}
             for name, choice in trainer.compiler.kernel_choices.items()
         },
     }

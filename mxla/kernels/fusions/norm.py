@@ -1,0 +1,115 @@
+"""The norm at the start of a block, together with the residual connection around it: the operation `kernels.norm`.
+
+A block computes `x + branch(norm(x))`. The norm's call returns x too, so that its backward pass gets both of x's
+gradients and adds them in the pass that it makes anyway. The `pallas` backend is that fusion, and `xla` is plain JAX.
+A `Target` is the device. In array names, T is tokens and D the channels.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mxla.kernels.fusions import norm_triton, trial
+from mxla.kernels.fusions.launch import needs_ampere
+from mxla.kernels.hopper import chip_of
+from mxla.kernels.table import Backend, find_backend
+from mxla.kernels.target import Target
+
+_TIMED_ELEMENTS = 2**26
+
+
+@dataclasses.dataclass(frozen=True)
+class NormShape:
+    """One norm. The field names are keys in kernels.json."""
+
+    width: int
+    centered: bool  # A LayerNorm, and not an RMSNorm.
+    dtype: str
+
+
+class NormWeights(NamedTuple):
+    """A norm's parameters and settings."""
+
+    weight_D: Array
+    bias_D: Array | None  # With a bias it is a LayerNorm, which subtracts the mean. Without, it is an RMSNorm.
+    epsilon: float
+    offset: float = 0.0  # Added to the weight.
+
+    def scale(self) -> Array:
+        """Returns the float32 factor of each channel."""
+        return self.weight_D.astype(jnp.float32) + self.offset
+
+
+def plain_norm(x: Array, weights: NormWeights) -> Array:
+    """Normalises the last dimension in float32, in plain JAX, and returns the dtype of `x`."""
+    y = x.astype(jnp.float32)
+    if weights.bias_D is not None:
+        y -= y.mean(axis=-1, keepdims=True)
+    y *= lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + weights.epsilon)
+    y *= weights.scale()
+    if weights.bias_D is not None:
+        y += weights.bias_D
+    return y.astype(x.dtype)
+
+
+type Call = Callable[[Array, NormWeights, Target], tuple[Array, Array]]
+
+
+def _call_pallas(x: Array, weights: NormWeights, target: Target) -> tuple[Array, Array]:
+    bias_D = None if weights.bias_D is None else weights.bias_D.astype(jnp.float32)
+    x_TD = x.reshape(-1, x.shape[-1])
+    y_TD, residual_TD = norm_triton.norm(x_TD, weights.scale(), bias_D, weights.epsilon, chip_of(target))
+    return y_TD.reshape(x.shape), residual_TD.reshape(x.shape)
+
+
+def _call_xla(x: Array, weights: NormWeights, target: Target) -> tuple[Array, Array]:
+    return plain_norm(x, weights), x
+
+
+def _pallas_limits(shape: NormShape, target: Target) -> str | None:
+    too_wide = shape.width > norm_triton.LARGEST_WIDTH
+    return f"it takes at most {norm_triton.LARGEST_WIDTH:,} channels" if too_wide else None
+
+
+# Each entry has a name, the call, and any checks that say why it cannot run: first on a device, then at a shape.
+BACKENDS: tuple[Backend[NormShape, Call], ...] = (
+    Backend("pallas", _call_pallas, needs_ampere, _pallas_limits),
+    Backend("xla", _call_xla),
+)
+
+
+def norm_with_residual(x: Array, weights: NormWeights, *, backend: str, target: Target) -> tuple[Array, Array]:
+    """Returns `plain_norm(x, weights)`, and the x from which the block's residual sum must start."""
+    return find_backend(BACKENDS, backend, target).call(x, weights, target)
+
+
+def sample(shape: NormShape, tokens: int) -> list[Array]:
+    """Returns random gradients of the two outputs, then x, whose mean is not zero, the weight and any bias."""
+    shapes = ((tokens, shape.width),) * 3 + ((shape.width,),) * (2 if shape.centered else 1)
+    dy_TD, d_residual_TD, x_TD, *parameters = trial.normal(shapes, shape.dtype)
+    return [dy_TD, d_residual_TD, x_TD + 1, *parameters]
+
+
+def with_gradients(backend: str, target: Target, shape: NormShape, *inputs: Array) -> list[Array]:
+    """Returns the norm's output for the inputs of `sample`, then the gradients of x, the weight and any bias."""
+    dy_TD, d_residual_TD, *operands = inputs
+
+    def forward(x_TD: Array, weight_D: Array, bias_D: Array | None = None) -> tuple[Array, Array]:
+        return norm_with_residual(x_TD, NormWeights(weight_D, bias_D, 1e-5), backend=backend, target=target)
+
+    (y_TD, _), pullback = jax.vjp(forward, *operands)
+    return [y_TD, *pullback((dy_TD, d_residual_TD))]
+
+
+NORM = trial.operation(
+    "norm",
+    BACKENDS,
+    sample=sample,
+    with_gradients=with_gradients,
+    timed_tokens=lambda shape: _TIMED_ELEMENTS // shape.width,
+    small=NormShape(width=96, centered=True, dtype="bfloat16"),
+)
