@@ -51,7 +51,7 @@ class Run:
         use_compilation_cache()
         train_step = TrainStep(config, find_devices())
         kernels = choose_kernels(train_step, None)
-        self.config = config.override({"kernels.attention": kernels.attention})
+        self.config = config.override({"kernels": {name: getattr(kernels, name) for name in train_step.kernel_shapes}})
         self._microbatches = train_step.microbatches
         self._lowered = train_step.lower_train(kernels, train_step.microbatches)
         self._options = train_step.compiler_options | dict(xla_options or {})
@@ -111,14 +111,14 @@ def _release_pytorch() -> None:
     torch.cuda.empty_cache()
 
 
-def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> Iterator[Row]:
+def against_pytorch(preset: str, *, packed: bool, kernels: Mapping[str, str] = {}) -> Iterator[Row]:
     """Times a preset's step against PyTorch's, after checking that their losses and gradient norms agree.
 
     Both sides compile at once, and then each in turn has the GPU's memory. The last row is a profile of our step.
     """
     from benchmarks import torch_peer
 
-    run = Run(preset, {"data.isolate_documents": packed, "kernels.attention": attention})
+    run = Run(preset, {"data.isolate_documents": packed, **kernels})
     size = SIZES[preset]
     config = run.config
     batch = run.batch
@@ -147,7 +147,7 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
     details = {
         "TFLOP/s": tflops,
         "MFU": tflops / peak if peak else None,
-        "attention": config.kernels.attention,
+        **{f"{name} kernel": getattr(config.kernels, name) for name in ("attention", "norm", "mlp", "loss")},
         "planned GiB": sum(
             estimate_own_layout(config, 1, find_gpu(device.device_kind) or GPUS["H100"]).memory.values()
         ),
@@ -165,10 +165,10 @@ def against_pytorch(preset: str, *, packed: bool, attention: str = "auto") -> It
 
 
 def fp8_against_bfloat16(
-    recipes: tuple[str, ...] = ("current", "delayed", "blockwise"), attention: str = "auto"
+    recipes: tuple[str, ...] = ("current", "delayed", "blockwise"), kernels: Mapping[str, str] = {}
 ) -> Iterator[Row]:
     """Times each FP8 recipe against bfloat16, one trainer at a time, since two do not fit."""
-    plain = {"kernels.attention": attention, "data.isolate_documents": False}
+    plain = {**kernels, "data.isolate_documents": False}
     peer_run = Run("llama3.2-1b", plain)
     runs = {
         recipe: Run("llama3.2-1b", plain | {"precision.compute": "fp8", "precision.fp8.recipe": recipe})
@@ -184,11 +184,13 @@ def fp8_against_bfloat16(
         yield Row(f"llama3.2-1b in FP8, {recipe} scaling", "tokens/s", ours, "bfloat16", peer, 1.25)
 
 
-def cuda_graphs(presets: tuple[str, ...] = ("demo-long", "gpt2-124m"), attention: str = "auto") -> Iterator[Row]:
+def cuda_graphs(
+    presets: tuple[str, ...] = ("demo-long", "gpt2-124m"), kernels: Mapping[str, str] = {}
+) -> Iterator[Row]:
     """Times small models' steps with and without CUDA graphs."""
     for preset in presets:
         rows = {"demo-long": 16, "gpt2-124m": 8}[preset]
-        settings = {"train.batch_size": rows, "train.micro_batch_size": rows, "kernels.attention": attention}
+        settings = {"train.batch_size": rows, "train.micro_batch_size": rows, **kernels}
         settings["model.vocab_size"] = Config.load(preset).model.vocab_size or 257
         runs = [Run(preset, settings | {"train.cuda_graphs": graphs}) for graphs in (True, False)]
         _compile(runs)
@@ -199,10 +201,10 @@ def cuda_graphs(presets: tuple[str, ...] = ("demo-long", "gpt2-124m"), attention
         yield Row(f"{preset} with CUDA graphs, {tokens:,} tokens", "tokens/s", on, "without", off)
 
 
-def with_options(options: Mapping[str, Any], attention: str) -> Iterator[dict[str, Any]]:
+def with_options(options: Mapping[str, Any], kernels: Mapping[str, str]) -> Iterator[dict[str, Any]]:
     """Times four layers of GPT-2 and of Llama under these XLA options, for `make gpu-tune`."""
     tuning.TABLES = Path("no tables")  # A candidate stands against the source's defaults.
-    settings = {"model.layers": 4, "kernels.attention": attention}
+    settings = {"model.layers": 4, **kernels, "kernels.mlp": "xla"}  # No trial may choose differently among the jobs.
     presets = ("gpt2-124m",) if worker.rehearsing() else ("gpt2-124m", "llama3.2-1b")
     runs = {preset: Run(preset, settings, options) for preset in presets}
     with worker.alone(240):  # XLA times its candidates for each matmul and fusion while it compiles.

@@ -17,8 +17,10 @@ _SHOWN_KERNELS = 4  # Of a profile.
 _ATTENTION = ("kernels/attention_*",)
 _SMALL_HEADS = ("kernels/attention_*/64x64",)
 _MOE, _MAMBA, _FP8, _PAGED = (("kernels/" + name + "_*",) for name in ("moe", "mamba", "fp8", "paged"))
+_FUSIONS = ("kernels/norm_*", "kernels/loss_*")
 _ALL_MOE = (*_MOE, "kernels/ampere_*")
 _NEEDS_OF_TESTS = {"attention": _ATTENTION, "moe": _ALL_MOE, "mamba": _MAMBA, "fp8": _FP8, "paged": _PAGED}
+_NEEDS_OF_TESTS["fusions"] = (*_FUSIONS, "kernels/qknorm_*", "kernels/*_hidden_gradients")
 
 
 def jobs(here: Machine, tests: Sequence[str]) -> list[Job]:
@@ -59,18 +61,21 @@ def _training() -> Iterator[Job]:
 
 
 def step_job(here: Machine, name: str, function: str, peak_gib: float, **arguments: Any) -> Job:
-    """With attention's kernel named, since other jobs would disturb the trial of `auto`."""
+    """With its kernels named, since other jobs would disturb the trials of `auto`. Only the MLP's is left to one."""
+    fused = "pallas" if here.gpu else "xla"
+    attention = "pallas" if here.capability == 9 else "cudnn"
+    kernels = {"kernels.attention": attention, "kernels.norm": fused, "kernels.loss": fused}
     return Job(
         name,
         function,
-        {"attention": "pallas" if here.capability == 9 else "cudnn", **arguments},
+        {"kernels": kernels, **arguments},
         seconds=360,
         gib=5,
         peak_gib=peak_gib,
         gpu="ampere",
         benchmark=True,
-        needs=_SMALL_HEADS,
-        fallback={"attention": "cudnn"},
+        needs=(*_SMALL_HEADS, *_FUSIONS),
+        fallback={"kernels": {"kernels.attention": "cudnn", "kernels.norm": "xla", "kernels.loss": "xla"}},
     )
 
 

@@ -31,7 +31,8 @@ def against_the_cpu(settings: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
 
         cpu = subprocess.Popen(command(theirs), env=os.environ | {"JAX_PLATFORMS": "cpu"}, stderr=subprocess.DEVNULL)
         starts = _run_to_end(command(ours, *settings))
-        rows, (verdicts,) = read_metrics(ours / "metrics.jsonl"), json.loads((ours / "kernels.json").read_text())
+        rows = read_metrics(ours / "metrics.jsonl")
+        (verdicts,) = (entry for entry in json.loads((ours / "kernels.json").read_text()) if "attention" in entry)
         if cpu.wait():
             raise RuntimeError(f"on the CPU, `mxla train` exited with status {cpu.returncode}")
         found, wanted = (_validation(read_metrics(out / "metrics.jsonl")) for out in (ours, theirs))

@@ -154,7 +154,7 @@ class Operation[Shape]:
 
         A backend that is named gets no trial, and raises InputError if it cannot run. On a CPU, `auto` is `xla`. On a
         GPU it takes the fastest correct one, and raises JobError if none is correct. `xla` is only a last resort,
-        except for a fusion, where it is timed like the others.
+        except for a fusion, where it is timed like the others unless the target is `deterministic`.
 
         Without `trial`, or with only one candidate, it takes the first that can run, and touches no device. A trial
         records its progress in `run_folder` for a restart, and `watchdog` ends the job if it hangs.
@@ -176,7 +176,8 @@ class Operation[Shape]:
         outcomes: dict[str, Outcome] = {}
         times: dict[str, float] = {}  # Of the correct backends.
         for backend in candidates:
-            is_last_resort = is_fallback(self.name, backend)
+            # Two runs that must repeat each other bit for bit may not owe their kernels to the noise in a timing.
+            is_last_resort = is_fallback(self.name, backend) or (backend == "xla" and target.deterministic)
             if is_last_resort and times:
                 notes[backend] = "not needed"
                 continue

@@ -10,6 +10,7 @@ import mxla
 from mxla import InputError
 from mxla.cluster import devices
 from mxla.diagnostics import installation
+from mxla.kernels.operations import OPERATIONS
 from tests.commands import mxla_command
 
 
@@ -58,7 +59,7 @@ def test_a_mistake_exits_2_with_the_remedy_and_leaves_no_folder(arguments, messa
 def test_doctor_checks_the_kernels_and_is_quiet_about_a_missing_driver():
     result = mxla_command("doctor", JAX_PLATFORMS="", JAX_NUM_CPU_DEVICES="1")
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert all(f"pallas {name}" in result.stdout for name in ("attention", "moe", "mamba", "paged attention"))
+    assert all(f"pallas {name}" in result.stdout for name in (*OPERATIONS, "paged attention"))
     assert "PROBLEM" not in result.stdout
 
 

@@ -46,7 +46,10 @@ def test_fused_bfloat16_gradients_are_near_plain_float32_ones(settings):
     found = raw_gradients(config)
     for name, wanted in raw_gradients(
         config.override(
-            {"kernels": {"attention": "xla", "moe": "auto", "mamba": "auto"}, "precision.compute": "float32"}
+            {
+                "kernels": {"attention": "xla", "moe": "auto", "mamba": "auto", "norm": "xla", "loss": "xla"},
+                "precision.compute": "float32",
+            }
         )
     ).items():
         assert np.linalg.norm(found[name] - wanted) < 0.03 * np.linalg.norm(wanted) + 1e-4, name
@@ -75,7 +78,8 @@ def test_a_deterministic_run_resumes_bit_for_bit_with_its_stored_kernels(tmp_pat
     parts = mxla.train(config, out=tmp_path / "parts")
     assert [row["loss"] for row in parts.metrics] == [row["loss"] for row in whole.metrics]
     assert_identical(*(whole_state(mxla.Trainer(config, out=run.path)) for run in (whole, parts)))
-    assert len(json.loads((parts.path / "kernels.json").read_text())) == 1
+    operations = [name for entry in json.loads((parts.path / "kernels.json").read_text()) for name in entry]
+    assert operations.count("attention") == operations.count("norm") == 1
     assert parts.metrics[-1]["mfu"] > 0
 
 

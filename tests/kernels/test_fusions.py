@@ -163,15 +163,23 @@ def test_the_trial_catches_a_loss_whose_softmax_is_a_little_off(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("pallas", "backend", "slow"),
-    [((0.001, 1.0), "pallas", False), ((0.001, 3.0), "xla", False), ((0.5, 1.0), "xla", True)],
+    ("pallas", "deterministic", "backend", "slow"),
+    [
+        ((0.001, 1.0), False, "pallas", False),
+        ((0.001, 3.0), False, "xla", False),
+        ((0.5, 1.0), False, "xla", True),
+        ((0.001, 3.0), True, "pallas", False),  # No timing decides.
+    ],
 )
-def test_plain_jax_wins_wherever_it_is_faster_and_only_a_wrong_kernel_is_warned_of(pallas, backend, slow):
+def test_plain_jax_wins_wherever_it_is_faster_and_only_a_wrong_kernel_is_warned_of(
+    pallas, deterministic, backend, slow
+):
     def measure(backend, shape, target):
         error, seconds = pallas if backend == "pallas" else (0.001, 2.0)
         return error, lambda: seconds
 
-    chosen = dataclasses.replace(norm.NORM, measure=measure).choose("auto", [norm.NORM.small], H100)
+    target = dataclasses.replace(H100, deterministic=deterministic)
+    chosen = dataclasses.replace(norm.NORM, measure=measure).choose("auto", [norm.NORM.small], target)
     assert (chosen.backend, chosen.is_slow("norm", H100)) == (backend, slow)
 
 

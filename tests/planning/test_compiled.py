@@ -84,7 +84,8 @@ def test_recomputation_trades_matmuls_and_kernels_for_memory(scan):
     settings = {"train": {"batch_size": 4, "micro_batch_size": 4, "scan_layers": scan}}
     steps = [compiled(1, settings, {"train.recompute": policy}) for policy in ("none", "selective", "full")]
     # A layer has 4 matmuls and a kernel going forward. Its last matmul is never needed again.
-    assert [(stats.calls[MATMUL], stats.calls[KERNEL]) for stats, _ in steps] == [(99, 16), (123, 16), (123, 24)]
+    # Going backward, a second kernel does one of the MLP's matmuls.
+    assert [(stats.calls[MATMUL], stats.calls[KERNEL]) for stats, _ in steps] == [(91, 24), (115, 24), (115, 32)]
     assert steps[0][1] > steps[1][1] > steps[2][1]
 
 

@@ -90,7 +90,8 @@ mxla.train(model="tiny", out=sys.argv[1])
 def test_the_default_job_is_planned_on_a_fused_attention_kernel(gpu):
     plan = mxla.plan("gpt2-124m", gpus=f"1x{gpu}")
     backend = "pallas" if GPUS[gpu].capability == 9 else "cudnn"
-    assert plan["layouts"][0]["kernels"] == {"attention": backend} and f"Kernels: attention {backend}." in str(plan)
+    assert plan["layouts"][0]["kernels"] == {"attention": backend, "norm": "pallas", "mlp": "pallas", "loss": "pallas"}
+    assert f"Kernels: attention {backend}, norm pallas, mlp pallas, loss pallas." in str(plan)
 
 
 @needs_cuda_wheels
@@ -125,7 +126,7 @@ def test_a_plan_prices_the_kernels_that_the_gpu_gets():
         fused, plain = (best(model, gpus + "H100", f"kernels.{name}={x}") for x in ("auto", "xla"))
         assert (fused["kernels"][name], best(model, gpus + "B200")["kernels"][name]) == ("pallas", on_b200)
         assert plain["step_seconds"] > 1.1 * fused["step_seconds"]
-    assert best("llama3-8b", "8xA100", "model.attention_dropout=0.1")["kernels"] == {"attention": "xla"}
+    assert best("llama3-8b", "8xA100", "model.attention_dropout=0.1")["kernels"]["attention"] == "xla"
 
 
 def test_a_kernel_that_the_gpu_cannot_run_gets_no_plan():

@@ -240,7 +240,8 @@ def test_the_command_compiles_the_best_layout_and_writes_it(tmp_path):
     assert (
         best["basis"]["compiled_memory_gib"] == best["basis"]["fits"] == "compiled" and best["compiled_memory_gib"] > 0
     )
-    assert best["kernels"] == {"attention": "pallas"} and best["collectives"]["reduce-scatter"]["gb"] > 0
+    assert best["kernels"] == {"attention": "pallas", "norm": "pallas", "mlp": "xla", "loss": "pallas"}
+    assert best["collectives"]["reduce-scatter"]["gb"] > 0
     assert "mosaic_gpu" in (tmp_path / "step.hlo").read_text()
     text = command(*options).stdout
     assert "Estimated for 2 x H100" in text and text.splitlines()[-1] == best["command"]

@@ -78,6 +78,9 @@ HOPPER_SIZES = {
     "train.seq_len": 256,
     "train.batch_size": 4,
     "kernels.attention": "pallas",
+    # Triton's kernels are stored with their source locations, which `normalized` cannot take out.
+    "kernels.norm": "xla",
+    "kernels.loss": "xla",
 }
 HOPPER_MOE = HOPPER_SIZES | {"model.moe.width": 256, "kernels.moe": "pallas"}
 HOPPER_FP8 = HOPPER_SIZES | {

@@ -242,6 +242,12 @@ IN_THE_PROGRAM = {
     "training/test_step.py::test_the_pallas_kernel_trains_with_the_losses_of_xla": {
         "kernels.attention": ("pallas", {}),
     },
+    "training/test_fused_step.py::test_the_fusions_give_the_gradients_of_plain_jax": {
+        "kernels.norm": ("pallas", {}),
+        "kernels.qk_norm": ("pallas", {"model": {"qk_norm": True, "head_size": 32}}),
+        "kernels.mlp": ("pallas", {}),
+        "kernels.loss": ("pallas", {}),
+    },
     "models/test_moe.py::test_the_pallas_kernels_train_with_the_gradients_of_xla": {
         "kernels.moe": ("pallas", MOE),
     },

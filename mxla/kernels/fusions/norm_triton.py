@@ -145,8 +145,9 @@ def _norm(x_TD: Array, scale_D: Array, bias_D: Array | None, epsilon: float, chi
 
 
 def _norm_forward(x: Any, scale: Any, bias: Any, epsilon: float, chip: Chip) -> tuple[tuple[Array, Array], tuple]:
-    operands = custom_vjp_primal_tree_values((x, scale, bias))  # With `symbolic_zeros`, JAX passes them wrapped.
-    return _norm(*operands, epsilon, chip), operands
+    # With `symbolic_zeros`, JAX passes the arrays wrapped.
+    x_TD, scale_D, bias_D = custom_vjp_primal_tree_values((x, scale, bias))
+    return _norm(x_TD, scale_D, bias_D, epsilon, chip), (x_TD, scale_D, bias_D)
 
 
 def _norm_backward(epsilon: float, chip: Chip, saved: tuple, cotangents: tuple) -> tuple[Array, Array, Array | None]:
