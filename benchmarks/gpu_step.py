@@ -147,7 +147,8 @@ def against_pytorch(preset: str, *, packed: bool, kernels: Mapping[str, str] = {
     details = {
         "TFLOP/s": tflops,
         "MFU": tflops / peak if peak else None,
-        **{f"{name} kernel": getattr(config.kernels, name) for name in ("attention", "norm", "mlp", "loss")},
+        "attention": config.kernels.attention,
+        "fusions": {name: getattr(config.kernels, name) for name in ("norm", "mlp", "loss")},
         "planned GiB": sum(
             estimate_own_layout(config, 1, find_gpu(device.device_kind) or GPUS["H100"]).memory.values()
         ),

@@ -54,6 +54,10 @@ def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
+# A Hopper kernel's compile gate. CI runs it with the oldest JAX and CUDA 12's compiler, which spills soonest.
+compile_gate = pytest.mark.slow if jax.__version_info__ < (0, 12) else pytest.mark.exhaustive
+
+
 def exhaustive_except(names, *in_ci):
     """One case for each name. CI runs those of `in_ci`, and `make test-exhaustive` the others."""
     assert set(in_ci) <= set(names), f"no such case: {set(in_ci) - set(names)}"

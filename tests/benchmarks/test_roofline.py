@@ -55,11 +55,11 @@ def test_a_small_program_costs_what_a_count_by_hand_gives(gpu, tflops, gbps):
 @pytest.mark.parametrize(
     ("case", "overrides", "most_gb"),
     [
-        exhaustive("gpt2", "model.layers=2", 94.0),
-        ("llama", "model.layers=2", 42.6),
-        exhaustive("llama", "precision.compute=fp8", 213.9),
-        exhaustive("llama", "train.scan_layers=true", 202.2),
-        exhaustive("moe", "", 379.5),
+        exhaustive("gpt2", "model.layers=2", 56.8),
+        ("llama", "model.layers=2", 30.6),
+        exhaustive("llama", "precision.compute=fp8", 202.2),
+        exhaustive("llama", "train.scan_layers=true", 161.5),
+        exhaustive("moe", "", 342.3),
     ],
 )
 def test_a_step_moves_no_more_bytes_than_it_did(case, overrides, most_gb):

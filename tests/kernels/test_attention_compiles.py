@@ -10,7 +10,7 @@ from mxla.kernels.hopper import Chip
 from tests.kernels import real_shapes
 from tests.kernels.compile_report import assert_clean
 from tests.kernels.oracle import CASES
-from tests.support import needs_cuda_wheels
+from tests.support import compile_gate, needs_cuda_wheels
 
 QWEN_7B = 2, 4096, 28, 4, 128, 128  # Groups of 7 heads of 128, which no preset has.
 
@@ -27,7 +27,7 @@ def test_the_kernels_lower_for_cuda(case):
     assert lowered.as_text().count("custom_call @mosaic_gpu") in (2, 3)
 
 
-@pytest.mark.slow
+@compile_gate
 @needs_cuda_wheels
 @pytest.mark.parametrize("part", real_shapes.PARTS)
 def test_the_kernels_compile_without_spills_or_serialized_matmuls(part):

@@ -17,7 +17,7 @@ from mxla.kernels.moe import choice
 from mxla.kernels.moe.backends import MoeShape, expert_kernels
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
-from tests.support import needs_cuda_wheels
+from tests.support import compile_gate, needs_cuda_wheels
 
 
 def rounded(x, dtype, height=None, width=None):
@@ -102,7 +102,7 @@ def test_the_kernel_lowers_for_cuda():
     assert "mosaic_gpu" in jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.slow
+@compile_gate
 @needs_cuda_wheels
 @pytest.mark.parametrize("part", real_shapes.PARTS)
 def test_the_kernel_compiles_without_spills_or_serialized_matmuls(part):

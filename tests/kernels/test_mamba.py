@@ -11,7 +11,7 @@ from mxla.kernels.hopper import Chip
 from mxla.kernels.mamba import choice, hopper, reference, xla
 from tests.kernels import compile_report, real_shapes
 from tests.kernels.recurrence import Case, assert_matches
-from tests.support import needs_cuda_wheels
+from tests.support import compile_gate, needs_cuda_wheels
 
 PALLAS = functools.partial(hopper.scan, chip=Chip(2, interpreted=True, detect_races=True))
 WIDE_HEADS = 2, 4000, 24, 2, 128, 64  # Batch, length, heads, groups, head size, state.
@@ -63,7 +63,7 @@ def test_the_kernels_lower_for_cuda():
     assert "mosaic_gpu" in jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.slow
+@compile_gate
 @needs_cuda_wheels
 def test_the_kernels_compile_without_spills_or_serialized_matmuls():
     compile_report.assert_clean("mamba", [*real_shapes.scan(), WIDE_HEADS], ["states", "outputs", "query_gradients"])

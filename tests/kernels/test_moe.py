@@ -13,7 +13,7 @@ from mxla.kernels.moe import choice, grouped
 from mxla.kernels.moe.backends import MoeShape, expert_kernels
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
-from tests.support import needs_cuda_wheels
+from tests.support import compile_gate, needs_cuda_wheels
 
 KERNELS = ["gather_sum", "up_projection", "product", "hidden_gradients", "weight_gradients"]
 # Tokens, top-k, experts, width, hidden size. No preset has these activations.
@@ -56,7 +56,7 @@ def test_the_kernels_lower_for_cuda(activation):
     assert "mosaic_gpu" in jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.slow
+@compile_gate
 @needs_cuda_wheels
 @pytest.mark.parametrize("part", real_shapes.PARTS)
 def test_the_kernels_compile_without_spills_or_serialized_matmuls(part):

@@ -10,7 +10,7 @@ from mxla.kernels.paged import choice, hopper, reference, xla
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
 from tests.kernels.paging import CASES, assert_matches
-from tests.support import needs_cuda_wheels
+from tests.support import compile_gate, needs_cuda_wheels
 
 # Batch, queries a row, heads, groups, key size, value size.
 ONE_SEQUENCE, A_PROMPT = (1, 1, 32, 8, 128, 128), (1, 512, 8, 4, 256, 256)
@@ -50,7 +50,7 @@ def test_the_kernel_lowers_for_cuda(sizes):
     assert "mosaic_gpu" in jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.slow
+@compile_gate
 @needs_cuda_wheels
 def test_the_kernel_compiles_without_spills_or_serialized_matmuls():
     compile_report.assert_clean("paged", [*real_shapes.paged(), ONE_SEQUENCE, A_PROMPT], ["attention"])
