@@ -18,9 +18,10 @@ _ATTENTION = ("kernels/attention_*",)
 _SMALL_HEADS = ("kernels/attention_*/64x64",)
 _MOE, _MAMBA, _FP8, _PAGED = (("kernels/" + name + "_*",) for name in ("moe", "mamba", "fp8", "paged"))
 _FUSIONS = ("kernels/norm_*", "kernels/loss_*")
+_ALL_FUSIONS = (*_FUSIONS, "kernels/qknorm_*", "kernels/*_hidden_gradients")
 _ALL_MOE = (*_MOE, "kernels/ampere_*")
 _NEEDS_OF_TESTS = {"attention": _ATTENTION, "moe": _ALL_MOE, "mamba": _MAMBA, "fp8": _FP8, "paged": _PAGED}
-_NEEDS_OF_TESTS["fusions"] = (*_FUSIONS, "kernels/qknorm_*", "kernels/*_hidden_gradients")
+_NEEDS_OF_TESTS["fusions"] = _ALL_FUSIONS
 
 
 def jobs(here: Machine, tests: Sequence[str]) -> list[Job]:
@@ -55,9 +56,9 @@ def _kernels(here: Machine) -> Iterator[Job]:
 def _training() -> Iterator[Job]:
     """The default job needs no kernel to have passed: `auto` must get by without a bad one."""
     function = "benchmarks.gpu.learning:against_the_cpu"
-    yield Job("train/default", function, seconds=300)
+    yield Job("train/default", function, seconds=300, gib=3)
     pallas = {"settings": ["kernels.attention=pallas"]}
-    yield Job("train/pallas", function, pallas, seconds=240, gpu="hopper", needs=_SMALL_HEADS)
+    yield Job("train/pallas", function, pallas, seconds=240, gib=3, gpu="hopper", needs=_SMALL_HEADS)
 
 
 def step_job(here: Machine, name: str, function: str, peak_gib: float, **arguments: Any) -> Job:
@@ -74,7 +75,7 @@ def step_job(here: Machine, name: str, function: str, peak_gib: float, **argumen
         peak_gib=peak_gib,
         gpu="ampere",
         benchmark=True,
-        needs=(*_SMALL_HEADS, *_FUSIONS),
+        needs=(*_SMALL_HEADS, *_FUSIONS) if attention == "pallas" else _FUSIONS,
         fallback={"kernels": {"kernels.attention": "cudnn", "kernels.norm": "xla", "kernels.loss": "xla"}},
     )
 
@@ -141,11 +142,11 @@ def _benchmarks(here: Machine) -> Iterator[Job]:
 def _test(test: str) -> Job:
     """A test waits for the kernels of its file, and one of whole steps for all that training uses."""
     subject = re.findall(r"test_(\w+)\.py|$", test)[0]
-    needs = _NEEDS_OF_TESTS.get(subject, (*_ATTENTION, *_ALL_MOE, *_MAMBA, *_FP8))
+    needs = _NEEDS_OF_TESTS.get(subject, (*_ATTENTION, *_ALL_MOE, *_MAMBA, *_FP8, *_ALL_FUSIONS))
     name = f"tests/{test.removeprefix(tests_job.FOLDER).replace('.py::', '/').replace('test_', '', 2) or 'all'}"
     function = "benchmarks.gpu.tests_job:run"
     environment = tests_job.ENVIRONMENT
-    return Job(name, function, {"test": test}, seconds=240, gib=1.5, gpu="real", needs=needs, environment=environment)
+    return Job(name, function, {"test": test}, seconds=240, gib=2.5, gpu="real", needs=needs, environment=environment)
 
 
 def figures(chosen: Sequence[Job], results: Results, *, real: bool) -> list[str]:

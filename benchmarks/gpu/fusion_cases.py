@@ -28,6 +28,7 @@ def norm(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
     @jax.jit
     def draw() -> tuple[tuple, Any]:
         x, dy, d_residual, scale, bias = normal(*[(tokens, width)] * 3, (width,), (width,))
+        dy += (x + 1) * scale  # Or the terms for the mean and the variance would be too small to check.
         y, pullback = jax.vjp(lambda x, *rest: plain_norm(x, NormWeights(*rest, _EPSILON)), *_wide(x, scale, bias))
         if which == "forward":
             return (x, *_wide(scale, bias)), y

@@ -41,7 +41,7 @@ def jobs(here: Machine) -> list[Job]:
             found.append(dataclasses.replace(job, needs=(f"kernels/{name}/{DEFAULTS}",)))
     for options in [{}, *XLA_OPTIONS][: None if here.gpu else 2]:
         job = step_job(here, f"xla/{label(options)}", "benchmarks.gpu_step:with_options", OPTIONS_GIB, options=options)
-        needs = tuple(f"kernels/{name}/{DEFAULTS}" for name in ("attention_*/64x64", "norm_*", "loss_*"))
+        needs = tuple(f"{pattern}/{DEFAULTS}" for pattern in job.needs)
         found.append(dataclasses.replace(job, needs=needs))
     return [dataclasses.replace(job, benchmark=True) for job in found]
 

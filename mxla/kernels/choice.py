@@ -190,6 +190,8 @@ class Operation[Shape]:
             notes[backend] = str(outcome)
             if outcome.is_right:
                 times[backend] = outcome.seconds or 0
+        if not times and self.name in FUSIONS and outcomes["xla"].failure:
+            times["xla"] = 0  # The trial found no room, as on a shared GPU. The step may well fit with plain JAX.
         if not times:
             raise JobError(f"No {self.name} backend gives the right result on this GPU: {_format_notes(notes)}")
         return KernelChoice(

@@ -29,6 +29,7 @@ from mxla.config.families import part_of
 from mxla.errors import InputError
 from mxla.kernels.select import select_for_prediction
 from mxla.kernels.target import Kernels, Target
+from mxla.models.fusion_shapes import fusion_shapes
 from mxla.models.kernel_shapes import CallInput, model_kernel_shapes
 from mxla.models.table import model_family
 from mxla.models.vision.architecture import all_tiles
@@ -133,7 +134,12 @@ def prediction_kernels(config: Config, sharded_model: ScannedModel, *, packed: b
             fp8=config.precision.compute == "fp8",
         ),
     )
-    return select_for_prediction(shapes, dict(config.kernels), target)
+    settings = dict(config.kernels)
+    # A fusion's kernel has no forward-mode derivative, so a model that users transform gets only those asked for.
+    for name, calls in fusion_shapes(config, sharded_model.layout.unsplit, target).items():
+        if settings[name] != "auto" and name != "loss":
+            shapes[name] = calls
+    return select_for_prediction(shapes, settings, target)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mxla
+from mxla.kernels.target import FUSIONS
 from tests.support import GPT, assert_identical, raw_gradients, small, trainer_on, whole_state
 
 pytestmark = pytest.mark.gpu
@@ -24,6 +25,8 @@ SIZES = {
     "parallel": {"data": None},
 }
 
+PLAIN = {"norm": "xla", "loss": "xla", "mlp": "auto", "qk_norm": "auto"}  # The last two may be absent from a model.
+
 
 @pytest.mark.parametrize(
     "settings",
@@ -34,6 +37,7 @@ SIZES = {
             [{"model.moe": {"experts": 4, "top_k": 4, "balance_loss": 0.01}, "kernels.moe": "pallas"}],
             id="experts",  # With "pallas" in its name, it would run only on Hopper.
         ),
+        pytest.param([{"model.qk_norm": True, "kernels": dict.fromkeys(FUSIONS, "pallas")}], id="fusions"),
         [{"model.pattern": "M*", "kernels.mamba": "pallas"}],
         [{"kernels.attention": "cudnn", "data.isolate_documents": False}],
         [{"kernels.attention": "cudnn", "train.scan_layers": True}],
@@ -47,7 +51,7 @@ def test_fused_bfloat16_gradients_are_near_plain_float32_ones(settings):
     for name, wanted in raw_gradients(
         config.override(
             {
-                "kernels": {"attention": "xla", "moe": "auto", "mamba": "auto", "norm": "xla", "loss": "xla"},
+                "kernels": {"attention": "xla", "moe": "auto", "mamba": "auto"} | PLAIN,
                 "precision.compute": "float32",
             }
         )

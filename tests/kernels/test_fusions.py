@@ -19,8 +19,6 @@ from mxla.kernels.moe import ampere
 from mxla.kernels.operations import OPERATIONS
 from mxla.kernels.target import FUSIONS, Target
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-
 H100 = Target("NVIDIA H100", gpu=True, capability=9.0, multiprocessors=132)
 A100 = Target("NVIDIA A100", gpu=True, capability=8.0, multiprocessors=108)
 TOLERANCES = {"float32": 3e-6, "float16": 1e-3, "bfloat16": 6e-3}
@@ -59,7 +57,7 @@ def test_the_norm_matches_float64(shape, tokens):
 
         y, pullback = jax.vjp(forward, *operands)
         dx, *others = pullback(dy)
-        return y, dx + d_residual, *others
+        return y, dx + d_residual, *others, dx[:32]
 
     inputs = norm.sample(shape, tokens)
     assert_near(interpreted(norm, shape, *inputs), in_float64(exact, *inputs), shape.dtype)
@@ -147,6 +145,30 @@ def test_the_mlp_matches_float64(shape, tokens):
 @pytest.mark.parametrize("name", FUSIONS)
 def test_the_trial_accepts_plain_jax(name):
     assert OPERATIONS[name].attempt("xla", OPERATIONS[name].small, Target()).error < choice.TOLERANCE / 2
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_the_trial_catches_a_wide_norm_whose_gradient_takes_its_statistics_for_constants(centered, monkeypatch):
+    def wrong(x, weights, *, backend, target):
+        if backend == "xla":
+            return norm.plain_norm(x, weights), x
+        wide = x.astype(jnp.float32)
+        mean = jax.lax.stop_gradient(wide.mean(1, keepdims=True)) if centered else 0
+        std = jnp.sqrt(((wide - mean) ** 2).mean(1, keepdims=True))
+        # A LayerNorm's has only the wrong mean, and an RMSNorm's the wrong divisor.
+        y = (wide - mean) / (std if centered else jax.lax.stop_gradient(std)) * weights.scale()
+        return (y + weights.bias_D if centered else y).astype(x.dtype), x
+
+    monkeypatch.setattr(norm, "norm_with_residual", wrong)
+    assert norm.NORM.attempt("pallas", NormShape(8192, centered, "bfloat16"), Target()).error > 0.2
+
+
+def test_a_trial_that_finds_no_memory_leaves_plain_jax_and_is_held_again():
+    def measure(backend, shape, target):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    chosen = dataclasses.replace(norm.NORM, measure=measure).choose("auto", [norm.NORM.small], H100)
+    assert chosen.backend == "xla" and not chosen.is_final and chosen.is_slow("norm", H100)
 
 
 def test_the_trial_catches_a_loss_whose_softmax_is_a_little_off(monkeypatch):

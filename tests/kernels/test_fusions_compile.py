@@ -17,7 +17,7 @@ from mxla.kernels.target import Target
 from tests.kernels.triton_gate import spills
 from tests.support import exhaustive, exhaustive_except, needs_cuda_wheels
 
-pytestmark = [needs_cuda_wheels, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
+pytestmark = needs_cuda_wheels
 
 FUSIONS = {NormShape: norm, LossShape: loss, QkNormShape: qk_norm}
 # The shapes that need the most registers.

@@ -16,8 +16,6 @@ from tests.kernels import compile_report, real_shapes
 from tests.kernels.triton_gate import spills
 from tests.support import exhaustive, needs_cuda_wheels
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-
 QWEN3 = 4096, 8, 128, 2048, 768, "swiglu"
 
 

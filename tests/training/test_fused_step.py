@@ -1,13 +1,14 @@
 """A train step with the fusions' kernels, interpreted, has the gradients of plain JAX on one device."""
 
+import jax
 import pytest
 
 from mxla import Config
 from mxla.errors import InputError
+from mxla.models.model import prediction_kernels
+from mxla.training.train_step import TrainStep
 from tests.families.cases import FAMILIES, batch_of, config_of
 from tests.support import DROPOUT, GPT, assert_close, exhaustive, mesh, raw_gradients, small
-
-pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 QWEN = {"model": {"layers": 2, "head_size": 32, "qk_norm": True, "zero_centered_norm": True}}
 MIXED = {"model": {"pattern": "*E", "moe": {"experts": 4, "top_k": 2}, "mtp_layers": 1}}
@@ -34,6 +35,12 @@ def pallas(*names):
 )
 def test_the_fusions_give_the_gradients_of_plain_jax(model, changes):
     assert_close(raw_gradients(small(*model, *changes)), raw_gradients(small(*model)), 2e-5)
+
+
+def test_a_model_called_on_its_own_gets_the_fusions_that_are_asked_for():
+    config = small(QWEN, pallas("norm", "qk_norm"))
+    kernels = prediction_kernels(config, TrainStep(config, jax.devices()).unstaged, packed=False)
+    assert (kernels.norm, kernels.qk_norm, kernels.mlp) == ("pallas", "pallas", "xla")
 
 
 @pytest.mark.exhaustive

@@ -17,7 +17,7 @@ from mxla.kernels.hopper import chip_of
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
 
-_TIMED_LOGITS = 2**27
+_TIMED_LOGITS = 2**26
 _SAMPLE_WIDTH = 16  # Of the hidden states from which a trial makes its logits.
 
 

@@ -28,7 +28,7 @@ from mxla.kernels.moe.rows import EXPERT_ACTIVATIONS, ExpertRows
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
 
-_TIMED_HIDDEN_UNITS = 2**26
+_TIMED_ELEMENTS = 2**26  # Of the largest activation.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +153,16 @@ def with_gradients(backend: str, target: Target, shape: MlpShape, *inputs: Array
     return [y_TD, *pullback(dy_TD)]
 
 
+def _timed_tokens(shape: MlpShape) -> int:
+    tiles = _TIMED_ELEMENTS // max(shape.width, 2 * shape.hidden) // TILE
+    return max(tiles, 1) * TILE
+
+
 MLP = trial.operation(
     "mlp",
     BACKENDS,
     sample=sample,
     with_gradients=with_gradients,
-    timed_tokens=lambda shape: max(_TIMED_HIDDEN_UNITS // shape.hidden // TILE, 1) * TILE,
+    timed_tokens=_timed_tokens,
     small=MlpShape(width=128, hidden=128, activation="swiglu", dtype="bfloat16"),
 )

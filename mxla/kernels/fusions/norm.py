@@ -19,7 +19,8 @@ from mxla.kernels.hopper import chip_of
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
 
-_TIMED_ELEMENTS = 2**26
+_TIMED_ELEMENTS = 2**25
+_FEW_TOKENS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,18 +92,26 @@ def sample(shape: NormShape, tokens: int) -> list[Array]:
     """Returns random gradients of the two outputs, then x, whose mean is not zero, the weight and any bias."""
     shapes = ((tokens, shape.width),) * 3 + ((shape.width,),) * (2 if shape.centered else 1)
     dy_TD, d_residual_TD, x_TD, *parameters = trial.normal(shapes, shape.dtype)
-    return [dy_TD, d_residual_TD, x_TD + 1, *parameters]
+    x_TD += 1
+    # With a gradient that is independent of x, the terms for the mean and the variance would be too small to check.
+    dy_TD += x_TD * parameters[0]
+    return [dy_TD, d_residual_TD, x_TD, *parameters]
 
 
 def with_gradients(backend: str, target: Target, shape: NormShape, *inputs: Array) -> list[Array]:
-    """Returns the norm's output for the inputs of `sample`, then the gradients of x, the weight and any bias."""
+    """Returns the norm's output for the inputs of `sample`, then the gradients of x, the weight and any bias.
+
+    Last comes x's gradient for the first few tokens if the residual is unused, which takes a kernel of its own.
+    """
     dy_TD, d_residual_TD, *operands = inputs
 
     def forward(x_TD: Array, weight_D: Array, bias_D: Array | None = None) -> tuple[Array, Array]:
         return norm_with_residual(x_TD, NormWeights(weight_D, bias_D, 1e-5), backend=backend, target=target)
 
     (y_TD, _), pullback = jax.vjp(forward, *operands)
-    return [y_TD, *pullback((dy_TD, d_residual_TD))]
+    x_TD, *parameters = operands
+    _, without_residual = jax.vjp(lambda x: forward(x, *parameters)[0], x_TD[:_FEW_TOKENS])
+    return [y_TD, *pullback((dy_TD, d_residual_TD)), *without_residual(dy_TD[:_FEW_TOKENS])]
 
 
 NORM = trial.operation(

@@ -20,7 +20,7 @@ from mxla.kernels.rope import Rotation, rotate
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
 
-_TIMED_ELEMENTS = 2**26
+_TIMED_ELEMENTS = 2**25
 _HEAD_SIZES = (32, 64, 128, 256)  # Those that the kernel takes.
 
 type Norms = tuple[NormWeights, NormWeights]  # The queries' and the keys'.

@@ -15,9 +15,10 @@ from jax import Array
 from mxla.kernels import choice
 from mxla.kernels.table import Backend
 from mxla.kernels.target import Target
+from mxla.kernels.tuning import table_for
 
-_CHECKED_TOKENS = 1100  # No multiple of a tile, and more than a GPU's thread blocks take at once.
 _INTERPRETED_TOKENS = 37
+_STEP_OPTIONS = {"xla_gpu_enable_triton_gemm": False}  # As in the train step, whose matmuls are cuBLAS's.
 
 
 def operation[Shape](
@@ -37,9 +38,10 @@ def operation[Shape](
     """
 
     def measure(backend: str, shape: Shape, target: Target) -> tuple[float, choice.Timer]:
-        run = jax.jit(functools.partial(with_gradients, backend, target, shape))
+        options = {**_STEP_OPTIONS, **table_for(target).xla_options} if target.gpu else None
+        run = jax.jit(functools.partial(with_gradients, backend, target, shape), compiler_options=options)
 
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=options)
         def error(results: Sequence[Array], inputs: Sequence[Array]) -> Array:
             wide = [x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs]
             with jax.default_matmul_precision("highest"):
@@ -48,7 +50,9 @@ def operation[Shape](
         def timer() -> float:
             return choice.median_seconds(run, *sample(shape, timed_tokens(shape)))
 
-        inputs = sample(shape, _CHECKED_TOKENS if target.gpu else _INTERPRETED_TOKENS)
+        # On a GPU: more tokens than its thread blocks take at once, in an odd number, which leaves a ragged tile.
+        tokens = 2 * (timed_tokens(shape) // 8) + 1 if target.gpu else _INTERPRETED_TOKENS
+        inputs = sample(shape, tokens)
         return float(error(choice.compile_and_run(run, *inputs), inputs)), timer
 
     return choice.Operation(name, table, measure, small)
