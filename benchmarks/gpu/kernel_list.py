@@ -55,7 +55,7 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "qknorm_forward": _grid(elements=(512, 2048)),
     "qknorm_gradients": _grid(elements=(512, 2048)),
     "loss_cross_entropy": [{"columns": 8192}, {"columns": 8192, "warps": 16}, {"columns": 4096, "warps": 8}],
-    "ampere_up_projection": _TRITON,
+    "ampere_up_projection": [x for x in _TRITON if x.get("warps") != 4],  # With 4, a deeper stage spills on an A100.
     "ampere_product": _TRITON,
     "ampere_hidden_gradients": [{"stages": 3}, {"depth": 64, "stages": 3}],
     "ampere_weight_gradients": _TRITON,
