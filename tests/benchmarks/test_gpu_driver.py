@@ -133,7 +133,10 @@ def test_a_gpu_that_is_busy_small_or_old_skips_a_case_with_the_reason(changes, r
     here = dataclasses.replace(H100, **changes)
     jobs = {job.name: job for job in check.jobs(here, [])}
     assert here.skip_reason(jobs[runs]) is None and reason in here.skip_reason(jobs[skipped])
-    assert jobs["steps/gpt2"].arguments["attention"] == ("pallas" if here.capability == 9 else "cudnn")
+    step = jobs["steps/gpt2"]
+    assert step.arguments["kernels"]["kernels.attention"] == ("pallas" if here.capability == 9 else "cudnn")
+    # Needing a kernel that this GPU skips, the step would always fall back, and so go without its fusions.
+    assert any("attention" in pattern for pattern in step.needs) == (here.capability == 9)
 
 
 def test_a_skipped_case_runs_once_the_gpu_is_free(call):
