@@ -11,7 +11,7 @@ from tests.families.cases import FAMILIES, batch_of, config_of
 from tests.support import DROPOUT, GPT, assert_close, exhaustive, mesh, raw_gradients, small
 
 QWEN = {"model": {"layers": 2, "head_size": 32, "qk_norm": True, "zero_centered_norm": True}}
-MIXED = {"model": {"pattern": "*E", "moe": {"experts": 4, "top_k": 2}, "mtp_layers": 1}}
+MIXED = {"model": {"moe": {"experts": 4, "top_k": 2}, "mtp_layers": 1}}
 ZERO_BUBBLE = {"parallel": {"data": 1, "pipeline": 2, "pipeline_schedule": "zero_bubble"}}
 ONE_MICROBATCH = {"train": {"batch_size": 4, "micro_batch_size": 4}}
 
