@@ -24,8 +24,8 @@ from mxla.sharding.layout import Layout
 def fusion_shapes(config: Config, layout: Layout, target: Target, *, training: bool = True) -> dict[str, list[Any]]:
     """Returns the distinct shapes with which the step calls each fusion, by the name of its `kernels.*` setting.
 
-    A fusion that is left out runs as plain JAX. On a CPU, that is each one whose setting is `auto`. Without `training`,
-    it is also those that only change the backward pass.
+    A fusion that is left out runs as plain JAX. On a CPU and on several GPUs, that is each one whose setting is
+    `auto`. Without `training`, it is also those that only change the backward pass.
     """
     model = config.model
     dtype = config.precision.compute_type(target.default_dtype)
@@ -42,16 +42,16 @@ def fusion_shapes(config: Config, layout: Layout, target: Target, *, training: b
         ],
     }
     if training:
-        shapes["mlp"] = [
-            _mlp_shape(spec, ranks, dtype, config, layout) for spec, ranks in blocks if isinstance(spec, MlpSpec)
-        ]
+        shapes["mlp"] = [_mlp_shape(spec, ranks, dtype, config) for spec, ranks in blocks if isinstance(spec, MlpSpec)]
         columns = padded_vocabulary(model.vocabulary, layout.tensor) // layout.tensor
         shapes["loss"] = [LossShape(model.vocabulary, columns, dtype, sharded=layout.tensor > 1)]
     settings = dict(config.kernels)
+    # Around these kernels XLA may hide fewer collectives under the matmuls, which a trial on one GPU cannot see.
+    auto_tries_them = target.gpu and layout.size() == 1
     return {
         name: list(dict.fromkeys(calls))
         for name, calls in shapes.items()
-        if calls and (target.gpu or settings[name] != "auto")
+        if calls and (auto_tries_them or settings[name] != "auto")
     }
 
 
@@ -67,7 +67,7 @@ def _qk_norm_shape(spec: AttentionSpec, tensor_ranks: int, dtype: str) -> QkNorm
     )
 
 
-def _mlp_shape(spec: MlpSpec, tensor_ranks: int, dtype: str, config: Config, layout: Layout) -> MlpShape:
+def _mlp_shape(spec: MlpSpec, tensor_ranks: int, dtype: str, config: Config) -> MlpShape:
     return MlpShape(
         width=spec.width,
         hidden=spec.ffn_dim // tensor_ranks,
@@ -75,5 +75,4 @@ def _mlp_shape(spec: MlpSpec, tensor_ranks: int, dtype: str, config: Config, lay
         dtype=dtype,
         fp8=config.precision.compute == "fp8",
         lora=config.lora is not None,
-        distributed=layout.size() > 1,
     )

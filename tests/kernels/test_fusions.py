@@ -209,6 +209,7 @@ def test_plain_jax_wins_wherever_it_is_faster_and_only_a_wrong_kernel_is_warned_
     ("name", "change", "target", "reason"),
     [
         ("norm", {"width": 16384}, H100, "at most 8,192 channels"),
+        ("norm", {"width": 5120}, A100, "at most 4,096 channels"),
         ("norm", {}, Target("Tesla T4", gpu=True, capability=7.5), "from Ampere on"),
         ("loss", {"sharded": True}, H100, "parallel.tensor"),
         ("qk_norm", {"head_size": 80}, H100, "heads of 32, 64"),
@@ -219,7 +220,6 @@ def test_plain_jax_wins_wherever_it_is_faster_and_only_a_wrong_kernel_is_warned_
         ("mlp", {"activation": "relu"}, H100, "no relu"),
         ("mlp", {"dtype": "float32"}, A100, "bfloat16 or float16"),
         ("mlp", {"hidden": 200}, A100, "would be padded"),
-        ("mlp", {"distributed": True}, H100, "NCCL"),
     ],
 )
 def test_what_a_kernel_cannot_take_gets_plain_jax_and_the_reason(name, change, target, reason):

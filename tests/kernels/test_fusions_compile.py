@@ -1,5 +1,6 @@
 """The second and third gates of the fusions' kernels: they compile for each GPU generation, without spills."""
 
+import dataclasses
 import functools
 
 import jax
@@ -35,7 +36,11 @@ OTHERS = [
 
 def shape_spills(shape, gpu):
     fusion = FUSIONS[type(shape)]
-    function = functools.partial(fusion.with_gradients, "pallas", Target.planned(GPUS[gpu]), shape)
+    target = Target.planned(GPUS[gpu])
+    if fusion is norm and norm.NORM.unsupported_reason("pallas", shape, target):
+        shape = dataclasses.replace(shape, width=4096)  # The widest that Ampere and Ada get.
+        assert not norm.NORM.unsupported_reason("pallas", shape, target)
+    function = functools.partial(fusion.with_gradients, "pallas", target, shape)
     return spills(function, jax.eval_shape(lambda: fusion.sample(shape, 4096)), gpu)
 
 

@@ -41,7 +41,6 @@ class MlpShape:
     dtype: str
     fp8: bool = False  # Whether the matmuls' operands are cast to FP8.
     lora: bool = False  # Whether the down projection may have an adapter.
-    distributed: bool = False  # Whether the job has several devices.
 
 
 def _plain(up_TF: Array, down_FD: Array, activation: str) -> Array:
@@ -119,14 +118,9 @@ def _padding_costs_more(shape: MlpShape) -> str | None:
     )
 
 
-def _hopper_costs_more(shape: MlpShape) -> str | None:
-    """The Hopper kernel is persistent and takes every SM, which a trial on one GPU cannot show the price of."""
-    return "it would leave NCCL no multiprocessor" if shape.distributed else _padding_costs_more(shape)
-
-
 # Each has its name, its call, and its checks of the device, of the shape, and of whether `auto` need not try it.
 BACKENDS: tuple[Backend[MlpShape, Call], ...] = (
-    Backend("pallas", _call_hopper, needs_hopper, _hopper_limits, _hopper_costs_more),
+    Backend("pallas", _call_hopper, needs_hopper, _hopper_limits, _padding_costs_more),
     Backend("pallas", _call_ampere, needs_ampere, _ampere_limits, _padding_costs_more),
     Backend("xla", _call_xla),
 )

@@ -72,8 +72,10 @@ def _call_xla(x: Array, weights: NormWeights, target: Target) -> tuple[Array, Ar
 
 
 def _pallas_limits(shape: NormShape, target: Target) -> str | None:
-    too_wide = shape.width > norm_triton.LARGEST_WIDTH
-    return f"it takes at most {norm_triton.LARGEST_WIDTH:,} channels" if too_wide else None
+    largest = norm_triton.LARGEST_WIDTH
+    if target.gpu and target.capability < 9:
+        largest //= 2  # On Ampere and Ada, wider rows spill registers.
+    return f"it takes at most {largest:,} channels" if shape.width > largest else None
 
 
 # Each entry has a name, the call, and any checks that say why it cannot run: first on a device, then at a shape.
