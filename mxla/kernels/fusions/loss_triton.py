@@ -9,21 +9,19 @@ vocabulary, and C a tile's columns. A `Ref` points to global memory, and a `Chip
 """
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from mxla.kernels.attention.hopper_tiles import LOG2_E
 from mxla.kernels.fusions.launch import launch, load, store
 from mxla.kernels.hopper import Chip, Ref
 
-_LOG2_E = math.log2(math.e)
-
 
 def _exp(x: Array) -> Array:
-    return jnp.exp2(x * _LOG2_E)  # In base 2, it is one instruction.
+    return jnp.exp2(x * LOG2_E)  # In base 2, it is one instruction.
 
 
 @functools.partial(jax.jit, static_argnames=("vocab_size", "chip"))
