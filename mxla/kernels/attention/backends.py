@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from jax import Array
 
+from mxla.kernels.ampere import needs_16_bits, needs_ampere
 from mxla.kernels.attention import cudnn, hopper, xla
 from mxla.kernels.attention.mask import Mask
 from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
@@ -100,18 +101,12 @@ def _hopper_limits(shape: AttentionShape, target: Target) -> str | None:
     return None
 
 
-def _needs_ampere(target: Target) -> str | None:
-    return "it needs an NVIDIA GPU from Ampere on" if target.capability < 8 else None
-
-
 def _needs_packed_form(target: Target) -> str | None:
     return None if cudnn.has_packed_form(target) else "it needs an H100, H200 or B200"
 
 
 def _cudnn_limits(shape: AttentionShape, target: Target) -> str | None:
-    if shape.dtype == "float32":
-        return "it needs precision.compute=bfloat16 or float16"
-    if reason := _dropout_or_bias_reason(shape):
+    if reason := needs_16_bits(shape.dtype) or _dropout_or_bias_reason(shape):
         return reason
     if shape.in_parts:
         return "it cannot take the keys in parts (parallel.context_exchange)"
@@ -133,7 +128,7 @@ _call_cudnn_packed = functools.partial(_call_cudnn, packed_form=True)
 # Each has its name, its call, and its checks of the device, of the shape, and of whether trying it is redundant.
 BACKENDS: tuple[Backend[AttentionShape, Call], ...] = (
     Backend("pallas", _call_hopper, needs_hopper, _hopper_limits),
-    Backend("cudnn", _call_cudnn, _needs_ampere, _cudnn_limits),
+    Backend("cudnn", _call_cudnn, needs_ampere, _cudnn_limits),
     Backend("cudnn_packed", _call_cudnn_packed, _needs_packed_form, _cudnn_limits, _same_as_cudnn),
     Backend("xla", _call_xla),
 )

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from mxla.kernels.ampere import launch, load, store
 from mxla.kernels.attention.hopper_tiles import LOG2_E
-from mxla.kernels.fusions.launch import launch, load, store
 from mxla.kernels.hopper import Chip, Ref
 
 

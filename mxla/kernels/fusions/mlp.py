@@ -19,8 +19,8 @@ from jax import Array
 
 from mxla.kernels import hopper
 from mxla.kernels.activations import activate
+from mxla.kernels.ampere import needs_16_bits, needs_ampere
 from mxla.kernels.fusions import trial
-from mxla.kernels.fusions.launch import needs_ampere
 from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.moe import ampere, hopper_products
 from mxla.kernels.moe.grouped import TILE, padded
@@ -109,7 +109,7 @@ def _hopper_limits(shape: MlpShape, target: Target) -> str | None:
 
 
 def _ampere_limits(shape: MlpShape, target: Target) -> str | None:
-    return _limits(shape) or ("it needs precision.compute=bfloat16 or float16" if shape.dtype == "float32" else None)
+    return _limits(shape) or needs_16_bits(shape.dtype)
 
 
 def _padding_costs_more(shape: MlpShape) -> str | None:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mxla.kernels.ampere import needs_ampere_or_cpu
 from mxla.kernels.fusions import norm_triton, trial
-from mxla.kernels.fusions.launch import needs_ampere
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
@@ -80,7 +80,7 @@ def _pallas_limits(shape: NormShape, target: Target) -> str | None:
 
 # Each entry has a name, the call, and any checks that say why it cannot run: first on a device, then at a shape.
 BACKENDS: tuple[Backend[NormShape, Call], ...] = (
-    Backend("pallas", _call_pallas, needs_ampere, _pallas_limits),
+    Backend("pallas", _call_pallas, needs_ampere_or_cpu, _pallas_limits),
     Backend("xla", _call_xla),
 )
 

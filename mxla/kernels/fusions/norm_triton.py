@@ -22,7 +22,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.experimental import pallas as pl
 
-from mxla.kernels.fusions.launch import Index, launch, load, row_sum, store
+from mxla.kernels.ampere import Index, launch, load, row_sum, store
 from mxla.kernels.hopper import Chip, Ref
 
 LARGEST_WIDTH = 8192  # The backward kernel holds a row of five arrays in registers.

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mxla.kernels.ampere import needs_ampere_or_cpu
 from mxla.kernels.fusions import qk_norm_triton, trial
-from mxla.kernels.fusions.launch import needs_ampere
 from mxla.kernels.fusions.norm import NormWeights, plain_norm
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.rope import Rotation, rotate
@@ -80,7 +80,7 @@ def _pallas_limits(shape: QkNormShape, target: Target) -> str | None:
 
 # Each entry has a name, the call, and any checks that say why it cannot run: first on a device, then at a shape.
 BACKENDS: tuple[Backend[QkNormShape, Call], ...] = (
-    Backend("pallas", _call_pallas, needs_ampere, _pallas_limits),
+    Backend("pallas", _call_pallas, needs_ampere_or_cpu, _pallas_limits),
     Backend("xla", _call_xla),
 )
 

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from mxla.kernels.fusions.launch import Index, launch, load, row_sum, store
+from mxla.kernels.ampere import Index, launch, load, row_sum, store
 from mxla.kernels.hopper import Chip, Ref, divide
 
 _QUERY = 0  # The rows of `scales_2K`.

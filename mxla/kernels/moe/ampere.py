@@ -30,8 +30,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
+from mxla.kernels import ampere
 from mxla.kernels.hopper import Chip, Ref, divide, tile_slice
 from mxla.kernels.moe.grouped import TILE, tile_coordinates
 from mxla.kernels.moe.rows import ExpertRows, hidden_units, tile_experts, with_gradients
@@ -50,14 +50,6 @@ class Blocking(NamedTuple):
 def _blocking(chip: Chip, kernel: str, *, columns: int, warps: int) -> Blocking:
     """Returns the named kernel's blocking: these defaults, unless the chip's tuned table overrides them."""
     return Blocking(**chip.tuned(f"ampere_{kernel}", **Blocking(columns, warps)._asdict()))
-
-
-def _launch(chip: Chip, blocking: Blocking, body: Callable[..., None], blocks: int, outputs: Any) -> Callable[..., Any]:
-    """Returns a function that runs `body` in each block, on references to its whole inputs and then its outputs."""
-    parameters = triton.CompilerParams(num_warps=blocking.warps, num_stages=blocking.stages)
-    return pl.pallas_call(
-        body, outputs, grid=(blocks,), compiler_params=parameters, interpret=chip.interpreted, name=body.__name__
-    )
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -99,7 +91,8 @@ def _by_row_tiles(
         is_used = row < edges[len(edges_E1) - 1]
         pl.when(is_used)(lambda: body(tile_slice(row, TILE), column, expert_of[row], *references))
 
-    launch = _launch(chip, blocking, kernel, row_tiles * column_tiles, outputs)
+    blocks = row_tiles * column_tiles
+    launch = ampere.launch(chip, kernel, outputs, blocks=blocks, warps=blocking.warps, stages=blocking.stages)
     return launch(edges_E1, tile_experts(edges_E1, row_tiles), *inputs)
 
 
@@ -210,5 +203,8 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
         out[expert, rows, columns] = total.astype(out.dtype)
 
     output = jax.ShapeDtypeStruct((experts, a_RF.shape[1], b_RD.shape[1]), a_RF.dtype)
-    launch = _launch(chip, blocking, moe_weight_gradients, experts * row_tiles * column_tiles, output)
+    blocks = experts * row_tiles * column_tiles
+    launch = ampere.launch(
+        chip, moe_weight_gradients, output, blocks=blocks, warps=blocking.warps, stages=blocking.stages
+    )
     return launch(a_RF, b_RD, edges_E1)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from jax import Array
 
 from mxla.kernels import table
+from mxla.kernels.ampere import needs_16_bits, needs_ampere
 from mxla.kernels.hopper import Chip, call, chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.moe import ampere, grouped, hopper_gather, hopper_products, xla
 from mxla.kernels.moe.rows import ExpertRows, Experts, Gradients
@@ -93,23 +94,18 @@ def _hopper_limits(shape: MoeShape, target: Target) -> str | None:
     return needs_bfloat16(shape.dtype, target)
 
 
-def _needs_ampere(target: Target) -> str | None:
-    """Returns why the kernels for Ampere and later GPUs do not run on this device, or None if they do."""
-    return None if target.capability >= 8 else "it needs an NVIDIA GPU from Ampere on"
-
-
 def _ampere_limits(shape: MoeShape, target: Target) -> str | None:
     """Returns why those kernels cannot take this shape, or None if they can."""
     if shape.fp8:
         return "in FP8 it needs a Hopper GPU (H100, H200)"
-    return "it needs precision.compute=bfloat16 or float16" if shape.dtype == "float32" else None
+    return needs_16_bits(shape.dtype)
 
 
 # The likeliest to be fastest comes first, and `xla` last. Each name must also be a value of `kernels.moe`
 # (`config/machine.py`) and a backend in `kernels/fp8/backends.py`. An entry without FP8 matmuls there refuses `fp8`.
 BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
     table.Backend("pallas", _bind_hopper, unsupported_device=needs_hopper, unsupported_shape=_hopper_limits),
-    table.Backend("pallas", _bind_ampere, unsupported_device=_needs_ampere, unsupported_shape=_ampere_limits),
+    table.Backend("pallas", _bind_ampere, unsupported_device=needs_ampere, unsupported_shape=_ampere_limits),
     table.Backend("xla", _bind_xla),
 )
 

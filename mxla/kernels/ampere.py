@@ -1,9 +1,9 @@
-"""What the fusions' kernels share: their launch, masked loads and stores, and sums across a row.
+"""The parts of the kernels that serve every NVIDIA GPU from Ampere on: launch, masked loads and stores, row sums.
 
-They are written in Pallas for its Triton backend. They wait for memory and use no tensor cores, so one source serves
-every NVIDIA GPU from Ampere on. A thread block works on tiles whose sizes are powers of two, and a mask leaves out the
-part of a tile that lies outside its array. A `Ref` points to a whole array in global memory. A `Chip` has the GPU's
-number of SMs and its tuned sizes, or says that the kernel runs in the interpreter, on a CPU.
+The fusions and the experts' kernels for GPUs other than Hopper use them. They are written in Pallas for its Triton
+backend. A thread block works on tiles whose sizes are powers of two, and a mask leaves out the part of a tile that lies
+outside its array. A `Ref` points to a whole array in global memory. A `Chip` has the GPU's number of SMs and its tuned
+sizes, or says that the kernel runs in the interpreter, on a CPU.
 """
 
 from collections.abc import Callable
@@ -21,19 +21,29 @@ type Index = tuple[Array | int, ...]  # For each dimension of an array: a number
 
 
 def needs_ampere(target: Target) -> str | None:
-    """Returns why these kernels do not run on this device, or None if they do. A CPU interprets them."""
-    return "it needs an NVIDIA GPU from Ampere on" if target.gpu and target.capability < 8 else None
+    """Returns why this device will not do, or None if it is an NVIDIA GPU from Ampere on."""
+    return "it needs an NVIDIA GPU from Ampere on" if target.capability < 8 else None
+
+
+def needs_ampere_or_cpu(target: Target) -> str | None:
+    """Like `needs_ampere`, for a kernel that a CPU runs in the interpreter."""
+    return needs_ampere(target) if target.gpu else None
+
+
+def needs_16_bits(dtype: str) -> str | None:
+    """Returns why a kernel for the 16-bit tensor cores cannot take this dtype, or None if it can."""
+    return "it needs precision.compute=bfloat16 or float16" if dtype == "float32" else None
 
 
 def launch(
-    chip: Chip, body: Callable[..., None], outputs: Any, *, blocks: int, warps: int, **options: Any
+    chip: Chip, body: Callable[..., None], outputs: Any, *, blocks: int, warps: int, stages: int = 1, **options: Any
 ) -> Callable[..., Any]:
     """Returns a function that runs `body` in each of the `blocks`, on references to its inputs and then its outputs."""
     return pl.pallas_call(
         body,
         outputs,
         grid=(blocks,),
-        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=1),
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
         interpret=chip.interpreted,
         name=body.__name__,
         **options,
