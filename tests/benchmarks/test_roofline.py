@@ -57,7 +57,7 @@ def test_a_small_program_costs_what_a_count_by_hand_gives(gpu, tflops, gbps):
     [
         exhaustive("gpt2", "model.layers=2", 56.8),
         ("llama", "model.layers=2", 30.6),
-        exhaustive("llama", "precision.compute=fp8", 202.2),
+        exhaustive("llama", "precision.compute=fp8", 180.1),
         exhaustive("llama", "train.scan_layers=true", 161.5),
         exhaustive("moe", "", 342.3),
     ],

@@ -57,12 +57,22 @@ def scale_for(exponents: Array, dtype: DTypeLike) -> Array:
     return lax.bitcast_convert_type(jnp.clip(exponents + 2 - jnp.finfo(dtype).maxexp, 1, 253) << 23, jnp.float32)
 
 
+def _widened(x: Array) -> Array:
+    """Returns x in float32. A bfloat16 x is widened by its bits, which XLA cannot cancel against an earlier rounding.
+
+    Otherwise an activation would wait in memory as float32 between the kernel that finds its amax and its cast.
+    """
+    if x.dtype != jnp.bfloat16:
+        return x.astype(jnp.float32)
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16, jnp.float32)
+
+
 def cast(x: Array, scales: Array, dtype: DTypeLike) -> Array:
     """Returns `x / scales` in an FP8 type, saturating at the type's largest value.
 
     `scales` must be powers of two. Infinity becomes NaN, since saturating it would hide a fault.
     """
-    x = x.astype(jnp.float32)
+    x = _widened(x)
     largest = float(jnp.finfo(dtype).max)
     # The reciprocal of a power of two, exactly: its exponent is negated.
     inverse = lax.bitcast_convert_type((254 << 23) - lax.bitcast_convert_type(scales, jnp.int32), jnp.float32)
