@@ -14,18 +14,18 @@ import numpy as np
 
 from benchmarks.launches import Launch, Step, Workload
 from benchmarks.measure import Row
-from mxla import Config
+from mxla import Config, InputError
 from mxla.cluster.gpus import GPUS, Gpu
 from mxla.config.vocabulary import resolve_model_sizes
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.kernels.attention.hopper import TUNINGS
 from mxla.kernels.attention.hopper_keys import split_schedule
-from mxla.kernels.attention.hopper_tiles import TileRange
 from mxla.kernels.attention.mask import make_mask
+from mxla.kernels.attention.tiles import TileRange
 from mxla.kernels.hopper import Chip
 from mxla.kernels.moe.grouped import TILE
 from mxla.models.flops import flops_per_token
-from mxla.planning.aot_compile import compile_for
+from mxla.planning.aot_compile import compile_for, stand_ins
 
 _SMALL_MOE = {"model": {"layers": 6, "vocab_size": 50304, "moe.experts": 64}}
 # A preset and its settings. The first two are the steps of the benchmarks `gpt2` and `llama`.
@@ -47,6 +47,8 @@ def config_of(case: str, overrides: Sequence[str] = ()) -> Config:
 def model_step(config: Config, gpu: Gpu = GPUS["H100"]) -> Step:
     """Compiles the step for one GPU, and prices its kernels. The load on any experts is taken to be even."""
     train_step, compiled = compile_for(config, 1, gpu)
+    for operation, backend in stand_ins(train_step).items():
+        print(f"cuDNN's {operation} cannot be compiled without a GPU, so the {backend} kernel takes its place.")
     expert_rows = 0
     if moe := config.model.moe:
         tokens = train_step.micro_batch_size * config.train.seq_len
@@ -113,7 +115,7 @@ def attention_balance(batch: int, length: int, key_size: int) -> float:
     @jax.jit
     def ratio(documents_T: jax.Array) -> jax.Array:
         mask = make_mask(1, tokens, documents_BS=documents_T[None])
-        steps_N = TileRange.of(mask.queries, tiling).steps
+        steps_N = TileRange.of(mask.queries, tiling.held, tiling.streamed).steps
         loads = schedule.deal(steps_N, tiling.sort_gain).loads(steps_N)
         return loads.max() / loads.mean()
 
@@ -157,7 +159,10 @@ def main() -> None:
     parser.add_argument("--gpu", choices=GPUS, default="H100")
     parser.add_argument("--top", type=int, default=0, help="also list so many of the costliest kernels without matmuls")
     arguments = parser.parse_intermixed_args()
-    report(arguments.case, config_of(arguments.case, arguments.overrides), GPUS[arguments.gpu], arguments.top)
+    try:
+        report(arguments.case, config_of(arguments.case, arguments.overrides), GPUS[arguments.gpu], arguments.top)
+    except InputError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

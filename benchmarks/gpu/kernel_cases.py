@@ -11,13 +11,14 @@ from jax import Array, lax
 
 from benchmarks.gpu import fusion_cases
 from benchmarks.gpu.case import Case, normal
+from mxla.kernels.attention import ampere as ampere_attention
 from mxla.kernels.attention import reference as attention_reference
 from mxla.kernels.attention.hopper import tuning_of
 from mxla.kernels.attention.hopper_forward import forward
 from mxla.kernels.attention.hopper_keys import key_gradients
 from mxla.kernels.attention.hopper_queries import query_gradients
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved
 from mxla.kernels.attention.mask import Intervals, Mask, make_mask
+from mxla.kernels.attention.tiles import LOG2_E, Saved
 from mxla.kernels.fp8 import hopper as fp8_kernel
 from mxla.kernels.fp8 import xla as fp8_reference
 from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
@@ -27,6 +28,7 @@ from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK
 from mxla.kernels.moe import ampere, hopper_gather, hopper_products
 from mxla.kernels.moe.grouped import TILE
 from mxla.kernels.moe.rows import ExpertRows
+from mxla.kernels.paged import ampere as ampere_paged
 from mxla.kernels.paged import hopper as paged_kernel
 from mxla.kernels.paged import reference as paged_reference
 from mxla.kernels.paged.pages import PAGE, KVRange, Pages
@@ -39,6 +41,7 @@ def build(name: str, chip: Chip, *, toy: bool) -> Case:
     sizes = tuple(map(int, variant.split("x"))) if variant else ()
     builders = {"attention": _attention, "moe": _experts, "mamba": _scan, "fp8": _fp8, "paged": _paged}
     builders["ampere"] = functools.partial(_experts, on_ampere=True)
+    builders["flash2"] = functools.partial(_paged if which == "paged" else _attention, on_ampere=True)
     builders |= {"norm": fusion_cases.norm, "qknorm": fusion_cases.qk_norm, "loss": fusion_cases.loss}
     return builders[operation](which, sizes, chip, toy)
 
@@ -47,7 +50,7 @@ def _einsum(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *(x.astype(jnp.float32) for x in operands), precision="highest")
 
 
-def _attention(which: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
+def _attention(which: str, sizes: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere: bool = False) -> Case:
     """Every other row is one document, and the rest have documents of about an eighth of a row."""
     key_size, value_size = sizes
     real = {64: (4, 4096, 32, 8), 128: (2, 8192, 32, 8), 192: (2, 4096, 32, 32)}[key_size]
@@ -58,6 +61,11 @@ def _attention(which: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Cas
     tuning = tuning_of((key_size, value_size), chip)
 
     def run(saved: Saved, keys: Intervals, queries: Intervals) -> Any:
+        if on_ampere:
+            operands = saved[:3] if which == "forward" else [saved]
+            visible = queries if which == "key_gradients" else keys
+            tiling = ampere_attention.tiling_of(which, sizes, chip)
+            return getattr(ampere_attention, which)(*operands, visible, scale=scale, tiling=tiling, chip=chip)
         if which == "forward":
             return call(forward, chip, *saved[:3], keys, scale=scale, tiling=tuning.forward)
         if which == "query_gradients":
@@ -230,7 +238,7 @@ def _fp8(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
     return Case(lambda *x: getattr(fp8_kernel, name)(*x, jnp.bfloat16, chip=chip), draw, 2 * rows * width * hidden)
 
 
-def _paged(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
+def _paged(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere: bool = False) -> Case:
     """A step of decoding, of about 1 GB so that the host's share of the time is small. One size is a latent's."""
     heads, groups = ((4, 1) if toy else (128, 1)) if len(sizes) == 1 else ((2, 1) if toy else (32, 8))
     options = {"scale": sizes[0] ** -0.5, "value_size": 512 if len(sizes) == 1 else sizes[1]}
@@ -249,5 +257,5 @@ def _paged(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:
         by_row = jax.tree.map(lambda x: x[:, None], (q, reach))
         return (q, pages, reach), lax.map(lambda row: exact(row[0], pages, row[1])[0], by_row)
 
-    run = functools.partial(paged_kernel.attention, **options, chip=chip)
+    run = functools.partial((ampere_paged if on_ampere else paged_kernel).attention, **options, chip=chip)
     return Case(run, draw, bytes=2.0 * lengths.sum() * groups * sum(sizes))

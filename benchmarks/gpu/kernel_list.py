@@ -59,9 +59,23 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "ampere_product": _TRITON,
     "ampere_hidden_gradients": [{"stages": 3}, {"depth": 64, "stages": 3}],
     "ampere_weight_gradients": _TRITON,
+    "flash2_forward/64x64": [{"warps": 8}, {"stages": 4}],
+    "flash2_query_gradients/64x64": [{"streamed": 64, "warps": 8}],
+    "flash2_key_gradients/64x64": [{"streamed": 32}, {"held": 128, "streamed": 32, "warps": 8}],
+    "flash2_forward/128x128": [{"stages": 2}],
+    "flash2_query_gradients/128x128": [{"held": 64, "warps": 4}],
+    "flash2_key_gradients/128x128": [{"held": 64, "warps": 4}, {"held": 64, "streamed": 32}],
+    "flash2_paged/64x64": _grid(stages=(2, 4)),
+    "flash2_paged/128x128": [{"stages": 2}],
+    "flash2_paged/576": [],
 }
+
+
+def is_beyond_hopper(name: str) -> bool:
+    """Whether the kernel is for the GPUs other than Hopper, which has one of its own for the job."""
+    return name.startswith(("ampere_", "flash2_"))
 
 
 def is_triton(name: str) -> bool:
     """Whether the kernel is written for Pallas's Triton backend, and so runs on every NVIDIA GPU from Ampere on."""
-    return name.startswith(("ampere_", "norm_", "qknorm_", "loss_"))
+    return is_beyond_hopper(name) or name.startswith(("norm_", "qknorm_", "loss_"))

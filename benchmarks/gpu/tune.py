@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.gpu.check import kernel_job, step_job
 from benchmarks.gpu.jobs import PASSED, Job, Results
-from benchmarks.gpu.kernel_list import SWEEPS
+from benchmarks.gpu.kernel_list import SWEEPS, is_beyond_hopper
 from benchmarks.gpu.machine import Machine
 from benchmarks.step_sizes import OPTIONS_GIB
 from mxla.kernels.tuning import table_path
@@ -31,7 +31,7 @@ def jobs(here: Machine) -> list[Job]:
     """A kernel's candidates wait for its defaults, and are skipped if those are broken. A rehearsal tries only two."""
     sweeps = {name: candidates for name, candidates in SWEEPS.items() if candidates}
     if here.capability == 9:  # A Hopper GPU has kernels of its own.
-        sweeps = {name: candidates for name, candidates in sweeps.items() if not name.startswith("ampere_")}
+        sweeps = {name: candidates for name, candidates in sweeps.items() if not is_beyond_hopper(name)}
     if not here.gpu:
         sweeps = {"moe_product": sweeps["moe_product"][:1]}
     found = [kernel_job(f"kernels/{name}/{DEFAULTS}", name, {}) for name in sweeps]

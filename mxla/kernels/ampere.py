@@ -1,7 +1,7 @@
-"""The parts of the kernels that serve every NVIDIA GPU from Ampere on: launch, masked loads and stores, row sums.
+"""The parts of the kernels that serve every NVIDIA GPU from Ampere on: launch, masked loads and stores, products.
 
-The fusions and the experts' kernels for GPUs other than Hopper use them. They are written in Pallas for its Triton
-backend. A thread block works on tiles whose sizes are powers of two, and a mask leaves out the part of a tile that lies
+The fusions use them, and so do attention, decoding and the experts beyond Hopper. They are written in Pallas for its
+Triton backend. A thread block works on tiles whose sizes are powers of two, and a mask leaves out any part that lies
 outside its array. A `Ref` points to a whole array in global memory. A `Chip` has the GPU's number of SMs and its tuned
 sizes, or says that the kernel runs in the interpreter, on a CPU.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
@@ -58,6 +58,16 @@ def load(ref: Ref, index: Index, mask: Array) -> Array:
 def store(ref: Ref, index: Index, mask: Array, value: Array) -> None:
     """Rounds `value` to the array's dtype, and writes it to `ref[index]` where the mask is true."""
     triton.store(ref.at[index], value.astype(ref.dtype), mask=mask)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Returns `a @ b` in float32, from the tensor cores."""
+    return jnp.dot(a, b, preferred_element_type=jnp.float32)
+
+
+def dot_transposed(a: Array, b: Array) -> Array:
+    """Returns `a @ b.T` in float32, from the tensor cores."""
+    return lax.dot_general(a, b, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
 
 
 def row_sum(x_RC: Array) -> Array:

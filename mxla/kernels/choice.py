@@ -168,7 +168,11 @@ class Operation[Shape]:
             return KernelChoice(asked, "as asked, interpreted" if interpreted else "as asked")
         if not target.gpu:
             return KernelChoice("xla", "no GPU")
-        notes = {backend: self.skip_reason(backend, shapes, target) for backend in self.backends}
+        # A name's place in the order is that of its entry for this device.
+        in_order = sorted(
+            self.backends, key=lambda backend: self.table.index(find_backend(self.table, backend, target))
+        )
+        notes = {backend: self.skip_reason(backend, shapes, target) for backend in in_order}
         candidates = [backend for backend, why in notes.items() if why is None]
         if not trial or len(candidates) == 1:
             return KernelChoice(candidates[0], _format_notes(notes))

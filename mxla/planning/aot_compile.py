@@ -15,6 +15,7 @@ from mxla.cluster.devices import installed
 from mxla.cluster.gpus import GPUS, Gpu
 from mxla.config import Config
 from mxla.errors import InputError
+from mxla.kernels.operations import OPERATIONS
 from mxla.planning.hlo import HloStats, read_hlo
 from mxla.training.kernels import untried_kernels
 from mxla.training.train_step import TrainStep
@@ -62,7 +63,7 @@ def described_gpus(count: int, gpu: Gpu = GPUS["H100"]) -> list[Any]:
 def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[TrainStep, jax.stages.Compiled]:
     """Compiles the real train step for `count` GPUs, with the options of a real run.
 
-    XLA's attention stands in for cuDNN's, which cannot be compiled without a GPU.
+    Another backend's attention stands in for cuDNN's, which cannot be compiled without a GPU.
     """
     train_step = TrainStep(config, described_gpus(count, gpu))
     # `untried_kernels` takes the first backend that suits each operation, since none can be timed without a GPU.
@@ -74,7 +75,11 @@ def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[Tr
 def stand_ins(train_step: TrainStep) -> dict[str, str]:
     """Returns the operations whose kernels only a GPU can compile, each with the backend that takes their place."""
     kernels = untried_kernels(train_step)
-    return {name: "xla" for name in train_step.kernel_shapes if getattr(kernels, name).startswith("cudnn")}
+    return {
+        name: "xla" if OPERATIONS[name].skip_reason("pallas", shapes, train_step.target) else "pallas"
+        for name, shapes in train_step.kernel_shapes.items()
+        if getattr(kernels, name).startswith("cudnn")
+    }
 
 
 def hlo_stats(train_step: TrainStep, hlo: str) -> HloStats:

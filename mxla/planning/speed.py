@@ -186,7 +186,10 @@ class _CostModel:
 
     def _fused_attention_seconds(self, shape: AttentionShape, flops: float) -> float:
         """Returns the time of the Pallas or cuDNN kernel, which is bound by compute."""
-        if self.device.kernels["attention"] != "cudnn" or not shape.packed:
+        backend = self.device.kernels["attention"]
+        if backend == "pallas" and self.gpu.capability != 9:
+            flops *= 9 / 7  # Beyond Hopper, dq has a kernel of its own, which repeats two more matmuls.
+        if backend != "cudnn" or not shape.packed:
             return self._attention_compute_seconds(shape, flops)
         if self.micro_batch_size * shape.length**2 > MOST_MASK_ENTRIES:
             flops *= 4 / 3  # A mask this large is made in pieces, and then the forward pass runs twice.

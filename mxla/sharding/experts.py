@@ -64,7 +64,7 @@ def mix_experts(
 
     even_load = choices_TK.size  # The rows that each device gets if all get equally many.
     rows_per_expert = even_load // local_experts  # The `xla` backend derives its tile size from this.
-    backend = expert_kernels(kernels.moe, kernels.target, activation, rows_per_expert, float64=float64)
+    backend = expert_kernels(kernels.moe, kernels.target, activation, rows_per_expert, x_TD.dtype, float64=float64)
     weights: Any = experts
     if fp8 is not None:
         backend = in_fp8(backend, kernels.moe, fp8, activation)

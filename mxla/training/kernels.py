@@ -5,6 +5,7 @@ With `kernels.*=auto`, a trial checks each on the device and takes the fastest, 
 step's `target` is the kind of device that it is compiled for.
 """
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from mxla.cluster.process_group import ProcessGroup
 from mxla.cluster.watchdog import Watchdog
 from mxla.kernels.choice import KernelChoice
 from mxla.kernels.select import select, select_without_trial
-from mxla.kernels.target import Kernels
+from mxla.kernels.target import FUSIONS, Kernels
 from mxla.training.train_step import TrainStep
 
 
@@ -42,6 +43,8 @@ def kernel_choices(
     `record` is the kernels.json that keeps the choices for a resume, if any. `watchdog` ends the job if a trial hangs.
     """
     precision = train_step.config.precision
+    if train_step.target.gpu and train_step.layout.size() > 1 and group.rank == 0:
+        logging.getLogger(__name__).info("%s kernels: `auto` is xla on several GPUs", ", ".join(FUSIONS))
     return select(
         train_step.kernel_shapes,
         dict(train_step.config.kernels),

@@ -12,7 +12,7 @@ from mxla.kernels.attention import choice, cudnn, hopper, xla
 from mxla.kernels.attention.backends import AttentionShape, attention
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.target import Target
-from tests.kernels.oracle import ACROSS, CASES, Case, assert_attends_across, assert_matches
+from tests.kernels.oracle import ACROSS, CASES, Case, assert_attends_across, assert_matches, with_kernels
 
 pytestmark = pytest.mark.gpu
 
@@ -32,14 +32,14 @@ def target():
 @pytest.mark.parametrize("case", CASES + MANY_TILES, ids=str)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_pallas_matches_float64(case, deterministic, target):
-    attend = functools.partial(hopper.attention, chip=chip_of(target), deterministic=deterministic)
+    attend = with_kernels(hopper, chip_of(target), deterministic=deterministic)
     assert_matches(attend, case, jnp.bfloat16, 6e-3)
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("sizes", ACROSS, ids=str)
 def test_pallas_cross_attention_matches_float64(sizes, target):
-    assert_attends_across(functools.partial(hopper.attention, chip=chip_of(target)), *sizes, jnp.bfloat16, 6e-3)
+    assert_attends_across(with_kernels(hopper, chip_of(target)), *sizes, jnp.bfloat16, 6e-3)
 
 
 def test_xla_matches_float64():

@@ -35,7 +35,7 @@ def test_the_experts_match_the_reference_and_repeat_bit_for_bit(name, problem, c
     if name == "ampere":  # These run on Hopper too, where `pallas` means Hopper's own.
         backend = ampere_kernels(chip_of(target), problem.activation)
     else:
-        backend = expert_kernels(name, target, problem.activation, max(counts))
+        backend = expert_kernels(name, target, problem.activation, max(counts), problem.dtype)
     run, given = (
         jax.jit(functools.partial(choice.with_gradients, backend)),
         choice.sample(problem, backend.tile, counts),

@@ -30,6 +30,7 @@ from mxla.kernels.paged.pages import PAGE, KVRange
 from mxla.kernels.target import Target
 from mxla.kernels.tuning import TABLES, read_table
 from mxla.planning.aot_compile import described_gpus
+from tests.kernels.oracle import with_kernels
 
 TARGET = Target("NVIDIA untuned", True, 9.0, 132)
 CHIP = chip_of(TARGET)
@@ -39,7 +40,7 @@ def attention(batch, length, heads, groups, key_size, value_size):
     def gradients(deterministic, *qkv):
         def total(*qkv):
             mask = make_mask(batch, length)
-            return hopper.attention(*qkv, mask, 0.1, chip=CHIP, deterministic=deterministic)[0].sum()
+            return with_kernels(hopper, CHIP, deterministic=deterministic)(*qkv, mask, 0.1)[0].sum()
 
         return jax.grad(total, (0, 1, 2))(*qkv)
 
@@ -57,7 +58,9 @@ def moe(tokens, top_k, experts, width, hidden, activation):
     rows = (tokens * top_k // 128 + experts) * 128
     plan = array("int32", tokens, top_k), array("int32", rows, 2), array("int32", experts + 1)
     sample = choice.TrialInputs(x, x, array("float32", tokens, top_k), weights, *plan)
-    return functools.partial(choice.with_gradients, expert_kernels("pallas", TARGET, activation, 1)), [sample]
+    return functools.partial(choice.with_gradients, expert_kernels("pallas", TARGET, activation, 1, "bfloat16")), [
+        sample
+    ]
 
 
 def fp8(rows, experts, width, hidden):

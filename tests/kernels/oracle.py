@@ -1,12 +1,19 @@
 """Attention and its gradients in float64 NumPy, sharing no code with the product."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mxla.kernels.attention import flash
 from mxla.kernels.attention.mask import cross_attention_mask, make_mask
+
+
+def with_kernels(generation, chip, **options):
+    """Attention by the Pallas kernels of the module `hopper` or `ampere`."""
+    return functools.partial(flash.attention, kernels=functools.partial(generation.kernels, chip=chip, **options))
 
 
 class Case(NamedTuple):

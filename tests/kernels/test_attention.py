@@ -11,18 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxla.kernels import hopper as hopper_parts
-from mxla.kernels.attention import hopper, reference, xla
+from mxla.kernels.attention import ampere, hopper, reference, xla
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.interpreter import interpret
 from tests.kernels import planted
-from tests.kernels.oracle import ACROSS, CASES, Case, allowed, assert_attends_across, assert_matches
+from tests.kernels.oracle import ACROSS, CASES, Case, allowed, assert_attends_across, assert_matches, with_kernels
 
 CHECKED = dataclasses.replace(hopper_parts.INTERPRETER, detect_races=True)
 BACKENDS = {
     "reference": reference.attention,
     "xla": xla.attention,
-    "pallas": functools.partial(hopper.attention, chip=CHECKED),
-    "pallas_deterministic": functools.partial(hopper.attention, chip=CHECKED, deterministic=True),
+    "pallas": with_kernels(hopper, CHECKED),
+    "pallas_deterministic": with_kernels(hopper, CHECKED, deterministic=True),
+    "ampere": with_kernels(ampere, hopper_parts.INTERPRETER),
 }
 
 
@@ -32,18 +33,18 @@ def test_values_lse_and_gradients_match_float64(backend, case):
     assert_matches(BACKENDS[backend], case, jnp.float32, 5e-6)
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", ["xla", "pallas", "ampere"])
 def test_bfloat16_is_right_to_its_rounding(backend):
     assert_matches(BACKENDS[backend], CASES[1], jnp.bfloat16, 6e-3)
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", ["xla", "pallas", "ampere"])
 def test_huge_scores_stay_finite_and_right(backend):
     assert_matches(BACKENDS[backend], Case(1, 200, boundaries=(130,)), jnp.float32, 2e-3, spread=30.0)
 
 
 @pytest.mark.parametrize("sizes", ACROSS, ids=str)
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", ["xla", "pallas", "ampere"])
 def test_cross_attention_matches_float64(backend, sizes):
     assert_attends_across(BACKENDS[backend], *sizes, jnp.float32, 5e-6)
 

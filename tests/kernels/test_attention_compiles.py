@@ -9,7 +9,7 @@ from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.hopper import Chip
 from tests.kernels import real_shapes
 from tests.kernels.compile_report import assert_clean
-from tests.kernels.oracle import CASES
+from tests.kernels.oracle import CASES, with_kernels
 from tests.support import compile_gate, needs_cuda_wheels
 
 QWEN_7B = 2, 4096, 28, 4, 128, 128  # Groups of 7 heads of 128, which no preset has.
@@ -19,7 +19,7 @@ QWEN_7B = 2, 4096, 28, 4, 128, 128  # Groups of 7 heads of 128, which no preset 
 def test_the_kernels_lower_for_cuda(case):
     def total(q, k, v):
         mask = make_mask(case.batch, case.length, causal=case.causal, window=case.window, documents_BS=case.documents)
-        return hopper.attention(q, k, v, mask, 0.1, chip=Chip())[0].sum()
+        return with_kernels(hopper, Chip())(q, k, v, mask, 0.1)[0].sum()
 
     lowered = (
         jax.jit(jax.grad(total, (0, 1, 2))).trace(*case.arrays(jnp.bfloat16, 1)[:3]).lower(lowering_platforms=("cuda",))

@@ -1,7 +1,5 @@
 """The attention kernels' scheduler deals every tile once, and evenly."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,7 @@ from benchmarks.roofline import attention_balance
 from mxla.kernels.attention import hopper
 from mxla.kernels.attention.hopper_schedule import TileSchedule
 from mxla.kernels.hopper import Chip
-from tests.kernels.oracle import Case, assert_matches
+from tests.kernels.oracle import Case, assert_matches, with_kernels
 
 IN_PAIRS, LONGEST_FIRST = 1e9, 0.0
 
@@ -43,5 +41,5 @@ def test_the_kernels_are_right_with_the_longest_tiles_first(deterministic):
     kernels = ("forward", "query_gradients", "key_gradients", "fused_gradients")
     chip = Chip(multiprocessors=3, interpreted=True, detect_races=True)
     chip = chip.with_tuning({f"attention_{name}/64x64": {"sort_gain": LONGEST_FIRST} for name in kernels})
-    attend = functools.partial(hopper.attention, chip=chip, deterministic=deterministic)
+    attend = with_kernels(hopper, chip, deterministic=deterministic)
     assert_matches(attend, Case(1, 500, heads=2, groups=2, boundaries=(100, 390)), jnp.float32, 5e-6)

@@ -118,7 +118,7 @@ def as_if_on_a_gpu(monkeypatch):
 
 
 @needs_cuda_wheels
-@pytest.mark.parametrize(("gpu", "backend", "calls"), [("A100", "auto", 1), ("B200", "cudnn_packed", 2)])
+@pytest.mark.parametrize(("gpu", "backend", "calls"), [("A100", "cudnn", 1), ("B200", "cudnn_packed", 2)])
 def test_the_real_step_lowers_to_cudnn_and_runs_it_once_each_way(as_if_on_a_gpu, gpu, backend, calls):
     settings = {"model": {"layers": 2, "vocab_size": 256}, "train.seq_len": 1024, "kernels.attention": backend}
     program = TrainStep(Config.load("tiny", settings | {"parallel.tensor": 2}), described_gpus(2, GPUS[gpu]))
@@ -137,7 +137,9 @@ def test_the_real_step_lowers_to_cudnn_and_runs_it_once_each_way(as_if_on_a_gpu,
 @pytest.mark.parametrize("recompute", ["none", "full"])
 def test_a_long_row_holds_one_piece_of_its_mask_at_a_time_as_the_plan_says(as_if_on_a_gpu, recompute):
     train = {"seq_len": 98304, "batch_size": 1, "micro_batch_size": 1, "recompute": recompute}
-    config = Config.load("tiny", {"model": {"layers": 2, "vocab_size": 256}, "train": train})
+    config = Config.load(
+        "tiny", {"model": {"layers": 2, "vocab_size": 256}, "train": train, "kernels.attention": "cudnn"}
+    )
     program = TrainStep(config, described_gpus(1, GPUS["A100"]))
     step = program.lower_train(untried_kernels(program), 1).compile(program.compiler_options)
     assert memory_bytes(step) / 2**30 < 1.15 * sum(estimate_own_layout(config, 1, GPUS["A100"]).memory.values()) < 3.5

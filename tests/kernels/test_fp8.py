@@ -75,7 +75,7 @@ def test_a_delayed_scale_fits_the_largest_value_of_the_window(powers, window, ma
 
 
 def mixture(name, recipe):
-    backend = expert_kernels(name, Target(), "swiglu", 256)
+    backend = expert_kernels(name, Target(), "swiglu", 256, "float32")
     backend = experts.in_fp8(backend, name, recipe, "swiglu")
     given = choice.sample(MoeShape(70, 130, 2, "swiglu", "float32"), backend.tile, (130, 0, 1))
     results = jax.jit(lambda x: choice.with_gradients(backend, x))(

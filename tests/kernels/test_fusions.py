@@ -226,3 +226,18 @@ def test_what_a_kernel_cannot_take_gets_plain_jax_and_the_reason(name, change, t
     operation = OPERATIONS[name]
     chosen = operation.choose("auto", [dataclasses.replace(operation.small, **change)], target, trial=False)
     assert chosen.backend == "xla" and reason in chosen.reason
+
+
+@pytest.mark.parametrize(
+    ("fusion", "shape", "tokens"),
+    [
+        (norm, NormShape(128, True, "float16"), 65537),
+        (qk_norm, QkNormShape(1, 1, 32, "float16"), 87381),
+        (mlp, MlpShape(128, 128, "squared_relu", "float16"), 65537),
+    ],
+    ids=["norm", "qk_norm", "mlp"],
+)
+def test_a_gpus_trial_of_a_narrow_model_does_not_overflow_float16(fusion, shape, tokens):
+    """The parameters' gradients are sums over all of its tokens."""
+    run = jax.jit(functools.partial(fusion.with_gradients, "xla", Target(), shape))
+    assert all(np.isfinite(x).all() for x in run(*fusion.sample(shape, tokens)))

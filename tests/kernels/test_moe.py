@@ -21,7 +21,7 @@ OTHER_ACTIVATIONS = [(4096, 4, 60, 2048, 1408, "geglu"), (4096, 1, 16, 1024, 409
 
 
 def error(name, problem, counts):
-    backend = expert_kernels(name, Target(), problem.activation, max(counts))
+    backend = expert_kernels(name, Target(), problem.activation, max(counts), problem.dtype)
     given = choice.sample(problem, backend.tile, counts)
     return choice.error(jax.jit(functools.partial(choice.with_gradients, backend))(given), given, problem.activation)
 

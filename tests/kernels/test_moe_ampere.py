@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from benchmarks.gpu import kernel_cases
@@ -10,7 +11,7 @@ from benchmarks.gpu.kernel_list import SWEEPS
 from mxla.cluster.gpus import GPUS
 from mxla.kernels.hopper import INTERPRETER, Chip, chip_of
 from mxla.kernels.moe import choice
-from mxla.kernels.moe.backends import MoeShape, ampere_kernels
+from mxla.kernels.moe.backends import MoeShape, ampere_kernels, expert_kernels
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
 from tests.kernels.triton_gate import spills
@@ -50,6 +51,8 @@ def test_the_kernels_match_the_reference(shape, counts, tolerance):
         (8.0, "float32", False, "xla"),
         (8.9, "bfloat16", True, "xla"),
         (9.0, "bfloat16", True, "pallas"),
+        (9.0, "float16", False, "pallas"),
+        (9.0, "float32", False, "xla"),
         (7.5, "float16", False, "xla"),
     ],
 )
@@ -57,6 +60,14 @@ def test_what_the_kernels_cannot_take_gets_the_next_backend(capability, dtype, f
     target = Target("NVIDIA", gpu=True, capability=capability)
     chosen = choice.MOE.choose("auto", [MoeShape(128, 128, 2, "swiglu", dtype, fp8)], target, trial=False)
     assert chosen.backend == backend and (backend == "pallas" or "it needs" in chosen.reason)
+
+
+@pytest.mark.parametrize(("dtype", "takes_them"), [("float16", True), ("bfloat16", False)])
+def test_hopper_takes_these_kernels_for_float16(dtype, takes_them):
+    shape = MoeShape(128, 128, 2, "swiglu", dtype)
+    backend = expert_kernels("pallas", Target.planned(GPUS["H100"]), shape.activation, 128, jnp.dtype(dtype))
+    traced = jax.make_jaxpr(functools.partial(choice.with_gradients, backend))(choice.sample(shape, 128, (5, 0)))
+    assert ("num_warps" in str(traced)) == takes_them
 
 
 @needs_cuda_wheels

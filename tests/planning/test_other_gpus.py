@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import mxla
-from benchmarks.roofline import model_step
+from benchmarks.roofline import model_step, summed
 from mxla import Config
 from mxla.cluster.gpus import GPUS, find_gpu, parse_gpus, peak_tflops
 from mxla.kernels.target import Target
@@ -89,38 +89,41 @@ mxla.train(model="tiny", out=sys.argv[1])
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_default_job_is_planned_on_a_fused_attention_kernel(gpu):
     plan = mxla.plan("gpt2-124m", gpus=f"1x{gpu}")
-    backend = "pallas" if GPUS[gpu].capability == 9 else "cudnn"
+    backend = "cudnn" if gpu == "B200" else "pallas"
     assert plan["layouts"][0]["kernels"] == {"attention": backend, "norm": "pallas", "mlp": "pallas", "loss": "pallas"}
     assert f"Kernels: attention {backend}, norm pallas, mlp pallas, loss pallas." in str(plan)
 
 
 @needs_cuda_wheels
 @pytest.mark.parametrize(
-    ("gpu", "backend"), [("A100", "cudnn"), ("L40S", "cudnn"), ("H100", "pallas"), ("B200", "cudnn")]
+    ("gpu", "backend"), [exhaustive("A100", "pallas"), ("L40S", "pallas"), ("H100", "pallas"), ("B200", "cudnn")]
 )
 def test_a_compiled_plan_names_the_fused_kernel_and_any_stand_in(gpu, backend):
     plan = mxla.plan("tiny", gpus=f"1x{gpu}", compile=True, overrides={"model.layers": 1})
     assert plan["layouts"][0]["basis"]["kernels"] == "compiled" and f"attention kernel: {backend}\n" in str(plan)
-    assert plan["layouts"][0]["stand_ins"] == ({"attention": "xla"} if backend == "cudnn" else {})
+    assert plan["layouts"][0]["stand_ins"] == ({"attention": "pallas"} if backend == "cudnn" else {})
 
 
 @needs_cuda_wheels
 @pytest.mark.parametrize("gpu", exhaustive_except(["A100", "L40S", "B200"], "L40S"))
-@pytest.mark.parametrize(("preset", "pattern"), [("tiny-moe", "E"), exhaustive("tiny-hybrid", "ME")])
-def test_experts_and_the_scan_compile_without_a_loop_that_makes_the_host_wait(preset, pattern, gpu):
-    """The models have no attention, for which XLA's loop would stand in for cuDNN."""
-    settings = {"model": {"layers": len(pattern), "pattern": pattern, "moe.experts": 8, "vocab_size": 256}}
+@pytest.mark.parametrize(("preset", "pattern"), [("tiny-moe", "*-E"), exhaustive("tiny-hybrid", "M*E")])
+def test_a_step_holds_no_score_matrix_and_no_loop_that_makes_the_host_wait(preset, pattern, gpu):
+    """On a B200, the Pallas attention stands in for cuDNN's."""
+    model = {"layers": len(pattern), "pattern": pattern, "moe.experts": 8, "vocab_size": 256}
+    settings = {"model": model, "train.seq_len": 1280}
     step = model_step(Config.load(preset, settings), GPUS[gpu])
     assert step.host_loops == 0
-    assert sum(launch.count for launch in step.launches if launch.category == "grouped matmuls") == 6
+    assert not [launch for launch in step.launches if "1280, 1280" in launch.description]
+    launches = summed(step.launches, lambda launch: launch.category)
+    assert (launches["attention"].count, launches["grouped matmuls"].count) == (3, 6)
 
 
 def test_a_plan_prices_the_kernels_that_the_gpu_gets():
     held = "train.micro_batch_size=4", "train.recompute=none"
     fused, plain = (best("llama3.2-1b", "1xA100", *held, f"kernels.attention={x}") for x in ("auto", "xla"))
-    # Compiled for an A100, XLA's attention moves 61 GB in each of 16 layers. A fused kernel has 15.9 TFLOP in all.
+    # Compiled for an A100, XLA's attention moves 61 GB in each of 16 layers. The fused kernels have 20 TFLOP in all.
     microbatches = Config.load("llama3.2-1b").train.batch_size / 4
-    extra_seconds = microbatches * (16 * 61 / 1826 - 15.9 / 142)
+    extra_seconds = microbatches * (16 * 61 / 1826 - 20 / 142)
     assert plain["step_seconds"] - fused["step_seconds"] == pytest.approx(extra_seconds, rel=0.1)
     for model, gpus, name, on_b200 in (("mixtral-8x7b", "64x", "moe", "pallas"), ("mamba2-370m", "8x", "mamba", "xla")):
         fused, plain = (best(model, gpus + "H100", f"kernels.{name}={x}") for x in ("auto", "xla"))
@@ -131,4 +134,4 @@ def test_a_plan_prices_the_kernels_that_the_gpu_gets():
 
 def test_a_kernel_that_the_gpu_cannot_run_gets_no_plan():
     with pytest.raises(mxla.InputError, match="needs a Hopper GPU"):
-        mxla.plan("gpt2-124m", gpus="8xL40S", overrides=["kernels.attention=pallas"])
+        mxla.plan("mamba2-370m", gpus="8xL40S", overrides=["kernels.mamba=pallas"])

@@ -2,7 +2,7 @@
 
 `attention` is the counterpart of `scaled_dot_product_attention`. The caller names the backend, which was chosen
 beforehand with the checks here: each returns the reason why a backend cannot be used, or None. A `Target` describes the
-device. "pallas" is mxla's own Hopper kernel, and "cudnn_packed" is cuDNN's form for packed sequences.
+device. "pallas" is mxla's own kernel for it, and "cudnn_packed" is cuDNN's form for packed sequences.
 
 In array names B is the batch, S the sequence, H the query heads, G the key/value heads, K the key size, V the value
 size, and N the distances from a query to a key.
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from jax import Array
 
 from mxla.kernels.ampere import needs_16_bits, needs_ampere
-from mxla.kernels.attention import cudnn, hopper, xla
+from mxla.kernels.attention import ampere, cudnn, flash, hopper, xla
 from mxla.kernels.attention.mask import Mask
 from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
 from mxla.kernels.table import Backend, find_backend
@@ -62,10 +62,19 @@ class Operands(NamedTuple):
 type Call = Callable[[Operands, Target], tuple[Array, Array | None]]
 
 
-def _call_hopper(operands: Operands, target: Target) -> tuple[Array, Array]:
+def _call_pallas(operands: Operands, kernels: Callable[[int, int], flash.FlashKernels]) -> tuple[Array, Array]:
     _refuse_dropout_and_bias("pallas", operands)
     q, k, v, mask, scale, _, merged, _ = operands
-    return hopper.attention(q, k, v, mask, scale, merged, chip=chip_of(target), deterministic=target.deterministic)
+    return flash.attention(q, k, v, mask, scale, merged, kernels=kernels)
+
+
+def _call_hopper(operands: Operands, target: Target) -> tuple[Array, Array]:
+    kernels = functools.partial(hopper.kernels, chip=chip_of(target), deterministic=target.deterministic)
+    return _call_pallas(operands, kernels)
+
+
+def _call_ampere(operands: Operands, target: Target) -> tuple[Array, Array]:
+    return _call_pallas(operands, functools.partial(ampere.kernels, chip=chip_of(target)))
 
 
 def _call_cudnn(operands: Operands, target: Target, *, packed_form: bool = False) -> tuple[Array, None]:
@@ -101,6 +110,19 @@ def _hopper_limits(shape: AttentionShape, target: Target) -> str | None:
     return None
 
 
+def _needs_mma(target: Target) -> str | None:
+    """Accepts the GPUs whose fastest matmul instruction is Ampere's: all from Ampere on but Hopper and the B200."""
+    return needs_ampere(target) or ("it suits Ampere, Ada and RTX cards" if 9 <= target.capability < 12 else None)
+
+
+def _ampere_limits(shape: AttentionShape, target: Target) -> str | None:
+    if reason := needs_16_bits(shape.dtype) or _dropout_or_bias_reason(shape):
+        return reason
+    if max(shape.key_size, shape.value_size) > ampere.LARGEST_HEAD:
+        return f"its heads have at most {ampere.LARGEST_HEAD} channels"
+    return None
+
+
 def _needs_packed_form(target: Target) -> str | None:
     return None if cudnn.has_packed_form(target) else "it needs an H100, H200 or B200"
 
@@ -128,8 +150,10 @@ _call_cudnn_packed = functools.partial(_call_cudnn, packed_form=True)
 # Each has its name, its call, and its checks of the device, of the shape, and of whether trying it is redundant.
 BACKENDS: tuple[Backend[AttentionShape, Call], ...] = (
     Backend("pallas", _call_hopper, needs_hopper, _hopper_limits),
+    Backend("pallas", _call_ampere, _needs_mma, _ampere_limits),
     Backend("cudnn", _call_cudnn, needs_ampere, _cudnn_limits),
     Backend("cudnn_packed", _call_cudnn_packed, _needs_packed_form, _cudnn_limits, _same_as_cudnn),
+    Backend("pallas", _call_ampere, needs_ampere, _ampere_limits),  # On a B200, cuDNN is likelier to be faster.
     Backend("xla", _call_xla),
 )
 

@@ -28,9 +28,9 @@ Shared parts, from kernels/hopper.py:
     by_row: broadcasts a vector that has one value for each row over a tile.
     specialize: runs its first function in the producer warpgroup, and its second in each consumer warpgroup.
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
-From hopper_tiles.py:
+From tiles.py and hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
-    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. Its `masked` sets the entries
+    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. `masked` sets the entries
         outside the held tokens' intervals of visible positions to `fill`.
 From hopper_schedule.py:
     TileSchedule, WorkTable: the persistent tile scheduler, and its table of each block's held tiles and of the mask.
@@ -48,11 +48,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
 from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
-from mxla.kernels.attention.hopper_tiles import LOG2_E, TileRange, Tiling
+from mxla.kernels.attention.hopper_tiles import Tiling, masked
 from mxla.kernels.attention.mask import Intervals
+from mxla.kernels.attention.tiles import LOG2_E, NO_MAX, TileRange
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile_slice
-
-_NO_MAX = -1e30  # The first running maximum. Finite, so that a row with no key yet gives exp2(-inf) and not NaN.
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "tiling", "chip"))
@@ -63,7 +62,7 @@ def forward(
 
     `visible` is the mask: for each query, the interval `start <= p < stop` of the key positions that it sees.
 
-    T must be a multiple of the streamed tile and of two held tiles, to which `attention` in this folder's hopper.py
+    T must be a multiple of the streamed tile and of two held tiles, to which `flash.attention`
     pads it. `scale` must be positive, since a row's maximum is taken before the scores are scaled.
     """
     length, heads, key_size = q_THK.shape
@@ -124,7 +123,7 @@ def forward(
             def softmax(s_RC: Array, step: Array, max_R: Array) -> tuple[Array, Array]:
                 """Returns the tile's unnormalized weights, and the rows' new running maximum."""
                 key_ring.release(steps_done + step)
-                s_RC = key_tiles.masked(s_RC, step, intervals, fill=-jnp.inf)
+                s_RC = masked(key_tiles, s_RC, step, intervals, fill=-jnp.inf)
                 max_R = jnp.maximum(max_R, s_RC.max(axis=1) * (scale * LOG2_E))
                 return jnp.exp2(s_RC * (scale * LOG2_E) - by_row(max_R, s_RC)), max_R
 
@@ -133,7 +132,7 @@ def forward(
                 key_ring.wait(steps_done)
                 start_scores(scores, step=jnp.int32(0))
                 pass_turn()
-                max_R = plgpu.layout_cast(jnp.full(ROWS, _NO_MAX, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+                max_R = plgpu.layout_cast(jnp.full(ROWS, NO_MAX, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
                 p_RC, max_R = softmax(scores.read(), step=jnp.int32(0), max_R=max_R)
                 await_keys(step=jnp.int32(1))
                 return hopper.zeros(columns=value_size), p_RC.astype(dtype), max_R, p_RC.sum(axis=1)

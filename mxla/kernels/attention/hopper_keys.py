@@ -38,10 +38,10 @@ Shared parts, from kernels/hopper.py:
     by_column: broadcasts a vector that has one value for each column over a tile.
     unhoisted(x, counter): x, in a form that stops the compiler from keeping derived addresses in registers.
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
-From hopper_tiles.py:
+From tiles.py and hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
         Its `order` trades the overlap of a step's matmuls for registers, and a `lag` of 1 delays dq by one step.
-    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. Its `masked` sets the entries
+    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. `masked` sets the entries
         outside the held tokens' intervals of visible positions to `fill`.
     Saved: what the backward pass reads, which is q, k, v, do, lse (in base 2) and delta.
 From hopper_schedule.py:
@@ -61,8 +61,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
 from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, TileRange, Tiling
+from mxla.kernels.attention.hopper_tiles import Tiling, masked
 from mxla.kernels.attention.mask import Intervals
+from mxla.kernels.attention.tiles import LOG2_E, Saved, TileRange
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, tile_slice
 
 
@@ -211,7 +212,7 @@ def key_gradients(
                     s_RC = s.read(leave_in_flight=0 if serial else 1)  # The matmul for dp may run on.
                     p_RC = jnp.exp2(s_RC * (scale * LOG2_E) - hopper.by_column(lse_C, s_RC))
                     tile_in_range, _ = position(split, index)
-                    p_RC = query_tiles.masked(p_RC, tile_in_range, intervals, fill=0)
+                    p_RC = masked(query_tiles, p_RC, tile_in_range, intervals, fill=0)
                     if early:
                         dv.add(p_RC.astype(dtype), do_CV)
                     if serial:

@@ -30,9 +30,9 @@ Shared parts, from kernels/hopper.py:
         `finish_stores` waits until that buffer may be written again.
     load_rows, by_row: load a vector that has one value for each row of a tile, and broadcast it over the tile.
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
-From hopper_tiles.py:
+From tiles.py and hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
-    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. Its `masked` sets the entries
+    TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. `masked` sets the entries
         outside the held tokens' intervals of visible positions to `fill`.
     Saved: what the backward pass reads, which is q, k, v, do, lse (in base 2) and delta.
 From hopper_schedule.py:
@@ -50,8 +50,9 @@ from jax.experimental import pallas as pl
 
 from mxla.kernels import hopper
 from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
-from mxla.kernels.attention.hopper_tiles import LOG2_E, Saved, TileRange, Tiling
+from mxla.kernels.attention.hopper_tiles import Tiling, masked
 from mxla.kernels.attention.mask import Intervals
+from mxla.kernels.attention.tiles import LOG2_E, Saved, TileRange
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile_slice
 
 
@@ -59,7 +60,7 @@ from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile
 def query_gradients(saved: Saved, visible_keys: Intervals, *, scale: float, tiling: Tiling, chip: Chip) -> Array:
     """Returns dq [T, H, K]. `visible_keys` has the interval of keys that each query sees.
 
-    T must be a multiple of the streamed tile and of two held tiles, to which `attention` in this folder's hopper.py
+    T must be a multiple of the streamed tile and of two held tiles, to which `flash.attention`
     pads it.
     """
     length, heads, key_size = saved.q_THK.shape
@@ -101,7 +102,7 @@ def query_gradients(saved: Saved, visible_keys: Intervals, *, scale: float, tili
                     dp.add(do_RV, v_CV.transpose((1, 0)))
                     s_RC = s.read(leave_in_flight=1)  # The matmul for dp runs on during the exponentials.
                     p_RC = jnp.exp2(s_RC * (scale * LOG2_E) - by_row(lse_R, s_RC))
-                    p_RC = key_tiles.masked(p_RC, step, intervals, fill=0)
+                    p_RC = masked(key_tiles, p_RC, step, intervals, fill=0)
                     return (p_RC * (dp.read() - by_row(delta_R, p_RC))).astype(dtype)
 
                 ds_RC = hopper.accumulate(chip, score_gradients, scores_shape, scores_shape)

@@ -29,8 +29,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import TileRange, Tiling
+from mxla.kernels.attention.hopper_tiles import Tiling
 from mxla.kernels.attention.mask import Intervals
+from mxla.kernels.attention.tiles import TileRange, by_falling_steps
 from mxla.kernels.hopper import Chip, Ref, Ring
 
 # Takes (head, held tile, its streamed tiles, tiles done, steps done), and returns the number of steps that it took.
@@ -120,7 +121,7 @@ class TileSchedule:
 
     def table(self, intervals: Intervals, tiling: Tiling) -> WorkTable:
         """Returns the kernel's table for this mask."""
-        ranges = TileRange.of(intervals, tiling)
+        ranges = TileRange.of(intervals, tiling.held, tiling.streamed)
         head_MI, tile_MI, is_item_MI = self.deal(ranges.steps, tiling.sort_gain)
         items_MI6 = jnp.stack([head_MI, tile_MI, *(field_N[tile_MI] for field_N in ranges)], axis=2)
         return WorkTable(intervals.start, intervals.stop, items_MI6, is_item_MI.sum(axis=1, dtype=jnp.int32))
@@ -148,17 +149,5 @@ class TileSchedule:
         item_MI = index_MI * self.blocks + jnp.where(index_MI % 2 == 0, block_MI, self.blocks - 1 - block_MI)
         # A tile's heads go out together, since those of one key/value head stream the same keys.
         rank_MI, head_MI = jnp.divmod(item_MI, self.heads)
-        tile_MI = _by_falling_steps(steps_N).take(rank_MI, mode="clip")
+        tile_MI = by_falling_steps(steps_N).take(rank_MI, mode="clip")
         return Deal(head_MI, tile_MI, rank_MI < self.tiles)
-
-
-def _by_falling_steps(steps_N: Array) -> Array:
-    """Returns the tiles from the longest to the shortest, with equal ones in their own order.
-
-    Comparing all pairs is one small kernel that XLA fuses, where a sort would be a library call or several launches.
-    """
-    tile_N = jnp.arange(len(steps_N), dtype=jnp.int32)
-    is_longer_NN = steps_N > steps_N[:, None]
-    is_equal_and_earlier_NN = (steps_N == steps_N[:, None]) & (tile_N < tile_N[:, None])
-    rank_N = (is_longer_NN | is_equal_and_earlier_NN).sum(axis=1)
-    return jnp.zeros_like(tile_N).at[rank_N].set(tile_N, unique_indices=True)

@@ -3,15 +3,15 @@
 The kernels are FlashAttention-style, and written in Pallas, JAX's counterpart of Triton. They see a batch as one long
 sequence of T tokens. The mask is one interval start <= p < stop for each token: the keys that a query sees, or the
 queries that see a key. The intervals also keep the batch's sequences apart. T must be a multiple of the streamed tile
-and of two held tiles, to which `attention` in this folder's hopper.py pads it.
+and of two held tiles, to which `flash.attention` pads it.
 
 A thread block keeps one tile of tokens in shared memory, the *held* tile. Its main loop loads the tiles that those
 tokens' intervals touch, the *streamed* tiles, one in each step. The forward and dq kernels hold queries and stream
 keys. The dk and dv kernel holds keys and streams queries. Within a block, a *producer* warpgroup loads the tiles, and
-the *consumer* warpgroups multiply them.
+the *consumer* warpgroups multiply them. A `TileRange` has the streamed tiles of one held tile.
 
-Array names end in their dimensions: T tokens, H query heads, G key/value heads, K key size, V value size, N held tiles,
-and R and C the rows (held tokens) and columns (streamed tokens) of a tile of scores.
+Array names end in their dimensions: R and C are the rows (held tokens) and columns (streamed tokens) of a tile of
+scores.
 
 Shared parts, from kernels/hopper.py:
     Ring: a TMA pipeline of shared-memory stages (slots), like CUTLASS's PipelineTmaAsync.
@@ -21,32 +21,18 @@ Shared parts, from kernels/hopper.py:
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from mxla.kernels import hopper
 from mxla.kernels.attention.mask import Intervals
+from mxla.kernels.attention.tiles import TileRange
 from mxla.kernels.hopper import ROWS, Ref, Ring
-
-LOG2_E = math.log2(math.e)
-
-
-class Saved(NamedTuple):
-    """The operands of the backward pass, as arrays or as references to them."""
-
-    q_THK: Ref
-    k_TGK: Ref
-    v_TGV: Ref
-    do_THV: Ref  # The output's gradient.
-    lse_HT: Ref  # The log-sum-exp of each query's scores, in base 2.
-    delta_HT: Ref  # The sum of output times output gradient, less the log-sum-exp's gradient.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,40 +71,22 @@ class Tiling:
         return Ring.of(*matrices, *float_vectors, stages=self.stages, consumers=self.consumers)
 
 
-class TileRange(NamedTuple):
-    """The run of streamed tiles that one held tile needs."""
+def masked(tiles: TileRange, x_RC: Array, step: Array, intervals: Sequence[Ref], *, fill: float) -> Array:
+    """Replaces by `fill` the entries of this step's tile that lie outside their row's interval.
 
-    first: Array
-    steps: Array  # How many, from the first on.
-    unmasked_start: Array  # The tiles from here to `unmasked_stop` lie within every row's interval.
-    unmasked_stop: Array
+    `intervals` holds the held rows' starts and stops. A tile that lies within all of them is returned as it is.
+    """
+    tile = tiles.first + step
 
-    @classmethod
-    def of(cls, intervals: Intervals, tiling: Tiling) -> "TileRange":
-        """Returns the ranges of all held tiles, as fields of the shape [N]. It runs in XLA, before the kernel."""
-        start_NR, stop_NR = (x.reshape(-1, tiling.held) for x in intervals)
-        size = tiling.streamed
-        # Every tile takes at least one step, also when it is all padding.
-        first_N = jnp.minimum(start_NR.min(1) // size, intervals.start.size // size - 1)
-        steps_N = jnp.maximum(pl.cdiv(stop_NR.max(1), size) - first_N, 1)
-        return cls(first_N, steps_N, pl.cdiv(start_NR.max(1), size), stop_NR.min(1) // size)
+    def apply() -> Array:
+        rows = Intervals(*map(hopper.load_rows, intervals))
+        columns_RC = plgpu.broadcasted_iota(jnp.int32, x_RC.shape, dimension=1, layout=plgpu.Layout.WGMMA)
+        # Only a column's low three bits differ between threads. Split off, the rest become
+        # immediates; whole, the columns would occupy 32 registers throughout the kernel.
+        offset_RC = (columns_RC & 7) + hopper.by_row(tile * x_RC.shape[1] - rows.start, x_RC)
+        offset_RC = lax.optimization_barrier(offset_RC) + (columns_RC & ~7)
+        width_RC = hopper.by_row((rows.stop - rows.start).astype(jnp.uint32), x_RC)
+        # One unsigned comparison checks both ends.
+        return jnp.where(offset_RC.astype(jnp.uint32) < width_RC, x_RC, fill)
 
-    def masked(self, x_RC: Array, step: Array, intervals: Sequence[Ref], *, fill: float) -> Array:
-        """Replaces by `fill` the entries of this step's tile that lie outside their row's interval.
-
-        `intervals` holds the held rows' starts and stops. A tile that lies within all of them is returned as it is.
-        """
-        tile = self.first + step
-
-        def apply() -> Array:
-            rows = Intervals(*map(hopper.load_rows, intervals))
-            columns_RC = plgpu.broadcasted_iota(jnp.int32, x_RC.shape, dimension=1, layout=plgpu.Layout.WGMMA)
-            # Only a column's low three bits differ between threads. Split off, the rest become
-            # immediates; whole, the columns would occupy 32 registers throughout the kernel.
-            offset_RC = (columns_RC & 7) + hopper.by_row(tile * x_RC.shape[1] - rows.start, x_RC)
-            offset_RC = lax.optimization_barrier(offset_RC) + (columns_RC & ~7)
-            width_RC = hopper.by_row((rows.stop - rows.start).astype(jnp.uint32), x_RC)
-            # One unsigned comparison checks both ends.
-            return jnp.where(offset_RC.astype(jnp.uint32) < width_RC, x_RC, fill)
-
-        return lax.cond((tile < self.unmasked_start) | (tile >= self.unmasked_stop), apply, lambda: x_RC)
+    return lax.cond((tile < tiles.unmasked_start) | (tile >= tiles.unmasked_stop), apply, lambda: x_RC)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from mxla.kernels.ampere import launch, load, store
-from mxla.kernels.attention.hopper_tiles import LOG2_E
+from mxla.kernels.attention.tiles import LOG2_E
 from mxla.kernels.hopper import Chip, Ref
 
 

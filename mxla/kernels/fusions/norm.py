@@ -97,7 +97,8 @@ def sample(shape: NormShape, tokens: int) -> list[Array]:
     x_TD += 1
     # With a gradient that is independent of x, the terms for the mean and the variance would be too small to check.
     dy_TD += x_TD * parameters[0]
-    return [dy_TD, d_residual_TD, x_TD, *parameters]
+    # The parameters' gradients then grow with the tokens, and would overflow float16.
+    return [dy_TD, d_residual_TD, x_TD, *(parameter.astype(jnp.float32) for parameter in parameters)]
 
 
 def with_gradients(backend: str, target: Target, shape: NormShape, *inputs: Array) -> list[Array]:

@@ -52,10 +52,6 @@ def _blocking(chip: Chip, kernel: str, *, columns: int, warps: int) -> Blocking:
     return Blocking(**chip.tuned(f"ampere_{kernel}", **Blocking(columns, warps)._asdict()))
 
 
-def _dot(a: Array, b: Array) -> Array:
-    return jnp.dot(a, b, preferred_element_type=jnp.float32)
-
-
 def _multiply(
     a: Ref, w: Ref, rows: pl.Slice, expert: Array, panels: list[pl.Slice], blocking: Blocking, *, transposed: bool
 ) -> list[Array]:
@@ -68,7 +64,7 @@ def _multiply(
         depth = tile_slice(index, blocking.depth)
         left = a[rows, depth]
         rights = [w[expert, panel, depth].T if transposed else w[expert, depth, panel] for panel in panels]
-        return [total + _dot(left, right) for total, right in zip(totals, rights, strict=True)]
+        return [total + ampere.dot(left, right) for total, right in zip(totals, rights, strict=True)]
 
     zeros = [jnp.zeros((TILE, blocking.columns), jnp.float32) for _ in panels]
     return lax.fori_loop(0, a.shape[1] // blocking.depth, step, zeros)
@@ -196,7 +192,7 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
 
         def step(index: Array, total: Array) -> Array:
             tokens = tile_slice(index, blocking.depth)
-            return total + _dot(a[tokens, rows].T, b[tokens, columns])
+            return total + ampere.dot(a[tokens, rows].T, b[tokens, columns])
 
         first, stop = (edges[expert + n] * (TILE // blocking.depth) for n in (0, 1))
         total = lax.fori_loop(first, stop, step, jnp.zeros((TILE, blocking.columns), jnp.float32))

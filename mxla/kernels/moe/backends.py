@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
+from jax.typing import DTypeLike
 
 from mxla.kernels import table
 from mxla.kernels.ampere import needs_16_bits, needs_ampere
@@ -47,7 +48,8 @@ class ExpertKernels(NamedTuple):
     backward: Callable[[ExpertRows, Experts, Array, Array], Gradients]
 
 
-type Bind = Callable[[Target, str, int], ExpertKernels]  # Takes the target, activation and rows of `expert_kernels`.
+# Takes the target, activation, rows and dtype of `expert_kernels`.
+type Bind = Callable[[Target, str, int, DTypeLike], ExpertKernels]
 
 
 def _grouped_kernels(products: grouped.Products, gather_sum: Callable[..., Array], activation: str) -> ExpertKernels:
@@ -59,8 +61,10 @@ def _grouped_kernels(products: grouped.Products, gather_sum: Callable[..., Array
     )
 
 
-def _bind_hopper(target: Target, activation: str, rows: int) -> ExpertKernels:
+def _bind_hopper(target: Target, activation: str, rows: int, dtype: DTypeLike) -> ExpertKernels:
     chip = chip_of(target)
+    if target.gpu and dtype == "float16":  # Hopper's own kernels are built for bfloat16.
+        return ampere_kernels(chip, activation)
 
     def gather_sum(x_ND: Array, index_MK: Array) -> Array:
         return call(hopper_gather.gather_sum, chip, grouped.padded(x_ND, dims=(1,)), index_MK)[:, : x_ND.shape[1]]
@@ -75,11 +79,11 @@ def ampere_kernels(chip: Chip, activation: str) -> ExpertKernels:
     return _grouped_kernels(grouped.Products(*kernels), xla.gather_sum, activation)
 
 
-def _bind_ampere(target: Target, activation: str, rows: int) -> ExpertKernels:
+def _bind_ampere(target: Target, activation: str, rows: int, dtype: DTypeLike) -> ExpertKernels:
     return ampere_kernels(chip_of(target), activation)
 
 
-def _bind_xla(target: Target, activation: str, rows: int) -> ExpertKernels:
+def _bind_xla(target: Target, activation: str, rows: int, dtype: DTypeLike) -> ExpertKernels:
     tile = xla.tile_size(rows)
     return ExpertKernels(
         tile=tile,
@@ -90,8 +94,8 @@ def _bind_xla(target: Target, activation: str, rows: int) -> ExpertKernels:
 
 
 def _hopper_limits(shape: MoeShape, target: Target) -> str | None:
-    """Returns why the Hopper kernels cannot take this shape, or None if they can."""
-    return needs_bfloat16(shape.dtype, target)
+    """Returns why no Pallas kernel can take this shape on Hopper, or None if one can."""
+    return needs_16_bits(shape.dtype) if target.gpu and not shape.fp8 else needs_bfloat16(shape.dtype, target)
 
 
 def _ampere_limits(shape: MoeShape, target: Target) -> str | None:
@@ -110,13 +114,15 @@ BACKENDS: tuple[table.Backend[MoeShape, Bind], ...] = (
 )
 
 
-def expert_kernels(name: str, target: Target, activation: str, rows: int, *, float64: bool = False) -> ExpertKernels:
-    """Returns the kernels of the named backend.
+def expert_kernels(
+    name: str, target: Target, activation: str, rows: int, dtype: DTypeLike, *, float64: bool = False
+) -> ExpertKernels:
+    """Returns the kernels of the named backend, for tokens of this `dtype`.
 
     `rows` is the number of rows that one expert can expect, from which `xla` derives its tile size. With `float64`,
     each token's expert outputs are summed in that type, in plain XLA whatever the backend.
     """
-    kernels = table.find_backend(BACKENDS, name, target).call(target, activation, rows)
+    kernels = table.find_backend(BACKENDS, name, target).call(target, activation, rows, dtype)
     if float64:
         return kernels._replace(gather_sum=functools.partial(xla.gather_sum, float64=True))
     return kernels

@@ -28,7 +28,7 @@ _COUNTS = (300, 0, 129)  # Tokens of the checked experts: several tiles, none, a
 def _measure(name: str, shape: MoeShape, target: Target) -> tuple[float, choice.Timer]:
     """Returns the named backend's error against the reference, and a function that times it."""
     counts = _COUNTS if target.gpu else (3, 0)  # On a CPU, Pallas kernels run in a slow interpreter.
-    backend = expert_kernels(name, target, shape.activation, rows=max(counts))
+    backend = expert_kernels(name, target, shape.activation, rows=max(counts), dtype=shape.dtype)
     run = jax.jit(functools.partial(with_gradients, backend))
     inputs = sample(shape, backend.tile, counts)
     results = choice.compile_and_run(run, inputs)

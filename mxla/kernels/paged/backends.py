@@ -15,9 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mxla.kernels.ampere import needs_16_bits, needs_ampere
 from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
-from mxla.kernels.paged import hopper, xla
+from mxla.kernels.paged import ampere, hopper, xla
 from mxla.kernels.paged.pages import KVRange, Pages
+from mxla.kernels.paged.splits import CHANNELS
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
 
@@ -57,6 +59,12 @@ def _call_hopper(
     return hopper.attention(q_BSHK, pages, kv_range, scale, value_size, chip=chip_of(target))
 
 
+def _call_ampere(
+    q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, target: Target
+) -> Array:
+    return ampere.attention(q_BSHK, pages, kv_range, scale, value_size, chip=chip_of(target))
+
+
 def _call_xla(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, target: Target) -> Array:
     # A GPU pays for each iteration of a loop, so it takes all rows together and several pages at once.
     if target.gpu:
@@ -74,16 +82,22 @@ def _call_cudnn(*_: object) -> NoReturn:
     raise ValueError("cudnn attention cannot read a paged cache")
 
 
-def _hopper_limits(shape: PagedShape, target: Target) -> str | None:
-    """Returns why the Hopper kernel cannot compute this shape, or None if it can."""
-    if reason := needs_bfloat16(shape.dtype, target):
-        return reason
+def _size_limits(shape: PagedShape) -> str | None:
+    """Returns why no Pallas kernel can take heads of this size, or None if they can."""
     heads_fit = max(shape.key_size, shape.value_size) <= hopper.WIDEST
     # Two warpgroups split a wider latent, in whole blocks of channels. 576 is DeepSeek's 512 and its 64 of RoPE.
     latent_fits = shape.latent and shape.value_size in (384, 512) and shape.key_size <= 576
     if heads_fit or latent_fits:
         return None
     return "its heads have at most 256 channels, or a latent of 384 or 512 with 64 more"
+
+
+def _hopper_limits(shape: PagedShape, target: Target) -> str | None:
+    return needs_bfloat16(shape.dtype, target) or _size_limits(shape)
+
+
+def _ampere_limits(shape: PagedShape, target: Target) -> str | None:
+    return needs_16_bits(shape.dtype) or _size_limits(shape)
 
 
 def _cannot_read_pages(target: Target) -> str:
@@ -93,7 +107,8 @@ def _cannot_read_pages(target: Target) -> str:
 # An entry has a name, a kernel, and functions that give the reason, if any, why it cannot run on a device or a shape.
 # The setting `kernels.attention` serves both training and decoding, so cuDNN has entries that only say why it cannot.
 BACKENDS: tuple[Backend[PagedShape, PagedKernel], ...] = (
-    Backend("pallas", PagedKernel(_call_hopper, hopper.CHANNELS), needs_hopper, _hopper_limits),
+    Backend("pallas", PagedKernel(_call_hopper, CHANNELS), needs_hopper, _hopper_limits),
+    Backend("pallas", PagedKernel(_call_ampere, CHANNELS), needs_ampere, _ampere_limits),
     Backend("cudnn", PagedKernel(_call_cudnn), _cannot_read_pages),
     Backend("cudnn_packed", PagedKernel(_call_cudnn), _cannot_read_pages),
     Backend("xla", PagedKernel(_call_xla)),

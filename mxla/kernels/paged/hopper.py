@@ -1,6 +1,7 @@
 """Paged attention for Hopper, after Flash-Decoding (Dao et al., 2023).
 
-The kernel runs an online softmax, in base 2, over one split of a sequence's pages. XLA merges the splits:
+The kernel runs an online softmax, in base 2, over one split of a sequence's pages. `attend_in_splits` cuts the
+sequences into splits, and merges the results:
 
     s      = scale * log2(e) * q @ k.T, and -inf outside the query's range start <= position < stop
     out[n] = exp2(s - lse[n]) @ v  and  lse[n] = log2(rowsum(exp2(s))), over the keys of split n
@@ -12,7 +13,7 @@ decoding waits for memory, so two small blocks on an SM do better. `backends.py`
 
 `Pages` is the KV cache, as keys and values or, for multi-head latent attention, as keys whose first channels are the
 values. `KVRange` has each sequence's page table, which is indexed modulo its length, and each query's start and stop.
-A page must hold `PAGE` tokens. `_hopper_limits` in `backends.py` refuses the head sizes that this kernel cannot take.
+A page must hold `PAGE` tokens. `_size_limits` in `backends.py` refuses the head sizes that this kernel cannot take.
 
 Array names end in their dimensions: B batch, S new tokens, H query heads, G key/value heads, Q query heads that share
 one, R the S x Q rows of queries (within a tile, ROWS = 64 of them), T tiles of rows, N splits (in the cache, pages),
@@ -37,55 +38,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
-from mxla.kernels.attention.hopper_tiles import LOG2_E
+from mxla.kernels.attention.tiles import LOG2_E, NO_MAX
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, by_row
-from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels, page_span
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages
+from mxla.kernels.paged.splits import CHANNELS, attend_in_splits
 
-CHANNELS = 64  # The cache's channels are a multiple of this, to which `PagedShape.empty` pads them.
 WIDEST = 256  # The most value channels per warpgroup. Two warpgroups split wider values, and both compute the scores.
-_NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp2(-inf) and not NaN.
-_MOST_SPLITS = 32
 
 
 def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, *, chip: Chip) -> Array:
-    """Returns the output [B, S, H, V].
-
-    A small batch splits each sequence's pages among blocks, to fill the GPU.
-    """
-    batch, length, heads, _ = q_BSHK.shape
-    _, groups, _, channels = pages.keys_NGCK.shape
-    rows = length * heads // groups
-    tiles = pl.cdiv(rows, ROWS)
-    q_BGRK = q_BSHK.reshape(batch, length, groups, heads // groups, -1).swapaxes(1, 2).reshape(batch, groups, rows, -1)
-    q_BGRK = jnp.pad(pad_channels(q_BGRK, channels), [(0, 0), (0, 0), (0, tiles * ROWS - rows), (0, 0)])
-    # `pad_channels` pads the last dimension, here the rows. A padding row gets a stop of 0, and so sees no key.
-    start_BTR, stop_BTR = (
-        pad_channels(x.repeat(heads // groups, axis=1), tiles * ROWS).reshape(batch, tiles, ROWS)
-        for x in (kv_range.start_BS, kv_range.stop_BS)
-    )
-    # The GPU is full with two blocks on each SM.
-    splits_to_fill_gpu = max(2 * chip.multiprocessors // (batch * groups * tiles), 1)
-    splits = min(splits_to_fill_gpu, kv_range.table_BP.shape[1], _MOST_SPLITS)
-    # Each tile's queries see `count` pages from `first` on, which are divided evenly among the splits.
-    first_BT, count_BT = page_span(start_BTR, stop_BTR, PAGE)
-    edges_BTN = first_BT[..., None] + count_BT[..., None] * jnp.arange(splits + 1) // splits
+    """Returns the output [B, S, H, V]."""
     width_multiple = CHANNELS * pl.cdiv(value_size, WIDEST)  # Each warpgroup gets whole blocks of value channels.
     width = pl.cdiv(value_size, width_multiple) * width_multiple
-    o_NBGRV, lse_NBGR = hopper.call(
-        attend_splits,
-        chip,
-        q_BGRK,
-        pages,
-        KVRange(kv_range.table_BP, start_BTR, stop_BTR),
-        edges_BTN,
-        scale=scale,
-        width=width,
-    )
-    o_NBGRV = o_NBGRV[..., :rows, :value_size]
-    if splits > 1:
-        o_NBGRV = o_NBGRV * jax.nn.softmax(lse_NBGR[..., :rows, None] / LOG2_E, axis=0)
-    o_BGSQV = o_NBGRV.sum(axis=0).astype(q_BSHK.dtype).reshape(batch, groups, length, -1, value_size)
-    return o_BGSQV.swapaxes(1, 2).reshape(batch, length, heads, value_size)
+    kernel = functools.partial(hopper.call, attend_splits, chip, scale=scale, width=width)
+    return attend_in_splits(kernel, q_BSHK, pages, kv_range, value_size, tile=ROWS, chip=chip)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "width", "chip"))
@@ -161,7 +127,7 @@ def attend_splits(
             load(step + stages)
             return o_RV, max_R, sum_R * rescale_R + p_RC.sum(axis=1)
 
-        max_R = plgpu.layout_cast(jnp.full(ROWS, _NO_MAX, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        max_R = plgpu.layout_cast(jnp.full(ROWS, NO_MAX, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
         sum_R = plgpu.layout_cast(jnp.full(ROWS, 0, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
         o_RV, max_R, sum_R = lax.fori_loop(0, steps, advance, (hopper.zeros(columns=width // consumers), max_R, sum_R))
         sum_R = jnp.maximum(sum_R, 1e-30)  # A padding row sees no key.

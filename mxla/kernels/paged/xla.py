@@ -11,9 +11,8 @@ size.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mxla.kernels.attention.tiles import NO_MAX
 from mxla.kernels.paged.pages import KVRange, Pages, pad_channels, page_span
-
-_NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp(-inf) and not NaN.
 
 
 def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, value_size: int, *, at_once: int) -> Array:
@@ -61,7 +60,7 @@ def attention(q_BSHK: Array, pages: Pages, kv_range: KVRange, scale: float, valu
         return o_BGRV, max_BGR1, sum_BGR1
 
     rows = q_BGRK.shape[:3]
-    empty = jnp.zeros((*rows, value_size)), jnp.full((*rows, 1), _NO_MAX, jnp.float32), jnp.zeros((*rows, 1))
+    empty = jnp.zeros((*rows, value_size)), jnp.full((*rows, 1), NO_MAX, jnp.float32), jnp.zeros((*rows, 1))
     o_BGRV, _, sum_BGR1 = lax.fori_loop(0, -(-count_B.max() // at_once), add_pages, empty)
     # A padding query sees no key and has a sum of 0. The floor makes its output 0 and not NaN.
     o_BGSQV = (o_BGRV / jnp.maximum(sum_BGR1, 1e-30)).reshape(batch, groups, length, -1, value_size)
