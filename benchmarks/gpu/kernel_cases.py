@@ -23,8 +23,8 @@ from mxla.kernels.fp8 import hopper as fp8_kernel
 from mxla.kernels.fp8 import xla as fp8_reference
 from mxla.kernels.fp8.scaling import BLOCK, E4M3, E5M2, by_block
 from mxla.kernels.hopper import Chip, call
-from mxla.kernels.mamba import hopper_chunks, hopper_states
-from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK
+from mxla.kernels.mamba import backends as scan_backends
+from mxla.kernels.mamba.fused import CHANNELS, CHUNK, Direction
 from mxla.kernels.moe import ampere, hopper_gather, hopper_products
 from mxla.kernels.moe.grouped import TILE
 from mxla.kernels.moe.rows import ExpertRows
@@ -41,6 +41,7 @@ def build(name: str, chip: Chip, *, toy: bool) -> Case:
     sizes = tuple(map(int, variant.split("x"))) if variant else ()
     builders = {"attention": _attention, "moe": _experts, "mamba": _scan, "fp8": _fp8, "paged": _paged}
     builders["ampere"] = functools.partial(_experts, on_ampere=True)
+    builders["ssd"] = functools.partial(_scan, on_ampere=True)
     builders["flash2"] = functools.partial(_paged if which == "paged" else _attention, on_ampere=True)
     builders |= {"norm": fusion_cases.norm, "qknorm": fusion_cases.qk_norm, "loss": fusion_cases.loss}
     return builders[operation](which, sizes, chip, toy)
@@ -177,7 +178,7 @@ def _experts(which: str, _: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere
     return Case(run, draw, 2 * rows * width * hidden * (2 if which == "up_projection" else 1))
 
 
-def _scan(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
+def _scan(which: str, _: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere: bool = False) -> Case:
     chunks, heads, groups, size = (2, 2, 1, 64) if toy else (64, 128, 8, 128)
     length = chunks * CHUNK
 
@@ -185,7 +186,7 @@ def _scan(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
         """[C, Q, H, N]."""
         return x_TGN.reshape(chunks, CHUNK, *x_TGN.shape[1:]).repeat(heads // x_TGN.shape[1], axis=2)
 
-    def outputs(given: hopper_chunks.Direction, v_THP: Array, q_TGN: Array, edge_HT: Array, at_i_HT: Array) -> Array:
+    def outputs(given: Direction, v_THP: Array, q_TGN: Array, edge_HT: Array, at_i_HT: Array) -> Array:
         sums_HCQ, edge_HCQ, at_i_HCQ = (x.reshape(heads, chunks, CHUNK) for x in (given.sums_HT, edge_HT, at_i_HT))
         between_HCQQ = math.log(2) * (sums_HCQ[..., None] - sums_HCQ[..., None, :]) + at_i_HCQ[..., None]
         decay_HCQQ = jnp.exp(jnp.where(given.sees_TQ.reshape(chunks, CHUNK, CHUNK) > 0, between_HCQQ, -jnp.inf))
@@ -208,15 +209,14 @@ def _scan(which: str, _: tuple[int, ...], chip: Chip, toy: bool) -> Case:
             return (v, k, edge_HT, across_HC), before
         sums_HT = (-0.05 * steps_HT).reshape(heads, chunks, CHUNK).cumsum(axis=2).reshape(heads, length)
         sees_TQ = jnp.tile(jnp.tri(CHUNK, dtype=q.dtype), (chunks, 1))
-        given = hopper_chunks.Direction(q, k, sees_TQ, states, sums_HT, edge_HT)
+        given = Direction(q, k, sees_TQ, states, sums_HT, edge_HT)
         varied = q.astype(jnp.float32), edge_HT, jnp.zeros_like(edge_HT)
         y, pullback = jax.vjp(functools.partial(outputs, given, v), *varied)
         return ((given, v), y) if which == "outputs" else ((given, v, dy), pullback(dy.astype(jnp.float32)))
 
     moved = 2 * heads * CHANNELS * (chunks * size + length * (1 if which == "states" else 2))
-    if which == "states":
-        return Case(functools.partial(call, hopper_states.states, chip, rows=1, reverse=False), draw, bytes=moved)
-    return Case(functools.partial(call, getattr(hopper_chunks, which), chip), draw, bytes=moved)
+    kernel = getattr((scan_backends.ampere_kernels if on_ampere else scan_backends.hopper_kernels)(chip), which)
+    return Case(functools.partial(kernel, rows=1, reverse=False) if which == "states" else kernel, draw, bytes=moved)
 
 
 def _fp8(_: str, sizes: tuple[int, ...], chip: Chip, toy: bool) -> Case:

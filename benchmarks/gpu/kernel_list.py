@@ -68,12 +68,15 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "flash2_paged/64x64": _grid(stages=(2, 4)),
     "flash2_paged/128x128": [{"stages": 2}],
     "flash2_paged/576": [],
+    "ssd_states": [{"stages": 2}],
+    "ssd_outputs": [{"stages": 3}],
+    "ssd_query_gradients": [{"stages": 3}],
 }
 
 
 def is_beyond_hopper(name: str) -> bool:
     """Whether the kernel is for the GPUs other than Hopper, which has one of its own for the job."""
-    return name.startswith(("ampere_", "flash2_"))
+    return name.startswith(("ampere_", "flash2_", "ssd_"))
 
 
 def is_triton(name: str) -> bool:

@@ -1,6 +1,6 @@
 """The parts of the kernels that serve every NVIDIA GPU from Ampere on: launch, masked loads and stores, products.
 
-The fusions use them, and so do attention, decoding and the experts beyond Hopper. They are written in Pallas for its
+The fusions use them, and so do the other operations' kernels beyond Hopper. They are written in Pallas for its
 Triton backend. A thread block works on tiles whose sizes are powers of two, and a mask leaves out any part that lies
 outside its array. A `Ref` points to a whole array in global memory. A `Chip` has the GPU's number of SMs and its tuned
 sizes, or says that the kernel runs in the interpreter, on a CPU.
@@ -16,6 +16,8 @@ from jax.experimental.pallas import triton
 
 from mxla.kernels.hopper import Chip, Ref
 from mxla.kernels.target import Target
+
+_BLOCKS_PER_SM = 8  # With fewer blocks than this, the longest would run on while most SMs stand idle.
 
 type Index = tuple[Array | int, ...]  # For each dimension of an array: a number, or positions that broadcast together.
 
@@ -48,6 +50,15 @@ def launch(
         name=body.__name__,
         **options,
     )
+
+
+def head_splits(heads: int, groups: int, tiles: int, chip: Chip) -> int:
+    """Returns into how many equal parts to cut the heads, if a thread block takes one part of one of the `tiles`.
+
+    A part lies within one of the `groups`. It returns the fewest that give the SMs enough blocks, or else `heads`.
+    """
+    enough = _BLOCKS_PER_SM * chip.multiprocessors / tiles
+    return next((splits for splits in range(groups, heads, groups) if heads % splits == 0 and splits >= enough), heads)
 
 
 def load(ref: Ref, index: Index, mask: Array) -> Array:

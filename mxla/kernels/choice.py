@@ -33,6 +33,9 @@ TOLERANCE = 0.02  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.
 
 type Timer = Callable[[], float]  # Times a backend, and returns the seconds of one call.
 
+# The operations whose `xla` backend makes no host wait, and so might beat a kernel. `auto` times it like the others.
+_XLA_COMPETES = (*FUSIONS, "mamba")
+
 
 def is_fallback(operation: str, backend: str) -> bool:
     """Returns whether this backend is the named operation's slow path on a GPU. A fusion has none."""
@@ -154,7 +157,7 @@ class Operation[Shape]:
 
         A backend that is named gets no trial, and raises InputError if it cannot run. On a CPU, `auto` is `xla`. On a
         GPU it takes the fastest correct one, and raises JobError if none is correct. `xla` is only a last resort,
-        except for a fusion, where it is timed like the others unless the target is `deterministic`.
+        except for a fusion and Mamba's scan, where it is timed like the others unless the target is `deterministic`.
 
         Without `trial`, or with only one candidate, it takes the first that can run, and touches no device. A trial
         records its progress in `run_folder` for a restart, and `watchdog` ends the job if it hangs.
@@ -181,7 +184,7 @@ class Operation[Shape]:
         times: dict[str, float] = {}  # Of the correct backends.
         for backend in candidates:
             # Two runs that must repeat each other bit for bit may not owe their kernels to the noise in a timing.
-            is_last_resort = is_fallback(self.name, backend) or (backend == "xla" and target.deterministic)
+            is_last_resort = backend == "xla" and (target.deterministic or self.name not in _XLA_COMPETES)
             if is_last_resort and times:
                 notes[backend] = "not needed"
                 continue

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mxla.kernels.mamba import choice
-from mxla.kernels.mamba.backends import MambaShape, scan
+from mxla.kernels.hopper import chip_of
+from mxla.kernels.mamba import choice, fused
+from mxla.kernels.mamba.backends import MambaShape, ampere_kernels, scan
 from mxla.kernels.target import Target
 from tests.kernels.recurrence import Case, assert_matches
 
@@ -28,6 +29,15 @@ pytestmark = pytest.mark.gpu
 def test_the_scan_matches_float64(backend, case):
     run = functools.partial(scan, backend=backend, target=Target.of(jax.devices()[0]), chunk=128)
     assert_matches(run, case, jnp.bfloat16, 8e-3)
+
+
+@pytest.mark.parametrize(
+    "case", [Case(5, 3000, heads=12, groups=4, starts=(7,)), Case(1, 530, head_size=70, state=128)], ids=str
+)
+def test_the_kernels_for_ampere_match_float64(case):
+    """They run on Hopper too, where `pallas` means Hopper's own."""
+    kernels = ampere_kernels(chip_of(Target.of(jax.devices()[0])))
+    assert_matches(functools.partial(fused.scan, kernels=kernels), case, jnp.bfloat16, 8e-3)
 
 
 @pytest.mark.hopper

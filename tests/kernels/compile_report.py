@@ -21,7 +21,8 @@ from mxla.kernels.fp8 import hopper as fp8_kernel
 from mxla.kernels.fp8.scaling import Recipe
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.mamba import choice as mamba_choice
-from mxla.kernels.mamba import hopper as mamba_kernels
+from mxla.kernels.mamba import fused
+from mxla.kernels.mamba.backends import hopper_kernels
 from mxla.kernels.moe import choice
 from mxla.kernels.moe.backends import expert_kernels
 from mxla.kernels.moe.rows import Experts
@@ -78,10 +79,10 @@ def fp8(rows, experts, width, hidden):
     return products, [*arrays, jax.ShapeDtypeStruct((experts + 1,), "int32")]
 
 
-def mamba(batch, length, heads, groups, head_size, state):
+def mamba(batch, length, heads, groups, head_size, state, kernels=None):
     x, b = (jax.ShapeDtypeStruct((batch, length, *size), "bfloat16") for size in ((heads, head_size), (groups, state)))
     log_decay, starts = jax.ShapeDtypeStruct(x.shape[:3], "float32"), jax.ShapeDtypeStruct(x.shape[:2], bool)
-    scan = functools.partial(mamba_kernels.scan, chip=CHIP)
+    scan = functools.partial(fused.scan, kernels=kernels or hopper_kernels(CHIP))
     return functools.partial(mamba_choice.with_gradients, scan), [x, x, log_decay, b, b, starts]
 
 

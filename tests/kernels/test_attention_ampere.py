@@ -77,7 +77,7 @@ def test_the_kernels_compile_without_spills(gpu, size):
 def test_every_real_shape_and_every_candidate_compiles_without_spills(gpu):
     shapes = [(12, 12, 64, 64, "float16"), (8, 1, 128, 128), (16, 16, 192, 128), (16, 8, 256, 256)]
     faults = [shape for shape in shapes if attention_spills(gpu, *shape)]
-    for name in (name for name in SWEEPS if name.startswith("flash2_")):
+    for name in (name for name in SWEEPS if name.startswith(("flash2_", "ssd_"))):
         for parameters in [{}, *SWEEPS[name]]:
             case = kernel_cases.build(name, Chip().with_tuning({name: parameters}), toy=False)
             if spills(case.run, jax.eval_shape(case.draw)[0], gpu):

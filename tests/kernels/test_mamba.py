@@ -1,5 +1,6 @@
 """Every form of the scan against a float64 recurrence, and the Pallas kernels' three gates."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,13 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from mxla.cluster.gpus import GPUS
 from mxla.kernels.hopper import Chip
-from mxla.kernels.mamba import choice, hopper, reference, xla
+from mxla.kernels.mamba import choice, fused, reference, xla
+from mxla.kernels.mamba.backends import ampere_kernels, hopper_kernels
+from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
 from tests.kernels.recurrence import Case, assert_matches
-from tests.support import compile_gate, needs_cuda_wheels
+from tests.kernels.triton_gate import spills
+from tests.support import compile_gate, exhaustive, needs_cuda_wheels
 
-PALLAS = functools.partial(hopper.scan, chip=Chip(2, interpreted=True, detect_races=True))
+PALLAS = functools.partial(fused.scan, kernels=hopper_kernels(Chip(2, interpreted=True, detect_races=True)))
+AMPERE = functools.partial(fused.scan, kernels=ampere_kernels(Chip(1, interpreted=True)))
 WIDE_HEADS = 2, 4000, 24, 2, 128, 64  # Batch, length, heads, groups, head size, state.
 
 
@@ -38,8 +44,9 @@ def test_the_recurrent_step_and_the_chunked_scan_match_float64(scan, case):
     ],
     ids=str,
 )
-def test_the_kernels_match_float64_without_a_race(case, dtype, tolerance):
-    assert_matches(PALLAS, case, dtype, tolerance)
+@pytest.mark.parametrize("scan", [PALLAS, AMPERE], ids=["hopper", "ampere"])
+def test_the_kernels_match_float64_without_a_race(scan, case, dtype, tolerance):
+    assert_matches(scan, case, dtype, tolerance)
 
 
 def test_a_scan_in_two_parts_passes_its_state_on():
@@ -67,3 +74,22 @@ def test_the_kernels_lower_for_cuda():
 @needs_cuda_wheels
 def test_the_kernels_compile_without_spills_or_serialized_matmuls():
     compile_report.assert_clean("mamba", [*real_shapes.scan(), WIDE_HEADS], ["states", "outputs", "query_gradients"])
+
+
+@needs_cuda_wheels
+@pytest.mark.parametrize(
+    ("gpu", "every_shape"), [("L40S", False), *(exhaustive(gpu, True) for gpu in ("A100", "L40S", "B200", "RTX-5090"))]
+)
+def test_the_kernels_for_ampere_compile_without_spills(gpu, every_shape):
+    shapes = [*real_shapes.scan(), WIDE_HEADS] if every_shape else [(1, 8192, 64, 8, 64, 128)]
+    kernels = ampere_kernels(Chip(108))
+    assert [shape for shape in shapes if spills(*compile_report.mamba(*shape, kernels), gpu)] == []
+
+
+@pytest.mark.parametrize(("seconds", "backend"), [(1.0, "pallas"), (3.0, "xla")])
+def test_auto_takes_plain_jax_where_it_is_faster(seconds, backend):
+    def measure(backend, shape, target):
+        return 0.001, lambda: seconds if backend == "pallas" else 2.0
+
+    operation = dataclasses.replace(choice.MAMBA, measure=measure)
+    assert operation.choose("auto", [operation.small], Target.planned(GPUS["A100"])).backend == backend

@@ -48,7 +48,7 @@ def test_one_more_entry_gives_pallas_to_another_gpu_generation(monkeypatch):
         call=lambda operands, chunk, target: jnp.float32(200),
         unsupported_device=lambda target: None if target.capability == 10 else "it needs a B200",
     )
-    hopper, xla = mamba_backends.BACKENDS
+    hopper, _, xla = mamba_backends.BACKENDS
     hopper = dataclasses.replace(hopper, call=lambda operands, chunk, target: jnp.float32(100))
     monkeypatch.setattr(mamba_backends, "BACKENDS", (hopper, blackwell, xla))
     operation = dataclasses.replace(OPERATIONS["mamba"], table=mamba_backends.BACKENDS)

@@ -125,13 +125,13 @@ def test_a_plan_prices_the_kernels_that_the_gpu_gets():
     microbatches = Config.load("llama3.2-1b").train.batch_size / 4
     extra_seconds = microbatches * (16 * 61 / 1826 - 20 / 142)
     assert plain["step_seconds"] - fused["step_seconds"] == pytest.approx(extra_seconds, rel=0.1)
-    for model, gpus, name, on_b200 in (("mixtral-8x7b", "64x", "moe", "pallas"), ("mamba2-370m", "8x", "mamba", "xla")):
+    for model, gpus, name in (("mixtral-8x7b", "64x", "moe"), ("mamba2-370m", "8x", "mamba")):
         fused, plain = (best(model, gpus + "H100", f"kernels.{name}={x}") for x in ("auto", "xla"))
-        assert (fused["kernels"][name], best(model, gpus + "B200")["kernels"][name]) == ("pallas", on_b200)
+        assert (fused["kernels"][name], best(model, gpus + "B200")["kernels"][name]) == ("pallas", "pallas")
         assert plain["step_seconds"] > 1.1 * fused["step_seconds"]
     assert best("llama3-8b", "8xA100", "model.attention_dropout=0.1")["kernels"]["attention"] == "xla"
 
 
 def test_a_kernel_that_the_gpu_cannot_run_gets_no_plan():
-    with pytest.raises(mxla.InputError, match="needs a Hopper GPU"):
-        mxla.plan("mamba2-370m", gpus="8xL40S", overrides=["kernels.mamba=pallas"])
+    with pytest.raises(mxla.InputError, match="needs an H100, H200 or B200"):
+        mxla.plan("gpt2-124m", gpus="8xL40S", overrides=["kernels.attention=cudnn_packed"])

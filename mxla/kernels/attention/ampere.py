@@ -34,8 +34,6 @@ from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.attention.tiles import LOG2_E, NO_MAX, Saved, TileRange, by_falling_steps
 from mxla.kernels.hopper import Chip, Ref, divide, quotient, tile_slice
 
-_BLOCKS_PER_SM = 8  # With fewer blocks than this, the longest would run on while most SMs stand idle.
-
 type Masked = Callable[[Array, float], Array]  # Replaces a tile's entries outside the mask by a value.
 
 
@@ -209,8 +207,7 @@ def key_gradients(
     length, heads, key_size = saved.q_THK.shape
     _, groups, value_size = saved.v_TGV.shape
     dtype = saved.q_THK.dtype
-    enough = _BLOCKS_PER_SM * chip.multiprocessors * tiling.held / length
-    splits = next((n for n in range(groups, heads, groups) if heads % n == 0 and n >= enough), heads)
+    splits = ampere.head_splits(heads, groups, length // tiling.held, chip)
     heads_per_split = heads // splits
 
     def attention_key_gradients(saved: Saved, work: _Work, dk: Ref, dv: Ref) -> None:

@@ -1,17 +1,19 @@
 """The table of backends for Mamba's scan, what each of them cannot do, and the call that layers make.
 
-A backend is one implementation, and `kernels.mamba` chooses among them: `pallas` is mxla's kernel for Hopper GPUs, and
+A backend is one implementation, and `kernels.mamba` chooses among them: `pallas` is mxla's kernel for the GPU, and
 `xla` is plain JAX for any device. They do the job of mamba_ssm's `mamba_chunk_scan_combined`. A `Target` is the device
 that the program is compiled for. In shapes, H is heads, P a head's channels, G groups and N the state's size.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 from jax import Array
 
-from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
-from mxla.kernels.mamba import hopper, xla
+from mxla.kernels.ampere import needs_ampere
+from mxla.kernels.hopper import Chip, call, chip_of, needs_bfloat16, needs_hopper
+from mxla.kernels.mamba import ampere, fused, hopper_chunks, hopper_states, xla
 from mxla.kernels.remat import save_mixer_output
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target
@@ -34,8 +36,24 @@ class MambaShape:
 type Call = Callable[[Sequence[Array], int, Target], Array]  # Takes the operands, chunk and target of `scan`.
 
 
+def hopper_kernels(chip: Chip) -> fused.ScanKernels:
+    """Returns the kernels for Hopper, on a GPU or interpreted."""
+    kernels = hopper_states.states, hopper_chunks.outputs, hopper_chunks.query_gradients
+    return fused.ScanKernels(*(functools.partial(call, kernel, chip) for kernel in kernels))
+
+
+def ampere_kernels(chip: Chip) -> fused.ScanKernels:
+    """Returns the kernels for Ampere, Ada and Blackwell, on a GPU or interpreted."""
+    kernels = (getattr(ampere, name) for name in fused.ScanKernels._fields)
+    return fused.ScanKernels(*(functools.partial(kernel, chip=chip) for kernel in kernels))
+
+
 def _call_hopper(operands: Sequence[Array], chunk: int, target: Target) -> Array:
-    return hopper.scan(*operands, chip=chip_of(target))
+    return fused.scan(*operands, kernels=hopper_kernels(chip_of(target)))
+
+
+def _call_ampere(operands: Sequence[Array], chunk: int, target: Target) -> Array:
+    return fused.scan(*operands, kernels=ampere_kernels(chip_of(target)))
 
 
 def _call_xla(operands: Sequence[Array], chunk: int, target: Target) -> Array:
@@ -43,16 +61,17 @@ def _call_xla(operands: Sequence[Array], chunk: int, target: Target) -> Array:
     return y_BSHP
 
 
-def _hopper_limits(shape: MambaShape, target: Target) -> str | None:
-    """Returns why the Hopper kernel cannot take this shape, or None if it can."""
-    if shape.state > hopper.LARGEST_STATE:
-        return f"model.mamba.state must be at most {hopper.LARGEST_STATE}"
+def _pallas_limits(shape: MambaShape, target: Target) -> str | None:
+    """Returns why the Pallas kernels cannot take this shape, or None if they can."""
+    if shape.state > fused.LARGEST_STATE:
+        return f"model.mamba.state must be at most {fused.LARGEST_STATE}"
     return needs_bfloat16(shape.dtype, target)
 
 
 # Each entry has a name, the call, and any checks that say why it cannot run: first on a device, then at a shape.
 BACKENDS: tuple[Backend[MambaShape, Call], ...] = (
-    Backend("pallas", _call_hopper, needs_hopper, _hopper_limits),
+    Backend("pallas", _call_hopper, needs_hopper, _pallas_limits),
+    Backend("pallas", _call_ampere, needs_ampere, _pallas_limits),
     Backend("xla", _call_xla),
 )
 

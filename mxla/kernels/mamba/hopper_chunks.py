@@ -7,7 +7,7 @@ tokens i and j of one chunk, and one head, with `state` the [P, N] state that en
     y[i]        = edge[i] * state @ q[i] + sum_j decay[i, j] * (q[i] . k[j]) * v[j]
 
 `sums` is the running sum of the log decay, `edge` the decay from the entering state to a token, and v is Mamba's x.
-`outputs` computes y. For its gradient dy, `query_gradients` computes:
+A `Direction` holds them. `outputs` computes y. For its gradient dy, `query_gradients` computes:
 
     carried[i] = dy[i] @ state
     within[i]  = sum_j decay[i, j] * (dy[i] . v[j]) * k[j]
@@ -37,7 +37,7 @@ Shared parts, from kernels/hopper.py:
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,23 +47,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
 from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, load_rows, load_tile, tile_slice
-from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK
+from mxla.kernels.mamba.fused import CHANNELS, CHUNK, Direction
 
 _CONSUMERS = CHUNK // ROWS
-
-
-class Direction(NamedTuple):
-    """The scan's operands as linear attention, in one direction of time.
-
-    Forward in time, q is Mamba's c and k is its b. Backward they swap, and the states are the states' gradients.
-    """
-
-    q_TGN: Ref
-    k_TGN: Ref
-    sees_TQ: Ref  # The mask within each chunk, as 1 or 0.
-    states_CHPN: Ref  # The state that enters each chunk.
-    sums_HT: Ref  # Running sums of the log decay in base 2: the decay from j to i is exp2(sum at i - sum at j).
-    edge_HT: Ref  # The decay from the entering state to a token.
 
 
 class _Schedule:

@@ -35,9 +35,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxla.kernels import hopper
 from mxla.kernels.hopper import ROWS, Chip, Ref, Ring, tile_slice
-
-CHUNK = 2 * ROWS  # Tokens in a chunk.
-CHANNELS = ROWS  # Channels of a head.
+from mxla.kernels.mamba.fused import CHANNELS, CHUNK
 
 
 @functools.partial(jax.jit, static_argnames=("rows", "reverse", "chip"))
@@ -49,7 +47,7 @@ def states(
     A chunk multiplies the state by its `across`, and adds outer(weight * v, k) for each of its tokens. The chunks form
     `rows` independent sequences of equal length. `reverse` goes from a sequence's last chunk to its first.
 
-    T must be a multiple of `CHUNK`, and P must be `CHANNELS`. The caller, `mamba/hopper.py`, pads and cuts to get
+    T must be a multiple of `CHUNK`, and P must be `CHANNELS`. The caller, `mamba/fused.py`, pads and cuts to get
     that. It passes the batch size as `rows` if each sample is whole chunks, and else 1.
     """
     heads, chunks = across_HC.shape

@@ -1,4 +1,4 @@
-"""The Hopper kernels for Mamba-2's scan as one differentiable function, like `mamba_chunk_scan_combined`.
+"""One GPU generation's kernels for Mamba-2's scan as one differentiable function, like `mamba_chunk_scan_combined`.
 
 The scan is state = exp(log_decay) * state + outer(x, b), and y = state @ c. It runs in chunks of 128 tokens: the
 `states` kernel carries the state from chunk to chunk, and `outputs` then computes all chunks in parallel, as linear
@@ -7,25 +7,47 @@ attention with q = c, k = b and v = x. The backward pass is the same scan backwa
 Array names end in their dimensions: B batch, S sequence, T tokens of the flattened batch, C chunks, Q a chunk's tokens,
 H heads, G groups of heads that share b and c, P a head's channels, and N the state's size. `sees_CQQ` is 1 where token
 j is at or before token i in the same document. `rows` is the number of equal parts of the T tokens that share no
-state, and so are scanned in parallel. A `Chip` is the GPU with its tuned sizes, or the CPU interpreter, and
-`call(kernel, chip, ...)` launches a kernel on it.
+state, and so are scanned in parallel. A `Ref` is an array or, in a kernel, a pointer to it.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.kernels.hopper import Chip, call
+from mxla.kernels.hopper import Ref
 from mxla.kernels.mamba.chunks import chunked, decays
-from mxla.kernels.mamba.hopper_chunks import Direction, outputs, query_gradients
-from mxla.kernels.mamba.hopper_states import CHANNELS, CHUNK, states
 from mxla.kernels.remat import save_matmul_output
 
+CHUNK = 128  # Tokens in a chunk.
+CHANNELS = 64  # Channels of a head.
 LARGEST_STATE = 128  # The largest N that the kernels take.
+
+
+class ScanKernels(NamedTuple):
+    """One GPU generation's three kernels, bound to a chip."""
+
+    states: Callable[..., Array]  # Gives the state before each chunk.
+    outputs: Callable[..., Array]  # Gives y for a `Direction` and its values.
+    query_gradients: Callable[..., tuple[Array, Array, Array]]  # Gives the gradients of its q, `edge` and `sums`.
+
+
+class Direction(NamedTuple):
+    """The scan's operands as linear attention, in one direction of time.
+
+    Forward in time, q is Mamba's c and k is its b. Backward they swap, and the states are the states' gradients.
+    """
+
+    q_TGN: Ref
+    k_TGN: Ref
+    sees_TQ: Ref  # The mask within each chunk, as 1 or 0.
+    states_CHPN: Ref  # The state that enters each chunk.
+    sums_HT: Ref  # Running sums of the log decay in base 2: the decay from j to i is exp2(sum at i - sum at j).
+    edge_HT: Ref  # The decay from the entering state to a token.
 
 
 class _Operands(NamedTuple):
@@ -40,7 +62,9 @@ class _Operands(NamedTuple):
     across_HC: Array  # The decay over a whole chunk.
 
 
-def scan(x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, starts_BS: Array, *, chip: Chip) -> Array:
+def scan(
+    x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, starts_BS: Array, *, kernels: ScanKernels
+) -> Array:
     """Runs the scan over a batch, and returns y [B, S, H, P]. The state is reset where `starts_BS` is true.
 
     The batch runs as one sequence, in which each of its sequences starts a document. A head is padded, or cut into
@@ -69,7 +93,7 @@ def scan(x_BSHP: Array, log_decay_BSH: Array, b_BSGN: Array, c_BSGN: Array, star
         *(x[0].swapaxes(0, 1).reshape(heads * pieces, -1) for x in vectors),
     )
     rows = 1 if length % CHUNK else batch  # Sequences of whole chunks can carry their states in parallel.
-    y_THP = _scan(chip, rows, operands, decay.sees_BCQQ[0].astype(x_BSHP.dtype))
+    y_THP = _scan(kernels, rows, operands, decay.sees_BCQQ[0].astype(x_BSHP.dtype))
     return y_THP[:tokens].reshape(batch, length, heads, -1)[..., :channels]
 
 
@@ -99,30 +123,30 @@ def _directions(operands: _Operands, sees_CQQ: Array, states: Array, d_states: A
     ]
 
 
-def _forward(chip: Chip, rows: int, operands: _Operands, sees_CQQ: Array) -> tuple[Array, tuple]:
+def _forward(kernels: ScanKernels, rows: int, operands: _Operands, sees_CQQ: Array) -> tuple[Array, tuple]:
     """Computes the state at each chunk's edge, and from those all chunks' outputs in parallel.
 
     Returns y, and what `_backward` needs, as the `forward` of a `torch.autograd.Function` would save it.
     """
-    states_CHPN = call(
-        states, chip, operands.x_THP, operands.b_TGN, operands.leaving_HT, operands.across_HC, rows=rows, reverse=False
+    states_CHPN = kernels.states(
+        operands.x_THP, operands.b_TGN, operands.leaving_HT, operands.across_HC, rows=rows, reverse=False
     )
     states_CHPN = save_matmul_output(states_CHPN)  # Selective activation recomputation keeps these.
     forward_in_time, _ = _directions(operands, sees_CQQ, states_CHPN)
-    return call(outputs, chip, forward_in_time, operands.x_THP), (operands, sees_CQQ, states_CHPN)
+    return kernels.outputs(forward_in_time, operands.x_THP), (operands, sees_CQQ, states_CHPN)
 
 
-def _backward(chip: Chip, rows: int, saved: tuple, dy_THP: Array) -> tuple[_Operands, None]:
+def _backward(kernels: ScanKernels, rows: int, saved: tuple, dy_THP: Array) -> tuple[_Operands, None]:
     """Computes the states' gradients backward in time, and from those all chunks' gradients in parallel."""
     operands, sees_CQQ, states_CHPN = saved
-    d_states_CHPN = call(
-        states, chip, dy_THP, operands.c_TGN, operands.entering_HT, operands.across_HC, rows=rows, reverse=True
+    d_states_CHPN = kernels.states(
+        dy_THP, operands.c_TGN, operands.entering_HT, operands.across_HC, rows=rows, reverse=True
     )
     forward_in_time, backward_in_time = _directions(operands, sees_CQQ, states_CHPN, d_states_CHPN)
-    dc_TGN, d_entering_HT, d_sums_at_i_HT = call(query_gradients, chip, forward_in_time, operands.x_THP, dy_THP)
-    db_TGN, d_leaving_HT, d_sums_at_j_HT = call(query_gradients, chip, backward_in_time, dy_THP, operands.x_THP)
+    dc_TGN, d_entering_HT, d_sums_at_i_HT = kernels.query_gradients(forward_in_time, operands.x_THP, dy_THP)
+    db_TGN, d_leaving_HT, d_sums_at_j_HT = kernels.query_gradients(backward_in_time, dy_THP, operands.x_THP)
     d_across_HC = (states_CHPN.astype(jnp.float32) * d_states_CHPN).sum(axis=(2, 3)).T
-    dx_THP = call(outputs, chip, backward_in_time, dy_THP)
+    dx_THP = kernels.outputs(backward_in_time, dy_THP)
     # The decay from j to i is exp(sums[i] - sums[j]), so the sums' gradient has a term for each.
     return _Operands(
         dx_THP, db_TGN, dc_TGN, d_sums_at_i_HT - d_sums_at_j_HT, d_entering_HT, d_leaving_HT, d_across_HC
@@ -130,8 +154,8 @@ def _backward(chip: Chip, rows: int, saved: tuple, dy_THP: Array) -> tuple[_Oper
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _scan(chip: Chip, rows: int, operands: _Operands, sees_CQQ: Array) -> Array:
-    y_THP, _ = _forward(chip, rows, operands, sees_CQQ)
+def _scan(kernels: ScanKernels, rows: int, operands: _Operands, sees_CQQ: Array) -> Array:
+    y_THP, _ = _forward(kernels, rows, operands, sees_CQQ)
     return y_THP
 
 
