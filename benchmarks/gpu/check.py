@@ -20,8 +20,17 @@ _MOE, _MAMBA, _FP8, _PAGED = (("kernels/" + name + "_*",) for name in ("moe", "m
 _FUSIONS = ("kernels/norm_*", "kernels/loss_*")
 _ALL_FUSIONS = (*_FUSIONS, "kernels/qknorm_*", "kernels/*_hidden_gradients")
 _ALL_MOE = (*_MOE, "kernels/ampere_*")
-_NEEDS_OF_TESTS = {"attention": _ATTENTION, "moe": _ALL_MOE, "mamba": _MAMBA, "fp8": _FP8, "paged": _PAGED}
-_NEEDS_OF_TESTS["fusions"] = _ALL_FUSIONS
+_FLASH2 = ("kernels/flash2_forward/*", "kernels/flash2_*_gradients/*")
+_NEEDS_OF_TESTS = {
+    "attention": _ATTENTION,
+    "attention_ampere": _FLASH2,
+    "moe": _ALL_MOE,
+    "mamba": (*_MAMBA, "kernels/ssd_*"),
+    "fp8": _FP8,
+    "paged": _PAGED,
+    "paged_ampere": ("kernels/flash2_paged/*",),
+    "fusions": _ALL_FUSIONS,
+}
 
 
 def jobs(here: Machine, tests: Sequence[str]) -> list[Job]:
