@@ -17,8 +17,9 @@ expert and needs no mask. `ExpertRows` holds x, the gates and the edges. `up` ha
 value of a GLU, or else one. `hidden_units` is act, and `with_gradients` is act with its VJP.
 
 One producer warpgroup loads by TMA. Two consumer warpgroups multiply, each 64 rows by one or two panels, where a panel
-is 128 columns of the right operand. While they finish a tile, the loads of the next are under way. `row` and `column`
-number an output tile. `tiles_done` and `steps_done` count what a block has finished, and index the rings.
+is 128 columns of the right operand. Two adjacent panels go through one wgmma, which reads the left operand from shared
+memory only once. While the consumers finish a tile, the loads of the next are under way. `row` and `column` number an
+output tile. `tiles_done` and `steps_done` count what a block has finished, and index the rings.
 
 Array names end in their dimensions: R rows (in a kernel, a consumer's 64), C a panel's columns, E experts, E1 one more
 than E, D the model's width, F an expert's hidden size, and N the columns of output tiles. R, D and F must be
@@ -73,11 +74,16 @@ def _panels_per_tile(columns: int) -> int:
     return 2 if columns % (2 * COLUMNS) == 0 else 1
 
 
+def _by_panel(products: Sequence[Array]) -> list[Array]:
+    """Cuts products that may be two panels wide into single panels."""
+    return [y[:, start : start + COLUMNS] for y in products for start in range(0, y.shape[1], COLUMNS)]
+
+
 class _GroupedMatmul:
     """The schedule, loads and main loop of `a[rows] @ w[their expert]`. Each kernel adds its own epilogue.
 
     The output has `columns` columns of tiles. `panels(column)` numbers the 128-column panels of `w` that such a tile
-    takes.
+    takes. They are `adjacent` in runs of so many, each of which is loaded and multiplied as one.
     """
 
     def __init__(
@@ -89,20 +95,27 @@ class _GroupedMatmul:
         panels: Callable[[Any], Sequence[Any]],
         *,
         transposed: bool,
+        adjacent: int = 1,
     ) -> None:
         self.chip = chip
         self.columns = columns
         self.panels = panels
         self.transposed = transposed
+        self.adjacent = adjacent
         self.blocking = blocking
         self.steps = a.shape[1] // blocking.depth
         self.dtype = a.dtype
 
+    def _runs(self, column: Any) -> list[pl.Slice]:
+        """Returns the columns of `w` in each run of adjacent panels that a tile takes."""
+        return [pl.ds(panel * COLUMNS, self.adjacent * COLUMNS) for panel in self.panels(column)[:: self.adjacent]]
+
     def ring(self) -> Ring:
         """Returns a ring whose stages each hold a tile of `a` and each of its panels of `w`."""
         stages, depth, _ = self.blocking
-        panel = (COLUMNS, depth) if self.transposed else (depth, COLUMNS)
-        shapes = [(TILE, depth)] + [panel for _ in self.panels(0)]
+        shapes = [(TILE, depth)] + [
+            (run.size, depth) if self.transposed else (depth, run.size) for run in self._runs(0)
+        ]
         return Ring.of(*((shape, self.dtype) for shape in shapes), stages=stages, consumers=_CONSUMERS)
 
     def run(self, edges: Ref, process: TileWork) -> None:
@@ -126,10 +139,9 @@ class _GroupedMatmul:
         @pl.loop(0, self.steps)
         def _(step: Array) -> None:
             depth = tile_slice(step, self.blocking.depth)
-            column_slices = (tile_slice(panel, COLUMNS) for panel in self.panels(column))
             panels = (
                 w.at[expert, columns, depth] if self.transposed else w.at[expert, depth, columns]
-                for columns in column_slices
+                for columns in self._runs(column)
             )
             ring.fill(tiles_done * self.steps + step, a.at[tile_slice(row, TILE), depth], *panels)
 
@@ -139,7 +151,7 @@ class _GroupedMatmul:
         def operands(a: Ref, *panels: Ref) -> list[tuple[Ref, Ref]]:
             return [(a.at[tile_slice(warpgroup, ROWS)], b.transpose((1, 0)) if self.transposed else b) for b in panels]
 
-        return hopper.mainloop(self.chip, ring, tiles_done * self.steps, self.steps, operands)
+        return _by_panel(hopper.mainloop(self.chip, ring, tiles_done * self.steps, self.steps, operands))
 
 
 def _adjacent_panels(a: Array, chip: Chip, blocking: Blocking, width: int, *, transposed: bool) -> _GroupedMatmul:
@@ -150,7 +162,7 @@ def _adjacent_panels(a: Array, chip: Chip, blocking: Blocking, width: int, *, tr
     def panels(column: Any) -> list[Any]:
         return [column * panels_per_tile + n for n in range(panels_per_tile)]
 
-    return _GroupedMatmul(a, chip, blocking, columns, panels, transposed=transposed)
+    return _GroupedMatmul(a, chip, blocking, columns, panels, transposed=transposed, adjacent=panels_per_tile)
 
 
 def _launch(chip: Chip, body: Callable[..., None], outputs: Any, *rings: Ring, staging_columns: int, dtype: Any) -> Any:
@@ -315,7 +327,8 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
     panels_per_tile = _panels_per_tile(width)
     blocking = _blocking(chip, "weight_gradients", stages=4)
     rows = height // TILE
-    columns = width // (panels_per_tile * COLUMNS)
+    tile_width = panels_per_tile * COLUMNS
+    columns = width // tile_width
 
     def moe_weight_gradients(a: Ref, b: Ref, edges: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
         def run(process: Callable[..., None]) -> None:
@@ -334,18 +347,17 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
             @pl.loop(0, steps)
             def _(step: Array) -> None:
                 depth = tile_slice(first + step, blocking.depth)
-                panels = (
-                    b.at[depth, tile_slice(column * panels_per_tile + n, COLUMNS)] for n in range(panels_per_tile)
+                ring.fill(
+                    steps_done + step, a.at[depth, tile_slice(row, TILE)], b.at[depth, tile_slice(column, tile_width)]
                 )
-                ring.fill(steps_done + step, a.at[depth, tile_slice(row, TILE)], *panels)
 
         def consume(
             warpgroup: Array, expert: Array, row: Array, column: Array, _: Array, steps: Array, steps_done: Array
         ) -> None:
-            def operands(a: Ref, *panels: Ref) -> list[tuple[Ref, Ref]]:
-                return [(a.at[:, tile_slice(warpgroup, ROWS)].transpose((1, 0)), b) for b in panels]
+            def operands(a: Ref, b: Ref) -> list[tuple[Ref, Ref]]:
+                return [(a.at[:, tile_slice(warpgroup, ROWS)].transpose((1, 0)), b)]
 
-            for n, y_RC in enumerate(hopper.mainloop(chip, ring, steps_done, steps, operands)):
+            for n, y_RC in enumerate(_by_panel(hopper.mainloop(chip, ring, steps_done, steps, operands))):
                 my_rows = tile_slice(row * _CONSUMERS + warpgroup, ROWS)
                 target = out.at[expert, my_rows, tile_slice(column * panels_per_tile + n, COLUMNS)]
                 hopper.store(y_RC, staging.at[warpgroup], target)
@@ -354,8 +366,7 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
             _CONSUMERS, [ring], lambda: run(load), lambda warpgroup: run(functools.partial(consume, warpgroup))
         )
 
-    # A stage holds a tile of `a`, then the panels of `b`. All have one shape, since `TILE` equals `COLUMNS`.
-    stage = [((blocking.depth, COLUMNS), dtype)] * (1 + panels_per_tile)
+    stage = [((blocking.depth, size), dtype) for size in (TILE, tile_width)]  # A tile of `a`, then one of `b`.
     ring = Ring.of(*stage, stages=blocking.stages, consumers=_CONSUMERS)
     output = jax.ShapeDtypeStruct((experts, height, width), dtype)
     return _launch(chip, moe_weight_gradients, output, ring, staging_columns=COLUMNS, dtype=dtype)(a_RF, b_RD, edges_E1)
