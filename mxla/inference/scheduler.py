@@ -30,7 +30,7 @@ class Limits:
     # The most positions that a token attends to: the sliding window, or `length`. It is 0 without attention.
     attention_span: int
     pages: int = 0  # Pages that the scheduler can allocate.
-    page: int = PAGE  # Tokens in a page. The Hopper kernel of paged attention works only with `PAGE`.
+    page: int = PAGE  # Tokens in a page. The Pallas kernels of paged attention work only with `PAGE`.
     growth: int = 2  # The ratio of one compiled batch size to the one before.
     penalty_vocab_size: int = 0  # The vocabulary size if the engine supports a repetition penalty, and otherwise 0.
 

@@ -49,6 +49,7 @@ class StoredChoice(TypedDict):
     reason: str
     wrong: NotRequired[list[str]]
     failed: NotRequired[list[str]]
+    beat_others: NotRequired[bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +61,24 @@ class KernelChoice:
     wrong: tuple[str, ...] = ()  # The backends that gave wrong numbers in their trial.
     # The backends that raised an error in their trial, or got none because they hung or crashed the job earlier.
     failed: tuple[str, ...] = ()
+    beat_others: bool = False  # Whether it was timed against another correct backend.
 
     @classmethod
     def from_json(cls, fields: StoredChoice) -> Self:
         """Rebuilds a choice from the form that `to_json` gives."""
-        return cls(fields["backend"], fields["reason"], tuple(fields.get("wrong", ())), tuple(fields.get("failed", ())))
+        wrong = tuple(fields.get("wrong", ()))
+        failed = tuple(fields.get("failed", ()))
+        return cls(fields["backend"], fields["reason"], wrong, failed, fields.get("beat_others", False))
 
     def to_json(self) -> StoredChoice:
-        """Returns the form that kernels.json stores. It leaves out `wrong` and `failed` if they are empty."""
+        """Returns the form that kernels.json stores. It leaves out the fields that have their defaults."""
         fields: StoredChoice = {"backend": self.backend, "reason": self.reason}
         if self.wrong:
             fields["wrong"] = list(self.wrong)
         if self.failed:
             fields["failed"] = list(self.failed)
+        if self.beat_others:
+            fields["beat_others"] = True
         return fields
 
     @property
@@ -82,7 +88,8 @@ class KernelChoice:
 
     def is_slow(self, operation: str, target: Target) -> bool:
         """Whether a GPU got the slow path of the named operation, or lost a candidate that might have been faster."""
-        return target.gpu and (is_fallback(operation, self.backend) or bool(self.wrong or self.failed))
+        fell_back = is_fallback(operation, self.backend) and not self.beat_others
+        return target.gpu and (fell_back or bool(self.wrong or self.failed))
 
     def log(self, operation: str, target: Target) -> None:
         """Logs the operation's backend and the reason, as a warning if the choice `is_slow`."""
@@ -201,11 +208,14 @@ class Operation[Shape]:
             times["xla"] = 0  # The trial found no room, as on a shared GPU. The step may well fit with plain JAX.
         if not times:
             raise JobError(f"No {self.name} backend gives the right result on this GPU: {_format_notes(notes)}")
+        if times.keys() - {"xla"} and self.name not in FUSIONS:
+            outcomes.pop("xla", None)  # If plain JAX found no room beside a correct kernel, nothing is lost.
         return KernelChoice(
             backend=min(times, key=lambda backend: times[backend]),
             reason=_format_notes(notes),
             wrong=tuple(backend for backend, outcome in outcomes.items() if outcome.is_wrong),
             failed=tuple(backend for backend, outcome in outcomes.items() if outcome.failure),
+            beat_others=len(times) > 1,
         )
 
     def attempt(
@@ -282,6 +292,15 @@ def compile_and_run(jitted: Any, *args: Any) -> Any:
     compiled = jitted.lower(*args).compile()
     with trials.launching():  # Within a trial, a kernel that hangs here ends the job.
         return jax.block_until_ready(compiled(*args))
+
+
+def as_busy_as_at(length: int, checked_length: int, target: Target) -> Target:
+    """Returns the target with so few SMs that rows of `checked_length` load each as rows of `length` load a real one.
+
+    Kernels divide their work by the number of SMs. A check on shortened rows then runs the same loops as the job.
+    """
+    multiprocessors = -(-target.multiprocessors * min(checked_length, length) // length)
+    return dataclasses.replace(target, multiprocessors=multiprocessors)
 
 
 def median_seconds(jitted: Any, *args: Any) -> float:

@@ -40,7 +40,7 @@ ROWS = 64  # Rows of one wgmma, and so of one warpgroup's tile.
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    """Where a kernel runs: on a Hopper GPU with this many SMs, or in the interpreter."""
+    """Where a kernel runs: on a GPU of any generation with this many SMs, or in the interpreter."""
 
     multiprocessors: int = 132  # As in an H100 SXM.
     interpreted: bool = False

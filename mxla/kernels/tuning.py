@@ -1,7 +1,7 @@
 """The tables that `make gpu-tune` measures: one JSON file for each GPU model, in `tuned/`.
 
 A table holds the kernel parameters and XLA options that beat the defaults in the source. Without one, those defaults
-apply. The Hopper kernels and the choice of compiler options read it for their `Target`, the device to compile for.
+apply. The Pallas kernels and the choice of compiler options read it for their `Target`, the device to compile for.
 
 A file has the form `{"kernels": {KERNEL: {PARAMETER: value}}, "xla_options": {JAX_VERSION: {OPTION: value}}}`.
 """

@@ -30,6 +30,7 @@ from mxla.planning.shapes import Layer, PlannedBlock
 
 # The fractions of the hardware's peak rates that are reached, beside those in `rates.py`.
 _MASKED_ATTENTION_EFFICIENCY = 0.35  # cuDNN's for packed documents, where it reads the mask as a bias.
+_AMPERE_ATTENTION_ON_B200 = 0.15  # The Pallas kernel's tiles are too small to keep a B200's tensor cores busy.
 _SCAN_EFFICIENCY = 0.05
 _LINK_EFFICIENCY = 0.75
 _FLOAT32_SLOWDOWN = 15  # Against the 16-bit peak of the tensor cores.
@@ -187,6 +188,8 @@ class _CostModel:
     def _fused_attention_seconds(self, shape: AttentionShape, flops: float) -> float:
         """Returns the time of the Pallas or cuDNN kernel, which is bound by compute."""
         backend = self.device.kernels["attention"]
+        if backend == "pallas" and int(self.gpu.capability) == 10:
+            return flops / (self.peak_flops * _AMPERE_ATTENTION_ON_B200)
         if backend == "pallas" and self.gpu.capability != 9:
             flops *= 9 / 7  # Beyond Hopper, dq has a kernel of its own, which repeats two more matmuls.
         if backend != "cudnn" or not shape.packed:

@@ -43,11 +43,13 @@ def kernel_choices(
     `record` is the kernels.json that keeps the choices for a resume, if any. `watchdog` ends the job if a trial hangs.
     """
     precision = train_step.config.precision
-    if train_step.target.gpu and train_step.layout.size() > 1 and group.rank == 0:
-        logging.getLogger(__name__).info("%s kernels: `auto` is xla on several GPUs", ", ".join(FUSIONS))
+    settings = dict(train_step.config.kernels)
+    untried = [name for name in FUSIONS if settings[name] == "auto"]
+    if untried and train_step.target.gpu and train_step.layout.size() > 1 and group.rank == 0:
+        logging.getLogger(__name__).info("%s kernels: xla (auto tries pallas only on one GPU)", ", ".join(untried))
     return select(
         train_step.kernel_shapes,
-        dict(train_step.config.kernels),
+        settings,
         train_step.target,
         record=record,
         group=group,

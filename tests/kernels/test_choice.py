@@ -107,15 +107,16 @@ def test_the_check_sees_a_backend_that_ignores_documents_even_in_short_rows():
     ("problem", "target", "winner"),
     [
         ({}, {}, "pallas"),
-        ({}, {"capability": 8.0}, "cudnn"),
-        *(({"packed": True}, {"capability": capability}, "cudnn") for capability in (8.0, 8.6, 8.9, 10.0, 12.0)),
+        ({"dtype": "float16"}, {}, "cudnn"),
+        *(({"packed": True}, {"capability": capability}, "pallas") for capability in (8.0, 8.6, 8.9, 12.0)),
         ({"packed": True, "key_size": 192, "value_size": 128}, {"capability": 10.0}, "cudnn"),
-        ({"packed": True, "key_size": 192, "value_size": 128}, {"capability": 8.0}, "xla"),
+        ({"packed": True, "key_size": 192, "value_size": 128}, {"capability": 8.0}, "pallas"),
         ({"packed": True}, {"capability": 7.5}, "xla"),
         ({}, {"capability": 0.0}, "xla"),
         ({"dtype": "float32"}, {}, "xla"),
         ({"dropout": True}, {}, "xla"),
-        ({"key_size": 256, "value_size": 256}, {}, "xla"),
+        ({"key_size": 256, "value_size": 256}, {}, "pallas"),
+        ({"key_size": 320}, {}, "xla"),
     ],
 )
 def test_a_backend_that_cannot_honour_the_problem_is_never_chosen(problem, target, winner):

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from mxla.cluster.gpus import GPUS
-from mxla.kernels.hopper import Chip
+from mxla.kernels.ampere import head_splits
+from mxla.kernels.choice import KernelChoice, as_busy_as_at
+from mxla.kernels.hopper import Chip, chip_of
 from mxla.kernels.mamba import choice, fused, reference, xla
 from mxla.kernels.mamba.backends import ampere_kernels, hopper_kernels
 from mxla.kernels.target import Target
@@ -86,10 +88,23 @@ def test_the_kernels_for_ampere_compile_without_spills(gpu, every_shape):
     assert [shape for shape in shapes if spills(*compile_report.mamba(*shape, kernels), gpu)] == []
 
 
-@pytest.mark.parametrize(("seconds", "backend"), [(1.0, "pallas"), (3.0, "xla")])
-def test_auto_takes_plain_jax_where_it_is_faster(seconds, backend):
+@pytest.mark.parametrize(("xla_seconds", "backend"), [(3.0, "pallas"), (1.0, "xla"), (None, "pallas")])
+def test_auto_takes_the_faster_scan_for_good_and_without_a_warning(xla_seconds, backend):
     def measure(backend, shape, target):
-        return 0.001, lambda: seconds if backend == "pallas" else 2.0
+        if backend == "xla" and xla_seconds is None:
+            raise MemoryError("out of memory")
+        return 0.001, lambda: 2.0 if backend == "pallas" else xla_seconds
 
-    operation = dataclasses.replace(choice.MAMBA, measure=measure)
-    assert operation.choose("auto", [operation.small], Target.planned(GPUS["A100"])).backend == backend
+    a100 = Target.planned(GPUS["A100"])
+    chosen = dataclasses.replace(choice.MAMBA, measure=measure).choose("auto", [choice.MAMBA.small], a100)
+    chosen = KernelChoice.from_json(chosen.to_json())
+    assert (chosen.backend, chosen.is_final, chosen.is_slow("mamba", a100)) == (backend, True, False)
+
+
+def test_a_check_on_shortened_rows_gives_a_block_about_as_many_heads_as_the_job_does():
+    def heads_per_block(length, target):
+        return 128 // head_splits(heads=128, groups=8, tiles=length // 64, chip=chip_of(target))
+
+    a100 = Target.planned(GPUS["A100"])
+    assert heads_per_block(640, as_busy_as_at(8192, 640, a100)) == heads_per_block(8192, a100) == 16
+    assert as_busy_as_at(512, 640, a100) == a100

@@ -65,13 +65,13 @@ def test_an_uneven_split_and_an_export_are_refused():
 @pytest.mark.parametrize("pattern", ["W-*-", "*-W-", "W-W-"])
 def test_a_second_kind_of_attention_counts_in_the_choice_of_kernels(pattern, monkeypatch):
     def wide(model):
-        return dataclasses.replace(layers.SPECS["attention"](model), key_dim=256, value_dim=256)
+        return dataclasses.replace(layers.SPECS["attention"](model), key_dim=320, value_dim=320)
 
     monkeypatch.setitem(hybrid.BLOCK_NAMES, "W", "wide")
     monkeypatch.setitem(layers.SPECS, "wide", wide)
     config = mxla.Config.load("llama3-8b", {"model": {"pattern": pattern, "layers": 4}, "kernels.attention": "pallas"})
-    assert 256 in {shape.key_size for shape in paged_shapes(config.model, Layout(), "bfloat16")}
-    with pytest.raises(InputError, match="pallas cannot run here: its heads have at most 192"):
+    assert 320 in {shape.key_size for shape in paged_shapes(config.model, Layout(), "bfloat16")}
+    with pytest.raises(InputError, match="pallas cannot run here: its heads have at most 256"):
         mxla.plan(config, gpus="8xH100")
 
 

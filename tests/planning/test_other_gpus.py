@@ -132,6 +132,11 @@ def test_a_plan_prices_the_kernels_that_the_gpu_gets():
     assert best("llama3-8b", "8xA100", "model.attention_dropout=0.1")["kernels"]["attention"] == "xla"
 
 
+def test_a_b200s_plan_does_not_split_the_sequence_to_get_the_attention_for_ampere():
+    layout = best("llama3-8b", "8xB200")
+    assert "parallel.context=1" in layout["overrides"] and layout["kernels"]["attention"] == "cudnn"
+
+
 def test_a_kernel_that_the_gpu_cannot_run_gets_no_plan():
     with pytest.raises(mxla.InputError, match="needs an H100, H200 or B200"):
         mxla.plan("gpt2-124m", gpus="8xL40S", overrides=["kernels.attention=cudnn_packed"])

@@ -69,6 +69,8 @@ def _call_pallas(operands: Operands, kernels: Callable[[int, int], flash.FlashKe
 
 
 def _call_hopper(operands: Operands, target: Target) -> tuple[Array, Array]:
+    if hopper.padded_sizes(operands.k_BSGK.shape[-1], operands.v_BSGV.shape[-1]) is None:
+        return _call_ampere(operands, target)  # Its kernels run on Hopper too, and take larger heads.
     kernels = functools.partial(hopper.kernels, chip=chip_of(target), deterministic=target.deterministic)
     return _call_pallas(operands, kernels)
 
@@ -102,25 +104,26 @@ def _dropout_or_bias_reason(shape: AttentionShape) -> str | None:
     return None
 
 
-def _hopper_limits(shape: AttentionShape, target: Target) -> str | None:
-    if reason := needs_bfloat16(shape.dtype, target) or _dropout_or_bias_reason(shape):
-        return reason
-    if hopper.padded_sizes(shape.key_size, shape.value_size) is None:
-        return "its heads have at most 192 key and 128 value channels"  # The last entry of `hopper.TUNINGS`.
+def _size_limit(shape: AttentionShape) -> str | None:
+    if max(shape.key_size, shape.value_size) > ampere.LARGEST_HEAD:
+        return f"its heads have at most {ampere.LARGEST_HEAD} channels"
     return None
 
 
+def _hopper_limits(shape: AttentionShape, target: Target) -> str | None:
+    return needs_bfloat16(shape.dtype, target) or _dropout_or_bias_reason(shape) or _size_limit(shape)
+
+
 def _needs_mma(target: Target) -> str | None:
-    """Accepts the GPUs whose fastest matmul instruction is Ampere's: all from Ampere on but Hopper and the B200."""
+    """Accepts the GPUs whose fastest matmul instruction is Ampere's: all from Ampere on but Hopper and the B200.
+
+    It only orders the table. A B200 gets the same kernels from a later entry, so no user sees this reason.
+    """
     return needs_ampere(target) or ("it suits Ampere, Ada and RTX cards" if 9 <= target.capability < 12 else None)
 
 
 def _ampere_limits(shape: AttentionShape, target: Target) -> str | None:
-    if reason := needs_16_bits(shape.dtype) or _dropout_or_bias_reason(shape):
-        return reason
-    if max(shape.key_size, shape.value_size) > ampere.LARGEST_HEAD:
-        return f"its heads have at most {ampere.LARGEST_HEAD} channels"
-    return None
+    return needs_16_bits(shape.dtype) or _dropout_or_bias_reason(shape) or _size_limit(shape)
 
 
 def _needs_packed_form(target: Target) -> str | None:

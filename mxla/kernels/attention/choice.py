@@ -28,7 +28,10 @@ type Attend = Callable[[Array, Array, Array, Mask], Array]
 def _measure(backend: str, shape: AttentionShape, target: Target) -> tuple[float, choice.Timer]:
     """Returns the backend's relative error against the reference, and a function that times the backend."""
     attend = functools.partial(attention, backend=backend, target=target)
-    return error(attend, shape), lambda: _seconds(attend, shape)
+    checked = attend
+    if shape.length > _CHECKED_LENGTH:
+        checked = functools.partial(attend, target=choice.as_busy_as_at(shape.length, _CHECKED_LENGTH, target))
+    return error(checked, shape), lambda: _seconds(attend, shape)
 
 
 # The shape at which `mxla doctor` checks the installation.

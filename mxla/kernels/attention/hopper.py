@@ -36,7 +36,7 @@ class Tuning(NamedTuple):
 
 
 # The defaults, by key and value size. Other heads are padded with zeros to the first entry that is large enough, so
-# the entries must be in rising order. A message of `_hopper_limits` in backends.py spells out the largest.
+# the entries must be in rising order. `backends.py` gives larger heads to the kernels for Ampere.
 # `stages` and `held_stages` count the streamed and the held tiles in shared memory. `order` says when the matmul for dv
 # starts, which trades overlap for registers. With `lag=1`, a step's dq is added one step later.
 TUNINGS = {
@@ -88,7 +88,7 @@ def tuning_of(sizes: tuple[int, int], chip: Chip) -> Tuning:
 def kernels(key_size: int, value_size: int, chip: Chip, *, deterministic: bool = False) -> FlashKernels:
     """Returns the kernels for heads of these sizes."""
     sizes = padded_sizes(key_size, value_size)
-    assert sizes is not None, "the backend's choice rules out larger heads"
+    assert sizes is not None, "the caller rules out larger heads"
     tuning = tuning_of(sizes, chip)
     if deterministic:  # The fused kernel sums dq in no fixed order.
         tuning = tuning._replace(fused=None)

@@ -28,8 +28,13 @@ type Scan = Callable[..., Array]
 
 def _measure(backend: str, shape: MambaShape, target: Target) -> tuple[float, choice.Timer]:
     """Returns the backend's relative error against the reference, and a function that times the backend."""
-    run = jax.jit(functools.partial(with_gradients, scanner(backend, shape, target)))
-    return error(run, shape), lambda: choice.median_seconds(run, *sample(shape))
+
+    @functools.cache
+    def run_on(target: Target) -> Callable[..., list[Array]]:
+        return jax.jit(functools.partial(with_gradients, scanner(backend, shape, target)))
+
+    checked = run_on(choice.as_busy_as_at(shape.length, _CHECKED_LENGTH, target))
+    return error(checked, shape), lambda: choice.median_seconds(run_on(target), *sample(shape))
 
 
 # The shape at which `mxla doctor` checks the installation.

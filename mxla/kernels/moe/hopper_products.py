@@ -113,9 +113,8 @@ class _GroupedMatmul:
     def ring(self) -> Ring:
         """Returns a ring whose stages each hold a tile of `a` and each of its panels of `w`."""
         stages, depth, _ = self.blocking
-        shapes = [(TILE, depth)] + [
-            (run.size, depth) if self.transposed else (depth, run.size) for run in self._runs(0)
-        ]
+        size = self.adjacent * COLUMNS
+        shapes = [(TILE, depth)] + [(size, depth) if self.transposed else (depth, size)] * len(self._runs(0))
         return Ring.of(*((shape, self.dtype) for shape in shapes), stages=stages, consumers=_CONSUMERS)
 
     def run(self, edges: Ref, process: TileWork) -> None:

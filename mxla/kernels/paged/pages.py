@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-PAGE = 64  # The tokens in a page, which is one tile of the Hopper kernel.
+PAGE = 64  # The tokens in a page, for which the Pallas kernels are built.
 
 
 class Pages(NamedTuple):

@@ -35,7 +35,8 @@ def attend_in_splits(
     A small batch splits each sequence's pages among blocks, to fill the GPU.
     """
     batch, length, heads, _ = q_BSHK.shape
-    _, groups, _, channels = pages.keys_NGCK.shape
+    _, groups, page_size, channels = pages.keys_NGCK.shape
+    assert page_size == PAGE, "the kernels would read past a smaller page"
     rows = length * heads // groups
     tiles = pl.cdiv(rows, tile)
     q_BGRK = q_BSHK.reshape(batch, length, groups, heads // groups, -1).swapaxes(1, 2).reshape(batch, groups, rows, -1)

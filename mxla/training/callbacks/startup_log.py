@@ -196,7 +196,7 @@ def _model_warnings(trainer: Trainer) -> Iterator[str]:
     model = config.model
     if unused := [f"model.{name}" for name in model.model_dump(exclude_defaults=True) if name in model.unused_fields]:
         yield f"no block of the pattern uses {', '.join(unused)}"
-    if config.kernels.mamba == "pallas" and model.mamba.chunk != 128:  # `CHUNK` in kernels/mamba/hopper_states.py.
+    if config.kernels.mamba == "pallas" and model.mamba.chunk != 128:  # `CHUNK` in kernels/mamba/fused.py.
         yield "model.mamba.chunk has no effect on the pallas scan, whose chunk is 128"
     if trainer.tokenizer and config.data.paths != ("mock",) and 2 * trainer.tokenizer.size < model.vocabulary:
         ids = trainer.tokenizer.size
