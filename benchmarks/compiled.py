@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from benchmarks.measure import Row
 from benchmarks.planner import estimate_row
 from mxla import Config
+from mxla.cluster.gpus import GPUS
 from mxla.config.blocks.layers import trained_blocks
 from mxla.config.blocks.mlp import MoeSpec
 from mxla.kernels.moe.grouped import TILE
 from mxla.models.flops import matmul_flops
-from mxla.planning.aot_compile import compile_for, hlo_stats
+from mxla.planning.aot_compile import compile_for, hlo_stats, modelled_exposure
 from mxla.planning.hlo import HloStats
+from mxla.planning.search import estimate_own_layout
 from mxla.training.memory_check import memory_bytes
 from mxla.training.train_step import TrainStep
 
@@ -38,7 +40,18 @@ def step_rows(
         padding_rows = model.moe.experts // layout.expert * (TILE - 1)  # Each expert may leave a tile all but empty.
         executed += stats.expert_flops * (routed_rows + padding_rows)
     moved_gb = sum(collective.bytes for collective in stats.collectives) / 1e9
+    exposure = modelled_exposure(train_step, compiled.as_text())
+    estimate = estimate_own_layout(config, gpus, GPUS["H100"]).time
+    estimated_share = estimate.communication / (estimate.compute + estimate.communication)
     return {
+        "exposed": Row(
+            f"{name}, exposed communication, modelled",
+            "%",
+            100 * exposure.share,
+            "the planner's estimate",
+            100 * estimated_share,
+            details={"compute s": exposure.compute, "estimated compute s": estimate.compute} | exposure.exposed,
+        ),
         "memory": Row(f"{name}, memory", "GiB", memory_bytes(compiled) / 2**30, "budget", 72, 1, at_most=True),
         "estimate": estimate_row(name, config, gpus, compiled),
         "flops": Row(f"{name}, matmuls", "PFLOP", executed / 1e15, "model's count", needed / 1e15, 1.1, at_most=True),

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.launches import Launch, Step, Workload
 from benchmarks.measure import Row
 from mxla import Config, InputError
 from mxla.cluster.gpus import GPUS, Gpu
@@ -23,9 +22,9 @@ from mxla.kernels.attention.hopper_keys import split_schedule
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.attention.tiles import TileRange
 from mxla.kernels.hopper import Chip
-from mxla.kernels.moe.grouped import TILE
 from mxla.models.flops import flops_per_token
-from mxla.planning.aot_compile import compile_for, stand_ins
+from mxla.planning.aot_compile import compile_for, stand_ins, workload
+from mxla.planning.launches import Launch, Step
 
 _SMALL_MOE = {"model": {"layers": 6, "vocab_size": 50304, "moe.experts": 64}}
 # A preset and its settings. The first two are the steps of the benchmarks `gpt2` and `llama`.
@@ -34,7 +33,6 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama3.2-1b", {"train.batch_size": 4}),
     "moe": ("qwen3-30b-a3b", _SMALL_MOE | {"train": {"batch_size": 16, "micro_batch_size": 4}}),
 }
-_ATTENTION_TILE = 128
 _H100_TARGET_MS = {"gpt2": 205, "llama": 242, "moe": 435}
 
 
@@ -49,20 +47,7 @@ def model_step(config: Config, gpu: Gpu = GPUS["H100"]) -> Step:
     train_step, compiled = compile_for(config, 1, gpu)
     for operation, backend in stand_ins(train_step).items():
         print(f"cuDNN's {operation} cannot be compiled without a GPU, so the {backend} kernel takes its place.")
-    expert_rows = 0
-    if moe := config.model.moe:
-        tokens = train_step.micro_batch_size * config.train.seq_len
-        expert_rows = tokens * moe.top_k + moe.experts * TILE // 2  # An expert's last tile is half empty on average.
-    return Step(compiled.as_text(), gpu, Workload(_keys_per_query(config), expert_rows))
-
-
-def _keys_per_query(config: Config) -> float:
-    """Returns the mean scores of a query in whole rows. An encoder's attention is priced like its decoder's."""
-    length = config.train.seq_len
-    if config.model.bert:
-        return length
-    seen_S = np.minimum(np.arange(length), config.model.window or length)
-    return float(seen_S.mean()) + (_ATTENTION_TILE + 1) / 2  # A tile on the mask's edge is computed whole.
+    return Step(compiled.as_text(), gpu, workload(train_step))
 
 
 def summed(launches: Iterable[Launch], by: Callable[[Launch], str]) -> dict[str, Launch]:
@@ -72,7 +57,7 @@ def summed(launches: Iterable[Launch], by: Callable[[Launch], str]) -> dict[str,
         groups[by(launch)].append(launch)
     sums = {}
     for name, group in groups.items():
-        figures = (sum(getattr(launch, field) for launch in group) for field in ("count", "seconds", "bytes", "flops"))
+        figures = (sum(getattr(launch, field) for launch in group) for field in ("times", "seconds", "bytes", "flops"))
         sums[name] = Launch(group[0].category, name, *figures)
     return dict(sorted(sums.items(), key=lambda item: -item[1].seconds))
 
@@ -80,7 +65,7 @@ def summed(launches: Iterable[Launch], by: Callable[[Launch], str]) -> dict[str,
 def _print_table(title: str, rows: dict[str, Launch]) -> None:
     print(f"{'ms':>8}{'launches':>10}{'GB':>8}{'TFLOP':>8}  {title}")
     for name, row in rows.items():
-        print(f"{row.seconds * 1e3:8.1f}{row.count:10}{row.bytes / 1e9:8.1f}{row.flops / 1e12:8.1f}  {name}")
+        print(f"{row.seconds * 1e3:8.1f}{row.times:10}{row.bytes / 1e9:8.1f}{row.flops / 1e12:8.1f}  {name}")
 
 
 def report(name: str, config: Config, gpu: Gpu, top: int = 0) -> tuple[float, dict[str, Any]]:
@@ -97,7 +82,7 @@ def report(name: str, config: Config, gpu: Gpu, top: int = 0) -> tuple[float, di
     train = config.train
     model_flops = flops_per_token(config.model, train.seq_len) * train.batch_size * train.seq_len
     mfu = model_flops / (total.seconds * gpu.tflops * 1e12)
-    details = {"MFU": mfu, "GB": total.bytes / 1e9, "launches": total.count, "host loops": step.host_loops}
+    details = {"MFU": mfu, "GB": total.bytes / 1e9, "launches": total.times, "host loops": step.host_loops}
     jax.clear_caches()
     return total.seconds * 1e3, details
 

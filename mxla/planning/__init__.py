@@ -8,6 +8,7 @@ A good order to read it in:
 - `memory` and `speed` estimate one layout, and `search` ranks all layouts.
 - `planner` is `mxla.plan`, `plans` prints its result, and `auto_layout` uses the search in `mxla train`.
 - `aot_compile` compiles the real step for GPUs that are not there, and `hlo` reads the compiled program.
+- `launches` prices that program's kernels, `links` its collectives, and `exposure` the waits between the two.
 
 Flax takes seconds to import, so `mxla.plan` imports it only to compile.
 """

@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 
 from mxla.cluster.devices import installed
 from mxla.cluster.gpus import GPUS, Gpu
 from mxla.config import Config
 from mxla.errors import InputError
+from mxla.kernels.moe.grouped import TILE
 from mxla.kernels.operations import OPERATIONS
-from mxla.planning.hlo import HloStats, read_hlo
+from mxla.planning.exposure import Exposure, exposure
+from mxla.planning.hlo import HloStats, Loops, read_hlo
+from mxla.planning.launches import KernelTimes, Workload
 from mxla.training.kernels import untried_kernels
 from mxla.training.train_step import TrainStep
 
@@ -25,6 +29,7 @@ _SHARED_MEMORY_BYTES = {8.0: 166912, 8.9: 101376, 9.0: 232448, 10.0: 232448, 12.
 # Pallas's Triton backend finds an absent GPU's compute capability by a name in its description. It knows these.
 _NAME_FOR_TRITON = {8.9: "NVIDIA L40", 12.0: "NVIDIA RTX PRO 6000"}
 _RESERVED_SHARED_BYTES = 1024  # What CUDA keeps of a multiprocessor's shared memory.
+_ATTENTION_TILE = 128
 _DEVICELESS_OPTIONS = {
     # Sorts would otherwise ask a device for the size of their scratch space.
     "xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_DISABLED",
@@ -83,19 +88,47 @@ def stand_ins(train_step: TrainStep) -> dict[str, str]:
 
 
 def hlo_stats(train_step: TrainStep, hlo: str) -> HloStats:
-    """Counts what the average device does in one step, from `hlo`, the text of the compiled `train_step`.
+    """Counts what the average device does in one step, from `hlo`, the text of the compiled `train_step`."""
+    return read_hlo(hlo, _loops(train_step))
 
-    The text has each loop's body once, so this works out how often the loops run.
-    """
+
+def modelled_exposure(train_step: TrainStep, hlo: str, gpu: Gpu = GPUS["H100"]) -> Exposure:
+    """Models how long the average device waits for communication in one step, from the text of the compiled step."""
+    return exposure(KernelTimes(hlo, gpu, workload(train_step)), _loops(train_step))
+
+
+def workload(train_step: TrainStep) -> Workload:
+    """Returns the work of the step's Pallas kernels on one device, for whole rows and an even load on the experts."""
+    model = train_step.config.model
+    layout = train_step.layout
+    length = train_step.config.train.seq_len
+    keys_per_query = float(length)  # A BERT sees whole rows. Other models' encoders are priced like their decoders.
+    if not model.bert:
+        seen_S = np.minimum(np.arange(length), model.window or length)
+        keys_per_query = (
+            float(seen_S.mean()) + (_ATTENTION_TILE + 1) / 2
+        )  # A tile on the mask's edge is computed whole.
+    if layout.cp_comm_type != "all_to_all":  # Each rank's keys get a call of their own.
+        keys_per_query /= layout.cp_size
+    expert_rows = 0
+    if model.moe:
+        tokens = train_step.micro_batch_size * length // (layout.cp_size * layout.tensor)
+        padding = model.moe.experts // layout.expert * TILE // 2  # An expert's last tile is half empty on average.
+        expert_rows = tokens * model.moe.top_k * layout.expert_tensor + padding
+    return Workload(keys_per_query, expert_rows)
+
+
+def _loops(train_step: TrainStep) -> Loops:
+    """Works out how often the step's loops run, since the compiled text has each loop's body once."""
     microbatches = train_step.microbatches
     layout = train_step.layout
     stage_loop_runs = []
     for loop in getattr(train_step.sharded_model, "loops", ()):  # Only a pipeline has these.
         # `layers_SRP` has a layer index by stage, repeat and position. It is -1 in a stage that skips the loop.
-        stages_that_run_it = (loop.layers_SRP[:, 0, 0] >= 0).sum()
+        stages_that_run_it = int((loop.layers_SRP[:, 0, 0] >= 0).sum())
         stage_loop_runs.append(microbatches * stages_that_run_it / layout.pipeline)
     # Resident weights are all-gathered once per step, as by Megatron's distributed optimizer. The first and the last
     # microbatch are then outside the loop, to overlap with that all-gather and with the gradients' reduce-scatter.
     # This must match `batch_gradients` in `runtime/gradients.py`.
     looped_microbatches = microbatches - 2 if layout.has_resident_weights else microbatches
-    return read_hlo(hlo, looped_microbatches, stage_loop_runs)
+    return Loops(looped_microbatches, stage_loop_runs)

@@ -70,18 +70,6 @@ class HloStats:
     buffers: set[Buffer] = dataclasses.field(default_factory=set)  # Those in memory: not inside a fusion.
 
 
-def read_hlo(hlo: str, looped_microbatches: int = 1, stage_loop_runs: Sequence[float] = ()) -> HloStats:
-    """Counts one device's work in one step. It assumes that all routed tokens fit the experts' dispatch buffer.
-
-    Two things are not in the text. `looped_microbatches` is the trip count of the loop over microbatches, and is used
-    for any loop whose count XLA does not state. `stage_loop_runs` says how often a step runs each of a pipeline's
-    conditional loops over layers.
-    """
-    counter = _Counter(parse_hlo(hlo), looped_microbatches, stage_loop_runs)
-    counter.visit("ENTRY", times=1, fused=False)
-    return counter.stats
-
-
 class Instruction(NamedTuple):
     """One line of a computation."""
 
@@ -92,6 +80,38 @@ class Instruction(NamedTuple):
 
 
 type Computation = dict[str, Instruction]  # By name, in the order of execution.
+
+
+@dataclasses.dataclass(frozen=True)
+class Loops:
+    """How often a step runs the loops and branches whose counts are not in its text."""
+
+    microbatches: int = 1  # The trips of the loop over microbatches, and so of any loop whose count XLA does not state.
+    stage_loop_runs: Sequence[float] = ()  # How often a step runs each of a pipeline's conditional loops over layers.
+
+    def nested(self, instruction: Instruction, times: float) -> tuple[str, float] | None:
+        """Returns the computation that a loop, branch or call runs and how often a step runs that, or else None.
+
+        A step runs the instruction itself `times`. All routed tokens are taken to fit the experts' dispatch buffer.
+        """
+        if instruction.opcode == "while":
+            iterations = 0 if _EXPERT_OVERFLOW_LOOP in instruction.text else trip_count(instruction)
+            return callee("body", instruction), times * (self.microbatches if iterations is None else iterations)
+        if instruction.opcode == "conditional":
+            # Every conditional is taken to be a pipeline stage that runs or skips a loop. runtime/pipeline/run.py puts
+            # the loop's number in the scope's name. No other kind of conditional is handled.
+            loop = int(re.findall(r"stage_loop_(\d+)", instruction.text)[0])
+            return callee("true_computation", instruction), self.stage_loop_runs[loop]
+        if instruction.opcode in ("call", "async-start"):
+            return callee("calls|to_apply", instruction), times
+        return None
+
+
+def read_hlo(hlo: str, loops: Loops | None = None) -> HloStats:
+    """Counts one device's work in one step, which without `loops` has one microbatch and no pipeline."""
+    counter = _Counter(parse_hlo(hlo), loops or Loops())
+    counter.visit("ENTRY", times=1, fused=False)
+    return counter.stats
 
 
 def parse_hlo(hlo: str) -> dict[str, Computation]:
@@ -137,6 +157,18 @@ def pallas_kernel(call: Instruction) -> str | None:
     return found[1] if found and _PALLAS_TARGET.search(call.text) else None
 
 
+def is_persistent(call: Instruction) -> bool:
+    """Whether the instruction launches one of Hopper's kernels that need all of an SM's registers, on every SM."""
+    kernel = pallas_kernel(call)
+    return kernel not in (None, "moe_gather_sum", "mamba_states") and 'custom_call_target="mosaic' in call.text
+
+
+def collective_kind(instruction: Instruction) -> str | None:
+    """Returns the kind of collective that the instruction runs or starts, such as `all-gather`, or None."""
+    found = _COLLECTIVE.fullmatch(instruction.opcode)
+    return found[1] if found else None
+
+
 def dense_mlp_flops(call: Instruction, computation: Computation) -> int:
     """Returns the FLOPs of a `custom-call` to an experts' kernel that serves a dense MLP, or 0 for any other call."""
     if _DENSE_MLP not in call.text or not pallas_kernel(call):
@@ -157,13 +189,10 @@ def cublas_flops(call: Instruction, computation: Computation) -> int:
 class _Counter:
     """Walks a program in the order of its execution, and adds up its `stats`."""
 
-    def __init__(
-        self, computations: dict[str, Computation], looped_microbatches: int, stage_loop_runs: Sequence[float]
-    ) -> None:
+    def __init__(self, computations: dict[str, Computation], loops: Loops) -> None:
         self.stats = HloStats()
         self._computations = computations
-        self._looped_microbatches = looped_microbatches
-        self._stage_loop_runs = stage_loop_runs
+        self._loops = loops
         self._heavy_calls = 0  # The matmuls and attention kernels met so far, each counted once.
 
     def visit(self, name: str, times: float, *, fused: bool) -> None:
@@ -188,22 +217,16 @@ class _Counter:
         opcode = instruction.opcode
         if not fused:
             self.stats.buffers.update(instruction.results)
-        if opcode == "while" and _EXPERT_OVERFLOW_LOOP not in instruction.text:
-            known = trip_count(instruction)
-            iterations = self._looped_microbatches if known is None else known
-            self.visit(callee("body", instruction), times * iterations, fused=fused)
-        elif opcode == "conditional":
-            # Every conditional is taken to be a pipeline stage that runs or skips a loop. runtime/pipeline/run.py puts
-            # the loop's number in the scope's name. No other kind of conditional is handled.
-            loop = int(re.findall(r"stage_loop_(\d+)", instruction.text)[0])
-            self.visit(callee("true_computation", instruction), self._stage_loop_runs[loop], fused=fused)
-        elif opcode in ("fusion", "call", "async-start"):
-            self.visit(callee("calls|to_apply", instruction), times, fused=fused or opcode == "fusion")
+        if nested := self._loops.nested(instruction, times):
+            name, runs = nested
+            if runs:
+                self.visit(name, runs, fused=fused)
+        elif opcode == "fusion":
+            self.visit(callee("calls", instruction), times, fused=True)
         elif opcode == "custom-call":
             self._count_custom_call(instruction, computation, times)
-        elif collective := _COLLECTIVE.fullmatch(opcode):
-            kind = collective[1]
-            buffers = _buffers_sent(kind, instruction, computation)
+        elif kind := collective_kind(instruction):
+            buffers = buffers_sent(kind, instruction, computation)
             self.stats.collectives.append(Collective(kind, buffers, times, overlapped=False, text=instruction.text))
 
     def _count_custom_call(self, instruction: Instruction, computation: Computation, times: float) -> None:
@@ -228,7 +251,7 @@ class _Counter:
             self.stats.expert_flops += times * 2 * expert_size
 
 
-def _buffers_sent(kind: str, instruction: Instruction, computation: Computation) -> list[Buffer]:
+def buffers_sent(kind: str, instruction: Instruction, computation: Computation) -> list[Buffer]:
     """Returns the whole arrays that a collective moves."""
     inputs = operand_buffers(instruction, computation)
     if kind == "ragged-all-to-all":  # What travels is at most the smaller of the send and the receive buffer.

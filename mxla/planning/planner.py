@@ -202,7 +202,7 @@ def _add_compiled_figures(
     """Compiles the config's train step, writes its text to any file `hlo`, and adds its figures to `row`."""
     # Flax and the kernels take seconds to import, which an estimate must not wait for.
     from mxla.cluster.devices import find_devices
-    from mxla.planning.aot_compile import compile_for, hlo_stats, stand_ins
+    from mxla.planning.aot_compile import compile_for, hlo_stats, modelled_exposure, stand_ins
     from mxla.training.kernels import untried_kernels
     from mxla.training.memory_check import memory_bytes
 
@@ -227,6 +227,9 @@ def _add_compiled_figures(
     row["calls"] = {name: float(times) for name, times in stats.calls.items() if name.startswith(("__", "mosaic"))}
     compiled_keys = ("compiled_memory_gib", "compiled_host_gib", "fits", "collectives", "kernels", "stand_ins", "calls")
     row["basis"] |= dict.fromkeys(compiled_keys, "compiled")
+    # The compiled schedule is that of a busy GPU, so the bubble's share of the step is the estimate's.
+    row["compiled_communication"] = modelled_exposure(train_step, text, gpu).share * (1 - row["bubble"])
+    row["basis"]["compiled_communication"] = "modelled"
 
 
 def _totals_by_collective(stats: HloStats) -> dict[str, CollectiveTotals]:

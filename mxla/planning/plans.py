@@ -43,6 +43,7 @@ class CompiledFigures(TypedDict, total=False):
 
     compiled_memory_gib: float
     compiled_host_gib: float
+    compiled_communication: float  # Like `communication`, but modelled from the compiled schedule.
     collectives: dict[str, CollectiveTotals]  # By XLA's opcode.
     # For each operation that would use cuDNN, which cannot be compiled without a GPU: the backend compiled instead.
     stand_ins: dict[str, str]
@@ -67,7 +68,7 @@ class LayoutRow(CompiledFigures):
     tflops_per_gpu: float
     days: float
     dollars: float
-    basis: dict[str, str]  # For each figure, whether it is "estimated" or "compiled".
+    basis: dict[str, str]  # For each figure, whether it is "estimated", "compiled" or "modelled".
 
 
 class PlanFigures(TypedDict):
@@ -240,4 +241,7 @@ def _compiled_lines(number: int, layout: LayoutRow) -> list[str]:
     for opcode, totals in layout["collectives"].items():
         traffic = f"{totals['gb']:,.1f} GB, {totals['overlapped_gb']:,.1f} of them overlapped"
         lines.append(f"  {opcode}: {totals['calls']:,.0f} calls, {traffic}")
+    if layout["collectives"]:
+        shares = f"{layout['compiled_communication']:.1%} of the step (the estimate: {layout['communication']:.1%})"
+        lines.append(f"  exposed communication, modelled from the schedule: {shares}")
     return lines

@@ -23,16 +23,15 @@ from mxla.kernels.attention import xla as xla_attention
 from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.moe import xla as xla_experts
-from mxla.planning import rates
+from mxla.planning import links, rates
 from mxla.planning.memory import layer_saved_bytes
 from mxla.planning.per_device import PerDeviceShapes
 from mxla.planning.shapes import Layer, PlannedBlock
 
-# The fractions of the hardware's peak rates that are reached, beside those in `rates.py`.
+# The fractions of the hardware's peak rates that are reached, beside those in `rates.py` and `links.py`.
 _MASKED_ATTENTION_EFFICIENCY = 0.35  # cuDNN's for packed documents, where it reads the mask as a bias.
 _AMPERE_ATTENTION_ON_B200 = 0.15  # The Pallas kernel's tiles are too small to keep a B200's tensor cores busy.
 _SCAN_EFFICIENCY = 0.05
-_LINK_EFFICIENCY = 0.75
 _FLOAT32_SLOWDOWN = 15  # Against the 16-bit peak of the tensor cores.
 _HALF_SPEED_SIZE = 200  # A matmul with so few rows or columns runs at half its speed.
 
@@ -52,7 +51,6 @@ _FP8_WEIGHT_BYTES = 8  # For each weight, to quantize it.
 _UPDATE_BYTES = 20  # For each parameter in the optimizer's update, besides its moments: the weight and its gradient.
 
 _MIN_EXPOSED = 0.15  # The fraction of a transfer's time that counts even when there is enough compute to hide it.
-_COLLECTIVE_LATENCY = 2e-5
 _BLOCK_LAUNCH_SECONDS = 1e-4  # To launch all kernels of a block.
 
 
@@ -105,7 +103,7 @@ class _CostModel:
 
     def _host_seconds(self, size: float) -> float:
         """Returns the time to copy so many bytes to or from the host."""
-        return size / (_LINK_EFFICIENCY * self.gpu.host_gbps * 1e9)
+        return size / (links.EFFICIENCY * self.gpu.host_gbps * 1e9)
 
     def _in_node(self, group: int, stride: int) -> int:
         """Counts how many of a group's GPUs share a node, if their ranks are `stride` apart."""
@@ -113,22 +111,11 @@ class _CostModel:
 
     def _ring_seconds(self, size: float, group: int, stride: int) -> float:
         """Returns the time to all-gather or reduce-scatter `size` bytes among `group` GPUs that are `stride` apart."""
-        if group <= 1:
-            return 0.0
-        in_node = self._in_node(group, stride)
-        gbps = self.gpu.peer_gbps
-        if in_node < group:  # The group's GPUs in a node pool their network links.
-            gbps = min(gbps, in_node * self.gpu.network_gbps)
-        latency = _COLLECTIVE_LATENCY * math.sqrt(group / in_node)
-        return size * (1 - 1 / group) / (_LINK_EFFICIENCY * gbps * 1e9) + latency
+        return links.ring_seconds(self.gpu, size, group, self._in_node(group, stride))
 
     def _all_to_all_seconds(self, size: float, group: int) -> float:
         """Returns the time for each of `group` neighbouring GPUs to deal out `size` bytes, on both kinds of link."""
-        if group <= 1:
-            return 0.0
-        in_node = self._in_node(group, stride=1)
-        seconds_per_gb = max((in_node - 1) / self.gpu.peer_gbps, (group - in_node) / self.gpu.network_gbps) / group
-        return size * seconds_per_gb / (_LINK_EFFICIENCY * 1e9) + 2 * _COLLECTIVE_LATENCY
+        return links.all_to_all_seconds(self.gpu, size, group, self._in_node(group, stride=1))
 
     def _matmul_seconds(self, block: PlannedBlock) -> float:
         """Returns the time of a block's matmuls with weights."""
@@ -291,9 +278,8 @@ class _CostModel:
         layout = self.device.layout
         if layout.pipeline == 1:
             return 0.0
-        gbps = self.gpu.network_gbps if layout.size() > self.gpu.node else self.gpu.peer_gbps
         size = self.device.hidden_state_bytes(self.micro_batch_size)
-        return 2 * (size / (_LINK_EFFICIENCY * 1e9 * gbps) + 5 * _COLLECTIVE_LATENCY)
+        return 2 * links.send_seconds(self.gpu, size, leaves_node=layout.size() > self.gpu.node)
 
     def stages(self) -> list[_Cost]:
         """Prices each pipeline stage for one microbatch. Without a pipeline, the whole model is one stage."""

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from benchmarks.launches import Step, Workload
 from benchmarks.roofline import config_of, model_step, summed
 from mxla.cluster.gpus import GPUS
 from mxla.models.flops import matmul_flops
+from mxla.planning.launches import Step, Workload
 from tests.support import exhaustive, needs_cuda_wheels
 
 GEMM = json.dumps({"gemm_backend_config": {"dot_dimension_numbers": {"lhs_contracting_dimensions": ["1"]}}})
@@ -41,12 +41,12 @@ ENTRY %main (x: f32[1000]) -> f32[1000] {{
 def test_a_small_program_costs_what_a_count_by_hand_gives(gpu, tflops, gbps):
     step = Step(PROGRAM, GPUS[gpu], Workload(keys_per_query=1, expert_rows=0))
     matmul, update, copy = step.launches
-    assert (matmul.count, matmul.flops) == (8, 8 * 2 * 4096 * 2048 * 4096)
+    assert (matmul.times, matmul.flops) == (8, 8 * 2 * 4096 * 2048 * 4096)
     assert matmul.bytes == 8 * 2 * (2 * 4096 * 2048 + 4096 * 4096)
     assert matmul.seconds == pytest.approx(matmul.flops / (tflops * 1e12) + 8 * 2e-6, rel=1e-3)
     assert update.bytes == 8 * (2 * 10**6 + 4 * 10**6 + 4)  # One row is read, and one is written in place.
     assert update.seconds == pytest.approx(update.bytes / (gbps * 1e9) + 8 * 2e-6, rel=1e-3)
-    assert (copy.count, copy.bytes, step.host_loops) == (1, 8000, 1)
+    assert (copy.times, copy.bytes, step.host_loops) == (1, 8000, 1)
 
 
 # The GB outside matmuls and attention. Lower a figure when a change gains on it.
@@ -72,4 +72,4 @@ def test_a_step_moves_no_more_bytes_than_it_did(case, overrides, most_gb):
     flops = sum(row.flops for name, row in categories.items() if "matmuls" in name)
     assert 1 <= flops / (matmul_flops(config.model) * config.train.batch_size * config.train.seq_len) < 1.05
     microbatches = config.train.batch_size // config.train.micro_batch_size
-    assert categories["attention"].count == 2 * config.model.layers * microbatches  # The backward pass is one kernel.
+    assert categories["attention"].times == 2 * config.model.layers * microbatches  # The backward pass is one kernel.

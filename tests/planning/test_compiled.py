@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.compiled import read_step
 from mxla import Config
-from mxla.planning.aot_compile import compile_for
+from mxla.planning.aot_compile import compile_for, modelled_exposure
 from mxla.planning.hlo import read_hlo
 from mxla.training.memory_check import memory_bytes
 from tests.support import exhaustive, needs_cuda_wheels
@@ -46,6 +46,9 @@ def test_llama3_8b_meets_its_targets(layout):
     assert types_on_the_wire(stats, 4096) == {("all-gather", "bf16"), ("reduce-scatter", "f32")}
     assert stats.calls[KERNEL] == 2 * 16 * layout.get("model.layers", 32)  # Forward and backward, in 16 microbatches.
     if "parallel.fsdp" in layout:
+        exposed = rows["exposed"]
+        assert exposed.ours < 3 and abs(exposed.ours - exposed.peer) < 3
+        assert exposed.details["compute s"] == pytest.approx(exposed.details["estimated compute s"], rel=0.1)
         assert rows["memory"].ours < 72
         assert not [b for b in stats.buffers if b.shape.count(8192) > 1], "a score matrix"
         assert not [b for b in stats.buffers if 128256 in b.shape and math.prod(b.shape) >= 8192 * 128256], (
@@ -134,5 +137,7 @@ def test_bucket_sizes_and_the_reduction_type_reach_the_collectives():
 )
 def test_the_other_families_compile_for_h100s(preset, settings, fused):
     layout = {"parallel": {"fsdp": 2, "tensor": 2}, "train": {"batch_size": 16, "micro_batch_size": 4}}
-    stats = read_hlo(compile_for(Config.load(preset, settings).override(layout), 4)[1].as_text())
+    train_step, step = compile_for(Config.load(preset, settings).override(layout), 4)
+    stats = read_hlo(step.as_text())
+    assert 0 < modelled_exposure(train_step, step.as_text()).share < 1
     assert bool(stats.calls[KERNEL]) == fused and stats.calls[MATMUL]

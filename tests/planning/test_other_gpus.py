@@ -115,7 +115,7 @@ def test_a_step_holds_no_score_matrix_and_no_loop_that_makes_the_host_wait(prese
     assert step.host_loops == 0
     assert not [launch for launch in step.launches if "1280, 1280" in launch.description]
     launches = summed(step.launches, lambda launch: launch.category)
-    assert (launches["attention"].count, launches["grouped matmuls"].count) == (3, 6)
+    assert (launches["attention"].times, launches["grouped matmuls"].times) == (3, 6)
 
 
 def test_a_plan_prices_the_kernels_that_the_gpu_gets():

@@ -242,6 +242,7 @@ def test_the_command_compiles_the_best_layout_and_writes_it(tmp_path):
     )
     assert best["kernels"] == {"attention": "pallas"}
     assert best["collectives"]["reduce-scatter"]["gb"] > 0
+    assert 0 < best["compiled_communication"] < 1 and best["basis"]["compiled_communication"] == "modelled"
     assert "mosaic_gpu" in (tmp_path / "step.hlo").read_text()
     text = command(*options).stdout
     assert "Estimated for 2 x H100" in text and text.splitlines()[-1] == best["command"]

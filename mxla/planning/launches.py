@@ -1,8 +1,8 @@
-"""Lists the kernel launches of a step that is compiled for one GPU, each with its bytes, FLOPs and a modelled time.
+"""Lists the kernel launches of a compiled step, each with its bytes, FLOPs and a modelled time.
 
 The kernels run one after another. Each takes the longest of its matmuls, its memory traffic and its other arithmetic,
 plus a launch. L2 hits are ignored, which is pessimistic for arrays under 25 MB. Every kernel is taken to reach its rate
-in `mxla/planning/rates.py`, which is optimistic for small ones.
+in `rates.py`, which is optimistic for small ones.
 
 The input is HLO, XLA's text of a program. A *fusion* is a kernel that XLA generates from several instructions, which
 stand in a computation of their own.
@@ -65,7 +65,7 @@ class Launch(NamedTuple):
 
     category: str
     description: str
-    count: int
+    times: int  # How often it runs in a step.
     seconds: float
     bytes: float
     flops: float  # Those on the tensor cores.
@@ -80,42 +80,33 @@ class _Cost(NamedTuple):
     flops: float = 0
 
 
-class Step:
-    """A compiled step's `launches`, and the number of its `host_loops`, whose length only the device knows.
-
-    Such a loop makes the host wait in each iteration, and its body is counted once. Branches are left out.
-    """
+class KernelTimes:
+    """Prices the instructions of the program whose HLO is `text`, on this GPU."""
 
     def __init__(self, text: str, gpu: Gpu, workload: Workload) -> None:
-        self._computations = hlo.parse_hlo(text)
+        self.computations = hlo.parse_hlo(text)
+        self.gpu = gpu
         self._source_files = _source_files(text)
-        self._gpu = gpu
         self._workload = workload
-        self.host_loops = 0
-        self.launches = list(self._visit("ENTRY", count=1))
 
-    def _visit(self, name: str, count: int) -> Iterator[Launch]:
-        computation = self._computations[name]
-        for key, instruction in computation.items():
-            opcode = instruction.opcode
-            if opcode == "while":
-                iterations = hlo.trip_count(instruction)
-                if iterations is None:
-                    self.host_loops += count
-                yield from self._visit(hlo.callee("body", instruction), count * (iterations or 1))
-            elif opcode in ("call", "async-start"):
-                yield from self._visit(hlo.callee("calls|to_apply", instruction), count)
-            elif _launches_a_kernel(instruction):
-                cost = self._cost(instruction, computation)
-                memory_seconds = cost.bytes / (rates.MEMORY * self._gpu.memory_gbps * 1e9)
-                seconds = max(cost.compute_seconds, memory_seconds) + rates.LAUNCH_SECONDS
-                results = " ".join(f"{dtype}{list(shape)}" for dtype, shape in instruction.results[-3:])
-                description = f"{key.rstrip('.0123456789')} {results}"
-                yield Launch(cost.category, description, count, count * seconds, count * cost.bytes, count * cost.flops)
+    def launch(self, key: str, computation: Computation, count: int = 1) -> Launch | None:
+        """Returns `count` runs of a computation's instruction with this name, or None if it launches no kernel.
+
+        The instruction must be no loop, branch, call or collective.
+        """
+        instruction = computation[key]
+        if not _launches_a_kernel(instruction):
+            return None
+        cost = self._cost(instruction, computation)
+        memory_seconds = cost.bytes / (rates.MEMORY * self.gpu.memory_gbps * 1e9)
+        seconds = max(cost.compute_seconds, memory_seconds) + rates.LAUNCH_SECONDS
+        results = " ".join(f"{dtype}{list(shape)}" for dtype, shape in instruction.results[-3:])
+        description = f"{key.rstrip('.0123456789')} {results}"
+        return Launch(cost.category, description, count, count * seconds, count * cost.bytes, count * cost.flops)
 
     def _cost(self, instruction: Instruction, computation: Computation) -> _Cost:
         if instruction.opcode in ("fusion", "fusion-start"):
-            return self._fusion(self._computations[hlo.callee("calls", instruction)])
+            return self._fusion(self.computations[hlo.callee("calls", instruction)])
         operands = hlo.operand_buffers(instruction, computation)
         moved = _bytes([*operands, *instruction.results])
         if "__cublas" in instruction.text:
@@ -133,7 +124,7 @@ class Step:
         return _Cost("copies", moved)
 
     def _on_tensor_cores(self, category: str, moved: float, flops: float, rate: float) -> _Cost:
-        return _Cost(category, moved, flops / (rate * self._gpu.tflops * 1e12), flops)
+        return _Cost(category, moved, flops / (rate * self.gpu.tflops * 1e12), flops)
 
     def _cublas(self, call: Instruction, computation: Computation) -> _Cost:
         operands = hlo.operand_buffers(call, computation)
@@ -181,7 +172,7 @@ class Step:
             if instruction.opcode not in _NO_ARITHMETIC:
                 counted = body[instruction.operands[0]] if instruction.opcode == "reduce" else instruction
                 operations += _OPERATIONS.get(instruction.opcode, 1) * _elements(counted)
-        seconds = operations / (self._gpu.multiprocessors * _LANES * _CLOCK)
+        seconds = operations / (self.gpu.multiprocessors * _LANES * _CLOCK)
         return _Cost(self._category(body), _fusion_bytes(body), seconds)
 
     def _category(self, body: Computation) -> str:
@@ -197,6 +188,31 @@ class Step:
         files = " ".join(self._source_files[frame] for frame in re.findall(r"stack_frame_id=(\d+)", texts))
         category = next((name for name, sources in _SOURCES.items() if any(x in files for x in sources)), "other")
         return "embedding" if category == "loss" and "Embedding" in texts else category
+
+
+class Step:
+    """The `launches` of a step for one GPU, and the number of its `host_loops`, whose length only the device knows.
+
+    Such a loop makes the host wait in each iteration, and its body is counted once. Branches are left out.
+    """
+
+    def __init__(self, text: str, gpu: Gpu, workload: Workload) -> None:
+        self._kernels = KernelTimes(text, gpu, workload)
+        self.host_loops = 0
+        self.launches = list(self._visit("ENTRY", count=1))
+
+    def _visit(self, name: str, count: int) -> Iterator[Launch]:
+        computation = self._kernels.computations[name]
+        for key, instruction in computation.items():
+            if instruction.opcode == "while":
+                iterations = hlo.trip_count(instruction)
+                if iterations is None:
+                    self.host_loops += count
+                yield from self._visit(hlo.callee("body", instruction), count * (iterations or 1))
+            elif instruction.opcode in ("call", "async-start"):
+                yield from self._visit(hlo.callee("calls|to_apply", instruction), count)
+            elif launch := self._kernels.launch(key, computation, count):
+                yield launch
 
 
 def _source_files(text: str) -> dict[str, str]:
