@@ -51,6 +51,9 @@ _FP8_WEIGHT_BYTES = 8  # For each weight, to quantize it.
 _UPDATE_BYTES = 20  # For each parameter in the optimizer's update, besides its moments: the weight and its gradient.
 
 _MIN_EXPOSED = 0.15  # The fraction of a transfer's time that counts even when there is enough compute to hide it.
+# A block gathers and scatters in each pass, and gathers its input once more for a weight's gradient. In the compiled
+# schedule, the backward pass's matmuls hide one and a half of those five.
+_EXPOSED_TENSOR_COLLECTIVES = 3.5
 _BLOCK_LAUNCH_SECONDS = 1e-4  # To launch all kernels of a block.
 
 
@@ -224,8 +227,7 @@ class _CostModel:
         width = device.shapes.model.width
         seconds = 0.0
         if block.spec.gathers_stream():  # Tensor parallelism all-gathers its input and reduce-scatters its output.
-            # A gather and a scatter in each pass, and one more gather of the input for the weight's gradient.
-            collectives = 5 + self.extra_forward_passes
+            collectives = _EXPOSED_TENSOR_COLLECTIVES + self.extra_forward_passes
             ring = self._ring_seconds(self.tokens * width * device.itemsize, layout.tensor, stride=1)
             seconds = collectives * ring / layout.tensor_overlap
         if rows := block.spec.dispatched_rows(device.microbatch(self.micro_batch_size)):
@@ -237,7 +239,10 @@ class _CostModel:
             rounds = 3 + self.extra_forward_passes  # Keys and values travel in both passes, and their gradients once.
             keys_and_values = layout.context * self.tokens * block.spec.context_channels() / layout.tensor
             transfer = rounds * self._ring_seconds(keys_and_values * device.itemsize, layout.context, layout.tensor)
-            seconds += _exposed(transfer, mixing_seconds) if layout.cp_comm_type == "ring" else transfer
+            # Hopper's persistent attention kernel needs every SM, and so waits for a send that holds any.
+            is_persistent = device.kernels["attention"] == "pallas" and self.gpu.capability == 9
+            overlaps = layout.cp_comm_type == "ring" and not is_persistent
+            seconds += _exposed(transfer, mixing_seconds) if overlaps else transfer
         return seconds
 
     def _fsdp_seconds(self, weight: ParamShape) -> float:
@@ -261,7 +266,9 @@ class _CostModel:
         communication = self._activation_exchange_seconds(block, mixing)
         if self.device.layout.fsdp > 1:
             transfer = sum(self._fsdp_seconds(weight) for weight in block.matrices)
-            communication += self._exposed_weight_transfer(transfer, compute)
+            # Collectives run one at a time, so the exchange of tokens, and with it the experts, waits for the weights.
+            exchanges_tokens = self.device.layout.expert > 1 and any(weight.expert for weight in block.matrices)
+            communication += self._exposed_weight_transfer(transfer, 0 if exchanges_tokens else compute)
         return _Cost(compute, communication)
 
     def _layer(self, layer: Layer, block_costs: Mapping[PlannedBlock, _Cost]) -> _Cost:
