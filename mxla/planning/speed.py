@@ -54,6 +54,7 @@ _MIN_EXPOSED = 0.15  # The fraction of a transfer's time that counts even when t
 # A block gathers and scatters in each pass, and gathers its input once more for a weight's gradient. In the compiled
 # schedule, the backward pass's matmuls hide one and a half of those five.
 _EXPOSED_TENSOR_COLLECTIVES = 3.5
+_HIDDEN_BY_PIECES = 0.3  # The most of those that `parallel.tensor_overlap` hides there.
 _BLOCK_LAUNCH_SECONDS = 1e-4  # To launch all kernels of a block.
 
 
@@ -229,7 +230,7 @@ class _CostModel:
         if block.spec.gathers_stream():  # Tensor parallelism all-gathers its input and reduce-scatters its output.
             collectives = _EXPOSED_TENSOR_COLLECTIVES + self.extra_forward_passes
             ring = self._ring_seconds(self.tokens * width * device.itemsize, layout.tensor, stride=1)
-            seconds = collectives * ring / layout.tensor_overlap
+            seconds = collectives * ring * (1 - _HIDDEN_BY_PIECES * (1 - 1 / layout.tensor_overlap))
         if rows := block.spec.dispatched_rows(device.microbatch(self.micro_batch_size)):
             exchanges = 4 + self.extra_forward_passes  # A dispatch and a combine in each pass.
             group = layout.expert * layout.expert_tensor
