@@ -102,12 +102,11 @@ def workload(train_step: TrainStep) -> Workload:
     model = train_step.config.model
     layout = train_step.layout
     length = train_step.config.train.seq_len
-    keys_per_query = float(length)  # A BERT sees whole rows. Other models' encoders are priced like their decoders.
-    if not model.bert:
+    keys_per_query = float(length)  # Without a causal mask. A model's encoder is priced like its decoder.
+    if all(shape.causal for shape in train_step.kernel_shapes.get("attention", ())):
         seen_S = np.minimum(np.arange(length), model.window or length)
-        keys_per_query = (
-            float(seen_S.mean()) + (_ATTENTION_TILE + 1) / 2
-        )  # A tile on the mask's edge is computed whole.
+        # A tile on the mask's edge is computed whole.
+        keys_per_query = float(seen_S.mean()) + (_ATTENTION_TILE + 1) / 2
     if layout.cp_comm_type != "all_to_all":  # Each rank's keys get a call of their own.
         keys_per_query /= layout.cp_size
     expert_rows = 0

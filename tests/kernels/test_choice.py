@@ -63,7 +63,7 @@ def test_the_check_finds_a_backend_that_ignores_a_long_window(packed, monkeypatc
     assert choice.error(lambda q, k, v, mask: attend(q, k, v, without_window), shape) > 0.05
 
 
-WIDE = dataclasses.replace(PROBLEM, key_size=256, value_size=256)
+WIDE = dataclasses.replace(PROBLEM, key_size=320, value_size=320)
 
 
 @pytest.mark.parametrize("shapes", [[PROBLEM, WIDE], [WIDE, PROBLEM]])
