@@ -32,7 +32,6 @@ from mxla.kernels.hopper import Chip, Ref, divide, quotient, tile_slice
 from mxla.kernels.mamba.fused import CHANNELS, CHUNK, Direction
 
 _ROWS = 64  # Of a chunk's tokens in one thread block.
-_STEP = 32  # The tokens that those attend to at once. More would spill registers.
 _COLUMNS = 64  # Of the state in one thread block, except in `outputs`.
 
 # Takes a tile of tokens as a slice of their chunk, and of all tokens. Returns their masked scores, and their values.
@@ -94,8 +93,8 @@ class _Block:
         """Calls `work(head, carry)` for the split's heads in turn, and returns the last carry."""
         return lax.fori_loop(0, self._heads, lambda index, carry: work(self.split * self._heads + index, carry), carry)
 
-    def attend(self, head: Array, operands: Operands, total_RY: Array) -> Array:
-        """Returns `total + (decay * scores) @ values`, over the chunk's tokens, taken a tile at a time.
+    def attend(self, head: Array, operands: Operands, total_RY: Array, *, step: int) -> Array:
+        """Returns `total + (decay * scores) @ values`, over the chunk's tokens, taken `step` at a time.
 
         The exponent is capped at zero: where it would be positive the scores are zero, and the product must be finite.
         """
@@ -103,12 +102,12 @@ class _Block:
         sums_R1 = sums[head, self.rows][:, None]
 
         def add_tile(tile: Array, total_RY: Array) -> Array:
-            tokens = tile_slice(self.chunk * (CHUNK // _STEP) + tile, _STEP)
-            scores_RJ, values_JY = operands(tile_slice(tile, _STEP), tokens)
+            tokens = tile_slice(self.chunk * (CHUNK // step) + tile, step)
+            scores_RJ, values_JY = operands(tile_slice(tile, step), tokens)
             weights_RJ = scores_RJ * jnp.exp2(jnp.minimum(sums_R1 - sums[head, tokens][None], 0.0))
             return total_RY + dot(weights_RJ.astype(values_JY.dtype), values_JY)
 
-        return lax.fori_loop(0, CHUNK // _STEP, add_tile, total_RY)
+        return lax.fori_loop(0, CHUNK // step, add_tile, total_RY)
 
 
 @functools.partial(jax.jit, static_argnames="chip")
@@ -130,7 +129,7 @@ def outputs(direction: Direction, v_THP: Array, *, chip: Chip) -> Array:
                 return scores[block.group, block.rows, in_chunk], v[tokens, head]
 
             y_RP = dot_transposed(q_RN, refs.states_CHPN[block.chunk, head]) * refs.edge_HT[head, block.rows][:, None]
-            out[block.rows, head] = block.attend(head, operands, y_RP).astype(out.dtype)
+            out[block.rows, head] = block.attend(head, operands, y_RP, step=32).astype(out.dtype)
 
         block.for_each_head(write_head, None)
 
@@ -171,7 +170,7 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
             carried_RN = dot(dy_RP, refs.states_CHPN[block.chunk, head, :, columns])
             d_edge[part, head, block.rows] = (carried_RN * q_RN).sum(axis=1)
             dq_RN += carried_RN * refs.edge_HT[head, block.rows][:, None]
-            within_RN = block.attend(head, operands, zeros_RN)
+            within_RN = block.attend(head, operands, zeros_RN, step=16)  # More would spill registers.
             d_sums[part, head, block.rows] = (within_RN * q_RN).sum(axis=1)
             return dq_RN + within_RN
 
