@@ -70,7 +70,7 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "flash2_paged/576": [],
     "ssd_states": [{"stages": 2}],
     "ssd_outputs": [{"stages": 3}],
-    "ssd_query_gradients": [],
+    "ssd_query_gradients": _grid(stages=(1, 3)),
 }
 
 
