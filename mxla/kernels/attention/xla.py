@@ -21,9 +21,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mxla.kernels.attention.mask import Intervals, Mask
+from mxla.kernels.attention.tiles import NO_MAX
 from mxla.kernels.remat import save_attention_residuals
 
-_NO_MAX = -1e30  # The running maximum before any key. Finite, so that a masked row gives exp(-inf) and not NaN.
 _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -186,7 +186,7 @@ def _forward(
             return out, row_max, row_sum * rescale + p.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((*q_BGQRK.shape[:-1], 1), jnp.float32)
-        start: tuple[Array, ...] = (zeros.repeat(v.shape[-1], axis=-1), zeros + _NO_MAX, zeros)
+        start: tuple[Array, ...] = (zeros.repeat(v.shape[-1], axis=-1), zeros + NO_MAX, zeros)
         out, row_max, row_sum = _fold_key_tiles(tile_visible, k, step, start)
         row_sum = jnp.maximum(row_sum, 1e-30)  # Padding rows meet no key.
         return (out / row_sum).astype(v.dtype), (row_max + jnp.log(row_sum))[..., 0]
