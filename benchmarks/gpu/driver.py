@@ -94,18 +94,20 @@ class Driver:
                 self._grant_if_possible(running, *running.request)
 
     def _has_room(self, job: Job, gib: float) -> bool:
-        """Each earlier job must still find its peak free. So the first can always go on, and none waits for a later.
+        """Each earlier job must still find its peak free. So the first can always go on, and there is no deadlock.
 
-        What a job holds between its start's share and its peak does not count for that: it is given back unasked.
+        What a job holds between its start's share and its peak does not count for that: it is given back unasked. A job
+        with no peak always ends by itself, so it may borrow an earlier one's peak until that one asks for it.
         """
         held = {x.job.name: (x.job, x.gib) for x in self._running.values()} | {job.name: (job, gib)}
         if sum(amount for _, amount in held.values()) > self._gib:
             return False
         kept = {name: amount if amount == own.most_gib else own.gib for name, (own, amount) in held.items()}
-        later = sum(kept.values())
-        for other in self._unfinished[: self._unfinished.index(job)]:
-            later -= kept.get(other.name, 0)
-            if other.most_gib + later > self._gib:
+        for place, other in enumerate(self._unfinished[: self._unfinished.index(job)]):
+            running = self._running.get(other.name)
+            lends = other.peak_gib and not (running and running.request == ("reserve", other.most_gib))
+            later = (x for x in self._unfinished[place + 1 :] if x.peak_gib or not lends)
+            if other.most_gib + sum(kept.get(x.name, 0) for x in later) > self._gib:
                 return False
         return True
 
