@@ -11,7 +11,9 @@ Array names end in their dimensions: B rows, S tokens in a row, P entries of a b
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +22,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.requests import Finish, OutputDelta, Request, Token
 from mxla.inference.sampling import SamplingParams, Scores
 from mxla.inference.scheduler import ScheduledRow, Scheduler, Sequence
-from mxla.inference.step import LAST_SAMPLED, DecodeBatch, DecodeStep, StepOutput
+from mxla.inference.step import LAST_SAMPLED, CompiledStep, DecodeBatch, DecodeStep, StepOutput
 from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, special_token_in_stops
 from mxla.runtime.blocks import Arrays
 
@@ -56,7 +58,7 @@ class RunningRequest(Sequence):
             stop_matcher=StopStringMatcher(request.stops),
         )
 
-    @property
+    @functools.cached_property
     def sampling_params(self) -> SamplingParams:
         """The request's sampling parameters as scalars, clamped to what the device's types hold."""
         request = self.request
@@ -105,6 +107,14 @@ class RunningRequest(Sequence):
         return special_token_in_stops(self.tokenizer, token, self.request.stops)
 
 
+class _Launched(NamedTuple):
+    """A batch that the devices have been given."""
+
+    rows: _Rows
+    step: CompiledStep
+    output: jax.Array
+
+
 class Engine:
     """Runs many requests at once on one model. It is not thread-safe.
 
@@ -116,12 +126,12 @@ class Engine:
     def __init__(self, decode_step: DecodeStep, weights: Arrays, tokenizer: Tokenizer, *, ahead: bool) -> None:
         self.limits = decode_step.limits
         self.scheduler = Scheduler[RunningRequest](decode_step.limits)
-        self.compiled: dict[tuple[int, int], jax.stages.Compiled] = {}  # By batch shape: rows, and tokens per row.
+        self.compiled: dict[tuple[int, int], CompiledStep] = {}  # By batch shape: rows, and tokens per row.
         self._decode_step = decode_step
         self._tokenizer = tokenizer
         self._ahead = ahead
         self._weights = decode_step.arrange_weights(weights)
-        self._in_flight: list[tuple[_Rows, StepOutput]] = []  # Batches that are launched but not yet read.
+        self._in_flight: list[_Launched] = []  # Batches that are launched but not yet read.
         with jax.set_mesh(decode_step.sharded_model.mesh):
             self._state = decode_step.init_state()
 
@@ -133,7 +143,7 @@ class Engine:
     def warm_up(self) -> Iterator[None]:
         """Compiles and runs every batch shape, and yields after each. Without it, a shape is compiled on first use."""
         for num_rows, num_tokens in self.limits.shapes:
-            jax.block_until_ready(self._run(DecodeBatch.empty(num_rows, num_tokens, self.limits)))
+            self._launch([], DecodeBatch.empty(num_rows, num_tokens, self.limits)).output.block_until_ready()
             yield
 
     def add(self, request: Request) -> RunningRequest:
@@ -163,7 +173,7 @@ class Engine:
         With `ahead`, the output is that of the previous round. A request whose delta has a `finish` has left the
         engine. Activations that are not finite raise nothing, and end their request with `finish="error"`.
         """
-        launched = [(rows, self._run(self._make_batch(rows))) for rows in self.scheduler.schedule()]
+        launched = [self._launch(rows, self._make_batch(rows)) for rows in self.scheduler.schedule()]
         if self._ahead:
             to_read = self._in_flight
             self._in_flight = launched
@@ -171,8 +181,8 @@ class Engine:
             to_read = launched
             self._in_flight = []
         outputs: list[tuple[RunningRequest, OutputDelta]] = []
-        for rows, step_output in to_read:
-            outputs.extend(self._read(rows, jax.device_get(step_output)))
+        for rows, step, output in to_read:
+            outputs.extend(self._read(rows, step.read(output)))
         return outputs
 
     def complete(self, requests: Iterable[Request]) -> list[OutputDelta]:
@@ -192,36 +202,32 @@ class Engine:
         )
         batch = DecodeBatch.empty(num_rows, num_tokens, self.limits)
         for index, row in enumerate(rows):
-            running = row.sequence
+            tokens = row.sequence.tokens
             stop = row.start + row.size
             # The slice is empty if the token to feed is still on the device. `LAST_SAMPLED` then stands for it.
-            batch.tokens_BS[index, : row.size] = running.tokens[row.start : stop] or LAST_SAMPLED
-            # These are the labels with which a prompt is scored.
-            next_tokens = running.tokens[row.start + 1 : stop + 1]
-            batch.next_tokens_BS[index, : len(next_tokens)] = next_tokens
-            batch.start_B[index] = row.start
-            batch.count_B[index] = row.size
-            batch.length_B[index] = row.length
-            batch.slot_B[index] = row.slot
+            batch.tokens_BS[index, : row.size] = tokens[row.start : stop] or LAST_SAMPLED
+            if next_tokens := tokens[row.start + 1 : stop + 1]:  # The labels with which a prompt is scored.
+                batch.next_tokens_BS[index, : len(next_tokens)] = next_tokens
             batch.block_table_BP[index, : len(row.pages)] = row.pages
-            for column_B, value in zip(batch.sampling_params, running.sampling_params, strict=True):
-                column_B[index] = value
-            if running.request.alternatives > 0:
-                batch.wants_top_logprobs[...] = True
-            if running.request.scores_prompt:
-                batch.wants_prompt_logprobs[...] = True
+        # Filled by column, since the GPU may be waiting.
+        columns = batch.start_B, batch.count_B, batch.length_B, batch.slot_B, *batch.sampling_params
+        by_row = [(row.start, row.size, row.length, row.slot, *row.sequence.sampling_params) for row in rows]
+        for column_B, values in zip(columns, zip(*by_row, strict=True), strict=True):
+            column_B[: len(rows)] = values
+        batch.wants_top_logprobs[...] = any(row.sequence.request.alternatives > 0 for row in rows)
+        batch.wants_prompt_logprobs[...] = any(row.sequence.request.scores_prompt for row in rows)
         return batch
 
-    def _run(self, batch: DecodeBatch) -> StepOutput:
+    def _launch(self, rows: _Rows, batch: DecodeBatch) -> _Launched:
         """Launches the step on a batch, after compiling it if the shape is new. On a GPU it returns at once."""
         shape = batch.tokens_BS.shape
         if shape not in self.compiled:
             self.compiled[shape] = self._decode_step.compile(self._weights, *shape)
-        output, self._state = self.compiled[shape](self._weights, self._state, batch)
+        output, self._state = self.compiled[shape].launch(self._weights, self._state, batch)
         if not self._decode_step.kernels.target.gpu:
             # Simulated devices share a few threads, and could deadlock if two steps ran at once.
             jax.block_until_ready(output)
-        return output
+        return _Launched(rows, self.compiled[shape], output)
 
     def _read(self, rows: _Rows, output: StepOutput) -> Iterator[tuple[RunningRequest, OutputDelta]]:
         """Hands a batch's results to its requests, and yields their new output. Finished requests leave the batch."""
@@ -251,7 +257,9 @@ class Engine:
 
 def _token_at(scores: Scores, index: int, num_alternatives: int) -> Token:
     """Returns one entry of `scores` as a `Token`, with the likeliest `num_alternatives` tokens beside it."""
-    top_tokens = scores.top_tokens_BN[index, :num_alternatives].tolist()
-    top_logprobs = scores.top_logprobs_BN[index, :num_alternatives].tolist()
-    alternatives = list(zip(top_tokens, top_logprobs, strict=True))
+    alternatives = []
+    if num_alternatives:
+        top_tokens = scores.top_tokens_BN[index, :num_alternatives].tolist()
+        top_logprobs = scores.top_logprobs_BN[index, :num_alternatives].tolist()
+        alternatives = list(zip(top_tokens, top_logprobs, strict=True))
     return Token(int(scores.token_B[index]), float(scores.logprob_B[index]), alternatives)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 MAX_TOP_LOGPROBS = 20  # The most alternatives that a request can ask for beside each token.
+_RUN = 64  # Neighbouring logits of which `_top_k` first takes the largest.
 
 
 class SamplingParams(NamedTuple):
@@ -95,6 +96,18 @@ def _keep_top(logits_BW: Array, mass_of: Callable[[Array], Array], min_mass_B: A
     return lax.cond(enabled_B.any(), mask_below_threshold, lambda: logits_BW)
 
 
+def _top_k(logits_BW: Array, count: int) -> tuple[Array, Array]:
+    """Returns `lax.top_k`'s results. It sorts only the `count` runs of logits whose maxima are largest."""
+    rows, width = logits_BW.shape
+    runs = jnp.pad(logits_BW, [(0, 0), (0, -width % _RUN)], constant_values=-jnp.inf).reshape(rows, -1, _RUN)
+    _, best_runs = lax.top_k(runs.max(axis=2), min(count, runs.shape[1]))
+    best_runs = best_runs.sort(axis=1)  # Of equal logits, the lower id must come first.
+    top_logits_BN, places_BN = lax.top_k(
+        jnp.take_along_axis(runs, best_runs[..., None], axis=1).reshape(rows, -1), count
+    )
+    return top_logits_BN, jnp.take_along_axis(best_runs, places_BN // _RUN, axis=1) * _RUN + places_BN % _RUN
+
+
 def score(logits_BW: Array, token_B: Array, wants_top_logprobs: Array) -> Scores:
     """Returns the log probability of each row's token, and the row's likeliest tokens with theirs.
 
@@ -104,7 +117,7 @@ def score(logits_BW: Array, token_B: Array, wants_top_logprobs: Array) -> Scores
     count = min(MAX_TOP_LOGPROBS, logits_BW.shape[1])
     top_logits_BN, top_tokens_BN = lax.cond(
         wants_top_logprobs,
-        lambda: tuple(lax.top_k(logits_BW, count)),
+        lambda: _top_k(logits_BW, count),
         lambda: (jnp.zeros((rows, count), logits_BW.dtype), jnp.zeros((rows, count), jnp.int32)),
     )
     lse_B1 = jax.nn.logsumexp(logits_BW, axis=1, keepdims=True)

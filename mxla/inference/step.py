@@ -23,6 +23,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from mxla.inference import transfer
 from mxla.inference.sampling import SamplingParams, Scores, apply_repetition_penalty, sample_tokens, score
 from mxla.inference.scheduler import Limits
 from mxla.kernels.target import Kernels
@@ -93,6 +94,26 @@ class DecodeState(NamedTuple):
     seen_NV: Array | None  # The tokens that each slot's sequence contains, if the repetition penalty is enabled.
 
 
+class CompiledStep(NamedTuple):
+    """The step for one batch shape. Its batch and its output each travel as one vector."""
+
+    program: jax.stages.Compiled
+    output_like: StepOutput  # The output's shapes and dtypes.
+
+    def launch(self, weights: Arrays, state: DecodeState, batch: DecodeBatch) -> tuple[Array, DecodeState]:
+        """Starts the step, and returns the output for `read` and the new state.
+
+        `state` is donated: its arrays are updated in place, and the caller must not use them again.
+        """
+        output, state = self.program(weights, state, transfer.joined(batch))
+        output.copy_to_host_async()
+        return output, state
+
+    def read(self, output: Array) -> StepOutput:
+        """Waits for a launched step, and returns its output as NumPy arrays."""
+        return transfer.split(np.asarray(output), self.output_like)
+
+
 class DecodeStep:
     """Compiles a model's inference step for each batch shape.
 
@@ -149,28 +170,31 @@ class DecodeStep:
                     arranged[name] = transposer(spec)(arranged[name])
         return arranged
 
-    def compile(self, weights: Any, rows: int, tokens: int) -> jax.stages.Compiled:
-        """Compiles `(weights, state, batch) -> (output, state)` for batches of `rows` rows of `tokens` tokens.
-
-        A call donates its state: the arrays are updated in place, and the caller must not use the old ones again.
-        """
+    def compile(self, weights: Any, rows: int, tokens: int) -> CompiledStep:
+        """Compiles the step for batches of `rows` rows of `tokens` tokens."""
         model = self.sharded_model
         replicated = PartitionSpec()
-        step = self._shard_map(
-            self._step,
-            in_specs=(self._weight_specs, self._state_specs, replicated),
-            out_specs=(replicated, self._state_specs),
+        empty_batch = DecodeBatch.empty(rows, tokens, self.limits)
+        output_like = []
+
+        @self._shard_map(
+            in_specs=(self._weight_specs, self._state_specs, replicated), out_specs=(replicated, self._state_specs)
         )
+        def step(weights: Arrays, state: DecodeState, batch: Array) -> tuple[Array, DecodeState]:
+            output, state = self._step(weights, state, transfer.split(batch, empty_batch))
+            output_like.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), output))
+            return transfer.joined(output), state
 
         def abstract(spec: Any, tree: Any) -> Any:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=model.sharding(spec)), tree)
 
         with jax.set_mesh(model.mesh), model.matmul_precision():
             state = DecodeState(*map(abstract, self._state_specs, self.init_state.eval_shape()))
-            batch = abstract(replicated, DecodeBatch.empty(rows, tokens, self.limits))
+            batch = abstract(replicated, transfer.joined(empty_batch))
             lowered = jax.jit(step, donate_argnums=1).lower(weights, state, batch)
             target = self.kernels.target
-            return lowered.compile(decoding_options(target) | exchange_options(model.layout, target))
+            program = lowered.compile(decoding_options(target) | exchange_options(model.layout, target))
+        return CompiledStep(program, output_like[-1])
 
     def _step(self, weights: Arrays, state: DecodeState, batch: DecodeBatch) -> tuple[StepOutput, DecodeState]:
         """Runs the model, samples and scores each row's next token, and updates the state, on one device's shards."""

@@ -22,6 +22,7 @@ class IncrementalDetokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), *, special: bool = False) -> None:
         self._decode = functools.partial(tokenizer.decode, special=special)
+        self._has_text = (lambda _: True) if special else tokenizer.is_plain
         prompt = list(prompt[-_MAX_CONTEXT_TOKENS:])
         num_complete = self._count_complete_tokens(prompt)
 
@@ -42,6 +43,8 @@ class IncrementalDetokenizer:
 
     def add(self, token: int) -> str:
         """Adds a token, and returns the characters that it completes."""
+        if self._window and not self._has_text(token) and not self._has_text(self._window[-1]):
+            return ""  # It changes no text. Kept, a run of such tokens would be decoded again at every step.
         self._window.append(token)
         text = self._decode(self._window)
         new_text = text.rstrip(REPLACEMENT_CHARACTER)[self._num_released :]

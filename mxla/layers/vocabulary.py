@@ -40,6 +40,14 @@ from mxla.sharding.tensor import sp_all_gather, sp_reduce_scatter
 LOGITS_AT_ONCE = 2**29
 
 
+def _project(x_BSD: Array, table_WD: Array) -> Array:
+    """Returns float32 logits. A single token gets company, or XLA would first copy the whole table to float32."""
+    project = functools.partial(jnp.einsum, "bsd,wd->bsw", preferred_element_type=jnp.float32)
+    if x_BSD.shape[:2] != (1, 1):
+        return project(x_BSD, table_WD)
+    return lax.optimization_barrier(project(jnp.pad(x_BSD, [(0, 7), (0, 0), (0, 0)]), table_WD))[:1]
+
+
 class Vocabulary(nnx.Module):
     """A table with a vector for each token, whose rows tensor parallelism splits.
 
@@ -94,7 +102,7 @@ class Vocabulary(nnx.Module):
             logits_TW = weight_first(x_BSD.reshape(-1, x_BSD.shape[2]), table_WD, jnp.float32)
             logits_BSW = logits_TW.reshape(*x_BSD.shape[:2], -1)
         else:
-            logits_BSW = jnp.einsum("bsd,wd->bsw", x_BSD, table_WD, preferred_element_type=jnp.float32)
+            logits_BSW = _project(x_BSD, table_WD)
         return layout.all_gather(soft_capped(logits_BSW, self.softcap), TENSOR, dim=2)[..., : self.size]
 
     def loss(

@@ -127,4 +127,12 @@ def decoding_options(target: Target) -> dict[str, Any]:
     graph_operations = f"{_CUDA_GRAPH_OPERATIONS},CONDITIONAL,WHILE,COLLECTIVES"
     if jax.__version_info__ >= (0, 12):
         graph_operations += ",COLLECTIVES_KERNEL"
-    return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_command_buffer": graph_operations}
+    return {
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_enable_command_buffer": graph_operations,
+        "xla_gpu_enable_dynamic_slice_fusion": False,  # Such a fusion cannot join a graph.
+        # CUB's sort cannot join a graph. A branch that holds one makes the host wait at every step, taken or not.
+        "xla_gpu_enable_cub_radix_sort": False,
+        # For one token, XLA would replace a matmul by its own reduction, which takes cuBLAS's time two or three times.
+        "xla_disable_hlo_passes": "dot-strength-reduction",
+    }

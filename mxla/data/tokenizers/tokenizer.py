@@ -118,14 +118,21 @@ class Tokenizer:
         Special tokens, and ids that the tokenizer lacks, are left out. With `special`, the former appear as their text
         and the latter as `<ID>`.
         """
-        names = {index: name for name, index in self.special.items()}
         parts = []
-        for plain, run in itertools.groupby(map(int, ids), lambda index: index not in names and index < self.size):
+        for plain, run in itertools.groupby(map(int, ids), self.is_plain):
             if plain:
                 parts.append(self._decode(list(run)))
             elif special:
-                parts += [names.get(index, f"<{index}>") for index in run]
+                parts += [self._special_names.get(index, f"<{index}>") for index in run]
         return "".join(parts)
+
+    def is_plain(self, index: int) -> bool:
+        """Whether this id stands for text: it is in the vocabulary, and is no special token."""
+        return index < self.size and index not in self._special_names
+
+    @functools.cached_property
+    def _special_names(self) -> dict[int, str]:
+        return {index: name for name, index in self.special.items()}
 
     def _decode(self, ids: list[int]) -> str:
         """Returns the text of ids that are all in the vocabulary and not special."""
