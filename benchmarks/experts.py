@@ -77,8 +77,8 @@ def layer(
     given = [x_TD, *(w * inputs**-0.5 for w, inputs in zip(weights, (width, width, hidden), strict=True))]
 
     def route(x_TD: Array, router_DE: Array) -> tuple[Array, Array]:
-        logits_TE = jnp.dot(x_TD, router_DE, preferred_element_type=jnp.float32)
-        found = router.route(logits_TE[None], jnp.ones((1, tokens), bool), None, config, training=True)
+        logits_1TE = router.project(x_TD[None], router_DE)
+        found = router.route(logits_1TE, jnp.ones((1, tokens), bool), None, config, training=True)
         return found.choices_BSK[0], found.gates_BSK[0]
 
     def forward(x_TD: Array, router_DE: Array, *weights: Array) -> Array:

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.gpu import worker
-from benchmarks.measure import Row, median_seconds, require_near
+from benchmarks.measure import Row, alone, median_seconds, require_near
 from mxla import Config
 from mxla.cluster.gpus import find_gpu
 from mxla.data.tokenizers.tokenizer import Tokenizer
@@ -88,7 +87,7 @@ def against_memory(
         while len(jobs[-1].tokens) < length + 8:  # Until all decode, in a shape that is compiled.
             engine.step()
         cached = sum(len(job.tokens) + steps / 2 for job in jobs)
-        with worker.alone(60):
+        with alone(60):
             start = time.perf_counter()
             for _ in range(steps):
                 engine.step()

@@ -1,8 +1,9 @@
 """Timing, the form of a result, and a run to time."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,10 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.kernels.choice import TOLERANCE, worst_error
 from mxla.models.table import sample_builder
 from mxla.training.batches import validate_and_fill_batch
+
+_DRAIN_SECONDS = 5
+_QUIET_SECONDS = 0.01
+_SLOW_PROBE_SECONDS = 0.001
 
 
 class Row(NamedTuple):
@@ -48,6 +53,24 @@ class Row(NamedTuple):
         return f"{self.name}: {sides}; {self.ratio:.2f}x{verdict}{details}"
 
 
+@contextlib.contextmanager
+def alone(seconds: float) -> Iterator[None]:
+    """Like `worker.alone`, but first waits for the kernels that the suspended jobs have left in the GPU's queue.
+
+    While any remain, a tiny program must wait for its time slice, of about 2 ms.
+    """
+    probe = jax.jit(lambda x: x + 1)
+    word = probe(np.int32(0))
+    with worker.alone(seconds + _DRAIN_SECONDS):
+        give_up = time.perf_counter() + _DRAIN_SECONDS
+        quiet_since = time.perf_counter()
+        while (start := time.perf_counter()) < min(quiet_since + _QUIET_SECONDS, give_up):
+            probe(word).block_until_ready()
+            if time.perf_counter() - start > _SLOW_PROBE_SECONDS:
+                quiet_since = time.perf_counter()
+        yield
+
+
 def median_seconds(
     *sides: Callable[[], Any],
     calls: int,
@@ -75,7 +98,7 @@ def median_seconds(
         calls = rounds = 1
     else:
         one_round()
-    with worker.alone(limit * (3 if worker.rehearsing() else 1)):
+    with alone(limit * (3 if worker.rehearsing() else 1)):
         times_by_round = [one_round() for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*times_by_round, strict=True)]
 

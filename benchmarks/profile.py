@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.gpu import worker
+from benchmarks.measure import alone
 from mxla.cluster.timers import ANNOTATION
 from mxla.monitoring.timeline import WINDOW, read_spans
 
@@ -23,7 +23,7 @@ def by_kernel(step: Callable[[], Any]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             jax.block_until_ready(step())  # The first step under the profiler pays for its start.
-            with worker.alone(60), jax.profiler.TraceAnnotation(ANNOTATION + WINDOW):
+            with alone(60), jax.profiler.TraceAnnotation(ANNOTATION + WINDOW):
                 jax.block_until_ready([step() for _ in range(_STEPS)])
         spans = read_spans(jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))).planes)
     totals: collections.Counter[str] = collections.Counter()

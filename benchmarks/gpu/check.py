@@ -17,6 +17,7 @@ _SHOWN_KERNELS = 4  # Of a profile.
 _ATTENTION = ("kernels/attention_*",)
 _SMALL_HEADS = ("kernels/attention_*/64x64",)
 _MOE, _MAMBA, _FP8, _PAGED = (("kernels/" + name + "_*",) for name in ("moe", "mamba", "fp8", "paged"))
+_FP8 += ("kernels/cast_fp8",)
 _DELTANET = ("kernels/deltanet_*",)
 _FUSIONS = ("kernels/norm_*", "kernels/loss_*")
 _ALL_FUSIONS = (*_FUSIONS, "kernels/qknorm_*", "kernels/*_hidden_gradients")

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.gpu.case import Case, normal
+from mxla.kernels.fp8 import cast_triton
+from mxla.kernels.fp8.scaling import E4M3, by_block
 from mxla.kernels.fusions import loss_triton, norm_triton, qk_norm_triton
 from mxla.kernels.fusions.norm import NormWeights, plain_norm
 from mxla.kernels.fusions.qk_norm import normalise_and_rotate
@@ -91,3 +93,19 @@ def loss(_: str, __: tuple[int, ...], chip: Chip, toy: bool) -> Case:
 
     run = functools.partial(loss_triton.cross_entropy, vocab_size=vocab_size, chip=chip)
     return Case(run, draw, bytes=8 * tokens * columns)
+
+
+def cast(_: str, __: tuple[int, ...], chip: Chip, toy: bool) -> Case:
+    """The FP8 cast of an activation by blocks, in both forms."""
+    tokens, width = (128, 256) if toy else (16384, 8192)
+
+    @jax.jit
+    def draw() -> tuple[tuple, Any]:
+        x, rows, columns = normal((tokens, width), (tokens, 1), (1, width))
+        x *= rows * columns  # So that the scales differ.
+        return (x,), [_wide(*by_block(form, E4M3)) for form in (x, x.T)]
+
+    def run(x: jax.Array) -> Any:
+        return cast_triton.operand(x, None, None, dtype=E4M3, square=False, chip=chip)[:2]
+
+    return Case(run, draw, bytes=4 * tokens * width)

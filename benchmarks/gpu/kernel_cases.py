@@ -46,7 +46,12 @@ def build(name: str, chip: Chip, *, toy: bool) -> Case:
     builders["ssd"] = functools.partial(_scan, on_ampere=True)
     builders |= {"deltanet": deltanet.hopper_case, "delta2": deltanet.ampere_case}
     builders["flash2"] = functools.partial(_paged if which == "paged" else _attention, on_ampere=True)
-    builders |= {"norm": fusion_cases.norm, "qknorm": fusion_cases.qk_norm, "loss": fusion_cases.loss}
+    builders |= {
+        "norm": fusion_cases.norm,
+        "qknorm": fusion_cases.qk_norm,
+        "loss": fusion_cases.loss,
+        "cast": fusion_cases.cast,
+    }
     return builders[operation](which, sizes, chip, toy)
 
 
@@ -55,12 +60,15 @@ def _einsum(subscripts: str, *operands: Array) -> Array:
 
 
 def _attention(which: str, sizes: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere: bool = False) -> Case:
-    """Every other row is one document, and the rest have documents of about an eighth of a row."""
+    """Every other row is one document, and the rest have documents of about an eighth of a row.
+
+    The fused kernel gets whole rows only, as it does in a model.
+    """
     key_size, value_size = sizes
     real = {64: (4, 4096, 32, 8), 128: (2, 8192, 32, 8), 192: (2, 4096, 32, 32), 256: (2, 4096, 16, 8)}[key_size]
     batch, length, heads, groups = (2, 128, 2, 1) if toy else real
     documents = (np.random.default_rng(0).random((batch, length)) < 8 / length).cumsum(axis=1)
-    documents[::2] = 0
+    documents[:: 1 if which == "fused_gradients" and not toy else 2] = 0
     scale = key_size**-0.5
     tuning = tuning_of((key_size, value_size), chip)
 

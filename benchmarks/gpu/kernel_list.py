@@ -26,27 +26,24 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
         {"held_stages": 1},
     ],
     "attention_query_gradients/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}],
-    "attention_forward/128x128": [{"held_stages": 2}, *_grid(streamed=(64,), stages=(3, 4), held_stages=(1, 2))],
-    "attention_fused_gradients/128x128": [{"lag": 0}, *_grid(order=("late", "serial"), lag=(0, 1)), *_SORTING],
-    "attention_fused_gradients/64x64": [{"order": "late"}, *_SORTING],
+    "attention_forward/128x128": [{"held_stages": 1}, *_grid(streamed=(64,), stages=(3, 4))],
+    "attention_fused_gradients/128x128": [{"order": "rounded"}],
+    "attention_fused_gradients/64x64": [],
     "moe_gather_sum": [],
     "moe_up_projection": _GROUPED,
     "moe_product": _GROUPED,
-    "moe_hidden_gradients": [*_BANDS, {"stages": 2}],
+    "moe_hidden_gradients": [*_BANDS, {"stages": 3}],
     "moe_weight_gradients": _GROUPED,
     "mamba_states": _grid(stages=(2, 4)),
     "mamba_outputs": [{"stages": 2}],
     "mamba_query_gradients": [],
     "deltanet_chunks": [{"stages": 3}],  # The delta rule's four kernels together.
-    "fp8_product/256": [*_BANDS, {"stages": 2}],
+    "fp8_product/256": [*_BANDS, {"stages": 3}],
     "fp8_product/128": [*_BANDS, *_grid(stages=(3, 5))],
     "paged_attention/64x64": _grid(stages=(2, 3, 6)),
     "paged_attention/128x128": _grid(stages=(3, 4)),
     "attention_key_gradients/128x128": [{"order": "late"}, *_grid(stages=(2, 4), order=("early", "late"))],
-    "attention_query_gradients/128x128": [
-        *_grid(streamed=(64,), stages=(3, 4)),
-        {"streamed": 64, "stages": 3, "held_stages": 2},
-    ],
+    "attention_query_gradients/128x128": [{"stages": 2}, {"streamed": 128, "stages": 2, "held_stages": 1}],
     "attention_forward/192x128": _grid(stages=(2,), held_stages=(1, 2)),
     "attention_key_gradients/192x128": [{"stages": 3}],
     "attention_query_gradients/192x128": [{"stages": 2}],
@@ -58,7 +55,8 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "norm_gradients": [*_grid(elements=(1024, 4096)), *_grid(warps_per_sm=(8, 32))],
     "qknorm_forward": _grid(elements=(512, 2048)),
     "qknorm_gradients": _grid(elements=(512, 2048)),
-    "loss_cross_entropy": [{"columns": 8192}, {"columns": 8192, "warps": 16}, {"columns": 4096, "warps": 8}],
+    "loss_cross_entropy": [{"warps": 8}, {"vectors": 3}],
+    "cast_fp8": [],
     "ampere_up_projection": [x for x in _TRITON if x.get("warps") != 4],  # With 4, a deeper stage spills on an A100.
     "ampere_product": _TRITON,
     "ampere_hidden_gradients": [{"stages": 3}, {"depth": 64, "stages": 3}],
@@ -86,4 +84,4 @@ def is_beyond_hopper(name: str) -> bool:
 
 def is_triton(name: str) -> bool:
     """Whether the kernel is written for Pallas's Triton backend, and so runs on every NVIDIA GPU from Ampere on."""
-    return is_beyond_hopper(name) or name.startswith(("norm_", "qknorm_", "loss_"))
+    return is_beyond_hopper(name) or name.startswith(("norm_", "qknorm_", "loss_", "cast_"))

@@ -30,6 +30,12 @@ from mxla.kernels.table import Backend, backend_names, find_backend
 from mxla.kernels.target import FUSIONS, Target
 
 TOLERANCE = 0.02  # Relative, in the 2-norm. Rounding to bfloat16 gives about 0.004.
+_ROUND_SECONDS = 0.02  # A timed round queues calls for so long, or the host's wait for the device would decide it.
+_MOST_CALLS = 200  # Of such a round.
+# XLA's options for a candidate, whose matmuls are cuBLAS's as in the train step, and for a reference, which needs no
+# speed. Tuning the references would take most of a job's start.
+_CANDIDATE_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+REFERENCE_OPTIONS = {"xla_gpu_autotune_level": 0}
 
 type Timer = Callable[[], float]  # Times a backend, and returns the seconds of one call.
 
@@ -289,7 +295,7 @@ def worst_error(actual: Iterable[Array], expected: Iterable[Array]) -> Array:
 
 def compile_and_run(jitted: Any, *args: Any) -> Any:
     """Calls a jitted function and waits for its result. It compiles first, so the deadline covers only the run."""
-    compiled = jitted.lower(*args).compile()
+    compiled = jitted.lower(*args).compile(_CANDIDATE_OPTIONS)
     with trials.launching():  # Within a trial, a kernel that hangs here ends the job.
         return jax.block_until_ready(compiled(*args))
 
@@ -305,15 +311,17 @@ def as_busy_as_at(length: int, checked_length: int, target: Target) -> Target:
 
 def median_seconds(jitted: Any, *args: Any) -> float:
     """Returns the median time of one call of a jitted function, after a warm-up."""
-    warmup_rounds = 2
-    timed_rounds = 5
-    calls_per_round = 3
     compile_and_run(jitted, *args)
-    compiled = jitted.lower(*args).compile()
-    times = []
-    for _ in range(warmup_rounds + timed_rounds):
-        with trials.launching(calls_per_round):
+    compiled = jitted.lower(*args).compile(_CANDIDATE_OPTIONS)
+
+    def one_round(calls: int) -> float:
+        with trials.launching():
             start = time.perf_counter()
-            jax.block_until_ready([compiled(*args) for _ in range(calls_per_round)])
-            times.append((time.perf_counter() - start) / calls_per_round)
-    return statistics.median(times[warmup_rounds:])
+            for _ in range(calls):
+                result = compiled(*args)
+            jax.block_until_ready(result)
+            return (time.perf_counter() - start) / calls
+
+    calls = min(math.ceil(_ROUND_SECONDS / one_round(1)), _MOST_CALLS)
+    one_round(calls)  # Brings the GPU's clock to where it settles under this load.
+    return statistics.median(one_round(calls) for _ in range(5))

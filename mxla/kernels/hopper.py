@@ -9,6 +9,7 @@ persistent kernel launches one block for each streaming multiprocessor (SM), and
 
 | Here                | In CUTLASS                                                |
 | Ring                | PipelineTmaAsync, with its shared-memory stages           |
+| Turns               | The ordered sequence barrier of a ping-pong kernel        |
 | Accumulator.read    | warpgroup_wait<n>, then a read of the accumulator         |
 | mainloop            | The collective mainloop of a warp-specialized GEMM        |
 | store               | An epilogue's TMA store                                   |
@@ -18,6 +19,7 @@ persistent kernel launches one block for each streaming multiprocessor (SM), and
 `plgpu.commit_smem()` is the fence between a thread's own accesses to shared memory and those of TMA or wgmma.
 """
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -118,10 +120,16 @@ class Ring(NamedTuple):
 
     def fill(self, count: Array, *sources: Ref) -> None:
         """Waits until the slot is free, then starts to copy one tile from each source in global memory."""
+        self.fill_parts(count, *zip(sources, self.tiles(count), strict=True))
+
+    def fill_parts(self, count: Array, *copies: tuple[Ref, Ref]) -> None:
+        """Like `fill`, for at most as many copies as a slot has tiles. Each is a source, and a part of those tiles."""
         slot = remainder(count, self.stages)
         plgpu.barrier_wait(self.free.at[slot])
-        for source, buffer in zip(sources, self.buffers, strict=True):
-            plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.full.at[slot])
+        for source, part in copies:
+            plgpu.copy_gmem_to_smem(source, part, self.full.at[slot])
+        for _ in self.buffers[len(copies) :]:
+            plgpu.barrier_arrive(self.full.at[slot])
 
     def wait(self, count: Array) -> list[Ref]:
         """Waits until the slot's tiles have arrived, and returns them."""
@@ -135,6 +143,31 @@ class Ring(NamedTuple):
     def release(self, count: Array) -> None:
         """Tells the producer that this consumer is done with the slot."""
         plgpu.barrier_arrive(self.free.at[remainder(count, self.stages)])
+
+
+class Turns(NamedTuple):
+    """Lets the consumers do one part of their work in turn (ping-pong scheduling). Each must take as many turns."""
+
+    barriers: Ref  # One for each consumer.
+
+    @classmethod
+    def of(cls, consumers: int) -> "Turns":
+        """Declares the barriers, for a kernel's `scratch_types`."""
+        return cls(plgpu.Barrier(num_barriers=consumers))
+
+    def wait(self, warpgroup: Array | int) -> None:
+        """Waits for this consumer's turn."""
+        plgpu.barrier_wait(self.barriers.at[warpgroup])
+
+    def pass_on(self, warpgroup: Array | int) -> None:
+        """Gives the next consumer its turn."""
+        plgpu.barrier_arrive(self.barriers.at[remainder(jnp.int32(warpgroup) + 1, self.barriers.shape[0])])
+
+    def around(self, warpgroup: Array, work: Callable[[], None]) -> None:
+        """Runs all of a consumer's work. The last consumer gives the first turn, and the first takes back the last."""
+        pl.when(warpgroup == self.barriers.shape[0] - 1)(lambda: self.pass_on(warpgroup))
+        work()
+        pl.when(warpgroup == 0)(lambda: self.wait(0))
 
 
 class Accumulator:
@@ -178,12 +211,20 @@ class _InterpretedAccumulator(Accumulator):
         return self._value
 
 
+# The products in flight while an interpreted `accumulate` is traced. Nested ones share a warpgroup's single queue.
+_in_flight: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("in_flight")
+
+
 def accumulate[T](chip: Chip, body: Callable[..., T], *starts: Array | tuple[int, int]) -> T:
     """Calls `body` with one Accumulator for each start, which is an initial value or the shape of zeros."""
     if chip.interpreted:
-        in_flight: list[Any] = []
+        in_flight = _in_flight.get([])
         values = [jnp.zeros(s, jnp.float32) if isinstance(s, tuple) else s for s in starts]
-        return body(*(_InterpretedAccumulator(value, in_flight) for value in values))
+        token = _in_flight.set(in_flight)
+        try:
+            return body(*(_InterpretedAccumulator(value, in_flight) for value in values))
+        finally:
+            _in_flight.reset(token)
 
     def scoped(*refs: Ref) -> T:
         for ref, start in zip(refs, starts, strict=True):
@@ -262,9 +303,9 @@ def store(value: Array, staging: Ref, target: Ref, *, add: bool = False) -> None
     plgpu.copy_smem_to_gmem(staging, target, reduction_op="add" if add else None)
 
 
-def finish_stores() -> None:
-    """Waits until the staging buffers of this warpgroup's stores may be written again."""
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+def finish_stores(*, leave_in_flight: int = 0) -> None:
+    """Waits until the staging buffers of all but the latest of this warpgroup's stores may be written again."""
+    plgpu.wait_smem_to_gmem(leave_in_flight, wait_read_only=True)
 
 
 def zeros(columns: int) -> Array:

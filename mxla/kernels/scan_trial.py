@@ -55,7 +55,7 @@ class ScanTrial:
                 return x[-1:]
             return x[-1:, :, -(x.shape[2] // shape.groups) :].astype(jnp.float32)
 
-        @jax.jit
+        @jax.jit(compiler_options=choice.REFERENCE_OPTIONS)
         def compare(results: list[Array], inputs: list[Array]) -> Array:
             expected = with_gradients(self.reference, *map(last_group, inputs))
             return choice.worst_error(map(last_group, results), expected)

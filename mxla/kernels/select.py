@@ -22,6 +22,7 @@ from mxla.errors import InputError
 from mxla.kernels.choice import KernelChoice, Operation, Outcome, StoredChoice, run_trial
 from mxla.kernels.fp8 import backends as fp8_backends
 from mxla.kernels.fp8 import check as fp8_check
+from mxla.kernels.hopper import chip_of
 from mxla.kernels.operations import DECODE_OPERATIONS, OPERATIONS, ShapesByOperation, expected_backends
 from mxla.kernels.target import Kernels, Target
 from mxla.kernels.trials import software
@@ -40,7 +41,7 @@ def select(
     """Chooses and logs a job's kernels. Rank 0 holds the trials, and every process of the group gets its choices.
 
     `record` is the run's kernels.json, which it reads and writes so that a resumed run gets the same kernels. With an
-    `fp8_recipe`, it also checks the FP8 kernel if the job will use it. Rank 0 raises InputError if that check fails or
+    `fp8_recipe`, it also checks the FP8 kernels that the job will use. Rank 0 raises InputError if a check fails or
     a named backend cannot run, and JobError if no backend is correct or a trial leaves the GPU unusable.
     """
     run_folder = record.parent if record else None
@@ -59,6 +60,8 @@ def select(
             choices[name] = choice
         if _uses_fp8_kernel(fp8_recipe, choices, target):
             _check_fp8_kernel(target, run_folder, watchdog)
+        if fp8_recipe and target.hopper:
+            _check_fp8_casts(target, run_folder, watchdog)
         return {name: choice.to_json() for name, choice in choices.items()}
 
     received = group.broadcast("the choice of kernels", choose_on_rank_0)
@@ -173,3 +176,14 @@ def _check_fp8_kernel(target: Target, run_folder: Path | None, watchdog: Watchdo
             f"The FP8 kernel does not work on this GPU ({outcome}). Use precision.compute=bfloat16, "
             "or precision.fp8.recipe=current with kernels.moe=xla."
         )
+
+
+def _check_fp8_casts(target: Target, run_folder: Path | None, watchdog: Watchdog | None) -> None:
+    """Raises InputError if the kernel that casts to FP8 is wrong on this GPU. Every recipe uses it on Hopper."""
+
+    def measure() -> Outcome:
+        return Outcome(fp8_check.cast_error(chip_of(target)))
+
+    outcome = run_trial("the FP8 cast kernel", None, target, measure, run_folder, watchdog)
+    if not outcome.is_right:
+        raise InputError(f"The FP8 cast kernel does not work on this GPU ({outcome}). Use precision.compute=bfloat16.")

@@ -32,7 +32,7 @@ from mxla.cluster.environment import query_gpus
 from mxla.cluster.watchdog import Watchdog
 from mxla.errors import JobError
 
-LAUNCH_SECONDS = 30  # The deadline for one call of a compiled program on the GPU.
+LAUNCH_SECONDS = 30  # The deadline for one call of a compiled program on the GPU, or for a timed round of short ones.
 COMPILE_SECONDS = 600
 # A kernel is ruled out once this many processes have died while compiling it. One is not enough: compiling takes long,
 # so the cluster's scheduler may have killed the job for another reason.
@@ -125,8 +125,8 @@ def trial(
 
 
 @contextlib.contextmanager
-def launching(count: int = 1) -> Iterator[None]:
-    """Gives the block's `count` calls of compiled programs a deadline, past which the watchdog ends the process.
+def launching() -> Iterator[None]:
+    """Gives the block's calls of compiled programs a deadline, past which the watchdog ends the process.
 
     Meanwhile the trial's note says "running". Outside a trial it does nothing.
     """
@@ -135,7 +135,7 @@ def launching(count: int = 1) -> Iterator[None]:
         return
     current.note("running")
     remedy = "start again: the next start goes on without that kernel"
-    with current.watchdog.deadline(current.what, count * LAUNCH_SECONDS, remedy), current.watchdog.timers("device"):
+    with current.watchdog.deadline(current.what, LAUNCH_SECONDS, remedy), current.watchdog.timers("device"):
         yield
     current.note("compiling")  # This state covers all of a trial but its launches.
 

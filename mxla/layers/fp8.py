@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from flax import nnx
 
 from mxla.config.precision import Fp8Config
-from mxla.kernels.fp8.scaling import Recipe
+from mxla.kernels.fp8.recipe import Recipe
 from mxla.layers.linear import Fp8Scaling, Linear, Projection
 from mxla.layers.routed_experts import RoutedExperts
 from mxla.runtime.blocks import Architecture, BlockStack

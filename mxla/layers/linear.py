@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mxla.kernels.fp8 import dense
-from mxla.kernels.fp8.scaling import HISTORY, Recipe
+from mxla.kernels.fp8.recipe import HISTORY, Recipe
 from mxla.sharding.layout import Layout
 from mxla.sharding.tensor import gather_and_multiply, multiply_and_scatter
 
@@ -71,6 +71,14 @@ def weight_first(x_TD: Array, w_FD: Array, dtype: DTypeLike) -> Array:
     return lax.optimization_barrier(y_FT).T  # Without the barriers, XLA would swap the operands back.
 
 
+def repeated(weight: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcasts a weight such as a bias over the tokens, so that its gradient is summed in float32.
+
+    A GPU would sum the gradient of a plain broadcast in 16 bits. The casts vanish from the forward pass.
+    """
+    return jnp.broadcast_to(weight.astype(jnp.float32), shape).astype(weight.dtype)
+
+
 def _matmul(x_TD: Array, w_DF: Array, scaling: Fp8Scaling | None) -> Array:
     """Returns `x @ w`, computed in FP8 if there is a `scaling`."""
     if scaling is None:
@@ -117,7 +125,7 @@ class Linear(nnx.Module):
         else:
             y_TF = _matmul(x_BSD.reshape(-1, x_BSD.shape[2]), self.weight[...], self.scaling)
             y_BSF = y_TF.reshape(*x_BSD.shape[:2], -1)
-        return y_BSF if self.bias is None else y_BSF + self.bias[...]
+        return y_BSF if self.bias is None else y_BSF + repeated(self.bias[...], y_BSF.shape)
 
 
 class ColumnLinear(Projection):
@@ -137,7 +145,7 @@ class ColumnLinear(Projection):
         _, *features = self.weight.shape
         y_TF = gather_and_multiply(x_BSD, functools.partial(self.multiply, layout=layout), layout)
         if self.bias is not None:
-            y_TF += self.bias[...].ravel()
+            y_TF += repeated(self.bias[...].ravel(), y_TF.shape)
         return y_TF.reshape(len(x_BSD), -1, *features)
 
 
@@ -155,4 +163,4 @@ class RowLinear(Projection):
         """Projects and reduces. `multiply` takes the place of the method of that name, for a fused kernel."""
         multiply = multiply or self.multiply
         y_BSD = multiply_and_scatter(x_BSF, lambda x_TF: multiply(x_TF, layout), layout)
-        return y_BSD if self.bias is None else y_BSD + self.bias[...]
+        return y_BSD if self.bias is None else y_BSD + repeated(self.bias[...], y_BSD.shape)

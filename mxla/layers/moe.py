@@ -110,8 +110,7 @@ class Moe(Residual):
         """
         x_BSD, weight_DE, logit_bias_E = floats
         real_BS, bias_E, noise_BSE = constants
-        dtype = jnp.promote_types(x_BSD.dtype, jnp.float32)
-        logits_BSE = jnp.einsum("bsd,de->bse", x_BSD, weight_DE, preferred_element_type=dtype)
+        logits_BSE = router.project(x_BSD, weight_DE)
         if logit_bias_E is not None:
             logits_BSE += logit_bias_E
         if noise_BSE is not None:  # The noise replaces the logits, and the gradient passes straight through.

@@ -61,7 +61,10 @@ class Residual(Block):
             y_BSD = self.output_norm(save_matmul_output(y_BSD))
         if self.spec.residual_scale != 1:
             y_BSD *= self.spec.residual_scale
-        hidden_BSD = carry["hidden"] + hidden_dropout(y_BSD, self.spec.dropout, context)
+        y_BSD = hidden_dropout(y_BSD, self.spec.dropout, context)
+        # As a matrix, the stream is the very array that the norm reads. Otherwise XLA copies it for cuBLAS to add into.
+        width = y_BSD.shape[-1]
+        hidden_BSD = (carry["hidden"].reshape(-1, width) + y_BSD.reshape(-1, width)).reshape(y_BSD.shape)
         # The mark lets activation recomputation keep the sum, which it would take a matmul to compute again.
         return carry | {"hidden": save_matmul_output(hidden_BSD)}
 

@@ -25,6 +25,30 @@ class Routing(NamedTuple):
     load: dict[str, Array]
 
 
+def project(x_BSD: Array, weight_DE: Array) -> Array:
+    """Returns the router's logits, in float32 or any wider type of `x_BSD`."""
+    return (_project_bfloat16 if x_BSD.dtype == weight_DE.dtype == jnp.bfloat16 else _project)(x_BSD, weight_DE)
+
+
+def _project(x_BSD: Array, weight_DE: Array) -> Array:
+    dtype = jnp.promote_types(x_BSD.dtype, jnp.float32)
+    return jnp.einsum("bsd,de->bse", x_BSD, weight_DE, preferred_element_type=dtype)
+
+
+def _project_backward(operands: tuple[Array, Array], d_logits_BSE: Array) -> tuple[Array, Array]:
+    """Takes the float32 gradient as the sum of two bfloat16 ones, so that no float32 copy of the tokens is made."""
+    x_BSD, weight_DE = operands
+    high_BSE = lax.reduce_precision(d_logits_BSE, exponent_bits=8, mantissa_bits=7)
+    halves_BS2E = jnp.stack([high_BSE, d_logits_BSE - high_BSE], axis=2).astype(jnp.bfloat16)
+    dx_BSD = halves_BS2E.reshape(*x_BSD.shape[:2], -1) @ jnp.tile(weight_DE, 2).T
+    d_weight_D2E = jnp.einsum("bsd,bshe->dhe", x_BSD, halves_BS2E, preferred_element_type=jnp.float32)
+    return dx_BSD, d_weight_D2E.sum(axis=1).astype(weight_DE.dtype)
+
+
+_project_bfloat16 = jax.custom_vjp(_project)
+_project_bfloat16.defvjp(lambda *operands: (_project(*operands), operands), _project_backward)
+
+
 def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeConfig, *, training: bool) -> Routing:
     """Routes one microbatch. Padding, where `real_BS` is false, goes to no expert and counts in no loss.
 

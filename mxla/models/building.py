@@ -9,7 +9,7 @@ A `Layout` has the parallel sizes and their collectives, like Megatron's `parall
 
 from mxla.config import Config
 from mxla.config.model import ModelConfig
-from mxla.kernels.fp8.scaling import Recipe
+from mxla.kernels.fp8.recipe import Recipe
 from mxla.kernels.target import Target
 from mxla.layers.fp8 import in_fp8
 from mxla.layers.lora import freeze_and_adapt

@@ -19,7 +19,7 @@ from mxla.config.sources import config_sources, user_set_keys
 from mxla.config.training import LENGTH_SETTINGS, token_count
 from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.errors import InputError
-from mxla.kernels.fp8.scaling import Recipe
+from mxla.kernels.fp8.recipe import Recipe
 from mxla.kernels.target import Target
 from mxla.models.flops import flops_per_token
 from mxla.models.tokenization import resolve_with_tokenizer

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mxla.kernels.fp8.scaling import Recipe
+from mxla.kernels.fp8.recipe import Recipe
 from mxla.sharding.layout import EXPERTS, Layout
 
 # Row m of `gather_sum(x_ND, index_MK)` is the sum of the rows `index_MK[m]` of `x_ND`, without those that are -1.

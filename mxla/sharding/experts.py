@@ -30,7 +30,7 @@ from jax import Array, lax
 
 from mxla.config.activation import Activation
 from mxla.kernels.fp8.experts import Fp8Experts, in_fp8
-from mxla.kernels.fp8.scaling import GRADIENT, Recipe
+from mxla.kernels.fp8.recipe import GRADIENT, Recipe
 from mxla.kernels.moe.backends import ExpertKernels, expert_kernels
 from mxla.kernels.moe.rows import ExpertRows, Experts
 from mxla.kernels.remat import save_matmul_output

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 
 from mxla.kernels.fp8.packing import pack_rows, unpack_rows
-from mxla.kernels.fp8.scaling import INPUT
+from mxla.kernels.fp8.recipe import INPUT
 from mxla.sharding.exchange import Exchange, RaggedSlices, exclusive_cumsum, invert, number_marked, take
 from mxla.sharding.layout import EXPERTS
 from mxla.sharding.token_dispatcher import AllToAllDispatcher, DispatchPlan

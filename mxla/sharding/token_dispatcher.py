@@ -21,7 +21,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from mxla.kernels.fp8.scaling import INPUT
+from mxla.kernels.fp8.recipe import INPUT
 from mxla.sharding.exchange import Exchange, RaggedSlices, exclusive_cumsum, invert, number_marked, take
 from mxla.sharding.layout import EXPERTS, Layout
 

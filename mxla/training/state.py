@@ -19,7 +19,7 @@ from mxla.checkpoint.logical import param_spec_of
 from mxla.checkpoint.saved import AVERAGE_COUNT
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.kernels.fp8.scaling import update_history
+from mxla.kernels.fp8.recipe import update_history
 from mxla.runtime.blocks import Arrays, Statistics
 from mxla.runtime.sharded_model import HOST, ShardedModel
 from mxla.training.optim import stability

@@ -21,7 +21,7 @@ from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.deltanet import backends as delta_backends
 from mxla.kernels.deltanet import fused as delta_fused
 from mxla.kernels.fp8 import hopper as fp8_kernel
-from mxla.kernels.fp8.scaling import Recipe
+from mxla.kernels.fp8.recipe import Recipe
 from mxla.kernels.hopper import chip_of
 from mxla.kernels.mamba import fused
 from mxla.kernels.mamba.backends import hopper_kernels

@@ -8,15 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxla.kernels.fp8 import dense, experts, scaling
+from mxla.kernels.fp8 import cast_triton, dense, experts, scaling
 from mxla.kernels.fp8.backends import hopper_matmuls
-from mxla.kernels.fp8.check import error
-from mxla.kernels.fp8.scaling import E4M3, E5M2, HISTORY, Recipe
-from mxla.kernels.hopper import Chip
+from mxla.kernels.fp8.check import cast_error, error
+from mxla.kernels.fp8.recipe import GRADIENT, HISTORY, INPUT, WEIGHT, Recipe, counts, update_history
+from mxla.kernels.fp8.scaling import E4M3, E5M2
+from mxla.kernels.hopper import INTERPRETER, Chip
 from mxla.kernels.moe import choice
 from mxla.kernels.moe.backends import MoeShape, expert_kernels
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
+from tests.kernels.triton_gate import spills
 from tests.support import compile_gate, needs_cuda_wheels
 
 
@@ -68,10 +70,46 @@ def test_zeros_give_zeros():
 def test_a_delayed_scale_fits_the_largest_value_of_the_window(powers, window, margin):
     recipe, history = Recipe("delayed", margin=margin), jnp.zeros(HISTORY)
     for power in powers:
-        seen = recipe.operand(jnp.array([[1.5 * 2.0**power]]), scaling.INPUT, history)
-        history = scaling.update_history(history, scaling.counts(history, seen, seen, seen), window)
-    scale = recipe.operand(jnp.ones((1, 1)), scaling.INPUT, history).plain.scales
+        seen = recipe.operand(jnp.array([[1.5 * 2.0**power]]), INPUT, history)
+        history = update_history(history, counts(history, seen, seen, seen), window)
+    scale = recipe.operand(jnp.ones((1, 1)), INPUT, history).plain.scales
     assert 1.5 * 2.0 ** max(powers[-window:]) / float(scale) == 192 / 2**margin
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.parametrize(("name", "role"), [("current", INPUT), ("blockwise", INPUT), ("blockwise", WEIGHT)])
+def test_the_cast_kernel_gives_the_bits_of_plain_jax(name, role, dtype):
+    generator = np.random.default_rng(0)
+    shape, used_rows = ((2, 128, 256), None) if role == WEIGHT else ((384, 256), jnp.int32(256))
+    x = jnp.asarray(generator.normal(size=shape) * 2.0 ** generator.integers(-20, 3, shape), jnp.bfloat16)
+    if name == "blockwise":
+        x = x.at[..., 3, 5].set(jnp.inf).at[..., 100, 200].set(jnp.nan)
+    x = x.at[..., 300:, :].set(jnp.nan)
+    role = GRADIENT if role == INPUT and dtype == E5M2 else role
+    recipe = Recipe(name, "e5m2")
+    wanted = recipe.operand(x, role, None, used_rows=used_rows)
+    scale = wanted.plain.scales if name == "current" else None
+    options = {"dtype": recipe.dtype(role), "square": role == WEIGHT, "chip": INTERPRETER}
+    found = cast_triton.operand(x, scale, used_rows, **options)
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_array_equal(ours.astype(jnp.float32), theirs.astype(jnp.float32), strict=True)
+
+
+def test_the_check_of_the_cast_kernel_sees_a_wrong_one(monkeypatch):
+    assert cast_error(INTERPRETER, 256, 128) == 0
+    right = cast_triton.operand
+    monkeypatch.setattr(cast_triton, "operand", lambda x, scale, used_rows, **more: right(x, scale, None, **more))
+    assert cast_error(INTERPRETER, 256, 128) == 1
+
+
+@needs_cuda_wheels
+@pytest.mark.parametrize(("name", "role"), [("current", GRADIENT), ("blockwise", INPUT), ("blockwise", WEIGHT)])
+def test_the_cast_kernel_compiles_without_spills(name, role):
+    def operand(x, used_rows):
+        return Recipe(name, target=compile_report.TARGET).operand(x, role, None, used_rows=used_rows)
+
+    arrays = jax.ShapeDtypeStruct((4096, 7168), jnp.bfloat16), jax.ShapeDtypeStruct((), jnp.int32)
+    assert not spills(operand, arrays, "H100")
 
 
 def mixture(name, recipe):

@@ -92,6 +92,7 @@ def test_a_record_is_matched_and_written_by_these_keys(tmp_path):
     [("blockwise", "xla", True), ("current", "pallas", True), ("current", "xla", False), (None, "pallas", False)],
 )
 def test_a_wrong_fp8_kernel_stops_only_a_job_that_uses_it(recipe, experts, is_checked, monkeypatch):
+    monkeypatch.setattr(select.fp8_check, "cast_error", lambda chip: 0.0)
     monkeypatch.setattr(select.fp8_check, "error", lambda matmuls: 0.5)
 
     def choose():
@@ -102,3 +103,10 @@ def test_a_wrong_fp8_kernel_stops_only_a_job_that_uses_it(recipe, experts, is_ch
             choose()
     else:
         assert choose()["moe"].backend == experts
+
+
+def test_a_wrong_cast_kernel_stops_every_fp8_job_on_hopper(monkeypatch):
+    monkeypatch.setattr(select.fp8_check, "cast_error", lambda chip: 1.0)
+    assert select.select({}, {}, H100) == {}
+    with pytest.raises(InputError, match=r"FP8 cast kernel does not work.*bfloat16"):
+        select.select({}, {}, H100, fp8_recipe="current")

@@ -38,7 +38,7 @@ def traced(name, chip):
 @pytest.mark.parametrize("name", {x.partition("/")[0]: x for x in SWEPT}.values())
 def test_a_kernel_reads_its_gpus_table(name, table):
     if name.startswith(("norm_", "qknorm_", "loss_")):  # These have no pipeline stages.
-        table(kernels={name: {"columns": 64} if name.startswith("loss_") else SWEEPS[name][0]})
+        table(kernels={name: {"warps": 1} if name.startswith("loss_") else SWEEPS[name][0]})
         assert traced(name, chip_of(H100)) != traced(name, Chip())
     else:
         table(kernels={name: {"stages": 7}})

@@ -7,7 +7,7 @@ import pytest
 from mxla import Config, InputError
 from mxla.cluster.gpus import GPUS
 from mxla.kernels.fp8.packing import pack_rows, unpack_rows
-from mxla.kernels.fp8.scaling import GRADIENT, INPUT, Recipe
+from mxla.kernels.fp8.recipe import GRADIENT, INPUT, Recipe
 from mxla.kernels.target import Target
 from mxla.planning.search import estimate_own_layout
 from mxla.runtime.xla_options import compiler_options

@@ -8,7 +8,7 @@ import mxla
 from mxla import Config, InputError, Trainer
 from mxla.checkpoint.saved import Checkpoint
 from mxla.config.precision import Fp8Config, LossScaleConfig
-from mxla.kernels.fp8.scaling import Recipe
+from mxla.kernels.fp8.recipe import Recipe
 from mxla.kernels.target import Target
 from mxla.training.optim.mixed_precision import initial_loss_scale, update_loss_scale
 from tests.support import (

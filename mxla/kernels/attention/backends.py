@@ -73,7 +73,9 @@ def _call_pallas(operands: Operands, kernels: Callable[[int, int], flash.FlashKe
 
 
 def _call_hopper(operands: Operands, target: Target) -> tuple[Array, Array]:
-    kernels = functools.partial(hopper.kernels, chip=chip_of(target), deterministic=target.deterministic)
+    # With documents or a window, the fused backward kernel's sums of dq miss L2, and the repeatable kernels are faster.
+    is_sparse = operands.mask.packed or operands.mask.window is not None
+    kernels = functools.partial(hopper.kernels, chip=chip_of(target), deterministic=target.deterministic or is_sparse)
     return _call_pallas(operands, kernels)
 
 

@@ -103,7 +103,7 @@ def error(attend: Attend, shape: AttentionShape) -> float:
         out, _ = reference.attention(q, k, v, mask, scale=shape.key_size**-0.5, **checked_options(shape, q.shape[2]))
         return out
 
-    @jax.jit
+    @jax.jit(compiler_options=choice.REFERENCE_OPTIONS)
     def compare(results: tuple[Array, ...], arrays: list[Array], mask: Mask) -> Array:
         q, k, v, do = map(last_group, arrays)
         expected = with_gradients(exact, q, k, v, do, jax.tree.map(lambda x: x[-1:], mask))

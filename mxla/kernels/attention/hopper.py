@@ -39,20 +39,19 @@ class Tuning(NamedTuple):
 # The defaults, by key and value size. Other heads are padded with zeros to the first entry that is large enough, so
 # the entries must be in rising order.
 # `stages` and `held_stages` count the streamed and the held tiles in shared memory. `order` says when the matmul for dv
-# starts, which trades overlap for registers. With `lag=1`, a step's dq is added one step later.
+# starts, which trades overlap for registers.
 TUNINGS = {
     (64, 64): Tuning(
         forward=Tiling(streamed=128, stages=3, held_stages=2),
         queries=Tiling(streamed=128, stages=3, held_stages=2),
         keys=Tiling(streamed=128, stages=3, held_stages=2),
-        # Shared memory has no room for more stages or a lag, and CUDA 12 spills registers with any other order.
-        fused=Tiling(streamed=128, stages=2, order="serial"),
+        fused=Tiling(streamed=128, stages=2, order="rounded"),  # Shared memory has no room for more stages.
     ),
     (128, 128): Tuning(
-        forward=Tiling(streamed=128, stages=2),
-        queries=Tiling(streamed=128, stages=2),
+        forward=Tiling(streamed=128, stages=2, held_stages=2),
+        queries=Tiling(streamed=64, stages=3, held_stages=2),
         keys=Tiling(streamed=64, stages=3, order="early"),
-        fused=Tiling(streamed=64, stages=2, order="early", lag=1),
+        fused=Tiling(streamed=64, stages=2, order="early"),
     ),
     (192, 128): Tuning(
         forward=Tiling(streamed=64, stages=3),

@@ -27,7 +27,7 @@ Shared parts, from kernels/hopper.py:
     product(chip, a, b, start): start + a @ b, as a wgmma that is waited for.
     store(value, staging, target): an asynchronous TMA store, through the shared-memory buffer `staging`.
     by_row: broadcasts a vector that has one value for each row over a tile.
-    specialize: runs its first function in the producer warpgroup, and its second in each consumer warpgroup.
+    Turns: the barriers by which the consumers take turns. Each calls `wait`, and `pass_on` when the next may go.
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 From tiles.py and hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
@@ -52,7 +52,7 @@ from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
 from mxla.kernels.attention.hopper_tiles import Tiling, masked
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.attention.tiles import NO_MAX, Scoring, TileRange, finish
-from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, by_row, tile_slice
+from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, Turns, by_row, tile_slice
 
 _MOST_STAGED = 128  # Channels of the output. Beside the tiles of larger heads, shared memory has no room for more.
 
@@ -87,7 +87,7 @@ def forward(
 
     def attention_forward(
         q: Ref, k: Ref, v: Ref, sinks: Ref | None, work: WorkTable, out: Ref, lse: Ref,
-        query_ring: Ring, key_ring: Ring, value_ring: Ring, staging: Ref, turns: Ref,
+        query_ring: Ring, key_ring: Ring, value_ring: Ring, staging: Ref, turns: Turns,
     ) -> None:  # fmt: skip
         def load(head: Array, tile: Array, key_tiles: TileRange, tiles_done: Array, steps_done: Array) -> Array:
             """The producer's work for one tile of queries: load it, then each tile of keys and values that it sees."""
@@ -120,7 +120,7 @@ def forward(
             def start_scores(scores: Accumulator, step: Array) -> None:
                 """Waits for this warpgroup's turn on the tensor cores, then starts q @ k."""
                 (k_CK,) = key_ring.tiles(steps_done + step)
-                plgpu.barrier_wait(turns.at[warpgroup])
+                turns.wait(warpgroup)
                 scores.add(q_RK, k_CK.transpose((1, 0)))
 
             def await_keys(step: Array) -> None:
@@ -129,10 +129,6 @@ def forward(
                 @pl.when(step < key_tiles.steps)
                 def _() -> None:
                     key_ring.wait(steps_done + step)
-
-            def pass_turn() -> None:
-                """Lets the next consumer use the tensor cores."""
-                plgpu.barrier_arrive(turns.at[hopper.remainder(warpgroup + 1, consumers)])
 
             def softmax(s_RC: Array, step: Array, max_R: Array) -> tuple[Array, Array]:
                 """Returns the tile's unnormalized weights, and the rows' new running maximum."""
@@ -145,7 +141,7 @@ def forward(
                 """The prologue: returns the loop's first (o, p, max, sum), with p not yet multiplied by v."""
                 key_ring.wait(steps_done)
                 start_scores(scores, step=jnp.int32(0))
-                pass_turn()
+                turns.pass_on(warpgroup)
                 max_R = plgpu.layout_cast(jnp.full(ROWS, NO_MAX, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
                 p_RC, max_R = softmax(scores.read(), step=jnp.int32(0), max_R=max_R)
                 await_keys(step=jnp.int32(1))
@@ -159,7 +155,7 @@ def forward(
                     start_scores(scores, step)
                     (previous_v_CV,) = value_ring.wait(steps_done + step - 1)
                     output.add(previous_p_RC, previous_v_CV)
-                    pass_turn()
+                    turns.pass_on(warpgroup)
                     s_RC = scores.read(leave_in_flight=1)  # p @ v runs on during the softmax.
                     p_RC, max_R = softmax(s_RC, step, old_max_R)
                     rescale_R = jnp.exp2(old_max_R - max_R)
@@ -189,13 +185,7 @@ def forward(
             lse[head, rows] = lse_R
             return key_tiles.steps
 
-        def consume(warpgroup: Array) -> None:
-            """Runs a consumer's tiles. The last consumer gives the first turn, and the first takes back the last."""
-            pl.when(warpgroup == consumers - 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-            work.run(functools.partial(compute, warpgroup))
-            pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
-
-        hopper.specialize(consumers, (query_ring, key_ring, value_ring), lambda: work.run(load), consume)
+        work.run_specialized(consumers, (query_ring, key_ring, value_ring), load, compute, turns)
 
     return hopper.launch(
         chip,
@@ -212,6 +202,6 @@ def forward(
             tiling.streamed_ring(dtype, key_size),  # key_ring.
             tiling.streamed_ring(dtype, value_size),  # value_ring.
             plgpu.SMEM((consumers, ROWS, staged), dtype),  # staging, for the output.
-            plgpu.Barrier(num_barriers=consumers),  # turns: the ping-pong barrier of each consumer.
+            Turns.of(consumers),
         ),
     )(q_THK, k_TGK, v_TGV, sinks_H, schedule.table(visible, tiling))

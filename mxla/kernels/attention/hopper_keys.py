@@ -22,8 +22,8 @@ fewer if SMs would stand idle; XLA then sums over the splits. One producer warpg
 warpgroup sums dk and dv for 64 keys in its registers. A step is one streamed tile of one query head, and `index` counts
 the steps of one held tile. A range's `steps`, below, counts only its streamed tiles.
 
-With `with_queries`, each step also adds its share of dq to global memory atomically. That saves the two matmuls that a
-separate kernel repeats, but sums in no fixed order.
+With `with_queries`, each step also adds the previous step's share of dq to global memory atomically. That saves the two
+matmuls that a separate kernel repeats, but sums in no fixed order, and is fast only while those sums stay in L2.
 
 Array names end in their dimensions: T tokens of the flattened batch, H query heads, G key/value heads, K key size,
 V value size, R a consumer's keys (ROWS = 64), C a streamed tile's queries.
@@ -41,7 +41,7 @@ Shared parts, from kernels/hopper.py:
     Ref: a pointer to global or shared memory. Chip: the GPU's SM count and tuned sizes, or the CPU interpreter.
 From tiles.py and hopper_tiles.py:
     Tiling: the tokens in a held tile (`held`) and in a streamed tile (`streamed`), and the stages of their rings.
-        Its `order` trades the overlap of a step's matmuls for registers, and a `lag` of 1 delays dq by one step.
+        Its `order` trades the overlap of a step's matmuls for registers.
     TileRange: the `steps` streamed tiles, from `first` on, that a held tile needs. `masked` sets the entries
         outside the held tokens' intervals of visible positions to `fill`.
     Saved: what the backward pass reads, which is q, k, v, do, lse (in base 2) and delta.
@@ -65,54 +65,55 @@ from mxla.kernels.attention.hopper_schedule import TileSchedule, WorkTable
 from mxla.kernels.attention.hopper_tiles import Tiling, masked
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.attention.tiles import Saved, Scoring, TileRange
-from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, tile_slice
+from mxla.kernels.hopper import ROWS, Accumulator, Chip, Ref, Ring, Turns, tile_slice
 
 
 class _DsExchange(NamedTuple):
     """The shared memory in which the two consumers swap score gradients, so that each computes half a tile of dq.
 
-    With `Tiling.lag`, a step's dq is computed a step later, so that neither consumer waits for the other.
+    A step's dq is computed a step later, so that one consumer can use the tensor cores while the other does not. Two
+    slots are enough: a consumer publishes a step only once it has finished the dq of the step before.
     """
 
     ds_NRC: Ref  # N shared-memory slots, each for one step's ds of all held keys.
     ready: Ref  # A barrier for each slot, at which both consumers arrive.
     staging: Ref  # Each consumer's buffer for its TMA addition to dq.
+    turns: Turns  # For the softmax. Left to themselves, the consumers may fall into step, and then overlap little.
 
     @classmethod
     def of(cls, tiling: Tiling, dtype: jnp.dtype) -> "_DsExchange":
         """Returns the scratch types of an exchange."""
-        slots = 2 + tiling.lag
         return cls(
-            plgpu.SMEM((slots, tiling.held, tiling.streamed), dtype),
-            plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=slots),
+            plgpu.SMEM((2, tiling.held, tiling.streamed), dtype),
+            plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=2),
             plgpu.SMEM((tiling.consumers, ROWS, ROWS), jnp.float32),
+            Turns.of(tiling.consumers),
         )
-
-    def slot(self, steps_done: Array) -> Array:
-        return hopper.remainder(steps_done, self.ds_NRC.shape[0])
 
     def publish(self, steps_done: Array, warpgroup: Array, ds_RC: Array) -> None:
         """Writes this consumer's rows of a step's score gradients, and signals that they are there."""
-        self.ds_NRC[self.slot(steps_done), tile_slice(warpgroup, ROWS)] = ds_RC
+        self.ds_NRC[steps_done & 1, tile_slice(warpgroup, ROWS)] = ds_RC
         plgpu.commit_smem()
-        plgpu.barrier_arrive(self.ready.at[self.slot(steps_done)])
+        plgpu.barrier_arrive(self.ready.at[steps_done & 1])
 
     def wait(self, steps_done: Array) -> None:
         """Waits until both consumers have published this step."""
-        plgpu.barrier_wait(self.ready.at[self.slot(steps_done)])
+        plgpu.barrier_wait(self.ready.at[steps_done & 1])
 
-    def add_half(
-        self, chip: Chip, steps_done: Array, warpgroup: Array, keys: Ref, dq: Ref, tile: Array, head: Array
-    ) -> None:
-        """Computes this consumer's 64 x 64 half of the streamed `tile`'s dq, and adds it to `dq`."""
-        ds = self.ds_NRC.at[self.slot(steps_done)]
+    def operands(self, steps_done: Array, warpgroup: Array, keys: Ref) -> tuple[Ref, Ref]:
+        """Returns the two factors of this consumer's 64 x 64 half of a step's dq."""
+        ds = self.ds_NRC.at[steps_done & 1]
         half = tile_slice(warpgroup, ROWS)
         if keys.shape[1] == ROWS:  # The tile has 128 queries of 64 channels, and the consumers split the queries.
-            dq_RR = hopper.product(chip, ds.at[:, half].transpose((1, 0)), keys)
+            return ds.at[:, half].transpose((1, 0)), keys
+        return ds.transpose((1, 0)), keys.at[:, half]  # It has 64 queries of 128 channels, and they split the channels.
+
+    def add(self, chip: Chip, dq_RR: Array, warpgroup: Array, dq: Ref, tile: Array, head: Array) -> None:
+        """Adds this consumer's half of the streamed `tile`'s dq to `dq`."""
+        if dq.shape[2] == ROWS:
             target = dq.at[tile_slice(2 * tile + warpgroup, ROWS), head]
-        else:  # It has 64 queries of 128 channels, and they split the channels.
-            dq_RR = hopper.product(chip, ds.transpose((1, 0)), keys.at[:, half])
-            target = dq.at[tile_slice(tile, ROWS), head, half]
+        else:
+            target = dq.at[tile_slice(tile, ROWS), head, tile_slice(warpgroup, ROWS)]
         hopper.store(dq_RR, self.staging.at[warpgroup], target, add=not chip.interpreted)
 
 
@@ -130,11 +131,15 @@ class Streaming(NamedTuple):
     def heads_per_split(self) -> int:
         return self.saved.q_THK.shape[1] // self.splits
 
-    def position(self, split: Array, index: Array) -> tuple[Array, Array]:
-        """Returns the tile of queries (counted within its range) and the query head of step `index`."""
-        tile_in_range = hopper.quotient(index, self.heads_per_split)
-        head = split * self.heads_per_split + hopper.remainder(index, self.heads_per_split)
-        return tile_in_range, head
+    def position(self, split: Array, index: Array, query_tiles: TileRange, tiles_done: Array) -> tuple[Array, Array]:
+        """Returns the tile of queries (counted within its range) and the query head of step `index`.
+
+        A block's held tiles go through their queries backwards and forwards in turn. Under a causal mask, the blocks
+        of a round then start on the last tile together, or end on it together, and so share their tiles in L2.
+        """
+        count, head_in_split = hopper.divide(index, self.heads_per_split)
+        tile_in_range = jnp.where(tiles_done & 1 == 0, query_tiles.steps - 1 - count, count)
+        return tile_in_range, split * self.heads_per_split + head_in_split
 
     def load(self, split: Array, tile: Array, query_tiles: TileRange, tiles_done: Array, steps_done: Array) -> Array:
         """The producer's work for one tile of keys: load it, then each head's tiles of queries that see it."""
@@ -146,7 +151,7 @@ class Streaming(NamedTuple):
 
         @pl.loop(0, query_tiles.steps * self.heads_per_split)
         def _(index: Array) -> None:
-            tile_in_range, head = self.position(split, index)
+            tile_in_range, head = self.position(split, index, query_tiles, tiles_done)
             columns = tile_slice(query_tiles.first + tile_in_range, self.tiling.streamed)
             matrices = (x.at[columns, head] for x in (saved.q_THK, saved.do_THV))
             vectors = (x.at[head, columns] for x in (saved.lse_HT, saved.delta_HT))
@@ -192,6 +197,8 @@ def key_gradients(
     schedule = split_schedule(heads, groups, tiles, chip)
     heads_per_split = heads // schedule.heads
     scores_shape = (ROWS, tiling.streamed)
+    # Masking the scores is 3% faster than masking the weights. It takes more registers, and a cap needs finite scores.
+    masks_scores = not softcap and (not with_queries or tiling.order == "rounded")
 
     def attention_key_gradients(
         saved: Saved, work: WorkTable, dk: Ref, dv: Ref, kv_ring: Ring, query_ring: Ring, exchange: _DsExchange | None
@@ -199,7 +206,6 @@ def key_gradients(
         """The kernel's body. Its arguments are the two inputs, the two outputs, and then shared memory."""
 
         streaming = Streaming(saved, work, kv_ring, query_ring, tiling, splits=schedule.heads)
-        position = streaming.position
 
         def compute(
             warpgroup: Array, split: Array, tile: Array, query_tiles: TileRange, tiles_done: Array, steps_done: Array
@@ -216,32 +222,48 @@ def key_gradients(
                 """Returns this consumer's rows of k and v, and the starts and stops of the queries that see them."""
                 return [x.at[tile_slice(my_warpgroup(index), ROWS)] for x in kv_ring.tiles(tiles_done)]
 
-            def add_query_gradient(exchange: _DsExchange, index: Array) -> None:
-                """Adds this consumer's half of ds.T @ k, for step `index`, to dq in global memory."""
-                tile_in_range, head = position(split, index)
-                keys, *_ = kv_ring.tiles(hopper.unhoisted(tiles_done, index))
+            def dq_operands(exchange: _DsExchange, index: Array) -> tuple[Ref, Ref]:
+                """Returns the factors of this consumer's half of ds.T @ k, for the step before `index`."""
+                keys, *_ = kv_ring.tiles(tiles_done)
+                zero = hopper.unhoisted(jnp.int32(0), steps_done + index)  # Or constant addresses would fill registers.
+                keys = keys.at[tile_slice(zero, tiling.held)]
+                return exchange.operands(steps_done + index - 1 + zero, my_warpgroup(index), keys)
+
+            def add_to_dq(exchange: _DsExchange, index: Array, dq_RR: Array) -> None:
+                """Adds that product to dq in global memory."""
+                tile_in_range, head = streaming.position(split, index - 1, query_tiles, tiles_done)
                 # `dq_total`, the float32 sum in global memory, is made below, before the launch.
                 dq = dq_total.at[tile] if chip.interpreted else dq_total
-                exchange.add_half(
-                    chip, steps_done + index, my_warpgroup(index), keys, dq, query_tiles.first + tile_in_range, head
-                )
+                exchange.add(chip, dq_RR, my_warpgroup(index), dq, query_tiles.first + tile_in_range, head)
 
             def next_step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 """Adds one streamed tile of one query head to the running sums `carry`, which are dk and dv."""
                 q_CK, do_CV, lse_C, delta_C = query_ring.wait(steps_done + index)
                 k_RK, v_RV, *intervals = my_tiles(index)
 
+                def weights(s_RC: Array) -> Array:
+                    """Returns the softmax weights."""
+                    tile_in_range, _ = streaming.position(split, index, query_tiles, tiles_done)
+                    if masks_scores:
+                        s_RC = masked(query_tiles, s_RC, tile_in_range, intervals, fill=-jnp.inf)
+                    p_RC = jnp.exp2(s_RC * scoring.factor - hopper.by_column(lse_C, s_RC))
+                    return p_RC if masks_scores else masked(query_tiles, p_RC, tile_in_range, intervals, fill=0)
+
                 def products(s: Accumulator, dp: Accumulator, dk: Accumulator, dv: Accumulator) -> tuple[Array, Array]:
                     """Runs one step's four matmuls in the order that `Tiling.order` names, and returns dk and dv."""
                     serial = tiling.order == "serial"
                     early = tiling.order == "early"
+                    if exchange is not None:
+                        exchange.turns.wait(warpgroup)
                     s.add(k_RK, q_CK.transpose((1, 0)))
                     if not serial:
                         dp.add(v_RV, do_CV.transpose((1, 0)))
                     s_RC = scoring.squashed(s.read(leave_in_flight=0 if serial else 1))  # That for dp may run on.
-                    p_RC = jnp.exp2(s_RC * scoring.factor - hopper.by_column(lse_C, s_RC))
-                    tile_in_range, _ = position(split, index)
-                    p_RC = masked(query_tiles, p_RC, tile_in_range, intervals, fill=0)
+                    p_RC = weights(s_RC)
+                    if tiling.order == "rounded":
+                        p_RC = lax.optimization_barrier(p_RC.astype(dtype))
+                    if exchange is not None:
+                        exchange.turns.pass_on(warpgroup)
                     slope_RC = scoring.through_cap(p_RC, s_RC)  # Without a cap, this is p itself.
                     if early:
                         dv.add(p_RC.astype(dtype), do_CV)
@@ -253,31 +275,36 @@ def key_gradients(
                     else:
                         dp_RC = dp.read(leave_in_flight=1 if early else 0)  # The matmul for dv may run on.
                     ds_RC = (slope_RC * (dp_RC - hopper.by_column(delta_C, p_RC))).astype(dtype)
-                    if tiling.order == "late":
+                    if not early and not serial:
                         dv.add(p_RC.astype(dtype), do_CV)
-                    dk.add(ds_RC, q_CK)
                     if exchange is None:
+                        dk.add(ds_RC, q_CK)
                         plgpu.commit_smem()  # Orders the reads of lse and delta before their refill.
-                    else:
-                        if tiling.lag:  # After this wait, both consumers are done with the slot that is written next.
-                            pl.when(index > 0)(lambda: exchange.wait(steps_done + index - 1))
+                        return dk.read(), dv.read()
+                    ds_RC = lax.optimization_barrier(ds_RC)
+                    pl.when(index > 0)(lambda: exchange.wait(steps_done + index - 1))
+
+                    def with_dq(dq: Accumulator) -> None:
+                        """The first step drops its dq. A branch around a matmul would serialize them all."""
+                        dq.add(*dq_operands(exchange, index))
+                        dk.add(ds_RC, q_CK)
+                        dq_RR = dq.read(leave_in_flight=1)  # The matmul for dk runs on during the stores.
                         exchange.publish(steps_done + index, my_warpgroup(index), ds_RC)
+                        pl.when(index > 0)(lambda: add_to_dq(exchange, index, dq_RR))
+
+                    hopper.accumulate(chip, with_dq, (ROWS, ROWS))
                     return dk.read(), dv.read()
 
                 carry = hopper.accumulate(chip, products, scores_shape, scores_shape, *carry)
                 query_ring.release(steps_done + index)
-                if exchange is not None:
-                    if not tiling.lag:
-                        exchange.wait(steps_done + index)
-                    pl.when(index >= tiling.lag)(lambda: add_query_gradient(exchange, index - tiling.lag))
                 return carry
 
             dk_RK, dv_RV = lax.fori_loop(
                 0, steps, next_step, (hopper.zeros(columns=key_size), hopper.zeros(columns=value_size))
             )
-            if exchange is not None and tiling.lag:
+            if exchange is not None:
                 exchange.wait(steps_done + steps - 1)
-                add_query_gradient(exchange, steps - 1)
+                add_to_dq(exchange, steps, hopper.product(chip, *dq_operands(exchange, steps)))
             out_split, out_tile = work.reload(tiles_done, steps)
             rows = tile_slice(out_tile * consumers + my_warpgroup(steps), ROWS)
             k_RK, v_RV, *_ = my_tiles(steps)
@@ -289,7 +316,8 @@ def key_gradients(
             kv_ring.release(tiles_done)
             return steps
 
-        work.run_specialized(consumers, (kv_ring, query_ring), streaming.load, compute)
+        turns = None if exchange is None else exchange.turns
+        work.run_specialized(consumers, (kv_ring, query_ring), streaming.load, compute, turns)
 
     if with_queries:
         # The interpreter cannot add to global memory: there each tile of keys writes its own share.

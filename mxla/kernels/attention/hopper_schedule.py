@@ -32,7 +32,7 @@ from mxla.kernels import hopper
 from mxla.kernels.attention.hopper_tiles import Tiling
 from mxla.kernels.attention.mask import Intervals
 from mxla.kernels.attention.tiles import TileRange, by_falling_steps
-from mxla.kernels.hopper import Chip, Ref, Ring
+from mxla.kernels.hopper import Chip, Ref, Ring, Turns
 
 # Takes (head, held tile, its streamed tiles, tiles done, steps done), and returns the number of steps that it took.
 type TileWork = Callable[[Array, Array, TileRange, Array, Array], Array]
@@ -82,15 +82,23 @@ class WorkTable(NamedTuple):
         lax.fori_loop(0, self.count_M[block], body, jnp.int32(0))
 
     def run_specialized(
-        self, consumers: int, rings: Sequence[Ring], load: TileWork, compute: Callable[..., Array]
+        self,
+        consumers: int,
+        rings: Sequence[Ring],
+        load: TileWork,
+        compute: Callable[..., Array],
+        turns: Turns | None = None,
     ) -> None:
         """Runs this block's items with `load` in the producer warpgroup, and with `compute` in each consumer.
 
-        `compute` gets the consumer's number as its first argument.
+        `compute` gets the consumer's number as its first argument, and may take `turns`.
         """
-        hopper.specialize(
-            consumers, rings, lambda: self.run(load), lambda warpgroup: self.run(functools.partial(compute, warpgroup))
-        )
+
+        def consume(warpgroup: Array) -> None:
+            work = functools.partial(self.run, functools.partial(compute, warpgroup))
+            work() if turns is None else turns.around(warpgroup, work)
+
+        hopper.specialize(consumers, rings, lambda: self.run(load), consume)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,11 +44,10 @@ class Tiling:
     held_stages: int = 1  # 2 loads the next held tile while this one is in use.
     consumers: int = 2  # Warpgroups that multiply. Each takes 64 rows of the held tile.
     # For the dk and dv kernel only: when the matmul for dv starts. dp is the gradient of the softmax weights, and ds
-    # that of the scores. `early` starts it before dp is read, and `late` after ds is computed. `serial` starts both it
-    # and dp's matmul after the softmax weights are rounded. Each of the three needs fewer registers, and overlaps less,
-    # than the one before.
-    order: Literal["early", "late", "serial"] = "late"
-    lag: int = 0  # For the dk and dv kernel only, if it also sums dq: with 1, a step's dq is added one step later.
+    # that of the scores. `early` starts it before dp is read, and `late` after ds is computed. `rounded` is `late` with
+    # the softmax weights rounded at once, and `serial` starts dp's matmul only then. Each of the four needs fewer
+    # registers than the one before.
+    order: Literal["early", "late", "rounded", "serial"] = "late"
     # The held tiles go out longest first if that shortens the busiest SM's work by this factor. The margin is for the
     # L2 hits that are lost when neighbouring tiles no longer run together.
     sort_gain: float = 1.08

@@ -53,7 +53,7 @@ def wide_key_gradients(
                 q_CK, do_CV, lse_C, delta_C = query_ring.wait(steps_done + index)
                 rows = tile_slice(hopper.unhoisted(jnp.int32(0), index), ROWS)
                 k_RK, v_RV, *intervals = (x.at[rows] for x in kv_ring.tiles(tiles_done))
-                tile_in_range, _ = streaming.position(split, index)
+                tile_in_range, _ = streaming.position(split, index, query_tiles, tiles_done)
 
                 def weights(s: Accumulator, dp: Accumulator | None = None) -> Array:
                     """Returns ds or, without an accumulator for dp, p."""

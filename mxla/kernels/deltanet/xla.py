@@ -66,7 +66,7 @@ def scan(
         return _einsum("bcigk,bcjgk->bcgij", x_BCQGK, k_BCQGK)[:, :, :, None] * decay_BCGRQQ
 
     inverse_BCGRQQ = _unit_inverse(jnp.tril(decayed_scores(k_BCQGK), -1) * beta[..., None, :])
-    solver_BCGRQQ = (beta[..., None] * inverse_BCGRQQ).astype(dtype)
+    solver_BCGRQQ = beta[..., None] * inverse_BCGRQQ  # Rounded to 16 bits, it would be the largest source of error.
 
     def advance(state_BGRKV: Array, one_chunk: list[Array]) -> tuple[Array, list[Array]]:
         """Returns the state after one chunk and, as the scan's output, the state before it and its corrections."""

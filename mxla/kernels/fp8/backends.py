@@ -15,7 +15,8 @@ from typing import NamedTuple
 from jax import Array
 
 from mxla.kernels.fp8 import hopper, xla
-from mxla.kernels.fp8.scaling import BLOCK, Recipe
+from mxla.kernels.fp8.recipe import Recipe
+from mxla.kernels.fp8.scaling import BLOCK
 from mxla.kernels.hopper import Chip, chip_of, needs_hopper
 from mxla.kernels.table import Backend, find_backend
 from mxla.kernels.target import Target

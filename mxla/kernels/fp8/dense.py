@@ -20,7 +20,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from mxla.kernels.fp8.backends import dense_backend, matmuls_of
-from mxla.kernels.fp8.scaling import GRADIENT, INPUT, WEIGHT, Recipe, Scaled, counts
+from mxla.kernels.fp8.recipe import GRADIENT, INPUT, WEIGHT, Recipe, counts
+from mxla.kernels.fp8.scaling import Scaled
 
 
 def _product(recipe: Recipe, a: Scaled, b: Scaled, dtype: DTypeLike, *, fast: bool = False) -> Array:

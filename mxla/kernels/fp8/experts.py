@@ -22,7 +22,8 @@ from jax import Array
 
 from mxla.config.activation import Activation
 from mxla.kernels.fp8.backends import Matmuls, matmuls_of
-from mxla.kernels.fp8.scaling import BLOCK, GRADIENT, INPUT, WEIGHT, Operand, Recipe, counts
+from mxla.kernels.fp8.recipe import GRADIENT, INPUT, WEIGHT, Recipe, counts
+from mxla.kernels.fp8.scaling import BLOCK, Operand
 from mxla.kernels.moe.backends import ExpertKernels
 from mxla.kernels.moe.rows import ExpertRows, Gradients, hidden_units, with_gradients
 
@@ -52,9 +53,8 @@ class _Passes:
         if role == WEIGHT:
             return self.recipe.operand(x.reshape(*x.shape[:2], -1), role, history)
         # No kernel has written the rows past the last expert's, and they must not affect the scales.
-        used_R1 = jnp.arange(len(x))[:, None] < work.edges_E1[-1] * self.tile
-        x = jnp.where(used_R1, x, 0).astype(work.x_RD.dtype)
-        return self.recipe.operand(x, role, history, block=min(self.tile, BLOCK))
+        used_rows = work.edges_E1[-1] * self.tile
+        return self.recipe.operand(x.astype(work.x_RD.dtype), role, history, min(self.tile, BLOCK), used_rows=used_rows)
 
     def forward(self, work: ExpertRows, experts: Fp8Experts) -> tuple[Array, Array]:
         """Returns the output [R, D], and the up projection [R, P x F] for the backward pass."""

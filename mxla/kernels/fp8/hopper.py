@@ -46,6 +46,7 @@ from mxla.kernels.moe.grouped import tile_coordinates
 from mxla.kernels.moe.rows import tile_experts
 
 _CONSUMERS = BLOCK // ROWS
+_STAGED = 64  # Columns of one store. With more, shared memory would have no room for a fourth stage.
 
 
 class _Tile(NamedTuple):
@@ -59,12 +60,14 @@ class _Tile(NamedTuple):
     steps: Array | int  # How many blocks of the contraction.
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "by_rows", "chip"))
-def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows: bool, chip: Chip) -> Array:
+@functools.partial(jax.jit, static_argnames=("dtype", "by_rows", "by_column", "chip"))
+def _grouped(
+    a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows: bool, by_column: bool, chip: Chip
+) -> Array:
     """Multiplies a [M, K] by b [G, N, K], both in whole blocks, with scales [K / 128, M] and [G, K / 128, N].
 
     With `by_rows`, the edges group the rows of `a`, and the result is [1, M, N]. Without, they group the contraction,
-    and it is [E, M, N].
+    and it is [E, M, N]. Without `by_column`, the 128 columns of each block of the result share their scales of `b`.
     """
     height, depth = a.values.shape
     width = b.values.shape[1]
@@ -74,9 +77,9 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
     blocks_per_tile = 2 if by_rows and width % (2 * BLOCK) == 0 else 1
     rows = height // BLOCK
     columns = width // (blocks_per_tile * BLOCK)
-    # `stages` is the ring's depth: 4, or 3 if each stage holds two blocks of b. `band` is the size of the threadblock
+    # `stages` is the ring's depth, and `band` is the size of the threadblock
     # swizzle. Both are defaults, which the chip's tuned table may override under this name.
-    tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=5 - blocks_per_tile, band=8)
+    tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=4, band=8)
 
     def fp8_product(a: Scaled, b: Scaled, edges: Ref, expert_of: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
         def run(process: Callable[[_Tile, Array], None]) -> None:
@@ -117,27 +120,35 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
         def consume(warpgroup: Array, tile: _Tile, steps_done: Array) -> None:
             """A consumer's work for its 64 rows of one tile: scale and add each block's product, then store."""
 
+            def store(block: int, y_RC: Array) -> None:
+                """Writes the tile's block of columns with this number."""
+                rows = tile_slice(tile.row * _CONSUMERS + warpgroup, ROWS)
+                for start in range(0, BLOCK, _STAGED):
+                    columns = pl.ds((tile.column * blocks_per_tile + block) * BLOCK + start, _STAGED)
+                    target = out.at[tile.out, rows, columns]
+                    hopper.store(y_RC[:, start : start + _STAGED], staging.at[warpgroup], target)
+
             def add(step: Array, totals: list[Array]) -> list[Array]:
                 left, left_scales, *right = ring.wait(steps_done + step)
                 scales_R = hopper.load_rows(left_scales.at[tile_slice(warpgroup, ROWS)])
-                sums = []
                 right_values = right[:blocks_per_tile]
                 right_scales = right[blocks_per_tile:]
+                sums: list[Array] = []
                 for total_RC, values, scales in zip(totals, right_values, right_scales, strict=True):
+                    factors_R = scales_R if by_column else scales_R * scales[0]
+                    if sums:
+                        # With this use of the first sum, ptxas cannot put it off until after the second product, for
+                        # which the registers have no room.
+                        pl.when(step == tile.steps - 1)(functools.partial(store, 0, sums[0]))
                     y_RC = hopper.product(chip, left.at[tile_slice(warpgroup, ROWS)], values.transpose((1, 0)))
-                    sums.append(total_RC + y_RC * hopper.by_row(scales_R, y_RC) * hopper.by_column(scales, y_RC))
+                    y_RC *= hopper.by_row(factors_R, y_RC)
+                    sums.append(total_RC + (y_RC * hopper.by_column(scales, y_RC) if by_column else y_RC))
                 plgpu.commit_smem()  # Orders the scales' reads before the refill.
                 ring.release(steps_done + step)
                 return sums
 
             results = lax.fori_loop(0, tile.steps, add, [hopper.zeros(columns=BLOCK)] * blocks_per_tile)
-            for n, y_RC in enumerate(results):
-                target = out.at[
-                    tile.out,
-                    tile_slice(tile.row * _CONSUMERS + warpgroup, ROWS),
-                    tile_slice(tile.column * blocks_per_tile + n, BLOCK),
-                ]
-                hopper.store(y_RC, staging.at[warpgroup], target)
+            store(blocks_per_tile - 1, results[-1])
 
         hopper.specialize(
             _CONSUMERS, [ring], lambda: run(load), lambda warpgroup: run(functools.partial(consume, warpgroup))
@@ -154,7 +165,7 @@ def _grouped(a: Scaled, b: Scaled, edges_E1: Array, *, dtype: DTypeLike, by_rows
         blocks=chip.multiprocessors,
         warpgroups=_CONSUMERS + 1,
         out_type=jax.ShapeDtypeStruct((1 if by_rows else experts, height, width), dtype),
-        scratch_types=(ring, plgpu.SMEM((_CONSUMERS, ROWS, BLOCK), dtype)),
+        scratch_types=(ring, plgpu.SMEM((_CONSUMERS, ROWS, _STAGED), dtype)),
     )
     return kernel(a, b, edges_E1, tile_experts(edges_E1, rows))
 
@@ -163,7 +174,7 @@ def _in_blocks(x: Scaled) -> Scaled:
     """Pads an operand to whole blocks, and gives it a scale for each block of each row, as [..., blocks, rows]."""
     *leading, rows, depth = x.values.shape
     padding = [(0, 0)] * len(leading) + [(0, -rows % BLOCK)]
-    scales = jnp.broadcast_to(x.scales, (*leading, rows, -(-depth // BLOCK)))
+    scales = jnp.broadcast_to(x.row_scales, (*leading, rows, -(-depth // BLOCK)))
     return Scaled(jnp.pad(x.values, [*padding, (0, -depth % BLOCK)]), jnp.pad(scales, [*padding, (0, 0)]).mT)
 
 
@@ -176,14 +187,23 @@ def by_rows(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, chip: Ch
 
     The result's rows after the last expert's tiles are uninitialised.
     """
-    y_1RN = hopper.call(_grouped, chip, _in_blocks(a), _in_blocks(b), edges_E1, dtype=dtype, by_rows=True)
+    y_1RN = hopper.call(
+        _grouped, chip, _in_blocks(a), _in_blocks(b), edges_E1, dtype=dtype, by_rows=True, by_column=b.varies_by_row
+    )
     return y_1RN[0, : len(a.values), : b.values.shape[1]]
 
 
 def by_experts(a: Scaled, b: Scaled, edges_E1: Array, dtype: DTypeLike, *, chip: Chip) -> Array:
     """Contracts a [M, R] with b [N, R] over each expert's rows, and returns [E, M, N]."""
     y_EMN = hopper.call(
-        _grouped, chip, _in_blocks(a), _as_one_group(_in_blocks(b)), edges_E1, dtype=dtype, by_rows=False
+        _grouped,
+        chip,
+        _in_blocks(a),
+        _as_one_group(_in_blocks(b)),
+        edges_E1,
+        dtype=dtype,
+        by_rows=False,
+        by_column=b.varies_by_row,
     )
     return y_EMN[:, : len(a.values), : len(b.values)]
 

@@ -18,7 +18,6 @@ from mxla.kernels.target import Target
 from mxla.kernels.tuning import table_for
 
 _INTERPRETED_TOKENS = 37
-_STEP_OPTIONS = {"xla_gpu_enable_triton_gemm": False}  # As in the train step, whose matmuls are cuBLAS's.
 
 
 def operation[Shape](
@@ -38,10 +37,10 @@ def operation[Shape](
     """
 
     def measure(backend: str, shape: Shape, target: Target) -> tuple[float, choice.Timer]:
-        options = {**_STEP_OPTIONS, **table_for(target).xla_options} if target.gpu else None
+        options = dict(table_for(target).xla_options)
         run = jax.jit(functools.partial(with_gradients, backend, target, shape), compiler_options=options)
 
-        @functools.partial(jax.jit, compiler_options=options)
+        @jax.jit(compiler_options=choice.REFERENCE_OPTIONS)
         def error(results: Sequence[Array], inputs: Sequence[Array]) -> Array:
             wide = [x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs]
             with jax.default_matmul_precision("highest"):

@@ -104,7 +104,7 @@ def with_gradients(backend: ExpertKernels, inputs: TrialInputs) -> list[Array]:
     return [y_TD, dx_TD, jnp.where(rows_TE < 0, 0, d_gates_R[rows_TE]), *d_experts]
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2, compiler_options=choice.REFERENCE_OPTIONS)
 def _errors(results: list[Array], inputs: TrialInputs, activation: Activation) -> Array:
     def exact(x_TD: Array, gates_TE: Array, experts: Experts) -> Array:
         return reference.mixture(x_TD, gates_TE * (inputs.rows_TE >= 0), experts, activation)

@@ -53,6 +53,7 @@ from mxla.kernels.moe.rows import ExpertRows, hidden_units, tile_experts, with_g
 
 _CONSUMERS = TILE // ROWS  # An output tile has 128 rows, and a consumer 64.
 COLUMNS = TILE  # Columns of a panel.
+_PIECE = 64  # The columns that the epilogue of `hidden_gradients` takes at a time.
 
 type TileWork = Callable[[Array, Array, Array], None]  # Takes an output tile's row and column, and the tiles done.
 
@@ -165,9 +166,13 @@ def _adjacent_panels(a: Array, chip: Chip, blocking: Blocking, width: int, *, tr
     return _GroupedMatmul(a, chip, blocking, columns, panels, transposed=transposed, adjacent=panels_per_tile)
 
 
-def _launch(chip: Chip, body: Callable[..., None], outputs: Any, *rings: Ring, staging_columns: int, dtype: Any) -> Any:
-    """Wraps `body` as a persistent kernel. Its scratch is the rings, then a staging buffer for each consumer."""
-    scratch = (*rings, plgpu.SMEM((_CONSUMERS, ROWS, staging_columns), dtype))
+def _staging(dtype: Any) -> Any:
+    """Declares a buffer for each consumer, through which it stores a panel."""
+    return plgpu.SMEM((_CONSUMERS, ROWS, COLUMNS), dtype)
+
+
+def _launch(chip: Chip, body: Callable[..., None], outputs: Any, *scratch: Any) -> Any:
+    """Wraps `body` as a persistent kernel with this shared memory."""
     warpgroups = _CONSUMERS + 1
     return hopper.launch(
         chip, body, blocks=chip.multiprocessors, warpgroups=warpgroups, out_type=outputs, scratch_types=scratch
@@ -198,7 +203,7 @@ def product(a_RF: Array, w_EFD: Array, edges_E1: Array, *, transposed: bool, chi
             lambda warpgroup: matmul.run(edges, functools.partial(consume, warpgroup)),
         )
 
-    kernel = _launch(chip, moe_product, _like(a_RF, width), matmul.ring(), staging_columns=COLUMNS, dtype=a_RF.dtype)
+    kernel = _launch(chip, moe_product, _like(a_RF, width), matmul.ring(), _staging(a_RF.dtype))
     return kernel(a_RF, w_EFD, edges_E1, tile_experts(edges_E1, len(a_RF) // TILE))
 
 
@@ -241,7 +246,7 @@ def up_projection(
         )
 
     outputs = _like(x_RD, ffn_size), _like(x_RD, parts * ffn_size)
-    kernel = _launch(chip, moe_up_projection, outputs, matmul.ring(), staging_columns=COLUMNS, dtype=x_RD.dtype)
+    kernel = _launch(chip, moe_up_projection, outputs, matmul.ring(), _staging(x_RD.dtype))
     return kernel(work, w_EDF, tile_experts(work.edges_E1, len(x_RD) // TILE))
 
 
@@ -253,64 +258,94 @@ def hidden_gradients(
 
     `up_RF` is the up projection [R, P x F] that the forward pass saved. Returns the hidden units times their routing
     weights [R, F], the up projection's gradient [R, P x F], and the routing weights' gradient [R].
+
+    A stage of the ring has room for three tiles [128, 64]. After an output tile's main loop, each further stage brings
+    64 columns of the up projection, which the epilogue overwrites with its results and stores from there.
     """
     dy_RD = work.x_RD
     ffn_size = down_EFD.shape[1]
-    matmul = _adjacent_panels(dy_RD, chip, _blocking(chip, "hidden_gradients", stages=3), ffn_size, transposed=True)
+    dtype = dy_RD.dtype
     parts = up_RF.shape[1] // ffn_size
-    half = COLUMNS // 2
-    pieces = 2 * len(matmul.panels(0))  # The epilogue takes half a panel at a time, for lack of shared memory.
+    blocking = Blocking(depth=_PIECE, **chip.tuned("moe_hidden_gradients", stages=4, band=8))
+    matmul = _adjacent_panels(dy_RD, chip, blocking, ffn_size, transposed=True)
+    width = matmul.adjacent * COLUMNS  # Of an output tile.
+    pieces = width // _PIECE
+    fills = matmul.steps + pieces  # Of the ring, for each output tile.
 
     def moe_hidden_gradients(
-        work: ExpertRows, w: Ref, up: Ref, expert_of: Ref, hidden: Ref, d_up: Ref, d_gates: Ref,
-        ring: Ring, up_ring: Ring, staging: Ref,
-    ) -> None:  # fmt: skip
+        work: ExpertRows, w: Ref, up: Ref, expert_of: Ref, hidden: Ref, d_up: Ref, d_gates: Ref, ring: Ring
+    ) -> None:
         def column_slices(column: Array, piece: Array | int) -> list[pl.Slice]:
             """Returns the columns of this piece in each part of the up projection."""
-            return [tile_slice(column * pieces + piece + part * ffn_size // half, half) for part in range(parts)]
+            return [tile_slice(column * pieces + piece + part * ffn_size // _PIECE, _PIECE) for part in range(parts)]
+
+        def thirds(count: Array, first_row: Array | int, rows: int) -> list[Ref]:
+            """Returns these rows of each of a stage's three tiles."""
+            left, right = ring.tiles(count)
+            return [left.at[pl.ds(first_row, rows)], *(right.at[pl.ds(first_row + n * TILE, rows)] for n in (0, 1))]
 
         def load(row: Array, column: Array, tiles_done: Array) -> None:
             """Loads the GEMM's operands, then the saved up projection that the epilogue needs."""
-            matmul.load(ring, work.x_RD, w, expert_of, row, column, tiles_done)
+            expert = expert_of[row]
+            rows = tile_slice(row, TILE)
+
+            @pl.loop(0, matmul.steps)
+            def _(step: Array) -> None:
+                count = tiles_done * fills + step
+                depth = tile_slice(step, _PIECE)
+                left, right = ring.tiles(count)
+                panels = w.at[expert, tile_slice(column, width), depth]
+                ring.fill_parts(count, (work.x_RD.at[rows, depth], left), (panels, right.at[:width]))
 
             @pl.loop(0, pieces)
             def _(piece: Array) -> None:
-                up_ring.fill(
-                    tiles_done * pieces + piece,
-                    *(up.at[tile_slice(row, TILE), part] for part in column_slices(column, piece)),
-                )
+                count = tiles_done * fills + matmul.steps + piece
+                sources = (up.at[rows, part] for part in column_slices(column, piece))
+                ring.fill_parts(count, *zip(sources, thirds(count, 0, TILE), strict=False))
 
         def consume(warpgroup: Array, row: Array, column: Array, tiles_done: Array) -> None:
+            def operands(a: Ref, b: Ref) -> list[tuple[Ref, Ref]]:
+                return [(a.at[tile_slice(warpgroup, ROWS)], b.at[:width].transpose((1, 0)))]
+
             rows = tile_slice(row * _CONSUMERS + warpgroup, ROWS)
             gates_R = hopper.load_rows(work.gates_R.at[rows])
             sums = []  # Each piece's share of d_gates.
-            halves = [y_RC[:, n : n + half] for y_RC in matmul.multiply(ring, warpgroup, tiles_done) for n in (0, half)]
-            for piece, d_RC in enumerate(halves):
-                up_parts = [tile[tile_slice(warpgroup, ROWS)] for tile in up_ring.wait(tiles_done * pieces + piece)]
-                plgpu.commit_smem()  # Orders those reads before the refill.
-                up_ring.release(tiles_done * pieces + piece)
+            (whole,) = hopper.mainloop(chip, ring, tiles_done * fills, matmul.steps, operands)
+            for piece in range(pieces):
+                d_RC = whole[:, piece * _PIECE : (piece + 1) * _PIECE]
+                count = tiles_done * fills + matmul.steps + piece
+                ring.wait(count)
+                buffers = thirds(count, hopper.unhoisted(warpgroup, count) * ROWS, ROWS)[: parts + 1]
+                up_parts = [buffer[...] for buffer in buffers[:parts]]
                 units_RC, d_parts = with_gradients(activation, up_parts, d_RC * by_row(gates_R, d_RC))
                 sums.append((units_RC * d_RC).sum(axis=1))
+                for buffer, result_RC in zip(buffers, [*d_parts, units_RC * by_row(gates_R, d_RC)], strict=True):
+                    buffer[...] = result_RC.astype(dtype)
+                plgpu.commit_smem()
                 columns = column_slices(column, piece)
-                hidden_columns = columns[0]  # The first part's columns are also those of the hidden units.
-                hopper.store(units_RC * by_row(gates_R, d_RC), staging.at[warpgroup], hidden.at[rows, hidden_columns])
-                for part, d_part_RC in zip(columns, d_parts, strict=True):
-                    hopper.store(d_part_RC, staging.at[warpgroup], d_up.at[rows, part])
+                # The first part's columns are also those of the hidden units.
+                targets = [*(d_up.at[rows, part] for part in columns), hidden.at[rows, columns[0]]]
+                for buffer, target in zip(buffers, targets, strict=True):
+                    plgpu.copy_smem_to_gmem(buffer, target)
+                if piece:  # The stores of the piece before have had this one's time.
+                    hopper.finish_stores(leave_in_flight=len(targets))
+                    ring.release(count - 1)
             d_gates[column, rows] = sum(sums[1:], sums[0])
+            hopper.finish_stores()
+            ring.release(count)
 
         hopper.specialize(
             _CONSUMERS,
-            [ring, up_ring],
+            [ring],
             lambda: matmul.run(work.edges_E1, load),
             lambda warpgroup: matmul.run(work.edges_E1, functools.partial(consume, warpgroup)),
         )
 
-    dtype = dy_RD.dtype
     gate_sums = jax.ShapeDtypeStruct((matmul.columns, len(dy_RD)), jnp.float32)  # One for each column of tiles.
     outputs = _like(dy_RD, ffn_size), _like(dy_RD, parts * ffn_size), gate_sums
-    up_tiles = [((TILE, half), dtype)] * parts
-    up_ring = Ring.of(*up_tiles, stages=2, consumers=_CONSUMERS)
-    kernel = _launch(chip, moe_hidden_gradients, outputs, matmul.ring(), up_ring, staging_columns=half, dtype=dtype)
+    stage = [((rows, _PIECE), dtype) for rows in (TILE, 2 * TILE)]
+    ring = Ring.of(*stage, stages=blocking.stages, consumers=_CONSUMERS)
+    kernel = _launch(chip, moe_hidden_gradients, outputs, ring)
     hidden_RF, d_up_RF, d_gates_NR = kernel(work, down_EFD, up_RF, tile_experts(work.edges_E1, len(dy_RD) // TILE))
     return hidden_RF, d_up_RF, d_gates_NR.sum(axis=0)
 
@@ -371,4 +406,4 @@ def weight_gradients(a_RF: Array, b_RD: Array, edges_E1: Array, *, chip: Chip) -
     stage = [((blocking.depth, size), dtype) for size in (TILE, tile_width)]  # A tile of `a`, then one of `b`.
     ring = Ring.of(*stage, stages=blocking.stages, consumers=_CONSUMERS)
     output = jax.ShapeDtypeStruct((experts, height, width), dtype)
-    return _launch(chip, moe_weight_gradients, output, ring, staging_columns=COLUMNS, dtype=dtype)(a_RF, b_RD, edges_E1)
+    return _launch(chip, moe_weight_gradients, output, ring, _staging(dtype))(a_RF, b_RD, edges_E1)

@@ -62,7 +62,9 @@ def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, ch
     """
     sizes = {"scale": shape.key_size**-0.5, "value_size": shape.value_size} | checked_options(shape, shape.heads)
     attend = jax.jit(functools.partial(attention, **sizes, backend=backend, target=target))
-    exact = jax.jit(functools.partial(reference.attention, **sizes, length=max(_LENGTHS)))
+    exact = jax.jit(
+        functools.partial(reference.attention, **sizes, length=max(_LENGTHS)), compiler_options=choice.REFERENCE_OPTIONS
+    )
     decode = sample(shape, backend, _LENGTHS)
     prefill = sample(shape, backend, _LENGTHS[:1], queries=100, window=500)
     cases = decode, prefill

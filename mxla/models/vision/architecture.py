@@ -34,7 +34,7 @@ from mxla.config.model import ModelConfig
 from mxla.kernels.activations import ACTIVATIONS
 from mxla.layers.embedding import Embedding
 from mxla.layers.encoder import EncoderLayer
-from mxla.layers.linear import ColumnLinear, Linear, RowLinear, normal
+from mxla.layers.linear import ColumnLinear, Linear, RowLinear, normal, repeated
 from mxla.layers.norms import Norm
 from mxla.layers.vocabulary import look_up
 from mxla.models.decoder.architecture import decoder
@@ -140,9 +140,9 @@ class PatchEmbedding(Block):
         layout = context.layout
         x_BSD = self.patches(self._local_patches(inputs, layout))
         if self.leading is not None:
-            leading_BSD = jnp.broadcast_to(self.leading[...], (len(x_BSD), *self.leading.shape))
+            leading_BSD = repeated(self.leading[...], (len(x_BSD), *self.leading.shape))
             x_BSD = jnp.concatenate([leading_BSD, x_BSD], axis=1)
-        x_BSD += self._position_embeddings()
+        x_BSD += repeated(self._position_embeddings(), x_BSD.shape)
         # The carry has the same shapes in every block, so the decoder's stream must exist already. `sp_shard` takes
         # this device's tokens under sequence and context parallelism.
         hidden_shape = (*sp_shard(inputs["tokens"], layout).shape, self.spec.decoder_width)
