@@ -172,7 +172,9 @@ def fp8_against_bfloat16(
     plain = {**kernels, "data.isolate_documents": False}
     peer_run = Run("llama3.2-1b", plain)
     runs = {
-        recipe: Run("llama3.2-1b", plain | {"precision.compute": "fp8", "precision.fp8.recipe": recipe})
+        recipe: Run(
+            "llama3.2-1b", plain | {"kernels.mlp": "auto", "precision.compute": "fp8", "precision.fp8.recipe": recipe}
+        )
         for recipe in recipes
     }
     _compile([peer_run, *runs.values()])

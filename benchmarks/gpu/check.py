@@ -74,10 +74,12 @@ def _training() -> Iterator[Job]:
 
 
 def step_job(here: Machine, name: str, function: str, peak_gib: float, **arguments: Any) -> Job:
-    """With its kernels named, since other jobs would disturb the trials of `auto`. Only the MLP's is left to one."""
+    """With its kernels named, since other jobs would disturb the trials of `auto`."""
     fused = "pallas" if here.gpu else "xla"
     attention = "pallas" if here.capability == 9 else "cudnn"
     kernels = {"kernels.attention": attention, "kernels.norm": fused, "kernels.loss": fused}
+    if here.capability == 9:  # Elsewhere it is not known to be faster, and is left to its trial.
+        kernels["kernels.mlp"] = "pallas"
     return Job(
         name,
         function,
@@ -87,7 +89,7 @@ def step_job(here: Machine, name: str, function: str, peak_gib: float, **argumen
         peak_gib=peak_gib,
         gpu="ampere",
         benchmark=True,
-        needs=(*_SMALL_HEADS, *_FUSIONS) if attention == "pallas" else _FUSIONS,
+        needs=(*_SMALL_HEADS, *_FUSIONS, "kernels/moe_hidden_gradients") if attention == "pallas" else _FUSIONS,
         fallback={"kernels": {"kernels.attention": "cudnn", "kernels.norm": "xla", "kernels.loss": "xla"}},
     )
 

@@ -63,6 +63,10 @@ def test_fused_bfloat16_gradients_are_near_plain_float32_ones(settings):
 @pytest.mark.parametrize("recipe", ["current", "delayed", "blockwise"])
 def test_fp8_gradients_are_near_bfloat16_ones(recipe):
     config = small(SIZES, {"model": {"layers": 4, "pattern": "M*-E", "moe": {"experts": 4, "top_k": 4}}})
+    # Named, since the trials of `auto` would take most of the time.
+    config = config.override(
+        {"kernels": dict.fromkeys(("attention", "moe", "mamba"), "pallas") | PLAIN | {"mlp": "xla"}}
+    )
     found = raw_gradients(config.override({"precision": {"compute": "fp8", "fp8.recipe": recipe}}))
     for name, wanted in raw_gradients(config).items():
         assert np.linalg.norm(found[name] - wanted) < 0.3 * np.linalg.norm(wanted) + 1e-4, name
