@@ -88,6 +88,7 @@ def against_memory(
             engine.step()
         cached = sum(len(job.tokens) + steps / 2 for job in jobs)
         with alone(60):
+            engine.step()  # So that one step is in flight at the start, as at the end.
             start = time.perf_counter()
             for _ in range(steps):
                 engine.step()

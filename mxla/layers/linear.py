@@ -76,7 +76,7 @@ def repeated(weight: Array, shape: tuple[int, ...]) -> Array:
 
     A GPU would sum the gradient of a plain broadcast in 16 bits. The casts vanish from the forward pass.
     """
-    return jnp.broadcast_to(weight.astype(jnp.float32), shape).astype(weight.dtype)
+    return jnp.broadcast_to(weight.astype(jnp.promote_types(weight.dtype, jnp.float32)), shape).astype(weight.dtype)
 
 
 def _matmul(x_TD: Array, w_DF: Array, scaling: Fp8Scaling | None) -> Array:

@@ -118,6 +118,12 @@ def test_jobs_share_the_memory_without_a_deadlock(call):
         assert a["gib"] + b["gib"] <= H100.free_gib or a["to"] <= b["from"] or b["to"] <= a["from"]
 
 
+def test_a_short_job_borrows_the_memory_that_an_earlier_one_has_not_asked_for_yet(call, tmp_path):
+    path, done = str(tmp_path / "ticks"), str(tmp_path / "done")
+    large = job("a/large", "tick", {"path": path, "until": done}, gib=5, peak_gib=64)  # It ends only after the other.
+    assert call([large, job("a/short", "watch", {"path": path, "done": done}, gib=30)], budget=60)[0] == 0
+
+
 @pytest.mark.parametrize(
     ("changes", "runs", "skipped", "reason"),
     [

@@ -10,7 +10,7 @@ from mxla.formats import loading
 from mxla.inference import building, step
 from mxla.planning.aot_compile import described_gpus
 from mxla.runtime.xla_options import decoding_options
-from tests.support import exhaustive_except, needs_cuda_wheels
+from tests.support import exhaustive, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels
 SMALLER = {
@@ -30,13 +30,16 @@ def decode_step_for(config, monkeypatch, length=8192, tokens=None):
     )
 
 
-@pytest.mark.parametrize("preset", exhaustive_except(SMALLER, "llama3.2-1b", "nemotron-h-8b"))
-def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("preset", "rows"),
+    [("llama3.2-1b", 1), exhaustive("llama3.2-1b", 16), ("nemotron-h-8b", 16), exhaustive("deepseek-v3", 16)],
+)
+def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, rows, tmp_path, monkeypatch):
     options = {"xla_dump_to": str(tmp_path)}
     monkeypatch.setattr(step, "decoding_options", lambda target: decoding_options(target) | options)
     decode_step = decode_step_for(Config.load(preset, SMALLER[preset]), monkeypatch)
     with jax._src.config.enable_compilation_cache(False):  # Or nothing would be dumped.
-        compiled = decode_step.compile(decode_step.sharded_model.abstract(), 16, 1).program
+        compiled = decode_step.compile(decode_step.sharded_model.abstract(), rows, 1).program
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE) == ["kCommandBuffer"]
     sizes = compiled.memory_analysis()

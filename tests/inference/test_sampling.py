@@ -8,7 +8,7 @@ import scipy.stats
 import torch
 import transformers
 
-from mxla.inference.sampling import SamplingParams, sample_tokens
+from mxla.inference.sampling import SamplingParams, sample_tokens, score
 
 ROWS = 4000
 LOGITS = np.random.default_rng(0).normal(size=11).astype(np.float32) * 1.5 - 100
@@ -48,3 +48,16 @@ def test_the_limits_are_greedy(settings):
 
 def test_ties_survive_a_cut():
     assert (drawn(1, 2, logits=np.float32([3, 2, 2, 1.9999999, 0])) > 0).tolist() == [True] * 3 + [False] * 2
+
+
+@pytest.mark.parametrize("width", [7, 64, 257, 5001])
+def test_the_likeliest_tokens_are_those_of_a_stable_sort(width):
+    generator = np.random.default_rng(width)
+    distinct, tied = generator.normal(size=(2, width)).astype(np.float32)
+    mostly_forbidden = np.where(np.arange(width) == width - 1, 0, -np.inf).astype(np.float32)
+    logits = np.stack([distinct, tied.round(), np.sort(distinct), mostly_forbidden])
+    scores = jax.jit(score)(logits, np.zeros(4, int), True)
+    wanted = np.argsort(-logits, axis=1, kind="stable")[:, :20]
+    np.testing.assert_array_equal(scores.top_tokens_BN, wanted)
+    logprobs = np.take_along_axis(scipy.special.log_softmax(logits, axis=1), wanted, axis=1)
+    np.testing.assert_allclose(scores.top_logprobs_BN, logprobs, atol=1e-5)

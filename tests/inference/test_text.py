@@ -77,3 +77,13 @@ def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(parts, sto
     heads = (text[:n] for n in range(len(text) + 1))
     ends = (head.removesuffix(x) for head in heads for x in sorted(stops, key=len, reverse=True) if head.endswith(x))
     assert shown == next(ends, text) and matcher.stopped == any(x in text for x in stops)
+
+
+def test_a_run_of_tokens_without_text_is_not_decoded_again_and_again(monkeypatch):
+    tokenizer = Tokenizer()
+    lengths = []
+    decode = tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, special: lengths.append(len(ids)) or decode(ids))
+    detokenizer = IncrementalDetokenizer(tokenizer, b"a")
+    assert "".join(map(detokenizer.add, [98, *[256, 999] * 100, 99])) == "bc"
+    assert max(lengths) <= 3

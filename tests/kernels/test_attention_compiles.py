@@ -2,13 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from mxla.kernels.attention import hopper
+from mxla.kernels.attention.backends import attention
 from mxla.kernels.attention.mask import make_mask
 from mxla.kernels.hopper import Chip
 from tests.kernels import real_shapes
-from tests.kernels.compile_report import assert_clean
+from tests.kernels.compile_report import TARGET, assert_clean
 from tests.kernels.oracle import CASES, with_kernels
 from tests.support import compile_gate, needs_cuda_wheels
 
@@ -26,6 +28,20 @@ def test_the_kernels_lower_for_cuda(case):
         jax.jit(jax.grad(total, (0, 1, 2))).trace(*case.arrays(jnp.bfloat16, 1)[:3]).lower(lowering_platforms=("cuda",))
     )
     assert lowered.as_text().count("custom_call @mosaic_gpu") in (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "kernels"),
+    [({}, 2), ({"window": 128}, 3), ({"documents_BS": np.zeros((1, 256), int)}, 3)],
+    ids=["row", "window", "documents"],
+)
+def test_only_a_whole_row_gets_the_fused_backward_kernel(options, kernels):
+    def total(*qkv):
+        return attention(*qkv, make_mask(1, 256, **options), backend="pallas", target=TARGET).sum()
+
+    q = jax.ShapeDtypeStruct((1, 256, 1, 64), jnp.bfloat16)
+    lowered = jax.jit(jax.grad(total, (0, 1, 2))).trace(q, q, q).lower(lowering_platforms=("cuda",))
+    assert lowered.as_text().count("custom_call @mosaic_gpu") == kernels
 
 
 @compile_gate

@@ -90,6 +90,10 @@ def chunked(*operands):
     return xla.scan(*operands)[0]
 
 
+def test_the_chunked_form_in_bfloat16_is_right_to_its_rounding():
+    assert_matches(chunked, Case(12, 300, heads=12, groups=4, starts=(7,)), jnp.bfloat16, 1e-2)
+
+
 @pytest.mark.parametrize("scan", [reference.scan, chunked], ids=["step", "chunked"])
 @pytest.mark.parametrize(
     "case", [Case(3, 150, starts=(15, 63, 64, 65, 149)), Case(2, 11), Case(2, 200, extreme=True)], ids=str

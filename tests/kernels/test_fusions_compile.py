@@ -15,7 +15,7 @@ from mxla.kernels.fusions.norm import NormShape
 from mxla.kernels.fusions.qk_norm import QkNormShape
 from mxla.kernels.hopper import Chip
 from mxla.kernels.target import Target
-from tests.kernels.triton_gate import spills
+from tests.kernels.triton_gate import lowered, spills
 from tests.support import exhaustive, exhaustive_except, needs_cuda_wheels
 
 pytestmark = needs_cuda_wheels
@@ -61,3 +61,10 @@ def test_the_kernels_compile_without_spills(shapes, gpu):
 def test_every_candidate_compiles_without_spills(name):
     cases = [(x, kernel_cases.build(name, Chip().with_tuning({name: x}), toy=False)) for x in [{}, *SWEEPS[name]]]
     assert [x for x, case in cases if spills(case.run, jax.eval_shape(case.draw)[0], "H100")] == []
+
+
+def test_the_loss_is_timed_without_a_copy_of_the_logits():
+    shape = LossShape(128256, 128256, "bfloat16")
+    function = functools.partial(loss.with_gradients, "pallas", Target.planned(GPUS["H100"]), shape)
+    sizes = lowered(function, jax.eval_shape(lambda: loss.sample(shape, loss._timed_tokens(shape))), "H100").compile()
+    assert sizes.memory_analysis().temp_size_in_bytes < sizes.memory_analysis().output_size_in_bytes / 2

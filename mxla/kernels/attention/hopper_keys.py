@@ -83,10 +83,12 @@ class _DsExchange(NamedTuple):
     @classmethod
     def of(cls, tiling: Tiling, dtype: jnp.dtype) -> "_DsExchange":
         """Returns the scratch types of an exchange."""
+        # A store needs fewer address registers than with the default swizzle of 128 bytes, and is as fast.
+        swizzled = plgpu.TilingTransform((8, 16)), plgpu.SwizzleTransform(64)
         return cls(
             plgpu.SMEM((2, tiling.held, tiling.streamed), dtype),
             plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=2),
-            plgpu.SMEM((tiling.consumers, ROWS, ROWS), jnp.float32),
+            plgpu.SMEM((tiling.consumers, ROWS, ROWS), jnp.float32, transforms=swizzled),
             Turns.of(tiling.consumers),
         )
 

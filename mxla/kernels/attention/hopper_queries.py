@@ -1,7 +1,7 @@
 """Flash attention's backward kernel for dq on Hopper, written in Pallas (Mosaic GPU).
 
-`hopper_keys.py` has the kernel for dk and dv, and `hopper.py` in this folder calls this one unless that kernel is
-tuned to compute dq as well.
+`hopper_keys.py` has the kernel for dk and dv, and `hopper.py` in this folder calls this one unless that kernel
+computes dq as well.
 
 With do the output's gradient, lse the forward pass's log-sum-exp, and delta = rowsum(out * do) - dlse, where dlse is
 the gradient of lse:

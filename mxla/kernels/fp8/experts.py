@@ -40,7 +40,7 @@ class Fp8Experts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Passes:
-    """The experts' forward and backward pass. XLA does the casts and the activation between the FP8 matmuls."""
+    """The experts' forward and backward pass. XLA applies the activation between the FP8 matmuls."""
 
     recipe: Recipe
     activation: Activation

@@ -79,7 +79,8 @@ def _grouped(
     columns = width // (blocks_per_tile * BLOCK)
     # `stages` is the ring's depth, and `band` is the size of the threadblock
     # swizzle. Both are defaults, which the chip's tuned table may override under this name.
-    tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=4, band=8)
+    stages = 4 if jnp.dtype(dtype).itemsize == 2 else 3  # A wider result needs the room for its staging.
+    tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=stages, band=8)
 
     def fp8_product(a: Scaled, b: Scaled, edges: Ref, expert_of: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
         def run(process: Callable[[_Tile, Array], None]) -> None:

@@ -155,11 +155,16 @@ def with_gradients(backend: str, target: Target, shape: LossShape, *chunk: Array
     return loss_and_gradient(Chunk(*chunk), shard, backend=backend, target=target)
 
 
+def _timed_tokens(shape: LossShape) -> int:
+    """XLA would pad an odd number of tokens for cuBLAS, and then copy the logits for the kernel, as no step does."""
+    return max(_TIMED_LOGITS // shape.columns // 128, 1) * 128
+
+
 LOSS = trial.operation(
     "loss",
     BACKENDS,
     sample=sample,
     with_gradients=with_gradients,
-    timed_tokens=lambda shape: _TIMED_LOGITS // shape.columns,
+    timed_tokens=_timed_tokens,
     small=LossShape(vocab_size=257, columns=264, dtype="bfloat16"),
 )
