@@ -92,8 +92,7 @@ def attention_balance(batch: int, length: int, key_size: int) -> float:
 
     It is the mean over 20 batches of documents whose lengths are log-normal, with a mean of 1,000 tokens.
     """
-    tiling = TUNINGS[key_size, key_size].fused
-    assert tiling is not None
+    tiling = TUNINGS[key_size, key_size].keys
     tokens = batch * length
     schedule = split_schedule(heads=32, groups=8, tiles=tokens // tiling.held, chip=Chip())
 

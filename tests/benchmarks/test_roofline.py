@@ -55,11 +55,11 @@ def test_a_small_program_costs_what_a_count_by_hand_gives(gpu, tflops, gbps):
 @pytest.mark.parametrize(
     ("case", "overrides", "most_gb"),
     [
-        exhaustive("gpt2", "model.layers=2", 56.8),
-        ("llama", "model.layers=2", 30.6),
-        exhaustive("llama", "precision.compute=fp8", 180.1),
-        exhaustive("llama", "train.scan_layers=true", 161.5),
-        exhaustive("moe", "", 342.3),
+        exhaustive("gpt2", "model.layers=2", 54.3),
+        ("llama", "model.layers=2", 29.6),
+        exhaustive("llama", "precision.compute=fp8", 169.7),
+        exhaustive("llama", "train.scan_layers=true", 151.6),
+        exhaustive("moe", "", 311.5),
     ],
 )
 def test_a_step_moves_no_more_bytes_than_it_did(case, overrides, most_gb):
@@ -72,4 +72,4 @@ def test_a_step_moves_no_more_bytes_than_it_did(case, overrides, most_gb):
     flops = sum(row.flops for name, row in categories.items() if "matmuls" in name)
     assert 1 <= flops / (matmul_flops(config.model) * config.train.batch_size * config.train.seq_len) < 1.05
     microbatches = config.train.batch_size // config.train.micro_batch_size
-    assert categories["attention"].times == 2 * config.model.layers * microbatches  # The backward pass is one kernel.
+    assert categories["attention"].times == 3 * config.model.layers * microbatches  # Two of them go backward.

@@ -173,7 +173,7 @@ def test_an_end_token_ends_the_text_and_is_no_part_of_it(overflowing):
 
 def test_a_special_token_has_no_text_but_a_stop_string_sees_it(overflowing, monkeypatch):
     ids = ids_of(overflowing.complete([Request([1, 2, 3], 12)])[0])
-    monkeypatch.setattr(overflowing._tokenizer, "special", {"<turn>": ids[5]})
+    monkeypatch.setattr(overflowing._tokenizer, "_special_names", {ids[5]: "<turn>"})
     plain, stopped = overflowing.complete([Request([1, 2, 3], 12, stops=[stop]) for stop in ("<other>", "<turn>")])
     assert (ids_of(plain), ids_of(stopped)) == (ids, ids[: ids.index(ids[5]) + 1]) and stopped.finish == "stop"
     assert "<turn>" not in plain.text + stopped.text

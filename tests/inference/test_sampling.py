@@ -53,9 +53,10 @@ def test_ties_survive_a_cut():
 @pytest.mark.parametrize("width", [7, 64, 257, 5001])
 def test_the_likeliest_tokens_are_those_of_a_stable_sort(width):
     generator = np.random.default_rng(width)
-    distinct, tied = generator.normal(size=(2, width)).astype(np.float32)
+    distinct = generator.normal(size=width).astype(np.float32)
+    tied = generator.integers(-2, 3, width).astype(np.float32)
     mostly_forbidden = np.where(np.arange(width) == width - 1, 0, -np.inf).astype(np.float32)
-    logits = np.stack([distinct, tied.round(), np.sort(distinct), mostly_forbidden])
+    logits = np.stack([distinct, tied, np.sort(distinct), mostly_forbidden])
     scores = jax.jit(score)(logits, np.zeros(4, int), True)
     wanted = np.argsort(-logits, axis=1, kind="stable")[:, :20]
     np.testing.assert_array_equal(scores.top_tokens_BN, wanted)

@@ -267,7 +267,7 @@ def test_a_failed_engine_answers_its_clients_and_stops_the_server(model, monkeyp
     engine = engine_for(
         generator.config, lambda sharded_model: start_from(generator._source, generator.config.model, sharded_model)
     )
-    monkeypatch.setattr(engine, "_run", lambda batch: 1 / 0)
+    monkeypatch.setattr(engine, "_launch", lambda rows, batch: 1 / 0)
     broken = Running(generator, engine)
     assert broken.ask(GREEDY)[0] == 503
     with pytest.raises(JobError, match="division by zero"):

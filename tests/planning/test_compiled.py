@@ -46,7 +46,7 @@ def test_llama3_8b_meets_its_targets(layout):
     assert 1 <= rows["bytes"].ratio <= 1.1
     assert rows["weights"].ratio >= 0.8 and abs(rows["estimate"].ratio - 1) < 0.15
     assert types_on_the_wire(stats, 4096) == {("all-gather", "bf16"), ("reduce-scatter", "f32")}
-    assert stats.calls[KERNEL] == 3 * 16 * layout.get("model.layers", 32)  # Attention's two and the MLP's, 16 times.
+    assert stats.calls[KERNEL] == 4 * 16 * layout.get("model.layers", 32)  # Attention's three and the MLP's, 16 times.
     if "parallel.fsdp" in layout:
         exposed = rows["exposed"]
         assert rows["weights"].ratio >= 0.9
@@ -64,7 +64,7 @@ def test_mixtral_8x7b_meets_its_targets():
     rows, stats = read_step("mixtral-8x7b", 32, {"parallel": {"fsdp": 32, "expert": 8}})
     assert rows["memory"].ours < 72 and abs(rows["estimate"].ratio - 1) < 0.15 and rows["weights"].ratio >= 0.8
     assert 1 <= rows["flops"].ratio <= 1.1 and 1 <= rows["bytes"].ratio <= 1.1
-    assert stats.calls[KERNEL] == (2 + 2 * (6 + 4)) * 32 * 8  # Attention, and each half's matmuls and permutations.
+    assert stats.calls[KERNEL] == (3 + 2 * (6 + 4)) * 32 * 8  # Attention, and each half's matmuls and permutations.
     wanted = {("all-gather", "bf16"), ("ragged-all-to-all", "bf16"), ("reduce-scatter", "f32")}
     assert types_on_the_wire(stats, 2**20) == wanted
 
@@ -74,7 +74,7 @@ def test_nemotron_h_8b_meets_its_targets():
     rows, stats = read_step("nemotron-h-8b", 8, {"parallel.fsdp": 8})
     assert rows["memory"].ours < 72 and abs(rows["estimate"].ratio - 1) < 0.15 and rows["weights"].ratio >= 0.9
     assert 1 <= rows["flops"].ratio <= 1.1 and 1 <= rows["bytes"].ratio <= 1.1 and rows["exposed"].ours < 3
-    assert stats.calls[KERNEL] == (24 * 6 + 24 + 4 * 2) * 96  # Scans, MLPs and attention in 96 microbatches.
+    assert stats.calls[KERNEL] == (24 * 6 + 24 + 4 * 3) * 96  # Scans, MLPs and attention in 96 microbatches.
 
 
 @pytest.mark.exhaustive
@@ -107,8 +107,8 @@ def test_recomputation_trades_matmuls_and_kernels_for_memory(scan):
     settings = {"train": {"batch_size": 4, "micro_batch_size": 4, "scan_layers": scan}}
     steps = [compiled(1, settings, {"train.recompute": policy}) for policy in ("none", "selective", "full")]
     # A layer has 4 matmuls and a kernel going forward. Its last matmul is never needed again.
-    # Going backward, a second kernel does one of the MLP's matmuls.
-    assert [(stats.calls[MATMUL], stats.calls[KERNEL]) for stats, _ in steps] == [(91, 24), (115, 24), (115, 32)]
+    # Going backward, attention has two kernels, and a third does one of the MLP's matmuls.
+    assert [(stats.calls[MATMUL], stats.calls[KERNEL]) for stats, _ in steps] == [(91, 32), (115, 32), (115, 40)]
     assert steps[0][1] > steps[1][1] > steps[2][1]
 
 

@@ -161,7 +161,7 @@ def lower_engine_step(case):
         weights = program.arrange_weights(zeros)
     rows, tokens = (1, 16) if case.step == "prefill" else (4, 1)
     with mock.patch.object(jax.stages.Lowered, "compile", lambda lowered, options: lowered):
-        return program.compile(weights, rows, tokens)
+        return program.compile(weights, rows, tokens).program
 
 
 def digest(text):

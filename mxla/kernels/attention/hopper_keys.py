@@ -84,7 +84,7 @@ class _DsExchange(NamedTuple):
     def of(cls, tiling: Tiling, dtype: jnp.dtype) -> "_DsExchange":
         """Returns the scratch types of an exchange."""
         # A store needs fewer address registers than with the default swizzle of 128 bytes, and is as fast.
-        swizzled = plgpu.TilingTransform((8, 16)), plgpu.SwizzleTransform(64)
+        swizzled = plgpu.TilingTransform((8, 16)), plgpu.SwizzleTransform(64)  # type: ignore[abstract]
         return cls(
             plgpu.SMEM((2, tiling.held, tiling.streamed), dtype),
             plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=2),
