@@ -73,7 +73,7 @@ def test_the_check_names_a_hung_and_a_wrong_kernel_runs_the_rest_and_resumes(tre
     others = {name: status for name, status in ends(events).items() if not name.startswith(("tests/", "kernels/cudnn"))}
     needing = {"benchmarks/scan": "skipped"}
     assert {name: status for name, status in others.items() if status != "passed"} == {HUNG: "timed out", **needing}
-    assert len(others) == 43 and len(ends(events)) > 80  # So the tests could be collected.
+    assert len(others) == 44 and len(ends(events)) > 80  # So the tests could be collected.
     summary = (tree / "my results/check.txt").read_text()
     assert printed.endswith(summary) and "REHEARSED" in summary and "met" not in summary
     assert f"TIMED OUT {HUNG}: a launch gave no answer" in summary and f"FAILED {WRONG}: WRONG by" in summary
