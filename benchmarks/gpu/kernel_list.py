@@ -27,7 +27,7 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     ],
     "attention_query_gradients/64x64": [*_grid(stages=(2, 4)), {"held_stages": 1}, {"streamed": 64, "stages": 4}],
     "attention_forward/128x128": [{"held_stages": 1}, *_grid(streamed=(64,), stages=(3, 4))],
-    "attention_fused_gradients/128x128": [{"order": "rounded"}],
+    "attention_fused_gradients/128x128": [],
     "attention_fused_gradients/64x64": [],
     "moe_gather_sum": [],
     "moe_up_projection": _GROUPED,
@@ -37,7 +37,7 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
     "mamba_states": _grid(stages=(2, 4)),
     "mamba_outputs": [{"stages": 2}],
     "mamba_query_gradients": [],
-    "deltanet_chunks": [{"stages": 3}],  # The delta rule's four kernels together.
+    "deltanet_chunks": [],  # The delta rule's four kernels together.
     "fp8_product/256": [*_BANDS, {"stages": 3}],
     "fp8_product/128": [*_BANDS, *_grid(stages=(3, 5))],
     "paged_attention/64x64": _grid(stages=(2, 3, 6)),

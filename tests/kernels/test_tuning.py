@@ -19,7 +19,8 @@ from tests.kernels import compile_report
 from tests.support import needs_cuda_wheels, small
 
 H100 = Target("NVIDIA H100 80GB HBM3", True, 9.0, 132)
-SWEPT = [name for name, candidates in SWEEPS.items() if candidates]
+UNSWEPT = ["attention_fused_gradients/128x128", "deltanet_chunks"]  # They take parameters, but no others fit an H100.
+TUNABLE = [name for name, candidates in SWEEPS.items() if candidates] + UNSWEPT
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def traced(name, chip):
     return str(jax.make_jaxpr(case.run)(*jax.eval_shape(case.draw)[0]))
 
 
-@pytest.mark.parametrize("name", {x.partition("/")[0]: x for x in SWEPT}.values())
+@pytest.mark.parametrize("name", {x.partition("/")[0]: x for x in TUNABLE}.values())
 def test_a_kernel_reads_its_gpus_table(name, table):
     if name.startswith(("norm_", "qknorm_", "loss_")):  # These have no pipeline stages.
         table(kernels={name: {"warps": 1} if name.startswith("loss_") else SWEEPS[name][0]})
@@ -112,4 +113,5 @@ def test_every_candidate_of_the_sweep_passes_the_three_gates(name):
         chip = dataclasses.replace(INTERPRETER, detect_races=True).with_tuning({name: parameters})
         case = kernel_cases.build(name, chip, toy=True)
         inputs, wanted = case.draw()
-        assert worst_error(*map(jax.tree.leaves, (case.run(*inputs), wanted))) < 0.008, parameters
+        found = [x.astype("float32") for x in jax.tree.leaves(case.run(*inputs))]
+        assert worst_error(found, jax.tree.leaves(wanted)) < 0.008, parameters

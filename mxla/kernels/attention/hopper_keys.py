@@ -83,12 +83,14 @@ class _DsExchange(NamedTuple):
     @classmethod
     def of(cls, tiling: Tiling, dtype: jnp.dtype) -> "_DsExchange":
         """Returns the scratch types of an exchange."""
-        # A store needs fewer address registers than with the default swizzle of 128 bytes, and is as fast.
+        # With 128 queries, the addresses of the default 128-byte swizzle do not fit in the registers. This is as fast.
         swizzled = plgpu.TilingTransform((8, 16)), plgpu.SwizzleTransform(64)  # type: ignore[abstract]
         return cls(
             plgpu.SMEM((2, tiling.held, tiling.streamed), dtype),
             plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=2),
-            plgpu.SMEM((tiling.consumers, ROWS, ROWS), jnp.float32, transforms=swizzled),
+            plgpu.SMEM(
+                (tiling.consumers, ROWS, ROWS), jnp.float32, transforms=swizzled if tiling.streamed > ROWS else ()
+            ),
             Turns.of(tiling.consumers),
         )
 
