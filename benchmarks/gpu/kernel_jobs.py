@@ -78,7 +78,7 @@ def cudnn(backend: str, packed: bool) -> Iterator[dict[str, Any]]:
 
 @jax.jit
 def _error(found: Any, wanted: Any) -> jax.Array:
-    return worst_error([x.astype("float32") for x in jax.tree.leaves(found)], jax.tree.leaves(wanted))
+    return worst_error(jax.tree.leaves(found), jax.tree.leaves(wanted))
 
 
 def _measured(wanted: Any, launch: Callable[[], Any], *rivals: Callable[[], Any]) -> tuple[float, list[float]]:

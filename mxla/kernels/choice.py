@@ -290,7 +290,8 @@ def worst_error(actual: Iterable[Array], expected: Iterable[Array]) -> Array:
     The constant in the divisor is for an expected array that is all zeros.
     """
     norm = jnp.linalg.vector_norm
-    return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-3) for x, y in zip(actual, expected, strict=True)]))
+    errors = [norm(x.astype(jnp.float32) - y) / (norm(y) + 1e-3) for x, y in zip(actual, expected, strict=True)]
+    return jnp.max(jnp.stack(errors))
 
 
 def compile_and_run(jitted: Any, *args: Any) -> Any:

@@ -113,5 +113,4 @@ def test_every_candidate_of_the_sweep_passes_the_three_gates(name):
         chip = dataclasses.replace(INTERPRETER, detect_races=True).with_tuning({name: parameters})
         case = kernel_cases.build(name, chip, toy=True)
         inputs, wanted = case.draw()
-        found = [x.astype("float32") for x in jax.tree.leaves(case.run(*inputs))]
-        assert worst_error(found, jax.tree.leaves(wanted)) < 0.008, parameters
+        assert worst_error(*map(jax.tree.leaves, (case.run(*inputs), wanted))) < 0.008, parameters

@@ -96,7 +96,10 @@ class WorkTable(NamedTuple):
 
         def consume(warpgroup: Array) -> None:
             work = functools.partial(self.run, functools.partial(compute, warpgroup))
-            work() if turns is None else turns.around(warpgroup, work)
+            if turns is None:
+                work()
+            else:
+                turns.around(warpgroup, work)
 
         hopper.specialize(consumers, rings, lambda: self.run(load), consume)
 

@@ -77,8 +77,8 @@ def _grouped(
     blocks_per_tile = 2 if by_rows and width % (2 * BLOCK) == 0 else 1
     rows = height // BLOCK
     columns = width // (blocks_per_tile * BLOCK)
-    # `stages` is the ring's depth, and `band` is the size of the threadblock
-    # swizzle. Both are defaults, which the chip's tuned table may override under this name.
+    # `stages` is the ring's depth, and `band` is the size of the threadblock swizzle.
+    # Both are defaults, which the chip's tuned table may override under this name.
     stages = 4 if jnp.dtype(dtype).itemsize == 2 else 3  # A wider result needs the room for its staging.
     tuned = chip.tuned(f"fp8_product/{blocks_per_tile * BLOCK}", stages=stages, band=8)
 
