@@ -78,9 +78,8 @@ HOPPER_SIZES = {
     "train.seq_len": 256,
     "train.batch_size": 4,
     "kernels.attention": "pallas",
-    # Triton's kernels are stored with their source locations, which `normalized` cannot take out.
-    "kernels.norm": "xla",
-    "kernels.loss": "xla",
+    "kernels.norm": "pallas",
+    "kernels.loss": "pallas",
 }
 HOPPER_MOE = HOPPER_SIZES | {"model.moe.width": 256, "kernels.moe": "pallas"}
 HOPPER_FP8 = HOPPER_SIZES | {
@@ -169,11 +168,13 @@ def digest(text):
 
 
 def kernel_text(bytecode):
-    """Prints a Mosaic GPU kernel without its source locations, and with numbers in place of its symbols' names."""
-    from jax.experimental.mosaic.gpu import dialect
+    """Prints a Mosaic GPU or Triton kernel without its source locations, and with numbers for its symbols' names."""
+    from jax._src.lib.triton import dialect as triton
+    from jax.experimental.mosaic.gpu import dialect as mosaic
 
     with mlir.make_ir_context() as context:
-        dialect.register_dialect(context)
+        mosaic.register_dialect(context)
+        triton.register_dialect(context)
         context.allow_unregistered_dialects = True
         text = ir.Module.parse(bytecode).operation.get_asm(enable_debug_info=False)
     for number, name in enumerate(dict.fromkeys(re.findall(r'sym_name = "([^"]+)"', text))):
@@ -205,12 +206,12 @@ def normalized(lowered):
         return name
 
     def name_kernel(found):
-        return "module = " + named("kernel", kernel_text(unescaped(found[1])))
+        return f"{found[1]} = " + named("kernel", kernel_text(unescaped(found[2])))
 
     text = lowered.as_text(debug_info=False)
     text = re.sub(r"^module @\S+", "module", text)
     text = re.sub(r'(jax\.result_info|jax\.arg_info|kernel_hash) = "[^"]*"', r"\1", text)
-    text = re.sub(r'\bmodule = "([^"]*)"', name_kernel, text)
+    text = re.sub(r'\b(module|ir) = "([^"]*)"', name_kernel, text)
     header, *functions = re.split(r"^  func\.func \w+ (@[^(]+)", text.rstrip().removesuffix("}"), flags=re.MULTILINE)
     bodies = dict(zip(functions[::2], functions[1::2], strict=True))
 
@@ -246,7 +247,9 @@ def test_the_lowered_program_is_unchanged(name):
         f"The hashes hold for {stored['versions']} only. Install the versions of constraints.txt. "
         f"If those have changed, rewrite the hashes with `{REWRITE}`, in a commit that changes nothing under mxla/."
     )
-    assert digest(program_text(name)) == stored["hashes"].get(name), (
+    text = program_text(name)
+    assert ".py" not in text, "The text names a source file, so its hash would differ from one checkout to the next."
+    assert digest(text) == stored["hashes"].get(name), (
         f"The program of {name} has changed. If the change is meant to alter it, rewrite the hashes with `{REWRITE}`. "
         f"If not, run `{REWRITE} --dump DIR {name}` on both commits and compare the two texts."
     )
