@@ -23,7 +23,10 @@ from mxla.models.tokenization import with_special_tokens
 
 _log = logging.getLogger(__name__)
 # The settings of the `data` section that define the tokenizer.
-TOKENIZER_SETTINGS = ("tokenizer", "end_token", "added_tokens", "chat_template", "token_pattern")
+TOKENIZER_SETTINGS = (
+    *("tokenizer", "end_token", "added_tokens", "chat_template"),
+    *("token_pattern", "tiktoken_size", "tiktoken_reserved", "tiktoken_special"),
+)
 
 
 def saved_tokenizer_if_readable(source: SavedModel | None) -> dict[str, Any] | None:

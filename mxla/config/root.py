@@ -131,6 +131,7 @@ class Config(Section):
             _Requirement("checkpoint", ["vision_from"], family == "vision", "model.vision"),
             _Requirement("optimizer", ["qk_clip"], family == "decoder", "a decoder"),
             _Requirement("log", ["attention_logits"], family == "decoder", "a decoder"),
+            _Requirement("data", ["fim"], family == "decoder", "a decoder"),
             _Requirement("eval", ["tasks"], family == "decoder", "a decoder"),
             _Requirement("kernels", ["encoder"], family not in ("decoder", "bert"), "T5, RETRO or model.vision"),
         ]

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from mxla.config.on_resume import OnResume
-from mxla.config.section import Count, Fraction, Natural, Number, OneOrMany, Positive, Section
+from mxla.config.section import Count, Fraction, Natural, NonNegative, Number, OneOrMany, Positive, Section
 from mxla.config.training import Steps
 
 
@@ -53,6 +53,31 @@ class MaskingConfig(Section):
     """Number of T5 sentinel tokens (`<extra_id_0>`, ...) added to a tokenizer that has none (`--vocab-extra-ids`)."""
 
 
+class FimConfig(Section):
+    """Fill-in-the-middle training (Bavarian et al., 2022; Megatron's `--fim-data`). Setting `rate` turns it on."""
+
+    rate: Annotated[Positive, Field(le=1)]
+    """Fraction of the documents whose middle is moved to their end (`--fim-rate`)."""
+    spm_rate: Annotated[NonNegative, Field(le=1)] = 0.5
+    """Fraction of those that have the suffix first (SPM), and not the prefix (PSM)."""
+    prefix_token: str = "<fim_prefix>"
+    """The token that begins such a document."""
+    middle_token: str = "<fim_middle>"
+    """The token after which the middle is predicted."""
+    suffix_token: str = "<fim_suffix>"
+    """The token before the suffix."""
+    split_token: str | None = None
+    """A token between the files of one document, each of which is then rearranged alone (`--fim-split-sample`)."""
+    fragment_rate: Annotated[NonNegative, Field(le=1)] = 0.5
+    """With `split_token`, the fraction of a chosen document's files that are rearranged."""
+    skip_prefix: str | None = Field(default=None, min_length=1)
+    """Text that begins with this is never rearranged (`--fim-no-prefix`)."""
+
+    @model_validator(mode="after")
+    def _has_fragments(self) -> Self:
+        return self._only_with(self.split_token is not None, "split_token", "fragment_rate")
+
+
 class DataConfig(Section):
     """The training and validation data, its tokenizer, and how it is packed into samples."""
 
@@ -72,6 +97,8 @@ class DataConfig(Section):
     """Order of the samples: mxla's own shuffle, or exactly that of Megatron's datasets."""
     samples: Annotated[Count | None, OnResume.SAME_DATA] = None
     """With `order=megatron`, the number of training samples to index, which fixes the shuffle. Default: the run's."""
+    phases: Annotated[tuple[Count, ...], OneOrMany, OnResume.INHERITED] = ()
+    """With `order=megatron`, steps after which the run exits and may resume on other data, from that data's start."""
     packing: Annotated[bool, OnResume.FIXED] = True
     """Use sequence packing: fill each sequence with several documents, instead of one document and padding."""
     pack_tokens: Annotated[Count | None, OnResume.INHERITED_AND_FIXED] = None
@@ -91,7 +118,13 @@ class DataConfig(Section):
     chat_template: Annotated[str | None, OnResume.SAME_DATA] = None
     """The chat template: a Jinja file, or `plain` for the built-in one. Default: the tokenizer's template."""
     token_pattern: Annotated[str | None, OnResume.SAME_DATA] = None
-    """Pre-tokenization pattern for a tiktoken file: `gpt2`, `cl100k`, `o200k`, `qwen` or a regular expression."""
+    """How a tiktoken file splits text: `gpt2`, `cl100k`, `o200k`, `qwen`, `megatron_v1`, `megatron_v2` or a regex."""
+    tiktoken_size: Annotated[Count | None, OnResume.SAME_DATA] = None
+    """The size to which Megatron's TikTokenizer is cut (`--vocab-size`). Default: the file's, up to 131,072."""
+    tiktoken_reserved: Annotated[Count | None, OnResume.SAME_DATA] = Field(default=None, le=1_000_000)
+    """The ids that it keeps for special tokens, before all others (`--tiktoken-num-special-tokens`). Default: 1000."""
+    tiktoken_special: Annotated[tuple[str, ...], OneOrMany, OnResume.SAME_DATA] = ()
+    """The names of its first special tokens. Default: Megatron's, which begin `<unk>`, `<s>`, `</s>`."""
     text_key: Annotated[str | None, OnResume.SAME_DATA] = None
     """JSON key or column that holds the text. Default: a record's conversation if it has one, or else `text`."""
     text_unit: Annotated[Literal["file", "paragraph", "line"], OnResume.SAME_DATA] = "file"
@@ -113,6 +146,7 @@ class DataConfig(Section):
     reader_version: Annotated[int, Field(ge=1, le=2), Number, OnResume.INHERITED_AND_FIXED] = 2
     """Version of the rules that turn files into tokens. A run keeps the version it began with; 1 is mxla 0.1's."""
     masking: MaskingConfig = MaskingConfig()
+    fim: Annotated[FimConfig | None, OnResume.INHERITED] = None
 
     @property
     def split_shares(self) -> tuple[float, ...]:
@@ -126,7 +160,7 @@ class DataConfig(Section):
         _check_blend("validation_", self.validation_paths, self.validation_weights)
         self._only_with(not self.validation_paths, "an empty validation_paths", "validation_fraction", "split")
         self._only_with(self.split is None, "split=null", "validation_fraction")
-        self._only_with(self.order == "megatron", "order=megatron", "samples")
+        self._only_with(self.order == "megatron", "order=megatron", "samples", "phases")
         self._only_with(self.order == "native", "order=native", "packing")
         return self._only_with(self.packing, "packing=true", "mask_end_loss", "pack_tokens")
 

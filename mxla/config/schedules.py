@@ -91,12 +91,7 @@ def weight_decay(config: OptimizerConfig, samples: float, batch_size: int, total
 
 def batch_size(config: TrainConfig, samples: int) -> int:
     """Returns the global batch size of the step that follows `samples` consumed samples."""
-    ramp = config.rampup
-    if ramp is None or samples > ramp.samples:
-        return config.batch_size
-    increments = (config.batch_size - ramp.start) // ramp.increment
-    samples_per_increment = ramp.samples / increments
-    return ramp.start + ramp.increment * int(samples / samples_per_increment)
+    return config.rampup.batch_size(samples, config.batch_size) if config.rampup else config.batch_size
 
 
 @functools.lru_cache(maxsize=16)  # The trainer asks in every step, and the answer walks the whole ramp-up.

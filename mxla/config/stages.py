@@ -80,6 +80,19 @@ def remaining(requested: Config, step: int = 0, samples: int = 0) -> Iterator[St
         step, samples = last, end_sample
 
 
+def phase_samples(config: Config, step: int) -> range | None:
+    """Returns the indices of the samples in the phase that holds once `step` steps are done, or None without phases.
+
+    The last phase ends with `data.samples`, as Megatron's does with --train-samples.
+    """
+    if not config.data.phases:
+        return None
+    train = config.train
+    first = max((edge for edge in config.data.phases if edge <= step), default=0)
+    later = [edge * train.batch_size for edge in config.data.phases if edge > step]
+    return range(first * train.batch_size, min(later, default=config.data.samples or train.steps * train.batch_size))
+
+
 def steps_for_tokens(requested: Config, tokens: int, step: int = 0, samples: int = 0) -> int:
     """Returns the step at which a run that has done `step` steps on `samples` samples has read `tokens` more tokens."""
     *earlier, final = remaining(requested, step, samples)
@@ -98,6 +111,7 @@ def check_stages(requested: Config) -> None:
     """Refuses stages that cannot run, whatever the devices and the data. `train.steps` must be known."""
     train = requested.train
     config = config_after(requested, 0)
+    _check_phases(requested)
     for stage in requested.stages:
         after = stage["after"]
         before, config = config, config_after(requested, after)
@@ -118,11 +132,23 @@ def check_stages(requested: Config) -> None:
             )
 
 
+def _check_phases(requested: Config) -> None:
+    train = requested.train
+    changes_batch = train.rampup or any("train.batch_size" in stage for stage in requested.stages)
+    if requested.data.phases and changes_batch:
+        raise InputError("data.phases needs one batch size for the whole run, as in Megatron.")
+    for edge in requested.data.phases:
+        if edge >= train.steps:
+            raise InputError(f"data.phases: the phase after step {edge} never begins in a run of {train.steps} steps.")
+        if includes_step(train.skip_steps, edge):
+            raise InputError(f"train.skip_steps has step {edge}, which ends a phase: move it in data.phases.")
+
+
 def check_change(before: Config, after: Config, samples: int) -> None:
     """Refuses a stage that would begin after `samples` samples with another batch, if that is within the ramp-up."""
     old, new = before.train, after.train
-    if old.rampup and samples < old.rampup.samples and (old.batch_size, old.seq_len) != (new.batch_size, new.seq_len):
+    if old.rampup and samples < old.rampup.end and (old.batch_size, old.seq_len) != (new.batch_size, new.seq_len):
         raise InputError(
             f"train.batch_size and train.seq_len cannot change after {samples:,} samples, within train.rampup's "
-            f"{old.rampup.samples:,}: change them later."
+            f"{old.rampup.end:,}: change them later."
         )

@@ -13,6 +13,7 @@ not, and `INHERITED` takes the checkpoint's value if the user leaves it out. `IN
 be fractional. `OneOrMany` accepts a single value in place of a list.
 """
 
+import itertools
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -25,6 +26,8 @@ from mxla.errors import InputError
 
 # What a weight is, as in `nnx.Param(value, role="norm")`. `optimizer.decayed` lists the roles that decay.
 Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
+
+MuonCoefficients = Literal["simple", "quintic", "polar_express", "cans", "aol", "deepseekv4"]
 
 # The activations that a layer saves for its backward pass, by `train.recompute`. `inputs` is the layer's input,
 # `projections` are the outputs of its matmuls, and `mixers` are the outputs of attention and of Mamba's scan.
@@ -75,14 +78,47 @@ def includes_step(ranges: Steps, step: int) -> bool:
 
 
 class RampupConfig(Section):
-    """A ramp-up of the global batch size at the start of training (Megatron's `--rampup-batch-size`)."""
+    """A ramp-up of the global batch size at the start of training: in equal rises, or through listed `sizes`."""
 
-    start: Count
-    """Global batch size at the first step of the batch size ramp-up."""
-    increment: Count
+    start: Count | None = None
+    """Global batch size at the first step of the batch size ramp-up (`--rampup-batch-size`)."""
+    increment: Count | None = None
     """Number of sequences by which the global batch size grows at each increase of the ramp-up."""
-    samples: Count
+    samples: Count | None = None
     """Number of sequences over which the batch size ramps up to `train.batch_size`."""
+    sizes: tuple[tuple[Count, Count], ...] = ()
+    """Instead of equal rises: pairs `[batch size, until this many sequences]` (`--step-batch-size-schedule`)."""
+
+    @property
+    def end(self) -> int:
+        """The number of consumed sequences from which on every batch is full."""
+        return self.samples or self.sizes[-1][1]
+
+    @property
+    def units(self) -> dict[str, int]:
+        """The numbers that a microbatch of all ranks must divide to divide every batch, by their settings' names."""
+        if self.start and self.increment:
+            return {"train.rampup.start": self.start, "train.rampup.increment": self.increment}
+        return {f"train.rampup.sizes[{index}]": size for index, (size, _) in enumerate(self.sizes)}
+
+    def batch_size(self, samples: int, full: int) -> int:
+        """Returns the size of the batch that follows `samples` sequences, on the way to the size `full`."""
+        if not (self.start and self.increment):
+            return next((size for size, until in self.sizes if samples < until), full)
+        if samples > self.end:
+            return full
+        samples_per_increment = self.end / ((full - self.start) // self.increment)
+        return self.start + self.increment * int(samples / samples_per_increment)
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        self._only_with(not self.sizes, "an empty sizes", "start", "increment", "samples")
+        missing = [name for name in ("start", "increment", "samples") if getattr(self, name) is None]
+        if missing and not self.sizes:
+            raise ValueError(f"train.rampup.{missing[0]} is missing: set it, or list the sizes")
+        if any(later <= earlier for (_, earlier), (_, later) in itertools.pairwise(self.sizes)):
+            raise ValueError("each pair of sizes must hold until more sequences than the one before")
+        return self
 
 
 class TrainConfig(Section):
@@ -155,9 +191,13 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _rampup_fits(self) -> Self:
-        """Checks that the ramp-up reaches `batch_size` in whole increments."""
+        """Checks that the ramp-up stays below `batch_size`, and reaches it in whole increments."""
         ramp = self.rampup
-        if ramp and (ramp.start >= self.batch_size or (self.batch_size - ramp.start) % ramp.increment):
+        if ramp and any(size >= self.batch_size for size, _ in ramp.sizes):
+            raise ValueError(f"rampup.sizes must stay below the final batch_size={self.batch_size}")
+        if not (ramp and ramp.start and ramp.increment):
+            return self
+        if ramp.start >= self.batch_size or (self.batch_size - ramp.start) % ramp.increment:
             raise ValueError(
                 f"rampup cannot go from start={ramp.start} to batch_size={self.batch_size} "
                 f"in rises of increment={ramp.increment}: change one"
@@ -203,6 +243,16 @@ class MuonConfig(Section):
     """Number of Newton-Schulz iterations with which Muon orthogonalises its update."""
     rms: Annotated[Positive, OnResume.INHERITED] = 0.2
     """Root mean square of Muon's orthogonalised update. 0.2 is about AdamW's, so AdamW's learning rates carry over."""
+    scale: Annotated[Literal["spectral", "unit_rms_norm", "shape_scaling"], OnResume.INHERITED] = "spectral"
+    """How a matrix's shape scales its update (`--muon-scale-mode`). Except with `spectral`, `rms` is a bare factor."""
+    coefficients: Annotated[MuonCoefficients, OnResume.INHERITED] = "simple"
+    """The polynomials of the Newton-Schulz iterations (`--muon-coefficient-type`)."""
+    split: Annotated[Literal["all", "qkv", "none"], OnResume.INHERITED] = "all"
+    """Which fused weights are orthogonalised part by part: attention's QKV and gated MLPs, only the former, or none."""
+    dtype: Annotated[Literal["bfloat16", "float32"] | None, OnResume.INHERITED] = None
+    """Type of the Newton-Schulz iterations. Default: bfloat16, unless `precision.compute` is float32."""
+    exclude: Annotated[tuple[str, ...], OneOrMany, OnResume.INHERITED_AND_FIXED] = ()
+    """Endings of the names of matrices that stay with AdamW, such as `moe.router` or `mamba.up.weight`."""
 
 
 class OptimizerConfig(Section):
@@ -243,6 +293,8 @@ class OptimizerConfig(Section):
     """Global norm to which the gradient is clipped (`--clip-grad`). `null` turns clipping off."""
     qk_clip: Annotated[Positive | None, OnResume.INHERITED] = None
     """QK-clip: after a step, scale down each head whose largest attention logit is above this, such as 100."""
+    qk_clip_alpha: Annotated[Annotated[Fraction, Field(gt=0)] | None, OnResume.INHERITED] = None
+    """Megatron's QK-clip: clip the heads of a key together, with this share of the exponent for the queries."""
     average_decay: Annotated[Annotated[Fraction, Field(gt=0)] | None, OnResume.INHERITED] = None
     """Keep an exponential moving average of the weights with this decay, for `mxla average --running`."""
     weight_decay: Annotated[NonNegative, OnResume.INHERITED] = 0.1
@@ -287,6 +339,7 @@ class OptimizerConfig(Section):
         # `_only_with(condition, its text, *names)` refuses a change to the named settings unless the condition holds.
         self._only_with(embeddings is not None, "embedding_lr", "embedding_min_lr")
         self._only_with(self.name == "muon", "name=muon", "muon")
+        self._only_with(self.qk_clip is not None, "qk_clip", "qk_clip_alpha")
         self._only_with(self.schedule == "wsd", "schedule=wsd", "wsd_steps", "wsd_shape")
         self._only_with(self.warmup_steps > 0, "warmup_steps", "initial_lr")
         has_decay_schedule = self.final_weight_decay is not None

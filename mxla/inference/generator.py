@@ -46,6 +46,7 @@ _SERVE_SETTINGS = (
     "data.end_token",
     "data.chat_template",
     "data.token_pattern",
+    *("data.tiktoken_size", "data.tiktoken_reserved", "data.tiktoken_special"),
     "data.add_start",
 )
 # `mxla generate` also runs T5, RETRO and vision-language models, so it accepts their settings too.

@@ -159,10 +159,11 @@ class SelfAttention(Residual):
             jnp.zeros(self.spec.num_heads), own_H, layout.index(TENSOR) * len(own_H), axis=0
         )
 
-    def logit_factors(self, factors_H: Array) -> Arrays:
+    def logit_factors(self, factors_H: Array, alpha: float | None) -> Arrays:
         """Returns what to multiply weights by, so that each head's logits are multiplied by `factors_H` (QK-clip).
 
         The results are by the weights' names within the block, and broadcast against their whole shapes.
+        `alpha` is `optimizer.qk_clip_alpha`.
         """
         raise NotImplementedError
 
@@ -276,11 +277,18 @@ class Attention(SelfAttention):
             target=kernels.target,
         )
 
-    def logit_factors(self, factors_H: Array) -> Arrays:
-        """A head's query and key share its factor. A key that several heads use is left alone."""
+    def logit_factors(self, factors_H: Array, alpha: float | None) -> Arrays:
+        """A head's query and key share its factor. A key that several heads use is left alone.
+
+        With `alpha`, all heads of a key take the smallest of their factors, and the biases stay, as in Megatron.
+        """
         groups, parts, _ = self.spec.qkv_features
         queries = self.spec.queries_per_kv_head
         factors_GQ = jnp.ones((groups, parts))
+        if alpha:
+            factors_G = factors_H.reshape(groups, queries).min(axis=1)
+            factors_GQ = factors_GQ.at[:, :queries].set(factors_G[:, None] ** alpha)
+            return {"qkv.weight": factors_GQ.at[:, -2].set(factors_G ** (1 - alpha))[..., None]}
         if queries == 1:
             factors_H = jnp.sqrt(factors_H)
             factors_GQ = factors_GQ.at[:, -2].set(factors_H)

@@ -104,12 +104,13 @@ class LatentAttention(SelfAttention):
         q_BSHK = jnp.concatenate([q_nope_BSHN, q_rope_BSHP], axis=-1)
         return Heads(q_BSHK, k_BSHK, v_BSHV)
 
-    def logit_factors(self, factors_H: Array) -> Arrays:
+    def logit_factors(self, factors_H: Array, alpha: float | None) -> Arrays:
         """The channels without RoPE share a head's factor. All heads use one RoPE key, so there the query takes it."""
         spec = self.spec
         factors_H1 = factors_H[:, None]
-        query_HK = jnp.where(jnp.arange(spec.key_dim) < spec.nope_dim, jnp.sqrt(factors_H1), factors_H1)
-        kv_HN = jnp.where(jnp.arange(spec.nope_dim + spec.value_dim) < spec.nope_dim, jnp.sqrt(factors_H1), 1)
+        alpha = alpha or 0.5
+        query_HK = jnp.where(jnp.arange(spec.key_dim) < spec.nope_dim, factors_H1**alpha, factors_H1)
+        kv_HN = jnp.where(jnp.arange(spec.nope_dim + spec.value_dim) < spec.nope_dim, factors_H1 ** (1 - alpha), 1)
         return {"q.weight": query_HK, "q_up.weight": query_HK, "kv_up.weight": kv_HN}
 
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:

@@ -5,7 +5,9 @@ weights, and `start.source.progress` is its training state, or None if it has on
 """
 
 import logging
+from pathlib import Path
 
+from mxla.checkpoint.source import Progress
 from mxla.config import Config
 from mxla.config.equivalence import architecture_settings
 from mxla.errors import InputError
@@ -68,7 +70,21 @@ def check_agreement(start: JobStart, config: Config, args: Arguments) -> None:
         )
     if changes:
         raise InputError(f"{start.source.path} disagrees with the flags:{''.join(changes)}")
+    if start.has_optimizer and start.source.progress:
+        _check_optimizer(start.source.progress, config, start.source.path)
     continues_steps = config.checkpoint.take_over != "weights"  # By default, a job takes over only the weights.
     if (continues_steps or start.resuming) and start.source.progress:
         # The source's steps, at this job's batch size, must give the samples that it has consumed.
         start.source.progress.require_same_batch_sizes(config.train, start.source.path)
+
+
+def _check_optimizer(progress: Progress, config: Config, path: Path) -> None:
+    """Refuses Adam's state for a job with Muon, and the reverse. A weight under Muon has no second moment."""
+    moments = progress.moments()
+    has_muon = any(f"nu.{name[3:]}" not in moments for name in moments if name.startswith("mu."))
+    if has_muon != (config.optimizer.name == "muon"):
+        saved = "muon" if has_muon else "adam"
+        raise InputError(
+            f"{path} holds the state of --optimizer {saved}: give that, or start a fresh optimizer with "
+            "--no-load-optim and another --save."
+        )

@@ -11,6 +11,7 @@ from mxla.checkpoint.megatron_folders import require_outside
 from mxla.checkpoint.source import weight_shapes
 from mxla.config import Config
 from mxla.config.blocks.encoder import encoder_spec
+from mxla.config.stages import check_stages
 from mxla.errors import InputError
 from mxla.formats.megatron.rules import naming_flags
 from mxla.megatron.translation import MegatronJob, Translation
@@ -32,6 +33,7 @@ def checked(translation: Translation, gpus: int | None, *, read_tokenizer: bool 
     with naming_flags():
         # Fills in unset sizes, such as the vocabulary's, for the checks alone. The returned job leaves them unset.
         config = resolve_with_tokenizer(job.config, tokenizer=None)
+        check_stages(config)
         layout = make_layout(config, job.gpus)
         micro_batch_size(config, layout)  # Called for its checks, as is `split_layers` below.
         check_model(config.model, layout)

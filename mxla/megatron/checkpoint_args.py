@@ -13,11 +13,15 @@ from mxla.checkpoint.source import SavedModel
 from mxla.config import Config
 from mxla.config.equivalence import architecture_settings
 from mxla.config.families import INPUT_SETTINGS
+from mxla.config.model import ModelConfig
 from mxla.config.moe import TRAINING_ONLY_SETTINGS
 from mxla.config.root import flatten
+from mxla.config.run import DataConfig
 from mxla.formats.megatron.flags import Arguments, parse, table
 from mxla.formats.megatron.model import flags_of
+from mxla.formats.megatron.rules import Settings
 from mxla.formats.megatron.saved import MegatronCheckpoint
+from mxla.formats.megatron.tokenizers import TIKTOKEN
 from mxla.megatron.null_tokenizer import NULL, null_tokenizer_size
 
 # The checkpoint decides these even where a flag is typed: Megatron forces them, or the weights' shapes do.
@@ -94,8 +98,21 @@ def take_arguments(args: Arguments, source: SavedModel, *, resuming: bool) -> No
     args.padded_vocab_size = args.padded_vocab_size or source.config.model.vocabulary
     if args.use_tokenizer_model_from_checkpoint_args:
         if resuming or source.tokenizer:
-            saved |= _tokenizer_arguments(source.config.data.tokenizer)
+            saved |= _tokenizer_arguments(source.config.data)
         _take_tokenizer(args, saved)
+
+
+def settings_beyond_flags(model: ModelConfig, args: Arguments) -> Settings:
+    """Returns those of the checkpoint's settings that no flag can express, such as Llama 3.2's factor for RoPE."""
+    rotary = model.rotary
+    settings: Settings = {"model.attention_scale": model.attention_scale} if model.attention_scale else {}
+    if rotary.scaling == "llama3" and args.use_rope_scaling:
+        names = "factor", "original_positions", "low_frequency_factor", "high_frequency_factor"
+        settings |= {f"model.rotary.{name}": getattr(rotary, name) for name in names}
+    if rotary.scaling == "yarn" and model.latent and args.rope_type != "rope" and args.rotary_scaling_factor != 1:
+        names_of_yarn = "original_positions", "beta_fast", "beta_slow"
+        settings |= {f"model.rotary.{name}": getattr(rotary, name) for name in names_of_yarn}
+    return settings
 
 
 def with_saved_model_settings(saved: Config, config: Config) -> Config:
@@ -130,12 +147,21 @@ def _as_arguments(config: Config) -> dict[str, Any]:
     return saved
 
 
-def _tokenizer_arguments(tokenizer: str) -> dict[str, Any]:
-    """Returns Megatron's arguments for a value of mxla's `data.tokenizer`."""
-    if count := null_tokenizer_size(tokenizer):
+def _tokenizer_arguments(data: DataConfig) -> dict[str, Any]:
+    """Returns Megatron's arguments for the tokenizer of mxla's `data` settings."""
+    if count := null_tokenizer_size(data.tokenizer):
         return {"tokenizer_type": NULL, "vocab_size": count}
-    # mxla opens any tokenizer file under this type.
-    return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tokenizer}
+    if data.token_pattern in ("megatron_v1", "megatron_v2"):
+        return {
+            "tokenizer_type": TIKTOKEN,
+            "tokenizer_model": data.tokenizer,
+            "tiktoken_pattern": data.token_pattern.removeprefix("megatron_"),
+            "tiktoken_num_special_tokens": data.tiktoken_reserved,
+            "vocab_size": data.tiktoken_size,
+            "special_tokens": list(data.tiktoken_special),
+        }
+    # mxla opens any other tokenizer file under this type.
+    return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": data.tokenizer}
 
 
 def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
@@ -160,5 +186,7 @@ def _take_tokenizer(args: Arguments, saved: dict[str, Any]) -> None:
         )
     args.tokenizer_type = saved_type
     args.tokenizer_model = tokenizer_model or args.tokenizer_model
-    for name in ("vocab_file", "merge_file", "vocab_size"):
+    for name in ("vocab_file", "merge_file", "vocab_size", "special_tokens", "tiktoken_special_tokens"):
         setattr(args, name, getattr(args, name) or saved.get(name))
+    for name in ("tiktoken_pattern", "tiktoken_num_special_tokens"):
+        setattr(args, name, saved.get(name) or getattr(args, name))

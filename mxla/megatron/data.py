@@ -11,14 +11,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+from mxla.checkpoint.source import SavedModel
+from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.config import Config
 from mxla.config.run import DataConfig
-from mxla.data.tokenizers.loading import load_tokenizer, merges_beside
+from mxla.data.tokenizers.loading import merges_beside
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list
 from mxla.formats.megatron.rules import Settings, at_most_one, copy_settings, require, within
-from mxla.models.tokenization import with_special_tokens
 
 _NUMBER = re.compile(r"[-+]?[\d.]*\d\.?([eE][-+]?\d+)?")
 
@@ -36,9 +37,11 @@ def data_settings(args: Arguments) -> Settings:
     settings = copy_settings(args, "data", "mask_end_loss") | within(
         "data",
         order="megatron",
+        phases=[step.strip() for step in (args.phase_transition_iterations or "").split(",") if step.strip()],
         isolate_documents=args.reset_attention_mask and args.create_attention_mask_in_dataloader,
         reset_positions=args.reset_position_ids and has_learned_positions and not args.multi_latent_attention,
     )
+    settings |= _fim_settings(args)
     if args.train_data_path or args.per_split_data_args_path:
         at_most_one(args, "split", "train_data_path", "per_split_data_args_path")
         if args.per_split_data_args_path:
@@ -59,6 +62,17 @@ def data_settings(args: Arguments) -> Settings:
     if args.split:
         split = ",".join(re.findall(r"[\d.]+", args.split)) or args.split
     return settings | _blend(words or ["mock"]) | {"data.split": split}
+
+
+def _fim_settings(args: Arguments) -> Settings:
+    if not args.fim_data:
+        return {"data.fim": None}
+    if args.fim_split_sample:
+        require(args, "fim_fragment_rate", because="--fim-split-sample")
+    fragments = " split_token fragment_rate" if args.fim_split_sample else ""
+    return copy_settings(
+        args, "data.fim", f"rate spm_rate prefix_token middle_token suffix_token skip_prefix{fragments}"
+    )
 
 
 def _read_per_split_file(file: str) -> tuple[Any, Any]:
@@ -103,10 +117,11 @@ def tokenizer_name(args: Arguments) -> str:
     return file or DataConfig().tokenizer  # Only `mxla megatron --check` can do without the file.
 
 
-def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None:
+def tokenizer_size(args: Arguments, config: Config, source: SavedModel | None, *, read: bool) -> int | None:
     """Checks the tokenizer's flags, and returns its number of tokens, with the model's special tokens.
 
     If `read` is false no file is opened, and --vocab-size is returned. NullTokenizer has no file, and is always built.
+    If the files are gone, the copy in the checkpoint `source` stands in for them.
     """
     tokenizer_type = args.tokenizer_type or "GPT2BPETokenizer"
     if not read and tokenizer_type != "NullTokenizer":
@@ -124,12 +139,14 @@ def tokenizer_size(args: Arguments, config: Config, *, read: bool) -> int | None
             "vocab_file" if "WordPiece" in tokenizer_type else "tokenizer_model",
             because=f"--tokenizer-type {tokenizer_type}",
         )
-    tokenizer = load_tokenizer(DataConfig(tokenizer=tokenizer_name(args)))
+    tokenizer = tokenizer_for(config, source, may_extend=True)
     if "WordPiece" in tokenizer_type and _lowercases(tokenizer) != ("Lower" in tokenizer_type):
         raise InputError(
             f"--tokenizer-type {tokenizer_type} contradicts the case of the words in --vocab-file {args.vocab_file}."
         )
-    return with_special_tokens(tokenizer, config).size
+    if args.fim_data and "--fim-eod-token" in args.given and args.fim_eod_token != tokenizer.end_token:
+        raise InputError(f"--fim-eod-token {args.fim_eod_token} must be the end of a document, {tokenizer.end_token}.")
+    return tokenizer.size
 
 
 def _lowercases(tokenizer: Tokenizer) -> bool:

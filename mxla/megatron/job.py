@@ -16,11 +16,13 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from mxla.config import Config, schedules
 from mxla.config.root import flatten
-from mxla.config.training import OptimizerConfig
+from mxla.config.training import OptimizerConfig, TrainConfig
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list, flag_of
 from mxla.formats.megatron.model import model_refusals, model_settings
 from mxla.formats.megatron.rules import Settings, at_most_one, copy_settings, require, translate_value, within
+from mxla.megatron.batches import batch_size_settings
+from mxla.megatron.muon import muon_refusals, muon_settings
 
 # mxla's `optimizer.schedule` for each --lr-decay-style that is spelled differently.
 _DECAY_STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
@@ -53,7 +55,7 @@ class SchedulerState(TypedDict):
 
 def refusals(args: Arguments) -> dict[str, str]:
     """Returns each flag that is unsupported, by itself or together with others, and the reason."""
-    reasons = args.refusals() | model_refusals(args)
+    reasons = args.refusals() | model_refusals(args) | muon_refusals(args)
     if args.exp_avg_dtype != args.exp_avg_sq_dtype:
         reasons.setdefault("--exp-avg-sq-dtype", "Both of Adam's moments must have one type, fp32 or bf16.")
     if args.vocab_size and args.null_tokenizer_eod_id not in (None, args.vocab_size - 1):
@@ -110,11 +112,11 @@ def job_config(args: Arguments, gpus: int, scheduler: SchedulerState | None, *ot
     else:
         steps = args.train_iters
     # `data.samples` is the size for which Megatron builds its datasets, and so decides their shuffle.
-    length = {"train.steps": steps, "data.samples": args.train_samples or steps * batch}
+    length = {"train.steps": steps, "data.samples": args.train_samples or _samples_in(args, config.train, steps)}
     # Megatron names an iteration by the number of steps before it, and mxla counts steps from 1.
     skipped = {"train.skip_steps": [done + 1 for done in args.iterations_to_skip]}
     return config.override(
-        length | skipped | _optimizer_settings(args, _scheduler_from_flags(args, batch, scheduler), batch)
+        length | skipped | _optimizer_settings(args, _scheduler_from_flags(args, config.train, scheduler), batch)
     )
 
 
@@ -131,44 +133,46 @@ def _batch_settings(args: Arguments, data_parallel: int) -> Settings:
         )
     if not (args.train_iters or args.train_samples):
         raise InputError("The job needs --train-iters or --train-samples.")
-    settings = copy_settings(args, "train", "seed seq_len micro_batch_size deterministic rerun_suspects") | within(
-        "train",
-        batch_size=args.global_batch_size or args.micro_batch_size * data_parallel,
-        loss_average="token" if args.calculate_per_token_loss else "microbatch",
-    )
-    ramp = args.rampup_batch_size
-    if ramp and ramp[0] != settings["train.batch_size"]:
-        settings |= within("train.rampup", start=ramp[0], increment=ramp[1], samples=ramp[2])
-    else:
-        settings["train.rampup"] = None
+    settings = copy_settings(args, "train", "seed seq_len micro_batch_size deterministic rerun_suspects")
+    settings |= batch_size_settings(args, data_parallel)
+    settings["train.loss_average"] = "token" if args.calculate_per_token_loss else "microbatch"
     if args.check_for_nan_in_loss_and_grad and not args.fp16:
         settings["train.max_skipped"] = 1  # Stops at the first step that is not finite.
     return settings
 
 
-def _scheduler_from_flags(args: Arguments, batch: int, saved: SchedulerState | None) -> SchedulerState:
-    """Returns the learning-rate and weight-decay schedule that the flags give, for the global batch size `batch`.
+def _samples_in(args: Arguments, train: TrainConfig, iterations: Any) -> Any:
+    """Converts the run's first `iterations`, which may be fractional, into samples as Megatron does.
+
+    It follows --step-batch-size-schedule, but counts full batches under --rampup-batch-size.
+    """
+    if not args.step_batch_size_schedule:
+        return iterations * train.batch_size
+    samples = schedules.run_samples(train, int(iterations))
+    return samples + iterations % 1 * schedules.batch_size(train, samples)
+
+
+def _scheduler_from_flags(args: Arguments, train: TrainConfig, saved: SchedulerState | None) -> SchedulerState:
+    """Returns the learning-rate and weight-decay schedule that the flags give, for the batch sizes of `train`.
 
     `saved` is a checkpoint's schedule: if that differs, the flags must say which of the two holds.
     """
     at_most_one(args, "train_iters", "train_samples")
-    if args.train_iters:
-        unit, other_unit = "iters", "samples"
-        samples_per_unit = batch
-    else:
-        unit, other_unit = "samples", "iters"
-        samples_per_unit = 1
+    unit, other_unit = ("iters", "samples") if args.train_iters else ("samples", "iters")
     for name in ("lr_decay", "lr_warmup", "lr_wsd_decay"):  # All lengths must be in the unit of the run's own.
         at_most_one(args, f"train_{unit}", f"{name}_{other_unit}")
     at_most_one(args, "lr_warmup_fraction", f"lr_warmup_{unit}")
     at_most_one(args, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
 
-    def in_samples(name: str) -> int:
-        return samples_per_unit * (getattr(args, f"{name}_{unit}") or 0)
+    def length(name: str) -> int:
+        return getattr(args, f"{name}_{unit}") or 0
 
-    total = in_samples("train")
-    decay = in_samples("lr_decay")
-    warmup = in_samples("lr_warmup")
+    def in_samples(count: float) -> float:
+        return _samples_in(args, train, count) if args.train_iters else count
+
+    total = length("train")
+    decay = length("lr_decay") or total
+    warmup = length("lr_warmup") or (args.lr_warmup_fraction or 0) * decay
     if args.lr_decay_style == "WSD":
         require(args, f"lr_wsd_decay_{unit}", because="--lr-decay-style WSD")
     varies_weight_decay = args.weight_decay_incr_style != "constant"
@@ -179,12 +183,12 @@ def _scheduler_from_flags(args: Arguments, batch: int, saved: SchedulerState | N
     schedule: dict[str, Any] = {
         "max_lr": args.lr,
         "min_lr": args.min_lr,
-        "lr_warmup_steps": warmup or (args.lr_warmup_fraction or 0) * (decay or total),
-        "lr_decay_steps": decay or total,
+        "lr_warmup_steps": in_samples(warmup),
+        "lr_decay_steps": in_samples(decay),
         "lr_decay_style": args.lr_decay_style,
         "start_wd": args.start_weight_decay if varies_weight_decay else args.weight_decay,
         "end_wd": args.end_weight_decay if varies_weight_decay else args.weight_decay,
-        "wd_incr_steps": total,
+        "wd_incr_steps": in_samples(total),
         "wd_incr_style": args.weight_decay_incr_style,
     }
     differing = {
@@ -204,7 +208,8 @@ def _scheduler_from_flags(args: Arguments, batch: int, saved: SchedulerState | N
         raise InputError(
             f"The warm-up (--lr-warmup-{unit}) must be shorter than the decay (--lr-decay-{unit}, or --train-{unit})."
         )
-    return cast(SchedulerState, schedule | {"wsd_decay_steps": in_samples("lr_wsd_decay")})
+    annealing = in_samples(decay) - in_samples(decay - length("lr_wsd_decay"))  # It is the decay's last part.
+    return cast(SchedulerState, schedule | {"wsd_decay_steps": annealing})
 
 
 def _is_close(one: Any, other: Any) -> bool:
@@ -243,7 +248,7 @@ def _optimizer_settings(args: Arguments, scheduler: SchedulerState, batch: int) 
     """Returns all `optimizer` settings, from the flags and the schedule that `_scheduler_from_flags` returned."""
 
     # Every setting is given, so that a run inherits none from the checkpoint that it starts from.
-    settings = flatten({"optimizer": OptimizerConfig().model_dump()})
+    settings = flatten({"optimizer": OptimizerConfig().model_dump()}) | muon_settings(args)
     settings |= copy_settings(args, "optimizer", "beta1 beta2 epsilon") | within(
         "optimizer",
         lr=scheduler["max_lr"],
@@ -386,7 +391,8 @@ def _interval_settings(args: Arguments) -> Settings:
     # the default of `checkpoint.keep` in `config/run.py`.
     settings = within("checkpoint", every=every, keep_every=keep_every or None, keep=1 if keep_every else 3)
     settings |= copy_settings(args, "eval", "every batches") if args.eval_iters else {"eval.every": 0}
-    settings |= copy_settings(args, "log", "every") | copy_settings(args, "train", "time_limit_minutes stop_every")
+    settings |= copy_settings(args, "log", "every attention_logits")
+    settings |= copy_settings(args, "train", "time_limit_minutes stop_every")
     profile_steps = [f"{args.profile_step_start + 1}-{args.profile_step_end}"] if args.profile else []
     wandb = args.wandb_project or None
     return settings | within("log", tensorboard=bool(args.tensorboard_dir), wandb=wandb, profile_steps=profile_steps)

@@ -45,6 +45,11 @@ class JobStart:
     weights_only: bool = False  # Only the source's weights are loaded, as with --finetune.
     resuming: bool = False  # The source is the run folder's own checkpoint.
 
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether the job goes on with the state of the source's optimizer."""
+        return self.resuming or self.settings.get("checkpoint.take_over") == "optimizer"
+
 
 def _path(text: str | None) -> Path | None:
     return Path(text).expanduser().resolve() if text else None

@@ -17,9 +17,10 @@ from mxla.formats.megatron.flags import parse
 from mxla.formats.megatron.masked import bert_or_t5_settings, t5_refusals, unread_flags
 from mxla.formats.megatron.model import is_hybrid
 from mxla.formats.megatron.rules import naming_flags
+from mxla.formats.megatron.tokenizers import tokenizer_options, tokenizer_refusals
 from mxla.formats.megatron.verdicts import NO_EFFECT
-from mxla.megatron import agreement, data, job, null_tokenizer, starting
-from mxla.megatron.checkpoint_args import with_saved_model_settings
+from mxla.megatron import agreement, data, job, muon, null_tokenizer, starting
+from mxla.megatron.checkpoint_args import settings_beyond_flags, with_saved_model_settings
 
 
 class MegatronJob(NamedTuple):
@@ -47,7 +48,7 @@ class Translation:
             raise InputError(f"--entry {entry} contradicts the flags of a hybrid model: use --entry mamba.")
         if entry == "mamba":
             args.is_hybrid_model = True
-        self.refusals = job.refusals(args) | t5_refusals(args, entry)
+        self.refusals = job.refusals(args) | t5_refusals(args, entry) | tokenizer_refusals(args)
         # The kind "idle" is for flags that Megatron itself ignores.
         unread = {flag: ("no_effect", NO_EFFECT["idle"]) for flag in unread_flags(args, entry) - self.refusals.keys()}
         self.verdicts = {flag: unread.get(flag, verdict) for flag, verdict in args.verdicts(self.refusals).items()}
@@ -77,11 +78,14 @@ class Translation:
         null_tokenizer.resolve_size(args, start.source, prefixes, resuming=start.resuming)
         with naming_flags():
             settings["data.tokenizer"] = data.tokenizer_name(args)
+            settings |= tokenizer_options(args)
+            if start.source and args.use_checkpoint_args:
+                settings |= settings_beyond_flags(start.source.config.model, args)
             settings |= bert_or_t5_settings(args, self._entry)
             config = job.job_config(args, gpus, start.scheduler, settings)
         # Megatron counts a schedule's start in samples, and mxla in steps.
         config = config.override({"optimizer.start_step": job.in_steps(start.schedule_start, config.train.batch_size)})
-        tokenizer_size = data.tokenizer_size(args, config, read=read_tokenizer)
+        tokenizer_size = data.tokenizer_size(args, config, start.source, read=read_tokenizer)
         embedding_rows = agreement.embedding_rows(
             start, padded=data.padded_vocab_size(args, tokenizer_size), tokens=tokenizer_size
         )
@@ -89,6 +93,8 @@ class Translation:
         if config.model.moe and start.source and (saved_moe := start.source.config.model.moe):
             # The same flags give the router a bias or none, depending on Megatron's release.
             config = config.override({"model.moe.logit_bias": saved_moe.logit_bias})
+        if start.source and start.has_optimizer and muon.uses_muon(args):
+            config = config.override({"optimizer.muon.exclude": muon.excluded_in(start.source)})
         agreement.check_agreement(start, config, args)
         if start.source and start.resuming:
             config = with_saved_model_settings(start.source.config, config)

@@ -118,4 +118,5 @@ def _may_have_saved(run: Path, start_step: int, earlier_events: list[Event]) -> 
         return True
     last_step = max((row["step"] for row in read_metrics(run / "metrics.jsonl")), default=start_step)
     intervals = (config.checkpoint.every, config.checkpoint.keep_every, config.train.stop_every, config.train.steps)
-    return any(last_step // interval > start_step // interval for interval in intervals if interval)
+    ended_a_phase = any(start_step < edge <= last_step for edge in config.data.phases)
+    return ended_a_phase or any(last_step // interval > start_step // interval for interval in intervals if interval)

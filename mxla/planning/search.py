@@ -249,7 +249,7 @@ class Search:
         train = self.config.train
         batch = train.batch_size
         if train.rampup:  # The microbatch must divide every batch of the ramp.
-            batch = math.gcd(batch, train.rampup.start, train.rampup.increment)
+            batch = math.gcd(batch, *train.rampup.units.values())
         largest = max(_MAX_MICROBATCH_TOKENS / per_device.tokens(1), 1)  # `tokens(1)` is a GPU's part of one sequence.
         sizes = _divisors(batch // per_device.data_parallel_size, at_most=largest)
         return [size for size in sizes if size.bit_count() == 1 or size == sizes[-1]]

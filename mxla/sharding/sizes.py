@@ -76,7 +76,7 @@ def micro_batch_size(config: Config, layout: Layout) -> int:
     ranks = layout.size(BATCH)  # The data-parallel size, FSDP included.
     batch_sizes = {"train.batch_size": train.batch_size}
     if train.rampup:
-        batch_sizes |= {"train.rampup.start": train.rampup.start, "train.rampup.increment": train.rampup.increment}
+        batch_sizes |= train.rampup.units
     unit = "parallel.data x parallel.fsdp"
     if train.micro_batch_size:
         unit = f"train.micro_batch_size x {unit}"

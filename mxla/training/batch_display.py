@@ -14,12 +14,11 @@ from mxla.data.sampling.datasets import Datasets
 from mxla.data.sampling.show import LEGEND, printable
 from mxla.errors import InputError
 from mxla.formats.opening import open_model
-from mxla.models.table import sample_builder
 from mxla.monitoring.progress import showing_log
 from mxla.training import resume
 from mxla.training.inheritance import given_in, settings_kept_on_resume
 from mxla.training.origin import continue_origins_data
-from mxla.training.stages import changes
+from mxla.training.stages import changes, stage_datasets
 
 
 def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
@@ -40,20 +39,17 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
     if later:
         checkpoint = later[-1]
     counters = resume.counters(checkpoint, resumes=True)
-    if later and checkpoint and changes(checkpoint.config, stages.config_after(config, step - 1)):
+    is_other_stage = checkpoint and changes(checkpoint.config, stages.config_after(config, step - 1))
+    if later and checkpoint and (is_other_stage or config.data.phases):
         config = checkpoint.config
     elif step > stages.last_step(config, counters.steps - 1):
         raise InputError(f"--step {step} lies in a stage of which the run has no checkpoint yet.")
-    total = list(stages.remaining(config, counters.steps, counters.samples))[-1].end_sample
-    longest = stages.longest_later(config, step - 1)
-    config = stages.config_after(config, step - 1)
-    train = config.train
-    datasets = _datasets_of_run(config, checkpoint, total, longest)
-
+    train = stages.config_after(config, step - 1).train
     start = schedules.run_samples(train, step - 1)  # The samples that the steps before this one have used.
     if counters.clock:
         start = counters.samples + (step - 1 - counters.steps) * train.batch_size
     stop = start + schedules.batch_size(train, start)
+    datasets = _datasets_of_run(config, checkpoint, resume.Counters(step - 1, start))
     # Called only for its error: a run that continues another's step count cannot show the steps before its own first.
     datasets.source_name(start)
     yield f"Step {step}: samples {start:,} to {stop - 1:,}. {LEGEND}"
@@ -66,11 +62,12 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
         yield "\n--- next example\n".join(datasets.row_as_text(batch, 0))
 
 
-def _datasets_of_run(config: Config, checkpoint: Checkpoint | None, samples: int, longest: int) -> Datasets:
-    """Opens a run's datasets, with each source beginning where the run's trainer began it."""
+def _datasets_of_run(config: Config, checkpoint: Checkpoint | None, start: resume.Counters) -> Datasets:
+    """Opens the datasets of the step after `start`, with each source beginning where the run's trainer began it."""
     with showing_log():
         tokenizer = tokenizer_for(config, checkpoint)
-        datasets = Datasets(sample_builder(config), tokenizer, samples, longest=longest)
+        datasets = stage_datasets(config, start, tokenizer)
+    config = stages.config_after(config, start.steps)
     if checkpoint:
         if change := resume.data_change(checkpoint, datasets.record):
             raise InputError(f"The run's batches cannot be shown: {change}.")

@@ -65,6 +65,7 @@ def _turned_off(given: Mapping[str, Any]) -> tuple[str, ...]:
         "optimizer.wsd_": given.get("optimizer.schedule", "wsd") != "wsd",
         "optimizer.weight_decay_": given.get("optimizer.final_weight_decay", 0) is None,
         "optimizer.embedding_min_lr": given.get("optimizer.embedding_lr", 0) is None,
+        "optimizer.qk_clip_alpha": given.get("optimizer.qk_clip", 0) is None,
         "optimizer.muon.": given.get("optimizer.name", "muon") != "muon",
     }
     return tuple(prefix for prefix, is_off in off.items() if is_off)

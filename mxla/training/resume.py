@@ -27,6 +27,8 @@ from mxla.monitoring.event_log import EventLog, ended_before_saving
 from mxla.training.state import TrainState
 from mxla.training.train_step import TrainStep
 
+# What may change where a phase begins (`data.phases`), since Megatron's order is built afresh there.
+_OF_A_PHASE = {f"data.{name}" for name in ("weights", "validation_paths", "validation_fraction", "split", "samples")}
 _log = logging.getLogger(__name__)
 
 
@@ -147,6 +149,8 @@ def data_change(checkpoint: Checkpoint, data_record: DataRecord | None) -> str |
         return None
     if saved["tokens"] != data_record["tokens"]:  # A fingerprint of the sources' tokens.
         return "the training data has changed"
+    if saved.get("phase_start") != data_record.get("phase_start"):
+        return "the phase (data.phases) begins at another sample"
     # Megatron's sample order depends on how many epochs it shuffles, and so on the number of samples asked for.
     if saved.get("shuffles") != data_record.get("shuffles"):
         return (
@@ -181,16 +185,28 @@ def _shapes_tokens(name: str) -> bool:
     return resume_rule(name) is OnResume.SAME_DATA
 
 
+def _warn_of_a_repeated_source(before: Config, after: Config) -> None:
+    for path in sorted(set(before.data.paths) & set(after.data.paths)):
+        _log.warning("data: a phase begins, so %s is read from its start again, as in Megatron", path)
+
+
 def check_resume(checkpoint: Checkpoint, config: Config, data_record: DataRecord | None) -> None:
     """Refuses a change to the model, or one that would repeat samples. Other changes are logged, and take effect."""
     saved = checkpoint.config
     changes = changed_settings(saved, config)
-    if saved.train.rampup and not config.train.rampup and checkpoint.record["samples"] >= saved.train.rampup.samples:
+    if saved.train.rampup and not config.train.rampup and checkpoint.record["samples"] >= saved.train.rampup.end:
         changes = {name: change for name, change in changes.items() if not name.startswith("train.rampup")}
     forbidden = {name: (old, new) for name, (old, new) in changes.items() if _is_forbidden(name, old, new, config)}
+    if config.data.phases and "train.batch_size" in changes:  # It says at which sample each phase begins.
+        forbidden["train.batch_size"] = changes["train.batch_size"]
     # Other paths begin a stage. Under the same paths, other tokens mean that a file or the way to read it has changed.
     has_new_sources = "data.paths" in changes and config.data.order == "native"
     changed_data = data_change(checkpoint, data_record)
+    if checkpoint.record["step"] in config.data.phases:
+        _warn_of_a_repeated_source(saved, config)
+        has_new_sources = True
+        changes = {name: change for name, change in changes.items() if name not in _OF_A_PHASE}
+        forbidden = {name: change for name, change in forbidden.items() if name in changes}
     if has_new_sources and changed_data:
         # The fingerprint cannot tell whether these have changed the tokens of a source that stays.
         forbidden |= {name: change for name, change in changes.items() if _shapes_tokens(name)}
@@ -242,6 +258,19 @@ def counters(saved_model: SavedModel | None, *, resumes: bool) -> Counters:
     return Counters(steps, samples, tokens=samples * saved_model.config.train.seq_len, first_sample=samples)
 
 
+def _with_histories(state: TrainState, checkpoint: Checkpoint, train_step: TrainStep) -> TrainState:
+    """Adds the recent gradient norms and the running average. Each starts afresh if the checkpoint lacks it."""
+    abstract = train_step.abstract_state
+    if state.recent_norms is not None and checkpoint.arrays("norms"):
+        state = state._replace(recent_norms=checkpoint.read("norms", {"recent": abstract.recent_norms}, {})["recent"])
+    if state.average and checkpoint.arrays("average"):
+        state = state._replace(average=None)  # Frees the zeros.
+        like = abstract.average["weights"] | {AVERAGE_COUNT: abstract.average["count"]}
+        average = checkpoint.read("average", like, train_step.sharded_model.param_specs)
+        state = state._replace(average={"count": average.pop(AVERAGE_COUNT), "weights": average})
+    return state
+
+
 def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[TrainState, bool]:
     """Reads a checkpoint's train state onto this run's mesh. Also returns whether its scales were restored.
 
@@ -254,14 +283,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     state = train_step.state_manager.from_params(master_weights, optimizer_state=None)
     state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 
-    # These two start afresh if the run has not kept them so far.
-    if state.recent_norms is not None and checkpoint.arrays("norms"):
-        state = state._replace(recent_norms=checkpoint.read("norms", {"recent": abstract.recent_norms}, {})["recent"])
-    if state.average and checkpoint.arrays("average"):
-        state = state._replace(average=None)  # Frees the zeros.
-        like = abstract.average["weights"] | {AVERAGE_COUNT: abstract.average["count"]}
-        average = checkpoint.read("average", like, sharded_model.param_specs)
-        state = state._replace(average={"count": average.pop(AVERAGE_COUNT), "weights": average})
+    state = _with_histories(state, checkpoint, train_step)
 
     # A `ParamSpec` describes one array of stacked layers, and its `names` are those layers' names in a checkpoint.
     history_specs = sharded_model.fp8_meta(sharded_model.param_specs)
@@ -301,4 +323,5 @@ def warm_start(saved_model: SavedModel, train_step: TrainStep) -> TrainState:
         return train_step.state_manager.start(masters)
     _log.info("%s, with its optimizer's state", going_on)
     optimizer_state = from_logical(moments, train_step.abstract_state.optimizer, sharded_model.param_specs)
-    return train_step.state_manager.from_params(masters, optimizer_state)
+    state = train_step.state_manager.from_params(masters, optimizer_state)
+    return _with_histories(state, saved_model, train_step) if isinstance(saved_model, Checkpoint) else state

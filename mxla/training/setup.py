@@ -87,6 +87,26 @@ class Parts(NamedTuple):
     export_metadata: ExportMetadata  # What an export needs besides the weights, such as the dtype and the stop tokens.
 
 
+class _Stage(NamedTuple):
+    """What is built for the stage in which a trainer begins."""
+
+    builder: StageBuilder
+    config: Config
+    train_step: TrainStep
+    datasets: Datasets | None
+
+    def going_back_to(self, counters: Counters, tokens: int | None) -> "_Stage":
+        """Returns the stage that follows an earlier checkpoint. `tokens` is the run's length, if it was given so."""
+        requested = self.builder.resolved.config
+        if tokens:  # The tokens that are left count from that checkpoint.
+            steps = stages.steps_for_tokens(requested, tokens - counters.tokens, counters.steps, counters.samples)
+            requested = requested.override({"train.steps": max(steps, 1)})
+        builder = self.builder._replace(resolved=self.builder.resolved._replace(config=requested))
+        config = stages.config_after(requested, counters.steps)
+        train_step = self.train_step if config == self.config else builder.train_step(config)
+        return _Stage(builder, config, train_step, builder.datasets(counters))
+
+
 def set_up(
     config: Config,
     *,
@@ -159,29 +179,24 @@ def set_up(
             tensors = saved.unused_tensors() if saved and store and group.rank == 0 else {}
             return start._replace(unused_tensors={name: tensor.read() for name, tensor in tensors.items()})
 
-        def restore(checkpoint: Checkpoint) -> Start:
-            nonlocal requested, builder, config, train_step, datasets
+        def restore(checkpoint: Checkpoint) -> tuple[_Stage, Start]:
             own = resume.counters(checkpoint, resumes=True)
-            if length.tokens and own.steps != counters.steps:  # The tokens that are left count from this checkpoint.
-                steps = stages.steps_for_tokens(requested, length.tokens - own.tokens, own.steps, own.samples)
-                requested = requested.override({"train.steps": max(steps, 1)})
-                builder = builder._replace(resolved=resolved._replace(config=requested))
-            its_config = stages.config_after(requested, checkpoint.record["step"])
-            if its_config != config:  # The run goes back to a checkpoint of an earlier stage.
-                config = its_config
-                train_step = builder.train_step(config)
-                datasets = builder.datasets(own)
-            start = _restore(checkpoint, train_step, datasets, length)
-            return with_unused_tensors(start._replace(new_stage=describe_stage(checkpoint, requested)), checkpoint)
+            stage = latest if own.steps == counters.steps else latest.going_back_to(own, length.tokens)
+            start = _restore(checkpoint, stage.train_step, stage.datasets, length)
+            start = start._replace(new_stage=describe_stage(checkpoint, stage.builder.resolved.config))
+            return stage, with_unused_tensors(start, checkpoint)
 
+        latest = _Stage(builder, config, train_step, datasets)
         if store and resumed and read_only:
-            start = restore(next(store.checkpoints()))
+            stage, start = restore(next(store.checkpoints()))
         elif store and resumed:
             # This falls back to an older checkpoint if the latest is damaged.
-            start = resume.recover(store, config, group, events, restore)
+            stage, start = resume.recover(store, config, group, events, restore)
         else:
+            stage = latest
             start = with_unused_tensors(start_new_run(origin, train_step, datasets, tokenizer), origin)
             jax.block_until_ready(start.state)
+    builder, config, train_step, datasets = stage
     timer.end("restore" if resumed else "init")
     if datasets:
         builder.check_later_data(datasets, start.counters)
@@ -200,7 +215,7 @@ def set_up(
     else:
         source = IteratorBatches(batches, train_step, group)
     return Parts(
-        requested=requested,
+        requested=builder.resolved.config,
         length_in_tokens=length.tokens,
         config=config,
         job=job,

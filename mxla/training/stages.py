@@ -19,7 +19,8 @@ from mxla.config import Config, schedules, stages
 from mxla.config.on_resume import OnResume
 from mxla.config.root import resume_rule
 from mxla.config.stage_entries import is_stage_setting
-from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.datasets import Datasets, DataSplits
+from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.models.table import sample_builder
 from mxla.training import resume
@@ -54,16 +55,7 @@ class StageBuilder(NamedTuple):
         requested, tokenizer, open_data = self.resolved
         if not (open_data and tokenizer):
             return None
-        stage, *later = stages.remaining(requested, start.steps, start.samples)
-        # Megatron's order is shuffled once, for the whole run.
-        samples = later[-1].end_sample if later and requested.data.order == "megatron" else stage.end_sample
-        return Datasets(
-            sample_builder(stage.config),
-            tokenizer,
-            samples,
-            open_data(stage.config),
-            longest=stages.longest_later(requested, start.steps),
-        )
+        return stage_datasets(requested, start, tokenizer, open_data(stages.config_after(requested, start.steps)))
 
     def check_later_stages(self, start: Counters) -> None:
         """Refuses a later stage whose layout is invalid or whose step does not fit. Call it before the weights exist.
@@ -97,6 +89,23 @@ class StageBuilder(NamedTuple):
             except InputError as error:
                 raise stages.in_stage(stage.after, error) from None
             before, datasets = stage, following
+
+
+def stage_datasets(
+    requested: Config, start: Counters, tokenizer: Tokenizer, splits: DataSplits | None = None
+) -> Datasets:
+    """Builds the datasets of the stage that follows `start`. Pass `splits` if its sources are open already."""
+    stage, *later = stages.remaining(requested, start.steps, start.samples)
+    # Megatron's order is shuffled once, for the whole run.
+    samples = later[-1].end_sample if later and requested.data.order == "megatron" else stage.end_sample
+    return Datasets(
+        sample_builder(stage.config),
+        tokenizer,
+        samples,
+        splits,
+        longest=stages.longest_later(requested, start.steps),
+        phase=stages.phase_samples(requested, start.steps),
+    )
 
 
 def _without_data(config: Config) -> dict[str, Any]:

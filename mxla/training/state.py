@@ -203,7 +203,7 @@ class TrainStateManager:
             # The built-in optimizer's update is finite whenever the gradient is. A user's need not be.
             apply_update &= jnp.isfinite(optax.tree.norm(updates))
         if config.optimizer.qk_clip:
-            weights = stability.qk_clipped(weights, sharded_model, statistics, config.optimizer.qk_clip)
+            weights = stability.qk_clipped(weights, sharded_model, statistics, config.optimizer)
         # Buffers, such as the router biases, must not move while the layers that have them are frozen.
         is_frozen = config.lora or "decoder" in config.train.frozen
         buffers = {} if is_frozen else sharded_model.after_step(state.weights, statistics)

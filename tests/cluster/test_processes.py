@@ -53,6 +53,25 @@ def test_several_processes_give_ones_losses_and_checkpoints_move_both_ways(corpu
         mxla.load_model(out / "checkpoints/6")
 
 
+@pytest.mark.exhaustive
+def test_several_processes_go_through_stages_and_score_tasks_as_one_does(corpus, tmp_path):
+    from tests.inference.test_tasks import KINDS, task_file
+
+    tasks = [task_file(tmp_path, name, KINDS[name]) for name in ("likelihood", "generation")]
+    config = small(RUN, {"data.paths": corpus, "train": {"steps": 4, "seq_len": 48}, "eval.tasks": tasks})
+    stage = {"after": 2, "train": {"batch_size": 4, "seq_len": 64}, "model.rotary.base": 500}
+    alone = mxla.train(config.override({"stages": [stage]}), out=tmp_path / "alone")
+    stage |= mesh(tensor=2)
+    (tmp_path / "run.yaml").write_text(config.override(mesh(data=2) | {"stages": [stage]}).to_yaml())
+    done = launch(2, "train", tmp_path / "run.yaml", "--out", tmp_path / "shared")
+    assert done.returncode == 0, done.stderr
+    for name in ("loss", "eval_loss", "task/likelihood/perplexity", "task/generation/exact_match"):
+        found, wanted = (
+            [row[name] for row in x.metrics if name in row] for x in (mxla.Run(tmp_path / "shared"), alone)
+        )
+        assert len(wanted) >= 2 and found == pytest.approx(wanted, rel=1e-4)
+
+
 def start(script, ranks, size):
     """The statuses and the messages of these ranks, started as Slurm would."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -11,7 +11,7 @@ from mxla.training.inheritance import settings_kept_on_resume
 from mxla.training.resume import check_resume
 
 # In these sections one rule is true by nature, so their settings need no marker of their own.
-SECTIONS_WITH_ONE_RULE = {"parallel", "cluster", "offload", "kernels", "eval", "log", "train.rampup"}
+SECTIONS_WITH_ONE_RULE = {"parallel", "cluster", "offload", "kernels", "eval", "log", "train.rampup", "data.fim"}
 RAMPUP = {"train.rampup": {"start": 2, "increment": 2, "samples": 64}}
 BLEND = {"data.paths": ["a", "b"], "data.weights": [1, 1]}
 
@@ -19,7 +19,7 @@ BLEND = {"data.paths": ["a", "b"], "data.weights": [1, 1]}
 def checkpoint_with(settings):
     """Returns the parts of a checkpoint that the rules read."""
     config = Config.load("tiny", settings)
-    return SimpleNamespace(config=config, requested=config, path="run", record={"data": None, "samples": 0})
+    return SimpleNamespace(config=config, requested=config, path="run", record={"data": None, "samples": 0, "step": 1})
 
 
 def test_every_setting_has_exactly_one_marker():

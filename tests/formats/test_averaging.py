@@ -79,6 +79,13 @@ def test_the_running_average_weighs_the_steps_by_its_decay_also_over_a_resume_on
     assert_close(arrays(tmp_path / "resumed"), weighted_mean(steps_of(resumed), [0.64, 0.8, 1]), 1e-6)
 
 
+def test_a_run_that_takes_over_the_optimizer_goes_on_with_the_average(run, corpus, tmp_path):
+    origin = {"checkpoint": {"start_from": steps_of(run)[1], "take_over": "optimizer"}}
+    taken_over = mxla.train(small(SETTINGS, origin), data=corpus, out=tmp_path / "run")
+    average([open_model(taken_over.path)], tmp_path / "mean", running=True)
+    assert_close(arrays(tmp_path / "mean"), weighted_mean(steps_of(run), [0.64, 0.8, 1]), 1e-6)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

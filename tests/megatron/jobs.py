@@ -1,16 +1,21 @@
 """Megatron's jobs and checkpoints, and the real library."""
 
+import json
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from mxla.data.store.indexed import IndexedWriter
 from mxla.megatron.checking import checked
 from mxla.megatron.translation import Translation
 from tests.reference.cases import ROOT
 
 TINY = """--num-layers 2 --hidden-size 16 --num-attention-heads 4 --seq-length 8 --max-position-embeddings 8 --lr 1e-3
 --micro-batch-size 2 --train-iters 100 --mock-data --tokenizer-type NullTokenizer --vocab-size 99"""
+RELEASES = ROOT / "releases"  # What record.py writes.
 
 
 def saved(name):
@@ -36,3 +41,22 @@ def peer(*arguments, module="peer"):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def token_files(folder):
+    """Writes runs of numbers with a stride of their own, each ended by NullTokenizer's 99. Returns the two prefixes."""
+    generator = np.random.default_rng(0)
+    for stride, name in enumerate("ab", 1):
+        (draft := folder / f"{name}-draft").mkdir()
+        with IndexedWriter(draft, "uint16") as writer:
+            for start, size in generator.integers([0, 2], [30, 30], (200, 2)):
+                tokens = np.r_[(start + stride * np.arange(size)) % 30, 99]
+                writer.add(tokens, np.array([len(tokens)]), np.array([1]), None)
+            writer.finish(modes=False)
+        for suffix in ("bin", "idx"):
+            (draft / suffix).rename(folder / f"{name}.{suffix}")
+    return folder / "a", folder / "b"
+
+
+def recorded(part):
+    return json.loads((RELEASES / "parts.json").read_text())[part]

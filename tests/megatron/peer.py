@@ -27,7 +27,9 @@ def without_cuda(store=None, rank=0, ranks=1, **parallel_sizes):
         return make(*arguments, **options | ({"device": "cpu"} if "cuda" in str(options.get("device")) else {}))
 
     vars(torch.jit).setdefault("script", lambda function: function)  # Megatron imports it; torch has dropped it.
+    vars(np).setdefault("product", np.prod)  # Likewise, for release 0.12.
     from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.transformer import dot_product_attention, multi_latent_attention
     from megatron.core.transformer.moe import moe_utils
 
@@ -36,6 +38,7 @@ def without_cuda(store=None, rank=0, ranks=1, **parallel_sizes):
     vars(torch.cuda).update(current_device=lambda: "cpu", is_current_stream_capturing=lambda: False)
     vars(torch.cuda).update(dict.fromkeys(("Stream", "stream", "current_stream", "synchronize"), mock.MagicMock()))
     torch.Tensor.cuda = lambda self, *_, **__: self
+    rotary_pos_embedding.torch = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
     moe_utils.te_general_gemm, multi_latent_attention.TELinear = None, ()  # They are for Transformer Engine.
     attention = dot_product_attention.DotProductAttention
@@ -47,34 +50,40 @@ def without_cuda(store=None, rank=0, ranks=1, **parallel_sizes):
     parallel_state.initialize_model_parallel(**parallel_sizes)
 
 
-def built(args):
+def activation(args):
+    if not (args.quick_geglu or args.squared_relu):
+        return torch.nn.functional.silu if args.swiglu else torch.nn.functional.gelu
+    from megatron.core import activations
+
+    return activations.quick_gelu if args.quick_geglu else activations.squared_relu
+
+
+def config_of(args):
     """As Megatron-LM does it: an argument sets the config's field of its name."""
-    from megatron.core import activations, transformer
-    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core import transformer
 
     kind = transformer.MLATransformerConfig if args.multi_latent_attention else transformer.TransformerConfig
-    names = {field.name for field in dataclasses.fields(kind)}
-    functions = torch.nn.functional
+    names = {field.name for field in dataclasses.fields(kind) if not field.name.endswith("_num_sms")}
     options = {name: x for name, x in vars(args).items() if name in names and x is not None} | {
         "num_query_groups": args.num_query_groups if args.group_query_attention else None,
         "gated_linear_unit": args.swiglu or args.quick_geglu,
-        "activation_func": functions.silu
-        if args.swiglu
-        else activations.quick_gelu
-        if args.quick_geglu
-        else activations.squared_relu
-        if args.squared_relu
-        else functions.gelu,
+        "activation_func": activation(args),
         "bias_activation_fusion": args.bias_gelu_fusion
         and args.add_bias_linear
         and not (args.swiglu or args.quick_geglu),
         "num_moe_experts": args.num_experts,
         "use_cpu_initialization": True,
     }
-    config = kind(**options)
-    layers = gpt_layer_specs.get_gpt_decoder_block_spec(
-        config, False, normalization=args.normalization, qk_l2_norm=args.qk_l2_norm
-    )
+    return kind(**options)
+
+
+def built(args):
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+    config = config_of(args)
+    l2_norm = {"qk_l2_norm": True} if args.qk_l2_norm else {}
+    layers = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, normalization=args.normalization, **l2_norm)
     vars(config).update({name: x for name, x in vars(args).items() if name.startswith("yarn_")})
     vars(config).update(
         {f"yarn_{name}": vars(args)[name] for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
@@ -84,6 +93,8 @@ def built(args):
         layers,
         args.padded_vocab_size,
         args.max_position_embeddings,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
         position_embedding_type=args.position_embedding_type,
         rotary_base=args.rotary_base,

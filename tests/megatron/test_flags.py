@@ -165,7 +165,7 @@ def test_data_may_be_weighted_split_or_listed_in_a_file(tmp_path):
         ("--hybrid-override-pattern MMM", "--num-layers is 2, but .* 3"),
         (MOE + "--moe-layer-freq 0", "--moe-layer-freq must be at least 1"),
         (MOE + "--moe-layer-freq [1]", "lists 1 layers, but --num-layers is 2"),
-        ("--optimizer sgd --qk-clip --window-size 1,1", "(?s)--optimizer: sgd.*--qk-clip.*--window-size"),
+        ("--optimizer sgd --use-mup --window-size 1,1", "(?s)--optimizer: sgd.*--use-mup.*--window-size"),
     ],
 )
 def test_a_mistake_names_its_flags(flags, message):
@@ -194,7 +194,7 @@ def test_the_translation_reads_every_flag_that_is_honoured():
     read |= {f"lr_{name}_{unit}" for name in ("decay", "warmup", "wsd_decay") for unit in ("iters", "samples")}
     honoured = {flag.name for flag in table().values() if flag.kind in HONOURED}
     # These can only ask for what is done anyway.
-    assert honoured - read == {"accumulate_allreduce_grads_in_fp32", "dataloader_type", "optimizer"}
+    assert honoured - read == {"accumulate_allreduce_grads_in_fp32", "dataloader_type"}
 
 
 def test_the_command_checks_a_job_without_its_files_and_writes_it_as_yaml(tmp_path):
@@ -204,5 +204,5 @@ def test_the_command_checks_a_job_without_its_files_and_writes_it_as_yaml(tmp_pa
     assert result.returncode == 0 and found["parameters"] == JOBS["mixtral_8x7b"]["parameters"]
     assert (found["flags"]["--swiglu"], found["flags"]["--moe-grouped-gemm"]) == ("honoured", "no_effect")
     assert Config.load(tmp_path / "a.yaml").model_dump(mode="json") == found["config"]
-    result = mxla_command("megatron", "--check", "--json", *TINY.split(), "--qk-clip")
-    assert result.returncode == 2 and json.loads(result.stdout)["flags"]["--qk-clip"] == "unsupported"
+    result = mxla_command("megatron", "--check", "--json", *TINY.split(), "--use-mup")
+    assert result.returncode == 2 and json.loads(result.stdout)["flags"]["--use-mup"] == "unsupported"

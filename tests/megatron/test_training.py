@@ -9,14 +9,11 @@ import pytest
 import mxla
 from mxla import InputError
 from mxla.api.megatron import run
-from mxla.checkpoint.pieces import whole
-from mxla.data.store.indexed import IndexedWriter
-from mxla.formats.opening import open_model
 from mxla.megatron.translation import Translation
 from tests.commands import mxla_command
 from tests.megatron.jobs import config_of, contents, flags, peer, saved
 from tests.megatron.test_flags import job
-from tests.support import assert_identical, exhaustive, exhaustive_except, set_weights, small, trainer_on, weights
+from tests.support import assert_identical, exhaustive_except, set_weights, small, trainer_on, weights
 
 SMALLER = """--hidden-size 32 --ffn-hidden-size 32 --num-attention-heads 8 --kv-channels 4 --seq-length 16
 --tokenizer-type NullTokenizer --vocab-size 99 --make-vocab-size-divisible-by 16 --micro-batch-size 1 --eval-iters 1
@@ -33,21 +30,6 @@ SHRUNK = {
     "--moe-shared-expert-intermediate-size 8 --q-lora-rank 8 --kv-lora-rank 8 --qk-head-dim 4 --v-head-dim 4 "
     "--qk-pos-emb-head-dim 4",
 }
-
-
-@pytest.fixture(scope="module")
-def prefixes(tmp_path_factory):
-    """Runs of numbers with a stride of their own, each ended by NullTokenizer's 99."""
-    folder, generator = tmp_path_factory.mktemp("tokens"), np.random.default_rng(0)
-    for stride, name in enumerate("ab", 1):
-        with IndexedWriter(draft := tmp_path_factory.mktemp(name), "uint16") as writer:
-            for start, size in generator.integers([0, 2], [30, 30], (200, 2)):
-                tokens = np.r_[(start + stride * np.arange(size)) % 30, 99]
-                writer.add(tokens, np.array([len(tokens)]), np.array([1]), None)
-            writer.finish(modes=False)
-        for suffix in ("bin", "idx"):
-            (draft / suffix).rename(folder / f"{name}.{suffix}")
-    return folder / "a", folder / "b"
 
 
 @pytest.mark.parametrize("name", exhaustive_except(SHRUNK, "llama3_8b_fp8"))
@@ -86,44 +68,6 @@ def test_a_job_moves_in_mid_run_and_follows_megatrons_losses(prefixes, tmp_path,
     )
     assert [row["step"] for row in rows] == list(range(21, 41)) and contents(folder) == before
     np.testing.assert_allclose([row["loss"] for row in rows], wanted, rtol=0, atol=1e-5)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("tensor", "data", "dtype"),
-    [
-        (2, 2, "float32"),
-        exhaustive(2, 2, "bfloat16"),
-        exhaustive(1, 2, "bfloat16"),
-    ],
-)
-def test_a_job_of_the_distributed_optimizer_goes_on_with_megatrons_next_losses(tensor, data, dtype, prefixes, tmp_path):
-    peer(
-        saved("llama_tp1") / "iter_0000020",
-        tmp_path,
-        str(tensor),
-        str(data),
-        dtype,
-        *prefixes,
-        module="distributed_peer",
-    )
-
-    def state(form):
-        progress = open_model(tmp_path / form).progress
-        moments = {name: x if name == "count" else x[whole(x.shape)] for name, x in progress.moments().items()}
-        return moments | {name: weight.read() for name, weight in progress.masters().items()}
-
-    if dtype == "bfloat16":
-        assert_identical(state("dp_reshardable"), state("fully_reshardable"))
-    else:  # Megatron 0.16.1 writes this form wrongly if it has several buckets that end in padding.
-        with pytest.raises(InputError, match=r"master weights of .* differ from the weights"):
-            state("fully_reshardable")
-    words = [*flags("llama_tp1", "--mock-data"), "--data-path", 2, prefixes[0], 1, prefixes[1], "--split", "97,3,0"]
-    words += ["--eod-mask-loss", "--log-interval", 1, "--exit-interval", 8, "--micro-batch-size", 1]
-    config = config_of(words, ["--load", tmp_path / "dp_reshardable"]).override({"parallel.data": 1})
-    losses = [row["loss"] for row in mxla.train(config, out=tmp_path / "run").metrics]
-    wanted = json.loads((tmp_path / "losses.json").read_text())
-    np.testing.assert_allclose(losses, wanted, rtol=0, atol=1e-5 if dtype == "float32" else 2e-2)
 
 
 def loading(name, *more):

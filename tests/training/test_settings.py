@@ -333,6 +333,7 @@ IN_THE_PROGRAM = {
         "optimizer.muon.nesterov": (False, MUON),
         "optimizer.muon.iterations": (2, MUON),
         "optimizer.muon.rms": (1, MUON),
+        "optimizer.muon.dtype": ("bfloat16", MUON),
         "optimizer.name": ("muon", ONE),
     },
     None: {
@@ -770,6 +771,13 @@ TESTED_ELSEWHERE = {
         "log.attention_logits",
         "model.mup_width",
     ],
+    "megatron/test_phases.py": ["train.rampup.sizes", "data.phases"],
+    "megatron/test_optimizers.py": [
+        *(f"optimizer.muon.{name}" for name in ("scale", "coefficients", "split", "exclude")),
+        "optimizer.qk_clip_alpha",
+    ],
+    "megatron/test_bridge.py": [f"data.tiktoken_{name}" for name in ("size", "reserved", "special")],
+    "data/test_fim.py": [name for name, _ in fields() if name.startswith("data.fim.")],
     "formats/test_averaging.py": ["optimizer.average_decay"],
     "training/test_stages.py": ["stages"],
     "training/test_resume.py": ["checkpoint.start_from"],
@@ -777,6 +785,10 @@ TESTED_ELSEWHERE = {
 }
 # How that file sets a setting which it does not call by its name.
 OTHER_SPELLINGS = {
+    "train.rampup.sizes": "--step-batch-size-schedule",
+    "data.tiktoken_size": "--vocab-size",
+    "data.tiktoken_reserved": "tiktoken_num_special_tokens",
+    "data.tiktoken_special": "--tokenizer-special-tokens",
     "optimizer.embedding_lr": "--decoupled-lr",
     "optimizer.embedding_min_lr": "--decoupled-min-lr",
     "parallel.first_stage_layers": "{end}_stage_layers",

@@ -16,7 +16,8 @@ from typing import NotRequired, TypedDict
 
 from mxla.config import Config
 from mxla.data.sampling.blends import Blends, OrderRecord, too_short
-from mxla.data.sampling.builder import SampleBuilder
+from mxla.data.sampling.builder import SampleBuilder, SampleTransform
+from mxla.data.sampling.fim import FillInTheMiddle
 from mxla.data.sampling.megatron_order import GptDatasetOptions, MegatronOrder
 from mxla.data.sampling.native_order import ConcatSamples
 from mxla.data.sampling.positions import Position
@@ -38,6 +39,7 @@ class DataRecord(TypedDict):
     # whether the last one is shuffled apart.
     samples: NotRequired[int]
     shuffles: NotRequired[list[list[int]]]
+    phase_start: NotRequired[int]  # With `data.phases`: the samples that came before Megatron's order began afresh.
     order: NotRequired[OrderRecord]  # In the native order: how far each source has been read. mxla 0.1 did not save it.
 
 
@@ -48,6 +50,7 @@ class Datasets:
     `samples` is the number of samples that the run consumes. Pass `splits` if the config's sources are open already.
     Otherwise they are opened here, which tokenizes any raw files that are not yet in the token cache.
     `longest` is the longest `train.seq_len` of any later stage, for which unread text is kept in one piece.
+    `phase` has the indices of the samples that Megatron's order is built for, if the run has `data.phases`.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Datasets:
         splits: DataSplits | None = None,
         *,
         longest: int = 0,
+        phase: range | None = None,
     ) -> None:
         data = builder.config.data
         self._builder = builder
@@ -65,8 +69,15 @@ class Datasets:
         self._samples = samples
         self._tokenizer = tokenizer
         self._shuffled_for = data.samples or samples  # Megatron's shuffle depends on this number.
+        self._phase = phase
+        if phase is not None:
+            self._samples = min(samples, phase.stop) - phase.start
+            self._shuffled_for = len(phase)
         self.sources, self.validation_sources = splits or open_splits(builder, tokenizer)
         self._transform = builder.sample_transform(tokenizer)
+        if data.fim and self.supervised:
+            raise InputError("data.fim is for plain text, and the data has conversations: set data.fim=null.")
+        self._training_transform = FillInTheMiddle(self._config, tokenizer) if data.fim else self._transform
         # The native order, or None in Megatron's.
         self.blends = Blends(builder, self.sources, longest) if data.order == "native" else None
         # The samples in one epoch of each source.
@@ -129,14 +140,24 @@ class Datasets:
 
     def batch(self, indices: Iterable[int]) -> Batch:
         """Returns the training samples of these indices as a batch."""
-        return self._batch(self._train, indices)
+        return self._batch(self._train, map(self._index_in_order, indices), self._training_transform)
 
-    def _batch(self, rows: Samples, indices: Iterable[int]) -> Batch:
+    def _index_in_order(self, index: int) -> int:
+        """Returns the place in the sample order of the run's sample `index`. Each phase's order counts from 0."""
+        if self._phase is None:
+            return index
+        if index not in self._phase:
+            raise InputError(
+                f"Sample {index:,} lies in another phase (data.phases): save the run, and resume it with that data."
+            )
+        return index - self._phase.start
+
+    def _batch(self, rows: Samples, indices: Iterable[int], transform: SampleTransform) -> Batch:
         """Returns these samples of `rows` as a batch. Only Megatron's order can end before an index."""
         indices = list(indices)
         if max(indices, default=0) >= rows.size:
             raise InputError(f"Megatron's order ends after {rows.size:,} samples: raise train.steps or data.samples.")
-        return self._builder.batch(rows, indices, self._transform)
+        return self._builder.batch(rows, indices, transform)
 
     def row_as_text(self, batch: Batch, row: int) -> list[str]:
         """Decodes one row of a batch for a person to read: a text for each example, with its trained tokens marked."""
@@ -145,7 +166,7 @@ class Datasets:
     def source_name(self, index: int) -> str | None:
         """Returns the name of a training sample's source, or None if its row set joins several."""
         if isinstance(self._train, MegatronOrder):
-            source_index, _ = self._train.locate(index)
+            source_index, _ = self._train.locate(self._index_in_order(index))
             return self.sources[source_index].name
         sources = self._train.sources_of(index)
         return sources[0].name if len(sources) == 1 else None
@@ -173,7 +194,8 @@ class Datasets:
         return self._evenly_spaced_validation()
 
     def _in_batches(self, rows: Samples, indices: list[int]) -> Iterator[Batch]:
-        return (self._batch(rows, batch) for batch in itertools.batched(indices, self._config.train.batch_size))
+        batches = itertools.batched(indices, self._config.train.batch_size)
+        return (self._batch(rows, batch, self._transform) for batch in batches)
 
     def _evenly_spaced_validation(self) -> tuple[ConcatSamples, list[int]]:
         """Picks the same validation rows at every step: all or, if too many, evenly spaced ones of each source."""
@@ -215,6 +237,8 @@ class Datasets:
         if isinstance(self._train, MegatronOrder):
             record["samples"] = self._shuffled_for
             record["shuffles"] = [list(shuffle) for shuffle in self._train.shuffles]
+        if self._phase and self._phase.start:
+            record["phase_start"] = self._phase.start
         return record
 
     def record_after(self, samples: int) -> DataRecord:

@@ -23,7 +23,7 @@ _TRAINING_ONLY = ("weights", "validation", "split", "order", "samples", "added_t
 READING_SETTINGS = tuple(f"data.{name}" for name in DataConfig.model_fields if not name.startswith(_TRAINING_ONLY))
 # Overrides of the `data` section under which the user's files are read whole, whichever way the run drew its samples.
 # `native` is mxla's own sample order, as opposed to Megatron's.
-READ_WHOLE: dict[str, Any] = {"weights": [], "order": "native", "samples": None, "mask_end_loss": False}
+READ_WHOLE: dict[str, Any] = {"weights": [], "order": "native", "samples": None, "phases": [], "mask_end_loss": False}
 
 
 def require_one_choice_of_data(paths: Sequence[str], given: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ from mxla.config.run import DataConfig
 from mxla.data.hub import download
 from mxla.data.tokenizers import definitions, vocabularies
 from mxla.data.tokenizers.chat_templates import TEMPLATE_FILES, read_templates, with_chosen_template
+from mxla.data.tokenizers.megatron_tiktoken import describe_ranks
 from mxla.data.tokenizers.restoring import restore_tokenizer
 from mxla.data.tokenizers.tokenizer import Tokenizer, TokenizerDescription
 from mxla.data.tokenizers.vocabularies import CONTRACTION, GENERIC, LEAD, QWEN, SPACES
@@ -55,6 +56,9 @@ PATTERNS = {
     "qwen": QWEN,
     "o200k": rf"{LEAD}{_UPPER}*{_LOWER}+{CONTRACTION}?|{LEAD}{_UPPER}+{_LOWER}*{CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}",
+    "megatron_v1": r"[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
+    "megatron_v2": rf"{LEAD}{_UPPER}*{_LOWER}+|{LEAD}{_UPPER}+{_LOWER}*"
+    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}",
 }
 
 
@@ -99,7 +103,7 @@ def load_tokenizer(config: DataConfig, saved: TokenizerDescription | None = None
     name = config.tokenizer
     try:
         if saved:
-            description = saved | ({"end_token": config.end_token} if config.end_token else {})
+            description: TokenizerDescription = saved | ({"end_token": config.end_token} if config.end_token else {})
         elif count := re.fullmatch(r"numbers:([1-9][0-9]{0,8})", name):
             description = {"kind": "numbers", "size": int(count[1])}
         elif name == "bytes":
@@ -111,6 +115,9 @@ def load_tokenizer(config: DataConfig, saved: TokenizerDescription | None = None
             raise InputError(f"The `{name}` tokenizer has an end token of its own: drop data.end_token.")
         if config.token_pattern and description["kind"] != "tiktoken":
             raise InputError(f"data.token_pattern is for tiktoken files, and {name} is none: drop it.")
+        is_megatrons = description.get("special_first")
+        if (config.tiktoken_size or config.tiktoken_reserved or config.tiktoken_special) and not is_megatrons:
+            raise InputError(f"The data.tiktoken_* settings are for Megatron's TikTokenizer, and {name} is none.")
         description = with_chosen_template(description, config)
         if config.added_tokens:
             description["definition"] = _with_added_tokens(description, config)
@@ -199,6 +206,10 @@ def _describe(file: Path, config: DataConfig, *, in_folder: bool) -> TokenizerDe
         return common | _describe_tiktoken(file, config, common["end_token"], added)
     suffix = file.suffix.lower()
     definition = json.loads(content) if suffix == ".json" else {}
+    if isinstance(definition, list):
+        return (
+            common | describe_ranks(definition, config) | {"pattern": _pattern(config.token_pattern or "megatron_v2")}
+        )
     if isinstance(definition.get("model"), dict):  # The file is a tokenizer.json.
         return common | {"kind": "tokenizers", "definition": _as_configured(definition, added, hf_config)}
 
@@ -364,12 +375,17 @@ def _describe_tiktoken(
         if facts.end_token not in special and end_token not in special:  # The added tokens lack an end token.
             special[facts.end_token] = max(facts.end_id, max(special.values()) + 1)
         size = max(size, max(special.values()) + 1)
-    if pattern.isalnum() and pattern not in PATTERNS:  # A bare word is a misspelt name, and no regular expression.
-        raise InputError(f"data.token_pattern={pattern}: give a regular expression, or one of {', '.join(PATTERNS)}.")
     return {
         "kind": "tiktoken",
         "model": "\n".join(lines),
-        "pattern": PATTERNS.get(pattern, pattern),
+        "pattern": _pattern(pattern),
         "special": special,
         "size": size,
     }
+
+
+def _pattern(pattern: str) -> str:
+    """Returns the regular expression for a value of `data.token_pattern`."""
+    if pattern.replace("_", "").isalnum() and pattern not in PATTERNS:  # A bare word is a misspelt name.
+        raise InputError(f"data.token_pattern={pattern}: give a regular expression, or one of {', '.join(PATTERNS)}.")
+    return PATTERNS.get(pattern, pattern)

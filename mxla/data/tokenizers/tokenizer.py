@@ -48,6 +48,7 @@ Checkpoints store it and the token cache's key includes it, so a key's name and 
                      pattern       The regular expression that splits text before merging.
                      special       The id of each special token, by its text.
                      size          The vocabulary size.
+                     special_first Optional. True for Megatron's TikTokenizer, whose special tokens precede the ranks.
 
 These keys are optional:
 

@@ -31,8 +31,8 @@ from mxla.formats.exporting import atomic_directory, cast_weights, write_files
 from mxla.formats.huggingface.matching import differences, equivalent_weights
 from mxla.formats.megatron.flags import Arguments, as_list, parse, table
 from mxla.formats.megatron.model import flags_of, model_refusals, model_settings
-from mxla.formats.megatron.saved import TOKENIZER
 from mxla.formats.megatron.tensors import MegatronTensor
+from mxla.formats.megatron.tokenizers import TOKENIZER
 
 _DATA_FILE = "__0_0.distcp"
 _FORMAT = {

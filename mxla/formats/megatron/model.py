@@ -60,8 +60,10 @@ def is_hybrid(args: Arguments) -> bool:
     return any(word in _MAMBA_SPECS for word in as_list(args.spec))
 
 
-def _has_mamba(args: Arguments) -> bool:
-    """Returns whether a hybrid's pattern, or else its ratios, leave any Mamba blocks."""
+def has_mamba(args: Arguments) -> bool:
+    """Returns whether the model is a hybrid whose pattern, or else whose ratios, leave any Mamba blocks."""
+    if not is_hybrid(args):
+        return False
     if pattern := _hybrid_pattern(args):
         return "mamba" in names_in(pattern)
     return args.hybrid_attention_ratio + args.hybrid_mlp_ratio < 1
@@ -257,7 +259,7 @@ def _hybrid_settings(args: Arguments) -> Settings:
         settings["model.pattern"] = pattern
     else:
         settings |= copy_settings(args, "model", "attention_ratio mlp_ratio")
-    if _has_mamba(args):
+    if has_mamba(args):
         settings |= copy_settings(args, "model.mamba", "heads head_size groups state")
         settings["model.mamba.bias"] = False
     return settings

@@ -92,6 +92,11 @@ ARGUMENT_OF_SETTING = {
     "model.moe.capacity": "moe_expert_capacity_factor",
     "model.moe.random_routing": "moe_router_force_load_balancing",
     "data.split": "split",
+    "data.phases": "phase_transition_iterations",
+    **{f"data.fim.{name}": f"fim_{name}" for name in ("rate", "spm_rate", "fragment_rate")},
+    **{f"data.fim.{part}_token": f"fim_{part}_token" for part in ("prefix", "middle", "suffix")},
+    "data.fim.split_token": "fim_split_sample",
+    "data.fim.skip_prefix": "fim_no_prefix",
     "data.mask_end_loss": "eod_mask_loss",
     "train.steps": "train_iters",
     "train.seed": "seed",
@@ -99,6 +104,7 @@ ARGUMENT_OF_SETTING = {
     "train.batch_size": "global_batch_size",
     "train.micro_batch_size": "micro_batch_size",
     **{f"train.rampup{part}": "rampup_batch_size" for part in ("", ".start", ".increment", ".samples")},
+    "train.rampup.sizes": "step_batch_size_schedule",
     "train.deterministic": "deterministic_mode",
     "train.time_limit_minutes": "exit_duration_in_mins",
     "train.stop_every": "exit_interval",
@@ -113,6 +119,14 @@ ARGUMENT_OF_SETTING = {
     "optimizer.beta2": "adam_beta2",
     "optimizer.epsilon": "adam_eps",
     "optimizer.clip_norm": "clip_grad",
+    "optimizer.qk_clip": "qk_clip_threshold",
+    "optimizer.qk_clip_alpha": "qk_clip_alpha",
+    "optimizer.muon.momentum": "muon_momentum",
+    "optimizer.muon.nesterov": "muon_nesterov",
+    "optimizer.muon.iterations": "muon_num_ns_steps",
+    "optimizer.muon.rms": "muon_extra_scale_factor",
+    "optimizer.muon.scale": "muon_scale_mode",
+    "optimizer.muon.coefficients": "muon_coefficient_type",
     "parallel.tensor": "tensor_model_parallel_size",
     "parallel.pipeline": "pipeline_model_parallel_size",
     "parallel.context": "context_parallel_size",
@@ -135,6 +149,7 @@ ARGUMENT_OF_SETTING = {
     "eval.every": "eval_interval",
     "eval.batches": "eval_iters",
     "log.every": "log_interval",
+    "log.attention_logits": "log_max_attention_logit",
     "log.profile_steps": "profile_step_end",
     "log.wandb": "wandb_project",
 }
@@ -184,7 +199,7 @@ def naming_flags() -> Iterator[None]:
         # A line such as "model: heads must ..." begins with a section, and names its settings without that prefix.
         sections = re.findall(r"^([\w.]+): ", message, re.MULTILINE)
         flags = {}
-        for word in re.findall(r"(?<![\w.-])[a-z][\w.]*\w", message):
+        for word in re.findall(r"(?<![\w.-])[a-z](?:\w|\.[a-z])*", message):  # Without the index of a list's item.
             for name in (word, *(f"{section}.{word}" for section in sections)):
                 if name in ARGUMENT_OF_SETTING:
                     flags[word] = flag_of(ARGUMENT_OF_SETTING[name])

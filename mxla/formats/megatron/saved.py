@@ -8,7 +8,7 @@ weight's *name* is mxla's.
 import functools
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,19 @@ from mxla.checkpoint.pieces import Box, whole
 from mxla.checkpoint.source import ExportMetadata, Progress, Weight, Weights, weight_shapes
 from mxla.config import Config
 from mxla.config.training import TrainConfig
-from mxla.data.tokenizers.loading import has_tokenizer, load_tokenizer
+from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.errors import InputError
-from mxla.formats.megatron.buckets import Buckets, UnreadableError, has_buckets
+from mxla.formats.megatron.buckets import UnreadableError
 from mxla.formats.megatron.flags import Arguments
 from mxla.formats.megatron.model import model_refusals, model_settings
+from mxla.formats.megatron.optimizer_state import OptimizerState, Reader
 from mxla.formats.megatron.rules import naming_flags
+from mxla.formats.megatron.run_config import RUN_CONFIG, read_run_config
 from mxla.formats.megatron.shards import Shards, latest
-from mxla.formats.megatron.tensors import ROUTER_BIAS, MegatronTensor
+from mxla.formats.megatron.tensors import ROUTER_BIAS, Location, MegatronTensor
+from mxla.formats.megatron.tokenizers import stored_tokenizer_settings
 
-TOKENIZER = "tokenizer"  # The folder beside the checkpoints in which an export leaves the tokenizer.
 _EMBEDDING = "embedding.word_embeddings.weight"
-# The groups are the name of the state, such as `exp_avg`, and the key of its weight.
-_OPTIMIZER_KEY = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.*)")
 
 
 def _weight(shape: tuple[int, ...], read_box: Callable[[Box], np.ndarray]) -> Weight:
@@ -55,8 +55,8 @@ class _LazyArray:
 class MegatronCheckpoint:
     """A decoder's checkpoint. `folder` is one iteration, or a `--save` folder whose latest one is taken.
 
-    `common` holds all that is not sharded, and `saved_arguments` the `args` that Megatron saved. `config` takes only
-    the model's settings and the sequence length from those, and names the tokenizer beside the checkpoint, if any.
+    `common` holds all that is not sharded, and `saved_arguments` the `args` that Megatron saved, or that Bridge's
+    run_config.yaml stands for. `config` takes only the model, the sequence length and a stored tokenizer from those.
     Opening raises `InputError` for a BERT, a T5, or a model with flags that mxla does not support.
     """
 
@@ -66,8 +66,13 @@ class MegatronCheckpoint:
         self.common = self._shards.common()
         # The unpickler builds no Namespace, but a stand-in whose `fields` are its attributes.
         self.saved_arguments: dict[str, Any] = getattr(self.common.get("args"), "fields", {})
-        if not self.saved_arguments or _EMBEDDING not in self._shards.shapes:
-            raise InputError(f"{self.path} lacks the arguments or the embedding that Megatron-LM saves with a decoder.")
+        beyond_flags: dict[str, Any] = {}
+        if not self.saved_arguments and (self.path / RUN_CONFIG).exists():
+            self.saved_arguments, beyond_flags = read_run_config(self.path)
+        if not self.saved_arguments:
+            raise InputError(f"{self.path} lacks the arguments that Megatron-LM saves, and Bridge's {RUN_CONFIG}.")
+        if _EMBEDDING not in self._shards.shapes:
+            raise InputError(f"{self.path} lacks {_EMBEDDING}, which Megatron saves with a decoder.")
         if any(name.startswith(("lm_head.", "encoder.")) for name in self._shards.shapes):
             raise InputError(f"{self.path} holds a BERT or a T5. Of Megatron's checkpoints, only a decoder's is read.")
         args = Arguments()
@@ -81,25 +86,18 @@ class MegatronCheckpoint:
         args.copy_from_checkpoint(self.saved_arguments, kinds=("data", "precision"))
         # A Mamba model names its last norm `final_norm`, where a GPT has `final_layernorm`.
         args.is_hybrid_model = args.is_hybrid_model or "decoder.final_norm.weight" in self._shards.shapes
+        self._tokenizer_settings = stored_tokenizer_settings(self.path, args)
         sizes = {"model.vocab_size": self._shards.shapes[_EMBEDDING][0]}
         sizes["train.seq_len"] = args.seq_length or min(self.export_metadata.context, TrainConfig().seq_len)
         if args.num_experts:  # Up to 0.12, the router had no bias even in a model with biases.
             sizes["model.moe.logit_bias"] = any(key.endswith(ROUTER_BIAS) for key in self._shards.shapes)
         with naming_flags():  # An error about a setting also names Megatron's flag for it.
-            self.config = Config.from_settings(model_settings(args), sizes, self._tokenizer_settings())
-
-    def _tokenizer_settings(self) -> dict[str, Any]:
-        """Returns `data.tokenizer` for the tokenizer beside the checkpoint, or nothing if there is none.
-
-        The tokenizer paths in the saved `args` are not used, since they are another machine's.
-        """
-        folder = self.path.parent / TOKENIZER
-        return {"data.tokenizer": folder} if has_tokenizer(folder) else {}
+            self.config = Config.from_settings(model_settings(args), beyond_flags, sizes, self._tokenizer_settings)
 
     @functools.cached_property
     def tokenizer(self) -> dict[str, Any] | None:
         """The tokenizer's description, a JSON object from which it is rebuilt, or None without a tokenizer."""
-        return load_tokenizer(self.config.data).description if self._tokenizer_settings() else None
+        return load_tokenizer(self.config.data).description if self._tokenizer_settings else None
 
     @property
     def export_metadata(self) -> ExportMetadata:
@@ -124,60 +122,66 @@ class MegatronCheckpoint:
         model = self.config.model
         return {name: MegatronTensor(name, shape, model) for name, shape in weight_shapes(model).items()}
 
-    def _match_weights(
-        self, stored: dict[str, str], used: set[str], report: Callable[[str], None], bucket_state: str | None = None
-    ) -> dict[str, Weight]:
-        """Finds the stored tensors for each of the model's weights, and returns them by mxla's names.
+    def _location(self, name: str) -> Location | None:
+        """Returns where the checkpoint holds this weight, or None if it lacks it."""
+        tensor = self._tensors[name]
+        # Megatron stores a tensor for each layer or, if all layers are alike, one that is stacked over them.
+        candidates = [*tensor.locations(stacked=False), *tensor.locations(stacked=True)]
+        return next((each for each in candidates if all(key in self._shards.shapes for key in each.keys)), None)
 
-        `stored` maps Megatron's key of a weight to the key of the tensor to read: the weight itself, or its optimizer
-        state. The keys that are read are added to `used`. `report` is told of each weight that is missing or has the
-        wrong shape. With `bucket_state`, that state of the distributed optimizer is read in place of the values.
-        """
-        weights = {}
+    @functools.cached_property
+    def _locations(self) -> dict[str, Location]:
+        """Where each weight is stored, by mxla's name. Refuses tensors that are missing, misshapen or left over."""
+        locations = {}
         for name, tensor in self._tensors.items():
-            # Megatron stores a tensor for each layer or, if all layers are alike, one that is stacked over them.
-            candidates = [*tensor.locations(stacked=False), *tensor.locations(stacked=True)]
-            location = next((candidate for candidate in candidates if stored.keys() >= set(candidate.keys)), None)
+            location = self._location(name)
             if location is None:
-                report(f"lacks {candidates[0].keys[0]}")
-                continue
-            keys = [stored[key] for key in location.keys]
+                raise InputError(f"{self.path} lacks {tensor.locations(stacked=False)[0].keys[0]}.")
             layer_axis = () if location.layer is None else (self.config.model.layers,)
-            actual = [self._shards.shapes[key] for key in keys]
+            actual = [self._shards.shapes[key] for key in location.keys]
             expected = [layer_axis + shape for shape in tensor.shapes]
             if actual != expected:
-                report(f"holds {keys[0]} with the shape {actual[0]}, but its arguments mean {expected[0]}")
-                continue
-            used.update(keys)
-            read_box = functools.partial(self._read, tensor, keys, location.layer, bucket_state)
-            weights[name] = _weight(tensor.shape, read_box)
-        return weights
+                raise InputError(
+                    f"{self.path} holds {location.keys[0]} with the shape {actual[0]}, but its arguments mean "
+                    f"{expected[0]}."
+                )
+            locations[name] = location
+        if unused := sorted(self._weight_keys - {key for location in locations.values() for key in location.keys}):
+            raise InputError(
+                f"{self.path} holds {', '.join(unused[:3])}, for which the model of its arguments has no place."
+            )
+        return locations
 
-    def _read(
-        self, tensor: MegatronTensor, keys: list[str], layer: int | None, bucket_state: str | None, box: Box
-    ) -> np.ndarray:
-        def read(part: int, stored_box: Box) -> np.ndarray:
-            key = keys[part]
-            values = functools.partial(self._buckets.values, bucket_state, key) if bucket_state else None
-            if layer is None:
-                return self._shards.read(key, stored_box, values)
-            return self._shards.read(key, (slice(layer, layer + 1), *stored_box), values)[0]
+    def _converted(self, readers: Mapping[str, Reader]) -> dict[str, Weight]:
+        """Turns readers of Megatron's tensors, by a weight's key, into weights of mxla's names and shapes."""
 
-        return tensor.read_box(box, read)
+        def read_box(name: str, box: Box) -> np.ndarray:
+            keys, layer = self._locations[name]
+
+            def read(part: int, stored_box: Box) -> np.ndarray:
+                if layer is None:
+                    return readers[keys[part]](stored_box)
+                return readers[keys[part]]((slice(layer, layer + 1), *stored_box))[0]
+
+            return self._tensors[name].read_box(box, read)
+
+        return {
+            name: _weight(self._tensors[name].shape, functools.partial(read_box, name))
+            for name, location in self._locations.items()
+            if all(key in readers for key in location.keys)
+        }
 
     @property
     def _weight_keys(self) -> set[str]:
         """The keys of all tensors but the optimizer's state and Transformer Engine's `_extra_state` entries."""
         return {key for key in self._shards.shapes if not re.match(r"(chained_\d+\.)*optimizer\.|.*_extra_state", key)}
 
-    @property
-    def _parameter_keys(self) -> set[str]:
-        return {key for key in self._weight_keys if not key.endswith("router.expert_bias")}
-
     @functools.cached_property
-    def _buckets(self) -> Buckets:
+    def _optimizer(self) -> OptimizerState:
+        # The expert bias of an MoE router is updated without gradients, so the optimizer has no state for it.
+        parameters = {key for key in self._weight_keys if not key.endswith("router.expert_bias")}
         try:
-            return Buckets(self._shards, sorted(self._parameter_keys))
+            return OptimizerState(self._shards, parameters)
         except UnreadableError as error:
             raise self._no_moments(str(error), can_save_again=True) from None
 
@@ -187,16 +191,8 @@ class MegatronCheckpoint:
 
     def weights(self) -> Weights:
         """Returns the weights under mxla's names, and refuses tensors that are missing or left over."""
-
-        def refuse(why: str) -> None:
-            raise InputError(f"{self.path} {why}.")
-
-        keys = self._weight_keys
-        used: set[str] = set()
-        weights = self._match_weights({key: key for key in keys}, used, refuse)
-        if unused := sorted(keys - used):
-            refuse(f"holds {', '.join(unused[:3])}, for which the model of its arguments has no place")
-        return self._with_offsets(weights)
+        readers = {key: functools.partial(self._shards.read, key) for key in self._weight_keys}
+        return self._with_offsets(self._converted(readers))
 
     def _with_offsets(self, weights: dict[str, Weight]) -> dict[str, Weight]:
         """Turns Megatron's weights into mxla's where they differ by a constant, which their moments do not."""
@@ -207,23 +203,10 @@ class MegatronCheckpoint:
         shifted = [name for name in weights if self._tensors[name].offset]
         return weights | {name: _weight(weights[name].shape, functools.partial(read, name)) for name in shifted}
 
-    def _optimizer_state(self, *state_names: str) -> dict[str, Weight]:
-        """Returns the optimizer's tensors with these names, such as `exp_avg`, for the weights that have one."""
-        if has_buckets(self._shards):
-            self._buckets  # noqa: B018 (It refuses now what could not be read later.)
-            parameters = {key: key for key in self._parameter_keys}
-            return self._match_weights(parameters, set(), report=lambda _: None, bucket_state=state_names[-1])
-        stored = {}
-        for key in self._shards.shapes:
-            match = _OPTIMIZER_KEY.fullmatch(key)
-            if match and match[1] in state_names:
-                stored[match[2]] = key
-        return self._match_weights(stored, used=set(), report=lambda _: None)
-
     def _master_weights(self) -> Weights:
         """Returns the optimizer's float32 copy of each weight that has one, and the others as they are."""
         weights = self.weights()
-        masters = self._with_offsets(self._optimizer_state("fp32_param", "param"))
+        masters = self._with_offsets(self._converted(self._optimizer.readers("param")))
 
         def checked(name: str, box: Box) -> np.ndarray:
             """Megatron 0.16 can misplace the state when it saves by parameter. FP8's rounding is within this bound."""
@@ -234,12 +217,12 @@ class MegatronCheckpoint:
                 )
             return master
 
-        if not has_buckets(self._shards):  # Those are found by their values, and checked as they are read.
-            return {
-                **weights,
-                **{name: _weight(master.shape, functools.partial(checked, name)) for name, master in masters.items()},
-            }
-        return {**weights, **masters}
+        result = dict(weights)
+        for name, master in masters.items():
+            # Those in buckets are found by their values, and checked as they are read.
+            is_checked = self._locations[name].keys[0] in self._optimizer.in_buckets
+            result[name] = master if is_checked else _weight(master.shape, functools.partial(checked, name))
+        return result
 
     @property
     def progress(self) -> Progress | None:
@@ -251,25 +234,27 @@ class MegatronCheckpoint:
         step = self.common.get("iteration")
         if self.path.name == "release" or not isinstance(step, int) or not step:
             return None
-        samples = self.saved_arguments.get("consumed_train_samples", 0)
+        samples = self.saved_arguments.get("consumed_train_samples")
+        if samples is None:
+            raise InputError(f"{self.path} does not say how many samples it has read: it lacks its train_state.pt.")
         return Progress(step, samples, self._master_weights, self._moments)
 
     def _moments(self) -> dict[str, Any]:
         """Returns Adam's state under the names that mxla's checkpoints use, or refuses if it cannot be read.
 
         `count` is the step, and `mu.NAME` and `nu.NAME` are the first and the second moment of the weight NAME.
+        A weight under Muon has only the first.
         """
-        first = self._optimizer_state("exp_avg")
-        second = self._optimizer_state("exp_avg_sq")
-        # The expert bias of an MoE router is updated without gradients, so Adam has no state for it.
+        first = self._converted(self._optimizer.readers("exp_avg"))
+        second = self._converted(self._optimizer.readers("exp_avg_sq"))
         trained = {name for name in self._tensors if not name.endswith("router_bias")}
-        if first.keys() != trained or second.keys() != trained:
+        under_muon = self._optimizer.under_muon if "muon" in str(self.saved_arguments.get("optimizer")) else set()
+        under_adam = {name for name in trained if self._locations[name].keys[0] not in under_muon}
+        if first.keys() != trained or second.keys() != under_adam:
             if any("optimizer." in key for key in self._shards.shapes):
                 raise self._no_moments("holds Adam's state in a form that mxla cannot read", can_save_again=True)
             raise self._no_moments("holds no state of the optimizer", can_save_again=False)
-        # With buckets, each model-parallel rank saves the rest of its optimizer's state as an object.
-        states = [self.common.get("optimizer"), *self._shards.objects(".dp_group_idx_0.optimizer")]
-        step = _adam_step(states) or self.common["iteration"]
+        step = self._optimizer.adam_step(self.common) or self.common["iteration"]
         arrays: dict[str, Any] = {"count": np.array(step, np.int32)}
         arrays |= {f"mu.{name}": _LazyArray(moment) for name, moment in first.items()}
         arrays |= {f"nu.{name}": _LazyArray(moment) for name, moment in second.items()}
@@ -283,23 +268,3 @@ class MegatronCheckpoint:
             f"{self.path} {fault}. {remedy} with a fresh optimizer: --no-load-optim, which also starts the "
             "schedule again (for `mxla train`, checkpoint.take_over=position)."
         )
-
-
-def _adam_step(state: Any) -> int | None:
-    """Finds Adam's step count in an optimizer's state, which each of Megatron's optimizers nests differently.
-
-    The count lags the iteration by the number of steps that were skipped.
-    """
-    if isinstance(state, dict):
-        step = state.get("common_step", state.get("step"))
-        if isinstance(step, int | float | np.ndarray):
-            return int(np.ravel(step)[0])
-        children = list(state.values())
-    elif isinstance(state, list):
-        children = state
-    else:
-        return None
-    for child in children:
-        if step := _adam_step(child):
-            return step
-    return None

@@ -32,7 +32,7 @@ NO_EFFECT = {
     "graphs": "XLA launches the whole step as CUDA graphs.",
     "inference": "It concerns inference, which is `mxla serve`.",
     "storage": "mxla saves its own checkpoints, whole and in the background. Dropout has no state to save.",
-    "reading": "Token files are mapped, their indices are cached in MXLA_CACHE_DIR, and the test split is not read.",
+    "reading": "Token files are mapped, indices go to MXLA_CACHE_DIR, padding has no loss, and no test split is read.",
     "logging": "The run folder always has mxla's own metrics, timers and names of slow ranks.",
     "faults": "mxla always has its watchdog, saves on SIGTERM and checks its checkpoints.",
     "float32": "Softmaxes and losses are in float32, and so are sums of gradients but for --grad-reduce-in-bf16.",

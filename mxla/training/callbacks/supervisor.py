@@ -71,6 +71,8 @@ class Supervisor(Callback):
             step.stop_reason = self._job.group.reduce_and_broadcast("a step", report, decide)
         if not step.stop_reason and step.is_due(self._trainer.config.train.stop_every):
             step.stop_reason = "train.stop_every"
+        if not step.stop_reason and step.number in self._trainer.config.data.phases:
+            step.stop_reason = "the end of a phase (data.phases)"
         return self._is_probe_due(step)
 
     def on_pause(self, step: Step) -> None:

@@ -9,14 +9,10 @@ first dimension of layers, and have one key.
 The optimizers are written as elementwise rules, `rule(inputs, state, numbers) -> (outputs, new state)`. So the same
 rule can run on all weights at once, or layer by layer when its state is offloaded to the host (`apply_offloaded`).
 
-Muon orthogonalizes its updates (Jordan et al., 2024), and scales them to the size of AdamW's (Liu et al., 2025).
-In its shapes, N counts matrices, R their rows and C their columns.
-
 `check_vma=False` turns off `shard_map`'s check of which values differ between devices, since the collectives are
 written by hand.
 """
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -25,13 +21,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
 from mxla.config import Config
-from mxla.config.training import MuonConfig
 from mxla.runtime.blocks import Arrays
 from mxla.runtime.param_specs import ParamSpec
 from mxla.training.optim.mixed_precision import join_masters, round_dithered, split_masters
+from mxla.training.optim.muon import muon_keys, orthogonalize
 
 # Several dictionaries of arrays by the weight's key, such as (weights, gradients) or (mu, nu, remainders).
 type Trees = tuple[Arrays, ...]
@@ -39,7 +34,6 @@ type Trees = tuple[Arrays, ...]
 # the outputs are shaped like `inputs[0]`.
 type Rule = Callable[[Trees, Trees, Any], tuple[Arrays, Trees]]
 
-_QUINTIC = 3.4445, -4.7750, 2.0315  # The coefficients of Muon's Newton-Schulz iteration.
 _HEAD_WEIGHT = "head.tokens.weight"  # The table of an LM head that is not tied.
 
 
@@ -90,11 +84,11 @@ class Optimizer:
         self._param_specs = param_specs
         self._is_offloaded = config.offload.optimizer
         self._moment_dtype = config.precision.moments
-        self._muon_dtype = "float32" if compute_dtype == "float32" else "bfloat16"
+        self._muon_dtype = config.optimizer.muon.dtype or ("float32" if compute_dtype == "float32" else "bfloat16")
         self._mup_ratio = config.model.mup_ratio
         self._muon_keys: set[str] = set()
         if config.optimizer.name == "muon":
-            self._muon_keys = {key for key, spec in param_specs.items() if spec.role == "matrix"}
+            self._muon_keys = muon_keys(param_specs, config.optimizer.muon)
 
     def init(self, weights: Arrays) -> optax.ScaleByAdamState:
         """Returns zeroed moments. A weight under Muon keeps its momentum in `mu`, and has no `nu`."""
@@ -209,10 +203,11 @@ class Optimizer:
         """Returns µP's factor on a weight's update (Yang et al., 2022, table 3), which needs no factor in the model.
 
         Muon's update has a spectral norm that grows with the root of the width, where Adam's grows with the width.
+        Under Muon's other scales it does not grow.
         """
         spec = self._param_specs[key]
         if key in self._muon_keys:
-            return self._mup_ratio**-0.5
+            return self._mup_ratio**-0.5 if self._config.muon.scale == "spectral" else 1
         reads_the_width = spec.role == "matrix" or spec.names[0] == _HEAD_WEIGHT
         return 1 / self._mup_ratio if reads_the_width else 1
 
@@ -275,56 +270,3 @@ def apply_offloaded(
 def _of_key(trees: Trees, key: str) -> Trees:
     """Narrows each dictionary to one weight. One that lacks the weight becomes empty."""
     return tuple({key: tree[key]} if key in tree else {} for tree in trees)
-
-
-def _newton_schulz(x_NRC: Array, config: MuonConfig) -> Array:
-    """Brings each matrix's singular values near 1, and scales it to entries with an RMS of about `config.rms`."""
-    if x_NRC.shape[1] > x_NRC.shape[2]:
-        return _newton_schulz(x_NRC.mT, config).mT
-    a, b, c = _QUINTIC
-
-    def iterate(_: Array, x_NRC: Array) -> Array:
-        gram_NRR = x_NRC @ x_NRC.mT
-        return a * x_NRC + (b * gram_NRR + c * (gram_NRR @ gram_NRR)) @ x_NRC
-
-    norm_N11 = jnp.linalg.vector_norm(x_NRC.astype(jnp.float32), axis=(1, 2), keepdims=True)
-    x_NRC = (x_NRC / jnp.maximum(norm_N11, 1e-15)).astype(x_NRC.dtype)
-    x_NRC = lax.fori_loop(0, config.iterations, iterate, x_NRC)
-    return x_NRC * (config.rms * math.sqrt(x_NRC.shape[2]))
-
-
-def orthogonalize(direction: Array, spec: ParamSpec, config: MuonConfig, dtype: DTypeLike) -> Array:
-    """Orthogonalizes a weight's update, matrix by matrix: each layer's, each expert's, and each part of a fused one.
-
-    The devices trade their shards of all matrices for some whole ones by all-to-all, so none repeats another's work.
-    A matrix's rows are the weight's first dimension after those of layers and experts, and all others are its columns.
-    `direction` and the result are global arrays, sharded like the weight.
-    """
-    # Below, the axes of layers and experts become one axis of matrices, and a matrix's own dimensions follow it.
-    expert_axes = int(spec.expert)
-    leading_axes = int(spec.stacked) + expert_axes
-    # The mesh axes that shard each dimension of a matrix. `spec.splits` and `spec.fused` number the dimensions of one
-    # layer's weight, so they count the axis of experts, but not that of layers.
-    splits = {1 + dim - expert_axes: axes for dim, axes in spec.splits.items() if dim >= expert_axes}
-    devices = math.prod(spec.layout.mesh_axes[axis] for axes in splits.values() for axis in axes)
-    # A fused weight, such as QKV, is several matrices side by side: `fused` has the dimension and their boundaries.
-    fused_dim = 1 + spec.fused[0] - expert_axes
-    part_boundaries = list(spec.fused[1])
-
-    @jax.shard_map(in_specs=spec.spec, out_specs=spec.spec, check_vma=False)
-    def run(shard: Array) -> Array:
-        matrices = shard.astype(dtype).reshape(-1, *shard.shape[leading_axes:])
-        count = len(matrices)
-        matrices = jnp.pad(matrices, [(0, -count % devices)] + [(0, 0)] * (matrices.ndim - 1))
-        for dim, axes in splits.items():
-            matrices = lax.all_to_all(matrices, axes, 0, dim, tiled=True)
-        parts = [
-            _newton_schulz(part.reshape(*part.shape[:2], -1), config).reshape(part.shape)
-            for part in jnp.split(matrices, part_boundaries, axis=fused_dim)
-        ]
-        matrices = jnp.concatenate(parts, axis=fused_dim)
-        for dim, axes in reversed(splits.items()):
-            matrices = lax.all_to_all(matrices, axes, dim, 0, tiled=True)
-        return matrices[:count].reshape(shard.shape).astype(shard.dtype)
-
-    return run(direction)

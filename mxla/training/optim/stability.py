@@ -3,6 +3,7 @@
 All of it is traced into the train step, and works on global arrays. A *stacked* array has a first dimension of layers.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mxla.config.training import OptimizerConfig
 from mxla.runtime.blocks import Arrays, Statistics
 from mxla.runtime.param_specs import ParamSpec
 from mxla.runtime.sharded_model import ShardedModel
@@ -41,15 +43,18 @@ def with_norm(recent: Array, norm: Array) -> Array:
     return jnp.roll(recent, -1).at[-1].set(norm)
 
 
-def qk_clipped(weights: Arrays, model: ShardedModel, statistics: Statistics, threshold: float) -> Arrays:
-    """Scales the query and key weights of each head whose largest logit was above `threshold` (Kimi K2's QK-clip)."""
+def qk_clipped(weights: Arrays, model: ShardedModel, statistics: Statistics, config: OptimizerConfig) -> Arrays:
+    """Scales the query and key weights of each head whose largest logit was above `config.qk_clip`."""
+    threshold = config.qk_clip
+    assert threshold
     weights = dict(weights)
     for module in model.blocks:
         if MAX_LOGIT not in statistics.get(module.label, {}):
             continue
         block: Any = module.definition.abstract
         factors = threshold / jnp.maximum(statistics[module.label][MAX_LOGIT], threshold)
-        by_name = (jax.vmap(block.logit_factors) if module.stacked else block.logit_factors)(factors)
+        logit_factors = functools.partial(block.logit_factors, alpha=config.qk_clip_alpha)
+        by_name = (jax.vmap(logit_factors) if module.stacked else logit_factors)(factors)
         for key, spec in module.param_specs.items():
             for name, factor in by_name.items():
                 if max(spec.names).endswith(f".{name}"):
