@@ -110,8 +110,7 @@ def settings_beyond_flags(model: ModelConfig, args: Arguments) -> Settings:
         names = "factor", "original_positions", "low_frequency_factor", "high_frequency_factor"
         settings |= {f"model.rotary.{name}": getattr(rotary, name) for name in names}
     if rotary.scaling == "yarn" and model.latent and args.rope_type != "rope" and args.rotary_scaling_factor != 1:
-        names_of_yarn = "original_positions", "beta_fast", "beta_slow"
-        settings |= {f"model.rotary.{name}": getattr(rotary, name) for name in names_of_yarn}
+        settings |= {f"model.rotary.{name}": getattr(rotary, name) for name in ("beta_fast", "beta_slow")}
     return settings
 
 
@@ -136,6 +135,8 @@ def _as_arguments(config: Config) -> dict[str, Any]:
     saved["tensor_model_parallel_size"] = parallel.tensor
     saved["pipeline_model_parallel_size"] = parallel.pipeline
     saved["expert_model_parallel_size"] = parallel.expert
+    if config.model.latent and config.model.rotary.scaling == "yarn":
+        saved["original_max_position_embeddings"] = config.model.rotary.original_positions
     if moe := config.model.moe:
         coefficients = {"aux_loss": moe.balance_loss, "seq_aux_loss": moe.sequence_balance_loss}
         if moe.score == "sinkhorn":

@@ -17,6 +17,7 @@ from mxla.formats.megatron.flags import parse
 from mxla.formats.megatron.masked import bert_or_t5_settings, t5_refusals, unread_flags
 from mxla.formats.megatron.model import is_hybrid
 from mxla.formats.megatron.rules import naming_flags
+from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.formats.megatron.tokenizers import tokenizer_options, tokenizer_refusals
 from mxla.formats.megatron.verdicts import NO_EFFECT
 from mxla.megatron import agreement, data, job, muon, null_tokenizer, starting
@@ -94,8 +95,10 @@ class Translation:
             # The same flags give the router a bias or none, depending on Megatron's release.
             config = config.override({"model.moe.logit_bias": saved_moe.logit_bias})
         if start.source and start.has_optimizer and muon.uses_muon(args):
-            config = config.override({"optimizer.muon.exclude": muon.excluded_in(start.source)})
+            config = config.override({"optimizer.muon.exclude": muon.excluded_in(start.source, args)})
         agreement.check_agreement(start, config, args)
+        if isinstance(start.source, MegatronCheckpoint) and "checkpoint.take_over" in start.settings:
+            muon.check_same_update(args, start.source, has_optimizer=start.has_optimizer)
         if start.source and start.resuming:
             config = with_saved_model_settings(start.source.config, config)
         tensorboard_folder = None if start.folder else starting.tensorboard_folder(args)

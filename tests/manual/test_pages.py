@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mxla
 from mxla.config.root import fields, presets, resume_rule
-from mxla.formats.megatron.flags import table
+from mxla.formats.megatron.flags import RELEASES, table
 from mxla.formats.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -57,7 +57,7 @@ def flags_page():
     lines = [
         "# Megatron's flags",
         "",
-        "The verdicts of [`mxla megatron`](megatron.md) on the flags of Megatron-LM 0.12 and 0.20.",
+        f"The verdicts of [`mxla megatron`](megatron.md) on the flags of Megatron-LM {RELEASES}.",
     ]
     for title, kinds in (("Honoured", HONOURED), ("Unsupported", UNSUPPORTED), ("No effect", NO_EFFECT)):
         lines += ["", f"## {title}"]

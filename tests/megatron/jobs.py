@@ -1,7 +1,9 @@
 """Megatron's jobs and checkpoints, and the real library."""
 
+import argparse
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mxla.data.store.indexed import IndexedWriter
+from mxla.formats.megatron.shards import unarchived
 from mxla.megatron.checking import checked
 from mxla.megatron.translation import Translation
 from tests.reference.cases import ROOT
@@ -25,6 +28,18 @@ def saved(name):
 def flags(name, *without):
     """Those that wrote a checkpoint."""
     return [word for word in shlex.split(saved(name).with_name("flags.txt").read_text()) if word not in without]
+
+
+def with_arguments(name, folder, **changes):
+    """Copies a checkpoint with other `args`, and returns its iteration's folder."""
+    import torch
+
+    step = shutil.copytree(saved(name), folder / "saved") / "iter_0000020"
+    common = unarchived((step / "common.pt").read_bytes())
+    plain = {key: x for key, x in common["args"].fields.items() if isinstance(x, int | float | str | None)}
+    kept = {key: common[key] for key in ("iteration", "opt_param_scheduler") if key in common}
+    torch.save(kept | {"args": argparse.Namespace(**plain | changes)}, step / "common.pt")
+    return step
 
 
 def config_of(*parts, gpus=None):

@@ -78,6 +78,12 @@ MEANINGS = {
     MLA + "--rotary-scaling-factor 4": {
         "model": {"head_size": 128, "rotary": {"scaling": "yarn", "interleaved": True}}
     },
+    MLA + "--rotary-scaling-factor 4 --original-max-position-embeddings 8192": {
+        "model.rotary.original_positions": 8192
+    },
+    MOE + ROPE + "--optimizer muon --moe-router-skip-muon --muon-tp-mode auto --tensor-model-parallel-size 2": {
+        "optimizer.muon.exclude": ["moe.router"]
+    },
     MLA + "--rotary-scaling-factor 4 --rope-type rope": {"model.rotary.scaling": "none"},
     MOE + "--moe-layer-freq 2 --moe-router-pre-softmax": {"model.moe": {"pattern": [True, False], "normalize": False}},
     MOE + "--num-layers 6 --moe-layer-freq ([0]+[1]*2)*2": {"model.moe.pattern": [False, True, True] * 2},
@@ -144,6 +150,10 @@ def test_data_may_be_weighted_split_or_listed_in_a_file(tmp_path):
     ("flags", "message"),
     [
         ("--num-layer 2 --swigul", r"(?s)no flag --num-layer\. Did you mean --num-layers\?.*--swiglu"),
+        ("--new-flag", "0.12, 0.20 and 0.21, whose flags mxla knows, have no flag --new-flag"),
+        ("--attn-logit-softcapping 50", "--attn-logit-softcapping: mxla's models"),
+        ("--muon-split-qkv-per-head --muon-split-mla-qkv", "(?s)unsupported.*-mla-qkv.*-per-head"),
+        (MLA + "--attention-latent-norm-epsilon 1e-6", "--attention-latent-norm-epsilon: It must equal"),
         ("--bf16 pretrain_gpt.py", "belongs to no flag"),
         ("--hidden-size x", "--hidden-size: invalid int value: 'x'"),
         ("--normalization rms", "RMSNorm"),
@@ -181,7 +191,7 @@ def test_every_flag_parses_and_has_a_verdict():
         words += [flag.flag, *[(flag.choices or [samples.get(flag.type, "x")])[0]] * count]
         assert flag.kind in HONOURED | NO_EFFECT | UNSUPPORTED
     found = Translation(words).verdicts
-    assert len(found) == len(table()) == 936
+    assert len(found) == len(table()) == 1094
     for kinds, verdict in ((UNSUPPORTED, "unsupported"), (NO_EFFECT, "no_effect")):
         assert {found[flag.flag][0] for flag in table().values() if flag.kind in kinds} == {verdict}
     assert parse(["--moe-upcycling-granularity", "1"]).verdicts({})["--moe-upcycling-granularity"][0] == "no_effect"

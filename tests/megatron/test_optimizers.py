@@ -1,5 +1,6 @@
 """Jobs that go on from the state of each of Megatron's optimizers, and Megatron's forms of Muon and QK-clip."""
 
+import contextlib
 import json
 
 import jax.numpy as jnp
@@ -128,6 +129,30 @@ def test_muons_flags_have_megatrons_defaults():
 def test_a_muon_that_mxla_lacks_is_refused(more, message):
     with pytest.raises(InputError, match=message):
         config_of(TINY, "--optimizer muon", more)
+
+
+@pytest.mark.parametrize(
+    ("trained", "more", "message"),
+    [
+        ({}, "--tensor-model-parallel-size 2", "--muon-tp-mode blockwise"),
+        ({"tensor_model_parallel_size": 2}, "", "size of 2"),
+        ({"expert_tensor_parallel_size": 2}, "--no-load-optim", "--muon-tp-mode blockwise"),
+        ({"muon_momentum": 0.95}, "", "--muon-momentum: muon_momentum is 0.95 there, and 0.9 here"),
+        ({"muon_use_nesterov": True}, "", "--muon-nesterov"),
+        ({"muon_split_qkv_per_head": True}, "", "--muon-split-qkv-per-head.*does not support"),
+        ({"muon_split_mla_qkv": True}, "", "--muon-split-mla-qkv.*does not support"),
+        ({"tensor_model_parallel_size": 2}, "--muon-tp-mode duplicated", None),
+        ({"muon_momentum": 0.95}, "--muon-momentum 0.9", None),
+        ({"tensor_model_parallel_size": 2, "muon_momentum": 0.95}, "--finetune", None),
+    ],
+    ids=str,
+)
+def test_muons_update_changes_only_on_request(trained, more, message, monkeypatch):
+    source = open_model(RELEASES / "muon")
+    source.saved_arguments |= trained
+    monkeypatch.setattr("mxla.megatron.starting.open_model", lambda _: source)
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        config_of(flags("llama_tp1"), MUON, ["--load", source.path], more)
 
 
 def test_excluded_matrices_stay_with_adam():

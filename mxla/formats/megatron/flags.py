@@ -20,7 +20,12 @@ from mxla.formats.megatron.verdicts import HONOURED, NO_EFFECT, UNSUPPORTED
 
 _MAX_LAYERS = 4096  # Bounds the list that a pattern such as `[1]*N` may build.
 # The names in Megatron's `args` that have changed since release 0.12, old to new.
-_RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
+_RENAMED = {
+    "norm_epsilon": "layernorm_epsilon",
+    "apply_layernorm_1p": "layernorm_zero_centered_gamma",
+    "muon_use_nesterov": "muon_nesterov",
+}
+RELEASES = "0.12, 0.20 and 0.21"  # Those of Megatron-LM whose flags are in flags.tsv.
 
 
 class Flag(NamedTuple):
@@ -186,7 +191,8 @@ def parse(words: Sequence[str]) -> Arguments:
     if unknown:
         nearest = (difflib.get_close_matches(word[:100], table(), n=1, cutoff=0)[0] for word in unknown)
         pairs = zip(unknown, nearest, strict=True)
-        raise InputError("\n".join(f"Megatron has no flag {word}. Did you mean {near}?" for word, near in pairs))
+        known = f"Megatron-LM {RELEASES}, whose flags mxla knows, have"
+        raise InputError("\n".join(f"{known} no flag {word}. Did you mean {near}?" for word, near in pairs))
     if unparsed:
         raise InputError(f"{unparsed[0]!r} belongs to no flag. Give only what follows the name of Megatron's script.")
     return arguments

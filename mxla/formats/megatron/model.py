@@ -87,6 +87,8 @@ def model_refusals(args: Arguments) -> dict[str, str]:
         refusals["--window-size"] = "A window cannot reach ahead."
     if args.multi_latent_attention and args.rotary_percent != 1:
         refusals["--rotary-percent"] = "Latent attention turns all its rotary channels."
+    if args.multi_latent_attention and args.attention_latent_norm_epsilon not in (None, args.layernorm_epsilon):
+        refusals["--attention-latent-norm-epsilon"] = "It must equal --norm-epsilon: mxla has one for all norms."
     if args.rotary_seq_len_interpolation_factor and args.use_rope_scaling:
         refusals["--rotary-seq-len-interpolation-factor"] = "It cannot be combined with --use-rope-scaling."
     if args.position_embedding_type == "yarn" and (args.rotary_seq_len_interpolation_factor or args.use_rope_scaling):
@@ -248,7 +250,7 @@ def _mla_settings(args: Arguments) -> Settings:
     settings |= within("model.rotary", base=args.rotary_base, interleaved=True)
     if args.rope_type != "rope" and args.rotary_scaling_factor != 1:
         settings |= copy_settings(args, "model.rotary", "factor mscale mscale_all_dim")
-        settings |= within("model.rotary", scaling="yarn", original_positions=_YARN_LENGTH)
+        settings |= within("model.rotary", scaling="yarn", original_positions=args.original_max_position_embeddings)
     return settings
 
 
