@@ -9,6 +9,7 @@ A `SavedModel` is a model on disk in any format. Only one in mxla's own format i
 """
 
 import logging
+from pathlib import PurePath
 from typing import Any
 
 from mxla.checkpoint.saved import Checkpoint
@@ -38,6 +39,12 @@ def saved_tokenizer_if_readable(source: SavedModel | None) -> dict[str, Any] | N
         return source.tokenizer if source else None
     except InputError:
         return None
+
+
+def _is_tokenizer_of(source: SavedModel, name: str) -> bool:
+    """Whether the source names this tokenizer: in its config or, if it is Megatron's, in its saved arguments."""
+    names = source.config.data.tokenizer, getattr(source, "original_tokenizer", None)
+    return any(known and PurePath(known) == PurePath(name) for known in names)
 
 
 def _was_read_by_older_rules(source: SavedModel, saved: dict[str, Any], tokenizer: Tokenizer, data: DataConfig) -> bool:
@@ -79,7 +86,7 @@ def tokenizer_for(config: Config, source: SavedModel | None, *, may_extend: bool
             if load_tokenizer(before_extension).fingerprint == saved["extends"][0]:
                 tokenizer = load_tokenizer(data, saved)
     except InputError:
-        if not (source and saved and source.config.data.tokenizer == data.tokenizer):
+        if not (source and saved and _is_tokenizer_of(source, data.tokenizer)):
             raise
         # The saved copy holds the chat template too, whose file may be gone as well.
         has_same_template = source.config.data.chat_template == data.chat_template

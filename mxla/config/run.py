@@ -180,6 +180,8 @@ class CheckpointConfig(Section):
     """Roll back once to the checkpoint of this step (`--ckpt-step`). Later checkpoints are moved aside."""
     start_from: Annotated[str | None, OnResume.FIXED_IF_GIVEN] = None
     """Saved model whose weights a new run starts from (`--from`; Megatron's `--pretrained-checkpoint`)."""
+    megatron_flags: Annotated[tuple[str, ...], OnResume.INHERITED] = ()
+    """The training flags that `mxla megatron` took from Megatron Bridge's checkpoint, and takes again on a resume."""
     vision_from: Annotated[str | None, OnResume.FIXED_IF_GIVEN] = None
     """Hugging Face CLIP, SigLIP or RADIO model from which a new run takes its ViT weights and `model.vision`."""
     take_over: Annotated[Literal["weights", "position", "optimizer"], OnResume.FREE] = "weights"

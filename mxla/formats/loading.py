@@ -34,7 +34,13 @@ from mxla.sharding.layout import make_mesh
 _NOT_KEPT = ("parallel", "cluster", "precision", "offload", "kernels", "lora")
 # Settings that concern only the run that saved the model, with the values that they are reset to.
 _RUN_ONLY_RESETS = {
-    "checkpoint": {"folder": None, "resume_step": None, "take_over": "weights", "vision_from": None},
+    "checkpoint": {
+        "folder": None,
+        "resume_step": None,
+        "megatron_flags": (),
+        "take_over": "weights",
+        "vision_from": None,
+    },
     "train": {"skip_steps": (), "frozen": ()},
 }
 # Overrides that reset to their defaults the settings that say how files are parsed and packed into rows. A run may

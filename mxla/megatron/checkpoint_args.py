@@ -106,6 +106,8 @@ def settings_beyond_flags(model: ModelConfig, args: Arguments) -> Settings:
     """Returns those of the checkpoint's settings that no flag can express, such as Llama 3.2's factor for RoPE."""
     rotary = model.rotary
     settings: Settings = {"model.attention_scale": model.attention_scale} if model.attention_scale else {}
+    if model.activation == "gelu_tanh":
+        settings["model.activation"] = model.activation  # The flags give it only to a model with biases.
     if rotary.scaling == "llama3" and args.use_rope_scaling:
         names = "factor", "original_positions", "low_frequency_factor", "high_frequency_factor"
         settings |= {f"model.rotary.{name}": getattr(rotary, name) for name in names}
@@ -139,6 +141,8 @@ def _as_arguments(config: Config) -> dict[str, Any]:
         saved["original_max_position_embeddings"] = config.model.rotary.original_positions
     if moe := config.model.moe:
         coefficients = {"aux_loss": moe.balance_loss, "seq_aux_loss": moe.sequence_balance_loss}
+        if moe.global_balance_loss:
+            coefficients["global_aux_loss"] = moe.global_balance_loss
         if moe.score == "sinkhorn":
             coefficients["sinkhorn"] = 0.0
         saved |= {

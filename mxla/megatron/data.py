@@ -20,6 +20,7 @@ from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.megatron.flags import Arguments, as_list
 from mxla.formats.megatron.rules import Settings, at_most_one, copy_settings, require, within
+from mxla.formats.megatron.tokenizers import tokenizer_file
 
 _NUMBER = re.compile(r"[-+]?[\d.]*\d\.?([eE][-+]?\d+)?")
 
@@ -110,11 +111,9 @@ def tokenizer_name(args: Arguments) -> str:
 
     For that one, `null_tokenizer.resolve_size` must have settled `args.vocab_size` first.
     """
-    tokenizer_type = args.tokenizer_type or "GPT2BPETokenizer"
-    if tokenizer_type == "NullTokenizer":
+    if args.tokenizer_type == "NullTokenizer":
         return f"numbers:{args.vocab_size}"
-    file = args.vocab_file if tokenizer_type.startswith(("GPT2BPE", "BertWordPiece")) else args.tokenizer_model
-    return file or DataConfig().tokenizer  # Only `mxla megatron --check` can do without the file.
+    return tokenizer_file(args) or DataConfig().tokenizer  # Only `mxla megatron --check` can do without the file.
 
 
 def tokenizer_size(args: Arguments, config: Config, source: SavedModel | None, *, read: bool) -> int | None:

@@ -26,6 +26,7 @@ from mxla.formats.megatron.rules import Settings
 from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.formats.megatron.shards import latest
 from mxla.formats.opening import open_model
+from mxla.megatron.bridge_flags import take_training_flags
 from mxla.megatron.checkpoint_args import take_arguments
 from mxla.megatron.job import SchedulerState, scheduler_of
 
@@ -95,9 +96,11 @@ def find_start(args: Arguments) -> JobStart:
     progress = None if weights_only else source.progress
     # In Megatron the count of samples alone says where the data goes on, and --finetune sets that to 0. So mxla must
     # not continue each dataset from the position that the source had reached in it (`data.keep_positions`).
-    settings = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
+    settings: Settings = {"checkpoint.start_from": str(source.path), "data.keep_positions": False}
     if progress is None:
         return JobStart(folder, source, settings, weights_only=weights_only)
+    if args.use_checkpoint_args:
+        settings["checkpoint.megatron_flags"] = take_training_flags(args, source)
     # `take_over` says what is loaded besides the weights: the step and the data position, or Adam's state as well.
     if args.no_load_optim:  # Megatron keeps the iteration and the samples, but its scheduler is part of what it skips.
         return JobStart(
@@ -231,6 +234,7 @@ def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, *, weights_
     assert progress is not None, "a run's own checkpoint has its training state"
     settings = {
         "checkpoint.resume_step": resume_step,
+        "checkpoint.megatron_flags": take_training_flags(args, checkpoint),
         # Later checkpoints go on recording where the run began, which `_rollback_step` relies on.
         "checkpoint.start_from": checkpoint.config.checkpoint.start_from,
         # These two decide which samples come next, and no flag sets them. One is the version of the data readers'

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.formats.megatron.flags import parse
+from mxla.formats.megatron.flags import Arguments, parse
 from mxla.formats.megatron.masked import bert_or_t5_settings, t5_refusals, unread_flags
 from mxla.formats.megatron.model import is_hybrid
 from mxla.formats.megatron.rules import naming_flags
@@ -31,6 +31,19 @@ class MegatronJob(NamedTuple):
     folder: Path | None  # The run folder, or None if nothing is to be saved.
     gpus: int
     tensorboard_folder: Path | None  # Where a job without a folder leaves TensorBoard's files and its profiles.
+
+
+def _require_supported_from_checkpoint(args: Arguments, start: starting.JobStart) -> None:
+    """Refuses what the flags have become, if the checkpoint has added those of Megatron Bridge's training."""
+    if not (start.source and start.settings.get("checkpoint.megatron_flags")):
+        return
+    job.check_counts(args)
+    if refusals := job.refusals(args):
+        listed = "".join(f"\n  {flag}: {why}" for flag, why in refusals.items())
+        raise InputError(
+            f"{start.source.path} was trained with what these flags stand for, which is unsupported:{listed}\n"
+            "Give each flag a supported value, or take only the weights with --finetune."
+        )
 
 
 class Translation:
@@ -71,6 +84,7 @@ class Translation:
         self.require_supported()
         job.check_counts(args)
         start = starting.find_start(args)
+        _require_supported_from_checkpoint(args, start)
         gpus = gpus or job.fewest_gpus(args)
         with naming_flags():  # An error about a setting also names Megatron's flag for it.
             settings = data.data_settings(args) | start.settings

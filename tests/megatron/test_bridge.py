@@ -11,6 +11,7 @@ import yaml
 
 import mxla
 from mxla import Config, InputError
+from mxla.checkpoint.tokenizer import tokenizer_for
 from mxla.config.equivalence import architecture_settings
 from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.data.tokenizers.restoring import restore_tokenizer
@@ -21,7 +22,7 @@ from mxla.formats.megatron.shards import unarchived
 from mxla.formats.opening import open_model
 from mxla.megatron.checking import checked
 from mxla.megatron.translation import Translation
-from tests.megatron.jobs import RELEASES, TINY, config_of, flags, recorded, saved
+from tests.megatron.jobs import RELEASES, TINY, config_of, flags, recorded, saved, with_arguments
 from tests.support import trainer_on
 
 BRIDGE = RELEASES / "bridge"
@@ -31,7 +32,7 @@ def sections_of(name):
     return yaml.safe_load((BRIDGE / f"{name}.yaml").read_text())
 
 
-def as_bridges(name, folder, model=None, tokenizer=None):
+def as_bridges(name, folder, model=None, **others):
     """Copies a checkpoint, with Bridge's two files in place of its `args`."""
     step = shutil.copytree(saved(name), folder / "saved") / "iter_0000020"
     common = unarchived((step / "common.pt").read_bytes())
@@ -39,7 +40,7 @@ def as_bridges(name, folder, model=None, tokenizer=None):
     shutil.copy(BRIDGE / "train_state.pt", step)
     sections = sections_of(name)
     sections["model"] |= model or {}
-    sections["tokenizer"] |= tokenizer or {}
+    sections |= {section: sections.get(section, {}) | fields for section, fields in others.items()}
     (step / "run_config.yaml").write_text(yaml.safe_dump(sections))
     return step
 
@@ -84,7 +85,15 @@ def test_a_job_goes_on_from_bridges_checkpoint_with_what_no_flag_can_say(tmp_pat
         ({"_target_": "megatron.bridge.models.gemma.gemma_provider.GemmaModelProvider"}, "GemmaModelProvider"),
         ({"transformer_layer_spec": {"_target_": "mine.my_spec"}}, "my_spec"),
         ({"activation_func": {"_target_": "torch.nn.functional.gelu"}}, "gelu, with gated_linear_unit=True"),
-        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"attn_logit_softcapping": 50}, "--attn-logit-softcapping"),
+        ({"moe_shortcut_connection": True}, "--moe-shortcut-connection"),
+        ({"wide_residual": {"num_streams": 2}}, "wide_residual"),
+        ({"softmax_type": "new"}, "run_config.yaml: softmax_type is 'new', but must be one of vanilla"),
+        ({"window_size": 5}, "run_config.yaml: window_size is 5, but must be a list of two"),
+        ({"num_layers": "two"}, "run_config.yaml: num_layers is 'two'"),
+        ({"num_moe_experts": 2.5}, "run_config.yaml: num_moe_experts is 2.5"),
+        ({"add_bias_linear": "false"}, "run_config.yaml: add_bias_linear is 'false'"),
+        ({"softmax_scale": "x"}, "(?s)run_config.yaml: .*attention_scale"),
         ({"use_mup": True}, "--use-mup"),
         ({"activation_func": None}, "Is it damaged"),
         ({"hidden_size": 32}, "its arguments mean"),
@@ -103,6 +112,49 @@ def test_a_missing_file_is_named(name, message, tmp_path):
     (step / name).unlink()
     with pytest.raises(InputError, match=message):
         assert open_model(step).progress
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"attn_logit_softcapping": 0.05}, "--attn-logit-softcapping"),
+        ({"activation_func_tanh_clamp_scale": 0.1}, "--activation-func-tanh-clamp-scale"),
+        ({"moe_num_hash_layers": 1}, "--moe-num-hash-layers"),
+        ({"wide_residual_num_streams": 2}, "--wide-residual"),
+        ({"multi_latent_attention": True, "attention_latent_norm_epsilon": 0.1}, "--attention-latent-norm-epsilon"),
+        ({"position_embedding_type": "new"}, "iter_0000020: position_embedding_type is 'new'"),
+    ],
+)
+def test_saved_arguments_are_refused_like_a_run_config(arguments, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        open_model(with_arguments("llama_tp1", tmp_path, **arguments))
+
+
+def test_saved_arguments_give_mlas_yarn(tmp_path):
+    mla = {"multi_latent_attention": True, "group_query_attention": False, "rope_type": "yarn", "beta_fast": 16}
+    step = with_arguments("llama_tp1", tmp_path, **mla, rotary_scaling_factor=4, original_max_position_embeddings=8192)
+    rotary = open_model(step).config.model.rotary
+    assert (rotary.original_positions, rotary.beta_fast) == (8192, 16)
+
+
+def test_a_run_config_beside_the_arguments_adds_what_no_flag_can_say(tmp_path):
+    step = with_arguments("llama_tp1", tmp_path, use_rope_scaling=True)
+    model = {"rope_scaling": True, "rope_scaling_factor": 32, "transformer": {"softmax_scale": 0.25}}
+    (step / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))
+    found = open_model(step).config.model
+    assert (found.rotary.factor, found.attention_scale) == (32, 0.25)
+
+
+def test_a_number_that_yaml_reads_as_text_is_a_number(tmp_path):
+    assert (
+        open_model(as_bridges("llama_tp1", tmp_path, {"layernorm_epsilon": "1e-6"})).config.model.norm_epsilon == 1e-6
+    )
+
+
+def test_a_job_takes_the_tanh_form_of_gelu_from_the_checkpoint(tmp_path):
+    model = {"activation_func": {"_target_": "megatron.core.activations.fast_gelu"}, "bias_activation_fusion": False}
+    words = [*flags("gpt_pp2"), "--load", as_bridges("gpt_pp2", tmp_path, model), "--no-load-optim"]
+    assert config_of(words, "--use-checkpoint-args").model.activation == "gelu_tanh"
 
 
 def write_ranks(file):
@@ -159,3 +211,8 @@ def test_a_stored_tokenizer_serves_generation_and_a_job_whose_own_files_are_gone
     assert checked(Translation(words), None, read_tokenizer=True).config.data.tokenizer == str(
         step / "tokenizer/vocab.json"
     )
+    own = [*words[:-1], "--tokenizer-type", "GPT2BPETokenizer", "--merge-file", "/elsewhere/m", "--vocab-file"]
+    config = checked(Translation([*own, "/elsewhere/v.json"]), None, read_tokenizer=True).config
+    assert tokenizer_for(config, open_model(step)).encode(["abba"]) == [[2, 1, 0]]
+    with pytest.raises(InputError, match="Cannot read the tokenizer /elsewhere/other"):
+        checked(Translation([*own, "/elsewhere/other.json"]), None, read_tokenizer=True)

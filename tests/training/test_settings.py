@@ -780,6 +780,7 @@ TESTED_ELSEWHERE = {
     "data/test_fim.py": [name for name, _ in fields() if name.startswith("data.fim.")],
     "formats/test_averaging.py": ["optimizer.average_decay"],
     "training/test_stages.py": ["stages"],
+    "megatron/test_bridge_training.py": ["checkpoint.megatron_flags"],
     "training/test_resume.py": ["checkpoint.start_from"],
     "training/test_second_command.py": ["data.keep_positions"],
 }

@@ -4,7 +4,9 @@ Its `model` section is a *provider*: the fields of Megatron Core's `TransformerC
 `args`, and those of `GPTModel`. A class or a function is written as `{_target_: its name}`. None is ever imported.
 """
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ import yaml
 
 from mxla.errors import InputError
 from mxla.formats.megatron.rules import Settings, within
+from mxla.formats.megatron.saved_values import checked_value, checked_values, flags_by_name
 from mxla.formats.megatron.shards import unarchived
 
 RUN_CONFIG = "run_config.yaml"
+MODEL_KINDS = "model", "routing"  # The kinds of the supported flags that describe a saved model.
 _TRAIN_STATE = "train_state.pt"
 # The providers and layer specs that build Megatron Core's own layers. Others, such as Gemma's, have code of their own.
 _PROVIDERS = re.compile(
@@ -33,6 +37,7 @@ _RENAMED = {
     "num_moe_experts": "num_experts",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "rope_scaling": "use_rope_scaling",
+    "seq_length": "max_position_embeddings",
     "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
     "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
     "virtual_pipeline_model_parallel_size": "num_virtual_stages_per_pipeline_rank",
@@ -48,22 +53,31 @@ _ACTIVATIONS = {
     ("gelu", False): None,
     ("fast_gelu", False): None,  # The tanh form.
 }
-# Fields that change what the weights compute, and that neither `args` nor `_beyond_flags` carries.
-_UNSUPPORTED = "activation_func_tanh_clamp_scale", "attn_logit_softcapping", "moe_num_hash_layers", "wide_residual"
+
+
+@contextlib.contextmanager
+def reading_sections(file: Path) -> Iterator[dict[str, Any]]:
+    """Yields the sections of a run_config.yaml. A fault in them becomes an `InputError` that names the file."""
+    try:
+        yield yaml.safe_load(file.read_bytes())
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    except KeyError as error:
+        raise InputError(f"{file} is no config of Megatron Bridge's: it lacks {error}. Is it damaged?") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML. Is it damaged?\n{error}") from None
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{file} is no config of Megatron Bridge's: {error!r}. Is it damaged?") from None
 
 
 def read_run_config(checkpoint: Path) -> tuple[dict[str, Any], Settings]:
     """Returns the `args` that Megatron-LM would have saved, and the model's settings that no flag can express."""
-    file = checkpoint / RUN_CONFIG
-    try:
-        sections = yaml.safe_load(file.read_bytes())
+    with reading_sections(checkpoint / RUN_CONFIG) as sections:
         arguments, settings = read_provider(sections["model"])
-        arguments = _plain(sections.get("tokenizer") or {}) | arguments
-        arguments["optimizer"] = (sections.get("optimizer") or {}).get("optimizer")
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{file} is no config of Megatron Bridge's: {error!r}. Is it damaged?") from None
+        # A kind of tokenizer that mxla does not know must not bar the weights.
+        arguments = checked_values(_plain(sections.get("tokenizer") or {}) | arguments, ["data"], choices=False)
+        optimizer = _plain(sections.get("optimizer") or {})
+        arguments |= {name: value for name, value in optimizer.items() if name.startswith(("optimizer", "muon_"))}
     if (checkpoint / _TRAIN_STATE).exists():
         try:
             state = unarchived((checkpoint / _TRAIN_STATE).read_bytes())
@@ -73,11 +87,29 @@ def read_run_config(checkpoint: Path) -> tuple[dict[str, Any], Settings]:
     return arguments, settings
 
 
+def settings_beyond_arguments(checkpoint: Path, arguments: dict[str, Any]) -> Settings:
+    """Returns the model's settings that no flag can express, for a checkpoint that has `args`.
+
+    From 0.21 on, Megatron-LM saves a run_config.yaml as well, which shows what the model was really built with.
+    """
+    if not (checkpoint / RUN_CONFIG).exists():
+        return _beyond_flags(_plain(arguments))
+    with reading_sections(checkpoint / RUN_CONFIG) as sections:
+        return _beyond_flags(_plain(arguments) | _plain(model_fields(sections.get("model") or {})))
+
+
+def model_fields(model: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of the `model` section, in which newer releases nest the `TransformerConfig`."""
+    return model.get("transformer", {}) | model
+
+
 def read_provider(model: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
     """Does what `read_run_config` does for its `model` section, and refuses a model that mxla would compute wrongly."""
-    fields = model.get("transformer", {}) | model  # Newer releases nest the `TransformerConfig`.
+    fields = model_fields(model)
     _require_megatrons_layers(fields)
-    values = _plain(fields)
+    values = _plain(checked_values(fields, MODEL_KINDS))
+    for old in _RENAMED.keys() & values.keys():
+        values[old] = checked_value(flags_by_name()[_RENAMED[old]], values[old], key=old)
     arguments = {name: value for name, value in values.items() if name != "vocab_size"}  # That is the tokenizer's.
     arguments |= {new: values[old] for old, new in _RENAMED.items() if old in values}
     function = _name(fields["activation_func"])
@@ -89,7 +121,6 @@ def read_provider(model: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
         "bias_gelu_fusion": values["bias_activation_fusion"],
         "group_query_attention": values.get("num_query_groups") not in (None, values["num_attention_heads"]),
         "untie_embeddings_and_output_weights": not values["share_embeddings_and_output_weights"],
-        "max_position_embeddings": values["seq_length"],
         "use_rope_scaling": values.get("rope_scaling") or "scale_factor" in values,
         "is_hybrid_model": any(name.endswith("_stack_spec") for name in fields),
     }, _beyond_flags(values) | ({"model.activation": "gelu_tanh"} if function == "fast_gelu" else {})
@@ -112,15 +143,12 @@ def _require_megatrons_layers(fields: dict[str, Any]) -> None:
         is_spec = name.endswith(("_layer_spec", "_stack_spec")) and isinstance(spec, dict)
         if is_spec and not _LAYER_SPECS.fullmatch(_name(spec)):
             raise InputError(f"its {name} is {_name(spec)}, whose layers mxla does not know. {remedy}")
-    for name in _UNSUPPORTED:
-        if fields.get(name):
-            raise InputError(f"its {name} is not supported.")
-    if fields.get("attention_latent_norm_epsilon") not in (None, fields["layernorm_epsilon"]):
-        raise InputError("its attention_latent_norm_epsilon differs from layernorm_epsilon, which is not supported.")
+    if fields.get("wide_residual"):  # A section of its own, where `args` has a number.
+        raise InputError("its wide_residual is not supported.")
 
 
 def _beyond_flags(values: dict[str, Any]) -> Settings:
-    """Returns the settings of the fields that Bridge passes to the model, but Megatron-LM's scripts do not."""
+    """Returns the settings of the fields that reach the model, although no flag that mxla follows sets them."""
     settings: Settings = {}
     if "softmax_scale" in values and not values.get("multi_latent_attention"):  # Latent attention computes its own.
         settings["model.attention_scale"] = values["softmax_scale"]
@@ -134,7 +162,7 @@ def _beyond_flags(values: dict[str, Any]) -> Settings:
             low_frequency_factor=values["low_freq_factor"],
             high_frequency_factor=values["high_freq_factor"],
         )
-    if values.get("multi_latent_attention") and values["rope_type"] == "yarn" and values["rotary_scaling_factor"] != 1:
-        settings |= within("model.rotary", beta_fast=values["beta_fast"], beta_slow=values["beta_slow"])
-        settings["model.rotary.original_positions"] = values["original_max_position_embeddings"]
+    has_yarn = values.get("rope_type") != "rope" and values.get("rotary_scaling_factor", 1) != 1
+    if values.get("multi_latent_attention") and has_yarn:
+        settings |= {f"model.rotary.{name}": values[name] for name in ("beta_fast", "beta_slow") if name in values}
     return settings

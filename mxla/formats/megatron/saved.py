@@ -5,10 +5,11 @@ mxla's settings, and each tensor is read and converted only on demand. A *key* i
 weight's *name* is mxla's.
 """
 
+import contextlib
 import functools
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,22 @@ from mxla.formats.megatron.flags import Arguments
 from mxla.formats.megatron.model import model_refusals, model_settings
 from mxla.formats.megatron.optimizer_state import OptimizerState, Reader
 from mxla.formats.megatron.rules import naming_flags
-from mxla.formats.megatron.run_config import RUN_CONFIG, read_run_config
+from mxla.formats.megatron.run_config import MODEL_KINDS, RUN_CONFIG, read_run_config, settings_beyond_arguments
+from mxla.formats.megatron.saved_values import checked_values
 from mxla.formats.megatron.shards import Shards, latest
 from mxla.formats.megatron.tensors import ROUTER_BIAS, Location, MegatronTensor
-from mxla.formats.megatron.tokenizers import stored_tokenizer_settings
+from mxla.formats.megatron.tokenizers import stored_tokenizer_settings, tokenizer_file
 
 _EMBEDDING = "embedding.word_embeddings.weight"
+
+
+@contextlib.contextmanager
+def _naming(origin: Path) -> Iterator[None]:
+    """Begins an `InputError` from the `with` block with the path whose values it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
 
 
 def _weight(shape: tuple[int, ...], read_box: Callable[[Box], np.ndarray]) -> Weight:
@@ -66,10 +77,14 @@ class MegatronCheckpoint:
         self.common = self._shards.common()
         # The unpickler builds no Namespace, but a stand-in whose `fields` are its attributes.
         self.saved_arguments: dict[str, Any] = getattr(self.common.get("args"), "fields", {})
-        beyond_flags: dict[str, Any] = {}
-        if not self.saved_arguments and (self.path / RUN_CONFIG).exists():
+        self.is_from_bridge = not self.saved_arguments
+        if self.saved_arguments:
+            with _naming(self.path):
+                self.saved_arguments = checked_values(self.saved_arguments, MODEL_KINDS)
+            beyond_flags = settings_beyond_arguments(self.path, self.saved_arguments)
+        elif (self.path / RUN_CONFIG).exists():
             self.saved_arguments, beyond_flags = read_run_config(self.path)
-        if not self.saved_arguments:
+        else:
             raise InputError(f"{self.path} lacks the arguments that Megatron-LM saves, and Bridge's {RUN_CONFIG}.")
         if _EMBEDDING not in self._shards.shapes:
             raise InputError(f"{self.path} lacks {_EMBEDDING}, which Megatron saves with a decoder.")
@@ -78,7 +93,7 @@ class MegatronCheckpoint:
         args = Arguments()
         self._args = args
         # The kinds are those of flags.tsv. "architecture" holds the model flags that mxla refuses.
-        args.copy_from_checkpoint(self.saved_arguments, kinds=("model", "routing", "architecture"))
+        args.copy_from_checkpoint(self.saved_arguments, kinds=(*MODEL_KINDS, "architecture"))
         if refused := args.refusals() | model_refusals(args):
             listed = "".join(f"\n  {flag}: {why}" for flag, why in refused.items())
             raise InputError(f"{self.path} was trained with flags that are unsupported:{listed}")
@@ -91,13 +106,19 @@ class MegatronCheckpoint:
         sizes["train.seq_len"] = args.seq_length or min(self.export_metadata.context, TrainConfig().seq_len)
         if args.num_experts:  # Up to 0.12, the router had no bias even in a model with biases.
             sizes["model.moe.logit_bias"] = any(key.endswith(ROUTER_BIAS) for key in self._shards.shapes)
-        with naming_flags():  # An error about a setting also names Megatron's flag for it.
+        # An error about a setting also names Megatron's flag for it.
+        with _naming(self.path / RUN_CONFIG if self.is_from_bridge else self.path), naming_flags():
             self.config = Config.from_settings(model_settings(args), beyond_flags, sizes, self._tokenizer_settings)
 
     @functools.cached_property
     def tokenizer(self) -> dict[str, Any] | None:
         """The tokenizer's description, a JSON object from which it is rebuilt, or None without a tokenizer."""
         return load_tokenizer(self.config.data).description if self._tokenizer_settings else None
+
+    @property
+    def original_tokenizer(self) -> str | None:
+        """The tokenizer's path or name on the machine that wrote the checkpoint, if it had one."""
+        return tokenizer_file(self._args)
 
     @property
     def export_metadata(self) -> ExportMetadata:

@@ -24,6 +24,12 @@ def tokenizer_refusals(args: Arguments) -> dict[str, str]:
     return {}
 
 
+def tokenizer_file(args: Arguments) -> str | None:
+    """Returns the path or the Hub name of the tokenizer, from the flag that its type reads."""
+    has_vocab_file = (args.tokenizer_type or "GPT2BPETokenizer").startswith(("GPT2BPE", "BertWordPiece"))
+    return args.vocab_file if has_vocab_file else args.tokenizer_model
+
+
 def tokenizer_options(args: Arguments) -> Settings:
     """Returns the `data` settings that say how the tokenizer's files are to be read."""
     if args.tokenizer_type in _FROM_TRANSFORMERS:
