@@ -91,7 +91,13 @@ class Config(Section):
         specs = [*distinct_specs(self.model), *(encoder.blocks if encoder else ())]
         has_mlp = any(isinstance(spec, MlpSpec) for spec in specs)
         has_qk_norm = any(isinstance(spec, AttentionSpec) and spec.fuses_qk_norm for spec in specs)
-        may_clip_heads = has_attention and not self.lora and not (self.model.qk_norm and not self.model.latent)
+        if self.optimizer.qk_clip and self.model.qk_norm and not self.model.latent:
+            raise ValueError(
+                "optimizer.qk_clip has no effect after a QK norm, which undoes its scaling of the weights: "
+                "leave out optimizer.qk_clip or model.qk_norm"
+            )
+        if self.optimizer.qk_clip and self.lora:
+            raise ValueError("optimizer.qk_clip scales attention's weights, which LoRA freezes: leave it out")
         may_have_dispatcher = has_experts or self.parallel.dispatcher == "all_to_all"  # Stored configs have that one.
         requirements = [
             _Requirement("parallel", ["expert", "expert_tensor", "expert_buffer"], has_experts, "model.moe.experts"),
@@ -103,7 +109,7 @@ class Config(Section):
             _Requirement("kernels", ["mlp"], has_mlp, "a dense MLP"),
             _Requirement("kernels", ["qk_norm"], has_qk_norm, "model.qk_norm by head, without latent attention"),
             _Requirement("log", ["attention_logits"], has_attention, "a * in model.pattern"),
-            _Requirement("optimizer", ["qk_clip"], may_clip_heads, "attention without a QK norm or LoRA"),
+            _Requirement("optimizer", ["qk_clip"], has_attention, "a * in model.pattern"),
             _Requirement("parallel", ["context_exchange"], has_attention, "a * in model.pattern"),
         ]
         self._refuse_unmet(requirements, remedy="set that too, or reset")

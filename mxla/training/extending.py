@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Mapping
 from mxla.checkpoint.saved import Checkpoint
 from mxla.config import Config, schedules
 from mxla.errors import InputError
-from mxla.training.resume import Counters, counters
+from mxla.training.resume import Counters, counters, replans_batches
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ def require_no_jump(checkpoint: Checkpoint, config: Config, start: Counters) -> 
     `start` has the counters with which it resumes. A run that has no step left passes, since it will use neither.
     """
     old_time, new_time = _times(checkpoint, config, start)
+    if replans_batches(checkpoint, config):  # The new schedules count steps of the new final batch.
+        old_time = old_time._replace(batch_size=new_time.batch_size)
     jumps = _jumps(config, old_time, new_time)
     if not jumps or config.train.steps <= checkpoint.record["step"]:
         return

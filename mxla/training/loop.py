@@ -170,7 +170,10 @@ def _record_end(trainer: Trainer, signals: StopHandler, stop_reason: str | None)
     elif not stop_reason:
         trainer.events.log("stage end", step, f"{SAVED} {step}, with which a stage ends")
     else:
-        trainer.events.log("stop", step, f"{SAVED} {step} because of {stop_reason}; the same command resumes")
+        advice = "the same command resumes"
+        if step in trainer.config.data.phases:
+            advice = "resume with the next phase's data, or the same data is read from its start again"
+        trainer.events.log("stop", step, f"{SAVED} {step} because of {stop_reason}; {advice}")
     # A signal may also have come during the last save, and to one process only.
     agreed = trainer.job.group.reduce_and_broadcast(
         "the stop", signals.requests[:1], lambda by_rank: next(filter(None, by_rank), [])

@@ -190,11 +190,33 @@ def _warn_of_a_repeated_source(before: Config, after: Config) -> None:
         _log.warning("data: a phase begins, so %s is read from its start again, as in Megatron", path)
 
 
+def replans_batches(checkpoint: Checkpoint, config: Config) -> bool:
+    """Whether a ramp-up changes only the batches that are still to come. The run then goes on as if it always had.
+
+    The final `train.batch_size` is the unit of the schedules' lengths, so it may change only in Megatron's order, for
+    which `mxla megatron` converts those lengths from samples.
+    """
+    old, new = checkpoint.config.train, config.train
+    if not (old.rampup or new.rampup) or (old.rampup, old.batch_size) == (new.rampup, new.batch_size):
+        return False
+    if old.seq_len != new.seq_len or (old.batch_size != new.batch_size and config.data.order != "megatron"):
+        return False
+    samples = 0
+    for _ in range(checkpoint.record["step"]):
+        size = schedules.batch_size(new, samples)
+        if size != schedules.batch_size(old, samples):
+            return False
+        samples += size
+    return samples == checkpoint.record["samples"] and not checkpoint.clock
+
+
 def check_resume(checkpoint: Checkpoint, config: Config, data_record: DataRecord | None) -> None:
     """Refuses a change to the model, or one that would repeat samples. Other changes are logged, and take effect."""
     saved = checkpoint.config
     changes = changed_settings(saved, config)
-    if saved.train.rampup and not config.train.rampup and checkpoint.record["samples"] >= saved.train.rampup.end:
+    old_ramp = saved.train.rampup
+    drops_ended_ramp = old_ramp and not config.train.rampup and checkpoint.record["samples"] >= old_ramp.end
+    if drops_ended_ramp or replans_batches(checkpoint, config):
         changes = {name: change for name, change in changes.items() if not name.startswith("train.rampup")}
     forbidden = {name: (old, new) for name, (old, new) in changes.items() if _is_forbidden(name, old, new, config)}
     if config.data.phases and "train.batch_size" in changes:  # It says at which sample each phase begins.

@@ -176,6 +176,8 @@ def resumed_counters(checkpoint: Checkpoint, config: Config, tokens: int | None)
     the rest of each schedule is spread over those.
     """
     start = resume.counters(checkpoint, resumes=True)
+    if resume.replans_batches(checkpoint, config):
+        return start  # The schedules go on counting samples.
     stages.check_change(checkpoint.config, config, start.samples)
     old, new = checkpoint.config.train, config.train
     time = start.schedule_time(old)

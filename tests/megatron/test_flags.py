@@ -160,6 +160,7 @@ def test_data_may_be_weighted_split_or_listed_in_a_file(tmp_path):
         ("--moe-layer-freq [1]*10**9", "--moe-layer-freq: invalid pattern"),
         ("--moe-layer-freq [1]*9999999999", "--moe-layer-freq: invalid pattern"),
         ("--moe-layer-freq print(1)", "--moe-layer-freq: invalid pattern"),
+        ("--qk-clip --qk-layernorm", "(?s)no effect after a QK norm.*--qk-layernorm"),
         ("--fp16 --bf16", "--fp16 and --bf16 contradict"),
         ("--train-samples 8", "--train-iters and --train-samples"),
         ("--lr-warmup-samples 8", "--train-iters and --lr-warmup-samples"),

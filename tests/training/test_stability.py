@@ -168,7 +168,8 @@ def test_the_largest_logits_and_their_clipping_do_not_depend_on_the_layout(layou
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"optimizer.qk_clip": 100, "model.qk_norm": True}, "without a QK norm"),
+        ({"optimizer.qk_clip": 100, "model.qk_norm": True}, "has no effect after a QK norm"),
+        ({"optimizer.qk_clip": 100, "lora.rank": 2}, "which LoRA freezes"),
         ({"model": {"mup_width": 12, "tied_head": True}}, r"head_scale=0\.5"),
     ],
 )

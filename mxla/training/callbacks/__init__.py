@@ -9,6 +9,8 @@ import contextlib
 import dataclasses
 from typing import Any
 
+END_OF_PHASE = "the end of a phase (data.phases)"  # A `stop_reason`.
+
 
 @dataclasses.dataclass
 class Step:
