@@ -145,6 +145,16 @@ def test_a_run_config_beside_the_arguments_adds_what_no_flag_can_say(tmp_path):
     assert (found.rotary.factor, found.attention_scale) == (32, 0.25)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "it is empty"), ("model: gpt", "model is 'gpt'"), ("model:\n\ta: 1", "not valid YAML")]
+)
+def test_a_damaged_run_config_is_named_with_its_fault(text, message, tmp_path):
+    step = as_bridges("llama_tp1", tmp_path)
+    (step / "run_config.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"run_config.yaml.*{message}"):
+        open_model(step)
+
+
 def test_a_number_that_yaml_reads_as_text_is_a_number(tmp_path):
     assert (
         open_model(as_bridges("llama_tp1", tmp_path, {"layernorm_epsilon": "1e-6"})).config.model.norm_epsilon == 1e-6

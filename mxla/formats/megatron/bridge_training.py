@@ -29,7 +29,7 @@ _NOT_TAKEN = {
     "muon_tp_mode",
 }
 # Fields that no flag expresses, by section, each with the one value that mxla follows.
-_FIXED = {
+_FIXED: dict[str, dict[str, Any]] = {
     "optimizer": {"decoupled_weight_decay": True, "grad_norm_skip_threshold": float("inf")},
     "dataset": {"add_extra_token_to_sequence": True, "inter_document_masking": False},
 }
@@ -58,13 +58,13 @@ def _values(sections: dict[str, Any]) -> dict[str, Any]:
                 raise InputError(f"{section}.{name} is {value}, and mxla does not train this way.")
     fields: dict[str, Any] = {}
     # A later section wins. The optimizer repeats some of the model's fields.
-    for section in [sections.get(name) for name in ("rng", "train", "ddp", "optimizer", "scheduler")]:
-        fields |= _set_in(section)
+    for section in ("rng", "train", "ddp", "optimizer", "scheduler"):
+        fields |= _set_in(sections.get(section))
     fields |= _set_in(model_fields(sections["model"]))
     dataset = _set_in(sections.get("dataset"))
     known = flags_by_name()
     values = {
-        name: _DTYPES.get(value.get("_target_"), value) if isinstance(value, dict) else value
+        name: _DTYPES.get(value.get("_target_", ""), value) if isinstance(value, dict) else value
         for name, value in Arguments.renamed(fields | dataset).items()
         if name in known and known[name].kind in _KINDS
     }

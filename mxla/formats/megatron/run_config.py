@@ -19,6 +19,7 @@ from mxla.formats.megatron.shards import unarchived
 
 RUN_CONFIG = "run_config.yaml"
 MODEL_KINDS = "model", "routing"  # The kinds of the supported flags that describe a saved model.
+_SECTIONS = "model", "tokenizer", "optimizer", "scheduler", "train", "dataset", "ddp", "rng"  # Those that are read.
 _TRAIN_STATE = "train_state.pt"
 # The providers and layer specs that build Megatron Core's own layers. Others, such as Gemma's, have code of their own.
 _PROVIDERS = re.compile(
@@ -59,7 +60,13 @@ _ACTIVATIONS = {
 def reading_sections(file: Path) -> Iterator[dict[str, Any]]:
     """Yields the sections of a run_config.yaml. A fault in them becomes an `InputError` that names the file."""
     try:
-        yield yaml.safe_load(file.read_bytes())
+        sections = yaml.safe_load(file.read_bytes())
+        if not isinstance(sections, dict):
+            raise InputError("it is empty, or has no sections such as `model`. Is it damaged?")
+        for name in _SECTIONS:
+            if not isinstance(sections.get(name), dict | None):
+                raise InputError(f"{name} is {sections[name]!r:.60}, but must be a section of keys and values.")
+        yield sections
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     except KeyError as error:
