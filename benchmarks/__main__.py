@@ -28,6 +28,7 @@ from benchmarks import (
     planner,
     roofline,
     scaled,
+    serving,
 )
 from benchmarks.measure import Row
 from mxla.cluster.caches import use_compilation_cache
@@ -55,6 +56,9 @@ CASES = {
     "cuda-graphs": Case("gpu", 200, gpu_step.cuda_graphs),
     "cpu-step": Case("cpu", 600, cpu.against_transformers),
     "generation": Case("cpu", 1200, generation.against_transformers),
+    "prefix-cache": Case("cpu", 1200, serving.prefix_cache),
+    "json-schema": Case("cpu", 600, serving.json_schema),
+    "speculation": Case("cpu", 900, serving.speculation),
     "experts": Case("cpu", 600, experts.more_experts),
     "lengths": Case("cpu", 600, mamba.lengths),
     "loop": Case("cpu", 900, cpu.whole_loop),

@@ -68,9 +68,7 @@ def against_memory(
     kernels = kernels_for(config, sharded_model)
     weights = sharded_model.initialize(0)
     limits = limits_for(config, kernels.target, length + 2 * steps + 256, slots=slots, chunk=length)
-    engine = Engine(
-        build_decode_step(config, sharded_model, kernels, limits, None), dict(weights), Tokenizer(), ahead=True
-    )
+    engine = Engine(build_decode_step(sharded_model, kernels, limits, None), dict(weights), Tokenizer(), ahead=True)
     prompts = np.random.default_rng(0).integers(config.model.vocabulary, size=(slots, length)).tolist()
 
     (answer,) = engine.complete([Request(prompts[0], 16)])

@@ -4,7 +4,7 @@ A run folder is the `--out` of a training run. It holds config.yaml, metrics.jso
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from mxla.config.tables import HtmlTable
 from mxla.errors import InputError
 from mxla.formats.huggingface.export import export
 from mxla.formats.loading import on_these_devices, type_name
-from mxla.inference.generator import generate
+from mxla.inference.generation import generate
 from mxla.monitoring.charts import short
 from mxla.monitoring.metrics import read_metrics
 from mxla.monitoring.plot import Plot, losses, plot
@@ -103,12 +103,22 @@ class Run:
         min_p: float | None = None,
         repetition_penalty: float | None = None,
         generation_config: bool = True,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        min_tokens: int | None = None,
+        stop_token_ids: Sequence[int] = (),
+        json_schema: Mapping[str, Any] | None = None,
+        reply_start: str | None = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> str:
         """Returns the latest checkpoint's continuation of the prompt, up to any `stop`. Temperature 0 is greedy.
 
         A sampling value that is None is that of the model's generation config. Without one, the temperature is 0.8.
         `generation_config=False` ignores that config. `images` are files for a vision-language model. With `chat`, the
         prompt is a user's turn in the chat template, which is the default if there are images and a template.
+        The model continues `reply_start` as its reply. With `json_schema`, the result is JSON of that schema. `draft`
+        is a smaller model for speculative decoding, or "mtp".
         """
         if not isinstance(prompt, str):
             raise InputError(f"The prompt is one string, not a {type(prompt).__name__}: make a call for each.")
@@ -128,6 +138,14 @@ class Run:
             min_p=min_p,
             repetition_penalty=repetition_penalty,
             generation_config=generation_config,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+            min_tokens=min_tokens,
+            stop_token_ids=stop_token_ids,
+            json_schema=json_schema,
+            reply_start=reply_start,
+            draft=draft,
         ).text
 
     def export(self, path: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> Path:

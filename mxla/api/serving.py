@@ -5,6 +5,7 @@ paged KV cache. The server offers OpenAI's API and that of Megatron-LM's text ge
 """
 
 import logging
+from typing import Any
 
 from mxla.config.root import Overrides
 from mxla.errors import InputError
@@ -28,6 +29,9 @@ def serve(
     cache_tokens: int | None,
     queued: int,
     generation_config: bool = True,
+    prefix_cache: bool = True,
+    draft: str | None = None,
+    draft_tokens: int | None = None,
 ) -> None:
     """Serves `model` over HTTP until a signal arrives.
 
@@ -36,6 +40,7 @@ def serve(
     `chunk` the prefill chunk size and `cache_tokens` the size of the KV cache. None picks what suits the model and
     the device. At most `queued` further sequences wait for a slot. With `generation_config`, the default sampling
     parameters come from the model's generation_config.json. If there is an `api_key`, clients must send it.
+    `Generator.engine` describes the other arguments.
     """
     try:
         from mxla.inference.server.bodies import ServedModel
@@ -48,16 +53,23 @@ def serve(
     with listen(host, port) as listener:  # Bound first, so that a busy port is reported before the model loads.
         # With command="serve", it refuses the overrides that a server does not take, and a model without a KV cache.
         generator = Generator(model, overrides, command="serve", generation_config=generation_config)
-        engine = _build_engine(generator, context, slots, chunk, cache_tokens)
+        engine = _build_engine(
+            generator,
+            context,
+            slots=slots,
+            chunk=chunk,
+            cache_tokens=cache_tokens,
+            prefix_cache=prefix_cache,
+            draft=draft,
+            draft_tokens=draft_tokens,
+        )
         _warm_up(engine)
         served = ServedModel(model, generator.prompts, engine.limits.length)
         Server(engine, served, queued=queued, api_key=api_key).serve_on(listener, host)
 
 
-def _build_engine(
-    generator: Generator, context: int | None, slots: int | None, chunk: int | None, cache_tokens: int | None
-) -> Engine:
-    """Loads the weights and builds the engine. The sizes are those of `serve`.
+def _build_engine(generator: Generator, context: int | None, **options: Any) -> Engine:
+    """Loads the weights and builds the engine. `options` are those of `Generator.engine`.
 
     If the KV cache cannot hold one whole context, a given `context` is an error, and the model's default is shortened.
     """
@@ -66,9 +78,7 @@ def _build_engine(
     if max_positions and length > max_positions:
         raise InputError(f"--context {length} is more than the model's {generator.context:,} positions.")
     generator.warn_past_context(length)
-    # The engine supports a repetition penalty only if the model's generation config has one.
-    penalizes = generator.prompts.sampling.penalizes
-    engine = generator.engine(length, slots=slots, chunk=chunk, cache_tokens=cache_tokens, penalizes=penalizes)
+    engine = generator.engine(length, keeps_steps=True, **options)
     if engine.limits.length < length:
         shortfall = f"the cache holds only {engine.limits.length:,} tokens of a context of {length:,}"
         if context:
@@ -80,13 +90,15 @@ def _build_engine(
 def _warm_up(engine: Engine) -> None:
     """Compiles every batch shape, so that no request waits for the compiler."""
     limits = engine.limits  # `pages` counts the KV cache's pages, and `page` the tokens in one.
+    shapes = sum(len(runner.shapes) for runner in engine.runners)
     _log.info(
-        "context %d, %d slots, %d cached tokens; compiling %d shapes",
+        "context %d, %d slots, %d cached tokens, prefix cache %s; %d batch shapes",
         limits.length,
         limits.slots,
         limits.pages * limits.page,
-        len(limits.shapes),
+        "on" if limits.prefix_cache else "off",
+        shapes,
     )
-    with progress_bar("compiling", len(limits.shapes)) as advance:
+    with progress_bar("compiling", shapes) as advance:
         for _ in engine.warm_up():
             advance(1)

@@ -11,8 +11,9 @@ import typer
 
 import mxla
 from mxla.cli import data
+from mxla.cli.generating import generate, serve
 from mxla.cli.megatron import megatron
-from mxla.cli.saved_models import average, evaluate, export, generate, serve
+from mxla.cli.saved_models import average, evaluate, export
 from mxla.cli.train import demo, doctor, launch, plan, report, train
 from mxla.cluster.gpus import claim_memory_share
 from mxla.cluster.output import say
@@ -70,7 +71,7 @@ def _options(
 def main() -> None:
     """Runs the command line. After a user's mistake or a fault of the job, it prints one error and ends every rank."""
     claim_memory_share()  # Sets XLA's share of GPU memory, which must happen before JAX opens the devices.
-    gc.set_threshold(50_000)  # Importing and tracing make millions of lasting objects, not worth rescanning.
+    gc.set_threshold(200_000)  # Importing and tracing make millions of lasting objects, not worth rescanning.
     try:
         app(prog_name="mxla")
     except (InputError, OSError, JobError) as error:

@@ -1,4 +1,4 @@
-"""The commands that take a saved model: `mxla eval`, `generate`, `serve`, `export` and `average`.
+"""The commands that take a saved model: `mxla eval`, `export` and `average`.
 
 A command's docstring and the `help` of its options are what `--help` shows. A command imports the library inside its
 function, so that `--help` does not wait for JAX. `main.py` registers the functions with Typer.
@@ -7,12 +7,11 @@ function, so that `--help` does not wait for JAX. `main.py` registers the functi
 arguments, and `overrides` adds any `--tokenizer` to them.
 
 Where an option defaults to None, the library chooses the value, and the `[default: ...]` in its help only repeats that
-choice: see `inference/building.py` for the sizes of `serve`, and `inference/quantizer.py` for those of `export`.
+choice: see `inference/quantizer.py` for the sizes of `export`.
 """
 
 import contextlib
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -92,136 +91,6 @@ def _print_scores(result: dict[str, Any]) -> None:
             cell = "-" if row.get(key) is None else f"{row[key]:.4f}"
             cells.append(cell.rjust(width))
         print(f"{' '.join(cells)} {row['tokens']:>14,}  {printable(row['source'])}")
-
-
-def generate(
-    model: ModelName,
-    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")],
-    settings: Settings = None,
-    max_new_tokens: Annotated[int, Option(min=0, metavar="N", help="The most tokens to generate.")] = 100,
-    temperature: Annotated[
-        float | None,
-        Option(min=0, metavar="T", help="Sampling temperature. 0 is greedy.  [default: the model's, or 0.8]"),
-    ] = None,
-    top_k: Annotated[
-        int | None, Option(min=0, metavar="K", help="Sample from the K likeliest tokens. 0 keeps all.")
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        Option(min=0, max=1, metavar="P", help="Sample from the likeliest tokens whose probabilities sum to P."),
-    ] = None,
-    min_p: Annotated[
-        float | None,
-        Option(min=0, max=1, metavar="P", help="Sample from tokens at least P times as likely as the likeliest."),
-    ] = None,
-    repetition_penalty: Annotated[
-        float | None, Option(metavar="X", help="Above 1, tokens that are already in the text become less likely.")
-    ] = None,
-    generation_config: Annotated[
-        bool, Option(help="Take the defaults of the five options above from the model's generation_config.json.")
-    ] = True,
-    stop: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="A stop string: the output ends before it. Repeatable.")
-    ] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="The random seed for sampling.")] = 0,
-    image: Annotated[
-        list[str] | None,
-        Option(metavar="FILE", help="An image for an <image> in the prompt, or to put before it. Repeatable."),
-    ] = None,
-    chat: Annotated[
-        bool | None,
-        Option(help="Format the prompt as a user's message, with the chat template.  [default: only with --image]"),
-    ] = None,
-    logprobs: Annotated[
-        bool, Option("--logprobs", help="Add each token's log probability to the output of --json.")
-    ] = False,
-    tokenizer: TokenizerName = None,
-    as_json: AsJson = False,
-) -> None:
-    """Generate text from a prompt, and print it."""
-    from mxla.data.sampling.show import printable
-    from mxla.inference import generator
-    from mxla.monitoring.progress import showing_log
-
-    if logprobs and not as_json:
-        raise InputError("--logprobs needs --json.")
-    with showing_log():
-        result = generator.generate(
-            model,
-            prompt,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            seed=seed,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            generation_config=generation_config,
-            stop=stop or (),
-            chat=chat,
-            images=image or (),
-            overrides=overrides(settings, tokenizer),
-        )
-    if as_json:
-        fields = result._asdict()
-        if not logprobs:
-            del fields["logprobs"]
-        print(json.dumps(fields))
-    elif sys.stdout.isatty():
-        print(printable(result.text))  # A model's control characters must not reach the terminal.
-    else:
-        print(result.text)
-
-
-def _size(minimum: int, maximum: int, description: str) -> Any:
-    """Returns an integer option with these bounds. Typer shows no default for it, so `description` must state one."""
-    return Option(min=minimum, max=maximum, metavar="N", help=description, show_default=False)
-
-
-def serve(
-    model: ModelName,
-    settings: Settings = None,
-    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")] = 8000,
-    api_key: Annotated[
-        str | None, Option(metavar="KEY", help="The bearer token that clients must send.  [default: $MXLA_API_KEY]")
-    ] = None,
-    context: Annotated[
-        int | None, _size(2, 2**24, "The most tokens of a prompt and its output together.  [default: the model's]")
-    ] = None,
-    slots: Annotated[
-        int | None, _size(1, 4096, "The most sequences that run at once.  [default: 64, or 32 on a CPU]")
-    ] = None,
-    chunk: Annotated[
-        int | None, _size(2, 2**15, "Prompt tokens per step of chunked prefill.  [default: 512, or 128 on a CPU]")
-    ] = None,
-    cache_tokens: Annotated[
-        int | None, _size(1, 2**30, "Tokens in the KV cache.  [default: what memory allows, or 2 GiB's worth on a CPU]")
-    ] = None,
-    queue: Annotated[int, _size(0, 2**20, "The most sequences that may wait to run.  [default: 256]")] = 256,
-    generation_config: Annotated[
-        bool, Option(help="Take the default sampling parameters from the model's generation_config.json.")
-    ] = True,
-    tokenizer: TokenizerName = None,
-) -> None:
-    """Serve a model over HTTP with continuous batching, through OpenAI's API and Megatron's."""
-    from mxla.api import serving
-    from mxla.monitoring.progress import showing_log
-
-    with showing_log():
-        serving.serve(
-            model,
-            overrides(settings, tokenizer),
-            host=host,
-            port=port,
-            api_key=os.environ.get("MXLA_API_KEY") if api_key is None else api_key,
-            context=context,
-            slots=slots,
-            chunk=chunk,
-            cache_tokens=cache_tokens,
-            queued=queue,
-            generation_config=generation_config,
-        )
 
 
 def export(

@@ -1,11 +1,12 @@
 """Prepares an inference engine: its kernels, its batch limits and the size of its KV cache.
 
-`generator.py` calls the three functions in order. A *slot* is the place of one running request, a *page* is a block of
+`generator.py` calls the functions in order. A *slot* is the place of one running request, a *page* is a block of
 the KV cache, and the `Target` is the device. `ScannedModel` is the sharded model without pipeline parallelism.
 """
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 
@@ -13,8 +14,9 @@ from mxla.cluster.devices import memory_limit
 from mxla.config import Config
 from mxla.config.blocks.layers import cache_expiries, kv_cache_tokens
 from mxla.config.blocks.spec import CacheSpec
+from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.inference.scheduler import Limits
+from mxla.inference.limits import Limits
 from mxla.inference.step import DecodeStep
 from mxla.kernels.select import select_for_decoding
 from mxla.kernels.target import Kernels, Target
@@ -24,6 +26,7 @@ from mxla.runtime.scanned_model import ScannedModel
 _CPU_CACHE_BYTES = 2**31  # The KV cache on a CPU, unless a larger one is asked for.
 _SCRATCH_BYTES = 2**31  # What a GPU keeps free, besides the room for logits.
 _BYTES_PER_LOGIT = 16  # Room for four float32 arrays of the logits' shape.
+_BYTES_PER_TABLE_ENTRY = 8  # A slot's count and bias of one token.
 
 
 def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> Kernels:
@@ -42,6 +45,11 @@ def kernels_for(config: Config, model: ScannedModel, *, trial: bool = True) -> K
     return select_for_decoding(shapes, dict(config.kernels), target, trial=trial)
 
 
+def is_recurrent(model: ModelConfig) -> bool:
+    """Whether the model has a state that sums up its past, and so cannot go back to an earlier position."""
+    return model.has_block("mamba") or model.has_block("deltanet")
+
+
 def limits_for(
     config: Config, target: Target, length: int, slots: int | None = None, chunk: int | None = None
 ) -> Limits:
@@ -50,12 +58,24 @@ def limits_for(
     `slots` is the number of requests that run at once, and `chunk` the tokens in a step of chunked prefill.
     """
     span, window, *_ = *kv_cache_tokens(config.model, length), 0, 0
-    # `mxla serve --help` repeats these defaults (`cli/saved_models.py`).
+    # `mxla serve --help` repeats these defaults (`cli/generating.py`).
     slots = slots or (64 if target.gpu else 32)
     chunk = chunk or (512 if target.gpu else 128)
     # The ratio between compiled batch sizes. A GPU hardly feels a few rows of padding, so it compiles fewer shapes.
     growth = 4 if target.gpu else 2
-    limits = Limits(slots, length, chunk, span, growth=growth, window=window, expiries=cache_expiries(config.model))
+    expiries = cache_expiries(config.model)
+    keeps_all_positions = span == length and not (window or expiries or is_recurrent(config.model))
+    limits = Limits(
+        slots,
+        length,
+        chunk,
+        span,
+        growth=growth,
+        vocabulary=config.model.vocabulary,
+        window=window,
+        expiries=expiries,
+        prefix_cache=keeps_all_positions,
+    )
     return dataclasses.replace(
         limits, pages=slots * limits.max_pages_per_sequence, window_pages=slots * limits.window_pages_per_sequence
     )
@@ -83,32 +103,30 @@ def _shrunk(limits: Limits, budget: float, *, page_cost: float, window_page_cost
     )
 
 
-def build_decode_step(
-    config: Config, model: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None
-) -> DecodeStep:
-    """Builds the decode step with a KV cache of `tokens` tokens or, with None, as many as the memory allows.
+def fitted_to_memory(limits: Limits, steps: Sequence[DecodeStep], tokens: int | None) -> Limits:
+    """Returns the limits with a KV cache of `tokens` tokens or, with None, as many as the memory allows.
 
-    The cache never gets more than `limits.pages`, which is all that the slots can use. If it holds less than one whole
-    sequence, the step's `limits.length` is lowered to match. Raises InputError if the weights and the cache do not fit
-    a device.
+    `steps` are those of the models that share the devices and the pages: the model itself, and any draft model. The
+    cache never gets more than `limits.pages`, which is all that the slots can use. If it holds less than one whole
+    sequence, `length` is lowered to match. Raises InputError if the weights and the cache do not fit a device.
     """
 
     def cache_bytes(slots: int, pages: int, window_pages: int = 0) -> int:
         cache_spec = CacheSpec(slots, pages, limits.page, window_pages if limits.window else None)
-        caches = jax.eval_shape(lambda: model.empty_caches(cache_spec, kernels))
+        caches = jax.eval_shape(lambda: [step.empty_caches(cache_spec) for step in steps])
         return sum(cache.size * cache.dtype.itemsize for cache in jax.tree.leaves(caches))
 
     weight_bytes = sum(
         math.prod(weight.sharding.shard_shape(weight.shape)) * weight.dtype.itemsize
-        for weight in model.abstract().values()
+        for step in steps
+        for weight in step.sharded_model.abstract().values()
     )
-    # A repetition penalty keeps a flag for each slot and token id. Without one, the size is 0.
-    seen_token_bytes = limits.slots * limits.penalty_vocab_size
-    logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * config.model.vocabulary + seen_token_bytes
+    table_bytes = len(steps) * _BYTES_PER_TABLE_ENTRY * limits.slots * limits.vocabulary
+    logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * limits.vocabulary + table_bytes
     fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES
     page_bytes = max(cache_bytes(slots=0, pages=1), 1)
     window_page_bytes = max(cache_bytes(slots=0, pages=1, window_pages=1), 1)
-    free_bytes = memory_limit(model.mesh.local_devices) - fixed_bytes  # Infinite on a CPU.
+    free_bytes = memory_limit(steps[0].sharded_model.mesh.local_devices) - fixed_bytes  # Infinite on a CPU.
 
     if tokens is None:
         budget = free_bytes if free_bytes < math.inf else _CPU_CACHE_BYTES
@@ -123,4 +141,12 @@ def build_decode_step(
             f"{limits.pages * limits.page:,} cached tokens {paged_bytes / 2**30:.3g} more, but a device has "
             f"{(free_bytes + fixed_bytes) / 2**30:.3g}. Raise parallel.tensor, or ask for fewer tokens or slots."
         )
-    return DecodeStep(model, kernels, limits)
+    return limits
+
+
+def build_decode_step(
+    model: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None, *, mtp: bool = False
+) -> DecodeStep:
+    """Builds the step of an engine without a draft model. `fitted_to_memory` says how large its KV cache is."""
+    fitted = fitted_to_memory(limits, [DecodeStep(model, kernels, limits, mtp=mtp)], tokens)
+    return DecodeStep(model, kernels, fitted, mtp=mtp)

@@ -1,118 +1,45 @@
 """The inference engine, with continuous batching: requests join and leave the batch between steps.
 
-In each step the scheduler picks the tokens to run, the engine packs them into batches for the compiled `DecodeStep`,
-and the sampled tokens are read back and turned into text.
+In each step the scheduler picks the tokens to run, the `Runner` runs them on the model, and the sampled tokens are read
+back and turned into text.
 
 The design is vLLM's. A running request holds a *slot*, which indexes its state of a fixed size on the device, and
-*pages* of the KV cache. A *row* of a batch is the tokens of one request. A decode batch has many rows of one token, and
-a prefill batch has a single row. `limits` are the sizes that the engine was built for.
-
-Array names end in their dimensions: B rows, S tokens in a row, P entries of a block table, and N top log probabilities.
+*pages* of the KV cache. A *row* of a batch is the tokens of one request. `limits` are the sizes that the engine was
+built for. Array names end in their dimensions: B rows, R sampled tokens of all rows, and N top log probabilities.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Iterable, Iterator, Sequence
 
-import jax
 import numpy as np
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.inference.requests import Finish, OutputDelta, Request, Token
-from mxla.inference.sampling import SamplingParams, Scores
-from mxla.inference.scheduler import ScheduledRow, Scheduler, Sequence
-from mxla.inference.step import LAST_SAMPLED, CompiledStep, DecodeBatch, DecodeStep, StepOutput
-from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, special_token_in_stops
+from mxla.inference.requests import OutputDelta, Request, Token
+from mxla.inference.runner import Launched, Row, Runner
+from mxla.inference.running import RunningRequest
+from mxla.inference.sampling import Scores
+from mxla.inference.scheduler import Fork, Scheduler
+from mxla.inference.speculation import Budget, DraftModel
+from mxla.inference.step import DecodeStep, StepOutput
 from mxla.runtime.blocks import Arrays
+from mxla.runtime.sharded_model import ShardedModel
 
-type _Rows = list[ScheduledRow[RunningRequest]]
+type _Outputs = list[tuple[RunningRequest, OutputDelta]]
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-@dataclasses.dataclass(eq=False, kw_only=True)
-class RunningRequest(Sequence):
-    """A request in progress: the scheduler's `Sequence`, with the state that turns its new tokens into text."""
-
-    request: Request
-    tokenizer: Tokenizer
-    key: np.ndarray  # Its JAX random key, as two uint32 values.
-    detokenizer: IncrementalDetokenizer
-    stop_matcher: StopStringMatcher
-    prompt_logprobs: list[Token] = dataclasses.field(default_factory=list)  # The prompt's tokens scored so far.
-    text_length: int = 0  # Characters generated so far.
-    finished: bool = False
-
-    @classmethod
-    def of(cls, request: Request, tokenizer: Tokenizer) -> "RunningRequest":
-        """Creates the state of a request that has not started."""
-        return cls(
-            tokens=list(request.prompt),
-            # `end` is the most positions that are fed to the model. The last new token is not fed back.
-            end=len(request.prompt) + max(request.max_tokens - 1, 0),
-            request=request,
-            tokenizer=tokenizer,
-            key=np.random.SeedSequence(request.seed).generate_state(2),
-            detokenizer=IncrementalDetokenizer(tokenizer, request.prompt),
-            stop_matcher=StopStringMatcher(request.stops),
-        )
-
-    @functools.cached_property
-    def sampling_params(self) -> SamplingParams:
-        """The request's sampling parameters as scalars, clamped to what the device's types hold."""
-        request = self.request
-        return SamplingParams(
-            temperature_B=np.float32(min(request.temperature, _FLOAT32_MAX)),
-            top_k_B=np.int32(min(request.top_k, 2**30)),
-            top_p_B=np.float32(request.top_p),
-            key_B2=self.key,
-            min_p_B=np.float32(request.min_p),
-            penalty_B=np.float32(min(max(request.repetition_penalty, 1e-6), 1e6)),  # The logits must stay finite.
-        )
-
-    def append_token(self, token: Token) -> OutputDelta:
-        """Adds a sampled token, and returns the output that it releases.
-
-        A request with `max_tokens=0` only scores its prompt. The token that is sampled for it is not output.
-        """
-        request = self.request
-        self.tokens.append(token.id)
-        num_generated = len(self.tokens) - len(request.prompt)
-        is_output = request.max_tokens > 0
-        is_end_token = is_output and token.id in request.end_tokens
-        is_last = is_end_token or num_generated >= request.max_tokens
-        new_tokens = [token._replace(text_offset=self.text_length)] if is_output else []
-
-        text = ""
-        if is_output and not is_end_token:
-            text = self.detokenizer.add(token.id) + self._special_token_text(token.id)
-        if is_last:
-            text += self.detokenizer.flush()
-        self.text_length += len(text)
-        text = self.stop_matcher.add(text, last=is_last)
-
-        finish: Finish | None = None
-        if is_end_token or self.stop_matcher.stopped:
-            finish = "stop"
-        elif is_last:
-            finish = "length"
-        prompt_logprobs = self.prompt_logprobs if num_generated == 1 else []
-        return OutputDelta(text, new_tokens, prompt_logprobs, finish)
-
-    def _special_token_text(self, token: int) -> str:
-        """Returns a special token's name if the request keeps it in the text or a stop string contains it, else ""."""
-        if token in self.request.visible_special_tokens and (name := self.tokenizer.decode([token], special=True)):
-            return name
-        return special_token_in_stops(self.tokenizer, token, self.request.stops)
+_MASK_THREADS = 4
+_MASK_SECONDS = 0.005  # How long a step waits for the grammars' new masks. A later one misses that step alone.
 
 
-class _Launched(NamedTuple):
-    """A batch that the devices have been given."""
+@dataclasses.dataclass
+class SpeculationCounts:
+    """Totals over the rows of decode batches."""
 
-    rows: _Rows
-    step: CompiledStep
-    output: jax.Array
+    passes: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Engine:
@@ -120,44 +47,78 @@ class Engine:
 
     `add` requests, then call `step` while `busy`; `complete` does both. The engine empties the dictionary `weights`
     as it rearranges them, so that the model is not held twice. With `ahead` (asynchronous scheduling), each step is
-    launched before the previous one's results are read, so that a GPU never waits for the host.
+    launched before the previous one's results are read, so that a GPU never waits for the host. Speculation and
+    grammars need each token at once, and suspend that.
+
+    It speculates if the step's limits have `draft_tokens`: with `draft`, or else with the step's MTP layer. Its
+    `budget` pauses that while it does not pay, and may be set to None.
     """
 
-    def __init__(self, decode_step: DecodeStep, weights: Arrays, tokenizer: Tokenizer, *, ahead: bool) -> None:
+    def __init__(
+        self,
+        decode_step: DecodeStep,
+        weights: Arrays,
+        tokenizer: Tokenizer,
+        *,
+        ahead: bool,
+        draft: Runner | None = None,
+    ) -> None:
         self.limits = decode_step.limits
-        self.scheduler = Scheduler[RunningRequest](decode_step.limits)
-        self.compiled: dict[tuple[int, int], CompiledStep] = {}  # By batch shape: rows, and tokens per row.
-        self._decode_step = decode_step
+        self.scheduler = Scheduler[RunningRequest](self.limits)
+        self.runner = Runner(decode_step, weights, self.limits.shapes)
+        self.draft = DraftModel(draft) if draft else None
+        self.budget: Budget | None = Budget()
+        self.speculation = SpeculationCounts()
         self._tokenizer = tokenizer
         self._ahead = ahead
-        self._weights = decode_step.arrange_weights(weights)
-        self._in_flight: list[_Launched] = []  # Batches that are launched but not yet read.
-        with jax.set_mesh(decode_step.sharded_model.mesh):
-            self._state = decode_step.init_state()
+        self._restacker_from = functools.cache(lambda model: model.restacker(decode_step.sharded_model))
+        self._in_flight: list[Launched] = []  # Batches that are launched but not yet read.
+        self._mask_threads = concurrent.futures.ThreadPoolExecutor(_MASK_THREADS, "grammar")
+        self._pending_masks: dict[concurrent.futures.Future[np.ndarray], RunningRequest] = {}
+        self._new_masks: list[concurrent.futures.Future[np.ndarray]] = []  # Those that no step has waited for.
 
     @property
     def busy(self) -> bool:
         """Whether `step` has any work left."""
         return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight)
 
+    @property
+    def runners(self) -> list[Runner]:
+        return [self.runner, self.draft.runner] if self.draft else [self.runner]
+
+    @property
+    def num_compiled(self) -> int:
+        return sum(len(runner.compiled) for runner in self.runners)
+
     def warm_up(self) -> Iterator[None]:
         """Compiles and runs every batch shape, and yields after each. Without it, a shape is compiled on first use."""
-        for num_rows, num_tokens in self.limits.shapes:
-            self._launch([], DecodeBatch.empty(num_rows, num_tokens, self.limits)).output.block_until_ready()
-            yield
+        for runner in self.runners:
+            yield from runner.warm_up()
+
+    def update_weights(self, weights: Arrays, model: ShardedModel) -> None:
+        """Copies the weights of `model`, which is the same architecture in any layout, and empties the prefix cache.
+
+        The copy goes from device to device, and only the first from a layout compiles. The engine must be idle.
+        """
+        if self.busy:
+            raise RuntimeError("the engine has requests whose caches were computed with its present weights")
+        self.runner.weights = {}  # Frees their memory first.
+        self.runner.weights = self.runner.decode_step.arrange_weights(self._restacker_from(model)(weights))
+        self.scheduler.free_pages.forget()
 
     def add(self, request: Request) -> RunningRequest:
         """Queues a request, and returns its handle. The caller must check that its ids are in the vocabulary.
 
-        Raises `ValueError` if the prompt is empty, if the request may need more than `limits.length` positions, or if
-        it has a repetition penalty that the engine was not built for.
+        Raises `ValueError` if the prompt is empty, or if the request may need more than `limits.length` positions.
         """
         running = RunningRequest.of(request, self._tokenizer)
         if not len(request.prompt) or running.end > self.limits.length:
             raise ValueError(f"a request for {running.end} positions needs a prompt, and at most {self.limits.length}")
-        # `limits.penalty_vocab_size` is 0 if the engine keeps no record of the tokens that a request has seen.
-        if request.repetition_penalty != 1 and not self.limits.penalty_vocab_size:
-            raise ValueError("a repetition penalty needs an engine whose limits have a `penalty_vocab_size`")
+        running.in_lockstep = bool(running.matcher or self.limits.draft_tokens)
+        if running.matcher:
+            self._ask_for_mask(running)
+        elif request.min_tokens:
+            running.mask = running.next_mask(self.limits.vocabulary)
         self.scheduler.waiting.append(running)
         return running
 
@@ -167,22 +128,35 @@ class Engine:
             running.finished = True
             self.scheduler.remove(running)
 
-    def step(self) -> list[tuple[RunningRequest, OutputDelta]]:
+    def step(self) -> _Outputs:
         """Runs one scheduling round of prefill and decode, and returns the new output of each request that has some.
 
         With `ahead`, the output is that of the previous round. A request whose delta has a `finish` has left the
-        engine. Activations that are not finite raise nothing, and end their request with `finish="error"`.
+        engine. Activations that are not finite, and a grammar that fails, raise nothing. They end their request with
+        `finish="error"`.
         """
-        launched = [self._launch(rows, self._make_batch(rows)) for rows in self.scheduler.schedule()]
-        if self._ahead:
-            to_read = self._in_flight
-            self._in_flight = launched
+        outputs = self._collect_masks()
+        began, num_compiled = time.perf_counter(), self.num_compiled
+        planned = self.scheduler.schedule()
+        launched = []
+        speculates = False
+        for work in planned:
+            if isinstance(work, Fork):
+                work.follower.forked_from = work.leader
+                self.runner.fork(work)
+                continue
+            if speculates := self._speculates(work):
+                work = self._with_drafts(work)
+            self.runner.prepare(work)
+            launched.append(self.runner.launch(work))
+        if self._ahead and not any(running.in_lockstep for running in self.scheduler.running):
+            to_read, self._in_flight = self._in_flight, launched
         else:
-            to_read = launched
-            self._in_flight = []
-        outputs: list[tuple[RunningRequest, OutputDelta]] = []
-        for rows, step, output in to_read:
-            outputs.extend(self._read(rows, step.read(output)))
+            to_read, self._in_flight = self._in_flight + launched, []
+        for batch in to_read:
+            outputs += self._read(batch)
+        if self.budget and len(planned) == len(launched) == 1 and self.num_compiled == num_compiled:
+            self._record(self.budget, launched[0].rows, time.perf_counter() - began, outputs, speculated=speculates)
         return outputs
 
     def complete(self, requests: Iterable[Request]) -> list[OutputDelta]:
@@ -193,66 +167,112 @@ class Engine:
                 deltas[running].append(delta)
         return [OutputDelta.joined(parts) for parts in deltas.values()]
 
-    def _make_batch(self, rows: _Rows) -> DecodeBatch:
-        """Packs the rows, which have equally many tokens, into the smallest batch shape that holds them."""
-        num_rows, num_tokens = next(
-            (num_rows, num_tokens)
-            for num_rows, num_tokens in self.limits.shapes
-            if num_rows >= len(rows) and num_tokens >= rows[0].size
-        )
-        batch = DecodeBatch.empty(num_rows, num_tokens, self.limits)
-        for index, row in enumerate(rows):
-            tokens = row.sequence.tokens
-            stop = row.start + row.size
-            # The slice is empty if the token to feed is still on the device. `LAST_SAMPLED` then stands for it.
-            batch.tokens_BS[index, : row.size] = tokens[row.start : stop] or LAST_SAMPLED
-            if next_tokens := tokens[row.start + 1 : stop + 1]:  # The labels with which a prompt is scored.
-                batch.next_tokens_BS[index, : len(next_tokens)] = next_tokens
-            batch.block_table_BP[index, : len(row.pages)] = row.pages
-        # Filled by column, since the GPU may be waiting.
-        columns = batch.start_B, batch.count_B, batch.length_B, batch.slot_B, *batch.sampling_params
-        by_row = [(row.start, row.size, row.length, row.slot, *row.sequence.sampling_params) for row in rows]
-        for column_B, values in zip(columns, zip(*by_row, strict=True), strict=True):
-            column_B[: len(rows)] = values
-        batch.wants_top_logprobs[...] = any(row.sequence.request.alternatives > 0 for row in rows)
-        batch.wants_prompt_logprobs[...] = any(row.sequence.request.scores_prompt for row in rows)
-        return batch
+    def _ask_for_mask(self, running: RunningRequest) -> None:
+        """Holds a request back while another thread finds what its grammar allows next."""
+        running.is_held = True
+        future = self._mask_threads.submit(running.next_mask, self.limits.vocabulary)
+        self._pending_masks[future] = running
+        self._new_masks.append(future)
 
-    def _launch(self, rows: _Rows, batch: DecodeBatch) -> _Launched:
-        """Launches the step on a batch, after compiling it if the shape is new. On a GPU it returns at once."""
-        shape = batch.tokens_BS.shape
-        if shape not in self.compiled:
-            self.compiled[shape] = self._decode_step.compile(self._weights, *shape)
-        output, self._state = self.compiled[shape].launch(self._weights, self._state, batch)
-        if not self._decode_step.kernels.target.gpu:
-            # Simulated devices share a few threads, and could deadlock if two steps ran at once.
-            jax.block_until_ready(output)
-        return _Launched(rows, self.compiled[shape], output)
+    def _collect_masks(self) -> _Outputs:
+        """Releases the requests whose masks are ready, and ends those whose grammar has failed."""
+        outputs: _Outputs = []
+        if not self._pending_masks:
+            return outputs
+        if all(running.is_held for running in self.scheduler.running):
+            concurrent.futures.wait(self._pending_masks, _MASK_SECONDS, concurrent.futures.FIRST_COMPLETED)
+        concurrent.futures.wait(self._new_masks, _MASK_SECONDS)
+        self._new_masks = []
+        for future in [future for future in self._pending_masks if future.done()]:
+            running = self._pending_masks.pop(future)
+            try:
+                running.mask = future.result()
+                running.is_held = False
+            except Exception as error:  # Whatever a grammar does, the other requests go on.
+                outputs += self._fail(running, OutputDelta.failed(str(error)))
+        return outputs
 
-    def _read(self, rows: _Rows, output: StepOutput) -> Iterator[tuple[RunningRequest, OutputDelta]]:
-        """Hands a batch's results to its requests, and yields their new output. Finished requests leave the batch."""
-        for index, row in enumerate(rows):
+    def _fail(self, running: RunningRequest, failure: OutputDelta) -> _Outputs:
+        if running.finished:
+            return []
+        self.cancel(running)
+        return [(running, failure)]
+
+    def _speculates(self, rows: Sequence[Row]) -> bool:
+        is_decode = all(row.samples and row.size == 1 for row in rows)
+        fits = is_decode and len(rows) <= self.limits.speculating_rows
+        return fits and (self.budget is None or self.budget.allows(len(rows)))
+
+    def _with_drafts(self, rows: list[Row]) -> list[Row]:
+        """Adds draft tokens to decode rows. A grammar's mask is for one position, so its row gets none."""
+        counts = [0 if row.sequence.matcher else self.scheduler.room_for_drafts(row.sequence) for row in rows]
+        rows = [row._replace(pages=row.sequence.pages) for row in rows]
+        proposals = self.draft.propose(rows, counts) if self.draft else [row.sequence.drafts for row in rows]
+        # A draft model's vocabulary may be padded further.
+        vocabulary = self.limits.vocabulary
+        return [
+            row._replace(drafts=tuple(min(token, vocabulary - 1) for token in drafts[:count]))
+            for row, drafts, count in zip(rows, proposals, counts, strict=True)
+        ]
+
+    def _record(
+        self, budget: Budget, rows: Sequence[Row], seconds: float, outputs: _Outputs, *, speculated: bool
+    ) -> None:
+        """Tells the budget the time of a round that had one batch."""
+        if speculated:
+            budget.record_speculation(len(rows), seconds, tokens=len(outputs))
+        elif rows[0].size == 1 and len(rows) <= self.limits.speculating_rows:
+            budget.record_plain(len(rows), seconds)
+
+    def _read(self, batch: Launched) -> _Outputs:
+        """Hands a batch's results to its requests, and returns their new output. Finished requests leave the batch."""
+        output = batch.read()
+        outputs: _Outputs = []
+        for index, row in enumerate(batch.rows):
             running = row.sequence
-            request = running.request
+            if not output.finite_B[index]:
+                # Those that have copied its cache would not notice, since the cache holds no NaN.
+                forks = [other for other in self.scheduler.running if other.forked_from is running]
+                for failed in (running, *forks):
+                    outputs += self._fail(failed, OutputDelta.failed())
             if running.finished:
                 continue
-            if not output.finite_B[index]:
+            if running.request.scores_prompt and output.prompt_scores:
+                _score_prompt(row, output.prompt_scores)
+            deltas = self._append(row, output, index * batch.places) if row.samples else []
+            self.scheduler.offer(row, stop=row.start + row.size + max(len(deltas) - 1, 0))
+            if deltas and deltas[-1].finish:
                 self.cancel(running)
-                yield running, OutputDelta(text="", tokens=[], prompt=[], finish="error")
-                continue
-            if request.scores_prompt and output.prompt_scores:
-                # A preempted request is prefilled again, and has some of these scores already.
-                stop = min(row.start + row.size, len(request.prompt) - 1)
-                for position in range(len(running.prompt_logprobs), stop):
-                    # `prompt_scores` has an entry for each token of the prefill batch, whose only row is this one.
-                    token = _token_at(output.prompt_scores, position - row.start, request.alternatives)
-                    running.prompt_logprobs.append(token)
-            if row.samples:  # A new token follows every row but an unfinished prefill's.
-                running.num_unread -= 1  # The scheduler counted this token as on its way when it planned the step.
-                delta = running.append_token(_token_at(output.sampled, index, request.alternatives))
-                if delta.finish:
-                    self.cancel(running)
-                yield running, delta
+            elif deltas and running.matcher:
+                self._ask_for_mask(running)
+            outputs += [(running, delta) for delta in deltas]
+        return outputs
+
+    def _append(self, row: Row, output: StepOutput, first: int) -> list[OutputDelta]:
+        """Appends a row's new token, and one more for each draft that was right. `first` is its place in the output."""
+        running = row.sequence
+        running.num_unread -= 1  # The scheduler counted one token as on its way when it planned the step.
+        deltas = []
+        for place, draft in enumerate((*row.drafts, None), first):
+            token = _token_at(output.sampled, place, running.request.alternatives)
+            deltas.append(running.append_token(token._replace(sampled_logprob=float(output.sampled_logprob_R[place]))))
+            if output.draft_R is not None:
+                running.drafts = (int(output.draft_R[place]),)
+            if deltas[-1].finish or token.id != draft:
+                break
+            running.num_computed += 1
+        self.speculation.passes += 1
+        self.speculation.drafted += len(row.drafts)
+        self.speculation.accepted += len(deltas) - 1
+        return deltas
+
+
+def _score_prompt(row: Row, scores: Scores) -> None:
+    """Keeps the scores of a prefill row's prompt tokens. A preempted request has some of them already."""
+    running = row.sequence
+    stop = min(row.start + row.size, len(running.request.prompt) - 1)
+    for position in range(len(running.prompt_logprobs), stop):
+        running.prompt_logprobs.append(_token_at(scores, position - row.start, running.request.alternatives))
 
 
 def _token_at(scores: Scores, index: int, num_alternatives: int) -> Token:

@@ -2,8 +2,7 @@
 
 The inference engine's compiled step calls it, and so does generation without a KV cache. Each row of the batch is a
 sequence with its own sampling parameters, and work that no row asks for is skipped. Array names end in their
-dimensions: B rows, V token ids that the repetition penalty tracks, W logits of a row (at least V), N likeliest tokens.
-The logits must be float32.
+dimensions: B rows, W logits of a row, N likeliest tokens. The logits must be float32.
 """
 
 from collections.abc import Callable
@@ -25,7 +24,6 @@ class SamplingParams(NamedTuple):
     top_p_B: Any  # 1 keeps all tokens.
     key_B2: Any  # The data of a Threefry random key.
     min_p_B: Any  # Keeps the tokens that are at least this many times as likely as the likeliest. 0 keeps all.
-    penalty_B: Any  # The repetition penalty. 1 is none.
 
 
 class Scores(NamedTuple):
@@ -37,14 +35,16 @@ class Scores(NamedTuple):
     top_logprobs_BN: Any
 
 
-def sample_tokens(logits_BW: Array, params: SamplingParams, position_B: Array) -> Array:
-    """Samples a token for each row. It depends only on the row's logits, parameters and position, not on the batch.
+def sample_tokens(logits_BW: Array, params: SamplingParams, position_B: Array) -> tuple[Array, Array]:
+    """Samples a token for each row, and returns it with its log probability under the distribution that it came from.
+
+    A greedy token's is 0. The token depends only on the row's logits, parameters and position, not on the batch.
 
     Top-k is applied first, then top-p, then min-p. Tokens that tie at a threshold all stay. `position_B` counts along
     each row's sequence, and is folded into its random key, so that every step has new noise.
     """
 
-    def sample() -> Array:
+    def sample() -> tuple[Array, Array]:
         is_random_B = params.temperature_B > 0
         kept_BW = logits_BW - logits_BW.max(axis=1, keepdims=True)
         temperature_B1 = jnp.where(is_random_B, params.temperature_B, 1)[:, None]
@@ -59,16 +59,15 @@ def sample_tokens(logits_BW: Array, params: SamplingParams, position_B: Array) -
         # The Gumbel-max trick: the argmax of logits plus Gumbel noise is a sample from their softmax.
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(params.key_B2, impl="threefry2x32"), position_B)
         noise_BW = jax.vmap(lambda key: jax.random.gumbel(key, kept_BW.shape[1:]))(keys_B)
-        return jnp.where(is_random_B[:, None], kept_BW / temperature_B1 + noise_BW, logits_BW).argmax(axis=1)
+        scaled_BW = kept_BW / temperature_B1
+        token_B = jnp.where(is_random_B[:, None], scaled_BW + noise_BW, logits_BW).argmax(axis=1)
+        logprob_B = jnp.take_along_axis(scaled_BW, token_B[:, None], axis=1)[:, 0] - jax.nn.logsumexp(scaled_BW, axis=1)
+        return token_B, jnp.where(is_random_B, logprob_B, 0)
 
-    return lax.cond((params.temperature_B > 0).any(), sample, lambda: logits_BW.argmax(axis=1))
+    def greedy() -> tuple[Array, Array]:
+        return logits_BW.argmax(axis=1), jnp.zeros(len(logits_BW), logits_BW.dtype)
 
-
-def apply_repetition_penalty(logits_BW: Array, seen_BV: Array, penalty_B: Array) -> Array:
-    """Applies the repetition penalty to the tokens seen: divides a positive logit by it, and multiplies a negative."""
-    seen_BW = jnp.pad(seen_BV, [(0, 0), (0, logits_BW.shape[1] - seen_BV.shape[1])])
-    lowered_BW = jnp.where(logits_BW > 0, logits_BW / penalty_B[:, None], logits_BW * penalty_B[:, None])
-    return jnp.where(seen_BW, lowered_BW, logits_BW)
+    return lax.cond((params.temperature_B > 0).any(), sample, greedy)
 
 
 def _keep_top(logits_BW: Array, mass_of: Callable[[Array], Array], min_mass_B: Array, enabled_B: Array) -> Array:

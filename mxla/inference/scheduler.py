@@ -3,80 +3,20 @@
 A running sequence holds one slot and some pages. A slot is a place in the batch, with any state of a fixed size, such
 as Mamba's. A page is a block of the KV cache, and a sequence's list of pages is its block table.
 
-`Limits` holds the fixed sizes within which the scheduler works, and for which the engine compiles its step. The engine
-(`engine.py`) calls `Scheduler.schedule` and runs the batches, as in vLLM. It may schedule the next ones before it has
-read the sampled tokens back from the device, so a sequence can have tokens that are still *unread*. The scheduler
-raises `num_unread`, and the engine lowers it as it appends each token to `tokens`.
+The engine (`engine.py`) calls `Scheduler.schedule` and runs the batches, as in vLLM. It may schedule the next ones
+before it has read the sampled tokens back from the device, so a sequence can have tokens that are still *unread*. The
+scheduler raises `num_unread`, and the engine lowers it as it appends each token to `tokens`.
+
+Two things spare a prefill. The prefix cache (`pages.py`) shares whole pages. And sequences with the same prompt, such
+as a request's `n` choices, *follow* the first: their *leader* computes all but the last token, and they get a copy.
 """
 
 import collections
 import dataclasses
-import math
 from typing import NamedTuple
 
-from mxla.config.blocks.spec import CacheSpec
-from mxla.kernels.paged.pages import PAGE
-
-_MIN_PREFILL_TOKENS = 16  # A shorter prefill chunk is padded to this.
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    """The sizes that an engine is built for. A page is a block of the KV cache."""
-
-    slots: int  # The most sequences that run at once (vLLM's `max_num_seqs`).
-    length: int  # The most positions that one sequence may feed to the model.
-    chunk: int  # The most prompt tokens that are prefilled between two decode steps. At least 2.
-    # The most positions that a token attends to: the sliding window, or `length`. It is 0 without attention.
-    attention_span: int
-    pages: int = 0  # Pages that the scheduler can allocate.
-    page: int = PAGE  # Tokens in a page. The Pallas kernels of paged attention work only with `PAGE`.
-    growth: int = 2  # The ratio of one compiled batch size to the one before.
-    penalty_vocab_size: int = 0  # The vocabulary size if the engine supports a repetition penalty, and otherwise 0.
-    window: int = 0  # The sliding window, if only some of the layers have one.
-    window_pages: int = 0  # So many of the `pages` exist in those layers too, and come first in the numbering.
-    expiries: tuple[int, ...] = ()  # A sequence that grows past one of these lengths is prefilled again.
-
-    @property
-    def max_pages_per_sequence(self) -> int:
-        """The width of the block table: the most pages that one sequence holds."""
-        return self.pages_for(self.length)
-
-    @property
-    def window_pages_per_sequence(self) -> int:
-        """How many of a sequence's first pages are among the `window_pages`. The windowed layers use those alone."""
-        return self._ring_pages(self.length, self.window)
-
-    def pages_for(self, positions: int) -> int:
-        """Returns how many pages a sequence of this many positions needs."""
-        return self._ring_pages(positions, self.attention_span)
-
-    def _ring_pages(self, positions: int, span: int) -> int:
-        """Counts the pages of a ring buffer that holds the last `span` positions and one prefill chunk."""
-        if not span:
-            return 0
-        # A chunk sees `span + chunk - 1` positions, and the first of them may be the last of its page.
-        ring_size = (span + self.chunk - 1) + (self.page - 1)
-        return math.ceil(min(positions, ring_size) / self.page)
-
-    @property
-    def cache_spec(self) -> CacheSpec:
-        """The sizes from which each layer allocates its cache."""
-        return CacheSpec(self.slots, max(self.pages, 1), self.page, self.window_pages if self.window else None)
-
-    @property
-    def shapes(self) -> list[tuple[int, int]]:
-        """The batch shapes that are compiled, as (rows, tokens per row): decode, then prefill, smallest first."""
-        longest_prefill = max(min(self.chunk, self.length), _MIN_PREFILL_TOKENS)
-        decode = [(rows, 1) for rows in self._buckets(1, self.slots)]
-        prefill = [(1, tokens) for tokens in self._buckets(_MIN_PREFILL_TOKENS, longest_prefill)]
-        return decode + prefill
-
-    def _buckets(self, smallest: int, largest: int) -> list[int]:
-        """Returns sizes that start at `smallest`, grow by the factor `growth` and end with `largest`."""
-        if smallest >= largest:
-            return [largest]
-        return [smallest, *self._buckets(smallest * self.growth, largest)]
+from mxla.inference.limits import Limits
+from mxla.inference.pages import PagePool, page_key
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,11 +25,20 @@ class Sequence:
 
     tokens: list[int]  # The prompt, and the new tokens that the host has read back.
     end: int  # The most positions that will be fed to the model: the prompt, and all new tokens but the last.
+    salt: bytes = b""  # Only sequences with the same salt share anything.
+    may_skip: bool = True  # False if it needs the logits of its prompt, which it must then compute itself.
+    is_held: bool = False  # While the engine sets this, it is not scheduled.
+    in_lockstep: bool = False  # Whether each new token must be read before the next is scheduled.
     num_unread: int = 0  # New tokens that are sampled, or scheduled to be, but that the host has not read back.
     num_computed: int = 0  # Positions that are in the KV cache, or scheduled to be.
+    num_skipped: int = 0  # Those that its first prefill did not have to compute.
+    num_offered: int = 0  # Its first pages, which the prefix cache has been offered.
+    admissions: int = 0  # How often it has been given a slot.
     slot: int | None = None  # None while it waits.
-    pages: list[int] = dataclasses.field(default_factory=list)
+    pages: list[int] = dataclasses.field(default_factory=list)  # Replaced, never changed: earlier rows hold the list.
     computed_at: int = 0  # Its `length` when positions were last scheduled.
+    leader: "Sequence | None" = None  # The one whose prefill it waits for.
+    _keys: list[bytes] = dataclasses.field(default_factory=list)
 
     @property
     def length(self) -> int:
@@ -101,9 +50,22 @@ class Sequence:
         """The number of positions that can be scheduled now: 1 during decode, and more during prefill."""
         return self.length - self.num_computed
 
+    def page_key(self, index: int, size: int) -> bytes:
+        """Returns the key of its page at this index, all of whose `size` tokens must be known."""
+        for start in range(len(self._keys) * size, (index + 1) * size, size):
+            self._keys.append(page_key(self._keys[-1] if self._keys else self.salt, self.tokens[start : start + size]))
+        return self._keys[index]
+
+    def skip_to(self, position: int) -> None:
+        """Counts the positions before this one as computed, by another sequence."""
+        if self.admissions == 1:
+            self.num_skipped += position - self.num_computed
+        self.num_computed = position
+        self.computed_at = self.length
+
 
 class ScheduledRow[S: Sequence](NamedTuple):
-    """One row of a batch: `size` tokens of a sequence, from the position `start` on.
+    """One row of a batch: `size` tokens of a sequence, from the position `start` on, and then any `drafts`.
 
     The row records the slot and the pages, because they may pass to another sequence in the very next batch.
     """
@@ -115,13 +77,23 @@ class ScheduledRow[S: Sequence](NamedTuple):
     pages: list[int]
     samples: bool  # Whether a new token follows the row. False for all but the last chunk of a prefill.
     length: int  # Of the whole sequence, as far as it is known.
+    drafts: tuple[int, ...] = ()  # Guesses of the tokens that follow, which the model verifies.
+
+
+class Fork[S: Sequence](NamedTuple):
+    """The copies that give a follower its leader's cache. Each pair is a source and a target."""
+
+    leader: Sequence
+    follower: S
+    slots: tuple[int, int]
+    pages: list[tuple[int, int]]
 
 
 class Scheduler[S: Sequence]:
     """Schedules sequences first come, first served, with chunked prefill and preemption by recomputation.
 
     When the pages run out, the youngest sequence gives up its pages and waits at the head of the queue, to be prefilled
-    again from its start. The oldest therefore always advances. To add a sequence, append it to `waiting`.
+    again. The oldest therefore always advances. To add a sequence, append it to `waiting`.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -129,8 +101,8 @@ class Scheduler[S: Sequence]:
         self.waiting: collections.deque[S] = collections.deque()
         self.running: list[S] = []  # Oldest first.
         self.free_slots = list(range(limits.slots))
-        self.free_pages = list(range(limits.window_pages, limits.pages))
-        self.free_window_pages = list(range(limits.window_pages))
+        self.free_pages = PagePool(range(limits.window_pages, limits.pages))
+        self.free_window_pages = PagePool(range(limits.window_pages))
         self.preemptions = 0
 
     def remove(self, sequence: S) -> None:
@@ -140,41 +112,63 @@ class Scheduler[S: Sequence]:
             return
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
-        for index, page in enumerate(sequence.pages):
-            self._pool(index).append(page)
-        sequence.slot = None
+        # From the last, so that the prefix cache forgets a text's end before its beginning.
+        for index, page in reversed(list(enumerate(sequence.pages))):
+            self._pool(index).release(page)
+        sequence.slot = sequence.leader = None
         sequence.pages = []
-        sequence.num_computed = 0
+        sequence.num_computed = sequence.num_offered = 0
+        followers = self._followers(sequence)
+        for follower in followers:
+            follower.leader = None if follower is followers[0] else followers[0]
 
-    def schedule(self) -> list[list[ScheduledRow[S]]]:
-        """Returns the next batches, which must run in order.
+    def schedule(self) -> list[list[ScheduledRow[S]] | Fork[S]]:
+        """Returns the next batches and forks, which must run in order.
 
-        Prefill comes first: a batch for each sequence, with at most `limits.chunk` tokens among them all. One decode
-        batch follows, with a token of every sequence that has exactly one ready.
+        Prefill comes first: a batch for each sequence, with at most `limits.chunk` tokens among them all. Any forks
+        follow, and then one decode batch, with a token of every sequence that has exactly one ready.
 
         The call admits and preempts sequences, and counts the returned rows as computed, so the caller must run them
         all. A finished sequence keeps its slot and pages until the caller calls `remove`.
         """
         self._admit()
         self._restart_expired()
-        batches = []
-        token_budget = self.limits.chunk
-        for sequence in self.running:
-            if sequence.num_ready > 1:
-                size = min(sequence.num_ready, self.limits.chunk)
-                if size > token_budget:
-                    break
-                token_budget -= size
-                batches.append([self._schedule_row(sequence, size)])
-
+        work: list[list[ScheduledRow[S]] | Fork[S]] = [[row] for row in self._prefill()]
+        for follower in self.running:
+            if follower.leader and follower.leader.num_ready == 1:
+                work.append(self._fork(follower.leader, follower))
         decoding = [sequence for sequence in self.running if sequence.num_ready == 1 and not self._expired(sequence)]
         decode_rows = []
         for sequence in decoding:
-            if self._reserve_next_position(sequence):
+            waits = sequence.is_held or (sequence.in_lockstep and sequence.num_unread)
+            if not waits and self._reserve_next_position(sequence):
                 decode_rows.append(self._schedule_row(sequence, 1))
         if decode_rows:
-            batches.append(decode_rows)
-        return batches
+            work.append(decode_rows)
+        return work
+
+    def room_for_drafts(self, sequence: S) -> int:
+        """Gives a sequence that has just been scheduled the pages for draft tokens, and returns how many it may have.
+
+        Nothing is preempted for them. The caller must raise `num_computed` by those that the model accepts.
+        """
+        count = min(self.limits.draft_tokens, sequence.end - sequence.num_computed)
+        while len(sequence.pages) < self.limits.pages_for(sequence.num_computed + count):
+            if not (pool := self._pool(len(sequence.pages))):
+                return 0
+            sequence.pages = [*sequence.pages, pool.take()]
+        return count
+
+    def offer(self, row: ScheduledRow[S], stop: int) -> None:
+        """Offers the pages before the position `stop` to the prefix cache, once the row has proved to be finite."""
+        sequence = row.sequence
+        if not self.limits.prefix_cache:
+            return
+        for index in range(sequence.num_offered, min(stop, sequence.num_computed) // self.limits.page):
+            if sequence.pages[index] != row.pages[index]:  # It has been preempted since.
+                break
+            self.free_pages.register(sequence.page_key(index, self.limits.page), row.pages[index])
+            sequence.num_offered = index + 1
 
     def _admit(self) -> None:
         """Starts waiting sequences, in order, while there is a slot and there are pages for a whole prefill."""
@@ -183,18 +177,103 @@ class Scheduler[S: Sequence]:
             sequence = self.waiting[0]
             if sequence.num_unread:  # It was preempted, and its prefill needs a token that is still on the device.
                 break
-            needed = range(pages_for(sequence.num_ready))
+            cached = list(map(self.free_pages.share, self._cached_pages(sequence)))
+            needed = range(len(cached), pages_for(sequence.num_ready))
             # One page is kept for each running sequence that will grow, or the newcomer would soon be preempted.
             reserved = [len(other.pages) for other in self.running if len(other.pages) < pages_for(other.end)]
             in_window = sum(index < self.limits.window_pages_per_sequence for index in (*needed, *reserved))
             beyond = len(needed) + len(reserved) - in_window
             if in_window > len(self.free_window_pages) or beyond > len(self.free_pages):
+                for page in reversed(cached):
+                    self.free_pages.release(page)
                 break
-            self.running.append(self.waiting.popleft())
+            sequence.admissions += 1
             sequence.slot = self.free_slots.pop()
-            sequence.pages = [self._pool(index).pop() for index in needed]
+            sequence.pages = cached + [self._pool(index).take() for index in needed]
+            sequence.skip_to(len(cached) * self.limits.page)
+            sequence.leader = self._leader_for(sequence)
+            self.running.append(self.waiting.popleft())
 
-    def _pool(self, index: int) -> list[int]:
+    def _cached_pages(self, sequence: S) -> list[int]:
+        """Returns the cached pages that go on from its whole computed ones. They leave its last token to compute."""
+        size = self.limits.page
+        pages = []
+        if self.limits.prefix_cache and sequence.may_skip:
+            for index in range(sequence.num_computed // size, (sequence.length - 1) // size):
+                if (page := self.free_pages.find(sequence.page_key(index, size))) is None:
+                    break
+                pages.append(page)
+        return pages
+
+    def _leader_for(self, sequence: S) -> S | None:
+        """Returns a running sequence that is still prefilling the same tokens, if this one could use its result."""
+        if not sequence.may_skip or sequence.num_ready == 1:
+            return None
+        for other in self.running:
+            is_prefilling = other.num_ready > 1 and not other.leader
+            if is_prefilling and (other.salt, other.tokens) == (sequence.salt, sequence.tokens):
+                return other
+        return None
+
+    def _followers(self, leader: S) -> list[S]:
+        return [sequence for sequence in self.running if sequence.leader is leader]
+
+    def _prefill(self) -> list[ScheduledRow[S]]:
+        """Schedules this round's chunks of prompts, after taking from the prefix cache what it has by now."""
+        rows = []
+        token_budget = self.limits.chunk
+        for sequence in self.running:
+            if sequence.num_ready <= 1 or sequence.leader or sequence.is_held:
+                continue
+            self._adopt(sequence, self._cached_pages(sequence))
+            if sequence.num_ready == 1 or self._awaits_a_page(sequence):
+                continue
+            size = min(sequence.num_ready - bool(self._followers(sequence)), self.limits.chunk)
+            if size > token_budget:
+                break
+            token_budget -= size
+            rows.append(self._schedule_row(sequence, size))
+        return rows
+
+    def _adopt(self, sequence: S, pages: list[int]) -> None:
+        """Gives a sequence these full pages of another, in place of its own next ones."""
+        if not pages:
+            return
+        first = sequence.num_computed // self.limits.page
+        stop = first + len(pages)
+        for own, shared in zip(sequence.pages[first:stop], pages, strict=True):
+            self.free_pages.share(shared)
+            self.free_pages.release(own)
+        sequence.pages = [*sequence.pages[:first], *pages, *sequence.pages[stop:]]
+        sequence.skip_to(stop * self.limits.page)
+
+    def _awaits_a_page(self, sequence: S) -> bool:
+        """Whether the page that it would compute next is on its way to the prefix cache, in a row that is unread."""
+        size = self.limits.page
+        index = sequence.num_computed // size
+        stop = (index + 1) * size
+        if not (self.limits.prefix_cache and sequence.may_skip and stop < sequence.length):
+            return False
+        return any(
+            other.num_offered <= index
+            and stop <= min(other.num_computed, len(other.tokens))
+            and other.page_key(index, size) == sequence.page_key(index, size)
+            for other in self.running
+        )
+
+    def _fork(self, leader: Sequence, follower: S) -> Fork[S]:
+        """Brings a follower to where its leader stands, before the last token of their prompt."""
+        assert leader.slot is not None and follower.slot is not None
+        shared = leader.num_computed // self.limits.page if self.limits.prefix_cache else 0
+        if shared:
+            self._adopt(follower, leader.pages[follower.num_computed // self.limits.page : shared])
+        copied = slice(shared, self.limits.pages_for(leader.num_computed))
+        follower.skip_to(leader.num_computed)
+        follower.leader = None
+        pages = list(zip(leader.pages[copied], follower.pages[copied], strict=True))
+        return Fork(leader, follower, (leader.slot, follower.slot), pages)
+
+    def _pool(self, index: int) -> PagePool:
         """Returns the free pages from which a sequence takes the page at this index of its block table."""
         return self.free_window_pages if index < self.limits.window_pages_per_sequence else self.free_pages
 
@@ -213,7 +292,7 @@ class Scheduler[S: Sequence]:
         """Makes room in the cache for one more token, by preemption if need be. False if `sequence` was preempted."""
         while sequence.slot is not None and len(sequence.pages) < self.limits.pages_for(sequence.num_computed + 1):
             if pool := self._pool(len(sequence.pages)):
-                sequence.pages = [*sequence.pages, pool.pop()]  # A new list: earlier rows hold the old one.
+                sequence.pages = [*sequence.pages, pool.take()]
             else:
                 youngest = self.running[-1]
                 self.remove(youngest)

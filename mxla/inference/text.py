@@ -6,9 +6,8 @@ The inference engine keeps one `IncrementalDetokenizer` and one `StopStringMatch
 import functools
 from collections.abc import Sequence
 
-from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.data.tokenizers.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
 
-REPLACEMENT_CHARACTER = "\ufffd"  # What every tokenizer decodes an incomplete UTF-8 character to.
 _MAX_CONTEXT_TOKENS = 20  # How far back a prompt is searched for the context of the first new token.
 _MAX_PARTIAL_TOKENS = 3  # A character has up to four bytes, so an incomplete one spans up to three tokens.
 
@@ -100,23 +99,17 @@ class StopStringMatcher:
             _, start = min(matches)
             self.stopped = True
             return text[:start]
-        safe_length = len(text) if last else self._partial_match_start(text)
+        safe_length = len(text) if last else partial_match_start(text, self._stops)
         self._held_back = text[safe_length:]
         return text[:safe_length]
 
-    def _partial_match_start(self, text: str) -> int:
-        """Returns where the longest ending of `text` that begins a stop string starts, or else `len(text)`."""
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
 
-
-def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """Decodes one token as it reads in the middle of a text, with any leading space."""
-    # Some tokenizers drop the space at the start of a text, so the token is decoded behind an arbitrary letter.
-    anchor = list(tokenizer.encode(["a"])[0])
-    return tokenizer.decode([*anchor, token], special=True).removeprefix(tokenizer.decode(anchor, special=True))
+def partial_match_start(text: str, markers: Sequence[str]) -> int:
+    """Returns where the longest ending of `text` that begins a marker starts, or else `len(text)`."""
+    for start in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)
 
 
 def special_token_in_stops(tokenizer: Tokenizer, token: int, stops: Sequence[str]) -> str:

@@ -15,7 +15,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental.pallas import next_power_of_2
@@ -23,9 +22,10 @@ from jax.sharding import PartitionSpec
 
 from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
-from mxla.inference.engine import RunningRequest
+from mxla.inference.adjustments import Adjustments, adjusted, counts_and_biases
 from mxla.inference.requests import OutputDelta, Token
-from mxla.inference.sampling import SamplingParams, apply_repetition_penalty, sample_tokens
+from mxla.inference.running import RunningRequest
+from mxla.inference.sampling import SamplingParams, sample_tokens
 from mxla.kernels.target import Kernels
 from mxla.models.family import ExtraInputs
 from mxla.models.table import model_family
@@ -80,42 +80,46 @@ def complete(
     @jax.jit
     @jax.shard_map(
         mesh=model.mesh,
-        in_specs=(model.specs, per_device, replicated, replicated, replicated),
+        in_specs=(model.specs, per_device, replicated, replicated, replicated, replicated, replicated),
         out_specs=replicated,
         check_vma=False,
     )
     def step(
-        weights: Arrays, encoded: Arrays, inputs: Arrays, count_B: Array, sampling_params: SamplingParams
+        weights: Arrays,
+        encoded: Arrays,
+        inputs: Arrays,
+        count_B: Array,
+        sampling_params: SamplingParams,
+        adjustments: Adjustments,
+        tables: tuple[Array, Array, Array],
     ) -> tuple[Array, Array]:
         """Samples the token that follows the first `count_B` tokens, and returns it with its log probability."""
         embedded = forward(weights, inputs, start=0, stop=1)
         hidden_BSD = forward(weights, inputs, start=decoder_start, stop=head, carry=embedded | encoded)["hidden"]
         last_position = {"hidden": hidden_BSD[:, count_B - 1]}
         logits_BW = forward(weights, inputs, start=head, stop=head + 1, carry=last_position)["logits"][:, 0]
-        # Padding gets an id past the vocabulary, which the scatter drops.
-        tokens_BS = jnp.where(inputs["padding"], logits_BW.shape[1], inputs["tokens"])
-        seen_BW = jnp.zeros(logits_BW.shape, bool).at[0, tokens_BS[0]].set(True, mode="drop")
-        penalized_BW = apply_repetition_penalty(logits_BW, seen_BW, sampling_params.penalty_B)
-        token_B = sample_tokens(penalized_BW, sampling_params, count_B)
+        token_B, _ = sample_tokens(adjusted(logits_BW, adjustments, *tables, count_B), sampling_params, count_B)
         return token_B[0], jax.nn.log_softmax(logits_BW)[0, token_B[0]]
 
-    # The request's sampling parameters, as a batch of one.
-    sampling_params = jax.tree.map(lambda value: np.asarray(value)[None], running.sampling_params)
     deltas: list[OutputDelta] = []
     encoded = None
     while True:
         # This stands outside the model's mesh, because it may run RETRO's embedder, which has its own.
         inputs = _padded_inputs(running, extra_inputs, family.length_multiple)
+        tables = (
+            *counts_and_biases(running.request, running.tokens, config.vocabulary),
+            running.next_mask(config.vocabulary),
+        )
+        row = len(running.tokens), running.sampling_params, running.adjustments, tables
         with jax.set_mesh(model.mesh), model.matmul_precision():
             if encoded is None:
                 encoded = encode(weights, inputs)
-            token, logprob = jax.device_get(
-                step(weights, encoded, inputs, np.array([len(running.tokens)]), sampling_params)
-            )
+            batch_of_one = jax.tree.map(lambda value: np.asarray(value)[None], row)
+            token, logprob = jax.device_get(step(weights, encoded, inputs, *batch_of_one))
         if np.isfinite(logprob):
             deltas.append(running.append_token(Token(int(token), float(logprob), alternatives=[])))
         else:
-            deltas.append(OutputDelta(text="", tokens=[], prompt=[], finish="error"))
+            deltas.append(OutputDelta.failed())
         if deltas[-1].finish:
             return OutputDelta.joined(deltas)
 

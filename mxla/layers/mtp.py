@@ -48,7 +48,9 @@ class MtpInput(Block):
     def __call__(self, carry: Arrays, context: Context) -> Output:
         """Replaces the carry's `hidden`, this device's part of the residual stream, by the joined states."""
         table = context.shared[self.shares[0]]
-        embedded_BSD = table.embed(shift_left("tokens", context.inputs, self.depth), context.layout)
+        inputs = context.inputs
+        tokens_BS = inputs["next_tokens"] if context.mode == "decode" else shift_left("tokens", inputs, self.depth)
+        embedded_BSD = table.embed(tokens_BS, context.layout)
         both_BS2D = jnp.concatenate([self.token_norm(embedded_BSD), self.hidden_norm(carry["hidden"])], axis=-1)
         return Output(carry | {"hidden": self.join(both_BS2D)})
 
@@ -70,9 +72,14 @@ class MtpHead(Block):
         self.norm = Norm(spec.width, spec.norm)
 
     def __call__(self, carry: Arrays, context: Context) -> Output:
-        """Returns this device's share of the loss and of `mtp_loss`, both still to be summed over devices."""
+        """Returns this device's share of the loss and of `mtp_loss`, both still to be summed over devices.
+
+        In decoding it adds `logits` to the carry instead.
+        """
         table = context.shared[self.shares[0]]
         x_BSD = self.norm(carry["hidden"])
+        if context.mode == "decode":
+            return Output(carry | {"logits": table.logits(x_BSD, context.layout)})
         labels_BS = shift_left("labels", context.inputs, self.depth)
         # `future_loss_weights` [B, S, depths] is each depth's shifted loss mask, normalised so that the sum is a mean.
         # `training/objectives/cross_entropy.py` makes it with `shift_left`, and must shift it as far as these labels.

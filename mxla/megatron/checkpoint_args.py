@@ -116,6 +116,12 @@ def settings_beyond_flags(model: ModelConfig, args: Arguments) -> Settings:
     return settings
 
 
+def honoured_rope_factor(model: ModelConfig, args: Arguments) -> Settings:
+    """Returns `--rope-scaling-factor` if the checkpoint was trained with it. Megatron ignores it before 0.21."""
+    is_honoured = args.use_rope_scaling and args.given.get("--rope-scaling-factor") == model.rotary.factor
+    return {"model.rotary.factor": model.rotary.factor} if is_honoured and model.rotary.scaling == "llama3" else {}
+
+
 def with_saved_model_settings(saved: Config, config: Config) -> Config:
     """Returns `config` with the `model` section as `saved` has it, if both describe the same model.
 

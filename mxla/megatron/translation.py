@@ -21,7 +21,7 @@ from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.formats.megatron.tokenizers import tokenizer_options, tokenizer_refusals
 from mxla.formats.megatron.verdicts import NO_EFFECT
 from mxla.megatron import agreement, data, job, muon, null_tokenizer, starting
-from mxla.megatron.checkpoint_args import settings_beyond_flags, with_saved_model_settings
+from mxla.megatron.checkpoint_args import honoured_rope_factor, settings_beyond_flags, with_saved_model_settings
 
 
 class MegatronJob(NamedTuple):
@@ -96,6 +96,8 @@ class Translation:
             settings |= tokenizer_options(args)
             if start.source and args.use_checkpoint_args:
                 settings |= settings_beyond_flags(start.source.config.model, args)
+            elif start.source:
+                settings |= honoured_rope_factor(start.source.config.model, args)
             settings |= bert_or_t5_settings(args, self._entry)
             config = job.job_config(args, gpus, start.scheduler, settings)
         # Megatron counts a schedule's start in samples, and mxla in steps.

@@ -146,10 +146,10 @@ class ScannedModel(ShardedModel):
             for segment in self.segments
         ]
 
-    def empty_caches(self, cache_spec: CacheSpec, kernels: Kernels) -> Statistics:
-        """Returns this device's empty caches for decoding, by label, stacked as the blocks' weights are."""
+    def empty_caches(self, cache_spec: CacheSpec, kernels: Kernels, part: slice) -> Statistics:
+        """Returns this device's empty caches of these segments, by label, stacked as the blocks' weights are."""
         caches = {}
-        for segment in self._forward_segments:
+        for segment in self.segments[part]:
             for module in segment.modules:
                 cache = module.definition.abstract.empty_cache(cache_spec, self.layout, kernels, self.dtype)
                 if cache:
@@ -172,6 +172,7 @@ class ScannedModel(ShardedModel):
         Returns the last carry and this device's statistics or, in decoding, the new caches. It casts the weights to the
         compute dtype, skips the blocks that only training runs (multi-token prediction), and drops the blocks' loss
         terms. `part` selects the segments to run, and `carry` is then what the segments before them returned.
+        Decoding must give it, and may select those of multi-token prediction too.
         """
         arrays = self.cast(arrays)
         if context.mode in ("predict", "decode"):  # The first may be differentiated, and the second has few tokens.
@@ -193,7 +194,7 @@ class ScannedModel(ShardedModel):
         caches = caches or {}
         statistics: Statistics = {}
         # The contexts of the training-only segments come last, and are dropped with them.
-        segments = self.segments if context.mode == "count" else self._forward_segments
+        segments = self.segments if context.mode in ("count", "decode") else self._forward_segments
         with_contexts = list(zip(segments, self.contexts(context), strict=False))
         for segment, segment_context in with_contexts[part]:
             stored = {key: arrays[key] for key in segment.param_specs}

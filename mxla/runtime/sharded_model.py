@@ -37,6 +37,7 @@ from mxla.kernels import remat
 from mxla.kernels.fp8 import scaling
 from mxla.runtime.blocks import Architecture, Arrays, Context, Statistics
 from mxla.runtime.param_specs import ParamSpec
+from mxla.runtime.restacking import Restacker
 from mxla.runtime.stacked_modules import AbstractModule, StackedModule
 from mxla.sharding.layout import FOLDED, FSDP, PIPELINE, Layout, with_auto_axes
 
@@ -367,25 +368,9 @@ class ShardedModel:
         return updated
 
     def restacked(self, arrays: Arrays, other: "ShardedModel") -> Arrays:
-        """Returns the global arrays regrouped into the stacks of `other`, a model with the same architecture and mesh.
+        """Returns a copy of the global arrays for `other`, the same architecture on any mesh, without stages."""
+        return self.restacker(other)(arrays)
 
-        The two may stack their layers differently, for example if one has pipeline stages.
-        """
-        locations = {
-            name: (key, row) for key, param in self.param_specs.items() for row, name in enumerate(param.names)
-        }
-
-        def restack(arrays: Arrays) -> Arrays:
-            def layer(name: str) -> Array:
-                key, row = locations[name]
-                return arrays[key][row] if self.param_specs[key].stacked else arrays[key]
-
-            return {
-                key: jnp.stack([layer(name) for name in param.names])
-                .reshape(param.stored.shape)
-                .astype(param.stored.dtype)
-                for key, param in other.param_specs.items()
-            }
-
-        with jax.set_mesh(self.mesh):
-            return jax.jit(jax.sharding.auto_axes(restack, out_sharding=other.specs))(arrays)
+    def restacker(self, other: "ShardedModel") -> Callable[[Arrays], Arrays]:
+        """Returns `restacked` as a function of the arrays, which compiles only in its first call."""
+        return Restacker(self.param_specs, self.mesh, other.param_specs, other.mesh)

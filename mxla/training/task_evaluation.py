@@ -27,7 +27,7 @@ def task_scores(trainer: "Trainer") -> dict[str, float]:
     def build_engine(length: int) -> Engine:
         kernels = kernels_for(config, model, trial=trainer.job.group.size == 1)
         limits = limits_for(config, kernels.target, length, _SLOTS)
-        decode_step = build_decode_step(config, model, kernels, limits, max(length, _CACHE_TOKENS))
+        decode_step = build_decode_step(model, kernels, limits, max(length, _CACHE_TOKENS))
         weights = train_step.sharded_model.restacked(trainer.state.weights, model)
         assert trainer.tokenizer is not None
         return Engine(decode_step, weights, trainer.tokenizer, ahead=kernels.target.gpu)

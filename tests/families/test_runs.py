@@ -16,7 +16,8 @@ from mxla.api.evaluation import evaluate
 from mxla.api.exporting import export_model
 from mxla.api.show import batch_as_text
 from mxla.errors import InputError
-from mxla.inference.generator import Generator, generate
+from mxla.inference.generation import generate
+from mxla.inference.generator import Generator
 from mxla.retrieval.database import find_neighbours
 from tests import pretrained
 from tests.data.files import byte_pairs, save

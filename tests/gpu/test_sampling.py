@@ -20,7 +20,7 @@ def test_sampled_tokens_keep_to_their_cuts_and_have_the_whole_models_scores():
     model = scanned_model_for(config, {}, trains=False, scan=False)
     kernels = kernels_for(config, model)
     weights = model.initialize(0)
-    step = build_decode_step(config, model, kernels, limits_for(config, kernels.target, 64, slots=3), 1024)
+    step = build_decode_step(model, kernels, limits_for(config, kernels.target, 64, slots=3), 1024)
     prompt = list(range(5, 15))
     cuts = {"top_k": 3}, {"top_p": 1e-6}, {"temperature": 0}
     requests = [Request(prompt, 12, **{"temperature": 1, "alternatives": 20} | cut) for cut in cuts]

@@ -26,20 +26,24 @@ def decode_step_for(config, monkeypatch, length=8192, tokens=None):
     sharded_model = loading.scanned_model_for(config, {"parallel.": 1}, trains=False, scan=False)
     kernels = building.kernels_for(config, sharded_model, trial=False)
     return building.build_decode_step(
-        config, sharded_model, kernels, building.limits_for(config, kernels.target, length), tokens
+        sharded_model, kernels, building.limits_for(config, kernels.target, length), tokens
     )
 
 
 @pytest.mark.parametrize(
-    ("preset", "rows"),
-    [("llama3.2-1b", 1), exhaustive("llama3.2-1b", 16), ("nemotron-h-8b", 16), exhaustive("deepseek-v3", 16)],
+    ("preset", "shape"),
+    [
+        ("llama3.2-1b", (1, 1)),
+        ("nemotron-h-8b", (16, 1)),
+        *(exhaustive(preset, (16, tokens)) for preset in ("llama3.2-1b", "deepseek-v3") for tokens in (1, 5)),
+    ],
 )
-def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, rows, tmp_path, monkeypatch):
+def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, shape, tmp_path, monkeypatch):
     options = {"xla_dump_to": str(tmp_path)}
     monkeypatch.setattr(step, "decoding_options", lambda target: decoding_options(target) | options)
     decode_step = decode_step_for(Config.load(preset, SMALLER[preset]), monkeypatch)
     with jax._src.config.enable_compilation_cache(False):  # Or nothing would be dumped.
-        compiled = decode_step.compile(decode_step.sharded_model.abstract(), rows, 1).program
+        compiled = decode_step.compile(decode_step.sharded_model.abstract(), *shape).program
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE) == ["kCommandBuffer"]
     sizes = compiled.memory_analysis()

@@ -10,19 +10,19 @@ import torch
 import transformers
 
 from mxla import InputError
-from mxla.inference.generator import Generator, generate
+from mxla.inference.generation import generate
+from mxla.inference.generator import Generator
 from mxla.inference.sampling import SamplingParams, sample_tokens
 from mxla.inference.server.bodies import ServedModel
-from mxla.inference.server.openai import ChatBody
+from mxla.inference.server.chats import ChatBody
 from mxla.inference.server.refusals import RefusalError
 from tests.data.files import byte_pairs, write
-from tests.inference.test_server import Running
+from tests.inference.test_server import CHAT, Running
 from tests.pretrained import TEMPLATE, greedy, make
 
 PROMPT, PAIRS = "one two, thanks", byte_pairs()
 IDS = PAIRS.encode(PROMPT).ids
 PUBLISHED = {"do_sample": True, "temperature": 50.0, "top_k": 1, "repetition_penalty": 3.0}
-CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running(model):
     generator = Generator(model[0], (), "serve")
-    found = Running(generator, generator.engine(512, slots=1, chunk=16, cache_tokens=512, penalizes=True), key=None)
+    found = Running(generator, generator.engine(512, slots=1, chunk=16, cache_tokens=512), key=None)
     yield found
     found.server.should_exit = True
     found.ended.result(60)
@@ -77,10 +77,10 @@ def test_the_server_takes_them_too_and_a_slot_forgets_its_last_tokens(model, run
 def test_min_p_keeps_the_tokens_that_transformers_keeps():
     rows, logits = 500, np.array([[0, -1, -2, -3, -4, -5]], np.float32)
     keys = np.arange(2 * rows, dtype=np.uint32).reshape(rows, 2)
-    temperature, top_p, min_p, penalty = (np.full(rows, x, "f") for x in (2, 1, 0.3, 1))
-    draws = SamplingParams(temperature, np.zeros(rows, "i"), top_p, keys, min_p, penalty)
+    temperature, top_p, min_p = (np.full(rows, x, "f") for x in (2, 1, 0.3))
+    draws = SamplingParams(temperature, np.zeros(rows, "i"), top_p, keys, min_p)
     kept = transformers.MinPLogitsWarper(0.3)(None, torch.tensor(logits / 2))[0].isfinite().nonzero()[:, 0].tolist()
-    assert np.unique(sample_tokens(logits.repeat(rows, 0), draws, np.zeros(rows, "i"))).tolist() == kept == [0, 1, 2]
+    assert np.unique(sample_tokens(logits.repeat(rows, 0), draws, np.zeros(rows, "i"))[0]).tolist() == kept == [0, 1, 2]
 
 
 def test_a_message_cannot_forge_a_turn_and_variables_reach_the_template(model, running):

@@ -13,7 +13,7 @@ from mxla.formats.opening import open_model, start_from
 from mxla.inference import sampling
 from mxla.inference.requests import OutputDelta, Request
 from mxla.models.model import Model
-from tests.inference.engines import assert_all_free, assert_scored_as, engine_for, ids_of
+from tests.inference.engines import assert_all_free, assert_scored_as, engine_for, ids_of, random_weights
 from tests.pretrained import TODAYS, logits, make
 from tests.support import exhaustive, exhaustive_except, mesh, small
 
@@ -28,10 +28,6 @@ def requests(vocabulary, sizes=SIZES, **options):
 def padded(asked, answers):
     rows = [[*request.prompt, *ids_of(answer)] for request, answer in zip(asked, answers, strict=True)]
     return np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
-
-
-def random_weights(sharded_model):
-    return sharded_model.initialize(0)
 
 
 @pytest.mark.slow
@@ -56,7 +52,7 @@ def test_cached_decoding_gives_the_whole_passs_logits_whatever_the_batch_chunk_a
         engine.scheduler.limits = dataclasses.replace(engine.limits, chunk=chunk)
         assert list(map(ids_of, engine.complete(asked[::-1]))) == greedy[::-1]
     assert_all_free(engine)
-    assert len(engine.compiled) == 3
+    assert engine.num_compiled == 3
 
 
 @pytest.mark.slow
@@ -99,7 +95,7 @@ def test_todays_models_generate_from_their_caches_what_transformers_does_without
         assert_scored_as(answer, [logits(theirs, [tokens[:n]])[0, -1] for n in range(len(request.prompt), len(tokens))])
     assert_all_free(engine)
     if case == "gemma2":  # Its first layer has a window of 5, and its second none.
-        assert sorted({len(x) for x in jax.tree.leaves(engine._state.caches)}) == [4 * 3, 4 * 12]
+        assert sorted({len(x) for x in jax.tree.leaves(engine.runner.state.caches)}) == [4 * 3, 4 * 12]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import pytest
 import scipy.special
 
 from mxla import InputError
-from mxla.inference.generator import Generator, generate
+from mxla.inference.generation import generate
+from mxla.inference.generator import Generator
 from tests.commands import mxla_command
 from tests.data.files import byte_pairs, write
 from tests.pretrained import greedy, logits, make
@@ -53,7 +54,10 @@ def test_only_the_devices_that_the_layout_asks_for_are_taken(tmp_path):
         (["parallel.expert=2"], 2),
         (["parallel.dispatcher=all_gather"], 1),
     ):
-        assert Generator(tmp_path, settings, "serve").engine(16, slots=1)._decode_step.sharded_model.mesh.size == count
+        assert (
+            Generator(tmp_path, settings, "serve").engine(16, slots=1).runner.decode_step.sharded_model.mesh.size
+            == count
+        )
     with pytest.raises(InputError, match="no effect"):
         Generator(tmp_path, ["parallel.data=2"], "serve")
 
@@ -62,3 +66,14 @@ def test_only_the_devices_that_the_layout_asks_for_are_taken(tmp_path):
 def test_a_wrong_setting_is_refused_before_the_model_is_opened(wrong):
     with pytest.raises(InputError, match=next(iter(wrong))):
         generate("missing/folder/", PROMPT, **GREEDY | wrong)
+
+
+def test_a_draft_model_changes_no_token_and_one_that_cannot_serve_is_refused(tmp_path):
+    for case in ("llama", "mamba2"):
+        make(case, tmp_path / case)
+    asked = {"model": tmp_path / "llama", "prompt": "one", "max_new_tokens": 12, "seed": 1}
+    assert generate(**asked, draft=tmp_path / "llama").tokens == generate(**asked).tokens
+    wrong = {"mtp": "no multi-token", tmp_path / "mamba2": "Mamba", None: "needs --draft", tmp_path / "llama": "1 to 8"}
+    for draft, cause in wrong.items():
+        with pytest.raises(InputError, match=cause):
+            generate(**asked, draft=draft, draft_tokens=None if cause == "Mamba" else 9)

@@ -19,11 +19,11 @@ def drawn(temperature, top_k=0, top_p=1.0, logits=LOGITS, by_position=False):
     numbers = np.arange(ROWS + 2)
     keys = np.stack([numbers * 0, numbers * (not by_position)], axis=1).astype(np.uint32)
     settings = ([x] * ROWS + others for x, others in ((temperature, [0, 5]), (top_k, [3, 1]), (top_p, [0.5, 1])))
-    unused = np.zeros(ROWS + 2, "f"), np.ones(ROWS + 2, "f")
-    draws = SamplingParams(*(np.array(x, dtype) for x, dtype in zip(settings, "fif", strict=True)), keys, *unused)
-    *tokens, greedy, single = jax.jit(sample_tokens)(
-        np.tile(logits, (ROWS + 2, 1)), draws, numbers * by_position
-    ).tolist()
+    min_p = np.zeros(ROWS + 2, "f")
+    draws = SamplingParams(*(np.array(x, dtype) for x, dtype in zip(settings, "fif", strict=True)), keys, min_p)
+    *tokens, greedy, single = jax.jit(sample_tokens)(np.tile(logits, (ROWS + 2, 1)), draws, numbers * by_position)[
+        0
+    ].tolist()
     assert logits[greedy] == logits[single] == logits.max()
     return np.bincount(tokens, minlength=len(logits))
 

@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import http.client
 import json
+import os
 import random
 import re
 import signal
@@ -11,16 +13,23 @@ import subprocess
 import sys
 import threading
 import time
+from typing import Annotated, Literal
 
 import jax
+import numpy as np
 import openai
+import pydantic
 import pytest
 import scipy.special
+import torch
+import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from mxla.errors import InputError, JobError
 from mxla.formats.opening import start_from
+from mxla.inference.generation import generate
 from mxla.inference.generator import Generator
+from mxla.inference.grammar import Matcher
 from mxla.inference.server.bodies import ServedModel
 from mxla.inference.server.listening import Server, listen
 from tests.commands import mxla_command
@@ -32,6 +41,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says 
 KEY, PROMPT, PAIRS = "k3y", "one two, thanks", byte_pairs()
 IDS = PAIRS.encode(PROMPT).ids
 GREEDY = {"model": "any", "prompt": PROMPT, "max_tokens": 12, "temperature": 0}
+CHAT, HELLO = "/v1/chat/completions", {"role": "user", "content": "Hello"}
 MALFORMED = {
     b'{"prompt": ': "not JSON",
     b"\xff\xfe\x00": "not JSON",
@@ -42,7 +52,12 @@ MALFORMED = {
     b'{"prompt": "a", "max_tokens": "3"}': "max_tokens",
     b'{"prompt": "a", "max_token": 3}': "max_token: This field is not supported",
     b'{"prompt": "a", "\\ud800": 3}': "",
-    b'{"prompt": "a", "presence_penalty": 1}': "presence_penalty is not supported",
+    b'{"prompt": "a", "presence_penalty": 3}': "presence_penalty",
+    b'{"prompt": "a", "best_of": 2}': "best_of is not supported",
+    b'{"prompt": "a", "logit_bias": {"341": 1}}': "logit_bias has the token 341",
+    b'{"prompt": "a", "logit_bias": {"a": 1}}': "give token ids",
+    b'{"prompt": "a", "stop_token_ids": [-1]}': "stop_token_ids has the token -1",
+    b'{"prompt": "a", "min_tokens": 17}': "min_tokens=17",
     b'{"prompt": "a", "stop": [""]}': "stop",
     b'{"prompt": "a", "logprobs": 21}': "logprobs",
     b'{"prompt": "\\ud800"}': "not UTF-8",
@@ -178,6 +193,148 @@ def test_a_chat_goes_through_the_template(running, model):
             running.client.chat.completions.create(**asked | wrong)
 
 
+def test_penalties_and_biases_are_openais_and_transformers(running, model):
+    bias = {IDS[0]: 3, 17: -100}
+    tokens = list(IDS)
+    for _ in range(20):
+        scores = logits(model[1], [tokens])[0, -1]
+        scores[list(bias)] += list(bias.values())
+        scores = transformers.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([tokens]), torch.tensor(scores[None]))
+        counts = np.bincount(np.array(tokens[len(IDS) :], int), minlength=341)
+        tokens.append(int((scores[0].numpy() - 0.6 * counts + 1.5 * (counts > 0)).argmax()))
+    options = {"repetition_penalty": 1.3, "frequency_penalty": 0.6, "presence_penalty": -1.5, "logit_bias": bias}
+    reply = running.ask(GREEDY | options | {"max_tokens": 20, "n": 2, "logprobs": 0})[1]
+    wanted = [PAIRS.decode([token], False) for token in tokens[len(IDS) :]]
+    assert [choice["logprobs"]["tokens"] for choice in reply["choices"]] == [wanted] * 2
+    assert generate(model[0], PROMPT, max_new_tokens=20, seed=0, temperature=0, **options).tokens == tokens[len(IDS) :]
+
+
+def test_stop_tokens_end_a_text_but_not_before_min_tokens(running):
+    def length(**options):
+        reply = running.ask(GREEDY | {"logit_bias": {"70": 100}, "stop_token_ids": [70]} | options)[1]
+        return reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]
+
+    assert [length(), length(min_tokens=5), length(min_tokens=12)] == [(1, "stop"), (6, "stop"), (12, "length")]
+
+
+def test_fields_that_ask_for_nothing_are_accepted(running):
+    nothing = {
+        "min_p": 0,
+        "presence_penalty": 0,
+        "repetition_penalty": 1,
+        "logit_bias": {},
+        "min_tokens": 0,
+        "best_of": 1,
+    }
+    nothing |= {"stop_token_ids": [], "response_format": {"type": "text"}, "use_beam_search": False, "logprobs": False}
+    assert running.ask(GREEDY | nothing)[1]["choices"] == running.ask(GREEDY)[1]["choices"]
+    chat = {"messages": [HELLO], "max_tokens": 1, "tools": [], "tool_choice": "auto", "parallel_tool_calls": False}
+    assert running.ask(chat | nothing, CHAT)[0] == 200
+
+
+def test_tokens_and_their_true_bytes(running):
+    assert running.ask({"prompt": PROMPT}, "/tokenize")[1]["tokens"] == IDS
+    ids = running.ask({"messages": [HELLO]}, "/tokenize")[1]["tokens"]
+    text = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    assert running.ask({"tokens": ids}, "/detokenize")[1] == {"prompt": text}
+    assert running.ask({"tokens": [341]}, "/detokenize")[0] == running.ask({}, "/tokenize")[0] == 400
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "\u4e16\U0001f642"}}}
+    (choice,) = running.client.chat.completions.create(
+        model="", messages=[HELLO], logprobs=True, response_format=schema
+    ).choices
+    assert (
+        b"".join(bytes(x.bytes) for x in choice.logprobs.content[:-1]).decode()
+        == choice.message.content
+        == '"\u4e16\U0001f642"'
+    )
+
+
+def test_usage_counts_the_cached_tokens(running):
+    def cached(**options):
+        asked = GREEDY | {"prompt": list(range(100, 140)), "n": 2} | options
+        reply = running.client.completions.create(**asked)
+        return (list(reply)[-1] if options else reply).usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(), cached(), cached(stream=True, stream_options={"include_usage": True})] == [0, 32, 32]
+
+
+class Stop(pydantic.BaseModel, extra="forbid"):
+    city: Annotated[str, pydantic.Field(max_length=5)]
+    days: Annotated[int, pydantic.Field(ge=1, le=30)]
+    by: Literal["train", "ship"] | None
+
+
+class Trip(pydantic.BaseModel, extra="forbid"):
+    stops: Annotated[list[Stop], pydantic.Field(min_length=1, max_length=2)]
+
+
+def test_every_reply_of_a_random_model_fits_its_schema(running, model):
+    asked = {"model": "", "messages": [HELLO], "n": 8, "seed": 0, "temperature": 2}
+    trips = [x.message.parsed for x in running.client.chat.completions.parse(**asked, response_format=Trip).choices]
+    assert len({trip.model_dump_json() for trip in trips}) == 8
+    Trip.model_validate_json(
+        generate(model[0], "", max_new_tokens=200, seed=0, json_schema=Trip.model_json_schema()).text
+    )
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "go"}}])
+def test_a_forced_call_is_the_same_whole_and_streamed(running, choice):
+    parameters = {"properties": {"days": {"enum": [1, 2, 3]}}, "required": ["days"]}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": parameters}}]
+    asked = {
+        "model": "",
+        "messages": [HELLO],
+        "seed": 0,
+        "tools": tools,
+        "tool_choice": choice,
+        "parallel_tool_calls": False,
+    }
+    (whole,) = running.client.chat.completions.create(**asked).choices
+    with running.client.chat.completions.stream(**asked) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    (call,), (again,) = whole.message.tool_calls, streamed.message.tool_calls
+    assert (whole.finish_reason, streamed.finish_reason, whole.message.content) == ("tool_calls", "tool_calls", None)
+    assert call.function.arguments == again.function.arguments and call.id != again.id
+    assert call.function.name == "go" and json.loads(call.function.arguments)["days"] in (1, 2, 3)
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused(running):
+    deep = functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(70), {})
+    wrong = {
+        "Invalid type": {"type": "text"},
+        "uniqueItems": {"type": "array", "uniqueItems": True},
+        "nowhere": {"$ref": "#/$defs/nowhere"},
+        "regex": {"type": "string", "pattern": "("},
+        "minimum": {"type": "integer", "minimum": 2, "maximum": 1},
+        "levels deep": deep,
+        "too complex": {"$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}, "$ref": "#/$defs/0"},
+        "characters": {"enum": list(range(50_000))},
+    }
+    for cause, schema in wrong.items():
+        status, reply = running.ask(
+            GREEDY | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+        )
+        assert status == 400 and cause in reply["error"]["message"], reply
+
+
+def test_a_slow_or_failing_grammar_holds_up_its_own_request_alone(running, monkeypatch):
+    gate = threading.Event()
+
+    def slow(_, tokens):
+        if tokens:
+            assert gate.wait(60)
+            raise InputError("too costly")
+        return np.full(11, 2**32 - 1, np.uint32), False
+
+    monkeypatch.setattr(Matcher, "allowed_after", slow)
+    with contextlib.closing(running.send(GREEDY | {"response_format": {"type": "json_object"}})) as held:
+        running.wait_for(("sequences_running",), 1)
+        assert running.ask(GREEDY)[0] == 200
+        gate.set()
+        response = held.getresponse()
+        assert response.status == 400 and b"too costly" in response.read()
+
+
 def test_seeds_repeat_and_choices_differ(running):
     def texts(**options):
         return [x.text for x in running.client.completions.create(**GREEDY | {"temperature": 1} | options).choices]
@@ -267,27 +424,32 @@ def test_a_failed_engine_answers_its_clients_and_stops_the_server(model, monkeyp
     engine = engine_for(
         generator.config, lambda sharded_model: start_from(generator._source, generator.config.model, sharded_model)
     )
-    monkeypatch.setattr(engine, "_launch", lambda rows, batch: 1 / 0)
+    monkeypatch.setattr(engine.runner, "_launch", lambda rows, batch: 1 / 0)
     broken = Running(generator, engine)
     assert broken.ask(GREEDY)[0] == 503
     with pytest.raises(JobError, match="division by zero"):
         broken.ended.result(60)
 
 
-def test_the_command_serves_on_loopback_until_a_signal(model):
+def test_the_command_serves_on_loopback_until_a_signal_and_starts_again_without_compiling(model, tmp_path):
     command = [sys.executable, "-m", "mxla", "serve", model[0], "--port", "0", "--slots", "1", "--chunk", "16"]
-    with subprocess.Popen([*command, "--cache-tokens", "64"], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            lines = []
-            while "serving" not in "".join(lines[-1:]):
-                lines.append(server.stderr.readline())
-                assert lines[-1], lines
-            address = re.search(r"http://127\.0\.0\.1:(\d+)", lines[-1])
-            client = openai.OpenAI(base_url=f"{address[0]}/v1", api_key="none")
-            assert client.completions.create(**GREEDY).choices[0].text == PAIRS.decode(greedy(model[1], IDS, 12))
-            assert "holds only 64 tokens" in "".join(lines) and client.models.list().data[0].max_model_len == 64
-            taken = mxla_command("serve", model[0], "--port", address[1])
-            assert taken.returncode == 2 and "Cannot listen" in taken.stderr
-        finally:
-            server.send_signal(signal.SIGINT)
-        assert "Traceback" not in server.stderr.read() and server.wait(60) in (0, 130)
+    environment = os.environ | {"MXLA_CACHE_DIR": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    for is_first in (True, False):
+        options = {"stderr": subprocess.PIPE, "text": True, "env": environment}
+        with subprocess.Popen([*command, "--cache-tokens", "64"], **options) as server:
+            try:
+                lines = []
+                while "serving" not in "".join(lines[-1:]):
+                    lines.append(server.stderr.readline())
+                    assert lines[-1], lines
+                address = re.search(r"http://127\.0\.0\.1:(\d+)", lines[-1])
+                client = openai.OpenAI(base_url=f"{address[0]}/v1", api_key="none")
+                assert client.completions.create(**GREEDY).choices[0].text == PAIRS.decode(greedy(model[1], IDS, 12))
+                assert "holds only 64 tokens" in "".join(lines) and client.models.list().data[0].max_model_len == 64
+                if is_first:
+                    taken = mxla_command("serve", model[0], "--port", address[1])
+                    assert taken.returncode == 2 and "Cannot listen" in taken.stderr
+            finally:
+                server.send_signal(signal.SIGINT)
+            log = "".join(lines) + server.stderr.read()
+            assert "Traceback" not in log and server.wait(60) in (0, 130) and ("jit(step)" in log) == is_first

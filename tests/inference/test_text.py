@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mxla.data.tokenizers.restoring import restore_tokenizer
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher, token_text
+from mxla.inference.text import IncrementalDetokenizer, StopStringMatcher
 from tests.data.files import byte_pairs
 
 TEXT = st.text(" ab\né\u4f60\U0001f642", max_size=12)
@@ -64,7 +64,7 @@ def test_bytes_that_spell_nothing_read_as_they_do_all_at_once(kind, ids):
 
 
 def test_a_token_alone_keeps_its_space():
-    assert [token_text(tokenizer_of("llama"), token) for token in (4, 2, 0)] == [" a", "a", "</s>"]
+    assert [tokenizer_of("llama").token_text(token) for token in (4, 2, 0)] == [" a", "a", "</s>"]
 
 
 @given(st.lists(st.text("abc", max_size=4), min_size=1), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))

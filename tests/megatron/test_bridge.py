@@ -145,6 +145,13 @@ def test_a_run_config_beside_the_arguments_adds_what_no_flag_can_say(tmp_path):
     assert (found.rotary.factor, found.attention_scale) == (32, 0.25)
 
 
+def test_a_job_keeps_the_rope_factor_that_its_checkpoint_was_trained_with(tmp_path):
+    step = with_arguments("llama_tp1", tmp_path, use_rope_scaling=True)
+    (step / "run_config.yaml").write_text(yaml.safe_dump({"model": {"rope_scaling": True, "rope_scaling_factor": 32}}))
+    words = [*flags("llama_tp1"), "--load", step, "--finetune", "--use-rope-scaling"]
+    assert config_of(words, "--rope-scaling-factor 32").model.rotary.factor == 32
+
+
 @pytest.mark.parametrize(
     ("text", "message"), [("", "it is empty"), ("model: gpt", "model is 'gpt'"), ("model:\n\ta: 1", "not valid YAML")]
 )

@@ -7,7 +7,7 @@ import transformers
 
 import mxla
 from mxla.api.evaluation import evaluate
-from mxla.inference.generator import generate
+from mxla.inference.generation import generate
 from tests.data.files import write
 from tests.pretrained import greedy, logits, opened
 from tests.published.fetch import GPT2, SMOLLM2

@@ -7,7 +7,7 @@ import transformers
 
 import mxla
 from mxla.api.exporting import export_model
-from mxla.inference.generator import generate
+from mxla.inference.generation import generate
 from mxla.retrieval.embedding import Embedder
 from tests.published.fetch import BERT, EMBEDDER, T5
 

@@ -14,7 +14,7 @@ from flax import nnx
 import mxla
 from mxla import InputError
 from mxla.formats.opening import open_model
-from mxla.inference.generator import generate
+from mxla.inference.generation import generate
 from mxla.models.flops import flops_correction
 from tests.data.files import as_lines, byte_pairs, save, save_words, write
 from tests.pretrained import TOKENS, assert_same_logits, logits, make, opened, rope

@@ -17,7 +17,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mxla.data.chat.control_tokens import ControlTokens, untagged
+from mxla.data.chat.control_tokens import TAG, ControlTokens, new_tag, untagged
 from mxla.data.chat.messages import BadEntryError, Conversation, Message, with_tool_keys_moved
 from mxla.data.chat.template import STAND_IN, USER_TURN, Template
 from mxla.data.chat.tracing import TemplateTrace, common_prefix_length
@@ -100,24 +100,24 @@ class ChatFormat:
         printed = [
             *self._sources.values(),
             self._template.sample_text,
-            *(self._trial(messages, prompt=True) for messages in trials),
+            *(self.trial(messages, prompt=True) for messages in trials),
         ]
         return ControlTokens(self._tokenizer, " ".join(printed), ends)
 
-    def _trial(self, messages: list[Message], *, prompt: bool = False) -> str:
-        """Renders the messages without tools or else with one. Returns "" if the template refuses both."""
+    def trial(self, messages: list[Message], functions: Any = None, *, prompt: bool = False) -> str:
+        """Renders the messages with these tools or else with one. Returns "" if the template refuses both."""
         function = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
-        for tools in (None, [function]):
+        for tools in (functions, [function]):
             with contextlib.suppress(BadEntryError):
                 conversation = self._template.adapted(Conversation.of(messages, tools), prompt=prompt)
-                return self._template.render(conversation, prompt=prompt)
+                return self._template.render(conversation, prompt=prompt).replace(TAG, "")
         return ""
 
     def _prints(self, role: str, key: str) -> bool:
         """Whether the template prints this key of a message, as Phi-4-mini's does a system message's `tools`."""
         message = {"role": role, "content": "Hi", key: "probe4711"}  # Any text that a template does not print itself.
         around = {"system": [message, USER_TURN], "user": [message], "assistant": [USER_TURN, message]}
-        return message[key] in self._trial(around.get(role, [USER_TURN, _REPLY, message]))
+        return message[key] in self.trial(around.get(role, [USER_TURN, _REPLY, message]))
 
     def taking_parts(self) -> str:
         """Returns the template's source, changed so that a content may be a list of texts and images."""
@@ -128,12 +128,25 @@ class ChatFormat:
         """Renders the messages exactly as they are, like transformers' `apply_chat_template`."""
         return self._template.render(Conversation(messages, tools), prompt=prompt)
 
-    def prompt(self, conversation: Conversation) -> str:
-        """Returns the text up to where the next reply begins, for `encode`."""
-        conversation = self._prepared(conversation, prompt=True)
-        text = self._template.render(conversation, prompt=True)
-        TemplateTrace(self._template, conversation, prompt=True)  # Raises if the template leaves something out.
+    def prompt(self, conversation: Conversation, *, opens_reply: bool = True) -> str:
+        """Returns the text up to the next reply, for `encode`. `opens_reply` is `add_generation_prompt`."""
+        conversation = self._prepared(conversation, prompt=opens_reply)
+        text = self._template.render(conversation, prompt=opens_reply)
+        TemplateTrace(self._template, conversation, prompt=opens_reply)  # Raises if the template leaves something out.
         return text
+
+    def unfinished(self, conversation: Conversation) -> str:
+        """Returns the text up to the end of the last message's content, as `continue_final_message` does.
+
+        A template that trims a content has its last white space left out.
+        """
+        *earlier, last = conversation.messages
+        mark = new_tag()
+        marked = dataclasses.replace(conversation, messages=[*earlier, last | {"content": f"{last['content']}{mark} "}])
+        text, is_printed, rest = self.prompt(marked, opens_reply=False).rpartition(mark)
+        if not is_printed or last.get("tool_calls"):
+            raise BadEntryError("only a message that ends with its content can be continued.")
+        return text if rest.startswith(" ") else text.rstrip()
 
     def example(self, conversation: Conversation, first: int = 0) -> tuple[str, list[TextSpan]]:
         """Returns a training example's text for `encode`, and the span of each trained reply from message `first` on.

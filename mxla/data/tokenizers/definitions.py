@@ -6,6 +6,7 @@ reads version 1.0. So checkpoints and exports do not depend on the release that 
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,15 @@ SPACE = "\u2581"  # SentencePiece's symbol for a space.
 # In a byte-level vocabulary a visible byte stands for itself, and the others take the characters from 256 on.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 BYTE_LETTERS = [chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256)]
+
+
+def piece_bytes(piece: str) -> bytes:
+    """Returns the bytes of a vocabulary's entry, which is a byte like `<0xE4>`, is in `BYTE_LETTERS`, or is text."""
+    if match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(match[1])
+    if all(letter in BYTE_LETTERS for letter in piece):
+        return bytes(map(BYTE_LETTERS.index, piece))
+    return piece.replace(SPACE, " ").encode()
 
 
 def compiled(definition: Definition) -> Any:

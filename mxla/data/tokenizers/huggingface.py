@@ -125,6 +125,9 @@ class HuggingFaceTokenizer(Tokenizer):
                 parts += [f"<{index}>" for index in run]
         return "".join(parts)
 
+    def _partial_bytes(self, index: int) -> bytes:
+        return definitions.piece_bytes(self._inner.id_to_token(index))
+
     def encode_spans(self, text: str, spans: Sequence[TextSpan]) -> tuple[list[int], list[TextSpan]]:
         """Encodes a text as `encode` does, and turns each span of characters into that of the tokens that touch it."""
         ids = self._encoder.encode(text)

@@ -42,7 +42,10 @@ _COMPANIONS = (
 )
 TOKENIZER_FILES = (*_FILES, *_COMPANIONS, *TEMPLATE_FILES)
 # The entries of tokenizer_config.json that are kept for an export.
-_OPTIONS = ("model_max_length", "padding_side", "truncation_side", "additional_special_tokens", "extra_special_tokens")
+_OPTIONS = (
+    *("model_max_length", "padding_side", "truncation_side", "additional_special_tokens", "extra_special_tokens"),
+    "response_template",  # The server reads it too.
+)
 _TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")  # A token in base64, and its rank.
 # Tokens by id, as in Hugging Face's `added_tokens_decoder`: each has its text as `content`, and flags like `special`.
 type _AddedTokens = dict[int, dict[str, Any]]

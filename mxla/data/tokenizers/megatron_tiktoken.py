@@ -24,8 +24,8 @@ def describe_ranks(ranks: list[dict[str, Any]], config: DataConfig) -> Tokenizer
             f"data.tiktoken_size={size} (--vocab-size) must lie between {reserved + 256} and {available}: there are "
             f"{reserved} special tokens, and {config.tokenizer} has {len(ranks)} ranks."
         )
-    if [entry["rank"] for entry in ranks] != list(range(len(ranks))):
-        raise ValueError("its ranks do not count up from 0")
+    if [repr(entry["rank"]) for entry in ranks] != list(map(str, range(len(ranks)))):
+        raise ValueError("its ranks are not whole numbers that count up from 0")
     named = config.tiktoken_special or _SPECIAL
     names = [*named, *(f"<SPECIAL_{index}>" for index in range(len(named), reserved))]
     if len(set(names)) != reserved or len(names) != reserved:

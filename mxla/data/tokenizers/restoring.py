@@ -39,6 +39,9 @@ class _Tiktoken(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return self._inner.decode([index for index in ids if index in self._known])
 
+    def _partial_bytes(self, index: int) -> bytes:
+        return self._inner.decode_single_token_bytes(index)
+
 
 class _Numbers(Tokenizer):
     """The `numbers:N` tokenizer, like Megatron's NullTokenizer: text is ids with spaces, and the last id is EOS."""

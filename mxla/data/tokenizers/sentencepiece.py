@@ -11,6 +11,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from mxla.data.tokenizers.definitions import piece_bytes
 from mxla.data.tokenizers.tokenizer import Tokenizer, TokenizerDescription
 from mxla.errors import import_extra
 
@@ -72,3 +73,6 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._inner.decode(ids)
+
+    def _partial_bytes(self, index: int) -> bytes:
+        return piece_bytes(self._inner.id_to_piece(index))

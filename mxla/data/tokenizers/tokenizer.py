@@ -23,6 +23,7 @@ PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ':\\n' + message.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
+REPLACEMENT_CHARACTER = "\ufffd"  # What every tokenizer decodes an incomplete UTF-8 character to.
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 # Tells apart tokenizers that share a vocabulary but normalise or split otherwise. Stored fingerprints depend on it.
 _PROBE = " The QUICK fox's 1234567.89  caf\u00e9 cafe\u0301 \ufb01n,\tI'LL\r\n\n    go_on(x)=> \u4f60\u597d \U0001f642 "
@@ -54,7 +55,7 @@ These keys are optional:
 
     end_token        The text of the token that ends a document (EOS). Without one, a usual token is looked for.
     named_tokens     The text of each special token by its Hugging Face role, such as `bos_token`.
-    options          Entries of tokenizer_config.json that mxla only passes on to an export, such as `padding_side`.
+    options          Entries of tokenizer_config.json for an export, such as `padding_side`, and `response_template`.
     chat_template    The Jinja source of the default chat template, or None.
     other_templates  The Jinja source of each further chat template by its name, such as `tool_use`.
     template_start   True if mxla must supply the start token (BOS) to the chat template.
@@ -126,6 +127,25 @@ class Tokenizer:
             elif special:
                 parts += [self._special_names.get(index, f"<{index}>") for index in run]
         return "".join(parts)
+
+    def token_text(self, index: int) -> str:
+        """Decodes one token as it reads in the middle of a text, with any leading space. A special one is its name."""
+        ids, text = self._anchor
+        return self.decode([*ids, index], special=True).removeprefix(text)
+
+    def token_bytes(self, index: int) -> bytes:
+        """Returns the UTF-8 of `token_text`, or the true bytes of a token that has only a part of a character."""
+        text = self.token_text(index)
+        return self._partial_bytes(index) if REPLACEMENT_CHARACTER in text else text.encode()
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        """Arbitrary tokens to decode before another, since some tokenizers drop the space at the start of a text."""
+        ids = list(self.encode(["0"])[0])
+        return ids, self.decode(ids, special=True)
+
+    def _partial_bytes(self, index: int) -> bytes:
+        return bytes([index])
 
     def is_plain(self, index: int) -> bool:
         """Whether this id stands for text: it is in the vocabulary, and is no special token."""

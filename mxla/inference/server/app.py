@@ -23,11 +23,14 @@ from starlette.types import Receive, Scope, Send
 
 from mxla.errors import InputError
 from mxla.inference.requests import OutputDelta, Request
-from mxla.inference.server.bodies import Body, ServedModel
+from mxla.inference.server.bodies import GenerationBody, ServedModel
+from mxla.inference.server.chats import ChatBody
+from mxla.inference.server.completions import CompletionBody
 from mxla.inference.server.megatron import MegatronBody
-from mxla.inference.server.openai import ChatBody, CompletionBody, Json, OpenAiBody
+from mxla.inference.server.openai import Json, OpenAiBody
 from mxla.inference.server.refusals import RefusalError
 from mxla.inference.server.service import Service
+from mxla.inference.server.tokens import DetokenizeBody, TokenizeBody
 
 _MAX_BODY_BYTES = 8 * 2**20
 
@@ -62,7 +65,7 @@ def make_app(served: ServedModel, service: Service, api_key: str | None) -> fast
         service.metrics.refusals.labels(refusal.status).inc()
         return _json_response(refusal.body, refusal.status)
 
-    def generation_route(body_type: type[Body]) -> Callable[[fastapi.Request], Awaitable[Response]]:
+    def generation_route(body_type: type[GenerationBody]) -> Callable[[fastapi.Request], Awaitable[Response]]:
         """Returns a handler that parses a body of this type and generates. Slow work runs off the event loop."""
 
         async def route(http: fastapi.Request) -> Response:
@@ -77,6 +80,13 @@ def make_app(served: ServedModel, service: Service, api_key: str | None) -> fast
                 return _EventStream(first_chunk, chunks)
             outputs = await _unless_disconnected(http, _collect_outputs(requests, deltas))
             return await run_in_threadpool(lambda: _json_response(body.reply(served, requests, outputs)))
+
+        return route
+
+    def token_route(body_type: type[TokenizeBody | DetokenizeBody]) -> Callable[[fastapi.Request], Awaitable[Response]]:
+        async def route(http: fastapi.Request) -> Response:
+            content = await _read_body(http)
+            return await run_in_threadpool(lambda: _json_response(body_type.parse(content).answer(served)))
 
         return route
 
@@ -99,6 +109,8 @@ def make_app(served: ServedModel, service: Service, api_key: str | None) -> fast
     routes: dict[str, Callable[..., Any]] = {
         "POST /v1/completions": generation_route(CompletionBody),
         "POST /v1/chat/completions": generation_route(ChatBody),
+        "POST /tokenize": token_route(TokenizeBody),
+        "POST /detokenize": token_route(DetokenizeBody),
         "GET /v1/models": models,
         "GET /v1/models/{name:path}": model,
         "PUT /api": generation_route(MegatronBody),

@@ -1,6 +1,6 @@
-"""The base class of the generation routes' request bodies, and the served model that they are checked against.
+"""The base classes of the routes' request bodies, and the served model that they are checked against.
 
-The OpenAI and Megatron routes each subclass `Body`. A body is what the client sends over HTTP. A `Request` is one
+The OpenAI and Megatron routes each subclass `GenerationBody`. A body is what the client sends. A `Request` is one
 sequence for the inference engine to generate, so one body may give several. A `RefusalError` becomes an HTTP error.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import pydantic
 
 from mxla.inference.prompts import Prompts
-from mxla.inference.requests import OutputDelta, Request, Sampling
+from mxla.inference.requests import OutputDelta, Request
 from mxla.inference.server.refusals import RefusalError
 
 # A text with more characters than this for each position of the context is refused without being tokenized.
@@ -42,15 +42,6 @@ class ServedModel:
         """Refuses a conversation that has more messages than the context has tokens."""
         if count > self.context:
             raise self._too_long(f"The prompt has {count:,} messages")
-
-    def sampling(self, requested: Sampling) -> dict[str, Any]:
-        """Returns the sampling arguments of a `Request`, with the model's defaults for those that are not set."""
-        # The engine is built with support for a penalty only if the model's generation config has one.
-        if requested.penalizes and not self.prompts.sampling.penalizes:
-            message = "repetition_penalty is not supported, as the model's generation config has none: leave it out."
-            raise RefusalError(400, message, param="repetition_penalty")
-        # The temperature is 1 only if neither the request nor the model has one.
-        return requested.over(self.prompts.sampling, temperature=1.0)
 
     def max_tokens(self, prompt: Sequence[int], requested: int | None, default: int) -> int:
         """Returns the most new tokens for a prompt: `requested`, or else `default`.
@@ -89,7 +80,7 @@ class StrictModel(pydantic.BaseModel):
 
 
 class Body(StrictModel):
-    """The body of a request to generate. Each route's subclass turns it into engine requests and formats the reply."""
+    """The body of a request."""
 
     # Fields that are not implemented, each with the values that are accepted because they ask for nothing.
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {}
@@ -117,6 +108,10 @@ class Body(StrictModel):
             reason = "This field is not supported" if first_error["type"] == "extra_forbidden" else first_error["msg"]
             message = f"{'.'.join(path) or 'The body'}: {reason}."
             raise RefusalError(400, message, param=path[0] if path else None) from None
+
+
+class GenerationBody(Body):
+    """The body of a request to generate. Each route's subclass turns it into engine requests and formats the reply."""
 
     def num_sequences(self) -> int:
         """Returns how many sequences the body asks for, without tokenizing anything."""

@@ -10,13 +10,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import FailFast, Field
 
 from mxla.inference.requests import OutputDelta, Request, Sampling
-from mxla.inference.server.bodies import Body, ServedModel, sequence_seed
+from mxla.inference.server.bodies import GenerationBody, ServedModel, sequence_seed
 from mxla.inference.text import text_segments
 
 _DEFAULT_MAX_TOKENS = 64
 
 
-class MegatronBody(Body):
+class MegatronBody(GenerationBody):
     """The body of `PUT /api`, with Megatron-LM's field names."""
 
     ignored = ("no_log",)  # It is accepted with any value, since no prompt is ever logged.
@@ -51,7 +51,7 @@ class MegatronBody(Body):
         if self.stop_on_double_eol:
             stops.append("\n\n")
         top_p = 1 if self.top_p == 0 else self.top_p
-        sampling = served.sampling(Sampling(self.temperature, self.top_k, top_p))
+        sampling = Sampling(self.temperature, self.top_k, top_p).over(served.prompts.sampling, temperature=1.0)
         seed = None if self.random_seed < 0 else self.random_seed
 
         requests = []

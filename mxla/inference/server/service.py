@@ -17,8 +17,9 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 import prometheus_client as prometheus
 
-from mxla.inference.engine import Engine, RunningRequest
+from mxla.inference.engine import Engine
 from mxla.inference.requests import NOT_FINITE, OutputDelta, Request
+from mxla.inference.running import RunningRequest
 from mxla.inference.server.refusals import RefusalError
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)  # In seconds.
@@ -49,6 +50,7 @@ class ServerMetrics:
         self.refusals = counter("refusals", "Requests that got an error, by status.", "status")
         self.sequences = counter("sequences", "Sequences that have ended, by reason.", "reason")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were accepted.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that did not have to be computed.")
         self.generated_tokens = counter("generated_tokens", "New tokens.")
         self.preemptions = counter("preemptions", "Times that a sequence gave up its pages and waited.")
         self.first_token_seconds = histogram("first_token_seconds", "From a sequence's arrival to its first token.")
@@ -58,8 +60,14 @@ class ServerMetrics:
         gauge("sequences_running", "Sequences that hold a slot.", lambda: len(scheduler.running))
         gauge("sequences_waiting", "Sequences in the queue.", lambda: len(scheduler.waiting))
         gauge("pages", "Pages of the cache.", lambda: engine.limits.pages)
-        gauge("pages_free", "Pages that no sequence holds.", lambda: len(scheduler.free_pages))
-        gauge("compiled_steps", "Programs compiled so far.", lambda: len(engine.compiled))
+        gauge(
+            "pages_free",
+            "Pages that no sequence holds.",
+            lambda: len(scheduler.free_pages) + len(scheduler.free_window_pages),
+        )
+        gauge("compiled_steps", "Programs compiled so far.", lambda: engine.num_compiled)
+        gauge("draft_tokens", "Tokens that speculation has proposed.", lambda: engine.speculation.drafted)
+        gauge("accepted_tokens", "Those of them that the model has accepted.", lambda: engine.speculation.accepted)
 
 
 class Service:
@@ -100,8 +108,8 @@ class Service:
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, OutputDelta]]:
         """Runs the requests, and yields each delta with its request's index.
 
-        Iterating raises `RefusalError` if the requests do not fit the queue, if a sequence's activations are not finite
-        or if the engine has failed. An error, or closing the generator, cancels the unfinished requests.
+        Iterating raises `RefusalError` if the requests do not fit the queue, if a sequence has failed, or if the
+        engine has. An error, or closing the generator, cancels the unfinished requests.
         """
         self.check_capacity(len(requests))
         loop = asyncio.get_running_loop()
@@ -175,11 +183,12 @@ class Service:
         preemptions_before = self._engine.scheduler.preemptions
         for running, delta in self._engine.step():
             self.metrics.generated_tokens.inc(len(delta.tokens))
+            self.metrics.cached_tokens.inc(delta.num_cached)
             deliver = self._clients[running]
             if delta.finish:
                 self.metrics.sequences.labels(delta.finish).inc()
                 del self._clients[running]
-            deliver(RefusalError(500, NOT_FINITE) if delta.finish == "error" else delta)
+            deliver(RefusalError(500 if delta.error == NOT_FINITE else 400, delta.error) if delta.error else delta)
         self.metrics.preemptions.inc(self._engine.scheduler.preemptions - preemptions_before)
 
 
