@@ -1,5 +1,6 @@
 """A step of decoding, compiled for H100s."""
 
+import math
 import re
 
 import jax
@@ -48,7 +49,9 @@ def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, 
     assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE) == ["kCommandBuffer"]
     sizes = compiled.memory_analysis()
     assert decode_step.kernels.attention == "pallas" and "mosaic_gpu" in compiled.as_text()
-    assert sizes.output_size_in_bytes - sizes.alias_size_in_bytes < 2**16 and sizes.temp_size_in_bytes < 2**27
+    assert sizes.output_size_in_bytes - sizes.alias_size_in_bytes < 2**16
+    logit_bytes = 4 * math.prod(shape) * decode_step.limits.vocabulary  # With drafts, each position has its logits.
+    assert sizes.temp_size_in_bytes < max(2**27, 6 * logit_bytes)
 
 
 def test_the_cache_takes_the_memory_that_is_left_and_a_model_that_cannot_fit_is_refused(monkeypatch):
