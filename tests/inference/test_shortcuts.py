@@ -114,12 +114,10 @@ def test_sampled_speculation_has_the_models_distribution(config, engine):
 def test_a_trained_multi_token_layer_guesses_right_and_changes_no_text():
     text = np.random.default_rng(0).integers(4, size=25)  # So few tokens that a guess needs those before the last.
     settings = {"model.mtp_layers": 1, "model.mtp_loss": 1, "model.init_std": 0.02, "optimizer.lr": 0.01}
-    config = small(
-        SETTINGS | settings | {"train.steps": 200, "train.seq_len": 24, "train.batch_size": 1, "data.paths": ["mock"]}
-    )
-    trainer = Trainer(config)
+    config = small(SETTINGS | settings | {"train.steps": 200, "train.seq_len": 24, "train.batch_size": 1})
+    trainer = Trainer(config, batches=[{"tokens": text[None]}] * 200)
     for _ in range(200):
-        trainer.step({"tokens": text[None, :-1], "labels": text[None, 1:]})
+        trainer.step()
     trained = trainer.train_step.sharded_model
     engine = engine_for(
         config, lambda model: trained.restacked(trainer.state.weights, model), pages=17, draft="mtp", slots=2
