@@ -31,6 +31,12 @@ def prepare(
             help="The JSON key or the column that holds the text.  [default: a conversation if any, else `text`]",
         ),
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PART=NAME", help="The files' name for a part of an example, as in prompt=question. Repeatable."
+        ),
+    ] = None,
     workers: Annotated[
         int | None, Option(min=1, metavar="N", help="Number of worker processes.  [default: one per CPU core]")
     ] = None,
@@ -75,6 +81,7 @@ def prepare(
     settings = {
         "tokenizer": tokenizer,
         "text_key": text_key,
+        "columns": dict(text.partition("=")[::2] for text in column or ()),
         "text_unit": text_unit,
         "quoted_fields": quoted_fields,
         "skip_bad_lines": skip_bad_lines,

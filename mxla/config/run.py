@@ -78,6 +78,35 @@ class FimConfig(Section):
         return self._only_with(self.split_token is not None, "split_token", "fragment_rate")
 
 
+_Column = Annotated[Annotated[str, Field(min_length=1)] | None, OnResume.SAME_DATA]
+
+
+class ColumnsConfig(Section):
+    """The names that data files have for the parts of an example. A file without such a name is read as usual."""
+
+    prompt: _Column = None
+    """Key or column of the prompt, such as `question`."""
+    completion: _Column = None
+    """Key or column of the prompt's answer, which is trained on."""
+    messages: _Column = None
+    """Key or column of a whole conversation."""
+    system: _Column = None
+    """Key or column of the system prompt."""
+    history: _Column = None
+    """Key or column of the turns before the prompt."""
+    reasoning: _Column = None
+    """Key or column of the answer's reasoning."""
+    tools: _Column = None
+    """Key or column of the tools' definitions."""
+
+    @model_validator(mode="after")
+    def _are_distinct(self) -> Self:
+        names = [name.strip().lower() for name in self.model_dump(exclude_none=True).values()]
+        if len(set(names)) < len(names):
+            raise ValueError("two parts of an example have the same column: give each its own")
+        return self
+
+
 class DataConfig(Section):
     """The training and validation data, its tokenizer, and how it is packed into samples."""
 
@@ -145,6 +174,7 @@ class DataConfig(Section):
     """What to do with an SFT example that is longer than `train.seq_len`."""
     reader_version: Annotated[int, Field(ge=1, le=2), Number, OnResume.INHERITED_AND_FIXED] = 2
     """Version of the rules that turn files into tokens. A run keeps the version it began with; 1 is mxla 0.1's."""
+    columns: ColumnsConfig = ColumnsConfig()
     masking: MaskingConfig = MaskingConfig()
     fim: Annotated[FimConfig | None, OnResume.INHERITED] = None
 
@@ -159,6 +189,8 @@ class DataConfig(Section):
         _check_blend("", self.paths, self.weights)
         _check_blend("validation_", self.validation_paths, self.validation_weights)
         self._only_with(not self.validation_paths, "an empty validation_paths", "validation_fraction", "split")
+        if self.columns != ColumnsConfig() and (self.text_key is not None or self.reader_version == 1):
+            raise ValueError("columns has no effect with text_key, or in a run that began under mxla 0.1")
         self._only_with(self.split is None, "split=null", "validation_fraction")
         self._only_with(self.order == "megatron", "order=megatron", "samples", "phases")
         self._only_with(self.order == "native", "order=native", "packing")

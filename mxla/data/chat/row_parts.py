@@ -8,6 +8,7 @@ row. `parsed_or_kept` and `listed_turns` parse a cell that holds JSON text, and 
 from typing import Any
 
 from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Message, as_messages, listed_turns, parsed_or_kept
+from mxla.data.readers.columns import PAIR_KEYS
 
 type RowFields = dict[str, Any]  # A dataset row's cells by column name. `KEYS` lists those that are read here.
 
@@ -16,6 +17,7 @@ _TRAIN_KEYS = ("train", "training", "trainable")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask")
 _REPLY_KEYS = ("completion", "response")
 _POSSIBLE_REPLY_KEYS = ("answer", "output")  # These may mean something else, so they are never taken as the reply.
+_INPUT_KEYS = ("input", "context")  # What an instruction is about, in Alpaca and in Dolly.
 _LOSS_FLAG_KEYS = (*_TRAIN_KEYS, *_WEIGHT_KEYS, "loss", "mask", "masked", "label")
 # Values with which `reasoning` or `thinking` states a mode or an effort, rather than the reasoning itself.
 _REASONING_LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high", "0", "1")
@@ -28,7 +30,39 @@ KEYS = (
     "system_prompt",
     "history",
     "enable_thinking",
+    "conversation",
+    "instruction",
+    *_INPUT_KEYS,
 )
+
+
+def in_usual_shape(row: RowFields) -> RowFields:
+    """Returns the row with its example under `messages`, or under `prompt` and `completion`, whatever its keys.
+
+    Any `input` or `context` follows its `instruction` after a blank line. A `text` beside such an example is the same
+    in some other template, and is dropped.
+    """
+    if row.get("messages") or row.get("conversations"):
+        return row
+    if isinstance(turns := listed_turns(row.get("conversation")), list):
+        return {key: value for key, value in row.items() if key != "text"} | {"messages": turns}
+    # A table that mixes shapes has empty cells under the keys of the others.
+    given = (pair for pair in PAIR_KEYS if all(_is_given(row.get(key)) for key in pair) and any(map(row.get, pair)))
+    keys = next(given, PAIR_KEYS[0])
+    if keys == PAIR_KEYS[0]:
+        return row
+    prompt = row[keys[0]]
+    if keys[0] == "instruction":
+        parts = [part for part in (prompt, *map(row.get, _INPUT_KEYS)) if _is_given(part) and part != ""]
+        if not all(isinstance(part, str) for part in parts):
+            raise BadEntryError("an `instruction` and its `input` or `context` are texts.")
+        prompt = "\n\n".join(part for part in map(str, parts) if part.strip())
+    others = {key: value for key, value in row.items() if key not in (*keys, "text")}
+    return others | {"prompt": prompt, "completion": row[keys[1]]}
+
+
+def _is_given(cell: Any) -> bool:
+    return cell is not None and cell == cell  # pandas writes an empty cell as NaN.
 
 
 def cleaned(row: RowFields) -> RowFields:

@@ -19,6 +19,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
+from mxla.data.readers.columns import EXAMPLE_KEYS, Columns, find_key, has_content, no_key, renamed
 from mxla.data.readers.files import File, reaching
 from mxla.errors import InputError
 
@@ -35,7 +36,6 @@ _SEPARATORS = re.compile(r"[\s,]*")
 _HEADER_WITHIN = 10  # Lines of titles that may stand above a table's header.
 _ARROW_BATCH_ROWS = 64  # Rows that are converted to Python objects at a time.
 IMAGE_KEYS = ("image", "images")
-EXAMPLE_KEYS = ("messages", "conversations", "prompt")  # They mark a fine-tuning example, as in `has_content`.
 _log = logging.getLogger(__name__)
 
 
@@ -69,18 +69,6 @@ def unit(file: File) -> str:
     return "row" if file.format in ("parquet", "arrow") else "line"
 
 
-def find_key(names: Sequence[str], key: str) -> str | None:
-    """Returns `key` if it is among the names, or else the only name that differs just in case and outer spaces."""
-    near = [key] if key in names else [name for name in names if name.strip().lower() == key.strip().lower()]
-    return near[0] if len(near) == 1 else None
-
-
-def has_content(names: Sequence[str], keys: Sequence[str]) -> bool:
-    """Whether the names include the text's key, which is the last of `keys`, or the keys of an example."""
-    present = {key for key in keys if find_key(names, key) is not None}
-    return bool(present & {keys[-1], "messages", "conversations"}) or present >= {"prompt", "completion"}
-
-
 def not_utf8(text: str) -> int | None:
     """Returns the place of the first byte that was not UTF-8, or None. UTF-16 without a BOM shows by its zeros."""
     try:
@@ -91,23 +79,26 @@ def not_utf8(text: str) -> int | None:
     return text.index("\0") if "\0" in text else None
 
 
-def read_entries(file: File, raw: BinaryIO, keys: Sequence[str], text_unit: str, quoted: bool) -> Iterator[Entry]:
+def read_entries(
+    file: File, raw: BinaryIO, keys: Sequence[str], columns: Columns, text_unit: str, quoted: bool
+) -> Iterator[Entry]:
     """Yields the entries of `file` from its open, possibly compressed bytes `raw`.
 
     `text_unit` says what one document of a plain text file is: "file", "paragraph" or "line". `quoted` allows quoted
     fields in CSV. A bad entry that can be skipped is yielded as a `Fault`, and any other error raises InputError.
+    The rows of a table have `columns` renamed. Those of JSON do not.
     """
     with reaching(file):  # Turns an error of the file system or the decompressor into an InputError.
         stream = _decompressed(raw, file.compression)
         if unit(file) == "row":
-            yield from _arrow_entries(stream, file, keys)
+            yield from _arrow_entries(stream, file, keys, columns)
             return
         # Bytes that are not UTF-8 are kept as surrogates, so that their line can be named.
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
         if file.format == "json":
             yield from _json_entries(text, file)
         elif file.format == "table":  # CSV or TSV.
-            yield from _csv_entries(text, file, keys, quoted)
+            yield from _csv_entries(text, file, keys, columns, quoted)
         else:
             yield from _text_entries(text, text_unit, check_start=file if file.format is None else None)
         text.detach()
@@ -254,7 +245,7 @@ def _json_values(text: TextIO, file: File, buffer: str, line: int, *, array: boo
         place = end
 
 
-def _csv_entries(text: TextIO, file: File, keys: Sequence[str], quoted: bool) -> Iterator[Entry]:
+def _csv_entries(text: TextIO, file: File, keys: Sequence[str], columns: Columns, quoted: bool) -> Iterator[Entry]:
     """Yields the rows of a CSV or TSV file, whose header and delimiter are detected."""
     csv.field_size_limit(max(csv.field_size_limit(), LIMIT))
 
@@ -266,7 +257,7 @@ def _csv_entries(text: TextIO, file: File, keys: Sequence[str], quoted: bool) ->
 
     source = lines()
     top = list(itertools.islice(source, _HEADER_WITHIN + 1))
-    header_line, delimiter, header = _find_header(top, file, keys)
+    header_line, delimiter, header = _find_header(top, file, keys, columns)
     reader = csv.reader(
         itertools.chain(top[header_line:], source),
         delimiter=delimiter,
@@ -299,7 +290,7 @@ def _csv_entries(text: TextIO, file: File, keys: Sequence[str], quoted: bool) ->
             yield number, len(joined), CsvRow(zip(header, cells + [""] * len(header), strict=False))
 
 
-def _find_header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple[int, str, list[str]]:
+def _find_header(lines: Sequence[str], file: File, keys: Sequence[str], columns: Columns) -> tuple[int, str, list[str]]:
     """Finds the first line that names a wanted column. Titles may stand above it.
 
     Returns its line number, the delimiter with which it names the column, and the names. The number is 0 for an empty
@@ -309,9 +300,9 @@ def _find_header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple
     for number, line in enumerate(lines, 1):
         if not_utf8(line) is not None:
             raise InputError(f"{file}, line {number}: {_NOT_UTF8}")
-        delimiter, names = _split_header(line, keys)
+        delimiter, names = _split_header(line, keys, columns)
         if has_content(list(dict.fromkeys(names)), keys):
-            _, below = _split_header(next((line for line in lines[number:] if line.strip()), ""), keys)
+            _, below = _split_header(next((line for line in lines[number:] if line.strip()), ""), keys, columns)
             # A lone word such as "text" is only a title if the next line is a wider header with the text's key.
             if len(names) > 1 or not (len(below) > 1 and any(find_key(below, key) for key in keys[-1:])):
                 break
@@ -333,53 +324,51 @@ def _find_header(lines: Sequence[str], file: File, keys: Sequence[str]) -> tuple
     return number, delimiter if delimiter in line else "\0", names  # With one column, no mark is a delimiter.
 
 
-def _split_header(line: str, keys: Sequence[str]) -> tuple[str, list[str]]:
+def _split_header(line: str, keys: Sequence[str], columns: Columns) -> tuple[str, list[str]]:
     """Splits a line by the delimiter that finds a wanted column or, failing that, the most columns."""
     by_delimiter = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",\t;|"}
     for names in by_delimiter.values():
         while names and not names[-1].strip():
             names.pop()
+        names[:] = renamed(names, columns)
     fitting = (item for item in by_delimiter.items() if has_content(list(dict.fromkeys(item[1])), keys))
     return next(fitting, None) or max(by_delimiter.items(), key=lambda item: len(item[1]))
 
 
-def no_key(names: Sequence[str], keys: Sequence[str]) -> str:
-    """Returns the message for an entry whose `names` lack the text's key."""
-    shown = [name[:40] for name in names[:30]]
-    return f"no key {keys[-1]!r} among {shown}. Name the text's key with --text-key (data.text_key)."
-
-
-def _arrow_entries(stream: BinaryIO, file: File, keys: Sequence[str]) -> Iterator[Entry]:
+def _arrow_entries(stream: BinaryIO, file: File, keys: Sequence[str], columns: Columns) -> Iterator[Entry]:
     """Yields the rows of a Parquet or Arrow file, reading only the wanted columns."""
     import pyarrow as pa
     import pyarrow.parquet
 
-    def wanted(names: list[str]) -> list[str]:
+    def wanted(stored_names: list[str]) -> dict[str, str]:
+        """Returns the columns to read, each with its new name."""
+        names = renamed(stored_names, columns)
         if not has_content(names, keys):
             raise InputError(f"{file}: {no_key(names, keys)}")
         name_of_key = {key: name for key in keys if (name := find_key(names, key))}
-        columns = list(name_of_key.values())
+        read = set(name_of_key.values())
         # Unless `data.text_key` is set, an example's images are read too, to be refused and not silently lost.
         if name_of_key.keys() & {*EXAMPLE_KEYS} and len(keys) > 1:
-            columns += [key for key in IMAGE_KEYS if key in names and key not in name_of_key.values()]
-        return columns
+            read.update(IMAGE_KEYS)
+        return {stored: name for stored, name in zip(stored_names, names, strict=True) if name in read}
 
     if file.format == "parquet":
         table = pa.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        batches = table.iter_batches(_ARROW_BATCH_ROWS, columns=wanted(table.schema_arrow.names), use_threads=False)
+        selected = wanted(table.schema_arrow.names)
+        batches = table.iter_batches(_ARROW_BATCH_ROWS, columns=list(selected), use_threads=False)
     else:
         seekable = stream.read(6) == b"ARROW1"  # Arrow's file format begins so, and its stream format does not.
         stream.seek(0)
         reader = pa.ipc.open_file(stream) if seekable else pa.ipc.open_stream(stream)
         stored_batches = map(reader.get_batch, range(reader.num_record_batches)) if seekable else reader
-        names = reader.schema.names
+        selected = wanted(reader.schema.names) if reader.schema.names else {}
         batches = (
-            batch.select(wanted(names)).slice(n, _ARROW_BATCH_ROWS)
+            batch.select(list(selected)).slice(n, _ARROW_BATCH_ROWS)
             for batch in stored_batches
             for n in range(0, len(batch), _ARROW_BATCH_ROWS)
         )
     number = 1
-    for batch in batches:
+    for batch in (stored.rename_columns([selected[name] for name in stored.schema.names]) for stored in batches):
         try:
             rows: list[ArrowRow | Fault] = list(map(ArrowRow, batch.to_pylist()))
         except UnicodeDecodeError:

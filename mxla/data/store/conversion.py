@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mxla.config import Config
 from mxla.config.run import DataConfig
 from mxla.data.readers.files import File
 from mxla.data.store.indexed import Extent
@@ -39,7 +40,7 @@ def prepare_files(
     An output that is up to date is kept, and an interrupted one is resumed. Other token files at `out` are replaced
     only if mxla made them from these inputs or some of them, and otherwise raise `InputError`.
     """
-    config = DataConfig(**settings)
+    config = Config.load("tiny", {"data": settings}).data  # Any preset will do, to check the settings as a run does.
     prefix = output_prefix(out)
     files: list[File] = []
     parts: list[SourcePart] = []

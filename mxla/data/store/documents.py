@@ -28,17 +28,14 @@ from mxla.data.chat import row_parts
 from mxla.data.chat.conversations import ChatFormat
 from mxla.data.chat.messages import BadEntryError, Conversation, as_messages, from_json, listed_turns
 from mxla.data.images.placeholders import ImagePlaceholders, without_images
+from mxla.data.readers.columns import EXAMPLE_KEYS, Columns, find_key, has_content, no_key, renamed
 from mxla.data.readers.entries import (
-    EXAMPLE_KEYS,
     IMAGE_KEYS,
     ArrowRow,
     CsvRow,
     Entry,
     Fault,
     Text,
-    find_key,
-    has_content,
-    no_key,
 )
 from mxla.data.store.indexed import IMAGE_HEADER_MODE, storage_type
 from mxla.data.tokenizers.special_tokens import target_end
@@ -66,6 +63,7 @@ class Reading:
     pairs_apart: bool = False  # A prompt and its completion are two texts, as T5 reads them.
     pictures: ImagePlaceholders | None = None  # For a vision-language model: turns images into placeholder tokens.
     version: int = 2  # `data.reader_version`.
+    columns: Columns = ()
 
     @property
     def as_in_mxla_0_1(self) -> bool:
@@ -124,7 +122,7 @@ class DocumentEncoder:
         first_places: dict[bool, str] = {}
         for where, (number, _, content) in entries:
             try:
-                content = self._as_in_json(content)
+                content = self._as_in_json(self._with_our_keys(content))
                 if self._reading.pictures:
                     document = self._document_with_images(content, where, number)
                 else:
@@ -176,6 +174,14 @@ class DocumentEncoder:
             faults=faults,
             first=first_places,
         )
+
+    def _with_our_keys(self, content: Any) -> Any:
+        """Applies `data.columns` to JSON. The readers have applied them to a table's rows."""
+        columns = self._reading.columns
+        if not columns or not (isinstance(content, str) or type(content) is dict):
+            return content
+        row = _parse_object(content) if isinstance(content, str) else content
+        return dict(zip(renamed(list(row), columns), row.values(), strict=True))
 
     def _as_in_json(self, content: Any) -> Any:
         """Returns a table's row as JSON would have it: without filled-in nulls, and with a typed `label`."""
@@ -262,6 +268,8 @@ class DocumentEncoder:
                 "or remove the key."
             )
         values = {key: content[name] for key, name in _keys_among(tuple(names), self._reading.keys)}
+        if not self._reading.as_in_mxla_0_1 and self._reading.text_key is None:
+            values = row_parts.in_usual_shape(values)
         turns = values.get("messages") or values.get("conversations")
         row = values  # `row_parts` reads its other keys, such as a history, reasoning and loss flags.
         is_pair = "prompt" in values and values.get("completion") not in (None, "", [])
@@ -278,6 +286,9 @@ class DocumentEncoder:
             return self._conversation(messages, row, first_trained=0)
         if is_pair:
             return self._pair(values["prompt"], values["completion"], row)
+        mapped = {key for key, _ in self._reading.columns} & {"prompt", "completion"}
+        if mapped & values.keys() and not values.keys() >= {"prompt", "completion"}:
+            raise BadEntryError(f"data.columns finds only one of a prompt and a completion among {names[:30]}.")
         if (key := self._reading.keys[-1]) in values:
             return _as_text(values[key], key)
         if has_content(names, self._reading.keys):  # It has an example's keys, but their values are empty.
@@ -475,9 +486,9 @@ def _as_text(text: Any, key: str) -> str:
     try:
         text = text.decode() if isinstance(text, bytes) else text
         if not isinstance(text, str):
-            raise BadEntryError(
-                f"{key!r} holds {type(text).__name__}, not text. Name the text's key with --text-key (data.text_key)."
-            )
+            is_of_example = key in ("prompt", "completion", "system")
+            remedy = "Write it as a string" if is_of_example else "Name the text's key with --text-key (data.text_key)"
+            raise BadEntryError(f"{key!r} holds {type(text).__name__}, not text. {remedy}.")
         if not text.isascii():
             text.encode()  # Raises on half of a surrogate pair.
     except UnicodeDecodeError:

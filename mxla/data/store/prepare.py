@@ -49,7 +49,7 @@ from mxla.data.tokenizers.restoring import restore_tokenizer
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-_VERSION = 1  # Raise it when the same files and settings come to give other tokens.
+_VERSION = 2  # Raise it when the same files and settings come to give other tokens.
 _CHUNK = 2**18  # Characters in one job.
 _WORTH_WORKERS = 2**21  # With fewer bytes of input, no worker processes are started.
 _JOURNAL_SECONDS = 1.0  # Between two lines of the journal.
@@ -222,7 +222,8 @@ def preparing(name: str) -> Iterator[Callable[[int, int, int], None]]:
 def _warn_of_unused_settings(files: Sequence[File], reading: Reading) -> None:
     """Warns of each setting that was changed but applies to none of these files' formats."""
     formats = {file.format or "text" for file in files}
-    used = {"text_key": formats != {"text"}, "text_unit": "text" in formats, "quoted_fields": "table" in formats}
+    used = dict.fromkeys(("text_key", "columns"), formats != {"text"})
+    used |= {"text_unit": "text" in formats, "quoted_fields": "table" in formats}
     for name, is_used in used.items():
         if not is_used and getattr(reading, name) != getattr(Reading, name):
             _log.warning("data.%s has no effect on files such as %s", name, files[0])
@@ -280,7 +281,9 @@ def _jobs(
         where = f"{file}, {unit(file)}"
         taken = start.taken if index == start.file else 0
         with reaching(file), file.open() as raw:
-            file_entries = read_entries(file, raw, reading.keys, reading.text_unit, reading.quoted_fields)
+            file_entries = read_entries(
+                file, raw, reading.keys, reading.columns, reading.text_unit, reading.quoted_fields
+            )
             for entry in itertools.islice(file_entries, taken, None):
                 _, size, content = entry
                 entries.append((where, entry))

@@ -33,7 +33,7 @@ from mxla.data.tokenizers.vocabularies import accepts_tokens
 from mxla.errors import InputError
 
 # The `data.*` settings that act only while raw files are tokenized. Setting one for token files gives a warning.
-_RAW_FILE_SETTINGS = {"text_key", "text_unit", "quoted_fields", "add_end", "skip_bad_lines", "chat_template"}
+_RAW_FILE_SETTINGS = {"text_key", "columns", "text_unit", "quoted_fields", "add_end", "skip_bad_lines", "chat_template"}
 _log = logging.getLogger(__name__)
 
 
@@ -75,6 +75,7 @@ def reading_of(config: DataConfig) -> Reading:
         add_end=config.add_end,
         quoted_fields=config.quoted_fields,
         version=config.reader_version,
+        columns=tuple(config.columns.model_dump(exclude_none=True).items()),
     )
 
 
