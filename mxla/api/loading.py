@@ -4,10 +4,13 @@ import os
 
 from jax.typing import DTypeLike
 
+from mxla.checkpoint.tokenizer import TOKENIZER_SETTINGS
 from mxla.cluster.gpus import claim_memory_share
 from mxla.config.root import Overrides, parse_overrides
-from mxla.formats.loading import AS_NEW_DATA, scanned_model_for, settings_of, type_name
+from mxla.data.tokenizers.tokenizer import TokenizerDescription
+from mxla.formats.loading import AS_NEW_DATA, scanned_model_for, settings_of, tokenizer_of, type_name
 from mxla.formats.opening import open_model, start_from
+from mxla.formats.saving import ModelSaver
 from mxla.models.model import Model
 
 
@@ -26,4 +29,9 @@ def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None
     # This is the model without weights, with its equal layers compiled as one loop. `trains` allows for gradients.
     scanned_model = scanned_model_for(config, user_settings, trains=True)
     weights = start_from(saved, config.model, scanned_model, config.train.seed)
-    return Model(config, scanned_model, weights)
+
+    def tokenizer() -> TokenizerDescription | None:
+        is_changed = any(f"data.{name}" in user_settings for name in TOKENIZER_SETTINGS)
+        return tokenizer_of(saved, config, user_settings).description if is_changed else saved.tokenizer
+
+    return Model(config, scanned_model, weights, ModelSaver(tokenizer, saved.export_metadata, saved.unused_tensors))

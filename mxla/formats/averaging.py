@@ -1,23 +1,20 @@
 """Averages saved models, one array at a time, and writes the result as a checkpoint that has only weights."""
 
-import dataclasses
 import functools
-import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from mxla.checkpoint.pieces import write_in_turn
-from mxla.checkpoint.saved import Checkpoint, StepRecord, checksum, sealed_record
+from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel, Weight, Weights
 from mxla.config.equivalence import architecture_settings
 from mxla.data.tokenizers.restoring import restore_tokenizer
 from mxla.data.tokenizers.tokenizer import TokenizerDescription
 from mxla.errors import InputError
-from mxla.formats.exporting import atomic_directory
 from mxla.formats.loading import settings_of
+from mxla.formats.saving import one_by_one, record_of_weights, write_weights
 
 _log = logging.getLogger(__name__)
 
@@ -80,33 +77,11 @@ def _tokens(description: TokenizerDescription) -> list[str]:
 
 def _write_model(folder: Path, like: SavedModel, weights: Weights) -> None:
     """Writes these weights, and all else that `like` has besides its training state."""
-    record: StepRecord = {
-        "step": 0,
-        "samples": 0,
-        "tokens": 0,
-        "only_weights": True,
-        "config": settings_of(like).model_dump(mode="json", exclude_unset=True),
-        "tokenizer": like.tokenizer,
-        "published": dataclasses.asdict(like.export_metadata),
-        "data": None,
-    }
+    record = record_of_weights(settings_of(like), like.tokenizer, like.export_metadata)
     if isinstance(like, Checkpoint):
         record["config"] = like.config.override({"lora": None}).model_dump(mode="json")
         record["step"], record["samples"], record["tokens"] = (
             like.record[key] for key in ("step", "samples", "tokens")
         )
         record["data"] = like.record["data"]
-    checksums: dict[str, dict[str, int]] = {}
-
-    def one_by_one(item: str, arrays: Weights) -> Iterator[dict[str, np.ndarray]]:
-        for name, weight in arrays.items():
-            array = weight.read()
-            checksums.setdefault(item, {})[name] = checksum(array)
-            yield {name: array}
-
-    with atomic_directory(folder, last="record") as draft:
-        for item, arrays in (("weights", weights), ("unused", like.unused_tensors())):
-            if arrays:
-                write_in_turn(draft / item, one_by_one(item, arrays))
-        (draft / "record").mkdir()
-        (draft / "record" / "metadata").write_text(json.dumps(sealed_record(record, checksums)))
+    write_weights(folder, record, one_by_one(weights), like.unused_tensors())

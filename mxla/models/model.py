@@ -13,7 +13,9 @@ Array names end in their dimensions: B batch, S sequence and D the model's width
 
 import fnmatch
 import functools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -34,18 +36,22 @@ from mxla.models.kernel_shapes import CallInput, model_kernel_shapes
 from mxla.models.table import model_family
 from mxla.models.vision.architecture import all_tiles
 from mxla.runtime.blocks import Arrays, Context
+from mxla.runtime.param_specs import ParamSpec
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import BATCH, with_auto_axes
 
 # The inputs that every family takes, each [batch, sequence].
 _BY_TOKEN = ("tokens", "positions", "documents", "padding")
+# Writes a model to a folder, with its tokenizer. `formats/saving.py` has the one that is used.
+type Saver = Callable[[Path, Config, Arrays, Mapping[str, ParamSpec]], None]
 
 
 class Model(nnx.Module):
     """`model(tokens)` gives float32 logits [batch, sequence, vocabulary], without dropout."""
 
-    def __init__(self, config: Config, sharded_model: ScannedModel, arrays: Arrays) -> None:
+    def __init__(self, config: Config, sharded_model: ScannedModel, arrays: Arrays, saver: Saver | None = None) -> None:
         self.config = config
+        self._saver = saver
         self._sharded_model = sharded_model
         # On a mesh with automatic axes, the caller's own array code needs no shardings.
         mesh = with_auto_axes(sharded_model.mesh)
@@ -87,6 +93,21 @@ class Model(nnx.Module):
         wanted = tuple(name for name in known if any(fnmatch.fnmatch(name, pattern) for pattern in patterns))
         outputs = self._outputs(wanted, {"tokens": tokens, **inputs})
         return {name: outputs[name] for name in wanted}  # jit has sorted the keys.
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the present weights, with the settings and the tokenizer, as a model that every command opens.
+
+        The folder must be new or empty. Returns its absolute path.
+        """
+        assert self._saver is not None
+        param_specs = self._sharded_model.param_specs
+        arrays = {key: jnp.asarray(self.weights[key].get_value()) for key in param_specs}
+        for key, param in param_specs.items():
+            if arrays[key].shape != param.stored.shape:
+                raise InputError(f"The weight {key} has the shape {arrays[key].shape}, and not {param.stored.shape}.")
+        folder = Path(path).expanduser().absolute()
+        self._saver(folder, self.config, arrays, param_specs)
+        return folder
 
     def _outputs(self, names: tuple[str, ...], arguments: Mapping[str, Any]) -> Arrays:
         """Validates the inputs, runs the model, and returns the named outputs.

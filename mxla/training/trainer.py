@@ -21,10 +21,12 @@ import optax
 
 from mxla.checkpoint.run_folder import run_lock, write_config
 from mxla.checkpoint.saved import StepRecord
+from mxla.checkpoint.source import as_weights
 from mxla.cluster.signals import deferring_ctrl_c
 from mxla.config import Config, schedules, stages
 from mxla.config.training import includes_step
 from mxla.errors import InputError
+from mxla.formats.saving import ModelSaver
 from mxla.models.model import Model
 from mxla.runtime.blocks import Arrays
 from mxla.training.evaluation import mean_loss, validation_batches
@@ -89,6 +91,11 @@ class Trainer:
         self._saved_tokenizer = parts.saved_tokenizer
         self.export_metadata = parts.export_metadata
         self._unused_tensors = parts.start.unused_tensors
+        description, unused = (
+            (self._saved_tokenizer.description if self._saved_tokenizer else None),
+            self._unused_tensors,
+        )
+        self._model_saver = ModelSaver(lambda: description, self.export_metadata, lambda: as_weights(unused))
         self._in_flight: Arrays | None = None  # The metrics of the step that the devices may still be running.
         self._last_step_time: float | None = None
         self._longest_step_seconds = 0.0
@@ -110,8 +117,8 @@ class Trainer:
         unstaged = self.train_step.unstaged  # The same model without pipeline stages, which stacks layers differently.
         weights = self.train_step.state_manager.masters(self.state)
         if sharded_model is unstaged:
-            return Model(self.config, unstaged, jax.tree.map(jnp.copy, weights))
-        return Model(self.config, unstaged, sharded_model.restacked(weights, unstaged))
+            return Model(self.config, unstaged, jax.tree.map(jnp.copy, weights), self._model_saver)
+        return Model(self.config, unstaged, sharded_model.restacked(weights, unstaged), self._model_saver)
 
     def step(self) -> dict[str, Any]:
         """Starts one training step on the next batch, and returns its metrics without waiting for the devices.

@@ -24,7 +24,7 @@ MEMBERS = {
     mxla.Config: "load override to_yaml",
     mxla.Run: "__init__ config metrics plot evaluate generate export",
     mxla.Trainer: "__init__ step evaluate save model",
-    Model: "__call__ activations",
+    Model: "__call__ activations save",
     Plan: "shardings",
     Plot: "save",
 }
