@@ -103,6 +103,11 @@ def generate(
         raise InputError("--draft needs a model with a KV cache, and this has none.")
 
     prompt_ids, end_tokens = _encode_prompt(prompts, prompt, len(images), chat, reply_start)
+    grammar = Wanted(answer_schema=json_schema).grammar(prompts.grammars)
+    if grammar and reply_start:
+        if reply_start != reply_start.strip():
+            raise InputError("With a schema, --reply-start is the start of the JSON: remove the spaces around it.")
+        grammar = prompts.grammars.after(grammar, reply_start)
     extra_inputs = None
     if not generator.supports_kv_cache:
         # The family decides what the decoder starts from. T5, for example, gives the prompt to its encoder.
@@ -118,7 +123,7 @@ def generate(
         end_tokens=end_tokens + prompts.in_vocabulary(list(stop_token_ids), "stop_token_ids"),
         stops=stops,
         visible_special_tokens=visible,
-        grammar=Wanted(answer_schema=json_schema).grammar(prompts.grammars),
+        grammar=grammar,
         **sampling,
     )
 

@@ -21,6 +21,7 @@ from mxla.inference.adjustments import mask_of
 
 MAX_SCHEMA_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 64  # Of the schema's own JSON, in which a nested property takes two levels.
+_MAX_INTEGER = 2**53 - 1
 _MAX_COMPILE_SECONDS = 2
 # Compiles the grammar on standard input, within that CPU time and with a quarter of the usual stack.
 _TRIAL = f"""
@@ -69,6 +70,14 @@ class Grammar:
         with self._lock:
             return Matcher(self._inner.deep_copy(), self._text_tokens)
 
+    def after(self, tokens: list[int]) -> "Grammar":
+        """Returns the grammar of what may follow these tokens."""
+        with self._lock:
+            inner = self._inner.deep_copy()
+        if inner.try_consume_tokens(tokens) < len(tokens):
+            raise InputError("The start of the reply does not fit the schema, which allows no line break in JSON.")
+        return Grammar(inner, self._text_tokens)
+
 
 class Grammars:
     """Writes and compiles grammars for one tokenizer, and a model with `vocabulary` logits."""
@@ -94,6 +103,10 @@ class Grammars:
         return " ".join(
             f"<[{self._markers[x]}]>" if x in self._markers else json.dumps(x, ensure_ascii=False) for x in pieces
         )
+
+    def after(self, grammar: Grammar, text: str) -> Grammar:
+        """Returns the grammar of what may follow this text."""
+        return grammar.after(self._tokens[0].greedy_tokenize(text))
 
     def _compile(self, lark: str) -> Grammar:
         """Compiles a grammar, or raises `InputError`. Other threads run meanwhile."""
@@ -130,7 +143,18 @@ def json_expression(schema: Any) -> str:
     text = json.dumps(schema | {"x-guidance": _JSON_STYLE})
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise InputError(f"The schema has more than {MAX_SCHEMA_CHARACTERS:,} characters, which is the limit.")
-    return f"%json {text}"
+    return f"%json {json.dumps(json.loads(text, object_hook=_with_exact_integers))}"
+
+
+def _with_exact_integers(part: dict[str, Any]) -> dict[str, Any]:
+    """Narrows wide bounds to the integers that llguidance's floats hold exactly, and refuses any other beyond those."""
+    for key, value in part.items():
+        for number in value if isinstance(value, list) else [value]:
+            if isinstance(number, int) and abs(number) > _MAX_INTEGER:
+                if key not in (("maximum", "exclusiveMaximum") if number > 0 else ("minimum", "exclusiveMinimum")):
+                    raise InputError(f"The schema's {key[:40]} is beyond {_MAX_INTEGER}, which is the limit.")
+                part[key] = _MAX_INTEGER if number > 0 else -_MAX_INTEGER
+    return part
 
 
 class _Vocabulary:

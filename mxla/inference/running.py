@@ -87,7 +87,9 @@ class RunningRequest(Sequence):
         new_tokens = self.tokens[len(request.prompt) :]
         allowed, is_complete = self.matcher.allowed_after(new_tokens)
         may_end = is_complete and (len(new_tokens) >= request.min_tokens or not allowed.any())
-        return allowed | ends if may_end else allowed
+        if may_end:
+            return allowed | ends
+        return allowed & ~ends if (allowed & ~ends).any() else allowed
 
     def append_token(self, token: Token) -> OutputDelta:
         """Adds a sampled token, and returns the output that it releases.
@@ -108,8 +110,7 @@ class RunningRequest(Sequence):
         if is_last:
             text += self.detokenizer.flush()
         self.text_length += len(text)
-        if num_generated > request.min_tokens:
-            text = self.stop_matcher.add(text, last=is_last)
+        text = self.stop_matcher.add(text, last=is_last, may_stop=num_generated > request.min_tokens)
 
         finish: Finish | None = None
         if is_end_token or self.stop_matcher.stopped:

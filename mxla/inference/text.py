@@ -83,15 +83,17 @@ class StopStringMatcher:
         self._stops = stops
         self._held_back = ""
 
-    def add(self, text: str, *, last: bool) -> str:
+    def add(self, text: str, *, last: bool, may_stop: bool = True) -> str:
         """Adds text, and returns what is safe to release. With `last`, nothing is held back.
 
         At a stop string, it returns the text before it and sets `stopped`. The caller must then add no more.
+        Without `may_stop`, a stop string that ends within this text is passed over.
         """
+        num_old = len(self._held_back)
         text = self._held_back + text
         matches = []
-        for stop in self._stops:
-            start = text.find(stop)
+        for stop in self._stops if may_stop else ():
+            start = text.find(stop, max(num_old - len(stop) + 1, 0))
             if start >= 0:
                 matches.append((start + len(stop), start))
         if matches:

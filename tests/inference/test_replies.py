@@ -235,3 +235,43 @@ def test_a_final_message_is_continued_as_in_transformers(template):
     messages = [USER_TURN, {"role": "assistant", "content": "Hi, and "}]
     (wanted,), _ = render_jinja_template([messages], chat_template=template, continue_final_message=True)
     assert prompts_of(template).of_chat(messages, ending="unfinished").text == wanted
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"$ref": "#/$defs/zone"}, "1"),
+        ({"enum": ["1", "2"]}, "1"),
+        ({"anyOf": [{"$ref": "#/$defs/zone"}, {"type": "null"}]}, None),
+        ({"enum": [1, 2], "anyOf": None, "$ref": "#/properties/city"}, 1),
+        (True, [1]),
+    ],
+)
+def test_an_unquoted_value_has_the_type_of_its_schema(schema, value):
+    wanted = Wanted({"weather": {"properties": {"city": schema}, "$defs": {"zone": {"type": "string"}}}})
+    calls = [Call("weather", {"city": value})]
+    assert split(PROMPTS["qwen"], printed("qwen", calls), wanted)[2] == calls
+
+
+def test_calls_beside_text_reach_a_template_that_prints_only_one_of_them():
+    prompts = prompts_of(template_of("deepseek").replace("if m.tool_calls", "if m.tool_calls and not m.content"))
+    text = prompts.of_chat([USER_TURN, reply_with(CALLS, content="So"), USER_TURN], tools=TOOLS).text
+    assert f"So\n{printed('deepseek', CALLS)}<|end|>" in text
+
+
+def test_a_schema_goes_on_from_the_json_that_a_reply_has_begun_with():
+    def completes(begun, text):
+        prompts, wanted = PROMPTS["hermes"], Wanted(answer_schema=SCHEMAS["weather"])
+        prompt = prompts.of_chat([USER_TURN, {"role": "assistant", "content": begun}], ending="unfinished")
+        return prompt.grammar(wanted, prompts.grammars).start().allowed_after(list(text.encode()))[1]
+
+    assert completes('{"city": "Pa', 'ris"}') and completes("Here: ", "{}")
+    with pytest.raises(InputError, match="does not fit"):
+        completes('{"city": 5', "}")
+
+
+def test_integers_that_a_float_cannot_hold_are_left_out_or_refused():
+    wide = Wanted(answer_schema={"type": "integer", "maximum": 2**63 - 1})
+    assert accepts(PROMPTS["hermes"], wide, "12") and not accepts(PROMPTS["hermes"], wide, str(2**63))
+    with pytest.raises(InputError, match="enum is beyond"):
+        accepts(PROMPTS["hermes"], Wanted(answer_schema={"enum": [2**63 - 1]}), "1")

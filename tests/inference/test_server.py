@@ -188,7 +188,12 @@ def test_a_chat_goes_through_the_template(running, model):
     assert all(len(x.top_logprobs) == 3 and x.top_logprobs[0].logprob == x.logprob for x in choice.logprobs.content)
     with running.client.chat.completions.stream(**asked | {"max_completion_tokens": 99}, stop=wanted[-1]) as stream:
         assert stream.get_final_completion().choices[0].message.content == wanted.partition(wanted[-1])[0]
-    for wrong in ({"messages": [{"role": "user"}]}, {"tools": [{"type": "function"}]}, {"top_logprobs": 1}):
+    for wrong in (
+        {"messages": [{"role": "user"}]},
+        {"tools": [{"type": "function"}]},
+        {"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]},
+        {"top_logprobs": 1},
+    ):
         with pytest.raises(openai.BadRequestError):
             running.client.chat.completions.create(**asked | wrong)
 
@@ -228,7 +233,14 @@ def test_fields_that_ask_for_nothing_are_accepted(running):
     }
     nothing |= {"stop_token_ids": [], "response_format": {"type": "text"}, "use_beam_search": False, "logprobs": False}
     assert running.ask(GREEDY | nothing)[1]["choices"] == running.ask(GREEDY)[1]["choices"]
-    chat = {"messages": [HELLO], "max_tokens": 1, "tools": [], "tool_choice": "auto", "parallel_tool_calls": False}
+    chat = {
+        "messages": [HELLO],
+        "max_tokens": 1,
+        "tools": [],
+        "reasoning_effort": "none",
+        "tool_choice": "auto",
+        "parallel_tool_calls": False,
+    }
     assert running.ask(chat | nothing, CHAT)[0] == 200
 
 

@@ -87,3 +87,9 @@ def test_a_run_of_tokens_without_text_is_not_decoded_again_and_again(monkeypatch
     detokenizer = IncrementalDetokenizer(tokenizer, b"a")
     assert "".join(map(detokenizer.add, [98, *[256, 999] * 100, 99])) == "bc"
     assert max(lengths) <= 3
+
+
+def test_a_stop_string_counts_if_it_ends_where_stopping_is_allowed():
+    matcher = StopStringMatcher(["4,", ",,"])
+    texts = [matcher.add(text, last=False, may_stop=may_stop) for text, may_stop in (("4,,4", False), (",", True))]
+    assert "".join(texts) == "4,," and matcher.stopped

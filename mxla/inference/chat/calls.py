@@ -137,7 +137,7 @@ class PairCalls:
         with contextlib.suppress(ValueError):
             while lead:
                 name = lead[1]
-                arguments, place = self._read_arguments(text, lead.end(), schemas.get(name, {}).get("properties", {}))
+                arguments, place = self._read_arguments(text, lead.end(), schemas.get(name, {}))
                 is_bare = not arguments
                 lead = re.compile(_loose(self.betweens[is_bare]) + _NAME).match(text, place) if self.betweens else None
                 tail = re.compile(_loose(self.tails[is_bare])).match(text, place)
@@ -146,7 +146,7 @@ class PairCalls:
                     done = tail.end() if tail else place
         return calls, text[done:]
 
-    def _read_arguments(self, text: str, place: int, properties: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    def _read_arguments(self, text: str, place: int, schema: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         key_and_equals = _KEY + _loose(self.equals)
         value_end = re.compile(
             "|".join([_loose(self.next) + key_and_equals, *map(_loose, self.betweens[:1] + self.tails[:1])])
@@ -156,8 +156,9 @@ class PairCalls:
             if self.quotes_strings and text[key.end() : key.end() + 1] in '"[{':
                 arguments[key[1]], place = json.JSONDecoder().raw_decode(text, key.end())
             elif end := value_end.search(text, key.end()):
-                schema = {} if self.quotes_strings else properties.get(key[1], {"type": "string"})
-                arguments[key[1]], place = _typed(text[key.end() : end.start()], schema), end.start()
+                own = schema.get("properties", {}).get(key[1], {"type": "string"})
+                types = set() if self.quotes_strings else _types(own, schema)
+                arguments[key[1]], place = _typed(text[key.end() : end.start()], types), end.start()
             else:
                 raise ValueError("a value has no end")
         return arguments, place
@@ -185,6 +186,8 @@ def read_calls(text: str, form: CallFormat, schemas: Schemas) -> tuple[list[Call
             rest = rest[start:]
     if not calls or (rest.strip() and not form.opener):
         return [], text
+    if rest.lstrip().startswith("<") and rest.strip() in form.constrained.tail:  # The closing tag is cut short.
+        rest = ""
     return calls, "\n".join(filter(None, [*texts, rest.strip()]))
 
 
@@ -195,10 +198,32 @@ def _loose(text: str) -> str:
     return rf"(?:{re.escape(before)})?" + r"\s*".join(map(re.escape, inner.split())) + rf"(?:{re.escape(after)})?"
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """Returns the value that unquoted text stands for under its schema."""
-    choices = [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())] if isinstance(schema, dict) else []
-    types = str([choice.get("type") for choice in choices if isinstance(choice, dict)])
+def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """Returns the types that a schema names, also through its choices, constants and `$ref`s into `root`."""
+    types: set[str] = set()
+    seen = {id(schema)}
+    reached = [schema]
+    for part in reached:  # The loop also visits what it appends.
+        if not isinstance(part, dict):
+            continue
+        types.update(map(str, _as_list(part.get("type", []))))
+        constants = [*_as_list(part.get("enum", [])), part.get("const", 0)]
+        types.update("null" if x is None else "string" for x in constants if isinstance(x, str | None))
+        target: Any = root if "$ref" in part else None
+        for key in str(part.get("$ref")).split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        inner = [target, *(x for key in ("anyOf", "oneOf", "allOf") for x in _as_list(part.get(key)))]
+        reached += [x for x in inner if id(x) not in seen]
+        seen.update(map(id, inner))
+    return types
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Returns the value that unquoted text stands for, if it is to have one of these types."""
     is_null = "null" in types and text in ("null", "None")
     if "string" in types and not is_null:
         return text

@@ -45,7 +45,7 @@ class Markup:
     end_tokens: tuple[str, ...] = ()  # Those that end a reply, besides the template's usual one.
     prints_tools: bool = True
     prints_calls: bool = True
-    prints_calls_after_reasoning: bool = True
+    prints_calls_beside_text: bool = True
     takes_system: bool = True
     response_template: dict[str, Any] | None = None  # For transformers' `ResponseParser`.
 
@@ -92,7 +92,7 @@ def markup_of(chat: ChatFormat, tokenizer: Tokenizer) -> Markup:
         reasons=bool(tags),
         prints_tools=_FIRST in plain,
         prints_calls=calls is not None,
-        prints_calls_after_reasoning=calls is None or _FIRST in probe.render(_ARGUMENTS, reasoning_content=_THOUGHT),
+        prints_calls_beside_text=_FIRST in probe.render(_ARGUMENTS, content="Yes"),
         takes_system=_THOUGHT in chat.trial([{"role": "system", "content": _THOUGHT}, USER_TURN], prompt=True),
         response_template=published,
     )
@@ -137,13 +137,13 @@ class _Probe:
         tails = tail, self.render({}).partition(_FIRST)[2]
         return PairCalls(head, first, equals, next_, tuple(filter(None, betweens)), tails, bool(quote))
 
-    def render(self, *arguments: dict[str, Any], **fields: str) -> str:
+    def render(self, *arguments: dict[str, Any], content: str = "") -> str:
         """Returns what a reply with these calls has in place of its content."""
         calls = [
             {"id": _ID, "type": "function", "function": {"name": name, "arguments": values}}
             for name, values in zip((_FIRST, _SECOND), arguments, strict=False)
         ]
-        text = self._chat.trial([USER_TURN, _reply("", tool_calls=calls, **fields)], _TOOLS)
+        text = self._chat.trial([USER_TURN, _reply(content, tool_calls=calls)], _TOOLS)
         shared = text[: common_prefix_length(text, self._before_answer)]
         shared = re.sub(r"[<\[][^>\]]*\Z", "", shared)  # No half of a tag.
         reply = self._end.split(text[len(shared) :])[0].strip()

@@ -7,9 +7,11 @@ import re
 from typing import Any
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
+from mxla.errors import InputError
 from mxla.inference.chat.markup import Markup
 from mxla.inference.chat.replies import Splitter, TemplateSplitter
 from mxla.inference.chat.wanted import Stage, Wanted
+from mxla.inference.grammar import Grammar, Grammars
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,17 @@ class ChatPrompt:
             return "reasoning"
         is_closed = before.endswith(closer) and not self.markup.answer_opener
         return "answer" if begun or is_closed else "start"
+
+    def grammar(self, wanted: Wanted, grammars: Grammars) -> Grammar | None:
+        """Returns the grammar of the reply's new text. If the reply has begun as JSON, the new text completes that."""
+        grammar = wanted.grammar(grammars, self.markup, self.stage)
+        begun = self.begun if self.text.endswith(self.begun) else self.begun.rstrip()  # A template may trim it.
+        answer = begun.rpartition(self.markup.reasoning[1])[2].lstrip()
+        if grammar and self.stage == "answer" and answer.startswith(("{", "[", '"')):
+            if wanted.tools:
+                raise InputError("A reply that has begun as JSON cannot be continued with tools: leave them out.")
+            return grammars.after(grammar, answer)
+        return grammar
 
     def splitter(self, wanted: Wanted) -> Splitter | TemplateSplitter:
         """Returns a new splitter for one reply."""

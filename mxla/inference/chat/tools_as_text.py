@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from mxla.data.chat.messages import Conversation, Message, without_nulls
+from mxla.data.chat.messages import Conversation, Message
 from mxla.inference.chat.calls import Call
 from mxla.inference.chat.markup import Markup
 
@@ -21,8 +21,10 @@ def with_tools_as_text(conversation: Conversation, markup: Markup) -> Conversati
     messages = conversation.messages
     if not markup.prints_calls and any(message.get("tool_calls") for message in messages):
         messages = _with_calls_as_text(messages, markup)
-    if not markup.prints_calls_after_reasoning:  # DeepSeek-R1's, which cuts all earlier reasoning anyway.
-        messages = [without_nulls(x | {"reasoning_content": None}) if x.get("tool_calls") else x for x in messages]
+    if not markup.prints_calls_beside_text:  # As DeepSeek's, to which reasoning is text too.
+        messages = [
+            _with_calls_in_content(x, markup) if x["content"] or "reasoning_content" in x else x for x in messages
+        ]
     if markup.prints_tools or not conversation.tools:
         return dataclasses.replace(conversation, messages=messages)
     instruction = _INSTRUCTION.format(
@@ -47,9 +49,13 @@ def _with_calls_as_text(messages: list[Message], markup: Markup) -> list[Message
             earlier = [written.pop()["content"]] if previous.get("role") == "tool" else []
             result = f"<tool_response>\n{message['content']}\n</tool_response>"
             written.append({"role": "user", "content": "\n".join([*earlier, result])})
-            continue
-        message = dict(message)
-        if calls := [Call(**call["function"]) for call in message.pop("tool_calls", ())]:
-            message["content"] = f"{message['content']}\n{markup.calls.constrained.write(calls)}".lstrip("\n")
-        written.append(message)
+        else:
+            written.append(_with_calls_in_content(message, markup))
     return written
+
+
+def _with_calls_in_content(message: Message, markup: Markup) -> Message:
+    message = dict(message)
+    if calls := [Call(**call["function"]) for call in message.pop("tool_calls", ())]:
+        message["content"] = f"{message['content']}\n{markup.calls.constrained.write(calls)}".lstrip("\n")
+    return message

@@ -5,7 +5,7 @@ import secrets
 import string
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import FailFast, Field, PrivateAttr, model_validator
+from pydantic import FailFast, Field, PrivateAttr, field_validator, model_validator
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.inference.chat.calls import Call
@@ -26,6 +26,13 @@ class _Function(StrictModel):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+
+    @field_validator("parameters")
+    @classmethod
+    def _is_of_an_object(cls, schema: Json | None) -> Json | None:
+        if schema and (schema.get("type", "object") != "object" or not isinstance(schema.get("properties", {}), dict)):
+            raise ValueError('give the schema of an object, such as {"type": "object", "properties": {}}')
+        return schema
 
 
 class _Tool(StrictModel):
@@ -58,7 +65,7 @@ class ConversationFields(Body):
             message = "continue_final_message and add_generation_prompt exclude each other: set one."
             raise RefusalError(400, message, param="continue_final_message")
         ending: Ending = "message" if self.add_generation_prompt is False else "reply"
-        variables = {"reasoning_effort": self.reasoning_effort} | (self.chat_template_kwargs or {})
+        variables = self._reasoning_variables(served) | (self.chat_template_kwargs or {})
         if self.tools and variables.get("tools"):
             raise RefusalError(400, "chat_template_kwargs has tools too: keep one list.", param="tools")
         served.check_messages(len(self.messages))
@@ -72,6 +79,13 @@ class ConversationFields(Body):
             check_length=served.check_length,
             check_conversation=check_conversation,
         )
+
+    def _reasoning_variables(self, served: ServedModel) -> Json:
+        """Returns `reasoning_effort`. For a template that has no efforts, "none" turns off any thinking."""
+        template = served.prompts.tokenizer.description.get("chat_template") or ""
+        if self.reasoning_effort != "none" or "reasoning_effort" in template:
+            return {"reasoning_effort": self.reasoning_effort}
+        return {"enable_thinking": False} if "enable_thinking" in template else {}
 
 
 def _as_shown(function: _Function) -> Json:
@@ -133,7 +147,7 @@ class ChatBody(OpenAiBody, ConversationFields):
             served.max_tokens(prompt.ids, requested, default=served.context),
             prompt.end_tokens,
             alternatives=self.top_logprobs,
-            grammar=wanted.grammar(served.prompts.grammars, prompt.markup, prompt.stage),
+            grammar=prompt.grammar(wanted, served.prompts.grammars),
             visible_special_tokens=prompt.visible_tokens(wanted, served.prompts.tokenizer),
         )
 
