@@ -39,9 +39,9 @@ def test_a_trainers_model_is_saved_with_its_adapters_and_can_be_trained_further(
         "optimizer.lr": 0.1,
         "optimizer.warmup_steps": 0,
         "train.seq_len": 3,
-        "train.batch_size": 1,
+        "train.batch_size": 8,
     }
-    batches = [{"tokens": np.array(TOKENS)}]
+    batches = [{"tokens": np.array(TOKENS * 8)}]
     trainer = mxla.Trainer(mxla.load_model(tmp_path / "hf").config.override(settings), batches=batches)
     before = trainer.model(TOKENS)
     trainer.step()

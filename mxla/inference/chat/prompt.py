@@ -47,6 +47,8 @@ class ChatPrompt:
 
     def splitter(self, wanted: Wanted) -> Splitter | TemplateSplitter:
         """Returns a new splitter for one reply."""
+        if self.markup.calls.constrained.between is None:  # The template would refuse a reply with more.
+            wanted = dataclasses.replace(wanted, many_calls=False)
         if template := self._response_template(wanted):
             return TemplateSplitter(template, wanted, self.text)
         return Splitter(self.markup, wanted, self.stage)
