@@ -1,4 +1,4 @@
-"""`mxla export`: writes a saved model in Hugging Face's or Megatron's format."""
+"""`mxla export`: writes a saved model in Hugging Face's or Megatron's format, or its adapters in PEFT's."""
 
 import os
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from mxla.data.sampling.evaluation_data import READING_SETTINGS, require_one_cho
 from mxla.errors import InputError
 from mxla.formats.huggingface.compressed import QuantizedDtype
 from mxla.formats.huggingface.export import export
+from mxla.formats.huggingface.peft_export import export as export_adapters
 from mxla.formats.loading import parse_allowed_overrides, settings_of, tokenizer_of
 from mxla.formats.megatron.export import export as export_for_megatron
 from mxla.formats.opening import open_model
@@ -28,7 +29,7 @@ def export_model(
     samples: int | None = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
-    """Writes `model` to `folder`, which must be new or empty, in the format `form`: "hf" or "megatron".
+    """Writes `model` to `folder`, which must be new or empty, in the format `form`: "hf", "megatron" or "peft".
 
     `model` is a run folder, a Hugging Face or Megatron folder, or a Hub name. `dtype` is the type of the written
     weights. With `quantize` ("fp8" or "int8"), the scales are calibrated on `samples` samples of the data at `paths`.
@@ -39,10 +40,12 @@ def export_model(
     if not quantize and (paths or samples):
         raise InputError("--data and --samples are for calibration, and need --quantize.")
     if quantize and form != "hf":
-        raise InputError("--quantize writes a Hugging Face folder: leave out --format megatron.")
+        raise InputError(f"--quantize writes a Hugging Face folder: leave out --format {form}.")
     # After the command's name, for its error message, come the only settings that may be overridden.
     if quantize:
         user_settings = parse_allowed_overrides(overrides, "export --quantize", *READING_SETTINGS, "train.seq_len")
+    elif form == "peft":
+        user_settings = parse_allowed_overrides(overrides, "export --format peft", "checkpoint.start_from")
     else:
         user_settings = parse_allowed_overrides(overrides, "export", "data.tokenizer")
 
@@ -50,7 +53,7 @@ def export_model(
     if source.config.model.has_custom_blocks:
         raise InputError("No other library has a block of your own, so this model has no export.")
     family = model_family(source.config.model)  # The kind of model: decoder, BERT, T5, RETRO or vision-language.
-    if (quantize and not family.supports_quantization) or (form != "hf" and not family.supports_megatron_export):
+    if (quantize and not family.supports_quantization) or (form == "megatron" and not family.supports_megatron_export):
         raise InputError(f"Only a decoder can be quantized or written for Megatron, and this is {family.title}.")
     require_one_choice_of_data(paths, user_settings)
     new_tokenizer = None
@@ -64,6 +67,8 @@ def export_model(
         report |= quantizer.report
     elif form == "hf":
         export(source, folder, dtype, new_tokenizer)
+    elif form == "peft":
+        export_adapters(source, folder, dtype, user_settings.get("checkpoint.start_from"))
     else:
         export_for_megatron(source, folder, dtype, new_tokenizer)
     return report

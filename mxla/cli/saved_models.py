@@ -98,7 +98,8 @@ def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="The output folder, which must be new or empty.")],
     settings: Settings = None,
     form: Annotated[
-        Literal["hf", "megatron"], Option("--format", help="The checkpoint format: Hugging Face or Megatron.")
+        Literal["hf", "megatron", "peft"],
+        Option("--format", help="The format: Hugging Face, Megatron, or only the LoRA adapters for PEFT."),
     ] = "hf",
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
@@ -119,7 +120,7 @@ def export(
     tokenizer: TokenizerName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Export a model for transformers, serving engines or Megatron. Any LoRA adapters are merged into the weights."""
+    """Export a model for transformers, serving engines or Megatron, with any LoRA adapters merged, or those alone."""
     from mxla.api.exporting import export_model
     from mxla.monitoring.progress import showing_log
 

@@ -19,7 +19,8 @@ from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
 from mxla.config.root import presets
 from mxla.errors import InputError
-from mxla.formats.huggingface.folder import Folder, refuse_adapter
+from mxla.formats.huggingface.folder import ADAPTER, Folder
+from mxla.formats.huggingface.peft_import import Adapted, adapter_fields
 from mxla.formats.huggingface.pretrained import Pretrained
 from mxla.formats.huggingface.towers import Vit
 from mxla.formats.megatron.saved import MegatronCheckpoint
@@ -39,7 +40,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def open_model(model: str | os.PathLike[str], *, config_only: bool = False) -> SavedModel:
-    """Opens a run folder, one of its steps, a Hugging Face or Megatron folder, or a Hub name.
+    """Opens a run folder, one of its steps, a Hugging Face, PEFT or Megatron folder, or a Hub name.
 
     A folder with several checkpoints gives its latest. Raises `InputError` if no saved model is there. With
     `config_only`, a Hugging Face model's weights need not be there, and may not be asked for.
@@ -59,8 +60,22 @@ def open_model(model: str | os.PathLike[str], *, config_only: bool = False) -> S
         return MegatronCheckpoint(path)
     if (path / "config.json").exists():
         return Pretrained(str(path), path, config_only=config_only)
-    refuse_adapter(str(path), path)  # Raises if the folder holds only a LoRA adapter.
+    if (path / ADAPTER).exists():
+        return _with_base(path, config_only=config_only)
     return latest_checkpoint(path)
+
+
+def _with_base(adapter: Path, *, config_only: bool) -> Adapted:
+    """Opens the folder of a PEFT adapter, and the Hugging Face model that it names."""
+    fields = adapter_fields(adapter)
+    name = fields["base_model_name_or_path"]
+    path = Path(name).expanduser().absolute()
+    if not (is_hub_name(name) or (path / "config.json").exists()):
+        raise InputError(
+            f"The base {name} is no Hugging Face model: correct base_model_name_or_path in {adapter / ADAPTER}."
+        )
+    base = Pretrained(name, None if is_hub_name(name) else path, config_only=config_only)
+    return Adapted(base, adapter, fields)
 
 
 def open_vit(model: str) -> Vit:

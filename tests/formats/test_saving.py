@@ -43,7 +43,7 @@ def test_a_trainers_model_is_saved_with_its_adapters_and_can_be_trained_further(
     }
     batches = [{"tokens": np.array(TOKENS * 8)}]
     trainer = mxla.Trainer(mxla.load_model(tmp_path / "hf").config.override(settings), batches=batches)
-    before = trainer.model(TOKENS)
+    before = np.asarray(trainer.model(TOKENS))
     trainer.step()
     loaded = mxla.load_model(trainer.model.save(tmp_path / "tuned"))
     np.testing.assert_allclose(loaded(TOKENS), trainer.model(TOKENS), atol=1e-4)

@@ -88,7 +88,7 @@ def export(
     architecture, files = _config_files(source, match, dtype)
     files |= original.files(files["config.json"], architecture)
     if tokenizer_description:
-        files |= _tokenizer_files(tokenizer_description, source.config)
+        files |= tokenizer_files_of(tokenizer_description, source.config)
 
     # The files are written into `draft`, and then moved to `folder`.
     with atomic_directory(folder, last="config.json") as draft:
@@ -146,7 +146,7 @@ def _config_files(source: SavedModel, match: ArchitectureMatch, dtype: str) -> t
     return architecture, files
 
 
-def _tokenizer_files(description: dict[str, Any], config: Config) -> dict[str, Any]:
+def tokenizer_files_of(description: dict[str, Any], config: Config) -> dict[str, Any]:
     """Returns the contents of the tokenizer's files by name, with what the model's family, such as BERT, adds."""
     tokenizer = with_special_tokens(restore_tokenizer(description), config)
     files = tokenizer_files(tokenizer, add_start=config.data.add_start)

@@ -48,7 +48,7 @@ class WeightSource(NamedTuple):
     tensor_names: list[str]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     """Reads a file that must hold a JSON object."""
     try:
         value = json.loads(path.read_bytes())
@@ -65,7 +65,7 @@ def refuse_adapter(name: str, path: Path) -> None:
         return
     merge = "merge it into its base model with PEFT's merge_and_unload, and give the folder that you save that in"
     if not (path / "config.json").exists():
-        raise InputError(f"{name} holds only a PEFT adapter: {merge}.")
+        raise InputError(f"{name} holds only a PEFT adapter: download it with `hf download`, and give that folder.")
     raise InputError(
         f"{name} holds a PEFT adapter beside its weights, which mxla does not apply: {merge}. "
         f"If you want the weights as they are, give a folder without {ADAPTER}."
@@ -85,7 +85,7 @@ class Folder:
         self._remote = path is None
         self.path = path or download(name, [*_SMALL_FILES, ADAPTER, *TOKENIZER_FILES])
         refuse_adapter(name, self.path)
-        self.fields = _read_json(self.path / "config.json")
+        self.fields = read_json(self.path / "config.json")
         with self.reading_config():
             text = self.fields.get("text_config")
             inner = text.pop("quantization_config", None) if isinstance(text, dict) else None
@@ -96,7 +96,7 @@ class Folder:
 
     def optional_json(self, name: str) -> dict[str, Any]:
         """Returns the contents of a JSON file in the folder, or an empty dictionary if there is none."""
-        return _read_json(self.path / name) if (self.path / name).exists() else {}
+        return read_json(self.path / name) if (self.path / name).exists() else {}
 
     @contextlib.contextmanager
     def reading_config(self) -> Iterator[None]:
@@ -111,7 +111,7 @@ class Folder:
         """The file name of each tensor of a sharded model. It is empty if the weights are in a single file."""
         if (self.path / SINGLE_FILE).exists() or not (self.path / INDEX_FILE).exists():
             return {}
-        weight_map = _read_json(self.path / INDEX_FILE).get("weight_map")
+        weight_map = read_json(self.path / INDEX_FILE).get("weight_map")
         is_table = isinstance(weight_map, dict) and all(Path(str(file)).name == file for file in weight_map.values())
         if not (weight_map and is_table):
             raise InputError(f"{self.path / INDEX_FILE} needs a weight_map that names files in its own folder.")

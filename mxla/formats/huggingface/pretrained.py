@@ -44,7 +44,7 @@ class Pretrained:
     def __init__(self, name: str, path: Path | None, *, config_only: bool = False) -> None:
         folder = Folder(name, path)
         self.name = name
-        self.path = folder.path
+        self.path = self._tokenizer_folder = folder.path
         self._folder = folder
         self._config_only = config_only
         self._fields = folder.fields  # The content of config.json.
@@ -87,8 +87,8 @@ class Pretrained:
     @functools.cached_property
     def tokenizer(self) -> dict[str, Any] | None:
         """The tokenizer's description, a JSON object from which it is rebuilt, or None if the folder has none."""
-        data = self.config.override({"data.tokenizer": self.path}).data
-        return load_tokenizer(data).description if has_tokenizer(self.path) else None
+        data = self.config.override({"data.tokenizer": self._tokenizer_folder}).data
+        return load_tokenizer(data).description if has_tokenizer(self._tokenizer_folder) else None
 
     @functools.cached_property
     def export_metadata(self) -> ExportMetadata:
