@@ -51,7 +51,7 @@ def test_masked_samples(folder, split, tmp_path):
     first = source.stream.parts[0].sequences.start
     assert np.array_equal(rows.index + np.array([first, first, 0]), wanted.pop("sample_index"))
 
-    batch = data.batch(range(rows.size)) if split == "train" else data._batch(rows, range(rows.size))
+    batch = data.batch(range(rows.size)) if split == "train" else data._batch(rows, range(rows.size), data._transform)
     found = {"labels": np.where(batch["loss_mask"], batch["labels"], -1), "loss_mask": batch["loss_mask"]}
     if case["kind"] == "bert":
         found |= {
