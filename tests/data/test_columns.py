@@ -5,6 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from mxla import InputError
+from mxla.data.tokenizers.tokenizer import PLAIN_TEMPLATE
 from tests.data.files import as_lines, prepared
 from tests.data.test_formats import columns, table
 
@@ -50,6 +51,24 @@ def test_a_pair_is_the_same_conversation_under_any_names(shape, wanted, tmp_path
 def test_a_conversation_may_have_another_key(key, names, wanted, tmp_path):
     for name, content in list(files_of({key: MESSAGES, "turn": 1}).items())[:4]:
         assert prepared(tmp_path / name[2:], {name: content}, columns=names) == wanted, name
+
+
+@pytest.mark.parametrize(
+    ("part", "cell"),
+    [("system", "Be brief."), ("history", [["Hi", "Hello"]]), ("reasoning", "So."), ("tools", [{"name": "add"}])],
+)
+def test_each_further_part_may_have_another_key(part, cell, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{{ tools or '' }}"
+        + PLAIN_TEMPLATE.replace("message.content", "(message.reasoning_content or '') + message.content")
+    )
+
+    def tokens(name, **settings):
+        row = {"prompt": QUESTION, "completion": ANSWER, name: cell}
+        return prepared(tmp_path / name, {"a.jsonl": as_lines([row])}, chat_template=str(template), **settings)
+
+    assert tokens("theirs", columns={part: "theirs"}) == tokens(part) != tokens("unread")
 
 
 @pytest.mark.parametrize(

@@ -777,6 +777,7 @@ TESTED_ELSEWHERE = {
         "optimizer.qk_clip_alpha",
     ],
     "megatron/test_bridge.py": [f"data.tiktoken_{name}" for name in ("size", "reserved", "special")],
+    "data/test_columns.py": [name for name, _ in fields() if name.startswith("data.columns.")],
     "data/test_fim.py": [name for name, _ in fields() if name.startswith("data.fim.")],
     "formats/test_averaging.py": ["optimizer.average_decay"],
     "training/test_stages.py": ["stages"],
