@@ -12,6 +12,7 @@ from tests.data.test_formats import columns, table
 QUESTION, ANSWER = "Add.\n\n2 and 2", "4"
 MESSAGES = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 NAMED = {"prompt": "question", "completion": "answer"}
+FURTHER_PARTS = {"system": "Be brief.", "history": [["Hi", "Hello"]], "reasoning": "So.", "tools": [{"name": "add"}]}
 SHAPES = {
     "alpaca": ({"instruction": "Add.", "input": "2 and 2", "output": ANSWER, "text": "### Instruction"}, {}),
     "alpaca without input": ({"Instruction": QUESTION, "input": "", "output": ANSWER}, {}),
@@ -53,10 +54,7 @@ def test_a_conversation_may_have_another_key(key, names, wanted, tmp_path):
         assert prepared(tmp_path / name[2:], {name: content}, columns=names) == wanted, name
 
 
-@pytest.mark.parametrize(
-    ("part", "cell"),
-    [("system", "Be brief."), ("history", [["Hi", "Hello"]]), ("reasoning", "So."), ("tools", [{"name": "add"}])],
-)
+@pytest.mark.parametrize(("part", "cell"), FURTHER_PARTS.items())
 def test_each_further_part_may_have_another_key(part, cell, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(
