@@ -14,11 +14,9 @@ that release read fewer keys, and took a conversation as it stood, without norma
 """
 
 import array
-import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +24,7 @@ import numpy as np
 
 from mxla.data.chat import row_parts
 from mxla.data.chat.conversations import ChatFormat
-from mxla.data.chat.messages import BadEntryError, Conversation, as_messages, from_json, listed_turns
+from mxla.data.chat.messages import BadEntryError, Conversation, as_messages, listed_turns
 from mxla.data.images.placeholders import ImagePlaceholders, without_images
 from mxla.data.readers.columns import EXAMPLE_KEYS, Columns, find_key, has_content, no_key, renamed
 from mxla.data.readers.entries import (
@@ -37,6 +35,7 @@ from mxla.data.readers.entries import (
     Fault,
     Text,
 )
+from mxla.data.store.cells import as_text, parse_object, tools_and_variables, with_lists, without_arrow_nulls
 from mxla.data.store.indexed import IMAGE_HEADER_MODE, storage_type
 from mxla.data.tokenizers.special_tokens import target_end
 from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer
@@ -107,6 +106,7 @@ class DocumentEncoder:
         self._tokenizer = tokenizer
         self._reading = reading
         self._start = list(tokenizer.start) if reading.add_start else []
+        self._renamed_pair_keys = {key for key, _ in reading.columns} & {"prompt", "completion"}
         self._reply_keys = ["content", "tool_calls"]
         if not reading.as_in_mxla_0_1:
             self._reply_keys += ["reasoning_content", "function_calls"]
@@ -180,7 +180,7 @@ class DocumentEncoder:
         columns = self._reading.columns
         if not columns or not (isinstance(content, str) or type(content) is dict):
             return content
-        row = _parse_object(content) if isinstance(content, str) else content
+        row = parse_object(content) if isinstance(content, str) else content
         return dict(zip(renamed(list(row), columns), row.values(), strict=True))
 
     def _as_in_json(self, content: Any) -> Any:
@@ -192,7 +192,7 @@ class DocumentEncoder:
             unread = IMAGE_KEYS if isinstance(content, ArrowRow) and not reading.pictures else ()
             return {name: value for name, value in content.items() if name not in unread}
         if isinstance(content, ArrowRow):
-            return {name: _without_arrow_nulls(value) for name, value in content.items()}
+            return {name: without_arrow_nulls(value) for name, value in content.items()}
         if isinstance(content, CsvRow) and (label := find_key(list(content), "label")):
             return content | {label: row_parts.as_flag(content[label])}
         return content
@@ -234,11 +234,11 @@ class DocumentEncoder:
         """Reads an entry as `_document` does, and expands its images into placeholder tokens."""
         assert self._reading.pictures is not None
         if isinstance(content, str):
-            content = _parse_object(content)
+            content = parse_object(content)
         paths: list[str] = []
         if isinstance(content, dict):
             if not self._reading.as_in_mxla_0_1:
-                content = {name: _with_lists(name, value) for name, value in content.items()}
+                content = {name: with_lists(name, value) for name, value in content.items()}
             content, paths = without_images(content)
         document = self._document(content)
         if not isinstance(document, Example):
@@ -256,7 +256,7 @@ class DocumentEncoder:
         if isinstance(content, Fault):
             raise BadEntryError(content.why)
         if isinstance(content, str):
-            content = _parse_object(content)
+            content = parse_object(content)
         names = list(content)
         if (
             not self._reading.pictures
@@ -268,7 +268,7 @@ class DocumentEncoder:
                 "or remove the key."
             )
         values = {key: content[name] for key, name in _keys_among(tuple(names), self._reading.keys)}
-        if not self._reading.as_in_mxla_0_1 and self._reading.text_key is None:
+        if not self._reading.as_in_mxla_0_1 and self._reading.text_key is None and values.keys() != {"text"}:
             values = row_parts.in_usual_shape(values)
         turns = values.get("messages") or values.get("conversations")
         row = values  # `row_parts` reads its other keys, such as a history, reasoning and loss flags.
@@ -286,11 +286,10 @@ class DocumentEncoder:
             return self._conversation(messages, row, first_trained=0)
         if is_pair:
             return self._pair(values["prompt"], values["completion"], row)
-        mapped = {key for key, _ in self._reading.columns} & {"prompt", "completion"}
-        if mapped & values.keys() and not values.keys() >= {"prompt", "completion"}:
+        if self._renamed_pair_keys & values.keys() and not values.keys() >= {"prompt", "completion"}:
             raise BadEntryError(f"data.columns finds only one of a prompt and a completion among {names[:30]}.")
         if (key := self._reading.keys[-1]) in values:
-            return _as_text(values[key], key)
+            return as_text(values[key], key)
         if has_content(names, self._reading.keys):  # It has an example's keys, but their values are empty.
             return None
         raise BadEntryError(no_key(names, self._reading.keys))
@@ -306,7 +305,7 @@ class DocumentEncoder:
         if not reading.as_in_mxla_0_1 and not reading.pairs_apart:
             prompt, completion = listed_turns(prompt), listed_turns(completion)
         if not reading.as_in_mxla_0_1 and (reading.pairs_apart or not has_template):
-            template_inputs = Conversation.of([], *_tools_and_variables(row))
+            template_inputs = Conversation.of([], *tools_and_variables(row))
             if template_inputs.tools or template_inputs.variables:
                 raise BadEntryError("tools and template variables need a decoder with a chat template: remove them.")
         # Without a chat template, a row's history or reasoning would be lost, so `refuse_turns` refuses it.
@@ -320,7 +319,7 @@ class DocumentEncoder:
         def messages_of(part: Any, role: str, key: str) -> list[dict[str, Any]]:
             if isinstance(part, list):
                 return as_messages(part, reading.version)
-            return [{"role": role, "content": _as_text(part, key)}]
+            return [{"role": role, "content": as_text(part, key)}]
 
         asked = messages_of(prompt, "user", "prompt")
         answered = messages_of(completion, "assistant", "completion")
@@ -330,10 +329,10 @@ class DocumentEncoder:
 
     def _pair_for_t5(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example:
         """Encodes the encoder's text and the decoder's, each closed by an end token."""
-        if _as_text(row.get("system"), "system"):
+        if as_text(row.get("system"), "system"):
             raise BadEntryError("T5 takes no `system` text: put it into the prompt.")
         end = target_end(self._tokenizer)
-        texts = [_as_text(prompt, "prompt"), _as_text(completion, "completion")]
+        texts = [as_text(prompt, "prompt"), as_text(completion, "completion")]
         source, target = map(list, self._tokenizer.encode(texts))
         for ids in (source, target):
             if ids[-1:] != [end]:
@@ -342,9 +341,9 @@ class DocumentEncoder:
 
     def _joined_pair(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example | None:
         """Encodes a prompt and its completion as one text without a template, with a loss on the completion."""
-        if _as_text(row.get("system"), "system"):
+        if as_text(row.get("system"), "system"):
             raise BadEntryError("a `system` text needs a chat template: set --chat-template (data.chat_template).")
-        prompt, completion = _as_text(prompt, "prompt"), _as_text(completion, "completion")
+        prompt, completion = as_text(prompt, "prompt"), as_text(completion, "completion")
         spans = [(len(prompt), len(prompt + completion))]
         example = self._example(prompt + completion, spans, self._tokenizer.encode_spans, close=True)
         if example is None or example.ids[: len(self._start)] == self._start:
@@ -355,7 +354,7 @@ class DocumentEncoder:
     def _conversation(self, messages: list[dict[str, Any]], row: dict[str, Any], first_trained: int) -> Example | None:
         """Encodes messages through the chat template, with a loss on the replies from index `first_trained` on."""
         tools = row.get("tools")
-        system = {"role": "system", "content": _as_text(row.get("system"), "system")}
+        system = {"role": "system", "content": as_text(row.get("system"), "system")}
         has_system = system in messages
         if system["content"] and not self._reading.as_in_mxla_0_1:
             has_system = any(
@@ -376,17 +375,17 @@ class DocumentEncoder:
             return None
         # `closing` is the text with which the template ends a reply. If it has none, the end token is added.
         if not self._reading.as_in_mxla_0_1:
-            conversation = Conversation.of(messages, *_tools_and_variables(row))
+            conversation = Conversation.of(messages, *tools_and_variables(row))
             chat = self._chat.for_conversation(conversation)
             text, spans = chat.example(conversation, first_trained)
-            return self._example(_as_text(text, "messages"), spans, chat.encode, close=not chat.closing)
+            return self._example(as_text(text, "messages"), spans, chat.encode, close=not chat.closing)
         if tools and isinstance(tools, str):
-            tools = _parse_object(f'{{"tools": {tools}}}')["tools"]
+            tools = parse_object(f'{{"tools": {tools}}}')["tools"]
         elif not tools:
             tools = None
         text, spans = self._chat.replies(Conversation(messages, tools), first_trained)
         encode = self._tokenizer.encode_spans
-        return self._example(_as_text(text, "messages"), spans, encode, close=not self._chat.closing)
+        return self._example(as_text(text, "messages"), spans, encode, close=not self._chat.closing)
 
     def _example(
         self,
@@ -413,47 +412,6 @@ class DocumentEncoder:
         return Example(ids, [(start, stop) for start, stop in edges])
 
 
-def _tools_and_variables(row: dict[str, Any]) -> tuple[Any, Any]:
-    """Returns a row's tools and its variables for the chat template.
-
-    As in transformers, a `documents` list of objects, such as retrieved passages, is passed as a template variable.
-    """
-    variables = from_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    documents = _with_lists("documents", row.get("documents"))
-    if (
-        isinstance(variables, dict)
-        and isinstance(documents, list)
-        and any(isinstance(item, dict) for item in documents)
-    ):
-        variables = {"documents": documents} | variables
-    if isinstance(variables, dict) and "enable_thinking" in row:
-        thinks = row_parts.as_flag(row["enable_thinking"])
-        if thinks not in (0, 1) or variables.get("enable_thinking") not in (None, thinks):
-            raise BadEntryError("`enable_thinking` is true or false, and the same in chat_template_kwargs.")
-        variables = variables | {"enable_thinking": bool(thinks)}
-    return row.get("tools") or row.get("functions"), variables
-
-
-def _with_lists(name: str, cell: Any) -> Any:
-    """Returns the list that a cell of the column `name` holds as JSON text, or else the cell.
-
-    Only lists of images, of `documents` and of chat turns are parsed. The `text` column is never parsed.
-    """
-    if name in (*IMAGE_KEYS, "documents") and isinstance(cell, str) and cell.startswith("["):
-        with contextlib.suppress(ValueError):
-            return json.loads(cell)
-    return cell if name == "text" else listed_turns(cell)
-
-
-def _without_arrow_nulls(value: Any) -> Any:
-    """Drops the nulls of Arrow's structs, and turns its maps, which arrive as lists of pairs, into dicts."""
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
-        return {key: _without_arrow_nulls(inner) for key, inner in value}
-    if isinstance(value, dict):
-        return {key: _without_arrow_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_arrow_nulls, value)) if isinstance(value, list) else value
-
-
 @functools.lru_cache(256)
 def _keys_among(names: tuple[str, ...], keys: tuple[str, ...]) -> list[tuple[str, str]]:
     """Pairs each of the wanted `keys` that an entry has with the name by which the entry spells it."""
@@ -464,38 +422,6 @@ def _keys_among(names: tuple[str, ...], keys: tuple[str, ...]) -> list[tuple[str
 def _can_name_images(names: tuple[str, ...], keys: tuple[str, ...]) -> bool:
     """Whether an entry with these `names` is an example and has a key for images."""
     return bool({*names} & {*IMAGE_KEYS} and {key for key, _ in _keys_among(names, keys)} & {*EXAMPLE_KEYS})
-
-
-def _parse_object(line: str) -> dict[str, Any]:
-    """Parses a line of JSON that must be an object."""
-    try:
-        value = json.loads(line.lstrip("\ufeff"))  # Joined files have a byte-order mark each.
-    except json.JSONDecodeError as error:
-        raise BadEntryError(f"not JSON ({error.msg}, column {error.pos + 1}). Give one object a line.") from None
-    except (RecursionError, ValueError) as error:
-        raise BadEntryError(f"this JSON cannot be read ({error}).") from None
-    if not isinstance(value, dict):
-        raise BadEntryError(f'expected an object such as {{"text": "..."}}, not {type(value).__name__}.')
-    return value
-
-
-def _as_text(text: Any, key: str) -> str:
-    """Returns the value under `key` as valid Unicode text, which is empty if the value is missing."""
-    if text is None or text != text:  # pandas writes a missing text as NaN.
-        return ""
-    try:
-        text = text.decode() if isinstance(text, bytes) else text
-        if not isinstance(text, str):
-            is_of_example = key in ("prompt", "completion", "system")
-            remedy = "Write it as a string" if is_of_example else "Name the text's key with --text-key (data.text_key)"
-            raise BadEntryError(f"{key!r} holds {type(text).__name__}, not text. {remedy}.")
-        if not text.isascii():
-            text.encode()  # Raises on half of a surrogate pair.
-    except UnicodeDecodeError:
-        raise BadEntryError(f"{key!r} is not UTF-8 text.") from None
-    except UnicodeEncodeError:
-        raise BadEntryError("the text holds half of a surrogate pair, which is no character. Remove it.") from None
-    return text
 
 
 def refuse_mixture(first: dict[bool, str]) -> None:
