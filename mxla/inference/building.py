@@ -144,9 +144,6 @@ def fitted_to_memory(limits: Limits, steps: Sequence[DecodeStep], tokens: int | 
     return limits
 
 
-def build_decode_step(
-    model: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None, *, mtp: bool = False
-) -> DecodeStep:
-    """Builds the step of an engine without a draft model. `fitted_to_memory` says how large its KV cache is."""
-    fitted = fitted_to_memory(limits, [DecodeStep(model, kernels, limits, mtp=mtp)], tokens)
-    return DecodeStep(model, kernels, fitted, mtp=mtp)
+def build_decode_step(model: ScannedModel, kernels: Kernels, limits: Limits, tokens: int | None) -> DecodeStep:
+    """Builds the step of an engine without speculation. `fitted_to_memory` says how large its KV cache is."""
+    return DecodeStep(model, kernels, fitted_to_memory(limits, [DecodeStep(model, kernels, limits)], tokens))
