@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # Settings that mxla 0.1 did not have, with the values that give its behaviour.
-_BEFORE_THEY_EXISTED = {"data.reader_version": 1, "data.overlong": "drop"}
+_BEFORE_THEY_EXISTED = {"data.reader_version": 1, "data.overlong": "drop", "data.validation_seed": None}
 
 
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -115,11 +115,13 @@ class DataConfig(Section):
     weights: Annotated[tuple[Positive, ...], OneOrMany, OnResume.INHERITED_AND_FIXED_IN_MEGATRON_ORDER] = ()
     """Blend weight of each source in `data.paths`. Default: sources are sampled in proportion to their size."""
     validation_paths: Annotated[tuple[str, ...], OneOrMany, OnResume.SAME_DATA] = ()
-    """Validation data sources. Default: each training source's validation split, or else its held-out end."""
+    """Validation data sources. Default: each training source's validation split, or else a share of it."""
     validation_weights: Annotated[tuple[Positive, ...], OneOrMany, OnResume.FREE] = ()
     """Blend weight of each source in `data.validation_paths`."""
     validation_fraction: Annotated[Fraction, OnResume.SAME_DATA] = 0.02
-    """Fraction at the end of each training source that is held out for validation."""
+    """Fraction of each training source that is held out for validation: a sample of examples, or the end of text."""
+    validation_seed: Annotated[Natural | None, OnResume.INHERITED_AND_FIXED] = 0
+    """Seed of the sample of SFT examples that is held out for validation. `null` holds out the last examples."""
     split: Annotated[Annotated[str, BeforeValidator(_as_split)] | None, OnResume.SAME_DATA] = None
     """Train, validation and test shares, such as `969,30,1` (Megatron's `--split`). Replaces `validation_fraction`."""
     order: Annotated[Literal["native", "megatron"], OnResume.FIXED] = "native"
@@ -189,6 +191,8 @@ class DataConfig(Section):
         _check_blend("", self.paths, self.weights)
         _check_blend("validation_", self.validation_paths, self.validation_weights)
         self._only_with(not self.validation_paths, "an empty validation_paths", "validation_fraction", "split")
+        if self.validation_seed is not None:  # Any run that was saved before the setting existed has None.
+            self._only_with(not self.validation_paths, "an empty validation_paths", "validation_seed")
         if self.columns != ColumnsConfig() and (self.text_key is not None or self.reader_version == 1):
             raise ValueError("columns has no effect with text_key, or in a run that began under mxla 0.1")
         self._only_with(self.split is None, "split=null", "validation_fraction")

@@ -45,7 +45,8 @@ _RUN_ONLY_RESETS = {
 }
 # Overrides that reset to their defaults the settings that say how files are parsed and packed into rows. A run may
 # have kept an older release's values for its own files, but other files are read with the current ones.
-AS_NEW_DATA = {"data": DataConfig().model_dump(include={"reader_version", "overlong", "keep_positions", "pack_tokens"})}
+_OF_THE_RUNS_FILES = {"reader_version", "overlong", "keep_positions", "pack_tokens", "validation_seed"}
+AS_NEW_DATA = {"data": DataConfig().model_dump(include=_OF_THE_RUNS_FILES)}
 
 
 def type_name(dtype: DTypeLike | None) -> str | None:

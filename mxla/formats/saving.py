@@ -43,11 +43,12 @@ def record_of_weights(config: Config, tokenizer: TokenizerDescription | None, me
     """Returns the record of a model that is at no step of a run.
 
     Settings that were never given stay out, so that fine-tuning applies its own defaults. The model's are all
-    stored, and so are the two whose absence would mean a checkpoint of mxla 0.1.
+    stored, and so are those whose absence would mean a checkpoint of mxla 0.1.
     """
     settings = config.model_dump(mode="json", exclude_unset=True)
     settings["model"] = config.model.model_dump(mode="json")
-    settings["data"] = settings.get("data", {}) | config.data.model_dump(include={"reader_version", "overlong"})
+    always_stored = config.data.model_dump(include={"reader_version", "overlong", "validation_seed"})
+    settings["data"] = settings.get("data", {}) | always_stored
     return {
         "step": 0,
         "samples": 0,

@@ -166,8 +166,14 @@ def _open_data(config: Config, tokenizer: Tokenizer, *, is_named: bool) -> DataS
 
 
 def _with_starting_models_defaults(config: Config, saved_model: SavedModel, given: Mapping[str, Any]) -> Config:
-    """Takes the starting model's sequence length and, if the run takes over its position, its schedules."""
+    """Takes the starting model's sequence length and, if the run takes over its position, its schedules.
+
+    A run that shares a source with it also holds out the same examples.
+    """
     settings: dict[str, Any] = {}
+    splits_shared_source = _shares_sources(config, saved_model) and not config.data.validation_paths
+    if splits_shared_source and "data.validation_seed" not in given:
+        settings["data.validation_seed"] = saved_model.config.data.validation_seed
     if "train.seq_len" not in given:
         settings["train.seq_len"] = saved_model.config.train.seq_len
     if config.checkpoint.take_over != "weights" and isinstance(saved_model, Checkpoint):

@@ -44,7 +44,7 @@ def as_the_release_wrote_it(run):
     checkpoint = latest_checkpoint(run)
     record = checkpoint.record
     del record["data"]["order"], record["first_sample"]
-    for name in ("reader_version", "overlong", "keep_positions"):
+    for name in ("reader_version", "overlong", "keep_positions", "validation_seed"):
         del record["config"]["data"][name]
     record["config"]["precision"]["reduce"] = None
     checksums = record.pop("checksums")

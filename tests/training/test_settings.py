@@ -723,6 +723,7 @@ TESTED_ELSEWHERE = {
     "data/test_chat.py": ["data.chat_template"],
     "data/test_folders.py": ["data.reader_version"],
     "data/test_formats.py": ["data.text_key", "data.quoted_fields", "data.text_unit", "data.skip_bad_lines"],
+    "data/test_held_out.py": ["data.validation_seed"],
     "data/test_tokenizers.py": [
         "data.tokenizer",
         "data.end_token",

@@ -16,6 +16,7 @@ from typing import NamedTuple, TypedDict
 
 from mxla.config import Config
 from mxla.data.sampling.builder import SampleBuilder
+from mxla.data.sampling.held_out import is_sampled
 from mxla.data.sampling.native_order import ConcatSamples, NativeOrder
 from mxla.data.sampling.positions import (
     LostPositionError,
@@ -231,6 +232,8 @@ class Blends:
             cut = f"{config.model.family} {config.train.seq_len} {config.data.packing}"
             if sources[-1].stream.supervised:
                 cut += f" {config.data.pack_tokens}"
+            if any(is_sampled(source.stream) for source in sources):
+                cut += f" {config.data.validation_seed}"
             key = f"{config.train.seed}:{set_index}"
             group = max(-(-self._longest // window), 1) if window else 1
             starts.append(Position(files=files, cut=cut, window=window, size=rows.size, key=key, group=group))

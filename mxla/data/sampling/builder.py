@@ -18,6 +18,7 @@ import numpy as np
 from mxla.config import Config
 from mxla.config.families import FAMILY_NAMES
 from mxla.data.readers.files import File
+from mxla.data.sampling.held_out import split_by_sample
 from mxla.data.sampling.megatron_order import split_bounds
 from mxla.data.sampling.native_order import ConcatSamples
 from mxla.data.sampling.rows import Batch, PackedExamples, PackedText, Sample, Samples, as_batch
@@ -86,11 +87,13 @@ class SampleBuilder:
         """Splits a stream into its training part and its validation part.
 
         `shares` are the fractions for training, validation and perhaps test, as in Megatron's `--split`.
-        Examples are split between documents. Under `data.split` or Megatron's order, text is split as in Megatron,
-        between sequences. Other text holds out its last tokens.
+        Examples are split by a sample that `data.validation_seed` draws, or in order if that is None. Under
+        `data.split` or Megatron's order, text is split as in Megatron, between sequences. Other text holds out its
+        last tokens.
         """
         if stream.supervised:
-            return split_between_documents(stream, shares)
+            seed = self.config.data.validation_seed
+            return split_between_documents(stream, shares) if seed is None else split_by_sample(stream, shares, seed)
         if self.splits_as_megatron:
             training, validation, _ = split_bounds(shares, stream.sequences)
             return [stream.cut_at_sequences(*training), stream.cut_at_sequences(*validation)]

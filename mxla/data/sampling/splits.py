@@ -5,7 +5,7 @@ Megatron's .bin and .idx files, or the built-in `demo` or `mock` data. A `Stream
 its weight in the blend. The `SampleBuilder` holds the run's settings and the model's rules for cutting samples.
 
 Validation data come from the first of these that exists: `data.validation_paths`; the shares in `data.split`, which is
-Megatron's `--split`; a dataset folder's own validation files; or `data.validation_fraction` of the source's tokens.
+Megatron's `--split`; a dataset folder's own validation files; or `data.validation_fraction` of the source.
 """
 
 import hashlib
