@@ -25,6 +25,7 @@ from mxla.config.families import FAMILY_NAMES
 from mxla.config.machine import ClusterConfig, KernelsConfig, ParallelConfig
 from mxla.config.model import ModelConfig
 from mxla.config.on_resume import OnResume
+from mxla.config.post_training import DistillConfig, DpoConfig, GrpoConfig
 from mxla.config.precision import OffloadConfig, PrecisionConfig
 from mxla.config.run import CheckpointConfig, DataConfig, EvalConfig, LogConfig
 from mxla.config.section import Section
@@ -49,6 +50,12 @@ _FOREIGN_NAMES = {
     "num_experts": "experts",
     "r": "rank",
     "target_modules": "targets",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "num_iterations": "iterations",
+    "loss_type": "loss",
+    "importance_sampling_level": "ratio",
+    "reward_funcs": "reward",
 }
 
 
@@ -69,6 +76,9 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig | None = None
+    dpo: DpoConfig = DpoConfig()
+    distill: DistillConfig = DistillConfig()
+    grpo: GrpoConfig = GrpoConfig()
     parallel: Annotated[ParallelConfig, OnResume.FREE] = ParallelConfig()
     cluster: Annotated[ClusterConfig, OnResume.FREE] = ClusterConfig()
     precision: PrecisionConfig = PrecisionConfig()
@@ -147,6 +157,45 @@ class Config(Section):
         if model.retro and self.train.seq_len % model.retro.chunk:
             raise ValueError(f"train.seq_len={self.train.seq_len} must divide by model.retro.chunk={model.retro.chunk}")
         return self
+
+    @pydantic.model_validator(mode="after")
+    def _fits_objective(self) -> Self:
+        """Refuses the settings of another objective, and those that this one cannot follow."""
+        train = self.train
+        objective = train.objective
+        requirements = [
+            _Requirement(name, list(section.model_fields), objective == name, f"train.objective={name}")
+            for name, section in (("dpo", DpoConfig), ("distill", DistillConfig), ("grpo", GrpoConfig))
+        ]
+        self._refuse_unmet(requirements, remedy="set that too, or reset")
+        if objective == "cross_entropy":
+            return self
+        if self.model.family != "decoder":
+            raise ValueError(f"train.objective={objective} is for a decoder, not {FAMILY_NAMES[self.model.family]}")
+        unused = {"train": ["z_loss", "loss_average"], "data": []}
+        if objective != "distill":
+            unused["data"] += ["isolate_documents", "order", "fim", "mask_end_loss", "text_key", "reader_version"]
+            if self.data.overlong == "truncate" or self.data.reset_positions is False:
+                raise ValueError(f"{objective} takes neither data.overlong=truncate nor data.reset_positions=false")
+        if objective == "grpo":
+            unused["train"] += ["rampup", "rerun_suspects", "rerun_steps"]
+            unused["data"] += ["weights", "validation_weights", "split", "pack_tokens", "add_end"]
+        for section, names in unused.items():
+            if name := getattr(self, section)._first_changed(names):
+                raise ValueError(f"{section}.{name} does not go with train.objective={objective}: leave it out")
+        if objective == "distill" and self.distill.teacher is None:
+            raise ValueError("train.objective=distill needs a model as distill.teacher")
+        if objective == "grpo" and train.batch_size % self.grpo.group_size:
+            raise ValueError(
+                f"train.batch_size={train.batch_size} counts a step's completions, so it must divide by "
+                f"grpo.group_size={self.grpo.group_size}"
+            )
+        return self
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the objective compares the model with the one that the run started from."""
+        return self.train.objective == "dpo" or self.grpo.beta > 0
 
     def _refuse_unmet(self, requirements: Sequence[_Requirement], remedy: str) -> None:
         """Raises for the first setting that differs from its default although its requirement is not met.

@@ -98,6 +98,10 @@ class ColumnsConfig(Section):
     """Key or column of the answer's reasoning."""
     tools: _Column = None
     """Key or column of the tools' definitions."""
+    chosen: _Column = None
+    """Key or column of the preferred answer, for DPO."""
+    rejected: _Column = None
+    """Key or column of the other answer."""
 
     @model_validator(mode="after")
     def _are_distinct(self) -> Self:

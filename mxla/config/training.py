@@ -139,6 +139,10 @@ class TrainConfig(Section):
     rampup: Annotated[RampupConfig | None, OnResume.INHERITED_AND_FIXED] = None
     seed: Annotated[Natural, OnResume.FIXED] = Field(default=0, lt=2**32)
     """Random seed for the initial weights, the order of the samples and dropout."""
+    objective: Annotated[Literal["cross_entropy", "dpo", "distill", "grpo"], OnResume.INHERITED_AND_FIXED] = (
+        "cross_entropy"
+    )
+    """What the run minimizes. Each objective but `cross_entropy` has a section of its own."""
     loss_average: Annotated[Literal["token", "microbatch"], OnResume.INHERITED] = "token"
     """Average the loss over the batch's unmasked tokens, or take Megatron's mean of the microbatches' means."""
     z_loss: Annotated[NonNegative, OnResume.INHERITED] = 0.0

@@ -30,8 +30,9 @@ from mxla.models.tokenization import with_special_tokens
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import make_mesh
 
-# Sections that a saved model does not pass on. They describe a machine, or LoRA adapters, which arrive merged.
-_NOT_KEPT = ("parallel", "cluster", "precision", "offload", "kernels", "lora")
+# Sections that a saved model does not pass on. They describe a machine, an objective, or LoRA adapters, which
+# arrive merged.
+_NOT_KEPT = ("parallel", "cluster", "precision", "offload", "kernels", "lora", "dpo", "distill", "grpo")
 # Settings that concern only the run that saved the model, with the values that they are reset to.
 _RUN_ONLY_RESETS = {
     "checkpoint": {
@@ -41,7 +42,7 @@ _RUN_ONLY_RESETS = {
         "take_over": "weights",
         "vision_from": None,
     },
-    "train": {"skip_steps": (), "frozen": ()},
+    "train": {"skip_steps": (), "frozen": (), "objective": "cross_entropy"},
 }
 # Overrides that reset to their defaults the settings that say how files are parsed and packed into rows. A run may
 # have kept an older release's values for its own files, but other files are read with the current ones.

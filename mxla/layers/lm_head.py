@@ -16,10 +16,11 @@ from jax import Array, lax
 from mxla.config.blocks.embedding_and_heads import LmHeadSpec, padded_vocabulary
 from mxla.layers.embedding import VocabularyBlock
 from mxla.layers.norms import Norm
+from mxla.layers.predictions import Predictions
 from mxla.runtime.blocks import Arrays, Context, Output
 from mxla.sharding.context import cp_all_gather, cp_shard
 from mxla.sharding.layout import Layout
-from mxla.sharding.tensor import is_first_sequence_rank
+from mxla.sharding.tensor import is_first_sequence_rank, sequence_ranks
 
 
 class LmHead(VocabularyBlock):
@@ -47,7 +48,7 @@ class LmHead(VocabularyBlock):
         The loss, which is differentiated, weights each token by `loss_weights`: the normalised loss mask, times any
         loss scale. The statistic `loss_sum`, which is logged, uses the plain mask. It and `right_answers` are also
         only this device's shares, still to be summed over all devices. In every mode, the carry's `hidden` becomes the
-        final norm's output.
+        final norm's output. A `context.head_loss` replaces the loss and the statistics.
         """
         inputs = context.inputs
         layout = context.layout
@@ -58,6 +59,11 @@ class LmHead(VocabularyBlock):
         x_BSD = self.features(carry["hidden"])
         if context.mode in ("predict", "decode"):
             return Output(carry | {"logits": table.logits(x_BSD, layout, bias_W)})
+        if context.head_loss:
+            loss, sums = context.head_loss(Predictions(table, x_BSD, bias_W, context), inputs)
+            once = is_first_sequence_rank(layout)
+            shares = {name: jnp.where(once, lax.stop_gradient(value), 0) for name, value in sums.items()}
+            return Output(carry, loss / sequence_ranks(layout), shares)
         loss, losses_BS, correct_BS, z_losses_BS = table.loss(
             x_BSD, inputs["labels"], inputs["loss_weights"], context, bias_W, context.z_loss
         )

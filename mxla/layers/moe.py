@@ -31,6 +31,11 @@ from mxla.sharding.context import cp_all_gather
 from mxla.sharding.layout import Layout
 from mxla.sharding.tensor import is_first_sequence_rank, sequence_ranks, sp_all_gather
 
+# The experts that were chosen while sampling. In decoding a block returns them, [B, S, K], in place of a cache. As an
+# input they are [B, S, layer, K], with -1 for one that is unknown, and `ROUTE_IDS` has each layer's block id.
+ROUTES = "routes"
+ROUTE_IDS = "route_ids"
+
 
 class Moe(Residual):
     """An MoE block.
@@ -76,7 +81,8 @@ class Moe(Residual):
         noisy_BSD = jitter(x_BSD, moe.jitter, context)
         noise_BSE = noise(moe.experts, context) if moe.random_routing else None
         floats = noisy_BSD, self.router[...], None if self.logit_bias is None else self.logit_bias[...]
-        (gates_BSK, losses, mass_NE), (choices_BSK, counts_NE) = route(floats, (real_BS, bias_E, noise_BSE))
+        constants = real_BS, bias_E, noise_BSE, _replayed(context)
+        (gates_BSK, losses, mass_NE), (choices_BSK, counts_NE) = route(floats, constants)
 
         y_BSD = x_BSD if self.latent_down is None else save_matmul_output(self.latent_down(x_BSD))
         y_BSD = self.experts(y_BSD, choices_BSK, gates_BSK, layout, context.kernels)
@@ -94,7 +100,7 @@ class Moe(Residual):
             counted = {"tokens": counts_NE.sum(axis=0), "loss_weight": context.inputs["loss_weights"].sum()}
             return Output(carry, statistics={name: value * once for name, value in counted.items()})
         if not training:
-            return Output(carry)
+            return Output(carry, cache={ROUTES: choices_BSK} if context.reports_routes else {})
         loss, statistics = self._loss_and_statistics(losses, mass_NE, choices_BSK, real_BS, context)
         return Output(carry, loss, statistics)
 
@@ -109,7 +115,7 @@ class Moe(Residual):
         get none.
         """
         x_BSD, weight_DE, logit_bias_E = floats
-        real_BS, bias_E, noise_BSE = constants
+        real_BS, bias_E, noise_BSE, replayed_BSK = constants
         logits_BSE = router.project(x_BSD, weight_DE)
         if logit_bias_E is not None:
             logits_BSE += logit_bias_E
@@ -120,10 +126,11 @@ class Moe(Residual):
         def in_groups(array: Array) -> Array:
             return array.reshape(-1, group_size, *array.shape[1:])
 
-        def route_group(logits_BSE: Array, real_BS: Array) -> router.Routing:
-            return router.route(logits_BSE, real_BS, bias_E, self.spec.moe, training=training)
+        def route_group(logits_BSE: Array, real_BS: Array, replayed_BSK: Array | None) -> router.Routing:
+            moe = self.spec.moe
+            return router.route(logits_BSE, real_BS, bias_E, moe, training=training, replayed_BSK=replayed_BSK)
 
-        routing = jax.vmap(route_group)(in_groups(logits_BSE), in_groups(real_BS))
+        routing = jax.vmap(route_group)(*jax.tree.map(in_groups, (logits_BSE, real_BS, replayed_BSK)))
         choices_BSK = routing.choices_BSK.reshape(*real_BS.shape, -1)
         gates_BSK = routing.gates_BSK.reshape(*real_BS.shape, -1)
         load = routing.load
@@ -158,6 +165,14 @@ class Moe(Residual):
         if self.router_bias is not None:
             bias_E = self.router_bias[...]
             self.router_bias[...] = router.moved_bias(bias_E, statistics["expert_tokens"], self.spec.moe.bias_rate)
+
+
+def _replayed(context: Context) -> Array | None:
+    """Returns this block's part of `ROUTES`, if the batch has them. A block that sampling does not run gets -1."""
+    if ROUTES not in context.inputs:
+        return None
+    is_own_L = context.inputs[ROUTE_IDS] == context.block_id
+    return jnp.where(is_own_L.any(), context.inputs[ROUTES][:, :, is_own_L.argmax()], -1)
 
 
 def _in_float64(function: Callable[[Any, Any], tuple]) -> Callable[[Any, Any], tuple]:

@@ -49,12 +49,21 @@ _project_bfloat16 = jax.custom_vjp(_project)
 _project_bfloat16.defvjp(lambda *operands: (_project(*operands), operands), _project_backward)
 
 
-def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeConfig, *, training: bool) -> Routing:
+def route(
+    logits_BSE: Array,
+    real_BS: Array,
+    bias_E: Array | None,
+    config: MoeConfig,
+    *,
+    training: bool,
+    replayed_BSK: Array | None = None,
+) -> Routing:
     """Routes one microbatch. Padding, where `real_BS` is false, goes to no expert and counts in no loss.
 
     A token's weights are its chosen experts' scores, made to sum to 1 if `config.normalizes`, times `config.scale`.
     `bias_E` is the expert bias of auxiliary-loss-free balancing. It affects which experts are chosen, but not their
-    weights. Sinkhorn balancing, the capacity limit and the losses apply only in `training`.
+    weights. Sinkhorn balancing, the capacity limit and the losses apply only in `training`. Where `replayed_BSK` is
+    not negative, it names the experts instead, and their weights still come from the logits.
 
     It takes whole sequences, and does not communicate. The capacity and the losses are those of these sequences alone,
     and not of the global batch.
@@ -70,8 +79,11 @@ def route(logits_BSE: Array, real_BS: Array, bias_E: Array | None, config: MoeCo
         ranking_BSE = _sinkhorn(lax.stop_gradient(logits_BSE), real_BS)
     if bias_E is not None:
         ranking_BSE += bias_E
+    choices_BSK = _top_k(ranking_BSE, config)
+    if replayed_BSK is not None:
+        choices_BSK = jnp.where(replayed_BSK < 0, choices_BSK, replayed_BSK)
     # Activation recomputation keeps what is marked so, since a second pass could round its way to other experts.
-    choices_BSK = save_routing_choice(_top_k(ranking_BSE, config))
+    choices_BSK = save_routing_choice(choices_BSK)
 
     one_hot_BSKE = choices_BSK[..., None] == jnp.arange(config.experts)
     gates_BSK = jnp.where(one_hot_BSKE, scores_BSE[:, :, None], 0).sum(axis=-1)

@@ -79,7 +79,7 @@ class Vocabulary(nnx.Module):
         is_valid_BS1 = ((tokens_BS >= 0) & (tokens_BS < self.size))[..., None]
         return sp_reduce_scatter(jnp.where(is_valid_BS1, x_BSD, jnp.nan), layout)
 
-    def _operands(self, x_BSD: Array, bias_W: Array | None, layout: Layout) -> tuple[Array, Array]:
+    def operands(self, x_BSD: Array, bias_W: Array | None, layout: Layout) -> tuple[Array, Array]:
         """Returns the gathered hidden states and the table, whose product is the logits.
 
         A bias becomes one more channel of the table, which meets a channel of ones in the hidden states. Seven more
@@ -97,7 +97,7 @@ class Vocabulary(nnx.Module):
 
         `x_BSD` is this device's part of the residual stream, and `bias_W` this tensor-parallel rank's part of the bias.
         """
-        x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
+        x_BSD, table_WD = self.operands(x_BSD, bias_W, layout)
         if layout.weights_first:  # For decoding on a CPU, the matmul is faster with the table as its left operand.
             logits_TW = weight_first(x_BSD.reshape(-1, x_BSD.shape[2]), table_WD, jnp.float32)
             logits_BSW = logits_TW.reshape(*x_BSD.shape[:2], -1)
@@ -122,9 +122,9 @@ class Vocabulary(nnx.Module):
         layout = context.layout
         labels_BS = cp_shard(labels_BS, layout)
         weights_BS = cp_shard(weights_BS, layout)
-        x_BSD, table_WD = self._operands(x_BSD, bias_W, layout)
+        x_BSD, table_WD = self.operands(x_BSD, bias_W, layout)
         x_TD = x_BSD.reshape(labels_BS.size, -1)
-        options = _Options(self.size, self.softcap, z_loss, layout, context.kernels)
+        options = LossOptions(self.size, self.softcap, z_loss, layout, context.kernels)
         total, per_token = _cross_entropy(x_TD, table_WD, labels_BS.ravel(), weights_BS.ravel(), options)
         losses_BS, label_places_BS, *squares = (lax.stop_gradient(x_T).reshape(labels_BS.shape) for x_T in per_token)
         return Losses(total, losses_BS, label_places_BS == 1, *squares)
@@ -170,7 +170,7 @@ def _look_up_backward(saved: tuple[Array, Array], d_BSD: Array) -> tuple[Array, 
 look_up.defvjp(_look_up_forward, _look_up_backward)
 
 
-class _Options(NamedTuple):
+class LossOptions(NamedTuple):
     """The static arguments of the cross-entropy."""
 
     vocab_size: int
@@ -179,13 +179,28 @@ class _Options(NamedTuple):
     layout: Layout
     kernels: Kernels  # The backend of each operation, of which it reads that of the loss.
 
+    def shard(self, table_WD: Array) -> VocabularyShard:
+        """Describes this rank's part of the vocabulary."""
+        first_id = self.layout.index(TENSOR) * len(table_WD)
+        return VocabularyShard(self.vocab_size, first_id, self.layout.active_axes(TENSOR), self.softcap, self.z_loss)
 
-def _forward(
+
+def in_chunks(arrays: tuple[Array, ...], logits_at_once: int, columns: int) -> tuple[Array, ...]:
+    """Pads arrays [T, ...] and cuts them into [N, T, ...], so that a chunk has at most about so many logits."""
+    count = len(arrays[0])
+    num_chunks = -(-count * columns // logits_at_once)  # Rounded up.
+    size = count if num_chunks == 1 else -(-count // (num_chunks * 8)) * 8  # Rounded up to a multiple of 8.
+    return tuple(
+        jnp.pad(x, [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:]) for x in arrays
+    )
+
+
+def cross_entropy_and_gradients(
     x_TD: Array,
     table_WD: Array,
     labels_T: Array,
     loss_weights_T: Array,
-    options: _Options,
+    options: LossOptions,
     gradients: bool = True,
 ) -> tuple[tuple[Array, tuple[Array, ...]], tuple[Array, Array]]:
     """Returns `_cross_entropy`'s results, and then its gradients by the hidden states and by the table.
@@ -193,21 +208,11 @@ def _forward(
     With `gradients`, the labels' places are left at zero, since training does not need them. Without, the second pair
     is only a placeholder.
     """
-    vocab_size, softcap, z_loss, layout, kernels = options
+    _, _, z_loss, layout, kernels = options
     count = len(x_TD)
-    num_chunks = -(-count * len(table_WD) // LOGITS_AT_ONCE)  # Rounded up.
-    chunk_size = count if num_chunks == 1 else -(-count // (num_chunks * 8)) * 8  # Rounded up to a multiple of 8.
-
-    def chunked(x: Array) -> Array:
-        return jnp.pad(x, [(0, -count % chunk_size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, chunk_size, *x.shape[1:])
-
-    def vocabulary_shard() -> VocabularyShard:
-        first_id = layout.index(TENSOR) * len(table_WD)
-        return VocabularyShard(vocab_size, first_id, layout.active_axes(TENSOR), softcap, z_loss)
-
     def step(d_table_WD: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
         x_TD, labels_T, loss_weights_T = inputs
-        shard = vocabulary_shard()
+        shard = options.shard(table_WD)
         if not gradients:
             losses_T, _, label_places_T = plain_cross_entropy(x_TD, table_WD, labels_T, shard)
             return d_table_WD, (losses_T, label_places_T, x_TD)
@@ -216,7 +221,7 @@ def _forward(
         d_table_WD += jnp.einsum("tw,td->wd", d_logits_TW, x_TD, preferred_element_type=jnp.float32)
         return d_table_WD, (losses_T, jnp.zeros_like(losses_T), d_logits_TW @ table_WD)
 
-    inputs = tuple(map(chunked, (x_TD, labels_T, loss_weights_T)))
+    inputs = in_chunks((x_TD, labels_T, loss_weights_T), LOGITS_AT_ONCE, len(table_WD))
     d_table_WD, stacks = lax.scan(step, jnp.zeros(table_WD.shape, jnp.float32), inputs)
     losses_NT, label_places_NT, dx_NTD = stacks
     losses_T = losses_NT.ravel()[:count] / layout.tensor  # Every tensor-parallel rank has the same losses.
@@ -226,7 +231,7 @@ def _forward(
     per_token: tuple[Array, ...] = losses_T, label_places_T
     if z_loss:
         chunk = Chunk(x_TD, table_WD, labels_T, loss_weights_T)
-        z_losses_T = log_sum_exp(chunk, losses_T * layout.tensor, vocabulary_shard()) ** 2 / layout.tensor
+        z_losses_T = log_sum_exp(chunk, losses_T * layout.tensor, options.shard(table_WD)) ** 2 / layout.tensor
         total += z_loss * jnp.sum(z_losses_T * loss_weights_T)
         per_token += (z_losses_T,)
     return (total, per_token), (dx_TD, d_table_WD.astype(dx_TD.dtype))
@@ -234,19 +239,19 @@ def _forward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _cross_entropy(
-    x_TD: Array, table_WD: Array, labels_T: Array, loss_weights_T: Array, options: _Options
+    x_TD: Array, table_WD: Array, labels_T: Array, loss_weights_T: Array, options: LossOptions
 ) -> tuple[Array, tuple[Array, ...]]:
     """Returns this device's share of the weighted loss, and then per token its share of the loss and the label's place.
 
     A label's place is 1 if it is the single likeliest token. With a z-loss, each token's share of that follows.
 
-    This body runs only when no gradient is taken. Under differentiation, JAX calls `_forward` and `_backward` instead.
+    This body runs only when no gradient is taken. Under differentiation, JAX calls `cross_entropy_and_gradients` and `_backward` instead.
     """
-    results, _ = _forward(x_TD, table_WD, labels_T, loss_weights_T, options, gradients=False)
+    results, _ = cross_entropy_and_gradients(x_TD, table_WD, labels_T, loss_weights_T, options, gradients=False)
     return results
 
 
-def _backward(options: _Options, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
+def _backward(options: LossOptions, saved: tuple[Array, Array], cotangents: tuple) -> tuple:
     """Scales the gradients that the forward pass has already computed."""
     dx_TD, d_table_WD = saved
     d_total, _ = cotangents
@@ -256,4 +261,4 @@ def _backward(options: _Options, saved: tuple[Array, Array], cotangents: tuple) 
     return (factor * dx_TD).astype(dx_TD.dtype), (factor * d_table_WD).astype(dx_TD.dtype), None, None
 
 
-_cross_entropy.defvjp(_forward, _backward)
+_cross_entropy.defvjp(cross_entropy_and_gradients, _backward)

@@ -62,9 +62,13 @@ class Context:
     # How many consecutive sequences one auxiliary loss is computed over.
     aux_loss_group: int = jax.tree.static(default=1)
     z_loss: float = jax.tree.static(default=0.0)  # The weight of the LM head's z-loss.
+    # Takes the place of the LM head's cross-entropy: `layers/predictions.py` has its signature.
+    head_loss: Callable[..., Any] | None = jax.tree.static(default=None)
+    reports_routes: bool = jax.tree.static(default=False)  # In decoding: whether an MoE returns its experts' choices.
     tracks_logits: bool = jax.tree.static(default=False)  # Whether attention reports `MAX_LOGIT`.
     # Whether the runtime returns each block's output carry in place of its statistics, to inspect activations.
     captures: bool = jax.tree.static(default=False)
+    block_id: Any = None  # The checksum of the block's name.
     prepared: Any = None  # What the block's `prepare` returned.
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The modules that `Block.shares` names.
     cache: Any = None  # In decoding: the block's cache, for all sequences.

@@ -220,7 +220,7 @@ class ShardedModel:
                 key = None if context.key is None else jax.random.fold_in(context.key, block_id)
                 totals = context.totals.of(block_id) if context.totals and block.needs_totals else None
                 block_context = dataclasses.replace(
-                    context, key=key, prepared=prepared, shared=modules, cache=cache, totals=totals
+                    context, key=key, block_id=block_id, prepared=prepared, shared=modules, cache=cache, totals=totals
                 )
                 with jax.named_scope(type(block).__name__):
                     output = block(carry, block_context)

@@ -21,20 +21,22 @@ from mxla.training.objectives import Objective, objective_of
 _SEQUENCE_FIELDS = ("positions", "documents", "padding")  # Every model reads them. Each has one value per token.
 
 
-def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) -> Batch:
+def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None, objective: Objective | None = None) -> Batch:
     """Returns a batch with every field that the step reads, or raises an `InputError` that says what is wrong.
 
     `raw_batch` maps field names to arrays, or is a bare array with `seq_len + 1` tokens per row.
-    `rows` is the number of rows that it must have. With None, any number will do.
+    `rows` is the number of rows that it must have. With None, any number will do. `objective` defaults to that of
+    the settings.
 
     The result has `tokens`, `labels`, `loss_mask`, `padding` and `positions`, each [rows, seq_len], and the family's
     own fields. With `data.isolate_documents` it also has `documents`. By default the labels are the next tokens, and
     all of them count. A masked label is replaced by 0.
     """
-    objective = objective_of(config)
+    objective = objective or objective_of(config)
     family = model_family(config.model)
     fields = raw_batch if isinstance(raw_batch, Mapping) else {"tokens": raw_batch}
     batch = {name: np.asarray(array) for name, array in fields.items()}
+    batch = objective.with_further_fields(batch, _known_fields(config, objective))
     _check_names_and_shapes(batch, config, objective, rows)
     batch = objective.fill_targets(batch)
     batch["padding"] = _padding(batch, config)
@@ -44,14 +46,22 @@ def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None) ->
     return batch
 
 
+def _token_fields(objective: Objective) -> tuple[str, ...]:
+    return ("tokens", *objective.token_fields, *_SEQUENCE_FIELDS)
+
+
+def _known_fields(config: Config, objective: Objective) -> tuple[str, ...]:
+    of_family = model_family(config.model).input_specs(config.train.seq_len)
+    return (*_token_fields(objective), *of_family, *objective.row_fields)
+
+
 def _check_names_and_shapes(batch: Batch, config: Config, objective: Objective, rows: int | None) -> None:
     """Refuses a batch without `tokens`, with an unknown field, or with a per-token field of the wrong shape."""
     seq_len = config.train.seq_len
-    token_fields = ("tokens", *objective.token_fields, *_SEQUENCE_FIELDS)
-    known = (*token_fields, *model_family(config.model).input_specs(seq_len), *objective.row_fields)
+    known = _known_fields(config, objective)
     if "tokens" not in batch or set(batch) - set(known):
         raise InputError(f"A batch has `tokens` and may have {', '.join(known[1:])}, but this one has {list(batch)}.")
-    for name in token_fields:
+    for name in _token_fields(objective):
         columns = objective.tokens_per_row(batch) if name == "tokens" else seq_len
         shape = rows or len(batch["tokens"]), columns
         if name in batch and batch[name].shape != shape:

@@ -11,6 +11,8 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from mxla.checkpoint.logical import from_logical
 from mxla.checkpoint.run_folder import has_own_metrics
 from mxla.checkpoint.saved import AVERAGE_COUNT, Checkpoint, DamagedError
@@ -293,6 +295,20 @@ def _with_histories(state: TrainState, checkpoint: Checkpoint, train_step: Train
     return state
 
 
+def _with_reference(state: TrainState, checkpoint: Checkpoint, train_step: TrainStep) -> TrainState:
+    """Replaces the reference by the one that the run began with."""
+    if not state.reference:
+        return state
+    if not checkpoint.arrays("reference"):
+        raise InputError(
+            f"Cannot resume {checkpoint.path} with grpo.beta: the run began without it, and has not kept its starting "
+            "model. Start a new run --from this one, which then is the reference."
+        )
+    jax.tree.map(lambda array: array.delete(), state.reference)
+    like = train_step.abstract_state.reference
+    return state._replace(reference=checkpoint.read("reference", like, train_step.sharded_model.param_specs))
+
+
 def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[TrainState, bool]:
     """Reads a checkpoint's train state onto this run's mesh. Also returns whether its scales were restored.
 
@@ -305,7 +321,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     state = train_step.state_manager.from_params(master_weights, optimizer_state=None)
     state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 
-    state = _with_histories(state, checkpoint, train_step)
+    state = _with_reference(_with_histories(state, checkpoint, train_step), checkpoint, train_step)
 
     # A `ParamSpec` describes one array of stacked layers, and its `names` are those layers' names in a checkpoint.
     history_specs = sharded_model.fp8_meta(sharded_model.param_specs)

@@ -43,6 +43,8 @@ class TrainState(NamedTuple):
     recent_norms: Any = None  # The last gradient norms, under `train.spike_sigmas`.
     # Under `optimizer.average_decay`: the moving average of the trained `weights`, and the `count` of its updates.
     average: Any = None
+    # For DPO and GRPO's KL term: what training changes of the starting model, as it was. Adapters were zero.
+    reference: Any = None
 
 
 class Scalars(NamedTuple):
@@ -108,7 +110,7 @@ class TrainStateManager:
                 state = state._replace(recent_norms=stability.initial_norms())
             if self._config.optimizer.average_decay:
                 state = state._replace(average={"weights": sharded_model.trained(masters), "count": jnp.int32(0)})
-            return state
+            return state._replace(reference=self._reference_of(weights))
 
         shapes = jax.eval_shape(build, {key: spec.stored for key, spec in sharded_model.param_specs.items()})
         return jax.tree.map_with_path(with_sharding, shapes)
@@ -133,7 +135,19 @@ class TrainStateManager:
                 remainders[key] = jax.device_put(remainder, self.shardings.remainders[key])
         scale = {name: _placed(value, self.shardings.loss_scale[name]) for name, value in self._initial_scale.items()}
         recent_norms, average = jax.tree.map(_zeros, (self.abstract.recent_norms, self.abstract.average))
-        return TrainState(weights, optimizer_state, remainders, scale, recent_norms, average)
+        reference = jax.tree.map(jnp.copy, self._reference_of(weights))  # The step donates both.
+        return TrainState(weights, optimizer_state, remainders, scale, recent_norms, average, reference)
+
+    def _reference_of(self, weights: Arrays) -> Arrays | None:
+        """Returns a state's `reference`, in the compute dtype, if these are the starting weights."""
+        if not self._config.has_reference:
+            return None
+        changing = {
+            key: weights[key]
+            for key, spec in self._sharded_model.param_specs.items()
+            if not (spec.frozen or spec.fp8_meta or spec.role == "adapter")
+        }
+        return self._sharded_model.cast(changing)
 
     def masters(self, state: TrainState) -> Arrays:
         """Returns all weights, with the trained ones in float32."""
@@ -153,15 +167,18 @@ class TrainStateManager:
             items["norms"] = {"recent": state.recent_norms}
         if state.average:
             items["average"] = state.average["weights"] | {AVERAGE_COUNT: state.average["count"]}
+        if state.reference:
+            items["reference"] = state.reference
         return items
 
     def update(
-        self, state: TrainState, gradients: Arrays, statistics: Statistics, loss: Array, scalars: Scalars
+        self, state: TrainState, gradients: Arrays, statistics: Statistics, loss: Array, scalars: Scalars, is_idle: Array | None = None
     ) -> tuple[TrainState, Arrays]:
         """Returns the state after one optimizer step, and the update's metrics. It is traced into the train step.
 
         If the loss or the gradient is not finite, or the loss is over `scalars.loss_limit`, the step is skipped: only
-        the loss scale can then change. A gradient spike is skipped too.
+        the loss scale can then change. A gradient spike is skipped too. A step that `is_idle` changes nothing either,
+        but is no fault, and so does not count as skipped.
         `gradients` come multiplied by any loss scale.
         `statistics` are what the blocks counted in the step, such as the experts' loads, and update the buffers.
         They, `gradients` and `loss` are global, and already reduced over all microbatches and devices.
@@ -180,6 +197,8 @@ class TrainStateManager:
         norm = optax.tree.norm(gradients)
         is_valid = jnp.isfinite(loss) & jnp.isfinite(norm) & (scalars.loss_limit is None or loss <= scalars.loss_limit)
         apply_update = is_valid if scalars.fp8_warmup is None else is_valid & ~scalars.fp8_warmup
+        if is_idle is not None:
+            apply_update &= ~is_idle
         metrics = {"grad_norm": norm}
         recent_norms = state.recent_norms
         if sigmas := config.train.spike_sigmas:
@@ -213,13 +232,14 @@ class TrainStateManager:
         if decay := config.optimizer.average_decay:
             on_device = {key: jax.device_put(array, jax.memory.Space.Device) for key, array in remainders.items()}
             new_state = new_state._replace(average=_averaged(state.average, join_masters(weights, on_device), decay))
-        metrics["skipped"] = ~apply_update
+        metrics["skipped"] = ~apply_update if is_idle is None else ~apply_update & ~(is_idle & is_valid)
 
         def new_or_old(sharding: Any, new: Array, old: Array) -> Array:
             # For offloaded state the optimizer has made this choice, while it had the array on the device.
             return new if sharding.memory_kind == HOST else jnp.where(apply_update, new, old)
 
-        new_state = jax.tree.map(new_or_old, self.shardings, new_state, state)._replace(recent_norms=recent_norms)
+        new_state = jax.tree.map(new_or_old, self.shardings, new_state, state)
+        new_state = new_state._replace(recent_norms=recent_norms, reference=state.reference)
         for key, observed in observations.items():  # These follow `is_valid`, so that an FP8 warm-up updates them.
             history = state.weights[key]
             new_state.weights[key] = jnp.where(

@@ -1,14 +1,15 @@
 """`Objective`: what a run minimises, like the `loss_func` of a Megatron training script.
 
-The model's heads compute each token's loss themselves. An objective supplies their targets (the labels that count), the
-weight of each target's loss in the gradient, and the loss that is logged. The train step calls it. An argument named
+The model's heads compute each token's cross-entropy themselves, or call a `HeadObjective`'s loss in its place.
+An objective supplies their targets (the labels that count), the weight of each target's loss in the gradient, and the
+loss that is logged. The train step calls it. An argument named
 `num_targets` is the result of `count_targets`, and `statistics` are the named sums, such as `loss_sum`, that the
 model's blocks report.
 
 A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from jax import Array
@@ -19,6 +20,12 @@ from mxla.data.sampling.rows import Batch
 from mxla.runtime.blocks import Arrays, Statistics
 from mxla.sharding.layout import Layout
 from mxla.training.objectives.cross_entropy import CrossEntropy
+from mxla.training.objectives.custom import CustomLoss, LossFunction
+from mxla.training.objectives.distillation import Distillation
+from mxla.training.objectives.dpo import Dpo
+from mxla.training.objectives.grpo import Grpo
+
+_BY_NAME: dict[str, type[CrossEntropy]] = {"cross_entropy": CrossEntropy, "dpo": Dpo, "distill": Distillation, "grpo": Grpo}
 
 
 class Objective(Protocol):
@@ -30,6 +37,17 @@ class Objective(Protocol):
 
     token_fields: Mapping[str, DTypeLike]  # The batch's fields with a value for each token. `loss_mask` must be one.
     row_fields: Mapping[str, DTypeLike]  # The batch's fields with a value for each row.
+    means: tuple[str, ...]  # The head's statistics that are logged as means over the targets.
+    uses_dropout: bool
+
+    def blank_fields(self) -> Batch:
+        """Returns what a row of zeros needs to be a valid batch, from which the step's shapes are found."""
+
+    def with_further_fields(self, batch: Batch, known: Collection[str]) -> Batch:
+        """Returns the batch with any fields that are not `known` adopted as `row_fields`, if the objective takes such."""
+
+    def has_nothing_to_learn(self, inputs: Arrays) -> Array | None:
+        """Returns whether to leave the weights as they are after this global batch. None means never."""
 
     def tokens_per_row(self, batch: Batch) -> int:
         """Returns the length that the rows of `batch["tokens"]` must have, given the fields that came with them."""
@@ -68,6 +86,6 @@ class Objective(Protocol):
         """
 
 
-def objective_of(config: Config) -> Objective:
-    """Returns the objective that these settings train with."""
-    return CrossEntropy(config)
+def objective_of(config: Config, loss: LossFunction | None = None) -> Objective:
+    """Returns the objective that these settings train with, or that of a user's `loss`."""
+    return _BY_NAME[config.train.objective](config) if loss is None else CustomLoss(config, loss)

@@ -8,7 +8,7 @@ are the named sums that the model's blocks report, by block and then by name. No
 A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,12 +30,24 @@ class CrossEntropy:
     The LM head computes the losses, fused with its matmul. It reads `labels`, and the weights that are made here.
     """
 
+    means: tuple[str, ...] = ()
+    uses_dropout = True
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._family = model_family(config.model)  # The kind of model: a decoder, BERT, T5 and so on.
         # The batch's fields with one value per token, and those with one per row, such as BERT's sentence order.
         self.token_fields: Mapping[str, DTypeLike] = {"labels": np.int32, "loss_mask": np.float32}
         self.row_fields: Mapping[str, DTypeLike] = dict.fromkeys(self._family.row_targets, np.int32)
+
+    def blank_fields(self) -> Batch:
+        return {}
+
+    def with_further_fields(self, batch: Batch, known: Collection[str]) -> Batch:
+        return batch
+
+    def has_nothing_to_learn(self, inputs: Arrays) -> Array | None:
+        return None
 
     def tokens_per_row(self, batch: Batch) -> int:
         """Returns the length that the batch's rows must have.
@@ -74,7 +86,7 @@ class CrossEntropy:
         return num_targets
 
     def training_loss_weights(
-        self, inputs: Arrays, layout: Layout, *, num_targets: Array, microbatches: Array, loss_scale: Array | None
+        self, inputs: Arrays, layout: Layout, *, num_targets: Array | None, microbatches: Array, loss_scale: Array | None
     ) -> Arrays:
         """Returns the loss weights of the LM head, the multi-token prediction (MTP) heads and any per-row heads.
 

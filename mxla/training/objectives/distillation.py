@@ -1,0 +1,59 @@
+"""Distillation: the KL divergence between the student's next-token distribution and a teacher's.
+
+`training/teacher.py` runs the teacher, and adds the two factors of its logits to the step's inputs.
+"""
+
+import functools
+
+from jax import Array
+
+from mxla.config import Config
+from mxla.config.blocks.embedding_and_heads import LmHeadSpec, head_spec
+from mxla.config.root import presets
+from mxla.formats.loading import settings_of
+from mxla.formats.opening import open_model
+from mxla.layers.predictions import Divergence, Predictions
+from mxla.runtime.blocks import Arrays
+from mxla.sharding.layout import CONTEXT, TENSOR
+from mxla.training.objectives.head import HeadObjective
+
+TEACHER_HIDDEN = "teacher_hidden"  # [microbatch, row, sequence, width], with the sequence split along `HIDDEN_AXES`.
+TEACHER_TABLE = "teacher_table"  # [the student's padded vocabulary, width], split as the student's table is.
+HIDDEN_AXES = (CONTEXT, TENSOR)
+
+
+@functools.lru_cache(4)
+def _preset(name: str) -> Config:
+    return Config.load(name)
+
+
+def teacher_settings(config: Config) -> Config:
+    """Returns the settings of `distill.teacher`, without reading its weights. A preset will do for planning."""
+    name = config.distill.teacher
+    assert name is not None
+    return _preset(name) if name in presets() else settings_of(open_model(name, config_only=True))
+
+
+class Distillation(HeadObjective):
+    """The mean over the live targets of the divergence, mixed with the cross-entropy by `distill.cross_entropy`."""
+
+    means = ("divergence", "cross_entropy")
+
+    @functools.cached_property
+    def teacher_head(self) -> LmHeadSpec:
+        return head_spec(teacher_settings(self._config).model)
+
+    def head_loss(self, predictions: Predictions, inputs: Arrays) -> tuple[Array, Arrays]:
+        distill = self._config.distill
+        table = self.teacher_head.table
+        share = distill.cross_entropy
+        settings = Divergence(distill.divergence == "reverse", distill.temperature, share, table.vocab_size, table.softcap)
+        mask_BS = inputs["loss_mask"]
+        teacher_BSD = predictions.layout.all_gather(inputs[TEACHER_HIDDEN], HIDDEN_AXES, dim=1)
+        loss, divergences_BS, losses_BS = predictions.distillation(
+            teacher_BSD, inputs[TEACHER_TABLE], mask_BS * inputs["loss_factor"], settings
+        )
+        divergence = (divergences_BS * mask_BS).sum()
+        cross_entropy = (losses_BS * mask_BS).sum()
+        mixed = (1 - share) * divergence + share * cross_entropy
+        return loss, {"loss_sum": mixed, "divergence": divergence, "cross_entropy": cross_entropy}
