@@ -4,6 +4,9 @@ A block is one entry of `model.pattern`, like attention or an MLP. The user's mo
 form, `x + dropout(module(norm(x)))`, and need not know of any parallelism. In array names B is the batch, S the
 sequence and D the hidden size.
 
+The module may also return named *token values*, of which training reports the means over the global batch's live
+tokens. The mean of the one named `loss` is added to the training loss.
+
 A `Context` is what each block is called with: the microbatch, the dropout key, the mode, the parallel layout and the
 chosen kernels.
 """
@@ -12,7 +15,7 @@ import difflib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,9 +31,10 @@ from mxla.errors import InputError
 from mxla.kernels.remat import save_matmul_output
 from mxla.layers.dropout import row_keys
 from mxla.layers.residual import Residual
-from mxla.runtime.blocks import Arrays, Context
+from mxla.runtime.blocks import Arrays, Context, Output
+from mxla.runtime.statistics import LIVE_WEIGHTS, mean_name
 from mxla.sharding.context import cp_all_gather
-from mxla.sharding.tensor import sp_all_gather, sp_shard
+from mxla.sharding.tensor import sequence_ranks, sp_all_gather, sp_shard
 
 type Factory = Callable[..., nnx.Module]  # A module's class, or a function that makes a module.
 
@@ -39,6 +43,7 @@ _FACTORY_ARGUMENTS = ("width", "config", "rngs")
 # These stand for the state of a module's `nnx.Rngs`, which is not stored but made afresh for each sequence.
 _RNG_KEY = "<key>"
 _RNG_COUNT = "<count>"
+_LOSS = "loss"  # The token value that is trained on.
 _factories: dict[str, Factory] = {}
 
 
@@ -47,6 +52,9 @@ def register_block(name: str, module: Factory) -> None:
 
     `module` is given those of `width`, `config` (the `model` section) and `rngs` that it has parameters for. A first
     parameter of another name gets the width.
+
+    A call of the module returns its output, or a pair of that and a dictionary of values [batch, sequence]. Their means
+    over the live tokens are logged as `name/key`, and that of the key `loss` is added to the training loss.
     """
     if not (isinstance(name, str) and is_block_name(name)) or name in _RESERVED_NAMES:
         raise InputError(
@@ -118,6 +126,39 @@ def _convert_attributes(module: nnx.Module, of_type: Any, convert: Callable[[Any
                 setattr(node, name, nnx.data(convert(value)))
 
 
+def _output_and_values(name: str, returned: Any, x_1SD: Array) -> tuple[Array, Arrays]:
+    """Checks what the block `name` returned for one sequence, and gives its output [S, D] and token values [S]."""
+    y_1SD, values = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
+    if getattr(y_1SD, "shape", None) != x_1SD.shape:
+        found = getattr(y_1SD, "shape", type(y_1SD).__name__)
+        raise InputError(
+            f"The block {name} must return its input's shape {x_1SD.shape}, not {found}: return y, or a pair such as "
+            "`y, {'loss': values}`."
+        )
+    if not isinstance(values, Mapping):
+        raise InputError(
+            f"The block {name} must return a dictionary beside its output, not {type(values).__name__}: "
+            "name the values, as in `y, {'loss': values}`."
+        )
+    shape = x_1SD.shape[:2]
+    return y_1SD[0].astype(x_1SD.dtype), {key: _by_token(name, key, value, shape) for key, value in values.items()}
+
+
+def _by_token(name: str, key: Any, value: Any, shape_1S: tuple[int, ...]) -> Array:
+    """Checks the value that the block `name` returned under `key`, and gives it as a float32 for each token."""
+    if not (isinstance(key, str) and key.isidentifier()):
+        raise InputError(f"The block {name} returns a value named {key!r}: name it as you would a Python variable.")
+    if not isinstance(value, Array | np.ndarray | np.number | int | float) or jnp.iscomplexobj(value):
+        found = getattr(value, "dtype", type(value).__name__)
+        raise InputError(f"The block {name} must return an array of real numbers as {key!r}, not {found}.")
+    if jnp.shape(value) not in (shape_1S, (1,), ()):
+        raise InputError(
+            f"The block {name} returns {key!r} with the shape {jnp.shape(value)}: give one value for each token "
+            f"{shape_1S}, or one for the whole sequence."
+        )
+    return jnp.broadcast_to(jnp.asarray(value, jnp.float32), shape_1S)[0]
+
+
 class CustomBlock(Residual):
     """Runs a user's module on one whole sequence at a time, with random numbers that belong to that sequence.
 
@@ -174,18 +215,36 @@ class CustomBlock(Residual):
             leaves.append((arrays | rng_state)[name])
         return nnx.merge(graph, jax.tree.unflatten(tree, leaves))
 
-    def branch(self, x_BSD: Array, context: Context) -> Array:
-        """Applies the user's module to the normalised hidden states, and returns this device's part of the result.
+    def __call__(self, carry: Arrays, context: Context) -> Output:
+        """Adds the module's output to this device's part of the residual stream.
 
-        The module also gets `positions` and `documents` (each token's document within its sequence) if its `__call__`
-        has parameters of those names.
+        In training it also returns this device's share of the means of the token values, not yet summed.
+        """
+        x_BSD, carry = self.normalise(carry, context)
+        y_BSD, values = self._run_module(x_BSD, context)
+        carry = self.add_residual(carry, y_BSD, context)
+        if context.mode != "train" or not values:
+            return Output(carry)
+        # The runtime sums over all devices, and the tensor- and context-parallel ranks have equal values.
+        weights_BS = context.inputs[LIVE_WEIGHTS] / sequence_ranks(context.layout)
+        # A value need not be finite at a token that does not count, such as padding.
+        means = {key: jnp.sum(weights_BS * value_BS, where=weights_BS > 0) for key, value_BS in values.items()}
+        statistics = {mean_name(self.spec.registered_name, key): mean for key, mean in means.items()}
+        return Output(carry, means.get(_LOSS, 0.0), statistics)
+
+    def _run_module(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
+        """Applies the user's module to the normalised hidden states.
+
+        Returns this device's part of the output, and the token values [B, S] of whole sequences. The module also gets
+        `positions` and `documents` (each token's document within its sequence) if its `__call__` has parameters of
+        those names.
         """
         inputs = context.inputs
         layout = context.layout
         arrays = {name: variable[...] for name, variable in self.module.items()}
         extras = {"positions": inputs["positions"], "documents": inputs.get("documents", 0 * inputs["tokens"])}
 
-        def run_sequence(x_SD: Array, extras: Arrays, key: Array) -> Array:
+        def run_sequence(x_SD: Array, extras: Arrays, key: Array) -> tuple[Array, Arrays]:
             module = self._merged(arrays, key)
             if context.key is None:  # Only training has a random key.
                 module.eval()
@@ -193,17 +252,12 @@ class CustomBlock(Residual):
                 module.train()
             _convert_attributes(module, _Constant, lambda constant: constant[...])
             accepted = inspect.signature(module.__call__).parameters
-            y_1SD = module(x_SD[None], **{name: row[None] for name, row in extras.items() if name in accepted})
-            if getattr(y_1SD, "shape", None) != x_SD[None].shape:
-                returned = getattr(y_1SD, "shape", type(y_1SD).__name__)
-                raise InputError(
-                    f"The block {self.spec.registered_name} must return its input's shape {x_SD[None].shape}, "
-                    f"not {returned}."
-                )
-            return y_1SD[0].astype(x_SD.dtype)
+            x_1SD = x_SD[None]
+            returned = module(x_1SD, **{name: row[None] for name, row in extras.items() if name in accepted})
+            return _output_and_values(self.spec.registered_name, returned, x_1SD)
 
         # Every tensor- and context-parallel rank runs the whole sequences, and keeps its own part of the output.
         whole_BSD = cp_all_gather(sp_all_gather(x_BSD, layout), layout)
-        y_BSD = jax.vmap(run_sequence)(whole_BSD, extras, row_keys(len(x_BSD), context))
+        y_BSD, values = jax.vmap(run_sequence)(whole_BSD, extras, row_keys(len(x_BSD), context))
         # Activation checkpointing keeps this output wherever it keeps those of matmuls.
-        return save_matmul_output(sp_shard(y_BSD, layout))
+        return save_matmul_output(sp_shard(y_BSD, layout)), values

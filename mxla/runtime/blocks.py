@@ -21,7 +21,7 @@ scaling, marked `fp8_meta`, whose update the backward pass returns as its gradie
 
 A block multiplies each token's loss by `inputs["loss_weights"]`: the normalised loss mask, times float16's loss scale.
 *Statistics* are the other values that a block reports, such as the tokens per expert. The train step divides those
-whose names end in `_loss` by the loss scale again.
+whose names end in `_loss`, and the means that users' blocks report, by the loss scale again.
 
 A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """

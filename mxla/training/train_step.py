@@ -48,7 +48,7 @@ from mxla.runtime.pipeline.split import split_layers
 from mxla.runtime.pipeline.stages import PipelinedModel
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.runtime.sharded_model import Totals
-from mxla.runtime.statistics import MAX_LOGIT
+from mxla.runtime.statistics import MAX_LOGIT, has_loss_scale, live_weights
 from mxla.runtime.xla_options import compiler_options
 from mxla.sharding.layout import AXES, BATCH, Layout, make_mesh
 from mxla.sharding.sizes import micro_batch_size
@@ -261,6 +261,8 @@ class TrainStep:
             inputs = inputs | objective.training_loss_weights(
                 inputs, self.layout, num_targets=num_targets, microbatches=scalars.microbatches, loss_scale=loss_scale
             )
+            if self.config.model.has_custom_blocks:
+                inputs |= live_weights(inputs["loss_mask"], self.layout, loss_scale)
             # Dropout depends on the seed and the step alone, so a resumed run repeats it. It starts from a split of the
             # seed's key, since the initial weights are drawn from that key itself (`runtime/sharded_model.py`).
             run_key = jax.random.split(jax.random.key(np.uint32(train.seed)))[1]
@@ -317,9 +319,7 @@ class TrainStep:
                     continue
                 if name == MAX_LOGIT:
                     value = value.max(axis=-1)  # Over the heads.
-                # A statistic whose name ends in `_loss` is an auxiliary loss (see `runtime/blocks.py`). It is computed
-                # with the loss weights, which hold float16's loss scale.
-                is_scaled = loss_scale is not None and name.endswith("_loss")
+                is_scaled = loss_scale is not None and has_loss_scale(name)
                 metrics[name] = value / metrics["loss_scale"] if is_scaled else value
             return new_state, metrics
 
