@@ -21,7 +21,6 @@ from mxla.inference.generation import generate
 from mxla.monitoring.charts import short
 from mxla.monitoring.metrics import read_metrics
 from mxla.monitoring.plot import Plot, losses, plot
-from mxla.training.evaluation import mean_loss, validation_batches
 from mxla.training.setup import set_up
 
 # The metrics in a notebook's summary of a run.
@@ -80,13 +79,12 @@ class Run:
         return chart
 
     def evaluate(self) -> float:
-        """Computes the latest checkpoint's mean loss on the run's validation data, on this machine's devices."""
+        """Computes the latest checkpoint's mean loss on the run's validation data, or under GRPO its mean reward."""
         config = latest_checkpoint(self.path).config.override({"stages": ()})
         # The parts of a resumed trainer, in which `start` has the checkpoint's state. Nothing is written to the folder.
         # `on_these_devices` falls back to plain data parallelism if the run's layout does not fit the devices.
         parts = set_up(on_these_devices(config), out=self.path, read_only=True)
-        batches = validation_batches(parts.datasets, parts.start.counters.steps)
-        return mean_loss(batches, parts.start.state.weights, parts.compiler, parts.job)
+        return parts.validator.evaluate(parts.start.state, parts.start.counters.steps)
 
     def generate(
         self,

@@ -103,12 +103,13 @@ def _shrunk(limits: Limits, budget: float, *, page_cost: float, window_page_cost
     )
 
 
-def fitted_to_memory(limits: Limits, steps: Sequence[DecodeStep], tokens: int | None) -> Limits:
+def fitted_to_memory(limits: Limits, steps: Sequence[DecodeStep], tokens: int | None, *, reserved: int = 0) -> Limits:
     """Returns the limits with a KV cache of `tokens` tokens or, with None, as many as the memory allows.
 
     `steps` are those of the models that share the devices and the pages: the model itself, and any draft model. The
     cache never gets more than `limits.pages`, which is all that the slots can use. If it holds less than one whole
-    sequence, `length` is lowered to match. Raises InputError if the weights and the cache do not fit a device.
+    sequence, `length` is lowered to match. Raises InputError if the weights and the cache do not fit a device,
+    beside the `reserved` bytes that others use of it.
     """
 
     def cache_bytes(slots: int, pages: int, window_pages: int = 0) -> int:
@@ -123,7 +124,7 @@ def fitted_to_memory(limits: Limits, steps: Sequence[DecodeStep], tokens: int | 
     )
     table_bytes = len(steps) * _BYTES_PER_TABLE_ENTRY * limits.slots * limits.vocabulary
     logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * limits.vocabulary + table_bytes
-    fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES
+    fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES + reserved
     page_bytes = max(cache_bytes(slots=0, pages=1), 1)
     window_page_bytes = max(cache_bytes(slots=0, pages=1, window_pages=1), 1)
     free_bytes = memory_limit(steps[0].sharded_model.mesh.local_devices) - fixed_bytes  # Infinite on a CPU.

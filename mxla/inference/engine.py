@@ -10,7 +10,6 @@ built for. Array names end in their dimensions: B rows, R sampled tokens of all 
 
 import concurrent.futures
 import dataclasses
-import functools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -25,7 +24,6 @@ from mxla.inference.scheduler import Fork, Scheduler
 from mxla.inference.speculation import Budget, DraftModel
 from mxla.inference.step import DecodeStep, StepOutput
 from mxla.runtime.blocks import Arrays
-from mxla.runtime.sharded_model import ShardedModel
 
 type _Outputs = list[tuple[RunningRequest, OutputDelta]]
 
@@ -71,7 +69,6 @@ class Engine:
         self.speculation = SpeculationCounts()
         self._tokenizer = tokenizer
         self._ahead = ahead
-        self._restacker_from = functools.cache(lambda model: model.restacker(decode_step.sharded_model))
         self._in_flight: list[Launched] = []  # Batches that are launched but not yet read.
         self._mask_threads = concurrent.futures.ThreadPoolExecutor(_MASK_THREADS, "grammar")
         self._pending_masks: dict[concurrent.futures.Future[np.ndarray], RunningRequest] = {}
@@ -95,16 +92,16 @@ class Engine:
         for runner in self.runners:
             yield from runner.warm_up()
 
-    def update_weights(self, weights: Arrays, model: ShardedModel) -> None:
-        """Copies the weights of `model`, which is the same architecture in any layout, and empties the prefix cache.
-
-        The copy goes from device to device, and only the first from a layout compiles. The engine must be idle.
-        """
+    def sleep(self) -> None:
+        """Frees the weights and the KV cache, as vLLM's `sleep` does. The engine must be idle."""
         if self.busy:
             raise RuntimeError("the engine has requests whose caches were computed with its present weights")
-        self.runner.weights = {}  # Frees their memory first.
-        self.runner.weights = self.runner.decode_step.arrange_weights(self._restacker_from(model)(weights))
+        self.runner.unload()
         self.scheduler.free_pages.forget()
+
+    def wake(self, weights: Arrays) -> None:
+        """Takes new weights after `sleep`, and empties that dictionary. The compiled steps are kept."""
+        self.runner.load(weights)
 
     def add(self, request: Request) -> RunningRequest:
         """Queues a request, and returns its handle. The caller must check that its ids are in the vocabulary.
@@ -237,6 +234,8 @@ class Engine:
                     outputs += self._fail(failed, OutputDelta.failed())
             if running.finished:
                 continue
+            if output.routes_BSLK is not None:
+                running.routes.append((row.start, output.routes_BSLK[index, : row.size].astype(np.int16)))
             if running.request.scores_prompt and output.prompt_scores:
                 _score_prompt(row, output.prompt_scores)
             deltas = self._append(row, output, index * batch.places) if row.samples else []

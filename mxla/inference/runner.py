@@ -46,14 +46,21 @@ class Runner:
         self.shapes = shapes
         self.compiled: dict[tuple[int, int], CompiledStep] = {}
         self.cache: StepCache | None = None
-        self.weights = decode_step.arrange_weights(weights)
         self._limits = limits = decode_step.limits
         self._model = decode_step.sharded_model
-        with jax.set_mesh(self._model.mesh):
-            self.state = decode_step.init_state()
         self._masks_NM = np.zeros((limits.slots, mask_words(limits.vocabulary)), np.uint32)
         self._send_masks()
+        self.load(weights)
+
+    def load(self, weights: Arrays) -> None:
+        """Takes these weights, and starts with empty caches."""
+        self.weights = self.decode_step.arrange_weights(weights)
+        with jax.set_mesh(self._model.mesh):
+            self.state = self.decode_step.init_state()
         self._tables_of: dict[int, tuple[RunningRequest, int]] = {}  # By slot: whose they are, and of which admission.
+
+    def unload(self) -> None:
+        del self.weights, self.state
 
     def warm_up(self) -> Iterator[None]:
         """Compiles and runs each batch shape, and yields after it. Those in the `cache` load on first use."""

@@ -34,6 +34,8 @@ class RunningRequest(Sequence):
     drafts: tuple[int, ...] = ()  # The MTP layer's guess of what follows its last token.
     forked_from: Sequence | None = None
     prompt_logprobs: list[Token] = dataclasses.field(default_factory=list)  # The prompt's tokens scored so far.
+    # If the step reports them: a first position, and the experts [token, layer, top k] chosen from there on.
+    routes: list[tuple[int, np.ndarray]] = dataclasses.field(default_factory=list)
     text_length: int = 0  # Characters generated so far.
     finished: bool = False
 

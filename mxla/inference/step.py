@@ -32,6 +32,7 @@ from mxla.inference.limits import MIN_PREFILL_TOKENS, Limits
 from mxla.inference.sampling import SamplingParams, Scores, sample_tokens, score
 from mxla.kernels.paged.pages import Pages
 from mxla.kernels.target import Kernels
+from mxla.layers.moe import ROUTES
 from mxla.runtime.blocks import Arrays, Context, Statistics
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.runtime.xla_options import decoding_options, exchange_options
@@ -91,6 +92,7 @@ class StepOutput(NamedTuple):
     draft_R: Any  # The MTP layer's guess of the token after each, or None.
     finite_B: Any  # False for a row whose activations or log probability are not finite.
     prompt_scores: Scores | None  # The scores of `next_tokens_BS`, flattened. None for a decode batch.
+    routes_BSLK: Any = None  # With `routes`: the K experts that each of the L MoE layers chose for each token.
 
 
 class DecodeState(NamedTuple):
@@ -129,14 +131,17 @@ class DecodeStep:
 
     The model must be built with `scan=False`: a loop over layers would copy each layer's weights and KV cache.
     `init_state()` returns the empty `DecodeState`. With `mtp`, each step also runs the model's first multi-token
-    prediction layer.
+    prediction layer. With `routes`, it reports the experts' choices.
     """
 
-    def __init__(self, sharded_model: ScannedModel, kernels: Kernels, limits: Limits, *, mtp: bool = False) -> None:
+    def __init__(
+        self, sharded_model: ScannedModel, kernels: Kernels, limits: Limits, *, mtp: bool = False, routes: bool = False
+    ) -> None:
         self.sharded_model = sharded_model
         self.kernels = kernels
         self.limits = limits
         self.mtp = mtp
+        self.routes = routes
         self._shard_map = functools.partial(jax.shard_map, mesh=sharded_model.mesh, check_vma=False)
         # Under this spec, the devices' local arrays are concatenated along their first dimension.
         self._per_device = sharded_model.layout.spec(AXES)
@@ -244,8 +249,11 @@ class DecodeStep:
         }
         if self.limits.window:
             inputs["window_table"] = batch.block_table_BP[:, : self.limits.window_pages_per_sequence]
-        context = Context(inputs, key=None, mode="decode", layout=self._layout, kernels=self.kernels)
+        context = Context(
+            inputs, key=None, mode="decode", layout=self._layout, kernels=self.kernels, reports_routes=self.routes
+        )
         activations, caches = model.forward(weights, context, state.caches, part=slice(self._head))
+        routes = [caches.pop(label)[ROUTES] for label in list(caches) if ROUTES in caches[label]]
         hidden_BSD = activations["hidden"]
 
         def head(x_BSD: Array) -> Arrays:
@@ -299,7 +307,9 @@ class DecodeStep:
         is_kept_BT = jnp.cumprod(is_guessed_BT & ~is_padding_BT, axis=1) * batch.samples_B[:, None]
         counts_NW = state.counts_NW.at[batch.slot_B[:, None], token_BT].add(GENERATED * is_kept_BT, mode="drop")
         last_sampled_N = state.last_sampled_N.at[batch.slot_B].set(token_BT[:, 0], mode="drop")
-        output = StepOutput(sampled, sampled_logprob_R, draft_R, finite_B, prompt_scores)
+        output = StepOutput(
+            sampled, sampled_logprob_R, draft_R, finite_B, prompt_scores, jnp.stack(routes, axis=2) if routes else None
+        )
         return output, DecodeState(caches, last_sampled_N, counts_NW, state.biases_NW)
 
 

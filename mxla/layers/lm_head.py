@@ -61,6 +61,8 @@ class LmHead(VocabularyBlock):
             return Output(carry | {"logits": table.logits(x_BSD, layout, bias_W)})
         if context.head_loss:
             loss, sums = context.head_loss(Predictions(table, x_BSD, bias_W, context), inputs)
+            if loss is None:
+                return Output(carry, statistics=sums)
             once = is_first_sequence_rank(layout)
             shares = {name: jnp.where(once, lax.stop_gradient(value), 0) for name, value in sums.items()}
             return Output(carry, loss / sequence_ranks(layout), shares)

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -27,6 +28,7 @@ from mxla.layers.mlp import FeedForward
 from mxla.layers.residual import Residual
 from mxla.layers.routed_experts import RoutedExperts
 from mxla.runtime.blocks import Arrays, Context, Output
+from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.context import cp_all_gather
 from mxla.sharding.layout import Layout
 from mxla.sharding.tensor import is_first_sequence_rank, sequence_ranks, sp_all_gather
@@ -165,6 +167,17 @@ class Moe(Residual):
         if self.router_bias is not None:
             bias_E = self.router_bias[...]
             self.router_bias[...] = router.moved_bias(bias_E, statistics["expert_tokens"], self.spec.moe.bias_rate)
+
+
+def route_ids(model: ScannedModel) -> np.ndarray:
+    """Returns `ROUTE_IDS`: the id of each MoE block that sampling runs, in order of execution."""
+    ids = {
+        name: block_id
+        for module in model.blocks
+        if isinstance(module.definition.abstract, Moe)
+        for name, block_id in zip(module.names, np.ravel(module.ids), strict=True)
+    }
+    return np.array([ids[name] for name in model.block_names if name in ids], np.uint32)
 
 
 def _replayed(context: Context) -> Array | None:

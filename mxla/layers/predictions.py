@@ -22,7 +22,8 @@ from mxla.sharding.layout import CONTEXT, TENSOR
 
 # `Context.head_loss`. Given the microbatch, it returns the loss that is differentiated, and statistics. Both are those
 # of this data-parallel rank's whole sequences, and so are the same on all its tensor- and context-parallel ranks.
-type HeadLoss = Callable[["Predictions", Arrays], tuple[Array, Arrays]]
+# With None for the loss, the statistics are passed on as each device has them, and must not be summed.
+type HeadLoss = Callable[["Predictions", Arrays], tuple[Array | None, Arrays]]
 
 
 class Divergence(NamedTuple):

@@ -38,6 +38,7 @@ from mxla.sharding.tensor import sp_all_gather, sp_reduce_scatter
 
 # The most logits in one chunk, which is a gibibyte in bfloat16. `planning/memory.py` has a copy that must match.
 LOGITS_AT_ONCE = 2**29
+BIAS_CHANNELS = 8  # What a bias adds to the width of the logits' operands.
 
 
 def _project(x_BSD: Array, table_WD: Array) -> Array:
@@ -89,8 +90,8 @@ class Vocabulary(nnx.Module):
         table_WD = self.weight[...]
         if bias_W is None:
             return x_BSD, table_WD
-        table_WD = jnp.concatenate([table_WD, jnp.pad(bias_W[:, None], [(0, 0), (0, 7)])], axis=1)
-        return jnp.pad(x_BSD, [(0, 0), (0, 0), (0, 8)], constant_values=1), table_WD
+        table_WD = jnp.concatenate([table_WD, jnp.pad(bias_W[:, None], [(0, 0), (0, BIAS_CHANNELS - 1)])], axis=1)
+        return jnp.pad(x_BSD, [(0, 0), (0, 0), (0, BIAS_CHANNELS)], constant_values=1), table_WD
 
     def logits(self, x_BSD: Array, layout: Layout, bias_W: Array | None = None) -> Array:
         """Returns float32 logits over the whole unpadded vocabulary, for all tokens of this context-parallel rank.
@@ -210,6 +211,7 @@ def cross_entropy_and_gradients(
     """
     _, _, z_loss, layout, kernels = options
     count = len(x_TD)
+
     def step(d_table_WD: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
         x_TD, labels_T, loss_weights_T = inputs
         shard = options.shard(table_WD)
@@ -245,7 +247,8 @@ def _cross_entropy(
 
     A label's place is 1 if it is the single likeliest token. With a z-loss, each token's share of that follows.
 
-    This body runs only when no gradient is taken. Under differentiation, JAX calls `cross_entropy_and_gradients` and `_backward` instead.
+    This body runs only when no gradient is taken. Under differentiation, JAX calls `cross_entropy_and_gradients`
+    and `_backward` instead.
     """
     results, _ = cross_entropy_and_gradients(x_TD, table_WD, labels_T, loss_weights_T, options, gradients=False)
     return results

@@ -19,6 +19,7 @@ type _Rows = Sequence[Mapping[str, Any]]  # Rows of metrics.jsonl, or other tabl
 CAUSES = {
     "device_seconds": "devices",
     "data_wait_seconds": "waiting for data",
+    "rollout_seconds": "rollouts and rewards",
     "host_seconds": "host",
     "sync_seconds": "waiting for other ranks",
     "eval_seconds": "evaluation",
@@ -45,10 +46,11 @@ def seconds_by_cause(rows: _Rows) -> dict[str, float]:
     A row is weighted by the steps since the row before it. The first row gets the weight of the second.
     """
     if not rows:
-        return dict.fromkeys(CAUSES.values(), 0)
+        return {label: 0 for name, label in CAUSES.items() if name != "rollout_seconds"}
     weights = [row["step"] - previous["step"] for previous, row in itertools.pairwise(rows)]
     weights.insert(0, weights[0] if weights else 1)
-    return {label: statistics.fmean([row.get(name) or 0 for row in rows], weights) for name, label in CAUSES.items()}
+    causes = {name: label for name, label in CAUSES.items() if name != "rollout_seconds" or name in rows[-1]}
+    return {label: statistics.fmean([row.get(name) or 0 for row in rows], weights) for name, label in causes.items()}
 
 
 def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
@@ -70,7 +72,7 @@ def advice(rows: _Rows, events: Sequence[Event]) -> Iterator[str]:
         )
 
     trained_fraction = mean(rows, "live_fraction")  # The fraction of a batch's tokens that are not wasted.
-    if trained_fraction is not None and trained_fraction < 0.8:
+    if trained_fraction is not None and trained_fraction < 0.8 and "reward" not in rows[-1]:
         yield (
             f"Only {trained_fraction:.0%} of the tokens are trained on. If the rest is padding, try a shorter "
             "train.seq_len or, for a decoder's text, data.packing."

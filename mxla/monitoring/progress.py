@@ -108,6 +108,9 @@ class ProgressLine:
         """Shows a row of metrics. Call it after `update`, on the steps that are logged."""
         # `live_fraction` is the fraction of the batch's tokens that count in the loss or, for BERT, are not padding.
         self._details = f"  live {row['live_fraction']:.0%}"
+        for name, label in (("reward", "reward"), ("completion_length", "length"), ("reward_accuracy", "accuracy")):
+            if row.get(name) is not None:
+                self._details += f"  {label} {row[name]:.3g}"
         if row["mfu"]:
             self._details += f"  MFU {row['mfu']:.1%}"
         data_wait = row["data_wait_seconds"] / row["step_seconds"]
@@ -119,6 +122,8 @@ class ProgressLine:
             self._plot.draw(self._status)
         elif not self._shows_bar:
             _log.info("%s%s", self._status, self._details)
+        if row.get("eval_reward") is not None:
+            _log.info("step %d  held-out reward %.3f", row["step"], row["eval_reward"])
         if "eval_loss" in row:
             eval_loss = math.nan if row["eval_loss"] is None else row["eval_loss"]  # None stands for "not finite".
             _log.info("step %d  validation loss %.3f", row["step"], eval_loss)

@@ -23,6 +23,13 @@ _STATE_AFTER = {"finish": "complete", "stop": "stopped", "fault": "failed"}
 # Each chart's title, with its fields of metrics.jsonl and their labels.
 _CHARTS = {
     "Loss": {"loss": "training", "eval_loss": "validation"},
+    "Reward": {"reward": "training", "eval_reward": "held-out prompts"},
+    "Tokens in a completion": {"completion_length": "training", "eval_completion_length": "held-out prompts"},
+    "Share of the rollouts": {"truncated_fraction": "cut off", "flat_fraction": "in groups of equal rewards"},
+    "Sampler against trainer": {"sampler_gap": "mean ratio of the probabilities, the larger over the smaller"},
+    "Implicit reward": {"chosen_reward": "chosen", "rejected_reward": "rejected", "reward_margin": "margin"},
+    "Pairs that are ranked right": {"reward_accuracy": "training", "eval_reward_accuracy": "validation"},
+    "Divergence": {"divergence": "from the teacher", "eval_divergence": "validation", "kl": "from the start"},
     "Gradient norm": {"grad_norm": "before clipping"},
     "Largest attention logit": {"max_attention_logit": "of any layer"},
     "Learning rate": {"lr": "rate"},
@@ -32,6 +39,13 @@ _CHARTS = {
     "Expert load": {"expert_load": "busiest expert of any layer, over the mean"},
     "Memory, GiB": {"peak_memory_gib": "XLA's peak", "outside_xla_gib": "outside XLA"},
 }
+_REWARD_FACTS = {
+    "reward": "reward",
+    "eval_reward": "held-out reward",
+    "completion_length": "completion tokens",
+    "reward_accuracy": "pairs ranked right",
+}
+_SAMPLED_ROWS = 4  # So many evenly spaced rows show their sample answers.
 _MAX_RECENT_ROWS = 100  # The speed and the advice are based on at most this many of the latest rows.
 _MAX_LISTED_EVENTS = 200
 
@@ -86,6 +100,9 @@ class Report:
             facts["loss"] = f"{last_row['loss']:.4f}"
         if eval_losses := [row["eval_loss"] for row in self._rows if row.get("eval_loss") is not None]:
             facts["validation loss"] = f"{eval_losses[-1]:.4f}"
+        for field, label in _REWARD_FACTS.items():
+            if values := [row[field] for row in self._rows if row.get(field) is not None]:
+                facts[label] = f"{values[-1]:.4g}"
         if tokens_per_second := mean(self._recent_rows, "tokens_per_second"):
             facts["speed"] = f"{tokens_per_second:,.0f} tokens/s"
             if mfu := mean(self._recent_rows, "mfu"):
@@ -132,10 +149,18 @@ class Report:
             charts=[chart for chart in all_charts if chart is not None],
             size=(charts.WIDTH, charts.HEIGHT),
             bars={title: seconds for title, seconds in bars.items() if any(seconds.values())},
+            samples=self._samples(),
             kernels=self._latest_event("start").get("kernels", {}),
             events=self._events[::-1][:_MAX_LISTED_EVENTS],
             now=datetime.datetime.now(datetime.UTC).timestamp(),
         )
+
+    def _samples(self) -> list[dict[str, Any]]:
+        """Returns GRPO's sample answers with their steps, the latest first."""
+        rows = [row for row in self._rows if row.get("samples")]
+        places = {(len(rows) - 1) * n // (_SAMPLED_ROWS - 1) for n in range(_SAMPLED_ROWS)} if rows else set()
+        shown = [rows[place] for place in sorted(places, reverse=True)]
+        return [sample | {"step": row["step"]} for row in shown for sample in row["samples"]]
 
     def _named_charts(self) -> dict[str, dict[str, str]]:
         """Returns the charts of the fields that are named after a source or a task, in the form of `_CHARTS`."""
@@ -145,6 +170,8 @@ class Report:
             if kind == "task":
                 task, _, metric = name.rpartition("/")
                 named.setdefault(f"Tasks: {metric}", {})[field] = task
+            elif kind in ("reward", "eval_reward"):
+                named.setdefault(f"Rewards by function{' on held-out prompts' * (kind != 'reward')}", {})[field] = name
             else:
                 named.setdefault("Validation loss by source", {})[field] = name
         return named

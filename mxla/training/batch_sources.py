@@ -1,13 +1,15 @@
 """Where a trainer's batches come from: the data files of its settings, or an iterator of the user's.
 
+GRPO's come from its rollouts, in `rollouts/batches.py`.
+
 The trainer asks its source for one global batch per step, as Megatron's loop does its data iterator. `Counters` has the
 steps and samples that the run has consumed, and a *row* is one sequence of a batch. `TrainStep` knows which rows belong
 to this process, and puts them on its devices.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from mxla.checkpoint.saved import checksum
 from mxla.cluster.process_group import ProcessGroup
@@ -24,11 +26,19 @@ _PREFETCHED_BATCHES = 2
 _COMPARE_EVERY = 100  # Steps between two checks that all processes got the same batch from the user.
 
 
+class StepInputs(NamedTuple):
+    """One step's batch."""
+
+    inputs: Arrays  # On the devices, and as microbatches.
+    microbatches: int | None = None  # How many of them hold anything, if that is fewer than the batch size says.
+    metrics: Mapping[str, Any] = {}
+
+
 class BatchSource(Protocol):
     """Gives a trainer the input of each step."""
 
-    def next_inputs(self, counters: Counters) -> Arrays:
-        """Returns the batch that follows what the run has consumed, on the devices and as microbatches."""
+    def next_inputs(self, counters: Counters, weights: Arrays) -> StepInputs:
+        """Returns the batch that follows what the run has consumed. `weights` are the model's, for sampling."""
 
     def skip(self) -> None:
         """Passes over the batch of a step that is not taken (`train.skip_steps`)."""
@@ -56,7 +66,7 @@ class FileBatches:
                 self._prefetched[first_sample] = self._reader.submit(self._read, first_sample)
             first_sample += self._batch_size(first_sample)
 
-    def next_inputs(self, counters: Counters) -> Arrays:
+    def next_inputs(self, counters: Counters, weights: Arrays) -> StepInputs:
         """Returns the batch that begins at sample `counters.samples`, and starts to read those after it.
 
         An error in a prefetched batch is raised here, at the step that needs the batch.
@@ -67,7 +77,7 @@ class FileBatches:
         self._prefetched = {first: batch for first, batch in self._prefetched.items() if first >= samples}
         inputs = self._prefetched.pop(samples).result()
         self.prefetch(samples + self._batch_size(samples))
-        return inputs
+        return StepInputs(inputs)
 
     def skip(self) -> None:
         """Does nothing, since the counters alone decide the next batch."""
@@ -86,7 +96,7 @@ class FileBatches:
         # `local_rows` are those of a full batch, and one in a ramp-up has fewer.
         rows = train_step.local_rows[train_step.local_rows < self._batch_size(first_sample)]
         batch = self._datasets.batch(first_sample + int(row) for row in rows)
-        return train_step.place_local(validate_and_fill_batch(batch, train_step.config, rows=None))
+        return train_step.place_local(validate_and_fill_batch(batch, train_step.config, None, train_step.objective))
 
 
 class IteratorBatches:
@@ -98,12 +108,12 @@ class IteratorBatches:
         self._group = group
         self._has_compared = False
 
-    def next_inputs(self, counters: Counters) -> Arrays:
+    def next_inputs(self, counters: Counters, weights: Arrays) -> StepInputs:
         """Takes and checks the user's next global batch, and puts this process's rows on its devices."""
         config = self._train_step.config
         rows = schedules.batch_size(config.train, counters.samples)
         try:
-            batch = validate_and_fill_batch(next(self._batches), config, rows)
+            batch = validate_and_fill_batch(next(self._batches), config, rows, self._train_step.objective)
         except StopIteration:
             raise InputError(
                 f"The batches ran out after step {counters.steps}: give more, or take fewer steps."
@@ -111,7 +121,7 @@ class IteratorBatches:
         if not self._has_compared or counters.steps % _COMPARE_EVERY == 0:
             assert_same_batch(batch, self._group)
             self._has_compared = True
-        return self._train_step.place(batch)
+        return StepInputs(self._train_step.place(batch))
 
     def skip(self) -> None:
         """Discards the user's next batch, if there is one, for a step that is not taken (`train.skip_steps`)."""

@@ -21,7 +21,9 @@ from mxla.training.objectives import Objective, objective_of
 _SEQUENCE_FIELDS = ("positions", "documents", "padding")  # Every model reads them. Each has one value per token.
 
 
-def validate_and_fill_batch(raw_batch: Any, config: Config, rows: int | None, objective: Objective | None = None) -> Batch:
+def validate_and_fill_batch(
+    raw_batch: Any, config: Config, rows: int | None, objective: Objective | None = None
+) -> Batch:
     """Returns a batch with every field that the step reads, or raises an `InputError` that says what is wrong.
 
     `raw_batch` maps field names to arrays, or is a bare array with `seq_len + 1` tokens per row.

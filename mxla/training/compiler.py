@@ -39,14 +39,14 @@ class Compiler:
     def train(self, microbatches: int) -> jax.stages.Compiled:
         """Returns the train step for so many microbatches, and refuses one that does not fit the devices' memory.
 
-        All steps of a batch size ramp share one program, which takes the number of microbatches as an argument. The
+        Steps whose number of microbatches varies share one program, which takes that number as an argument. The
         exception is a step of one microbatch under data parallelism, which gets a program of its own.
         """
         train_step = self.train_step
         # Resident weights are those sharded over data-parallel ranks, which are all-gathered once a step and then kept.
         # With them, the shared program runs a first and a last microbatch, so it needs two (`runtime/gradients.py`).
         needs_own_program = microbatches == 1 and train_step.layout.has_resident_weights
-        count = None if train_step.config.train.rampup and not needs_own_program else microbatches
+        count = None if train_step.microbatches_vary and not needs_own_program else microbatches
         if count not in self.steps:
             kernels = self.kernels  # The first use chooses them, under a deadline and a timer of its own.
             self._startup_timer.end(None)  # The time up to here counts for no phase of the start-up.

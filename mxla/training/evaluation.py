@@ -5,6 +5,7 @@ The `Job` holds this process's process group, its watchdog against hangs and its
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from jax import Array
 
 from mxla.cluster.distributed import Job
 from mxla.data.sampling.datasets import Datasets
-from mxla.data.sampling.rows import Batch, Sample, Samples, left_out_of
+from mxla.data.sampling.rows import Sample, Samples, left_out_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.models.table import sample_builder
@@ -23,64 +24,90 @@ from mxla.runtime.blocks import Arrays
 from mxla.training.batch_sources import assert_same_batch
 from mxla.training.batches import validate_and_fill_batch
 from mxla.training.compiler import Compiler
+from mxla.training.rollouts.batches import RolloutBatches
+from mxla.training.state import TrainState
+from mxla.training.teacher import Teacher
 from mxla.training.train_step import TrainStep
 
 _MOST_SOURCES = 64  # Each source needs a batch of its own, so more would make an evaluation slow.
 
 
-def validation_batches(datasets: Datasets | None, step: int) -> Iterable[Batch]:
-    """Returns the batches on which a run is evaluated after this step, and refuses a run that holds none out."""
-    if datasets is None or not datasets.has_validation:
-        raise InputError("There is no validation data: pass batches, or set data.validation_fraction.")
-    return datasets.validation(step)
+@dataclasses.dataclass(frozen=True)
+class Validator:
+    """Evaluates a run's state under its objective. Every process must make the same calls, and gets the same result."""
 
+    compiler: Compiler
+    job: Job
+    datasets: Datasets | None
+    teacher: Teacher | None
+    rollouts: RolloutBatches | None
 
-def mean_loss(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: Job) -> float:
-    """Returns the mean loss over all targets of these batches, which may have any number of rows.
+    @property
+    def has_data(self) -> bool:
+        """Whether the run holds any data out."""
+        return bool(
+            self.rollouts.prompts.validation if self.rollouts else self.datasets and self.datasets.has_validation
+        )
 
-    Each target is weighted by its `loss_mask`, and it is an `InputError` if the batches have none. Every process must
-    call it, with the same global batches, and each gets the same result.
-    """
-    return _mean(*_loss_and_targets(batches, weights, compiler, job))
+    def evaluate(self, state: TrainState, step: int, batches: Iterable[Any] | None = None) -> float:
+        """Returns the mean loss of these batches, which may have any number of rows, or of the validation data.
 
+        Under GRPO, it is the mean reward on the held-out prompts.
+        """
+        if batches is not None and self.compiler.train_step.config.train.objective == "grpo":
+            raise InputError("GRPO's loss says nothing about a model: call evaluate() without batches, for the reward.")
+        if batches is None:
+            if not self.has_data:
+                raise InputError("There is no validation data: pass batches, or set data.validation_fraction.")
+            if not self.datasets:
+                return self.metrics(state, step)["eval_reward"]
+            batches = self.datasets.validation(step)
+        return self._means(self._sums(batches, state))["eval_loss"]
 
-def validation_losses(datasets: Datasets, step: int, weights: Arrays, compiler: Compiler, job: Job) -> dict[str, float]:
-    """Returns `eval_loss` and, for a blend of up to `_MOST_SOURCES`, each source's as `eval_loss/SOURCE`."""
-    if not 1 < len(datasets.validation_sources) <= _MOST_SOURCES:
-        return {"eval_loss": mean_loss(datasets.validation(step), weights, compiler, job)}
-    sums = {
-        name: _loss_and_targets(batches, weights, compiler, job)
-        for name, batches in datasets.validation_by_source(step).items()
-    }
-    by_source = {f"eval_loss/{name}": loss / targets for name, (loss, targets) in sums.items() if targets}
-    return {"eval_loss": _mean(*map(sum, zip(*sums.values(), strict=True))), **by_source}
+    def metrics(self, state: TrainState, step: int) -> dict[str, float]:
+        """Returns `eval_loss`, the objective's other means and, for a blend, each source's `eval_loss/SOURCE`."""
+        if self.rollouts:
+            with self.job.timers("evaluate"):
+                return self.rollouts.validation_metrics(state.weights, step)
+        datasets = self.datasets
+        assert datasets is not None
+        if not 1 < len(datasets.validation_sources) <= _MOST_SOURCES:
+            return self._means(self._sums(datasets.validation(step), state))
+        sums = {name: self._sums(batches, state) for name, batches in datasets.validation_by_source(step).items()}
+        by_source = {f"eval_loss/{name}": float(own[1] / own[0]) for name, own in sums.items() if own[0]}
+        return self._means(np.sum(list(sums.values()), axis=0)) | by_source
 
+    def _means(self, sums: np.ndarray) -> dict[str, float]:
+        targets, *others = sums.tolist()
+        if not targets:
+            raise InputError("There is no target to evaluate: the batches are empty, or wholly masked.")
+        names = "loss", *self.compiler.train_step.objective.means
+        return {f"eval_{name}": total / targets for name, total in zip(names, others, strict=True)}
 
-def _mean(loss_sum: float, targets: float) -> float:
-    if not targets:
-        raise InputError("There is no target to evaluate: the batches are empty, or wholly masked.")
-    return loss_sum / targets
-
-
-def _loss_and_targets(batches: Iterable[Any], weights: Arrays, compiler: Compiler, job: Job) -> tuple[float, float]:
-    train_step = compiler.train_step
-    config = train_step.config
-    batch_size = config.train.batch_size
-    evaluate_step = compiler.evaluate
-    loss_sum = 0.0
-    targets = 0.0
-    with job.timers("evaluate"):
+    def _sums(self, batches: Iterable[Any], state: TrainState) -> np.ndarray:
+        """Returns the number of targets, their summed loss, and the sums of the objective's `means`."""
+        job = self.job
+        train_step = self.compiler.train_step
+        config = train_step.config
+        objective = train_step.objective
+        batch_size = config.train.batch_size
+        references = [] if state.reference is None else [state.reference]
+        sums = np.zeros(2 + len(objective.means))
         for index, raw_batch in enumerate(batches):
-            batch = validate_and_fill_batch(raw_batch, config, rows=None)  # None allows any number of rows.
+            batch = validate_and_fill_batch(raw_batch, config, None, objective)  # None allows any number of rows.
+            evaluate_step = self.compiler.evaluate  # With a user's loss, its shapes are known only now.
             if index == 0:
                 assert_same_batch(batch, job.group)
+            deadline = functools.partial(job.watchdog.deadline, "the evaluation", config.cluster.wait_seconds)
             for first in range(0, len(batch["tokens"]), batch_size):
-                part = {name: array[first : first + batch_size] for name, array in batch.items()}
-                with job.watchdog.deadline("the evaluation", config.cluster.wait_seconds, check_heartbeat=True):
+                with job.timers("evaluate"), deadline(check_heartbeat=True):
+                    inputs = train_step.place({name: x[first : first + batch_size] for name, x in batch.items()})
                     job.group.count_program()  # Notes a program that would hang if another process had exited.
-                    loss_sum += float(evaluate_step(weights, train_step.place(part)))
-            targets += float(batch["loss_mask"].sum(dtype=np.float64))
-    return loss_sum, targets
+                    inputs = self.teacher.added_to(inputs) if self.teacher else inputs
+                    sums[1:] += np.asarray(evaluate_step(state.weights, inputs, *references))
+            in_float64: Any = batch | {"loss_mask": batch["loss_mask"].astype(np.float64)}
+            sums[0] += objective.count_targets(in_float64)
+        return sums
 
 
 @dataclasses.dataclass(frozen=True)

@@ -130,5 +130,5 @@ def export_metadata(
     stops = list(dict.fromkeys(token for token in inherited.stops + new_stops if token is not None))
     if stops != inherited.stops:
         token_ids["eos_token_id"] = generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    context = max(inherited.context, config.train.seq_len)
+    context = max(inherited.context, config.train.seq_len // (2 if config.train.objective == "dpo" else 1))
     return dataclasses.replace(inherited, context=context, dtype=dtype, token_ids=token_ids, generation=generation)

@@ -22,6 +22,9 @@ from mxla.models.table import is_same_family
 
 FINE_TUNING_LR = 2e-5
 LORA_LR = 2e-4
+# For DPO and GRPO, which undo a model's training at the rates above.
+PREFERENCE_LR = 1e-6
+PREFERENCE_LORA_LR = 1e-5
 WARMUP_SHARE = 0.03  # The fraction of a fine-tune's steps that warm up.
 
 # A new run that takes over another's position inherits the settings whose names start with one of these.
@@ -121,6 +124,8 @@ def fine_tuning_rates(
     settings: dict[str, Any] = {}
     if is_same_family(old_model, config.model) and bool(old_model.moe) == bool(config.model.moe):
         settings["optimizer.lr"] = LORA_LR if config.lora else FINE_TUNING_LR
+        if config.train.objective in ("dpo", "grpo"):
+            settings["optimizer.lr"] = PREFERENCE_LORA_LR if config.lora else PREFERENCE_LR
         settings["optimizer.weight_decay"] = 0.0
     lr = config.optimizer.lr
     if "optimizer.lr" not in given:

@@ -6,6 +6,7 @@ weights and the optimizer's state while it is set up, and the whole step once th
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -14,6 +15,7 @@ from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, find_gpu
 from mxla.config import Config
 from mxla.errors import InputError
 from mxla.runtime.sharded_model import HOST
+from mxla.training.teacher import TeacherPass
 from mxla.training.train_step import TrainStep
 
 
@@ -35,16 +37,27 @@ def memory_bytes(compiled: jax.stages.Compiled) -> int:
     )
 
 
+def device_bytes(arrays: Any) -> int:
+    """Returns the bytes that a tree of sharded arrays, or of their descriptions, takes of one device's memory."""
+    on_device = [leaf for leaf in jax.tree.leaves(arrays) if leaf.sharding.memory_kind != HOST]
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in on_device)
+
+
 def check_state_fits(train_step: TrainStep) -> None:
     """Refuses a run whose train state alone is too large. This needs no compiling, no data and no weights."""
-    on_device = [leaf for leaf in jax.tree.leaves(train_step.abstract_state) if leaf.sharding.memory_kind != HOST]
-    needed = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in on_device)
-    _require_fit(train_step, "The weights and the optimizer's state alone need", needed)
+    _require_fit(
+        train_step, "The weights and the optimizer's state alone need", device_bytes(train_step.abstract_state)
+    )
 
 
 def check_step_fits(train_step: TrainStep, step: jax.stages.Compiled) -> None:
-    """Refuses a compiled step that is too large, activations included."""
-    _require_fit(train_step, "The compiled step needs", memory_bytes(step))
+    """Refuses a compiled step that is too large, activations included, beside any teacher's weights."""
+    _require_fit(train_step, "The compiled step needs", memory_bytes(step) + teacher_bytes(train_step))
+
+
+def teacher_bytes(train_step: TrainStep) -> int:
+    """Returns what a teacher's weights take of one device. They stay there during the student's step."""
+    return device_bytes(TeacherPass(train_step).model.abstract()) if train_step.config.distill.teacher else 0
 
 
 def _require_fit(train_step: TrainStep, what: str, needed: int) -> None:

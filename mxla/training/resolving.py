@@ -33,6 +33,7 @@ from mxla.models.tokenization import IfLarger, resolve_with_tokenizer
 from mxla.training import inheritance, resume
 from mxla.training.extending import without_a_jump
 from mxla.training.fine_tuning import unfreeze_untrained_tokens
+from mxla.training.rollouts.prompts import PromptData
 
 # These bound the `train.seq_len` that is fitted to a fine-tune's data.
 _LENGTH_STEP = 64  # A fitted length is a multiple of this.
@@ -51,6 +52,7 @@ class Resolved(NamedTuple):
     tokenizer: Tokenizer | None
     # Opens the data of a stage's config, once for the same settings. None if the user gives the batches.
     open_data: Callable[[Config], DataSplits] | None
+    prompts: PromptData | None  # Under GRPO they take the place of that data.
 
 
 def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, reads_files: bool) -> Resolved:
@@ -87,7 +89,16 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
     if config.train.epochs and not reads_files:
         raise InputError("train.epochs needs data files, since `batches` has no known end: set train.steps.")
     open_data = None
-    if tokenizer and reads_files:
+    prompts = None
+    if config.grpo.reward and not reads_files:
+        raise InputError("grpo.reward has no effect on `batches` of your own, which bring their advantages.")
+    if tokenizer and reads_files and config.train.objective == "grpo":
+        prompts = PromptData.read(config, tokenizer)
+        if saved_model and fine_tunes:
+            fitted = without_vocabulary.override(_grpo_defaults(config, saved_model, prompts, given))
+            config = resolve_with_tokenizer(fitted, tokenizer, if_larger=if_larger)
+        prompts = prompts.fitting(config)
+    elif tokenizer and reads_files:
         is_named = saved_model is not None or "data.tokenizer" in given
         open_data = _data_opener(tokenizer, is_named=is_named)
     splits = open_data(config) if open_data and (fine_tunes or config.train.epochs) else None
@@ -100,7 +111,9 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
 
     if config.train.epochs:
         _require_one_kind_of_epoch(config, saved_model if resumes else None)
-    config = _with_steps(config, splits, resume.counters(None if fine_tunes else saved_model, resumes=resumes))
+    config = _with_steps(
+        config, prompts or splits, resume.counters(None if fine_tunes else saved_model, resumes=resumes)
+    )
     stages.check_stages(config)
     if saved_model and fine_tunes:
         has_end = reads_files or inheritance.has_length(given)  # A warm-up is a share of the run's length.
@@ -108,7 +121,7 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
     elif isinstance(saved_model, Checkpoint) and not resumes:
         # If a new length would make the learning rate or the weight decay jump, they keep the starting run's schedule.
         config = without_a_jump(saved_model, config, given)
-    return Resolved(config, tokenizer, open_data)
+    return Resolved(config, tokenizer, open_data, prompts)
 
 
 def _training_streams(splits: DataSplits) -> list[Stream]:
@@ -130,6 +143,16 @@ def _with_fine_tuning_defaults(
     if "data.pack_tokens" not in given:
         config = config.override(_lighter_packing(config, saved_model, streams))
     return unfreeze_untrained_tokens(config, saved_model, tokenizer, streams, given)
+
+
+def _grpo_defaults(
+    config: Config, saved_model: SavedModel, prompts: PromptData, given: Mapping[str, Any]
+) -> dict[str, int]:
+    """Returns the run's length, and a sequence that holds the longest prompt with its completion, unless given."""
+    settings = {} if inheritance.has_length(given) else {"train.epochs": 3}
+    if "train.seq_len" not in given:
+        settings["train.seq_len"] = length_for(prompts.longest + config.grpo.max_new_tokens - 1, config, saved_model)
+    return settings
 
 
 def _data_opener(tokenizer: Tokenizer, *, is_named: bool) -> Callable[[Config], DataSplits]:
@@ -185,6 +208,8 @@ def length_for(needed: int, config: Config, saved_model: SavedModel) -> int:
     """Returns a `train.seq_len` of at least `needed` that the layout can split, or the model's longest if less."""
     # A model with learned positions has a hard limit. Any other only has the context length that its maker states.
     max_length = config.model.max_positions or saved_model.export_metadata.context
+    if config.train.objective == "dpo" and not config.model.max_positions:
+        max_length *= 2  # A row holds both answers, each with positions of its own.
     # Context parallelism cuts a sequence into two chunks per rank, and sequence parallelism splits it further.
     multiple = math.lcm(_LENGTH_STEP, 2 * config.parallel.context * config.parallel.tensor)
     length = min(multiple * max(math.ceil(needed / multiple), 1), max_length)
@@ -280,7 +305,7 @@ def _require_one_kind_of_epoch(config: Config, resumed: SavedModel | None) -> No
         )
 
 
-def _with_steps(config: Config, splits: DataSplits | None, counters: resume.Counters) -> Config:
+def _with_steps(config: Config, splits: DataSplits | PromptData | None, counters: resume.Counters) -> Config:
     """Sets `train.steps` to the fewest steps that consume `train.epochs` or `train.tokens`, if either is set.
 
     `counters` holds the samples and tokens consumed so far, and the index of the run's own first sample.
@@ -288,7 +313,10 @@ def _with_steps(config: Config, splits: DataSplits | None, counters: resume.Coun
     train = config.train
     if train.tokens:
         steps = stages.steps_for_tokens(config, train.tokens - counters.tokens, counters.steps, counters.samples)
-    elif train.epochs and splits:
+    elif train.epochs and isinstance(splits, PromptData):
+        samples = counters.first_sample + math.ceil(train.epochs * len(splits.training)) * config.grpo.group_size
+        steps = counters.steps + schedules.steps_for(train, samples, counters.samples)
+    elif train.epochs and isinstance(splits, tuple):
         streams = _training_streams(splits)
         is_blend = len(streams) > 1
         # In the native order, a source of a blend keeps its last row even if that is not full.

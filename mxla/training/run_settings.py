@@ -133,6 +133,12 @@ def with_absolute_paths(config: Config, checkpoint: Checkpoint | None) -> Config
     for name in ("start_from", "vision_from"):
         saved_path = getattr(checkpoint.config.checkpoint, name) if checkpoint else None
         settings[f"checkpoint.{name}"] = _absolute_model(getattr(config.checkpoint, name), saved_path)
+    if teacher := config.distill.teacher:
+        settings["distill.teacher"] = _absolute_model(
+            teacher, checkpoint.config.distill.teacher if checkpoint else None
+        )
+    if rewards := config.grpo.reward:
+        settings["grpo.reward"] = [_absolute(name) if ".py:" in name else name for name in rewards]
     checkpoint_folder = config.checkpoint.folder
     settings["checkpoint.folder"] = (
         checkpoint_folder if checkpoint_folder is None or "://" in checkpoint_folder else _absolute(checkpoint_folder)

@@ -28,7 +28,7 @@ from mxla.cluster.timers import StartupTimer
 from mxla.config import Config, stages
 from mxla.config.root import flatten
 from mxla.config.training import TrainConfig
-from mxla.data.sampling.datasets import Datasets
+from mxla.data.sampling.datasets import DataRecord, Datasets
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.formats.opening import open_model, open_vit, start_from
@@ -37,11 +37,15 @@ from mxla.monitoring.event_log import EventLog
 from mxla.training import resume
 from mxla.training.batch_sources import BatchSource, FileBatches, IteratorBatches
 from mxla.training.compiler import Compiler
+from mxla.training.evaluation import Validator
 from mxla.training.extending import require_no_jump
 from mxla.training.fine_tuning import check_start, export_metadata
+from mxla.training.objectives.custom import LossFunction
 from mxla.training.origin import continue_origins_data
 from mxla.training.resolving import resolve
 from mxla.training.resume import Counters
+from mxla.training.rollouts.batches import RolloutBatches
+from mxla.training.rollouts.rewards import Rewards
 from mxla.training.stages import (
     StageBuilder,
     describe_stage,
@@ -50,6 +54,7 @@ from mxla.training.stages import (
     with_length_in_tokens,
 )
 from mxla.training.state import TrainState
+from mxla.training.teacher import Teacher, open_teacher
 from mxla.training.train_step import TrainStep
 
 _log = logging.getLogger(__name__)
@@ -80,7 +85,9 @@ class Parts(NamedTuple):
     compiler: Compiler  # Compiles `train_step`'s programs.
     tokenizer: Tokenizer | None
     tasks: Tasks | None
-    datasets: Datasets | None  # None if the user gives the batches.
+    datasets: Datasets | None  # None if the user gives the batches, and under GRPO.
+    teacher: Teacher | None
+    validator: Validator
     source: BatchSource  # Gives each step its batch.
     start: Start
     saved_tokenizer: Tokenizer | None  # The one to save in checkpoints. None if another tokenizer made the data's ids.
@@ -112,13 +119,15 @@ def set_up(
     *,
     optimizer: optax.GradientTransformation | None = None,
     batches: Iterable[Any] | None = None,
+    loss: LossFunction | None = None,
     out: str | os.PathLike[str] | None = None,
     read_only: bool = False,
 ) -> Parts:
     """Builds a trainer's parts, resuming the run in `out` if it has a checkpoint. Every process must call it.
 
-    `optimizer` replaces the built-in one, and `batches` replaces the data files. With `read_only`, the folder is not
-    checked for being this run's to write, and a damaged latest checkpoint is an error instead of being set aside.
+    `optimizer` replaces the built-in one, `batches` the data files and `loss` the objective. With `read_only`, the
+    folder is not checked for being this run's to write, and a damaged latest checkpoint is an error instead of being
+    set aside.
     """
     job = init_distributed(config.cluster)
     timer = StartupTimer()
@@ -146,7 +155,7 @@ def set_up(
         config = with_length_in_tokens(config, resumed)
     length = config.train  # As the user gave it, which may be in tokens or epochs.
     resolved = resolve(config, origin, resumes=bool(resumed), reads_files=batches is None)
-    requested, tokenizer, _ = resolved
+    requested, tokenizer, _, prompts = resolved
     _check_stages_can_run(requested, has_folder=bool(folder), reads_files=batches is None)
     takes_position = resumed or requested.checkpoint.take_over != "weights"
     counters = resume.counters(origin if takes_position else None, resumes=bool(resumed))
@@ -157,8 +166,12 @@ def set_up(
         # Refuses LoRA on untrained weights, and warns if the architecture differs from the origin's.
         check_start(config, origin, tokenizer)
     tasks = None if read_only else _load_tasks(config, tokenizer)
-    builder = StageBuilder(resolved, job, devices, optimizer)
+    rewards = Rewards(config, job.group) if prompts else None
+    builder = StageBuilder(resolved, job, devices, optimizer, loss)
     train_step = builder.train_step(config)
+    saved_teacher = open_teacher(train_step, tokenizer) if config.distill.teacher else None
+    if resumed and saved_teacher:
+        _require_same_teacher(resumed, config, saved_teacher)
     builder.check_later_stages(counters)
     timer.end("mesh")
 
@@ -166,7 +179,7 @@ def set_up(
     timer.end("data index")
     fingerprints = {
         "the tokenizer": tokenizer.fingerprint if tokenizer else None,
-        "the data": datasets.record if datasets else None,
+        "the data": datasets.record if datasets else prompts and prompts.record,
         "the checkpoint": resumed.path.name if resumed else None,
         "the weights' fingerprint": origin.fingerprint if origin and group.size > 1 else None,
     }
@@ -182,7 +195,8 @@ def set_up(
         def restore(checkpoint: Checkpoint) -> tuple[_Stage, Start]:
             own = resume.counters(checkpoint, resumes=True)
             stage = latest if own.steps == counters.steps else latest.going_back_to(own, length.tokens)
-            start = _restore(checkpoint, stage.train_step, stage.datasets, length)
+            data = stage.datasets or prompts
+            start = _restore(checkpoint, stage.train_step, stage.datasets, data.record if data else None, length)
             start = start._replace(new_stage=describe_stage(checkpoint, stage.builder.resolved.config))
             return stage, with_unused_tensors(start, checkpoint)
 
@@ -196,6 +210,7 @@ def set_up(
             stage = latest
             start = with_unused_tensors(start_new_run(origin, train_step, datasets, tokenizer), origin)
             jax.block_until_ready(start.state)
+        teacher = Teacher(saved_teacher, stage.train_step, group) if saved_teacher else None
     builder, config, train_step, datasets = stage
     timer.end("restore" if resumed else "init")
     if datasets:
@@ -203,17 +218,21 @@ def set_up(
     timer.end("data index")
 
     saved_tokenizer = None if datasets and datasets.has_foreign_tokens else tokenizer
-    has_chats = bool(datasets and datasets.supervised)
+    has_chats = bool(datasets and datasets.supervised) or bool(prompts and prompts.has_chats)
     metadata = export_metadata(config, origin, saved_tokenizer, train_step.sharded_model.dtype.name, chats=has_chats)
     if tasks:
         tasks.require_context(config.model.max_positions or metadata.context)
     source: BatchSource
-    if batches is None:
+    rollouts = None
+    if prompts and rewards:
+        source = rollouts = RolloutBatches(prompts, rewards, train_step, job, metadata.stops)
+    elif batches is None:
         assert datasets is not None
         source = FileBatches(datasets, train_step)
         source.prefetch(start.counters.samples)
     else:
         source = IteratorBatches(batches, train_step, group)
+    compiler = Compiler(train_step, job, timer, folder)
     return Parts(
         requested=builder.resolved.config,
         length_in_tokens=length.tokens,
@@ -224,7 +243,9 @@ def set_up(
         events=events,
         startup_timer=timer,
         train_step=train_step,
-        compiler=Compiler(train_step, job, timer, folder),
+        compiler=compiler,
+        teacher=teacher,
+        validator=Validator(compiler, job, datasets, teacher, rollouts),
         tokenizer=tokenizer,
         tasks=tasks,
         datasets=datasets,
@@ -250,8 +271,20 @@ def _check_stages_can_run(requested: Config, *, has_folder: bool, reads_files: b
     """Refuses stages without a run folder, and stages that choose data if the user gives the batches."""
     if requested.stages and not has_folder:
         raise InputError("A stage begins from a checkpoint, so `stages` need a run folder: pass out=.")
+    if requested.train.objective == "grpo" and any("data.paths" in stage for stage in requested.stages):
+        raise InputError("GRPO keeps its prompts through all `stages`: start a new run --from this one for others.")
     if not reads_files and any(name.startswith("data.") for stage in requested.stages for name in stage):
         raise InputError("A stage's `data` settings have no effect on `batches` of your own: leave them out.")
+
+
+def _require_same_teacher(checkpoint: Checkpoint, config: Config, teacher: SavedModel) -> None:
+    """Refuses other weights under the teacher's old name, as when its run has gone on. Another name is a choice."""
+    has_same_name = checkpoint.config.distill.teacher == config.distill.teacher
+    if has_same_name and checkpoint.record.get("teacher") != teacher.fingerprint:
+        raise InputError(
+            f"Cannot resume {checkpoint.path}: the teacher {config.distill.teacher} has changed. Set distill.teacher "
+            "to the one that was meant, such as RUN/checkpoints/STEP."
+        )
 
 
 def _load_tasks(config: Config, tokenizer: Tokenizer | None) -> Tasks | None:
@@ -263,12 +296,17 @@ def _load_tasks(config: Config, tokenizer: Tokenizer | None) -> Tasks | None:
     return Tasks(config.eval.tasks, config.eval.task_limit)
 
 
-def _restore(checkpoint: Checkpoint, train_step: TrainStep, datasets: Datasets | None, length: TrainConfig) -> Start:
+def _restore(
+    checkpoint: Checkpoint,
+    train_step: TrainStep,
+    datasets: Datasets | None,
+    data_record: DataRecord | None,
+    length: TrainConfig,
+) -> Start:
     """Reads the run's own checkpoint, and moves the datasets to its position. Refuses settings that may not change.
 
     `length` has the run's length as the user gave it.
     """
-    data_record = datasets.record if datasets else None
     resume.check_resume(checkpoint, train_step.config, data_record)
     if length.epochs and resume.data_change(checkpoint, data_record):
         raise InputError("A run whose data.paths changes has no length in epochs: give train.steps or train.tokens.")

@@ -27,6 +27,7 @@ from mxla.training import resume
 from mxla.training.compiler import Compiler
 from mxla.training.kernels import untried_kernels
 from mxla.training.memory_check import check_state_fits
+from mxla.training.objectives.custom import LossFunction
 from mxla.training.optional_paths import without_failed_paths
 from mxla.training.resolving import Resolved
 from mxla.training.resume import Counters
@@ -42,17 +43,19 @@ class StageBuilder(NamedTuple):
     job: Job
     devices: Sequence[Any]
     optimizer: optax.GradientTransformation | None
+    loss: LossFunction | None
 
     def train_step(self, config: Config) -> TrainStep:
         """Returns a stage's train step, and refuses a kernel that cannot run and a state that does not fit."""
-        train_step = TrainStep(without_failed_paths(config, self.devices, self.job.group), self.devices, self.optimizer)
+        config = without_failed_paths(config, self.devices, self.job.group)
+        train_step = TrainStep(config, self.devices, self.optimizer, loss=self.loss)
         untried_kernels(train_step)
         check_state_fits(train_step)
         return train_step
 
     def datasets(self, start: Counters) -> Datasets | None:
         """Returns the datasets of the stage that follows `start`, with every source still at its beginning."""
-        requested, tokenizer, open_data = self.resolved
+        requested, tokenizer, open_data, _ = self.resolved
         if not (open_data and tokenizer):
             return None
         return stage_datasets(requested, start, tokenizer, open_data(stages.config_after(requested, start.steps)))

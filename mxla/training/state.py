@@ -172,7 +172,13 @@ class TrainStateManager:
         return items
 
     def update(
-        self, state: TrainState, gradients: Arrays, statistics: Statistics, loss: Array, scalars: Scalars, is_idle: Array | None = None
+        self,
+        state: TrainState,
+        gradients: Arrays,
+        statistics: Statistics,
+        loss: Array,
+        scalars: Scalars,
+        is_idle: Array | None = None,
     ) -> tuple[TrainState, Arrays]:
         """Returns the state after one optimizer step, and the update's metrics. It is traced into the train step.
 

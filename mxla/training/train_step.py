@@ -34,6 +34,7 @@ from mxla.config.model import ModelConfig
 from mxla.data.sampling.rows import Batch
 from mxla.errors import InputError
 from mxla.kernels.target import Kernels, Target
+from mxla.layers.moe import ROUTE_IDS, ROUTES, route_ids
 from mxla.models.building import architecture_of, with_freezing_lora_and_fp8
 from mxla.models.flops import flops_by_layer
 from mxla.models.fusion_shapes import fusion_shapes
@@ -55,6 +56,9 @@ from mxla.sharding.sizes import micro_batch_size
 from mxla.training.batches import as_microbatches, validate_and_fill_batch
 from mxla.training.objectives import objective_of
 from mxla.training.objectives.cross_entropy import sum_statistic
+from mxla.training.objectives.custom import LossFunction
+from mxla.training.objectives.distillation import TEACHER_TABLE, Distillation
+from mxla.training.objectives.head import LOGPROBS, REFERENCE_LOGPROBS, HeadObjective
 from mxla.training.state import Scalars, TrainState, TrainStateManager
 
 _REPLICATED = PartitionSpec()
@@ -94,7 +98,8 @@ def build_sharded_models(
 class TrainStep:
     """Lowers the train and evaluation steps of one model, parallel layout and optimizer. It holds no weights.
 
-    `optimizer` replaces the built-in one. With `trains=False`, only the evaluation step may be used.
+    `optimizer` replaces the built-in one, and `loss` the objective. With `trains=False`, only the evaluation step
+    may be used.
     """
 
     def __init__(
@@ -105,10 +110,12 @@ class TrainStep:
         architecture: Callable[[ModelConfig, Layout], Architecture] = architecture_of,
         *,
         trains: bool = True,
+        loss: LossFunction | None = None,
     ) -> None:
         train = config.train
         self.config = config
-        self.objective = objective_of(config)
+        self.objective = objective_of(config, loss)
+        self._head_loss = self.objective.head_loss if isinstance(self.objective, HeadObjective) else None
         layout, mesh = make_mesh(config, devices)
         self.layout = layout
         self.mesh = mesh
@@ -152,6 +159,11 @@ class TrainStep:
         self.abstract_state = self.state_manager.abstract  # The state's shapes and shardings, without values.
         # Whether the state holds amax histories, as it does under FP8's delayed scaling.
         self.has_fp8_histories = bool(self.sharded_model.fp8_meta(self.sharded_model.param_specs))
+
+    @property
+    def microbatches_vary(self) -> bool:
+        """Whether a step may have fewer than `microbatches`: in a batch size ramp-up, or if its rollouts pack well."""
+        return bool(self.config.train.rampup) or (self.config.train.objective == "grpo" and self.microbatches > 1)
 
     @property
     def _global_rows(self) -> np.ndarray:
@@ -199,30 +211,39 @@ class TrainStep:
             donate_argnums=0,
             out_shardings=(self.state_manager.shardings, None),
         )
-        return self._lower(step, self.abstract_state, self._abstract_inputs(), self._abstract_scalars())
+        return self._lower(step, self.abstract_state, self.abstract_inputs(), self._abstract_scalars())
 
     def lower_evaluate(self, kernels: Kernels, mode: Mode = "evaluate") -> jax.stages.Lowered:
         """Lowers `(weights, inputs) -> the loss, summed over the global batch's labels that count`.
 
         `mode` is "evaluate" or "accuracy". With the latter, the result is a pair: that sum, and the number of
-        fine-tuning examples for which the likeliest token is the label throughout the reply.
+        fine-tuning examples for which the likeliest token is the label throughout the reply. For an objective
+        with `means`, the sums of those follow the loss. If the state has a `reference`, that is a third argument.
         """
         sharded_model = self.sharded_model
         count = self.microbatches
 
         def totals(statistics: Statistics) -> Array:
             loss = self.objective.loss_sum(statistics)
-            return jnp.stack([loss, sum_statistic(statistics, "right_answers")]) if mode == "accuracy" else loss
+            others = ("right_answers",) if mode == "accuracy" else self.objective.means
+            return jnp.stack([loss, *(sum_statistic(statistics, name) for name in others)]) if others else loss
+
+        abstract_inputs = self.abstract_inputs()
+        references = [] if self.abstract_state.reference is None else [self.abstract_state.reference]
 
         @jax.jit
         @jax.shard_map(
-            mesh=self.mesh, in_specs=(sharded_model.specs, self._input_spec), out_specs=_REPLICATED, check_vma=False
+            mesh=self.mesh,
+            in_specs=(sharded_model.specs, *map(_specs_of, (abstract_inputs, *references))),
+            out_specs=_REPLICATED,
+            check_vma=False,
         )
-        def evaluate_step(weights: Arrays, inputs: Arrays) -> Array:
+        def evaluate_step(weights: Arrays, inputs: Arrays, reference: Arrays | None = None) -> Array:
+            inputs = inputs | self._reference_logprobs(kernels, weights, reference, inputs, count)
             inputs = inputs | self.objective.evaluation_loss_weights(inputs)  # These are loss weights, not parameters.
 
             def microbatch(index: Any) -> Context:
-                return Context(_select(inputs, index), key=None, mode=mode, layout=self.layout, kernels=kernels)
+                return Context(_select(inputs, index), None, mode, self.layout, kernels, head_loss=self._head_loss)
 
             if isinstance(sharded_model, PipelinedModel):  # A pipeline sums its statistics over the devices itself.
                 return totals(self._pipeline(sharded_model, weights, microbatch, count).statistics())
@@ -234,7 +255,7 @@ class TrainStep:
             sums = lax.map(microbatch_totals, np.arange(count))
             return self.layout.all_reduce(sums.sum(axis=0), AXES)
 
-        return self._lower(evaluate_step, self.abstract_state.weights, self._abstract_inputs())
+        return self._lower(evaluate_step, self.abstract_state.weights, abstract_inputs, *references)
 
     def _train_step(
         self, kernels: Kernels, static_microbatches: int | None, state: TrainState, inputs: Arrays, scalars: Scalars
@@ -246,17 +267,28 @@ class TrainStep:
 
         @jax.shard_map(
             mesh=self.mesh,
-            in_specs=(sharded_model.specs, self._input_spec, _REPLICATED, _REPLICATED, _REPLICATED),
+            in_specs=(
+                sharded_model.specs,
+                *map(_specs_of, (self.abstract_inputs(), self.abstract_state.reference)),
+                *[_REPLICATED] * 3,
+            ),
             out_specs=(sharded_model.differentiated(sharded_model.specs), _REPLICATED),
             check_vma=False,
         )
         def differentiate(
-            weights: Arrays, inputs: Arrays, scalars: Scalars, num_targets: Array, loss_scale: Array | None
+            weights: Arrays,
+            inputs: Arrays,
+            reference: Arrays | None,
+            scalars: Scalars,
+            num_targets: Array,
+            loss_scale: Array | None,
         ) -> tuple[Arrays, Statistics]:
             """Runs all microbatches forward and backward, and returns this device's shards of the gradients.
 
             `weights` and `inputs` are local shards. The gradients and the statistics are already summed over devices.
             """
+            count = static_microbatches or scalars.microbatches
+            inputs = inputs | self._reference_logprobs(kernels, weights, reference, inputs, count)
             # These are loss weights: each label's factor in the loss, so that gradients need only be summed.
             inputs = inputs | objective.training_loss_weights(
                 inputs, self.layout, num_targets=num_targets, microbatches=scalars.microbatches, loss_scale=loss_scale
@@ -274,22 +306,26 @@ class TrainStep:
 
             def context(mode: Mode, totals: Totals | None, index: Any) -> Context:
                 selected = _select(inputs, index)
+                if ROUTES in selected:
+                    selected[ROUTE_IDS] = jnp.asarray(route_ids(self.unstaged))
                 return Context(
                     selected,
-                    key,
+                    key if objective.uses_dropout else None,
                     mode,
                     self.layout,
                     kernels,
                     aux_loss_group=aux_loss_rows,
                     totals=totals,
                     z_loss=train.z_loss,
+                    head_loss=self._head_loss,
                     tracks_logits=self.config.tracks_attention_logits and mode == "train",
                 )
 
-            count = static_microbatches or scalars.microbatches
             totals = None
             if sharded_model.needs_totals:
-                totals = self._count(weights, functools.partial(context, "count", None), count)
+                totals = sharded_model.totals(
+                    self._statistics(weights, functools.partial(context, "count", None), count)
+                )
             microbatch = functools.partial(context, "train", totals)
             if isinstance(sharded_model, PipelinedModel):
                 pipeline = self._pipeline(sharded_model, weights, microbatch, count)
@@ -308,15 +344,19 @@ class TrainStep:
             scalars: Scalars,
             num_targets: Array,
             useful_tokens: Array,
+            is_idle: Array | None,
         ) -> tuple[TrainState, Arrays]:
             """Applies the optimizer, and returns the new state and the step's metrics."""
             loss = objective.loss(statistics, num_targets)
-            new_state, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars)
-            live_fraction = useful_tokens / scalars.microbatches / (self.rows_per_microbatch * train.seq_len)
+            new_state, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars, is_idle)
+            microbatches = scalars.microbatches if train.objective != "grpo" else self.microbatches
+            live_fraction = useful_tokens / microbatches / (self.rows_per_microbatch * train.seq_len)
             metrics |= {"loss": loss, "live_fraction": live_fraction}
             for name, value in sharded_model.by_layer(statistics).items():
                 if name == "loss_sum":  # The LM head's, which is reported as `loss` above.
                     continue
+                if name in objective.means:
+                    value = value.sum() / jnp.maximum(num_targets, 1)
                 if name == MAX_LOGIT:
                     value = value.max(axis=-1)  # Over the heads.
                 is_scaled = loss_scale is not None and has_loss_scale(name)
@@ -326,14 +366,37 @@ class TrainStep:
         num_targets = objective.count_targets(inputs)
         # The metric `live_fraction` is the batch's share of useful tokens: the targets or, for BERT, all but padding.
         useful_tokens = objective.count_useful_tokens(inputs, num_targets)
-        gradients, statistics = differentiate(state.weights, inputs, scalars, num_targets, loss_scale)
-        return update(state, gradients, statistics, scalars, num_targets, useful_tokens)
+        gradients, statistics = differentiate(state.weights, inputs, state.reference, scalars, num_targets, loss_scale)
+        is_idle = objective.has_nothing_to_learn(inputs)
+        return update(state, gradients, statistics, scalars, num_targets, useful_tokens, is_idle)
 
-    def _count(self, weights: Arrays, microbatch: Callable[[Any], Context], count: Any) -> Totals:
-        """Runs all microbatches forward, for the statistics over the global batch that some blocks train with."""
+    def _reference_logprobs(
+        self, kernels: Kernels, weights: Arrays, reference: Arrays | None, inputs: Arrays, count: Any
+    ) -> Arrays:
+        """Runs the starting model forward, and returns the input `REFERENCE_LOGPROBS`, if the state has a `reference`.
+
+        That model shares the frozen weights, so under LoRA it takes no memory.
+        """
+        if reference is None:
+            return {}
+        assert isinstance(self.objective, HeadObjective)
+        report = self.objective.report_logprobs
+        specs = self.sharded_model.param_specs
+        adapters = {key: jnp.zeros_like(weights[key]) for key, spec in specs.items() if spec.role == "adapter"}
+        without_routes = {name: array for name, array in inputs.items() if name != ROUTES}
+
+        def microbatch(index: Any) -> Context:
+            return Context(_select(without_routes, index), None, "evaluate", self.layout, kernels, head_loss=report)
+
+        statistics = self._statistics(weights | adapters | reference, microbatch, count)
+        (logprobs,) = (of_block[LOGPROBS] for of_block in statistics.values() if LOGPROBS in of_block)
+        return {REFERENCE_LOGPROBS: logprobs[inputs["rows"]]}
+
+    def _statistics(self, weights: Arrays, microbatch: Callable[[Any], Context], count: Any) -> Statistics:
+        """Runs all microbatches forward, and returns the statistics, summed over microbatches and devices."""
         sharded_model = self.sharded_model
         if isinstance(sharded_model, PipelinedModel):
-            return sharded_model.totals(self._pipeline(sharded_model, weights, microbatch, count).statistics())
+            return self._pipeline(sharded_model, weights, microbatch, count).statistics()
 
         def counted(index: Any) -> Statistics:
             _, statistics = sharded_model.forward(weights, microbatch(index))
@@ -341,7 +404,7 @@ class TrainStep:
 
         zeros = zeros_of(jax.eval_shape(counted, 0))
         sums = lax.fori_loop(0, count, lambda index, sums: jax.tree.map(jnp.add, sums, counted(index)), zeros)
-        return sharded_model.totals(self.layout.all_reduce(sums, AXES))
+        return self.layout.all_reduce(sums, AXES)
 
     def _pipeline(
         self, sharded_model: PipelinedModel, weights: Arrays, microbatch: Callable[[Any], Context], count: Any
@@ -365,12 +428,16 @@ class TrainStep:
         with jax.set_mesh(self.mesh), self.sharded_model.matmul_precision():
             return step.lower(*arguments)
 
-    def _abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def abstract_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shapes, dtypes and sharding of a step's inputs, found by preparing a blank row like a real batch."""
         zeros = np.zeros((1, self.config.train.seq_len), np.int32)
         blank = model_family(self.config.model).blank_inputs(*zeros.shape)
-        batch = validate_and_fill_batch({"tokens": zeros, "labels": zeros} | blank, self.config, rows=None)
-        return {
+        blank |= {"tokens": zeros, "labels": zeros} | self.objective.blank_fields()
+        batch = validate_and_fill_batch(blank, self.config, None, self.objective)
+        of_teacher: dict[str, jax.ShapeDtypeStruct] = {}
+        if isinstance(self.objective, Distillation):
+            of_teacher = self.objective.teacher_inputs(self.sharded_model, self._global_rows.shape)
+        return of_teacher | {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharded_model.sharding(self._input_spec))
             for name, array in as_microbatches(batch, self._global_rows, self.config, self.objective).items()
         }
@@ -392,6 +459,10 @@ class TrainStep:
         )
 
 
+def _specs_of(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding.spec, abstract)
+
+
 def _select(inputs: Arrays, index: Any) -> Arrays:
-    """Takes one microbatch out of inputs that are shaped [microbatch, row, ...]."""
-    return {name: array[index] for name, array in inputs.items()}
+    """Takes one microbatch out of inputs that are shaped [microbatch, row, ...]. A teacher's table serves them all."""
+    return {name: array if name == TEACHER_TABLE else array[index] for name, array in inputs.items()}

@@ -29,8 +29,12 @@ from mxla.errors import InputError
 from mxla.formats.saving import ModelSaver
 from mxla.models.model import Model
 from mxla.runtime.blocks import Arrays
-from mxla.training.evaluation import mean_loss, validation_batches
+from mxla.training.batch_sources import StepInputs
+from mxla.training.objectives.custom import LossFunction
+from mxla.training.objectives.grpo import OLD_LOGPROBS
+from mxla.training.objectives.head import LOGPROBS
 from mxla.training.rerun import Rerun
+from mxla.training.rollouts.rewards import RolloutError
 from mxla.training.setup import Parts, set_up
 from mxla.training.state import Scalars
 
@@ -43,7 +47,9 @@ class Trainer:
     """Trains one step at a time, for a loop of your own.
 
     `optimizer` replaces the whole `optimizer` section, clipping included. `batches` replaces the
-    `data` section's files. With `out`, the trainer resumes that folder's latest checkpoint.
+    `data` section's files. `loss(logprobs, batch)` replaces the cross-entropy: it gets the labels' log probabilities
+    [rows, sequence] and those rows of the batch, which may then have further arrays, and returns a loss for each token.
+    With `out`, the trainer resumes that folder's latest checkpoint.
     A step that begins one of `stages` first saves there, and `config` then has the new stage's settings.
     In a job of several processes each makes the same calls, with the same whole batches.
 
@@ -56,13 +62,14 @@ class Trainer:
         *,
         optimizer: optax.GradientTransformation | None = None,
         batches: Iterable[Any] | None = None,
+        loss: LossFunction | None = None,
         out: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(config, Config):
             raise InputError(f"Trainer takes a Config: use Trainer(Config.load({config!r})).")
-        self._optimizer = optimizer
-        self._batches = None if batches is None else iter(batches)  # One iterator serves all stages.
-        self._adopt(set_up(config, optimizer=optimizer, batches=self._batches, out=out))
+        batches = None if batches is None else iter(batches)  # One iterator serves all stages.
+        self._set_up = functools.partial(set_up, optimizer=optimizer, batches=batches, loss=loss)
+        self._adopt(self._set_up(config, out=out))
 
     def _adopt(self, parts: Parts) -> None:
         """Takes the parts of the stage that holds now."""
@@ -80,7 +87,9 @@ class Trainer:
         self.compiler = parts.compiler
         self.tokenizer = parts.tokenizer
         self.tasks = parts.tasks  # Those of `eval.tasks`, or None.
-        self.datasets = parts.datasets  # None if the user gives the batches.
+        self.datasets = parts.datasets  # None if the user gives the batches, and under GRPO.
+        self.teacher = parts.teacher
+        self.validator = parts.validator
         self.source = parts.source  # Gives each step's batch, on the devices.
         self.state = parts.start.state  # The weights, the optimizer's state and the loss scale.
         self.counters = parts.start.counters  # The steps, samples and tokens so far.
@@ -135,9 +144,11 @@ class Trainer:
         self.pass_skipped_steps()
         lr, scalars = self._scheduled_values()
         with self.step_deadline():
-            with self.job.timers("data"):
-                inputs = self.source.next_inputs(self.counters)
-            dispatch = functools.partial(self._run, self.compiled_step(), inputs, scalars)
+            inputs, microbatches, of_source = self._next_inputs()
+            microbatches = microbatches or self._next_microbatches()
+            scalars = scalars._replace(microbatches=np.int32(microbatches))
+            step = self.compiler.train(microbatches)
+            dispatch = functools.partial(self._run, step, inputs, scalars)
             # The step consumes the state that it is given, so Ctrl-C must wait until the new one is stored.
             with self.job.timers("device"), deferring_ctrl_c():
                 while self.fp8_warmup_passes_left:
@@ -145,6 +156,8 @@ class Trainer:
                     self.fp8_warmup_passes_left -= 1
                 # `_rerun` calls `dispatch(loss_limit)` once or twice.
                 metrics = self._rerun(self.steps_done + 1, dispatch) if self._rerun else dispatch()
+                if LOGPROBS in metrics:
+                    metrics = self._update_again(step, inputs, scalars, metrics)
                 self.counters = self.counters.after_step(self.config.train)
                 # One step runs while the next is prepared. An unbounded queue can deadlock simulated devices.
                 previous = self._in_flight
@@ -154,9 +167,38 @@ class Trainer:
         return {
             "step": self.steps_done,
             **metrics,
+            **of_source,
             "lr": lr if self.train_step.has_builtin_optimizer else None,
             "tokens": self.counters.tokens,
         }
+
+    def _next_inputs(self) -> StepInputs:
+        """Returns the next batch, with any teacher's outputs. If a rollout or its reward fails, it first saves."""
+        try:
+            with self.job.timers("rollout" if self.validator.rollouts else "data"):
+                batch = self.source.next_inputs(self.counters, self.state.weights)
+        except RolloutError as error:
+            raise self.saved_after(error) from error.__cause__
+        if self.teacher:
+            with self.job.timers("device"):
+                return batch._replace(inputs=self.teacher.added_to(batch.inputs))
+        return batch
+
+    def saved_after(self, error: RolloutError) -> RolloutError:
+        """Saves the steps so far, if there are any and the run has a folder, and returns the error that says so."""
+        if not (self.store and self.steps_done):
+            return error
+        self.save()
+        return RolloutError(f"{error}\nStep {self.steps_done} is saved, and the same command resumes from there.")
+
+    def _update_again(self, step: jax.stages.Compiled, inputs: Arrays, scalars: Scalars, first: Arrays) -> Arrays:
+        """Makes the other updates of `grpo.iterations`, and returns the means of all updates' metrics."""
+        like = inputs[OLD_LOGPROBS]
+        inputs = inputs | {OLD_LOGPROBS: jax.device_put(first[LOGPROBS].reshape(like.shape), like.sharding)}
+        updates = [jax.device_get(first)]
+        updates += [jax.device_get(self._run(step, inputs, scalars)) for _ in range(1, self.config.grpo.iterations)]
+        stacks = {name: np.stack([metrics[name] for metrics in updates]) for name in first if name != LOGPROBS}
+        return {name: jnp.asarray(x.any(axis=0) if x.dtype == bool else x.mean(axis=0)) for name, x in stacks.items()}
 
     @property
     def is_between_stages(self) -> bool:
@@ -166,17 +208,15 @@ class Trainer:
         """Saves the stage that has ended, frees its state, and resumes from that checkpoint."""
         self.save()
         self.release()
-        del self.source, self.compiler  # They hold batches and programs on the devices.
-        self._adopt(set_up(self.requested, optimizer=self._optimizer, batches=self._batches, out=self.out))
+        del self.source, self.compiler, self.teacher, self.validator  # They hold arrays and programs on the devices.
+        self._adopt(self._set_up(self.requested, out=self.out))
 
     def evaluate(self, batches: Iterable[Any] | None = None) -> float:
         """Returns the mean loss of the tokens that `loss_mask` keeps, in these batches or in the validation data.
 
-        The mean is over all ranks' rows, and every process gets it.
+        The loss is the objective's, and every process gets it. Under GRPO, it is the held-out prompts' mean reward.
         """
-        if batches is None:
-            batches = validation_batches(self.datasets, self.steps_done)
-        return mean_loss(batches, self.state.weights, self.compiler, self.job)
+        return self.validator.evaluate(self.state, self.steps_done, batches)
 
     def save(self) -> None:
         """Writes a checkpoint to `out` and waits until it is whole. A step that has one already is not saved again."""
@@ -208,6 +248,8 @@ class Trainer:
             record["requested"] = self.requested.model_dump(mode="json")
         if self._length_in_tokens:
             record["length_in_tokens"] = self._length_in_tokens
+        if self.teacher:
+            record["teacher"] = self.teacher.fingerprint
         if self.counters.clock:
             record["clock"] = self.counters.clock._asdict()
         with self._saving(f"the save of step {self.steps_done}"):

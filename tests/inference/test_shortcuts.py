@@ -150,10 +150,13 @@ def test_new_weights_come_from_a_training_layout_without_compiling(layout, caplo
     first, second = trained.initialize(0), trained.initialize(1)
     asked = [Request(PREFIX, 8)]
     (before,) = engine.complete(asked)
-    engine.update_weights(first, trained)
+    copy = trained.restacker(engine.runner.decode_step.sharded_model)
+    engine.sleep()
+    engine.wake(copy(first))
     assert engine.complete(asked) == [before]
     with jax.log_compiles():
-        engine.update_weights(second, trained)
+        engine.sleep()
+        engine.wake(copy(second))
         jax.tree.map(lambda x: x.delete(), second)  # As the next train step does.
         (after,) = engine.complete(asked)
     assert not caplog.text
@@ -162,7 +165,7 @@ def test_new_weights_come_from_a_training_layout_without_compiling(layout, caplo
     assert ids_of(after) == np.asarray(logits)[0, 18:-1].argmax(axis=1).tolist() != ids_of(before)
     engine.add(asked[0])
     with pytest.raises(RuntimeError, match="present weights"):
-        engine.update_weights(first, trained)
+        engine.sleep()
 
 
 @pytest.mark.exhaustive

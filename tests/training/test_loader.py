@@ -34,7 +34,7 @@ config = small(mesh(data=2, tensor=2), {"data.paths": "mock", "train": {"batch_s
 data, asked = Datasets(sample_builder(config), Tokenizer(), 80), []
 whole, read = data.batch(range(8, 16))["tokens"].reshape(2, 4, -1), data.batch
 data.batch = lambda indices: (asked.append(list(indices)), read(asked[-1]))[1]
-tokens = FileBatches(data, TrainStep(config, jax.devices())).next_inputs(Counters(samples=8))["tokens"]
+tokens = FileBatches(data, TrainStep(config, jax.devices())).next_inputs(Counters(samples=8), {}).inputs["tokens"]
 assert all((shard.data == whole[shard.index]).all() for shard in tokens.addressable_shards)
 print(json.dumps(asked[0]))
 """

@@ -12,6 +12,17 @@ CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 # The keys of a prompt and of its completion, in order of preference.
 PAIR_KEYS = ("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response")
 EXAMPLE_KEYS = (*CONVERSATION_KEYS, "prompt", "instruction")  # They mark a fine-tuning example.
+# The `keys` of the other objectives' rows. Those of the wrong shape are found too, to be refused by name.
+_OF_ANY_SHAPE = (*EXAMPLE_KEYS, "completion", "response", "output", "text", "chosen", "rejected")
+ALL_COLUMNS = "*"
+PROMPT_KEYS = (ALL_COLUMNS, *_OF_ANY_SHAPE, "prompt")
+LIKELY_PROMPT_KEYS = ("question", "instruction", "query", "input", "conversations")
+PREFERENCE_KEYS = ("system", "tools", "chat_template_kwargs", *LIKELY_PROMPT_KEYS, *_OF_ANY_SHAPE)
+_SHAPES = {
+    "cross_entropy": "text or an example to imitate",
+    "dpo": "a `chosen` and a `rejected` answer",
+    "grpo": "a `prompt` without an answer",
+}
 
 
 def find_key(names: Sequence[str], key: str) -> str | None:
@@ -34,13 +45,43 @@ def has_content(names: Sequence[str], keys: Sequence[str]) -> bool:
     return bool(present & {keys[-1], *CONVERSATION_KEYS}) or any(present >= {*pair} for pair in PAIR_KEYS)
 
 
+def objective_for(names: Sequence[str]) -> str | None:
+    """Returns the value of `train.objective` whose rows have these names, if there is one."""
+    present = {key for key in _OF_ANY_SHAPE if find_key(names, key) is not None}
+    if present >= {"chosen", "rejected"}:
+        return "dpo"
+    if any(present >= {*pair} for pair in PAIR_KEYS):
+        return "cross_entropy"
+    if "prompt" in present:
+        return "grpo"
+    return "cross_entropy" if present & {"text", *CONVERSATION_KEYS} else None
+
+
+def wrong_shape(fitting: str, objective: str) -> str:
+    """Returns the message for an entry of the `fitting` objective, in a run with another."""
+    return f"this is {_SHAPES[fitting]}, for train.objective={fitting}, but {objective} needs {_SHAPES[objective]}."
+
+
 def no_key(names: Sequence[str], keys: Sequence[str]) -> str:
-    """Returns the message for an entry whose `names` have neither a text nor an example."""
+    """Returns the message for an entry whose `names` have none of the shapes that `keys` stand for."""
     shown = [name[:40] for name in names[:30]]
+    objective = {PROMPT_KEYS: "grpo", PREFERENCE_KEYS: "dpo"}.get(tuple(keys), "cross_entropy")
+    fitting = objective_for(names) if len(keys) > 1 else None
+    hint = wrong_shape(fitting, objective) if fitting and fitting != objective else ""
+    if objective != "cross_entropy":
+        key = "prompt" if objective == "grpo" else "chosen"
+        remedy = f"If the keys {shown} only have other names, map them, as in data.columns.{key}=NAME."
+        return f"{hint or f'{objective} needs {_SHAPES[objective]}.'} {remedy}"
+    if fitting == "dpo":
+        return f"{hint} To imitate the chosen answers, set data.columns.completion=chosen."
     as_examples = ""
     if len(keys) > 1 and len(names) > 1:
         as_examples = (
             "To train on answers to prompts, name both, as in data.columns.prompt=question "
             "data.columns.completion=answer (for `mxla data prepare`, --column prompt=question). "
         )
-    return f"no key {keys[-1]!r} among {shown}. {as_examples}Name a plain text's key with --text-key (data.text_key)."
+    as_prompts = " Prompts alone are for train.objective=grpo." if hint else ""
+    return (
+        f"no key {keys[-1]!r} among {shown}. {as_examples}Name a plain text's key with --text-key (data.text_key)."
+        f"{as_prompts}"
+    )

@@ -19,7 +19,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from mxla.data.readers.columns import EXAMPLE_KEYS, Columns, find_key, has_content, no_key, renamed
+from mxla.data.readers.columns import ALL_COLUMNS, EXAMPLE_KEYS, Columns, find_key, has_content, no_key, renamed
 from mxla.data.readers.files import File, reaching
 from mxla.errors import InputError
 
@@ -346,7 +346,7 @@ def _arrow_entries(stream: BinaryIO, file: File, keys: Sequence[str], columns: C
         if not has_content(names, keys):
             raise InputError(f"{file}: {no_key(names, keys)}")
         name_of_key = {key: name for key in keys if (name := find_key(names, key))}
-        read = set(name_of_key.values())
+        read = set(names if ALL_COLUMNS in keys[:-1] else name_of_key.values())
         # Unless `data.text_key` is set, an example's images are read too, to be refused and not silently lost.
         if name_of_key.keys() & {*EXAMPLE_KEYS} and len(keys) > 1:
             read.update(IMAGE_KEYS)

@@ -15,6 +15,7 @@ import numpy as np
 
 from mxla.config.run import DataConfig
 from mxla.data.store.index_cache import IndexArrays, cached
+from mxla.data.store.indexed import REJECTED_MODE, TRAINED_MODE
 from mxla.data.store.stream import Stream
 from mxla.errors import InputError
 
@@ -205,13 +206,16 @@ class PackedExamples:
         )
 
     def row(self, index: int) -> Sample:
-        """Concatenates the row's token spans. Each is shifted on its own, so no label comes from the next span."""
+        """Concatenates the row's token spans. Each is shifted on its own, so no label comes from the next span.
+
+        A preference pair is one span, and becomes two documents.
+        """
         pieces = []
         for start, stop in self._spans[self._first_spans[index] : self._first_spans[index + 1]].tolist():
             ids = self._stream.read(start, stop)
-            loss_mask = self._stream.trained(start + 1, stop)  # Whether each label is a token to train on.
+            label_modes = self._stream.modes(start + 1, stop)
             is_last = np.arange(start + 2, stop + 1) == stop  # True at the last of the span's inputs.
-            pieces.append((ids[:-1], ids[1:], loss_mask, is_last))
+            pieces.append((ids[:-1], ids[1:], label_modes == TRAINED_MODE, is_last | (label_modes == REJECTED_MODE)))
         tokens, labels, row_loss_mask, ends = map(np.concatenate, zip(*pieces, strict=True))
         return Sample(tokens, labels, row_loss_mask, ends)
 

@@ -25,8 +25,18 @@ import numpy as np
 from mxla.data.chat import row_parts
 from mxla.data.chat.conversations import ChatFormat
 from mxla.data.chat.messages import BadEntryError, Conversation, as_messages, listed_turns
+from mxla.data.chat.preferences import prompt_and_answers
 from mxla.data.images.placeholders import ImagePlaceholders, without_images
-from mxla.data.readers.columns import EXAMPLE_KEYS, Columns, find_key, has_content, no_key, renamed
+from mxla.data.readers.columns import (
+    EXAMPLE_KEYS,
+    PREFERENCE_KEYS,
+    Columns,
+    find_key,
+    has_content,
+    no_key,
+    renamed,
+    wrong_shape,
+)
 from mxla.data.readers.entries import (
     IMAGE_KEYS,
     ArrowRow,
@@ -36,7 +46,7 @@ from mxla.data.readers.entries import (
     Text,
 )
 from mxla.data.store.cells import as_text, parse_object, tools_and_variables, with_lists, without_arrow_nulls
-from mxla.data.store.indexed import IMAGE_HEADER_MODE, storage_type
+from mxla.data.store.indexed import IMAGE_HEADER_MODE, REJECTED_MODE, storage_type
 from mxla.data.tokenizers.special_tokens import target_end
 from mxla.data.tokenizers.tokenizer import TextSpan, Tokenizer
 from mxla.errors import InputError
@@ -63,6 +73,7 @@ class Reading:
     pictures: ImagePlaceholders | None = None  # For a vision-language model: turns images into placeholder tokens.
     version: int = 2  # `data.reader_version`.
     columns: Columns = ()
+    preferences: bool = False  # Each entry is a pair of a chosen and a rejected answer, for DPO.
 
     @property
     def as_in_mxla_0_1(self) -> bool:
@@ -74,6 +85,8 @@ class Reading:
         """The keys or columns that are read from an entry. The last is that of plain text."""
         if self.text_key is not None:
             return (self.text_key,)
+        if self.preferences:
+            return PREFERENCE_KEYS
         image_keys = IMAGE_KEYS if self.pictures else ()
         later_keys = () if self.as_in_mxla_0_1 else _LATER_KEYS
         return (*image_keys, *later_keys, *_KEYS)
@@ -85,6 +98,18 @@ class Example(NamedTuple):
     ids: list[int]
     trained: list[TextSpan]
     header: Sequence[int] = ()  # Lists the images. It goes before the ids, in a sequence of its own.
+    rejected: "Example | None" = None  # It follows in the same document, if this is a pair's chosen answer.
+
+    def sequences(self) -> list[tuple[int, int]]:
+        """Returns the length and the mode of each sequence."""
+        edges = [0, *itertools.chain(*self.trained), len(self.ids)]
+        # Every second stretch is a trained span.
+        sequences = [(len(self.header), IMAGE_HEADER_MODE)]
+        sequences += [(stop - start, index % 2) for index, (start, stop) in enumerate(itertools.pairwise(edges))]
+        if self.rejected:
+            (length, mode), *others = self.rejected.sequences()
+            sequences += [(1, REJECTED_MODE), (length - 1, mode), *others]
+        return [(length, mode) for length, mode in sequences if length > 0]
 
 
 class Encoded(NamedTuple):
@@ -148,13 +173,8 @@ class DocumentEncoder:
         for document, parts in zip(documents, texts, strict=True):
             sequences = []  # The length and the mode of each of the document's sequences.
             if isinstance(document, Example):
-                tokens.extend([*document.header, *document.ids])
-                if document.header:
-                    sequences.append((len(document.header), IMAGE_HEADER_MODE))
-                edges = [0, *itertools.chain(*document.trained), len(document.ids)]
-                for index, (start, stop) in enumerate(itertools.pairwise(edges)):
-                    if stop > start:
-                        sequences.append((stop - start, index % 2))  # Every second stretch is a trained span.
+                tokens.extend([*document.header, *document.ids, *(document.rejected.ids if document.rejected else ())])
+                sequences = document.sequences()
             else:
                 sentences = [ids for ids in itertools.islice(encoded, len(parts)) if ids]
                 if not sentences:
@@ -252,6 +272,8 @@ class DocumentEncoder:
     def _document(self, content: Any) -> str | Example | None:
         """Reads an entry as plain text or as a tokenized example. Returns None if it has nothing to learn."""
         if isinstance(content, Text):
+            if self._reading.preferences:
+                raise BadEntryError(wrong_shape("cross_entropy", "dpo"))
             return content.text
         if isinstance(content, Fault):
             raise BadEntryError(content.why)
@@ -268,6 +290,8 @@ class DocumentEncoder:
                 "or remove the key."
             )
         values = {key: content[name] for key, name in _keys_among(tuple(names), self._reading.keys)}
+        if self._reading.preferences:
+            return self._preference(values, names)
         if not self._reading.as_in_mxla_0_1 and self._reading.text_key is None and values.keys() != {"text"}:
             values = row_parts.in_usual_shape(values)
         turns = values.get("messages") or values.get("conversations")
@@ -326,6 +350,24 @@ class DocumentEncoder:
         if not reading.as_in_mxla_0_1:
             asked, answered = row_parts.whole_pair(asked, answered, row)
         return self._conversation(asked + answered, row, first_trained=len(asked))
+
+    def _preference(self, values: dict[str, Any], names: list[str]) -> Example | None:
+        """Encodes a prompt with each of its two answers, as TRL does. Returns None if an answer is empty.
+
+        Plain texts get no chat template. All that follows the prompt counts, with the template's last line break.
+        """
+        if not values.keys() >= {"chosen", "rejected"}:
+            raise BadEntryError(no_key(names, self._reading.keys))
+        row = row_parts.cleaned(values)
+        if not row.keys() >= {"chosen", "rejected"}:
+            return None
+        prompt, *answers = prompt_and_answers(row)
+        is_chat = isinstance(prompt, list) or isinstance(answers[0], list) or row.keys() & {"system", "tools"}
+        chosen, rejected = ((self._pair if is_chat else self._joined_pair)(prompt, answer, row) for answer in answers)
+        if not (chosen and rejected):
+            return None
+        chosen, rejected = (Example(x.ids, [(x.trained[0][0], len(x.ids))]) for x in (chosen, rejected))
+        return chosen._replace(rejected=rejected)
 
     def _pair_for_t5(self, prompt: Any, completion: Any, row: dict[str, Any]) -> Example:
         """Encodes the encoder's text and the decoder's, each closed by an end token."""

@@ -31,6 +31,7 @@ _BLOCK = 2**20  # Entries that are written at a time.
 # In fine-tuning data each sequence has a mode: 0 if it has no loss, or one of these.
 TRAINED_MODE = 1
 IMAGE_HEADER_MODE = 2  # The sequence lists an example's image files, and is no text.
+REJECTED_MODE = 3  # In a preference pair: the one token with which the second of its two conversations begins.
 
 
 def storage_type(vocabulary: int) -> np.dtype:

@@ -88,6 +88,9 @@ def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, to
     """
     data = builder.config.data
     vocabulary = builder.config.model.vocabulary
+    is_dpo = builder.config.train.objective == "dpo"
+    if is_dpo and (path == "mock" or source_files.prefixes):
+        raise InputError(f"{path} holds tokens for train.objective=cross_entropy: give DPO the files of its pairs.")
     if path == "mock":
         # Ids are `foreign` if they are not the ids of the run's tokenizer, which checkpoints then do not store.
         foreign = data.tokenizer == "bytes" and vocabulary > tokenizer.size
@@ -102,7 +105,7 @@ def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, to
         )
     # Each pair of token files, as its name in messages and its local prefix.
     named = [(str(prefix), on_disk(prefix)) for prefix in prefixes]
-    reading = builder.adapt_reading(reading_of(data), path, raw)
+    reading = builder.adapt_reading(dataclasses.replace(reading_of(data), preferences=is_dpo), path, raw)
     if raw:
         place = path if "://" in path or path == "demo" else str(Path(path).expanduser().absolute())
         # The splits of one folder, and the folder without some validation files, each have their own tokens.

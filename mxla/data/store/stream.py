@@ -216,16 +216,20 @@ class Stream:
 
     def trained(self, start: int, stop: int) -> np.ndarray:
         """Returns the loss mask of this range: True at the tokens that the model is to predict."""
+        return self.modes(start, stop) == TRAINED_MODE
+
+    def modes(self, start: int, stop: int) -> np.ndarray:
+        """Returns the mode of each token's sequence."""
 
         def in_part(part: StreamPart, first: int, last: int) -> np.ndarray:
             indexed = part.file.indexed
             if indexed.modes is None:  # Plain text, in which every token is trained on.
-                return np.ones(last - first, bool)
+                return np.full(last - first, TRAINED_MODE)
             near = indexed.sequences_at(first, last)
             edges = indexed.offsets(np.arange(near.start, near.stop + 1)).clip(first, last)
-            return np.repeat(indexed.modes[near.start : near.stop] == TRAINED_MODE, np.diff(edges))
+            return np.repeat(indexed.modes[near.start : near.stop], np.diff(edges))
 
-        return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), bool)
+        return _concatenated(itertools.starmap(in_part, self._spans(start, stop)), np.int8)
 
     def sequence_lengths(self) -> np.ndarray:
         """Returns each sequence's number of tokens. `cut_at_tokens` does not shorten them."""

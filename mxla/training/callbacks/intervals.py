@@ -13,7 +13,7 @@ from mxla.monitoring.event_log import SAVED
 from mxla.monitoring.profile import profiling
 from mxla.training.callbacks import END_OF_PHASE, Callback, Step
 from mxla.training.callbacks.metrics import Metrics
-from mxla.training.evaluation import validation_losses
+from mxla.training.rollouts.rewards import RolloutError
 from mxla.training.task_evaluation import task_scores
 from mxla.training.trainer import Trainer
 
@@ -33,7 +33,7 @@ class Evaluation(Callback):
         """Returns whether an evaluation is due and, if so, schedules it for the pause after this step."""
         trainer = self._trainer
         every = trainer.config.eval.every
-        if not (every > 0 and (trainer.tasks or (trainer.datasets and trainer.datasets.has_validation))):
+        if not (every > 0 and (trainer.tasks or trainer.validator.has_data)):
             return False
         has_time = step.stop_reason in (None, END_OF_PHASE)
         is_due = step.is_last or ((step.ends_stage or step.is_due(every)) and has_time)
@@ -43,12 +43,10 @@ class Evaluation(Callback):
 
     def _evaluate(self) -> dict[str, float]:
         trainer = self._trainer
-        datasets = trainer.datasets
-        fields = {}
-        if datasets and datasets.has_validation:
-            fields = validation_losses(
-                datasets, trainer.steps_done, trainer.state.weights, trainer.compiler, trainer.job
-            )
+        try:
+            fields = trainer.validator.metrics(trainer.state, trainer.steps_done) if trainer.validator.has_data else {}
+        except RolloutError as error:
+            raise trainer.saved_after(error) from error.__cause__
         return fields | task_scores(trainer)
 
 

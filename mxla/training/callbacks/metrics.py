@@ -142,7 +142,8 @@ class Metrics(Callback):
             events.log("not finite", number, text)
         else:
             self._non_finite_steps.clear()
-            if loss > (limit := self._spikes.limit):
+            # GRPO's loss is noise around zero.
+            if loss > (limit := self._spikes.limit) and self._trainer.config.train.objective != "grpo":
                 events.log("spike", number, f"step {number}: the loss spikes to {loss:.3f}, from under {limit:.3f}")
         self._spikes.add(loss)
 
@@ -150,6 +151,8 @@ class Metrics(Callback):
         """Adds the speed and the mean times since the last row, and sends the row to the file, sinks and log."""
         seconds = self._phase_times.take()
         times = {field: seconds[phase] / self._steps_since_row for phase, field in _TIME_FIELDS.items()}
+        if "rollout" in seconds:
+            times["rollout_seconds"] = seconds["rollout"] / self._steps_since_row
         row = json_row(row | self._speed.report() | times)
         self._steps_since_row = 0
         if self._file:

@@ -167,6 +167,11 @@ def _show_first_example(trainer: Trainer) -> None:
     """
     config = trainer.config
     datasets = trainer.datasets
+    if trainer.validator.rollouts and trainer.tokenizer:
+        ids = trainer.validator.rollouts.prompts.training[0].ids[-_EXAMPLE_CHARACTERS // 4 :]
+        _log.info("the first prompt:\n%s", trainer.tokenizer.decode(ids.tolist(), special=True))
+        if config.eval.every and trainer.validator.has_data:
+            _log.info("starting reward: %.4f on the held-out prompts", trainer.evaluate())
     if not (datasets and trainer.tokenizer):
         return
     # `start_from` is `--from`, supervised data has its own loss masks, and BERT and T5 mask their text.

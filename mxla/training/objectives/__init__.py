@@ -25,7 +25,12 @@ from mxla.training.objectives.distillation import Distillation
 from mxla.training.objectives.dpo import Dpo
 from mxla.training.objectives.grpo import Grpo
 
-_BY_NAME: dict[str, type[CrossEntropy]] = {"cross_entropy": CrossEntropy, "dpo": Dpo, "distill": Distillation, "grpo": Grpo}
+_BY_NAME: dict[str, type[CrossEntropy]] = {
+    "cross_entropy": CrossEntropy,
+    "dpo": Dpo,
+    "distill": Distillation,
+    "grpo": Grpo,
+}
 
 
 class Objective(Protocol):
@@ -44,7 +49,7 @@ class Objective(Protocol):
         """Returns what a row of zeros needs to be a valid batch, from which the step's shapes are found."""
 
     def with_further_fields(self, batch: Batch, known: Collection[str]) -> Batch:
-        """Returns the batch with any fields that are not `known` adopted as `row_fields`, if the objective takes such."""
+        """Returns the batch with any fields that are not `known` adopted as `row_fields`, if it takes such."""
 
     def has_nothing_to_learn(self, inputs: Arrays) -> Array | None:
         """Returns whether to leave the weights as they are after this global batch. None means never."""

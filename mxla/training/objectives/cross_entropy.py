@@ -86,7 +86,13 @@ class CrossEntropy:
         return num_targets
 
     def training_loss_weights(
-        self, inputs: Arrays, layout: Layout, *, num_targets: Array | None, microbatches: Array, loss_scale: Array | None
+        self,
+        inputs: Arrays,
+        layout: Layout,
+        *,
+        num_targets: Array | None,
+        microbatches: Array,
+        loss_scale: Array | None,
     ) -> Arrays:
         """Returns the loss weights of the LM head, the multi-token prediction (MTP) heads and any per-row heads.
 

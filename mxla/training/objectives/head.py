@@ -4,6 +4,7 @@ A subclass writes `head_loss`, which sees the predictions for one microbatch of 
 their dimensions: M microbatches, B rows and S sequence.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -69,4 +70,4 @@ def document_numbers(inputs: Arrays) -> Array:
 def by_document(values_BS: Array, documents_BS: Array) -> Array:
     """Sums the tokens' values by their `document_numbers`. Each row gets an even number of sums, which is S or more."""
     count = values_BS.shape[1] + values_BS.shape[1] % 2
-    return jax.vmap(lambda *row: jax.ops.segment_sum(*row, count, indices_are_sorted=True))(values_BS, documents_BS)
+    return jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=count))(values_BS, documents_BS)
