@@ -137,9 +137,17 @@ def test_an_interval_that_falls_on_a_skipped_step_is_served_by_the_next_step(run
     assert run.steps_of("step") == [1, 2, 3, 6, 7, 8, 9, 10] and run.steps_of("save") == [6, 8, 10]
 
 
-def test_a_stop_saves_and_ends_the_profile_but_spends_no_time_on_evaluation_or_probes(run, held_out):
-    run.train(held_out | {"train.stop_every": 2, "eval.every": 2, "cluster.probe_every": 2, "log.profile_steps": "2-5"})
+def test_a_sudden_stop_saves_and_ends_the_profile_but_spends_no_time_on_evaluation_or_probes(run, held_out):
+    run.in_step = lambda number: signal.raise_signal(signal.SIGUSR1) if number == 2 else None
+    with pytest.raises(SystemExit):
+        run.train(held_out | {"eval.every": 2, "cluster.probe_every": 2, "log.profile_steps": "2-5"})
     assert run.log[run.log.index("step 2") :][:5] == ["step 2", "row 2", "save 2", "wait 2", "profile-end 2"]
+
+
+@pytest.mark.parametrize(("every", "evaluated"), [(2, [2, 4]), (3, [3])])
+def test_a_planned_stop_evaluates_if_that_is_due(run, held_out, every, evaluated):
+    rows = run.train(held_out | {"train.stop_every": 4, "eval.every": every}).metrics
+    assert [row["step"] for row in rows if "eval_loss" in row] == evaluated and run.steps_of("save") == [4]
     assert "because of train.stop_every" in run.events("stop")[0]["text"]
 
 

@@ -9,7 +9,9 @@ import contextlib
 import dataclasses
 from typing import Any
 
-END_OF_PHASE = "the end of a phase (data.phases)"  # A `stop_reason`.
+# The values of `stop_reason` for a stop that the settings planned.
+END_OF_PHASE = "the end of a phase (data.phases)"
+STOP_INTERVAL = "train.stop_every"
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from mxla.checkpoint.retention import decay_start
 from mxla.config.training import includes_step
 from mxla.monitoring.event_log import SAVED
 from mxla.monitoring.profile import profiling
-from mxla.training.callbacks import END_OF_PHASE, Callback, Step
+from mxla.training.callbacks import END_OF_PHASE, STOP_INTERVAL, Callback, Step
 from mxla.training.callbacks.metrics import Metrics
 from mxla.training.evaluation import validation_losses
 from mxla.training.task_evaluation import task_scores
@@ -21,8 +21,8 @@ from mxla.training.trainer import Trainer
 class Evaluation(Callback):
     """Adds the validation losses and task scores to the metrics every `eval.every` steps, and at each stage's end.
 
-    A run that is stopping early does not evaluate, since it may have little time left to save. One that stops at the
-    end of a phase does.
+    A run that a signal or the time limit stops does not evaluate, since it may have little time left to save. One that
+    stops at the end of a phase or at `train.stop_every` does, as in Megatron.
     """
 
     def __init__(self, trainer: Trainer, metrics: Metrics) -> None:
@@ -35,7 +35,7 @@ class Evaluation(Callback):
         every = trainer.config.eval.every
         if not (every > 0 and (trainer.tasks or (trainer.datasets and trainer.datasets.has_validation))):
             return False
-        has_time = step.stop_reason in (None, END_OF_PHASE)
+        has_time = step.stop_reason in (None, END_OF_PHASE, STOP_INTERVAL)
         is_due = step.is_last or ((step.ends_stage or step.is_due(every)) and has_time)
         if is_due:  # `Metrics` calls `_evaluate` in the pause that the result asks for, so there is no `on_pause` here.
             self._metrics.add_to_row(self._evaluate)

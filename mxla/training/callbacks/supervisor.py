@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from mxla.cluster.measures import bytes_outside_xla, matmul_seconds, peak_bytes
 from mxla.cluster.timers import TimerDelta
 from mxla.monitoring.stragglers import StepSeconds, StragglerDetector
-from mxla.training.callbacks import END_OF_PHASE, Callback, Step
+from mxla.training.callbacks import END_OF_PHASE, STOP_INTERVAL, Callback, Step
 from mxla.training.callbacks.metrics import Metrics
 from mxla.training.trainer import Trainer
 
@@ -72,7 +72,7 @@ class Supervisor(Callback):
         if not step.stop_reason and step.number in self._trainer.config.data.phases:
             step.stop_reason = END_OF_PHASE
         if not step.stop_reason and step.is_due(self._trainer.config.train.stop_every):
-            step.stop_reason = "train.stop_every"
+            step.stop_reason = STOP_INTERVAL
         return self._is_probe_due(step)
 
     def on_pause(self, step: Step) -> None:
