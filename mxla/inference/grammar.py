@@ -39,7 +39,8 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separ
 class Matcher:
     """One sequence's place in a grammar. Only one thread may use it at a time."""
 
-    def __init__(self, inner: Any, text_tokens: np.ndarray) -> None:
+    def __init__(self, grammar: "Grammar", inner: Any, text_tokens: np.ndarray) -> None:
+        self._grammar = grammar
         self._inner = inner
         self._text_tokens = text_tokens
         self._num_consumed = 0
@@ -47,13 +48,15 @@ class Matcher:
     def allowed_after(self, tokens: Sequence[int]) -> tuple[np.ndarray, bool]:
         """Returns the mask of the tokens that may follow, and whether the text may end instead.
 
-        `tokens` extend those of the last call. Raises `InputError` if the grammar has become too costly to follow.
+        `tokens` extend those of the last call. Raises `InputError` if the grammar has become too costly to follow, or
+        needs a character that the tokenizer lacks.
         """
         self._inner.consume_tokens(list(tokens[self._num_consumed :]))
         self._num_consumed = len(tokens)
         allowed = np.frombuffer(self._inner.compute_bitmask(), np.uint32)[: len(self._text_tokens)] & self._text_tokens
         is_complete = self._inner.is_accepting()
         if self._inner.is_error() or not (is_complete or allowed.any()):
+            self._grammar.require_spelling_after(tokens)
             raise InputError(f"The schema cannot be followed: {_reason(self._inner) or 'no token fits it.'}")
         return allowed, is_complete
 
@@ -61,22 +64,35 @@ class Matcher:
 class Grammar:
     """A compiled grammar, which any number of sequences may follow."""
 
-    def __init__(self, inner: Any, text_tokens: np.ndarray) -> None:
+    def __init__(self, inner: Any, vocabulary: "_Vocabulary") -> None:
         self._inner = inner
-        self._text_tokens = text_tokens
+        self._vocabulary = vocabulary
         self._lock = threading.Lock()
 
     def start(self) -> Matcher:
-        with self._lock:
-            return Matcher(self._inner.deep_copy(), self._text_tokens)
+        return Matcher(self, self._copy(), self._vocabulary.text_tokens)
 
     def after(self, tokens: list[int]) -> "Grammar":
         """Returns the grammar of what may follow these tokens."""
-        with self._lock:
-            inner = self._inner.deep_copy()
+        inner = self._copy()
         if inner.try_consume_tokens(tokens) < len(tokens):
             raise InputError("The start of the reply does not fit the schema, which allows no line break in JSON.")
-        return Grammar(inner, self._text_tokens)
+        return Grammar(inner, self._vocabulary)
+
+    def require_spelling_after(self, tokens: Sequence[int]) -> None:
+        """Raises `InputError` if the text that must follow these tokens has a character that no token has."""
+        inner = self._copy()
+        inner.try_consume_tokens(list(tokens))
+        forced = re.sub(rb"\xff\[\d+\]", b"", inner.compute_ff_bytes())  # This is how llguidance writes a marker.
+        if missing := self._vocabulary.missing_characters(forced.decode(errors="ignore")):
+            raise InputError(
+                f"The schema needs {missing[0]!r}, which this model's tokenizer cannot write: "
+                "use a schema without that character, or another model."
+            )
+
+    def _copy(self) -> Any:
+        with self._lock:
+            return self._inner.deep_copy()
 
 
 class Grammars:
@@ -113,21 +129,20 @@ class Grammars:
         library = _library()
         _require_quick_compilation(lark)
         with self._lock:
-            tokens, text_tokens = self._tokens
+            tokens, vocabulary = self._tokens
         inner = library.LLMatcher(tokens, lark, log_level=0, limits=library.LLParserLimits(verbose_errors=False))
         if inner.is_error():
             raise InputError(f"The schema cannot be used: {_reason(inner)}")
-        grammar = Grammar(inner, text_tokens)
+        grammar = Grammar(inner, vocabulary)
         grammar.start().allowed_after([])
         return grammar
 
     @functools.cached_property
-    def _tokens(self) -> tuple[Any, np.ndarray]:
-        """The vocabulary in llguidance's form, and the mask of all that it may allow."""
+    def _tokens(self) -> tuple[Any, "_Vocabulary"]:
+        """The vocabulary in llguidance's form, and in ours."""
         library = _library()
         vocabulary = _Vocabulary(self._tokenizer, self._vocabulary, set(self._markers.values()))
-        usable = [index for index, text in enumerate(vocabulary.tokens[:-1]) if text]
-        return library.LLTokenizer(library.TokenizerWrapper(vocabulary)), mask_of(usable, self._vocabulary)
+        return library.LLTokenizer(library.TokenizerWrapper(vocabulary)), vocabulary
 
 
 def json_expression(schema: Any) -> str:
@@ -169,6 +184,16 @@ class _Vocabulary:
         self.eos_token_id = size
         self.special_token_ids = [*markers, size]
         self._ids = {text: index for index, text in enumerate(self.tokens[:size]) if text and index not in markers}
+        # The mask of all that a grammar may allow.
+        self.text_tokens = mask_of([index for index, text in enumerate(self.tokens[:size]) if text], size)
+
+    def missing_characters(self, text: str) -> list[str]:
+        """Returns the text's characters that are in no token, and cannot be written byte by byte either."""
+
+        def is_known(character: bytes) -> bool:
+            return all(bytes([x]) in self._ids for x in character) or any(character in token for token in self._ids)
+
+        return [character for character in dict.fromkeys(text) if not is_known(character.encode())]
 
     def __call__(self, text: bytes) -> list[int]:
         """Encodes text that a grammar forces: as the tokenizer would, or else by the longest tokens."""

@@ -3,16 +3,20 @@
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from mxla import InputError
+from mxla.config.run import DataConfig
 from mxla.data.chat.template import USER_TURN
+from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.inference.chat.calls import Call
+from mxla.inference.chat.calls import Call, arguments_json
 from mxla.inference.chat.wanted import Wanted
 from mxla.inference.prompts import Prompts
+from tests.data.files import save
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "extra": {"type": "object"}}
 SCHEMAS = {"weather": {"type": "object", "properties": PROPERTIES}, "time": {"type": "object", "properties": {}}}
@@ -275,3 +279,29 @@ def test_integers_that_a_float_cannot_hold_are_left_out_or_refused():
     assert accepts(PROMPTS["hermes"], wide, "12") and not accepts(PROMPTS["hermes"], wide, str(2**63))
     with pytest.raises(InputError, match="enum is beyond"):
         accepts(PROMPTS["hermes"], Wanted(answer_schema={"enum": [2**63 - 1]}), "1")
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_forced_call_may_have_a_number_beyond_float64(style):
+    prompts, wanted = PROMPTS[style], Wanted({"add": {"type": "object", "additionalProperties": True}}, must_call=True)
+    call = Call("add", {"low": 777, "note": 'Infinity " NaN'})
+    text = prompts.of_chat([USER_TURN]).markup.calls.constrained.write([call])
+    assert accepts(prompts, wanted, text.replace("777", "-1e999"))
+    (found,) = split(prompts, text.replace("777", "-1e999"), wanted)[2]
+    assert arguments_json(found.arguments) == r'{"low": -1e999, "note": "Infinity \" NaN"}'
+    for word in ("Infinity", "NaN"):
+        assert not split(prompts, text.replace("777", word), wanted)[2]
+
+
+def test_a_character_that_the_tokenizer_lacks_is_named(tmp_path):
+    """Like T5's, this tokenizer has no braces and no tokens for bytes."""
+    pieces = [(piece, -1.0) for piece in ("<unk>", "</s>", *'[]", :ab1')]
+    inner = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    inner.decoder = tokenizers.decoders.Fuse()
+    folder = save(inner, tmp_path, eos_token="</s>")
+    tokenizer = load_tokenizer(DataConfig(tokenizer=folder))
+    grammars = Prompts(tokenizer, tokenizer.size, (), [1]).grammars
+    assert Wanted(answer_schema={"type": "integer"}).grammar(grammars).start().allowed_after([tokenizer.size - 1])[1]
+    for schema, character in (({"type": "object"}, "{"), ({"const": "a日"}, "日")):
+        with pytest.raises(InputError, match=f"needs '{character}', which this model's tokenizer cannot write"):
+            Wanted(answer_schema=schema).grammar(grammars).start().allowed_after([4, 8])

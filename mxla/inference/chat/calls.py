@@ -8,6 +8,7 @@ import ast
 import contextlib
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ type Schemas = Mapping[str, Mapping[str, Any]]  # The JSON schema of each tool's
 
 _NAME = r"([\w.:/-]+)"
 _KEY = r"""([^\s<>=(),"']+)"""
+# The words NaN and Infinity are not JSON. Both are read as NaN, so only a valid number, such as 1e999, is infinite.
+_DECODER = json.JSONDecoder(parse_constant=lambda _: math.nan)
+_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"|Infinity|NaN')
 
 
 class Call(NamedTuple):
@@ -26,11 +30,22 @@ class Call(NamedTuple):
     def checked(cls, name: Any, arguments: Any, schemas: Schemas) -> "Call":
         """Raises `ValueError` unless the name is a tool's and the arguments are an object, or its JSON."""
         if isinstance(arguments, str):
-            arguments = json.loads(arguments)
+            arguments = _DECODER.decode(arguments)
         if not (isinstance(name, str) and name in schemas and isinstance(arguments, dict)):
             raise ValueError("this is no call of a known tool")
-        json.dumps(arguments, allow_nan=False)
+        arguments_json(arguments)
         return cls(name, arguments)
+
+
+def arguments_json(arguments: Mapping[str, Any]) -> str:
+    """Returns a call's arguments as valid JSON, with 1e999 for a number beyond float64. NaN raises `ValueError`."""
+
+    def valid(match: re.Match[str]) -> str:
+        if match[0] == "NaN":
+            raise ValueError("NaN is not JSON")
+        return "1e999" if match[0] == "Infinity" else match[0]
+
+    return _STRING_OR_CONSTANT.sub(valid, json.dumps(arguments, ensure_ascii=False))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +86,7 @@ class JsonCalls:
         lead = self.head
         with contextlib.suppress(ValueError):
             while match := re.compile(rf"\s*{_loose(lead)}{_NAME}{_loose(self.middle)}\s*").match(text, place):
-                arguments, stop = json.JSONDecoder().raw_decode(text, match.end())
+                arguments, stop = _DECODER.raw_decode(text, match.end())
                 calls.append(Call.checked(match[1], arguments, schemas))
                 place, lead = stop, self.between or self.tail + self.head
         return calls, re.sub(rf"\A\s*{_loose(self.tail)}", "", text[place:]) if calls else text
@@ -86,7 +101,7 @@ class JsonCalls:
         place = 0
         with contextlib.suppress(ValueError):
             while match := before_call.match(text, place):
-                call, stop = json.JSONDecoder().raw_decode(text, match.end())
+                call, stop = _DECODER.raw_decode(text, match.end())
                 arguments = call.get("arguments", call.get("parameters", {} if self.opener else None))
                 calls.append(Call.checked(call.get("name"), arguments, schemas))
                 place = after.end() if (after := after_call.match(text, stop)) else stop
@@ -154,7 +169,7 @@ class PairCalls:
         arguments: dict[str, Any] = {}
         while key := re.compile(_loose(self.next if arguments else self.first) + key_and_equals).match(text, place):
             if self.quotes_strings and text[key.end() : key.end() + 1] in '"[{':
-                arguments[key[1]], place = json.JSONDecoder().raw_decode(text, key.end())
+                arguments[key[1]], place = _DECODER.raw_decode(text, key.end())
             elif end := value_end.search(text, key.end()):
                 own = schema.get("properties", {}).get(key[1], {"type": "string"})
                 types = set() if self.quotes_strings else _types(own, schema)
@@ -228,7 +243,7 @@ def _typed(text: str, types: set[str]) -> Any:
     if "string" in types and not is_null:
         return text
     with contextlib.suppress(ValueError):
-        return json.loads(text)
+        return _DECODER.decode(text)
     with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):  # Some templates print Python's `repr`.
         return json.loads(json.dumps(ast.literal_eval(text.strip())))
     return text

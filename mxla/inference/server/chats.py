@@ -1,6 +1,5 @@
 """The route `POST /v1/chat/completions`, with tools and reasoning. `openai.py` has the fields that it shares."""
 
-import json
 import secrets
 import string
 from typing import Annotated, Any, Literal, Self
@@ -8,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import FailFast, Field, PrivateAttr, field_validator, model_validator
 
 from mxla.data.tokenizers.tokenizer import Tokenizer
-from mxla.inference.chat.calls import Call
+from mxla.inference.chat.calls import Call, arguments_json
 from mxla.inference.chat.prompt import ChatPrompt
 from mxla.inference.chat.replies import Splitter, TemplateSplitter
 from mxla.inference.chat.wanted import Wanted
@@ -188,7 +187,7 @@ class ChatBody(OpenAiBody, ConversationFields):
             # Mistral's templates take no other ids than those of nine letters and digits.
             "id": "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9)),
             "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+            "function": {"name": call.name, "arguments": arguments_json(call.arguments)},
         }
 
 
