@@ -237,9 +237,10 @@ def _resuming(args: Arguments, folder: Path, checkpoint: Checkpoint, *, weights_
         "checkpoint.megatron_flags": take_training_flags(args, checkpoint),
         # Later checkpoints go on recording where the run began, which `_rollback_step` relies on.
         "checkpoint.start_from": checkpoint.config.checkpoint.start_from,
-        # These two decide which samples come next, and no flag sets them. One is the version of the data readers'
-        # rules. The other says whether each dataset went on from where the starting model had left it.
+        # These decide which samples come next, and no flag sets them: the version of the data readers' rules, which
+        # examples are held out, and whether each dataset went on from where the starting model had left it.
         "data.reader_version": checkpoint.config.data.reader_version,
+        "data.validation_seed": checkpoint.config.data.validation_seed,
         "data.keep_positions": checkpoint.config.data.keep_positions,
     }
     return JobStart(
