@@ -103,13 +103,15 @@ def _shrunk(limits: Limits, budget: float, *, page_cost: float, window_page_cost
     )
 
 
-def fitted_to_memory(limits: Limits, steps: Sequence[DecodeStep], tokens: int | None, *, reserved: int = 0) -> Limits:
+def fitted_to_memory(
+    limits: Limits, steps: Sequence[DecodeStep], tokens: int | None, *, available: float | None = None
+) -> Limits:
     """Returns the limits with a KV cache of `tokens` tokens or, with None, as many as the memory allows.
 
     `steps` are those of the models that share the devices and the pages: the model itself, and any draft model. The
     cache never gets more than `limits.pages`, which is all that the slots can use. If it holds less than one whole
     sequence, `length` is lowered to match. Raises InputError if the weights and the cache do not fit a device,
-    beside the `reserved` bytes that others use of it.
+    or the `available` bytes that others leave of it.
     """
 
     def cache_bytes(slots: int, pages: int, window_pages: int = 0) -> int:
@@ -124,10 +126,12 @@ def fitted_to_memory(limits: Limits, steps: Sequence[DecodeStep], tokens: int | 
     )
     table_bytes = len(steps) * _BYTES_PER_TABLE_ENTRY * limits.slots * limits.vocabulary
     logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * limits.vocabulary + table_bytes
-    fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES + reserved
+    fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES
     page_bytes = max(cache_bytes(slots=0, pages=1), 1)
     window_page_bytes = max(cache_bytes(slots=0, pages=1, window_pages=1), 1)
-    free_bytes = memory_limit(steps[0].sharded_model.mesh.local_devices) - fixed_bytes  # Infinite on a CPU.
+    if available is None:
+        available = memory_limit(steps[0].sharded_model.mesh.local_devices)  # Infinite on a CPU.
+    free_bytes = available - fixed_bytes
 
     if tokens is None:
         budget = free_bytes if free_bytes < math.inf else _CPU_CACHE_BYTES

@@ -34,7 +34,7 @@ _SHARED_MEMORY_BYTES = {8.0: 166912, 8.9: 101376, 9.0: 232448, 10.0: 232448, 12.
 _NAME_FOR_TRITON = {8.9: "NVIDIA L40", 12.0: "NVIDIA RTX PRO 6000"}
 _RESERVED_SHARED_BYTES = 1024  # What CUDA keeps of a multiprocessor's shared memory.
 _ATTENTION_TILE = 128
-_DEVICELESS_OPTIONS = {
+DEVICELESS_OPTIONS = {
     # Sorts would otherwise ask a device for the size of their scratch space.
     "xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_DISABLED",
     # A tuned table may turn these on. With no device to time them, XLA would take them for every matmul.
@@ -78,7 +78,7 @@ def compile_for(config: Config, count: int, gpu: Gpu = GPUS["H100"]) -> tuple[Tr
     # `untried_kernels` takes the first backend that suits each operation, since none can be timed without a GPU.
     kernels = untried_kernels(train_step).using(stand_ins(train_step))
     lowered = train_step.lower_train(kernels, train_step.microbatches)
-    return train_step, lowered.compile(train_step.compiler_options | _DEVICELESS_OPTIONS)
+    return train_step, lowered.compile(train_step.compiler_options | DEVICELESS_OPTIONS)
 
 
 def stand_ins(train_step: TrainStep) -> dict[str, str]:

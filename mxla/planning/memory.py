@@ -20,6 +20,7 @@ from mxla.kernels.attention.backends import AttentionShape
 from mxla.kernels.attention.cudnn import MOST_MASK_ENTRIES
 from mxla.kernels.attention.xla import tile_size
 from mxla.planning.per_device import ParamCounts, PerDeviceShapes
+from mxla.planning.post_training import extra_bytes
 from mxla.planning.shapes import Layer
 
 _GIB = 2**30
@@ -39,6 +40,8 @@ def memory_by_part(device: PerDeviceShapes, micro_batch_size: int, recompute: st
         "activations": _activation_bytes(device, micro_batch_size, recompute),
         "scratch": _scratch_bytes(device, micro_batch_size),
     }
+    changing_params = _trained_tables(device).stored if device.config.lora else device.stored_params
+    parts |= extra_bytes(device, changing_params, parts["gradients"] + parts["activations"] + parts["scratch"])
     return {name: size / _GIB for name, size in parts.items()}
 
 

@@ -268,12 +268,12 @@ def _add_compiled_figures(
     from mxla.cluster.devices import find_devices
     from mxla.planning.aot_compile import compile_for, hlo_stats, modelled_exposure, stand_ins
     from mxla.training.kernels import untried_kernels
-    from mxla.training.memory_check import memory_bytes
+    from mxla.training.memory_check import memory_bytes, teacher_bytes
 
     find_devices(local=True)
     train_step, compiled = compile_for(config, gpu_count, gpu)
     text = compiled.as_text() or ""
-    memory_gib = memory_bytes(compiled) / 2**30
+    memory_gib = (memory_bytes(compiled) + teacher_bytes(train_step)) / 2**30
     analysis = compiled.memory_analysis()
     assert analysis is not None
     host_gib = (analysis.host_argument_size_in_bytes + analysis.host_temp_size_in_bytes) / 2**30

@@ -26,6 +26,7 @@ from mxla.kernels.moe import xla as xla_experts
 from mxla.planning import links, rates
 from mxla.planning.memory import layer_saved_bytes
 from mxla.planning.per_device import PerDeviceShapes
+from mxla.planning.post_training import passes_per_step
 from mxla.planning.shapes import Layer, PlannedBlock
 
 # The fractions of the hardware's peak rates that are reached, beside those in `rates.py` and `links.py`.
@@ -441,4 +442,5 @@ def step_time(device: PerDeviceShapes, gpu: Gpu, micro_batch_size: int, recomput
     tick_seconds = sum(sorted(stage.compute + stage.communication for stage in stages)[-chunks:]) / chunks
     bubble = max(_schedule_ticks(device, microbatches) * tick_seconds - compute - communication, 0)
     update = costs.update(microbatch_seconds)
-    return StepTime(compute + update.compute, communication + update.communication, bubble)
+    count = passes_per_step(device.config)
+    return StepTime(count * compute + update.compute, count * communication + update.communication, count * bubble)

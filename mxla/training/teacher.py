@@ -69,8 +69,8 @@ class TeacherPass:
         def forward(weights: Arrays, chunks: Arrays) -> tuple[Array, Array]:
             hidden_NBSD = lax.map(lambda inputs: operands(weights, inputs)["hidden"], chunks)
             carry = {"hidden": jnp.zeros((1, 1, self.step.config.model.width), model.dtype)}
-            labels = {"labels": jnp.zeros((1, 1), jnp.int32)}
-            table_WD = operands(weights, labels, part=slice(head, head + 1), carry=carry)["table"]
+            first = {name: array[0] for name, array in chunks.items()}
+            table_WD = operands(weights, first, part=slice(head, head + 1), carry=carry)["table"]
             return hidden_NBSD, table_WD
 
         def in_chunks(x: Array) -> Array:
@@ -101,7 +101,7 @@ def _laid_out(student: TrainStep) -> TrainStep:
     config = student.config
     distill = config.distill
     devices = list(student.mesh.devices.flat)
-    teacher = teacher_settings(config)
+    teacher = teacher_settings(distill.teacher)
     if teacher.model.family != "decoder":
         raise InputError(f"distill.teacher={distill.teacher} is no decoder.")
     if (teacher.model.max_positions or math.inf) < config.train.seq_len:

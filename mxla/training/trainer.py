@@ -145,9 +145,9 @@ class Trainer:
         lr, scalars = self._scheduled_values()
         with self.step_deadline():
             inputs, microbatches, of_source = self._next_inputs()
-            microbatches = microbatches or self._next_microbatches()
-            scalars = scalars._replace(microbatches=np.int32(microbatches))
-            step = self.compiler.train(microbatches)
+            if microbatches:
+                scalars = scalars._replace(microbatches=np.int32(microbatches))
+            step = self.compiler.train(microbatches) if microbatches else self.compiled_step()
             dispatch = functools.partial(self._run, step, inputs, scalars)
             # The step consumes the state that it is given, so Ctrl-C must wait until the new one is stored.
             with self.job.timers("device"), deferring_ctrl_c():

@@ -24,9 +24,8 @@ TEACHER_HIDDEN = "teacher_hidden"  # [microbatch, row, sequence, width].
 TEACHER_TABLE = "teacher_table"  # [the student's padded vocabulary, width], split as the student's table is.
 
 
-def teacher_settings(config: Config) -> Config:
+def teacher_settings(name: str | None) -> Config:
     """Returns the settings of `distill.teacher`, without reading its weights. A preset will do for planning."""
-    name = config.distill.teacher
     assert name is not None
     return Config.load(name) if name in presets() else settings_of(open_model(name, config_only=True))
 
@@ -43,7 +42,7 @@ class Distillation(HeadObjective):
 
     @functools.cached_property
     def teacher_head(self) -> LmHeadSpec:
-        return head_spec(teacher_settings(self._config).model)
+        return head_spec(teacher_settings(self._config.distill.teacher).model)
 
     def teacher_inputs(self, student: ShardedModel, rows: tuple[int, ...]) -> dict[str, jax.ShapeDtypeStruct]:
         """Describes what the teacher adds to inputs of so many microbatches and rows."""

@@ -58,6 +58,7 @@ class EnginePlan:
         self._train_step = train_step
         self._devices = list(train_step.mesh.devices.flat)
         limit = limit or memory_limit(train_step.mesh.local_devices)
+        self._available = limit - device_bytes(train_step.abstract_state)
         self.tensor = train_step.config.grpo.tensor or self._smallest_fitting(limit)
         if len(self._devices) % self.tensor:
             raise InputError(f"grpo.tensor={self.tensor} must divide the {len(self._devices)} devices.")
@@ -105,9 +106,8 @@ class EnginePlan:
         group = config.grpo.group_size
         slots = min(-(-config.train.batch_size // group // self.replicas) * group, _MOST_SLOTS)
         limits = limits_for(config, kernels.target, config.train.seq_len, slots)
-        reserved = device_bytes(self._train_step.abstract_state)
         try:
-            limits = fitted_to_memory(limits, [DecodeStep(model, kernels, limits)], None, reserved=reserved)
+            limits = fitted_to_memory(limits, [DecodeStep(model, kernels, limits)], None, available=self._available)
         except InputError as error:
             raise InputError(str(error).replace("parallel.tensor", "grpo.tensor")) from None
         if limits.length < config.train.seq_len:
