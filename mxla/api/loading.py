@@ -8,7 +8,14 @@ from mxla.checkpoint.tokenizer import TOKENIZER_SETTINGS
 from mxla.cluster.gpus import claim_memory_share
 from mxla.config.root import Overrides, parse_overrides
 from mxla.data.tokenizers.tokenizer import TokenizerDescription
-from mxla.formats.loading import AS_NEW_DATA, scanned_model_for, settings_of, tokenizer_of, type_name
+from mxla.formats.loading import (
+    AS_NEW_DATA,
+    scanned_model_for,
+    settings_of,
+    tokenizer_of,
+    type_name,
+    with_fused_targets,
+)
 from mxla.formats.opening import open_model, start_from
 from mxla.formats.saving import ModelSaver
 from mxla.models.model import Model
@@ -25,7 +32,7 @@ def load_model(source: str | os.PathLike[str], *, dtype: DTypeLike | None = None
     user_settings = parse_overrides(overrides)
     defaults = {"precision.compute": type_name(dtype), "checkpoint.start_from": saved.path}
     # Later arguments override earlier ones. `AS_NEW_DATA` resets the settings by which the saved run read its files.
-    config = settings_of(saved, defaults, AS_NEW_DATA, user_settings)
+    config = with_fused_targets(settings_of(saved, defaults, AS_NEW_DATA, user_settings), saved)
     # This is the model without weights, with its equal layers compiled as one loop. `trains` allows for gradients.
     scanned_model = scanned_model_for(config, user_settings, trains=True)
     weights = start_from(saved, config.model, scanned_model, config.train.seed)

@@ -17,6 +17,7 @@ from mxla.config.tables import HtmlTable
 from mxla.errors import InputError
 from mxla.formats.huggingface.export import export
 from mxla.formats.loading import on_these_devices, type_name
+from mxla.formats.opening import with_base
 from mxla.inference.generation import generate
 from mxla.monitoring.charts import short
 from mxla.monitoring.metrics import read_metrics
@@ -156,5 +157,5 @@ class Run:
         """
         folder = Path(path).expanduser().absolute()
         if process_rank() == 0:
-            export(latest_checkpoint(self.path), folder, type_name(dtype))
+            export(with_base(latest_checkpoint(self.path)), folder, type_name(dtype))
         return folder

@@ -22,6 +22,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import tensorstore
 
+from mxla.checkpoint.base import BaseRecord
 from mxla.checkpoint.logical import from_logical
 from mxla.checkpoint.pieces import Box, cause_of, lengths, open_piece, overlap, parse_piece, whole, within
 from mxla.checkpoint.source import ExportMetadata, Progress, Weight, Weights, as_weights
@@ -34,7 +35,7 @@ from mxla.errors import InputError
 from mxla.layers.lora import merged_weight
 from mxla.runtime.param_specs import ParamSpec
 
-FORMAT = 1
+FORMAT = 2  # The newest that is read. Only a checkpoint with a `base` needs it, and all others are written as 1.
 AVERAGE_COUNT = "count"  # In the item `average`: the number of steps that it has taken in.
 # TensorStore's status codes for a store that cannot be reached or read, which say nothing about the checkpoint.
 _NOT_DAMAGE = (
@@ -61,6 +62,7 @@ class StepRecord(TypedDict):
     clock: NotRequired[dict[str, Any]]  # The fields of the schedules' `Clock`, once the batch has changed.
     tokenizer: dict[str, Any] | None  # The tokenizer's description, from which `restore_tokenizer` rebuilds it.
     published: NotRequired[dict[str, Any]]  # The fields of `ExportMetadata`, such as the context length.
+    base: NotRequired[BaseRecord]  # With LoRA: the model that holds the frozen weights which the checkpoint lacks.
     data: DataRecord | None  # The training data's fingerprint and position. None if the user gave the batches.
 
 
@@ -87,7 +89,7 @@ def _record_checksum(record: Mapping[str, Any]) -> int:
 
 def sealed_record(record: Mapping[str, Any], checksums: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
     """Returns the record as it is stored: with the format version, the arrays' checksums and its own checksum."""
-    record = {"format": FORMAT, **record, "checksums": checksums}
+    record = {"format": 2 if "base" in record else 1, **record, "checksums": checksums}
     return {**record, "checksum": _record_checksum(record)}
 
 
@@ -177,7 +179,7 @@ class Checkpoint:
         return Progress(
             step=self.record["step"],
             samples=self.record["samples"],
-            masters=lambda: as_weights(self.arrays("weights")),
+            masters=lambda: as_weights(self.model_arrays("weights")),
             moments=lambda: self.arrays("optimizer"),
         )
 
@@ -186,28 +188,33 @@ class Checkpoint:
 
         With `averaged`, the moving average takes the place of those that are trained.
         """
-        arrays = self.arrays("weights")
+        arrays = self.model_arrays("weights")
         if averaged:
             average = self.arrays("average")
             if AVERAGE_COUNT not in average or not np.asarray(average.pop(AVERAGE_COUNT)):
                 raise InputError(f"{self.path} has no running average: train with optimizer.average_decay.")
             arrays |= average
-        lora = self.config.lora
-        if lora is None:
+        config = self.config
+        if config.lora is None:
             return as_weights(arrays)
         # LoRA's own matrices have ".adapter." in their names (`layers/lora.py`).
         base_shapes = {name: array.shape for name, array in arrays.items() if ".adapter." not in name}
         return {
-            name: Weight(shape, functools.partial(merged_weight, arrays, name, lora.scale))
+            name: Weight(shape, functools.partial(merged_weight, arrays, name, config.model, config.lora.scale))
             for name, shape in base_shapes.items()
         }
 
     def unused_tensors(self) -> Weights:
         """Returns the imported tensors that are no part of the model, by their own names."""
-        return as_weights(self.arrays("unused"))
+        return as_weights(self.model_arrays("unused"))
+
+    def model_arrays(self, item: str) -> dict[str, Any]:
+        """Returns all of the model's `weights` or `unused` arrays, also those that are left to a base."""
+        assert "base" not in self.record, "a checkpoint with a base must be opened by `formats/opening.py`"
+        return self.arrays(item)
 
     def arrays(self, item: str) -> dict[str, StoredArray]:
-        """Returns the logical arrays of one item, such as `weights`, by name."""
+        """Returns the logical arrays that are stored in one item, such as `weights`, by name."""
         pieces_by_name: dict[str, list[tuple[str, str, Box | None]]] = {}
         for folder, checksums in self.record["checksums"].items():
             if folder.partition(".")[0] != item:

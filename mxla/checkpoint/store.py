@@ -208,12 +208,11 @@ class Store:
         return steps
 
     def _mark_origin(self) -> None:
-        """Marks the step that this run starts from, so that its own run keeps it. A final step needs no mark."""
+        """Marks the step that this run starts from, so that its own run keeps it."""
         origin = self._origin
         self._origin = None
-        with contextlib.suppress(Exception):  # The source may be read-only.
-            if origin and origin.record["step"] != origin.config.train.steps:
-                (origin.path / _BRANCHED).touch()
+        if origin:
+            protect(origin)
 
     def set_aside(self, checkpoint: Checkpoint, why: str) -> str:
         """Renames a checkpoint to `WHY-STEP`, which is never resumed from or deleted, and returns its new path."""
@@ -374,6 +373,21 @@ class Store:
                 (path / _UNFINISHED).touch()
             else:
                 path.rename(path.with_name(path.name + _UNFINISHED))
+
+
+def protect(checkpoint: Checkpoint) -> bool:
+    """Marks a step so that its run never deletes it, and returns whether it is now safe from that.
+
+    A run's final step needs no mark, and neither does a saved model that is no step of a run.
+    """
+    try:
+        is_final = checkpoint.record["step"] == checkpoint.config.train.steps
+        marker = checkpoint.path / _BRANCHED
+        if not (is_final or checkpoint.record.get("only_weights") or marker.exists()):
+            marker.touch()
+    except Exception:  # The folder may be read-only, and each object store's client has exceptions of its own.
+        return False
+    return True
 
 
 def _origin_checkpoint(source: str | None) -> Checkpoint | None:

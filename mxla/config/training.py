@@ -27,6 +27,17 @@ from mxla.errors import InputError
 # What a weight is, as in `nnx.Param(value, role="norm")`. `optimizer.decayed` lists the roles that decay.
 Role = Literal["matrix", "embedding", "norm", "bias", "adapter", "convolution"]
 
+# `lora_targets.py` gives these their meanings. The first four are mxla's names, and the others PEFT's.
+LoraTarget = Literal[
+    "qkv", "out", "up", "down",
+    "all-linear", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
+    "qkv_proj", "gate_up_proj", "c_attn", "c_proj", "c_fc",
+    "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj",
+    "w1", "w2", "w3", "experts.gate_up_proj", "experts.up_proj", "experts.down_proj",
+    "shared_expert_gate", "fc1_latent_proj", "fc2_latent_proj",
+    "in_proj", "out_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba",
+]  # fmt: skip
+
 MuonCoefficients = Literal["simple", "quintic", "polar_express", "cans", "aol", "deepseekv4"]
 
 # The activations that a layer saves for its backward pass, by `train.recompute`. `inputs` is the layer's input,
@@ -205,6 +216,12 @@ class TrainConfig(Section):
         return self
 
 
+def _split_at_commas(items: list[Any]) -> list[Any]:
+    """Reads `q_proj,v_proj` as two names."""
+    parts = (map(str.strip, item.split(",")) if isinstance(item, str) else [item] for item in items)
+    return list(itertools.chain.from_iterable(parts))
+
+
 class LoraConfig(Section):
     """Fine-tuning with low-rank adapters (LoRA)."""
 
@@ -213,18 +230,15 @@ class LoraConfig(Section):
     alpha: Annotated[Positive | None, OnResume.FIXED] = None
     """The LoRA update is scaled by `alpha / rank` (PEFT's `lora_alpha`). Default: twice the rank."""
     targets: Annotated[
-        tuple[Literal["qkv", "out", "up", "down"], ...], OneOrMany, Field(min_length=1), OnResume.FIXED
-    ] = (
-        "qkv",
-        "out",
-        "up",
-        "down",
-    )
-    """Projections that get a LoRA adapter: `qkv` and `out` in attention, and `up` and `down` in MLPs and Mamba."""
+        tuple[LoraTarget, ...], BeforeValidator(_split_at_commas), OneOrMany, Field(min_length=1), OnResume.FIXED
+    ] = ("qkv", "out", "up", "down")
+    """What gets an adapter: PEFT's names, such as `q_proj,v_proj` or `all-linear`, or mxla's fused matrices."""
     unfrozen: Annotated[
         tuple[Literal["embedding", "norm", "bias"], ...], OneOrMany, OnResume.FIXED_AND_INHERITED_WITH_LORA
     ] = ()
     """Kinds of weights that are trained in full beside LoRA: `embedding` (with the LM head), `norm` and `bias`."""
+    save_base: Annotated[bool, OnResume.FREE] = False
+    """Write the frozen weights into each checkpoint, which then opens without the model that the run began from."""
 
     @property
     def scale(self) -> float:

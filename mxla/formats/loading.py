@@ -17,6 +17,7 @@ from mxla.cluster.caches import use_compilation_cache
 from mxla.cluster.devices import find_devices
 from mxla.config import Config
 from mxla.config.families import FAMILY_NAMES
+from mxla.config.lora_targets import ALL_LINEAR
 from mxla.config.machine import ParallelConfig
 from mxla.config.root import Overrides, check_name, parse_overrides
 from mxla.config.run import DataConfig
@@ -42,6 +43,13 @@ _RUN_ONLY_RESETS = {
         "vision_from": None,
     },
     "train": {"skip_steps": (), "frozen": ()},
+}
+# By `model_type`: the linear layers that hold several of the projections which other classes keep apart.
+_FUSED_IN_TRANSFORMERS = {
+    "gpt2": ("c_attn",),
+    "phi3": ("qkv_proj", "gate_up_proj"),
+    "qwen3_next": ("in_proj_qkvz", "in_proj_ba"),
+    "gpt_oss": ("experts.gate_up_proj",),
 }
 # Overrides that reset to their defaults the settings that say how files are parsed and packed into rows. A run may
 # have kept an older release's values for its own files, but other files are read with the current ones.
@@ -71,6 +79,14 @@ def model_and_tokenizer_settings(source: SavedModel) -> dict[str, Any]:
         "model": config.model.model_dump(),
         "data": {name: getattr(config.data, name) for name in (*TOKENIZER_SETTINGS, "add_start")},
     }
+
+
+def with_fused_targets(config: Config, source: SavedModel) -> Config:
+    """Makes `lora.targets=all-linear` give one adapter to each projection that the source's class keeps fused."""
+    if not (config.lora and ALL_LINEAR in config.lora.targets):
+        return config
+    fused = _FUSED_IN_TRANSFORMERS.get(source.export_metadata.family or "", ())
+    return config.override({"lora.targets": list(dict.fromkeys([*config.lora.targets, *fused]))})
 
 
 def vit_settings(vit: str, checkpoint: SavedModel | None) -> dict[str, Any]:

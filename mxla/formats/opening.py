@@ -13,16 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from mxla.checkpoint.megatron_folders import is_megatron_folder
+from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel, Weight, Weights, place
 from mxla.checkpoint.store import latest_checkpoint
 from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
 from mxla.config.root import presets
+from mxla.data.hub import download
 from mxla.errors import InputError
-from mxla.formats.huggingface.folder import ADAPTER, Folder
-from mxla.formats.huggingface.peft_import import Adapted, adapter_fields
+from mxla.formats.huggingface.folder import ADAPTER, Folder, fetch_small_files
+from mxla.formats.huggingface.peft_import import ADAPTER_WEIGHTS, Adapted, adapter_fields
 from mxla.formats.huggingface.pretrained import Pretrained
 from mxla.formats.huggingface.towers import Vit
+from mxla.formats.lora_base import LoraCheckpoint
 from mxla.formats.megatron.saved import MegatronCheckpoint
 from mxla.formats.upcycling import upcycled
 from mxla.runtime.blocks import Arrays
@@ -39,43 +42,54 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.partition("/")[0]).exists()
 
 
-def open_model(model: str | os.PathLike[str], *, config_only: bool = False) -> SavedModel:
+def open_model(model: str | os.PathLike[str], *, config_only: bool = False, revision: str | None = None) -> SavedModel:
     """Opens a run folder, one of its steps, a Hugging Face, PEFT or Megatron folder, or a Hub name.
 
     A folder with several checkpoints gives its latest. Raises `InputError` if no saved model is there. With
-    `config_only`, a Hugging Face model's weights need not be there, and may not be asked for.
+    `config_only`, a Hugging Face model's weights need not be there, and may not be asked for. `revision` is for a
+    Hub name.
     """
     name = os.fspath(model)
     path = Path(name).expanduser().absolute()
     if name in presets() and not path.exists():
         raise InputError(f"{name} is a preset, which has no weights: train it with --model, or name a saved model.")
     if "://" in name:  # A remote address can only be an mxla run.
-        return latest_checkpoint(name)
-    if is_hub_name(name):
-        return Pretrained(name, path=None, config_only=config_only)
+        return with_base(latest_checkpoint(name))
+    if revision or is_hub_name(name):
+        return _open_huggingface(name, fetch_small_files(name, revision), on_hub=True, config_only=config_only)
     if not name or not path.is_dir():
         what = "is a file: give its folder" if name and path.exists() else "does not exist"
         raise InputError(f"The model {name!r} {what}. A model is a run folder, a Hugging Face folder or a Hub name.")
     if is_megatron_folder(path):
         return MegatronCheckpoint(path)
-    if (path / "config.json").exists():
-        return Pretrained(str(path), path, config_only=config_only)
-    if (path / ADAPTER).exists():
-        return _with_base(path, config_only=config_only)
-    return latest_checkpoint(path)
+    if (path / "config.json").exists() or (path / ADAPTER).exists():
+        return _open_huggingface(str(path), path, on_hub=False, config_only=config_only)
+    return with_base(latest_checkpoint(path))
 
 
-def _with_base(adapter: Path, *, config_only: bool) -> Adapted:
-    """Opens the folder of a PEFT adapter, and the Hugging Face model that it names."""
-    fields = adapter_fields(adapter)
-    name = fields["base_model_name_or_path"]
-    path = Path(name).expanduser().absolute()
-    if not (is_hub_name(name) or (path / "config.json").exists()):
+def with_base(checkpoint: Checkpoint, moved_to: str | None = None) -> Checkpoint:
+    """Returns the checkpoint, able to read the frozen weights of any LoRA base. `moved_to` is the base's new place."""
+    return LoraCheckpoint(checkpoint.path, open_model, moved_to) if "base" in checkpoint.record else checkpoint
+
+
+def _open_huggingface(name: str, path: Path, *, on_hub: bool, config_only: bool) -> Pretrained:
+    """Opens a Hugging Face model, or a PEFT adapter with the model that it names."""
+    if (path / "config.json").exists() or not (path / ADAPTER).exists():
+        return Pretrained(name, path, on_hub=on_hub, config_only=config_only)
+    fields = adapter_fields(path)
+    base_name = fields["base_model_name_or_path"]
+    base_path = Path(base_name).expanduser().absolute()
+    if is_hub_name(base_name):
+        base_path = fetch_small_files(base_name, fields.get("revision"))
+    elif not (base_path / "config.json").exists():
+        remedy = "download the adapter, and correct" if on_hub else "correct"
         raise InputError(
-            f"The base {name} is no Hugging Face model: correct base_model_name_or_path in {adapter / ADAPTER}."
+            f"The base {base_name} is no Hugging Face model: {remedy} base_model_name_or_path in {name}/{ADAPTER}."
         )
-    base = Pretrained(name, None if is_hub_name(name) else path, config_only=config_only)
-    return Adapted(base, adapter, fields)
+    base = Pretrained(base_name, base_path, on_hub=is_hub_name(base_name), config_only=config_only)
+    if on_hub and not config_only:
+        download(name, [ADAPTER_WEIGHTS], revision=path.name)
+    return Adapted(base, name, path, fields)
 
 
 def open_vit(model: str) -> Vit:
@@ -83,7 +97,7 @@ def open_vit(model: str) -> Vit:
     path = Path(model).expanduser().absolute()
     if not (is_hub_name(model) or (path / "config.json").exists()):
         raise InputError(f"checkpoint.vision_from={model} is no Hugging Face folder or Hub name.")
-    return Vit(Folder(model, None if is_hub_name(model) else path))
+    return Vit(Folder(model, fetch_small_files(model), on_hub=True) if is_hub_name(model) else Folder(model, path))
 
 
 def start_from(

@@ -3,13 +3,12 @@
 They are the counterparts of Megatron's `tensor_parallel/layers.py`. `__init__` makes whole weights, stored as [inputs,
 outputs], but a call sees only this rank's shard. A parameter's `tensor_dim` is the dimension that tensor parallelism
 splits, and its `role` decides how the optimizer treats it. `param[...]` reads the array. In array names B is the batch,
-S the sequence, T the flattened tokens, D the input or hidden size, F the features, and R LoRA's rank.
+S the sequence, T the flattened tokens, D the input or hidden size, and F the features.
 
 A `Layout` has the parallel sizes and their collectives, like Megatron's `parallel_state`.
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -20,6 +19,7 @@ from jax.typing import DTypeLike
 
 from mxla.kernels.fp8 import dense
 from mxla.kernels.fp8.recipe import HISTORY, Recipe
+from mxla.layers.adapters import Adapter
 from mxla.sharding.layout import Layout
 from mxla.sharding.tensor import gather_and_multiply, multiply_and_scatter
 
@@ -27,23 +27,6 @@ from mxla.sharding.tensor import gather_and_multiply, multiply_and_scatter
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> Array:
     """Draws float32 weights from a normal distribution, with the next key of `rngs.params`."""
     return std * jax.random.normal(rngs.params(), shape, jnp.float32)
-
-
-class LoraAdapter(nnx.Module):
-    """A LoRA update of `weight` by `scale * a @ b`, which starts at zero.
-
-    Tensor parallelism splits `b` of a column-parallel weight, and `a` of a row-parallel one.
-    """
-
-    def __init__(self, weight: nnx.Param, rank: int, scale: float, rngs: nnx.Rngs) -> None:
-        inputs, *outputs = weight.shape
-        tensor_dim = weight.get_metadata()["tensor_dim"]
-        is_column_parallel = bool(tensor_dim)  # A row-parallel weight has 0, its input dimension.
-        a_DR = jax.random.uniform(rngs.params(), (inputs, rank), jnp.float32, -1, 1) / math.sqrt(inputs)
-        self.a = nnx.Param(a_DR, role="adapter", tensor_dim=None if is_column_parallel else 0)
-        b_RF = jnp.zeros((rank, *outputs), jnp.float32)
-        self.b = nnx.Param(b_RF, role="adapter", tensor_dim=tensor_dim if is_column_parallel else None)
-        self.scale = scale
 
 
 class Fp8Scaling(nnx.Module):
@@ -95,7 +78,7 @@ class Projection(nnx.Module):
 
     weight: nnx.Param
     scaling: Fp8Scaling | None = None
-    adapter: LoraAdapter | None = None
+    adapter: Adapter | None = None
 
     def multiply(self, x_TD: Array, layout: Layout) -> Array:
         """Multiplies by this device's shard of the weight, and adds any LoRA update. It does not communicate."""
@@ -104,16 +87,14 @@ class Projection(nnx.Module):
             y_TF = weight_first(x_TD, w_DF.T, x_TD.dtype)
         else:
             y_TF = _matmul(x_TD, w_DF, self.scaling)
-        if self.adapter is None:
-            return y_TF
-        low_TR = x_TD @ self.adapter.a[...] * self.adapter.scale
-        return y_TF + low_TR @ self.adapter.b[...].reshape(low_TR.shape[1], -1)
+        return y_TF if self.adapter is None else y_TF + self.adapter(x_TD)
 
 
 class Linear(nnx.Module):
     """A linear layer that every tensor-parallel rank holds whole, and applies to its own part of the sequence."""
 
     scaling: Fp8Scaling | None = None
+    adapter: Adapter | None = None
 
     def __init__(self, inputs: int, outputs: int, *, std: float, rngs: nnx.Rngs, bias: bool = False) -> None:
         self.weight = nnx.Param(normal(rngs, (inputs, outputs), std), role="matrix")
@@ -125,6 +106,8 @@ class Linear(nnx.Module):
         else:
             y_TF = _matmul(x_BSD.reshape(-1, x_BSD.shape[2]), self.weight[...], self.scaling)
             y_BSF = y_TF.reshape(*x_BSD.shape[:2], -1)
+        if self.adapter is not None:
+            y_BSF += self.adapter(x_BSD.reshape(-1, x_BSD.shape[2])).reshape(y_BSF.shape)
         return y_BSF if self.bias is None else y_BSF + repeated(self.bias[...], y_BSF.shape)
 
 

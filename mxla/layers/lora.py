@@ -7,25 +7,29 @@ its "encoder", "projector", "cross_attention" or "decoder".
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
 
 from mxla.config.families import part_of
+from mxla.config.lora_targets import Target, chosen_targets, possible_targets
+from mxla.config.model import ModelConfig
 from mxla.config.training import LoraConfig
-from mxla.layers.linear import LoraAdapter, Projection
+from mxla.layers.adapters import Adapter, ExpertAdapters, LoraAdapter, PartAdapters
+from mxla.layers.linear import Linear, Projection
+from mxla.layers.routed_experts import RoutedExperts
 from mxla.runtime.blocks import Architecture, BlockStack
 
 type Builder = Callable[[nnx.Rngs], nnx.Module]
 
-# In `lora.targets`, `qkv` also stands for these projections of MLA and of cross-attention. MLA's down projections are
-# plain `Linear` layers, and get no adapter.
-_TARGET_BY_PROJECTION: dict[Any, str] = dict.fromkeys(("q", "kv", "q_up", "kv_up"), "qkv")
-
 
 def freeze_and_adapt(
-    architecture: Architecture, dtype: str, lora: LoraConfig | None = None, frozen_parts: Collection[str] | None = None
+    architecture: Architecture,
+    model: ModelConfig,
+    dtype: str,
+    lora: LoraConfig | None = None,
+    frozen_parts: Collection[str] | None = None,
 ) -> Architecture:
     """Returns the architecture with its `frozen_parts` frozen, by default all of them. These get no adapters.
 
@@ -39,12 +43,16 @@ def freeze_and_adapt(
     def frozen_builder(build: Builder, lora: LoraConfig | None) -> Builder:
         return functools.partial(_build_frozen, build, dtype, lora)
 
+    @functools.cache
+    def adapted_builder(build: Builder, lora: LoraConfig, kind: str) -> Builder:
+        return functools.partial(_build_adapted, frozen_builder(build, lora), kind, model, lora)
+
     def convert(stack: BlockStack) -> BlockStack:
         part = part_of(stack.name)
         if frozen_parts is None or part in frozen_parts:
             return stack._replace(build=frozen_builder(stack.build, lora=None))
         if lora and part != "projector":
-            return stack._replace(build=frozen_builder(stack.build, lora))
+            return stack._replace(build=adapted_builder(stack.build, lora, kind=stack.name.rpartition(".")[2]))
         return stack
 
     # `scan_groups` are the model's blocks in order, `shared` are modules such as a tied embedding, and `in_training`
@@ -57,14 +65,10 @@ def freeze_and_adapt(
 
 
 def _build_frozen(build: Builder, dtype: str, lora: LoraConfig | None, rngs: nnx.Rngs) -> nnx.Module:
-    """Builds a block with frozen weights. With `lora` it gets adapters, and the roles in `lora.unfrozen` train.
-
-    A weight's role, such as "matrix" or "bias", is metadata that its layer gives it. `lora.targets` names projections
-    by the attribute that holds them in their module, such as `qkv` or `down`.
-    """
+    """Builds a block with frozen weights, except those whose role, such as "bias", is in `lora.unfrozen`."""
     block: Any = build(rngs)
     block.frozen = lora is None  # Tells the block that nothing in it is trained. A ViT then skips its backward pass.
-    for path, node in list(nnx.iter_graph(block)):
+    for _, node in nnx.iter_graph(block):
         if isinstance(node, nnx.Param):
             metadata = node.get_metadata()
             if lora and metadata.get("role") in lora.unfrozen:
@@ -72,19 +76,65 @@ def _build_frozen(build: Builder, dtype: str, lora: LoraConfig | None, rngs: nnx
             # A weight that is marked `float32` is never cast to the compute dtype.
             node.set_value(node[...].astype("float32" if metadata.get("float32") else dtype))
             node.set_metadata(frozen=True)
-        elif isinstance(node, Projection) and lora and _TARGET_BY_PROJECTION.get(path[-1], path[-1]) in lora.targets:
-            node.adapter = nnx.data(LoraAdapter(node.weight, lora.rank, lora.scale, rngs))
     return block
 
 
-def merged_weight(arrays: Mapping[str, Any], name: str, scale: float) -> np.ndarray:
-    """Returns the checkpoint's array `name`, with its LoRA update added in float32 if it has an adapter.
+def _build_adapted(build: Builder, kind: str, model: ModelConfig, lora: LoraConfig, rngs: nnx.Rngs) -> nnx.Module:
+    """Builds a block with the adapters of `lora.targets`. `kind` is the last part of its name, such as "mlp"."""
+    block = build(rngs)
 
-    The adapter of `X.weight` is saved as `X.adapter.a` and `X.adapter.b`, after the attributes of `LoraAdapter`.
+    def adapter_for(name: str, weight: nnx.Param) -> Adapter | None:
+        targets = chosen_targets(name, weight.shape, model, lora.targets)
+        if not targets:
+            return None
+        if targets[0].span is None:
+            return LoraAdapter(weight, targets[0], lora.rank, lora.scale, rngs)
+        return PartAdapters(weight, targets, lora.rank, lora.scale, rngs)
+
+    for path, node in list(nnx.iter_graph(block)):
+        module = ".".join([kind, *map(str, path)])
+        if isinstance(node, RoutedExperts):
+            up, down = adapter_for(f"{module}.up", node.up), adapter_for(f"{module}.down", node.down)
+            if up or down:
+                node.adapter = nnx.data(ExpertAdapters(up, down))
+        elif isinstance(node, Projection | Linear) and (adapter := adapter_for(f"{module}.weight", node.weight)):
+            node.adapter = nnx.data(adapter)
+    return block
+
+
+class SavedAdapter(NamedTuple):
+    """An adapter's arrays in a checkpoint, which are read on demand."""
+
+    target: Target
+    a: Any
+    b: Any
+
+    def padded(self, b: np.ndarray) -> np.ndarray:
+        """Extends `b`, or an array like it, with zeros to all outputs of the weight."""
+        return np.pad(b, self.target.span.padding(b.ndim)) if self.target.span else b
+
+
+def saved_adapters(arrays: Mapping[str, Any], name: str, model: ModelConfig) -> list[SavedAdapter]:
+    """Returns the adapters that a checkpoint's arrays have for the weight `name`.
+
+    That of `X.weight` is saved as `X.adapter.a` and `X.adapter.b`, and that of `experts.up` as `experts.adapter.up.a`
+    and so on. The adapter of a part has the part's name before the last letter.
     """
-    prefix = name.removesuffix("weight")
-    down = arrays.get(f"{prefix}adapter.a")
-    up = arrays.get(f"{prefix}adapter.b")
-    if down is None or up is None:
-        return np.asarray(arrays[name])
-    return np.asarray(arrays[name], np.float32) + scale * np.tensordot(np.asarray(down), np.asarray(up), 1)
+    module, _, leaf = name.rpartition(".")
+    prefix = f"{module}.adapter" if leaf == "weight" else f"{module}.adapter.{leaf}"
+    adapters = []
+    for target in possible_targets(name, arrays[name].shape, model):
+        key = f"{prefix}.{target.names[0]}" if target.span else prefix
+        if f"{key}.a" in arrays:
+            adapters.append(SavedAdapter(target, arrays[f"{key}.a"], arrays[f"{key}.b"]))
+    return adapters
+
+
+def merged_weight(arrays: Mapping[str, Any], name: str, model: ModelConfig, scale: float) -> np.ndarray:
+    """Returns the checkpoint's array `name`, with the updates of any adapters added in float32."""
+    weight = np.asarray(arrays[name])
+    for adapter in saved_adapters(arrays, name, model):
+        a, b = np.asarray(adapter.a), adapter.padded(np.asarray(adapter.b))
+        update = a @ b.reshape(*b.shape[: a.ndim - 1], -1)
+        weight = weight.astype(np.float32, copy=False) + scale * update.reshape(weight.shape)
+    return weight

@@ -24,6 +24,7 @@ from mxla.config.blocks.attention import MlaSpec
 from mxla.kernels.fusions.qk_norm import Heads
 from mxla.kernels.paged.pages import Pages
 from mxla.kernels.remat import save_matmul_output
+from mxla.layers.adapters import adapted
 from mxla.layers.attention import SelfAttention, output_projection
 from mxla.layers.linear import ColumnLinear, Linear
 from mxla.layers.norms import Norm
@@ -120,7 +121,8 @@ class LatentAttention(SelfAttention):
         the RoPE key, and its latent channels are the values too.
         """
         q_nope_BSHN, q_rope_BSHP, latent_BSL, k_rope_BS1P = self._project(x_BSD, context)
-        key_up_LHN, value_up_LHV = jnp.split(self.kv_up.weight[...], [self.spec.nope_dim], axis=-1)
+        kv_up = adapted(self.kv_up.weight, self.kv_up.adapter)
+        key_up_LHN, value_up_LHV = jnp.split(kv_up, [self.spec.nope_dim], axis=-1)
         # Here K is L + P.
         q_BSHK = jnp.concatenate([jnp.einsum("bshn,lhn->bshl", q_nope_BSHN, key_up_LHN), q_rope_BSHP], axis=-1)
         k_BS1K = jnp.concatenate([latent_BSL[:, :, None], k_rope_BS1P], axis=-1)

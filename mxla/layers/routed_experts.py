@@ -22,6 +22,7 @@ from mxla.config.blocks.mlp import MoeSpec
 from mxla.kernels.moe.grouped import TILE
 from mxla.kernels.moe.rows import Experts
 from mxla.kernels.target import Kernels
+from mxla.layers.adapters import ExpertAdapters, adapted
 from mxla.layers.linear import Fp8Scaling, normal
 from mxla.sharding.context import cp_shard
 from mxla.sharding.experts import mix_experts
@@ -33,6 +34,7 @@ class RoutedExperts(nnx.Module):
     """Sends each token to its chosen experts, and sums their outputs weighted by the gates."""
 
     scaling: Fp8Scaling | None = None  # Set when the model is converted to FP8.
+    adapter: ExpertAdapters | None = None  # Set by `layers/lora.py`.
 
     def __init__(self, spec: MoeSpec, rngs: nnx.Rngs) -> None:
         self.activation = spec.activation
@@ -80,9 +82,18 @@ class RoutedExperts(nnx.Module):
         y_TD = self._apply(x_TD, local_slice(choices_BSK, fill=-1), local_slice(gates_BSK, fill=0), layout, kernels)
         return layout.all_gather(y_TD, TENSOR, dim=0)[:tokens].reshape(x_BSD.shape)
 
+    def _weights(self) -> Experts:
+        """Returns this device's weights. The kernels fuse the activation, so LoRA's update goes into the weights.
+
+        The sums are not kept for the backward pass, which computes them again.
+        """
+        if self.adapter is None:
+            return Experts(self.up[...], self.down[...])
+        return Experts(adapted(self.up, self.adapter.up), adapted(self.down, self.adapter.down))
+
     def _apply(self, x_TD: Array, choices_TK: Array, gates_TK: Array, layout: Layout, kernels: Kernels) -> Array:
         """Dispatches this device's tokens, runs the experts and combines their outputs."""
-        experts = Experts(self.up[...], self.down[...])
+        experts = self._weights()
         options: dict[str, Any] = {"float64": self.float64}
         if self.scaling is not None:
             options |= {"fp8": self.scaling.recipe, "amax_histories": self.scaling.histories}

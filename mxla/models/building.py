@@ -40,7 +40,8 @@ def with_freezing_lora_and_fp8(
     if config.lora or config.train.frozen or not trains:
         # None freezes every part. LoRA needs the list even outside training, since only the other parts get adapters.
         frozen_parts = config.train.frozen if trains or config.lora else None
-        blocks = freeze_and_adapt(blocks, precision.compute_type(target.default_dtype), config.lora, frozen_parts)
+        dtype = precision.compute_type(target.default_dtype)
+        blocks = freeze_and_adapt(blocks, config.model, dtype, config.lora, frozen_parts)
     if precision.compute == "fp8":
         recipe = Recipe.of(precision.fp8, target, keeps_amax_history=keeps_amax_history)
         # It needs the number of layers, since the settings may keep the first and the last ones out of FP8.

@@ -53,14 +53,6 @@ def host_memory(device: PerDeviceShapes, micro_batch_size: int, recompute: str) 
     return total / _GIB
 
 
-def _adapter_params(device: PerDeviceShapes) -> int:
-    """Roughly counts LoRA's parameters, as if each adapted matrix's inputs and outputs were four hidden sizes."""
-    lora = device.config.lora
-    if not lora:
-        return 0
-    return 4 * lora.rank * device.config.model.width * len(lora.targets) * len(device.shapes.layers)
-
-
 def _trained_tables(device: PerDeviceShapes) -> ParamCounts:
     """Counts the parameters of the tables together, or none if they are frozen."""
     table = device.shapes.table
@@ -79,7 +71,7 @@ def _weight_bytes(device: PerDeviceShapes) -> float:
     tables = _trained_tables(device)
     if device.config.lora:
         frozen = device.itemsize * device.resident_params
-        return frozen + (_FLOAT32 + _BFLOAT16) * _adapter_params(device) + _FLOAT32 * tables.stored
+        return frozen + (_FLOAT32 + _BFLOAT16) * device.adapter_params + _FLOAT32 * tables.stored
 
     # With remainders, the master weight is the bfloat16 weight. Its lower 16 bits count as optimizer state.
     has_remainders = precision.master == "remainder"
@@ -95,7 +87,7 @@ def _weight_bytes(device: PerDeviceShapes) -> float:
 
 
 def _trained_params(device: PerDeviceShapes) -> float:
-    return _adapter_params(device) + _trained_tables(device).stored if device.config.lora else device.stored_params
+    return device.adapter_params + _trained_tables(device).stored if device.config.lora else device.stored_params
 
 
 def _average_bytes(device: PerDeviceShapes) -> float:
@@ -118,7 +110,7 @@ def _optimizer_bytes(device: PerDeviceShapes) -> float:
 def _gradient_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
     """Returns the bytes of the float32 sums of the gradients, and of what is kept beside them."""
     if device.config.lora:
-        return _FLOAT32 * (_adapter_params(device) + _trained_tables(device).resident)
+        return _FLOAT32 * (device.adapter_params + _trained_tables(device).resident)
     sums = _FLOAT32 * device.resident_params
     if device.layout.pipeline > 1 or device.microbatches(micro_batch_size) <= 1:
         return sums

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from mxla.config import Config
 from mxla.config.blocks.spec import Microbatch, ParamShape, ResidualSpec, SavedBytes
+from mxla.config.lora_targets import chosen_targets
 from mxla.kernels.operations import expected_backends
 from mxla.kernels.target import Target
 from mxla.models.fusion_shapes import fusion_shapes
@@ -110,6 +111,26 @@ class PerDeviceShapes:
         shards = next((count for count in shard_counts if any(dim % count == 0 for dim in shape)), fsdp)
         size = math.prod(shape)
         return ParamCounts(whole=size, resident=size / fsdp, stored=size / shards)
+
+    @functools.cached_property
+    def adapter_params(self) -> float:
+        """The parameters of LoRA's adapters that are resident on one GPU."""
+        lora = self.config.lora
+        if lora is None:
+            return 0
+        total = 0.0
+        for block, count in self.block_counts.items():
+            if not isinstance(block.spec, ResidualSpec):
+                continue
+            for name, weight in block.spec.params().items():
+                for target in chosen_targets(
+                    f"{block.spec.label}.{name}", weight.shape, self.shapes.model, lora.targets
+                ):
+                    shape = self.local_shape(weight._replace(shape=target.shape(weight.shape)))
+                    experts, inputs, *outputs = shape if weight.expert else (1, *shape)
+                    fsdp = self.expert_fsdp if weight.expert else self.layout.fsdp
+                    total += count * experts * lora.rank * (inputs + math.prod(outputs)) / fsdp
+        return total
 
     def trains(self, block: PlannedBlock) -> bool:
         """Returns whether a block's own weights are trained. LoRA freezes all, unless it unfreezes the embedding."""

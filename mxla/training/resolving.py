@@ -28,6 +28,7 @@ from mxla.data.store.sources import find
 from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
+from mxla.formats.loading import with_fused_targets
 from mxla.models.table import sample_builder
 from mxla.models.tokenization import IfLarger, resolve_with_tokenizer
 from mxla.training import inheritance, resume
@@ -73,6 +74,8 @@ def resolve(config: Config, saved_model: SavedModel | None, *, resumes: bool, re
         config = config.override(inheritance.settings_kept_on_resume(saved_model, given))
     elif saved_model:
         config = _with_starting_models_defaults(config, saved_model, given)
+    if saved_model:
+        config = with_fused_targets(config, saved_model)
 
     # The starting model's tokenizer is passed on even if the user gives the batches.
     inherits_tokenizer = bool(config.checkpoint.start_from and saved_tokenizer_if_readable(saved_model))

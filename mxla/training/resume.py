@@ -219,6 +219,8 @@ def check_resume(checkpoint: Checkpoint, config: Config, data_record: DataRecord
     if drops_ended_ramp or replans_batches(checkpoint, config):
         changes = {name: change for name, change in changes.items() if not name.startswith("train.rampup")}
     forbidden = {name: (old, new) for name, (old, new) in changes.items() if _is_forbidden(name, old, new, config)}
+    if "base" in checkpoint.record:  # Another `--from` is then the base's new place, whose weights are verified.
+        forbidden.pop("checkpoint.start_from", None)
     if config.data.phases and "train.batch_size" in changes:  # It says at which sample each phase begins.
         forbidden["train.batch_size"] = changes["train.batch_size"]
     # Other paths begin a stage. Under the same paths, other tokens mean that a file or the way to read it has changed.
@@ -301,7 +303,7 @@ def restored_state(checkpoint: Checkpoint, train_step: TrainStep) -> tuple[Train
     """
     sharded_model = train_step.sharded_model
     abstract = train_step.abstract_state  # Shapes and shardings, without values.
-    master_weights = place(as_weights(checkpoint.arrays("weights")), sharded_model, checkpoint.path)
+    master_weights = place(as_weights(checkpoint.model_arrays("weights")), sharded_model, checkpoint.path)
     state = train_step.state_manager.from_params(master_weights, optimizer_state=None)
     state = state._replace(optimizer=checkpoint.read("optimizer", abstract.optimizer, sharded_model.param_specs))
 

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 import optax
 
+from mxla.checkpoint.base import BaseRecord
 from mxla.checkpoint.run_folder import check_run_folder, check_shared
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import ExportMetadata, SavedModel
@@ -39,6 +40,7 @@ from mxla.training.batch_sources import BatchSource, FileBatches, IteratorBatche
 from mxla.training.compiler import Compiler
 from mxla.training.extending import require_no_jump
 from mxla.training.fine_tuning import check_start, export_metadata
+from mxla.training.frozen_base import base_of_run, opened_for_resume
 from mxla.training.origin import continue_origins_data
 from mxla.training.resolving import resolve
 from mxla.training.resume import Counters
@@ -63,6 +65,7 @@ class Start(NamedTuple):
     has_scales: bool = False  # Whether the FP8 histories and the loss scale were restored from a checkpoint.
     unused_tensors: Mapping[str, np.ndarray] = {}  # On rank 0: the origin's, which each checkpoint passes on.
     new_stage: str | None = None  # What has changed, if a stage begins here.
+    base: BaseRecord | None = None  # With LoRA: the model to which checkpoints leave the frozen weights.
 
 
 class Parts(NamedTuple):
@@ -175,16 +178,22 @@ def set_up(
 
     with job.watchdog.deadline("the loading of the weights", config.cluster.wait_seconds):
 
-        def with_unused_tensors(start: Start, saved: SavedModel | None) -> Start:
-            tensors = saved.unused_tensors() if saved and store and group.rank == 0 else {}
-            return start._replace(unused_tensors={name: tensor.read() for name, tensor in tensors.items()})
+        def with_origin(start: Start, saved: SavedModel | None, train_step: TrainStep) -> Start:
+            """Adds what the run's checkpoints take from `saved`: its unused tensors, and any LoRA base."""
+            if store is None or read_only:
+                return start
+            specs = train_step.sharded_model.param_specs
+            base = base_of_run(saved, train_step.config, specs, group, resumes=bool(resumed))
+            tensors = saved.unused_tensors() if saved and group.rank == 0 else {}
+            return start._replace(unused_tensors={name: tensor.read() for name, tensor in tensors.items()}, base=base)
 
         def restore(checkpoint: Checkpoint) -> tuple[_Stage, Start]:
+            checkpoint = opened_for_resume(checkpoint, config)
             own = resume.counters(checkpoint, resumes=True)
             stage = latest if own.steps == counters.steps else latest.going_back_to(own, length.tokens)
             start = _restore(checkpoint, stage.train_step, stage.datasets, length)
             start = start._replace(new_stage=describe_stage(checkpoint, stage.builder.resolved.config))
-            return stage, with_unused_tensors(start, checkpoint)
+            return stage, with_origin(start, checkpoint, stage.train_step)
 
         latest = _Stage(builder, config, train_step, datasets)
         if store and resumed and read_only:
@@ -194,7 +203,7 @@ def set_up(
             stage, start = resume.recover(store, config, group, events, restore)
         else:
             stage = latest
-            start = with_unused_tensors(start_new_run(origin, train_step, datasets, tokenizer), origin)
+            start = with_origin(start_new_run(origin, train_step, datasets, tokenizer), origin, train_step)
             jax.block_until_ready(start.state)
     builder, config, train_step, datasets = stage
     timer.end("restore" if resumed else "init")

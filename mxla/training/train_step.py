@@ -130,7 +130,7 @@ class TrainStep:
         if trains and not self.sharded_model.trained(self.sharded_model.param_specs):
             raise InputError(
                 "No weight is trained: lora.targets matches no projection of this model. "
-                "Routed experts get no adapters."
+                "Use all-linear, which also reaches routed experts."
             )
         # The shapes at which each operation's kernel is called.
         self.kernel_shapes = model_kernel_shapes(

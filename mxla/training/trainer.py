@@ -30,6 +30,7 @@ from mxla.formats.saving import ModelSaver
 from mxla.models.model import Model
 from mxla.runtime.blocks import Arrays
 from mxla.training.evaluation import mean_loss, validation_batches
+from mxla.training.frozen_base import without_base
 from mxla.training.rerun import Rerun
 from mxla.training.setup import Parts, set_up
 from mxla.training.state import Scalars
@@ -90,6 +91,7 @@ class Trainer:
 
         self._saved_tokenizer = parts.saved_tokenizer
         self.export_metadata = parts.export_metadata
+        self._base = parts.start.base
         self._unused_tensors = parts.start.unused_tensors
         description, unused = (
             (self._saved_tokenizer.description if self._saved_tokenizer else None),
@@ -210,13 +212,13 @@ class Trainer:
             record["length_in_tokens"] = self._length_in_tokens
         if self.counters.clock:
             record["clock"] = self.counters.clock._asdict()
+        param_specs = self.train_step.sharded_model.param_specs
         with self._saving(f"the save of step {self.steps_done}"):
-            self.store.save(
-                self.train_step.state_manager.to_save(self.state),
-                self.train_step.sharded_model.param_specs,
-                record,
-                self._unused_tensors,
-            )
+            items = self.train_step.state_manager.to_save(self.state)
+            if self._base:
+                record["base"] = self._base
+                items["weights"] = without_base(items["weights"], param_specs, self._base)
+            self.store.save(items, param_specs, record, None if self._base else self._unused_tensors)
 
     def wait_for_save(self, *, if_done: bool = False) -> None:
         """Waits for the write in progress, raises its error, and frees the lock that `step` and `start_save` take.

@@ -59,13 +59,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def fetch_small_files(name: str, revision: str | None = None) -> Path:
+    """Downloads all but the weights of a model or an adapter on the Hub. The folder is named after the commit."""
+    return download(name, [*_SMALL_FILES, ADAPTER, *TOKENIZER_FILES], revision)
+
+
 def refuse_adapter(name: str, path: Path) -> None:
     """Refuses a folder with a PEFT adapter: nothing says whether the weights beside it have it merged in."""
     if not (path / ADAPTER).exists():
         return
     merge = "merge it into its base model with PEFT's merge_and_unload, and give the folder that you save that in"
     if not (path / "config.json").exists():
-        raise InputError(f"{name} holds only a PEFT adapter: download it with `hf download`, and give that folder.")
+        raise InputError(f"{name} holds only a PEFT adapter: a whole model is needed here.")
     raise InputError(
         f"{name} holds a PEFT adapter beside its weights, which mxla does not apply: {merge}. "
         f"If you want the weights as they are, give a folder without {ADAPTER}."
@@ -75,15 +80,15 @@ def refuse_adapter(name: str, path: Path) -> None:
 class Folder:
     """The files of a Hugging Face model. `fields` holds its config.json.
 
-    With `path=None`, `name` is a Hub id. Its small files are fetched at once, and its weights only when they are
+    With `on_hub`, `name` is a Hub id and `path` is from `fetch_small_files`. The weights are then fetched when they are
     needed. A folder with a PEFT adapter is refused. `quantization_config` is left out of `fields`, since the tensors
     are dequantized as they are read.
     """
 
-    def __init__(self, name: str, path: Path | None) -> None:
+    def __init__(self, name: str, path: Path, *, on_hub: bool = False) -> None:
         self.name = name
-        self._remote = path is None
-        self.path = path or download(name, [*_SMALL_FILES, ADAPTER, *TOKENIZER_FILES])
+        self._remote = on_hub
+        self.path = path
         refuse_adapter(name, self.path)
         self.fields = read_json(self.path / "config.json")
         with self.reading_config():

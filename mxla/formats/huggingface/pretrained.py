@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class Pretrained:
-    """A Hugging Face model as a `SavedModel`. With `path=None`, `name` is a Hub id.
+    """A Hugging Face model as a `SavedModel`. With `on_hub`, `name` is a Hub id, as for `Folder`.
 
     `config` states only the model's settings, a default `train.seq_len` and the tokenizer, if the folder has one.
     Opening raises `InputError` if config.json names a class or a feature that mxla does not support. With
@@ -41,9 +41,10 @@ class Pretrained:
 
     progress = None  # The format holds no training state.
 
-    def __init__(self, name: str, path: Path | None, *, config_only: bool = False) -> None:
-        folder = Folder(name, path)
+    def __init__(self, name: str, path: Path, *, on_hub: bool = False, config_only: bool = False) -> None:
+        folder = Folder(name, path, on_hub=on_hub)
         self.name = name
+        self.revision = path.name if on_hub else None  # The Hub's commit.
         self.path = self._tokenizer_folder = folder.path
         self._folder = folder
         self._config_only = config_only

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 
 from mxla.config.equivalence import architecture_settings
+from mxla.config.lora_targets import ALL_LINEAR, possible_targets
+from mxla.config.training import LoraConfig
 from mxla.data.sampling.show import LEGEND
 from mxla.models.table import model_family, sample_builder
 from mxla.runtime.pipeline.schedule import schedule
@@ -252,6 +254,13 @@ def _frozen_weight_warnings(train_step: TrainStep) -> Iterator[str]:
     roles = {spec.role for spec in train_step.sharded_model.param_specs.values()}
     if config.lora and set(config.lora.unfrozen) - roles:
         yield "lora.unfrozen names a role that no weight of this model has"
+    if config.lora and config.lora.targets != LoraConfig.model_fields["targets"].default:
+        known = {ALL_LINEAR}
+        for spec in train_step.sharded_model.param_specs.values():
+            for target in possible_targets(max(spec.names), spec.shape, config.model):  # A name of padding is "".
+                known.update(target.names)
+        if unknown := [name for name in config.lora.targets if name not in known]:
+            yield f"this model has no {', '.join(unknown)}, which lora.targets names"
     # `vision_from` loads a pretrained ViT, which `train.frozen` calls "encoder".
     pretrained = {"encoder"} if config.checkpoint.vision_from else set()
     if set(config.train.frozen) - pretrained and not config.checkpoint.start_from:
