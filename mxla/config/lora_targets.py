@@ -1,7 +1,7 @@
 """Says which matrices, and which of their outputs, the names in `lora.targets` stand for.
 
-mxla fuses projections that transformers keeps apart, such as Q, K and V. A `Target` is what one adapter changes: a
-whole weight, or a part of a fused one. Weights are named as in checkpoints: `layers.3.attention.qkv.weight`.
+mxla fuses projections that transformers keeps apart, such as Q, K and V. An `AdapterTarget` is what one adapter
+changes: a whole weight, or a part of a fused one. Weights have their names in checkpoints, as `layers.3.mlp.up.weight`.
 """
 
 from collections.abc import Collection, Sequence
@@ -29,14 +29,14 @@ class Span(NamedTuple):
         return widths
 
 
-class Target(NamedTuple):
+class AdapterTarget(NamedTuple):
     """The outputs of a weight that one adapter changes."""
 
     names: tuple[str, ...]  # In `lora.targets`. Checkpoints store the adapter of a part under the first.
     span: Span | None = None  # None for the whole weight.
     in_all_linear: bool = True
 
-    def overlaps(self, other: "Target") -> bool:
+    def overlaps(self, other: "AdapterTarget") -> bool:
         if self.span is None or other.span is None:
             return True
         return self.span.start < other.span.stop and other.span.start < self.span.stop
@@ -74,15 +74,15 @@ _UNFUSED = {
 }
 
 
-def possible_targets(weight: str, shape: Sequence[int], model: ModelConfig) -> list[Target]:
+def possible_targets(weight: str, shape: Sequence[int], model: ModelConfig) -> list[AdapterTarget]:
     """Returns all that an adapter could change of the weight with this name and shape. The targets may overlap."""
     module = ".".join(weight.removesuffix(".weight").split(".")[-2:])
 
-    def whole(*names: str) -> Target:
-        return Target(names, in_all_linear=False)
+    def whole(*names: str) -> AdapterTarget:
+        return AdapterTarget(names, in_all_linear=False)
 
-    def part(start: int, stop: int, *names: str, axis: int = -2, in_all_linear: bool = True) -> Target:
-        return Target(names, Span(axis, start, stop, shape[axis]), in_all_linear)
+    def part(start: int, stop: int, *names: str, axis: int = -2, in_all_linear: bool = True) -> AdapterTarget:
+        return AdapterTarget(names, Span(axis, start, stop, shape[axis]), in_all_linear)
 
     is_gated = len(shape) > 2 and shape[-2] == 2
     match module:
@@ -109,10 +109,12 @@ def possible_targets(weight: str, shape: Sequence[int], model: ModelConfig) -> l
                 part(0, b, "in_proj_qkvz", axis=-1, in_all_linear=False),
                 part(b, end, "in_proj_ba", axis=-1, in_all_linear=False),
             ]
-    return [Target(_UNFUSED[module])] if module in _UNFUSED else []
+    return [AdapterTarget(_UNFUSED[module])] if module in _UNFUSED else []
 
 
-def chosen_targets(weight: str, shape: Sequence[int], model: ModelConfig, names: Collection[str]) -> list[Target]:
+def chosen_targets(
+    weight: str, shape: Sequence[int], model: ModelConfig, names: Collection[str]
+) -> list[AdapterTarget]:
     """Returns the targets in this weight that `names` select. `all-linear` takes those that the other names leave.
 
     Raises `InputError` if two names would give the same outputs two adapters.

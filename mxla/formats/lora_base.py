@@ -4,6 +4,7 @@ A new run describes its base with `describe_base`. A `LoraCheckpoint` finds the 
 it takes from there. Frozen weights that no lasting model holds, such as upcycled experts, stay in the checkpoint.
 """
 
+import contextlib
 import functools
 import logging
 import os
@@ -67,6 +68,7 @@ def describe_base(model: SavedModel, dtypes: Mapping[str, str], group: ProcessGr
     place = _place_of(model, group)
     if place is None:
         return None
+    _log.info("checkpoints leave the frozen weights to %s: keep it, or set lora.save_base=true", place["name"])
     items = _items_of(model)
     wanted = [("weights", name) for name in sorted(dtypes)] + [("unused", name) for name in sorted(items["unused"])]
 
@@ -145,11 +147,11 @@ class LoraCheckpoint(Checkpoint):
         problems: dict[str, str] = {}
         for place in self._places():
             revision = stated["revision"] if place == stated["name"] else None
-            for name in (place, *self._steps_near(place)):
+            for name in self._candidates(place):
                 try:
                     model = self._open_model(name, revision=revision)
                     return model, self._arrays_in(model)
-                except InputError as error:
+                except (InputError, OSError) as error:
                     is_gone = os.path.isabs(name) and not os.path.exists(name)
                     problems.setdefault(place, "it does not exist" if is_gone else str(error).removesuffix("."))
         raise self._refusal("; ".join(f"at {place}, {problem}" for place, problem in problems.items()))
@@ -163,19 +165,25 @@ class LoraCheckpoint(Checkpoint):
         if os.path.isabs(name) and not is_remote(self.path):
             relative = os.path.relpath(name, resolved(self.record["run"]))
             beside = os.path.normpath(os.path.join(resolved(self.path.parent.parent), relative))
-            if beside != name and (os.path.exists(beside) or self._steps_near(beside)):
+            if beside != name and any(map(os.path.exists, self._candidates(beside))):
                 yield beside
         if given := os.environ.get(BASE_VARIABLE):
             yield given
 
-    def _steps_near(self, place: str) -> list[str]:
-        """Lists where the base's step may be, if `place` is its run, or if that run has set the step aside."""
+    def _candidates(self, place: str) -> Iterator[str]:
+        """Yields `place`, and then where the base's step may be if `place` is its run, or that has set it aside."""
+        yield place
         step = self.record["base"]["step"]
         if step is None:
-            return []
+            return
         path = open_folder(place if is_remote(place) else os.path.abspath(os.path.expanduser(place)))
-        nearby = (entry for folder in (path / "checkpoints", path, path.parent) for entry in entries(folder))
-        return [str(entry) for entry in nearby if re.fullmatch(rf"((abandoned|damaged)-)?{step}(-\d+)?", entry.name)]
+        nearby = []
+        for folder in (path / "checkpoints", path, path.parent):
+            with contextlib.suppress(Exception):  # It may be unreadable, and object stores have errors of their own.
+                nearby += entries(folder)
+        yield from (
+            str(entry) for entry in nearby if re.fullmatch(rf"((abandoned|damaged)-)?{step}(-\d+)?", entry.name)
+        )
 
     def _arrays_in(self, model: SavedModel) -> dict[str, dict[str, _FromBase]]:
         """Returns the arrays to take from `model`. Raises `InputError` with the difference if it is not the base."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mxla.config.lora_targets import Target
+from mxla.config.lora_targets import AdapterTarget
 
 
 class LoraAdapter(nnx.Module):
@@ -21,7 +21,7 @@ class LoraAdapter(nnx.Module):
     Tensor parallelism splits `b` of a column-parallel weight, and `a` of a row-parallel one.
     """
 
-    def __init__(self, weight: nnx.Param, target: Target, rank: int, scale: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, weight: nnx.Param, target: AdapterTarget, rank: int, scale: float, rngs: nnx.Rngs) -> None:
         metadata = weight.get_metadata()
         is_expert = metadata.get("expert", False)
         input_dim = 1 if is_expert else 0
@@ -51,7 +51,9 @@ class LoraAdapter(nnx.Module):
 class PartAdapters(nnx.Module):
     """An adapter for each of some parts of a fused weight, under the part's name. The other parts stay as they are."""
 
-    def __init__(self, weight: nnx.Param, targets: Sequence[Target], rank: int, scale: float, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, weight: nnx.Param, targets: Sequence[AdapterTarget], rank: int, scale: float, rngs: nnx.Rngs
+    ) -> None:
         self.spans = tuple((target.names[0], target.span) for target in targets if target.span)
         for target in targets:
             setattr(self, target.names[0], LoraAdapter(weight, target, rank, scale, rngs))

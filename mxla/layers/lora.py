@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from mxla.config.families import part_of
-from mxla.config.lora_targets import Target, chosen_targets, possible_targets
+from mxla.config.lora_targets import AdapterTarget, chosen_targets, possible_targets
 from mxla.config.model import ModelConfig
 from mxla.config.training import LoraConfig
 from mxla.layers.adapters import Adapter, ExpertAdapters, LoraAdapter, PartAdapters
@@ -105,7 +105,7 @@ def _build_adapted(build: Builder, kind: str, model: ModelConfig, lora: LoraConf
 class SavedAdapter(NamedTuple):
     """An adapter's arrays in a checkpoint, which are read on demand."""
 
-    target: Target
+    target: AdapterTarget
     a: Any
     b: Any
 

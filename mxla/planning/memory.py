@@ -14,6 +14,7 @@ one such block, and `device.block_counts[block]` how many such blocks the GPU ha
 """
 
 import collections
+import math
 
 from mxla.config.training import SAVED_ACTIVATIONS
 from mxla.kernels.attention.backends import AttentionShape
@@ -215,6 +216,8 @@ def _layer_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> floa
     layers = set(device.shapes.layers)
     total = 2 * max(_all_saved_bytes(device, layer, micro_batch_size) for layer in layers)
     total += _attention_scratch_bytes(device, micro_batch_size)
+    # With LoRA, each of these has an updated copy and a gradient.
+    total += 2 * device.itemsize * sum(math.prod(device.local_shape(weight)) for weight in device.adapted_experts)
     if device.layout.fsdp > 1 and device.layout.pipeline == 1:
         # A period is the repeating pattern of layers that one iteration of the loop over the layers runs. FSDP gathers
         # a whole period at once, and prefetches the next. Both have gradients too, which makes four copies.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from mxla.config import Config
 from mxla.config.blocks.spec import Microbatch, ParamShape, ResidualSpec, SavedBytes
-from mxla.config.lora_targets import chosen_targets
+from mxla.config.lora_targets import AdapterTarget, chosen_targets
 from mxla.kernels.operations import expected_backends
 from mxla.kernels.target import Target
 from mxla.models.fusion_shapes import fusion_shapes
@@ -112,25 +112,35 @@ class PerDeviceShapes:
         size = math.prod(shape)
         return ParamCounts(whole=size, resident=size / fsdp, stored=size / shards)
 
+    def adapted_weights(self, block: PlannedBlock) -> list[tuple[ParamShape, list[AdapterTarget]]]:
+        """Returns the block's weights that have LoRA adapters, each with what its adapters change."""
+        lora = self.config.lora
+        if lora is None or not isinstance(block.spec, ResidualSpec):
+            return []
+        weights = [
+            (weight, chosen_targets(f"{block.spec.label}.{name}", weight.shape, self.shapes.model, lora.targets))
+            for name, weight in block.spec.params().items()
+        ]
+        return [(weight, targets) for weight, targets in weights if targets]
+
     @functools.cached_property
     def adapter_params(self) -> float:
         """The parameters of LoRA's adapters that are resident on one GPU."""
-        lora = self.config.lora
-        if lora is None:
-            return 0
+        rank = self.config.lora.rank if self.config.lora else 0
         total = 0.0
         for block, count in self.block_counts.items():
-            if not isinstance(block.spec, ResidualSpec):
-                continue
-            for name, weight in block.spec.params().items():
-                for target in chosen_targets(
-                    f"{block.spec.label}.{name}", weight.shape, self.shapes.model, lora.targets
-                ):
+            for weight, targets in self.adapted_weights(block):
+                fsdp = self.expert_fsdp if weight.expert else self.layout.fsdp
+                for target in targets:
                     shape = self.local_shape(weight._replace(shape=target.shape(weight.shape)))
                     experts, inputs, *outputs = shape if weight.expert else (1, *shape)
-                    fsdp = self.expert_fsdp if weight.expert else self.layout.fsdp
-                    total += count * experts * lora.rank * (inputs + math.prod(outputs)) / fsdp
+                    total += count * experts * rank * (inputs + math.prod(outputs)) / fsdp
         return total
+
+    @functools.cached_property
+    def adapted_experts(self) -> set[ParamShape]:
+        """The routed experts' weights to which LoRA adds an update. Their full gradients are computed."""
+        return {weight for block in self.block_counts for weight, _ in self.adapted_weights(block) if weight.expert}
 
     def trains(self, block: PlannedBlock) -> bool:
         """Returns whether a block's own weights are trained. LoRA freezes all, unless it unfreezes the embedding."""

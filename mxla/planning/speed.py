@@ -166,7 +166,8 @@ class _CostModel:
             matrix_shape = shape[1:] if weight.expert else shape
             narrowest = min(matrix_shape[0], math.prod(matrix_shape) / matrix_shape[0])
             slowdown = 1 + _HALF_SPEED_SIZE / rows_at_once + _HALF_SPEED_SIZE / narrowest
-            total += 2 * passes * rows * params * slowdown / rate
+            weight_passes = passes + 1 if weight in device.adapted_experts else passes
+            total += 2 * weight_passes * rows * params * slowdown / rate
         return total
 
     def _mixing_seconds(self, block: PlannedBlock) -> float:

@@ -53,7 +53,7 @@ def test_peft_loads_a_runs_adapters(case, unfrozen, tmp_path):
     with pytest.raises(mxla.InputError, match="no LoRA adapters"):
         export_model(tmp_path / "base", tmp_path / "other", form="peft")
     make("qwen2", tmp_path / "wrong")
-    with pytest.raises(mxla.InputError, match=r"another model\."):
+    with pytest.raises(mxla.InputError, match="needs the frozen weights of its base"):
         export_model(
             tmp_path / "run", tmp_path / "other", form="peft", overrides={"checkpoint.start_from": tmp_path / "wrong"}
         )
@@ -89,7 +89,7 @@ def exported(trainer, folder):
         ("llama", "q_proj,v_proj,up_proj", mesh(fsdp=2, tensor=2)),
         ("qwen2_moe", USUAL, mesh(data=2, tensor=2, expert=2, expert_tensor=2)),
         exhaustive("llama", "all-linear", mesh(pipeline=2, tensor=2) | {"train.micro_batch_size": 1}),
-        exhaustive("llama", "k_proj,gate_proj", mesh(data=2, tensor=2, tensor_overlap=True)),
+        exhaustive("llama", "k_proj,gate_proj", mesh(data=2, tensor=2, tensor_overlap=2)),
         exhaustive("gpt2", "all-linear", mesh(tensor=2)),
         exhaustive("gpt2", "c_proj", {}),
         exhaustive("phi3", "all-linear", mesh(tensor=2)),
@@ -97,7 +97,7 @@ def exported(trainer, folder):
         exhaustive("qwen3_5_text", "all-linear", mesh(tensor=2)),
         exhaustive("qwen3_next", "q_proj,in_proj_qkvz,in_proj_ba,out_proj,shared_expert_gate", mesh(tensor=2)),
         exhaustive("deepseek_v3", "q_a_proj,q_b_proj,kv_a_proj_with_mqa,kv_b_proj,down_proj", mesh(tensor=2)),
-        exhaustive("deepseek_v3", USUAL, mesh(fsdp=4, expert=2)),
+        exhaustive("deepseek_v3", USUAL, mesh(data=2, fsdp=2, expert=2)),
         exhaustive("mixtral", "w1,w2,w3", mesh(data=4, expert=4)),
         exhaustive("qwen3_moe", FUSED_EXPERTS, mesh(data=2, expert=2) | {"train.recompute": "full"}),
         exhaustive("gpt_oss", ["q_proj", *FUSED_EXPERTS], mesh(data=2, expert=2)),

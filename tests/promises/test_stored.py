@@ -1,7 +1,7 @@
 """Run folders and token files as a release wrote them. Each later one must open and resume them.
 
-`python -m tests.promises.test_stored` writes the runs that the present checkpoint format lacks, and never rewrites one
-that is there. To add a run to a released format, let that release's code write it:
+`python -m tests.promises.test_stored` writes the runs that are missing, and never rewrites one that is there.
+To add a run to a released format, let that release's code write it:
 
     git archive RELEASE mxla | tar -x -C DIR
     PYTHONPATH=DIR python tests/promises/test_stored.py
@@ -21,6 +21,7 @@ import pytest
 
 import mxla
 from mxla.checkpoint.saved import FORMAT
+from mxla.checkpoint.store import latest_checkpoint
 
 STORED = Path(__file__).with_name("stored")
 TOKENS = [list(b"7 times 7 is")]
@@ -33,6 +34,7 @@ SHRUNK = {
     "eval": {"every": 0},
 }
 ONE_LAYER = {"model.layers": 1}
+LORA = {"lora.rank": 2, "train.seq_len": 48}
 COMPARED = ("step", "tokens", "lr", "loss", "grad_norm")
 
 
@@ -47,6 +49,8 @@ class Case:
     processes: int = 1
     metrics: tuple[str, ...] = COMPARED
     slow: bool = True
+    format: int = 1  # Its folder holds only what those of the earlier formats lack.
+    from_export: bool = False  # Whether it starts from a Hugging Face export of `start_from`.
 
 
 CASES = {
@@ -81,7 +85,11 @@ CASES = {
         "pictures.jsonl",
     ),
     "muon": Case("tiny", ONE_LAYER | {"optimizer.name": "muon"}),
-    "lora": Case("tiny", {"lora.rank": 2, "train.seq_len": 48}, "examples.jsonl", start_from="muon"),
+    "lora": Case("tiny", LORA, "examples.jsonl", start_from="muon"),
+    # The base is found beside the run, although both have moved.
+    "lora-with-base": Case(
+        "tiny", LORA | {"lora.targets": "q_proj,v_proj,down_proj"}, "examples.jsonl", "muon", format=2, from_export=True
+    ),
     # The history is shorter than the run, so the stored entries are both used and pushed out.
     "delayed-fp8": Case(
         "tiny", ONE_LAYER | {"precision": {"compute": "fp8", "fp8": {"recipe": "delayed", "history": 4}}}
@@ -123,15 +131,25 @@ def as_table(rows):
     return np.stack([np.hstack(row) for row in rows])
 
 
+def copy_stored(folder, version):
+    for earlier in range(1, version + 1):
+        shutil.copytree(STORED / f"format-{earlier}", folder, dirs_exist_ok=True)
+
+
+def test_each_format_has_a_stored_run():
+    assert {case.format for case in CASES.values()} == set(range(1, FORMAT + 1))
+
+
 def with_marks(name):
     return pytest.param(name, marks=[pytest.mark.slow] if CASES[name].slow else [])
 
 
 @pytest.mark.parametrize("name", [with_marks(name) for name in CASES])
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_stored_run_opens_and_goes_on_as_it_would_have(version, name, tmp_path):
+def test_a_stored_run_opens_and_goes_on_as_it_would_have(name, tmp_path):
     case = CASES[name]
-    folder = shutil.copytree(STORED / f"format-{version}", tmp_path / "moved")
+    folder = tmp_path / "moved"
+    copy_stored(folder, case.format)
+    assert latest_checkpoint(folder / name).record["format"] == case.format
     wanted = json.loads((folder / f"{name}.json").read_text())
     np.testing.assert_allclose(logits(folder / name), wanted["logits"], rtol=0, atol=1e-4)
     run = mxla.train(out=folder / name, data=folder / case.data, overrides={"train.steps": 6})
@@ -193,7 +211,11 @@ def train(case, folder, name, steps):
     settings = SHRUNK | case.settings | {"data.paths": str(folder / case.data), "train.steps": steps}
     if case.start_from:
         del settings["model"]
-        return mxla.train(out=out, start_from=folder / case.start_from, overrides=settings)
+        origin = folder / case.start_from
+        if case.from_export:
+            exported = folder / f"{case.start_from}-export"
+            origin = exported if exported.exists() else mxla.Run(origin).export(exported)
+        return mxla.train(out=out, start_from=origin, overrides=settings)
     config = mxla.Config.load(case.preset, settings)
     if case.processes == 1:
         return mxla.train(config, out=out)
@@ -207,8 +229,9 @@ def train(case, folder, name, steps):
 def store(name, folder):
     """Trains a case in a copy of the stored folder, and copies the new files back."""
     case = CASES[name]
-    stored = STORED / f"format-{FORMAT}"
-    shutil.copytree(stored, folder, dirs_exist_ok=True)
+    stored = STORED / f"format-{case.format}"
+    stored.mkdir(exist_ok=True)
+    copy_stored(folder, case.format)
     write_data(folder, case.data)
     run = train(case, folder, name, steps=3)
     unbroken = train(case, folder, "unbroken", steps=6)
@@ -217,17 +240,17 @@ def store(name, folder):
     shutil.rmtree(unbroken.path)
 
     def left_out(directory, names):
-        there = stored / Path(directory).relative_to(folder)
-        return [x for x in names if (there / x).exists() or x == "events.jsonl" or x.endswith(".lock")]
+        there = [path / Path(directory).relative_to(folder) for path in STORED.glob("format-*")]
+        return [
+            x for x in names if any((path / x).exists() for path in there) or x == "events.jsonl" or x.endswith(".lock")
+        ]
 
     shutil.copytree(folder, stored, ignore=left_out, dirs_exist_ok=True)
 
 
 def main():
-    stored = STORED / f"format-{FORMAT}"
-    stored.mkdir(exist_ok=True)
-    for name in CASES:
-        if not (stored / name).exists():
+    for name, case in CASES.items():
+        if not (STORED / f"format-{case.format}" / name).exists():
             print(f"Storing {name} with the code in {Path(mxla.__file__).parent}", flush=True)
             # An empty cache keeps out text that other code has tokenized.
             with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:

@@ -779,6 +779,7 @@ TESTED_ELSEWHERE = {
     "megatron/test_bridge.py": [f"data.tiktoken_{name}" for name in ("size", "reserved", "special")],
     "data/test_columns.py": [name for name, _ in fields() if name.startswith("data.columns.")],
     "data/test_fim.py": [name for name, _ in fields() if name.startswith("data.fim.")],
+    "formats/test_lora_base.py": ["lora.save_base"],
     "formats/test_averaging.py": ["optimizer.average_decay"],
     "training/test_stages.py": ["stages"],
     "megatron/test_bridge_training.py": ["checkpoint.megatron_flags"],

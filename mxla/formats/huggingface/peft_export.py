@@ -134,6 +134,7 @@ def export(source: SavedModel, folder: Path, dtype: str | None = None, origin: s
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "r": config.lora.rank,
         "lora_alpha": config.lora.scale * config.lora.rank,
         "target_modules": adapters.target_modules(),
