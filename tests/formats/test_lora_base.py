@@ -50,7 +50,7 @@ def frozen_in(run):
 
 @pytest.fixture
 def base(tmp_path):
-    make("llama", tmp_path / "base")
+    make("llama-tied", tmp_path / "base")
     return tmp_path / "base"
 
 
@@ -109,7 +109,7 @@ def test_other_files_with_the_same_weights_are_the_base_and_one_changed_number_i
     wanted = arrays(tmp_path / "run")
     tensors = safetensors.numpy.load_file(base / "model.safetensors")
     shutil.rmtree(base)
-    make("llama", base, shard="20KB")
+    make("llama-tied", base, shard="20KB")
     assert_identical(arrays(tmp_path / "run"), wanted)
 
     tensors["model.layers.1.mlp.up_proj.weight"][3, 5] += 1e-3
@@ -190,7 +190,7 @@ def test_a_base_on_the_hub_is_taken_at_its_revision(base, tmp_path, monkeypatch)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, allow_patterns: commits[revision])
     saved("someone/model", tmp_path / "run")
     wanted = arrays(tmp_path / "run")
-    make("llama", tmp_path / "second", dtype=torch.bfloat16)
+    make("llama-tied", tmp_path / "second", dtype=torch.bfloat16)
     commits |= {None: tmp_path / "second", "second": tmp_path / "second"}
     assert_identical(arrays(tmp_path / "run"), wanted)
 
@@ -222,8 +222,28 @@ def test_every_command_takes_such_a_checkpoint(processes, base, tmp_path, monkey
         evaluate(merged, [str(data)], {"train.seq_len": 16})["loss"]
     )
     assert mxla.Run(run).evaluate() > 0
-    texts = [generate(model, "1 and", max_new_tokens=5, seed=0, temperature=0)["text"] for model in (run, merged)]
+    texts = [generate(model, "1 and", max_new_tokens=5, seed=0, temperature=0)[0] for model in (run, merged)]
     assert texts[0] == texts[1]
     average([open_model(run / "checkpoints/4")] * 2, tmp_path / "mean")
     shutil.rmtree(tmp_path / "moved")
     assert_close(arrays(tmp_path / "mean"), arrays(merged), 1e-6)
+
+
+@pytest.mark.exhaustive
+def test_a_base_may_be_megatrons(tmp_path):
+    make("qwen3-tied", base := tmp_path / "base")
+    export_model(base, tmp_path / "megatron", form="megatron")
+    saved(tmp_path / "megatron", tmp_path / "run")
+    saved(base, tmp_path / "other")
+    assert not frozen_in(tmp_path / "run")
+    assert_identical(arrays(tmp_path / "run"), arrays(tmp_path / "other"))
+
+
+@pytest.mark.exhaustive
+def test_a_later_stage_names_the_same_base(base, tmp_path):
+    trainer = trainer_on(config_for(base, {"stages": [{"after": 1, "train": {"batch_size": 8}}]}), out=tmp_path / "run")
+    trainer.step()
+    trainer.begin_next_stage()
+    save_steps(trainer, 1)
+    assert not frozen_in(tmp_path / "run")
+    assert_identical(arrays(tmp_path / "run"), arrays(tmp_path / "run/checkpoints/1"))

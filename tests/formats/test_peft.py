@@ -225,6 +225,26 @@ def test_an_adapter_that_cannot_be_merged_is_refused(options, fields, message, t
         mxla.load_model(tmp_path / "adapter")
 
 
+@pytest.mark.exhaustive
+def test_an_adapter_with_a_module_for_each_expert_is_a_model(tmp_path):
+    """That is how PEFT saved them under transformers 4. It converts them as it loads them."""
+    make("qwen3_moe", tmp_path / "base")
+    shapes = {"gate_proj": (12, 24), "up_proj": (12, 24), "down_proj": (24, 12)}
+    tensors, generator = {}, np.random.default_rng(0)
+    for expert in range(6):
+        for name, (outputs, inputs) in shapes.items():
+            module = f"base_model.model.model.layers.0.mlp.experts.{expert}.{name}"
+            tensors[f"{module}.lora_A.weight"] = 0.2 * generator.standard_normal((2, inputs), np.float32)
+            tensors[f"{module}.lora_B.weight"] = 0.2 * generator.standard_normal((outputs, 2), np.float32)
+    options = {"target_modules": [f"experts.{name}" for name in shapes]}
+    options |= {"base_model_name_or_path": str(tmp_path / "base")}
+    peft.LoraConfig(r=2, lora_alpha=3, **options).save_pretrained(tmp_path / "adapter")
+    safetensors.numpy.save_file(tensors, tmp_path / "adapter/adapter_model.safetensors")
+    wanted = logits(peft.PeftModel.from_pretrained(opened(tmp_path / "base"), tmp_path / "adapter"), TOKENS)
+    assert_same_logits(mxla.load_model(tmp_path / "adapter")(TOKENS), wanted)
+    assert np.abs(logits(opened(tmp_path / "base"), TOKENS) - wanted).max() > 0.05
+
+
 def test_an_adapter_on_the_hub_is_a_model(tmp_path, monkeypatch):
     adapted("llama", tmp_path, target_modules=["q_proj", "v_proj"])
     wanted = {name: weight.read() for name, weight in open_model(tmp_path / "adapter").weights().items()}

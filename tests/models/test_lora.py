@@ -124,3 +124,22 @@ def test_the_planner_counts_the_adapters_that_are_built(tmp_path):
     trainer = adapted(tmp_path, MOE)
     built = sum(array.size for name, array in weights(trainer).items() if ".adapter." in name)
     assert mxla.plan(trainer.config, gpus="1xH100")["layouts"][0]["memory_parts_gib"]["gradients"] * 2**30 == 4 * built
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("preset", ["tiny-t5", "tiny-hybrid"])
+def test_merged_adapters_compute_what_live_ones_do(preset, tmp_path):
+    config = mxla.Config.load(preset, mesh() | {"model.vocab_size": 512})
+    mxla.Trainer(config, batches=[], out=tmp_path / "base").save()
+    config = config.override({"checkpoint.start_from": tmp_path / "base", "lora": {"rank": 2, "targets": ALL_LINEAR}})
+    trainer = mxla.Trainer(config.override(mesh(tensor=2)), batches=[], out=tmp_path / "run")
+    arrays, generator = weights(trainer), np.random.default_rng(0)
+    for name in sorted(name for name in arrays if name.endswith(".b")):
+        arrays[name] = 0.1 * generator.standard_normal(arrays[name].shape, np.float32)
+    set_weights(trainer, arrays)
+    trainer.save()
+    tokens = [[5, 9, 200, 7]]
+    others = {"encoder_tokens": np.array([[3, 4, 5, 6]])} if config.model.encoder else {}
+    live = np.asarray(trainer.model(tokens, **others))
+    np.testing.assert_allclose(mxla.load_model(tmp_path / "run")(tokens, **others), live, atol=1e-4)
+    assert np.abs(mxla.load_model(tmp_path / "base")(tokens, **others) - live).max() > 0.05

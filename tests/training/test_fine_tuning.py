@@ -146,7 +146,7 @@ CHAT = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 8, "unfrozen": "embedding"}}])
+@pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 8, "unfrozen": "embedding", "save_base": True}}])
 def test_a_chat_with_an_added_token_is_learnt_exported_and_answered(lora, tmp_path, capsys):
     size = byte_pairs().get_vocab_size()
     base = make("qwen3", tmp_path / "in", vocab_size=size)
