@@ -14,6 +14,7 @@ one such block, and `device.block_counts[block]` how many such blocks the GPU ha
 """
 
 import collections
+import math
 
 from mxla.config.training import SAVED_ACTIVATIONS
 from mxla.kernels.attention.backends import AttentionShape
@@ -56,14 +57,6 @@ def host_memory(device: PerDeviceShapes, micro_batch_size: int, recompute: str) 
     return total / _GIB
 
 
-def _adapter_params(device: PerDeviceShapes) -> int:
-    """Roughly counts LoRA's parameters, as if each adapted matrix's inputs and outputs were four hidden sizes."""
-    lora = device.config.lora
-    if not lora:
-        return 0
-    return 4 * lora.rank * device.config.model.width * len(lora.targets) * len(device.shapes.layers)
-
-
 def _trained_tables(device: PerDeviceShapes) -> ParamCounts:
     """Counts the parameters of the tables together, or none if they are frozen."""
     table = device.shapes.table
@@ -82,7 +75,7 @@ def _weight_bytes(device: PerDeviceShapes) -> float:
     tables = _trained_tables(device)
     if device.config.lora:
         frozen = device.itemsize * device.resident_params
-        return frozen + (_FLOAT32 + _BFLOAT16) * _adapter_params(device) + _FLOAT32 * tables.stored
+        return frozen + (_FLOAT32 + _BFLOAT16) * device.adapter_params + _FLOAT32 * tables.stored
 
     # With remainders, the master weight is the bfloat16 weight. Its lower 16 bits count as optimizer state.
     has_remainders = precision.master == "remainder"
@@ -98,7 +91,7 @@ def _weight_bytes(device: PerDeviceShapes) -> float:
 
 
 def _trained_params(device: PerDeviceShapes) -> float:
-    return _adapter_params(device) + _trained_tables(device).stored if device.config.lora else device.stored_params
+    return device.adapter_params + _trained_tables(device).stored if device.config.lora else device.stored_params
 
 
 def _average_bytes(device: PerDeviceShapes) -> float:
@@ -121,7 +114,7 @@ def _optimizer_bytes(device: PerDeviceShapes) -> float:
 def _gradient_bytes(device: PerDeviceShapes, micro_batch_size: int) -> float:
     """Returns the bytes of the float32 sums of the gradients, and of what is kept beside them."""
     if device.config.lora:
-        return _FLOAT32 * (_adapter_params(device) + _trained_tables(device).resident)
+        return _FLOAT32 * (device.adapter_params + _trained_tables(device).resident)
     sums = _FLOAT32 * device.resident_params
     if device.layout.pipeline > 1 or device.microbatches(micro_batch_size) <= 1:
         return sums
@@ -226,6 +219,8 @@ def _layer_scratch_bytes(device: PerDeviceShapes, micro_batch_size: int) -> floa
     layers = set(device.shapes.layers)
     total = 2 * max(_all_saved_bytes(device, layer, micro_batch_size) for layer in layers)
     total += _attention_scratch_bytes(device, micro_batch_size)
+    # With LoRA, each of these has an updated copy and a gradient.
+    total += 2 * device.itemsize * sum(math.prod(device.local_shape(weight)) for weight in device.adapted_experts)
     if device.layout.fsdp > 1 and device.layout.pipeline == 1:
         # A period is the repeating pattern of layers that one iteration of the loop over the layers runs. FSDP gathers
         # a whole period at once, and prefetches the next. Both have gradients too, which makes four copies.

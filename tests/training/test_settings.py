@@ -780,6 +780,7 @@ TESTED_ELSEWHERE = {
     "megatron/test_bridge.py": [f"data.tiktoken_{name}" for name in ("size", "reserved", "special")],
     "data/test_columns.py": [name for name, _ in fields() if name.startswith("data.columns.")],
     "data/test_fim.py": [name for name, _ in fields() if name.startswith("data.fim.")],
+    "formats/test_lora_base.py": ["lora.save_base"],
     "formats/test_averaging.py": ["optimizer.average_decay"],
     "post_training/test_data.py": ["train.objective", "data.columns.chosen", "data.columns.rejected"],
     "post_training/test_layouts.py": ["distill.tensor", "distill.fsdp", "distill.expert"],
