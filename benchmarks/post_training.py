@@ -1,6 +1,8 @@
-"""Post-training: steps against TRL's with a small published chat model, and each method compiled for 8 H100s."""
+"""Post-training: steps against TRL's on a CPU and against SFT's on a GPU, and each method compiled for 8 H100s."""
 
 import copy
+import functools
+import itertools
 import json
 import tempfile
 import time
@@ -157,29 +159,83 @@ def grpo() -> Iterator[Row]:
     yield _against("GRPO, with rollouts", trainer, _trl_step(peer), 2, same=False)
 
     metrics = trainer.step()
-    sampler = trainer.source.sampler
     batch = trainer.source.next_inputs(trainer.counters, trainer.state.weights)
     trainer.source.next_inputs = lambda *_: batch
-
-    def hand_over() -> None:
-        sampler.hand_over(trainer.state.weights)
-        jax.block_until_ready((sampler.engines[0].runner.weights, sampler.engines[0].runner.state))
-        sampler.engines[0].sleep()
-
-    seconds = median_seconds(hand_over, lambda: trainer.step()["loss"], calls=1, rounds=3)
+    seconds = median_seconds(lambda: _hand_over(trainer), lambda: trainer.step()["loss"], calls=1, rounds=2)
     yield Row("Handing weights to the engine", "s", seconds[0], "a train step", seconds[1], 0.1, at_most=True)
-    yield Row(
-        "Sampler against trainer, float32",
-        "ratio",
-        float(metrics["sampler_gap"]),
-        "equal",
-        1,
-        1.001,
-        at_most=True,
-        details={"gap": f"{metrics['sampler_gap']:.6f}"},
+    yield _gap_row(trainer, metrics)
+    trainer.release()
+    in_bfloat16 = _trainer(rows, settings | {"precision.compute": "bfloat16", "train.batch_size": 8})
+    yield _gap_row(in_bfloat16, in_bfloat16.step())
+
+
+def _hand_over(trainer: mxla.Trainer) -> None:
+    sampler = trainer.source.sampler
+    sampler.hand_over(trainer.state.weights)
+    for engine in sampler.engines.values():
+        jax.block_until_ready((engine.runner.weights, engine.runner.state))
+        engine.sleep()
+
+
+def _gap_row(trainer: mxla.Trainer, metrics: dict[str, Any]) -> Row:
+    dtype = trainer.train_step.sharded_model.dtype.name
+    target = 1.001 if dtype == "float32" else 1.05
+    gap = float(metrics["sampler_gap"])
+    return Row(f"The sampler's probabilities in {dtype}", "times the trainer's", gap, "equal", 1, target, at_most=True)
+
+
+def against_cross_entropy(
+    objective: str, preset: str = "llama3.2-1b", length: int = 4096, **sizes: Any
+) -> Iterator[Row]:
+    """A step on 4 rows of 4 documents, with random weights. The teacher is as large as the student."""
+    config = mxla.Config.load(preset, sizes).override(
+        {"train": {"seq_len": length, "batch_size": 4, "micro_batch_size": 4}}
     )
-    gap = float(_trainer(rows, settings | {"precision.compute": "bfloat16"}).step()["sampler_gap"])
-    yield Row("Sampler against trainer, bfloat16", "ratio", gap, "equal", 1, 1.05, at_most=True)
+    generator = np.random.default_rng(0)
+    batch = {"tokens": generator.integers(config.model.vocabulary, size=(4, length + 1))}
+    batch["documents"] = np.tile(np.arange(length) * 4 // length, (4, 1))
+    plain = mxla.Trainer(config, batches=itertools.repeat(batch))
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"distill.teacher": plain.model.save(Path(folder) / "teacher")} if objective == "distill" else {}
+        trainer = mxla.Trainer(
+            config.override({"train.objective": objective} | settings), batches=itertools.repeat(batch)
+        )
+    loss = float(trainer.step()["loss"])  # The model equals both its reference and its teacher.
+    if abs(loss - (np.log(2) if objective == "dpo" else 0)) > 0.02:
+        raise AssertionError(f"the first loss is {loss}")
+    ours, theirs = median_seconds(lambda: trainer.step()["loss"], lambda: plain.step()["loss"], calls=3, rounds=3)
+    yield Row(f"{objective}, {preset}", "tokens/s", 4 * length / ours, "cross-entropy", 4 * length / theirs)
+
+
+def grpo_phases(preset: str = "llama3.2-1b", length: int = 512, batch_size: int = 256, **sizes: Any) -> Iterator[Row]:
+    """A step with random weights, whose completions all run to half of `length` after prompts of the other half."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "rows.jsonl"
+        text = " ".join(_WORDS)
+        path.write_text("".join(json.dumps({"prompt": f"{n} {text}"[: length // 2]}) + "\n" for n in range(batch_size)))
+        train = {"objective": "grpo", "seq_len": length, "batch_size": batch_size, "micro_batch_size": batch_size // 8}
+        settings = {"train": train, "data": {"paths": str(path), "tokenizer": "bytes"}, "optimizer.lr": 1e-6}
+        settings["grpo"] = {"reward": f"{__name__}:shorter", "max_new_tokens": length // 2}
+        trainer = mxla.Trainer(mxla.Config.load(preset, sizes).override(settings))
+    metrics = trainer.step()
+    source = trainer.source
+    batch = source.next_inputs(trainer.counters, trainer.state.weights)
+    sample = functools.partial(source.next_inputs, trainer.counters)
+    source.next_inputs = lambda *_: batch
+    sides = lambda: sample(trainer.state.weights).inputs, lambda: trainer.step()["loss"], lambda: _hand_over(trainer)
+    rollouts, update, hand_over = median_seconds(*sides, calls=1, rounds=2)
+    tokens = batch_size * metrics["completion_length"]
+    details = {"seconds of rollouts": rollouts, "seconds of the update": update}
+    yield Row(
+        f"GRPO, {preset}",
+        "new tokens/s",
+        tokens / (rollouts + update),
+        "rollouts alone",
+        tokens / rollouts,
+        details=details,
+    )
+    yield Row("Handing weights to the engine", "s", hand_over, "a train step", update, 0.1, at_most=True)
+    yield _gap_row(trainer, metrics)
 
 
 FOR_H100S = {

@@ -18,6 +18,7 @@ import typer.main
 
 import mxla
 from mxla.cli.main import app
+from tests.data.files import as_lines
 from tests.megatron.jobs import TINY
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +28,7 @@ NEEDS_GPUS = r"mxla train --model \S+\db "
 NEEDS_MORE = (
     rf"{NEEDS_GPUS}|^pip |^make |^\.ci/run|^python -m |TEXT_MODEL|runs/align|resume_step|examples/shapes|runs/shapes"
 )
+NEEDS_MORE += "|runs/rl"  # The post-training guide has the same command.
 NEEDS_MORE += r"|run\.yaml| wide\b|eval final"  # test_recipe.py runs the pretraining guide.
 # CI runs the tutorial, and those of the README's commands that do not repeat it. The other pages are exhaustive.
 BEFORE = {
@@ -91,6 +93,10 @@ def users_files(folder):
     pairs = "".join(json.dumps({"prompt": f"Twice {n}?", "completion": f"{2 * n}."}) + "\n" for n in range(200))
     for name in ("chat.jsonl", "pairs.jsonl"):
         (folder / name).write_text(pairs)
+    preferences = [{"prompt": f"Twice {n}?", "chosen": f"{2 * n}.", "rejected": "No."} for n in range(50)]
+    (folder / "preferences.jsonl").write_text(as_lines(preferences))
+    (folder / "sums.jsonl").write_text(as_lines({"prompt": f"{n} + 1 =", "answer": n + 1} for n in range(50)))
+    (folder / "examples").symlink_to(ROOT / "examples")
 
 
 @contextlib.contextmanager
@@ -111,6 +117,8 @@ def shortened(command):
         command += f" {SHORT}"
     if "--model gpt2-124m" in command:  # Its preset's microbatch exceeds the shortened batch.
         command += " train.micro_batch_size=2"
+    if "objective=grpo" in command:
+        command += " grpo.group_size=2 grpo.max_new_tokens=4"
     if "JAX_NUM_CPU_DEVICES=8" in command:  # Its data-parallel ranks outnumber the shortened batch's rows.
         command += " train.batch_size=8"
     # Stopping before the last step leaves the next command something to resume.

@@ -15,7 +15,7 @@ import mxla
 from mxla.errors import Stopped
 from tests.support import assert_identical, exhaustive, small, trainer_on, whole_state
 
-NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("[1-4]-*.ipynb"))  # The others need published models.
 
 
 def cells_of(html):
