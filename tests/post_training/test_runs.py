@@ -36,7 +36,7 @@ def reward_file(folder, body):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return mxla.Trainer(small(ONE_LAYER, {"model.vocab_size": None}), batches=[]).model.save(
+    return mxla.Trainer(small(ONE_LAYER, {"model.vocab_size": None, "train.seq_len": 64}), batches=[]).model.save(
         tmp_path_factory.mktemp("base") / "model"
     )
 
@@ -73,7 +73,7 @@ def test_a_resumed_run_has_the_same_rollouts_and_weights(settings, tmp_path, cap
 @pytest.mark.parametrize(
     "layout",
     [
-        mesh(fsdp=2),
+        exhaustive(mesh(fsdp=2)),
         exhaustive(mesh(fsdp=2, tensor=2) | {"grpo": {"tensor": 2}}),
         exhaustive(mesh(pipeline=2, data=2)),
         exhaustive(mesh(context=2, data=2, expert=2) | {"grpo": {"tensor": 4}}),
@@ -95,6 +95,16 @@ def test_rollouts_of_a_mixture_do_not_depend_on_the_layout(layout, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_mixture_trains_with_the_experts_of_every_sampled_token(tmp_path):
+    trainer = mxla.Trainer(grpo(tmp_path, MOE, {"model.layers": 1, "train.batch_size": 2}))
+    inputs = trainer.source.next_inputs(trainer.counters, trainer.state.weights).inputs
+    routes = np.asarray(inputs[ROUTES])[np.asarray(inputs["padding"]) == 0]
+    metrics = trainer.step()
+    assert np.bincount(routes.ravel()).tolist() == metrics["expert_tokens"][0].tolist()
+    assert metrics["sampler_gap"] < 1.001
+
+
+@pytest.mark.exhaustive
 def test_a_mixture_uses_the_routes_that_it_is_given():
     config = small(MOE, {"train": {"objective": "grpo", "batch_size": 8}})
     batch = batch_for(config)
@@ -209,6 +219,6 @@ def test_a_teacher_that_has_changed_or_has_other_tokens_is_refused(base, tmp_pat
     assert trainer_on(config.override({"distill.teacher": str(base)}), out=tmp_path / "run").steps_done == 1
     with pytest.raises(InputError, match="vocabulary of 257, but the student has 300"):
         trainer_on(config.override({"model.vocab_size": 300}))
-    data = {"paths": saved_rows(tmp_path, ["some text"] * 9), "added_tokens": "<new>"}
+    data = {"paths": saved_rows(tmp_path, ["1 2 3"] * 9), "tokenizer": "numbers:257"}
     with pytest.raises(InputError, match="another tokenizer"):
         mxla.Trainer(config.override({"distill.teacher": str(base), "model.vocab_size": None, "data": data}))
