@@ -60,6 +60,7 @@ class StepRecord(TypedDict):
     length_in_tokens: NotRequired[int]  # `train.tokens`, if the run's steps were counted from that.
     only_weights: NotRequired[bool]  # True of a model that no trainer saved, such as an average.
     clock: NotRequired[dict[str, Any]]  # The fields of the schedules' `Clock`, once the batch has changed.
+    has_own_loss: NotRequired[bool]  # True if the trainer was given `loss=`.
     teacher: NotRequired[int]  # The fingerprint of `distill.teacher`.
     tokenizer: dict[str, Any] | None  # The tokenizer's description, from which `restore_tokenizer` rebuilds it.
     published: NotRequired[dict[str, Any]]  # The fields of `ExportMetadata`, such as the context length.

@@ -183,6 +183,11 @@ class Config(Section):
         for section, names in unused.items():
             if name := getattr(self, section)._first_changed(names):
                 raise ValueError(f"{section}.{name} does not go with train.objective={objective}: leave it out")
+        if self.has_reference and self.lora and self.checkpoint.take_over != "weights":
+            raise ValueError(
+                f"under LoRA, {objective}'s reference is the model without adapters, so they must start afresh: "
+                "leave out checkpoint.take_over"
+            )
         if objective == "distill" and self.distill.teacher is None:
             raise ValueError("train.objective=distill needs a model as distill.teacher")
         if objective == "grpo" and train.batch_size % self.grpo.group_size:

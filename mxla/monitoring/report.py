@@ -172,6 +172,8 @@ class Report:
                 named.setdefault(f"Tasks: {metric}", {})[field] = task
             elif kind in ("reward", "eval_reward"):
                 named.setdefault(f"Rewards by function{' on held-out prompts' * (kind != 'reward')}", {})[field] = name
+            elif kind in ("logged", "eval_logged"):
+                named.setdefault(name, {})[field] = "training" if kind == "logged" else "held-out prompts"
             else:
                 named.setdefault("Validation loss by source", {})[field] = name
         return named

@@ -205,6 +205,10 @@ def _footer(plan: Plan) -> list[str]:
         "GiB is the sum of weights, optimizer, gradients, activations and scratch. Tokens/s and TFLOP/s are a GPU's.",
         *_kernel_lines(layouts),
     ]
+    if "rollouts" in layouts[0]["memory_parts_gib"]:
+        lines += [
+            "The times and costs are those of GRPO's updates alone. Sampling comes on top, and often takes longer."
+        ]
     if plan["stages"]:
         lines += ["", "The rows above are the first stage's. Their days and cost include these stages:"]
         for stage in plan["stages"]:

@@ -18,6 +18,7 @@ from mxla.monitoring.progress import showing_log
 from mxla.training import resume
 from mxla.training.inheritance import given_in, settings_kept_on_resume
 from mxla.training.origin import continue_origins_data
+from mxla.training.rollouts.prompts import PromptData
 from mxla.training.stages import changes, stage_datasets
 
 
@@ -49,6 +50,9 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
     if counters.clock:
         start = counters.samples + (step - 1 - counters.steps) * train.batch_size
     stop = start + schedules.batch_size(train, start)
+    if config.train.objective == "grpo":
+        yield from _prompts_as_text(config, checkpoint, start, stop)
+        return
     datasets = _datasets_of_run(config, checkpoint, resume.Counters(step - 1, start))
     # Called only for its error: a run that continues another's step count cannot show the steps before its own first.
     datasets.source_name(start)
@@ -60,6 +64,19 @@ def step_as_text(folder: Path, config: Config, step: int) -> Iterator[str]:
             heading += f", from {printable(source)}"
         yield heading
         yield "\n--- next example\n".join(datasets.row_as_text(batch, 0))
+
+
+def _prompts_as_text(config: Config, checkpoint: Checkpoint | None, start: int, stop: int) -> Iterator[str]:
+    """Yields the prompts of GRPO's completions from `start` to `stop`. The completions themselves are not kept."""
+    with showing_log():
+        prompts = PromptData.read(config, tokenizer_for(config, checkpoint)).fitting(config)
+    if checkpoint and (change := resume.data_change(checkpoint, prompts.record)):
+        raise InputError(f"The run's prompts cannot be shown: {change}.")
+    size = config.grpo.group_size
+    for index in range(start // size, stop // size):
+        prompt = prompts.at(index, config.train.seed)
+        yield f"=== {size} completions of {printable(prompt.where)}"
+        yield printable(prompts.tokenizer.decode(prompt.ids.tolist(), special=True))
 
 
 def _datasets_of_run(config: Config, checkpoint: Checkpoint | None, start: resume.Counters) -> Datasets:

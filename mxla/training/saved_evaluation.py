@@ -106,6 +106,11 @@ def _validation(builder: SampleBuilder, tokenizer: Tokenizer, run: Checkpoint) -
     # The checkpoint records the run's data, with a fingerprint of its training tokens under "tokens".
     if run.record["data"] is None:
         raise InputError("The run was given its batches, so it has no validation data: give --data.")
+    if (objective := run.config.train.objective) in ("dpo", "grpo"):
+        raise InputError(
+            f"mxla eval scores text and examples, and this run held out data for {objective}: give --data or --tasks. "
+            "In Python, mxla.Run(folder).evaluate() repeats the run's own validation."
+        )
     training, held_out = open_splits(builder, tokenizer)
     if not builder.config.data.validation_paths and fingerprint(training) != run.record["data"]["tokens"]:
         raise InputError("The run's data or its split has changed, so what was held out is not known: give --data.")

@@ -155,6 +155,11 @@ def set_up(
     if not resumed and config.checkpoint.start_from is not None:
         origin = open_model(config.checkpoint.start_from)
     if resumed:
+        if resumed.record.get("has_own_loss") and loss is None:
+            raise InputError(
+                f"The run in {folder} trains with a loss of your own: open it with mxla.Trainer(config, loss=...), or "
+                "start a new run --from it."
+            )
         config = with_length_in_tokens(config, resumed)
     length = config.train  # As the user gave it, which may be in tokens or epochs.
     resolved = resolve(config, origin, resumes=bool(resumed), reads_files=batches is None)

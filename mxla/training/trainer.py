@@ -31,7 +31,7 @@ from mxla.models.model import Model
 from mxla.runtime.blocks import Arrays
 from mxla.training.batch_sources import StepInputs
 from mxla.training.frozen_base import without_base
-from mxla.training.objectives.custom import LossFunction
+from mxla.training.objectives.custom import CustomLoss, LossFunction
 from mxla.training.objectives.grpo import OLD_LOGPROBS
 from mxla.training.objectives.head import LOGPROBS
 from mxla.training.rerun import Rerun
@@ -137,7 +137,7 @@ class Trainer:
         `step` and `tokens` are the run's totals, and `lr` is None with an optimizer of your own. The others, such as
         `loss`, `grad_norm` and `skipped`, are JAX arrays, and reading one waits for the step. A step whose loss or
         gradient is not finite is `skipped`: it uses up its batch, but updates no weight. The metrics cover the global
-        batch, and are the same in every process.
+        batch, and are the same in every process. Under GRPO, the call waits for the step's rollouts.
         """
         if self.is_between_stages:
             self.begin_next_stage()
@@ -250,6 +250,8 @@ class Trainer:
             record["requested"] = self.requested.model_dump(mode="json")
         if self._length_in_tokens:
             record["length_in_tokens"] = self._length_in_tokens
+        if isinstance(self.train_step.objective, CustomLoss):
+            record["has_own_loss"] = True
         if self.teacher:
             record["teacher"] = self.teacher.fingerprint
         if self.counters.clock:

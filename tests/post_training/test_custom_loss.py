@@ -67,3 +67,9 @@ def test_a_later_batch_needs_the_first_ones_arrays():
 def test_settings_of_another_loss_are_refused():
     with pytest.raises(InputError, match="no effect on your own loss"):
         trainer_on(CONFIG.override({"train.z_loss": 0.1}), loss=focal)
+
+
+def test_a_run_does_not_resume_without_its_loss(tmp_path):
+    trainer_on(CONFIG, loss=focal, out=tmp_path).save()
+    with pytest.raises(InputError, match="trains with a loss of your own"):
+        trainer_on(CONFIG, out=tmp_path)

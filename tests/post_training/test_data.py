@@ -108,6 +108,7 @@ def test_the_usual_spellings_of_a_pair_give_the_same_tokens(tmp_path):
     ("row", "message"),
     [
         ({"question": "Why?", "chosen": "So.", "rejected": "So what."}, "data.columns.prompt=question"),
+        ({"context": "2+2?", "chosen": "Sure, 4", "rejected": "Sorry"}, "data.columns.prompt=context"),
         ({"chosen": "Yes", "rejected": "No"}, "do not begin with one"),
         ({"prompt": "a", "chosen": "b", "rejected": [{"role": "assistant", "content": "c"}]}, "both texts"),
         ({"prompt": "a", "chosen": 1, "rejected": 2}, "not text"),
@@ -117,6 +118,53 @@ def test_the_usual_spellings_of_a_pair_give_the_same_tokens(tmp_path):
 def test_an_unclear_pair_is_refused(row, message, tmp_path):
     with pytest.raises(InputError, match=message):
         opened("dpo", saved_rows(tmp_path, [row]))
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+WHOLE_PROMPT = [turn("system", "S"), turn("user", "H"), turn("assistant", "R"), turn("user", "Do\n\nthis")]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"system": "S", "history": [["H", "R"]], "instruction": "Do", "input": "this"}, {}),
+        ({"system": "S", "history": [["H", "R"]], "instruction": "Do", "input": "this"}, {"prompt": "instruction"}),
+        ({"system": "S", "messages": WHOLE_PROMPT}, {}),
+    ],
+)
+def test_no_part_of_a_prompt_is_lost_or_doubled(row, columns, kind, tmp_path):
+    answers = {"chosen": "a", "rejected": "b"}
+    options = {"chat_template": "plain", "columns": columns}
+    wanted = shown(opened("dpo", saved_rows(tmp_path, [{"prompt": WHOLE_PROMPT} | answers]), chat_template="plain"))
+    assert shown(opened("dpo", saved(tmp_path, [row | answers], kind), **options)) == wanted
+    assert opened("grpo", saved(tmp_path, [row], kind), **options).training[0].content == WHOLE_PROMPT
+
+
+def test_answers_that_repeat_the_question_keep_the_system_turn(tmp_path):
+    prompt = [WHOLE_PROMPT[0], WHOLE_PROMPT[-1]]
+    row = {"prompt": prompt} | {key: [prompt[1], turn("assistant", key)] for key in ("chosen", "rejected")}
+    path = saved_rows(tmp_path, [row])
+    (pair,) = shown(opened("dpo", path, chat_template="plain"))
+    (example,) = shown(opened("cross_entropy", path, chat_template="plain", columns={"completion": "chosen"}))
+    assert pair.startswith(example) and example.count("this") == example.count("system") == 1
+
+
+def test_an_empty_system_text_still_means_a_chat(tmp_path):
+    row = {"system": "", "prompt": "q", "chosen": "a", "rejected": "b"}
+    assert shown(opened("dpo", saved_rows(tmp_path, [row]), chat_template="plain"))[0].startswith("user:")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"prompt": WHOLE_PROMPT[:3]}, "ends with a reply"), ({"prompt": "a", "image": "a.png"}, "images")],
+)
+def test_a_prompt_with_its_answer_or_an_image_is_refused(row, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        opened("grpo", saved_rows(tmp_path, [row]), chat_template="plain")
 
 
 @given(st.text("ab ", min_size=1).map(lambda x: f"x{x}"), st.text("ab "), st.text("ab "))
@@ -147,6 +195,10 @@ def test_a_prompt_without_room_for_its_completion_is_refused_or_dropped(tmp_path
     ("settings", "message"),
     [
         ({"dpo.beta": 0.3}, "dpo.beta has no effect without train.objective=dpo"),
+        (
+            {"train.objective": "dpo", "lora.rank": 2, "checkpoint": {"start_from": "a", "take_over": "optimizer"}},
+            "must start afresh",
+        ),
         ({"train.objective": "distill"}, "needs a model as distill.teacher"),
         ({"train.objective": "dpo", "data.isolate_documents": False}, "does not go with"),
         ({"train.objective": "grpo", "grpo.group_size": 5}, "must divide by grpo.group_size=5"),

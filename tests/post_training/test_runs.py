@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import mxla
+from mxla.api.evaluation import evaluate
 from mxla.api.report import report_of
+from mxla.api.show import batch_as_text
 from mxla.errors import InputError
 from mxla.layers.moe import ROUTES
 from mxla.training.rollouts.rewards import advantages
@@ -66,7 +68,15 @@ def test_a_resumed_run_has_the_same_rollouts_and_weights(settings, tmp_path, cap
     assert rollouts_of(resumed, 2) == wanted != first * 2
     assert_identical(whole_state(resumed), whole_state(whole))
     assert len({tuple(ids) for ids in wanted[0]}) == 4
-    assert set(support.SEEN[0]) == {"prompts", "completions", "completion_ids", "number", "trainer_state"}
+    assert set(support.SEEN[0]) == {
+        "prompts",
+        "completions",
+        "completion_ids",
+        "number",
+        "trainer_state",
+        "log_metric",
+        "log_extra",
+    }
 
 
 @pytest.mark.slow
@@ -141,6 +151,7 @@ def test_advantages_leave_out_completions_without_a_reward():
     [
         ("[1 / (n - bad) for n in number]", r"raised ZeroDivisionError in .*my_reward.py, line 7"),
         exhaustive("[float('nan') if n == bad else 1 for n in number]", "returned nan"),
+        exhaustive("[exit() if n == bad else 1 for n in number]", "raised SystemExit"),
         exhaustive("[1]", "returned 1 values, and not one for each of the 4"),
     ],
 )
@@ -161,10 +172,21 @@ def test_a_failing_reward_stops_the_run_with_the_prompt_after_a_save(result, mes
     assert [row["step"] for row in mxla.Run(tmp_path / "run").metrics] == [1, 2]
 
     answer = "<script>alert(1)</script>"
-    reward_file(tmp_path, "def reward(completions, **others): return [len(x) for x in completions]")
+    (tmp_path / "beside_my_reward.py").write_text("size = len")
+    body = """
+        from beside_my_reward import size
+        def reward(completions, number, log_metric, log_extra):
+            log_metric("two", 2), log_extra("number", number)
+            return [size(x) for x in completions]
+    """
+    reward_file(tmp_path, body)
     run = mxla.train(config, out=tmp_path / "run", overrides={"eval.every": 5})
     last = run.metrics[-1]
     assert last["step"] == 3 and last["eval_reward"] == run.evaluate() and last["rollout_seconds"] > 0
+    assert last["logged/two"] == 2 and last["samples"][0]["prompt"].split()[0] == last["samples"][0]["number"]
+    assert last["samples"][0]["prompt"] == list(batch_as_text(run.path, 3))[1]
+    with pytest.raises(InputError, match="held out data for grpo"):
+        evaluate(run.path, [])
     last["samples"][0]["completion"] = answer
     with (run.path / "metrics.jsonl").open("a") as file:
         file.write(json.dumps(last | {"step": 4}) + "\n")
@@ -185,6 +207,11 @@ def test_a_failing_reward_stops_the_run_with_the_prompt_after_a_save(result, mes
 def test_a_reward_that_cannot_be_loaded(reward, message, tmp_path):
     with pytest.raises(InputError, match=message):
         mxla.Trainer(grpo(tmp_path, {"grpo.reward": reward}))
+
+
+def test_a_later_stage_must_have_room_for_the_completions(tmp_path):
+    with pytest.raises(InputError, match=r"do not fit in train\.seq_len=8"):
+        mxla.Trainer(grpo(tmp_path, {"stages": [{"after": 1, "train": {"seq_len": 8}}]}), out=tmp_path / "run")
 
 
 @pytest.mark.slow

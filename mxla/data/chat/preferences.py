@@ -4,29 +4,37 @@ from collections.abc import Sequence
 from typing import Any
 
 from mxla.data.chat.messages import BadEntryError, as_messages, listed_turns
-from mxla.data.readers.columns import LIKELY_PROMPT_KEYS
+from mxla.data.chat.row_parts import RowFields, prompt_alone
+
+KEYS_OF_A_CHAT = ("system", "system_prompt", "tools", "history")  # With one of these, texts need the chat template.
 
 
-def prompt_and_answers(row: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """Returns the prompt, the chosen answer and the rejected one. Each is a text or a list of messages.
+def prompt_and_answers(row: RowFields) -> tuple[Any, Any, Any]:
+    """Returns the prompt, the chosen answer and the rejected one of a `cleaned` row. Each is a text or messages.
 
     The answers may each begin with the prompt. It is then what they have in common.
     """
-    prompt, chosen, rejected = (_as_turns(row.get(key)) for key in ("prompt", "chosen", "rejected"))
+    prompt, chosen, rejected = map(_as_turns, (prompt_alone(row), row["chosen"], row["rejected"]))
     if isinstance(chosen, list) != isinstance(rejected, list):
         raise BadEntryError("`chosen` and `rejected` are both texts, or both messages.")
     if isinstance(chosen, list):
-        shared = _shared_length(chosen[:-1], rejected[:-1])
-        shares_question = any(turn["role"] == "user" for turn in chosen[:shared])
+        count = _shared_length(chosen[:-1], rejected[:-1])
+        shared = chosen[:count]
         begins_with_reply = chosen[0]["role"] == rejected[0]["role"] == "assistant"
-        if shares_question and not (prompt and begins_with_reply):
-            return chosen[:shared], chosen[shared:], rejected[shared:]
+        if any(turn["role"] == "user" for turn in shared) and not (prompt and begins_with_reply):
+            system = [turn for turn in prompt if turn["role"] == "system"] if isinstance(prompt, list) else []
+            return (shared if shared[0]["role"] == "system" else system + shared), chosen[count:], rejected[count:]
         if not begins_with_reply:
             raise BadEntryError("`chosen` and `rejected` do not answer the same prompt.")
     if prompt:
         return prompt, chosen, rejected
-    if likely := next((key for key in LIKELY_PROMPT_KEYS if row.get(key)), None):
-        raise BadEntryError(f"there is no `prompt`. If `{likely}` is that, set data.columns.prompt={likely}.")
+    # Two answers often begin alike, which must not pass for a prompt that stands under another key.
+    known = "chosen", "rejected", *KEYS_OF_A_CHAT
+    if others := [key for key, cell in row.items() if key not in known and isinstance(cell, str | list)]:
+        raise BadEntryError(
+            f"there is no `prompt`. If it is among {others[:30]}, name it, as in data.columns.prompt={others[0]}. "
+            "If both answers begin with it, remove those keys."
+        )
     if isinstance(chosen, str) and isinstance(rejected, str):
         prompt = chosen[: _shared_length(chosen, rejected)].removesuffix(" ")  # That goes with the next word.
         if prompt:

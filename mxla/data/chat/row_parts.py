@@ -8,7 +8,7 @@ row. `parsed_or_kept` and `listed_turns` parse a cell that holds JSON text, and 
 from typing import Any
 
 from mxla.data.chat.messages import REASONING_KEYS, BadEntryError, Message, as_messages, listed_turns, parsed_or_kept
-from mxla.data.readers.columns import PAIR_KEYS
+from mxla.data.readers.columns import CONVERSATION_KEYS, PAIR_KEYS
 
 type RowFields = dict[str, Any]  # A dataset row's cells by column name. `KEYS` lists those that are read here.
 
@@ -51,14 +51,31 @@ def in_usual_shape(row: RowFields) -> RowFields:
     keys = next(given, PAIR_KEYS[0])
     if keys == PAIR_KEYS[0]:
         return row
-    prompt = row[keys[0]]
-    if keys[0] == "instruction":
-        parts = [part for part in (prompt, *map(row.get, _INPUT_KEYS)) if _is_given(part) and part != ""]
-        if not all(isinstance(part, str) for part in parts):
-            raise BadEntryError("an `instruction` and its `input` or `context` are texts.")
-        prompt = "\n\n".join(part for part in map(str, parts) if part.strip())
+    prompt = _instruction_with_input(row) if keys[0] == "instruction" else row[keys[0]]
     others = {key: value for key, value in row.items() if key not in (*keys, "text")}
     return others | {"prompt": prompt, "completion": row[keys[1]]}
+
+
+def _instruction_with_input(row: RowFields) -> str:
+    parts = [part for part in map(row.get, ("instruction", *_INPUT_KEYS)) if _is_given(part) and part != ""]
+    if not all(isinstance(part, str) for part in parts):
+        raise BadEntryError("an `instruction` and its `input` or `context` are texts.")
+    return "\n\n".join(part for part in map(str, parts) if part.strip())
+
+
+def prompt_alone(row: RowFields) -> Any:
+    """Returns the prompt of a `cleaned` row that has no completion, as a text or as messages, or None without one.
+
+    It is the `prompt`, an `instruction` with its input, or a conversation that waits for a reply.
+    """
+    if "prompt" in row:
+        return listed_turns(row["prompt"])
+    if "instruction" in row:
+        return _instruction_with_input(row)
+    turns = next(
+        (as_messages(row[key]) for key in CONVERSATION_KEYS if isinstance(listed_turns(row.get(key)), list)), []
+    )
+    return turns if turns and turns[-1]["role"] != "assistant" else None
 
 
 def _is_given(cell: Any) -> bool:
@@ -144,8 +161,13 @@ def whole_pair(asked: list[Message], answered: list[Message], row: RowFields) ->
     """Completes the messages of a prompt (`asked`) and of its completion (`answered`), and returns both.
 
     The row's history goes after the prompt's system messages, unless the prompt already has it. The row's reasoning
-    goes into the completion's last reply.
+    goes into the completion's last reply. A completion that begins by repeating the prompt's turns loses them.
     """
+    turns = [message for message in asked if message["role"] != "system"]
+    for repeated in (asked, turns):
+        if repeated and len(answered) > len(repeated) and answered[: len(repeated)] == repeated:
+            answered = answered[len(repeated) :]
+            break
     history = _history(row)
     first_turn = next((n for n, message in enumerate(asked) if message["role"] != "system"), len(asked))
     # A prompt that includes the history has at least one turn more: its own question.

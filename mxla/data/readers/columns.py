@@ -16,8 +16,7 @@ EXAMPLE_KEYS = (*CONVERSATION_KEYS, "prompt", "instruction")  # They mark a fine
 _OF_ANY_SHAPE = (*EXAMPLE_KEYS, "completion", "response", "output", "text", "chosen", "rejected")
 ALL_COLUMNS = "*"
 PROMPT_KEYS = (ALL_COLUMNS, *_OF_ANY_SHAPE, "prompt")
-LIKELY_PROMPT_KEYS = ("question", "instruction", "query", "input", "conversations")
-PREFERENCE_KEYS = ("system", "tools", "chat_template_kwargs", *LIKELY_PROMPT_KEYS, *_OF_ANY_SHAPE)
+PREFERENCE_KEYS = (ALL_COLUMNS, *_OF_ANY_SHAPE)
 _SHAPES = {
     "cross_entropy": "text or an example to imitate",
     "dpo": "a `chosen` and a `rejected` answer",
@@ -42,6 +41,8 @@ def renamed(names: Sequence[str], columns: Columns) -> list[str]:
 def has_content(names: Sequence[str], keys: Sequence[str]) -> bool:
     """Whether the names include the text's key or the keys of an example."""
     present = {key for key in keys if find_key(names, key) is not None}
+    if tuple(keys) == PROMPT_KEYS and "instruction" in present:
+        return True
     return bool(present & {keys[-1], *CONVERSATION_KEYS}) or any(present >= {*pair} for pair in PAIR_KEYS)
 
 
@@ -52,7 +53,7 @@ def objective_for(names: Sequence[str]) -> str | None:
         return "dpo"
     if any(present >= {*pair} for pair in PAIR_KEYS):
         return "cross_entropy"
-    if "prompt" in present:
+    if present & {"prompt", "instruction"}:
         return "grpo"
     return "cross_entropy" if present & {"text", *CONVERSATION_KEYS} else None
 
@@ -85,3 +86,8 @@ def no_key(names: Sequence[str], keys: Sequence[str]) -> str:
         f"no key {keys[-1]!r} among {shown}. {as_examples}Name a plain text's key with --text-key (data.text_key)."
         f"{as_prompts}"
     )
+
+
+def without_instruction(columns: Columns) -> Columns:
+    """Drops a mapping of the prompt to `instruction`. DPO and GRPO read that by themselves, with its `input`."""
+    return tuple((key, name) for key, name in columns if (key, name.strip().lower()) != ("prompt", "instruction"))

@@ -133,7 +133,8 @@ def overlong(name: str, setting: str, limit: int, sizes: np.ndarray, policy: str
     if policy == "refuse":
         raise InputError(
             f"{name} has {len(sizes):,} examples that do not fit in {setting}={limit}; the longest needs "
-            f"{sizes.max()}. Raise {setting} if the model allows it, or set data.overlong to drop or truncate."
+            f"{sizes.max()}. Raise {setting} if the model allows it, or set data.overlong to drop or, for SFT, "
+            "truncate."
         )
     return [Overlong(name, len(sizes), setting, limit, int(sizes.max()), truncated)]
 

@@ -25,7 +25,7 @@ import numpy as np
 from mxla.data.chat import row_parts
 from mxla.data.chat.conversations import ChatFormat
 from mxla.data.chat.messages import BadEntryError, Conversation, as_messages, listed_turns
-from mxla.data.chat.preferences import prompt_and_answers
+from mxla.data.chat.preferences import KEYS_OF_A_CHAT, prompt_and_answers
 from mxla.data.images.placeholders import ImagePlaceholders, without_images
 from mxla.data.readers.columns import (
     EXAMPLE_KEYS,
@@ -291,7 +291,7 @@ class DocumentEncoder:
             )
         values = {key: content[name] for key, name in _keys_among(tuple(names), self._reading.keys)}
         if self._reading.preferences:
-            return self._preference(values, names)
+            return self._preference({name.strip().lower(): cell for name, cell in content.items()}, names)
         if not self._reading.as_in_mxla_0_1 and self._reading.text_key is None and values.keys() != {"text"}:
             values = row_parts.in_usual_shape(values)
         turns = values.get("messages") or values.get("conversations")
@@ -358,11 +358,14 @@ class DocumentEncoder:
         """
         if not values.keys() >= {"chosen", "rejected"}:
             raise BadEntryError(no_key(names, self._reading.keys))
+        if any(map(values.get, IMAGE_KEYS)):
+            raise BadEntryError("it names images, which DPO cannot read.")
         row = row_parts.cleaned(values)
         if not row.keys() >= {"chosen", "rejected"}:
             return None
         prompt, *answers = prompt_and_answers(row)
-        is_chat = isinstance(prompt, list) or isinstance(answers[0], list) or row.keys() & {"system", "tools"}
+        row = {key: row[key] for key in (*KEYS_OF_A_CHAT, "chat_template_kwargs", "enable_thinking") if key in row}
+        is_chat = isinstance(prompt, list) or isinstance(answers[0], list) or values.keys() & KEYS_OF_A_CHAT
         chosen, rejected = ((self._pair if is_chat else self._joined_pair)(prompt, answer, row) for answer in answers)
         if not (chosen and rejected):
             return None

@@ -20,6 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from mxla.cluster.caches import cache_folder
 from mxla.config.run import DataConfig
+from mxla.data.readers.columns import without_instruction
 from mxla.data.readers.files import File, Purpose, SourceFiles, find_files, reaching
 from mxla.data.sampling.builder import OpenedSource, SampleBuilder
 from mxla.data.store.documents import Reading
@@ -105,7 +106,9 @@ def open_source(path: str, source_files: SourceFiles, builder: SampleBuilder, to
         )
     # Each pair of token files, as its name in messages and its local prefix.
     named = [(str(prefix), on_disk(prefix)) for prefix in prefixes]
-    reading = builder.adapt_reading(dataclasses.replace(reading_of(data), preferences=is_dpo), path, raw)
+    reading = builder.adapt_reading(reading_of(data), path, raw)
+    if is_dpo:
+        reading = dataclasses.replace(reading, preferences=True, columns=without_instruction(reading.columns))
     if raw:
         place = path if "://" in path or path == "demo" else str(Path(path).expanduser().absolute())
         # The splits of one folder, and the folder without some validation files, each have their own tokens.

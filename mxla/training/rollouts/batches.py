@@ -36,6 +36,7 @@ class Rollouts(NamedTuple):
     prompts: list[Prompt]
     texts: list[str]
     rewards: np.ndarray  # NaN if no function has rewarded it.
+    extras: dict[str, list[str]]
     metrics: dict[str, float]
 
 
@@ -126,7 +127,7 @@ class RolloutBatches:
             self.prompts.tokenizer.decode(own[: len(own) - has_ended])
             for own, has_ended in zip(ids, completions.has_ended_N.tolist(), strict=True)
         ]
-        rewards, by_function = self._rewards(repeated, texts, ids, step)
+        rewards, by_function, logged, extras = self._rewards(repeated, texts, ids, step)
         metrics = {
             "reward": _mean(rewards),
             "reward_std": _mean((rewards - _mean(rewards)) ** 2) ** 0.5,
@@ -135,7 +136,8 @@ class RolloutBatches:
         }
         if len(by_function) > 1:
             metrics |= {f"reward/{name}": _mean(x) for name, x in zip(self._rewards.names, by_function, strict=True)}
-        return Rollouts(completions, repeated, texts, rewards, metrics)
+        metrics |= {f"logged/{name}": float(np.mean(values)) for name, values in logged.items()}
+        return Rollouts(completions, repeated, texts, rewards, extras, metrics)
 
     def _packed(self, rollouts: Rollouts, advantages_N: np.ndarray) -> Batch:
         """Packs the sequences into as few rows as they need, each as a document."""
@@ -181,7 +183,8 @@ def _samples(rollouts: Rollouts, size: int) -> list[dict[str, Any]]:
     content = rollouts.prompts[0].content
     prompt = str(content[-1].get("content", content[-1]) if isinstance(content, list) else content)
     return [
-        {
+        {name: _shortened(values[index]) for name, values in rollouts.extras.items() if index < len(values)}
+        | {
             "prompt": _shortened(prompt),
             "completion": _shortened(rollouts.texts[index]),
             "reward": None if np.isnan(rollouts.rewards[index]) else float(rollouts.rewards[index]),

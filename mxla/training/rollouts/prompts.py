@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mxla.config import Config
-from mxla.data.chat.messages import BadEntryError, listed_turns
-from mxla.data.readers.columns import PROMPT_KEYS, find_key, no_key, objective_for, renamed, wrong_shape
-from mxla.data.readers.entries import ArrowRow, Fault, Text, read_entries, unit
+from mxla.data.chat import row_parts
+from mxla.data.chat.messages import BadEntryError, as_messages
+from mxla.data.chat.preferences import KEYS_OF_A_CHAT
+from mxla.data.readers.columns import PROMPT_KEYS, no_key, objective_for, renamed, without_instruction, wrong_shape
+from mxla.data.readers.entries import IMAGE_KEYS, ArrowRow, Fault, Text, read_entries, unit
 from mxla.data.readers.files import SourceFiles, reaching, refuse_pointer
 from mxla.data.sampling.datasets import DataRecord
 from mxla.data.sampling.rows import overlong
@@ -84,8 +86,8 @@ class PromptData:
         return any(isinstance(prompt.content, list) for prompt in self.training)
 
     def fitting(self, config: Config) -> Self:
-        """Returns the prompts that leave room for a whole completion. `data.overlong` says if any may be dropped."""
-        seq_len = config.train.seq_len
+        """Returns the prompts with room for a whole completion in every stage. `data.overlong` may drop others."""
+        seq_len = min(config.train.seq_len, *(int(stage.get("train.seq_len", 2**31)) for stage in ({}, *config.stages)))
         new_tokens = config.grpo.max_new_tokens - 1  # The last is only a label.
         sizes = np.array([len(prompt.ids) + new_tokens for prompt in self.training + self.validation])
         name = f"With grpo.max_new_tokens={config.grpo.max_new_tokens}, the data"
@@ -118,7 +120,7 @@ class _Reader:
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._data = config.data
-        self._columns = reading_of(config.data).columns
+        self._columns = without_instruction(reading_of(config.data).columns)
         self._named = named_columns(config)
         start = tokenizer.start if config.data.add_start else ()
         self._encoder = Prompts(tokenizer, config.model.vocabulary, start, end_tokens=())
@@ -159,23 +161,37 @@ class _Reader:
             row = dict(zip(renamed(list(row), self._columns), row.values(), strict=True))
         elif isinstance(row, ArrowRow):
             row = {name: without_arrow_nulls(value) for name, value in row.items()}
-        key = find_key(list(row), "prompt")
-        if key is None:
-            raise BadEntryError(no_key(list(row), PROMPT_KEYS))
+        columns = {name: cell for name, cell in row.items() if name.strip().lower() != "prompt"}
+        parts = {name.strip().lower(): cell for name, cell in row.items()}
+        filled = row_parts.cleaned(parts)
+        content = row_parts.prompt_alone(filled)
+        if content is None:
+            raise BadEntryError("the prompt is empty." if "prompt" in parts else no_key(list(row), PROMPT_KEYS))
         # A reward function that names a column such as `completion` means it as the right answer.
-        others = [name for name in row if name not in self._named and row[name] not in (None, "", [])]
-        if (fitting := objective_for(others)) not in ("grpo", None):
+        fitting = objective_for(["prompt", *(name for name in filled if name not in self._named)])
+        if fitting and fitting != "grpo":
             raise BadEntryError(f"{wrong_shape(fitting, 'grpo')} Or name those keys among a reward's parameters.")
-        content = listed_turns(row[key])
-        columns = {name: value for name, value in row.items() if name != key}
-        system = as_text(row.get("system"), "system")
-        if system:
-            turns = content if isinstance(content, list) else [{"role": "user", "content": as_text(content, "prompt")}]
-            content = [{"role": "system", "content": system}, *turns]
-        if isinstance(content, list):
-            tools, variables = tools_and_variables(row)
-            chat = self._encoder.of_chat(content, variables, tools=tools)
-            return Prompt(np.array(chat.ids, np.int32), chat.end_tokens, content, columns, where)
-        if not as_text(content, "prompt"):
-            raise BadEntryError("the prompt is empty.")
-        return Prompt(np.array(self._encoder.of_text(content), np.int32), (), content, columns, where)
+        if filled.keys() & IMAGE_KEYS:
+            raise BadEntryError("it names images, which GRPO cannot read.")
+        if not isinstance(content, list):
+            content = as_text(content, "prompt")
+            if not parts.keys() & KEYS_OF_A_CHAT:
+                return Prompt(np.array(self._encoder.of_text(content), np.int32), (), content, columns, where)
+            content = [{"role": "user", "content": content}]
+        messages = _whole_prompt(as_messages(content), filled)
+        tools, variables = tools_and_variables(filled)
+        chat = self._encoder.of_chat(messages, variables, tools=tools)
+        return Prompt(np.array(chat.ids, np.int32), chat.end_tokens, messages, columns, where)
+
+
+def _whole_prompt(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Adds the row's history and system text to its messages, and refuses a prompt that holds its own answer."""
+    if messages[-1]["role"] == "assistant":
+        raise BadEntryError("the prompt ends with a reply: move that to a column of its own, such as `answer`.")
+    messages, _ = row_parts.whole_pair(messages, [], {"history": row.get("history", [])})
+    system = {"role": "system", "content": as_text(row.get("system"), "system")}
+    if not system["content"] or system in messages:
+        return messages
+    if any(message["role"] == "system" for message in messages):
+        raise BadEntryError("there is a `system` key and another system message: keep one.")
+    return [system, *messages]

@@ -15,14 +15,14 @@ import traceback
 import types
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mxla.cluster.process_group import ProcessGroup
 from mxla.config import Config
 from mxla.config.post_training import GrpoConfig
-from mxla.errors import InputError
+from mxla.errors import InputError, Stopped
 
 if TYPE_CHECKING:
     from mxla.training.rollouts.prompts import Prompt
@@ -32,6 +32,15 @@ _SHOWN_CHARACTERS = 500
 
 class RolloutError(InputError):
     """A step has no rewards. The model is sound, so the trainer saves it before it stops."""
+
+
+class Rewarded(NamedTuple):
+    """A step's rewards. NaN stands for a function's None."""
+
+    summed: np.ndarray
+    by_function: np.ndarray
+    metrics: dict[str, list[float]]  # What the functions gave to `log_metric`.
+    extras: dict[str, list[str]]  # And to `log_extra`, with an entry for each completion.
 
 
 def _load(name: str) -> Callable[..., Any]:
@@ -59,6 +68,7 @@ def _run_version(path: str, *version: int) -> dict[str, Any]:
     spec = importlib.util.spec_from_file_location(f"mxla_reward_{zlib.crc32(path.encode())}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(os.path.dirname(path))  # So that it can import the modules beside it.
     spec.loader.exec_module(module)
     return vars(module)
 
@@ -84,8 +94,8 @@ class Rewards:
 
     def __call__(
         self, prompts: Sequence["Prompt"], texts: Sequence[str], ids: Sequence[list[int]], step: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the completions' summed rewards, and each function's. NaN stands for a function's None.
+    ) -> Rewarded:
+        """Calls every function.
 
         `prompts` has an entry for each completion. A failure raises `RolloutError` on every rank.
         """
@@ -98,15 +108,22 @@ class Rewards:
             for prompt, text in zip(prompts, texts, strict=True)
         ]
         arguments["completion_ids"] = list(ids)
-        state = types.SimpleNamespace(global_step=step, max_steps=self._steps)
+        metrics: dict[str, list[float]] = {}
+        extras: dict[str, list[str]] = {}
+        others = {
+            "trainer_state": types.SimpleNamespace(global_step=step, max_steps=self._steps),
+            "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(float(value)),
+            "log_extra": lambda column, values: extras.update({str(column): list(map(str, values))}),
+        }
         causes: list[BaseException | None] = [None]
 
-        def compute() -> list[list[float]] | str:
+        def compute() -> tuple | str:
             try:
-                return [
-                    _checked(name, functools.partial(_call, function, state), arguments, prompts)
+                by_function = [
+                    _checked(name, functools.partial(_call, function, others), arguments, prompts)
                     for name, function in zip(self.names, self._functions, strict=True)
                 ]
+                return by_function, metrics, extras
             except RolloutError as error:
                 causes.append(error.__cause__)
                 return str(error)
@@ -114,16 +131,16 @@ class Rewards:
         result = self._group.reduce_and_broadcast("the rewards", None, lambda _: compute())
         if isinstance(result, str):
             raise RolloutError(result) from causes[-1]
-        by_function = np.array(result, np.float64)
+        by_function = np.array(result[0], np.float64)
         summed = np.nansum(self._weights[:, None] * by_function, axis=0)
-        return np.where(np.isnan(by_function).all(axis=0), np.nan, summed), by_function
+        return Rewarded(np.where(np.isnan(by_function).all(axis=0), np.nan, summed), by_function, *result[1:])
 
 
-def _call(function: Callable[..., Any], state: Any, arguments: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], others: dict[str, Any], arguments: dict[str, Any]) -> Any:
     """Calls a function with those of the arguments that it takes. It gets copies, which it may change."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    offered = arguments | {"trainer_state": state}
+    offered = arguments | others
     result = function(**{name: copy.deepcopy(x) for name, x in offered.items() if takes_all or name in parameters})
     if not inspect.iscoroutine(result):
         return result
@@ -147,13 +164,17 @@ def _checked(
     def fails_alone(index: int) -> bool:
         try:
             call({key: values[index : index + 1] for key, values in arguments.items()})
-        except Exception:
+        except Stopped:
+            raise
+        except (Exception, SystemExit):
             return True
         return False
 
     try:
         result = call(arguments)
-    except Exception as error:  # The user's code may raise anything.
+    except Stopped:
+        raise
+    except (Exception, SystemExit) as error:  # A reward that runs a completion's code may even meet `exit()`.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = "" if frame.filename == __file__ else f" in {frame.filename}, line {frame.lineno}"
         index = next(filter(fails_alone, range(len(prompts))), None)
