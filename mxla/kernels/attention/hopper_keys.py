@@ -238,7 +238,8 @@ def key_gradients(
                 tile_in_range, head = streaming.position(split, index - 1, query_tiles, tiles_done)
                 # `dq_total`, the float32 sum in global memory, is made below, before the launch.
                 dq = dq_total.at[tile] if chip.interpreted else dq_total
-                exchange.add(chip, dq_RR, my_warpgroup(index), dq, query_tiles.first + tile_in_range, head)
+                # With `my_warpgroup`, the last addition would keep its own copy of the staging offsets in registers.
+                exchange.add(chip, dq_RR, warpgroup, dq, query_tiles.first + tile_in_range, head)
 
             def next_step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 """Adds one streamed tile of one query head to the running sums `carry`, which are dk and dv."""

@@ -54,9 +54,10 @@ class _Ops:
         return hopper.by_column(self._inputs[name], like)
 
     def iota(self, dimension: int) -> Array:
-        # Otherwise every mask would be computed once, and then occupy registers throughout the kernel.
         iota = plgpu.broadcasted_iota(jnp.int32, (SIZE, SIZE), dimension=dimension, layout=plgpu.Layout.WGMMA)
-        return hopper.unhoisted(iota, self._count)
+        # Otherwise every mask would be computed once, and then occupy registers throughout the kernel.
+        # Each mask depends on the rows, of which a thread has only two, so the columns can stay constants.
+        return hopper.unhoisted(iota, self._count) if dimension == 0 else iota
 
     def zeros(self, columns: int) -> Array:
         return hopper.zeros(columns)
@@ -106,16 +107,23 @@ def run(*arrays: Any, name: str, chip: Chip, **rows: int) -> dict[str, Array]:
                 ring.fill(fills + step, *(ref.at[window.at(item, step)] for ref, window in windows))
 
         def compute(item: Array, fills: Array) -> None:
+            def opaque_count(step: Array) -> Array:
+                """Returns the step's number in a form whose range the compiler cannot infer, as `unhoisted` needs.
+
+                Each use needs its own call, because a branch on the number reveals its range.
+                """
+                return lax.optimization_barrier(fills + step)
+
             def ops_at(step: Array, tiles: Mapping[str, Ref]) -> _Ops:
                 def target(name: str) -> Ref:
                     return targets[name].at[program.outputs[name].at(item, step)]
 
-                return _Ops(chip, tiles, buffers, target, count=fills + step)
+                return _Ops(chip, tiles, buffers, target, count=opaque_count(step))
 
             def advance(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 tiles = dict(zip(program.inputs, ring.wait(fills + step), strict=True))
                 # Each of several phases is in a branch that is always taken.
-                always = hopper.unhoisted(jnp.int32(0), fills + step) == 0
+                always = hopper.unhoisted(jnp.int32(0), opaque_count(step)) == 0
                 for phase in program.phases:
                     run = functools.partial(phase, ops_at(step, tiles))
                     carry = lax.cond(always, run, lambda x: x, carry) if len(program.phases) > 1 else run(carry)
