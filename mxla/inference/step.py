@@ -137,6 +137,7 @@ class DecodeStep:
         self.kernels = kernels
         self.limits = limits
         self.mtp = mtp
+        self.has_shortcuts = kernels.target.gpu  # In sampling. A CPU would only take longer to compile.
         self._shard_map = functools.partial(jax.shard_map, mesh=sharded_model.mesh, check_vma=False)
         # Under this spec, the devices' local arrays are concatenated along their first dimension.
         self._per_device = sharded_model.layout.spec(AXES)
@@ -268,9 +269,9 @@ class DecodeStep:
         fed_BT = sampling_places(inputs["tokens"])
         is_padding_BT = sampling_places(padding_BS)
         position_BT = sampling_places(inputs["positions"]) + 1
-        token_R, sampled_logprob_R = _sample(logits_RW, state, masks_NM, batch, fed_BT, position_BT)
-        sampled = score(logits_RW, token_R, batch.wants_top_logprobs)
-        token_BT = token_R.reshape(rows, -1)
+        sample = _sample_by_shortcut if self.has_shortcuts and length == 1 else _sample
+        sampled, sampled_logprob_R = sample(logits_RW, state, masks_NM, batch, fed_BT, position_BT)
+        token_BT = sampled.token_B.reshape(rows, -1)
         finite_B = (jnp.isfinite(hidden_BSD).all(axis=2) | padding_BS).all(axis=1)
         finite_B &= (jnp.isfinite(sampled.logprob_B).reshape(rows, -1) | is_padding_BT).all(axis=1)
 
@@ -309,8 +310,8 @@ def _for_each_place[T](by_row: T, places: int) -> T:
 
 def _sample(
     logits_RW: Array, state: DecodeState, masks_NM: Array, batch: DecodeBatch, fed_BT: Array, position_BT: Array
-) -> tuple[Array, Array]:
-    """Adjusts the logits if any row asks for it, and returns the result of `sample_tokens`.
+) -> tuple[Scores, Array]:
+    """Adjusts the logits if any row asks for it, and returns the result of `sample_tokens` with the tokens scored.
 
     `fed_BT` are the tokens that the logits follow, of which all but a row's first are drafts. `position_BT` are the
     new tokens' positions, which seed their random draws together with the row's key.
@@ -326,9 +327,40 @@ def _sample(
         params, biases_RW, mask_RM = _for_each_place((adjustments, biases_BW, mask_BM), places)
         return adjusted(logits_RW, params, counts_RW, biases_RW, mask_RM, position_BT.ravel())
 
-    is_asked = (adjustments.has_tables_B | (position_BT[:, 0] < adjustments.masked_until_B)).any()
-    logits_RW = lax.cond(is_asked, adjust, lambda: logits_RW)
-    return sample_tokens(logits_RW, _for_each_place(batch.sampling_params, places), position_BT.ravel())
+    adjusted_RW = lax.cond(_is_adjusted(adjustments, position_BT), adjust, lambda: logits_RW)
+    token_R, logprob_R = sample_tokens(adjusted_RW, _for_each_place(batch.sampling_params, places), position_BT.ravel())
+    return score(logits_RW, token_R, batch.wants_top_logprobs), logprob_R
+
+
+def _sample_by_shortcut(
+    logits_RW: Array, state: DecodeState, masks_NM: Array, batch: DecodeBatch, fed_BT: Array, position_BT: Array
+) -> tuple[Scores, Array]:
+    """Like `_sample` for rows of one token, by a shorter way if all are greedy, or have no more than a temperature.
+
+    On a GPU each branch costs some ten microseconds, and one that leaves the logits alone copies them. In the two
+    shortcuts the other parameters are constants, and so XLA removes their branches.
+    """
+    params = batch.sampling_params
+    is_random_R = params.temperature_B > 0
+    is_cut = (is_random_R & ((params.top_k_B > 0) | (params.top_p_B < 1))).any()
+    needs_all = is_cut | _is_adjusted(batch.adjustments, position_BT) | batch.wants_top_logprobs
+
+    def shortcut(temperature_R: Array) -> tuple[Scores, Array]:
+        top_k_R, top_p_R = jnp.zeros_like(params.top_k_B), jnp.ones_like(params.top_p_B)
+        uncut = params._replace(temperature_B=temperature_R, top_k_B=top_k_R, top_p_B=top_p_R)
+        token_R, logprob_R = sample_tokens(logits_RW, uncut, position_BT.ravel())
+        return score(logits_RW, token_R, jnp.array(False)), logprob_R
+
+    branches = (
+        lambda: shortcut(jnp.zeros_like(params.temperature_B)),
+        lambda: shortcut(params.temperature_B),
+        lambda: _sample(logits_RW, state, masks_NM, batch, fed_BT, position_BT),
+    )
+    return lax.switch(jnp.where(needs_all, 2, is_random_R.any()), branches)
+
+
+def _is_adjusted(adjustments: Adjustments, position_BT: Array) -> Array:
+    return (adjustments.has_tables_B | (position_BT[:, 0] < adjustments.masked_until_B)).any()
 
 
 def _with_tables(state: DecodeState, slot: Array, counts_W: Array, biases_W: Array) -> DecodeState:

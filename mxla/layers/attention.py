@@ -22,7 +22,9 @@ from mxla.config.blocks.spec import CacheSpec
 from mxla.kernels.attention.mask import Mask, make_mask
 from mxla.kernels.fusions.norm import NormWeights
 from mxla.kernels.fusions.qk_norm import Heads, normalise_and_rotate, rotated, split_heads
+from mxla.kernels.hopper import chip_of
 from mxla.kernels.paged import backends as paged
+from mxla.kernels.paged.one_token import append_and_attend
 from mxla.kernels.paged.pages import KVRange, Pages, write_tokens
 from mxla.kernels.remat import save_matmul_output
 from mxla.kernels.rope import Rotation, rotate
@@ -193,19 +195,20 @@ class SelfAttention(Residual):
         pages = paged_shape(self.spec, layout, dtype).empty(count or 0, cache_spec.page, kernels.attention)
         return {name: array for name, array in pages._asdict().items() if array is not None}
 
+    def _kv_range(self, inputs: Arrays) -> KVRange:
+        """Returns each sequence's page table, and the cached positions that each of its queries sees."""
+        window = self.spec.window
+        stop_BS = jnp.where(inputs["padding"], 0, inputs["positions"] + 1)
+        start_BS = jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS)
+        return KVRange(inputs["window_table" if window and "window_table" in inputs else "table"], start_BS, stop_BS)
+
     def attend_with_kv_cache(self, q_BSHK: Array, new: Pages, context: Context) -> tuple[Array, Arrays]:
         """Writes the `new` keys and values [B, S, G, size] to the KV cache, and attends to it.
 
         Returns the heads' outputs and the updated cache.
         """
-        inputs = context.inputs
         kernels = context.kernels
-        window = self.spec.window
-        # Each query sees the cached positions from start to stop. `table` is each sequence's page table.
-        stop_BS = jnp.where(inputs["padding"], 0, inputs["positions"] + 1)
-        start_BS = jnp.maximum(stop_BS - window, 0) if window else jnp.zeros_like(stop_BS)
-        table_BP = inputs["window_table" if window and "window_table" in inputs else "table"]
-        kv_range = KVRange(table_BP, start_BS, stop_BS)
+        kv_range = self._kv_range(context.inputs)
         cache = {name: write_tokens(old, getattr(new, name), kv_range) for name, old in context.cache.items()}
         new_keys_BSGK, new_values_BSGV = new
         out_BSHV = paged.attention(
@@ -297,6 +300,34 @@ class Attention(SelfAttention):
 
     def decode(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
         """Returns attention's output for the new tokens, and the KV cache with their keys and values added."""
+        shape = paged_shape(self.spec, context.layout, x_BSD.dtype)
+        if x_BSD.shape[1] == 1 and shape.fuses_one_token(context.kernels.attention):
+            return self._decode_one_token(x_BSD, context)
         q_BSHK, k_BSGK, v_BSGV, gates_BSHV = self.project_qkv(x_BSD, context)
         out_BSHV, cache = self.attend_with_kv_cache(q_BSHK, Pages(k_BSGK, v_BSGV), context)
         return self.project_out(out_BSHV, context.layout, gates_BSHV), cache
+
+    def _decode_one_token(self, x_BSD: Array, context: Context) -> tuple[Array, Arrays]:
+        """Like `decode`, by the fused kernel. That applies RoPE too, if nothing else comes after the projection."""
+        spec = self.spec
+        rotary = spec.rotary
+        if spec.qk_norm or spec.gated or (rotary and rotary.query_scale):
+            q_BSHK, k_BSGK, v_BSGK, gates_BSHV = self.project_qkv(x_BSD, context)
+            q_BSGQK = self._scaled_by_position(q_BSHK, context).reshape(*k_BSGK.shape[:3], -1, spec.key_dim)
+            qkv_BSGQK = jnp.concatenate([q_BSGQK, k_BSGK[..., None, :], v_BSGK[..., None, :]], axis=3)
+            tables = None
+        else:
+            qkv_BSGQK = self.qkv(x_BSD, context.layout)
+            gates_BSHV = None
+            _, tables = context.prepared
+        out_BSHV, pages = append_and_attend(
+            qkv_BSGQK[:, 0],
+            Pages(**context.cache),
+            self._kv_range(context.inputs),
+            self.scale,
+            chip=chip_of(context.kernels.target),
+            rotation=tables,
+            interleaved=bool(rotary and rotary.interleaved),
+            **self._softmax_options(qkv_BSGQK.shape[2] * spec.queries_per_kv_head),
+        )
+        return self.project_out(out_BSHV, context.layout, gates_BSHV), pages._asdict()

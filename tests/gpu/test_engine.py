@@ -39,7 +39,8 @@ def adjusted(logits, request, generated):
 
 @pytest.mark.parametrize("draft", [None, similar_weights], ids=["plain", "draft"])
 def test_each_greedy_token_is_the_best_under_its_adjustments(draft):
-    config = Config.load("tiny", {"model": {"layers": 1, "vocab_size": 1001, "init_std": 0.1}})
+    sizes = {"layers": 1, "heads": 1, "vocab_size": 1001}  # A head of 64 takes the fused kernel for one token.
+    config = Config.load("tiny", {"model": sizes | {"init_std": 0.1}, "kernels.attention": "pallas"})
     engine = engine_for(config, random_weights, length=128, page=64, chunk=128, ahead=True, draft=draft)
     model = engine.runner.decode_step.sharded_model
     whole = Model(config, model, random_weights(model))

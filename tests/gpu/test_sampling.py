@@ -24,7 +24,8 @@ def test_sampled_tokens_keep_to_their_cuts_and_have_the_whole_models_scores():
     prompt = list(range(5, 15))
     cuts = {"top_k": 3}, {"top_p": 1e-6}, {"temperature": 0}
     requests = [Request(prompt, 12, **{"temperature": 1, "alternatives": 20} | cut) for cut in cuts]
-    by_rank, by_mass, greedy = Engine(step, dict(weights), Tokenizer(), ahead=True).complete(requests)
+    engine = Engine(step, dict(weights), Tokenizer(), ahead=True)
+    by_rank, by_mass, greedy = engine.complete(requests)
 
     ids = [token.id for token in by_rank.tokens]
     wanted = np.asarray(jax.nn.log_softmax(Model(config, model, weights)([prompt + ids])[0, len(prompt) - 1 : -1]))
@@ -36,3 +37,9 @@ def test_sampled_tokens_keep_to_their_cuts_and_have_the_whole_models_scores():
         ranks.add(top_ids.index(token.id))
     assert {0} < ranks <= {0, 1, 2}
     assert [token.id for token in by_mass.tokens] == [token.id for token in greedy.tokens]
+
+    # Without a row that has cuts or alternatives, the step takes its shortcuts.
+    for temperature in (0, 1):
+        plain = Request(prompt, 12, temperature=temperature, seed=1)
+        short, long = (engine.complete([plain, Request([3], 12, alternatives=n)])[0] for n in (0, 1))
+        assert [token.id for token in short.tokens] == [token.id for token in long.tokens]

@@ -48,7 +48,8 @@ def test_a_step_is_one_cuda_graph_that_copies_neither_cache_nor_weights(preset, 
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE) == ["kCommandBuffer"]
     sizes = compiled.memory_analysis()
-    assert decode_step.kernels.attention == "pallas" and "mosaic_gpu" in compiled.as_text()
+    kernel = "one_token_attention" if shape[1] == 1 and preset != "deepseek-v3" else "mosaic_gpu"
+    assert decode_step.kernels.attention == "pallas" and kernel in compiled.as_text()
     assert sizes.output_size_in_bytes - sizes.alias_size_in_bytes < 2**16
     logit_bytes = 4 * math.prod(shape) * decode_step.limits.vocabulary  # With drafts, each position has its logits.
     assert sizes.temp_size_in_bytes < max(2**27, 6 * logit_bytes)

@@ -115,6 +115,21 @@ def test_the_pallas_kernel_gives_xlas_scores(model):
     np.testing.assert_allclose(*([x.logprob for x in y.prompt + y.tokens] for y in (found, wanted)), atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [{"window": 20}, {"qk_norm": True}, exhaustive({"positions": "learned"})], ids=str)
+def test_the_fused_kernel_for_one_token_gives_the_whole_passs_scores(model):
+    sizes = {"layers": 1, "width": 128, "heads": 2, "kv_heads": 1, "vocab_size": 257}
+    config = Config.load("tiny", {"model": sizes | model, "train.seq_len": 80})
+    engine = engine_for(config.override({"kernels.attention": "pallas"}), random_weights, length=70, page=64, chunk=64)
+    asked = requests(257, [(62, 5), (3, 5)], alternatives=5, scores_prompt=True)
+    answers = engine.complete(asked)
+    assert "one_token_attention" in engine.runner.compiled[4, 1].program.as_text()
+    sharded_model = engine.runner.decode_step.sharded_model
+    whole = Model(config, sharded_model, random_weights(sharded_model))(padded(asked, answers))
+    for answer, wanted in zip(answers, whole, strict=True):
+        assert_scored_as(answer, wanted)
+
+
 @pytest.fixture(scope="module")
 def overflowing():
     """A hybrid in which the token 7 is infinite."""

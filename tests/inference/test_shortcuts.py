@@ -65,6 +65,19 @@ def test_the_text_is_the_same_with_the_prefix_cache_and_a_draft_under_preemption
     assert_all_free(engine)
 
 
+@pytest.mark.slow
+def test_a_gpus_shortcuts_in_sampling_change_no_answer(config):
+    options = [*OPTIONS, {"temperature": 0.8, "min_p": 0.1}, {"temperature": 1, "top_p": 0.5}, {"alternatives": 3}]
+    options.append({"end_tokens": range(200), "min_tokens": 4})
+    plain, short = (engine_for(config, random_weights, slots=1) for _ in range(2))
+    short.runner.decode_step.has_shortcuts = True
+    for own in options:
+        (found,), (wanted,) = (engine.complete([Request([7], 8, **own)]) for engine in (short, plain))
+        for token, other in zip(found.tokens, wanted.tokens, strict=True):
+            assert (token.id, token.alternatives) == (other.id, other.alternatives)
+            assert (token.logprob, token.sampled_logprob) == pytest.approx((other.logprob, other.sampled_logprob))
+
+
 def test_whole_pages_are_cached_for_the_same_salt_but_never_the_last_token(engine):
     def num_cached(prompt, **options):
         return engine.complete([Request(prompt, 1, **options)])[0].num_cached

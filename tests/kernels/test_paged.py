@@ -5,11 +5,13 @@ import functools
 import jax
 import pytest
 
+from mxla.kernels.choice import TOLERANCE
 from mxla.kernels.hopper import INTERPRETER, Chip
-from mxla.kernels.paged import ampere, choice, hopper, reference, xla
+from mxla.kernels.paged import ampere, backends, choice, hopper, one_token, reference, xla
+from mxla.kernels.rope import Rotation
 from mxla.kernels.target import Target
 from tests.kernels import compile_report, real_shapes
-from tests.kernels.paging import CASES, Case, assert_matches
+from tests.kernels.paging import CASES, STEPS, Case, assert_matches, assert_step_matches
 from tests.kernels.triton_gate import spills
 from tests.support import compile_gate, exhaustive_except, needs_cuda_wheels
 
@@ -36,6 +38,24 @@ def test_the_kernel_matches_float64_without_a_race(case):
 def test_the_kernel_for_ampere_matches_float64(case):
     attend = functools.partial(ampere.attention, chip=INTERPRETER)
     assert_matches(attend, "pallas", case, *(("float16", 1e-3) if case.key_size == 128 else ("float32", 2e-6)))
+
+
+@pytest.mark.parametrize("step", STEPS, ids=str)
+def test_the_kernel_for_one_token_matches_float64(step):
+    chip = Chip(len(step.lengths) if step.window else 16, interpreted=True)  # With one or two splits, or many.
+    assert_step_matches(step, chip, *(("bfloat16", 8e-3) if step.size == 128 else ("float32", 2e-6)))
+
+
+@pytest.mark.slow
+def test_the_check_of_a_backend_sees_a_cache_that_the_fused_kernel_has_not_written(monkeypatch):
+    def error():
+        return choice.PAGED.measure("pallas", choice.PAGED.small, Target())[0]
+
+    whole = one_token.append_and_attend
+    monkeypatch.setattr(choice, "attention", lambda *x, **y: backends.attention(*x, **y | {"backend": "xla"}))
+    right = error()
+    monkeypatch.setattr(one_token, "append_and_attend", lambda x, pages, *y, **z: (whole(x, pages, *y, **z)[0], pages))
+    assert right < TOLERANCE < error()
 
 
 def test_the_check_of_a_backend_sees_a_key_too_few(monkeypatch):
@@ -74,3 +94,22 @@ def test_the_kernel_for_ampere_compiles_without_spills(gpu):
 
     shapes = [ONE_SEQUENCE, A_PROMPT, (1, 512, 32, 8, 128, 128), (64, 1, 32, 8, 64, 64), (64, 1, 128, 1, 576, 512)]
     assert list(filter(spills_at, shapes)) == []
+
+
+@needs_cuda_wheels
+@pytest.mark.parametrize("gpu", exhaustive_except(["H100", "A100", "L40S", "B200", "RTX-5090"], "H100"))
+def test_the_kernel_for_one_token_compiles_without_spills(gpu):
+    def attend(*arrays):
+        qkv, pages, reach, rotation, sinks = arrays
+        options = {"rotation": rotation, "softcap": 50.0, "sinks_H": sinks}
+        return one_token.append_and_attend(qkv, pages, reach, 0.1, chip=Chip(), **options)
+
+    def spills_at(batch, size):
+        _, pages, reach = compile_report.paged(batch, 1, 32, 8, size, size)[1]
+        qkv, table = (
+            jax.ShapeDtypeStruct((batch, 8, 6, size), "bfloat16"),
+            jax.ShapeDtypeStruct((batch, 1, 32), "float32"),
+        )
+        return spills(attend, [qkv, pages, reach, Rotation(table, table), jax.ShapeDtypeStruct((32,), "float32")], gpu)
+
+    assert not spills_at(1, 128) and not spills_at(64, 64)

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from mxla.kernels.ampere import needs_16_bits, needs_ampere
 from mxla.kernels.hopper import chip_of, needs_bfloat16, needs_hopper
-from mxla.kernels.paged import ampere, hopper, xla
+from mxla.kernels.paged import ampere, hopper, one_token, xla
 from mxla.kernels.paged.pages import KVRange, Pages
 from mxla.kernels.paged.splits import CHANNELS
 from mxla.kernels.table import Backend, find_backend
@@ -46,6 +46,11 @@ class PagedShape:
             return jnp.zeros((count, self.groups, size, channels + -channels % multiple), self.dtype)
 
         return Pages(zeros(self.key_size), None if self.latent else zeros(self.value_size))
+
+    def fuses_one_token(self, backend: str) -> bool:
+        """Whether rows of one token take the kernel of `one_token.py`, which also writes the cache."""
+        heads_fit = self.key_size == self.value_size in one_token.HEAD_SIZES and not self.latent
+        return backend == "pallas" and heads_fit and self.heads <= one_token.ROWS * self.groups
 
 
 class PagedKernel(NamedTuple):

@@ -7,7 +7,7 @@ N pages, C tokens in a page (`PAGE`), and P entries in a sequence's page table.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jax import Array
 
 from mxla.kernels import choice
 from mxla.kernels.attention.choice import checked_options
-from mxla.kernels.paged import reference
+from mxla.kernels.hopper import chip_of
+from mxla.kernels.paged import one_token, reference
 from mxla.kernels.paged.backends import BACKENDS, PagedShape, attention
-from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels
+from mxla.kernels.paged.pages import PAGE, KVRange, Pages, pad_channels, write_tokens
 from mxla.kernels.target import Target
 
 # The cached tokens of each sequence in the checked batch. The first is also the sequence of the prefill case.
@@ -59,6 +60,7 @@ def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, ch
     """Returns the backend's error against the reference, and a function that times a decode step.
 
     Two cases are checked: a decode step, and a chunk of prefill under a sliding window. The larger error counts.
+    The fused kernel for one token is checked too, if the backend uses it at this shape.
     """
     sizes = {"scale": shape.key_size**-0.5, "value_size": shape.value_size} | checked_options(shape, shape.heads)
     attend = jax.jit(functools.partial(attention, **sizes, backend=backend, target=target))
@@ -71,7 +73,24 @@ def _measure(backend: str, shape: PagedShape, target: Target) -> tuple[float, ch
     error = choice.worst_error(
         (choice.compile_and_run(attend, *case) for case in cases), (exact(*case) for case in cases)
     )
+    if shape.fuses_one_token(backend):
+        error = jnp.maximum(error, _one_token_error(shape, target, exact, *decode))
     return float(error), lambda: choice.median_seconds(attend, *decode)
+
+
+def _one_token_error(
+    shape: PagedShape, target: Target, exact: Callable[..., Array], q_BSHK: Array, pages: Pages, kv_range: KVRange
+) -> float:
+    """Returns the fused kernel's error in its output or its cache. Some of the queries serve as new keys and values."""
+    q_BGQK = np.asarray(q_BSHK).reshape(len(q_BSHK), shape.groups, -1, shape.key_size)
+    k_BGK, v_BGK = q_BGQK[:, :, 0, ::-1], q_BGQK[::-1, :, -1]
+    qkv_BGQK = np.concatenate([q_BGQK, k_BGK[:, :, None], v_BGK[:, :, None]], axis=2)
+    options = {"scale": shape.key_size**-0.5, "chip": chip_of(target)} | checked_options(shape, shape.heads)
+    fused = jax.jit(functools.partial(one_token.append_and_attend, **options))
+    out_BSHV, found = choice.compile_and_run(fused, qkv_BGQK, pages, kv_range)
+    write = jax.jit(write_tokens)
+    wanted = Pages(*(write(old, new[:, None], kv_range) for old, new in zip(pages, (k_BGK, v_BGK), strict=True)))
+    return float(choice.worst_error([out_BSHV, *found], jax.tree.leaves((exact(q_BSHK, wanted, kv_range), wanted))))
 
 
 # The shape at which `mxla doctor` checks the installation.

@@ -27,6 +27,11 @@ _MOST_SPLITS = 32
 type SplitKernel = Callable[[Array, Pages, KVRange, Array], tuple[Array, Array]]
 
 
+def split_count(tiles: int, most_pages: int, chip: Chip) -> int:
+    """Returns into how many splits to cut each tile's pages. The GPU is full with two blocks on each SM."""
+    return min(max(2 * chip.multiprocessors // tiles, 1), most_pages, _MOST_SPLITS)
+
+
 def attend_in_splits(
     kernel: SplitKernel,
     q_BSHK: Array,
@@ -54,9 +59,7 @@ def attend_in_splits(
         pad_channels(x.repeat(heads // groups, axis=1), tiles * tile).reshape(batch, tiles, tile)
         for x in (kv_range.start_BS, kv_range.stop_BS)
     )
-    # The GPU is full with two blocks on each SM.
-    splits_to_fill_gpu = max(2 * chip.multiprocessors // (batch * groups * tiles), 1)
-    splits = min(splits_to_fill_gpu, kv_range.table_BP.shape[1], _MOST_SPLITS)
+    splits = split_count(batch * groups * tiles, kv_range.table_BP.shape[1], chip)
     # Each tile's queries see `count` pages from `first` on, which are divided evenly among the splits.
     first_BT, count_BT = page_span(start_BTR, stop_BTR, PAGE)
     edges_BTN = first_BT[..., None] + count_BT[..., None] * jnp.arange(splits + 1) // splits
