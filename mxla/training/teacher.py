@@ -28,7 +28,7 @@ from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import BATCH, TENSOR, with_auto_axes
 from mxla.training.kernels import kernel_choices, kernels_of
-from mxla.training.objectives.distillation import TEACHER_HIDDEN, TEACHER_TABLE, teacher_settings
+from mxla.training.objectives.distillation import TEACHER_HIDDEN, TEACHER_TABLE, Distillation
 from mxla.training.train_step import TrainStep
 
 _READ = ("tokens", "labels", "positions", "documents", "padding")  # The inputs that the teacher gets.
@@ -101,7 +101,8 @@ def _laid_out(student: TrainStep) -> TrainStep:
     config = student.config
     distill = config.distill
     devices = list(student.mesh.devices.flat)
-    teacher = teacher_settings(distill.teacher)
+    assert isinstance(student.objective, Distillation)
+    teacher = student.objective.teacher
     if teacher.model.family != "decoder":
         raise InputError(f"distill.teacher={distill.teacher} is no decoder.")
     if (teacher.model.max_positions or math.inf) < config.train.seq_len:

@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from mxla.config import Config
-from mxla.config.blocks.embedding_and_heads import LmHeadSpec, head_spec, padded_vocabulary
+from mxla.config.blocks.embedding_and_heads import head_spec, padded_vocabulary
 from mxla.config.root import presets
 from mxla.formats.loading import settings_of
 from mxla.formats.opening import open_model
@@ -41,13 +41,14 @@ class Distillation(HeadObjective):
     means = ("divergence", "cross_entropy")
 
     @functools.cached_property
-    def teacher_head(self) -> LmHeadSpec:
-        return head_spec(teacher_settings(self._config.distill.teacher).model)
+    def teacher(self) -> Config:
+        """It is read once, so a run does not need the teacher's files after its start."""
+        return teacher_settings(self._config.distill.teacher)
 
     def teacher_inputs(self, student: ShardedModel, rows: tuple[int, ...]) -> dict[str, jax.ShapeDtypeStruct]:
         """Describes what the teacher adds to inputs of so many microbatches and rows."""
         layout = student.layout
-        head = self.teacher_head
+        head = head_spec(self.teacher.model)
         width = head.width + BIAS_CHANNELS * head.bias
         vocabulary = padded_vocabulary(self._config.model.vocabulary, layout.tensor)
         shapes_and_specs = {
@@ -64,7 +65,7 @@ class Distillation(HeadObjective):
 
     def head_loss(self, predictions: Predictions, inputs: Arrays) -> tuple[Array, Arrays]:
         distill = self._config.distill
-        table = self.teacher_head.table
+        table = head_spec(self.teacher.model).table
         share = distill.cross_entropy
         settings = Divergence(
             distill.divergence == "reverse", distill.temperature, share, table.vocab_size, table.softcap
