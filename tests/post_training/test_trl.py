@@ -51,7 +51,7 @@ def by_hand(model, loss):
 
 
 @pytest.mark.parametrize(
-    ("case", "shape"), [("llama", "chat"), exhaustive("gpt2", "text"), exhaustive("gemma2", "implicit")]
+    ("case", "shape"), [("llama", "chat"), exhaustive("gpt2", "text"), exhaustive("granite", "implicit")]
 )
 def test_dpo(case, shape, tmp_path):
     model = make(case, tmp_path / "model", **({"n_positions": 256} if case == "gpt2" else {}))
