@@ -90,7 +90,7 @@ def _torch_step(model: Any, backward: Callable[[], Any]) -> Callable[[], float]:
 def _trl_step(peer: Any) -> Callable[[], float]:
     batch = next(iter(peer.get_train_dataloader()))
     peer.current_gradient_accumulation_steps = 1
-    return _torch_step(peer.model, lambda: peer.training_step(peer.model, copy.deepcopy(batch)))
+    return _torch_step(peer.model, lambda: peer.training_step(peer.model, copy.deepcopy(batch), None))
 
 
 def _against(name: str, trainer: mxla.Trainer, theirs: Callable[[], float], target: float, *, same: bool = True) -> Row:
@@ -144,18 +144,13 @@ def shorter(completion_ids: list[list[int]], **others: Any) -> list[float]:
 
 
 def grpo() -> Iterator[Row]:
-    """Four prompts with eight completions each, of up to 96 tokens. Each side samples its own."""
-    questions = [
-        "Name a fruit.",
-        "What is 7 + 5?",
-        f"Sum up in one line: {_texts(0, 60, 60)[0]}",
-        "Why is the sky blue?",
-    ]
+    """Two prompts with eight completions each, of up to 64 tokens. Each side samples its own."""
+    questions = ["Name a fruit.", f"Sum up in one line: {_texts(0, 30, 30)[0]}"]
     rows = [{"prompt": turns} for turns in _turns("user", questions)]
-    settings = {"train": {"objective": "grpo", "batch_size": 32}}
-    settings["grpo"] = {"reward": f"{__name__}:shorter", "max_new_tokens": 96}
+    settings = {"train": {"objective": "grpo", "batch_size": 16}}
+    settings["grpo"] = {"reward": f"{__name__}:shorter", "max_new_tokens": 64}
     trainer = _trainer(rows, settings)
-    peer = _trl("GRPO", rows, _peer(_SMALL), shorter, size=32, max_completion_length=96)
+    peer = _trl("GRPO", rows, _peer(_SMALL), shorter, size=16, max_completion_length=64)
     yield _against("GRPO, with rollouts", trainer, _trl_step(peer), 2, same=False)
 
     metrics = trainer.step()

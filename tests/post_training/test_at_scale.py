@@ -1,0 +1,75 @@
+"""The objectives in the planner, compiled for H100s, and in jobs of several processes."""
+
+import math
+import re
+
+import pytest
+
+import mxla
+from benchmarks.post_training import FOR_H100S, phases_gib
+from mxla.planning.aot_compile import compile_for
+from tests.cluster.test_processes import launch
+from tests.post_training.support import LENGTH, pairs, prompts, saved_rows
+from tests.support import mesh, needs_cuda_wheels, small, trainer_on
+
+# What `phases_gib` gives for the train step.
+COMPILED_GIB = {"DPO": 49.2, "DPO with LoRA": 29.2, "Distillation from llama3-70b": 67.8, "GRPO with a KL term": 49.2}
+
+
+def planned(settings):
+    fixed = {"parallel": {"fsdp": 8}, "train": {"micro_batch_size": 1, "recompute": "none"}}
+    return mxla.plan("llama3-8b", gpus="8xH100", overrides=fixed | settings)
+
+
+@pytest.mark.parametrize("name", FOR_H100S)
+def test_the_planner_counts_what_an_objective_adds(name):
+    plan = planned(FOR_H100S[name])
+    plain = planned({key: value for key, value in FOR_H100S[name].items() if key == "lora.rank"})
+    (layout,), (without,) = plan["layouts"][:1], plain["layouts"][:1]
+    assert layout["memory_gib"] == pytest.approx(COMPILED_GIB[name], rel=0.1)
+    assert layout["step_seconds"] > 1.25 * without["step_seconds"]
+    assert ("Sampling comes on top" in str(plan)) == name.startswith("GRPO")
+
+
+@pytest.mark.exhaustive
+@needs_cuda_wheels
+@pytest.mark.parametrize("name", FOR_H100S)
+def test_each_method_fits_for_llama3_8b_on_8_h100s(name):
+    phases = phases_gib(FOR_H100S[name])
+    assert max(phases.values()) < 72 and phases["train step"] == pytest.approx(COMPILED_GIB[name], rel=0.03)
+
+
+@pytest.mark.exhaustive
+@needs_cuda_wheels
+@pytest.mark.parametrize(
+    "settings", [{"train.objective": "dpo"}, {"train.objective": "distill", "distill.teacher": "llama3.2-1b"}], ids=str
+)
+def test_no_array_holds_all_logits(settings):
+    train = {"seq_len": 8192, "batch_size": 2, "micro_batch_size": 2}
+    config = mxla.Config.load("llama3.2-1b", {"model.layers": 1, "train": train} | settings)
+    shapes = re.findall(r"\w\[([\d,]+)\]", compile_for(config, 1)[1].as_text())
+    largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
+    assert largest < 2 * 8192 * config.model.vocabulary / 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("objective", "tensor"), [("grpo", 1), ("grpo", 2), ("dpo", None), ("distill", 2)])
+def test_two_processes_give_the_metrics_of_one(objective, tensor, tmp_path):
+    model = {"model.layers": 1}
+    settings = {"train": {"objective": objective, "steps": 2, "batch_size": 6, "seq_len": 64}, "eval.every": 2}
+    rows = {"grpo": prompts(12), "dpo": pairs(12), "distill": [row["prompt"] * 9 for row in prompts(12)]}[objective]
+    settings["data"] = {"paths": saved_rows(tmp_path, rows), "validation_fraction": 0.25}
+    if objective == "grpo":
+        model["model.moe"] = {"experts": 4, "top_k": 2, "width": 8}
+        settings["grpo"] = {"reward": LENGTH, "group_size": 2, "max_new_tokens": 5, "iterations": 2}
+    if objective == "distill":
+        settings["distill.teacher"] = trainer_on(small({"train.seed": 1})).model.save(tmp_path / "teacher")
+    config = small(model, settings)
+    alone = mxla.train(config, out=tmp_path / "alone").metrics
+    own = {f"{objective}.tensor": tensor} if tensor else {}
+    (tmp_path / "run.yaml").write_text(config.override(mesh(fsdp=2) | own).to_yaml())
+    done = launch(2, "train", tmp_path / "run.yaml", "--out", tmp_path / "shared")
+    assert done.returncode == 0, done.stderr
+    for found, wanted in zip(mxla.Run(tmp_path / "shared").metrics, alone, strict=True):
+        for name in {"loss", "grad_norm", "reward", "eval_reward", "eval_loss"} & wanted.keys():
+            assert found[name] == pytest.approx(wanted[name], rel=1e-3, abs=1e-5), name
