@@ -146,7 +146,7 @@ class TrainConfig(Section):
     batch_size: Annotated[Count, OnResume.INHERITED] = 8
     """Global batch size: the number of sequences in one optimizer step, over all devices."""
     micro_batch_size: Annotated[Count | None, OnResume.INHERITED_IF_FINE_TUNING_DEFAULT] = None
-    """Sequences in one microbatch of a data-parallel rank. Default: the rank's whole share, or less in a pipeline."""
+    """Sequences in a data-parallel rank's microbatch. Default: its whole share, but less in a pipeline or GRPO."""
     rampup: Annotated[RampupConfig | None, OnResume.INHERITED_AND_FIXED] = None
     seed: Annotated[Natural, OnResume.FIXED] = Field(default=0, lt=2**32)
     """Random seed for the initial weights, the order of the samples and dropout."""

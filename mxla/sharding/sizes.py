@@ -14,7 +14,7 @@ from mxla.config.model import ModelConfig
 from mxla.errors import InputError
 from mxla.sharding.layout import BATCH, Layout
 
-_ROLLOUT_TOKENS = 2048  # In a microbatch of GRPO, by default.
+_ROLLOUT_TOKENS = 4096  # The most in a microbatch of GRPO, by default.
 
 
 def require_divisible(name: str, size: int, by_name: str, by: int) -> None:
@@ -90,7 +90,7 @@ def micro_batch_size(config: Config, layout: Layout) -> int:
     # Four microbatches for each pipeline rank keep the bubble under a fifth.
     largest = max(train.batch_size // ranks // (4 * layout.pipeline), 1) if layout.pipeline > 1 else per_rank
     if train.objective == "grpo":  # A step runs only the microbatches that its packed rollouts fill.
-        largest = min(largest, max(_ROLLOUT_TOKENS // train.seq_len, 1))
+        largest = max(min(largest, per_rank // 4, _ROLLOUT_TOKENS // train.seq_len), 1)
     return next(size for size in range(largest, 0, -1) if per_rank % size == 0)
 
 
