@@ -24,6 +24,7 @@ from mxla.errors import InputError
 from mxla.formats.opening import open_model, start_from
 from mxla.kernels.target import Kernels
 from mxla.layers.predictions import Predictions
+from mxla.models.table import is_same_family
 from mxla.runtime.blocks import Arrays, Context
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.sharding.layout import BATCH, TENSOR, with_auto_axes
@@ -103,7 +104,7 @@ def _laid_out(student: TrainStep) -> TrainStep:
     devices = list(student.mesh.devices.flat)
     assert isinstance(student.objective, Distillation)
     teacher = student.objective.teacher
-    if teacher.model.family != "decoder":
+    if not is_same_family(teacher.model, config.model):
         raise InputError(f"distill.teacher={distill.teacher} is no decoder.")
     if (teacher.model.max_positions or math.inf) < config.train.seq_len:
         raise InputError(

@@ -17,6 +17,7 @@ from mxla.training.batch_sources import FileBatches
 from mxla.training.callbacks import Step, intervals, supervisor
 from mxla.training.compiler import Compiler
 from mxla.training.resume import Counters
+from mxla.training.state import TrainState
 from tests.support import small
 
 QUIET = {"data.paths": "mock", "model.layers": 1, "eval.every": 0, "checkpoint.every": 0, "cluster.probe_every": 0}
@@ -51,7 +52,7 @@ class FakeRun:
             if not if_done:
                 self._note("wait")
 
-        monkeypatch.setattr(setup, "start_new_run", lambda *_: setup.Start(None, Counters()))
+        monkeypatch.setattr(setup, "start_new_run", lambda *_: setup.Start(TrainState({}, None, {}, {}), Counters()))
         monkeypatch.setattr(Compiler, "train", lambda _, microbatches: self._compile(microbatches))
         monkeypatch.setattr(intervals.Evaluation, "_evaluate", lambda _: self._note("evaluate") or {"eval_loss": 1.5})
         monkeypatch.setattr(Trainer, "start_save", lambda _: self._note("save"))

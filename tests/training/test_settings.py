@@ -778,7 +778,9 @@ TESTED_ELSEWHERE = {
         "optimizer.qk_clip_alpha",
     ],
     "megatron/test_bridge.py": [f"data.tiktoken_{name}" for name in ("size", "reserved", "special")],
-    "data/test_columns.py": [name for name, _ in fields() if name.startswith("data.columns.")],
+    "data/test_columns.py": [
+        name for name, _ in fields() if re.fullmatch(r"data\.columns\.(?!chosen|rejected).*", name)
+    ],
     "data/test_fim.py": [name for name, _ in fields() if name.startswith("data.fim.")],
     "formats/test_lora_base.py": ["lora.save_base"],
     "formats/test_averaging.py": ["optimizer.average_decay"],

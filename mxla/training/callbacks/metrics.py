@@ -151,7 +151,7 @@ class Metrics(Callback):
         """Adds the speed and the mean times since the last row, and sends the row to the file, sinks and log."""
         seconds = self._phase_times.take()
         times = {field: seconds[phase] / self._steps_since_row for phase, field in _TIME_FIELDS.items()}
-        if "rollout" in seconds:
+        if self._trainer.validator.rollouts:
             times["rollout_seconds"] = seconds["rollout"] / self._steps_since_row
         row = json_row(row | self._speed.report() | times)
         self._steps_since_row = 0
