@@ -13,7 +13,7 @@ from mxla.monitoring.event_log import read_events
 from mxla.monitoring.metrics import MetricsFile
 from mxla.monitoring.stragglers import StragglerDetector
 from mxla.training import setup
-from mxla.training.batch_sources import FileBatches
+from mxla.training.batch_sources import FileBatches, StepInputs
 from mxla.training.callbacks import Step, intervals, supervisor
 from mxla.training.compiler import Compiler
 from mxla.training.resume import Counters
@@ -191,7 +191,7 @@ def test_the_parts_of_a_step_add_up_to_it_and_leave_out_the_pauses(run, monkeypa
         return advance
 
     run.in_step = taking(8)
-    monkeypatch.setattr(FileBatches, "next_inputs", taking(4))
+    monkeypatch.setattr(FileBatches, "next_inputs", taking(4, StepInputs({})))
     monkeypatch.setattr("mxla.training.loop.tell_launcher", taking(2))
     monkeypatch.setattr(StragglerDetector, "after_step", taking(1, []))  # Rank 0 calls it within the ranks' exchange.
     monkeypatch.setattr(supervisor, "matmul_seconds", taking(100, 1.0))
