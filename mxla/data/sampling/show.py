@@ -20,6 +20,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
+def shortened(text: str, most: int) -> str:
+    """Returns a text of more than `most` characters without its middle."""
+    half = most // 2
+    return text if len(text) <= most else f"{text[:half]} [...] {text[-half:]}"
+
+
 def marked_documents(batch: Batch, row: int, tokenizer: Tokenizer) -> list[str]:
     """Decodes a decoder's row into one text for each example. A run of image placeholders is shown by its length."""
     texts = marked_runs(batch["tokens"][row], batch["labels"][row], batch["loss_mask"][row], tokenizer)

@@ -15,7 +15,7 @@ import jax
 from mxla.config.equivalence import architecture_settings
 from mxla.config.lora_targets import ALL_LINEAR, possible_targets
 from mxla.config.training import LoraConfig
-from mxla.data.sampling.show import LEGEND
+from mxla.data.sampling.show import LEGEND, shortened
 from mxla.models.table import model_family, sample_builder
 from mxla.runtime.pipeline.schedule import schedule
 from mxla.runtime.pipeline.stages import PipelinedModel
@@ -181,11 +181,7 @@ def _show_first_example(trainer: Trainer) -> None:
         return
     batch = datasets.batch([trainer.counters.samples])
     examples = datasets.row_as_text(batch, row=0)  # A packed row holds several.
-    text = examples[0]
-    if len(text) > _EXAMPLE_CHARACTERS:
-        half = _EXAMPLE_CHARACTERS // 2
-        text = f"{text[:half]} [...] {text[-half:]}"
-    _log.info("the first example. %s\n%s", LEGEND, text)
+    _log.info("the first example. %s\n%s", LEGEND, shortened(examples[0], _EXAMPLE_CHARACTERS))
     if config.checkpoint.start_from and batch["loss_mask"].any():
         validation = ""
         if config.eval.every and datasets.has_validation:

@@ -12,6 +12,7 @@ import numpy as np
 from mxla.cluster.distributed import Job
 from mxla.data.sampling.datasets import DataRecord
 from mxla.data.sampling.rows import Batch, best_fit
+from mxla.data.sampling.show import shortened
 from mxla.errors import InputError
 from mxla.inference.requests import NOT_FINITE, Request
 from mxla.layers.moe import ROUTES
@@ -183,16 +184,15 @@ def _samples(rollouts: Rollouts, size: int) -> list[dict[str, Any]]:
     content = rollouts.prompts[0].content
     prompt = str(content[-1].get("content", content[-1]) if isinstance(content, list) else content)
     return [
-        {name: _shortened(values[index]) for name, values in rollouts.extras.items() if index < len(values)}
+        {
+            name: shortened(values[index], _SHOWN_CHARACTERS)
+            for name, values in rollouts.extras.items()
+            if index < len(values)
+        }
         | {
-            "prompt": _shortened(prompt),
-            "completion": _shortened(rollouts.texts[index]),
+            "prompt": shortened(prompt, _SHOWN_CHARACTERS),
+            "completion": shortened(rollouts.texts[index], _SHOWN_CHARACTERS),
             "reward": None if np.isnan(rollouts.rewards[index]) else float(rollouts.rewards[index]),
         }
         for index in (order[0], order[-1])
     ]
-
-
-def _shortened(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
