@@ -60,6 +60,7 @@ CASES = {
     "grpo-gpu": Case("gpu", 400, post_training.grpo_phases),
     "cpu-step": Case("cpu", 600, cpu.against_transformers),
     "generation": Case("cpu", 1200, generation.against_transformers),
+    "engine-host": Case("cpu", 300, generation.host_time),
     "prefix-cache": Case("cpu", 1200, serving.prefix_cache),
     "json-schema": Case("cpu", 600, serving.json_schema),
     "speculation": Case("cpu", 900, serving.speculation),

@@ -1,5 +1,6 @@
-"""Generation: many requests against transformers on a CPU, and a step of decoding against a GPU's memory."""
+"""Generation: requests against transformers on a CPU, decoding against a GPU's memory, and the host's part."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,14 +10,18 @@ import numpy as np
 
 from benchmarks.measure import Row, alone, median_seconds, require_near
 from mxla import Config
-from mxla.cluster.gpus import find_gpu
+from mxla.cluster.gpus import GPUS, find_gpu
+from mxla.data.tokenizers.loading import load_tokenizer
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.formats.loading import scanned_model_for
+from mxla.inference import transfer
 from mxla.inference.building import build_decode_step, kernels_for, limits_for
 from mxla.inference.engine import Engine
 from mxla.inference.generator import Generator
 from mxla.inference.requests import Request
+from mxla.inference.step import CompiledStep
 from mxla.models.model import Model
+from mxla.planning.shapes import Shapes
 
 _GPT2 = "openai-community/gpt2"
 
@@ -99,3 +104,46 @@ def against_memory(
         yield Row(
             name, "tokens/s", batch / seconds, "reading weights and cache once", batch / least, 0.6, details=details
         )
+
+
+def _without_device(step: CompiledStep, vocabulary: int) -> CompiledStep:
+    """Returns a step that computes nothing, and gives random tokens at once."""
+    ones = jax.tree.map(lambda like: np.ones(like.shape, like.dtype), step.output_like)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=(16, len(ones.sampled.token_B)), dtype=np.int32)
+    outputs = itertools.cycle(
+        jax.device_put(transfer.joined(ones._replace(sampled=ones.sampled._replace(token_B=token_B))))
+        for token_B in tokens
+    )
+    return step._replace(program=lambda weights, state, *inputs: (next(outputs), state))
+
+
+def host_time(slots: int = 256, length: int = 256) -> Iterator[Row]:
+    """The engine's own Python for each new token, with GPT-2's tokenizer. A GPU waits if its step takes less.
+
+    The requests are those of `grpo_phases`: groups of 8, with `length` tokens of prompt and as many new ones.
+    """
+    sizes = {"layers": 1, "width": 32, "heads": 1, "kv_heads": 1, "vocab_size": 50257}
+    config = Config.load("tiny", {"model": sizes, "data.tokenizer": _GPT2})
+    sharded_model = scanned_model_for(config, {}, trains=False, scan=False)
+    kernels = kernels_for(config, sharded_model)
+    step = build_decode_step(sharded_model, kernels, limits_for(config, kernels.target, 2 * length, slots), None)
+    engine = Engine(step, sharded_model.initialize(0), load_tokenizer(config.data), ahead=True)
+    runner = engine.runner
+    for shape in runner.shapes:
+        runner.compiled[shape] = _without_device(step.compile(runner.weights, *shape), config.model.vocabulary)
+    generator = np.random.default_rng(0)
+
+    def complete(**options: Any) -> None:
+        prompts = generator.integers(config.model.vocabulary, size=(slots // 8, length)).tolist()
+        for index in range(slots):
+            engine.add(Request(prompts[index // 8], length, temperature=1, seed=index, **options))
+        while engine.busy:
+            engine.step()
+
+    llama = Config.load("llama3.2-1b").model
+    cache_bytes = 1.5 * length * llama.layers * llama.num_kv_heads * (llama.key_dim + llama.value_dim) * 2
+    least = (2 * Shapes(llama, length).parameters / slots + cache_bytes) / (GPUS["H100"].memory_gbps * 1e9)
+    times = median_seconds(complete, lambda: complete(detokenize=False), calls=1)
+    for name, seconds in zip(("With text", "Ids alone, as for GRPO"), times, strict=True):
+        peer = "an H100 reading Llama-3.2-1B's weights and cache"
+        yield Row(name, "us a token", seconds / slots / length * 1e6, peer, least * 1e6)

@@ -224,10 +224,14 @@ class Engine:
     def _read(self, batch: Launched) -> _Outputs:
         """Hands a batch's results to its requests, and returns their new output. Finished requests leave the batch."""
         output = batch.read()
+        # This loop runs once for each token while a GPU may be waiting, and lists are quicker to index than arrays.
+        finite = output.finite_B.tolist()
+        columns_R = output.sampled.token_B, output.sampled.logprob_B, output.sampled_logprob_R
+        sampled = list(zip(*(column_R.tolist() for column_R in columns_R), strict=True))
         outputs: _Outputs = []
         for index, row in enumerate(batch.rows):
             running = row.sequence
-            if not output.finite_B[index]:
+            if not finite[index]:
                 # Those that have copied its cache would not notice, since the cache holds no NaN.
                 forks = [other for other in self.scheduler.running if other.forked_from is running]
                 for failed in (running, *forks):
@@ -238,7 +242,7 @@ class Engine:
                 running.routes.append((row.start, output.routes_BSLK[index, : row.size].astype(np.int16)))
             if running.request.scores_prompt and output.prompt_scores:
                 _score_prompt(row, output.prompt_scores)
-            deltas = self._append(row, output, index * batch.places) if row.samples else []
+            deltas = self._append(row, output, sampled, index * batch.places) if row.samples else []
             self.scheduler.offer(row, stop=row.start + row.size + max(len(deltas) - 1, 0))
             if deltas and deltas[-1].finish:
                 self.cancel(running)
@@ -247,17 +251,23 @@ class Engine:
             outputs += [(running, delta) for delta in deltas]
         return outputs
 
-    def _append(self, row: Row, output: StepOutput, first: int) -> list[OutputDelta]:
-        """Appends a row's new token, and one more for each draft that was right. `first` is its place in the output."""
+    def _append(
+        self, row: Row, output: StepOutput, sampled: Sequence[tuple[int, float, float]], first: int
+    ) -> list[OutputDelta]:
+        """Appends a row's new token, and one more for each draft that was right. `first` is its place in the output.
+
+        `sampled` has the output's tokens, each with its two log probabilities.
+        """
         running = row.sequence
         running.num_unread -= 1  # The scheduler counted one token as on its way when it planned the step.
         deltas = []
         for place, draft in enumerate((*row.drafts, None), first):
-            token = _token_at(output.sampled, place, running.request.alternatives)
-            deltas.append(running.append_token(token._replace(sampled_logprob=float(output.sampled_logprob_R[place]))))
+            token, logprob, sampled_logprob = sampled[place]
+            alternatives = _alternatives(output.sampled, place, running.request.alternatives)
+            deltas.append(running.append_token(token, logprob, alternatives, sampled_logprob))
             if output.draft_R is not None:
                 running.drafts = (int(output.draft_R[place]),)
-            if deltas[-1].finish or token.id != draft:
+            if deltas[-1].finish or token != draft:
                 break
             running.num_computed += 1
         self.speculation.passes += 1
@@ -271,14 +281,14 @@ def _score_prompt(row: Row, scores: Scores) -> None:
     running = row.sequence
     stop = min(row.start + row.size, len(running.request.prompt) - 1)
     for position in range(len(running.prompt_logprobs), stop):
-        running.prompt_logprobs.append(_token_at(scores, position - row.start, running.request.alternatives))
+        index = position - row.start
+        alternatives = _alternatives(scores, index, running.request.alternatives)
+        running.prompt_logprobs.append(Token(int(scores.token_B[index]), float(scores.logprob_B[index]), alternatives))
 
 
-def _token_at(scores: Scores, index: int, num_alternatives: int) -> Token:
-    """Returns one entry of `scores` as a `Token`, with the likeliest `num_alternatives` tokens beside it."""
-    alternatives = []
-    if num_alternatives:
-        top_tokens = scores.top_tokens_BN[index, :num_alternatives].tolist()
-        top_logprobs = scores.top_logprobs_BN[index, :num_alternatives].tolist()
-        alternatives = list(zip(top_tokens, top_logprobs, strict=True))
-    return Token(int(scores.token_B[index]), float(scores.logprob_B[index]), alternatives)
+def _alternatives(scores: Scores, index: int, count: int) -> list[tuple[int, float]]:
+    """Returns the likeliest `count` tokens of one entry of `scores`, with their log probabilities."""
+    if not count:
+        return []
+    tokens = scores.top_tokens_BN[index, :count].tolist()
+    return list(zip(tokens, scores.top_logprobs_BN[index, :count].tolist(), strict=True))

@@ -65,6 +65,7 @@ class Request:
     min_tokens: int = 0  # So many tokens come before any end token or stop string.
     grammar: "Grammar | None" = None  # What the text must match. It needs `end_tokens`.
     cache_salt: str = ""  # It shares cached pages only with requests of the same salt.
+    detokenize: bool = True  # Without it the output has no text, and so no stop string can end it.
 
 
 class Token(NamedTuple):

@@ -107,16 +107,21 @@ class Runner:
         shapes = self._limits.prefill_shapes if any(row.size > 1 or not row.samples for row in rows) else self.shapes
         shape = next(shape for shape in shapes if shape[0] >= len(rows) and shape[1] >= longest)
         batch = DecodeBatch.empty(*shape, self._limits)
+        fed: list[int] = []
+        following: list[int] = []
         for index, row in enumerate(rows):
             tokens = row.sequence.tokens
             stop = row.start + row.size
             count = row.size + len(row.drafts)
+            padding = [0] * (shape[1] - count)
             # The slice is empty if the token to feed is still on the device.
-            batch.tokens_BS[index, :count] = [*tokens[row.start : stop], *row.drafts] or LAST_SAMPLED
+            fed += ([*tokens[row.start : stop], *row.drafts] or [LAST_SAMPLED]) + padding
             known = tokens[row.start + 1 : stop + 1]
-            batch.next_tokens_BS[index, :count] = known + [LAST_SAMPLED] * (count - len(known))
+            following += known + [LAST_SAMPLED] * (count - len(known)) + padding
             batch.block_table_BP[index, : len(row.pages)] = row.pages
         # Filled by column, since the GPU may be waiting.
+        batch.tokens_BS.flat[: len(fed)] = fed
+        batch.next_tokens_BS.flat[: len(following)] = following
         columns = [batch.start_B, batch.count_B, batch.length_B, batch.samples_B, batch.slot_B, *batch.sampling_params]
         columns += batch.adjustments if adjusts else ()
         by_row = [

@@ -27,7 +27,7 @@ class RunningRequest(Sequence):
     request: Request
     tokenizer: Tokenizer
     key: np.ndarray  # Its JAX random key, as two uint32 values.
-    detokenizer: IncrementalDetokenizer
+    detokenizer: IncrementalDetokenizer | None
     stop_matcher: StopStringMatcher
     matcher: "Matcher | None"
     mask: np.ndarray | None = None  # The tokens that may come next, if some may not. `next_mask` computes it.
@@ -51,7 +51,7 @@ class RunningRequest(Sequence):
             request=request,
             tokenizer=tokenizer,
             key=np.random.SeedSequence(request.seed).generate_state(2),
-            detokenizer=IncrementalDetokenizer(tokenizer, request.prompt),
+            detokenizer=IncrementalDetokenizer(tokenizer, request.prompt) if request.detokenize else None,
             stop_matcher=StopStringMatcher(request.stops),
             matcher=request.grammar.start() if request.grammar else None,
         )
@@ -93,26 +93,29 @@ class RunningRequest(Sequence):
             return allowed | ends
         return allowed & ~ends if (allowed & ~ends).any() else allowed
 
-    def append_token(self, token: Token) -> OutputDelta:
-        """Adds a sampled token, and returns the output that it releases.
+    def append_token(
+        self, token: int, logprob: float, alternatives: list[tuple[int, float]], sampled_logprob: float = 0.0
+    ) -> OutputDelta:
+        """Adds a sampled token, and returns the output that it releases. The arguments are as in `Token`.
 
         A request with `max_tokens=0` only scores its prompt. The token that is sampled for it is not output.
         """
         request = self.request
-        self.tokens.append(token.id)
+        self.tokens.append(token)
         num_generated = len(self.tokens) - len(request.prompt)
         is_output = request.max_tokens > 0
-        is_end_token = is_output and token.id in request.end_tokens
+        is_end_token = is_output and token in request.end_tokens
         is_last = is_end_token or num_generated >= request.max_tokens
-        new_tokens = [token._replace(text_offset=self.text_length)] if is_output else []
+        new_tokens = [Token(token, logprob, alternatives, self.text_length, sampled_logprob)] if is_output else []
 
         text = ""
-        if is_output and not is_end_token:
-            text = self.detokenizer.add(token.id) + self._special_token_text(token.id)
-        if is_last:
-            text += self.detokenizer.flush()
-        self.text_length += len(text)
-        text = self.stop_matcher.add(text, last=is_last, may_stop=num_generated > request.min_tokens)
+        if self.detokenizer:
+            if is_output and not is_end_token:
+                text = self.detokenizer.add(token) + self._special_token_text(token)
+            if is_last:
+                text += self.detokenizer.flush()
+            self.text_length += len(text)
+            text = self.stop_matcher.add(text, last=is_last, may_stop=num_generated > request.min_tokens)
 
         finish: Finish | None = None
         if is_end_token or self.stop_matcher.stopped:

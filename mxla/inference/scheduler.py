@@ -172,17 +172,20 @@ class Scheduler[S: Sequence]:
 
     def _admit(self) -> None:
         """Starts waiting sequences, in order, while there is a slot and there are pages for a whole prefill."""
+        if not (self.waiting and self.free_slots):
+            return
         pages_for = self.limits.pages_for
+        num_in_window = self.limits.window_pages_per_sequence
+        # One page is kept for each running sequence that will grow, or the newcomer would soon be preempted.
+        reserved = collections.Counter(self._growing(self.running))
         while self.waiting and self.free_slots:
             sequence = self.waiting[0]
             if sequence.num_unread:  # It was preempted, and its prefill needs a token that is still on the device.
                 break
             cached = list(map(self.free_pages.share, self._cached_pages(sequence)))
             needed = range(len(cached), pages_for(sequence.num_ready))
-            # One page is kept for each running sequence that will grow, or the newcomer would soon be preempted.
-            reserved = [len(other.pages) for other in self.running if len(other.pages) < pages_for(other.end)]
-            in_window = sum(index < self.limits.window_pages_per_sequence for index in (*needed, *reserved))
-            beyond = len(needed) + len(reserved) - in_window
+            in_window = sum(index < num_in_window for index in needed) + reserved[True]
+            beyond = len(needed) + reserved.total() - in_window
             if in_window > len(self.free_window_pages) or beyond > len(self.free_pages):
                 for page in reversed(cached):
                     self.free_pages.release(page)
@@ -193,6 +196,15 @@ class Scheduler[S: Sequence]:
             sequence.skip_to(len(cached) * self.limits.page)
             sequence.leader = self._leader_for(sequence)
             self.running.append(self.waiting.popleft())
+            reserved.update(self._growing([sequence]))
+
+    def _growing(self, sequences: list[S]) -> list[bool]:
+        """Returns, for each of these that will need another page, whether that is one of the window's."""
+        return [
+            len(sequence.pages) < self.limits.window_pages_per_sequence
+            for sequence in sequences
+            if len(sequence.pages) < self.limits.pages_for(sequence.end)
+        ]
 
     def _cached_pages(self, sequence: S) -> list[int]:
         """Returns the cached pages that go on from its whole computed ones. They leave its last token to compute."""
@@ -210,7 +222,7 @@ class Scheduler[S: Sequence]:
         if not sequence.may_skip or sequence.num_ready == 1:
             return None
         for other in self.running:
-            is_prefilling = other.num_ready > 1 and not other.leader
+            is_prefilling = not other.leader and other.num_ready > 1
             if is_prefilling and (other.salt, other.tokens) == (sequence.salt, sequence.tokens):
                 return other
         return None
@@ -279,6 +291,8 @@ class Scheduler[S: Sequence]:
 
     def _expired(self, sequence: S) -> bool:
         """Whether the sequence has outgrown its cache's contents, as when LongRoPE changes its frequencies."""
+        if not self.limits.expiries:
+            return False
         crossed = any(sequence.computed_at <= expiry < sequence.length for expiry in self.limits.expiries)
         return crossed and sequence.num_computed > 0
 

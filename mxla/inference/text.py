@@ -89,6 +89,8 @@ class StopStringMatcher:
         At a stop string, it returns the text before it and sets `stopped`. The caller must then add no more.
         Without `may_stop`, a stop string that ends within this text is passed over.
         """
+        if not self._stops:
+            return text
         num_old = len(self._held_back)
         text = self._held_back + text
         matches = []

@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec
 from mxla.config.families import part_of
 from mxla.config.model import ModelConfig
 from mxla.inference.adjustments import Adjustments, adjusted, counts_and_biases
-from mxla.inference.requests import OutputDelta, Token
+from mxla.inference.requests import OutputDelta
 from mxla.inference.running import RunningRequest
 from mxla.inference.sampling import SamplingParams, sample_tokens
 from mxla.kernels.target import Kernels
@@ -117,7 +117,7 @@ def complete(
             batch_of_one = jax.tree.map(lambda value: np.asarray(value)[None], row)
             token, logprob = jax.device_get(step(weights, encoded, inputs, *batch_of_one))
         if np.isfinite(logprob):
-            deltas.append(running.append_token(Token(int(token), float(logprob), alternatives=[])))
+            deltas.append(running.append_token(int(token), float(logprob), alternatives=[]))
         else:
             deltas.append(OutputDelta.failed())
         if deltas[-1].finish:

@@ -180,6 +180,8 @@ def test_an_end_token_ends_the_text_and_is_no_part_of_it(overflowing):
     before = ids[: ids.index(ids[5])]
     assert (whole.finish, answer.finish, ids_of(answer)) == ("length", "stop", [*before, ids[5]])
     assert answer.text == bytes(n for n in before if n < 256).decode(errors="replace")
+    (bare,) = overflowing.complete([Request([1, 2, 3], 12, end_tokens=[ids[5]], detokenize=False)])
+    assert (bare.text, bare.finish, ids_of(bare)) == ("", "stop", ids_of(answer))
 
 
 def test_a_special_token_has_no_text_but_a_stop_string_sees_it(overflowing, monkeypatch):

@@ -117,8 +117,11 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         """Returns the text of these ids. Special tokens, and unknown ids as `<ID>`, appear only with `special`."""
+        ids = list(map(int, ids))
+        if max(ids, default=self.size) < self.size:  # The usual case, which the engine meets for each new token.
+            return self._inner.decode(ids, skip_special_tokens=not special)
         parts = []
-        for known, run in itertools.groupby(map(int, ids), lambda index: index < self.size):
+        for known, run in itertools.groupby(ids, lambda index: index < self.size):
             if known:
                 parts.append(self._inner.decode(list(run), skip_special_tokens=not special))
             elif special:

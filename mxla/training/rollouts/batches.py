@@ -110,6 +110,7 @@ class RolloutBatches:
                     end_tokens={*self._end_tokens, *prompt.end_tokens},
                     # Pages that another prompt has cached would leave their tokens' experts unknown.
                     cache_salt=str(index) if routes_shape(config) else "",
+                    detokenize=False,
                 )
                 for place in range(size)
             ]
