@@ -184,6 +184,20 @@ def test_prompts_keep_their_other_columns_and_hold_out_a_sample(kind, tmp_path):
     assert len(set(epochs[0])) == 30 and sorted(epochs[0]) == sorted(epochs[1]) and epochs[0] != epochs[1]
 
 
+@pytest.mark.parametrize("objective", SHAPES)
+def test_a_file_that_two_sources_share_is_refused(objective, tmp_path):
+    path = saved_rows(tmp_path, SHAPES[objective])
+    with pytest.raises(InputError, match="overlap: both hold"):
+        opened(objective, [str(path), str(tmp_path)])
+
+
+def test_a_system_text_that_the_prompt_repeats_is_given_once(tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    path = saved_rows(tmp_path, [{"prompt": messages, "system": "Be brief.\n"}])
+    (prompt,) = opened("grpo", path, chat_template="plain").training
+    assert prompt.content == messages
+
+
 def test_a_prompt_without_room_for_its_completion_is_refused_or_dropped(tmp_path):
     path = saved_rows(tmp_path, [{"prompt": "a" * 249}, {"prompt": "a" * 250}])
     with pytest.raises(InputError, match=r"1 examples that do not fit in train\.seq_len=256; the longest needs 257"):

@@ -179,6 +179,20 @@ def whole_pair(asked: list[Message], answered: list[Message], row: RowFields) ->
     return asked, answered
 
 
+def missing_system(messages: list[Message], text: str, *, as_in_mxla_0_1: bool = False) -> list[Message]:
+    """Returns the message that a row's system `text` puts before its messages: none if it is empty or among them."""
+    present = [message for message in messages if message["role"] == "system"]
+    system = {"role": "system", "content": text}
+    if not text or system in present:
+        return []
+    if not as_in_mxla_0_1 and any(message["content"].strip() == text.strip() for message in present):
+        return []
+    if present:
+        keys = "a `system` key" if as_in_mxla_0_1 else "a `system_prompt` or `system` key"
+        raise BadEntryError(f"there is {keys} and another system message: keep one.")
+    return [system]
+
+
 def _history(row: RowFields) -> list[Message]:
     """Returns the row's `history`, given as messages or as [question, reply] pairs, as messages."""
     turns = parsed_or_kept(row.get("history", []))

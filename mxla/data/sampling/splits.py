@@ -23,7 +23,7 @@ from mxla.data.store.stream import Stream
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 
-type _Located = Sequence[tuple[str, SourceFiles]]  # Each source's path, with the files that were found there.
+type _Paths = Sequence[tuple[str, SourceFiles]]  # Each source's path, with the files that were found there.
 
 
 class DataSource(NamedTuple):
@@ -34,29 +34,44 @@ class DataSource(NamedTuple):
     weight: float | None
 
 
-def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
-    """Returns the training sources, without what is held out of them, and the validation sources, which may be none.
+class Located(NamedTuple):
+    """A run's files."""
 
-    Validation data that come from a training source have its name and weight. The test share of `data.split` is in
-    neither list. Raises `InputError` if there is no data, a source has no token, or `_refuse_overlaps` finds the same
-    documents twice.
+    training: _Paths  # Without the files that went to validation.
+    validation: _Paths  # Those of `data.validation_paths`.
+    own_validation: list[SourceFiles | None]  # Those that came with each training source, if they are to be used.
+
+
+def locate(data: DataConfig, *, raw: bool = False) -> Located:
+    """Finds and compares all files without reading them, so that a mistake does not wait for any tokenizing.
+
+    Raises `InputError` if it finds the same documents twice. `raw` is as for `find`.
     """
-    data = builder.config.data
-    if not data.paths:
-        raise InputError("There is no data to train on: give --data (data.paths) files, a folder, `demo` or `mock`.")
-
-    # All files are found and compared first, since a mistake must not wait for other sources to be tokenized.
     # With `purpose="evaluating"`, a dataset folder gives its validation or test files rather than its training files.
-    validation = [(path, find(path, data, purpose="evaluating")) for path in data.validation_paths]
+    validation = [(path, find(path, data, raw=raw, purpose="evaluating")) for path in data.validation_paths]
     # Validation files are left out of training, except for `demo`, which may serve as both.
     held_out = {file.identity for path, files in validation if path != "demo" for file in files.files}
-    training = [(path, find(path, data).without(held_out)) for path in data.paths]
-    # For each training source, the validation files that came with it, if they are to be used.
+    training = [(path, find(path, data, raw=raw).without(held_out)) for path in data.paths]
     own_validation = [None if validation or data.split else files.validation for _, files in training]
     as_in_mxla_0_1 = data.reader_version == 1  # That release allowed sources that share documents.
     if not as_in_mxla_0_1:
         located_own = [(path, files) for path, files in zip(data.paths, own_validation, strict=True) if files]
         _refuse_overlaps(training, validation + located_own, data)
+    return Located(training, validation, own_validation)
+
+
+def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[DataSource], list[DataSource]]:
+    """Returns the training sources, without what is held out of them, and the validation sources, which may be none.
+
+    Validation data that come from a training source have its name and weight. The test share of `data.split` is in
+    neither list. Raises `InputError` if there is no data, a source has no token, or `locate` finds the same documents
+    twice.
+    """
+    data = builder.config.data
+    if not data.paths:
+        raise InputError("There is no data to train on: give --data (data.paths) files, a folder, `demo` or `mock`.")
+
+    training, validation, own_validation = locate(data)
     train = _open(training, data.weights, builder, tokenizer)
     if validation:
         return train, _open(validation, data.validation_weights, builder, tokenizer)
@@ -75,9 +90,7 @@ def open_splits(builder: SampleBuilder, tokenizer: Tokenizer) -> tuple[list[Data
     return train_sources, validation_sources
 
 
-def _open(
-    located: _Located, weights: Sequence[float], builder: SampleBuilder, tokenizer: Tokenizer
-) -> list[DataSource]:
+def _open(located: _Paths, weights: Sequence[float], builder: SampleBuilder, tokenizer: Tokenizer) -> list[DataSource]:
     """Opens each path as a source, and refuses one without tokens.
 
     The exception is a source whose files all went to validation. It is dropped, provided that no blend weights are set
@@ -96,7 +109,7 @@ def _open(
     return [source for source in sources if len(source.stream)]
 
 
-def _refuse_overlaps(training: _Located, validation: _Located, data: DataConfig) -> None:
+def _refuse_overlaps(training: _Paths, validation: _Paths, data: DataConfig) -> None:
     """Refuses sources that share documents, and a training source whose files all went to validation.
 
     Under `data.order=megatron`, the training or the validation blend may repeat a pair of token files, as in Megatron.

@@ -399,19 +399,10 @@ class DocumentEncoder:
     def _conversation(self, messages: list[dict[str, Any]], row: dict[str, Any], first_trained: int) -> Example | None:
         """Encodes messages through the chat template, with a loss on the replies from index `first_trained` on."""
         tools = row.get("tools")
-        system = {"role": "system", "content": as_text(row.get("system"), "system")}
-        has_system = system in messages
-        if system["content"] and not self._reading.as_in_mxla_0_1:
-            has_system = any(
-                message["role"] == "system" and message["content"].strip() == system["content"].strip()
-                for message in messages
-            )
-        if system["content"] and not has_system:
-            if any(message["role"] == "system" for message in messages):
-                keys = "a `system` key" if self._reading.as_in_mxla_0_1 else "a `system_prompt` or `system` key"
-                raise BadEntryError(f"there is {keys} and another system message: keep one.")
-            messages = [system, *messages]
-            first_trained += 1
+        text = as_text(row.get("system"), "system")
+        system = row_parts.missing_system(messages, text, as_in_mxla_0_1=self._reading.as_in_mxla_0_1)
+        messages = system + messages
+        first_trained += len(system)
         replies = [message for message in messages[first_trained:] if message["role"] == "assistant"]
         if messages and not replies:
             roles = sorted({message["role"] for message in messages[first_trained:]})

@@ -23,8 +23,9 @@ from mxla.data.readers.files import SourceFiles, reaching, refuse_pointer
 from mxla.data.sampling.datasets import DataRecord
 from mxla.data.sampling.rows import overlong
 from mxla.data.sampling.shuffles import permute, permute_many
+from mxla.data.sampling.splits import locate
 from mxla.data.store.cells import as_text, parse_object, tools_and_variables, without_arrow_nulls
-from mxla.data.store.sources import find, reading_of
+from mxla.data.store.sources import reading_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.inference.prompts import Prompts
@@ -58,16 +59,14 @@ class PromptData:
         if not data.paths:
             raise InputError("There are no prompts to train on: give --data (data.paths) files with a `prompt` key.")
         reader = _Reader(config, tokenizer)
-        given = {path: find(path, data, raw=True, purpose="evaluating") for path in data.validation_paths}
-        validation = [prompt for path, files in given.items() for prompt in reader.prompts(path, files)]
-        held_out = {file.identity for files in given.values() for file in files.files}
+        located = locate(data, raw=True)
+        validation = [prompt for path, files in located.validation for prompt in reader.prompts(path, files)]
         training = []
-        for path in data.paths:
-            files = find(path, data, raw=True).without(held_out)
+        for (path, files), own_validation in zip(located.training, located.own_validation, strict=True):
             own = reader.prompts(path, files)
-            if files.validation and not given:
-                validation += reader.prompts(path, files.validation)
-            elif not given:
+            if own_validation:
+                validation += reader.prompts(path, own_validation)
+            elif not located.validation:
                 ranks = np.arange(len(own))
                 if data.validation_seed is not None:
                     ranks = permute_many(ranks, len(own), f"validation:{data.validation_seed}")
@@ -189,9 +188,4 @@ def _whole_prompt(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[d
     if messages[-1]["role"] == "assistant":
         raise BadEntryError("the prompt ends with a reply: move that to a column of its own, such as `answer`.")
     messages, _ = row_parts.whole_pair(messages, [], {"history": row.get("history", [])})
-    system = {"role": "system", "content": as_text(row.get("system"), "system")}
-    if not system["content"] or system in messages:
-        return messages
-    if any(message["role"] == "system" for message in messages):
-        raise BadEntryError("there is a `system` key and another system message: keep one.")
-    return [system, *messages]
+    return row_parts.missing_system(messages, as_text(row.get("system"), "system")) + messages
