@@ -18,8 +18,9 @@ from benchmarks.measure import Row, median_seconds, require_near
 from mxla.formats.loading import model_and_tokenizer_settings
 from mxla.formats.opening import open_model
 from mxla.planning.aot_compile import DEVICELESS_OPTIONS, compile_for, stand_ins
+from mxla.runtime.sharded_model import device_bytes
 from mxla.training.kernels import untried_kernels
-from mxla.training.memory_check import device_bytes, memory_bytes, teacher_bytes
+from mxla.training.memory_check import memory_bytes, teacher_bytes
 from mxla.training.rollouts.sampler import EnginePlan
 from mxla.training.teacher import TeacherPass
 

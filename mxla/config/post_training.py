@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from mxla.config.on_resume import OnResume
 from mxla.config.section import Count, NonNegative, Number, OneOrMany, Positive, Section
 
+MOST_ROLLOUT_SLOTS = 256  # The completions that one of GRPO's engines samples at a time.
+
 
 class DpoConfig(Section):
     """Direct preference optimization (`train.objective=dpo`)."""

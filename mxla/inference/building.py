@@ -22,6 +22,7 @@ from mxla.kernels.select import select_for_decoding
 from mxla.kernels.target import Kernels, Target
 from mxla.models.kernel_shapes import CallInput, model_kernel_shapes, paged_shapes
 from mxla.runtime.scanned_model import ScannedModel
+from mxla.runtime.sharded_model import device_bytes
 
 _CPU_CACHE_BYTES = 2**31  # The KV cache on a CPU, unless a larger one is asked for.
 _SCRATCH_BYTES = 2**31  # What a GPU keeps free, besides the room for logits.
@@ -119,11 +120,7 @@ def fitted_to_memory(
         caches = jax.eval_shape(lambda: [step.empty_caches(cache_spec) for step in steps])
         return sum(cache.size * cache.dtype.itemsize for cache in jax.tree.leaves(caches))
 
-    weight_bytes = sum(
-        math.prod(weight.sharding.shard_shape(weight.shape)) * weight.dtype.itemsize
-        for step in steps
-        for weight in step.sharded_model.abstract().values()
-    )
+    weight_bytes = device_bytes([step.sharded_model.abstract() for step in steps])
     table_bytes = len(steps) * _BYTES_PER_TABLE_ENTRY * limits.slots * limits.vocabulary
     logit_bytes = _BYTES_PER_LOGIT * max(limits.chunk, limits.slots) * limits.vocabulary + table_bytes
     fixed_bytes = weight_bytes + cache_bytes(slots=limits.slots, pages=0) + logit_bytes + _SCRATCH_BYTES

@@ -206,9 +206,7 @@ def _footer(plan: Plan) -> list[str]:
         *_kernel_lines(layouts),
     ]
     if "rollouts" in layouts[0]["memory_parts_gib"]:
-        lines += [
-            "The times and costs are those of GRPO's updates alone. Sampling comes on top, and often takes longer."
-        ]
+        lines += ["The times include GRPO's sampling, with every prompt and completion as long as it may be."]
     if plan["stages"]:
         lines += ["", "The rows above are the first stage's. Their days and cost include these stages:"]
         for stage in plan["stages"]:

@@ -4,9 +4,14 @@
 """
 
 import functools
+import math
 
+from mxla.cluster.gpus import Gpu
 from mxla.config import Config
+from mxla.config.blocks.attention import SelfAttentionSpec
+from mxla.config.post_training import MOST_ROLLOUT_SLOTS
 from mxla.models.flops import flops_per_token
+from mxla.planning import rates
 from mxla.planning.per_device import PerDeviceShapes
 from mxla.planning.shapes import Shapes
 
@@ -14,6 +19,11 @@ _FORWARD_SHARE = 1 / 3  # Of the time of a forward and a backward pass.
 _FLOAT32_LOGITS_BYTES = 2**31  # What these losses hold of a chunk's logits, beyond the cross-entropy.
 _ENGINE_WEIGHT_BYTES = 24 * 2**30  # About the most that `grpo.tensor`'s default leaves on a GPU.
 _ENGINE_SCRATCH_BYTES = 4 * 2**30  # With a small KV cache. It takes more only where there is room.
+_CACHE_SHARE = 0.4  # Of a GPU's memory, which an engine is taken to have for its KV cache.
+_DECODING_EFFICIENCY = (
+    0.53  # The share of the memory's bandwidth that `python -m benchmarks decode` reaches on an H100.
+)
+_HOST_SECONDS = 1.5e-5  # For each new token, from `python -m benchmarks engine-host`.
 
 
 @functools.lru_cache(4)
@@ -21,6 +31,12 @@ def _teacher(name: str, seq_len: int) -> Shapes:
     from mxla.training.objectives.distillation import teacher_settings  # Here, since it imports Flax.
 
     return Shapes(teacher_settings(name).model, seq_len)
+
+
+def _engine_gpus(device: PerDeviceShapes) -> int:
+    """Returns `grpo.tensor`, or about what its default will be."""
+    needed = max(device.itemsize * device.shapes.parameters / _ENGINE_WEIGHT_BYTES, 1)
+    return device.config.grpo.tensor or min(2 ** math.ceil(math.log2(needed)), device.layout.size())
 
 
 def extra_bytes(device: PerDeviceShapes, changing_params: float, freed_bytes: float) -> dict[str, float]:
@@ -44,17 +60,52 @@ def extra_bytes(device: PerDeviceShapes, changing_params: float, freed_bytes: fl
         handed_over = (tokens + config.model.vocabulary / layout.tensor) * teacher.model.width
         parts["teacher"] = device.itemsize * (teacher.parameters / shards + handed_over)
     if train.objective == "grpo":
-        weights = device.itemsize * device.shapes.parameters
-        shard = weights / config.grpo.tensor if config.grpo.tensor else min(weights, _ENGINE_WEIGHT_BYTES)
+        shard = device.itemsize * device.shapes.parameters / _engine_gpus(device)
         parts["rollouts"] = max(shard + _ENGINE_SCRATCH_BYTES - freed_bytes, 0)
     return parts
 
 
 def passes_per_step(config: Config) -> float:
-    """Returns a step's time in units of its forward and backward pass. It leaves out GRPO's sampling."""
+    """Returns the time of a step's updates, in units of one forward and backward pass."""
     count = 1 + _FORWARD_SHARE * config.has_reference
     if config.distill.teacher:
         length = config.train.seq_len
         teacher_flops = flops_per_token(_teacher(config.distill.teacher, length).model, length)
         count += _FORWARD_SHARE * teacher_flops / flops_per_token(config.model, length)
     return count * config.grpo.iterations
+
+
+def rollout_seconds(device: PerDeviceShapes, gpu: Gpu) -> float:
+    """Returns the time of a step's sampling, if its prompts and completions are as long as they may be. 0 without GRPO.
+
+    Each pass of an engine reads its weights and its KV cache once, while the host prepares the next.
+    """
+    config = device.config
+    if config.train.objective != "grpo":
+        return 0
+    shapes = device.shapes
+    grpo = config.grpo
+    tensor = _engine_gpus(device)
+    prompts = math.ceil(config.train.batch_size / grpo.group_size * tensor / device.layout.size())  # Of one engine.
+    completions = prompts * grpo.group_size
+    prompt_length = max(shapes.length - grpo.max_new_tokens, 1)
+    prefill_flops = prompts * prompt_length * _FORWARD_SHARE * flops_per_token(config.model, prompt_length)
+    prefill = prefill_flops / (tensor * gpu.tflops * 1e12 * rates.MATMUL)
+
+    cache_bytes = _cache_bytes(device, tensor, length=(prompt_length + shapes.length) // 2)
+    rounds = math.ceil(completions * max(1 / MOST_ROLLOUT_SLOTS, cache_bytes / (_CACHE_SHARE * gpu.budget_gib * 2**30)))
+    read_parameters = min(shapes.parameters, shapes.active_parameters * completions / rounds)
+    read_bytes = rounds * device.itemsize * read_parameters / tensor + completions * cache_bytes
+    per_position = max(read_bytes / (_DECODING_EFFICIENCY * gpu.memory_gbps * 1e9), completions * _HOST_SECONDS)
+    return prefill + grpo.max_new_tokens * per_position
+
+
+def _cache_bytes(device: PerDeviceShapes, tensor: int, length: int) -> float:
+    """Returns what one of an engine's `tensor` GPUs keeps of a sequence in its KV cache."""
+    elements = 0
+    for block, count in device.shapes.counts.items():
+        if isinstance(spec := block.spec, SelfAttentionSpec):
+            token = spec.cached_token(tensor)
+            channels = max(token.kv_heads, 1) * (token.key_dim + (0 if token.latent else token.value_dim))
+            elements += count * spec.kv_cache_tokens(length) * channels
+    return device.itemsize * elements

@@ -26,7 +26,7 @@ from mxla.kernels.moe import xla as xla_experts
 from mxla.planning import links, rates
 from mxla.planning.memory import layer_saved_bytes
 from mxla.planning.per_device import PerDeviceShapes
-from mxla.planning.post_training import passes_per_step
+from mxla.planning.post_training import passes_per_step, rollout_seconds
 from mxla.planning.shapes import Layer, PlannedBlock
 
 # The fractions of the hardware's peak rates that are reached, beside those in `rates.py` and `links.py`.
@@ -444,4 +444,5 @@ def step_time(device: PerDeviceShapes, gpu: Gpu, micro_batch_size: int, recomput
     bubble = max(_schedule_ticks(device, microbatches) * tick_seconds - compute - communication, 0)
     update = costs.update(microbatch_seconds)
     count = passes_per_step(device.config)
-    return StepTime(count * compute + update.compute, count * communication + update.communication, count * bubble)
+    compute = count * compute + update.compute + rollout_seconds(device, gpu)
+    return StepTime(compute, count * communication + update.communication, count * bubble)

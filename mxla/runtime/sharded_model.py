@@ -21,6 +21,7 @@ chosen kernels.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
@@ -374,3 +375,9 @@ class ShardedModel:
     def restacker(self, other: "ShardedModel") -> Callable[[Arrays], Arrays]:
         """Returns `restacked` as a function of the arrays, which compiles only in its first call."""
         return Restacker(self.param_specs, self.mesh, other.param_specs, other.mesh)
+
+
+def device_bytes(arrays: Any) -> int:
+    """Returns the bytes that a tree of sharded arrays, or of their descriptions, takes of one device's memory."""
+    on_device = [leaf for leaf in jax.tree.leaves(arrays) if leaf.sharding.memory_kind != HOST]
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in on_device)

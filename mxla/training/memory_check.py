@@ -4,9 +4,7 @@ XLA plans a step's memory when it compiles, so the need is known before anything
 weights and the optimizer's state while it is set up, and the whole step once that is compiled.
 """
 
-import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -14,7 +12,7 @@ from mxla.cluster.devices import memory_limit
 from mxla.cluster.gpus import SHARE_VARIABLE, XLA_SHARE, find_gpu
 from mxla.config import Config
 from mxla.errors import InputError
-from mxla.runtime.sharded_model import HOST
+from mxla.runtime.sharded_model import device_bytes
 from mxla.training.teacher import TeacherPass
 from mxla.training.train_step import TrainStep
 
@@ -35,12 +33,6 @@ def memory_bytes(compiled: jax.stages.Compiled) -> int:
     return (
         sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
     )
-
-
-def device_bytes(arrays: Any) -> int:
-    """Returns the bytes that a tree of sharded arrays, or of their descriptions, takes of one device's memory."""
-    on_device = [leaf for leaf in jax.tree.leaves(arrays) if leaf.sharding.memory_kind != HOST]
-    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in on_device)
 
 
 def check_state_fits(train_step: TrainStep) -> None:

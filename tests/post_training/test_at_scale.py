@@ -28,7 +28,15 @@ def test_the_planner_counts_what_an_objective_adds(name):
     (layout,), (without,) = plan["layouts"][:1], plain["layouts"][:1]
     assert layout["memory_gib"] == pytest.approx(COMPILED_GIB[name], rel=0.1)
     assert layout["step_seconds"] > 1.25 * without["step_seconds"]
-    assert ("Sampling comes on top" in str(plan)) == name.startswith("GRPO")
+    assert ("include GRPO's sampling" in str(plan)) == name.startswith("GRPO")
+
+
+def test_the_planner_counts_the_sampling():
+    """Each GPU has one group of 8, whose every new token reads 16 GB of weights and 128 KiB for each cached token."""
+    sizes = {"train.seq_len": 2048, "train.batch_size": 64}
+    grpo, plain = (planned(sizes | x)["layouts"][0]["step_seconds"] for x in ({"train.objective": "grpo"}, {}))
+    least = 512 * (16.06e9 + 8 * 1792 * 2**17) / 3.35e12
+    assert grpo - plain == pytest.approx(least / 0.53, rel=0.02)
 
 
 @pytest.mark.exhaustive

@@ -19,6 +19,7 @@ from mxla.cluster.devices import memory_limit
 from mxla.cluster.process_group import ProcessGroup
 from mxla.config import Config
 from mxla.config.machine import ParallelConfig
+from mxla.config.post_training import MOST_ROLLOUT_SLOTS
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.inference.building import fitted_to_memory, kernels_for, limits_for
@@ -29,14 +30,13 @@ from mxla.inference.step import DecodeStep
 from mxla.runtime.blocks import Arrays
 from mxla.runtime.restacking import Restacker
 from mxla.runtime.scanned_model import ScannedModel
+from mxla.runtime.sharded_model import device_bytes
 from mxla.sharding.layout import make_mesh
-from mxla.training.memory_check import device_bytes
 from mxla.training.objectives.grpo import routes_shape
 from mxla.training.train_step import TrainStep, build_sharded_models
 
 type _Results = dict[RunningRequest, tuple[list[float], Finish | None]]  # Log probabilities, and the end.
 
-_MOST_SLOTS = 256
 _log = logging.getLogger(__name__)
 
 
@@ -104,7 +104,7 @@ class EnginePlan:
         model = next(iter(self.models.values()))
         kernels = kernels_for(config, model, trial=trial)
         group = config.grpo.group_size
-        slots = min(-(-config.train.batch_size // group // self.replicas) * group, _MOST_SLOTS)
+        slots = min(-(-config.train.batch_size // group // self.replicas) * group, MOST_ROLLOUT_SLOTS)
         limits = limits_for(config, kernels.target, config.train.seq_len, slots)
         try:
             limits = fitted_to_memory(limits, [DecodeStep(model, kernels, limits)], None, available=self._available)
