@@ -54,7 +54,7 @@ class Validator:
 
         Under GRPO, it is the mean reward on the held-out prompts.
         """
-        if batches is not None and self.compiler.train_step.config.train.objective == "grpo":
+        if batches is not None and self.compiler.train_step.objective.is_on_policy:
             raise InputError("GRPO's loss says nothing about a model: call evaluate() without batches, for the reward.")
         if batches is None:
             if not self.has_data:
@@ -62,13 +62,15 @@ class Validator:
             if not self.datasets:
                 return self.metrics(state, step)["eval_reward"]
             batches = self.datasets.validation(step)
-        return self._means(self._sums(batches, state))["eval_loss"]
+        with self.job.timers("evaluate"):
+            return self._means(self._sums(batches, state))["eval_loss"]
 
     def metrics(self, state: TrainState, step: int) -> dict[str, float]:
         """Returns `eval_loss`, the objective's other means and, for a blend, each source's `eval_loss/SOURCE`."""
-        if self.rollouts:
-            with self.job.timers("evaluate"):
-                return self.rollouts.validation_metrics(state.weights, step)
+        with self.job.timers("evaluate"):
+            return self.rollouts.validation_metrics(state.weights, step) if self.rollouts else self._losses(state, step)
+
+    def _losses(self, state: TrainState, step: int) -> dict[str, float]:
         datasets = self.datasets
         assert datasets is not None
         if not 1 < len(datasets.validation_sources) <= _MOST_SOURCES:
@@ -100,7 +102,7 @@ class Validator:
                 assert_same_batch(batch, job.group)
             deadline = functools.partial(job.watchdog.deadline, "the evaluation", config.cluster.wait_seconds)
             for first in range(0, len(batch["tokens"]), batch_size):
-                with job.timers("evaluate"), deadline(check_heartbeat=True):
+                with deadline(check_heartbeat=True):
                     inputs = train_step.place({name: x[first : first + batch_size] for name, x in batch.items()})
                     job.group.count_program()  # Notes a program that would hang if another process had exited.
                     inputs = self.teacher.added_to(inputs) if self.teacher else inputs

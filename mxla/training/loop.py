@@ -40,7 +40,7 @@ def take_steps(trainer: Trainer, metrics: Metrics, callbacks: Sequence[Callback]
                 callback.before_step(step)
             if trainer.job.rank == 0:
                 tell_launcher(step.number)  # So that it can tell if restarts keep failing at one step.
-            if config.train.objective == "grpo":
+            if trainer.train_step.objective.is_on_policy:
                 metrics.finish_step()  # Rollouts wait for the step before anyway, and a failing reward ends the run.
             step.result = trainer.step()
             pause_requests = [callback.after_step(step) for callback in callbacks]

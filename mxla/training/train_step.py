@@ -163,7 +163,7 @@ class TrainStep:
     @property
     def microbatches_vary(self) -> bool:
         """Whether a step may have fewer than `microbatches`: in a batch size ramp-up, or if its rollouts pack well."""
-        return bool(self.config.train.rampup) or (self.config.train.objective == "grpo" and self.microbatches > 1)
+        return bool(self.config.train.rampup) or (self.objective.is_on_policy and self.microbatches > 1)
 
     @property
     def _global_rows(self) -> np.ndarray:
@@ -349,7 +349,7 @@ class TrainStep:
             """Applies the optimizer, and returns the new state and the step's metrics."""
             loss = objective.loss(statistics, num_targets)
             new_state, metrics = self.state_manager.update(state, gradients, statistics, loss, scalars, is_idle)
-            microbatches = scalars.microbatches if train.objective != "grpo" else self.microbatches
+            microbatches = self.microbatches if objective.is_on_policy else scalars.microbatches
             live_fraction = useful_tokens / microbatches / (self.rows_per_microbatch * train.seq_len)
             metrics |= {"loss": loss, "live_fraction": live_fraction}
             for name, value in sharded_model.by_layer(statistics).items():

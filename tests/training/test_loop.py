@@ -206,3 +206,16 @@ def test_the_parts_of_a_step_add_up_to_it_and_leave_out_the_pauses(run, monkeypa
 )
 def test_an_interval_is_due_when_a_multiple_is_reached_or_passed(previous, number, every, is_due):
     assert Step(number, previous, batch_size=1, is_first=False, is_last=False).is_due(every) == is_due
+
+
+def test_reading_validation_batches_counts_as_evaluation(run, monkeypatch):
+    monkeypatch.setattr(Compiler, "evaluate", staticmethod(lambda *_: 1.0))
+    trainer = Trainer(small(QUIET))
+    phases = []
+
+    def batches():
+        phases.append(trainer.job.timers.doing)
+        yield trainer.datasets.batch(range(1))
+
+    trainer.evaluate(batches())
+    assert phases == ["evaluate"]

@@ -142,8 +142,7 @@ class Metrics(Callback):
             events.log("not finite", number, text)
         else:
             self._non_finite_steps.clear()
-            # GRPO's loss is noise around zero.
-            if loss > (limit := self._spikes.limit) and self._trainer.config.train.objective != "grpo":
+            if loss > (limit := self._spikes.limit) and not self._trainer.train_step.objective.is_on_policy:
                 events.log("spike", number, f"step {number}: the loss spikes to {loss:.3f}, from under {limit:.3f}")
         self._spikes.add(loss)
 

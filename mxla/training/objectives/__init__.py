@@ -44,6 +44,9 @@ class Objective(Protocol):
     row_fields: Mapping[str, DTypeLike]  # The batch's fields with a value for each row.
     means: tuple[str, ...]  # The head's statistics that are logged as means over the targets.
     uses_dropout: bool
+    # Whether the batches are the model's own samples. They then fill a varying number of microbatches, and the loss is
+    # noise around zero, which says nothing about the model.
+    is_on_policy: bool
 
     def blank_fields(self) -> Batch:
         """Returns what a row of zeros needs to be a valid batch, from which the step's shapes are found."""

@@ -32,6 +32,7 @@ class CrossEntropy:
 
     means: tuple[str, ...] = ()
     uses_dropout = True
+    is_on_policy = False
 
     def __init__(self, config: Config) -> None:
         self._config = config

@@ -28,6 +28,7 @@ class Grpo(HeadObjective):
     """
 
     uses_dropout = False
+    is_on_policy = True
     trains_on_labels = False
 
     def __init__(self, config: Config) -> None:
