@@ -161,10 +161,13 @@ def test_peft_loads_adapters_that_it_has_no_names_for(case, targets, tmp_path):
     assert_same_logits(mxla.load_model(tmp_path / "adapter")(TOKENS), wanted)
 
 
-def adapted(case, folder, **options):
+def adapted(case, folder, added_tokens=0, **options):
     make(case, folder / "base")
     torch.manual_seed(0)
-    theirs = peft.get_peft_model(opened(folder / "base"), peft.LoraConfig(r=2, lora_alpha=3, **options)).eval()
+    base = opened(folder / "base")
+    if added_tokens:
+        base.resize_token_embeddings(base.config.vocab_size + added_tokens)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=3, **options)).eval()
     with torch.no_grad():
         for parameter in (x for x in theirs.parameters() if x.requires_grad):
             parameter += 0.1 * torch.randn_like(parameter)
@@ -205,6 +208,46 @@ def test_an_adapter_of_pefts_is_a_model(case, options, tmp_path):
     assert np.abs(logits(opened(tmp_path / "base"), TOKENS) - wanted).max() > 0.05
 
 
+def merged_weights(theirs, folder):
+    """The weights of PEFT's own merge, with a head that is a parameter of its own."""
+    for head in [x for name, x in theirs.named_modules() if name.endswith(("lm_head", "lm_head.base_layer"))]:
+        if "weight" in head._parameters:
+            head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    merged = theirs.merge_and_unload()
+    merged.config.tie_word_embeddings = False
+    merged.save_pretrained(folder)
+    return {name: weight.read() for name, weight in open_model(folder).weights().items()}
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "added_tokens", "is_tied"),
+    [
+        ("llama-tied", {"modules_to_save": ["embed_tokens", "lm_head"]}, 0, False),
+        ("llama-tied", {"modules_to_save": ["lm_head"]}, 0, False),
+        ("llama-tied", {"target_modules": ["q_proj", "lm_head"]}, 0, False),
+        ("llama-tied", {"modules_to_save": ["embed_tokens"]}, 2, False),
+        ("llama-tied", {}, 1, True),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}, 3, False),
+        (
+            "llama",
+            {"target_modules": [], "target_parameters": ["q_proj.weight"], "alpha_pattern": {"q_proj.weight": 40}},
+            0,
+            False,
+        ),
+        ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}, 0, False),
+    ],
+)
+def test_an_adapter_has_the_weights_of_pefts_merge(case, options, added_tokens, is_tied, tmp_path):
+    theirs = adapted(case, tmp_path, added_tokens, **options)
+    shutil.copy(tmp_path / "base/config.json", tmp_path / "adapter")  # As many training scripts do.
+    ours = open_model(tmp_path / "adapter")
+    found = {name: weight.read() for name, weight in ours.weights().items()}
+    assert ours.config.model.tied_head == is_tied
+    if is_tied:
+        found["head.tokens.weight"] = found["embedding.tokens.weight"]
+    assert_close(found, merged_weights(theirs, tmp_path / "merged"), 1e-6)
+
+
 @pytest.mark.parametrize(
     ("options", "fields", "message"),
     [
@@ -212,7 +255,6 @@ def test_an_adapter_of_pefts_is_a_model(case, options, tmp_path):
         ({}, {"init_lora_weights": "pissa"}, "pissa"),
         ({}, {"base_model_name_or_path": "/nowhere"}, "/nowhere is no Hugging Face model"),
         ({}, {"lora_alpha": "8"}, "needs numbers"),
-        ({"modules_to_save": ["lm_head"]}, {}, "differs from"),
         ({"target_modules": ["embed_tokens"]}, {}, "lora_embedding"),
         ({}, {"target_parameters": "experts"}, "needs a list of names"),
     ],

@@ -64,6 +64,11 @@ def fetch_small_files(name: str, revision: str | None = None) -> Path:
     return download(name, [*_SMALL_FILES, ADAPTER, *TOKENIZER_FILES], revision)
 
 
+def has_weights(path: Path) -> bool:
+    """Whether a local folder holds a whole model's weights, in a format that mxla reads or not."""
+    return any(any(path.glob(pattern)) for pattern in ("model*.safetensors*", "pytorch_model*.bin*"))
+
+
 def refuse_adapter(name: str, path: Path) -> None:
     """Refuses a folder with a PEFT adapter: nothing says whether the weights beside it have it merged in."""
     if not (path / ADAPTER).exists():
@@ -73,7 +78,8 @@ def refuse_adapter(name: str, path: Path) -> None:
         raise InputError(f"{name} holds only a PEFT adapter: a whole model is needed here.")
     raise InputError(
         f"{name} holds a PEFT adapter beside its weights, which mxla does not apply: {merge}. "
-        f"If you want the weights as they are, give a folder without {ADAPTER}."
+        f"If you want the weights as they are, give a folder without {ADAPTER}. If it is on the Hub and has no weights "
+        "of its own, download it and give that folder."
     )
 
 

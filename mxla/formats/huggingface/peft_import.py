@@ -29,6 +29,8 @@ _UNSUPPORTED = (
 )
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")  # The others change the base's weights too.
 _FACTOR = re.compile(r"(.*)\.lora_[AB]\.weight")
+# Where PEFT saves embeddings, it adds these to the module's own weight: a copy of it, and what it was before training.
+_REPEATED = re.compile(r"\.(modules_to_save|original_module)\.")
 # transformers 5 holds all of a layer's experts in two parameters, whatever the files have. PEFT adapts those, and the
 # router's, by wrapping their module once for each. The inner of two wrappers is named `base_layer`.
 _MOE_MODULE = re.compile(r"(.*\.layers\.(\d+)\.(?:mlp|mixer)\.(experts|gate|router))(\.base_layer)?")
@@ -64,7 +66,11 @@ def expert_up_parameter(model: ModelConfig) -> str:
 
 
 class Adapted(Pretrained):
-    """The model `base`, with the adapter `name`, whose config is `fields`. Any tokenizer in its `folder` is used."""
+    """The model `base`, with the adapter `name`, whose config is `fields`. Any tokenizer in its `folder` is used.
+
+    An adapter may resize the vocabulary, and may train a tied head apart from the embedding. `config` says so, unless
+    the base was opened with `config_only`.
+    """
 
     def __init__(self, base: Pretrained, name: str, folder: Path, fields: dict[str, Any]) -> None:
         vars(self).update(vars(base))
@@ -75,6 +81,21 @@ class Adapted(Pretrained):
         if has_tokenizer(folder):
             self._tokenizer_folder = folder
             self.config = self.config.override({"data.tokenizer": folder})
+        if not (self._config_only or self.config.model.masked):
+            self.config = self.config.override({"model": self._vocabulary_settings()})
+
+    @functools.cached_property
+    def _tables(self) -> list[str]:
+        """The names of the embedding's tensor and of the head's."""
+        names = "embedding.tokens.weight", "head.tokens.weight"
+        return [self._architecture.transform_and_names(name, self.config.model)[1][0] for name in names]
+
+    def _vocabulary_settings(self) -> dict[str, Any]:
+        embedding, head = map(self._tensors.get, self._tables)
+        if not (embedding and head):  # `weights` says what is missing.
+            return {}
+        is_tied = self.config.model.tied_head and (embedding is head or np.array_equal(embedding.read(), head.read()))
+        return {"vocab_size": embedding.shape[0], "tied_head": is_tied}
 
     @property
     def fingerprint(self) -> int:
@@ -86,7 +107,12 @@ class Adapted(Pretrained):
         """The adapter's tensors, by their names in the transformers model."""
         if not (self.path / ADAPTER_WEIGHTS).exists():
             raise InputError(f"{self.name} has no {ADAPTER_WEIGHTS}. Pickled weights (.bin) are never loaded.")
-        return {tensor.name.removeprefix(PREFIX): tensor for tensor in tensors_in(self.path / ADAPTER_WEIGHTS)}
+        saved = {tensor.name.removeprefix(PREFIX): tensor for tensor in tensors_in(self.path / ADAPTER_WEIGHTS)}
+        return {
+            name: tensor
+            for name, tensor in saved.items()
+            if not (_REPEATED.search(name) and _REPEATED.sub(".", name) in saved)
+        }
 
     @functools.cached_property
     def _factors(self) -> dict[str, tuple[Tensor, Tensor]]:
@@ -105,20 +131,24 @@ class Adapted(Pretrained):
         tensors = dict(self._base._tensors)
         if any(".experts.0." in module for module in self._factors):
             tensors = with_separate_experts(tensors)
-        tied = self._architecture.tied_copies(self.config.model)
-        for copy, original in tied.items():  # PEFT changes each alone. `weights` refuses them if they then differ.
+        tied = self._architecture.tied_copies(self._base.config.model)
+        for copy, original in tied.items():  # PEFT changes each alone.
             if either := tensors.get(original) or tensors.get(copy):
                 tensors[copy] = tensors[original] = either
 
         def key_of(name: str) -> str:
             key = self._canonical_name(name.replace(".base_layer.", "."))
+            if key and key not in tensors:  # transformers 5 renames Mixtral's module as it loads it.
+                key = key.replace(".mlp.gate.", ".block_sparse_moe.gate.")
             if key not in tensors:
                 raise InputError(f"{self.name} changes {name}, which is no text weight of {self._base.name}. {_REMEDY}")
             return key
 
         for name, tensor in self._saved.items():  # Weights that were trained in full, such as `modules_to_save`.
             if not _FACTOR.fullmatch(name):
-                tensors[key_of(name)] = self._fitting(tensor, tensors[key_of(name)].shape)
+                key = key_of(name)
+                shape = tensors[key].shape
+                tensors[key] = self._fitting(tensor, tensor.shape[:1] + shape[1:] if key in self._tables else shape)
         for module, (down, up) in self._factors.items():
             if not _MOE_MODULE.fullmatch(module):
                 key = key_of(f"{module}.weight")
@@ -135,7 +165,7 @@ class Adapted(Pretrained):
                 target = self._expert_parameter(module, wrapped)
                 name = f"layers.{layer}.moe.experts.{'down' if target.endswith('.down_proj') else 'up'}"
             else:  # Under transformers 4, a router was a linear layer.
-                target = f"{wrapped}.weight" if self._is_targeted(f"{wrapped}.weight") else wrapped
+                target = self._target(wrapped)
                 name = f"layers.{layer}.moe.router"
             if name not in weights:
                 raise InputError(f"{self.name} changes {wrapped}, which {self._base.name} lacks. {_REMEDY}")
@@ -144,6 +174,10 @@ class Adapted(Pretrained):
 
     def _is_targeted(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{name}") for name in self._adapter_fields.get("target_parameters") or [])
+
+    def _target(self, module: str) -> str:
+        """Returns the name by which the adapter's config knows a linear layer: the module's, or its parameter's."""
+        return f"{module}.weight" if self._is_targeted(f"{module}.weight") else module
 
     def _expert_parameter(self, module: str, wrapped: str) -> str:
         """Returns the name of the parameter of the experts `wrapped` that the wrapper `module` adapts."""
@@ -189,7 +223,7 @@ class Adapted(Pretrained):
         rank = down.shape[0]
         self._fitting(down, (rank, inputs))
         self._fitting(up, (outputs, rank))
-        scale = self._scale(rank, module)
+        scale = self._scale(rank, self._target(module))
 
         def read() -> np.ndarray:
             update = scale * up.read().astype(np.float32) @ down.read().astype(np.float32)
