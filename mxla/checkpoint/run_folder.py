@@ -28,6 +28,8 @@ _BEGINNINGS = {
 }
 # Sections that every config.yaml of mxla's has.
 _SECTIONS = (b"model", b"data", b"train", b"optimizer", b"parallel", b"checkpoint", b"eval", b"log", b"cluster")
+# Files for which a folder opens as that model: mxla's, Hugging Face's and PEFT's.
+_OF_A_SAVED_MODEL = ("record/metadata", "model*.safetensors*", "adapter_config.json")
 
 
 def _start_of(path: Path) -> bytes:
@@ -62,12 +64,14 @@ def has_own_metrics(folder: Path) -> bool:
 
 
 def check_run_folder(folder: Path) -> None:
-    """Refuses a folder in which a trainer would overwrite a file of the user's."""
+    """Refuses a folder in which a trainer would overwrite a file of the user's, or that is a model already."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file: give --out a folder.")
     require_outside(folder)  # It may not lie in a folder of Megatron's checkpoints.
     if has_own_config(folder):
         return
+    if any(any(folder.glob(pattern)) for pattern in _OF_A_SAVED_MODEL):
+        raise InputError(f"{folder} holds a saved model, which would hide the run's own: give --out another folder.")
     if (folder / "config.yaml").exists():
         raise _in_the_way(folder / "config.yaml")
     for name, beginning in _BEGINNINGS.items():

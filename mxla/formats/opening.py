@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mxla.checkpoint.megatron_folders import is_megatron_folder
+from mxla.checkpoint.run_folder import has_own_config
 from mxla.checkpoint.saved import Checkpoint
 from mxla.checkpoint.source import SavedModel, Weight, Weights, place
 from mxla.checkpoint.store import latest_checkpoint
@@ -21,7 +22,7 @@ from mxla.config.model import ModelConfig
 from mxla.config.root import presets
 from mxla.data.hub import download
 from mxla.errors import InputError
-from mxla.formats.huggingface.folder import ADAPTER, Folder, fetch_small_files
+from mxla.formats.huggingface.folder import ADAPTER, Folder, fetch_small_files, has_weights
 from mxla.formats.huggingface.peft_import import ADAPTER_WEIGHTS, Adapted, adapter_fields
 from mxla.formats.huggingface.pretrained import Pretrained
 from mxla.formats.huggingface.towers import Vit
@@ -62,7 +63,9 @@ def open_model(model: str | os.PathLike[str], *, config_only: bool = False, revi
         raise InputError(f"The model {name!r} {what}. A model is a run folder, a Hugging Face folder or a Hub name.")
     if is_megatron_folder(path):
         return MegatronCheckpoint(path)
-    if (path / "config.json").exists() or (path / ADAPTER).exists():
+    # A launch script may have put a config.json of its own into a run folder.
+    is_huggingface = (path / "config.json").exists() and (has_weights(path) or not has_own_config(path))
+    if is_huggingface or (path / ADAPTER).exists():
         return _open_huggingface(str(path), path, on_hub=False, config_only=config_only)
     return with_base(latest_checkpoint(path))
 
@@ -74,18 +77,20 @@ def with_base(checkpoint: Checkpoint, moved_to: str | None = None) -> Checkpoint
 
 def _open_huggingface(name: str, path: Path, *, on_hub: bool, config_only: bool) -> Pretrained:
     """Opens a Hugging Face model, or a PEFT adapter with the model that it names."""
-    if (path / "config.json").exists() or not (path / ADAPTER).exists():
+    is_whole = (path / "config.json").exists() and (on_hub or has_weights(path))
+    if is_whole or not (path / ADAPTER).exists():
         return Pretrained(name, path, on_hub=on_hub, config_only=config_only)
     fields = adapter_fields(path)
     base_name = fields["base_model_name_or_path"]
     base_path = Path(base_name).expanduser().absolute()
+    remedy = f"{'download the adapter, and ' if on_hub else ''}correct base_model_name_or_path in {name}/{ADAPTER}."
     if is_hub_name(base_name):
-        base_path = fetch_small_files(base_name, fields.get("revision"))
+        try:
+            base_path = fetch_small_files(base_name, fields.get("revision"))
+        except InputError as error:
+            raise InputError(f"The adapter's base {error} If the base has moved, {remedy}") from None
     elif not (base_path / "config.json").exists():
-        remedy = "download the adapter, and correct" if on_hub else "correct"
-        raise InputError(
-            f"The base {base_name} is no Hugging Face model: {remedy} base_model_name_or_path in {name}/{ADAPTER}."
-        )
+        raise InputError(f"The base {base_name} is no Hugging Face model: {remedy}")
     base = Pretrained(base_name, base_path, on_hub=is_hub_name(base_name), config_only=config_only)
     if on_hub and not config_only:
         download(name, [ADAPTER_WEIGHTS], revision=path.name)

@@ -99,9 +99,11 @@ class Model(nnx.Module):
 
         The folder must be new or empty. Returns its absolute path.
         """
+        if "://" in os.fspath(path):
+            raise InputError(f"Model.save writes to a local folder, and {path} is an address: save it, then copy it.")
         assert self._saver is not None
         param_specs = self._sharded_model.param_specs
-        arrays = {key: jnp.asarray(self.weights[key].get_value()) for key in param_specs}
+        arrays = {key: jnp.asarray(self.weights[key][...]) for key in param_specs}
         for key, param in param_specs.items():
             if arrays[key].shape != param.stored.shape:
                 raise InputError(f"The weight {key} has the shape {arrays[key].shape}, and not {param.stored.shape}.")

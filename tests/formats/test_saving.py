@@ -1,5 +1,8 @@
 """A model that is changed in Python and saved is the same model for every command."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -19,6 +22,7 @@ def test_an_edited_model_is_exported_and_generates_as_it_computes(tmp_path):
     for key, weight in model.weights.items():
         if "mlp" in key:
             weight[...] *= -2
+    model.weights[key] = 2 * weight[...]  # A plain array in place of the variable.
     folder = model.save(tmp_path / "edited")
     assert mxla_command("export", folder, tmp_path / "out", "--dtype", "float32").returncode == 0
     theirs = opened(tmp_path / "out")
@@ -29,6 +33,18 @@ def test_an_edited_model_is_exported_and_generates_as_it_computes(tmp_path):
     assert generate(folder, "<|im_start|>", max_new_tokens=4, seed=0, temperature=0).tokens == greedy(theirs, [2], 4)
     with pytest.raises(mxla.InputError, match="already there"):
         model.save(folder)
+    with pytest.raises(mxla.InputError, match="is an address"):
+        model.save(f"file://{tmp_path}/elsewhere")
+    for taken in (folder, tmp_path / "hf"):
+        with pytest.raises(mxla.InputError, match="holds a saved model"):
+            mxla.Trainer(model.config, batches=[], out=taken)
+
+
+def test_a_config_json_of_the_users_does_not_hide_a_run(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "promises/stored/format-1/tiny", tmp_path / "run")
+    wanted = open_model(run).path
+    (run / "config.json").write_text('{"experiment": 3}')
+    assert open_model(run).path == wanted
 
 
 @pytest.mark.slow

@@ -168,7 +168,7 @@ def _base_of(source: Checkpoint, origin: str | None) -> Pretrained:
     elif origin:
         base = open_model(origin)
     else:
-        raise InputError("The run's last start had no --from: name its base with checkpoint.start_from=MODEL.")
+        raise InputError("The model does not record where its base is: name that with checkpoint.start_from=MODEL.")
     if not isinstance(base, Pretrained) or isinstance(base, Adapted) or base.export_metadata.original:
         raise InputError(f"The run's base, {base.path}, is no plain Hugging Face model. {_REMEDY}")
     ours, theirs = architecture_settings(config.model), architecture_settings(base.config.model)
