@@ -62,15 +62,13 @@ class Validator:
             if not self.datasets:
                 return self.metrics(state, step)["eval_reward"]
             batches = self.datasets.validation(step)
-        with self.job.timers("evaluate"):
-            return self._means(self._sums(batches, state))["eval_loss"]
+        return self._means(self._sums(batches, state))["eval_loss"]
 
     def metrics(self, state: TrainState, step: int) -> dict[str, float]:
         """Returns `eval_loss`, the objective's other means and, for a blend, each source's `eval_loss/SOURCE`."""
-        with self.job.timers("evaluate"):
-            return self.rollouts.validation_metrics(state.weights, step) if self.rollouts else self._losses(state, step)
-
-    def _losses(self, state: TrainState, step: int) -> dict[str, float]:
+        if self.rollouts:
+            with self.job.timers("evaluate"):
+                return self.rollouts.validation_metrics(state.weights, step)
         datasets = self.datasets
         assert datasets is not None
         if not 1 < len(datasets.validation_sources) <= _MOST_SOURCES:
@@ -95,14 +93,19 @@ class Validator:
         batch_size = config.train.batch_size
         references = [] if state.reference is None else [state.reference]
         sums = np.zeros(2 + len(objective.means))
-        for index, raw_batch in enumerate(batches):
-            batch = validate_and_fill_batch(raw_batch, config, None, objective)  # None allows any number of rows.
+        # None allows any number of rows.
+        filled = (validate_and_fill_batch(batch, config, None, objective) for batch in batches)
+        for index in itertools.count():
+            with job.timers("evaluate"):  # Compiling has a timer of its own, and so stands outside.
+                batch = next(filled, None)
+            if batch is None:
+                break
             evaluate_step = self.compiler.evaluate  # With a user's loss, its shapes are known only now.
             if index == 0:
                 assert_same_batch(batch, job.group)
             deadline = functools.partial(job.watchdog.deadline, "the evaluation", config.cluster.wait_seconds)
             for first in range(0, len(batch["tokens"]), batch_size):
-                with deadline(check_heartbeat=True):
+                with job.timers("evaluate"), deadline(check_heartbeat=True):
                     inputs = train_step.place({name: x[first : first + batch_size] for name, x in batch.items()})
                     job.group.count_program()  # Notes a program that would hang if another process had exited.
                     inputs = self.teacher.added_to(inputs) if self.teacher else inputs
