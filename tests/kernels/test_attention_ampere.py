@@ -66,7 +66,7 @@ def test_each_gpu_expects_its_likeliest_backend_that_takes_the_shape(gpu, change
 
 
 @needs_cuda_wheels
-@pytest.mark.parametrize(("gpu", "size"), [("L40S", 128), exhaustive("A100", 64), exhaustive("H100", 256)])
+@pytest.mark.parametrize(("gpu", "size"), [("L40S", 128), exhaustive("A100", 64), exhaustive("A100", 256)])
 def test_the_kernels_compile_without_spills(gpu, size):
     assert not attention_spills(gpu, 32, 8, size, size)
 
