@@ -1,6 +1,6 @@
 """What the objectives of post-training add to the planner's estimates: a reference, a teacher, or engines that sample.
 
-`device` describes one GPU's part of the model that is trained.
+`device` describes one GPU's part of the model that is trained. Its config has been through `with_engine_tensor`.
 """
 
 import functools
@@ -10,14 +10,15 @@ from mxla.cluster.gpus import Gpu
 from mxla.config import Config
 from mxla.config.blocks.attention import SelfAttentionSpec
 from mxla.config.post_training import MOST_ROLLOUT_SLOTS
+from mxla.errors import InputError
 from mxla.models.flops import flops_per_token
 from mxla.planning import rates
 from mxla.planning.per_device import PerDeviceShapes
 from mxla.planning.shapes import Shapes
+from mxla.sharding.sizes import engine_tensor
 
 _FORWARD_SHARE = 1 / 3  # Of the time of a forward and a backward pass.
 _FLOAT32_LOGITS_BYTES = 2**31  # What these losses hold of a chunk's logits, beyond the cross-entropy.
-_ENGINE_WEIGHT_BYTES = 24 * 2**30  # About the most that `grpo.tensor`'s default leaves on a GPU.
 _ENGINE_SCRATCH_BYTES = 4 * 2**30  # With a small KV cache. It takes more only where there is room.
 _CACHE_SHARE = 0.4  # Of a GPU's memory, which an engine is taken to have for its KV cache.
 _DECODING_EFFICIENCY = (
@@ -33,10 +34,16 @@ def _teacher(name: str, seq_len: int) -> Shapes:
     return Shapes(teacher_settings(name).model, seq_len)
 
 
-def _engine_gpus(device: PerDeviceShapes) -> int:
-    """Returns `grpo.tensor`, or about what its default will be."""
-    needed = max(device.itemsize * device.shapes.parameters / _ENGINE_WEIGHT_BYTES, 1)
-    return device.config.grpo.tensor or min(2 ** math.ceil(math.log2(needed)), device.layout.size())
+def with_engine_tensor(config: Config, shapes: Shapes, gpus: int, gpu: Gpu) -> Config:
+    """Returns the config with `grpo.tensor` as a run would choose it. Refuses engines that a run would refuse."""
+    if config.train.objective != "grpo":
+        return config
+    grpo = config.grpo
+    if grpo.max_new_tokens > shapes.length:
+        raise InputError(f"grpo.max_new_tokens={grpo.max_new_tokens} leaves no room in train.seq_len={shapes.length}.")
+    weight_bytes = (4 if config.precision.compute == "float32" else 2) * shapes.parameters
+    tensor = engine_tensor(config, gpus, gpu.budget_gib * 2**30, lambda tensor: weight_bytes / tensor)
+    return config.model_copy(update={"grpo": grpo.model_copy(update={"tensor": tensor})})
 
 
 def extra_bytes(device: PerDeviceShapes, changing_params: float, freed_bytes: float) -> dict[str, float]:
@@ -60,7 +67,7 @@ def extra_bytes(device: PerDeviceShapes, changing_params: float, freed_bytes: fl
         handed_over = (tokens + config.model.vocabulary / layout.tensor) * teacher.model.width
         parts["teacher"] = device.itemsize * (teacher.parameters / shards + handed_over)
     if train.objective == "grpo":
-        shard = device.itemsize * device.shapes.parameters / _engine_gpus(device)
+        shard = device.itemsize * device.shapes.parameters / (config.grpo.tensor or 1)
         parts["rollouts"] = max(shard + _ENGINE_SCRATCH_BYTES - freed_bytes, 0)
     return parts
 
@@ -78,14 +85,15 @@ def passes_per_step(config: Config) -> float:
 def rollout_seconds(device: PerDeviceShapes, gpu: Gpu) -> float:
     """Returns the time of a step's sampling, if its prompts and completions are as long as they may be. 0 without GRPO.
 
-    Each pass of an engine reads its weights and its KV cache once, while the host prepares the next.
+    Each pass of an engine reads its weights and its KV cache once, and reads and writes any recurrent states.
+    The host prepares the next pass meanwhile.
     """
     config = device.config
     if config.train.objective != "grpo":
         return 0
     shapes = device.shapes
     grpo = config.grpo
-    tensor = _engine_gpus(device)
+    tensor = grpo.tensor or 1
     prompts = math.ceil(config.train.batch_size / grpo.group_size * tensor / device.layout.size())  # Of one engine.
     completions = prompts * grpo.group_size
     prompt_length = max(shapes.length - grpo.max_new_tokens, 1)
@@ -93,9 +101,11 @@ def rollout_seconds(device: PerDeviceShapes, gpu: Gpu) -> float:
     prefill = prefill_flops / (tensor * gpu.tflops * 1e12 * rates.MATMUL)
 
     cache_bytes = _cache_bytes(device, tensor, length=(prompt_length + shapes.length) // 2)
-    rounds = math.ceil(completions * max(1 / MOST_ROLLOUT_SLOTS, cache_bytes / (_CACHE_SHARE * gpu.budget_gib * 2**30)))
+    state_bytes = 4 * sum(count * block.spec.recurrent_state() for block, count in shapes.counts.items()) / tensor
+    cache_share = (cache_bytes + state_bytes) / (_CACHE_SHARE * gpu.budget_gib * 2**30)  # Of one completion.
+    rounds = math.ceil(completions * max(1 / MOST_ROLLOUT_SLOTS, cache_share))
     read_parameters = min(shapes.parameters, shapes.active_parameters * completions / rounds)
-    read_bytes = rounds * device.itemsize * read_parameters / tensor + completions * cache_bytes
+    read_bytes = rounds * device.itemsize * read_parameters / tensor + completions * (cache_bytes + 2 * state_bytes)
     per_position = max(read_bytes / (_DECODING_EFFICIENCY * gpu.memory_gbps * 1e9), completions * _HOST_SECONDS)
     return prefill + grpo.max_new_tokens * per_position
 

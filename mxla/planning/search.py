@@ -28,6 +28,7 @@ from mxla.errors import InputError
 from mxla.kernels.target import Target
 from mxla.planning.memory import host_memory, memory_by_part
 from mxla.planning.per_device import PerDeviceShapes
+from mxla.planning.post_training import with_engine_tensor
 from mxla.planning.shapes import Shapes
 from mxla.planning.speed import StepTime, step_time
 from mxla.runtime.pipeline.split import split_layers
@@ -209,11 +210,16 @@ class Search:
 
     def _valid_layouts(self, gpus: int, errors: list[InputError]) -> Iterator[PerDeviceShapes]:
         """Yields each candidate that passes a real run's checks, and appends the others' errors to `errors`."""
+        try:
+            whole = with_engine_tensor(self.config, self.shapes, gpus, self.gpu)
+        except InputError as error:
+            errors.append(error)
+            return
         base = self.config.parallel.model_dump()
         for axes in self._candidate_axes(gpus):
             with _collecting(errors):
                 parallel = ParallelConfig.model_validate(base | axes)
-                config = self.config.model_copy(update={"parallel": parallel})
+                config = whole.model_copy(update={"parallel": parallel})
                 layout = make_layout(config, gpus, self.target, host_gpus=self.gpu.node)
                 micro_batch_size(self._with_smallest_microbatch(config), layout)  # Raises if the batch does not divide.
                 check_model(config.model, layout)

@@ -4,15 +4,18 @@ These are the divisibility checks of Megatron's `validate_args` and `Transformer
 each kind of parallelism. A block is a part of a layer, such as attention or an MLP, and its spec holds its sizes.
 """
 
+import contextlib
 import math
+from collections.abc import Callable
 
 from mxla.config import Config
 from mxla.config.blocks.encoder import encoder_spec, image_specs, sequence_lengths
 from mxla.config.blocks.layers import distinct_specs
 from mxla.config.blocks.spec import BlockSpec, Parallelism
+from mxla.config.machine import ParallelConfig
 from mxla.config.model import ModelConfig
 from mxla.errors import InputError
-from mxla.sharding.layout import BATCH, Layout
+from mxla.sharding.layout import BATCH, Layout, make_layout
 
 _ROLLOUT_TOKENS = 4096  # The most in a microbatch of GRPO, by default.
 
@@ -50,6 +53,35 @@ def check_model(config: ModelConfig, layout: Layout) -> None:
     for sharded in sorted(sizes, key=lambda size: list(degrees).index(size.by)):
         by_name, degree = degrees[sharded.by]
         require_divisible(sharded.setting, sharded.size, by_name, degree)
+
+
+def engine_tensor(config: Config, devices: int, limit: float, weight_bytes: Callable[[int], float]) -> int:
+    """Returns the devices of each of GRPO's engines, and refuses a `grpo.tensor` that is impossible.
+
+    The default is the fewest with which `weight_bytes` gives a third of a device's memory, `limit`, or else the most.
+    """
+
+    def check(tensor: int) -> None:
+        alone = config.model_copy(update={"parallel": ParallelConfig(data=1, tensor=tensor)})
+        check_model(config.model, make_layout(alone, tensor))
+
+    if given := config.grpo.tensor:
+        if devices % given:
+            raise InputError(f"grpo.tensor={given} must divide the {devices} devices.")
+        try:
+            check(given)
+        except InputError as error:
+            raise InputError(f"grpo.tensor={given} does not suit the model: {error}") from None
+        return given
+    best = 1
+    for tensor in (n for n in range(1, devices + 1) if devices % n == 0):
+        with contextlib.suppress(InputError):
+            check(tensor)
+            size = weight_bytes(tensor)
+            best = tensor
+            if size <= limit / 3:
+                break
+    return best
 
 
 def _check_context_parallel(config: ModelConfig, layout: Layout) -> None:

@@ -39,6 +39,36 @@ def test_the_planner_counts_the_sampling():
     assert grpo - plain == pytest.approx(least / 0.53, rel=0.02)
 
 
+def best_for_grpo(preset, gpus, **settings):
+    return mxla.plan(preset, gpus=gpus, overrides={"train.objective": "grpo"} | settings)["layouts"][0]
+
+
+def test_the_planner_counts_recurrent_states():
+    """Each of 48 layers reads and writes 32 x 64 x 128 float32 values for each new token."""
+    layout = best_for_grpo("mamba2-370m", "1xH100", train={"batch_size": 256, "seq_len": 512})
+    assert 1 < layout["step_seconds"] / (512 * 256 * 2 * 48 * 32 * 64 * 128 * 4 / 3.35e12 / 0.53) < 1.3
+
+
+def test_the_planner_has_the_engines_that_a_run_would_have():
+    lora = {"lora": {"rank": 8}, "train": {"batch_size": 56, "seq_len": 1024}}
+    assert not best_for_grpo("llama3-70b", "7xH200", **lora)["fits"]  # Its 8 KV heads allow only engines of one GPU.
+    by_default, given = (best_for_grpo("llama3-8b", "8xRTX-4090", **lora, grpo=x) for x in ({}, {"tensor": 4}))
+    assert by_default["fits"] and by_default["step_seconds"] == given["step_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "grpo", "message"),
+    [
+        (8, {"tensor": 3}, "must divide"),
+        (16, {"tensor": 16}, "does not suit"),
+        (8, {"max_new_tokens": 9000}, "no room"),
+    ],
+)
+def test_the_planner_refuses_engines_that_a_run_would_refuse(gpus, grpo, message):
+    with pytest.raises(mxla.InputError, match=message):
+        best_for_grpo("llama3-8b", f"{gpus}xH100", grpo=grpo)
+
+
 @pytest.mark.exhaustive
 @needs_cuda_wheels
 @pytest.mark.parametrize("name", FOR_H100S)

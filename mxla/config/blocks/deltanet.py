@@ -76,6 +76,9 @@ class DeltaNetSpec(ResidualSpec):
         params["gain"] = ParamShape((self.value_dim,))
         return params | row_params("down", self.num_heads * self.value_dim, self.width, bias=False)
 
+    def recurrent_state(self) -> int:
+        return self.num_heads * self.key_dim * self.value_dim
+
     def mixing_flops(self, seq_len: int) -> float:
         """Counts the convolution, and as Megatron does four multiply-adds for each element of the state."""
         state = self.num_heads * self.key_dim * self.value_dim

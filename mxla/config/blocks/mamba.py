@@ -100,6 +100,9 @@ class MambaSpec(ResidualSpec):
         params["gain"] = ParamShape((self.inner_dim,), tensor_dim=0)
         return params | row_params("down", self.inner_dim, self.width, bias=self.bias)
 
+    def recurrent_state(self) -> int:
+        return self.num_heads * self.head_dim * self.state_dim
+
     def mixing_flops(self, seq_len: int) -> float:
         """Counts the scan's FLOPs per token, forward and backward."""
         return _SCAN_FLOPS * self.inner_dim * self.state_dim

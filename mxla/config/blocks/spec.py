@@ -217,6 +217,10 @@ class BlockSpec(abc.ABC):
         """Counts the tokens of a sequence that decoding keeps in the paged KV cache. A state of fixed size has none."""
         return 0
 
+    def recurrent_state(self) -> int:
+        """Counts the float32 values that decoding keeps of a sequence, however long it is."""
+        return 0
+
     def cache_expiry(self) -> int | None:
         """Returns the length past which a sequence's earlier tokens give other results, and must be decoded again."""
         return None

@@ -5,7 +5,6 @@ compute dtype. Copies and KV caches exist only while sampling, when the train st
 Array names end in their dimensions: N completions, S positions, L MoE layers and K a token's experts.
 """
 
-import contextlib
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,6 +31,7 @@ from mxla.runtime.restacking import Restacker
 from mxla.runtime.scanned_model import ScannedModel
 from mxla.runtime.sharded_model import device_bytes
 from mxla.sharding.layout import make_mesh
+from mxla.sharding.sizes import engine_tensor
 from mxla.training.objectives.grpo import routes_shape
 from mxla.training.train_step import TrainStep, build_sharded_models
 
@@ -59,14 +59,9 @@ class EnginePlan:
         self._devices = list(train_step.mesh.devices.flat)
         limit = limit or memory_limit(train_step.mesh.local_devices)
         self._available = limit - device_bytes(train_step.abstract_state)
-        self.tensor = train_step.config.grpo.tensor or self._smallest_fitting(limit)
-        if len(self._devices) % self.tensor:
-            raise InputError(f"grpo.tensor={self.tensor} must divide the {len(self._devices)} devices.")
+        self.tensor = engine_tensor(train_step.config, len(self._devices), limit, self._weight_bytes)
         self.replicas = len(self._devices) // self.tensor
-        try:
-            self.config, first = self._model(0, self.tensor)
-        except InputError as error:
-            raise InputError(f"grpo.tensor={self.tensor} does not suit the model: {error}") from None
+        self.config, first = self._model(0, self.tensor)
         self.models = {  # Those in which this process has a device.
             replica: self._model(replica, self.tensor)[1] if replica else first
             for replica in range(self.replicas)
@@ -87,16 +82,8 @@ class EnginePlan:
         layout, mesh = make_mesh(config, self._devices_of(replica, tensor))
         return config, build_sharded_models(config, layout, mesh, self._train_step.target, trains=False)[0]
 
-    def _smallest_fitting(self, limit: float) -> int:
-        """Returns the least tensor parallelism with which the weights take a third of `limit`, or else the most."""
-        best = 1
-        for tensor in (n for n in range(1, len(self._devices) + 1) if len(self._devices) % n == 0):
-            with contextlib.suppress(InputError):
-                size = device_bytes(self._model(0, tensor)[1].abstract())
-                best = tensor
-                if size <= limit / 3:
-                    break
-        return best
+    def _weight_bytes(self, tensor: int) -> int:
+        return device_bytes(self._model(0, tensor)[1].abstract())
 
     def decode_steps(self, *, trial: bool) -> dict[int, DecodeStep]:
         """Returns the step of each of `models`, with as large a KV cache as fits beside the train state."""
