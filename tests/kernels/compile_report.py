@@ -53,11 +53,16 @@ def attention(batch, length, heads, groups, key_size, value_size, softcap=None):
     return lambda *qkv: [gradients(deterministic, *qkv) for deterministic in (False, True)], arrays
 
 
+def activation_of(field):
+    """A shape goes through JSON, so it has SwiGLU's options as a plain sequence."""
+    return field if isinstance(field, str) else Swiglu(*field)
+
+
 def moe(tokens, top_k, experts, width, hidden, activation):
     def array(dtype, *shape):
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    activation = activation if isinstance(activation, str) else Swiglu(*activation)  # It comes through JSON.
+    activation = activation_of(activation)
     x, parts = array("bfloat16", tokens, width), 1 + is_gated(activation)
     weights = Experts(array("bfloat16", experts, width, parts, hidden), array("bfloat16", experts, hidden, width))
     rows = (tokens * top_k // 128 + experts) * 128

@@ -25,7 +25,8 @@ def experts_spill(shape, gpu, dtype="bfloat16", **tuning):
     _, arrays = compile_report.moe(*shape)
     arrays = jax.tree.map(lambda x: x.update(dtype=dtype) if x.dtype == "bfloat16" else x, arrays)
     chip = Chip().with_tuning(tuning) if tuning else chip_of(Target.planned(GPUS[gpu]))
-    return spills(functools.partial(choice.with_gradients, ampere_kernels(chip, shape[-1])), arrays, gpu)
+    kernels = ampere_kernels(chip, compile_report.activation_of(shape[-1]))
+    return spills(functools.partial(choice.with_gradients, kernels), arrays, gpu)
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,9 @@ def matrices(x: Operands) -> Program:
         return _Place(chunk, head * pieces_per_head)
 
     def step(ops: TileOps, carry: tuple) -> tuple:
+        # The scores come first: after the inverse, the Triton kernel spills registers with keys of 64 channels.
+        scores_QQ = ops.dot(ops.operand("q"), ops.transposed(ops.operand("k")))
+        ops.write("scores", _decayed(ops, scores_QQ, diagonal=True))
         k_QK = ops.operand("k")
         lower_QQ = _decayed(ops, ops.dot(k_QK, ops.transposed(k_QK)), diagonal=False)
         lower_QQ *= ops.by_column("beta", lower_QQ)
@@ -145,8 +148,6 @@ def matrices(x: Operands) -> Program:
             joining_QQ = jnp.where(distance_QQ >> level == 1, -ops.dot(inverse, lower), 0.0)
             inverse_QQ = ops.dot(joining_QQ, inverse, start=inverse_QQ)
         ops.write("solver", inverse_QQ * ops.by_row("beta", inverse_QQ))
-        scores_QQ = ops.dot(ops.operand("q"), ops.transposed(ops.operand("k")))
-        ops.write("scores", _decayed(ops, scores_QQ, diagonal=True))
         return carry
 
     at = _Windows(x, place, x.k_TGK.shape[2])
