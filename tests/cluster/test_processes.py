@@ -166,7 +166,7 @@ def test_the_launcher_reports_a_layout_that_cannot_work(tmp_path):
 def test_the_doctor_checks_a_cluster():
     done = launch(2, "doctor", "--cluster", timeout=2400)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("of one device's") == 19 and "all-gather" in done.stdout
+    assert done.stdout.count("of one device's") == 20 and "all-gather" in done.stdout  # 16 layouts and 4 operations.
 
 
 @pytest.mark.exhaustive
