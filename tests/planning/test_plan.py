@@ -240,7 +240,7 @@ def test_the_command_compiles_the_best_layout_and_writes_it(tmp_path):
     assert (
         best["basis"]["compiled_memory_gib"] == best["basis"]["fits"] == "compiled" and best["compiled_memory_gib"] > 0
     )
-    assert best["kernels"] == {"attention": "pallas"}
+    assert best["kernels"] == dict.fromkeys(("attention", "norm", "mlp", "loss"), "pallas")
     assert best["collectives"]["reduce-scatter"]["gb"] > 0
     assert 0 < best["compiled_communication"] < 1 and best["basis"]["compiled_communication"] == "modelled"
     assert "mosaic_gpu" in (tmp_path / "step.hlo").read_text()
