@@ -19,6 +19,7 @@ class Case(NamedTuple):
     state: int = 7
     starts: tuple[int, ...] = ()  # Of documents, in the last row.
     extreme: bool = False  # Tokens that forget everything, among tokens that forget nothing.
+    forgetful: bool = False  # Log decays down to -15, whose gradients are nearly zero.
 
     def arrays(self, dtype):
         generator, rows = np.random.default_rng(0), (self.batch, self.length)
@@ -27,6 +28,8 @@ class Case(NamedTuple):
         log_decay = -generator.exponential(np.geomspace(0.005, 2, self.heads), (*rows, self.heads))
         if self.extreme:
             log_decay *= generator.choice([0, 1, 1e4, 1e30], log_decay.shape, p=[0.3, 0.5, 0.1, 0.1])
+        if self.forgetful:
+            log_decay -= np.linspace(1, 15, self.heads)
         starts = np.zeros(rows, bool)
         starts[-1, list(self.starts)] = True
         return dy, x, jnp.asarray(log_decay, jnp.float32), b, c, jnp.asarray(starts)

@@ -32,6 +32,7 @@ class Case(NamedTuple):
     starts: tuple[int, ...] = ()  # Of documents, in the last row.
     extreme: bool = False  # Tokens that forget or overwrite everything, among tokens that do neither.
     repeated: bool = False  # One key throughout with a beta near 1, for which a series for the inverse diverges.
+    forgetful: bool = False  # Log decays down to -15, as at initialization. Their gradients are nearly zero.
 
     def arrays(self, dtype):
         generator, rows = np.random.default_rng(0), (self.batch, self.length)
@@ -42,6 +43,8 @@ class Case(NamedTuple):
         if self.extreme:
             log_decay *= generator.choice([0, 1, 1e4, 1e30], log_decay.shape, p=[0.3, 0.5, 0.1, 0.1])
             logit *= generator.choice([1, 100], logit.shape)
+        if self.forgetful:
+            log_decay -= np.linspace(1, 15, self.heads)
         if self.repeated:
             k, logit = 0.3 * k + 1, logit + 5
         k /= np.linalg.norm(k, axis=-1, keepdims=True)
@@ -96,7 +99,14 @@ def test_the_chunked_form_in_bfloat16_is_right_to_its_rounding():
 
 @pytest.mark.parametrize("scan", [reference.scan, chunked], ids=["step", "chunked"])
 @pytest.mark.parametrize(
-    "case", [Case(3, 150, starts=(15, 63, 64, 65, 149)), Case(2, 11), Case(2, 200, extreme=True)], ids=str
+    "case",
+    [
+        Case(3, 150, starts=(15, 63, 64, 65, 149)),
+        Case(2, 11),
+        Case(2, 200, extreme=True),
+        Case(2, 200, forgetful=True),
+    ],
+    ids=str,
 )
 def test_the_recurrent_step_and_the_chunked_form_match_float64(scan, case):
     assert_matches(scan, case, jnp.float32, 1e-5)

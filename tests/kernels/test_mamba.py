@@ -33,7 +33,11 @@ def chunked(chunk):
 @pytest.mark.parametrize(
     "scan", [reference.scan, chunked(1), chunked(16), chunked(256)], ids=["step", "1", "16", "256"]
 )
-@pytest.mark.parametrize("case", [Case(3, 75, starts=(15, 16, 17, 48, 74)), Case(2, 300, extreme=True)], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [Case(3, 75, starts=(15, 16, 17, 48, 74)), Case(2, 300, extreme=True), Case(2, 75, forgetful=True)],
+    ids=str,
+)
 def test_the_recurrent_step_and_the_chunked_scan_match_float64(scan, case):
     assert_matches(scan, case, jnp.float32, 1e-5 if case.extreme else 2e-6)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from mxla.config.blocks.deltanet import CHUNK
-from mxla.kernels.mamba.chunks import chunked, decays, exp_where
+from mxla.kernels.mamba.chunks import between, chunked, decays
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
@@ -59,8 +59,7 @@ def scan(
     k_BCQGK = chunked(k_BSGK, chunk)
     v_BCGRQV = jnp.moveaxis(chunked(v_BSHV.reshape(batch, length, groups, -1, value_size), chunk), 2, 4)
 
-    between = (coarse[..., None] - coarse[..., None, :]) + (fine[..., None] - fine[..., None, :])
-    decay_BCGRQQ = exp_where(sees_BCQQ[:, :, None, None], between)
+    decay_BCGRQQ = between(sees_BCQQ[:, :, None, None], coarse, fine)
 
     def decayed_scores(x_BCQGK: Array) -> Array:
         return _einsum("bcigk,bcjgk->bcgij", x_BCQGK, k_BCQGK)[:, :, :, None] * decay_BCGRQQ

@@ -9,6 +9,7 @@ Array names end in their dimensions: B batch, S sequence, C chunks, Q a chunk's 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 # A decay below exp(this) adds nothing in float32, and would only cost the sums their precision.
@@ -52,8 +53,19 @@ def decays(log_decay_BSH: Array, starts_BS: Array, size: int) -> Decays:
         for part in (coarse_BCQH, log_BCQH - coarse_BCQH)
     )
     to_end_BCHQ = (coarse_BCHQ[..., -1:] - coarse_BCHQ) + (fine_BCHQ[..., -1:] - fine_BCHQ)
+    to_end_BCHQ = jnp.where(np.arange(size) == size - 1, 0, to_end_BCHQ)  # A constant, for the reason in `between`.
     entering_BCHQ = exp_where(documents_BCQ[:, :, None] == 0, coarse_BCHQ + fine_BCHQ)
     return Decays(sees_BCQQ, coarse_BCHQ, fine_BCHQ, entering_BCHQ, exp_where(sees_BCQQ[:, :, -1:], to_end_BCHQ))
+
+
+def between(sees_QQ: Array, coarse_Q: Array, fine_Q: Array) -> Array:
+    """Returns the decay from token j to token i at [i, j], or zero where i does not see j. Leading axes broadcast.
+
+    The diagonal is a constant. As a sum minus itself, it would add two large terms to that sum's gradient, and their
+    rounding would drown the true gradient of a head that forgets quickly.
+    """
+    log_QQ = (coarse_Q[..., None] - coarse_Q[..., None, :]) + (fine_Q[..., None] - fine_Q[..., None, :])
+    return exp_where(sees_QQ, jnp.where(jnp.eye(coarse_Q.shape[-1], dtype=bool), 0, log_QQ))
 
 
 def exp_where(valid: Array, x: Array) -> Array:

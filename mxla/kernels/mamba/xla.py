@@ -16,7 +16,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mxla.kernels.mamba.chunks import chunked, decays, exp_where
+from mxla.kernels.mamba.chunks import between, chunked, decays
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -47,11 +47,8 @@ def scan(
     c_BCQGN = chunked(c_BSGN, chunk)
 
     # What each token gets from the earlier tokens of its own chunk.
-    # `between` is the log decay from token j to token i. The sums are in two parts so that subtracting them stays
-    # precise: `coarse` is made of multiples of 1/16, which add up exactly, and `fine` is the small rest.
-    between = (coarse[..., None] - coarse[..., None, :]) + (fine[..., None] - fine[..., None, :])
     scores_BCG1QQ = _einsum("bcign,bcjgn->bcgij", c_BCQGN, b_BCQGN)[:, :, :, None]
-    weights_BCGRQQ = (scores_BCG1QQ * exp_where(sees_BCQQ[:, :, None, None], between)).astype(dtype)
+    weights_BCGRQQ = (scores_BCG1QQ * between(sees_BCQQ[:, :, None, None], coarse, fine)).astype(dtype)
     y_BCGRQP = _einsum("bcgrij,bcgrjp->bcgrip", weights_BCGRQQ, x_BCGRQP)
 
     def advance(state_BGRPN: Array, one_chunk: tuple[Array, Array]) -> tuple[Array, Array]:
