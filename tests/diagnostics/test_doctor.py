@@ -1,6 +1,8 @@
 """`mxla doctor --cluster` notices a wrong gradient."""
 
 import jax
+import numpy as np
+import pytest
 
 from mxla.config.hybrid import DeltaNetConfig, MambaConfig
 from mxla.config.machine import KernelsConfig
@@ -34,3 +36,20 @@ def test_every_case_is_a_valid_layout_on_any_number_of_devices():
         for _, config, _ in cluster_check.cases(count, Target()):
             program = TrainStep(config, jax.devices()[:count])
             assert program.layout.size() == count and untried_kernels(program).attention == "xla"
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "compute", "ok"),
+    [
+        ("a_log", 1e-7, "bfloat16", True),
+        ("a_log", 1e-7, "float32", False),
+        ("a_log", 1e-5, "bfloat16", False),
+        ("a_log", np.nan, "bfloat16", False),
+        ("skip", 1e-7, "bfloat16", False),
+    ],
+)
+def test_a_decays_rounding_is_no_fault_of_the_cluster(name, error, compute, ok):
+    sizes = {"1.mamba.a_log": 1e-7, "1.mamba.skip": 1e-7, "1.mamba.up.weight": 1e-3, "2.mamba.up.weight": 1}
+    expected = {f"layers.{key}": np.full(2, size) for key, size in sizes.items()}
+    key = f"layers.1.mamba.{name}"
+    assert cluster_check._compare("case", expected | {key: expected[key] + error}, expected, compute).ok == ok
