@@ -24,7 +24,7 @@ _CACHE_SHARE = 0.4  # Of a GPU's memory, which an engine is taken to have for it
 _DECODING_EFFICIENCY = (
     0.53  # The share of the memory's bandwidth that `python -m benchmarks decode` reaches on an H100.
 )
-_HOST_SECONDS = 1.5e-5  # For each new token, from `python -m benchmarks engine-host`.
+_HOST_SECONDS = 1.5e-5  # For each new token. `python -m benchmarks engine-host` gives less on an idle host.
 
 
 @functools.lru_cache(4)
