@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
 
 # The defaults of each kernel, by the larger of the key and value sizes. Larger tiles would spill registers.
 _TILINGS = {
-    "forward": {64: Tiling(128, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(32, 32, 8, 2)},
+    "forward": {64: Tiling(128, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(32, 16, 8, 2)},
     "query_gradients": {64: Tiling(128, 32, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(64, 16, 8, 2)},
     "key_gradients": {64: Tiling(128, 32, 8, 3), 128: Tiling(64, 32, 8, 3), 256: Tiling(32, 16, 8, 2)},
 }

@@ -53,7 +53,7 @@ def cross_entropy(
     times the square of the log-sum-exp, and the returned loss does not.
     """
     tokens, width = logits_TW.shape
-    tuned = chip.tuned("loss_cross_entropy", warps=16, vectors=4)
+    tuned = chip.tuned("loss_cross_entropy", warps=16, vectors=3 if softcap else 4)  # A tanh needs registers too.
     # Longer rows get larger blocks, so that fewer tokens are in flight and their logits stay in L2.
     warps = tuned["warps"] * (2 if width > _LONG_ROW else 1)
     warps = min(warps, pl.cdiv(pl.next_power_of_2(width), _COLUMNS_PER_WARP))
