@@ -225,7 +225,9 @@ def _scan(which: str, _: tuple[int, ...], chip: Chip, toy: bool, *, on_ampere: b
         given = Direction(q, k, sees_TQ, states, sums_HT, edge_HT)
         varied = q.astype(jnp.float32), edge_HT, jnp.zeros_like(edge_HT)
         y, pullback = jax.vjp(functools.partial(outputs, given, v), *varied)
-        return ((given, v), y) if which == "outputs" else ((given, v, dy), pullback(dy.astype(jnp.float32)))
+        if which == "outputs":
+            return (given, v), y
+        return (given, v, dy), (*pullback(dy.astype(jnp.float32)), _einsum("thp,thp->ht", dy, v))
 
     moved = 2 * heads * CHANNELS * (chunks * size + length * (1 if which == "states" else 2))
     kernel = getattr((scan_backends.ampere_kernels if on_ampere else scan_backends.hopper_kernels)(chip), which)

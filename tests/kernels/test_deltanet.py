@@ -118,6 +118,7 @@ def test_the_recurrent_step_and_the_chunked_form_match_float64(scan, case):
         (Case(2, 70, heads=2, groups=2, starts=(63, 64, 65)), jnp.float32, 2e-5),
         (Case(1, 192, heads=2, groups=1, key_size=128, value_size=70, starts=(150,), extreme=True), jnp.bfloat16, 1e-2),
         (Case(1, 128, heads=1, groups=1, key_size=64, value_size=64, repeated=True), jnp.bfloat16, 2e-2),
+        (Case(1, 100, heads=3, groups=1, forgetful=True), jnp.float32, 2e-5),
     ],
     ids=str,
 )

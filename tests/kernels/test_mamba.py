@@ -48,6 +48,7 @@ def test_the_recurrent_step_and_the_chunked_scan_match_float64(scan, case):
         (Case(2, 150, heads=2, groups=2, starts=(127, 128, 129)), jnp.float32, 2e-5),
         (Case(2, 256, heads=3, groups=1, head_size=64, state=128, starts=(200,)), jnp.bfloat16, 6e-3),
         (Case(1, 530, heads=1, groups=1, head_size=70, extreme=True), jnp.bfloat16, 6e-3),
+        (Case(1, 200, heads=3, groups=1, forgetful=True), jnp.bfloat16, 6e-3),
     ],
     ids=str,
 )

@@ -82,9 +82,10 @@ def _backward(run: Run, rows: int, saved: tuple, do_TNP: Array) -> tuple[Operand
     def summed(shares: Array) -> Array:
         return shares.reshape(len(shares), heads, -1, length).sum(axis=(0, 2))
 
+    do_dot_u_TG1 = results["do_dot_u"][0].reshape(x.k_TGK.shape[1], -1, length).sum(axis=1).T[..., None]
     gradients = Operands(
-        q_TGK=results["dq"],
-        k_TGK=results["dk"],
+        q_TGK=(results["dq"] + do_dot_u_TG1 * x.k_TGK).astype(x.q_TGK.dtype),
+        k_TGK=(results["dk"] + do_dot_u_TG1 * x.q_TGK).astype(x.k_TGK.dtype),
         v_TNP=carried["dv"],
         beta_HT=summed(results["dv_dot_u"][:1]) / x.beta_HT**2,
         sums_HT=summed(results["d_sums_at_i"] - results["d_sums_at_j"]) * math.log(2),

@@ -32,7 +32,7 @@ from mxla.kernels.deltanet.tiles import SIZE, Program, TileOps, Window
 from mxla.kernels.hopper import divide, quotient, tile_slice
 
 # The vectors that `gradients` writes.
-SHARES = ("d_sums_at_i", "d_sums_at_j", "d_entering", "d_leaving", "d_across", "dv_dot_u")
+SHARES = ("d_sums_at_i", "d_sums_at_j", "d_entering", "d_leaving", "d_across", "dv_dot_u", "do_dot_u")
 
 
 class Operands(NamedTuple):
@@ -294,6 +294,9 @@ def gradients(
     Summed over the key's pieces and a head's pieces, the shares are the gradients of the decays, with `sums` taken in
     base e. Those of `d_across` add up over a chunk. `dv_dot_u`, which each key piece repeats, is beta squared times
     beta's gradient.
+
+    D's diagonal is a constant, for the reason in `mamba.chunks.between`. So `dq` and `dk` lack its terms, which are
+    `do_dot_u` times k and times q. Each key piece repeats `do_dot_u` too.
     """
     length, groups, key_size = x.k_TGK.shape
     pieces = u_TNP.shape[1]
@@ -307,11 +310,10 @@ def gradients(
     def along(ops: TileOps, name: str, gradient_QK: Array) -> Array:
         return (ops.load(name) * gradient_QK).sum(axis=1)
 
-    def mixed(ops: TileOps, a: str, b: str, values: str, **mask: bool) -> Array:
-        """Returns ((a @ b.T) * D) @ values."""
-        return ops.dot(
-            _decayed(ops, ops.dot(ops.operand(a), ops.transposed(ops.operand(b))), **mask), ops.operand(values)
-        )
+    def mixed(ops: TileOps, a: str, b: str, values: str, *, transposed: bool = False) -> Array:
+        """Returns ((a @ b.T) * D) @ values, without D's diagonal."""
+        products_QQ = ops.dot(ops.operand(a), ops.transposed(ops.operand(b)))
+        return ops.dot(_decayed(ops, products_QQ, diagonal=False, transposed=transposed), ops.operand(values))
 
     def through_states(ops: TileOps, carry: tuple) -> tuple:
         dq_QK, dk_QK = carry
@@ -325,23 +327,24 @@ def gradients(
         ops.write("d_leaving", along(ops, "k", by_writer_QK))
         ops.write("d_across", along(ops, "states", ops.load("d_states")))
         ops.write("dv_dot_u", along(ops, "dv", ops.load("u")))
+        ops.write("do_dot_u", along(ops, "do", ops.load("u")))
         return dq_QK, dk_QK + by_writer_QK * ops.by_row("leaving", dk_QK)
 
     # D[i, j] grows with the sum at i, and falls with that at j. Both sides round the same weights alike, so that
     # their terms cancel as they should.
     def as_later_token(ops: TileOps, carry: tuple) -> tuple:
         dq_QK, dk_QK = carry
-        by_query_QK = mixed(ops, "do", "u", "k", diagonal=True)
+        by_query_QK = mixed(ops, "do", "u", "k")
         d_sums_Q = along(ops, "q", by_query_QK)
         dq_QK += by_query_QK
-        by_reader_QK = mixed(ops, "dv", "u", "k", diagonal=False)
+        by_reader_QK = mixed(ops, "dv", "u", "k")
         ops.write("d_sums_at_i", d_sums_Q - along(ops, "k", by_reader_QK))
         return dq_QK, dk_QK - by_reader_QK
 
     def as_earlier_token(ops: TileOps, carry: tuple) -> tuple:
         dq_QK, dk_QK = carry
-        by_writer_QK = mixed(ops, "u", "do", "q", diagonal=True, transposed=True)
-        by_writer_QK -= mixed(ops, "u", "dv", "k", diagonal=False, transposed=True)
+        by_writer_QK = mixed(ops, "u", "do", "q", transposed=True)
+        by_writer_QK -= mixed(ops, "u", "dv", "k", transposed=True)
         ops.write("d_sums_at_j", along(ops, "k", by_writer_QK))
         return dq_QK, dk_QK + by_writer_QK
 
@@ -365,7 +368,7 @@ def gradients(
             "documents": at.by_token(x.documents_T),
         },
         outputs=dict.fromkeys(SHARES, share) | dict.fromkeys(("dq", "dk"), at.keys(_like(x.k_TGK))),
-        phases=[through_states, as_later_token, as_earlier_token],
+        phases=[as_later_token, as_earlier_token, through_states],  # The last one first spills on an RTX 5090.
         carry_columns=(channels, channels),
         results=("dq", "dk"),
     )

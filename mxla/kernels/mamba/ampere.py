@@ -139,13 +139,13 @@ def outputs(direction: Direction, v_THP: Array, *, chip: Chip) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="chip")
-def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: Chip) -> tuple[Array, Array, Array]:
-    """Returns the gradients of `outputs` with respect to q [T, G, N], `edge` [H, T] and `sums` [H, T].
+def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: Chip) -> tuple[Array, ...]:
+    """Returns the gradients of `outputs` with respect to q [T, G, N], `edge` [H, T] and `sums` [H, T], and dy . v.
 
-    The last is taken as if `sums` were in base e, and is only the term for the sum at i. The call for the other
+    That of `sums` is taken as if they were in base e, and is only the term for the sum at i. The call for the other
     direction of time gives the term for j. Both calls round the same weights alike, so the terms cancel as they should.
 
-    A thread block takes one *part* of the state's columns. XLA sums the parts' shares of the last two gradients.
+    A thread block takes one *part* of the state's columns. XLA sums the parts' shares of the [H, T] gradients.
     """
     length, groups, state_size = direction.q_TGN.shape
     heads = v_THP.shape[1]
@@ -153,7 +153,9 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
     tiles = length // _ROWS * parts
     splits = ampere.head_splits(heads, groups, tiles, chip)
 
-    def mamba_query_gradients(refs: Direction, v: Ref, dy: Ref, dq: Ref, d_edge: Ref, d_sums: Ref) -> None:
+    def mamba_query_gradients(
+        refs: Direction, v: Ref, dy: Ref, dq: Ref, d_edge: Ref, d_sums: Ref, dy_dot_v: Ref
+    ) -> None:
         number, part = divide(pl.program_id(0), parts)
         block = _Block(refs, number, splits)
         columns = tile_slice(part, _COLUMNS)
@@ -162,6 +164,8 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
 
         def add_head(head: Array, dq_RN: Array) -> Array:
             dy_RP = dy[block.rows, head]
+            v_RP = v[block.rows, head].astype(jnp.float32)
+            dy_dot_v[part, head, block.rows] = (dy_RP.astype(jnp.float32) * v_RP).sum(axis=1)
 
             def operands(in_chunk: pl.Slice, tokens: pl.Slice) -> tuple[Array, Array]:
                 sees_RJ = refs.sees_TQ[block.rows, in_chunk].astype(jnp.float32)
@@ -177,9 +181,9 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
         dq[block.rows, block.split, columns] = block.for_each_head(add_head, zeros_RN).astype(dq.dtype)
 
     shares = jax.ShapeDtypeStruct((parts, heads, length), jnp.float32)
-    results = jax.ShapeDtypeStruct((length, splits, state_size), v_THP.dtype), shares, shares
+    results = jax.ShapeDtypeStruct((length, splits, state_size), v_THP.dtype), shares, shares, shares
     tuned = chip.tuned("ssd_query_gradients", warps=8, stages=2)
     kernel = ampere.launch(chip, mamba_query_gradients, results, blocks=tiles * splits, **tuned)
-    dq_by_split, d_edge_by_part, d_sums_by_part = kernel(direction, v_THP, dy_THP)
+    dq_by_split, d_edge_by_part, d_sums_by_part, dy_dot_v_by_part = kernel(direction, v_THP, dy_THP)
     dq_TGN = dq_by_split.reshape(length, groups, -1, state_size).sum(axis=2)
-    return dq_TGN, d_edge_by_part.sum(axis=0), d_sums_by_part.sum(axis=0)
+    return dq_TGN, d_edge_by_part.sum(axis=0), d_sums_by_part.sum(axis=0), dy_dot_v_by_part[0]

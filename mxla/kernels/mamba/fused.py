@@ -33,7 +33,7 @@ class ScanKernels(NamedTuple):
 
     states: Callable[..., Array]  # Gives the state before each chunk.
     outputs: Callable[..., Array]  # Gives y for a `Direction` and its values.
-    query_gradients: Callable[..., tuple[Array, Array, Array]]  # Gives the gradients of its q, `edge` and `sums`.
+    query_gradients: Callable[..., tuple[Array, ...]]  # Gives the gradients of its q, `edge` and `sums`, and dy . v.
 
 
 class Direction(NamedTuple):
@@ -136,6 +136,22 @@ def _forward(kernels: ScanKernels, rows: int, operands: _Operands, sees_CQQ: Arr
     return kernels.outputs(forward_in_time, operands.x_THP), (operands, sees_CQQ, states_CHPN)
 
 
+def _query_gradients(
+    kernels: ScanKernels, direction: Direction, v_THP: Array, dy_THP: Array
+) -> tuple[Array, Array, Array]:
+    """Returns the gradients of q, `edge` and `sums` in one direction of time.
+
+    A token's decay to itself is a constant, for the reason in `chunks.between`. So the kernel gets a mask without its
+    diagonal, and the diagonal's part of dq is added here.
+    """
+    length, groups, _ = direction.k_TGN.shape
+    sees_CQQ = direction.sees_TQ.reshape(-1, CHUNK, CHUNK)
+    others = direction._replace(sees_TQ=jnp.where(jnp.eye(CHUNK, dtype=bool), 0, sees_CQQ).reshape(-1, CHUNK))
+    dq_TGN, d_edge_HT, d_sums_HT, dy_dot_v_HT = kernels.query_gradients(others, v_THP, dy_THP)
+    dy_dot_v_TG1 = dy_dot_v_HT.reshape(groups, -1, length).sum(axis=1).T[..., None]
+    return (dq_TGN + dy_dot_v_TG1 * direction.k_TGN).astype(dq_TGN.dtype), d_edge_HT, d_sums_HT
+
+
 def _backward(kernels: ScanKernels, rows: int, saved: tuple, dy_THP: Array) -> tuple[_Operands, None]:
     """Computes the states' gradients backward in time, and from those all chunks' gradients in parallel."""
     operands, sees_CQQ, states_CHPN = saved
@@ -143,8 +159,8 @@ def _backward(kernels: ScanKernels, rows: int, saved: tuple, dy_THP: Array) -> t
         dy_THP, operands.c_TGN, operands.entering_HT, operands.across_HC, rows=rows, reverse=True
     )
     forward_in_time, backward_in_time = _directions(operands, sees_CQQ, states_CHPN, d_states_CHPN)
-    dc_TGN, d_entering_HT, d_sums_at_i_HT = kernels.query_gradients(forward_in_time, operands.x_THP, dy_THP)
-    db_TGN, d_leaving_HT, d_sums_at_j_HT = kernels.query_gradients(backward_in_time, dy_THP, operands.x_THP)
+    dc_TGN, d_entering_HT, d_sums_at_i_HT = _query_gradients(kernels, forward_in_time, operands.x_THP, dy_THP)
+    db_TGN, d_leaving_HT, d_sums_at_j_HT = _query_gradients(kernels, backward_in_time, dy_THP, operands.x_THP)
     d_across_HC = (states_CHPN.astype(jnp.float32) * d_states_CHPN).sum(axis=(2, 3)).T
     dx_THP = kernels.outputs(backward_in_time, dy_THP)
     # The decay from j to i is exp(sums[i] - sums[j]), so the sums' gradient has a term for each.

@@ -189,10 +189,10 @@ def outputs(direction: Direction, v_THP: Array, *, chip: Chip) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="chip")
-def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: Chip) -> tuple[Array, Array, Array]:
-    """Returns the gradients of `outputs` with respect to q [T, G, N], `edge` [H, T] and `sums` [H, T].
+def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: Chip) -> tuple[Array, ...]:
+    """Returns the gradients of `outputs` with respect to q [T, G, N], `edge` [H, T] and `sums` [H, T], and dy . v.
 
-    The last is taken as if `sums` were in base e, and is only one of two terms: decay[i, j] has both sums[i] and
+    That of `sums` is taken as if they were in base e, and is only one of two terms: decay[i, j] has both sums[i] and
     sums[j]. This call gives the term for i, and the call for the other direction of time gives the term for j.
     Both calls round the same weights alike, so the two terms cancel as they should. If they were taken from the rounded
     outputs, the error would add up along the sequence.
@@ -200,9 +200,9 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
     schedule = _Schedule(direction, chip)
     length = len(v_THP)
 
-    def mamba_query_gradients(
-        refs: Direction, v: Ref, dy: Ref, dq: Ref, d_edge: Ref, d_sums: Ref, chunk_ring: Ring, head_ring: Ring
-    ) -> None:
+    def mamba_query_gradients(refs: Direction, v: Ref, dy: Ref, *outputs_and_rings: Any) -> None:
+        dq, d_edge, d_sums, dy_dot_v, chunk_ring, head_ring = outputs_and_rings
+
         def compute(warpgroup: Array, chunk: Array, split: Array, items_done: Array) -> None:
             q_QN, k_QN, sees_QQ = chunk_ring.wait(items_done)
             rows = tile_slice(chunk * _CONSUMERS + warpgroup, ROWS)
@@ -213,6 +213,7 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
                 )
                 head = split * schedule.heads_per_split + head_index
                 my_rows = tile_slice(hopper.unhoisted(warpgroup, head_index), ROWS)
+                dy_dot_v[head, rows] = (load_tile(dy_QP.at[my_rows]) * load_tile(v_QP.at[my_rows])).sum(axis=1)
                 carried_RN = hopper.product(chip, dy_QP.at[my_rows], state_PN)
                 d_edge[head, rows] = (carried_RN * load_tile(q_QN.at[my_rows])).sum(axis=1)
                 dq_RN = lax.optimization_barrier(dq_RN + carried_RN * by_row(load_rows(edge_Q.at[my_rows]), dq_RN))
@@ -220,7 +221,7 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
                 weights_RQ = (_decayed(scores_RQ, sums_Q, my_rows) * load_tile(sees_QQ.at[my_rows])).astype(
                     schedule.dtype
                 )
-                plgpu.commit_smem()  # Orders the reads of the sums and the edge decay before their refill.
+                plgpu.commit_smem()  # Orders the reads of this head's tiles before their refill.
                 head_ring.release(items_done * schedule.heads_per_split + head_index)
                 within_RN = hopper.product(chip, weights_RQ, k_QN)
                 d_sums[head, rows] = (within_RN * load_tile(q_QN.at[my_rows])).sum(axis=1)
@@ -234,9 +235,9 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
 
         schedule.run(refs, [v, dy], chunk_ring, head_ring, compute)
 
-    vectors = jax.ShapeDtypeStruct(direction.sums_HT.shape, jnp.float32)
-    results = jax.ShapeDtypeStruct((length, schedule.splits, schedule.state_size), schedule.dtype), vectors, vectors
+    vectors = [jax.ShapeDtypeStruct(direction.sums_HT.shape, jnp.float32)] * 3
+    results = jax.ShapeDtypeStruct((length, schedule.splits, schedule.state_size), schedule.dtype), *vectors
     kernel = schedule.launch(mamba_query_gradients, results, values=2, stages=2)
-    dq_by_split, d_edge_HT, d_sums_HT = kernel(direction, v_THP, dy_THP)
+    dq_by_split, d_edge_HT, d_sums_HT, dy_dot_v_HT = kernel(direction, v_THP, dy_THP)
     dq_TGN = dq_by_split.reshape(length, schedule.groups, -1, schedule.state_size).sum(axis=2)
-    return dq_TGN, d_edge_HT, d_sums_HT
+    return dq_TGN, d_edge_HT, d_sums_HT, dy_dot_v_HT
