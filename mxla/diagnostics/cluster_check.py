@@ -27,8 +27,6 @@ from mxla.kernels.operations import OPERATIONS
 from mxla.kernels.target import FUSIONS, Target
 
 _MAX_STAGES = 5  # The model's four layers and its head fill at most this many pipeline stages.
-_DECAY_WEIGHTS = (".a_log", ".dt_bias")
-_DECAY_FLOOR = 0.01  # Of the largest gradient's norm in the same layer.
 
 
 class Case(NamedTuple):
@@ -85,27 +83,15 @@ def _general_findings(devices: Sequence[Any], job: Job, hosts: int, sites: int) 
     for name, config, reference in cases(count, Target.of(devices[0])):
         expected = on_one_device(reference)
         actual = _gradients(config, devices, job, name)
-        yield _compare(name, actual, expected, compute=config.precision.compute or "")
+        yield _compare(name, actual, expected, limit=TOLERANCES[config.precision.compute or ""])
 
 
-def _compare(name: str, actual: dict[str, np.ndarray], expected: dict[str, np.ndarray], compute: str) -> Finding:
-    """Judges a case by the weight whose gradient has the largest relative error.
-
-    The gradient of a scan's decay is one sum for each head, whose terms may cancel down to their 16-bit rounding. So
-    outside float32 its error is relative to no less than a share of its layer's largest gradient.
-    """
-    norms = {key: float(np.linalg.norm(array)) for key, array in expected.items()}
-
-    def scale(key: str) -> float:
-        if compute == "float32" or not key.endswith(_DECAY_WEIGHTS):
-            return norms[key]
-        layer = key.rpartition(".")[0] + "."
-        return max(norms[key], _DECAY_FLOOR * max(norm for name, norm in norms.items() if name.startswith(layer)))
-
-    errors = {key: float(np.linalg.norm(actual[key] - array) / scale(key)) for key, array in expected.items()}
+def _compare(name: str, actual: dict[str, np.ndarray], expected: dict[str, np.ndarray], limit: float) -> Finding:
+    """Judges a case by the weight whose gradient has the largest relative error."""
+    errors = {key: np.linalg.norm(actual[key] - array) / np.linalg.norm(array) for key, array in expected.items()}
     worst = worst_error(errors)
     detail = f"gradients within {errors[worst]:.1e} of one device's"
-    if errors[worst] < TOLERANCES[compute]:
+    if errors[worst] < limit:
         return Finding(name, ok=True, detail=detail)
     return Finding(name, ok=False, detail=f"{detail}, in {worst}")
 
@@ -122,11 +108,12 @@ def cases(count: int, target: Target) -> Iterator[Case]:
     operations = {name: operation for name, operation in OPERATIONS.items() if name not in ("encoder", *FUSIONS)}
     # The pattern gives one layer of each kind: Mamba (M), Gated DeltaNet (G), attention (*), MLP (-) and MoE (E). The
     # sizes grow with the axes that must divide them. The vocabulary is odd, so that tensor parallelism has to pad it.
+    # The scans have many heads, since the gradient of one head's decay may be too near zero to compare.
     in_float32 = Config.from_settings(
         {
             "model": {"layers": 5, "pattern": "MG*-E", "width": 16 * wide_size, "heads": 2 * size, "head_size": 64},
-            "model.mamba": {"heads": size, "groups": size, "state": 16},
-            "model.deltanet": {"key_heads": size, "value_heads": size, "key_size": 16, "value_size": 16},
+            "model.mamba": {"heads": 8 * size, "head_size": 16, "groups": size, "state": 16},
+            "model.deltanet": {"key_heads": size, "value_heads": 8 * size, "key_size": 16, "value_size": 16},
             "model.moe": {"experts": 2 * wide_size, "top_k": 2, "width": 32 * size, "balance_loss": 0.01},
         },
         {"model": {"mlp_width": 32 * wide_size, "vocab_size": 257}, "precision.compute": "float32"},

@@ -24,6 +24,7 @@ from mxla.training.train_step import TrainStep
 DEADLINE_SECONDS = 600  # For each check.
 # The largest allowed distance between two gradients, relative to the norm of one.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.25}
+_SLOWER = 5.0  # Off the log of a decay's rate. A head of Gated DeltaNet then remembers 7 to 110 tokens.
 
 
 class ProbeStep:
@@ -59,7 +60,7 @@ class ProbeStep:
 
         seconds = []
         with self._job.watchdog.deadline(f"the step of {self._name}", DEADLINE_SECONDS), self._job.timers("device"):
-            state = train_step.state_manager.start(train_step.sharded_model.initialize(seed=0))
+            state = train_step.state_manager.start(_remembering(train_step.sharded_model.initialize(seed=0)))
             inputs = train_step.place(validate_and_fill_batch(batch, config, rows=None))
             for _ in range(repeats):
                 jax.block_until_ready(state)
@@ -67,6 +68,14 @@ class ProbeStep:
                 state, _ = jax.block_until_ready(self._compiled(state, inputs, scalars))
                 seconds.append(time.perf_counter() - start)
         return state.optimizer, min(seconds)
+
+
+def _remembering(weights: Arrays) -> Arrays:
+    """Slows the decay of every scan.
+
+    Many new heads forget within a token. Then no state would pass between ranks, and the decays would have no gradient.
+    """
+    return {name: x - _SLOWER if name.endswith("a_log") else x for name, x in weights.items()}
 
 
 def worst_error(errors: dict[str, float]) -> str:

@@ -38,18 +38,13 @@ def test_every_case_is_a_valid_layout_on_any_number_of_devices():
             assert program.layout.size() == count and untried_kernels(program).attention == "xla"
 
 
-@pytest.mark.parametrize(
-    ("name", "error", "compute", "ok"),
-    [
-        ("a_log", 1e-7, "bfloat16", True),
-        ("a_log", 1e-7, "float32", False),
-        ("a_log", 1e-5, "bfloat16", False),
-        ("a_log", np.nan, "bfloat16", False),
-        ("skip", 1e-7, "bfloat16", False),
-    ],
-)
-def test_a_decays_rounding_is_no_fault_of_the_cluster(name, error, compute, ok):
-    sizes = {"1.mamba.a_log": 1e-7, "1.mamba.skip": 1e-7, "1.mamba.up.weight": 1e-3, "2.mamba.up.weight": 1}
-    expected = {f"layers.{key}": np.full(2, size) for key, size in sizes.items()}
-    key = f"layers.1.mamba.{name}"
-    assert cluster_check._compare("case", expected | {key: expected[key] + error}, expected, compute).ok == ok
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_in_bfloat16_the_decays_gradients_are_far_from_their_rounding(count):
+    job = cluster_check.join_for_checks()
+    case = next(case for case in cluster_check.cases(count, Target()) if case.name == "xla mamba")
+    expected = cluster_check._gradients(case.reference, jax.devices()[:1], job)
+    actual = cluster_check._gradients(case.config, jax.devices()[:count], job)
+    decays = [name for name in expected if name.endswith(("a_log", "dt_bias"))]
+    errors = [np.linalg.norm(actual[name] - expected[name]) / np.linalg.norm(expected[name]) for name in decays]
+    assert len(errors) == 4 and max(errors) < 0.03
