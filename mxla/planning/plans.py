@@ -28,6 +28,7 @@ _AXIS_TITLES = {
     "pipeline": "pipe",
     "expert": "expert",
 }
+_PART_TITLES = {"reference": "ref", "rollouts": "roll"}  # The other parts of the memory go by their first letters.
 
 
 class CollectiveTotals(TypedDict):
@@ -56,8 +57,7 @@ class LayoutRow(CompiledFigures):
     overrides: list[str]  # The layout's settings, as `section.key=value`. The table's first columns come from these.
     command: str  # The `mxla train` command that uses them.
     memory_gib: float
-    # Weights, optimizer, gradients, activations and scratch, from `memory.py`. The table relies on that order.
-    memory_parts_gib: dict[str, float]
+    memory_parts_gib: dict[str, float]  # From `memory.memory_by_part`.
     host_gib: float
     fits: bool
     kernels: dict[str, str]  # The implementation of each operation, such as {"attention": "cudnn"}.
@@ -178,11 +178,12 @@ def _cells(layout: LayoutRow) -> dict[str, str]:
     cells = {title: settings[name] for name, title in _AXIS_TITLES.items() if name in settings}
     if settings.get("pipeline_chunks", "1") != "1":
         cells["pipe"] += f"x{settings['pipeline_chunks']}"
+    parts = layout["memory_parts_gib"]
     cells |= {
         "micro": settings["micro_batch_size"],
         "recompute": settings["recompute"],
         "GiB": f"{layout['memory_gib']:.1f}",
-        "w+o+g+a+s": "+".join(f"{gib:.0f}" for gib in layout["memory_parts_gib"].values()),
+        "+".join(_PART_TITLES.get(name, name[0]) for name in parts): "+".join(f"{gib:.0f}" for gib in parts.values()),
     }
     if layout["host_gib"]:
         cells["host GiB"] = f"{layout['host_gib']:.0f}"
@@ -200,12 +201,14 @@ def _cells(layout: LayoutRow) -> dict[str, str]:
 def _footer(plan: Plan) -> list[str]:
     """Returns the lines below the table: its legend, the kernels, any compiled figures, and what to do next."""
     layouts: list[LayoutRow] = plan["layouts"]
+    parts = layouts[0]["memory_parts_gib"]
+    *first_parts, last_part = parts
     lines = [
         "",
-        "GiB is the sum of weights, optimizer, gradients, activations and scratch. Tokens/s and TFLOP/s are a GPU's.",
+        f"GiB is the sum of {', '.join(first_parts)} and {last_part}. Tokens/s and TFLOP/s are a GPU's.",
         *_kernel_lines(layouts),
     ]
-    if "rollouts" in layouts[0]["memory_parts_gib"]:
+    if "rollouts" in parts:
         lines += ["The times include GRPO's sampling, with every prompt and completion as long as it may be."]
     if plan["stages"]:
         lines += ["", "The rows above are the first stage's. Their days and cost include these stages:"]
@@ -221,12 +224,10 @@ def _footer(plan: Plan) -> list[str]:
         return [*lines, "", layouts[0]["command"]]
     # 16,384 is the most GPUs that `Search.fewest_gpus` tries.
     remedy = f"The fewest GPUs that do: {plan['fewest_gpus']} (estimated)" if plan["fewest_gpus"] else "Nor on 16,384"
-    return [
-        *lines,
-        "",
-        f"Nothing fits on {plan['gpus']} x {plan['gpu']}. {remedy}.",
-        "precision.moments=bfloat16, precision.master=remainder and offload.optimizer=true save memory.",
-    ]
+    savers = "precision.moments=bfloat16, precision.master=remainder and offload.optimizer=true save memory."
+    if parts.get("rollouts", 0) > parts["optimizer"]:
+        savers = "Each of GRPO's engines holds the model on grpo.tensor GPUs, which must divide the GPUs and the heads."
+    return [*lines, "", f"Nothing fits on {plan['gpus']} x {plan['gpu']}. {remedy}.", savers]
 
 
 def _kernel_lines(layouts: list[LayoutRow]) -> list[str]:

@@ -12,7 +12,7 @@ from mxla.config.blocks.attention import SelfAttentionSpec
 from mxla.config.post_training import MOST_ROLLOUT_SLOTS
 from mxla.errors import InputError
 from mxla.models.flops import flops_per_token
-from mxla.planning import rates
+from mxla.planning import links, rates
 from mxla.planning.per_device import PerDeviceShapes
 from mxla.planning.shapes import Shapes
 from mxla.sharding.sizes import engine_tensor
@@ -86,7 +86,7 @@ def rollout_seconds(device: PerDeviceShapes, gpu: Gpu) -> float:
     """Returns the time of a step's sampling, if its prompts and completions are as long as they may be. 0 without GRPO.
 
     Each pass of an engine reads its weights and its KV cache once, and reads and writes any recurrent states.
-    The host prepares the next pass meanwhile.
+    With `grpo.tensor` it also waits for an all-reduce after each block. The host prepares the next pass meanwhile.
     """
     config = device.config
     if config.train.objective != "grpo":
@@ -99,6 +99,7 @@ def rollout_seconds(device: PerDeviceShapes, gpu: Gpu) -> float:
     prompt_length = max(shapes.length - grpo.max_new_tokens, 1)
     prefill_flops = prompts * prompt_length * _FORWARD_SHARE * flops_per_token(config.model, prompt_length)
     prefill = prefill_flops / (tensor * gpu.tflops * 1e12 * rates.MATMUL)
+    prefill += _all_reduce_seconds(device, gpu, tokens=prompts * prompt_length)
 
     cache_bytes = _cache_bytes(device, tensor, length=(prompt_length + shapes.length) // 2)
     state_bytes = 4 * sum(count * block.spec.recurrent_state() for block, count in shapes.counts.items()) / tensor
@@ -106,8 +107,16 @@ def rollout_seconds(device: PerDeviceShapes, gpu: Gpu) -> float:
     rounds = math.ceil(completions * max(1 / MOST_ROLLOUT_SLOTS, cache_share))
     read_parameters = min(shapes.parameters, shapes.active_parameters * completions / rounds)
     read_bytes = rounds * device.itemsize * read_parameters / tensor + completions * (cache_bytes + 2 * state_bytes)
-    per_position = max(read_bytes / (_DECODING_EFFICIENCY * gpu.memory_gbps * 1e9), completions * _HOST_SECONDS)
-    return prefill + grpo.max_new_tokens * per_position
+    on_gpu = read_bytes / (_DECODING_EFFICIENCY * gpu.memory_gbps * 1e9)
+    on_gpu += rounds * _all_reduce_seconds(device, gpu, tokens=completions / rounds)
+    return prefill + grpo.max_new_tokens * max(on_gpu, completions * _HOST_SECONDS)
+
+
+def _all_reduce_seconds(device: PerDeviceShapes, gpu: Gpu, tokens: float) -> float:
+    """Returns the time of the all-reduces in an engine's pass. Each moves twice the bytes of an all-gather."""
+    tensor = device.config.grpo.tensor or 1
+    size = 2 * device.itemsize * tokens * device.config.model.width
+    return sum(map(len, device.shapes.layers)) * links.ring_seconds(gpu, size, tensor, min(tensor, gpu.node))
 
 
 def _cache_bytes(device: PerDeviceShapes, tensor: int, length: int) -> float:

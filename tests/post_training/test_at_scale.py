@@ -7,6 +7,7 @@ import pytest
 
 import mxla
 from benchmarks.post_training import FOR_H100S, phases_gib
+from mxla.cluster.gpus import GPUS
 from mxla.planning.aot_compile import compile_for
 from tests.cluster.test_processes import launch
 from tests.post_training.support import LENGTH, pairs, prompts, saved_rows
@@ -41,6 +42,23 @@ def test_the_planner_counts_the_sampling():
 
 def best_for_grpo(preset, gpus, **settings):
     return mxla.plan(preset, gpus=gpus, overrides={"train.objective": "grpo"} | settings)["layouts"][0]
+
+
+def test_the_planner_counts_an_engines_all_reduces():
+    """Over PCIe, each of 64 blocks sends 7/8 of 4,096 bfloat16 values twice, for every token of every completion."""
+    sizes = {"lora": {"rank": 8}, "train": {"batch_size": 512, "seq_len": 1024}}
+    grpo = best_for_grpo("llama3-8b", "8xL40S", **sizes, grpo={"tensor": 8})
+    plain = mxla.plan("llama3-8b", gpus="8xL40S", overrides=sizes)["layouts"][0]
+    sent = 64 * 2 * 7 / 8 * 4096 * 2 * 512 * 512
+    reading = 512 * (16.06e9 + 512 * 768 * 2**17) / 8 / (0.53 * GPUS["L40S"].memory_gbps * 1e9)
+    assert grpo["step_seconds"] - plain["step_seconds"] > reading + sent / (GPUS["L40S"].peer_gbps * 1e9)
+
+
+def test_the_plan_names_each_part_of_the_memory():
+    settings = {"train.objective": "grpo", "lora.rank": 8, "train.batch_size": 56, "train.seq_len": 1024}
+    text = str(mxla.plan("llama3-70b", gpus="7xH200", overrides=settings))
+    assert " w+o+g+a+s+l+roll " in text and "scratch, logits and rollouts" in text
+    assert "grpo.tensor" in text and "offload.optimizer" not in text
 
 
 def test_the_planner_counts_recurrent_states():
