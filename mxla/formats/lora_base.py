@@ -210,5 +210,5 @@ class LoraCheckpoint(Checkpoint):
         return InputError(
             f"The checkpoint {self.path} holds LoRA adapters, and needs the frozen weights of its base, {base}. "
             f"But {problem}. Restore the base as it was, or name its new place in the environment variable "
-            f"{BASE_VARIABLE}. A resume also takes that place as --from."
+            f"{BASE_VARIABLE}. To resume, you may also repeat the run's first command with that place as --from."
         )

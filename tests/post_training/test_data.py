@@ -112,6 +112,7 @@ def test_the_usual_spellings_of_a_pair_give_the_same_tokens(tmp_path):
         ({"chosen": "Yes", "rejected": "No"}, "do not begin with one"),
         ({"prompt": "a", "chosen": "b", "rejected": [{"role": "assistant", "content": "c"}]}, "both texts"),
         ({"prompt": "a", "chosen": 1, "rejected": 2}, "not text"),
+        ({"prompt": "a", "chosen": "b"}, r"no `rejected` answer.*data\.columns\.rejected=NAME"),
         ({"prompt": "a" * 130, "chosen": "b", "rejected": "c"}, "do not fit in train.seq_len=256"),
     ],
 )
@@ -203,6 +204,15 @@ def test_a_prompt_without_room_for_its_completion_is_refused_or_dropped(tmp_path
     with pytest.raises(InputError, match=r"1 examples that do not fit in train\.seq_len=256; the longest needs 257"):
         opened("grpo", path)
     assert [len(prompt.ids) for prompt in opened("grpo", path, overlong="drop").training] == [249]
+    with pytest.raises(
+        InputError, match=r"Lower grpo\.max_new_tokens, or raise train\.seq_len if the model allows it\.$"
+    ):
+        opened("grpo", saved_rows(tmp_path, [{"prompt": "a" * 250}]), overlong="drop")
+
+
+def test_a_column_that_only_some_rows_have_is_none_in_the_others(tmp_path):
+    path = saved_rows(tmp_path, [{"prompt": "a", "tests": "t"}, {"prompt": "b"}])
+    assert [prompt.columns for prompt in opened("grpo", path).training] == [{"tests": "t"}, {"tests": None}]
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,12 @@ def test_a_reward_that_cannot_be_loaded(reward, message, tmp_path):
         mxla.Trainer(grpo(tmp_path, {"grpo.reward": reward}))
 
 
+def test_a_reward_that_needs_a_missing_column_is_refused_before_any_sampling(tmp_path):
+    (tmp_path / "needy.py").write_text("def reward(completions, solution, scale=1, **others): ...")
+    with pytest.raises(InputError, match="needs `solution`, but the data's other columns are"):
+        mxla.Trainer(grpo(tmp_path, {"grpo.reward": f"{tmp_path}/needy.py:reward"}))
+
+
 def test_a_later_stage_must_have_room_for_the_completions(tmp_path):
     with pytest.raises(InputError, match=r"do not fit in train\.seq_len=8"):
         mxla.Trainer(grpo(tmp_path, {"stages": [{"after": 1, "train": {"seq_len": 8}}]}), out=tmp_path / "run")

@@ -60,7 +60,10 @@ def objective_for(names: Sequence[str]) -> str | None:
 
 def wrong_shape(fitting: str, objective: str) -> str:
     """Returns the message for an entry of the `fitting` objective, in a run with another."""
-    return f"this is {_SHAPES[fitting]}, for train.objective={fitting}, but {objective} needs {_SHAPES[objective]}."
+    reader = (
+        "this run" if objective == "cross_entropy" else objective
+    )  # Distillation and `mxla eval` read that shape too.
+    return f"this is {_SHAPES[fitting]}, for train.objective={fitting}, but {reader} needs {_SHAPES[objective]}."
 
 
 def no_key(names: Sequence[str], keys: Sequence[str]) -> str:
@@ -71,6 +74,10 @@ def no_key(names: Sequence[str], keys: Sequence[str]) -> str:
     hint = wrong_shape(fitting, objective) if fitting and fitting != objective else ""
     if objective != "cross_entropy":
         key = "prompt" if objective == "grpo" else "chosen"
+        missing = [answer for answer in ("chosen", "rejected") if find_key(names, answer) is None]
+        if objective == "dpo" and len(missing) == 1:
+            key = missing[0]
+            hint = f"the pair has no `{key}` answer."
         remedy = f"If the keys {shown} only have other names, map them, as in data.columns.{key}=NAME."
         return f"{hint or f'{objective} needs {_SHAPES[objective]}.'} {remedy}"
     if fitting == "dpo":

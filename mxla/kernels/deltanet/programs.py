@@ -368,7 +368,8 @@ def gradients(
             "documents": at.by_token(x.documents_T),
         },
         outputs=dict.fromkeys(SHARES, share) | dict.fromkeys(("dq", "dk"), at.keys(_like(x.k_TGK))),
-        phases=[as_later_token, as_earlier_token, through_states],  # The last one first spills on an RTX 5090.
+        # If `through_states` comes first, the Triton kernel spills registers.
+        phases=[as_later_token, as_earlier_token, through_states],
         carry_columns=(channels, channels),
         results=("dq", "dk"),
     )

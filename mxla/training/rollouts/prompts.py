@@ -21,7 +21,6 @@ from mxla.data.readers.columns import PROMPT_KEYS, no_key, objective_for, rename
 from mxla.data.readers.entries import IMAGE_KEYS, ArrowRow, Fault, Text, read_entries, unit
 from mxla.data.readers.files import SourceFiles, reaching, refuse_pointer
 from mxla.data.sampling.datasets import DataRecord
-from mxla.data.sampling.rows import overlong
 from mxla.data.sampling.shuffles import permute, permute_many
 from mxla.data.sampling.splits import locate
 from mxla.data.store.cells import as_text, parse_object, tools_and_variables, without_arrow_nulls
@@ -29,7 +28,7 @@ from mxla.data.store.sources import reading_of
 from mxla.data.tokenizers.tokenizer import Tokenizer
 from mxla.errors import InputError
 from mxla.inference.prompts import Prompts
-from mxla.training.rollouts.rewards import named_columns
+from mxla.training.rollouts.rewards import check_columns, named_columns
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ class Prompt(NamedTuple):
     ids: np.ndarray
     end_tokens: Sequence[int]  # Those of its chat template, if it has messages.
     content: Any  # The text or the messages.
-    columns: dict[str, Any]  # The row's other cells.
+    columns: dict[str, Any]  # The row's other cells, and None for those that only other rows have.
     where: str  # Its file and line.
 
 
@@ -74,6 +73,12 @@ class PromptData:
                 validation += [prompt for prompt, kept in zip(own, is_kept, strict=True) if not kept]
                 own = [prompt for prompt, kept in zip(own, is_kept, strict=True) if kept]
             training += own
+        empty = dict.fromkeys(name for prompt in training + validation for name in prompt.columns)
+        check_columns(config, list(empty))
+        training, validation = (
+            [prompt._replace(columns=empty | prompt.columns) for prompt in prompts]
+            for prompts in (training, validation)
+        )
         return cls(training, validation, tokenizer)
 
     @property
@@ -89,14 +94,20 @@ class PromptData:
         seq_len = min(config.train.seq_len, *(int(stage.get("train.seq_len", 2**31)) for stage in ({}, *config.stages)))
         new_tokens = config.grpo.max_new_tokens - 1  # The last is only a label.
         sizes = np.array([len(prompt.ids) + new_tokens for prompt in self.training + self.validation])
-        name = f"With grpo.max_new_tokens={config.grpo.max_new_tokens}, the data"
         training, validation = (
             [prompt for prompt in prompts if len(prompt.ids) + new_tokens <= seq_len]
             for prompts in (self.training, self.validation)
         )
-        policy = config.data.overlong if training else "refuse"
-        for left_out in overlong(name, "train.seq_len", seq_len, sizes[sizes > seq_len], policy):
-            _log.warning("%d prompts leave no room in train.seq_len=%d, and are left out", left_out.examples, seq_len)
+        too_long = int((sizes > seq_len).sum())
+        if too_long and (config.data.overlong == "refuse" or not training):
+            dropping = " To leave those prompts out, set data.overlong=drop." if training else ""
+            raise InputError(
+                f"With grpo.max_new_tokens={config.grpo.max_new_tokens}, the data has {too_long:,} examples that do "
+                f"not fit in train.seq_len={seq_len}; the longest needs {sizes.max()}. Lower grpo.max_new_tokens, or "
+                f"raise train.seq_len if the model allows it.{dropping}"
+            )
+        if too_long:
+            _log.warning("%d prompts leave no room in train.seq_len=%d, and are left out", too_long, seq_len)
         _log.info("data: %s prompts, and %s held out", f"{len(training):,}", f"{len(validation):,}")
         return dataclasses.replace(self, training=training, validation=validation)
 

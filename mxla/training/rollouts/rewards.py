@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from mxla.training.rollouts.prompts import Prompt
 
 _SHOWN_CHARACTERS = 500
+# What a function may take besides the data's columns.
+_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 class RolloutError(InputError):
@@ -78,6 +80,22 @@ def named_columns(config: Config) -> set[str]:
     if not config.grpo.reward:
         raise InputError("train.objective=grpo needs a reward: set grpo.reward=file.py:function.")
     return {parameter for name in config.grpo.reward for parameter in inspect.signature(_load(name)).parameters}
+
+
+def check_columns(config: Config, columns: Sequence[str]) -> None:
+    """Refuses a reward function that needs an argument which is none of the data's `columns`."""
+    for name in config.grpo.reward:
+        for parameter in inspect.signature(_load(name)).parameters.values():
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if (
+                parameter.default is parameter.empty
+                and not is_variadic
+                and parameter.name not in (*_ARGUMENTS, *columns)
+            ):
+                raise InputError(
+                    f"grpo.reward={name} needs `{parameter.name}`, but the data's other columns are {columns[:30]}. "
+                    f"A reward may take those, and {', '.join(_ARGUMENTS)}."
+                )
 
 
 class Rewards:

@@ -115,7 +115,7 @@ class Sampler:
         self._group = group
         self.engines: dict[int, Engine] = {}  # By replica.
         limits = next(iter(self._steps.values())).limits
-        text = "rollouts: %d engines on %d devices each, with %d slots and %s cached tokens"
+        text = "rollouts: engines %d, each with grpo.tensor=%d, %d slots and %s cached tokens"
         _log.info(text, plan.replicas, plan.tensor, limits.slots, f"{limits.pages * limits.page:,}")
 
     def hand_over(self, weights: Arrays) -> None:
