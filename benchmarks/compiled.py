@@ -160,8 +160,8 @@ def read_step(preset: str, gpus: int, overrides: dict) -> tuple[dict[str, Row], 
 def for_h100s() -> Iterator[Row]:
     """Yields the figures of a dense, a hybrid and two MoE models under FSDP, and the time to compile."""
     jax.config.update("jax_enable_compilation_cache", False)
-    yield from read_step("llama3-8b", 8, {"parallel.fsdp": 8})[0].values()
-    for preset, gpus, expert in (("nemotron-h-8b", 8, 1), ("mixtral-8x7b", 32, 8), ("qwen3-30b-a3b", 16, 8)):
+    jobs = ("llama3-8b", 8, 1), ("nemotron-h-8b", 8, 1), ("mixtral-8x7b", 32, 8), ("qwen3-30b-a3b", 16, 8)
+    for preset, gpus, expert in jobs:
         start = time.perf_counter()
         yield from read_step(preset, gpus, {"parallel": {"fsdp": gpus, "expert": expert}})[0].values()
         yield Row("time to compile that", "s", time.perf_counter() - start, "limit", 300, 1, at_most=True)
