@@ -164,8 +164,6 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
 
         def add_head(head: Array, dq_RN: Array) -> Array:
             dy_RP = dy[block.rows, head]
-            v_RP = v[block.rows, head].astype(jnp.float32)
-            dy_dot_v[part, head, block.rows] = (dy_RP.astype(jnp.float32) * v_RP).sum(axis=1)
 
             def operands(in_chunk: pl.Slice, tokens: pl.Slice) -> tuple[Array, Array]:
                 sees_RJ = refs.sees_TQ[block.rows, in_chunk].astype(jnp.float32)
@@ -176,6 +174,8 @@ def query_gradients(direction: Direction, v_THP: Array, dy_THP: Array, *, chip: 
             dq_RN += carried_RN * refs.edge_HT[head, block.rows][:, None]
             within_RN = block.attend(head, operands, zeros_RN, step=16)  # More would spill registers.
             d_sums[part, head, block.rows] = (within_RN * q_RN).sum(axis=1)
+            v_RP = v[block.rows, head].astype(jnp.float32)  # Any earlier, it would spill registers.
+            dy_dot_v[part, head, block.rows] = (dy_RP.astype(jnp.float32) * v_RP).sum(axis=1)
             return dq_RN + within_RN
 
         dq[block.rows, block.split, columns] = block.for_each_head(add_head, zeros_RN).astype(dq.dtype)
