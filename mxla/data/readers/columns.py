@@ -60,9 +60,8 @@ def objective_for(names: Sequence[str]) -> str | None:
 
 def wrong_shape(fitting: str, objective: str) -> str:
     """Returns the message for an entry of the `fitting` objective, in a run with another."""
-    reader = (
-        "this run" if objective == "cross_entropy" else objective
-    )  # Distillation and `mxla eval` read that shape too.
+    # Distillation and `mxla eval` read the cross-entropy's shape too.
+    reader = "this run" if objective == "cross_entropy" else objective
     return f"this is {_SHAPES[fitting]}, for train.objective={fitting}, but {reader} needs {_SHAPES[objective]}."
 
 

@@ -93,18 +93,17 @@ class PromptData:
         """Returns the prompts with room for a whole completion in every stage. `data.overlong` may drop others."""
         seq_len = min(config.train.seq_len, *(int(stage.get("train.seq_len", 2**31)) for stage in ({}, *config.stages)))
         new_tokens = config.grpo.max_new_tokens - 1  # The last is only a label.
-        sizes = np.array([len(prompt.ids) + new_tokens for prompt in self.training + self.validation])
         training, validation = (
             [prompt for prompt in prompts if len(prompt.ids) + new_tokens <= seq_len]
             for prompts in (self.training, self.validation)
         )
-        too_long = int((sizes > seq_len).sum())
+        too_long = len(self.training) + len(self.validation) - len(training) - len(validation)
         if too_long and (config.data.overlong == "refuse" or not training):
             dropping = " To leave those prompts out, set data.overlong=drop." if training else ""
             raise InputError(
                 f"With grpo.max_new_tokens={config.grpo.max_new_tokens}, the data has {too_long:,} examples that do "
-                f"not fit in train.seq_len={seq_len}; the longest needs {sizes.max()}. Lower grpo.max_new_tokens, or "
-                f"raise train.seq_len if the model allows it.{dropping}"
+                f"not fit in train.seq_len={seq_len}; the longest needs {self.longest + new_tokens}. "
+                f"Lower grpo.max_new_tokens, or raise train.seq_len if the model allows it.{dropping}"
             )
         if too_long:
             _log.warning("%d prompts leave no room in train.seq_len=%d, and are left out", too_long, seq_len)

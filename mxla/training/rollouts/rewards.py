@@ -115,11 +115,10 @@ class Rewards:
     ) -> Rewarded:
         """Calls every function.
 
-        `prompts` has an entry for each completion. A failure raises `RolloutError` on every rank.
+        `prompts` has an entry for each completion, all with the same columns. A failure raises `RolloutError` on every
+        rank.
         """
-        arguments: dict[str, Any] = {}
-        for name in dict.fromkeys(name for prompt in prompts for name in prompt.columns):
-            arguments[name] = [prompt.columns.get(name) for prompt in prompts]
+        arguments = {name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns}
         arguments["prompts"] = [prompt.content for prompt in prompts]
         arguments["completions"] = [
             [{"role": "assistant", "content": text}] if isinstance(prompt.content, list) else text
