@@ -11,6 +11,7 @@ from mxla.kernels.target import Target
 from mxla.runtime.param_specs import ParamSpec
 from mxla.training.kernels import untried_kernels
 from mxla.training.train_step import TrainStep
+from tests.support import exhaustive
 
 
 def test_a_gradient_of_the_wrong_scale_is_a_problem(monkeypatch):
@@ -38,8 +39,7 @@ def test_every_case_is_a_valid_layout_on_any_number_of_devices():
             assert program.layout.size() == count and untried_kernels(program).attention == "xla"
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("count", [2, exhaustive(3), exhaustive(4)])
 def test_in_bfloat16_the_decays_gradients_are_far_from_their_rounding(count):
     job = cluster_check.join_for_checks()
     case = next(case for case in cluster_check.cases(count, Target()) if case.name == "xla mamba")
